@@ -1,0 +1,3 @@
+"""Consent, erasure and the ledger."""
+
+import covey.core  # noqa: F401  (switches telemetry off)

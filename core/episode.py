@@ -1,0 +1,88 @@
+"""An episode: the smallest unit that Covey logs, trains on and protects."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import AwareDatetime, Field
+
+from covey.core.errors import InputError
+from covey.core.files import parse
+from covey.core.values import Array, Digest, Value
+
+OBSERVATION = "observation"
+ACTION = "action"  # what the robot did
+PROPOSED = "proposed"  # what the policy wanted
+OPERATOR = "operator"  # 1 where the action was an operator's
+
+_HEADER_KEY = b"covey"
+H = TypeVar("H", bound=Value)
+
+
+class Place(Value):
+    latitude_deg: float = Field(ge=-90, le=90)
+    longitude_deg: float = Field(ge=-180, le=180)
+
+
+class EpisodeHeader(Value):
+    format: Literal[1] = 1
+    started: AwareDatetime
+    place: Place | None = None
+    policy_sha256: Digest | None = None
+    succeeded: bool | None = None
+
+
+@dataclass(frozen=True)
+class Episode:
+    header: EpisodeHeader
+    channels: Mapping[str, Array]  # each float32 [steps, width]
+
+    @property
+    def id(self) -> str:
+        """Taken from the content, so that a log imported twice has one privacy budget."""
+        digest = hashlib.sha256()
+        for name in OBSERVATION, ACTION:
+            digest.update(np.ascontiguousarray(self.channels[name], dtype="<f4").tobytes())
+        return digest.hexdigest()[:32]
+
+
+def pack(header: Value, channels: Mapping[str, Array]) -> bytes:
+    """A Parquet file with one row a step, and the header in its metadata."""
+    columns = {
+        name: pa.FixedSizeListArray.from_arrays(values.astype(np.float32).ravel(), values.shape[1])
+        for name, values in channels.items()
+    }
+    sink = pa.BufferOutputStream()
+    table = pa.table(columns, metadata={_HEADER_KEY: header.to_json()})
+    pq.write_table(table, sink, use_dictionary=False, write_statistics=False)
+    return bytes(sink.getvalue())
+
+
+def unpack(
+    kind: type[H], data: bytes, source: object, *, max_values: int = 2**28
+) -> tuple[H, dict[str, Array]]:
+    try:
+        file = pq.ParquetFile(pa.BufferReader(data))
+        schema = file.schema_arrow
+        header = parse(kind, (schema.metadata or {}).get(_HEADER_KEY, b"{}"), source)
+        if not all(
+            pa.types.is_fixed_size_list(each) and each.value_type == pa.float32()
+            for each in schema.types
+        ):
+            raise ValueError("a column is not a float32 vector")
+        if file.metadata.num_rows * sum(each.list_size for each in schema.types) > max_values:
+            raise ValueError(f"more than {max_values:,} values")
+        table = file.read(use_threads=False)
+        return header, {
+            name: column.combine_chunks()
+            .flatten()
+            .to_numpy(zero_copy_only=False)
+            .reshape(len(table), column.type.list_size)
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        }
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{source}: not a Covey log ({error})") from None

@@ -1,0 +1,91 @@
+"""Files that survive a power cut, and errors that name the file."""
+
+import os
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import TypeVar
+
+import tomli_w
+from pydantic import BaseModel, ValidationError
+
+from covey.core.errors import InputError
+from covey.core.values import describe
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
+    """Leave either the old file or the whole new one, on disk."""
+    make_folder(path.parent)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            os.fchmod(descriptor, 0o600 if private else 0o644)
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def append_line(path: Path, line: bytes) -> None:
+    """Add a line and sync it. A line that a power cut tore is closed first."""
+    with path.open("a+b") as file:
+        size = file.tell()
+        torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write(b"\n" * torn + line + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+    if size == 0:
+        sync_folder(path.parent)
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def parse(kind: type[M], text: str | bytes, source: object) -> M:
+    try:
+        return kind.model_validate_json(text)
+    except ValidationError as error:
+        raise _unreadable(error, source) from None
+
+
+def read_json(kind: type[M], path: Path) -> M:
+    return parse(kind, path.read_bytes(), path)
+
+
+def read_toml(kind: type[M], path: Path) -> M:
+    try:
+        return kind.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path}: not TOML in UTF-8 ({error}); correct the file") from None
+    except ValidationError as error:
+        raise _unreadable(error, path) from None
+
+
+def write_toml(path: Path, value: BaseModel) -> None:
+    write_atomically(path, tomli_w.dumps(value.model_dump(mode="json", exclude_none=True)).encode())
+
+
+def _unreadable(error: ValidationError, source: object) -> InputError:
+    for fault in error.errors():
+        if fault["loc"] == ("format",):
+            return InputError(
+                f"{source}: this Covey does not know format {fault['input']!r}; upgrade Covey"
+            )
+    return InputError(f"{source}: {describe(error)}")

@@ -1,0 +1,41 @@
+"""A policy as a torch module, for training."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from covey.core.policy import Architecture
+from covey.core.values import Array
+
+
+def perceptron(layer_sizes: list[tuple[int, int]]) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in layer_sizes:
+        layers += [nn.Linear(inputs, outputs), nn.SiLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+class Network(nn.Module):
+    """Maps observations [..., inputs] to actions before the contract's limit."""
+
+    def __init__(self, architecture: Architecture, weights: Array) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.offset = torch.tensor(architecture.input_offset)
+        self.scale = torch.tensor(architecture.input_scale)
+        self.layers = perceptron(architecture.layer_sizes)
+        nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), self.parameters())
+
+    def forward(self, observation: Tensor) -> Tensor:
+        action: Tensor = self.layers((observation - self.offset) * self.scale)
+        action = action * self.architecture.output_scale
+        if self.architecture.residual:
+            return action + observation[..., : self.architecture.outputs]
+        return action
+
+    def weights(self) -> Array:
+        return nn.utils.parameters_to_vector(self.parameters()).detach().numpy()
+
+    def act(self, observation: Array) -> Array:
+        with torch.no_grad():
+            return self.forward(torch.from_numpy(observation.astype(np.float32))).numpy()

@@ -1,0 +1,78 @@
+"""A policy as one ONNX file, with its contract in the file's metadata.
+
+The graph is written node by node: torch's exporter takes seconds and embeds source paths, so the
+same weights would have different hashes on different machines.
+"""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from covey.core.policy import Architecture, Policy
+from covey.core.runtime import INPUT, METADATA_KEY, OUTPUT, PolicyHeader, PolicyRuntime
+from covey.core.values import Array
+
+_OPSET = 17
+_IR_VERSION = 8
+
+
+def to_onnx(policy: Policy) -> bytes:
+    architecture = policy.architecture
+    nodes: list[onnx.NodeProto] = []
+    constants: list[TensorProto] = []
+
+    def constant(name: str, value: object, dtype: type = np.float32) -> str:
+        constants.append(numpy_helper.from_array(np.asarray(value, dtype=dtype), name))
+        return name
+
+    def apply(operator: str, *inputs: str, **attributes: int) -> str:
+        output = f"{operator.lower()}_{len(nodes)}"
+        nodes.append(helper.make_node(operator, inputs, [output], None, None, None, **attributes))
+        return output
+
+    value = apply("Sub", INPUT, constant("input_offset", architecture.input_offset))
+    value = apply("Mul", value, constant("input_scale", architecture.input_scale))
+    for index, (weight, bias) in enumerate(architecture.split(policy.weights)):
+        if index:
+            value = apply("Mul", value, apply("Sigmoid", value))
+        layer = constant(f"weight_{index}", weight), constant(f"bias_{index}", bias)
+        value = apply("Gemm", value, *layer, transB=1)
+    value = apply("Mul", value, constant("output_scale", architecture.output_scale))
+    if architecture.residual:
+        held = constant("held_columns", np.arange(architecture.outputs), np.int64)
+        value = apply("Add", value, apply("Gather", INPUT, held, axis=1))
+    if (limit := policy.contract.action_limit) is not None:
+        apply("Clip", value, constant("lowest", -limit), constant("highest", limit))
+    nodes[-1].output[0] = OUTPUT
+
+    graph = helper.make_graph(
+        nodes,
+        "policy",
+        [helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, ["batch", architecture.inputs])],
+        [helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["batch", architecture.outputs])],
+        constants,
+    )
+    model = helper.make_model(
+        graph,
+        producer_name="covey",
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+    )
+    header = PolicyHeader(contract=policy.contract, architecture=architecture)
+    helper.set_model_props(model, {METADATA_KEY: header.model_dump_json()})
+    return bytes(model.SerializeToString())
+
+
+def from_onnx(data: bytes) -> Policy:
+    """Read back a file that `to_onnx` wrote."""
+    header = PolicyRuntime(data).header
+    graph = onnx.load_model_from_string(data).graph
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    return Policy(header.contract, header.architecture, _weights(header.architecture, constants))
+
+
+def _weights(architecture: Architecture, constants: dict[str, Array]) -> Array:
+    flat = np.empty(architecture.parameters, dtype=np.float32)
+    for index, (weight, bias) in enumerate(architecture.split(flat)):
+        weight[:], bias[:] = constants[f"weight_{index}"], constants[f"bias_{index}"]
+    return flat

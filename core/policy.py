@@ -1,0 +1,84 @@
+"""A policy as plain data: a contract, the shape of a multilayer perceptron, and its weights."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from covey.core.contract import PolicyContract
+from covey.core.values import Array, Value
+
+MAX_PARAMETERS = 20_000_000
+
+
+class Architecture(Value):
+    """All that is fixed during training.
+
+    action = output_scale * mlp((observation - input_offset) * input_scale), with SiLU between
+    the layers. A residual policy adds the first `outputs` observation values to that.
+    """
+
+    input_offset: tuple[float, ...] = Field(min_length=1)
+    input_scale: tuple[float, ...]
+    hidden: tuple[PositiveInt, ...] = Field(max_length=32)
+    outputs: PositiveInt
+    output_scale: PositiveFloat = 1.0
+    residual: bool = False
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        if len(self.input_scale) != self.inputs:
+            raise ValueError(f"{len(self.input_scale)} input scales for {self.inputs} inputs")
+        if self.residual and self.outputs > self.inputs:
+            raise ValueError("a residual policy needs an input for each output")
+        if self.parameters > MAX_PARAMETERS:
+            raise ValueError(f"{self.parameters:,} parameters; the limit is {MAX_PARAMETERS:,}")
+        return self
+
+    @classmethod
+    def for_contract(cls, contract: PolicyContract, hidden: tuple[int, ...]) -> Self:
+        return cls(
+            input_offset=tuple(contract.observation_offset),
+            input_scale=tuple(contract.observation_scale),
+            hidden=hidden,
+            outputs=len(contract.actuators),
+        )
+
+    @property
+    def inputs(self) -> int:
+        return len(self.input_offset)
+
+    @property
+    def layer_sizes(self) -> list[tuple[int, int]]:
+        """(inputs, outputs) of each layer."""
+        return list(pairwise((self.inputs, *self.hidden, self.outputs)))
+
+    @property
+    def parameters(self) -> int:
+        return sum((inputs + 1) * outputs for inputs, outputs in self.layer_sizes)
+
+    def split(self, flat: Array) -> list[tuple[Array, Array]]:
+        """Views of [..., parameters] as each layer's weight [..., out, in] and bias [..., out]."""
+        layers, start = [], 0
+        for inputs, outputs in self.layer_sizes:
+            middle = start + inputs * outputs
+            weight = flat[..., start:middle].reshape(*flat.shape[:-1], outputs, inputs)
+            start = middle + outputs
+            layers.append((weight, flat[..., middle:start]))
+        return layers
+
+    def initial_weights(self, rng: np.random.Generator) -> Array:
+        """Random hidden layers and a zero last one, so that the network starts at zero."""
+        flat = np.zeros(self.parameters, dtype=np.float32)
+        for weight, _ in self.split(flat)[:-1]:
+            weight[:] = rng.normal(0, (2 / weight.shape[1]) ** 0.5, weight.shape)
+        return flat
+
+
+@dataclass(frozen=True)
+class Policy:
+    contract: PolicyContract
+    architecture: Architecture
+    weights: Array  # float32 [parameters]

@@ -1,0 +1,63 @@
+"""Teach a policy from an expert's labels on the states that the policy itself visits (DAgger)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from covey.core.episode import OBSERVATION
+from covey.core.network import Network
+from covey.core.policy import Policy
+from covey.core.progress import Progress, silent
+from covey.core.values import Array
+from covey.simulation.episodes import run_episodes
+from covey.simulation.robot import Controller, RobotKind
+from covey.simulation.scenarios import Scenario
+
+
+def visit(
+    robot: RobotKind, driver: Controller, scenario: Scenario, episodes: int, rng: np.random.Generator
+) -> Array:
+    """The observations [steps, observation] that a controller meets in a scenario."""
+    conditions = [scenario.draw(rng) for _ in range(episodes)]
+    logs = run_episodes(robot, driver, conditions, rng, record=True).logs
+    return np.concatenate([log[OBSERVATION] for log in logs])
+
+
+def imitate(
+    robot: RobotKind,
+    expert: Controller,
+    start: Policy,
+    scenario: Scenario,
+    rng: np.random.Generator,
+    *,
+    passes: Sequence[int] = (60, 40, 40),
+    steps: int = 2000,
+    progress: Progress = silent,
+) -> Policy:
+    """`passes` gives the episodes of each pass. The expert drives the first, the pupil the rest."""
+    network = Network(start.architecture, start.weights)
+    seen: list[Array] = []
+    for done, episodes in enumerate(passes, start=1):
+        seen.append(visit(robot, network.act if seen else expert, scenario, episodes, rng))
+        observations = np.concatenate(seen)
+        fit(network, observations, expert(observations), rng, steps=steps)
+        progress("Training the base policy", done, len(passes))
+    return replace(start, weights=network.weights())
+
+
+def fit(
+    network: Network, observations: Array, actions: Array, rng: np.random.Generator, *, steps: int
+) -> None:
+    """Least squares by minibatch Adam, with all the data in one place."""
+    inputs, targets = (torch.tensor(each, dtype=torch.float32) for each in (observations, actions))
+    adam = torch.optim.Adam(network.parameters(), 3e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps)
+    for _ in range(steps):
+        rows = torch.from_numpy(rng.integers(len(inputs), size=256))
+        error = (network(inputs[rows]) - targets[rows]) / network.architecture.output_scale
+        adam.zero_grad()
+        error.square().mean().backward()
+        adam.step()
+        schedule.step()

@@ -1,0 +1,62 @@
+"""Step many MuJoCo models at once, over the machine's cores."""
+
+import logging
+import os
+from collections.abc import Sequence
+
+import mujoco
+import numpy as np
+from mujoco.rollout import Rollout
+
+from covey.core.values import Array
+
+# MuJoCo's own handler would write MUJOCO_LOG.TXT into the user's folder.
+mujoco.set_mju_user_warning(logging.getLogger(__name__).debug)
+
+
+def core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Physics:
+    """A thread pool for models that differ in their parameters, but not in their structure.
+
+    A state is MuJoCo's full physics state: time, positions, velocities.
+    """
+
+    def __init__(self, template: mujoco.MjModel) -> None:
+        threads = min(core_count(), 16)
+        self._pool = Rollout(nthread=threads)
+        self._scratch = [mujoco.MjData(template) for _ in range(threads)]
+        self._sensors = template.nsensordata
+        self._timestep_s = template.opt.timestep
+
+    def run(
+        self, models: Sequence[mujoco.MjModel], state: Array, targets: Array, control_hz: float
+    ) -> tuple[Array, Array]:
+        """Play targets [n, steps, actuators] from states [n, state].
+
+        Returns the state and the sensors after each control step. A rollout that diverges is NaN.
+        """
+        substeps = round(1 / (control_hz * self._timestep_s))
+        controls = np.repeat(np.asarray(targets, dtype=np.float64), substeps, axis=1)
+        count, steps = controls.shape[:2]
+        states = np.empty((count, steps, state.shape[1]))
+        sensors = np.empty((count, steps, self._sensors))
+        self._pool.rollout(
+            list(models),
+            self._scratch,
+            np.ascontiguousarray(state, dtype=np.float64),
+            controls,
+            skip_checks=True,
+            nstep=steps,
+            state=states,
+            sensordata=sensors,
+        )
+        # MuJoCo resets a model that diverges, which would look like a robot standing up again.
+        elapsed_s = states[:, -1, 0] - state[:, 0]
+        diverged = ~(np.abs(elapsed_s - steps * self._timestep_s) < self._timestep_s / 2)
+        states[diverged | ~np.isfinite(controls).all(axis=(1, 2))] = np.nan
+        return states[:, substeps - 1 :: substeps], sensors[:, substeps - 1 :: substeps]

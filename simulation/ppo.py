@@ -1,0 +1,187 @@
+"""Proximal policy optimisation (Schulman et al. 2017) on a robot's curriculum.
+
+The actor learns a correction to the robot's scripted prior. The critic sees privileged state.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from covey.core.network import Network, perceptron
+from covey.core.policy import Policy
+from covey.core.progress import Progress, silent
+from covey.simulation.robot import RobotKind
+
+_SLOTS_PER_MODEL = 4
+_MODELS_REDRAWN = 4  # in each iteration
+
+
+@dataclass(frozen=True, kw_only=True)
+class PpoConfig:
+    iterations: int = 450
+    models: int = 256
+    horizon: int = 24
+    epochs: int = 4
+    minibatch: int = 2048
+    discount: float = 0.98
+    trace_decay: float = 0.92
+    ratio_clip: float = 0.2
+    step_size: float = 1e-3
+    target_kl: float = 0.02
+    entropy_bonus: float = 0.006
+    initial_spread: float = 0.35
+    curriculum_iterations: int = 100
+
+
+@dataclass(frozen=True)
+class _Batch:
+    observation: Tensor
+    privileged: Tensor
+    action: Tensor
+    log_density: Tensor
+    advantage: Tensor
+    value_target: Tensor
+
+
+def train(
+    robot: RobotKind, start: Policy, config: PpoConfig, seed: int, progress: Progress = silent
+) -> Policy:
+    """Continue from `start`. The result gives the mean action, less the prior."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the actor and the critic take one core each
+    try:
+        trainer = _Trainer(robot, start, config, seed)
+        with ThreadPoolExecutor(1) as pool:
+            for iteration in range(1, config.iterations + 1):
+                trainer.iterate(iteration, pool)
+                progress("Training the teleoperator", iteration, config.iterations)
+    finally:
+        torch.set_num_threads(threads)
+    return replace(start, weights=trainer.actor.weights())
+
+
+class _Trainer:
+    def __init__(self, robot: RobotKind, start: Policy, config: PpoConfig, seed: int) -> None:
+        self.robot, self.config = robot, config
+        self.rng = np.random.default_rng(seed)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.slots = config.models * _SLOTS_PER_MODEL
+        self.world = robot.world(self.slots, self.rng, training=True)
+        self.redraw_order = self.rng.permutation(config.models)
+        self._redraw(config.models, iteration=0)
+        self.episode_steps = robot.contract.episode_steps or np.iinfo(int).max
+        # Staggered starts, so that the episodes do not all end together.
+        self.world.steps[:] = self.rng.integers(0, min(self.episode_steps, 1000), self.slots)
+
+        self.actor = Network(start.architecture, start.weights)
+        outputs = start.architecture.outputs
+        self.log_spread = nn.Parameter(torch.full((outputs,), np.log(config.initial_spread)))
+        self.critic = perceptron([(self.world.privileged().shape[1], 128), (128, 128), (128, 1)])
+        linear = [layer for layer in self.critic if isinstance(layer, nn.Linear)]
+        for layer, gain in zip(linear, (1.4, 1.4, 0.3), strict=True):
+            nn.init.orthogonal_(layer.weight, gain, self.generator)
+            nn.init.zeros_(layer.bias)
+        trained = [*self.actor.parameters(), self.log_spread]
+        self.actor_adam = torch.optim.Adam(trained, config.step_size, fused=True)
+        self.critic_adam = torch.optim.Adam(self.critic.parameters(), config.step_size, fused=True)
+
+    def iterate(self, iteration: int, pool: ThreadPoolExecutor) -> None:
+        config = self.config
+        settling = max(0.0, (iteration / config.iterations - 0.6) / 0.4)  # 0 to 1 near the end
+        self._redraw(_MODELS_REDRAWN, iteration)
+        with torch.no_grad():
+            batch = self._collect()
+        epochs = [
+            torch.randperm(len(batch.action), generator=self.generator).split(config.minibatch)
+            for _ in range(config.epochs)
+        ]
+        self.critic_adam.param_groups[0]["lr"] = config.step_size * (1 - 0.8 * settling)
+        critic_done = pool.submit(self._fit_critic, batch, epochs)
+        kl = self._fit_actor(batch, epochs, config.entropy_bonus * (1 - 0.9 * settling))
+        critic_done.result()
+
+        excess = kl / (config.target_kl * (1 - 0.85 * settling))
+        factor = 1 / 1.2 if excess > 1.3 else 1.2 if excess < 1 / 1.3 else 1.0
+        group = self.actor_adam.param_groups[0]
+        group["lr"] = min(max(group["lr"] * factor, 2e-5), 3e-3)
+
+    def _redraw(self, count: int, iteration: int) -> None:
+        difficulty = min(1.0, 0.4 + 0.6 * iteration / self.config.curriculum_iterations)
+        for model in self.redraw_order[:count]:
+            place = (model + 0.5) / self.config.models
+            slots = model * _SLOTS_PER_MODEL + np.arange(_SLOTS_PER_MODEL)
+            self.world.place(slots, self.robot.curriculum(place, difficulty, self.rng))
+        self.redraw_order = np.roll(self.redraw_order, -count)
+
+    def _collect(self) -> _Batch:
+        world, everyone, rows = self.world, np.ones(self.slots, dtype=bool), []
+        for _ in range(self.config.horizon):
+            seen, privileged = world.observe(), world.privileged()
+            mean = self.actor(torch.from_numpy(seen))
+            action = torch.normal(mean, self.log_spread.exp(), generator=self.generator)
+            world.step(action.numpy() + self.robot.prior(seen), everyone)
+            fell = world.fallen()
+            timed_out = (world.steps >= self.episode_steps) & ~fell
+            row = seen, privileged, action, self._log_density(mean, action), world.reward()
+            rows.append([torch.as_tensor(each).float() for each in (*row, fell, timed_out)])
+            world.restart(np.flatnonzero(fell | timed_out))
+        observations, states, actions, log_densities, rewards, falls, time_outs = (
+            torch.stack(column) for column in zip(*rows, strict=True)
+        )
+        last = torch.from_numpy(world.privileged())[None]
+        values = self.critic(torch.cat([states, last]))[..., 0]
+        advantage = advantages(rewards, values, falls, time_outs, self.config)
+        return _Batch(
+            *(each.flatten(0, 1) for each in (observations, states, actions, log_densities)),
+            advantage=((advantage - advantage.mean()) / advantage.std()).flatten(),
+            value_target=(advantage + values[:-1]).flatten(),
+        )
+
+    def _log_density(self, mean: Tensor, action: Tensor) -> Tensor:
+        deviation = (action - mean) / self.log_spread.exp()
+        return -(deviation.square() / 2 + self.log_spread).sum(dim=1)
+
+    def _fit_actor(self, batch: _Batch, epochs: list[tuple[Tensor, ...]], entropy: float) -> float:
+        """Returns the last epoch's KL divergence from the policy that collected the batch."""
+        clip, divergences = self.config.ratio_clip, []
+        for epoch in epochs:
+            for rows in epoch:
+                mean, advantage = self.actor(batch.observation[rows]), batch.advantage[rows]
+                log_ratio = self._log_density(mean, batch.action[rows]) - batch.log_density[rows]
+                ratio = log_ratio.exp()
+                gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+                _descend(self.actor_adam, -gain.mean() - entropy * self.log_spread.sum())
+                divergences.append((ratio - 1 - log_ratio).mean().item())
+        return float(np.mean(divergences[-len(epochs[-1]) :]))
+
+    def _fit_critic(self, batch: _Batch, epochs: list[tuple[Tensor, ...]]) -> None:
+        for epoch in epochs:
+            for rows in epoch:
+                error = self.critic(batch.privileged[rows])[:, 0] - batch.value_target[rows]
+                _descend(self.critic_adam, error.square().mean())
+
+
+def advantages(
+    rewards: Tensor, values: Tensor, falls: Tensor, time_outs: Tensor, config: PpoConfig
+) -> Tensor:
+    """Generalised advantage estimates [steps, slots], from values [steps + 1, slots].
+
+    A fall is worth nothing afterwards. A time-out is not the robot's doing, so it keeps its value.
+    """
+    result, later = torch.zeros_like(rewards), torch.zeros_like(rewards[0])
+    for step in reversed(range(len(rewards))):
+        goes_on = 1 - falls[step] - time_outs[step]
+        ahead = goes_on * values[step + 1] + time_outs[step] * values[step]
+        surprise = rewards[step] + config.discount * ahead - values[step]
+        later = result[step] = surprise + config.discount * config.trace_decay * goes_on * later
+    return result
+
+
+def _descend(adam: torch.optim.Adam, loss: Tensor) -> None:
+    adam.zero_grad()
+    torch.autograd.backward(loss)
+    nn.utils.clip_grad_norm_(adam.param_groups[0]["params"], 1.0)
+    adam.step()

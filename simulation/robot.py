@@ -1,0 +1,120 @@
+"""What the simulator needs to know about a kind of robot."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TypeAlias
+
+import mujoco
+import numpy as np
+
+from covey.core.contract import PolicyContract
+from covey.core.errors import InputError
+from covey.core.values import Array
+from covey.simulation.scenarios import Conditions, Scenario
+
+Controller: TypeAlias = Callable[[Array], Array]
+"""Actions [n, actuators] for observations [n, observation]."""
+
+TEACHER_FILE = "teacher.onnx"
+BASE_FILE = "base.onnx"
+
+
+class World(ABC):
+    """Many copies of one robot, each in a slot with its own conditions.
+
+    A world draws the same random numbers whatever the robots do, so that two policies can be
+    compared on the same episodes.
+    """
+
+    steps: Array  # control steps since each slot's episode began
+
+    @abstractmethod
+    def place(self, slots: Array, conditions: Conditions) -> None:
+        """Put these slots under new conditions, and restart them."""
+
+    @abstractmethod
+    def restart(self, slots: Array) -> None:
+        """Begin a new episode in these slots."""
+
+    @abstractmethod
+    def observe(self) -> Array:
+        """What the policy sees, sensor noise included."""
+
+    @abstractmethod
+    def step(self, action: Array, active: Array) -> None:
+        """Advance the slots of the mask `active` by one control step."""
+
+    @abstractmethod
+    def fallen(self) -> Array:
+        """Which slots are past a fall limit of the contract."""
+
+    @abstractmethod
+    def signals(self) -> dict[str, Array]:
+        """What a robot would log now: each of the contract's channels, as [n, width]."""
+
+    @abstractmethod
+    def on_task(self) -> Array:
+        """Which slots have done what they were asked to, if they did not fall."""
+
+    @abstractmethod
+    def struggling(self) -> Array:
+        """Where a watching operator would take over."""
+
+    @abstractmethod
+    def reward(self) -> Array:
+        """The reward for the last step."""
+
+    @abstractmethod
+    def privileged(self) -> Array:
+        """What a critic may see: the true state and conditions, scaled to about one."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A condition that can be fitted to a clip, between bounds."""
+
+    name: str
+    nominal: float
+    low: float
+    high: float
+
+
+class RobotKind(ABC):
+    contract: PolicyContract
+    policies: Path  # holds TEACHER_FILE and BASE_FILE
+    home: Scenario  # what the base policy was trained for
+    sites: Sequence[Scenario]  # what it was not
+    fitted: Sequence[Parameter]
+    state_noise: Array  # standard deviation of each logged value of the physics state
+
+    @abstractmethod
+    def model(self, conditions: Conditions) -> mujoco.MjModel:
+        """The robot under these conditions."""
+
+    @abstractmethod
+    def world(self, slots: int, rng: np.random.Generator, *, training: bool = False) -> World:
+        """An empty world. A training world may be coarser, and more varied."""
+
+    @abstractmethod
+    def physics_state(self, channels: Mapping[str, Array]) -> Array:
+        """MuJoCo's state for each row of a log: the inverse of `World.signals`."""
+
+    @abstractmethod
+    def curriculum(self, place: float, difficulty: float, rng: np.random.Generator) -> Conditions:
+        """Training conditions. `place` in [0, 1) picks their kind; `difficulty` rises to 1."""
+
+    @abstractmethod
+    def prior(self, observation: Array) -> Array:
+        """A scripted action, which the teacher learns to correct."""
+
+
+def load_robot(name: str) -> RobotKind:
+    installed = entry_points(group="covey.robots")
+    if name not in installed.names:
+        choices = ", ".join(sorted(installed.names))
+        raise InputError(f"no robot named {name!r} is installed; choose one of: {choices}")
+    robot: RobotKind = installed[name].load()()
+    return robot

@@ -1,0 +1,1 @@
+"""Bundled robots. Covey finds them through the `covey.robots` entry point."""

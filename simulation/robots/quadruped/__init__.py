@@ -1,0 +1,1 @@
+"""A 12 kg quadruped with twelve joints, built from primitives."""

@@ -1,0 +1,44 @@
+"""The quadruped, as the simulator sees it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import mujoco
+import numpy as np
+
+from covey.core.values import Array
+from covey.simulation.robot import Parameter, RobotKind, World
+from covey.simulation.robots.quadruped import body
+from covey.simulation.robots.quadruped.contract import CONTRACT, STATE_CHANNELS, STATE_NOISE, trot
+from covey.simulation.robots.quadruped.sites import FLAT, SITES, training_conditions
+from covey.simulation.robots.quadruped.world import QuadrupedWorld
+from covey.simulation.scenarios import Conditions
+
+
+class Quadruped(RobotKind):
+    contract = CONTRACT
+    policies = Path(__file__).parent / "policies"
+    home = FLAT
+    sites = SITES
+    fitted = (
+        Parameter("friction", nominal=body.NOMINAL["friction"], low=0.03, high=1.2),
+        Parameter("load_kg", nominal=0.0, low=0.0, high=16.0),
+        Parameter("damping", nominal=0.0, low=0.0, high=4.0),
+    )
+    state_noise = STATE_NOISE
+
+    def model(self, conditions: Conditions) -> mujoco.MjModel:
+        return body.build(conditions)
+
+    def world(self, slots: int, rng: np.random.Generator, *, training: bool = False) -> World:
+        return QuadrupedWorld(slots, rng, training=training)
+
+    def physics_state(self, channels: Mapping[str, Array]) -> Array:
+        parts = [channels[name] for name, _, _ in STATE_CHANNELS]
+        return np.column_stack([np.zeros(len(parts[0])), *parts])
+
+    def curriculum(self, place: float, difficulty: float, rng: np.random.Generator) -> Conditions:
+        return training_conditions(place, difficulty, rng)
+
+    def prior(self, observation: Array) -> Array:
+        return trot(observation)

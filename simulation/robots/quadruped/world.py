@@ -1,0 +1,245 @@
+"""Quadrupeds that follow a velocity command for five seconds."""
+
+import mujoco
+import numpy as np
+
+from covey.core.values import Array
+from covey.simulation.physics import Physics
+from covey.simulation.robot import World
+from covey.simulation.robots.quadruped import body
+from covey.simulation.robots.quadruped.contract import (
+    ACTION_LIMIT,
+    CONTRACT,
+    GAIT_HZ,
+    OBSERVATION_NOISE,
+    STATE_CHANNELS,
+    STATE_NOISE,
+    TROT_SIGNS,
+    trot,
+)
+from covey.simulation.scenarios import Conditions
+
+# Columns of the physics state.
+_XY, _Z, _QUATERNION, _JOINTS = slice(1, 3), 3, slice(4, 8), slice(8, 20)
+_LINEAR, _PLANAR, _ANGULAR, _JOINT_RATES = slice(20, 23), slice(20, 22), slice(23, 26), slice(26, 38)
+
+_STEP_S = 1 / CONTRACT.control_hz
+_OFFSET, _SCALE = CONTRACT.observation_offset, CONTRACT.observation_scale
+_SETTLING_STEPS = 25  # left out of the mean velocity
+_VELOCITY_TOLERANCE = 0.4  # of the command
+
+
+class QuadrupedWorld(World):
+    def __init__(self, slots: int, rng: np.random.Generator, *, training: bool) -> None:
+        self._rng, self._log_rng = rng.spawn(2)
+        self._training = training
+        self._timestep_s = 0.01 if training else body.TIMESTEP_S
+        self._physics = {
+            rough: Physics(body.build({"roughness_m": 0.1 * rough}, self._timestep_s))
+            for rough in (False, True)
+        }
+        self._models: list[mujoco.MjModel] = [None] * slots
+        self._given = {name: np.zeros(slots) for name in body.NOMINAL}
+        self._strength = np.ones((slots, 12))
+        self._gravity = np.zeros((slots, 3))
+        self._terrain = np.zeros((slots * training, *[body.TERRAIN_POINTS] * 2), dtype=np.float32)
+
+        self.steps = np.zeros(slots, dtype=int)
+        self._state = np.zeros((slots, 1 + len(STATE_NOISE)))
+        self._rotation = np.zeros((slots, 3, 3))
+        self._command = np.zeros((slots, 3))
+        self._action, self._last_action, self._prior = np.zeros((3, slots, 12))
+        self._feet, self._last_feet = np.zeros((2, slots, 4, 3))
+        self._contact = np.zeros((slots, 4), dtype=bool)
+        self._next_push = np.zeros(slots, dtype=int)
+        self._velocity_sum, self._recent_error = np.zeros((2, slots, 2))
+
+    def place(self, slots: Array, conditions: Conditions) -> None:
+        model = body.build(conditions, self._timestep_s)
+        given = {**body.NOMINAL, **conditions}
+        for slot in slots:
+            self._models[slot] = model
+        for name, value in given.items():
+            self._given[name][slots] = value
+        self._strength[slots] = body.joint_strength(given)
+        self._gravity[slots] = model.opt.gravity / body.GRAVITY_M_S2
+        if self._training and model.nhfield:
+            self._terrain[slots] = model.hfield_data.reshape(self._terrain.shape[1:])
+        self.restart(slots)
+
+    def restart(self, slots: Array) -> None:
+        count, uniform = len(slots), self._rng.uniform
+        state = np.zeros((count, self._state.shape[1]))
+        state[:, _Z] = body.STANDING_HEIGHT_M + self._given["roughness_m"][slots]
+        state[:, _QUATERNION] = [1, 0, 0, 0]
+        if self._training:
+            state[:, _XY] = uniform([-2, -1], [0, 1], (count, 2))
+            state[:, _JOINTS] = body.STANCE_RAD + uniform(-0.1, 0.1, (count, 12))
+            self._command[slots] = uniform([0.2, -0.3, -0.6], [1.15, 0.3, 0.6], (count, 3))
+            self._next_push[slots] = self._rng.integers(30, 80, count)
+        else:
+            state[:, _JOINTS] = body.STANCE_RAD + uniform(-0.05, 0.05, (count, 12))
+            self._command[slots] = uniform([0.5, -0.2, -0.4], [1.0, 0.2, 0.4], (count, 3))
+            self._next_push[slots] = 50
+        self._state[slots], self._rotation[slots], self._feet[slots] = state, np.eye(3), np.nan
+        for each in self.steps, self._action, self._contact, self._velocity_sum, self._recent_error:
+            each[slots] = 0
+
+    def observe(self) -> Array:
+        clean = self._observation()
+        noise = self._rng.uniform(-1, 1, clean.shape) * OBSERVATION_NOISE
+        return np.asarray(clean + noise, dtype=np.float32)
+
+    def step(self, action: Array, active: Array) -> None:
+        if self._training:
+            self._prior = trot(self._observation())
+        self._last_action = self._action
+        self._action = np.clip(action, -ACTION_LIMIT, ACTION_LIMIT).astype(np.float64)
+        self._last_feet = self._feet.copy()
+        self._push()
+        targets = CONTRACT.targets(self._action)[:, None]
+        for rough, physics in self._physics.items():
+            slots = np.flatnonzero(active & ((self._given["roughness_m"] > 0) == rough))
+            if len(slots):
+                models = [self._models[slot] for slot in slots.tolist()]
+                states, sensors = physics.run(
+                    models, self._state[slots], targets[slots], CONTRACT.control_hz
+                )
+                self._state[slots] = states[:, 0]
+                self._feet[slots] = sensors[:, 0, :12].reshape(-1, 4, 3)
+                self._contact[slots] = sensors[:, 0, 12:] > 1.0
+        self.steps += 1
+        self._rotation = _rotation_matrices(self._state[:, _QUATERNION])
+
+        velocity = self._in_body_frame(self._state[:, _LINEAR])[:, :2]
+        self._velocity_sum += velocity * (self.steps > _SETTLING_STEPS)[:, None]
+        error = velocity - self._command[:, :2]
+        self._recent_error += 0.08 * (error - self._recent_error) * (self.steps >= 15)[:, None]
+
+    def fallen(self) -> Array:
+        return CONTRACT.fallen(self._posture())
+
+    def signals(self) -> dict[str, Array]:
+        state = self._state[:, 1:]
+        noisy = state + self._log_rng.standard_normal(state.shape, dtype=np.float32) * STATE_NOISE
+        names, widths, _ = zip(*STATE_CHANNELS, strict=True)
+        parts = np.split(noisy, np.cumsum(widths)[:-1], axis=1)
+        return dict(zip(names, parts, strict=True)) | self._posture()
+
+    def on_task(self) -> Array:
+        mean = self._velocity_sum / np.maximum(self.steps - _SETTLING_STEPS, 1)[:, None]
+        wanted = self._command[:, :2]
+        miss = np.linalg.norm(mean - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+        return np.asarray(miss < _VELOCITY_TOLERANCE)
+
+    def struggling(self) -> Array:
+        tilted = self._rotation[:, 2, 2] < np.cos(np.radians(15))
+        lagging = np.linalg.norm(self._recent_error, axis=1) > 0.3
+        return np.asarray(tilted | lagging | (self._clearance_m() < 0.2))
+
+    def reward(self) -> Array:
+        def squared(values: Array) -> Array:
+            return np.asarray(np.square(values).sum(axis=-1))
+
+        velocity, spin = self._in_body_frame(self._state[:, _LINEAR]), self._state[:, _ANGULAR]
+        miss = squared(velocity[:, :2] - self._command[:, :2])
+        swing = np.outer(np.sin(self._phase()), TROT_SIGNS)
+        out_of_step = np.where(self._contact, swing > 0.3, swing < -0.3)
+        too_low = np.maximum(0.08 * swing - self._foot_heights_m(), 0) * (swing > 0)
+        foot_speed = np.nan_to_num(self._feet - self._last_feet)[..., :2] / _STEP_S
+        joints = self._state[:, _JOINTS]
+        stretch = CONTRACT.targets(self._action) - joints
+        total = (
+            0.5
+            + np.exp(-miss / 0.25)
+            + 0.5 * np.exp(-miss / 0.04)
+            + 0.6 * np.exp(-np.square(spin[:, 2] - self._command[:, 2]) / 0.25)
+            - 5 * squared(self._rotation[:, 2, :2])
+            - 40 * np.square(self._clearance_m() - body.STANDING_HEIGHT_M)
+            - 0.5 * np.square(velocity[:, 2])
+            - 0.03 * squared(spin[:, :2])
+            - 0.1 * out_of_step.sum(axis=1)
+            - 25 * squared(too_low)
+            - 0.05 * (np.minimum(squared(foot_speed), 4) * self._contact).sum(axis=1)
+            - 0.02 * squared(self._action - self._last_action)
+            - 0.01 * squared(self._action - self._prior)
+            - 0.5 * squared(joints[:, ::3])
+            - 1e-4 * squared(body.STIFFNESS_NM_PER_RAD * self._strength * stretch)
+        )
+        return np.asarray(0.05 * (np.maximum(np.nan_to_num(total), 0) - 10 * self.fallen()))
+
+    def privileged(self) -> Array:
+        given = self._given
+        return np.column_stack(
+            [
+                (self._observation() - _OFFSET) * _SCALE,
+                np.log(given["friction"] / 0.5),
+                given["damping"],
+                15 * given["roughness_m"],
+                given["load_kg"] / 4,
+                15 * given["load_x_m"],
+                3 * (1 - self._strength[:, ::3]),
+                6 * self._rotation[:, 2, :2],
+                25 * (self._clearance_m() - 0.28),
+                self._contact,
+                20 * self._foot_heights_m(),
+                given["push_m_s"],
+                given["push_m_s"] * np.exp(np.minimum(self.steps - self._next_push, 0) / 20),
+            ]
+        ).astype(np.float32)
+
+    def _observation(self) -> Array:
+        phase = self._phase()
+        return np.column_stack(
+            [
+                self._in_body_frame(self._state[:, _LINEAR]),
+                self._state[:, _ANGULAR],
+                self._in_body_frame(self._gravity),
+                self._state[:, _JOINTS] - body.STANCE_RAD,
+                self._state[:, _JOINT_RATES],
+                self._action,
+                self._command,
+                np.sin(phase),
+                np.cos(phase),
+            ]
+        )
+
+    def _push(self) -> None:
+        due = np.flatnonzero(self.steps >= self._next_push)
+        heading = self._rng.uniform(0, 2 * np.pi, len(due))
+        kick = self._given["push_m_s"][due] * np.array([np.cos(heading), np.sin(heading)])
+        self._state[due, _PLANAR] += kick.T
+        gap = self._rng.integers(50, 90, len(due)) if self._training else 70
+        self._next_push[due] = self.steps[due] + gap
+
+    def _phase(self) -> Array:
+        return 2 * np.pi * GAIT_HZ * _STEP_S * self.steps
+
+    def _in_body_frame(self, vectors: Array) -> Array:
+        return np.asarray(np.einsum("nji,nj->ni", self._rotation, vectors))
+
+    def _clearance_m(self) -> Array:
+        return self._state[:, _Z] - self._given["roughness_m"] / 2
+
+    def _posture(self) -> dict[str, Array]:
+        return {"upright": self._rotation[:, 2, 2:], "clearance_m": self._clearance_m()[:, None]}
+
+    def _foot_heights_m(self) -> Array:
+        """Each sole above the ground under it, which is interpolated between terrain points."""
+        heights = self._feet[..., 2] - body.FOOT_RADIUS_M
+        rough = np.flatnonzero(self._given["roughness_m"] > 0)
+        cells = body.TERRAIN_POINTS - 1
+        across = np.nan_to_num(self._feet[rough, :, :2]) / (2 * body.TERRAIN_HALF_WIDTH_M) + 0.5
+        fraction, whole = np.modf(np.clip(across * cells, 0, cells - 0.01))
+        column, row = np.moveaxis(whole.astype(int), -1, 0)
+        for right, up in np.ndindex(2, 2):
+            weight = np.abs(np.array([1 - right, 1 - up]) - fraction).prod(axis=-1)
+            heights[rough] -= weight * self._terrain[rough[:, None], row + up, column + right]
+        return np.asarray(np.nan_to_num(heights))
+
+
+def _rotation_matrices(quaternions: Array) -> Array:
+    """[n, 3, 3] from unit quaternions [n, wxyz]. Unlike SciPy's, it lets a NaN row through."""
+    w, axis = quaternions[:, 0, None, None], quaternions[:, 1:]
+    cross = np.cross(np.eye(3), axis[:, None])
+    return np.asarray(np.eye(3) + 2 * (w * cross + cross @ cross))

@@ -1,0 +1,43 @@
+"""Make a simulated robot's two policies from scratch: its teleoperator and its base policy."""
+
+from pathlib import Path
+
+import numpy as np
+
+from covey.core.files import write_atomically
+from covey.core.onnx_file import to_onnx
+from covey.core.policy import Architecture, Policy
+from covey.core.progress import Progress, silent
+from covey.core.runtime import PolicyRuntime
+from covey.core.values import Array
+from covey.simulation import ppo
+from covey.simulation.imitation import imitate
+from covey.simulation.robot import BASE_FILE, TEACHER_FILE, Controller, RobotKind
+
+
+def teleoperator(robot: RobotKind, teacher_onnx: bytes) -> Controller:
+    """The stand-in for a person: the robot's scripted prior, corrected by the teacher."""
+    correction, limit = PolicyRuntime(teacher_onnx), robot.contract.action_limit or np.inf
+
+    def act(observation: Array) -> Array:
+        action = robot.prior(observation) + correction(observation)
+        return np.asarray(np.clip(action, -limit, limit), dtype=np.float32)
+
+    return act
+
+
+def teach(
+    robot: RobotKind, out: Path, seed: int, config: ppo.PpoConfig, progress: Progress = silent
+) -> None:
+    """Write the teacher, trained in all conditions, and a base that copies it at home only."""
+    rng = np.random.default_rng(seed)
+
+    def untrained(*hidden: int) -> Policy:
+        architecture = Architecture.for_contract(robot.contract, hidden)
+        return Policy(robot.contract, architecture, architecture.initial_weights(rng))
+
+    teacher = to_onnx(ppo.train(robot, untrained(128, 128), config, seed, progress))
+    write_atomically(out / TEACHER_FILE, teacher)
+    expert = teleoperator(robot, teacher)
+    base = imitate(robot, expert, untrained(64, 64), robot.home, rng, progress=progress)
+    write_atomically(out / BASE_FILE, to_onnx(base))
