@@ -3,15 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TypeAlias
 
 import mujoco
 import numpy as np
 
+from covey.core import plugins
 from covey.core.contract import PolicyContract
-from covey.core.errors import InputError
 from covey.core.values import Array
 from covey.simulation.scenarios import Conditions, Scenario
 
@@ -112,9 +111,5 @@ class RobotKind(ABC):
 
 
 def load_robot(name: str) -> RobotKind:
-    installed = entry_points(group="covey.robots")
-    if name not in installed.names:
-        choices = ", ".join(sorted(installed.names))
-        raise InputError(f"no robot named {name!r} is installed; choose one of: {choices}")
-    robot: RobotKind = installed[name].load()()
+    robot: RobotKind = plugins.load("robots", name)()
     return robot
