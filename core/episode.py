@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, date
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -34,6 +35,10 @@ class EpisodeHeader(Value):
     place: Place | None = None
     policy_sha256: Digest | None = None
     succeeded: bool | None = None
+
+    @property
+    def day(self) -> date:
+        return self.started.astimezone(UTC).date()
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,9 @@
 import os
 import tempfile
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +17,18 @@ from covey.core.values import describe
 
 M = TypeVar("M", bound=BaseModel)
 
+_syncing = ContextVar("syncing", default=True)
+
+
+@contextmanager
+def scratch_writes() -> Iterator[None]:
+    """Do not wait for the disk. For virtual robots, whose files die with the process."""
+    token = _syncing.set(False)
+    try:
+        yield
+    finally:
+        _syncing.reset(token)
+
 
 def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
     """Leave either the old file or the whole new one, on disk."""
@@ -24,7 +39,7 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
             os.fchmod(descriptor, 0o600 if private else 0o644)
             file.write(data)
             file.flush()
-            os.fsync(descriptor)
+            _sync(descriptor)
         Path(temporary).replace(path)
     finally:
         Path(temporary).unlink(missing_ok=True)
@@ -38,7 +53,7 @@ def append_line(path: Path, line: bytes) -> None:
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
         file.write(b"\n" * torn + line + b"\n")
         file.flush()
-        os.fsync(file.fileno())
+        _sync(file.fileno())
     if size == 0:
         sync_folder(path.parent)
 
@@ -53,9 +68,28 @@ def make_folder(folder: Path) -> None:
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    if _syncing.get():
+        os.fsync(descriptor)
+
+
+def remove(*paths: Path) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
+    for folder in {path.parent for path in paths}:
+        sync_folder(folder)
+
+
+def claim_folder(folder: Path) -> None:
+    """Make a folder to write into, without touching anything that is already there."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: already in use; name a new or empty folder")
+    make_folder(folder)
 
 
 def parse(kind: type[M], text: str | bytes, source: object) -> M:

@@ -1,7 +1,7 @@
 """What a robot and its server say to each other, training aside."""
 
 from datetime import date
-from typing import Protocol, Self
+from typing import Literal, Protocol, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
@@ -13,6 +13,7 @@ from covey.core.values import Bytes32, Digest, Name, Value
 class Enrolment(Value):
     """What a robot pins when it joins a fleet."""
 
+    format: Literal[1] = 1
     certificate: Certificate
     fleet_key: Bytes32
     release_root: bytes  # TUF root metadata

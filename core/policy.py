@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from covey.core.contract import PolicyContract
-from covey.core.values import Array, Value
+from covey.core.plugins import Choice
+from covey.core.values import Array, Digest, Value
 
 MAX_PARAMETERS = 20_000_000
 
@@ -75,6 +76,17 @@ class Architecture(Value):
         for weight, _ in self.split(flat)[:-1]:
             weight[:] = rng.normal(0, (2 / weight.shape[1]) ** 0.5, weight.shape)
         return flat
+
+
+class Factory(Value):
+    """A torch module that an installed function builds. Its frozen parts never travel."""
+
+    factory: Choice
+    parameters: int = Field(ge=1, le=MAX_PARAMETERS)  # that train
+    frozen_sha256: Digest
+
+
+ModelSpec: TypeAlias = Architecture | Factory
 
 
 @dataclass(frozen=True)

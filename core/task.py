@@ -17,6 +17,12 @@ class Examples:
     inputs: Array  # [examples, ...]
     targets: Array  # [examples, ...]
 
+    def spread(self, most: int) -> "Examples":
+        """At most this many, evenly spaced."""
+        count = len(self.inputs)
+        rows = np.linspace(0, count - 1, min(count, most)).round().astype(int)
+        return Examples(self.inputs[rows], self.targets[rows])
+
 
 class Task(Value, ABC):
     """A task's fields are its options in a run file. It sees one episode at a time."""

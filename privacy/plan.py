@@ -37,6 +37,12 @@ class LocalWork(Value):
     learning_rate: PositiveFloat = 1.0
     proximal: NonNegativeFloat = 0.0
 
+    @model_validator(mode="after")
+    def _does_not_overshoot(self) -> Self:
+        if self.learning_rate * self.proximal > 1:
+            raise ValueError("the local learning rate times the proximal weight must not exceed 1")
+        return self
+
 
 class Plan(Value):
     task: Choice
@@ -138,6 +144,16 @@ class Plan(Value):
     def robot_bound(self) -> float:
         """The longest that one robot's contribution to a release can be, before noise."""
         return self.episodes + self.held_out if self.clip == "episode" else self.row_length
+
+    def release_cost(self, unit: Unit) -> float:
+        """What one release costs a unit of either kind, whichever the guarantee is for."""
+        if self.guarantee is None:
+            return math.inf
+        if unit == "robot":
+            moved = self.robot_bound
+        else:
+            moved = 1.0 if self.clip == "episode" else 2 * self.row_length
+        return (moved / self.noise_multiplier) ** 2
 
     def spend(self) -> Spend | None:
         if self.guarantee is None:

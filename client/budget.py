@@ -1,0 +1,93 @@
+"""The robot's own account of the privacy that it has spent. There are no refunds."""
+
+import fcntl
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from pydantic import NonNegativeFloat
+
+from covey.client.floor import Floor
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import read_json, write_atomically
+from covey.core.values import Value
+from covey.privacy.accounting import affordable_cost
+from covey.privacy.plan import Plan
+
+_UNPROTECTED = 1e9  # the cost on record for what was released without noise
+
+
+class BelowFloorError(RefusedError):
+    pass
+
+
+class BudgetLostError(RefusedError):
+    pass
+
+
+class Account(Value):
+    """Costs as `privacy.accounting` defines them."""
+
+    format: Literal[1] = 1
+    robot: NonNegativeFloat = 0.0
+    episodes: dict[str, NonNegativeFloat] = {}
+
+
+class Budget:
+    def __init__(self, path: Path, floor: Floor) -> None:
+        self._path, self._floor = path, floor
+
+    def open_account(self) -> None:
+        """Only for a new robot: an account opened later would forget what was spent."""
+        write_atomically(self._path, Account().to_json())
+
+    def account(self) -> Account:
+        try:
+            return read_json(Account, self._path)
+        except (OSError, InputError) as error:
+            raise BudgetLostError(f"this robot cannot train without its budget: {error}") from None
+
+    def affordable(self, plan: Plan, episodes: Sequence[str]) -> list[str]:
+        """Those that can pay for the whole plan. The others are retired from it."""
+        floor, account = self._floor, self.account()
+        if plan.mode not in floor.modes:
+            raise BelowFloorError(f"the mode is {plan.mode}; the floor allows {floor.modes}")
+        if plan.guarantee and plan.secure:
+            if plan.cohort < floor.smallest_cohort:
+                raise BelowFloorError(f"a cohort of {plan.cohort} is below {floor.smallest_cohort}")
+            if plan.guarantee.colluders < floor.colluders:
+                raise BelowFloorError(f"the noise must allow for {floor.colluders} colluders")
+        spent = account.robot if floor.unit == "robot" else 0.0
+        if not self._within_floor(plan, spent, plan.releases):
+            raise BelowFloorError(f"the plan would take the {floor.unit} past {floor.epsilon=}")
+        return [
+            each
+            for each in episodes
+            if floor.unit == "robot"
+            or self._within_floor(plan, account.episodes.get(each, 0.0), plan.releases)
+        ]
+
+    def charge(self, plan: Plan, episodes: Sequence[str], releases: int) -> None:
+        """Returns once the charge is on disk."""
+        with self._path.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            account = self.account()
+            spent = {each: account.episodes.get(each, 0.0) for each in episodes}
+            most = account.robot if self._floor.unit == "robot" else max(spent.values(), default=0)
+            if not self._within_floor(plan, most, releases):
+                raise BelowFloorError("the budget is spent")
+            robot, episode = (releases * plan.release_cost(unit) for unit in ("robot", "episode"))
+            charged = Account(
+                robot=min(account.robot + robot, _UNPROTECTED),
+                episodes=account.episodes
+                | {each: min(cost + episode, _UNPROTECTED) for each, cost in spent.items()},
+            )
+            if charged != account:
+                write_atomically(self._path, charged.to_json())
+
+    def _within_floor(self, plan: Plan, spent: float, releases: int) -> bool:
+        floor = self._floor
+        if plan.guarantee is None:
+            return "none" in floor.modes
+        cost = spent + releases * plan.release_cost(floor.unit)
+        return cost <= affordable_cost(floor.epsilon, floor.delta)

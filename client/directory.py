@@ -1,0 +1,95 @@
+"""A robot's directory: its settings, keys, state, logs, budget and policy slots."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from covey.client.floor import Floor
+from covey.core.consent import Purpose
+from covey.core.errors import InputError
+from covey.core.files import read_json, read_toml, write_atomically, write_toml
+from covey.core.gateway import Enrolment
+from covey.core.identity import Identity
+from covey.core.values import Bytes32, Name, Value
+
+
+class Settings(Value):
+    """robot.toml."""
+
+    format: Literal[1] = 1
+    name: Name
+    hardware: str
+    floor: Floor = Floor()
+
+
+class State(Value):
+    format: Literal[1] = 1
+    consent: frozenset[Purpose] = frozenset()
+    reviewed: int = 0  # the last episode that was searched for events and counted
+
+
+class _Keys(Value):
+    format: Literal[1] = 1
+    signing: Bytes32
+    wrapping: Bytes32
+
+
+class RobotDirectory:
+    def __init__(self, path: Path) -> None:
+        if not (path / "robot.toml").is_file():
+            raise InputError(f"{path}: not a robot directory, for it has no robot.toml")
+        self.path = path
+        self.settings = read_toml(Settings, path / "robot.toml")
+        self.logs = path / "logs"
+        self.budget = path / "budget.json"
+        self.sent = path / "sent.jsonl"
+        self.policies = path / "policies"
+        self.trusted = path / "trusted"  # TUF metadata
+        self._state = path / "state.json"
+
+    @classmethod
+    def create(cls, path: Path, settings: Settings) -> "RobotDirectory":
+        keys = _Keys(signing=os.urandom(32), wrapping=os.urandom(32))
+        write_atomically(path / "keys.json", keys.to_json(), private=True)
+        write_atomically(path / "state.json", State().to_json())
+        write_toml(path / "robot.toml", settings)
+        return cls(path)
+
+    @property
+    def state(self) -> State:
+        return read_json(State, self._state)
+
+    def update_state(self, **changes: object) -> None:
+        if (changed := State.model_validate(dict(state := self.state) | changes)) != state:
+            write_atomically(self._state, changed.to_json())
+
+    @cached_property
+    def signing_key(self) -> Ed25519PrivateKey:
+        return Ed25519PrivateKey.from_private_bytes(self._keys.signing)
+
+    @cached_property
+    def wrapping_key(self) -> X25519PrivateKey:
+        return X25519PrivateKey.from_private_bytes(self._keys.wrapping)
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(
+            robot=self.settings.name,
+            signing_key=self.signing_key.public_key().public_bytes_raw(),
+            wrapping_key=self.wrapping_key.public_key().public_bytes_raw(),
+        )
+
+    @cached_property
+    def enrolment(self) -> Enrolment:
+        return read_json(Enrolment, self.path / "enrolment.json")
+
+    def pin(self, enrolment: Enrolment) -> None:
+        write_atomically(self.path / "enrolment.json", enrolment.to_json())
+
+    @cached_property
+    def _keys(self) -> _Keys:
+        return read_json(_Keys, self.path / "keys.json")

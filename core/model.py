@@ -1,0 +1,111 @@
+"""Any policy as something to train: a flat vector of weights, and a frozen rest."""
+
+import hashlib
+from functools import lru_cache
+from itertools import takewhile
+
+import numpy as np
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor, nn
+
+from covey.core import plugins
+from covey.core.errors import InputError
+from covey.core.network import Network
+from covey.core.plugins import Choice
+from covey.core.policy import MAX_PARAMETERS, Architecture, Factory, ModelSpec
+from covey.core.values import Array
+
+_SPEC: TypeAdapter[ModelSpec] = TypeAdapter(ModelSpec)
+_ENCODING_BATCH = 32
+
+
+class Model:
+    """The module always runs in evaluation mode, so that no buffer learns past the noise.
+
+    The frozen layers at the front of an `nn.Sequential` run once for each example, not each round.
+    """
+
+    def __init__(self, module: nn.Module, loss_scale: float = 1.0) -> None:
+        self.module = module.eval()
+        self.loss_scale = loss_scale
+        self._trained = _trained(module)
+        layers = list(module) if type(module) is nn.Sequential else [module]
+        frozen = list(takewhile(lambda layer: not _trained(layer), layers))
+        self._front, self._rest = nn.Sequential(*frozen), nn.Sequential(*layers[len(frozen) :])
+
+    def weights(self) -> Array:
+        return torch.cat([each.detach().reshape(-1) for each in self._trained]).numpy()
+
+    def load(self, weights: Array) -> None:
+        nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), self._trained)
+
+    def encode(self, inputs: Array) -> Tensor:
+        with torch.no_grad():
+            batches = torch.tensor(inputs, dtype=torch.float32).split(_ENCODING_BATCH)
+            return torch.cat([self._front(batch) for batch in batches])
+
+    def __call__(self, encoded: Tensor) -> Tensor:
+        outputs: Tensor = self._rest(encoded)
+        return outputs
+
+    def gradient(self, loss: Tensor) -> Array:
+        parts = torch.autograd.grad(loss, self._trained, materialize_grads=True)
+        return torch.cat([part.reshape(-1) for part in parts]).numpy()
+
+    def frozen_sha256(self) -> str:
+        digest, trained = hashlib.sha256(), {id(each) for each in self._trained}
+        for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
+            digest.update(f"{name} {tuple(tensor.shape)}".encode())
+            if id(tensor) not in trained:
+                digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()
+
+
+def from_factory(choice: Choice) -> tuple[Factory, Array]:
+    """Describe an installed module, and give its first weights."""
+    model = _build(choice)
+    weights = model.weights()
+    if len(weights) > MAX_PARAMETERS:
+        raise InputError(
+            f"{choice.name} trains {len(weights):,} parameters; the limit is {MAX_PARAMETERS:,}. "
+            "Freeze more of it"
+        )
+    spec = Factory(factory=choice, parameters=len(weights), frozen_sha256=model.frozen_sha256())
+    return spec, weights
+
+
+def model_for(spec: ModelSpec) -> Model:
+    """A model that the whole process shares: load weights into it before each use."""
+    return _model_for(spec.to_json())
+
+
+@lru_cache(maxsize=2)
+def _model_for(text: bytes) -> Model:
+    spec = _SPEC.validate_json(text)
+    if isinstance(spec, Architecture):
+        # The loss is in units of the output scale, so that step sizes suit any robot's units.
+        return Model(Network(spec, np.zeros(spec.parameters)), spec.output_scale**-2)
+    model = _build(spec.factory)
+    if model.frozen_sha256() != spec.frozen_sha256:
+        raise InputError(
+            f"{spec.factory.name} built other frozen weights than the server's; "
+            "make it load them from a file"
+        )
+    return model
+
+
+def _build(choice: Choice) -> Model:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        try:
+            module = plugins.load("policies", choice.name)(**choice.options)
+        except TypeError as error:
+            raise InputError(f"{choice.name}: {error}") from None
+    if not isinstance(module, nn.Module) or not _trained(module):
+        raise InputError(f"{choice.name} must return a torch module with a parameter that trains")
+    return Model(module)
+
+
+def _trained(module: nn.Module) -> list[nn.Parameter]:
+    return [each for each in module.parameters() if each.requires_grad]
