@@ -59,7 +59,7 @@ class Budget:
                 raise BelowFloorError(f"the noise must allow for {floor.colluders} colluders")
         spent = account.robot if floor.unit == "robot" else 0.0
         if not self._within_floor(plan, spent, plan.releases):
-            raise BelowFloorError(f"the plan would take the {floor.unit} past {floor.epsilon=}")
+            raise BelowFloorError(f"the plan takes the {floor.unit} past epsilon {floor.epsilon:g}")
         return [
             each
             for each in episodes

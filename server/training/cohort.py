@@ -1,0 +1,120 @@
+"""The server's side of a session with one fixed group of robots."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covey.core.errors import RefusedError
+from covey.core.values import Array
+from covey.privacy.noise import from_words, grid_steps, noised, plausible_length
+from covey.privacy.plan import Plan
+from covey.privacy.protocol import Accepted, Contribution, Invitation, Query, fingerprint
+from covey.privacy.randomness import Keystream
+from covey.privacy.secure_sum.collector import Collector, Sum
+from covey.privacy.secure_sum.graph import shape_for
+from covey.privacy.secure_sum.masks import check_keys
+from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
+from covey.server.training.exchange import Exchange, Steps
+
+
+@dataclass(frozen=True)
+class Total:
+    vector: Array  # with all its noise
+    robots: list[str]
+    singles: list[Array]  # each robot's vector, if they were asked for
+
+
+class Cohort:
+    def __init__(
+        self, plan: Plan, robots: Sequence[str], preconditioner: Array, central_noise: Keystream
+    ) -> None:
+        self.plan, self._robots, self._stream = plan, list(robots), central_noise
+        self._invitation = Invitation(
+            session=os.urandom(32), plan=plan, preconditioner=preconditioner
+        )
+        self._collector: Collector | None = None
+        self._asked = 0
+        self.is_open = False
+        self.heard: set[str] = set()  # robots that have sent a vector
+
+    def open(self, fleet_key: bytes) -> Steps[None]:
+        plan, invitations = self.plan, dict.fromkeys(self._robots, self._invitation)
+        if not plan.secure:
+            self._robots = yield from self._ask(Exchange(invitations, Accepted, plan.survivors))
+            self.is_open = True
+            return
+        binding, keys = fingerprint(self._invitation), {}
+
+        def take_keys(robot: str, reply: Keys) -> None:
+            check_keys(reply, fleet_key, binding, plan.sums)
+            if reply.robot != robot:
+                raise RefusedError("the keys of another robot")
+            keys[robot] = reply
+
+        yield from self._ask(Exchange(invitations, Keys, plan.survivors, take_keys))
+        collector = Collector(shape_for(plan), self._invitation.session, binding, keys)
+        rosters = {robot: collector.roster(robot) for robot in keys}
+        self._robots = yield from self._ask(
+            Exchange(rosters, Boxes, plan.survivors, collector.take_boxes)
+        )
+        self._collector, self.is_open = collector, True
+
+    def sum(
+        self, kind: type[Query], size: int, *, singles: bool = False, **question: Any
+    ) -> Steps[Total]:
+        """Raises `RefusedError` if too few answer. The cohort can go on to the next sum."""
+        dealers = self._collector.dealers if self._collector else ()
+        query = kind(session=self._invitation.session, index=self._asked, dealers=dealers, **question)
+        self._asked += 1
+        if self._collector:
+            return (yield from self._secure_sum(self._collector, query, size))
+        return (yield from self._plain_sum(query, size, singles))
+
+    def _secure_sum(self, collector: Collector, query: Query, size: int) -> Steps[Total]:
+        plan, secure = self.plan, Sum(collector, query.index, size, fingerprint(query))
+        included = yield from self._collect(query, Masked, secure.take_masked)
+        requests = {robot: secure.unmask_request(robot) for robot in included}
+        yield from self._ask(Exchange(requests, Revealed, plan.survivors, secure.take_shares))
+        vector, robots = from_words(secure.total(), plan), len(included)
+        if not _length(vector) <= plausible_length(plan, robots, size, plan.sum_noise(robots)):
+            raise RefusedError("the sum is longer than honest robots can make it")
+        return Total(vector, included, [])
+
+    def _plain_sum(self, query: Query, size: int, singles: bool) -> Steps[Total]:
+        plan, vector, kept = self.plan, np.zeros(size), []
+        longest = plan.releases_a_round * plausible_length(plan, 1, size, plan.robot_noise)
+
+        def take(robot: str, reply: Contribution) -> None:
+            if (reply.values.dtype, reply.values.shape) != (np.float32, (size,)):
+                raise RefusedError("a vector of the wrong shape")
+            if not _length(reply.values) <= longest:
+                raise RefusedError("a vector that is too long, or not numbers")
+            np.add(vector, reply.values, out=vector)
+            if singles:
+                kept.append(reply.values)
+
+        included = yield from self._collect(query, Contribution, take)
+        if plan.mode == "central":
+            steps = noised(vector, plan.noise_multiplier, plan, self._stream)
+            return Total(steps / grid_steps(plan), included, [])
+        return Total(vector, included, kept)
+
+    def _collect(self, query: Query, reply: Any, take: Any) -> Steps[list[str]]:
+        exchange = Exchange(dict.fromkeys(self._robots, query), reply, self.plan.survivors, take)
+        try:
+            return (yield from self._ask(exchange))
+        finally:
+            self.heard.update(exchange.accepted)
+
+    def _ask(self, exchange: Exchange) -> Steps[list[str]]:
+        yield exchange
+        exchange.require(self.plan.survivors)
+        return exchange.accepted
+
+
+def _length(vector: Array) -> float:
+    """Without BLAS, whose threads would fight torch's."""
+    return float(np.einsum("i,i->", vector, vector, dtype=np.float64)) ** 0.5

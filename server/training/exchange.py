@@ -1,0 +1,117 @@
+"""Ask many robots one thing, and take the answers as they come.
+
+Protocols are generators that yield exchanges, so they hold no I/O and several can run at once.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+from flwr.app import Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from covey.core import wire
+from covey.core.clock import Clock
+from covey.core.errors import InputError, RefusedError
+from covey.core.values import Value
+from covey.privacy.protocol import Declined
+
+T = TypeVar("T")
+_PULLED_AT_ONCE = 8  # so that memory does not grow with the fleet
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.05, 10.0
+
+
+@dataclass
+class Exchange:
+    """It ends when all have answered, a while after `quorum` have, or at the deadline."""
+
+    requests: Mapping[str, Value]
+    reply: type[Value]
+    quorum: int
+    accept: Callable[[str, Any], None] = lambda robot, reply: None  # raises to reject a reply
+    accepted: list[str] = field(default_factory=list)  # in the order of arrival
+    faults: dict[str, str] = field(default_factory=dict)
+
+    def require(self, robots: int) -> None:
+        if len(self.accepted) < robots:
+            causes = ", ".join(sorted(set(self.faults.values())))
+            raise RefusedError(
+                f"{len(self.accepted)} of {len(self.requests)} robots answered, "
+                f"and it takes {robots}" + (f" (the others: {causes})" if causes else "")
+            )
+
+
+Steps: TypeAlias = Generator[Exchange, None, T]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Switchboard:
+    grid: Grid
+    nodes: Callable[[], Mapping[str, int]]  # of the robots that may train now
+    clock: Clock
+    patience_s: float
+    deadline_s: float
+
+    def run(self, protocols: Iterable[Steps[None]]) -> None:
+        calls = {each: _Call(self, first) for each in protocols if (first := next(each, None))}
+        wait_s = _FIRST_WAIT_S
+        while calls:
+            ended = [protocol for protocol, call in calls.items() if call.poll()]
+            for protocol in ended:
+                del calls[protocol]
+                if following := next(protocol, None):
+                    calls[protocol] = _Call(self, following)
+            if ended:
+                wait_s = _FIRST_WAIT_S
+            else:
+                self.clock.sleep(wait_s)
+                wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
+
+
+class _Call:
+    def __init__(self, board: Switchboard, exchange: Exchange) -> None:
+        self._board, self._exchange = board, exchange
+        self._ends = board.clock.now().timestamp() + board.deadline_s
+        nodes = board.nodes()
+        contents: dict[int, RecordDict] = {}
+        messages = {}
+        for robot, request in exchange.requests.items():
+            if robot not in nodes:
+                exchange.faults[robot] = "no consent"
+                continue
+            if id(request) not in contents:
+                contents[id(request)] = wire.encode(request)
+            content = contents[id(request)]
+            messages[robot] = Message(content, nodes[robot], MessageType.TRAIN, ttl=board.deadline_s)
+        ids = board.grid.push_messages(messages.values()) if messages else ()
+        self._waiting = dict(zip(ids, messages, strict=True))
+
+    def poll(self) -> bool:
+        """Take what has arrived, and say whether the exchange has ended."""
+        board, exchange, ids = self._board, self._exchange, list(self._waiting)
+        for start in range(0, len(ids), _PULLED_AT_ONCE):
+            for reply in board.grid.pull_messages(ids[start : start + _PULLED_AT_ONCE]):
+                # A second reply to one message, or one to an earlier message, finds no robot.
+                if robot := self._waiting.pop(reply.metadata.reply_to_message_id, None):
+                    self._take(robot, reply)
+        now = board.clock.now().timestamp()
+        if len(exchange.accepted) >= exchange.quorum:
+            self._ends = min(self._ends, now + board.patience_s)
+        if self._waiting and now < self._ends:
+            return False
+        exchange.faults.update(dict.fromkeys(self._waiting.values(), "silent"))
+        return True
+
+    def _take(self, robot: str, message: Message) -> None:
+        exchange = self._exchange
+        try:
+            if message.has_error():
+                raise RefusedError("failed")
+            reply = wire.decode(message.content, (exchange.reply, Declined))
+            if isinstance(reply, Declined):
+                raise RefusedError(f"declined: {reply.reason}" if reply.reason else "declined")
+            exchange.accept(robot, reply)
+        except (InputError, RefusedError) as error:
+            exchange.faults[robot] = str(error)
+        else:
+            exchange.accepted.append(robot)
