@@ -10,6 +10,7 @@ from covey.core.episode import OBSERVATION
 from covey.core.network import Network
 from covey.core.policy import Policy
 from covey.core.progress import Progress, silent
+from covey.core.runtime import PolicyRuntime
 from covey.core.values import Array
 from covey.simulation.episodes import run_episodes
 from covey.simulation.robot import Controller, RobotKind
@@ -23,6 +24,11 @@ def visit(
     conditions = [scenario.draw(rng) for _ in range(episodes)]
     logs = run_episodes(robot, driver, conditions, rng, record=True).logs
     return np.concatenate([log[OBSERVATION] for log in logs])
+
+
+def public_observations(robot: RobotKind, onnx: bytes) -> Array:
+    """What a policy sees in the simulator, at home. No robot's data is in it."""
+    return visit(robot, PolicyRuntime(onnx), robot.home, 24, np.random.default_rng(0))
 
 
 def imitate(

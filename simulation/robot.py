@@ -87,7 +87,8 @@ class RobotKind(ABC):
     home: Scenario  # what the base policy was trained for
     sites: Sequence[Scenario]  # what it was not
     fitted: Sequence[Parameter]
-    state_noise: Array  # standard deviation of each logged value of the physics state
+    state_names: Sequence[str]  # of each value of the physics state after its time
+    state_noise: Array  # the standard deviation with which each is logged
 
     @abstractmethod
     def model(self, conditions: Conditions) -> mujoco.MjModel:

@@ -25,6 +25,9 @@ class Quadruped(RobotKind):
         Parameter("load_kg", nominal=0.0, low=0.0, high=16.0),
         Parameter("damping", nominal=0.0, low=0.0, high=4.0),
     )
+    state_names = tuple(
+        f"{name}[{column}]" for name, width, _ in STATE_CHANNELS for column in range(width)
+    )
     state_noise = STATE_NOISE
 
     def model(self, conditions: Conditions) -> mujoco.MjModel:

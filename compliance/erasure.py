@@ -1,0 +1,92 @@
+"""Erasure requests. One is complete only when every store and every robot has erased."""
+
+import calendar
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime, timedelta
+from typing import Literal, TypeAlias
+
+from sqlalchemy import Connection, select
+
+from covey.compliance import consent
+from covey.compliance.ledger import Ledger
+from covey.compliance.tables import erasure_receipts, erasures
+from covey.core.consent import Purpose
+from covey.core.errors import RefusedError
+from covey.core.values import Value
+
+Law: TypeAlias = Literal["gdpr", "ccpa"]
+Store: TypeAlias = Callable[[Connection, str], int]
+"""Erases all that it holds of a subject, and says how many items that was."""
+
+PROMISE = timedelta(days=30)
+
+
+class Request(Value):
+    id: str
+    subject: str
+    law: Law
+    received: date
+    due: date
+    completed: datetime | None = None
+
+    @property
+    def status(self) -> Literal["pending", "completed"]:
+        return "completed" if self.completed else "pending"
+
+
+def due_date(received: date, law: Law) -> date:
+    """Thirty days, or the GDPR's calendar month where that is shorter. The CCPA allows 45."""
+    if law == "ccpa":
+        return received + PROMISE
+    year, month = received.year + received.month // 12, received.month % 12 + 1
+    month_later = date(year, month, min(received.day, calendar.monthrange(year, month)[1]))
+    return min(received + PROMISE, month_later)
+
+
+def request(ledger: Ledger, subject: str, robots: Sequence[str], law: Law = "gdpr") -> Request:
+    """All consent ends with the request, so that nothing new arrives."""
+    today, connection = ledger.clock.now().date(), ledger.connection
+    made = Request(
+        id=secrets.token_hex(8), subject=subject, law=law, received=today, due=due_date(today, law)
+    )
+    consent.withdraw(ledger, subject, *Purpose)
+    connection.execute(erasures.insert(), made.model_dump())
+    for robot in robots:
+        connection.execute(erasure_receipts.insert(), {"erasure": made.id, "robot": robot})
+    ledger.append("erasure.requested", erasure=made.id, law=law, due=made.due)
+    return made
+
+
+def requests(connection: Connection) -> list[Request]:
+    rows = connection.execute(select(erasures).order_by(erasures.c.due))
+    return [Request.model_validate(row._asdict()) for row in rows]
+
+
+def awaited_from(connection: Connection, robot: str) -> list[str]:
+    awaited = select(erasure_receipts.c.erasure).filter_by(robot=robot, signature=None)
+    return list(connection.scalars(awaited))
+
+
+def acknowledge(ledger: Ledger, erasure: str, robot: str, signature: bytes) -> None:
+    receipt = erasure_receipts.update().filter_by(erasure=erasure, robot=robot, signature=None)
+    if not ledger.connection.execute(receipt.values(signature=signature)).rowcount:
+        raise RefusedError(f"erasure {erasure} does not wait for {robot}")
+    ledger.append("erasure.robot_erased", erasure=erasure)
+
+
+def run(ledger: Ledger, stores: Mapping[str, Store]) -> None:
+    """Erase for every open request. The stores do not wait for a robot that is offline."""
+    connection = ledger.connection
+    for each in requests(connection):
+        if each.completed:
+            continue
+        counts = {name: erase(connection, each.subject) for name, erase in stores.items()}
+        counts["ledger bodies"] = ledger.erase(each.subject)
+        if any(counts.values()):
+            ledger.append("erasure.stores_erased", erasure=each.id, items=counts)
+        awaited = select(erasure_receipts).filter_by(erasure=each.id, signature=None)
+        if connection.execute(awaited).first() is None:
+            done = erasures.update().filter_by(id=each.id).values(completed=ledger.clock.now())
+            connection.execute(done)
+            ledger.append("erasure.completed", erasure=each.id)

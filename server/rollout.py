@@ -1,0 +1,118 @@
+"""Move a release through canary, beta and production, or back."""
+
+import math
+from datetime import datetime
+
+from sqlalchemy import Connection, func, select
+
+from covey.compliance.ledger import Ledger
+from covey.core.consent import Purpose
+from covey.core.errors import RefusedError
+from covey.core.values import Value, sha256
+from covey.server import releases, tables
+from covey.server.fleet import Fleet
+from covey.server.judge import MARGINS, Counts, Stage, Verdict, Witness, judge
+from covey.server.roster import consenting_robots
+
+CANARIES = 2
+BETA_SHARE = 0.1
+
+
+class Step(Value):
+    version: int
+    stage: Stage
+    time: datetime
+    robots: int  # that were assigned the release, or taken off it
+    reason: str
+
+    @property
+    def settled(self) -> bool:
+        return self.stage not in MARGINS
+
+
+def timeline(connection: Connection) -> list[Step]:
+    columns = [column for column in tables.stages.c if column.name != "id"]
+    rows = connection.execute(select(*columns).order_by(tables.stages.c.id))
+    return [Step.model_validate(row._asdict()) for row in rows]
+
+
+def start(fleet: Fleet, version: int) -> Step:
+    """The first release has nothing to be compared with, and goes straight to production."""
+    with fleet.transaction() as ledger:
+        manifest, steps = releases.manifest_of(ledger.connection, version), timeline(ledger.connection)
+        if not steps:
+            return _enter(fleet, ledger, version, Stage.PRODUCTION, "the fleet's first policy")
+        if not steps[-1].settled:
+            raise RefusedError(f"release {steps[-1].version} is still in {steps[-1].stage}")
+        current = releases.in_production(ledger.connection)
+        if current is None or manifest.parent != current.version:
+            raise RefusedError(f"release {version} was not validated against the one in production")
+        reason = "forced past its gates" if manifest.overridden else "passed its gates"
+        return _enter(fleet, ledger, version, Stage.CANARY, reason)
+
+
+def advance(fleet: Fleet) -> Step:
+    """Judge the current stage, act on the verdict, and say where the rollout stands."""
+    with fleet.transaction() as ledger:
+        step = timeline(ledger.connection)[-1]
+        if step.settled:
+            return step
+        witnesses = _witnesses(ledger.connection, step)
+        verdict, reason = judge(step.stage, witnesses, fleet.clock.now() - step.time)
+        if verdict is Verdict.WAIT:
+            return step
+        following = Stage.BETA if step.stage is Stage.CANARY else Stage.PRODUCTION
+        stage = following if verdict is Verdict.PROMOTE else Stage.ROLLED_BACK
+        return _enter(fleet, ledger, step.version, stage, reason)
+
+
+def _enter(fleet: Fleet, ledger: Ledger, version: int, stage: Stage, reason: str) -> Step:
+    connection = ledger.connection
+    everyone = list(connection.scalars(select(tables.robots.c.name)))
+    robots, assigned = _running(connection, version), version
+    if stage is Stage.PRODUCTION:
+        robots = everyone
+    elif stage is Stage.ROLLED_BACK:
+        assigned = releases.manifest_of(connection, version).parent or version
+    else:
+        # Robots that can report, drawn by lot for each release.
+        reporting = consenting_robots(connection, Purpose.MONITORING)
+        if len(reporting) < CANARIES:
+            raise RefusedError(f"a rollout needs {CANARIES} robots with consent to monitoring")
+        reporting.sort(key=lambda name: (name not in robots, sha256(f"{version} {name}".encode())))
+        wanted = CANARIES if stage is Stage.CANARY else math.ceil(BETA_SHARE * len(everyone))
+        robots = sorted({*robots, *reporting[: max(wanted, CANARIES)]})
+    step = Step(
+        version=version, stage=stage, time=fleet.clock.now(), robots=len(robots), reason=reason
+    )
+    connection.execute(tables.stages.insert(), step.model_dump())
+    ledger.append("rollout.stage", version=version, stage=stage, robots=len(robots))
+    releases.assign(fleet, ledger, robots, assigned)
+    return step
+
+
+def _running(connection: Connection, version: int) -> list[str]:
+    return list(connection.scalars(select(tables.robots.c.name).filter_by(version=version)))
+
+
+def _witnesses(connection: Connection, step: Step) -> list[Witness]:
+    new, health = releases.manifest_of(connection, step.version), tables.health.c
+    old = releases.manifest_of(connection, new.parent or new.version)
+    sums = [func.coalesce(func.sum(health[name]), 0) for name in vars(Counts())]
+
+    def counts(robot: str, policy: str, since: datetime = datetime.min) -> Counts:  # noqa: DTZ901
+        query = select(*sums).where(
+            health.robot == robot, health.policy_sha256 == policy, health.day >= since.date()
+        )
+        return Counts(*connection.execute(query).one())
+
+    reporting = consenting_robots(connection, Purpose.MONITORING)
+    return [
+        Witness(
+            before=counts(robot, old.policy_sha256),
+            after=counts(robot, new.policy_sha256),
+            silent=not counts(robot, new.policy_sha256, step.time).episodes,
+        )
+        for robot in _running(connection, step.version)
+        if robot in reporting
+    ]
