@@ -59,7 +59,7 @@ def _install_assigned(directory: RobotDirectory, updater: Updater) -> None:
         return
     if (target := updater.get_targetinfo(bundle.bundle_target(assignment.version))) is None:
         raise RefusedError(f"the release key has not signed release {assignment.version}")
-    manifest = Manifest.model_validate(target.custom)
+    manifest = parse(Manifest, (target.custom or {}).get("manifest", ""), target.path)
     if manifest.hardware != settings.hardware:
         raise RefusedError(f"the release is for {manifest.hardware}, not {settings.hardware}")
     key = bundle.unwrap(assignment, directory.wrapping_key)

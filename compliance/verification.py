@@ -1,6 +1,7 @@
 """Export the ledger, and check it or its export."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -46,8 +47,10 @@ def verify_ledger(ledger: Ledger) -> Verified:
     return _verify(ledger.entries(), ledger.checkpoint(), key, withheld=False)
 
 
-def verify_export(path: Path, key: bytes | None = None) -> Verified:
+def verify_export(path: Path, key: str | None = None) -> Verified:
     """Without `key` this shows only that the file agrees with the key that it names itself."""
+    if key is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", key):
+        raise InputError("the key must be the 64 hexadecimal digits that `covey ledger verify` shows")
     lines = _lines(path)
     source, first = next(lines, (path, b""))
     try:
@@ -62,7 +65,7 @@ def verify_export(path: Path, key: bytes | None = None) -> Verified:
             except InputError as error:
                 raise RefusedError(str(error)) from None
 
-    return _verify(read(), header.checkpoint, key or header.key, withheld=True)
+    return _verify(read(), header.checkpoint, bytes.fromhex(key) if key else header.key, withheld=True)
 
 
 def _verify(entries: Iterable[Entry], note: str, key: bytes, *, withheld: bool) -> Verified:

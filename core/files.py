@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tomli_w
 from pydantic import BaseModel, ValidationError
@@ -16,6 +16,8 @@ from covey.core.errors import InputError
 from covey.core.values import describe
 
 M = TypeVar("M", bound=BaseModel)
+
+MAX_TOML_BYTES = 2**20
 
 _syncing = ContextVar("syncing", default=True)
 
@@ -85,11 +87,12 @@ def remove(*paths: Path) -> None:
         sync_folder(folder)
 
 
-def claim_folder(folder: Path) -> None:
-    """Make a folder to write into, without touching anything that is already there."""
+def claim_folder(folder: Path, *, create: bool = True) -> None:
+    """Make sure that writing into a folder touches nothing that is already there."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: already in use; name a new or empty folder")
-    make_folder(folder)
+    if create:
+        make_folder(folder)
 
 
 def parse(kind: type[M], text: str | bytes, source: object) -> M:
@@ -103,13 +106,26 @@ def read_json(kind: type[M], path: Path) -> M:
     return parse(kind, path.read_bytes(), path)
 
 
-def read_toml(kind: type[M], path: Path) -> M:
+def check(kind: type[M], fields: object, source: object) -> M:
     try:
-        return kind.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path}: not TOML in UTF-8 ({error}); correct the file") from None
+        return kind.model_validate(fields)
     except ValidationError as error:
-        raise _unreadable(error, path) from None
+        raise _unreadable(error, source) from None
+
+
+def load_toml(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        data = file.read(MAX_TOML_BYTES + 1)
+    if len(data) > MAX_TOML_BYTES:
+        raise InputError(f"{path}: larger than {MAX_TOML_BYTES:,} bytes; is it the right file?")
+    try:
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not TOML in UTF-8 ({error}); correct the file") from None
+
+
+def read_toml(kind: type[M], path: Path) -> M:
+    return check(kind, load_toml(path), path)
 
 
 def write_toml(path: Path, value: BaseModel) -> None:

@@ -29,16 +29,16 @@ class Model:
     def __init__(self, module: nn.Module, loss_scale: float = 1.0) -> None:
         self.module = module.eval()
         self.loss_scale = loss_scale
-        self._trained = _trained(module)
+        self.trained = _trained(module)
         layers = list(module) if type(module) is nn.Sequential else [module]
         frozen = list(takewhile(lambda layer: not _trained(layer), layers))
         self._front, self._rest = nn.Sequential(*frozen), nn.Sequential(*layers[len(frozen) :])
 
     def weights(self) -> Array:
-        return torch.cat([each.detach().reshape(-1) for each in self._trained]).numpy()
+        return torch.cat([each.detach().reshape(-1) for each in self.trained]).numpy()
 
     def load(self, weights: Array) -> None:
-        nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), self._trained)
+        nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), self.trained)
 
     def encode(self, inputs: Array) -> Tensor:
         with torch.no_grad():
@@ -50,11 +50,11 @@ class Model:
         return outputs
 
     def gradient(self, loss: Tensor) -> Array:
-        parts = torch.autograd.grad(loss, self._trained, materialize_grads=True)
+        parts = torch.autograd.grad(loss, self.trained, materialize_grads=True)
         return torch.cat([part.reshape(-1) for part in parts]).numpy()
 
     def frozen_sha256(self) -> str:
-        digest, trained = hashlib.sha256(), {id(each) for each in self._trained}
+        digest, trained = hashlib.sha256(), {id(each) for each in self.trained}
         for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
             digest.update(f"{name} {tuple(tensor.shape)}".encode())
             if id(tensor) not in trained:

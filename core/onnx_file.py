@@ -4,10 +4,13 @@ The graph is written node by node: torch's exporter takes seconds and embeds sou
 same weights would have different hashes on different machines.
 """
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from covey.core.errors import InputError
 from covey.core.policy import Architecture, Policy
 from covey.core.runtime import INPUT, METADATA_KEY, OUTPUT, PolicyHeader, PolicyRuntime
 from covey.core.values import Array
@@ -69,6 +72,13 @@ def from_onnx(data: bytes) -> Policy:
     graph = onnx.load_model_from_string(data).graph
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     return Policy(header.contract, header.architecture, _weights(header.architecture, constants))
+
+
+def read_policy(path: Path) -> Policy:
+    try:
+        return from_onnx(path.read_bytes())
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def _weights(architecture: Architecture, constants: dict[str, Array]) -> Array:

@@ -2,9 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+from pydantic import Field, model_validator
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode
 from covey.core.values import Array, Value
@@ -27,13 +30,28 @@ class Examples:
 class Task(Value, ABC):
     """A task's fields are its options in a run file. It sees one episode at a time."""
 
+    inputs: tuple[str, ...] = Field(default=(OBSERVATION,), min_length=1)  # channels, side by side
+
     @abstractmethod
     def examples(self, episode: Episode) -> Examples:
         """The policy's inputs, and what the loss compares its outputs with."""
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """One loss for each example of an episode. Half the squared error, unless overridden."""
-        return (outputs - targets).square().flatten(1).sum(dim=1) / 2
+        """One loss for each example. Half the squared error, unless overridden."""
+        return (outputs - targets).square().sum(dim=1) / 2
+
+    def observe(self, episode: Episode) -> Array:
+        """The policy's input at each step."""
+        return np.concatenate([episode.channels[name] for name in self.inputs], axis=1)
+
+    def outputs(self, actuators: int) -> int:
+        """How many values the policy gives."""
+        return actuators
+
+    @property
+    def discrete(self) -> bool:
+        """Whether the outputs score a choice of actions, instead of being an action."""
+        return False
 
 
 class Corrections(Task):
@@ -41,11 +59,35 @@ class Corrections(Task):
 
     def examples(self, episode: Episode) -> Examples:
         rows = np.flatnonzero(episode.channels[OPERATOR][:, 0])
-        return Examples(episode.channels[OBSERVATION][rows], episode.channels[ACTION][rows])
+        return Examples(self.observe(episode)[rows], episode.channels[ACTION][rows])
 
 
 class Cloning(Task):
-    """Imitate every step."""
+    """Imitate every step: the next `chunk` actions, or one of `classes` numbered from 0."""
+
+    chunk: int = Field(default=1, ge=1, le=1000)
+    classes: int | None = Field(default=None, ge=2, le=10_000)
+
+    @model_validator(mode="after")
+    def _one_kind_of_action(self) -> Self:
+        if self.classes and self.chunk > 1:
+            raise ValueError("discrete actions cannot be chunked")
+        return self
 
     def examples(self, episode: Episode) -> Examples:
-        return Examples(episode.channels[OBSERVATION], episode.channels[ACTION])
+        actions = episode.channels[ACTION]
+        steps = len(actions)
+        ahead = np.minimum(np.arange(steps)[:, None] + np.arange(self.chunk), steps - 1)
+        return Examples(self.observe(episode), actions[ahead].reshape(steps, -1))
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self.classes:
+            return cross_entropy(outputs, targets[:, 0].long(), reduction="none")
+        return super().loss(outputs, targets) / self.chunk
+
+    def outputs(self, actuators: int) -> int:
+        return self.classes or self.chunk * actuators
+
+    @property
+    def discrete(self) -> bool:
+        return self.classes is not None

@@ -9,7 +9,9 @@ from typing import Literal, Self, TypeAlias, get_args
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from covey.compliance import verification
 from covey.compliance.ledger import Ledger
+from covey.compliance.verification import Verified
 from covey.core.clock import Clock, SystemClock
 from covey.core.contract import PolicyContract
 from covey.core.errors import InputError
@@ -75,3 +77,15 @@ class Fleet:
         """One transaction over the ledger and, through its connection, every table."""
         with self._engine.begin() as connection:
             yield Ledger(connection, f"covey/{self.settings.name}", self.key("ledger"), self.clock)
+
+    def verify_ledger(self) -> Verified:
+        with self.transaction() as ledger:
+            return verification.verify_ledger(ledger)
+
+    def export_ledger(self, path: Path) -> Verified:
+        if path.exists():
+            raise InputError(f"{path}: already exists; name a new file")
+        with self.transaction() as ledger:
+            verified = verification.verify_ledger(ledger)
+            write_atomically(path, verification.export(ledger))
+        return verified

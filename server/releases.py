@@ -58,8 +58,7 @@ def create(
         row = {"version": manifest.version, "manifest": fields, "validation": results}
         connection.execute(tables.releases.insert(), row)
         ledger.append("release.signed", **fields, override=None if passed else override)
-        target = bundle.bundle_target(manifest.version)
-        Releases(fleet).add_bundle(target, bundle.seal(onnx, key), fields)
+        Releases(fleet).add_bundle(bundle.seal(onnx, key), manifest)
     return manifest
 
 
@@ -81,7 +80,7 @@ def production_policy(fleet: Fleet) -> bytes:
     with fleet.transaction() as ledger:
         if (manifest := in_production(ledger.connection)) is None:
             raise RefusedError("no release is in production")
-        sealed = Releases(fleet).bundle(bundle.bundle_target(manifest.version))
+        sealed = Releases(fleet).bundle(manifest.version)
     return bundle.unseal(sealed, _key_file(fleet, manifest.version).read_bytes(), manifest)
 
 

@@ -5,7 +5,7 @@ them each robot should run. A rollback is a newer assignment of an older release
 """
 
 from collections.abc import Mapping
-from datetime import datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from tuf.api.metadata import (
 )
 from tuf.repository import Repository
 
+from covey.core.bundle import Manifest, bundle_target
 from covey.core.files import write_atomically
 from covey.server.fleet import Fleet, KeyName
 
@@ -48,11 +49,13 @@ class Releases(Repository):
             self._create()
         return first.read_bytes()
 
-    def add_bundle(self, path: str, bundle: bytes, manifest: Mapping[str, Any]) -> None:
+    def add_bundle(self, bundle: bytes, manifest: Manifest) -> None:
+        """The manifest goes in as text, because TUF's canonical JSON has no fractions."""
         self.pinned_root()
+        path = bundle_target(manifest.version)
         with self.edit_targets() as targets:
             targets.targets[path] = self._store(path, bundle)
-            targets.targets[path].unrecognized_fields["custom"] = dict(manifest)
+            targets.targets[path].unrecognized_fields["custom"] = {"manifest": manifest.model_dump_json()}
         self._publish()
 
     def add_assignments(self, files: Mapping[str, bytes]) -> None:
@@ -65,8 +68,8 @@ class Releases(Repository):
         if self.open(ASSIGNMENTS).signed.is_expired(self._fleet.clock.now() + _RENEW_WITHIN):
             self.add_assignments({})
 
-    def bundle(self, path: str) -> bytes:
-        return self._file(self.targets().targets[path]).read_bytes()
+    def bundle(self, version: int) -> bytes:
+        return self._file(self.targets().targets[bundle_target(version)]).read_bytes()
 
     @property
     def targets_infos(self) -> dict[str, MetaFile]:
@@ -87,7 +90,7 @@ class Releases(Repository):
     def close(self, role: str, md: Metadata[Any]) -> None:
         key, lifetime = _ROLES[role]
         md.signed.version += 1
-        md.signed.expires = _whole_seconds(self._fleet.clock.now() + lifetime)
+        md.signed.expires = self._fleet.clock.now() + lifetime
         md.sign(self._signer(key))
         write_atomically(self._path(role, md.signed.version), md.to_bytes())
 
@@ -123,7 +126,3 @@ class Releases(Repository):
     def _path(self, role: str, version: int) -> Path:
         name = "timestamp.json" if role == "timestamp" else f"{version}.{role}.json"
         return self.folder / "metadata" / name
-
-
-def _whole_seconds(time: datetime) -> datetime:
-    return time.replace(microsecond=0)

@@ -1,10 +1,11 @@
 """Teach a policy from an expert's labels on the states that the policy itself visits (DAgger)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from covey.core.episode import OBSERVATION
 from covey.core.network import Network
@@ -48,22 +49,34 @@ def imitate(
     for done, episodes in enumerate(passes, start=1):
         seen.append(visit(robot, network.act if seen else expert, scenario, episodes, rng))
         observations = np.concatenate(seen)
-        fit(network, observations, expert(observations), rng, steps=steps)
+        _fit(network, observations, expert(observations), rng, steps)
         progress("Training the base policy", done, len(passes))
     return replace(start, weights=network.weights())
 
 
-def fit(
-    network: Network, observations: Array, actions: Array, rng: np.random.Generator, *, steps: int
+def _fit(
+    network: Network, observations: Array, actions: Array, rng: np.random.Generator, steps: int
 ) -> None:
-    """Least squares by minibatch Adam, with all the data in one place."""
     inputs, targets = (torch.tensor(each, dtype=torch.float32) for each in (observations, actions))
-    adam = torch.optim.Adam(network.parameters(), 3e-3, fused=True)
+
+    def loss(rows: Tensor) -> Tensor:
+        return (network.forward(inputs[rows]) - targets[rows]).square().mean()
+
+    minimise(loss, network.parameters(), len(inputs), rng, steps)
+
+
+def minimise(
+    loss: Callable[[Tensor], Tensor],
+    parameters: Iterable[Tensor],
+    examples: int,
+    rng: np.random.Generator,
+    steps: int,
+) -> None:
+    """Minibatch Adam, with all the data in one place. `loss` is given the batch's rows."""
+    adam = torch.optim.Adam(parameters, 3e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps)
     for _ in range(steps):
-        rows = torch.from_numpy(rng.integers(len(inputs), size=256))
-        error = (network(inputs[rows]) - targets[rows]) / network.architecture.output_scale
         adam.zero_grad()
-        error.square().mean().backward()
+        torch.autograd.backward(loss(torch.from_numpy(rng.integers(examples, size=256))))
         adam.step()
         schedule.step()

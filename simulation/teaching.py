@@ -11,6 +11,7 @@ from covey.core.progress import Progress, silent
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import Array
 from covey.simulation import ppo
+from covey.simulation.episodes import run_episodes
 from covey.simulation.imitation import imitate
 from covey.simulation.robot import BASE_FILE, TEACHER_FILE, Controller, RobotKind
 
@@ -41,3 +42,22 @@ def teach(
     expert = teleoperator(robot, teacher)
     base = imitate(robot, expert, untrained(64, 64), robot.home, rng, progress=progress)
     write_atomically(out / BASE_FILE, to_onnx(base))
+
+
+def examine(
+    robot: RobotKind, folder: Path, progress: Progress = silent, episodes: int = 40
+) -> dict[str, dict[str, float]]:
+    """The success of both policies, at home and at each site."""
+    controllers: dict[str, Controller] = {
+        "teleoperator": teleoperator(robot, (folder / TEACHER_FILE).read_bytes()),
+        "base": PolicyRuntime((folder / BASE_FILE).read_bytes()),
+    }
+    scores: dict[str, dict[str, float]] = {}
+    for name, controller in controllers.items():
+        rng, scores[name] = np.random.default_rng(0), {}
+        for scenario in robot.home, *robot.sites:
+            conditions = [scenario.draw(rng) for _ in range(episodes)]
+            succeeded = run_episodes(robot, controller, conditions, rng).succeeded
+            scores[name][scenario.name] = float(succeeded.mean())
+        progress("Testing", len(scores), len(controllers))
+    return scores

@@ -32,6 +32,21 @@ class Gate(Value):
     detail: str
 
 
+class Success(Value):
+    """Shares of episodes in closed loop, with no operator. `episodes` counts those at the sites."""
+
+    before: float
+    after: float
+    flat_after: float
+    episodes: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.before:.1%} -> {self.after:.1%} over {self.episodes} episodes at the sites; "
+            f"{self.flat_after:.1%} on flat ground"
+        )
+
+
 class Validation(Value):
     format: Literal[1] = 1
     candidate_sha256: Digest
@@ -42,6 +57,16 @@ class Validation(Value):
     @property
     def passed(self) -> bool:
         return bool(self.gates) and all(gate.passed for gate in self.gates)
+
+    @property
+    def success(self) -> Success:
+        home, sites = pooled(self.comparisons, "home"), pooled(self.comparisons, "site")
+        return Success(
+            before=sites.before / sites.episodes,
+            after=sites.after / sites.episodes,
+            flat_after=home.after / home.episodes,
+            episodes=sites.episodes,
+        )
 
     @property
     def used_clips(self) -> bool:

@@ -1,0 +1,54 @@
+"""covey demo."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey.cli.console import Json, Seed, progress_bars, show, unused_folder
+
+
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder. [default: covey-demo]")
+    ] = None,
+    seed: Seed = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Use a smaller fleet.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run the whole loop on a simulated fleet, and write a report."""
+    from covey.core.files import claim_folder
+
+    claim_folder(out := out or unused_folder("covey-demo"))
+    with progress_bars() as progress:
+        progress("Starting", 0, 1)
+        from covey.lab.demo import story
+
+        progress("Starting", 1, 1)
+        result = story.demo(out, seed, quick=quick, progress=progress)
+    allowed, erasure, traffic = result.allowance, result.erasure, result.bytes
+    good, bad = result.release, result.bad_release
+    failed = "; ".join(gate.name for gate in result.gates if not gate.passed)
+    if as_json:
+        print(result.model_dump_json())
+    else:
+        show(
+            {
+                "Success": result.success,
+                "Privacy": result.privacy,
+                "Allowance": f"{allowed.dropouts} of {allowed.cohort} robots may drop out, "
+                f"and {allowed.colluders} collude",
+                "Data": f"{traffic.kept / 1e6:.0f} MB kept, {sum(traffic.sent.values()) / 1e6:.0f} MB "
+                f"sent; {traffic.sent_without_consent} bytes from the robot without consent",
+                "Clips": f"{result.clips} replayed, {result.clips_explained} added to validation",
+                "Release": f"{good.version}: {good.stage}"
+                if good.version
+                else f"none. The candidate failed its gates ({failed}), so nothing was shipped",
+                "Bad release": f"{bad.version}: {bad.stage}" if bad.version else bad.stage,
+                "Erasure": f"{erasure.subject}: {erasure.status} "
+                f"(clips: {erasure.clips}, logs: {erasure.logs})",
+                "Ledger": f"{result.ledger.entries} entries, verified",
+                "Report": result.report,
+            }.items()
+        )
+    raise typer.Exit(0 if good.stage == "production" else 1)

@@ -1,0 +1,52 @@
+"""The `covey` command. Commands import what they need when they run, so that help is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from covey.cli import demo, ledger, sim, simulate
+from covey.cli.console import tell
+from covey.core.errors import InputError, RefusedError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo.demo)
+app.command()(simulate.simulate)
+app.add_typer(ledger.app, name="ledger")
+app.add_typer(sim.app, name="sim")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("covey"))
+        raise typer.Exit
+
+
+@app.callback()
+def covey(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Improve a robot fleet's control policy without collecting what the robots saw."""
+
+
+def main() -> None:
+    try:
+        app()
+    except RefusedError as error:
+        tell("refused", error)
+        sys.exit(1)
+    except InputError as error:
+        tell("error", error)
+        sys.exit(2)
+    except OSError as error:
+        tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+        sys.exit(2)

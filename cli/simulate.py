@@ -1,0 +1,62 @@
+"""covey simulate."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from covey.cli.console import Json, Seed, progress_bars, show, tell, unused_folder
+
+
+def simulate(
+    run_file: Annotated[Path | None, typer.Argument(metavar="[RUN.toml]")] = None,
+    dataset: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="LeRobot v2 or v3. Without one, quadrupeds walk."),
+    ] = None,
+    robots: Annotated[int | None, typer.Option(metavar="N", help="How many share the data.")] = None,
+    strategy: Annotated[str | None, typer.Option(metavar="NAME")] = None,
+    epsilon: Annotated[float | None, typer.Option(metavar="E", help="[default: 8]")] = None,
+    no_privacy: Annotated[bool, typer.Option("--no-privacy", help="Add no noise.")] = False,
+    seed: Seed = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder. [default: covey-simulation]")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train on virtual robots, and score the policy. Options override the run file."""
+    if no_privacy and epsilon is not None:
+        raise typer.BadParameter("give --epsilon or --no-privacy, not both")
+    from covey.lab.simulate import settings, simulation
+
+    table = {"dataset": dataset and dataset.absolute(), "robots": robots, "seed": seed}
+    changes: dict[str, Any] = {
+        "simulation": {key: value for key, value in table.items() if value is not None}
+    }
+    if strategy is not None:
+        changes["strategy"] = {"name": strategy}
+    if no_privacy or epsilon is not None:
+        changes["privacy"] = not no_privacy and {"epsilon": epsilon}
+    run = settings.read_run(run_file, changes)
+    with progress_bars() as progress:
+        result = simulation.simulate(run, out or unused_folder("covey-simulation"), progress=progress)
+    for warning in result.warnings:
+        tell("warning", warning)
+    if as_json:
+        print(result.model_dump_json())
+        return
+    rows: dict[str, object] = {
+        "Episodes": f"{result.episodes.train} on {run.simulation.robots} robots, "
+        f"{result.episodes.test} to test",
+        "Privacy": result.privacy or "none",
+        "Training": f"{result.steps} steps of {run.strategy.name}, "
+        f"in {result.fleet_hours:.2g} hours of the fleet's time",
+    }
+    if result.success:
+        rows["Success"] = result.success
+    if result.error:
+        discrete = run.configured_task.discrete
+        rows["Error"] = "share of wrong actions" if discrete else "mean squared, of the action"
+        found = [(name, value) for name, value in result.error if value is not None]
+        rows |= {f"  {name.replace('_', ' ')}": f"{value:.3g}" for name, value in found}
+    show([*rows.items(), ("Policy", result.policy)])

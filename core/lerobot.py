@@ -1,0 +1,207 @@
+"""Read the states and actions of a LeRobot v2 or v3 dataset.
+
+The Parquet files are the truth. Totals in `info.json` are only compared with them.
+"""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import BaseModel, Field, ValidationError
+
+from covey.core.contract import Actuator, PolicyContract, Term
+from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader
+from covey.core.errors import InputError
+from covey.core.values import Array, describe
+
+STATE = "observation.state"
+FRAME = "frame"  # the channel that holds each row's frame_index
+MAX_INFO_BYTES = 16 * 2**20
+MAX_VALUES = 2**29  # 2 GiB of states and actions
+UNDATED = EpisodeHeader(started=datetime.fromtimestamp(0, UTC))
+
+
+class Feature(BaseModel):
+    dtype: str = ""
+    names: Any = None
+
+
+class Info(BaseModel):
+    codebase_version: str = "v2.0"
+    robot_type: str | None = None
+    fps: float = Field(gt=0, allow_inf_nan=False)
+    total_episodes: Any = None
+    total_frames: Any = None
+    video_path: str | None = None
+    chunks_size: int = Field(default=1000, gt=0)
+    features: dict[str, Feature] = {}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    contract: PolicyContract
+    episodes: dict[int, Episode]  # by their number in the dataset, in order
+    warnings: list[str]
+
+
+def read_info(folder: Path) -> Info:
+    path = folder / "meta" / "info.json"
+    if not path.is_file():
+        cause = "it has no meta/info.json" if folder.is_dir() else "there is no such folder"
+        raise InputError(
+            f"{folder}: not a LeRobot dataset, for {cause}; name the folder that holds meta and data"
+        )
+    if path.stat().st_size > MAX_INFO_BYTES:
+        raise InputError(f"{path}: larger than {MAX_INFO_BYTES:,} bytes")
+    try:
+        info = Info.model_validate(json.loads(path.read_bytes()))
+    except ValidationError as error:
+        raise InputError(f"{path}: {describe(error)}; correct the file") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not JSON ({error}); correct the file") from None
+    if not info.codebase_version.strip().lstrip("vV").startswith(("2", "3")):
+        raise InputError(f"{path}: version {info.codebase_version}; convert it to LeRobot v2 or v3")
+    return info
+
+
+def read_dataset(folder: Path) -> Dataset:
+    info, warnings = read_info(folder), []
+    parts = _read_parts(folder)
+    frames = sum(len(order) for each in parts.values() for order, _, _ in each)
+    for name, stated, found in (
+        ("episodes", info.total_episodes, len(parts)),
+        ("frames", info.total_frames, frames),
+    ):
+        if stated is not None and str(stated) not in (str(found), f"{found}.0"):
+            warnings.append(f"info.json gives {stated} {name}, but the data has {found}")
+
+    episodes = {}
+    for number, pieces in sorted(parts.items()):
+        order, states, actions = (np.concatenate(column) for column in zip(*pieces, strict=True))
+        rows = np.unique(order, return_index=True)[1]
+        rows = rows[np.isfinite(states[rows]).all(axis=1) & np.isfinite(actions[rows]).all(axis=1)]
+        if len(rows):
+            channels = {OBSERVATION: states[rows], ACTION: actions[rows], FRAME: order[rows, None]}
+            episodes[number] = Episode(UNDATED, channels)
+    if not episodes:
+        raise InputError(f"{folder}: no frame has a whole state and action; check the data files")
+    if dropped := frames - sum(len(each.channels[ACTION]) for each in episodes.values()):
+        warnings.append(f"left out {dropped} frames that repeat another or lack a value")
+
+    names = {}
+    for column, channel in (STATE, OBSERVATION), (ACTION, ACTION):
+        values = [each.channels[channel] for each in episodes.values()]
+        names[column] = _names(info.features.get(column, Feature()).names, values[0].shape[1])
+        warnings += constant_columns(column, names[column], values)
+    for key, feature in info.features.items():
+        if feature.dtype == "video" and (lack := _missing_videos(folder, info, key, len(parts))):
+            warnings.append(f"{key}: {lack}")
+    contract = PolicyContract(
+        hardware=info.robot_type or "unknown",
+        control_hz=info.fps,
+        observation=(Term(name=STATE, offset=(0.0,) * len(names[STATE])),),
+        actuators=tuple(Actuator(name=name) for name in names[ACTION]),
+    )
+    return Dataset(contract, episodes, warnings)
+
+
+def constant_columns(column: str, names: list[str], episodes: list[Array]) -> list[str]:
+    moving = np.any([(each != episodes[0][0]).any(axis=0) for each in episodes], axis=0)
+    if not (still := [name for name, moves in zip(names, moving, strict=True) if not moves]):
+        return []
+    listed = ", ".join(still[:6]) + (", ..." if len(still) > 6 else "")
+    return [f"{column}: {len(still)} of {len(names)} columns never change ({listed})"]
+
+
+def _read_parts(folder: Path) -> dict[int, list[tuple[Array, Array, Array]]]:
+    """For each episode, runs of frame numbers, states and actions. It may span files."""
+    paths = sorted(each for each in folder.glob("data/**/*.parquet") if each.name[0] != ".")
+    if not paths:
+        raise InputError(f"{folder}: no Parquet file under data; fetch the dataset's data files")
+    parts: dict[int, list[tuple[Array, Array, Array]]] = defaultdict(list)
+    widths, room = None, MAX_VALUES
+    for path in paths:
+        numbers, order, states, actions = _read_file(path, room)
+        if not len(numbers):
+            continue
+        room -= states.size + actions.size
+        found = states.shape[1], actions.shape[1]
+        if found != (widths := widths or found):
+            raise InputError(
+                f"{path}: states and actions have {found} values, but earlier files have {widths}; "
+                "remove the files of another robot"
+            )
+        by_episode = np.argsort(numbers, kind="stable")
+        for rows in np.split(by_episode, np.flatnonzero(np.diff(numbers[by_episode])) + 1):
+            parts[int(numbers[rows[0]])].append((order[rows], states[rows], actions[rows]))
+    return parts
+
+
+def _read_file(path: Path, room: int) -> list[Array]:
+    wanted = ["episode_index", "frame_index", STATE, ACTION]
+    try:
+        file = pq.ParquetFile(path)
+        if missing := [name for name in wanted if name not in file.schema_arrow.names]:
+            raise InputError(
+                f"{path}: no column {', '.join(missing)} among {', '.join(file.schema_arrow.names)}; "
+                "rename or merge the columns"
+            )
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
+        if sum(each.num_values for each in chunks if each.path_in_schema.startswith((STATE, ACTION))) > room:
+            raise InputError(f"{path}: the dataset passes {MAX_VALUES:,} values; use a part of it")
+        table = file.read(wanted)
+    except (pa.ArrowException, OSError) as error:
+        with path.open("rb") as raw:
+            pointer = raw.read(32).startswith(b"version https://git-lfs")
+        cause = "a Git LFS pointer; run `git lfs pull`" if pointer else f"{error} Fetch it again"
+        raise InputError(f"{path}: not Parquet: {cause}") from None
+    numbers, order, states, actions = (_matrix(table, name, path) for name in wanted)
+    if not (np.isfinite(numbers).all() and np.isfinite(order).all()):
+        raise InputError(f"{path}: a frame lacks its episode_index or frame_index; correct the file")
+    with np.errstate(over="ignore"):
+        return [numbers[:, 0], order[:, 0], states.astype(np.float32), actions.astype(np.float32)]
+
+
+def _matrix(table: pa.Table, name: str, path: Path) -> Array:
+    """[rows, width], with NaN for a missing value or row."""
+    column = table[name].combine_chunks()
+    try:
+        if not hasattr(column.type, "value_type"):
+            return np.asarray(column.cast(pa.float64()).to_numpy(zero_copy_only=False)[:, None])
+        lengths = column.value_lengths().fill_null(0).to_numpy()
+        values = column.flatten().cast(pa.float64()).to_numpy(zero_copy_only=False)
+    except (pa.ArrowException, AttributeError):
+        raise InputError(f"{path}: {name} is {column.type}, not a row of numbers") from None
+    width = int(lengths.max(initial=1))
+    if len(odd := np.flatnonzero((lengths != width) & (lengths > 0))):
+        raise InputError(
+            f"{path} row {odd[0]}: {name} has {lengths[odd[0]]} values, but other rows have "
+            f"{width}; correct the file"
+        )
+    matrix = np.full((len(column), width), np.nan)
+    matrix[lengths > 0] = values.reshape(-1, width)
+    return matrix
+
+
+def _names(names: Any, width: int) -> list[str]:
+    """Datasets give a list, a list in a list, a list in a table, or nothing."""
+    if isinstance(names, dict) and len(names) == 1:
+        names = next(iter(names.values()))
+    if isinstance(names, list) and len(names) == 1 and isinstance(names[0], list):
+        names = names[0]
+    fits = isinstance(names, list | dict) and len(names) == width
+    return [str(name) for name in (names if fits else range(width))]
+
+
+def _missing_videos(folder: Path, info: Info, key: str, episodes: int) -> str | None:
+    found = sum(key in path.parts for path in folder.glob("videos/**/*.mp4"))
+    if "episode_index" in (info.video_path or "") and found < episodes:
+        return f"{episodes - found} of {episodes} videos are missing"
+    return None if found else "its videos are missing"

@@ -1,0 +1,58 @@
+"""What a demo found."""
+
+from pathlib import Path
+
+from covey.core.spend import Spend
+from covey.core.values import Value
+from covey.server.rollout import Step
+from covey.simulation.verdicts import Comparison, Gate, Success
+
+
+class Allowance(Value):
+    """The noise is sized for a cohort in which this many drop out and this many collude."""
+
+    cohort: int
+    dropouts: int
+    colluders: int
+
+
+class Release(Value):
+    version: int | None  # none if the candidate failed its gates
+    stage: str
+
+
+class Erasure(Value):
+    subject: str
+    status: str
+    clips: int
+    logs: int
+
+
+class Bytes(Value):
+    kept: int  # in the robots' logs
+    sent: dict[str, int]  # by the consent that allowed it
+    sent_without_consent: int  # by the robot whose owner allowed only recording
+
+
+class LedgerHead(Value):
+    entries: int
+    root: str
+
+
+class Outcome(Value):
+    success: Success
+    privacy: Spend | None
+    allowance: Allowance
+    clips: int
+    clips_explained: int
+    release: Release
+    bad_release: Release
+    erasure: Erasure
+    ledger: LedgerHead
+    bytes: Bytes
+    sites: tuple[Comparison, ...]
+    gates: tuple[Gate, ...]
+    rollout: tuple[Step, ...]
+    seed: int | None
+    fleet: Path
+    report: Path

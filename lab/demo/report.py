@@ -1,0 +1,39 @@
+"""The demo's report: one HTML file that loads nothing."""
+
+from collections.abc import Mapping
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from covey.lab.demo import plots
+from covey.lab.demo.outcome import Outcome
+from covey.lab.demo.virtual_fleet import VirtualFleet
+from covey.server import clips, data_engine
+
+
+def render(outcome: Outcome, fleet: VirtualFleet, ledger_kinds: Mapping[str, int]) -> str:
+    """Call it after the erasure, so that it holds nothing of the erased owner's."""
+    figures = {
+        "success": plots.success_by_site(outcome.sites),
+        "epsilon": plots.epsilon_spent(outcome.privacy) if outcome.privacy else "",
+        "bytes": plots.kept_and_sent(outcome.bytes),
+        "rollout": plots.rollout_timeline(outcome.rollout) if outcome.release.version else "",
+    }
+    fitted = [(each, each.fit) for each in data_engine.usable_clips(fleet.server) if each.fit]
+    replay = None
+    if explained := [pair for pair in fitted if pair[1].explains]:
+        stored, fit = max(explained, key=lambda pair: pair[1].error_before)
+        clip = clips.read(fleet.server, stored.robot, stored.sha256)
+        replay = {"header": clip.header, "fit": fit, "site": fleet.sites[stored.robot]}
+        figures["replay"] = plots.replay_against_log(fleet.kind, clip, fit)
+    pages = Environment(
+        loader=PackageLoader("covey.lab.demo", "."), autoescape=True, undefined=StrictUndefined
+    )
+    pages.filters["share"] = "{:.1%}".format
+    return pages.get_template("report.html").render(
+        dict(outcome),
+        figures=figures,
+        replay=replay,
+        parameters=fleet.kind.fitted,
+        robots=len(fleet.robots),
+        ledger_kinds=ledger_kinds,
+    )

@@ -1,0 +1,144 @@
+"""The demo, step by step."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from covey.client.robot import Robot
+from covey.core.consent import Purpose
+from covey.core.files import write_atomically
+from covey.core.onnx_file import from_onnx, to_onnx
+from covey.core.progress import Progress, silent
+from covey.lab.demo import outcome
+from covey.lab.demo.report import render
+from covey.lab.demo.virtual_fleet import VirtualFleet
+from covey.server import data_engine, erasures, releases, rollout, runs
+from covey.server.training.run_file import RunFile
+
+
+@dataclass(frozen=True, kw_only=True)
+class Size:
+    robots: int
+    episodes: int  # that each robot trains on
+    validation: int  # episodes at each site
+    daily: int  # episodes in a day of a rollout
+
+
+FULL = Size(robots=28, episodes=64, validation=60, daily=12)
+QUICK = Size(robots=15, episodes=40, validation=16, daily=12)
+
+
+def demo(
+    out: Path, seed: int | None = None, *, quick: bool = False, progress: Progress = silent
+) -> outcome.Outcome:
+    """Leave a fleet directory in `out`, with the robots' directories and a report in it."""
+    size = QUICK if quick else FULL
+    fleet = VirtualFleet(out, size.robots, seed)
+    server, (*willing, unwilling) = fleet.server, fleet.robots
+    for robot in willing:
+        fleet.grant(robot, Purpose.TRAIN, Purpose.CLIPS, Purpose.MONITORING)
+    fleet.sync()
+    fleet.work_a_day(fleet.robots, size.episodes, progress)
+
+    data_engine.fit_new_clips(server, progress)
+    fits = [clip.fit for clip in data_engine.usable_clips(server)]
+    run = RunFile(episodes=size.episodes)
+    candidate, training = runs.train(server, run, fleet.nodes, fleet.serve, progress)
+    write_atomically(out / "candidate.onnx", candidate)
+    validation = data_engine.validate(server, candidate, seed or 0, size.validation, progress)
+
+    release = outcome.Release(version=None, stage="failed its gates")
+    bad_release = outcome.Release(version=None, stage="not tried")
+    if validation.passed:
+        version = releases.create(server, candidate, validation).version
+        release = _roll_out(fleet, version, size, "Rolling out", progress)
+        reason = "a drill: the actions of every third joint are reversed"
+        version = releases.create(server, _sabotaged(candidate), None, override=reason).version
+        bad_release = _roll_out(fleet, version, size, "Forcing a bad release", progress)
+
+    traffic = _count_bytes(fleet, unwilling)
+    erasure = _erase_an_owner(fleet)
+    verified = server.verify_ledger()
+    with server.transaction() as ledger:
+        steps = rollout.timeline(ledger.connection)
+    plan = training.plan
+    result = outcome.Outcome(
+        success=validation.success,
+        privacy=training.spend,
+        allowance=outcome.Allowance(
+            cohort=plan.cohort,
+            dropouts=plan.cohort - plan.survivors,
+            colluders=plan.survivors - plan.noise_sharers,
+        ),
+        clips=len(fits),
+        clips_explained=sum(bool(fit and fit.explains) for fit in fits),
+        release=release,
+        bad_release=bad_release,
+        erasure=erasure,
+        ledger=outcome.LedgerHead(entries=verified.entries, root=verified.root),
+        bytes=traffic,
+        sites=validation.comparisons,
+        gates=validation.gates,
+        rollout=tuple(steps),
+        seed=seed,
+        fleet=out.absolute(),
+        report=out.absolute() / "report.html",
+    )
+    write_atomically(result.report, render(result, fleet, verified.kinds).encode())
+    return result
+
+
+def _roll_out(
+    fleet: VirtualFleet, version: int, size: Size, label: str, progress: Progress
+) -> outcome.Release:
+    step, days = rollout.start(fleet.server, version), 0
+    fleet.sync()
+    while not step.settled:
+        progress(label, days, days + 1)
+        fleet.work_a_day(fleet.running(version), size.daily)
+        step, days = rollout.advance(fleet.server), days + 1
+        fleet.sync()
+    progress(label, days, days)
+    return outcome.Release(version=version, stage=step.stage)
+
+
+def _sabotaged(onnx: bytes) -> bytes:
+    policy = from_onnx(onnx)
+    weights = policy.weights.copy()
+    for part in policy.architecture.split(weights)[-1]:
+        part[2::3] *= -1
+    return to_onnx(replace(policy, weights=weights))
+
+
+def _erase_an_owner(fleet: VirtualFleet) -> outcome.Erasure:
+    def clips_by_robot() -> Counter[str]:
+        return Counter(path.parent.name for path in fleet.server.path.glob("clips/*/*"))
+
+    before = clips_by_robot()
+    robot = max(fleet.robots, key=lambda each: before[each.name])
+    logs = len(robot.recorder.logs())
+    erasures.request(fleet.server, fleet.owners[robot.name])
+    fleet.sync()
+    (request,) = erasures.run(fleet.server)
+    return outcome.Erasure(
+        subject=request.subject,
+        status=request.status,
+        clips=(before - clips_by_robot()).total(),
+        logs=logs - len(robot.recorder.logs()),
+    )
+
+
+def _count_bytes(fleet: VirtualFleet, unwilling: Robot) -> outcome.Bytes:
+    def sent(robot: Robot) -> Counter[str]:
+        counts, log = Counter[str](), robot.directory.sent
+        for entry in map(json.loads, log.read_bytes().splitlines() if log.exists() else ()):
+            counts[entry["purpose"] or "train"] += entry["bytes"]  # only a roll call has none yet
+        return counts
+
+    logs = [log for robot in fleet.robots for log in robot.recorder.logs()]
+    return outcome.Bytes(
+        kept=sum(log.path.stat().st_size for log in logs),
+        sent=sum(map(sent, fleet.robots), Counter()),
+        sent_without_consent=sent(unwilling).total(),
+    )

@@ -1,0 +1,1 @@
+"""Try a run file on virtual robots, through the same two Flower apps as a real fleet."""

@@ -1,0 +1,152 @@
+"""Learn from a recorded dataset, and test on episodes that are held out whole."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core import lerobot
+from covey.core.episode import ACTION, OBSERVATION, Episode
+from covey.core.errors import InputError
+from covey.core.model import from_factory, model_for
+from covey.core.onnx_file import read_policy, to_onnx
+from covey.core.policy import Architecture, ModelSpec, Policy
+from covey.core.progress import Progress
+from covey.core.runtime import PolicyRuntime
+from covey.core.values import Array
+from covey.lab.simulate import habits
+from covey.lab.simulate.problem import Errors
+from covey.lab.simulate.settings import SimulatedRun
+from covey.server.training.normaliser import Blank
+from covey.server.training.rounds import Start
+from covey.simulation.imitation import minimise
+
+_CENTRALISED_STEPS = 4000
+
+
+class Recorded:
+    def __init__(self, run: SimulatedRun, progress: Progress) -> None:
+        settings, self._task, self._progress = run.simulation, run.configured_task, progress
+        assert settings.dataset is not None
+        dataset = lerobot.read_dataset(settings.dataset)
+        self._contract, self.warnings = dataset.contract, list(dataset.warnings)
+        self._seed, episodes = settings.seed or 0, list(dataset.episodes.values())
+        if len(episodes) < 2:
+            raise InputError(
+                f"{settings.dataset}: one episode; it takes two, so that one can be held out"
+            )
+        self._test = episodes[:: settings.test_every]
+        self._train = [each for at, each in enumerate(episodes) if at % settings.test_every]
+        self.test_episodes = len(self._test)
+
+        rng = np.random.default_rng(self._seed)
+        ends = np.cumsum(habits.shares(len(self._train), settings, rng))
+        hands = np.split(rng.permutation(len(self._train)), ends[:-1])
+        self.shards = [[self._train[at] for at in hand] for hand in hands]
+        self.start = self._start(run)
+
+    def _start(self, run: SimulatedRun) -> Start | Blank:
+        settings, task = run.simulation, self._task
+        try:
+            inputs = task.examples(self._train[0]).inputs.shape[1]
+        except KeyError as error:
+            raise InputError(
+                f"{settings.dataset}: the task {run.task.name} needs the channel {error}, and the "
+                f"dataset has {', '.join(self._train[0].channels)}; choose another task"
+            ) from None
+        outputs = task.outputs(len(self._contract.actuators))
+        if settings.factory:
+            model, weights = from_factory(settings.factory)
+            return Start(model=model, weights=weights)
+        if settings.policy is None:
+            return Blank(
+                inputs=inputs,
+                outputs=outputs,
+                hidden=settings.hidden,
+                regression=not task.discrete,
+                seed=self._seed,
+            )
+        policy = read_policy(settings.policy)
+        if (sizes := (policy.architecture.inputs, policy.architecture.outputs)) != (inputs, outputs):
+            raise InputError(
+                f"{settings.policy}: its inputs and outputs number {sizes}, "
+                f"but the dataset and task need {inputs, outputs}"
+            )
+        return Start(model=policy.architecture, weights=policy.weights)
+
+    def export(self, model: ModelSpec, weights: Array) -> bytes:
+        assert isinstance(model, Architecture)
+        return to_onnx(Policy(self._contract, model, weights))
+
+    def score(self, onnx: bytes, warnings: list[str]) -> Errors:
+        states, actions = (_rows(self._test, name) for name in (OBSERVATION, ACTION))
+        taught, discrete = _rows(self._train, ACTION), self._task.discrete
+
+        def error(guess: Array) -> float:
+            return float(np.mean(guess != actions if discrete else np.square(guess - actions)))
+
+        def policy_error(file: bytes) -> float:
+            run = PolicyRuntime(file)
+            outputs = np.concatenate([run(self._task.observe(each)) for each in self._test])
+            return error(outputs.argmax(axis=1)[:, None] if discrete else outputs[:, : actions.shape[1]])
+
+        usual = np.bincount(taught[:, 0].astype(int)).argmax() if discrete else taught.mean(axis=0)
+        errors = Errors(
+            federated=policy_error(onnx),
+            centralised=policy_error(self.export(*self._centralised())),
+            mean_action=error(np.asarray(usual)),
+            hold_position=error(states) if states.shape == actions.shape and not discrete else None,
+        )
+        trivial = min(each for each in (errors.mean_action, errors.hold_position) if each is not None)
+        if (actions == actions[0]).all():
+            warnings.append("the held-out actions never change, so the errors say nothing")
+        elif errors.federated >= trivial:
+            warnings.append("the policy is no better than a baseline that learns nothing")
+        return errors
+
+    def _centralised(self) -> tuple[ModelSpec, Array]:
+        self._progress("Training the centralised baseline", 0, 1)
+        examples = [self._task.examples(each) for each in self._train]
+        inputs, targets = (
+            np.concatenate([getattr(each, part) for each in examples]) for part in ("inputs", "targets")
+        )
+        rng, start = np.random.default_rng(self._seed), self.start
+        if isinstance(start, Blank):
+            architecture = _exactly_normalised(start, inputs, targets)
+            start = Start(model=architecture, weights=architecture.initial_weights(rng))
+        model = model_for(start.model)
+        model.load(start.weights)
+        encoded, wanted = model.encode(inputs), torch.tensor(targets, dtype=torch.float32)
+
+        def loss(rows: Tensor) -> Tensor:
+            return self._task.loss(model(encoded[rows]), wanted[rows]).mean() * model.loss_scale
+
+        minimise(loss, model.trained, len(inputs), rng, _CENTRALISED_STEPS)
+        self._progress("Training the centralised baseline", 1, 1)
+        return start.model, model.weights()
+
+
+def _exactly_normalised(blank: Blank, inputs: Array, targets: Array) -> Architecture:
+    spread, sizes = inputs.std(axis=0, dtype=np.float64), {False: 1.0}
+    if blank.regression:
+        sizes = {False: _root_mean_square(targets)}
+        if blank.outputs == targets.shape[1] <= blank.inputs:
+            sizes[True] = _root_mean_square(targets - inputs[:, : blank.outputs])
+    residual = min(sizes, key=sizes.__getitem__)
+    return Architecture(
+        input_offset=tuple(inputs.mean(axis=0, dtype=np.float64)),
+        input_scale=tuple(1 / np.maximum(spread, 0.05 * spread.mean() or 1.0)),
+        hidden=blank.hidden,
+        outputs=blank.outputs,
+        output_scale=sizes[residual] or 1.0,
+        residual=residual,
+    )
+
+
+def _root_mean_square(values: Array) -> float:
+    return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
+
+
+def _rows(episodes: Sequence[Episode], channel: str) -> Array:
+    return np.concatenate([each.channels[channel] for each in episodes], dtype=np.float64)

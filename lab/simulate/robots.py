@@ -1,0 +1,87 @@
+"""Virtual robots: the real client in a scratch folder, and some of them faulty."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+
+from covey.client.app import client_app
+from covey.client.directory import Settings
+from covey.client.floor import Floor
+from covey.client.robot import Robot
+from covey.core import wire
+from covey.core.clock import SystemClock
+from covey.core.consent import Purpose
+from covey.core.episode import ACTION, Episode
+from covey.core.errors import InputError
+from covey.core.gateway import Enrolment
+from covey.core.identity import certify
+from covey.lab import seeds
+from covey.privacy.plan import Guarantee
+from covey.privacy.protocol import Contribution
+from covey.privacy.secure_sum.messages import Masked
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recruit:
+    """All that it takes to make one virtual robot, in this process or another."""
+
+    name: str
+    node: int
+    episodes: Sequence[Episode]
+    floor: Floor
+    fleet_secret: bytes
+    seed: int | None
+    fault: str | None = None
+
+
+def floor_at(guarantee: Guarantee | None) -> Floor:
+    """A floor that allows one run with this guarantee, and no more."""
+    if guarantee is None:
+        return Floor(modes=("none",))
+    return Floor(
+        **guarantee.model_dump(exclude={"mode"}), modes=(guarantee.mode,), smallest_cohort=1
+    )
+
+
+def enlist(recruits: Iterable[Recruit], folder: Path) -> ClientApp:
+    robots = {each.node: (_create(each, folder / each.name), each.fault) for each in recruits}
+
+    def answer(context: Context, content: RecordDict) -> RecordDict:
+        robot, fault = robots[context.node_id]
+        reply = robot.answer(content)
+        return _garbled(reply) if fault == "garbage" else reply
+
+    return client_app(answer)
+
+
+def _create(recruit: Recruit, path: Path) -> Robot:
+    settings = Settings(name=recruit.name, hardware="virtual", floor=recruit.floor)
+    robot = Robot.create(path, settings, SystemClock(), seeds.noise(recruit.seed, recruit.name))
+    key = Ed25519PrivateKey.from_private_bytes(recruit.fleet_secret)
+    certificate, public = certify(robot.directory.identity, key), key.public_key().public_bytes_raw()
+    robot.directory.pin(Enrolment(certificate=certificate, fleet_key=public, release_root=b""))
+    robot.directory.update_state(consent={Purpose.RECORD, Purpose.TRAIN, Purpose.MONITORING})
+    episodes = recruit.episodes
+    if factor := {"nan": np.nan, "reversed": -1.0}.get(recruit.fault or ""):
+        episodes = [
+            replace(each, channels={**each.channels, ACTION: factor * each.channels[ACTION]})
+            for each in episodes
+        ]
+    robot.recorder.record(*episodes)
+    return robot
+
+
+def _garbled(content: RecordDict) -> RecordDict:
+    """A vector with its bits scrambled, as by a bad memory chip."""
+    try:
+        reply = wire.decode(content, (Masked, Contribution))
+    except InputError:
+        return content
+    ((field, values),) = reply
+    scrambled = (values.view(np.uint32) * np.uint32(2_654_435_761)).view(values.dtype)
+    return wire.encode(reply.model_copy(update={field: scrambled}))

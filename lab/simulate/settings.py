@@ -1,0 +1,99 @@
+"""A run file's [simulation] table, and how files, flags and defaults combine."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from covey.core.files import check, load_toml
+from covey.core.plugins import Choice
+from covey.core.values import Name, Value
+from covey.privacy.plan import MAX_COHORT
+from covey.server.training.run_file import RunFile
+
+
+class Simulation(Value):
+    robots: int = Field(default=28, ge=1, le=MAX_COHORT)
+    seed: int | None = Field(default=None, ge=0, lt=2**32)
+
+    dataset: Path | None = None
+    test_every: int = Field(default=5, ge=2)  # of a dataset's episodes
+    robot: Name = "quadruped"  # walks, where there is no dataset
+    test_episodes: int = Field(default=40, ge=1, le=10_000)  # at each of its sites
+
+    hidden: tuple[PositiveInt, ...] = Field(default=(64,), max_length=32)  # a new policy's layers
+    policy: Path | None = None  # or an ONNX file to continue from
+    factory: Choice | None = None  # or an installed module
+
+    unequal: float = Field(default=0.0, ge=0, le=5)  # the spread of the log of robots' shares
+    dropouts: float = Field(default=0.0, ge=0, lt=1)  # the chance that a message goes unanswered
+    stragglers: float = Field(default=0.0, ge=0, le=1)  # the share of robots that are slow
+    answer_s: float = Field(default=3.0, ge=0, le=86_400)
+    straggler_s: float = Field(default=120.0, ge=0, le=86_400)  # their mean added delay
+    charging_hours: float = Field(default=24.0, gt=0, le=24)
+    shifts: int = Field(default=1, ge=1, le=24)  # whose charging starts at evenly spaced hours
+    faulty: NonNegativeInt = 0
+    fault: Literal["nan", "reversed", "garbage"] = "reversed"
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.policy and self.factory:
+            raise ValueError("give a policy or a factory, not both")
+        if self.factory and not self.dataset:
+            raise ValueError("a factory needs a dataset")
+        if self.faulty > self.robots:
+            raise ValueError(f"{self.faulty} faulty robots among {self.robots}")
+        return self
+
+
+class SimulatedRun(RunFile):
+    simulation: Simulation = Simulation()
+
+
+def read_run(path: Path | None, changes: Mapping[str, Any] = {}) -> SimulatedRun:
+    """The file, with `changes` laid over it. Its paths are relative to its own folder."""
+    given = anchored(load_toml(path), path.parent) if path else {}
+    return resolve(merged(given, changes), path or "the options")
+
+
+def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    simulation = settings.get("simulation")
+    for key in "dataset", "policy":
+        if isinstance(simulation, dict) and isinstance(simulation.get(key), str):
+            simulation[key] = folder.absolute() / Path(simulation[key]).expanduser()
+    return settings
+
+
+def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables merge, except that another plug-in does not inherit the options of the first."""
+    result = dict(under)
+    for key, value in over.items():
+        old = result.get(key)
+        both = isinstance(old, dict) and isinstance(value, dict)
+        if both and value.get("name", name := old.get("name")) == name:
+            value = merged(old, value)
+        result[key] = value
+    return result
+
+
+def resolve(settings: Mapping[str, Any], source: object) -> SimulatedRun:
+    simulation, defaults = settings.get("simulation"), dict[str, Any]()
+    if isinstance(simulation, dict) and simulation.get("dataset"):
+        defaults = _EXACT_DATASET if settings.get("privacy") is False else _PRIVATE_DATASET
+    return check(SimulatedRun, merged({"privacy": {"epsilon": 8}} | defaults, settings), source)
+
+
+_PRIVATE_DATASET: dict[str, Any] = {
+    "rounds": 40,
+    "score_cap": 30.0,
+    "task": {"name": "cloning"},
+    "strategy": {"name": "fedadam", "learning_rate": 0.003, "decay": True},
+    "simulation": {"robots": 10},
+}
+_EXACT_DATASET = _PRIVATE_DATASET | {
+    "rounds": 250,
+    "examples": 128,
+    "strategy": {"name": "fedadam", "learning_rate": 0.02, "decay": True},
+    "clipping": {"quantile": 0.9},
+}

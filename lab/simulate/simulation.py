@@ -1,0 +1,149 @@
+"""Run one simulation."""
+
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from covey.core.clock import SimulatedClock
+from covey.core.files import claim_folder, scratch_writes, write_atomically, write_toml
+from covey.core.progress import Progress, silent
+from covey.core.spend import Spend
+from covey.core.values import Value
+from covey.lab import seeds
+from covey.lab.grid import Delivery, VirtualGrid, in_process, node_id
+from covey.lab.simulate import habits
+from covey.lab.simulate.problem import Errors, Problem
+from covey.lab.simulate.recorded import Recorded
+from covey.lab.simulate.robots import Recruit, enlist, floor_at
+from covey.lab.simulate.settings import SimulatedRun
+from covey.lab.simulate.walking import Walking
+from covey.server.training.app import server_app
+from covey.server.training.rounds import Roll, SumRecord, Training
+from covey.simulation.verdicts import Success
+
+Host: TypeAlias = Callable[[Sequence[Recruit]], AbstractContextManager[Delivery]]
+"""Keeps virtual robots alive for a run."""
+
+_MIDNIGHT = datetime(2000, 1, 1, tzinfo=UTC)
+# The noise on a whole run's mean gradient, over the clipping norm, past which little is learned.
+_DROWNING_NOISE = 0.03
+
+
+class Episodes(Value):
+    train: int
+    test: int
+
+
+class Result(Value):
+    privacy: Spend | None
+    episodes: Episodes
+    error: Errors | None  # for a dataset
+    success: Success | None  # for a simulated robot
+    steps: int
+    fleet_hours: float  # that training took on the simulated clock
+    sums: tuple[SumRecord, ...]
+    warnings: tuple[str, ...]
+    policy: Path
+
+
+@contextmanager
+def this_process(recruits: Sequence[Recruit]) -> Iterator[Delivery]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # one episode is too little work to share between threads
+    try:
+        with tempfile.TemporaryDirectory(prefix="covey-") as folder, scratch_writes():
+            yield in_process(enlist(recruits, Path(folder)))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def pose(run: SimulatedRun, progress: Progress = silent) -> Problem:
+    return Recorded(run, progress) if run.simulation.dataset else Walking(run, progress)
+
+
+def simulate(
+    run: SimulatedRun,
+    out: Path,
+    *,
+    progress: Progress = silent,
+    host: Host = this_process,
+    problem: Problem | None = None,
+) -> Result:
+    """Write policy.onnx, result.json, and run.toml with every default filled in."""
+    claim_folder(out, create=False)
+    problem = problem or pose(run, progress)
+    if run.simulation.dataset and "episodes" not in run.model_fields_set:
+        most = max(len(shard) for shard in problem.shards)
+        run = run.model_copy(update={"episodes": max(most - run.held_out, 1)})
+    training = train(run, problem, host, progress)
+    onnx = problem.export(training.model, training.weights)
+    warnings = list(problem.warnings)
+    score = problem.score(onnx, warnings)
+    used = sum(min(len(shard), run.episodes + run.held_out) for shard in problem.shards)
+    result = Result(
+        privacy=training.spend,
+        episodes=Episodes(train=used, test=problem.test_episodes),
+        error=score if isinstance(score, Errors) else None,
+        success=score if isinstance(score, Success) else None,
+        steps=training.steps,
+        fleet_hours=(training.history[-1].time - _MIDNIGHT).total_seconds() / 3600,
+        sums=tuple(training.history),
+        warnings=(*warnings, *_warnings(training, used)),
+        policy=out.absolute() / "policy.onnx",
+    )
+    write_atomically(result.policy, onnx)
+    write_toml(out / "run.toml", run)
+    write_atomically(out / "result.json", result.to_json())
+    return result
+
+
+def train(run: SimulatedRun, problem: Problem, host: Host, progress: Progress = silent) -> Training:
+    settings, secret, clock = run.simulation, os.urandom(32), SimulatedClock(_MIDNIGHT)
+    recruits = [
+        Recruit(
+            name=f"robot-{index + 1}",
+            node=node_id(index),
+            episodes=shard,
+            floor=floor_at(run.privacy or None),
+            fleet_secret=secret,
+            seed=settings.seed,
+            fault=settings.fault if index < settings.faulty else None,
+        )
+        for index, shard in enumerate(problem.shards)
+    ]
+    nodes = {each.name: each.node for each in recruits}
+    roll = Roll(
+        nodes=lambda: nodes,
+        fleet_key=Ed25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw(),
+        clock=clock,
+        central_noise=seeds.noise(settings.seed, "server"),
+    )
+    training = Training(run, problem.start, roll, progress)
+    arrival = habits.arrivals(settings, np.random.default_rng([settings.seed or 0, 1]))
+    with host(recruits) as deliver:
+        VirtualGrid(deliver, nodes.values(), clock, arrival).serve(server_app(training))
+    return training
+
+
+def _warnings(training: Training, episodes: int) -> Iterator[str]:
+    plan, robots = training.plan, len(training.participants)
+    if failures := [each.failure for each in training.history if each.failure]:
+        yield f"{len(failures)} of {len(training.history)} sums failed, the first as {failures[0]}"
+    if plan.guarantee:
+        units, kind = (episodes, "episodes") if plan.clip == "episode" else (robots, "robots")
+        cohorts = max(robots / plan.cohort, 1)
+        noise = plan.sum_noise(plan.cohort) * math.sqrt(cohorts / plan.releases) / plan.row_length
+        if units < (needed := math.ceil(noise / _DROWNING_NOISE)):
+            yield (
+                f"too little data for epsilon {plan.guarantee.epsilon:g}: the noise drowns "
+                f"{units} {kind}, and it would take about {needed}. Do not rely on this policy"
+            )

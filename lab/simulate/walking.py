@@ -1,0 +1,57 @@
+"""Learn from a simulated fleet's own episodes, and test in closed loop."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import numpy as np
+
+from covey.core.errors import InputError
+from covey.core.onnx_file import read_policy, to_onnx
+from covey.core.policy import ModelSpec
+from covey.core.progress import Progress
+from covey.core.runtime import PolicyRuntime
+from covey.core.values import Array
+from covey.lab import field
+from covey.lab.simulate import habits
+from covey.lab.simulate.settings import SimulatedRun
+from covey.server.training.normaliser import Blank
+from covey.server.training.rounds import Start
+from covey.simulation.imitation import public_observations
+from covey.simulation.robot import BASE_FILE, load_robot
+from covey.simulation.validation import validate
+from covey.simulation.verdicts import Success
+
+
+
+class Walking:
+    def __init__(self, run: SimulatedRun, progress: Progress) -> None:
+        self._settings = settings = run.simulation
+        self._robot, self._progress = load_robot(settings.robot), progress
+        self._policy = read_policy(settings.policy or self._robot.policies / BASE_FILE)
+        if self._policy.contract != self._robot.contract:
+            raise InputError(f"{settings.policy}: its contract is not that of {settings.robot}")
+        self._base = to_onnx(self._policy)
+        self.start: Start | Blank = Start(
+            model=self._policy.architecture,
+            weights=self._policy.weights,
+            public=public_observations(self._robot, self._base),
+        )
+        self.test_episodes = settings.test_episodes * (len(self._robot.sites) + 1)
+        self.warnings: list[str] = []
+
+        rng, most = np.random.default_rng(settings.seed or 0), run.episodes + run.held_out
+        sites = field.draw_sites(self._robot, settings.robots, rng)
+        policies, now = [PolicyRuntime(self._base)] * len(sites), datetime.now(UTC)
+        walked = list(field.walk(self._robot, sites, policies, most, now, rng, progress))
+        counts = habits.shares(most * len(sites), settings, rng)
+        self.shards = [logs[:count] for logs, count in zip(walked, counts, strict=True)]
+
+    def export(self, model: ModelSpec, weights: Array) -> bytes:
+        return to_onnx(replace(self._policy, weights=weights))
+
+    def score(self, onnx: bytes, warnings: list[str]) -> Success:
+        seed, episodes = self._settings.seed or 0, self._settings.test_episodes
+        validation = validate(self._robot, onnx, self._base, [], seed, episodes, self._progress)
+        if failed := [gate.name for gate in validation.gates if not gate.passed]:
+            warnings.append(f"the policy would fail these gates: {'; '.join(failed)}")
+        return validation.success
