@@ -28,6 +28,7 @@ def demo(
         result = story.demo(out, seed, quick=quick, progress=progress)
     allowed, erasure, traffic = result.allowance, result.erasure, result.bytes
     good, bad = result.release, result.bad_release
+    sent = sum(traffic.sent.values())
     failed = "; ".join(gate.name for gate in result.gates if not gate.passed)
     if as_json:
         print(result.model_dump_json())
@@ -38,8 +39,8 @@ def demo(
                 "Privacy": result.privacy,
                 "Allowance": f"{allowed.dropouts} of {allowed.cohort} robots may drop out, "
                 f"and {allowed.colluders} collude",
-                "Data": f"{traffic.kept / 1e6:.0f} MB kept, {sum(traffic.sent.values()) / 1e6:.0f} MB "
-                f"sent; {traffic.sent_without_consent} bytes from the robot without consent",
+                "Data": f"{traffic.kept / 1e6:.0f} MB kept, {sent / 1e6:.0f} MB sent; "
+                f"{traffic.sent_without_consent} bytes from the robot without consent",
                 "Clips": f"{result.clips} replayed, {result.clips_explained} added to validation",
                 "Release": f"{good.version}: {good.stage}"
                 if good.version

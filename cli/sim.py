@@ -33,4 +33,7 @@ def teach(
     if as_json:
         print(json.dumps({"success": scores}))
     else:
-        show((name, ", ".join(f"{site} {share:.0%}" for site, share in each.items())) for name, each in scores.items())
+        show(
+            (name, ", ".join(f"{site} {share:.0%}" for site, share in each.items()))
+            for name, each in scores.items()
+        )

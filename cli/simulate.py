@@ -14,7 +14,9 @@ def simulate(
         Path | None,
         typer.Option(metavar="DIR", help="LeRobot v2 or v3. Without one, quadrupeds walk."),
     ] = None,
-    robots: Annotated[int | None, typer.Option(metavar="N", help="How many share the data.")] = None,
+    robots: Annotated[
+        int | None, typer.Option(metavar="N", help="How many share the data.")
+    ] = None,
     strategy: Annotated[str | None, typer.Option(metavar="NAME")] = None,
     epsilon: Annotated[float | None, typer.Option(metavar="E", help="[default: 8]")] = None,
     no_privacy: Annotated[bool, typer.Option("--no-privacy", help="Add no noise.")] = False,
@@ -39,7 +41,9 @@ def simulate(
         changes["privacy"] = not no_privacy and {"epsilon": epsilon}
     run = settings.read_run(run_file, changes)
     with progress_bars() as progress:
-        result = simulation.simulate(run, out or unused_folder("covey-simulation"), progress=progress)
+        result = simulation.simulate(
+            run, out or unused_folder("covey-simulation"), progress=progress
+        )
     for warning in result.warnings:
         tell("warning", warning)
     if as_json:

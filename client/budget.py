@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat
 
 from covey.client.floor import Floor
 from covey.core.errors import InputError, RefusedError
@@ -30,7 +30,7 @@ class Account(Value):
 
     format: Literal[1] = 1
     robot: NonNegativeFloat = 0.0
-    episodes: dict[str, NonNegativeFloat] = {}
+    episodes: dict[str, NonNegativeFloat] = Field(default_factory=dict)
 
 
 class Budget:

@@ -1,4 +1,4 @@
-"""The one door. Whatever leaves the robot is of a declared kind, has consent, and is logged first."""
+"""The one door. All that leaves the robot is of a declared kind, has consent, and is logged."""
 
 import json
 

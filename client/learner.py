@@ -139,7 +139,9 @@ class Learner:
         return Whitening.from_flat(spec, self._preconditioner)
 
     def _examples(self, episodes: Sequence[Callable[[], Episode]]) -> list[Examples]:
-        found = _each(lambda read: self._task.examples(read()).spread(self._plan.examples), episodes)
+        found = _each(
+            lambda read: self._task.examples(read()).spread(self._plan.examples), episodes
+        )
         return [each for each in found if len(each.inputs)]
 
 

@@ -29,7 +29,10 @@ class Recorder:
         if Purpose.RECORD not in state.consent:
             return
         logs = self.logs()
-        known, number = {log.id for log in logs}, max(logs[-1].number if logs else 0, state.reviewed)
+        known, number = (
+            {log.id for log in logs},
+            max(logs[-1].number if logs else 0, state.reviewed),
+        )
         for episode in episodes:
             if (name := episode.id) not in known:
                 known.add(name)

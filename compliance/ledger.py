@@ -77,6 +77,15 @@ class Ledger:
         for row in self.connection.execute(select(entries).order_by(entries.c.position)):
             yield Entry(leaf=row.leaf, salt=row.salt, body=row.body)
 
+    def misfiled(self) -> list[int]:
+        """The entries that erasure would miss, or take wrongly."""
+        rows = self.connection.execute(select(entries).order_by(entries.c.position))
+        return [
+            row.position
+            for row in rows
+            if json.loads(row.body or "{}").get("subject") != row.subject
+        ]
+
     def checkpoint(self) -> str:
         newest = select(checkpoints.c.note).order_by(checkpoints.c.size.desc()).limit(1)
         return str(self.connection.scalar(newest))

@@ -38,19 +38,26 @@ def export(ledger: Ledger) -> bytes:
     lines = [_Header(format=1, key=key, checkpoint=ledger.checkpoint()).to_json()]
     for entry in ledger.entries():
         personal = Leaf.model_validate_json(entry.leaf).personal
-        lines.append((Entry(leaf=entry.leaf, salt=None, body=None) if personal else entry).to_json())
+        lines.append(
+            (Entry(leaf=entry.leaf, salt=None, body=None) if personal else entry).to_json()
+        )
     return b"\n".join(lines) + b"\n"
 
 
 def verify_ledger(ledger: Ledger) -> Verified:
     key = ledger.key.public_key().public_bytes_raw()
-    return _verify(ledger.entries(), ledger.checkpoint(), key, withheld=False)
+    verified = _verify(ledger.entries(), ledger.checkpoint(), key, withheld=False)
+    if misfiled := ledger.misfiled():
+        raise RefusedError(f"entry {misfiled[0]} is filed under another subject than its own")
+    return verified
 
 
 def verify_export(path: Path, key: str | None = None) -> Verified:
     """Without `key` this shows only that the file agrees with the key that it names itself."""
     if key is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", key):
-        raise InputError("the key must be the 64 hexadecimal digits that `covey ledger verify` shows")
+        raise InputError(
+            "the key must be the 64 hexadecimal digits that `covey ledger verify` shows"
+        )
     lines = _lines(path)
     source, first = next(lines, (path, b""))
     try:
@@ -65,7 +72,9 @@ def verify_export(path: Path, key: str | None = None) -> Verified:
             except InputError as error:
                 raise RefusedError(str(error)) from None
 
-    return _verify(read(), header.checkpoint, bytes.fromhex(key) if key else header.key, withheld=True)
+    return _verify(
+        read(), header.checkpoint, bytes.fromhex(key) if key else header.key, withheld=True
+    )
 
 
 def _verify(entries: Iterable[Entry], note: str, key: bytes, *, withheld: bool) -> Verified:

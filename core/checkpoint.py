@@ -55,7 +55,9 @@ class Checkpoint:
             origin, size, root = text.split("\n")
             for line in signatures.splitlines():
                 blob = base64.b64decode(line.rpartition(" ")[2], validate=True)
-                if line.startswith(f"{_DASH} {origin} ") and blob[:4] == _key_id(origin, public_key):
+                if line.startswith(f"{_DASH} {origin} ") and blob[:4] == _key_id(
+                    origin, public_key
+                ):
                     key = Ed25519PublicKey.from_public_bytes(public_key)
                     key.verify(blob[4:], f"{text}\n".encode())
                     return cls(origin, int(size), base64.b64decode(root, validate=True))

@@ -23,7 +23,9 @@ class Certificate(Value):
 
 
 def certify(identity: Identity, fleet_key: Ed25519PrivateKey) -> Certificate:
-    return Certificate(identity=identity, signature=sign(fleet_key, "enrolment", identity.to_json()))
+    return Certificate(
+        identity=identity, signature=sign(fleet_key, "enrolment", identity.to_json())
+    )
 
 
 def sign(key: Ed25519PrivateKey, subject: str, content: bytes) -> bytes:

@@ -55,7 +55,7 @@ def read_info(folder: Path) -> Info:
     if not path.is_file():
         cause = "it has no meta/info.json" if folder.is_dir() else "there is no such folder"
         raise InputError(
-            f"{folder}: not a LeRobot dataset, for {cause}; name the folder that holds meta and data"
+            f"{folder}: not a LeRobot dataset, for {cause}; name the one that holds meta and data"
         )
     if path.stat().st_size > MAX_INFO_BYTES:
         raise InputError(f"{path}: larger than {MAX_INFO_BYTES:,} bytes")
@@ -149,12 +149,19 @@ def _read_file(path: Path, room: int) -> list[Array]:
         file = pq.ParquetFile(path)
         if missing := [name for name in wanted if name not in file.schema_arrow.names]:
             raise InputError(
-                f"{path}: no column {', '.join(missing)} among {', '.join(file.schema_arrow.names)}; "
-                "rename or merge the columns"
+                f"{path}: no column {', '.join(missing)} among "
+                f"{', '.join(file.schema_arrow.names)}; rename or merge the columns"
             )
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
-        if sum(each.num_values for each in chunks if each.path_in_schema.startswith((STATE, ACTION))) > room:
+        if (
+            sum(
+                each.num_values
+                for each in chunks
+                if each.path_in_schema.startswith((STATE, ACTION))
+            )
+            > room
+        ):
             raise InputError(f"{path}: the dataset passes {MAX_VALUES:,} values; use a part of it")
         table = file.read(wanted)
     except (pa.ArrowException, OSError) as error:
@@ -164,7 +171,9 @@ def _read_file(path: Path, room: int) -> list[Array]:
         raise InputError(f"{path}: not Parquet: {cause}") from None
     numbers, order, states, actions = (_matrix(table, name, path) for name in wanted)
     if not (np.isfinite(numbers).all() and np.isfinite(order).all()):
-        raise InputError(f"{path}: a frame lacks its episode_index or frame_index; correct the file")
+        raise InputError(
+            f"{path}: a frame lacks its episode_index or frame_index; correct the file"
+        )
     with np.errstate(over="ignore"):
         return [numbers[:, 0], order[:, 0], states.astype(np.float32), actions.astype(np.float32)]
 

@@ -42,7 +42,7 @@ class Model:
 
     def encode(self, inputs: Array) -> Tensor:
         with torch.no_grad():
-            batches = torch.tensor(inputs, dtype=torch.float32).split(_ENCODING_BATCH)
+            batches = torch.split(torch.tensor(inputs, dtype=torch.float32), _ENCODING_BATCH)
             return torch.cat([self._front(batch) for batch in batches])
 
     def __call__(self, encoded: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class Model:
         for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
             digest.update(f"{name} {tuple(tensor.shape)}".encode())
             if id(tensor) not in trained:
-                digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
+                digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
 

@@ -5,6 +5,7 @@ same weights would have different hashes on different machines.
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -28,9 +29,9 @@ def to_onnx(policy: Policy) -> bytes:
         constants.append(numpy_helper.from_array(np.asarray(value, dtype=dtype), name))
         return name
 
-    def apply(operator: str, *inputs: str, **attributes: int) -> str:
+    def apply(operator: str, *inputs: str, **attributes: Any) -> str:
         output = f"{operator.lower()}_{len(nodes)}"
-        nodes.append(helper.make_node(operator, inputs, [output], None, None, None, **attributes))
+        nodes.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
     value = apply("Sub", INPUT, constant("input_offset", architecture.input_offset))

@@ -42,7 +42,12 @@ class VirtualGrid(Grid):
         arrival: Arrival = lambda node, now: now,
     ) -> None:
         _enter_run()
-        self._deliver, self._nodes, self._clock, self._arrival = deliver, list(nodes), clock, arrival
+        self._deliver, self._nodes, self._clock, self._arrival = (
+            deliver,
+            list(nodes),
+            clock,
+            arrival,
+        )
         self._run = Run.create_empty(_RUN_ID)
         self._ids = map(str, itertools.count())
         self._pending: dict[str, tuple[datetime, Message]] = {}

@@ -21,6 +21,8 @@ def svg(axes: Axes) -> str:
     sink, figure = io.StringIO(), axes.get_figure(root=True)
     assert figure is not None
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "covey"}):
-        figure.savefig(sink, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        figure.savefig(
+            sink, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
     text = sink.getvalue()
     return text[text.index("<svg") :]

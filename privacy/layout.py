@@ -62,7 +62,7 @@ class Layout:
         votes = ((lengths[lengths > 0] <= 1) - quantile) / max(quantile, 1 - quantile)
         capped = np.clip(np.nan_to_num(scores, nan=1.0), 0, 1)
         weights = self._count_weight, self._score_weight, self._score_weight
-        return np.array([votes.sum(), capped.sum(), len(scores)]) * weights
+        return np.asarray(np.multiply([votes.sum(), capped.sum(), len(scores)], weights))
 
     def read(self, total: Array, robots: int, clip_norm: float) -> Reading:
         plan, noise = self.plan, self.plan.sum_noise(robots)

@@ -74,5 +74,5 @@ def fingerprint(message: Value) -> bytes:
     arrays = {name: each for name, each in message if isinstance(each, np.ndarray)}
     digest = hashlib.sha256(message.model_dump_json(exclude=set(arrays)).encode())
     for each in arrays.values():
-        digest.update(np.ascontiguousarray(each))
+        digest.update(np.ascontiguousarray(each).data)
     return digest.digest()

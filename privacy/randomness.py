@@ -24,7 +24,7 @@ class Keystream:
     def below(self, bound: int, shape: tuple[int, ...]) -> Array:
         """Integers below a bound of at most 2^31, uniform to within 2^-33."""
         wide = self.words(2 * math.prod(shape)).view("<u8")
-        return (wide % np.uint64(bound)).astype(np.int64).reshape(shape)
+        return np.asarray(wide % np.uint64(bound), dtype=np.int64).reshape(shape)
 
     def normal(self, count: int) -> Array:
         """Standard normal values. Both tails are drawn from near 0, where floats are dense."""

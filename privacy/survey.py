@@ -22,7 +22,7 @@ def row(survey: Survey, examples: Examples) -> Array:
     if survey.statistic == "magnitudes":
         width = targets.shape[1]
         residual = targets - inputs[:, :width] if width <= inputs.shape[1] else targets
-        return np.concatenate([_vote(each) for each in (inputs, targets, residual)]) / VOTES**0.5
+        return np.concatenate([_vote(each) / VOTES**0.5 for each in (inputs, targets, residual)])
     offsets = (inputs - survey.centre) / survey.radius
     if survey.statistic == "mean":
         return np.asarray(offsets.mean(axis=0))

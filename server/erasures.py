@@ -5,7 +5,7 @@ from functools import partial
 from sqlalchemy import Connection
 
 from covey.compliance import erasure
-from covey.compliance.erasure import Law, Request
+from covey.compliance.erasure import Law, Request, Store
 from covey.core.errors import InputError
 from covey.server import clips
 from covey.server.fleet import Fleet
@@ -21,7 +21,10 @@ def request(fleet: Fleet, subject: str, law: Law = "gdpr") -> Request:
 
 
 def run(fleet: Fleet) -> list[Request]:
-    stores = {"clips": partial(clips.erase, fleet), "health reports": _erase_health}
+    stores: dict[str, Store] = {
+        "clips": partial(clips.erase, fleet),
+        "health reports": _erase_health,
+    }
     with fleet.transaction() as ledger:
         erasure.run(ledger, stores)
         return erasure.requests(ledger.connection)

@@ -59,8 +59,10 @@ def judge(stage: Stage, witnesses: Sequence[Witness], elapsed: timedelta) -> tup
         if any(gain + _WORSE_Z * error < 0 for gain, error in (success, standing)):
             return Verdict.ROLL_BACK, f"worse than before: {seen}"
         if silent := sum(each.silent for each in witnesses):
-            lacking = f"{silent} of {len(witnesses)} robots are silent"
-        elif any(gain - _NO_WORSE_Z * error < -MARGINS[stage] for gain, error in (success, standing)):
+            lacking = f"silent robots: {silent} of {len(witnesses)}"
+        elif any(
+            gain - _NO_WORSE_Z * error < -MARGINS[stage] for gain, error in (success, standing)
+        ):
             lacking = f"not yet shown to be no worse: {seen}"
         elif elapsed < SHORTEST:
             lacking = "the stage lasts 24 hours"

@@ -24,7 +24,7 @@ from covey.simulation.verdicts import Validation
 def create(
     fleet: Fleet, onnx: bytes, validation: Validation | None, *, override: str | None = None
 ) -> Manifest:
-    """Any release but the first needs gates that this very file passed, or a reason to do without."""
+    """Past the first release, this very file must have passed its gates, or be overridden."""
     runtime = PolicyRuntime(onnx)
     if runtime.header.contract != fleet.contract:
         raise RefusedError("the policy's contract is not the fleet's")

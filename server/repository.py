@@ -55,7 +55,9 @@ class Releases(Repository):
         path = bundle_target(manifest.version)
         with self.edit_targets() as targets:
             targets.targets[path] = self._store(path, bundle)
-            targets.targets[path].unrecognized_fields["custom"] = {"manifest": manifest.model_dump_json()}
+            targets.targets[path].unrecognized_fields["custom"] = {
+                "manifest": manifest.model_dump_json()
+            }
         self._publish()
 
     def add_assignments(self, files: Mapping[str, bytes]) -> None:

@@ -39,7 +39,10 @@ def timeline(connection: Connection) -> list[Step]:
 def start(fleet: Fleet, version: int) -> Step:
     """The first release has nothing to be compared with, and goes straight to production."""
     with fleet.transaction() as ledger:
-        manifest, steps = releases.manifest_of(ledger.connection, version), timeline(ledger.connection)
+        manifest, steps = (
+            releases.manifest_of(ledger.connection, version),
+            timeline(ledger.connection),
+        )
         if not steps:
             return _enter(fleet, ledger, version, Stage.PRODUCTION, "the fleet's first policy")
         if not steps[-1].settled:
@@ -75,11 +78,22 @@ def _enter(fleet: Fleet, ledger: Ledger, version: int, stage: Stage, reason: str
     elif stage is Stage.ROLLED_BACK:
         assigned = releases.manifest_of(connection, version).parent or version
     else:
-        # Robots that can report, drawn by lot for each release.
         reporting = consenting_robots(connection, Purpose.MONITORING)
         if len(reporting) < CANARIES:
             raise RefusedError(f"a rollout needs {CANARIES} robots with consent to monitoring")
-        reporting.sort(key=lambda name: (name not in robots, sha256(f"{version} {name}".encode())))
+        # By lot for each release, and first among those with a past to be compared with.
+        current = releases.in_production(connection)
+        past = select(tables.health.c.robot).filter_by(
+            policy_sha256=current and current.policy_sha256
+        )
+        known = set(connection.scalars(past))
+        reporting.sort(
+            key=lambda name: (
+                name not in robots,
+                name not in known,
+                sha256(f"{version} {name}".encode()),
+            )
+        )
         wanted = CANARIES if stage is Stage.CANARY else math.ceil(BETA_SHARE * len(everyone))
         robots = sorted({*robots, *reporting[: max(wanted, CANARIES)]})
     step = Step(

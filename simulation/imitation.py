@@ -19,7 +19,11 @@ from covey.simulation.scenarios import Scenario
 
 
 def visit(
-    robot: RobotKind, driver: Controller, scenario: Scenario, episodes: int, rng: np.random.Generator
+    robot: RobotKind,
+    driver: Controller,
+    scenario: Scenario,
+    episodes: int,
+    rng: np.random.Generator,
 ) -> Array:
     """The observations [steps, observation] that a controller meets in a scenario."""
     conditions = [scenario.draw(rng) for _ in range(episodes)]

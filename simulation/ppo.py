@@ -95,7 +95,9 @@ class _Trainer:
         with torch.no_grad():
             batch = self._collect()
         epochs = [
-            torch.randperm(len(batch.action), generator=self.generator).split(config.minibatch)
+            torch.split(
+                torch.randperm(len(batch.action), generator=self.generator), config.minibatch
+            )
             for _ in range(config.epochs)
         ]
         self.critic_adam.param_groups[0]["lr"] = config.step_size * (1 - 0.8 * settling)
@@ -135,7 +137,10 @@ class _Trainer:
         values = self.critic(torch.cat([states, last]))[..., 0]
         advantage = advantages(rewards, values, falls, time_outs, self.config)
         return _Batch(
-            *(each.flatten(0, 1) for each in (observations, states, actions, log_densities)),
+            observation=observations.flatten(0, 1),
+            privileged=states.flatten(0, 1),
+            action=actions.flatten(0, 1),
+            log_density=log_densities.flatten(),
             advantage=((advantage - advantage.mean()) / advantage.std()).flatten(),
             value_target=(advantage + values[:-1]).flatten(),
         )

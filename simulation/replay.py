@@ -15,7 +15,7 @@ from covey.simulation.robot import RobotKind
 from covey.simulation.scenarios import Conditions
 
 WINDOW_S = 0.1
-EXPLAINED = 2.0  # the error below which a fit accounts for its clip
+_EXPLAINED = 2.5  # the sensors' noise alone leaves an error of about 1.7
 _FEWEST_WINDOWS = 4
 _DIVERGED = 1e3
 _GRID = np.array([0.02, 0.1, 0.3, 0.6])  # shares of a parameter's range to start from
@@ -30,7 +30,8 @@ class Fit(Value):
 
     @property
     def explains(self) -> bool:
-        return self.error_after < EXPLAINED
+        """Whether these conditions account for the clip, where the nominal ones do not."""
+        return self.error_after < min(_EXPLAINED, 0.75 * self.error_before)
 
 
 class Replay:
@@ -50,8 +51,10 @@ class Replay:
         return self._physics.run(models, starts, self._targets[windows], hz)[0][..., 1:]
 
     def errors(self, conditions: Conditions, windows: slice) -> Array:
-        errors = (self.predict(conditions, windows) - self.logged[windows]) / self._robot.state_noise
-        return np.clip(np.nan_to_num(errors.ravel(), nan=_DIVERGED), -_DIVERGED, _DIVERGED)
+        errors = (
+            self.predict(conditions, windows) - self.logged[windows]
+        ) / self._robot.state_noise
+        return np.asarray(np.nan_to_num(errors.ravel(), nan=_DIVERGED).clip(-_DIVERGED, _DIVERGED))
 
 
 def fit(robot: RobotKind, clip: Clip) -> Fit:
@@ -74,7 +77,9 @@ def fit(robot: RobotKind, clip: Clip) -> Fit:
         tries = [point, *(np.where(np.arange(len(point)) == axis, 1 + at, point) for at in _GRID)]
         point = min(tries, key=lambda each: np.abs(errors(each)).mean())
     best = least_squares(
-        errors, point, bounds=(1, 2), loss="soft_l1", diff_step=2e-3, max_nfev=15, ftol=1e-4
+        errors, point, bounds=(1, 2), loss="soft_l1", diff_step=[2e-3], max_nfev=15, ftol=1e-4
     )
-    before, after = (np.abs(replay.errors(each, held_out)).mean() for each in ({}, conditions(best.x)))
+    before, after = (
+        np.abs(replay.errors(each, held_out)).mean() for each in ({}, conditions(best.x))
+    )
     return Fit(conditions=conditions(best.x), error_before=before, error_after=after)

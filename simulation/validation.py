@@ -32,7 +32,11 @@ def validate(
         raise InputError("the candidate, the current policy and the robot need the same contract")
     rng = np.random.default_rng([_STREAM, seed])
     suites: list[tuple[str, Literal["home", "site", "field"], list[Conditions]]] = [
-        (each.name, "home" if each is robot.home else "site", [each.draw(rng) for _ in range(episodes)])
+        (
+            each.name,
+            "home" if each is robot.home else "site",
+            [each.draw(rng) for _ in range(episodes)],
+        )
         for each in (robot.home, *robot.sites)
     ]
     if field:
@@ -40,7 +44,9 @@ def validate(
     comparisons = []
     for number, (name, group, conditions) in enumerate(suites):
         before, after = (
-            run_episodes(robot, policy, conditions, np.random.default_rng([_STREAM, seed, number + 1]))
+            run_episodes(
+                robot, policy, conditions, np.random.default_rng([_STREAM, seed, number + 1])
+            )
             for policy in (old, new)
         )
         comparisons.append(

@@ -73,7 +73,9 @@ class Validation(Value):
         return any(each.group == "field" for each in self.comparisons)
 
 
-def pooled(comparisons: Sequence[Comparison], group: Literal["home", "site", "field"]) -> Comparison:
+def pooled(
+    comparisons: Sequence[Comparison], group: Literal["home", "site", "field"]
+) -> Comparison:
     sums = {
         field: sum(getattr(each, field) for each in comparisons if each.group == group)
         for field in ("episodes", "before", "won", "lost")

@@ -47,7 +47,7 @@ class Krum(_FlowerRule):
 def as_replies(updates: Sequence[Array]) -> list[Message]:
     """Updates as Flower's strategies expect them, with equal weights."""
     return [
-        Message(
+        Message(  # type: ignore[call-overload]
             content=RecordDict(
                 {"arrays": ArrayRecord([update]), "metrics": MetricRecord({"num-examples": 1})}
             ),

@@ -28,7 +28,9 @@ def success_by_site(sites: Sequence[Comparison]) -> str:
         shares = np.array([test.statistic for test in tests])
         bounds = np.array([test.proportion_ci(method="wilson") for test in tests]).T
         errors = np.abs(bounds - shares)
-        axes.bar(places + shift, shares, 0.38, yerr=errors, color=colour, label=label, ecolor="#444")
+        axes.bar(
+            places + shift, shares, 0.38, yerr=errors, color=colour, label=label, ecolor="#444"
+        )
     axes.set_xticks(places, [each.name for each in sites])
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(ylim=(0, 1.02), ylabel="Episodes that succeed")
@@ -77,14 +79,18 @@ def replay_against_log(robot: RobotKind, clip: Clip, fit: Fit) -> str:
 def rollout_timeline(steps: Sequence[Step]) -> str:
     axes, first = new_axes(8.4, 2.4), steps[0].time
     end = (steps[-1].time - first).total_seconds() / 86_400 + 1
-    for version, colour in zip(sorted({each.version for each in steps})[1:], (BLUE, RED), strict=False):
+    for version, colour in zip(
+        sorted({each.version for each in steps})[1:], (BLUE, RED), strict=False
+    ):
         own = [each for each in steps if each.version == version]
         days = [(each.time - first).total_seconds() / 86_400 for each in own]
         robots = [0 if each.stage is Stage.ROLLED_BACK else each.robots for each in own]
         line = [days[0], *days, end], [0, *robots, robots[-1]]
         axes.step(*line, where="post", color=colour, label=f"Release {version}")
         for step, day, count in zip(own, days, robots, strict=True):
-            axes.annotate(step.stage, (day, count), (4, 4), textcoords="offset points", color=colour)
+            axes.annotate(
+                step.stage, (day, count), (4, 4), textcoords="offset points", color=colour
+            )
     axes.margins(y=0.15)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="Simulated days", ylabel="Robots assigned", xlim=(0, end))

@@ -62,7 +62,9 @@ class VirtualFleet:
     def running(self, version: int) -> list[Robot]:
         return [each for each in self.robots if (on := each.slots.active) and on.version == version]
 
-    def work_a_day(self, robots: Sequence[Robot], episodes: int, progress: Progress = silent) -> None:
+    def work_a_day(
+        self, robots: Sequence[Robot], episodes: int, progress: Progress = silent
+    ) -> None:
         """They walk under their installed policies, and the whole fleet syncs the next morning."""
         sites = [self.sites[robot.name] for robot in robots]
         policies, now = [robot.slots.runtime() for robot in robots], self.clock.now()

@@ -13,7 +13,9 @@ _DAY_S = 86_400
 def arrivals(settings: Simulation, rng: np.random.Generator) -> Arrival:
     nodes = [node_id(index) for index in range(settings.robots)]
     slow = set(rng.permutation(nodes)[: round(settings.stragglers * len(nodes))].tolist())
-    shift_s = {node: at % settings.shifts * _DAY_S / settings.shifts for at, node in enumerate(nodes)}
+    shift_s = {
+        node: at % settings.shifts * _DAY_S / settings.shifts for at, node in enumerate(nodes)
+    }
 
     def arrival(node: int, now: datetime) -> datetime | None:
         if rng.random() < settings.dropouts:

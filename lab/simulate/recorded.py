@@ -36,8 +36,9 @@ class Recorded:
             raise InputError(
                 f"{settings.dataset}: one episode; it takes two, so that one can be held out"
             )
-        self._test = episodes[:: settings.test_every]
-        self._train = [each for at, each in enumerate(episodes) if at % settings.test_every]
+        every = min(settings.test_every, len(episodes))
+        self._test = episodes[every - 1 :: every]
+        self._train = [each for at, each in enumerate(episodes, start=1) if at % every]
         self.test_episodes = len(self._test)
 
         rng = np.random.default_rng(self._seed)
@@ -68,7 +69,10 @@ class Recorded:
                 seed=self._seed,
             )
         policy = read_policy(settings.policy)
-        if (sizes := (policy.architecture.inputs, policy.architecture.outputs)) != (inputs, outputs):
+        if (sizes := (policy.architecture.inputs, policy.architecture.outputs)) != (
+            inputs,
+            outputs,
+        ):
             raise InputError(
                 f"{settings.policy}: its inputs and outputs number {sizes}, "
                 f"but the dataset and task need {inputs, outputs}"
@@ -89,7 +93,9 @@ class Recorded:
         def policy_error(file: bytes) -> float:
             run = PolicyRuntime(file)
             outputs = np.concatenate([run(self._task.observe(each)) for each in self._test])
-            return error(outputs.argmax(axis=1)[:, None] if discrete else outputs[:, : actions.shape[1]])
+            return error(
+                outputs.argmax(axis=1)[:, None] if discrete else outputs[:, : actions.shape[1]]
+            )
 
         usual = np.bincount(taught[:, 0].astype(int)).argmax() if discrete else taught.mean(axis=0)
         errors = Errors(
@@ -98,7 +104,9 @@ class Recorded:
             mean_action=error(np.asarray(usual)),
             hold_position=error(states) if states.shape == actions.shape and not discrete else None,
         )
-        trivial = min(each for each in (errors.mean_action, errors.hold_position) if each is not None)
+        trivial = min(
+            each for each in (errors.mean_action, errors.hold_position) if each is not None
+        )
         if (actions == actions[0]).all():
             warnings.append("the held-out actions never change, so the errors say nothing")
         elif errors.federated >= trivial:
@@ -109,7 +117,8 @@ class Recorded:
         self._progress("Training the centralised baseline", 0, 1)
         examples = [self._task.examples(each) for each in self._train]
         inputs, targets = (
-            np.concatenate([getattr(each, part) for each in examples]) for part in ("inputs", "targets")
+            np.concatenate([getattr(each, part) for each in examples])
+            for part in ("inputs", "targets")
         )
         rng, start = np.random.default_rng(self._seed), self.start
         if isinstance(start, Blank):

@@ -63,7 +63,10 @@ def _create(recruit: Recruit, path: Path) -> Robot:
     settings = Settings(name=recruit.name, hardware="virtual", floor=recruit.floor)
     robot = Robot.create(path, settings, SystemClock(), seeds.noise(recruit.seed, recruit.name))
     key = Ed25519PrivateKey.from_private_bytes(recruit.fleet_secret)
-    certificate, public = certify(robot.directory.identity, key), key.public_key().public_bytes_raw()
+    certificate, public = (
+        certify(robot.directory.identity, key),
+        key.public_key().public_bytes_raw(),
+    )
     robot.directory.pin(Enrolment(certificate=certificate, fleet_key=public, release_root=b""))
     robot.directory.update_state(consent={Purpose.RECORD, Purpose.TRAIN, Purpose.MONITORING})
     episodes = recruit.episodes

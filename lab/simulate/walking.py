@@ -22,7 +22,6 @@ from covey.simulation.validation import validate
 from covey.simulation.verdicts import Success
 
 
-
 class Walking:
     def __init__(self, run: SimulatedRun, progress: Progress) -> None:
         self._settings = settings = run.simulation

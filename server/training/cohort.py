@@ -67,7 +67,9 @@ class Cohort:
     ) -> Steps[Total]:
         """Raises `RefusedError` if too few answer. The cohort can go on to the next sum."""
         dealers = self._collector.dealers if self._collector else ()
-        query = kind(session=self._invitation.session, index=self._asked, dealers=dealers, **question)
+        query = kind(
+            session=self._invitation.session, index=self._asked, dealers=dealers, **question
+        )
         self._asked += 1
         if self._collector:
             return (yield from self._secure_sum(self._collector, query, size))
@@ -88,7 +90,7 @@ class Cohort:
         longest = plan.releases_a_round * plausible_length(plan, 1, size, plan.robot_noise)
 
         def take(robot: str, reply: Contribution) -> None:
-            if (reply.values.dtype, reply.values.shape) != (np.float32, (size,)):
+            if (reply.values.dtype.str, reply.values.shape) != ("<f4", (size,)):
                 raise RefusedError("a vector of the wrong shape")
             if not _length(reply.values) <= longest:
                 raise RefusedError("a vector that is too long, or not numbers")
@@ -117,4 +119,4 @@ class Cohort:
 
 def _length(vector: Array) -> float:
     """Without BLAS, whose threads would fight torch's."""
-    return float(np.einsum("i,i->", vector, vector, dtype=np.float64)) ** 0.5
+    return float(np.sqrt(np.einsum("i,i->", vector, vector, dtype=np.float64)))

@@ -82,7 +82,9 @@ class _Call:
             if id(request) not in contents:
                 contents[id(request)] = wire.encode(request)
             content = contents[id(request)]
-            messages[robot] = Message(content, nodes[robot], MessageType.TRAIN, ttl=board.deadline_s)
+            messages[robot] = Message(
+                content, nodes[robot], MessageType.TRAIN, ttl=board.deadline_s
+            )
         ids = board.grid.push_messages(messages.values()) if messages else ()
         self._waiting = dict(zip(ids, messages, strict=True))
 

@@ -172,7 +172,9 @@ class Training:
         if len(self._buffer) == self._buffer.size:
             self._step()
         # Andrew et al. 2021: when too many rows pass unclipped, the norm shrinks.
-        adapted = self._clip_norm * math.exp(-self.settings.clipping.rate * reading.excess_unclipped)
+        adapted = self._clip_norm * math.exp(
+            -self.settings.clipping.rate * reading.excess_unclipped
+        )
         self._clip_norm = min(max(adapted, 1e-9), 1e9)
 
     def _step(self) -> None:

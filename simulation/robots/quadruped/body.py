@@ -127,7 +127,9 @@ def _add_leg(spec: mujoco.MjSpec, trunk: mujoco.MjsBody, leg: str) -> None:
     front, left = LEGS[leg]
     down = [0, 0, -_LINK_M]
 
-    def rod(body: mujoco.MjsBody, shape: int, radius_m: float, ends: list[float], kg: float) -> None:
+    def rod(
+        body: mujoco.MjsBody, shape: int, radius_m: float, ends: list[float], kg: float
+    ) -> None:
         body.add_geom(type=shape, size=[radius_m, 0, 0], fromto=ends, mass=kg)
 
     shoulder = trunk.add_body(pos=[0.188 * front, 0.047 * left, 0])

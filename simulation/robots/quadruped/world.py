@@ -21,7 +21,12 @@ from covey.simulation.scenarios import Conditions
 
 # Columns of the physics state.
 _XY, _Z, _QUATERNION, _JOINTS = slice(1, 3), 3, slice(4, 8), slice(8, 20)
-_LINEAR, _PLANAR, _ANGULAR, _JOINT_RATES = slice(20, 23), slice(20, 22), slice(23, 26), slice(26, 38)
+_LINEAR, _PLANAR, _ANGULAR, _JOINT_RATES = (
+    slice(20, 23),
+    slice(20, 22),
+    slice(23, 26),
+    slice(26, 38),
+)
 
 _STEP_S = 1 / CONTRACT.control_hz
 _OFFSET, _SCALE = CONTRACT.observation_offset, CONTRACT.observation_scale

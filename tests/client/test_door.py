@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+from flwr.app import Message, MessageType, RecordDict
+
+from covey.client import events
+from covey.client.app import client_app
+from covey.client.door import Door
+from covey.core import wire
+from covey.core.clip import Clip
+from covey.core.consent import Purpose
+from covey.core.errors import InputError, RefusedError
+from covey.lab.grid import in_process
+from covey.privacy.protocol import Declined, RollCall
+from covey.server import clips, data_engine
+from tests.support import CONTRACT, episode, sent
+
+
+def test_nothing_is_recorded_without_consent(world):
+    world.work(robot := world.add_robot())
+    assert robot.recorder.logs() == []
+
+
+def test_nothing_leaves_a_robot_that_may_only_record(world):
+    world.work(robot := world.add_robot(Purpose.RECORD), fall_at=30)
+    world.next_day()
+    assert (len(robot.recorder.logs()), sent(robot)) == (20, [])
+    assert data_engine.usable_clips(world.fleet) == []
+
+
+@pytest.mark.parametrize(("purpose", "kind"), [("clips", "Clip"), ("monitoring", "HealthReport")])
+def test_each_purpose_lets_out_only_its_own_kind(world, purpose, kind):
+    world.work(robot := world.add_robot(Purpose.RECORD, Purpose(purpose)), fall_at=30)
+    world.next_day()
+    world.next_day()
+    assert [entry["kind"] for entry in sent(robot)] == [kind]
+
+
+def test_later_consent_does_not_reach_back(world):
+    world.work(robot := world.add_robot(Purpose.RECORD), fall_at=30)
+    world.next_day()
+    world.grant(robot, *Purpose)
+    world.next_day()
+    assert sent(robot) == []
+
+
+def test_a_clip_is_short_and_holds_no_place_time_or_undeclared_channel(world):
+    (robot,) = world.add_robots(1)
+    world.work(robot, takeover=slice(5, 9), fall_at=30)
+    world.next_day()
+    (stored,) = data_engine.usable_clips(world.fleet)
+    clip = clips.read(world.fleet, stored.robot, stored.sha256)
+    assert clip.header.model_dump(mode="json", exclude={"policy_sha256"}) == {
+        "format": 1,
+        "kind": "fall",
+        "event_row": 10,
+        "day": "2030-01-07",
+        "region": "48N 3W",
+    }
+    assert sorted(clip.channels) == ["action", "operator", "position"]
+    np.testing.assert_equal(clip.channels["position"][:, 0], np.arange(20))
+
+
+def test_routine_running_gives_no_clip(world):
+    world.work(world.add_robots(1)[0])
+    world.next_day()
+    assert data_engine.usable_clips(world.fleet) == []
+
+
+def test_falls_and_the_start_of_each_takeover_are_marked():
+    marked = events.mark(episode(0, takeover=[0, 1, 7, 8, 9], fall_at=40), CONTRACT)
+    assert [(each.kind, each.row) for each in marked] == [
+        ("fall", 40),
+        ("intervention", 0),
+        ("intervention", 7),
+    ]
+
+
+def test_an_undeclared_channel_or_kind_stops_at_the_door_and_at_the_server(world):
+    (robot,) = world.add_robots(1)
+    door, whole = Door(robot.directory, world.clock), episode(0, fall_at=30)
+    leaky = Clip(events.cut(whole, events.Event("fall", 30), CONTRACT).header, whole.channels)
+    with pytest.raises(InputError, match="microphone"):
+        door.send_clip(world.gateway(robot), leaky, CONTRACT)
+    with pytest.raises(RefusedError, match="not declared"):
+        door.reply(whole.header)
+    assert sent(robot) == []
+    with pytest.raises(InputError, match="microphone"):
+        world.gateway(robot).upload_clip(leaky.to_bytes())
+
+
+def test_the_server_refuses_a_clip_from_a_robot_that_missed_a_withdrawal(world):
+    (robot,) = world.add_robots(1)
+    world.withdraw(robot, Purpose.CLIPS)
+    clip = events.cut(episode(0, fall_at=30), events.Event("fall", 30), CONTRACT)
+    with pytest.raises(RefusedError, match="clips"):
+        Door(robot.directory, world.clock).send_clip(world.gateway(robot), clip, CONTRACT)
+
+
+def test_a_damaged_log_does_not_stop_the_days_report(world):
+    world.work(robot := world.add_robots(1)[0])
+    robot.recorder.logs()[3].path.write_bytes(b"torn")
+    world.next_day()
+    assert sent(robot)[0]["content"]["episodes"] == 19
+
+
+@pytest.mark.parametrize(("purposes", "reason"), [((), None), ((Purpose.MONITORING,), "refused")])
+def test_a_reason_for_declining_needs_consent_to_monitoring(world, purposes, reason):
+    reply = world.add_robot(*purposes).answer(wire.encode(RollCall()))
+    assert wire.decode(reply, [Declined]).reason == reason
+
+
+def test_the_text_of_an_exception_stays_on_the_robot():
+    def crash(context, content):
+        raise OSError("/home/owner/bedroom.mcap")
+
+    deliver = in_process(client_app(crash))
+    (reply,) = deliver([Message(RecordDict(), 2, MessageType.TRAIN)])
+    assert reply.has_error()
+    assert reply.error.reason is None

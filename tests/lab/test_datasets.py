@@ -1,0 +1,44 @@
+import pytest
+
+from covey.lab.simulate.settings import read_run
+from covey.lab.simulate.simulation import simulate
+from tests.support import write_dataset
+
+
+def on(dataset, out, **changes):
+    return simulate(read_run(None, {"simulation": {"dataset": dataset, "seed": 0}} | changes), out)
+
+
+def test_too_little_data_gives_a_plain_warning(tmp_path):
+    result = on(write_dataset(tmp_path / "data"), tmp_path / "out", rounds=5)
+    assert any("too little data for epsilon 8" in each for each in result.warnings)
+
+
+def test_the_written_run_file_repeats_the_run(tmp_path):
+    first = on(write_dataset(tmp_path / "data"), tmp_path / "first", rounds=3)
+    second = simulate(read_run(tmp_path / "first" / "run.toml"), tmp_path / "second")
+    assert first.policy.read_bytes() == second.policy.read_bytes()
+
+
+@pytest.mark.real_data
+def test_on_the_g1_federated_training_is_as_good_as_centralised(data, tmp_path):
+    error = on(data / "lerobot" / "g1_inspire_v21", tmp_path, privacy=False).error
+    assert (error.mean_action, error.hold_position) == pytest.approx((0.0216, 0.00204), rel=0.01)
+    assert error.centralised < 0.0013  # ridge regression's
+    assert error.federated < 1.15 * error.centralised
+
+
+@pytest.mark.real_data
+def test_on_the_g1_private_training_beats_holding_position(data, tmp_path):
+    result = on(data / "lerobot" / "g1_inspire_v21", tmp_path)
+    assert result.error.federated < result.error.hold_position
+    assert (result.privacy.epsilon, result.privacy.releases) == (8, 43)
+    assert result.warnings == ("observation.images.cam_high: 99 of 100 videos are missing",)
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize("changes", [{}, {"privacy": False, "rounds": 5}])
+def test_a_dataset_that_never_moves_gives_warnings_not_a_crash(data, tmp_path, changes):
+    warnings = " ".join(on(data / "lerobot" / "so101_v30", tmp_path, **changes).warnings)
+    assert "6 of 6 columns never change" in warnings
+    assert "the errors say nothing" in warnings

@@ -1,0 +1,20 @@
+import pytest
+
+from covey.lab.demo import story
+
+
+def test_a_candidate_that_fails_its_gates_ships_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(story, "QUICK", story.Size(robots=11, episodes=1, validation=1, daily=1))
+    outcome = story.demo(tmp_path, 0, quick=True)
+    assert (outcome.release.version, len(outcome.rollout)) == (None, 1)
+    assert len(list(tmp_path.glob("repository/targets/releases/*"))) == 1
+    assert "Nothing shipped" in outcome.report.read_text()
+
+
+@pytest.mark.full_size
+def test_the_full_demo_meets_its_targets(tmp_path):
+    outcome = story.demo(tmp_path, 0)
+    assert outcome.success.after >= max(0.85, outcome.success.before + 0.12)
+    assert outcome.success.flat_after >= 0.98
+    assert dict(outcome.allowance) == {"cohort": 27, "dropouts": 9, "colluders": 2}
+    assert (outcome.release.stage, outcome.bad_release.stage) == ("production", "rolled back")

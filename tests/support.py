@@ -1,0 +1,191 @@
+"""A two-joint robot whose right action is a linear function of what it sees, and fleets of it."""
+
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from covey.client import directory
+from covey.client.floor import Floor
+from covey.client.robot import Robot
+from covey.compliance import consent
+from covey.core.clock import SimulatedClock
+from covey.core.consent import Purpose
+from covey.core.contract import Actuator, Channel, Limit, PolicyContract, Term
+from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode, EpisodeHeader, Place
+from covey.core.onnx_file import to_onnx
+from covey.core.policy import Architecture, Policy
+from covey.lab.simulate import settings, simulation
+from covey.server import gateway, releases, rollout
+from covey.server.fleet import Fleet, Settings
+from covey.server.gateway import FleetGateway
+from covey.server.training.rounds import Start
+
+MORNING = datetime(2030, 1, 7, 8, tzinfo=UTC)
+CONTRACT = PolicyContract(
+    hardware="toy",
+    control_hz=10,
+    observation=(Term(name="state", offset=(0, 0, 0)),),
+    actuators=(Actuator(name="left"), Actuator(name="right")),
+    fall_limits=(Limit(channel="upright", floor=0.5),),
+    clip_channels=(Channel(name="position", odometry=True),),
+)
+LINEAR = Architecture.for_contract(CONTRACT, ())
+TRUTH = np.array([0.5, -0.3, 0.0, 0.2, 0.1, -0.4, 0.0, 0.0], dtype=np.float32)
+
+
+def episode(seed, *, steps=50, takeover=slice(None), fall_at=None, started=MORNING, policy=None):
+    seen = np.random.default_rng(seed).standard_normal((steps, 3)).astype(np.float32)
+    operator, upright = np.zeros((steps, 1), np.float32), np.ones((steps, 1), np.float32)
+    operator[takeover or slice(0)] = 1
+    upright[steps if fall_at is None else fall_at :] = 0
+    channels = {
+        OBSERVATION: seen,
+        ACTION: seen @ TRUTH[:6].reshape(2, 3).T,
+        OPERATOR: operator,
+        "upright": upright,
+        "position": 700 + np.arange(steps, dtype=np.float32)[:, None],
+        "microphone": seen + 1,
+    }
+    header = EpisodeHeader(
+        started=started,
+        place=Place(latitude_deg=48.8584, longitude_deg=-2.2945),
+        policy_sha256=policy,
+        succeeded=fall_at is None,
+    )
+    return Episode(header, channels)
+
+
+def toy_policy(scale=0.0, contract=CONTRACT):
+    return to_onnx(Policy(contract, LINEAR, scale * TRUTH))
+
+
+def toy_run(**changes):
+    given = {"rounds": 8, "episodes": 4, "simulation": {"robots": 6, "seed": 0}}
+    return settings.resolve(settings.merged(given, changes), "the test")
+
+
+def toy_problem(run):
+    count = run.episodes + run.held_out
+    shards = [[episode([at, n]) for n in range(count)] for at in range(run.simulation.robots)]
+    return SimpleNamespace(shards=shards, start=Start(model=LINEAR, weights=0 * TRUTH))
+
+
+def train(run, tamper=None, problem=None):
+    """`tamper` is given each request and its reply, and returns the replies that arrive."""
+
+    @contextmanager
+    def host(recruits):
+        with simulation.this_process(recruits) as deliver:
+
+            def tampered(messages):
+                for request, reply in zip(messages, deliver(messages), strict=True):
+                    yield from tamper(request, reply)
+
+            yield tampered if tamper else deliver
+
+    return simulation.train(run, problem or toy_problem(run), host)
+
+
+def miss(training):
+    """The distance left to the true weights, as a share of that at the start."""
+    return np.linalg.norm(training.weights - TRUTH) / np.linalg.norm(TRUTH)
+
+
+class World:
+    """A fleet with release 1 in production."""
+
+    def __init__(self, path):
+        self.clock, self.robots = SimulatedClock(MORNING), []
+        self.fleet = Fleet.create(
+            path, Settings(name="test", simulated_as="quadruped"), CONTRACT, self.clock
+        )
+        rollout.start(self.fleet, releases.create(self.fleet, toy_policy(), None).version)
+
+    def add_robot(self, *purposes, floor=None, hardware="toy"):
+        name = f"robot-{len(self.robots)}"
+        own = directory.Settings(name=name, hardware=hardware, floor=floor or Floor())
+        robot = Robot.create(self.fleet.path.parent / name, own, self.clock)
+        robot.directory.pin(gateway.enrol(self.fleet, robot.directory.identity, owner(robot)))
+        self.robots.append(robot)
+        self.grant(robot, *purposes)
+        robot.sync(self.gateway(robot))
+        return robot
+
+    def add_robots(self, count):
+        return [self.add_robot(*Purpose) for _ in range(count)]
+
+    def grant(self, robot, *purposes):
+        with self.fleet.transaction() as ledger:
+            consent.grant(ledger, owner(robot), *purposes)
+
+    def withdraw(self, robot, *purposes):
+        with self.fleet.transaction() as ledger:
+            consent.withdraw(ledger, owner(robot), *purposes)
+
+    def gateway(self, robot):
+        return FleetGateway(self.fleet, robot.name)
+
+    def sync(self, robots=None):
+        for robot in self.robots if robots is None else robots:
+            robot.sync(self.gateway(robot))
+
+    def next_day(self, robots=None):
+        self.clock.sleep(86_400)
+        self.sync(robots)
+
+    def work(self, robot, episodes=20, **events):
+        now, policy = self.clock.now(), robot.slots.active.policy_sha256
+        events = {"takeover": None} | events
+        robot.recorder.record(
+            *(
+                episode([int(now.timestamp()), n], started=now, policy=policy, **events)
+                for n in range(episodes)
+            )
+        )
+
+
+def owner(robot):
+    return robot.name.replace("robot", "owner")
+
+
+def sent(robot):
+    log = robot.directory.sent
+    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def write_dataset(folder, episodes=10, frames=30, version="v2.1", **info):
+    """The action is the state, moved a fifth of the way to 1."""
+    tables = []
+    for number in range(episodes):
+        states = np.random.default_rng(number).normal(3, 0.5, (frames, 3)).astype(np.float32)
+        columns = {
+            "observation.state": states.tolist(),
+            "action": (0.8 * states + 0.2).tolist(),
+            "episode_index": [number] * frames,
+            "frame_index": list(range(frames)),
+        }
+        tables.append(pa.table(columns))
+    chunk = folder / "data" / "chunk-000"
+    chunk.mkdir(parents=True)
+    if version == "v3.0":
+        joined = pa.concat_tables(tables)
+        tables = [joined[: frames + 7], joined[frames + 7 :]]  # an episode spans the two files
+    for number, table in enumerate(tables):
+        pq.write_table(table, chunk / f"file-{number:03d}.parquet")
+    (folder / "meta").mkdir()
+    fields = {"codebase_version": version, "fps": 30, "total_episodes": episodes} | info
+    (folder / "meta" / "info.json").write_text(json.dumps(fields))
+    return folder
+
+
+def covey(*arguments, cwd=None):
+    command = [Path(sys.executable).with_name("covey"), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, check=False)
