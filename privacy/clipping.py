@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from opacus.optimizers import DPOptimizer
 
 from covey.core.values import Array
 
@@ -12,6 +11,8 @@ def clipped_sum(rows: Array, norm: float) -> tuple[Array, Array]:
 
     Also returns the rows' lengths in those units. A row with NaN or infinity counts as zero.
     """
+    from opacus.optimizers import DPOptimizer  # it takes seconds to load
+
     # In doubles, a float32 row's length cannot overflow, nor round to much above the norm.
     samples = torch.tensor(rows, dtype=torch.float64).div_(norm)
     lengths = torch.linalg.vector_norm(samples, dim=1)

@@ -54,7 +54,7 @@ def demo(
         version = releases.create(server, candidate, validation).version
         release = _roll_out(fleet, version, size, "Rolling out", progress)
         fleet.work_a_day(fleet.robots, size.daily)
-        reason = "a drill: the actions of every third joint are reversed"
+        reason = "a drill: the actions are reversed, and four times as large"
         version = releases.create(server, _sabotaged(candidate), None, override=reason).version
         bad_release = _roll_out(fleet, version, size, "Forcing a bad release", progress)
 
@@ -108,7 +108,7 @@ def _sabotaged(onnx: bytes) -> bytes:
     policy = from_onnx(onnx)
     weights = policy.weights.copy()
     for part in policy.architecture.split(weights)[-1]:
-        part[2::3] *= -1
+        part *= -4
     return to_onnx(replace(policy, weights=weights))
 
 

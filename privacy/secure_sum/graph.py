@@ -4,8 +4,6 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from scipy.stats import hypergeom
-
 from covey.privacy.plan import SPARE_DELTA, Plan
 
 _LOST_SUMS = 1e-9  # the chance that allowed drop-outs leave some secret with too few shares
@@ -36,6 +34,8 @@ def _sparsest(cohort: int, survivors: int, colluders: int, risk: float) -> tuple
     Robots stand on a shuffled ring and pair with the nearest on both sides. The ring is cut only
     where a whole side's run has dropped out or colludes (Bell et al., lemma 3.3).
     """
+    from scipy.stats import hypergeom  # it takes a second to load
+
     absent = (cohort - survivors + colluders) / cohort
     for neighbours in range(2, survivors - 1, 2):
         if cohort * absent ** (neighbours // 2) <= risk:

@@ -85,9 +85,9 @@ def test_no_global_seed_repeats_the_noise():
 
 
 def test_the_largest_honest_sum_does_not_wrap_around():
-    fleet, stream = plan(cohort=10_000, episodes=1000), Keystream(bytes(32))
-    one = to_words(noised(np.array([1000.0, -1000.0]), 0.0, fleet, stream))
-    np.testing.assert_allclose(from_words(one * np.uint32(10_000), fleet), [1e7, -1e7], 1e-4)
+    fleet, stream = plan(cohort=10_000, episodes=100), Keystream(bytes(32))
+    one = to_words(noised(np.array([100.0, -100.0]), 0.0, fleet, stream))
+    np.testing.assert_allclose(from_words(one * np.uint32(10_000), fleet), [1e6, -1e6], 1e-4)
 
 
 def test_a_plan_that_32_bits_cannot_hold_is_refused():

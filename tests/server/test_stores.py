@@ -56,7 +56,7 @@ def test_erasure_takes_one_owners_clips_logs_and_counts_and_nobody_elses(world, 
     with world.fleet.transaction() as ledger:
         counted = ledger.connection.exec_driver_sql("SELECT robot FROM health").scalars().all()
     assert counted == [busy[1].name]
-    assert world.fleet.verify_ledger().erased == 3
+    assert world.fleet.verify_ledger().erased == 4  # enrolment, consent, clip, withdrawal
     world.work(busy[0])
     assert busy[0].recorder.logs() == []
 
