@@ -22,6 +22,23 @@ Seed = Annotated[
 ]
 
 
+Ray = Annotated[
+    str | None,
+    typer.Option(metavar="[ADDRESS]", help="Run the robots on Ray: a new local one, or HOST:PORT."),
+]
+
+
+def with_ray_address(arguments: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out, so a bare --ray is given one."""
+    pairs = zip(arguments, [*arguments[1:], "-"], strict=False)
+    return [
+        "--ray=local"
+        if each == "--ray" and (then.startswith("-") or then.endswith(".toml"))
+        else each
+        for each, then in pairs
+    ]
+
+
 def unused_folder(name: str) -> Path:
     """`name`, or `name-2` and so on, so that a second run loses nothing."""
     paths = (Path(name if number == 1 else f"{name}-{number}") for number in count(1))
@@ -32,7 +49,7 @@ def show(rows: Iterable[tuple[str, object]]) -> None:
     rows = list(rows)
     width = max(len(label) for label, _ in rows)
     for label, text in rows:
-        print(f"{label:<{width}}  {_printable(text)}")
+        print(f"{_printable(label):<{width}}  {_printable(text)}")
 
 
 def tell(kind: str, message: object) -> None:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from covey.cli import demo, ledger, sim, simulate
-from covey.cli.console import tell
+from covey.cli import demo, ledger, policy, privacy, sim, simulate, sweep
+from covey.cli.console import tell, with_ray_address
 from covey.core.errors import InputError, RefusedError
 
 app = typer.Typer(
@@ -17,6 +17,9 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(simulate.simulate)
+app.command()(sweep.sweep)
+app.add_typer(policy.app, name="policy")
+app.add_typer(privacy.app, name="privacy")
 app.add_typer(ledger.app, name="ledger")
 app.add_typer(sim.app, name="sim")
 
@@ -40,7 +43,7 @@ def covey(
 
 def main() -> None:
     try:
-        app()
+        app(with_ray_address(sys.argv[1:]))
     except RefusedError as error:
         tell("refused", error)
         sys.exit(1)

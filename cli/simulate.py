@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from covey.cli.console import Json, Seed, progress_bars, show, tell, unused_folder
+from covey.cli.console import Json, Ray, Seed, progress_bars, show, tell, unused_folder
 
 
 def simulate(
@@ -24,12 +24,13 @@ def simulate(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new folder. [default: covey-simulation]")
     ] = None,
+    ray: Ray = None,
     as_json: Json = False,
 ) -> None:
     """Train on virtual robots, and score the policy. Options override the run file."""
     if no_privacy and epsilon is not None:
         raise typer.BadParameter("give --epsilon or --no-privacy, not both")
-    from covey.lab.simulate import settings, simulation
+    from covey.lab.simulate import hosts, settings, simulation
 
     table = {"dataset": dataset and dataset.absolute(), "robots": robots, "seed": seed}
     changes: dict[str, Any] = {
@@ -40,10 +41,9 @@ def simulate(
     if no_privacy or epsilon is not None:
         changes["privacy"] = not no_privacy and {"epsilon": epsilon}
     run = settings.read_run(run_file, changes)
-    with progress_bars() as progress:
-        result = simulation.simulate(
-            run, out or unused_folder("covey-simulation"), progress=progress
-        )
+    with progress_bars() as progress, hosts.chosen(ray) as host:
+        out = out or unused_folder("covey-simulation")
+        result = simulation.simulate(run, out, progress=progress, host=host)
     for warning in result.warnings:
         tell("warning", warning)
     if as_json:

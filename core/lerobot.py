@@ -5,8 +5,6 @@ The Parquet files are the truth. Totals in `info.json` are only compared with th
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel, Field, ValidationError
 
-from covey.core.contract import Actuator, PolicyContract, Term
-from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader
+from covey.core.dataset import MAX_VALUES, UNDATED, Dataset
+from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError
 from covey.core.values import Array, describe
 
 STATE = "observation.state"
 FRAME = "frame"  # the channel that holds each row's frame_index
 MAX_INFO_BYTES = 16 * 2**20
-MAX_VALUES = 2**29  # 2 GiB of states and actions
-UNDATED = EpisodeHeader(started=datetime.fromtimestamp(0, UTC))
 
 
 class Feature(BaseModel):
@@ -41,13 +37,6 @@ class Info(BaseModel):
     video_path: str | None = None
     chunks_size: int = Field(default=1000, gt=0)
     features: dict[str, Feature] = {}
-
-
-@dataclass(frozen=True)
-class Dataset:
-    contract: PolicyContract
-    episodes: dict[int, Episode]  # by their number in the dataset, in order
-    warnings: list[str]
 
 
 def read_info(folder: Path) -> Info:
@@ -94,29 +83,18 @@ def read_dataset(folder: Path) -> Dataset:
     if dropped := frames - sum(len(each.channels[ACTION]) for each in episodes.values()):
         warnings.append(f"left out {dropped} frames that repeat another or lack a value")
 
-    names = {}
-    for column, channel in (STATE, OBSERVATION), (ACTION, ACTION):
-        values = [each.channels[channel] for each in episodes.values()]
-        names[column] = _names(info.features.get(column, Feature()).names, values[0].shape[1])
-        warnings += constant_columns(column, names[column], values)
     for key, feature in info.features.items():
         if feature.dtype == "video" and (lack := _missing_videos(folder, info, key, len(parts))):
             warnings.append(f"{key}: {lack}")
-    contract = PolicyContract(
+    first = next(iter(episodes.values())).channels
+    return Dataset(
         hardware=info.robot_type or "unknown",
         control_hz=info.fps,
-        observation=(Term(name=STATE, offset=(0.0,) * len(names[STATE])),),
-        actuators=tuple(Actuator(name=name) for name in names[ACTION]),
+        state_names=_names(info.features.get(STATE, Feature()).names, first[OBSERVATION].shape[1]),
+        action_names=_names(info.features.get(ACTION, Feature()).names, first[ACTION].shape[1]),
+        episodes=episodes,
+        warnings=warnings,
     )
-    return Dataset(contract, episodes, warnings)
-
-
-def constant_columns(column: str, names: list[str], episodes: list[Array]) -> list[str]:
-    moving = np.any([(each != episodes[0][0]).any(axis=0) for each in episodes], axis=0)
-    if not (still := [name for name, moves in zip(names, moving, strict=True) if not moves]):
-        return []
-    listed = ", ".join(still[:6]) + (", ..." if len(still) > 6 else "")
-    return [f"{column}: {len(still)} of {len(names)} columns never change ({listed})"]
 
 
 def _read_parts(folder: Path) -> dict[int, list[tuple[Array, Array, Array]]]:

@@ -1,19 +1,25 @@
 """Any policy as something to train: a flat vector of weights, and a frozen rest."""
 
 import hashlib
+import io
+import warnings
 from functools import lru_cache
 from itertools import takewhile
 
 import numpy as np
+import onnx
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from covey.core import plugins
+from covey.core.contract import PolicyContract
 from covey.core.errors import InputError
 from covey.core.network import Network
+from covey.core.onnx_file import OPSET, with_header
 from covey.core.plugins import Choice
 from covey.core.policy import MAX_PARAMETERS, Architecture, Factory, ModelSpec
+from covey.core.runtime import INPUT, OUTPUT, PolicyHeader
 from covey.core.values import Array
 
 _SPEC: TypeAdapter[ModelSpec] = TypeAdapter(ModelSpec)
@@ -73,6 +79,29 @@ def from_factory(choice: Choice) -> tuple[Factory, Array]:
         )
     spec = Factory(factory=choice, parameters=len(weights), frozen_sha256=model.frozen_sha256())
     return spec, weights
+
+
+def export(spec: Factory, weights: Array, contract: PolicyContract, sample: Array) -> bytes:
+    """The whole module, frozen parts included, as one ONNX file. `sample` is a batch of inputs."""
+    model, sink = model_for(spec), io.BytesIO()
+    model.load(weights)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            # The tracing exporter: the newer one writes this machine's source paths into the file.
+            torch.onnx.export(
+                model.module,
+                (torch.tensor(sample, dtype=torch.float32),),
+                sink,  # type: ignore[arg-type]
+                input_names=[INPUT],
+                output_names=[OUTPUT],
+                dynamic_axes={INPUT: {0: "batch"}, OUTPUT: {0: "batch"}},
+                opset_version=OPSET,
+                dynamo=False,
+            )
+        except Exception as error:  # it runs the user's module
+            raise InputError(f"{spec.factory.name} cannot be run and exported: {error}") from None
+    header = PolicyHeader(contract=contract, architecture=spec)
+    return with_header(onnx.load_model_from_string(sink.getvalue()), header)
 
 
 def model_for(spec: ModelSpec) -> Model:

@@ -4,14 +4,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from covey.core.policy import Architecture
+from covey.core.policy import Activation, Architecture
 from covey.core.values import Array
 
+_ACTIVATIONS: dict[Activation, type[nn.Module]] = {
+    "silu": nn.SiLU,
+    "elu": nn.ELU,
+    "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+    "selu": nn.SELU,
+    "leaky_relu": nn.LeakyReLU,
+}
 
-def perceptron(layer_sizes: list[tuple[int, int]]) -> nn.Sequential:
+
+def perceptron(
+    layer_sizes: list[tuple[int, int]], activation: Activation = "silu"
+) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in layer_sizes:
-        layers += [nn.Linear(inputs, outputs), nn.SiLU()]
+        layers += [nn.Linear(inputs, outputs), _ACTIVATIONS[activation]()]
     return nn.Sequential(*layers[:-1])
 
 
@@ -23,7 +34,9 @@ class Network(nn.Module):
         self.architecture = architecture
         self.offset = torch.tensor(architecture.input_offset)
         self.scale = torch.tensor(architecture.input_scale)
-        self.layers = perceptron(architecture.layer_sizes)
+        self.layers = perceptron(architecture.layer_sizes, architecture.activation)
+        if architecture.squash:
+            self.layers.append(nn.Tanh())
         nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), self.parameters())
 
     def forward(self, observation: Tensor) -> Tensor:

@@ -12,11 +12,18 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from covey.core.errors import InputError
-from covey.core.policy import Architecture, Policy
+from covey.core.policy import Activation, Architecture, Policy
 from covey.core.runtime import INPUT, METADATA_KEY, OUTPUT, PolicyHeader, PolicyRuntime
 from covey.core.values import Array
 
-_OPSET = 17
+OPERATORS: dict[Activation, str] = {
+    "elu": "Elu",
+    "relu": "Relu",
+    "tanh": "Tanh",
+    "selu": "Selu",
+    "leaky_relu": "LeakyRelu",
+}
+OPSET = 17
 _IR_VERSION = 8
 
 
@@ -37,10 +44,14 @@ def to_onnx(policy: Policy) -> bytes:
     value = apply("Sub", INPUT, constant("input_offset", architecture.input_offset))
     value = apply("Mul", value, constant("input_scale", architecture.input_scale))
     for index, (weight, bias) in enumerate(architecture.split(policy.weights)):
-        if index:
+        if index and architecture.activation == "silu":
             value = apply("Mul", value, apply("Sigmoid", value))
+        elif index:
+            value = apply(OPERATORS[architecture.activation], value)
         layer = constant(f"weight_{index}", weight), constant(f"bias_{index}", bias)
         value = apply("Gemm", value, *layer, transB=1)
+    if architecture.squash:
+        value = apply("Tanh", value)
     value = apply("Mul", value, constant("output_scale", architecture.output_scale))
     if architecture.residual:
         held = constant("held_columns", np.arange(architecture.outputs), np.int64)
@@ -60,9 +71,12 @@ def to_onnx(policy: Policy) -> bytes:
         graph,
         producer_name="covey",
         ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid("", _OPSET)],
+        opset_imports=[helper.make_opsetid("", OPSET)],
     )
-    header = PolicyHeader(contract=policy.contract, architecture=architecture)
+    return with_header(model, PolicyHeader(contract=policy.contract, architecture=architecture))
+
+
+def with_header(model: onnx.ModelProto, header: PolicyHeader) -> bytes:
     helper.set_model_props(model, {METADATA_KEY: header.model_dump_json()})
     return bytes(model.SerializeToString())
 
@@ -70,6 +84,8 @@ def to_onnx(policy: Policy) -> bytes:
 def from_onnx(data: bytes) -> Policy:
     """Read back a file that `to_onnx` wrote."""
     header = PolicyRuntime(data).header
+    if not isinstance(header.architecture, Architecture):
+        raise InputError("a policy from a factory cannot be read back; name the factory instead")
     graph = onnx.load_model_from_string(data).graph
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     return Policy(header.contract, header.architecture, _weights(header.architecture, constants))

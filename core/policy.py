@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -12,13 +12,14 @@ from covey.core.plugins import Choice
 from covey.core.values import Array, Digest, Value
 
 MAX_PARAMETERS = 20_000_000
+Activation: TypeAlias = Literal["silu", "elu", "relu", "tanh", "selu", "leaky_relu"]
 
 
 class Architecture(Value):
     """All that is fixed during training.
 
-    action = output_scale * mlp((observation - input_offset) * input_scale), with SiLU between
-    the layers. A residual policy adds the first `outputs` observation values to that.
+    action = output_scale * mlp((observation - input_offset) * input_scale). `squash` puts a tanh
+    after the last layer. A residual policy adds the first `outputs` observation values.
     """
 
     input_offset: tuple[float, ...] = Field(min_length=1)
@@ -27,6 +28,8 @@ class Architecture(Value):
     outputs: PositiveInt
     output_scale: PositiveFloat = 1.0
     residual: bool = False
+    activation: Activation = "silu"
+    squash: bool = False
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode
+from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode
 from covey.core.values import Array, Value
 
 
@@ -91,3 +91,38 @@ class Cloning(Task):
     @property
     def discrete(self) -> bool:
         return self.classes is not None
+
+
+class AdvantageWeighted(Task):
+    """Advantage-weighted regression (Peng et al. 2019), for operators who give no joint targets.
+
+    The robot must explore: its action is what the policy proposed, plus noise of mean zero. It
+    learns to repeat its own actions, less so those that came shortly before a takeover or a
+    failure. The baseline is the episode's own mean return, so no episode reaches another.
+    """
+
+    discount: float = Field(default=0.9, gt=0, lt=1)
+    temperature: PositiveFloat = 1.0  # in standard deviations of the episode's returns
+    largest_weight: float = Field(default=5.0, gt=1)
+
+    def examples(self, episode: Episode) -> Examples:
+        """A target is the action, then its exploration noise, then its weight."""
+        channels = episode.channels
+        helped = channels[OPERATOR][:, 0] > 0
+        trouble = np.append(helped[1:] & ~helped[:-1], episode.header.succeeded is False)
+        returns = np.zeros(len(helped) + 1)
+        for step in reversed(range(len(helped))):
+            returns[step] = -1.0 if trouble[step] else self.discount * returns[step + 1]
+        rows = np.flatnonzero(~helped)
+        if len(rows) < 2 or not (spread := returns[rows].std()):
+            return Examples(self.observe(episode)[:0], np.zeros((0, 1)))
+        advantages = (returns[rows] - returns[rows].mean()) / spread
+        weights = np.exp(np.minimum(advantages / self.temperature, np.log(self.largest_weight)))
+        actions = channels[ACTION][rows]
+        targets = [actions, actions - channels[PROPOSED][rows], weights / weights.mean()]
+        return Examples(self.observe(episode)[rows], np.column_stack(targets))
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The second term has mean zero, and cancels most of the first's sampling noise."""
+        actions, noise = targets[:, :-1].chunk(2, dim=1)
+        return targets[:, -1] * super().loss(outputs, actions) + (noise * outputs).sum(dim=1)

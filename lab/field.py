@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -45,40 +47,38 @@ def walk(
     started: datetime,
     rng: np.random.Generator,
     progress: Progress = silent,
+    exploration: float = 0.0,
 ) -> Iterator[list[Episode]]:
     """The episodes of the robot at each site, under its own policy."""
+    operator = teleoperator(robot, (robot.policies / TEACHER_FILE).read_bytes())
     at_once = max(_EPISODES_AT_ONCE // episodes, 1)
     for start in range(0, len(sites), at_once):
-        group = slice(start, start + at_once)
-        yield from _walk(robot, sites[group], policies[group], episodes, started, rng)
-        progress("Walking", min(group.stop, len(sites)), len(sites))
-
-
-def _walk(
-    robot: RobotKind,
-    sites: Sequence[Site],
-    policies: Sequence[PolicyRuntime],
-    episodes: int,
-    started: datetime,
-    rng: np.random.Generator,
-) -> list[list[Episode]]:
-    def act(observations: Array) -> Array:
-        shares = np.split(observations, len(policies))
-        return np.concatenate([run(seen) for run, seen in zip(policies, shares, strict=True)])
-
-    operator = teleoperator(robot, (robot.policies / TEACHER_FILE).read_bytes())
-    conditions = [site.conditions for site in sites]
-    outcomes = run_episodes(
-        robot, act, conditions, rng, repeats=episodes, operator=operator, record=True
-    )
-    logs: list[list[Episode]] = [[] for _ in sites]
-    for slot, channels in enumerate(outcomes.logs):
-        index, number = divmod(slot, episodes)
-        header = EpisodeHeader(
-            started=started + timedelta(seconds=10 * number),
-            place=sites[index].place,
-            policy_sha256=policies[index].sha256,
-            succeeded=bool(outcomes.succeeded[slot]),
+        group, runtimes = sites[start : start + at_once], policies[start : start + at_once]
+        outcomes = run_episodes(
+            robot,
+            partial(_act, runtimes),
+            [site.conditions for site in group],
+            rng,
+            repeats=episodes,
+            operator=operator,
+            exploration=exploration,
+            record=True,
         )
-        logs[index].append(Episode(header, channels))
-    return logs
+        results = zip(outcomes.logs, outcomes.succeeded.tolist(), strict=True)
+        for site, runtime in zip(group, runtimes, strict=True):
+            day = []
+            for number, (channels, succeeded) in enumerate(islice(results, episodes)):
+                header = EpisodeHeader(
+                    started=started + timedelta(seconds=10 * number),
+                    place=site.place,
+                    policy_sha256=runtime.sha256,
+                    succeeded=succeeded,
+                )
+                day.append(Episode(header, channels))
+            yield day
+        progress("Walking", start + len(group), len(sites))
+
+
+def _act(policies: Sequence[PolicyRuntime], observations: Array) -> Array:
+    shares = np.split(observations, len(policies))
+    return np.concatenate([run(seen) for run, seen in zip(policies, shares, strict=True)])

@@ -31,11 +31,13 @@ def run_episodes(
     *,
     repeats: int = 1,
     operator: Controller | None = None,
+    exploration: float = 0.0,
     record: bool = False,
 ) -> Outcomes:
     """Run `repeats` episodes in a row under each of the conditions, all side by side.
 
     The operator takes over for `TAKEOVER_S` at a time, for as long as the robot struggles.
+    `exploration` is the standard deviation of noise on the policy's actions.
     """
     steps, count = robot.contract.episode_steps, len(conditions) * repeats
     if steps is None:
@@ -53,12 +55,14 @@ def run_episodes(
         standing &= ~world.fallen()
         observation = world.observe()
         action = proposed = policy(observation)
+        if exploration:
+            action = proposed + rng.normal(0, exploration, proposed.shape)
         if operator is not None:
             takeover_left = np.maximum(takeover_left - 1, 0)
             takeover_left[(takeover_left == 0) & world.struggling()] = takeover_steps
         corrected = standing & (takeover_left > 0)
         if operator is not None and corrected.any():
-            action = proposed.copy()
+            action = action.copy()
             action[corrected] = operator(observation[corrected])
         if record:
             row = {OBSERVATION: observation, ACTION: action, PROPOSED: proposed}

@@ -6,7 +6,6 @@ import sys
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +21,8 @@ from covey.core.contract import Actuator, Channel, Limit, PolicyContract, Term
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode, EpisodeHeader, Place
 from covey.core.onnx_file import to_onnx
 from covey.core.policy import Architecture, Policy
-from covey.lab.simulate import settings, simulation
+from covey.lab.simulate import hosts, settings, simulation
+from covey.lab.simulate.problem import Shards
 from covey.server import gateway, releases, rollout
 from covey.server.fleet import Fleet, Settings
 from covey.server.gateway import FleetGateway
@@ -75,7 +75,7 @@ def toy_run(**changes):
 def toy_problem(run):
     count = run.episodes + run.held_out
     shards = [[episode([at, n]) for n in range(count)] for at in range(run.simulation.robots)]
-    return SimpleNamespace(shards=shards, start=Start(model=LINEAR, weights=0 * TRUTH))
+    return Shards(shards=shards, start=Start(model=LINEAR, weights=0 * TRUTH))
 
 
 def train(run, tamper=None, problem=None):
@@ -83,7 +83,7 @@ def train(run, tamper=None, problem=None):
 
     @contextmanager
     def host(recruits):
-        with simulation.this_process(recruits) as deliver:
+        with hosts.this_process(recruits) as deliver:
 
             def tampered(messages):
                 for request, reply in zip(messages, deliver(messages), strict=True):

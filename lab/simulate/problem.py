@@ -1,10 +1,14 @@
 """What a simulation learns from, and how it is scored."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 from covey.core.episode import Episode
+from covey.core.errors import InputError
 from covey.core.policy import ModelSpec
+from covey.core.task import Task
 from covey.core.values import Array, Value
+from covey.lab.simulate.settings import SimulatedRun
 from covey.server.training.normaliser import Blank
 from covey.server.training.rounds import Start
 from covey.simulation.verdicts import Success
@@ -18,15 +22,44 @@ class Errors(Value):
     mean_action: float  # or the commonest
     hold_position: float | None  # the action is the state; none where they differ in kind
 
+    @property
+    def trivial(self) -> float:
+        """The best that can be done without learning."""
+        return min(each for each in (self.mean_action, self.hold_position) if each is not None)
 
-class Problem(Protocol):
+
+@dataclass
+class Shards:
+    """All that training needs."""
+
     shards: list[list[Episode]]  # one for each robot
     start: Start | Blank
+
+
+class Problem(Shards, ABC):
     test_episodes: int
     warnings: list[str]
 
+    @abstractmethod
+    def complete(self, run: SimulatedRun) -> SimulatedRun:
+        """Fill in the settings that follow from the data."""
+
+    @abstractmethod
     def export(self, model: ModelSpec, weights: Array) -> bytes:
         """One ONNX file."""
 
+    @abstractmethod
     def score(self, onnx: bytes, warnings: list[str]) -> Errors | Success:
         """Score that file, and add to the warnings."""
+
+
+def try_task(name: str, task: Task, episode: Episode) -> Array:
+    """The policy's inputs. A robot would hide a task's failure, and learn nothing."""
+    try:
+        task.examples(episode)
+        return task.observe(episode)
+    except KeyError as error:
+        raise InputError(
+            f"the task {name} needs the channel {error}, and the episodes have "
+            f"{', '.join(episode.channels)}; choose another task or other inputs"
+        ) from None

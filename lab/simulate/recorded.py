@@ -1,23 +1,27 @@
 """Learn from a recorded dataset, and test on episodes that are held out whole."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import lerobot
+from covey.core import plugins
 from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError
-from covey.core.model import from_factory, model_for
+from covey.core.files import check
+from covey.core.model import export, from_factory, model_for
 from covey.core.onnx_file import read_policy, to_onnx
 from covey.core.policy import Architecture, ModelSpec, Policy
 from covey.core.progress import Progress
 from covey.core.runtime import PolicyRuntime
+from covey.core.task import Task
 from covey.core.values import Array
 from covey.lab.simulate import habits
-from covey.lab.simulate.problem import Errors
+from covey.lab.simulate.problem import Errors, Problem, try_task
 from covey.lab.simulate.settings import SimulatedRun
+from covey.lab.simulate.sources import read_episodes
 from covey.server.training.normaliser import Blank
 from covey.server.training.rounds import Start
 from covey.simulation.imitation import minimise
@@ -25,17 +29,15 @@ from covey.simulation.imitation import minimise
 _CENTRALISED_STEPS = 4000
 
 
-class Recorded:
+class Recorded(Problem):
     def __init__(self, run: SimulatedRun, progress: Progress) -> None:
-        settings, self._task, self._progress = run.simulation, run.configured_task, progress
-        assert settings.dataset is not None
-        dataset = lerobot.read_dataset(settings.dataset)
-        self._contract, self.warnings = dataset.contract, list(dataset.warnings)
-        self._seed, episodes = settings.seed or 0, list(dataset.episodes.values())
-        if len(episodes) < 2:
-            raise InputError(
-                f"{settings.dataset}: one episode; it takes two, so that one can be held out"
-            )
+        dataset, episodes = read_episodes(run)
+        settings, self._progress = run.simulation, progress
+        self._contract, self.warnings = dataset.contract, dataset.warnings
+        self._seed, self._choice = settings.seed or 0, run.task
+        if dataset.classes and run.task.name == "cloning":
+            self._choice = run.task.model_copy(update={"classes": len(dataset.classes)})
+        self._task: Task = plugins.configure("tasks", self._choice)
         every = min(settings.test_every, len(episodes))
         self._test = episodes[every - 1 :: every]
         self._train = [each for at, each in enumerate(episodes, start=1) if at % every]
@@ -47,18 +49,28 @@ class Recorded:
         self.shards = [[self._train[at] for at in hand] for hand in hands]
         self.start = self._start(run)
 
+    def complete(self, run: SimulatedRun) -> SimulatedRun:
+        given = run.model_dump(exclude_unset=True)
+        most = max(max(map(len, self.shards)) - run.held_out, 1)
+        return check(
+            SimulatedRun, {"episodes": most} | given | {"task": self._choice}, "the dataset"
+        )
+
     def _start(self, run: SimulatedRun) -> Start | Blank:
-        settings, task = run.simulation, self._task
-        try:
-            inputs = task.examples(self._train[0]).inputs.shape[1]
-        except KeyError as error:
+        settings, task, actions = run.simulation, self._task, _rows(self._train, ACTION)
+        outputs = task.outputs(actions.shape[1])
+        if task.discrete and (actions.shape[1] > 1 or not np.isin(actions, range(outputs)).all()):
             raise InputError(
-                f"{settings.dataset}: the task {run.task.name} needs the channel {error}, and the "
-                f"dataset has {', '.join(self._train[0].channels)}; choose another task"
-            ) from None
-        outputs = task.outputs(len(self._contract.actuators))
+                f"{settings.dataset}: a discrete action is one whole number from 0 to {outputs - 1}"
+            )
+        inputs = try_task(run.task.name, task, self._train[0]).shape[1]
         if settings.factory:
             model, weights = from_factory(settings.factory)
+            tried = PolicyRuntime(self.export(model, weights))(task.observe(self._train[0])[:1])
+            if tried.shape != (1, outputs):
+                raise InputError(
+                    f"{settings.factory.name} gives {tried.shape[1:]} values; the task needs {outputs}"
+                )
             return Start(model=model, weights=weights)
         if settings.policy is None:
             return Blank(
@@ -80,8 +92,9 @@ class Recorded:
         return Start(model=policy.architecture, weights=policy.weights)
 
     def export(self, model: ModelSpec, weights: Array) -> bytes:
-        assert isinstance(model, Architecture)
-        return to_onnx(Policy(self._contract, model, weights))
+        if isinstance(model, Architecture):
+            return to_onnx(Policy(self._contract, model, weights))
+        return export(model, weights, self._contract, self._task.observe(self._train[0])[:2])
 
     def score(self, onnx: bytes, warnings: list[str]) -> Errors:
         states, actions = (_rows(self._test, name) for name in (OBSERVATION, ACTION))
@@ -100,20 +113,18 @@ class Recorded:
         usual = np.bincount(taught[:, 0].astype(int)).argmax() if discrete else taught.mean(axis=0)
         errors = Errors(
             federated=policy_error(onnx),
-            centralised=policy_error(self.export(*self._centralised())),
+            centralised=policy_error(self._centralised),
             mean_action=error(np.asarray(usual)),
             hold_position=error(states) if states.shape == actions.shape and not discrete else None,
         )
-        trivial = min(
-            each for each in (errors.mean_action, errors.hold_position) if each is not None
-        )
         if (actions == actions[0]).all():
             warnings.append("the held-out actions never change, so the errors say nothing")
-        elif errors.federated >= trivial:
+        elif errors.federated >= errors.trivial:
             warnings.append("the policy is no better than a baseline that learns nothing")
         return errors
 
-    def _centralised(self) -> tuple[ModelSpec, Array]:
+    @cached_property
+    def _centralised(self) -> bytes:
         self._progress("Training the centralised baseline", 0, 1)
         examples = [self._task.examples(each) for each in self._train]
         inputs, targets = (
@@ -133,7 +144,7 @@ class Recorded:
 
         minimise(loss, model.trained, len(inputs), rng, _CENTRALISED_STEPS)
         self._progress("Training the centralised baseline", 1, 1)
-        return start.model, model.weights()
+        return self.export(start.model, model.weights())
 
 
 def _exactly_normalised(blank: Blank, inputs: Array, targets: Array) -> Architecture:

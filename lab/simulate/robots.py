@@ -20,9 +20,11 @@ from covey.core.episode import ACTION, Episode
 from covey.core.errors import InputError
 from covey.core.gateway import Enrolment
 from covey.core.identity import certify
+from covey.core.values import Array
 from covey.lab import seeds
 from covey.privacy.plan import Guarantee
-from covey.privacy.protocol import Contribution
+from covey.privacy.protocol import Contribution, Declined, Learn
+from covey.privacy.randomness import Keystream
 from covey.privacy.secure_sum.messages import Masked
 
 
@@ -39,6 +41,13 @@ class Recruit:
     fault: str | None = None
 
 
+class _KnownNoise(Keystream):
+    """What is left of a colluder's noise, once the server has subtracted it."""
+
+    def normal(self, count: int) -> Array:
+        return np.zeros(count)
+
+
 def floor_at(guarantee: Guarantee | None) -> Floor:
     """A floor that allows one run with this guarantee, and no more."""
     if guarantee is None:
@@ -53,6 +62,8 @@ def enlist(recruits: Iterable[Recruit], folder: Path) -> ClientApp:
 
     def answer(context: Context, content: RecordDict) -> RecordDict:
         robot, fault = robots[context.node_id]
+        if fault == "leaves" and content["covey"]["kind"] == Learn.__name__:
+            return wire.encode(Declined())
         reply = robot.answer(content)
         return _garbled(reply) if fault == "garbage" else reply
 
@@ -61,7 +72,10 @@ def enlist(recruits: Iterable[Recruit], folder: Path) -> ClientApp:
 
 def _create(recruit: Recruit, path: Path) -> Robot:
     settings = Settings(name=recruit.name, hardware="virtual", floor=recruit.floor)
-    robot = Robot.create(path, settings, SystemClock(), seeds.noise(recruit.seed, recruit.name))
+    noise = (
+        _KnownNoise() if recruit.fault == "colludes" else seeds.noise(recruit.seed, recruit.name)
+    )
+    robot = Robot.create(path, settings, SystemClock(), noise)
     key = Ed25519PrivateKey.from_private_bytes(recruit.fleet_secret)
     certificate, public = (
         certify(robot.directory.identity, key),

@@ -19,8 +19,11 @@ class Simulation(Value):
 
     dataset: Path | None = None
     test_every: int = Field(default=5, ge=2)  # of a dataset's episodes
+    episode_steps: int | None = Field(default=None, ge=1)  # cuts a dataset's episodes to this
+    image_size: int = Field(default=96, ge=8, le=512)  # to which video is scaled, in pixels
     robot: Name = "quadruped"  # walks, where there is no dataset
     test_episodes: int = Field(default=40, ge=1, le=10_000)  # at each of its sites
+    exploration: float = Field(default=0.0, ge=0, le=10)  # the noise on its actions
 
     hidden: tuple[PositiveInt, ...] = Field(default=(64,), max_length=32)  # a new policy's layers
     policy: Path | None = None  # or an ONNX file to continue from

@@ -2,36 +2,30 @@
 
 import math
 import os
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
-import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from covey.core.clock import SimulatedClock
-from covey.core.files import claim_folder, scratch_writes, write_atomically, write_toml
+from covey.core.files import claim_folder, write_atomically, write_toml
 from covey.core.progress import Progress, silent
 from covey.core.spend import Spend
 from covey.core.values import Value
 from covey.lab import seeds
-from covey.lab.grid import Delivery, VirtualGrid, in_process, node_id
+from covey.lab.grid import VirtualGrid, node_id
 from covey.lab.simulate import habits
-from covey.lab.simulate.problem import Errors, Problem
+from covey.lab.simulate.hosts import Host, this_process
+from covey.lab.simulate.problem import Errors, Problem, Shards
 from covey.lab.simulate.recorded import Recorded
-from covey.lab.simulate.robots import Recruit, enlist, floor_at
+from covey.lab.simulate.robots import Recruit, floor_at
 from covey.lab.simulate.settings import SimulatedRun
 from covey.lab.simulate.walking import Walking
 from covey.server.training.app import server_app
 from covey.server.training.rounds import Roll, SumRecord, Training
 from covey.simulation.verdicts import Success
-
-Host: TypeAlias = Callable[[Sequence[Recruit]], AbstractContextManager[Delivery]]
-"""Keeps virtual robots alive for a run."""
 
 _MIDNIGHT = datetime(2000, 1, 1, tzinfo=UTC)
 # The noise on a whole run's mean gradient, over the clipping norm, past which little is learned.
@@ -55,17 +49,6 @@ class Result(Value):
     policy: Path
 
 
-@contextmanager
-def this_process(recruits: Sequence[Recruit]) -> Iterator[Delivery]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # one episode is too little work to share between threads
-    try:
-        with tempfile.TemporaryDirectory(prefix="covey-") as folder, scratch_writes():
-            yield in_process(enlist(recruits, Path(folder)))
-    finally:
-        torch.set_num_threads(threads)
-
-
 def pose(run: SimulatedRun, progress: Progress = silent) -> Problem:
     return Recorded(run, progress) if run.simulation.dataset else Walking(run, progress)
 
@@ -81,9 +64,7 @@ def simulate(
     """Write policy.onnx, result.json, and run.toml with every default filled in."""
     claim_folder(out, create=False)
     problem = problem or pose(run, progress)
-    if run.simulation.dataset and "episodes" not in run.model_fields_set:
-        most = max(len(shard) for shard in problem.shards)
-        run = run.model_copy(update={"episodes": max(most - run.held_out, 1)})
+    run = problem.complete(run)
     training = train(run, problem, host, progress)
     onnx = problem.export(training.model, training.weights)
     warnings = list(problem.warnings)
@@ -106,7 +87,7 @@ def simulate(
     return result
 
 
-def train(run: SimulatedRun, problem: Problem, host: Host, progress: Progress = silent) -> Training:
+def train(run: SimulatedRun, problem: Shards, host: Host, progress: Progress = silent) -> Training:
     settings, secret, clock = run.simulation, os.urandom(32), SimulatedClock(_MIDNIGHT)
     recruits = [
         Recruit(

@@ -10,11 +10,12 @@ from covey.core.onnx_file import read_policy, to_onnx
 from covey.core.policy import ModelSpec
 from covey.core.progress import Progress
 from covey.core.runtime import PolicyRuntime
+from covey.core.task import AdvantageWeighted
 from covey.core.values import Array
 from covey.lab import field
 from covey.lab.simulate import habits
+from covey.lab.simulate.problem import Problem, try_task
 from covey.lab.simulate.settings import SimulatedRun
-from covey.server.training.normaliser import Blank
 from covey.server.training.rounds import Start
 from covey.simulation.imitation import public_observations
 from covey.simulation.robot import BASE_FILE, load_robot
@@ -22,7 +23,7 @@ from covey.simulation.validation import validate
 from covey.simulation.verdicts import Success
 
 
-class Walking:
+class Walking(Problem):
     def __init__(self, run: SimulatedRun, progress: Progress) -> None:
         self._settings = settings = run.simulation
         self._robot, self._progress = load_robot(settings.robot), progress
@@ -30,20 +31,27 @@ class Walking:
         if self._policy.contract != self._robot.contract:
             raise InputError(f"{settings.policy}: its contract is not that of {settings.robot}")
         self._base = to_onnx(self._policy)
-        self.start: Start | Blank = Start(
+        self.start = Start(
             model=self._policy.architecture,
             weights=self._policy.weights,
             public=public_observations(self._robot, self._base),
         )
         self.test_episodes = settings.test_episodes * (len(self._robot.sites) + 1)
-        self.warnings: list[str] = []
+        self.warnings = []
+
+        self._check_task(run)
 
         rng, most = np.random.default_rng(settings.seed or 0), run.episodes + run.held_out
         sites = field.draw_sites(self._robot, settings.robots, rng)
         policies, now = [PolicyRuntime(self._base)] * len(sites), datetime.now(UTC)
-        walked = list(field.walk(self._robot, sites, policies, most, now, rng, progress))
+        walked = list(
+            field.walk(self._robot, sites, policies, most, now, rng, progress, settings.exploration)
+        )
         counts = habits.shares(most * len(sites), settings, rng)
         self.shards = [logs[:count] for logs, count in zip(walked, counts, strict=True)]
+
+    def complete(self, run: SimulatedRun) -> SimulatedRun:
+        return run
 
     def export(self, model: ModelSpec, weights: Array) -> bytes:
         return to_onnx(replace(self._policy, weights=weights))
@@ -54,3 +62,19 @@ class Walking:
         if failed := [gate.name for gate in validation.gates if not gate.passed]:
             warnings.append(f"the policy would fail these gates: {'; '.join(failed)}")
         return validation.success
+
+    def _check_task(self, run: SimulatedRun) -> None:
+        task, architecture, rng = (
+            run.configured_task,
+            self._policy.architecture,
+            np.random.default_rng(0),
+        )
+        site, now = field.draw_sites(self._robot, 1, rng), datetime.now(UTC)
+        ((episode,),) = field.walk(self._robot, site, [PolicyRuntime(self._base)], 1, now, rng)
+        sizes = try_task(run.task.name, task, episode).shape[1], task.outputs(architecture.outputs)
+        if task.discrete or sizes != (architecture.inputs, architecture.outputs):
+            raise InputError(
+                f"the task's inputs or outputs are not those of {run.simulation.robot}"
+            )
+        if isinstance(task, AdvantageWeighted) and not run.simulation.exploration:
+            raise InputError("awr learns from exploration; set simulation.exploration, say to 0.15")

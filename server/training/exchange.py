@@ -17,7 +17,7 @@ from covey.core.values import Value
 from covey.privacy.protocol import Declined
 
 T = TypeVar("T")
-_PULLED_AT_ONCE = 8  # so that memory does not grow with the fleet
+_PULLED_BYTES = 2**25  # at once, so that memory does not grow with the fleet
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.05, 10.0
 
 
@@ -86,13 +86,15 @@ class _Call:
                 content, nodes[robot], MessageType.TRAIN, ttl=board.deadline_s
             )
         ids = board.grid.push_messages(messages.values()) if messages else ()
+        # A reply is about as large as its request.
+        self._batch = max(_PULLED_BYTES // max(map(wire.size, contents.values()), default=1), 1)
         self._waiting = dict(zip(ids, messages, strict=True))
 
     def poll(self) -> bool:
         """Take what has arrived, and say whether the exchange has ended."""
         board, exchange, ids = self._board, self._exchange, list(self._waiting)
-        for start in range(0, len(ids), _PULLED_AT_ONCE):
-            for reply in board.grid.pull_messages(ids[start : start + _PULLED_AT_ONCE]):
+        for start in range(0, len(ids), self._batch):
+            for reply in board.grid.pull_messages(ids[start : start + self._batch]):
                 # A second reply to one message, or one to an earlier message, finds no robot.
                 if robot := self._waiting.pop(reply.metadata.reply_to_message_id, None):
                     self._take(robot, reply)

@@ -1,0 +1,247 @@
+"""Turn a perceptron that another tool exported to ONNX into a policy that can train.
+
+Between two activations, any run of linear operators is one affine map. So the graph is read by
+following each tensor as an affine function of the last activation.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from covey.core.contract import Actuator, PolicyContract, Term
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import check, claim_folder, write_atomically
+from covey.core.onnx_file import OPERATORS, to_onnx
+from covey.core.policy import Activation, Architecture, Policy
+from covey.core.runtime import PolicyRuntime, open_session
+from covey.core.values import Array, Value
+
+TOLERANCE = 1e-4
+MAX_BYTES = 2**28
+_SAMPLES = 256
+_ACTIVATIONS = {operator: name for name, operator in OPERATORS.items()}
+_DEFAULT_ALPHAS = {"Elu": 1.0, "LeakyRelu": 0.01}
+_RESHAPING = {"Identity", "Cast", "Dropout", "Flatten", "Reshape", "Squeeze", "Unsqueeze"}
+_FOLDED = _RESHAPING | {"Constant", "Add", "Sub", "Mul", "Div", "Sqrt", "Reciprocal", "Transpose"}
+
+
+class Imported(Value):
+    inputs: int
+    outputs: int
+    max_error: float  # against onnxruntime on the original file
+    architecture: str
+    policy: Path
+
+
+@dataclass(frozen=True, eq=False)
+class _Tensor:
+    """`weight @ x + bias`, where x is the last activation's output, or else the graph's input."""
+
+    weight: Array  # [width, x], or just [width] while it is diagonal
+    bias: Array
+    normaliser: tuple[Array, Array] | None = None  # scale and shift before the first layer
+    layers: tuple[tuple[Array, Array], ...] = ()
+    activations: tuple[Activation, ...] = ()
+    limit: float | None = None
+
+    def through(self, matrix: Array) -> "_Tensor":
+        if self.normaliser is None:
+            normaliser = self.weight, self.bias
+            return replace(self, weight=matrix, bias=np.zeros(len(matrix)), normaliser=normaliser)
+        weight = matrix * self.weight if self.weight.ndim == 1 else matrix @ self.weight
+        return replace(self, weight=weight, bias=matrix @ self.bias)
+
+    def scaled(self, scale: Array | float, shift: Array | float = 0.0) -> "_Tensor":
+        scale, shift = (
+            np.broadcast_to(np.squeeze(each), self.bias.shape) for each in (scale, shift)
+        )
+        return replace(self, weight=(self.weight.T * scale).T, bias=self.bias * scale + shift)
+
+    def columns(self, chosen: Array | slice) -> "_Tensor":
+        return self.through(np.eye(len(self.bias))[chosen])
+
+    def activated(self, activation: Activation) -> "_Tensor":
+        if self.weight.ndim == 1:
+            raise ValueError("it does not follow a linear layer")
+        return replace(
+            self,
+            weight=np.ones_like(self.bias),
+            bias=np.zeros_like(self.bias),
+            layers=(*self.layers, (self.weight, self.bias)),
+            activations=(*self.activations, activation),
+        )
+
+
+@dataclass(frozen=True)
+class _Sigmoid:
+    of: _Tensor
+
+
+def import_policy(path: Path, out: Path, control_hz: float = 50.0) -> Imported:
+    """Write `out`/policy.onnx, if it matches the original within `TOLERANCE`."""
+    claim_folder(out, create=False)
+    try:
+        model = _load(path)
+        session = open_session(model.SerializeToString())
+        policy = _policy(_trace(model, session), control_hz)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    architecture, converted = policy.architecture, to_onnx(policy)
+    # Inputs of the sizes that the normaliser expects.
+    spread = 1 / np.array([each or 1.0 for each in architecture.input_scale])
+    noise = np.random.default_rng(0).standard_normal((_SAMPLES, architecture.inputs))
+    samples = (architecture.input_offset + spread * noise).astype(np.float32)
+    (entry,), worst = session.get_inputs(), 0.0
+    batch = [each if isinstance(each, int) else 1 for each in entry.shape]
+    for sample, ours in zip(samples, PolicyRuntime(converted)(samples), strict=True):
+        theirs = session.run(None, {entry.name: np.broadcast_to(sample, batch).copy()})[0]
+        same_size = theirs.shape[-1] == len(ours)
+        worst = np.maximum(worst, np.abs(theirs - ours).max() if same_size else np.inf)
+    if not worst <= TOLERANCE:
+        raise RefusedError(
+            f"{path}: the import differs from it by {worst:.2g}; nothing was written"
+        )
+    write_atomically(out / "policy.onnx", converted)
+    sizes = "-".join(map(str, (architecture.inputs, *architecture.hidden, architecture.outputs)))
+    return Imported(
+        inputs=architecture.inputs,
+        outputs=architecture.outputs,
+        max_error=worst,
+        architecture=f"{sizes}, {architecture.activation}" + ", then tanh" * architecture.squash,
+        policy=out.absolute() / "policy.onnx",
+    )
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"larger than {MAX_BYTES:,} bytes")
+    try:
+        return onnx.load(path, format="protobuf")
+    except Exception as error:  # protobuf's and onnx's errors share no base class
+        raise InputError(f"not a whole ONNX model ({error}); export it again") from None
+
+
+def _trace(model: onnx.ModelProto, session: Any) -> _Tensor:
+    graph, opsets = model.graph, {each.domain: each.version for each in model.opset_import}
+    known = _FOLDED | _ACTIVATIONS.keys() | {"Gemm", "MatMul", "Sigmoid", "Split", "Slice", "Clip"}
+    if unknown := [each.op_type for each in graph.node if each.op_type not in known]:
+        raise InputError(
+            f"Covey cannot import {', '.join(dict.fromkeys(unknown))}; "
+            "install the policy as a torch module through a factory instead"
+        )
+    entry, *others = session.get_inputs() or [None]
+    width = entry.shape[-1] if entry and entry.shape else None
+    if others or not isinstance(width, int) or entry.type != "tensor(float)":
+        raise InputError("a policy needs one float32 input, of a fixed width")
+    values: dict[str, Any] = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
+    values[entry.name] = _Tensor(np.ones(width), np.zeros(width))
+    for node in graph.node:
+        given = {name: values[name] for name in node.input if name}
+        try:
+            if all(isinstance(each, np.ndarray) for each in given.values()):
+                results = ReferenceEvaluator(node, opsets=opsets).run(None, given)
+            else:
+                results = _apply(node, [given.get(name) for name in node.input])
+        except (ValueError, TypeError, AttributeError, IndexError) as error:
+            cause = error if isinstance(error, ValueError) else "it is used in another way"
+            raise InputError(f"Covey cannot import this {node.op_type}: {cause}") from None
+        values.update(zip(node.output, results, strict=False))
+    if not isinstance(result := values[graph.output[0].name], _Tensor) or not result.normaliser:
+        raise InputError("its first output is not that of a perceptron, or is a Sigmoid")
+    return result
+
+
+def _apply(node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
+    operator, (x, *rest) = node.op_type, inputs
+    options = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    if operator in _RESHAPING:
+        return [x]
+    if any(isinstance(each, _Tensor) and each.limit for each in inputs):
+        raise ValueError("it follows a Clip, which only the output may have")
+    if operator in _ACTIVATIONS:
+        alpha = _DEFAULT_ALPHAS.get(operator)
+        if alpha and not np.isclose(options.get("alpha", alpha), alpha):
+            raise ValueError(f"its alpha is not {alpha}")
+        return [x.activated(_ACTIVATIONS[operator])]
+    match operator:
+        case "Sigmoid":
+            return [_Sigmoid(x)]
+        case "Add" | "Sub" | "Mul" | "Div":
+            return [_arithmetic(operator, x, rest[0])]
+        case "Gemm" | "MatMul" if not options.get("transA"):
+            matrix = (rest[0] if options.get("transB") else rest[0].T).astype(np.float64)
+            bias = rest[1] if len(rest) > 1 and rest[1] is not None else 0.0
+            return [
+                x.through(matrix).scaled(options.get("alpha", 1), options.get("beta", 1) * bias)
+            ]
+        case "Split":
+            width, parts = len(x.bias), len(node.output)
+            ends = np.cumsum(
+                rest[0] if rest else options.get("split", [-(-width // parts)] * parts)
+            )
+            return [x.columns(each) for each in np.split(np.arange(width), ends[:-1])]
+        case "Slice" if rest:
+            steps = rest[3][-1] if len(rest) > 3 else 1
+            return [x.columns(slice(rest[0][-1], rest[1][-1], steps))]
+        case "Clip":
+            low, high = rest or (options["min"], options["max"])
+            if low is None or high is None or low != -high:
+                raise ValueError("its bounds are not symmetric")
+            return [replace(x, limit=float(high))]
+    raise ValueError("it is used in another way")
+
+
+def _arithmetic(operator: str, left: Any, right: Any) -> _Tensor:
+    for x, other in (left, right), (right, left):
+        if operator == "Mul" and isinstance(other, _Sigmoid) and other.of is x:
+            return other.of.activated("silu")
+        if isinstance(x, _Tensor) and isinstance(other, np.ndarray):
+            constant, first = other.astype(np.float64), x is left
+            if operator == "Sub":
+                return x.scaled(1.0, -constant) if first else x.scaled(-1.0, constant)
+            if operator == "Add":
+                return x.scaled(1.0, constant)
+            if operator == "Mul" or first:
+                return x.scaled(constant if operator == "Mul" else 1 / constant)
+    raise ValueError("it joins two branches, as a perceptron does not")
+
+
+def _policy(result: _Tensor, control_hz: float) -> Policy:
+    assert result.normaliser is not None
+    layers, activations, output_scale = list(result.layers), result.activations, 1.0
+    if squash := result.weight.ndim == 1:  # the graph ends in an activation
+        (*hidden, last), output_scale = activations, result.weight[0]
+        if last != "tanh" or result.bias.any() or (result.weight != output_scale).any():
+            raise InputError("the last layer may be followed only by Tanh, and by one scale")
+        activations = tuple(hidden)
+    else:
+        layers.append((result.weight, result.bias))
+    if len(set(activations)) > 1:
+        raise InputError(f"it mixes the activations {', '.join(sorted(set(activations)))}")
+    scale, shift = result.normaliser
+    offset = -shift / np.where(scale == 0, np.inf, scale)
+    layers[0] = layers[0][0], layers[0][1] + layers[0][0] @ (shift + scale * offset)
+    fields = {
+        "input_offset": tuple(offset),
+        "input_scale": tuple(scale),
+        "hidden": [len(bias) for _, bias in layers[:-1]],
+        "outputs": len(layers[-1][1]),
+        "output_scale": output_scale,
+        "activation": activations[0] if activations else "silu",
+        "squash": squash,
+    }
+    architecture = check(Architecture, fields, "its network")
+    contract = {
+        "hardware": "unknown",
+        "control_hz": control_hz,
+        "observation": [Term(name="observation", offset=architecture.input_offset)],
+        "actuators": [Actuator(name=str(each)) for each in range(architecture.outputs)],
+        "action_limit": result.limit,
+    }
+    weights = np.concatenate([part.ravel() for layer in layers for part in layer], dtype=np.float32)
+    return Policy(check(PolicyContract, contract, "its contract"), architecture, weights)

@@ -1,0 +1,97 @@
+"""Where virtual robots live: in this process, or on Ray."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from flwr.app import Message
+
+from covey.core.errors import InputError
+from covey.core.files import scratch_writes
+from covey.lab import ray_setup
+from covey.lab.grid import Delivery, in_process
+from covey.lab.simulate.robots import Recruit, enlist
+
+Host: TypeAlias = Callable[[Sequence[Recruit]], AbstractContextManager[Delivery]]
+"""Keeps virtual robots alive for one run."""
+
+
+@contextmanager
+def this_process(recruits: Sequence[Recruit]) -> Iterator[Delivery]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # one episode is too little work to share between threads
+    try:
+        with tempfile.TemporaryDirectory(prefix="covey-") as folder, scratch_writes():
+            yield in_process(enlist(recruits, Path(folder)))
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def chosen(ray_address: str | None) -> Iterator[Host]:
+    """This process; or Ray, at "local" or at HOST:PORT."""
+    if ray_address is None:
+        yield this_process
+        return
+    if not find_spec("ray"):
+        raise InputError("Ray is not installed; install covey[ray]")
+    with ray_setup.connected(ray_address) as ray:
+        worker = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_Worker)
+        cores = int(ray.available_resources().get("CPU", 0))
+        if not cores:
+            raise InputError(f"the Ray cluster at {ray_address} has no free CPU")
+        workers = [worker.remote() for _ in range(cores)]
+        yield lambda recruits: _on_ray(ray, workers, recruits)
+
+
+class _Worker:
+    """A share of the fleet. Each robot's files stay on the node that holds it."""
+
+    def __init__(self) -> None:
+        self._hosting: AbstractContextManager[Delivery] | None = None
+
+    def enlist(self, recruits: Sequence[Recruit]) -> None:
+        self._hosting = this_process(recruits)
+        self._deliver = self._hosting.__enter__()
+
+    def answer(self, messages: Sequence[Message]) -> list[Message]:
+        with scratch_writes():
+            return list(self._deliver(messages))
+
+    def dismiss(self) -> None:
+        if self._hosting:
+            self._hosting.__exit__(None, None, None)
+
+
+@contextmanager
+def _on_ray(ray: Any, workers: list[Any], recruits: Sequence[Recruit]) -> Iterator[Delivery]:
+    count = len(workers)
+    homes = {each.node: at % count for at, each in enumerate(recruits)}
+
+    def deliver(messages: Sequence[Message]) -> list[Message]:
+        """In the order asked, so that a seed gives the same result as in one process."""
+        places = [homes[each.metadata.dst_node_id] for each in messages]
+        asked = {
+            home: workers[home].answer.remote(
+                [each for each, place in zip(messages, places, strict=True) if place == home]
+            )
+            for home in set(places)
+        }
+        replies = {home: iter(ray.get(answer)) for home, answer in asked.items()}
+        return [next(replies[place]) for place in places]
+
+    try:
+        ray.get([each.enlist.remote(recruits[at::count]) for at, each in enumerate(workers)])
+        try:
+            yield deliver
+        finally:
+            ray.get([each.dismiss.remote() for each in workers])
+    except ray.exceptions.RayError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise InputError(
+            f"a Ray worker failed ({cause}); does each node have this Covey?"
+        ) from None

@@ -1,0 +1,50 @@
+"""Open the dataset that a run names, whatever its format."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from covey.core import lerobot, table
+from covey.core.dataset import Dataset, cut
+from covey.core.episode import Episode
+from covey.core.errors import InputError
+from covey.lab.simulate.settings import SimulatedRun
+
+_TABLE_EPISODE_STEPS = 50
+
+
+def read_episodes(run: SimulatedRun) -> tuple[Dataset, list[Episode]]:
+    settings, path, steps = run.simulation, run.simulation.dataset, run.simulation.episode_steps
+    assert path is not None
+    if file := _only_table(path):
+        dataset = table.read_table(file)
+        steps = steps or (_TABLE_EPISODE_STEPS if len(dataset.episodes) == 1 else None)
+    else:
+        dataset, features = lerobot.read_dataset(path), lerobot.read_info(path).features
+        for name in run.configured_task.inputs:
+            if name in features and features[name].dtype == "video":
+                from covey.core.lerobot_video import with_camera  # it loads FFmpeg
+
+                dataset = with_camera(dataset, path, name, settings.image_size)
+    episodes, warnings = (
+        list(dataset.episodes.values()),
+        dataset.warnings + dataset.constant_columns(),
+    )
+    if steps:
+        episodes = cut(episodes, steps)
+        warnings.append(
+            f"an episode here is a piece of {steps} steps: privacy covers one piece, "
+            "and held-out pieces lie next to trained ones"
+        )
+    if len(episodes) < 2:
+        raise InputError(
+            f"{path}: one episode, and it takes two to hold one out; "
+            "set simulation.episode_steps to cut it"
+        )
+    return replace(dataset, warnings=warnings), episodes
+
+
+def _only_table(path: Path) -> Path | None:
+    if path.is_file():
+        return path
+    tables = [each for each in path.glob("[!.]*") if each.suffix.lower() in table.SUFFIXES]
+    return tables[0] if len(tables) == 1 and not (path / "meta").exists() else None

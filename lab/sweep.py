@@ -1,0 +1,111 @@
+"""Compare strategies, epsilons and other settings over several seeds."""
+
+import shutil
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import check, claim_folder, load_toml, read_json, write_atomically
+from covey.core.plugins import Choice
+from covey.core.progress import Progress, silent
+from covey.core.values import Name, Value, sha256
+from covey.lab import sweep_report
+from covey.lab.simulate import settings, simulation
+from covey.lab.simulate.hosts import Host, this_process
+from covey.lab.simulate.problem import Problem
+from covey.lab.simulate.settings import SimulatedRun
+from covey.lab.simulate.simulation import Result
+from covey.lab.sweep_report import Run, Summary
+
+MAX_RUNS = 10_000
+_MARK = ".covey-sweep"
+
+
+class SweepFile(Value):
+    format: Literal[1] = 1
+    run: Path | dict[str, Any] = Field(default_factory=dict)  # a run file, or its tables
+    strategies: tuple[Name | Choice, ...] = ()
+    epsilons: tuple[float | Literal["none"], ...] = ()
+    seeds: Annotated[tuple[int, ...], Field(min_length=1)] = (1, 2, 3)
+    variants: dict[str, dict[str, Any]] = Field(default_factory=dict)  # changes to the run
+
+
+class Sweep(Value):
+    runs: tuple[Run, ...]
+    summary: tuple[Summary, ...]
+    table: Path
+    plot: Path
+
+
+def sweep(
+    path: Path, out: Path, *, progress: Progress = silent, host: Host = this_process
+) -> Sweep:
+    """Runs that `out` already holds, with the very same settings, are not run again."""
+    planned = _plan(path)
+    if not (out / _MARK).exists():
+        claim_folder(out)
+        write_atomically(out / _MARK, b"1\n")
+    problems: dict[str, Problem] = {}
+    runs = []
+    for labels, run in planned:
+        progress("Runs", len(runs), len(planned))
+        folder = out.absolute() / "runs" / sha256(run.to_json())[:16]
+        try:
+            if not (folder / "result.json").exists():
+                shutil.rmtree(folder, ignore_errors=True)  # of a run that was interrupted
+                key = run.model_dump_json(include={"simulation", "task", "episodes", "held_out"})
+                problems = {key: problems.get(key) or simulation.pose(run)}
+                simulation.simulate(run, folder, host=host, problem=problems[key])
+            result = read_json(Result, folder / "result.json")
+        except RefusedError as error:
+            runs.append(Run(**labels, failure=str(error)))
+        else:
+            fields = result.model_dump(include=set(Run.model_fields))
+            runs.append(Run(**labels, **fields | {"policy": folder / "policy.onnx"}))
+    progress("Runs", len(runs), len(planned))
+    summary = sweep_report.summarise(runs)
+    table, plot = out.absolute() / "table.csv", out.absolute() / "plot.svg"
+    write_atomically(table, sweep_report.table(summary).encode())
+    write_atomically(plot, sweep_report.plot(summary).encode())
+    return Sweep(runs=tuple(runs), summary=summary, table=table, plot=plot)
+
+
+def _plan(path: Path) -> list[tuple[dict[str, Any], SimulatedRun]]:
+    """Every run is checked before the first starts. Runs that share their data come together."""
+    file = check(SweepFile, load_toml(path), path)
+    if isinstance(file.run, Path):
+        base = settings.anchored(load_toml(source := path.parent / file.run), source.parent)
+    else:
+        base = settings.anchored(file.run, path.parent)
+    axes: list[list[Any]] = [
+        list(dict.fromkeys(file.seeds)),
+        list(file.variants.items()) or [("", {})],
+        [Choice(name=each) if isinstance(each, str) else each for each in file.strategies]
+        or [None],
+        list(dict.fromkeys(file.epsilons)) or [None],
+    ]
+    if (count := len(axes[0]) * len(axes[1]) * len(axes[2]) * len(axes[3])) > MAX_RUNS:
+        raise InputError(f"{path}: {count:,} runs; the limit is {MAX_RUNS:,}")
+    planned = []
+    for seed, (variant, changes), strategy, epsilon in product(*axes):
+        chosen: dict[str, Any] = {"simulation": {"seed": seed}}
+        if strategy:
+            chosen["strategy"] = strategy.model_dump()
+        if epsilon is not None:
+            chosen["privacy"] = False if epsilon == "none" else {"epsilon": epsilon}
+        varied = settings.merged(base, settings.anchored(changes, path.parent))
+        run = settings.resolve(settings.merged(varied, chosen), f"{path} {variant}".strip())
+        options = (
+            f"{key}={value}" for key, value in (strategy.options if strategy else {}).items()
+        )
+        labels = {
+            "variant": variant,
+            "strategy": " ".join([run.strategy.name, *options]),
+            "epsilon": run.privacy.epsilon if run.privacy else None,
+            "seed": seed,
+        }
+        planned.append((labels, run))
+    return planned

@@ -1,0 +1,104 @@
+"""A sweep's runs as means with intervals: a table and a plot."""
+
+import csv
+import io
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy.special import stdtrit
+
+from covey.core.spend import Spend
+from covey.core.values import Value
+from covey.lab.plotting import GREY, new_axes, svg
+from covey.lab.simulate.problem import Errors
+from covey.simulation.verdicts import Success
+
+
+class Run(Value):
+    variant: str
+    strategy: str
+    epsilon: float | None
+    seed: int
+    failure: str | None = None
+    privacy: Spend | None = None
+    error: Errors | None = None
+    success: Success | None = None
+    fleet_hours: float | None = None
+    warnings: tuple[str, ...] = ()
+    policy: Path | None = None
+
+
+class Summary(Value):
+    variant: str
+    strategy: str
+    epsilon: float | None
+    seeds: int  # whose runs finished
+    failed: int
+    metric: str | None = None
+    mean: float | None = None
+    low: float | None = None  # Student's 95% interval over the seeds
+    high: float | None = None
+    baseline: float | None = None  # the base policy's success, or the error without learning
+
+    @property
+    def label(self) -> str:
+        return f"{self.variant} {self.strategy}".strip()
+
+
+def summarise(runs: Sequence[Run]) -> tuple[Summary, ...]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.variant, run.strategy, run.epsilon].append(run)
+    summaries = []
+    for (variant, strategy, epsilon), group in groups.items():
+        scores = [(each.success.after, each.success.before) for each in group if each.success]
+        metric = "success" if scores else "error"
+        scores += [(each.error.federated, each.error.trivial) for each in group if each.error]
+        fields: dict[str, object] = {"variant": variant, "strategy": strategy, "epsilon": epsilon}
+        fields |= {"seeds": (count := len(scores)), "failed": len(group) - count}
+        if scores:
+            mean, baseline = np.mean(scores, axis=0)
+            fields |= {"metric": metric, "mean": mean, "baseline": baseline}
+        if count > 1:
+            reach = stdtrit(count - 1, 0.975) * np.std(scores, axis=0, ddof=1)[0] / count**0.5
+            highest = 1.0 if metric == "success" else math.inf
+            fields |= {"low": max(mean - reach, 0.0), "high": min(mean + reach, highest)}
+        summaries.append(Summary.model_validate(fields))
+    return tuple(summaries)
+
+
+def table(summaries: Sequence[Summary]) -> str:
+    """CSV. A name that a spreadsheet would run as a formula gets an apostrophe."""
+    writer = csv.writer(sink := io.StringIO())
+    writer.writerow(Summary.model_fields)
+    for summary in summaries:
+        writer.writerow(
+            f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+            for _, cell in summary
+        )
+    return sink.getvalue()
+
+
+def plot(summaries: Sequence[Summary]) -> str:
+    axes, scored = new_axes(8, 4), [each for each in summaries if each.mean is not None]
+    epsilons = sorted({each.epsilon for each in scored}, key=lambda each: each or math.inf)
+    labels = list(dict.fromkeys(each.label for each in scored))
+    for number, label in enumerate(labels):
+        line = [each for each in scored if each.label == label]
+        line.sort(key=lambda each: epsilons.index(each.epsilon))
+        shift = 0.3 * (number - (len(labels) - 1) / 2) / len(labels)
+        low, mean, high = np.array([(each.low, each.mean, each.high) for each in line], float).T
+        places = [epsilons.index(each.epsilon) + shift for each in line]
+        text = label.replace("$", r"\$")  # or it would be read as mathematics
+        axes.errorbar(places, mean, [mean - low, high - mean], marker="o", capsize=3, label=text)
+    if scored:
+        baseline = np.mean([each.baseline or 0.0 for each in scored])
+        axes.axhline(baseline, color=GREY, linestyle="--", label="without training")
+        axes.set_ylabel(f"Mean {scored[0].metric}, with its 95% interval")
+        axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    axes.set_xticks(range(len(epsilons)), [f"{each:g}" if each else "none" for each in epsilons])
+    axes.set_xlabel("Epsilon")
+    return svg(axes)
