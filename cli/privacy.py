@@ -36,7 +36,7 @@ def audit(
             {
                 "Claimed": found.privacy,
                 "Attack": f"{wrong} wrong guesses on {found.canaries} canaries",
-                "Lower bound": f"epsilon {found.lower_bound:.2f}, at {found.confidence:.1%} confidence",
+                "Lower bound": f"{found.lower_bound:.2f}, at {found.confidence:.1%} confidence",
                 "Verdict": "consistent with the claim" if found.passed else "the claim is false",
             }.items()
         )

@@ -12,7 +12,9 @@ def simulate(
     run_file: Annotated[Path | None, typer.Argument(metavar="[RUN.toml]")] = None,
     dataset: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="LeRobot v2 or v3. Without one, quadrupeds walk."),
+        typer.Option(
+            metavar="DIR", help="LeRobot v2 or v3, or a CSV. Without one, quadrupeds walk."
+        ),
     ] = None,
     robots: Annotated[
         int | None, typer.Option(metavar="N", help="How many share the data.")
@@ -59,8 +61,7 @@ def simulate(
     if result.success:
         rows["Success"] = result.success
     if result.error:
-        discrete = run.configured_task.discrete
-        rows["Error"] = "share of wrong actions" if discrete else "mean squared, of the action"
-        found = [(name, value) for name, value in result.error if value is not None]
-        rows |= {f"  {name.replace('_', ' ')}": f"{value:.3g}" for name, value in found}
+        errors = result.error.model_dump(exclude={"discrete"}, exclude_none=True)
+        rows["Error"] = "share of wrong actions" if result.error.discrete else "mean squared"
+        rows |= {f"  {name.replace('_', ' ')}": f"{value:.3g}" for name, value in errors.items()}
     show([*rows.items(), ("Policy", result.policy)])

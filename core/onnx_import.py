@@ -199,7 +199,7 @@ def _apply(node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
 def _arithmetic(operator: str, left: Any, right: Any) -> _Tensor:
     for x, other in (left, right), (right, left):
         if operator == "Mul" and isinstance(other, _Sigmoid) and other.of is x:
-            return other.of.activated("silu")
+            return _Tensor.activated(x, "silu")
         if isinstance(x, _Tensor) and isinstance(other, np.ndarray):
             constant, first = other.astype(np.float64), x is left
             if operator == "Sub":

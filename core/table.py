@@ -91,7 +91,7 @@ def _cells(path: Path) -> tuple[list[str], list[int], list[list[str]], str]:
             ";\t,", key=lambda mark: sum(mark in line for line in text.split("\n", 50)[:50])
         )
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+        rows = {line: [cell.strip() for cell in row] for line, row in enumerate(reader, start=1)}
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path}: not a table in UTF-8 ({error}); save it as CSV UTF-8") from None
     rows = {line: row for line, row in rows.items() if any(row) and not row[0].startswith("#")}

@@ -49,7 +49,7 @@ def sweep(
         claim_folder(out)
         write_atomically(out / _MARK, b"1\n")
     problems: dict[str, Problem] = {}
-    runs = []
+    runs: list[Run] = []
     for labels, run in planned:
         progress("Runs", len(runs), len(planned))
         folder = out.absolute() / "runs" / sha256(run.to_json())[:16]

@@ -95,7 +95,7 @@ def plot(summaries: Sequence[Summary]) -> str:
         text = label.replace("$", r"\$")  # or it would be read as mathematics
         axes.errorbar(places, mean, [mean - low, high - mean], marker="o", capsize=3, label=text)
     if scored:
-        baseline = np.mean([each.baseline or 0.0 for each in scored])
+        baseline = sum(each.baseline or 0.0 for each in scored) / len(scored)
         axes.axhline(baseline, color=GREY, linestyle="--", label="without training")
         axes.set_ylabel(f"Mean {scored[0].metric}, with its 95% interval")
         axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))

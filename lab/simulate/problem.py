@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from pydantic import Field
+
 from covey.core.episode import Episode
 from covey.core.errors import InputError
 from covey.core.policy import ModelSpec
@@ -17,6 +19,7 @@ from covey.simulation.verdicts import Success
 class Errors(Value):
     """On held-out episodes: mean squared action error, or for discrete actions the share wrong."""
 
+    discrete: bool = Field(default=False, exclude_if=lambda discrete: not discrete)
     federated: float
     centralised: float  # the same policy, trained without privacy on all the data in one place
     mean_action: float  # or the commonest

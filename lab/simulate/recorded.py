@@ -69,7 +69,7 @@ class Recorded(Problem):
             tried = PolicyRuntime(self.export(model, weights))(task.observe(self._train[0])[:1])
             if tried.shape != (1, outputs):
                 raise InputError(
-                    f"{settings.factory.name} gives {tried.shape[1:]} values; the task needs {outputs}"
+                    f"{settings.factory.name} gives {tried.shape[1:]}; the task needs {outputs}"
                 )
             return Start(model=model, weights=weights)
         if settings.policy is None:
@@ -112,6 +112,7 @@ class Recorded(Problem):
 
         usual = np.bincount(taught[:, 0].astype(int)).argmax() if discrete else taught.mean(axis=0)
         errors = Errors(
+            discrete=discrete,
             federated=policy_error(onnx),
             centralised=policy_error(self._centralised),
             mean_action=error(np.asarray(usual)),
