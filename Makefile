@@ -6,10 +6,10 @@ INSTALLED := .venv/.installed
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml examples/pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Covey needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' --editable examples
 	touch $@
 
 demo: install
@@ -19,6 +19,8 @@ test: install
 	$(BIN)/pytest -m 'not real_data and not full_size'
 
 test-more: install
+	$(BIN)/pip install --quiet --constraint constraints.txt 'flwr[simulation]'
+	HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_UPDATE_CHECK=1 $(BIN)/hf download timm/resnet18.a1_in1k model.safetensors
 	$(BIN)/pytest -m 'real_data or full_size'
 
 test-all: test test-more

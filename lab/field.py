@@ -28,14 +28,16 @@ class Site:
 
 
 def draw_sites(robot: RobotKind, count: int, rng: np.random.Generator) -> list[Site]:
-    scenarios = [robot.sites[index % len(robot.sites)] for index in range(count)]
+    """The kinds of site in turn. Those of one kind spread over its ranges."""
+    kinds = len(robot.sites)
+    drawn = [each.spread(len(range(at, count, kinds)), rng) for at, each in enumerate(robot.sites)]
     return [
         Site(
-            each.name,
-            each.draw(rng),
+            robot.sites[index % kinds].name,
+            drawn[index % kinds][index // kinds],
             Place(latitude_deg=rng.uniform(45, 53), longitude_deg=rng.uniform(2, 18)),
         )
-        for each in scenarios
+        for index in range(count)
     ]
 
 

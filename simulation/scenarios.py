@@ -17,3 +17,11 @@ class Scenario(Value):
 
     def draw(self, rng: np.random.Generator) -> Conditions:
         return {name: float(rng.uniform(*bounds)) for name, bounds in self.ranges.items()}
+
+    def spread(self, count: int, rng: np.random.Generator) -> list[Conditions]:
+        """A Latin hypercube: cut each range into `count` parts, and one draw falls in each."""
+        columns = {
+            name: low + (high - low) * (rng.permutation(count) + rng.random(count)) / count
+            for name, (low, high) in self.ranges.items()
+        }
+        return [{name: float(each[at]) for name, each in columns.items()} for at in range(count)]

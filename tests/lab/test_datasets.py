@@ -1,5 +1,6 @@
 import pytest
 
+from covey.core.errors import InputError
 from covey.lab.simulate.settings import read_run
 from covey.lab.simulate.simulation import simulate
 from tests.support import write_dataset
@@ -42,3 +43,29 @@ def test_a_dataset_that_never_moves_gives_warnings_not_a_crash(data, tmp_path, c
     warnings = " ".join(on(data / "lerobot" / "so101_v30", tmp_path, **changes).warnings)
     assert "6 of 6 columns never change" in warnings
     assert "the errors say nothing" in warnings
+
+
+def test_an_imported_policy_goes_on_training(tmp_path):
+    data = write_dataset(tmp_path / "data")
+    first = on(data, tmp_path / "first", privacy=False, rounds=3)
+    changes = {
+        "privacy": False,
+        "rounds": 30,
+        "simulation": {"dataset": data, "policy": first.policy},
+    }
+    assert (
+        simulate(read_run(None, changes), tmp_path / "more").error.federated
+        < first.error.federated / 3
+    )
+
+
+def test_a_task_that_needs_a_channel_that_the_dataset_lacks_is_refused(tmp_path):
+    with pytest.raises(InputError, match="needs the channel 'operator'"):
+        on(write_dataset(tmp_path / "data"), tmp_path / "out", task={"name": "corrections"})
+
+
+@pytest.mark.real_data
+def test_discrete_actions_are_cloned_from_the_wall_following_robots_table(data, tmp_path):
+    error = on(data / "robot_logs" / "uci_wall_following", tmp_path, privacy=False).error
+    assert (error.discrete, error.hold_position) == (True, None)
+    assert error.federated < 0.2 < 0.5 < error.mean_action

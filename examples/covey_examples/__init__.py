@@ -1,0 +1,1 @@
+"""Plug-ins for Covey. Install them with `pip install ./examples`."""

@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from covey.core import model, plugins
+from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED
+from covey.core.errors import InputError
+from covey.core.plugins import Choice
+from covey.core.runtime import PolicyRuntime
+from covey.core.task import AdvantageWeighted, Cloning
+from covey.server.training.rounds import Start
+from tests.support import CONTRACT, episode, toy_problem, toy_run, train
+
+
+def test_a_chunk_is_the_next_actions_and_repeats_the_last():
+    three = episode(0, steps=3)
+    first, second, third = three.channels[ACTION]
+    targets = Cloning(chunk=2).examples(three).targets
+    np.testing.assert_equal(targets, [[*first, *second], [*second, *third], [*third, *third]])
+
+
+def exploring(seed):
+    """The policy proposes zero. An operator takes over after the left joint goes too far left."""
+    rng, whole = np.random.default_rng(seed), episode(seed)
+    actions = rng.standard_normal((50, 2))
+    helped = np.append(False, actions[:-1, 0] > 1.2)
+    actions[helped] = np.nan  # a joystick gives no joint targets
+    changes = {ACTION: actions, PROPOSED: np.zeros((50, 2)), OPERATOR: helped[:, None] * 1.0}
+    return replace(whole, channels=whole.channels | changes)
+
+
+def test_awr_moves_away_from_what_led_to_takeovers_without_the_operators_actions():
+    run = toy_run(privacy=False, episodes=20, task={"name": "awr", "discount": 0.3})
+    problem = toy_problem(run)
+    problem.shards = [[exploring([robot, n]) for n in range(20)] for robot in range(6)]
+    left, right = train(run, problem=problem).weights[-2:]
+    assert left < -0.15 < -0.05 < right < 0.05
+
+
+def test_awr_learns_nothing_from_an_episode_without_trouble():
+    assert len(AdvantageWeighted().examples(episode(0, takeover=None)).inputs) == 0
+
+
+def with_batch_norm():
+    encoder = nn.Sequential(nn.Linear(3, 16), nn.Dropout()).requires_grad_(False)
+    return nn.Sequential(encoder, nn.BatchNorm1d(16), nn.Linear(16, 2))
+
+
+@pytest.fixture
+def install(monkeypatch):
+    def install(name, factory):
+        load = plugins.load
+        monkeypatch.setattr(
+            plugins, "load", lambda group, at: factory if at == name else load(group, at)
+        )
+        return model.from_factory(Choice(name=name))
+
+    return install
+
+
+def test_a_module_trains_with_its_frozen_parts_and_buffers_untouched(install):
+    spec, weights = install("normed", with_batch_norm)
+    assert spec.parameters == 2 * 16 + 17 * 2
+    problem = toy_problem(run := toy_run(privacy=False, rounds=40))
+    problem.start = Start(model=spec, weights=weights)
+    trained, test = train(run, problem=problem).weights, episode(99).channels
+    assert model.model_for(spec).frozen_sha256() == spec.frozen_sha256
+    policy = PolicyRuntime(model.export(spec, trained, CONTRACT, test[OBSERVATION][:2]))
+    np.testing.assert_allclose(policy(test[OBSERVATION]), test[ACTION], atol=0.1)
+
+
+def test_a_factory_whose_frozen_weights_differ_between_machines_is_refused(install):
+    def unrepeatable():
+        torch.manual_seed(np.random.default_rng().integers(2**31))
+        return with_batch_norm()
+
+    with pytest.raises(InputError, match="other frozen weights"):
+        model.model_for(install("unrepeatable", unrepeatable)[0])
