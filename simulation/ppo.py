@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from covey.core.network import Network, perceptron
 from covey.core.policy import Policy
 from covey.core.progress import Progress, silent
+from covey.core.threads import one_thread
 from covey.simulation.robot import RobotKind
 
 _SLOTS_PER_MODEL = 4
@@ -50,16 +51,11 @@ def train(
     robot: RobotKind, start: Policy, config: PpoConfig, seed: int, progress: Progress = silent
 ) -> Policy:
     """Continue from `start`. The result gives the mean action, less the prior."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # the actor and the critic take one core each
-    try:
+    with one_thread(), ThreadPoolExecutor(1) as pool:  # the actor and the critic take a core each
         trainer = _Trainer(robot, start, config, seed)
-        with ThreadPoolExecutor(1) as pool:
-            for iteration in range(1, config.iterations + 1):
-                trainer.iterate(iteration, pool)
-                progress("Training the teleoperator", iteration, config.iterations)
-    finally:
-        torch.set_num_threads(threads)
+        for iteration in range(1, config.iterations + 1):
+            trainer.iterate(iteration, pool)
+            progress("Training the teleoperator", iteration, config.iterations)
     return replace(start, weights=trainer.actor.weights())
 
 

@@ -60,7 +60,7 @@ class _Encoder(nn.Module):
         x = (pictures - mean) / spread  # ImageNet's, which are public
         for layer in self.children():
             x = layer(x)
-        return x.mean(dim=(2, 3))
+        return torch.mean(x, dim=(2, 3))
 
 
 def _normed_convolution(inputs: int, outputs: int, size: int, stride: int) -> tuple[nn.Module, ...]:

@@ -14,6 +14,7 @@ from covey.compliance import consent
 from covey.core.clock import SimulatedClock
 from covey.core.consent import Purpose
 from covey.core.progress import Progress, silent
+from covey.core.threads import one_thread
 from covey.lab import field, seeds
 from covey.lab.grid import VirtualGrid, in_process, node_id
 from covey.server import gateway, releases, rollout
@@ -77,4 +78,5 @@ class VirtualFleet:
     def serve(self, app: ServerApp) -> None:
         robots = {self.nodes[robot.name]: robot for robot in self.robots}
         client = client_app(lambda context, content: robots[context.node_id].answer(content))
-        VirtualGrid(in_process(client), robots, self.clock).serve(app)
+        with one_thread():
+            VirtualGrid(in_process(client), robots, self.clock).serve(app)

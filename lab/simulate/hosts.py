@@ -7,11 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import torch
 from flwr.app import Message
 
 from covey.core.errors import InputError
 from covey.core.files import scratch_writes
+from covey.core.threads import one_thread
 from covey.lab import ray_setup
 from covey.lab.grid import Delivery, in_process
 from covey.lab.simulate.robots import Recruit, enlist
@@ -22,13 +22,8 @@ Host: TypeAlias = Callable[[Sequence[Recruit]], AbstractContextManager[Delivery]
 
 @contextmanager
 def this_process(recruits: Sequence[Recruit]) -> Iterator[Delivery]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # one episode is too little work to share between threads
-    try:
-        with tempfile.TemporaryDirectory(prefix="covey-") as folder, scratch_writes():
-            yield in_process(enlist(recruits, Path(folder)))
-    finally:
-        torch.set_num_threads(threads)
+    with tempfile.TemporaryDirectory(prefix="covey-") as folder, scratch_writes(), one_thread():
+        yield in_process(enlist(recruits, Path(folder)))
 
 
 @contextmanager

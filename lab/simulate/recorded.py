@@ -17,6 +17,7 @@ from covey.core.policy import Architecture, ModelSpec, Policy
 from covey.core.progress import Progress
 from covey.core.runtime import PolicyRuntime
 from covey.core.task import Task
+from covey.core.threads import one_thread
 from covey.core.values import Array
 from covey.lab.simulate import habits
 from covey.lab.simulate.problem import Errors, Problem, try_task
@@ -143,7 +144,8 @@ class Recorded(Problem):
         def loss(rows: Tensor) -> Tensor:
             return self._task.loss(model(encoded[rows]), wanted[rows]).mean() * model.loss_scale
 
-        minimise(loss, model.trained, len(inputs), rng, _CENTRALISED_STEPS)
+        with one_thread():
+            minimise(loss, model.trained, len(inputs), rng, _CENTRALISED_STEPS)
         self._progress("Training the centralised baseline", 1, 1)
         return self.export(start.model, model.weights())
 

@@ -115,7 +115,7 @@ class Training:
         call = Exchange(calls, Ready, len(calls) if size else math.ceil(len(calls) * 2 / 3))
         yield call
         call.require(size or 1)
-        groups = np.array_split(call.accepted, len(call.accepted) // size if size else 1)
+        groups = np.array_split(call.accepted, round(len(call.accepted) / size) if size else 1)
         if len(groups) < run.cohorts.buffer:
             raise InputError(f"a buffer of {run.cohorts.buffer} needs as many cohorts")
         factors = self._whitening.flat() if self._whitening else np.zeros(0, dtype=np.float32)

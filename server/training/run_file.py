@@ -31,7 +31,7 @@ class Clipping(Value):
 
 
 class Cohorts(Value):
-    size: int | None = Field(default=None, ge=1, le=MAX_COHORT)  # by default, one for the fleet
+    size: int | None = Field(default=None, ge=1, le=MAX_COHORT)  # about; or the whole fleet
     buffer: PositiveInt = 1  # cohorts' sums in one step
     dropout_share: float = Field(default=1 / 3, ge=0, lt=0.5)
     patience_s: PositiveFloat = 60.0  # for the others, once enough robots have answered

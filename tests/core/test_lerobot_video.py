@@ -13,12 +13,12 @@ CAMERA = "observation.images.top"
 
 
 def write_video(path, frames):
-    """Each picture's red is four times its number."""
+    """Each picture's grey level is four times its number."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
-        stream = container.add_stream("mpeg4", 30, width=32, height=32, bit_rate=10**6)
+        stream = container.add_stream("libx264", 30, {"qp": "0", "g": "12"}, width=32, height=32)
         for number in frames:
-            pixels = np.full((32, 32, 3), (4 * number, 0, 0), np.uint8)
+            pixels = np.full((32, 32, 3), 4 * number, np.uint8)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode())
 

@@ -14,7 +14,7 @@ from covey.core.onnx_import import import_policy
 from covey.core.runtime import open_session
 from tests.support import TRUTH, toy_policy
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 class Actor(nn.Module):

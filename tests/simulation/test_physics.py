@@ -6,6 +6,7 @@ from covey.client import events
 from covey.core.episode import OPERATOR, Episode
 from covey.core.onnx_file import from_onnx
 from covey.core.runtime import PolicyRuntime
+from covey.lab.field import draw_sites
 from covey.simulation import ppo, replay, teaching
 from covey.simulation.episodes import run_episodes
 from covey.simulation.robot import BASE_FILE, TEACHER_FILE
@@ -120,3 +121,9 @@ def test_a_short_training_from_scratch_learns_to_walk(quadruped, tmp_path):
     teaching.teach(quadruped, tmp_path, 3, ppo.PpoConfig(iterations=40))
     assert from_onnx((tmp_path / BASE_FILE).read_bytes()).contract == quadruped.contract
     assert teaching.examine(quadruped, tmp_path, episodes=10)["base"]["flat"] >= 0.8
+
+
+def test_a_fleets_sites_of_one_kind_cover_its_range(quadruped):
+    sites = draw_sites(quadruped, 28, np.random.default_rng(0))
+    legs = [int(each.conditions["weak_leg"]) for each in sites if each.kind == "weak-leg"]
+    assert sorted(legs) == [0, 1, 2, 3]
