@@ -91,7 +91,7 @@ class Learner:
             for start in range(0, len(episodes), block):
                 if rows := list(self._gradients(model, episodes[start : start + block])):
                     total, row_lengths = clipped_sum(whiten(np.stack(rows)), query.clip_norm)
-                    vector[:size] -= layout.update_weight * total
+                    vector[:size] -= np.multiply(total, layout.update_weight, out=total)
                     lengths.append(row_lengths)
             vector[size:] = layout.statistics(np.concatenate(lengths), scores)
             return self._release(vector)

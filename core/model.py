@@ -36,15 +36,18 @@ class Model:
         self.module = module.eval()
         self.loss_scale = loss_scale
         self.trained = _trained(module)
+        flat = nn.utils.parameters_to_vector(self.trained).detach()
+        nn.utils.vector_to_parameters(flat, self.trained)  # they are now views of it
+        self._flat: Array = flat.numpy()
         layers = list(module) if type(module) is nn.Sequential else [module]
         frozen = list(takewhile(lambda layer: not _trained(layer), layers))
-        self._front, self._rest = nn.Sequential(*frozen), nn.Sequential(*layers[len(frozen) :])
+        self._front, self._rest = nn.Sequential(*frozen), layers[len(frozen) :]
 
     def weights(self) -> Array:
-        return torch.cat([each.detach().reshape(-1) for each in self.trained]).numpy()
+        return self._flat.copy()
 
     def load(self, weights: Array) -> None:
-        nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), self.trained)
+        self._flat[:] = weights
 
     def encode(self, inputs: Array) -> Tensor:
         with torch.no_grad():
@@ -52,8 +55,9 @@ class Model:
             return torch.cat([self._front(batch) for batch in batches])
 
     def __call__(self, encoded: Tensor) -> Tensor:
-        outputs: Tensor = self._rest(encoded)
-        return outputs
+        for layer in self._rest:
+            encoded = layer(encoded)
+        return encoded
 
     def gradient(self, loss: Tensor) -> Array:
         parts = torch.autograd.grad(loss, self.trained, materialize_grads=True)
@@ -133,6 +137,8 @@ def _build(choice: Choice) -> Model:
             raise InputError(f"{choice.name}: {error}") from None
     if not isinstance(module, nn.Module) or not _trained(module):
         raise InputError(f"{choice.name} must return a torch module with a parameter that trains")
+    if any(each.dtype != torch.float32 or not each.is_cpu for each in _trained(module)):
+        raise InputError(f"{choice.name}: the parameters that train must be float32, on the CPU")
     return Model(module)
 
 

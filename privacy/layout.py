@@ -58,11 +58,13 @@ class Layout:
 
     def statistics(self, lengths: Array, scores: Array) -> Array:
         """From rows' lengths over the clipping norm, and held-out losses over their cap."""
-        quantile = self.plan.clip_quantile or 0.0
-        votes = ((lengths[lengths > 0] <= 1) - quantile) / max(quantile, 1 - quantile)
-        capped = np.clip(np.nan_to_num(scores, nan=1.0), 0, 1)
-        weights = self._count_weight, self._score_weight, self._score_weight
-        return np.asarray(np.multiply([votes.sum(), capped.sum(), len(scores)], weights))
+        count = score = 0.0
+        if quantile := self.plan.clip_quantile:
+            count = ((lengths[lengths > 0] <= 1) - quantile).sum() / max(quantile, 1 - quantile)
+        if len(scores):
+            score = np.nan_to_num(scores, nan=1.0).clip(0, 1).sum()
+        weight = self._score_weight
+        return np.array([self._count_weight * count, weight * score, weight * len(scores)])
 
     def read(self, total: Array, robots: int, clip_norm: float) -> Reading:
         plan, noise = self.plan, self.plan.sum_noise(robots)

@@ -53,7 +53,7 @@ def validate(
     """Compare a candidate with the policy in production, on `episodes` at each site."""
     field = [each.fit.conditions for each in usable_clips(fleet) if each.fit and each.fit.explains]
     robot, current = load_robot(fleet.settings.simulated_as), releases.production_policy(fleet)
-    result = validation.validate(robot, candidate, current, field, seed, episodes, progress)
+    result = validation.Trial(robot, current, field, seed, episodes).validate(candidate, progress)
     with fleet.transaction() as ledger:
         gates = {gate.name: gate.passed for gate in result.gates}
         ledger.append("policy.validated", policy_sha256=result.candidate_sha256, gates=gates)

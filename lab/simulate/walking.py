@@ -19,13 +19,13 @@ from covey.lab.simulate.settings import SimulatedRun
 from covey.server.training.rounds import Start
 from covey.simulation.imitation import public_observations
 from covey.simulation.robot import BASE_FILE, load_robot
-from covey.simulation.validation import validate
+from covey.simulation.validation import Trial
 from covey.simulation.verdicts import Success
 
 
 class Walking(Problem):
     def __init__(self, run: SimulatedRun, progress: Progress) -> None:
-        self._settings = settings = run.simulation
+        settings = run.simulation
         self._robot, self._progress = load_robot(settings.robot), progress
         self._policy = read_policy(settings.policy or self._robot.policies / BASE_FILE)
         if self._policy.contract != self._robot.contract:
@@ -37,11 +37,13 @@ class Walking(Problem):
             public=public_observations(self._robot, self._base),
         )
         self.test_episodes = settings.test_episodes * (len(self._robot.sites) + 1)
+        seed = settings.seed or 0
+        self._trial = Trial(self._robot, self._base, [], seed, settings.test_episodes)
         self.warnings = []
 
         self._check_task(run)
 
-        rng, most = np.random.default_rng(settings.seed or 0), run.episodes + run.held_out
+        rng, most = np.random.default_rng(seed), run.episodes + run.held_out
         sites = field.draw_sites(self._robot, settings.robots, rng)
         policies, now = [PolicyRuntime(self._base)] * len(sites), datetime.now(UTC)
         walked = list(
@@ -57,8 +59,7 @@ class Walking(Problem):
         return to_onnx(replace(self._policy, weights=weights))
 
     def score(self, onnx: bytes, warnings: list[str]) -> Success:
-        seed, episodes = self._settings.seed or 0, self._settings.test_episodes
-        validation = validate(self._robot, onnx, self._base, [], seed, episodes, self._progress)
+        validation = self._trial.validate(onnx, self._progress)
         if failed := [gate.name for gate in validation.gates if not gate.passed]:
             warnings.append(f"the policy would fail these gates: {'; '.join(failed)}")
         return validation.success

@@ -10,7 +10,7 @@ from covey.lab.field import draw_sites
 from covey.simulation import ppo, replay, teaching
 from covey.simulation.episodes import run_episodes
 from covey.simulation.robot import BASE_FILE, TEACHER_FILE
-from covey.simulation.validation import validate
+from covey.simulation.validation import Trial
 from covey.simulation.verdicts import Comparison, gates
 from tests.support import episode
 
@@ -72,7 +72,7 @@ def test_a_cause_that_replay_does_not_model_is_not_explained_away(quadruped, ope
 
 
 def test_a_policy_is_not_better_than_itself_and_meets_the_same_episodes(quadruped, base):
-    validation = validate(quadruped, base, base, [{"friction": 0.06}], seed=0, episodes=3)
+    validation = Trial(quadruped, base, [{"friction": 0.06}], seed=0, episodes=3).validate(base)
     assert {(each.won, each.lost) for each in validation.comparisons} == {(0, 0)}
     assert [gate.name for gate in validation.gates if not gate.passed] == ["Better over all sites"]
     assert validation.used_clips
