@@ -98,12 +98,12 @@ class AdvantageWeighted(Task):
 
     The robot must explore: its action is what the policy proposed, plus noise of mean zero. It
     learns to repeat its own actions, less so those that came shortly before a takeover or a
-    failure. The baseline is the episode's own mean return, so no episode reaches another.
+    failure. The baseline is a return of zero, that of an episode without trouble: a learned one
+    would let episodes reach each other, and an episode's own mean is biased by its actions.
     """
 
-    discount: float = Field(default=0.9, gt=0, lt=1)
-    temperature: PositiveFloat = 1.0  # in standard deviations of the episode's returns
-    largest_weight: float = Field(default=5.0, gt=1)
+    discount: float = Field(default=0.95, gt=0, lt=1)
+    temperature: PositiveFloat = 0.5
 
     def examples(self, episode: Episode) -> Examples:
         """A target is the action, then its exploration noise, then its weight."""
@@ -113,13 +113,9 @@ class AdvantageWeighted(Task):
         returns = np.zeros(len(helped) + 1)
         for step in reversed(range(len(helped))):
             returns[step] = -1.0 if trouble[step] else self.discount * returns[step + 1]
-        rows = np.flatnonzero(~helped)
-        if len(rows) < 2 or not (spread := returns[rows].std()):
-            return Examples(self.observe(episode)[:0], np.zeros((0, 1)))
-        advantages = (returns[rows] - returns[rows].mean()) / spread
-        weights = np.exp(np.minimum(advantages / self.temperature, np.log(self.largest_weight)))
-        actions = channels[ACTION][rows]
-        targets = [actions, actions - channels[PROPOSED][rows], weights / weights.mean()]
+        rows = np.flatnonzero(~helped & trouble.any())
+        actions, weights = channels[ACTION][rows], np.exp(returns[rows] / self.temperature)
+        targets = [actions, actions - channels[PROPOSED][rows], weights]
         return Examples(self.observe(episode)[rows], np.column_stack(targets))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:

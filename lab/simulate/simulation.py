@@ -82,6 +82,10 @@ def simulate(
         policy=out.absolute() / "policy.onnx",
     )
     write_atomically(result.policy, onnx)
+    if any(each.score is not None for each in training.history):
+        from covey.lab.simulate import curve  # it loads matplotlib
+
+        write_atomically(out / "curve.svg", curve.plot(training.history).encode())
     write_toml(out / "run.toml", run)
     write_atomically(out / "result.json", result.to_json())
     return result
@@ -119,6 +123,8 @@ def _warnings(training: Training, episodes: int) -> Iterator[str]:
     plan, robots = training.plan, len(training.participants)
     if failures := [each.failure for each in training.history if each.failure]:
         yield f"{len(failures)} of {len(training.history)} sums failed, the first as {failures[0]}"
+    if plan.held_out and all(each.score is None for each in training.history):
+        yield "the noise drowns the held-out scores, so there is no curve; hold out more episodes"
     if plan.guarantee:
         units, kind = (episodes, "episodes") if plan.clip == "episode" else (robots, "robots")
         cohorts = max(robots / plan.cohort, 1)

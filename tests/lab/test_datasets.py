@@ -69,3 +69,14 @@ def test_discrete_actions_are_cloned_from_the_wall_following_robots_table(data, 
     error = on(data / "robot_logs" / "uci_wall_following", tmp_path, privacy=False).error
     assert (error.discrete, error.hold_position) == (True, None)
     assert error.federated < 0.2 < 0.5 < error.mean_action
+
+
+def test_held_out_scores_are_plotted_unless_the_noise_drowns_them(tmp_path):
+    data = write_dataset(tmp_path / "data", episodes=25)
+    exact, noisy = (
+        on(data, tmp_path / name, rounds=4, held_out=1, privacy=privacy)
+        for name, privacy in (("exact", False), ("noisy", {"epsilon": 0.1}))
+    )
+    assert exact.sums[-1].score < exact.sums[0].score
+    assert [path.parent.name for path in tmp_path.glob("*/curve.svg")] == ["exact"]
+    assert any("no curve" in each for each in noisy.warnings)

@@ -5,10 +5,14 @@ import numpy as np
 import pytest
 from flwr.app import Error, Message
 
+from covey.client.app import client_app
 from covey.core import plugins, wire
+from covey.core.consent import Purpose
 from covey.core.episode import ACTION, OBSERVATION
 from covey.core.errors import InputError, RefusedError
+from covey.lab.grid import VirtualGrid, in_process
 from covey.privacy.protocol import Contribution
+from covey.server import runs
 from covey.server.training.rounds import Start
 from tests.support import LINEAR, TRUTH, miss, toy_problem, toy_run, train
 
@@ -265,3 +269,37 @@ def test_no_round_is_kept_in_memory():
 
     peak(1)
     assert peak(20) < 1.5 * peak(2)
+
+
+def test_replies_have_the_same_form_whatever_the_robots_hold():
+    def forms(episodes):
+        problem, seen = toy_problem(run := toy_run(rounds=2, held_out=1)), []
+        problem.shards = [shard[:episodes] for shard in problem.shards]
+        train(
+            run,
+            lambda _, reply: [seen.append((kind(reply), wire.size(reply.content))) or reply],
+            problem,
+        )
+        return seen
+
+    assert forms(0) == forms(2) == forms(5)
+
+
+def test_a_robot_whose_owner_withdraws_is_asked_no_more(world, monkeypatch):
+    robots = {2 + at: robot for at, robot in enumerate(world.add_robots(6))}
+    asked = []
+
+    def answer(context, content):
+        asked.append((context.node_id, content["covey"]["kind"]))
+        if asked[-1] == (2, "Learn"):
+            world.withdraw(robots[2], Purpose.TRAIN)
+        return robots[context.node_id].answer(content)
+
+    monkeypatch.setattr(runs, "public_observations", lambda *_: None)
+    grid = VirtualGrid(in_process(client_app(answer)), robots, world.clock)
+    nodes = {robot.name: node for node, robot in robots.items()}
+    _, training = runs.train(
+        world.fleet, toy_run(rounds=3, privacy={"mode": "local"}), nodes, grid.serve
+    )
+    assert ([each.robots for each in training.history], asked.count((2, "Learn"))) == ([6, 5, 5], 1)
+    assert world.fleet.verify_ledger().kinds["training.joined"] == 6
