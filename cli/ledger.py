@@ -33,6 +33,9 @@ def verify(
     key: Annotated[
         str | None, typer.Option(metavar="HEX", help="The public key that must have signed FILE.")
     ] = None,
+    since: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An earlier export that it must extend.")
+    ] = None,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
@@ -42,7 +45,7 @@ def verify(
 
     if key and not file:
         raise typer.BadParameter("it applies to an export; name a FILE", param_hint="--key")
-    _print(verify_export(file, key) if file else Fleet(fleet).verify_ledger(), as_json)
+    _print(verify_export(file, key, since) if file else Fleet(fleet).verify_ledger(since), as_json)
 
 
 def _print(verified: "Verified", as_json: bool) -> None:

@@ -52,9 +52,9 @@ def simulate(
         print(result.model_dump_json())
         return
     rows: dict[str, object] = {
-        "Episodes": f"{result.episodes.train} on {run.simulation.robots} robots, "
-        f"{result.episodes.test} to test",
-        "Privacy": result.privacy or "none",
+        "Episodes": f"{result.episodes.train} to train, {result.episodes.test} to test",
+        "Privacy": f"{result.privacy or 'none'}"
+        + ", from the seed, so not secret" * result.seeded_noise,
         "Training": f"{result.steps} steps of {run.strategy.name}, "
         f"in {result.fleet_hours:.2g} hours of the fleet's time",
     }

@@ -11,7 +11,6 @@ from covey.client.floor import Floor
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import read_json, write_atomically
 from covey.core.values import Value
-from covey.privacy.accounting import affordable_cost
 from covey.privacy.plan import Plan
 
 _UNPROTECTED = 1e9  # the cost on record for what was released without noise
@@ -50,22 +49,16 @@ class Budget:
     def affordable(self, plan: Plan, episodes: Sequence[str]) -> list[str]:
         """Those that can pay for the whole plan. The others are retired from it."""
         floor, account = self._floor, self.account()
-        if plan.mode not in floor.modes:
-            raise BelowFloorError(f"the mode is {plan.mode}; the floor allows {floor.modes}")
-        if plan.guarantee and plan.secure:
-            if plan.cohort < floor.smallest_cohort:
-                raise BelowFloorError(f"a cohort of {plan.cohort} is below {floor.smallest_cohort}")
-            if plan.guarantee.colluders < floor.colluders:
-                raise BelowFloorError(f"the noise must allow for {floor.colluders} colluders")
-        spent = account.robot if floor.unit == "robot" else 0.0
-        if not self._within_floor(plan, spent, plan.releases):
-            raise BelowFloorError(f"the plan takes the {floor.unit} past epsilon {floor.epsilon:g}")
-        return [
-            each
-            for each in episodes
-            if floor.unit == "robot"
-            or self._within_floor(plan, account.episodes.get(each, 0.0), plan.releases)
-        ]
+        if objection := floor.objection(plan):
+            raise BelowFloorError(objection)
+        if floor.unit == "episode":
+            spent = account.episodes
+            return [
+                each for each in episodes if floor.affords(plan, spent.get(each, 0), plan.releases)
+            ]
+        if not floor.affords(plan, account.robot, plan.releases):
+            raise BelowFloorError("the budget is spent")
+        return list(episodes)
 
     def charge(self, plan: Plan, episodes: Sequence[str], releases: int) -> None:
         """Returns once the charge is on disk."""
@@ -74,7 +67,7 @@ class Budget:
             account = self.account()
             spent = {each: account.episodes.get(each, 0.0) for each in episodes}
             most = account.robot if self._floor.unit == "robot" else max(spent.values(), default=0)
-            if not self._within_floor(plan, most, releases):
+            if not self._floor.affords(plan, most, releases):
                 raise BelowFloorError("the budget is spent")
             robot, episode = (releases * plan.release_cost(unit) for unit in ("robot", "episode"))
             charged = Account(
@@ -84,10 +77,3 @@ class Budget:
             )
             if charged != account:
                 write_atomically(self._path, charged.to_json())
-
-    def _within_floor(self, plan: Plan, spent: float, releases: int) -> bool:
-        floor = self._floor
-        if plan.guarantee is None:
-            return "none" in floor.modes
-        cost = spent + releases * plan.release_cost(floor.unit)
-        return cost <= affordable_cost(floor.epsilon, floor.delta)

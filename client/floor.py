@@ -6,6 +6,8 @@ from pydantic import Field
 
 from covey.core.spend import Mode, Unit
 from covey.core.values import Value
+from covey.privacy.accounting import affordable_cost
+from covey.privacy.plan import SPARE_DELTA, Plan
 
 
 class Floor(Value):
@@ -17,3 +19,25 @@ class Floor(Value):
     modes: tuple[Mode | Literal["none"], ...] = ("distributed", "local")
     smallest_cohort: int = Field(default=10, ge=1)  # under a secure sum
     colluders: int = Field(default=2, ge=0)  # that the noise must allow for
+
+    def objection(self, plan: Plan) -> str | None:
+        """Why even a robot that has spent nothing would decline the plan."""
+        if plan.mode not in self.modes:
+            return f"its mode is {plan.mode}, and the floor allows {', '.join(self.modes)}"
+        if plan.guarantee is None:
+            return None
+        if plan.secure and plan.cohort < self.smallest_cohort:
+            return f"its cohort of {plan.cohort} is below {self.smallest_cohort}"
+        if plan.secure and plan.guarantee.colluders < self.colluders:
+            return f"its noise does not allow for {self.colluders} colluders"
+        if plan.guarantee.delta > self.delta:  # which also sets how sparse the secure sum may be
+            return f"its delta is above {self.delta:g}"
+        if not self.affords(plan, 0.0, plan.releases):
+            return f"it takes one {self.unit} past epsilon {self.epsilon:g}"
+        return None
+
+    def affords(self, plan: Plan, spent: float, releases: int) -> bool:
+        if plan.guarantee is None:
+            return "none" in self.modes
+        most = affordable_cost(self.epsilon, self.delta * (1 - SPARE_DELTA))
+        return spent + releases * plan.release_cost(self.unit) <= most * (1 + 1e-9)

@@ -20,7 +20,7 @@ from covey.core.clock import Clock
 from covey.core.consent import Purpose
 from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import claim_folder
+from covey.core.files import claim_folder, remove
 from covey.core.gateway import ErasureReceipt, Gateway
 from covey.core.identity import sign
 from covey.privacy.protocol import Declined
@@ -58,6 +58,7 @@ class Robot:
             self.trainer.forget()
         for erasure in orders.erasures:
             self.recorder.erase()
+            remove(self.directory.sent)  # the budget stays, or it could be spent again
             signature = sign(self.directory.signing_key, "erasure", erasure.encode())
             self._door.send_receipt(gateway, ErasureReceipt(erasure=erasure, signature=signature))
         try:

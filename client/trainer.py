@@ -79,8 +79,7 @@ class Trainer:
         logs = {log.id: log for log in Recorder(directory).logs()}
         chosen = self.budget.affordable(plan, list(logs))[-(plan.episodes + plan.held_out) :]
         readers = [logs[each].read for each in chosen]
-        # A robot that is short of episodes keeps the plan's proportions.
-        split = len(chosen) - len(chosen) * plan.held_out // (plan.episodes + plan.held_out)
+        split = plan.training_share(len(chosen))
         learner = Learner(invitation, readers[:split], readers[split:], self._stream)
         member = None
         if plan.secure:

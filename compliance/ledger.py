@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from datetime import date
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from pydantic import ValidationError
 from sqlalchemy import Connection, select
 
 from covey.compliance.tables import checkpoints, entries
 from covey.core.checkpoint import Checkpoint, Tree
 from covey.core.clock import Clock
+from covey.core.errors import RefusedError
 from covey.core.values import Digest, Value
 
 ERASED = "ledger.erased"
@@ -75,7 +77,10 @@ class Ledger:
 
     def entries(self) -> Iterator[Entry]:
         for row in self.connection.execute(select(entries).order_by(entries.c.position)):
-            yield Entry(leaf=row.leaf, salt=row.salt, body=row.body)
+            try:
+                yield Entry(leaf=row.leaf, salt=row.salt, body=row.body)
+            except ValidationError:
+                raise RefusedError(f"entry {row.position} was altered: it is not text") from None
 
     def misfiled(self) -> list[int]:
         """The entries that erasure would miss, or take wrongly."""

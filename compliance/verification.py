@@ -44,26 +44,23 @@ def export(ledger: Ledger) -> bytes:
     return b"\n".join(lines) + b"\n"
 
 
-def verify_ledger(ledger: Ledger) -> Verified:
+def verify_ledger(ledger: Ledger, since: Path | None = None) -> Verified:
+    """`since` is an earlier export. Only that can show that the newest entries were removed."""
     key = ledger.key.public_key().public_bytes_raw()
-    verified = _verify(ledger.entries(), ledger.checkpoint(), key, withheld=False)
+    verified = _verify(ledger.entries(), ledger.checkpoint(), key, since, withheld=False)
     if misfiled := ledger.misfiled():
         raise RefusedError(f"entry {misfiled[0]} is filed under another subject than its own")
     return verified
 
 
-def verify_export(path: Path, key: str | None = None) -> Verified:
+def verify_export(path: Path, key: str | None = None, since: Path | None = None) -> Verified:
     """Without `key` this shows only that the file agrees with the key that it names itself."""
     if key is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", key):
         raise InputError(
             "the key must be the 64 hexadecimal digits that `covey ledger verify` shows"
         )
     lines = _lines(path)
-    source, first = next(lines, (path, b""))
-    try:
-        header = parse(_Header, first, source)
-    except InputError as error:
-        raise InputError(f"{error}. Give a file from `covey ledger export`") from None
+    header = _header(path, lines)
 
     def read() -> Iterator[Entry]:
         for source, line in lines:
@@ -73,12 +70,25 @@ def verify_export(path: Path, key: str | None = None) -> Verified:
                 raise RefusedError(str(error)) from None
 
     return _verify(
-        read(), header.checkpoint, bytes.fromhex(key) if key else header.key, withheld=True
+        read(), header.checkpoint, bytes.fromhex(key) if key else header.key, since, withheld=True
     )
 
 
-def _verify(entries: Iterable[Entry], note: str, key: bytes, *, withheld: bool) -> Verified:
-    checkpoint = Checkpoint.verified(note, key)
+def _header(path: Path, lines: Iterator[tuple[str, bytes]]) -> _Header:
+    source, first = next(lines, (path, b""))
+    try:
+        return parse(_Header, first, source)
+    except InputError as error:
+        raise InputError(f"{error}. Give a file from `covey ledger export`") from None
+
+
+def _verify(
+    entries: Iterable[Entry], note: str, key: bytes, since: Path | None, *, withheld: bool
+) -> Verified:
+    checkpoint = earlier = Checkpoint.verified(note, key)
+    if since:
+        earlier = Checkpoint.verified(_header(since, _lines(since)).checkpoint, key)
+    extends = False
     tree, kinds = Tree(), Counter[str]()
     missing: set[int] = set()
     erasures: list[str] = []
@@ -98,10 +108,13 @@ def _verify(entries: Iterable[Entry], note: str, key: bytes, *, withheld: bool) 
             erasures.append(entry.body)
         tree = tree.appended(entry.leaf.encode())
         kinds[leaf.kind] += 1
+        extends |= tree.size == earlier.size and tree.root == earlier.root
     if tree.size != checkpoint.size:
         raise RefusedError(f"the checkpoint covers {checkpoint.size} entries; found {tree.size}")
     if tree.root != checkpoint.root:
         raise RefusedError("an entry was altered or moved: the root is not the checkpoint's")
+    if not extends:
+        raise RefusedError(f"the ledger does not begin with the {earlier.size} entries of {since}")
     erased = {position for body in erasures for position in json.loads(body)["positions"]}
     if kept := erased - missing:
         raise RefusedError(f"entry {min(kept)} is recorded as erased, but its body is still there")

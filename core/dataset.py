@@ -48,7 +48,7 @@ class Dataset:
 
 
 def cut(episodes: Sequence[Episode], steps: int) -> list[Episode]:
-    """Pieces of a fixed length, so that no boundary depends on what was recorded."""
+    """Pieces of a fixed number of rows, whatever happens in them."""
     return [
         Episode(each.header, {name: rows[at : at + steps] for name, rows in each.channels.items()})
         for each in episodes

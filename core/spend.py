@@ -21,6 +21,6 @@ class Spend(Value):
 
     def __str__(self) -> str:
         return (
-            f"epsilon {self.epsilon:.3g}, delta {self.delta:g} for each {self.unit}, "
+            f"epsilon {self.epsilon:g}, delta {self.delta:g} for each {self.unit}, "
             f"{self.mode} noise"
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -31,6 +31,13 @@ class Task(Value, ABC):
     """A task's fields are its options in a run file. It sees one episode at a time."""
 
     inputs: tuple[str, ...] = Field(default=(OBSERVATION,), min_length=1)  # channels, side by side
+
+    @field_validator("inputs")
+    @classmethod
+    def _not_the_answer(cls, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        if ACTION in inputs:
+            raise ValueError("the action is what the policy gives, and cannot be an input")
+        return inputs
 
     @abstractmethod
     def examples(self, episode: Episode) -> Examples:

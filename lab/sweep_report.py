@@ -35,6 +35,9 @@ class Summary(Value):
     variant: str
     strategy: str
     epsilon: float | None
+    delta: float | None = None
+    unit: str | None = None
+    mode: str | None = None
     seeds: int  # whose runs finished
     failed: int
     metric: str | None = None
@@ -42,6 +45,7 @@ class Summary(Value):
     low: float | None = None  # Student's 95% interval over the seeds
     high: float | None = None
     baseline: float | None = None  # the base policy's success, or the error without learning
+    warnings: str = ""
 
     @property
     def label(self) -> str:
@@ -59,6 +63,11 @@ def summarise(runs: Sequence[Run]) -> tuple[Summary, ...]:
         scores += [(each.error.federated, each.error.trivial) for each in group if each.error]
         fields: dict[str, object] = {"variant": variant, "strategy": strategy, "epsilon": epsilon}
         fields |= {"seeds": (count := len(scores)), "failed": len(group) - count}
+        fields["warnings"] = "; ".join(
+            dict.fromkeys(note for run in group for note in run.warnings)
+        )
+        if privacy := next((each.privacy for each in group if each.privacy), None):
+            fields |= privacy.model_dump(include={"delta", "unit", "mode"})
         if scores:
             mean, baseline = np.mean(scores, axis=0)
             fields |= {"metric": metric, "mean": mean, "baseline": baseline}

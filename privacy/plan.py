@@ -145,6 +145,11 @@ class Plan(Value):
         """The longest that one robot's contribution to a release can be, before noise."""
         return self.episodes + self.held_out if self.clip == "episode" else self.row_length
 
+    def training_share(self, episodes: int) -> int:
+        """How many of a robot's episodes train. One that has too few keeps the proportions."""
+        selected = min(episodes, self.episodes + self.held_out)
+        return selected - selected * self.held_out // (self.episodes + self.held_out)
+
     def release_cost(self, unit: Unit) -> float:
         """What one release costs a unit of either kind, whichever the guarantee is for."""
         if self.guarantee is None:

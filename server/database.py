@@ -1,13 +1,15 @@
 """Open the fleet's database, and bring its schema up to date."""
 
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event
-from sqlalchemy.exc import DatabaseError
+from sqlalchemy.exc import DatabaseError, OperationalError
 
 from covey.core.errors import InputError
 
@@ -24,17 +26,28 @@ def open_database(path: Path) -> Engine:
             connection.execute(f"PRAGMA {pragma}")
 
     @event.listens_for(engine, "begin")
-    def begin(connection: Connection) -> None:
+    def lock(connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")  # two writers cannot fork the ledger
 
     config = Config()
     config.set_main_option("script_location", "covey.server:migrations")
     try:
-        with engine.begin() as connection:
+        with begin(engine) as connection:
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
     except CommandError:
         raise InputError(f"{path}: written by a newer Covey; upgrade Covey") from None
-    except DatabaseError as error:
-        raise InputError(f"{path}: {error.orig}; restore it from a backup") from None
     return engine
+
+
+@contextmanager
+def begin(engine: Engine) -> Iterator[Connection]:
+    try:
+        with engine.begin() as connection:
+            yield connection
+    except DatabaseError as error:
+        if type(error) not in (DatabaseError, OperationalError):  # a fault in Covey, not the file
+            raise
+        raise InputError(
+            f"{engine.url.database}: {error.orig}; if it is damaged, restore it from a backup"
+        ) from None

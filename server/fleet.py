@@ -17,7 +17,7 @@ from covey.core.contract import PolicyContract
 from covey.core.errors import InputError
 from covey.core.files import claim_folder, read_json, read_toml, write_atomically, write_toml
 from covey.core.values import Name, Value
-from covey.server.database import open_database
+from covey.server.database import begin, open_database
 
 KeyName: TypeAlias = Literal["enrolment", "ledger", "root", "release", "online"]
 
@@ -75,12 +75,12 @@ class Fleet:
     @contextmanager
     def transaction(self) -> Iterator[Ledger]:
         """One transaction over the ledger and, through its connection, every table."""
-        with self._engine.begin() as connection:
+        with begin(self._engine) as connection:
             yield Ledger(connection, f"covey/{self.settings.name}", self.key("ledger"), self.clock)
 
-    def verify_ledger(self) -> Verified:
+    def verify_ledger(self, since: Path | None = None) -> Verified:
         with self.transaction() as ledger:
-            return verification.verify_ledger(ledger)
+            return verification.verify_ledger(ledger, since)
 
     def export_ledger(self, path: Path) -> Verified:
         if path.exists():

@@ -1,13 +1,16 @@
 """Flower's robust rules. They see each robot's update, so they need local noise or none."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
+from unittest.mock import patch
 
 from flwr.app import ArrayRecord, Message, Metadata, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 from pydantic import Field, NonNegativeInt
 
+from covey.core.errors import RefusedError
 from covey.core.values import Array
 from covey.strategies.averaging import FedAvg
 
@@ -19,7 +22,8 @@ class _FlowerRule(FedAvg):
     def _rule(self) -> flower.Strategy: ...
 
     def combine(self, updates: Sequence[Array]) -> Array:
-        arrays, _ = self._rule().aggregate_train(1, as_replies(updates))
+        with patch.object(logging.getLogger("flwr"), "disabled", True):  # it narrates each round
+            arrays, _ = self._rule().aggregate_train(1, as_replies(updates))
         assert arrays is not None
         return arrays.to_numpy_ndarrays()[0]
 
@@ -39,6 +43,13 @@ class TrimmedMean(_FlowerRule):
 class Krum(_FlowerRule):
     faulty: NonNegativeInt = 1  # robots to allow for
     keep: int = Field(default=1, ge=1)  # updates to average
+
+    def combine(self, updates: Sequence[Array]) -> Array:
+        if len(updates) < (fewest := max(2 * self.faulty + 3, self.keep)):  # Blanchard et al. 2017
+            raise RefusedError(
+                f"with these options krum needs {fewest} updates, not {len(updates)}"
+            )
+        return super().combine(updates)
 
     def _rule(self) -> flower.Strategy:
         return flower.MultiKrum(num_malicious_nodes=self.faulty, num_nodes_to_select=self.keep)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covey.core import plugins
 from covey.core.episode import ACTION, OBSERVATION, Episode
-from covey.core.errors import InputError
+from covey.core.errors import InputError, RefusedError
 from covey.core.files import check
 from covey.core.model import export, from_factory, model_for
 from covey.core.onnx_file import read_policy, to_onnx
@@ -38,6 +38,11 @@ class Recorded(Problem):
         self._seed, self._choice = settings.seed or 0, run.task
         if dataset.classes and run.task.name == "cloning":
             self._choice = run.task.model_copy(update={"classes": len(dataset.classes)})
+        if dataset.classes and run.privacy:
+            self.warnings.append(
+                "the epsilon does not cover the action's words, which the policy names: "
+                + ", ".join(dataset.classes)
+            )
         self._task: Task = plugins.configure("tasks", self._choice)
         every = min(settings.test_every, len(episodes))
         self._test = episodes[every - 1 :: every]
@@ -90,6 +95,7 @@ class Recorded(Problem):
                 f"{settings.policy}: its inputs and outputs number {sizes}, "
                 f"but the dataset and task need {inputs, outputs}"
             )
+        self._contract = policy.contract  # with its limit on actions
         return Start(model=policy.architecture, weights=policy.weights)
 
     def export(self, model: ModelSpec, weights: Array) -> bytes:
@@ -102,7 +108,14 @@ class Recorded(Problem):
         taught, discrete = _rows(self._train, ACTION), self._task.discrete
 
         def error(guess: Array) -> float:
-            return float(np.mean(guess != actions if discrete else np.square(guess - actions)))
+            with np.errstate(all="ignore"):
+                found = float(np.mean(guess != actions if discrete else np.square(guess - actions)))
+            if not np.isfinite(found):
+                raise RefusedError(
+                    "a policy's actions overflow; "
+                    "check the learning rates, and the data for huge values"
+                )
+            return found
 
         def policy_error(file: bytes) -> float:
             run = PolicyRuntime(file)
@@ -155,7 +168,7 @@ def _exactly_normalised(blank: Blank, inputs: Array, targets: Array) -> Architec
     if blank.regression:
         sizes = {False: _root_mean_square(targets)}
         if blank.outputs == targets.shape[1] <= blank.inputs:
-            sizes[True] = _root_mean_square(targets - inputs[:, : blank.outputs])
+            sizes[True] = _root_mean_square(targets.astype(float) - inputs[:, : blank.outputs])
     residual = min(sizes, key=sizes.__getitem__)
     return Architecture(
         input_offset=tuple(inputs.mean(axis=0, dtype=np.float64)),

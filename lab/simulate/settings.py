@@ -12,6 +12,9 @@ from covey.core.values import Name, Value
 from covey.privacy.plan import MAX_COHORT
 from covey.server.training.run_file import RunFile
 
+_OF_A_DATASET = "test_every", "episode_steps", "image_size", "hidden", "factory"
+_OF_A_ROBOT = "robot", "test_episodes", "exploration"
+
 
 class Simulation(Value):
     robots: int = Field(default=28, ge=1, le=MAX_COHORT)
@@ -43,8 +46,11 @@ class Simulation(Value):
     def _is_consistent(self) -> Self:
         if self.policy and self.factory:
             raise ValueError("give a policy or a factory, not both")
-        if self.factory and not self.dataset:
-            raise ValueError("a factory needs a dataset")
+        for name in _OF_A_ROBOT if self.dataset else _OF_A_DATASET:
+            if getattr(self, name) != Simulation.model_fields[name].default:
+                raise ValueError(
+                    f"{name} has no effect {'with' if self.dataset else 'without'} a dataset"
+                )
         if self.faulty > self.robots:
             raise ValueError(f"{self.faulty} faulty robots among {self.robots}")
         return self

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from covey.client.floor import Floor
 from covey.core.clock import SimulatedClock
 from covey.core.files import claim_folder, write_atomically, write_toml
 from covey.core.progress import Progress, silent
@@ -39,6 +40,7 @@ class Episodes(Value):
 
 class Result(Value):
     privacy: Spend | None
+    seeded_noise: bool = False  # then the policy is not private from whoever knows the seed
     episodes: Episodes
     error: Errors | None  # for a dataset
     success: Success | None  # for a simulated robot
@@ -69,16 +71,19 @@ def simulate(
     onnx = problem.export(training.model, training.weights)
     warnings = list(problem.warnings)
     score = problem.score(onnx, warnings)
-    used = sum(min(len(shard), run.episodes + run.held_out) for shard in problem.shards)
+    joined = set(training.participants)
+    shards = [each for at, each in enumerate(problem.shards) if _name(at) in joined]
+    used = sum(training.plan.training_share(len(each)) for each in shards)
     result = Result(
         privacy=training.spend,
+        seeded_noise=bool(run.privacy) and run.simulation.seed is not None,
         episodes=Episodes(train=used, test=problem.test_episodes),
         error=score if isinstance(score, Errors) else None,
         success=score if isinstance(score, Success) else None,
         steps=training.steps,
         fleet_hours=(training.history[-1].time - _MIDNIGHT).total_seconds() / 3600,
         sums=tuple(training.history),
-        warnings=(*warnings, *_warnings(training, used)),
+        warnings=(*warnings, *_warnings(run, training, used)),
         policy=out.absolute() / "policy.onnx",
     )
     write_atomically(result.policy, onnx)
@@ -86,7 +91,7 @@ def simulate(
         from covey.lab.simulate import curve  # it loads matplotlib
 
         write_atomically(out / "curve.svg", curve.plot(training.history).encode())
-    write_toml(out / "run.toml", run)
+    write_toml(out / "run.toml", run.spelled_out())
     write_atomically(out / "result.json", result.to_json())
     return result
 
@@ -95,7 +100,7 @@ def train(run: SimulatedRun, problem: Shards, host: Host, progress: Progress = s
     settings, secret, clock = run.simulation, os.urandom(32), SimulatedClock(_MIDNIGHT)
     recruits = [
         Recruit(
-            name=f"robot-{index + 1}",
+            name=_name(index),
             node=node_id(index),
             episodes=shard,
             floor=floor_at(run.privacy or None),
@@ -119,13 +124,23 @@ def train(run: SimulatedRun, problem: Shards, host: Host, progress: Progress = s
     return training
 
 
-def _warnings(training: Training, episodes: int) -> Iterator[str]:
+def _name(index: int) -> str:
+    return f"robot-{index + 1}"
+
+
+def _warnings(run: SimulatedRun, training: Training, episodes: int) -> Iterator[str]:
     plan, robots = training.plan, len(training.participants)
+    if absent := run.simulation.robots - robots:
+        yield f"{absent} of {run.simulation.robots} robots never took part"
     if failures := [each.failure for each in training.history if each.failure]:
         yield f"{len(failures)} of {len(training.history)} sums failed, the first as {failures[0]}"
     if plan.held_out and all(each.score is None for each in training.history):
         yield "the noise drowns the held-out scores, so there is no curve; hold out more episodes"
     if plan.guarantee:
+        if run.simulation.policy or run.simulation.factory:
+            yield "the epsilon covers this run, not what the starting policy had already learned"
+        if objection := Floor().objection(plan):
+            yield f"a robot with the default floor would decline this plan: {objection}"
         units, kind = (episodes, "episodes") if plan.clip == "episode" else (robots, "robots")
         cohorts = max(robots / plan.cohort, 1)
         noise = plan.sum_noise(plan.cohort) * math.sqrt(cohorts / plan.releases) / plan.row_length

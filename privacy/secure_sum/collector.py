@@ -1,6 +1,8 @@
 """The server's side of the secure sum. It has no I/O, and holds one vector however many arrive."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import combinations
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -102,8 +104,11 @@ class Sum:
         shares, threshold = self._shares[dealer], self._collector.graph.shape.threshold
         if len(shares) < threshold:
             raise RefusedError(f"{len(shares)} shares of a secret came back; it takes {threshold}")
-        holders = tuple(sorted(shares)[:threshold])
-        return shamir.combine(holders, np.stack([shares[holder] for holder in holders]))
+        # With a share to spare, one that is corrupt can be left out.
+        for holders in combinations(sorted(shares)[: threshold + 1], threshold):
+            with suppress(RefusedError):
+                return shamir.combine(holders, np.stack([shares[holder] for holder in holders]))
+        raise RefusedError("the shares that came back do not belong to one secret")
 
 
 def _expect(array: Array, dtype: str, shape: tuple[int, ...]) -> None:

@@ -1,5 +1,6 @@
 """The server's side of a session with one fixed group of robots."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from covey.privacy.secure_sum.collector import Collector, Sum
 from covey.privacy.secure_sum.graph import shape_for
 from covey.privacy.secure_sum.masks import check_keys
 from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
-from covey.server.training.exchange import Exchange, Steps
+from covey.server.training.exchange import Exchange, Steps, insist
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,19 @@ class Cohort:
         )
         self._collector: Collector | None = None
         self._asked = 0
+        self._suspects: list[str] = []
+        self._benched: list[str] = []
         self.is_open = False
         self.heard: set[str] = set()  # robots that have sent a vector
+
+    @property
+    def sums_left(self) -> int:
+        return self.plan.sums - self._asked
 
     def open(self, fleet_key: bytes) -> Steps[None]:
         plan, invitations = self.plan, dict.fromkeys(self._robots, self._invitation)
         if not plan.secure:
-            self._robots = yield from self._ask(Exchange(invitations, Accepted, plan.survivors))
+            self._robots = yield from self._set_up(Exchange(invitations, Accepted, plan.survivors))
             self.is_open = True
             return
         binding, keys = fingerprint(self._invitation), {}
@@ -54,10 +61,10 @@ class Cohort:
                 raise RefusedError("the keys of another robot")
             keys[robot] = reply
 
-        yield from self._ask(Exchange(invitations, Keys, plan.survivors, take_keys))
+        yield from self._set_up(Exchange(invitations, Keys, plan.survivors, take_keys))
         collector = Collector(shape_for(plan), self._invitation.session, binding, keys)
         rosters = {robot: collector.roster(robot) for robot in keys}
-        self._robots = yield from self._ask(
+        self._robots = yield from self._set_up(
             Exchange(rosters, Boxes, plan.survivors, collector.take_boxes)
         )
         self._collector, self.is_open = collector, True
@@ -66,6 +73,8 @@ class Cohort:
         self, kind: type[Query], size: int, *, singles: bool = False, **question: Any
     ) -> Steps[Total]:
         """Raises `RefusedError` if too few answer. The cohort can go on to the next sum."""
+        if not self.sums_left:
+            raise RefusedError("the plan has no sum left")
         dealers = self._collector.dealers if self._collector else ()
         query = kind(
             session=self._invitation.session, index=self._asked, dealers=dealers, **question
@@ -82,6 +91,7 @@ class Cohort:
         yield from self._ask(Exchange(requests, Revealed, plan.survivors, secure.take_shares))
         vector, robots = from_words(secure.total(), plan), len(included)
         if not _length(vector) <= plausible_length(plan, robots, size, plan.sum_noise(robots)):
+            self._bench_suspects(included)
             raise RefusedError("the sum is longer than honest robots can make it")
         return Total(vector, included, [])
 
@@ -105,11 +115,28 @@ class Cohort:
         return Total(vector, included, kept)
 
     def _collect(self, query: Query, reply: Any, take: Any) -> Steps[list[str]]:
-        exchange = Exchange(dict.fromkeys(self._robots, query), reply, self.plan.survivors, take)
+        requests = {robot: query for robot in self._robots if robot not in self._benched}
+        exchange = Exchange(requests, reply, self.plan.survivors, take)
         try:
             return (yield from self._ask(exchange))
         finally:
             self.heard.update(exchange.accepted)
+
+    def _set_up(self, exchange: Exchange) -> Steps[list[str]]:
+        yield from insist(exchange)
+        try:
+            exchange.require(self.plan.survivors)
+        except RefusedError as error:
+            raise RefusedError(f"the cohort did not form: {error}") from None
+        return exchange.accepted
+
+    def _bench_suspects(self, included: list[str]) -> None:
+        """A mask hides who sent garbage, so robots are left out in turn, as if they dropped out."""
+        self._suspects = [each for each in self._suspects or included if each in included]
+        allowance = len(self._robots) - self.plan.survivors
+        self._benched = self._suspects[: math.ceil(2 * allowance / 3)]
+        if not self._benched:  # more than one is at fault, so spend no more of their privacy
+            self._asked = self.plan.sums
 
     def _ask(self, exchange: Exchange) -> Steps[list[str]]:
         yield exchange

@@ -4,7 +4,7 @@ Protocols are generators that yield exchanges, so they hold no I/O and several c
 """
 
 from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 from flwr.app import Message, MessageType, RecordDict
@@ -18,6 +18,7 @@ from covey.privacy.protocol import Declined
 
 T = TypeVar("T")
 _PULLED_BYTES = 2**25  # at once, so that memory does not grow with the fleet
+_SILENT = "silent"
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.05, 10.0
 
 
@@ -42,6 +43,17 @@ class Exchange:
 
 
 Steps: TypeAlias = Generator[Exchange, None, T]
+
+
+def insist(exchange: Exchange) -> Steps[None]:
+    """Ask the silent robots twice more, where missing one message would cost them the run."""
+    yield exchange
+    for _ in range(2):
+        if silent := [robot for robot, fault in exchange.faults.items() if fault == _SILENT]:
+            requests = {robot: exchange.requests[robot] for robot in silent}
+            for robot in silent:
+                del exchange.faults[robot]
+            yield replace(exchange, requests=requests)  # it adds to the same results
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +115,7 @@ class _Call:
             self._ends = min(self._ends, now + board.patience_s)
         if self._waiting and now < self._ends:
             return False
-        exchange.faults.update(dict.fromkeys(self._waiting.values(), "silent"))
+        exchange.faults.update(dict.fromkeys(self._waiting.values(), _SILENT))
         return True
 
     def _take(self, robot: str, message: Message) -> None:

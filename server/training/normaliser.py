@@ -1,10 +1,13 @@
 """Size a new policy to data that the server never sees, by three noised and charged surveys."""
 
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from covey.core.policy import Architecture
+from covey.core.errors import InputError, RefusedError
+from covey.core.policy import MAX_PARAMETERS, Architecture
 from covey.core.values import Array
 from covey.privacy.protocol import Survey
 from covey.privacy.survey import OCTAVES, VOTES
@@ -25,14 +28,32 @@ class Blank:
     regression: bool  # outputs are in the targets' units, and may be a change from the inputs
     seed: int
 
+    def __post_init__(self) -> None:
+        layers = pairwise((self.inputs, *self.hidden, self.outputs))
+        if (size := sum((inputs + 1) * outputs for inputs, outputs in layers)) > MAX_PARAMETERS:
+            raise InputError(
+                f"{size:,} parameters; the limit is {MAX_PARAMETERS:,}. Narrow `hidden`"
+            )
+
 
 def survey(cohort: Cohort, blank: Blank) -> Steps[Architecture]:
     plan, centre = cohort.plan, np.zeros(blank.inputs)
 
     def ask(statistic: str, size: int, radius: float) -> Steps[tuple[Array, float, int]]:
-        total = yield from cohort.sum(
-            Survey, size, statistic=statistic, centre=tuple(centre), radius=radius
-        )
+        question: dict[str, Any] = {
+            "statistic": statistic,
+            "centre": tuple(centre),
+            "radius": radius,
+        }
+        while True:  # each survey that fails takes the place of a round
+            try:
+                total = yield from cohort.sum(Survey, size, **question)
+                break
+            except RefusedError as error:
+                if not cohort.sums_left:
+                    raise RefusedError(
+                        f"the surveys failed until no round was left: {error}"
+                    ) from None
         unit = 1.0 if plan.clip == "episode" else plan.episodes / plan.row_length
         robots = len(total.robots)
         return total.vector * unit, plan.sum_noise(robots) * unit, robots * plan.episodes

@@ -21,7 +21,7 @@ from covey.privacy.protocol import Learn, Ready, RollCall
 from covey.privacy.randomness import Keystream
 from covey.server.training import normaliser
 from covey.server.training.cohort import Cohort, Total
-from covey.server.training.exchange import Exchange, Steps, Switchboard
+from covey.server.training.exchange import Exchange, Steps, Switchboard, insist
 from covey.server.training.normaliser import Blank
 from covey.server.training.run_file import RunFile
 from covey.strategies.base import Round, scheduled_step
@@ -106,16 +106,17 @@ class Training:
         if len(self._buffer):
             self._step()
         if not self.steps:
-            raise RefusedError(f"no round was completed: {self.history[0].failure}")
+            cause = self.history[0].failure if self.history else "the surveys used them all"
+            raise RefusedError(f"no round was completed: {cause}")
 
     def _gather(self) -> Steps[None]:
         """Robots that answer at about the same time charge together, and share a cohort."""
         run, size = self.settings, self.settings.cohorts.size
         calls = dict.fromkeys(self._roll.nodes(), RollCall())
         call = Exchange(calls, Ready, len(calls) if size else math.ceil(len(calls) * 2 / 3))
-        yield call
+        yield from [call] if size else insist(call)
         call.require(size or 1)
-        groups = np.array_split(call.accepted, round(len(call.accepted) / size) if size else 1)
+        groups = np.array_split(call.accepted, len(call.accepted) // size if size else 1)
         if len(groups) < run.cohorts.buffer:
             raise InputError(f"a buffer of {run.cohorts.buffer} needs as many cohorts")
         factors = self._whitening.flat() if self._whitening else np.zeros(0, dtype=np.float32)
@@ -137,7 +138,8 @@ class Training:
         except RefusedError as error:
             self._record(number, self.steps, self._clip_norm, failure=str(error))
             return
-        for train in [True] * run.rounds + [False] * (run.held_out > 0):
+        while cohort.sums_left:
+            train = cohort.sums_left > (run.held_out > 0)
             asked_at, clip_norm = self.steps, self._clip_norm
             try:
                 total = yield from cohort.sum(
@@ -186,7 +188,7 @@ class Training:
             if step.shape == self.weights.shape:
                 weights = self.weights + (self._whitening(step) if self._whitening else step)
         if step.shape != self.weights.shape or not np.isfinite(weights).all():
-            raise InputError(
+            raise RefusedError(
                 f"{self.settings.strategy.name} gave a step of the wrong shape or of no finite "
                 f"size in round {now.number}; check its learning rate"
             )
@@ -195,5 +197,5 @@ class Training:
     def _record(self, cohort: int, steps: int, clip_norm: float, **outcome: object) -> None:
         fields = {"cohort": cohort, "steps": steps, "clip_norm": clip_norm} | outcome
         self.history.append(SumRecord.model_validate({"time": self._roll.clock.now()} | fields))
-        each = self.settings.rounds + (self.settings.held_out > 0)
-        self._progress("Training", len(self.history), each * len(self._cohorts))
+        left = sum(each.sums_left for each in self._cohorts)
+        self._progress("Training", len(self.history), len(self.history) + left)

@@ -31,7 +31,7 @@ class Clipping(Value):
 
 
 class Cohorts(Value):
-    size: int | None = Field(default=None, ge=1, le=MAX_COHORT)  # about; or the whole fleet
+    size: int | None = Field(default=None, ge=1, le=MAX_COHORT)  # at least; or the whole fleet
     buffer: PositiveInt = 1  # cohorts' sums in one step
     dropout_share: float = Field(default=1 / 3, ge=0, lt=0.5)
     patience_s: PositiveFloat = 60.0  # for the others, once enough robots have answered
@@ -86,6 +86,17 @@ class RunFile(Value):
     def configured_strategy(self) -> Strategy:
         strategy: Strategy = plugins.configure("strategies", self.strategy)
         return strategy
+
+    def spelled_out(self) -> Self:
+        """With every option of the task and the strategy, defaults included."""
+        plug_ins = {"task": self.configured_task, "strategy": self.configured_strategy}
+        choices = {
+            key: Choice(
+                name=getattr(self, key).name, **each.model_dump(mode="json", exclude_none=True)
+            )
+            for key, each in plug_ins.items()
+        }
+        return self.model_copy(update=choices)
 
     def plan(self, cohort: int, surveys: int = 0) -> Plan:
         guarantee = self.privacy or None

@@ -102,7 +102,7 @@ def test_a_robot_that_lost_its_budget_does_not_train(robot, damage):
     [
         {"guarantee": None},
         {"guarantee": {"epsilon": 8.1}},
-        {"guarantee": {"epsilon": 8, "delta": 1e-4}},
+        {"guarantee": {"epsilon": 1, "delta": 1e-2}},
         {"guarantee": {"epsilon": 8, "mode": "central"}},
         {"guarantee": {"epsilon": 8, "colluders": 1}},
         {"guarantee": {"epsilon": 8}, "cohort": 9},

@@ -72,6 +72,7 @@ def test_a_file_that_is_no_export_is_bad_input(tmp_path, text):
     [
         ("salt = NULL, body = NULL", "no erasure accounts for it"),
         ("body = replace(body, 'record', 'clips')", "not the one committed"),
+        ("body = x'ff'", "not text"),
         ("subject = 'owner-9'", "filed under"),
     ],
 )
@@ -107,3 +108,17 @@ def test_writers_at_once_do_not_fork_the_ledger(world):
 )
 def test_a_request_is_due_in_thirty_days_or_sooner_by_law(received, law, due):
     assert due_date(date.fromisoformat(received), law).isoformat() == due
+
+
+def test_an_earlier_export_shows_that_the_newest_entries_were_removed(world, export):
+    size = verify_export(export).entries
+    world.add_robots(1)
+    assert world.fleet.verify_ledger(since=export).entries > size
+    with world.fleet.transaction() as ledger:
+        ledger.connection.exec_driver_sql(f"DELETE FROM ledger_entries WHERE position >= {size}")
+        ledger.connection.exec_driver_sql(f"DELETE FROM ledger_checkpoints WHERE size > {size}")
+    world.fleet.export_ledger(cut := export.with_name("cut"))
+    world.add_robots(1)
+    world.fleet.export_ledger(longer := export.with_name("longer"))
+    with pytest.raises(RefusedError, match="does not begin with"):
+        verify_export(cut, since=longer)

@@ -1,9 +1,12 @@
+import numpy as np
 import pytest
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, RefusedError
+from covey.core.onnx_file import read_policy, to_onnx
+from covey.core.policy import Policy
 from covey.lab.simulate.settings import read_run
 from covey.lab.simulate.simulation import simulate
-from tests.support import write_dataset
+from tests.support import CONTRACT, LINEAR, write_dataset
 
 
 def on(dataset, out, **changes):
@@ -80,3 +83,35 @@ def test_held_out_scores_are_plotted_unless_the_noise_drowns_them(tmp_path):
     assert exact.sums[-1].score < exact.sums[0].score
     assert [path.parent.name for path in tmp_path.glob("*/curve.svg")] == ["exact"]
     assert any("no curve" in each for each in noisy.warnings)
+
+
+def test_a_policy_keeps_its_limit_on_actions_and_its_past_is_not_covered(tmp_path):
+    contract = CONTRACT.model_copy(update={"action_limit": 0.5})
+    square = LINEAR.model_copy(update={"outputs": 3})
+    (start := tmp_path / "start.onnx").write_bytes(to_onnx(Policy(contract, square, np.ones(12))))
+    changes = {
+        "rounds": 2,
+        "simulation": {"dataset": write_dataset(tmp_path / "data"), "policy": start},
+    }
+    result = simulate(read_run(None, changes), tmp_path / "out")
+    assert read_policy(result.policy).contract == contract
+    assert any("already learned" in each for each in result.warnings)
+
+
+def test_only_the_training_episodes_of_robots_that_took_part_are_counted(tmp_path):
+    slow = {"robots": 4, "stragglers": 0.25, "straggler_s": 80_000, "seed": 0}
+    data = {"dataset": write_dataset(tmp_path / "data", episodes=20)}
+    result = on(None, tmp_path / "out", rounds=2, held_out=1, simulation=slow | data)
+    assert (result.episodes.train, result.seeded_noise) == (9, True)
+    assert "1 of 4 robots never took part" in result.warnings
+    assert any("default floor would decline" in each for each in result.warnings)
+
+
+def test_values_that_overflow_and_a_policy_past_the_limit_are_refused(tmp_path):
+    (table := tmp_path / "log.csv").write_text(
+        "a,b\n" + "1,2\n" * 99 + "3e38,-3e38\n" + "3e38,3e38\n" * 150
+    )
+    with pytest.raises(RefusedError, match="huge values"):
+        on(table, tmp_path / "out", rounds=2, privacy=False)
+    with pytest.raises(InputError, match="the limit is 20,000,000"):
+        on(None, tmp_path / "out", simulation={"dataset": table, "hidden": [10_000, 10_000]})

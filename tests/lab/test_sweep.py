@@ -72,3 +72,8 @@ def test_the_interval_is_students_and_failures_are_counted():
     (summary,) = summarise([*runs, Run(**labels, failure="no round")])
     assert (summary.low, summary.high) == pytest.approx((0.2516, 0.7484), abs=1e-4)
     assert (summary.seeds, summary.failed) == (3, 1)
+
+
+def test_a_run_that_diverges_is_counted_and_the_sweep_goes_on(file, tmp_path):
+    file.write_text(SWEEP.replace("0.01", "1e300").replace("[1, 2]", "[1]"))
+    assert [each.failed for each in sweep(file, tmp_path / "out").summary] == [0, 0, 1, 1]

@@ -11,7 +11,7 @@ from covey.core.gateway import ErasureReceipt
 from covey.server import data_engine, erasures
 from covey.server.fleet import Fleet
 from covey.server.tables import metadata
-from tests.support import owner
+from tests.support import owner, sent
 
 
 def test_the_migrations_build_the_tables_that_the_code_uses(world):
@@ -57,6 +57,7 @@ def test_erasure_takes_one_owners_clips_logs_and_counts_and_nobody_elses(world, 
         counted = ledger.connection.exec_driver_sql("SELECT robot FROM health").scalars().all()
     assert counted == [busy[1].name]
     assert world.fleet.verify_ledger().erased == 4  # enrolment, consent, clip, withdrawal
+    assert [entry["kind"] for entry in sent(busy[0])] == ["ErasureReceipt"]
     world.work(busy[0])
     assert busy[0].recorder.logs() == []
 
@@ -85,3 +86,10 @@ def test_a_request_for_an_unknown_subject_is_an_error(world):
 def test_clips_are_not_used_after_a_withdrawal(world, busy):
     world.withdraw(busy[0], Purpose.CLIPS)
     assert [clip.robot for clip in data_engine.usable_clips(world.fleet)] == [busy[1].name]
+
+
+def test_a_damaged_database_is_named(world, busy):
+    path = world.fleet.path / "fleet.db"
+    path.write_bytes(path.read_bytes()[:20_480].ljust(path.stat().st_size, b"\0"))
+    with pytest.raises(InputError, match=r"fleet\.db: .*backup"):
+        Fleet(world.fleet.path).verify_ledger()

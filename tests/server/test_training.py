@@ -13,6 +13,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.lab.grid import VirtualGrid, in_process
 from covey.privacy.protocol import Contribution
 from covey.server import runs
+from covey.server.training.normaliser import Blank
 from covey.server.training.rounds import Start
 from tests.support import LINEAR, TRUTH, miss, toy_problem, toy_run, train
 
@@ -52,6 +53,8 @@ def test_each_strategy_learns_in_each_mode_and_unit_or_is_refused(name, mode, un
         ({"strategy": {"name": "fedsgd", "local_steps": 2}}, "local_steps"),
         ({"strategy": {"name": "fedsgd", "lr": 2}}, "lr: Extra inputs"),
         ({"strategy": {"name": "os.system"}}, "not among the installed"),
+        ({"task": {"name": "cloning", "inputs": ["action"]}}, "cannot be an input"),
+        ({"simulation": {"hidden": [3]}}, "no effect without a dataset"),
         ({"privacy": True}, "privacy"),
         ({"privacy": {"sample_rate": 0.1}}, "privacy.sample_rate"),
     ],
@@ -198,13 +201,47 @@ def test_a_third_may_drop_out_at_any_stage_and_more_may_not(stage):
 
     run = toy_run(privacy={"epsilon": 1000}, strategy={"name": "fedsgd", "learning_rate": 0.4})
     assert miss(train(run, dropping(2))) < 0.3
-    with pytest.raises(RefusedError, match=r"no round was completed: 3 of 6 .* it takes 4"):
+    with pytest.raises(RefusedError, match=r"no round was completed: .*3 of 6 .* it takes 4"):
         train(run, dropping(3))
 
 
-def test_garbage_under_the_secure_sum_never_reaches_the_weights():
+def garbled(faulty, tamper=None):
+    strategy = {"name": "fedsgd", "learning_rate": 0.4}
+    faults = {"robots": 10, "faulty": faulty, "fault": "garbage"}
+    return train(
+        toy_run(rounds=14, privacy={"epsilon": 1000}, strategy=strategy, simulation=faults), tamper
+    )
+
+
+def test_a_robot_that_sends_garbage_under_its_mask_is_left_out():
+    training = garbled(1)
+    assert [each.robots for each in training.history] == [0] + [8] * 13
+    assert miss(training) < 0.3
+
+
+def test_a_cohort_stops_spending_when_no_sum_can_be_made_sound():
+    asked = set()
     with pytest.raises(RefusedError, match="longer than honest robots can make it"):
-        train(toy_run(simulation={"faulty": 1, "fault": "garbage"}))
+        garbled(
+            4,
+            lambda request, reply: [
+                asked.add(request.content["covey"]["fields"] * (kind(request) == "Learn")) or reply
+            ],
+        )
+    assert len(asked - {""}) == 6
+
+
+def test_lost_messages_cost_no_robot_its_place_and_no_survey_the_run():
+    problem = toy_problem(run := toy_run(rounds=12, simulation={"robots": 10, "dropouts": 0.15}))
+    problem.start = Blank(inputs=3, outputs=2, hidden=(), regression=True, seed=0)
+    lost = [True] * 6
+
+    def lose_a_survey(request, reply):
+        return [] if kind(request) == "Survey" and lost and lost.pop() else [reply]
+
+    training = train(run, lose_a_survey, problem)
+    assert (len(training.participants), training.spend.releases) == (10, 15)
+    assert 0 < training.steps <= len(training.history) < 12
 
 
 def test_a_robot_whose_logs_are_nan_does_not_spoil_the_secure_sum():
@@ -249,7 +286,7 @@ def test_robots_that_charge_at_different_hours_train_in_cohorts_without_waiting_
 
 
 def test_a_strategy_that_diverges_stops_the_run():
-    with pytest.raises(InputError, match="check its learning rate"):
+    with pytest.raises(RefusedError, match="check its learning rate"):
         train(toy_run(strategy={"name": "fedsgd", "learning_rate": 1e300}))
 
 
