@@ -1,5 +1,6 @@
 """The `covey` command. Commands import what they need when they run, so that help is quick."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -42,6 +43,8 @@ def covey(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
     try:
         app(with_ray_address(sys.argv[1:]))
     except RefusedError as error:
