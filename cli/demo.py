@@ -29,6 +29,7 @@ def demo(
     allowed, erasure, traffic = result.allowance, result.erasure, result.bytes
     good, bad = result.release, result.bad_release
     sent = sum(traffic.sent.values())
+    why = {step.version: f" ({step.reason})" for step in result.rollout}
     failed = "; ".join(gate.name for gate in result.gates if not gate.passed)
     if as_json:
         print(result.model_dump_json())
@@ -42,10 +43,12 @@ def demo(
                 "Data": f"{traffic.kept / 1e6:.0f} MB kept, {sent / 1e6:.0f} MB sent; "
                 f"{traffic.sent_without_consent} bytes from the robot without consent",
                 "Clips": f"{result.clips} replayed, {result.clips_explained} added to validation",
-                "Release": f"{good.version}: {good.stage}"
+                "Release": f"{good.version}: {good.stage}{why[good.version]}"
                 if good.version
                 else f"none. The candidate failed its gates ({failed}), so nothing was shipped",
-                "Bad release": f"{bad.version}: {bad.stage}" if bad.version else bad.stage,
+                "Bad release": f"{bad.version}: {bad.stage}{why[bad.version]}"
+                if bad.version
+                else bad.stage,
                 "Erasure": f"{erasure.subject}: {erasure.status} "
                 f"(clips: {erasure.clips}, logs: {erasure.logs})",
                 "Ledger": f"{result.ledger.entries} entries, verified",

@@ -1,6 +1,7 @@
 """Move a release through canary, beta and production, or back."""
 
 import math
+from collections.abc import Collection, Mapping
 from datetime import datetime
 
 from sqlalchemy import Connection, func, select
@@ -81,21 +82,9 @@ def _enter(fleet: Fleet, ledger: Ledger, version: int, stage: Stage, reason: str
         reporting = consenting_robots(connection, Purpose.MONITORING)
         if len(reporting) < CANARIES:
             raise RefusedError(f"a rollout needs {CANARIES} robots with consent to monitoring")
-        # By lot for each release, and first among those with a past to be compared with.
-        current = releases.in_production(connection)
-        past = select(tables.health.c.robot).filter_by(
-            policy_sha256=current and current.policy_sha256
-        )
-        known = set(connection.scalars(past))
-        reporting.sort(
-            key=lambda name: (
-                name not in robots,
-                name not in known,
-                sha256(f"{version} {name}".encode()),
-            )
-        )
         wanted = CANARIES if stage is Stage.CANARY else math.ceil(BETA_SHARE * len(everyone))
-        robots = sorted({*robots, *reporting[: max(wanted, CANARIES)]})
+        order = [*robots, *spread(_past_success(connection, reporting), version), *reporting]
+        robots = list(dict.fromkeys(order))[: max(wanted, CANARIES)]
     step = Step(
         version=version, stage=stage, time=fleet.clock.now(), robots=len(robots), reason=reason
     )
@@ -103,6 +92,32 @@ def _enter(fleet: Fleet, ledger: Ledger, version: int, stage: Stage, reason: str
     ledger.append("rollout.stage", version=version, stage=stage, robots=len(robots))
     releases.assign(fleet, ledger, robots, assigned)
     return step
+
+
+def spread(success: Mapping[str, float], version: int) -> list[str]:
+    """Order robots so that the first few span the fleet, from its easy sites to its hard ones.
+
+    A few robots drawn by lot could all be ones that never need help, and cannot show a gain, or
+    ones that always do, and cannot show a loss. Equals are drawn by lot for each release.
+    """
+    ranked = sorted(
+        success, key=lambda name: (-success[name], sha256(f"{version} {name}".encode()))
+    )
+    depths = range(2, len(ranked).bit_length() + 2)
+    places = (step * len(ranked) >> depth for depth in depths for step in range(1, 2**depth))
+    return list(dict.fromkeys(ranked[place] for place in places))
+
+
+def _past_success(connection: Connection, robots: Collection[str]) -> dict[str, float]:
+    """Of those that have reported on the policy in production."""
+    current, health = releases.in_production(connection), tables.health.c
+    rates = (
+        select(health.robot, func.sum(health.successes), func.sum(health.episodes))
+        .where(health.policy_sha256 == (current and current.policy_sha256))
+        .group_by(health.robot)
+    )
+    rows = connection.execute(rates)
+    return {robot: successes / episodes for robot, successes, episodes in rows if robot in robots}
 
 
 def _running(connection: Connection, version: int) -> list[str]:

@@ -53,7 +53,7 @@ def demo(
     if validation.passed:
         version = releases.create(server, candidate, validation).version
         release = _roll_out(fleet, version, size, "Rolling out", progress)
-        fleet.work_a_day(fleet.robots, size.daily)
+        fleet.work_a_day(fleet.robots, size.daily)  # a past to judge the next release by
         reason = "a drill: the actions are reversed, and four times as large"
         version = releases.create(server, _sabotaged(candidate), None, override=reason).version
         bad_release = _roll_out(fleet, version, size, "Forcing a bad release", progress)

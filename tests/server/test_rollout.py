@@ -112,3 +112,9 @@ def test_a_robot_that_goes_silent_blocks_promotion(world, canaries):
     assert rollout.advance(world.fleet).stage is Stage.CANARY
     with pytest.raises(RefusedError, match="still in canary"):
         rollout.start(world.fleet, 2)
+
+
+def test_a_stages_robots_span_the_fleets_easy_and_hard_sites():
+    order = rollout.spread({str(rate): rate for rate in range(100)}, version=2)
+    assert (order[:3], len(order)) == (["74", "49", "24"], 100)
+    assert (rollout.spread({}, 2), rollout.spread({"a": 1}, 2)) == ([], ["a"])
