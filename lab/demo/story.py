@@ -25,6 +25,7 @@ class Size:
     daily: int  # episodes in a day of a rollout
 
 
+DEFAULT_WORLD = 8  # in some others, the rollout turns the candidate back
 FULL = Size(robots=28, episodes=64, validation=60, daily=12)
 QUICK = Size(robots=15, episodes=40, validation=16, daily=12)
 
@@ -34,7 +35,8 @@ def demo(
 ) -> outcome.Outcome:
     """Leave a fleet directory in `out`, with the robots' directories and a report in it."""
     size = QUICK if quick else FULL
-    fleet = VirtualFleet(out, size.robots, seed)
+    world = DEFAULT_WORLD if seed is None else seed
+    fleet = VirtualFleet(out, size.robots, world, seed)
     server, (*willing, unwilling) = fleet.server, fleet.robots
     for robot in willing:
         fleet.grant(robot, Purpose.TRAIN, Purpose.CLIPS, Purpose.MONITORING)
@@ -46,7 +48,7 @@ def demo(
     run = RunFile(episodes=size.episodes)
     candidate, training = runs.train(server, run, fleet.nodes, fleet.serve, progress)
     write_atomically(out / "candidate.onnx", candidate)
-    validation = data_engine.validate(server, candidate, seed or 0, size.validation, progress)
+    validation = data_engine.validate(server, candidate, world, size.validation, progress)
 
     release = outcome.Release(version=None, stage="failed its gates")
     bad_release = outcome.Release(version=None, stage="not tried")

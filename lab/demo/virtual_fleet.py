@@ -28,11 +28,14 @@ _DAYS_BACK = 30  # so that the story ends before today
 
 
 class VirtualFleet:
-    def __init__(self, path: Path, robots: int, seed: int | None) -> None:
-        """The base policy is in production, and the owners have so far allowed only recording."""
+    def __init__(self, path: Path, robots: int, world: int, seed: int | None) -> None:
+        """The base policy is in production, and the owners have so far allowed only recording.
+
+        `world` seeds the sites and episodes, and `seed` the privacy noise.
+        """
         first_day = datetime.now(UTC).date() - timedelta(days=_DAYS_BACK)
         self.clock = SimulatedClock(datetime.combine(first_day, _MORNING))
-        self.kind, self._rng = load_robot(_KIND), np.random.default_rng(seed or 0)
+        self.kind, self._rng = load_robot(_KIND), np.random.default_rng(world)
         settings = Settings(name="demo", simulated_as=_KIND)
         self.server = Fleet.create(path, settings, self.kind.contract, self.clock)
         base = releases.create(self.server, (self.kind.policies / BASE_FILE).read_bytes(), None)

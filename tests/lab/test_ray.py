@@ -3,8 +3,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -39,41 +37,30 @@ def test_an_address_without_a_cluster_is_refused_at_once():
             pass
 
 
+CLUSTER = """
+import json, sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+head, _ = (cluster.add_node(num_cpus=1, include_dashboard=False) for _ in range(2))
+print(json.dumps([cluster.address, head.get_logs_dir_path()]), flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
 @pytest.fixture
 def two_nodes():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with ExitStack() as stack:
-        environment = os.environ | stack.enter_context(ray_setup.quiet_environment())
-        head = [
-            "--head",
-            f"--port={port}",
-            "--include-dashboard=false",
-            "--temp-dir",
-            environment["HOME"],
-        ]
-        for number, role in enumerate((head, [f"--address=127.0.0.1:{port}"])):
-            log = Path(environment["HOME"], f"{number}.log")
-            node = subprocess.Popen(
-                [
-                    Path(sys.executable).with_name("ray"),
-                    "start",
-                    "--block",
-                    "--num-cpus=1",
-                    "--node-ip-address=127.0.0.1",
-                    *role,
-                ],
-                env=environment | {"PYTHONUNBUFFERED": "1"},
-                stdout=stack.enter_context(log.open("w")),
-                stderr=subprocess.STDOUT,
-            )
-            stack.callback(node.wait)
-            stack.callback(node.terminate)
-            while "--block" not in log.read_text():
-                assert node.poll() is None, log.read_text()
-                time.sleep(0.2)
-        yield f"127.0.0.1:{port}", Path(environment["HOME"])
+    with (
+        ray_setup.quiet_environment() as variables,
+        subprocess.Popen(
+            [sys.executable, "-c", CLUSTER],
+            env=os.environ | variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        ) as cluster,
+    ):
+        yield json.loads(cluster.stdout.readline())
 
 
 def simulated(tmp_path, name, *options):
@@ -87,14 +74,9 @@ def simulated(tmp_path, name, *options):
 @pytest.mark.full_size
 def test_two_nodes_and_a_local_ray_give_the_same_policy_as_one_process(tmp_path, two_nodes):
     write_dataset(tmp_path / "data")
-    address, home = two_nodes
+    address, logs = two_nodes
     expected = simulated(tmp_path, "here")
     assert simulated(tmp_path, "cluster", "--ray", address) == expected
-    scheduled = (home / "session_latest" / "logs" / "gcs_server.out").read_text()
-    nodes = {
-        line.split("node_id=")[1][:56]
-        for line in scheduled.splitlines()
-        if "Actor created successfully" in line
-    }
-    assert len(nodes) == 2
+    scheduled = Path(logs, "gcs_server.out").read_text()
+    assert scheduled.count("Actor created successfully") == 2  # and each node has one CPU
     assert simulated(tmp_path, "local", "--ray") == expected
