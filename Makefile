@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+SERVICES := .services/.installed
 
-.PHONY: install demo test test-more test-all lint format smoke
+.PHONY: install demo test test-more test-all lint format proto smoke
 
 install: $(INSTALLED)
 
@@ -16,12 +17,17 @@ demo: install
 	$(BIN)/covey demo
 
 test: install
-	$(BIN)/pytest -m 'not real_data and not full_size'
+	$(BIN)/pytest -m 'not real_data and not full_size and not services'
 
-test-more: install
+$(SERVICES):
+	@command -v micromamba >/dev/null || { echo "Install micromamba: these tests take PostgreSQL, SeaweedFS and libfaketime from conda-forge"; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.services --override-channels --channel conda-forge postgresql seaweedfs libfaketime
+	touch $@
+
+test-more: install $(SERVICES)
 	$(BIN)/pip install --quiet --constraint constraints.txt 'flwr[simulation]'
 	HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_UPDATE_CHECK=1 $(BIN)/hf download timm/resnet18.a1_in1k model.safetensors
-	$(BIN)/pytest -m 'real_data or full_size'
+	$(BIN)/pytest -m 'real_data or full_size or services'
 
 test-all: test test-more
 
@@ -34,6 +40,11 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+proto: install
+	$(BIN)/python -m grpc_tools.protoc -I.typing --python_out=.typing --pyi_out=.typing covey/core/rpc/gateway.proto
+	$(BIN)/ruff check --quiet --fix core/rpc
+	$(BIN)/ruff format --quiet core/rpc
 
 smoke: install
 	.ci/smoke

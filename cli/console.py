@@ -1,7 +1,8 @@
 """What every command shares: options, progress and printing."""
 
+import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 FleetFolder = Annotated[
     Path, typer.Option("--fleet", envvar="COVEY_FLEET", metavar="DIR", help="The fleet directory.")
+]
+RobotFolder = Annotated[
+    Path, typer.Option("--dir", envvar="COVEY_ROBOT", metavar="DIR", help="The robot directory.")
 ]
 Seed = Annotated[
     int | None,
@@ -50,6 +54,17 @@ def show(rows: Iterable[tuple[str, object]]) -> None:
     width = max(len(label) for label, _ in rows)
     for label, text in rows:
         print(f"{_printable(label):<{width}}  {_printable(text)}")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [["-" if each is None else _printable(each) for each in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def answer(as_json: bool, fields: object, text: str) -> None:
+    print(json.dumps(fields, default=str) if as_json else _printable(text))
 
 
 def tell(kind: str, message: object) -> None:

@@ -41,7 +41,7 @@ def demo(
                 "Allowance": f"{allowed.dropouts} of {allowed.cohort} robots may drop out, "
                 f"and {allowed.colluders} collude",
                 "Data": f"{traffic.kept / 1e6:.0f} MB kept, {sent / 1e6:.0f} MB sent; "
-                f"{traffic.sent_without_consent} bytes from the robot without consent",
+                f"{traffic.sent_without_consent} bytes of data from the robot without consent",
                 "Clips": f"{result.clips} replayed, {result.clips_explained} added to validation",
                 "Release": f"{good.version}: {good.stage}{why[good.version]}"
                 if good.version

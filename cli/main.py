@@ -6,7 +6,22 @@ from typing import Annotated
 
 import typer
 
-from covey.cli import demo, ledger, policy, privacy, sim, simulate, sweep
+from covey.cli import (
+    consent,
+    demo,
+    erasure,
+    fleet,
+    ledger,
+    policy,
+    privacy,
+    release,
+    robot,
+    server,
+    sim,
+    simulate,
+    sweep,
+    train,
+)
 from covey.cli.console import tell, with_ray_address
 from covey.core.errors import InputError, RefusedError
 
@@ -19,6 +34,16 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(simulate.simulate)
 app.command()(sweep.sweep)
+app.command()(server.init)
+app.command()(server.serve)
+app.command()(server.doctor)
+app.add_typer(fleet.app, name="fleet")
+app.add_typer(robot.app, name="robot")
+app.add_typer(train.app, name="train")
+app.add_typer(release.app, name="release")
+app.add_typer(release.rollout_app, name="rollout")
+app.add_typer(consent.app, name="consent")
+app.add_typer(erasure.app, name="erasure")
 app.add_typer(policy.app, name="policy")
 app.add_typer(privacy.app, name="privacy")
 app.add_typer(ledger.app, name="ledger")

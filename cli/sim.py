@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.console import Json, progress_bars, show
+from covey.cli.console import Json, RobotFolder, answer, progress_bars, show
 
 app = typer.Typer(help="Work with a simulated robot.", no_args_is_help=True)
 
@@ -37,3 +37,19 @@ def teach(
             (name, ", ".join(f"{site} {share:.0%}" for site, share in each.items()))
             for name, each in scores.items()
         )
+
+
+@app.command()
+def walk(
+    folder: RobotFolder = Path(),
+    episodes: Annotated[int, typer.Option(min=1, max=1000)] = 16,
+    robot: Annotated[str, typer.Option(metavar="NAME")] = "quadruped",
+    as_json: Json = False,
+) -> None:
+    """Record simulated episodes in a robot directory, to try a fleet without hardware."""
+    from covey.lab import rehearsal
+
+    with progress_bars() as progress:
+        site, unaided = rehearsal.walk(folder, episodes, robot, progress)
+    text = f"Recorded {episodes} episodes at a site with {site}; {unaided} needed no operator"
+    answer(as_json, {"episodes": episodes, "site": site, "unaided": unaided}, text)

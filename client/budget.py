@@ -46,17 +46,15 @@ class Budget:
         except (OSError, InputError) as error:
             raise BudgetLostError(f"this robot cannot train without its budget: {error}") from None
 
-    def affordable(self, plan: Plan, episodes: Sequence[str]) -> list[str]:
-        """Those that can pay for the whole plan. The others are retired from it."""
-        floor, account = self._floor, self.account()
+    def affordable(self, plan: Plan, episodes: Sequence[str], first: int = 0) -> list[str]:
+        """Those that can pay for every sum from `first` on. The others are retired."""
+        floor, account, releases = self._floor, self.account(), plan.releases_from(first)
         if objection := floor.objection(plan):
             raise BelowFloorError(objection)
         if floor.unit == "episode":
             spent = account.episodes
-            return [
-                each for each in episodes if floor.affords(plan, spent.get(each, 0), plan.releases)
-            ]
-        if not floor.affords(plan, account.robot, plan.releases):
+            return [each for each in episodes if floor.affords(plan, spent.get(each, 0), releases)]
+        if not floor.affords(plan, account.robot, releases):
             raise BelowFloorError("the budget is spent")
         return list(episodes)
 

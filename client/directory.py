@@ -1,59 +1,69 @@
 """A robot's directory: its settings, keys, state, logs, budget and policy slots."""
 
 import os
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from pydantic import AwareDatetime
 
-from covey.client.floor import Floor
+from covey.client.settings import Settings
+from covey.core import tls
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.files import read_json, read_toml, write_atomically, write_toml
 from covey.core.gateway import Enrolment
 from covey.core.identity import Identity
-from covey.core.values import Bytes32, Name, Value
-
-
-class Settings(Value):
-    """robot.toml."""
-
-    format: Literal[1] = 1
-    name: Name
-    hardware: str
-    floor: Floor = Floor()
+from covey.core.values import Bytes32, Value
 
 
 class State(Value):
     format: Literal[1] = 1
     consent: frozenset[Purpose] = frozenset()
-    reviewed: int = 0  # the last episode that was searched for events and counted
+    consent_since: AwareDatetime | None = None
+    inherited: int = 0  # the last log that is from earlier subjects
+    searched: int = 0  # the last log that was searched for falls
+    reviewed: int = 0  # the last log of the last day that was counted
+    falls: tuple[date, int] | None = None  # how many clips of falls the latest day has had
+
+
+class Pass(Value):
+    """What lets the robot reach its server. Both are DER."""
+
+    format: Literal[1] = 1
+    authority: bytes
+    certificate: bytes
 
 
 class _Keys(Value):
     format: Literal[1] = 1
     signing: Bytes32
     wrapping: Bytes32
+    tls: Bytes32
 
 
 class RobotDirectory:
     def __init__(self, path: Path) -> None:
         if not (path / "robot.toml").is_file():
-            raise InputError(f"{path}: not a robot directory, for it has no robot.toml")
+            raise InputError(
+                f"{path}: not a robot directory, for it has no robot.toml; name one with --dir"
+            )
         self.path = path
         self.settings = read_toml(Settings, path / "robot.toml")
         self.logs = path / "logs"
         self.budget = path / "budget.json"
         self.sent = path / "sent.jsonl"
+        self.outbox = path / "outbox"
         self.policies = path / "policies"
         self.trusted = path / "trusted"  # TUF metadata
         self._state = path / "state.json"
 
     @classmethod
     def create(cls, path: Path, settings: Settings) -> "RobotDirectory":
-        keys = _Keys(signing=os.urandom(32), wrapping=os.urandom(32))
+        keys = _Keys(signing=os.urandom(32), wrapping=os.urandom(32), tls=tls.new_secret())
         write_atomically(path / "keys.json", keys.to_json(), private=True)
         write_atomically(path / "state.json", State().to_json())
         write_toml(path / "robot.toml", settings)
@@ -74,6 +84,23 @@ class RobotDirectory:
     @cached_property
     def wrapping_key(self) -> X25519PrivateKey:
         return X25519PrivateKey.from_private_bytes(self._keys.wrapping)
+
+    @property
+    def tls_secret(self) -> bytes:
+        return self._keys.tls
+
+    @property
+    def tls_key(self) -> str:
+        return tls.public_pem(tls.private_key(self.tls_secret).public_key()).decode()
+
+    @property
+    def fleet_pass(self) -> Pass:
+        if not (self.path / "pass.json").exists():
+            raise InputError(f"{self.path}: not enrolled; run `covey robot enroll TOKEN`")
+        return read_json(Pass, self.path / "pass.json")
+
+    def keep(self, fleet_pass: Pass) -> None:
+        write_atomically(self.path / "pass.json", fleet_pass.to_json())
 
     @property
     def identity(self) -> Identity:

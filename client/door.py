@@ -1,6 +1,10 @@
 """The one door. All that leaves the robot is of a declared kind, has consent, and is logged."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
 
 from flwr.app import RecordDict
 
@@ -12,12 +16,23 @@ from covey.core.consent import Purpose, require
 from covey.core.contract import PolicyContract
 from covey.core.errors import RefusedError
 from covey.core.files import append_line
-from covey.core.gateway import ErasureReceipt, Gateway, HealthReport
-from covey.core.values import Value
+from covey.core.gateway import (
+    CHUNK_BYTES,
+    CheckIn,
+    ClipChunk,
+    ErasureReceipt,
+    Gateway,
+    HealthReport,
+    Orders,
+)
+from covey.core.identity import Identity
+from covey.core.values import Value, sha256
 from covey.privacy.protocol import Accepted, Contribution, Declined, Ready
 from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
 
 _CONSENT: dict[type, Purpose | None] = {
+    Identity: None,
+    CheckIn: None,
     Ready: None,
     Declined: None,
     ErasureReceipt: None,
@@ -25,17 +40,54 @@ _CONSENT: dict[type, Purpose | None] = {
     Clip: Purpose.CLIPS,
     **dict.fromkeys((Accepted, Keys, Boxes, Masked, Revealed, Contribution), Purpose.TRAIN),
 }
+_QUESTION_BYTES = 64  # a clip's hash
+_SAME_CHECK_IN = timedelta(hours=1)  # is logged this often
 
 
 class Door:
     def __init__(self, directory: RobotDirectory, clock: Clock) -> None:
         self._directory, self._clock = directory, clock
+        self._checked_in: tuple[CheckIn, datetime] | None = None
 
-    def send_clip(self, gateway: Gateway, clip: Clip, contract: PolicyContract) -> None:
-        data = clip.to_bytes()
-        Clip.checked(data, contract)
-        self._admit(Clip, len(data), clip.header)
-        gateway.upload_clip(data)
+    def introduce(self) -> Identity:
+        identity = self._directory.identity
+        self._admit(Identity, len(identity.to_json()), identity)
+        return identity
+
+    def check_in(self, gateway: Gateway, state: CheckIn) -> Orders:
+        if Purpose.MONITORING not in self._directory.state.consent:
+            state = CheckIn(ready=state.ready)
+        now, last = self._clock.now(), self._checked_in
+        if not last or last[0] != state or abs(now - last[1]) > _SAME_CHECK_IN:
+            with suppress(OSError):  # withdrawals and erasures must reach a robot with a full disk
+                self._admit(CheckIn, len(state.to_json()), state)
+                self._checked_in = state, now
+        return gateway.check_in(state)
+
+    def send_clip(
+        self,
+        gateway: Gateway,
+        data: bytes,
+        contract: PolicyContract,
+        allowance: Callable[[int], int] = lambda size: min(size, CHUNK_BYTES),
+    ) -> bool:
+        """Go on from what the server has, while `allowance` grants bytes. True once stored."""
+        if not allowance(_QUESTION_BYTES):
+            return False
+        header = Clip.checked(data, contract).header
+        require(Purpose.CLIPS, self._directory.state.consent)
+        clip, sent = ClipChunk(sha256=sha256(data), size=len(data)), 0
+        offset = gateway.upload_clip(clip)
+        while offset < len(data):
+            if sent > 2 * len(data):
+                raise RefusedError("the server does not keep what it is sent")
+            if not (size := allowance(len(data) - offset)):
+                return False
+            if not offset:
+                self._admit(Clip, len(data), header)
+            chunk = {"offset": offset, "data": data[offset : offset + size]}
+            offset, sent = gateway.upload_clip(clip.model_copy(update=chunk)), sent + size
+        return True
 
     def send_health(self, gateway: Gateway, report: HealthReport) -> None:
         self._admit(HealthReport, len(report.to_json()), report)
@@ -67,3 +119,12 @@ class Door:
             "content": shown and shown.model_dump(mode="json"),
         }
         append_line(self._directory.sent, json.dumps(entry).encode())
+
+
+def sent(directory: RobotDirectory) -> Iterator[dict[str, Any]]:
+    """Oldest first. A line that a power cut tore is of something that never left."""
+    if directory.sent.exists():
+        with directory.sent.open("rb") as file:
+            for line in file:
+                with suppress(ValueError):
+                    yield json.loads(line)

@@ -7,7 +7,7 @@ from pydantic import Field
 from covey.core.spend import Mode, Unit
 from covey.core.values import Value
 from covey.privacy.accounting import affordable_cost
-from covey.privacy.plan import SPARE_DELTA, Plan
+from covey.privacy.plan import SMALLEST_COHORT, SPARE_DELTA, Plan
 
 
 class Floor(Value):
@@ -17,7 +17,7 @@ class Floor(Value):
     epsilon: float = Field(default=8.0, ge=1e-3, le=1000)
     delta: float = Field(default=1e-5, ge=1e-12, le=0.01)
     modes: tuple[Mode | Literal["none"], ...] = ("distributed", "local")
-    smallest_cohort: int = Field(default=10, ge=1)  # under a secure sum
+    smallest_cohort: int = Field(default=SMALLEST_COHORT, ge=1)  # under a secure sum
     colluders: int = Field(default=2, ge=0)  # that the noise must allow for
 
     def objection(self, plan: Plan) -> str | None:

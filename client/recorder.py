@@ -1,12 +1,15 @@
 """The robot's logs, one Parquet file an episode. The control loop imports this."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from covey.client.directory import RobotDirectory
 from covey.core.consent import Purpose
 from covey.core.episode import Episode, EpisodeHeader, pack, unpack
+from covey.core.errors import InputError
 from covey.core.files import remove, write_atomically
+from covey.core.gateway import Period
 
 
 @dataclass(frozen=True, order=True)
@@ -17,6 +20,12 @@ class Log:
 
     def read(self) -> Episode:
         return Episode(*unpack(EpisodeHeader, self.path.read_bytes(), self.path))
+
+    def may_be_in(self, period: Period) -> bool:
+        try:
+            return period.holds(self.read().header.started)
+        except InputError:
+            return True
 
 
 class Recorder:
@@ -31,7 +40,7 @@ class Recorder:
         logs = self.logs()
         known, number = (
             {log.id for log in logs},
-            max(logs[-1].number if logs else 0, state.reviewed),
+            max(logs[-1].number if logs else 0, state.searched, state.inherited),
         )
         for episode in episodes:
             if (name := episode.id) not in known:
@@ -45,6 +54,19 @@ class Recorder:
         paths = self._directory.logs.glob(f"{'[0-9]' * 8}-*.parquet")
         return sorted(Log(int(path.name[:8]), path.stem[9:], path) for path in paths)
 
-    def erase(self) -> None:
-        """Remove every log, with any that a power cut left half written."""
-        remove(*self._directory.logs.glob("*"))
+    def usable_logs(self) -> list[Log]:
+        """Those that the present subjects' consent covers."""
+        inherited = self._directory.state.inherited
+        return [log for log in self.logs() if log.number > inherited]
+
+    def last_before(self, time: datetime) -> int:
+        """The number of the newest log that is older than `time`, or cannot be read."""
+        earlier = Period(until=time)
+        return next((log.number for log in reversed(self.logs()) if log.may_be_in(earlier)), 0)
+
+    def erase(self, period: Period) -> None:
+        """Remove the period's logs, with any that a power cut left half written."""
+        present = period.until is None  # then their number tells, even if the clock was wrong
+        theirs = set(self.usable_logs() if present else ())
+        kept = {log.path for log in self.logs() if log not in theirs and not log.may_be_in(period)}
+        remove(*set(self._directory.logs.glob("*")) - kept)

@@ -1,17 +1,19 @@
 """Covey on one robot."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self, get_args
 
 from flwr.app import RecordDict
 
-from covey.client.budget import BelowFloorError, BudgetLostError
-from covey.client.directory import RobotDirectory, Settings
+from covey.client import review
+from covey.client.budget import BelowFloorError, Budget, BudgetLostError
+from covey.client.directory import RobotDirectory
 from covey.client.door import Door
+from covey.client.outbox import Outbox
 from covey.client.recorder import Recorder
-from covey.client.review import finished_days
+from covey.client.settings import Settings
 from covey.client.slots import Slots
 from covey.client.trainer import Request, Trainer
 from covey.client.updater import update
@@ -21,7 +23,7 @@ from covey.core.consent import Purpose
 from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import claim_folder, remove
-from covey.core.gateway import ErasureReceipt, Gateway
+from covey.core.gateway import CheckIn, ErasureReceipt, Gateway, Orders
 from covey.core.identity import sign
 from covey.privacy.protocol import Declined
 from covey.privacy.randomness import Keystream
@@ -38,40 +40,92 @@ class Robot:
         self.recorder = Recorder(self.directory)
         self.slots = Slots(self.directory.policies)
         self.trainer = Trainer(self.directory, noise or Keystream())
-        self._door, self._clock = Door(self.directory, clock), clock
+        self.door, self._clock = Door(self.directory, clock), clock
+        self.outbox = Outbox(self.directory, self.door, clock)
+        self._contract: tuple[int, PolicyContract] | None = None
 
     @classmethod
     def create(
         cls, path: Path, settings: Settings, clock: Clock, noise: Keystream | None = None
     ) -> Self:
         claim_folder(path)
-        RobotDirectory.create(path, settings)
-        robot = cls(path, clock, noise)
-        robot.trainer.budget.open_account()
-        return robot
+        Budget(RobotDirectory.create(path, settings).budget, settings.floor).open_account()
+        return cls(path, clock, noise)
 
     def sync(self, gateway: Gateway) -> None:
-        """Take the owner's wishes, send what they allow, and install the assigned release."""
-        orders = gateway.orders()
-        self.directory.update_state(consent=orders.consent)
-        if orders.erasures or Purpose.TRAIN not in orders.consent:
-            self.trainer.forget()
-        for erasure in orders.erasures:
-            self.recorder.erase()
-            remove(self.directory.sent)  # the budget stays, or it could be spent again
-            signature = sign(self.directory.signing_key, "erasure", erasure.encode())
-            self._door.send_receipt(gateway, ErasureReceipt(erasure=erasure, signature=signature))
+        """All that the service does between rounds, once, as on an unmetered network."""
+        orders = self.door.check_in(gateway, CheckIn())
+        self.obey(gateway, orders)
         try:
-            update(self.directory, gateway, self._clock.now())
+            self.install(gateway, orders)
         except RefusedError as error:
             _log.warning("%s keeps its policy: %s", self.name, error)
-        if self.slots.active:
-            self._report(gateway, self.slots.runtime().header.contract)
+        self.review()
+        self.flush(gateway, lambda: True)
+
+    def obey(self, gateway: Gateway, orders: Orders) -> None:
+        """Take the subjects' wishes. What frees the disk comes before what needs it."""
+        changed_hands = orders.consent_since != self.directory.state.consent_since
+        void = changed_hands or bool(orders.erasures)
+        if void or Purpose.TRAIN not in orders.consent:
+            self.trainer.forget()
+        self.outbox.keep_only(() if void else orders.consent)
+        self._erase(orders)
+        changes: dict[str, object] = {"consent": orders.consent}
+        if changed_hands and (since := orders.consent_since):
+            inherited = max(self.recorder.last_before(since), self.directory.state.inherited)
+            changes |= {"consent_since": since, "inherited": inherited}
+        self.directory.update_state(**changes)
+        self._erase(orders)  # what was recorded before consent ended
+        for erasure in orders.erasures:
+            signature = sign(self.directory.signing_key, "erasure", erasure.id.encode())
+            self.door.send_receipt(gateway, ErasureReceipt(erasure=erasure.id, signature=signature))
+
+    def install(self, gateway: Gateway, orders: Orders) -> None:
+        active = self.slots.active
+        if orders.release not in (None, active and active.version):
+            update(self.directory, gateway, self._clock.now())
+
+    def review(self) -> None:
+        """Each log is looked at once, so later consent does not reach back to it."""
+        if (contract := self.contract) is None:
+            return
+        directory, logs = self.directory, self.recorder.usable_logs()
+        state = directory.state
+        if new := [log for log in logs if log.number > state.searched]:
+            tally = state.falls
+            for log, clip in review.falls(new, contract):
+                count = tally[1] if tally and tally[0] == clip.header.day else 0
+                if count < directory.settings.outbox.falls_a_day:
+                    self.outbox.add(clip, log.number)
+                    tally = clip.header.day, count + 1
+            directory.update_state(searched=new[-1].number, falls=tally)
+        uncounted = [log for log in logs if log.number > state.reviewed]
+        for day in review.finished_days(uncounted, contract, self._clock.now().date()):
+            for report in day.health:
+                self.outbox.add(report, day.last_log)
+            if day.clip:
+                self.outbox.add(day.clip, day.last_log)
+            directory.update_state(reviewed=day.last_log)
+
+    def flush(
+        self, gateway: Gateway, unmetered: Callable[[], bool], most_s: float = float("inf")
+    ) -> bool:
+        contract = self.contract
+        return contract is not None and self.outbox.flush(gateway, contract, unmetered, most_s)
+
+    @property
+    def contract(self) -> PolicyContract | None:
+        if (active := self.slots.active) is None:
+            return None
+        if not self._contract or self._contract[0] != active.version:
+            self._contract = active.version, self.slots.runtime().header.contract
+        return self._contract[1]
 
     def answer(self, content: RecordDict) -> RecordDict:
         """Answer a training message. What went wrong stays in the robot's own log."""
         try:
-            return self._door.reply(self.trainer.answer(wire.decode(content, _REQUESTS)))
+            return self.door.reply(self.trainer.answer(wire.decode(content, _REQUESTS)))
         except (RefusedError, InputError) as error:
             _log.info("%s declines: %s", self.name, error)
             declined = Declined(reason="refused")
@@ -82,17 +136,9 @@ class Robot:
         except Exception:
             _log.exception("%s failed to train", self.name)
             declined = Declined(reason="failed")
-        return self._door.reply(declined)
+        return self.door.reply(declined)
 
-    def _report(self, gateway: Gateway, contract: PolicyContract) -> None:
-        """A day is reviewed once, so later consent does not reach back to it."""
-        reviewed = self.directory.state.reviewed
-        logs = [log for log in self.recorder.logs() if log.number > reviewed]
-        for day in finished_days(logs, contract, self._clock.now().date()):
-            if day.clip:
-                with suppress(RefusedError, InputError):
-                    self._door.send_clip(gateway, day.clip, contract)
-            for report in day.health:
-                with suppress(RefusedError):
-                    self._door.send_health(gateway, report)
-            self.directory.update_state(reviewed=day.last_log)
+    def _erase(self, orders: Orders) -> None:
+        for erasure in orders.erasures:
+            self.recorder.erase(erasure)
+            remove(self.directory.sent)  # the budget stays, or it could be spent again

@@ -6,12 +6,12 @@
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from covey.client.budget import Budget
 from covey.client.directory import RobotDirectory
-from covey.client.learner import Learner
 from covey.client.recorder import Recorder
 from covey.core.consent import Purpose, require
 from covey.core.errors import RefusedError
@@ -33,6 +33,9 @@ from covey.privacy.secure_sum.graph import shape_for
 from covey.privacy.secure_sum.member import Member
 from covey.privacy.secure_sum.messages import Roster, Unmask
 
+if TYPE_CHECKING:
+    from covey.client.learner import Learner
+
 Request = RollCall | Invitation | Roster | Survey | Learn | Unmask
 
 
@@ -41,7 +44,7 @@ class _Session:
     id: bytes
     plan: Plan
     episodes: list[str]
-    learner: Learner
+    learner: "Learner"
     member: Member | None
     dealers: tuple[str, ...] = ()
     last_index: int = -1
@@ -75,9 +78,12 @@ class Trainer:
         return session.member.reveal(request, session.dealers)
 
     def _join(self, invitation: Invitation) -> Value:
+        from covey.client.learner import Learner  # a robot that is not training loads no torch
+
         directory, plan = self._directory, invitation.plan
-        logs = {log.id: log for log in Recorder(directory).logs()}
-        chosen = self.budget.affordable(plan, list(logs))[-(plan.episodes + plan.held_out) :]
+        logs = {log.id: log for log in Recorder(directory).usable_logs()}
+        affordable = self.budget.affordable(plan, list(logs), invitation.first)
+        chosen = affordable[-(plan.episodes + plan.held_out) :]
         readers = [logs[each].read for each in chosen]
         split = plan.training_share(len(chosen))
         learner = Learner(invitation, readers[:split], readers[split:], self._stream)
@@ -91,6 +97,7 @@ class Trainer:
                 directory.enrolment.fleet_key,
             )
         self._session = _Session(invitation.session, plan, chosen, learner, member)
+        self._session.last_index = invitation.first - 1
         return member.keys if member else Accepted()
 
     def _contribute(self, session: _Session, query: Survey | Learn) -> Value:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from covey.core import bundle
 from covey.core.bundle import Assignment, Manifest
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import make_folder, parse
-from covey.core.gateway import Gateway
+from covey.core.gateway import CHUNK_BYTES, Gateway
 from covey.core.runtime import PolicyRuntime
 
 _BASE_URL = "gateway://fleet/"
@@ -27,10 +28,14 @@ class _Fetcher(FetcherInterface):
         self._gateway = gateway
 
     def _fetch(self, url: str) -> Iterator[bytes]:
-        data = self._gateway.download(url.removeprefix(_BASE_URL))
-        if data is None:
-            raise DownloadHTTPError(f"{url} does not exist", 404)
-        return iter([data])
+        """TUF stops reading at the length that it expects."""
+        for offset in count(0, CHUNK_BYTES):
+            chunk = self._gateway.download(url.removeprefix(_BASE_URL), offset)
+            if chunk is None:
+                raise DownloadHTTPError(f"{url} does not exist", 404)
+            yield chunk
+            if len(chunk) < CHUNK_BYTES:
+                return
 
 
 def update(directory: RobotDirectory, gateway: Gateway, now: datetime) -> None:
@@ -60,8 +65,9 @@ def _install_assigned(directory: RobotDirectory, updater: Updater) -> None:
     if (target := updater.get_targetinfo(bundle.bundle_target(assignment.version))) is None:
         raise RefusedError(f"the release key has not signed release {assignment.version}")
     manifest = parse(Manifest, (target.custom or {}).get("manifest", ""), target.path)
-    if manifest.hardware != settings.hardware:
-        raise RefusedError(f"the release is for {manifest.hardware}, not {settings.hardware}")
+    if settings.hardware not in manifest.hardware:
+        models = ", ".join(manifest.hardware)
+        raise RefusedError(f"the release is for {models}, not {settings.hardware}")
     key = bundle.unwrap(assignment, directory.wrapping_key)
     onnx = bundle.unseal(_download(updater, target), key, manifest)
     runtime = PolicyRuntime(onnx)

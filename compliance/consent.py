@@ -17,8 +17,10 @@ def withdraw(ledger: Ledger, subject: str, *purposes: Purpose) -> None:
     _decide(ledger, subject, purposes, granted=False)
 
 
-def granted_by(connection: Connection, subject: str) -> frozenset[Purpose]:
-    return frozenset(_current(connection, subject)[subject])
+def granted_by(connection: Connection, *subjects: str) -> frozenset[Purpose]:
+    """What all of them agree to."""
+    each = [_current(connection, subject)[subject] for subject in subjects]
+    return frozenset(set.intersection(*each) if each else ())
 
 
 def consenting(connection: Connection, purpose: Purpose) -> set[str]:

@@ -63,9 +63,10 @@ def requests(connection: Connection) -> list[Request]:
     return [Request.model_validate(row._asdict()) for row in rows]
 
 
-def awaited_from(connection: Connection, robot: str) -> list[str]:
-    awaited = select(erasure_receipts.c.erasure).filter_by(robot=robot, signature=None)
-    return list(connection.scalars(awaited))
+def awaited_from(connection: Connection, robot: str) -> dict[str, str]:
+    """The subject of each request that waits for the robot."""
+    awaited = select(erasures.c.id, erasures.c.subject).join(erasure_receipts)
+    return dict(connection.execute(awaited.filter_by(robot=robot, signature=None)).tuples().all())
 
 
 def acknowledge(ledger: Ledger, erasure: str, robot: str, signature: bytes) -> None:

@@ -25,7 +25,7 @@ class Manifest(Value):
     version: PositiveInt
     parent: PositiveInt | None
     day: date
-    hardware: str
+    hardware: tuple[str, ...]  # the models that may run it
     policy_sha256: Digest
     privacy: Spend | None  # of the training that led from the parent to this policy
     gated_by_clips: bool  # this release or an ancestor; clips lie outside the epsilon

@@ -1,4 +1,4 @@
-"""The two ways in which Covey says no."""
+"""The ways in which Covey says no."""
 
 
 class InputError(Exception):
@@ -7,3 +7,7 @@ class InputError(Exception):
 
 class RefusedError(Exception):
     """A rule, a gate or a verification said no."""
+
+
+class StorageError(InputError):
+    """The database or the object store failed. The same request may succeed later."""

@@ -1,13 +1,29 @@
 """What a robot and its server say to each other, training aside."""
 
-from datetime import date
-from typing import Literal, Protocol, Self
+from datetime import date, datetime
+from typing import Literal, Protocol, Self, TypeAlias
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import AwareDatetime, Field, NonNegativeInt, model_validator
 
 from covey.core.consent import Purpose
 from covey.core.identity import Certificate
-from covey.core.values import Bytes32, Digest, Name, Value
+from covey.core.values import Bytes32, Digest, Label, Name, Value
+
+CHUNK_BYTES = 2**20  # of a clip or a download, at most
+
+Hindrance: TypeAlias = Literal[
+    "no consent",
+    "isolated",
+    "wrong clock",
+    "disk full",
+    "budget lost",
+    "conditions unknown",
+    "not charging",
+    "busy",
+    "battery low",
+    "too hot",
+    "metered network",
+]
 
 
 class Enrolment(Value):
@@ -19,9 +35,37 @@ class Enrolment(Value):
     release_root: bytes  # TUF root metadata
 
 
+class CheckIn(Value):
+    """The reason is given only with consent to monitoring."""
+
+    ready: bool = False
+    hindrance: Hindrance | None = None
+
+
+class Period(Value):
+    """An end that is left out is open."""
+
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+
+    def holds(self, time: datetime) -> bool:
+        return (self.since or time) <= time <= (self.until or time)
+
+
+class ErasureOrder(Period):
+    id: Name
+
+
 class Orders(Value):
-    consent: frozenset[Purpose]
-    erasures: tuple[Name, ...]  # the ids of requests that the robot has yet to acknowledge
+    time: AwareDatetime  # the server's
+    check_in_s: float = Field(gt=0)
+    consent: frozenset[Purpose] = frozenset()
+    consent_since: AwareDatetime | None = None  # older logs are other subjects'
+    erasures: tuple[ErasureOrder, ...] = ()  # that the robot has yet to acknowledge
+    hardware: Label
+    release: int | None = None  # a hint: TUF decides
+    train: bool = False  # a run wants this robot
+    isolated: bool = False
 
 
 class HealthReport(Value):
@@ -29,7 +73,7 @@ class HealthReport(Value):
 
     day: date
     policy_sha256: Digest
-    episodes: PositiveInt
+    episodes: int = Field(ge=1, le=10**9)
     successes: NonNegativeInt
     falls: NonNegativeInt
 
@@ -40,20 +84,34 @@ class HealthReport(Value):
         return self
 
 
+class ClipChunk(Value):
+    """Without data, it asks where to go on from."""
+
+    sha256: Digest  # of the whole clip
+    size: int = Field(ge=1)
+    offset: NonNegativeInt = 0
+    data: bytes = Field(default=b"", max_length=CHUNK_BYTES)
+
+
 class ErasureReceipt(Value):
     erasure: Name
     signature: bytes  # the robot's, on the id
 
 
 class Gateway(Protocol):
-    """A connection on which the server knows which robot is speaking."""
+    """A connection on which the server knows which robot is speaking.
 
-    def orders(self) -> Orders: ...
+    `InputError` means that the request will never do, `RefusedError` that a rule says no for now,
+    and `ConnectionError` that the server cannot be reached or cannot work.
+    """
 
-    def download(self, path: str) -> bytes | None:
-        """A file of the release repository, if there is one."""
+    def check_in(self, state: CheckIn) -> Orders: ...
 
-    def upload_clip(self, clip: bytes) -> None: ...
+    def download(self, path: str, offset: int = 0) -> bytes | None:
+        """A chunk of a file of the release repository, if there is one. The last is short."""
+
+    def upload_clip(self, chunk: ClipChunk) -> int:
+        """How many bytes of the clip the server holds. When that is all, the clip is stored."""
 
     def report_health(self, report: HealthReport) -> None: ...
 

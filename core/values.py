@@ -8,8 +8,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 Array: TypeAlias = NDArray[Any]
 
-# Names become parts of paths and of TUF target names.
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+_LABEL = r"^[^\p{Cc}\s]([^\p{Cc}]*[^\p{Cc}\s])?$"
+_PATTERNS = {
+    _NAME: "use up to 64 ASCII letters, digits and . - _, with a letter or digit first",
+    _LABEL: "use one line of text, with no space at either end",
+}
+
+Name = Annotated[str, Field(pattern=_NAME)]  # it becomes part of paths and of TUF target names
+Label = Annotated[str, Field(max_length=200, pattern=_LABEL)]  # a site, a model or a data subject
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
 
@@ -40,5 +47,7 @@ def describe(error: ValidationError) -> str:
     for fault in error.errors():
         field = ".".join(map(str, fault["loc"]))
         cause = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "string_pattern_mismatch":
+            cause = _PATTERNS.get(fault["ctx"]["pattern"], cause)
         faults.append(f"{field}: {cause}" if field else cause)
     return "; ".join(faults)

@@ -1,19 +1,16 @@
-"""A Flower Grid for virtual robots. No other module of Covey touches Flower's internals."""
+"""A Flower Grid for virtual robots."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import TypeAlias
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Message
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid, ServerApp
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
 
 from covey.core.clock import Clock
-
-_RUN_ID = _SERVER_NODE = 1
+from covey.core.flower import grid
+from covey.core.flower.grid import SERVER_NODE, PollingGrid, context, enter_run
 
 Arrival: TypeAlias = Callable[[int, datetime], datetime | None]
 """When the answer to a message sent to this node now comes back, if ever."""
@@ -23,15 +20,15 @@ Delivery: TypeAlias = Callable[[Sequence[Message]], Iterable[Message]]
 
 
 def node_id(index: int) -> int:
-    return _SERVER_NODE + 1 + index
+    return SERVER_NODE + 1 + index
 
 
 def in_process(app: ClientApp) -> Delivery:
-    _enter_run()
-    return lambda messages: (app(each, _context(each.metadata.dst_node_id)) for each in messages)
+    enter_run()
+    return lambda messages: (app(each, context(each.metadata.dst_node_id)) for each in messages)
 
 
-class VirtualGrid(Grid):
+class VirtualGrid(PollingGrid):
     """A robot answers when its reply is pulled, so replies never pile up in memory."""
 
     def __init__(
@@ -41,47 +38,25 @@ class VirtualGrid(Grid):
         clock: Clock,
         arrival: Arrival = lambda node, now: now,
     ) -> None:
-        _enter_run()
+        super().__init__()
         self._deliver, self._nodes, self._clock, self._arrival = (
             deliver,
             list(nodes),
             clock,
             arrival,
         )
-        self._run = Run.create_empty(_RUN_ID)
         self._ids = map(str, itertools.count())
         self._pending: dict[str, tuple[datetime, Message]] = {}
         self._latest: dict[int, str] = {}
-
-    def serve(self, app: ServerApp) -> None:
-        app(self, _context(_SERVER_NODE))
-
-    def set_run(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Run:
-        return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
         return self._nodes
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        """A robot that is sent a newer message gives up the one that it has not answered."""
         ids, now = [], self._clock.now()
         for message in messages:
             node, name = message.metadata.dst_node_id, next(self._ids)
-            vars(message.metadata)["_message_id"] = name
+            grid.name(message, name)
             self._pending.pop(self._latest.get(node, ""), None)
             self._latest[node] = name
             if due := self._arrival(node, now):
@@ -103,13 +78,3 @@ class VirtualGrid(Grid):
             last = min(last, now + timedelta(seconds=timeout))
         self._clock.sleep((last - now).total_seconds())
         return list(self.pull_messages(ids))
-
-
-def _enter_run() -> None:
-    """Flower makes no message outside a run."""
-    TaskIdentity.task_id = TaskIdentity.run_id = _RUN_ID
-    TaskIdentity.node_id = _SERVER_NODE
-
-
-def _context(node: int) -> Context:
-    return Context(_RUN_ID, node, {}, RecordDict(), {})

@@ -7,14 +7,14 @@ differential privacy with mu = sqrt(c), which gives an epsilon for each delta.
 import math
 from functools import lru_cache
 
-from scipy.optimize import brentq
-from scipy.special import log_ndtr
+import scipy  # which loads its parts on first use: they take half a second
 
 
 def delta_for(cost: float, epsilon: float) -> float:
     """Corollary 2.13 of the paper, in logarithms so that a large epsilon cannot overflow."""
     mu = math.sqrt(cost)
-    first, second = log_ndtr(mu / 2 - epsilon / mu), epsilon + log_ndtr(-mu / 2 - epsilon / mu)
+    first = scipy.special.log_ndtr(mu / 2 - epsilon / mu)
+    second = epsilon + scipy.special.log_ndtr(-mu / 2 - epsilon / mu)
     return -math.exp(first) * math.expm1(min(second - first, 0.0))
 
 
@@ -22,11 +22,15 @@ def epsilon_for(cost: float, delta: float) -> float:
     if cost == 0 or delta_for(cost, 0.0) <= delta:
         return 0.0
     above = cost / 2 + math.sqrt(-2 * cost * math.log(delta)) + 1  # the concentrated-DP bound
-    return float(brentq(lambda epsilon: delta_for(cost, epsilon) - delta, 0.0, above))
+    return float(
+        scipy.optimize.brentq(lambda epsilon: delta_for(cost, epsilon) - delta, 0.0, above)
+    )
 
 
 @lru_cache(maxsize=256)
 def affordable_cost(epsilon: float, delta: float) -> float:
     """The largest total cost that still gives (epsilon, delta)."""
-    log_cost = brentq(lambda x: delta_for(math.exp(x), epsilon) - delta, -40, 20, xtol=1e-13)
+    log_cost = scipy.optimize.brentq(
+        lambda x: delta_for(math.exp(x), epsilon) - delta, -40, 20, xtol=1e-13
+    )
     return math.exp(log_cost)

@@ -17,6 +17,7 @@ from covey.privacy.accounting import affordable_cost
 # This share of delta is set aside for what the Gaussian formula leaves out: rounding, the
 # sampler's cut tails, and the chance of a weak neighbour graph.
 SPARE_DELTA = 1e-3
+SMALLEST_COHORT = 10  # under a secure sum, unless a robot's floor says otherwise
 MAX_COHORT = 10_000
 MAX_ROUNDS = 10_000
 MAX_EPISODES = 10_000
@@ -107,7 +108,13 @@ class Plan(Value):
 
     @property
     def releases(self) -> int:
-        return self.sums + self.rounds * (self.releases_a_round - 1)
+        return self.releases_from(0)
+
+    def releases_from(self, first: int) -> int:
+        """The most that the sums from this one on can make."""
+        left = max(self.sums - first, 0)
+        rounds = min(self.rounds, max(left - (self.held_out > 0), 0))
+        return left + rounds * (self.releases_a_round - 1)
 
     @property
     def noise_multiplier(self) -> float:

@@ -22,6 +22,7 @@ class Ready(Value):
 class Invitation(Value):
     session: Bytes32  # random
     plan: Plan
+    first: NonNegativeInt = 0  # the sums before it were asked in earlier sessions of the run
     preconditioner: Array = Field(default_factory=lambda: np.zeros(0, dtype=np.float32))
 
 

@@ -1,53 +1,104 @@
-"""Open the fleet's database, and bring its schema up to date."""
+"""The fleet's database, on SQLite or PostgreSQL. It brings its schema up to date when opened."""
 
 import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event
-from sqlalchemy.exc import DatabaseError, OperationalError
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, StorageError
+
+_WRITERS_LOCK = int.from_bytes(b"covey")
 
 
-def open_database(path: Path) -> Engine:
+class Database:
+    def __init__(self, place: Path | str) -> None:
+        """`place` is a SQLite file or a PostgreSQL URL."""
+        self._embedded = isinstance(place, Path)
+        self._engine = _sqlite(place) if isinstance(place, Path) else _postgresql(place)
+        self._turn = threading.Lock()  # SQLite makes writers poll, and some would starve
+        url = self._engine.url
+        self.name = str(place if self._embedded else url.set(drivername="postgresql", query={}))
+        config = Config()
+        config.set_main_option("script_location", "covey.server:migrations")
+        with self.reading() as connection:  # which needs no lock, and no room on the disk
+            current = MigrationContext.configure(connection).get_current_revision()
+        if current == ScriptDirectory.from_config(config).get_current_head():
+            return
+        try:
+            with self.writing() as connection:
+                config.attributes["connection"] = connection
+                command.upgrade(config, "head")
+        except CommandError:
+            raise InputError(f"{self.name}: written by a newer Covey; upgrade Covey") from None
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        """There is one writer at a time, so that two cannot fork the ledger."""
+        lock = f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})"
+        with self._turn, self._begin("BEGIN IMMEDIATE" if self._embedded else lock) as connection:
+            yield connection
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        snapshot = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+        with self._begin("BEGIN" if self._embedded else snapshot) as connection:
+            yield connection
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def _begin(self, first: str) -> Iterator[Connection]:
+        try:
+            with self._engine.begin() as connection:
+                connection.exec_driver_sql(first)
+                yield connection
+        except DatabaseError as error:
+            if type(error) not in (DatabaseError, OperationalError):  # a fault in Covey
+                raise
+            cause = " ".join(str(error.orig).split())
+            remedy = "; restore it from a backup" * (type(error) is DatabaseError)
+            raise StorageError(f"{self.name}: {cause}{remedy}") from None
+
+
+def _sqlite(path: Path) -> Engine:
     url = URL.create("sqlite", database=str(path))
-    engine = create_engine(url, connect_args={"timeout": 30}, poolclass=NullPool)
+    engine = create_engine(url, connect_args={"timeout": 30}, max_overflow=-1, hide_parameters=True)
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:
         connection.isolation_level = None
-        # Erased rows are overwritten, and no write-ahead log keeps a copy of them.
-        for pragma in "secure_delete = ON", "foreign_keys = ON", "journal_mode = DELETE":
+        # Erased rows are overwritten, and no write-ahead log keeps a copy of them. With a rollback
+        # journal, only EXTRA keeps a commit across a power cut.
+        pragmas = "secure_delete = ON", "journal_mode = DELETE", "synchronous = EXTRA"
+        for pragma in *pragmas, "foreign_keys = ON":
             connection.execute(f"PRAGMA {pragma}")
 
-    @event.listens_for(engine, "begin")
-    def lock(connection: Connection) -> None:
-        connection.exec_driver_sql("BEGIN IMMEDIATE")  # two writers cannot fork the ledger
-
-    config = Config()
-    config.set_main_option("script_location", "covey.server:migrations")
-    try:
-        with begin(engine) as connection:
-            config.attributes["connection"] = connection
-            command.upgrade(config, "head")
-    except CommandError:
-        raise InputError(f"{path}: written by a newer Covey; upgrade Covey") from None
     return engine
 
 
-@contextmanager
-def begin(engine: Engine) -> Iterator[Connection]:
+def _postgresql(text: str) -> Engine:
     try:
-        with engine.begin() as connection:
-            yield connection
-    except DatabaseError as error:
-        if type(error) not in (DatabaseError, OperationalError):  # a fault in Covey, not the file
-            raise
-        raise InputError(
-            f"{engine.url.database}: {error.orig}; if it is damaged, restore it from a backup"
-        ) from None
+        url = make_url(text)
+    except (ArgumentError, ValueError):
+        url = URL.create("unknown")
+    if url.get_backend_name() not in ("postgresql", "postgres"):
+        raise InputError("database: write postgresql://USER@HOST:PORT/NAME, or leave it out")
+    if not find_spec("psycopg"):
+        raise InputError("the PostgreSQL driver is not installed; install covey[postgres]")
+    return create_engine(
+        url.set(drivername="postgresql+psycopg"),
+        connect_args={"connect_timeout": 10},
+        pool_pre_ping=True,
+        hide_parameters=True,
+    )

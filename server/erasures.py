@@ -6,17 +6,15 @@ from sqlalchemy import Connection
 
 from covey.compliance import erasure
 from covey.compliance.erasure import Law, Request, Store
-from covey.core.errors import InputError
-from covey.server import clips
+from covey.server import clips, membership, presence, roster, subjects
 from covey.server.fleet import Fleet
-from covey.server.roster import robots_of
 from covey.server.tables import health
 
 
 def request(fleet: Fleet, subject: str, law: Law = "gdpr") -> Request:
     with fleet.transaction() as ledger:
-        if not (robots := robots_of(ledger.connection, subject)):
-            raise InputError(f"{subject!r} owns no robot of this fleet; check the name")
+        subjects.require_known(ledger.connection, subject)
+        robots = sorted({robot for robot, _ in roster.periods_of(ledger.connection, subject)})
         return erasure.request(ledger, subject, robots, law)
 
 
@@ -24,6 +22,8 @@ def run(fleet: Fleet) -> list[Request]:
     stores: dict[str, Store] = {
         "clips": partial(clips.erase, fleet),
         "health reports": _erase_health,
+        "check-ins": presence.erase,
+        "invitations": membership.erase_invitations,
     }
     with fleet.transaction() as ledger:
         erasure.run(ledger, stores)
@@ -31,5 +31,12 @@ def run(fleet: Fleet) -> list[Request]:
 
 
 def _erase_health(connection: Connection, subject: str) -> int:
-    theirs = health.c.robot.in_(robots_of(connection, subject))
-    return connection.execute(health.delete().where(theirs)).rowcount
+    erased = 0
+    for robot, period in roster.periods_of(connection, subject):
+        theirs = health.delete().filter_by(robot=robot)
+        if period.since:
+            theirs = theirs.where(health.c.day >= period.since.date())
+        if period.until:
+            theirs = theirs.where(health.c.day <= period.until.date())
+        erased += connection.execute(theirs).rowcount
+    return erased

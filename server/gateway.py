@@ -1,37 +1,29 @@
 """The server's end of a robot's connection. It checks consent again, and trusts no upload."""
 
-import re
+from contextlib import suppress
+from datetime import date, timedelta
 
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
 from covey.compliance import consent, erasure
-from covey.compliance.ledger import Ledger
+from covey.core.bundle import assignment_target
 from covey.core.clip import Clip
 from covey.core.consent import Purpose, require
-from covey.core.errors import RefusedError
-from covey.core.gateway import Enrolment, ErasureReceipt, HealthReport, Orders
-from covey.core.identity import Certificate, Identity, certify, verify
-from covey.server import clips, releases, tables
+from covey.core.errors import InputError, RefusedError, StorageError
+from covey.core.gateway import (
+    CHUNK_BYTES,
+    CheckIn,
+    ClipChunk,
+    ErasureOrder,
+    ErasureReceipt,
+    HealthReport,
+    Orders,
+)
+from covey.core.identity import verify
+from covey.server import clips, presence, releases, roster, runs, tables
 from covey.server.fleet import Fleet
-from covey.server.repository import Releases
-from covey.server.roster import owner_of
-
-
-def enrol(fleet: Fleet, identity: Identity, subject: str) -> Enrolment:
-    certificate = certify(identity, fleet.key("enrolment"))
-    with fleet.transaction() as ledger:
-        connection, name = ledger.connection, identity.robot
-        if connection.execute(select(tables.robots).filter_by(name=name)).first():
-            raise RefusedError(f"a robot named {name} is already enrolled")
-        row = {"name": name, "subject": subject, "certificate": certificate.model_dump_json()}
-        connection.execute(tables.robots.insert(), row)
-        ledger.append("robot.enrolled", subject, robot=name)
-        root = Releases(fleet).pinned_root()
-        if current := releases.in_production(connection):
-            releases.assign(fleet, ledger, [name], current.version)
-    return Enrolment(
-        certificate=certificate, fleet_key=fleet.public_key("enrolment"), release_root=root
-    )
+from covey.server.repository import Approvals, directions
+from covey.server.uploads import Uploads
 
 
 class FleetGateway:
@@ -40,49 +32,95 @@ class FleetGateway:
     def __init__(self, fleet: Fleet, robot: str) -> None:
         self._fleet, self._robot = fleet, robot
 
-    def orders(self) -> Orders:
-        with self._fleet.transaction() as ledger:
-            Releases(self._fleet).renew()
-            return Orders(
-                consent=consent.granted_by(ledger.connection, self._owner(ledger)),
-                erasures=tuple(erasure.awaited_from(ledger.connection, self._robot)),
+    def check_in(self, state: CheckIn) -> Orders:
+        with self._fleet.reading() as connection:
+            robot = roster.find(connection, self._robot)
+            granted = consent.granted_by(connection, *robot.subjects)
+            may_train = Purpose.TRAIN in granted and not robot.isolated
+            orders = Orders(
+                time=self._fleet.clock.now(),
+                check_in_s=self._fleet.settings.check_in_s,
+                consent=granted,
+                consent_since=robot.subjects_since,
+                erasures=tuple(self._erasures(connection)),
+                hardware=robot.hardware,
+                release=None if robot.isolated else robot.version,
+                train=may_train and runs.wants(connection, robot),
+                isolated=robot.isolated,
             )
+        hindrance = state.hindrance if Purpose.MONITORING in granted else None
+        with suppress(StorageError):  # orders reach the robot even when the disk is full
+            allowed = CheckIn(ready=state.ready and may_train, hindrance=hindrance)
+            presence.record(self._fleet, self._robot, allowed)
+        return orders
 
-    def download(self, path: str) -> bytes | None:
-        allowed = (
-            r"metadata/(\d{1,12}\.)?[a-z]{1,20}\.json",
-            r"targets/releases/[0-9a-f]{64}\.\d{1,12}\.bundle",
-            rf"targets/assignments/[0-9a-f]{{64}}\.{re.escape(self._robot)}\.json",
-        )
-        if not any(re.fullmatch(pattern, path) for pattern in allowed):
-            return None
-        file = Releases(self._fleet).folder / path
-        return file.read_bytes() if file.is_file() else None
+    def download(self, path: str, offset: int = 0) -> bytes | None:
+        with self._fleet.reading() as connection:
+            self._require(connection)
+            row = connection.execute(select(tables.robots).filter_by(name=self._robot)).one()
+        if stored := Approvals(self._fleet).stored(path):
+            with stored.open("rb") as file:
+                file.seek(offset)
+                return file.read(CHUNK_BYTES)
+        files = {assignment_target(self._robot): row.assignment} if row.assignment else {}
+        data = directions(self._fleet, files, row.assignments).get(path)
+        return data and data[offset : offset + CHUNK_BYTES]
 
-    def upload_clip(self, clip: bytes) -> None:
-        with self._fleet.transaction() as ledger:
-            self._require(ledger, Purpose.CLIPS)
-            header = Clip.checked(clip, self._fleet.contract).header
-            clips.store(self._fleet, ledger, self._robot, clip, header)
+    def upload_clip(self, chunk: ClipChunk) -> int:
+        fleet, uploads = self._fleet, Uploads(self._fleet.path, self._robot)
+        with fleet.transaction() as ledger:  # so that no chunk slips in behind an erasure
+            self._require(ledger.connection, Purpose.CLIPS)
+            if not clips.holds(ledger.connection, self._robot, chunk.sha256):
+                if isinstance(data := uploads.add(chunk), int):
+                    return data
+                try:
+                    header = Clip.checked(data, fleet.contract).header
+                    self._require_on(ledger.connection, Purpose.CLIPS, header.day)
+                except InputError:
+                    uploads.forget(chunk.sha256)
+                    raise
+                clips.store(fleet, ledger, self._robot, data, header)
+        uploads.forget(chunk.sha256)
+        return chunk.size
 
     def report_health(self, report: HealthReport) -> None:
         """A report that is sent again replaces the first."""
         with self._fleet.transaction() as ledger:
-            self._require(ledger, Purpose.MONITORING)
+            self._require(ledger.connection, Purpose.MONITORING)
+            self._require_on(ledger.connection, Purpose.MONITORING, report.day)
             key = {"robot": self._robot, "day": report.day, "policy_sha256": report.policy_sha256}
             ledger.connection.execute(tables.health.delete().filter_by(**key))
             ledger.connection.execute(tables.health.insert(), report.model_dump() | key)
 
     def acknowledge_erasure(self, receipt: ErasureReceipt) -> None:
         with self._fleet.transaction() as ledger:
-            stored = select(tables.robots.c.certificate).filter_by(name=self._robot)
-            certificate = Certificate.model_validate_json(ledger.connection.scalars(stored).one())
-            key = certificate.identity.signing_key
+            key = releases.certificate_of(ledger.connection, self._robot).identity.signing_key
             verify(key, receipt.signature, "erasure", receipt.erasure.encode())
             erasure.acknowledge(ledger, receipt.erasure, self._robot, receipt.signature)
 
-    def _owner(self, ledger: Ledger) -> str:
-        return owner_of(ledger.connection, self._robot)
+    def require_training(self) -> None:
+        with self._fleet.reading() as connection:
+            self._require(connection, Purpose.TRAIN)
 
-    def _require(self, ledger: Ledger, purpose: Purpose) -> None:
-        require(purpose, consent.granted_by(ledger.connection, self._owner(ledger)))
+    def _erasures(self, connection: Connection) -> list[ErasureOrder]:
+        """Each order spans all the subject's time with this robot."""
+        orders = []
+        for name, subject in erasure.awaited_from(connection, self._robot).items():
+            ties = roster.periods_of(connection, subject)
+            periods = [period for robot, period in ties if robot == self._robot]
+            orders.append(ErasureOrder(id=name, since=periods[0].since, until=periods[-1].until))
+        return orders
+
+    def _require(self, connection: Connection, purpose: Purpose | None = None) -> None:
+        robot = roster.find(connection, self._robot)
+        if robot.isolated:
+            raise RefusedError("the fleet has isolated this robot")
+        if purpose:
+            require(purpose, consent.granted_by(connection, *robot.subjects))
+
+    def _require_on(self, connection: Connection, purpose: Purpose, day: date) -> None:
+        if day > self._fleet.clock.now().date() + timedelta(days=1):
+            raise InputError(f"it is dated {day}, which is still to come: the clock was wrong")
+        subjects = roster.subjects_on(connection, self._robot, day)
+        if purpose not in consent.granted_by(connection, *subjects):
+            raise InputError(f"a subject of the robot on {day} has not consented to '{purpose}'")

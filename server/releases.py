@@ -9,20 +9,27 @@ from sqlalchemy import Connection, func, select
 from covey.compliance.ledger import Ledger
 from covey.core import bundle
 from covey.core.bundle import Manifest
-from covey.core.errors import RefusedError
-from covey.core.files import write_atomically
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import remove, write_atomically
 from covey.core.identity import Certificate
 from covey.core.runtime import PolicyRuntime
 from covey.core.spend import Spend
 from covey.server import tables
 from covey.server.fleet import Fleet
 from covey.server.judge import Stage
-from covey.server.repository import Releases
+from covey.server.repository import Approvals
+from covey.server.roster import Enrolled, enrolled, find
+from covey.server.selection import EVERYONE, Selection
 from covey.simulation.verdicts import Validation
 
 
 def create(
-    fleet: Fleet, onnx: bytes, validation: Validation | None, *, override: str | None = None
+    fleet: Fleet,
+    onnx: bytes,
+    validation: Validation | None,
+    *,
+    selection: Selection = EVERYONE,
+    override: str | None = None,
 ) -> Manifest:
     """Past the first release, this very file must have passed its gates, or be overridden."""
     runtime = PolicyRuntime(onnx)
@@ -30,7 +37,7 @@ def create(
         raise RefusedError("the policy's contract is not the fleet's")
     with fleet.transaction() as ledger:
         connection = ledger.connection
-        parent = in_production(connection)
+        parent = in_production(connection, selection)
         passed = parent is None or (
             validation is not None
             and validation.passed
@@ -45,7 +52,7 @@ def create(
             version=(connection.scalar(select(func.max(tables.releases.c.version))) or 0) + 1,
             parent=parent.version if parent else None,
             day=fleet.clock.now().date(),
-            hardware=fleet.contract.hardware,
+            hardware=selection.hardware or fleet.settings.hardware,
             policy_sha256=runtime.sha256,
             privacy=Spend.model_validate(privacy) if privacy else None,
             gated_by_clips=bool(parent and parent.gated_by_clips)
@@ -56,44 +63,125 @@ def create(
         write_atomically(_key_file(fleet, manifest.version), key, private=True)
         results = validation.model_dump(mode="json") if validation else None
         row = {"version": manifest.version, "manifest": fields, "validation": results}
-        connection.execute(tables.releases.insert(), row)
+        connection.execute(tables.releases.insert(), row | {"selection": selection.model_dump()})
         ledger.append("release.signed", **fields, override=None if passed else override)
-        Releases(fleet).add_bundle(bundle.seal(onnx, key), manifest)
+        Approvals(fleet).add_bundle(bundle.seal(onnx, key), manifest)
     return manifest
 
 
 def manifest_of(connection: Connection, version: int) -> Manifest:
     found = connection.scalar(select(tables.releases.c.manifest).filter_by(version=version))
     if found is None:
-        raise RefusedError(f"there is no release {version}")
+        raise InputError(f"there is no release {version}; see `covey release list`")
     return Manifest.model_validate(found)
 
 
-def in_production(connection: Connection) -> Manifest | None:
-    stages = tables.stages
-    newest = select(stages.c.version).filter_by(stage=Stage.PRODUCTION).order_by(stages.c.id.desc())
-    version = connection.scalars(newest).first()
-    return manifest_of(connection, version) if version else None
+def listed(connection: Connection) -> list[Manifest]:
+    found = connection.scalars(
+        select(tables.releases.c.manifest).order_by(tables.releases.c.version)
+    )
+    return [Manifest.model_validate(each) for each in found]
 
 
-def production_policy(fleet: Fleet) -> bytes:
-    with fleet.transaction() as ledger:
-        if (manifest := in_production(ledger.connection)) is None:
+def of_policy(connection: Connection, sha256: str | None) -> Manifest | None:
+    return next((each for each in listed(connection) if each.policy_sha256 == sha256), None)
+
+
+def selection_of(connection: Connection, version: int) -> Selection:
+    found = select(tables.releases.c.selection).filter_by(version=version)
+    return Selection.model_validate(connection.scalar(found))
+
+
+def in_production(connection: Connection, selection: Selection = EVERYONE) -> Manifest | None:
+    """The newest release that is their own, or else the whole fleet's."""
+    for version, theirs in _productions(connection):
+        if theirs.covers(selection):
+            return manifest_of(connection, version)
+    return None
+
+
+def audience(connection: Connection, version: int) -> list[Enrolled]:
+    """A release for the whole fleet leaves out the robots that have a policy of their own."""
+    selection, productions = selection_of(connection, version), _productions(connection)
+    own = [each for _, each in productions if each != EVERYONE and selection == EVERYONE]
+    return [
+        robot
+        for robot in enrolled(connection)
+        if selection.holds(robot.site, robot.hardware)
+        and not any(each.holds(robot.site, robot.hardware) for each in own)
+        and not robot.isolated
+    ]
+
+
+def policy(fleet: Fleet, version: int) -> bytes:
+    with fleet.reading() as connection:
+        manifest = manifest_of(connection, version)
+    key = _key_file(fleet, version).read_bytes()
+    return bundle.unseal(Approvals(fleet).bundle(version), key, manifest)
+
+
+def production_version(fleet: Fleet, selection: Selection = EVERYONE) -> int:
+    with fleet.reading() as connection:
+        if (manifest := in_production(connection, selection)) is None:
             raise RefusedError("no release is in production")
-        sealed = Releases(fleet).bundle(manifest.version)
-    return bundle.unseal(sealed, _key_file(fleet, manifest.version).read_bytes(), manifest)
+    return manifest.version
 
 
 def assign(fleet: Fleet, ledger: Ledger, robots: Collection[str], version: int) -> None:
-    key, files = _key_file(fleet, version).read_bytes(), {}
-    for row in ledger.connection.execute(select(tables.robots)).all():
-        if row.name in robots and row.version != version:
-            identity = Certificate.model_validate_json(row.certificate).identity
-            assignment = bundle.assign(row.name, identity.wrapping_key, version, key)
-            files[bundle.assignment_target(row.name)] = assignment.to_json()
-            assigned = tables.robots.update().filter_by(name=row.name).values(version=version)
-            ledger.connection.execute(assigned)
-    Releases(fleet).add_assignments(files)
+    key, connection, table = (
+        _key_file(fleet, version).read_bytes(),
+        ledger.connection,
+        tables.robots,
+    )
+    for name in robots:
+        if connection.scalar(select(table.c.version).filter_by(name=name)) != version:
+            wrapping_key = certificate_of(connection, name).identity.wrapping_key
+            changes = {
+                "version": version,
+                "assignment": bundle.assign(name, wrapping_key, version, key).to_json(),
+                "assignments": table.c.assignments + 1,
+            }
+            connection.execute(table.update().filter_by(name=name).values(changes))
+
+
+def assign_production(fleet: Fleet, ledger: Ledger, name: str) -> None:
+    robot = find(ledger.connection, name)
+    its_own = Selection(sites=(robot.site,), hardware=(robot.hardware,))
+    if not robot.isolated and (current := in_production(ledger.connection, its_own)):
+        assign(fleet, ledger, [name], current.version)
+
+
+def certificate_of(connection: Connection, robot: str) -> Certificate:
+    stored = select(tables.robots.c.certificate).filter_by(name=robot)
+    return Certificate.model_validate_json(connection.scalars(stored).one())
+
+
+def delegate(fleet: Fleet, *, revoke: bool = False) -> None:
+    """Let the server sign what passes its gates on the schedule, or take that back."""
+    with fleet.transaction() as ledger:
+        ledger.append("release.key_revoked" if revoke else "release.key_delegated")
+        if revoke:
+            remove(_delegated_key(fleet))
+        else:
+            secret = Approvals(fleet).release_key().private_bytes_raw()
+            write_atomically(_delegated_key(fleet), secret, private=True)
+
+
+def is_delegated(fleet: Fleet) -> bool:
+    return _delegated_key(fleet).exists()
+
+
+def _productions(connection: Connection) -> list[tuple[int, Selection]]:
+    """Newest first, with those for the whole fleet last."""
+    stages, releases = tables.stages, tables.releases
+    query = select(releases.c.version, releases.c.selection).join(stages)
+    rows = connection.execute(query.filter_by(stage=Stage.PRODUCTION).order_by(stages.c.id.desc()))
+    found = [(row.version, Selection.model_validate(row.selection)) for row in rows]
+    return sorted(found, key=lambda pair: pair[1] == EVERYONE)
+
+
+def _delegated_key(fleet: Fleet) -> Path:
+    return fleet.path / "keys" / "release.key"
 
 
 def _key_file(fleet: Fleet, version: int) -> Path:

@@ -13,7 +13,7 @@ from covey.core.values import Value, sha256
 from covey.server import releases, tables
 from covey.server.fleet import Fleet
 from covey.server.judge import MARGINS, Counts, Stage, Verdict, Witness, judge
-from covey.server.roster import consenting_robots
+from covey.server.roster import consenting
 
 CANARIES = 2
 BETA_SHARE = 0.1
@@ -48,7 +48,8 @@ def start(fleet: Fleet, version: int) -> Step:
             return _enter(fleet, ledger, version, Stage.PRODUCTION, "the fleet's first policy")
         if not steps[-1].settled:
             raise RefusedError(f"release {steps[-1].version} is still in {steps[-1].stage}")
-        current = releases.in_production(ledger.connection)
+        selection = releases.selection_of(ledger.connection, version)
+        current = releases.in_production(ledger.connection, selection)
         if current is None or manifest.parent != current.version:
             raise RefusedError(f"release {version} was not validated against the one in production")
         reason = "forced past its gates" if manifest.overridden else "passed its gates"
@@ -72,18 +73,22 @@ def advance(fleet: Fleet) -> Step:
 
 def _enter(fleet: Fleet, ledger: Ledger, version: int, stage: Stage, reason: str) -> Step:
     connection = ledger.connection
-    everyone = list(connection.scalars(select(tables.robots.c.name)))
+    everyone = [each.name for each in releases.audience(connection, version)]
     robots, assigned = _running(connection, version), version
     if stage is Stage.PRODUCTION:
         robots = everyone
     elif stage is Stage.ROLLED_BACK:
         assigned = releases.manifest_of(connection, version).parent or version
     else:
-        reporting = consenting_robots(connection, Purpose.MONITORING)
+        reporting = sorted(_monitored(connection).intersection(everyone))
         if len(reporting) < CANARIES:
             raise RefusedError(f"a rollout needs {CANARIES} robots with consent to monitoring")
         wanted = CANARIES if stage is Stage.CANARY else math.ceil(BETA_SHARE * len(everyone))
-        order = [*robots, *spread(_past_success(connection, reporting), version), *reporting]
+        order = [
+            *robots,
+            *spread(_past_success(connection, reporting, version), version),
+            *reporting,
+        ]
         robots = list(dict.fromkeys(order))[: max(wanted, CANARIES)]
     step = Step(
         version=version, stage=stage, time=fleet.clock.now(), robots=len(robots), reason=reason
@@ -108,9 +113,12 @@ def spread(success: Mapping[str, float], version: int) -> list[str]:
     return list(dict.fromkeys(ranked[place] for place in places))
 
 
-def _past_success(connection: Connection, robots: Collection[str]) -> dict[str, float]:
+def _past_success(
+    connection: Connection, robots: Collection[str], version: int
+) -> dict[str, float]:
     """Of those that have reported on the policy in production."""
-    current, health = releases.in_production(connection), tables.health.c
+    current = releases.in_production(connection, releases.selection_of(connection, version))
+    health = tables.health.c
     rates = (
         select(health.robot, func.sum(health.successes), func.sum(health.episodes))
         .where(health.policy_sha256 == (current and current.policy_sha256))
@@ -120,8 +128,13 @@ def _past_success(connection: Connection, robots: Collection[str]) -> dict[str, 
     return {robot: successes / episodes for robot, successes, episodes in rows if robot in robots}
 
 
+def _monitored(connection: Connection) -> set[str]:
+    return {each.name for each in consenting(connection, Purpose.MONITORING)}
+
+
 def _running(connection: Connection, version: int) -> list[str]:
-    return list(connection.scalars(select(tables.robots.c.name).filter_by(version=version)))
+    names = select(tables.robots.c.name).filter_by(version=version).order_by(tables.robots.c.name)
+    return list(connection.scalars(names))
 
 
 def _witnesses(connection: Connection, step: Step) -> list[Witness]:
@@ -135,7 +148,7 @@ def _witnesses(connection: Connection, step: Step) -> list[Witness]:
         )
         return Counts(*connection.execute(query).one())
 
-    reporting = consenting_robots(connection, Purpose.MONITORING)
+    reporting = _monitored(connection)
     return [
         Witness(
             before=counts(robot, old.policy_sha256),

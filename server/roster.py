@@ -1,21 +1,128 @@
-"""Which robots the fleet has, and whose they are."""
+"""Which robots the fleet has, where they work, and whose data they hold, now and in the past."""
 
-from sqlalchemy import Connection, select
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import date, datetime
+from typing import Any
+
+from pydantic import Field
+from sqlalchemy import Connection, Row, select
 
 from covey.compliance import consent
+from covey.compliance.ledger import Ledger
 from covey.core.consent import Purpose
-from covey.server.tables import robots
+from covey.core.errors import InputError
+from covey.core.gateway import Period
+from covey.core.values import Label, Value
+from covey.server import tables
+from covey.server.selection import EVERYONE, Selection
+from covey.server.tables import ties
 
 
-def robots_of(connection: Connection, subject: str) -> list[str]:
-    return list(connection.scalars(select(robots.c.name).filter_by(subject=subject)))
+class Placement(Value):
+    site: Label
+    hardware: Label
+    subjects: tuple[Label, ...] = Field(min_length=1, max_length=100)
 
 
-def owner_of(connection: Connection, robot: str) -> str:
-    return str(connection.execute(select(robots.c.subject).filter_by(name=robot)).scalar_one())
+@dataclass(frozen=True, kw_only=True)
+class Enrolled:
+    name: str
+    site: str
+    hardware: str
+    subjects: tuple[str, ...]
+    subjects_since: datetime | None  # when they last changed
+    tls_key: str
+    expires: datetime
+    isolated: bool
+    version: int | None
 
 
-def consenting_robots(connection: Connection, purpose: Purpose) -> list[str]:
+def enrolled(connection: Connection, name: str | None = None) -> list[Enrolled]:
+    robots, found = select(tables.robots).order_by(tables.robots.c.name), select(ties)
+    if name is not None:
+        robots, found = robots.filter_by(name=name), found.filter_by(robot=name)
+    by_robot = defaultdict(list)
+    for tie in connection.execute(found.order_by(ties.c.id)):
+        by_robot[tie.robot].append(tie)
+    return [_joined(row, by_robot[row.name]) for row in connection.execute(robots)]
+
+
+def find(connection: Connection, name: str) -> Enrolled:
+    if not name.isprintable() or not (found := enrolled(connection, name)):
+        raise InputError(f"no robot is named {name!r}; see `covey fleet list`")
+    return found[0]
+
+
+def consenting(
+    connection: Connection, purpose: Purpose, selection: Selection = EVERYONE
+) -> list[Enrolled]:
+    """The robots that are not isolated, and whose subjects all consent."""
     subjects = consent.consenting(connection, purpose)
-    rows = connection.execute(select(robots.c.name, robots.c.subject).order_by(robots.c.name))
-    return [row.name for row in rows if row.subject in subjects]
+    return [
+        each
+        for each in enrolled(connection)
+        if selection.holds(each.site, each.hardware)
+        and subjects.issuperset(each.subjects)
+        and not each.isolated
+    ]
+
+
+def place(ledger: Ledger, robot: str, placement: Placement) -> None:
+    """End the ties that no longer hold, and begin the new ones."""
+    connection, now = ledger.connection, ledger.clock.now()
+    wanted = [("site", placement.site), ("hardware", placement.hardware)]
+    wanted += [("subject", each) for each in dict.fromkeys(placement.subjects)]
+    current = connection.execute(select(ties).filter_by(robot=robot, until=None)).all()
+    for tie in current:
+        if (tie.kind, tie.name) in wanted:
+            wanted.remove((tie.kind, tie.name))
+        else:
+            connection.execute(ties.update().filter_by(id=tie.id).values(until=now))
+    for kind, name in wanted:
+        row = {"robot": robot, "kind": kind, "name": name, "since": now if current else None}
+        connection.execute(ties.insert(), row)
+
+
+def subjects_on(connection: Connection, robot: str, day: date) -> list[str]:
+    """On the day of a handover, the data is both the old subjects' and the new ones'."""
+    rows = connection.execute(select(ties).filter_by(robot=robot, kind="subject"))
+    return sorted({tie.name for tie in rows if touches(_period(tie), day)})
+
+
+def periods_of(connection: Connection, subject: str) -> list[tuple[str, Period]]:
+    """Each with its robot, oldest first."""
+    theirs = select(ties).filter_by(kind="subject", name=subject).order_by(ties.c.id)
+    return [(tie.robot, _period(tie)) for tie in connection.execute(theirs)]
+
+
+def touches(period: Period, day: date) -> bool:
+    first, last = (each.date() if each else day for each in (period.since, period.until))
+    return first <= day <= last
+
+
+def note(ledger: Ledger, kind: str, robot: str, day: date | None = None, **facts: object) -> None:
+    """One ledger entry for each of the robot's subjects, so that each can be erased alone."""
+    for subject in subjects_on(ledger.connection, robot, day or ledger.clock.now().date()):
+        ledger.append(kind, subject, robot=robot, **facts)
+
+
+def _period(tie: Row[Any]) -> Period:
+    return Period(since=tie.since, until=tie.until)
+
+
+def _joined(robot: Row[Any], its_ties: list[Row[Any]]) -> Enrolled:
+    current = {tie.kind: tie.name for tie in its_ties if tie.until is None}
+    subjects = [tie for tie in its_ties if tie.kind == "subject"]
+    changes = [time for tie in subjects for time in (tie.since, tie.until) if time]
+    return Enrolled(
+        name=robot.name,
+        site=current["site"],
+        hardware=current["hardware"],
+        subjects=tuple(tie.name for tie in subjects if tie.until is None),
+        subjects_since=max(changes, default=None),
+        tls_key=robot.tls_key,
+        expires=robot.expires,
+        isolated=robot.isolated,
+        version=robot.version,
+    )

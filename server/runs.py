@@ -1,70 +1,155 @@
-"""Train the fleet's policy on its consenting robots, and keep the record."""
+"""The record of training runs. Commands write their wishes here, and the server acts on them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
+from datetime import datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
 
-from flwr.serverapp import ServerApp
+from sqlalchemy import Connection, select
 
-from covey.core.consent import Purpose
-from covey.core.onnx_file import from_onnx, to_onnx
+from covey.core.errors import InputError
+from covey.core.files import write_atomically
 from covey.core.progress import Progress, silent
-from covey.core.values import sha256
-from covey.server import releases, tables
+from covey.core.spend import Spend
+from covey.core.values import Value
 from covey.server.fleet import Fleet
-from covey.server.roster import consenting_robots, owner_of
-from covey.server.training.app import server_app
-from covey.server.training.rounds import Roll, Start, Training
-from covey.server.training.run_file import RunFile
-from covey.simulation.imitation import public_observations
-from covey.simulation.robot import load_robot
+from covey.server.roster import Enrolled
+from covey.server.selection import Selection
+from covey.server.tables import runs
+from covey.server.training.checkpoint import Checkpoint
+from covey.simulation.verdicts import Validation
 
 
-def train(
-    fleet: Fleet,
-    run: RunFile,
-    nodes: Mapping[str, int],
-    serve: Callable[[ServerApp], None],
-    progress: Progress = silent,
-) -> tuple[bytes, Training]:
-    """Continue from the policy in production. `serve` runs an app on the robots' Grid."""
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    VALIDATING = "validating"
+    AWAITING = "awaiting a signature"
+    FINISHED = "finished"
 
-    def consenting() -> dict[str, int]:
-        with fleet.transaction() as ledger:
-            robots = consenting_robots(ledger.connection, Purpose.TRAIN)
-        return {robot: nodes[robot] for robot in robots if robot in nodes}
 
-    current = releases.production_policy(fleet)
-    policy, candidate = from_onnx(current), None
-    public = public_observations(load_robot(fleet.settings.simulated_as), current)
-    training = Training(
-        run,
-        Start(model=policy.architecture, weights=policy.weights, public=public),
-        Roll(nodes=consenting, fleet_key=fleet.public_key("enrolment"), clock=fleet.clock),
-        progress,
+ACTIVE = State.QUEUED, State.RUNNING, State.STOPPING, State.VALIDATING
+
+
+class Run(Value):
+    id: int
+    created: datetime
+    scheduled: bool
+    state: State
+    note: str
+    selection: Selection
+    settings: dict[str, Any]
+    parent: int  # the release that it starts from
+    privacy: Spend | None
+    checkpoint: Checkpoint | None
+    policy_sha256: str | None
+    validation: Validation | None
+
+    def summary(self) -> dict[str, Any]:
+        cohorts = self.checkpoint.cohorts if self.checkpoint else ()
+        return self.model_dump(mode="json", exclude={"checkpoint"}) | {
+            "rounds": self.settings["rounds"],
+            "rounds_done": self.checkpoint.rounds if self.checkpoint else 0,
+            "robots": len({robot for each in cohorts for robot in each.heard}),
+            "sums": self.checkpoint.model_dump(mode="json")["history"] if self.checkpoint else [],
+        }
+
+
+def listed(fleet: Fleet, *states: State) -> list[Run]:
+    query = select(runs).where(runs.c.state.in_(states or list(State))).order_by(runs.c.id)
+    with fleet.reading() as connection:
+        return [Run.model_validate(row._asdict()) for row in connection.execute(query)]
+
+
+def states(fleet: Fleet, *among: State) -> dict[int, State]:
+    with fleet.reading() as connection:
+        rows = connection.execute(select(runs.c.id, runs.c.state).where(runs.c.state.in_(among)))
+        return {number: State(state) for number, state in rows}
+
+
+def find(fleet: Fleet, run: int) -> Run:
+    with fleet.reading() as connection:
+        row = 0 < run < 2**31 and connection.execute(select(runs).filter_by(id=run)).first()
+    if not row:
+        raise InputError(f"there is no run {run}; see `covey train list`")
+    return Run.model_validate(row._asdict())
+
+
+def state_of(connection: Connection, run: int) -> State:
+    return State(connection.scalars(select(runs.c.state).filter_by(id=run)).one())
+
+
+def wants(connection: Connection, robot: Enrolled) -> bool:
+    active = select(runs.c.selection).where(runs.c.state.in_((State.RUNNING, State.STOPPING)))
+    selections = map(Selection.model_validate, connection.scalars(active).all())
+    return any(each.holds(robot.site, robot.hardware) for each in selections)
+
+
+def stop(fleet: Fleet, run: int) -> Run:
+    """A round that is under way has a few seconds to end. An unsigned candidate is set aside."""
+    changes = {
+        State.QUEUED: State.STOPPED,
+        State.RUNNING: State.STOPPING,
+        State.AWAITING: State.FINISHED,
+    }
+    return _turn(fleet, run, changes, "stopped")
+
+
+def resume(fleet: Fleet, run: int) -> Run:
+    changes = {State.STOPPING: State.RUNNING} | dict.fromkeys(
+        (State.STOPPED, State.FAILED), State.QUEUED
     )
-    try:
-        serve(server_app(training))
-        candidate = to_onnx(replace(policy, weights=training.weights))
-    finally:  # a run that fails has spent privacy all the same
-        if training.participants:
-            _record(fleet, training, candidate)
-    return candidate, training
+    return _turn(fleet, run, changes, "resumed")
 
 
-def _record(fleet: Fleet, training: Training, candidate: bytes | None) -> None:
-    facts = {
-        "privacy": training.spend.model_dump() if training.spend else None,
-        "policy_sha256": sha256(candidate) if candidate else None,
-    }
-    row = facts | {
-        "ended": fleet.clock.now(),
-        "settings": training.settings.model_dump(mode="json"),
-        "history": [each.model_dump(mode="json") for each in training.history],
-    }
+def update(connection: Connection, run: int, /, *only: State, **changes: object) -> bool:
+    """Says whether the run was in one of the states `only`, if any are given."""
+    query = runs.update().filter_by(id=run).where(runs.c.state.in_(only or list(State)))
+    return bool(connection.execute(query.values(changes)).rowcount)
+
+
+def candidate(fleet: Fleet, run: Run) -> bytes:
+    if run.policy_sha256 is None:
+        raise InputError(f"run {run.id} is {run.state}, and has no policy yet")
+    return fleet.store.get(policy_key(run.policy_sha256))
+
+
+def export(fleet: Fleet, run: Run, path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path}: already exists; name a new file")
+    write_atomically(path, candidate(fleet, run))
+
+
+def follow(
+    fleet: Fleet,
+    number: int,
+    progress: Progress = silent,
+    say: Callable[[str], None] = lambda _: None,
+) -> Run:
+    """Wait until the server has done with a run. `say` hears why it waits."""
+    note = ""
+    while (run := find(fleet, number)).state in ACTIVE:
+        if run.note not in (note, ""):
+            say(note := run.note)
+        if run.checkpoint:
+            progress("Training", run.checkpoint.rounds, run.settings["rounds"])
+        fleet.clock.sleep(0.5)
+    return run
+
+
+def policy_key(sha256: str) -> str:
+    return f"policies/{sha256}.onnx"
+
+
+def _turn(fleet: Fleet, run: int, changes: dict[State, State], deed: str) -> Run:
+    find(fleet, run)
     with fleet.transaction() as ledger:
-        connection = ledger.connection
-        run = connection.scalar(tables.runs.insert().values(row).returning(tables.runs.c.id))
-        ledger.append("training.ended", run=run, robots=len(training.participants), **facts)
-        for robot in training.participants:
-            connection.execute(tables.participants.insert(), {"run": run, "robot": robot})
-            ledger.append("training.joined", owner_of(connection, robot), robot=robot, run=run)
+        if (state := state_of(ledger.connection, run)) not in changes:
+            raise InputError(f"run {run} is {state}, and cannot be {deed}")
+        update(ledger.connection, run, state=changes[state], note="")
+        ledger.append(f"training.{deed}", run=run)
+    return find(fleet, run)

@@ -11,20 +11,20 @@ from covey.core.values import Array
 @dataclass
 class Buffer:
     size: int
-    _updates: list[Array] = field(default_factory=list)
-    _variance: float = 0.0
+    updates: list[Array] = field(default_factory=list)
+    variance: float = 0.0
 
     def __len__(self) -> int:
-        return len(self._updates)
+        return len(self.updates)
 
     def add(self, update: Array, noise: float, staleness: int) -> None:
         """`staleness` counts the server's steps since the cohort was sent its weights."""
         weight = 1 / math.sqrt(1 + staleness) / self.size
-        self._updates.append(weight * update)
-        self._variance += (weight * noise) ** 2
+        self.updates.append(weight * update)
+        self.variance += (weight * noise) ** 2
 
     def drain(self) -> tuple[Array, float]:
         """The weighted mean, and the standard deviation of its noise."""
-        drained = np.sum(self._updates, axis=0), math.sqrt(self._variance)
-        self._updates, self._variance = [], 0.0
+        drained = np.sum(self.updates, axis=0), math.sqrt(self.variance)
+        self.updates, self.variance = [], 0.0
         return drained

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from covey.core.files import scratch_writes
 from covey.simulation.robot import load_robot
+from tests import services
 from tests.support import World
 
 settings.register_profile(
@@ -42,7 +43,29 @@ def quadruped():
     return load_robot("quadruped")
 
 
+@pytest.fixture(scope="session")
+def real_services(tmp_path_factory):
+    with services.started(tmp_path_factory.mktemp("services")) as settings:
+        yield settings
+
+
+@pytest.fixture(
+    scope="session", params=["embedded", pytest.param("external", marks=pytest.mark.services)]
+)
+def stores(request):
+    """Gives a new fleet's settings: none for SQLite and a folder, or PostgreSQL and S3."""
+    return dict if request.param == "embedded" else request.getfixturevalue("real_services")
+
+
 @pytest.fixture
-def world(tmp_path):
+def world(tmp_path, stores):
+    with scratch_writes():
+        yield (made := World(tmp_path / "fleet", **stores()))
+    made.fleet.database.close()
+
+
+@pytest.fixture
+def embedded(tmp_path):
+    """For tests that look into SQLite's file."""
     with scratch_writes():
         yield World(tmp_path / "fleet")

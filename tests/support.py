@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from covey.client import directory
+from covey.client import door, events
+from covey.client import settings as robot_settings
 from covey.client.floor import Floor
 from covey.client.robot import Robot
 from covey.compliance import consent
@@ -19,13 +20,17 @@ from covey.core.clock import SimulatedClock
 from covey.core.consent import Purpose
 from covey.core.contract import Actuator, Channel, Limit, PolicyContract, Term
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode, EpisodeHeader, Place
+from covey.core.gateway import ClipChunk
 from covey.core.onnx_file import to_onnx
 from covey.core.policy import Architecture, Policy
+from covey.core.values import sha256
 from covey.lab.simulate import hosts, settings, simulation
 from covey.lab.simulate.problem import Shards
-from covey.server import gateway, releases, rollout
-from covey.server.fleet import Fleet, Settings
+from covey.lab.unwired import enrol
+from covey.server.founding import found
 from covey.server.gateway import FleetGateway
+from covey.server.roster import Placement
+from covey.server.settings import Settings
 from covey.server.training.rounds import Start
 
 MORNING = datetime(2030, 1, 7, 8, tzinfo=UTC)
@@ -102,18 +107,19 @@ def miss(training):
 class World:
     """A fleet with release 1 in production."""
 
-    def __init__(self, path):
+    def __init__(self, path, **settings):
         self.clock, self.robots = SimulatedClock(MORNING), []
-        self.fleet = Fleet.create(
-            path, Settings(name="test", simulated_as="quadruped"), CONTRACT, self.clock
-        )
-        rollout.start(self.fleet, releases.create(self.fleet, toy_policy(), None).version)
+        settings = Settings(name="test", hardware=("toy", "toy-2"), **settings)
+        self.fleet = found(path, settings, toy_policy(), self.clock)
 
-    def add_robot(self, *purposes, floor=None, hardware="toy"):
+    def add_robot(self, *purposes, floor=None, hardware="toy", site="home", **sending):
         name = f"robot-{len(self.robots)}"
-        own = directory.Settings(name=name, hardware=hardware, floor=floor or Floor())
+        outbox = robot_settings.Sending(**{"night": "00:00-24:00", "falls_a_day": 1} | sending)
+        own = robot_settings.Settings(
+            name=name, hardware=hardware, floor=floor or Floor(), outbox=outbox
+        )
         robot = Robot.create(self.fleet.path.parent / name, own, self.clock)
-        robot.directory.pin(gateway.enrol(self.fleet, robot.directory.identity, owner(robot)))
+        enrol(self.fleet, robot, Placement(site=site, hardware=hardware, subjects=(owner(robot),)))
         self.robots.append(robot)
         self.grant(robot, *purposes)
         robot.sync(self.gateway(robot))
@@ -141,12 +147,12 @@ class World:
         self.clock.sleep(86_400)
         self.sync(robots)
 
-    def work(self, robot, episodes=20, **events):
+    def work(self, robot, episodes=20, **happenings):
         now, policy = self.clock.now(), robot.slots.active.policy_sha256
-        events = {"takeover": None} | events
+        happenings = {"takeover": None} | happenings
         robot.recorder.record(
             *(
-                episode([int(now.timestamp()), n], started=now, policy=policy, **events)
+                episode([int(now.timestamp()), n], started=now, policy=policy, **happenings)
                 for n in range(episodes)
             )
         )
@@ -157,8 +163,16 @@ def owner(robot):
 
 
 def sent(robot):
-    log = robot.directory.sent
-    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+    return [entry for entry in door.sent(robot.directory) if entry["kind"] != "CheckIn"]
+
+
+def whole_chunk(data):
+    return ClipChunk(sha256=sha256(data), size=len(data), data=data)
+
+
+def fall_clip(seed=0, started=MORNING):
+    fell = episode(seed, fall_at=30, started=started)
+    return events.cut(fell, events.Event("fall", 30), CONTRACT).to_bytes()
 
 
 def write_dataset(folder, episodes=10, frames=30, version="v2.1", **info):

@@ -1,19 +1,21 @@
 """The demo, step by step."""
 
-import json
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from covey.client import door
 from covey.client.robot import Robot
 from covey.core.consent import Purpose
 from covey.core.files import write_atomically
 from covey.core.onnx_file import from_onnx, to_onnx
 from covey.core.progress import Progress, silent
+from covey.lab import unwired
 from covey.lab.demo import outcome
 from covey.lab.demo.report import render
 from covey.lab.demo.virtual_fleet import VirtualFleet
-from covey.server import data_engine, erasures, releases, rollout, runs
+from covey.server import candidates, data_engine, erasures, releases, rollout
+from covey.server.training import execution
 from covey.server.training.run_file import RunFile
 
 
@@ -36,7 +38,7 @@ def demo(
     """Leave a fleet directory in `out`, with the robots' directories and a report in it."""
     size = QUICK if quick else FULL
     world = DEFAULT_WORLD if seed is None else seed
-    fleet = VirtualFleet(out, size.robots, world, seed)
+    fleet = VirtualFleet(out, size.robots, world, seed, size.validation)
     server, (*willing, unwilling) = fleet.server, fleet.robots
     for robot in willing:
         fleet.grant(robot, Purpose.TRAIN, Purpose.CLIPS, Purpose.MONITORING)
@@ -45,15 +47,16 @@ def demo(
 
     data_engine.fit_new_clips(server, progress)
     fits = [clip.fit for clip in data_engine.usable_clips(server)]
-    run = RunFile(episodes=size.episodes)
-    candidate, training = runs.train(server, run, fleet.nodes, fleet.serve, progress)
+    run = execution.submit(server, RunFile(episodes=size.episodes))
+    candidate, training = unwired.train(server, fleet.robots, run, progress)
     write_atomically(out / "candidate.onnx", candidate)
-    validation = data_engine.validate(server, candidate, world, size.validation, progress)
+    validation = candidates.validate(server, run.id, world, progress)
+    assert validation  # the fleet has a simulator
 
     release = outcome.Release(version=None, stage="failed its gates")
     bad_release = outcome.Release(version=None, stage="not tried")
     if validation.passed:
-        version = releases.create(server, candidate, validation).version
+        version = candidates.release(server, run.id).version
         release = _roll_out(fleet, version, size, "Rolling out", progress)
         fleet.work_a_day(fleet.robots, size.daily)  # a past to judge the next release by
         reason = "a drill: the actions are reversed, and four times as large"
@@ -134,9 +137,10 @@ def _erase_an_owner(fleet: VirtualFleet) -> outcome.Erasure:
 
 def _count_bytes(fleet: VirtualFleet, unwilling: Robot) -> outcome.Bytes:
     def sent(robot: Robot) -> Counter[str]:
-        counts, log = Counter[str](), robot.directory.sent
-        for entry in map(json.loads, log.read_bytes().splitlines() if log.exists() else ()):
-            counts[entry["purpose"] or "train"] += entry["bytes"]  # only a roll call has none yet
+        counts = Counter[str]()
+        for entry in door.sent(robot.directory):
+            if entry["purpose"]:
+                counts[entry["purpose"]] += entry["bytes"]
         return counts
 
     logs = [log for robot in fleet.robots for log in robot.recorder.logs()]

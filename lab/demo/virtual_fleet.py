@@ -5,55 +5,58 @@ from datetime import UTC, datetime, time, timedelta
 from pathlib import Path
 
 import numpy as np
-from flwr.serverapp import ServerApp
 
-from covey.client import directory
-from covey.client.app import client_app
+from covey.client import settings
 from covey.client.robot import Robot
 from covey.compliance import consent
 from covey.core.clock import SimulatedClock
 from covey.core.consent import Purpose
 from covey.core.progress import Progress, silent
-from covey.core.threads import one_thread
 from covey.lab import field, seeds
-from covey.lab.grid import VirtualGrid, in_process, node_id
-from covey.server import gateway, releases, rollout
-from covey.server.fleet import Fleet, Settings
+from covey.lab.unwired import enrol
+from covey.server.founding import found
 from covey.server.gateway import FleetGateway
+from covey.server.roster import Placement
+from covey.server.settings import Settings
 from covey.simulation.robot import BASE_FILE, load_robot
 
 _KIND = "quadruped"
 _MORNING = time(8, tzinfo=UTC)
 _DAYS_BACK = 30  # so that the story ends before today
+_SENDING = settings.Sending(night="00:00-24:00", falls_a_day=1)
 
 
 class VirtualFleet:
-    def __init__(self, path: Path, robots: int, world: int, seed: int | None) -> None:
+    def __init__(
+        self, path: Path, robots: int, world: int, seed: int | None, episodes: int
+    ) -> None:
         """The base policy is in production, and the owners have so far allowed only recording.
 
-        `world` seeds the sites and episodes, and `seed` the privacy noise.
+        `world` seeds the sites and episodes, and `seed` the privacy noise. Validation takes
+        `episodes` at each site.
         """
         first_day = datetime.now(UTC).date() - timedelta(days=_DAYS_BACK)
         self.clock = SimulatedClock(datetime.combine(first_day, _MORNING))
         self.kind, self._rng = load_robot(_KIND), np.random.default_rng(world)
-        settings = Settings(name="demo", simulated_as=_KIND)
-        self.server = Fleet.create(path, settings, self.kind.contract, self.clock)
-        base = releases.create(self.server, (self.kind.policies / BASE_FILE).read_bytes(), None)
-        rollout.start(self.server, base.version)
+        hardware, base = self.kind.contract.hardware, self.kind.policies / BASE_FILE
+        fleet = Settings(
+            name="demo", simulated_as=_KIND, hardware=(hardware,), validation_episodes=episodes
+        )
+        self.server = found(path, fleet, base.read_bytes(), self.clock)
 
         self.robots: list[Robot] = []
         self.owners: dict[str, str] = {}
-        for number in range(1, robots + 1):
+        self.sites: dict[str, field.Site] = {}
+        for number, site in enumerate(field.draw_sites(self.kind, robots, self._rng), start=1):
             name, owner = f"robot-{number:02d}", f"owner-{number:02d}"
-            own = directory.Settings(name=name, hardware=self.kind.contract.hardware)
+            own = settings.Settings(name=name, hardware=hardware, outbox=_SENDING)
             robot = Robot.create(path / "robots" / name, own, self.clock, seeds.noise(seed, name))
-            robot.directory.pin(gateway.enrol(self.server, robot.directory.identity, owner))
+            enrol(
+                self.server, robot, Placement(site=site.kind, hardware=hardware, subjects=(owner,))
+            )
             self.robots.append(robot)
-            self.owners[name] = owner
+            self.owners[name], self.sites[name] = owner, site
             self.grant(robot, Purpose.RECORD)
-        drawn = field.draw_sites(self.kind, robots, self._rng)
-        self.sites = dict(zip(self.owners, drawn, strict=True))
-        self.nodes = {name: node_id(index) for index, name in enumerate(self.owners)}
 
     def grant(self, robot: Robot, *purposes: Purpose) -> None:
         with self.server.transaction() as ledger:
@@ -77,9 +80,3 @@ class VirtualFleet:
             robot.recorder.record(*day)
         self.clock.sleep(timedelta(days=1).total_seconds())
         self.sync()
-
-    def serve(self, app: ServerApp) -> None:
-        robots = {self.nodes[robot.name]: robot for robot in self.robots}
-        client = client_app(lambda context, content: robots[context.node_id].answer(content))
-        with one_thread():
-            VirtualGrid(in_process(client), robots, self.clock).serve(app)

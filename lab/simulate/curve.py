@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib.ticker import MaxNLocator
 
 from covey.lab.plotting import BLUE, new_axes, svg
-from covey.server.training.rounds import SumRecord
+from covey.server.training.checkpoint import SumRecord
 
 
 def plot(history: Sequence[SumRecord]) -> str:

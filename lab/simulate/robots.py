@@ -10,9 +10,9 @@ from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 
 from covey.client.app import client_app
-from covey.client.directory import Settings
 from covey.client.floor import Floor
 from covey.client.robot import Robot
+from covey.client.settings import Settings
 from covey.core import wire
 from covey.core.clock import SystemClock
 from covey.core.consent import Purpose

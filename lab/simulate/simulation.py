@@ -25,7 +25,8 @@ from covey.lab.simulate.robots import Recruit, floor_at
 from covey.lab.simulate.settings import SimulatedRun
 from covey.lab.simulate.walking import Walking
 from covey.server.training.app import server_app
-from covey.server.training.rounds import Roll, SumRecord, Training
+from covey.server.training.checkpoint import SumRecord
+from covey.server.training.rounds import Roll, Training
 from covey.simulation.verdicts import Success
 
 _MIDNIGHT = datetime(2000, 1, 1, tzinfo=UTC)

@@ -1,4 +1,4 @@
-"""The server's side of a session with one fixed group of robots."""
+"""The server's side of the sessions with one group of robots."""
 
 import math
 import os
@@ -19,6 +19,7 @@ from covey.privacy.secure_sum.graph import shape_for
 from covey.privacy.secure_sum.masks import check_keys
 from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
 from covey.server.training.exchange import Exchange, Steps, insist
+from covey.server.training.muster import Attendance, Present
 
 
 @dataclass(frozen=True)
@@ -32,26 +33,42 @@ class Cohort:
     def __init__(
         self, plan: Plan, robots: Sequence[str], preconditioner: Array, central_noise: Keystream
     ) -> None:
-        self.plan, self._robots, self._stream = plan, list(robots), central_noise
-        self._invitation = Invitation(
-            session=os.urandom(32), plan=plan, preconditioner=preconditioner
-        )
+        self.plan, self.robots, self._stream = plan, list(robots), central_noise
+        self._robots = list(robots)  # of the session
+        self._invitation = Invitation(session=bytes(32), plan=plan, preconditioner=preconditioner)
         self._collector: Collector | None = None
-        self._asked = 0
         self._suspects: list[str] = []
         self._benched: list[str] = []
+        self.attendance = Attendance()
         self.is_open = False
+        self.asked = self.trained = 0
         self.heard: set[str] = set()  # robots that have sent a vector
+        self.objections: set[str] = set()
 
     @property
     def sums_left(self) -> int:
-        return self.plan.sums - self._asked
+        return self.plan.sums - self.asked
 
-    def open(self, fleet_key: bytes) -> Steps[None]:
+    def close(self) -> None:
+        self.asked = self.plan.sums
+
+    def open(self, fleet_key: bytes, present: Present | None = None) -> Steps[None]:
+        """Begin a session for the sums that are left, with those present if the server can tell."""
+        if present is not None:
+            self._robots = list(present)
+            self.attendance.invited.update(present)
+            self.attendance.declined.difference_update(present)
+        self.is_open, self.attendance.members = False, ()
+        self._invitation = self._invitation.model_copy(
+            update={"session": os.urandom(32), "first": self.asked}
+        )
+        yield from self._open(fleet_key)
+        self.is_open, self.attendance.members = True, set(self._robots)
+
+    def _open(self, fleet_key: bytes) -> Steps[None]:
         plan, invitations = self.plan, dict.fromkeys(self._robots, self._invitation)
         if not plan.secure:
             self._robots = yield from self._set_up(Exchange(invitations, Accepted, plan.survivors))
-            self.is_open = True
             return
         binding, keys = fingerprint(self._invitation), {}
 
@@ -67,7 +84,7 @@ class Cohort:
         self._robots = yield from self._set_up(
             Exchange(rosters, Boxes, plan.survivors, collector.take_boxes)
         )
-        self._collector, self.is_open = collector, True
+        self._collector = collector
 
     def sum(
         self, kind: type[Query], size: int, *, singles: bool = False, **question: Any
@@ -77,9 +94,9 @@ class Cohort:
             raise RefusedError("the plan has no sum left")
         dealers = self._collector.dealers if self._collector else ()
         query = kind(
-            session=self._invitation.session, index=self._asked, dealers=dealers, **question
+            session=self._invitation.session, index=self.asked, dealers=dealers, **question
         )
-        self._asked += 1
+        self.asked += 1
         if self._collector:
             return (yield from self._secure_sum(self._collector, query, size))
         return (yield from self._plain_sum(query, size, singles))
@@ -125,10 +142,9 @@ class Cohort:
     def _set_up(self, exchange: Exchange) -> Steps[list[str]]:
         yield from insist(exchange)
         try:
-            exchange.require(self.plan.survivors)
+            return self._answered(exchange)
         except RefusedError as error:
             raise RefusedError(f"the cohort did not form: {error}") from None
-        return exchange.accepted
 
     def _bench_suspects(self, included: list[str]) -> None:
         """A mask hides who sent garbage, so robots are left out in turn, as if they dropped out."""
@@ -136,10 +152,15 @@ class Cohort:
         allowance = len(self._robots) - self.plan.survivors
         self._benched = self._suspects[: math.ceil(2 * allowance / 3)]
         if not self._benched:  # more than one is at fault, so spend no more of their privacy
-            self._asked = self.plan.sums
+            self.close()
 
     def _ask(self, exchange: Exchange) -> Steps[list[str]]:
         yield exchange
+        return self._answered(exchange)
+
+    def _answered(self, exchange: Exchange) -> list[str]:
+        self.attendance.declined |= exchange.declined & self.attendance.invited.keys()
+        self.objections |= {exchange.faults[robot] for robot in exchange.declined}
         exchange.require(self.plan.survivors)
         return exchange.accepted
 

@@ -3,7 +3,7 @@
 Protocols are generators that yield exchanges, so they hold no I/O and several can run at once.
 """
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -30,8 +30,14 @@ class Exchange:
     reply: type[Value]
     quorum: int
     accept: Callable[[str, Any], None] = lambda robot, reply: None  # raises to reject a reply
+    awaits_absent: bool = False  # or ends at the quorum, if all the others are away
     accepted: list[str] = field(default_factory=list)  # in the order of arrival
     faults: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def declined(self) -> set[str]:
+        """Those that answered, but not with what was asked."""
+        return {robot for robot, fault in self.faults.items() if fault != _SILENT}
 
     def require(self, robots: int) -> None:
         if len(self.accepted) < robots:
@@ -42,7 +48,11 @@ class Exchange:
             )
 
 
-Steps: TypeAlias = Generator[Exchange, None, T]
+class Pause:
+    """Lets other protocols run, and time pass."""
+
+
+Steps: TypeAlias = Generator[Exchange | Pause, None, T]
 
 
 def insist(exchange: Exchange) -> Steps[None]:
@@ -63,16 +73,21 @@ class Switchboard:
     clock: Clock
     patience_s: float
     deadline_s: float
+    present: Callable[[], Collection[str]] | None = None  # where the server can tell
 
     def run(self, protocols: Iterable[Steps[None]]) -> None:
-        calls = {each: _Call(self, first) for each in protocols if (first := next(each, None))}
+        calls: dict[Steps[None], _Call | None] = dict.fromkeys(protocols)
         wait_s = _FIRST_WAIT_S
         while calls:
-            ended = [protocol for protocol, call in calls.items() if call.poll()]
-            for protocol in ended:
+            ended = False
+            for protocol in [each for each, call in calls.items() if not call or call.poll()]:
                 del calls[protocol]
-                if following := next(protocol, None):
-                    calls[protocol] = _Call(self, following)
+                following = next(protocol, None)
+                if following:
+                    calls[protocol] = (
+                        None if isinstance(following, Pause) else _Call(self, following)
+                    )
+                ended = ended or not isinstance(following, Pause)
             if ended:
                 wait_s = _FIRST_WAIT_S
             else:
@@ -113,6 +128,9 @@ class _Call:
         now = board.clock.now().timestamp()
         if len(exchange.accepted) >= exchange.quorum:
             self._ends = min(self._ends, now + board.patience_s)
+            present = None if exchange.awaits_absent else board.present
+            if present and set(self._waiting.values()).isdisjoint(present()):
+                self._ends = now
         if self._waiting and now < self._ends:
             return False
         exchange.faults.update(dict.fromkeys(self._waiting.values(), _SILENT))

@@ -20,6 +20,7 @@ from covey.core.task import Task
 from covey.core.values import Value, describe
 from covey.privacy.noise import grid_steps
 from covey.privacy.plan import MAX_COHORT, MAX_EPISODES, MAX_ROUNDS, Guarantee, Plan
+from covey.server.selection import EVERYONE, Selection
 from covey.strategies.base import Strategy
 
 
@@ -41,6 +42,7 @@ class Cohorts(Value):
 class RunFile(Value):
     format: Literal[1] = 1
     rounds: int = Field(default=20, ge=1, le=MAX_ROUNDS)
+    retries: int = Field(default=0, ge=0, le=MAX_ROUNDS)  # of rounds that fail; each adds noise
     episodes: int = Field(default=48, ge=1, le=MAX_EPISODES)
     held_out: int = Field(default=0, ge=0, le=MAX_EPISODES)
     examples: int = Field(default=64, ge=1, le=100_000)
@@ -50,6 +52,7 @@ class RunFile(Value):
     privacy: Guarantee | Literal[False] = Guarantee(epsilon=8)
     clipping: Clipping = Clipping()
     cohorts: Cohorts = Cohorts()
+    select: Selection = EVERYONE  # a simulation ignores it
     simulation: Any = None  # a real fleet ignores it
 
     @field_validator("privacy", mode="wrap")
@@ -112,7 +115,7 @@ class RunFile(Value):
                 episodes=self.episodes,
                 held_out=self.held_out,
                 examples=self.examples,
-                rounds=self.rounds,
+                rounds=self.rounds + self.retries,
                 surveys=surveys,
                 local=local,
                 clip=self.clipping.per or ("episode" if finest else "update"),

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from covey.client import door
+from covey.client.directory import RobotDirectory
 from covey.core.runtime import PolicyRuntime
 from tests.support import covey, write_dataset
 
@@ -69,7 +71,8 @@ def test_the_demo_ships_a_better_policy_and_rolls_a_bad_one_back(demo):
 def test_in_the_demo_one_robot_sends_nothing_and_one_is_erased(demo):
     out, result = demo
     robots = sorted(out.glob("robots/*"))
-    assert [(each / "sent.jsonl").exists() for each in robots] == [True] * 14 + [False]
+    kinds = [{entry["kind"] for entry in door.sent(RobotDirectory(each))} for each in robots]
+    assert [each == {"CheckIn"} for each in kinds] == [False] * 14 + [True]
     (erased,) = [each.name for each in robots if not any(each.glob("logs/*"))]
     assert result["erasure"]["subject"] == erased.replace("robot", "owner")
     assert result["erasure"]["status"] == "completed"

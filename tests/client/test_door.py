@@ -12,7 +12,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.lab.grid import in_process
 from covey.privacy.protocol import Declined, RollCall
 from covey.server import clips, data_engine
-from tests.support import CONTRACT, episode, sent
+from tests.support import CONTRACT, episode, sent, whole_chunk
 
 
 def test_nothing_is_recorded_without_consent(world):
@@ -80,12 +80,12 @@ def test_an_undeclared_channel_or_kind_stops_at_the_door_and_at_the_server(world
     door, whole = Door(robot.directory, world.clock), episode(0, fall_at=30)
     leaky = Clip(events.cut(whole, events.Event("fall", 30), CONTRACT).header, whole.channels)
     with pytest.raises(InputError, match="microphone"):
-        door.send_clip(world.gateway(robot), leaky, CONTRACT)
+        door.send_clip(world.gateway(robot), leaky.to_bytes(), CONTRACT)
     with pytest.raises(RefusedError, match="not declared"):
         door.reply(whole.header)
     assert sent(robot) == []
     with pytest.raises(InputError, match="microphone"):
-        world.gateway(robot).upload_clip(leaky.to_bytes())
+        world.gateway(robot).upload_clip(whole_chunk(leaky.to_bytes()))
 
 
 def test_the_server_refuses_a_clip_from_a_robot_that_missed_a_withdrawal(world):
@@ -93,7 +93,9 @@ def test_the_server_refuses_a_clip_from_a_robot_that_missed_a_withdrawal(world):
     world.withdraw(robot, Purpose.CLIPS)
     clip = events.cut(episode(0, fall_at=30), events.Event("fall", 30), CONTRACT)
     with pytest.raises(RefusedError, match="clips"):
-        Door(robot.directory, world.clock).send_clip(world.gateway(robot), clip, CONTRACT)
+        Door(robot.directory, world.clock).send_clip(
+            world.gateway(robot), clip.to_bytes(), CONTRACT
+        )
 
 
 def test_a_damaged_log_does_not_stop_the_days_report(world):

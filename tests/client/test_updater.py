@@ -1,6 +1,8 @@
-import shutil
+import json
 import subprocess
 import sys
+from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +10,7 @@ from covey.client.updater import update
 from covey.core import bundle
 from covey.core.errors import RefusedError
 from covey.server import releases
-from covey.server.repository import ASSIGNMENTS, Releases
+from covey.server.repository import directions
 from tests.support import toy_policy
 
 
@@ -18,11 +20,15 @@ def assign(world, robot, version=None):
         releases.assign(world.fleet, ledger, [robot.name], version)
 
 
-def refused(world, robot, message):
+def serving(files, gateway):
+    """The robot's gateway, with some files replaced."""
+    return SimpleNamespace(download=lambda path, offset: files.get(path) or gateway.download(path))
+
+
+def refused(world, robot, message, gateway=None):
     version = robot.slots.active.version
     with pytest.raises(RefusedError, match=message):
-        update(robot.directory, world.gateway(robot), world.clock.now())
-    world.sync([robot])
+        update(robot.directory, gateway or world.gateway(robot), world.clock.now())
     assert robot.slots.active.version == version
 
 
@@ -48,37 +54,34 @@ def test_a_changed_bundle_is_refused(world):
 
 
 def test_old_metadata_cannot_take_a_robot_back(world):
-    robot, folder = world.add_robot(), world.fleet.path / "repository" / "metadata"
-    old = (folder / "timestamp.json").read_bytes()
+    robot = world.add_robot()
+    old = {"metadata/timestamp.json": world.gateway(robot).download("metadata/timestamp.json")}
     assign(world, robot)
     world.sync()
-    (folder / "timestamp.json").write_bytes(old)
-    refused(world, robot, "version")
+    refused(world, robot, "version", serving(old, world.gateway(robot)))
 
 
 def test_another_fleets_repository_is_refused(world, tmp_path):
     robot, other = world.add_robot(), type(world)(tmp_path / "other" / "fleet")
-    shutil.copytree(
-        other.fleet.path / "repository", world.fleet.path / "repository", dirs_exist_ok=True
-    )
-    refused(world, robot, "signed by 0/1")
+    refused(world, robot, "signed by 0/1", other.gateway(other.add_robot()))
 
 
 def test_the_online_key_cannot_approve_a_bundle(world):
     robot = world.add_robot()
     forged = bundle.assign(robot.name, robot.directory.identity.wrapping_key, 7, bytes(32))
-    Releases(world.fleet).add_assignments(
-        {bundle.bundle_target(7): b"evil", bundle.assignment_target(robot.name): forged.to_json()}
-    )
-    assert bundle.bundle_target(7) in Releases(world.fleet).targets(ASSIGNMENTS).targets
-    refused(world, robot, "has not signed release 7")
+    files = {
+        bundle.bundle_target(7): b"evil",
+        bundle.assignment_target(robot.name): forged.to_json(),
+    }
+    gateway = serving(directions(world.fleet, files, 9), world.gateway(robot))
+    refused(world, robot, "has not signed release 7", gateway)
 
 
-def test_expired_metadata_is_refused_until_the_server_renews_it(world):
+def test_expired_metadata_is_refused_and_the_server_never_serves_it(world):
     assign(world, robot := world.add_robot())
-    world.clock.sleep(60 * 86_400)
     with pytest.raises(RefusedError, match="expired"):
-        update(robot.directory, world.gateway(robot), world.clock.now())
+        update(robot.directory, world.gateway(robot), world.clock.now() + timedelta(days=15))
+    world.clock.sleep(60 * 86_400)
     world.sync()
     assert robot.slots.active.version == 2
 
@@ -96,8 +99,12 @@ def test_a_policy_changed_on_disk_does_not_run(world):
 
 def test_a_robot_downloads_nothing_but_releases_and_its_own_assignment(world):
     robot, other = world.add_robots(2)
-    folder = world.fleet.path / "repository"
-    (theirs,) = (str(path.relative_to(folder)) for path in folder.rglob(f"*.{other.name}.json"))
+    version = json.loads(world.gateway(other).download("metadata/timestamp.json"))["signed"][
+        "version"
+    ]
+    listed = world.gateway(other).download(f"metadata/{version}.assignments.json")
+    ((_, target),) = json.loads(listed)["signed"]["targets"].items()
+    theirs = f"targets/assignments/{target['hashes']['sha256']}.{other.name}.json"
     assert world.gateway(other).download(theirs)
     for path in theirs, "../keys/root.key", "metadata/../../fleet.toml":
         assert world.gateway(robot).download(path) is None

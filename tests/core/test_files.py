@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from covey.client.directory import Settings
+from covey.client.settings import Settings
 from covey.core import files
 from covey.core.errors import InputError
 

@@ -92,7 +92,7 @@ def test_a_good_release_reaches_every_robot(world, canaries):
         assert rollout.advance(world.fleet).stage is stage
     world.sync()
     assert {robot.slots.active.version for robot in world.robots} == {2}
-    assert releases.production_policy(world.fleet) == toy_policy(1)
+    assert releases.policy(world.fleet, releases.production_version(world.fleet)) == toy_policy(1)
 
 
 def test_a_bad_release_is_rolled_back_on_the_robots_reports(world, canaries):

@@ -5,14 +5,13 @@ import numpy as np
 import pytest
 from flwr.app import Error, Message
 
-from covey.client.app import client_app
 from covey.core import plugins, wire
 from covey.core.consent import Purpose
 from covey.core.episode import ACTION, OBSERVATION
 from covey.core.errors import InputError, RefusedError
-from covey.lab.grid import VirtualGrid, in_process
+from covey.lab import unwired
 from covey.privacy.protocol import Contribution
-from covey.server import runs
+from covey.server.training import execution
 from covey.server.training.normaliser import Blank
 from covey.server.training.rounds import Start
 from tests.support import LINEAR, TRUTH, miss, toy_problem, toy_run, train
@@ -323,20 +322,16 @@ def test_replies_have_the_same_form_whatever_the_robots_hold():
 
 
 def test_a_robot_whose_owner_withdraws_is_asked_no_more(world, monkeypatch):
-    robots = {2 + at: robot for at, robot in enumerate(world.add_robots(6))}
-    asked = []
+    first, asked = world.add_robots(6)[0], []
 
-    def answer(context, content):
-        asked.append((context.node_id, content["covey"]["kind"]))
-        if asked[-1] == (2, "Learn"):
-            world.withdraw(robots[2], Purpose.TRAIN)
-        return robots[context.node_id].answer(content)
+    def answer(content, answer=first.answer):
+        asked.append(content["covey"]["kind"])
+        if asked[-1] == "Learn":
+            world.withdraw(first, Purpose.TRAIN)
+        return answer(content)
 
-    monkeypatch.setattr(runs, "public_observations", lambda *_: None)
-    grid = VirtualGrid(in_process(client_app(answer)), robots, world.clock)
-    nodes = {robot.name: node for node, robot in robots.items()}
-    _, training = runs.train(
-        world.fleet, toy_run(rounds=3, privacy={"mode": "local"}), nodes, grid.serve
-    )
-    assert ([each.robots for each in training.history], asked.count((2, "Learn"))) == ([6, 5, 5], 1)
+    monkeypatch.setattr(first, "answer", answer)
+    run = execution.submit(world.fleet, toy_run(rounds=3, privacy={"mode": "local"}))
+    _, training = unwired.train(world.fleet, world.robots, run)
+    assert ([each.robots for each in training.history], asked.count("Learn")) == ([6, 5, 5], 1)
     assert world.fleet.verify_ledger().kinds["training.joined"] == 6

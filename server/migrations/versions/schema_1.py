@@ -69,14 +69,43 @@ def upgrade() -> None:
     op.create_table(
         "robots",
         _key("name", String),
-        _required("subject", String, index=True),
         _required("certificate", Text),
+        _required("tls_key", Text, unique=True),
+        _required("expires", DateTime),
+        _required("isolated", Boolean),
         Column("version", Integer),
+        Column("assignment", LargeBinary),
+        _required("assignments", Integer),
+    )
+    op.create_table(
+        "ties",
+        _key("id", Integer),
+        _required("robot", String, ForeignKey("robots.name"), index=True),
+        _required("kind", String),
+        _required("name", String, index=True),
+        Column("since", DateTime),
+        Column("until", DateTime),
+    )
+    op.create_table(
+        "invitations",
+        _key("robot", String),
+        _required("key", Text),
+        _required("expires", DateTime),
+        Column("placement", JSON),
+        Column("used_by", Text),
+    )
+    op.create_table(
+        "check_ins",
+        _key("robot", String, ForeignKey("robots.name")),
+        _required("time", DateTime),
+        _required("ready", Boolean),
+        Column("hindrance", String),
+        _required("ready_hours", JSON),
     )
     op.create_table(
         "clips",
+        _key("robot", String, ForeignKey("robots.name")),
         _key("sha256", String),
-        _required("robot", String, ForeignKey("robots.name"), index=True),
         _required("day", Date),
         Column("fit", JSON),
     )
@@ -90,24 +119,36 @@ def upgrade() -> None:
         _required("falls", Integer),
     )
     op.create_table(
+        "releases",
+        _key("version", Integer, autoincrement=False),
+        _required("manifest", JSON),
+        _required("selection", JSON),
+        Column("validation", JSON),
+    )
+    op.create_table(
         "runs",
         _key("id", Integer),
-        _required("ended", DateTime),
+        _required("created", DateTime),
+        _required("scheduled", Boolean),
+        _required("state", String),
+        _required("note", Text),
+        _required("selection", JSON),
         _required("settings", JSON),
+        _required("parent", Integer, ForeignKey("releases.version")),
         Column("privacy", JSON),
-        _required("history", JSON),
+        Column("checkpoint", JSON),
         Column("policy_sha256", String),
+        Column("validation", JSON),
+    )
+    op.create_table(
+        "run_arrays",
+        _key("run", Integer, ForeignKey("runs.id")),
+        _required("arrays", LargeBinary),
     )
     op.create_table(
         "participants",
         _key("run", Integer, ForeignKey("runs.id")),
         _key("robot", String, ForeignKey("robots.name")),
-    )
-    op.create_table(
-        "releases",
-        _key("version", Integer, autoincrement=False),
-        _required("manifest", JSON),
-        Column("validation", JSON),
     )
     op.create_table(
         "rollout_stages",

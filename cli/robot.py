@@ -1,0 +1,110 @@
+"""covey robot."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey.cli.console import Json, RobotFolder, answer, show, table
+
+app = typer.Typer(
+    help="Enrol a robot, run its service, and see what it does.", no_args_is_help=True
+)
+
+
+@app.command()
+def enroll(
+    token: Annotated[
+        str, typer.Argument(help="From `covey fleet invite`; - reads standard input.")
+    ],
+    folder: RobotFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Make the robot's keys, join the fleet, and install its policy."""
+    from covey.client import enrolment
+
+    robot = enrolment.enroll(sys.stdin.read(2**16) if token == "-" else token, folder)
+    server, active = robot.directory.settings.server, robot.slots.active
+    fields = {"robot": robot.name, "server": server, "release": active and active.version}
+    answer(
+        as_json,
+        fields,
+        f"{robot.name} is enrolled at {server}. Next: covey robot run --dir {folder}",
+    )
+
+
+@app.command()
+def run(
+    folder: RobotFolder = Path(),
+    assume_ready: Annotated[
+        bool,
+        typer.Option("--assume-ready", help="Take it that unknown conditions hold. For trials."),
+    ] = False,
+) -> None:
+    """Run the robot's service until Ctrl-C. The log goes to standard error, as JSON lines."""
+    from covey.core import logs, processes
+
+    stop = processes.until_signalled()
+    from covey.client import service
+
+    logs.start("robot", private=True)
+    service.run(folder, stop, (lambda: service.READY) if assume_ready else None)
+
+
+@app.command()
+def status(folder: RobotFolder = Path(), as_json: Json = False) -> None:
+    """Say whether the robot is training, and if not, why."""
+    from covey.client.status import status
+
+    now = status(folder)
+    if as_json:
+        print(now.model_dump_json())
+        return
+    waiting = "{items} items, {bytes:,} bytes; {sent_today:,} bytes sent today".format(**now.outbox)
+    spent = (
+        "lost" if now.epsilon_spent is None else f"epsilon {now.epsilon_spent:.3g} spent at most"
+    )
+    show(
+        [
+            ("Robot", f"{now.name}, at {now.server}"),
+            ("Training", "yes" if now.training else "no"),
+            *(("  because", each) for each in now.reasons),
+            *(("Problem", each) for each in now.problems if each not in now.reasons),
+            ("Checked in", f"{now.checked_in:%F %T} UTC" if now.checked_in else "not yet"),
+            ("Consent", ", ".join(now.consent) or "none"),
+            ("Release", now.release or "none"),
+            ("Episodes", now.episodes),
+            ("Budget", spent),
+            ("Outbox", waiting),
+        ]
+    )
+
+
+@app.command()
+def sent(folder: RobotFolder = Path(), as_json: Json = False) -> None:
+    """List all that has left the robot. A check-in that repeats is listed once an hour."""
+    from covey.client import door
+    from covey.client.directory import RobotDirectory
+
+    entries = list(door.sent(RobotDirectory(folder)))
+    if as_json:
+        print(json.dumps({"sent": entries, "bytes": sum(each["bytes"] for each in entries)}))
+        return
+    table(
+        ("TIME", "KIND", "CONSENT", "BYTES", "CONTENT"),
+        (
+            (*(each[key] for key in ("time", "kind", "purpose", "bytes")), _brief(each["content"]))
+            for each in entries
+        ),
+    )
+
+
+def _brief(content: dict[str, object] | None) -> str:
+    fields = (content or {}).items()
+    return ", ".join(
+        f"{name} {str(value)[:20]}"
+        for name, value in fields
+        if name != "format" and value is not None
+    )

@@ -1,0 +1,114 @@
+"""covey init, covey serve and covey doctor."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from covey.cli.console import FleetFolder, Json, answer, show, table
+
+if TYPE_CHECKING:
+    from covey.server.fleet import Fleet
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="That robots will dial.")
+    ] = "127.0.0.1:8470",
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The first, from `covey policy import`.")
+    ] = None,
+    simulated_as: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="[default: quadruped, or none with --policy]"),
+    ] = None,
+    hardware: Annotated[
+        list[str] | None, typer.Option(metavar="MODEL", help="Each model that the fleet has.")
+    ] = None,
+    database: Annotated[str | None, typer.Option(metavar="URL", help="On PostgreSQL.")] = None,
+    store: Annotated[str | None, typer.Option(metavar="URL", help="On S3.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a fleet directory, with its certificate authority, keys and first release."""
+    from covey.server import founding
+    from covey.server.fleet import OFFLINE_KEYS
+
+    fleet = founding.init(
+        folder,
+        address=address,
+        policy=policy,
+        simulated_as=simulated_as,
+        hardware=hardware or (),
+        database=database,
+        store=store,
+    )
+    if as_json:
+        print(json.dumps(_addresses(fleet) | {"offline_keys": str(folder / OFFLINE_KEYS)}))
+        return
+    show(
+        [
+            ("Fleet", folder),
+            ("Robots dial", fleet.settings.address),
+            ("Offline keys", f"{folder / OFFLINE_KEYS} signs releases; move it off this machine"),
+            ("Next", f"covey serve --fleet {folder}"),
+        ]
+    )
+
+
+def serve(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
+    """Run the server until Ctrl-C. The log goes to standard error, as JSON lines."""
+    from covey.core import logs, processes
+
+    stop = processes.until_signalled()
+    from covey.server.service import supervisor
+
+    def ready(fleet: "Fleet") -> None:
+        settings = fleet.settings
+        text = (
+            f"Serving robots on {settings.listening}; health at http://{settings.monitor}/healthz"
+        )
+        answer(as_json, _addresses(fleet), text)
+        sys.stdout.flush()
+
+    logs.start("supervisor")
+    supervisor.serve(fleet, stop, ready)
+
+
+def doctor(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="A fleet's or a robot's directory.")
+    ] = None,
+    fleet: Annotated[Path | None, typer.Option(envvar="COVEY_FLEET", metavar="DIR")] = None,
+    robot: Annotated[
+        Path | None, typer.Option("--dir", envvar="COVEY_ROBOT", metavar="DIR")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check a server's or a robot's set-up. The status is 1 if a check fails."""
+    from covey.core.errors import InputError
+
+    path = folder or robot or fleet or Path()
+    if (path / "robot.toml").exists():
+        from covey.client.doctor import examine
+    elif (path / "fleet.toml").exists():
+        from covey.server.doctor import examine
+    else:
+        raise InputError(f"{path}: it has no fleet.toml and no robot.toml; name a folder that does")
+    findings = examine(path)
+    passed = all(each.verdict != "failed" for each in findings)
+    if as_json:
+        print(json.dumps({"passed": passed, "checks": [each.model_dump() for each in findings]}))
+    else:
+        table(
+            ("CHECK", "VERDICT", "DETAIL"),
+            ((each.name, each.verdict, each.detail) for each in findings),
+        )
+    raise typer.Exit(not passed)
+
+
+def _addresses(fleet: "Fleet") -> dict[str, str]:
+    settings = fleet.settings
+    return {"fleet": str(fleet.path), "address": settings.address, "monitor": settings.monitor}

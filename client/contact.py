@@ -1,0 +1,179 @@
+"""The service's dealings with its server: check in, obey, install, and empty the outbox."""
+
+import errno
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+
+from covey.client.budget import BudgetLostError
+from covey.client.conditions import Reason
+from covey.client.remote import Remote
+from covey.client.robot import Robot
+from covey.core import tls
+from covey.core.consent import Purpose
+from covey.core.errors import InputError, RefusedError
+from covey.core.gateway import CheckIn, Orders
+
+_log = logging.getLogger(__name__)
+CLOCK_TOLERANCE = timedelta(minutes=5)
+_FLUSH_S = 10.0  # then it checks in, in case consent has ended
+_RETRY_S = 5.0
+_SILENCE_S = 120.0  # without a check-in, after which a run is taken to be over
+
+
+def clock_fault(ahead: timedelta) -> str | None:
+    if abs(ahead) <= CLOCK_TOLERANCE:
+        return None
+    minutes = round(abs(ahead) / timedelta(minutes=1))
+    amount = f"{minutes // 1440} days" if minutes >= 2880 else f"{minutes} minutes"
+    side = "ahead of" if ahead > timedelta() else "behind"
+    return f"its clock is {amount} {side} the server's; set it, or start NTP"
+
+
+class Contact:
+    def __init__(
+        self,
+        robot: Robot,
+        stop: threading.Event,
+        unmetered: Callable[[], bool],
+        end_executor: Callable[[], None],
+    ) -> None:
+        self._robot, self._stop, self._remote = robot, stop, Remote.of(robot.directory)
+        self._unmetered, self._end_executor = unmetered, end_executor
+        self._state, self._wake = CheckIn(), threading.Event()
+        self._heard_s, self._obeyed = 0.0, False
+        self._reviewed: object = None
+        self._budget_lost: str | None = None
+        self.ahead_s = 0.0
+        self.orders: Orders | None = None
+        self.problems: dict[str, str] = {}
+
+    def hindrances(self) -> list[Reason]:
+        found = [Reason("budget lost", self._budget_lost)] if self._budget_lost else []
+        if orders := self.orders:
+            if orders.isolated:
+                found.append(Reason("isolated", "the fleet has isolated it"))
+            if Purpose.TRAIN not in orders.consent:
+                found.append(Reason("no consent", "it has no consent to train"))
+            if fault := clock_fault(timedelta(seconds=self.ahead_s)):
+                found.append(Reason("wrong clock", fault))
+        return found
+
+    def idleness(self) -> list[str]:
+        """Why a robot that is ready has nothing to do. A short cut does not end a session."""
+        orders, fault = self.orders, self.problems.get("check-in")
+        if not orders or time.monotonic() - self._heard_s > _SILENCE_S + 2 * orders.check_in_s:
+            return [fault or "it has not reached its server yet"]
+        if not self._obeyed:
+            return [self.problems.get("orders", "it is carrying out its orders")]
+        return [] if orders.train else [fault or "no run wants it now"]
+
+    def report(self, reasons: Sequence[Reason]) -> None:
+        state = CheckIn(ready=not reasons, hindrance=reasons[0].kind if reasons else None)
+        if state != self._state:
+            self._state = state
+            self._wake.set()
+
+    def keep_up(self) -> None:
+        due_s = 0.0
+        while not self._stop.is_set():
+            queued = False
+            with self._attempt("review"):
+                queued = self._review()
+            if queued or self._wake.is_set() or time.monotonic() >= due_s:
+                self._wake.clear()
+                wait_s = self._visit()
+                due_s = time.monotonic() + wait_s * random.uniform(0.8, 1.0)  # not all at once
+            self._wake.wait(min(max(due_s - time.monotonic(), 0), 1.0))
+
+    def sign_off(self) -> None:
+        """So that no round counts on this robot."""
+
+        def tell() -> None:
+            with suppress(OSError, RefusedError, InputError):
+                self._robot.door.check_in(self._remote, CheckIn())
+
+        if self._state.ready:
+            self._state = CheckIn()
+            (telling := threading.Thread(target=tell, daemon=True)).start()
+            telling.join(1.0)
+
+    def _visit(self) -> float:
+        """Says how long to wait before the next."""
+        robot, remote, orders = self._robot, self._remote, None
+        with self._attempt("check-in"):
+            orders = robot.door.check_in(remote, self._state)
+        if orders is None:
+            if robot.directory.fleet_pass != remote.fleet_pass:  # it was enrolled again
+                self._remote = Remote.of(robot.directory)
+            return min(self.orders.check_in_s if self.orders else _RETRY_S, 60.0)
+        with self._attempt("orders"):
+            self._obey(orders)
+        with self._attempt("certificate"):
+            if tls.due_for_renewal(remote.fleet_pass.certificate, orders.time):
+                robot.directory.keep(remote.renew())
+                self._remote = Remote.of(robot.directory)
+                self._remote.ahead = remote.ahead
+        more = False
+        if self._obeyed and not orders.isolated and not clock_fault(remote.ahead):
+            with self._attempt("release"):
+                robot.install(remote, orders)
+            with self._attempt("outbox"):
+                more = robot.flush(remote, self._unmetered, _FLUSH_S)
+        return 0.0 if more else orders.check_in_s
+
+    def _obey(self, orders: Orders) -> None:
+        """Until the orders are on disk, nothing trains and nothing is sent."""
+        state = self._robot.directory.state
+        if orders.erasures or (orders.consent_since, Purpose.TRAIN in orders.consent) != (
+            state.consent_since,
+            Purpose.TRAIN in state.consent,
+        ):
+            self._obeyed = False
+            self._end_executor()  # it holds examples in memory
+        self.orders, self._heard_s = orders, time.monotonic()
+        self.ahead_s = self._remote.ahead.total_seconds()
+        try:
+            self._robot.obey(self._remote, orders)
+        except Exception:
+            self._obeyed = False
+            raise
+        self._obeyed, self._budget_lost = True, None
+        try:
+            self._robot.trainer.budget.account()
+        except BudgetLostError as error:
+            self._budget_lost = str(error)
+
+    def _review(self) -> bool:
+        """Only when a log, the day or the policy is new. Says whether the outbox has grown."""
+        robot = self._robot
+        folders = robot.directory.logs, robot.directory.policies
+        seen = (
+            datetime.now(UTC).date(),
+            [each.exists() and each.stat().st_mtime_ns for each in folders],
+        )
+        if seen == self._reviewed or clock_fault(timedelta(seconds=self.ahead_s)):
+            return False
+        before = robot.outbox.backlog().items
+        robot.review()
+        self._reviewed = seen
+        return robot.outbox.backlog().items > before
+
+    @contextmanager
+    def _attempt(self, task: str) -> Iterator[None]:
+        """No failure ends the service. Each is logged once, and shown until it has passed."""
+        try:
+            yield
+        except Exception as error:
+            known = isinstance(error, OSError | InputError | RefusedError)
+            full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            text = f"{task}: {'its disk is full' if full else error if known else repr(error)}"
+            if self.problems.get(task) != text:
+                _log.warning("%s", text, exc_info=not known)
+            self.problems[task] = text
+        else:
+            self.problems.pop(task, None)

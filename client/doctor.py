@@ -1,0 +1,68 @@
+"""Check a robot's set-up."""
+
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+
+from covey.client import status
+from covey.client.conditions import Sensor, hindrances
+from covey.client.contact import clock_fault
+from covey.client.remote import Remote
+from covey.client.robot import Robot
+from covey.core import checkup, processes, tls
+from covey.core.checkup import Caution, Finding
+from covey.core.clock import SystemClock
+from covey.core.errors import InputError, RefusedError
+from covey.core.gateway import CheckIn
+
+
+def examine(path: Path) -> list[Finding]:
+    robot = Robot(path, SystemClock())
+    directory, settings = robot.directory, robot.directory.settings
+
+    def keys() -> str:
+        checkup.require_private(path / "keys.json")
+        if directory.enrolment.certificate.identity != directory.identity:
+            raise InputError("its name or keys are not those that it enrolled with")
+        if (expiry := tls.expiry(directory.fleet_pass.certificate)) < datetime.now(UTC):
+            raise InputError(f"by this clock, its certificate expired on {expiry:%F}")
+        return f"its certificate lasts until {expiry:%F}"
+
+    def server() -> str:
+        with closing(Remote.of(directory)) as remote:
+            orders = robot.door.check_in(remote, CheckIn(ready=status.status(path).training))
+        if fault := clock_fault(remote.ahead):
+            raise InputError(fault)
+        if orders.isolated:
+            raise RefusedError("the fleet has isolated this robot")
+        if orders.hardware != settings.hardware:
+            raise InputError(f"the fleet lists it as {orders.hardware}; set that in robot.toml")
+        return f"{settings.server} answers, and the clocks agree"
+
+    def conditions() -> str:
+        reasons = hindrances(Sensor(path, settings.conditions).sample(), settings.conditions)
+        if unknown := [each.text for each in reasons if each.kind == "conditions unknown"]:
+            raise Caution("; ".join(unknown))
+        return "; ".join(each.text for each in reasons) or "they all hold now"
+
+    def budget() -> str:
+        return f"{len(robot.trainer.budget.account().episodes)} episodes have been charged"
+
+    def policy() -> str:
+        robot.slots.runtime()
+        return f"release {robot.slots.active and robot.slots.active.version} is installed and whole"
+
+    def service() -> str:
+        if not processes.is_owned(path / status.FILE):
+            raise Caution("`covey robot run` is not running")
+        return "it is running"
+
+    return checkup.examine(
+        keys=keys,
+        server=server,
+        conditions=conditions,
+        budget=budget,
+        policy=policy,
+        disk=lambda: checkup.disk(path),
+        service=service,
+    )

@@ -1,0 +1,43 @@
+"""The process that trains. It lasts while the robot may train and a run wants it.
+
+The service kills it when a condition ends. That is safe at any moment, because the budget is
+charged before anything is computed. It runs the installed ClientApp, and none of the server's code.
+"""
+
+import os
+import sys
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+from covey.core import logs, processes
+
+
+def _execute(path: Path, ahead_s: float) -> None:
+    os.nice(19)
+    with suppress(AttributeError, OSError):  # Linux only. Threads made from now on inherit it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with suppress(OSError):  # under memory pressure, the kernel takes this and not the controller
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    processes.die_with_parent()
+
+    import opacus  # noqa: F401  # it takes seconds, which no round should wait for
+    import torch
+
+    from covey.client.app import client_app
+    from covey.client.remote import Remote
+    from covey.client.robot import Robot
+    from covey.core.clock import SystemClock
+    from covey.core.flower.node import SuperNode
+
+    logs.start("executor", private=True)
+    robot = Robot(path, SystemClock())
+    torch.set_num_threads(robot.directory.settings.threads)
+    remote = Remote.of(robot.directory)
+    remote.ahead = timedelta(seconds=ahead_s)
+    app = client_app(lambda context, content: robot.answer(content))
+    SuperNode(remote.relay, robot.directory.tls_key, app).run()
+
+
+if __name__ == "__main__":
+    _execute(Path(sys.argv[1]), float(sys.argv[2]))

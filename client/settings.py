@@ -1,0 +1,70 @@
+"""robot.toml."""
+
+import re
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, PositiveFloat, StrictBool
+
+from covey.client.floor import Floor
+from covey.core.address import Address
+from covey.core.values import Name, Value
+
+_WINDOW = re.compile(r"([0-9]{1,2}):([0-5][0-9]) *- *([0-9]{1,2}):([0-5][0-9])")
+
+
+class Readings(Value):
+    """What is left out is unknown."""
+
+    charging: StrictBool | None = None
+    idle: StrictBool | None = None
+    unmetered: StrictBool | None = None  # Wi-Fi or a cable
+    battery_percent: float | None = Field(default=None, ge=0, le=100)
+    temperature_c: float | None = None
+
+
+class Conditions(Value):
+    power_supply: str = "/sys/class/power_supply"
+    file: str = "conditions.json"  # from the robot directory
+    file_age_s: PositiveFloat = 60.0  # an older file may be from a program that has died
+    command: tuple[str, ...] = ()
+    callback: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")] | None = None
+    assume: Readings = Readings()  # what never changes, such as a cable
+    least_battery_percent: float = Field(default=50.0, ge=0, le=100)
+    most_temperature_c: float = 45.0
+
+
+def _minutes(window: str) -> tuple[int, int]:
+    if match := _WINDOW.fullmatch(window.strip()):
+        start, end = (60 * int(match[at]) + int(match[at + 1]) for at in (1, 3))
+        if start != end and max(start, end) <= 24 * 60:
+            return start, end
+    raise ValueError('write two times, such as "22:00-06:00", or "00:00-24:00" for all day')
+
+
+def _checked(window: str) -> str:
+    _minutes(window)
+    return window
+
+
+class Sending(Value):
+    night: Annotated[str, AfterValidator(_checked)] = "22:00-06:00"  # in the robot's time zone
+    daily_mb: PositiveFloat = 200.0
+    rate_kb_s: float = Field(default=1000.0, ge=1)
+    quota_mb: PositiveFloat = 1000.0
+    falls_a_day: int = Field(default=10, ge=0)
+
+    def is_night(self, local: datetime) -> bool:
+        (start, end), now = _minutes(self.night), 60 * local.hour + local.minute
+        return start <= now < end if start < end else now >= start or now < end
+
+
+class Settings(Value):
+    format: Literal[1] = 1
+    name: Name
+    hardware: str
+    server: Address | None = None
+    threads: int = Field(default=1, ge=1, le=1024)  # for training
+    floor: Floor = Floor()
+    conditions: Conditions = Conditions()
+    outbox: Sending = Sending()

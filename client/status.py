@@ -1,0 +1,91 @@
+"""What the service is doing. It overwrites blocks that it holds, which works on a full disk."""
+
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Literal
+
+from pydantic import ValidationError
+
+from covey.client.budget import BudgetLostError
+from covey.client.robot import Robot
+from covey.client.settings import Readings
+from covey.core import processes, tls
+from covey.core.clock import SystemClock
+from covey.core.consent import Purpose
+from covey.core.values import Value
+from covey.privacy.accounting import epsilon_for
+
+FILE = "service.lock"
+_BYTES = 2**14
+
+
+class Live(Value):
+    format: Literal[1] = 1
+    training: bool = False
+    reasons: tuple[str, ...] = ()  # for not training
+    problems: tuple[str, ...] = ()  # that do not stop it
+    conditions: Readings = Readings()
+    checked_in: datetime | None = None
+
+
+class Status(Live):
+    name: str
+    server: str | None
+    running: bool
+    consent: tuple[Purpose, ...]
+    release: int | None
+    episodes: int
+    epsilon_spent: float | None  # by the unit that has spent most
+    outbox: dict[str, int]
+    certificate_expires: datetime
+
+
+def publish(file: IO[bytes], live: Live) -> None:
+    texts = {
+        name: tuple(each[:300] for each in getattr(live, name)[:5])
+        for name in ("reasons", "problems")
+    }
+    file.seek(0)
+    file.write(live.model_copy(update=texts).to_json().ljust(_BYTES))
+
+
+def status(path: Path) -> Status:
+    robot = Robot(path, SystemClock())
+    directory, active, running = (
+        robot.directory,
+        robot.slots.active,
+        processes.is_owned(path / FILE),
+    )
+    live = _read(path / FILE) if running else Live(reasons=("`covey robot run` is not running",))
+    return Status(
+        **dict(live),
+        name=robot.name,
+        server=directory.settings.server,
+        running=running,
+        consent=tuple(sorted(directory.state.consent)),
+        release=active and active.version,
+        episodes=len(robot.recorder.logs()),
+        epsilon_spent=_spent(robot),
+        outbox=vars(robot.outbox.backlog()),
+        certificate_expires=tls.expiry(directory.fleet_pass.certificate),
+    )
+
+
+def _spent(robot: Robot) -> float | None:
+    floor = robot.directory.settings.floor
+    try:
+        account = robot.trainer.budget.account()
+    except BudgetLostError:
+        return None
+    most = account.robot if floor.unit == "robot" else max(account.episodes.values(), default=0)
+    return epsilon_for(most, floor.delta)
+
+
+def _read(path: Path) -> Live:
+    for _ in range(10):
+        try:
+            return Live.model_validate_json(path.read_bytes())
+        except ValidationError:  # it was being written
+            time.sleep(0.05)
+    return Live(reasons=("it is starting",))

@@ -1,0 +1,1 @@
+"""The adapter to Flower's internals. No other part of Covey touches them, and ruff checks that."""

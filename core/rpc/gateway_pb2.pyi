@@ -1,0 +1,219 @@
+from collections.abc import Iterable as _Iterable
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar
+from typing import Optional as _Optional
+from typing import Union as _Union
+
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Nothing(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Identity(_message.Message):
+    __slots__ = ("robot", "signing_key", "wrapping_key")
+    ROBOT_FIELD_NUMBER: _ClassVar[int]
+    SIGNING_KEY_FIELD_NUMBER: _ClassVar[int]
+    WRAPPING_KEY_FIELD_NUMBER: _ClassVar[int]
+    robot: str
+    signing_key: bytes
+    wrapping_key: bytes
+    def __init__(
+        self,
+        robot: _Optional[str] = ...,
+        signing_key: _Optional[bytes] = ...,
+        wrapping_key: _Optional[bytes] = ...,
+    ) -> None: ...
+
+class EnrolRequest(_message.Message):
+    __slots__ = ("identity", "signing_request")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    SIGNING_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    identity: Identity
+    signing_request: bytes
+    def __init__(
+        self,
+        identity: _Optional[_Union[Identity, _Mapping]] = ...,
+        signing_request: _Optional[bytes] = ...,
+    ) -> None: ...
+
+class EnrolReply(_message.Message):
+    __slots__ = ("certificate", "enrolment", "hardware")
+    ENROLMENT_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    HARDWARE_FIELD_NUMBER: _ClassVar[int]
+    enrolment: bytes
+    certificate: bytes
+    hardware: str
+    def __init__(
+        self,
+        enrolment: _Optional[bytes] = ...,
+        certificate: _Optional[bytes] = ...,
+        hardware: _Optional[str] = ...,
+    ) -> None: ...
+
+class TlsCertificate(_message.Message):
+    __slots__ = ("certificate",)
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    certificate: bytes
+    def __init__(self, certificate: _Optional[bytes] = ...) -> None: ...
+
+class CheckInRequest(_message.Message):
+    __slots__ = ("hindrance", "ready")
+    READY_FIELD_NUMBER: _ClassVar[int]
+    HINDRANCE_FIELD_NUMBER: _ClassVar[int]
+    ready: bool
+    hindrance: str
+    def __init__(self, ready: _Optional[bool] = ..., hindrance: _Optional[str] = ...) -> None: ...
+
+class ErasureOrder(_message.Message):
+    __slots__ = ("id", "since", "until")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    since: str
+    until: str
+    def __init__(
+        self, id: _Optional[str] = ..., since: _Optional[str] = ..., until: _Optional[str] = ...
+    ) -> None: ...
+
+class Orders(_message.Message):
+    __slots__ = (
+        "check_in_s",
+        "consent",
+        "consent_since",
+        "erasures",
+        "hardware",
+        "isolated",
+        "release",
+        "time",
+        "train",
+    )
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    CHECK_IN_S_FIELD_NUMBER: _ClassVar[int]
+    CONSENT_FIELD_NUMBER: _ClassVar[int]
+    CONSENT_SINCE_FIELD_NUMBER: _ClassVar[int]
+    ERASURES_FIELD_NUMBER: _ClassVar[int]
+    HARDWARE_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    TRAIN_FIELD_NUMBER: _ClassVar[int]
+    ISOLATED_FIELD_NUMBER: _ClassVar[int]
+    time: str
+    check_in_s: float
+    consent: _containers.RepeatedScalarFieldContainer[str]
+    consent_since: str
+    erasures: _containers.RepeatedCompositeFieldContainer[ErasureOrder]
+    hardware: str
+    release: int
+    train: bool
+    isolated: bool
+    def __init__(
+        self,
+        time: _Optional[str] = ...,
+        check_in_s: _Optional[float] = ...,
+        consent: _Optional[_Iterable[str]] = ...,
+        consent_since: _Optional[str] = ...,
+        erasures: _Optional[_Iterable[_Union[ErasureOrder, _Mapping]]] = ...,
+        hardware: _Optional[str] = ...,
+        release: _Optional[int] = ...,
+        train: _Optional[bool] = ...,
+        isolated: _Optional[bool] = ...,
+    ) -> None: ...
+
+class ErasureReceipt(_message.Message):
+    __slots__ = ("erasure", "signature")
+    ERASURE_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    erasure: str
+    signature: bytes
+    def __init__(
+        self, erasure: _Optional[str] = ..., signature: _Optional[bytes] = ...
+    ) -> None: ...
+
+class HealthReport(_message.Message):
+    __slots__ = ("day", "episodes", "falls", "policy_sha256", "successes")
+    DAY_FIELD_NUMBER: _ClassVar[int]
+    POLICY_SHA256_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    SUCCESSES_FIELD_NUMBER: _ClassVar[int]
+    FALLS_FIELD_NUMBER: _ClassVar[int]
+    day: str
+    policy_sha256: str
+    episodes: int
+    successes: int
+    falls: int
+    def __init__(
+        self,
+        day: _Optional[str] = ...,
+        policy_sha256: _Optional[str] = ...,
+        episodes: _Optional[int] = ...,
+        successes: _Optional[int] = ...,
+        falls: _Optional[int] = ...,
+    ) -> None: ...
+
+class ClipChunk(_message.Message):
+    __slots__ = ("data", "offset", "sha256", "size")
+    SHA256_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    sha256: str
+    size: int
+    offset: int
+    data: bytes
+    def __init__(
+        self,
+        sha256: _Optional[str] = ...,
+        size: _Optional[int] = ...,
+        offset: _Optional[int] = ...,
+        data: _Optional[bytes] = ...,
+    ) -> None: ...
+
+class UploadState(_message.Message):
+    __slots__ = ("held",)
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    held: int
+    def __init__(self, held: _Optional[int] = ...) -> None: ...
+
+class DownloadRequest(_message.Message):
+    __slots__ = ("offset", "path")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    offset: int
+    def __init__(self, path: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class FileChunk(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class FlowerRequest(_message.Message):
+    __slots__ = ("body", "route", "signature", "timestamp")
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    TIMESTAMP_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    route: str
+    body: bytes
+    timestamp: str
+    signature: bytes
+    def __init__(
+        self,
+        route: _Optional[str] = ...,
+        body: _Optional[bytes] = ...,
+        timestamp: _Optional[str] = ...,
+        signature: _Optional[bytes] = ...,
+    ) -> None: ...
+
+class FlowerReply(_message.Message):
+    __slots__ = ("body",)
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    body: bytes
+    def __init__(self, body: _Optional[bytes] = ...) -> None: ...

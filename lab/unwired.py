@@ -1,0 +1,41 @@
+"""Join robots to a fleet directory in one process, with no network between them."""
+
+from collections.abc import Sequence
+
+from covey.client.app import client_app
+from covey.client.robot import Robot
+from covey.core.consent import Purpose
+from covey.core.progress import Progress, silent
+from covey.core.threads import one_thread
+from covey.lab.grid import VirtualGrid, in_process, node_id
+from covey.server import membership, roster
+from covey.server.fleet import Fleet
+from covey.server.roster import Placement
+from covey.server.runs import Run
+from covey.server.training import execution
+from covey.server.training.rounds import Roll, Training
+
+
+def enrol(fleet: Fleet, robot: Robot, placement: Placement) -> None:
+    directory = robot.directory
+    with fleet.transaction() as ledger:
+        membership.enrol(fleet, ledger, directory.identity, directory.tls_key, placement)
+    directory.pin(membership.enrolment_of(fleet, robot.name))
+
+
+def train(
+    fleet: Fleet, robots: Sequence[Robot], run: Run, progress: Progress = silent
+) -> tuple[bytes, Training]:
+    nodes = {robot.name: node_id(index) for index, robot in enumerate(robots)}
+    at_node = {nodes[robot.name]: robot for robot in robots}
+
+    def consenting() -> dict[str, int]:
+        with fleet.reading() as connection:
+            allowed = roster.consenting(connection, Purpose.TRAIN, run.selection)
+        return {each.name: nodes[each.name] for each in allowed if each.name in nodes}
+
+    client = client_app(lambda context, content: at_node[context.node_id].answer(content))
+    grid = VirtualGrid(in_process(client), at_node, fleet.clock)
+    roll = Roll(nodes=consenting, fleet_key=fleet.public_key("enrolment"), clock=fleet.clock)
+    with one_thread():
+        return execution.execute(execution.Keeper(fleet, run.id), roll, grid.serve, progress)

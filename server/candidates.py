@@ -1,0 +1,45 @@
+"""What follows a run: validate its policy, sign it, and on the schedule roll it out."""
+
+from covey.core.bundle import Manifest
+from covey.core.errors import InputError
+from covey.core.progress import Progress, silent
+from covey.server import data_engine, releases, runs
+from covey.server.fleet import Fleet
+from covey.server.runs import State
+from covey.simulation.verdicts import Validation
+
+
+def validate(
+    fleet: Fleet, number: int, seed: int | None = None, progress: Progress = silent
+) -> Validation | None:
+    """Each run has episodes of its own, unless a seed is given."""
+    run, result = runs.find(fleet, number), None
+    state, note = State.AWAITING, "there is no simulator, so releasing it takes --override"
+    if fleet.settings.simulated_as:
+        episodes, policy = fleet.settings.validation_episodes, runs.candidate(fleet, run)
+        seed = number if seed is None else seed
+        result = data_engine.validate(fleet, policy, seed, episodes, progress, run.selection)
+        failed = [gate.name for gate in result.gates if not gate.passed]
+        state = State.FINISHED if failed else State.AWAITING
+        note = f"failed its gates: {', '.join(failed)}" if failed else "passed its gates"
+    with fleet.transaction() as ledger:
+        stored = result and result.model_dump(mode="json")
+        runs.update(ledger.connection, number, state=state, note=note, validation=stored)
+    return result
+
+
+def release(fleet: Fleet, number: int, *, override: str | None = None) -> Manifest:
+    """Sign a run's policy, for the robots that it was trained for. Asking again changes nothing."""
+    run = runs.find(fleet, number)
+    if run.state in runs.ACTIVE:
+        raise InputError(f"run {number} is still {run.state}; see `covey train show {number}`")
+    policy = runs.candidate(fleet, run)
+    with fleet.reading() as connection:
+        manifest = releases.of_policy(connection, run.policy_sha256)
+    manifest = manifest or releases.create(
+        fleet, policy, run.validation, selection=run.selection, override=override
+    )
+    with fleet.transaction() as ledger:
+        note = f"signed as release {manifest.version}"
+        runs.update(ledger.connection, number, state=State.FINISHED, note=note)
+    return manifest

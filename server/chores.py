@@ -1,0 +1,76 @@
+"""What the server does unasked. Each chore looks at what is stored, so none minds a restart."""
+
+import logging
+from datetime import timedelta
+
+from covey.compliance import erasure
+from covey.core.logs import facts
+from covey.server import (
+    candidates,
+    data_engine,
+    erasures,
+    forecast,
+    releases,
+    rollout,
+    runs,
+    uploads,
+)
+from covey.server.fleet import Fleet
+from covey.server.runs import Run, State
+
+_log = logging.getLogger(__name__)
+
+
+def erase(fleet: Fleet) -> None:
+    with fleet.reading() as connection:
+        pending = any(not each.completed for each in erasure.requests(connection))
+    if pending:
+        erasures.run(fleet)
+
+
+def expire_uploads(fleet: Fleet) -> None:
+    uploads.expire(fleet.path)
+
+
+def judge_rollout(fleet: Fleet) -> None:
+    if not _is_settled(fleet):
+        rollout.advance(fleet)
+
+
+def follow_schedule(fleet: Fleet) -> None:
+    """Replay, train, validate; then wait for a signature, or sign with a delegated key."""
+    if (schedule := fleet.settings.schedule) is None or not _is_settled(fleet):
+        return
+    last = next((each for each in reversed(runs.listed(fleet)) if each.scheduled), None)
+    if last and _is_unfinished(fleet, last):
+        return
+    if last and fleet.clock.now() < last.created + timedelta(hours=schedule.every_hours):
+        return
+    run = forecast.read_run(fleet.path / schedule.run)
+    if forecast.forecast(fleet, run).too_small is None:
+        if fleet.settings.simulated_as:
+            data_engine.fit_new_clips(fleet)
+        started = forecast.start(fleet, run, scheduled=True)
+        _log.info("the schedule started a run", extra=facts(run=started.id))
+
+
+def _is_unfinished(fleet: Fleet, run: Run) -> bool:
+    """Take its next step, if one is due. A new run would spend budgets while this one waits."""
+    if run.state is State.AWAITING and run.validation and releases.is_delegated(fleet):
+        candidates.release(fleet, run.id)
+    with fleet.reading() as connection:
+        signed = releases.of_policy(connection, run.policy_sha256)
+        begun = {step.version for step in rollout.timeline(connection)}
+        current = releases.in_production(connection, run.selection)
+    if signed and signed.version not in begun and current and signed.parent == current.version:
+        rollout.start(fleet, signed.version)
+        return True
+    return run.state in (*runs.ACTIVE, State.AWAITING)
+
+
+def _is_settled(fleet: Fleet) -> bool:
+    with fleet.reading() as connection:
+        return rollout.timeline(connection)[-1].settled
+
+
+ALL = erase, expire_uploads, judge_rollout, follow_schedule

@@ -1,0 +1,76 @@
+"""Check a server's set-up."""
+
+import os
+from pathlib import Path
+
+from covey.core import checkup
+from covey.core.address import is_loopback, split
+from covey.core.checkup import Caution, Finding
+from covey.core.errors import InputError
+from covey.server import forecast, releases
+from covey.server.fleet import OFFLINE_KEYS, Fleet
+from covey.server.repository import Approvals
+from covey.server.service import monitor, supervisor
+
+
+def examine(path: Path) -> list[Finding]:
+    fleet = Fleet(path)
+    settings = fleet.settings
+
+    def keys() -> str:
+        checkup.require_private(*path.glob("*keys/*.key"))
+        _ = fleet.authority, fleet.key("enrolment"), fleet.key("online")
+        if (path / OFFLINE_KEYS).exists():
+            raise Caution(f"move {path / OFFLINE_KEYS} off this machine")
+        return "the release key is " + ("delegated" if releases.is_delegated(fleet) else "offline")
+
+    def store() -> str:
+        fleet.store.put(key := "policies/.doctor", data := os.urandom(16))
+        same = fleet.store.get(key) == data
+        fleet.store.delete(key)
+        if not same:
+            raise InputError("it returned other bytes than it was given")
+        return f"{settings.store or path} takes and returns objects"
+
+    def release() -> str:
+        releases.policy(fleet, version := releases.production_version(fleet))
+        if (days := ((expiry := Approvals(fleet).targets().expires) - fleet.clock.now()).days) < 30:
+            raise (InputError if days < 0 else Caution)(
+                f"robots install nothing after {expiry:%F}, until a new release is signed"
+            )
+        return f"release {version} is in production, and whole"
+
+    def address() -> str:
+        if is_loopback(split(settings.address)[0]):
+            raise Caution(f"only robots on this machine reach {settings.address}; see fleet.toml")
+        return f"robots dial {settings.address}"
+
+    def service() -> str:
+        if not fleet.is_served:
+            for each in settings.listening, settings.monitor:
+                if problem := supervisor.why_not_free(each):
+                    raise InputError(f"it could not listen on {each}: {problem}")
+            raise Caution("`covey serve` is not running")
+        health = monitor.ask(settings.monitor) or {"gateway": False}
+        if down := [name for name, well in health.items() if not well]:
+            raise InputError(f"it is running, but not well: {', '.join(down)}")
+        return "every part answers"
+
+    def schedule() -> str:
+        if not settings.schedule:
+            return "there is none"
+        run = forecast.read_run(path / settings.schedule.run)
+        if reason := forecast.forecast(fleet, run).too_small:
+            raise Caution(f"it waits: {reason}")
+        return f"{settings.schedule.run}, every {settings.schedule.every_hours:g} hours"
+
+    return checkup.examine(
+        keys=keys,
+        ledger=lambda: f"{fleet.verify_ledger().entries} entries verify, in {fleet.database.name}",
+        store=store,
+        disk=lambda: checkup.disk(path),
+        release=release,
+        address=address,
+        service=service,
+        schedule=schedule,
+    )

@@ -1,0 +1,91 @@
+"""Which robots are ready to train now, and at which hours they were lately."""
+
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from covey.core.gateway import CheckIn
+from covey.server import roster
+from covey.server.fleet import Fleet
+from covey.server.roster import Placement
+from covey.server.tables import check_ins, invitations
+
+KEPT_DAYS = 14
+_STALE = timedelta(minutes=1)  # the same news is not written more often
+STATES = "invited", "offline", "online", "ready", "isolated", "expired"
+
+
+class Overview(Placement):
+    name: str
+    state: str
+    expires: datetime  # its token or its certificate
+    release: int | None = None  # that it is assigned
+    seen: datetime | None = None
+    hindrance: str | None = None
+
+
+def record(fleet: Fleet, robot: str, state: CheckIn) -> None:
+    now = fleet.clock.now().astimezone(UTC)
+    with fleet.reading() as connection:
+        last = connection.execute(select(check_ins).filter_by(robot=robot)).first()
+    same = last and (last.ready, last.hindrance) == (state.ready, state.hindrance)
+    if last and same and abs(now - last.time) < _STALE:
+        return
+    oldest = str(now.date() - timedelta(days=KEPT_DAYS))
+    hours = {day: bits for day, bits in (last.ready_hours if last else {}).items() if day > oldest}
+    if state.ready:
+        hours[str(now.date())] = hours.get(str(now.date()), 0) | 1 << now.hour
+    with fleet.transaction() as ledger:
+        row = state.model_dump() | {"robot": robot, "time": now, "ready_hours": hours}
+        ledger.connection.execute(check_ins.delete().filter_by(robot=robot))
+        ledger.connection.execute(check_ins.insert(), row)
+
+
+def latest(connection: Connection) -> dict[str, Row[Any]]:
+    return {row.robot: row for row in connection.execute(select(check_ins))}
+
+
+def is_online(fleet: Fleet, seen: datetime) -> bool:
+    return fleet.clock.now() - seen < _STALE + timedelta(seconds=3 * fleet.settings.check_in_s)
+
+
+def overview(fleet: Fleet) -> list[Overview]:
+    with fleet.reading() as connection:
+        seen, robots = latest(connection), roster.enrolled(connection)
+        invited = select(invitations).filter_by(used_by=None).order_by(invitations.c.robot)
+        waiting = connection.execute(invited.where(invitations.c.expires > fleet.clock.now())).all()
+    found = {
+        row.robot: Overview(name=row.robot, state="invited", expires=row.expires, **row.placement)
+        for row in waiting
+    }
+    for robot in robots:
+        last = seen.get(robot.name)
+        state = "ready" if last and last.ready else "online"
+        if not (last and is_online(fleet, last.time)):
+            state = "offline"
+        if robot.isolated or robot.expires <= fleet.clock.now():
+            state = "isolated" if robot.isolated else "expired"
+        found[robot.name] = Overview(
+            **{
+                field: getattr(robot, field)
+                for field in ("name", "expires", *Placement.model_fields)
+            },
+            state=state,
+            release=robot.version,
+            seen=last and last.time,
+            hindrance=last and last.hindrance,
+        )
+    return [found[name] for name in sorted(found)]
+
+
+def usual_hours(ready_hours: dict[str, int]) -> set[int]:
+    """The hours in which a robot was ready on half or more of the days that it ever was."""
+    days = Counter(hour for bits in ready_hours.values() for hour in range(24) if bits >> hour & 1)
+    return {hour for hour, count in days.items() if 2 * count >= len(ready_hours)}
+
+
+def erase(connection: Connection, subject: str) -> int:
+    robots = [robot for robot, _ in roster.periods_of(connection, subject)]
+    return connection.execute(check_ins.delete().where(check_ins.c.robot.in_(robots))).rowcount

@@ -1,0 +1,24 @@
+"""A part of the fleet: what a run trains on, and whom its policy is for."""
+
+from covey.core.values import Label, Value
+
+
+class Selection(Value):
+    """An empty list leaves out no robot."""
+
+    sites: tuple[Label, ...] = ()
+    hardware: tuple[Label, ...] = ()
+
+    def holds(self, site: str, hardware: str) -> bool:
+        return site in (self.sites or (site,)) and hardware in (self.hardware or (hardware,))
+
+    def covers(self, other: "Selection") -> bool:
+        pairs = (self.sites, other.sites), (self.hardware, other.hardware)
+        return all(not mine or (theirs and set(theirs) <= set(mine)) for mine, theirs in pairs)
+
+    def __str__(self) -> str:
+        parts = [f"{key} {', '.join(names)}" for key, names in self if names]
+        return "; ".join(parts) or "the whole fleet"
+
+
+EVERYONE = Selection()

@@ -1,0 +1,5 @@
+"""`covey serve`: a supervisor, and the two processes that it keeps running.
+
+The gateway is the one port that robots reach. The coordinator holds the SuperLink, runs training,
+and does the chores. Logs name no robot, subject, site or address.
+"""

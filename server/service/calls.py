@@ -1,0 +1,68 @@
+"""What each call of gateway.proto does, once the caller is known."""
+
+from typing import Any
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from sqlalchemy import select
+
+from covey.core import tls
+from covey.core.errors import InputError, RefusedError
+from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt, HealthReport
+from covey.core.identity import Identity
+from covey.core.rpc import gateway_pb2 as pb
+from covey.core.rpc import to_message, to_value
+from covey.server import membership, roster, tables
+from covey.server.authority import Peer
+from covey.server.fleet import Fleet
+from covey.server.gateway import FleetGateway
+
+
+class StrangerError(RefusedError):
+    pass
+
+
+def answer(fleet: Fleet, peer: Peer, request: Any) -> Any:
+    """Each call has a request type of its own. A Flower call is only checked here."""
+    if peer.expires <= fleet.clock.now():  # a connection can outlast its certificate
+        raise StrangerError("the certificate has expired")
+    if isinstance(request, pb.EnrolRequest):
+        return _enrol(fleet, peer, request)
+    with fleet.reading() as connection:
+        key = connection.scalar(select(tables.robots.c.tls_key).filter_by(name=peer.name))
+    if peer.role != "robot" or key != peer.key:
+        raise StrangerError("the fleet does not know this robot, or has given it new keys")
+    gateway = FleetGateway(fleet, peer.name)
+    match request:
+        case pb.CheckInRequest():
+            return to_message(gateway.check_in(to_value(request, CheckIn)), pb.Orders)
+        case pb.ClipChunk():
+            return pb.UploadState(held=gateway.upload_clip(to_value(request, ClipChunk)))
+        case pb.DownloadRequest():
+            return pb.FileChunk(data=gateway.download(request.path, request.offset))
+        case pb.Nothing():
+            return pb.TlsCertificate(certificate=membership.renew(fleet, peer.name))
+        case pb.HealthReport():
+            gateway.report_health(to_value(request, HealthReport))
+        case pb.ErasureReceipt():
+            gateway.acknowledge_erasure(to_value(request, ErasureReceipt))
+        case _:
+            gateway.require_training()
+    return pb.Nothing()
+
+
+def _enrol(fleet: Fleet, peer: Peer, request: pb.EnrolRequest) -> pb.EnrolReply:
+    try:
+        signed = x509.load_der_x509_csr(request.signing_request)
+        key = signed.public_key()
+        on_curve = isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name == "secp256r1"
+        if not (on_curve and signed.is_signature_valid):
+            raise ValueError
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        raise InputError("the signing request is not signed by a P-256 key") from None
+    identity = to_value(request.identity, Identity)
+    enrolment, certificate = membership.redeem(fleet, peer, identity, tls.public_pem(key).decode())
+    with fleet.reading() as connection:
+        hardware = roster.find(connection, peer.name).hardware
+    return pb.EnrolReply(enrolment=enrolment.to_json(), certificate=certificate, hardware=hardware)

@@ -1,0 +1,113 @@
+"""The process that trains: the SuperLink on loopback, a thread for each run, and the chores."""
+
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+import uvicorn
+
+from covey.core import logs, processes
+from covey.core.consent import Purpose
+from covey.core.errors import StorageError
+from covey.core.flower.link import SuperLink
+from covey.server import chores, roster, runs
+from covey.server.fleet import Fleet
+from covey.server.runs import State
+from covey.server.service.runner import GRACE_S, Runner
+from covey.server.service.supervisor import SECRET_VARIABLE
+
+_log = logging.getLogger(__name__)
+_TICK_S = 0.5
+_RETRY_S = 5.0  # for a run whose thread ended without a word, as on a full disk
+
+
+def _coordinate(fleet: Fleet, listener: socket.socket, stop: threading.Event) -> None:
+    torch.set_num_threads(1)
+    link = SuperLink(os.environ[SECRET_VARIABLE])
+    logs.start("coordinator")  # Flower has added a handler of its own by now
+    config = uvicorn.Config(
+        link,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        interface="asgi3",
+        timeout_keep_alive=60,
+    )
+    serving = threading.Thread(target=uvicorn.Server(config).run, args=([listener],), daemon=True)
+    serving.start()
+    threading.Thread(target=_do_chores, args=(fleet, stop), daemon=True).start()
+    runners: dict[int, Runner] = {}
+    while not stop.wait(_TICK_S):
+        if not (serving.is_alive() and link.keep_alive()):
+            raise RuntimeError("the SuperLink has stopped")
+        try:
+            _start_runs(fleet, link, runners, stop)
+        except StorageError:
+            _log.exception("the database does not answer")
+            stop.wait(_RETRY_S)
+    ends = time.monotonic() + GRACE_S + 2
+    for runner in runners.values():
+        if runner.is_summing:
+            runner.join(max(ends - time.monotonic(), 0))
+
+
+def _start_runs(
+    fleet: Fleet, link: SuperLink, runners: dict[int, Runner], stop: threading.Event
+) -> None:
+    """A robot holds one session, so a run waits for those that have any of its robots."""
+    active = runs.states(fleet, *runs.ACTIVE)
+    for number, runner in list(runners.items()):
+        if not runner.is_alive() and (
+            number not in active or runner.ended_s + _RETRY_S * runner.broke < time.monotonic()
+        ):
+            del runners[number]
+    if not active.keys() - runners.keys():
+        return
+    taken: dict[str, int] = {}
+    for run in sorted(
+        runs.listed(fleet, *runs.ACTIVE), key=lambda each: each.state is State.QUEUED
+    ):
+        with fleet.reading() as connection:
+            robots = [
+                each.name for each in roster.consenting(connection, Purpose.TRAIN, run.selection)
+            ]
+        ahead = next((taken[each] for each in robots if each in taken), None)
+        if run.state is State.QUEUED:
+            note = f"waiting for run {ahead}, which has some of its robots" if ahead else ""
+            if run.id in runners or (ahead and note == run.note):
+                continue
+            with fleet.transaction() as ledger:
+                state = State.QUEUED if ahead else State.RUNNING
+                if (
+                    not runs.update(ledger.connection, run.id, State.QUEUED, state=state, note=note)
+                    or ahead
+                ):
+                    continue
+        if run.state is not State.VALIDATING:
+            taken |= dict.fromkeys(robots, run.id)
+        if run.id not in runners:
+            runners[run.id] = Runner(fleet, link, run.id, stop)
+            runners[run.id].start()
+
+
+def _do_chores(fleet: Fleet, stop: threading.Event) -> None:
+    while not stop.wait(min(fleet.settings.check_in_s, 60)):
+        for chore in chores.ALL:
+            try:
+                chore(fleet)
+            except Exception:  # one chore that fails must not stop erasure
+                _log.exception("a chore failed", extra=logs.facts(chore=chore.__name__))
+
+
+if __name__ == "__main__":
+    processes.run_part(
+        "coordinator",
+        lambda stop: _coordinate(
+            Fleet(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])), stop
+        ),
+    )

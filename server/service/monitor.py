@@ -1,0 +1,113 @@
+"""/healthz and /metrics, in plain HTTP. They hold only counts."""
+
+import json
+import shutil
+import socket
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
+
+from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+from sqlalchemy import func, select
+
+from covey.compliance import erasure
+from covey.core.address import split
+from covey.core.errors import StorageError
+from covey.server import presence, runs, tables
+from covey.server.fleet import Fleet
+
+LEAST_FREE_BYTES = 16 * 2**20
+
+
+class _Counts(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        fleet, today = self._fleet, self._fleet.clock.now().date()
+        with suppress(StorageError):
+            robots = Counter(each.state for each in presence.overview(fleet))
+            every = runs.listed(fleet)
+            with fleet.reading() as connection:
+                clips = connection.scalar(select(func.count()).select_from(tables.clips)) or 0
+                due = [each.due for each in erasure.requests(connection) if not each.completed]
+            yield _by_state("robots", {state: robots[state] for state in presence.STATES})
+            states = Counter(each.state for each in every)
+            yield _by_state("runs", {state: states[state] for state in runs.State})
+            rounds = sum(each.checkpoint.rounds for each in every if each.checkpoint)
+            late = sum(day < today for day in due)
+            yield GaugeMetricFamily("covey_rounds", "Rounds finished, over all runs", rounds)
+            yield GaugeMetricFamily("covey_clips", "Clips held", clips)
+            yield _by_state("erasures", {"pending": len(due) - late, "overdue": late})
+
+
+def start(fleet: Fleet, coordinator_answers: Callable[[], bool]) -> None:
+    REGISTRY.register(_Counts(fleet))
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            status, kind, body = 404, "text/plain", b"try /healthz or /metrics\n"
+            if self.path == "/metrics":
+                status, kind, body = 200, CONTENT_TYPE_LATEST, generate_latest()
+            elif self.path == "/healthz":
+                checks = _stores(fleet) | {"coordinator": coordinator_answers()}
+                status, kind = 200 if all(checks.values()) else 503, "application/json"
+                body = json.dumps(checks).encode()
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, format: str, *args: object) -> None:
+            """It would name the caller's address."""
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if "[" in fleet.settings.monitor else socket.AF_INET
+
+        def server_bind(self) -> None:
+            TCPServer.server_bind(self)  # without looking up this host's name
+
+        def handle_error(self, request: object, client_address: object) -> None:
+            """A caller hung up."""
+
+    server = Server(split(fleet.settings.monitor), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+
+def ask(address: str) -> dict[str, bool] | None:
+    """What /healthz says, if it answers."""
+    with (
+        suppress(OSError, HTTPException, ValueError),
+        closing(HTTPConnection(*split(address), timeout=3)) as connection,
+    ):
+        connection.request("GET", "/healthz")
+        return dict(json.load(connection.getresponse()))
+    return None
+
+
+def _stores(fleet: Fleet) -> dict[str, bool]:
+    checks = {"database": False, "disk": shutil.disk_usage(fleet.path).free >= LEAST_FREE_BYTES}
+    with suppress(StorageError), fleet.reading() as connection:
+        checks["database"] = (
+            connection.execute(select(tables.releases.c.version)).first() is not None
+        )
+    checks["store"] = False
+    with suppress(StorageError, OSError):
+        fleet.store.keys("policies")
+        checks["store"] = True
+    return checks
+
+
+def _by_state(name: str, counts: dict[str, int]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"covey_{name}", f"The fleet's {name}, by state", labels=["state"])
+    for state, count in counts.items():
+        family.add_metric([state], count)
+    return family

@@ -1,0 +1,126 @@
+"""One run on the real fleet, in a thread of the coordinator."""
+
+import logging
+import threading
+import time
+
+from covey.core.clock import SystemClock
+from covey.core.consent import Purpose
+from covey.core.errors import InputError, RefusedError, StorageError
+from covey.core.flower.link import SuperLink
+from covey.core.logs import facts
+from covey.server import candidates, presence, roster, runs
+from covey.server.fleet import Fleet
+from covey.server.runs import State
+from covey.server.training.execution import Keeper, execute
+from covey.server.training.rounds import Roll, Training
+
+GRACE_S = 8.0  # for a round to end after a stop, since its privacy is already spent
+_FRESH_S = 0.25  # how long the roster is taken to stay the same
+_log = logging.getLogger(__name__)
+
+
+class _Halt(Exception):  # noqa: N818
+    pass
+
+
+class Runner(threading.Thread):
+    def __init__(self, fleet: Fleet, link: SuperLink, run: int, closing: threading.Event) -> None:
+        super().__init__(daemon=True)
+        self._watch = _Watch(fleet, link, run, closing)
+        self.ended_s, self.broke = 0.0, False
+
+    @property
+    def is_summing(self) -> bool:
+        return self._watch.is_summing
+
+    def run(self) -> None:
+        watch = self._watch
+        try:
+            self._carry_out(watch.fleet, watch.run)
+        except (StorageError, OSError):  # the run stays active, and is taken up again
+            self.broke = True
+            _log.exception("a run cannot store its work", extra=facts(run=watch.run))
+        finally:
+            watch.link.forget(watch.asked)
+            self.ended_s, watch.is_summing = time.monotonic(), False
+
+    def _carry_out(self, fleet: Fleet, number: int) -> None:
+        watch = self._watch
+        _log.info("a run is under way", extra=facts(run=number))
+        try:
+            if runs.find(fleet, number).policy_sha256 is None:
+                key = fleet.public_key("enrolment")
+                roll = Roll(nodes=watch.nodes, present=watch.present, fleet_key=key, clock=watch)
+                execute(watch, roll, watch.link.serve)
+            candidates.validate(fleet, number)
+            _log.info("a run has ended", extra=facts(run=number))
+        except _Halt:
+            with fleet.transaction() as ledger:
+                runs.update(ledger.connection, number, State.STOPPING, state=State.STOPPED, note="")
+        except (StorageError, OSError):
+            raise
+        except Exception as error:
+            _log.exception("a run failed", extra=facts(run=number))
+            note = str(error) if isinstance(error, InputError | RefusedError) else repr(error)
+            with fleet.transaction() as ledger:
+                runs.update(ledger.connection, number, state=State.FAILED, note=note)
+                ledger.append("training.failed", run=number)
+
+
+class _Watch(Keeper, SystemClock):
+    """The run's journal and clock. It wakes when a robot answers, and halts the run if told to."""
+
+    def __init__(self, fleet: Fleet, link: SuperLink, run: int, closing: threading.Event) -> None:
+        super().__init__(fleet, run)
+        self.link, self._closing = link, closing
+        self._selection = runs.find(fleet, run).selection
+        self._keys: dict[str, str] = {}
+        self._ready: set[str] = set()
+        self._read_s, self._news = -_FRESH_S, 0
+        self._told_s: float | None = None
+        self.asked: set[int] = set()
+        self.is_summing = False
+
+    def nodes(self) -> dict[str, int]:
+        self._refresh()
+        nodes = {robot: self.link.node_id(key) for robot, key in self._keys.items()}
+        self.asked.update(nodes.values())
+        return nodes
+
+    def present(self) -> dict[str, int]:
+        self._refresh()
+        found = {robot: self.link.connection(key) for robot, key in self._keys.items()}
+        return {robot: each for robot, each in found.items() if each and robot in self._ready}
+
+    def sleep(self, seconds: float) -> None:
+        self._halt_if_told(GRACE_S if self.is_summing else 0)
+        time.sleep(0.002)  # or a large fleet's replies would keep it polling
+        self._news = self.link.wait(self._news, min(seconds, 1.0))
+
+    def asking(self, training: Training) -> None:
+        self._halt_if_told(0)
+        super().asking(training)
+        self.is_summing = True
+
+    def summed(self, training: Training) -> None:
+        super().summed(training)
+        last = training.history[-1]
+        self.is_summing = any(each.pending for each in training.checkpoint().cohorts)
+        outcome = facts(run=self.run, robots=last.robots, steps=training.steps)
+        _log.info("a round failed" if last.failure else "a round ended", extra=outcome)
+
+    def _halt_if_told(self, grace_s: float) -> None:
+        self._refresh()
+        if self._told_s is not None and time.monotonic() - self._told_s >= grace_s:
+            raise _Halt
+
+    def _refresh(self) -> None:
+        if (now_s := time.monotonic()) - self._read_s < _FRESH_S:
+            return
+        with self.fleet.reading() as connection:
+            robots = roster.consenting(connection, Purpose.TRAIN, self._selection)
+            self._ready = {name for name, row in presence.latest(connection).items() if row.ready}
+            told = self._closing.is_set() or runs.state_of(connection, self.run) is State.STOPPING
+        self._keys = {each.name: each.tls_key for each in robots}
+        self._read_s, self._told_s = time.monotonic(), (self._told_s or now_s) if told else None

@@ -1,0 +1,37 @@
+"""fleet.toml."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from covey.core.address import Address, is_loopback, split
+from covey.core.values import Label, Name, Value
+
+ADDRESS = "127.0.0.1:8470"
+MONITOR = "127.0.0.1:8471"
+
+
+class Schedule(Value):
+    run: str  # a run file, from the fleet directory
+    every_hours: float = Field(default=168.0, gt=0, le=24 * 366)
+
+
+class Settings(Value):
+    format: Literal[1] = 1
+    name: Name
+    simulated_as: Name | None = None  # the installed robot that replays clips and validates
+    hardware: tuple[Label, ...] = Field(min_length=1)  # the models that share the policy contract
+    address: Address = ADDRESS  # that robots dial
+    listen: Address | None = None
+    monitor: Address = MONITOR
+    database: str | None = None
+    store: str | None = None
+    check_in_s: float = Field(default=30.0, ge=0.1, le=3600)
+    certificate_days: float = Field(default=180.0, gt=0, le=3650)
+    validation_episodes: int = Field(default=60, ge=1, le=10_000)  # at each site
+    schedule: Schedule | None = None
+
+    @property
+    def listening(self) -> str:
+        host, port = split(self.address)
+        return self.listen or (self.address if is_loopback(host) else f"[::]:{port}")

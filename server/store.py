@@ -1,0 +1,92 @@
+"""Where clips and trained policies lie: a folder, or a bucket on S3."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import parse_qsl, urlsplit
+
+from covey.core.errors import InputError, StorageError
+from covey.core.files import remove, write_atomically
+
+_CREDENTIALS = "AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"
+
+
+class Store(Protocol):
+    def put(self, key: str, data: bytes) -> None:
+        """Returns once the object is durable."""
+
+    def get(self, key: str) -> bytes: ...
+
+    def keys(self, folder: str) -> list[str]: ...
+
+    def delete(self, *keys: str) -> None: ...
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def put(self, key: str, data: bytes) -> None:
+        write_atomically(self._path / key, data, private=True)
+
+    def get(self, key: str) -> bytes:
+        return (self._path / key).read_bytes()
+
+    def keys(self, folder: str) -> list[str]:
+        return [f"{folder}/{path.name}" for path in (self._path / folder).glob("*")]
+
+    def delete(self, *keys: str) -> None:
+        remove(*(self._path / key for key in keys))
+
+
+class Bucket:
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        options = dict(parse_qsl(parts.query))
+        if parts.scheme != "s3" or not parts.netloc or set(options) - {"endpoint", "region"}:
+            raise InputError("store: write s3://BUCKET/PREFIX?endpoint=URL&region=NAME, or less")
+        if not find_spec("obstore"):
+            raise InputError("the S3 client is not installed; install covey[s3]")
+        if not any(map(os.environ.get, _CREDENTIALS)):  # or it would ask a cloud's metadata address
+            raise InputError(f"{url} needs credentials: set {' or '.join(_CREDENTIALS)}")
+        from obstore.store import S3Store
+
+        self._url = url
+        with self._failures():
+            self._bucket = S3Store(
+                parts.netloc,
+                prefix=parts.path.strip("/") or None,
+                config=options,  # type: ignore[arg-type]
+                client_options={"allow_http": True},  # if the endpoint says so
+                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=15)},
+            )
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._failures():
+            self._bucket.put(key, data, use_multipart=False)
+
+    def get(self, key: str) -> bytes:
+        with self._failures():
+            return bytes(self._bucket.get(key).bytes())
+
+    def keys(self, folder: str) -> list[str]:
+        with self._failures():
+            return [each["path"] for batch in self._bucket.list(folder) for each in batch]
+
+    def delete(self, *keys: str) -> None:
+        with self._failures():
+            for key in keys:
+                self._bucket.delete(key)
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        from obstore.exceptions import BaseError
+
+        try:
+            yield
+        except (BaseError, FileNotFoundError, ValueError) as error:
+            raise StorageError(f"{self._url}: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,117 @@
+"""Carry out a recorded run, from its checkpoint if it has one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from flwr.serverapp import ServerApp
+from sqlalchemy import select
+
+from covey.compliance.ledger import Ledger
+from covey.core.files import check
+from covey.core.onnx_file import from_onnx, to_onnx
+from covey.core.progress import Progress, silent
+from covey.core.values import sha256
+from covey.server import releases, roster, runs, tables
+from covey.server.fleet import Fleet
+from covey.server.runs import Run, State
+from covey.server.training import checkpoint
+from covey.server.training.app import server_app
+from covey.server.training.rounds import Journal, Roll, Start, Training
+from covey.server.training.run_file import RunFile
+from covey.simulation.imitation import public_observations
+from covey.simulation.robot import load_robot
+
+
+class Keeper(Journal):
+    """Writes each checkpoint in one transaction with the ledger's entries about it."""
+
+    def __init__(self, fleet: Fleet, run: int) -> None:
+        self.fleet, self.run, self._note = fleet, run, ""
+
+    def waiting(self, reason: str) -> None:
+        if reason != self._note:
+            with self.fleet.transaction() as ledger:
+                runs.update(ledger.connection, self.run, note=reason)
+            self._note = reason
+
+    def asking(self, training: Training) -> None:
+        with self.fleet.transaction() as ledger:
+            self._save(ledger, training)
+
+    def summed(self, training: Training) -> None:
+        arrays = {"run": self.run, "arrays": checkpoint.pack(training.arrays())}
+        with self.fleet.transaction() as ledger:
+            connection, last = ledger.connection, training.history[-1]
+            self._save(ledger, training)
+            connection.execute(tables.run_arrays.delete().filter_by(run=self.run))
+            connection.execute(tables.run_arrays.insert(), arrays)
+            known = connection.scalars(select(tables.participants.c.robot).filter_by(run=self.run))
+            for robot in sorted(set(training.participants) - set(known)):
+                connection.execute(tables.participants.insert(), {"run": self.run, "robot": robot})
+                roster.note(ledger, "training.joined", robot, run=self.run)
+            ledger.append("training.summed", run=self.run, robots=last.robots, steps=training.steps)
+
+    def _save(self, ledger: Ledger, training: Training) -> None:
+        self._note, spend = "", training.spend
+        runs.update(
+            ledger.connection,
+            self.run,
+            note="",
+            privacy=spend and spend.model_dump(),
+            checkpoint=training.checkpoint().model_dump(mode="json"),
+        )
+
+
+def submit(fleet: Fleet, run: RunFile, *, scheduled: bool = False) -> Run:
+    """Queue a run that continues from the policy in production."""
+    row = {
+        "created": fleet.clock.now(),
+        "scheduled": scheduled,
+        "state": State.QUEUED,
+        "note": "",
+        "selection": run.select.model_dump(),
+        "settings": run.spelled_out().model_dump(mode="json", exclude={"simulation"}),
+        "parent": releases.production_version(fleet, run.select),
+    }
+    with fleet.transaction() as ledger:
+        added = tables.runs.insert().values(row).returning(tables.runs.c.id)
+        number = ledger.connection.scalars(added).one()
+        ledger.append("training.requested", run=number, parent=row["parent"], scheduled=scheduled)
+    return runs.find(fleet, number)
+
+
+def execute(
+    keeper: Keeper, roll: Roll, serve: Callable[[ServerApp], None], progress: Progress = silent
+) -> tuple[bytes, Training]:
+    """`serve` runs an app on the robots' Grid. The run is left to be validated."""
+    fleet, run = keeper.fleet, runs.find(keeper.fleet, keeper.run)
+    current, simulated = releases.policy(fleet, run.parent), fleet.settings.simulated_as
+    policy = from_onnx(current)
+    public = public_observations(load_robot(simulated), current) if simulated else None
+    start = Start(model=policy.architecture, weights=policy.weights, public=public)
+    training = Training(
+        check(RunFile, run.settings, f"run {run.id}"), start, roll, progress, keeper
+    )
+    if run.checkpoint:
+        with fleet.reading() as connection:
+            arrays = connection.scalar(select(tables.run_arrays.c.arrays).filter_by(run=run.id))
+        training.restore(run.checkpoint, checkpoint.unpack(arrays) if arrays else {})
+    serve(server_app(training))
+
+    candidate = to_onnx(replace(policy, weights=training.weights))
+    fleet.store.put(runs.policy_key(name := sha256(candidate)), candidate)
+    with fleet.transaction() as ledger:
+        runs.update(
+            ledger.connection,
+            run.id,
+            state=State.VALIDATING,
+            note="",
+            policy_sha256=name,
+            checkpoint=training.checkpoint().model_dump(mode="json"),
+        )
+        ledger.connection.execute(tables.run_arrays.delete().filter_by(run=run.id))
+        spend, robots = training.spend and training.spend.model_dump(), len(training.participants)
+        ledger.append(
+            "training.ended", run=run.id, robots=robots, privacy=spend, policy_sha256=name
+        )
+    return candidate, training
