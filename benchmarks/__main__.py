@@ -4,7 +4,7 @@ import argparse
 import importlib
 import json
 
-NAMES = "simulation", "aggregation", "secure-sum"
+NAMES = "simulation", "round", "aggregation", "secure-sum", "crowd", "idle"
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -66,7 +66,8 @@ def requests(connection: Connection) -> list[Request]:
 def awaited_from(connection: Connection, robot: str) -> dict[str, str]:
     """The subject of each request that waits for the robot."""
     awaited = select(erasures.c.id, erasures.c.subject).join(erasure_receipts)
-    return dict(connection.execute(awaited.filter_by(robot=robot, signature=None)).tuples().all())
+    rows = connection.execute(awaited.filter_by(robot=robot, signature=None))
+    return {row.id: row.subject for row in rows}
 
 
 def acknowledge(ledger: Ledger, erasure: str, robot: str, signature: bytes) -> None:

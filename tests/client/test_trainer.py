@@ -12,6 +12,7 @@ from covey.client.robot import Robot
 from covey.core import wire
 from covey.core.consent import Purpose
 from covey.core.episode import ACTION, OBSERVATION
+from covey.core.gateway import Period
 from covey.privacy.accounting import epsilon_for
 from covey.privacy.layout import STATISTICS
 from covey.privacy.plan import Plan
@@ -72,7 +73,7 @@ def test_budgets_add_up_across_aborted_runs_and_restarts(world, robot):
 
 def test_importing_a_log_again_does_not_renew_its_budget(robot):
     run_through(robot, invitation(episodes=4))
-    robot.recorder.erase()
+    robot.recorder.erase(Period())
     robot.recorder.record(episode(0), episode(0))
     assert spent(robot) == [8]
     assert robot.trainer.budget.affordable(invitation().plan, [episode(0).id]) == []

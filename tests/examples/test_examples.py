@@ -51,10 +51,22 @@ def test_the_image_policy_learns_the_g1s_actions_from_its_video(data, tmp_path):
 
 
 @pytest.mark.full_size
-@pytest.mark.parametrize("name", ["simulation", "aggregation", "secure-sum"])
+@pytest.mark.parametrize("name", ["simulation", "round", "aggregation", "secure-sum"])
 def test_a_benchmark_runs_both_sides(name):
     command = [sys.executable, "-m", "benchmarks", name, "--quick"]
     figures = json.loads(subprocess.check_output(command, cwd=ROOT))
     assert min(figures["ours"], figures["peer"], figures["ratio"]) > 0
     for case in figures.get("cases", ()):
         assert max(case["ours"]["max_error"], case["peer"]["max_error"]) < 1e-3
+
+
+@pytest.mark.full_size
+def test_the_benchmarks_without_a_peer_run():
+    crowd, idle = (
+        json.loads(
+            subprocess.check_output([sys.executable, "-m", "benchmarks", name, "--quick"], cwd=ROOT)
+        )
+        for name in ("crowd", "idle")
+    )
+    assert (crowd["acknowledged"], crowd["in_ledger"], crowd["lost"]) == (24, 24, 0)
+    assert idle["waiting"]["mb"] > idle["idle"]["mb"] > 0

@@ -286,7 +286,7 @@ def test_a_second_server_is_refused_and_ctrl_c_or_a_kill_leaves_nothing_running(
     assert len(live.server.process.children()) == 2
     assert live.server.end(signal.SIGINT) == 0
     assert live.serve().server.end(signal.SIGKILL) == -signal.SIGKILL
-    with socket.create_server(("127.0.0.1", live.port)):
+    with eventually(lambda: socket.create_server(("127.0.0.1", live.port)), OSError):
         taken = covey("serve", "--fleet", live.fleet.path)
     assert (taken.returncode, "address already in use" in taken.stderr) == (2, True)
     live.serve()

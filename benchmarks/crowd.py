@@ -1,0 +1,107 @@
+"""A thousand robots enrol, check in and upload to one server, on SQLite. It has no peer.
+
+Each has its own keys and its own open connection, and 64 call at once from this process. Each sends
+three clips of two seconds. Halfway through, the gateway is killed. Then every clip that was
+acknowledged is read back.
+"""
+
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, TypeVar
+
+import numpy as np
+
+from benchmarks.deployment import CONTRACT, Deployment, episode
+from covey.client import events
+from covey.client.directory import Pass
+from covey.client.remote import Remote
+from covey.core import tls
+from covey.core.gateway import CheckIn, ClipChunk
+from covey.core.identity import Identity
+from covey.core.token import Token
+from covey.core.values import sha256
+from covey.server import clips, data_engine
+
+T = TypeVar("T")
+CLIPS, AT_ONCE = 3, 64
+
+
+def compare(*, quick: bool) -> dict[str, Any]:
+    robots, seconds = 8 if quick else 1000, {}
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with Deployment() as deployment, ThreadPoolExecutor(AT_ONCE) as pool:
+
+        def everyone(label: str, work: Callable[[int], T]) -> list[T]:
+            print(label, file=sys.stderr)
+            began = time.perf_counter()
+            results = list(pool.map(work, range(robots)))
+            seconds[label] = time.perf_counter() - began
+            return results
+
+        def upload(number: int) -> list[tuple[str, bytes]]:
+            if number == robots // 2:
+                next(
+                    each for each in server.children() if "gateway" in " ".join(each.cmdline()[:4])
+                ).kill()
+            sent = [_clip(CLIPS * number + each) for each in range(CLIPS)]
+            for clip in sent:
+                _send(remotes[number], clip)
+            return [(f"robot-{number}", clip) for clip in sent]
+
+        fleet, server = deployment.start().fleet, deployment.server
+        tokens = everyone("invite", deployment.invite)
+        remotes = everyone("enrol", lambda number: _enrol(Token.read(tokens[number])))
+        everyone("check_in", lambda number: remotes[number].check_in(CheckIn(ready=True)))
+        memory = sum(each.memory_info().rss for each in (server, *server.children()))
+        acknowledged = [pair for sent in everyone("upload", upload) for pair in sent]
+        held = {(each.robot, each.sha256) for each in data_engine.usable_clips(fleet)}
+        whole = sum(
+            (robot, sha256(clip)) in held
+            and clips.read(fleet, robot, sha256(clip)).to_bytes() == clip
+            for robot, clip in acknowledged
+        )
+        return {
+            "robots": robots,
+            "acknowledged": len(acknowledged),
+            "lost": len(acknowledged) - whole,
+            "in_ledger": fleet.verify_ledger().kinds["clip.received"],
+            "clip_bytes": int(np.mean([len(clip) for _, clip in acknowledged])),
+            "seconds": seconds,
+            "server_mb": memory / 1e6,
+        }
+
+
+def _enrol(token: Token) -> Remote:
+    identity = Identity(robot=token.robot, signing_key=os.urandom(32), wrapping_key=os.urandom(32))
+    secret, invited = (
+        tls.new_secret(),
+        Pass(authority=token.authority, certificate=token.certificate),
+    )
+    with closing(Remote(token.address, invited, token.secret)) as remote:
+        certificate = remote.enrol(identity, secret).certificate
+    return Remote(token.address, Pass(authority=token.authority, certificate=certificate), secret)
+
+
+def _clip(seed: int) -> bytes:
+    return events.cut(episode(seed, 100), events.Event("fall", 50), CONTRACT).to_bytes()
+
+
+def _send(remote: Remote, clip: bytes) -> None:
+    """In two chunks, after asking where to begin."""
+    question = ClipChunk(sha256=sha256(clip), size=len(clip))
+    for _ in range(120):
+        try:
+            held = remote.upload_clip(question)
+            while held < len(clip):
+                chunk = {"offset": held, "data": clip[held : held + len(clip) // 2 + 1]}
+                held = remote.upload_clip(question.model_copy(update=chunk))
+        except ConnectionError:
+            time.sleep(1)
+        else:
+            return
+    raise TimeoutError

@@ -1,0 +1,76 @@
+"""Where the redaction models lie. Only `fetch` uses the network."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import make_folder
+
+
+class MissingModelError(InputError):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    name: str  # of its folder
+    repository: str  # on the Hugging Face hub
+    revision: str
+    files: Mapping[str, str]  # to download, each with its SHA-256
+    prepare: Callable[[Mapping[str, Path], Path], None]  # fills the folder from those files
+    main: str  # the file in that folder by which a manifest names the model
+
+
+@dataclass(frozen=True)
+class Installed:
+    name: str
+    folder: Path
+    sha256: str  # of its main file
+
+
+def home(given: Path | None = None) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return given or Path(os.environ.get("COVEY_MODELS") or cache / "covey" / "models")
+
+
+def locate(name: str, main: str, given: Path | None = None) -> Installed:
+    if not (path := home(given) / name / main).is_file():
+        raise MissingModelError(
+            f"{path}: missing; run `covey models fetch`, or name a folder with --models"
+        )
+    return Installed(name, path.parent, _sha256(path))
+
+
+def fetch(model: Model, given: Path | None = None) -> Installed:
+    """The folder appears whole or not at all."""
+    from huggingface_hub import hf_hub_download
+
+    if not (folder := home(given) / model.name).joinpath(model.main).is_file():
+        files = {}
+        for name, expected in model.files.items():
+            try:
+                files[name] = Path(hf_hub_download(model.repository, name, revision=model.revision))
+            except Exception as error:  # the hub client's errors share no base class
+                cause = str(error).strip().partition("\n")[0]
+                raise MissingModelError(
+                    f"{model.repository}: cannot get {name} ({cause})"
+                ) from None
+            if (found := _sha256(files[name])) != expected:
+                raise RefusedError(f"{files[name]}: its SHA-256 is {found}, not {expected}")
+        make_folder(folder.parent)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
+            (made := Path(scratch) / model.name).mkdir()
+            model.prepare(files, made)
+            shutil.rmtree(folder, ignore_errors=True)
+            made.rename(folder)
+    return locate(model.name, model.main, given)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

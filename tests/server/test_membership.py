@@ -1,0 +1,105 @@
+import pytest
+
+from covey.core.consent import Purpose
+from covey.core.errors import InputError
+from covey.server import data_engine, erasures, membership, presence, releases, rollout, subjects
+from tests.server.test_rollout import validation
+from tests.support import owner, toy_policy
+
+
+def hand_over(world, robot, *names):
+    membership.move(world.fleet, robot.name, subjects=names)
+    world.clock.sleep(1)
+
+
+def test_a_robot_has_only_the_consent_that_all_its_subjects_give(world):
+    robot = world.add_robot(*Purpose)
+    hand_over(world, robot, owner(robot), "lodger")
+    subjects.grant(world.fleet, "lodger", [Purpose.RECORD])
+    world.sync()
+    assert robot.directory.state.consent == {Purpose.RECORD}
+
+
+@pytest.fixture
+def sold(world):
+    """Three logs and a clip of the first owner's, and two logs and a clip of the buyer's."""
+    world.work(robot := world.add_robot(*Purpose), 3, fall_at=30)
+    world.next_day()
+    hand_over(world, robot, "buyer")
+    subjects.grant(world.fleet, "buyer", list(Purpose))
+    world.next_day()
+    world.work(robot, 2, fall_at=30)
+    world.sync()
+    return robot
+
+
+def days(world):
+    return [each.day.day for each in data_engine.usable_clips(world.fleet)]
+
+
+def test_a_buyers_consent_does_not_cover_the_sellers_data(world, sold):
+    assert (len(sold.recorder.logs()), len(sold.recorder.usable_logs()), days(world)) == (
+        5,
+        2,
+        [7, 9],
+    )
+    world.withdraw(sold, Purpose.CLIPS)
+    assert days(world) == [9]
+
+
+@pytest.mark.parametrize(("subject", "logs", "left"), [("owner-0", 2, [9]), ("buyer", 3, [7])])
+def test_erasure_takes_only_the_subjects_own_period(world, sold, subject, logs, left):
+    erasures.request(world.fleet, subject)
+    world.sync()
+    assert erasures.run(world.fleet)[0].completed
+    assert (len(sold.recorder.logs()), days(world)) == (logs, left)
+    assert len(world.fleet.store.keys(f"clips/{sold.name}")) == 1
+
+
+def test_an_isolated_robot_gets_no_release_until_it_is_let_back(world):
+    robot, *_ = world.add_robots(3)
+    membership.isolate(world.fleet, robot.name)
+    releases.create(world.fleet, toy_policy(1), validation(toy_policy(1)))
+    rollout.start(world.fleet, 2)
+    world.work(robot, fall_at=30)
+    world.next_day()
+    assert [each.slots.active.version for each in world.robots] == [1, 2, 2]
+    assert (days(world), robot.outbox.backlog().items) == ([], 2)
+    membership.isolate(world.fleet, robot.name, lift=True)
+    world.sync()
+    assert days(world) == [7]
+
+
+def test_erasure_withdraws_an_unused_invitation(world):
+    membership.invite(world.fleet, "new", subjects=["someone"], hardware="toy")
+    assert [each.state for each in presence.overview(world.fleet)] == ["invited"]
+    erasures.request(world.fleet, "someone")
+    assert erasures.run(world.fleet)[0].completed
+    assert presence.overview(world.fleet) == []
+
+
+@pytest.mark.parametrize(
+    ("robot", "options", "message"),
+    [
+        ("../x", {}, "robot: use up to 64 ASCII"),
+        ("robot-0", {}, "already enrolled"),
+        ("new", {"again": True}, "no robot is named"),
+        ("new", {"subjects": []}, "--subject"),
+        ("new", {"subjects": ["a\nb"]}, "one line"),
+        ("new", {"subjects": ["\udcff"]}, "subjects"),
+        ("new", {"hardware": "arm"}, "toy, toy-2"),
+        ("new", {"hours": float("nan")}, "hours"),
+    ],
+)
+def test_a_bad_invitation_is_named(world, robot, options, message):
+    world.add_robot()
+    with pytest.raises(InputError, match=message):
+        membership.invite(
+            world.fleet, robot, **{"subjects": ["Zoë O'Neil"], "hardware": "toy"} | options
+        )
+
+
+def test_a_misspelt_subject_does_not_pass_for_a_withdrawal(world):
+    world.add_robot(*Purpose)
+    with pytest.raises(InputError, match="not a subject"):
+        subjects.withdraw(world.fleet, "Owner-0", [Purpose.TRAIN])
