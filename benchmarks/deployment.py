@@ -107,5 +107,5 @@ class Deployment(ExitStack):
         }
         write_toml(path / "robot.toml", settings.model_copy(update=changes))
         write_atomically(path / "conditions.json", READY.to_json())
-        robot.recorder.record(*(episode(1000 * number + each, steps) for each in range(episodes)))
+        robot.episodes.record(*(episode(1000 * number + each, steps) for each in range(episodes)))
         return robot, self.enter_context(started("covey", "robot", "run", "--dir", path))

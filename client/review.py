@@ -11,7 +11,7 @@ from datetime import date
 from itertools import groupby
 
 from covey.client import events
-from covey.client.recorder import Log
+from covey.client.episodes import Log
 from covey.core.clip import Clip, declared_channels
 from covey.core.contract import PolicyContract
 from covey.core.episode import Episode

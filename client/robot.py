@@ -11,8 +11,8 @@ from covey.client import review
 from covey.client.budget import BelowFloorError, Budget, BudgetLostError
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
+from covey.client.episodes import EpisodeStore
 from covey.client.outbox import Outbox
-from covey.client.recorder import Recorder
 from covey.client.settings import Settings
 from covey.client.slots import Slots
 from covey.client.trainer import Request, Trainer
@@ -37,7 +37,7 @@ class Robot:
         """Only the lab gives `noise`, to make a simulation repeatable."""
         self.directory = RobotDirectory(path)
         self.name = self.directory.settings.name
-        self.recorder = Recorder(self.directory)
+        self.episodes = EpisodeStore(self.directory)
         self.slots = Slots(self.directory.policies)
         self.trainer = Trainer(self.directory, noise or Keystream())
         self.door, self._clock = Door(self.directory, clock), clock
@@ -73,7 +73,7 @@ class Robot:
         self._erase(orders)
         changes: dict[str, object] = {"consent": orders.consent}
         if changed_hands and (since := orders.consent_since):
-            inherited = max(self.recorder.last_before(since), self.directory.state.inherited)
+            inherited = max(self.episodes.last_before(since), self.directory.state.inherited)
             changes |= {"consent_since": since, "inherited": inherited}
         self.directory.update_state(**changes)
         self._erase(orders)  # what was recorded before consent ended
@@ -90,7 +90,7 @@ class Robot:
         """Each log is looked at once, so later consent does not reach back to it."""
         if (contract := self.contract) is None:
             return
-        directory, logs = self.directory, self.recorder.usable_logs()
+        directory, logs = self.directory, self.episodes.usable_logs()
         state = directory.state
         if new := [log for log in logs if log.number > state.searched]:
             tally = state.falls
@@ -140,5 +140,5 @@ class Robot:
 
     def _erase(self, orders: Orders) -> None:
         for erasure in orders.erasures:
-            self.recorder.erase(erasure)
+            self.episodes.erase(erasure)
             remove(self.directory.sent)  # the budget stays, or it could be spent again

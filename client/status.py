@@ -65,7 +65,7 @@ def status(path: Path) -> Status:
         running=running,
         consent=tuple(sorted(directory.state.consent)),
         release=active and active.version,
-        episodes=len(robot.recorder.logs()),
+        episodes=len(robot.episodes.logs()),
         epsilon_spent=_spent(robot),
         outbox=vars(robot.outbox.backlog()),
         certificate_expires=tls.expiry(directory.fleet_pass.certificate),

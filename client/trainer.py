@@ -12,7 +12,7 @@ import numpy as np
 
 from covey.client.budget import Budget
 from covey.client.directory import RobotDirectory
-from covey.client.recorder import Recorder
+from covey.client.episodes import EpisodeStore
 from covey.core.consent import Purpose, require
 from covey.core.errors import RefusedError
 from covey.core.values import Value
@@ -81,7 +81,7 @@ class Trainer:
         from covey.client.learner import Learner  # a robot that is not training loads no torch
 
         directory, plan = self._directory, invitation.plan
-        logs = {log.id: log for log in Recorder(directory).usable_logs()}
+        logs = {log.id: log for log in EpisodeStore(directory).usable_logs()}
         affordable = self.budget.affordable(plan, list(logs), invitation.first)
         chosen = affordable[-(plan.episodes + plan.held_out) :]
         readers = [logs[each].read for each in chosen]

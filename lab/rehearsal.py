@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from covey.client.directory import RobotDirectory
-from covey.client.recorder import Recorder
+from covey.client.episodes import EpisodeStore
 from covey.client.slots import Slots
 from covey.core.consent import Purpose, require
 from covey.core.episode import OPERATOR
@@ -27,5 +27,5 @@ def walk(
         raise InputError(f"{path}: its policy is not for the simulated {robot}")
     site = field.draw_sites(kind, len(kind.sites), rng)[rng.integers(len(kind.sites))]
     (day,) = field.walk(kind, [site], [policy], episodes, datetime.now(UTC), rng, progress)
-    Recorder(directory).record(*day)
+    EpisodeStore(directory).record(*day)
     return site.kind, sum(not each.channels[OPERATOR].any() for each in day)

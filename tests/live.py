@@ -214,7 +214,7 @@ class Live(ExitStack):
         write_toml(robot.directory.path / "robot.toml", kept.model_validate(dict(kept) | given))
         self.robots[-1] = robot = Robot(robot.directory.path, SystemClock())
         now = datetime.now(UTC)
-        robot.recorder.record(
+        robot.episodes.record(
             *(episode([len(self.robots), n], started=now) for n in range(episodes))
         )
         self.set_conditions(robot)

@@ -150,7 +150,7 @@ class World:
     def work(self, robot, episodes=20, **happenings):
         now, policy = self.clock.now(), robot.slots.active.policy_sha256
         happenings = {"takeover": None} | happenings
-        robot.recorder.record(
+        robot.episodes.record(
             *(
                 episode([int(now.timestamp()), n], started=now, policy=policy, **happenings)
                 for n in range(episodes)

@@ -123,7 +123,7 @@ def _erase_an_owner(fleet: VirtualFleet) -> outcome.Erasure:
 
     before = clips_by_robot()
     robot = max(fleet.robots, key=lambda each: before[each.name])
-    logs = len(robot.recorder.logs())
+    logs = len(robot.episodes.logs())
     erasures.request(fleet.server, fleet.owners[robot.name])
     fleet.sync()
     (request,) = erasures.run(fleet.server)
@@ -131,7 +131,7 @@ def _erase_an_owner(fleet: VirtualFleet) -> outcome.Erasure:
         subject=request.subject,
         status=request.status,
         clips=(before - clips_by_robot()).total(),
-        logs=logs - len(robot.recorder.logs()),
+        logs=logs - len(robot.episodes.logs()),
     )
 
 
@@ -143,7 +143,7 @@ def _count_bytes(fleet: VirtualFleet, unwilling: Robot) -> outcome.Bytes:
                 counts[entry["purpose"]] += entry["bytes"]
         return counts
 
-    logs = [log for robot in fleet.robots for log in robot.recorder.logs()]
+    logs = [log for robot in fleet.robots for log in robot.episodes.logs()]
     return outcome.Bytes(
         kept=sum(log.path.stat().st_size for log in logs),
         sent=sum(map(sent, fleet.robots), Counter()),

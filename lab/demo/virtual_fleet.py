@@ -77,6 +77,6 @@ class VirtualFleet:
         policies, now = [robot.slots.runtime() for robot in robots], self.clock.now()
         days = field.walk(self.kind, sites, policies, episodes, now, self._rng, progress)
         for robot, day in zip(robots, days, strict=True):
-            robot.recorder.record(*day)
+            robot.episodes.record(*day)
         self.clock.sleep(timedelta(days=1).total_seconds())
         self.sync()

@@ -89,7 +89,7 @@ def _create(recruit: Recruit, path: Path) -> Robot:
             replace(each, channels={**each.channels, ACTION: factor * each.channels[ACTION]})
             for each in episodes
         ]
-    robot.recorder.record(*episodes)
+    robot.episodes.record(*episodes)
     return robot
 
 

@@ -17,13 +17,13 @@ from tests.support import CONTRACT, episode, sent, whole_chunk
 
 def test_nothing_is_recorded_without_consent(world):
     world.work(robot := world.add_robot())
-    assert robot.recorder.logs() == []
+    assert robot.episodes.logs() == []
 
 
 def test_nothing_leaves_a_robot_that_may_only_record(world):
     world.work(robot := world.add_robot(Purpose.RECORD), fall_at=30)
     world.next_day()
-    assert (len(robot.recorder.logs()), sent(robot)) == (20, [])
+    assert (len(robot.episodes.logs()), sent(robot)) == (20, [])
     assert data_engine.usable_clips(world.fleet) == []
 
 
@@ -100,7 +100,7 @@ def test_the_server_refuses_a_clip_from_a_robot_that_missed_a_withdrawal(world):
 
 def test_a_damaged_log_does_not_stop_the_days_report(world):
     world.work(robot := world.add_robots(1)[0])
-    robot.recorder.logs()[3].path.write_bytes(b"torn")
+    robot.episodes.logs()[3].path.write_bytes(b"torn")
     world.next_day()
     assert sent(robot)[0]["content"]["episodes"] == 19
 

@@ -110,7 +110,7 @@ def test_an_item_stays_until_the_server_has_stored_it(world, monkeypatch):
 
 def test_a_log_from_a_wrong_clock_or_a_damaged_item_holds_up_nothing(world):
     robot = world.add_robot(Purpose.RECORD, Purpose.CLIPS, falls_a_day=9)
-    robot.recorder.record(episode(0, fall_at=30, started=MORNING.replace(year=2099)))
+    robot.episodes.record(episode(0, fall_at=30, started=MORNING.replace(year=2099)))
     world.work(robot, 2, fall_at=30)
     robot.review()
     sorted(robot.directory.outbox.iterdir())[1].write_bytes(b"rot")

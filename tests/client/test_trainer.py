@@ -46,13 +46,13 @@ def run_through(robot, invited):
 
 def spent(robot):
     costs = robot.trainer.budget.account().episodes
-    return [round(epsilon_for(costs.get(log.id, 0), 1e-5), 2) for log in robot.recorder.logs()]
+    return [round(epsilon_for(costs.get(log.id, 0), 1e-5), 2) for log in robot.episodes.logs()]
 
 
 @pytest.fixture
 def robot(world):
     (robot,) = world.add_robots(1)
-    robot.recorder.record(episode(0), episode(1), episode(2), episode(3, takeover=None))
+    robot.episodes.record(episode(0), episode(1), episode(2), episode(3, takeover=None))
     return robot
 
 
@@ -73,8 +73,8 @@ def test_budgets_add_up_across_aborted_runs_and_restarts(world, robot):
 
 def test_importing_a_log_again_does_not_renew_its_budget(robot):
     run_through(robot, invitation(episodes=4))
-    robot.recorder.erase(Period())
-    robot.recorder.record(episode(0), episode(0))
+    robot.episodes.erase(Period())
+    robot.episodes.record(episode(0), episode(0))
     assert spent(robot) == [8]
     assert robot.trainer.budget.affordable(invitation().plan, [episode(0).id]) == []
 
@@ -120,7 +120,7 @@ def test_a_robot_level_budget_is_spent_once_whatever_new_episodes_come(world):
     plan = {"guarantee": LOCAL | {"unit": "robot"}, "clip": "update"}
     assert ask(robot, invitation()) == Declined(reason="below its floor")
     run_through(robot, invitation(**plan))
-    robot.recorder.record(episode(9))
+    robot.episodes.record(episode(9))
     assert ask(robot, invitation(**plan)) == Declined(reason="below its floor")
 
 

@@ -38,7 +38,7 @@ def days(world):
 
 
 def test_a_buyers_consent_does_not_cover_the_sellers_data(world, sold):
-    assert (len(sold.recorder.logs()), len(sold.recorder.usable_logs()), days(world)) == (
+    assert (len(sold.episodes.logs()), len(sold.episodes.usable_logs()), days(world)) == (
         5,
         2,
         [7, 9],
@@ -52,7 +52,7 @@ def test_erasure_takes_only_the_subjects_own_period(world, sold, subject, logs, 
     erasures.request(world.fleet, subject)
     world.sync()
     assert erasures.run(world.fleet)[0].completed
-    assert (len(sold.recorder.logs()), days(world)) == (logs, left)
+    assert (len(sold.episodes.logs()), days(world)) == (logs, left)
     assert len(world.fleet.store.keys(f"clips/{sold.name}")) == 1
 
 

@@ -56,7 +56,7 @@ def test_erasure_takes_one_owners_clips_logs_and_counts_and_nobody_elses(world, 
     erasures.request(world.fleet, owner(busy[0]))
     world.sync()
     assert [each.status for each in erasures.run(world.fleet)] == ["completed"]
-    assert [len(robot.recorder.logs()) for robot in busy] == [0, 20]
+    assert [len(robot.episodes.logs()) for robot in busy] == [0, 20]
     assert stored_clips(world) == [f"clips/{busy[1].name}/{kept}.parquet"]
     if world.fleet.settings.database is None:
         database = (world.fleet.path / "fleet.db").read_bytes()
@@ -67,7 +67,7 @@ def test_erasure_takes_one_owners_clips_logs_and_counts_and_nobody_elses(world, 
     assert world.fleet.verify_ledger().erased == 4  # enrolment, consent, clip, withdrawal
     assert [entry["kind"] for entry in sent(busy[0])] == ["ErasureReceipt"]
     world.work(busy[0])
-    assert busy[0].recorder.logs() == []
+    assert busy[0].episodes.logs() == []
 
 
 def test_a_request_stays_pending_while_its_robot_is_offline(world, busy):

@@ -131,7 +131,7 @@ def test_a_certificate_ends_even_on_an_open_connection_and_a_new_token_mends_it(
     again = enroll(
         membership.invite(live.fleet, robot.name, again=True).text(), robot.directory.path
     )
-    assert (len(again.recorder.logs()), again.directory.state.consent) == (2, set(Purpose))
+    assert (len(again.episodes.logs()), again.directory.state.consent) == (2, set(Purpose))
 
 
 def test_isolation_holds_at_once_on_an_open_connection_and_erasure_still_arrives(live):
@@ -150,7 +150,7 @@ def test_isolation_holds_at_once_on_an_open_connection_and_erasure_still_arrives
             call()
     request = erasures.request(live.fleet, owner(robot))
     robot.sync(remote)
-    assert robot.recorder.logs() == []
+    assert robot.episodes.logs() == []
     eventually(
         lambda: next(each for each in erasures.run(live.fleet) if each.id == request.id).completed
     )

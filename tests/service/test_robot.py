@@ -31,7 +31,7 @@ def live(tmp_path):
 
 def fall(robot, *seeds, days_ago=0):
     started, policy = NOW - timedelta(days=days_ago), robot.slots.active.policy_sha256
-    robot.recorder.record(
+    robot.episodes.record(
         *(episode(seed, fall_at=30, started=started, policy=policy) for seed in seeds)
     )
 
@@ -109,7 +109,7 @@ def test_a_wrong_clock_is_named_and_erasure_still_arrives(live, offset, words):
     live.says(robot, f"its clock is {words} the server's")
     erasures.request(live.fleet, owner(robot))
     eventually(lambda: erasures.run(live.fleet)[0].completed)
-    assert robot.recorder.logs() == []
+    assert robot.episodes.logs() == []
 
 
 @pytest.mark.services
@@ -170,5 +170,5 @@ def test_full_disks_lose_nothing(request, tmp_path):
         with full(tmp_path / "robot"):
             erasures.request(live.fleet, owner(robot))
             eventually(lambda: erasures.run(live.fleet)[0].completed)
-        assert (robot.recorder.logs(), clips(live)) == ([], 0)
+        assert (robot.episodes.logs(), clips(live)) == ([], 0)
         live.fleet.verify_ledger()

@@ -1,4 +1,4 @@
-"""The robot's logs, one Parquet file an episode. The control loop imports this."""
+"""The episodes that the robot trains on, one Parquet file each."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -28,7 +28,7 @@ class Log:
             return True
 
 
-class Recorder:
+class EpisodeStore:
     def __init__(self, directory: RobotDirectory) -> None:
         self._directory = directory
 
