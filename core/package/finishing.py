@@ -1,0 +1,155 @@
+"""Turn the journal into the named files.
+
+They are written aside, committed by one rename, then moved into place: a cut at any moment leaves
+a whole package. A recorder may begin the next session meanwhile.
+"""
+
+import fcntl
+import os
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import inf
+from pathlib import Path
+
+import av
+
+from covey.core.errors import InputError, StorageError
+from covey.core.files import remove, sync_folder
+from covey.core.package import audio, journal, lists, tables, video
+from covey.core.package.manifest import (
+    CAMERA,
+    CHANNEL,
+    CLOUDS,
+    COMMANDS,
+    MANIFEST,
+    MARKERS,
+    SOUND,
+    STAGED,
+    Manifest,
+    file_of,
+    read_manifest,
+)
+from covey.core.package.reader import Snapshot, is_package
+
+
+def hold(path: Path, patience_s: float = 0.0) -> int | None:
+    """Become a package's only writer, until the descriptor is closed or the process ends."""
+    descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + patience_s
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return descriptor
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                os.close(descriptor)
+                return None
+            time.sleep(0.02)
+
+
+def save_manifest(folder: Path, manifest: Manifest) -> None:
+    """Makes no folder, so an erased package stays erased."""
+    partial = folder / f".{MANIFEST}"
+    partial.write_text(manifest.model_dump_json(indent=1))
+    _make_durable(partial)
+    partial.replace(folder / MANIFEST)
+    sync_folder(folder)
+
+
+def finish(path: Path) -> bool:
+    """Make the named files whole. False if a recorder holds the package."""
+    read_manifest(path)
+    if not journal.numbers(path) and not (path / STAGED).exists():
+        return True
+    try:
+        with _sole_finisher(path) as folder:
+            if (held := hold(path)) is None:
+                return False
+            try:
+                last = max(journal.numbers(path), default=0)
+            finally:
+                os.close(held)
+            _move_in(path)
+            if (now := Snapshot(path, last)).segments:
+                try:
+                    manifest = _stage(now)
+                    if not os.path.samestat(os.fstat(folder), (path / journal.JOURNAL).stat()):
+                        raise InputError(f"{path}: erased while it was being finished")
+                    save_manifest(path / STAGED, manifest)
+                finally:
+                    _move_in(path)
+    except (OSError, ValueError, av.FFmpegError) as error:
+        raise StorageError(
+            f"{path}: not finished ({error}); Covey can still read it. "
+            "Finishing needs as much free space as the package takes"
+        ) from None
+    return True
+
+
+@contextmanager
+def _sole_finisher(path: Path) -> Iterator[int]:
+    descriptor = os.open(path / journal.JOURNAL, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _stage(now: Snapshot) -> Manifest:
+    staged, old = now.path / STAGED, now.manifest
+    sound, commands = old.sound, old.commands
+    changed = {file_of(stream) for segment in now.segments for stream in segment.spans}
+    files = defaultdict[str, list[str]](list)
+    for stream in now.spans:
+        files[file_of(stream)].append(stream)
+    for stream in MARKERS, COMMANDS:  # these two always exist
+        if not now.file(stream).exists() and stream not in old.streams:
+            changed.add(file_of(stream))
+            files[file_of(stream)] = [stream]
+    staged.mkdir(0o700)
+    for name in changed:
+        target, stream = staged / name, files[name][0]
+        target.parent.mkdir(0o700, exist_ok=True)
+        if stream == MARKERS:
+            lists.write(target, now.markers())
+        elif stream == COMMANDS:
+            commands = lists.write(target, now.commands(-inf, inf))
+        elif stream == CLOUDS:
+            tables.write_clouds(target, now.clouds(-inf, inf))
+        elif stream == SOUND:
+            earlier = now.file(SOUND) if sound else None
+            sound += audio.write(target, earlier, now.newly_heard(-inf, inf))
+        elif stream.startswith(CAMERA):
+            video.write(target, now.frames(stream, -inf, inf), now.spans[stream].start_s)
+        else:
+            names = [each.removeprefix(CHANNEL) for each in files[name]]
+            tables.write_channels(target, {each: now.blocks(each, -inf, inf) for each in names})
+        _make_durable(target)
+        sync_folder(target.parent)
+    sync_folder(now.path)
+    through = now.segments[-1].number
+    return Manifest(through=through, streams=now.spans, sound=sound, commands=commands)
+
+
+def _move_in(path: Path) -> None:
+    """Complete a finish that was committed, and clear away one that was not."""
+    staged = path / STAGED
+    if is_package(staged):
+        for file in list(staged.glob("*/*")):
+            (folder := path / file.parent.name).mkdir(0o700, exist_ok=True)
+            file.replace(folder / file.name)
+            sync_folder(folder)
+        (staged / MANIFEST).replace(path / MANIFEST)
+        sync_folder(path)
+    shutil.rmtree(staged, ignore_errors=True)
+    through = read_manifest(path).through
+    remove(*(journal.path_of(path, each) for each in journal.numbers(path) if each <= through))
+
+
+def _make_durable(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fchmod(file.fileno(), 0o600)
+        os.fsync(file.fileno())
