@@ -1,0 +1,96 @@
+"""The `masked` level: cover people, vehicles, screens, faces and text with solid grey."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from operator import length_hint
+from pathlib import Path
+
+import cv2
+
+from covey.core.errors import InputError
+from covey.core.progress import Progress, silent
+from covey.privacy.redaction import media
+from covey.privacy.redaction.catalogue import FILE, LAYERS
+from covey.privacy.redaction.detectors import Faces, People, Text
+from covey.privacy.redaction.masks import covers, fill, paint
+from covey.privacy.redaction.media import Frame
+from covey.privacy.redaction.models import MissingModelError, locate
+from covey.privacy.redaction.search import PICTURE, VIDEO, Search
+
+__all__ = ["Frame", "Masked", "Masker", "redact_file"]
+
+
+@dataclass(frozen=True)
+class Masked:
+    frames: int
+    masked_share: float  # of all pixels
+
+
+class Masker:
+    """Runs each layer whose model is installed. `people` and those in `require` must be."""
+
+    def __init__(
+        self, models: Path | None = None, *, require: Collection[str] = (), threads: int = 1
+    ) -> None:
+        if unknown := sorted(set(require) - set(LAYERS)):
+            raise InputError(f"{unknown[0]}: no such layer; choose from {', '.join(LAYERS)}")
+        installed = {}
+        for layer, model in LAYERS.items():
+            try:
+                installed[layer] = locate(model.name, model.main, models)
+            except MissingModelError:
+                if layer == "people" or layer in require:
+                    raise
+        self.layers = tuple(installed)
+        self.missing = tuple(layer for layer in LAYERS if layer not in installed)
+        self.models = {each.name: each.sha256 for each in installed.values()}
+        self._threads = threads
+        cv2.setNumThreads(threads)
+        paths = {layer: each.folder / FILE for layer, each in installed.items()}
+        self._detectors = (
+            People(paths["people"], threads),
+            Faces(paths["faces"]) if "faces" in paths else None,
+            Text(paths["text"], threads) if "text" in paths else None,
+        )
+
+    def mask(
+        self, frames: Iterable[Frame], out: Path, progress: Progress = silent, *, total: int = 0
+    ) -> Masked:
+        """Write a new MP4 file. `total` is for `progress`, where `frames` has no length."""
+        count, shares, total = 0, 0.0, total or length_hint(frames)
+
+        def filled() -> Iterator[Frame]:
+            nonlocal count, shares
+            for frame, cover in covers(media.checked(frames), Search(*self._detectors, VIDEO)):
+                pixels, share = fill(frame.pixels, cover)
+                count, shares = count + 1, shares + share
+                progress("Masking frames", count, max(count, total))
+                yield Frame(frame.time_s, pixels)
+
+        media.write_video(filled(), out, self._threads)
+        return Masked(count, shares / count)
+
+    def mask_picture(self, path: Path, out: Path) -> Masked:
+        picture = media.read_picture(path)
+        boxes = Search(*self._detectors, PICTURE)(picture, lambda _: True)
+        pixels, share = fill(picture, paint(boxes, picture.shape))
+        media.write_picture(pixels, out)
+        return Masked(1, share)
+
+
+def check_output(path: Path, out: Path) -> bool:
+    """Whether `path` is a picture. Raises unless `out` is a new file of a kind that suits it."""
+    media.refuse_existing(out)
+    if (kind := media.kind(path)) == "audio":
+        raise InputError(f"{path}: it holds no video; audio leaves only as text")
+    suffixes = media.PICTURE_SUFFIXES if kind == "picture" else (".mp4",)
+    if out.suffix.lower() not in suffixes:
+        raise InputError(f"{out}: {path.name} is a {kind}; end the name in {', '.join(suffixes)}")
+    return kind == "picture"
+
+
+def redact_file(path: Path, out: Path, masker: Masker, progress: Progress = silent) -> Masked:
+    """Mask a video into a new MP4 file, or a picture into a new picture."""
+    if check_output(path, out):
+        return masker.mask_picture(path, out)
+    return masker.mask(media.read_video(path), out, progress, total=media.count_frames(path))
