@@ -1,0 +1,65 @@
+"""Redact a file of any kind: what `covey redact FILE` does."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from covey.core.errors import InputError
+from covey.core.progress import Progress, silent
+from covey.core.values import Value
+from covey.privacy.redaction import media, video
+
+
+class Redacted(Value):
+    layers: tuple[str, ...]  # those that ran
+    missing: tuple[str, ...] = ()
+    models: dict[str, str]  # each with its SHA-256
+    frames: int = 0
+    masked_share: float | None = None  # of all pixels
+
+
+def redact(
+    path: Path,
+    out: Path,
+    *,
+    models: Path | None = None,
+    require: Collection[str] = (),
+    strict: bool = False,
+    threads: int = 1,
+    progress: Progress = silent,
+) -> Redacted:
+    """Mask a video or a picture. Audio becomes text, as does a video's when `out` ends in .txt."""
+    media.refuse_existing(out)
+    kind, suffix = media.kind(path), out.suffix.lower()
+    if kind == "audio" and suffix != ".txt":
+        raise InputError(f"{out}: audio leaves only as text; end the name in .txt")
+    if kind != "picture" and suffix == ".txt":
+        if require:
+            raise InputError("--require applies to video and pictures; leave it out")
+        return _transcribe(path, out, models, strict, threads)
+    if strict:
+        raise InputError("--strict applies to speech and text; leave it out")
+    video.check_output(path, out)  # before the models take seconds to load
+    masker = video.Masker(models, require=require, threads=threads)
+    masked = video.redact_file(path, out, masker, progress)
+    return Redacted(
+        layers=masker.layers,
+        missing=masker.missing,
+        models=masker.models,
+        frames=masked.frames,
+        masked_share=masked.masked_share,
+    )
+
+
+def _transcribe(path: Path, out: Path, models: Path | None, strict: bool, threads: int) -> Redacted:
+    from covey.privacy.redaction.speech import Transcriber, read_audio
+    from covey.privacy.redaction.text import Scrubber
+
+    samples = read_audio(path)
+    transcriber, scrubber = Transcriber(models, threads=threads), Scrubber(models, strict=strict)
+    # All at once, because a name or a number may span two segments.
+    said = "".join(f"{segment.text}\n" for segment in transcriber.transcribe(samples))
+    with media.new_file(out) as partial:
+        partial.write_text(scrubber.scrub(said), "utf-8")
+    return Redacted(
+        layers=("speech", *scrubber.layers), models=transcriber.models | scrubber.models
+    )

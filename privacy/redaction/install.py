@@ -1,0 +1,28 @@
+"""Get every redaction model: what `covey models fetch` does."""
+
+from pathlib import Path
+
+from covey.core.progress import Progress, silent
+from covey.privacy.redaction import catalogue, speech, text
+from covey.privacy.redaction.models import Installed, MissingModelError, fetch, home
+
+REQUIRED = catalogue.PEOPLE, *speech.MODELS, *text.MODELS
+OPTIONAL = catalogue.FACES, catalogue.TEXT
+
+
+def fetch_all(
+    models: Path | None = None, progress: Progress = silent
+) -> tuple[list[Installed], list[str]]:
+    """Those that are now installed, and a warning for each optional one that cannot be had."""
+    installed, warnings, wanted = [], [], (*REQUIRED, *OPTIONAL)
+    for done, model in enumerate(wanted):
+        progress("Fetching models", done, len(wanted))
+        try:
+            installed.append(fetch(model, models))
+        except MissingModelError as error:
+            if model in REQUIRED:
+                raise
+            place = home(models) / model.name / model.main
+            warnings.append(f"{error}; its layer stays off until you save that file as {place}")
+    progress("Fetching models", len(wanted), len(wanted))
+    return installed, warnings
