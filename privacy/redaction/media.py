@@ -63,7 +63,7 @@ def read_picture(path: Path) -> Array:
                 picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
             return np.asarray(picture.convert("RGB"))
         except (OSError, SyntaxError, ValueError) as error:
-            raise InputError(f"{path}: the picture is damaged ({error}); save it again") from None
+            raise _damaged(path, error) from None
 
 
 def write_picture(pixels: Array, out: Path) -> None:
@@ -175,6 +175,10 @@ def _open_picture(path: Path) -> Iterator[Image.Image]:
             picture = Image.open(file, formats=_PICTURES)
         except Image.DecompressionBombError:
             raise too_large from None
+        except UnidentifiedImageError:
+            raise
+        except (OSError, ValueError) as error:
+            raise _damaged(path, error) from None
         if picture.width * picture.height > MAX_PIXELS:
             raise too_large
         yield picture
@@ -198,3 +202,7 @@ def _open(path: Path) -> Iterator[InputContainer]:
 def _moving(container: InputContainer) -> list[av.VideoStream]:
     streams = container.streams.video
     return [each for each in streams if not each.disposition & Disposition.attached_pic]
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path}: the picture is damaged ({error}); save it again")

@@ -25,14 +25,15 @@ def origins(small: Array, other: Array) -> Array:
     )
     tracker = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
     tracker.setFinestScale(1)
-    places: Array = tracker.calc(first, second, np.empty(0, np.float32))
+    places: Array = tracker.calc(first, second, np.zeros((*first.shape, 2), np.float32))
     places[..., 0] += np.arange(small.shape[1])
     places[..., 1] += np.arange(small.shape[0])[:, None]
     return places
 
 
 def carry(grid: Array, places: Array) -> Array:
-    return cv2.remap(grid, places, np.empty(0), cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+    columns, rows = cv2.split(places)
+    return cv2.remap(grid, columns, rows, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
 
 
 def unseen(small: Array, other: Array) -> Array:
