@@ -1,12 +1,32 @@
 """The policy contract: what a policy sees and does, and what ends an episode."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from covey.core.values import Array, Name, Value
+
+
+class Source(Value):
+    """Where a log holds a term or the action. Each step takes the latest row before it.
+
+    `gravity` turns an orientation into the direction of down, and `body_frame` turns a vector from
+    the world's frame into the body's. `joint_offset` subtracts the actuators' offsets, and `action`
+    then divides by their scales.
+    """
+
+    channel: Name
+    columns: tuple[NonNegativeInt, ...] | None = None
+    transform: Literal["gravity", "body_frame", "joint_offset", "action"] | None = None
+    steps_ago: int = Field(default=0, ge=0, le=1000)
+    max_age_s: float = Field(default=0.25, gt=0, le=3600)  # an older row counts as missing
+
+
+def _unset(value: object) -> bool:
+    """Such a field is not written, so that a policy file without it keeps its bytes."""
+    return value is None
 
 
 class Term(Value):
@@ -15,6 +35,7 @@ class Term(Value):
     name: str
     offset: tuple[float, ...] = Field(min_length=1)
     scale: PositiveFloat = 1.0
+    source: Source | None = Field(default=None, exclude_if=_unset)  # else the channel of its name
 
 
 class Actuator(Value):
@@ -48,6 +69,7 @@ class PolicyContract(Value):
     episode_steps: PositiveInt | None = None
     fall_limits: tuple[Limit, ...] = ()
     clip_channels: tuple[Channel, ...] = ()
+    action_source: Source | None = Field(default=None, exclude_if=_unset)  # else the joint targets
 
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
@@ -81,6 +103,11 @@ class PolicyContract(Value):
         """Joint targets for actions of shape [..., actuators]."""
         offset, scale = np.array([(each.offset, each.scale) for each in self.actuators]).T
         return np.asarray(offset + scale * action)
+
+    def actions(self, targets: Array) -> Array:
+        """The inverse of `targets`."""
+        offset, scale = np.array([(each.offset, each.scale) for each in self.actuators]).T
+        return np.asarray((targets - offset) / scale)
 
     def fallen(self, channels: Mapping[str, Array]) -> Array:
         """Which rows show a fall. A NaN counts as one."""

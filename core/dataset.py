@@ -22,9 +22,12 @@ class Dataset:
     episodes: dict[int, Episode]  # by their number in the dataset, in order
     warnings: list[str]
     classes: list[str] = field(default_factory=list)  # where an action is one of these words
+    given_contract: PolicyContract | None = None  # where one built the episodes from logs
 
     @property
     def contract(self) -> PolicyContract:
+        if self.given_contract:
+            return self.given_contract
         names = [f"{self.action_names[0]}={each}" for each in self.classes] or self.action_names
         return PolicyContract(
             hardware=self.hardware,

@@ -60,15 +60,10 @@ def read_info(folder: Path) -> Info:
 
 
 def read_dataset(folder: Path) -> Dataset:
-    info, warnings = read_info(folder), []
+    info = read_info(folder)
     parts = _read_parts(folder)
     frames = sum(len(order) for each in parts.values() for order, _, _ in each)
-    for name, stated, found in (
-        ("episodes", info.total_episodes, len(parts)),
-        ("frames", info.total_frames, frames),
-    ):
-        if stated is not None and str(stated) not in (str(found), f"{found}.0"):
-            warnings.append(f"info.json gives {stated} {name}, but the data has {found}")
+    warnings = compare_with_info(folder, info, len(parts), frames)
 
     episodes = {}
     for number, pieces in sorted(parts.items()):
@@ -83,9 +78,6 @@ def read_dataset(folder: Path) -> Dataset:
     if dropped := frames - sum(len(each.channels[ACTION]) for each in episodes.values()):
         warnings.append(f"left out {dropped} frames that repeat another or lack a value")
 
-    for key, feature in info.features.items():
-        if feature.dtype == "video" and (lack := _missing_videos(folder, info, key, len(parts))):
-            warnings.append(f"{key}: {lack}")
     first = next(iter(episodes.values())).channels
     return Dataset(
         hardware=info.robot_type or "unknown",
@@ -97,15 +89,34 @@ def read_dataset(folder: Path) -> Dataset:
     )
 
 
-def _read_parts(folder: Path) -> dict[int, list[tuple[Array, Array, Array]]]:
-    """For each episode, runs of frame numbers, states and actions. It may span files."""
+def compare_with_info(folder: Path, info: Info, episodes: int, frames: int) -> list[str]:
+    """A warning for each thing that `info.json` promises and the files lack."""
+    warnings = []
+    for name, stated, found in (
+        ("episodes", info.total_episodes, episodes),
+        ("frames", info.total_frames, frames),
+    ):
+        if stated is not None and str(stated) not in (str(found), f"{found}.0"):
+            warnings.append(f"info.json gives {stated} {name}, but the data has {found}")
+    for key, feature in info.features.items():
+        if feature.dtype == "video" and (lack := _missing_videos(folder, info, key, episodes)):
+            warnings.append(f"{key}: {lack}")
+    return warnings
+
+
+def data_files(folder: Path) -> list[Path]:
     paths = sorted(each for each in folder.glob("data/**/*.parquet") if each.name[0] != ".")
     if not paths:
         raise InputError(f"{folder}: no Parquet file under data; fetch the dataset's data files")
+    return paths
+
+
+def _read_parts(folder: Path) -> dict[int, list[tuple[Array, Array, Array]]]:
+    """For each episode, runs of frame numbers, states and actions. It may span files."""
     parts: dict[int, list[tuple[Array, Array, Array]]] = defaultdict(list)
     widths, room = None, MAX_VALUES
-    for path in paths:
-        numbers, order, states, actions = _read_file(path, room)
+    for path in data_files(folder):
+        numbers, order, states, actions = read_file(path, room)
         if not len(numbers):
             continue
         room -= states.size + actions.size
@@ -121,7 +132,8 @@ def _read_parts(folder: Path) -> dict[int, list[tuple[Array, Array, Array]]]:
     return parts
 
 
-def _read_file(path: Path, room: int) -> list[Array]:
+def read_file(path: Path, room: int = MAX_VALUES) -> list[Array]:
+    """Each row's episode, frame, state and action."""
     wanted = ["episode_index", "frame_index", STATE, ACTION]
     try:
         file = pq.ParquetFile(path)
@@ -147,7 +159,7 @@ def _read_file(path: Path, room: int) -> list[Array]:
             pointer = raw.read(32).startswith(b"version https://git-lfs")
         cause = "a Git LFS pointer; run `git lfs pull`" if pointer else f"{error} Fetch it again"
         raise InputError(f"{path}: not Parquet: {cause}") from None
-    numbers, order, states, actions = (_matrix(table, name, path) for name in wanted)
+    numbers, order, states, actions = (matrix(table, name, path) for name in wanted)
     if not (np.isfinite(numbers).all() and np.isfinite(order).all()):
         raise InputError(
             f"{path}: a frame lacks its episode_index or frame_index; correct the file"
@@ -156,7 +168,7 @@ def _read_file(path: Path, room: int) -> list[Array]:
         return [numbers[:, 0], order[:, 0], states.astype(np.float32), actions.astype(np.float32)]
 
 
-def _matrix(table: pa.Table, name: str, path: Path) -> Array:
+def matrix(table: pa.Table, name: str, path: Path) -> Array:
     """[rows, width], with NaN for a missing value or row."""
     column = table[name].combine_chunks()
     try:

@@ -1,6 +1,7 @@
 """Add a camera's pictures to the episodes of a LeRobot dataset."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,6 @@ import pyarrow.parquet as pq
 from covey.core.dataset import MAX_VALUES, Dataset
 from covey.core.errors import InputError
 from covey.core.lerobot import FRAME
-from covey.core.values import Array
 
 
 def with_camera(dataset: Dataset, folder: Path, camera: str, size: int) -> Dataset:
@@ -20,7 +20,9 @@ def with_camera(dataset: Dataset, folder: Path, camera: str, size: int) -> Datas
 
     Episodes whose video is missing or short are left out.
     """
-    places = {at: place for at, place in _places(folder, camera).items() if at in dataset.episodes}
+    places = {
+        at: place for at, place in video_places(folder, camera).items() if at in dataset.episodes
+    }
     frames = sum(len(dataset.episodes[number].channels[FRAME]) for number in places)
     if frames * 3 * size**2 > MAX_VALUES:
         raise InputError(
@@ -31,8 +33,14 @@ def with_camera(dataset: Dataset, folder: Path, camera: str, size: int) -> Datas
     for number, (path, start_s) in sorted(places.items()):
         episode = dataset.episodes[number]
         wanted = episode.channels[FRAME][:, 0].astype(int).tolist()
-        pictures = _decode(path, start_s, dataset.control_hz, wanted, size)
-        if len(pictures) == len(wanted):
+        pictures = {
+            frame: picture.reformat(size, size, "rgb24", interpolation="AREA")
+            .to_ndarray()
+            .transpose(2, 0, 1)
+            .ravel()
+            for frame, picture in decode(path, start_s, dataset.control_hz, wanted[-1])
+        }
+        if pictures.keys() >= set(wanted):
             channel = np.stack([pictures[frame] for frame in wanted]) / np.float32(255)
             episodes[number] = replace(episode, channels={**episode.channels, camera: channel})
     if not episodes:
@@ -42,7 +50,7 @@ def with_camera(dataset: Dataset, folder: Path, camera: str, size: int) -> Datas
     return replace(dataset, episodes=episodes, warnings=dataset.warnings + warnings)
 
 
-def _places(folder: Path, camera: str) -> dict[int, tuple[Path, float]]:
+def video_places(folder: Path, camera: str) -> dict[int, tuple[Path, float]]:
     """Each episode's file, and where in it the episode starts. Only v3 joins episodes."""
     videos = {
         tuple(map(int, re.findall(r"\d+", f"{path.parent.name} {path.stem}"))): path
@@ -65,20 +73,18 @@ def _places(folder: Path, camera: str) -> dict[int, tuple[Path, float]]:
     return places
 
 
-def _decode(
-    path: Path, start_s: float, fps: float, frames: list[int], size: int
-) -> dict[int, Array]:
-    wanted, pictures = set(frames), {}
+def decode(
+    path: Path, start_s: float, fps: float, last: int
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    """An episode's pictures with their frame numbers. A damaged video just ends early."""
     try:
         # As MP4 only: a playlist under this name could make FFmpeg open other files or hosts.
         with av.open(str(path.absolute()), "r", format="mp4") as container:
             container.seek(int(start_s * av.time_base))
             for picture in container.decode(video=0):
-                if (frame := round((picture.time - start_s) * fps)) > frames[-1]:
+                if (frame := round((picture.time - start_s) * fps)) > last:
                     break
-                if frame in wanted:
-                    small = picture.reformat(size, size, "rgb24", interpolation="AREA")
-                    pictures[frame] = small.to_ndarray().transpose(2, 0, 1).ravel()
+                if frame >= 0:
+                    yield frame, picture
     except (av.FFmpegError, IndexError):
-        pass  # it counts as short
-    return pictures
+        return

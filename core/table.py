@@ -1,23 +1,19 @@
 """Read states and actions from a table of text: one header row, then one row a step."""
 
-import csv
-import io
-import re
 from pathlib import Path
 
 import numpy as np
 
 from covey.core.dataset import UNDATED, Dataset
+from covey.core.delimited import MISSING, number, sniff
 from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError
 from covey.core.values import Array
 
-SUFFIXES = {".csv", ".tsv", ".data"}
 MAX_BYTES = 2**28
 MAX_CLASSES = 1000
 _EPISODE = {"episode", "episode_id", "episode_index"}
 _UNUSED = {"", "index", "frame_index", "t", "time", "timestamp", "unnamed: 0"}
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 
 
 def read_table(path: Path) -> Dataset:
@@ -32,7 +28,7 @@ def read_table(path: Path) -> Dataset:
         raise InputError(f"{path}: it needs a column for the state and one for the action")
 
     def numbers(at: int) -> Array:
-        values = [_number(cell, decimal) for cell in columns[at]]
+        values = [number(cell, decimal) for cell in columns[at]]
         if decimal == "," and all(any(mark in cell for cell in columns[at]) for mark in ",."):
             raise InputError(
                 f"{path}: {names[at]} has commas and points; use one decimal mark only"
@@ -46,15 +42,15 @@ def read_table(path: Path) -> Dataset:
         with np.errstate(over="ignore"):
             return np.array(values, dtype=np.float32)
 
-    cells = [cell for cell in columns[actions[0]] if cell.lower() not in _MISSING]
-    wordy = len(actions) == 1 and all(_number(cell, decimal) is None for cell in cells)
+    cells = [cell for cell in columns[actions[0]] if cell.lower() not in MISSING]
+    wordy = len(actions) == 1 and all(number(cell, decimal) is None for cell in cells)
     classes = sorted(set(columns[actions[0]]) - {""}) if wordy else []
     if len(classes) == 1 or len(classes) > MAX_CLASSES:
         raise InputError(
             f"{path}: the action, {names[actions[0]]}, has {len(classes)} values, and needs 2 to "
             f'{MAX_CLASSES}; start the right column\'s name with "action"'
         )
-    order = {word: number for number, word in enumerate(classes)}
+    order = {word: at for at, word in enumerate(classes)}
     action = np.column_stack(
         [
             [order.get(cell, np.nan) for cell in columns[at]] if classes else numbers(at)
@@ -100,45 +96,11 @@ def _cells(path: Path) -> tuple[list[str], list[int], list[list[str]], str]:
     """The header, each row's line number, the columns, and the decimal mark."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes; convert it to LeRobot")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        delimiter = max(
-            ";\t,", key=lambda mark: sum(mark in line for line in text.split("\n", 50)[:50])
-        )
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        rows = {line: [cell.strip() for cell in row] for line, row in enumerate(reader, start=1)}
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path}: not a table in UTF-8 ({error}); save it as CSV UTF-8") from None
-    rows = {line: row for line, row in rows.items() if any(row)}
-    # Titles above the header, and comments anywhere, fill one cell.
-    first = next((line for line, row in rows.items() if sum(map(bool, row)) > 1), 0)
-    rows = {
-        line: row
-        for line, row in rows.items()
-        if line >= first and (any(row[1:]) or not row[0].startswith("#"))
-    }
-    if len(rows) < 2:
+    layout = sniff(path)
+    if not layout.sample:
         raise InputError(f"{path}: it needs a header row, and rows of data below it")
-    names = [name.removeprefix("#").strip() for name in rows.pop(min(rows))]
-    decimal = "." if delimiter == "," else ","
-    if all(_number(name, decimal) is not None for name in names[:-1] or names):
+    if layout.names is None:
         raise InputError(f"{path}: the first row must name the columns; add a header")
-    for line, row in rows.items():
-        if any(row[len(names) :]) or any(names[len(row) :]):
-            raise InputError(
-                f"{path} line {line}: {len(row)} cells under a header of {len(names)}; "
-                "leave only the header and the data"
-            )
-    columns = [
-        [row[at] if at < len(row) else "" for row in rows.values()] for at in range(len(names))
-    ]
-    return names, list(rows), columns, decimal
-
-
-def _number(cell: str, decimal: str) -> float | None:
-    if cell.lower() in _MISSING:
-        return np.nan
-    text = cell.replace(decimal, ".").replace("\N{MINUS SIGN}", "-")
-    return (
-        float(text) if re.fullmatch(r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|inf)", text) else None
-    )
+    rows = {line: layout.fitted(line, row) for line, row in layout.rows()}
+    columns = [[row[at] for row in rows.values()] for at in range(layout.width)]
+    return layout.names, list(rows), columns, "." if layout.delimiter == "," else ","

@@ -12,6 +12,7 @@ from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import check
 from covey.core.model import export, from_factory, model_for
+from covey.core.observing import holding
 from covey.core.onnx_file import read_policy, to_onnx
 from covey.core.policy import Architecture, ModelSpec, Policy
 from covey.core.progress import Progress
@@ -125,12 +126,14 @@ class Recorded(Problem):
             )
 
         usual = np.bincount(taught[:, 0].astype(int)).argmax() if discrete else taught.mean(axis=0)
+        held = holding(self._contract, states)
+        held = states if held is None and states.shape == actions.shape else held
         errors = Errors(
             discrete=discrete,
             federated=policy_error(onnx),
             centralised=policy_error(self._centralised),
             mean_action=error(np.asarray(usual)),
-            hold_position=error(states) if states.shape == actions.shape and not discrete else None,
+            hold_position=None if held is None or discrete else error(held),
         )
         if (actions == actions[0]).all():
             warnings.append("the held-out actions never change, so the errors say nothing")

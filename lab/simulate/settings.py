@@ -12,7 +12,7 @@ from covey.core.values import Name, Value
 from covey.privacy.plan import MAX_COHORT
 from covey.server.training.run_file import RunFile
 
-_OF_A_DATASET = "test_every", "episode_steps", "image_size", "hidden", "factory"
+_OF_A_DATASET = "test_every", "episode_steps", "image_size", "hidden", "factory", "map", "contract"
 _OF_A_ROBOT = "robot", "test_episodes", "exploration"
 
 
@@ -21,6 +21,8 @@ class Simulation(Value):
     seed: int | None = Field(default=None, ge=0, lt=2**32)
 
     dataset: Path | None = None
+    map: Path | None = None  # how to import the dataset, where it is logs
+    contract: Path | None = None  # how logs become observations and actions
     test_every: int = Field(default=5, ge=2)  # of a dataset's episodes
     episode_steps: int | None = Field(default=None, ge=1)  # cuts a dataset's episodes to this
     image_size: int = Field(default=96, ge=8, le=512)  # to which video is scaled, in pixels
@@ -68,7 +70,7 @@ def read_run(path: Path | None, changes: Mapping[str, Any] = {}) -> SimulatedRun
 
 def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     simulation = settings.get("simulation")
-    for key in "dataset", "policy":
+    for key in "dataset", "policy", "map", "contract":
         if isinstance(simulation, dict) and isinstance(simulation.get(key), str):
             simulation[key] = folder.absolute() / Path(simulation[key]).expanduser()
     return settings

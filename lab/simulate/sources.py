@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from covey.core import lerobot, table
+from covey.core import delimited, lerobot, table
 from covey.core.dataset import Dataset, cut
 from covey.core.episode import Episode
 from covey.core.errors import InputError
+from covey.lab.simulate.logs import holds_recordings, read_logs
 from covey.lab.simulate.settings import SimulatedRun
 
 _TABLE_EPISODE_STEPS = 50
@@ -15,7 +16,9 @@ _TABLE_EPISODE_STEPS = 50
 def read_episodes(run: SimulatedRun) -> tuple[Dataset, list[Episode]]:
     settings, path, steps = run.simulation, run.simulation.dataset, run.simulation.episode_steps
     assert path is not None
-    if file := _only_table(path):
+    if settings.map or settings.contract or holds_recordings(path):
+        dataset = read_logs(settings)
+    elif file := _only_table(path):
         dataset = table.read_table(file)
         steps = steps or (_TABLE_EPISODE_STEPS if len(dataset.episodes) == 1 else None)
     else:
@@ -46,5 +49,5 @@ def read_episodes(run: SimulatedRun) -> tuple[Dataset, list[Episode]]:
 def _only_table(path: Path) -> Path | None:
     if path.is_file():
         return path
-    tables = [each for each in path.glob("[!.]*") if each.suffix.lower() in table.SUFFIXES]
+    tables = [each for each in path.glob("[!.]*") if each.suffix.lower() in delimited.SUFFIXES]
     return tables[0] if len(tables) == 1 and not (path / "meta").exists() else None

@@ -1,0 +1,1 @@
+"""Turn logs of other formats into a Covey package."""

@@ -1,0 +1,116 @@
+"""Decode ROS 2 messages by the bag's own definitions, and pick fields from them."""
+
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rosbags.typesys import (
+    Stores,
+    TypesysError,
+    get_types_from_idl,
+    get_types_from_msg,
+    get_typestore,
+)
+from rosbags.typesys.store import Typestore
+
+from covey.core.errors import InputError
+from covey.core.importing.intake import listed
+from covey.core.importing.mapping import FIELD_STEP
+from covey.core.importing.storage import Topic
+
+
+class UndecodableError(Exception):
+    """The message says why, and what to do."""
+
+
+def decoder(topic: Topic, definitions: Path | None) -> Callable[[bytes], Any]:
+    if topic.encoding != "cdr":
+        raise UndecodableError(f"its encoding is {topic.encoding}, and only cdr is read")
+    try:
+        if topic.definition.strip():
+            store = _store_of(topic.kind, topic.definition)
+        else:
+            store = _store_with(definitions)
+        store.get_msgdef(topic.kind)
+    except (KeyError, TypesysError, AssertionError, SyntaxError, RecursionError):
+        raise UndecodableError(
+            f"the bag has no whole definition of {topic.kind}; name a folder of .msg files as "
+            '"definitions" in the map'
+        ) from None
+    return partial(store.deserialize_cdr, typename=topic.kind)
+
+
+def pick(message: Any, field: str) -> list[float]:
+    """The numbers under a path such as `motor_state[0:12].q`, in order."""
+    found = [message]
+    for name, index, stop in _steps(field):
+        names = _fields(found[0]) if found else [name]
+        if name not in names:
+            raise UndecodableError(f"no field {name!r} among {listed(names)}; correct the map")
+        found = [getattr(each, name) for each in found]
+        if index or stop:
+            if not all(isinstance(each, list | np.ndarray) for each in found):
+                raise UndecodableError(f"{name} is not a list; correct the map")
+            end = int(index) + 1 if not stop else int(stop[1:]) if stop[1:] else None
+            found = [each[int(index or 0) : end] for each in found]
+        if found and isinstance(found[0], list):
+            found = [item for each in found for item in each]
+    return [number for each in found for number in _numbers(each, field)]
+
+
+def _numbers(value: Any, field: str) -> list[float]:
+    if isinstance(value, int | float):
+        return [value]
+    if isinstance(value, np.ndarray):
+        return list(value.tolist())
+    if isinstance(value, str):
+        raise UndecodableError(f"{field} holds text; map only numbers")
+    parts = value if isinstance(value, list) else [getattr(value, each) for each in _fields(value)]
+    return [number for each in parts for number in _numbers(each, field)]
+
+
+def _fields(message: Any) -> list[str]:
+    """Without constants, which ROS spells in capitals."""
+    names = getattr(message, "__dataclass_fields__", ())
+    return [name for name in names if name[0] != "_" and not name.isupper()]
+
+
+@cache
+def _steps(field: str) -> list[tuple[str, str, str]]:
+    return FIELD_STEP.findall(field)
+
+
+@cache
+def _store_of(kind: str, definition: str) -> Typestore:
+    """One for each type, because two bags may define one name differently."""
+    store = get_typestore(Stores.EMPTY)
+    if re.match(r"\s*(=+\nIDL: |module |//|#include)", definition):
+        for part in filter(str.strip, re.split(r"=+\nIDL: .*\n", definition)):
+            store.register(get_types_from_idl(part))
+    else:
+        store.register(get_types_from_msg(definition, kind))
+    return store
+
+
+def _store_with(folder: Path | None) -> Typestore:
+    if folder is None:
+        return _standard_store()
+    store = get_typestore(Stores.ROS2_HUMBLE)
+    if not (files := sorted(folder.resolve().glob("**/msg/[!.]*.msg"))):
+        raise InputError(f"{folder}: no PACKAGE/msg/NAME.msg in it; correct definitions in the map")
+    for file in files:
+        try:
+            kind = f"{file.parents[1].name}/msg/{file.stem}"
+            store.register(get_types_from_msg(file.read_text(encoding="utf-8-sig"), kind))
+        except (TypesysError, UnicodeDecodeError) as error:
+            raise InputError(f"{file}: {str(error)[:200]}; correct or remove it") from None
+    return store
+
+
+@cache
+def _standard_store() -> Typestore:
+    """Humble is the last release whose bags carry no definitions."""
+    return get_typestore(Stores.ROS2_HUMBLE)

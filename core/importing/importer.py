@@ -1,0 +1,177 @@
+"""Inspect, import or open a log of any format that Covey reads."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal, TypeAlias
+
+from pydantic import Field
+
+from covey.core.episode import OBSERVATION
+from covey.core.errors import InputError
+from covey.core.files import claim_folder, make_folder, scratch_writes, sync_folder
+from covey.core.importing import tables
+from covey.core.importing.intake import Intake, listed
+from covey.core.importing.mapping import Map
+from covey.core.package.reader import Package, is_package
+from covey.core.package.records import EPISODE_START
+from covey.core.package.writer import PackageWriter
+from covey.core.progress import Progress, silent
+from covey.core.values import Value
+
+Format: TypeAlias = Literal["package", "lerobot", "mcap", "sqlite3", "parquet", "csv"]
+
+_BAG_FILE = re.compile(r"[^.].*\.(mcap|db3)(\.zstd?)?", re.IGNORECASE)
+
+
+class Inspection(Value):
+    format: Format
+    channels: dict[str, int]  # their rows; `inspect` gives a bag's topics here
+    warnings: tuple[str, ...]
+    signals: dict[str, int] | None = None  # the channels that a bag's topics make
+    records: dict[str, int] = Field(default_factory=dict)  # markers, commands, clouds, pictures
+    episodes: int | None = None
+    frames: int | None = None
+
+
+def is_log(path: Path) -> bool:
+    """By names alone: it may still be growing, or damaged."""
+    return _format(path) is not None
+
+
+def is_recording(path: Path) -> bool:
+    """A package or a bag, which needs no map to say what its numbers are."""
+    return _format(path) in ("package", "mcap", "sqlite3")
+
+
+def inspect(path: Path, mapping: Map | None = None, progress: Progress = silent) -> Inspection:
+    """Read all but the pictures and clouds, and keep nothing."""
+    with TemporaryDirectory(prefix="covey-") as scratch:
+        return _read(path, mapping, Intake(Path(scratch), None, pictures=False), progress)
+
+
+def import_log(
+    path: Path,
+    out: Path,
+    mapping: Map | None = None,
+    progress: Progress = silent,
+    *,
+    pictures: bool = True,
+) -> Inspection:
+    """`out` appears whole or not at all. Without `pictures`, it has no clouds either."""
+    kind = _require_format(path)
+    claim_folder(out, create=False)
+    if path.resolve() in out.resolve().parents and kind == "package":
+        raise InputError(f"{out}: inside the package that it would copy; name another folder")
+    make_folder((out := out.resolve()).parent)
+    with TemporaryDirectory(dir=out.parent, prefix=".partial-") as scratch:
+        staged = Path(scratch) / "package"
+        if kind == "package":
+            found = _describe(Package(shutil.copytree(path, staged)))
+        else:
+            with PackageWriter(staged) as writer:
+                found = _read(path, mapping, Intake(Path(scratch), writer, pictures), progress)
+        if found.signals is not None:
+            found = found.model_copy(update={"channels": found.signals, "signals": None})
+        staged.replace(out)
+    sync_folder(out.parent)
+    return found
+
+
+@contextmanager
+def opened(
+    path: Path, mapping: Map | None = None, progress: Progress = silent, *, pictures: bool = True
+) -> Iterator[tuple[Package, list[str]]]:
+    """The package itself, or an import that lasts as long as the block; and the warnings."""
+    if is_package(path):
+        package = Package(path)
+        yield package, package.warnings
+        return
+    with TemporaryDirectory(prefix="covey-") as scratch:
+        with scratch_writes():
+            out = Path(scratch) / "package"
+            found = import_log(path, out, mapping, progress, pictures=pictures)
+        yield Package(out), list(found.warnings)
+
+
+def _read(path: Path, mapping: Map | None, intake: Intake, progress: Progress) -> Inspection:
+    kind, mapping = _require_format(path), mapping or Map()
+    if kind in ("package", "lerobot") and mapping.channels:
+        intake.warnings.append(f"the map's channels do not apply to a {kind}")
+    if kind == "package":
+        return _describe(Package(path))
+    topics, episodes, frames = None, None, None
+    if kind == "lerobot":
+        from covey.core.importing.demonstrations import read_lerobot
+
+        episodes, frames = read_lerobot(path, intake, progress)
+    elif kind in ("mcap", "sqlite3"):
+        from covey.core.importing.bags import read_bag  # it loads OpenCV and the ROS types
+
+        topics = read_bag(path, _bag_files(path), mapping, intake, progress)
+    else:
+        tables.read_tables(path, mapping, intake, progress)
+    signals = intake.finish(distinct_times=kind in ("csv", "parquet"))
+    if not signals and topics is None:
+        raise InputError(f"{path}: no row has a time; check time.column in the map")
+    return Inspection(
+        format=kind,
+        channels=topics or signals,
+        warnings=tuple(dict.fromkeys(intake.warnings)),
+        signals=signals if topics else None,
+        records=dict(+intake.records),
+        episodes=episodes,
+        frames=frames,
+    )
+
+
+def _describe(package: Package) -> Inspection:
+    markers, channels = package.markers(), package.channels
+    rows = {name: sum(len(each.time_s) for each in package.blocks(name)) for name in channels}
+    return Inspection(
+        format="package",
+        channels=rows,
+        warnings=tuple(package.warnings),
+        records={"markers": len(markers)} if markers else {},
+        episodes=sum(each.kind == EPISODE_START for each in markers) or None,
+        frames=rows.get(OBSERVATION),
+    )
+
+
+def _format(path: Path) -> Format | None:
+    if is_package(path):
+        return "package"
+    if (path / "meta" / "info.json").is_file():
+        return "lerobot"
+    if files := _bag_files(path):
+        return "mcap" if ".mcap" in files[0].name.lower() else "sqlite3"
+    suffixes = {each.suffix.lower() for each in tables.files_of(path)}
+    if suffixes & (tables.SUFFIXES | {".txt"}):
+        return "parquet" if suffixes <= tables.PARQUET else "csv"
+    return None
+
+
+def _require_format(path: Path) -> Format:
+    if kind := _format(path):
+        return kind
+    if not path.exists():
+        raise InputError(f"{path}: there is no such file or folder")
+    if path.suffix == ".bag":
+        raise InputError(f"{path}: a ROS 1 bag; convert it with rosbags-convert")
+    if inside := [each.name for each in sorted(path.glob("[!.]*/")) if is_log(each)]:
+        raise InputError(f"{path}: it holds the logs {listed(inside)}; name one of them")
+    raise InputError(
+        f"{path}: not a log; name a Covey package, a ROS 2 bag (.mcap, .db3), a LeRobot dataset, "
+        "or tables (.csv, .tsv, .txt, .parquet)"
+    )
+
+
+def _bag_files(path: Path) -> list[Path]:
+    """In the order of their numbers. A file beside its compressed copy counts once."""
+    found = [path] if path.is_file() else path.glob("*")
+    files = {each for each in found if _BAG_FILE.fullmatch(each.name) and each.is_file()}
+    plain = (each for each in files if each.with_suffix("") not in files)
+    return sorted(plain, key=lambda each: re.sub(r"\d+", lambda it: it[0].zfill(20), each.name))

@@ -1,0 +1,81 @@
+"""A dataset from one log, or from a folder of logs."""
+
+from pathlib import Path
+
+import numpy as np
+
+from covey.core import observing
+from covey.core.contract import Actuator, PolicyContract, Term
+from covey.core.dataset import MAX_VALUES, Dataset
+from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode
+from covey.core.errors import InputError
+from covey.core.files import read_toml
+from covey.core.importing.importer import is_log, is_recording, opened
+from covey.core.importing.mapping import read_map
+from covey.core.onnx_file import read_policy
+from covey.core.package.reader import Package
+from covey.lab.simulate.settings import Simulation
+
+
+def holds_recordings(path: Path) -> bool:
+    return any(map(is_recording, _logs(path)))
+
+
+def read_logs(settings: Simulation) -> Dataset:
+    """The contract is the run's, else its policy's, else made to fit recorded observations."""
+    assert settings.dataset is not None
+    mapping = read_map(settings.map) if settings.map else None
+    contract = read_toml(PolicyContract, settings.contract) if settings.contract else None
+    if settings.policy and not contract:
+        contract = read_policy(settings.policy).contract
+    episodes: dict[str, Episode] = {}
+    warnings, room, repeats = [], MAX_VALUES, 0
+    for log in _logs(settings.dataset):
+        with opened(log, mapping, pictures=False) as (package, noted):
+            warnings += [f"{log.name}: {each}" for each in noted]
+            contract = contract or _fitted(package, log)
+            assumed = {OPERATOR, PROPOSED} - package.channels.keys()
+            try:
+                for _, _, episode in observing.episodes(package, contract):
+                    kept = {
+                        key: rows for key, rows in episode.channels.items() if key not in assumed
+                    }
+                    repeats += episode.id in episodes
+                    episodes.setdefault(episode.id, Episode(episode.header, kept))
+                    if (room := room - sum(each.size for each in kept.values())) < 0:
+                        raise InputError(f"the dataset passes {MAX_VALUES:,} values; use a part")
+            except InputError as error:
+                raise InputError(f"{log}: {error}") from None
+    if not (episodes and contract):
+        raise InputError(f"{settings.dataset}: no step has a whole observation and action")
+    return Dataset(
+        hardware=contract.hardware,
+        control_hz=contract.control_hz,
+        state_names=[
+            f"{term.name}[{at}]" for term in contract.observation for at in range(len(term.offset))
+        ],
+        action_names=[each.name for each in contract.actuators],
+        episodes=dict(enumerate(episodes.values())),
+        warnings=warnings + [f"left out {repeats} episodes that repeat another"] * (repeats > 0),
+        given_contract=contract,
+    )
+
+
+def _logs(path: Path) -> list[Path]:
+    return [path] if is_log(path) else [*filter(is_log, sorted(path.glob("[!.]*/")))] or [path]
+
+
+def _fitted(package: Package, log: Path) -> PolicyContract:
+    channels = package.channels
+    if not {OBSERVATION, ACTION} <= channels.keys():
+        raise InputError(
+            f"{log}: it recorded no observations and actions; give simulation.contract in a run "
+            "file, to build them from its channels"
+        )
+    steps_s = np.diff(next(package.blocks(OBSERVATION)).time_s)
+    return PolicyContract(
+        hardware="unknown",
+        control_hz=float(f"{1 / np.median(steps_s):.3g}") if len(steps_s) else 1.0,
+        observation=(Term(name="state", offset=(0.0,) * channels[OBSERVATION].width),),
+        actuators=tuple(Actuator(name=str(at)) for at in range(channels[ACTION].width)),
+    )
