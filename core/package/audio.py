@@ -104,7 +104,7 @@ def read(path: Path, stretch: Stretch, start_s: float, end_s: float) -> Iterator
         resampler, position = av.AudioResampler("s16", "mono", RATE_HZ), None
         for decoded in container.decode(audio=0):
             if position is None:
-                position = round(max(decoded.time, 0) * RATE_HZ)
+                position = round(max(decoded.time or 0, 0) * RATE_HZ)
             for frame in resampler.resample(decoded):
                 first = max(stretch.offset - position, 0)
                 last = max(stretch.offset + stretch.size - position, 0)

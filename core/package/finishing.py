@@ -106,7 +106,7 @@ def _stage(now: Snapshot) -> Manifest:
     for stream in now.spans:
         files[file_of(stream)].append(stream)
     for stream in MARKERS, COMMANDS:  # these two always exist
-        if not now.file(stream).exists() and stream not in old.streams:
+        if stream not in now.spans:
             changed.add(file_of(stream))
             files[file_of(stream)] = [stream]
     staged.mkdir(0o700)

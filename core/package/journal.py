@@ -94,6 +94,8 @@ class Appender:
                 tail = _TAIL.pack(self.size, self.size + len(index), _CLOSED)
                 self._write(index + summary + tail)
                 self.sync()
+            elif not self.is_deleted:
+                self._path.unlink()
         os.close(self._descriptor)
 
     def _write(self, data: bytes) -> int:
