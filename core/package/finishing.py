@@ -100,7 +100,7 @@ def _sole_finisher(path: Path) -> Iterator[int]:
 
 def _stage(now: Snapshot) -> Manifest:
     staged, old = now.path / STAGED, now.manifest
-    sound, commands = old.sound, old.commands
+    sound, commands, sizes = old.sound, old.commands, dict(old.file_bytes)
     changed = {file_of(stream) for segment in now.segments for stream in segment.spans}
     files = defaultdict[str, list[str]](list)
     for stream in now.spans:
@@ -129,9 +129,12 @@ def _stage(now: Snapshot) -> Manifest:
             tables.write_channels(target, {each: now.blocks(each, -inf, inf) for each in names})
         _make_durable(target)
         sync_folder(target.parent)
+        sizes[name] = target.stat().st_size
     sync_folder(now.path)
     through = now.segments[-1].number
-    return Manifest(through=through, streams=now.spans, sound=sound, commands=commands)
+    return Manifest(
+        through=through, streams=now.spans, file_bytes=sizes, sound=sound, commands=commands
+    )
 
 
 def _move_in(path: Path) -> None:

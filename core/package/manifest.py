@@ -75,6 +75,7 @@ class Manifest(Value):
     format: Literal[1] = 1
     through: int = 0  # the last segment of the journal that the named files hold
     streams: dict[Stream, Span] = Field(default_factory=dict)
+    file_bytes: dict[str, int] = Field(default_factory=dict)
     sound: tuple[Stretch, ...] = ()
     commands: tuple[Stretch, ...] = ()
 

@@ -140,15 +140,21 @@ class Snapshot:
         if (span := self.manifest.streams.get(stream)) is None or not span.touches(start_s, end_s):
             return
         with self._reading(stream):
-            path = self.file(stream)
             try:
-                first = next(items := read(path), None)
+                first = next(items := read(self._uncut(stream)), None)
             except FileNotFoundError:  # a finish has just moved it into place
-                first = next(items := read(self.file(stream)), None)
+                first = next(items := read(self._uncut(stream)), None)
             self._check_current()  # so the file that is open is the one in this manifest
             if first is not None:
                 yield first
                 yield from items
+
+    def _uncut(self, stream: str) -> Path:
+        """FFmpeg takes a file that was cut for a short one."""
+        path, whole = self.file(stream), self.manifest.file_bytes.get(file_of(stream), 0)
+        if path.suffix in (".mp4", ".opus") and (size := path.stat().st_size) < whole:
+            raise ValueError(f"it has {size:,} bytes of {whole:,}")
+        return path
 
     def _records(self, stream: str, start_s: float, end_s: float) -> Iterator[journal.Record]:
         with self._reading(stream):

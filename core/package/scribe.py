@@ -71,7 +71,7 @@ class Scribe:
 
     def serve(self, consents: Callable[[], bool], orders: int) -> None:
         """Until `orders` can be read: an "f" asks for the named files."""
-        if (held := hold(self._days, patience_s=3)) is None:
+        if (held := hold(self._days, patience_s=1.5)) is None:
             self._lanes.state[0] = State.REFUSED
             return
         self._turn(consents())

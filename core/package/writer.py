@@ -210,10 +210,11 @@ class PackageWriter:
 
     def _list(self, stream: str, kind: type[lists.R], entry: lists.R) -> None:
         try:
-            self._entries[stream].append(lists.checked(kind, vars(entry)))
+            entry = lists.checked(kind, vars(entry))
         except ValueError as error:
             cause = describe(error) if isinstance(error, ValidationError) else error
             raise InputError(f"not a {kind.__name__.lower()}: {cause}") from None
+        self._entries[stream].append(entry)
         self._hold(len(entry.text) + 1000)
 
     def _advance(self, stream: str, start_s: float, end_s: float) -> None:
