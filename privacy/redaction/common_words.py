@@ -9,7 +9,7 @@ _CLITICS = "'s", "'ll", "'d", "'re", "'ve", "n't"
 
 
 def prepare(files: Mapping[str, Path], folder: Path) -> None:
-    """Keep whole words that are more frequent in lower case than with a capital."""
+    """Keep whole words that are not far more frequent with a capital than in lower case."""
     tokens = json.loads(files["vocab.json"].read_bytes())
     # Byte-pair tokens are numbered by falling frequency, and this letter stands for a space.
     ranks = {token[1:]: rank for token, rank in tokens.items() if token[0] == "\u0120"}
@@ -17,7 +17,7 @@ def prepare(files: Mapping[str, Path], folder: Path) -> None:
         word
         for word, rank in ranks.items()
         if word.isascii() and word.isalpha() and word.islower() and len(word) > 2
-        if rank < ranks.get(word.capitalize(), len(tokens))
+        if rank < 1.5 * ranks.get(word.capitalize(), len(tokens))
     ]
     (folder / FILE).write_text("\n".join(sorted(words)) + "\n", "ascii")
 

@@ -13,11 +13,17 @@ from presidio_analyzer.nlp_engine import NoOpNlpEngine
 from tokenizers.implementations import BertWordPieceTokenizer
 
 from covey.core.errors import InputError
+from covey.privacy.redaction.vocabulary import built_in
 
 # Presidio's patterns take quadratic time, and one that times out is skipped. So text goes in parts.
 _WINDOW, _OVERLAP = 600, 100
-# The model's label, Presidio's entity, and the probability from which a word goes.
-_ENTITIES = ("PER", "PERSON", 0.1), ("LOC", "LOCATION", 0.3), ("ORG", "ORGANIZATION", 0.5)
+# The model's label, Presidio's entity, and the probability above which a word goes. The second
+# is for the robot's vocabulary: trained on news, the model takes "go to dock" for a company.
+_ENTITIES = (
+    ("PER", "PERSON", (0.1, 0.6)),
+    ("LOC", "LOCATION", (0.3, 0.8)),
+    ("ORG", "ORGANIZATION", (0.5, 1.0)),
+)
 
 
 class Analyzer:
@@ -81,6 +87,6 @@ class _Names(EntityRecognizer):
                 results += [
                     RecognizerResult(entity, *part.offsets[index], float(scores[index]))
                     for index in heads
-                    if scores[index] >= least
+                    if scores[index] > least[part.tokens[index] in built_in().everything]
                 ]
         return results

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise
 
 from covey.privacy.redaction.vocabulary import built_in
 from covey.privacy.redaction.words import Word
@@ -12,6 +13,7 @@ _SPOKEN_SIGNS = re.compile("at|dot|underscore|dash|hyphen|plus|slash|colon")
 _SECRETS = re.compile("password|passcode|passphrase|pin|code|username|login")
 _TITLES = re.compile("mr|mrs|ms|mister|missus|dr|doctor|professor|prof|named|surname|aunt|uncle")
 _INTRODUCTIONS = re.compile("(sur|nick)?name (is|was)|calls? me|my name's|known as")
+_ADDRESSING = re.compile("tell|ask|give|call|bring|help|follow|find|show|with|for|from|hi|hey")
 _STREETS = re.compile(
     "street|st|road|rd|avenue|ave|lane|boulevard|square|terrace|crescent|court|close|drive|way"
 )
@@ -50,12 +52,13 @@ def _marks_address(words: Sequence[Word], index: int) -> bool:
 def _linked(words: Sequence[Word], index: int) -> bool:
     """Whether an address that holds this word or the one before holds both."""
     gap, pair = words[index].gap, words[index - 1 : index + 1]
-    if "@" in gap or not any(map(str.isspace, gap)):
+    if "@" in gap or not any(map(str.isspace, gap)) or pair[0].key == "www":
         return True
     if any(_SPOKEN_SIGNS.fullmatch(word.key) for word in pair):
         return True
-    # The host of "ann at blue lake dot com" has two words.
-    return index > 1 and words[index - 2].key == "at" and pair[1].key not in built_in().small
+    # The host of "ann at blue lake dot com" has two words, and so has that of "www lake be".
+    opener = words[index - 2].key if index > 1 else ""
+    return opener == "www" or (opener == "at" and pair[1].key not in built_in().small)
 
 
 def secrets(words: Sequence[Word]) -> Iterator[int]:
@@ -109,36 +112,52 @@ def doubtful_names(words: Sequence[Word]) -> Iterator[int]:
         if word.key in known.doubtful:
             after = next((w.key for w in words[index + 1 : index + 2] if w.adjoins), "")
             fits = after in known.small or after in known.plain_verbs or after in known.labels
-            if not fits or after in ("and", "is", "was", "has", "had", "said"):
+            addressed = index and _ADDRESSING.fullmatch(words[index - 1].key)
+            if addressed or not fits or after in ("and", "is", "was", "has", "had"):
                 yield index
 
 
 def street_addresses(words: Sequence[Word], removed: Collection[int]) -> Iterator[int]:
-    """Such as "Mill road", "12 oak close" and "flat 4", once the numbers are removed."""
+    """Such as "Mill road", "12 oak close" and "flat 4", once names and numbers are removed."""
     known = built_in()
     for index, word in enumerate(words):
         if _STREETS.fullmatch(word.key):
             start = _phrase_start(words, index, 3)
-            numbered = any(earlier in removed for earlier in range(start, index))
-            if start < index and (numbered or word.key not in known.everything):
+            named = any(earlier in removed for earlier in range(start, index))
+            if start < index and (named or word.key not in known.everything):
                 yield from range(start, index + 1)
         elif _ADDRESS_PARTS.fullmatch(word.key) and index + 1 in removed:
             yield index
+        elif [w.key for w in words[index : index + 2]] == ["corner", "of"] and index + 2 in removed:
+            yield from range(max(index - 1, 0), index + 2)
 
 
 def neighbours(words: Sequence[Word], removed: Collection[int]) -> Iterator[int]:
-    """Nouns and adjectives beside a removed word, which may be the rest of a name."""
-    known = built_in()
-    for index, word in enumerate(words):
-        follows = index - 1 in removed and word.adjoins
-        precedes = index + 1 in removed and words[index + 1].adjoins
-        if (follows or precedes) and word.key not in known.small and word.key not in known.verbs:
-            yield index
+    """The nouns and adjectives on both sides of a removed word, which may be the rest of a name."""
+    known, found = built_in(), set(removed)
+    for step in 1, -1:
+        for index in range(len(words))[::step]:
+            key = words[index].key
+            plain = key in known.small or key in known.verbs
+            if index - step in found and words[max(index, index - step)].adjoins and not plain:
+                found.add(index)
+                yield index
 
 
 def bridges(words: Sequence[Word], removed: Collection[int]) -> Iterator[int]:
     """A lone word between two removed ones: an initial, or the "of" in a name."""
-    return (index for index in range(len(words)) if index - 1 in removed and index + 1 in removed)
+    for index, word in enumerate(words):
+        if index - 1 in removed and index + 1 in removed:
+            part = word.key not in built_in().small or word.key in ("of", "and")
+            if len(word.key) == 1 or (part and word.adjoins and words[index + 1].adjoins):
+                yield index
+
+
+def islands(removed: Collection[int]) -> Iterator[int]:
+    """Any one or two words between removed ones."""
+    for before, after in pairwise(sorted(removed)):
+        if after - before <= 3:
+            yield from range(before + 1, after)
 
 
 def _phrase_start(words: Sequence[Word], index: int, most: int) -> int:

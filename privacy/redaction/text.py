@@ -105,13 +105,14 @@ class Scrubber:
             elif len(run) > 1 or words[run.start].key not in self._own:
                 removed.update(run)
         own = {index for index, word in enumerate(words) if word.key in self._own}
-        trusted = measures | own | {i for i, w in enumerate(words) if _is_placeholder(line, w)}
+        trusted = measures | own
         removed |= set(self._suspects(line, words)) - trusted
         removed.update(rules.internet_addresses(words), rules.secrets(words))
         removed |= set(rules.street_addresses(words, removed)) - own
-        if not self._analyzer:
-            removed |= set(rules.neighbours(words, removed)) - trusted
-        return removed | (set(rules.bridges(words, removed)) - trusted)
+        if self._analyzer:
+            return removed | (set(rules.bridges(words, removed)) - trusted)
+        removed |= set(rules.neighbours(words, removed)) - trusted
+        return removed | (set(rules.islands(removed)) - trusted)
 
     def _suspects(self, line: str, words: Sequence[Word]) -> Iterator[int]:
         yield from rules.capitals(words)
@@ -126,7 +127,3 @@ class Scrubber:
         starts, ends = [word.start for word in words], [word.end for word in words]
         for start, end in self._analyzer.find(line):
             yield from range(bisect_right(ends, start), bisect_left(starts, end))
-
-
-def _is_placeholder(line: str, word: Word) -> bool:
-    return line[max(word.start - 1, 0) : word.end + 1] == PLACEHOLDER

@@ -31,7 +31,7 @@ class Word:
 def split(line: str) -> list[Word]:
     words, last = [], 0
     for match in _WORD.finditer(line):
-        key = unicodedata.normalize("NFKC", match[0][:100]).casefold().replace("\u2019", "'")
+        key = unicodedata.normalize("NFKC", match[0]).casefold().replace("\u2019", "'")
         words.append(Word(match.start(), match.end(), match[0], key, line[last : match.start()]))
         last = match.end()
     return words
