@@ -63,7 +63,8 @@ def sniff(path: Path) -> Layout:
         exact = _is_comment(row) or delimiter == " "
         fits = _filled_to(names) == width if exact else len(names) >= width
         full = sum(map(bool, names)) > max(width / 2, 1) or width == 1
-        if fits and full and _is_header(names, below):
+        above_header = _is_comment(row) and below and _is_header(below[0], below[1:])
+        if fits and full and not above_header and _is_header(names, below):
             return Layout(path, delimiter, names, len(names), line + 1, below)
         if not _is_comment(row) and (
             (fits and full) or (len(row) >= width and not any(map(_is_word, row)))
@@ -99,7 +100,10 @@ def _is_header(row: list[str], below: list[list[str]]) -> bool:
     numbered = [cell for cell in row if cell]
     if len(numbered) > 3 and numbered == [str(at) for at in range(len(numbered))]:
         return True
-    return all(map(_is_word, numbered)) or any(
+    words = sum(map(_is_word, numbered))
+    if 2 * words < len(numbered) and not _is_word(row[0]):
+        return False  # data with a faulty cell
+    return words == len(numbered) or any(
         _is_word(name) and cell and not _is_word(cell)
         for other in below
         for name, cell in zip(row, other, strict=False)

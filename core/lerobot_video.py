@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from covey.core.dataset import MAX_VALUES, Dataset
 from covey.core.errors import InputError
 from covey.core.lerobot import FRAME
+from covey.core.values import Array
 
 
 def with_camera(dataset: Dataset, folder: Path, camera: str, size: int) -> Dataset:
@@ -33,7 +34,7 @@ def with_camera(dataset: Dataset, folder: Path, camera: str, size: int) -> Datas
     for number, (path, start_s) in sorted(places.items()):
         episode = dataset.episodes[number]
         wanted = episode.channels[FRAME][:, 0].astype(int).tolist()
-        pictures = {
+        pictures: dict[int, Array] = {
             frame: picture.reformat(size, size, "rgb24", interpolation="AREA")
             .to_ndarray()
             .transpose(2, 0, 1)

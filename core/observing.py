@@ -126,7 +126,7 @@ class _Cursor:
 
     def between(self, start_s: float, end_s: float) -> Signal:
         """`start_s` must never fall from one call to the next."""
-        held, times, values = self._held, [], []
+        held, times, values = self._held, list[Array](), list[Array]()
         while True:
             first = held.time_s.searchsorted(start_s)
             if first < len(held.time_s) or not times:

@@ -90,7 +90,7 @@ class TextColumns:
         remedy = "correct it, or leave the column out of the map"
         if delimited.number(cell, ",") is not None:
             remedy = f'use one decimal mark, and give it in the map if it is not "{self._decimal}"'
-        elif ":" in cell or "/" in cell:
+        elif re.match(r"\d+[:/-]\d", cell):
             remedy = "write times as numbers, or as in 2026-01-31T09:30:00.25Z"
         raise InputError(
             f"{self.path} line {line}: column {self.names[at] or at} is {cell[:40]!r}, "

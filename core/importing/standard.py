@@ -16,7 +16,7 @@ from covey.core.rotations import to_world
 OURS = "/covey/"  # under it, a topic's last part is its channel or its marker's kind
 HEIGHT = "height_m"
 
-Rows: TypeAlias = dict[str, Sequence[float]]
+Rows: TypeAlias = dict[str, list[float]]
 
 _NUMBERS = "Bool", "Float32", "Float64", *(f"{u}Int{b}" for u in ("", "U") for b in (8, 16, 32, 64))
 # Messages that become a channel named after their topic, with the fields that it holds.

@@ -110,7 +110,7 @@ def _read(
             "map's positions; remove it or name it"
         )
     wanted = [at for each in columns.values() for at in each] + ([] if clock is None else [clock])
-    unit = "s" if clock in table.dated else time.unit
+    unit: str | None = "s" if clock in table.dated else time.unit
     for lines, block in table.blocks(wanted):
         if clock is not None:
             unit = unit or times.unit_of(table.names[clock], block[:, -1], table.path)

@@ -52,7 +52,9 @@ def from_iso(cell: str) -> tuple[float, bool] | None:
         moment = datetime.fromisoformat(cell) if ":" in cell else None
     except ValueError:
         return None
-    return moment and (moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), bool(moment.tzinfo))
+    if moment is None:
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), bool(moment.tzinfo)
 
 
 def _words(name: str) -> str:
