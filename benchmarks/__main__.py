@@ -4,7 +4,10 @@ import argparse
 import importlib
 import json
 
-NAMES = "simulation", "round", "aggregation", "secure-sum", "crowd", "idle"
+NAMES = (
+    *("simulation", "round", "aggregation", "secure-sum", "redaction", "recorder"),
+    *("crowd", "idle", "reading", "events", "sentences"),  # these have no peer
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

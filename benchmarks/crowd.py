@@ -17,10 +17,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from benchmarks.deployment import CONTRACT, Deployment, episode
-from covey.client import events
+from covey.client import review
 from covey.client.directory import Pass
 from covey.client.remote import Remote
+from covey.client.settings import Clipping
 from covey.core import tls
+from covey.core.events import Event
 from covey.core.gateway import CheckIn, ClipChunk
 from covey.core.identity import Identity
 from covey.core.token import Token
@@ -88,7 +90,8 @@ def _enrol(token: Token) -> Remote:
 
 
 def _clip(seed: int) -> bytes:
-    return events.cut(episode(seed, 100), events.Event("fall", 50), CONTRACT).to_bytes()
+    fall = Event(kind="fall", priority="critical", start_s=1, end_s=1, onset_s=1)
+    return review.clip_of(episode(seed, 100), fall, CONTRACT, Clipping()).to_bytes()
 
 
 def _send(remote: Remote, clip: bytes) -> None:

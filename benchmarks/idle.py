@@ -1,9 +1,9 @@
 """What the robot's service costs while it does not train, and how soon it stops. It has no peer.
 
 The robot has 200 episodes and a policy of 200,000 parameters. `idle` is with no run. `waiting` is
-in a run that lacks a quorum, so the executor is alive with torch loaded. Memory is the sum of the
-resident sizes, and CPU is a share of one core. A stop is timed from the moment the conditions file
-says that charging has ended to the executor's death, while it trains.
+in a run that lacks a quorum, so the executor is alive. `training` has torch loaded too.
+Memory is the sum of the resident sizes, and CPU is a share of one core. A stop is timed from the
+moment the conditions file says that charging has ended to the executor's death, while it trains.
 """
 
 import random
@@ -40,19 +40,25 @@ def compare(*, quick: bool) -> dict[str, Any]:
         run = forecast.start(
             fleet, RunFile.model_validate(fields | {"cohorts": {"size": 1, "deadline_s": 5}})
         )
-        stops_s = []
+        stops_s, training_mb = [], 0.0
         for _ in range(stops):
             done = runs.find(fleet, run.id).summary()["rounds_done"]
             wait_for(lambda done=done: runs.find(fleet, run.id).summary()["rounds_done"] > done)  # type: ignore[misc]
             time.sleep(random.random())
             (executor,) = service.children()
+            training_mb = max(training_mb, _cost(service, 0.01)["mb"])
             unplugged = READY.model_copy(update={"charging": False})
             began = time.perf_counter()
             write_atomically(path / "conditions.json", unplugged.to_json())
             wait_for(lambda executor=executor: not executor.is_running(), step_s=0.005)  # type: ignore[misc]
             stops_s.append(time.perf_counter() - began)
             write_atomically(path / "conditions.json", READY.to_json())
-    return {"idle": idle, "waiting": waiting, "longest_stop_s": max(stops_s)}
+    return {
+        "idle": idle,
+        "waiting": waiting,
+        "training_mb": training_mb,
+        "longest_stop_s": max(stops_s),
+    }
 
 
 def _cost(service: psutil.Process, seconds: float) -> dict[str, float]:

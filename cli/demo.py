@@ -14,6 +14,12 @@ def demo(
     ] = None,
     seed: Seed = None,
     quick: Annotated[bool, typer.Option("--quick", help="Use a smaller fleet.")] = False,
+    footage: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="A video to mask and send. Run `covey models fetch` first."
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Run the whole loop on a simulated fleet, and write a report."""
@@ -25,7 +31,7 @@ def demo(
         from covey.lab.demo import story
 
         progress("Starting", 1, 1)
-        result = story.demo(out, seed, quick=quick, progress=progress)
+        result = story.demo(out, seed, quick=quick, footage=footage, progress=progress)
     allowed, erasure, traffic = result.allowance, result.erasure, result.bytes
     good, bad = result.release, result.bad_release
     sent = sum(traffic.sent.values())

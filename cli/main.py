@@ -10,10 +10,13 @@ from covey.cli import (
     consent,
     demo,
     erasure,
+    events,
     fleet,
     ledger,
+    logs,
     policy,
     privacy,
+    redact,
     release,
     robot,
     server,
@@ -37,6 +40,11 @@ app.command()(sweep.sweep)
 app.command()(server.init)
 app.command()(server.serve)
 app.command()(server.doctor)
+app.command()(logs.inspect)
+app.command("import")(logs.import_log)
+app.command()(events.events)
+app.command()(redact.redact)
+app.add_typer(redact.models_app, name="models")
 app.add_typer(fleet.app, name="fleet")
 app.add_typer(robot.app, name="robot")
 app.add_typer(train.app, name="train")

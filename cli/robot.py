@@ -75,7 +75,10 @@ def status(folder: RobotFolder = Path(), as_json: Json = False) -> None:
             ("Checked in", f"{now.checked_in:%F %T} UTC" if now.checked_in else "not yet"),
             ("Consent", ", ".join(now.consent) or "none"),
             ("Release", now.release or "none"),
-            ("Episodes", now.episodes),
+            (
+                "Episodes",
+                f"{now.episodes}, of which {now.episodes_unspent} have their whole budget",
+            ),
             ("Budget", spent),
             ("Outbox", waiting),
         ]

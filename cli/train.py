@@ -40,8 +40,10 @@ def start(
     from covey.server.fleet import Fleet
 
     opened, run = Fleet(fleet), forecast.read_run(run_file, site or (), hardware or ())
+    for warning in (found := forecast.forecast(opened, run)).warnings:
+        tell("warning", warning)
     if dry_run:
-        _show_forecast(forecast.forecast(opened, run), as_json)
+        _show_forecast(found, as_json)
     else:
         _launched(opened, forecast.start(opened, run), wait, as_json)
 

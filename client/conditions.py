@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from covey.client.settings import Conditions, Readings
+from covey.client.settings import FILE, Conditions, Readings
 from covey.core.errors import InputError
 from covey.core.files import check
 from covey.core.gateway import Hindrance
 
 Callback: TypeAlias = Callable[[], Mapping[str, object] | Readings]
 
-SOURCE_S = 1.0  # for a command to answer
+SOURCE_S = 0.75  # for a command to answer: a sample can grow twice as old
 MAX_BYTES = 2**16
 
 
@@ -39,7 +39,7 @@ def hindrances(sample: Sample, limits: Conditions) -> list[Reason]:
     now, least, most = sample.readings, limits.least_battery_percent, limits.most_temperature_c
     found = [Reason("conditions unknown", fault) for fault in sample.faults]
     if unknown := [name for name, value in now if value is None]:
-        text = f"nothing reports {', '.join(unknown)}; write {limits.file}, or see [conditions]"
+        text = f"nothing reports {', '.join(unknown)}; see [conditions] in robot.toml"
         found.append(Reason("conditions unknown", text))
     if now.charging is False:
         found.append(Reason("not charging", "it is not charging"))
@@ -102,7 +102,7 @@ class Sensor:
 
     def _file(self) -> Iterator[Readings]:
         path = self._folder / self._settings.file
-        if not path.exists():
+        if not self._settings.file or (self._settings.file == FILE and not path.exists()):
             return
         if abs(time.time() - path.stat().st_mtime) > (most_s := self._settings.file_age_s):
             raise InputError(f"{path}: not written in the last {most_s:g} s")

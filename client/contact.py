@@ -40,17 +40,26 @@ class Contact:
         robot: Robot,
         stop: threading.Event,
         unmetered: Callable[[], bool],
-        end_executor: Callable[[], None],
+        end_children: Callable[[], None],
     ) -> None:
         self._robot, self._stop, self._remote = robot, stop, Remote.of(robot.directory)
-        self._unmetered, self._end_executor = unmetered, end_executor
+        self._unmetered, self._end_children = unmetered, end_children
         self._state, self._wake = CheckIn(), threading.Event()
         self._heard_s, self._obeyed = 0.0, False
+        self._obeying = self._tried = False
         self._reviewed: object = None
+        self._backlog = 0
         self._budget_lost: str | None = None
         self.ahead_s = 0.0
         self.orders: Orders | None = None
         self.problems: dict[str, str] = {}
+
+    @property
+    def may_touch_logs(self) -> bool:
+        """Not by a wrong clock, which could expire them all."""
+        return (
+            self._tried and not self._obeying and not clock_fault(timedelta(seconds=self.ahead_s))
+        )
 
     def hindrances(self) -> list[Reason]:
         found = [Reason("budget lost", self._budget_lost)] if self._budget_lost else []
@@ -86,7 +95,7 @@ class Contact:
                 queued = self._review()
             if queued or self._wake.is_set() or time.monotonic() >= due_s:
                 self._wake.clear()
-                wait_s = self._visit()
+                wait_s, self._tried = self._visit(), True
                 due_s = time.monotonic() + wait_s * random.uniform(0.8, 1.0)  # not all at once
             self._wake.wait(min(max(due_s - time.monotonic(), 0), 1.0))
 
@@ -108,8 +117,6 @@ class Contact:
         with self._attempt("check-in"):
             orders = robot.door.check_in(remote, self._state)
         if orders is None:
-            if robot.directory.fleet_pass != remote.fleet_pass:  # it was enrolled again
-                self._remote = Remote.of(robot.directory)
             return min(self.orders.check_in_s if self.orders else _RETRY_S, 60.0)
         with self._attempt("orders"):
             self._obey(orders)
@@ -118,23 +125,27 @@ class Contact:
                 robot.directory.keep(remote.renew())
                 self._remote = Remote.of(robot.directory)
                 self._remote.ahead = remote.ahead
+        with self._attempt("hardware"):
+            if orders.hardware != robot.directory.settings.hardware:
+                raise InputError(f"the fleet lists it as {orders.hardware}; set that in robot.toml")
         more = False
         if self._obeyed and not orders.isolated and not clock_fault(remote.ahead):
             with self._attempt("release"):
                 robot.install(remote, orders)
             with self._attempt("outbox"):
                 more = robot.flush(remote, self._unmetered, _FLUSH_S)
+                self._backlog = min(self._backlog, robot.outbox.backlog().items)
         return 0.0 if more else orders.check_in_s
 
     def _obey(self, orders: Orders) -> None:
         """Until the orders are on disk, nothing trains and nothing is sent."""
         state = self._robot.directory.state
-        if orders.erasures or (orders.consent_since, Purpose.TRAIN in orders.consent) != (
+        if orders.erasures or (orders.consent_since, orders.consent) != (
             state.consent_since,
-            Purpose.TRAIN in state.consent,
+            state.consent,
         ):
-            self._obeyed = False
-            self._end_executor()  # it holds examples in memory
+            self._obeyed, self._obeying = False, True
+            self._end_children()  # they hold episodes in memory
         self.orders, self._heard_s = orders, time.monotonic()
         self.ahead_s = self._remote.ahead.total_seconds()
         try:
@@ -142,26 +153,25 @@ class Contact:
         except Exception:
             self._obeyed = False
             raise
-        self._obeyed, self._budget_lost = True, None
+        self._obeyed, self._obeying, self._budget_lost = True, False, None
         try:
             self._robot.trainer.budget.account()
         except BudgetLostError as error:
             self._budget_lost = str(error)
 
     def _review(self) -> bool:
-        """Only when a log, the day or the policy is new. Says whether the outbox has grown."""
-        robot = self._robot
-        folders = robot.directory.logs, robot.directory.policies
-        seen = (
-            datetime.now(UTC).date(),
-            [each.exists() and each.stat().st_mtime_ns for each in folders],
-        )
-        if seen == self._reviewed or clock_fault(timedelta(seconds=self.ahead_s)):
+        """Only when something is new. Says whether the outbox has grown."""
+        robot, directory = self._robot, self._robot.directory
+        folders = directory.logs, directory.policies, directory.outbox
+        changed = [each.exists() and each.stat().st_mtime_ns for each in folders]
+        if (
+            seen := (datetime.now(UTC).date(), changed)
+        ) == self._reviewed or not self.may_touch_logs:
             return False
-        before = robot.outbox.backlog().items
         robot.review()
-        self._reviewed = seen
-        return robot.outbox.backlog().items > before
+        robot.episodes.expire(directory.settings.logs.keep_days)
+        before, self._backlog, self._reviewed = self._backlog, robot.outbox.backlog().items, seen
+        return self._backlog > before
 
     @contextmanager
     def _attempt(self, task: str) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """A robot's directory: its settings, keys, state, logs, budget and policy slots."""
 
 import os
-from datetime import date
+from datetime import date, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -17,17 +17,29 @@ from covey.core.errors import InputError
 from covey.core.files import read_json, read_toml, write_atomically, write_toml
 from covey.core.gateway import Enrolment
 from covey.core.identity import Identity
-from covey.core.values import Bytes32, Value
+from covey.core.values import Bytes32, Digest, Value
+
+KEYS = "keys.json"
 
 
 class State(Value):
     format: Literal[1] = 1
     consent: frozenset[Purpose] = frozenset()
-    consent_since: AwareDatetime | None = None
-    inherited: int = 0  # the last log that is from earlier subjects
-    searched: int = 0  # the last log that was searched for falls
+    handovers: tuple[
+        tuple[AwareDatetime, int], ...
+    ] = ()  # each with the last log when it was heard
+    searched: int = 0  # the last log that was searched for critical events
     reviewed: int = 0  # the last log of the last day that was counted
-    falls: tuple[date, int] | None = None  # how many clips of falls the latest day has had
+    critical: tuple[date, int] | None = None  # how many clips of them the latest day has had
+
+    @property
+    def consent_since(self) -> datetime | None:
+        return self.handovers[-1][0] if self.handovers else None
+
+    @property
+    def inherited(self) -> int:
+        """The last log that was recorded under earlier subjects' consent."""
+        return self.handovers[-1][1] if self.handovers else 0
 
 
 class Pass(Value):
@@ -43,10 +55,11 @@ class _Keys(Value):
     signing: Bytes32
     wrapping: Bytes32
     tls: Bytes32
+    token: Digest | None = None  # that they were made for
 
 
 class RobotDirectory:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keys: str = KEYS) -> None:
         if not (path / "robot.toml").is_file():
             raise InputError(
                 f"{path}: not a robot directory, for it has no robot.toml; name one with --dir"
@@ -59,15 +72,27 @@ class RobotDirectory:
         self.outbox = path / "outbox"
         self.policies = path / "policies"
         self.trusted = path / "trusted"  # TUF metadata
+        self._keys_file = path / keys
         self._state = path / "state.json"
 
     @classmethod
     def create(cls, path: Path, settings: Settings) -> "RobotDirectory":
-        keys = _Keys(signing=os.urandom(32), wrapping=os.urandom(32), tls=tls.new_secret())
-        write_atomically(path / "keys.json", keys.to_json(), private=True)
         write_atomically(path / "state.json", State().to_json())
         write_toml(path / "robot.toml", settings)
-        return cls(path)
+        (made := cls(path)).make_keys()
+        return made
+
+    def make_keys(self, token: str | None = None) -> None:
+        keys = _Keys(
+            signing=os.urandom(32), wrapping=os.urandom(32), tls=tls.new_secret(), token=token
+        )
+        write_atomically(self._keys_file, keys.to_json(), private=True)
+
+    def has_keys_for(self, token: str) -> bool:
+        try:
+            return read_json(_Keys, self._keys_file).token == token
+        except (FileNotFoundError, InputError):
+            return False
 
     @property
     def state(self) -> State:
@@ -119,4 +144,4 @@ class RobotDirectory:
 
     @cached_property
     def _keys(self) -> _Keys:
-        return read_json(_Keys, self.path / "keys.json")
+        return read_json(_Keys, self._keys_file)

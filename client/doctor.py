@@ -52,6 +52,12 @@ def examine(path: Path) -> list[Finding]:
         robot.slots.runtime()
         return f"release {robot.slots.active and robot.slots.active.version} is installed and whole"
 
+    def redaction() -> str:
+        from covey.client.media import Redactor
+
+        Redactor(directory).load()
+        return f"video leaves as {settings.clips.video}, and the models that it takes are here"
+
     def service() -> str:
         if not processes.is_owned(path / status.FILE):
             raise Caution("`covey robot run` is not running")
@@ -63,6 +69,7 @@ def examine(path: Path) -> list[Finding]:
         conditions=conditions,
         budget=budget,
         policy=policy,
+        redaction=redaction,
         disk=lambda: checkup.disk(path),
         service=service,
     )

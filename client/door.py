@@ -15,7 +15,7 @@ from covey.core.clock import Clock
 from covey.core.consent import Purpose, require
 from covey.core.contract import PolicyContract
 from covey.core.errors import RefusedError
-from covey.core.files import append_line
+from covey.core.files import append_line, remove, write_atomically
 from covey.core.gateway import (
     CHUNK_BYTES,
     CheckIn,
@@ -24,6 +24,7 @@ from covey.core.gateway import (
     Gateway,
     HealthReport,
     Orders,
+    Period,
 )
 from covey.core.identity import Identity
 from covey.core.values import Value, sha256
@@ -75,7 +76,8 @@ class Door:
         if not allowance(_QUESTION_BYTES):
             return False
         header = Clip.checked(data, contract).header
-        require(Purpose.CLIPS, self._directory.state.consent)
+        for purpose in header.purposes:
+            require(purpose, self._directory.state.consent)
         clip, sent = ClipChunk(sha256=sha256(data), size=len(data)), 0
         offset = gateway.upload_clip(clip)
         while offset < len(data):
@@ -104,6 +106,18 @@ class Door:
         content = wire.encode(value)
         self._admit(type(value), wire.size(content), value if isinstance(value, Declined) else None)
         return content
+
+    def erase(self, period: Period) -> None:
+        since = period.since and period.since.replace(microsecond=0)  # as the entries' times are
+        period = Period(since=since, until=period.until)
+        lines = [
+            json.dumps(each).encode() + b"\n"
+            for each in sent(self._directory)
+            if not period.holds(datetime.fromisoformat(each["time"]))
+        ]
+        remove(self._directory.sent)
+        with suppress(OSError):  # a full disk must not stop an erasure
+            write_atomically(self._directory.sent, b"".join(lines))
 
     def _admit(self, kind: type, size: int, shown: Value | None = None) -> None:
         if kind not in _CONSENT:

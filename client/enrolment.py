@@ -3,41 +3,40 @@
 from contextlib import closing, suppress
 from pathlib import Path
 
-from covey.client.directory import Pass, RobotDirectory
+from covey.client import status
+from covey.client.budget import Budget
+from covey.client.directory import KEYS, Pass, RobotDirectory
+from covey.client.door import Door
 from covey.client.remote import Remote
 from covey.client.robot import Robot
-from covey.client.settings import Settings
+from covey.client.settings import FILE, Settings
+from covey.core import processes
 from covey.core.clock import SystemClock
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import parse, write_toml
+from covey.core.files import parse, sync_folder, write_toml
 from covey.core.gateway import CheckIn, Enrolment
 from covey.core.token import Token
+from covey.core.values import sha256
+
+_NEXT_KEYS = "keys.next.json"  # until the server has accepted them
+_PREPARED = {"robot.toml", FILE, "map.toml", "lost+found"}
 
 
 def enroll(text: str, path: Path) -> Robot:
-    """It can be tried again. In the robot's old folder, its logs and budget stay."""
+    """It can be tried again. In the robot's old folder it gets new keys, and its budget stays."""
     token = Token.read(text)
-    if (path / "robot.toml").exists():
-        robot = Robot(path, SystemClock())
-        if (path / "pass.json").exists() and (robot.directory.fleet_pass.authority, robot.name) != (
-            token.authority,
-            token.robot,
-        ):
-            raise InputError(
-                f"{path}: already enrolled, as {robot.name}, and the token is for another robot or "
-                "fleet; name a new folder with --dir"
-            )
-        if robot.name != token.robot:
-            _change(robot.directory, name=token.robot)
-            robot = Robot(path, SystemClock())
-    else:
-        robot = Robot.create(path, Settings(name=token.robot, hardware="unknown"), SystemClock())
-    directory, invited = (
-        robot.directory,
-        Pass(authority=token.authority, certificate=token.certificate),
-    )
+    _prepare(path, token)
+    directory, stamp = RobotDirectory(path), sha256(token.certificate)
+    if not directory.has_keys_for(stamp):
+        directory = RobotDirectory(path, _NEXT_KEYS)
+        if not directory.has_keys_for(stamp):
+            directory.make_keys(stamp)
+    invited = Pass(authority=token.authority, certificate=token.certificate)
     with closing(Remote(token.address, invited, token.secret)) as remote:
-        reply = remote.enrol(robot.door.introduce(), directory.tls_secret)
+        reply = remote.enrol(Door(directory, SystemClock()).introduce(), directory.tls_secret)
+    if not RobotDirectory(path).has_keys_for(stamp):
+        (path / _NEXT_KEYS).replace(path / KEYS)
+        sync_folder(path)
     _change(directory, hardware=reply.hardware, server=token.address)
     directory.pin(parse(Enrolment, reply.enrolment, "the server's answer"))
     directory.keep(Pass(authority=token.authority, certificate=reply.certificate))
@@ -47,6 +46,31 @@ def enroll(text: str, path: Path) -> Robot:
         robot.obey(remote, orders := robot.door.check_in(remote, CheckIn()))
         robot.install(remote, orders)
     return robot
+
+
+def _prepare(path: Path, token: Token) -> None:
+    if processes.is_owned(path / status.FILE):
+        raise InputError(f"{path}: stop `covey robot run` first")
+    if {each.name for each in path.glob("*")} <= _PREPARED:
+        known = (path / "robot.toml").exists()
+        new = (
+            RobotDirectory(path).settings
+            if known
+            else Settings(name=token.robot, hardware="unknown")
+        )
+        Budget(RobotDirectory.create(path, new).budget, new.floor).open_account()
+    elif not (path / "robot.toml").exists():
+        raise InputError(f"{path}: already in use; name a new or empty folder with --dir")
+    directory = RobotDirectory(path)
+    if (path / "pass.json").exists() and (
+        directory.fleet_pass.authority,
+        directory.settings.name,
+    ) != (token.authority, token.robot):
+        raise InputError(
+            f"{path}: already enrolled, as {directory.settings.name}, and the token is for another "
+            "robot or fleet; name a new folder with --dir"
+        )
+    _change(directory, name=token.robot)
 
 
 def _change(directory: RobotDirectory, **changes: str) -> None:

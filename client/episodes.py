@@ -1,7 +1,8 @@
 """The episodes that the robot trains on, one Parquet file each."""
 
+import math
+import time
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
 from covey.client.directory import RobotDirectory
@@ -34,14 +35,9 @@ class EpisodeStore:
 
     def record(self, *episodes: Episode) -> None:
         """Keep episodes, if the owner allows it. One that is already kept is skipped."""
-        state = self._directory.state
-        if Purpose.RECORD not in state.consent:
+        if Purpose.RECORD not in self._directory.state.consent:
             return
-        logs = self.logs()
-        known, number = (
-            {log.id for log in logs},
-            max(logs[-1].number if logs else 0, state.searched, state.inherited),
-        )
+        known, number = {log.id for log in self.logs()}, self.last_number
         for episode in episodes:
             if (name := episode.id) not in known:
                 known.add(name)
@@ -59,14 +55,28 @@ class EpisodeStore:
         inherited = self._directory.state.inherited
         return [log for log in self.logs() if log.number > inherited]
 
-    def last_before(self, time: datetime) -> int:
-        """The number of the newest log that is older than `time`, or cannot be read."""
-        earlier = Period(until=time)
-        return next((log.number for log in reversed(self.logs()) if log.may_be_in(earlier)), 0)
+    @property
+    def last_number(self) -> int:
+        logs, state = self.logs(), self._directory.state
+        return max(logs[-1].number if logs else 0, state.searched, state.inherited)
+
+    def expire(self, keep_days: int) -> None:
+        oldest_s = time.time() - keep_days * 86_400
+        remove(*(log.path for log in self.logs() if log.path.stat().st_mtime < oldest_s))
 
     def erase(self, period: Period) -> None:
         """Remove the period's logs, with any that a power cut left half written."""
-        present = period.until is None  # then their number tells, even if the clock was wrong
-        theirs = set(self.usable_logs() if present else ())
-        kept = {log.path for log in self.logs() if log not in theirs and not log.may_be_in(period)}
+        handovers = self._directory.state.handovers  # numbers tell, even if the clock was wrong
+        after = max(
+            (last for at, last in handovers if period.since and at <= period.since), default=0
+        )
+        upto = min(
+            (last for at, last in handovers if period.until and at >= period.until),
+            default=math.inf,
+        )
+        kept = {
+            log.path
+            for log in self.logs()
+            if not (after < log.number <= upto or log.may_be_in(period))
+        }
         remove(*set(self._directory.logs.glob("*")) - kept)

@@ -1,52 +1,140 @@
-"""Mark falls and interventions, and cut the clip around one."""
+"""Search a log for events, a stretch at a time, and merge those that overlap."""
 
-from dataclasses import dataclass
+import bisect
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from covey.core.clip import Clip, ClipHeader, EventKind, declared_channels
+from covey.client import detectors
+from covey.client.settings import Thresholds
+from covey.core import plugins, signals
 from covey.core.contract import PolicyContract
-from covey.core.episode import OPERATOR, Episode
-from covey.privacy.places import region
+from covey.core.episode import Episode
+from covey.core.events import Detector, Event, Stretch
+from covey.core.files import check
+from covey.core.package.records import Marker
+from covey.core.progress import Progress, silent
+from covey.core.signals import Extent, Signal, Signals
 
-BEFORE_S = 1.0
-CLIP_S = 2.0
-
-
-@dataclass(frozen=True)
-class Event:
-    kind: EventKind
-    row: int
-
-
-def mark(episode: Episode, contract: PolicyContract) -> list[Event]:
-    """Each row in which a fall or a takeover begins. Falls come first."""
-    flags: dict[EventKind, np.ndarray] = {
-        "fall": contract.fallen(episode.channels),
-        "intervention": episode.channels[OPERATOR][:, 0] > 0,
-    }
-    return [
-        Event(kind, row)
-        for kind, flag in flags.items()
-        for row in np.flatnonzero(np.diff(flag.astype(int), prepend=0) > 0).tolist()
-    ]
+STRETCH_S, LEAD_S = 60.0, 10.0
+_MARKERS_BACK_S = 3600.0
+_WIDEST = 256  # a wider channel holds pictures or features, and no detector is given it
 
 
-def cut(episode: Episode, event: Event, contract: PolicyContract) -> Clip:
-    """Declared channels only, with the day for the time and a region for the place."""
-    length, steps = round(CLIP_S * contract.control_hz), len(episode.channels[OPERATOR])
-    start = max(min(event.row - round(BEFORE_S * contract.control_hz), steps - length), 0)
-    rows = slice(start, start + length)
-    channels = {name: episode.channels[name][rows] for name in declared_channels(contract)}
-    for channel in contract.clip_channels:
-        if channel.odometry:
-            channels[channel.name] = channels[channel.name] - channels[channel.name][0]
-    source = episode.header
-    header = ClipHeader(
-        kind=event.kind,
-        event_row=event.row - start,
-        day=source.day,
-        region=region(source.place) if source.place else None,
-        policy_sha256=source.policy_sha256,
+class Log(Signals, Protocol):
+    def markers(self) -> Iterable[Marker]: ...
+
+
+class EpisodeLog:
+    """An episode, as a log whose channels share one clock."""
+
+    def __init__(self, episode: Episode, control_hz: float, start_s: float = 0.0) -> None:
+        steps = len(next(iter(episode.channels.values())))
+        self._episode, self._time_s = episode, start_s + np.arange(steps) / control_hz
+        self.channels = {
+            name: Extent(steps, values.shape[1], start_s, float(self._time_s[-1]))
+            for name, values in (episode.channels.items() if steps else ())
+        }
+
+    def blocks(
+        self, channel: str, start_s: float = -math.inf, end_s: float = math.inf
+    ) -> Iterator[Signal]:
+        if (rows := slice(*np.searchsorted(self._time_s, [start_s, end_s]))).start < rows.stop:
+            yield Signal(self._time_s[rows], self._episode.channels[channel][rows])
+
+    def markers(self) -> list[Marker]:
+        outcome = self._episode.header.succeeded
+        return [
+            Marker(time_s=at, kind="episode_end", succeeded=outcome)
+            for at in self._time_s[-1:].tolist()
+        ]
+
+
+def span(log: Log) -> tuple[float, float]:
+    extents = log.channels.values()
+    return min((each.start_s for each in extents), default=0.0), max(
+        (each.end_s for each in extents), default=0.0
     )
-    return Clip(header, channels)
+
+
+def for_contract(limits: Thresholds, contract: PolicyContract) -> Thresholds:
+    floors = {each.channel: each.floor for each in contract.fall_limits}
+    return limits.model_copy(update={"floors": floors | limits.floors})
+
+
+def search(
+    log: Log, limits: Thresholds, start_s: float = -math.inf, progress: Progress = silent
+) -> list[Event]:
+    """Those that end at `start_s` or later, in order."""
+    added: list[Detector] = [plugins.configure("detectors", each) for each in limits.detectors]
+    names = [name for name, extent in log.channels.items() if extent.width <= _WIDEST]
+    markers, (first, last) = sorted(log.markers(), key=lambda each: each.time_s), span(log)
+    times = [each.time_s for each in markers]
+    at, last, found = (
+        max(min([first, *times[:1]]), start_s),
+        max([last, *times[-1:]]),
+        list[Event](),
+    )
+    while at <= last:
+        end = at + STRETCH_S
+        read = {name: signals.read(log, name, at - LEAD_S, end) for name in names}
+        near = markers[
+            bisect.bisect_left(times, at - _MARKERS_BACK_S) : bisect.bisect_left(times, end)
+        ]
+        stretch = Stretch({name: each for name, each in read.items() if len(each.time_s)}, near)
+        new = [
+            *detectors.detect(stretch, limits),
+            *(event for each in added for event in each.detect(stretch)),
+        ]
+        found[-1:] = merge(
+            [*found[-1:], *(each for each in new if each.end_s >= at)], limits.merge_s
+        )
+        progress("Searching", round(min(end, last) - first), round(last - first))
+        if not stretch.signals:  # the robot was off, or its clock jumped by years
+            starts = (next(iter(log.blocks(name, end)), None) for name in names)
+            later = [each.time_s[0] for each in starts if each] + times[
+                bisect.bisect_left(times, end) :
+            ][:1]
+            end = min(later, default=math.inf)
+        at = end
+    return merge(found, limits.merge_s)
+
+
+def merge(events: Sequence[Event], within_s: float) -> list[Event]:
+    """A recovery follows what it recovers from, and stays an event of its own."""
+    recoveries = {each.start_s: each for each in events if each.kind == "recovery"}
+    merged: list[Event] = []
+    for event in sorted(events, key=lambda each: (each.start_s, each.rank)):
+        if event.kind == "recovery":
+            continue
+        if not merged or event.start_s > merged[-1].end_s + within_s:
+            merged.append(event)
+            continue
+        last = merged[-1]
+        gravest = min(last, event, key=lambda each: each.rank)
+        kinds = {last.kind, event.kind, *last.also, *event.also} - {gravest.kind}
+        whole = {"start_s": last.start_s, "end_s": max(last.end_s, event.end_s)}
+        merged[-1] = gravest.model_copy(update=whole | {"also": tuple(sorted(kinds))})
+    return sorted([*merged, *recoveries.values()], key=lambda each: each.start_s)
+
+
+def find(
+    path: Path, map_file: Path | None = None, progress: Progress = silent
+) -> tuple[list[Event], list[str]]:
+    """The events of any log, timed from its start, and the warnings of reading it."""
+    from covey.core.importing import importer, mapping
+
+    chosen = mapping.read_map(map_file) if map_file else None
+    limits = check(Thresholds, chosen.events if chosen else {}, f"{map_file} [events]")
+    with importer.opened(path, chosen, progress) as (package, warnings):
+        zero, found = span(package)[0], search(package, limits, progress=progress)
+        if not detectors.reads_any(package.channels, limits):
+            warnings = [*warnings, "no channel is one that a detector reads; name them with --map"]
+    times = "start_s", "end_s", "onset_s"
+    return [
+        each.model_copy(update={name: round(getattr(each, name) - zero, 4) for name in times})
+        for each in found
+    ], list(warnings)

@@ -4,9 +4,7 @@ The service kills it when a condition ends. That is safe at any moment, because 
 charged before anything is computed. It runs the installed ClientApp, and none of the server's code.
 """
 
-import os
 import sys
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,15 +12,8 @@ from covey.core import logs, processes
 
 
 def _execute(path: Path, ahead_s: float) -> None:
-    os.nice(19)
-    with suppress(AttributeError, OSError):  # Linux only. Threads made from now on inherit it
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    with suppress(OSError):  # under memory pressure, the kernel takes this and not the controller
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    processes.give_way()  # before any library makes a thread
     processes.die_with_parent()
-
-    import opacus  # noqa: F401  # it takes seconds, which no round should wait for
-    import torch
 
     from covey.client.app import client_app
     from covey.client.remote import Remote
@@ -32,7 +23,6 @@ def _execute(path: Path, ahead_s: float) -> None:
 
     logs.start("executor", private=True)
     robot = Robot(path, SystemClock())
-    torch.set_num_threads(robot.directory.settings.threads)
     remote = Remote.of(robot.directory)
     remote.ahead = timedelta(seconds=ahead_s)
     app = client_app(lambda context, content: robot.answer(content))

@@ -7,14 +7,14 @@ from pydantic import Field
 from covey.core.spend import Mode, Unit
 from covey.core.values import Value
 from covey.privacy.accounting import affordable_cost
-from covey.privacy.plan import SMALLEST_COHORT, SPARE_DELTA, Plan
+from covey.privacy.plan import LARGEST_EPSILON, SMALLEST_COHORT, SPARE_DELTA, Plan
 
 
 class Floor(Value):
     """`epsilon` and `delta` bound all that one unit ever spends, over every run."""
 
     unit: Unit = "episode"
-    epsilon: float = Field(default=8.0, ge=1e-3, le=1000)
+    epsilon: float = Field(default=LARGEST_EPSILON, ge=1e-3, le=1000)
     delta: float = Field(default=1e-5, ge=1e-12, le=0.01)
     modes: tuple[Mode | Literal["none"], ...] = ("distributed", "local")
     smallest_cohort: int = Field(default=SMALLEST_COHORT, ge=1)  # under a secure sum

@@ -1,6 +1,6 @@
 """What waits to leave the robot. Its rules:
 
-- A fall goes at once, on any network. The rest waits for the night and an unmetered network.
+- A critical clip goes at once, on any network. The rest waits for night and an unmetered network.
 - Nothing passes the daily cap or the rate limit. The cap is charged before the bytes leave.
 - An item stays until the server has stored it, says that it never will, or consent ends.
 - Over the quota, the oldest routine items are dropped first.
@@ -27,7 +27,11 @@ from covey.core.gateway import CHUNK_BYTES, Gateway, HealthReport
 from covey.core.values import Value, sha256
 
 _log = logging.getLogger(__name__)
-_PURPOSES = {".clip": Purpose.CLIPS, ".health": Purpose.MONITORING}
+_PURPOSES = {
+    ".clip": {Purpose.CLIPS},
+    ".spoken": {Purpose.CLIPS, Purpose.TRANSCRIPTS},
+    ".health": {Purpose.MONITORING},
+}
 _CRITICAL = "critical"
 
 
@@ -52,10 +56,11 @@ class Outbox:
     def add(self, item: Clip | HealthReport, log: int) -> None:
         """Kept only with consent now, so that later consent does not reach back to it."""
         if isinstance(item, Clip):
-            data, suffix, critical = item.to_bytes(), ".clip", item.header.kind == "fall"
+            suffix = ".spoken" if Purpose.TRANSCRIPTS in item.header.purposes else ".clip"
+            data, critical = item.to_bytes(), item.header.priority == "critical"
         else:
             data, suffix, critical = item.to_json(), ".health", False
-        if _PURPOSES[suffix] not in self._directory.state.consent:
+        if not _PURPOSES[suffix] <= self._directory.state.consent:
             return
         name = f"{_CRITICAL if critical else 'routine'}-{log:08d}-{sha256(data)}{suffix}"
         write_atomically(self._directory.outbox / name, data, private=True)
@@ -67,9 +72,11 @@ class Outbox:
                 remove(path)
 
     def keep_only(self, purposes: Collection[Purpose]) -> None:
-        """Whatever a power cut left half written goes too."""
-        files = self._directory.outbox.glob("*")
-        remove(*(each for each in files if _PURPOSES.get(each.suffix) not in purposes))
+        """With no purposes, whatever a power cut left half written goes too."""
+        files = self._items() if purposes else self._directory.outbox.glob("*")
+        remove(
+            *(each for each in files if not (purposes and _PURPOSES[each.suffix] <= {*purposes}))
+        )
 
     def backlog(self) -> Backlog:
         sizes = []
@@ -116,7 +123,7 @@ class Outbox:
         data = path.read_bytes()
         if not path.stem.endswith(sha256(data)):
             raise InputError("it was damaged on the disk")
-        if path.suffix == ".clip":
+        if path.suffix != ".health":
             return self._door.send_clip(gateway, data, contract, allowance)
         if sent := allowance(len(data)) == len(data):
             self._door.send_health(gateway, parse(HealthReport, data, path))

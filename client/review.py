@@ -1,6 +1,7 @@
-"""Pick what may leave: each fall as soon as it is logged, and a finished day's counts.
+"""Pick what may leave.
 
-A day without a fall also gives the clip of its first takeover.
+Critical events go as they are logged. A finished day adds its counts, and its gravest other events
+up to the day's number of clips.
 """
 
 import logging
@@ -10,58 +11,101 @@ from dataclasses import dataclass
 from datetime import date
 from itertools import groupby
 
-from covey.client import events
+from covey.client import cutter, events
 from covey.client.episodes import Log
-from covey.core.clip import Clip, declared_channels
+from covey.client.settings import Clipping, Settings
+from covey.core.clip import Clip
 from covey.core.contract import PolicyContract
-from covey.core.episode import Episode
+from covey.core.episode import OPERATOR, Episode
 from covey.core.errors import InputError
+from covey.core.events import PRIORITIES, Event
 from covey.core.gateway import HealthReport
 
 
 @dataclass(frozen=True)
 class Day:
     last_log: int
-    clip: Clip | None
+    clips: list[Clip]
     health: list[HealthReport]
 
 
-def falls(logs: Sequence[Log], contract: PolicyContract) -> Iterator[tuple[Log, Clip]]:
-    for log, episode in _readable(logs, contract):
-        if (marked := events.mark(episode, contract)) and marked[0].kind == "fall":
-            yield log, events.cut(episode, marked[0], contract)
+def is_critical(event: Event) -> bool:
+    return event.priority == "critical"
 
 
-def finished_days(logs: Sequence[Log], contract: PolicyContract, today: date) -> Iterator[Day]:
+def others(found: Sequence[Event], limits: Clipping) -> list[Event]:
+    """Of a whole day's events, those that fill the places that the critical ones leave."""
+    least = PRIORITIES.index(limits.least_priority)
+    wanted = [each for each in found if not is_critical(each) and each.rank[0] <= least]
+    places = max(limits.a_day - sum(map(is_critical, found)), 0)
+    return sorted(wanted, key=lambda each: each.rank[0])[:places]
+
+
+def critical(
+    logs: Sequence[Log], contract: PolicyContract, settings: Settings
+) -> Iterator[tuple[Log, Clip]]:
+    for log, episode in _readable(logs):
+        for event in filter(is_critical, _events(episode, contract, settings)):
+            yield log, clip_of(episode, event, contract, settings.clips)
+
+
+def finished_days(
+    logs: Sequence[Log], contract: PolicyContract, settings: Settings, today: date
+) -> Iterator[Day]:
     """A day that is still to come was dated by a wrong clock, and holds up no other."""
-    for day, group in groupby(_readable(logs, contract), key=lambda pair: pair[1].header.day):
+    for day, group in groupby(_readable(logs), key=lambda pair: pair[1].header.day):
         if day == today:
             return
         counts: dict[str, Counter[str]] = {}
-        clip, last_log, any_fell = None, 0, False
+        found: list[tuple[Event, Log]] = []
         for log, episode in group:
-            last_log, marked = log.number, events.mark(episode, contract)
-            fell = bool(marked) and marked[0].kind == "fall"
-            any_fell = any_fell or fell
-            if marked and clip is None:
-                clip = events.cut(episode, marked[0], contract)
+            found += [(each, log) for each in _events(episode, contract, settings)]
             if policy := episode.header.policy_sha256:
-                succeeded = bool(episode.header.succeeded) and not marked
-                counts.setdefault(policy, Counter()).update(
-                    episodes=1, successes=int(succeeded), falls=int(fell)
-                )
+                counts.setdefault(policy, Counter()).update(_outcome(episode, contract))
+        source = {id(event): its_log for event, its_log in found}
+        clips = [
+            clip_of(source[id(each)].read(), each, contract, settings.clips)
+            for each in others([event for event, _ in found], settings.clips)
+        ]
         health = [HealthReport(day=day, policy_sha256=key, **each) for key, each in counts.items()]
-        yield Day(last_log, None if any_fell else clip, health)
+        yield Day(log.number, clips, health)
 
 
-def _readable(logs: Sequence[Log], contract: PolicyContract) -> Iterator[tuple[Log, Episode]]:
-    needed = {*declared_channels(contract), *(each.channel for each in contract.fall_limits)}
+def clip_of(episode: Episode, event: Event, contract: PolicyContract, limits: Clipping) -> Clip:
+    log, source = events.EpisodeLog(episode, contract.control_hz), episode.header
+    return cutter.cut(
+        log,
+        event,
+        contract,
+        limits,
+        day=source.day,
+        place=source.place,
+        policy_sha256=source.policy_sha256,
+    )
+
+
+def _events(episode: Episode, contract: PolicyContract, settings: Settings) -> list[Event]:
+    if episode.header.packaged:
+        return []
+    log = events.EpisodeLog(episode, contract.control_hz)
+    return events.search(log, events.for_contract(settings.events, contract))
+
+
+def _outcome(episode: Episode, contract: PolicyContract) -> dict[str, int]:
+    channels = episode.channels
+    fell = any(
+        not (channels[each.channel][:, 0] > each.floor).all()
+        for each in contract.fall_limits
+        if each.channel in channels
+    )
+    helped = OPERATOR in channels and bool(channels[OPERATOR].any())
+    succeeded = bool(episode.header.succeeded) and not fell and not helped
+    return {"episodes": 1, "successes": int(succeeded), "falls": int(fell)}
+
+
+def _readable(logs: Sequence[Log]) -> Iterator[tuple[Log, Episode]]:
     for log in logs:
         try:
-            episode = log.read()
-            if missing := sorted(needed - episode.channels.keys()):
-                raise InputError(f"{log.path}: it lacks the channels {missing}")
+            yield log, log.read()
         except InputError as error:
             logging.getLogger(__name__).warning("skipped: %s", error)
-        else:
-            yield log, episode

@@ -1,13 +1,13 @@
 """Covey on one robot."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self, get_args
 
 from flwr.app import RecordDict
 
-from covey.client import review
+from covey.client import retention, review
 from covey.client.budget import BelowFloorError, Budget, BudgetLostError
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
@@ -22,8 +22,8 @@ from covey.core.clock import Clock
 from covey.core.consent import Purpose
 from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import claim_folder, remove
-from covey.core.gateway import CheckIn, ErasureReceipt, Gateway, Orders
+from covey.core.files import claim_folder
+from covey.core.gateway import CheckIn, ErasureReceipt, Gateway, Orders, Period
 from covey.core.identity import sign
 from covey.privacy.protocol import Declined
 from covey.privacy.randomness import Keystream
@@ -65,18 +65,19 @@ class Robot:
 
     def obey(self, gateway: Gateway, orders: Orders) -> None:
         """Take the subjects' wishes. What frees the disk comes before what needs it."""
-        changed_hands = orders.consent_since != self.directory.state.consent_since
-        void = changed_hands or bool(orders.erasures)
-        if void or Purpose.TRAIN not in orders.consent:
+        state, since = self.directory.state, orders.consent_since
+        changed_hands = since is not None and since != state.consent_since
+        if changed_hands or orders.erasures or Purpose.TRAIN not in orders.consent:
             self.trainer.forget()
-        self.outbox.keep_only(() if void else orders.consent)
-        self._erase(orders)
+        periods = [period for each in orders.erasures for period in each.periods]
+        present = [each for each in periods if each.until is None]
+        self.outbox.keep_only(() if changed_hands or present else orders.consent)
+        self._erase(present)
         changes: dict[str, object] = {"consent": orders.consent}
-        if changed_hands and (since := orders.consent_since):
-            inherited = max(self.episodes.last_before(since), self.directory.state.inherited)
-            changes |= {"consent_since": since, "inherited": inherited}
+        if changed_hands:
+            changes["handovers"] = (*state.handovers, (since, self.episodes.last_number))
         self.directory.update_state(**changes)
-        self._erase(orders)  # what was recorded before consent ended
+        self._erase(periods)  # with what was recorded before consent ended
         for erasure in orders.erasures:
             signature = sign(self.directory.signing_key, "erasure", erasure.id.encode())
             self.door.send_receipt(gateway, ErasureReceipt(erasure=erasure.id, signature=signature))
@@ -93,19 +94,20 @@ class Robot:
         directory, logs = self.directory, self.episodes.usable_logs()
         state = directory.state
         if new := [log for log in logs if log.number > state.searched]:
-            tally = state.falls
-            for log, clip in review.falls(new, contract):
+            tally = state.critical
+            for log, clip in review.critical(new, contract, directory.settings):
                 count = tally[1] if tally and tally[0] == clip.header.day else 0
-                if count < directory.settings.outbox.falls_a_day:
+                if count < directory.settings.clips.a_day:
                     self.outbox.add(clip, log.number)
                     tally = clip.header.day, count + 1
-            directory.update_state(searched=new[-1].number, falls=tally)
+            directory.update_state(searched=new[-1].number, critical=tally)
+        today = self._clock.now().date()
         uncounted = [log for log in logs if log.number > state.reviewed]
-        for day in review.finished_days(uncounted, contract, self._clock.now().date()):
+        for day in review.finished_days(uncounted, contract, directory.settings, today):
             for report in day.health:
                 self.outbox.add(report, day.last_log)
-            if day.clip:
-                self.outbox.add(day.clip, day.last_log)
+            for clip in day.clips:
+                self.outbox.add(clip, day.last_log)
             directory.update_state(reviewed=day.last_log)
 
     def flush(
@@ -138,7 +140,12 @@ class Robot:
             declined = Declined(reason="failed")
         return self.door.reply(declined)
 
-    def _erase(self, orders: Orders) -> None:
-        for erasure in orders.erasures:
-            self.episodes.erase(erasure)
-            remove(self.directory.sent)  # the budget stays, or it could be spent again
+    def _erase(self, periods: Sequence[Period]) -> None:
+        """The budget stays, or it could be spent again."""
+        for period in periods:
+            from covey.client.inbox import Inbox  # it loads the readers of bags
+
+            retention.erase(self.directory, period)
+            Inbox(self.directory).erase(period)
+            self.episodes.erase(period)
+            self.door.erase(period)

@@ -1,30 +1,30 @@
-"""`covey robot run`. Three threads, so that nothing slow can delay a stop.
+"""`covey robot run`. It has threads, so that nothing slow can delay a stop.
 
-One samples the conditions. One talks to the server. The main one only compares the latest of both
-with the rules, and starts or kills the executor.
+One samples the conditions, one looks for new logs, and one talks to the server. The main one only
+compares what they found with the rules, and starts or kills the executor and the digester.
 """
 
 import logging
 import shutil
-import subprocess
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from covey.client import status
+from covey.client import notes, status
+from covey.client.child import Child
 from covey.client.conditions import Callback, Reason, Sample, Sensor, hindrances
 from covey.client.contact import Contact
 from covey.client.robot import Robot
 from covey.client.settings import Readings
 from covey.core import processes
 from covey.core.clock import SystemClock
+from covey.core.errors import InputError
 
 _log = logging.getLogger(__name__)
 _SAMPLE_S, _TICK_S = 0.4, 0.1
 _FRESH_S = 1.7  # an older sample is unknown. With a tick, that keeps a stop within 2 s
-_RESTART_S = 10.0  # for an executor that died by itself
-_THREAD_LIMITS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "ARROW_IO_THREADS"
+_NEWS_S = 2.0
 LEAST_FREE_BYTES = 2**20
 READY = Readings(charging=True, idle=True, unmetered=True, battery_percent=100, temperature_c=0)
 
@@ -33,7 +33,7 @@ def run(path: Path, stop: threading.Event, conditions: Callback | None = None) -
     """Until `stop` is set. `conditions` takes the place of the callback in robot.toml."""
     service = _Service(Robot(path, SystemClock()), conditions, stop)
     with processes.sole_owner(path / status.FILE, "covey robot run") as file:
-        for work in service.sample, service.contact.keep_up:
+        for work in service.sample, service.watch_logs, service.contact.keep_up:
             threading.Thread(target=work, daemon=True).start()
         shown = None
         try:
@@ -52,7 +52,7 @@ def run(path: Path, stop: threading.Event, conditions: Callback | None = None) -
                     break
         finally:
             stop.set()
-            service.end_executor()
+            service.end_children()
             service.contact.sign_off()
 
 
@@ -62,9 +62,18 @@ class _Service:
         self._settings = settings = robot.directory.settings
         self._sensor = Sensor(robot.directory.path, settings.conditions, callback)
         self._sampled = Sample(Readings()), time.monotonic()
-        self._executor: subprocess.Popen[bytes] | None = None
-        self._not_before_s, self._lock = 0.0, threading.RLock()
-        self.contact = Contact(robot, stop, self._is_unmetered, self.end_executor)
+        self._executor = Child("executor", robot.directory)
+        self._digester, self._lock = Child("digesting", robot.directory), threading.Lock()
+        self._news: object = False
+        self._digested: object = False
+        self.contact = Contact(robot, stop, self._is_unmetered, self.end_children)
+
+    def watch_logs(self) -> None:
+        while True:
+            with suppress(OSError, InputError):
+                self._news = notes.news(self._directory)
+            if self._stop.wait(_NEWS_S):
+                return
 
     def sample(self) -> None:
         while True:
@@ -81,21 +90,13 @@ class _Service:
                 reasons.insert(0, Reason("disk full", "its disk is full"))
             contact.report(reasons)
             texts = [each.text for each in reasons] + contact.idleness()
-            if self._executor and self._executor.poll() is not None:
-                _log.error("the executor ended with status %s", self._executor.returncode)
-                self.end_executor()
-                self._not_before_s = time.monotonic() + _RESTART_S
-            if not texts and time.monotonic() < self._not_before_s:
+            if not texts and self._executor.has_failed:
                 texts = ["its executor died, and starts again soon"]
             if texts:
-                self.end_executor()
-            elif self._executor is None:
-                self._executor = processes.spawn(
-                    "covey.client.executor",
-                    self._directory.path,
-                    contact.ahead_s,
-                    environment=dict.fromkeys(_THREAD_LIMITS, str(self._settings.threads)),
-                )
+                self._executor.end()
+            else:
+                self._executor.start(contact.ahead_s)
+            self._tend_digester()
         return status.Live(
             training=not texts,
             reasons=tuple(texts),
@@ -104,11 +105,19 @@ class _Service:
             checked_in=contact.orders and contact.orders.time.replace(microsecond=0),
         )
 
-    def end_executor(self) -> None:
+    def end_children(self) -> None:
         with self._lock:
-            if self._executor:
-                processes.end(self._executor)
-                self._executor = None
+            self._executor.end()
+            self._digester.end()
+            self._digested = False
+
+    def _tend_digester(self) -> None:
+        if self._digester.has_failed or not self.contact.may_touch_logs:
+            self._digester.end()
+            self._digested = False
+        elif self._news and self._news != self._digested and not self._digester.is_alive():
+            self._digester.start()
+            self._digested = self._news
 
     def _latest(self) -> Sample:
         sample, began_s = self._sampled

@@ -8,8 +8,12 @@ from pydantic import AfterValidator, Field, PositiveFloat, StrictBool
 
 from covey.client.floor import Floor
 from covey.core.address import Address
+from covey.core.clip import VideoLevel
+from covey.core.events import Priority
+from covey.core.plugins import Choice
 from covey.core.values import Name, Value
 
+FILE = "conditions.json"
 _WINDOW = re.compile(r"([0-9]{1,2}):([0-5][0-9]) *- *([0-9]{1,2}):([0-5][0-9])")
 
 
@@ -19,13 +23,13 @@ class Readings(Value):
     charging: StrictBool | None = None
     idle: StrictBool | None = None
     unmetered: StrictBool | None = None  # Wi-Fi or a cable
-    battery_percent: float | None = Field(default=None, ge=0, le=100)
-    temperature_c: float | None = None
+    battery_percent: float | None = Field(default=None, ge=0, le=100, strict=True)
+    temperature_c: float | None = Field(default=None, strict=True)
 
 
 class Conditions(Value):
     power_supply: str = "/sys/class/power_supply"
-    file: str = "conditions.json"  # from the robot directory
+    file: str = FILE  # from the robot directory
     file_age_s: PositiveFloat = 60.0  # an older file may be from a program that has died
     command: tuple[str, ...] = ()
     callback: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")] | None = None
@@ -52,11 +56,47 @@ class Sending(Value):
     daily_mb: PositiveFloat = 200.0
     rate_kb_s: float = Field(default=1000.0, ge=1)
     quota_mb: PositiveFloat = 1000.0
-    falls_a_day: int = Field(default=10, ge=0)
 
     def is_night(self, local: datetime) -> bool:
         (start, end), now = _minutes(self.night), 60 * local.hour + local.minute
         return start <= now < end if start < end else now >= start or now < end
+
+
+class Thresholds(Value):
+    """For one model of robot."""
+
+    fall_deg: float = Field(default=60.0, gt=0, le=180)
+    near_fall_deg: float = Field(default=30.0, gt=0, le=180)
+    floors: dict[Name, float] = Field(default_factory=dict)  # at or below which it has fallen
+    force_change_n: PositiveFloat = 25.0
+    torque_change_nm: PositiveFloat = 25.0
+    jolt_m_s2: PositiveFloat = 60.0
+    stuck_s: float = Field(default=2.0, gt=0, le=8)
+    gap_s: PositiveFloat = 0.25
+    full_scale: dict[Name, PositiveFloat] = Field(default_factory=dict)
+    ranges: dict[Name, tuple[float, float]] = Field(default_factory=dict)
+    merge_s: float = Field(default=0.5, ge=0, le=8)
+    detectors: tuple[Choice, ...] = ()
+
+
+class Clipping(Value):
+    before_s: float = Field(default=3.0, ge=0, le=5)
+    after_s: float = Field(default=2.0, gt=0, le=5)
+    a_day: int = Field(default=10, ge=0)
+    least_priority: Priority = "low"
+    video: VideoLevel = "terrain"
+    require: tuple[Literal["people", "faces", "text"], ...] = ("people", "faces", "text")
+    speech: bool = False
+    words: Literal["strict", "names"] = "strict"
+    vocabulary: tuple[str, ...] = ()
+    models: str | None = None
+
+
+class Logs(Value):
+    keep_days: int = Field(default=30, ge=1)
+    watch: str | None = None  # a folder of bags, from the robot directory
+    map: str | None = None
+    settle_s: float = Field(default=30.0, ge=0)  # that a bag must have been left alone
 
 
 class Settings(Value):
@@ -67,4 +107,7 @@ class Settings(Value):
     threads: int = Field(default=1, ge=1, le=1024)  # for training
     floor: Floor = Floor()
     conditions: Conditions = Conditions()
+    logs: Logs = Logs()
+    events: Thresholds = Thresholds()
+    clips: Clipping = Clipping()
     outbox: Sending = Sending()

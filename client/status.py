@@ -1,13 +1,17 @@
 """What the service is doing. It overwrites blocks that it holds, which works on a full disk."""
 
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Literal
 
 from pydantic import ValidationError
 
+from covey.client import notes
 from covey.client.budget import BudgetLostError
+from covey.client.directory import RobotDirectory
 from covey.client.robot import Robot
 from covey.client.settings import Readings
 from covey.core import processes, tls
@@ -36,6 +40,7 @@ class Status(Live):
     consent: tuple[Purpose, ...]
     release: int | None
     episodes: int
+    episodes_unspent: int  # that may be trained on, and that no run has charged
     epsilon_spent: float | None  # by the unit that has spent most
     outbox: dict[str, int]
     certificate_expires: datetime
@@ -59,17 +64,34 @@ def status(path: Path) -> Status:
     )
     live = _read(path / FILE) if running else Live(reasons=("`covey robot run` is not running",))
     return Status(
-        **dict(live),
+        **dict(live) | {"problems": (*live.problems, *_in_logs(directory))},
         name=robot.name,
         server=directory.settings.server,
         running=running,
         consent=tuple(sorted(directory.state.consent)),
         release=active and active.version,
         episodes=len(robot.episodes.logs()),
+        episodes_unspent=_unspent(robot),
         epsilon_spent=_spent(robot),
         outbox=vars(robot.outbox.backlog()),
         certificate_expires=tls.expiry(directory.fleet_pass.certificate),
     )
+
+
+def _in_logs(directory: RobotDirectory) -> Iterator[str]:
+    with suppress(FileNotFoundError):  # the service may be removing a package
+        yield from notes.problems(directory)
+    if directory.settings.logs.watch:
+        from covey.client.inbox import Inbox  # it loads the readers of bags
+
+        yield from Inbox(directory).problems()
+
+
+def _unspent(robot: Robot) -> int:
+    with suppress(BudgetLostError):
+        charged = robot.trainer.budget.account().episodes
+        return sum(each.id not in charged for each in robot.episodes.usable_logs())
+    return 0
 
 
 def _spent(robot: Robot) -> float | None:

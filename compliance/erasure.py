@@ -28,6 +28,7 @@ class Request(Value):
     law: Law
     received: date
     due: date
+    swept: datetime | None = None
     completed: datetime | None = None
 
     @property
@@ -77,18 +78,29 @@ def acknowledge(ledger: Ledger, erasure: str, robot: str, signature: bytes) -> N
     ledger.append("erasure.robot_erased", erasure=erasure)
 
 
+def due(connection: Connection) -> list[Request]:
+    """The stores erase at once, and again when the last robot has. They wait for no robot."""
+    return [
+        each
+        for each in requests(connection)
+        if not each.completed and not (each.swept and _awaits_robots(connection, each))
+    ]
+
+
 def run(ledger: Ledger, stores: Mapping[str, Store]) -> None:
-    """Erase for every open request. The stores do not wait for a robot that is offline."""
-    connection = ledger.connection
-    for each in requests(connection):
-        if each.completed:
-            continue
+    connection, now = ledger.connection, ledger.clock.now()
+    for each in due(connection):
         counts = {name: erase(connection, each.subject) for name, erase in stores.items()}
         counts["ledger bodies"] = ledger.erase(each.subject)
         if any(counts.values()):
             ledger.append("erasure.stores_erased", erasure=each.id, items=counts)
-        awaited = select(erasure_receipts).filter_by(erasure=each.id, signature=None)
-        if connection.execute(awaited).first() is None:
-            done = erasures.update().filter_by(id=each.id).values(completed=ledger.clock.now())
-            connection.execute(done)
+        completed = None if _awaits_robots(connection, each) else now
+        times = {"swept": each.swept or now, "completed": completed}
+        connection.execute(erasures.update().filter_by(id=each.id).values(times))
+        if completed:
             ledger.append("erasure.completed", erasure=each.id)
+
+
+def _awaits_robots(connection: Connection, request: Request) -> bool:
+    awaited = select(erasure_receipts).filter_by(erasure=request.id, signature=None)
+    return connection.execute(awaited).first() is not None

@@ -53,6 +53,7 @@ erasures = Table(
     Column("law", String, nullable=False),
     Column("received", Date, nullable=False),
     Column("due", Date, nullable=False),
+    Column("swept", Instant),  # when the server first erased
     Column("completed", Instant),
     info={"erasure": "kept: the record of a request outlives the data"},
 )

@@ -35,6 +35,7 @@ class EpisodeHeader(Value):
     place: Place | None = None
     policy_sha256: Digest | None = None
     succeeded: bool | None = None
+    packaged: bool = False  # it was cut from a package, which is searched for events instead
 
     @property
     def day(self) -> date:

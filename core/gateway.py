@@ -52,8 +52,9 @@ class Period(Value):
         return (self.since or time) <= time <= (self.until or time)
 
 
-class ErasureOrder(Period):
+class ErasureOrder(Value):
     id: Name
+    periods: tuple[Period, ...]  # in which the robot held the subject's data
 
 
 class Orders(Value):

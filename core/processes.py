@@ -72,6 +72,14 @@ def die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def give_way() -> None:
+    """To the robot's controller. Threads made from now on inherit this."""
+    os.nice(19)
+    with suppress(AttributeError, OSError):  # Linux only
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
 def until_signalled() -> threading.Event:
     stop = threading.Event()
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:

@@ -17,7 +17,8 @@ from covey.privacy.accounting import affordable_cost
 # This share of delta is set aside for what the Gaussian formula leaves out: rounding, the
 # sampler's cut tails, and the chance of a weak neighbour graph.
 SPARE_DELTA = 1e-3
-SMALLEST_COHORT = 10  # under a secure sum, unless a robot's floor says otherwise
+# Unless a robot's floor says otherwise. The cohort is that of a secure sum.
+LARGEST_EPSILON, SMALLEST_COHORT = 8.0, 10
 MAX_COHORT = 10_000
 MAX_ROUNDS = 10_000
 MAX_EPISODES = 10_000

@@ -4,6 +4,7 @@ import logging
 from datetime import timedelta
 
 from covey.compliance import erasure
+from covey.core.errors import RefusedError
 from covey.core.logs import facts
 from covey.server import (
     candidates,
@@ -23,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 def erase(fleet: Fleet) -> None:
     with fleet.reading() as connection:
-        pending = any(not each.completed for each in erasure.requests(connection))
+        pending = erasure.due(connection)
     if pending:
         erasures.run(fleet)
 
@@ -56,16 +57,30 @@ def follow_schedule(fleet: Fleet) -> None:
 
 def _is_unfinished(fleet: Fleet, run: Run) -> bool:
     """Take its next step, if one is due. A new run would spend budgets while this one waits."""
-    if run.state is State.AWAITING and run.validation and releases.is_delegated(fleet):
-        candidates.release(fleet, run.id)
+    if run.policy_sha256 is None or run.state in runs.ACTIVE:
+        return run.state in runs.ACTIVE
     with fleet.reading() as connection:
         signed = releases.of_policy(connection, run.policy_sha256)
         begun = {step.version for step in rollout.timeline(connection)}
-        current = releases.in_production(connection, run.selection)
-    if signed and signed.version not in begun and current and signed.parent == current.version:
-        rollout.start(fleet, signed.version)
-        return True
-    return run.state in (*runs.ACTIVE, State.AWAITING)
+    if (signed.version in begun) if signed else run.state is not State.AWAITING:
+        return False
+    if releases.production_version(fleet, run.selection) != run.parent:
+        _note(fleet, run, State.FINISHED, "set aside: another release has reached production")
+        return False
+    if not signed and run.validation and releases.is_delegated(fleet):
+        signed = candidates.release(fleet, run.id)
+    try:
+        if signed:
+            rollout.start(fleet, signed.version)
+    except RefusedError as error:
+        _note(fleet, runs.find(fleet, run.id), State.FINISHED, f"signed, but {error}")
+    return True
+
+
+def _note(fleet: Fleet, run: Run, state: State, note: str) -> None:
+    if (state, note) != (run.state, run.note):
+        with fleet.transaction() as ledger:
+            runs.update(ledger.connection, run.id, state=state, note=note)
 
 
 def _is_settled(fleet: Fleet) -> bool:

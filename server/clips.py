@@ -44,4 +44,4 @@ def erase(fleet: Fleet, connection: Connection, subject: str) -> int:
 
 
 def _key(robot: str, name: str) -> str:
-    return f"clips/{robot}/{name}.parquet"
+    return f"clips/{robot}/{name}.zip"

@@ -7,7 +7,7 @@ from covey.core import checkup
 from covey.core.address import is_loopback, split
 from covey.core.checkup import Caution, Finding
 from covey.core.errors import InputError
-from covey.server import forecast, releases
+from covey.server import forecast, releases, runs
 from covey.server.fleet import OFFLINE_KEYS, Fleet
 from covey.server.repository import Approvals
 from covey.server.service import monitor, supervisor
@@ -62,6 +62,9 @@ def examine(path: Path) -> list[Finding]:
         run = forecast.read_run(path / settings.schedule.run)
         if reason := forecast.forecast(fleet, run).too_small:
             raise Caution(f"it waits: {reason}")
+        last = next((each for each in reversed(runs.listed(fleet)) if each.scheduled), None)
+        if last and (last.state is runs.State.AWAITING or last.note.startswith("signed, but")):
+            raise Caution(f"it waits for run {last.id}, which is {last.state}: {last.note}")
         return f"{settings.schedule.run}, every {settings.schedule.every_hours:g} hours"
 
     return checkup.examine(

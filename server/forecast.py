@@ -1,7 +1,7 @@
 """What a run would involve, before any robot is asked."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -11,7 +11,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.files import check, load_toml
 from covey.core.spend import Spend
 from covey.core.values import Value
-from covey.privacy.plan import SMALLEST_COHORT
+from covey.privacy.plan import LARGEST_EPSILON, SMALLEST_COHORT
 from covey.server import presence, roster, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import Run
@@ -34,6 +34,7 @@ class Forecast(Value):
     round_measured: bool
     expected_hours: float | None  # none if the hours of too few robots overlap
     too_small: str | None
+    warnings: tuple[str, ...]
 
 
 def read_run(path: Path, sites: Sequence[str] = (), hardware: Sequence[str] = ()) -> RunFile:
@@ -82,6 +83,7 @@ def forecast(fleet: Fleet, run: RunFile) -> Forecast:
         round_measured=bool(round_s),
         expected_hours=expected_hours(from_now, to_begin, plan.survivors, work_s / 3600),
         too_small=_too_small(run, len(eligible)),
+        warnings=tuple(_warnings(fleet, run, set(eligible))),
     )
 
 
@@ -107,6 +109,26 @@ def _too_small(run: RunFile, eligible: int) -> str | None:
             "set size under [cohorts]"
         )
     return None
+
+
+def _warnings(fleet: Fleet, run: RunFile, eligible: set[str]) -> Iterator[str]:
+    """The server knows neither the robots' floors nor what their episodes have left."""
+    guarantee = run.privacy
+    if not guarantee or guarantee.mode == "central" or guarantee.epsilon > LARGEST_EPSILON:
+        yield (
+            f"by default a robot declines all but distributed or local noise at epsilon "
+            f"{LARGEST_EPSILON:g} or less; see [floor] in robot.toml"
+        )
+    for earlier in reversed(runs.listed(fleet)):
+        cohorts = earlier.checkpoint.cohorts if earlier.checkpoint else ()
+        shared = eligible & {robot for each in cohorts for robot in each.heard}
+        if shared and earlier.privacy:
+            yield (
+                f"run {earlier.id} of {earlier.created:%F} spent up to epsilon "
+                f"{earlier.privacy.epsilon:g} on {len(shared)} of these robots. Episodes that "
+                "cannot pay again are left out, and a robot with no others sends only noise"
+            )
+            return
 
 
 def _measured_round_s(fleet: Fleet) -> float | None:

@@ -75,7 +75,8 @@ class FleetGateway:
                     return data
                 try:
                     header = Clip.checked(data, fleet.contract).header
-                    self._require_on(ledger.connection, Purpose.CLIPS, header.day)
+                    for purpose in header.purposes:
+                        self._require_on(ledger.connection, purpose, header.day)
                 except InputError:
                     uploads.forget(chunk.sha256)
                     raise
@@ -103,12 +104,11 @@ class FleetGateway:
             self._require(connection, Purpose.TRAIN)
 
     def _erasures(self, connection: Connection) -> list[ErasureOrder]:
-        """Each order spans all the subject's time with this robot."""
         orders = []
         for name, subject in erasure.awaited_from(connection, self._robot).items():
             ties = roster.periods_of(connection, subject)
             periods = [period for robot, period in ties if robot == self._robot]
-            orders.append(ErasureOrder(id=name, since=periods[0].since, until=periods[-1].until))
+            orders.append(ErasureOrder(id=name, periods=tuple(periods)))
         return orders
 
     def _require(self, connection: Connection, purpose: Purpose | None = None) -> None:

@@ -135,6 +135,7 @@ def move(
         known = roster.find(ledger.connection, robot)
         placement = _placement(fleet, known, site, hardware, subjects)
         roster.place(ledger, robot, placement)
+        ledger.connection.execute(invitations.delete().filter_by(robot=robot))  # it would undo this
         roster.note(ledger, "robot.moved", robot, site=placement.site, hardware=placement.hardware)
         if (placement.site, placement.hardware) != (known.site, known.hardware):
             releases.assign_production(fleet, ledger, robot)

@@ -1,7 +1,7 @@
 """Which robots are ready to train now, and at which hours they were lately."""
 
 from collections import Counter
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 from sqlalchemy import Connection, Row, select
@@ -87,5 +87,17 @@ def usual_hours(ready_hours: dict[str, int]) -> set[int]:
 
 
 def erase(connection: Connection, subject: str) -> int:
-    robots = [robot for robot, _ in roster.periods_of(connection, subject)]
-    return connection.execute(check_ins.delete().where(check_ins.c.robot.in_(robots))).rowcount
+    """The hours of their days. That the robot is online is no one's in particular."""
+    erased = 0
+    for robot, period in roster.periods_of(connection, subject):
+        hours = connection.scalar(select(check_ins.c.ready_hours).filter_by(robot=robot)) or {}
+        kept = {
+            day: bits
+            for day, bits in hours.items()
+            if not roster.touches(period, date.fromisoformat(day))
+        }
+        connection.execute(
+            check_ins.update().filter_by(robot=robot).values(ready_hours=kept, hindrance=None)
+        )
+        erased += len(hours) - len(kept)
+    return erased

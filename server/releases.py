@@ -16,7 +16,7 @@ from covey.core.runtime import PolicyRuntime
 from covey.core.spend import Spend
 from covey.server import tables
 from covey.server.fleet import Fleet
-from covey.server.judge import Stage
+from covey.server.judge import MARGINS, Stage
 from covey.server.repository import Approvals
 from covey.server.roster import Enrolled, enrolled, find
 from covey.server.selection import EVERYONE, Selection
@@ -93,7 +93,7 @@ def selection_of(connection: Connection, version: int) -> Selection:
 
 
 def in_production(connection: Connection, selection: Selection = EVERYONE) -> Manifest | None:
-    """The newest release that is their own, or else the whole fleet's."""
+    """The newest release of the narrowest selection that covers them."""
     for version, theirs in _productions(connection):
         if theirs.covers(selection):
             return manifest_of(connection, version)
@@ -101,9 +101,9 @@ def in_production(connection: Connection, selection: Selection = EVERYONE) -> Ma
 
 
 def audience(connection: Connection, version: int) -> list[Enrolled]:
-    """A release for the whole fleet leaves out the robots that have a policy of their own."""
+    """It leaves out the robots that have the policy of a narrower selection."""
     selection, productions = selection_of(connection, version), _productions(connection)
-    own = [each for _, each in productions if each != EVERYONE and selection == EVERYONE]
+    own = [each for _, each in productions if each.breadth < selection.breadth]
     return [
         robot
         for robot in enrolled(connection)
@@ -145,7 +145,12 @@ def assign(fleet: Fleet, ledger: Ledger, robots: Collection[str], version: int) 
 
 
 def assign_production(fleet: Fleet, ledger: Ledger, name: str) -> None:
-    robot = find(ledger.connection, name)
+    """A robot that is trying a release stays on it, if the release is still for it."""
+    robot, stages = find(ledger.connection, name), tables.stages
+    last = ledger.connection.execute(select(stages).order_by(stages.c.id.desc()).limit(1)).first()
+    trying = last and last.stage in MARGINS and last.version == robot.version
+    if trying and robot.version and robot in audience(ledger.connection, robot.version):
+        return
     its_own = Selection(sites=(robot.site,), hardware=(robot.hardware,))
     if not robot.isolated and (current := in_production(ledger.connection, its_own)):
         assign(fleet, ledger, [name], current.version)
@@ -172,12 +177,12 @@ def is_delegated(fleet: Fleet) -> bool:
 
 
 def _productions(connection: Connection) -> list[tuple[int, Selection]]:
-    """Newest first, with those for the whole fleet last."""
+    """Narrowest first, and then newest."""
     stages, releases = tables.stages, tables.releases
     query = select(releases.c.version, releases.c.selection).join(stages)
     rows = connection.execute(query.filter_by(stage=Stage.PRODUCTION).order_by(stages.c.id.desc()))
     found = [(row.version, Selection.model_validate(row.selection)) for row in rows]
-    return sorted(found, key=lambda pair: pair[1] == EVERYONE)
+    return sorted(found, key=lambda pair: pair[1].breadth)
 
 
 def _delegated_key(fleet: Fleet) -> Path:

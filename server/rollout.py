@@ -74,15 +74,16 @@ def advance(fleet: Fleet) -> Step:
 def _enter(fleet: Fleet, ledger: Ledger, version: int, stage: Stage, reason: str) -> Step:
     connection = ledger.connection
     everyone = [each.name for each in releases.audience(connection, version)]
-    robots, assigned = _running(connection, version), version
+    robots = _running(connection, version)
     if stage is Stage.PRODUCTION:
         robots = everyone
-    elif stage is Stage.ROLLED_BACK:
-        assigned = releases.manifest_of(connection, version).parent or version
-    else:
+    elif stage is not Stage.ROLLED_BACK:
         reporting = sorted(_monitored(connection).intersection(everyone))
         if len(reporting) < CANARIES:
-            raise RefusedError(f"a rollout needs {CANARIES} robots with consent to monitoring")
+            raise RefusedError(
+                f"a rollout needs {CANARIES} robots with consent to monitoring, and "
+                f"{len(reporting)} of the {len(everyone)} that release {version} is for have it"
+            )
         wanted = CANARIES if stage is Stage.CANARY else math.ceil(BETA_SHARE * len(everyone))
         order = [
             *robots,
@@ -95,7 +96,11 @@ def _enter(fleet: Fleet, ledger: Ledger, version: int, stage: Stage, reason: str
     )
     connection.execute(tables.stages.insert(), step.model_dump())
     ledger.append("rollout.stage", version=version, stage=stage, robots=len(robots))
-    releases.assign(fleet, ledger, robots, assigned)
+    if stage is Stage.ROLLED_BACK:
+        for robot in robots:
+            releases.assign_production(fleet, ledger, robot)
+    else:
+        releases.assign(fleet, ledger, robots, version)
     return step
 
 

@@ -9,6 +9,11 @@ class Selection(Value):
     sites: tuple[Label, ...] = ()
     hardware: tuple[Label, ...] = ()
 
+    @property
+    def breadth(self) -> tuple[bool, bool]:
+        """A site's is narrower than a hardware model's, which is narrower than the fleet's."""
+        return not self.sites, not self.hardware
+
     def holds(self, site: str, hardware: str) -> bool:
         return site in (self.sites or (site,)) and hardware in (self.hardware or (hardware,))
 

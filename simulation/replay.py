@@ -58,8 +58,9 @@ class Replay:
 
 
 def fit(robot: RobotKind, clip: Clip) -> Fit:
-    replay, fitted, held_out = Replay(robot, clip), slice(0, None, 2), slice(1, None, 2)
-    if len(replay.rows) < _FEWEST_WINDOWS:
+    replay = Replay(robot, clip) if clip.channels else None
+    fitted, held_out = slice(0, None, 2), slice(1, None, 2)
+    if replay is None or len(replay.rows) < _FEWEST_WINDOWS:
         return Fit(conditions={}, error_before=_DIVERGED, error_after=_DIVERGED)
     low, nominal, high = np.array([(each.low, each.nominal, each.high) for each in robot.fitted]).T
 

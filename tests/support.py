@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from covey.client import door, events
+from covey.client import door, review
 from covey.client import settings as robot_settings
 from covey.client.floor import Floor
 from covey.client.robot import Robot
@@ -20,6 +20,7 @@ from covey.core.clock import SimulatedClock
 from covey.core.consent import Purpose
 from covey.core.contract import Actuator, Channel, Limit, PolicyContract, Term
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode, EpisodeHeader, Place
+from covey.core.events import Event
 from covey.core.gateway import ClipChunk
 from covey.core.onnx_file import to_onnx
 from covey.core.policy import Architecture, Policy
@@ -44,6 +45,7 @@ CONTRACT = PolicyContract(
 )
 LINEAR = Architecture.for_contract(CONTRACT, ())
 TRUTH = np.array([0.5, -0.3, 0.0, 0.2, 0.1, -0.4, 0.0, 0.0], dtype=np.float32)
+BRIEF = robot_settings.Clipping(before_s=1, after_s=1)
 
 
 def episode(seed, *, steps=50, takeover=slice(None), fall_at=None, started=MORNING, policy=None):
@@ -66,6 +68,11 @@ def episode(seed, *, steps=50, takeover=slice(None), fall_at=None, started=MORNI
         succeeded=fall_at is None,
     )
     return Episode(header, channels)
+
+
+def rolled(degrees):
+    half = np.radians(degrees) / 2
+    return np.column_stack([np.cos(half), np.sin(half), 0 * half, 0 * half]).astype(np.float32)
 
 
 def toy_policy(scale=0.0, contract=CONTRACT):
@@ -112,11 +119,15 @@ class World:
         settings = Settings(name="test", hardware=("toy", "toy-2"), **settings)
         self.fleet = found(path, settings, toy_policy(), self.clock)
 
-    def add_robot(self, *purposes, floor=None, hardware="toy", site="home", **sending):
+    def add_robot(self, *purposes, floor=None, hardware="toy", site="home", a_day=1, **sending):
         name = f"robot-{len(self.robots)}"
-        outbox = robot_settings.Sending(**{"night": "00:00-24:00", "falls_a_day": 1} | sending)
+        outbox = robot_settings.Sending(**{"night": "00:00-24:00"} | sending)
         own = robot_settings.Settings(
-            name=name, hardware=hardware, floor=floor or Floor(), outbox=outbox
+            name=name,
+            hardware=hardware,
+            floor=floor or Floor(),
+            outbox=outbox,
+            clips=BRIEF.model_copy(update={"a_day": a_day}),
         )
         robot = Robot.create(self.fleet.path.parent / name, own, self.clock)
         enrol(self.fleet, robot, Placement(site=site, hardware=hardware, subjects=(owner(robot),)))
@@ -170,9 +181,14 @@ def whole_chunk(data):
     return ClipChunk(sha256=sha256(data), size=len(data), data=data)
 
 
+def clip_at(whole, time_s, contract=CONTRACT):
+    event = Event(kind="fall", priority="critical", start_s=time_s, end_s=time_s, onset_s=time_s)
+    return review.clip_of(whole, event, contract, BRIEF)
+
+
 def fall_clip(seed=0, started=MORNING):
     fell = episode(seed, fall_at=30, started=started)
-    return events.cut(fell, events.Event("fall", 30), CONTRACT).to_bytes()
+    return clip_at(fell, 3.0).to_bytes()
 
 
 def write_dataset(folder, episodes=10, frames=30, version="v2.1", **info):

@@ -87,6 +87,10 @@ class SuperLink(PollingGrid):
         online = self._state.nodes[node.id].online_until > time.time()
         return node.connection if online else None
 
+    def hang_up(self, key: str) -> None:
+        """The node is offline until it shows again that it is alive."""
+        self._state.deactivate_node(self._node(key).id)
+
     def wait(self, seen: int, seconds: float) -> int:
         """Until `news` is past `seen`: a node has connected or sent something."""
         with self._news:

@@ -70,16 +70,24 @@ class CheckInRequest(_message.Message):
     hindrance: str
     def __init__(self, ready: _Optional[bool] = ..., hindrance: _Optional[str] = ...) -> None: ...
 
-class ErasureOrder(_message.Message):
-    __slots__ = ("id", "since", "until")
-    ID_FIELD_NUMBER: _ClassVar[int]
+class Period(_message.Message):
+    __slots__ = ("since", "until")
     SINCE_FIELD_NUMBER: _ClassVar[int]
     UNTIL_FIELD_NUMBER: _ClassVar[int]
-    id: str
     since: str
     until: str
+    def __init__(self, since: _Optional[str] = ..., until: _Optional[str] = ...) -> None: ...
+
+class ErasureOrder(_message.Message):
+    __slots__ = ("id", "periods")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PERIODS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    periods: _containers.RepeatedCompositeFieldContainer[Period]
     def __init__(
-        self, id: _Optional[str] = ..., since: _Optional[str] = ..., until: _Optional[str] = ...
+        self,
+        id: _Optional[str] = ...,
+        periods: _Optional[_Iterable[_Union[Period, _Mapping]]] = ...,
     ) -> None: ...
 
 class Orders(_message.Message):

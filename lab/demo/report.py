@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from covey.lab.demo import plots
+from covey.lab.demo.filming import Footage
 from covey.lab.demo.outcome import Outcome
 from covey.lab.demo.virtual_fleet import VirtualFleet
 from covey.server import clips, data_engine
 
 
-def render(outcome: Outcome, fleet: VirtualFleet, ledger_kinds: Mapping[str, int]) -> str:
+def render(
+    outcome: Outcome, fleet: VirtualFleet, ledger_kinds: Mapping[str, int], footage: Footage | None
+) -> str:
     """Call it after the erasure, so that it holds nothing of the erased owner's."""
     figures = {
         "success": plots.success_by_site(outcome.sites),
@@ -33,6 +36,7 @@ def render(outcome: Outcome, fleet: VirtualFleet, ledger_kinds: Mapping[str, int
         dict(outcome),
         figures=figures,
         replay=replay,
+        footage=footage,
         parameters=fleet.kind.fitted,
         robots=len(fleet.robots),
         ledger_kinds=ledger_kinds,

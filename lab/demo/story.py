@@ -11,7 +11,7 @@ from covey.core.files import write_atomically
 from covey.core.onnx_file import from_onnx, to_onnx
 from covey.core.progress import Progress, silent
 from covey.lab import unwired
-from covey.lab.demo import outcome
+from covey.lab.demo import filming, outcome
 from covey.lab.demo.report import render
 from covey.lab.demo.virtual_fleet import VirtualFleet
 from covey.server import candidates, data_engine, erasures, releases, rollout
@@ -33,9 +33,16 @@ QUICK = Size(robots=15, episodes=40, validation=16, daily=12)
 
 
 def demo(
-    out: Path, seed: int | None = None, *, quick: bool = False, progress: Progress = silent
+    out: Path,
+    seed: int | None = None,
+    *,
+    quick: bool = False,
+    footage: Path | None = None,
+    progress: Progress = silent,
 ) -> outcome.Outcome:
     """Leave a fleet directory in `out`, with the robots' directories and a report in it."""
+    if footage:
+        filming.check(footage)
     size = QUICK if quick else FULL
     world = DEFAULT_WORLD if seed is None else seed
     fleet = VirtualFleet(out, size.robots, world, seed, size.validation)
@@ -63,6 +70,7 @@ def demo(
         version = releases.create(server, _sabotaged(candidate), None, override=reason).version
         bad_release = _roll_out(fleet, version, size, "Forcing a bad release", progress)
 
+    filmed = filming.send(fleet, footage, progress) if footage else None
     traffic = _count_bytes(fleet, unwilling)
     erasure = _erase_an_owner(fleet)
     verified = server.verify_ledger()
@@ -91,7 +99,7 @@ def demo(
         fleet=out.absolute(),
         report=out.absolute() / "report.html",
     )
-    write_atomically(result.report, render(result, fleet, verified.kinds).encode())
+    write_atomically(result.report, render(result, fleet, verified.kinds, filmed).encode())
     return result
 
 

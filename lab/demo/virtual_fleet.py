@@ -23,7 +23,8 @@ from covey.simulation.robot import BASE_FILE, load_robot
 _KIND = "quadruped"
 _MORNING = time(8, tzinfo=UTC)
 _DAYS_BACK = 30  # so that the story ends before today
-_SENDING = settings.Sending(night="00:00-24:00", falls_a_day=1)
+_SENDING = settings.Sending(night="00:00-24:00")
+_CLIPPING = settings.Clipping(before_s=1, after_s=1, a_day=1, least_priority="high")
 
 
 class VirtualFleet:
@@ -49,7 +50,7 @@ class VirtualFleet:
         self.sites: dict[str, field.Site] = {}
         for number, site in enumerate(field.draw_sites(self.kind, robots, self._rng), start=1):
             name, owner = f"robot-{number:02d}", f"owner-{number:02d}"
-            own = settings.Settings(name=name, hardware=hardware, outbox=_SENDING)
+            own = settings.Settings(name=name, hardware=hardware, outbox=_SENDING, clips=_CLIPPING)
             robot = Robot.create(path / "robots" / name, own, self.clock, seeds.noise(seed, name))
             enrol(
                 self.server, robot, Placement(site=site.kind, hardware=hardware, subjects=(owner,))

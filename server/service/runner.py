@@ -123,4 +123,6 @@ class _Watch(Keeper, SystemClock):
             self._ready = {name for name, row in presence.latest(connection).items() if row.ready}
             told = self._closing.is_set() or runs.state_of(connection, self.run) is State.STOPPING
         self._keys = {each.name: each.tls_key for each in robots}
+        for robot in self._keys.keys() - self._ready:  # it has killed its executor
+            self.link.hang_up(self._keys[robot])
         self._read_s, self._told_s = time.monotonic(), (self._told_s or now_s) if told else None

@@ -24,7 +24,7 @@ _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.05, 10.0
 
 @dataclass
 class Exchange:
-    """It ends when all have answered, a while after `quorum` have, or at the deadline."""
+    """It ends when all have answered, a while after `quorum` have or no longer can, or on time."""
 
     requests: Mapping[str, Value]
     reply: type[Value]
@@ -98,7 +98,8 @@ class Switchboard:
 class _Call:
     def __init__(self, board: Switchboard, exchange: Exchange) -> None:
         self._board, self._exchange = board, exchange
-        self._ends = board.clock.now().timestamp() + board.deadline_s
+        self._hoped = board.clock.now().timestamp()
+        self._ends = self._hoped + board.deadline_s
         nodes = board.nodes()
         contents: dict[int, RecordDict] = {}
         messages = {}
@@ -126,12 +127,13 @@ class _Call:
                 if robot := self._waiting.pop(reply.metadata.reply_to_message_id, None):
                     self._take(robot, reply)
         now = board.clock.now().timestamp()
+        present = board.present() if board.present and not exchange.awaits_absent else None
+        hopeful = sum(present is None or each in present for each in self._waiting.values())
         if len(exchange.accepted) >= exchange.quorum:
-            self._ends = min(self._ends, now + board.patience_s)
-            present = None if exchange.awaits_absent else board.present
-            if present and set(self._waiting.values()).isdisjoint(present()):
-                self._ends = now
-        if self._waiting and now < self._ends:
+            self._ends = min(self._ends, now + board.patience_s * bool(hopeful))
+        if present is None or len(exchange.accepted) + hopeful >= exchange.quorum:
+            self._hoped = now  # a cut connection may come back within the patience
+        if self._waiting and now < min(self._ends, self._hoped + board.patience_s):
             return False
         exchange.faults.update(dict.fromkeys(self._waiting.values(), _SILENT))
         return True

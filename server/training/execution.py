@@ -14,6 +14,7 @@ from covey.core.values import sha256
 from covey.server import releases, roster, runs, tables
 from covey.server.fleet import Fleet
 from covey.server.runs import Run, State
+from covey.server.selection import Selection
 from covey.server.training import checkpoint
 from covey.server.training.app import server_app
 from covey.server.training.rounds import Journal, Roll, Start, Training
@@ -64,6 +65,8 @@ class Keeper(Journal):
 
 def submit(fleet: Fleet, run: RunFile, *, scheduled: bool = False) -> Run:
     """Queue a run that continues from the policy in production."""
+    if set(run.select.hardware) >= set(fleet.settings.hardware):  # which leaves out no robot
+        run = run.model_copy(update={"select": Selection(sites=run.select.sites)})
     row = {
         "created": fleet.clock.now(),
         "scheduled": scheduled,

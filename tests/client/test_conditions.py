@@ -38,11 +38,25 @@ def test_each_condition_must_be_known_to_hold(tmp_path, change, found):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "[]", '{"idle": "no"}', '{"temperature_c": NaN}', "[" * 9999, " " * 2**17]
+    "text",
+    [
+        "",
+        "[]",
+        '{"idle": "no"}',
+        '{"temperature_c": NaN}',
+        '{"temperature_c": false}',
+        "[" * 9999,
+        " " * 2**17,
+    ],
 )
 def test_a_bad_file_means_no_even_if_all_else_holds(tmp_path, text):
     (tmp_path / "conditions.json").write_text(text)
     assert kinds(tmp_path, assume=GOOD) == ["conditions unknown"]
+
+
+def test_a_named_file_must_exist_and_none_need_be_named(tmp_path):
+    assert kinds(tmp_path, assume=GOOD, file="state.json") == ["conditions unknown"]
+    assert kinds(tmp_path, assume=GOOD, file="") == []
 
 
 def test_a_stale_file_means_no(tmp_path):

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from flwr.app import Message, MessageType, RecordDict
 
-from covey.client import events
 from covey.client.app import client_app
 from covey.client.door import Door
 from covey.core import wire
@@ -12,7 +11,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.lab.grid import in_process
 from covey.privacy.protocol import Declined, RollCall
 from covey.server import clips, data_engine
-from tests.support import CONTRACT, episode, sent, whole_chunk
+from tests.support import CONTRACT, clip_at, episode, sent, whole_chunk
 
 
 def test_nothing_is_recorded_without_consent(world):
@@ -52,9 +51,15 @@ def test_a_clip_is_short_and_holds_no_place_time_or_undeclared_channel(world):
     assert clip.header.model_dump(mode="json", exclude={"policy_sha256"}) == {
         "format": 1,
         "kind": "fall",
+        "priority": "critical",
+        "also": ["task_failure"],
+        "event_s": 1.0,
         "event_row": 10,
         "day": "2030-01-07",
         "region": "48N 3W",
+        "terrain_cell_m": None,
+        "lines": [],
+        "redaction": {"video": "none", "layers": [], "models": {}},
     }
     assert sorted(clip.channels) == ["action", "operator", "position"]
     np.testing.assert_equal(clip.channels["position"][:, 0], np.arange(20))
@@ -66,19 +71,10 @@ def test_routine_running_gives_no_clip(world):
     assert data_engine.usable_clips(world.fleet) == []
 
 
-def test_falls_and_the_start_of_each_takeover_are_marked():
-    marked = events.mark(episode(0, takeover=[0, 1, 7, 8, 9], fall_at=40), CONTRACT)
-    assert [(each.kind, each.row) for each in marked] == [
-        ("fall", 40),
-        ("intervention", 0),
-        ("intervention", 7),
-    ]
-
-
 def test_an_undeclared_channel_or_kind_stops_at_the_door_and_at_the_server(world):
     (robot,) = world.add_robots(1)
     door, whole = Door(robot.directory, world.clock), episode(0, fall_at=30)
-    leaky = Clip(events.cut(whole, events.Event("fall", 30), CONTRACT).header, whole.channels)
+    leaky = Clip(clip_at(whole, 3).header, whole.channels)
     with pytest.raises(InputError, match="microphone"):
         door.send_clip(world.gateway(robot), leaky.to_bytes(), CONTRACT)
     with pytest.raises(RefusedError, match="not declared"):
@@ -91,7 +87,7 @@ def test_an_undeclared_channel_or_kind_stops_at_the_door_and_at_the_server(world
 def test_the_server_refuses_a_clip_from_a_robot_that_missed_a_withdrawal(world):
     (robot,) = world.add_robots(1)
     world.withdraw(robot, Purpose.CLIPS)
-    clip = events.cut(episode(0, fall_at=30), events.Event("fall", 30), CONTRACT)
+    clip = clip_at(episode(0, fall_at=30), 3)
     with pytest.raises(RefusedError, match="clips"):
         Door(robot.directory, world.clock).send_clip(
             world.gateway(robot), clip.to_bytes(), CONTRACT

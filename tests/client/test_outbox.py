@@ -58,9 +58,7 @@ def test_the_night_window(window, hours):
 
 def test_the_daily_cap_and_the_rate_hold_and_a_clip_goes_on_the_next_day(world):
     cap = 2.5 * SIZE
-    robot = world.add_robot(
-        Purpose.RECORD, Purpose.CLIPS, falls_a_day=4, daily_mb=cap / 1e6, rate_kb_s=1
-    )
+    robot = world.add_robot(Purpose.RECORD, Purpose.CLIPS, a_day=4, daily_mb=cap / 1e6, rate_kb_s=1)
     world.work(robot, fall_at=30)
     gateway, received = world.gateway(robot), []
     upload = gateway.upload_clip
@@ -109,7 +107,7 @@ def test_an_item_stays_until_the_server_has_stored_it(world, monkeypatch):
 
 
 def test_a_log_from_a_wrong_clock_or_a_damaged_item_holds_up_nothing(world):
-    robot = world.add_robot(Purpose.RECORD, Purpose.CLIPS, falls_a_day=9)
+    robot = world.add_robot(Purpose.RECORD, Purpose.CLIPS, a_day=9)
     robot.episodes.record(episode(0, fall_at=30, started=MORNING.replace(year=2099)))
     world.work(robot, 2, fall_at=30)
     robot.review()
@@ -121,7 +119,7 @@ def test_a_log_from_a_wrong_clock_or_a_damaged_item_holds_up_nothing(world):
 def test_the_server_starts_again_on_a_wrong_hash_and_keeps_few_unfinished_clips(world):
     gateway, clip = world.gateway(robot := world.add_robot(*Purpose)), fall_clip()
     assert gateway.upload_clip(ClipChunk(sha256=sha256(clip), size=SIZE, data=clip[::-1])) == 0
-    with pytest.raises(InputError, match="not a Covey log"):
+    with pytest.raises(InputError, match="not a Covey clip"):
         gateway.upload_clip(whole_chunk(b"junk"))
     for number in range(9):
         assert gateway.upload_clip(ClipChunk(sha256=f"{number:064x}", size=9, data=b"abc")) == 3

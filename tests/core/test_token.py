@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from covey.core import address, rpc
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
-from covey.core.gateway import ErasureOrder, Orders
+from covey.core.gateway import ErasureOrder, Orders, Period
 from covey.core.rpc import gateway_pb2
 from covey.core.token import Token
 from covey.server import membership
@@ -58,7 +58,7 @@ TIMES = st.none() | st.just(MORNING)
 
 @given(st.sets(st.sampled_from(Purpose)), TIMES, TIMES, st.none() | st.integers(0, 2**32 - 1))
 def test_orders_cross_the_wire_whole(consent, since, until, release):
-    erasures = (ErasureOrder(id="a", since=since, until=until),)
+    erasures = (ErasureOrder(id="a", periods=[Period(since=since, until=until)]),)
     orders = Orders(
         time=MORNING,
         check_in_s=1,

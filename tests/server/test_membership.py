@@ -1,10 +1,15 @@
+from datetime import timedelta
+
 import pytest
 
+from covey.core import tls
 from covey.core.consent import Purpose
-from covey.core.errors import InputError
+from covey.core.errors import InputError, RefusedError
+from covey.core.gateway import CheckIn
 from covey.server import data_engine, erasures, membership, presence, releases, rollout, subjects
+from covey.server.authority import Peer
 from tests.server.test_rollout import validation
-from tests.support import owner, toy_policy
+from tests.support import episode, owner, sent, toy_policy
 
 
 def hand_over(world, robot, *names):
@@ -103,3 +108,57 @@ def test_a_misspelt_subject_does_not_pass_for_a_withdrawal(world):
     world.add_robot(*Purpose)
     with pytest.raises(InputError, match="not a subject"):
         subjects.withdraw(world.fleet, "Owner-0", [Purpose.TRAIN])
+
+
+def test_a_fast_clock_does_not_pass_the_sellers_log_to_the_buyer(world):
+    robot = world.add_robot(*Purpose)
+    robot.episodes.record(episode(0, started=world.clock.now() + timedelta(hours=2)))
+    hand_over(world, robot, "buyer")
+    world.sync()
+    assert (len(robot.episodes.logs()), robot.episodes.usable_logs()) == (1, [])
+    erasures.request(world.fleet, owner(robot))
+    world.sync()
+    assert robot.episodes.logs() == []
+
+
+def test_erasing_an_owner_who_came_back_spares_the_one_between(world, sold):
+    world.next_day()
+    hand_over(world, sold, owner(sold))
+    world.next_day()
+    world.work(sold, 4)
+    erasures.request(world.fleet, owner(sold))
+    world.sync()
+    assert len(sold.episodes.logs()) == 2
+    assert [entry["time"][8:10] for entry in sent(sold) if entry["kind"] == "Clip"] == ["09"]
+
+
+def test_a_request_that_waits_for_a_robot_leaves_the_buyer_and_the_ledger_alone(world, sold):
+    erasures.request(world.fleet, owner(sold))
+    erasures.run(world.fleet)
+    entries = world.fleet.verify_ledger().entries
+    world.gateway(sold).check_in(CheckIn(ready=True))
+    erasures.run(world.fleet)
+    assert (presence.overview(world.fleet)[0].state, world.fleet.verify_ledger().entries) == (
+        "ready",
+        entries,
+    )
+
+
+def test_a_move_voids_a_token_that_would_undo_it(world):
+    robot = world.add_robot()
+    token = membership.invite(world.fleet, robot.name, again=True)
+    hand_over(world, robot, "buyer")
+    peer = Peer.of(tls.certificate_pem(token.certificate))
+    with pytest.raises(RefusedError, match="withdrawn"):
+        membership.redeem(world.fleet, peer, robot.directory.identity, robot.directory.tls_key)
+
+
+def test_a_canary_stays_one_when_it_is_let_back(world):
+    robot, _ = world.add_robots(2)
+    rollout.start(
+        world.fleet, releases.create(world.fleet, toy_policy(1), None, override="test").version
+    )
+    for lift in False, True:
+        membership.isolate(world.fleet, robot.name, lift=lift)
+    world.sync()
+    assert robot.slots.active.version == 2

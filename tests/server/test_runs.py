@@ -8,11 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.client.floor import Floor
+from covey.core.clock import SimulatedClock
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import CheckIn
 from covey.core.onnx_file import from_onnx
 from covey.lab import unwired
+from covey.lab.grid import VirtualGrid
+from covey.privacy.protocol import Ready, RollCall
 from covey.server import (
     candidates,
     chores,
@@ -28,10 +31,11 @@ from covey.server.runs import State
 from covey.server.selection import Selection
 from covey.server.settings import Schedule
 from covey.server.training import execution
+from covey.server.training.exchange import Exchange, Switchboard
 from covey.server.training.muster import Attendance, muster
 from covey.server.training.run_file import RunFile
 from tests.server.test_rollout import validation
-from tests.support import toy_run
+from tests.support import MORNING, toy_run
 
 LOCAL = {"epsilon": 8, "mode": "local"}
 
@@ -124,6 +128,32 @@ def test_robots_that_return_or_come_late_get_a_new_session(present, action):
     assert muster(Attendance({"a": 1, "b": 1}, {"a", "b"}), "abc", present, 2).action == action
 
 
+@pytest.mark.parametrize(("present", "waited_s"), [("a", 60), ("ab", 3600)])
+def test_an_exchange_whose_quorum_has_left_does_not_wait_for_the_deadline(present, waited_s):
+    clock, nodes = SimulatedClock(MORNING), {"a": 2, "b": 3, "c": 4}
+    grid = VirtualGrid(None, nodes.values(), clock, lambda node, now: None)
+    board = Switchboard(
+        grid=grid,
+        nodes=lambda: nodes,
+        clock=clock,
+        patience_s=60,
+        deadline_s=3600,
+        present=lambda: present,
+    )
+    board.run([iter([Exchange(dict.fromkeys(nodes, RollCall()), Ready, 2)])])
+    assert (clock.now() - MORNING).total_seconds() == pytest.approx(waited_s + 5, abs=5)
+
+
+def test_the_forecast_warns_of_spent_budgets_and_of_floors(embedded):
+    robots = busy(embedded, 2)
+    assert forecast.forecast(embedded.fleet, RunFile(privacy=LOCAL)).warnings == ()
+    unwired.train(
+        embedded.fleet, robots, execution.submit(embedded.fleet, RunFile(rounds=1, privacy=LOCAL))
+    )
+    floor, spent = forecast.forecast(embedded.fleet, RunFile(privacy={"epsilon": 20})).warnings
+    assert ("declines" in floor, "epsilon 8 on 2 of these robots" in spent) == (True, True)
+
+
 def test_the_forecast_shows_who_is_eligible_and_when_they_overlap(world):
     robots = busy(world, 5)
     world.withdraw(robots[3], Purpose.TRAIN)
@@ -183,7 +213,7 @@ def test_a_customer_gets_a_policy_of_their_own_and_keeps_it(world):
         return run.parent, len(training.participants), through_rollout(world)
 
     assert ship(sites=["acme"]) == (1, 2, [2, 2, 1, 1])
-    assert ship() == (1, 4, [2, 2, 3, 3])
+    assert ship(hardware=["toy"]) == (1, 4, [2, 2, 3, 3])
     assert releases.production_version(world.fleet, Selection(sites=("acme",))) == 2
     assert world.add_robot(site="acme").slots.active.version == 2
     membership.move(world.fleet, robots[0].name, site="home")

@@ -57,7 +57,7 @@ def test_erasure_takes_one_owners_clips_logs_and_counts_and_nobody_elses(world, 
     world.sync()
     assert [each.status for each in erasures.run(world.fleet)] == ["completed"]
     assert [len(robot.episodes.logs()) for robot in busy] == [0, 20]
-    assert stored_clips(world) == [f"clips/{busy[1].name}/{kept}.parquet"]
+    assert stored_clips(world) == [f"clips/{busy[1].name}/{kept}.zip"]
     if world.fleet.settings.database is None:
         database = (world.fleet.path / "fleet.db").read_bytes()
         assert (gone.encode() in database, kept.encode() in database) == (False, True)

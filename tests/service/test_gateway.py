@@ -132,6 +132,19 @@ def test_a_certificate_ends_even_on_an_open_connection_and_a_new_token_mends_it(
         membership.invite(live.fleet, robot.name, again=True).text(), robot.directory.path
     )
     assert (len(again.episodes.logs()), again.directory.state.consent) == (2, set(Purpose))
+    assert again.directory.tls_secret != secret
+
+
+def test_a_robot_that_lost_its_keys_gets_new_ones_and_no_new_budget(live):
+    robot = live.add_robot()
+    old = live.remote(robot)
+    for name in "keys.json", "budget.json":
+        (robot.directory.path / name).unlink()
+    token = membership.invite(live.fleet, robot.name, again=True)
+    live.remote(enroll(token.text(), robot.directory.path)).check_in(CheckIn())
+    assert not robot.directory.budget.exists()
+    with pytest.raises(RefusedError, match="new keys"):
+        old.check_in(CheckIn())
 
 
 def test_isolation_holds_at_once_on_an_open_connection_and_erasure_still_arrives(live):

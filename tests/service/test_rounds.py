@@ -17,7 +17,7 @@ from tests.support import TRUTH, covey, sent
 FLOOR = {"smallest_cohort": 3, "colluders": 0, "epsilon": 1000}
 SECURE = {
     "privacy": {"epsilon": 100, "colluders": 0},
-    "cohorts": {"size": 3, "patience_s": 20},
+    "cohorts": {"size": 3, "patience_s": 10},
     "strategy": {"name": "fedsgd", "learning_rate": 0.5},
 }
 

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from covey.client import events
 from covey.core.episode import OPERATOR, Episode
 from covey.core.onnx_file import from_onnx
 from covey.core.runtime import PolicyRuntime
@@ -12,7 +11,7 @@ from covey.simulation.episodes import run_episodes
 from covey.simulation.robot import BASE_FILE, TEACHER_FILE
 from covey.simulation.validation import Trial
 from covey.simulation.verdicts import Comparison, gates
-from tests.support import episode
+from tests.support import clip_at, episode
 
 
 @pytest.fixture(scope="module")
@@ -51,10 +50,7 @@ def fitted(quadruped, operator, conditions):
     (log,) = run_episodes(
         quadruped, operator, [conditions], np.random.default_rng(1), record=True
     ).logs
-    event = events.Event("intervention", 100)
-    return replay.fit(
-        quadruped, events.cut(Episode(episode(0).header, log), event, quadruped.contract)
-    )
+    return replay.fit(quadruped, clip_at(Episode(episode(0).header, log), 2, quadruped.contract))
 
 
 @pytest.mark.parametrize(

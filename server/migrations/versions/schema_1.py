@@ -44,6 +44,7 @@ def upgrade() -> None:
         _required("law", String),
         _required("received", Date),
         _required("due", Date),
+        Column("swept", DateTime),
         Column("completed", DateTime),
     )
     op.create_table(

@@ -1,0 +1,44 @@
+"""covey events."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey.cli.console import Json, progress_bars, table, tell
+
+
+def events(
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="Anything that `covey import` reads.")],
+    map_file: Annotated[
+        Path | None, typer.Option("--map", metavar="MAP.toml", help="Its [events] sets thresholds.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Find falls, collisions, interventions, failures and anomalies, timed from the log's start."""
+    from covey.client.events import find
+
+    with progress_bars() as progress:
+        found, warnings = find(log, map_file, progress)
+    for warning in warnings:
+        tell("warning", warning)
+    if as_json:
+        print(json.dumps({"events": [each.model_dump() for each in found], "warnings": warnings}))
+    elif not found:
+        print("No events")
+    else:
+        table(
+            ("START (S)", "END (S)", "KIND", "PRIORITY", "DETAIL", "WITH"),
+            (
+                (
+                    f"{each.start_s:.2f}",
+                    f"{each.end_s:.2f}",
+                    each.kind,
+                    each.priority,
+                    each.detail,
+                    ", ".join(each.also),
+                )
+                for each in found
+            ),
+        )

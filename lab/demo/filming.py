@@ -1,0 +1,86 @@
+"""Put a real video through the loop: a robot records it, stumbles, and sends the clip, masked."""
+
+import base64
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import takewhile
+from pathlib import Path
+
+import av
+import numpy as np
+
+from covey.client.digest import Digester
+from covey.client.housekeeping import one_pass
+from covey.client.notes import problems
+from covey.client.robot import Robot
+from covey.client.settings import Clipping, Sending, Settings
+from covey.core.clip import LONGEST_S, ClipHeader
+from covey.core.consent import Purpose
+from covey.core.errors import InputError
+from covey.core.package.records import Picture
+from covey.core.package.writer import PackageWriter
+from covey.core.progress import Progress
+from covey.core.signals import ORIENTATION, Signal
+from covey.lab import unwired
+from covey.lab.demo.virtual_fleet import VirtualFleet
+from covey.privacy.redaction.media import kind, read_video
+from covey.privacy.redaction.video import Masker
+from covey.server import clips, data_engine, subjects
+from covey.server.gateway import FleetGateway
+from covey.server.roster import Placement
+
+_NAME = "robot-with-camera"
+_CLIPPING = Clipping(before_s=5, after_s=5, video="masked", require=("people",))
+
+
+@dataclass(frozen=True)
+class Footage:
+    header: ClipHeader
+    video: str  # base64
+
+
+def check(path: Path) -> None:
+    """Before the demo's long work."""
+    Masker(require=_CLIPPING.require)
+    if kind(path) != "video":
+        raise InputError(f"{path}: not a video")
+
+
+def send(fleet: VirtualFleet, path: Path, progress: Progress) -> Footage:
+    """The middle ten seconds. The fall is staged, and the rest is what any robot does."""
+    server, hardware, now = fleet.server, fleet.kind.contract.hardware, fleet.clock.now()
+    settings = Settings(
+        name=_NAME, hardware=hardware, clips=_CLIPPING, outbox=Sending(rate_kb_s=1e6)
+    )
+    robot = Robot.create(server.path / "robots" / _NAME, settings, fleet.clock)
+    unwired.enrol(
+        server, robot, Placement(site="footage", hardware=hardware, subjects=("owner-of-camera",))
+    )
+    subjects.grant(server, "owner-of-camera", [Purpose.RECORD, Purpose.CLIPS])
+    robot.sync(gateway := FleetGateway(server, _NAME))
+
+    progress("Recording and masking the footage", 0, 1)
+    begin_s, zero_s = max(_duration_s(path) - LONGEST_S, 0) / 2, now.timestamp()
+    with PackageWriter(robot.directory.path / "days" / str(now.date())) as package:
+        for frame in takewhile(lambda each: each.time_s < begin_s + LONGEST_S, read_video(path)):
+            if frame.time_s >= begin_s:
+                package.picture(0, Picture(zero_s + frame.time_s - begin_s, frame.pixels))
+        time_s = np.arange(0, LONGEST_S, 0.01)
+        half = np.where(time_s < LONGEST_S / 2, 0, np.pi / 4)
+        tilted = np.column_stack([np.cos(half), np.sin(half), 0 * half, 0 * half])
+        package.add(ORIENTATION, Signal(zero_s + time_s, tilted.astype(np.float32)))
+    digester = Digester(robot.directory, robot.outbox, fleet.kind.contract)
+    one_pass(robot.directory, digester, now + timedelta(minutes=1))
+    robot.sync(gateway)
+    progress("Recording and masking the footage", 1, 1)
+
+    for each in data_engine.usable_clips(server):
+        if each.robot == _NAME:
+            clip = clips.read(server, _NAME, each.sha256)
+            return Footage(clip.header, base64.b64encode(clip.videos[0]).decode())
+    raise InputError(f"{path}: its clip did not leave: {'; '.join(problems(robot.directory))}")
+
+
+def _duration_s(path: Path) -> float:
+    with av.open(path) as container:
+        return (container.duration or 0) / av.time_base
