@@ -139,7 +139,7 @@ class _Window:
             places = origins(now.small, self._held[-1].small)
             for trail in self._trails:
                 trail.carried = carry(trail.carried, places)
-                now.cover |= trail.found | _reached(trail.carried)
+                now.cover |= _reached(trail.found, trail.carried)
 
     def _hold_backwards(self, found: Array) -> None:
         carried = found.astype(np.float32)
@@ -147,17 +147,22 @@ class _Window:
             if earlier.onward is None:
                 earlier.onward = origins(earlier.small, later.small)
             carried = carry(carried, earlier.onward)
-            earlier.cover |= found | _reached(carried)
+            earlier.cover |= _reached(found, carried)
 
 
-def _reached(carried: Array) -> Array:
-    return carried > 0.25  # under a half, so that a mask spreads as it blurs
+def _reached(found: Array, carried: Array) -> Array:
+    """Where it was and where it went, the latter with a margin, because flow lags at edges."""
+    reached: Array = found | (_widened((carried > 0.4) & ~found) > 0)
+    return reached
+
+
+def _widened(cells: Array) -> Array:
+    return cv2.dilate(cells.view(np.uint8), np.ones((2 * MARGIN_CELLS + 1,) * 2, np.uint8))
 
 
 def _boxed(cells: Array) -> Array:
     """Rectangles with a margin, because an outline would show a figure."""
-    reach = np.ones((2 * MARGIN_CELLS + 1,) * 2, np.uint8)
-    patches = cv2.connectedComponentsWithStats(cv2.dilate(cells.view(np.uint8), reach))[2][1:]
+    patches = cv2.connectedComponentsWithStats(_widened(cells))[2][1:]
     grid = np.zeros_like(cells)
     for left, top, width, height, _ in patches:
         grid[top : top + height, left : left + width] = True

@@ -14,6 +14,7 @@ from covey.privacy.redaction.detectors import Faces, Objects, People, Text
 from covey.privacy.redaction.light import brighten, too_dark
 
 LEAD_SCORE = 0.3
+SCREEN_SCORE = 0.8  # any dim rectangle looks a little like one
 OTHER_SCORE = 0.8  # a picture the wrong way up brings false alarms
 
 
@@ -61,7 +62,7 @@ class Search:
             yield _turn_back(found.boxes[found.bodies > OTHER_SCORE], turn)
 
     def _all_layers(self, picture: Array, found: Objects) -> Array:
-        boxes = [found.boxes[found.bodies + found.screens > LEAD_SCORE]]
+        boxes = [found.boxes[(found.bodies > LEAD_SCORE) | (found.screens > SCREEN_SCORE)]]
         if self.faces:
             boxes.append(self.faces(picture, self.pixels.faces))
         if self.text:
