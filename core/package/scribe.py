@@ -28,7 +28,7 @@ import av
 import numpy as np
 
 from covey.core.errors import InputError
-from covey.core.package.finishing import hold
+from covey.core.package.finishing import finish, hold
 from covey.core.package.records import (
     DROPPED,
     EPISODE_END,
@@ -84,7 +84,11 @@ class Scribe:
         self._lanes.state[0] = State.ENDED
         os.close(held)
         if os.read(orders, 1) == b"f":
-            self._finish(*self._unfinished)
+            for folder in filter(Path.is_dir, map(self._folder, self._unfinished)):
+                try:
+                    finish(folder)
+                except InputError as error:
+                    _log.warning("%s", error)
             for each in self._finishers:
                 each.wait()
 
@@ -225,7 +229,7 @@ class Scribe:
         last_s = max(self._used_s.values(), default=0)
         over = [day for day in self._unfinished if self._used_s[day] < last_s - _LATE_S]
         self._release(*(day for day in over if day in self._writers))
-        self._finish(*over)
+        self._finish_aside(*over)
 
     def _carry_episode(self) -> None:
         """Each package has both ends of its episodes, so midnight makes two of one."""
@@ -245,7 +249,7 @@ class Scribe:
             except OSError as error:
                 self._fail(error)
 
-    def _finish(self, *days: int) -> None:
+    def _finish_aside(self, *days: int) -> None:
         """In other processes, for a long day takes minutes."""
         self._finishers = [each for each in self._finishers if each.poll() is None]
         for day in days:

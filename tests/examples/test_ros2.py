@@ -1,0 +1,142 @@
+import ast
+import importlib.util
+import subprocess
+import sys
+import threading
+import time
+from datetime import date
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from rosbags.rosbag2 import Writer
+from rosbags.typesys import Stores, get_typestore
+
+from covey.client.directory import RobotDirectory
+from covey.client.settings import Settings
+from covey.client.slots import Slots
+from covey.core.bundle import Manifest
+from covey.core.consent import Purpose
+from covey.core.importing.importer import import_log
+from covey.core.package.reader import Package
+from covey.core.package.records import Marker
+from covey.core.values import sha256
+from tests.support import toy_policy
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "ros2"
+
+
+def load(name):
+    spec = importlib.util.spec_from_file_location(name, EXAMPLE / f"{name}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+policy_slot, record_bags = load("policy_slot"), load("record_bags")
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return RobotDirectory.create(tmp_path / "robot", Settings(name="robot", hardware="toy"))
+
+
+def install(directory, version):
+    manifest = Manifest(
+        version=version,
+        parent=None,
+        day=date(2030, 1, 7),
+        hardware=("toy",),
+        policy_sha256=sha256(onnx := toy_policy(version)),
+        privacy=None,
+        gated_by_clips=False,
+        overridden=False,
+    )
+    Slots(directory.policies).install(manifest, onnx)
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLE.glob("*.py")), ids=lambda path: path.name)
+def test_it_has_the_grammar_of_python_3_8_and_imports_no_covey(path):
+    nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))))
+    modules = [each.module for each in nodes if isinstance(each, ast.ImportFrom)]
+    modules += [name.name for each in nodes if isinstance(each, ast.Import) for name in each.names]
+    assert modules and not any(each.startswith("covey") for each in modules)
+
+
+def test_the_slot_reader_follows_updates_and_rollbacks(directory):
+    running = policy_slot.active(directory.path)
+    assert running is None
+    for version in 1, 2, 1:
+        install(directory, version)
+        running, ours = policy_slot.active(directory.path, running), Slots(directory.policies)
+        np.testing.assert_equal(running([1, 2, 3]), ours.runtime()(np.array([[1, 2, 3]]))[0])
+        assert running.contract["control_hz"] == 10
+        assert policy_slot.active(directory.path, running) is running
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("1.onnx", toy_policy(9), "not the policy that was signed"),
+        ("slots.json", b'{"format": 2}', "newer"),
+        ("slots.json", b"{", "cannot be read"),
+    ],
+    ids=["changed", "newer", "torn"],
+)
+def test_the_slot_reader_refuses_what_it_cannot_trust(directory, name, data, cause):
+    install(directory, 1)
+    (directory.policies / name).write_bytes(data)
+    with pytest.raises(policy_slot.SlotError, match=cause):
+        policy_slot.active(directory.path)
+
+
+def test_bags_are_recorded_only_with_consent(directory):
+    def until(happened):
+        assert any(happened() or time.sleep(0.02) for _ in range(3000))
+
+    def bags():
+        return sorted((directory.path / "bags").glob("*/pid"))
+
+    program = ["sh", "-c", 'mkdir "$0"; echo $$ > "$0/.pid"; mv "$0/.pid" "$0/pid"; exec sleep 99']
+    stop, turns = threading.Event(), []
+    arguments = directory.path, program, lambda: turns.append(0) or stop.is_set(), 0.3
+    (thread := threading.Thread(target=record_bags.record, args=arguments)).start()
+    try:
+        until(lambda: len(turns) > 1)
+        assert bags() == []
+        directory.update_state(consent={Purpose.RECORD})
+        until(lambda: len(bags()) > 1)
+        directory.update_state(consent={Purpose.TRAIN})
+        before = len(turns)
+        until(lambda: len(turns) > before + 2)
+        assert not any(psutil.pid_exists(int(each.read_text())) for each in bags())
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_a_wrong_directory_gives_the_usage(tmp_path):
+    command = [sys.executable, EXAMPLE / "record_bags.py", tmp_path]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert ran.returncode == 1 and "record_bags.py ROBOT_DIRECTORY" in ran.stderr
+
+
+def test_its_topics_import_without_a_map(tmp_path):
+    store = get_typestore(Stores.ROS2_HUMBLE)
+    made = {name.rpartition("/")[2]: kind for name, kind in store.types.items() if "std_" in name}
+    vector = made["Float32MultiArray"](made["MultiArrayLayout"]([], 0), np.ones(2, np.float32))
+    texts = made["String"]("c" * 64), made["String"]("failed")
+    messages = vector, vector, vector, made["Bool"](True), *texts
+    with Writer(tmp_path / "bag", version=8) as bag:
+        for second, (topic, message) in enumerate(zip(record_bags.TOPICS, messages, strict=True)):
+            assert f'"{topic}"' in (EXAMPLE / "policy_node.py").read_text()
+            connection = bag.add_connection(topic, kind := message.__msgtype__, typestore=store)
+            bag.write(connection, (second + 1) * 10**9, store.serialize_cdr(message, kind))
+    import_log(tmp_path / "bag", tmp_path / "package")
+    package = Package(tmp_path / "package")
+    widths = {name: extent.width for name, extent in package.channels.items()}
+    assert widths == {"observation": 2, "proposed": 2, "action": 2, "operator": 1}
+    assert package.markers() == [
+        Marker(5, "episode_start", policy_sha256="c" * 64),
+        Marker(6, "episode_end", succeeded=False),
+    ]
