@@ -288,15 +288,16 @@ def _write(path: Path, memory: int, reserve_mb: float) -> None:
     from covey.core.package.scribe import Scribe  # the control process needs no codecs
 
     logs.start("recorder", private=True)
-    directory = RobotDirectory(path)
+    directory, scribe = RobotDirectory(path), Scribe(path / DAYS, Lanes(memory), reserve_mb * 1e6)
 
     def consents() -> bool:
         try:
             return Purpose.RECORD in directory.state.consent
-        except (InputError, OSError):
+        except (InputError, OSError) as error:
+            scribe.say("consent", f"not recording, for consent cannot be read: {error}")
             return False
 
-    Scribe(path / DAYS, Lanes(memory), reserve_mb * 1e6).serve(consents, sys.stdin.fileno())
+    scribe.serve(consents, sys.stdin.fileno())
 
 
 if __name__ == "__main__":

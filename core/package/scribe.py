@@ -149,7 +149,7 @@ class Scribe:
                 self._unsynced[lane] += count
                 return
             except (InputError, av.FFmpegError) as error:
-                self._say(lane, f"dropped: {error}")
+                self.say(lane, f"dropped: {error}")
             except OSError as error:
                 self._fail(error)
         self._lanes.rings[lane].count_lost(count)
@@ -162,7 +162,7 @@ class Scribe:
         writer.add(name, Signal(times[first:], values[order[first:]]))
         if late := len(given) - len(times) + first:
             self._lanes.rings[TELEMETRY].count_lost(late)
-            self._say("order", f"dropped rows of {name} whose times repeat or go back")
+            self.say("order", f"dropped rows of {name} whose times repeat or go back")
 
     def _write(self, day: int, lane: str, message: Message) -> None:
         writer, time_s, fields = self._writer(day), message.time_s, json.loads(message.label)
@@ -197,7 +197,7 @@ class Scribe:
                     raise OSError(error) from None
                 self._unfinished.add(day)
                 if abs(day - time.time() // _DAY_S) > 1:
-                    self._say("date", f"writing {self._folder(day)}; do times count from 1970?")
+                    self.say("date", f"writing {self._folder(day)}; do times count from 1970?")
             return self._writers[day]
 
     def _flush(self) -> None:
@@ -205,7 +205,7 @@ class Scribe:
         if dropped := Counter(self._lanes.dropped()):
             news = ", ".join(f"{lane} {count}" for lane, count in (dropped - self._marked).items())
             if news:
-                self._say("count", f"dropped so far: {dict(dropped)}")
+                self.say("count", f"dropped so far: {dict(dropped)}")
             if news and self._writers and not self._failed:
                 day, self._marked = max(self._writers), dropped
                 marker = Marker(self._newest_s[day], DROPPED, news)
@@ -266,9 +266,10 @@ class Scribe:
 
     def _fail(self, error: OSError) -> None:
         self._failed = True
-        self._say("disk", f"cannot write to {self._days}: {error}")
+        self.say("disk", f"cannot write to {self._days}: {error}")
 
-    def _say(self, trouble: str, text: str) -> None:
+    def say(self, trouble: str, text: str) -> None:
+        """Log, unless this trouble was logged lately."""
         if time.monotonic() - self._said_s.get(trouble, -math.inf) >= _REPEAT_S:
             self._said_s[trouble] = time.monotonic()
             _log.warning(text)

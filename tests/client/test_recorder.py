@@ -116,7 +116,7 @@ def test_all_that_a_control_loop_gives_comes_back(directory):
     ]
 
 
-def test_nothing_is_written_without_consent(tmp_path):
+def test_nothing_is_written_without_consent(tmp_path, capfd):
     directory = robot(tmp_path, Purpose.TRAIN)
     with Recorder(tmp_path) as recorder:
         recorder.log(tick=0)
@@ -136,6 +136,7 @@ def test_nothing_is_written_without_consent(tmp_path):
         (tmp_path / "state.json").write_text("{")
         recorder.log(tick=4)
     assert logged(directory) == [1, 3]
+    assert "consent cannot be read" in capfd.readouterr().err
     assert Package(retention.days(directory)[0]).cameras == ()
 
 
