@@ -19,7 +19,7 @@ from rosbags.typesys import Stores, get_typestore
 from covey.core.importing.importer import import_log
 
 JOINTS = 12
-ROWS = 40_000  # at 1 kHz
+ROWS = 20_000  # at 1 kHz
 _KIND = "sensor_msgs/msg/JointState"
 _START_NS = 1_760_000_000 * 10**9
 _DISTINCT = 1000

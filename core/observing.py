@@ -4,6 +4,7 @@ The rule is public, and looks at times alone:
 - An episode runs from a start marker to the next end or start marker.
 - Other time is cut at every multiple of `episode_steps / control_hz` seconds on the log's clock.
 - Steps lie at multiples of the control period, unless the log recorded its observations.
+- A lone step just before a start marker belongs to no episode.
 """
 
 import math
@@ -34,6 +35,7 @@ WINDOW_STEPS = 250  # where the contract gives no episode_steps
 MAX_STEPS = 100_000  # a longer marked episode is cut into pieces of this many
 _SETTLE_S = 1.0  # an open package's channels may lag each other by this much
 _JITTER_S = 1e-6  # float64 holds a date to a quarter of this
+_ANSWER_S = 0.25  # the longest from an observation to its action
 _PLACE_AGE_S = 60.0
 
 
@@ -185,18 +187,25 @@ class _Observer:
 
     def episode(self, span: _Span) -> Episode | None:
         log = {
-            name: cursor.between(span.start_s - self._back_s, span.end_s + _JITTER_S)
+            name: cursor.between(span.start_s - self._back_s, span.end_s + _ANSWER_S)
             for name, cursor in self._cursors.items()
         }
         time_s = self._steps(span, log)
+        if len(time_s) == 1 and span.ended and not span.marked:
+            return None  # the observation that prompted a start marker
         observation = np.hstack([self._values(each, log, time_s) for each in self._terms])
         action = self._values(self._action, log, time_s)
+        if self._recorded and self._action.channel == ACTION:
+            action = _answers(log[ACTION], log[OBSERVATION].time_s, time_s)
         whole = np.isfinite(observation).all(axis=1) & np.isfinite(action).all(axis=1)
         if not whole.any():
             return None
         time_s, action = time_s[whole], action[whole]
         channels = {OBSERVATION: observation[whole], ACTION: action}
         channels |= {name: _around(log[name], time_s) for name in self._extras}
+        for name in log.keys() & {OPERATOR, PROPOSED} if self._recorded else ():
+            answers = _answers(log[name], log[OBSERVATION].time_s, time_s)
+            channels[name] = np.where(np.isnan(answers), channels[name], answers)
         channels[OPERATOR] = np.nan_to_num(channels.get(OPERATOR, np.zeros((len(time_s), 1))))
         proposed = channels.get(PROPOSED, action)
         if proposed.shape == action.shape:
@@ -274,6 +283,23 @@ def _latest(signal: Signal, time_s: Array, max_age_s: float) -> Array:
         at = signal.time_s.searchsorted(time_s + _JITTER_S, side="right") - 1
         fresh = (at >= 0) & (time_s - signal.time_s[at] <= max_age_s + _JITTER_S)
         values[fresh] = signal.values[at[fresh]]
+    return values
+
+
+def _answers(signal: Signal, observed_s: Array, time_s: Array) -> Array:
+    """The row that answers each observation, or NaN: in a bag it comes a little later.
+
+    It may also overtake its observation on the way to the recorder, by a quarter of a step.
+    """
+    values = np.full((len(time_s), signal.values.shape[1]), np.nan)
+    if len(time_s):
+        gaps_s = np.diff(observed_s, prepend=-math.inf, append=math.inf)
+        steps_s = np.minimum(gaps_s[:-1], gaps_s[1:])
+        opens_s = np.append(observed_s - np.minimum(steps_s, _ANSWER_S) / 4, math.inf)
+        own = observed_s.searchsorted(time_s)
+        at = signal.time_s.searchsorted(opens_s[own])
+        found = at < signal.time_s.searchsorted(np.minimum(opens_s[own + 1], time_s + _ANSWER_S))
+        values[found] = signal.values[at[found]]
     return values
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import cv2
 import numpy as np
 from rosbags.serde import SerdeError
 
@@ -23,7 +24,15 @@ from covey.core.values import Array
 
 _HELD_VALUES = 2**13  # for each channel
 _IMAGES = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"
-_MALFORMED = SerdeError, struct.error, ValueError, IndexError, AssertionError, AttributeError
+_MALFORMED = (
+    AssertionError,
+    SerdeError,
+    struct.error,
+    ValueError,
+    IndexError,
+    AttributeError,
+    cv2.error,
+)
 
 _Handler: TypeAlias = Callable[[str, float, Any], None]
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -42,33 +43,23 @@ class TextColumns:
 
     def blocks(self, wanted: list[int]) -> Iterator[tuple[Array, Array]]:
         """Line numbers, and float64 [rows, wanted]."""
-        layout, lines, rows = self._layout, list[int](), list[list[str]]()
-        short: delimited.Row | None = None
-        for line, row in layout.rows():
-            for each in (short, (line, row)) if short else ((line, row),):
-                if short is None and len(row) < layout.width:
-                    short = each  # forgiven if it is the last
-                    break
-                cells = each[1] if len(each[1]) == layout.width else layout.fitted(*each)
-                lines.append(each[0])
-                rows.append([cells[at] for at in wanted])
-                short = None
-            if len(rows) * len(wanted) >= _BLOCK_CELLS:
-                yield np.array(lines), self._numbers(lines, rows, wanted)
-                lines, rows = [], []
-        if short and any(self.names[len(short[1]) :]):
-            self._warnings.append(f"{self.path.name}: left out line {short[0]}, which is cut short")
-        elif short:
-            lines.append(short[0])
-            rows.append([layout.fitted(*short)[at] for at in wanted])
-        if rows:
-            yield np.array(lines), self._numbers(lines, rows, wanted)
+        rows = self._whole_rows()
+        while block := list(islice(rows, _BLOCK_CELLS // self._layout.width + 1)):
+            lines, cells = zip(*block, strict=True)
+            columns = list(zip(*cells, strict=True))
+            numbers = [self._column(at, columns[at], lines) for at in wanted]
+            yield np.array(lines), np.column_stack(numbers)
 
-    def _numbers(self, lines: list[int], rows: list[list[str]], wanted: list[int]) -> Array:
-        columns = zip(wanted, zip(*rows, strict=True), strict=True)
-        return np.column_stack([self._column(at, cells, lines) for at, cells in columns])
+    def _whole_rows(self) -> Iterator[delimited.Row]:
+        """A power cut may leave the last row short."""
+        layout, rows = self._layout, self._layout.rows()
+        for line, row in rows:
+            if any(self.names[len(row) :]) and next(rows, None) is None:
+                self._warnings.append(f"{self.path.name}: left out line {line}, which is cut short")
+            else:
+                yield line, row if len(row) == layout.width else layout.fitted(line, row)
 
-    def _column(self, at: int, cells: tuple[str, ...], lines: list[int]) -> Array:
+    def _column(self, at: int, cells: tuple[str, ...], lines: tuple[int, ...]) -> Array:
         text = "\n".join(cells)
         if "_" not in text and (self._decimal == "." or "." not in text):
             try:

@@ -152,6 +152,7 @@ def test_pictures_keep_their_colours_and_points_come_into_the_bodys_frame(tmp_pa
             message("sensor_msgs/CompressedImage", data=cv2.imencode(".jpg", red)[1].ravel()),
         ),
         ("/jpeg", message("sensor_msgs/CompressedImage", data=[1, 2, 3])),
+        ("/raw", message("sensor_msgs/Image", encoding="bgr8")),
         ("/info", message("sensor_msgs/CameraInfo", k=[8, 0, 8, 0, 8, 8, 0, 0, 1], **optical)),
         ("/depth", message("sensor_msgs/Image", **image, **size, **optical)),
         ("/lidar", message("sensor_msgs/PointCloud2", data=points, **cloud)),

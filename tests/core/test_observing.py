@@ -118,6 +118,25 @@ def test_recorded_episodes_follow_their_markers_and_windows_fill_the_rest(tmp_pa
     assert found[-1][1] == pytest.approx(time_s[-1], abs=1e-3)
 
 
+def test_an_action_that_reaches_a_bag_late_or_early_stays_with_its_observation(tmp_path):
+    time_s, counts = ramp(12)["x"]
+    kept = counts != 4
+    answered_s = (time_s + np.where(counts == 7, -0.001, 0.03))[kept]
+    channels = {OBSERVATION: (time_s, counts), ACTION: (answered_s, counts[kept])}
+    channels[OPERATOR] = answered_s, counts[kept] % 2
+    found = list(episodes(write(tmp_path, channels), CONTRACT))
+    assert seen(found) == [[0, 1, 2, 3, 5, 6, 7, 8, 9], [10, 11]]
+    for _, _, each in found:
+        np.testing.assert_array_equal(each.channels[ACTION], each.channels[OBSERVATION])
+        np.testing.assert_array_equal(each.channels[OPERATOR], each.channels[OBSERVATION] % 2)
+
+
+def test_the_observation_that_prompts_a_start_marker_makes_no_episode(tmp_path):
+    channels = dict.fromkeys((OBSERVATION, ACTION), ramp(4)["x"])
+    package = write(tmp_path, channels, [Marker(DAY_S + 0.001, "episode_start")])
+    assert seen(episodes(package, CONTRACT)) == [[1, 2, 3]]
+
+
 def test_an_open_package_gives_only_what_is_finished(tmp_path):
     windows = write(tmp_path / "windows", ramp(35), finish=False)
     assert seen(episodes(windows, CONTRACT)) == [[*range(10)], [*range(10, 20)]]
@@ -138,7 +157,9 @@ def test_no_step_is_lost_or_shared_and_resuming_changes_no_id(tmp_path_factory, 
     markers = [Marker(zero_s + at / hz, f"episode_{kind}") for at, kind in marks]
     package = write(tmp_path_factory.mktemp("log"), ramp(60, hz, zero_s), markers)
     found = list(episodes(package, contract))
-    assert [step for each in seen(found) for step in each] == [*range(60)]
+    steps = [step for each in seen(found) for step in each]
+    assert steps == sorted(set(steps))
+    assert {*range(60)} - {*steps} <= {at - 1 for at, kind in marks if kind == "start"}
     for at, (_, end_s, _) in enumerate(found, start=1):
         later = episodes(package, contract, end_s)
         assert [each.id for _, _, each in later] == [each.id for _, _, each in found[at:]]
