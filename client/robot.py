@@ -29,6 +29,7 @@ from covey.privacy.protocol import Declined
 from covey.privacy.randomness import Keystream
 
 _log = logging.getLogger(__name__)
+_RECORDER_S = 2.0  # for it to notice that consent has ended
 _REQUESTS = get_args(Request)
 
 
@@ -77,6 +78,8 @@ class Robot:
         if changed_hands:
             changes["handovers"] = (*state.handovers, (since, self.episodes.last_number))
         self.directory.update_state(**changes)
+        if present and Purpose.RECORD in state.consent:
+            self._clock.sleep(_RECORDER_S)
         self._erase(periods)  # with what was recorded before consent ended
         for erasure in orders.erasures:
             signature = sign(self.directory.signing_key, "erasure", erasure.id.encode())

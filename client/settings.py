@@ -68,8 +68,8 @@ class Thresholds(Value):
     fall_deg: float = Field(default=60.0, gt=0, le=180)
     near_fall_deg: float = Field(default=30.0, gt=0, le=180)
     floors: dict[Name, float] = Field(default_factory=dict)  # at or below which it has fallen
-    force_change_n: PositiveFloat = 25.0
-    torque_change_nm: PositiveFloat = 25.0
+    force_change_n: PositiveFloat = 39.0
+    torque_change_nm: PositiveFloat = 39.0
     jolt_m_s2: PositiveFloat = 60.0
     stuck_s: float = Field(default=2.0, gt=0, le=8)
     gap_s: PositiveFloat = 0.25

@@ -126,3 +126,18 @@ def test_merging_loses_no_moment_and_no_gravity(spans):
         assert holder.rank <= each.rank
         assert each.kind in (holder.kind, *holder.also)
     assert events.merge(merged, 0.5) == merged
+
+
+@pytest.mark.real_data
+def test_recall_and_false_alarms_on_simulated_falls_real_forces_and_real_routine(data):
+    from benchmarks import events as measured
+
+    figures = measured.compare(quick=True)
+    falls, forces = figures["simulated"], figures["lp4"]
+    assert falls["found"] >= 0.95 * falls["falls"] > 50
+    assert (forces["normal"], forces["failures"]) == (24, 93)
+    assert forces["found"] >= 0.9 * 93
+    assert forces["false_alarms"] <= 0.1 * 24
+    assert [
+        (figures[name]["logs"], figures[name]["events"].get("fall")) for name in ("go2", "husky")
+    ] == [(4, None), (5, None)]

@@ -1,3 +1,9 @@
+import base64
+import io
+import re
+import zipfile
+
+import av
 import pytest
 
 from covey.lab.demo import story
@@ -18,3 +24,17 @@ def test_the_full_demo_meets_its_targets(tmp_path):
     assert outcome.success.flat_after >= 0.98
     assert dict(outcome.allowance) == {"cohort": 27, "dropouts": 9, "colluders": 2}
     assert (outcome.release.stage, outcome.bad_release.stage) == ("production", "rolled back")
+
+
+@pytest.mark.real_data
+def test_footage_goes_through_the_loop_and_shows_masked_in_the_report(tmp_path, monkeypatch, data):
+    monkeypatch.setattr(story, "QUICK", story.Size(robots=11, episodes=1, validation=1, daily=1))
+    footage = next(data.glob("video/assist_iot/*.mp4"))
+    report = story.demo(tmp_path, 0, quick=True, footage=footage).report.read_text()
+    shown = base64.b64decode(re.search(r'data:video/mp4;base64,([^"]+)', report)[1])
+    (stored,) = tmp_path.glob("clips/robot-with-camera/*")
+    assert zipfile.ZipFile(stored).read("video/camera_0.mp4") == shown
+    assert "Layers that ran: people" in report
+    with av.open(io.BytesIO(shown)) as video:
+        assert [each.type for each in video.streams] == ["video"]
+        assert sum(1 for _ in video.decode()) > 50

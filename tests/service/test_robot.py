@@ -4,15 +4,19 @@ import errno
 import json
 import signal
 import subprocess
+import time
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
+import numpy as np
 import pytest
 
 from covey.client.directory import Pass
+from covey.client.recorder import Recorder
 from covey.client.status import status
 from covey.core import tls
 from covey.core.clock import SimulatedClock
+from covey.server import clips as stored_clips
 from covey.server import data_engine, erasures, membership, releases, tables
 from covey.server.fleet import Fleet
 from tests.live import ALL_DAY, Live, eventually, in_namespace, raise_loopback
@@ -82,6 +86,33 @@ def test_a_robot_catches_up_after_weeks_offline(live):
     robot.directory.budget.unlink()
     live.says(robot, "cannot train without its budget")
     assert covey("doctor", robot.directory.path).returncode == 1
+
+
+def test_what_a_control_loop_records_becomes_an_episode_and_a_clip_and_is_erased(live):
+    robot = live.add_robot(clips={"before_s": 1, "after_s": 0.5})
+    live.run_robot(robot)
+    with Recorder(robot.directory.path) as recorder:
+        recorder.begin_episode(robot.slots.active.policy_sha256)
+        for step in range(30):
+            seen = np.full(3, step)
+            recorder.step(seen, seen[:2], position=step, upright=step < 20, secret=4711)
+            time.sleep(0.1)
+        recorder.end_episode(False)
+        (stored,) = eventually(lambda: data_engine.usable_clips(live.fleet))
+        clip = stored_clips.read(live.fleet, robot.name, stored.sha256)
+        assert (clip.header.kind, sorted(clip.channels)) == (
+            "fall",
+            ["action", "operator", "position"],
+        )
+        assert clip.channels["action"][clip.header.event_row].tolist() == [20, 20]
+        (log,) = eventually(robot.episodes.logs)
+        assert len(log.read().channels["observation"]) == 30
+
+        erasures.request(live.fleet, owner(robot))
+        eventually(lambda: recorder.log(secret=1) or erasures.run(live.fleet)[0].completed)
+    assert [
+        each for name in ("days", "logs") for each in robot.directory.path.glob(f"{name}/*")
+    ] == []
 
 
 def faked(offset):
