@@ -10,7 +10,7 @@ import onnxruntime
 from presidio_analyzer import AnalyzerEngine, EntityRecognizer, RecognizerRegistry, RecognizerResult
 from presidio_analyzer import predefined_recognizers as stock
 from presidio_analyzer.nlp_engine import NoOpNlpEngine
-from tokenizers.implementations import BertWordPieceTokenizer
+from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from covey.core.errors import InputError
 from covey.privacy.redaction.vocabulary import built_in

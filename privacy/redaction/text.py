@@ -74,7 +74,8 @@ class Scrubber:
 
     def scrub(self, line: str) -> str:
         """Line breaks stay, so a transcript's segments can be scrubbed together, one a line."""
-        parts, last = [], 0
+        parts: list[str] = []
+        last = 0
         for start, end in self.spans(line):
             parts += line[last:start], PLACEHOLDER
             last = end

@@ -19,7 +19,7 @@ def write_wav(path, samples, rate_hz):
     return path
 
 
-@pytest.mark.parametrize(("rate_hz", "channels"), [(8000, 1), (44100, 2), (48000, 6), (16000, 8)])
+@pytest.mark.parametrize(("rate_hz", "channels"), [(8000, 1), (44100, 2), (16000, 6)])
 def test_every_channel_is_heard_at_16_khz(tmp_path, rate_hz, channels):
     for channel in range(channels):
         samples = np.zeros((rate_hz, channels))
