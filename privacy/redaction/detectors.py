@@ -72,8 +72,8 @@ class Text:
         lines = cv2.connectedComponentsWithStats(marked)[2][1:]
         corner, extent = lines[:, :2], lines[:, 2:4]
         margin = 2 + TEXT_MARGIN * lines[:, 4:] / extent.max(1, keepdims=True)
-        boxes: Array = np.hstack([corner - margin, corner + extent + margin])
-        return boxes / np.tile(chance.shape[::-1], 2)
+        size = chance.shape[::-1]
+        return np.hstack([(corner - margin) / size, (corner + extent + margin) / size])
 
 
 class _Network:

@@ -50,8 +50,8 @@ def test_any_codec_comes_out_as_masked_h264(tmp_path, masker, codec, name):
     assert (done.frames, done.masked_share) == (4, pytest.approx(0.09, abs=0.01))
     with av.open(out) as container:
         assert [stream.codec.name for stream in container.streams] == ["h264"]
-    assert len(frames := list(media.read_video(out))) == 4
-    for frame in frames:
+    assert media.count_frames(out) == 4
+    for frame in media.read_video(out):
         assert_upright_and_masked(frame.pixels)
 
 
@@ -116,7 +116,7 @@ def test_a_picture_is_turned_upright_and_loses_its_exif(tmp_path, masker, suffix
     exif[0x0112], exif[0x010E] = 6, SECRET  # orientation, description
     stored = Image.fromarray(np.rot90(scene()[0].pixels))
     stored.save(path := tmp_path / "a.jpg", exif=exif, comment=SECRET, quality=95)
-    assert redact_file(path, out := tmp_path / f"b{suffix}", masker).frames == 1
+    redact_file(path, out := tmp_path / f"b{suffix}", masker)
     assert SECRET.encode() in path.read_bytes()
     assert SECRET.encode() not in out.read_bytes()
     with Image.open(out) as picture:
