@@ -1,8 +1,8 @@
 """How long one call takes a 1 kHz control loop while four cameras run.
 
-The peer is the `mcap` writer, called in the loop as its documentation shows, with its default
-chunks and compression. It is given telemetry only, and does not sync: the cameras still run, into
-a Covey recorder, so that both sides have the same load.
+The peer is the `mcap` writer, called in the loop, with its default chunks and compression. It is
+given telemetry only, and does not sync: the cameras still run, into a Covey recorder, so that both
+sides have the same load.
 """
 
 import json

@@ -10,7 +10,7 @@ from covey.core.package.finishing import finish
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    os.nice(10)
+    os.nice(5)
     try:
         finish(Path(sys.argv[1]))
     except InputError as error:

@@ -49,7 +49,7 @@ _TURN_S = 0.02
 _TURN_PICTURES = 4  # of each camera, so that slow encoding drops pictures and not telemetry
 _TURN_MESSAGES = 20_000
 _REST_S = 0.5  # after a failure or an erasure
-_LATE_S = 5.0  # how long a day stays open for stragglers
+_LATE_S = 2.0  # how long a day stays open for stragglers
 _REPEAT_S = 60.0  # between two reports of one trouble
 _DAY_S = 86_400
 

@@ -166,6 +166,11 @@ def test_midnight_begins_the_next_package_and_a_restart_adds_to_it(directory):
         for tick in -2, -1, 0, 1:
             recorder.log(MIDNIGHT + tick, tick=tick)
         recorder.end_episode(True, time_s=MIDNIGHT + 1.5)
+        yesterday, times = directory.path / "days" / "2030-01-06", count(MIDNIGHT + 1, 1e-4)
+        until(  # it is finished while today goes on
+            lambda: is_package(yesterday) and (yesterday / "telemetry/tick.parquet").exists(),
+            lambda: recorder.log(next(times), other=0),
+        )
     with Recorder(directory.path) as recorder:
         for tick in 1, 3, 2, 3:
             recorder.log(MIDNIGHT + tick, tick=tick)
