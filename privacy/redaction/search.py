@@ -1,7 +1,7 @@
 """Run every layer on a picture, whichever way up it is.
 
 The person detector misses people who lie sideways or upside down in the picture. A survey tries
-all four quarter turns, and the turn that finds the most leads until the next survey.
+all four quarter turns, and the turn with the surest box leads until the next survey.
 """
 
 from collections.abc import Callable, Iterator
@@ -71,9 +71,9 @@ class Search:
 
 
 def _evidence(found: Objects) -> float:
-    """Grows with certainty: upright people score 0.999, and turned ones nearer 0.9."""
-    sure = found.bodies[found.bodies > OTHER_SCORE]
-    return float(-np.log(np.maximum(1 - sure, 1e-4)).sum())
+    """The surest box alone counts, because a turned person often gets several weaker ones."""
+    sure = found.bodies.max(initial=OTHER_SCORE)
+    return float(-np.log(max(1 - sure, 1e-4)))
 
 
 def _turn(picture: Array, turns: int) -> Array:
