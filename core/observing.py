@@ -154,7 +154,10 @@ class _Observer:
     def __init__(self, package: Package, contract: PolicyContract, start_s: float) -> None:
         self._contract, have = contract, package.channels
         self._recorded = OBSERVATION in have
-        self._terms = [term.source or Source(channel=term.name) for term in contract.observation]
+        self._terms = [
+            term.source or Source.model_construct(channel=term.name)
+            for term in contract.observation
+        ]
         widths = {f"the term {term.name}": len(term.offset) for term in contract.observation}
         if self._recorded:
             self._terms = [Source(channel=OBSERVATION)]
