@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SERVICES := .services/.installed
 
 .PHONY: install demo test test-more test-all lint format proto smoke
@@ -17,7 +18,7 @@ demo: install
 	$(BIN)/covey demo
 
 test: install
-	$(BIN)/pytest -m 'not real_data and not full_size and not services'
+	$(PYTEST) -m 'not real_data and not full_size and not services'
 
 $(SERVICES):
 	@command -v micromamba >/dev/null || { echo "Install micromamba: these tests take PostgreSQL, SeaweedFS and libfaketime from conda-forge"; exit 1; }
@@ -27,7 +28,7 @@ $(SERVICES):
 test-more: install $(SERVICES)
 	$(BIN)/pip install --quiet --constraint constraints.txt 'flwr[simulation]'
 	HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_UPDATE_CHECK=1 $(BIN)/hf download timm/resnet18.a1_in1k model.safetensors
-	$(BIN)/pytest -m 'real_data or full_size or services'
+	$(PYTEST) -m 'real_data or full_size or services'
 
 test-all: test test-more
 

@@ -1,7 +1,7 @@
 """The folder that the robot's own software puts bags in.
 
 A bag is imported once it has been left alone for a while, if recording has consent then. The bag
-stays where it is until an erasure covers it.
+stays where it is until it expires, or an erasure covers it.
 """
 
 import logging
@@ -29,6 +29,7 @@ DATED_S = 1e9  # a smaller time is from the log's start, or from the robot's
 class _Seen(Value):
     stamp: tuple[int, int]  # its last change in nanoseconds, and its size
     began: AwareDatetime
+    imported: AwareDatetime | None = None
     fault: str | None = None
 
 
@@ -51,11 +52,13 @@ class Inbox:
         for name, bag in bags.items():
             stamp = _stamp(bag)
             if name in known and known[name].stamp == stamp:
+                if (now - (known[name].imported or now)).days >= self._settings.keep_days:
+                    _delete(bag)
                 continue
             if abs(now.timestamp() - stamp[0] / 1e9) < self._settings.settle_s:
                 waiting = True
                 continue
-            known[name] = self._import(bag, stamp)
+            known[name] = self._import(bag, stamp, now)
             write_atomically(self._file, _Register(bags=known).to_json(), private=True)
         return waiting
 
@@ -74,15 +77,14 @@ class Inbox:
             ended = _time(_stamp(bag)[0] / 1e9)
             began = seen.began if (seen := known.get(_name(bag))) else ended
             if (period.since or ended) <= ended and began <= (period.until or began):
-                shutil.rmtree(bag) if bag.is_dir() and not bag.is_symlink() else bag.unlink()
-                sync_folder(bag.parent)
+                _delete(bag)
                 known.pop(_name(bag), None)
         if self._imports.exists():
             shutil.rmtree(self._imports)
         if self._file.exists():
             write_atomically(self._file, _Register(bags=known).to_json(), private=True)
 
-    def _import(self, bag: Path, stamp: tuple[int, int]) -> _Seen:
+    def _import(self, bag: Path, stamp: tuple[int, int], now: datetime) -> _Seen:
         state, began = self._directory.state, _time(stamp[0] / 1e9)
         if Purpose.RECORD not in state.consent or began < (state.consent_since or began):
             return _Seen(stamp=stamp, began=began, fault="it was recorded without consent")
@@ -103,7 +105,7 @@ class Inbox:
         shutil.rmtree(final, ignore_errors=True)
         partial.rename(final)
         sync_folder(self._imports)
-        return _Seen(stamp=stamp, began=began)
+        return _Seen(stamp=stamp, began=began, imported=now)
 
     def _bags(self) -> Iterator[Path]:
         entries = sorted(self.folder.glob("[!.]*")) if self.folder else ()
@@ -111,6 +113,11 @@ class Inbox:
 
     def _read(self) -> dict[str, _Seen]:
         return dict(read_json(_Register, self._file).bags) if self._file.exists() else {}
+
+
+def _delete(bag: Path) -> None:
+    shutil.rmtree(bag) if bag.is_dir() and not bag.is_symlink() else bag.unlink()
+    sync_folder(bag.parent)
 
 
 def _name(bag: Path) -> str:

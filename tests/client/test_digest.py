@@ -240,6 +240,13 @@ def test_a_log_in_the_watched_folder_is_imported_once_it_has_settled_and_erased_
         assert list(watching.directory.path.glob(f"{folder}/*")) == []
 
 
+def test_a_watched_log_expires_only_if_it_was_imported(embedded, watching):
+    (watching.directory.path / "bags" / "bad.mcap").write_bytes(b"junk")
+    for days, left in (1, ["bad", "walk"]), (29, ["bad", "walk"]), (1, ["bad"]):
+        digest(embedded, watching, days * 86_400)
+        assert sorted(each.stem for each in watching.directory.path.glob("bags/*")) == left
+
+
 def test_a_log_that_came_without_consent_is_never_imported(embedded, watching):
     embedded.withdraw(watching, Purpose.RECORD)
     embedded.sync()

@@ -29,7 +29,7 @@ def test_the_full_demo_meets_its_targets(tmp_path):
 @pytest.mark.real_data
 def test_footage_goes_through_the_loop_and_shows_masked_in_the_report(tmp_path, monkeypatch, data):
     monkeypatch.setattr(story, "QUICK", story.Size(robots=11, episodes=1, validation=1, daily=1))
-    footage = next(data.glob("video/assist_iot/*.mp4"))
+    footage = next((data / "video" / "assist_iot").rglob("*.mp4"))
     report = story.demo(tmp_path, 0, quick=True, footage=footage).report.read_text()
     shown = base64.b64decode(re.search(r'data:video/mp4;base64,([^"]+)', report)[1])
     (stored,) = tmp_path.glob("clips/robot-with-camera/*")
