@@ -5,8 +5,8 @@ import importlib
 import json
 
 NAMES = (
-    *("simulation", "round", "aggregation", "secure-sum", "redaction", "recorder"),
-    *("crowd", "idle", "reading", "events", "sentences"),  # these have no peer
+    *("simulation", "round", "aggregation", "secure-sum", "redaction", "recorder", "reading"),
+    *("crowd", "idle", "events", "sentences"),  # these have no peer
 )
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ def simulate(
     dataset: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="LeRobot v2 or v3, or a CSV. Without one, quadrupeds walk."
+            metavar="DIR", help="LeRobot, a CSV, or a log. Without one, quadrupeds walk."
         ),
     ] = None,
     robots: Annotated[

@@ -129,7 +129,7 @@ def find(
 
     chosen = mapping.read_map(map_file) if map_file else None
     limits = check(Thresholds, chosen.events if chosen else {}, f"{map_file} [events]")
-    with importer.opened(path, chosen, progress) as (package, warnings):
+    with importer.opened(path, chosen, progress, pictures=False) as (package, warnings):
         zero, found = span(package)[0], search(package, limits, progress=progress)
         if not detectors.reads_any(package.channels, limits):
             warnings = [*warnings, "no channel is one that a detector reads; name them with --map"]
