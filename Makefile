@@ -26,7 +26,9 @@ $(SERVICES):
 	touch $@
 
 test-more: install $(SERVICES)
-	$(BIN)/pip install --quiet --constraint constraints.txt 'flwr[simulation]'
+	$(BIN)/pip install --quiet --constraint constraints.txt 'flwr[simulation]' imageio imageio-ffmpeg scikit-image
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps deface rapidocr  # or a second OpenCV comes too
+	$(BIN)/covey models fetch
 	HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_UPDATE_CHECK=1 $(BIN)/hf download timm/resnet18.a1_in1k model.safetensors
 	$(PYTEST) -m 'real_data or full_size or services'
 

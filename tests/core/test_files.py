@@ -54,7 +54,7 @@ def test_toml_from_windows_is_read(tmp_path):
         ("format = 2", "upgrade Covey"),
         ("name = ", "not TOML"),
         ("a = " + "[" * 5000, "not TOML"),
-        ('name = "../a"\nhardware = "b"', "name: String should match"),
+        ('name = "../a"\nhardware = "b"', "name: use up to 64"),
         ('name = "a"\nhardware = "b"\n[floor]\nepsilon = nan', "floor.epsilon"),
         ("#" * 2**21, "larger than"),
     ],
