@@ -12,9 +12,7 @@ def simulate(
     run_file: Annotated[Path | None, typer.Argument(metavar="[RUN.toml]")] = None,
     dataset: Annotated[
         Path | None,
-        typer.Option(
-            metavar="DIR", help="LeRobot, a CSV, or a log. Without one, quadrupeds walk."
-        ),
+        typer.Option(metavar="DIR", help="LeRobot, a CSV, or a log. Without one, quadrupeds walk."),
     ] = None,
     robots: Annotated[
         int | None, typer.Option(metavar="N", help="How many share the data.")

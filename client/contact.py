@@ -12,14 +12,13 @@ from datetime import UTC, datetime, timedelta
 from covey.client.budget import BudgetLostError
 from covey.client.conditions import Reason
 from covey.client.remote import Remote
-from covey.client.robot import Robot
+from covey.client.robot import CLOCK_TOLERANCE, Robot
 from covey.core import tls
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import CheckIn, Orders
 
 _log = logging.getLogger(__name__)
-CLOCK_TOLERANCE = timedelta(minutes=5)
 _FLUSH_S = 10.0  # then it checks in, in case consent has ended
 _RETRY_S = 5.0
 _SILENCE_S = 120.0  # without a check-in, after which a run is taken to be over

@@ -49,7 +49,8 @@ def _posture(stretch: Stretch, limits: Thresholds) -> Iterator[Event]:
     time_s, tilt = found
     falls = list(where(time_s, tilt > limits.fall_deg, "fall", "critical", "tilt"))
     yield from falls
-    yield from where(time_s, tilt > limits.near_fall_deg, "near_fall", "normal", "tilt")
+    leaning = (tilt > limits.near_fall_deg) & (tilt <= limits.fall_deg)
+    yield from where(time_s, leaning, "near_fall", "normal", "tilt")
     upright = list(where(time_s, tilt <= limits.near_fall_deg, "recovery", "low", "", _UPRIGHT_S))
     for fall in falls:
         if up := next((each for each in upright if each.start_s > fall.end_s), None):

@@ -1,7 +1,7 @@
 """Turn a package into episodes to train on, and clips to send. It can stop at any moment.
 
-Each moment is looked at once, so later consent does not reach back to it. A clip that cannot be
-redacted is held back, and tried again while its package lasts.
+Consent covers only what happened after the robot heard of it. A clip that cannot be redacted is
+held back, and tried again while its package lasts.
 """
 
 import logging
@@ -10,26 +10,39 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date, datetime
 from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
 
 from covey.client import cutter, events, review
 from covey.client.directory import RobotDirectory
 from covey.client.episodes import EpisodeStore
-from covey.client.inbox import DATED_S
 from covey.client.media import Redactor
 from covey.client.notes import Held, Notes, read_notes, write_notes
 from covey.client.outbox import Outbox
 from covey.core import observing, signals
-from covey.core.clip import Clip
+from covey.core.clip import MAX_BYTES, Clip
 from covey.core.consent import Purpose
 from covey.core.contract import PolicyContract
 from covey.core.episode import ACTION, Place
 from covey.core.errors import InputError, RefusedError
 from covey.core.events import Event
+from covey.core.files import read_json, write_atomically
 from covey.core.package.reader import Package
+from covey.core.values import Value
 
 _UNFLUSHED_S = 3.0
+_SLACK_S = 1e-3
+_TALLIED_DAYS = 400
 _MOST_EVENTS = 1000  # kept of one day, to choose from
 _log = logging.getLogger(__name__)
+
+
+class _Tally(Value):
+    """Clips of each day, over all its packages: critical ones, and others."""
+
+    format: Literal[1] = 1
+    days: dict[date, tuple[int, int]] = Field(default_factory=dict)
 
 
 class Digester:
@@ -57,13 +70,16 @@ class Digester:
 
     def _search(self, package: Package, notes: Notes, now_s: float) -> Notes:
         """An event waits until its clip's last moment is on disk."""
-        last, begin = events.span(package)[1], max(notes.searched_s, self._earliest_s(package))
+        last, begin = (
+            events.span(package)[1],
+            max(notes.searched_s, self._from_s(Purpose.CLIPS, notes)),
+        )
         end = min(max(last, now_s - _UNFLUSHED_S) - self._limits.after_s, last + 1e-3)
         final = now_s == math.inf
-        if notes.chosen or not (final or end > begin):
+        if notes.chosen or not (final or end > notes.searched_s):
             return notes
         found: list[Event] = []
-        if Purpose.CLIPS in self._directory.state.consent:
+        if begin < math.inf:
             limits = events.for_contract(self._directory.settings.events, self._contract)
             found = events.search(package, limits, begin)
             found = [
@@ -84,9 +100,16 @@ class Digester:
             self._tried.add(attempt)
             rest = tuple(other for other in notes.held if other != each)
             try:
-                allowed = Purpose.CLIPS in self._directory.state.consent
-                if allowed and each.event.onset_s >= self._earliest_s(package):
-                    self._outbox.add(self._clip(package, each.event, day), day.toordinal())
+                start_s = cutter.window(package, each.event, self._limits)[0]
+                tally, critical = self._tally(), review.is_critical(each.event)
+                sent = tally.days.get(day, (0, 0))
+                room = (sent[0] if critical else sum(sent)) < self._limits.a_day
+                if room and start_s + _SLACK_S >= self._from_s(Purpose.CLIPS, notes):
+                    spoken = start_s + _SLACK_S >= self._from_s(Purpose.TRANSCRIPTS, notes)
+                    self._outbox.add(self._clip(package, each.event, day, spoken), day.toordinal())
+                    days = tally.days | {day: (sent[0] + critical, sent[1] + (not critical))}
+                    kept = _Tally(days=dict(sorted(days.items())[-_TALLIED_DAYS:]))
+                    write_atomically(self._directory.tally, kept.to_json(), private=True)
             except Exception as error:  # a model, a codec or a damaged file
                 known = isinstance(error, InputError | RefusedError | OSError)
                 reason = str(error) if known else repr(error)
@@ -95,10 +118,8 @@ class Digester:
             notes = write_notes(path, notes.model_copy(update={"held": rest}))
         return notes
 
-    def _clip(self, package: Package, event: Event, day: date) -> Clip:
+    def _clip(self, package: Package, event: Event, day: date, spoken: bool) -> Clip:
         start_s, end_s = cutter.window(package, event, self._limits)
-        if start_s < self._earliest_s(package):
-            raise RefusedError("it reaches back to before the robot changed hands")
         begun = [
             each
             for each in package.markers()
@@ -114,8 +135,11 @@ class Digester:
             policy_sha256=begun[-1].policy_sha256 if begun else None,
             control=None if ACTION in package.channels else self._derived(package, event),
         )
-        clip = self._redactor.dress(clip, package, start_s, end_s)
-        return Clip.checked(clip.to_bytes(), self._contract)
+        dressed = self._redactor.dress(clip, package, start_s, end_s, spoken=spoken)
+        if dressed.videos and len(dressed.to_bytes()) > MAX_BYTES:
+            _log.warning("a clip goes without its video, which is past the limit of size")
+            dressed = self._redactor.dress(clip, package, start_s, end_s, spoken=spoken, film=False)
+        return Clip.checked(dressed.to_bytes(), self._contract)
 
     def _derived(self, package: Package, event: Event) -> events.Log | None:
         """The episode around an event, for a log that recorded no actions itself."""
@@ -126,7 +150,7 @@ class Digester:
         return None
 
     def _keep_episodes(self, package: Package, notes: Notes) -> Notes:
-        store, earliest_s = EpisodeStore(self._directory), self._earliest_s(package)
+        store, earliest_s = EpisodeStore(self._directory), self._from_s(Purpose.RECORD, notes)
         try:
             for start_s, end_s, episode in observing.episodes(package, self._contract, notes.cut_s):
                 if start_s >= earliest_s:
@@ -140,9 +164,16 @@ class Digester:
             return notes.model_copy(update={"fault": f"it gives no episodes: {error}"})
         return notes.model_copy(update={"fault": None})
 
-    def _earliest_s(self, package: Package) -> float:
-        since = self._directory.state.consent_since
-        return since.timestamp() if since and events.span(package)[1] > DATED_S else -math.inf
+    def _from_s(self, purpose: Purpose, notes: Notes) -> float:
+        """On the package's clock."""
+        from_s = self._directory.state.allowed_from_s(purpose)
+        if notes.began_s is None:
+            return from_s
+        return -math.inf if from_s <= notes.began_s else math.inf
+
+    def _tally(self) -> _Tally:
+        path = self._directory.tally
+        return read_json(_Tally, path) if path.exists() else _Tally()
 
 
 def _place(package: Package, time_s: float) -> Place | None:

@@ -1,5 +1,6 @@
 """A robot's directory: its settings, keys, state, logs, budget and policy slots."""
 
+import math
 import os
 from datetime import date, datetime
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Literal
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from pydantic import AwareDatetime
+from pydantic import AwareDatetime, Field
 
 from covey.client.settings import Settings
 from covey.core import tls
@@ -25,6 +26,7 @@ KEYS = "keys.json"
 class State(Value):
     format: Literal[1] = 1
     consent: frozenset[Purpose] = frozenset()
+    granted: dict[Purpose, AwareDatetime] = Field(default_factory=dict)  # without a break since
     handovers: tuple[
         tuple[AwareDatetime, int], ...
     ] = ()  # each with the last log when it was heard
@@ -40,6 +42,10 @@ class State(Value):
     def inherited(self) -> int:
         """The last log that was recorded under earlier subjects' consent."""
         return self.handovers[-1][1] if self.handovers else 0
+
+    def allowed_from_s(self, purpose: Purpose) -> float:
+        """What happened earlier is not covered. Infinite without consent."""
+        return self.granted[purpose].timestamp() if purpose in self.granted else math.inf
 
 
 class Pass(Value):
@@ -69,6 +75,7 @@ class RobotDirectory:
         self.logs = path / "logs"
         self.budget = path / "budget.json"
         self.sent = path / "sent.jsonl"
+        self.tally = path / "tally.json"
         self.outbox = path / "outbox"
         self.policies = path / "policies"
         self.trusted = path / "trusted"  # TUF metadata

@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
@@ -20,6 +21,7 @@ from covey.core.progress import Progress, silent
 from covey.core.signals import Extent, Signal, Signals
 
 STRETCH_S, LEAD_S = 60.0, 10.0
+_LASTING_S = 8.0
 _MARKERS_BACK_S = 3600.0
 _WIDEST = 256  # a wider channel holds pictures or features, and no detector is given it
 
@@ -89,9 +91,7 @@ def search(
             *detectors.detect(stretch, limits),
             *(event for each in added for event in each.detect(stretch)),
         ]
-        found[-1:] = merge(
-            [*found[-1:], *(each for each in new if each.end_s >= at)], limits.merge_s
-        )
+        found += _by_kind([each for each in new if each.end_s >= at], limits.merge_s)
         progress("Searching", round(min(end, last) - first), round(last - first))
         if not stretch.signals:  # the robot was off, or its clock jumped by years
             starts = (next(iter(log.blocks(name, end)), None) for name in names)
@@ -104,12 +104,25 @@ def search(
 
 
 def merge(events: Sequence[Event], within_s: float) -> list[Event]:
-    """A recovery follows what it recovers from, and stays an event of its own."""
-    recoveries = {each.start_s: each for each in events if each.kind == "recovery"}
+    """A long state, such as a dead sensor, stays apart, or it would make one of many falls."""
+
+    def is_apart(event: Event) -> bool:
+        lasting = event.priority != "critical" and event.end_s - event.start_s > _LASTING_S
+        return lasting or event.kind == "recovery"
+
+    runs = _by_kind(events, within_s)
+    joined = _joined([each for each in runs if not is_apart(each)], within_s)
+    return sorted([*joined, *filter(is_apart, runs)], key=lambda each: each.start_s)
+
+
+def _by_kind(events: Sequence[Event], within_s: float) -> list[Event]:
+    kinds = groupby(sorted(events, key=lambda each: each.kind), key=lambda each: each.kind)
+    return [run for _, same in kinds for run in _joined(list(same), within_s)]
+
+
+def _joined(events: Sequence[Event], within_s: float) -> list[Event]:
     merged: list[Event] = []
     for event in sorted(events, key=lambda each: (each.start_s, each.rank)):
-        if event.kind == "recovery":
-            continue
         if not merged or event.start_s > merged[-1].end_s + within_s:
             merged.append(event)
             continue
@@ -118,7 +131,7 @@ def merge(events: Sequence[Event], within_s: float) -> list[Event]:
         kinds = {last.kind, event.kind, *last.also, *event.also} - {gravest.kind}
         whole = {"start_s": last.start_s, "end_s": max(last.end_s, event.end_s)}
         merged[-1] = gravest.model_copy(update=whole | {"also": tuple(sorted(kinds))})
-    return sorted([*merged, *recoveries.values()], key=lambda each: each.start_s)
+    return merged
 
 
 def find(

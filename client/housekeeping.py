@@ -2,8 +2,10 @@
 
 import logging
 import shutil
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, date, datetime
+from pathlib import Path
 
 from covey.client import retention
 from covey.client.digest import Digester
@@ -11,7 +13,6 @@ from covey.client.directory import RobotDirectory
 from covey.client.inbox import Inbox
 from covey.client.notes import read_notes, write_notes
 from covey.core.errors import InputError
-from covey.core.package.reader import Package
 from covey.core.package.writer import finish
 
 
@@ -22,23 +23,32 @@ def one_pass(directory: RobotDirectory, digester: Digester, now: datetime) -> bo
         Inbox(directory),
         directory.settings.logs.keep_days,
     )
-    for path in reversed(retention.days(directory)):  # today's events are the urgent ones
-        notes, day = read_notes(path), date.fromisoformat(path.name)
-        try:
-            if final := day != today and not notes.done:
-                finish(path)
-                final = not Package(path).is_open
-            digester.digest(path, day, now, final=final)
-        except InputError as error:
-            logging.getLogger(__name__).warning("skipped: %s", error)
-            write_notes(path, read_notes(path).model_copy(update={"fault": str(error)}))
     retention.expire(directory, today, keep_days)
+    for path in reversed(retention.days(directory)):  # today's events are the urgent ones
+        with _noting_faults(path):
+            if (
+                final := (day := date.fromisoformat(path.name)) != today
+                and not read_notes(path).done
+            ):
+                final = finish(path)
+            digester.digest(path, day, now, final=final)
     waiting = inbox.take(now)
     for path, day in inbox.packages():
-        notes = digester.digest(path, day, now, final=True)
-        if (
-            not (notes.held or notes.fault)
-            or time.time() - path.stat().st_mtime > keep_days * 86_400
-        ):
+        with _noting_faults(path):
+            digester.digest(path, day, now, final=True)
+        notes = read_notes(path)
+        if not (notes.held or notes.fault) or (today - day).days >= keep_days:
             shutil.rmtree(path)
     return waiting
+
+
+@contextmanager
+def _noting_faults(package: Path) -> Iterator[None]:
+    """A damaged file, or a user's detector, must not stop the other packages."""
+    try:
+        yield
+    except Exception as error:
+        fault = str(error) if isinstance(error, InputError | OSError) else repr(error)
+        if (notes := read_notes(package)).fault != fault and package.exists():
+            logging.getLogger(__name__).warning("%s: %s", package.name, fault)
+            write_notes(package, notes.model_copy(update={"fault": fault}))

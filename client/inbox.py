@@ -1,6 +1,6 @@
 """The folder that the robot's own software puts bags in.
 
-A bag is imported once it has been left alone for a while, if recording has consent then. The bag
+A bag is imported once it has been left alone for a while, if recording had consent all along. It
 stays where it is until it expires, or an erasure covers it.
 """
 
@@ -15,21 +15,22 @@ from pydantic import AwareDatetime, Field
 
 from covey.client import events
 from covey.client.directory import RobotDirectory
+from covey.client.notes import Notes, write_notes
 from covey.core.consent import Purpose
-from covey.core.errors import InputError
 from covey.core.files import read_json, sync_folder, write_atomically
 from covey.core.gateway import Period
 from covey.core.importing import importer, mapping
 from covey.core.package.reader import Package
 from covey.core.values import Value, sha256
 
-DATED_S = 1e9  # a smaller time is from the log's start, or from the robot's
+_DATED_S = 1e9  # a smaller time is from the log's start, or from the robot's
 
 
 class _Seen(Value):
-    stamp: tuple[int, int]  # its last change in nanoseconds, and its size
-    began: AwareDatetime
-    imported: AwareDatetime | None = None
+    stamp: tuple[int, int] | None = None  # when it was last tried: its change in ns, and its size
+    noticed: AwareDatetime
+    began: AwareDatetime  # the earliest that is known of it
+    read_s: float | None = None  # the end of what has been imported, on its own clock
     fault: str | None = None
 
 
@@ -46,20 +47,22 @@ class Inbox:
 
     def take(self, now: datetime) -> bool:
         """Import what has settled. True if a bag is still being written."""
-        known, waiting = self._read(), False
-        bags = {_name(each): each for each in self._bags()}
-        known = {name: seen for name, seen in known.items() if name in bags}
+        for partial in self._imports.glob(".partial*"):  # of an import that was killed
+            shutil.rmtree(partial)
+        bags, waiting = {_name(each): each for each in self._bags()}, False
+        known = {name: seen for name, seen in self._read().items() if name in bags}
         for name, bag in bags.items():
             stamp = _stamp(bag)
-            if name in known and known[name].stamp == stamp:
-                if (now - (known[name].imported or now)).days >= self._settings.keep_days:
+            seen = known.setdefault(name, _Seen(noticed=now, began=_time(stamp[0] / 1e9)))
+            if seen.stamp == stamp:
+                if (now - seen.noticed).days >= self._settings.keep_days:
                     _delete(bag)
-                continue
-            if abs(now.timestamp() - stamp[0] / 1e9) < self._settings.settle_s:
+            elif abs(now.timestamp() - stamp[0] / 1e9) < self._settings.settle_s:
                 waiting = True
-                continue
-            known[name] = self._import(bag, stamp, now)
-            write_atomically(self._file, _Register(bags=known).to_json(), private=True)
+            else:
+                known[name] = self._import(bag, seen.model_copy(update={"stamp": stamp}))
+                self._write(known)
+        self._write(known)
         return waiting
 
     def packages(self) -> list[tuple[Path, date]]:
@@ -79,33 +82,53 @@ class Inbox:
             if (period.since or ended) <= ended and began <= (period.until or began):
                 _delete(bag)
                 known.pop(_name(bag), None)
-        if self._imports.exists():
-            shutil.rmtree(self._imports)
-        if self._file.exists():
-            write_atomically(self._file, _Register(bags=known).to_json(), private=True)
+        for package, day in self.packages():
+            first, last = (each.date() if each else day for each in (period.since, period.until))
+            if first <= day <= last:
+                shutil.rmtree(package)
+        for partial in self._imports.glob(".partial*"):
+            shutil.rmtree(partial)
+        self._write(known)
 
-    def _import(self, bag: Path, stamp: tuple[int, int], now: datetime) -> _Seen:
-        state, began = self._directory.state, _time(stamp[0] / 1e9)
-        if Purpose.RECORD not in state.consent or began < (state.consent_since or began):
-            return _Seen(stamp=stamp, began=began, fault="it was recorded without consent")
-        shutil.rmtree(partial := self._imports / ".partial", ignore_errors=True)
-        chosen = (
-            mapping.read_map(self._directory.path / self._settings.map)
-            if self._settings.map
-            else None
+    def _import(self, bag: Path, seen: _Seen) -> _Seen:
+        allowed_s, partial = (
+            self._directory.state.allowed_from_s(Purpose.RECORD),
+            self._imports / ".partial",
         )
+        refusal = {"fault": "it began before the present consent to record"}
+        if seen.began.timestamp() < allowed_s:
+            return seen.model_copy(update=refusal)
         try:
-            importer.import_log(bag, partial, chosen)
-        except InputError as error:
+            map_file = self._settings.map
+            importer.import_log(
+                bag,
+                partial,
+                mapping.read_map(self._directory.path / map_file) if map_file else None,
+            )
+            first_s, last_s = events.span(Package(partial))
+        except Exception as error:  # one log must not stop the others
             logging.getLogger(__name__).warning("not imported: %s", error)
-            return _Seen(stamp=stamp, began=began, fault=f"{error}; touch it to try again")
-        if DATED_S < (first_s := events.span(Package(partial))[0]) < began.timestamp():
-            began = _time(first_s)
-        final = self._imports / f"{began.date()}-{sha256(f'{_name(bag)} {stamp}'.encode())[:12]}"
+            shutil.rmtree(partial, ignore_errors=True)
+            return seen.model_copy(update={"fault": f"{error}; touch it to try again"})
+        began = _time(min(first_s, seen.began.timestamp())) if first_s > _DATED_S else seen.began
+        if began.timestamp() < allowed_s:
+            shutil.rmtree(partial)
+            return seen.model_copy(update=refusal | {"began": began})
+        notes = Notes(began_s=None if first_s > _DATED_S else began.timestamp())
+        if seen.read_s is not None:  # it has grown
+            notes = notes.model_copy(update=dict.fromkeys(("searched_s", "cut_s"), seen.read_s))
+        write_notes(partial, notes)
+        final = (
+            self._imports / f"{began.date()}-{sha256(f'{_name(bag)} {seen.stamp}'.encode())[:12]}"
+        )
         shutil.rmtree(final, ignore_errors=True)
         partial.rename(final)
         sync_folder(self._imports)
-        return _Seen(stamp=stamp, began=began, imported=now)
+        return seen.model_copy(update={"began": began, "read_s": last_s, "fault": None})
+
+    def _write(self, known: dict[str, _Seen]) -> None:
+        if known != self._read():
+            write_atomically(self._file, _Register(bags=known).to_json(), private=True)
 
     def _bags(self) -> Iterator[Path]:
         entries = sorted(self.folder.glob("[!.]*")) if self.folder else ()

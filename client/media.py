@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from covey.client.directory import RobotDirectory
 from covey.core.clip import MAX_LINE, MAX_LINES, Clip, Line, Redaction
-from covey.core.consent import Purpose
 from covey.core.package.reader import Package
 from covey.privacy.redaction import speech, terrain, text
 
@@ -34,16 +33,26 @@ class Redactor:
         _ = self._limits.video == "masked" and self._masker
         _ = self._limits.speech and self._transcriber
 
-    def dress(self, clip: Clip, package: Package, start_s: float, end_s: float) -> Clip:
+    def dress(
+        self,
+        clip: Clip,
+        package: Package,
+        start_s: float,
+        end_s: float,
+        *,
+        spoken: bool,
+        film: bool = True,
+    ) -> Clip:
+        """`spoken` says that consent to transcripts covers it."""
         level, used, heights = self._limits.video, list[Any](), None
-        videos = dict(self._videos(package, start_s, end_s)) if level == "masked" else {}
+        filmed = list(self._videos(package, start_s, end_s)) if film and level == "masked" else []
+        videos = {camera: data for camera, _, data in filmed}
         used += [self._masker] if videos else []
         if level != "none" and (cloud := next(iter(package.clouds(start_s, end_s)), None)):
             heights = terrain.height_map(cloud.points, cell_m=_CELL_M)
 
         said = list(_written(package, start_s, end_s))
-        allowed = self._limits.speech and Purpose.TRANSCRIPTS in self._directory.state.consent
-        if allowed and (sound := package.sound(start_s, end_s)) is not None:
+        if spoken and self._limits.speech and (sound := package.sound(start_s, end_s)) is not None:
             used.append(self._transcriber)
             # As one line, so that a number or a name that spans two segments is seen whole.
             if segments := self._transcriber.transcribe(sound):
@@ -68,7 +77,11 @@ class Redactor:
             ),
             models={name: digest for each in used for name, digest in each.models.items()},
         )
-        changes = {"lines": tuple(lines), "redaction": redaction}
+        changes = {
+            "lines": tuple(lines),
+            "redaction": redaction,
+            "video_start_s": {camera: at for camera, at, _ in filmed},
+        }
         header = clip.header.model_copy(
             update=changes | {"terrain_cell_m": None if heights is None else _CELL_M}
         )
@@ -76,7 +89,7 @@ class Redactor:
 
     def _videos(
         self, package: Package, start_s: float, end_s: float
-    ) -> Iterator[tuple[int, bytes]]:
+    ) -> Iterator[tuple[int, float, bytes]]:
         from covey.privacy.redaction.video import Frame
 
         for camera in package.cameras:
@@ -87,7 +100,7 @@ class Redactor:
                 )
                 with tempfile.TemporaryDirectory() as folder:
                     self._masker.mask(frames, out := Path(folder) / "masked.mp4")
-                    yield camera, out.read_bytes()
+                    yield camera, round(first.time_s - start_s, 3), out.read_bytes()
 
     @cached_property
     def _masker(self) -> "Masker":

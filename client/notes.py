@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from covey.client.directory import RobotDirectory
+from covey.core.errors import InputError
 from covey.core.events import Event
 from covey.core.files import read_json, write_atomically
 from covey.core.values import Value
@@ -22,6 +23,7 @@ class Held(Value):
 
 class Notes(Value):
     format: Literal[1] = 1
+    began_s: float | None = None  # by the calendar, for a log that has no dates
     searched_s: float = _NEVER_S
     cut_s: float = _NEVER_S  # the end of the last episode
     events: tuple[Event, ...] = ()
@@ -32,7 +34,13 @@ class Notes(Value):
 
 
 def read_notes(package: Path) -> Notes:
-    return read_json(Notes, package / FILE) if (package / FILE).exists() else Notes()
+    """Damaged notes close the package, or its clips would be cut twice."""
+    try:
+        return read_json(Notes, package / FILE)
+    except FileNotFoundError:
+        return Notes()
+    except InputError as error:
+        return Notes(done=True, fault=str(error))
 
 
 def write_notes(package: Path, notes: Notes) -> Notes:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Self, get_args
 
@@ -22,13 +23,14 @@ from covey.core.clock import Clock
 from covey.core.consent import Purpose
 from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import claim_folder
+from covey.core.files import claim_folder, remove
 from covey.core.gateway import CheckIn, ErasureReceipt, Gateway, Orders, Period
 from covey.core.identity import sign
 from covey.privacy.protocol import Declined
 from covey.privacy.randomness import Keystream
 
 _log = logging.getLogger(__name__)
+CLOCK_TOLERANCE = timedelta(minutes=5)
 _RECORDER_S = 2.0  # for it to notice that consent has ended
 _REQUESTS = get_args(Request)
 
@@ -74,7 +76,10 @@ class Robot:
         present = [each for each in periods if each.until is None]
         self.outbox.keep_only(() if changed_hands or present else orders.consent)
         self._erase(present)
-        changes: dict[str, object] = {"consent": orders.consent}
+        now = min(max(orders.time, self._clock.now()), orders.time + CLOCK_TOLERANCE)
+        earlier = {} if changed_hands else state.granted
+        granted = {each: earlier.get(each, now) for each in orders.consent}
+        changes: dict[str, object] = {"consent": orders.consent, "granted": granted}
         if changed_hands:
             changes["handovers"] = (*state.handovers, (since, self.episodes.last_number))
         self.directory.update_state(**changes)
@@ -152,3 +157,4 @@ class Robot:
             Inbox(self.directory).erase(period)
             self.episodes.erase(period)
             self.door.erase(period)
+            remove(self.directory.tally)

@@ -76,6 +76,7 @@ class ClipHeader(Value):
     day: date
     region: Region | None
     policy_sha256: Digest | None
+    video_start_s: dict[int, _Seconds] = Field(default_factory=dict)  # by camera
     terrain_cell_m: float | None = None
     lines: tuple[Line, ...] = Field(default=(), max_length=MAX_LINES)
     redaction: Redaction = Redaction()

@@ -141,7 +141,7 @@ def test_other_events_wait_for_the_days_end_and_routine_running_never_leaves(emb
 
 def test_later_consent_does_not_reach_back_into_a_package(embedded):
     record(robot := configured(embedded, Purpose.RECORD))
-    digest(embedded, robot)
+    embedded.clock.sleep(60)  # the digester is behind
     embedded.grant(robot, *Purpose)
     embedded.sync()
     assert digest(embedded, robot, 86_400) == []
@@ -199,6 +199,7 @@ def test_real_models_mask_and_transcribe_a_clip_and_its_manifest_names_them(
     (clip,) = digest(embedded, robot)
     with av.open(io.BytesIO(clip.videos[1])) as video:
         assert ([each.type for each in video.streams], len(list(video.decode()))) == (["video"], 10)
+    assert clip.header.video_start_s == {1: 4}
     redaction, heard = (
         clip.header.redaction,
         " ".join(each.text for each in clip.header.lines).lower(),
@@ -240,11 +241,55 @@ def test_a_log_in_the_watched_folder_is_imported_once_it_has_settled_and_erased_
         assert list(watching.directory.path.glob(f"{folder}/*")) == []
 
 
-def test_a_watched_log_expires_only_if_it_was_imported(embedded, watching):
+def test_watched_logs_expire(embedded, watching):
     (watching.directory.path / "bags" / "bad.mcap").write_bytes(b"junk")
-    for days, left in (1, ["bad", "walk"]), (29, ["bad", "walk"]), (1, ["bad"]):
+    (watching.directory.path / "imports" / ".partial-killed").mkdir(parents=True)
+    for days, left in (1, ["bad", "walk"]), (29, ["bad", "walk"]), (1, []):
         digest(embedded, watching, days * 86_400)
         assert sorted(each.stem for each in watching.directory.path.glob("bags/*")) == left
+    assert list(watching.directory.path.glob("imports/*")) == []
+
+
+def test_a_log_that_grows_gives_no_second_clip_and_many_logs_share_a_days_number(
+    embedded, watching
+):
+    bags = watching.directory.path / "bags"
+    digest(embedded, watching, 200)
+    (bags / "walk.csv").write_text(BAG + f"{ZERO + 12.02},0.707,0.707,0,0\n")
+    os.utime(bags / "walk.csv", (ZERO + 13,) * 2)
+    digest(embedded, watching)
+    assert [each["kind"] for each in sent(watching)] == ["Clip"]
+    for number in range(12):
+        (bag := bags / f"{number}.csv").write_text(
+            BAG.replace("0.707,0.707", f"0.7,0.7{number:02d}")
+        )
+        os.utime(bag, (ZERO + 13,) * 2)
+    assert len(digest(embedded, watching)) == 10
+
+
+def test_faults_in_the_settings_or_the_notes_are_shown_and_stop_nothing_else(embedded, watching):
+    (watching.directory.path / "map.toml").unlink()
+    record(watching)
+    (next(watching.directory.path.glob("days/*")) / "digest.json").write_text("torn")
+    assert digest(embedded, watching, 200) == []
+    assert "map.toml" in Inbox(watching.directory).problems()[0]
+    assert "digest.json" in next(problems(watching.directory))
+    digest(embedded, watching, 40 * 86_400)
+    assert list(watching.directory.path.glob("days/*")) == []
+
+
+def test_consent_to_transcripts_does_not_reach_back(embedded):
+    robot = configured(
+        embedded, Purpose.RECORD, Purpose.CLIPS, clips={"speech": True, "models": "empty"}
+    )
+    record(
+        robot, extra=lambda package: package.sound(ZERO + 19, np.ones(16_000, np.float32), 16_000)
+    )
+    embedded.clock.sleep(60)
+    embedded.grant(robot, Purpose.TRANSCRIPTS)
+    embedded.sync()
+    (clip,) = digest(embedded, robot)  # with no model, any attempt to listen would hold it back
+    assert clip.header.lines == ()
 
 
 def test_a_log_that_came_without_consent_is_never_imported(embedded, watching):
@@ -253,7 +298,9 @@ def test_a_log_that_came_without_consent_is_never_imported(embedded, watching):
     digest(embedded, watching, 200)
     embedded.grant(watching, Purpose.RECORD)
     embedded.sync()
-    assert digest(embedded, watching) == []
+    os.utime(watching.directory.path / "bags" / "walk.csv", (embedded.clock.now().timestamp(),) * 2)
+    assert digest(embedded, watching, 200) == []
+    assert "before the present consent" in Inbox(watching.directory).problems()[0]
 
 
 def test_old_days_expire(embedded):

@@ -57,6 +57,7 @@ def test_a_clip_is_short_and_holds_no_place_time_or_undeclared_channel(world):
         "event_row": 10,
         "day": "2030-01-07",
         "region": "48N 3W",
+        "video_start_s": {},
         "terrain_cell_m": None,
         "lines": [],
         "redaction": {"video": "none", "layers": [], "models": {}},
