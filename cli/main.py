@@ -28,6 +28,7 @@ from covey.cli import (
 from covey.cli.console import tell, with_ray_address
 from covey.core.errors import InputError, RefusedError
 
+typer.core.HAS_RICH = False  # or plain help has a backslash before each [default]
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,

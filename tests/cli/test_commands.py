@@ -95,3 +95,7 @@ def test_the_demos_ledger_verifies_until_it_is_changed(demo, tmp_path):
     assert verified["kinds"]["training.joined"] == 14
     export.write_text(export.read_text().replace("rolled back", "production"))
     assert covey("ledger", "verify", export).returncode == 1
+
+
+def test_help_has_no_stray_backslash():
+    assert "  [default: 24]" in covey("fleet", "invite", "--help").stdout
