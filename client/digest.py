@@ -29,6 +29,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.events import Event
 from covey.core.files import read_json, write_atomically
 from covey.core.package.reader import Package
+from covey.core.package.records import EPISODE_START
 from covey.core.values import Value
 
 _UNFLUSHED_S = 3.0
@@ -123,7 +124,7 @@ class Digester:
         begun = [
             each
             for each in package.markers()
-            if each.kind == "episode_start" and each.time_s <= event.onset_s
+            if each.kind == EPISODE_START and each.time_s <= event.onset_s
         ]
         clip = cutter.cut(
             package,

@@ -26,11 +26,8 @@ def one_pass(directory: RobotDirectory, digester: Digester, now: datetime) -> bo
     retention.expire(directory, today, keep_days)
     for path in reversed(retention.days(directory)):  # today's events are the urgent ones
         with _noting_faults(path):
-            if (
-                final := (day := date.fromisoformat(path.name)) != today
-                and not read_notes(path).done
-            ):
-                final = finish(path)
+            day = date.fromisoformat(path.name)
+            final = day != today and not read_notes(path).done and finish(path)
             digester.digest(path, day, now, final=final)
     waiting = inbox.take(now)
     for path, day in inbox.packages():

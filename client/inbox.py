@@ -47,8 +47,7 @@ class Inbox:
 
     def take(self, now: datetime) -> bool:
         """Import what has settled. True if a bag is still being written."""
-        for partial in self._imports.glob(".partial*"):  # of an import that was killed
-            shutil.rmtree(partial)
+        self._drop_partial()
         bags, waiting = {_name(each): each for each in self._bags()}, False
         known = {name: seen for name, seen in self._read().items() if name in bags}
         for name, bag in bags.items():
@@ -83,11 +82,9 @@ class Inbox:
                 _delete(bag)
                 known.pop(_name(bag), None)
         for package, day in self.packages():
-            first, last = (each.date() if each else day for each in (period.since, period.until))
-            if first <= day <= last:
+            if period.touches(day):
                 shutil.rmtree(package)
-        for partial in self._imports.glob(".partial*"):
-            shutil.rmtree(partial)
+        self._drop_partial()
         self._write(known)
 
     def _import(self, bag: Path, seen: _Seen) -> _Seen:
@@ -125,6 +122,11 @@ class Inbox:
         partial.rename(final)
         sync_folder(self._imports)
         return seen.model_copy(update={"began": began, "read_s": last_s, "fault": None})
+
+    def _drop_partial(self) -> None:
+        """What an import that was killed left behind."""
+        for partial in self._imports.glob(".partial*"):
+            shutil.rmtree(partial)
 
     def _write(self, known: dict[str, _Seen]) -> None:
         if known != self._read():

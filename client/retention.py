@@ -3,7 +3,7 @@
 import shutil
 import uuid
 from collections.abc import Callable
-from datetime import UTC, date
+from datetime import date
 from pathlib import Path
 
 from covey.client.directory import RobotDirectory
@@ -31,9 +31,7 @@ def expire(directory: RobotDirectory, today: date, keep_days: int) -> list[Path]
 
 def erase(directory: RobotDirectory, period: Period) -> list[Path]:
     """Remove the whole of each day that the period touches. Returns those removed."""
-    first = period.since.astimezone(UTC).date() if period.since else date.min
-    last = period.until.astimezone(UTC).date() if period.until else date.max
-    return _remove(directory, lambda day: first <= day <= last)
+    return _remove(directory, period.touches)
 
 
 def _remove(directory: RobotDirectory, goes: Callable[[date], bool]) -> list[Path]:

@@ -87,6 +87,11 @@ def remove(*paths: Path) -> None:
         sync_folder(folder)
 
 
+def refuse_existing(out: Path) -> None:
+    if os.path.lexists(out):
+        raise InputError(f"{out}: already exists; name a new file")
+
+
 def claim_folder(folder: Path, *, create: bool = True) -> None:
     """Make sure that writing into a folder touches nothing that is already there."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -1,6 +1,6 @@
 """What a robot and its server say to each other, training aside."""
 
-from datetime import date, datetime
+from datetime import UTC, date, datetime
 from typing import Literal, Protocol, Self, TypeAlias
 
 from pydantic import AwareDatetime, Field, NonNegativeInt, model_validator
@@ -50,6 +50,12 @@ class Period(Value):
 
     def holds(self, time: datetime) -> bool:
         return (self.since or time) <= time <= (self.until or time)
+
+    def touches(self, day: date) -> bool:
+        """Whether any of it lies in that day, in UTC."""
+        ends = self.since, self.until
+        first, last = (each.astimezone(UTC).date() if each else day for each in ends)
+        return first <= day <= last
 
 
 class ErasureOrder(Value):

@@ -33,7 +33,7 @@ def erase(fleet: Fleet, connection: Connection, subject: str) -> int:
     erased = 0
     for robot, period in roster.periods_of(connection, subject):
         rows = connection.execute(select(clips).filter_by(robot=robot)).all()
-        kept = {_key(robot, row.sha256) for row in rows if not roster.touches(period, row.day)}
+        kept = {_key(robot, row.sha256) for row in rows if not period.touches(row.day)}
         fleet.store.delete(*set(fleet.store.keys(f"clips/{robot}")) - kept)
         Uploads(fleet.path, robot).erase()
         for row in rows:

@@ -19,7 +19,14 @@ from covey.core import processes
 from covey.core.clock import Clock, SystemClock
 from covey.core.contract import PolicyContract
 from covey.core.errors import InputError
-from covey.core.files import claim_folder, read_json, read_toml, write_atomically, write_toml
+from covey.core.files import (
+    claim_folder,
+    read_json,
+    read_toml,
+    refuse_existing,
+    write_atomically,
+    write_toml,
+)
 from covey.core.values import Value
 from covey.server.authority import Authority
 from covey.server.database import Database
@@ -114,8 +121,7 @@ class Fleet:
             return verification.verify_ledger(ledger, since)
 
     def export_ledger(self, path: Path) -> Verified:
-        if path.exists():
-            raise InputError(f"{path}: already exists; name a new file")
+        refuse_existing(path)
         with self.transaction() as ledger:
             verified = verification.verify_ledger(ledger)
             write_atomically(path, verification.export(ledger))

@@ -92,9 +92,7 @@ def erase(connection: Connection, subject: str) -> int:
     for robot, period in roster.periods_of(connection, subject):
         hours = connection.scalar(select(check_ins.c.ready_hours).filter_by(robot=robot)) or {}
         kept = {
-            day: bits
-            for day, bits in hours.items()
-            if not roster.touches(period, date.fromisoformat(day))
+            day: bits for day, bits in hours.items() if not period.touches(date.fromisoformat(day))
         }
         connection.execute(
             check_ins.update().filter_by(robot=robot).values(ready_hours=kept, hindrance=None)

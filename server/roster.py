@@ -87,18 +87,13 @@ def place(ledger: Ledger, robot: str, placement: Placement) -> None:
 def subjects_on(connection: Connection, robot: str, day: date) -> list[str]:
     """On the day of a handover, the data is both the old subjects' and the new ones'."""
     rows = connection.execute(select(ties).filter_by(robot=robot, kind="subject"))
-    return sorted({tie.name for tie in rows if touches(_period(tie), day)})
+    return sorted({tie.name for tie in rows if _period(tie).touches(day)})
 
 
 def periods_of(connection: Connection, subject: str) -> list[tuple[str, Period]]:
     """Each with its robot, oldest first."""
     theirs = select(ties).filter_by(kind="subject", name=subject).order_by(ties.c.id)
     return [(tie.robot, _period(tie)) for tie in connection.execute(theirs)]
-
-
-def touches(period: Period, day: date) -> bool:
-    first, last = (each.date() if each else day for each in (period.since, period.until))
-    return first <= day <= last
 
 
 def note(ledger: Ledger, kind: str, robot: str, day: date | None = None, **facts: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, select
 
 from covey.core.errors import InputError
-from covey.core.files import write_atomically
+from covey.core.files import refuse_existing, write_atomically
 from covey.core.progress import Progress, silent
 from covey.core.spend import Spend
 from covey.core.values import Value
@@ -119,8 +119,7 @@ def candidate(fleet: Fleet, run: Run) -> bytes:
 
 
 def export(fleet: Fleet, run: Run, path: Path) -> None:
-    if path.exists():
-        raise InputError(f"{path}: already exists; name a new file")
+    refuse_existing(path)
     write_atomically(path, candidate(fleet, run))
 
 

@@ -27,6 +27,7 @@ from pathlib import Path
 import av
 import numpy as np
 
+from covey.core.depth import points_from_depth
 from covey.core.errors import InputError
 from covey.core.package.finishing import finish, hold
 from covey.core.package.records import (
@@ -41,7 +42,6 @@ from covey.core.package.records import (
 from covey.core.package.rings import CAMERAS, TELEMETRY, Kind, Lanes, Message, State
 from covey.core.package.writer import FLUSH_S, PackageWriter
 from covey.core.signals import Signal
-from covey.core.values import Array
 
 _log = logging.getLogger(__name__)
 
@@ -182,7 +182,8 @@ class Scribe:
         elif message.kind == Kind.SOUND:
             writer.sound(time_s, array, fields["rate_hz"])
         elif message.kind == Kind.DEPTH:
-            writer.cloud(Cloud(time_s, _points(array, fields["lens"], np.array(fields["pose"]))))
+            points = points_from_depth(array, fields["lens"], fields["pose"])
+            writer.cloud(Cloud(time_s, points))
         else:
             writer.cloud(Cloud(time_s, array))
 
@@ -276,12 +277,3 @@ class Scribe:
 
     def _folder(self, day: int) -> Path:
         return self._days / (date(1970, 1, 1) + timedelta(day)).isoformat()
-
-
-def _points(depth_m: Array, lens: list[float], camera_to_body: Array) -> Array:
-    """A pinhole camera: x right, y down, z ahead."""
-    fx, fy, cx, cy = lens
-    rows, columns = np.nonzero(np.isfinite(depth_m) & (depth_m > 0))
-    ahead = depth_m[rows, columns]
-    seen = np.stack([(columns - cx) / fx * ahead, (rows - cy) / fy * ahead, ahead], axis=1)
-    return np.asarray(seen @ camera_to_body[:3, :3].T + camera_to_body[:3, 3])

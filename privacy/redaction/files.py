@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from covey.core.errors import InputError
+from covey.core.files import refuse_existing
 from covey.core.progress import Progress, silent
 from covey.core.values import Value
 from covey.privacy.redaction import media, video
@@ -28,7 +29,7 @@ def redact(
     progress: Progress = silent,
 ) -> Redacted:
     """Mask a video or a picture. Audio becomes text, as does a video's when `out` ends in .txt."""
-    media.refuse_existing(out)
+    refuse_existing(out)
     kind, suffix = media.kind(path), out.suffix.lower()
     if kind == "audio" and suffix != ".txt":
         raise InputError(f"{out}: audio leaves only as text; end the name in .txt")

@@ -18,7 +18,7 @@ from av.stream import Disposition
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from covey.core.errors import InputError
-from covey.core.files import make_folder, sync_folder
+from covey.core.files import make_folder, refuse_existing, sync_folder
 from covey.core.values import Array
 
 PICTURE_SUFFIXES = ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"
@@ -146,11 +146,6 @@ def checked(frames: Iterable[Frame]) -> Iterator[Frame]:
         if pixels.shape[1::-1] != size:
             pixels = np.asarray(Image.fromarray(pixels).resize(size))
         yield Frame(last_s, pixels.copy())  # a camera driver may reuse its buffer
-
-
-def refuse_existing(out: Path) -> None:
-    if os.path.lexists(out):
-        raise InputError(f"{out}: already exists; name a new file")
 
 
 @contextmanager

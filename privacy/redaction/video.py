@@ -8,6 +8,7 @@ from pathlib import Path
 import cv2
 
 from covey.core.errors import InputError
+from covey.core.files import refuse_existing
 from covey.core.progress import Progress, silent
 from covey.privacy.redaction import media
 from covey.privacy.redaction.catalogue import FILE, LAYERS
@@ -80,7 +81,7 @@ class Masker:
 
 def check_output(path: Path, out: Path) -> bool:
     """Whether `path` is a picture. Raises unless `out` is a new file of a kind that suits it."""
-    media.refuse_existing(out)
+    refuse_existing(out)
     if (kind := media.kind(path)) == "audio":
         raise InputError(f"{path}: it holds no video; audio leaves only as text")
     suffixes = media.PICTURE_SUFFIXES if kind == "picture" else (".mp4",)

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from covey.core.depth import points_from_depth
 from covey.core.errors import InputError
-from covey.privacy.redaction.terrain import KNEE_M, height_map, points_from_depth
+from covey.privacy.redaction.terrain import KNEE_M, height_map
 
 FLOOR_M = -0.3
 
