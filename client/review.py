@@ -60,8 +60,9 @@ def finished_days(
         found: list[tuple[Event, Log]] = []
         for log, episode in group:
             found += [(each, log) for each in _events(episode, contract, settings)]
-            if policy := episode.header.policy_sha256:
-                counts.setdefault(policy, Counter()).update(_outcome(episode, contract))
+            policy = episode.header.policy_sha256
+            if policy and (outcome := _outcome(episode, contract)):
+                counts.setdefault(policy, Counter()).update(outcome)
         source = {id(event): its_log for event, its_log in found}
         clips = [
             clip_of(source[id(each)].read(), each, contract, settings.clips)
@@ -91,14 +92,12 @@ def _events(episode: Episode, contract: PolicyContract, settings: Settings) -> l
     return events.search(log, events.for_contract(settings.events, contract))
 
 
-def _outcome(episode: Episode, contract: PolicyContract) -> dict[str, int]:
+def _outcome(episode: Episode, contract: PolicyContract) -> dict[str, int] | None:
+    """None if the log cannot show a fall or a takeover: a rollout must not take it for success."""
     channels = episode.channels
-    fell = any(
-        not (channels[each.channel][:, 0] > each.floor).all()
-        for each in contract.fall_limits
-        if each.channel in channels
-    )
-    helped = OPERATOR in channels and bool(channels[OPERATOR].any())
+    if not channels.keys() >= {OPERATOR, *(each.channel for each in contract.fall_limits)}:
+        return None
+    fell, helped = bool(contract.fallen(channels).any()), bool(channels[OPERATOR].any())
     succeeded = bool(episode.header.succeeded) and not fell and not helped
     return {"episodes": 1, "successes": int(succeeded), "falls": int(fell)}
 

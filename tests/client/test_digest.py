@@ -50,6 +50,7 @@ def record(robot, fall_s=20.0, takeover_s=None, extra=lambda package: None):
         ACTION: seen[:, :2],
         OPERATOR: helped[:, None],
         "position": 700 + slow[:, None],
+        "upright": np.ones((400, 1)),
         "door_code": np.full((400, 1), 4711),
         ODOMETRY: 3000 + np.column_stack([slow, slow]),
         PLACE: np.tile([48.8584, 2.2945], (400, 1)),

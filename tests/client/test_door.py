@@ -116,3 +116,15 @@ def test_the_text_of_an_exception_stays_on_the_robot():
     (reply,) = deliver([Message(RecordDict(), 2, MessageType.TRAIN)])
     assert reply.has_error()
     assert reply.error.reason is None
+
+
+@pytest.mark.parametrize("missing", ["upright", "operator"])
+def test_an_episode_that_cannot_show_a_fall_or_a_takeover_is_not_counted(world, missing):
+    world.work(robot := world.add_robots(1)[0], 3)
+    blind = episode(0, takeover=None, policy=robot.slots.active.policy_sha256)
+    del blind.channels[missing]
+    robot.episodes.record(blind)
+    world.next_day()
+    assert [
+        (each["content"]["episodes"], each["content"]["successes"]) for each in sent(robot)
+    ] == [(3, 3)]
