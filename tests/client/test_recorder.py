@@ -22,7 +22,7 @@ from covey.core.gateway import Period
 from covey.core.package.reader import Package, is_package
 from covey.core.package.records import Command, Marker
 from covey.core.package.rings import Ring
-from covey.core.package.writer import finish
+from covey.core.package.writer import finish, hold
 from covey.core.signals import read
 
 MIDNIGHT = 1_893_974_400.0  # as 2030-01-07 begins
@@ -231,7 +231,7 @@ def test_a_kill_at_any_moment_loses_at_most_two_seconds(directory):
             live = Package(day := retention.days(directory)[0])
             writer.kill()
             loop.kill()
-        until(lambda: not writer.is_running() or writer.status() == "zombie")  # noqa: B023
+        os.close(hold(day, patience_s=60))  # a zombie keeps its lock until its last thread ends
         package = Package(day)
         ticks = read(package, "tick", start_s).values.ravel().tolist()
         assert package.is_open and ticks == list(range(len(ticks)))
