@@ -5,7 +5,7 @@ from collections import defaultdict
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger import Ledger
-from covey.compliance.tables import consents
+from covey.compliance.tables.consent import consents
 from covey.core.consent import Purpose
 
 

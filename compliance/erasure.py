@@ -10,7 +10,7 @@ from sqlalchemy import Connection, select
 
 from covey.compliance import consent
 from covey.compliance.ledger import Ledger
-from covey.compliance.tables import erasure_receipts, erasures
+from covey.compliance.tables.erasure import erasure_receipts, erasures
 from covey.core.consent import Purpose
 from covey.core.errors import RefusedError
 from covey.core.values import Value

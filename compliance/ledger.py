@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import ValidationError
 from sqlalchemy import Connection, select
 
-from covey.compliance.tables import checkpoints, entries
+from covey.compliance.tables.ledger import checkpoints, entries
 from covey.core.checkpoint import Checkpoint, Tree
 from covey.core.clock import Clock
 from covey.core.errors import RefusedError

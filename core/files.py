@@ -4,7 +4,7 @@ import os
 import tempfile
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
@@ -84,7 +84,8 @@ def remove(*paths: Path) -> None:
     for path in paths:
         path.unlink(missing_ok=True)
     for folder in {path.parent for path in paths}:
-        sync_folder(folder)
+        with suppress(FileNotFoundError):
+            sync_folder(folder)
 
 
 def refuse_existing(out: Path) -> None:

@@ -9,9 +9,10 @@ from covey.compliance import consent
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.progress import Progress, silent
-from covey.server import clips, releases, roster, tables
+from covey.server import clips, releases, roster
 from covey.server.fleet import Fleet
 from covey.server.selection import EVERYONE, Selection
+from covey.server.tables.clips import clips as clips_table
 from covey.simulation import replay, validation
 from covey.simulation.replay import Fit
 from covey.simulation.robot import RobotKind, load_robot
@@ -29,7 +30,7 @@ class UsableClip:
 def usable_clips(fleet: Fleet, selection: Selection = EVERYONE) -> list[UsableClip]:
     """Those whose subjects still consent, from robots that are not isolated."""
     with fleet.reading() as connection:
-        willing, table = consent.consenting(connection, Purpose.CLIPS), tables.clips
+        willing, table = consent.consenting(connection, Purpose.CLIPS), clips_table
         robots = {
             each.name
             for each in roster.enrolled(connection)
@@ -50,7 +51,7 @@ def fit_new_clips(fleet: Fleet, progress: Progress = silent) -> None:
     for done, each in enumerate(new, start=1):
         fit = replay.fit(robot, clips.read(fleet, each.robot, each.sha256))
         with fleet.transaction() as ledger:
-            row = tables.clips.update().filter_by(robot=each.robot, sha256=each.sha256)
+            row = clips_table.update().filter_by(robot=each.robot, sha256=each.sha256)
             if ledger.connection.execute(row.values(fit=fit.model_dump())).rowcount:
                 roster.note(ledger, "clip.replayed", each.robot, each.day, clip=each.sha256)
         progress("Replaying clips", done, len(new))

@@ -8,7 +8,7 @@ from covey.compliance import erasure
 from covey.compliance.erasure import Law, Request, Store
 from covey.server import clips, membership, presence, roster, subjects
 from covey.server.fleet import Fleet
-from covey.server.tables import health
+from covey.server.tables.rollout import health
 
 
 def request(fleet: Fleet, subject: str, law: Law = "gdpr") -> Request:

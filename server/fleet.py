@@ -13,7 +13,7 @@ from sqlalchemy import Connection, select
 
 from covey.compliance import verification
 from covey.compliance.ledger import Ledger
-from covey.compliance.tables import entries
+from covey.compliance.tables.ledger import entries
 from covey.compliance.verification import Verified
 from covey.core import processes
 from covey.core.clock import Clock, SystemClock
@@ -32,6 +32,7 @@ from covey.server.authority import Authority
 from covey.server.database import Database
 from covey.server.settings import Settings
 from covey.server.store import Bucket, Folder, Store
+from covey.server.vault import Vault
 
 KeyName: TypeAlias = Literal["enrolment", "ledger", "root", "release", "online"]
 
@@ -85,6 +86,11 @@ class Fleet:
     @cached_property
     def store(self) -> Store:
         return Bucket(self.settings.store) if self.settings.store else Folder(self.path)
+
+    @cached_property
+    def vault(self) -> Vault:
+        mirror = self.settings.vault_mirror
+        return Vault(self.path / "vault", mirror and self.path / mirror)
 
     @cached_property
     def authority(self) -> Authority:

@@ -20,9 +20,11 @@ from covey.core.gateway import (
     Orders,
 )
 from covey.core.identity import verify
-from covey.server import clips, presence, releases, roster, runs, tables
+from covey.server import clips, presence, releases, roster, runs
 from covey.server.fleet import Fleet
 from covey.server.repository import Approvals, directions
+from covey.server.tables.robots import robots as robots_table
+from covey.server.tables.rollout import health as health_table
 from covey.server.uploads import Uploads
 
 
@@ -57,7 +59,7 @@ class FleetGateway:
     def download(self, path: str, offset: int = 0) -> bytes | None:
         with self._fleet.reading() as connection:
             self._require(connection)
-            row = connection.execute(select(tables.robots).filter_by(name=self._robot)).one()
+            row = connection.execute(select(robots_table).filter_by(name=self._robot)).one()
         if stored := Approvals(self._fleet).stored(path):
             with stored.open("rb") as file:
                 file.seek(offset)
@@ -90,8 +92,8 @@ class FleetGateway:
             self._require(ledger.connection, Purpose.MONITORING)
             self._require_on(ledger.connection, Purpose.MONITORING, report.day)
             key = {"robot": self._robot, "day": report.day, "policy_sha256": report.policy_sha256}
-            ledger.connection.execute(tables.health.delete().filter_by(**key))
-            ledger.connection.execute(tables.health.insert(), report.model_dump() | key)
+            ledger.connection.execute(health_table.delete().filter_by(**key))
+            ledger.connection.execute(health_table.insert(), report.model_dump() | key)
 
     def acknowledge_erasure(self, receipt: ErasureReceipt) -> None:
         with self._fleet.transaction() as ledger:

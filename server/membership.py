@@ -20,7 +20,7 @@ from covey.server.authority import Peer
 from covey.server.fleet import Fleet
 from covey.server.repository import Approvals
 from covey.server.roster import Enrolled, Placement
-from covey.server.tables import invitations, robots
+from covey.server.tables.robots import invitations, robots
 
 
 class _Invitation(Value):

@@ -10,7 +10,7 @@ from covey.core.gateway import CheckIn
 from covey.server import roster
 from covey.server.fleet import Fleet
 from covey.server.roster import Placement
-from covey.server.tables import check_ins, invitations
+from covey.server.tables.robots import check_ins, invitations
 
 KEPT_DAYS = 14
 _STALE = timedelta(minutes=1)  # the same news is not written more often

@@ -14,12 +14,15 @@ from covey.core.files import remove, write_atomically
 from covey.core.identity import Certificate
 from covey.core.runtime import PolicyRuntime
 from covey.core.spend import Spend
-from covey.server import tables
 from covey.server.fleet import Fleet
 from covey.server.judge import MARGINS, Stage
 from covey.server.repository import Approvals
 from covey.server.roster import Enrolled, enrolled, find
 from covey.server.selection import EVERYONE, Selection
+from covey.server.tables.releases import releases as releases_table
+from covey.server.tables.robots import robots as robots_table
+from covey.server.tables.rollout import stages as stages_table
+from covey.server.tables.runs import runs as runs_table
 from covey.simulation.verdicts import Validation
 
 
@@ -46,10 +49,10 @@ def create(
         )
         if not (passed or override):
             raise RefusedError("this policy has not passed its gates against the one in production")
-        trained = select(tables.runs.c.privacy).filter_by(policy_sha256=runtime.sha256)
+        trained = select(runs_table.c.privacy).filter_by(policy_sha256=runtime.sha256)
         privacy = connection.scalars(trained).first()
         manifest = Manifest(
-            version=(connection.scalar(select(func.max(tables.releases.c.version))) or 0) + 1,
+            version=(connection.scalar(select(func.max(releases_table.c.version))) or 0) + 1,
             parent=parent.version if parent else None,
             day=fleet.clock.now().date(),
             hardware=selection.hardware or fleet.settings.hardware,
@@ -63,23 +66,21 @@ def create(
         write_atomically(_key_file(fleet, manifest.version), key, private=True)
         results = validation.model_dump(mode="json") if validation else None
         row = {"version": manifest.version, "manifest": fields, "validation": results}
-        connection.execute(tables.releases.insert(), row | {"selection": selection.model_dump()})
+        connection.execute(releases_table.insert(), row | {"selection": selection.model_dump()})
         ledger.append("release.signed", **fields, override=None if passed else override)
         Approvals(fleet).add_bundle(bundle.seal(onnx, key), manifest)
     return manifest
 
 
 def manifest_of(connection: Connection, version: int) -> Manifest:
-    found = connection.scalar(select(tables.releases.c.manifest).filter_by(version=version))
+    found = connection.scalar(select(releases_table.c.manifest).filter_by(version=version))
     if found is None:
         raise InputError(f"there is no release {version}; see `covey release list`")
     return Manifest.model_validate(found)
 
 
 def listed(connection: Connection) -> list[Manifest]:
-    found = connection.scalars(
-        select(tables.releases.c.manifest).order_by(tables.releases.c.version)
-    )
+    found = connection.scalars(select(releases_table.c.manifest).order_by(releases_table.c.version))
     return [Manifest.model_validate(each) for each in found]
 
 
@@ -88,7 +89,7 @@ def of_policy(connection: Connection, sha256: str | None) -> Manifest | None:
 
 
 def selection_of(connection: Connection, version: int) -> Selection:
-    found = select(tables.releases.c.selection).filter_by(version=version)
+    found = select(releases_table.c.selection).filter_by(version=version)
     return Selection.model_validate(connection.scalar(found))
 
 
@@ -131,7 +132,7 @@ def assign(fleet: Fleet, ledger: Ledger, robots: Collection[str], version: int) 
     key, connection, table = (
         _key_file(fleet, version).read_bytes(),
         ledger.connection,
-        tables.robots,
+        robots_table,
     )
     for name in robots:
         if connection.scalar(select(table.c.version).filter_by(name=name)) != version:
@@ -146,7 +147,7 @@ def assign(fleet: Fleet, ledger: Ledger, robots: Collection[str], version: int) 
 
 def assign_production(fleet: Fleet, ledger: Ledger, name: str) -> None:
     """A robot that is trying a release stays on it, if the release is still for it."""
-    robot, stages = find(ledger.connection, name), tables.stages
+    robot, stages = find(ledger.connection, name), stages_table
     last = ledger.connection.execute(select(stages).order_by(stages.c.id.desc()).limit(1)).first()
     trying = last and last.stage in MARGINS and last.version == robot.version
     if trying and robot.version and robot in audience(ledger.connection, robot.version):
@@ -157,7 +158,7 @@ def assign_production(fleet: Fleet, ledger: Ledger, name: str) -> None:
 
 
 def certificate_of(connection: Connection, robot: str) -> Certificate:
-    stored = select(tables.robots.c.certificate).filter_by(name=robot)
+    stored = select(robots_table.c.certificate).filter_by(name=robot)
     return Certificate.model_validate_json(connection.scalars(stored).one())
 
 
@@ -178,7 +179,7 @@ def is_delegated(fleet: Fleet) -> bool:
 
 def _productions(connection: Connection) -> list[tuple[int, Selection]]:
     """Narrowest first, and then newest."""
-    stages, releases = tables.stages, tables.releases
+    stages, releases = stages_table, releases_table
     query = select(releases.c.version, releases.c.selection).join(stages)
     rows = connection.execute(query.filter_by(stage=Stage.PRODUCTION).order_by(stages.c.id.desc()))
     found = [(row.version, Selection.model_validate(row.selection)) for row in rows]

@@ -10,10 +10,13 @@ from covey.compliance.ledger import Ledger
 from covey.core.consent import Purpose
 from covey.core.errors import RefusedError
 from covey.core.values import Value, sha256
-from covey.server import releases, tables
+from covey.server import releases
 from covey.server.fleet import Fleet
 from covey.server.judge import MARGINS, Counts, Stage, Verdict, Witness, judge
 from covey.server.roster import consenting
+from covey.server.tables.robots import robots as robots_table
+from covey.server.tables.rollout import health as health_table
+from covey.server.tables.rollout import stages as stages_table
 
 CANARIES = 2
 BETA_SHARE = 0.1
@@ -32,8 +35,8 @@ class Step(Value):
 
 
 def timeline(connection: Connection) -> list[Step]:
-    columns = [column for column in tables.stages.c if column.name != "id"]
-    rows = connection.execute(select(*columns).order_by(tables.stages.c.id))
+    columns = [column for column in stages_table.c if column.name != "id"]
+    rows = connection.execute(select(*columns).order_by(stages_table.c.id))
     return [Step.model_validate(row._asdict()) for row in rows]
 
 
@@ -94,7 +97,7 @@ def _enter(fleet: Fleet, ledger: Ledger, version: int, stage: Stage, reason: str
     step = Step(
         version=version, stage=stage, time=fleet.clock.now(), robots=len(robots), reason=reason
     )
-    connection.execute(tables.stages.insert(), step.model_dump())
+    connection.execute(stages_table.insert(), step.model_dump())
     ledger.append("rollout.stage", version=version, stage=stage, robots=len(robots))
     if stage is Stage.ROLLED_BACK:
         for robot in robots:
@@ -123,7 +126,7 @@ def _past_success(
 ) -> dict[str, float]:
     """Of those that have reported on the policy in production."""
     current = releases.in_production(connection, releases.selection_of(connection, version))
-    health = tables.health.c
+    health = health_table.c
     rates = (
         select(health.robot, func.sum(health.successes), func.sum(health.episodes))
         .where(health.policy_sha256 == (current and current.policy_sha256))
@@ -138,12 +141,12 @@ def _monitored(connection: Connection) -> set[str]:
 
 
 def _running(connection: Connection, version: int) -> list[str]:
-    names = select(tables.robots.c.name).filter_by(version=version).order_by(tables.robots.c.name)
+    names = select(robots_table.c.name).filter_by(version=version).order_by(robots_table.c.name)
     return list(connection.scalars(names))
 
 
 def _witnesses(connection: Connection, step: Step) -> list[Witness]:
-    new, health = releases.manifest_of(connection, step.version), tables.health.c
+    new, health = releases.manifest_of(connection, step.version), health_table.c
     old = releases.manifest_of(connection, new.parent or new.version)
     sums = [func.coalesce(func.sum(health[name]), 0) for name in vars(Counts())]
 

@@ -14,9 +14,9 @@ from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.gateway import Period
 from covey.core.values import Label, Value
-from covey.server import tables
 from covey.server.selection import EVERYONE, Selection
-from covey.server.tables import ties
+from covey.server.tables.robots import robots as robots_table
+from covey.server.tables.robots import ties
 
 
 class Placement(Value):
@@ -39,7 +39,7 @@ class Enrolled:
 
 
 def enrolled(connection: Connection, name: str | None = None) -> list[Enrolled]:
-    robots, found = select(tables.robots).order_by(tables.robots.c.name), select(ties)
+    robots, found = select(robots_table).order_by(robots_table.c.name), select(ties)
     if name is not None:
         robots, found = robots.filter_by(name=name), found.filter_by(robot=name)
     by_robot = defaultdict(list)

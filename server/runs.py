@@ -16,7 +16,7 @@ from covey.core.values import Value
 from covey.server.fleet import Fleet
 from covey.server.roster import Enrolled
 from covey.server.selection import Selection
-from covey.server.tables import runs
+from covey.server.tables.runs import runs
 from covey.server.training.checkpoint import Checkpoint
 from covey.simulation.verdicts import Validation
 

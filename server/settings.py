@@ -1,11 +1,13 @@
 """fleet.toml."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
 from covey.core.address import Address, is_loopback, split
 from covey.core.values import Label, Name, Value
+from covey.simulation.backend import MUJOCO, Backend
 
 ADDRESS = "127.0.0.1:8470"
 MONITOR = "127.0.0.1:8471"
@@ -20,12 +22,14 @@ class Settings(Value):
     format: Literal[1] = 1
     name: Name
     simulated_as: Name | None = None  # the installed robot that replays clips and validates
+    simulator: Backend = MUJOCO
     hardware: tuple[Label, ...] = Field(min_length=1)  # the models that share the policy contract
     address: Address = ADDRESS  # that robots dial
     listen: Address | None = None
     monitor: Address = MONITOR
     database: str | None = None
     store: str | None = None
+    vault_mirror: Path | None = None  # a folder on another disk, which no backup takes
     check_in_s: float = Field(default=30.0, ge=0.1, le=3600)
     certificate_days: float = Field(default=180.0, gt=0, le=3650)
     validation_episodes: int = Field(default=60, ge=1, le=10_000)  # at each site

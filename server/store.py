@@ -1,8 +1,9 @@
 """Where clips and trained policies lie: a folder, or a bucket on S3."""
 
+import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,9 +20,11 @@ class Store(Protocol):
     def put(self, key: str, data: bytes) -> None:
         """Returns once the object is durable."""
 
-    def get(self, key: str) -> bytes: ...
+    def get(self, key: str) -> bytes:
+        """Raises `FileNotFoundError` if there is none."""
 
-    def keys(self, folder: str) -> list[str]: ...
+    def keys(self, folder: str) -> list[str]:
+        """At any depth."""
 
     def delete(self, *keys: str) -> None: ...
 
@@ -37,7 +40,11 @@ class Folder:
         return (self._path / key).read_bytes()
 
     def keys(self, folder: str) -> list[str]:
-        return [f"{folder}/{path.name}" for path in (self._path / folder).glob("*")]
+        return [
+            each.relative_to(self._path).as_posix()
+            for each in (self._path / folder).rglob("*")
+            if each.is_file()
+        ]
 
     def delete(self, *keys: str) -> None:
         remove(*(self._path / key for key in keys))
@@ -70,8 +77,9 @@ class Bucket:
             self._bucket.put(key, data, use_multipart=False)
 
     def get(self, key: str) -> bytes:
-        with self._failures():
+        with self._failures(), suppress(FileNotFoundError):
             return bytes(self._bucket.get(key).bytes())
+        raise FileNotFoundError(errno.ENOENT, "no such object", f"{self._url} {key}")
 
     def keys(self, folder: str) -> list[str]:
         with self._failures():

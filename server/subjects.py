@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, select
 
 from covey.compliance import consent
-from covey.compliance.tables import entries
+from covey.compliance.tables.ledger import entries
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.files import check

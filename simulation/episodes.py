@@ -8,6 +8,7 @@ import numpy as np
 
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED
 from covey.core.values import Array
+from covey.simulation.backend import MUJOCO, Backend
 from covey.simulation.robot import Controller, RobotKind
 from covey.simulation.scenarios import Conditions
 
@@ -33,6 +34,7 @@ def run_episodes(
     operator: Controller | None = None,
     exploration: float = 0.0,
     record: bool = False,
+    backend: Backend = MUJOCO,
 ) -> Outcomes:
     """Run `repeats` episodes in a row under each of the conditions, all side by side.
 
@@ -42,7 +44,7 @@ def run_episodes(
     steps, count = robot.contract.episode_steps, len(conditions) * repeats
     if steps is None:
         raise ValueError("a simulated robot's contract must give episode_steps")
-    world = robot.world(count, rng)
+    world = robot.world(count, rng, backend=backend)
     for slots, each in zip(np.arange(count).reshape(-1, repeats), conditions, strict=True):
         world.place(slots, each)
 

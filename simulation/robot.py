@@ -12,6 +12,7 @@ import numpy as np
 from covey.core import plugins
 from covey.core.contract import PolicyContract
 from covey.core.values import Array
+from covey.simulation.backend import MUJOCO, Backend
 from covey.simulation.scenarios import Conditions, Scenario
 
 Controller: TypeAlias = Callable[[Array], Array]
@@ -19,6 +20,15 @@ Controller: TypeAlias = Callable[[Array], Array]
 
 TEACHER_FILE = "teacher.onnx"
 BASE_FILE = "base.onnx"
+
+
+@dataclass(frozen=True)
+class Joints:
+    """The true state of the actuated joints, each [n, actuators]."""
+
+    position: Array
+    velocity: Array
+    torque: Array  # that the motor gives
 
 
 class World(ABC):
@@ -37,6 +47,21 @@ class World(ABC):
     @abstractmethod
     def restart(self, slots: Array) -> None:
         """Begin a new episode in these slots."""
+
+    @abstractmethod
+    def resume(self, slots: Array, model: mujoco.MjModel, state: Array, observation: Array) -> None:
+        """Go on from one logged moment, in placed slots, with `model` in place of their own.
+
+        `observation` is what the policy saw then. It holds what the physics `state` does not,
+        such as the command and the last action.
+        """
+
+    @abstractmethod
+    def states(self) -> Array:
+        """MuJoCo's true state of each slot: time, positions, velocities."""
+
+    @abstractmethod
+    def joints(self) -> Joints: ...
 
     @abstractmethod
     def observe(self) -> Array:
@@ -73,7 +98,7 @@ class World(ABC):
 
 @dataclass(frozen=True)
 class Parameter:
-    """A condition that can be fitted to a clip, between bounds."""
+    """A condition, and the bounds between which it means something."""
 
     name: str
     nominal: float
@@ -86,7 +111,8 @@ class RobotKind(ABC):
     policies: Path  # holds TEACHER_FILE and BASE_FILE
     home: Scenario  # what the base policy was trained for
     sites: Sequence[Scenario]  # what it was not
-    fitted: Sequence[Parameter]
+    parameters: Sequence[Parameter]  # that a search for failures may vary
+    fitted: Sequence[Parameter]  # that can be fitted to a clip
     state_names: Sequence[str]  # of each value of the physics state after its time
     state_noise: Array  # the standard deviation with which each is logged
 
@@ -95,7 +121,14 @@ class RobotKind(ABC):
         """The robot under these conditions."""
 
     @abstractmethod
-    def world(self, slots: int, rng: np.random.Generator, *, training: bool = False) -> World:
+    def world(
+        self,
+        slots: int,
+        rng: np.random.Generator,
+        *,
+        training: bool = False,
+        backend: Backend = MUJOCO,
+    ) -> World:
         """An empty world. A training world may be coarser, and more varied."""
 
     @abstractmethod

@@ -13,10 +13,11 @@ from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt, HealthReport
 from covey.core.identity import Identity
 from covey.core.rpc import gateway_pb2 as pb
 from covey.core.rpc import to_message, to_value
-from covey.server import membership, roster, tables
+from covey.server import membership, roster
 from covey.server.authority import Peer
 from covey.server.fleet import Fleet
 from covey.server.gateway import FleetGateway
+from covey.server.tables.robots import robots as robots_table
 
 
 class StrangerError(RefusedError):
@@ -30,7 +31,7 @@ def answer(fleet: Fleet, peer: Peer, request: Any) -> Any:
     if isinstance(request, pb.EnrolRequest):
         return _enrol(fleet, peer, request)
     with fleet.reading() as connection:
-        key = connection.scalar(select(tables.robots.c.tls_key).filter_by(name=peer.name))
+        key = connection.scalar(select(robots_table.c.tls_key).filter_by(name=peer.name))
     if peer.role != "robot" or key != peer.key:
         raise StrangerError("the fleet does not know this robot, or has given it new keys")
     gateway = FleetGateway(fleet, peer.name)

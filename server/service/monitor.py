@@ -19,8 +19,10 @@ from sqlalchemy import func, select
 from covey.compliance import erasure
 from covey.core.address import split
 from covey.core.errors import StorageError
-from covey.server import presence, runs, tables
+from covey.server import presence, runs
 from covey.server.fleet import Fleet
+from covey.server.tables.clips import clips as clips_table
+from covey.server.tables.releases import releases as releases_table
 
 LEAST_FREE_BYTES = 16 * 2**20
 
@@ -35,7 +37,7 @@ class _Counts(Collector):
             robots = Counter(each.state for each in presence.overview(fleet))
             every = runs.listed(fleet)
             with fleet.reading() as connection:
-                clips = connection.scalar(select(func.count()).select_from(tables.clips)) or 0
+                clips = connection.scalar(select(func.count()).select_from(clips_table)) or 0
                 due = [each.due for each in erasure.requests(connection) if not each.completed]
             yield _by_state("robots", {state: robots[state] for state in presence.STATES})
             states = Counter(each.state for each in every)
@@ -97,7 +99,7 @@ def _stores(fleet: Fleet) -> dict[str, bool]:
     checks = {"database": False, "disk": shutil.disk_usage(fleet.path).free >= LEAST_FREE_BYTES}
     with suppress(StorageError), fleet.reading() as connection:
         checks["database"] = (
-            connection.execute(select(tables.releases.c.version)).first() is not None
+            connection.execute(select(releases_table.c.version)).first() is not None
         )
     checks["store"] = False
     with suppress(StorageError, OSError):

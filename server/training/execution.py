@@ -11,10 +11,13 @@ from covey.core.files import check
 from covey.core.onnx_file import from_onnx, to_onnx
 from covey.core.progress import Progress, silent
 from covey.core.values import sha256
-from covey.server import releases, roster, runs, tables
+from covey.server import releases, roster, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import Run, State
 from covey.server.selection import Selection
+from covey.server.tables.runs import participants as participants_table
+from covey.server.tables.runs import run_arrays as run_arrays_table
+from covey.server.tables.runs import runs as runs_table
 from covey.server.training import checkpoint
 from covey.server.training.app import server_app
 from covey.server.training.rounds import Journal, Roll, Start, Training
@@ -44,11 +47,11 @@ class Keeper(Journal):
         with self.fleet.transaction() as ledger:
             connection, last = ledger.connection, training.history[-1]
             self._save(ledger, training)
-            connection.execute(tables.run_arrays.delete().filter_by(run=self.run))
-            connection.execute(tables.run_arrays.insert(), arrays)
-            known = connection.scalars(select(tables.participants.c.robot).filter_by(run=self.run))
+            connection.execute(run_arrays_table.delete().filter_by(run=self.run))
+            connection.execute(run_arrays_table.insert(), arrays)
+            known = connection.scalars(select(participants_table.c.robot).filter_by(run=self.run))
             for robot in sorted(set(training.participants) - set(known)):
-                connection.execute(tables.participants.insert(), {"run": self.run, "robot": robot})
+                connection.execute(participants_table.insert(), {"run": self.run, "robot": robot})
                 roster.note(ledger, "training.joined", robot, run=self.run)
             ledger.append("training.summed", run=self.run, robots=last.robots, steps=training.steps)
 
@@ -77,7 +80,7 @@ def submit(fleet: Fleet, run: RunFile, *, scheduled: bool = False) -> Run:
         "parent": releases.production_version(fleet, run.select),
     }
     with fleet.transaction() as ledger:
-        added = tables.runs.insert().values(row).returning(tables.runs.c.id)
+        added = runs_table.insert().values(row).returning(runs_table.c.id)
         number = ledger.connection.scalars(added).one()
         ledger.append("training.requested", run=number, parent=row["parent"], scheduled=scheduled)
     return runs.find(fleet, number)
@@ -97,7 +100,7 @@ def execute(
     )
     if run.checkpoint:
         with fleet.reading() as connection:
-            arrays = connection.scalar(select(tables.run_arrays.c.arrays).filter_by(run=run.id))
+            arrays = connection.scalar(select(run_arrays_table.c.arrays).filter_by(run=run.id))
         training.restore(run.checkpoint, checkpoint.unpack(arrays) if arrays else {})
     serve(server_app(training))
 
@@ -112,7 +115,7 @@ def execute(
             policy_sha256=name,
             checkpoint=training.checkpoint().model_dump(mode="json"),
         )
-        ledger.connection.execute(tables.run_arrays.delete().filter_by(run=run.id))
+        ledger.connection.execute(run_arrays_table.delete().filter_by(run=run.id))
         spend, robots = training.spend and training.spend.model_dump(), len(training.participants)
         ledger.append(
             "training.ended", run=run.id, robots=robots, privacy=spend, policy_sha256=name

@@ -13,17 +13,17 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import ErasureReceipt
 from covey.server import data_engine, erasures
 from covey.server.fleet import Fleet
-from covey.server.tables import metadata
+from covey.server.schema import schema
 from tests.support import World, owner, sent
 
 
 def test_the_migrations_build_the_tables_that_the_code_uses(world):
     with world.fleet.transaction() as ledger:
-        assert compare_metadata(MigrationContext.configure(ledger.connection), metadata) == []
+        assert compare_metadata(MigrationContext.configure(ledger.connection), schema()) == []
 
 
 def test_every_table_says_what_erasure_does_to_it():
-    assert [name for name, table in metadata.tables.items() if "erasure" not in table.info] == []
+    assert [name for name, table in schema().tables.items() if "erasure" not in table.info] == []
 
 
 def test_a_database_from_a_newer_covey_is_left_alone(world):
@@ -57,7 +57,7 @@ def test_erasure_takes_one_owners_clips_logs_and_counts_and_nobody_elses(world, 
     world.sync()
     assert [each.status for each in erasures.run(world.fleet)] == ["completed"]
     assert [len(robot.episodes.logs()) for robot in busy] == [0, 20]
-    assert stored_clips(world) == [f"clips/{busy[1].name}/{kept}.zip"]
+    assert stored_clips(world) == [f"clips/{busy[1].name}/{kept}"]
     if world.fleet.settings.database is None:
         database = (world.fleet.path / "fleet.db").read_bytes()
         assert (gone.encode() in database, kept.encode() in database) == (False, True)

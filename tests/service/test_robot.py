@@ -17,8 +17,9 @@ from covey.client.status import status
 from covey.core import tls
 from covey.core.clock import SimulatedClock
 from covey.server import clips as stored_clips
-from covey.server import data_engine, erasures, membership, releases, tables
+from covey.server import data_engine, erasures, membership, releases
 from covey.server.fleet import Fleet
+from covey.server.tables.rollout import health as health_table
 from tests.live import ALL_DAY, Live, eventually, in_namespace, raise_loopback
 from tests.services import program
 from tests.support import covey, episode, owner, sent, toy_policy
@@ -77,7 +78,7 @@ def test_a_robot_catches_up_after_weeks_offline(live):
     cable.is_cut = False
     eventually(lambda: robot.outbox.backlog().items == 0)
     with live.fleet.reading() as connection:
-        assert len(connection.execute(tables.health.select()).all()) == 63
+        assert len(connection.execute(health_table.select()).all()) == 63
     assert (clips(live), robot.slots.active.version) == (63, 2)
     assert tls.expiry(robot.directory.fleet_pass.certificate) > NOW + timedelta(days=179)
 

@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 
 from covey.core.values import Array
+from covey.simulation.backend import MUJOCO, Backend
 from covey.simulation.robot import Parameter, RobotKind, World
 from covey.simulation.robots.quadruped import body
 from covey.simulation.robots.quadruped.contract import CONTRACT, STATE_CHANNELS, STATE_NOISE, trot
@@ -20,6 +21,18 @@ class Quadruped(RobotKind):
     policies = Path(__file__).parent / "policies"
     home = FLAT
     sites = SITES
+    parameters = tuple(
+        Parameter(name, body.NOMINAL[name], low, high)
+        for name, low, high in (
+            ("friction", 0.03, 1.2),
+            ("damping", 0.0, 5.0),
+            ("load_kg", 0.0, 20.0),
+            ("motor_strength", 0.3, 1.3),
+            ("roughness_m", 0.0, 0.25),
+            ("slope_deg", 0.0, 35.0),
+            ("push_m_s", 0.0, 3.0),
+        )
+    )
     fitted = (
         Parameter("friction", nominal=body.NOMINAL["friction"], low=0.03, high=1.2),
         Parameter("load_kg", nominal=0.0, low=0.0, high=16.0),
@@ -33,8 +46,15 @@ class Quadruped(RobotKind):
     def model(self, conditions: Conditions) -> mujoco.MjModel:
         return body.build(conditions)
 
-    def world(self, slots: int, rng: np.random.Generator, *, training: bool = False) -> World:
-        return QuadrupedWorld(slots, rng, training=training)
+    def world(
+        self,
+        slots: int,
+        rng: np.random.Generator,
+        *,
+        training: bool = False,
+        backend: Backend = MUJOCO,
+    ) -> World:
+        return QuadrupedWorld(slots, rng, backend, training=training)
 
     def physics_state(self, channels: Mapping[str, Array]) -> Array:
         parts = [channels[name] for name, _, _ in STATE_CHANNELS]

@@ -4,8 +4,8 @@ import mujoco
 import numpy as np
 
 from covey.core.values import Array
-from covey.simulation.physics import Physics
-from covey.simulation.robot import World
+from covey.simulation.backend import Backend
+from covey.simulation.robot import Joints, World
 from covey.simulation.robots.quadruped import body
 from covey.simulation.robots.quadruped.contract import (
     ACTION_LIMIT,
@@ -30,21 +30,25 @@ _LINEAR, _PLANAR, _ANGULAR, _JOINT_RATES = (
 
 _STEP_S = 1 / CONTRACT.control_hz
 _OFFSET, _SCALE = CONTRACT.observation_offset, CONTRACT.observation_scale
+_TORQUE_LIMITS_NM = np.tile(list(body.TORQUE_LIMITS_NM.values()), len(body.LEGS))
 _SETTLING_STEPS = 25  # left out of the mean velocity
 _VELOCITY_TOLERANCE = 0.4  # of the command
 
 
 class QuadrupedWorld(World):
-    def __init__(self, slots: int, rng: np.random.Generator, *, training: bool) -> None:
+    def __init__(
+        self, slots: int, rng: np.random.Generator, backend: Backend, *, training: bool
+    ) -> None:
         self._rng, self._log_rng = rng.spawn(2)
         self._training = training
         self._timestep_s = 0.01 if training else body.TIMESTEP_S
         self._physics = {
-            rough: Physics(body.build({"roughness_m": 0.1 * rough}, self._timestep_s))
+            rough: backend.physics(body.build({"roughness_m": 0.1 * rough}, self._timestep_s))
             for rough in (False, True)
         }
         self._models: list[mujoco.MjModel] = [None] * slots
         self._given = {name: np.zeros(slots) for name in body.NOMINAL}
+        self._rough = np.zeros(slots, dtype=bool)
         self._strength = np.ones((slots, 12))
         self._gravity = np.zeros((slots, 3))
         self._terrain = np.zeros((slots * training, *[body.TERRAIN_POINTS] * 2), dtype=np.float32)
@@ -66,6 +70,7 @@ class QuadrupedWorld(World):
             self._models[slot] = model
         for name, value in given.items():
             self._given[name][slots] = value
+        self._rough[slots] = model.nhfield > 0
         self._strength[slots] = body.joint_strength(given)
         self._gravity[slots] = model.opt.gravity / body.GRAVITY_M_S2
         if self._training and model.nhfield:
@@ -90,6 +95,25 @@ class QuadrupedWorld(World):
         for each in self.steps, self._action, self._contact, self._velocity_sum, self._recent_error:
             each[slots] = 0
 
+    def resume(self, slots: Array, model: mujoco.MjModel, state: Array, observation: Array) -> None:
+        for slot in slots:
+            self._models[slot] = model
+        self._rough[slots], self._state[slots] = model.nhfield > 0, state
+        self._rotation[slots] = _rotation_matrices(state[None, _QUATERNION])
+        self._command[slots] = observation[CONTRACT.columns("command")]
+        self._action[slots] = observation[CONTRACT.columns("last_action")]
+        phase = np.arctan2(*observation[CONTRACT.columns("gait_clock")]) % (2 * np.pi)
+        self.steps[slots] = round(phase / (2 * np.pi * GAIT_HZ * _STEP_S))
+
+    def states(self) -> Array:
+        return self._state.copy()
+
+    def joints(self) -> Joints:
+        position = self._state[:, _JOINTS].copy()
+        pull = body.STIFFNESS_NM_PER_RAD * (CONTRACT.targets(self._action) - position)
+        torque = self._strength * np.clip(pull, -_TORQUE_LIMITS_NM, _TORQUE_LIMITS_NM)
+        return Joints(position, self._state[:, _JOINT_RATES].copy(), torque)
+
     def observe(self) -> Array:
         clean = self._observation()
         noise = self._rng.uniform(-1, 1, clean.shape) * OBSERVATION_NOISE
@@ -104,7 +128,7 @@ class QuadrupedWorld(World):
         self._push()
         targets = CONTRACT.targets(self._action)[:, None]
         for rough, physics in self._physics.items():
-            slots = np.flatnonzero(active & ((self._given["roughness_m"] > 0) == rough))
+            slots = np.flatnonzero(active & (self._rough == rough))
             if len(slots):
                 models = [self._models[slot] for slot in slots.tolist()]
                 states, sensors = physics.run(

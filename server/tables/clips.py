@@ -1,0 +1,33 @@
+"""The clips that the server holds."""
+
+from sqlalchemy import JSON, Boolean, Column, Date, ForeignKey, Integer, String, Table
+
+from covey.compliance.tables import metadata
+
+clips = Table(
+    "clips",
+    metadata,
+    Column("robot", String, ForeignKey("robots.name"), primary_key=True),
+    Column("sha256", String, primary_key=True),
+    Column("day", Date, nullable=False),
+    Column("fit", JSON(none_as_null=True)),
+    info={"erasure": "erased"},
+)
+
+holdings = Table(
+    "holdings",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("bytes", Integer, nullable=False),
+    Column("cold", Boolean, nullable=False),
+    info={"erasure": "erased with any clip that it comes from"},
+)
+
+sources = Table(
+    "holding_sources",
+    metadata,
+    Column("holding", String, ForeignKey("holdings.name", ondelete="CASCADE"), primary_key=True),
+    Column("robot", String, primary_key=True),
+    Column("sha256", String, primary_key=True, index=True),
+    info={"erasure": "erased with its holding"},
+)

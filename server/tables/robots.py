@@ -1,0 +1,53 @@
+"""Who is enrolled, and where."""
+
+from sqlalchemy import JSON, Boolean, Column, ForeignKey, Integer, LargeBinary, String, Table, Text
+
+from covey.compliance.tables import Instant, metadata
+
+robots = Table(
+    "robots",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("certificate", Text, nullable=False),
+    Column("tls_key", Text, nullable=False, unique=True),
+    Column("expires", Instant, nullable=False),
+    Column("isolated", Boolean, nullable=False),
+    Column("version", Integer),  # that it is assigned
+    Column("assignment", LargeBinary),
+    Column("assignments", Integer, nullable=False),  # a count, for TUF's versions
+    info={"erasure": "kept: the robot stays enrolled, and goes on getting releases"},
+)
+
+ties = Table(
+    "ties",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("robot", String, ForeignKey("robots.name"), nullable=False, index=True),
+    Column("kind", String, nullable=False),  # site, hardware or subject
+    Column("name", String, nullable=False, index=True),
+    Column("since", Instant),  # none from before enrolment
+    Column("until", Instant),
+    info={"erasure": "kept: it says whose consent applied, and where a later request must look"},
+)
+
+invitations = Table(
+    "invitations",
+    metadata,
+    Column("robot", String, primary_key=True),
+    Column("key", Text, nullable=False),
+    Column("expires", Instant, nullable=False),
+    Column("placement", JSON(none_as_null=True)),  # until it is used
+    Column("used_by", Text),
+    info={"erasure": "erased, if it names the subject"},
+)
+
+check_ins = Table(
+    "check_ins",
+    metadata,
+    Column("robot", String, ForeignKey("robots.name"), primary_key=True),
+    Column("time", Instant, nullable=False),
+    Column("ready", Boolean, nullable=False),
+    Column("hindrance", String),
+    Column("ready_hours", JSON, nullable=False),  # by day, one bit for each hour in UTC
+    info={"erasure": "erased"},
+)
