@@ -1,6 +1,7 @@
 """Who agreed to what. The history is kept, and the latest word counts."""
 
 from collections import defaultdict
+from datetime import datetime
 
 from sqlalchemy import Connection, select
 
@@ -17,13 +18,13 @@ def withdraw(ledger: Ledger, subject: str, *purposes: Purpose) -> None:
     _decide(ledger, subject, purposes, granted=False)
 
 
-def granted_by(connection: Connection, *subjects: str) -> frozenset[Purpose]:
+def granted_by(connection: Connection, now: datetime, *subjects: str) -> frozenset[Purpose]:
     """What all of them agree to."""
     each = [_current(connection, subject)[subject] for subject in subjects]
     return frozenset(set.intersection(*each) if each else ())
 
 
-def consenting(connection: Connection, purpose: Purpose) -> set[str]:
+def consenting(connection: Connection, now: datetime, purpose: Purpose) -> set[str]:
     return {subject for subject, purposes in _current(connection).items() if purpose in purposes}
 
 
@@ -37,7 +38,7 @@ def _current(connection: Connection, subject: str | None = None) -> dict[str, se
 
 
 def _decide(ledger: Ledger, subject: str, purposes: tuple[Purpose, ...], *, granted: bool) -> None:
-    before = granted_by(ledger.connection, subject)
+    before = granted_by(ledger.connection, ledger.clock.now(), subject)
     if changed := sorted({each for each in purposes if (each in before) != granted}):
         row = {"subject": subject, "granted": granted, "time": ledger.clock.now()}
         ledger.connection.execute(consents.insert(), [row | {"purpose": each} for each in changed])

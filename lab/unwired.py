@@ -31,7 +31,7 @@ def train(
 
     def consenting() -> dict[str, int]:
         with fleet.reading() as connection:
-            allowed = roster.consenting(connection, Purpose.TRAIN, run.selection)
+            allowed = roster.consenting(connection, fleet.clock.now(), Purpose.TRAIN, run.selection)
         return {each.name: nodes[each.name] for each in allowed if each.name in nodes}
 
     client = client_app(lambda context, content: at_node[context.node_id].answer(content))

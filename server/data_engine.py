@@ -30,7 +30,10 @@ class UsableClip:
 def usable_clips(fleet: Fleet, selection: Selection = EVERYONE) -> list[UsableClip]:
     """Those whose subjects still consent, from robots that are not isolated."""
     with fleet.reading() as connection:
-        willing, table = consent.consenting(connection, Purpose.CLIPS), clips_table
+        willing, table = (
+            consent.consenting(connection, fleet.clock.now(), Purpose.CLIPS),
+            clips_table,
+        )
         robots = {
             each.name
             for each in roster.enrolled(connection)

@@ -54,7 +54,10 @@ def start(fleet: Fleet, run: RunFile, *, scheduled: bool = False) -> Run:
 def forecast(fleet: Fleet, run: RunFile) -> Forecast:
     with fleet.reading() as connection:
         everyone, seen = roster.enrolled(connection), presence.latest(connection)
-        eligible = [each.name for each in roster.consenting(connection, Purpose.TRAIN, run.select)]
+        eligible = [
+            each.name
+            for each in roster.consenting(connection, fleet.clock.now(), Purpose.TRAIN, run.select)
+        ]
     _check_names("site", run.select.sites, {each.site for each in everyone})
     _check_names("hardware model", run.select.hardware, set(fleet.settings.hardware))
     chosen = [each for each in everyone if run.select.holds(each.site, each.hardware)]

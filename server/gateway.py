@@ -37,7 +37,7 @@ class FleetGateway:
     def check_in(self, state: CheckIn) -> Orders:
         with self._fleet.reading() as connection:
             robot = roster.find(connection, self._robot)
-            granted = consent.granted_by(connection, *robot.subjects)
+            granted = consent.granted_by(connection, self._fleet.clock.now(), *robot.subjects)
             may_train = Purpose.TRAIN in granted and not robot.isolated
             orders = Orders(
                 time=self._fleet.clock.now(),
@@ -118,11 +118,13 @@ class FleetGateway:
         if robot.isolated:
             raise RefusedError("the fleet has isolated this robot")
         if purpose:
-            require(purpose, consent.granted_by(connection, *robot.subjects))
+            require(
+                purpose, consent.granted_by(connection, self._fleet.clock.now(), *robot.subjects)
+            )
 
     def _require_on(self, connection: Connection, purpose: Purpose, day: date) -> None:
         if day > self._fleet.clock.now().date() + timedelta(days=1):
             raise InputError(f"it is dated {day}, which is still to come: the clock was wrong")
         subjects = roster.subjects_on(connection, self._robot, day)
-        if purpose not in consent.granted_by(connection, *subjects):
+        if purpose not in consent.granted_by(connection, self._fleet.clock.now(), *subjects):
             raise InputError(f"a subject of the robot on {day} has not consented to '{purpose}'")

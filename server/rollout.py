@@ -65,7 +65,7 @@ def advance(fleet: Fleet) -> Step:
         step = timeline(ledger.connection)[-1]
         if step.settled:
             return step
-        witnesses = _witnesses(ledger.connection, step)
+        witnesses = _witnesses(ledger.connection, step, fleet.clock.now())
         verdict, reason = judge(step.stage, witnesses, fleet.clock.now() - step.time)
         if verdict is Verdict.WAIT:
             return step
@@ -81,7 +81,7 @@ def _enter(fleet: Fleet, ledger: Ledger, version: int, stage: Stage, reason: str
     if stage is Stage.PRODUCTION:
         robots = everyone
     elif stage is not Stage.ROLLED_BACK:
-        reporting = sorted(_monitored(connection).intersection(everyone))
+        reporting = sorted(_monitored(connection, fleet.clock.now()).intersection(everyone))
         if len(reporting) < CANARIES:
             raise RefusedError(
                 f"a rollout needs {CANARIES} robots with consent to monitoring, and "
@@ -136,8 +136,8 @@ def _past_success(
     return {robot: successes / episodes for robot, successes, episodes in rows if robot in robots}
 
 
-def _monitored(connection: Connection) -> set[str]:
-    return {each.name for each in consenting(connection, Purpose.MONITORING)}
+def _monitored(connection: Connection, now: datetime) -> set[str]:
+    return {each.name for each in consenting(connection, now, Purpose.MONITORING)}
 
 
 def _running(connection: Connection, version: int) -> list[str]:
@@ -145,7 +145,7 @@ def _running(connection: Connection, version: int) -> list[str]:
     return list(connection.scalars(names))
 
 
-def _witnesses(connection: Connection, step: Step) -> list[Witness]:
+def _witnesses(connection: Connection, step: Step, now: datetime) -> list[Witness]:
     new, health = releases.manifest_of(connection, step.version), health_table.c
     old = releases.manifest_of(connection, new.parent or new.version)
     sums = [func.coalesce(func.sum(health[name]), 0) for name in vars(Counts())]
@@ -156,7 +156,7 @@ def _witnesses(connection: Connection, step: Step) -> list[Witness]:
         )
         return Counts(*connection.execute(query).one())
 
-    reporting = _monitored(connection)
+    reporting = _monitored(connection, now)
     return [
         Witness(
             before=counts(robot, old.policy_sha256),

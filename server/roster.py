@@ -55,10 +55,10 @@ def find(connection: Connection, name: str) -> Enrolled:
 
 
 def consenting(
-    connection: Connection, purpose: Purpose, selection: Selection = EVERYONE
+    connection: Connection, now: datetime, purpose: Purpose, selection: Selection = EVERYONE
 ) -> list[Enrolled]:
     """The robots that are not isolated, and whose subjects all consent."""
-    subjects = consent.consenting(connection, purpose)
+    subjects = consent.consenting(connection, now, purpose)
     return [
         each
         for each in enrolled(connection)

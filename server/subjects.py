@@ -35,7 +35,7 @@ def withdraw(fleet: Fleet, subject: str, purposes: Sequence[Purpose]) -> frozens
 def granted(fleet: Fleet, subject: str) -> frozenset[Purpose]:
     with fleet.reading() as connection:
         require_known(connection, subject)
-        return consent.granted_by(connection, subject)
+        return consent.granted_by(connection, fleet.clock.now(), subject)
 
 
 def require_known(connection: Connection, subject: str) -> None:

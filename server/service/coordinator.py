@@ -74,7 +74,10 @@ def _start_runs(
     ):
         with fleet.reading() as connection:
             robots = [
-                each.name for each in roster.consenting(connection, Purpose.TRAIN, run.selection)
+                each.name
+                for each in roster.consenting(
+                    connection, fleet.clock.now(), Purpose.TRAIN, run.selection
+                )
             ]
         ahead = next((taken[each] for each in robots if each in taken), None)
         if run.state is State.QUEUED:

@@ -119,7 +119,9 @@ class _Watch(Keeper, SystemClock):
         if (now_s := time.monotonic()) - self._read_s < _FRESH_S:
             return
         with self.fleet.reading() as connection:
-            robots = roster.consenting(connection, Purpose.TRAIN, self._selection)
+            robots = roster.consenting(
+                connection, self.fleet.clock.now(), Purpose.TRAIN, self._selection
+            )
             self._ready = {name for name, row in presence.latest(connection).items() if row.ready}
             told = self._closing.is_set() or runs.state_of(connection, self.run) is State.STOPPING
         self._keys = {each.name: each.tls_key for each in robots}
