@@ -47,12 +47,32 @@ class Success(Value):
         )
 
 
+class Certified(Value):
+    """The least and the greatest of each observation value, over the episodes that succeeded."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+
 class Validation(Value):
+    """The verdict, which outlives any erasure. It holds totals, and nothing of any one clip.
+
+    With the basis "fleet" there was no simulator, so the fields that describe one are None.
+    """
+
     format: Literal[1] = 1
+    basis: Literal["simulation", "fleet"] = "simulation"
     candidate_sha256: Digest
     current_sha256: Digest
-    comparisons: tuple[Comparison, ...]
+    scenarios_sha256: Digest | None = (
+        None  # without those from clips, which only `commitment` binds
+    )
+    assets_sha256: Digest | None = None
+    simulator: str | None = None
+    comparisons: tuple[Comparison, ...] = ()
     gates: tuple[Gate, ...]
+    certified: Certified | None = None  # None if no episode succeeded
+    commitment: Digest | None = None  # SHA-256 of a salt and the dossier's JSON, once it is stored
 
     @property
     def passed(self) -> bool:
