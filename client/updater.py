@@ -60,8 +60,18 @@ def _install_assigned(directory: RobotDirectory, updater: Updater) -> None:
     if (target := updater.get_targetinfo(bundle.assignment_target(settings.name))) is None:
         return
     assignment = parse(Assignment, _download(updater, target), target.path)
-    if (active := slots.active) and active.version == assignment.version:
-        return
+    if not (active := slots.active) or active.version != assignment.version:
+        slots.install(*_fetch(directory, updater, assignment))
+    if assignment.shadow:
+        slots.hold_shadow(*_fetch(directory, updater, assignment.shadow))
+    elif slots.shadow:
+        slots.hold_shadow(None)
+
+
+def _fetch(
+    directory: RobotDirectory, updater: Updater, assignment: Assignment
+) -> tuple[Manifest, bytes]:
+    settings = directory.settings
     if (target := updater.get_targetinfo(bundle.bundle_target(assignment.version))) is None:
         raise RefusedError(f"the release key has not signed release {assignment.version}")
     manifest = parse(Manifest, (target.custom or {}).get("manifest", ""), target.path)
@@ -73,7 +83,7 @@ def _install_assigned(directory: RobotDirectory, updater: Updater) -> None:
     runtime = PolicyRuntime(onnx)
     if not np.isfinite(runtime(runtime.header.contract.observation_offset[None])).all():
         raise RefusedError(f"release {manifest.version} gives actions that are not numbers")
-    slots.install(manifest, onnx)
+    return manifest, onnx
 
 
 def _download(updater: Updater, target: TargetFile) -> bytes:

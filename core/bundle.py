@@ -39,6 +39,7 @@ class Assignment(Value):
     robot: Name
     version: PositiveInt
     wrapped_key: bytes
+    shadow: "Assignment | None" = None  # a second release, which only proposes
 
 
 def bundle_target(version: int) -> str:

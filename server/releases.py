@@ -128,21 +128,60 @@ def production_version(fleet: Fleet, selection: Selection = EVERYONE) -> int:
     return manifest.version
 
 
-def assign(fleet: Fleet, ledger: Ledger, robots: Collection[str], version: int) -> None:
-    key, connection, table = (
-        _key_file(fleet, version).read_bytes(),
-        ledger.connection,
-        robots_table,
-    )
+def assign(
+    fleet: Fleet, ledger: Ledger, robots: Collection[str], version: int, *, shadow: bool = False
+) -> None:
+    """As a shadow it only proposes, beside each robot's own policy. Any other assignment ends that."""
+    connection, table = ledger.connection, robots_table
+    if version in revoked(connection):
+        raise RefusedError(f"release {version} is revoked")
     for name in robots:
-        if connection.scalar(select(table.c.version).filter_by(name=name)) != version:
+        own, beside = assigned(connection, name)
+        wanted = (own, version) if shadow else (version, None)
+        if wanted[0] and wanted != (own, beside):
             wrapping_key = certificate_of(connection, name).identity.wrapping_key
+            main, second = (
+                each
+                and bundle.assign(name, wrapping_key, each, _key_file(fleet, each).read_bytes())
+                for each in wanted
+            )
+            assert main
             changes = {
-                "version": version,
-                "assignment": bundle.assign(name, wrapping_key, version, key).to_json(),
+                "version": wanted[0],
+                "assignment": main.model_copy(update={"shadow": second}).to_json(),
                 "assignments": table.c.assignments + 1,
             }
             connection.execute(table.update().filter_by(name=name).values(changes))
+
+
+def assigned(connection: Connection, robot: str) -> tuple[int | None, int | None]:
+    """The release that it should run, and its shadow."""
+    if not (stored := connection.scalar(select(robots_table.c.assignment).filter_by(name=robot))):
+        return None, None
+    found = bundle.Assignment.model_validate_json(stored)
+    return found.version, found.shadow and found.shadow.version
+
+
+def revoked(connection: Connection) -> dict[int, str]:
+    """With the reason for each."""
+    columns = releases_table.c
+    rows = connection.execute(select(columns.version, columns.revoked))
+    return {version: reason for version, reason in rows if reason is not None}
+
+
+def revoke(fleet: Fleet, versions: Collection[int], reason: str) -> None:
+    """Take robots off these releases, and never assign them again."""
+    with fleet.transaction() as ledger:
+        connection = ledger.connection
+        for version in versions:
+            manifest_of(connection, version)
+            connection.execute(
+                releases_table.update().filter_by(version=version).values(revoked=reason)
+            )
+        ledger.append("release.revoked", versions=sorted(versions), reason=reason)
+        for robot in enrolled(connection):
+            if set(assigned(connection, robot.name)) & set(versions):
+                assign_production(fleet, ledger, robot.name)
 
 
 def assign_production(fleet: Fleet, ledger: Ledger, name: str) -> None:
@@ -150,6 +189,7 @@ def assign_production(fleet: Fleet, ledger: Ledger, name: str) -> None:
     robot, stages = find(ledger.connection, name), stages_table
     last = ledger.connection.execute(select(stages).order_by(stages.c.id.desc()).limit(1)).first()
     trying = last and last.stage in MARGINS and last.version == robot.version
+    trying = trying and robot.version not in revoked(ledger.connection)
     if trying and robot.version and robot in audience(ledger.connection, robot.version):
         return
     its_own = Selection(sites=(robot.site,), hardware=(robot.hardware,))
@@ -180,7 +220,7 @@ def is_delegated(fleet: Fleet) -> bool:
 def _productions(connection: Connection) -> list[tuple[int, Selection]]:
     """Narrowest first, and then newest."""
     stages, releases = stages_table, releases_table
-    query = select(releases.c.version, releases.c.selection).join(stages)
+    query = select(releases.c.version, releases.c.selection).filter_by(revoked=None).join(stages)
     rows = connection.execute(query.filter_by(stage=Stage.PRODUCTION).order_by(stages.c.id.desc()))
     found = [(row.version, Selection.model_validate(row.selection)) for row in rows]
     return sorted(found, key=lambda pair: pair[1].breadth)

@@ -1,6 +1,6 @@
 """Releases."""
 
-from sqlalchemy import JSON, Column, Integer, Table
+from sqlalchemy import JSON, Column, Integer, Table, Text
 
 from covey.compliance.tables import metadata
 
@@ -11,5 +11,6 @@ releases = Table(
     Column("manifest", JSON, nullable=False),
     Column("selection", JSON, nullable=False),
     Column("validation", JSON(none_as_null=True)),
+    Column("revoked", Text),  # the reason
     info={"erasure": "kept: it is about no person"},
 )
