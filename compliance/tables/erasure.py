@@ -1,6 +1,6 @@
 """The tables of subjects' requests."""
 
-from sqlalchemy import Column, Date, ForeignKey, LargeBinary, String, Table
+from sqlalchemy import Column, Date, ForeignKey, Integer, LargeBinary, String, Table, Text
 
 from covey.compliance.tables import Instant, metadata
 
@@ -24,4 +24,38 @@ erasure_receipts = Table(
     Column("robot", String, primary_key=True),
     Column("signature", LargeBinary),  # once the robot has erased its logs
     info={"erasure": "kept: the record of a request outlives the data"},
+)
+
+_RECORD = {"erasure": "kept: the record of a request outlives the data"}
+
+requests = Table(
+    "requests",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("subject", String, nullable=False, index=True),
+    Column("due", Date, nullable=False),
+    Column("closed", Date, index=True),  # once it is neither open nor restricts data
+    Column("record", Text, nullable=False),
+    info=_RECORD,
+)
+
+disclosures = Table(
+    "disclosures",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("recipient", String, nullable=False),
+    Column("time", Instant, nullable=False),
+    Column("robot", String, nullable=False, index=True),
+    Column("day", Date, nullable=False),  # of the clips
+    Column("clips", Integer, nullable=False),
+    info={"erasure": "kept: it says who must be told of an erasure"},
+)
+
+refinements = Table(
+    "policy_sources",
+    metadata,
+    Column("policy_sha256", String, primary_key=True),
+    Column("robot", String, primary_key=True),
+    Column("day", Date, primary_key=True),  # of the clips
+    info={"erasure": "kept: it says which policies a robot's clips reached, and still do"},
 )

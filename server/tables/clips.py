@@ -10,6 +10,8 @@ clips = Table(
     Column("robot", String, ForeignKey("robots.name"), primary_key=True),
     Column("sha256", String, primary_key=True),
     Column("day", Date, nullable=False),
+    Column("spoken", Boolean, nullable=False, default=False),  # it has a transcript
+    Column("restricted", Boolean, nullable=False, default=False),  # stored, and not to be used
     Column("fit", JSON(none_as_null=True)),
     info={"erasure": "erased"},
 )

@@ -1,0 +1,165 @@
+"""The record of a subject's request, and when it is due.
+
+It holds names, dates and counts, and outlives the data that it is about.
+"""
+
+import calendar
+from datetime import date, timedelta
+from typing import Annotated, Literal, Self, TypeAlias
+
+from pydantic import AwareDatetime, Field
+from sqlalchemy import Connection, select
+
+from covey.compliance.tables.erasure import requests
+from covey.core.errors import InputError
+from covey.core.gateway import Period
+from covey.core.values import Digest, Label, Value
+
+Law: TypeAlias = Literal["gdpr", "ccpa"]
+Kind: TypeAlias = Literal["erasure", "access", "portability", "restriction"]
+Status: TypeAlias = Literal["unverified", "pending", "held", "completed", "refused"]
+Step: TypeAlias = Literal[
+    "acknowledged",
+    "identity checked",
+    "identity not shown",
+    "extended",
+    "refused",
+    "replied",
+    "recipient notified",
+    "lifted",
+]
+Words = Annotated[str, Field(max_length=2000, pattern=r"\S")]
+
+PROMISE = timedelta(days=30)
+
+
+class Event(Value):
+    step: Step
+    day: date
+    note: Words  # how, why or who
+
+
+class Span(Value):
+    """A time in which a robot may have recorded someone."""
+
+    robot: str
+    period: Period
+    passing: bool = False  # a teleoperator or a visitor: the rest of the day is other people's
+
+
+class StoreState(Value):
+    erased: int = 0  # counted in the transaction that erased them
+    held: int = 0
+    failure: str | None = None
+
+
+class RobotState(Value):
+    state: Literal["pending", "erased", "held", "lost"] = "pending"
+    day: date | None = None
+    reason: str | None = None  # that it is lost
+    statement: str | None = None  # that it signed
+    signature: bytes | None = None
+    clips: tuple[Digest, ...] = ()  # that it named, until they have gone
+
+
+class Scan(Value):
+    time: AwareDatetime
+    looked: dict[str, int]
+    found: dict[str, int]  # by place, what should have gone
+
+
+class Request(Value):
+    format: Literal[1] = 1
+    id: str
+    kind: Kind
+    subject: Label
+    law: Law
+    channel: Label | None = None  # how it came
+    received: date
+    entered: AwareDatetime
+    due: date
+    verified: bool = True
+    site: Label | None = None  # of a visit
+    spans: tuple[Span, ...] = ()
+    events: tuple[Event, ...] = ()
+    stores: dict[str, StoreState] = Field(default_factory=dict)
+    robots: dict[str, RobotState] = Field(default_factory=dict)
+    holds: tuple[str, ...] = ()  # that keep some of the data
+    scan: Scan | None = None
+    completed: AwareDatetime | None = None
+
+    @property
+    def status(self) -> Status:
+        if self.last("refused"):
+            return "refused"
+        if self.completed:
+            return "completed"
+        if not self.verified:
+            return "unverified"
+        return "held" if self.holds and self.scan and not self.obstacles else "pending"
+
+    @property
+    def is_open(self) -> bool:
+        return self.status not in ("completed", "refused")
+
+    @property
+    def obstacles(self) -> list[str]:
+        """What keeps an erasure from completing, holds aside."""
+        found = [f"{name}: {each.failure}" for name, each in self.stores.items() if each.failure]
+        found += [
+            f"{name} has not acknowledged it"
+            for name, each in self.robots.items()
+            if each.state == "pending"
+        ]
+        left = self.scan.found if self.scan else {}
+        return found + [f"the scan found {count} in {place}" for place, count in left.items()]
+
+    def last(self, step: Step) -> Event | None:
+        return next((each for each in reversed(self.events) if each.step == step), None)
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
+
+def months_after(day: date, months: int) -> date:
+    """The same date, or the last of a month that is too short."""
+    year, month = divmod(day.year * 12 + day.month - 1 + months, 12)
+    return date(year, month + 1, min(day.day, calendar.monthrange(year, month + 1)[1]))
+
+
+def legal_date(received: date, law: Law, *, extended: bool = False) -> date:
+    """It is never moved forward for a weekend."""
+    if law == "ccpa":
+        return received + timedelta(days=90 if extended else 45)
+    return months_after(received, 3 if extended else 1)
+
+
+def due_date(received: date, law: Law) -> date:
+    return min(received + PROMISE, legal_date(received, law))
+
+
+def listed(
+    connection: Connection,
+    *,
+    subject: str | None = None,
+    active: bool = False,
+    limit: int | None = None,
+    offset: int = 0,
+) -> list[Request]:
+    """Open ones first, by due date. `active` leaves those that are open or restrict data."""
+    query = select(requests.c.record).order_by(
+        requests.c.closed.is_not(None), requests.c.due, requests.c.id
+    )
+    if subject is not None:
+        query = query.where(requests.c.subject == subject)
+    if active:
+        query = query.where(requests.c.closed.is_(None))
+    records = connection.scalars(query.limit(limit).offset(offset))
+    return [Request.model_validate_json(each) for each in records]
+
+
+def find(connection: Connection, name: str) -> Request:
+    query = select(requests.c.record).where(requests.c.id == name)
+    if not (name.isprintable() and (record := connection.scalar(query))):
+        raise InputError(f"there is no request {name!r}; see `covey erasure list`")
+    return Request.model_validate_json(record)

@@ -1,0 +1,1 @@
+"""Subjects' rights: requests, holds, erasure, retention and exports."""

@@ -1,0 +1,52 @@
+"""Where clips went: to people outside the fleet, and into policies."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import date
+
+from sqlalchemy import Connection, select
+
+from covey.compliance.ledger import Ledger
+from covey.compliance.tables.erasure import disclosures, refinements
+from covey.core.errors import RefusedError
+from covey.core.files import check
+from covey.core.values import Label, Value
+from covey.server import roster
+from covey.server.holdings import ClipId
+from covey.server.tables.clips import clips as clips_table
+from covey.server.vault import ErasedError
+
+
+class _Named(Value):
+    recipient: Label
+
+
+def record(ledger: Ledger, recipient: str, clips: Iterable[ClipId]) -> None:
+    """Call it before clips, or what is made from them, leave. It writes the ledger's entries."""
+    check(_Named, {"recipient": recipient}, "the export")
+    counts: Counter[tuple[str, date]] = Counter()
+    for clip, day in _dated(ledger.connection, clips):
+        counts[clip.robot, day] += 1
+        roster.note(ledger, "clip.exported", clip.robot, day, clip=clip.sha256, recipient=recipient)
+    for (robot, day), count in counts.items():
+        row = {"recipient": recipient, "robot": robot, "day": day, "clips": count}
+        ledger.connection.execute(disclosures.insert(), row | {"time": ledger.clock.now()})
+
+
+def record_refinement(ledger: Ledger, policy_sha256: str, clips: Iterable[ClipId]) -> None:
+    """Call it when a policy that was refined on clips, or on their fits, is stored."""
+    connection = ledger.connection
+    for robot, day in {(clip.robot, day) for clip, day in _dated(connection, clips)}:
+        row = {"policy_sha256": policy_sha256, "robot": robot, "day": day}
+        if not connection.execute(select(refinements).filter_by(**row)).first():
+            connection.execute(refinements.insert(), row)
+
+
+def _dated(connection: Connection, clips: Iterable[ClipId]) -> Iterator[tuple[ClipId, date]]:
+    for clip in sorted(set(clips)):
+        row = connection.execute(select(clips_table).filter_by(**clip._asdict())).first()
+        if row is None:
+            raise ErasedError("a clip was erased while it was in use; try again")
+        if row.restricted:
+            raise RefusedError("a clip is restricted by a request or a legal hold")
+        yield clip, row.day
