@@ -1,46 +1,136 @@
-"""Who agreed to what. The history is kept, and the latest word counts."""
+"""Enter and read decisions of consent and restriction. `history` has the rules."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
+from itertools import groupby
+from typing import Annotated, Literal
 
-from sqlalchemy import Connection, select
+from pydantic import AwareDatetime, Field
+from sqlalchemy import ColumnElement, Connection, func, select
 
+from covey.compliance.history import Act, History, Record
 from covey.compliance.ledger import Ledger
-from covey.compliance.tables.consent import consents
-from covey.core.consent import Purpose
+from covey.compliance.tables.consent import consent_remarks, consents
+from covey.compliance.tables.ledger import entries
+from covey.core.consent import Method, Purpose
+from covey.core.errors import InputError
+from covey.core.values import Label, Value, sha256
+
+MEMORY = "consent"  # the kind of its notes in the vault
+Remark = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
+_FIELDS = [consents.c[name] for name in Record.model_fields]
 
 
-def grant(ledger: Ledger, subject: str, *purposes: Purpose) -> None:
-    _decide(ledger, subject, purposes, granted=True)
+class Terms(Value):
+    """The circumstances of a decision. Erasure takes `by` and `note`, which are free text."""
+
+    method: Method = Method.UNSTATED
+    notice: Label | None = None
+    until: AwareDatetime | None = None
+    by: Remark | None = None  # who decided or took it down, if not the subject
+    note: Remark | None = None
 
 
-def withdraw(ledger: Ledger, subject: str, *purposes: Purpose) -> None:
-    _decide(ledger, subject, purposes, granted=False)
+class Memory(Value):
+    """What one act entered, for the vault."""
+
+    format: Literal[1] = 1
+    records: tuple[Record, ...]
+
+
+PLAIN = Terms()
+
+
+def grant(ledger: Ledger, subject: str, *purposes: Purpose, terms: Terms = PLAIN) -> None:
+    if terms.until and terms.until <= ledger.clock.now():
+        raise InputError(f"consent until {terms.until:%F %R} is over already; give a later end")
+    shared = terms.model_dump(include={"method", "notice", "until"})
+    _decide(ledger, subject, "granted", [shared | {"purpose": each} for each in purposes], terms)
+
+
+def withdraw(ledger: Ledger, subject: str, *purposes: Purpose, terms: Terms = PLAIN) -> None:
+    """It is entered even where there is no consent, so that no older grant can be imported."""
+    fields = [{"purpose": each, "method": terms.method} for each in purposes]
+    _decide(ledger, subject, "withdrawn", fields, terms)
+
+
+def restrict(ledger: Ledger, subject: str, reason: str, note: str | None = None) -> None:
+    """Keep the subject's data, and use none. `reason` is a code, such as `hold:ID`."""
+    if reason not in history(ledger.connection, subject).restrictions():
+        _decide(ledger, subject, "restricted", [{"reason": reason}], Terms(note=note))
+
+
+def lift(ledger: Ledger, subject: str, reason: str, note: str | None = None) -> None:
+    """End the restriction for that reason. Others stand."""
+    if reason in history(ledger.connection, subject).restrictions():
+        _decide(ledger, subject, "lifted", [{"reason": reason}], Terms(note=note))
 
 
 def granted_by(connection: Connection, now: datetime, *subjects: str) -> frozenset[Purpose]:
-    """What all of them agree to."""
-    each = [_current(connection, subject)[subject] for subject in subjects]
-    return frozenset(set.intersection(*each) if each else ())
+    """What all of them agree to. Nothing, if one is restricted."""
+    each = [history(connection, subject).allowed(now) for subject in subjects]
+    return frozenset.intersection(*each) if each else frozenset()
 
 
 def consenting(connection: Connection, now: datetime, purpose: Purpose) -> set[str]:
-    return {subject for subject, purposes in _current(connection).items() if purpose in purposes}
+    """The subjects who agree to it, and are not restricted."""
+    found = histories(connection, (consents.c.purpose == purpose) | consents.c.purpose.is_(None))
+    return {subject for subject, each in found.items() if purpose in each.allowed(now)}
 
 
-def _current(connection: Connection, subject: str | None = None) -> dict[str, set[Purpose]]:
-    query = select(consents).order_by(consents.c.id)
-    current: dict[str, set[Purpose]] = defaultdict(set)
-    for row in connection.execute(query.filter_by(subject=subject) if subject else query):
-        change = current[row.subject].add if row.granted else current[row.subject].discard
-        change(Purpose(row.purpose))
-    return current
+def restricted(connection: Connection) -> dict[str, list[str]]:
+    """Each restricted subject's reasons."""
+    found = histories(connection, consents.c.act.in_(["restricted", "lifted"]))
+    return {subject: reasons for subject, each in found.items() if (reasons := each.restrictions())}
 
 
-def _decide(ledger: Ledger, subject: str, purposes: tuple[Purpose, ...], *, granted: bool) -> None:
-    before = granted_by(ledger.connection, ledger.clock.now(), subject)
-    if changed := sorted({each for each in purposes if (each in before) != granted}):
-        row = {"subject": subject, "granted": granted, "time": ledger.clock.now()}
-        ledger.connection.execute(consents.insert(), [row | {"purpose": each} for each in changed])
-        kind = "consent.granted" if granted else "consent.withdrawn"
-        ledger.append(kind, subject, purposes=changed)
+def history(connection: Connection, subject: str) -> History:
+    return histories(connection, consents.c.subject == subject)[subject]
+
+
+def histories(connection: Connection, *where: ColumnElement[bool]) -> defaultdict[str, History]:
+    found = defaultdict(list)
+    for row in connection.execute(select(*_FIELDS).where(*where).order_by(consents.c.number)):
+        found[row.subject].append(Record.model_validate(row._asdict()))
+    return defaultdict(History, {subject: History(each) for subject, each in found.items()})
+
+
+def enter(ledger: Ledger, decisions: Sequence[tuple[Record, Terms]]) -> None:
+    if not decisions:
+        return
+    store(ledger, [record for record, _ in decisions])
+    remarks = [
+        {"record": record.id, "subject": record.subject, "by": terms.by, "note": terms.note}
+        for record, terms in decisions
+        if terms.by or terms.note
+    ]
+    if remarks:
+        ledger.connection.execute(consent_remarks.insert(), remarks)
+
+
+def store(ledger: Ledger, records: Sequence[Record]) -> None:
+    """Into the table and the ledger, whose entry commits to every field."""
+    rows = []
+    for (subject, act), group in groupby(records, lambda each: (each.subject, each.act)):
+        alike = list(group)
+        ledger.append(
+            f"consent.{act}",
+            subject,
+            purposes=sorted({each.purpose for each in alike if each.purpose}),
+            records=[sha256(each.to_json()) for each in alike],
+        )
+        entry = ledger.connection.scalar(select(func.max(entries.c.position)))
+        rows += [each.model_dump() | {"entry": entry} for each in alike]
+    if rows:
+        ledger.connection.execute(consents.insert(), rows)
+
+
+def _decide(
+    ledger: Ledger, subject: str, act: Act, fields: Sequence[dict[str, object]], terms: Terms
+) -> None:
+    now = ledger.clock.now()
+    decided = history(ledger.connection, subject).next_turn(now)
+    shared = {"subject": subject, "act": act, "decided": decided, "entered": now, "since": now}
+    distinct = {each.get("purpose"): each for each in fields}.values()
+    enter(ledger, [(Record.model_validate(shared | each), terms) for each in distinct])

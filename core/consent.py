@@ -16,6 +16,18 @@ class Purpose(StrEnum):
     MONITORING = "monitoring"
 
 
+class Method(StrEnum):
+    """How a decision was made known."""
+
+    APP = "app"
+    WEB = "web"
+    PAPER = "paper"
+    EMAIL = "email"
+    SPOKEN = "spoken"
+    ROBOT = "robot"
+    UNSTATED = "unstated"
+
+
 def require(purpose: Purpose, granted: Collection[Purpose]) -> None:
     if purpose not in granted:
         raise RefusedError(f"the owner has not consented to '{purpose}'")

@@ -1,0 +1,100 @@
+"""One subject's decisions, and what follows from them. No I/O. The rules:
+
+- The decision that was made last counts, in whatever order the records were entered.
+- A grant is in force only from when it was entered, so no record makes the past lawful.
+- A withdrawal is in force from when it was made, even if it was entered later.
+- Of two decisions at one time, a backdated grant loses. Otherwise the later entry wins.
+- A restriction forbids every use and ends no consent. Each reason is lifted by itself.
+"""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import AfterValidator, AwareDatetime, Field
+
+from covey.core.consent import Method, Purpose
+from covey.core.values import Label, Value
+
+Act: TypeAlias = Literal["granted", "withdrawn", "restricted", "lifted"]
+Reason = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,80}$")]  # a code, as it is kept
+Instant = Annotated[AwareDatetime, AfterValidator(lambda time: time.astimezone(UTC))]
+
+
+class Record(Value):
+    """The evidence that survives erasure."""
+
+    id: str = Field(default_factory=lambda: secrets.token_hex(16))
+    subject: Label
+    act: Act
+    purpose: Purpose | None = None  # of a grant or a withdrawal
+    reason: Reason | None = None  # of a restriction or its lifting
+    decided: Instant  # which puts the records in order
+    entered: Instant
+    since: Instant  # in force
+    until: Instant | None = None
+    notice: Label | None = None
+    method: Method = Method.UNSTATED
+    proof: str | None = None  # what a robot signed
+
+
+class History:
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        """`records` come in the order of their entry."""
+        self.records: Sequence[Record] = sorted(records, key=_rank)
+
+    def last(self, purpose: Purpose, at: datetime | None = None) -> Record | None:
+        """The decision that counts: of all, or of those in force by `at`."""
+        for each in reversed(self.records):
+            if each.purpose == purpose and (at is None or each.since <= at):
+                return each
+        return None
+
+    def grants(self, now: datetime) -> dict[Purpose, Record]:
+        """Every record counts, so that a clock that is set back undoes no withdrawal."""
+        return _standing(map(self.last, Purpose), now)
+
+    def grants_at(self, at: datetime) -> dict[Purpose, Record]:
+        return _standing((self.last(each, at) for each in Purpose), at)
+
+    def agreed_on(self, day: date, purpose: Purpose) -> bool:
+        """At any time of that day in UTC. The robot knows the hour, and the server only the day."""
+        start = datetime.combine(day, time(), UTC)
+        starts = [each.since for each in self.records if timedelta() < each.since - start < _DAY]
+        return any(_standing([self.last(purpose, at)], at) for at in (start, *starts))
+
+    def restrictions(self, at: datetime | None = None) -> list[str]:
+        acts = {
+            each.reason: each.act
+            for each in self.records
+            if each.reason and (at is None or each.since <= at)
+        }
+        return sorted(reason for reason, act in acts.items() if act == "restricted")
+
+    def allowed(self, now: datetime) -> frozenset[Purpose]:
+        return frozenset(() if self.restrictions() else self.grants(now))
+
+    def next_turn(self, now: datetime) -> datetime:
+        """When a decision that is made now ranks: after all others, whatever the clock says."""
+        return max(now, self.records[-1].decided) if self.records else now
+
+    def is_shortened_by(self, grant: Record) -> bool:
+        standing = grant.purpose and self.grants(grant.entered).get(grant.purpose)
+        return bool(standing and grant.until and grant.until < (standing.until or _NEVER))
+
+
+_DAY = timedelta(days=1)
+_NEVER = datetime.max.replace(tzinfo=UTC)
+
+
+def _rank(record: Record) -> tuple[datetime, bool]:
+    return record.decided, record.act != "granted" or record.decided >= record.entered
+
+
+def _standing(records: Iterable[Record | None], at: datetime) -> dict[Purpose, Record]:
+    return {
+        each.purpose: each
+        for each in records
+        if each and each.purpose and each.act == "granted" and at < (each.until or _NEVER)
+    }
