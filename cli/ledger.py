@@ -5,47 +5,90 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey.cli.console import FleetFolder, Json, show
+from covey.cli.console import FleetFolder, Json, answer, progress_bars, show
 
 if TYPE_CHECKING:
     from covey.compliance.verification import Verified
+
+Out = Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A new file.")]
 
 app = typer.Typer(help="Export and verify the ledger.", no_args_is_help=True)
 
 
 @app.command()
 def export(
-    out: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="JSON Lines.")],
+    out: Out,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
     """Write the ledger for an auditor, without its personal details."""
     from covey.server.fleet import Fleet
 
-    _print(Fleet(fleet).export_ledger(out), as_json)
+    with progress_bars() as progress:
+        verified = Fleet(fleet).export_ledger(out, progress)
+    _print(verified, as_json)
 
 
 @app.command()
 def verify(
     file: Annotated[
-        Path | None, typer.Argument(help="An export. Without one, the fleet's own ledger.")
+        Path | None, typer.Argument(help="An export or a proof. Without one, the fleet's ledger.")
     ] = None,
     key: Annotated[
         str | None, typer.Option(metavar="HEX", help="The public key that must have signed FILE.")
     ] = None,
-    since: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="An earlier export that it must extend.")
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="An earlier checkpoint or export that it must extend."),
     ] = None,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
     """Check every entry against the signed checkpoint."""
-    from covey.compliance.verification import verify_export
-    from covey.server.fleet import Fleet
-
     if key and not file:
         raise typer.BadParameter("it applies to an export; name a FILE", param_hint="--key")
-    _print(verify_export(file, key, since) if file else Fleet(fleet).verify_ledger(since), as_json)
+    with progress_bars() as progress:
+        if file:
+            from covey.compliance.exports import verify_export
+
+            verified = verify_export(file, key, checkpoint, progress)
+        else:
+            from covey.server.fleet import Fleet
+
+            verified = Fleet(fleet).verify_ledger(checkpoint, progress)
+    _print(verified, as_json)
+
+
+@app.command("checkpoint")
+def write_checkpoint(out: Out, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
+    """Write the signed head of the ledger, to be kept away from the server."""
+    from covey.core.files import refuse_existing, write_atomically
+    from covey.server.fleet import Fleet
+
+    refuse_existing(out)
+    with (opened := Fleet(fleet)).reading() as connection:
+        note = opened.ledger(connection).checkpoint()
+    write_atomically(out, note.encode())
+    key = opened.public_key("ledger").hex()
+    answer(as_json, {"checkpoint": note, "key": key}, f"Wrote {out}, signed by {key}")
+
+
+@app.command()
+def prove(
+    entry: Annotated[int, typer.Argument(min=0, max=2**31 - 1, help="Its position, from 0.")],
+    out: Out,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Write the proof that one entry is in the ledger, without the others."""
+    from covey.core.files import refuse_existing, write_atomically
+    from covey.server.fleet import Fleet
+
+    refuse_existing(out)
+    with (opened := Fleet(fleet)).reading() as connection:
+        proof = opened.ledger(connection).inclusion(entry)
+    write_atomically(out, proof.to_json() + b"\n")
+    answer(as_json, proof.model_dump(mode="json"), f"Wrote {out}")
 
 
 def _print(verified: "Verified", as_json: bool) -> None:
@@ -53,5 +96,6 @@ def _print(verified: "Verified", as_json: bool) -> None:
         print(verified.model_dump_json())
         return
     entries = f"{verified.entries} verified, {verified.erased} of them erased"
+    entries += f", {verified.lost} without a body since a restore" if verified.lost else ""
     kinds = [(f"  {kind}", count) for kind, count in verified.kinds.items()]
     show([("Entries", entries), *kinds, ("Root", verified.root), ("Signed by", verified.key)])

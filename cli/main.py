@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from covey.cli import (
+    backup,
     consent,
     demo,
     erasure,
@@ -41,6 +42,8 @@ app.command()(sweep.sweep)
 app.command()(server.init)
 app.command()(server.serve)
 app.command()(server.doctor)
+app.command()(backup.backup)
+app.command()(backup.restore)
 app.command()(logs.inspect)
 app.command("import")(logs.import_log)
 app.command()(events.events)

@@ -13,6 +13,7 @@ from covey.client.budget import BudgetLostError
 from covey.client.conditions import Reason
 from covey.client.remote import Remote
 from covey.client.robot import CLOCK_TOLERANCE, Robot
+from covey.client.witness import follow_ledger
 from covey.core import tls
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
@@ -131,6 +132,8 @@ class Contact:
         if self._obeyed and not orders.isolated and not clock_fault(remote.ahead):
             with self._attempt("release"):
                 robot.install(remote, orders)
+            with self._attempt("ledger"):
+                follow_ledger(robot.directory, remote, orders.time)
             with self._attempt("outbox"):
                 more = robot.flush(remote, self._unmetered, _FLUSH_S)
                 self._backlog = min(self._backlog, robot.outbox.backlog().items)

@@ -30,6 +30,7 @@ class State(Value):
     handovers: tuple[
         tuple[AwareDatetime, int], ...
     ] = ()  # each with the last log when it was heard
+    witnessed: date | None = None  # when it last checked the ledger
     searched: int = 0  # the last log that was searched for critical events
     reviewed: int = 0  # the last log of the last day that was counted
     critical: tuple[date, int] | None = None  # how many clips of them the latest day has had

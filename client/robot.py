@@ -18,6 +18,7 @@ from covey.client.settings import Settings
 from covey.client.slots import Slots
 from covey.client.trainer import Request, Trainer
 from covey.client.updater import update
+from covey.client.witness import follow_ledger
 from covey.core import wire
 from covey.core.clock import Clock
 from covey.core.consent import Purpose
@@ -63,6 +64,8 @@ class Robot:
             self.install(gateway, orders)
         except RefusedError as error:
             _log.warning("%s keeps its policy: %s", self.name, error)
+        if not orders.isolated:
+            follow_ledger(self.directory, gateway, orders.time)
         self.review()
         self.flush(gateway, lambda: True)
 

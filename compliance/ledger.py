@@ -7,24 +7,35 @@ its salt, and appends an entry that says which. Every leaf stays, so the tree st
 import hashlib
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import date
+from typing import Any, Literal
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from pydantic import ValidationError
-from sqlalchemy import Connection, select
+from pydantic import NonNegativeInt, ValidationError
+from sqlalchemy import Connection, bindparam, func, select
 
-from covey.compliance.tables.ledger import checkpoints, entries
-from covey.core.checkpoint import Checkpoint, Tree
+from covey.compliance.tables.ledger import entries
+from covey.core import merkle
+from covey.core.checkpoint import Checkpoint, Growth
 from covey.core.clock import Clock
-from covey.core.errors import RefusedError
-from covey.core.values import Digest, Value
+from covey.core.errors import InputError, RefusedError
+from covey.core.merkle import HASH_BYTES, Node, Tree
+from covey.core.values import Bytes32, Digest, Value
 
 ERASED = "ledger.erased"
+LOST = "ledger.lost"  # a restore could not bring back these bodies
+_BATCH = 5000
+
+_SIZE = select(func.coalesce(func.max(entries.c.position) + 1, 0))
+_NODES = select(entries.c.position, entries.c.nodes).where(
+    entries.c.position.in_(bindparam("positions", expanding=True))
+)
 
 
 class Leaf(Value):
+    position: NonNegativeInt
     kind: str
     day: date
     personal: bool
@@ -35,15 +46,31 @@ class Entry(Value):
     """The tree hashes the bytes of `leaf`, which is a `Leaf` as JSON."""
 
     leaf: str
-    salt: bytes | None
-    body: str | None
+    signature: bytes  # of the checkpoint that ends here; it serves to find a damaged entry
+    salt: bytes | None = None
+    body: str | None = None
+    withheld: bool = False  # the body exists, and is personal
+
+
+class Inclusion(Value):
+    """The proof that one leaf is in the ledger."""
+
+    format: Literal[1] = 1
+    key: Bytes32
+    checkpoint: str
+    leaf: str
+    proof: tuple[Bytes32, ...]
 
 
 def commitment(salt: bytes, body: str) -> str:
     return hashlib.sha256(salt + body.encode()).hexdigest()
 
 
-@dataclass(frozen=True)
+def size(connection: Connection) -> int:
+    return int(connection.scalars(_SIZE).one())
+
+
+@dataclass
 class Ledger:
     """Writes in its caller's transaction, so that a deed and its record stand or fall together."""
 
@@ -51,53 +78,142 @@ class Ledger:
     origin: str
     key: Ed25519PrivateKey
     clock: Clock
+    has_grown: bool = field(default=False, init=False)
 
-    def append(self, kind: str, subject: str | None = None, /, **facts: object) -> None:
-        """Facts about a person need their `subject`. All others are public."""
-        now, salt = self.clock.now(), os.urandom(32)
+    def append(self, kind: str, subject: str | None = None, /, **facts: object) -> int:
+        """Facts about a person need their `subject`. All others are public. Gives the position."""
+        now, salt, tree = self.clock.now(), os.urandom(32), self._tree()
         facts |= {"subject": subject, "time": now.isoformat()} if subject else {}
         body = json.dumps(facts, default=str)
         leaf = Leaf(
-            kind=kind, day=now.date(), personal=bool(subject), commitment=commitment(salt, body)
-        ).model_dump_json()
-        tree = self._tree()
-        row = {"position": tree.size, "leaf": leaf, "subject": subject, "salt": salt, "body": body}
-        self.connection.execute(entries.insert(), row)
-        tree = tree.appended(leaf.encode())
-        note = Checkpoint(self.origin, tree.size, tree.root).signed(self.key)
-        head = {"size": tree.size, "note": note, "peaks": b"".join(tree.peaks)}
-        self.connection.execute(checkpoints.insert(), head)
+            position=tree.size,
+            kind=kind,
+            day=now.date(),
+            personal=bool(subject),
+            commitment=commitment(salt, body),
+        )
+        self._insert(
+            tree, [{"leaf": leaf.model_dump_json(), "subject": subject, "salt": salt, "body": body}]
+        )
+        return tree.size
 
-    def erase(self, subject: str) -> int:
-        theirs = entries.update().where(entries.c.subject == subject)
-        erase = theirs.values(subject=None, salt=None, body=None).returning(entries.c.position)
-        if positions := sorted(self.connection.scalars(erase)):
-            self.append(ERASED, positions=positions)
-        return len(positions)
+    def extend(self, rows: Iterable[dict[str, Any]]) -> None:
+        """Append rows that were made elsewhere. Each has a `leaf`, and may have a body."""
+        self._insert(self._tree(), rows)
 
-    def entries(self) -> Iterator[Entry]:
-        for row in self.connection.execute(select(entries).order_by(entries.c.position)):
+    def erase(self, subject: str, positions: Collection[int] | None = None) -> int:
+        """All of the subject's bodies, or those at `positions`."""
+        theirs = select(entries.c.position).filter_by(subject=subject).order_by(entries.c.position)
+        found = [
+            at for at in self.connection.scalars(theirs) if positions is None or at in positions
+        ]
+        for batch in _batches(found):
+            erased = entries.update().where(entries.c.position.in_(batch))
+            self.connection.execute(erased.values(subject=None, salt=None, body=None))
+            self.append(ERASED, positions=batch)
+        return len(found)
+
+    def account_for_losses(self) -> int:
+        """After a restore: record each body that is gone, and that no entry yet accounts for."""
+        accounted: set[int] = set()
+        for kind in ERASED, LOST:
+            notes = select(entries.c.body).where(entries.c.leaf.contains(f'"kind":"{kind}"'))
+            for body in filter(None, self.connection.scalars(notes)):
+                accounted.update(json.loads(body)["positions"])
+        gone = select(entries.c.position).filter_by(body=None).order_by(entries.c.position)
+        lost = [at for at in self.connection.scalars(gone) if at not in accounted]
+        for batch in _batches(lost):
+            self.append(LOST, positions=batch)
+        return len(lost)
+
+    def about(self, subject: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
+        """The position, kind and facts of each of their entries, oldest first."""
+        theirs = select(entries).filter_by(subject=subject).order_by(entries.c.position)
+        for row in self.connection.execute(theirs).all():
+            yield row.position, json.loads(row.leaf)["kind"], json.loads(row.body)
+
+    def entries(self, start: int, stop: int) -> list[Entry]:
+        query = select(entries).where(entries.c.position.between(start, stop - 1))
+        found = []
+        for row in self.connection.execute(query.order_by(entries.c.position)):
             try:
-                yield Entry(leaf=row.leaf, salt=row.salt, body=row.body)
+                entry = Entry(leaf=row.leaf, signature=row.signature, salt=row.salt, body=row.body)
             except ValidationError:
                 raise RefusedError(f"entry {row.position} was altered: it is not text") from None
-
-    def misfiled(self) -> list[int]:
-        """The entries that erasure would miss, or take wrongly."""
-        rows = self.connection.execute(select(entries).order_by(entries.c.position))
-        return [
-            row.position
-            for row in rows
-            if json.loads(row.body or "{}").get("subject") != row.subject
-        ]
+            if _subject_of(entry.body or "{}") != row.subject:  # erasure would miss it
+                raise RefusedError(
+                    f"entry {row.position} is filed under another subject than its own"
+                )
+            found.append(entry)
+        return found
 
     def checkpoint(self) -> str:
-        newest = select(checkpoints.c.note).order_by(checkpoints.c.size.desc()).limit(1)
-        return str(self.connection.scalar(newest))
+        return self._note(size(self.connection))
+
+    def inclusion(self, position: int) -> Inclusion:
+        if not 0 <= position < (count := size(self.connection)):
+            raise InputError(f"there is no entry {position}; they run from 0 to {count - 1}")
+        return Inclusion(
+            key=self.public_key,
+            checkpoint=self._note(count),
+            leaf=self.entries(position, position + 1)[0].leaf,
+            proof=self._hashes(merkle.inclusion_path(position, count)),
+        )
+
+    def growth(self, since: int) -> Growth:
+        """There is no proof for a size that the ledger has not reached."""
+        count = size(self.connection)
+        path = merkle.consistency_path(min(since, count), count)
+        return Growth(checkpoint=self._note(count), proof=self._hashes(path))
+
+    @property
+    def public_key(self) -> bytes:
+        return self.key.public_key().public_bytes_raw()
+
+    def _insert(self, tree: Tree, rows: Iterable[dict[str, Any]]) -> None:
+        pending = []
+        for row in rows:
+            place = {"position": tree.size, "subject": None, "salt": None, "body": None}
+            tree, nodes = tree.grown(row["leaf"].encode())
+            signature = self.key.sign(Checkpoint(self.origin, tree.size, tree.root).text)
+            pending.append(place | row | {"nodes": b"".join(nodes), "signature": signature})
+            if len(pending) == _BATCH:
+                self.connection.execute(entries.insert(), pending)
+                pending = []
+        if pending:
+            self.connection.execute(entries.insert(), pending)
+        self.has_grown = True
+
+    def _note(self, count: int) -> str:
+        """With the stored signature, so that a changed tree is never signed by being read."""
+        last = select(entries.c.signature).filter_by(position=count - 1)
+        (root,) = self._hashes([range(count)])
+        signature = self.connection.scalars(last).one()
+        return Checkpoint(self.origin, count, root).note(self.public_key, signature)
 
     def _tree(self) -> Tree:
-        newest = select(checkpoints).order_by(checkpoints.c.size.desc()).limit(1)
-        if (row := self.connection.execute(newest).first()) is None:
-            return Tree()
-        starts = range(0, len(row.peaks), 32)
-        return Tree(row.size, tuple(row.peaks[start : start + 32] for start in starts))
+        nodes = merkle.cover(range(count := size(self.connection)))
+        return Tree(count, tuple(self._read(nodes).values()))
+
+    def _hashes(self, subtrees: Sequence[range]) -> tuple[bytes, ...]:
+        covers = [merkle.cover(each) for each in subtrees]
+        hashes = self._read([node for cover in covers for node in cover])
+        return tuple(merkle.joined([hashes[node] for node in cover]) for cover in covers)
+
+    def _read(self, nodes: Sequence[Node]) -> dict[Node, bytes]:
+        rows = self.connection.execute(_NODES, {"positions": [node.last for node in nodes]})
+        stored = {position: hashes for position, hashes in rows}  # noqa: C416
+        if missing := {node.last for node in nodes} - stored.keys():
+            raise RefusedError(f"entry {min(missing)} was dropped from the ledger")
+        return {node: stored[node.last][node.height * HASH_BYTES :][:HASH_BYTES] for node in nodes}
+
+
+def _subject_of(body: str) -> object:
+    try:
+        return json.loads(body).get("subject")
+    except (ValueError, AttributeError):  # its commitment will not match either
+        return None
+
+
+def _batches(positions: list[int]) -> Iterator[list[int]]:
+    return (positions[start : start + _BATCH] for start in range(0, len(positions), _BATCH))

@@ -1,134 +1,168 @@
-"""Export the ledger, and check it or its export."""
+"""Check the ledger's entries against a signed checkpoint, in one pass and little memory."""
 
 import json
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from enum import IntEnum
+from itertools import islice
 
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import ValidationError
 
-from covey.compliance.ledger import ERASED, Entry, Leaf, Ledger, commitment
-from covey.core.checkpoint import Checkpoint, Tree
-from covey.core.errors import InputError, RefusedError
-from covey.core.files import parse
-from covey.core.values import Bytes32, Value
+from covey.compliance.ledger import ERASED, LOST, Entry, Leaf, commitment
+from covey.core.checkpoint import Checkpoint
+from covey.core.errors import RefusedError
+from covey.core.merkle import Tree
+from covey.core.progress import Progress, silent
+from covey.core.values import Value
 
-MAX_LINE_BYTES = 2**24
-
-
-class _Header(Value):
-    format: Literal[1]
-    key: Bytes32
-    checkpoint: str
+UNREADABLE = Entry(leaf="", signature=b"")
+_STRIDE = 1024
 
 
 class Verified(Value):
     entries: int
     root: str
     key: str  # that signed the checkpoint
-    erased: int
+    erased: int  # bodies that a recorded erasure took
+    lost: int  # bodies that a recorded restore could not bring back
     kinds: dict[str, int]
 
 
-def export(ledger: Ledger) -> bytes:
-    """JSON Lines: a header with the checkpoint, then each entry. Personal bodies stay behind."""
-    key = ledger.key.public_key().public_bytes_raw()
-    lines = [_Header(format=1, key=key, checkpoint=ledger.checkpoint()).to_json()]
-    for entry in ledger.entries():
-        personal = Leaf.model_validate_json(entry.leaf).personal
-        lines.append(
-            (Entry(leaf=entry.leaf, salt=None, body=None) if personal else entry).to_json()
+class _Body(IntEnum):
+    HELD = 0
+    MISSING = 1
+    ERASED = 2
+    LOST = 3
+
+
+def verify(
+    entries: Callable[[], Iterable[Entry]],
+    note: str,
+    key: bytes,
+    earlier: Checkpoint | None = None,
+    progress: Progress = silent,
+) -> Verified:
+    """Only `earlier`, kept elsewhere, can show that the key's holder cut or rewrote the ledger.
+
+    The entries are read again if they do not give the root, to find the first at fault.
+    """
+    checkpoint, tree, bodies = Checkpoint.verified(note, key), Tree(), _Bodies()
+    root_then = None
+    for entry in entries():
+        bodies.add(entry)
+        tree = tree.appended(entry.leaf.encode(errors="replace"))
+        if earlier and tree.size == earlier.size:
+            root_then = tree.root
+        if tree.size % (16 * _STRIDE) == 0:
+            progress("Verifying", tree.size, checkpoint.size)
+    if (tree.size, tree.root) != (checkpoint.size, checkpoint.root):
+        position = _first_unsigned(entries(), checkpoint, key)
+        fault = position, _what_befell(entries(), position, checkpoint.size)
+        bodies.first = bodies.first if bodies.first and bodies.first[0] < position else fault
+    elif (missing := bodies.states.find(_Body.MISSING)) >= 0:
+        bodies.blame(missing, "has lost its body, and no erasure accounts for it")
+    if bodies.first:
+        raise RefusedError("entry {} {}".format(*bodies.first))
+    if earlier and earlier.size > tree.size:
+        raise RefusedError(
+            f"entry {tree.size} was dropped: the earlier checkpoint covers {earlier.size} entries"
         )
-    return b"\n".join(lines) + b"\n"
-
-
-def verify_ledger(ledger: Ledger, since: Path | None = None) -> Verified:
-    """`since` is an earlier export. Only that can show that the newest entries were removed."""
-    key = ledger.key.public_key().public_bytes_raw()
-    verified = _verify(ledger.entries(), ledger.checkpoint(), key, since, withheld=False)
-    if misfiled := ledger.misfiled():
-        raise RefusedError(f"entry {misfiled[0]} is filed under another subject than its own")
-    return verified
-
-
-def verify_export(path: Path, key: str | None = None, since: Path | None = None) -> Verified:
-    """Without `key` this shows only that the file agrees with the key that it names itself."""
-    if key is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", key):
-        raise InputError(
-            "the key must be the 64 hexadecimal digits that `covey ledger verify` shows"
+    if earlier and root_then != earlier.root:
+        raise RefusedError(
+            f"the first {earlier.size} entries were rewritten and signed again: "
+            "they are not those of the earlier checkpoint"
         )
-    lines = _lines(path)
-    header = _header(path, lines)
-
-    def read() -> Iterator[Entry]:
-        for source, line in lines:
-            try:
-                yield parse(Entry, line, source)
-            except InputError as error:
-                raise RefusedError(str(error)) from None
-
-    return _verify(
-        read(), header.checkpoint, bytes.fromhex(key) if key else header.key, since, withheld=True
+    return Verified(
+        entries=tree.size,
+        root=tree.root.hex(),
+        key=key.hex(),
+        erased=bodies.states.count(_Body.ERASED),
+        lost=bodies.states.count(_Body.LOST),
+        kinds=bodies.kinds,
     )
 
 
-def _header(path: Path, lines: Iterator[tuple[str, bytes]]) -> _Header:
-    source, first = next(lines, (path, b""))
-    try:
-        return parse(_Header, first, source)
-    except InputError as error:
-        raise InputError(f"{error}. Give a file from `covey ledger export`") from None
+class _Bodies:
+    """What became of each entry's body, in a byte for each."""
 
+    def __init__(self) -> None:
+        self.states, self.kinds = bytearray(), Counter[str]()
+        self.first: tuple[int, str] | None = None
 
-def _verify(
-    entries: Iterable[Entry], note: str, key: bytes, since: Path | None, *, withheld: bool
-) -> Verified:
-    checkpoint = earlier = Checkpoint.verified(note, key)
-    if since:
-        earlier = Checkpoint.verified(_header(since, _lines(since)).checkpoint, key)
-    extends = False
-    tree, kinds = Tree(), Counter[str]()
-    missing: set[int] = set()
-    erasures: list[str] = []
-    for position, entry in enumerate(entries):
-        try:
-            leaf = Leaf.model_validate_json(entry.leaf)
-        except ValidationError:
-            raise RefusedError(f"entry {position} was altered: its leaf is malformed") from None
-        if entry.salt is None and entry.body is None and leaf.personal:
-            missing.add(position)
-        elif (
+    def add(self, entry: Entry) -> None:
+        position, leaf = len(self.states), _leaf(entry)
+        absent = entry.salt is None and entry.body is None
+        self.states.append(_Body.MISSING if absent and not entry.withheld else _Body.HELD)
+        if leaf is None:
+            self.blame(position, "was altered: it is malformed")
+            return
+        self.kinds[leaf.kind] += 1
+        if entry.withheld and not (absent and leaf.personal):
+            self.blame(position, "was altered: only a personal body may be withheld")
+        elif not absent and (
             len(entry.salt or b"") != 32
             or commitment(entry.salt or b"", entry.body or "") != leaf.commitment
         ):
-            raise RefusedError(f"entry {position} was altered: its body is not the one committed")
-        elif leaf.kind == ERASED and entry.body:
-            erasures.append(entry.body)
-        tree = tree.appended(entry.leaf.encode())
-        kinds[leaf.kind] += 1
-        extends |= tree.size == earlier.size and tree.root == earlier.root
-    if tree.size != checkpoint.size:
-        raise RefusedError(f"the checkpoint covers {checkpoint.size} entries; found {tree.size}")
-    if tree.root != checkpoint.root:
-        raise RefusedError("an entry was altered or moved: the root is not the checkpoint's")
-    if not extends:
-        raise RefusedError(f"the ledger does not begin with the {earlier.size} entries of {since}")
-    erased = {position for body in erasures for position in json.loads(body)["positions"]}
-    if kept := erased - missing:
-        raise RefusedError(f"entry {min(kept)} is recorded as erased, but its body is still there")
-    if not withheld and (lost := missing - erased):
-        raise RefusedError(f"entry {min(lost)} has lost its body, and no erasure accounts for it")
-    return Verified(
-        entries=tree.size, root=tree.root.hex(), key=key.hex(), erased=len(erased), kinds=kinds
-    )
+            self.blame(position, "was altered: its body is not the one committed")
+        elif leaf.kind in (ERASED, LOST) and entry.body:
+            self._account(position, entry.body, _Body.ERASED if leaf.kind == ERASED else _Body.LOST)
+
+    def blame(self, position: int, fault: str) -> None:
+        if self.first is None or position < self.first[0]:
+            self.first = position, fault
+
+    def _account(self, own: int, body: str, fate: _Body) -> None:
+        try:
+            for position in json.loads(body)["positions"]:
+                if self.states[position] == _Body.HELD:
+                    self.blame(position, "is recorded as gone, but its body is still there")
+                self.states[position] = fate
+        except (ValueError, LookupError, TypeError, RecursionError):
+            self.blame(own, "was altered: it does not list earlier entries")
 
 
-def _lines(path: Path) -> Iterator[tuple[str, bytes]]:
-    with path.open("rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
-            if len(line) > MAX_LINE_BYTES:
-                raise InputError(f"{path} line {number}: longer than {MAX_LINE_BYTES:,} bytes")
-            if line := line.removeprefix(b"\xef\xbb\xbf").strip():
-                yield f"{path} line {number}", line
+def _first_unsigned(entries: Iterable[Entry], checkpoint: Checkpoint, key: bytes) -> int:
+    """Each entry has a signature on the tree so far. Only one in a stride need be tried."""
+    public = Ed25519PublicKey.from_public_bytes(key)
+
+    def is_signed(tree: Tree, signature: bytes) -> bool:
+        with suppress(InvalidSignature):
+            public.verify(signature, Checkpoint(checkpoint.origin, tree.size, tree.root).text)
+            return True
+        return False
+
+    def trees() -> Iterator[tuple[Tree, bytes]]:
+        tree = Tree()
+        for entry in islice(entries, checkpoint.size):
+            yield (tree := tree.appended(entry.leaf.encode(errors="replace"))), entry.signature
+
+    signed, steps = 0, trees()
+    while stride := list(islice(steps, _STRIDE)):
+        if not is_signed(*stride[-1]):
+            return next((each[0].size for each in reversed(stride) if is_signed(*each)), signed)
+        signed = stride[-1][0].size
+    return signed
+
+
+def _what_befell(entries: Iterable[Entry], position: int, size: int) -> str:
+    if position >= size:
+        return f"is not under the checkpoint, which covers {size} entries"
+    claims = ((leaf := _leaf(each)) and leaf.position for each in islice(entries, position, None))
+    here, then = next(claims, size), next(claims, size)
+    if here in (position, None):
+        return "was altered: it is not the one that was signed"
+    if then == position or position in claims:
+        return "was reordered: another entry stands in its place"
+    if then == position + 1 != here:
+        return "was altered: it is not the one that was signed"
+    return "was dropped"
+
+
+def _leaf(entry: Entry) -> Leaf | None:
+    try:
+        return Leaf.model_validate_json(entry.leaf)
+    except ValidationError:
+        return None

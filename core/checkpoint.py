@@ -4,35 +4,15 @@ import base64
 import binascii
 import hashlib
 from dataclasses import dataclass
-from functools import reduce
-from typing import Self
+from typing import Literal, Self
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from covey.core.errors import RefusedError
+from covey.core.values import Bytes32, Value
 
 _DASH = "\N{EM DASH}"
-
-
-@dataclass(frozen=True)
-class Tree:
-    """The roots of a tree's full subtrees, largest first: all that it takes to append."""
-
-    size: int = 0
-    peaks: tuple[bytes, ...] = ()
-
-    def appended(self, leaf: bytes) -> "Tree":
-        peaks, node, size = list(self.peaks), _hash(b"\0", leaf), self.size
-        while size & 1:
-            node, size = _hash(b"\1", peaks.pop(), node), size >> 1
-        return Tree(self.size + 1, (*peaks, node))
-
-    @property
-    def root(self) -> bytes:
-        if not self.peaks:
-            return _hash()
-        return reduce(lambda right, left: _hash(b"\1", left, right), reversed(self.peaks))
 
 
 @dataclass(frozen=True)
@@ -41,11 +21,17 @@ class Checkpoint:
     size: int
     root: bytes
 
+    @property
+    def text(self) -> bytes:
+        """What is signed."""
+        return f"{self.origin}\n{self.size}\n{base64.b64encode(self.root).decode()}\n".encode()
+
     def signed(self, key: Ed25519PrivateKey) -> str:
-        text = f"{self.origin}\n{self.size}\n{base64.b64encode(self.root).decode()}\n"
-        key_id = _key_id(self.origin, key.public_key().public_bytes_raw())
-        signature = base64.b64encode(key_id + key.sign(text.encode())).decode()
-        return f"{text}\n{_DASH} {self.origin} {signature}\n"
+        return self.note(key.public_key().public_bytes_raw(), key.sign(self.text))
+
+    def note(self, public_key: bytes, signature: bytes) -> str:
+        blob = base64.b64encode(_key_id(self.origin, public_key) + signature).decode()
+        return f"{self.text.decode()}\n{_DASH} {self.origin} {blob}\n"
 
     @classmethod
     def verified(cls, note: str, public_key: bytes) -> Self:
@@ -66,9 +52,18 @@ class Checkpoint:
         raise RefusedError("the checkpoint is not signed by the ledger's key")
 
 
+class Growth(Value):
+    """The newest checkpoint, with the proof that its tree begins with an older one."""
+
+    format: Literal[1] = 1
+    checkpoint: str
+    proof: tuple[Bytes32, ...]
+
+
+def growth_path(size: int) -> str:
+    """Where a robot that holds a checkpoint of that size downloads its `Growth`."""
+    return f"ledger/{size}"
+
+
 def _key_id(name: str, public_key: bytes) -> bytes:
-    return _hash(name.encode(), b"\n\1", public_key)[:4]
-
-
-def _hash(*parts: bytes) -> bytes:
-    return hashlib.sha256(b"".join(parts)).digest()
+    return hashlib.sha256(name.encode() + b"\n\1" + public_key).digest()[:4]

@@ -1,13 +1,14 @@
 """Files that survive a power cut, and errors that name the file."""
 
 import os
+import shutil
 import tempfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import tomli_w
 from pydantic import BaseModel, ValidationError
@@ -33,19 +34,29 @@ def scratch_writes() -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
+    with atomic_file(path, private=private) as file:
+        file.write(data)
+
+
+@contextmanager
+def atomic_file(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """Leave either the old file or the whole new one, on disk."""
     make_folder(path.parent)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
     try:
         with os.fdopen(descriptor, "wb") as file:
             os.fchmod(descriptor, 0o600 if private else 0o644)
-            file.write(data)
-            file.flush()
-            _sync(descriptor)
+            yield file
+            sync_file(file)
         Path(temporary).replace(path)
     finally:
         Path(temporary).unlink(missing_ok=True)
     sync_folder(path.parent)
+
+
+def sync_file(file: BinaryIO) -> None:
+    file.flush()
+    _sync(file.fileno())
 
 
 def append_line(path: Path, line: bytes) -> None:
@@ -54,8 +65,7 @@ def append_line(path: Path, line: bytes) -> None:
         size = file.tell()
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
         file.write(b"\n" * torn + line + b"\n")
-        file.flush()
-        _sync(file.fileno())
+        sync_file(file)
     if size == 0:
         sync_folder(path.parent)
 
@@ -99,6 +109,11 @@ def claim_folder(folder: Path, *, create: bool = True) -> None:
         raise InputError(f"{folder}: already in use; name a new or empty folder")
     if create:
         make_folder(folder)
+
+
+def empty_folder(folder: Path) -> None:
+    for each in folder.glob("*"):
+        shutil.rmtree(each) if each.is_dir() else each.unlink()
 
 
 def parse(kind: type[M], text: str | bytes, source: object) -> M:

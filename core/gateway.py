@@ -32,6 +32,7 @@ class Enrolment(Value):
     format: Literal[1] = 1
     certificate: Certificate
     fleet_key: Bytes32
+    ledger_key: Bytes32
     release_root: bytes  # TUF root metadata
 
 

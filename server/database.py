@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,7 +21,7 @@ _WRITERS_LOCK = int.from_bytes(b"covey")
 
 
 class Database:
-    def __init__(self, place: Path | str) -> None:
+    def __init__(self, place: Path | str, revision: str = "head") -> None:
         """`place` is a SQLite file or a PostgreSQL URL."""
         self._embedded = isinstance(place, Path)
         self._engine = _sqlite(place) if isinstance(place, Path) else _postgresql(place)
@@ -37,7 +37,7 @@ class Database:
         try:
             with self.writing() as connection:
                 config.attributes["connection"] = connection
-                command.upgrade(config, "head")
+                command.upgrade(config, revision)
         except CommandError:
             raise InputError(f"{self.name}: written by a newer Covey; upgrade Covey") from None
 
@@ -53,6 +53,20 @@ class Database:
         snapshot = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
         with self._begin("BEGIN" if self._embedded else snapshot) as connection:
             yield connection
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Connection]:
+        """For a long read. SQLite's readers keep writers out, so it reads a copy with no name."""
+        if not self._embedded:
+            with self.reading() as connection:
+                yield connection
+            return
+        with closing(sqlite3.connect("")) as copy:
+            with self.reading() as connection:
+                source: sqlite3.Connection = connection.connection.driver_connection  # type: ignore[assignment]
+                source.backup(copy)
+            with create_engine("sqlite://", creator=lambda: copy).connect() as connection:
+                yield connection
 
     def close(self) -> None:
         self._engine.dispose()

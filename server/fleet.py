@@ -1,9 +1,8 @@
 """A fleet directory: its settings, keys, database and ledger."""
 
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self, TypeAlias, get_args
@@ -11,23 +10,27 @@ from typing import Literal, Self, TypeAlias, get_args
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, select
 
-from covey.compliance import verification
-from covey.compliance.ledger import Ledger
+from covey.compliance import exports, verification
+from covey.compliance.ledger import Entry, Ledger, size
 from covey.compliance.tables.ledger import entries
 from covey.compliance.verification import Verified
 from covey.core import processes
 from covey.core.clock import Clock, SystemClock
 from covey.core.contract import PolicyContract
-from covey.core.errors import InputError
+from covey.core.errors import InputError, RefusedError
 from covey.core.files import (
+    atomic_file,
     claim_folder,
+    empty_folder,
     read_json,
     read_toml,
     refuse_existing,
     write_atomically,
     write_toml,
 )
+from covey.core.progress import Progress, silent
 from covey.core.values import Value
+from covey.server import leaves
 from covey.server.authority import Authority
 from covey.server.database import Database
 from covey.server.settings import Settings
@@ -37,8 +40,10 @@ from covey.server.vault import Vault
 KeyName: TypeAlias = Literal["enrolment", "ledger", "root", "release", "online"]
 
 LOCK = "serve.lock"
+RESTORING = "restoring"  # exists until a restore has ended
 OFFLINE_KEYS = "offline-keys"
 _OFFLINE = "root", "release"
+_PAGE = 2000
 
 
 class _StoredContract(Value):
@@ -47,11 +52,21 @@ class _StoredContract(Value):
 
 
 class Fleet:
-    def __init__(self, path: Path, clock: Clock | None = None, offline: Path | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        clock: Clock | None = None,
+        offline: Path | None = None,
+        *,
+        recovering: bool = False,
+    ) -> None:
         """`offline` is the folder of the root and release keys. The server is never given it."""
         self.path, self.clock, self._offline = path, clock or SystemClock(), offline
         self.settings = read_toml(Settings, self._required("fleet.toml"))
         self.database = Database(self.settings.database or self._required("fleet.db"))
+        self.recovering = recovering
+        with self.reading() as connection:
+            self._require_current(connection)
 
     @classmethod
     def create(cls, path: Path, settings: Settings, contract: PolicyContract, clock: Clock) -> Self:
@@ -74,8 +89,7 @@ class Fleet:
                     )
                 ledger.append("fleet.created", name=settings.name)
         except InputError:  # the folder was empty, and can be tried again
-            for each in path.iterdir():
-                shutil.rmtree(each) if each.is_dir() else each.unlink()
+            empty_folder(path)
             raise
         return fleet
 
@@ -117,21 +131,61 @@ class Fleet:
     def transaction(self) -> Iterator[Ledger]:
         """One transaction over the ledger and, through its connection, every table."""
         with self.database.writing() as connection:
-            yield Ledger(connection, f"covey/{self.settings.name}", self._ledger_key, self.clock)
+            self._require_current(connection)
+            yield (ledger := self.ledger(connection))
+        if ledger.has_grown:
+            for copy in self.vault.copies:
+                with suppress(OSError):  # the next transaction catches up
+                    leaves.catch_up(copy, self._leaves_from)
 
     def reading(self) -> AbstractContextManager[Connection]:
         return self.database.reading()
 
-    def verify_ledger(self, since: Path | None = None) -> Verified:
-        with self.transaction() as ledger:
-            return verification.verify_ledger(ledger, since)
+    def ledger(self, connection: Connection) -> Ledger:
+        """To read. `transaction` gives the one to write."""
+        return Ledger(connection, f"covey/{self.settings.name}", self._ledger_key, self.clock)
 
-    def export_ledger(self, path: Path) -> Verified:
+    def verify_ledger(
+        self, checkpoint: Path | None = None, progress: Progress = silent
+    ) -> Verified:
+        key = self.public_key("ledger")
+        earlier = exports.read_checkpoint(checkpoint, key) if checkpoint else None
+        with self._settled_ledger() as (note, entries):
+            return verification.verify(entries, note, key, earlier, progress)
+
+    def export_ledger(self, path: Path, progress: Progress = silent) -> Verified:
+        """A ledger that does not verify is still written, as evidence."""
         refuse_existing(path)
         with self.transaction() as ledger:
-            verified = verification.verify_ledger(ledger)
-            write_atomically(path, verification.export(ledger))
-        return verified
+            ledger.append("ledger.exported")
+        with self._settled_ledger() as (note, entries), atomic_file(path) as file:
+            file.writelines(exports.lines(entries(), note, self.public_key("ledger")))
+        return exports.verify_export(path, progress=progress)
+
+    @contextmanager
+    def _settled_ledger(self) -> Iterator[tuple[str, Callable[[], Iterator[Entry]]]]:
+        """The checkpoint and the entries of one moment, without keeping writers waiting."""
+        with self.database.snapshot() as connection:
+            ledger, count = self.ledger(connection), size(connection)
+            starts = range(0, count, _PAGE)
+            yield (
+                ledger.checkpoint(),
+                lambda: (each for start in starts for each in ledger.entries(start, start + _PAGE)),
+            )
+
+    def _leaves_from(self, start: int) -> Iterator[str]:
+        newer = select(entries.c.leaf).where(entries.c.position >= start)
+        with self.reading() as connection:
+            yield from connection.scalars(newer.order_by(entries.c.position))
+
+    def _require_current(self, connection: Connection) -> None:
+        """An older database could hold erased data, or consent that was withdrawn."""
+        unfinished = (self.path / RESTORING).exists()
+        if not self.recovering and (unfinished or leaves.count(self.vault.path) > size(connection)):
+            raise RefusedError(
+                f"{self.database.name}: older than the fleet's vault; if an earlier copy was put "
+                "back, run `covey restore` without a file"
+            )
 
     @cached_property
     def _ledger_key(self) -> Ed25519PrivateKey:

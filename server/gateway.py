@@ -1,5 +1,6 @@
 """The server's end of a robot's connection. It checks consent again, and trusts no upload."""
 
+import re
 from contextlib import suppress
 from datetime import date, timedelta
 
@@ -59,6 +60,8 @@ class FleetGateway:
     def download(self, path: str, offset: int = 0) -> bytes | None:
         with self._fleet.reading() as connection:
             self._require(connection)
+            if since := re.fullmatch(r"ledger/([0-9]{1,18})", path):
+                return self._fleet.ledger(connection).growth(int(since[1])).to_json()[offset:]
             row = connection.execute(select(robots_table).filter_by(name=self._robot)).one()
         if stored := Approvals(self._fleet).stored(path):
             with stored.open("rb") as file:

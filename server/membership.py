@@ -109,6 +109,7 @@ def enrolment_of(fleet: Fleet, robot: str) -> Enrolment:
     return Enrolment(
         certificate=certificate,
         fleet_key=fleet.public_key("enrolment"),
+        ledger_key=fleet.public_key("ledger"),
         release_root=Approvals(fleet).pinned_root(),
     )
 

@@ -1,20 +1,22 @@
 """What no backup may hold: the keys that erasure destroys, and what a restore must not undo.
 
-It is a folder of small files. Each change goes to the mirror too, if the fleet has one.
+It is a folder of small files. Each change goes to the mirror too. While the mirror's disk is away
+the vault works on, but cannot say that a key is gone; `mend` then brings the mirror up to date.
 """
 
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from covey.core.errors import RefusedError, StorageError
-from covey.core.files import read_json, remove, write_atomically
+from covey.core.files import claim_folder, read_json, remove, write_atomically
 from covey.core.values import Value, sha256
+from covey.server import leaves
 
 V = TypeVar("V", bound=Value)
 _KEY_BYTES, _NONCE_BYTES = 32, 12
@@ -24,15 +26,48 @@ class ErasedError(RefusedError):
     """The key is gone."""
 
 
+class _Mirrored(Value):
+    format: Literal[1] = 1
+
+
 class Vault:
     """Write inside a transaction, which keeps other writers out."""
 
     def __init__(self, path: Path, mirror: Path | None = None) -> None:
-        self._path, self._copies = path, (path, mirror) if mirror else (path,)
+        self.path, self.mirror = path, mirror
+
+    @property
+    def copies(self) -> tuple[Path, ...]:
+        """Those that can be reached."""
+        has_mirror = self.mirror and (self.mirror / leaves.LEAVES).exists()
+        return (self.path, self.mirror) if self.mirror and has_mirror else (self.path,)
+
+    def mend(self) -> None:
+        """Make the mirror what the vault is. The first call for a folder sets it up."""
+        if self.mirror is None:
+            return
+        if self.recall("mirrors", str(self.mirror), _Mirrored):
+            self._require_mirror()
+        elif self.mirror not in self.copies:
+            claim_folder(self.mirror)
+        if leaves.count(self.mirror) > leaves.count(self.path):
+            raise StorageError(f"{self.path}: older than its mirror; copy {self.mirror} over it")
+        leaves.catch_up(self.mirror, lambda start: leaves.read(self.path, start))
+        if not self.recall("mirrors", str(self.mirror), _Mirrored):
+            self.remember("mirrors", str(self.mirror), _Mirrored())
+        own, theirs = (
+            {each.relative_to(copy) for each in copy.glob("*/*/[!.]*")}
+            for copy in (self.path, self.mirror)
+        )
+        _shred(*(self.mirror / each for each in theirs - own))
+        for each in own:
+            data = (self.path / each).read_bytes()
+            if each not in theirs or (self.mirror / each).read_bytes() != data:
+                write_atomically(self.mirror / each, data, private=True)
 
     def seal(self, name: str, data: bytes) -> bytes:
         """Encrypt under the key of that name, which is made if there is none."""
-        if not (self._path / _key_file(name)).exists():
+        if not (self.path / _key_file(name)).exists():
             self._write(_key_file(name), os.urandom(_KEY_BYTES))
         nonce = os.urandom(_NONCE_BYTES)
         return nonce + AESGCM(self._key(name)).encrypt(nonce, data, name.encode())
@@ -45,17 +80,18 @@ class Vault:
             raise StorageError(f"{name}: damaged, for it does not decrypt") from None
 
     def has_key(self, name: str) -> bool:
-        return any((copy / _key_file(name)).exists() for copy in self._copies)
+        self._require_mirror()
+        return any((copy / _key_file(name)).exists() for copy in self.copies)
 
     def destroy(self, *names: str) -> None:
-        _shred(*(copy / _key_file(name) for copy in self._copies for name in names))
+        _shred(*(copy / _key_file(name) for copy in self.copies for name in names))
 
     def destroy_others(self, kind: str, kept: set[str]) -> int:
         """Destroy every key of a kind that is not named in `kept`."""
         files = {_key_file(name) for name in kept}
         others = [
             path
-            for copy in self._copies
+            for copy in self.copies
             for path in copy.glob(f"keys/{kind}/*")
             if path.relative_to(copy) not in files
         ]
@@ -66,18 +102,25 @@ class Vault:
         self._write(_note_file(kind, name), value.to_json())
 
     def recall(self, kind: str, name: str, model: type[V]) -> V | None:
-        path = self._path / _note_file(kind, name)
+        path = self.path / _note_file(kind, name)
         return read_json(model, path) if path.exists() else None
 
     def remembered(self, kind: str, model: type[V]) -> Iterator[V]:
-        return (read_json(model, path) for path in sorted(self._path.glob(f"notes/{kind}/[!.]*")))
+        return (read_json(model, path) for path in sorted(self.path.glob(f"notes/{kind}/[!.]*")))
 
     def forget(self, kind: str, name: str) -> None:
-        _shred(*(copy / _note_file(kind, name) for copy in self._copies))
+        _shred(*(copy / _note_file(kind, name) for copy in self.copies))
+
+    def _require_mirror(self) -> None:
+        away = self.mirror and self.mirror not in self.copies
+        if away and self.recall("mirrors", str(self.mirror), _Mirrored):
+            raise StorageError(
+                f"{self.mirror}: the vault's mirror is missing; mount it, or change vault_mirror"
+            )
 
     def _key(self, name: str) -> bytes:
         try:
-            key = (self._path / _key_file(name)).read_bytes()
+            key = (self.path / _key_file(name)).read_bytes()
         except FileNotFoundError:
             key = b""
         if len(key) != _KEY_BYTES or not any(key):  # a crash may leave one that is half destroyed
@@ -85,7 +128,7 @@ class Vault:
         return key
 
     def _write(self, file: Path, data: bytes) -> None:
-        for copy in reversed(self._copies):
+        for copy in self.copies:
             write_atomically(copy / file, data, private=True)
 
 

@@ -1,4 +1,4 @@
-"""The tables of the ledger."""
+"""The table of the ledger."""
 
 from sqlalchemy import Column, Integer, LargeBinary, String, Table, Text
 
@@ -9,17 +9,10 @@ entries = Table(
     metadata,
     Column("position", Integer, primary_key=True, autoincrement=False),
     Column("leaf", Text, nullable=False),
+    Column("nodes", LargeBinary, nullable=False),  # the hashes of the subtrees that end here
+    Column("signature", LargeBinary, nullable=False),  # of the checkpoint that ends here
     Column("subject", String, index=True),
     Column("salt", LargeBinary),
     Column("body", Text),
     info={"erasure": "erased: the subject, salt and body go, and the leaf stays"},
-)
-
-checkpoints = Table(
-    "ledger_checkpoints",
-    metadata,
-    Column("size", Integer, primary_key=True, autoincrement=False),
-    Column("note", Text, nullable=False),
-    Column("peaks", LargeBinary, nullable=False),
-    info={"erasure": "kept: it holds only hashes"},
 )

@@ -81,7 +81,9 @@ def _create(recruit: Recruit, path: Path) -> Robot:
         certify(robot.directory.identity, key),
         key.public_key().public_bytes_raw(),
     )
-    robot.directory.pin(Enrolment(certificate=certificate, fleet_key=public, release_root=b""))
+    robot.directory.pin(
+        Enrolment(certificate=certificate, fleet_key=public, ledger_key=public, release_root=b"")
+    )
     robot.directory.update_state(consent={Purpose.RECORD, Purpose.TRAIN, Purpose.MONITORING})
     episodes = recruit.episodes
     if factor := {"nan": np.nan, "reversed": -1.0}.get(recruit.fault or ""):

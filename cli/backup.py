@@ -1,0 +1,64 @@
+"""covey backup and covey restore."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey.cli.console import FleetFolder, Json, answer, progress_bars, show, tell
+
+
+def backup(
+    out: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A new file.")],
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Write the fleet into one encrypted file, which only its vault opens."""
+    from covey.server import backup
+    from covey.server.fleet import Fleet
+
+    opened = Fleet(fleet)
+    with progress_bars() as progress:
+        made = backup.backup(opened, out, progress)
+    if opened.vault.mirror is None:
+        tell("warning", "no backup opens without the vault; set vault_mirror in fleet.toml")
+    fields = {"file": out, "time": made.time, "entries": made.entries}
+    answer(as_json, fields, f"Wrote {out}, with {made.entries} ledger entries")
+
+
+def restore(
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="A backup. Without one, mend a database that was put back by hand."),
+    ] = None,
+    vault: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The vault as it last was, or its mirror.")
+    ] = None,
+    database: Annotated[
+        str | None, typer.Option(metavar="URL", help="An empty PostgreSQL database, not SQLite.")
+    ] = None,
+    store: Annotated[str | None, typer.Option(metavar="URL", help="S3, not a folder.")] = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Restore into a new fleet directory. Erased data and withdrawn consent stay gone."""
+    from covey.server import backup, recovery
+    from covey.server.fleet import Fleet
+
+    if file and vault:
+        with progress_bars() as progress:
+            done = backup.restore(
+                file, fleet, vault, database=database, store=store, progress=progress
+            )
+    elif file or vault or database or store:
+        raise typer.BadParameter("a restore from a backup needs both FILE and --vault")
+    else:
+        gaps = recovery.recover(Fleet(fleet, recovering=True))
+        done = backup.Restored(taken=None, gaps=tuple(gaps))
+    if as_json:
+        print(done.model_dump_json())
+        return
+    rows = [("Restored", str(fleet)), *(("Gap", each) for each in done.gaps)]
+    if vault:
+        rows.append(("Mirror", f"{vault}; delete every other copy of the vault, and the old fleet"))
+    show(rows)
