@@ -9,6 +9,8 @@ import numpy as np
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED
 from covey.core.values import Array
 from covey.simulation.backend import MUJOCO, Backend
+from covey.simulation.effort import Effort, Meter
+from covey.simulation.faults import Faulty
 from covey.simulation.robot import Controller, RobotKind
 from covey.simulation.scenarios import Conditions
 
@@ -17,11 +19,16 @@ TAKEOVER_S = 0.8
 
 @dataclass(frozen=True)
 class Outcomes:
-    """One value or one log for each episode. `logs` is empty unless they were asked for."""
+    """One value or one log for each episode. The last three must be asked for."""
 
     succeeded: Array
     fell: Array
+    steps: Array  # that it took before it fell or its time was up
+    struggled: Array  # an operator took over, or one who watched would have
+    not_finite: Array  # an action or the physics gave NaN or infinity; it counts as a fall too
     logs: list[dict[str, Array]]
+    effort: Effort | None
+    states: Array | None  # [episodes, steps, state]
 
 
 def run_episodes(
@@ -34,34 +41,42 @@ def run_episodes(
     operator: Controller | None = None,
     exploration: float = 0.0,
     record: bool = False,
+    measure: bool = False,
+    film: bool = False,
     backend: Backend = MUJOCO,
 ) -> Outcomes:
     """Run `repeats` episodes in a row under each of the conditions, all side by side.
 
     The operator takes over for `TAKEOVER_S` at a time, for as long as the robot struggles.
-    `exploration` is the standard deviation of noise on the policy's actions.
+    `exploration` is the standard deviation of noise on the policy's actions. `record` keeps
+    logs, `measure` the effort and `film` the true states. Conditions may include `faults.FAULTS`.
     """
     steps, count = robot.contract.episode_steps, len(conditions) * repeats
     if steps is None:
         raise ValueError("a simulated robot's contract must give episode_steps")
     world = robot.world(count, rng, backend=backend)
+    faulty = Faulty(world, robot.contract, rng)
     for slots, each in zip(np.arange(count).reshape(-1, repeats), conditions, strict=True):
-        world.place(slots, each)
+        faulty.place(slots, each)
 
     takeover_steps = round(TAKEOVER_S * robot.contract.control_hz)
-    standing, lengths = np.ones(count, dtype=bool), np.zeros(count, dtype=int)
-    takeover_left = np.zeros(count, dtype=int)
+    standing, (struggled, not_finite) = np.ones(count, dtype=bool), np.zeros((2, count), dtype=bool)
+    lengths, taken, takeover_left = np.zeros((3, count), dtype=int)
     rows: dict[str, list[Array]] = defaultdict(list)
+    meter, states = Meter(robot, count) if measure else None, []
     for _ in range(steps):
         lengths += standing  # a log ends with the row that shows the fall
-        standing &= ~world.fallen()
-        observation = world.observe()
+        observation = faulty.observe()
+        not_finite |= standing & ~np.isfinite(observation).all(axis=1)
+        standing &= ~(world.fallen() | not_finite)
         action = proposed = policy(observation)
         if exploration:
             action = proposed + rng.normal(0, exploration, proposed.shape)
+        struggling = world.struggling()
+        struggled |= standing & struggling
         if operator is not None:
             takeover_left = np.maximum(takeover_left - 1, 0)
-            takeover_left[(takeover_left == 0) & world.struggling()] = takeover_steps
+            takeover_left[(takeover_left == 0) & struggling] = takeover_steps
         corrected = standing & (takeover_left > 0)
         if operator is not None and corrected.any():
             action = action.copy()
@@ -70,13 +85,29 @@ def run_episodes(
             row = {OBSERVATION: observation, ACTION: action, PROPOSED: proposed}
             for name, values in (row | {OPERATOR: corrected[:, None]} | world.signals()).items():
                 rows[name].append(values.astype(np.float32))
+        if film:
+            states.append(world.states())
+        not_finite |= standing & ~np.isfinite(action).all(axis=1)
         if not standing.any():
             break
-        world.step(action, standing)
+        faulty.step(action, standing)
+        taken += standing
+        if meter:
+            meter.add(action, world.joints(), standing)
 
+    not_finite |= standing & ~np.isfinite(world.states()).all(axis=1)
+    standing &= ~not_finite
     stacked = {name: np.stack(values, axis=1) for name, values in rows.items()}
-    logs = [
-        {name: values[slot, : lengths[slot]] for name, values in stacked.items()}
-        for slot in range(count if record else 0)
-    ]
-    return Outcomes(succeeded=standing & world.on_task(), fell=~standing, logs=logs)
+    return Outcomes(
+        succeeded=standing & world.on_task(),
+        fell=~standing,
+        steps=taken,
+        struggled=struggled,
+        not_finite=not_finite,
+        logs=[
+            {name: values[slot, : lengths[slot]] for name, values in stacked.items()}
+            for slot in range(count if record else 0)
+        ],
+        effort=meter.read() if meter else None,
+        states=np.stack(states, axis=1) if film else None,
+    )

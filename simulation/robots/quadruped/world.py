@@ -1,10 +1,13 @@
 """Quadrupeds that follow a velocity command for five seconds."""
 
+import copy
+
 import mujoco
 import numpy as np
 
 from covey.core.values import Array
 from covey.simulation.backend import Backend
+from covey.simulation.physics import Physics
 from covey.simulation.robot import Joints, World
 from covey.simulation.robots.quadruped import body
 from covey.simulation.robots.quadruped.contract import (
@@ -31,6 +34,10 @@ _LINEAR, _PLANAR, _ANGULAR, _JOINT_RATES = (
 _STEP_S = 1 / CONTRACT.control_hz
 _OFFSET, _SCALE = CONTRACT.observation_offset, CONTRACT.observation_scale
 _TORQUE_LIMITS_NM = np.tile(list(body.TORQUE_LIMITS_NM.values()), len(body.LEGS))
+_TARGET_OFFSET, _TARGET_SCALE = np.array([(a.offset, a.scale) for a in CONTRACT.actuators]).T
+_UPRIGHT = np.cos(np.radians(15))
+_EYE = np.eye(3)
+_CROSS = np.cross(_EYE, _EYE[:, None]).reshape(3, 9)  # turns a vector into its cross-product matrix
 _SETTLING_STEPS = 25  # left out of the mean velocity
 _VELOCITY_TOLERANCE = 0.4  # of the command
 
@@ -42,10 +49,8 @@ class QuadrupedWorld(World):
         self._rng, self._log_rng = rng.spawn(2)
         self._training = training
         self._timestep_s = 0.01 if training else body.TIMESTEP_S
-        self._physics = {
-            rough: backend.physics(body.build({"roughness_m": 0.1 * rough}, self._timestep_s))
-            for rough in (False, True)
-        }
+        self._backend = backend
+        self._physics: dict[bool, Physics] = {}  # for rough ground and for flat, once it is needed
         self._models: list[mujoco.MjModel] = [None] * slots
         self._given = {name: np.zeros(slots) for name in body.NOMINAL}
         self._rough = np.zeros(slots, dtype=bool)
@@ -96,10 +101,16 @@ class QuadrupedWorld(World):
             each[slots] = 0
 
     def resume(self, slots: Array, model: mujoco.MjModel, state: Array, observation: Array) -> None:
+        if model.opt.timestep != self._timestep_s:
+            model = copy.copy(model)
+            model.opt.timestep = self._timestep_s
         for slot in slots:
             self._models[slot] = model
         self._rough[slots], self._state[slots] = model.nhfield > 0, state
-        self._rotation[slots] = _rotation_matrices(state[None, _QUATERNION])
+        quaternion = state[_QUATERNION] / np.linalg.norm(state[_QUATERNION])  # a log's has noise
+        self._state[slots, _QUATERNION] = quaternion
+        self._rotation[slots] = _rotation_matrices(quaternion[None])
+        self._gravity[slots] = model.opt.gravity / body.GRAVITY_M_S2
         self._command[slots] = observation[CONTRACT.columns("command")]
         self._action[slots] = observation[CONTRACT.columns("last_action")]
         phase = np.arctan2(*observation[CONTRACT.columns("gait_clock")]) % (2 * np.pi)
@@ -110,7 +121,7 @@ class QuadrupedWorld(World):
 
     def joints(self) -> Joints:
         position = self._state[:, _JOINTS].copy()
-        pull = body.STIFFNESS_NM_PER_RAD * (CONTRACT.targets(self._action) - position)
+        pull = body.STIFFNESS_NM_PER_RAD * (self._targets() - position)
         torque = self._strength * np.clip(pull, -_TORQUE_LIMITS_NM, _TORQUE_LIMITS_NM)
         return Joints(position, self._state[:, _JOINT_RATES].copy(), torque)
 
@@ -126,12 +137,12 @@ class QuadrupedWorld(World):
         self._action = np.clip(action, -ACTION_LIMIT, ACTION_LIMIT).astype(np.float64)
         self._last_feet = self._feet.copy()
         self._push()
-        targets = CONTRACT.targets(self._action)[:, None]
-        for rough, physics in self._physics.items():
-            slots = np.flatnonzero(active & (self._rough == rough))
+        targets = self._targets()[:, None]
+        for rough in False, True:
+            slots = (active & (self._rough == rough)).nonzero()[0]
             if len(slots):
                 models = [self._models[slot] for slot in slots.tolist()]
-                states, sensors = physics.run(
+                states, sensors = self._physics_for(rough).run(
                     models, self._state[slots], targets[slots], CONTRACT.control_hz
                 )
                 self._state[slots] = states[:, 0]
@@ -162,7 +173,7 @@ class QuadrupedWorld(World):
         return np.asarray(miss < _VELOCITY_TOLERANCE)
 
     def struggling(self) -> Array:
-        tilted = self._rotation[:, 2, 2] < np.cos(np.radians(15))
+        tilted = self._rotation[:, 2, 2] < _UPRIGHT
         lagging = np.linalg.norm(self._recent_error, axis=1) > 0.3
         return np.asarray(tilted | lagging | (self._clearance_m() < 0.2))
 
@@ -177,7 +188,7 @@ class QuadrupedWorld(World):
         too_low = np.maximum(0.08 * swing - self._foot_heights_m(), 0) * (swing > 0)
         foot_speed = np.nan_to_num(self._feet - self._last_feet)[..., :2] / _STEP_S
         joints = self._state[:, _JOINTS]
-        stretch = CONTRACT.targets(self._action) - joints
+        stretch = self._targets() - joints
         total = (
             0.5
             + np.exp(-miss / 0.25)
@@ -234,12 +245,22 @@ class QuadrupedWorld(World):
         )
 
     def _push(self) -> None:
-        due = np.flatnonzero(self.steps >= self._next_push)
+        if not len(due := (self.steps >= self._next_push).nonzero()[0]):
+            return
         heading = self._rng.uniform(0, 2 * np.pi, len(due))
         kick = self._given["push_m_s"][due] * np.array([np.cos(heading), np.sin(heading)])
         self._state[due, _PLANAR] += kick.T
         gap = self._rng.integers(50, 90, len(due)) if self._training else 70
         self._next_push[due] = self.steps[due] + gap
+
+    def _physics_for(self, rough: bool) -> Physics:
+        if rough not in self._physics:
+            template = body.build({"roughness_m": 0.1 * rough}, self._timestep_s)
+            self._physics[rough] = self._backend.physics(template)
+        return self._physics[rough]
+
+    def _targets(self) -> Array:
+        return np.asarray(_TARGET_OFFSET + _TARGET_SCALE * self._action)
 
     def _phase(self) -> Array:
         return 2 * np.pi * GAIT_HZ * _STEP_S * self.steps
@@ -270,5 +291,5 @@ class QuadrupedWorld(World):
 def _rotation_matrices(quaternions: Array) -> Array:
     """[n, 3, 3] from unit quaternions [n, wxyz]. Unlike SciPy's, it lets a NaN row through."""
     w, axis = quaternions[:, 0, None, None], quaternions[:, 1:]
-    cross = np.cross(np.eye(3), axis[:, None])
-    return np.asarray(np.eye(3) + 2 * (w * cross + cross @ cross))
+    cross = (axis @ _CROSS).reshape(-1, 3, 3)
+    return np.asarray(_EYE + 2 * (w * cross + cross @ cross))
