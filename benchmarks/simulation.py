@@ -22,10 +22,10 @@ from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.network import perceptron
 from covey.core.policy import Architecture
 from covey.core.values import Array
-from covey.lab import ray_setup
 from covey.lab.simulate import hosts, settings, simulation
 from covey.lab.simulate.problem import Shards
 from covey.server.training.rounds import Start
+from covey.simulation import ray_setup
 from covey.simulation.physics import core_count
 
 MODEL = Architecture(input_offset=(0,) * 48, input_scale=(1,) * 48, hidden=(256, 128), outputs=12)

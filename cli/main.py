@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from covey.cli import (
+    alerts,
     backup,
     consent,
     demo,
@@ -44,6 +45,7 @@ app.command()(server.serve)
 app.command()(server.doctor)
 app.command()(backup.backup)
 app.command()(backup.restore)
+app.command()(alerts.alerts)
 app.command()(logs.inspect)
 app.command("import")(logs.import_log)
 app.command()(events.events)

@@ -7,6 +7,7 @@ from covey.compliance import erasure
 from covey.core.errors import RefusedError
 from covey.core.logs import facts
 from covey.server import (
+    alerts,
     candidates,
     data_engine,
     erasures,
@@ -88,4 +89,4 @@ def _is_settled(fleet: Fleet) -> bool:
         return rollout.timeline(connection)[-1].settled
 
 
-ALL = erase, expire_uploads, judge_rollout, follow_schedule
+ALL = erase, expire_uploads, judge_rollout, follow_schedule, alerts.deliver

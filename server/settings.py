@@ -7,6 +7,7 @@ from pydantic import Field
 
 from covey.core.address import Address, is_loopback, split
 from covey.core.values import Label, Name, Value
+from covey.server.webhook import Url
 from covey.simulation.backend import MUJOCO, Backend
 
 ADDRESS = "127.0.0.1:8470"
@@ -33,6 +34,7 @@ class Settings(Value):
     check_in_s: float = Field(default=30.0, ge=0.1, le=3600)
     certificate_days: float = Field(default=180.0, gt=0, le=3650)
     validation_episodes: int = Field(default=60, ge=1, le=10_000)  # at each site
+    webhook: Url | None = None  # takes alerts
     schedule: Schedule | None = None
 
     @property

@@ -12,9 +12,9 @@ from flwr.app import Message
 from covey.core.errors import InputError
 from covey.core.files import scratch_writes
 from covey.core.threads import one_thread
-from covey.lab import ray_setup
 from covey.lab.grid import Delivery, in_process
 from covey.lab.simulate.robots import Recruit, enlist
+from covey.simulation import ray_setup
 
 Host: TypeAlias = Callable[[Sequence[Recruit]], AbstractContextManager[Delivery]]
 """Keeps virtual robots alive for one run."""
