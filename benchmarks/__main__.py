@@ -6,6 +6,7 @@ import json
 
 NAMES = (
     *("simulation", "round", "aggregation", "secure-sum", "redaction", "recorder", "reading"),
+    *("validation", "refinement", "runtime", "rollout", "ledger"),
     *("crowd", "idle", "events", "sentences"),  # these have no peer
 )
 
