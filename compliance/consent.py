@@ -1,23 +1,22 @@
 """Enter and read decisions of consent and restriction. `history` has the rules."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
 from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, select
 
 from covey.compliance.history import Act, History, Record
 from covey.compliance.ledger import Ledger
 from covey.compliance.tables.consent import consent_remarks, consents
-from covey.compliance.tables.ledger import entries
 from covey.core.consent import Method, Purpose
 from covey.core.errors import InputError
 from covey.core.values import Label, Value, sha256
 
-MEMORY = "consent"  # the kind of its notes in the vault
+CLOSING, OPENING = "consent-closing", "consent-opening"  # the kinds of its notes in the vault
 Remark = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
 _FIELDS = [consents.c[name] for name in Record.model_fields]
 
@@ -114,23 +113,22 @@ def store(ledger: Ledger, records: Sequence[Record]) -> None:
     rows = []
     for (subject, act), group in groupby(records, lambda each: (each.subject, each.act)):
         alike = list(group)
-        ledger.append(
+        entry = ledger.append(
             f"consent.{act}",
             subject,
             purposes=sorted({each.purpose for each in alike if each.purpose}),
             records=[sha256(each.to_json()) for each in alike],
         )
-        entry = ledger.connection.scalar(select(func.max(entries.c.position)))
         rows += [each.model_dump() | {"entry": entry} for each in alike]
     if rows:
         ledger.connection.execute(consents.insert(), rows)
 
 
 def _decide(
-    ledger: Ledger, subject: str, act: Act, fields: Sequence[dict[str, object]], terms: Terms
+    ledger: Ledger, subject: str, act: Act, fields: Sequence[Mapping[str, object]], terms: Terms
 ) -> None:
     now = ledger.clock.now()
     decided = history(ledger.connection, subject).next_turn(now)
     shared = {"subject": subject, "act": act, "decided": decided, "entered": now, "since": now}
     distinct = {each.get("purpose"): each for each in fields}.values()
-    enter(ledger, [(Record.model_validate(shared | each), terms) for each in distinct])
+    enter(ledger, [(Record.model_validate({**shared, **each}), terms) for each in distinct])

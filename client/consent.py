@@ -1,0 +1,74 @@
+"""Consent on the robot: what the server grants, less what was withdrawn here or has run out.
+
+The robot keeps its withdrawals in order, and the orders name the last that the server has. Only
+orders that know of a withdrawal can grant its purposes again, so stale orders lift nothing.
+"""
+
+import secrets
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import datetime
+
+from covey.client.directory import RobotDirectory, State
+from covey.client.door import Door
+from covey.client.outbox import Outbox
+from covey.core.clock import Clock
+from covey.core.consent import Purpose, Withdrawal
+from covey.core.gateway import Gateway, Orders
+from covey.core.identity import sign
+
+
+def following(state: State, orders: Orders, now: datetime, *, anew: bool) -> dict[str, object]:
+    """The changes that orders make to the state. `anew` is for a robot that has changed hands."""
+    ids = [each.id for each in state.withdrawals]
+    heard = ids.index(orders.withdrawal_heard) + 1 if orders.withdrawal_heard in ids else 0
+    barred = {purpose for each in state.withdrawals[heard:] for purpose in each.purposes}
+    standing, earlier = kept(orders) - barred, {} if anew else state.granted
+    ends = {each.purpose: each.until for each in orders.grants}
+    return {
+        "consent": orders.consent - barred,
+        "granted": {each: earlier.get(each, now) for each in standing},
+        "ends": {each: end for each in standing if (end := ends.get(each))},
+        "held": orders.held,
+        "heard": heard,
+    }
+
+
+def kept(orders: Orders) -> frozenset[Purpose]:
+    """What the robot may go on holding. A restriction takes nothing from it."""
+    named = {each.purpose for each in orders.grants}
+    return orders.consent | {each for each in Purpose if each in named}
+
+
+def withdraw(directory: RobotDirectory, clock: Clock, purposes: Collection[Purpose]) -> None:
+    """It needs neither the server nor the service."""
+    now, outbox = clock.now(), Outbox(directory, Door(directory, clock), clock)
+
+    def changes(state: State) -> dict[str, object]:
+        is_sound = all(now >= each for each in state.granted.values())
+        withdrawal = Withdrawal(
+            id=secrets.token_hex(16),
+            purposes=tuple(sorted(set(purposes))),
+            time=now if is_sound else None,
+        )
+        return dict(state.without(purposes)) | {"withdrawals": (*state.withdrawals, withdrawal)}
+
+    outbox.keep_only(directory.state.granted.keys() - purposes)  # first, as the disk may be full
+    directory.change_state(changes)
+    outbox.keep_only(directory.state.granted)  # the service may have added an item meanwhile
+
+
+def lapse(directory: RobotDirectory, outbox: Outbox) -> None:
+    """Make final what has run out, so that setting the clock back does not revive it."""
+    with suppress(OSError):
+        directory.change_state(lambda state: {})
+    outbox.keep_only(directory.state.granted)
+
+
+def report(directory: RobotDirectory, door: Door, gateway: Gateway) -> None:
+    """Send what the server has not confirmed. It is signed now, for the keys may have changed."""
+    for each in directory.state.unheard:
+        signature = sign(
+            directory.signing_key, "withdrawal", each.statement(directory.settings.name)
+        )
+        door.send_withdrawal(gateway, each.model_copy(update={"signature": signature}))

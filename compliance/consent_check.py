@@ -1,0 +1,60 @@
+"""Check the table of consent against the ledger, which cannot be changed unseen."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from pydantic import ValidationError
+from sqlalchemy import Connection, select
+
+from covey.compliance.history import Record
+from covey.compliance.tables.consent import consents, notices
+from covey.compliance.tables.ledger import entries
+from covey.core.values import sha256
+
+NOTICE = "notice.added"
+
+
+def faults(connection: Connection) -> list[str]:
+    """Each names an entry, and no subject. Verify the ledger itself first.
+
+    Of an entry whose body was erased, only its kind and that it still has records can be checked.
+    """
+    return [*_in_records(connection), *_in_notices(connection)]
+
+
+def _in_records(connection: Connection) -> Iterator[str]:
+    filed: dict[int, list[tuple[str, str]]] = defaultdict(list)
+    newest = -1
+    for row in connection.execute(select(consents).order_by(consents.c.number)):
+        if row.entry < newest:
+            yield f"a consent record of entry {row.entry} is out of order"
+        newest = row.entry
+        try:
+            record = Record.model_validate(
+                {name: row._mapping[name] for name in Record.model_fields}
+            )
+            filed[row.entry].append((row.act, sha256(record.to_json())))
+        except ValidationError:
+            filed[row.entry].append((row.act, "unreadable"))
+    about = select(entries).where(entries.c.leaf.like('%"consent.%')).order_by(entries.c.position)
+    for entry in connection.execute(about):
+        kind, found = json.loads(entry.leaf)["kind"], filed.pop(entry.position, [])
+        digests = Counter(digest for _, digest in found)
+        if not found:
+            yield f"the consent records of entry {entry.position} are missing"
+        elif any(kind != f"consent.{act}" for act, _ in found) or (
+            entry.body and digests != Counter(json.loads(entry.body)["records"])
+        ):
+            yield f"the consent records of entry {entry.position} were altered"
+    for position in sorted(filed):
+        yield f"a consent record names entry {position}, which does not record it"
+
+
+def _in_notices(connection: Connection) -> Iterator[str]:
+    bodies = connection.scalars(select(entries.c.body).where(entries.c.leaf.like(f'%"{NOTICE}"%')))
+    logged = {each["version"]: each["sha256"] for each in map(json.loads, bodies)}
+    for row in connection.execute(select(notices)):
+        if not logged.pop(row.version, None) == row.sha256 == sha256(row.text.encode()):
+            yield f"notice {row.version} is not the text that the ledger records"
+    yield from (f"notice {version} is missing" for version in logged)

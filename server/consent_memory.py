@@ -1,0 +1,62 @@
+"""Bring back from the vault what the database has lost of consent.
+
+A decision reaches the vault before its transaction commits. After a restore or a crash, those that
+end, shorten or restrict are entered again. Those that allow more are not, and are reported.
+"""
+
+from collections import defaultdict
+
+from sqlalchemy import Connection, select
+
+from covey.compliance import consent
+from covey.compliance.history import Record
+from covey.compliance.ledger import Ledger
+from covey.compliance.tables.consent import consents
+from covey.server.fleet import Fleet
+
+_AT_ONCE = 500  # ids in a query
+
+
+def settle(fleet: Fleet) -> None:
+    """Finish a withdrawal or restriction that a crash cut short."""
+    with fleet.reading() as connection:
+        lost = _lost(fleet, connection, consent.CLOSING)
+    if lost:
+        with fleet.transaction() as ledger:
+            consent.store(ledger, _lost(fleet, ledger.connection, consent.CLOSING))
+
+
+def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
+    """The gaps, in words. They name subjects, so they are for the officer alone."""
+    connection, now = ledger.connection, ledger.clock.now()
+    consent.store(ledger, _lost(fleet, connection, consent.CLOSING))
+    histories = consent.histories(connection)
+    grants, gaps = defaultdict(set), []
+    for each in _lost(fleet, connection, consent.OPENING):
+        history = histories[each.subject]
+        if each.purpose:
+            last = history.last(each.purpose)
+            if (not last or last.decided <= each.decided) and (not each.until or each.until > now):
+                grants[each.subject].add(each.purpose)
+        elif each.reason in history.restrictions():
+            gaps.append(
+                f"{each.subject} is restricted again for '{each.reason}', which was lifted "
+                f"on {each.entered:%F}, after the backup; lift it again if that still holds"
+            )
+    return gaps + [
+        f"{subject}'s consent to {', '.join(sorted(purposes))} was entered after the backup, "
+        "and is not restored; enter it again if it still stands"
+        for subject, purposes in sorted(grants.items())
+    ]
+
+
+def _lost(fleet: Fleet, connection: Connection, kind: str) -> list[Record]:
+    """Oldest first. Of two at one time, a grant comes first, and so loses."""
+    notes = fleet.vault.remembered(kind, consent.Memory)
+    lost = {each.id: each for note in notes for each in note.records}
+    ids = list(lost)
+    for start in range(0, len(ids), _AT_ONCE):
+        query = select(consents.c.id).where(consents.c.id.in_(ids[start : start + _AT_ONCE]))
+        for found in connection.scalars(query):
+            del lost[found]
+    return sorted(lost.values(), key=lambda each: (each.entered, each.act != "granted", each.id))

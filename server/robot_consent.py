@@ -1,0 +1,92 @@
+"""What the server tells a robot about consent, and the withdrawals that it hears back."""
+
+import base64
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import product
+
+from sqlalchemy import Connection, select
+
+from covey.compliance import consent
+from covey.compliance.history import Record
+from covey.compliance.tables.consent import consents, withdrawals_heard
+from covey.core.consent import Grant, Method, Purpose, Withdrawal
+from covey.core.gateway import Period
+from covey.core.identity import verify
+from covey.core.values import sha256
+from covey.server import releases
+from covey.server.fleet import Fleet
+from covey.server.roster import Enrolled
+from covey.server.tables.robots import ties
+
+
+@dataclass(frozen=True)
+class Told:
+    allowed: frozenset[Purpose]
+    grants: tuple[Grant, ...]
+    held: tuple[Period, ...]  # of subjects who are restricted
+    heard: str | None
+
+
+def told(connection: Connection, now: datetime, robot: Enrolled) -> Told:
+    periods = _periods(connection, robot.name)
+    names = {*robot.subjects, *(name for name, _ in periods)}
+    histories = consent.histories(connection, consents.c.subject.in_(names))
+    each = [histories[name].grants(now) for name in robot.subjects]
+    agreed = [purpose for purpose in Purpose if each and all(purpose in one for one in each)]
+    ends = {purpose: [end for one in each if (end := one[purpose].until)] for purpose in agreed}
+    is_restricted = any(histories[name].restrictions() for name in robot.subjects)
+    heard = select(withdrawals_heard.c.withdrawal).filter_by(robot=robot.name)
+    return Told(
+        allowed=frozenset(() if is_restricted else agreed),
+        grants=tuple(Grant(purpose=name, until=min(at, default=None)) for name, at in ends.items()),
+        held=tuple(period for name, period in periods if histories[name].restrictions()),
+        heard=connection.scalar(heard),
+    )
+
+
+def hear(fleet: Fleet, robot: str, withdrawal: Withdrawal) -> None:
+    """It is the word of those whose robot it was. One that is sent again is entered once.
+
+    It outranks every grant so far, for none was made in knowledge of it. So the robot's clock
+    decides only from when it counts.
+    """
+    statement = withdrawal.statement(robot)
+    stem = sha256(f"{robot} {withdrawal.id}".encode())[:24]
+    with fleet.transaction() as ledger:
+        connection, now = ledger.connection, ledger.clock.now()
+        key = releases.certificate_of(connection, robot).identity.signing_key
+        verify(key, withdrawal.signature, "withdrawal", statement)
+        connection.execute(withdrawals_heard.delete().filter_by(robot=robot))
+        connection.execute(
+            withdrawals_heard.insert(), {"robot": robot, "withdrawal": withdrawal.id}
+        )
+        if connection.execute(select(consents.c.id).filter_by(id=f"{stem}-0")).first():
+            return
+        since = min(withdrawal.time or now, now)
+        subjects = sorted({name for name, tie in _periods(connection, robot) if _has(tie, since)})
+        records = [
+            Record(
+                id=f"{stem}-{number}",
+                subject=subject,
+                act="withdrawn",
+                purpose=purpose,
+                decided=consent.history(connection, subject).next_turn(now),
+                entered=now,
+                since=since,
+                method=Method.ROBOT,
+                proof=f"{statement.decode()} {base64.b64encode(withdrawal.signature).decode()}",
+            )
+            for number, (subject, purpose) in enumerate(product(subjects, withdrawal.purposes))
+        ]
+        consent.enter(ledger, [(each, consent.PLAIN) for each in records])
+
+
+def _periods(connection: Connection, robot: str) -> list[tuple[str, Period]]:
+    rows = connection.execute(select(ties).filter_by(robot=robot, kind="subject"))
+    return [(tie.name, Period(since=tie.since, until=tie.until)) for tie in rows]
+
+
+def _has(tie: Period, time: datetime) -> bool:
+    """The moment of a handover is the new subjects'."""
+    return tie.holds(time) and time != tie.until
