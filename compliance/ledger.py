@@ -140,7 +140,7 @@ class Ledger:
                 entry = Entry(leaf=row.leaf, signature=row.signature, salt=row.salt, body=row.body)
             except ValidationError:
                 raise RefusedError(f"entry {row.position} was altered: it is not text") from None
-            if _subject_of(entry.body or "{}") != row.subject:  # erasure would miss it
+            if entry.body and _subject_of(entry.body) != row.subject:  # erasure would miss it
                 raise RefusedError(
                     f"entry {row.position} is filed under another subject than its own"
                 )

@@ -62,7 +62,7 @@ def verify(
         position = _first_unsigned(entries(), checkpoint, key)
         fault = position, _what_befell(entries(), position, checkpoint.size)
         bodies.first = bodies.first if bodies.first and bodies.first[0] < position else fault
-    elif (missing := bodies.states.find(_Body.MISSING)) >= 0:
+    elif not bodies.first and (missing := bodies.states.find(_Body.MISSING)) >= 0:
         bodies.blame(missing, "has lost its body, and no erasure accounts for it")
     if bodies.first:
         raise RefusedError("entry {} {}".format(*bodies.first))
