@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from sqlalchemy import Connection, select
 
@@ -19,6 +19,8 @@ from covey.server.selection import Selection
 from covey.server.tables.runs import runs
 from covey.server.training.checkpoint import Checkpoint
 from covey.simulation.verdicts import Validation
+
+Kind: TypeAlias = Literal["federated", "refinement"]
 
 
 class State(StrEnum):
@@ -38,21 +40,31 @@ ACTIVE = State.QUEUED, State.RUNNING, State.STOPPING, State.VALIDATING
 class Run(Value):
     id: int
     created: datetime
+    kind: Kind
     scheduled: bool
     state: State
     note: str
     selection: Selection
     settings: dict[str, Any]
-    parent: int  # the release that it starts from
-    privacy: Spend | None
+    parent: int  # the release in production when it, or the run that it continues, began
+    start: int | None  # the run whose candidate it continues, in place of that release
+    privacy: Spend | None  # a refinement spends none, and repeats its latest federated ancestor's
     checkpoint: Checkpoint | None
     policy_sha256: str | None
     validation: Validation | None
 
+    @property
+    def is_refinement(self) -> bool:
+        return self.kind == "refinement"
+
+    @property
+    def origin(self) -> str:
+        return f"run {self.start}" if self.start else f"release {self.parent}"
+
     def summary(self) -> dict[str, Any]:
         cohorts = self.checkpoint.cohorts if self.checkpoint else ()
         return self.model_dump(mode="json", exclude={"checkpoint"}) | {
-            "rounds": self.settings["rounds"],
+            "rounds": self.settings.get("rounds", 0),
             "rounds_done": self.checkpoint.rounds if self.checkpoint else 0,
             "robots": len({robot for each in cohorts for robot in each.heard}),
             "sums": self.checkpoint.model_dump(mode="json")["history"] if self.checkpoint else [],
@@ -116,6 +128,15 @@ def candidate(fleet: Fleet, run: Run) -> bytes:
     if run.policy_sha256 is None:
         raise InputError(f"run {run.id} is {run.state}, and has no policy yet")
     return fleet.store.get(policy_key(run.policy_sha256))
+
+
+def starting_point(fleet: Fleet, start: int, selection: Selection) -> Run:
+    """The run whose candidate is to be continued for these robots."""
+    if (run := find(fleet, start)).policy_sha256 is None:
+        raise InputError(f"run {start} is {run.state}, and has no policy to start from yet")
+    if not run.selection.covers(selection):
+        raise InputError(f"run {start} is only for {run.selection}; select no other robots")
+    return run
 
 
 def export(fleet: Fleet, run: Run, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Training runs."""
+"""Training runs: federated ones, and refinements in simulation."""
 
 from sqlalchemy import JSON, Boolean, Column, ForeignKey, Integer, LargeBinary, String, Table, Text
 
@@ -9,12 +9,14 @@ runs = Table(
     metadata,
     Column("id", Integer, primary_key=True),
     Column("created", Instant, nullable=False),
+    Column("kind", String, nullable=False, default="federated"),
     Column("scheduled", Boolean, nullable=False),
     Column("state", String, nullable=False),
     Column("note", Text, nullable=False),
     Column("selection", JSON, nullable=False),
     Column("settings", JSON, nullable=False),
     Column("parent", Integer, ForeignKey("releases.version"), nullable=False),
+    Column("start", Integer, ForeignKey("runs.id")),
     Column("privacy", JSON(none_as_null=True)),
     Column("checkpoint", JSON(none_as_null=True)),
     Column("policy_sha256", String),
