@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
+from covey.client import consent
 from covey.client.budget import BudgetLostError
 from covey.client.conditions import Reason
+from covey.client.directory import State
 from covey.client.remote import Remote
 from covey.client.robot import CLOCK_TOLERANCE, Robot
 from covey.client.witness import follow_ledger
@@ -49,6 +51,7 @@ class Contact:
         self._obeying = self._tried = False
         self._reviewed: object = None
         self._backlog = 0
+        self._consent = State()  # as it was last read
         self._budget_lost: str | None = None
         self.ahead_s = 0.0
         self.orders: Orders | None = None
@@ -56,17 +59,21 @@ class Contact:
 
     @property
     def may_touch_logs(self) -> bool:
-        """Not by a wrong clock, which could expire them all."""
+        """Not by a wrong clock, which could expire them all, nor under a restriction."""
         return (
-            self._tried and not self._obeying and not clock_fault(timedelta(seconds=self.ahead_s))
+            self._tried
+            and not (self._obeying or self._consent.is_restricted)
+            and not clock_fault(timedelta(seconds=self.ahead_s))
         )
 
     def hindrances(self) -> list[Reason]:
         found = [Reason("budget lost", self._budget_lost)] if self._budget_lost else []
+        if self._consent.unheard and Purpose.TRAIN not in self._consent.consent:
+            return [*found, Reason("no consent", "consent was withdrawn on this robot")]
         if orders := self.orders:
             if orders.isolated:
                 found.append(Reason("isolated", "the fleet has isolated it"))
-            if Purpose.TRAIN not in orders.consent:
+            if Purpose.TRAIN not in orders.consent & self._consent.consent:
                 found.append(Reason("no consent", "it has no consent to train"))
             if fault := clock_fault(timedelta(seconds=self.ahead_s)):
                 found.append(Reason("wrong clock", fault))
@@ -91,6 +98,8 @@ class Contact:
         due_s = 0.0
         while not self._stop.is_set():
             queued = False
+            with self._attempt("consent"):
+                self._watch_consent()
             with self._attempt("review"):
                 queued = self._review()
             if queued or self._wake.is_set() or time.monotonic() >= due_s:
@@ -120,6 +129,8 @@ class Contact:
             return min(self.orders.check_in_s if self.orders else _RETRY_S, 60.0)
         with self._attempt("orders"):
             self._obey(orders)
+        with self._attempt("withdrawal"):
+            consent.report(robot.directory, robot.door, remote)
         with self._attempt("certificate"):
             if tls.due_for_renewal(remote.fleet_pass.certificate, orders.time):
                 robot.directory.keep(remote.renew())
@@ -155,11 +166,20 @@ class Contact:
         except Exception:
             self._obeyed = False
             raise
+        self._consent = self._robot.directory.state
         self._obeyed, self._obeying, self._budget_lost = True, False, None
         try:
             self._robot.trainer.budget.account()
         except BudgetLostError as error:
             self._budget_lost = str(error)
+
+    def _watch_consent(self) -> None:
+        """It can end without orders: by `covey robot withdraw`, or by running out."""
+        before, self._consent = self._consent, self._robot.directory.state
+        if (before.consent, before.unheard) != (self._consent.consent, self._consent.unheard):
+            self._end_children()
+            self._wake.set()
+            consent.lapse(self._robot.directory, self._robot.outbox)
 
     def _review(self) -> bool:
         """Only when something is new. Says whether the outbox has grown."""

@@ -1,11 +1,13 @@
 """A robot's directory: its settings, keys, state, logs, budget and policy slots."""
 
+import fcntl
 import math
 import os
+from collections.abc import Callable, Collection, Mapping
 from datetime import date, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -13,10 +15,11 @@ from pydantic import AwareDatetime, Field
 
 from covey.client.settings import Settings
 from covey.core import tls
-from covey.core.consent import Purpose
+from covey.core.clock import Clock, SystemClock
+from covey.core.consent import Purpose, Withdrawal
 from covey.core.errors import InputError
 from covey.core.files import read_json, read_toml, write_atomically, write_toml
-from covey.core.gateway import Enrolment
+from covey.core.gateway import Enrolment, Period
 from covey.core.identity import Identity
 from covey.core.values import Bytes32, Digest, Value
 
@@ -27,6 +30,10 @@ class State(Value):
     format: Literal[1] = 1
     consent: frozenset[Purpose] = frozenset()
     granted: dict[Purpose, AwareDatetime] = Field(default_factory=dict)  # without a break since
+    ends: dict[Purpose, AwareDatetime] = Field(default_factory=dict)
+    held: tuple[Period, ...] = ()  # whose logs must not expire, for a subject is restricted
+    withdrawals: tuple[Withdrawal, ...] = ()  # made on this robot
+    heard: int = 0  # how many of them the server has confirmed
     handovers: tuple[
         tuple[AwareDatetime, int], ...
     ] = ()  # each with the last log when it was heard
@@ -43,6 +50,27 @@ class State(Value):
     def inherited(self) -> int:
         """The last log that was recorded under earlier subjects' consent."""
         return self.handovers[-1][1] if self.handovers else 0
+
+    @property
+    def unheard(self) -> tuple[Withdrawal, ...]:
+        return self.withdrawals[self.heard :]
+
+    @property
+    def is_restricted(self) -> bool:
+        return any(each.until is None for each in self.held)
+
+    def without(self, purposes: Collection[Purpose]) -> Self:
+        granted, ends = (
+            {purpose: time for purpose, time in each.items() if purpose not in purposes}
+            for each in (self.granted, self.ends)
+        )
+        rest = {"consent": self.consent.difference(purposes), "granted": granted, "ends": ends}
+        return self.model_copy(update=rest)
+
+    def at(self, now: datetime) -> Self:
+        """Consent runs out by the robot's own clock."""
+        ended = [purpose for purpose, end in self.ends.items() if end <= now]
+        return self.without(ended) if ended else self
 
     def allowed_from_s(self, purpose: Purpose) -> float:
         """What happened earlier is not covered. Infinite without consent."""
@@ -66,12 +94,12 @@ class _Keys(Value):
 
 
 class RobotDirectory:
-    def __init__(self, path: Path, keys: str = KEYS) -> None:
+    def __init__(self, path: Path, keys: str = KEYS, clock: Clock | None = None) -> None:
         if not (path / "robot.toml").is_file():
             raise InputError(
                 f"{path}: not a robot directory, for it has no robot.toml; name one with --dir"
             )
-        self.path = path
+        self.path, self._clock = path, clock or SystemClock()
         self.settings = read_toml(Settings, path / "robot.toml")
         self.logs = path / "logs"
         self.budget = path / "budget.json"
@@ -104,11 +132,21 @@ class RobotDirectory:
 
     @property
     def state(self) -> State:
-        return read_json(State, self._state)
+        return read_json(State, self._state).at(self._clock.now())
 
     def update_state(self, **changes: object) -> None:
-        if (changed := State.model_validate(dict(state := self.state) | changes)) != state:
-            write_atomically(self._state, changed.to_json())
+        self.change_state(lambda state: changes)
+
+    def change_state(self, changes: Callable[[State], Mapping[str, object]]) -> None:
+        """Under a lock, so that the service cannot write over a withdrawal."""
+        lock = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            state = (stored := read_json(State, self._state)).at(self._clock.now())
+            if (changed := State.model_validate({**dict(state), **changes(state)})) != stored:
+                write_atomically(self._state, changed.to_json())
+        finally:
+            os.close(lock)
 
     @cached_property
     def signing_key(self) -> Ed25519PrivateKey:

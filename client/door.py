@@ -12,7 +12,7 @@ from covey.client.directory import RobotDirectory
 from covey.core import wire
 from covey.core.clip import Clip
 from covey.core.clock import Clock
-from covey.core.consent import Purpose, require
+from covey.core.consent import Purpose, Withdrawal, require
 from covey.core.contract import PolicyContract
 from covey.core.errors import RefusedError
 from covey.core.files import append_line, remove, write_atomically
@@ -37,6 +37,7 @@ _CONSENT: dict[type, Purpose | None] = {
     Ready: None,
     Declined: None,
     ErasureReceipt: None,
+    Withdrawal: None,
     HealthReport: Purpose.MONITORING,
     Clip: Purpose.CLIPS,
     **dict.fromkeys((Accepted, Keys, Boxes, Masked, Revealed, Contribution), Purpose.TRAIN),
@@ -98,6 +99,11 @@ class Door:
     def send_receipt(self, gateway: Gateway, receipt: ErasureReceipt) -> None:
         self._admit(ErasureReceipt, len(receipt.to_json()))
         gateway.acknowledge_erasure(receipt)
+
+    def send_withdrawal(self, gateway: Gateway, withdrawal: Withdrawal) -> None:
+        with suppress(OSError):  # a full disk must not hold it back
+            self._admit(Withdrawal, len(withdrawal.to_json()), withdrawal)
+        gateway.withdraw_consent(withdrawal)
 
     def reply(self, value: Value) -> RecordDict:
         """The content of an answer to a training message."""

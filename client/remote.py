@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from covey.client.directory import Pass, RobotDirectory
 from covey.core import rpc, tls
-from covey.core.consent import Purpose
+from covey.core.consent import Purpose, Withdrawal
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt, HealthReport, Orders
 from covey.core.identity import Identity
@@ -79,6 +79,9 @@ class Remote:
 
     def report_health(self, report: HealthReport) -> None:
         self.call("ReportHealth", to_message(report, pb.HealthReport))
+
+    def withdraw_consent(self, withdrawal: Withdrawal) -> None:
+        self.call("WithdrawConsent", to_message(withdrawal, pb.Withdrawal))
 
     def acknowledge_erasure(self, receipt: ErasureReceipt) -> None:
         self.call("AcknowledgeErasure", to_message(receipt, pb.ErasureReceipt))

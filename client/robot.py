@@ -8,7 +8,7 @@ from typing import Self, get_args
 
 from flwr.app import RecordDict
 
-from covey.client import retention, review
+from covey.client import consent, retention, review
 from covey.client.budget import BelowFloorError, Budget, BudgetLostError
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
@@ -39,7 +39,7 @@ _REQUESTS = get_args(Request)
 class Robot:
     def __init__(self, path: Path, clock: Clock, noise: Keystream | None = None) -> None:
         """Only the lab gives `noise`, to make a simulation repeatable."""
-        self.directory = RobotDirectory(path)
+        self.directory = RobotDirectory(path, clock=clock)
         self.name = self.directory.settings.name
         self.episodes = EpisodeStore(self.directory)
         self.slots = Slots(self.directory.policies)
@@ -60,6 +60,7 @@ class Robot:
         """All that the service does between rounds, once, as on an unmetered network."""
         orders = self.door.check_in(gateway, CheckIn())
         self.obey(gateway, orders)
+        consent.report(self.directory, self.door, gateway)
         try:
             self.install(gateway, orders)
         except RefusedError as error:
@@ -77,15 +78,15 @@ class Robot:
             self.trainer.forget()
         periods = [period for each in orders.erasures for period in each.periods]
         present = [each for each in periods if each.until is None]
-        self.outbox.keep_only(() if changed_hands or present else orders.consent)
+        self.outbox.keep_only(() if changed_hands or present else consent.kept(orders))
         self._erase(present)
         now = min(max(orders.time, self._clock.now()), orders.time + CLOCK_TOLERANCE)
-        earlier = {} if changed_hands else state.granted
-        granted = {each: earlier.get(each, now) for each in orders.consent}
-        changes: dict[str, object] = {"consent": orders.consent, "granted": granted}
+        changes: dict[str, object] = {}
         if changed_hands:
             changes["handovers"] = (*state.handovers, (since, self.episodes.last_number))
-        self.directory.update_state(**changes)
+        self.directory.change_state(
+            lambda latest: changes | consent.following(latest, orders, now, anew=changed_hands)
+        )
         if present and Purpose.RECORD in state.consent:
             self._clock.sleep(_RECORDER_S)
         self._erase(periods)  # with what was recorded before consent ended
@@ -100,7 +101,7 @@ class Robot:
 
     def review(self) -> None:
         """Each log is looked at once, so later consent does not reach back to it."""
-        if (contract := self.contract) is None:
+        if (contract := self.contract) is None or self.directory.state.is_restricted:
             return
         directory, logs = self.directory, self.episodes.usable_logs()
         state = directory.state

@@ -7,7 +7,7 @@ its salt, and appends an entry that says which. Every leaf stays, so the tree st
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, Literal
@@ -78,6 +78,7 @@ class Ledger:
     origin: str
     key: Ed25519PrivateKey
     clock: Clock
+    remember: Callable[[str, str, Value], None] = lambda kind, name, value: None  # the vault's
     has_grown: bool = field(default=False, init=False)
 
     def append(self, kind: str, subject: str | None = None, /, **facts: object) -> int:

@@ -5,7 +5,7 @@ from typing import Literal, Protocol, Self, TypeAlias
 
 from pydantic import AwareDatetime, Field, NonNegativeInt, model_validator
 
-from covey.core.consent import Purpose
+from covey.core.consent import Grant, Purpose, Withdrawal
 from covey.core.identity import Certificate
 from covey.core.values import Bytes32, Digest, Label, Name, Value
 
@@ -74,6 +74,9 @@ class Orders(Value):
     release: int | None = None  # a hint: TUF decides
     train: bool = False  # a run wants this robot
     isolated: bool = False
+    grants: tuple[Grant, ...] = ()  # with their ends, and with those that a restriction pauses
+    held: tuple[Period, ...] = ()  # whose logs must not expire, for a subject is restricted
+    withdrawal_heard: str | None = None  # the last that the server has had from this robot
 
 
 class HealthReport(Value):
@@ -122,5 +125,7 @@ class Gateway(Protocol):
         """How many bytes of the clip the server holds. When that is all, the clip is stored."""
 
     def report_health(self, report: HealthReport) -> None: ...
+
+    def withdraw_consent(self, withdrawal: Withdrawal) -> None: ...
 
     def acknowledge_erasure(self, receipt: ErasureReceipt) -> None: ...

@@ -9,6 +9,7 @@ from covey.core.logs import facts
 from covey.server import (
     alerts,
     candidates,
+    consent_memory,
     data_engine,
     erasures,
     forecast,
@@ -89,4 +90,4 @@ def _is_settled(fleet: Fleet) -> bool:
         return rollout.timeline(connection)[-1].settled
 
 
-ALL = erase, expire_uploads, judge_rollout, follow_schedule, alerts.deliver
+ALL = consent_memory.settle, erase, expire_uploads, judge_rollout, follow_schedule, alerts.deliver

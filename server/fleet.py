@@ -10,7 +10,7 @@ from typing import Literal, Self, TypeAlias, get_args
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, select
 
-from covey.compliance import exports, verification
+from covey.compliance import consent_check, exports, verification
 from covey.compliance.ledger import Entry, Ledger, size
 from covey.compliance.tables.ledger import entries
 from covey.compliance.verification import Verified
@@ -143,7 +143,8 @@ class Fleet:
 
     def ledger(self, connection: Connection) -> Ledger:
         """To read. `transaction` gives the one to write."""
-        return Ledger(connection, f"covey/{self.settings.name}", self._ledger_key, self.clock)
+        origin = f"covey/{self.settings.name}"
+        return Ledger(connection, origin, self._ledger_key, self.clock, self.vault.remember)
 
     def verify_ledger(
         self, checkpoint: Path | None = None, progress: Progress = silent
@@ -151,7 +152,11 @@ class Fleet:
         key = self.public_key("ledger")
         earlier = exports.read_checkpoint(checkpoint, key) if checkpoint else None
         with self._settled_ledger() as (note, entries):
-            return verification.verify(entries, note, key, earlier, progress)
+            verified = verification.verify(entries, note, key, earlier, progress)
+        with self.database.snapshot() as connection:
+            if faults := consent_check.faults(connection):
+                raise RefusedError("; ".join(faults[:5]))
+        return verified
 
     def export_ledger(self, path: Path, progress: Progress = silent) -> Verified:
         """A ledger that does not verify is still written, as evidence."""

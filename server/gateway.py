@@ -9,7 +9,7 @@ from sqlalchemy import Connection, select
 from covey.compliance import consent, erasure
 from covey.core.bundle import assignment_target
 from covey.core.clip import Clip
-from covey.core.consent import Purpose, require
+from covey.core.consent import Purpose, Withdrawal, require
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.gateway import (
     CHUNK_BYTES,
@@ -21,7 +21,7 @@ from covey.core.gateway import (
     Orders,
 )
 from covey.core.identity import verify
-from covey.server import clips, presence, releases, roster, runs
+from covey.server import clips, presence, releases, robot_consent, roster, runs, subjects
 from covey.server.fleet import Fleet
 from covey.server.repository import Approvals, directions
 from covey.server.tables.robots import robots as robots_table
@@ -38,7 +38,8 @@ class FleetGateway:
     def check_in(self, state: CheckIn) -> Orders:
         with self._fleet.reading() as connection:
             robot = roster.find(connection, self._robot)
-            granted = consent.granted_by(connection, self._fleet.clock.now(), *robot.subjects)
+            told = robot_consent.told(connection, self._fleet.clock.now(), robot)
+            granted = told.allowed
             may_train = Purpose.TRAIN in granted and not robot.isolated
             orders = Orders(
                 time=self._fleet.clock.now(),
@@ -50,6 +51,9 @@ class FleetGateway:
                 release=None if robot.isolated else robot.version,
                 train=may_train and runs.wants(connection, robot),
                 isolated=robot.isolated,
+                grants=told.grants,
+                held=told.held,
+                withdrawal_heard=told.heard,
             )
         hindrance = state.hindrance if Purpose.MONITORING in granted else None
         with suppress(StorageError):  # orders reach the robot even when the disk is full
@@ -98,6 +102,9 @@ class FleetGateway:
             ledger.connection.execute(health_table.delete().filter_by(**key))
             ledger.connection.execute(health_table.insert(), report.model_dump() | key)
 
+    def withdraw_consent(self, withdrawal: Withdrawal) -> None:
+        robot_consent.hear(self._fleet, self._robot, withdrawal)
+
     def acknowledge_erasure(self, receipt: ErasureReceipt) -> None:
         with self._fleet.transaction() as ledger:
             key = releases.certificate_of(ledger.connection, self._robot).identity.signing_key
@@ -128,6 +135,5 @@ class FleetGateway:
     def _require_on(self, connection: Connection, purpose: Purpose, day: date) -> None:
         if day > self._fleet.clock.now().date() + timedelta(days=1):
             raise InputError(f"it is dated {day}, which is still to come: the clock was wrong")
-        subjects = roster.subjects_on(connection, self._robot, day)
-        if purpose not in consent.granted_by(connection, self._fleet.clock.now(), *subjects):
+        if not subjects.may_use(connection, self._fleet.clock.now(), self._robot, day, purpose):
             raise InputError(f"a subject of the robot on {day} has not consented to '{purpose}'")

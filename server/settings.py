@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from covey.compliance.controller import Controller
 from covey.core.address import Address, is_loopback, split
 from covey.core.values import Label, Name, Value
 from covey.server.webhook import Url
@@ -36,6 +37,7 @@ class Settings(Value):
     validation_episodes: int = Field(default=60, ge=1, le=10_000)  # at each site
     webhook: Url | None = None  # takes alerts
     schedule: Schedule | None = None
+    controller: Controller = Controller()
 
     @property
     def listening(self) -> str:

@@ -96,11 +96,14 @@ class Orders(_message.Message):
         "consent",
         "consent_since",
         "erasures",
+        "grants",
         "hardware",
+        "held",
         "isolated",
         "release",
         "time",
         "train",
+        "withdrawal_heard",
     )
     TIME_FIELD_NUMBER: _ClassVar[int]
     CHECK_IN_S_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +114,9 @@ class Orders(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
     ISOLATED_FIELD_NUMBER: _ClassVar[int]
+    GRANTS_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAWAL_HEARD_FIELD_NUMBER: _ClassVar[int]
     time: str
     check_in_s: float
     consent: _containers.RepeatedScalarFieldContainer[str]
@@ -120,6 +126,9 @@ class Orders(_message.Message):
     release: int
     train: bool
     isolated: bool
+    grants: _containers.RepeatedCompositeFieldContainer[Grant]
+    held: _containers.RepeatedCompositeFieldContainer[Period]
+    withdrawal_heard: str
     def __init__(
         self,
         time: _Optional[str] = ...,
@@ -131,6 +140,9 @@ class Orders(_message.Message):
         release: _Optional[int] = ...,
         train: _Optional[bool] = ...,
         isolated: _Optional[bool] = ...,
+        grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ...,
+        held: _Optional[_Iterable[_Union[Period, _Mapping]]] = ...,
+        withdrawal_heard: _Optional[str] = ...,
     ) -> None: ...
 
 class ErasureReceipt(_message.Message):
@@ -141,6 +153,32 @@ class ErasureReceipt(_message.Message):
     signature: bytes
     def __init__(
         self, erasure: _Optional[str] = ..., signature: _Optional[bytes] = ...
+    ) -> None: ...
+
+class Grant(_message.Message):
+    __slots__ = ("purpose", "until")
+    PURPOSE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    purpose: str
+    until: str
+    def __init__(self, purpose: _Optional[str] = ..., until: _Optional[str] = ...) -> None: ...
+
+class Withdrawal(_message.Message):
+    __slots__ = ("id", "purposes", "signature", "time")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PURPOSES_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    purposes: _containers.RepeatedScalarFieldContainer[str]
+    time: str
+    signature: bytes
+    def __init__(
+        self,
+        id: _Optional[str] = ...,
+        purposes: _Optional[_Iterable[str]] = ...,
+        time: _Optional[str] = ...,
+        signature: _Optional[bytes] = ...,
     ) -> None: ...
 
 class HealthReport(_message.Message):

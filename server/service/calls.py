@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from sqlalchemy import select
 
 from covey.core import tls
+from covey.core.consent import Withdrawal
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt, HealthReport
 from covey.core.identity import Identity
@@ -48,6 +49,8 @@ def answer(fleet: Fleet, peer: Peer, request: Any) -> Any:
             gateway.report_health(to_value(request, HealthReport))
         case pb.ErasureReceipt():
             gateway.acknowledge_erasure(to_value(request, ErasureReceipt))
+        case pb.Withdrawal():
+            gateway.withdraw_consent(to_value(request, Withdrawal))
         case _:
             gateway.require_training()
     return pb.Nothing()
