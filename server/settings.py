@@ -16,7 +16,8 @@ MONITOR = "127.0.0.1:8471"
 
 
 class Schedule(Value):
-    run: str  # a run file, from the fleet directory
+    run: str | None = None  # a run file, from the fleet directory
+    refine: bool = False  # the run's candidate; without a run, the policy in production
     every_hours: float = Field(default=168.0, gt=0, le=24 * 366)
 
 

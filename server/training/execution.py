@@ -66,10 +66,11 @@ class Keeper(Journal):
         )
 
 
-def submit(fleet: Fleet, run: RunFile, *, scheduled: bool = False) -> Run:
-    """Queue a run that continues from the policy in production."""
+def submit(fleet: Fleet, run: RunFile, *, scheduled: bool = False, start: int | None = None) -> Run:
+    """Queue a run that continues from the policy in production, or from run `start`'s candidate."""
     if set(run.select.hardware) >= set(fleet.settings.hardware):  # which leaves out no robot
         run = run.model_copy(update={"select": Selection(sites=run.select.sites)})
+    earlier = None if start is None else runs.starting_point(fleet, start, run.select)
     row = {
         "created": fleet.clock.now(),
         "scheduled": scheduled,
@@ -77,7 +78,8 @@ def submit(fleet: Fleet, run: RunFile, *, scheduled: bool = False) -> Run:
         "note": "",
         "selection": run.select.model_dump(),
         "settings": run.spelled_out().model_dump(mode="json", exclude={"simulation"}),
-        "parent": releases.production_version(fleet, run.select),
+        "parent": earlier.parent if earlier else releases.production_version(fleet, run.select),
+        "start": start,
     }
     with fleet.transaction() as ledger:
         added = runs_table.insert().values(row).returning(runs_table.c.id)
@@ -91,7 +93,8 @@ def execute(
 ) -> tuple[bytes, Training]:
     """`serve` runs an app on the robots' Grid. The run is left to be validated."""
     fleet, run = keeper.fleet, runs.find(keeper.fleet, keeper.run)
-    current, simulated = releases.policy(fleet, run.parent), fleet.settings.simulated_as
+    earlier, simulated = run.start and runs.find(fleet, run.start), fleet.settings.simulated_as
+    current = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, run.parent)
     policy = from_onnx(current)
     public = public_observations(load_robot(simulated), current) if simulated else None
     start = Start(model=policy.architecture, weights=policy.weights, public=public)
