@@ -148,6 +148,10 @@ class Ledger:
             found.append(entry)
         return found
 
+    def stream(self) -> Iterator[Entry]:
+        for start in range(0, size(self.connection), _BATCH):
+            yield from self.entries(start, start + _BATCH)
+
     def checkpoint(self) -> str:
         return self._note(size(self.connection))
 

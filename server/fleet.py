@@ -1,7 +1,7 @@
 """A fleet directory: its settings, keys, database and ledger."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, select
 
 from covey.compliance import consent_check, exports, verification
-from covey.compliance.ledger import Entry, Ledger, size
+from covey.compliance.ledger import Ledger, size
 from covey.compliance.tables.ledger import entries
 from covey.compliance.verification import Verified
 from covey.core import processes
@@ -43,7 +43,6 @@ LOCK = "serve.lock"
 RESTORING = "restoring"  # exists until a restore has ended
 OFFLINE_KEYS = "offline-keys"
 _OFFLINE = "root", "release"
-_PAGE = 2000
 
 
 class _StoredContract(Value):
@@ -151,9 +150,11 @@ class Fleet:
     ) -> Verified:
         key = self.public_key("ledger")
         earlier = exports.read_checkpoint(checkpoint, key) if checkpoint else None
-        with self._settled_ledger() as (note, entries):
-            verified = verification.verify(entries, note, key, earlier, progress)
         with self.database.snapshot() as connection:
+            ledger = self.ledger(connection)
+            verified = verification.verify(
+                ledger.stream, ledger.checkpoint(), key, earlier, progress
+            )
             if faults := consent_check.faults(connection):
                 raise RefusedError("; ".join(faults[:5]))
         return verified
@@ -163,20 +164,10 @@ class Fleet:
         refuse_existing(path)
         with self.transaction() as ledger:
             ledger.append("ledger.exported")
-        with self._settled_ledger() as (note, entries), atomic_file(path) as file:
-            file.writelines(exports.lines(entries(), note, self.public_key("ledger")))
+        with self.database.snapshot() as connection, atomic_file(path) as file:
+            ledger = self.ledger(connection)
+            file.writelines(exports.lines(ledger.stream(), ledger.checkpoint(), ledger.public_key))
         return exports.verify_export(path, progress=progress)
-
-    @contextmanager
-    def _settled_ledger(self) -> Iterator[tuple[str, Callable[[], Iterator[Entry]]]]:
-        """The checkpoint and the entries of one moment, without keeping writers waiting."""
-        with self.database.snapshot() as connection:
-            ledger, count = self.ledger(connection), size(connection)
-            starts = range(0, count, _PAGE)
-            yield (
-                ledger.checkpoint(),
-                lambda: (each for start in starts for each in ledger.entries(start, start + _PAGE)),
-            )
 
     def _leaves_from(self, start: int) -> Iterator[str]:
         newer = select(entries.c.leaf).where(entries.c.position >= start)

@@ -15,7 +15,7 @@ from covey.core.gateway import Enrolment
 from covey.core.identity import Identity, certify
 from covey.core.token import Token
 from covey.core.values import Name, Value
-from covey.server import releases, roster
+from covey.server import releases, roster, roster_memory
 from covey.server.authority import Peer
 from covey.server.fleet import Fleet
 from covey.server.repository import Approvals
@@ -99,6 +99,7 @@ def enrol(
             robots.insert(), row | {"name": name, "isolated": False, "assignments": 0}
         )
     roster.place(ledger, name, placement)
+    roster_memory.remember(ledger, name)
     roster.note(ledger, "robot.enrolled", name, site=placement.site, hardware=placement.hardware)
     releases.assign_production(fleet, ledger, name)
 
@@ -120,6 +121,7 @@ def renew(fleet: Fleet, robot: str) -> bytes:
     with fleet.transaction() as ledger:
         key = load_pem_public_key(roster.find(ledger.connection, robot).tls_key.encode())
         ledger.connection.execute(robots.update().filter_by(name=robot).values(expires=now + life))
+        roster_memory.remember(ledger, robot)
     return fleet.authority.for_client("robot", robot, key, now, life)  # type: ignore[arg-type]
 
 
@@ -136,6 +138,7 @@ def move(
         known = roster.find(ledger.connection, robot)
         placement = _placement(fleet, known, site, hardware, subjects)
         roster.place(ledger, robot, placement)
+        roster_memory.remember(ledger, robot)
         ledger.connection.execute(invitations.delete().filter_by(robot=robot))  # it would undo this
         roster.note(ledger, "robot.moved", robot, site=placement.site, hardware=placement.hardware)
         if (placement.site, placement.hardware) != (known.site, known.hardware):
@@ -149,6 +152,7 @@ def isolate(fleet: Fleet, robot: str, *, lift: bool = False) -> None:
         if roster.find(ledger.connection, robot).isolated == lift:
             changed = robots.update().filter_by(name=robot).values(isolated=not lift)
             ledger.connection.execute(changed)
+            roster_memory.remember(ledger, robot)
             roster.note(ledger, "robot.readmitted" if lift else "robot.isolated", robot)
             releases.assign_production(fleet, ledger, robot)
 

@@ -1,12 +1,13 @@
 import shutil
 import zipfile
+from dataclasses import replace
 
 import pytest
 from sqlalchemy import select
 
 from covey.client import witness
 from covey.core.errors import InputError, RefusedError, StorageError
-from covey.server import holdings, recovery
+from covey.server import holdings, membership, recovery, roster
 from covey.server.backup import backup, restore
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
@@ -126,3 +127,19 @@ def test_a_mirror_restores_alone_and_loses_the_keys_that_went_while_it_was_away(
     again = Fleet(fleet.path, world.clock)
     assert holdings.read(again, kept) and not again.vault.has_key(erased)
     assert len(rows(again, [clips.name])[0]) == 1
+
+
+def test_a_restore_undoes_no_handover_isolation_or_enrolment(embedded, tmp_path):
+    world, (sold, isolated) = embedded, embedded.add_robots(2)
+    backup(world.fleet, file := tmp_path / "backup")
+    world.next_day()
+    membership.move(world.fleet, sold.name, subjects=["buyer"])
+    membership.isolate(world.fleet, isolated.name)
+    world.add_robots(1)
+    with world.fleet.reading() as connection:
+        before = [replace(each, version=None) for each in roster.enrolled(connection)]
+    restored(world, file)
+    with world.fleet.reading() as connection:
+        assert [replace(each, version=None) for each in roster.enrolled(connection)] == before
+    world.next_day()
+    assert not sold.directory.state.consent
