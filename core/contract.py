@@ -1,12 +1,15 @@
 """The policy contract: what a policy sees and does, and what ends an episode."""
 
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from covey.core.rotations import to_body
 from covey.core.values import Array, Name, Value
+
+_LONGEST_TERM = 100_000
 
 
 class Source(Value):
@@ -30,12 +33,34 @@ def _unset(value: object) -> bool:
 
 
 class Term(Value):
-    """A run of observation values. A network sees `(value - offset) * scale`."""
+    """A run of observation values. A network sees `(value - offset) * scale`.
+
+    A file may give `size`, with one offset for all the values or none, in place of a list.
+    """
 
     name: str
     offset: tuple[float, ...] = Field(min_length=1)
     scale: PositiveFloat = 1.0
     source: Source | None = Field(default=None, exclude_if=_unset)  # else the channel of its name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_size(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or "size" not in fields:
+            return fields
+        rest = dict(fields)
+        size, offset = rest.pop("size"), rest.get("offset", 0.0)
+        if type(size) is not int or not 0 < size <= _LONGEST_TERM:
+            raise ValueError(f"size must be a whole number from 1 to {_LONGEST_TERM:,}")
+        if not isinstance(offset, list | tuple):
+            return rest | {"offset": (offset,) * size}
+        if len(offset) != size:
+            raise ValueError(f"size is {size}, and offset has {len(offset)} values")
+        return rest
+
+    @property
+    def origin(self) -> Source:
+        return self.source or Source.model_construct(channel=self.name)
 
 
 class Actuator(Value):
@@ -108,6 +133,21 @@ class PolicyContract(Value):
         """The inverse of `targets`."""
         offset, scale = np.array([(each.offset, each.scale) for each in self.actuators]).T
         return np.asarray((targets - offset) / scale)
+
+    def read(self, source: Source, values: Array, orientation: Array | None = None) -> Array:
+        """What a source makes of rows of its channel. `body_frame` needs their orientation."""
+        values = values if source.columns is None else values[:, source.columns]
+        match source.transform:
+            case "gravity":
+                return to_body(values, np.array([[0.0, 0.0, -1.0]]))
+            case "body_frame":
+                assert orientation is not None
+                return to_body(orientation, values)
+            case "joint_offset":
+                return np.asarray(values - self.targets(np.zeros(values.shape[1])))
+            case "action":
+                return self.actions(values)
+        return values
 
     def fallen(self, channels: Mapping[str, Array]) -> Array:
         """Which rows show a fall. A NaN counts as one."""

@@ -1,0 +1,70 @@
+"""Check that what a description reads is there to be read."""
+
+from collections.abc import Iterator, Mapping
+
+from covey.core.contract import PolicyContract, Source
+from covey.core.episode import ACTION
+from covey.core.errors import InputError
+from covey.core.signals import JOINT_TARGET, ORIENTATION
+from covey.core.values import Array
+from covey.simulation.described.description import Description
+
+
+def check(
+    contract: PolicyContract, description: Description, channels: Mapping[str, Array]
+) -> None:
+    """Raises one error with every fault."""
+    widths = {name: values.shape[1] for name, values in channels.items()}
+    named = [
+        *(each.origin.channel for each in contract.observation),
+        *(each.channel for each in contract.fall_limits),
+        *(each.name for each in contract.clip_channels),
+        *description.noise,
+    ]
+    for rule in *description.success, *description.watch:
+        named += [rule.channel, (rule.near or rule).channel]
+    if unknown := [name for name in dict.fromkeys(named) if name not in widths]:
+        raise InputError(
+            f"the simulator gives no channel {', '.join(unknown)}; it gives {', '.join(widths)}. "
+            "Add a command, a clock or an MJCF sensor of that name, or name another source"
+        )
+    if faults := list(_faults(contract, description, widths)):
+        raise InputError("; ".join(faults))
+
+
+def _faults(
+    contract: PolicyContract, description: Description, widths: Mapping[str, int]
+) -> Iterator[str]:
+    def width(what: str, source: Source) -> int | str:
+        have, actuators = widths[source.channel], len(contract.actuators)
+        if source.columns is not None and max(source.columns, default=have) >= have:
+            return (
+                f"{what} takes columns {list(source.columns)} of {source.channel}, which has {have}"
+            )
+        if source.transform == "body_frame" and ORIENTATION not in widths:
+            return f"{what} is in the body's frame, and the base is fixed"
+        found = len(source.columns or range(have))
+        takes, gives = {None: (found, found), "gravity": (4, 3), "body_frame": (3, 3)}.get(
+            source.transform, (actuators, actuators)
+        )
+        if found != takes:
+            return f"{what}: {source.transform} takes {takes} values, and it is given {found}"
+        return gives
+
+    for term in contract.observation:
+        what, source = f"the term {term.name}", term.origin
+        if isinstance(found := width(what, source), str):
+            yield found
+        elif found != len(term.offset):
+            yield f"{what} has {len(term.offset)} values, and its source gives {found}"
+        if source.channel in (ACTION, JOINT_TARGET) and not source.steps_ago:
+            yield f"{what} would see the action that it is to choose; set steps_ago = 1"
+    for rule in *description.success, *description.watch:
+        what = f"the rule on {rule.channel}"
+        own, near = width(what, rule), rule.near and width(what, rule.near)
+        if isinstance(own, str) or isinstance(near, str):
+            yield own if isinstance(own, str) else str(near)
+        elif rule.take and max(rule.take) >= own:
+            yield f"{what} takes {list(rule.take)} of {own} values"
+        elif near and near != (taken := len(rule.take or range(own))):
+            yield f"{what} has {taken} values, and near has {near}"

@@ -1,0 +1,238 @@
+"""Copies of a described robot. Its observations come from the channels that it logs."""
+
+from typing import TYPE_CHECKING
+
+import mujoco
+import numpy as np
+
+from covey.core import signals
+from covey.core.episode import ACTION
+from covey.core.errors import InputError
+from covey.core.values import Array
+from covey.simulation.backend import Backend
+from covey.simulation.described.layout import CLEARANCE, HEIGHT, UPRIGHT
+from covey.simulation.described.rules import Referee
+from covey.simulation.described.senses import Senses
+from covey.simulation.robot import Joints, World
+from covey.simulation.scenarios import Conditions
+
+if TYPE_CHECKING:
+    from covey.simulation.described.robot import DescribedRobot
+    from covey.simulation.physics import Physics
+
+_FIRST_PUSH_S, _BETWEEN_PUSHES_S = 1.0, 1.4
+
+
+class DescribedWorld(World):
+    """A subclass may add to `channels`, and replace `sensed`, `struggling` or `reward`."""
+
+    def __init__(
+        self, robot: "DescribedRobot", slots: int, rng: np.random.Generator, backend: Backend
+    ) -> None:
+        self.robot, self.rng, self._backend = robot, rng, backend
+        self._contract, self._columns = robot.contract, robot.layout.columns
+        description, model = robot.description, robot.template({})
+        self.given = {name: np.full(slots, value) for name, value in robot.nominal.items()}
+        self.steps = np.zeros(slots, dtype=int)
+        self._models: list[mujoco.MjModel] = [None] * slots
+        self._templates: list[mujoco.MjModel] = []
+        self._physics: dict[int, Physics] = {}
+        self._structure = np.zeros(slots, dtype=int)  # which template
+        self._start, self._state = np.tile(robot.start_state(model), (2, slots, 1))
+        self._motors = np.zeros((3, slots, model.nu))  # stiffness, damping and limit
+        self._action, self._last_action = np.zeros((2, slots, model.nu))
+        self._commands = {
+            name: np.zeros((slots, len(ranges))) for name, ranges in description.commands.items()
+        }
+        self._readings = np.zeros((slots, model.nsensordata))
+        self._sensors = {
+            sensor.name: slice(sensor.adr[0], sensor.adr[0] + sensor.dim[0])
+            for sensor in map(model.sensor, range(model.nsensor))
+            if sensor.name
+        }
+        self._success, self._watch = (
+            [Referee(rule, self._contract, slots) for rule in rules]
+            for rules in (description.success, description.watch)
+        )
+        self._senses = Senses(self._contract, slots)
+        self._true: dict[str, Array] = {}  # both are emptied when the state changes
+        self._noisy: dict[str, Array] = {}
+
+    def channels(self) -> dict[str, Array]:
+        """Every channel's true value, as [slots, width]."""
+        found = {name: self._state[:, columns] for name, columns in self._columns.items()}
+        found[ACTION] = self._action.copy()
+        found[signals.JOINT_TARGET] = self._contract.targets(self._action)
+        found[signals.JOINT_TORQUE] = self.joints().torque
+        if HEIGHT in found:
+            found[UPRIGHT] = 1 - 2 * np.square(found[signals.ORIENTATION][:, 1:3]).sum(1)[:, None]
+            found[CLEARANCE] = found[HEIGHT] - self.given["roughness_m"][:, None] / 2
+        added = list(self._commands.items())
+        for name, hz in self.robot.description.clocks.items():
+            phase = 2 * np.pi * hz * self.time_s
+            added.append((name, np.column_stack([np.sin(phase), np.cos(phase)])))
+        for name, values in added:
+            if found.setdefault(name, values) is not values:
+                raise InputError(f"{name} is already a channel; rename the command or the clock")
+        return {name: self._readings[:, at] for name, at in self._sensors.items()} | found
+
+    def sensed(self, name: str, values: Array) -> Array:
+        """A channel as the robot's sensors give it. It must draw the same numbers in any state."""
+        if noise := self.robot.noise.get(name):
+            values = values + noise * self.rng.standard_normal(values.shape, dtype=np.float32)
+        return values
+
+    @property
+    def time_s(self) -> Array:
+        return self.steps / self._contract.control_hz
+
+    def place(self, slots: Array, conditions: Conditions) -> None:
+        model, template = self.robot.model(conditions), self.robot.template(conditions)
+        for name, value in {**self.robot.nominal, **conditions}.items():
+            self.given[name][slots] = value
+        self._use(slots, model, template)
+        self._start[slots] = self.robot.start_state(model)
+        self.restart(slots)
+
+    def restart(self, slots: Array) -> None:
+        start, columns = self.robot.description.start, self._columns
+        state, uniform = self._start[slots], self.rng.uniform
+        wobble = uniform(-start.spread, start.spread, self._action[slots].shape)
+        state[:, columns[signals.JOINT_POSITION]] += wobble * self._senses.action_scale
+        if HEIGHT in columns:
+            state[:, columns[HEIGHT]] += self.given["roughness_m"][slots, None]
+        for name, scatter in start.scatter.items():
+            reach = np.array([scatter.x_m, scatter.y_m, scatter.yaw_rad / 2])
+            drawn = uniform(-reach, reach, (len(slots), 3))
+            state[:, columns[f"{name}_position_m"][:2]] += drawn[:, :2]
+            turn = columns[f"{name}_{signals.ORIENTATION}"]
+            about_z = state[:, turn[::-1]] * [-1, -1, 1, 1]
+            state[:, turn] = np.cos(drawn[:, 2:]) * state[:, turn] + np.sin(drawn[:, 2:]) * about_z
+        for name, ranges in self.robot.description.commands.items():
+            self._commands[name][slots] = uniform(*np.array(ranges).T, (len(slots), len(ranges)))
+        self.steps[slots] = self._action[slots] = 0
+        self._begin(slots, state)
+
+    def resume(self, slots: Array, model: mujoco.MjModel, state: Array, observation: Array) -> None:
+        self._use(slots, model, model)
+        shown = self._senses.shown(observation)
+        for name in self._commands.keys() & shown.keys():
+            self._commands[name][slots] = shown[name]
+        self._action[slots] = shown.get(ACTION, 0.0)
+        clocks = self.robot.description.clocks
+        if slowest := min(
+            sorted(clocks.keys() & shown.keys()), key=clocks.__getitem__, default=None
+        ):
+            turns = np.arctan2(*shown[slowest]) / (2 * np.pi) % 1
+            self.steps[slots] = round(turns / clocks[slowest] * self._contract.control_hz)
+        self._begin(slots, state)
+        self._senses.remember(slots, observation)
+
+    def states(self) -> Array:
+        return self._state.copy()
+
+    def joints(self) -> Joints:
+        position = self._state[:, self._columns[signals.JOINT_POSITION]]
+        velocity = self._state[:, self._columns[signals.JOINT_VELOCITY]]
+        stiffness, damping, limit = self._motors
+        pull = stiffness * (self._contract.targets(self._action) - position) - damping * velocity
+        return Joints(position, velocity, np.clip(pull, -limit, limit))
+
+    def observe(self) -> Array:
+        return self._senses.observation(self._sensed())
+
+    def step(self, action: Array, active: Array) -> None:
+        limit, hz = self._contract.action_limit or np.inf, self._contract.control_hz
+        self._last_action = self._action
+        self._action = np.clip(action, -limit, limit).astype(np.float64)
+        self._senses.advance(self._sensed(), self._action)
+        self._push(active)
+        targets = self._contract.targets(self._action)[:, None]
+        for structure in np.unique(self._structure[active]).tolist():
+            if structure not in self._physics:
+                self._physics[structure] = self._backend.physics(self._templates[structure])
+            slots = np.flatnonzero(active & (self._structure == structure))
+            models = [self._models[slot] for slot in slots.tolist()]
+            states, readings = self._physics[structure].run(
+                models, self._state[slots], targets[slots], hz
+            )
+            self._state[slots], self._readings[slots] = states[:, 0], readings[:, 0]
+        self.steps += 1
+        self._true, self._noisy = {}, {}
+        for referee in *self._success, *self._watch:
+            referee.note(self._truth(), self.time_s, active)
+
+    def fallen(self) -> Array:
+        diverged = ~np.isfinite(self._state).all(axis=1)
+        return np.asarray(self._contract.fallen(self._truth()) | diverged)
+
+    def signals(self) -> dict[str, Array]:
+        limits = {each.channel: self._truth()[each.channel] for each in self._contract.fall_limits}
+        logged = self._sensed() | limits
+        return {name: logged[name] for name in logged if name not in (ACTION, signals.JOINT_TARGET)}
+
+    def on_task(self) -> Array:
+        return np.asarray(np.all([each.holds for each in self._success], axis=0))
+
+    def struggling(self) -> Array:
+        broken = [~each.holds & each.is_open(self.time_s) for each in self._watch]
+        return np.asarray(np.any([np.zeros_like(self.steps), *broken], axis=0))
+
+    def reward(self) -> Array:
+        """For staying up, for nearing what the rules ask, and for moving smoothly."""
+        success = np.mean([each.closeness for each in self._success], axis=0)
+        calm = 0.5 * ~self.struggling()
+        jerk = np.square(self._action - self._last_action).mean(axis=1)
+        total = np.maximum(np.nan_to_num(0.5 + 2 * success + calm - 0.25 * jerk), 0)
+        return np.asarray(0.05 * (total - 10 * self.fallen()))
+
+    def privileged(self) -> Array:
+        contract, clean = self._contract, self._senses.observation(self._truth())
+        scaled = (clean - contract.observation_offset) * contract.observation_scale
+        given = [
+            3 * (self.given[each.name] - each.nominal) / (each.high - each.low)
+            for each in self.robot.parameters
+        ]
+        rules = [each.holds for each in (*self._success, *self._watch)]
+        return np.nan_to_num(np.column_stack([scaled, *given, *rules]).astype(np.float32))
+
+    def _use(self, slots: Array, model: mujoco.MjModel, template: mujoco.MjModel) -> None:
+        if not any(each is template for each in self._templates):
+            self._templates.append(template)
+        self._structure[slots] = [each is template for each in self._templates].index(True)
+        for slot in slots:
+            self._models[slot] = model
+        limit = np.where(model.actuator_forcelimited, model.actuator_forcerange[:, 1], np.inf)
+        motors = model.actuator_gainprm[:, 0], -model.actuator_biasprm[:, 2], limit
+        self._motors[:, slots] = np.array(motors)[:, None]
+
+    def _begin(self, slots: Array, state: Array) -> None:
+        self._state[slots], self._true, self._noisy = state, {}, {}
+        self._senses.forget(slots)
+        for referee in *self._success, *self._watch:
+            referee.restart(slots)
+        for slot in slots if self._sensors else ():
+            data = mujoco.MjData(model := self._models[slot])
+            data.qpos[:], data.qvel[:] = np.split(self._state[slot, 1:], [model.nq])
+            data.ctrl[:] = self._contract.targets(self._action[slot])
+            mujoco.mj_forward(model, data)
+            self._readings[slot] = data.sensordata
+
+    def _truth(self) -> dict[str, Array]:
+        self._true = self._true or self.channels()
+        return self._true
+
+    def _sensed(self) -> dict[str, Array]:
+        true = self._truth()
+        self._noisy = self._noisy or {
+            name: self.sensed(name, true[name]) for name in self._senses.used
+        }
+        return self._noisy
+
+    def _push(self, active: Array) -> None:
+        if "push_m_s" in self.given:
+            hz, heading = self._contract.control_hz, self.rng.uniform(0, 2 * np.pi, len(self.steps))
+            since = self.steps - round(_FIRST_PUSH_S * hz)
+            due = active & (since >= 0) & (since % round(_BETWEEN_PUSHES_S * hz) == 0)
+            kick = self.given["push_m_s"] * due * np.array([np.cos(heading), np.sin(heading)])
+            self._state[:, self._columns[signals.LINEAR_VELOCITY][:2]] += kick.T
