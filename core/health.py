@@ -1,0 +1,89 @@
+"""What a robot tells of its work, with consent to monitoring: a day's sums, and safety events."""
+
+from collections.abc import Sequence
+from datetime import date
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from covey.core.values import Digest, Name, Value
+
+REVERTED = "reverted"  # the kind of incident when a robot gave up a release by itself
+MOST_KINDS = 32
+
+Count = Annotated[int, Field(ge=0, le=10**9)]
+
+
+class Failure(Value):
+    kind: Name  # of event
+    episodes: int = Field(ge=1, le=10**9)
+
+
+class Shadowing(Value):
+    """What a second policy would have done with the same observations."""
+
+    policy_sha256: Digest
+    episodes: Count = 0
+    steps: Count = 0  # in which no operator acted
+    agreed: Count = 0  # of those, with the running policy
+    faults: Count = 0  # episodes in which it raised an error, or gave no number
+    closer: Count = 0  # episodes in which it was nearer than the running policy to the operator
+    further: Count = 0
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        if self.agreed > self.steps or self.faults + self.closer + self.further > self.episodes:
+            raise ValueError("a part is greater than its whole")
+        return self
+
+    @classmethod
+    def total(cls, parts: Sequence[Self]) -> Self:
+        """Of one policy. A fleet's sum may pass the limits of one report."""
+        names = cls.model_fields.keys() - {"policy_sha256"}
+        return parts[0].model_copy(
+            update={name: sum(getattr(each, name) for each in parts) for name in names}
+        )
+
+    @property
+    def agreement(self) -> float | None:
+        return self.agreed / self.steps if self.steps else None
+
+    def __str__(self) -> str:
+        agreement = "no" if self.agreement is None else f"{self.agreement:.0%} of"
+        return (
+            f"the shadow agreed in {agreement} steps, was nearer the operator in {self.closer} "
+            f"episodes and further in {self.further}, and had faults in {self.faults}"
+        )
+
+
+class HealthReport(Value):
+    """One day's sums under one policy. A success is an episode that needed no operator."""
+
+    day: date
+    policy_sha256: Digest
+    episodes: int = Field(ge=1, le=10**9)
+    successes: Count
+    falls: Count
+    interventions: Count = 0  # times that an operator took over
+    energy_j: float | None = Field(default=None, ge=0, le=1e12)  # the mean of an episode
+    failures: tuple[Failure, ...] = Field(default=(), max_length=MOST_KINDS)
+    shadow: Shadowing | None = None
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        if self.successes + self.falls > self.episodes:
+            raise ValueError("more successes and falls than episodes")
+        parts = [each.episodes for each in self.failures]
+        if max([*parts, self.shadow.episodes if self.shadow else 0]) > self.episodes:
+            raise ValueError("a part has more episodes than the day")
+        if len({each.kind for each in self.failures}) < len(self.failures):
+            raise ValueError("a kind of failure is listed twice")
+        return self
+
+
+class Incident(Value):
+    """A critical event, or a revert. It leaves at once."""
+
+    day: date
+    policy_sha256: Digest
+    kind: Name

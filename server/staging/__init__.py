@@ -1,0 +1,1 @@
+"""The parts of a rollout: its rules, robots, evidence and record."""
