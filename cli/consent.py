@@ -1,53 +1,252 @@
 """covey consent."""
 
-from collections.abc import Collection
+import json
+from datetime import datetime, timedelta
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey.cli.console import FleetFolder, Json, answer
-from covey.core.consent import Purpose
+from covey.cli.console import FleetFolder, Json, answer, progress_bars, show, table, tell
+from covey.core.consent import Method, Purpose
+from covey.core.errors import InputError
+
+if TYPE_CHECKING:
+    from covey.compliance.consent import Terms
+    from covey.server.subjects import Standing
 
 app = typer.Typer(help="Record what data subjects agree to.", no_args_is_help=True)
+notice_app = typer.Typer(help="Keep the versions of the privacy notice.", no_args_is_help=True)
+app.add_typer(notice_app, name="notice")
 
 Subject = Annotated[str, typer.Argument(metavar="SUBJECT")]
 Purposes = Annotated[
     list[Purpose], typer.Option("--purpose", case_sensitive=False, help="Repeat it for each.")
 ]
+How = Annotated[Method, typer.Option(case_sensitive=False, help="How the subject made it known.")]
+By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decided, or took it down.")]
+Note = Annotated[str | None, typer.Option(help="Such as where the form is filed.")]
+_SHOWN_ROWS = 200
+
+
+class Order(StrEnum):
+    DMY = "dmy"
+    MDY = "mdy"
+    YMD = "ymd"
 
 
 @app.command()
 def grant(
-    subject: Subject, purposes: Purposes, fleet: FleetFolder = Path(), as_json: Json = False
+    subject: Subject,
+    purposes: Purposes,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Its end, or its last day, in UTC.")
+    ] = None,
+    notice: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="That they saw. The newest, if not given.")
+    ] = None,
+    method: How = Method.UNSTATED,
+    by: By = None,
+    note: Note = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
 ) -> None:
     """Record consent. A robot has it once all its subjects have given it."""
+    from covey.core import dates
     from covey.server import subjects
     from covey.server.fleet import Fleet
 
-    _print(subject, subjects.grant(Fleet(fleet), subject, purposes), as_json)
+    end = None if until is None else dates.read(until).end
+    terms = _terms(method=method, notice=notice, until=end, by=by, note=note)
+    _print(subjects.grant(Fleet(fleet), subject, purposes, terms), as_json)
 
 
 @app.command()
 def withdraw(
-    subject: Subject, purposes: Purposes, fleet: FleetFolder = Path(), as_json: Json = False
+    subject: Subject,
+    purposes: Purposes,
+    method: How = Method.UNSTATED,
+    by: By = None,
+    note: Note = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
 ) -> None:
     """End consent: on the server at once, and on each robot at its next check-in."""
     from covey.server import subjects
     from covey.server.fleet import Fleet
 
-    _print(subject, subjects.withdraw(Fleet(fleet), subject, purposes), as_json)
+    terms = _terms(method=method, by=by, note=note)
+    _print(subjects.withdraw(Fleet(fleet), subject, purposes, terms), as_json)
 
 
-@app.command()
-def show(subject: Subject, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
-    """Show what a subject agrees to now."""
+@app.command("show")
+def show_subject(
+    subject: Subject,
+    at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="In UTC. A date alone means that day's end.")
+    ] = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Show what a subject agrees to, now or at another time, and all their decisions."""
+    from covey.core import dates
     from covey.server import subjects
     from covey.server.fleet import Fleet
 
-    _print(subject, subjects.granted(Fleet(fleet), subject), as_json)
+    asked = None if at is None else dates.read(at)
+    time = asked and max(asked.start, asked.end - timedelta(microseconds=1))
+    _print(standing := subjects.standing(Fleet(fleet), subject, time), as_json)
+    if standing.history and not as_json:
+        rows = [
+            (each.act, each.purpose or each.reason, *map(_time, times), *details)
+            for each in standing.history
+            for times in [(each.decided, each.since, each.until)]
+            for details in [(each.notice, each.method, each.by, each.note)]
+        ]
+        table(("ACT", "FOR", "DECIDED", "IN FORCE", "UNTIL", "NOTICE", "HOW", "BY", "NOTE"), rows)
 
 
-def _print(subject: str, granted: Collection[Purpose], as_json: bool) -> None:
-    text = f"{subject} agrees to: {', '.join(sorted(granted)) or 'nothing'}"
-    answer(as_json, {"subject": subject, "purposes": sorted(granted)}, text)
+@app.command()
+def receipt(
+    subject: Subject,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new JSON file.")] = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Give a subject's consent receipt, with the fields of ISO/IEC TS 27560."""
+    from covey.core.files import refuse_existing, write_atomically
+    from covey.server.fleet import Fleet
+    from covey.server.reports import receipts
+
+    if out:
+        refuse_existing(out)
+    made = receipts.receipt(Fleet(fleet), subject)
+    for each in made.incomplete:
+        tell("warning", f"the receipt lacks {each}")
+    text = made.model_dump_json(indent=2)
+    if out:
+        write_atomically(out, f"{text}\n".encode(), private=True)
+    print(f"Wrote {out}" if out and not as_json else json.dumps(json.loads(text), indent=2))
+
+
+@app.command("import")
+def import_sheet(
+    file: Annotated[Path, typer.Argument(help="CSV or xlsx.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show, and change nothing.")] = False,
+    dates: Annotated[
+        Order | None, typer.Option(case_sensitive=False, help="How to read 01/02/2030.")
+    ] = None,
+    timezone: Annotated[
+        str | None, typer.Option(metavar="ZONE", help="Of times that name none. UTC otherwise.")
+    ] = None,
+    notice: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="For rows that name none.")
+    ] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook.")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of a CSV file.")] = None,
+    new_subjects: Annotated[
+        bool, typer.Option("--new-subjects", help="Accept names that the fleet does not know.")
+    ] = False,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Enter the decisions of a spreadsheet: all or none. It is safe to run twice."""
+    from covey.core.files import check
+    from covey.server import consent_import
+    from covey.server.fleet import Fleet
+
+    given = {"order": dates and dates.value, "timezone": timezone, "notice": notice}
+    options = check(
+        consent_import.Options,
+        {**given, "sheet": sheet, "encoding": encoding, "new_subjects": new_subjects},
+        "an option",
+    )
+    try:
+        with progress_bars() as progress:
+            done = consent_import.import_sheet(
+                Fleet(fleet), file, options, dry_run=dry_run, progress=progress
+            )
+    except consent_import.FaultsError as error:
+        for each in error.faults:
+            tell("error", each)
+        raise InputError("nothing was imported; correct the lines above") from None
+    for each in done.warnings:
+        tell("warning", each)
+    if as_json:
+        print(done.model_dump_json())
+        return
+    rows = [
+        (each.line, each.subject, each.purpose, each.act, *map(_time, times), each.effect)
+        for each in done.changes[: None if dry_run else _SHOWN_ROWS]
+        for times in [(each.decided, each.until)]
+    ]
+    table(("LINE", "SUBJECT", "PURPOSE", "ACT", "DECIDED", "UNTIL", "EFFECT"), rows)
+    verb = "A dry run: would enter" if dry_run else "Entered"
+    print(f"{verb} {done.entered} of {len(done.changes)} decisions")
+
+
+@notice_app.command()
+def add(
+    version: str,
+    file: Annotated[Path, typer.Argument(help="Its text, in UTF-8.")],
+    language: str = "en",
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Keep a version of the notice. Later grants are under it."""
+    from covey.compliance import notices
+    from covey.server.fleet import Fleet
+
+    text = notices.read_text(file)
+    with Fleet(fleet).transaction() as ledger:
+        added = notices.add(ledger, version, text, language)
+    fields = added.model_dump(mode="json", exclude={"text"})
+    answer(as_json, fields, f"Notice {version} has the SHA-256 {added.sha256}")
+
+
+@notice_app.command("show")
+def show_notice(
+    version: Annotated[str | None, typer.Argument(help="Without one, list them.")] = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """List the notices, or print the text of one."""
+    from covey.compliance import notices
+    from covey.server.fleet import Fleet
+
+    with Fleet(fleet).reading() as connection:
+        known = notices.listed(connection)
+    if version is not None and version not in known:
+        raise InputError(f"there is no notice {version!r}; see `covey consent notice show`")
+    chosen = list(known.values()) if version is None else [known[version]]
+    if as_json:
+        print(json.dumps({"notices": [each.model_dump(mode="json") for each in chosen]}))
+    elif version is None:
+        rows = [(each.version, each.language, _time(each.added), each.sha256) for each in chosen]
+        table(("VERSION", "LANGUAGE", "ADDED", "SHA-256"), rows)
+    else:
+        for line in chosen[0].text.splitlines():
+            answer(False, None, line)
+
+
+def _terms(**fields: object) -> "Terms":
+    from covey.compliance.consent import Terms
+    from covey.core.files import check
+
+    return check(Terms, fields, "an option")
+
+
+def _print(standing: "Standing", as_json: bool) -> None:
+    if as_json:
+        print(standing.model_dump_json())
+        return
+    agreed = ", ".join(standing.purposes) or "nothing"
+    rows = [(standing.subject, f"agrees to: {agreed} (at {_time(standing.at)} UTC)")]
+    if standing.restrictions:
+        rows.append(("", f"restricted, so nothing is used: {', '.join(standing.restrictions)}"))
+    show(rows)
+
+
+def _time(time: datetime | None) -> str | None:
+    return f"{time:%F %R}" if time else None

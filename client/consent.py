@@ -13,8 +13,9 @@ from covey.client.directory import RobotDirectory, State
 from covey.client.door import Door
 from covey.client.outbox import Outbox
 from covey.core.clock import Clock
-from covey.core.consent import Purpose, Withdrawal
+from covey.core.consent import Purpose
 from covey.core.gateway import Gateway, Orders
+from covey.core.grants import Withdrawal
 from covey.core.identity import sign
 
 
@@ -29,7 +30,6 @@ def following(state: State, orders: Orders, now: datetime, *, anew: bool) -> dic
         "consent": orders.consent - barred,
         "granted": {each: earlier.get(each, now) for each in standing},
         "ends": {each: end for each in standing if (end := ends.get(each))},
-        "held": orders.held,
         "heard": heard,
     }
 

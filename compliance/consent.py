@@ -1,8 +1,10 @@
 """Enter and read decisions of consent and restriction. `history` has the rules."""
 
+import secrets
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cache, partial
 from itertools import groupby
 from typing import Annotated, Literal
 
@@ -14,6 +16,7 @@ from covey.compliance.ledger import Ledger
 from covey.compliance.tables.consent import consent_remarks, consents
 from covey.core.consent import Method, Purpose
 from covey.core.errors import InputError
+from covey.core.progress import Progress, silent
 from covey.core.values import Label, Value, sha256
 
 CLOSING, OPENING = "consent-closing", "consent-opening"  # the kinds of its notes in the vault
@@ -95,10 +98,19 @@ def histories(connection: Connection, *where: ColumnElement[bool]) -> defaultdic
     return defaultdict(History, {subject: History(each) for subject, each in found.items()})
 
 
-def enter(ledger: Ledger, decisions: Sequence[tuple[Record, Terms]]) -> None:
-    if not decisions:
-        return
-    store(ledger, [record for record, _ in decisions])
+def enter(
+    ledger: Ledger, decisions: Sequence[tuple[Record, Terms]], progress: Progress = silent
+) -> None:
+    """The vault has them before the transaction commits, so no crash can lose a withdrawal."""
+    records, notes = [record for record, _ in decisions], defaultdict(list)
+    known = cache(partial(history, ledger.connection))
+    for each in records:
+        shortens = each.until and known(each.subject).is_shortened_by(each)
+        closes = shortens or each.act in ("withdrawn", "restricted")
+        notes[CLOSING if closes else OPENING].append(each)
+    store(ledger, records, progress)
+    for kind, noted in notes.items():
+        ledger.remember(kind, secrets.token_hex(16), Memory(records=tuple(noted)))
     remarks = [
         {"record": record.id, "subject": record.subject, "by": terms.by, "note": terms.note}
         for record, terms in decisions
@@ -108,7 +120,7 @@ def enter(ledger: Ledger, decisions: Sequence[tuple[Record, Terms]]) -> None:
         ledger.connection.execute(consent_remarks.insert(), remarks)
 
 
-def store(ledger: Ledger, records: Sequence[Record]) -> None:
+def store(ledger: Ledger, records: Sequence[Record], progress: Progress = silent) -> None:
     """Into the table and the ledger, whose entry commits to every field."""
     rows = []
     for (subject, act), group in groupby(records, lambda each: (each.subject, each.act)):
@@ -120,6 +132,7 @@ def store(ledger: Ledger, records: Sequence[Record]) -> None:
             records=[sha256(each.to_json()) for each in alike],
         )
         rows += [each.model_dump() | {"entry": entry} for each in alike]
+        progress("Decisions", len(rows), len(records))
     if rows:
         ledger.connection.execute(consents.insert(), rows)
 

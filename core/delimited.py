@@ -1,10 +1,11 @@
 """Tables of text as people save them: the separator, the header, the rows and their numbers."""
 
 import csv
+import io
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -72,6 +73,19 @@ def sniff(path: Path) -> Layout:
             lengths = Counter(map(len, [row, *below]))
             return Layout(path, delimiter, None, lengths.most_common(1)[0][0], line, [row, *below])
     return Layout(path, delimiter, None, 0, len(lines) + 1, [])
+
+
+def split(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> list[Row]:
+    """The rows of a whole text, by the separator under which it has a header. Else none."""
+    lines = io.StringIO(text, newline=None).readlines()
+    for delimiter in ",;\t|":
+        if any(is_header(row) for _, row in _rows(path, lines[:_SAMPLE_LINES], delimiter)):
+            *rows, (_, last) = _rows(path, [*lines, "\n", "end"], delimiter)
+            if last != ["end"]:
+                line = rows[-1][0] if rows else 0
+                raise InputError(f"{path}: a quote after line {line} is never closed; close it")
+            return rows
+    return []
 
 
 def number(cell: str, decimal: str) -> float | None:

@@ -10,8 +10,9 @@ from sqlalchemy import Connection, select
 from covey.compliance import consent
 from covey.compliance.history import Record
 from covey.compliance.tables.consent import consents, withdrawals_heard
-from covey.core.consent import Grant, Method, Purpose, Withdrawal
+from covey.core.consent import Method, Purpose
 from covey.core.gateway import Period
+from covey.core.grants import Grant, Withdrawal
 from covey.core.identity import verify
 from covey.core.values import sha256
 from covey.server import releases
@@ -24,14 +25,13 @@ from covey.server.tables.robots import ties
 class Told:
     allowed: frozenset[Purpose]
     grants: tuple[Grant, ...]
-    held: tuple[Period, ...]  # of subjects who are restricted
+    restricted: bool
     heard: str | None
+    held: tuple[Period, ...] = ()
 
 
 def told(connection: Connection, now: datetime, robot: Enrolled) -> Told:
-    periods = _periods(connection, robot.name)
-    names = {*robot.subjects, *(name for name, _ in periods)}
-    histories = consent.histories(connection, consents.c.subject.in_(names))
+    histories = consent.histories(connection, consents.c.subject.in_(robot.subjects))
     each = [histories[name].grants(now) for name in robot.subjects]
     agreed = [purpose for purpose in Purpose if each and all(purpose in one for one in each)]
     ends = {purpose: [end for one in each if (end := one[purpose].until)] for purpose in agreed}
@@ -40,7 +40,7 @@ def told(connection: Connection, now: datetime, robot: Enrolled) -> Told:
     return Told(
         allowed=frozenset(() if is_restricted else agreed),
         grants=tuple(Grant(purpose=name, until=min(at, default=None)) for name, at in ends.items()),
-        held=tuple(period for name, period in periods if histories[name].restrictions()),
+        restricted=is_restricted,
         heard=connection.scalar(heard),
     )
 

@@ -1,12 +1,15 @@
-"""Record what a data subject agrees to."""
+"""What data subjects agree to, and what that allows."""
 
 from collections.abc import Sequence
 from datetime import date, datetime
 from functools import cache, partial
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Select, select, union
 
-from covey.compliance import consent
+from covey.compliance import consent, notices
+from covey.compliance.consent import PLAIN, Terms
+from covey.compliance.history import Record
+from covey.compliance.tables.consent import consent_remarks, consents
 from covey.compliance.tables.ledger import entries
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
@@ -14,6 +17,21 @@ from covey.core.files import check
 from covey.core.values import Label, Value
 from covey.server import roster
 from covey.server.fleet import Fleet
+from covey.server.tables.robots import ties
+
+
+class Decision(Record):
+    by: str | None = None
+    note: str | None = None
+
+
+class Standing(Value):
+    subject: str
+    at: datetime
+    purposes: tuple[Purpose, ...]  # that they agree to, restricted or not
+    restrictions: tuple[str, ...]
+    decisions: tuple[Decision, ...]  # that count, one for each purpose that has any
+    history: tuple[Decision, ...]  # all that there are, in the order that they were made
 
 
 class _Named(Value):
@@ -54,29 +72,66 @@ def may_use(connection: Connection, now: datetime, robot: str, day: date, purpos
     return Uses(connection, now).may_use(robot, day, purpose)
 
 
-def grant(fleet: Fleet, subject: str, purposes: Sequence[Purpose]) -> frozenset[Purpose]:
+def grant(
+    fleet: Fleet, subject: str, purposes: Sequence[Purpose], terms: Terms = PLAIN
+) -> Standing:
+    """Under the newest notice, if the terms name none."""
     with fleet.transaction() as ledger:
         require_known(ledger.connection, subject)
-        consent.grant(ledger, subject, *purposes)
-    return granted(fleet, subject)
+        versions = list(notices.listed(ledger.connection))
+        if fault := notices.fault(versions, terms.notice):
+            raise InputError(fault)
+        if versions and not terms.notice:
+            terms = terms.model_copy(update={"notice": versions[-1]})
+        consent.grant(ledger, subject, *purposes, terms=terms)
+    return standing(fleet, subject)
 
 
-def withdraw(fleet: Fleet, subject: str, purposes: Sequence[Purpose]) -> frozenset[Purpose]:
+def withdraw(
+    fleet: Fleet, subject: str, purposes: Sequence[Purpose], terms: Terms = PLAIN
+) -> Standing:
     with fleet.transaction() as ledger:
         require_known(ledger.connection, subject)
-        consent.withdraw(ledger, subject, *purposes)
-    return granted(fleet, subject)
+        consent.withdraw(ledger, subject, *purposes, terms=terms)
+    return standing(fleet, subject)
 
 
-def granted(fleet: Fleet, subject: str) -> frozenset[Purpose]:
+def standing(fleet: Fleet, subject: str, at: datetime | None = None) -> Standing:
+    """Now, or at any other time."""
     with fleet.reading() as connection:
         require_known(connection, subject)
-        return consent.granted_by(connection, fleet.clock.now(), subject)
+        history = consent.history(connection, subject)
+        rows = connection.execute(select(consent_remarks).filter_by(subject=subject))
+        remarks = {row.record: {"by": row.by, "note": row.note} for row in rows}
+    now = fleet.clock.now()
+    decisions = {
+        each.id: Decision.model_validate(dict(each) | remarks.get(each.id, {}))
+        for each in history.records
+    }
+    counting = (history.last(purpose, at) for purpose in Purpose)
+    return Standing(
+        subject=subject,
+        at=at or now,
+        purposes=tuple(sorted(history.grants_at(at) if at else history.grants(now))),
+        restrictions=tuple(history.restrictions(at)),
+        decisions=tuple(decisions[each.id] for each in counting if each),
+        history=tuple(decisions.values()),
+    )
+
+
+def known(connection: Connection) -> set[str]:
+    return set(filter(None, connection.scalars(union(*_names()))))
 
 
 def require_known(connection: Connection, subject: str) -> None:
     """A misspelt name must not pass for a withdrawal."""
-    named = select(entries).filter_by(subject=subject).limit(1)
     check(_Named, {"subject": subject}, "the name")
-    if not (connection.execute(named).first() or roster.periods_of(connection, subject)):
+    theirs = (each.where(each.selected_columns[0] == subject).limit(1) for each in _names())
+    if not any(connection.scalar(each) for each in theirs):
         raise InputError(f"{subject!r} is not a subject of this fleet; see `covey fleet list`")
+
+
+def _names() -> list[Select[tuple[str]]]:
+    """The ledger also names those whose robots are only invited."""
+    tied = select(ties.c.name).filter_by(kind="subject")
+    return [tied, select(consents.c.subject), select(entries.c.subject)]
