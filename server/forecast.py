@@ -45,10 +45,11 @@ def read_run(path: Path, sites: Sequence[str] = (), hardware: Sequence[str] = ()
     return check(RunFile, fields, path)
 
 
-def start(fleet: Fleet, run: RunFile, *, scheduled: bool = False) -> Run:
+def start(fleet: Fleet, run: RunFile, *, scheduled: bool = False, start: int | None = None) -> Run:
+    """From the policy in production, or from the candidate of the run `start`."""
     if reason := forecast(fleet, run).too_small:
         raise RefusedError(f"the fleet is too small: {reason}")
-    return submit(fleet, run, scheduled=scheduled)
+    return submit(fleet, run, scheduled=scheduled, start=start)
 
 
 def forecast(fleet: Fleet, run: RunFile) -> Forecast:
