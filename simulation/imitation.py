@@ -1,5 +1,6 @@
 """Teach a policy from an expert's labels on the states that the policy itself visits (DAgger)."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -43,14 +44,15 @@ def imitate(
     scenario: Scenario,
     rng: np.random.Generator,
     *,
-    passes: Sequence[int] = (60, 40, 40),
+    passes: Sequence[int] = (15_000, 10_000, 10_000),
     steps: int = 2000,
     progress: Progress = silent,
 ) -> Policy:
-    """`passes` gives the episodes of each pass. The expert drives the first, the pupil the rest."""
+    """`passes` gives the control steps of each. The expert drives the first, the pupil the rest."""
     network = Network(start.architecture, start.weights)
     seen: list[Array] = []
-    for done, episodes in enumerate(passes, start=1):
+    for done, length in enumerate(passes, start=1):
+        episodes = math.ceil(length / (robot.contract.episode_steps or length))
         seen.append(visit(robot, network.act if seen else expert, scenario, episodes, rng))
         observations = np.concatenate(seen)
         _fit(network, observations, expert(observations), rng, steps)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.core.errors import InputError
 from covey.core.files import write_atomically
 from covey.core.onnx_file import to_onnx
 from covey.core.policy import Architecture, Policy
@@ -27,19 +28,42 @@ def teleoperator(robot: RobotKind, teacher_onnx: bytes) -> Controller:
     return act
 
 
+def operator(robot: RobotKind, folder: Path | None = None) -> Controller | None:
+    """The robot's teleoperator, if it has a script or a teacher. `folder` holds another teacher."""
+    if robot.scripted:
+        return robot.prior
+    teacher = (folder or robot.policies) / TEACHER_FILE
+    return teleoperator(robot, teacher.read_bytes()) if teacher.is_file() else None
+
+
+def base_policy(robot: RobotKind) -> Path:
+    """The file of the policy that comes with the robot."""
+    if not (path := robot.policies / BASE_FILE).is_file():
+        raise InputError(
+            f"{robot.contract.hardware} comes with no policy, for there is no {path}; "
+            "give your own, or train one with `covey sim teach`"
+        )
+    return path
+
+
 def teach(
     robot: RobotKind, out: Path, seed: int, config: ppo.PpoConfig, progress: Progress = silent
 ) -> None:
-    """Write the teacher, trained in all conditions, and a base that copies it at home only."""
+    """Write the teacher, trained in all conditions, and a base that copies it at home only.
+
+    A robot with a scripted teleoperator needs no teacher.
+    """
     rng = np.random.default_rng(seed)
 
     def untrained(*hidden: int) -> Policy:
         architecture = Architecture.for_contract(robot.contract, hidden)
         return Policy(robot.contract, architecture, architecture.initial_weights(rng))
 
-    teacher = to_onnx(ppo.train(robot, untrained(128, 128), config, seed, progress))
-    write_atomically(out / TEACHER_FILE, teacher)
-    expert = teleoperator(robot, teacher)
+    expert: Controller = robot.prior
+    if not robot.scripted:
+        teacher = to_onnx(ppo.train(robot, untrained(128, 128), config, seed, progress))
+        write_atomically(out / TEACHER_FILE, teacher)
+        expert = teleoperator(robot, teacher)
     base = imitate(robot, expert, untrained(64, 64), robot.home, rng, progress=progress)
     write_atomically(out / BASE_FILE, to_onnx(base))
 
@@ -48,10 +72,10 @@ def examine(
     robot: RobotKind, folder: Path, progress: Progress = silent, episodes: int = 40
 ) -> dict[str, dict[str, float]]:
     """The success of both policies, at home and at each site."""
-    controllers: dict[str, Controller] = {
-        "teleoperator": teleoperator(robot, (folder / TEACHER_FILE).read_bytes()),
-        "base": PolicyRuntime((folder / BASE_FILE).read_bytes()),
-    }
+    controllers: dict[str, Controller] = {}
+    if expert := operator(robot, folder):
+        controllers["teleoperator"] = expert
+    controllers["base"] = PolicyRuntime((folder / BASE_FILE).read_bytes())
     scores: dict[str, dict[str, float]] = {}
     for name, controller in controllers.items():
         rng, scores[name] = np.random.default_rng(0), {}

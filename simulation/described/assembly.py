@@ -1,4 +1,4 @@
-"""From a user's MJCF or URDF to a model with a floor, and position motors in the contract's order."""
+"""From an MJCF or URDF to a model with a floor, and position motors in the contract's order."""
 
 import math
 from fnmatch import fnmatchcase

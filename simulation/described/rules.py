@@ -32,8 +32,9 @@ class Referee:
         rule, turned = self.rule, channels.get(ORIENTATION)
         value = self._contract.read(rule, channels[rule.channel], turned)
         value = value if rule.take is None else value[:, rule.take]
-        near = rule.near and self._contract.read(rule.near, channels[rule.near.channel], turned)
-        pair = np.stack([value, np.zeros_like(value) if near is None else near])
+        pair = np.stack([value, np.zeros_like(value)])
+        if rule.near:
+            pair[1] = self._contract.read(rule.near, channels[rule.near.channel], turned)
         is_open = self.is_open(time_s) & active
         holds, self.closeness = self._judge(pair)
         self._seen += is_open[:, None]

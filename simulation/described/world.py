@@ -109,7 +109,8 @@ class DescribedWorld(World):
             about_z = state[:, turn[::-1]] * [-1, -1, 1, 1]
             state[:, turn] = np.cos(drawn[:, 2:]) * state[:, turn] + np.sin(drawn[:, 2:]) * about_z
         for name, ranges in self.robot.description.commands.items():
-            self._commands[name][slots] = uniform(*np.array(ranges).T, (len(slots), len(ranges)))
+            low, high = np.array(ranges).T
+            self._commands[name][slots] = uniform(low, high, (len(slots), len(ranges)))
         self.steps[slots] = self._action[slots] = 0
         self._begin(slots, state)
 
@@ -129,7 +130,7 @@ class DescribedWorld(World):
         self._senses.remember(slots, observation)
 
     def states(self) -> Array:
-        return self._state.copy()
+        return np.array(self._state)
 
     def joints(self) -> Joints:
         position = self._state[:, self._columns[signals.JOINT_POSITION]]
