@@ -1,4 +1,4 @@
-"""covey release and covey rollout."""
+"""covey release."""
 
 import json
 from pathlib import Path
@@ -6,35 +6,45 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey.cli.console import FleetFolder, Json, answer, table
+from covey.cli import signing
+from covey.cli.console import FleetFolder, Json, answer, show, table, tell
+from covey.cli.signing import Keys, LeaveUnsigned, PassphraseFile, Root, keyring
 
 if TYPE_CHECKING:
-    from covey.server.fleet import Fleet
+    from covey.core.release_file import Verified
 
-app = typer.Typer(help="Sign trained policies.", no_args_is_help=True)
+app = typer.Typer(help="Sign policies, and look after the keys.", no_args_is_help=True)
 rollout_app = typer.Typer(help="Roll a release out in stages.", no_args_is_help=True)
-
-Keys = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The offline keys. [default: FLEET/offline-keys]")
-]
+_MOST = 2**31 - 1
 
 
 @app.command()
 def create(
-    run: Annotated[int, typer.Argument(metavar="RUN")],
+    source: Annotated[str, typer.Argument(metavar="RUN|FILE.onnx")],
     override: Annotated[
         str | None, typer.Option(metavar="REASON", help="Sign it despite its gates.")
     ] = None,
+    shadow_only: Annotated[
+        bool, typer.Option("--shadow-only", help="It needs no gates, and may only propose.")
+    ] = False,
     keys: Keys = None,
+    passphrase_file: PassphraseFile = None,
+    draft: LeaveUnsigned = False,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
-    """Sign a run's policy, for the robots that it was trained for."""
-    from covey.server import candidates
+    """Sign a run's policy for the robots that it was trained for, or a file for the whole fleet."""
+    from covey.server.fleet import Fleet
+    from covey.server.signing import sources, upkeep
 
-    manifest = candidates.release(_with_keys(fleet, keys), run, override=override)
+    ring, opened = keyring(fleet, keys, passphrase_file, draft), Fleet(fleet)
+    manifest = sources.release(
+        opened, source, override=override, shadow_only=shadow_only, keys=ring
+    )
     text = f"Signed release {manifest.version}. Next: covey rollout start {manifest.version}"
-    answer(as_json, manifest.model_dump(mode="json"), text)
+    if waiting := upkeep.status(opened).pending:
+        text = f"Drafted release {manifest.version}. {signing.next_step(waiting)}"
+    answer(as_json, manifest.model_dump(mode="json") | {"signed": not waiting}, text)
 
 
 @app.command("list")
@@ -44,32 +54,113 @@ def list_releases(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     from covey.server.fleet import Fleet
 
     with Fleet(fleet).reading() as connection:
-        found = releases.listed(connection)
-        selections = [releases.selection_of(connection, each.version) for each in found]
-    pairs = list(zip(found, selections, strict=True))
+        states = releases.states(connection)
+        found = [
+            (each, releases.selection_of(connection, each.version), states[each.version])
+            for each in releases.listed(connection)
+        ]
     if as_json:
-        rows = [each.model_dump(mode="json") | {"selection": dict(its)} for each, its in pairs]
+        rows = [
+            each.model_dump(mode="json") | {"selection": dict(its), "state": state}
+            for each, its, state in found
+        ]
         print(json.dumps({"releases": rows}))
         return
     table(
-        ("RELEASE", "PARENT", "DAY", "FOR", "PRIVACY"),
-        ((each.version, each.parent, each.day, its, each.privacy) for each, its in pairs),
+        ("RELEASE", "PARENT", "DAY", "STATE", "FOR", "PRIVACY", "CLIPS"),
+        (
+            (each.version, each.parent, each.day, state, its, each.privacy, each.clips_use)
+            for each, its, state in found
+        ),
     )
 
 
 @app.command()
-def delegate(
-    revoke: Annotated[bool, typer.Option("--revoke", help="Delete the server's copy.")] = False,
+def revoke(
+    versions: Annotated[list[int], typer.Argument(metavar="VERSION...", min=1, max=_MOST)],
+    reason: Annotated[str, typer.Option(help="For the ledger. Name no person.")],
+    stop_robots: Annotated[
+        bool, typer.Option("--stop-robots", help="Even if that leaves robots with no policy.")
+    ] = False,
     keys: Keys = None,
+    passphrase_file: PassphraseFile = None,
+    draft: LeaveUnsigned = False,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
-    """Give the server the release key, so that its schedule signs what passes the gates."""
+    """Bar releases from every robot, for good."""
     from covey.server import releases
+    from covey.server.fleet import Fleet
 
-    releases.delegate(_with_keys(fleet, keys), revoke=revoke)
-    text = f"The server {'no longer ' * revoke}holds the release key"
-    answer(as_json, {"delegated": not revoke}, text)
+    ring = keyring(fleet, keys, passphrase_file, draft)
+    waiting = releases.revoke(Fleet(fleet), versions, reason, keys=ring, stop_robots=stop_robots)
+    text = "Revoked. Robots bar it when they next check in"
+    if waiting:
+        text = f"No longer assigned, but robots keep it as a fallback. {signing.next_step(waiting)}"
+    answer(as_json, {"revoked": versions, "signed": not waiting}, text)
+    raise typer.Exit(bool(waiting) and not draft)
+
+
+@app.command()
+def export(
+    version: Annotated[int, typer.Argument(min=1, max=_MOST)],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A new file.")],
+    with_key: Annotated[
+        bool, typer.Option("--with-key", help="Whoever has the file can then read the policy.")
+    ] = False,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Write a release, with the signatures that approve it, to one file."""
+    from covey.server import releases
+    from covey.server.fleet import Fleet
+
+    root = releases.export(Fleet(fleet), version, out, with_key=with_key).root
+    text = f"Wrote {out}. Check it with: covey release verify {out} --root {root}"
+    answer(as_json, {"file": out, "version": version, "root": root}, text)
+
+
+@app.command()
+def verify(file: Path, root: Root = None, as_json: Json = False) -> None:
+    """Check an exported release, with no server. The status is 1 if it does not verify."""
+    from datetime import UTC, datetime
+
+    from covey.core import release_file
+
+    found = release_file.verify(file, root)
+    if not found.pinned:
+        tell("warning", "anyone can make a root; give --root to show that this is your fleet's")
+    if found.expires < datetime.now(UTC):
+        tell("warning", f"its approval ended on {found.expires:%F}; export it again")
+    print(found.model_dump_json()) if as_json else show(_described(found))
+
+
+def _described(found: "Verified") -> list[tuple[str, object]]:
+    manifest, evidence = found.manifest, found.manifest.evidence
+    earlier = [str(each or "no privacy") for each in manifest.ancestors_privacy]
+    gates = "none ran"
+    if evidence:
+        gates = f"{sum(evidence.gates.values())} of {len(evidence.gates)} passed ({evidence.basis})"
+    tested = "passed its self-test" if found.self_tested else "is encrypted, and is what was signed"
+    return [
+        ("Release", f"{manifest.version}, of {manifest.day}, for {', '.join(manifest.hardware)}"),
+        ("Parent", manifest.parent or "none"),
+        ("Policy", f"{manifest.policy_sha256} {tested}"),
+        (
+            "Gates",
+            gates + "; overridden" * manifest.overridden + "; shadow only" * manifest.shadow_only,
+        ),
+        ("Privacy", manifest.privacy or "no private training made it"),
+        ("Its ancestors'", "; ".join(earlier) or "none had federated training"),
+        ("Clips", manifest.clips_use),
+        ("Signed by", f"{', '.join(each[:16] for each in found.signed_by)}"),
+        ("Root", f"{found.root} ({'pinned' if found.pinned else 'taken from the file itself'})"),
+        ("Not shown", "whether it was revoked after it was exported"),
+    ]
+
+
+for _command in signing.COMMANDS:
+    app.command(_command.__name__.removesuffix("_"))(_command)
 
 
 @rollout_app.command()
@@ -105,9 +196,3 @@ def status(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
             for each in steps
         ),
     )
-
-
-def _with_keys(fleet: Path, keys: Path | None) -> "Fleet":
-    from covey.server.fleet import OFFLINE_KEYS, Fleet
-
-    return Fleet(fleet, offline=keys or fleet / OFFLINE_KEYS)

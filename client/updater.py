@@ -1,26 +1,33 @@
-"""Fetch the release that this robot is assigned, verify it with TUF, and install it."""
+"""Fetch the releases that this robot is assigned, verify them with TUF, and give them slots."""
 
 import tempfile
 from collections.abc import Iterator
-from datetime import datetime
+from contextlib import suppress
+from datetime import datetime, timedelta
 from itertools import count
 from pathlib import Path
 
-import numpy as np
-from tuf.api.exceptions import DownloadError, DownloadHTTPError, RepositoryError
+from tuf.api.exceptions import (
+    DownloadError,
+    DownloadHTTPError,
+    ExpiredMetadataError,
+    RepositoryError,
+)
 from tuf.api.metadata import TargetFile
 from tuf.ngclient import FetcherInterface, Updater
 
+from covey.client import succession
 from covey.client.directory import RobotDirectory
 from covey.client.slots import Slots
 from covey.core import bundle
-from covey.core.bundle import Assignment, Manifest
+from covey.core.bundle import Assignment, SelfTestError
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import make_folder, parse
+from covey.core.files import make_folder, parse, write_atomically
 from covey.core.gateway import CHUNK_BYTES, Gateway
-from covey.core.runtime import PolicyRuntime
+from covey.core.manifest import Manifest
 
 _BASE_URL = "gateway://fleet/"
+_LONGEST_LIFE = bundle.ONLINE_LIFE + timedelta(days=1)
 
 
 class _Fetcher(FetcherInterface):
@@ -38,54 +45,107 @@ class _Fetcher(FetcherInterface):
                 return
 
 
-def update(directory: RobotDirectory, gateway: Gateway, now: datetime) -> None:
-    """Whatever fails, the installed policy stays."""
+class _Client(Updater):
+    """python-tuf has no setting for the clock, and does not sync what it writes."""
+
+    def refresh_at(self, now: datetime) -> None:
+        self._trusted_set.reference_time = now
+        self.refresh()
+        if self._trusted_set.timestamp.expires > now + _LONGEST_LIFE:  # nothing would ever expire
+            raise RefusedError(f"its clock says {now:%F}, which is before the metadata was signed")
+
+    @property
+    def revoked(self) -> list[int]:
+        return list(self._trusted_set.targets.unrecognized_fields.get(bundle.REVOKED, ()))
+
+    def read(self, target: TargetFile, most_bytes: int) -> bytes:
+        if target.length > most_bytes:
+            raise RefusedError(f"{target.path} is larger than {most_bytes:,} bytes")
+        with tempfile.TemporaryDirectory() as folder:
+            return Path(self.download_target(target, f"{folder}/target")).read_bytes()
+
+    def _persist_file(self, filename: str, data: bytes) -> None:
+        write_atomically(Path(filename), data)
+
+
+def is_due(slots: Slots, directions: int) -> bool:
+    with suppress(InputError):  # an update repairs the index
+        return slots.index.directions != directions
+    return True
+
+
+def update(
+    directory: RobotDirectory, gateway: Gateway, now: datetime, directions: int | None = None
+) -> None:
+    """Whatever fails, the running policy stays, unless the release keys have revoked it."""
     make_folder(directory.trusted)
+    slots, trusted = Slots(directory.policies), str(directory.trusted)
     try:
-        updater = Updater(
-            str(directory.trusted),
+        client = _Client(
+            trusted,
             f"{_BASE_URL}metadata/",
             target_base_url=f"{_BASE_URL}targets/",
             fetcher=_Fetcher(gateway),
             bootstrap=directory.enrolment.release_root,
         )
-        updater._trusted_set.reference_time = now  # python-tuf has no setting for the clock
-        _install_assigned(directory, updater)
+        client.refresh_at(now)
+        slots.repair()
+        try:
+            _follow(directory, client, slots)
+        finally:
+            slots.change(lambda index: succession.revoke(index, client.revoked))
+    except ExpiredMetadataError as error:
+        remedy = "check this robot's clock, and `covey doctor` on the server"
+        raise RefusedError(f"the update does not verify: {error} on {now:%F}; {remedy}") from None
     except (RepositoryError, DownloadError, InputError, ValueError) as error:
         raise RefusedError(f"the update does not verify: {error}") from None
+    slots.change(lambda index: index.but(directions=directions))
+    if directions is None:  # until Robot.sync tends the slots
+        slots.tend(idle=True)
 
 
-def _install_assigned(directory: RobotDirectory, updater: Updater) -> None:
-    settings, slots = directory.settings, Slots(directory.policies)
-    if (target := updater.get_targetinfo(bundle.assignment_target(settings.name))) is None:
+def _follow(directory: RobotDirectory, client: _Client, slots: Slots) -> None:
+    name = directory.settings.name
+    if (target := client.get_targetinfo(bundle.assignment_target(name))) is None:
         return
-    assignment = parse(Assignment, _download(updater, target), target.path)
-    if not (active := slots.active) or active.version != assignment.version:
-        slots.install(*_fetch(directory, updater, assignment))
-    if assignment.shadow:
-        slots.hold_shadow(*_fetch(directory, updater, assignment.shadow))
-    elif slots.shadow:
-        slots.hold_shadow(None)
+    given = parse(Assignment, client.read(target, bundle.MAX_ASSIGNMENT_BYTES), target.path)
+    if given.robot != name:
+        raise RefusedError("the assignment is for another robot")
+    wanted = _obtain(directory, client, slots, given)
+    if wanted and wanted.shadow_only:
+        raise RefusedError(f"release {wanted.version} was signed for shadow running only")
+    slots.change(
+        lambda index: (
+            succession.assign(index, wanted)
+            if wanted and not index.gave_up(given.version)  # the controller may have, meanwhile
+            else succession.decline(index, given.version)
+        )
+    )
+    shadow = given.shadow and _obtain(directory, client, slots, given.shadow)
+    slots.change(lambda index: index.but(shadow=shadow))
 
 
-def _fetch(
-    directory: RobotDirectory, updater: Updater, assignment: Assignment
-) -> tuple[Manifest, bytes]:
-    settings = directory.settings
-    if (target := updater.get_targetinfo(bundle.bundle_target(assignment.version))) is None:
-        raise RefusedError(f"the release key has not signed release {assignment.version}")
-    manifest = parse(Manifest, (target.custom or {}).get("manifest", ""), target.path)
-    if settings.hardware not in manifest.hardware:
-        models = ", ".join(manifest.hardware)
-        raise RefusedError(f"the release is for {models}, not {settings.hardware}")
-    key = bundle.unwrap(assignment, directory.wrapping_key)
-    onnx = bundle.unseal(_download(updater, target), key, manifest)
-    runtime = PolicyRuntime(onnx)
-    if not np.isfinite(runtime(runtime.header.contract.observation_offset[None])).all():
-        raise RefusedError(f"release {manifest.version} gives actions that are not numbers")
-    return manifest, onnx
-
-
-def _download(updater: Updater, target: TargetFile) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        return Path(updater.download_target(target, f"{folder}/target")).read_bytes()
+def _obtain(
+    directory: RobotDirectory, client: _Client, slots: Slots, given: Assignment
+) -> Manifest | None:
+    """See that its file is on disk. None if the robot has given it up."""
+    index, version, hardware = slots.index, given.version, directory.settings.hardware
+    if version in (*client.revoked, *index.revoked):
+        raise RefusedError(f"release {version} is revoked")
+    if (target := client.get_targetinfo(bundle.bundle_target(version))) is None:
+        raise RefusedError(f"the release key has not signed release {version}")
+    if hardware not in (models := (target.custom or {}).get("hardware", ())):
+        raise RefusedError(f"release {version} is for {', '.join(models)}, not {hardware}")
+    if index.gave_up(version) or version in index.held:
+        return index.held.get(version)
+    key = bundle.unwrap(given, directory.wrapping_key)
+    manifest = bundle.manifest_in(data := client.read(target, bundle.MAX_BUNDLE_BYTES))
+    if index.active and manifest.contract != index.active.contract:
+        raise RefusedError(f"release {version} has another contract than the running policy")
+    try:
+        slots.store(manifest, bundle.self_tested(data, key))
+    except SelfTestError:
+        if index.active:  # or it would be fetched at every check-in
+            slots.change(lambda now: succession.give_up(now, manifest, "fault"))
+        raise
+    return manifest

@@ -1,35 +1,40 @@
-"""A release as it travels: encrypted once, with its key wrapped for each robot."""
+"""A release as it travels: encrypted once, with its key wrapped for each robot.
+
+A bundle is its manifest in the clear, then the ONNX file and its test vectors under AES-GCM.
+"""
 
 import os
-from datetime import date
+from datetime import timedelta
 from typing import Literal
 
+import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import PositiveInt
 
-from covey.core.errors import RefusedError
-from covey.core.spend import Spend
-from covey.core.values import Digest, Name, Value, sha256
+from covey.core import frames
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import parse
+from covey.core.manifest import Manifest as Manifest
+from covey.core.runtime import PolicyRuntime
+from covey.core.values import Array, Name, Value, sha256
+
+MAX_POLICY_BYTES = 2**28
+MAX_BUNDLE_BYTES = MAX_POLICY_BYTES + 2**26
+MAX_ASSIGNMENT_BYTES = 2**12
+ONLINE_LIFE = timedelta(days=14)  # of what the online key signs
+REVOKED = "covey-revoked"  # the field of TUF's targets that lists revoked releases
 
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 _NONCE_BYTES = 12
+_VECTORS = 8
+_TOLERANCE = 1e-3  # of the largest action: processors round differently
 
 
-class Manifest(Value):
-    """What the release key says about a bundle."""
-
-    format: Literal[1] = 1
-    version: PositiveInt
-    parent: PositiveInt | None
-    day: date
-    hardware: tuple[str, ...]  # the models that may run it
-    policy_sha256: Digest
-    privacy: Spend | None  # of the training that led from the parent to this policy
-    gated_by_clips: bool  # this release or an ancestor; clips lie outside the epsilon
-    overridden: bool  # released without passing its gates
+class SelfTestError(RefusedError):
+    """The bundle is the one that was signed, but it does not run here as it did there."""
 
 
 class Assignment(Value):
@@ -50,19 +55,62 @@ def assignment_target(robot: str) -> str:
     return f"assignments/{robot}.json"
 
 
-def seal(onnx: bytes, key: bytes) -> bytes:
-    nonce = os.urandom(_NONCE_BYTES)
-    return nonce + AESGCM(key).encrypt(nonce, onnx, None)
+def seal(manifest: Manifest, onnx: bytes, key: bytes) -> bytes:
+    """The test vectors are drawn around the contract's offsets, and come from no log."""
+    contract = manifest.contract
+    spread = np.random.default_rng(0).standard_normal((_VECTORS, contract.observation_size))
+    seen = (contract.observation_offset + spread / contract.observation_scale).astype("<f4")
+    if not np.isfinite(actions := _actions(PolicyRuntime(onnx), seen)).all():
+        raise RefusedError("the policy gives actions that are not numbers")
+    header, nonce = manifest.to_json(), os.urandom(_NONCE_BYTES)
+    secret = frames.join(onnx, seen.tobytes(), actions.astype("<f4").tobytes())
+    return frames.join(header, nonce, AESGCM(key).encrypt(nonce, secret, header))
 
 
-def unseal(bundle: bytes, key: bytes, manifest: Manifest) -> bytes:
+def manifest_in(bundle: bytes) -> Manifest:
+    return parse(Manifest, frames.split(bundle, 3)[0], "the bundle's manifest")
+
+
+def unseal(bundle: bytes, key: bytes) -> bytes:
+    """The ONNX file."""
+    return _decrypted(bundle, key)[0]
+
+
+def self_tested(bundle: bytes, key: bytes) -> bytes:
+    """The ONNX file, if it has the manifest's contract and gives the signed actions here."""
+    manifest, (onnx, inputs, outputs) = manifest_in(bundle), _decrypted(bundle, key)
+    failed = f"release {manifest.version} fails its self-test"
+    seen, signed = (np.frombuffer(each, "<f4").reshape(_VECTORS, -1) for each in (inputs, outputs))
     try:
-        onnx = AESGCM(key).decrypt(bundle[:_NONCE_BYTES], bundle[_NONCE_BYTES:], None)
+        actions = _actions(runtime := PolicyRuntime(onnx), seen)
+    except InputError as error:
+        raise SelfTestError(f"{failed}: {error}") from None
+    if runtime.header.contract != manifest.contract:
+        raise SelfTestError(f"{failed}: its contract is not the one that was signed")
+    if not actions.shape == signed.shape == (_VECTORS, len(manifest.contract.actuators)):
+        raise SelfTestError(f"{failed}: it gives {actions.shape[1]} values for each action")
+    if not (miss := np.abs(actions - signed).max()) <= _TOLERANCE * max(np.abs(signed).max(), 1e-3):
+        raise SelfTestError(f"{failed}: an action is {miss:.3g} from the signed one")
+    return onnx
+
+
+def _actions(runtime: PolicyRuntime, seen: Array) -> Array:
+    """One at a time, as in the control loop."""
+    try:
+        return np.concatenate([runtime(each[None]) for each in seen]).reshape(len(seen), -1)
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise InputError(f"the policy does not run: {error}") from None
+
+
+def _decrypted(bundle: bytes, key: bytes) -> list[bytes]:
+    manifest, (header, nonce, sealed) = manifest_in(bundle), frames.split(bundle, 3)
+    try:
+        parts = frames.split(AESGCM(key).decrypt(nonce, sealed, header), 3)
     except (InvalidTag, ValueError):
         raise RefusedError(f"release {manifest.version} does not decrypt") from None
-    if sha256(onnx) != manifest.policy_sha256:
+    if sha256(parts[0]) != manifest.policy_sha256:
         raise RefusedError(f"release {manifest.version} is not the policy that was signed")
-    return onnx
+    return parts
 
 
 def assign(robot: str, wrapping_key: bytes, version: int, key: bytes) -> Assignment:

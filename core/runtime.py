@@ -4,10 +4,12 @@ from typing import Literal
 
 import numpy as np
 import onnxruntime
+from numpy.typing import ArrayLike
 
 from covey.core.contract import PolicyContract
 from covey.core.errors import InputError
 from covey.core.files import parse
+from covey.core.manifest import Manifest
 from covey.core.policy import ModelSpec
 from covey.core.values import Array, Value, sha256
 
@@ -48,3 +50,46 @@ class PolicyRuntime:
         feed = {INPUT: np.asarray(observation, dtype=np.float32)}
         action: Array = self._session.run([OUTPUT], feed)[0]
         return action
+
+
+class Stepper:
+    """One observation at a time, with the certified range checked. For one thread.
+
+    Every NumPy call costs a tenth of a small network, so the session reads and writes in the middle
+    of one array, [least, observation and action, greatest]. One comparison then checks all of it.
+    """
+
+    def __init__(self, manifest: Manifest, onnx: bytes) -> None:
+        self.manifest, self.outside = manifest, False
+        inputs, outputs = manifest.contract.observation_size, len(manifest.contract.actuators)
+        cells = np.zeros((3, inputs + outputs), np.float32)
+        cells[0], cells[2] = np.finfo(np.float32).min, np.finfo(np.float32).max
+        if certified := manifest.certified:
+            cells[0, :inputs], cells[2, :inputs] = certified.low, certified.high
+        self._seen, self._action = cells[1, :inputs], cells[1, inputs:]
+        self._lesser, self._greater = cells[:2].reshape(-1), cells[1:].reshape(-1)
+        self._within = np.ones(self._lesser.shape, bool)
+        self._all_within = self._within.tobytes()
+        self._session = open_session(onnx)
+        self._binding = binding = self._session.io_binding()
+        binding.bind_input(INPUT, "cpu", 0, np.float32, (1, inputs), self._seen.ctypes.data)
+        binding.bind_output(OUTPUT, "cpu", 0, np.float32, (1, outputs), self._action.ctypes.data)
+        self._seen[:] = manifest.contract.observation_offset
+        self._session.run_with_iobinding(binding)  # the first run is slow
+
+    def __call__(self, observation: ArrayLike) -> Array | None:
+        """None if the action is not finite."""
+        if (given := np.asarray(observation)).shape != self._seen.shape:
+            raise InputError(f"an observation has shape {self._seen.shape}, not {given.shape}")
+        self._seen[:] = given
+        self._session.run_with_iobinding(self._binding)
+        np.less_equal(self._lesser, self._greater, self._within)
+        self.outside = self._within.tobytes() != self._all_within
+        if self.outside and not np.isfinite(self._action).all():
+            return None
+        return self._action.copy()
+
+    def outside_terms(self) -> list[str]:
+        contract, within = self.manifest.contract, self._within.reshape(2, -1)
+        names = (term.name for term in contract.observation)
+        return [name for name in names if not within[:, contract.columns(name)].all()]

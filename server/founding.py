@@ -13,6 +13,8 @@ from covey.core.runtime import PolicyRuntime
 from covey.server import releases, rollout
 from covey.server.fleet import Fleet
 from covey.server.settings import ADDRESS, Settings
+from covey.server.signing import ceremony
+from covey.server.signing.keys import Keyring
 from covey.simulation.robot import BASE_FILE, load_robot
 
 
@@ -25,6 +27,7 @@ def init(
     hardware: Sequence[str] = (),
     database: str | None = None,
     store: str | None = None,
+    passphrase: str | None = None,
 ) -> Fleet:
     """Without a policy, the fleet starts from its simulated robot's; by default the quadruped's."""
     claim_folder(path, create=False)
@@ -45,10 +48,16 @@ def init(
     }
     settings = check(Settings, fields, "the options")
     monitor = f"127.0.0.1:{split(address)[1] % 65_535 + 1}"
-    return found(path, settings.model_copy(update={"monitor": monitor}), onnx, SystemClock())
+    settings = settings.model_copy(update={"monitor": monitor})
+    return found(path, settings, onnx, SystemClock(), passphrase)
 
 
-def found(path: Path, settings: Settings, onnx: bytes, clock: Clock) -> Fleet:
+def found(
+    path: Path, settings: Settings, onnx: bytes, clock: Clock, passphrase: str | None = None
+) -> Fleet:
+    """`passphrase` protects the root and release keys."""
     fleet = Fleet.create(path, settings, PolicyRuntime(onnx).header.contract, clock)
-    rollout.start(fleet, releases.create(fleet, onnx, None).version)
+    ceremony.begin(fleet, passphrase)
+    keys = Keyring.of(path, lambda _: passphrase)
+    rollout.start(fleet, releases.create(fleet, onnx, None, keys=keys).version)
     return fleet

@@ -1,133 +1,170 @@
 """The TUF repository that robots update from.
 
-As in Uptane, the release key says which bundles are approved, and the online key says only which of
+As in Uptane, the release keys say which bundles are approved, and the online key says only which of
 them a robot should run. A rollback is a newer assignment of an older release. The online roles are
 signed afresh for each robot, so none learns of another, and none can go stale on the server.
 """
 
 import re
 from collections.abc import Mapping
-from datetime import UTC, datetime, time, timedelta
+from datetime import UTC, datetime, time
 from pathlib import Path
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from securesystemslib.signer import CryptoSigner
-from tuf.api.metadata import (
-    DelegatedRole,
-    Delegations,
-    Metadata,
-    MetaFile,
-    Root,
-    Signed,
-    Snapshot,
-    TargetFile,
-    Targets,
-    Timestamp,
-)
+from sqlalchemy import Connection, func, select
+from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, TargetFile, Targets, Timestamp
 
-from covey.core.bundle import Manifest, bundle_target
+from covey.core.bundle import ONLINE_LIFE, assignment_target
 from covey.core.errors import InputError
 from covey.core.files import write_atomically
-from covey.server.fleet import Fleet, KeyName
+from covey.core.gateway import CHUNK_BYTES
+from covey.server.fleet import Fleet
+from covey.server.signing import memory
+from covey.server.signing.drafts import Signed, short
+from covey.server.signing.keys import public_half
+from covey.server.tables.releases import signed_roles
+from covey.server.tables.robots import robots
 
 ASSIGNMENTS = "assignments"
-_KEYS: dict[str, KeyName] = {
-    "root": "root",
-    "targets": "release",
-    "snapshot": "online",
-    "timestamp": "online",
-}
-_ROOT_LIFE, _APPROVAL_LIFE, _ONLINE_LIFE = (timedelta(days=each) for each in (3650, 365, 14))
-_STORED = re.compile(
-    r"metadata/[0-9]{1,12}\.(root|targets)\.json|targets/releases/[0-9a-f]{64}\.[0-9]{1,12}\.bundle"
-)
+_SIGNED = re.compile(r"metadata/([0-9]{1,9})\.(root|targets)\.json")
+_BUNDLE = re.compile(r"targets/releases/[0-9a-f]{64}\.([0-9]{1,9})\.bundle")
 
 
-class Approvals:
-    """What the offline keys signed. Write inside a transaction, which keeps other writers out."""
-
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._folder = fleet, fleet.path / "repository"
-
-    def pinned_root(self) -> bytes:
-        return self._path("root", 1).read_bytes()
-
-    def add_bundle(self, bundle: bytes, manifest: Manifest) -> None:
-        """The manifest goes in as text, because TUF's canonical JSON has no fractions."""
-        if not self._path("root", 1).exists():
-            self._create()
-        self.release_key()
-        targets, path = self.targets(), bundle_target(manifest.version)
-        targets.targets[path] = target = TargetFile.from_data(path, bundle, ["sha256"])
-        target.unrecognized_fields["custom"] = {"manifest": manifest.model_dump_json()}
-        targets.version += 1
-        write_atomically(self._file(target), bundle)
-        self._write(targets, _APPROVAL_LIFE)
-
-    def release_key(self) -> Ed25519PrivateKey:
-        key, root = self._fleet.key("release"), Metadata[Root].from_bytes(self.pinned_root()).signed
-        if CryptoSigner(key).public_key.keyid not in root.roles["targets"].keyids:
-            raise InputError("release.key is not this fleet's; name its own folder with --keys")
-        return key
-
-    def bundle(self, version: int) -> bytes:
-        return self._file(self.targets().targets[bundle_target(version)]).read_bytes()
-
-    def stored(self, path: str) -> Path | None:
-        file = self._folder / path
-        return file if _STORED.fullmatch(path) and file.is_file() else None
-
-    def targets(self) -> Targets:
-        return Metadata[Targets].from_file(str(self._path("targets", self.version))).signed
-
-    @property
-    def version(self) -> int:
-        names = (path.name for path in (self._folder / "metadata").glob("*.targets.json"))
-        return max(int(name.partition(".")[0]) for name in names)
-
-    def _create(self) -> None:
-        online, root = CryptoSigner(self._fleet.key("online")).public_key, Root()
-        role = DelegatedRole(ASSIGNMENTS, [online.keyid], 1, True, [f"{ASSIGNMENTS}/*"])
-        delegations = Delegations({online.keyid: online}, {ASSIGNMENTS: role})
-        self._write(Targets(delegations=delegations), _APPROVAL_LIFE)
-        for name, key in _KEYS.items():
-            root.add_key(CryptoSigner(self._fleet.key(key)).public_key, name)
-        self._write(root, _ROOT_LIFE)
-
-    def _write(self, role: Signed, life: timedelta) -> None:
-        role.expires = self._fleet.clock.now() + life
-        data = _signed(self._fleet, role, _KEYS[role.type])
-        write_atomically(self._path(role.type, role.version), data)
-
-    def _file(self, target: TargetFile) -> Path:
-        return self._folder / "targets" / target.get_prefixed_paths()[0]
-
-    def _path(self, role: str, version: int) -> Path:
-        return self._folder / "metadata" / f"{version}.{role}.json"
+def published(connection: Connection) -> Signed:
+    root, targets = _latest(connection, "root"), _latest(connection, "targets")
+    return Signed(root_json=root, targets_json=targets)
 
 
-def directions(fleet: Fleet, files: Mapping[str, bytes], changes: int) -> dict[str, bytes]:
-    """One robot's online roles and their targets, by path. `changes` counts changes to `files`."""
-    today, approved = fleet.clock.now().date(), Approvals(fleet).version
-    version = today.toordinal() + approved + changes  # each of them only grows
-    expires = datetime.combine(today, time(tzinfo=UTC)) + _ONLINE_LIFE
+def roots(connection: Connection) -> list[str]:
+    query = select(signed_roles.c.json).filter_by(role="root").order_by(signed_roles.c.version)
+    return list(connection.scalars(query))
+
+
+def pinned_root(connection: Connection) -> bytes:
+    """What a robot that enrols now starts from."""
+    return _latest(connection, "root").encode()
+
+
+def publish(fleet: Fleet, connection: Connection, signed: Signed) -> None:
+    known = roots(connection)
+    chain = (*known[: signed.root.signed.version - 1], signed.root_json)
+    secret = online_key(fleet, signed.root.signed).private_bytes_raw()
+    latest = memory.Published(roots=chain, targets=signed.targets_json, online_key=secret)
+    memory.keep(fleet, latest)
+    put(connection, latest)
+
+
+def put(connection: Connection, latest: memory.Published) -> None:
+    version = Metadata.from_bytes(latest.targets.encode()).signed.version
+    rows = [("root", at, each) for at, each in enumerate(latest.roots, 1)]
+    connection.execute(signed_roles.delete())
+    connection.execute(signed_roles.insert().values([*rows, ("targets", version, latest.targets)]))
+
+
+def bundle_file(fleet: Fleet, version: int) -> Path:
+    return fleet.path / "repository" / f"{version}.bundle"
+
+
+def online_key(fleet: Fleet, root: Root) -> Ed25519PrivateKey:
+    path = online_key_file(fleet, root.roles["timestamp"].keyids[0])
+    if not path.exists() or len(secret := path.read_bytes()) != 32:
+        raise InputError(f"{path}: missing or damaged; run `covey release rotate online`")
+    return Ed25519PrivateKey.from_private_bytes(secret)
+
+
+def keep_online_key(fleet: Fleet, key: Ed25519PrivateKey) -> None:
+    path = online_key_file(fleet, public_half(key).keyid)
+    write_atomically(path, key.private_bytes_raw(), private=True)
+
+
+def online_key_file(fleet: Fleet, keyid: str) -> Path:
+    return fleet.path / "keys" / f"online-{short(keyid)}.key"
+
+
+def serial_of(connection: Connection, robot: str) -> int:
+    """It grows whenever there is something new for the robot to fetch."""
+    serial = connection.scalar(select(robots.c.assignments).filter_by(name=robot))
+    return sum(_versions(connection).values()) + int(serial or 0)
+
+
+def download(
+    fleet: Fleet, connection: Connection, robot: str, path: str, offset: int
+) -> bytes | None:
+    if found := _BUNDLE.fullmatch(path):
+        if not (stored := bundle_file(fleet, int(found[1]))).is_file():
+            return None
+        with stored.open("rb") as file:
+            file.seek(offset)
+            return file.read(CHUNK_BYTES)
+    if found := _SIGNED.fullmatch(path):
+        query = select(signed_roles.c.json).filter_by(role=found[2], version=int(found[1]))
+        data = None if (text := connection.scalar(query)) is None else text.encode()
+    else:
+        own = connection.scalar(select(robots.c.assignment).filter_by(name=robot))
+        files = {assignment_target(robot): own} if own else {}
+        data = online_roles(fleet, connection, files, serial_of(connection, robot)).get(path)
+    return data and data[offset : offset + CHUNK_BYTES]
+
+
+def online_roles(
+    fleet: Fleet, connection: Connection, files: Mapping[str, bytes], number: int
+) -> dict[str, bytes]:
+    """One robot's online roles and their targets, by path. `number` is from `serial_of`."""
+    today, approved = fleet.clock.now().date(), _versions(connection)["targets"]
+    version = today.toordinal() + number  # each of them only grows
+    expires = datetime.combine(today, time(tzinfo=UTC)) + ONLINE_LIFE
     targets = {path: TargetFile.from_data(path, data, ["sha256"]) for path, data in files.items()}
     listed = {"targets.json": MetaFile(approved), f"{ASSIGNMENTS}.json": MetaFile(version)}
-    roles = {
+    roles: dict[str, Any] = {
         f"{version}.{ASSIGNMENTS}": Targets(version, None, expires, targets),
         f"{version}.snapshot": Snapshot(version, None, expires, listed),
         "timestamp": Timestamp(version, None, expires, MetaFile(version)),
     }
-    metadata = {
-        f"metadata/{name}.json": _signed(fleet, role, "online") for name, role in roles.items()
-    }
-    return metadata | {
+    root = Metadata[Root].from_bytes(pinned_root(connection)).signed
+    signer, served = CryptoSigner(online_key(fleet, root)), {}
+    for name, role in roles.items():
+        (metadata := Metadata(role)).sign(signer)
+        served[f"metadata/{name}.json"] = metadata.to_bytes()
+    return served | {
         f"targets/{target.get_prefixed_paths()[0]}": files[path] for path, target in targets.items()
     }
 
 
-def _signed(fleet: Fleet, role: Any, key: KeyName) -> bytes:
-    metadata = Metadata(role)
-    metadata.sign(CryptoSigner(fleet.key(key)))
-    return metadata.to_bytes()
+def _latest(connection: Connection, role: str) -> str:
+    query = select(signed_roles.c.json).filter_by(role=role).order_by(signed_roles.c.version.desc())
+    return str(connection.scalars(query.limit(1)).one())
+
+
+def _versions(connection: Connection) -> dict[str, int]:
+    query = select(signed_roles.c.role, func.max(signed_roles.c.version)).group_by("role")
+    return {row[0]: row[1] for row in connection.execute(query)}
+
+
+class Approvals:
+    """Until its callers have moved."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def pinned_root(self) -> bytes:
+        with self._fleet.reading() as connection:
+            return pinned_root(connection)
+
+    def targets(self) -> Targets:
+        with self._fleet.reading() as connection:
+            return published(connection).targets.signed
+
+    def stored(self, path: str) -> Path | None:
+        return (
+            bundle_file(self._fleet, int(found[1])) if (found := _BUNDLE.fullmatch(path)) else None
+        )
+
+
+def directions(fleet: Fleet, files: Mapping[str, bytes], changes: int) -> dict[str, bytes]:
+    with fleet.reading() as connection:
+        rows = connection.execute(select(signed_roles))
+        signed = {f"metadata/{row.version}.{row.role}.json": row.json.encode() for row in rows}
+        number = sum(_versions(connection).values()) + changes
+        return signed | online_roles(fleet, connection, files, number)

@@ -48,7 +48,7 @@ def test_the_repository_holds_no_policy_in_the_clear(world):
 
 def test_a_changed_bundle_is_refused(world):
     assign(world, robot := world.add_robot())
-    (path,) = world.fleet.path.glob("repository/targets/releases/*.2.bundle")
+    (path,) = world.fleet.path.glob("repository/2.bundle")
     path.write_bytes(path.read_bytes()[::-1])
     refused(world, robot, "hash")
 

@@ -13,6 +13,7 @@ import pytest
 from rosbags.rosbag2 import Writer
 from rosbags.typesys import Stores, get_typestore
 
+from covey.client import succession
 from covey.client.directory import RobotDirectory
 from covey.client.settings import Settings
 from covey.client.slots import Slots
@@ -22,7 +23,7 @@ from covey.core.importing.importer import import_log
 from covey.core.package.reader import Package
 from covey.core.package.records import Marker
 from covey.core.values import sha256
-from tests.support import toy_policy
+from tests.support import CONTRACT, toy_policy
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ros2"
 
@@ -48,11 +49,10 @@ def install(directory, version):
         day=date(2030, 1, 7),
         hardware=("toy",),
         policy_sha256=sha256(onnx := toy_policy(version)),
-        privacy=None,
-        gated_by_clips=False,
-        overridden=False,
+        contract=CONTRACT,
     )
-    Slots(directory.policies).install(manifest, onnx)
+    (slots := Slots(directory.policies)).store(manifest, onnx)
+    slots.change(lambda index: succession.switch(succession.assign(index, manifest)))
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLE.glob("*.py")), ids=lambda path: path.name)

@@ -1,0 +1,129 @@
+"""The control loop's policy. It follows the slots, and imports neither torch nor Flower."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from covey.client import succession
+from covey.client.slots import Slots
+from covey.client.succession import Index
+from covey.client.trial import Outcome
+from covey.core.errors import InputError, RefusedError
+from covey.core.manifest import Manifest
+from covey.core.runtime import Stepper
+from covey.core.values import Array
+
+_log = logging.getLogger(__name__)
+
+
+class NoActionError(RefusedError):
+    """Stop the robot, or hand it to a person."""
+
+
+class Controller:
+    """For one thread. The policy changes in `begin_episode`, and nowhere else."""
+
+    def __init__(self, robot_directory: Path | str) -> None:
+        if not (path := Path(robot_directory)).joinpath("robot.toml").is_file():
+            raise InputError(f"{path}: not a robot directory, for it has no robot.toml")
+        self._slots = Slots(path / "policies")
+        self._policy: Stepper | None = None
+        self._shadow: Stepper | None = None
+        self._in_episode = False
+
+    def begin_episode(self) -> Manifest:
+        """Take up whatever release is active now. Raises `NoActionError` if none can run."""
+        self._in_episode = False
+        try:
+            index = self._slots.index
+        except (InputError, OSError) as error:
+            if self._policy is None:
+                raise NoActionError(f"no policy can run: {error}") from None
+            _log.warning("keeping its policy: %s", error)
+            index = Index(active=self._policy.manifest)
+        else:
+            index = self._ruled(index, lambda now: self._slots.judged(now, between_episodes=True))
+        running, self._policy = self._policy, None
+        while (manifest := index.active) and not self._policy:
+            if index.on_trial:  # before loading it, which may be what crashes
+                self._report(manifest, "began")
+            try:
+                self._policy = self._loaded(manifest, running)
+            except (RefusedError, InputError, OSError) as error:
+                _log.warning("release %d cannot run: %s", manifest.version, error)
+                index = self._passed_over(index, manifest, whole=isinstance(error, InputError))
+        if self._policy is None:
+            raise NoActionError("no policy can run; see `covey robot status`")
+        shadow, self._shadow = self._shadow, None
+        with suppress(RefusedError, InputError, OSError):
+            self._shadow = self._loaded(index.shadow, shadow) if index.shadow else None
+        self._in_episode = True
+        return self._policy.manifest
+
+    def __call__(self, observation: ArrayLike) -> Array:
+        """The action [outputs] for one observation [inputs]. It is never NaN or infinite."""
+        policy = self._policy
+        if policy is None or not self._in_episode:
+            raise NoActionError("there is no episode; call begin_episode first")
+        if (action := policy(observation)) is None:
+            if np.isfinite(observation).all():
+                self.end_episode("faulted")
+                raise NoActionError(f"release {policy.manifest.version} gave no finite action")
+            raise NoActionError("the observation is not finite")
+        return action
+
+    @property
+    def outside(self) -> bool:
+        """Whether the last observation left the range that the release was certified for."""
+        return self._policy is not None and self._policy.outside
+
+    def outside_terms(self) -> list[str]:
+        return self._policy.outside_terms() if self._policy else []
+
+    @property
+    def shadow(self) -> Manifest | None:
+        return self._shadow.manifest if self._shadow else None
+
+    def shadow_action(self, observation: ArrayLike) -> Array | None:
+        """What the shadow would do. None if there is none, or if its action is not finite."""
+        return self._shadow(observation) if self._shadow else None
+
+    def end_episode(self, outcome: Literal["succeeded", "failed", "fell", "faulted"]) -> None:
+        """Count a takeover as `failed`. This is what a new policy's trial is judged on."""
+        if outcome not in ("succeeded", "failed", "fell", "faulted"):
+            raise InputError(f"{outcome!r}: an episode has succeeded, failed, fell or faulted")
+        if self._policy and self._in_episode:
+            self._in_episode = False
+            self._report(self._policy.manifest, outcome)
+            with suppress(InputError, OSError):
+                self._slots.change(self._slots.judged)
+
+    def _loaded(self, manifest: Manifest, running: Stepper | None) -> Stepper:
+        if running and running.manifest == manifest:
+            return running
+        return Stepper(manifest, self._slots.onnx(manifest))
+
+    def _passed_over(self, index: Index, manifest: Manifest, *, whole: bool) -> Index:
+        """A damaged file is fetched again. A whole one that does not load has failed its trial."""
+        if whole:
+            self._report(manifest, "faulted")
+        self._ruled(index, self._slots.judged if whole else self._slots.undamaged)
+        return succession.without(index, {manifest.version})
+
+    def _ruled(self, index: Index, rule: Callable[[Index], Index]) -> Index:
+        """On a full disk the rule still holds, in memory."""
+        with suppress(InputError, OSError):
+            index = rule(index)
+            index = self._slots.change(rule)
+        return index
+
+    def _report(self, manifest: Manifest, word: Outcome | Literal["began"]) -> None:
+        try:
+            self._slots.report(manifest.policy_sha256, word)
+        except OSError as error:
+            _log.warning("an outcome was not kept: %s", error)

@@ -1,0 +1,20 @@
+"""Byte strings, one after another, each behind its length as eight bytes, big-endian."""
+
+from covey.core.errors import RefusedError
+
+_LENGTH_BYTES = 8
+
+
+def join(*frames: bytes) -> bytes:
+    return b"".join(part for each in frames for part in (len(each).to_bytes(_LENGTH_BYTES), each))
+
+
+def split(data: bytes, count: int) -> list[bytes]:
+    frames, end = [], 0
+    for _ in range(count):
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(data[end:start])
+        frames.append(data[start:end])
+    if end != len(data):
+        raise RefusedError("its parts do not add up to its length")
+    return frames

@@ -1,0 +1,65 @@
+"""What the release keys say about a policy. It holds nothing from people's homes."""
+
+from datetime import date
+from typing import Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from covey.core.contract import PolicyContract
+from covey.core.spend import Spend
+from covey.core.values import Digest, Value
+
+
+class Range(Value):
+    """The least and the greatest of each observation value, in the contract's order and units."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+
+class Total(Value):
+    """Episodes that succeeded under the parent, and under this policy."""
+
+    group: str
+    episodes: int
+    before: int
+    after: int
+
+
+class Evidence(Value):
+    """The dossier stays on the server, where it can be erased. The commitment binds it."""
+
+    basis: Literal["simulation", "fleet"]
+    gates: dict[str, bool]
+    totals: tuple[Total, ...]
+    commitment: Digest | None
+
+
+class Manifest(Value):
+    format: Literal[1] = 1
+    version: PositiveInt
+    parent: PositiveInt | None
+    day: date
+    hardware: tuple[str, ...]  # the models that may run it
+    policy_sha256: Digest
+    privacy: Spend | None = None  # of the federated training that made it
+    ancestors_privacy: tuple[Spend | None, ...] = ()  # newest first; None trained without
+    refined_by_clips: bool = False  # this policy or an ancestor; clips lie outside the epsilon
+    gated_by_clips: bool = False  # likewise
+    overridden: bool = False  # released without passing its gates
+    shadow_only: bool = False  # it may propose, and never act
+    evidence: Evidence | None = None
+    certified: Range | None = None
+    contract: PolicyContract
+
+    @property
+    def clips_use(self) -> str:
+        uses = ["refined"] * self.refined_by_clips + ["gated"] * self.gated_by_clips
+        return f"{' and '.join(uses)} it or an ancestor" if uses else "none"
+
+    @model_validator(mode="after")
+    def _range_fits(self) -> Self:
+        size = self.contract.observation_size
+        if self.certified and not len(self.certified.low) == len(self.certified.high) == size:
+            raise ValueError(f"the certified range needs {size} values on each side")
+        return self

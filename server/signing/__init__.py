@@ -1,0 +1,1 @@
+"""The offline keys, and what they sign."""

@@ -1,0 +1,246 @@
+"""Change what the offline keys say. A change waits as a draft until enough of them have signed.
+
+One draft waits at a time. Only revocations join one that waits, or are joined by another change, so
+that nobody signs a stranger's release along with their own.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeAlias
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from securesystemslib.signer import CryptoSigner, Key
+from sqlalchemy import Connection, select
+from tuf.api.metadata import DelegatedRole, Delegations, Metadata, Root, TargetFile, Targets
+
+from covey.compliance.ledger import Ledger
+from covey.core import bundle
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import check, parse, refuse_existing, remove, write_atomically
+from covey.core.manifest import Manifest
+from covey.server import repository
+from covey.server.fleet import Fleet
+from covey.server.repository import ASSIGNMENTS
+from covey.server.signing import drafts, keys
+from covey.server.signing.drafts import TUF_ROLES, Draft, Role, Signed, Standing
+from covey.server.signing.keys import OFFLINE_KEYS, Keyring, Unlocked
+from covey.server.tables.releases import drafts as drafts_table
+from covey.server.tables.releases import releases as releases_table
+
+ROOT_LIFE, APPROVAL_LIFE = timedelta(days=3650), timedelta(days=365)
+_Edit: TypeAlias = Callable[[Root, Targets], object]
+
+
+def begin(fleet: Fleet, passphrase: str | None) -> None:
+    """Make a new fleet's keys, and its first metadata."""
+    now, root, targets = fleet.clock.now(), Metadata(Root()), Metadata(Targets())
+    root.signed.expires, targets.signed.expires = now + ROOT_LIFE, now + APPROVAL_LIFE
+    _new_online_key(fleet, root.signed, targets.signed)
+    remove(*(fleet.path / OFFLINE_KEYS).glob("*"))
+    made = {
+        role: keys.generate(fleet.path / OFFLINE_KEYS / f"{name}.key", passphrase)
+        for name, role in (("root", "root"), ("release", "targets"))
+    }
+    for role, key in made.items():
+        root.signed.add_key(keys.public_half(key), role)
+    root.sign(CryptoSigner(made["root"]))
+    targets.sign(CryptoSigner(made["targets"]))
+    with fleet.transaction() as ledger:
+        repository.publish(fleet, ledger.connection, Signed.of(root, targets))
+
+
+def pending(connection: Connection) -> Draft | None:
+    stored = connection.scalar(select(drafts_table.c.json))
+    return None if stored is None else parse(Draft, stored, "the change that awaits signatures")
+
+
+def unlock(
+    fleet: Fleet, ring: Keyring | None, *roles: Role, also: Collection[str] = ()
+) -> Unlocked:
+    """Before a transaction. By default the keys are those in the fleet directory."""
+    ring = ring or Keyring.of(fleet.path)
+    with fleet.reading() as connection:
+        root = repository.published(connection).root.signed
+    wanted = {keyid for role in roles for keyid in root.roles[TUF_ROLES[role]].keyids}
+    if not (unlocked := ring.unlock({*wanted, *also})) and ring.places:
+        raise InputError(
+            f"{ring.places[0]}: no {' or '.join(roles)} key of this fleet is there; "
+            "name one with --keys, or give --draft to have it signed elsewhere"
+        )
+    return unlocked
+
+
+def approve(
+    fleet: Fleet, ledger: Ledger, manifest: Manifest, sealed: bytes, unlocked: Unlocked
+) -> Standing:
+    target = TargetFile.from_data(bundle.bundle_target(manifest.version), sealed, ["sha256"])
+    shown = {"hardware", "policy_sha256", "overridden", "shadow_only"}  # to signers and robots
+    target.unrecognized_fields["custom"] = manifest.model_dump(mode="json", include=shown)
+    return _propose(fleet, ledger, lambda _, t: t.targets.update({target.path: target}), unlocked)
+
+
+def bar(fleet: Fleet, ledger: Ledger, versions: Collection[int]) -> None:
+    """Draft their revocation, unless it is signed or drafted already."""
+    waiting = pending(ledger.connection)
+    known = (waiting.new if waiting else repository.published(ledger.connection)).revoked
+
+    def edit(_: Root, targets: Targets) -> None:
+        targets.unrecognized_fields[bundle.REVOKED] = sorted({*known, *versions})
+        for version in versions:
+            targets.targets.pop(bundle.bundle_target(version), None)
+
+    if not known.issuperset(versions):
+        _propose(fleet, ledger, edit, {})
+
+
+def renew(fleet: Fleet, *, root: bool = False, ring: Keyring | None = None) -> Standing:
+    """Sign the approvals, or the root, again with a later expiry."""
+    unlocked = unlock(fleet, ring, "root" if root else "release")
+
+    def edit(roots: Root, targets: Targets) -> None:
+        (roots if root else targets).version += 1
+
+    with fleet.transaction() as ledger:
+        require_free(ledger.connection)
+        return _propose(fleet, ledger, edit, unlocked)
+
+
+def rotate(
+    fleet: Fleet,
+    role: Role,
+    new_keys: Sequence[Path] = (),
+    threshold: int | None = None,
+    ring: Keyring | None = None,
+) -> Standing:
+    """From now on the role has exactly these keys. The online key is made here."""
+    listed = {key.keyid: key for key in map(keys.public_key, new_keys)}
+    if role == "online" and (listed or threshold):
+        raise InputError("the server makes its online key; leave out --trust and --threshold")
+    if role != "online" and not listed:
+        raise InputError("name each key to trust with --trust; `covey release keygen` makes one")
+    if threshold is None and len(listed) > 1:
+        raise InputError(f"say with --threshold how many of the {len(listed)} keys must sign")
+    if threshold is not None and not 1 <= threshold <= len(listed):
+        raise InputError(f"--threshold must be from 1 to the {len(listed)} different keys")
+    signing: tuple[Role, ...] = ("root", "release") if role == "online" else ("root",)
+    unlocked = unlock(fleet, ring, *signing, also=listed)
+
+    def edit(root: Root, targets: Targets) -> None:
+        if role == "online":
+            _new_online_key(fleet, root, targets)
+        else:
+            _trust(root, TUF_ROLES[role], listed.values(), threshold or 1)
+        root.version += 1
+        targets.version += role != "root"
+
+    with fleet.transaction() as ledger:
+        require_free(ledger.connection)
+        return _propose(fleet, ledger, edit, unlocked)
+
+
+def sign(fleet: Fleet, draft: Draft, ring: Keyring | None = None) -> Standing:
+    """Add signatures to the draft that the signer was shown."""
+    unlocked = drafts.unlock_for(draft, ring or Keyring.of(fleet.path))
+    return submit(fleet, drafts.sign(draft, unlocked))
+
+
+def submit(fleet: Fleet, copy: Draft) -> Standing:
+    with fleet.transaction() as ledger:
+        return _settle(fleet, ledger, drafts.merge(required(ledger.connection), copy))
+
+
+def export_draft(fleet: Fleet, out: Path) -> Standing:
+    refuse_existing(out)
+    with fleet.reading() as connection:
+        draft = required(connection)
+    write_atomically(out, draft.to_json())
+    return drafts.standing(draft)
+
+
+def discard(fleet: Fleet, ledger: Ledger) -> Standing:
+    """A release that was only drafted goes with it. Revocations are drafted again."""
+    connection, draft = ledger.connection, required(ledger.connection)
+    approved, dropped = repository.published(connection).targets.signed.targets, []
+    for version in connection.scalars(select(releases_table.c.version).filter_by(revoked=None)):
+        if bundle.bundle_target(version) not in approved:
+            dropped.append(version)
+    connection.execute(releases_table.delete().where(releases_table.c.version.in_(dropped)))
+    connection.execute(drafts_table.delete())
+    ledger.append("release.draft_discarded", changes=(found := drafts.standing(draft)).changes)
+    bar(fleet, ledger, draft.new.revoked)
+    return found
+
+
+def required(connection: Connection) -> Draft:
+    if (draft := pending(connection)) is None:
+        raise InputError("no change awaits signatures")
+    return draft
+
+
+def only_revokes(draft: Draft) -> bool:
+    """Or renews the approvals."""
+    old, new = draft.old.targets.signed, draft.new.targets.signed
+    return (
+        draft.new.root_json == draft.old.root_json
+        and new.delegations == old.delegations
+        and all(old.targets.get(path) == target for path, target in new.targets.items())
+    )
+
+
+def require_free(connection: Connection) -> None:
+    if (draft := pending(connection)) and not only_revokes(draft):
+        raise RefusedError(
+            "another change awaits signatures; finish it with `covey release sign`, "
+            "or drop it with `covey release discard`"
+        )
+
+
+def _propose(fleet: Fleet, ledger: Ledger, edit: _Edit, unlocked: Unlocked) -> Standing:
+    old, waiting = repository.published(ledger.connection), pending(ledger.connection)
+    start = waiting.new if waiting else old
+    root, targets = start.root, start.targets
+    edit(root.signed, targets.signed)
+    for role, before, published, life in (
+        (root, start.root, old.root, ROOT_LIFE),
+        (targets, start.targets, old.targets, APPROVAL_LIFE),
+    ):
+        if role.signed != before.signed:
+            role.signed.version = published.signed.version + 1
+            role.signed.expires = fleet.clock.now() + life
+            role.signatures.clear()
+    fields = {"fleet": fleet.settings.name, "old": old, "new": Signed.of(root, targets)}
+    return _settle(fleet, ledger, drafts.sign(check(Draft, fields, "the repository"), unlocked))
+
+
+def _settle(fleet: Fleet, ledger: Ledger, draft: Draft) -> Standing:
+    connection, found, new = ledger.connection, drafts.standing(draft), draft.new
+    connection.execute(drafts_table.delete())
+    changed = [new.root] * (new.root_json != draft.old.root_json)
+    signers = {key for each in changed for key in each.signatures}
+    if new.targets_json != draft.old.targets_json:
+        signers |= new.targets.signatures.keys()
+    kind = "release.change_drafted" if found.missing else "release.change_published"
+    ledger.append(kind, changes=found.changes, keys=sorted(signers))
+    if found.missing:
+        connection.execute(drafts_table.insert(), {"json": draft.model_dump_json()})
+    else:
+        repository.publish(fleet, connection, new)
+    return found
+
+
+def _new_online_key(fleet: Fleet, root: Root, targets: Targets) -> None:
+    repository.keep_online_key(fleet, secret := Ed25519PrivateKey.generate())
+    key = keys.public_half(secret)
+    for name in "snapshot", "timestamp":
+        _trust(root, name, [key], 1)
+    role = DelegatedRole(ASSIGNMENTS, [key.keyid], 1, True, [f"{ASSIGNMENTS}/*"])
+    targets.delegations = Delegations({key.keyid: key}, {ASSIGNMENTS: role})
+
+
+def _trust(root: Root, role: str, trusted: Collection[Key], threshold: int) -> None:
+    for keyid in list(root.roles[role].keyids):
+        root.revoke_key(keyid, role)
+    for key in trusted:
+        root.add_key(key, role)
+    root.roles[role].threshold = threshold

@@ -1,0 +1,189 @@
+"""A change to the TUF metadata, while it gathers signatures. It needs no fleet, and can travel."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias
+
+from pydantic import model_validator
+from securesystemslib.signer import CryptoSigner
+from tuf.api.exceptions import RepositoryError
+from tuf.api.metadata import Metadata, Root, Targets, VerificationResult
+
+from covey.core.bundle import REVOKED
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import parse, write_atomically
+from covey.core.release_file import fingerprint, require_pinned
+from covey.core.values import Value
+from covey.server.signing.keys import Keyring, Unlocked, is_named_truly
+
+Role: TypeAlias = Literal["root", "release", "online"]
+TUF_ROLES: dict[Role, str] = {"root": "root", "release": "targets", "online": "timestamp"}
+MAX_BYTES = 2**24
+_PURPOSES = {
+    "root": "the root",
+    "targets": "releases",
+    "snapshot": "snapshots",
+    "timestamp": "timestamps",
+}
+
+
+class Signed(Value):
+    """The two roles of the offline keys, as JSON."""
+
+    root_json: str
+    targets_json: str
+
+    @classmethod
+    def of(cls, root: Metadata[Root], targets: Metadata[Targets]) -> Self:
+        return cls(root_json=root.to_bytes().decode(), targets_json=targets.to_bytes().decode())
+
+    @property
+    def root(self) -> Metadata[Root]:
+        return Metadata[Root].from_bytes(self.root_json.encode())
+
+    @property
+    def targets(self) -> Metadata[Targets]:
+        return Metadata[Targets].from_bytes(self.targets_json.encode())
+
+    @property
+    def revoked(self) -> set[int]:
+        return set(self.targets.signed.unrecognized_fields.get(REVOKED, ()))
+
+
+class Draft(Value):
+    format: Literal[1] = 1
+    fleet: str
+    old: Signed
+    new: Signed
+
+    @model_validator(mode="after")
+    def _builds_on_what_was_signed(self) -> Self:
+        """Or a signer would be shown only part of the change."""
+        try:
+            root, targets = self.old.root, self.old.targets
+            root.signed.verify_delegate("targets", targets.signed_bytes, targets.signatures)
+            delegations = self.new.targets.signed.delegations
+            keys = self.new.root.signed.keys, delegations.keys if delegations else {}
+            if not all(is_named_truly(key) for each in keys for key in each.values()):
+                raise ValueError("it lists a key under another key's id")
+            standing(self)
+        except (RepositoryError, AttributeError, TypeError) as error:
+            raise ValueError(f"its metadata does not verify ({error})") from None
+        return self
+
+
+class Standing(Value):
+    """With nothing missing, the change is in force, or is ready to be submitted."""
+
+    changes: tuple[str, ...]
+    missing: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Need:
+    name: str
+    metadata: Metadata[Any]
+    result: VerificationResult
+
+
+def standing(draft: Draft) -> Standing:
+    missing = (
+        f"{need.result.missing} more of the {need.name} keys {_listed(need.result.unsigned)}"
+        for need in _needs(draft, draft.new.root, draft.new.targets)
+        if need.result.missing
+    )
+    return Standing(changes=tuple(_changes(draft)), missing=tuple(missing))
+
+
+def awaited(draft: Draft) -> set[str]:
+    """The keys whose signature would count."""
+    needs = _needs(draft, draft.new.root, draft.new.targets)
+    return {key for need in needs if need.result.missing for key in need.result.unsigned}
+
+
+def sign(draft: Draft, keys: Unlocked) -> Draft:
+    root, targets = draft.new.root, draft.new.targets
+    for need in _needs(draft, root, targets):
+        for keyid in need.result.unsigned.keys() & keys.keys():
+            need.metadata.sign(CryptoSigner(keys[keyid]), append=True)
+    return draft.model_copy(update={"new": Signed.of(root, targets)})
+
+
+def merge(draft: Draft, copy: Draft) -> Draft:
+    """Take the good signatures of a copy that was signed elsewhere."""
+    root, targets = draft.new.root, draft.new.targets
+    theirs = copy.new.root, copy.new.targets
+    if (root.signed, targets.signed) != tuple(each.signed for each in theirs):
+        raise RefusedError("it is not the change that waits now; fetch that with `release draft`")
+    for mine, need in zip(_needs(draft, root, targets), _needs(draft, *theirs), strict=True):
+        mine.metadata.signatures |= {
+            key: need.metadata.signatures[key] for key in need.result.signed
+        }
+    return draft.model_copy(update={"new": Signed.of(root, targets)})
+
+
+def unlock_for(draft: Draft, keys: Keyring) -> Unlocked:
+    if not (unlocked := keys.unlock(awaited(draft))):
+        missing = "; ".join(standing(draft).missing) or "no more signatures"
+        raise InputError(f"the change needs {missing}, and no such key is here; see --keys")
+    return unlocked
+
+
+def read(path: Path) -> Draft:
+    with path.open("rb") as file:
+        return parse(Draft, file.read(MAX_BYTES), path)
+
+
+def require_root(draft: Draft, pin: str | None) -> None:
+    if pin is not None:
+        require_pinned(pin, [fingerprint(draft.old.root_json.encode())])
+
+
+def sign_file(path: Path, draft: Draft, keys: Keyring) -> Standing:
+    """`draft` is what was read from the file, and shown to the signer."""
+    write_atomically(path, (draft := sign(draft, unlock_for(draft, keys))).to_json())
+    return standing(draft)
+
+
+def short(keyid: str) -> str:
+    return keyid[:16]
+
+
+def _listed(keyids: Iterable[str]) -> str:
+    return ", ".join(sorted(map(short, keyids)))
+
+
+def _needs(draft: Draft, root: Metadata[Root], targets: Metadata[Targets]) -> Iterator[_Need]:
+    def need(name: str, delegator: Root, role: Metadata[Any]) -> _Need:
+        arguments = role.signed.type, role.signed_bytes, role.signatures
+        return _Need(name, role, delegator.get_verification_result(*arguments))
+
+    if root.signed != (old := draft.old.root.signed):
+        yield need("root", old, root)
+        if root.signed.roles["root"] != old.roles["root"]:
+            yield need("new root", root.signed, root)
+    if targets.signed != draft.old.targets.signed:
+        yield need("release", root.signed, targets)
+
+
+def _changes(draft: Draft) -> Iterator[str]:
+    was, root = draft.old.root.signed, draft.new.root.signed
+    for name, role in root.roles.items():
+        if role != was.roles[name]:
+            yield f"trust {role.threshold} of {_listed(role.keyids)} for {_PURPOSES[name]}"
+    if root.expires != was.expires:
+        yield f"keep the root until {root.expires:%F}"
+    before, targets = draft.old.targets.signed, draft.new.targets.signed
+    for path, target in targets.targets.items():
+        if target != before.targets.get(path):
+            facts = "; ".join(f"{key} {value}" for key, value in (target.custom or {}).items())
+            yield f"approve {path}: {facts}"
+    yield from (f"withdraw {path}" for path in before.targets if path not in targets.targets)
+    yield from (f"revoke release {each}" for each in sorted(draft.new.revoked - draft.old.revoked))
+    yield from (f"restore release {each}" for each in sorted(draft.old.revoked - draft.new.revoked))
+    if targets.delegations != before.delegations and (delegations := targets.delegations):
+        for each in (delegations.roles or {}).values():
+            yield f"trust {_listed(each.keyids)} for {', '.join(each.paths or ['every file'])}"
+    if targets.expires != before.expires:
+        yield f"keep approvals until {targets.expires:%F}"

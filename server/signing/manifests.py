@@ -1,0 +1,39 @@
+"""Gather what a release's manifest says."""
+
+from sqlalchemy import Connection, select
+
+from covey.core.manifest import Evidence, Manifest, Range, Total
+from covey.server import lineage
+from covey.server.tables.runs import runs
+from covey.simulation.verdicts import Validation, pooled
+
+
+def ancestry(
+    connection: Connection, policy_sha256: str, parent: Manifest | None
+) -> dict[str, object]:
+    """A file that no run made is taken to descend from the release that it replaces."""
+    made = connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))
+    found = lineage.of(connection, policy_sha256 if made or not parent else parent.policy_sha256)
+    spent = [each.privacy for each in found.federated]
+    own = spent.pop(0) if made and spent else None
+    return {"privacy": own, "ancestors_privacy": spent, "refined_by_clips": found.refined_by_clips}
+
+
+def findings(validation: Validation | None, parent: Manifest | None) -> dict[str, object]:
+    """Verdicts and totals only: a scenario's name, or a gate's detail, could point to a home."""
+    gated = bool(parent and parent.gated_by_clips) or bool(validation and validation.used_clips)
+    if validation is None:
+        return {"gated_by_clips": gated}
+    groups = dict.fromkeys(each.group for each in validation.comparisons)
+    totals = (pooled(validation.comparisons, group) for group in groups)
+    evidence = Evidence(
+        basis=validation.basis,
+        gates={gate.name: gate.passed for gate in validation.gates},
+        totals=tuple(
+            Total(group=each.group, episodes=each.episodes, before=each.before, after=each.after)
+            for each in totals
+        ),
+        commitment=validation.commitment,
+    )
+    certified = validation.certified and Range(**dict(validation.certified))
+    return {"gated_by_clips": gated, "evidence": evidence, "certified": certified}

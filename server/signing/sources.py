@@ -1,0 +1,50 @@
+"""Release a policy that is named by its run, or by its file."""
+
+import re
+from pathlib import Path
+
+from covey.core.bundle import MAX_POLICY_BYTES
+from covey.core.errors import InputError
+from covey.core.manifest import Manifest
+from covey.core.runtime import PolicyRuntime
+from covey.server import candidates, releases, runs
+from covey.server.fleet import Fleet
+from covey.server.selection import EVERYONE
+from covey.server.signing.keys import Keyring
+
+
+def release(
+    fleet: Fleet,
+    source: str,
+    *,
+    override: str | None = None,
+    shadow_only: bool = False,
+    keys: Keyring | None = None,
+) -> Manifest:
+    """Asking again for a policy that has a release changes nothing, unless that was revoked."""
+    if re.fullmatch(r"[0-9]{1,9}", source):
+        if not shadow_only:
+            return candidates.release(fleet, int(source), override=override)
+        run = runs.find(fleet, int(source))
+        onnx, selection = runs.candidate(fleet, run), run.selection
+    else:
+        with Path(source).open("rb") as file:
+            onnx, selection = file.read(MAX_POLICY_BYTES + 1), EVERYONE
+    if len(onnx) > MAX_POLICY_BYTES:
+        raise InputError(f"{source}: larger than {MAX_POLICY_BYTES:,} bytes")
+    try:
+        digest = PolicyRuntime(onnx).sha256
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    with fleet.reading() as connection:
+        known = releases.usable(connection, digest, shadow_only=shadow_only)
+        validation = None
+    return known or releases.create(
+        fleet,
+        onnx,
+        validation,
+        selection=selection,
+        override=override,
+        shadow_only=shadow_only,
+        keys=keys,
+    )

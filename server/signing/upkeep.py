@@ -1,0 +1,127 @@
+"""Keep the repository usable: say how its keys stand, renew it in time, and delegate signing."""
+
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from covey.core import release_file
+from covey.core.checkup import Caution
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import remove
+from covey.core.values import Digest, Value
+from covey.server import alerts, repository
+from covey.server.fleet import Fleet
+from covey.server.signing import ceremony, drafts, keys, memory
+from covey.server.signing.drafts import TUF_ROLES, Role, Standing
+from covey.server.signing.keys import DELEGATED, OFFLINE_KEYS, Keyring
+
+WARNINGS_DAYS = 60, 30, 7, 0  # before an expiry
+
+
+class RoleKeys(Value):
+    role: Role
+    threshold: int
+    keys: tuple[str, ...]
+    expires: datetime | None  # what the online key signs is always fresh
+
+
+class KeyStatus(Value):
+    root: Digest  # the fingerprint to pin
+    roles: tuple[RoleKeys, ...]
+    delegated: bool
+    pending: Standing | None
+
+
+def status(fleet: Fleet) -> KeyStatus:
+    with fleet.reading() as connection:
+        signed, draft = repository.published(connection), ceremony.pending(connection)
+    root = signed.root.signed
+    expiries = {"root": root.expires, "release": signed.targets.signed.expires}
+    roles = tuple(
+        RoleKeys(
+            role=name,
+            threshold=root.roles[role].threshold,
+            keys=tuple(root.roles[role].keyids),
+            expires=expiries.get(name),
+        )
+        for name, role in TUF_ROLES.items()
+    )
+    held = Keyring(fleet.path / DELEGATED).files()
+    return KeyStatus(
+        root=release_file.fingerprint(signed.root_json.encode()),
+        roles=roles,
+        delegated=not held.keys().isdisjoint(root.roles["targets"].keyids),
+        pending=draft and drafts.standing(draft),
+    )
+
+
+def delegate(fleet: Fleet, *, revoke: bool = False, ring: Keyring | None = None) -> None:
+    """Give the server one release key, for its schedule and for renewals, or take that back."""
+    held = [] if revoke else list(ceremony.unlock(fleet, ring, "release").values())
+    with fleet.transaction() as ledger:
+        ledger.append("release.key_delegated" if held else "release.key_revoked")
+        memory.count(fleet, delegated=bool(held))
+        if held:
+            keys.write(fleet.path / DELEGATED, held[0], None)
+        else:
+            remove(fleet.path / DELEGATED)
+
+
+def renew_or_warn(fleet: Fleet) -> None:
+    """A chore. The server renews what a delegated key can sign alone, and asks for the rest."""
+    found, now = status(fleet), fleet.clock.now()
+    release = next(each for each in found.roles if each.role == "release")
+    if found.delegated and release.threshold == 1 and _urgency(release, now) is not None:
+        with suppress(RefusedError):  # another change waits
+            ceremony.renew(fleet, ring=Keyring(fleet.path / DELEGATED))
+            found = status(fleet)
+    notices = [
+        ("release.expiring", _expiry(each, now), f"{each.role} {each.expires} {days}")
+        for each in found.roles
+        if (days := _urgency(each, now)) is not None
+    ]
+    if found.pending:
+        notices.append(("release.unsigned", _waiting(found.pending), str(found.pending.changes)))
+    with fleet.reading() as connection:
+        notices = [each for each in notices if not alerts.was_told(connection, each[0], each[2])]
+    for kind, text, once in notices:
+        with fleet.transaction() as ledger:
+            alerts.tell(fleet, ledger.connection, kind, text, once=once)
+
+
+def check(fleet: Fleet) -> str:
+    """For `covey doctor`."""
+    found, now = status(fleet), fleet.clock.now()
+    with fleet.reading() as connection:
+        repository.online_key(fleet, repository.published(connection).root.signed)
+    cautions = [_expiry(each, now) for each in found.roles if _urgency(each, now) is not None]
+    if any(_urgency(each, now) == 0 for each in found.roles):
+        raise InputError("; ".join(cautions))
+    if found.pending:
+        cautions.append(_waiting(found.pending))
+    if here := Keyring(folder := fleet.path / OFFLINE_KEYS).files().values():
+        bare = "" if all(map(keys.is_protected, here)) else "; its keys have no passphrase"
+        cautions.append(f"move {folder} off this machine{bare}")
+    if cautions:
+        raise Caution("; ".join(cautions))
+    until = min(each.expires for each in found.roles if each.expires)
+    held = "delegated" if found.delegated else "offline"
+    return f"the release key is {held}, and its approvals last until {until:%F}"
+
+
+def _urgency(role: RoleKeys, now: datetime) -> int | None:
+    """The last warning that is due."""
+    due = (days for days in WARNINGS_DAYS if role.expires and role.expires - timedelta(days) <= now)
+    return min(due, default=None)
+
+
+def _expiry(role: RoleKeys, now: datetime) -> str:
+    when = "since" if _urgency(role, now) == 0 else "after"
+    return (
+        f"robots install nothing, and take no rollback, {when} {role.expires:%F}, until the "
+        f"{role.role} keys sign again: run `covey release renew{' --root' * (role.role == 'root')}`"
+    )
+
+
+def _waiting(pending: Standing) -> str:
+    changes, missing = "; ".join(pending.changes), " and ".join(pending.missing)
+    return f"a change ({changes}) needs {missing}: run `covey release sign`"
