@@ -1,0 +1,100 @@
+"""A clip's height map as ground for MuJoCo, and the height map of a simulated robot.
+
+A map is in the robot's frame, so the height field takes the pose that the robot had when it looked.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import mujoco
+import numpy as np
+from scipy.ndimage import distance_transform_edt
+from scipy.spatial.transform import Rotation
+
+from covey.core.clip import Clip
+from covey.core.values import Array
+
+DEPTH_M = 8.0  # the range of a height field's heights, with the robot half way up
+MAX_SIDE = 512
+_FEWEST_CELLS = 16
+
+
+@dataclass(frozen=True)
+class Ground:
+    heights_m: Array  # [side, side] with no gaps; rows follow x
+    cell_m: float
+    roughness_m: float  # a robust standard deviation of the seen heights about their plane
+    position_m: Array
+    turn: Rotation
+
+    @property
+    def half_width_m(self) -> float:
+        """To the centres of the outer cells."""
+        return (len(self.heights_m) - 1) * self.cell_m / 2
+
+    def nudged(self, up_m: float, about_x_rad: float, about_y_rad: float) -> Self:
+        tilt = Rotation.from_rotvec([about_x_rad, about_y_rad, 0])
+        position_m = self.position_m + np.array([0, 0, up_m])
+        return replace(self, position_m=position_m, turn=tilt * self.turn)
+
+    def lay(self, model: mujoco.MjModel, geom: str) -> None:
+        """The geom's height field must have this map's cells and width, and a height of DEPTH_M."""
+        floor = model.geom(geom)
+        field = model.hfield(floor.dataid[0])
+        field.data[:] = np.clip(self.heights_m.T / DEPTH_M + 0.5, 0, 1)
+        floor.pos[:] = self.position_m - self.turn.apply([0, 0, DEPTH_M / 2])
+        floor.quat[:], floor.sameframe[:] = self.turn.as_quat(scalar_first=True), 0
+
+
+def ground_of(clip: Clip, model: mujoco.MjModel, states: Array, control_hz: float) -> Ground | None:
+    """None if the clip has no map to use. An unseen cell takes the height of the nearest seen."""
+    heights, cell_m = clip.terrain, clip.header.terrain_cell_m
+    if heights is None or cell_m is None or not 0.001 <= cell_m <= 1:
+        return None
+    seen = np.abs(heights) < DEPTH_M / 2
+    if not heights.shape[0] == heights.shape[1] <= MAX_SIDE or seen.sum() < _FEWEST_CELLS:
+        return None
+    nearest = distance_transform_edt(~seen, return_distances=False, return_indices=True)
+    plane = np.column_stack([np.argwhere(seen), np.ones(seen.sum())])
+    bumps = heights[seen] - plane @ np.linalg.lstsq(plane, heights[seen])[0]
+    roughness_m = 1.4826 * float(np.median(np.abs(bumps - np.median(bumps))))
+    row = min(round((clip.header.terrain_s or 0) * control_hz), len(states) - 1)
+    return Ground(heights[tuple(nearest)], cell_m, roughness_m, *_pose(model, states[row]))
+
+
+def with_height_map(
+    clip: Clip, model: mujoco.MjModel, state: Array, *, cell_m: float = 0.05, side: int = 120
+) -> Clip:
+    """Add what a perfect depth camera would see of the fixed world, from the clip's first state."""
+    data, (position_m, turn) = mujoco.MjData(model), _pose(model, state)
+    mujoco.mj_kinematics(model, data)
+    centres = (np.arange(side) - (side - 1) / 2) * cell_m
+    above = np.stack(np.meshgrid(centres, centres, [DEPTH_M / 2], indexing="ij"), -1)
+    down, heights = turn.apply([0, 0, -1.0]), np.full(side * side, np.nan, np.float32)
+    for geom in np.flatnonzero(model.geom_bodyid == 0):
+        for cell, start in enumerate(position_m + turn.apply(above.reshape(-1, 3))):
+            if (distance_m := _ray(model, data, geom, start, down)) >= 0:
+                heights[cell] = np.fmax(heights[cell], DEPTH_M / 2 - distance_m)
+    redaction = clip.header.redaction
+    if redaction.video == "none":
+        redaction = redaction.model_copy(update={"video": "terrain"})
+    changes = {"terrain_cell_m": cell_m, "terrain_s": 0.0, "redaction": redaction}
+    header = clip.header.model_copy(update=changes)
+    return replace(clip, header=header, terrain=heights.reshape(side, side))
+
+
+def _ray(model: mujoco.MjModel, data: mujoco.MjData, geom: int, start: Array, way: Array) -> float:
+    kind = model.geom_type[geom]
+    if kind == mujoco.mjtGeom.mjGEOM_HFIELD:
+        return float(mujoco.mj_rayHfield(model, data, geom, start, way))
+    if kind == mujoco.mjtGeom.mjGEOM_MESH:
+        return float(mujoco.mj_rayMesh(model, data, geom, start, way))
+    shape = data.geom_xpos[geom], data.geom_xmat[geom], model.geom_size[geom]
+    return float(mujoco.mju_rayGeom(*shape, start, way, kind))
+
+
+def _pose(model: mujoco.MjModel, state: Array) -> tuple[Array, Rotation]:
+    """Of the robot's base, which is fixed at the origin unless the first joint is free."""
+    if model.jnt_type[0] != mujoco.mjtJoint.mjJNT_FREE or not np.linalg.norm(state[4:8]) > 0:
+        return np.zeros(3), Rotation.identity()
+    return np.array(state[1:4], dtype=float), Rotation.from_quat(state[4:8], scalar_first=True)
