@@ -1,5 +1,6 @@
 """Run episodes in closed loop, with or without an operator watching."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from covey.simulation.robot import Controller, RobotKind
 from covey.simulation.scenarios import Conditions
 
 TAKEOVER_S = 0.8
+_BUILDING = threading.Lock()  # a robot need not be able to make models on two threads at once
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,18 @@ def run_episodes(
     steps, count = robot.contract.episode_steps, len(conditions) * repeats
     if steps is None:
         raise ValueError("a simulated robot's contract must give episode_steps")
-    world = robot.world(count, rng, backend=backend)
-    faulty = Faulty(world, robot.contract, rng)
-    for slots, each in zip(np.arange(count).reshape(-1, repeats), conditions, strict=True):
-        faulty.place(slots, each)
+    with _BUILDING:
+        world = robot.world(count, rng, backend=backend)
+        faulty = Faulty(world, robot.contract, rng)
+        for slots, each in zip(np.arange(count).reshape(-1, repeats), conditions, strict=True):
+            faulty.place(slots, each)
+        meter = Meter(robot, count) if measure else None
 
     takeover_steps = round(TAKEOVER_S * robot.contract.control_hz)
     standing, (struggled, not_finite) = np.ones(count, dtype=bool), np.zeros((2, count), dtype=bool)
     lengths, taken, takeover_left = np.zeros((3, count), dtype=int)
     rows: dict[str, list[Array]] = defaultdict(list)
-    meter, states = Meter(robot, count) if measure else None, []
+    states = []
     for _ in range(steps):
         lengths += standing  # a log ends with the row that shows the fall
         observation = faulty.observe()

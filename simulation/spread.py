@@ -1,6 +1,7 @@
 """Apply a function to many items, in this process or over Ray, with the same results."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, Protocol, TypeVar
@@ -20,6 +21,12 @@ class Map(Protocol):
 
 def here(function: Callable[[T], R], items: Sequence[T], /) -> Iterator[R]:
     return map(function, items)
+
+
+def interleaved(function: Callable[[T], R], items: Sequence[T], /) -> Iterator[R]:
+    """In this process, two at a time: one runs Python while the other waits for its physics."""
+    with ThreadPoolExecutor(2) as pool:
+        yield from pool.map(function, items)
 
 
 @contextmanager

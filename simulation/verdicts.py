@@ -1,21 +1,18 @@
-"""What a validation found, and the gates that judge it. It needs no simulator."""
+"""What a validation found, in brief. It needs no simulator."""
 
 from collections.abc import Sequence
-from typing import Literal
-
-from scipy.special import bdtr
+from typing import Literal, TypeAlias
 
 from covey.core.values import Digest, Value
 
-HOME_MARGIN = 0.025
-SIGNIFICANCE = 0.05
+Group: TypeAlias = Literal["home", "site", "field", "edge", "required"]
 
 
 class Comparison(Value):
     """Two policies on the same episodes. `won` and `lost` count those that only one passed."""
 
     name: str
-    group: Literal["home", "site", "field"]
+    group: Group
     episodes: int
     before: int
     won: int
@@ -69,9 +66,10 @@ class Validation(Value):
     )
     assets_sha256: Digest | None = None
     simulator: str | None = None
-    comparisons: tuple[Comparison, ...] = ()
+    comparisons: tuple[Comparison, ...] = ()  # at home, at each site and from clips
     gates: tuple[Gate, ...]
     certified: Certified | None = None  # None if no episode succeeded
+    inference_ms: float | None = None  # measured, so a seed does not reproduce it
     commitment: Digest | None = None  # SHA-256 of a salt and the dossier's JSON, once it is stored
 
     @property
@@ -79,12 +77,16 @@ class Validation(Value):
         return bool(self.gates) and all(gate.passed for gate in self.gates)
 
     @property
+    def failed(self) -> list[str]:
+        return [gate.name for gate in self.gates if not gate.passed]
+
+    @property
     def success(self) -> Success:
         home, sites = pooled(self.comparisons, "home"), pooled(self.comparisons, "site")
         return Success(
-            before=sites.before / sites.episodes,
-            after=sites.after / sites.episodes,
-            flat_after=home.after / home.episodes,
+            before=sites.before / max(sites.episodes, 1),
+            after=sites.after / max(sites.episodes, 1),
+            flat_after=home.after / max(home.episodes, 1),
             episodes=sites.episodes,
         )
 
@@ -93,52 +95,9 @@ class Validation(Value):
         return any(each.group == "field" for each in self.comparisons)
 
 
-def pooled(
-    comparisons: Sequence[Comparison], group: Literal["home", "site", "field"]
-) -> Comparison:
+def pooled(comparisons: Sequence[Comparison], group: Group) -> Comparison:
     sums = {
         field: sum(getattr(each, field) for each in comparisons if each.group == group)
         for field in ("episodes", "before", "won", "lost")
     }
     return Comparison(name=group, group=group, **sums)
-
-
-def gates(comparisons: Sequence[Comparison]) -> tuple[Gate, ...]:
-    """A gate with no episodes fails. Only the field's is left out when there are no clips."""
-    home, sites, field = (pooled(comparisons, group) for group in ("home", "site", "field"))
-    each_site = [each for each in comparisons if each.group == "site"]
-    worse = [
-        each.name
-        for each in each_site
-        if _chance(each.lost, each.won) < SIGNIFICANCE / len(each_site)
-    ]
-    found = [
-        Gate(
-            name="No worse at home",
-            passed=home.episodes > 0 and home.lost - home.won <= HOME_MARGIN * home.episodes,
-            detail=_tally(home),
-        ),
-        Gate(
-            name="Better over all sites",
-            passed=_chance(sites.won, sites.lost) < SIGNIFICANCE,
-            detail=f"{_tally(sites)}; sign test p = {_chance(sites.won, sites.lost):.2g}",
-        ),
-        Gate(
-            name="No site worse",
-            passed=bool(each_site) and not worse,
-            detail=f"shown to be worse: {', '.join(worse) or 'none'}",
-        ),
-    ]
-    if field.episodes:
-        name = "No worse in conditions fitted to clips"
-        found.append(Gate(name=name, passed=field.won >= field.lost, detail=_tally(field)))
-    return tuple(found)
-
-
-def _chance(more: int, fewer: int) -> float:
-    """That a fair coin would favour one side this much."""
-    return float(bdtr(fewer, more + fewer, 0.5))
-
-
-def _tally(each: Comparison) -> str:
-    return f"{each.before} to {each.after} of {each.episodes} (won {each.won}, lost {each.lost})"

@@ -1,0 +1,209 @@
+"""covey validate and covey dossier."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from covey.cli.console import (
+    FleetFolder,
+    Json,
+    answer,
+    progress_bars,
+    show,
+    table,
+    tell,
+    unused_folder,
+)
+from covey.core.errors import InputError
+
+if TYPE_CHECKING:
+    from covey.simulation.verdicts import Validation
+
+dossier_app = typer.Typer(help="Read the evidence of past validations.", no_args_is_help=True)
+
+
+class Simulator(StrEnum):
+    MUJOCO = "mujoco"
+    ISAACLAB = "isaaclab"
+
+
+def validate(
+    policy: Annotated[Path, typer.Argument(metavar="POLICY", help="An ONNX file.")],
+    robot: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Use this simulated robot, and no fleet.")
+    ] = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="With --robot: the current policy. [default: its base]"),
+    ] = None,
+    settings: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="With --robot: a TOML file with a [validation] table."),
+    ] = None,
+    scenarios: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="Add a scenario file, or a folder.")
+    ] = None,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="At home and at each site.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Chooses the episodes.")] = 0,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the dossier into a new folder.")
+    ] = None,
+    backend: Annotated[Simulator | None, typer.Option(help="The simulator.")] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="[ADDRESS]", help="Run on Ray: a new local one, or HOST:PORT."),
+    ] = None,
+    site: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="For the robots of this site only.")
+    ] = None,
+    hardware: Annotated[
+        list[str] | None, typer.Option(metavar="MODEL", help="For this hardware only.")
+    ] = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Compare a policy with the current one in simulation, and judge it by the gates."""
+    from covey.core.files import check, claim_folder
+    from covey.simulation import spread, validation
+    from covey.simulation.backend import MUJOCO
+    from covey.simulation.evidence import folder, suites
+    from covey.simulation.evidence.settings import ValidationSettings, read_table
+    from covey.simulation.robot import BASE_FILE, load_robot
+
+    if robot is None and (against or settings):
+        raise InputError("--against and --settings go with --robot; a fleet has its own")
+    if robot and (site or hardware):
+        raise InputError("--site and --hardware choose among a fleet's robots; leave out --robot")
+    if out:
+        claim_folder(out, create=False)
+    candidate, chosen = policy.read_bytes(), {"name": backend.value} if backend else {}
+    if robot:
+        kind = load_robot(robot)
+        against = against or kind.policies / BASE_FILE
+        validation.checked(kind, candidate, policy)
+        validation.checked(kind, current := against.read_bytes(), against)
+        limits = read_table(settings) if settings else ValidationSettings()
+        files = suites.read(kind, [*limits.scenarios, *(scenarios or ())])
+        with spread.over(ray) as map_, progress_bars() as progress:
+            evidence = validation.validate(
+                kind,
+                candidate,
+                current,
+                settings=limits.with_episodes(episodes),
+                seed=seed,
+                scenarios=files,
+                backend=MUJOCO.model_copy(update=chosen),
+                map_=map_,
+                progress=progress,
+            )
+        out = out or unused_folder("covey-validation")
+        page = folder.write(out, evidence.validation, evidence.dossier)
+        _report(evidence.validation, page, None, policy, as_json)
+        return
+
+    from covey.server import dossiers
+    from covey.server.fleet import Fleet
+    from covey.server.selection import Selection
+
+    server = Fleet(fleet)
+    validation.checked(dossiers.simulated(server), candidate, policy)
+    given = {"sites": site or (), "hardware": hardware or ()}
+    with spread.over(ray) as map_, progress_bars() as progress:
+        record = dossiers.validate(
+            server,
+            candidate,
+            seed,
+            selection=check(Selection, given, "--site and --hardware"),
+            scenarios=scenarios or (),
+            episodes=episodes,
+            backend=server.settings.simulator.model_copy(update=chosen),
+            map_=map_,
+            progress=progress,
+        )
+    written = dossiers.export(server, record.id, out)[0] if out else None
+    _report(record.validation, written, record.id, policy, as_json)
+
+
+@dossier_app.command("list")
+def list_dossiers(
+    before: Annotated[
+        int | None, typer.Option(min=1, max=2**31 - 1, metavar="ID", help="Show older ones.")
+    ] = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Show the last 50 validations."""
+    from covey.server import dossiers
+    from covey.server.fleet import Fleet
+
+    with Fleet(fleet).reading() as connection:
+        records = dossiers.listed(connection, before=before)
+    if as_json:
+        rows = [{"id": each.id, "day": each.day} | _fields(each.validation) for each in records]
+        answer(as_json, {"validations": rows}, "")
+        return
+    pairs = [(each, each.validation) for each in records]
+    table(
+        ("ID", "DAY", "POLICY", "AGAINST", "RESULT"),
+        (
+            (each.id, each.day, its.candidate_sha256[:12], its.current_sha256[:12], _result(its))
+            for each, its in pairs
+        ),
+    )
+
+
+@dossier_app.command()
+def export(
+    number: Annotated[int, typer.Argument(min=1, max=2**31 - 2, metavar="ID")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Write out a validation's dossier: JSON, a page, and the scenario files."""
+    from covey.server import dossiers
+    from covey.server.fleet import Fleet
+
+    page, whole = dossiers.export(Fleet(fleet), number, out)
+    if not whole:
+        tell("warning", "a clip was erased or may no longer be used, so its part is left out")
+    answer(as_json, {"dossier": page.absolute(), "whole": whole}, f"Wrote {page}")
+
+
+def _report(
+    verdict: "Validation", page: Path | None, number: int | None, policy: Path, as_json: bool
+) -> None:
+    if as_json:
+        print(
+            json.dumps(_fields(verdict) | {"id": number, "dossier": page and str(page.absolute())})
+        )
+    else:
+        table(
+            ("GATE", "RESULT", "EVIDENCE"),
+            (
+                (each.name, "passed" if each.passed else "FAILED", each.detail)
+                for each in verdict.gates
+            ),
+        )
+        print()
+        rows = [
+            ("Result", _result(verdict)),
+            ("Inference", f"{verdict.inference_ms:.3g} ms a step, on this machine"),
+            ("Dossier", page or f"covey dossier export {number} --out DIR"),
+        ]
+        show(rows + [("Next", f"covey release create {policy}")] * bool(number and verdict.passed))
+    if not verdict.passed:
+        raise typer.Exit(1)
+
+
+def _fields(verdict: "Validation") -> dict[str, object]:
+    summary = {"passed": verdict.passed, "success": verdict.success.model_dump()}
+    return summary | verdict.model_dump(mode="json")
+
+
+def _result(verdict: "Validation") -> str:
+    return "passed" if verdict.passed else f"failed: {', '.join(verdict.failed)}"

@@ -1,0 +1,170 @@
+"""Validate a policy against the one in production, and keep the verdict and its dossier.
+
+The verdict is kept for good. The dossier and its salt go with any clip that took part, and a copy
+without the part from clips remains.
+"""
+
+import secrets
+from collections.abc import Sequence
+from datetime import date
+from pathlib import Path
+
+from sqlalchemy import Connection, select
+
+from covey.core.errors import InputError
+from covey.core.files import claim_folder, parse
+from covey.core.progress import Progress, silent
+from covey.core.values import Value
+from covey.server import data_engine, holdings, releases, runs
+from covey.server.fleet import Fleet
+from covey.server.holdings import ClipId
+from covey.server.selection import EVERYONE, Selection
+from covey.server.tables.clips import sources
+from covey.server.tables.validations import validations
+from covey.simulation import spread, validation
+from covey.simulation.backend import Backend
+from covey.simulation.evidence import folder, suites
+from covey.simulation.evidence.dossier import Dossier, commitment
+from covey.simulation.robot import RobotKind, load_robot
+from covey.simulation.verdicts import Validation
+
+_SALT_DIGITS = 64
+
+
+class Record(Value):
+    id: int
+    day: date
+    validation: Validation
+
+
+class Opened(Value):
+    """`salt` is None if the part from clips has gone, and then nothing matches the commitment."""
+
+    dossier: Dossier
+    stored: bytes
+    salt: bytes | None
+
+
+def validate(
+    fleet: Fleet,
+    candidate: bytes,
+    seed: int = 0,
+    *,
+    selection: Selection = EVERYONE,
+    scenarios: Sequence[Path] = (),
+    episodes: int | None = None,
+    backend: Backend | None = None,
+    map_: spread.Map = spread.here,
+    progress: Progress = silent,
+) -> Record:
+    robot, settings = simulated(fleet), fleet.settings.validation
+    files = suites.read(robot, [*(fleet.path / each for each in settings.scenarios), *scenarios])
+    current = releases.policy(fleet, releases.production_version(fleet, selection))
+    fits = {
+        ClipId(each.robot, each.sha256): each.fit
+        for each in data_engine.usable_clips(fleet, selection)
+        if each.fit and each.fit.explains
+    }
+    evidence = validation.validate(
+        robot,
+        candidate,
+        current,
+        settings=settings.with_episodes(episodes),
+        seed=seed,
+        scenarios=files,
+        field=[fit.conditions for fit in fits.values()],
+        backend=backend or fleet.settings.simulator,
+        map_=map_,
+        progress=progress,
+    )
+    return keep(fleet, candidate, evidence.validation, evidence.dossier, list(fits))
+
+
+def keep(
+    fleet: Fleet,
+    candidate: bytes,
+    verdict: Validation,
+    dossier: Dossier | None = None,
+    clips: Sequence[ClipId] = (),
+) -> Record:
+    """Store the policy by its hash, so that `latest` and `policy` find it for a release."""
+    with fleet.transaction() as ledger:
+        connection, day = ledger.connection, fleet.clock.now().date()
+        if dossier:
+            salt, whole = secrets.token_hex(_SALT_DIGITS // 2).encode(), dossier.to_json()
+            verdict = verdict.model_copy(update={"commitment": commitment(salt, whole)})
+            holdings.keep(fleet, connection, _name(verdict), salt + whole, clips)
+            if clips:
+                rest = dossier.without_clips().to_json()
+                holdings.keep(fleet, connection, _name(verdict, whole=False), rest, ())
+        fleet.store.put(runs.policy_key(verdict.candidate_sha256), candidate)
+        facts = {"policy_sha256": verdict.candidate_sha256}
+        row = facts | {"day": day, "validation": verdict.model_dump(mode="json")}
+        number = connection.scalars(validations.insert().returning(validations.c.id), row).one()
+        gates = {gate.name: gate.passed for gate in verdict.gates}
+        ledger.append("policy.validated", **facts, gates=gates, commitment=verdict.commitment)
+    return Record(id=number, day=day, validation=verdict)
+
+
+def latest(connection: Connection, policy_sha256: str) -> Validation | None:
+    """The newest verdict on a policy, passed or not."""
+    query = select(validations.c.validation).filter_by(policy_sha256=policy_sha256)
+    found = connection.scalars(query.order_by(validations.c.id.desc())).first()
+    return None if found is None else Validation.model_validate(found)
+
+
+def policy(fleet: Fleet, sha256: str) -> bytes:
+    return fleet.store.get(runs.policy_key(sha256))
+
+
+def listed(connection: Connection, *, before: int | None = None, limit: int = 50) -> list[Record]:
+    """Newest first. For the next page, give the last one's id as `before`."""
+    query = select(validations).order_by(validations.c.id.desc()).limit(limit)
+    rows = connection.execute(query if before is None else query.where(validations.c.id < before))
+    return [Record(id=row.id, day=row.day, validation=row.validation) for row in rows]
+
+
+def find(connection: Connection, number: int) -> Record:
+    found = listed(connection, before=number + 1, limit=1)
+    if not found or found[0].id != number:
+        raise InputError(f"there is no validation {number}; see `covey dossier list`")
+    return found[0]
+
+
+def read(fleet: Fleet, verdict: Validation) -> Opened:
+    """It is whole only while every clip in it may still be used."""
+    if verdict.commitment is None:
+        raise InputError("this validation ran in no simulator, so it has no dossier")
+    with fleet.reading() as connection:
+        held = holdings.is_held(connection, _name(verdict))
+        rows = connection.execute(select(sources).filter_by(holding=_name(verdict)))
+        used = {(row.robot, row.sha256) for row in rows}
+    if held and used <= {(each.robot, each.sha256) for each in data_engine.usable_clips(fleet)}:
+        data = holdings.read(fleet, _name(verdict))
+        salt, stored = data[:_SALT_DIGITS], data[_SALT_DIGITS:]
+    else:
+        salt, stored = None, holdings.read(fleet, _name(verdict, whole=False))
+    return Opened(dossier=parse(Dossier, stored, "the dossier"), stored=stored, salt=salt)
+
+
+def export(fleet: Fleet, number: int, out: Path) -> tuple[Path, bool]:
+    """The page's path, and whether the dossier is whole."""
+    with fleet.reading() as connection:
+        verdict = find(connection, number).validation
+    opened = read(fleet, verdict)
+    claim_folder(out)
+    with fleet.transaction() as ledger:
+        with_clips = opened.dossier.from_clips is not None
+        ledger.append("dossier.exported", commitment=verdict.commitment, with_clips=with_clips)
+    page = folder.write(out, verdict, opened.dossier, stored=opened.stored, salt=opened.salt)
+    return page, opened.salt is not None
+
+
+def simulated(fleet: Fleet) -> RobotKind:
+    if fleet.settings.simulated_as is None:
+        raise InputError("this fleet has no simulator; set simulated_as in fleet.toml")
+    return load_robot(fleet.settings.simulated_as)
+
+
+def _name(verdict: Validation, *, whole: bool = True) -> str:
+    return f"dossiers/{verdict.commitment}{'' if whole else '-without-clips'}"

@@ -1,0 +1,69 @@
+"""The whole evidence of a validation. A seed reproduces its JSON bit for bit, on one machine."""
+
+from typing import Literal, Self
+
+from covey.core.values import Digest, Value, sha256
+from covey.simulation.evidence.drawing import Film
+from covey.simulation.evidence.runs import Result
+from covey.simulation.evidence.search import Failure, Range
+from covey.simulation.evidence.settings import ValidationSettings
+from covey.simulation.evidence.suites import ScenarioFile
+from covey.simulation.verdicts import Certified, Comparison, Gate, Validation
+
+
+class Animation(Value):
+    failure: int  # its place among the dossier's failures
+    before: Film
+    after: Film
+
+
+class Replayed(Value):
+    """Whether each policy falls, when it takes over in one clip."""
+
+    clip: Digest
+    event: str
+    current_falls: bool
+    candidate_falls: bool
+
+
+class FromClips(Value):
+    """All of a dossier that says anything of single clips."""
+
+    result: Result
+    replayed: tuple[Replayed, ...] = ()
+
+
+class Dossier(Value):
+    format: Literal[1] = 1
+    hardware: str
+    seed: int
+    candidate_sha256: Digest
+    current_sha256: Digest
+    scenarios_sha256: Digest
+    assets_sha256: Digest
+    simulator: str
+    settings: ValidationSettings
+    scenario_files: tuple[ScenarioFile, ...]
+    gates: tuple[Gate, ...]
+    comparisons: tuple[Comparison, ...]
+    results: tuple[Result, ...]
+    certified: Certified | None
+    ranges: tuple[Range, ...]
+    failures: tuple[Failure, ...]
+    animations: tuple[Animation, ...]
+    from_clips: FromClips | None
+
+    def without_clips(self) -> Self:
+        return self.model_copy(update={"from_clips": None})
+
+    def verdict(self, inference_ms: float | None = None) -> Validation:
+        shared = {name: value for name, value in self if name in Validation.model_fields}
+        usual = [each for each in self.comparisons if each.group in ("home", "site", "field")]
+        return Validation.model_validate(
+            shared | {"comparisons": usual, "inference_ms": inference_ms}
+        )
+
+
+def commitment(salt: bytes, dossier_json: bytes) -> str:
+    """Once the salt is destroyed, this says nothing of the dossier."""
+    return sha256(salt + dossier_json)

@@ -1,0 +1,64 @@
+"""Write a dossier out: its JSON, a page that loads nothing, and its scenario files."""
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from covey.core.files import claim_folder, write_atomically
+from covey.simulation.evidence import drawing, gates, intervals
+from covey.simulation.evidence.dossier import Dossier
+from covey.simulation.verdicts import Validation
+
+PAGE = "dossier.html"
+_EFFORTS = {"power_w": "Power (W)", "jerk": "Jerk of the targets", "torque_nm": "Torque (N m)"}
+_MOST_DOTS = 500
+
+
+def write(
+    out: Path,
+    validation: Validation,
+    dossier: Dossier,
+    *,
+    stored: bytes | None = None,
+    salt: bytes | None = None,
+) -> Path:
+    """`stored` is the JSON as it was committed to, with `salt`. Returns the page's path."""
+    claim_folder(out)
+    files = {
+        "dossier.json": stored or dossier.to_json(),
+        "validation.json": validation.to_json(),
+        PAGE: page(dossier).encode(),
+    }
+    for number, file in enumerate(dossier.scenario_files):
+        files[f"scenarios/{number}.toml"] = file.to_toml()
+    for number, failure in enumerate(dossier.failures, start=1):
+        files[f"failures/{number}.toml"] = failure.file.to_toml()
+    for name, data in (files | ({"dossier.salt": salt} if salt else {})).items():
+        write_atomically(out / name, data, private=dossier.from_clips is not None)
+    return out / PAGE
+
+
+def page(dossier: Dossier) -> str:
+    pages = Environment(
+        loader=PackageLoader("covey.simulation.evidence", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {"g": "{:.4g}".format, "points": gates.points}
+    usual = [each for each in dossier.results if each.group in ("home", "site")]
+    efforts = {}
+    for field, label in _EFFORTS.items():
+        dots = list(zip(*gates.pairs(usual, field), strict=True))
+        if dots and (top := max(map(max, dots))) > 0:
+            efforts[label] = top, dots[:: len(dots) // _MOST_DOTS + 1]
+    return pages.get_template("page.html").render(
+        dict(dossier),
+        verdict=dossier.verdict(),
+        interventions=[each.compared("intervened") for each in usual],
+        efforts=efforts,
+        change=gates.change,
+        share=intervals.share,
+        frame=(drawing.WIDTH, drawing.HEIGHT),
+    )

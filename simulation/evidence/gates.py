@@ -1,0 +1,196 @@
+"""The gates. Each passes only on evidence, so one with too few episodes fails.
+
+- No worse: a loss as large as the margin is ruled out, and no scenario is shown to be worse.
+- Better: by the sign test, in the field's conditions, or at the sites if those leave no room.
+- A limit: the upper end of the interval keeps to it.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from covey.core.values import Array
+from covey.simulation.evidence import intervals
+from covey.simulation.evidence.intervals import ALPHA, Interval, chance
+from covey.simulation.evidence.runs import Result
+from covey.simulation.evidence.settings import ValidationSettings
+from covey.simulation.verdicts import Comparison, Gate, Group, pooled
+
+FEWEST_PAIRS = 10  # for an interval of effort
+_ROOM = 5  # with fewer failures to mend, no sign test reaches ALPHA
+
+
+def judge(results: Sequence[Result], settings: ValidationSettings) -> list[Gate]:
+    """On the scenarios at home, at the sites and from the field."""
+    tallies = [each.compared() for each in results]
+    usual = [each for each in results if each.group in ("home", "site")]
+    found = [_finite(results), _no_worse("No worse at home", tallies, "home", settings.home_margin)]
+    if _of(tallies, "site"):
+        found.append(_no_worse("No site worse", tallies, "site", settings.site_margin))
+    return [
+        *found,
+        *_progress(tallies, settings),
+        _risk(usual, settings),
+        _effort("Energy", usual, "power_w", settings.power_w, settings.power_ratio),
+        _effort("Smoothness", usual, "jerk", settings.jerk, settings.jerk_ratio),
+        _effort("Torque", usual, "torque_nm", settings.torque_nm, settings.torque_ratio),
+    ]
+
+
+def edges(results: Sequence[Result], settings: ValidationSettings) -> Iterator[Gate]:
+    """Edge cases are many and short, so their margin is for all of them together."""
+    tallies = [each.compared() for each in results]
+    whole, worse = pooled(tallies, "edge"), _shown_worse(_of(tallies, "edge"))
+    faults = worse or _not_ruled_out([whole], settings.edge_margin)
+    yield Gate(name="No worse in edge cases", passed=not faults, detail=faults or _tally(whole))
+    if required := _of(tallies, "required"):
+        failed = ", ".join(each.name for each in required if each.after < each.episodes)
+        detail = f"an episode failed in: {failed}" if failed else "every episode succeeded"
+        yield Gate(name="Required scenarios", passed=not failed, detail=detail)
+
+
+def saturation(results: Sequence[Result], settings: ValidationSettings) -> Gate:
+    name, margin = "Time at the torque limit", settings.saturation_margin
+    before, after = pairs(
+        [each for each in results if each.group in ("home", "site")], "saturation"
+    )
+    if len(after) < FEWEST_PAIRS:
+        return _too_few(name, len(after))
+    change = intervals.mean(after - before)
+    detail = f"{before.mean():.1%} to {after.mean():.1%} of steps, {points(change)}"
+    detail += f"; the margin is {100 * margin:g}"
+    return Gate(name=name, passed=change.high <= margin, detail=detail)
+
+
+def inference(measured_ms: float, limit_ms: float) -> Gate:
+    """The detail leaves the measurement out, since it differs from run to run."""
+    passed = measured_ms <= limit_ms
+    detail = f"95% of steps are {'' if passed else 'not '}shown to take {limit_ms:g} ms or less"
+    return Gate(name="Inference time", passed=passed, detail=detail)
+
+
+def change(tally: Comparison) -> Interval:
+    return intervals.paired_difference(tally.won, tally.lost, tally.episodes)
+
+
+def points(interval: Interval) -> str:
+    estimate, low, high = (100 * each for each in interval)
+    return f"{estimate:+.1f} points ({low:+.1f} to {high:+.1f})"
+
+
+def pairs(results: Sequence[Result], field: str) -> tuple[Array, Array]:
+    """The current policy's effort and the candidate's, in the episodes where both succeeded."""
+    rows = [
+        (getattr(each.before, field)[at], getattr(each.after, field)[at])
+        for each in results
+        for at in range(len(each.conditions))
+        if each.before.succeeded[at] and each.after.succeeded[at]
+    ]
+    before, after = np.array(rows).reshape(-1, 2).T
+    return before, after
+
+
+def _finite(results: Sequence[Result]) -> Gate:
+    broken = sum(sum(each.after.not_finite) for each in results)
+    total = sum(len(each.conditions) for each in results)
+    detail = f"an action or the physics was NaN or infinite in {broken} of {total} episodes"
+    return Gate(name="No NaN", passed=total > 0 and not broken, detail=detail)
+
+
+def _no_worse(name: str, tallies: Sequence[Comparison], group: Group, margin: float) -> Gate:
+    own = _of(tallies, group) or [pooled(tallies, group)]
+    if faults := _shown_worse(own) or _not_ruled_out(own, margin):
+        return Gate(name=name, passed=False, detail=faults)
+    least = min(own, key=lambda each: change(each).low)
+    closest = "closest to the margin is " * (len(own) > 1)
+    return Gate(name=name, passed=True, detail=f"{closest}{least.name}: {_tally(least)}")
+
+
+def _progress(tallies: Sequence[Comparison], settings: ValidationSettings) -> Iterator[Gate]:
+    field = pooled(tallies, "field")
+    if settings.must_improve and field.episodes - field.before >= _ROOM:
+        yield _better("Better in conditions fitted to clips", field)
+        return
+    if field.episodes:
+        name = "No worse in conditions fitted to clips"
+        yield _no_worse(name, tallies, "field", settings.site_margin)
+    if settings.must_improve and _of(tallies, "site"):
+        yield _better("Better over all sites", pooled(tallies, "site"))
+    elif settings.must_improve:
+        yield _better("Better at home", pooled(tallies, "home"))
+
+
+def _better(name: str, tally: Comparison) -> Gate:
+    p = chance(tally.won, tally.lost)
+    return Gate(name=name, passed=p < ALPHA, detail=f"{_tally(tally)}; sign test p = {p:.2g}")
+
+
+def _risk(results: Sequence[Result], settings: ValidationSettings) -> Gate:
+    """Interventions in 100 tasks: within a site's own budget, or else near the current rate."""
+    over, margin = [], settings.intervention_margin
+    tallies = [each.compared("intervened") for each in results]
+    for tally in tallies:
+        if (budget := settings.interventions_per_100.get(tally.name)) is not None:
+            if (most := 100 * intervals.share(tally.after, tally.episodes).high) > budget:
+                over.append(f"{tally.name}: up to {most:.1f}, and its budget is {budget:g}")
+        elif (most := 100 * change(tally).high) > margin:
+            over.append(f"{tally.name}: up to {most:.1f} more, and the margin is {margin:g}")
+    tasks = max(sum(each.episodes for each in tallies), 1)
+    before = 100 * sum(each.before for each in tallies) / tasks
+    after = 100 * sum(each.after for each in tallies) / tasks
+    detail = "; ".join([f"{before:.0f} to {after:.0f} interventions in 100 tasks", *over])
+    return Gate(name="Risk budget", passed=bool(tallies) and not over, detail=detail)
+
+
+def _effort(
+    name: str, results: Sequence[Result], field: str, limit: float | None, most: float
+) -> Gate:
+    """Only episodes that succeeded count, for a robot that stands still spends little."""
+
+    def measured(some: Sequence[Result]) -> tuple[int, Interval | None]:
+        if limit is None:
+            before, after = pairs(some, field)
+            return len(after), intervals.ratio(after, before) if len(
+                after
+            ) >= FEWEST_PAIRS else None
+        own = [np.compress(each.after.succeeded, getattr(each.after, field)) for each in some]
+        after = np.concatenate([[], *own])
+        return len(after), intervals.mean(after) if len(after) >= FEWEST_PAIRS else None
+
+    (count, whole), bound = measured(results), limit or most
+    if whole is None:
+        return _too_few(name, count)
+    over = [each.name for each in results if (its := measured([each])[1]) and its.low > bound]
+    unit = f"{field} " if limit else "the current policy's times "
+    detail = f"{unit}{whole.estimate:.3g} ({whole.low:.3g} to {whole.high:.3g})"
+    detail += f"; the limit is {bound:g}" + f", and it is exceeded in {', '.join(over)}" * bool(
+        over
+    )
+    return Gate(name=name, passed=whole.high <= bound and not over, detail=detail)
+
+
+def _too_few(name: str, count: int) -> Gate:
+    detail = (
+        f"too little evidence: {count} successful episodes to judge by, of {FEWEST_PAIRS} needed"
+    )
+    return Gate(name=name, passed=False, detail=detail)
+
+
+def _shown_worse(tallies: Sequence[Comparison]) -> str:
+    worse = [each for each in tallies if chance(each.lost, each.won) < ALPHA / len(tallies)]
+    return "; ".join(f"shown to be worse in {each.name}: {_tally(each)}" for each in worse)
+
+
+def _not_ruled_out(tallies: Sequence[Comparison], margin: float) -> str:
+    doubts = "; ".join(
+        f"{each.name}: {_tally(each)}" for each in tallies if not change(each).low > -margin
+    )
+    return doubts and f"too little evidence to rule out a loss of {100 * margin:g} points; {doubts}"
+
+
+def _of(tallies: Sequence[Comparison], group: Group) -> list[Comparison]:
+    return [each for each in tallies if each.group == group]
+
+
+def _tally(each: Comparison) -> str:
+    return f"{each.before} to {each.after} of {each.episodes}, {points(change(each))}"

@@ -1,0 +1,131 @@
+"""Run a policy's file through a suite, in batches that give the same bits wherever they run."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from covey.core.runtime import PolicyRuntime
+from covey.core.values import Array, Value
+from covey.simulation.backend import Backend
+from covey.simulation.episodes import Outcomes, run_episodes
+from covey.simulation.evidence.suites import Suite
+from covey.simulation.robot import RobotKind
+from covey.simulation.spread import Map
+from covey.simulation.verdicts import Comparison, Group
+
+BATCH = 256
+_TIMED, _RANK = 200, 196  # the 196th of 200 bounds the 95th percentile, with 95% confidence
+
+
+class Runs(Value):
+    """One policy in one scenario, with a value for each episode."""
+
+    succeeded: tuple[bool, ...]
+    fell: tuple[bool, ...]
+    steps: tuple[int, ...]
+    intervened: tuple[bool, ...]  # the task failed, or an operator would have taken over
+    not_finite: tuple[bool, ...]
+    power_w: tuple[float, ...]
+    jerk: tuple[float, ...]
+    torque_nm: tuple[float, ...]
+    saturation: tuple[float, ...]
+
+
+class Result(Value):
+    """The current policy and the candidate, on the same episodes."""
+
+    name: str
+    group: Group
+    conditions: tuple[dict[str, float], ...]
+    before: Runs
+    after: Runs
+
+    def compared(self, field: str = "succeeded") -> Comparison:
+        before, after = (np.array(getattr(each, field)) for each in (self.before, self.after))
+        return Comparison(
+            name=self.name,
+            group=self.group,
+            episodes=len(before),
+            before=int(before.sum()),
+            won=int((after & ~before).sum()),
+            lost=int((before & ~after).sum()),
+        )
+
+
+@dataclass(frozen=True)
+class Ran:
+    runs: Runs
+    extremes: Array  # [some, observation]: the least and greatest seen in episodes that succeeded
+
+
+@dataclass(frozen=True)
+class Rig:
+    robot: RobotKind
+    backend: Backend
+
+    def play(self, policy: PolicyRuntime, suite: Suite, *, film: bool = False) -> Outcomes:
+        """One batch, in this process."""
+        rng = np.random.default_rng(suite.stream)
+        return run_episodes(
+            self.robot, policy, suite.conditions, rng, film=film, backend=self.backend
+        )
+
+    def measure(self, work: Sequence[tuple[bytes, Suite]], map_: Map) -> Iterator[Ran]:
+        """A result for each ONNX file and suite."""
+        batches = [[(onnx, part) for part in _batches(suite)] for onnx, suite in work]
+        done = map_(self._measure, [each for parts in batches for each in parts])
+        for parts in batches:
+            ran = list(islice(done, len(parts)))
+            fields = {
+                name: [value for each in ran for value in getattr(each.runs, name)]
+                for name in Runs.model_fields
+            }
+            yield Ran(Runs.model_validate(fields), np.concatenate([each.extremes for each in ran]))
+
+    def _measure(self, batch: tuple[bytes, Suite]) -> Ran:
+        policy, suite, seen = PolicyRuntime(batch[0]), batch[1], list[Array]()
+
+        def watched(observation: Array) -> Array:
+            seen.append(observation)
+            return policy(observation)
+
+        rng = np.random.default_rng(suite.stream)
+        got = run_episodes(
+            self.robot, watched, suite.conditions, rng, measure=True, backend=self.backend
+        )
+        fields = {name: values.round(6) for name, values in vars(got.effort).items()} | {
+            "succeeded": got.succeeded,
+            "fell": got.fell,
+            "steps": got.steps,
+            "intervened": got.struggled | ~got.succeeded,
+            "not_finite": got.not_finite,
+        }
+        runs = Runs.model_validate({name: values.tolist() for name, values in fields.items()})
+        every = np.stack(seen)
+        ends = every.min(axis=0)[got.succeeded], every.max(axis=0)[got.succeeded]
+        return Ran(runs, np.concatenate(ends))
+
+
+def inference_ms(policy: PolicyRuntime) -> float:
+    """An upper bound on the 95th percentile of one step's time, on one core of this machine.
+
+    It counts the thread's own time, so that a busy machine does not fail a policy.
+    """
+    contract, times_s = policy.header.contract, []
+    noise = np.random.default_rng(0).standard_normal((_TIMED, 1, contract.observation_size))
+    for observation in contract.observation_offset + noise / contract.observation_scale:
+        started = time.thread_time()
+        policy(observation)
+        times_s.append(time.thread_time() - started)
+    return 1000 * sorted(times_s)[_RANK - 1]
+
+
+def _batches(suite: Suite) -> list[Suite]:
+    """A trailing zero changes no seed, so a suite of one batch draws as it does in `play`."""
+    return [
+        replace(suite, conditions=suite.conditions[at : at + BATCH], stream=(*suite.stream, at))
+        for at in range(0, len(suite.conditions), BATCH)
+    ]
