@@ -21,13 +21,14 @@ class _Named(Value):
     recipient: Label
 
 
-def record(ledger: Ledger, recipient: str, clips: Iterable[ClipId]) -> None:
+def record(ledger: Ledger, recipient: str, clips: Iterable[ClipId], by: str | None = None) -> None:
     """Call it before clips, or what is made from them, leave. It writes the ledger's entries."""
     check(_Named, {"recipient": recipient}, "the export")
     counts: Counter[tuple[str, date]] = Counter()
     for clip, day in _dated(ledger.connection, clips):
         counts[clip.robot, day] += 1
-        roster.note(ledger, "clip.exported", clip.robot, day, clip=clip.sha256, recipient=recipient)
+        facts = {"clip": clip.sha256, "recipient": recipient, "by": by}
+        roster.note(ledger, "clip.exported", clip.robot, day, **facts)
     for (robot, day), count in counts.items():
         row = {"recipient": recipient, "robot": robot, "day": day, "clips": count}
         ledger.connection.execute(disclosures.insert(), row | {"time": ledger.clock.now()})
