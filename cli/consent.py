@@ -1,7 +1,7 @@
 """covey consent."""
 
 import json
-from datetime import datetime, timedelta
+from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -95,7 +95,7 @@ def show_subject(
     from covey.server.fleet import Fleet
 
     asked = None if at is None else dates.read(at)
-    time = asked and max(asked.start, asked.end - timedelta(microseconds=1))
+    time = asked.last if asked else None
     _print(standing := subjects.standing(Fleet(fleet), subject, time), as_json)
     if standing.history and not as_json:
         rows = [

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from covey.cli.console import Json, RobotFolder, answer, show, table
+from covey.core.consent import Purpose
 
 app = typer.Typer(
     help="Enrol a robot, run its service, and see what it does.", no_args_is_help=True
@@ -82,6 +83,31 @@ def status(folder: RobotFolder = Path(), as_json: Json = False) -> None:
             ("Budget", spent),
             ("Outbox", waiting),
         ]
+    )
+
+
+@app.command()
+def withdraw(
+    purposes: Annotated[
+        list[Purpose] | None,
+        typer.Option("--purpose", case_sensitive=False, help="Repeat it for each. All, if none."),
+    ] = None,
+    folder: RobotFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """End the consent of this robot's subjects: here at once, and on the server when it can."""
+    from covey.client import consent
+    from covey.client.directory import RobotDirectory
+    from covey.core.clock import SystemClock
+
+    directory, ended = RobotDirectory(folder), sorted(set(purposes or Purpose))
+    consent.withdraw(directory, SystemClock(), ended)
+    delivered, left = consent.deliver(directory), sorted(directory.state.consent)
+    server = "The server has it" if delivered else "`covey robot run` tells the server when it can"
+    answer(
+        as_json,
+        {"withdrawn": ended, "consent": left, "delivered": delivered},
+        f"Withdrawn: {', '.join(ended)}. Still allowed: {', '.join(left) or 'nothing'}. {server}.",
     )
 
 

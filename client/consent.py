@@ -5,15 +5,17 @@ orders that know of a withdrawal can grant its purposes again, so stale orders l
 """
 
 import secrets
+import threading
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import datetime
 
 from covey.client.directory import RobotDirectory, State
 from covey.client.door import Door
 from covey.client.outbox import Outbox
-from covey.core.clock import Clock
+from covey.core.clock import Clock, SystemClock
 from covey.core.consent import Purpose
+from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import Gateway, Orders
 from covey.core.grants import Withdrawal
 from covey.core.identity import sign
@@ -63,6 +65,22 @@ def lapse(directory: RobotDirectory, outbox: Outbox) -> None:
     with suppress(OSError):
         directory.change_state(lambda state: {})
     outbox.keep_only(directory.state.granted)
+
+
+def deliver(directory: RobotDirectory, patience_s: float = 5.0) -> bool:
+    """Try once to tell the server, in case the service is not running."""
+    from covey.client.remote import Remote  # it loads gRPC
+
+    done = threading.Event()
+
+    def attempt() -> None:
+        with suppress(OSError, InputError, RefusedError), closing(Remote.of(directory)) as remote:
+            report(directory, Door(directory, SystemClock()), remote)
+            done.set()
+
+    (thread := threading.Thread(target=attempt, daemon=True)).start()
+    thread.join(patience_s)
+    return done.is_set()
 
 
 def report(directory: RobotDirectory, door: Door, gateway: Gateway) -> None:

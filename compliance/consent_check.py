@@ -3,11 +3,13 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from pydantic import ValidationError
 from sqlalchemy import Connection, select
 
 from covey.compliance.history import Record
+from covey.compliance.ledger import LOST
 from covey.compliance.tables.consent import consents, notices
 from covey.compliance.tables.ledger import entries
 from covey.core.values import sha256
@@ -37,12 +39,14 @@ def _in_records(connection: Connection) -> Iterator[str]:
             filed[row.entry].append((row.act, sha256(record.to_json())))
         except ValidationError:
             filed[row.entry].append((row.act, "unreadable"))
+    lost = {at for each in _bodies(connection, LOST) for at in each["positions"]}
     about = select(entries).where(entries.c.leaf.like('%"consent.%')).order_by(entries.c.position)
     for entry in connection.execute(about):
         kind, found = json.loads(entry.leaf)["kind"], filed.pop(entry.position, [])
         digests = Counter(digest for _, digest in found)
         if not found:
-            yield f"the consent records of entry {entry.position} are missing"
+            if entry.position not in lost:  # a restore brought back its leaf alone
+                yield f"the consent records of entry {entry.position} are missing"
         elif any(kind != f"consent.{act}" for act, _ in found) or (
             entry.body and digests != Counter(json.loads(entry.body)["records"])
         ):
@@ -52,9 +56,13 @@ def _in_records(connection: Connection) -> Iterator[str]:
 
 
 def _in_notices(connection: Connection) -> Iterator[str]:
-    bodies = connection.scalars(select(entries.c.body).where(entries.c.leaf.like(f'%"{NOTICE}"%')))
-    logged = {each["version"]: each["sha256"] for each in map(json.loads, bodies)}
+    logged = {each["version"]: each["sha256"] for each in _bodies(connection, NOTICE)}
     for row in connection.execute(select(notices)):
         if not logged.pop(row.version, None) == row.sha256 == sha256(row.text.encode()):
             yield f"notice {row.version} is not the text that the ledger records"
     yield from (f"notice {version} is missing" for version in logged)
+
+
+def _bodies(connection: Connection, kind: str) -> list[dict[str, Any]]:
+    found = connection.scalars(select(entries.c.body).where(entries.c.leaf.like(f'%"{kind}"%')))
+    return [json.loads(each) for each in found if each]

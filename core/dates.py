@@ -26,6 +26,11 @@ class Moment:
     start: datetime
     end: datetime
 
+    @property
+    def last(self) -> datetime:
+        """The last instant that lies in it."""
+        return max(self.start, self.end - timedelta(microseconds=1))
+
 
 def zone(name: str | None) -> tzinfo:
     try:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -23,7 +23,6 @@ from covey.server import subjects
 from covey.server.fleet import Fleet
 
 Effect: TypeAlias = Literal["in force", "superseded", "expired", "known", "left out"]
-_INSTANT = timedelta(microseconds=1)
 
 
 class Options(Value):
@@ -190,7 +189,7 @@ def _record(answer: Answer, history: History, now: datetime) -> Record:
     if when:
         said = "\n".join(map(str, [*fields.values(), when.start, when.end]))
         fields["id"] = sha256(said.encode())[:32]
-        last = min(max(when.start, when.end - _INSTANT), now)
+        last = min(when.last, now)
         times |= (
             {"decided": when.start} if answer.agrees else {"decided": last, "since": when.start}
         )
