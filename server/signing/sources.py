@@ -7,7 +7,7 @@ from covey.core.bundle import MAX_POLICY_BYTES
 from covey.core.errors import InputError
 from covey.core.manifest import Manifest
 from covey.core.runtime import PolicyRuntime
-from covey.server import candidates, releases, runs
+from covey.server import candidates, dossiers, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.selection import EVERYONE
 from covey.server.signing.keys import Keyring
@@ -38,7 +38,7 @@ def release(
         raise InputError(f"{source}: {error}") from None
     with fleet.reading() as connection:
         known = releases.usable(connection, digest, shadow_only=shadow_only)
-        validation = None
+        validation = dossiers.latest(connection, digest)
     return known or releases.create(
         fleet,
         onnx,
