@@ -26,7 +26,7 @@ class Outcomes:
     succeeded: Array
     fell: Array
     steps: Array  # that it took before it fell or its time was up
-    struggled: Array  # an operator took over, or one who watched would have
+    struggled: Array  # the operator took over; or with `measure`, one who watched would have
     not_finite: Array  # an action or the physics gave NaN or infinity; it counts as a fall too
     logs: list[dict[str, Array]]
     effort: Effort | None
@@ -64,34 +64,37 @@ def run_episodes(
         meter = Meter(robot, count) if measure else None
 
     takeover_steps = round(TAKEOVER_S * robot.contract.control_hz)
-    standing, (struggled, not_finite) = np.ones(count, dtype=bool), np.zeros((2, count), dtype=bool)
+    standing = np.ones(count, dtype=bool)
+    struggled, corrected, not_finite = np.zeros((3, count), dtype=bool)
     lengths, taken, takeover_left = np.zeros((3, count), dtype=int)
     rows: dict[str, list[Array]] = defaultdict(list)
     states = []
     for _ in range(steps):
         lengths += standing  # a log ends with the row that shows the fall
         observation = faulty.observe()
-        not_finite |= standing & ~np.isfinite(observation).all(axis=1)
+        if not np.isfinite(observation).all():
+            not_finite |= standing & ~np.isfinite(observation).all(axis=1)
         standing &= ~(world.fallen() | not_finite)
         action = proposed = policy(observation)
         if exploration:
             action = proposed + rng.normal(0, exploration, proposed.shape)
-        struggling = world.struggling()
-        struggled |= standing & struggling
+        if meter or operator is not None:
+            struggling = world.struggling()
+            struggled |= standing & struggling
         if operator is not None:
             takeover_left = np.maximum(takeover_left - 1, 0)
             takeover_left[(takeover_left == 0) & struggling] = takeover_steps
-        corrected = standing & (takeover_left > 0)
-        if operator is not None and corrected.any():
-            action = action.copy()
-            action[corrected] = operator(observation[corrected])
+            if (corrected := standing & (takeover_left > 0)).any():
+                action = action.copy()
+                action[corrected] = operator(observation[corrected])
         if record:
             row = {OBSERVATION: observation, ACTION: action, PROPOSED: proposed}
             for name, values in (row | {OPERATOR: corrected[:, None]} | world.signals()).items():
                 rows[name].append(values.astype(np.float32))
         if film:
             states.append(world.states())
-        not_finite |= standing & ~np.isfinite(action).all(axis=1)
+        if not np.isfinite(action).all():
+            not_finite |= standing & ~np.isfinite(action).all(axis=1)
         if not standing.any():
             break
         faulty.step(action, standing)

@@ -76,8 +76,9 @@ def validate(
     progress("Searching for failures", 0, 2)
     ranges = search.certify(rig, candidate, settings, seed, map_)
     progress("Searching for failures", 1, 2)
-    leads = search.leads(impersonal, ranges)[: settings.failures]
-    failures = search.shrink(rig, candidate, current, leads, seed, map_)
+    leads = search.leads(impersonal, ranges)
+    failures = search.shrink(rig, candidate, current, leads[: settings.failures], seed, map_)
+    shrunk = {each.source for each in failures}
     progress("Searching for failures", 2, 2)
     dossier = Dossier(
         hardware=robot.contract.hardware,
@@ -95,6 +96,7 @@ def validate(
         certified=_certified(extremes),
         ranges=tuple(ranges),
         failures=tuple(failures),
+        not_shrunk=tuple(each.source for each in leads if each.source not in shrunk),
         animations=tuple(
             Animation(
                 failure=at, before=_film(rig, old, each.file), after=_film(rig, new, each.file)

@@ -50,6 +50,7 @@ class Dossier(Value):
     certified: Certified | None
     ranges: tuple[Range, ...]
     failures: tuple[Failure, ...]
+    not_shrunk: tuple[str, ...]  # where else the candidate failed
     animations: tuple[Animation, ...]
     from_clips: FromClips | None
 

@@ -161,8 +161,8 @@ def _effort(
     if whole is None:
         return _too_few(name, count)
     over = [each.name for each in results if (its := measured([each])[1]) and its.low > bound]
-    unit = f"{field} " if limit else "the current policy's times "
-    detail = f"{unit}{whole.estimate:.3g} ({whole.low:.3g} to {whole.high:.3g})"
+    detail = f"{whole.estimate:.3g} ({whole.low:.3g} to {whole.high:.3g})"
+    detail = f"{field} is {detail}" if limit else f"{detail} times the current policy's"
     detail += f"; the limit is {bound:g}" + f", and it is exceeded in {', '.join(over)}" * bool(
         over
     )

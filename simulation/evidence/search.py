@@ -9,6 +9,7 @@ import numpy as np
 
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import Value
+from covey.simulation.episodes import Outcomes
 from covey.simulation.evidence import intervals, suites
 from covey.simulation.evidence.runs import Result, Rig
 from covey.simulation.evidence.settings import ValidationSettings
@@ -142,6 +143,7 @@ def shrink(
 
 def _shrink(rig: Rig, candidate: bytes, current: bytes, first: int, lead: Lead) -> Failure | None:
     policy, parameters = PolicyRuntime(candidate), suites.known(rig.robot)
+    seen: dict[tuple[object, ...], Outcomes] = {}
 
     def file_of(conditions: Conditions, seed: int) -> ScenarioFile:
         ranges = {name: (value, value) for name, value in conditions.items()}
@@ -149,8 +151,13 @@ def _shrink(rig: Rig, candidate: bytes, current: bytes, first: int, lead: Lead) 
         entry = Entry(name=name, group="required", episodes=1, ranges=ranges)
         return ScenarioFile(seed=seed % 2**32, scenario=(entry,))
 
+    def outcome(conditions: Conditions, seed: int) -> Outcomes:
+        if (key := (seed, *conditions.items())) not in seen:
+            seen[key] = rig.play(policy, *suites.drawn([file_of(conditions, seed)]))
+        return seen[key]
+
     def fails(conditions: Conditions, seed: int) -> bool:
-        return not rig.play(policy, *suites.drawn([file_of(conditions, seed)])).succeeded[0]
+        return not outcome(conditions, seed).succeeded[0]
 
     tries = zip(cycle(lead.conditions), range(first, first + _SEEDS))
     if not (failing := next((each for each in tries if fails(*each)), None)):
@@ -172,10 +179,8 @@ def _shrink(rig: Rig, candidate: bytes, current: bytes, first: int, lead: Lead) 
                 least = nearer
             else:
                 safe = nearer[name]
-    file = file_of(needed(least) if len(least) > 1 else least, seed)
-    after, before = (
-        rig.play(each, *suites.drawn([file])) for each in (policy, PolicyRuntime(current))
-    )
+    file, after = file_of(least := needed(least), seed), outcome(least, seed)
+    before = rig.play(PolicyRuntime(current), *suites.drawn([file]))
     return Failure(
         source=lead.source,
         found=dict(found),

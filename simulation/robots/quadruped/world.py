@@ -122,7 +122,7 @@ class QuadrupedWorld(World):
     def joints(self) -> Joints:
         position = self._state[:, _JOINTS].copy()
         pull = body.STIFFNESS_NM_PER_RAD * (self._targets() - position)
-        torque = self._strength * np.clip(pull, -_TORQUE_LIMITS_NM, _TORQUE_LIMITS_NM)
+        torque = self._strength * _within(pull, _TORQUE_LIMITS_NM)
         return Joints(position, self._state[:, _JOINT_RATES].copy(), torque)
 
     def observe(self) -> Array:
@@ -134,7 +134,7 @@ class QuadrupedWorld(World):
         if self._training:
             self._prior = trot(self._observation())
         self._last_action = self._action
-        self._action = np.clip(action, -ACTION_LIMIT, ACTION_LIMIT).astype(np.float64)
+        self._action = _within(action, ACTION_LIMIT).astype(np.float64)
         self._last_feet = self._feet.copy()
         self._push()
         targets = self._targets()[:, None]
@@ -174,7 +174,7 @@ class QuadrupedWorld(World):
 
     def struggling(self) -> Array:
         tilted = self._rotation[:, 2, 2] < _UPRIGHT
-        lagging = np.linalg.norm(self._recent_error, axis=1) > 0.3
+        lagging = np.sqrt(np.square(self._recent_error).sum(axis=1)) > 0.3
         return np.asarray(tilted | lagging | (self._clearance_m() < 0.2))
 
     def reward(self) -> Array:
@@ -229,8 +229,8 @@ class QuadrupedWorld(World):
         ).astype(np.float32)
 
     def _observation(self) -> Array:
-        phase = self._phase()
-        return np.column_stack(
+        phase = self._phase()[:, None]
+        return np.concatenate(
             [
                 self._in_body_frame(self._state[:, _LINEAR]),
                 self._state[:, _ANGULAR],
@@ -241,7 +241,8 @@ class QuadrupedWorld(World):
                 self._command,
                 np.sin(phase),
                 np.cos(phase),
-            ]
+            ],
+            axis=1,
         )
 
     def _push(self) -> None:
@@ -286,6 +287,11 @@ class QuadrupedWorld(World):
             weight = np.abs(np.array([1 - right, 1 - up]) - fraction).prod(axis=-1)
             heights[rough] -= weight * self._terrain[rough[:, None], row + up, column + right]
         return np.asarray(np.nan_to_num(heights))
+
+
+def _within(values: Array, limit: Array | float) -> Array:
+    """As `np.clip`, in a third of its time."""
+    return np.asarray(np.minimum(np.maximum(values, -limit), limit))
 
 
 def _rotation_matrices(quaternions: Array) -> Array:

@@ -1,0 +1,95 @@
+"""Physics steps a second: a whole validation with the default settings, and bare mujoco.rollout.
+
+The peer runs no policy. It plays the base policy's logged targets in one call over every core, from
+a logged state every fifth of a second, so that the robots stay on their feet. It does so on flat
+ground and on a height field, and its rate is that for the validation's own mix of the two.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+from mujoco.rollout import Rollout
+
+from covey.core.episode import ACTION
+from covey.core.runtime import PolicyRuntime
+from covey.core.values import Array
+from covey.simulation import validation
+from covey.simulation.backend import Backend
+from covey.simulation.episodes import run_episodes
+from covey.simulation.evidence.settings import ValidationSettings
+from covey.simulation.physics import core_count
+from covey.simulation.robot import BASE_FILE, RobotKind, load_robot
+
+WINDOW = 10  # control steps
+_steps: dict[bool, list[int]] = {False: [], True: []}  # by whether the ground is rough
+
+
+class _Counting(Backend):
+    def physics(self, template: mujoco.MjModel) -> Any:
+        return _Counted(super().physics(template), template)
+
+
+class _Counted:
+    def __init__(self, physics: Any, template: mujoco.MjModel) -> None:
+        self._physics, self._timestep_s = physics, template.opt.timestep
+        self._steps = _steps[template.nhfield > 0]
+
+    def run(self, models: Sequence[Any], state: Array, targets: Array, control_hz: float) -> Any:
+        substeps = round(1 / (control_hz * self._timestep_s))
+        self._steps.append(len(targets) * targets.shape[1] * substeps)
+        return self._physics.run(models, state, targets, control_hz)
+
+
+def compare(*, quick: bool) -> dict[str, Any]:
+    robot = load_robot("quadruped")
+    base, settings = (robot.policies / BASE_FILE).read_bytes(), ValidationSettings()
+    if quick:
+        settings = ValidationSettings(episodes=1, edge_episodes=1, search_episodes=0, failures=0)
+    ours_s = _timed(
+        lambda: validation.validate(robot, base, base, settings=settings, backend=_Counting())
+    )
+    flat, rough = (sum(_steps[each]) for each in (False, True))
+    episodes = 1 if quick else 200
+    peer_s = flat * _bare_s(robot, base, "flat", episodes)
+    peer_s += rough * _bare_s(robot, base, "gravel", episodes)
+    return {
+        "ours": (flat + rough) / ours_s[0],
+        "peer": (flat + rough) / peer_s[0],
+        "unit": "physics steps/s",
+        "ratio": peer_s[0] / ours_s[0],
+        "ratio_by_cpu_time": peer_s[1] / ours_s[1],
+        "steps": {"flat": flat, "rough": rough},
+        "cores": core_count(),
+    }
+
+
+def _bare_s(robot: RobotKind, base: bytes, site: str, episodes: int) -> Array:
+    """The seconds of one step."""
+    rng = np.random.default_rng(0)
+    (scenario,) = (each for each in (robot.home, *robot.sites) if each.name == site)
+    conditions = [scenario.draw(rng) for _ in range(episodes)]
+    ran = run_episodes(robot, PolicyRuntime(base), conditions, rng, record=True, film=True)
+    assert ran.states is not None
+    models, starts, targets = [], [], []
+    for each, log, states in zip(conditions, ran.logs, ran.states, strict=True):
+        model = robot.model(each)
+        for at in range(0, len(log[ACTION]) - WINDOW + 1, WINDOW):
+            models.append(model)
+            starts.append(states[at])
+            targets.append(robot.contract.targets(log[ACTION][at : at + WINDOW]))
+    substeps = round(1 / (robot.contract.control_hz * model.opt.timestep))
+    initial, controls = np.array(starts), np.repeat(targets, substeps, axis=1)
+    scratch = [mujoco.MjData(model) for _ in range(core_count())]
+    with Rollout(nthread=len(scratch)) as pool:
+        seconds = _timed(lambda: pool.rollout(models, scratch, initial, controls))
+    return seconds / (len(models) * WINDOW * substeps)
+
+
+def _timed(work: Callable[[], object]) -> Array:
+    """Seconds of the clock, and of CPU time."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    work()
+    return np.array([time.perf_counter() - wall, time.process_time() - cpu])
