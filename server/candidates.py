@@ -6,6 +6,7 @@ from covey.core.progress import Progress, silent
 from covey.server import data_engine, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import State
+from covey.server.signing.keys import Keyring
 from covey.simulation.verdicts import Validation
 
 
@@ -28,16 +29,18 @@ def validate(
     return result
 
 
-def release(fleet: Fleet, number: int, *, override: str | None = None) -> Manifest:
+def release(
+    fleet: Fleet, number: int, *, override: str | None = None, keys: Keyring | None = None
+) -> Manifest:
     """Sign a run's policy, for the robots that it was trained for. Asking again changes nothing."""
     run = runs.find(fleet, number)
     if run.state in runs.ACTIVE:
         raise InputError(f"run {number} is still {run.state}; see `covey train show {number}`")
     policy = runs.candidate(fleet, run)
     with fleet.reading() as connection:
-        manifest = releases.of_policy(connection, run.policy_sha256)
+        manifest = releases.usable(connection, run.policy_sha256)
     manifest = manifest or releases.create(
-        fleet, policy, run.validation, selection=run.selection, override=override
+        fleet, policy, run.validation, selection=run.selection, override=override, keys=keys
     )
     with fleet.transaction() as ledger:
         note = f"signed as release {manifest.version}"
