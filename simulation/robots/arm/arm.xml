@@ -7,8 +7,8 @@
   <default>
     <geom contype="0" conaffinity="0" friction="0.8"/>
     <default class="finger">
-      <joint type="slide" range="0.004 0.045" damping="6" armature="0.05"/>
-      <geom type="box" size="0.016 0.004 0.03" mass="0.04" contype="1"/>
+      <joint type="slide" range="0.004 0.038" damping="6" armature="0.05"/>
+      <geom type="box" size="0.007 0.004 0.03" mass="0.04" contype="1"/>
       <position kp="200" forcerange="-25 25"/>
     </default>
   </default>

@@ -39,23 +39,24 @@ class ArmWorld(DescribedWorld):
         return found | {
             "depth_m": camera.picture(joints, position, turn, _ROUND[which], half_m),
             "aim_m": aim_m[:, None],
-            "slip_m": (held * lag_m.clip(0, 0.01))[:, None],
+            "slip_m": (held * lag_m.clip(0, 0.012))[:, None],
         }
 
     def sensed(self, name: str, values: Array) -> Array:
-        """A pixel that gives no echo reads zero."""
+        """A pixel that gives no echo reads zero. A bias makes everything look nearer."""
         if name != "depth_m":
             return super().sensed(name, values)
         noise = self.given["depth_noise_m"][:, None] * self.rng.standard_normal(values.shape)
         lost = self.rng.random(values.shape) < self.given["depth_dropout"][:, None]
-        return np.where(lost, 0.0, np.maximum(values + noise, 0.0))
+        read = values + noise - self.given["depth_bias_m"][:, None]
+        return np.where(lost, 0.0, np.maximum(read, 0.0))
 
 
 class Arm(DescribedRobot):
     world_type = ArmWorld
     scripted = True
     # The whole part of `object` is its index.
-    own_conditions = MappingProxyType({"object": 0.0, "depth_noise_m": 0.002, "depth_dropout": 0.0})
+    own_conditions = MappingProxyType({"object": 0.0, "depth_noise_m": 0.002, "depth_dropout": 0.0, "depth_bias_m": 0.0})
 
     def __init__(self) -> None:
         super().__init__(Path(__file__).parent)

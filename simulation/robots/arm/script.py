@@ -19,23 +19,23 @@ def pick(contract: PolicyContract, clock_hz: float, observation: Array) -> Array
     joints = contract.targets(seen["joints"])
     time_s = (np.arctan2(*seen["routine"].T) + 0.1) % (2 * np.pi) / (2 * np.pi * clock_hz) - 0.05
 
-    error = _locate(seen["depth_m"], camera.HEIGHT_M + joints[:, 2])
+    error = _locate(seen["depth_m"])
     error *= np.interp(time_s, [1.2, 1.5], [_STEERING, 0])[:, None]
     bend = np.clip(joints[:, 1], 0.3, 2.8)
     shoulder = error[:, 0] / (camera.LINK_M * np.sin(bend))
     elbow = error[:, 1] / camera.LINK_M - shoulder * (1 + np.cos(bend))
     lift = _SAG_M + np.interp(time_s, [0.7, 1.25, LIFT_S, 2.5], [0, GRASP_M, GRASP_M, 0])
-    squeeze = np.interp(seen["slip_m"][:, 0], [0.002, 0.008], [0, 0.06])
-    finger = np.interp(time_s, [1.25, 1.55], [0.045, 0]) - squeeze
+    squeeze = np.interp(seen["slip_m"][:, 0], [0.004, 0.009], [0, 0.058])
+    finger = np.interp(time_s, [1.25, 1.55], [0.038, -0.012]) - squeeze
     targets = [joints[:, 0] + shoulder, joints[:, 1] + elbow, lift, finger, finger]
     limit = contract.action_limit or np.inf
     return np.asarray(contract.actions(np.column_stack(targets)).clip(-limit, limit), np.float32)
 
 
-def _locate(depth_m: Array, eye_m: Array) -> Array:
+def _locate(depth_m: Array) -> Array:
     """The object's centre [n, 2] in the hand's frame. Pixels count by their neighbours' heights."""
-    known = depth_m > 0.01
-    height_m = np.where(known, eye_m[:, None] - depth_m, 0).clip(0, 0.05)
+    table_m = np.quantile(depth_m, 0.65, axis=1, keepdims=True)  # so that no bias misleads it
+    height_m = np.where(depth_m > 0.01, table_m - depth_m, 0).clip(0, 0.05)
     around = uniform_filter(height_m.reshape(-1, camera.PIXELS, camera.PIXELS), (1, 3, 3))
     weight = np.maximum(height_m - 0.015, 0) * around.reshape(height_m.shape) ** 2
     total = weight.sum(axis=1, keepdims=True) + 1e-7
