@@ -8,6 +8,7 @@ from pydantic import Field
 from covey.compliance.controller import Controller
 from covey.core.address import Address, is_loopback, split
 from covey.core.values import Label, Name, Value
+from covey.server.staging.rules import Rules
 from covey.server.webhook import Url
 from covey.simulation.backend import MUJOCO, Backend
 
@@ -37,6 +38,7 @@ class Settings(Value):
     certificate_days: float = Field(default=180.0, gt=0, le=3650)
     validation_episodes: int = Field(default=60, ge=1, le=10_000)  # at each site
     webhook: Url | None = None  # takes alerts
+    rollout: Rules = Rules()
     schedule: Schedule | None = None
     controller: Controller = Controller()
 
