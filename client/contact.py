@@ -62,7 +62,7 @@ class Contact:
         """Not by a wrong clock, which could expire them all, nor under a restriction."""
         return (
             self._tried
-            and not (self._obeying or self._consent.is_restricted)
+            and not (self._obeying or self._consent.restricted)
             and not clock_fault(timedelta(seconds=self.ahead_s))
         )
 

@@ -16,10 +16,11 @@ from pydantic import AwareDatetime, Field
 from covey.client.settings import Settings
 from covey.core import tls
 from covey.core.clock import Clock, SystemClock
-from covey.core.consent import Purpose, Withdrawal
+from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.files import read_json, read_toml, write_atomically, write_toml
-from covey.core.gateway import Enrolment, Period
+from covey.core.gateway import Enrolment
+from covey.core.grants import Withdrawal
 from covey.core.identity import Identity
 from covey.core.values import Bytes32, Digest, Value
 
@@ -31,7 +32,7 @@ class State(Value):
     consent: frozenset[Purpose] = frozenset()
     granted: dict[Purpose, AwareDatetime] = Field(default_factory=dict)  # without a break since
     ends: dict[Purpose, AwareDatetime] = Field(default_factory=dict)
-    held: tuple[Period, ...] = ()  # whose logs must not expire, for a subject is restricted
+    restricted: bool = False
     withdrawals: tuple[Withdrawal, ...] = ()  # made on this robot
     heard: int = 0  # how many of them the server has confirmed
     handovers: tuple[
@@ -54,10 +55,6 @@ class State(Value):
     @property
     def unheard(self) -> tuple[Withdrawal, ...]:
         return self.withdrawals[self.heard :]
-
-    @property
-    def is_restricted(self) -> bool:
-        return any(each.until is None for each in self.held)
 
     def without(self, purposes: Collection[Purpose]) -> Self:
         granted, ends = (

@@ -12,7 +12,7 @@ from covey.client.directory import RobotDirectory
 from covey.core import wire
 from covey.core.clip import Clip
 from covey.core.clock import Clock
-from covey.core.consent import Purpose, Withdrawal, require
+from covey.core.consent import Purpose, require
 from covey.core.contract import PolicyContract
 from covey.core.errors import RefusedError
 from covey.core.files import append_line, remove, write_atomically
@@ -26,6 +26,7 @@ from covey.core.gateway import (
     Orders,
     Period,
 )
+from covey.core.grants import Withdrawal
 from covey.core.identity import Identity
 from covey.core.values import Value, sha256
 from covey.privacy.protocol import Accepted, Contribution, Declined, Ready

@@ -11,9 +11,10 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from covey.client.directory import Pass, RobotDirectory
 from covey.core import rpc, tls
-from covey.core.consent import Purpose, Withdrawal
+from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt, HealthReport, Orders
+from covey.core.grants import Withdrawal
 from covey.core.identity import Identity
 from covey.core.rpc import gateway_pb2 as pb
 from covey.core.rpc import to_message, to_value

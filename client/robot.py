@@ -101,7 +101,7 @@ class Robot:
 
     def review(self) -> None:
         """Each log is looked at once, so later consent does not reach back to it."""
-        if (contract := self.contract) is None or self.directory.state.is_restricted:
+        if (contract := self.contract) is None or self.directory.state.restricted:
             return
         directory, logs = self.directory, self.episodes.usable_logs()
         state = directory.state

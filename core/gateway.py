@@ -5,7 +5,8 @@ from typing import Literal, Protocol, Self, TypeAlias
 
 from pydantic import AwareDatetime, Field, NonNegativeInt, model_validator
 
-from covey.core.consent import Grant, Purpose, Withdrawal
+from covey.core.consent import Purpose
+from covey.core.grants import Grant, Withdrawal
 from covey.core.identity import Certificate
 from covey.core.values import Bytes32, Digest, Label, Name, Value
 
@@ -75,7 +76,7 @@ class Orders(Value):
     train: bool = False  # a run wants this robot
     isolated: bool = False
     grants: tuple[Grant, ...] = ()  # with their ends, and with those that a restriction pauses
-    held: tuple[Period, ...] = ()  # whose logs must not expire, for a subject is restricted
+    restricted: bool = False  # it keeps all that it has, and uses none
     withdrawal_heard: str | None = None  # the last that the server has had from this robot
 
 

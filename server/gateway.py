@@ -9,7 +9,7 @@ from sqlalchemy import Connection, select
 from covey.compliance import consent, erasure
 from covey.core.bundle import assignment_target
 from covey.core.clip import Clip
-from covey.core.consent import Purpose, Withdrawal, require
+from covey.core.consent import Purpose, require
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.gateway import (
     CHUNK_BYTES,
@@ -20,6 +20,7 @@ from covey.core.gateway import (
     HealthReport,
     Orders,
 )
+from covey.core.grants import Withdrawal
 from covey.core.identity import verify
 from covey.server import clips, presence, releases, robot_consent, roster, runs, subjects
 from covey.server.fleet import Fleet
@@ -52,7 +53,7 @@ class FleetGateway:
                 train=may_train and runs.wants(connection, robot),
                 isolated=robot.isolated,
                 grants=told.grants,
-                held=told.held,
+                restricted=told.restricted,
                 withdrawal_heard=told.heard,
             )
         hindrance = state.hindrance if Purpose.MONITORING in granted else None

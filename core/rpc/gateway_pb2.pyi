@@ -98,9 +98,9 @@ class Orders(_message.Message):
         "erasures",
         "grants",
         "hardware",
-        "held",
         "isolated",
         "release",
+        "restricted",
         "time",
         "train",
         "withdrawal_heard",
@@ -115,7 +115,7 @@ class Orders(_message.Message):
     TRAIN_FIELD_NUMBER: _ClassVar[int]
     ISOLATED_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
-    HELD_FIELD_NUMBER: _ClassVar[int]
+    RESTRICTED_FIELD_NUMBER: _ClassVar[int]
     WITHDRAWAL_HEARD_FIELD_NUMBER: _ClassVar[int]
     time: str
     check_in_s: float
@@ -127,7 +127,7 @@ class Orders(_message.Message):
     train: bool
     isolated: bool
     grants: _containers.RepeatedCompositeFieldContainer[Grant]
-    held: _containers.RepeatedCompositeFieldContainer[Period]
+    restricted: bool
     withdrawal_heard: str
     def __init__(
         self,
@@ -141,7 +141,7 @@ class Orders(_message.Message):
         train: _Optional[bool] = ...,
         isolated: _Optional[bool] = ...,
         grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ...,
-        held: _Optional[_Iterable[_Union[Period, _Mapping]]] = ...,
+        restricted: _Optional[bool] = ...,
         withdrawal_heard: _Optional[str] = ...,
     ) -> None: ...
 

@@ -8,9 +8,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from sqlalchemy import select
 
 from covey.core import tls
-from covey.core.consent import Withdrawal
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt, HealthReport
+from covey.core.grants import Withdrawal
 from covey.core.identity import Identity
 from covey.core.rpc import gateway_pb2 as pb
 from covey.core.rpc import to_message, to_value
