@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/covey demo
 
 test: install
-	$(PYTEST) -m 'not real_data and not full_size and not services'
+	$(PYTEST) -m 'not real_data and not full_size and not services and not browser'
 
 $(SERVICES):
 	@command -v micromamba >/dev/null || { echo "Install micromamba: these tests take PostgreSQL, SeaweedFS and libfaketime from conda-forge"; exit 1; }
@@ -30,7 +30,7 @@ test-more: install $(SERVICES)
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps deface rapidocr  # or a second OpenCV comes too
 	$(BIN)/covey models fetch
 	HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_UPDATE_CHECK=1 $(BIN)/hf download timm/resnet18.a1_in1k model.safetensors
-	$(PYTEST) -m 'real_data or full_size or services'
+	$(PYTEST) -m 'real_data or full_size or services or browser'
 
 test-all: test test-more
 

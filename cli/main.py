@@ -26,6 +26,7 @@ from covey.cli import (
     simulate,
     sweep,
     train,
+    user,
 )
 from covey.cli.console import tell, with_ray_address
 from covey.core.errors import InputError, RefusedError
@@ -52,6 +53,7 @@ app.command()(events.events)
 app.command()(redact.redact)
 app.add_typer(redact.models_app, name="models")
 app.add_typer(fleet.app, name="fleet")
+app.add_typer(user.app, name="user")
 app.add_typer(robot.app, name="robot")
 app.add_typer(train.app, name="train")
 app.add_typer(release.app, name="release")

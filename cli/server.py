@@ -70,6 +70,8 @@ def serve(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
         text = (
             f"Serving robots on {settings.listening}; health at http://{settings.monitor}/healthz"
         )
+        if settings.console.enabled:
+            text += f"; console at {settings.console.origin}"
         answer(as_json, _addresses(fleet), text)
         sys.stdout.flush()
 
@@ -111,4 +113,5 @@ def doctor(
 
 def _addresses(fleet: "Fleet") -> dict[str, str]:
     settings = fleet.settings
-    return {"fleet": str(fleet.path), "address": settings.address, "monitor": settings.monitor}
+    console = {"console": settings.console.origin} if settings.console.enabled else {}
+    return {"fleet": str(fleet.path), "address": settings.address, "monitor": settings.monitor} | console

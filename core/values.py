@@ -1,6 +1,7 @@
 """Checked, immutable values, and the field types that they share."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -41,10 +42,10 @@ def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def describe(error: ValidationError) -> str:
+def describe(error: ValidationError | Sequence[Mapping[str, Any]]) -> str:
     """Every fault on one line, each after the name of its field."""
     faults = []
-    for fault in error.errors():
+    for fault in error.errors() if isinstance(error, ValidationError) else error:
         field = ".".join(map(str, fault["loc"]))
         cause = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "string_pattern_mismatch":

@@ -32,6 +32,13 @@ def examine(path: Path) -> list[Finding]:
             raise InputError("it returned other bytes than it was given")
         return f"{settings.store or path} takes and returns objects"
 
+    def vault() -> str:
+        if fleet.vault.mirror is None:
+            raise Caution("no backup opens without it; set vault_mirror in fleet.toml")
+        with fleet.transaction():
+            fleet.vault.mend()
+        return f"it is mirrored in {fleet.vault.mirror}"
+
     def release() -> str:
         releases.policy(fleet, version := releases.production_version(fleet))
         if (days := ((expiry := Approvals(fleet).targets().expires) - fleet.clock.now()).days) < 30:
@@ -47,7 +54,7 @@ def examine(path: Path) -> list[Finding]:
 
     def service() -> str:
         if not fleet.is_served:
-            for each in settings.listening, settings.monitor:
+            for each in settings.listeners.values():
                 if problem := supervisor.why_not_free(each):
                     raise InputError(f"it could not listen on {each}: {problem}")
             raise Caution("`covey serve` is not running")
@@ -71,6 +78,7 @@ def examine(path: Path) -> list[Finding]:
         keys=keys,
         ledger=lambda: f"{fleet.verify_ledger().entries} entries verify, in {fleet.database.name}",
         store=store,
+        vault=vault,
         disk=lambda: checkup.disk(path),
         release=release,
         address=address,

@@ -1,5 +1,6 @@
 """A fleet directory: its settings, keys, database and ledger."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -45,6 +46,11 @@ OFFLINE_KEYS = "offline-keys"
 _OFFLINE = "root", "release"
 
 
+def staff(user: str) -> str:
+    """The subject under which the ledger files what a user of the console did."""
+    return f"user:{user}"
+
+
 class _StoredContract(Value):
     format: Literal[1] = 1
     contract: PolicyContract
@@ -64,6 +70,7 @@ class Fleet:
         self.settings = read_toml(Settings, self._required("fleet.toml"))
         self.database = Database(self.settings.database or self._required("fleet.db"))
         self.recovering = recovering
+        self.actor: str | None = None
         with self.reading() as connection:
             self._require_current(connection)
 
@@ -131,11 +138,20 @@ class Fleet:
         """One transaction over the ledger and, through its connection, every table."""
         with self.database.writing() as connection:
             self._require_current(connection)
+            first = size(connection) if self.actor else 0
             yield (ledger := self.ledger(connection))
+            if self.actor and ledger.has_grown:
+                ledger.append("user.acted", staff(self.actor), entries=[first, size(connection) - 1])
         if ledger.has_grown:
-            for copy in self.vault.copies:
+            for folder in self.vault.copies:
                 with suppress(OSError):  # the next transaction catches up
-                    leaves.catch_up(copy, self._leaves_from)
+                    leaves.catch_up(folder, self._leaves_from)
+
+    def acting(self, user: str) -> Self:
+        """The same fleet, whose transactions record that they were this user's."""
+        _ = self.store, self.contract  # so that the copies share them
+        (theirs := copy.copy(self)).actor = user
+        return theirs
 
     def reading(self) -> AbstractContextManager[Connection]:
         return self.database.reading()

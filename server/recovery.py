@@ -8,6 +8,7 @@ from covey.compliance.ledger import Ledger, size
 from covey.core.errors import InputError
 from covey.core.files import remove, write_atomically
 from covey.server import consent_memory, holdings, leaves, roster_memory
+from covey.server.access import users
 from covey.server.fleet import RESTORING, Fleet
 from covey.server.tables.clips import clips
 from covey.server.tables.clips import holdings as held
@@ -79,6 +80,7 @@ def _is_readable(fleet: Fleet, name: str) -> bool:
 _HOOKS: tuple[Callable[[Fleet, Ledger], list[str]], ...] = (
     _mend_ledger,
     roster_memory.after_restore,
+    users.after_restore,
     consent_memory.after_restore,
     _mend_holdings,
 )

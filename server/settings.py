@@ -8,6 +8,7 @@ from pydantic import Field
 from covey.compliance.controller import Controller
 from covey.core.address import Address, is_loopback, split
 from covey.core.values import Label, Name, Value
+from covey.server.access.settings import Console
 from covey.server.staging.rules import Rules
 from covey.server.webhook import Url
 from covey.simulation.backend import MUJOCO, Backend
@@ -40,9 +41,16 @@ class Settings(Value):
     webhook: Url | None = None  # takes alerts
     rollout: Rules = Rules()
     schedule: Schedule | None = None
+    console: Console = Console()
     controller: Controller = Controller()
 
     @property
     def listening(self) -> str:
         host, port = split(self.address)
         return self.listen or (self.address if is_loopback(host) else f"[::]:{port}")
+
+    @property
+    def listeners(self) -> dict[str, str]:
+        """Each address that the server binds, by the name of its setting."""
+        console = {"console.listen": self.console.listen} if self.console.enabled else {}
+        return {"listen": self.listening, "monitor": self.monitor} | console

@@ -61,6 +61,8 @@ def start(fleet: Fleet, coordinator_answers: Callable[[], bool]) -> None:
                 status, kind, body = 200, CONTENT_TYPE_LATEST, generate_latest()
             elif self.path == "/healthz":
                 checks = _stores(fleet) | {"coordinator": coordinator_answers()}
+                if fleet.settings.console.enabled:
+                    checks["console"] = _listens(fleet.settings.console.listen)
                 status, kind = 200 if all(checks.values()) else 503, "application/json"
                 body = json.dumps(checks).encode()
             self.send_response(status)
@@ -93,6 +95,12 @@ def ask(address: str) -> dict[str, bool] | None:
         connection.request("GET", "/healthz")
         return dict(json.load(connection.getresponse()))
     return None
+
+
+def _listens(address: str) -> bool:
+    with suppress(OSError), socket.create_connection(split(address), timeout=2):
+        return True
+    return False
 
 
 def _stores(fleet: Fleet) -> dict[str, bool]:

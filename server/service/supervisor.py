@@ -17,7 +17,7 @@ from covey.server.fleet import LOCK, Fleet
 from covey.server.service import monitor
 
 SECRET_VARIABLE = "COVEY_LINK_SECRET"
-_GRACE_S = {"coordinator": 12.0, "gateway": 3.0}  # in this order, so that a round can end
+_GRACE_S = {"coordinator": 12.0, "gateway": 3.0, "console": 3.0}  # a round can end first
 _LONGEST_WAIT_S = 60.0
 _log = logging.getLogger(__name__)
 
@@ -32,10 +32,7 @@ def serve(
         processes.sole_owner(path / LOCK, "covey serve") as lock,
         socket.create_server(("127.0.0.1", 0), backlog=1024) as link,
     ):
-        for name, address in (
-            ("listen", fleet.settings.listening),
-            ("monitor", fleet.settings.monitor),
-        ):
+        for name, address in fleet.settings.listeners.items():
             if problem := why_not_free(address):
                 raise InputError(f"cannot listen on {address}: {problem}; set {name} in fleet.toml")
         environment = {SECRET_VARIABLE: secrets.token_hex(32), "FLWR_DATABASE": ":flwr-in-memory:"}
@@ -43,12 +40,14 @@ def serve(
             "coordinator": (link.fileno(), [lock.fileno(), link.fileno()]),
             "gateway": (link.getsockname()[1], [lock.fileno()]),
         }
+        if fleet.settings.console.enabled:
+            parts["console"] = 0, [lock.fileno()]
 
         def spawn(name: str) -> subprocess.Popen[bytes]:
             (argument, keep), module = parts[name], f"covey.server.service.{name}"
             return processes.spawn(module, path, argument, environment=environment, keep=keep)
 
-        _supervise(fleet, spawn, stop, ready)
+        _supervise(fleet, list(parts), spawn, stop, ready)
 
 
 def why_not_free(address: str) -> str | None:
@@ -64,6 +63,7 @@ def why_not_free(address: str) -> str | None:
 
 def _supervise(
     fleet: Fleet,
+    names: list[str],
     spawn: Callable[[str], subprocess.Popen[bytes]],
     stop: threading.Event,
     ready: Callable[[Fleet], None],
@@ -73,7 +73,7 @@ def _supervise(
     announced = False
     try:
         while not stop.wait(0.2 if running else 0.05):
-            for name in _GRACE_S:
+            for name in names:
                 age_s = time.monotonic() - started[name]
                 if name in running and (status := running[name].poll()) is not None:
                     _log.error("a part ended", extra=facts(name=name, status=status))
@@ -83,7 +83,7 @@ def _supervise(
                 if name not in running and age_s > waits_s[name]:
                     running[name], started[name] = spawn(name), time.monotonic()
                     _log.info("a part started", extra=facts(name=name, pid=running[name].pid))
-            if not announced and (monitor.ask(fleet.settings.monitor) or {}).get("coordinator"):
+            if not announced and _all_answer(fleet):
                 announced = True
                 ready(fleet)
     finally:
@@ -91,3 +91,8 @@ def _supervise(
             if name in running:
                 processes.end(running[name], grace_s)
         _log.info("stopped")
+
+
+def _all_answer(fleet: Fleet) -> bool:
+    health = monitor.ask(fleet.settings.monitor) or {}
+    return health.get("coordinator", False) and health.get("console", True)

@@ -1,0 +1,131 @@
+"""Put the console together: its areas, its errors, and the headers of every answer."""
+
+import logging
+from importlib.metadata import version
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import ValidationError
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from covey.core.errors import InputError, RefusedError, StorageError
+from covey.core.values import describe
+from covey.server.access.throttle import Throttle
+from covey.server.console import reference, sign_in, team
+from covey.server.console.routing import API, identify
+from covey.server.console.templating import link
+from covey.server.console.visit import FROM_SCRIPT, Visit
+from covey.server.fleet import Fleet
+
+AREAS = sign_in.area, team.area, reference.area
+MAX_BODY_BYTES = 64 * 2**20
+_GUEST_BODY_BYTES = 2**16
+_HEADERS = {
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; media-src 'self'; connect-src 'self'; frame-src 'self'; form-action 'self'; "
+    "base-uri 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cross-origin-opener-policy": "same-origin",
+}
+_log = logging.getLogger(__name__)
+
+
+def console(fleet: Fleet) -> FastAPI:
+    app = FastAPI(
+        title="Covey",
+        version=version("covey"),
+        openapi_url=None,
+        routes=[route for area in AREAS for route in area.routes],
+        exception_handlers=dict.fromkeys(
+            (HTTPException, RequestValidationError, ValidationError, InputError, RefusedError, Exception),
+            _explain,
+        ),
+    )
+    app.state.fleet, app.state.throttle = fleet, Throttle()
+    app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
+    app.add_middleware(_Envelope)
+    return app
+
+
+class _Envelope:
+    """Bounds what comes in, and adds the headers to what goes out."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        limit = _GUEST_BODY_BYTES if scope["path"].startswith("/sign-in") else MAX_BODY_BYTES
+        announced, received = Headers(scope=scope).get("content-length", ""), 0
+
+        async def bounded() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if max(received, int(announced) if announced.isdecimal() else 0) > limit:
+                raise HTTPException(413, f"that is larger than the limit of {limit:,} bytes")
+            return message
+
+        async def guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                _protect(MutableHeaders(scope=message), scope["path"])
+            await send(message)
+
+        return await self._app(scope, bounded, guarded)
+
+
+def _protect(headers: MutableHeaders, path: str) -> None:
+    for name, value in _HEADERS.items():
+        headers.setdefault(name, value)
+    headers["cache-control"] = "no-cache" if path.startswith("/static/") else "no-store"
+
+
+def _explain(request: Request, error: Exception) -> Response:
+    status, text = _meaning(error)
+    if request.url.path.startswith(f"{API}/") or FROM_SCRIPT in request.headers:
+        if status == 401 and FROM_SCRIPT in request.headers:
+            text = "your session has ended; sign in in another tab, then reload this page"
+        elif status == 401:
+            text = "give a valid token, as `Authorization: Bearer TOKEN`"
+        response: Response = JSONResponse({"error": text}, status)
+    elif status == 401:
+        asked = request.url.path + "?" * bool(request.url.query) + request.url.query
+        back = asked if request.method == "GET" and asked != "/" else None
+        response = _visitor(request, status).done(link("/sign-in", next=back))
+    else:
+        response = _visitor(request, status).page("error.html", status, code=status, text=text)
+    response.headers.update(getattr(error, "headers", None) or {})
+    _protect(response.headers, "")
+    return response
+
+
+def _visitor(request: Request, status: int) -> Visit:
+    if visit := getattr(request.state, "visit", None):
+        return visit  # type: ignore[no-any-return]
+    return identify(request) if status < 500 else Visit(request, request.app.state.fleet, None)
+
+
+def _meaning(error: Exception) -> tuple[int, str]:
+    match error:
+        case HTTPException():
+            return error.status_code, error.detail
+        case RequestValidationError():
+            faults = [{**each, "loc": each["loc"][1:]} for each in error.errors()]
+            return 400, describe(faults)
+        case ValidationError():
+            return 400, describe(error)
+        case StorageError():
+            return 503, str(error)
+        case InputError():
+            return 400, str(error)
+        case RefusedError():
+            return 409, str(error)
+    _log.error("a request failed", exc_info=error)
+    return 500, "the server failed; its log says where"

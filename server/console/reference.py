@@ -1,0 +1,47 @@
+"""The API's OpenAPI document, and a page made from it."""
+
+from collections import defaultdict
+from typing import Any
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+
+from covey.server.console.routing import Area
+from covey.server.console.visit import Visit, Visiting
+
+area = Area("Reference")
+_ERROR = {
+    "description": "400 bad input, 401 no token, 403 not in its scopes, 409 refused by a rule",
+    "content": {
+        "application/json": {
+            "schema": {"type": "object", "properties": {"error": {"type": "string"}}}
+        }
+    },
+}
+
+
+@area.page("/api/openapi.json", "nothing")
+def openapi(visit: Visiting) -> Response:
+    return JSONResponse(_document(visit))
+
+
+@area.page("/api", "a user")
+def reference_page(visit: Visiting) -> Response:
+    document, groups = _document(visit), defaultdict(list)
+    for path, methods in document["paths"].items():
+        for method, operation in methods.items():
+            groups[operation["tags"][0]].append((method.upper(), path, operation))
+    return visit.page("reference.html", groups=groups, schemas=document["components"]["schemas"])
+
+
+def _document(visit: Visit) -> dict[str, Any]:
+    """FastAPI's own, with errors as Covey gives them."""
+    document: dict[str, Any] = visit.request.app.openapi()
+    document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    for name in "HTTPValidationError", "ValidationError":
+        document["components"]["schemas"].pop(name, None)
+    for methods in document["paths"].values():
+        for operation in methods.values():
+            operation["responses"].pop("422", None)
+            operation["responses"]["4XX"] = _ERROR
+    return document

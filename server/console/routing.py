@@ -1,0 +1,124 @@
+"""Routes that cannot be declared without saying who may use them.
+
+A page takes the session's cookie, and a form its CSRF token too. The API takes only a bearer token.
+A guard runs before the body is read.
+"""
+
+import secrets
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
+
+from fastapi import Depends, HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.routing import APIRoute
+
+from covey.core.values import Value
+from covey.server.access import credentials
+from covey.server.access.roles import Scope
+from covey.server.console.visit import GUEST, SESSION, Visit, csrf_token
+from covey.server.fleet import Fleet
+
+API = "/api/v1"
+PAGE_SIZE = 50
+Needs: TypeAlias = Scope | Literal["a user", "nothing"]
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+class Guarded(APIRoute):
+    needs: Needs
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            visit = request.state.visit = await run_in_threadpool(identify, request)
+            if isinstance(self.needs, Scope):
+                visit.require(self.needs)
+            elif self.needs != "nothing":
+                _ = visit.user
+            if request.method != "GET" and not self.path.startswith(API):
+                await _require_own_form(visit)
+            return await handle(request)
+
+        return guarded
+
+
+class Area:
+    """The routes of one part of the console."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.routes: list[Guarded] = []
+
+    def api(self, method: Literal["GET", "POST", "PUT", "DELETE"], path: str, needs: Needs) -> Callable[[F], F]:
+        security: list[dict[str, list[str]]] = [{"token": [needs] if isinstance(needs, Scope) else []}]
+        return self._route(method, API + path, needs, tags=[self.name], openapi_extra={"security": security})
+
+    def page(self, path: str, needs: Needs) -> Callable[[F], F]:
+        return self._route("GET", path, needs, include_in_schema=False)
+
+    def form(self, path: str, needs: Needs) -> Callable[[F], F]:
+        return self._route("POST", path, needs, include_in_schema=False)
+
+    def _route(self, method: str, path: str, needs: Needs, **options: Any) -> Callable[[F], F]:
+        def add(function: F) -> F:
+            route = Guarded(path, function, methods=[method], **options)
+            route.needs = needs
+            self.routes.append(route)
+            return function
+
+        return add
+
+
+class Page(Value, Generic[T]):
+    """Fifty items of a list."""
+
+    items: tuple[T, ...]
+    page: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Window:
+    """Which part of a list is wanted. `q` is matched anywhere in a name, in any letter case."""
+
+    q: Annotated[str, Query(max_length=200, pattern=r"^[^\x00]*$", description="Search")] = ""
+    page: Annotated[int, Query(ge=1, le=10**6)] = 1
+
+    @property
+    def offset(self) -> int:
+        return (self.page - 1) * PAGE_SIZE
+
+    def matches(self, *texts: object) -> bool:
+        return any(self.q.strip().casefold() in str(each).casefold() for each in texts)
+
+    def of(self, items: Sequence[T]) -> Page[T]:
+        """For a list that is short enough to be read whole."""
+        return self.holding(items[self.offset : self.offset + PAGE_SIZE], len(items))
+
+    def holding(self, items: Sequence[T], total: int) -> Page[T]:
+        return Page(items=tuple(items), page=self.page, total=total)
+
+
+Windowed = Annotated[Window, Depends()]
+
+
+def identify(request: Request) -> Visit:
+    fleet: Fleet = request.app.state.fleet
+    if request.url.path.startswith(f"{API}/"):
+        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+        found = scheme.lower() == "bearer" and credentials.bearer(fleet, "token", secret.strip())
+    else:
+        found = SESSION in request.cookies and credentials.bearer(fleet, "session", request.cookies[SESSION])
+    return Visit(request, fleet.acting(found.name), found) if found else Visit(request, fleet, None)
+
+
+async def _require_own_form(visit: Visit) -> None:
+    request = visit.request
+    cookie = request.cookies.get(SESSION if visit.bearer else GUEST)
+    given = str((await request.form(max_files=4)).get("csrf", "")).encode(errors="replace")
+    from_here = request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
+    if not (cookie and from_here and secrets.compare_digest(given, csrf_token(cookie).encode())):
+        raise HTTPException(403, "this form is out of date, or from another site; reload the page")
