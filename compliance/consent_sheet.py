@@ -119,6 +119,7 @@ def read(sheet: Sheet, order: Order | None, local: tzinfo, notice: str | None) -
     return reading
 
 
+_NO_END = re.compile(r"never$|9999-12-31|(31\D12|12\D31)\D9999")
 _TEXTS = "subject", "notice", "by", "note"
 
 
@@ -177,7 +178,7 @@ class _Row:
 
     def _moment(self, role: str) -> Moment | None:
         cell = self._filled(role)
-        if cell is None or (role == "until" and ("9999" in cell or folded(cell) == "never")):
+        if cell is None or (role == "until" and _NO_END.match(folded(cell))):
             return None
         try:
             return dates.read(cell, self.order, self.local, "give --dates dmy or --dates mdy")

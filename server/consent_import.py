@@ -76,7 +76,7 @@ def import_sheet(
             changes, new = _plan(ledger.connection, fleet.clock.now(), path, reading, options)
             consent.enter(ledger, new, progress)
     warnings = reading.warnings + [
-        f"line {each.line}: a yes with no date cannot undo a withdrawal of {each.purpose}"
+        f"line {each.line}: a yes with no date cannot replace the last decision on {each.purpose}"
         for each in changes
         if each.effect == "left out"
     ]
@@ -204,7 +204,7 @@ def _skipped(answer: Answer, record: Record, history: History) -> Effect | None:
         return None
     if (last.act, last.until, last.notice) == (record.act, record.until, record.notice):
         return "known"
-    return "left out" if last.act == "withdrawn" else None
+    return "left out" if answer.agrees else None
 
 
 def _effect(purpose: Purpose, record: Record, history: History, now: datetime) -> Effect:
