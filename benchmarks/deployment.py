@@ -26,6 +26,7 @@ from covey.core.onnx_file import to_onnx
 from covey.core.policy import Architecture, Policy
 from covey.core.values import Array
 from covey.server import membership, subjects
+from covey.server.access.settings import Console
 from covey.server.founding import found
 from covey.server.service import monitor
 from covey.server.settings import Settings
@@ -85,7 +86,12 @@ class Deployment(ExitStack):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         address, watch = (f"127.0.0.1:{port}" for port in free_ports(2))
         settings = Settings(
-            name="bench", hardware=("bench",), address=address, monitor=watch, check_in_s=check_in_s
+            name="bench",
+            hardware=("bench",),
+            address=address,
+            monitor=watch,
+            console=Console(enabled=False),
+            check_in_s=check_in_s,
         )
         policy = to_onnx(Policy(CONTRACT, MODEL, MODEL.initial_weights(np.random.default_rng(0))))
         self.fleet = found(self.folder / "fleet", settings, policy, SystemClock())

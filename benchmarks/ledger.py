@@ -21,10 +21,10 @@ from covey.server.founding import init
 
 def compare(*, quick: bool) -> dict[str, Any]:
     sizes, calls = ((100, 1000), 10) if quick else ((10_000, 1_000_000), 300)
-    databases = os.environ.get("COVEY_BENCHMARK_DATABASES", "").split() or [None, None]
+    databases = os.environ.get("COVEY_BENCHMARK_DATABASES", "").split() or ["", ""]
     with tempfile.TemporaryDirectory() as folder:
         fleets = [
-            _filled(init(Path(folder, str(count)), database=database), count)
+            _filled(init(Path(folder, str(count)), database=database or None), count)
             for count, database in zip(sizes, databases, strict=True)
         ]
         found: dict[str, Any] = {"entries": sizes}

@@ -114,4 +114,8 @@ def doctor(
 def _addresses(fleet: "Fleet") -> dict[str, str]:
     settings = fleet.settings
     console = {"console": settings.console.origin} if settings.console.enabled else {}
-    return {"fleet": str(fleet.path), "address": settings.address, "monitor": settings.monitor} | console
+    return {
+        "fleet": str(fleet.path),
+        "address": settings.address,
+        "monitor": settings.monitor,
+    } | console

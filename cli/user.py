@@ -13,7 +13,9 @@ app = typer.Typer(help="Manage who may use the console and its API.", no_args_is
 User = Annotated[str, typer.Argument(metavar="NAME", help="With OIDC, their e-mail address.")]
 Roles = Annotated[
     list[str],
-    typer.Option("--role", metavar="ROLE", help="officer, engineer, operator or clip-viewer. Repeat it."),
+    typer.Option(
+        "--role", metavar="ROLE", help="officer, engineer, operator or clip-viewer. Repeat it."
+    ),
 ]
 
 
@@ -74,7 +76,8 @@ def remove(name: User, fleet: FleetFolder = Path(), as_json: Json = False) -> No
 def token(
     name: User,
     scopes: Annotated[
-        list[str], typer.Option("--scope", metavar="SCOPE", help="Such as training:read. Repeat it.")
+        list[str],
+        typer.Option("--scope", metavar="SCOPE", help="Such as training:read. Repeat it."),
     ],
     label: Annotated[str, typer.Option(help="What it is for.")] = "command line",
     days: Annotated[float, typer.Option(help="Until it expires.")] = 90,

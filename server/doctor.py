@@ -66,13 +66,13 @@ def examine(path: Path) -> list[Finding]:
     def schedule() -> str:
         if not settings.schedule:
             return "there is none"
-        run = forecast.read_run(path / settings.schedule.run)
-        if reason := forecast.forecast(fleet, run).too_small:
+        run = settings.schedule.run and forecast.read_run(path / settings.schedule.run)
+        if run and (reason := forecast.forecast(fleet, run).too_small):
             raise Caution(f"it waits: {reason}")
         last = next((each for each in reversed(runs.listed(fleet)) if each.scheduled), None)
         if last and (last.state is runs.State.AWAITING or last.note.startswith("signed, but")):
             raise Caution(f"it waits for run {last.id}, which is {last.state}: {last.note}")
-        return f"{settings.schedule.run}, every {settings.schedule.every_hours:g} hours"
+        return f"{settings.schedule.run or 'refinement'}, every {settings.schedule.every_hours:g} hours"
 
     return checkup.examine(
         keys=keys,

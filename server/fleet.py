@@ -141,7 +141,9 @@ class Fleet:
             first = size(connection) if self.actor else 0
             yield (ledger := self.ledger(connection))
             if self.actor and ledger.has_grown:
-                ledger.append("user.acted", staff(self.actor), entries=[first, size(connection) - 1])
+                ledger.append(
+                    "user.acted", staff(self.actor), entries=[first, size(connection) - 1]
+                )
         if ledger.has_grown:
             for folder in self.vault.copies:
                 with suppress(OSError):  # the next transaction catches up

@@ -26,6 +26,7 @@ from covey.core.clock import SystemClock
 from covey.core.consent import Purpose
 from covey.core.files import write_atomically, write_toml
 from covey.server import forecast, membership, runs, subjects
+from covey.server.access.settings import Console
 from covey.server.founding import found
 from covey.server.service import monitor
 from covey.server.settings import Settings
@@ -166,14 +167,15 @@ class Cable:
 
 
 class Live(ExitStack):
-    def __init__(self, folder, policy=None, home=None, **settings):
+    def __init__(self, folder, policy=None, home=None, console=False, **settings):
         super().__init__()
-        self.port, monitor_port = free_ports(2)
+        self.port, monitor_port, console_port = free_ports(3)
         settings = Settings(
             name="live",
             hardware=("toy",),
             address=f"127.0.0.1:{self.port}",
             monitor=f"127.0.0.1:{monitor_port}",
+            console=Console(enabled=console, listen=f"127.0.0.1:{console_port}"),
             **{"check_in_s": 0.5} | settings,
         )
         self.folder, self.robots, self.services = folder, [], {}

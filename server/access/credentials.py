@@ -84,7 +84,9 @@ def end(fleet: Fleet, secret: str) -> bool:
 def create_token(
     fleet: Fleet, name: str, label: str, scopes: Collection[str], days: float = 90
 ) -> str:
-    asked = check(TokenRequest, {"label": label, "scopes": sorted(set(scopes)), "days": days}, "the token")
+    asked = check(
+        TokenRequest, {"label": label, "scopes": sorted(set(scopes)), "days": days}, "the token"
+    )
     with fleet.transaction() as ledger:
         user = users.find(ledger.connection, name)
         if beyond := sorted(set(asked.scopes) - scopes_of(user.roles)):
@@ -97,7 +99,9 @@ def create_token(
 def tokens(connection: Connection, name: str) -> list[TokenInfo]:
     theirs = select(credentials).filter_by(holder=users.find(connection, name).name, kind="token")
     return [
-        TokenInfo(id=row.sha256[:_ID_DIGITS], label=row.label, scopes=row.scopes, expires=row.expires)
+        TokenInfo(
+            id=row.sha256[:_ID_DIGITS], label=row.label, scopes=row.scopes, expires=row.expires
+        )
         for row in connection.execute(theirs.order_by(credentials.c.expires))
     ]
 
@@ -106,17 +110,26 @@ def revoke_token(fleet: Fleet, name: str, token_id: str) -> None:
     with fleet.transaction() as ledger:
         if token_id not in {each.id for each in tokens(ledger.connection, name)}:
             raise InputError(f"{name} has no token {token_id!r}")
-        ledger.connection.execute(credentials.delete().where(credentials.c.sha256.startswith(token_id)))
+        ledger.connection.execute(
+            credentials.delete().where(credentials.c.sha256.startswith(token_id))
+        )
         ledger.append("token.revoked", staff(name))
 
 
 def _issue(
-    ledger: Ledger, kind: Kind, name: str, life: timedelta, label: str, scopes: Collection[Scope] = ()
+    ledger: Ledger,
+    kind: Kind,
+    name: str,
+    life: timedelta,
+    label: str,
+    scopes: Collection[Scope] = (),
 ) -> str:
     secret, now = f"covey_{secrets.token_urlsafe(32)}", ledger.clock.now()
     row = {"kind": kind, "holder": name, "label": label, "scopes": list(scopes)}
     ledger.connection.execute(credentials.delete().where(credentials.c.expires <= now))
-    ledger.connection.execute(credentials.insert(), row | {"sha256": _digest(secret), "expires": now + life})
+    ledger.connection.execute(
+        credentials.insert(), row | {"sha256": _digest(secret), "expires": now + life}
+    )
     return secret
 
 

@@ -33,14 +33,20 @@ def begin(provider: Provider, callback: str) -> tuple[str, str]:
         "code_challenge": _hash(verifier),
         "code_challenge_method": "S256",
     }
-    return str(httpx.URL(_endpoints(provider)["authorization_endpoint"]).copy_merge_params(query)), verifier
+    return str(
+        httpx.URL(_endpoints(provider)["authorization_endpoint"]).copy_merge_params(query)
+    ), verifier
 
 
 def finish(
     provider: Provider, callback: str, verifier: str, state: str, code: str
 ) -> tuple[str, str | None]:
     """The provider's id for the person, and their e-mail address if it is verified."""
-    if not (verifier and code and secrets.compare_digest(state.encode(), _hash(f"state {verifier}").encode())):
+    if not (
+        verifier
+        and code
+        and secrets.compare_digest(state.encode(), _hash(f"state {verifier}").encode())
+    ):
         raise RefusedError("that sign-in was not begun in this browser, or was declined; try again")
     endpoints = _endpoints(provider)
     form = {
@@ -52,7 +58,10 @@ def finish(
     secret = os.environ.get(SECRET_VARIABLE)
     client: dict[str, Any] = {"data": form | {"client_id": provider.client_id}}
     if secret:
-        client = {"data": form, "auth": (quote(provider.client_id, safe=""), quote(secret, safe=""))}
+        client = {
+            "data": form,
+            "auth": (quote(provider.client_id, safe=""), quote(secret, safe="")),
+        }
     answer = _json("POST", endpoints["token_endpoint"], **client)
     wanted = jwt.JWTClaimsRegistry(
         leeway=60,

@@ -108,7 +108,7 @@ def by_identity(fleet: Fleet, identity: str, verified_email: str | None) -> str:
         account = _account(ledger.connection, verified_email or "")
         if account is None or account.identity:
             raise RefusedError(
-                "no user has the verified e-mail address of that account; ask an operator to add you"
+                "no user has that account's verified e-mail address; ask an operator to add you"
             )
         _store(ledger, account.model_copy(update={"identity": identity}), "user.linked")
     return account.name
@@ -137,7 +137,9 @@ def _required(connection: Connection, name: str) -> _Account:
 
 def _store(ledger: Ledger, account: _Account, deed: str) -> None:
     row = account.model_dump(exclude={"format"})
-    if not ledger.connection.execute(users.update().filter_by(name=account.name).values(row)).rowcount:
+    if not ledger.connection.execute(
+        users.update().filter_by(name=account.name).values(row)
+    ).rowcount:
         ledger.connection.execute(users.insert(), row)
     ledger.append(deed, staff(account.name), roles=account.roles)
     ledger.remember(_KIND, account.name, account)

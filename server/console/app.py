@@ -42,11 +42,10 @@ def console(fleet: Fleet) -> FastAPI:
         version=version("covey"),
         openapi_url=None,
         routes=[route for area in AREAS for route in area.routes],
-        exception_handlers=dict.fromkeys(
-            (HTTPException, RequestValidationError, ValidationError, InputError, RefusedError, Exception),
-            _explain,
-        ),
     )
+    for kind in HTTPException, RequestValidationError, ValidationError, InputError, RefusedError:
+        app.add_exception_handler(kind, _explain)
+    app.add_exception_handler(Exception, _explain)
     app.state.fleet, app.state.throttle = fleet, Throttle()
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app.add_middleware(_Envelope)

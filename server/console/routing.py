@@ -52,9 +52,15 @@ class Area:
         self.name = name
         self.routes: list[Guarded] = []
 
-    def api(self, method: Literal["GET", "POST", "PUT", "DELETE"], path: str, needs: Needs) -> Callable[[F], F]:
-        security: list[dict[str, list[str]]] = [{"token": [needs] if isinstance(needs, Scope) else []}]
-        return self._route(method, API + path, needs, tags=[self.name], openapi_extra={"security": security})
+    def api(
+        self, method: Literal["GET", "POST", "PUT", "DELETE"], path: str, needs: Needs
+    ) -> Callable[[F], F]:
+        security: list[dict[str, list[str]]] = [
+            {"token": [needs] if isinstance(needs, Scope) else []}
+        ]
+        return self._route(
+            method, API + path, needs, tags=[self.name], openapi_extra={"security": security}
+        )
 
     def page(self, path: str, needs: Needs) -> Callable[[F], F]:
         return self._route("GET", path, needs, include_in_schema=False)
@@ -111,7 +117,9 @@ def identify(request: Request) -> Visit:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         found = scheme.lower() == "bearer" and credentials.bearer(fleet, "token", secret.strip())
     else:
-        found = SESSION in request.cookies and credentials.bearer(fleet, "session", request.cookies[SESSION])
+        found = SESSION in request.cookies and credentials.bearer(
+            fleet, "session", request.cookies[SESSION]
+        )
     return Visit(request, fleet.acting(found.name), found) if found else Visit(request, fleet, None)
 
 

@@ -25,6 +25,7 @@ def serving(fleet: Fleet) -> Iterator[threading.Thread]:
             port,
             ssl_certfile=settings.certificate and fleet.path / settings.certificate,
             lifespan="off",
+            ws="none",
             log_config=None,
             access_log=False,
             server_header=False,

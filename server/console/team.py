@@ -114,7 +114,9 @@ def password_form(visit: Visiting, new: Field, again: Field, old: Field = "") ->
 
 
 @area.form("/account/tokens", "a user")
-def token_form(visit: Visiting, label: Field, scopes: Choices, days: Annotated[float, Form()] = 90) -> Response:
+def token_form(
+    visit: Visiting, label: Field, scopes: Choices, days: Annotated[float, Form()] = 90
+) -> Response:
     token = credentials.create_token(visit.fleet, visit.user.name, label.strip(), scopes, days)
     return visit.result("token_made.html", token=token)
 

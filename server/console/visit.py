@@ -76,7 +76,9 @@ class Visit:
             self.set_cookie(response, _NOTICE, text, max_age_s=60)
         return response
 
-    def set_cookie(self, response: Response, name: str, value: str, max_age_s: int | None = None) -> None:
+    def set_cookie(
+        self, response: Response, name: str, value: str, max_age_s: int | None = None
+    ) -> None:
         secure = self.fleet.settings.console.origin.startswith("https:")
         response.set_cookie(name, value, max_age_s, httponly=True, samesite="lax", secure=secure)
 

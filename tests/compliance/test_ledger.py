@@ -14,6 +14,7 @@ from covey.client import witness
 from covey.compliance.erasure import due_date
 from covey.compliance.exports import verify_export
 from covey.compliance.ledger import Leaf, commitment
+from covey.compliance.tables.consent import consents
 from covey.compliance.tables.ledger import entries
 from covey.core.errors import InputError, RefusedError
 from covey.core.merkle import Tree
@@ -165,6 +166,7 @@ def test_a_request_is_due_in_thirty_days_or_sooner_by_law(received, law, due):
 def rewrite(world, size):
     """What the holder of the server and its key can do."""
     with world.fleet.transaction() as ledger:
+        ledger.connection.execute(consents.delete().where(consents.c.subject != "owner-0"))
         ledger.connection.execute(entries.delete().where(entries.c.position >= size))
     (world.fleet.vault.path / "leaves.jsonl").unlink()
 

@@ -54,7 +54,9 @@ class Tab:
         page.set_default_timeout(90_000)
         page.on("dialog", self._answer)
         page.on("pageerror", self.faults.append)
-        page.on("console", lambda said: "Content Security" in said.text and self.faults.append(said))
+        page.on(
+            "console", lambda said: "Content Security" in said.text and self.faults.append(said)
+        )
         page.on("request", self._check)
         page.on("response", lambda reply: reply.status >= 500 and self.faults.append(reply))
 

@@ -71,7 +71,10 @@ def test_a_token_that_only_reads_changes_nothing(embedded):
 def test_every_form_needs_its_token_and_the_api_takes_no_cookie(embedded):
     site = Site(embedded.fleet)
     visitor, other = site.user(*Role), site.user(*Role)
-    own, foreign = (re.search(r'name="csrf" value="(\w+)"', each.get("/account").text)[1] for each in (visitor, other))
+    own, foreign = (
+        re.search(r'name="csrf" value="(\w+)"', each.get("/account").text)[1]
+        for each in (visitor, other)
+    )
     del visitor.headers["authorization"]
     for method, path in routes(site):
         if path.startswith(API):
@@ -85,7 +88,12 @@ def test_every_form_needs_its_token_and_the_api_takes_no_cookie(embedded):
 def test_answers_carry_a_strict_policy_and_users_text_stays_text(site):
     operator = site.user("operator")
     assert operator.submit("/users", name=HOSTILE, roles=["officer"]).status_code == 200
-    for path, query in ("/users", {"q": HOSTILE}), ("/user", {"name": HOSTILE}), ("/api", {}), ("/none", {}):
+    for path, query in (
+        ("/users", {"q": HOSTILE}),
+        ("/user", {"name": HOSTILE}),
+        ("/api", {}),
+        ("/none", {}),
+    ):
         reply = operator.get(path, params=query)
         policy = reply.headers["content-security-policy"]
         assert "default-src 'none'" in policy and "unsafe" not in policy
@@ -95,7 +103,9 @@ def test_answers_carry_a_strict_policy_and_users_text_stays_text(site):
 
 def test_wrong_passwords_are_limited_and_look_like_wrong_names(embedded):
     site = Site(embedded.fleet)
-    users.set_password(site.fleet, users.add(site.fleet, "Officer@Example.com", ["officer"]).name, PASSWORD)
+    users.set_password(
+        site.fleet, users.add(site.fleet, "Officer@Example.com", ["officer"]).name, PASSWORD
+    )
     guest, name = site.guest(), "officer@example.com"
     unknown = guest.submit("/sign-in", name="nobody", password=PASSWORD).json()
     for _ in range(5):
