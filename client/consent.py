@@ -32,6 +32,7 @@ def following(state: State, orders: Orders, now: datetime, *, anew: bool) -> dic
         "consent": orders.consent - barred,
         "granted": {each: earlier.get(each, now) for each in standing},
         "ends": {each: end for each in standing if (end := ends.get(each))},
+        "restricted": orders.restricted,
         "heard": heard,
     }
 

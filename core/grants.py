@@ -1,5 +1,29 @@
 """What robot and server tell each other about consent, beyond its purposes."""
 
-from covey.core.consent import Grant, Withdrawal
+from datetime import UTC
 
-__all__ = "Grant", "Withdrawal"
+from pydantic import AwareDatetime, Field
+
+from covey.core.consent import Purpose
+from covey.core.values import Name, Value
+
+
+class Grant(Value):
+    """Consent that stands, even while a restriction forbids its use."""
+
+    purpose: str  # a newer server may know more purposes
+    until: AwareDatetime | None = None
+
+
+class Withdrawal(Value):
+    """One that was made on the robot."""
+
+    id: Name
+    purposes: tuple[Purpose, ...] = Field(min_length=1, max_length=len(Purpose))
+    time: AwareDatetime | None = None  # none if the robot's clock was plainly wrong
+    signature: bytes = b""
+
+    def statement(self, robot: str) -> bytes:
+        """What the robot signs."""
+        time = self.time.astimezone(UTC).isoformat() if self.time else "-"
+        return f"{robot} {self.id} {','.join(self.purposes)} {time}".encode()

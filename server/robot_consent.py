@@ -27,7 +27,6 @@ class Told:
     grants: tuple[Grant, ...]
     restricted: bool
     heard: str | None
-    held: tuple[Period, ...] = ()
 
 
 def told(connection: Connection, now: datetime, robot: Enrolled) -> Told:
