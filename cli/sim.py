@@ -1,14 +1,80 @@
 """covey sim."""
 
 import json
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from covey.cli.console import Json, RobotFolder, answer, progress_bars, show
+from covey.core.errors import InputError
+
+if TYPE_CHECKING:
+    from covey.simulation.backend import Backend
 
 app = typer.Typer(help="Work with a simulated robot.", no_args_is_help=True)
+
+
+class Simulator(StrEnum):
+    MUJOCO = "mujoco"
+    ISAACLAB = "isaaclab"
+
+
+BackendName = Annotated[
+    Simulator | None,
+    typer.Option("--backend", help="The simulator. [default: the fleet's, or mujoco]"),
+]
+IsaacPython = Annotated[
+    Path | None, typer.Option("--python", metavar="FILE", help="The Python of Isaac Lab.")
+]
+Device = Annotated[
+    str | None,
+    typer.Option("--device", metavar="DEVICE", help="Isaac Lab's: cpu, or cuda:N (untested)."),
+]
+
+
+def backend_of(
+    name: Simulator | None,
+    python: Path | None,
+    device: str | None,
+    default: "Backend | None" = None,
+) -> "Backend":
+    """The options, over a fleet's setting."""
+    from covey.core.files import check
+    from covey.simulation.backend import MUJOCO, Backend
+
+    given = {"name": name and name.value, "python": python, "device": device}
+    given = {key: value for key, value in given.items() if value is not None}
+    backend = check(Backend, (default or MUJOCO).model_dump() | given, "--device")
+    if backend.name == "mujoco" and (python or device not in (None, "cpu")):
+        raise InputError("--python and --device are Isaac Lab's; add --backend isaaclab")
+    return backend
+
+
+@app.command()
+def setup(
+    simulator: Annotated[Simulator, typer.Argument(metavar="isaaclab")],
+    folder: Annotated[
+        Path | None,
+        typer.Option(
+            "--dir", metavar="DIR", help="[default: COVEY_ISAACLAB, or ~/.cache/covey/isaaclab]"
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Install Isaac Lab for the CPU, in an environment of its own (2 GB)."""
+    from covey.simulation.backend import Backend
+    from covey.simulation.isaac import install
+
+    if simulator is Simulator.MUJOCO:
+        raise InputError("MuJoCo comes with Covey; only isaaclab needs setting up")
+    with progress_bars() as progress:
+        python = install.setup(folder or install.default_folder(), progress)
+    version = Backend(name="isaaclab", python=python).version()
+    usage = "--backend isaaclab" + (f" --python {python}" if folder else "")
+    text = f"{version} is ready. Use {usage}. Its first run compiles kernels for about two minutes"
+    answer(as_json, {"python": python, "version": version}, text)
 
 
 @app.command()

@@ -1,7 +1,10 @@
 """Which simulator steps the physics. Naming one loads none."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
+
+from pydantic import field_validator
 
 from covey.core.values import Value
 
@@ -14,15 +17,30 @@ if TYPE_CHECKING:
 class Backend(Value):
     name: Literal["mujoco", "isaaclab"] = "mujoco"
     python: Path | None = None  # of an Isaac Lab install
-    device: str = "cpu"
+    device: str = "cpu"  # Isaac Lab's
+
+    @field_validator("device")
+    @classmethod
+    def _is_a_device(cls, device: str) -> str:
+        if not re.fullmatch(r"cpu|cuda(:[0-9]{1,2})?", device):
+            raise ValueError("use cpu, cuda or cuda:N")
+        return device
 
     def physics(self, template: "mujoco.MjModel") -> "Physics":
         """For models with the structure of `template`."""
-        from covey.simulation.physics import Physics
+        if self.name == "isaaclab":
+            from covey.simulation.isaac.physics import IsaacPhysics
 
-        return Physics(template)
+            return IsaacPhysics(template, self.python, self.device)
+        from covey.simulation.physics import MujocoPhysics
+
+        return MujocoPhysics(template)
 
     def version(self) -> str:
+        if self.name == "isaaclab":
+            from covey.simulation.isaac.physics import version
+
+            return version(self.python, self.device)
         import mujoco
 
         return f"MuJoCo {mujoco.__version__}"

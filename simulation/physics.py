@@ -1,8 +1,9 @@
-"""Step many MuJoCo models at once, over the machine's cores."""
+"""What a back end does, and the default one: MuJoCo, over the machine's cores."""
 
 import logging
 import os
 from collections.abc import Sequence
+from typing import Protocol
 
 import mujoco
 import numpy as np
@@ -20,12 +21,26 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
-class Physics:
-    """A thread pool for models that differ in their parameters, but not in their structure.
+def substeps(model: mujoco.MjModel, control_hz: float) -> int:
+    return max(round(1 / (control_hz * float(model.opt.timestep))), 1)
+
+
+class Physics(Protocol):
+    """Steps models that differ in their parameters, but not in their structure.
 
     A state is MuJoCo's full physics state: time, positions, velocities.
     """
 
+    def run(
+        self, models: Sequence[mujoco.MjModel], state: Array, targets: Array, control_hz: float
+    ) -> tuple[Array, Array]:
+        """Play targets [n, steps, actuators] from states [n, state].
+
+        Returns the state and the sensors after each control step. A rollout that diverges is NaN.
+        """
+
+
+class MujocoPhysics:
     def __init__(self, template: mujoco.MjModel) -> None:
         threads = min(core_count(), 16)
         self._pool = Rollout(nthread=threads)
@@ -36,12 +51,8 @@ class Physics:
     def run(
         self, models: Sequence[mujoco.MjModel], state: Array, targets: Array, control_hz: float
     ) -> tuple[Array, Array]:
-        """Play targets [n, steps, actuators] from states [n, state].
-
-        Returns the state and the sensors after each control step. A rollout that diverges is NaN.
-        """
-        substeps = round(1 / (control_hz * self._timestep_s))
-        controls = np.repeat(np.asarray(targets, dtype=np.float64), substeps, axis=1)
+        hold = substeps(models[0], control_hz)
+        controls = np.repeat(np.asarray(targets, dtype=np.float64), hold, axis=1)
         count, steps = controls.shape[:2]
         states = np.empty((count, steps, state.shape[1]))
         sensors = np.empty((count, steps, self._sensors))
@@ -59,4 +70,4 @@ class Physics:
         elapsed_s = states[:, -1, 0] - state[:, 0]
         diverged = ~(np.abs(elapsed_s - steps * self._timestep_s) < self._timestep_s / 2)
         states[diverged | ~np.isfinite(controls).all(axis=(1, 2))] = np.nan
-        return states[:, substeps - 1 :: substeps], sensors[:, substeps - 1 :: substeps]
+        return states[:, hold - 1 :: hold], sensors[:, hold - 1 :: hold]
