@@ -1,86 +1,157 @@
 """Replay a clip's actions, and fit the conditions under which they give its motion.
 
-A legged robot's open-loop replay soon leaves its log, so the replay restarts from the logged state
-every tenth of a second. Every other window is held out of the fit.
+An open-loop replay of a robot that makes and breaks contact soon leaves its log, so the replay
+restarts from the logged state every tenth of a second. Every third window is held out of the fit.
 """
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+import mujoco
 import numpy as np
-from scipy.optimize import least_squares
 
 from covey.core.clip import Clip
 from covey.core.episode import ACTION
 from covey.core.values import Array, Value
-from covey.simulation.physics import Physics
-from covey.simulation.robot import RobotKind
+from covey.simulation import estimation, faults, terrain
+from covey.simulation.backend import MUJOCO, Backend
+from covey.simulation.robot import Parameter, RobotKind
 from covey.simulation.scenarios import Conditions
 
 WINDOW_S = 0.1
-_EXPLAINED = 2.5  # the sensors' noise alone leaves an error of about 1.7
-_FEWEST_WINDOWS = 4
+MATCHED = 2.5  # the sensors' noise alone leaves an error of about 1.7
+STRAYED = 8.0
+DELAY = Parameter("delay_s", nominal=0.0, low=0.0, high=0.08)
+_FEWEST_WINDOWS, _MOST_WINDOWS = 4, 21
 _DIVERGED = 1e3
-_GRID = np.array([0.02, 0.1, 0.3, 0.6])  # shares of a parameter's range to start from
+# A map is placed by a logged pose, whose noise would otherwise pass for a change in the physics.
+_MAP_ERRORS = (
+    Parameter("map_up_m", 0.0, -0.04, 0.04),
+    Parameter("map_about_x_rad", 0.0, -0.04, 0.04),
+    Parameter("map_about_y_rad", 0.0, -0.04, 0.04),
+)
 
 
 class Fit(Value):
     """Errors are mean absolute, on the held-out windows, in units of the sensors' noise."""
 
-    conditions: dict[str, float]
+    conditions: dict[str, float]  # none if the clip cannot be replayed
     error_before: float
     error_after: float
+    worst_window: float = 0.0  # of all, after the fit; a push shows here and not in the mean
+    undetermined: tuple[str, ...] = ()  # these are nominal in `conditions`
+    terrain: Literal["flat", "height map"] = "flat"
+    map_errors: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
+
+    @property
+    def matches(self) -> bool:
+        """Whether these conditions account for the clip. If not, it is not to be trained on."""
+        return self.error_after < MATCHED and self.worst_window < STRAYED
 
     @property
     def explains(self) -> bool:
         """Whether these conditions account for the clip, where the nominal ones do not."""
-        return self.error_after < min(_EXPLAINED, 0.75 * self.error_before)
+        return self.matches and self.error_after < 0.75 * self.error_before
 
 
 class Replay:
-    def __init__(self, robot: RobotKind, clip: Clip) -> None:
-        self._robot, self._physics = robot, Physics(robot.model({}))
-        steps = max(round(WINDOW_S * robot.contract.control_hz), 1)
-        states = robot.physics_state(clip.channels)
-        self.rows = np.arange((len(states) - 1) // steps * steps).reshape(-1, steps) + 1
-        self.logged = states[self.rows, 1:]  # [windows, steps, state]
-        self._starts = states[self.rows[:, 0] - 1]
-        self._targets = robot.contract.targets(clip.channels[ACTION][self.rows - 1])
+    """A clip, cut into windows. A state's values that the clip lacks start at rest."""
+
+    def __init__(self, robot: RobotKind, clip: Clip, backend: Backend = MUJOCO) -> None:
+        self._robot, contract, flat = robot, robot.contract, robot.model({})
+        logged = robot.physics_state(clip.channels)
+        rest = np.concatenate([[0], flat.qpos0, np.zeros(len(logged.T) - 1 - flat.nq)])
+        self.states = np.where(np.isnan(logged), rest, logged)
+        for state in self.states:
+            mujoco.mj_normalizeQuat(flat, state[1 : 1 + flat.nq])
+        self._known = ~np.isnan(logged[:, 1:]).any(axis=0)
+
+        ground = terrain.ground_of(clip, flat, self.states, contract.control_hz)
+        self.ground = ground if ground and robot.model_on({}, ground) else None
+        self._physics = backend.physics(self.model({}))
+        steps = max(round(WINDOW_S * contract.control_hz), 1)
+        self.rows = np.arange((len(logged) - 1) // steps * steps).reshape(-1, steps) + 1
+        self.logged = logged[self.rows, 1:]  # [windows, steps, state]
+        limit = contract.action_limit or np.inf
+        self._targets = contract.targets(np.clip(clip.channels[ACTION], -limit, limit))
+
+    def model(self, conditions: Conditions) -> mujoco.MjModel:
+        given = dict(faults.physical(conditions))
+        errors = [given.pop(each.name, 0.0) for each in _MAP_ERRORS]
+        laid = self.ground and self._robot.model_on(given, self.ground.nudged(*errors))
+        return laid or self._robot.model(given)
 
     def predict(self, conditions: Conditions, windows: slice = slice(None)) -> Array:
-        starts, robot = self._starts[windows], self._robot
-        models = [robot.model(conditions)] * len(starts)
-        hz = robot.contract.control_hz
-        return self._physics.run(models, starts, self._targets[windows], hz)[0][..., 1:]
+        return np.asarray(self._play([conditions], self.rows[windows])[0])
 
-    def errors(self, conditions: Conditions, windows: slice) -> Array:
-        errors = (
-            self.predict(conditions, windows) - self.logged[windows]
-        ) / self._robot.state_noise
-        return np.asarray(np.nan_to_num(errors.ravel(), nan=_DIVERGED).clip(-_DIVERGED, _DIVERGED))
+    def errors(
+        self, tries: Sequence[Conditions], rows: Array, nudges: Array | None = None
+    ) -> Array:
+        """[tries, windows, the logged values of each step], in units of the sensors' noise."""
+        errors = (self._play(tries, rows, nudges) - self.states[rows, 1:]) / self._robot.state_noise
+        errors = np.nan_to_num(errors[..., self._known], nan=_DIVERGED).clip(-_DIVERGED, _DIVERGED)
+        return np.asarray(errors.reshape(len(tries), len(rows), -1))
+
+    def whitener(self, conditions: Conditions, rows: Array) -> Array:
+        """Most of a window's error comes from the noise in its start. This discounts that part."""
+        nudges = np.diag(self._robot.state_noise)[self._known]
+        nudges = np.vstack([nudges, -nudges])
+        ahead, back = np.split(self.errors([conditions] * len(nudges), rows, nudges), 2)
+        middle = self.errors([conditions], rows)
+        effects = np.concatenate([ahead - middle, back - middle]).transpose(1, 2, 0) / np.sqrt(2)
+        ways, sizes, _ = np.linalg.svd(effects, full_matrices=False)
+        shrink = 1 - 1 / np.hypot(1, sizes)
+        return np.asarray(np.eye(ways.shape[1]) - (ways * shrink[:, None]) @ ways.swapaxes(1, 2))
+
+    def drift(self, tries: Sequence[Conditions]) -> Array:
+        """[tries, steps]: the error at each step of one replay that never restarts."""
+        errors = self.errors(tries, self.rows.reshape(1, -1)).reshape(
+            len(tries), self.rows.size, -1
+        )
+        return np.asarray(np.abs(errors).mean(axis=-1))
+
+    def _play(self, tries: Sequence[Conditions], rows: Array, nudges: Array | None = None) -> Array:
+        """`nudges` has a change to the starts for each try."""
+        hz, models, targets = self._robot.contract.control_hz, [], []
+        built = {key: self.model(each) for key, each in {id(e): e for e in tries}.items()}
+        for conditions in tries:
+            models += [built[id(conditions)]] * len(rows)
+            part, whole = np.modf(conditions.get(DELAY.name, 0.0) * hz)
+            newer, older = (self._targets[np.maximum(rows - int(whole) - n, 0)] for n in (1, 2))
+            targets.append(newer + part * (older - newer))
+        starts = np.tile(self.states[rows[:, 0] - 1], (len(tries), 1))
+        if nudges is not None:
+            starts[:, 1:] += np.repeat(nudges, len(rows), axis=0)
+        states, _ = self._physics.run(models, starts, np.concatenate(targets), hz)
+        return states[..., 1:].reshape(len(tries), *rows.shape, -1)
 
 
-def fit(robot: RobotKind, clip: Clip) -> Fit:
-    replay = Replay(robot, clip) if clip.channels else None
-    fitted, held_out = slice(0, None, 2), slice(1, None, 2)
-    if replay is None or len(replay.rows) < _FEWEST_WINDOWS:
-        return Fit(conditions={}, error_before=_DIVERGED, error_after=_DIVERGED)
-    low, nominal, high = np.array([(each.low, each.nominal, each.high) for each in robot.fitted]).T
-
-    def conditions(point: Array) -> dict[str, float]:
-        values = (low + (point - 1) * (high - low)).tolist()
-        return {each.name: value for each, value in zip(robot.fitted, values, strict=True)}
-
-    def errors(point: Array) -> Array:
-        return replay.errors(conditions(point), fitted)
-
-    # Points run from 1 to 2, since SciPy's difference step is relative. Friction has no gradient
-    # until a foot slips, hence the search along each axis first.
-    point = 1 + (nominal - low) / (high - low)
-    for axis in range(len(point)):
-        tries = [point, *(np.where(np.arange(len(point)) == axis, 1 + at, point) for at in _GRID)]
-        point = min(tries, key=lambda each: np.abs(errors(each)).mean())
-    best = least_squares(
-        errors, point, bounds=(1, 2), loss="soft_l1", diff_step=[2e-3], max_nfev=15, ftol=1e-4
+def fit(robot: RobotKind, clip: Clip, backend: Backend = MUJOCO) -> Fit:
+    """A long clip is fitted and judged on the two seconds around its event."""
+    replay = Replay(robot, clip, backend) if clip.channels else None
+    parameters = [*robot.fitted, DELAY]
+    if replay is None or len(replay.rows) <= _FEWEST_WINDOWS:
+        names = tuple(each.name for each in parameters)
+        return Fit(conditions={}, error_before=_DIVERGED, error_after=_DIVERGED, undetermined=names)
+    rows = replay.rows[1:]  # a delay would need actions from before the first window
+    nearest = np.argsort(np.abs(rows[:, 0] - clip.header.event_row), kind="stable")
+    rows = rows[np.sort(nearest[:_MOST_WINDOWS])]
+    held = np.arange(len(rows)) % 3 == 1  # every other one could keep time with a regular motion
+    ground, nuisances = replay.ground, _MAP_ERRORS if replay.ground else ()
+    found, undetermined = estimation.estimate(
+        partial(replay.errors, rows=rows[~held]),
+        partial(replay.whitener, rows=rows[~held]),
+        [*nuisances, *parameters],
     )
-    before, after = (
-        np.abs(replay.errors(each, held_out)).mean() for each in ({}, conditions(best.x))
+    before, after = np.abs(replay.errors([{}, found], rows)).mean(axis=2)
+    map_errors = {each.name: found.pop(each.name) for each in nuisances}
+    return Fit(
+        conditions={**found, **(robot.conditions_like(ground) if ground else {})},
+        error_before=before[held].mean(),
+        error_after=after[held].mean(),
+        worst_window=after.max(),
+        undetermined=tuple(name for name in undetermined if name in found),
+        terrain="height map" if ground else "flat",
+        map_errors=map_errors,
     )
-    return Fit(conditions=conditions(best.x), error_before=before, error_after=after)

@@ -4,13 +4,14 @@ Dimensions, gains and torque limits are those of a Go1-class robot. Only the fee
 """
 
 import copy
-from functools import cache
+from functools import lru_cache
 
 import mujoco
 import numpy as np
 
 from covey.core.values import Array
 from covey.simulation.scenarios import Conditions
+from covey.simulation.terrain import DEPTH_M, Ground
 
 LEGS = {"FR": (1, -1), "FL": (1, 1), "RR": (-1, -1), "RL": (-1, 1)}  # signs of x and y
 TORQUE_LIMITS_NM = {"abduction": 23.7, "hip": 23.7, "knee": 35.5}
@@ -43,17 +44,25 @@ _LOAD_HEIGHT_M = 0.08
 _Geom = mujoco.mjtGeom
 
 
-def build(conditions: Conditions, timestep_s: float = TIMESTEP_S) -> mujoco.MjModel:
+def build(
+    conditions: Conditions, timestep_s: float = TIMESTEP_S, ground: Ground | None = None
+) -> mujoco.MjModel:
+    """A clip's `ground` takes the place of the conditions' own terrain."""
     if unknown := conditions.keys() - NOMINAL.keys():
         raise ValueError(f"the quadruped has no condition named {sorted(unknown)}")
     given = {**NOMINAL, **conditions}
-    model = copy.copy(_template(rough=given["roughness_m"] > 0))
+    if ground:
+        model = copy.copy(_template(len(ground.heights_m), ground.half_width_m, DEPTH_M))
+        ground.lay(model, "floor")
+    elif given["roughness_m"] > 0:
+        model = copy.copy(_template(TERRAIN_POINTS, TERRAIN_HALF_WIDTH_M))
+        heights = np.random.default_rng(int(given["terrain_seed"])).random(TERRAIN_POINTS**2)
+        model.hfield_data[:] = heights * given["roughness_m"]
+    else:
+        model = copy.copy(_template())
     model.opt.timestep = timestep_s
     model.geom("floor").friction[0] = given["friction"]
     model.dof_damping[6:] += given["damping"]
-    if model.nhfield:
-        heights = np.random.default_rng(int(given["terrain_seed"])).random(TERRAIN_POINTS**2)
-        model.hfield_data[:] = heights * given["roughness_m"]
     if given["load_kg"]:
         _add_load(model, given["load_kg"], given["load_x_m"])
 
@@ -86,8 +95,9 @@ def _add_load(model: mujoco.MjModel, load_kg: float, load_x_m: float) -> None:
     mujoco.mj_setConst(model, mujoco.MjData(model))
 
 
-@cache
-def _template(*, rough: bool) -> mujoco.MjModel:
+@lru_cache(maxsize=8)
+def _template(points: int = 0, half_width_m: float = 0, depth_m: float = 1) -> mujoco.MjModel:
+    """On a plane, or on a height field with that many points a side."""
     spec = mujoco.MjSpec()
     spec.modelname = "quadruped"
     spec.compiler.degree = False
@@ -98,13 +108,13 @@ def _template(*, rough: bool) -> mujoco.MjModel:
     spec.default.joint.armature = 0.01
 
     floor = spec.worldbody.add_geom(name="floor", conaffinity=1, priority=1)
-    if rough:
+    if points:
         spec.add_hfield(
             name="terrain",
-            nrow=TERRAIN_POINTS,
-            ncol=TERRAIN_POINTS,
-            size=[TERRAIN_HALF_WIDTH_M, TERRAIN_HALF_WIDTH_M, 1, 0.5],
-            userdata=np.zeros(TERRAIN_POINTS**2),
+            nrow=points,
+            ncol=points,
+            size=[half_width_m, half_width_m, depth_m, 0.5],
+            userdata=np.zeros(points**2),
         )
         floor.type, floor.hfieldname = _Geom.mjGEOM_HFIELD, "terrain"
     else:

@@ -14,6 +14,7 @@ from covey.simulation.robots.quadruped.contract import CONTRACT, STATE_CHANNELS,
 from covey.simulation.robots.quadruped.sites import FLAT, SITES, training_conditions
 from covey.simulation.robots.quadruped.world import QuadrupedWorld
 from covey.simulation.scenarios import Conditions
+from covey.simulation.terrain import Ground
 
 
 class Quadruped(RobotKind):
@@ -37,6 +38,10 @@ class Quadruped(RobotKind):
         Parameter("friction", nominal=body.NOMINAL["friction"], low=0.03, high=1.2),
         Parameter("load_kg", nominal=0.0, low=0.0, high=16.0),
         Parameter("damping", nominal=0.0, low=0.0, high=4.0),
+        Parameter("motor_strength", nominal=1.0, low=0.3, high=1.3),
+        Parameter("load_x_m", nominal=0.0, low=-0.15, high=0.15),
+        Parameter("slope_deg", nominal=0.0, low=0.0, high=35.0),
+        Parameter("uphill_rad", nominal=0.0, low=-np.pi, high=np.pi),
     )
     state_names = tuple(
         f"{name}[{column}]" for name, width, _ in STATE_CHANNELS for column in range(width)
@@ -45,6 +50,14 @@ class Quadruped(RobotKind):
 
     def model(self, conditions: Conditions) -> mujoco.MjModel:
         return body.build(conditions)
+
+    def model_on(self, conditions: Conditions, ground: Ground) -> mujoco.MjModel:
+        return body.build(conditions, ground=ground)
+
+    def conditions_like(self, ground: Ground) -> Conditions:
+        # Between points that are uniform up to r, heights have a standard deviation of r / sqrt(24).
+        roughness_m = min(np.sqrt(24) * ground.roughness_m, 0.25)
+        return {"roughness_m": roughness_m} if roughness_m > 0.01 else {}
 
     def world(
         self,

@@ -1,0 +1,71 @@
+"""Would another policy have fallen here? It takes over from the log, shortly before the event."""
+
+import numpy as np
+
+from covey.core.clip import Clip
+from covey.core.episode import OBSERVATION
+from covey.core.values import Array, Value
+from covey.simulation import faults
+from covey.simulation.backend import MUJOCO, Backend
+from covey.simulation.replay import Fit, Replay
+from covey.simulation.robot import Controller, RobotKind, World
+
+LEAD_S, AFTER_S = 1.0, 1.0  # around the event
+
+
+class Counterfactual(Value):
+    """The runs differ in their sensors' noise."""
+
+    runs: int
+    falls: int
+    logged_fall: bool  # whether the clip's own event was a fall
+    from_s: float  # in the clip
+    seconds: float
+
+    @property
+    def would_fall(self) -> bool:
+        return 2 * self.falls >= self.runs
+
+
+def resume(world: World, slots: Array, robot: RobotKind, clip: Clip, fit: Fit, row: int) -> None:
+    """Put slots where the robot was at a row of the clip, on its terrain and in its conditions."""
+    replay = Replay(robot, clip)
+    world.place(slots, faults.physical(fit.conditions))
+    model = replay.model(fit.conditions | fit.map_errors)
+    world.resume(slots, model, replay.states[row], clip.channels[OBSERVATION][row])
+
+
+def counterfactual(
+    robot: RobotKind,
+    clip: Clip,
+    fit: Fit,
+    policy: Controller,
+    *,
+    runs: int = 8,
+    seed: int = 0,
+    backend: Backend = MUJOCO,
+) -> Counterfactual | None:
+    """None if there is no answer: the replay does not match, or the clip has no observations."""
+    if not fit.matches or OBSERVATION not in clip.channels:
+        return None
+    hz, rng, slots = robot.contract.control_hz, np.random.default_rng(seed), np.arange(runs)
+    first = max(clip.header.event_row - round(LEAD_S * hz), 0)
+    steps = clip.header.event_row + round(AFTER_S * hz) - first
+    world = robot.world(runs, rng, backend=backend)
+    faulty = faults.Faulty(world, robot.contract, rng)
+    faulty.place(slots, fit.conditions)
+    resume(world, slots, robot, clip, fit, first)
+
+    standing = ~world.fallen()
+    for _ in range(steps):
+        if not standing.any():
+            break
+        faulty.step(policy(faulty.observe()), standing)
+        standing &= ~world.fallen() & np.isfinite(world.states()).all(axis=1)
+    return Counterfactual(
+        runs=runs,
+        falls=int((~standing).sum()),
+        logged_fall="fall" in (clip.header.kind, *clip.header.also),
+        from_s=first / hz,
+        seconds=steps / hz,
+    )
