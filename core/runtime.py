@@ -70,6 +70,7 @@ class Stepper:
         self._lesser, self._greater = cells[:2].reshape(-1), cells[1:].reshape(-1)
         self._within = np.ones(self._lesser.shape, bool)
         self._all_within = self._within.tobytes()
+        self._above_least, self._below_most = slice(inputs, inputs + outputs), slice(-outputs, None)
         self._session = open_session(onnx)
         self._binding = binding = self._session.io_binding()
         binding.bind_input(INPUT, "cpu", 0, np.float32, (1, inputs), self._seen.ctypes.data)
@@ -84,8 +85,9 @@ class Stepper:
         self._seen[:] = given
         self._session.run_with_iobinding(self._binding)
         np.less_equal(self._lesser, self._greater, self._within)
-        self.outside = self._within.tobytes() != self._all_within
-        if self.outside and not np.isfinite(self._action).all():
+        within = self._within.tobytes()
+        self.outside = within != self._all_within
+        if self.outside and (0 in within[self._above_least] or 0 in within[self._below_most]):
             return None
         return self._action.copy()
 

@@ -193,16 +193,14 @@ def assign(
     _direct(fleet, connection, changes)
 
 
-def reissue(fleet: Fleet, ledger: Ledger, robots: Collection[str]) -> bool:
-    """Give each its assignment again, under a new serial number. Says if the vault knew a later."""
+def reissue(fleet: Fleet, ledger: Ledger, robots: Collection[str]) -> None:
+    """Give each its assignment again, under a new serial number."""
     connection = ledger.connection
-    behind = memory.counters(fleet).assignment > _last_serial(connection)
     now = {name: assigned(connection, name) for name in robots}
     _direct(fleet, connection, now)
     for name in robots:
         if now[name][0] is None:
             assign_production(fleet, ledger, name)
-    return behind
 
 
 def assigned(connection: Connection, robot: str) -> tuple[int | None, int | None]:
@@ -345,7 +343,7 @@ def _direct(
     """Serial numbers are the fleet's, and are in the vault, so that a robot's never goes back."""
     if not wanted:
         return
-    serial = max(memory.counters(fleet).assignment, _last_serial(connection)) + 1
+    serial = max(memory.counters(fleet).assignment, last_serial(connection)) + 1
     memory.count(fleet, assignment=serial)
     for name, (version, shadow) in wanted.items():
         wrapping_key = certificate_of(connection, name).identity.wrapping_key
@@ -360,7 +358,7 @@ def _direct(
         connection.execute(robots_table.update().filter_by(name=name).values(changes))
 
 
-def _last_serial(connection: Connection) -> int:
+def last_serial(connection: Connection) -> int:
     return connection.scalar(select(func.max(robots_table.c.assignments))) or 0
 
 

@@ -161,10 +161,10 @@ def export_draft(fleet: Fleet, out: Path) -> Standing:
 def discard(fleet: Fleet, ledger: Ledger) -> Standing:
     """A release that was only drafted goes with it. Revocations are drafted again."""
     connection, draft = ledger.connection, required(ledger.connection)
-    approved, dropped = repository.published(connection).targets.signed.targets, []
-    for version in connection.scalars(select(releases_table.c.version).filter_by(revoked=None)):
-        if bundle.bundle_target(version) not in approved:
-            dropped.append(version)
+    published = repository.published(connection)  # after a restore, later than the draft
+    drafted = draft.new.targets.signed.targets.keys() - published.targets.signed.targets.keys()
+    versions = set(connection.scalars(select(releases_table.c.version))) - published.revoked
+    dropped = [each for each in versions if bundle.bundle_target(each) in drafted]
     connection.execute(releases_table.delete().where(releases_table.c.version.in_(dropped)))
     connection.execute(drafts_table.delete())
     ledger.append("release.draft_discarded", changes=(found := drafts.standing(draft)).changes)

@@ -30,8 +30,8 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
     later = range(1, counters.release + 1)
     if lost := [str(at) for at in later if at not in known and bundle_target(at) in approved]:
         gaps.append(f"releases: {', '.join(lost)} came later and are lost; sign them again")
-    releases.withdraw(fleet, ledger, counters.revoked)
-    robots = [each.name for each in enrolled(connection)]
-    if releases.reissue(fleet, ledger, robots):
+    if counters.assignment > releases.last_serial(connection):
         gaps.append("releases: later assignments are lost, so robots return to the earlier ones")
+    releases.withdraw(fleet, ledger, counters.revoked)
+    releases.reissue(fleet, ledger, [each.name for each in enrolled(connection)])
     return gaps

@@ -17,9 +17,9 @@ from covey.client import succession
 from covey.client.directory import RobotDirectory
 from covey.client.settings import Settings
 from covey.client.slots import Slots
-from covey.core.bundle import Manifest
 from covey.core.consent import Purpose
 from covey.core.importing.importer import import_log
+from covey.core.manifest import Manifest, Range
 from covey.core.package.reader import Package
 from covey.core.package.records import Marker
 from covey.core.values import sha256
@@ -49,6 +49,7 @@ def install(directory, version):
         day=date(2030, 1, 7),
         hardware=("toy",),
         policy_sha256=sha256(onnx := toy_policy(version)),
+        certified=Range(low=(-1, -1, -1), high=(1, 1, version)),
         contract=CONTRACT,
     )
     (slots := Slots(directory.policies)).store(manifest, onnx)
@@ -72,6 +73,19 @@ def test_the_slot_reader_follows_updates_and_rollbacks(directory):
         np.testing.assert_equal(running([1, 2, 3]), ours.runtime()(np.array([[1, 2, 3]]))[0])
         assert running.contract["control_hz"] == 10
         assert policy_slot.active(directory.path, running) is running
+        assert running.is_outside([0, 0, 1.5]) == (version == 1)
+    Slots(directory.policies).change(lambda index: succession.revoke(index, [1]))
+    assert policy_slot.active(directory.path, running) is None
+
+
+def test_its_reports_make_the_service_revert_a_bad_trial(directory):
+    for version in 1, 2:
+        install(directory, version)
+    running = policy_slot.active(directory.path)
+    for word in "began", "faulted":
+        policy_slot.report(directory.path, running, word)
+    Slots(directory.policies).tend(idle=False)
+    assert policy_slot.active(directory.path, running).sha256 == sha256(toy_policy(1))
 
 
 @pytest.mark.parametrize(
