@@ -3,7 +3,7 @@
 import math
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
@@ -12,11 +12,17 @@ from covey.core.errors import InputError
 from covey.simulation.described.description import Description
 
 FLOOR = "floor"
-TERRAIN_POINTS = 101
 MAX_MODEL_BYTES = 16 * 2**20
-_TERRAIN_HALF_WIDTH_M = 6.0
 _EVERY_GROUP = 2**31 - 1
 _Joint, _Geom = mujoco.mjtJoint, mujoco.mjtGeom
+
+
+class Field(NamedTuple):
+    """The size of a height field."""
+
+    points: int = 101  # a side
+    half_width_m: float = 6.0
+    height_m: float = 1.0
 
 
 def read_model(folder: Path, description: Description) -> mujoco.MjSpec:
@@ -44,7 +50,7 @@ def read_model(folder: Path, description: Description) -> mujoco.MjSpec:
     return spec
 
 
-def assemble(spec: mujoco.MjSpec, description: Description, *, rough: bool) -> mujoco.MjModel:
+def assemble(spec: mujoco.MjSpec, description: Description, field: Field | None) -> mujoco.MjModel:
     """It changes `spec`."""
     for key in list(spec.keys):
         spec.delete(key)
@@ -59,7 +65,7 @@ def assemble(spec: mujoco.MjSpec, description: Description, *, rough: bool) -> m
     if floats and description.base == "fixed":
         raise InputError(f'base is "fixed", and {description.model} has a free joint; remove one')
     if floats:
-        _lay_floor(spec, rough=rough)
+        _lay_floor(spec, field)
     period_s = 1 / description.contract.control_hz
     substeps = math.ceil(period_s / (description.timestep_s or spec.option.timestep) - 1e-6)
     spec.option.timestep = period_s / substeps
@@ -159,7 +165,7 @@ def _own_motor(model: mujoco.MjModel, joint: int) -> dict[str, Any]:
     return values | ({"torque_limit": min(limits)} if limits else {})
 
 
-def _lay_floor(spec: mujoco.MjSpec, *, rough: bool) -> None:
+def _lay_floor(spec: mujoco.MjSpec, field: Field | None) -> None:
     planes = [each for each in spec.worldbody.geoms if each.type == _Geom.mjGEOM_PLANE]
     floor = (
         planes[0] if planes else spec.worldbody.add_geom(type=_Geom.mjGEOM_PLANE, size=[0, 0, 1])
@@ -167,12 +173,12 @@ def _lay_floor(spec: mujoco.MjSpec, *, rough: bool) -> None:
     if not planes:
         floor.contype = floor.conaffinity = _EVERY_GROUP
     floor.name = floor.name or FLOOR
-    if rough:
+    if field:
         spec.add_hfield(
             name="terrain",
-            nrow=TERRAIN_POINTS,
-            ncol=TERRAIN_POINTS,
-            size=[_TERRAIN_HALF_WIDTH_M, _TERRAIN_HALF_WIDTH_M, 1, 0.5],
-            userdata=np.zeros(TERRAIN_POINTS**2),
+            nrow=field.points,
+            ncol=field.points,
+            size=[field.half_width_m, field.half_width_m, field.height_m, 0.5],
+            userdata=np.zeros(field.points**2),
         )
         floor.type, floor.hfieldname = _Geom.mjGEOM_HFIELD, "terrain"

@@ -1,16 +1,17 @@
-"""The standard conditions: their bounds for a given model, and how they change it."""
+"""A described robot's conditions: their bounds, its scenarios, and how they change its model."""
 
 from collections.abc import Mapping
 
 import mujoco
 import numpy as np
 
-from covey.simulation.described.description import Ranges
+from covey.core.errors import InputError
+from covey.simulation.described.description import Description, Ranges
 from covey.simulation.robot import Parameter
-from covey.simulation.scenarios import Conditions
+from covey.simulation.scenarios import Conditions, Scenario
 
 # They shape another condition, so a search for failures has no reason to vary them.
-DETAILS = {"terrain_seed": 0.0, "uphill_rad": 0.0}
+_DETAILS = {"terrain_seed": 0.0, "uphill_rad": 0.0}
 
 
 def standard(model: mujoco.MjModel, base: int | None, height_m: float) -> dict[str, Parameter]:
@@ -33,19 +34,67 @@ def standard(model: mujoco.MjModel, base: int | None, height_m: float) -> dict[s
     return {each.name: each for each in found}
 
 
-def default_home(parameters: Mapping[str, Parameter]) -> Ranges:
+def resolve(
+    description: Description, found: Mapping[str, Parameter], own: Conditions
+) -> tuple[dict[str, float], dict[str, Parameter]]:
+    """Every condition's nominal value, and those that have bounds, as the description has them."""
+    nominal = {**{name: each.nominal for name, each in found.items()}, **_DETAILS, **own}
+    ranges = {name: (each.low, each.high) for name, each in found.items()}
+    require_known(description.conditions, nominal, "conditions")
+    for name, given in description.conditions.items():
+        if given.nominal is not None:
+            nominal[name] = given.nominal
+        if given.range:
+            ranges[name] = given.range
+    for name, (low, high) in ranges.items():
+        if not (0 <= low <= nominal[name] <= high and low < high):
+            raise InputError(
+                f"conditions.{name}: the range must hold the nominal {nominal[name]:g}, "
+                "be wider than one value, and not go below zero"
+            )
+    if unknown := set(description.fitted) - ranges.keys():
+        raise InputError(f"fitted: {min(unknown)} is not among {', '.join(ranges)}")
+    return nominal, {name: Parameter(name, nominal[name], *ranges[name]) for name in ranges}
+
+
+def scenarios(
+    description: Description, nominal: Conditions, bounded: Mapping[str, Parameter]
+) -> list[Scenario]:
+    """Home, and then the sites."""
+    home = _default_home(bounded) if description.home is None else description.home
+    every = {"home": home} | (description.sites or _default_sites(bounded))
+    for name, ranges in every.items():
+        require_known(ranges, nominal, name)
+        for key, (low, high) in ranges.items():
+            if (each := bounded.get(key)) and not each.low <= low <= high <= each.high:
+                raise InputError(
+                    f"{name}: {key} must lie from {each.low:g} to {each.high:g}; "
+                    f"narrow it, or widen conditions.{key}.range"
+                )
+    return [Scenario(name=name, ranges=ranges) for name, ranges in every.items()]
+
+
+def require_known(names: Mapping[str, object], nominal: Conditions, where: str) -> None:
+    if unknown := names.keys() - nominal.keys():
+        raise InputError(
+            f"{where}: {min(unknown)} is not among this robot's conditions, "
+            f"which are {', '.join(nominal)}"
+        )
+
+
+def _default_home(parameters: Mapping[str, Parameter]) -> Ranges:
     friction = parameters["friction"]
-    return {"friction": (_rounded(max(0.8 * friction.nominal, friction.low)), friction.nominal)}
+    return {"friction": (max(round(0.8 * friction.nominal, 6), friction.low), friction.nominal)}
 
 
-def default_sites(parameters: Mapping[str, Parameter]) -> dict[str, Ranges]:
+def _default_sites(parameters: Mapping[str, Parameter]) -> dict[str, Ranges]:
     """Each standard condition alone, part of the way from its nominal value to its harsh bound."""
 
     def part(name: str, near: float, far: float) -> Ranges:
         each = parameters[name]
         harsh = each.low if name in ("friction", "motor_strength") else each.high
         low, high = sorted(each.nominal + (harsh - each.nominal) * np.array([near, far]))
-        return {name: (_rounded(low), _rounded(high))}
+        return {name: (max(_rounded(low), each.low), min(_rounded(high), each.high))}
 
     sites = {
         "slippery": part("friction", 0.8, 0.95),

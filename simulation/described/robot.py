@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,19 +9,21 @@ import mujoco
 import numpy as np
 
 from covey.core import signals
-from covey.core.contract import Channel
 from covey.core.errors import InputError
 from covey.core.files import read_toml
 from covey.core.values import Array
 from covey.simulation.backend import MUJOCO, Backend
 from covey.simulation.described import assembly, wiring
 from covey.simulation.described import conditions as standard
-from covey.simulation.described.description import FILE, Description, Ranges
+from covey.simulation.described.assembly import Field
+from covey.simulation.described.description import FILE, Description
 from covey.simulation.described.layout import HEIGHT, Layout
 from covey.simulation.described.world import DescribedWorld
-from covey.simulation.robot import Parameter, RobotKind, World
-from covey.simulation.scenarios import Conditions, Scenario
+from covey.simulation.robot import RobotKind, World
+from covey.simulation.scenarios import Conditions
+from covey.simulation.terrain import DEPTH_M, Ground
 
+_MOST_TEMPLATES = 64
 _FINEST_LOG = 1e-4  # replay measures errors in units of noise, which cannot be zero
 
 
@@ -35,13 +36,21 @@ class DescribedRobot(RobotKind):
         if not (folder / FILE).is_file():
             raise InputError(f"{folder}: not a robot's folder, for it has no {FILE}")
         self.description = read_toml(Description, folder / FILE)
-        self._templates: dict[tuple[bool, int], mujoco.MjModel] = {}
+        self._templates: dict[tuple[Field | None, int], mujoco.MjModel] = {}
         try:
             self._read_body()
             self._read_conditions()
             wiring.check(self.contract, self.description, self._probe())
         except InputError as error:
             raise InputError(f"{folder / FILE}: {error}") from None
+
+    def __getstate__(self) -> dict[str, object]:
+        """A Ray worker may not have the folder, so it is given the models that a trial needs."""
+        for scenario in self.home, *self.sites:
+            self.template({name: high for name, (_, high) in scenario.ranges.items()})
+        if self.layout.base is not None:
+            self.template({}, Field())
+        return self.__dict__
 
     def variant(self, given: Conditions) -> int:
         """Which structure these conditions call for. Variants share their joints and sensors."""
@@ -50,24 +59,40 @@ class DescribedRobot(RobotKind):
     def shape(self, spec: mujoco.MjSpec, variant: int) -> None:
         """Give the model the structure of a variant, before it is compiled."""
 
-    def template(self, conditions: Conditions) -> mujoco.MjModel:
+    def template(self, conditions: Conditions, field: Field | None = None) -> mujoco.MjModel:
         """The model that has the structure for these conditions, and none of their values."""
-        key = (
-            conditions.get("roughness_m", 0) > 0,
-            self.variant({**self.own_conditions, **conditions}),
-        )
-        if key not in self._templates:
+        field = field or (Field() if conditions.get("roughness_m", 0) > 0 else None)
+        variant = self.variant({**self.own_conditions, **conditions})
+        if (template := self._templates.get((field, variant))) is None:
             spec = assembly.read_model(self.folder, self.description)
-            self.shape(spec, key[1])
-            self._templates[key] = assembly.assemble(spec, self.description, rough=key[0])
-        return self._templates[key]
+            self.shape(spec, variant)
+            template = assembly.assemble(spec, self.description, field)
+            if len(self._templates) < _MOST_TEMPLATES:
+                self._templates[field, variant] = template
+        return template
 
-    def model(self, conditions: Conditions) -> mujoco.MjModel:
-        self._require_known(conditions, self.contract.hardware)
+    def model(self, conditions: Conditions, field: Field | None = None) -> mujoco.MjModel:
+        standard.require_known(conditions, self.nominal, self.contract.hardware)
         given = {**self.nominal, **conditions}
-        model = copy.copy(self.template(given))
+        model = copy.copy(self.template(given, field))
         standard.apply(model, given, self._as_modelled, self._carrier)
         return model
+
+    def model_on(self, conditions: Conditions, ground: Ground) -> mujoco.MjModel | None:
+        if self.layout.base is None:
+            return None
+        field = Field(len(ground.heights_m), ground.half_width_m, DEPTH_M)
+        model = self.model(conditions, field)
+        terrain = model.geom_dataid == model.hfield("terrain").id
+        (floor,) = np.flatnonzero(terrain & (model.geom_type == mujoco.mjtGeom.mjGEOM_HFIELD))
+        ground.lay(model, model.geom(floor).name)
+        return model
+
+    def conditions_like(self, ground: Ground) -> Conditions:
+        """Between points that are uniform up to r, heights spread by r / sqrt(24)."""
+        most_m = next((each.high for each in self.parameters if each.name == "roughness_m"), 0)
+        roughness_m = min(float(np.sqrt(24) * ground.roughness_m), most_m)
+        return {"roughness_m": roughness_m} if roughness_m > 0.01 else {}
 
     def world(
         self,
@@ -108,9 +133,7 @@ class DescribedRobot(RobotKind):
     def _read_body(self) -> None:
         description, model = self.description, self.template({})
         self.layout = layout = Layout.of(model)
-        logged = description.contract.clip_channels or tuple(
-            Channel(name=name, odometry=name == signals.ODOMETRY) for name in layout.columns
-        )
+        logged = description.contract.clip_channels or wiring.usual_clip(description, layout)
         self.contract = description.contract.model_copy(update={"clip_channels": logged})
         self.noise = layout.default_noise() | description.noise
         self.state_names = layout.names()
@@ -156,50 +179,12 @@ class DescribedRobot(RobotKind):
 
     def _read_conditions(self) -> None:
         description = self.description
-        bounded = standard.standard(self.template({}), self.layout.base, self.height_m)
-        self._as_modelled = {name: each.nominal for name, each in bounded.items()}
-        self.nominal = {**self._as_modelled, **standard.DETAILS, **self.own_conditions}
-        self._require_known(description.conditions, "conditions")
-        for name, given in description.conditions.items():
-            self.nominal[name] = self.nominal[name] if given.nominal is None else given.nominal
-            if given.range:
-                bounded[name] = Parameter(name, 0.0, *given.range)
-        bounded = {
-            name: replace(each, nominal=self.nominal[name]) for name, each in bounded.items()
-        }
-        for name, each in bounded.items():
-            if not (0 <= each.low <= each.nominal <= each.high and each.low < each.high):
-                raise InputError(
-                    f"conditions.{name}: the range must hold the nominal {each.nominal:g}, "
-                    "be wider than one value, and not go below zero"
-                )
-        if unknown := set(description.fitted) - bounded.keys():
-            raise InputError(f"fitted: {min(unknown)} is not among {', '.join(bounded)}")
+        found = standard.standard(self.template({}), self.layout.base, self.height_m)
+        self._as_modelled = {name: each.nominal for name, each in found.items()}
+        self.nominal, bounded = standard.resolve(description, found, self.own_conditions)
         self.parameters = tuple(bounded.values())
         self.fitted = tuple(bounded[name] for name in dict.fromkeys(description.fitted))
-
-        def scenario(name: str, ranges: Ranges) -> Scenario:
-            self._require_known(ranges, name)
-            for key in sorted(ranges.keys() & bounded.keys()):
-                low, high = bounded[key].low, bounded[key].high
-                if ranges[key][0] < low or ranges[key][1] > high:
-                    raise InputError(
-                        f"{name}: {key} must lie from {low:g} to {high:g}; "
-                        f"narrow it, or widen conditions.{key}.range"
-                    )
-            return Scenario(name=name, ranges=ranges)
-
-        home = standard.default_home(bounded) if description.home is None else description.home
-        sites = description.sites or standard.default_sites(bounded)
-        self.home = scenario("home", home)
-        self.sites = tuple(scenario(*each) for each in sites.items())
-
-    def _require_known(self, names: Mapping[str, object], where: str) -> None:
-        if unknown := names.keys() - self.nominal.keys():
-            raise InputError(
-                f"{where}: {min(unknown)} is not among this robot's conditions, "
-                f"which are {', '.join(self.nominal)}"
-            )
+        self.home, *self.sites = standard.scenarios(description, self.nominal, bounded)
 
     def _probe(self) -> dict[str, Array]:
         world = self.world_type(self, 1, np.random.default_rng(0), MUJOCO)

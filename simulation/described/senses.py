@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from covey.core.contract import PolicyContract, Source
-from covey.core.episode import ACTION
+from covey.core.episode import ACTION, OBSERVATION
 from covey.core.signals import JOINT_TARGET, ORIENTATION
 from covey.core.values import Array
 
@@ -25,7 +25,8 @@ class Senses:
         self.action_scale = np.array([each.scale for each in contract.actuators])
         used = [each.channel for each in self._sources.values()]
         used += [ORIENTATION for each in self._sources.values() if each.transform == "body_frame"]
-        self.used = list(dict.fromkeys(used + [each.name for each in contract.clip_channels]))
+        used += [each.name for each in contract.clip_channels if each.name != OBSERVATION]
+        self.used = list(dict.fromkeys(used))
 
     def observation(self, channels: Mapping[str, Array]) -> Array:
         parts = {name: self._read(each, channels) for name, each in self._sources.items()}

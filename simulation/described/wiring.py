@@ -1,13 +1,23 @@
-"""Check that what a description reads is there to be read."""
+"""Which channels a description reads and logs, and whether they are there to be read."""
 
 from collections.abc import Iterator, Mapping
 
-from covey.core.contract import PolicyContract, Source
-from covey.core.episode import ACTION
+from covey.core.contract import Channel, PolicyContract, Source
+from covey.core.episode import ACTION, OBSERVATION
 from covey.core.errors import InputError
-from covey.core.signals import JOINT_TARGET, ORIENTATION
+from covey.core.signals import JOINT_TARGET, JOINT_TORQUE, ODOMETRY, ORIENTATION
 from covey.core.values import Array
 from covey.simulation.described.description import Description
+from covey.simulation.described.layout import CLEARANCE, UPRIGHT, Layout
+
+
+def usual_clip(description: Description, layout: Layout) -> tuple[Channel, ...]:
+    """The physics state. The observation too, unless it shows more than the robot's own motion."""
+    own = {*layout.columns, *description.commands, *description.clocks}
+    own |= {ACTION, JOINT_TARGET, JOINT_TORQUE, UPRIGHT, CLEARANCE}
+    harmless = all(term.origin.channel in own for term in description.contract.observation)
+    names = [*layout.columns, *[OBSERVATION] * harmless]
+    return tuple(Channel(name=name, odometry=name == ODOMETRY) for name in names)
 
 
 def check(
@@ -18,7 +28,7 @@ def check(
     named = [
         *(each.origin.channel for each in contract.observation),
         *(each.channel for each in contract.fall_limits),
-        *(each.name for each in contract.clip_channels),
+        *(each.name for each in contract.clip_channels if each.name != OBSERVATION),
         *description.noise,
     ]
     for rule in *description.success, *description.watch:
@@ -28,6 +38,8 @@ def check(
             f"the simulator gives no channel {', '.join(unknown)}; it gives {', '.join(widths)}. "
             "Add a command, a clock or an MJCF sensor of that name, or name another source"
         )
+    if any(each.name in (ACTION, JOINT_TARGET) for each in contract.clip_channels):
+        raise InputError(f"a clip always has the action; take it and {JOINT_TARGET} off the list")
     if faults := list(_faults(contract, description, widths)):
         raise InputError("; ".join(faults))
 

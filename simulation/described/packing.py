@@ -1,0 +1,37 @@
+"""The files of a robot's folder that a fleet keeps."""
+
+import tempfile
+from pathlib import Path
+
+from covey.core.errors import InputError
+from covey.core.files import scratch_writes, write_atomically
+from covey.simulation.described.description import FILE
+from covey.simulation.described.robot import DescribedRobot
+from covey.simulation.robot import RobotKind
+
+MAX_BYTES = 256 * 2**20
+_SUFFIXES = ".xml", ".urdf", ".stl", ".obj", ".msh", ".png", ".skn"
+
+
+def files_of(robot: RobotKind) -> dict[str, bytes]:
+    """By their paths in the folder. An installed robot has none."""
+    if type(robot) is not DescribedRobot:
+        return {}
+    folder = robot.folder
+    paths = {folder / FILE, folder / robot.description.model, *robot.policies.glob("*.onnx")}
+    paths |= {each for each in folder.rglob("*") if each.suffix.lower() in _SUFFIXES}
+    paths = {each for each in paths if each.is_file()}
+    if (size := sum(each.stat().st_size for each in paths)) > MAX_BYTES:
+        raise InputError(f"{folder}: its models have {size:,} bytes; the limit is {MAX_BYTES:,}")
+    files = {each.relative_to(folder).as_posix(): each.read_bytes() for each in sorted(paths)}
+    with tempfile.TemporaryDirectory(prefix="covey-") as copy, scratch_writes():
+        for name, data in files.items():
+            write_atomically(Path(copy, name), data)
+        try:
+            DescribedRobot(Path(copy))
+        except InputError as error:
+            cause = str(error).partition(f"{FILE}: ")[2]
+            raise InputError(
+                f"{folder}: a copy does not load, so move all that it needs into it: {cause}"
+            ) from None
+    return files
