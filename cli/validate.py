@@ -1,7 +1,6 @@
 """covey validate and covey dossier."""
 
 import json
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,17 +16,13 @@ from covey.cli.console import (
     tell,
     unused_folder,
 )
+from covey.cli.sim import BackendName, Device, IsaacPython, backend_of
 from covey.core.errors import InputError
 
 if TYPE_CHECKING:
     from covey.simulation.verdicts import Validation
 
 dossier_app = typer.Typer(help="Read the evidence of past validations.", no_args_is_help=True)
-
-
-class Simulator(StrEnum):
-    MUJOCO = "mujoco"
-    ISAACLAB = "isaaclab"
 
 
 def validate(
@@ -53,38 +48,34 @@ def validate(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the dossier into a new folder.")
     ] = None,
-    backend: Annotated[Simulator | None, typer.Option(help="The simulator.")] = None,
+    backend: BackendName = None,
+    python: IsaacPython = None,
+    device: Device = None,
     ray: Annotated[
         str | None,
         typer.Option(metavar="[ADDRESS]", help="Run on Ray: a new local one, or HOST:PORT."),
-    ] = None,
-    site: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="For the robots of this site only.")
-    ] = None,
-    hardware: Annotated[
-        list[str] | None, typer.Option(metavar="MODEL", help="For this hardware only.")
     ] = None,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
     """Compare a policy with the current one in simulation, and judge it by the gates."""
-    from covey.core.files import check, claim_folder
+    from covey.core.files import claim_folder
     from covey.simulation import spread, validation
-    from covey.simulation.backend import MUJOCO
     from covey.simulation.evidence import folder, suites
     from covey.simulation.evidence.settings import ValidationSettings, read_table
-    from covey.simulation.robot import BASE_FILE, load_robot
+    from covey.simulation.robot import load_robot
 
     if robot is None and (against or settings):
         raise InputError("--against and --settings go with --robot; a fleet has its own")
-    if robot and (site or hardware):
-        raise InputError("--site and --hardware choose among a fleet's robots; leave out --robot")
     if out:
         claim_folder(out, create=False)
-    candidate, chosen = policy.read_bytes(), {"name": backend.value} if backend else {}
+    candidate = policy.read_bytes()
     if robot:
-        kind = load_robot(robot)
-        against = against or kind.policies / BASE_FILE
+        kind, simulator = load_robot(robot), backend_of(backend, python, device)
+        if against is None:
+            from covey.simulation.teaching import base_policy  # it loads torch
+
+            against = base_policy(kind)
         validation.checked(kind, candidate, policy)
         validation.checked(kind, current := against.read_bytes(), against)
         limits = read_table(settings) if settings else ValidationSettings()
@@ -97,7 +88,7 @@ def validate(
                 settings=limits.with_episodes(episodes),
                 seed=seed,
                 scenarios=files,
-                backend=MUJOCO.model_copy(update=chosen),
+                backend=simulator,
                 map_=map_,
                 progress=progress,
             )
@@ -108,20 +99,18 @@ def validate(
 
     from covey.server import dossiers
     from covey.server.fleet import Fleet
-    from covey.server.selection import Selection
 
     server = Fleet(fleet)
     validation.checked(dossiers.simulated(server), candidate, policy)
-    given = {"sites": site or (), "hardware": hardware or ()}
+    simulator = backend_of(backend, python, device, server.settings.simulator)
     with spread.over(ray) as map_, progress_bars() as progress:
         record = dossiers.validate(
             server,
             candidate,
             seed,
-            selection=check(Selection, given, "--site and --hardware"),
             scenarios=scenarios or (),
             episodes=episodes,
-            backend=server.settings.simulator.model_copy(update=chosen),
+            backend=simulator,
             map_=map_,
             progress=progress,
         )

@@ -5,7 +5,7 @@ without the part from clips remains.
 """
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import date
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from covey.core.errors import InputError
 from covey.core.files import claim_folder, parse
 from covey.core.progress import Progress, silent
 from covey.core.values import Value
-from covey.server import data_engine, holdings, releases, runs
+from covey.server import clips, data_engine, holdings, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.selection import EVERYONE, Selection
@@ -23,8 +23,9 @@ from covey.server.tables.clips import sources
 from covey.server.tables.validations import validations
 from covey.simulation import spread, validation
 from covey.simulation.backend import Backend
+from covey.simulation.counterfactual import counterfactual
 from covey.simulation.evidence import folder, suites
-from covey.simulation.evidence.dossier import Dossier, commitment
+from covey.simulation.evidence.dossier import Dossier, Replayed, commitment
 from covey.simulation.robot import RobotKind, load_robot
 from covey.simulation.verdicts import Validation
 
@@ -60,11 +61,33 @@ def validate(
     robot, settings = simulated(fleet), fleet.settings.validation
     files = suites.read(robot, [*(fleet.path / each for each in settings.scenarios), *scenarios])
     current = releases.policy(fleet, releases.production_version(fleet, selection))
-    fits = {
+    backend = backend or fleet.settings.simulator
+    policies = [
+        validation.checked(robot, *each)
+        for each in ((current, "the current policy"), (candidate, "the candidate"))
+    ]
+    usable = sorted(data_engine.usable_clips(fleet, selection), key=lambda each: each.day)
+    matched = {
         ClipId(each.robot, each.sha256): each.fit
-        for each in data_engine.usable_clips(fleet, selection)
-        if each.fit and each.fit.explains
+        for each in usable
+        if each.fit and each.fit.matches
     }
+    field = {clip: fit.conditions for clip, fit in matched.items() if fit.explains}
+    replayed = {}
+    for name in list(reversed(matched))[: settings.counterfactuals]:
+        clip = clips.read(fleet, *name)
+        before, after = (
+            counterfactual(robot, clip, matched[name], each, seed=seed, backend=backend)
+            for each in policies
+        )
+        if before and after:
+            replayed[name] = Replayed(
+                clip=name.sha256,
+                event=clip.header.kind,
+                runs=after.runs,
+                current_falls=before.falls,
+                candidate_falls=after.falls,
+            )
     evidence = validation.validate(
         robot,
         candidate,
@@ -72,12 +95,15 @@ def validate(
         settings=settings.with_episodes(episodes),
         seed=seed,
         scenarios=files,
-        field=[fit.conditions for fit in fits.values()],
-        backend=backend or fleet.settings.simulator,
+        field=list(field.values()),
+        replayed=list(replayed.values()),
+        backend=backend,
         map_=map_,
         progress=progress,
     )
-    return keep(fleet, candidate, evidence.validation, evidence.dossier, list(fits))
+    return keep(
+        fleet, candidate, evidence.validation, evidence.dossier, {*field, *replayed}, selection
+    )
 
 
 def keep(
@@ -85,7 +111,8 @@ def keep(
     candidate: bytes,
     verdict: Validation,
     dossier: Dossier | None = None,
-    clips: Sequence[ClipId] = (),
+    used: Collection[ClipId] = (),
+    selection: Selection = EVERYONE,
 ) -> Record:
     """Store the policy by its hash, so that `latest` and `policy` find it for a release."""
     with fleet.transaction() as ledger:
@@ -93,24 +120,32 @@ def keep(
         if dossier:
             salt, whole = secrets.token_hex(_SALT_DIGITS // 2).encode(), dossier.to_json()
             verdict = verdict.model_copy(update={"commitment": commitment(salt, whole)})
-            holdings.keep(fleet, connection, _name(verdict), salt + whole, clips)
-            if clips:
+            holdings.keep(fleet, connection, _name(verdict), salt + whole, used)
+            if used:
                 rest = dossier.without_clips().to_json()
                 holdings.keep(fleet, connection, _name(verdict, whole=False), rest, ())
         fleet.store.put(runs.policy_key(verdict.candidate_sha256), candidate)
         facts = {"policy_sha256": verdict.candidate_sha256}
-        row = facts | {"day": day, "validation": verdict.model_dump(mode="json")}
+        row = facts | {
+            "day": day,
+            "selection": selection.model_dump(),
+            "validation": verdict.model_dump(mode="json"),
+        }
         number = connection.scalars(validations.insert().returning(validations.c.id), row).one()
         gates = {gate.name: gate.passed for gate in verdict.gates}
         ledger.append("policy.validated", **facts, gates=gates, commitment=verdict.commitment)
     return Record(id=number, day=day, validation=verdict)
 
 
-def latest(connection: Connection, policy_sha256: str) -> Validation | None:
-    """The newest verdict on a policy, passed or not."""
-    query = select(validations.c.validation).filter_by(policy_sha256=policy_sha256)
-    found = connection.scalars(query.order_by(validations.c.id.desc())).first()
-    return None if found is None else Validation.model_validate(found)
+def latest(
+    connection: Connection, policy_sha256: str, selection: Selection = EVERYONE
+) -> Validation | None:
+    """The newest verdict on a policy, passed or not, that heard the clips of all these robots."""
+    query = select(validations).filter_by(policy_sha256=policy_sha256)
+    for row in connection.execute(query.order_by(validations.c.id.desc())).all():
+        if Selection.model_validate(row.selection).covers(selection):
+            return Validation.model_validate(row.validation)
+    return None
 
 
 def policy(fleet: Fleet, sha256: str) -> bytes:

@@ -80,6 +80,7 @@ def validate(
     failures = search.shrink(rig, candidate, current, leads[: settings.failures], seed, map_)
     shrunk = {each.source for each in failures}
     progress("Searching for failures", 2, 2)
+    from_clips = FromClips(result=results[-1] if field else None, replayed=tuple(replayed))
     dossier = Dossier(
         hardware=robot.contract.hardware,
         seed=seed,
@@ -103,7 +104,7 @@ def validate(
             )
             for at, each in enumerate(failures[: settings.animations])
         ),
-        from_clips=FromClips(result=results[-1], replayed=tuple(replayed)) if field else None,
+        from_clips=from_clips if field or replayed else None,
     )
     return Evidence(dossier.verdict(measured_ms), dossier)
 

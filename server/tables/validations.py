@@ -10,6 +10,7 @@ validations = Table(
     Column("id", Integer, primary_key=True),
     Column("policy_sha256", String, nullable=False, index=True),
     Column("day", Date, nullable=False),
+    Column("selection", JSON, nullable=False),
     Column("validation", JSON, nullable=False),
     info={"erasure": "kept: it holds hashes and totals, and is about no person"},
 )

@@ -18,18 +18,19 @@ class Animation(Value):
 
 
 class Replayed(Value):
-    """Whether each policy falls, when it takes over in one clip."""
+    """How often each policy falls, when it takes over shortly before the event of one clip."""
 
     clip: Digest
     event: str
-    current_falls: bool
-    candidate_falls: bool
+    runs: int
+    current_falls: int
+    candidate_falls: int
 
 
 class FromClips(Value):
     """All of a dossier that says anything of single clips."""
 
-    result: Result
+    result: Result | None
     replayed: tuple[Replayed, ...] = ()
 
 

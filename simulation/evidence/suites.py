@@ -34,7 +34,7 @@ class Entry(Scenario):
         if not isinstance(ranges, dict):
             return ranges
         return {
-            name: (each, each) if isinstance(each, int | float) else each
+            name: (each, each) if type(each) in (int, float) else each
             for name, each in ranges.items()
         }
 
