@@ -18,7 +18,7 @@ from covey.core.values import sha256
 from covey.server import releases
 from covey.server.fleet import Fleet
 from covey.server.roster import Enrolled
-from covey.server.tables.robots import ties
+from covey.server.subjects import ties_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def hear(fleet: Fleet, robot: str, withdrawal: Withdrawal) -> None:
         if connection.execute(select(consents.c.id).filter_by(id=f"{stem}-0")).first():
             return
         since = min(withdrawal.time or now, now)
-        subjects = sorted({name for name, tie in _periods(connection, robot) if _has(tie, since)})
+        subjects = sorted({name for name, tie in ties_of(connection, robot) if _has(tie, since)})
         records = [
             Record(
                 id=f"{stem}-{number}",
@@ -79,11 +79,6 @@ def hear(fleet: Fleet, robot: str, withdrawal: Withdrawal) -> None:
             for number, (subject, purpose) in enumerate(product(subjects, withdrawal.purposes))
         ]
         consent.enter(ledger, [(each, consent.PLAIN) for each in records])
-
-
-def _periods(connection: Connection, robot: str) -> list[tuple[str, Period]]:
-    rows = connection.execute(select(ties).filter_by(robot=robot, kind="subject"))
-    return [(tie.name, Period(since=tie.since, until=tie.until)) for tie in rows]
 
 
 def _has(tie: Period, time: datetime) -> bool:

@@ -14,8 +14,8 @@ from covey.compliance.tables.ledger import entries
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.files import check
+from covey.core.gateway import Period
 from covey.core.values import Label, Value
-from covey.server import roster
 from covey.server.fleet import Fleet
 from covey.server.tables.robots import ties
 
@@ -45,7 +45,7 @@ class Uses:
     """
 
     def __init__(self, connection: Connection, now: datetime) -> None:
-        self._subjects = cache(partial(roster.subjects_on, connection))
+        self._ties = cache(partial(ties_of, connection))
         self._history = cache(partial(consent.history, connection))
         self._agrees = cache(lambda subject: self._history(subject).grants(now))
 
@@ -59,6 +59,9 @@ class Uses:
 
     def is_restricted(self, robot: str, day: date) -> bool:
         return any(self._history(each).restrictions() for each in self._subjects(robot, day))
+
+    def _subjects(self, robot: str, day: date) -> list[str]:
+        return [name for name, period in self._ties(robot) if period.touches(day)]
 
     def _consented(self, robot: str, day: date, purpose: Purpose) -> bool:
         subjects = self._subjects(robot, day)
@@ -117,6 +120,12 @@ def standing(fleet: Fleet, subject: str, at: datetime | None = None) -> Standing
         decisions=tuple(decisions[each.id] for each in counting if each),
         history=tuple(decisions.values()),
     )
+
+
+def ties_of(connection: Connection, robot: str) -> list[tuple[str, Period]]:
+    """Each subject that the robot has had, and when."""
+    rows = connection.execute(select(ties).filter_by(robot=robot, kind="subject"))
+    return [(tie.name, Period(since=tie.since, until=tie.until)) for tie in rows]
 
 
 def known(connection: Connection) -> set[str]:

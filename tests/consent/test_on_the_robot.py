@@ -126,6 +126,7 @@ def test_a_restricted_robot_keeps_everything_and_sends_it_afterwards(embedded, r
     def clips_sent():
         return [each["kind"] for each in sent(robot)].count("Clip")
 
+    embedded.clock.sleep(60)
     embedded.work(robot, 2)
     with embedded.fleet.transaction() as ledger:
         consent.restrict(ledger, "owner-0", "hold:1")
