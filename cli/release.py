@@ -34,6 +34,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Sign a run's policy for the robots that it was trained for, or a file for the whole fleet."""
+    from covey.server import releases
     from covey.server.fleet import Fleet
     from covey.server.signing import sources, upkeep
 
@@ -42,9 +43,11 @@ def create(
         opened, source, override=override, shadow_only=shadow_only, keys=ring
     )
     text = f"Signed release {manifest.version}. Next: covey rollout start {manifest.version}"
-    if waiting := upkeep.status(opened).pending:
+    with opened.reading() as connection:
+        signed = releases.states(connection)[manifest.version] == "signed"
+    if not signed and (waiting := upkeep.status(opened).pending):
         text = f"Drafted release {manifest.version}. {signing.next_step(waiting)}"
-    answer(as_json, manifest.model_dump(mode="json") | {"signed": not waiting}, text)
+    answer(as_json, manifest.model_dump(mode="json") | {"signed": signed}, text)
 
 
 @app.command("list")

@@ -39,16 +39,15 @@ class Controller:
     def begin_episode(self) -> Manifest:
         """Take up whatever release is active now. Raises `NoActionError` if none can run."""
         self._in_episode = False
+        running, self._policy = self._policy, None
         try:
             index = self._slots.index
         except (InputError, OSError) as error:
-            if self._policy is None:
-                raise NoActionError(f"no policy can run: {error}") from None
-            _log.warning("keeping its policy: %s", error)
-            index = Index(active=self._policy.manifest)
-        else:
-            index = self._ruled(index, lambda now: self._slots.judged(now, between_episodes=True))
-        running, self._policy = self._policy, None
+            _log.warning("the slots cannot be read: %s", error)
+            index = Index()
+        index = self._ruled(index, lambda now: self._slots.judged(now, between_episodes=True))
+        if running and not index.active and not index.bars(running.manifest.version):
+            index = index.but(active=running.manifest)  # the disk is damaged, and memory is not
         while (manifest := index.active) and not self._policy:
             if index.on_trial:  # before loading it, which may be what crashes
                 self._report(manifest, "began")

@@ -6,8 +6,8 @@ A policy's file is whole before the index names it, and goes only after the inde
 import fcntl
 import logging
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -74,17 +74,12 @@ class Slots:
         """The service and the controller both make changes, so they take turns."""
         if rule(index := self.index) == index:
             return index
-        make_folder(self._folder)
-        folder = os.open(self._folder, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+        with self._locked():
             after = rule(before := self.index)
             if after.on_trial and after.previous and after.active != before.active:
                 self._keep_outcomes_of(after.previous)
             write_atomically(self._index, after.to_json())
             remove(*map(self._file, before.held.keys() - after.held.keys()))
-        finally:
-            os.close(folder)
         for each in after.reverted[len(before.reverted) :]:
             _log.warning("%s", _told(each))
         return after
@@ -95,7 +90,8 @@ class Slots:
         if idle and index.staged and self.change(self.undamaged).staged:
             self.change(succession.switch)
         if index.active and not index.on_trial and self._outcomes_bytes > _LOG_BYTES:
-            self._keep_outcomes_of(index.active)
+            with self._locked():
+                self._keep_outcomes_of(index.active)
 
     def repair(self) -> None:
         """Forget what is damaged, so that it is fetched again. Only the updater calls it."""
@@ -105,7 +101,9 @@ class Slots:
             _log.warning("starting its slots afresh: %s", error)
             remove(self._index)
             held = {}
-        remove(*set(self._folder.glob("*.onnx")).difference(map(self._file, held)))
+        with self._locked():
+            files = {*self._folder.glob("*.onnx"), *self._folder.glob(".partial-*")}
+            remove(*files.difference(map(self._file, held)))
 
     def report(self, policy_sha256: str, word: Outcome | Literal["began"]) -> None:
         """An episode that began, and has no outcome when the next begins, is unfinished."""
@@ -140,6 +138,16 @@ class Slots:
         if index.revoked and not running:
             found.append("it has no policy that is not revoked")
         return found
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        make_folder(self._folder)
+        folder = os.open(self._folder, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)
 
     @property
     def _outcomes_bytes(self) -> int:

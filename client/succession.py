@@ -41,6 +41,9 @@ class Index(Value):
     def gave_up(self, version: int) -> bool:
         return any(each.version == version for each in self.reverted)
 
+    def bars(self, version: int) -> bool:
+        return version in self.revoked or self.gave_up(version)
+
     def but(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 
@@ -79,7 +82,8 @@ def give_up(index: Index, manifest: Manifest, cause: Cause) -> Index:
 
 def revoke(index: Index, versions: Collection[int]) -> Index:
     """If the running policy goes, its replacement does not wait for an idle robot."""
-    if index.active and index.active.version in versions:
+    active, staged = index.active, index.staged
+    if active and staged and active.version in versions and staged.version not in versions:
         index = switch(index)
     return without(index, versions).but(revoked=tuple(sorted({*index.revoked, *versions})))
 

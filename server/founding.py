@@ -11,6 +11,7 @@ from covey.core.files import check, claim_folder
 from covey.core.onnx_file import read_policy, to_onnx
 from covey.core.runtime import PolicyRuntime
 from covey.server import releases, rollout
+from covey.server.access.settings import Console
 from covey.server.fleet import Fleet
 from covey.server.settings import ADDRESS, Settings
 from covey.server.signing import ceremony
@@ -47,8 +48,8 @@ def init(
         "store": store,
     }
     settings = check(Settings, fields, "the options")
-    monitor = f"127.0.0.1:{split(address)[1] % 65_535 + 1}"
-    settings = settings.model_copy(update={"monitor": monitor})
+    monitor, console = (f"127.0.0.1:{(split(address)[1] + at) % 65_535 + 1}" for at in (0, 1))
+    settings = settings.model_copy(update={"monitor": monitor, "console": Console(listen=console)})
     return found(path, settings, onnx, SystemClock(), passphrase)
 
 
