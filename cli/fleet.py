@@ -53,10 +53,10 @@ def invite(
 @app.command("list")
 def list_robots(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """Show each robot's state. Why it is not ready takes consent to monitoring."""
-    from covey.server import presence
+    from covey.server import overview
     from covey.server.fleet import Fleet
 
-    robots = presence.overview(Fleet(fleet))
+    robots, _ = overview.listed(Fleet(fleet))
     if as_json:
         print(json.dumps({"robots": [each.model_dump(mode="json") for each in robots]}))
         return

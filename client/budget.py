@@ -3,6 +3,7 @@
 import fcntl
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat
@@ -45,6 +46,14 @@ class Budget:
             return read_json(Account, self._path)
         except (OSError, InputError) as error:
             raise BudgetLostError(f"this robot cannot train without its budget: {error}") from None
+
+    def tenths_left(self, episodes: Sequence[str]) -> int | None:
+        """Of the robot's budget, or on average of its episodes'. Rounded, to hide counts."""
+        account, floor = self.account(), self._floor
+        spent = [account.episodes.get(each, 0.0) for each in episodes]
+        if not (spent := [account.robot] if floor.unit == "robot" else spent):
+            return None
+        return round(10 * fmean(max(1 - each / floor.most, 0) if each else 1 for each in spent))
 
     def affordable(self, plan: Plan, episodes: Sequence[str], first: int = 0) -> list[str]:
         """Those that can pay for every sum from `first` on. The others are retired."""

@@ -53,6 +53,7 @@ class Contact:
         self._backlog = 0
         self._consent = State()  # as it was last read
         self._budget_lost: str | None = None
+        self._tenths: int | None = None
         self.ahead_s = 0.0
         self.orders: Orders | None = None
         self.problems: dict[str, str] = {}
@@ -89,7 +90,8 @@ class Contact:
         return [] if orders.train else [fault or "no run wants it now"]
 
     def report(self, reasons: Sequence[Reason]) -> None:
-        state = CheckIn(ready=not reasons, hindrance=reasons[0].kind if reasons else None)
+        hindrance = reasons[0].kind if reasons else None
+        state = CheckIn(ready=not reasons, hindrance=hindrance, budget_tenths=self._tenths)
         if state != self._state:
             self._state = state
             self._wake.set()
@@ -169,9 +171,9 @@ class Contact:
         self._consent = self._robot.directory.state
         self._obeyed, self._obeying, self._budget_lost = True, False, None
         try:
-            self._robot.trainer.budget.account()
+            self._tenths = self._robot.budget_tenths()
         except BudgetLostError as error:
-            self._budget_lost = str(error)
+            self._budget_lost, self._tenths = str(error), None
 
     def _watch_consent(self) -> None:
         """It can end without orders: by `covey robot withdraw`, or by running out."""

@@ -39,5 +39,9 @@ class Floor(Value):
     def affords(self, plan: Plan, spent: float, releases: int) -> bool:
         if plan.guarantee is None:
             return "none" in self.modes
-        most = affordable_cost(self.epsilon, self.delta * (1 - SPARE_DELTA))
-        return spent + releases * plan.release_cost(self.unit) <= most * (1 + 1e-9)
+        return spent + releases * plan.release_cost(self.unit) <= self.most * (1 + 1e-9)
+
+    @property
+    def most(self) -> float:
+        """The cost that one unit may ever spend."""
+        return affordable_cost(self.epsilon, self.delta * (1 - SPARE_DELTA))

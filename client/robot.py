@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Self, get_args
@@ -58,7 +59,10 @@ class Robot:
 
     def sync(self, gateway: Gateway) -> None:
         """All that the service does between rounds, once, as on an unmetered network."""
-        orders = self.door.check_in(gateway, CheckIn())
+        state = CheckIn(hindrance="budget lost")
+        with suppress(BudgetLostError):
+            state = CheckIn(budget_tenths=self.budget_tenths())
+        orders = self.door.check_in(gateway, state)
         self.obey(gateway, orders)
         consent.report(self.directory, self.door, gateway)
         try:
@@ -98,6 +102,9 @@ class Robot:
         active = self.slots.active
         if orders.release not in (None, active and active.version):
             update(self.directory, gateway, self._clock.now())
+
+    def budget_tenths(self) -> int | None:
+        return self.trainer.budget.tenths_left([log.id for log in self.episodes.usable_logs()])
 
     def review(self) -> None:
         """Each log is looked at once, so later consent does not reach back to it."""

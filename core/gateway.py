@@ -38,10 +38,11 @@ class Enrolment(Value):
 
 
 class CheckIn(Value):
-    """The reason is given only with consent to monitoring."""
+    """The reason and the budget are given only with consent to monitoring."""
 
     ready: bool = False
     hindrance: Hindrance | None = None
+    budget_tenths: int | None = Field(default=None, ge=0, le=10)  # that are left
 
 
 class Period(Value):

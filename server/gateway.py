@@ -56,9 +56,9 @@ class FleetGateway:
                 restricted=told.restricted,
                 withdrawal_heard=told.heard,
             )
-        hindrance = state.hindrance if Purpose.MONITORING in granted else None
+        shown = state if Purpose.MONITORING in granted else CheckIn()
         with suppress(StorageError):  # orders reach the robot even when the disk is full
-            allowed = CheckIn(ready=state.ready and may_train, hindrance=hindrance)
+            allowed = shown.model_copy(update={"ready": state.ready and may_train})
             presence.record(self._fleet, self._robot, allowed)
         return orders
 

@@ -173,7 +173,7 @@ def _placement(
 ) -> Placement:
     models = fleet.settings.hardware
     if not (subjects or known):
-        raise InputError("name the person or household whose data the robot holds, with --subject")
+        raise InputError("name the person or household whose data the robot holds (--subject)")
     if hardware not in (*models, None) or (len(models) > 1 and not (hardware or known)):
         raise InputError(
             f"--hardware must be one of the models in fleet.toml, which are: {', '.join(models)}"

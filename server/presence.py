@@ -9,28 +9,17 @@ from sqlalchemy import Connection, Row, select
 from covey.core.gateway import CheckIn
 from covey.server import roster
 from covey.server.fleet import Fleet
-from covey.server.roster import Placement
-from covey.server.tables.robots import check_ins, invitations
+from covey.server.tables.robots import check_ins
 
 KEPT_DAYS = 14
 _STALE = timedelta(minutes=1)  # the same news is not written more often
-STATES = "invited", "offline", "online", "ready", "isolated", "expired"
-
-
-class Overview(Placement):
-    name: str
-    state: str
-    expires: datetime  # its token or its certificate
-    release: int | None = None  # that it is assigned
-    seen: datetime | None = None
-    hindrance: str | None = None
 
 
 def record(fleet: Fleet, robot: str, state: CheckIn) -> None:
     now = fleet.clock.now().astimezone(UTC)
     with fleet.reading() as connection:
         last = connection.execute(select(check_ins).filter_by(robot=robot)).first()
-    same = last and (last.ready, last.hindrance) == (state.ready, state.hindrance)
+    same = last and all(getattr(last, name) == value for name, value in state)
     if last and same and abs(now - last.time) < _STALE:
         return
     oldest = str(now.date() - timedelta(days=KEPT_DAYS))
@@ -48,36 +37,11 @@ def latest(connection: Connection) -> dict[str, Row[Any]]:
 
 
 def is_online(fleet: Fleet, seen: datetime) -> bool:
-    return fleet.clock.now() - seen < _STALE + timedelta(seconds=3 * fleet.settings.check_in_s)
+    return seen > online_since(fleet)
 
 
-def overview(fleet: Fleet) -> list[Overview]:
-    with fleet.reading() as connection:
-        seen, robots = latest(connection), roster.enrolled(connection)
-        invited = select(invitations).filter_by(used_by=None).order_by(invitations.c.robot)
-        waiting = connection.execute(invited.where(invitations.c.expires > fleet.clock.now())).all()
-    found = {
-        row.robot: Overview(name=row.robot, state="invited", expires=row.expires, **row.placement)
-        for row in waiting
-    }
-    for robot in robots:
-        last = seen.get(robot.name)
-        state = "ready" if last and last.ready else "online"
-        if not (last and is_online(fleet, last.time)):
-            state = "offline"
-        if robot.isolated or robot.expires <= fleet.clock.now():
-            state = "isolated" if robot.isolated else "expired"
-        found[robot.name] = Overview(
-            **{
-                field: getattr(robot, field)
-                for field in ("name", "expires", *Placement.model_fields)
-            },
-            state=state,
-            release=robot.version,
-            seen=last and last.time,
-            hindrance=last and last.hindrance,
-        )
-    return [found[name] for name in sorted(found)]
+def online_since(fleet: Fleet) -> datetime:
+    return fleet.clock.now() - _STALE - timedelta(seconds=3 * fleet.settings.check_in_s)
 
 
 def usual_hours(ready_hours: dict[str, int]) -> set[int]:
@@ -95,7 +59,9 @@ def erase(connection: Connection, subject: str) -> int:
             day: bits for day, bits in hours.items() if not period.touches(date.fromisoformat(day))
         }
         connection.execute(
-            check_ins.update().filter_by(robot=robot).values(ready_hours=kept, hindrance=None)
+            check_ins.update()
+            .filter_by(robot=robot)
+            .values(ready_hours=kept, hindrance=None, budget_tenths=None)
         )
         erased += len(hours) - len(kept)
     return erased

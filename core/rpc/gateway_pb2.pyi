@@ -63,12 +63,19 @@ class TlsCertificate(_message.Message):
     def __init__(self, certificate: _Optional[bytes] = ...) -> None: ...
 
 class CheckInRequest(_message.Message):
-    __slots__ = ("hindrance", "ready")
+    __slots__ = ("budget_tenths", "hindrance", "ready")
     READY_FIELD_NUMBER: _ClassVar[int]
     HINDRANCE_FIELD_NUMBER: _ClassVar[int]
+    BUDGET_TENTHS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     hindrance: str
-    def __init__(self, ready: _Optional[bool] = ..., hindrance: _Optional[str] = ...) -> None: ...
+    budget_tenths: int
+    def __init__(
+        self,
+        ready: _Optional[bool] = ...,
+        hindrance: _Optional[str] = ...,
+        budget_tenths: _Optional[int] = ...,
+    ) -> None: ...
 
 class Period(_message.Message):
     __slots__ = ("since", "until")

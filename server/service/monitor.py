@@ -5,11 +5,12 @@ import shutil
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -19,7 +20,7 @@ from sqlalchemy import func, select
 from covey.compliance import erasure
 from covey.core.address import split
 from covey.core.errors import StorageError
-from covey.server import presence, runs
+from covey.server import overview, runs
 from covey.server.fleet import Fleet
 from covey.server.tables.clips import clips as clips_table
 from covey.server.tables.releases import releases as releases_table
@@ -34,12 +35,11 @@ class _Counts(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         fleet, today = self._fleet, self._fleet.clock.now().date()
         with suppress(StorageError):
-            robots = Counter(each.state for each in presence.overview(fleet))
             every = runs.listed(fleet)
             with fleet.reading() as connection:
                 clips = connection.scalar(select(func.count()).select_from(clips_table)) or 0
                 due = [each.due for each in erasure.requests(connection) if not each.completed]
-            yield _by_state("robots", {state: robots[state] for state in presence.STATES})
+            yield _by_state("robots", overview.counts(fleet))
             states = Counter(each.state for each in every)
             yield _by_state("runs", {state: states[state] for state in runs.State})
             rounds = sum(each.checkpoint.rounds for each in every if each.checkpoint)
@@ -116,7 +116,7 @@ def _stores(fleet: Fleet) -> dict[str, bool]:
     return checks
 
 
-def _by_state(name: str, counts: dict[str, int]) -> GaugeMetricFamily:
+def _by_state(name: str, counts: Mapping[Any, int]) -> GaugeMetricFamily:
     family = GaugeMetricFamily(f"covey_{name}", f"The fleet's {name}, by state", labels=["state"])
     for state, count in counts.items():
         family.add_metric([state], count)

@@ -48,6 +48,7 @@ check_ins = Table(
     Column("time", Instant, nullable=False),
     Column("ready", Boolean, nullable=False),
     Column("hindrance", String),
+    Column("budget_tenths", Integer),
     Column("ready_hours", JSON, nullable=False),  # by day, one bit for each hour in UTC
     info={"erasure": "erased"},
 )

@@ -26,7 +26,7 @@ from covey.core.flower.node import SuperNode
 from covey.core.gateway import CheckIn, ClipChunk, HealthReport
 from covey.core.rpc import gateway_pb2 as pb
 from covey.core.values import sha256
-from covey.server import clips, erasures, membership, presence
+from covey.server import clips, erasures, membership, overview
 from covey.server.fleet import Fleet
 from covey.server.service import limits
 from tests.live import Live, eventually
@@ -57,7 +57,7 @@ def test_a_robot_enrols_installs_its_policy_and_sends_no_secret(live):
     on_server = b"".join(each.read_bytes() for each in live.fleet.path.rglob("*") if each.is_file())
     assert robot.directory.tls_secret not in on_server
     assert live.remote(robot).check_in(CheckIn(ready=True)).consent == set(Purpose)
-    assert {each.name: each.state for each in presence.overview(live.fleet)}[robot.name] == "ready"
+    assert {each.name: each.state for each in overview.listed(live.fleet)[0]}[robot.name] == "ready"
 
 
 def test_a_token_serves_one_robot_which_may_ask_twice(live, tmp_path):

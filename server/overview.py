@@ -1,0 +1,108 @@
+"""The state of each robot, enrolled or invited, a page at a time."""
+
+from datetime import datetime
+from typing import Any, Literal, TypeAlias, get_args
+
+from sqlalchemy import Connection, Subquery, case, func, literal, or_, select, union_all
+
+from covey.compliance import consent
+from covey.core.consent import Purpose
+from covey.core.errors import InputError
+from covey.server import presence, roster
+from covey.server.fleet import Fleet
+from covey.server.roster import Placement
+from covey.server.tables.robots import check_ins, invitations, robots, ties
+
+State: TypeAlias = Literal["invited", "offline", "online", "ready", "isolated", "expired"]
+
+
+class Overview(Placement):
+    name: str
+    state: State
+    expires: datetime  # its token or its certificate
+    release: int | None = None  # that it is assigned
+    seen: datetime | None = None
+    monitored: bool = False  # the two below need that consent
+    hindrance: str | None = None
+    budget_left: float | None = None  # a share, in tenths
+
+
+def counts(fleet: Fleet) -> dict[State, int]:
+    every = _states(fleet)
+    with fleet.reading() as connection:
+        found = connection.execute(select(every.c.state, func.count()).group_by(every.c.state))
+        return dict.fromkeys(get_args(State), 0) | {state: count for state, count in found}  # noqa: C416
+
+
+def listed(
+    fleet: Fleet,
+    search: str = "",
+    state: State | None = None,
+    offset: int = 0,
+    limit: int | None = None,
+) -> tuple[list[Overview], int]:
+    """Those whose name, site or model holds `search`, and how many of them there are in all."""
+    every = _states(fleet)
+    query = select(every).where(every.c.state == state) if state else select(every)
+    if search:
+        placed = select(ties.c.robot).where(
+            ties.c.kind.in_(("site", "hardware")),
+            ties.c.until.is_(None),
+            ties.c.name.icontains(search, autoescape=True),
+        )
+        query = query.where(
+            or_(every.c.name.icontains(search, autoescape=True), every.c.name.in_(placed))
+        )
+    with fleet.reading() as connection:
+        total = connection.scalars(select(func.count()).select_from(query.subquery())).one()
+        rows = connection.execute(query.order_by(every.c.name).offset(offset).limit(limit)).all()
+        return [_described(fleet, connection, *row) for row in rows], total
+
+
+def find(fleet: Fleet, name: str) -> Overview:
+    query = select(_states(fleet)).filter_by(name=name)
+    with fleet.reading() as connection:
+        if not (row := name.isprintable() and connection.execute(query).first()):
+            raise InputError(f"no robot is named {name!r}; see the list of robots")
+        return _described(fleet, connection, *row)
+
+
+def _states(fleet: Fleet) -> Subquery:
+    now = fleet.clock.now()
+    state = case(
+        (robots.c.isolated, "isolated"),
+        (robots.c.expires <= now, "expired"),
+        (
+            or_(check_ins.c.time.is_(None), check_ins.c.time <= presence.online_since(fleet)),
+            "offline",
+        ),
+        (check_ins.c.ready, "ready"),
+        else_="online",
+    )
+    invited = select(invitations.c.robot, literal("invited")).where(
+        invitations.c.used_by.is_(None),
+        invitations.c.expires > now,
+        invitations.c.robot.not_in(select(robots.c.name)),
+    )
+    enrolled = select(robots.c.name, state.label("state")).outerjoin_from(robots, check_ins)
+    return union_all(enrolled, invited).subquery()
+
+
+def _described(fleet: Fleet, connection: Connection, name: str, state: Any) -> Overview:
+    if state == "invited":
+        row = connection.execute(select(invitations).filter_by(robot=name)).one()
+        return Overview(name=name, state=state, expires=row.expires, **row.placement)
+    robot = roster.find(connection, name)
+    last = connection.execute(select(check_ins).filter_by(robot=name)).first()
+    granted = consent.granted_by(connection, fleet.clock.now(), *robot.subjects)
+    shown = last if Purpose.MONITORING in granted else None
+    tenths = shown.budget_tenths if shown else None
+    return Overview(
+        **{field: getattr(robot, field) for field in ("name", "expires", *Placement.model_fields)},
+        state=state,
+        release=robot.version,
+        seen=last.time if last else None,
+        monitored=Purpose.MONITORING in granted,
+        hindrance=shown.hindrance if shown else None,
+        budget_left=None if tenths is None else tenths / 10,
+    )
