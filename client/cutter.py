@@ -72,7 +72,8 @@ def cut(
         region=region(place) if place else None,
         policy_sha256=policy_sha256,
     )
-    return Clip(header, {name: from_zero(name, each) for name, each in channels.items()}, telemetry)
+    channels = {name: from_zero(name, each) for name, each in channels.items()}
+    return Clip(header, channels, telemetry, taken_s=(start, end))
 
 
 def _control(

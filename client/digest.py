@@ -140,7 +140,7 @@ class Digester:
         if dressed.videos and len(dressed.to_bytes()) > MAX_BYTES:
             _log.warning("a clip goes without its video, which is past the limit of size")
             dressed = self._redactor.dress(clip, package, start_s, end_s, spoken=spoken, film=False)
-        return Clip.checked(dressed.to_bytes(), self._contract)
+        return replace(Clip.checked(dressed.to_bytes(), self._contract), taken_s=clip.taken_s)
 
     def _derived(self, package: Package, event: Event) -> events.Log | None:
         """The episode around an event, for a log that recorded no actions itself."""

@@ -98,6 +98,7 @@ class Clip:
     telemetry: Mapping[str, Signal] = field(default_factory=dict)
     terrain: Array | None = None  # heights in metres, around the robot at the event
     videos: Mapping[int, bytes] = field(default_factory=dict)
+    taken_s: tuple[float, float] | None = None  # on its log's clock; it never leaves the robot
 
     def to_bytes(self) -> bytes:
         members = {"clip.parquet": pack(self.header, self.channels)}

@@ -8,7 +8,7 @@ from pydantic import AwareDatetime, Field, NonNegativeInt, model_validator
 from covey.core.consent import Purpose
 from covey.core.grants import Grant, Withdrawal
 from covey.core.identity import Certificate
-from covey.core.values import Bytes32, Digest, Label, Name, Value
+from covey.core.values import Bytes32, Digest, Label, Name, Value, sha256
 
 CHUNK_BYTES = 2**20  # of a clip or a download, at most
 
@@ -60,10 +60,31 @@ class Period(Value):
         first, last = (each.astimezone(UTC).date() if each else day for each in ends)
         return first <= day <= last
 
+    @property
+    def whole_days(self) -> "Period":
+        since, until = (
+            end and datetime.combine(end.astimezone(UTC).date(), at, UTC)
+            for end, at in ((self.since, datetime.min.time()), (self.until, datetime.max.time()))
+        )
+        return Period(since=since, until=until)
+
+    def overlaps(self, other: "Period") -> bool:
+        pairs = (self.since, other.until), (other.since, self.until)
+        return all(since <= until for since, until in pairs if since and until)
+
+
+class Restraint(Value):
+    """What was recorded in the period is neither used nor expired."""
+
+    period: Period
+    hold: bool = False  # a legal hold: it is not erased either
+
 
 class ErasureOrder(Value):
     id: Name
     periods: tuple[Period, ...]  # in which the robot held the subject's data
+    visits: tuple[Period, ...] = ()  # of a teleoperator or a visitor: only that time goes
+    clips: tuple[Digest, ...] = ()  # that the server has from the days of the visits
 
 
 class Orders(Value):
@@ -72,6 +93,7 @@ class Orders(Value):
     consent: frozenset[Purpose] = frozenset()
     consent_since: AwareDatetime | None = None  # older logs are other subjects'
     erasures: tuple[ErasureOrder, ...] = ()  # that the robot has yet to acknowledge
+    restraints: tuple[Restraint, ...] = ()
     hardware: Label
     release: int | None = None  # a hint: TUF decides
     train: bool = False  # a run wants this robot
@@ -108,7 +130,14 @@ class ClipChunk(Value):
 
 class ErasureReceipt(Value):
     erasure: Name
-    signature: bytes  # the robot's, on the id
+    clips: tuple[Digest, ...] = ()  # of the order's, those not known to lie outside the visits
+    held: bool = False  # a legal hold covers some of the time
+    signature: bytes = b""  # the robot's, on the statement
+
+    @property
+    def statement(self) -> str:
+        named = sha256("".join(self.clips).encode())
+        return f"{self.erasure} {'held' if self.held else 'erased'} {named}"
 
 
 class Gateway(Protocol):

@@ -23,6 +23,12 @@ class Schedule(Value):
     every_hours: float = Field(default=168.0, gt=0, le=24 * 366)
 
 
+class Retention(Value):
+    clips_days: int = Field(default=30, ge=1, le=3650)
+    health_days: int = Field(default=90, ge=1, le=3650)
+    requests_months: int = Field(default=24, ge=1, le=1200)  # after one is closed
+
+
 class Settings(Value):
     format: Literal[1] = 1
     name: Name
@@ -40,6 +46,7 @@ class Settings(Value):
     validation_episodes: int = Field(default=60, ge=1, le=10_000)  # at each site
     webhook: Url | None = None  # takes alerts
     rollout: Rules = Rules()
+    retention: Retention = Retention()
     schedule: Schedule | None = None
     console: Console = Console()
     controller: Controller = Controller()

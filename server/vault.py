@@ -86,16 +86,18 @@ class Vault:
     def destroy(self, *names: str) -> None:
         _shred(*(copy / _key_file(name) for copy in self.copies for name in names))
 
-    def destroy_others(self, kind: str, kept: set[str]) -> int:
-        """Destroy every key of a kind that is not named in `kept`."""
+    def others(self, kind: str, kept: set[str]) -> list[Path]:
+        """The files of the keys of a kind that are not named in `kept`."""
         files = {_key_file(name) for name in kept}
-        others = [
+        return [
             path
             for copy in self.copies
             for path in copy.glob(f"keys/{kind}/*")
             if path.relative_to(copy) not in files
         ]
-        _shred(*others)
+
+    def destroy_others(self, kind: str, kept: set[str]) -> int:
+        _shred(*(others := self.others(kind, kept)))
         return len(others)
 
     def remember(self, kind: str, name: str, value: Value) -> None:

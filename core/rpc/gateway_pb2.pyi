@@ -86,15 +86,31 @@ class Period(_message.Message):
     def __init__(self, since: _Optional[str] = ..., until: _Optional[str] = ...) -> None: ...
 
 class ErasureOrder(_message.Message):
-    __slots__ = ("id", "periods")
+    __slots__ = ("clips", "id", "periods", "visits")
     ID_FIELD_NUMBER: _ClassVar[int]
     PERIODS_FIELD_NUMBER: _ClassVar[int]
+    VISITS_FIELD_NUMBER: _ClassVar[int]
+    CLIPS_FIELD_NUMBER: _ClassVar[int]
     id: str
     periods: _containers.RepeatedCompositeFieldContainer[Period]
+    visits: _containers.RepeatedCompositeFieldContainer[Period]
+    clips: _containers.RepeatedScalarFieldContainer[str]
     def __init__(
         self,
         id: _Optional[str] = ...,
         periods: _Optional[_Iterable[_Union[Period, _Mapping]]] = ...,
+        visits: _Optional[_Iterable[_Union[Period, _Mapping]]] = ...,
+        clips: _Optional[_Iterable[str]] = ...,
+    ) -> None: ...
+
+class Restraint(_message.Message):
+    __slots__ = ("hold", "period")
+    PERIOD_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    period: Period
+    hold: bool
+    def __init__(
+        self, period: _Optional[_Union[Period, _Mapping]] = ..., hold: _Optional[bool] = ...
     ) -> None: ...
 
 class Orders(_message.Message):
@@ -107,6 +123,7 @@ class Orders(_message.Message):
         "hardware",
         "isolated",
         "release",
+        "restraints",
         "restricted",
         "time",
         "train",
@@ -117,6 +134,7 @@ class Orders(_message.Message):
     CONSENT_FIELD_NUMBER: _ClassVar[int]
     CONSENT_SINCE_FIELD_NUMBER: _ClassVar[int]
     ERASURES_FIELD_NUMBER: _ClassVar[int]
+    RESTRAINTS_FIELD_NUMBER: _ClassVar[int]
     HARDWARE_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +147,7 @@ class Orders(_message.Message):
     consent: _containers.RepeatedScalarFieldContainer[str]
     consent_since: str
     erasures: _containers.RepeatedCompositeFieldContainer[ErasureOrder]
+    restraints: _containers.RepeatedCompositeFieldContainer[Restraint]
     hardware: str
     release: int
     train: bool
@@ -143,6 +162,7 @@ class Orders(_message.Message):
         consent: _Optional[_Iterable[str]] = ...,
         consent_since: _Optional[str] = ...,
         erasures: _Optional[_Iterable[_Union[ErasureOrder, _Mapping]]] = ...,
+        restraints: _Optional[_Iterable[_Union[Restraint, _Mapping]]] = ...,
         hardware: _Optional[str] = ...,
         release: _Optional[int] = ...,
         train: _Optional[bool] = ...,
@@ -153,13 +173,21 @@ class Orders(_message.Message):
     ) -> None: ...
 
 class ErasureReceipt(_message.Message):
-    __slots__ = ("erasure", "signature")
+    __slots__ = ("clips", "erasure", "held", "signature")
     ERASURE_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    CLIPS_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     erasure: str
     signature: bytes
+    clips: _containers.RepeatedScalarFieldContainer[str]
+    held: bool
     def __init__(
-        self, erasure: _Optional[str] = ..., signature: _Optional[bytes] = ...
+        self,
+        erasure: _Optional[str] = ...,
+        signature: _Optional[bytes] = ...,
+        clips: _Optional[_Iterable[str]] = ...,
+        held: _Optional[bool] = ...,
     ) -> None: ...
 
 class Grant(_message.Message):
