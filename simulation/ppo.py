@@ -1,8 +1,9 @@
-"""Proximal policy optimisation (Schulman et al. 2017) on a robot's curriculum.
+"""Proximal policy optimisation (Schulman et al. 2017). The critic sees privileged state.
 
-The actor learns a correction to the robot's scripted prior. The critic sees privileged state.
+A `Course` says what is practised: the robot's curriculum here, and its clips in `refinement`.
 """
 
+from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -14,9 +15,11 @@ from covey.core.network import Network, perceptron
 from covey.core.policy import Policy
 from covey.core.progress import Progress, silent
 from covey.core.threads import one_thread
-from covey.simulation.robot import RobotKind
+from covey.core.values import Array
+from covey.simulation.faults import Faulty
+from covey.simulation.robot import RobotKind, World
 
-_SLOTS_PER_MODEL = 4
+SLOTS_PER_MODEL = 4
 _MODELS_REDRAWN = 4  # in each iteration
 
 
@@ -35,6 +38,57 @@ class PpoConfig:
     entropy_bonus: float = 0.006
     initial_spread: float = 0.35
     curriculum_iterations: int = 100
+    critic_first: int = 0  # iterations in which the actor stays as it is
+
+    @property
+    def slots(self) -> int:
+        return self.models * SLOTS_PER_MODEL
+
+
+class Course(ABC):
+    def __init__(self, robot: RobotKind, world: World, rng: np.random.Generator) -> None:
+        self.robot, self.world, self.rng = robot, world, rng
+        self.body = Faulty(world, robot.contract, rng)
+        self.episode_steps = robot.contract.episode_steps or np.iinfo(int).max
+
+    @abstractmethod
+    def place(self, slots: Array, place: float, iteration: int) -> None:
+        """Give the slots new conditions. `place` in [0, 1) is always the same for them."""
+
+    @abstractmethod
+    def step(self, seen: Array, action: Array) -> Array:
+        """Act in every slot, and give the rewards."""
+
+    def begin(self) -> None:
+        """Stagger the starts, so that the episodes do not all end together."""
+        steps = self.world.steps
+        steps[:] = self.rng.integers(0, min(self.episode_steps, 1000), len(steps))
+
+    def timed_out(self) -> Array:
+        return self.world.steps >= self.episode_steps
+
+    def restart(self, slots: Array) -> None:
+        self.body.restart(slots)
+
+    def loss(self, actor: Network) -> Tensor | float:
+        """Added to that of each minibatch."""
+        return 0.0
+
+
+class _Curriculum(Course):
+    """The actor learns a correction to the robot's scripted prior."""
+
+    def __init__(self, robot: RobotKind, config: PpoConfig, rng: np.random.Generator) -> None:
+        super().__init__(robot, robot.world(config.slots, rng, training=True), rng)
+        self._iterations = config.curriculum_iterations
+
+    def place(self, slots: Array, place: float, iteration: int) -> None:
+        difficulty = min(1.0, 0.4 + 0.6 * iteration / self._iterations)
+        self.body.place(slots, self.robot.curriculum(place, difficulty, self.rng))
+
+    def step(self, seen: Array, action: Array) -> Array:
+        self.body.step(action + self.robot.prior(seen), np.ones(len(seen), dtype=bool))
+        return self.world.reward()
 
 
 @dataclass(frozen=True)
@@ -51,26 +105,28 @@ def train(
     robot: RobotKind, start: Policy, config: PpoConfig, seed: int, progress: Progress = silent
 ) -> Policy:
     """Continue from `start`. The result gives the mean action, less the prior."""
+    course = _Curriculum(robot, config, np.random.default_rng(seed))
+    return practise(course, start, config, seed, "Training the teleoperator", progress)
+
+
+def practise(
+    course: Course, start: Policy, config: PpoConfig, seed: int, label: str, progress: Progress
+) -> Policy:
     with one_thread(), ThreadPoolExecutor(1) as pool:  # the actor and the critic take a core each
-        trainer = _Trainer(robot, start, config, seed)
+        trainer = _Trainer(course, start, config, seed)
         for iteration in range(1, config.iterations + 1):
             trainer.iterate(iteration, pool)
-            progress("Training the teleoperator", iteration, config.iterations)
+            progress(label, iteration, config.iterations)
     return replace(start, weights=trainer.actor.weights())
 
 
 class _Trainer:
-    def __init__(self, robot: RobotKind, start: Policy, config: PpoConfig, seed: int) -> None:
-        self.robot, self.config = robot, config
-        self.rng = np.random.default_rng(seed)
+    def __init__(self, course: Course, start: Policy, config: PpoConfig, seed: int) -> None:
+        self.course, self.world, self.config = course, course.world, config
         self.generator = torch.Generator().manual_seed(seed)
-        self.slots = config.models * _SLOTS_PER_MODEL
-        self.world = robot.world(self.slots, self.rng, training=True)
-        self.redraw_order = self.rng.permutation(config.models)
+        self.redraw_order = course.rng.permutation(config.models)
         self._redraw(config.models, iteration=0)
-        self.episode_steps = robot.contract.episode_steps or np.iinfo(int).max
-        # Staggered starts, so that the episodes do not all end together.
-        self.world.steps[:] = self.rng.integers(0, min(self.episode_steps, 1000), self.slots)
+        course.begin()
 
         self.actor = Network(start.architecture, start.weights)
         outputs = start.architecture.outputs
@@ -98,6 +154,9 @@ class _Trainer:
         ]
         self.critic_adam.param_groups[0]["lr"] = config.step_size * (1 - 0.8 * settling)
         critic_done = pool.submit(self._fit_critic, batch, epochs)
+        if iteration <= config.critic_first:
+            critic_done.result()
+            return
         kl = self._fit_actor(batch, epochs, config.entropy_bonus * (1 - 0.9 * settling))
         critic_done.result()
 
@@ -107,25 +166,24 @@ class _Trainer:
         group["lr"] = min(max(group["lr"] * factor, 2e-5), 3e-3)
 
     def _redraw(self, count: int, iteration: int) -> None:
-        difficulty = min(1.0, 0.4 + 0.6 * iteration / self.config.curriculum_iterations)
         for model in self.redraw_order[:count]:
             place = (model + 0.5) / self.config.models
-            slots = model * _SLOTS_PER_MODEL + np.arange(_SLOTS_PER_MODEL)
-            self.world.place(slots, self.robot.curriculum(place, difficulty, self.rng))
+            slots = model * SLOTS_PER_MODEL + np.arange(SLOTS_PER_MODEL)
+            self.course.place(slots, place, iteration)
         self.redraw_order = np.roll(self.redraw_order, -count)
 
     def _collect(self) -> _Batch:
-        world, everyone, rows = self.world, np.ones(self.slots, dtype=bool), []
+        world, course, rows = self.world, self.course, []
         for _ in range(self.config.horizon):
-            seen, privileged = world.observe(), world.privileged()
+            seen, privileged = course.body.observe(), world.privileged()
             mean = self.actor(torch.from_numpy(seen))
             action = torch.normal(mean, self.log_spread.exp(), generator=self.generator)
-            world.step(action.numpy() + self.robot.prior(seen), everyone)
+            reward = course.step(seen, action.numpy())
             fell = world.fallen()
-            timed_out = (world.steps >= self.episode_steps) & ~fell
-            row = seen, privileged, action, self._log_density(mean, action), world.reward()
+            timed_out = course.timed_out() & ~fell
+            row = seen, privileged, action, self._log_density(mean, action), reward
             rows.append([torch.as_tensor(each).float() for each in (*row, fell, timed_out)])
-            world.restart(np.flatnonzero(fell | timed_out))
+            course.restart(np.flatnonzero(fell | timed_out))
         observations, states, actions, log_densities, rewards, falls, time_outs = (
             torch.stack(column) for column in zip(*rows, strict=True)
         )
@@ -154,7 +212,8 @@ class _Trainer:
                 log_ratio = self._log_density(mean, batch.action[rows]) - batch.log_density[rows]
                 ratio = log_ratio.exp()
                 gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-                _descend(self.actor_adam, -gain.mean() - entropy * self.log_spread.sum())
+                loss = -gain.mean() - entropy * self.log_spread.sum()
+                _descend(self.actor_adam, loss + self.course.loss(self.actor))
                 divergences.append((ratio - 1 - log_ratio).mean().item())
         return float(np.mean(divergences[-len(epochs[-1]) :]))
 
