@@ -1,22 +1,32 @@
-"""Replay the fleet's clips, and validate candidates in the conditions that they reveal."""
+"""Which clips may be used, and what is found in them."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from datetime import date
+from functools import cached_property, partial
 
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
-from covey.compliance import consent
+from covey.compliance.ledger import Ledger
 from covey.core.consent import Purpose
-from covey.core.errors import InputError
+from covey.core.errors import InputError, RefusedError, StorageError
+from covey.core.files import parse
 from covey.core.progress import Progress, silent
-from covey.server import clips, releases, roster
+from covey.server import holdings, releases, roster, subjects
+from covey.server.curation.findings import Finding, examine
 from covey.server.fleet import Fleet
+from covey.server.holdings import ClipId
 from covey.server.selection import EVERYONE, Selection
 from covey.server.tables.clips import clips as clips_table
-from covey.simulation import replay, validation
+from covey.server.vault import ErasedError
+from covey.simulation import spread, validation
 from covey.simulation.replay import Fit
 from covey.simulation.robot import RobotKind, load_robot
 from covey.simulation.verdicts import Validation
+
+_AT_ONCE = 32  # clips in memory
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,40 +34,77 @@ class UsableClip:
     robot: str
     sha256: str
     day: date
-    fit: Fit | None
+    site: str
+    _fleet: Fleet = field(compare=False, repr=False)
+
+    @property
+    def id(self) -> ClipId:
+        return ClipId(self.robot, self.sha256)
+
+    @cached_property
+    def finding(self) -> Finding | None:
+        """None until the clip has been examined."""
+        name = _finding_name(self.id)
+        try:
+            return parse(Finding, holdings.read(self._fleet, name), name)
+        except ErasedError:
+            return None
+
+    @property
+    def fit(self) -> Fit | None:
+        return self.finding.fit if self.finding else None
 
 
 def usable_clips(fleet: Fleet, selection: Selection = EVERYONE) -> list[UsableClip]:
-    """Those whose subjects still consent, from robots that are not isolated."""
+    """Those with consent and no restriction, from robots that are not isolated."""
     with fleet.reading() as connection:
-        willing, table = (
-            consent.consenting(connection, fleet.clock.now(), Purpose.CLIPS),
-            clips_table,
-        )
-        robots = {
-            each.name
-            for each in roster.enrolled(connection)
-            if selection.holds(each.site, each.hardware) and not each.isolated
-        }
-        rows = connection.execute(select(table).order_by(table.c.robot, table.c.day)).all()
-        return [
-            UsableClip(row.robot, row.sha256, row.day, row.fit and Fit.model_validate(row.fit))
-            for row in rows
-            if row.robot in robots
-            and willing.issuperset(roster.subjects_on(connection, row.robot, row.day))
-        ]
+        return _usable(fleet, connection, selection)
 
 
-def fit_new_clips(fleet: Fleet, progress: Progress = silent) -> None:
-    robot = _simulated(fleet)
-    new = [each for each in usable_clips(fleet) if each.fit is None]
-    for done, each in enumerate(new, start=1):
-        fit = replay.fit(robot, clips.read(fleet, each.robot, each.sha256))
-        with fleet.transaction() as ledger:
-            row = clips_table.update().filter_by(robot=each.robot, sha256=each.sha256)
-            if ledger.connection.execute(row.values(fit=fit.model_dump())).rowcount:
-                roster.note(ledger, "clip.replayed", each.robot, each.day, clip=each.sha256)
-        progress("Replaying clips", done, len(new))
+def _usable(fleet: Fleet, connection: Connection, selection: Selection) -> list[UsableClip]:
+    uses, table = subjects.Uses(connection, fleet.clock.now()), clips_table
+    sites = {
+        each.name: each.site
+        for each in roster.enrolled(connection)
+        if selection.holds(each.site, each.hardware) and not each.isolated
+    }
+    query = select(table).filter_by(restricted=False).order_by("robot", "day", "sha256")
+    return [
+        UsableClip(row.robot, row.sha256, row.day, sites[row.robot], fleet)
+        for row in connection.execute(query).all()
+        if row.robot in sites
+        and uses.may_use(row.robot, row.day, Purpose.CLIPS)
+        and (not row.spoken or uses.may_use(row.robot, row.day, Purpose.TRANSCRIPTS))
+    ]
+
+
+def require_usable(fleet: Fleet, ledger: Ledger, clips: Collection[ClipId]) -> None:
+    """Call it in the transaction that records a use, since consent may have ended meanwhile."""
+    usable = {each.id for each in _usable(fleet, ledger.connection, EVERYONE)}
+    if not usable.issuperset(clips):
+        raise RefusedError("a clip was erased, restricted or lost its consent; try again")
+
+
+def fit_new_clips(
+    fleet: Fleet, progress: Progress = silent, map_: spread.Map = spread.here, again: bool = False
+) -> int:
+    """Check, tag and replay each clip once, or all of them `again`. Says how many it did."""
+    robot = simulated(fleet) if fleet.settings.simulated_as else None
+    work = partial(examine, fleet.contract, robot, fleet.settings.simulator)
+    new, done = [each for each in usable_clips(fleet) if again or not _is_done(each, robot)], 0
+    for start in range(0, len(new), _AT_ONCE):
+        allowed = {each.id for each in usable_clips(fleet)}
+        batch = [each for each in new[start : start + _AT_ONCE] if each.id in allowed]
+        read = {each: data for each in batch if (data := _read(fleet, each))}
+        for each, finding in zip(read, map_(work, list(read.values())), strict=True):
+            with fleet.transaction() as ledger:
+                if holdings.is_held(ledger.connection, holdings.clip_name(each.id)):
+                    name = _finding_name(each.id)
+                    holdings.keep(fleet, ledger.connection, name, finding.to_json(), [each.id])
+                    deed = "clip.replayed" if finding.fit else "clip.examined"
+                    roster.note(ledger, deed, each.robot, each.day, clip=each.sha256)
+            progress("Replaying clips", done := done + 1, len(new))
+    return done
 
 
 def validate(
@@ -72,7 +119,7 @@ def validate(
     fits = [each.fit for each in usable_clips(fleet, selection)]
     field = [fit.conditions for fit in fits if fit and fit.explains]
     current = releases.policy(fleet, releases.production_version(fleet, selection))
-    trial = validation.Trial(_simulated(fleet), current, field, seed, episodes)
+    trial = validation.Trial(simulated(fleet), current, field, seed, episodes)
     result = trial.validate(candidate, progress)
     with fleet.transaction() as ledger:
         gates = {gate.name: gate.passed for gate in result.gates}
@@ -80,7 +127,33 @@ def validate(
     return result
 
 
-def _simulated(fleet: Fleet) -> RobotKind:
+def chill(fleet: Fleet, clips: Collection[ClipId]) -> None:
+    """Move clips that have been used to the store's cold prefix."""
+    for each in clips:
+        with fleet.transaction() as ledger:
+            holdings.chill(fleet, ledger.connection, holdings.clip_name(each))
+
+
+def simulated(fleet: Fleet) -> RobotKind:
     if fleet.settings.simulated_as is None:
         raise InputError("this fleet has no simulator; set simulated_as in fleet.toml")
     return load_robot(fleet.settings.simulated_as)
+
+
+def _is_done(clip: UsableClip, robot: RobotKind | None) -> bool:
+    """A clip that was examined before the fleet had a simulator is still to be replayed."""
+    found = clip.finding
+    return found is not None and bool(found.fit or found.flag or not robot)
+
+
+def _read(fleet: Fleet, clip: UsableClip) -> bytes | None:
+    """One clip that cannot be read holds up no other, and is tried again the next time."""
+    try:
+        return holdings.read(fleet, holdings.clip_name(clip.id))
+    except (ErasedError, StorageError):
+        _log.warning("a clip cannot be read from the store, and is left out")
+        return None
+
+
+def _finding_name(clip: ClipId) -> str:
+    return f"findings/{clip.robot}/{clip.sha256}"

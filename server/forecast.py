@@ -15,6 +15,7 @@ from covey.privacy.plan import LARGEST_EPSILON, SMALLEST_COHORT
 from covey.server import presence, roster, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import Run
+from covey.server.selection import Selection
 from covey.server.training.execution import submit
 from covey.server.training.rounds import quorum
 from covey.server.training.run_file import RunFile
@@ -59,8 +60,7 @@ def forecast(fleet: Fleet, run: RunFile) -> Forecast:
             each.name
             for each in roster.consenting(connection, fleet.clock.now(), Purpose.TRAIN, run.select)
         ]
-    _check_names("site", run.select.sites, {each.site for each in everyone})
-    _check_names("hardware model", run.select.hardware, set(fleet.settings.hardware))
+    check_selection(fleet, run.select)
     chosen = [each for each in everyone if run.select.holds(each.site, each.hardware)]
     isolated = sum(each.isolated for each in chosen)
     left_out = {
@@ -89,6 +89,14 @@ def forecast(fleet: Fleet, run: RunFile) -> Forecast:
         too_small=_too_small(run, len(eligible)),
         warnings=tuple(_warnings(fleet, run, set(eligible))),
     )
+
+
+def check_selection(fleet: Fleet, selection: Selection) -> None:
+    """A misspelt name must not pass for a part of the fleet with no robots."""
+    with fleet.reading() as connection:
+        sites = {each.site for each in roster.enrolled(connection)}
+    _check_names("site", selection.sites, sites)
+    _check_names("hardware model", selection.hardware, set(fleet.settings.hardware))
 
 
 def expected_hours(ready: Sequence[int], to_begin: int, quorum: int, work: float) -> float | None:

@@ -1,0 +1,1 @@
+"""What is found in clips, their rank, and the datasets that are made of them."""
