@@ -6,6 +6,7 @@ from datetime import timedelta
 from covey.compliance import erasure
 from covey.core.errors import RefusedError
 from covey.core.logs import facts
+from covey.core.progress import Progress
 from covey.server import (
     alerts,
     candidates,
@@ -13,6 +14,7 @@ from covey.server import (
     data_engine,
     erasures,
     forecast,
+    refinement,
     releases,
     rollout,
     runs,
@@ -41,20 +43,55 @@ def judge_rollout(fleet: Fleet) -> None:
 
 
 def follow_schedule(fleet: Fleet) -> None:
-    """Replay, train, validate; then wait for a signature, or sign with a delegated key."""
+    """Replay, train, refine, validate; then wait for a signature, or sign with a delegated key."""
     if (schedule := fleet.settings.schedule) is None or not _is_settled(fleet):
         return
-    last = next((each for each in reversed(runs.listed(fleet)) if each.scheduled), None)
-    if last and _is_unfinished(fleet, last):
-        return
-    if last and fleet.clock.now() < last.created + timedelta(hours=schedule.every_hours):
+    scheduled = [each for each in runs.listed(fleet) if each.scheduled]
+    if last := next((each for each in reversed(scheduled) if each.start is None), None):
+        refined = next((each for each in scheduled if each.start == last.id), None)
+        if schedule.refine and not refined and _may_refine(fleet, last) and _refine(fleet, last.id):
+            return
+        if refined and refined.state is last.state is State.AWAITING:
+            _note(fleet, last, State.FINISHED, f"set aside: run {refined.id} refined it")
+        if any(_is_unfinished(fleet, each) for each in (refined, last) if each):
+            return
+        if fleet.clock.now() < last.created + timedelta(hours=schedule.every_hours):
+            return
+    if schedule.run is None:
+        _refine(fleet, None)
         return
     run = forecast.read_run(fleet.path / schedule.run)
     if forecast.forecast(fleet, run).too_small is None:
         if fleet.settings.simulated_as:
-            data_engine.fit_new_clips(fleet)
+            data_engine.fit_new_clips(fleet, _erasing(fleet))
         started = forecast.start(fleet, run, scheduled=True)
         _log.info("the schedule started a run", extra=facts(run=started.id))
+
+
+def _may_refine(fleet: Fleet, run: Run) -> bool:
+    """A federated candidate that has been through its gates, and is neither signed nor stale."""
+    if run.is_refinement or run.validation is None or run.state in runs.ACTIVE:
+        return False
+    with fleet.reading() as connection:
+        signed = releases.of_policy(connection, run.policy_sha256)
+    set_aside = run.validation.passed and run.state is not State.AWAITING
+    current = releases.production_version(fleet, run.selection) == run.parent
+    return current and not (signed or set_aside)
+
+
+def _refine(fleet: Fleet, start: int | None) -> bool:
+    """Says whether there is now a refinement on record. Without a usable clip there is none."""
+    try:
+        made = refinement.refine(fleet, start=start, scheduled=True, progress=_erasing(fleet))
+    except refinement.NoLessonsError:
+        return False
+    _log.info("the schedule refined a policy", extra=facts(run=made.run.id))
+    return True
+
+
+def _erasing(fleet: Fleet) -> Progress:
+    """Chores share a thread, and erasure must not wait for long work."""
+    return lambda label, done, total: erase(fleet)
 
 
 def _is_unfinished(fleet: Fleet, run: Run) -> bool:

@@ -1,0 +1,124 @@
+"""Refine a policy on the fleet's clips. The result is recorded as a run, and treated as one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from covey.core.errors import InputError, RefusedError
+from covey.core.onnx_file import from_onnx, to_onnx
+from covey.core.progress import Progress, silent
+from covey.core.values import sha256
+from covey.server import clips, data_engine, forecast, lineage, releases, roster, runs
+from covey.server.curation import catalogue
+from covey.server.curation.catalogue import ANY, Entry, Filter
+from covey.server.fleet import Fleet
+from covey.server.rights import recipients
+from covey.server.runs import Run, State
+from covey.server.selection import EVERYONE, Selection
+from covey.server.tables.runs import runs as runs_table
+from covey.simulation import refinement, spread, teaching
+from covey.simulation.backend import Backend
+from covey.simulation.refinement import Lesson, Refining
+
+MOST_CLIPS = 1000
+DEFAULTS = Refining()
+
+
+class NoLessonsError(RefusedError):
+    """The clips reveal nothing to train on."""
+
+
+@dataclass(frozen=True)
+class Refined:
+    run: Run
+    clips: int
+    corrected_steps: int  # by operators, in those clips
+
+
+def refine(
+    fleet: Fleet,
+    settings: Refining = DEFAULTS,
+    *,
+    start: int | None = None,
+    wanted: Filter = ANY,
+    backend: Backend | None = None,
+    scheduled: bool = False,
+    map_: spread.Map = spread.here,
+    progress: Progress = silent,
+) -> Refined:
+    """From the policy in production, or from the candidate of the run `start`.
+
+    Nothing is recorded until it has finished. A running server validates a `scheduled` one.
+    """
+    robot, selection = data_engine.simulated(fleet), _selection(fleet, start, wanted.select)
+    earlier = None if start is None else runs.starting_point(fleet, start, selection)
+    parent = earlier.parent if earlier else releases.production_version(fleet, selection)
+    before = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, parent)
+    policy, teleoperator = from_onnx(before), None
+    if settings.teleoperator and not (teleoperator := teaching.operator(robot)):
+        raise InputError("this robot has no simulated teleoperator; leave out --teleoperator")
+
+    data_engine.fit_new_clips(fleet, progress, map_)
+    taught = lessons(fleet, wanted.model_copy(update={"select": selection}))
+    if not taught:
+        raise NoLessonsError("no usable clip is matched by its replay; see `covey clips list`")
+    refined = refinement.refine(
+        robot,
+        policy,
+        list(taught.values()),
+        settings,
+        teleoperator=teleoperator,
+        backend=backend or fleet.settings.simulator,
+        progress=progress,
+    )
+    row = {
+        "created": fleet.clock.now(),
+        "kind": "refinement",
+        "scheduled": scheduled,
+        "state": State.VALIDATING if scheduled else State.FINISHED,
+        "note": "" if scheduled else "not validated",
+        "selection": selection.model_dump(),
+        "settings": settings.model_dump(mode="json"),
+        "parent": parent,
+        "start": start,
+    }
+    number = _record(fleet, row, before, to_onnx(refined), list(taught))
+    data_engine.chill(fleet, [each.id for each in taught])
+    corrected = sum(len(each.corrections[0]) for each in taught.values())
+    return Refined(runs.find(fleet, number), len(taught), corrected)
+
+
+def lessons(fleet: Fleet, wanted: Filter = ANY) -> dict[Entry, Lesson]:
+    """Of the sound clips that rank highest. Each is weighted by its score."""
+    robot, usable = data_engine.simulated(fleet), data_engine.usable_clips(fleet, wanted.select)
+    fits = {each.id: each.fit for each in usable if each.fit}
+    ranked = filter(wanted.holds, catalogue.ranked(fleet, usable))
+    return {
+        each: refinement.lesson(robot, clips.read(fleet, *each.id), fits[each.id], each.score)
+        for each in [each for each in ranked if each.is_sound and each.id in fits][:MOST_CLIPS]
+    }
+
+
+def _selection(fleet: Fleet, start: int | None, asked: Selection) -> Selection:
+    """Unless it is narrowed, it is for the robots of the run that it continues."""
+    forecast.check_selection(fleet, asked)
+    return runs.find(fleet, start).selection if start is not None and asked == EVERYONE else asked
+
+
+def _record(
+    fleet: Fleet, row: dict[str, object], before: bytes, after: bytes, used: Sequence[Entry]
+) -> int:
+    name, ids = sha256(after), [each.id for each in used]
+    with fleet.transaction() as ledger:
+        data_engine.require_usable(fleet, ledger, ids)
+        fleet.store.put(runs.policy_key(name), after)
+        spent = next(iter(lineage.of(ledger.connection, sha256(before)).federated), None)
+        privacy = spent and spent.privacy and spent.privacy.model_dump()
+        added = runs_table.insert().values(row | {"policy_sha256": name, "privacy": privacy})
+        number: int = ledger.connection.scalars(added.returning(runs_table.c.id)).one()
+        recipients.record_refinement(ledger, name, ids)
+        ledger.append(
+            "policy.refined", run=number, start=sha256(before), policy_sha256=name, clips=len(ids)
+        )
+        for each in used:
+            roster.note(ledger, "clip.used", each.robot, each.day, clip=each.sha256, run=number)
+    return number
