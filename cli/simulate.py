@@ -12,7 +12,11 @@ def simulate(
     run_file: Annotated[Path | None, typer.Argument(metavar="[RUN.toml]")] = None,
     dataset: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="LeRobot, a CSV, or a log. Without one, quadrupeds walk."),
+        typer.Option(metavar="DIR", help="LeRobot, a CSV, or a log. Else robots are simulated."),
+    ] = None,
+    robot: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Installed, or a folder. [default: quadruped]"),
     ] = None,
     robots: Annotated[
         int | None, typer.Option(metavar="N", help="How many share the data.")
@@ -32,7 +36,12 @@ def simulate(
         raise typer.BadParameter("give --epsilon or --no-privacy, not both")
     from covey.lab.simulate import hosts, settings, simulation
 
-    table = {"dataset": dataset and dataset.absolute(), "robots": robots, "seed": seed}
+    table: dict[str, object] = {
+        "dataset": dataset and dataset.absolute(),
+        "robots": robots,
+        "seed": seed,
+    }
+    table["robot"] = robot and (str(Path(robot).absolute()) if "/" in robot else robot)
     changes: dict[str, Any] = {
         "simulation": {key: value for key, value in table.items() if value is not None}
     }

@@ -27,7 +27,6 @@ from covey.core.episode import (
 from covey.core.errors import InputError
 from covey.core.package.reader import Package
 from covey.core.package.records import EPISODE_END, EPISODE_START, Marker
-from covey.core.rotations import to_body
 from covey.core.signals import JOINT_POSITION, JOINT_TARGET, ORIENTATION, PLACE, Signal
 from covey.core.values import Array
 
@@ -154,10 +153,7 @@ class _Observer:
     def __init__(self, package: Package, contract: PolicyContract, start_s: float) -> None:
         self._contract, have = contract, package.channels
         self._recorded = OBSERVATION in have
-        self._terms = [
-            term.source or Source.model_construct(channel=term.name)
-            for term in contract.observation
-        ]
+        self._terms = [term.origin for term in contract.observation]
         widths = {f"the term {term.name}": len(term.offset) for term in contract.observation}
         if self._recorded:
             self._terms = [Source(channel=OBSERVATION)]
@@ -235,17 +231,11 @@ class _Observer:
         contract = self._contract
         time_s = time_s - source.steps_ago / contract.control_hz
         values = _latest(log[source.channel], time_s, source.max_age_s)
-        values = values if source.columns is None else values[:, source.columns]
-        match source.transform:
-            case "gravity":
-                return to_body(values, np.array([[0.0, 0.0, -1.0]]))
-            case "body_frame":
-                return to_body(_latest(log[ORIENTATION], time_s, source.max_age_s), values)
-            case "joint_offset":
-                return np.asarray(values - contract.targets(np.zeros(values.shape[1])))
-            case "action":
-                return contract.actions(values)
-        return values
+        if source.transform == "body_frame":
+            return contract.read(
+                source, values, _latest(log[ORIENTATION], time_s, source.max_age_s)
+            )
+        return contract.read(source, values)
 
 
 def _check(

@@ -1,4 +1,4 @@
-"""Simulated robots at their sites, with a stand-in teleoperator watching."""
+"""Simulated robots at their sites, with a stand-in teleoperator watching if they have one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from covey.core.episode import Episode, EpisodeHeader, Place
 from covey.core.progress import Progress, silent
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import Array
+from covey.simulation import teaching
 from covey.simulation.episodes import run_episodes
-from covey.simulation.robot import TEACHER_FILE, RobotKind
+from covey.simulation.robot import RobotKind
 from covey.simulation.scenarios import Conditions
-from covey.simulation.teaching import teleoperator
 
 _EPISODES_AT_ONCE = 512
 
@@ -52,7 +52,7 @@ def walk(
     exploration: float = 0.0,
 ) -> Iterator[list[Episode]]:
     """The episodes of the robot at each site, under its own policy."""
-    operator = teleoperator(robot, (robot.policies / TEACHER_FILE).read_bytes())
+    operator = teaching.operator(robot)
     at_once = max(_EPISODES_AT_ONCE // episodes, 1)
     for start in range(0, len(sites), at_once):
         group, runtimes = sites[start : start + at_once], policies[start : start + at_once]
@@ -78,7 +78,7 @@ def walk(
                 )
                 day.append(Episode(header, channels))
             yield day
-        progress("Walking", start + len(group), len(sites))
+        progress("Running episodes", start + len(group), len(sites))
 
 
 def _act(policies: Sequence[PolicyRuntime], observations: Array) -> Array:

@@ -17,7 +17,11 @@ from covey.simulation.robot import load_robot
 
 
 def walk(
-    path: Path, episodes: int, robot: str = "quadruped", progress: Progress = silent
+    path: Path,
+    episodes: int,
+    robot: str = "quadruped",
+    progress: Progress = silent,
+    exploration: float = 0.0,
 ) -> tuple[str, int]:
     """At a site drawn by lot. Gives its kind, and how many episodes needed no operator."""
     directory, kind, rng = RobotDirectory(path), load_robot(robot), np.random.default_rng()
@@ -26,6 +30,8 @@ def walk(
     if policy.header.contract != kind.contract:
         raise InputError(f"{path}: its policy is not for the simulated {robot}")
     site = field.draw_sites(kind, len(kind.sites), rng)[rng.integers(len(kind.sites))]
-    (day,) = field.walk(kind, [site], [policy], episodes, datetime.now(UTC), rng, progress)
+    (day,) = field.walk(
+        kind, [site], [policy], episodes, datetime.now(UTC), rng, progress, exploration
+    )
     EpisodeStore(directory).record(*day)
     return site.kind, sum(not each.channels[OPERATOR].any() for each in day)

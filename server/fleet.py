@@ -68,6 +68,9 @@ class Fleet:
         """`offline` is the folder of the root and release keys. The server is never given it."""
         self.path, self.clock, self._offline = path, clock or SystemClock(), offline
         self.settings = read_toml(Settings, self._required("fleet.toml"))
+        if "/" in (simulated := self.settings.simulated_as or ""):
+            anchored = {"simulated_as": str(path.absolute() / simulated)}
+            self.settings = self.settings.model_copy(update=anchored)
         self.database = Database(self.settings.database or self._required("fleet.db"))
         self.recovering = recovering
         self.actor: str | None = None

@@ -32,7 +32,7 @@ class Retention(Value):
 class Settings(Value):
     format: Literal[1] = 1
     name: Name
-    simulated_as: Name | None = None  # the installed robot that replays clips and validates
+    simulated_as: str | None = None  # an installed robot, or with a slash a robot's folder
     simulator: Backend = MUJOCO
     hardware: tuple[Label, ...] = Field(min_length=1)  # the models that share the policy contract
     address: Address = ADDRESS  # that robots dial

@@ -108,7 +108,8 @@ class Parameter:
 
 class RobotKind(ABC):
     contract: PolicyContract
-    policies: Path  # holds TEACHER_FILE and BASE_FILE
+    policies: Path  # may hold TEACHER_FILE and BASE_FILE
+    scripted = False  # whether `prior` alone is the teleoperator, with no teacher
     home: Scenario  # what the base policy was trained for
     sites: Sequence[Scenario]  # what it was not
     parameters: Sequence[Parameter]  # that a search for failures may vary
@@ -144,6 +145,11 @@ class RobotKind(ABC):
         """A scripted action, which the teacher learns to correct."""
 
 
-def load_robot(name: str) -> RobotKind:
-    robot: RobotKind = plugins.load("robots", name)()
+def load_robot(name: str | Path) -> RobotKind:
+    """An installed robot by its name, or a described one by its folder."""
+    from covey.simulation.described.robot import DescribedRobot
+
+    if name not in plugins.installed("robots") and ("/" in str(name) or Path(name).exists()):
+        return DescribedRobot(Path(name))
+    robot: RobotKind = plugins.load("robots", str(name))()
     return robot

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from covey.core.files import check, load_toml
 from covey.core.plugins import Choice
-from covey.core.values import Name, Value
+from covey.core.values import Value
 from covey.privacy.plan import MAX_COHORT
 from covey.server.training.run_file import RunFile
 
@@ -26,7 +26,7 @@ class Simulation(Value):
     test_every: int = Field(default=5, ge=2)  # of a dataset's episodes
     episode_steps: int | None = Field(default=None, ge=1)  # cuts a dataset's episodes to this
     image_size: int = Field(default=96, ge=8, le=512)  # to which video is scaled, in pixels
-    robot: Name = "quadruped"  # walks, where there is no dataset
+    robot: str = "quadruped"  # an installed name or a folder, where there is no dataset
     test_episodes: int = Field(default=40, ge=1, le=10_000)  # at each of its sites
     exploration: float = Field(default=0.0, ge=0, le=10)  # the noise on its actions
 
@@ -73,6 +73,8 @@ def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     for key in "dataset", "policy", "map", "contract":
         if isinstance(simulation, dict) and isinstance(simulation.get(key), str):
             simulation[key] = folder.absolute() / Path(simulation[key]).expanduser()
+    if isinstance(simulation, dict) and "/" in str(robot := simulation.get("robot")):
+        simulation["robot"] = str(folder.absolute() / Path(str(robot)).expanduser())
     return settings
 
 

@@ -10,15 +10,16 @@ from covey.core.onnx_file import read_policy, to_onnx
 from covey.core.policy import ModelSpec
 from covey.core.progress import Progress
 from covey.core.runtime import PolicyRuntime
-from covey.core.task import AdvantageWeighted
+from covey.core.task import AdvantageWeighted, Corrections
 from covey.core.values import Array
 from covey.lab import field
 from covey.lab.simulate import habits
 from covey.lab.simulate.problem import Problem, try_task
 from covey.lab.simulate.settings import SimulatedRun
 from covey.server.training.rounds import Start
+from covey.simulation import teaching
 from covey.simulation.imitation import public_observations
-from covey.simulation.robot import BASE_FILE, load_robot
+from covey.simulation.robot import load_robot
 from covey.simulation.validation import Trial
 from covey.simulation.verdicts import Success
 
@@ -27,7 +28,7 @@ class Walking(Problem):
     def __init__(self, run: SimulatedRun, progress: Progress) -> None:
         settings = run.simulation
         self._robot, self._progress = load_robot(settings.robot), progress
-        self._policy = read_policy(settings.policy or self._robot.policies / BASE_FILE)
+        self._policy = read_policy(settings.policy or teaching.base_policy(self._robot))
         if self._policy.contract != self._robot.contract:
             raise InputError(f"{settings.policy}: its contract is not that of {settings.robot}")
         self._base = to_onnx(self._policy)
@@ -76,6 +77,11 @@ class Walking(Problem):
         if task.discrete or sizes != (architecture.inputs, architecture.outputs):
             raise InputError(
                 f"the task's inputs or outputs are not those of {run.simulation.robot}"
+            )
+        if isinstance(task, Corrections) and not teaching.operator(self._robot):
+            raise InputError(
+                f"{run.simulation.robot} has no teleoperator to correct it; "
+                'train one with `covey sim teach`, or choose the task "awr"'
             )
         if isinstance(task, AdvantageWeighted) and not run.simulation.exploration:
             raise InputError("awr learns from exploration; set simulation.exploration, say to 0.15")
