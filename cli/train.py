@@ -28,6 +28,9 @@ def start(
     run_file: Annotated[Path, typer.Argument(metavar="RUN.toml")],
     site: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these.")] = None,
     hardware: Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Only these.")] = None,
+    earlier: Annotated[
+        int | None, typer.Option("--from", metavar="RUN", help="Start from this run's candidate.")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the robots, cost and duration, and ask nobody.")
     ] = False,
@@ -45,7 +48,7 @@ def start(
     if dry_run:
         _show_forecast(found, as_json)
     else:
-        _launched(opened, forecast.start(opened, run), wait, as_json)
+        _launched(opened, forecast.start(opened, run, start=earlier), wait, as_json)
 
 
 @app.command("list")
@@ -119,7 +122,7 @@ def _followed(fleet: "Fleet", number: int) -> "Run":
 
 
 def _rounds(run: "Run") -> str:
-    return "{rounds_done} of {rounds}".format(**run.summary())
+    return "refined" if run.is_refinement else "{rounds_done} of {rounds}".format(**run.summary())
 
 
 def _show_run(run: "Run", as_json: bool) -> None:
@@ -128,8 +131,11 @@ def _show_run(run: "Run", as_json: bool) -> None:
         return
     rows: list[tuple[str, object]] = [
         (f"Run {run.id}", run.state + f": {run.note}" * bool(run.note)),
-        ("For", f"{run.selection}, from release {run.parent}"),
-        ("Rounds", f"{_rounds(run)}, with {run.summary()['robots']} robots"),
+        ("For", f"{run.selection}, from {run.origin}"),
+        (
+            "Rounds",
+            _rounds(run) + f", with {run.summary()['robots']} robots" * bool(run.checkpoint),
+        ),
         ("Privacy", run.privacy or ("none" if run.checkpoint else "none spent yet")),
     ]
     if run.validation:
