@@ -37,7 +37,7 @@ def with_ray_address(arguments: list[str]) -> list[str]:
     pairs = zip(arguments, [*arguments[1:], "-"], strict=False)
     return [
         "--ray=local"
-        if each == "--ray" and (then.startswith("-") or then.endswith(".toml"))
+        if each == "--ray" and (then.startswith("-") or then.endswith((".toml", ".onnx")))
         else each
         for each, then in pairs
     ]

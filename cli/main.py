@@ -27,6 +27,7 @@ from covey.cli import (
     sweep,
     train,
     user,
+    validate,
 )
 from covey.cli.console import tell, with_ray_address
 from covey.core.errors import InputError, RefusedError
@@ -41,6 +42,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(simulate.simulate)
 app.command()(sweep.sweep)
+app.command()(validate.validate)
 app.command()(server.init)
 app.command()(server.serve)
 app.command()(server.doctor)
@@ -56,6 +58,7 @@ app.add_typer(fleet.app, name="fleet")
 app.add_typer(user.app, name="user")
 app.add_typer(robot.app, name="robot")
 app.add_typer(train.app, name="train")
+app.add_typer(validate.dossier_app, name="dossier")
 app.add_typer(release.app, name="release")
 app.add_typer(release.rollout_app, name="rollout")
 app.add_typer(consent.app, name="consent")

@@ -3,7 +3,7 @@
 from covey.core.bundle import Manifest
 from covey.core.errors import InputError
 from covey.core.progress import Progress, silent
-from covey.server import data_engine, releases, runs
+from covey.server import dossiers, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import State
 from covey.server.signing.keys import Keyring
@@ -17,10 +17,11 @@ def validate(
     run, result = runs.find(fleet, number), None
     state, note = State.AWAITING, "there is no simulator, so releasing it takes --override"
     if fleet.settings.simulated_as:
-        episodes, policy = fleet.settings.validation_episodes, runs.candidate(fleet, run)
-        seed = number if seed is None else seed
-        result = data_engine.validate(fleet, policy, seed, episodes, progress, run.selection)
-        failed = [gate.name for gate in result.gates if not gate.passed]
+        policy, seed = runs.candidate(fleet, run), number if seed is None else seed
+        result = dossiers.validate(
+            fleet, policy, seed, selection=run.selection, progress=progress
+        ).validation
+        failed = result.failed
         state = State.FINISHED if failed else State.AWAITING
         note = f"failed its gates: {', '.join(failed)}" if failed else "passed its gates"
     with fleet.transaction() as ledger:

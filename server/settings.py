@@ -12,6 +12,7 @@ from covey.server.access.settings import Console
 from covey.server.staging.rules import Rules
 from covey.server.webhook import Url
 from covey.simulation.backend import MUJOCO, Backend
+from covey.simulation.evidence.settings import ValidationSettings
 
 ADDRESS = "127.0.0.1:8470"
 MONITOR = "127.0.0.1:8471"
@@ -43,7 +44,7 @@ class Settings(Value):
     vault_mirror: Path | None = None  # a folder on another disk, which no backup takes
     check_in_s: float = Field(default=30.0, ge=0.1, le=3600)
     certificate_days: float = Field(default=180.0, gt=0, le=3650)
-    validation_episodes: int = Field(default=60, ge=1, le=10_000)  # at each site
+    validation: ValidationSettings = ValidationSettings()
     webhook: Url | None = None  # takes alerts
     rollout: Rules = Rules()
     retention: Retention = Retention()

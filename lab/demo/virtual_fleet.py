@@ -18,6 +18,7 @@ from covey.server.founding import found
 from covey.server.gateway import FleetGateway
 from covey.server.roster import Placement
 from covey.server.settings import Settings
+from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.robot import BASE_FILE, load_robot
 
 _KIND = "quadruped"
@@ -25,6 +26,21 @@ _MORNING = time(8, tzinfo=UTC)
 _DAYS_BACK = 30  # so that the story ends before today
 _SENDING = settings.Sending(night="00:00-24:00")
 _CLIPPING = settings.Clipping(before_s=1, after_s=1, a_day=1, least_priority="high")
+
+
+def _gates(episodes: int) -> ValidationSettings:
+    """The default gates, and a short search. Fewer episodes can rule out only larger losses."""
+    brief = ValidationSettings(
+        episodes=episodes,
+        search_episodes=12,
+        certified_success=0.7,
+        failures=2,
+        animations=2,
+        counterfactuals=3,
+    )
+    wide = {"home_margin": 0.25, "site_margin": 0.35, "edge_margin": 0.2, "intervention_margin": 45}
+    small = {"edge_episodes": (episodes + 1) // 2, "search_episodes": 0, "failures": 1}
+    return brief if episodes >= 60 else brief.model_copy(update=wide | small)
 
 
 class VirtualFleet:
@@ -41,7 +57,7 @@ class VirtualFleet:
         self.kind, self._rng = load_robot(_KIND), np.random.default_rng(world)
         hardware, base = self.kind.contract.hardware, self.kind.policies / BASE_FILE
         fleet = Settings(
-            name="demo", simulated_as=_KIND, hardware=(hardware,), validation_episodes=episodes
+            name="demo", simulated_as=_KIND, hardware=(hardware,), validation=_gates(episodes)
         )
         self.server = found(path, fleet, base.read_bytes(), self.clock)
 

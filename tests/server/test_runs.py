@@ -20,6 +20,7 @@ from covey.server import (
     candidates,
     chores,
     data_engine,
+    dossiers,
     forecast,
     membership,
     releases,
@@ -233,7 +234,9 @@ def test_the_schedule_trains_and_then_waits_for_a_signature_or_signs(world, monk
     changes = {"schedule": Schedule(run="weekly.toml"), "simulated_as": "quadruped"}
     server.settings = server.settings.model_copy(update=changes)
     monkeypatch.setattr(data_engine, "fit_new_clips", replayed.append)
-    monkeypatch.setattr(data_engine, "validate", lambda fleet, policy, *_: validation(policy))
+    monkeypatch.setattr(
+        dossiers, "validate", lambda at, onnx, *_, **__: dossiers.keep(at, onnx, validation(onnx))
+    )
     if delegated:
         releases.delegate(world.fleet)
 
