@@ -48,8 +48,10 @@ class Redactor:
         filmed = list(self._videos(package, start_s, end_s)) if film and level == "masked" else []
         videos = {camera: data for camera, _, data in filmed}
         used += [self._masker] if videos else []
+        mapped: dict[str, float] = {}
         if level != "none" and (cloud := next(iter(package.clouds(start_s, end_s)), None)):
             heights = terrain.height_map(cloud.points, cell_m=_CELL_M)
+            mapped = {"terrain_cell_m": _CELL_M, "terrain_s": round(cloud.time_s - start_s, 3)}
 
         said = list(_written(package, start_s, end_s))
         if spoken and self._limits.speech and (sound := package.sound(start_s, end_s)) is not None:
@@ -82,9 +84,7 @@ class Redactor:
             "redaction": redaction,
             "video_start_s": {camera: at for camera, at, _ in filmed},
         }
-        header = clip.header.model_copy(
-            update=changes | {"terrain_cell_m": None if heights is None else _CELL_M}
-        )
+        header = clip.header.model_copy(update=changes | mapped)
         return replace(clip, header=header, terrain=heights, videos=videos)
 
     def _videos(

@@ -78,6 +78,7 @@ class ClipHeader(Value):
     policy_sha256: Digest | None
     video_start_s: dict[int, _Seconds] = Field(default_factory=dict)  # by camera
     terrain_cell_m: float | None = None
+    terrain_s: _Seconds | None = None  # when the height map was seen
     lines: tuple[Line, ...] = Field(default=(), max_length=MAX_LINES)
     redaction: Redaction = Redaction()
 
@@ -96,7 +97,7 @@ class Clip:
     header: ClipHeader
     channels: Mapping[str, Array]  # each float32 [steps, width]; none if it cannot be replayed
     telemetry: Mapping[str, Signal] = field(default_factory=dict)
-    terrain: Array | None = None  # heights in metres, around the robot at the event
+    terrain: Array | None = None  # heights in metres, in the robot's frame at `terrain_s`
     videos: Mapping[int, bytes] = field(default_factory=dict)
     taken_s: tuple[float, float] | None = None  # on its log's clock; it never leaves the robot
 

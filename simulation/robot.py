@@ -14,6 +14,7 @@ from covey.core.contract import PolicyContract
 from covey.core.values import Array
 from covey.simulation.backend import MUJOCO, Backend
 from covey.simulation.scenarios import Conditions, Scenario
+from covey.simulation.terrain import Ground
 
 Controller: TypeAlias = Callable[[Array], Array]
 """Actions [n, actuators] for observations [n, observation]."""
@@ -143,6 +144,14 @@ class RobotKind(ABC):
     @abstractmethod
     def prior(self, observation: Array) -> Array:
         """A scripted action, which the teacher learns to correct."""
+
+    def model_on(self, conditions: Conditions, ground: Ground) -> mujoco.MjModel | None:
+        """The robot on a clip's terrain, or None if its floor is always the same."""
+        return None
+
+    def conditions_like(self, ground: Ground) -> Conditions:
+        """Conditions whose own terrain resembles a clip's. `model_on` ignores them."""
+        return {}
 
 
 def load_robot(name: str | Path) -> RobotKind:

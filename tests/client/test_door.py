@@ -59,6 +59,7 @@ def test_a_clip_is_short_and_holds_no_place_time_or_undeclared_channel(world):
         "region": "48N 3W",
         "video_start_s": {},
         "terrain_cell_m": None,
+        "terrain_s": None,
         "lines": [],
         "redaction": {"video": "none", "layers": [], "models": {}},
     }

@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 
 from covey.core.contract import Actuator, Channel, Limit, PolicyContract, Term
+from covey.core.episode import OBSERVATION
 from covey.core.values import Array
 from covey.simulation.robots.quadruped.body import LEGS, STANCE_RAD, TORQUE_LIMITS_NM
 
@@ -51,8 +52,9 @@ CONTRACT = PolicyContract(
     action_limit=ACTION_LIMIT,
     episode_steps=250,
     fall_limits=(Limit(channel="upright", floor=0.5), Limit(channel="clearance_m", floor=0.14)),
-    clip_channels=tuple(
-        Channel(name=name, odometry=name == "odometry_m") for name, _, _ in STATE_CHANNELS
+    clip_channels=(
+        *(Channel(name=name, odometry=name == "odometry_m") for name, _, _ in STATE_CHANNELS),
+        Channel(name=OBSERVATION),  # it has the command, without which no other policy can go on
     ),
 )
 
