@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey.cli.console import FleetFolder, Json, answer, show, table
+from covey.cli.console import FleetFolder, Json, answer, show, table, tell
+from covey.cli.signing import NO_PASSPHRASE, PassphraseFile, new_passphrase
 
 if TYPE_CHECKING:
     from covey.server.fleet import Fleet
@@ -30,12 +31,14 @@ def init(
     ] = None,
     database: Annotated[str | None, typer.Option(metavar="URL", help="On PostgreSQL.")] = None,
     store: Annotated[str | None, typer.Option(metavar="URL", help="On S3.")] = None,
+    passphrase_file: PassphraseFile = None,
     as_json: Json = False,
 ) -> None:
     """Make a fleet directory, with its certificate authority, keys and first release."""
     from covey.server import founding
-    from covey.server.fleet import OFFLINE_KEYS
+    from covey.server.signing.keys import OFFLINE_KEYS
 
+    passphrase = new_passphrase(passphrase_file)
     fleet = founding.init(
         folder,
         address=address,
@@ -44,7 +47,10 @@ def init(
         hardware=hardware or (),
         database=database,
         store=store,
+        passphrase=passphrase,
     )
+    if not passphrase:
+        tell("warning", f"each key in {folder / OFFLINE_KEYS} has {NO_PASSPHRASE}")
     if as_json:
         print(json.dumps(_addresses(fleet) | {"offline_keys": str(folder / OFFLINE_KEYS)}))
         return

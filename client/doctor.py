@@ -50,6 +50,8 @@ def examine(path: Path) -> list[Finding]:
 
     def policy() -> str:
         robot.slots.runtime()
+        if notices := robot.slots.notices():
+            raise Caution("; ".join(notices))
         return f"release {robot.slots.active and robot.slots.active.version} is installed and whole"
 
     def redaction() -> str:

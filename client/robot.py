@@ -9,7 +9,7 @@ from typing import Self, get_args
 
 from flwr.app import RecordDict
 
-from covey.client import consent, retention, review
+from covey.client import consent, retention, review, updater
 from covey.client.budget import BelowFloorError, Budget, BudgetLostError
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
@@ -18,7 +18,6 @@ from covey.client.outbox import Outbox
 from covey.client.settings import Settings
 from covey.client.slots import Slots
 from covey.client.trainer import Request, Trainer
-from covey.client.updater import update
 from covey.client.witness import follow_ledger
 from covey.core import wire
 from covey.core.clock import Clock
@@ -63,12 +62,15 @@ class Robot:
         with suppress(BudgetLostError):
             state = CheckIn(budget_tenths=self.budget_tenths())
         orders = self.door.check_in(gateway, state)
+        """All that the service does between rounds, once, as if idle and unmetered."""
+        orders = self.door.check_in(gateway, CheckIn())
         self.obey(gateway, orders)
         consent.report(self.directory, self.door, gateway)
         try:
             self.install(gateway, orders)
         except RefusedError as error:
             _log.warning("%s keeps its policy: %s", self.name, error)
+        self.slots.tend(idle=True)
         if not orders.isolated:
             follow_ledger(self.directory, gateway, orders.time)
         self.review()
@@ -99,9 +101,9 @@ class Robot:
             self.door.send_receipt(gateway, ErasureReceipt(erasure=erasure.id, signature=signature))
 
     def install(self, gateway: Gateway, orders: Orders) -> None:
-        active = self.slots.active
-        if orders.release not in (None, active and active.version):
-            update(self.directory, gateway, self._clock.now())
+        """A newer release is only staged: `slots.tend` lets it take over."""
+        if not orders.isolated and updater.is_due(self.slots, orders.directions):
+            updater.update(self.directory, gateway, self._clock.now(), orders.directions)
 
     def budget_tenths(self) -> int | None:
         return self.trainer.budget.tenths_left([log.id for log in self.episodes.usable_logs()])
@@ -169,3 +171,4 @@ class Robot:
             self.episodes.erase(period)
             self.door.erase(period)
             remove(self.directory.tally)
+            self.slots.forget_outcomes()

@@ -1,7 +1,8 @@
 """`covey robot run`. It has threads, so that nothing slow can delay a stop.
 
-One samples the conditions, one looks for new logs, and one talks to the server. The main one only
-compares what they found with the rules, and starts or kills the executor and the digester.
+One samples the conditions, one looks for new logs and tends the policy slots, and one talks to the
+server. The main one only compares what they found with the rules, and starts or kills the executor
+and the digester.
 """
 
 import logging
@@ -58,7 +59,7 @@ def run(path: Path, stop: threading.Event, conditions: Callback | None = None) -
 
 class _Service:
     def __init__(self, robot: Robot, callback: Callback | None, stop: threading.Event) -> None:
-        self._directory, self._stop = robot.directory, stop
+        self._directory, self._slots, self._stop = robot.directory, robot.slots, stop
         self._settings = settings = robot.directory.settings
         self._sensor = Sensor(robot.directory.path, settings.conditions, callback)
         self._sampled = Sample(Readings()), time.monotonic()
@@ -72,6 +73,9 @@ class _Service:
         while True:
             with suppress(OSError, InputError):
                 self._news = notes.news(self._directory)
+            with suppress(OSError, InputError):
+                sample = self._latest()
+                self._slots.tend(idle=bool(sample.readings.idle) and not sample.faults)
             if self._stop.wait(_NEWS_S):
                 return
 

@@ -64,7 +64,7 @@ def status(path: Path) -> Status:
     )
     live = _read(path / FILE) if running else Live(reasons=("`covey robot run` is not running",))
     return Status(
-        **dict(live) | {"problems": (*live.problems, *_in_logs(directory))},
+        **dict(live) | {"problems": (*live.problems, *robot.slots.notices(), *_in_logs(directory))},
         name=robot.name,
         server=directory.settings.server,
         running=running,

@@ -96,6 +96,7 @@ class Orders(Value):
     restraints: tuple[Restraint, ...] = ()
     hardware: Label
     release: int | None = None  # a hint: TUF decides
+    directions: int = 0  # it changes when TUF has something new for this robot
     train: bool = False  # a run wants this robot
     isolated: bool = False
     grants: tuple[Grant, ...] = ()  # with their ends, and with those that a restriction pauses

@@ -22,6 +22,7 @@ from covey.server import (
 )
 from covey.server.fleet import Fleet
 from covey.server.runs import Run, State
+from covey.server.signing import upkeep
 
 _log = logging.getLogger(__name__)
 
@@ -127,4 +128,12 @@ def _is_settled(fleet: Fleet) -> bool:
         return rollout.timeline(connection)[-1].settled
 
 
-ALL = consent_memory.settle, erase, expire_uploads, judge_rollout, follow_schedule, alerts.deliver
+ALL = (
+    consent_memory.settle,
+    erase,
+    expire_uploads,
+    upkeep.renew_or_warn,
+    judge_rollout,
+    follow_schedule,
+    alerts.deliver,
+)

@@ -8,9 +8,9 @@ from covey.core.address import is_loopback, split
 from covey.core.checkup import Caution, Finding
 from covey.core.errors import InputError
 from covey.server import forecast, releases, runs
-from covey.server.fleet import OFFLINE_KEYS, Fleet
-from covey.server.repository import Approvals
+from covey.server.fleet import Fleet
 from covey.server.service import monitor, supervisor
+from covey.server.signing import upkeep
 
 
 def examine(path: Path) -> list[Finding]:
@@ -19,10 +19,8 @@ def examine(path: Path) -> list[Finding]:
 
     def keys() -> str:
         checkup.require_private(*path.glob("*keys/*.key"))
-        _ = fleet.authority, fleet.key("enrolment"), fleet.key("online")
-        if (path / OFFLINE_KEYS).exists():
-            raise Caution(f"move {path / OFFLINE_KEYS} off this machine")
-        return "the release key is " + ("delegated" if releases.is_delegated(fleet) else "offline")
+        _ = fleet.authority, fleet.key("enrolment")
+        return upkeep.check(fleet)
 
     def store() -> str:
         fleet.store.put(key := "policies/.doctor", data := os.urandom(16))
@@ -41,10 +39,6 @@ def examine(path: Path) -> list[Finding]:
 
     def release() -> str:
         releases.policy(fleet, version := releases.production_version(fleet))
-        if (days := ((expiry := Approvals(fleet).targets().expires) - fleet.clock.now()).days) < 30:
-            raise (InputError if days < 0 else Caution)(
-                f"robots install nothing after {expiry:%F}, until a new release is signed"
-            )
         return f"release {version} is in production, and whole"
 
     def address() -> str:

@@ -38,12 +38,10 @@ from covey.server.settings import Settings
 from covey.server.store import Bucket, Folder, Store
 from covey.server.vault import Vault
 
-KeyName: TypeAlias = Literal["enrolment", "ledger", "root", "release", "online"]
+KeyName: TypeAlias = Literal["enrolment", "ledger"]
 
 LOCK = "serve.lock"
 RESTORING = "restoring"  # exists until a restore has ended
-OFFLINE_KEYS = "offline-keys"
-_OFFLINE = "root", "release"
 
 
 def staff(user: str) -> str:
@@ -61,12 +59,10 @@ class Fleet:
         self,
         path: Path,
         clock: Clock | None = None,
-        offline: Path | None = None,
         *,
         recovering: bool = False,
     ) -> None:
-        """`offline` is the folder of the root and release keys. The server is never given it."""
-        self.path, self.clock, self._offline = path, clock or SystemClock(), offline
+        self.path, self.clock = path, clock or SystemClock()
         self.settings = read_toml(Settings, self._required("fleet.toml"))
         if "/" in (simulated := self.settings.simulated_as or ""):
             anchored = {"simulated_as": str(path.absolute() / simulated)}
@@ -82,14 +78,13 @@ class Fleet:
         claim_folder(path)
         try:
             for name in get_args(KeyName):
-                folder = OFFLINE_KEYS if name in _OFFLINE else "keys"
-                write_atomically(path / folder / f"{name}.key", os.urandom(32), private=True)
+                write_atomically(path / "keys" / f"{name}.key", os.urandom(32), private=True)
             Authority.create(path / "keys")
             write_atomically(path / "contract.json", _StoredContract(contract=contract).to_json())
             if not settings.database:
                 write_atomically(path / "fleet.db", b"", private=True)
             write_toml(path / "fleet.toml", settings)
-            fleet = cls(path, clock, path / OFFLINE_KEYS)
+            fleet = cls(path, clock)
             fleet.store.keys("policies")
             with fleet.transaction() as ledger:
                 if ledger.connection.execute(select(entries).limit(1)).first():
@@ -125,10 +120,6 @@ class Fleet:
 
     def key(self, name: KeyName) -> Ed25519PrivateKey:
         path = self.path / "keys" / f"{name}.key"
-        if name in _OFFLINE and not path.exists():
-            path = (self._offline or path.parent) / path.name
-            if not path.exists():
-                raise InputError(f"{path}: missing; name the folder of offline keys with --keys")
         if len(secret := path.read_bytes()) != 32:
             raise InputError(f"{path}: not a 32-byte key; restore it from a backup")
         return Ed25519PrivateKey.from_private_bytes(secret)

@@ -4,15 +4,13 @@ import re
 from contextlib import suppress
 from datetime import date, timedelta
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from covey.compliance import consent, erasure
-from covey.core.bundle import assignment_target
 from covey.core.clip import Clip
 from covey.core.consent import Purpose, require
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.gateway import (
-    CHUNK_BYTES,
     CheckIn,
     ClipChunk,
     ErasureOrder,
@@ -22,10 +20,17 @@ from covey.core.gateway import (
 )
 from covey.core.grants import Withdrawal
 from covey.core.identity import verify
-from covey.server import clips, presence, releases, robot_consent, roster, runs, subjects
+from covey.server import (
+    clips,
+    presence,
+    releases,
+    repository,
+    robot_consent,
+    roster,
+    runs,
+    subjects,
+)
 from covey.server.fleet import Fleet
-from covey.server.repository import Approvals, directions
-from covey.server.tables.robots import robots as robots_table
 from covey.server.tables.rollout import health as health_table
 from covey.server.uploads import Uploads
 
@@ -50,6 +55,7 @@ class FleetGateway:
                 erasures=tuple(self._erasures(connection)),
                 hardware=robot.hardware,
                 release=None if robot.isolated else robot.version,
+                directions=repository.serial_of(connection, self._robot),
                 train=may_train and runs.wants(connection, robot),
                 isolated=robot.isolated,
                 grants=told.grants,
@@ -67,14 +73,7 @@ class FleetGateway:
             self._require(connection)
             if since := re.fullmatch(r"ledger/([0-9]{1,18})", path):
                 return self._fleet.ledger(connection).growth(int(since[1])).to_json()[offset:]
-            row = connection.execute(select(robots_table).filter_by(name=self._robot)).one()
-        if stored := Approvals(self._fleet).stored(path):
-            with stored.open("rb") as file:
-                file.seek(offset)
-                return file.read(CHUNK_BYTES)
-        files = {assignment_target(self._robot): row.assignment} if row.assignment else {}
-        data = directions(self._fleet, files, row.assignments).get(path)
-        return data and data[offset : offset + CHUNK_BYTES]
+            return repository.download(self._fleet, connection, self._robot, path, offset)
 
     def upload_clip(self, chunk: ClipChunk) -> int:
         fleet, uploads = self._fleet, Uploads(self._fleet.path, self._robot)

@@ -15,10 +15,9 @@ from covey.core.gateway import Enrolment
 from covey.core.identity import Identity, certify
 from covey.core.token import Token
 from covey.core.values import Name, Value
-from covey.server import releases, roster, roster_memory
+from covey.server import releases, repository, roster, roster_memory
 from covey.server.authority import Peer
 from covey.server.fleet import Fleet
-from covey.server.repository import Approvals
 from covey.server.roster import Enrolled, Placement
 from covey.server.tables.robots import invitations, robots
 
@@ -107,11 +106,12 @@ def enrol(
 def enrolment_of(fleet: Fleet, robot: str) -> Enrolment:
     with fleet.reading() as connection:
         certificate = releases.certificate_of(connection, robot)
+        root = repository.pinned_root(connection)
     return Enrolment(
         certificate=certificate,
         fleet_key=fleet.public_key("enrolment"),
         ledger_key=fleet.public_key("ledger"),
-        release_root=Approvals(fleet).pinned_root(),
+        release_root=root,
     )
 
 

@@ -10,6 +10,7 @@ from covey.core.files import remove, write_atomically
 from covey.server import consent_memory, holdings, leaves, roster_memory
 from covey.server.access import users
 from covey.server.fleet import RESTORING, Fleet
+from covey.server.signing import restoring
 from covey.server.tables.clips import clips
 from covey.server.tables.clips import holdings as held
 from covey.server.vault import ErasedError
@@ -82,5 +83,6 @@ _HOOKS: tuple[Callable[[Fleet, Ledger], list[str]], ...] = (
     roster_memory.after_restore,
     users.after_restore,
     consent_memory.after_restore,
+    restoring.after_restore,
     _mend_holdings,
 )

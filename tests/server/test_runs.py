@@ -230,7 +230,7 @@ def test_the_schedule_trains_and_then_waits_for_a_signature_or_signs(world, monk
     (world.fleet.path / "weekly.toml").write_text(
         'rounds = 1\nprivacy = {epsilon = 1, mode = "local"}'
     )
-    server = Fleet(world.fleet.path, world.clock)  # without the offline keys
+    server = Fleet(world.fleet.path, world.clock)
     changes = {"schedule": Schedule(run="weekly.toml"), "simulated_as": "quadruped"}
     server.settings = server.settings.model_copy(update=changes)
     monkeypatch.setattr(data_engine, "fit_new_clips", replayed.append)
@@ -239,6 +239,7 @@ def test_the_schedule_trains_and_then_waits_for_a_signature_or_signs(world, monk
     )
     if delegated:
         releases.delegate(world.fleet)
+    safe = (server.path / "offline-keys").rename(server.path.parent / "safe")
 
     def turn():
         chores.follow_schedule(server)
@@ -252,6 +253,7 @@ def test_the_schedule_trains_and_then_waits_for_a_signature_or_signs(world, monk
         assert turn() == [State.AWAITING]
         with pytest.raises(InputError, match="--keys"):
             candidates.release(server, 1)
+        safe.rename(server.path / "offline-keys")
         candidates.release(world.fleet, 1)
     assert turn() == [State.FINISHED]
     assert (through_rollout(world), turn()) == ([2, 2], [State.FINISHED])

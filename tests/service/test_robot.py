@@ -79,7 +79,8 @@ def test_a_robot_catches_up_after_weeks_offline(live):
     eventually(lambda: robot.outbox.backlog().items == 0)
     with live.fleet.reading() as connection:
         assert len(connection.execute(health_table.select()).all()) == 63
-    assert (clips(live), robot.slots.active.version) == (63, 2)
+    assert clips(live) == 63
+    eventually(lambda: robot.slots.active.version == 2)
     assert tls.expiry(robot.directory.fleet_pass.certificate) > NOW + timedelta(days=179)
 
     doctor = covey("doctor", robot.directory.path, "--json")
