@@ -57,13 +57,11 @@ class Robot:
         return cls(path, clock, noise)
 
     def sync(self, gateway: Gateway) -> None:
-        """All that the service does between rounds, once, as on an unmetered network."""
+        """All that the service does between rounds, once, as if idle and unmetered."""
         state = CheckIn(hindrance="budget lost")
         with suppress(BudgetLostError):
             state = CheckIn(budget_tenths=self.budget_tenths())
         orders = self.door.check_in(gateway, state)
-        """All that the service does between rounds, once, as if idle and unmetered."""
-        orders = self.door.check_in(gateway, CheckIn())
         self.obey(gateway, orders)
         consent.report(self.directory, self.door, gateway)
         try:

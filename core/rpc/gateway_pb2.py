@@ -4,73 +4,70 @@
 # source: covey/core/rpc/gateway.proto
 # Protobuf Python Version: 6.33.5
 """Generated protocol buffer code."""
+
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pool as _descriptor_pool
 from google.protobuf import runtime_version as _runtime_version
 from google.protobuf import symbol_database as _symbol_database
 from google.protobuf.internal import builder as _builder
+
 _runtime_version.ValidateProtobufRuntimeVersion(
-    _runtime_version.Domain.PUBLIC,
-    6,
-    33,
-    5,
-    '',
-    'covey/core/rpc/gateway.proto'
+    _runtime_version.Domain.PUBLIC, 6, 33, 5, "", "covey/core/rpc/gateway.proto"
 )
 # @@protoc_insertion_point(imports)
 
 _sym_db = _symbol_database.Default()
 
 
-
-
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63ovey/core/rpc/gateway.proto\x12\x08\x63ovey.v1\"\t\n\x07Nothing\"D\n\x08Identity\x12\r\n\x05robot\x18\x01 \x01(\t\x12\x13\n\x0bsigning_key\x18\x02 \x01(\x0c\x12\x14\n\x0cwrapping_key\x18\x03 \x01(\x0c\"M\n\x0c\x45nrolRequest\x12$\n\x08identity\x18\x01 \x01(\x0b\x32\x12.covey.v1.Identity\x12\x17\n\x0fsigning_request\x18\x02 \x01(\x0c\"F\n\nEnrolReply\x12\x11\n\tenrolment\x18\x01 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0c\x12\x10\n\x08hardware\x18\x03 \x01(\t\"%\n\x0eTlsCertificate\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"s\n\x0e\x43heckInRequest\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x16\n\thindrance\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x1a\n\rbudget_tenths\x18\x03 \x01(\rH\x01\x88\x01\x01\x42\x0c\n\n_hindranceB\x10\n\x0e_budget_tenths\"D\n\x06Period\x12\x12\n\x05since\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05until\x18\x02 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_sinceB\x08\n\x06_until\"n\n\x0c\x45rasureOrder\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x07periods\x18\x02 \x03(\x0b\x32\x10.covey.v1.Period\x12 \n\x06visits\x18\x03 \x03(\x0b\x32\x10.covey.v1.Period\x12\r\n\x05\x63lips\x18\x04 \x03(\t\";\n\tRestraint\x12 \n\x06period\x18\x01 \x01(\x0b\x32\x10.covey.v1.Period\x12\x0c\n\x04hold\x18\x02 \x01(\x08\"\x8e\x03\n\x06Orders\x12\x0c\n\x04time\x18\x01 \x01(\t\x12\x12\n\ncheck_in_s\x18\x02 \x01(\x01\x12\x0f\n\x07\x63onsent\x18\x03 \x03(\t\x12\x1a\n\rconsent_since\x18\x04 \x01(\tH\x00\x88\x01\x01\x12(\n\x08\x65rasures\x18\x05 \x03(\x0b\x32\x16.covey.v1.ErasureOrder\x12\'\n\nrestraints\x18\x1e \x03(\x0b\x32\x13.covey.v1.Restraint\x12\x10\n\x08hardware\x18\x06 \x01(\t\x12\x14\n\x07release\x18\x07 \x01(\rH\x01\x88\x01\x01\x12\r\n\x05train\x18\x08 \x01(\x08\x12\x10\n\x08isolated\x18\t \x01(\x08\x12\x12\n\ndirections\x18\n \x01(\x04\x12\x1f\n\x06grants\x18\x14 \x03(\x0b\x32\x0f.covey.v1.Grant\x12\x12\n\nrestricted\x18\x15 \x01(\x08\x12\x1d\n\x10withdrawal_heard\x18\x16 \x01(\tH\x02\x88\x01\x01\x42\x10\n\x0e_consent_sinceB\n\n\x08_releaseB\x13\n\x11_withdrawal_heard\"Q\n\x0e\x45rasureReceipt\x12\x0f\n\x07\x65rasure\x18\x01 \x01(\t\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x12\r\n\x05\x63lips\x18\x03 \x03(\t\x12\x0c\n\x04held\x18\x04 \x01(\x08\"6\n\x05Grant\x12\x0f\n\x07purpose\x18\x01 \x01(\t\x12\x12\n\x05until\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_until\"Y\n\nWithdrawal\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08purposes\x18\x02 \x03(\t\x12\x11\n\x04time\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x11\n\tsignature\x18\x04 \x01(\x0c\x42\x07\n\x05_time\"f\n\x0cHealthReport\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x15\n\rpolicy_sha256\x18\x02 \x01(\t\x12\x10\n\x08\x65pisodes\x18\x03 \x01(\r\x12\x11\n\tsuccesses\x18\x04 \x01(\r\x12\r\n\x05\x66\x61lls\x18\x05 \x01(\r\"G\n\tClipChunk\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x1b\n\x0bUploadState\x12\x0c\n\x04held\x18\x01 \x01(\r\"/\n\x0f\x44ownloadRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r\"\'\n\tFileChunk\x12\x11\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_data\"R\n\rFlowerRequest\x12\r\n\x05route\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x11\n\ttimestamp\x18\x03 \x01(\t\x12\x11\n\tsignature\x18\x04 \x01(\x0c\"\x1b\n\x0b\x46lowerReply\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x32\x97\x04\n\x07Gateway\x12\x35\n\x05\x45nrol\x12\x16.covey.v1.EnrolRequest\x1a\x14.covey.v1.EnrolReply\x12\x34\n\x05Renew\x12\x11.covey.v1.Nothing\x1a\x18.covey.v1.TlsCertificate\x12\x35\n\x07\x43heckIn\x12\x18.covey.v1.CheckInRequest\x1a\x10.covey.v1.Orders\x12\x41\n\x12\x41\x63knowledgeErasure\x12\x18.covey.v1.ErasureReceipt\x1a\x11.covey.v1.Nothing\x12:\n\x0fWithdrawConsent\x12\x14.covey.v1.Withdrawal\x1a\x11.covey.v1.Nothing\x12\x39\n\x0cReportHealth\x12\x16.covey.v1.HealthReport\x1a\x11.covey.v1.Nothing\x12\x38\n\nUploadClip\x12\x13.covey.v1.ClipChunk\x1a\x15.covey.v1.UploadState\x12:\n\x08\x44ownload\x12\x19.covey.v1.DownloadRequest\x1a\x13.covey.v1.FileChunk\x12\x38\n\x06\x46lower\x12\x17.covey.v1.FlowerRequest\x1a\x15.covey.v1.FlowerReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(
+    b'\n\x1c\x63ovey/core/rpc/gateway.proto\x12\x08\x63ovey.v1"\t\n\x07Nothing"D\n\x08Identity\x12\r\n\x05robot\x18\x01 \x01(\t\x12\x13\n\x0bsigning_key\x18\x02 \x01(\x0c\x12\x14\n\x0cwrapping_key\x18\x03 \x01(\x0c"M\n\x0c\x45nrolRequest\x12$\n\x08identity\x18\x01 \x01(\x0b\x32\x12.covey.v1.Identity\x12\x17\n\x0fsigning_request\x18\x02 \x01(\x0c"F\n\nEnrolReply\x12\x11\n\tenrolment\x18\x01 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0c\x12\x10\n\x08hardware\x18\x03 \x01(\t"%\n\x0eTlsCertificate\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c"s\n\x0e\x43heckInRequest\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x16\n\thindrance\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x1a\n\rbudget_tenths\x18\x03 \x01(\rH\x01\x88\x01\x01\x42\x0c\n\n_hindranceB\x10\n\x0e_budget_tenths"D\n\x06Period\x12\x12\n\x05since\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05until\x18\x02 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_sinceB\x08\n\x06_until"n\n\x0c\x45rasureOrder\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x07periods\x18\x02 \x03(\x0b\x32\x10.covey.v1.Period\x12 \n\x06visits\x18\x03 \x03(\x0b\x32\x10.covey.v1.Period\x12\r\n\x05\x63lips\x18\x04 \x03(\t";\n\tRestraint\x12 \n\x06period\x18\x01 \x01(\x0b\x32\x10.covey.v1.Period\x12\x0c\n\x04hold\x18\x02 \x01(\x08"\x8e\x03\n\x06Orders\x12\x0c\n\x04time\x18\x01 \x01(\t\x12\x12\n\ncheck_in_s\x18\x02 \x01(\x01\x12\x0f\n\x07\x63onsent\x18\x03 \x03(\t\x12\x1a\n\rconsent_since\x18\x04 \x01(\tH\x00\x88\x01\x01\x12(\n\x08\x65rasures\x18\x05 \x03(\x0b\x32\x16.covey.v1.ErasureOrder\x12\'\n\nrestraints\x18\x1e \x03(\x0b\x32\x13.covey.v1.Restraint\x12\x10\n\x08hardware\x18\x06 \x01(\t\x12\x14\n\x07release\x18\x07 \x01(\rH\x01\x88\x01\x01\x12\r\n\x05train\x18\x08 \x01(\x08\x12\x10\n\x08isolated\x18\t \x01(\x08\x12\x12\n\ndirections\x18\n \x01(\x04\x12\x1f\n\x06grants\x18\x14 \x03(\x0b\x32\x0f.covey.v1.Grant\x12\x12\n\nrestricted\x18\x15 \x01(\x08\x12\x1d\n\x10withdrawal_heard\x18\x16 \x01(\tH\x02\x88\x01\x01\x42\x10\n\x0e_consent_sinceB\n\n\x08_releaseB\x13\n\x11_withdrawal_heard"Q\n\x0e\x45rasureReceipt\x12\x0f\n\x07\x65rasure\x18\x01 \x01(\t\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x12\r\n\x05\x63lips\x18\x03 \x03(\t\x12\x0c\n\x04held\x18\x04 \x01(\x08"6\n\x05Grant\x12\x0f\n\x07purpose\x18\x01 \x01(\t\x12\x12\n\x05until\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_until"Y\n\nWithdrawal\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08purposes\x18\x02 \x03(\t\x12\x11\n\x04time\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x11\n\tsignature\x18\x04 \x01(\x0c\x42\x07\n\x05_time"f\n\x0cHealthReport\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x15\n\rpolicy_sha256\x18\x02 \x01(\t\x12\x10\n\x08\x65pisodes\x18\x03 \x01(\r\x12\x11\n\tsuccesses\x18\x04 \x01(\r\x12\r\n\x05\x66\x61lls\x18\x05 \x01(\r"G\n\tClipChunk\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c"\x1b\n\x0bUploadState\x12\x0c\n\x04held\x18\x01 \x01(\r"/\n\x0f\x44ownloadRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r"\'\n\tFileChunk\x12\x11\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_data"R\n\rFlowerRequest\x12\r\n\x05route\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x11\n\ttimestamp\x18\x03 \x01(\t\x12\x11\n\tsignature\x18\x04 \x01(\x0c"\x1b\n\x0b\x46lowerReply\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x32\x97\x04\n\x07Gateway\x12\x35\n\x05\x45nrol\x12\x16.covey.v1.EnrolRequest\x1a\x14.covey.v1.EnrolReply\x12\x34\n\x05Renew\x12\x11.covey.v1.Nothing\x1a\x18.covey.v1.TlsCertificate\x12\x35\n\x07\x43heckIn\x12\x18.covey.v1.CheckInRequest\x1a\x10.covey.v1.Orders\x12\x41\n\x12\x41\x63knowledgeErasure\x12\x18.covey.v1.ErasureReceipt\x1a\x11.covey.v1.Nothing\x12:\n\x0fWithdrawConsent\x12\x14.covey.v1.Withdrawal\x1a\x11.covey.v1.Nothing\x12\x39\n\x0cReportHealth\x12\x16.covey.v1.HealthReport\x1a\x11.covey.v1.Nothing\x12\x38\n\nUploadClip\x12\x13.covey.v1.ClipChunk\x1a\x15.covey.v1.UploadState\x12:\n\x08\x44ownload\x12\x19.covey.v1.DownloadRequest\x1a\x13.covey.v1.FileChunk\x12\x38\n\x06\x46lower\x12\x17.covey.v1.FlowerRequest\x1a\x15.covey.v1.FlowerReplyb\x06proto3'
+)
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
-_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'covey.core.rpc.gateway_pb2', _globals)
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, "covey.core.rpc.gateway_pb2", _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
-  _globals['_NOTHING']._serialized_start=42
-  _globals['_NOTHING']._serialized_end=51
-  _globals['_IDENTITY']._serialized_start=53
-  _globals['_IDENTITY']._serialized_end=121
-  _globals['_ENROLREQUEST']._serialized_start=123
-  _globals['_ENROLREQUEST']._serialized_end=200
-  _globals['_ENROLREPLY']._serialized_start=202
-  _globals['_ENROLREPLY']._serialized_end=272
-  _globals['_TLSCERTIFICATE']._serialized_start=274
-  _globals['_TLSCERTIFICATE']._serialized_end=311
-  _globals['_CHECKINREQUEST']._serialized_start=313
-  _globals['_CHECKINREQUEST']._serialized_end=428
-  _globals['_PERIOD']._serialized_start=430
-  _globals['_PERIOD']._serialized_end=498
-  _globals['_ERASUREORDER']._serialized_start=500
-  _globals['_ERASUREORDER']._serialized_end=610
-  _globals['_RESTRAINT']._serialized_start=612
-  _globals['_RESTRAINT']._serialized_end=671
-  _globals['_ORDERS']._serialized_start=674
-  _globals['_ORDERS']._serialized_end=1072
-  _globals['_ERASURERECEIPT']._serialized_start=1074
-  _globals['_ERASURERECEIPT']._serialized_end=1155
-  _globals['_GRANT']._serialized_start=1157
-  _globals['_GRANT']._serialized_end=1211
-  _globals['_WITHDRAWAL']._serialized_start=1213
-  _globals['_WITHDRAWAL']._serialized_end=1302
-  _globals['_HEALTHREPORT']._serialized_start=1304
-  _globals['_HEALTHREPORT']._serialized_end=1406
-  _globals['_CLIPCHUNK']._serialized_start=1408
-  _globals['_CLIPCHUNK']._serialized_end=1479
-  _globals['_UPLOADSTATE']._serialized_start=1481
-  _globals['_UPLOADSTATE']._serialized_end=1508
-  _globals['_DOWNLOADREQUEST']._serialized_start=1510
-  _globals['_DOWNLOADREQUEST']._serialized_end=1557
-  _globals['_FILECHUNK']._serialized_start=1559
-  _globals['_FILECHUNK']._serialized_end=1598
-  _globals['_FLOWERREQUEST']._serialized_start=1600
-  _globals['_FLOWERREQUEST']._serialized_end=1682
-  _globals['_FLOWERREPLY']._serialized_start=1684
-  _globals['_FLOWERREPLY']._serialized_end=1711
-  _globals['_GATEWAY']._serialized_start=1714
-  _globals['_GATEWAY']._serialized_end=2249
+    DESCRIPTOR._loaded_options = None
+    _globals["_NOTHING"]._serialized_start = 42
+    _globals["_NOTHING"]._serialized_end = 51
+    _globals["_IDENTITY"]._serialized_start = 53
+    _globals["_IDENTITY"]._serialized_end = 121
+    _globals["_ENROLREQUEST"]._serialized_start = 123
+    _globals["_ENROLREQUEST"]._serialized_end = 200
+    _globals["_ENROLREPLY"]._serialized_start = 202
+    _globals["_ENROLREPLY"]._serialized_end = 272
+    _globals["_TLSCERTIFICATE"]._serialized_start = 274
+    _globals["_TLSCERTIFICATE"]._serialized_end = 311
+    _globals["_CHECKINREQUEST"]._serialized_start = 313
+    _globals["_CHECKINREQUEST"]._serialized_end = 428
+    _globals["_PERIOD"]._serialized_start = 430
+    _globals["_PERIOD"]._serialized_end = 498
+    _globals["_ERASUREORDER"]._serialized_start = 500
+    _globals["_ERASUREORDER"]._serialized_end = 610
+    _globals["_RESTRAINT"]._serialized_start = 612
+    _globals["_RESTRAINT"]._serialized_end = 671
+    _globals["_ORDERS"]._serialized_start = 674
+    _globals["_ORDERS"]._serialized_end = 1072
+    _globals["_ERASURERECEIPT"]._serialized_start = 1074
+    _globals["_ERASURERECEIPT"]._serialized_end = 1155
+    _globals["_GRANT"]._serialized_start = 1157
+    _globals["_GRANT"]._serialized_end = 1211
+    _globals["_WITHDRAWAL"]._serialized_start = 1213
+    _globals["_WITHDRAWAL"]._serialized_end = 1302
+    _globals["_HEALTHREPORT"]._serialized_start = 1304
+    _globals["_HEALTHREPORT"]._serialized_end = 1406
+    _globals["_CLIPCHUNK"]._serialized_start = 1408
+    _globals["_CLIPCHUNK"]._serialized_end = 1479
+    _globals["_UPLOADSTATE"]._serialized_start = 1481
+    _globals["_UPLOADSTATE"]._serialized_end = 1508
+    _globals["_DOWNLOADREQUEST"]._serialized_start = 1510
+    _globals["_DOWNLOADREQUEST"]._serialized_end = 1557
+    _globals["_FILECHUNK"]._serialized_start = 1559
+    _globals["_FILECHUNK"]._serialized_end = 1598
+    _globals["_FLOWERREQUEST"]._serialized_start = 1600
+    _globals["_FLOWERREQUEST"]._serialized_end = 1682
+    _globals["_FLOWERREPLY"]._serialized_start = 1684
+    _globals["_FLOWERREPLY"]._serialized_end = 1711
+    _globals["_GATEWAY"]._serialized_start = 1714
+    _globals["_GATEWAY"]._serialized_end = 2249
 # @@protoc_insertion_point(module_scope)

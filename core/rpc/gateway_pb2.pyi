@@ -1,8 +1,12 @@
-from google.protobuf.internal import containers as _containers
+from collections.abc import Iterable as _Iterable
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar
+from typing import Optional as _Optional
+from typing import Union as _Union
+
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from google.protobuf.internal import containers as _containers
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -18,7 +22,12 @@ class Identity(_message.Message):
     robot: str
     signing_key: bytes
     wrapping_key: bytes
-    def __init__(self, robot: _Optional[str] = ..., signing_key: _Optional[bytes] = ..., wrapping_key: _Optional[bytes] = ...) -> None: ...
+    def __init__(
+        self,
+        robot: _Optional[str] = ...,
+        signing_key: _Optional[bytes] = ...,
+        wrapping_key: _Optional[bytes] = ...,
+    ) -> None: ...
 
 class EnrolRequest(_message.Message):
     __slots__ = ("identity", "signing_request")
@@ -26,17 +35,26 @@ class EnrolRequest(_message.Message):
     SIGNING_REQUEST_FIELD_NUMBER: _ClassVar[int]
     identity: Identity
     signing_request: bytes
-    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., signing_request: _Optional[bytes] = ...) -> None: ...
+    def __init__(
+        self,
+        identity: _Optional[_Union[Identity, _Mapping]] = ...,
+        signing_request: _Optional[bytes] = ...,
+    ) -> None: ...
 
 class EnrolReply(_message.Message):
-    __slots__ = ("enrolment", "certificate", "hardware")
+    __slots__ = ("certificate", "enrolment", "hardware")
     ENROLMENT_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
     HARDWARE_FIELD_NUMBER: _ClassVar[int]
     enrolment: bytes
     certificate: bytes
     hardware: str
-    def __init__(self, enrolment: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., hardware: _Optional[str] = ...) -> None: ...
+    def __init__(
+        self,
+        enrolment: _Optional[bytes] = ...,
+        certificate: _Optional[bytes] = ...,
+        hardware: _Optional[str] = ...,
+    ) -> None: ...
 
 class TlsCertificate(_message.Message):
     __slots__ = ("certificate",)
@@ -45,14 +63,19 @@ class TlsCertificate(_message.Message):
     def __init__(self, certificate: _Optional[bytes] = ...) -> None: ...
 
 class CheckInRequest(_message.Message):
-    __slots__ = ("ready", "hindrance", "budget_tenths")
+    __slots__ = ("budget_tenths", "hindrance", "ready")
     READY_FIELD_NUMBER: _ClassVar[int]
     HINDRANCE_FIELD_NUMBER: _ClassVar[int]
     BUDGET_TENTHS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     hindrance: str
     budget_tenths: int
-    def __init__(self, ready: _Optional[bool] = ..., hindrance: _Optional[str] = ..., budget_tenths: _Optional[int] = ...) -> None: ...
+    def __init__(
+        self,
+        ready: _Optional[bool] = ...,
+        hindrance: _Optional[str] = ...,
+        budget_tenths: _Optional[int] = ...,
+    ) -> None: ...
 
 class Period(_message.Message):
     __slots__ = ("since", "until")
@@ -63,7 +86,7 @@ class Period(_message.Message):
     def __init__(self, since: _Optional[str] = ..., until: _Optional[str] = ...) -> None: ...
 
 class ErasureOrder(_message.Message):
-    __slots__ = ("id", "periods", "visits", "clips")
+    __slots__ = ("clips", "id", "periods", "visits")
     ID_FIELD_NUMBER: _ClassVar[int]
     PERIODS_FIELD_NUMBER: _ClassVar[int]
     VISITS_FIELD_NUMBER: _ClassVar[int]
@@ -72,18 +95,41 @@ class ErasureOrder(_message.Message):
     periods: _containers.RepeatedCompositeFieldContainer[Period]
     visits: _containers.RepeatedCompositeFieldContainer[Period]
     clips: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., periods: _Optional[_Iterable[_Union[Period, _Mapping]]] = ..., visits: _Optional[_Iterable[_Union[Period, _Mapping]]] = ..., clips: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(
+        self,
+        id: _Optional[str] = ...,
+        periods: _Optional[_Iterable[_Union[Period, _Mapping]]] = ...,
+        visits: _Optional[_Iterable[_Union[Period, _Mapping]]] = ...,
+        clips: _Optional[_Iterable[str]] = ...,
+    ) -> None: ...
 
 class Restraint(_message.Message):
-    __slots__ = ("period", "hold")
+    __slots__ = ("hold", "period")
     PERIOD_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
     period: Period
     hold: bool
-    def __init__(self, period: _Optional[_Union[Period, _Mapping]] = ..., hold: _Optional[bool] = ...) -> None: ...
+    def __init__(
+        self, period: _Optional[_Union[Period, _Mapping]] = ..., hold: _Optional[bool] = ...
+    ) -> None: ...
 
 class Orders(_message.Message):
-    __slots__ = ("time", "check_in_s", "consent", "consent_since", "erasures", "restraints", "hardware", "release", "train", "isolated", "directions", "grants", "restricted", "withdrawal_heard")
+    __slots__ = (
+        "check_in_s",
+        "consent",
+        "consent_since",
+        "directions",
+        "erasures",
+        "grants",
+        "hardware",
+        "isolated",
+        "release",
+        "restraints",
+        "restricted",
+        "time",
+        "train",
+        "withdrawal_heard",
+    )
     TIME_FIELD_NUMBER: _ClassVar[int]
     CHECK_IN_S_FIELD_NUMBER: _ClassVar[int]
     CONSENT_FIELD_NUMBER: _ClassVar[int]
@@ -112,10 +158,26 @@ class Orders(_message.Message):
     grants: _containers.RepeatedCompositeFieldContainer[Grant]
     restricted: bool
     withdrawal_heard: str
-    def __init__(self, time: _Optional[str] = ..., check_in_s: _Optional[float] = ..., consent: _Optional[_Iterable[str]] = ..., consent_since: _Optional[str] = ..., erasures: _Optional[_Iterable[_Union[ErasureOrder, _Mapping]]] = ..., restraints: _Optional[_Iterable[_Union[Restraint, _Mapping]]] = ..., hardware: _Optional[str] = ..., release: _Optional[int] = ..., train: _Optional[bool] = ..., isolated: _Optional[bool] = ..., directions: _Optional[int] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., restricted: _Optional[bool] = ..., withdrawal_heard: _Optional[str] = ...) -> None: ...
+    def __init__(
+        self,
+        time: _Optional[str] = ...,
+        check_in_s: _Optional[float] = ...,
+        consent: _Optional[_Iterable[str]] = ...,
+        consent_since: _Optional[str] = ...,
+        erasures: _Optional[_Iterable[_Union[ErasureOrder, _Mapping]]] = ...,
+        restraints: _Optional[_Iterable[_Union[Restraint, _Mapping]]] = ...,
+        hardware: _Optional[str] = ...,
+        release: _Optional[int] = ...,
+        train: _Optional[bool] = ...,
+        isolated: _Optional[bool] = ...,
+        directions: _Optional[int] = ...,
+        grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ...,
+        restricted: _Optional[bool] = ...,
+        withdrawal_heard: _Optional[str] = ...,
+    ) -> None: ...
 
 class ErasureReceipt(_message.Message):
-    __slots__ = ("erasure", "signature", "clips", "held")
+    __slots__ = ("clips", "erasure", "held", "signature")
     ERASURE_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     CLIPS_FIELD_NUMBER: _ClassVar[int]
@@ -124,7 +186,13 @@ class ErasureReceipt(_message.Message):
     signature: bytes
     clips: _containers.RepeatedScalarFieldContainer[str]
     held: bool
-    def __init__(self, erasure: _Optional[str] = ..., signature: _Optional[bytes] = ..., clips: _Optional[_Iterable[str]] = ..., held: _Optional[bool] = ...) -> None: ...
+    def __init__(
+        self,
+        erasure: _Optional[str] = ...,
+        signature: _Optional[bytes] = ...,
+        clips: _Optional[_Iterable[str]] = ...,
+        held: _Optional[bool] = ...,
+    ) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ("purpose", "until")
@@ -135,7 +203,7 @@ class Grant(_message.Message):
     def __init__(self, purpose: _Optional[str] = ..., until: _Optional[str] = ...) -> None: ...
 
 class Withdrawal(_message.Message):
-    __slots__ = ("id", "purposes", "time", "signature")
+    __slots__ = ("id", "purposes", "signature", "time")
     ID_FIELD_NUMBER: _ClassVar[int]
     PURPOSES_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
@@ -144,10 +212,16 @@ class Withdrawal(_message.Message):
     purposes: _containers.RepeatedScalarFieldContainer[str]
     time: str
     signature: bytes
-    def __init__(self, id: _Optional[str] = ..., purposes: _Optional[_Iterable[str]] = ..., time: _Optional[str] = ..., signature: _Optional[bytes] = ...) -> None: ...
+    def __init__(
+        self,
+        id: _Optional[str] = ...,
+        purposes: _Optional[_Iterable[str]] = ...,
+        time: _Optional[str] = ...,
+        signature: _Optional[bytes] = ...,
+    ) -> None: ...
 
 class HealthReport(_message.Message):
-    __slots__ = ("day", "policy_sha256", "episodes", "successes", "falls")
+    __slots__ = ("day", "episodes", "falls", "policy_sha256", "successes")
     DAY_FIELD_NUMBER: _ClassVar[int]
     POLICY_SHA256_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
@@ -158,10 +232,17 @@ class HealthReport(_message.Message):
     episodes: int
     successes: int
     falls: int
-    def __init__(self, day: _Optional[str] = ..., policy_sha256: _Optional[str] = ..., episodes: _Optional[int] = ..., successes: _Optional[int] = ..., falls: _Optional[int] = ...) -> None: ...
+    def __init__(
+        self,
+        day: _Optional[str] = ...,
+        policy_sha256: _Optional[str] = ...,
+        episodes: _Optional[int] = ...,
+        successes: _Optional[int] = ...,
+        falls: _Optional[int] = ...,
+    ) -> None: ...
 
 class ClipChunk(_message.Message):
-    __slots__ = ("sha256", "size", "offset", "data")
+    __slots__ = ("data", "offset", "sha256", "size")
     SHA256_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -170,7 +251,13 @@ class ClipChunk(_message.Message):
     size: int
     offset: int
     data: bytes
-    def __init__(self, sha256: _Optional[str] = ..., size: _Optional[int] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(
+        self,
+        sha256: _Optional[str] = ...,
+        size: _Optional[int] = ...,
+        offset: _Optional[int] = ...,
+        data: _Optional[bytes] = ...,
+    ) -> None: ...
 
 class UploadState(_message.Message):
     __slots__ = ("held",)
@@ -179,7 +266,7 @@ class UploadState(_message.Message):
     def __init__(self, held: _Optional[int] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("path", "offset")
+    __slots__ = ("offset", "path")
     PATH_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     path: str
@@ -193,7 +280,7 @@ class FileChunk(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class FlowerRequest(_message.Message):
-    __slots__ = ("route", "body", "timestamp", "signature")
+    __slots__ = ("body", "route", "signature", "timestamp")
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     BODY_FIELD_NUMBER: _ClassVar[int]
     TIMESTAMP_FIELD_NUMBER: _ClassVar[int]
@@ -202,7 +289,13 @@ class FlowerRequest(_message.Message):
     body: bytes
     timestamp: str
     signature: bytes
-    def __init__(self, route: _Optional[str] = ..., body: _Optional[bytes] = ..., timestamp: _Optional[str] = ..., signature: _Optional[bytes] = ...) -> None: ...
+    def __init__(
+        self,
+        route: _Optional[str] = ...,
+        body: _Optional[bytes] = ...,
+        timestamp: _Optional[str] = ...,
+        signature: _Optional[bytes] = ...,
+    ) -> None: ...
 
 class FlowerReply(_message.Message):
     __slots__ = ("body",)
