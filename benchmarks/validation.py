@@ -85,7 +85,7 @@ def _bare_s(robot: RobotKind, base: bytes, site: str, episodes: int) -> Array:
     scratch = [mujoco.MjData(model) for _ in range(core_count())]
     with Rollout(nthread=len(scratch)) as pool:
         seconds = _timed(lambda: pool.rollout(models, scratch, initial, controls))
-    return seconds / (len(models) * WINDOW * substeps)
+    return np.asarray(seconds / (len(models) * WINDOW * substeps))
 
 
 def _timed(work: Callable[[], object]) -> Array:
