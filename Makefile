@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SERVICES := .services/.installed
 
-.PHONY: install demo test test-more test-all lint format proto smoke
+.PHONY: install demo test test-more test-all lint format proto docs smoke
 
 install: $(INSTALLED)
 
@@ -48,6 +48,9 @@ proto: install
 	$(BIN)/python -m grpc_tools.protoc -I.typing --python_out=.typing --pyi_out=.typing covey/core/rpc/gateway.proto
 	$(BIN)/ruff check --quiet --fix core/rpc
 	$(BIN)/ruff format --quiet core/rpc
+
+docs: install
+	$(BIN)/python docs/generate.py
 
 smoke: install
 	.ci/smoke

@@ -66,7 +66,8 @@ def examine(path: Path) -> list[Finding]:
         last = next((each for each in reversed(runs.listed(fleet)) if each.scheduled), None)
         if last and (last.state is runs.State.AWAITING or last.note.startswith("signed, but")):
             raise Caution(f"it waits for run {last.id}, which is {last.state}: {last.note}")
-        return f"{settings.schedule.run or 'refinement'}, every {settings.schedule.every_hours:g} hours"
+        work = settings.schedule.run or "refinement"
+        return f"{work}, every {settings.schedule.every_hours:g} hours"
 
     return checkup.examine(
         keys=keys,

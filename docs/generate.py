@@ -1,0 +1,127 @@
+"""Write the references of commands and settings from the code. `make docs` runs this."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterator
+from enum import Enum
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import click
+import typer
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from covey.cli.main import app
+from covey.client.settings import Settings as RobotSettings
+from covey.core.importing.mapping import Mapping
+from covey.lab.simulate.settings import Simulation
+from covey.server.settings import Settings as FleetSettings
+from covey.server.training.run_file import RunFile
+
+_MADE = "Generated from the code by `make docs`."
+_COMMON = {"--fleet", "--dir", "--json", "--help"}
+_FILES: dict[str, tuple[type[BaseModel], str]] = {
+    "fleet.toml": (FleetSettings, "The server reads it when it starts. See [the fleet](fleet.md)."),
+    "robot.toml": (RobotSettings, "See [the fleet](fleet.md) and [clips](clips.md)."),
+    "A run file": (RunFile, "See [training](training.md)."),
+    "A run file's [simulation] table": (Simulation, "See [training](training.md)."),
+    "map.toml": (Mapping, "See [importing](importing.md)."),
+}
+_WORDS = {bool: "true or false", int: "whole number", float: "number", str: "text", Path: "path"}
+_BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "up to"}
+
+
+def pages() -> dict[str, str]:
+    intro = (
+        f"{_MADE} Commands on a fleet take `--fleet DIR`, those on a robot `--dir DIR`, and nearly "
+        "all `--json`. See [scripting](scripting.md)."
+    )
+    commands = ["# Commands", "", intro, *_commands(typer.main.get_command(app), "covey")]
+    settings = ["# Settings", "", f"{_MADE} An unknown key is an error."]
+    for name, (model, see) in _FILES.items():
+        settings += ["", f"## {name}", "", see, "", "| Key | Takes | Default | |", "|---|---|---|---|"]
+        settings += _keys(model, "")
+    return {"commands.md": "\n".join(commands) + "\n", "settings.md": "\n".join(settings) + "\n"}
+
+
+def _commands(command: Any, name: str) -> Iterator[str]:
+    if children := getattr(command, "commands", None):
+        for child, each in children.items():
+            yield from _commands(each, f"{name} {child}")
+        return
+    context = click.Context(command)
+    arguments = [each.make_metavar(context) for each in command.params if each.param_type_name == "argument"]
+    yield from ("", f"### `{' '.join([name, *arguments])}`", "", " ".join(command.help.split()))
+    records = [each.get_help_record(context) for each in command.params if not _COMMON & set(each.opts)]
+    rows = [each for each in records if each and (each[0].startswith("-") or each[1][:1] not in "[")]
+    if rows:
+        yield from ("", "| | |", "|---|---|")
+        yield from (f"| `{_cell(option)}` | {_cell(text)} |" for option, text in rows)
+
+
+def _keys(model: type[BaseModel], prefix: str) -> Iterator[str]:
+    source = "".join(inspect.getsource(each) for each in model.__mro__ if each.__module__.startswith("covey"))
+    tables = []
+    for name, field in model.model_fields.items():
+        if name == "format":
+            continue
+        key = prefix + (field.alias or name)
+        declared = re.search(rf"^    {name}: .*(?:\n {{8}}.*|\n    \).*)*", source, re.MULTILINE)
+        remark = " ".join(re.findall("  # (.*)", declared[0])) if declared else ""
+        if (inner := _model_in(field.annotation)) and inner is not model:
+            named = ".NAME" if get_origin(field.annotation) is dict else ""
+            tables.append((f"{key}{named}", inner, remark or (inner.__doc__ or "").split("\n")[0]))
+        else:
+            yield f"| `{key}` | {_cell(_takes(field))} | {_default(field)} | {_cell(remark)} |"
+    for key, inner, remark in tables:
+        yield f"| **`[{key}]`** | | | {_cell(remark)} |"
+        yield from _keys(inner, f"{key}.")
+
+
+def _model_in(kind: Any) -> type[BaseModel] | None:
+    if inspect.isclass(kind) and not get_origin(kind) and issubclass(kind, BaseModel):
+        return kind
+    return next(filter(None, map(_model_in, get_args(kind))), None)
+
+
+def _takes(field: FieldInfo) -> str:
+    bounds = [
+        f"{word} {getattr(each, name):,g}"
+        for each in field.metadata
+        for name, word in _BOUNDS.items()
+        if hasattr(each, name)
+    ]
+    return " ".join([_words(field.annotation), *bounds])
+
+
+def _words(kind: Any) -> str:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _words(parts[0])
+    if origin in (Union, UnionType):
+        return " or ".join(_words(each) for each in parts if each is not NoneType)
+    if origin is Literal or (inspect.isclass(kind) and issubclass(kind, Enum)):
+        return ", ".join(f"`{each}`" for each in parts or kind)
+    if origin:
+        return f"table of {_words(parts[1])}" if origin is dict else f"list of {_words(parts[0])}"
+    return _WORDS.get(kind, "value")
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value = to_jsonable_python(field.get_default(call_default_factory=True))
+    return "" if value in (None, [], {}, "") else f"`{_cell(json.dumps(value))}`"
+
+
+def _cell(text: str) -> str:
+    return " ".join(text.split()).replace("|", "\\|")
+
+
+if __name__ == "__main__":
+    for file, text in pages().items():
+        Path(__file__).with_name(file).write_text(text)

@@ -1,0 +1,40 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from covey.cli.main import app
+from docs.generate import pages
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[de][ex]*/**/README.md")])
+
+
+def test_the_references_are_those_of_the_code():
+    for name, text in pages().items():
+        assert (ROOT / "docs" / name).read_text() == text, "run `make docs`"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere_and_commands_and_their_options_exist(page):
+    text, faults = page.read_text(), []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            faults.append(f"{path}#{anchor}")
+    for line in re.findall(r"(?:^|`|\$\()covey ([^`\n#|)]*)", text, re.MULTILINE):
+        command, words = typer.main.get_command(app), line.split()
+        while words and words[0] in getattr(command, "commands", ()):
+            command = command.commands[words.pop(0)]
+        known = {"--help", *(name for each in command.params for name in each.opts + each.secondary_opts)}
+        options = {each.partition("=")[0].strip("[],.") for each in words if each.startswith("--")}
+        if options - known or (hasattr(command, "commands") and words and words[0].isalpha() and words[0].islower()):
+            faults.append(f"covey {line}")
+    assert faults == []
