@@ -9,6 +9,7 @@ import typer
 from covey.cli import (
     alerts,
     backup,
+    clips,
     consent,
     demo,
     erasure,
@@ -19,6 +20,7 @@ from covey.cli import (
     policy,
     privacy,
     redact,
+    refine,
     release,
     robot,
     server,
@@ -53,12 +55,15 @@ app.command()(logs.inspect)
 app.command("import")(logs.import_log)
 app.command()(events.events)
 app.command()(redact.redact)
+app.command()(refine.refine)
 app.add_typer(redact.models_app, name="models")
 app.add_typer(fleet.app, name="fleet")
 app.add_typer(user.app, name="user")
 app.add_typer(robot.app, name="robot")
 app.add_typer(train.app, name="train")
 app.add_typer(validate.dossier_app, name="dossier")
+app.add_typer(clips.app, name="clips")
+app.add_typer(clips.dataset_app, name="dataset")
 app.add_typer(release.app, name="release")
 app.add_typer(release.rollout_app, name="rollout")
 app.add_typer(consent.app, name="consent")

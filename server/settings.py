@@ -1,9 +1,9 @@
 """fleet.toml."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from covey.compliance.controller import Controller
 from covey.core.address import Address, is_loopback, split
@@ -22,6 +22,12 @@ class Schedule(Value):
     run: str | None = None  # a run file, from the fleet directory
     refine: bool = False  # the run's candidate; without a run, the policy in production
     every_hours: float = Field(default=168.0, gt=0, le=24 * 366)
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not (self.run or self.refine):
+            raise ValueError("give a run file as run, or set refine = true")
+        return self
 
 
 class Retention(Value):
