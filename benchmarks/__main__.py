@@ -6,7 +6,7 @@ import json
 
 NAMES = (
     *("simulation", "round", "aggregation", "secure-sum", "redaction", "recorder", "reading"),
-    *("validation", "refinement", "runtime", "rollout", "ledger"),
+    *("validation", "runtime", "rollout", "ledger"),
     *("crowd", "idle", "events", "sentences", "refinement"),  # these have no peer
 )
 
