@@ -6,20 +6,22 @@ up to the day's number of clips.
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 from itertools import groupby
 
-from covey.client import cutter, events
+from covey.client import cutter, events, health
 from covey.client.episodes import Log
 from covey.client.settings import Clipping, Settings
+from covey.client.slots import Slots
 from covey.core.clip import Clip
 from covey.core.contract import PolicyContract
 from covey.core.episode import OPERATOR, Episode
 from covey.core.errors import InputError
 from covey.core.events import PRIORITIES, Event
 from covey.core.gateway import HealthReport
+from covey.core.health import REVERTED, Incident
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,11 @@ def critical(
 
 
 def finished_days(
-    logs: Sequence[Log], contract: PolicyContract, settings: Settings, today: date
+    logs: Sequence[Log],
+    contract: PolicyContract,
+    settings: Settings,
+    today: date,
+    slots: Slots | None = None,
 ) -> Iterator[Day]:
     """A day that is still to come was dated by a wrong clock, and holds up no other."""
     for day, group in groupby(_readable(logs), key=lambda pair: pair[1].header.day):
@@ -70,6 +76,34 @@ def finished_days(
         ]
         health = [HealthReport(day=day, policy_sha256=key, **each) for key, each in counts.items()]
         yield Day(log.number, clips, health)
+
+
+def incident(kind: str, day: date, policy_sha256: str | None, slots: Slots) -> list[Incident]:
+    """A log that names no policy is laid to the one that is installed."""
+    policy = policy_sha256 or (active.policy_sha256 if (active := slots.active) else None)
+    return [Incident(day=day, policy_sha256=policy, kind=kind)] if policy else []
+
+
+def reverts(slots: Slots, told: Collection[int], today: date) -> dict[int, Incident]:
+    """By the release that the robot gave up."""
+    return {
+        each.version: Incident(day=today, policy_sha256=each.policy_sha256, kind=REVERTED)
+        for each in slots.reverted
+        if each.version not in told
+    }
+
+
+def packaged(
+    episode: Episode, start_s: float, end_s: float, found: Sequence[Event], meter: health.Meter
+) -> Episode:
+    """An episode with what only its package shows, since it keeps few of the package's channels."""
+    its_events = [each for each in found if each.start_s <= end_s and each.end_s > start_s]
+    changes = {
+        "packaged": True,
+        "failures": tuple(sorted(health.failure_kinds(its_events))),
+        "energy_j": meter.energy_j(start_s, end_s),
+    }
+    return replace(episode, header=episode.header.model_copy(update=changes))
 
 
 def clip_of(episode: Episode, event: Event, contract: PolicyContract, limits: Clipping) -> Clip:

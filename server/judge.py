@@ -1,95 +1,96 @@
-"""Decide a rollout stage from robots' own reports. It has no I/O, and keeps these rules:
+"""Decide a rollout's stage. It has no I/O, and keeps these rules:
 
-- Each robot is compared with its own past, since sites differ more than policies do.
-- A policy that is shown to be worse goes at once.
+- A safety event, or a policy that is shown to be worse, ends the rollout at once, paused or not.
 - Promotion takes time, a report from every robot in the stage, and proof that it is no worse.
-- A stage that cannot show that within a week is rolled back.
+- A person may waive the proof, the missing robots or the concerns, each by name. Nobody can waive
+  the time, or that at least one robot has worked under the new policy.
+- A stage that is still undecided some days after its last look is rolled back, unless it is paused.
 """
 
-import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from enum import StrEnum
 
-
-class Stage(StrEnum):
-    CANARY = "canary"
-    BETA = "beta"
-    PRODUCTION = "production"
-    ROLLED_BACK = "rolled back"
+from covey.core.values import Value
+from covey.server.staging.looks import Finding
+from covey.server.staging.rules import Rules, Stage
 
 
 class Verdict(StrEnum):
     PROMOTE = "promote"
-    WAIT = "wait"
+    WAIT = "not enough evidence"
     ROLL_BACK = "roll back"
 
 
-SHORTEST = timedelta(hours=24)
-LONGEST = timedelta(days=7)
-MARGINS = {Stage.CANARY: 0.30, Stage.BETA: 0.10}  # the loss that a stage must rule out
-_NO_WORSE_Z, _WORSE_Z = 1.645, 2.326  # one-sided 95% and 99%
+class Waiver(StrEnum):
+    EVIDENCE = "evidence"
+    MISSING = "missing"
+    CONCERNS = "concerns"
 
 
-@dataclass(frozen=True)
-class Counts:
-    episodes: int = 0
-    successes: int = 0
-    falls: int = 0
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    stage: Stage
+    elapsed: timedelta
+    finding: Finding | None  # of the latest look
+    looks: int
+    missing: int = 0  # of the stage's robots: silent, erased, isolated, or without consent
+    incident: str | None = None
+    paused: bool = False
+    resumed: timedelta = timedelta()  # when, from the stage's start
+    approved: bool = False
+    waived: frozenset[Waiver] = frozenset()
 
 
-@dataclass(frozen=True)
-class Witness:
-    """One robot, under the policy in production and under the new one."""
-
-    before: Counts
-    after: Counts
-    silent: bool  # in this stage
+class Decision(Value):
+    verdict: Verdict
+    reason: str
+    needs: tuple[str, ...] = ()  # before it can be promoted
+    needs_person: bool = False  # waiting will not do
 
 
-def judge(stage: Stage, witnesses: Sequence[Witness], elapsed: timedelta) -> tuple[Verdict, str]:
+def judge(rules: Rules, now: Situation) -> Decision:
     """Silence is never success."""
-    heard = [each for each in witnesses if each.before.episodes and each.after.episodes]
-    lacking = "no robot has reported on both policies"
-    if heard:
-        success = _gain(heard, lambda counts: counts.successes)
-        standing = _gain(heard, lambda counts: counts.episodes - counts.falls)
-        seen = _describe(heard)
-        if any(gain + _WORSE_Z * error < 0 for gain, error in (success, standing)):
-            return Verdict.ROLL_BACK, f"worse than before: {seen}"
-        if silent := sum(each.silent for each in witnesses):
-            lacking = f"silent robots: {silent} of {len(witnesses)}"
-        elif any(
-            gain - _NO_WORSE_Z * error < -MARGINS[stage] for gain, error in (success, standing)
-        ):
-            lacking = f"not yet shown to be no worse: {seen}"
-        elif elapsed < SHORTEST:
-            lacking = "the stage lasts 24 hours"
-        else:
-            return Verdict.PROMOTE, f"no worse in {stage}: {seen}"
-    return (Verdict.WAIT if elapsed < LONGEST else Verdict.ROLL_BACK), lacking
+    its, finding = rules.of(now.stage), now.finding
+    if now.incident:
+        return Decision(verdict=Verdict.ROLL_BACK, reason=f"a safety event: {now.incident}")
+    if finding and finding.worse:
+        return Decision(verdict=Verdict.ROLL_BACK, reason=f"worse than before: {finding.summary}")
+    seen = finding.summary if finding else "no day has been reported yet"
+    lacking = _lacking(rules, now)
+    needs = [*lacking]
+    if unapproved := its.approval and not now.approved:
+        needs.append("an approval")
+    if (hours := its.hours - now.elapsed / timedelta(hours=1)) > 0:
+        needs.append(f"{hours:.1f} more hours")
+    if now.paused:
+        needs.append("to be resumed")
+    if not needs:
+        proved = finding and finding.no_worse and not (now.missing or finding.concerns)
+        reason = f"{'no worse' if proved else 'approved'} in {now.stage}: {seen}"
+        return Decision(verdict=Verdict.PROMOTE, reason=reason)
+    last = max(timedelta(days=its.days + 1), timedelta(hours=its.hours), now.resumed)
+    if not now.paused and now.elapsed > last + timedelta(days=rules.patience_days):
+        reason = f"undecided for too long, for it lacked {'; '.join(needs)}"
+        return Decision(verdict=Verdict.ROLL_BACK, reason=reason)
+    stuck = now.looks >= its.days if lacking else unapproved
+    return Decision(verdict=Verdict.WAIT, reason=seen, needs=tuple(needs), needs_person=stuck)
 
 
-def _gain(witnesses: Sequence[Witness], good: Callable[[Counts], int]) -> tuple[float, float]:
-    """The robots' mean change in a rate, and its standard error (Agresti and Caffo 2000)."""
-    gain = variance = 0.0
-    for each in witnesses:
-        for sign, counts in (-1, each.before), (1, each.after):
-            trials = counts.episodes + 2
-            rate = (good(counts) + 1) / trials
-            gain += sign * good(counts) / counts.episodes
-            variance += rate * (1 - rate) / trials
-    return gain / len(witnesses), math.sqrt(variance) / len(witnesses)
+def _lacking(rules: Rules, now: Situation) -> list[str]:
+    finding, lacking = now.finding, []
+    if now.missing and Waiver.MISSING not in now.waived:
+        lacking.append(f"reports from {now.missing} of its robots")
+    if not (finding and finding.robots):
+        return [*lacking, "a day's work under the new policy"]
+    if not finding.no_worse and Waiver.EVIDENCE not in now.waived:
+        proof = f"proof that it loses under {100 * rules.judged(now.stage).margin:.0f} points"
+        days = finding.days_needed
+        when = f"about {days} more day{'s' * (days > 1)}" if days else "unlikely within its days"
+        lacking.append(f"{proof} ({when})")
+    if Waiver.CONCERNS not in now.waived:
+        lacking += [f"a person's view, since {each}" for each in finding.concerns]
+    return lacking
 
 
-def _describe(witnesses: Sequence[Witness]) -> str:
-    def change(field: str) -> str:
-        sides = [each.before for each in witnesses], [each.after for each in witnesses]
-        before, after = (
-            sum(getattr(counts, field) / counts.episodes for counts in side) / len(side)
-            for side in sides
-        )
-        return f"{before:.0%} to {after:.0%}"
-
-    return f"unaided success {change('successes')}, falls {change('falls')}"
+MARGINS = Stage.SHADOW, Stage.CANARY, Stage.BETA

@@ -1,168 +1,283 @@
-"""Move a release through canary, beta and production, or back."""
+"""Move a release through shadow, canary, beta and production, or back."""
 
-import math
-from collections.abc import Collection, Mapping
-from datetime import datetime
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection, func, select
 
 from covey.compliance.ledger import Ledger
-from covey.core.consent import Purpose
-from covey.core.errors import RefusedError
-from covey.core.values import Value, sha256
-from covey.server import releases
+from covey.core.errors import InputError, RefusedError
+from covey.core.health import Incident
+from covey.server import alerts, releases
 from covey.server.fleet import Fleet
-from covey.server.judge import MARGINS, Counts, Stage, Verdict, Witness, judge
-from covey.server.roster import consenting
-from covey.server.tables.robots import robots as robots_table
-from covey.server.tables.rollout import health as health_table
-from covey.server.tables.rollout import stages as stages_table
+from covey.server.judge import Verdict, Waiver, judge
+from covey.server.selection import Selection
+from covey.server.staging import moves, planning, production, record, reports
+from covey.server.staging.evidence import Trial
+from covey.server.staging.moves import Ending
+from covey.server.staging.planning import Prospect
+from covey.server.staging.record import Act, Rollout
+from covey.server.staging.record import Step as Step
+from covey.server.staging.record import current as current
+from covey.server.staging.record import timeline as timeline
+from covey.server.staging.rules import Stage
+from covey.server.tables.rollout import rollouts
 
-CANARIES = 2
-BETA_SHARE = 0.1
-
-
-class Step(Value):
-    version: int
-    stage: Stage
-    time: datetime
-    robots: int  # that were assigned the release, or taken off it
-    reason: str
-
-    @property
-    def settled(self) -> bool:
-        return self.stage not in MARGINS
+_NEXT = {Stage.SHADOW: Stage.CANARY, Stage.CANARY: Stage.BETA, Stage.BETA: Stage.PRODUCTION}
+_LONGEST_TEXT = 500
 
 
-def timeline(connection: Connection) -> list[Step]:
-    columns = [column for column in stages_table.c if column.name != "id"]
-    rows = connection.execute(select(*columns).order_by(stages_table.c.id))
-    return [Step.model_validate(row._asdict()) for row in rows]
+def outlook(fleet: Fleet, version: int, *, sites: Sequence[str] = ()) -> list[Prospect]:
+    """What canary and beta could show, before they start. Empty if it would have neither."""
+    with fleet.reading() as connection:
+        rollout = _proposed(fleet, connection, version, sites, shadow_only=False)
+        if rollout.shadow_only or releases.manifest_of(connection, version).parent is None:
+            return []
+        return planning.pool(connection, rollout, fleet.clock.now()).prospects()
 
 
-def start(fleet: Fleet, version: int) -> Step:
-    """The first release has nothing to be compared with, and goes straight to production."""
+def start(
+    fleet: Fleet,
+    version: int,
+    *,
+    sites: Sequence[str] = (),
+    shadow: bool = False,
+    shadow_only: bool = False,
+    approval: str | None = None,
+    again: str | None = None,
+    by: str | None = None,
+) -> Step:
+    """The first release has nothing to be compared with, and goes straight to production.
+
+    `approval` is a reason to waive the proof at the stages that `outlook` warns of. Without it they
+    will wait for a person. `again` is a reason to try a policy that was rolled back.
+    """
     with fleet.transaction() as ledger:
-        manifest, steps = (
-            releases.manifest_of(ledger.connection, version),
-            timeline(ledger.connection),
-        )
-        if not steps:
-            return _enter(fleet, ledger, version, Stage.PRODUCTION, "the fleet's first policy")
-        if not steps[-1].settled:
-            raise RefusedError(f"release {steps[-1].version} is still in {steps[-1].stage}")
-        selection = releases.selection_of(ledger.connection, version)
-        current = releases.in_production(ledger.connection, selection)
-        if current is None or manifest.parent != current.version:
-            raise RefusedError(f"release {version} was not validated against the one in production")
+        connection, now = ledger.connection, fleet.clock.now()
+        rollout = _proposed(fleet, connection, version, sites, shadow_only=shadow_only)
+        manifest, weak = releases.manifest_of(connection, version), list[Prospect]()
         reason = "forced past its gates" if manifest.overridden else "passed its gates"
-        return _enter(fleet, ledger, version, Stage.CANARY, reason)
+        stage = Stage.SHADOW if shadow or rollout.rules.shadow.always else Stage.CANARY
+        if rollout.shadow_only:
+            stage, reason = Stage.SHADOW, "it only proposes"
+            planning.pool(connection, rollout, now).first(stage)
+        elif manifest.parent is None:
+            stage, reason = Stage.PRODUCTION, "the fleet's first policy"
+        else:
+            if again is not None:
+                reason += f", and is tried again: {_text(again)}"
+            elif _was_rolled_back(fleet, manifest.policy_sha256, rollout.sites):
+                raise RefusedError("this policy was rolled back; to try it, give --again REASON")
+            pool = planning.pool(connection, rollout, now)
+            weak = [each for each in pool.prospects() if each.warning]
+            pool.first(stage)
+            if weak:
+                reason += f"; too few reports for proof in {' and '.join(e.stage for e in weak)}"
+                reason += "" if approval is None else f", so that is waived: {_text(approval)}"
+        row = dict(rollout) | {"rules": rollout.rules.model_dump(mode="json")}
+        connection.execute(rollouts.insert(), row)
+        step = moves.enter(fleet, ledger, rollout, stage, reason, by=by and _text(by))
+        for each in weak:
+            if approval is None:
+                alerts.tell(fleet, connection, "rollout.weak", f"Release {version}: {each.warning}")
+            else:
+                deed = _act(fleet, each.stage, "approved", approval, by)
+                changes = {"waived": (Waiver.EVIDENCE,), "in_advance": True}
+                moves.act(ledger, rollout, deed.model_copy(update=changes))
+        return step
 
 
 def advance(fleet: Fleet) -> Step:
-    """Judge the current stage, act on the verdict, and say where the rollout stands."""
+    """Take the looks that are due, act on the verdicts, and give the stage on trial or the last."""
     with fleet.transaction() as ledger:
-        step = timeline(ledger.connection)[-1]
-        if step.settled:
-            return step
-        witnesses = _witnesses(ledger.connection, step, fleet.clock.now())
-        verdict, reason = judge(step.stage, witnesses, fleet.clock.now() - step.time)
-        if verdict is Verdict.WAIT:
-            return step
-        following = Stage.BETA if step.stage is Stage.CANARY else Stage.PRODUCTION
-        stage = following if verdict is Verdict.PROMOTE else Stage.ROLLED_BACK
-        return _enter(fleet, ledger, step.version, stage, reason)
+        production.watch(fleet, ledger)
+        if (step := current(ledger.connection)) is not None:
+            return _decide(fleet, ledger, step)
+        return timeline(ledger.connection)[-1]
 
 
-def _enter(fleet: Fleet, ledger: Ledger, version: int, stage: Stage, reason: str) -> Step:
-    connection = ledger.connection
-    everyone = [each.name for each in releases.audience(connection, version)]
-    robots = _running(connection, version)
-    if stage is Stage.PRODUCTION:
-        robots = everyone
-    elif stage is not Stage.ROLLED_BACK:
-        reporting = sorted(_monitored(connection, fleet.clock.now()).intersection(everyone))
-        if len(reporting) < CANARIES:
-            raise RefusedError(
-                f"a rollout needs {CANARIES} robots with consent to monitoring, and "
-                f"{len(reporting)} of the {len(everyone)} that release {version} is for have it"
+def approve(
+    fleet: Fleet, reason: str = "", *, waive: Collection[Waiver] = (), by: str | None = None
+) -> Step:
+    """Agree to the end of the stage on trial. It ends when the judge lacks nothing else."""
+    if waive and not reason.strip():
+        raise InputError("a waiver needs a reason, for the ledger; give --reason")
+    with fleet.transaction() as ledger:
+        step = _on_trial(ledger.connection)
+        deed = _act(fleet, step.stage, "approved", reason or "approved", by)
+        waived = {"waived": tuple(sorted(set(map(Waiver, waive))))}
+        moves.act(
+            ledger, record.rollout_of(ledger.connection, step), deed.model_copy(update=waived)
+        )
+        return _decide(fleet, ledger, step)
+
+
+def pause(fleet: Fleet, reason: str = "", *, by: str | None = None) -> Step:
+    """Hold the stage where it is. Its robots keep the release, and harm still rolls it back."""
+    return _switch(fleet, "paused", reason, by)
+
+
+def resume(fleet: Fleet, reason: str = "", *, by: str | None = None) -> Step:
+    return _switch(fleet, "resumed", reason, by)
+
+
+def roll_back(
+    fleet: Fleet,
+    version: int | None = None,
+    reason: str = "",
+    *,
+    sites: Sequence[str] = (),
+    by: str | None = None,
+) -> Step:
+    """Without a version: the release on trial, or else the one that has just reached production."""
+    reason = f"by hand: {_text(reason)}" if reason.strip() else "by hand"
+    with fleet.transaction() as ledger:
+        connection = ledger.connection
+        latest = record.latest(connection)
+        if version is None and (last := current(connection) or latest[0]).stage not in (
+            Stage.ROLLED_BACK,
+            Stage.SHADOWED,
+        ):
+            version = last.version
+        if version is None:
+            raise InputError("the last rollout has been ended; name the release to roll back")
+        sites = _sites(connection, version, sites)
+        steps = production.undo(fleet, ledger, version, reason, sites, by and _text(by))
+        if not steps:
+            where = " at those sites" * bool(sites)
+            raise RefusedError(f"release {version} is neither on trial nor in production{where}")
+        return steps[-1]
+
+
+def take_incident(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) -> None:
+    """It is acted on in the transaction that stores it."""
+    reports.store_incident(ledger.connection, robot, incident, fleet.clock.now())
+    production.tell_of(fleet, ledger, robot, incident)
+    step = current(ledger.connection)
+    if step and Trial(ledger.connection, step, fleet.clock.now()).incident():
+        _decide(fleet, ledger, step)
+
+
+def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
+    """Repeat the rollbacks that the database is too old to know, and pause what was on trial."""
+    connection, gaps = ledger.connection, []
+    endings = list(fleet.vault.remembered(moves.MEMORY, Ending))
+    for ending in sorted(endings, key=lambda each: (each.began, each.rollout, not each.sites)):
+        steps = timeline(connection, ending.rollout)
+        known = steps and record.rollout_of(connection, steps[0]).began == ending.began
+        name = f"release {ending.version}"
+        if known and any(
+            (each.stage, each.sites) == (ending.stage, ending.sites) for each in steps
+        ):
+            continue
+        last = [each for each in steps if not each.sites][-1] if known else None
+        if ending.stage is Stage.PRODUCTION:
+            gaps.append(f"{name} reached production after the backup; that promotion is lost")
+        elif last and last.stage not in (Stage.ROLLED_BACK, Stage.SHADOWED):
+            reason = "again, after a restore"
+            moves.take_back(fleet, ledger, last, reason, sites=ending.sites)
+            gaps.append(
+                f"{name} was rolled back after the backup, and is again; the reason is lost"
             )
-        wanted = CANARIES if stage is Stage.CANARY else math.ceil(BETA_SHARE * len(everyone))
-        order = [
-            *robots,
-            *spread(_past_success(connection, reporting, version), version),
-            *reporting,
-        ]
-        robots = list(dict.fromkeys(order))[: max(wanted, CANARIES)]
-    step = Step(
-        version=version, stage=stage, time=fleet.clock.now(), robots=len(robots), reason=reason
-    )
-    connection.execute(stages_table.insert(), step.model_dump())
-    ledger.append("rollout.stage", version=version, stage=stage, robots=len(robots))
-    if stage is Stage.ROLLED_BACK:
-        for robot in robots:
-            releases.assign_production(fleet, ledger, robot)
-    else:
-        releases.assign(fleet, ledger, robots, version)
+    if (step := current(connection)) is not None:
+        deed = _act(fleet, step.stage, "paused", "the database was restored", None)
+        moves.act(ledger, record.rollout_of(connection, step), deed)
+        gaps.append(
+            f"release {step.version} was in {step.stage}, and later reports and decisions are "
+            "lost; it is paused until `covey rollout resume`"
+        )
+    return gaps
+
+
+def _decide(fleet: Fleet, ledger: Ledger, step: Step) -> Step:
+    connection = ledger.connection
+    if why := production.why_obsolete(connection, step):
+        return moves.take_back(fleet, ledger, step, why)
+    trial, taken = Trial(connection, step, fleet.clock.now()), record.looks(connection, step)
+    while not (taken and taken[-1].finding.worse) and (look := trial.due_look(taken)):
+        record.add_look(connection, step, look)
+        taken.append(look)
+    rollout, situation = trial.rollout, trial.situation(taken)
+    decision = judge(rollout.rules, situation)
+    if decision.verdict is Verdict.ROLL_BACK:
+        return moves.take_back(fleet, ledger, step, decision.reason)
+    if decision.verdict is Verdict.PROMOTE:
+        stage = Stage.SHADOWED if rollout.shadow_only else _NEXT[step.stage]
+        return moves.enter(fleet, ledger, rollout, stage, decision.reason)
+    moves.reconcile(fleet, ledger, step, trial.robots)
+    if decision.needs_person:
+        text = f"Release {step.version} waits in {step.stage} for {'; '.join(decision.needs)}"
+        alerts.tell(fleet, connection, "rollout.waiting", text, once=f"{step.id} {step.time}")
     return step
 
 
-def spread(success: Mapping[str, float], version: int) -> list[str]:
-    """Order robots so that the first few span the fleet, from its easy sites to its hard ones.
-
-    A few robots drawn by lot could all be ones that never need help, and cannot show a gain, or
-    ones that always do, and cannot show a loss. Equals are drawn by lot for each release.
-    """
-    ranked = sorted(
-        success, key=lambda name: (-success[name], sha256(f"{version} {name}".encode()))
+def _proposed(
+    fleet: Fleet, connection: Connection, version: int, sites: Sequence[str], *, shadow_only: bool
+) -> Rollout:
+    manifest, sites = releases.manifest_of(connection, version), _sites(connection, version, sites)
+    if step := current(connection):
+        raise RefusedError(f"release {step.version} is still in {step.stage}")
+    selection = releases.selection_of(connection, version)
+    scope = Selection(sites=sites or selection.sites, hardware=selection.hardware)
+    running = releases.in_production(connection, scope)
+    if running and running.version == version:
+        raise RefusedError(f"release {version} is in production already")
+    if manifest.parent != (running and running.version):
+        raise RefusedError(f"release {version} was not validated against the one in production")
+    return Rollout(
+        id=(connection.scalar(select(func.max(rollouts.c.id))) or 0) + 1,
+        version=version,
+        began=fleet.clock.now(),
+        sites=sites,
+        shadow_only=shadow_only or manifest.shadow_only,
+        rules=fleet.settings.rollout,
     )
-    depths = range(2, len(ranked).bit_length() + 2)
-    places = (step * len(ranked) >> depth for depth in depths for step in range(1, 2**depth))
-    return list(dict.fromkeys(ranked[place] for place in places))
 
 
-def _past_success(
-    connection: Connection, robots: Collection[str], version: int
-) -> dict[str, float]:
-    """Of those that have reported on the policy in production."""
-    current = releases.in_production(connection, releases.selection_of(connection, version))
-    health = health_table.c
-    rates = (
-        select(health.robot, func.sum(health.successes), func.sum(health.episodes))
-        .where(health.policy_sha256 == (current and current.policy_sha256))
-        .group_by(health.robot)
+def _sites(connection: Connection, version: int, sites: Sequence[str]) -> tuple[str, ...]:
+    releases.manifest_of(connection, version)
+    theirs = sorted({each.site for each in releases.audience(connection, version)}) if sites else []
+    for site in sites:
+        if site not in theirs:
+            some = ", ".join(theirs[:20]) or "none"
+            raise InputError(f"release {version} is for no site {site!r}; its sites are: {some}")
+    return tuple(sorted(set(sites)))
+
+
+def _was_rolled_back(fleet: Fleet, policy_sha256: str, sites: Sequence[str]) -> bool:
+    for each in fleet.vault.remembered(moves.MEMORY, Ending):
+        theirs = each.sites or each.rollout_sites
+        if (each.stage, each.policy_sha256) == (Stage.ROLLED_BACK, policy_sha256) and (
+            not (sites and theirs) or set(sites) & set(theirs)
+        ):
+            return True
+    return False
+
+
+def _switch(fleet: Fleet, kind: record.Deed, reason: str, by: str | None) -> Step:
+    with fleet.transaction() as ledger:
+        step = _on_trial(ledger.connection)
+        if record.is_paused(record.acts(ledger.connection, step.rollout)) == (kind == "paused"):
+            raise RefusedError(f"release {step.version} is {'not ' * (kind != 'paused')}paused")
+        rollout = record.rollout_of(ledger.connection, step)
+        moves.act(ledger, rollout, _act(fleet, step.stage, kind, reason or kind, by))
+        return _decide(fleet, ledger, step)
+
+
+def _on_trial(connection: Connection) -> Step:
+    if (step := current(connection)) is None:
+        raise RefusedError("no release is on trial; see `covey rollout status`")
+    return step
+
+
+def _act(fleet: Fleet, stage: Stage, kind: record.Deed, reason: str, by: str | None) -> Act:
+    return Act(
+        stage=stage, kind=kind, time=fleet.clock.now(), by=by and _text(by), reason=_text(reason)
     )
-    rows = connection.execute(rates)
-    return {robot: successes / episodes for robot, successes, episodes in rows if robot in robots}
 
 
-def _monitored(connection: Connection, now: datetime) -> set[str]:
-    return {each.name for each in consenting(connection, now, Purpose.MONITORING)}
-
-
-def _running(connection: Connection, version: int) -> list[str]:
-    names = select(robots_table.c.name).filter_by(version=version).order_by(robots_table.c.name)
-    return list(connection.scalars(names))
-
-
-def _witnesses(connection: Connection, step: Step, now: datetime) -> list[Witness]:
-    new, health = releases.manifest_of(connection, step.version), health_table.c
-    old = releases.manifest_of(connection, new.parent or new.version)
-    sums = [func.coalesce(func.sum(health[name]), 0) for name in vars(Counts())]
-
-    def counts(robot: str, policy: str, since: datetime = datetime.min) -> Counts:  # noqa: DTZ901
-        query = select(*sums).where(
-            health.robot == robot, health.policy_sha256 == policy, health.day >= since.date()
+def _text(text: str) -> str:
+    if not (line := " ".join(text.split())) or len(line) > _LONGEST_TEXT or not line.isprintable():
+        raise InputError(
+            f"give a reason or a name as plain text, of 1 to {_LONGEST_TEXT} characters"
         )
-        return Counts(*connection.execute(query).one())
-
-    reporting = _monitored(connection, now)
-    return [
-        Witness(
-            before=counts(robot, old.policy_sha256),
-            after=counts(robot, new.policy_sha256),
-            silent=not counts(robot, new.policy_sha256, step.time).episodes,
-        )
-        for robot in _running(connection, step.version)
-        if robot in reporting
-    ]
+    return line

@@ -22,6 +22,7 @@ _FLEET = 0.5  # of the whole fleet, when there are no controls
 _SUITING, _SUITING_SHARE = 0.2, 1 / 3  # of the effect: at least this, or this much of the pasts'
 _PRIOR_ROBOTS = 4  # that those assumptions weigh as much as
 _MOST_PRIOR_EPISODES = 50.0
+_RAREST = 1e-6
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Contrast:
             total = after.episodes[control].sum()
             rate = (total * np.average(seen[control], weights=weights) + 0.5) / (total + 1)
             shift = _shift(odds[control], rate, weights)
-        expected = expit(odds + shift)
+        expected = np.clip(expit(odds + shift), _RAREST, 1 - _RAREST)
         slope = expected * (1 - expected)
         inherited = past_variance * (slope / (past * (1 - past))) ** 2
         drift = _DAILY**2 * (1 / after.days + 1 / np.maximum(before.days, 1))
@@ -140,6 +141,7 @@ def _shrunk(rate: Rate) -> tuple[Array, Array]:
         between = rates.var(ddof=1) if len(rates) > 1 else 0.0
         strength = min(max(mean * (1 - mean) / (between + 1e-12) - 1, 1.0), _MOST_PRIOR_EPISODES)
     past = (rate.good + strength * mean) / (rate.episodes + strength)
+    past = np.clip(past, _RAREST, 1 - _RAREST)
     return past, past * (1 - past) / (rate.episodes + strength + 1)
 
 
@@ -153,6 +155,7 @@ def _dispersion(residuals: Array, variances: Array) -> float:
 
 def _shift(odds: Array, rate: float, weights: Array | None = None) -> float:
     """What must be added to every logit to give this mean rate."""
+    rate = min(max(rate, _RAREST), 1 - _RAREST)
     shares = np.full(len(odds), 1 / len(odds)) if weights is None else weights / weights.sum()
     least, most = logit(rate) - odds.max() - 1e-3, logit(rate) - odds.min() + 1e-3
     return float(brentq(lambda shift: shares @ expit(odds + shift) - rate, least, most, xtol=1e-6))

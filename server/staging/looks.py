@@ -1,7 +1,7 @@
 """One look at a stage's reports. It has no I/O.
 
 A stage has one look for each of its days, and each level of error is divided among them, so it
-holds however many are taken (Bonferroni).
+holds however many are taken (Bonferroni). Later looks seek only harm, and share one more part.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,9 +59,16 @@ class Evidence:
     def success(self) -> Contrast:
         return self.contrast(self.before.successes, self.after.successes)
 
+    def standing(self) -> Contrast | None:
+        """Episodes without a fall, if there was any fall."""
+        before, after = self.before, self.after
+        if not (before.falls.any() or after.falls.any()):
+            return None
+        return self.contrast(before.episodes - before.falls, after.episodes - after.falls)
+
 
 class Change(Value):
-    """The mean over the stage's robots: as the old policy would have done, and as the new one did."""
+    """Means over the stage's robots: as the old policy would have done, and as the new did."""
 
     expected: float
     observed: float
@@ -92,21 +99,15 @@ def look(rules: Rules, stage: Stage, evidence: Evidence, number: int) -> Finding
     theirs = evidence.trying & evidence.heard
     if not theirs.any():
         return Finding(summary="no robot has reported on the new policy")
-    success, standing = evidence.success(), None
-    if after.falls.any() or before.falls.any():
-        standing = evidence.contrast(before.episodes - before.falls, after.episodes - after.falls)
-    worse = any(
-        each.exceeds(0) > each.quantile(FAILS_WRONGLY / its.days)
-        for each in (success, standing)
-        if each
-    )
+    success, standing = evidence.success(), evidence.standing()
+    extra = max(number - its.days, 0)
+    level = FAILS_WRONGLY / (its.days + 1) / max(extra * (extra + 1), 1)
+    worse = any(each.exceeds(0) > each.quantile(level) for each in (success, standing) if each)
     controls = int((~evidence.trying & (before.episodes > 0)).sum())
     controlled = success.controls >= max(LEAST_CONTROLS, controls / 2)
     no_worse = controlled and _excess(success, its.margin, its.days) > 0
-    rates = Change(expected=success.expected, observed=success.observed)
-    falls = standing and Change(expected=1 - standing.expected, observed=1 - standing.observed)
-    summary = f"unaided success {rates}, falls {falls or 'none'}, "
-    summary += f"on {theirs.sum()} robots beside {success.controls} controls"
+    seen = _seen(success, standing, int(theirs.sum()))
+    summary = f"{seen.summary} beside {success.controls} controls"
     if new := int((theirs & (before.episodes == 0)).sum()):
         summary += f"; {new} with no past, for which the fleet's stands in"
     if controls and not controlled:
@@ -125,9 +126,9 @@ def look(rules: Rules, stage: Stage, evidence: Evidence, number: int) -> Finding
         no_worse=no_worse and not worse,
         summary=summary,
         concerns=tuple(concerns),
-        success=rates,
-        error=success.error(success.loss),
-        falls=falls,
+        success=seen.success,
+        error=seen.error,
+        falls=seen.falls,
         interventions=_interventions(evidence),
         energy_factor=energy and energy[0],
         days_needed=_days_needed(its, number, success) if undecided else None,
@@ -158,6 +159,41 @@ def look_at_shadow(rules: Rules, reports: Sequence[Shadowing]) -> Finding:
         no_worse=not whole.faults,
         summary=f"{whole}, on {len(reports)} robots",
         concerns=tuple(concerns),
+    )
+
+
+def look_at_production(rules: Rules, evidence: Evidence) -> Finding:
+    """Every robot is `trying`. Those without a past have nothing to be compared with."""
+    known = evidence.before.episodes > 0
+    if not (robots := int((known & evidence.heard).sum())):
+        return Finding(summary="no robot has reports to compare")
+    evidence = Evidence(evidence.before, _scaled(evidence.after, known), evidence.trying)
+    success, standing = evidence.success(), evidence.standing()
+
+    def lost(margin: float, level: float) -> bool:
+        return any(
+            each.loss > margin and each.exceeds(0) > each.quantile(level)
+            for each in (success, standing)
+            if each
+        )
+
+    changes = {
+        "worse": lost(rules.production.margin, _CONCERN),
+        "concerns": ("worse than its robots' past",) * lost(rules.beta.margin, FAILS_WRONGLY),
+    }
+    return _seen(success, standing, robots).model_copy(update=changes)
+
+
+def _seen(success: Contrast, standing: Contrast | None, robots: int) -> Finding:
+    rates, falls = Change(expected=success.expected, observed=success.observed), None
+    if standing:
+        falls = Change(expected=1 - standing.expected, observed=1 - standing.observed)
+    return Finding(
+        robots=robots,
+        summary=f"unaided success {rates}, falls {falls or 'none'}, on {robots} robots",
+        success=rates,
+        error=success.error(success.loss),
+        falls=falls,
     )
 
 

@@ -1,41 +1,25 @@
+import json
 from datetime import timedelta
 
 import pytest
+from typer.testing import CliRunner
 
+from covey.cli import rollout as commands
+from covey.compliance.ledger import size
 from covey.core.consent import Purpose
-from covey.core.errors import RefusedError
+from covey.core.errors import InputError, RefusedError
+from covey.core.health import Failure, HealthReport, Incident
 from covey.core.values import sha256
-from covey.server import releases, rollout
-from covey.server.judge import Counts, Stage, Verdict, Witness, judge
-from covey.simulation.verdicts import Gate, Validation
-from tests.support import CONTRACT, toy_policy
+from covey.server import alerts, backup, erasures, membership, releases, rollout, roster
+from covey.server.fleet import Fleet
+from covey.server.judge import Verdict
+from covey.server.staging import record, reports
+from covey.server.staging.rules import Rules, Stage
+from covey.server.staging.status import status
+from covey.simulation.verdicts import Comparison, Gate, Validation
+from tests.support import CONTRACT, World, owner, sent, toy_policy
 
-DAY = timedelta(hours=24)
-GOOD, BAD, FALLING = Counts(40, 38, 0), Counts(40, 10, 0), Counts(40, 0, 20)
-
-
-@pytest.mark.parametrize(
-    ("pairs", "elapsed", "verdict"),
-    [
-        ([(GOOD, GOOD)] * 2, DAY, Verdict.PROMOTE),
-        ([(GOOD, GOOD)] * 2, DAY / 2, Verdict.WAIT),
-        ([(GOOD, BAD)] * 2, DAY / 2, Verdict.ROLL_BACK),
-        ([(Counts(40, 0, 0), FALLING)] * 2, DAY, Verdict.ROLL_BACK),
-        ([(GOOD, GOOD), (GOOD, Counts())], DAY, Verdict.WAIT),
-        ([(GOOD, Counts(1, 1, 0))], DAY, Verdict.WAIT),
-        ([], DAY, Verdict.WAIT),
-        ([], 7 * DAY, Verdict.ROLL_BACK),
-        # The easy site works less under the new policy, which pooling would call a loss.
-        (
-            [(Counts(400, 400, 0), Counts(20, 20, 0)), (Counts(20, 0, 0), Counts(400, 0, 0))],
-            DAY,
-            Verdict.PROMOTE,
-        ),
-    ],
-)
-def test_the_judge(pairs, elapsed, verdict):
-    witnesses = [Witness(before, after, silent=not after.episodes) for before, after in pairs]
-    assert judge(Stage.CANARY, witnesses, elapsed)[0] is verdict
+DAY = timedelta(days=1)
 
 
 def validation(candidate, current=None, passed=True):
@@ -69,52 +53,357 @@ def test_no_override_releases_a_policy_with_another_contract(world):
         releases.create(world.fleet, other, None, override="drill")
 
 
+class Field:
+    """A fleet with three days of history. The tests write its robots' reports, which is quick."""
+
+    def __init__(self, path, robots=6, **rules):
+        rules = {"beta": {"robots": 3, "margin": 0.2}} | rules
+        self.world = World(path / "fleet", rollout=Rules.model_validate(rules))
+        self.fleet, self.clock = self.world.fleet, self.world.clock
+        for at in range(robots):
+            self.world.add_robot(Purpose.MONITORING, Purpose.RECORD, site="ab"[at % 2])
+        self.robots = {each.name: each for each in self.world.robots}
+        self.hashes = {1: sha256(toy_policy())}
+        for _ in range(3):
+            self.day()
+
+    def release(self, **options):
+        policy, parent = toy_policy(len(self.hashes)), releases.production_version(self.fleet)
+        sites = Comparison(name="all", group="site", episodes=100, before=90, won=6, lost=1)
+        passed = validation(policy, toy_policy(parent - 1))
+        passed = passed.model_copy(update={"comparisons": (sites,)})
+        version = releases.create(self.fleet, policy, passed, **options).version
+        self.hashes[version] = sha256(policy)
+        return version
+
+    def start(self, **options):
+        rollout.start(self.fleet, self.release(), **options)
+        return self.trial.robots
+
+    def day(self, new=None, old=None, own=None, silent=()):
+        """Robots on release 1 report `old`, and others `new`. `own` is by robot."""
+        today, versions = self.clock.now().date(), self.versions
+        self.clock.sleep(DAY.total_seconds())
+        with self.fleet.transaction() as ledger:
+            for name in reports.monitored(ledger.connection, self.clock.now()) - set(silent):
+                fields = {"episodes": 400, "successes": 384, "falls": 0, "energy_j": 50.0}
+                fields |= {"day": today, "policy_sha256": self.hashes[versions[name]]}
+                fields |= (old if versions[name] == 1 else new) or {}
+                reports.store(
+                    ledger.connection, name, HealthReport(**fields | (own or {}).get(name, {}))
+                )
+        return rollout.advance(self.fleet)
+
+    def to_production(self):
+        self.start()
+        assert [self.day().stage for _ in range(2)] == [Stage.BETA, Stage.PRODUCTION]
+
+    def incident(self, name, kind, version=2):
+        incident = Incident(
+            day=self.clock.now().date(), policy_sha256=self.hashes[version], kind=kind
+        )
+        self.world.gateway(self.robots[name]).report_incident(incident)
+
+    def on(self, version):
+        return sorted(name for name, its in self.versions.items() if its == version)
+
+    @property
+    def versions(self):
+        with self.fleet.reading() as connection:
+            return {each.name: each.version for each in roster.enrolled(connection)}
+
+    @property
+    def trial(self):
+        return status(self.fleet).trial
+
+    @property
+    def needs(self):
+        return "; ".join(self.trial.decision.needs)
+
+    @property
+    def alerts(self):
+        with self.fleet.reading() as connection:
+            return [each.kind for each in alerts.listed(connection)][::-1]
+
+    def in_ledger(self, kind):
+        with self.fleet.transaction() as ledger:
+            entries = list(ledger.entries(0, size(ledger.connection)))
+        return [json.loads(each.body) for each in entries if json.loads(each.leaf)["kind"] == kind]
+
+
 @pytest.fixture
-def canaries(world):
-    for robot in world.add_robots(4):
-        world.work(robot)
-    world.add_robot(Purpose.RECORD)
-    world.add_robots(1)  # it has no past
-    world.next_day()
-    releases.create(world.fleet, toy_policy(1), validation(toy_policy(1)))
-    rollout.start(world.fleet, 2)
-    world.sync()
-    return [robot for robot in world.robots if robot.slots.active.version == 2]
+def field(tmp_path):
+    return Field(tmp_path)
 
 
-def test_a_good_release_reaches_every_robot(world, canaries):
-    assert len(canaries) == 2
-    assert set(canaries) <= set(world.robots[:4])
-    for stage in Stage.BETA, Stage.PRODUCTION:
-        for robot in canaries:
-            world.work(robot)
-        world.next_day()
-        assert rollout.advance(world.fleet).stage is stage
-    world.sync()
-    assert {robot.slots.active.version for robot in world.robots} == {2}
-    assert releases.policy(world.fleet, releases.production_version(world.fleet)) == toy_policy(1)
+def test_a_good_release_reaches_every_robot_though_the_fleet_has_a_bad_week(field):
+    unmonitored = field.world.add_robot(Purpose.RECORD)
+    canaries, storm = field.start(), {"successes": 368}
+    assert (len(canaries), field.on(2), field.trial.controls) == (2, list(canaries), 4)
+    assert field.day(storm, storm).stage is Stage.BETA
+    assert {*canaries} < {*field.on(2)} - {unmonitored.name}
+    while not (step := field.day(storm, storm)).settled:
+        pass
+    assert step.reason.startswith("no worse in beta: unaided success 92% to 92%")
+    field.world.sync()
+    assert {each.slots.active.version for each in field.world.robots} == {2}
+    assert field.alerts == ["rollout.canary", "rollout.beta", "rollout.production"]
+    (prediction,) = status(field.fleet).predictions.releases
+    assert (prediction.predicted, prediction.observed) == pytest.approx((0.05, 0), abs=0.002)
 
 
-def test_a_bad_release_is_rolled_back_on_the_robots_reports(world, canaries):
-    for robot in canaries:
-        world.work(robot, fall_at=10)
-    world.next_day()
-    step = rollout.advance(world.fleet)
-    world.sync()
-    assert step.reason == "worse than before: unaided success 100% to 0%, falls 0% to 100%"
-    assert {robot.slots.active.version for robot in world.robots} == {1}
-
-
-def test_a_robot_that_goes_silent_blocks_promotion(world, canaries):
-    for robot in canaries:
-        world.work(robot)
-    world.next_day(canaries[:1])
-    assert rollout.advance(world.fleet).stage is Stage.CANARY
+def test_a_bad_release_is_rolled_back_and_needs_a_reason_to_start_again(field):
+    field.start()
+    step = field.day(new={"successes": 200})
+    assert step.reason.startswith("worse than before: unaided success 96% to 50%")
+    assert (step.stage, step.robots, field.on(2)) == (Stage.ROLLED_BACK, 2, [])
+    with pytest.raises(RefusedError, match="--again"):
+        rollout.start(field.fleet, 2)
+    assert rollout.start(field.fleet, 2, again="the floor was wet").stage is Stage.CANARY
     with pytest.raises(RefusedError, match="still in canary"):
-        rollout.start(world.fleet, 2)
+        rollout.start(field.fleet, 2)
 
 
-def test_a_stages_robots_span_the_fleets_easy_and_hard_sites():
-    order = rollout.spread({str(rate): rate for rate in range(100)}, version=2)
-    assert (order[:3], len(order)) == (["74", "49", "24"], 100)
-    assert (rollout.spread({}, 2), rollout.spread({"a": 1}, 2)) == ([], ["a"])
+def test_a_robot_that_runs_the_old_policy_again_is_noticed(field):
+    """hawkBit #3185: a rollout went on while devices had fallen back."""
+    canary, _ = field.start()
+    rollout.pause(field.fleet)
+    field.day()
+    field.day(own={canary: {"policy_sha256": field.hashes[1]}})
+    assert rollout.resume(field.fleet).stage is Stage.CANARY
+    assert field.trial.missing == {canary: "no longer runs the new policy"}
+
+
+def test_an_install_is_not_a_success(field):
+    """rauc-hawkbit-updater #161: success was reported before the new image had run."""
+    canaries = field.start()
+    field.world.sync()
+    assert {field.robots[name].slots.active.version for name in canaries} == {2}
+    rollout.approve(field.fleet, "in a hurry", waive=["evidence", "missing", "concerns"])
+    assert {field.day(silent=canaries).stage for _ in range(2)} == {Stage.CANARY}
+    assert field.needs == "a day's work under the new policy"
+
+
+def test_a_robot_that_never_returns_blocks_promotion_and_not_for_ever(field):
+    """hawkBit #693: such a device stayed in progress, and nobody was told."""
+    lost = field.start()[:1]
+    stages = [field.day(silent=lost).stage for _ in range(11)]
+    assert (set(stages), field.trial.missing) == ({Stage.CANARY}, {lost[0]: "silent"})
+    assert field.alerts.count("rollout.waiting") == 1
+    assert "lacked reports from 1 of its robots" in field.day(silent=lost).reason
+    assert field.on(2) == []
+
+
+def test_a_rare_failure_that_the_old_policy_never_had_needs_a_person(field):
+    """Kayenta #426: sparse errors passed against a baseline with none."""
+    canary, _ = field.start()
+    field.day(own={canary: {"failures": (Failure(kind="anomaly", episodes=1),)}})
+    assert field.needs == "a person's view, since a new kind of failure: anomaly"
+    assert rollout.approve(field.fleet).stage is Stage.CANARY
+    step = rollout.approve(field.fleet, "a loose cable", waive=["concerns"], by="the test")
+    assert (step.stage, step.reason[:18]) == (Stage.BETA, "approved in canary")
+    assert field.in_ledger("rollout.approved")[-1]["waived"] == ["concerns"]
+
+
+def test_a_look_that_fails_promotes_nothing(field, monkeypatch):
+    """Argo Rollouts #4393: an analysis succeeded although its job had failed."""
+    field.start()
+    with monkeypatch.context() as patch:
+        patch.setattr(reports, "tally", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            field.day()
+    assert (field.trial.looks, field.trial.decision.verdict) == ((), Verdict.WAIT)
+    assert rollout.advance(field.fleet).stage is Stage.BETA
+
+
+def erase(field, robot):
+    erasures.request(field.fleet, owner(robot))
+    field.world.sync([robot])
+    erasures.run(field.fleet)
+
+
+@pytest.mark.parametrize(
+    ("leave", "why"),
+    [
+        (lambda field, robot: field.world.withdraw(robot, Purpose.MONITORING), "no consent"),
+        (lambda field, robot: membership.isolate(field.fleet, robot.name), "isolated"),
+        (erase, None),
+    ],
+)
+def test_a_canary_cannot_quietly_leave_the_evidence(field, leave, why):
+    canary, _ = field.start()
+    leave(field, field.robots[canary])
+    assert field.day().stage is Stage.CANARY
+    assert "reports from 1 of its robots" in field.needs
+    assert why in field.trial.missing[canary] if why else field.trial.erased == 1
+    assert field.versions[canary] == (2 if why == "isolated" else 1)
+    assert rollout.approve(field.fleet, "gone", waive=["missing", "evidence"]).stage is Stage.BETA
+    assert canary not in field.trial.robots
+
+
+def test_a_safety_event_stops_at_once_unless_it_is_routine(tmp_path):
+    field = Field(tmp_path, routine_events=["fall"])
+    canary, _ = field.start()
+    rollout.pause(field.fleet)
+    field.incident(canary, "fall")
+    field.incident(canary, "collision", version=1)
+    field.incident(field.on(1)[0], "collision")
+    assert len(field.on(2)) == 2
+    field.incident(canary, "collision")
+    assert (field.on(2), status(field.fleet).stages[-1].reason) == ([], "a safety event: collision")
+
+
+@pytest.mark.parametrize("event", ["fall", "reverted"])
+def test_a_robot_reports_a_fall_or_a_revert_the_same_day(field, event):
+    canary = field.robots[field.start()[0]]
+    field.world.sync([canary])
+    if event == "fall":
+        field.world.work(canary, 1, fall_at=10)
+    else:
+        canary.slots.report(field.hashes[2], "faulted")
+    for _ in range(2):
+        field.world.sync([canary])
+    assert [each["content"]["kind"] for each in sent(canary) if each["kind"] == "Incident"] == [
+        event
+    ]
+    assert (field.on(2), canary.slots.active.version) == ([], 1)
+
+
+def test_a_restart_and_new_settings_change_nothing(field):
+    field.start()
+    rollout.pause(field.fleet, "the weekend")
+    field.day()
+    again = Fleet(field.fleet.path, field.clock)
+    strict = Rules.model_validate({"canary": {"approval": True}})
+    again.settings = again.settings.model_copy(update={"rollout": strict})
+    before = field.trial
+    assert (rollout.advance(again).stage, status(again).trial) == (Stage.CANARY, before)
+    assert (len(before.looks), before.decision.needs) == (1, ("to be resumed",))
+    assert rollout.resume(again).stage is Stage.BETA
+    assert [len(field.in_ledger(f"rollout.{kind}")) for kind in ("paused", "resumed")] == [1, 1]
+
+
+def test_an_approval_is_waited_for_and_cannot_shorten_a_stage(tmp_path):
+    field = Field(tmp_path, canary={"approval": True, "hours": 30})
+    field.start()
+    field.day()
+    assert field.needs == "an approval; 6.0 more hours"
+    assert rollout.approve(field.fleet).stage is Stage.CANARY
+    field.clock.sleep(6 * 3600)
+    assert rollout.advance(field.fleet).stage is Stage.BETA
+
+
+def test_a_release_goes_site_by_site_and_comes_back_so(tmp_path):
+    field = Field(tmp_path, robots=8, beta={"robots": 2, "margin": 0.3})
+    a, b = sorted(field.robots)[::2], sorted(field.robots)[1::2]
+    version = field.release()
+    for site, on in ("a", a), ("b", sorted(a + b)):
+        rollout.start(field.fleet, version, sites=[site])
+        assert {*field.trial.robots} <= {*(a if site == "a" else b)}
+        assert ([field.day().stage for _ in range(2)][-1], field.on(2)) == (Stage.PRODUCTION, on)
+    assert rollout.roll_back(field.fleet, 2, "too slow there", sites=["a"]).robots == 4
+    assert (field.on(2), field.world.add_robot(site="a").slots.active.version) == (b, 1)
+    with pytest.raises(RefusedError, match="neither on trial nor in production at those sites"):
+        rollout.roll_back(field.fleet, 2, sites=["a"])
+    with pytest.raises(InputError, match="its sites are: a, b"):
+        rollout.roll_back(field.fleet, 2, sites=["A"])
+
+
+def test_production_is_rolled_back_by_hand_with_the_trial_that_builds_on_it(field):
+    field.to_production()
+    field.start()
+    rollout.roll_back(field.fleet, 2, "complaints")
+    assert (len(field.on(1)), field.trial, releases.production_version(field.fleet)) == (6, None, 1)
+    with pytest.raises(InputError, match="name the release"):
+        rollout.roll_back(field.fleet)
+    with pytest.raises(RefusedError, match="no other release"):
+        rollout.roll_back(field.fleet, 1)
+
+
+def test_production_is_watched(field):
+    field.to_production()
+    first, *_ = field.robots
+    field.day(silent=[first], own={"robot-1": {"policy_sha256": field.hashes[1]}})
+    running = status(field.fleet).production[0]
+    assert running.assigned == 6
+    assert running.updated == 4 + (first in _members(field, Stage.BETA))
+    for _ in range(2):
+        field.incident(first, "collision")
+    for _ in range(3):
+        assert field.day(new={"successes": 300}).stage is Stage.PRODUCTION
+    assert field.alerts[-2:] == ["production.incident", "production.worse"]
+    assert field.day(new={"successes": 0}).reason.startswith("worse in production")
+    assert field.on(2) == []
+
+
+def _members(field, stage):
+    with field.fleet.reading() as connection:
+        step = next(each for each in rollout.timeline(connection) if each.stage is stage)
+        return record.members(connection, step, trying=True)
+
+
+def test_a_revoked_release_ends_its_rollout(field):
+    field.start()
+    releases.revoke(field.fleet, [2], "a test")
+    assert (rollout.advance(field.fleet).reason, field.on(2)) == ("it was revoked", [])
+
+
+@pytest.mark.parametrize("dossier", [False, True])
+def test_a_shadow_is_run_on_the_robots_and_moves_none(tmp_path, dossier):
+    field = Field(tmp_path, robots=3)
+    if dossier:
+        rollout.start(field.fleet, field.release(), shadow=True)
+    else:
+        releases.create(field.fleet, toy_policy(1), None, shadow_only=True)
+        rollout.start(field.fleet, 2)
+    robots = [field.robots[name] for name in field.trial.robots]
+    field.world.sync(robots)
+    for robot in robots:
+        assert (robot.slots.active.version, robot.slots.shadow.version) == (1, 2)
+        field.world.work(robot, 2)
+    field.world.next_day(robots)
+    step = rollout.advance(field.fleet)
+    assert "the shadow agreed in 100% of steps" in step.reason
+    assert (step.stage, len(field.on(2))) == ((Stage.CANARY, 2) if dossier else (Stage.SHADOWED, 0))
+    with field.fleet.reading() as connection:
+        sums = reports.shadow_of(connection, field.clock.now(), sha256(toy_policy(1)))
+        assert {releases.assigned(connection, name)[1] for name in field.robots} == {None}
+    assert [each.steps for each in sums.values()] == [100, 100]
+
+
+@pytest.mark.parametrize("rolled_back", [False, True])
+def test_a_restore_undoes_no_rollback_and_pauses_a_trial(field, tmp_path, rolled_back):
+    field.start()
+    backup.backup(field.fleet, tmp_path / "backup")
+    if rolled_back:
+        field.day(new={"successes": 0})
+    restored = backup.restore(tmp_path / "backup", tmp_path / "new", vault=field.fleet.vault.path)
+    field.fleet = Fleet(tmp_path / "new", field.clock)
+    assert ("is again" if rolled_back else "it is paused") in str(restored)
+    assert field.on(2) == [] if rolled_back else field.trial.paused
+
+
+def test_a_small_fleet_is_told_before_the_start_and_may_approve(tmp_path, monkeypatch):
+    field = Field(tmp_path, robots=3, beta={"robots": 2})
+    monkeypatch.setattr("covey.server.fleet.SystemClock", lambda: field.clock)
+
+    def covey(*arguments):
+        return CliRunner().invoke(commands.app, [*arguments, "--fleet", str(field.fleet.path)])
+
+    refused = covey("start", str(field.release()))
+    assert (type(refused.exception), field.trial) == (RefusedError, None)
+    assert "it takes 4 robots that have reported lately, and 3 have" in refused.stderr
+    assert covey("start", "2", "--dry-run").stdout.startswith("canary: 2 robots and 1 controls")
+    assert (
+        covey("start", "2", "--approve", "a pilot").stdout
+        == "Release 2 is in canary, on 2 robots\n"
+    )
+    assert [each["stage"] for each in field.in_ledger("rollout.approved")] == ["canary", "beta"]
+    assert "still needs reports from 2 of its robots" in covey("approve").stdout
+    assert "choose from" in str(covey("approve", "--waive", "time").exception)
+    assert "Missing" in covey("status").stdout
+    assert [covey(verb).exit_code for verb in ("pause", "pause", "resume")] == [0, 1, 0]
+    assert [field.day().reason[:8] for _ in range(2)] == ["approved"] * 2
+    assert "validation said +5 points, and beta showed" in covey("status").stdout
+    assert json.loads(covey("rollback", "--json").stdout)["stage"] == "rolled back"
+    assert json.loads(covey("status", "--json").stdout)["production"][0]["step"]["version"] == 1

@@ -1,0 +1,34 @@
+"""Covey's judge beside a fixed threshold, over seeded rollouts. See docs/rollout.md."""
+
+from typing import Any
+
+from covey.lab.rollouts import SITES, Model, covey_judge, fixed_threshold, simulate
+
+FIRST_SEED = 1_000_000  # the judge was developed on seeds under 10,000
+LOSSES = {"equal": 0.0, "10 points worse": 0.1, "30 points worse": 0.3}
+
+
+def compare(*, quick: bool = False) -> dict[str, Any]:
+    seeds = range(FIRST_SEED, FIRST_SEED + (20 if quick else 1000))
+    tables = {
+        name: {
+            robots: {
+                case: dict(simulate(Model(sites=sites), loss, seeds, judge))
+                for case, loss in LOSSES.items()
+            }
+            for robots, sites in SITES.items()
+        }
+        for name, judge in (("covey", covey_judge), ("fixed threshold", fixed_threshold))
+    }
+    ours, peer = (
+        (each[100]["equal"]["rolled_back"] + each[100]["10 points worse"]["production"]) / 2
+        for each in tables.values()
+    )
+    return {
+        "ours": ours,
+        "peer": peer,
+        "unit": "share of wrong outcomes, for an equal and a 10 points worse policy on 100 robots",
+        "ratio": peer / ours if ours else None,
+        "rollouts": len(seeds),
+        "tables": tables,
+    }

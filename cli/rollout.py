@@ -1,0 +1,228 @@
+"""covey rollout."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from covey.cli.console import FleetFolder, Json, answer, show, table, tell
+from covey.core.errors import InputError, RefusedError
+
+if TYPE_CHECKING:
+    from covey.server.rollout import Step
+    from covey.server.staging.status import Status
+
+app = typer.Typer(help="Roll a release out in stages.", no_args_is_help=True)
+
+Sites = Annotated[
+    list[str] | None, typer.Option("--site", metavar="SITE", help="Only there. Repeat it for more.")
+]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the ledger, where it is public.")]
+By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decided, for the ledger.")]
+_LARGEST = 2**31 - 1
+
+
+@app.command()
+def start(
+    version: Annotated[int, typer.Argument(min=1, max=_LARGEST)],
+    sites: Sites = None,
+    shadow: Annotated[bool, typer.Option("--shadow", help="Let it only propose at first.")] = False,
+    shadow_only: Annotated[bool, typer.Option("--shadow-only", help="And end there.")] = False,
+    approve: Annotated[
+        str | None,
+        typer.Option(metavar="REASON", help="Waive the proof where the fleet cannot give it."),
+    ] = None,
+    anyway: Annotated[
+        bool, typer.Option("--anyway", help="Start without that, and decide when it is needed.")
+    ] = False,
+    again: Annotated[
+        str | None, typer.Option(metavar="REASON", help="Try a policy that was rolled back.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what the stages could show.")
+    ] = False,
+    by: By = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Give a release to its first robots. The server takes it on from there, or back."""
+    from covey.server import rollout
+    from covey.server.fleet import Fleet
+
+    opened = Fleet(fleet)
+    prospects = [] if shadow_only else rollout.outlook(opened, version, sites=sites or ())
+    outlook = {"outlook": [each.model_dump(mode="json") for each in prospects]}
+    for warning in (warnings := [each.warning for each in prospects if each.warning]):
+        tell("warning", warning)
+    if dry_run:
+        texts = [
+            f"{each.stage}: {each.robots} robots and {each.controls} controls; an equally good "
+            f"policy passes {each.chance:.0%} of the time"
+            + f", likely by day {each.days}"
+            * bool(each.days)
+            for each in prospects
+        ]
+        answer(as_json, outlook, ". ".join(texts) or "It would have no canary and no beta")
+        return
+    if warnings and approve is None and not anyway:
+        raise RefusedError(
+            "this fleet cannot give enough evidence. Give --approve REASON to go on without the "
+            "proof, which the ledger records, or --anyway to decide when the stage is reached"
+        )
+    step = rollout.start(
+        opened,
+        version,
+        sites=sites or (),
+        shadow=shadow,
+        shadow_only=shadow_only,
+        approval=approve,
+        again=again,
+        by=by,
+    )
+    answer(as_json, step.model_dump(mode="json") | outlook, _where(step))
+
+
+@app.command()
+def status(
+    limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many stages to list.")] = 20,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Show each stage and why it was entered, and what the one on trial still needs."""
+    from covey.server.fleet import Fleet
+    from covey.server.staging.status import status as status_of
+
+    found = status_of(Fleet(fleet), limit=limit)
+    if as_json:
+        print(found.model_dump_json())
+        return
+    table(
+        ("TIME (UTC)", "RELEASE", "STAGE", "ROBOTS", "REASON"),
+        (
+            (f"{each.time:%F %R}", each.version, _stage(each), each.robots, each.reason)
+            for each in found.stages
+        ),
+    )
+    if rows := _rows(found):
+        print()
+        show(rows)
+
+
+@app.command()
+def approve(
+    waive: Annotated[
+        list[str] | None,
+        typer.Option(metavar="evidence|missing|concerns", help="Go on without it. Repeatable."),
+    ] = None,
+    reason: Reason = "",
+    by: By = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Agree to the end of the stage on trial."""
+    from covey.server import rollout
+    from covey.server.fleet import Fleet
+    from covey.server.judge import Waiver
+    from covey.server.staging.status import status as status_of
+
+    if unknown := set(waive or ()) - set(Waiver):
+        raise InputError(f"--waive {min(unknown)}: choose from {', '.join(Waiver)}")
+    opened = Fleet(fleet)
+    before = status_of(opened).trial
+    step = rollout.approve(opened, reason, waive=[Waiver(each) for each in waive or ()], by=by)
+    after = status_of(opened).trial
+    needs = after.decision.needs if after and before and after.step == before.step else ()
+    text = _where(step) + f". It still needs {'; '.join(needs)}" * bool(needs)
+    answer(as_json, step.model_dump(mode="json") | {"needs": needs}, text)
+
+
+@app.command()
+def pause(
+    reason: Reason = "", by: By = None, fleet: FleetFolder = Path(), as_json: Json = False
+) -> None:
+    """Hold the stage on trial where it is. Harm still rolls it back."""
+    from covey.server import rollout
+    from covey.server.fleet import Fleet
+
+    step = rollout.pause(Fleet(fleet), reason, by=by)
+    answer(
+        as_json, step.model_dump(mode="json"), _where(step) + ", and paused" * (not step.settled)
+    )
+
+
+@app.command()
+def resume(
+    reason: Reason = "", by: By = None, fleet: FleetFolder = Path(), as_json: Json = False
+) -> None:
+    """Let a paused rollout go on."""
+    from covey.server import rollout
+    from covey.server.fleet import Fleet
+
+    step = rollout.resume(Fleet(fleet), reason, by=by)
+    answer(as_json, step.model_dump(mode="json"), _where(step))
+
+
+@app.command()
+def rollback(
+    version: Annotated[
+        int | None, typer.Argument(min=1, max=_LARGEST, help="[default: the latest rollout's]")
+    ] = None,
+    sites: Sites = None,
+    reason: Reason = "",
+    by: By = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Take robots off a release that is on trial or in production."""
+    from covey.server import rollout
+    from covey.server.fleet import Fleet
+
+    step = rollout.roll_back(Fleet(fleet), version, reason, sites=sites or (), by=by)
+    answer(as_json, step.model_dump(mode="json"), _where(step))
+
+
+def _stage(step: "Step") -> str:
+    return f"{step.stage} at {', '.join(step.sites)}" if step.sites else step.stage
+
+
+def _where(step: "Step") -> str:
+    ended = step.settled and step.stage != "production"
+    return f"Release {step.version} is {'in ' * (not ended)}{_stage(step)}, on {step.robots} robots"
+
+
+def _rows(found: "Status") -> list[tuple[str, object]]:
+    rows: list[tuple[str, object]] = []
+    if trial := found.trial:
+        paused, decision = ", paused" * trial.paused, trial.decision
+        rows += [("On trial", f"{_where(trial.step)} beside {trial.controls} controls{paused}")]
+        rows += [("Verdict", f"{decision.verdict}: {decision.reason}")]
+        rows += [("Needs", each) for each in decision.needs]
+        rows += [("Missing", f"{name}: {why}") for name, why in trial.missing.items()]
+        rows += [("Missing", f"{trial.erased} erased")] * bool(trial.erased)
+        if trial.looks and (count := trial.looks[-1].finding.interventions):
+            rows += [("Takeovers", f"{count.expected:.2f} to {count.observed:.2f} an episode")]
+        if trial.looks and (factor := trial.looks[-1].finding.energy_factor):
+            rows += [("Energy", f"{factor:.2f} times the old policy's")]
+        rows += [
+            (
+                each.kind.capitalize(),
+                f"{each.stage}{f', by {each.by}' * bool(each.by)}: {each.reason}",
+            )
+            for each in trial.acts
+        ]
+    for its in found.production:
+        text = (
+            f"release {its.step.version} is assigned to {its.assigned} robots; of {its.monitored} "
+            f"that are monitored, {its.updated} have reported it and {its.reverted} gave it up"
+        )
+        rows += [("Production", text + (f"; {its.finding.summary}" if its.finding else ""))]
+    for each in found.predictions.releases:
+        text = (
+            f"release {each.version}: validation said {100 * each.predicted:+.0f} points, and "
+            f"{each.stage} showed {100 * each.observed:+.0f} "
+            f"(standard error {100 * each.error:.0f})"
+        )
+        rows += [("Prediction", text)]
+    if (correlation := found.predictions.correlation) is not None:
+        rows += [("Prediction", f"over all of them, the correlation is {correlation:.2f}")]
+    return rows

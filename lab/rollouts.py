@@ -1,0 +1,160 @@
+"""Many rollouts over a statistical fleet, with the server's own choice of robots and its judge."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit
+
+from covey.core.values import Array, Value
+from covey.server.judge import Situation, Verdict, judge
+from covey.server.staging.looks import Evidence, Tally, look
+from covey.server.staging.picking import Candidate, pick
+from covey.server.staging.rules import Rules, Stage
+
+SITES = {
+    100: (25, 18, 13, 10, 9, 7, 6, 5, 4, 3),
+    40: (12, 9, 7, 5, 4, 3),
+    12: (5, 4, 3),
+}
+WEEK = 7
+_USUAL = 0.85
+
+Judge: TypeAlias = Callable[
+    [Rules, Stage, Evidence, int], Verdict | None
+]  # none: it needs a person
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """The spreads are standard deviations on the logit."""
+
+    sites: tuple[int, ...] = SITES[100]
+    episodes: int = 30  # a day
+    success: float = _USUAL
+    history_days: int = 14
+    site: float = 0.5
+    robot: float = 0.3
+    robot_day: float = 0.2
+    site_day: float = 0.1
+    fleet_day: float = 0.15
+    policy_by_site: float = 0.2
+    shift: float = 0.4  # of the whole fleet, for good, on the day of the release
+
+
+class Shares(Value):
+    """Of the rollouts. Nobody approves anything, so one that needs a person is rolled back."""
+
+    passed_canary: float
+    production: float
+    production_in_a_week: float
+    rolled_back: float
+    of_which_undecided: float
+
+
+def covey_judge(rules: Rules, stage: Stage, evidence: Evidence, day: int) -> Verdict | None:
+    finding = look(rules, stage, evidence, day)
+    now = Situation(stage=stage, elapsed=timedelta(days=day), finding=finding, looks=day)
+    decision = judge(rules, now)
+    return None if decision.needs_person else decision.verdict
+
+
+def fixed_threshold(rules: Rules, stage: Stage, evidence: Evidence, day: int) -> Verdict:
+    """After one day, promote if the stage's robots lost under half the margin from 85%."""
+    after, trying = evidence.after, evidence.trying
+    threshold = _USUAL - rules.judged(stage).margin / 2
+    passed = after.successes[trying].sum() >= threshold * after.episodes[trying].sum()
+    return Verdict.PROMOTE if passed else Verdict.ROLL_BACK
+
+
+def simulate(
+    model: Model,
+    loss: float,
+    seeds: Iterable[int],
+    decide: Judge = covey_judge,
+    rules: Rules = Rules(),  # noqa: B008
+) -> Shares:
+    """`loss` is by how much the new policy lowers the mean success of such fleets."""
+    ends = [_roll_out(_Fleet(model, loss, seed), f"{seed}", decide, rules) for seed in seeds]
+    verdicts = Counter(verdict for _, verdict, _ in ends)
+    return Shares(
+        passed_canary=sum(stage is Stage.BETA for stage, _, _ in ends) / len(ends),
+        production=verdicts[Verdict.PROMOTE] / len(ends),
+        production_in_a_week=sum(end is Verdict.PROMOTE and days <= WEEK for _, end, days in ends)
+        / len(ends),
+        rolled_back=(verdicts[Verdict.ROLL_BACK] + verdicts[None]) / len(ends),
+        of_which_undecided=verdicts[None] / len(ends),
+    )
+
+
+def _roll_out(
+    fleet: "_Fleet", lot: str, decide: Judge, rules: Rules
+) -> tuple[Stage, Verdict | None, int]:
+    """Its last stage, that stage's verdict, and the days that it took."""
+    before, names, days = fleet.past, list[str](), 0
+    candidates = [
+        Candidate(str(at), str(site), rate)
+        for at, (site, rate) in enumerate(
+            zip(fleet.site.tolist(), (before.successes / before.episodes).tolist(), strict=True)
+        )
+    ]
+    for stage in Stage.CANARY, Stage.BETA:
+        names = pick(rules, stage, candidates, len(candidates), lot, names)
+        trying = np.isin(np.arange(len(candidates)), list(map(int, names)))
+        successes, day = np.zeros(len(candidates)), 0
+        verdict: Verdict | None = Verdict.WAIT
+        while verdict is Verdict.WAIT:
+            successes, day, days = successes + fleet.work(trying), day + 1, days + 1
+            verdict = decide(
+                rules, stage, Evidence(before, fleet.tally(successes, day), trying), day
+            )
+        if verdict is not Verdict.PROMOTE:
+            break
+    return stage, verdict, days
+
+
+class _Fleet:
+    def __init__(self, model: Model, loss: float, seed: int) -> None:
+        self._model, self._rng = model, np.random.default_rng(seed)
+        self.site = np.repeat(np.arange(len(model.sites)), model.sites)
+        spread = np.hypot.reduce(
+            [model.site, model.robot, model.robot_day, model.site_day, model.fleet_day]
+        )
+        old = _centre(model.success, spread)
+        effect = _centre(model.success - loss, np.hypot(spread, model.policy_by_site)) - old
+        self._odds = old + self._by_site(model.site) + self._by_robot(model.robot)
+        self._effect = effect + self._by_site(model.policy_by_site)
+        nobody = np.zeros(len(self.site), dtype=bool)
+        history = np.sum([self.work(nobody) for _ in range(model.history_days)], axis=0)
+        self.past = self.tally(history, model.history_days)
+        self._odds += self._rng.normal(0, model.shift)
+
+    def work(self, trying: Array) -> Array:
+        model = self._model
+        weather = self._by_site(model.site_day) + self._rng.normal(0, model.fleet_day)
+        odds = self._odds + weather + self._by_robot(model.robot_day) + trying * self._effect
+        return self._rng.binomial(model.episodes, expit(odds))
+
+    def tally(self, successes: Array, days: int) -> Tally:
+        each = np.full(len(self.site), float(days))
+        episodes = each * self._model.episodes
+        return Tally(days=each, episodes=episodes, successes=successes, falls=0 * each)
+
+    def _by_site(self, spread: float) -> Array:
+        return self._rng.normal(0, spread, len(self._model.sites))[self.site]
+
+    def _by_robot(self, spread: float) -> Array:
+        return self._rng.normal(0, spread, len(self.site))
+
+
+@cache
+def _centre(success: float, spread: float) -> float:
+    """The mean logit that gives this mean rate."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(40)
+    weights = weights / weights.sum()
+    return float(brentq(lambda at: weights @ expit(at + spread * nodes) - success, -20, 20))

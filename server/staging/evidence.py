@@ -1,0 +1,205 @@
+"""Gather what the judge needs of the stage that is on trial."""
+
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from functools import cached_property
+
+import numpy as np
+from sqlalchemy import Connection, select
+
+from covey.core.health import REVERTED
+from covey.server import releases, roster
+from covey.server.judge import Situation
+from covey.server.staging import record, reports
+from covey.server.staging.looks import Evidence, Finding, look, look_at_shadow
+from covey.server.staging.record import Look, Rollout, Step
+from covey.server.staging.reports import Reports
+from covey.server.staging.rules import Stage
+from covey.server.tables.rollout import incidents, members, stages
+
+DAY = timedelta(days=1)
+_FOR_CONTROLS = timedelta(hours=6)  # that a look waits for them, after its day has ended
+_MOST_CONTROLS = 0.8
+_SILENCE = 2 * DAY  # from a robot's last reported day to today, at most
+
+
+def past_days(connection: Connection, rollout: Rollout, now: datetime) -> tuple[date, date]:
+    """The first and last of the days before the release first moved a robot."""
+    steps = record.timeline(connection, rollout.id)
+    moved = next((each.time for each in steps if each.stage is Stage.CANARY), now).date()
+    return moved - rollout.rules.history_days * DAY, moved - DAY
+
+
+def policies(connection: Connection, version: int) -> tuple[str, str]:
+    """The old policy's hash, and the new one's."""
+    new = releases.manifest_of(connection, version)
+    return releases.manifest_of(connection, new.parent or version).policy_sha256, new.policy_sha256
+
+
+@dataclass(frozen=True)
+class Trial:
+    """As it stands at one moment."""
+
+    connection: Connection
+    step: Step
+    now: datetime
+
+    @cached_property
+    def rollout(self) -> Rollout:
+        return record.rollout_of(self.connection, self.step)
+
+    @cached_property
+    def robots(self) -> list[str]:
+        """The stage's robots that may go on with it."""
+        return [name for name in self._members if name not in self._gone]
+
+    @cached_property
+    def controls(self) -> list[str]:
+        names = record.members(self.connection, self.step, trying=False)
+        return [name for name in names if name in self._monitored]
+
+    def missing(self) -> dict[str, str]:
+        """Why each is no witness. One that was erased has no name here, but is still counted."""
+        found = dict(self._gone)
+        for name in self.robots:
+            newest = max((row.day for row in self._reported.get(name, ())), default=None)
+            if not (tried := self._tried.get(name)):
+                found[name] = "has not reported the new policy" if newest else "silent"
+            elif newest and newest > tried[-1].day:
+                found[name] = "no longer runs the new policy"
+            elif self.now.date() - tried[-1].day > _SILENCE:
+                found[name] = "silent"
+        return found
+
+    @property
+    def erased(self) -> int:
+        return self.step.robots - len(self._members)
+
+    def due_look(self, taken: list[Look]) -> Look | None:
+        """A day's look waits for all of the stage's robots, but not past the end of the next."""
+        number = len(taken) + 1
+        day = (self.step.time + DAY / 2).date() + (number - 1) * DAY
+        late = self.now - datetime.combine(day + DAY, time(tzinfo=UTC))
+
+        def heard(names: list[str]) -> int:
+            return sum(any(row.day >= day for row in self._reported.get(n, ())) for n in names)
+
+        if late < timedelta() or (
+            late < DAY
+            and (
+                heard(self.robots) < len(self.robots)
+                or (
+                    late < _FOR_CONTROLS
+                    and heard(self.controls) < _MOST_CONTROLS * len(self.controls)
+                )
+            )
+        ):
+            return None
+        finding = self._finding(day, number)
+        if self.step.stage is not Stage.SHADOW and number > self._days:  # only harm is sought now
+            still = finding.no_worse and taken[-1].finding.no_worse
+            finding = finding.model_copy(update={"no_worse": still})
+        return Look(number=number, time=self.now, finding=finding)
+
+    def situation(self, taken: list[Look]) -> Situation:
+        step, acts = self.step, record.acts(self.connection, self.rollout.id)
+        switches = [each for each in acts if each.kind != "approved"]
+        approvals = [each for each in acts if each.kind == "approved" and each.stage is step.stage]
+        finding = taken[-1].finding if taken else None
+        unheard = step.robots - finding.robots if finding else 0
+        return Situation(
+            stage=step.stage,
+            elapsed=self.now - step.time,
+            finding=finding,
+            looks=len(taken),
+            missing=max(len(self.missing()) + self.erased, unheard),
+            incident=self.incident(),
+            paused=record.is_paused(acts),
+            resumed=switches[-1].time - step.time if switches else timedelta(),
+            approved=any(not each.in_advance for each in approvals),
+            waived=frozenset(waiver for each in approvals for waiver in each.waived),
+        )
+
+    def incident(self) -> str | None:
+        """Under the new policy, from a robot that this rollout gave it to."""
+        rollout = self.rollout
+        tried = select(members.c.robot).filter_by(trying=True).join(stages)
+        tried = tried.where(stages.c.rollout == rollout.id, stages.c.stage != Stage.SHADOW)
+        kinds = select(incidents.c.kind).where(
+            incidents.c.policy_sha256 == self._policies[1],
+            incidents.c.time >= rollout.began,
+            incidents.c.day >= rollout.began.date(),
+            incidents.c.robot.in_(tried),
+            incidents.c.kind.not_in(set(rollout.rules.routine_events) - {REVERTED}),
+        )
+        kind = self.connection.scalars(kinds.order_by(incidents.c.time)).first()
+        return "a robot went back to its old policy by itself" if kind == REVERTED else kind
+
+    def _finding(self, day: date, number: int) -> Finding:
+        (old, new), rules = self._policies, self.rollout.rules
+        tried = {
+            name: [row for row in rows if row.day <= day] for name, rows in self._tried.items()
+        }
+        if self.step.stage is Stage.SHADOW:
+            return look_at_shadow(rules, list(reports.shadow_sums(tried, new).values()))
+        days = {row.day for rows in tried.values() for row in rows}
+        beside = {
+            name: [row for row in rows if row.day in days and row.policy_sha256 == old]
+            for name in self.controls
+            if (rows := self._reported.get(name))
+        }
+        names = [*self.robots, *self.controls]
+        first, last = past_days(self.connection, self.rollout, self.now)
+        evidence = Evidence(
+            before=reports.tally(reports.between(self.connection, names, first, last, old), names),
+            after=reports.tally(tried | beside, names),
+            trying=np.arange(len(names)) < len(self.robots),
+        )
+        return look(rules, self.step.stage, evidence, number)
+
+    @property
+    def _days(self) -> int:
+        return self.rollout.rules.of(self.step.stage).days
+
+    @cached_property
+    def _members(self) -> list[str]:
+        return record.members(self.connection, self.step, trying=True)
+
+    @cached_property
+    def _monitored(self) -> set[str]:
+        return reports.monitored(self.connection, self.now)
+
+    @cached_property
+    def _policies(self) -> tuple[str, str]:
+        return policies(self.connection, self.step.version)
+
+    @cached_property
+    def _gone(self) -> dict[str, str]:
+        reach, found = record.reaches(self.connection)[self.rollout.id], {}
+        audience = {each.name for each in releases.audience(self.connection, self.step.version)}
+        for name in self._members:
+            robot = roster.find(self.connection, name)
+            if robot.isolated:
+                found[name] = "isolated"
+            elif name not in self._monitored:
+                found[name] = "no consent to monitoring"
+            elif name not in audience or not reach.holds(robot.site, robot.hardware):
+                found[name] = "the release is no longer for it"
+        return found
+
+    @cached_property
+    def _reported(self) -> Reports:
+        names, first = [*self.robots, *self.controls], self.step.time.date()
+        return reports.between(self.connection, names, first, self.now.date())
+
+    @cached_property
+    def _tried(self) -> Reports:
+        theirs, new = (
+            {name: self._reported.get(name, []) for name in self.robots},
+            self._policies[1],
+        )
+        if self.step.stage is Stage.SHADOW:
+            return reports.shadowed(theirs, new)
+        return {
+            name: [row for row in rows if row.policy_sha256 == new] for name, rows in theirs.items()
+        }

@@ -1,0 +1,124 @@
+"""Whom a rollout is for, which robots try it, and whether they can give enough evidence."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import numpy as np
+from sqlalchemy import Connection, select
+
+from covey.core.errors import RefusedError
+from covey.core.health import REVERTED
+from covey.core.values import Value
+from covey.server import releases
+from covey.server.staging import record, reports
+from covey.server.staging.evidence import past_days, policies
+from covey.server.staging.looks import LEAST_CONTROLS, Tally, chance
+from covey.server.staging.picking import Candidate, pick
+from covey.server.staging.record import Rollout
+from covey.server.staging.rules import Stage
+from covey.server.tables.rollout import incidents
+
+_LIKELY = 0.5
+_SHARES = 0.15, 0.2, 0.3, 0.4, 0.5  # that are tried, for a remedy
+
+
+class Prospect(Value):
+    """For a policy that is just as good as the old one, if robots work as they have."""
+
+    stage: Stage
+    robots: int
+    controls: int
+    chance: float  # that it passes within the stage's days
+    days: int | None  # by which it has more likely passed than not
+    warning: str | None
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The monitored robots that run the release's parent."""
+
+    rollout: Rollout
+    policy_sha256: str
+    audience: int
+    candidates: list[Candidate]
+    past: Tally
+
+    def pick(self, stage: Stage, already: list[str]) -> list[str]:
+        lot = f"{self.policy_sha256} {self.rollout.id}"
+        return pick(self.rollout.rules, stage, self.candidates, self.audience, lot, already)
+
+    def first(self, stage: Stage) -> list[str]:
+        """Refuses a stage that has too few robots."""
+        robots, least = self.pick(stage, []), self.rollout.rules.of(stage).robots
+        if len(robots) < least:
+            raise RefusedError(
+                f"the {stage} stage needs {least} robots with consent to monitoring, and can have "
+                f"{len(robots)} of the {self.audience} that release {self.rollout.version} is for; "
+                f"record more consent, or change [rollout.{stage}] in fleet.toml"
+            )
+        return robots
+
+    def prospects(self) -> list[Prospect]:
+        canaries = self.first(Stage.CANARY)
+        return [self._prospect(Stage.CANARY, canaries), self._prospect(Stage.BETA, canaries)]
+
+    def _prospect(self, stage: Stage, canaries: list[str]) -> Prospect:
+        its, robots = self.rollout.rules.judged(stage), self.pick(stage, canaries)
+        chances = [self._chance(stage, robots, days) for days in range(1, its.days + 1)]
+        days = next((at for at, each in enumerate(chances, 1) if each >= _LIKELY), None)
+        warning = None
+        if days is None:
+            warning = (
+                f"{stage} cannot be expected to rule out a loss of {100 * its.margin:.0f} points: "
+                f"with {len(robots)} robots for {its.days} days, an equally good policy passes "
+                f"{chances[-1]:.0%} of the time; {self._remedy(stage, canaries)}"
+            )
+        return Prospect(
+            stage=stage,
+            robots=len(robots),
+            controls=len(self.candidates) - len(robots),
+            chance=chances[-1],
+            days=days,
+            warning=warning,
+        )
+
+    def _remedy(self, stage: Stage, canaries: list[str]) -> str:
+        rules, known = self.rollout.rules, int((self.past.episodes > 0).sum())
+        its = rules.judged(stage)
+        if known < (least := its.robots + LEAST_CONTROLS):
+            return f"it takes {least} robots that have reported lately, and {known} have"
+        for share in _SHARES:
+            wider = rules.model_copy(update={stage.value: its.model_copy(update={"share": share})})
+            robots = pick(wider, stage, self.candidates, self.audience, "", canaries)
+            if self._chance(stage, robots, its.days) >= _LIKELY:
+                return f"share = {share} in [rollout.{stage}] of fleet.toml would do"
+        return f"it takes more reports, or more days or a wider margin in [rollout.{stage}]"
+
+    def _chance(self, stage: Stage, robots: list[str], days: int) -> float:
+        trying = np.isin([each.name for each in self.candidates], robots)
+        return chance(self.rollout.rules, stage, self.past, trying, days)
+
+
+def pool(connection: Connection, rollout: Rollout, now: datetime) -> Pool:
+    version, (old, new) = rollout.version, policies(connection, rollout.version)
+    reach = record.reaches(connection).get(rollout.id) or record.Reach(only=rollout.sites)
+    audience = [
+        each
+        for each in releases.audience(connection, version)
+        if reach.holds(each.site, each.hardware)
+    ]
+    live, parent = record.live(connection), releases.manifest_of(connection, version).parent
+    reverted = select(incidents.c.robot).filter_by(policy_sha256=new, kind=REVERTED)
+    able = reports.monitored(connection, now) - set(connection.scalars(reverted))
+    robots = [
+        each
+        for each in audience
+        if each.name in able and (own := record.serving(live, each)) and own.version == parent
+    ]
+    names, (first, last) = [each.name for each in robots], past_days(connection, rollout, now)
+    past = reports.tally(reports.between(connection, names, first, last, old), names)
+    candidates = [
+        Candidate(robot.name, robot.site, successes / episodes if episodes else None)
+        for robot, successes, episodes in zip(robots, past.successes, past.episodes, strict=True)
+    ]
+    return Pool(rollout, new, len(audience), candidates, past)

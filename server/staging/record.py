@@ -1,0 +1,180 @@
+"""What is stored of rollouts, and what follows from it: the trial under way, and production."""
+
+from collections import defaultdict
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from sqlalchemy import Connection, select
+
+from covey.compliance import consent
+from covey.core.consent import Purpose
+from covey.core.values import Value
+from covey.server.judge import Waiver
+from covey.server.roster import Enrolled
+from covey.server.selection import Selection
+from covey.server.staging.looks import Finding
+from covey.server.staging.rules import TRIALS, Rules, Stage
+from covey.server.tables import rollout as tables
+from covey.server.tables.releases import releases
+
+Deed: TypeAlias = Literal["approved", "paused", "resumed"]
+
+
+class Rollout(Value):
+    """One attempt with a release."""
+
+    id: int
+    version: int
+    began: datetime
+    sites: tuple[str, ...]  # empty for all of the release's
+    shadow_only: bool
+    rules: Rules
+
+
+class Step(Value):
+    id: int
+    rollout: int
+    version: int
+    stage: Stage
+    time: datetime
+    robots: int  # that were assigned the release, or taken off it
+    reason: str
+    sites: tuple[str, ...] = ()  # of a rollback that leaves the others as they are
+
+    @property
+    def settled(self) -> bool:
+        return self.stage not in TRIALS
+
+
+class Look(Value):
+    number: int
+    time: datetime
+    finding: Finding
+
+
+class Act(Value):
+    stage: Stage
+    kind: Deed
+    time: datetime
+    by: str | None
+    reason: str
+    waived: tuple[Waiver, ...] = ()
+    in_advance: bool = False  # so it is not the approval that the rules may ask for
+
+
+class Reach(Selection):
+    """A release's selection, less the sites that its rollout left out or was taken from."""
+
+    only: tuple[str, ...] = ()
+    barred: frozenset[str] = frozenset()
+
+    def holds(self, site: str, hardware: str) -> bool:
+        return super().holds(site, hardware) and self.has(site)
+
+    def covers(self, other: Selection) -> bool:
+        """A release that some sites have lost is still the one to build on, except at those."""
+        if not other.sites:
+            return super().covers(other) and not self.only
+        within = not self.only or set(other.sites) <= set(self.only)
+        return super().covers(other) and within and any(map(self.has, other.sites))
+
+    def has(self, site: str) -> bool:
+        return site in (self.only or (site,)) and site not in self.barred
+
+
+def timeline(connection: Connection, rollout: int | None = None) -> list[Step]:
+    query = select(tables.stages).order_by(tables.stages.c.id)
+    rows = connection.execute(query if rollout is None else query.filter_by(rollout=rollout))
+    return [Step.model_validate(row._asdict()) for row in rows]
+
+
+def rollout_of(connection: Connection, step: Step) -> Rollout:
+    row = connection.execute(select(tables.rollouts).filter_by(id=step.rollout)).one()
+    return Rollout.model_validate(row._asdict())
+
+
+def latest(connection: Connection) -> list[Step]:
+    """Where each rollout stands, newest step first."""
+    steps = {each.rollout: each for each in timeline(connection) if not each.sites}
+    return sorted(steps.values(), key=lambda each: -each.id)
+
+
+def current(connection: Connection) -> Step | None:
+    """The stage that is on trial. There is one at a time."""
+    return next((each for each in latest(connection) if not each.settled), None)
+
+
+def reaches(connection: Connection) -> dict[int, Reach]:
+    """By rollout."""
+    barred, stages = defaultdict(set), tables.stages
+    for row in connection.execute(select(stages).filter_by(stage=Stage.ROLLED_BACK)):
+        barred[row.rollout].update(row.sites)
+    query = select(tables.rollouts.c.id, tables.rollouts.c.sites, releases.c.selection)
+    return {
+        row.id: Reach(**row.selection, only=row.sites, barred=frozenset(barred[row.id]))
+        for row in connection.execute(query.join(releases))
+    }
+
+
+def live(connection: Connection) -> list[tuple[Step, Reach]]:
+    """The rollouts in production: narrowest first, and then newest."""
+    barred = set(
+        connection.scalars(select(releases.c.version).where(releases.c.revoked.is_not(None)))
+    )
+    reach = reaches(connection)
+    found = [
+        (each, reach[each.rollout])
+        for each in latest(connection)
+        if each.stage is Stage.PRODUCTION and each.version not in barred
+    ]
+    return sorted(found, key=lambda pair: pair[1].breadth)
+
+
+def productions(connection: Connection) -> list[tuple[int, Selection]]:
+    return [(step.version, reach) for step, reach in live(connection)]
+
+
+def serving(found: list[tuple[Step, Reach]], robot: Enrolled) -> Step | None:
+    """Of the `live` rollouts, the one whose release this robot has when it is trying none."""
+    return next((step for step, reach in found if reach.holds(robot.site, robot.hardware)), None)
+
+
+def members(connection: Connection, step: Step, *, trying: bool) -> list[str]:
+    """Less those that have been erased."""
+    names = select(tables.members.c.robot).filter_by(step=step.id, trying=trying)
+    return sorted(connection.scalars(names))
+
+
+def is_trying(connection: Connection, now: datetime, robot: Enrolled) -> bool:
+    """Whether it has the release that is on trial, and may keep it."""
+    step = current(connection)
+    return (
+        step is not None
+        and step.version == robot.version
+        and robot.name in members(connection, step, trying=True)
+        and reaches(connection)[step.rollout].holds(robot.site, robot.hardware)
+        and Purpose.MONITORING in consent.granted_by(connection, now, *robot.subjects)
+    )
+
+
+def looks(connection: Connection, step: Step, limit: int | None = None) -> list[Look]:
+    """The latest, oldest first."""
+    table = tables.looks
+    query = select(table.c.number, table.c.time, table.c.finding).filter_by(step=step.id)
+    rows = connection.execute(query.order_by(table.c.number.desc()).limit(limit))
+    return [Look.model_validate(row._asdict()) for row in rows][::-1]
+
+
+def add_look(connection: Connection, step: Step, look: Look) -> None:
+    row = dict(look) | {"step": step.id, "finding": look.finding.model_dump(mode="json")}
+    connection.execute(tables.looks.insert(), row)
+
+
+def acts(connection: Connection, rollout: int) -> list[Act]:
+    query = select(*(tables.acts.c[name] for name in Act.model_fields)).filter_by(rollout=rollout)
+    rows = connection.execute(query.order_by(tables.acts.c.id))
+    return [Act.model_validate(row._asdict()) for row in rows]
+
+
+def is_paused(its_acts: list[Act]) -> bool:
+    return [each.kind for each in its_acts if each.kind != "approved"][-1:] == ["paused"]

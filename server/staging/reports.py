@@ -1,0 +1,112 @@
+"""Keep the robots' reports, and sum them up."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from datetime import date, datetime
+from typing import Any
+
+import numpy as np
+from sqlalchemy import Connection, Row, select
+
+from covey.core.consent import Purpose
+from covey.core.health import HealthReport, Incident, Shadowing
+from covey.core.values import Array
+from covey.server import roster
+from covey.server.staging.looks import Tally
+from covey.server.tables.rollout import health, incidents
+
+Reports = dict[str, list[Row[Any]]]  # by robot, oldest first
+
+
+def store(connection: Connection, robot: str, report: HealthReport) -> None:
+    """A report that is sent again replaces the first, unless it is of a day's stragglers."""
+    key = {"robot": robot, "day": report.day, "policy_sha256": report.policy_sha256}
+    nested = {
+        "failures": {each.kind: each.episodes for each in report.failures},
+        "shadow": report.shadow and report.shadow.model_dump(),
+    }
+    if report.episodes < (connection.scalar(select(health.c.episodes).filter_by(**key)) or 0):
+        return
+    connection.execute(health.delete().filter_by(**key))
+    connection.execute(health.insert(), dict(report) | key | nested)
+
+
+def store_incident(connection: Connection, robot: str, incident: Incident, now: datetime) -> None:
+    key = dict(incident) | {"robot": robot}
+    connection.execute(incidents.delete().filter_by(**key))
+    connection.execute(incidents.insert(), key | {"time": now})
+
+
+def monitored(connection: Connection, now: datetime) -> set[str]:
+    """Only these robots' reports may be used."""
+    return {each.name for each in roster.consenting(connection, now, Purpose.MONITORING)}
+
+
+def between(
+    connection: Connection,
+    robots: Collection[str],
+    first: date,
+    last: date,
+    policy_sha256: str | None = None,
+) -> Reports:
+    query = select(health).where(health.c.day.between(first, last)).order_by(health.c.day)
+    if policy_sha256:
+        query = query.filter_by(policy_sha256=policy_sha256)
+    found, robots = defaultdict(list), set(robots)
+    for row in connection.execute(query):
+        if row.robot in robots:
+            found[row.robot].append(row)
+    return dict(found)
+
+
+def tally(reports: Reports, robots: Sequence[str]) -> Tally:
+    own = [reports.get(robot, []) for robot in robots]
+
+    def total(column: str) -> Array:
+        return np.array([sum(getattr(row, column) for row in rows) for rows in own], dtype=float)
+
+    kinds = [sum((Counter(row.failures) for row in rows), Counter[str]()) for rows in own]
+    metered = [[row for row in rows if row.energy_j] for rows in own]
+    return Tally(
+        days=np.array([len(rows) for rows in own], dtype=float),
+        episodes=total("episodes"),
+        successes=total("successes"),
+        falls=total("falls"),
+        interventions=total("interventions"),
+        energy_j=np.array(
+            [
+                sum(row.energy_j * row.episodes for row in rows)
+                / max(sum(row.episodes for row in rows), 1)
+                for rows in metered
+            ]
+        ),
+        failures={
+            kind: np.array([each[kind] for each in kinds], dtype=float)
+            for kind in {kind for each in kinds for kind in each}
+        },
+    )
+
+
+def shadowed(reports: Reports, policy_sha256: str) -> Reports:
+    """Those for which this policy ran as the shadow."""
+    found = {
+        robot: [row for row in rows if row.shadow and row.shadow["policy_sha256"] == policy_sha256]
+        for robot, rows in reports.items()
+    }
+    return {robot: rows for robot, rows in found.items() if rows}
+
+
+def shadow_sums(reports: Reports, policy_sha256: str) -> dict[str, Shadowing]:
+    return {
+        robot: Shadowing.total([Shadowing.model_validate(row.shadow) for row in rows])
+        for robot, rows in shadowed(reports, policy_sha256).items()
+    }
+
+
+def shadow_of(connection: Connection, now: datetime, policy_sha256: str) -> dict[str, Shadowing]:
+    """All that each monitored robot has reported of a policy as its shadow.
+
+    The robot is the unit for a test. `Shadowing.total` sums over them.
+    """
+    everything = between(connection, monitored(connection, now), date.min, date.max)
+    return shadow_sums(everything, policy_sha256)

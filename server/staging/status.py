@@ -1,0 +1,152 @@
+"""Where rollouts stand and why, and how well validation foretold them."""
+
+import numpy as np
+from sqlalchemy import Connection, select
+
+from covey.core.health import REVERTED
+from covey.core.values import Value
+from covey.server import releases
+from covey.server.fleet import Fleet
+from covey.server.judge import Decision, judge
+from covey.server.staging import production, record, reports
+from covey.server.staging.evidence import DAY, Trial
+from covey.server.staging.looks import Finding
+from covey.server.staging.record import Act, Look, Step
+from covey.server.staging.rules import Stage
+from covey.server.tables.rollout import incidents
+
+
+class OnTrial(Value):
+    step: Step
+    decision: Decision
+    paused: bool
+    robots: tuple[str, ...]
+    controls: int
+    missing: dict[str, str]  # why, by robot
+    erased: int
+    looks: tuple[Look, ...]
+    acts: tuple[Act, ...]
+
+
+class InProduction(Value):
+    step: Step
+    assigned: int
+    monitored: int
+    updated: int  # whose latest report has this policy's hash, and an episode without a fall
+    reverted: int
+    finding: Finding | None
+
+
+class Prediction(Value):
+    """Changes in the share of episodes that succeed."""
+
+    version: int
+    stage: Stage  # whose last look gave the field's figure
+    predicted: float
+    observed: float
+    error: float  # the standard error of `observed`
+
+
+class Predictions(Value):
+    releases: tuple[Prediction, ...]
+    mean_error: float | None
+    correlation: float | None  # Pearson's; undefined under three releases, or without variation
+
+
+class Status(Value):
+    trial: OnTrial | None
+    production: tuple[InProduction, ...]
+    predictions: Predictions
+    stages: tuple[Step, ...]  # the latest, oldest first
+
+
+def status(fleet: Fleet, *, limit: int = 50, before: int | None = None) -> Status:
+    """It takes no look and changes nothing. `before` is a step's id, for an earlier page."""
+    with fleet.reading() as connection:
+        steps = [each for each in record.timeline(connection) if before is None or each.id < before]
+        step = record.current(connection)
+        return Status(
+            trial=step and _on_trial(Trial(connection, step, fleet.clock.now())),
+            production=tuple(_in_production(fleet, connection)),
+            predictions=predictions(connection),
+            stages=tuple(steps[-limit:]),
+        )
+
+
+def predictions(connection: Connection) -> Predictions:
+    found = {}
+    for step in record.timeline(connection):
+        if step.stage not in (Stage.CANARY, Stage.BETA):
+            continue
+        evidence = releases.manifest_of(connection, step.version).evidence
+        sites = (
+            next((each for each in evidence.totals if each.group == "site"), None)
+            if evidence
+            else None
+        )
+        for look in record.looks(connection, step, 1):
+            success, error = look.finding.success, look.finding.error
+            if sites and sites.episodes and success and error is not None:
+                found[step.version] = Prediction(
+                    version=step.version,
+                    stage=step.stage,
+                    predicted=(sites.after - sites.before) / sites.episodes,
+                    observed=success.observed - success.expected,
+                    error=error,
+                )
+    pairs = np.array([(each.predicted, each.observed) for each in found.values()]).reshape(-1, 2)
+    varied = len(pairs) >= 3 and np.ptp(pairs, axis=0).min() > 0
+    return Predictions(
+        releases=tuple(found.values()),
+        mean_error=float(np.abs(np.diff(pairs)).mean()) if found else None,
+        correlation=float(np.corrcoef(pairs.T)[0, 1]) if varied else None,
+    )
+
+
+def _on_trial(trial: Trial) -> OnTrial:
+    taken = record.looks(trial.connection, trial.step)
+    situation = trial.situation(taken)
+    return OnTrial(
+        step=trial.step,
+        decision=judge(trial.rollout.rules, situation),
+        paused=situation.paused,
+        robots=tuple(trial.robots),
+        controls=len(trial.controls),
+        missing=trial.missing(),
+        erased=trial.erased,
+        looks=tuple(taken),
+        acts=tuple(record.acts(trial.connection, trial.step.rollout)),
+    )
+
+
+def _in_production(fleet: Fleet, connection: Connection) -> list[InProduction]:
+    live, found = record.live(connection), []
+    monitored = reports.monitored(connection, fleet.clock.now())
+    for step, _ in live:
+        names = {each.name for each in production.served(connection, live, step)}
+        if not names and step != live[0][0]:
+            continue
+        policy = releases.manifest_of(connection, step.version).policy_sha256
+        watched, today = names & monitored, fleet.clock.now().date()
+        reverts = select(incidents.c.robot).filter_by(policy_sha256=policy, kind=REVERTED)
+        reverted = watched.intersection(connection.scalars(reverts))
+        since = today - fleet.settings.rollout.history_days * DAY
+        updated = sum(
+            any(
+                (row.day, row.policy_sha256) == (rows[-1].day, policy) and row.falls < row.episodes
+                for row in rows
+            )
+            for rows in reports.between(connection, watched - reverted, since, today).values()
+        )
+        taken = record.looks(connection, step, 1)
+        found.append(
+            InProduction(
+                step=step,
+                assigned=len(names),
+                monitored=len(watched),
+                updated=updated,
+                reverted=len(reverted),
+                finding=taken[-1].finding if taken else None,
+            )
+        )
+    return found
