@@ -13,17 +13,16 @@ from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.files import parse
 from covey.core.progress import Progress, silent
-from covey.server import holdings, releases, roster, subjects
+from covey.server import holdings, roster, subjects
 from covey.server.curation.findings import Finding, examine
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.selection import EVERYONE, Selection
 from covey.server.tables.clips import clips as clips_table
 from covey.server.vault import ErasedError
-from covey.simulation import spread, validation
+from covey.simulation import spread
 from covey.simulation.replay import Fit
 from covey.simulation.robot import RobotKind, load_robot
-from covey.simulation.verdicts import Validation
 
 _AT_ONCE = 32  # clips in memory
 _log = logging.getLogger(__name__)
@@ -105,26 +104,6 @@ def fit_new_clips(
                     roster.note(ledger, deed, each.robot, each.day, clip=each.sha256)
             progress("Replaying clips", done := done + 1, len(new))
     return done
-
-
-def validate(
-    fleet: Fleet,
-    candidate: bytes,
-    seed: int,
-    episodes: int,
-    progress: Progress = silent,
-    selection: Selection = EVERYONE,
-) -> Validation:
-    """Compare a candidate with the policy in production, on `episodes` at each site."""
-    fits = [each.fit for each in usable_clips(fleet, selection)]
-    field = [fit.conditions for fit in fits if fit and fit.explains]
-    current = releases.policy(fleet, releases.production_version(fleet, selection))
-    trial = validation.Trial(simulated(fleet), current, field, seed, episodes)
-    result = trial.validate(candidate, progress)
-    with fleet.transaction() as ledger:
-        gates = {gate.name: gate.passed for gate in result.gates}
-        ledger.append("policy.validated", policy_sha256=result.candidate_sha256, gates=gates)
-    return result
 
 
 def chill(fleet: Fleet, clips: Collection[ClipId]) -> None:

@@ -140,7 +140,7 @@ def write_mcap(out: Path, contract: PolicyContract, parts: Parts, manifest: byte
             for kind in (_NUMBERS, _TEXT)
         }
 
-        def publish(name: str, kind: str, time_ns: int, **fields: object) -> None:
+        def publish(name: str, kind: str, time_ns: int, **fields: Any) -> None:
             if name not in topics:
                 topics[name] = writer.register_channel(OURS + name, "cdr", schemas[kind])
             data = bytes(store.serialize_cdr(store.types[kind](**fields), kind))

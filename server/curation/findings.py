@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 import numpy as np
+from pydantic import Field
 
 from covey.core.clip import Clip
 from covey.core.contract import PolicyContract
@@ -35,7 +36,7 @@ class Finding(Value):
     tags: tuple[Tag, ...] = ()
     steps: int = 0
     ground: tuple[str, ...] = ()  # how it departs from the nominal, as in "low friction"
-    features: dict[str, float] = {}
+    features: dict[str, float] = Field(default_factory=dict)
     fingerprints: tuple[tuple[float, ...], ...] = ()
     fit: Fit | None = None
 

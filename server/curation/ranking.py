@@ -80,7 +80,7 @@ def duplicates(findings: Sequence[Finding]) -> dict[int, int]:
     twins: dict[int, int] = {}
     near = KDTree(prints).query_ball_point(prints, SAME_MOTION, p=np.inf)
     for at, rows in zip(owners, near, strict=True):
-        if (first := owners[min(rows)]) != at:
+        if (first := owners[np.min(rows)]) != at:
             twins.setdefault(at, twins.get(first, first))
     return twins
 
@@ -97,5 +97,5 @@ def _novelty(findings: Sequence[Finding]) -> Array:
     points = np.array([[each.features.get(name, np.nan) for name in names] for each in findings])
     points = np.nan_to_num((points - np.nanmean(points, 0)) / (np.nanstd(points, 0) + 1e-9))
     others = list(range(2, min(_NEIGHBOURS + 1, len(points)) + 1))
-    distance = KDTree(points).query(points, others)[0].mean(axis=1) / len(names) ** 0.5
+    distance = np.mean(KDTree(points).query(points, others)[0], axis=1) / len(names) ** 0.5
     return np.asarray(distance / (1 + distance))
