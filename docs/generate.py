@@ -17,7 +17,7 @@ from pydantic_core import to_jsonable_python
 
 from covey.cli.main import app
 from covey.client.settings import Settings as RobotSettings
-from covey.core.importing.mapping import Mapping
+from covey.core.importing.mapping import Map
 from covey.lab.simulate.settings import Simulation
 from covey.server.settings import Settings as FleetSettings
 from covey.server.training.run_file import RunFile
@@ -29,7 +29,7 @@ _FILES: dict[str, tuple[type[BaseModel], str]] = {
     "robot.toml": (RobotSettings, "See [the fleet](fleet.md) and [clips](clips.md)."),
     "A run file": (RunFile, "See [training](training.md)."),
     "A run file's [simulation] table": (Simulation, "See [training](training.md)."),
-    "map.toml": (Mapping, "See [importing](importing.md)."),
+    "map.toml": (Map, "See [importing](importing.md)."),
 }
 _WORDS = {bool: "true or false", int: "whole number", float: "number", str: "text", Path: "path"}
 _BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "up to"}
@@ -43,7 +43,15 @@ def pages() -> dict[str, str]:
     commands = ["# Commands", "", intro, *_commands(typer.main.get_command(app), "covey")]
     settings = ["# Settings", "", f"{_MADE} An unknown key is an error."]
     for name, (model, see) in _FILES.items():
-        settings += ["", f"## {name}", "", see, "", "| Key | Takes | Default | |", "|---|---|---|---|"]
+        settings += [
+            "",
+            f"## {name}",
+            "",
+            see,
+            "",
+            "| Key | Takes | Default | |",
+            "|---|---|---|---|",
+        ]
         settings += _keys(model, "")
     return {"commands.md": "\n".join(commands) + "\n", "settings.md": "\n".join(settings) + "\n"}
 
@@ -54,17 +62,25 @@ def _commands(command: Any, name: str) -> Iterator[str]:
             yield from _commands(each, f"{name} {child}")
         return
     context = click.Context(command)
-    arguments = [each.make_metavar(context) for each in command.params if each.param_type_name == "argument"]
+    arguments = [
+        each.make_metavar(context) for each in command.params if each.param_type_name == "argument"
+    ]
     yield from ("", f"### `{' '.join([name, *arguments])}`", "", " ".join(command.help.split()))
-    records = [each.get_help_record(context) for each in command.params if not _COMMON & set(each.opts)]
-    rows = [each for each in records if each and (each[0].startswith("-") or each[1][:1] not in "[")]
+    records = [
+        each.get_help_record(context) for each in command.params if not _COMMON & set(each.opts)
+    ]
+    rows = [
+        each for each in records if each and (each[0].startswith("-") or each[1][:1] not in "[")
+    ]
     if rows:
         yield from ("", "| | |", "|---|---|")
         yield from (f"| `{_cell(option)}` | {_cell(text)} |" for option, text in rows)
 
 
 def _keys(model: type[BaseModel], prefix: str) -> Iterator[str]:
-    source = "".join(inspect.getsource(each) for each in model.__mro__ if each.__module__.startswith("covey"))
+    source = "".join(
+        inspect.getsource(each) for each in model.__mro__ if each.__module__.startswith("covey")
+    )
     tables = []
     for name, field in model.model_fields.items():
         if name == "format":

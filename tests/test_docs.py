@@ -1,5 +1,4 @@
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -33,8 +32,13 @@ def test_links_lead_somewhere_and_commands_and_their_options_exist(page):
         command, words = typer.main.get_command(app), line.split()
         while words and words[0] in getattr(command, "commands", ()):
             command = command.commands[words.pop(0)]
-        known = {"--help", *(name for each in command.params for name in each.opts + each.secondary_opts)}
+        known = {
+            "--help",
+            *(name for each in command.params for name in each.opts + each.secondary_opts),
+        }
         options = {each.partition("=")[0].strip("[],.") for each in words if each.startswith("--")}
-        if options - known or (hasattr(command, "commands") and words and words[0].isalpha() and words[0].islower()):
+        if options - known or (
+            hasattr(command, "commands") and words and words[0].isalpha() and words[0].islower()
+        ):
             faults.append(f"covey {line}")
     assert faults == []
