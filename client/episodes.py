@@ -2,12 +2,16 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
+from covey.client import restraints
 from covey.client.directory import RobotDirectory
+from covey.client.restraints import Restraints
 from covey.core.consent import Purpose
-from covey.core.episode import Episode, EpisodeHeader, pack, unpack
+from covey.core.episode import ACTION, Episode, EpisodeHeader, pack, unpack
 from covey.core.errors import InputError
 from covey.core.files import remove, write_atomically
 from covey.core.gateway import Period
@@ -22,11 +26,17 @@ class Log:
     def read(self) -> Episode:
         return Episode(*unpack(EpisodeHeader, self.path.read_bytes(), self.path))
 
-    def may_be_in(self, period: Period) -> bool:
+    def lasted(self, step_s: float = 0.0) -> Period:
+        """A log that cannot be read may be from any time."""
         try:
-            return period.holds(self.read().header.started)
+            episode = self.read()
         except InputError:
-            return True
+            return Period()
+        started, length = episode.header.started, len(episode.channels[ACTION]) * step_s
+        return Period(since=started, until=started + timedelta(seconds=length))
+
+    def is_under(self, kept: Restraints) -> bool:
+        return bool(kept.every) and kept.cover(self.lasted(kept.step_s))
 
 
 class EpisodeStore:
@@ -51,9 +61,9 @@ class EpisodeStore:
         return sorted(Log(int(path.name[:8]), path.stem[9:], path) for path in paths)
 
     def usable_logs(self) -> list[Log]:
-        """Those that the present subjects' consent covers."""
-        inherited = self._directory.state.inherited
-        return [log for log in self.logs() if log.number > inherited]
+        """Those that the present subjects' consent covers, and that are not restricted."""
+        inherited, kept = self._directory.state.inherited, restraints.read(self._directory)
+        return [log for log in self.logs() if log.number > inherited and not log.is_under(kept)]
 
     @property
     def last_number(self) -> int:
@@ -61,10 +71,11 @@ class EpisodeStore:
         return max(logs[-1].number if logs else 0, state.searched, state.inherited)
 
     def expire(self, keep_days: int) -> None:
-        oldest_s = time.time() - keep_days * 86_400
-        remove(*(log.path for log in self.logs() if log.path.stat().st_mtime < oldest_s))
+        oldest_s, kept = time.time() - keep_days * 86_400, restraints.read(self._directory)
+        old = (log for log in self.logs() if log.path.stat().st_mtime < oldest_s)
+        remove(*(log.path for log in old if not log.is_under(kept)))
 
-    def erase(self, period: Period) -> None:
+    def erase(self, period: Period) -> bool:
         """Remove the period's logs, with any that a power cut left half written."""
         handovers = self._directory.state.handovers  # numbers tell, even if the clock was wrong
         after = max(
@@ -74,9 +85,16 @@ class EpisodeStore:
             (last for at, last in handovers if period.until and at >= period.until),
             default=math.inf,
         )
-        kept = {
-            log.path
-            for log in self.logs()
-            if not (after < log.number <= upto or log.may_be_in(period))
-        }
+        return self._erase(lambda log: after < log.number <= upto or period.overlaps(log.lasted()))
+
+    def erase_visit(self, visit: Period, step_s: float) -> bool:
+        return self._erase(lambda log: visit.overlaps(log.lasted(step_s)))
+
+    def _erase(self, goes: Callable[[Log], bool]) -> bool:
+        """True if a hold spared one."""
+        logs, holds = self.logs(), restraints.read(self._directory).holds
+        theirs = set(filter(goes, logs))
+        spared = {log for log in theirs if log.is_under(holds)}
+        kept = {log.path for log in logs if log not in theirs or log in spared}
         remove(*set(self._directory.logs.glob("*")) - kept)
+        return bool(spared)

@@ -7,16 +7,18 @@ stays where it is until it expires, or an erasure covers it.
 import logging
 import shutil
 from collections.abc import Iterator
-from datetime import UTC, date, datetime
+from contextlib import suppress
+from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import Literal
 
 from pydantic import AwareDatetime, Field
 
-from covey.client import events
+from covey.client import events, restraints
 from covey.client.directory import RobotDirectory
 from covey.client.notes import Notes, write_notes
 from covey.core.consent import Purpose
+from covey.core.errors import InputError
 from covey.core.files import read_json, sync_folder, write_atomically
 from covey.core.gateway import Period
 from covey.core.importing import importer, mapping
@@ -50,9 +52,12 @@ class Inbox:
         self._drop_partial()
         bags, waiting = {_name(each): each for each in self._bags()}, False
         known = {name: seen for name, seen in self._read().items() if name in bags}
+        kept = restraints.read(self._directory)
         for name, bag in bags.items():
             stamp = _stamp(bag)
             seen = known.setdefault(name, _Seen(noticed=now, began=_time(stamp[0] / 1e9)))
+            if kept.cover(_lasted(bag, seen)):
+                continue
             if seen.stamp == stamp:
                 if (now - seen.noticed).days >= self._settings.keep_days:
                     _delete(bag)
@@ -65,27 +70,32 @@ class Inbox:
         return waiting
 
     def packages(self) -> list[tuple[Path, date]]:
+        """Those that no restriction or hold touches."""
+        kept = restraints.read(self._directory)
         return [
-            (each, date.fromisoformat(each.name[:10]))
-            for each in sorted(self._imports.glob("[0-9]*"))
+            (package, day)
+            for package, day in self._imported()
+            if not (kept.every and kept.cover(_extent(package, day)))
         ]
 
     def problems(self) -> list[str]:
         return [f"{name}: {seen.fault}" for name, seen in self._read().items() if seen.fault]
 
-    def erase(self, period: Period) -> None:
-        known = self._read()
+    def erase(self, period: Period) -> bool:
+        """True if a hold spared something. A bag that was never read may be from all its day."""
+        known, holds = self._read(), restraints.read(self._directory).holds
+        times = {package: _extent(package, day) for package, day in self._imported()}
         for bag in self._bags():
-            ended = _time(_stamp(bag)[0] / 1e9)
-            began = seen.began if (seen := known.get(_name(bag))) else ended
-            if (period.since or ended) <= ended and began <= (period.until or began):
-                _delete(bag)
-                known.pop(_name(bag), None)
-        for package, day in self.packages():
-            if period.touches(day):
-                shutil.rmtree(package)
+            lasted = _lasted(bag, seen := known.get(_name(bag)))
+            times[bag] = lasted if seen and seen.read_s is not None else lasted.whole_days
+        theirs = [path for path, lasted in times.items() if period.overlaps(lasted)]
+        going = [path for path in theirs if not holds.cover(times[path])]
+        for path in going:
+            _delete(path)
+            known.pop(_name(path), None)
         self._drop_partial()
         self._write(known)
+        return going != theirs
 
     def _import(self, bag: Path, seen: _Seen) -> _Seen:
         allowed_s, partial = (
@@ -123,6 +133,10 @@ class Inbox:
         sync_folder(self._imports)
         return seen.model_copy(update={"began": began, "read_s": last_s, "fault": None})
 
+    def _imported(self) -> list[tuple[Path, date]]:
+        found = sorted(self._imports.glob("[0-9]*"))
+        return [(each, date.fromisoformat(each.name[:10])) for each in found]
+
     def _drop_partial(self) -> None:
         """What an import that was killed left behind."""
         for partial in self._imports.glob(".partial*"):
@@ -138,6 +152,19 @@ class Inbox:
 
     def _read(self) -> dict[str, _Seen]:
         return dict(read_json(_Register, self._file).bags) if self._file.exists() else {}
+
+
+def _lasted(bag: Path, seen: _Seen | None) -> Period:
+    ended = _time(_stamp(bag)[0] / 1e9)
+    return Period(since=min(seen.began, ended) if seen else ended, until=ended)
+
+
+def _extent(package: Path, day: date) -> Period:
+    """The days of an imported log, which may run past the midnight after it began."""
+    ended = began = datetime.combine(day, time(), UTC)
+    with suppress(InputError, OSError, OverflowError, ValueError):
+        ended = max(_time(events.span(Package(package))[1]), began)
+    return Period(since=began, until=ended).whole_days
 
 
 def _delete(bag: Path) -> None:

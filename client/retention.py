@@ -6,6 +6,7 @@ from collections.abc import Callable
 from datetime import date
 from pathlib import Path
 
+from covey.client import restraints
 from covey.client.directory import RobotDirectory
 from covey.core.errors import InputError
 from covey.core.files import sync_folder
@@ -22,16 +23,24 @@ def days(directory: RobotDirectory) -> list[Path]:
     return sorted(each for each in folders if _date(each) and each.is_dir())
 
 
+def usable(directory: RobotDirectory) -> list[Path]:
+    """The days that no restriction or hold touches."""
+    kept = restraints.read(directory)
+    return [each for each in days(directory) if not kept.cover(date.fromisoformat(each.name))]
+
+
 def expire(directory: RobotDirectory, today: date, keep_days: int) -> list[Path]:
     """Keep `keep_days` days, today among them. Returns those removed."""
     if keep_days < 1:
         raise InputError(f"keep_days is 1 or more, not {keep_days}")
-    return _remove(directory, lambda day: (today - day).days >= keep_days)
+    kept = restraints.read(directory)
+    return _remove(directory, lambda day: (today - day).days >= keep_days and not kept.cover(day))
 
 
 def erase(directory: RobotDirectory, period: Period) -> list[Path]:
-    """Remove the whole of each day that the period touches. Returns those removed."""
-    return _remove(directory, period.touches)
+    """Remove the whole of each day that the period touches and no hold does."""
+    holds = restraints.read(directory).holds
+    return _remove(directory, lambda day: period.touches(day) and not holds.cover(day))
 
 
 def _remove(directory: RobotDirectory, goes: Callable[[date], bool]) -> list[Path]:

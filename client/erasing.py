@@ -1,0 +1,94 @@
+"""Carry out erasure orders on the robot. It can be cut off at any point, and run again.
+
+A subject's own period takes all that the robot has from it. A visit takes the episodes and clips
+that overlap it, and the packages and bags that it lies in. A legal hold spares what it overlaps.
+"""
+
+import json
+from contextlib import suppress
+from datetime import date, datetime
+
+from covey.client import cuts, door, restraints, retention
+from covey.client.directory import RobotDirectory
+from covey.client.episodes import EpisodeStore
+from covey.core.files import remove, write_atomically
+from covey.core.gateway import ErasureOrder, ErasureReceipt, Period
+from covey.core.identity import sign
+
+_IMPERSONAL = "kept: it is about no person"
+FILES = {
+    **dict.fromkeys(("days", "imports", "inbox.json", "logs", "outbox", cuts.FOLDER), "erased"),
+    **dict.fromkeys(("sent.jsonl", "tally.json"), "erased"),
+    **dict.fromkeys(("budget.json", "budget.lock"), "kept: or the budget could be spent again"),
+    **dict.fromkeys(("state.json", restraints.FILE), "kept: it says what is allowed"),
+    "policies": "kept: erasure is not unlearning",
+    **dict.fromkeys(("robot.toml", "keys.json", "keys.next.json", "pass.json"), _IMPERSONAL),
+    **dict.fromkeys(("enrolment.json", "trusted", "meter.json", "service.lock"), _IMPERSONAL),
+    **dict.fromkeys(("checkpoint.txt", "checkpoint-conflict.txt", "conditions.json"), _IMPERSONAL),
+}
+
+
+def erase(directory: RobotDirectory, period: Period) -> bool:
+    """True if a hold spared something. The budget stays, or it could be spent again."""
+    spared = _erase_recordings(directory, period) | EpisodeStore(directory).erase(period)
+    spared |= _erase_sent(directory, period, passing=False)
+    _erase_cuts(directory, period)
+    remove(directory.tally)
+    return spared
+
+
+def carry_out(directory: RobotDirectory, order: ErasureOrder, step_s: float) -> ErasureReceipt:
+    def is_theirs(clip: str) -> bool:
+        taken = cuts.taken(directory, clip)
+        return taken is None or any(map(taken.overlaps, order.visits))
+
+    spared = [erase(directory, period) for period in order.periods]
+    for visit in order.visits:
+        waiting = (each for each in directory.outbox.glob("*") if each.suffix != ".health")
+        remove(*(each for each in waiting if is_theirs(each.stem.rpartition("-")[2])))
+        spared += [
+            _erase_recordings(directory, visit),
+            EpisodeStore(directory).erase_visit(visit, step_s),
+            _erase_sent(directory, visit, passing=True),
+        ]
+        _erase_cuts(directory, visit)
+    named = tuple(filter(is_theirs, order.clips))
+    receipt = ErasureReceipt(erasure=order.id, clips=named, held=any(spared))
+    signature = sign(directory.signing_key, "erasure", receipt.statement.encode())
+    return receipt.model_copy(update={"signature": signature})
+
+
+def _erase_recordings(directory: RobotDirectory, period: Period) -> bool:
+    from covey.client.inbox import Inbox  # it loads the readers of bags
+
+    retention.erase(directory, period)
+    holds = restraints.read(directory).holds
+    days = (date.fromisoformat(each.name) for each in retention.days(directory))
+    spared = any(period.touches(day) and holds.cover(day) for day in days)
+    return Inbox(directory).erase(period) or spared
+
+
+def _erase_cuts(directory: RobotDirectory, period: Period) -> None:
+    times = {each: cuts.taken(directory, each.name) for each in cuts.files(directory)}
+    remove(*(each for each, taken in times.items() if not taken or taken.overlaps(period)))
+    remove(*directory.path.glob(f"{cuts.FOLDER}/.*"))
+
+
+def _erase_sent(directory: RobotDirectory, period: Period, *, passing: bool) -> bool:
+    """A visit leaves the owner's record of what was sent, less the words in those days' clips."""
+    since = period.since and period.since.replace(microsecond=0)  # as the entries' times are
+    period, lines = Period(since=since, until=period.until), []
+    holds, spared = restraints.read(directory).holds, False
+    for entry in door.sent(directory):
+        time, content = datetime.fromisoformat(entry["time"]), entry["content"] or {}
+        if content.get("lines") and period.touches(date.fromisoformat(content["day"])):
+            content["lines"] = []
+        if not passing and period.holds(time):
+            if not holds.cover(Period(since=time, until=time)):
+                continue
+            spared = True
+        lines.append(json.dumps(entry).encode() + b"\n")
+    remove(directory.sent)
+    with suppress(OSError):  # a full disk must not stop an erasure
+        write_atomically(directory.sent, b"".join(lines))
+    return spared

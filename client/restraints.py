@@ -1,0 +1,41 @@
+"""The times whose logs the robot must keep and not use: restrictions and legal holds."""
+
+from datetime import date
+from typing import Literal
+
+from covey.client.directory import RobotDirectory
+from covey.core.files import read_json, remove, write_atomically
+from covey.core.gateway import Period, Restraint
+from covey.core.values import Value
+
+FILE = "restraints.json"
+
+
+class Restraints(Value):
+    format: Literal[1] = 1
+    every: tuple[Restraint, ...] = ()
+    step_s: float = 0.0  # of the control loop, which says how long an episode lasted
+
+    @property
+    def holds(self) -> "Restraints":
+        return self.model_copy(update={"every": tuple(each for each in self.every if each.hold)})
+
+    def cover(self, time: Period | date) -> bool:
+        if isinstance(time, Period):
+            return any(each.period.overlaps(time) for each in self.every)
+        return any(each.period.touches(time) for each in self.every)
+
+
+def read(directory: RobotDirectory) -> Restraints:
+    path = directory.path / FILE
+    return read_json(Restraints, path) if path.exists() else Restraints()
+
+
+def keep(directory: RobotDirectory, every: tuple[Restraint, ...], step_s: float) -> bool:
+    """True if they have changed."""
+    path = directory.path / FILE
+    data = Restraints(every=every, step_s=step_s).to_json() if every else b""
+    if data == (path.read_bytes() if path.exists() else b""):
+        return False
+    write_atomically(path, data, private=True) if data else remove(path)
+    return True
