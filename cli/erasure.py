@@ -1,51 +1,251 @@
 """covey erasure."""
 
 import json
+from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from covey.cli.console import FleetFolder, Json, answer, table
+from covey.cli.console import FleetFolder, Json, answer, progress_bars, show, table
+from covey.core.errors import InputError, RefusedError
 
 if TYPE_CHECKING:
-    from covey.compliance.erasure import Request
+    from covey.compliance.requests import Request
+    from covey.core.gateway import Period
+    from covey.server.fleet import Fleet
 
-app = typer.Typer(help="Erase a subject's data.", no_args_is_help=True)
+app = typer.Typer(help="Subjects' requests: erasure, access, restriction.", no_args_is_help=True)
+
+Subject = Annotated[str, typer.Argument(metavar="SUBJECT")]
+Name = Annotated[str, typer.Argument(metavar="REQUEST")]
+_TIME = "A day in UTC, or a time with its zone: 2027-01-31T14:00+01:00."
+Since = Annotated[str | None, typer.Option(metavar="TIME", help=_TIME)]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="A day counts to its end.")]
+Step = Literal[
+    "acknowledged",
+    "identity-checked",
+    "identity-not-shown",
+    "extended",
+    "refused",
+    "replied",
+    "recipient-notified",
+    "lifted",
+]
 
 
 @app.command()
 def request(
-    subject: Annotated[str, typer.Argument(metavar="SUBJECT")],
+    subject: Subject,
+    kind: Literal["erasure", "access", "portability", "restriction"] = "erasure",
+    received: Annotated[str | None, typer.Option(metavar="DATE", help="If not today.")] = None,
     law: Literal["gdpr", "ccpa"] = "gdpr",
+    channel: Annotated[str | None, typer.Option(help="How it came, such as email.")] = None,
+    unverified: Annotated[
+        bool, typer.Option("--unverified", help="Only restrict, until the identity is checked.")
+    ] = False,
+    site: Annotated[str | None, typer.Option(help="For a visitor: where they were.")] = None,
+    since: Since = None,
+    until: Until = None,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
-    """End all consent, and have the server and the subject's robots erase."""
-    from covey.server import erasures
-    from covey.server.fleet import Fleet
+    """Enter a request. An erasure ends all consent, and cannot be undone."""
+    from covey.server.rights import desk
 
-    made = erasures.request(Fleet(fleet), subject, law)
-    answer(as_json, _fields(made), f"Request {made.id} is due on {made.due}")
+    made = desk.request(
+        opened(fleet),
+        subject,
+        law,
+        kind=kind,
+        received=None if received is None else day_of(received, "--received"),
+        channel=channel,
+        verified=not unverified,
+        site=site,
+        visit=period_of(since, until),
+    )
+    robots = ", ".join(dict.fromkeys(each.robot for each in made.spans)) or "no robot"
+    text = f"Request {made.id} is due on {made.due}. It covers {robots}"
+    answer(as_json, _fields(made), text)
 
 
 @app.command()
 def run(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
-    """Erase now. A running server does so by itself."""
+    """Erase now, and apply retention. A running server does so by itself."""
     from covey.server import erasures
-    from covey.server.fleet import Fleet
 
-    _print(erasures.run(Fleet(fleet)), as_json)
+    _print(found := erasures.run(opened(fleet)), as_json)
+    for each in found:
+        if any(store.failure for store in each.stores.values()):
+            raise RefusedError(f"request {each.id}: {'; '.join(each.obstacles)}")
 
 
 @app.command("list")
 def list_requests(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
-    """Show every request. One is pending until each robot has acknowledged it."""
-    from covey.compliance import erasure
+    """Show every request, the open ones first."""
+    from covey.compliance import requests
+
+    with opened(fleet).reading() as connection:
+        _print(requests.listed(connection), as_json)
+
+
+@app.command("show")
+def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
+    """Show one request, store by store and robot by robot."""
+    from covey.compliance import requests
+    from covey.server.rights import recipients, scope
+
+    with opened(fleet).reading() as connection:
+        found = requests.find(connection, name)
+        told = recipients.of(connection, scope.present(connection, found), found)
+    if as_json:
+        listed = [each.model_dump(mode="json") for each in told]
+        print(json.dumps(_fields(found) | {"recipients": listed}))
+        return
+    rows: list[tuple[str, object]] = [
+        ("Request", f"{found.id}: {found.kind} under the {found.law.upper()}"),
+        ("Subject", found.subject + (f", a visitor at {found.site}" if found.site else "")),
+        ("Received", f"{found.received}" + (f", by {found.channel}" if found.channel else "")),
+        ("Due", found.due),
+        ("Status", found.status),
+    ]
+    rows += [(f"  {each.day}", f"{each.step}: {each.note}") for each in found.events]
+    for store, state in found.stores.items():
+        if state.erased or state.held or state.failure:
+            facts = [f"{state.erased} erased", *[f"{state.held} held"] * bool(state.held)]
+            rows.append((f"  {store}", ", ".join(facts)))
+    rows += [(f"  {robot}", each.state) for robot, each in found.robots.items()]
+    rows += [("Waits for", each) for each in found.obstacles]
+    rows += [("Waits for", f"the release of hold {each}") for each in found.holds]
+    rows += [
+        ("Recipient", f"{each.name}: {f'told on {each.notified}' if each.notified else 'not told'}")
+        for each in told
+    ]
+    show(rows)
+
+
+@app.command()
+def note(
+    name: Name,
+    step: Annotated[Step, typer.Argument()],
+    words: Annotated[str, typer.Argument(metavar="WORDS", help="How, why or who. They are kept.")],
+    on: Annotated[str | None, typer.Option(metavar="DATE", help="If not today.")] = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Record a step, and act on it: an identity check, an extension, a refusal or a reply."""
+    from covey.server.rights import desk
+
+    day = None if on is None else day_of(on, "--on")
+    found = desk.note(opened(fleet), name, step.replace("-", " "), words, day)  # type: ignore[arg-type]
+    answer(as_json, _fields(found), f"Request {found.id} is {found.status}, and due on {found.due}")
+
+
+@app.command()
+def lost(
+    name: Name,
+    robot: Annotated[str, typer.Argument(metavar="ROBOT")],
+    reason: Annotated[str, typer.Option(help="It goes on the certificate.")],
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Stop waiting for a robot. If it comes back, it still erases."""
+    from covey.server.rights import orders
+
+    found = orders.close_as_lost(opened(fleet), name, robot, reason)
+    answer(as_json, _fields(found), f"Request {found.id} no longer waits for {robot}")
+
+
+@app.command()
+def certificate(
+    name: Name,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="A .html or .json file.")
+    ] = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Give the signed certificate. It is interim until the request is complete."""
+    from covey.server.rights import certificates, signed
+
+    issued = certificates.issue(its := opened(fleet), name)
+    if out:
+        signed.write(its, issued, out)
+    if as_json or not out:
+        print(signed.as_json(its, issued).model_dump_json(indent=None if as_json else 2))
+    else:
+        answer(False, None, f"{out}: {'final' if issued.completed else 'interim'} certificate")
+
+
+@app.command()
+def verify(
+    file: Annotated[Path, typer.Argument(metavar="FILE", dir_okay=False)],
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="HEX", help="The ledger's public key, if not this fleet's."),
+    ] = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Check the signature on a certificate."""
+    from covey.server.rights import signed
+
+    if key is None and not (fleet / "fleet.toml").exists():
+        raise InputError("give the fleet's public key with --key, or its directory with --fleet")
+    signed.verify_file(
+        file, key := opened(fleet).public_key("ledger").hex() if key is None else key
+    )
+    answer(as_json, {"verified": True, "key": key}, f"{file} is as {key} signed it")
+
+
+@app.command()
+def export(
+    name: Name,
+    out: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A ZIP file.")],
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Answer a request for access or portability, in JSON and MCAP."""
+    from covey.server.rights import exports
+
+    with progress_bars() as progress:
+        made = exports.export(opened(fleet), name, out, progress)
+    left = "".join(f"; {count} left out, for {why}" for why, count in made.withheld.items())
+    answer(as_json, made.model_dump(mode="json"), f"{out}: {made.clips} clips{left}")
+
+
+def opened(path: Path) -> "Fleet":
     from covey.server.fleet import Fleet
 
-    with Fleet(fleet).reading() as connection:
-        _print(erasure.requests(connection), as_json)
+    return Fleet(path)
+
+
+def day_of(text: str, option: str) -> date:
+    try:
+        return date.fromisoformat(text.strip())
+    except ValueError:
+        raise InputError(f"{option}: {text!r} is not a date; write it as 2027-01-31") from None
+
+
+def period_of(since: str | None, until: str | None) -> "Period":
+    from covey.core.gateway import Period
+
+    return Period(since=_time(since, "--since", time.min), until=_time(until, "--until", time.max))
+
+
+def _time(text: str | None, option: str, of_a_day: time) -> datetime | None:
+    if text is None:
+        return None
+    try:
+        if len(text := text.strip()) <= len("2027-01-31"):
+            found = datetime.combine(date.fromisoformat(text), of_a_day, UTC)
+        elif not (found := datetime.fromisoformat(text)).tzinfo:
+            raise InputError(f"{option}: {text!r} has no time zone; add Z, or one such as +01:00")
+        if 1970 <= found.year < 9000:
+            return found.astimezone(UTC)
+    except ValueError:
+        pass
+    raise InputError(f"{option}: cannot read {text!r}. {_TIME}")
 
 
 def _fields(request: "Request") -> dict[str, object]:
@@ -56,5 +256,5 @@ def _print(requests: list["Request"], as_json: bool) -> None:
     if as_json:
         print(json.dumps({"requests": list(map(_fields, requests))}))
     else:
-        rows = ((each.id, each.subject, each.law, each.due, each.status) for each in requests)
-        table(("REQUEST", "SUBJECT", "LAW", "DUE", "STATUS"), rows)
+        rows = ((r.id, r.kind, r.subject, r.law, r.due, r.status) for r in requests)
+        table(("REQUEST", "KIND", "SUBJECT", "LAW", "DUE", "STATUS"), rows)

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self, TypeAlias
 from pydantic import AwareDatetime, Field
 from sqlalchemy import Connection, select
 
-from covey.compliance.tables.erasure import requests
+from covey.compliance.tables.erasure import concerned, requests
 from covey.core.errors import InputError
 from covey.core.gateway import Period
 from covey.core.values import Digest, Label, Value
@@ -66,6 +66,7 @@ class Scan(Value):
     time: AwareDatetime
     looked: dict[str, int]
     found: dict[str, int]  # by place, what should have gone
+    strangers: int = 0  # files and folders in the fleet directory that are not Covey's
 
 
 class Request(Value):
@@ -101,6 +102,17 @@ class Request(Value):
     @property
     def is_open(self) -> bool:
         return self.status not in ("completed", "refused")
+
+    @property
+    def restricts(self) -> bool:
+        """An erasure or a restriction does from the moment that it is entered."""
+        if self.kind == "restriction":
+            return not (self.last("lifted") or self.last("refused"))
+        return self.kind == "erasure" and self.is_open
+
+    @property
+    def erases(self) -> bool:
+        return self.kind == "erasure" and self.verified and self.is_open
 
     @property
     def obstacles(self) -> list[str]:
@@ -142,6 +154,7 @@ def listed(
     connection: Connection,
     *,
     subject: str | None = None,
+    robot: str | None = None,
     active: bool = False,
     limit: int | None = None,
     offset: int = 0,
@@ -152,6 +165,8 @@ def listed(
     )
     if subject is not None:
         query = query.where(requests.c.subject == subject)
+    if robot is not None:
+        query = query.join(concerned).where(concerned.c.robot == robot)
     if active:
         query = query.where(requests.c.closed.is_(None))
     records = connection.scalars(query.limit(limit).offset(offset))

@@ -1,15 +1,19 @@
 """The clips that robots sent: an object and a row for each."""
 
+from collections.abc import Collection
+from dataclasses import replace
+
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger import Ledger
 from covey.core.clip import Clip, ClipHeader
+from covey.core.consent import Purpose
 from covey.core.values import sha256
 from covey.server import holdings, roster
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
+from covey.server.rights import rules, scope
 from covey.server.tables.clips import clips
-from covey.server.uploads import Uploads
 
 
 def holds(connection: Connection, robot: str, name: str) -> bool:
@@ -22,7 +26,9 @@ def store(fleet: Fleet, ledger: Ledger, robot: str, data: bytes, header: ClipHea
         clip = ClipId(robot, name)
         holdings.keep(fleet, ledger.connection, holdings.clip_name(clip), data, [clip])
         row = {"sha256": name, "robot": robot, "day": header.day}
-        ledger.connection.execute(clips.insert(), row)
+        spoken = Purpose.TRANSCRIPTS in header.purposes
+        ledger.connection.execute(clips.insert(), row | {"spoken": spoken})
+        scope.restrict_clips(ledger.connection, robot)
         roster.note(ledger, "clip.received", robot, header.day, clip=name, event=header.kind)
 
 
@@ -32,15 +38,20 @@ def read(fleet: Fleet, robot: str, name: str) -> Clip:
     )
 
 
-def erase(fleet: Fleet, connection: Connection, subject: str) -> int:
-    erased = 0
-    for robot, period in roster.periods_of(connection, subject):
-        Uploads(fleet.path, robot).erase()
-        for row in connection.execute(select(clips).filter_by(robot=robot)).all():
-            if period.touches(row.day):
-                made = holdings.made_from(connection, [ClipId(robot, row.sha256)])
-                holdings.drop(fleet, connection, made)
-                connection.execute(clips.delete().filter_by(robot=robot, sha256=row.sha256))
-                erased += 1
-    holdings.sweep(fleet, connection)
-    return erased
+def store_without_speech(fleet: Fleet, ledger: Ledger, clip: ClipId) -> None:
+    """As a new clip, since a clip is named for its bytes."""
+    whole = read(fleet, *clip)
+    lines = tuple(each for each in whole.header.lines if each.source != "speech")
+    header = whole.header.model_copy(update={"lines": lines})
+    store(fleet, ledger, clip.robot, replace(whole, header=header).to_bytes(), header)
+
+
+def drop(fleet: Fleet, connection: Connection, going: Collection[ClipId]) -> None:
+    """With all that was made from them, and the keys that open their rows in backups."""
+    for clip in going:
+        days = connection.scalars(select(clips.c.day).filter_by(**clip._asdict())).all()
+        fleet.vault.destroy(*rules.day_keys(clip.robot, days))
+    holdings.drop(fleet, connection, holdings.made_from(connection, going))
+    for table in *rules.tables("clip"), clips:
+        for clip in going:
+            connection.execute(table.delete().filter_by(**clip._asdict()))

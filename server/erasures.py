@@ -1,42 +1,223 @@
-"""Erasure, with the fleet's stores and robots filled in."""
+"""The sweep: carry out erasures, apply retention, issue certificates, and warn of deadlines.
 
+Each store erases in a transaction of its own, with its count. So a crash loses nothing, a store
+that fails stops no other, and the record never claims what was not done.
+"""
+
+import fcntl
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 
-from sqlalchemy import Connection
-
-from covey.compliance import erasure
-from covey.compliance.erasure import Law, Request, Store
-from covey.server import clips, membership, presence, roster, subjects
+from covey.compliance import consent, requests
+from covey.compliance.ledger import Ledger
+from covey.compliance.requests import Request, StoreState
+from covey.core.errors import InputError, RefusedError, StorageError
+from covey.server import holdings
 from covey.server.fleet import Fleet
-from covey.server.tables.rollout import health
+from covey.server.rights import (
+    certificates,
+    deadlines,
+    desk,
+    holds,
+    pages,
+    records,
+    retention,
+    rules,
+    scanning,
+    scope,
+    stores,
+)
+from covey.server.rights.desk import request
+from covey.server.rights.records import Hold
+from covey.server.rights.stores import Store, Target
 
+__all__ = ["after_restore", "request", "run", "sweep"]
 
-def request(fleet: Fleet, subject: str, law: Law = "gdpr") -> Request:
-    with fleet.transaction() as ledger:
-        subjects.require_known(ledger.connection, subject)
-        robots = sorted({robot for robot, _ in roster.periods_of(ledger.connection, subject)})
-        return erasure.request(ledger, subject, robots, law)
+_log = logging.getLogger(__name__)
+_RETENTION_EVERY = timedelta(hours=1)
+_MARK_EVERY = timedelta(minutes=1)
 
 
 def run(fleet: Fleet) -> list[Request]:
-    stores: dict[str, Store] = {
-        "clips": partial(clips.erase, fleet),
-        "health reports": _erase_health,
-        "check-ins": presence.erase,
-        "invitations": membership.erase_invitations,
-    }
+    """All of the sweep, now. Raises `StorageError` at its end if retention failed."""
+    sweep(fleet, expire=True)
+    with fleet.reading() as connection:
+        return requests.listed(connection)
+
+
+def sweep(fleet: Fleet, *, expire: bool = False) -> None:
+    """With nothing to do it only reads. Retention has its turn every hour, or with `expire`."""
+    with _alone(fleet):
+        now = fleet.clock.now()
+        with fleet.reading() as connection:
+            due = list(filter(_is_due, requests.listed(connection, active=True)))
+            swept, expired = (records.marked(connection, each) for each in ("swept", "expired"))
+        work: list[Callable[[], object]] = [partial(_erase, fleet, each.id) for each in due]
+        if expire := expire or not expired or abs(now - expired) >= _RETENTION_EVERY:
+            work += retention.parts(fleet)
+        work += [partial(each, fleet) for each in (certificates.issue_due, deadlines.warn)]
+        failures = list(filter(None, map(_failure_of, work)))
+        if failures:
+            raise StorageError(f"the sweep did not finish: {'; '.join(dict.fromkeys(failures))}")
+        if expire or not swept or abs(now - swept) >= _MARK_EVERY:
+            with fleet.database.writing() as connection:
+                records.mark(connection, "swept", fleet.clock.now())
+                records.mark(connection, "expired", now if expire else expired)
+
+
+def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
+    """Put back the requests and holds that the vault remembers, and erase again."""
+    connection, gaps = ledger.connection, []
+    old_holds = records.listed_holds(connection, released=True)
+    new_holds = [
+        records.save_hold(fleet, ledger, each)
+        for each in fleet.vault.remembered(records.HOLDS, Hold)
+        if each not in old_holds
+    ]
+    old = {each.id: each for each in requests.listed(connection)}
+    new = [
+        records.save(fleet, ledger, each if each.completed else each.but(scan=None))
+        for each in list(fleet.vault.remembered(records.REQUESTS, Request))
+        if each != old.get(each.id) or each.erases
+    ]
+    records.restore_shifts(fleet, connection)
+    for hold in new_holds:
+        holds.enforce(ledger, hold)
+    for each in new:
+        desk.enforce(ledger, each)
+    for each in new:
+        was_done = each.id in old and old[each.id].completed
+        if each.kind == "erasure" and each.verified and not (was_done or each.last("refused")):
+            target = Target.of(connection, each)
+            count = sum(_empty(fleet, ledger, store, target).erased for store in stores.every())
+            gaps.append(f"erasure {each.id} is newer than the backup: {count} items went again")
+    scope.restrict_clips(connection, [span for each in new for span in each.spans])
+    records.mark(connection, "expired", None)
+    if new_holds:
+        gaps.append(
+            f"{len(new_holds)} legal holds had changed since the backup, and are as they were"
+        )
+    return gaps
+
+
+def _is_due(request: Request) -> bool:
+    """The stores wait for no robot. They erase again when one answers, or a hold ends."""
+    if not request.erases:
+        return False
+    failed = any(each.failure for each in request.stores.values())
+    return failed or not request.scan or bool(request.scan.found)
+
+
+def _erase(fleet: Fleet, name: str) -> None:
     with fleet.transaction() as ledger:
-        erasure.run(ledger, stores)
-        return erasure.requests(ledger.connection)
+        found = requests.find(ledger.connection, name)
+        if _is_last_pass(found, Target.of(ledger.connection, found)):
+            consent.lift(ledger, found.subject, desk.reason(found))  # its entry must be erased too
+    steps = {store.name: partial(_erase_store, fleet, name, store) for store in stores.every()}
+    steps[rules.STRAYS] = partial(_erase_strays, fleet, name)
+    steps[rules.BACKUP_KEYS] = partial(_erase_backups, fleet, name)
+    steps[rules.PAGES] = partial(pages.rewrite, fleet)
+    failures = {store: _failure_of(step) for store, step in steps.items()}
+    with fleet.transaction() as ledger:
+        _conclude(fleet, ledger, requests.find(ledger.connection, name), failures)
 
 
-def _erase_health(connection: Connection, subject: str) -> int:
-    erased = 0
-    for robot, period in roster.periods_of(connection, subject):
-        theirs = health.delete().filter_by(robot=robot)
-        if period.since:
-            theirs = theirs.where(health.c.day >= period.since.date())
-        if period.until:
-            theirs = theirs.where(health.c.day <= period.until.date())
-        erased += connection.execute(theirs).rowcount
-    return erased
+def _is_last_pass(request: Request, target: Target) -> bool:
+    answered = all(each.state in ("erased", "lost") for each in request.robots.values())
+    return bool(target.subject) and answered and not target.holds
+
+
+def _erase_store(fleet: Fleet, name: str, store: Store) -> None:
+    with fleet.transaction() as ledger:
+        found = requests.find(ledger.connection, name)
+        state = _empty(fleet, ledger, store, Target.of(ledger.connection, found))
+        _count(fleet, ledger, found, store.name, state)
+
+
+def _empty(fleet: Fleet, ledger: Ledger, store: Store, target: Target) -> StoreState:
+    """What counts as erased is what was there before, and is not there afterwards."""
+    before = after = store.find(fleet, ledger.connection, target)
+    if before.going:
+        store.erase(fleet, ledger, target, before.going)
+        records.mark(ledger.connection, "erased rows", ledger.clock.now())
+        after = store.find(fleet, ledger.connection, target)
+    return StoreState(erased=max(len(before.going) - len(after.going), 0), held=after.held)
+
+
+def _erase_strays(fleet: Fleet, name: str) -> None:
+    with fleet.transaction() as ledger:
+        state = StoreState(erased=holdings.sweep(fleet, ledger.connection))
+        found = requests.find(ledger.connection, name)
+        _count(fleet, ledger, found, rules.STRAYS, state)
+
+
+def _erase_backups(fleet: Fleet, name: str) -> None:
+    with fleet.transaction() as ledger:
+        found = requests.find(ledger.connection, name)
+        target = Target.of(ledger.connection, found)
+        keys = scanning.backup_keys(fleet, ledger.connection, target)
+        fleet.vault.destroy(*keys)
+        _count(fleet, ledger, found, rules.BACKUP_KEYS, StoreState(erased=len(keys)))
+
+
+def _count(fleet: Fleet, ledger: Ledger, request: Request, store: str, new: StoreState) -> None:
+    old = request.stores.get(store, StoreState())
+    if new.erased:
+        ledger.append("erasure.store_erased", request=request.id, store=store, items=new.erased)
+    if new.erased or new.held != old.held:
+        total = StoreState(erased=old.erased + new.erased, held=new.held)
+        records.save(fleet, ledger, request.but(stores=request.stores | {store: total}))
+
+
+def _conclude(
+    fleet: Fleet, ledger: Ledger, request: Request, failures: dict[str, str | None]
+) -> None:
+    """The scan and the verdict share a transaction, so that nothing arrives between them."""
+    connection, scans = ledger.connection, []
+    target = Target.of(connection, request)
+    with connection.begin_nested():
+        failure = _failure_of(lambda: scans.append(scanning.scan(fleet, connection, request)))
+    states = {
+        store: request.stores.get(store, StoreState()).model_copy(update={"failure": cause})
+        for store, cause in (failures | ({"the scan": failure} if failure else {})).items()
+    }
+    keeps = any(each.held for each in states.values()) or any(
+        each.state == "held" for each in request.robots.values()
+    )
+    request = request.but(
+        stores=states, scan=scans[0] if scans else None, holds=target.holds if keeps else ()
+    )
+    restricted = desk.reason(request) in consent.restricted(connection).get(request.subject, ())
+    if not (request.obstacles or keeps):
+        if restricted and _is_last_pass(request, target):  # a robot answered during this pass
+            request = request.but(scan=None)
+        else:
+            robots = {
+                at: each.model_copy(update={"clips": ()}) for at, each in request.robots.items()
+            }
+            request = request.but(completed=ledger.clock.now(), robots=robots)
+            ledger.append("erasure.completed", request=request.id)
+    records.save(fleet, ledger, request)
+    if request.completed:
+        desk.enforce(ledger, request)
+
+
+def _failure_of(work: Callable[[], object]) -> str | None:
+    try:
+        work()
+    except (InputError, RefusedError, OSError) as error:
+        return str(error)
+    except Exception as error:
+        _log.exception("a part of the sweep failed")
+        return f"a fault in Covey ({type(error).__name__}); see the server's log"
+    return None
+
+
+@contextmanager
+def _alone(fleet: Fleet) -> Iterator[None]:
+    with (fleet.path / "sweep.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

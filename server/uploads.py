@@ -45,8 +45,9 @@ class Uploads:
     def forget(self, name: str) -> None:
         (self._folder / name).unlink(missing_ok=True)
 
-    def erase(self) -> None:
-        remove(*self._folder.glob("*"))
+
+def parts(fleet: Path, robot: str) -> list[Path]:
+    return list((fleet / "uploads" / robot).glob("*"))
 
 
 def expire(fleet: Path) -> None:

@@ -1,6 +1,6 @@
 """The tables of subjects' requests."""
 
-from sqlalchemy import Column, Date, ForeignKey, Integer, LargeBinary, String, Table, Text
+from sqlalchemy import Boolean, Column, Date, ForeignKey, Integer, LargeBinary, String, Table, Text
 
 from covey.compliance.tables import Instant, metadata
 
@@ -32,11 +32,57 @@ requests = Table(
     "requests",
     metadata,
     Column("id", String, primary_key=True),
+    Column("kind", String, nullable=False),
     Column("subject", String, nullable=False, index=True),
     Column("due", Date, nullable=False),
     Column("closed", Date, index=True),  # once it is neither open nor restricts data
     Column("record", Text, nullable=False),
     info=_RECORD,
+)
+
+concerned = Table(
+    "request_robots",
+    metadata,
+    Column("robot", String, primary_key=True),
+    Column("request", String, ForeignKey("requests.id", ondelete="CASCADE"), primary_key=True),
+    info=_RECORD,
+)
+
+certificates = Table(
+    "certificates",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("request", String, ForeignKey("requests.id", ondelete="CASCADE"), nullable=False),
+    Column("final", Boolean, nullable=False),
+    Column("document", Text, nullable=False),
+    info=_RECORD,
+)
+
+holds = Table(
+    "holds",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("released", Date),
+    Column("record", Text, nullable=False),
+    info={"erasure": "kept: it says why data was not erased"},
+)
+
+shifts = Table(
+    "shifts",
+    metadata,
+    Column("subject", String, primary_key=True),  # a teleoperator
+    Column("robot", String, primary_key=True),
+    Column("since", Instant, primary_key=True),
+    Column("until", Instant, primary_key=True),
+    info={"erasure": "erased"},
+)
+
+marks = Table(
+    "sweep_marks",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("time", Instant, nullable=False),
+    info={"erasure": "kept: it says when the sweep last ran"},
 )
 
 disclosures = Table(

@@ -1,24 +1,32 @@
 """Where clips went: to people outside the fleet, and into policies."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger import Ledger
+from covey.compliance.requests import Request, Span
 from covey.compliance.tables.erasure import disclosures, refinements
 from covey.core.errors import RefusedError
 from covey.core.files import check
 from covey.core.values import Label, Value
 from covey.server import roster
 from covey.server.holdings import ClipId
+from covey.server.rights.scope import Cover
 from covey.server.tables.clips import clips as clips_table
 from covey.server.vault import ErasedError
 
 
 class _Named(Value):
     recipient: Label
+
+
+class Recipient(Value):
+    name: str
+    clips: int
+    notified: date | None = None
 
 
 def record(ledger: Ledger, recipient: str, clips: Iterable[ClipId], by: str | None = None) -> None:
@@ -41,6 +49,21 @@ def record_refinement(ledger: Ledger, policy_sha256: str, clips: Iterable[ClipId
         row = {"policy_sha256": policy_sha256, "robot": robot, "day": day}
         if not connection.execute(select(refinements).filter_by(**row)).first():
             connection.execute(refinements.insert(), row)
+
+
+def of(
+    connection: Connection, spans: Sequence[Span], request: Request | None = None
+) -> list[Recipient]:
+    """Who was given clips of those days, and when each was told of the `request`."""
+    days, counts = Cover(spans), Counter[str]()
+    for row in connection.execute(select(disclosures).where(disclosures.c.robot.in_(days.periods))):
+        if days.touches(row.robot, row.day):
+            counts[row.recipient] += row.clips
+    events = request.events if request else ()
+    told = {each.note: each.day for each in events if each.step == "recipient notified"}
+    return [
+        Recipient(name=name, clips=counts[name], notified=told.get(name)) for name in sorted(counts)
+    ]
 
 
 def _dated(connection: Connection, clips: Iterable[ClipId]) -> Iterator[tuple[ClipId, date]]:

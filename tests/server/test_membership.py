@@ -6,7 +6,7 @@ from covey.core import tls
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import CheckIn
-from covey.server import data_engine, erasures, membership, presence, releases, rollout, subjects
+from covey.server import data_engine, erasures, membership, overview, releases, rollout, subjects
 from covey.server.authority import Peer
 from tests.server.test_rollout import validation
 from tests.support import episode, owner, sent, toy_policy
@@ -77,10 +77,10 @@ def test_an_isolated_robot_gets_no_release_until_it_is_let_back(world):
 
 def test_erasure_withdraws_an_unused_invitation(world):
     membership.invite(world.fleet, "new", subjects=["someone"], hardware="toy")
-    assert [each.state for each in presence.overview(world.fleet)] == ["invited"]
+    assert [each.state for each in overview.listed(world.fleet)[0]] == ["invited"]
     erasures.request(world.fleet, "someone")
     assert erasures.run(world.fleet)[0].completed
-    assert presence.overview(world.fleet) == []
+    assert overview.listed(world.fleet)[0] == []
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_request_that_waits_for_a_robot_leaves_the_buyer_and_the_ledger_alone(
     entries = world.fleet.verify_ledger().entries
     world.gateway(sold).check_in(CheckIn(ready=True))
     erasures.run(world.fleet)
-    assert (presence.overview(world.fleet)[0].state, world.fleet.verify_ledger().entries) == (
+    assert (overview.listed(world.fleet)[0][0].state, world.fleet.verify_ledger().entries) == (
         "ready",
         entries,
     )

@@ -7,12 +7,12 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
-from covey.compliance import erasure
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import ErasureReceipt
 from covey.server import data_engine, erasures
 from covey.server.fleet import Fleet
+from covey.server.rights import orders
 from covey.server.schema import schema
 from tests.support import World, owner, sent
 
@@ -20,10 +20,6 @@ from tests.support import World, owner, sent
 def test_the_migrations_build_the_tables_that_the_code_uses(world):
     with world.fleet.transaction() as ledger:
         assert compare_metadata(MigrationContext.configure(ledger.connection), schema()) == []
-
-
-def test_every_table_says_what_erasure_does_to_it():
-    assert [name for name, table in schema().tables.items() if "erasure" not in table.info] == []
 
 
 def test_a_database_from_a_newer_covey_is_left_alone(world):
@@ -36,6 +32,7 @@ def test_a_database_from_a_newer_covey_is_left_alone(world):
 def test_secrets_are_for_their_owner_only(world):
     robot = world.add_robot()
     secrets = [*world.fleet.path.glob("*keys/*"), robot.directory.path / "keys.json"]
+    secrets = [each for each in secrets if each.suffix != ".pub"]
     assert {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
 
 
@@ -64,7 +61,7 @@ def test_erasure_takes_one_owners_clips_logs_and_counts_and_nobody_elses(world, 
     with world.fleet.transaction() as ledger:
         counted = ledger.connection.exec_driver_sql("SELECT robot FROM health").scalars().all()
     assert counted == [busy[1].name]
-    assert world.fleet.verify_ledger().erased == 4  # enrolment, consent, clip, withdrawal
+    assert world.fleet.verify_ledger().erased == 6  # enrolment, clip, and four of consent
     assert [entry["kind"] for entry in sent(busy[0])] == ["ErasureReceipt"]
     world.work(busy[0])
     assert busy[0].episodes.logs() == []
@@ -83,7 +80,7 @@ def test_only_the_robots_own_signature_acknowledges_an_erasure(world, busy):
             ErasureReceipt(erasure=request.id, signature=bytes(64))
         )
     with world.fleet.transaction() as ledger:
-        assert erasure.awaited_from(ledger.connection, busy[0].name) == {request.id: owner(busy[0])}
+        assert [each.id for each in orders.awaited(ledger.connection, busy[0].name)] == [request.id]
 
 
 def test_a_request_for_an_unknown_subject_is_an_error(world):

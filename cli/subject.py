@@ -1,0 +1,140 @@
+"""covey subject, and covey hold."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey.cli.console import FleetFolder, Json, answer, show, table
+from covey.cli.erasure import Since, Subject, Until, day_of, opened, period_of
+
+app = typer.Typer(help="The people whose data the fleet holds.", no_args_is_help=True)
+hold_app = typer.Typer(help="Legal holds: keep data, and use none of it.", no_args_is_help=True)
+
+HoldName = Annotated[str, typer.Argument(metavar="HOLD")]
+Review = Annotated[str, typer.Option(metavar="DATE", help="When it must be looked at again.")]
+
+
+@app.command("show")
+def show_subject(
+    subject: Subject,
+    views: Annotated[int, typer.Option(min=0, help="How many views to list.")] = 20,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Show their consent, robots and data, who saw it, and the releases that it reached."""
+    from covey.server.rights import holds, profile
+
+    found = profile.of(opened(fleet), subject, limit=views)
+    if as_json:
+        print(found.model_dump_json())
+        return
+    consent = "paused: restricted" if found.restricted else ", ".join(found.consent) or "none"
+    sections = {
+        "Subject": [found.subject],
+        "Consent": [consent],
+        "Robots": [
+            f"{each.robot}, {'as teleoperator ' * each.passing}{holds.in_words(each.period)}"
+            for each in found.spans
+        ],
+        "Data held": [f"{name}: {count}" for name, count in found.data.items()],
+        f"Views ({found.views_in_all})": [
+            f"{each.time:%F %R} {each.deed}: {each.by or 'no name given'}" for each in found.views
+        ],
+        "Recipients": [f"{each.name}: {each.clips} clips" for each in found.recipients],
+        "Runs": [f"{each.run}: {each.privacy or 'no privacy'}" for each in found.models.runs],
+        "Releases": [f"{each.version}: {each}" for each in found.models.releases],
+        "Requests": [f"{each.id}: {each.kind}, {each.status}" for each in found.requests],
+        "Holds": [f"{each.id}: {each.ground}" for each in found.holds],
+    }
+    show(
+        (label * (not at), line)
+        for label, lines in sections.items()
+        for at, line in enumerate(lines or ["none"])
+    )
+
+
+@app.command()
+def tie(
+    subject: Subject,
+    robot: Annotated[list[str], typer.Option(metavar="NAME", help="Repeat it for several.")],
+    since: Since = None,
+    until: Until = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Record a teleoperator's shift, so that a request of theirs can find it."""
+    from covey.server.rights import desk, holds
+
+    desk.tie(opened(fleet), subject, robot, period := period_of(since, until))
+    fields = {"subject": subject, "robots": robot, **period.model_dump(mode="json")}
+    answer(as_json, fields, f"{subject} is tied to {', '.join(robot)} {holds.in_words(period)}")
+
+
+@hold_app.command()
+def place(
+    ground: Annotated[str, typer.Option(help="The legal duty or claim. Certificates quote it.")],
+    owner: Annotated[str, typer.Option(help="Who answers for the hold.")],
+    review: Review,
+    subject: str | None = None,
+    site: str | None = None,
+    robot: Annotated[list[str] | None, typer.Option(help="Repeat it for several.")] = None,
+    since: Since = None,
+    until: Until = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Hold the data of a subject, a site or some robots, from all time or from a period."""
+    from covey.server.rights import holds
+
+    made = holds.place(
+        opened(fleet),
+        ground=ground,
+        owner=owner,
+        review=day_of(review, "--review"),
+        subject=subject,
+        site=site,
+        robots=robot or (),
+        within=period_of(since, until),
+    )
+    answer(as_json, made.model_dump(mode="json"), f"Hold {made.id} covers {made.scope}")
+
+
+@hold_app.command("list")
+def list_holds(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
+    """Show every hold, those in force first."""
+    from covey.server.rights import records
+
+    with opened(fleet).reading() as connection:
+        found = records.listed_holds(connection, released=True)
+    if as_json:
+        print(json.dumps({"holds": [each.model_dump(mode="json") for each in found]}))
+    else:
+        rows = ((h.id, h.scope, h.ground, h.owner, h.review, h.released) for h in found)
+        table(("HOLD", "SCOPE", "GROUND", "OWNER", "REVIEW", "RELEASED"), rows)
+
+
+@hold_app.command()
+def renew(
+    name: HoldName, review: Review, fleet: FleetFolder = Path(), as_json: Json = False
+) -> None:
+    """Record that a hold was reviewed, and still stands."""
+    from covey.server.rights import holds
+
+    hold = holds.review(opened(fleet), name, day_of(review, "--review"))
+    answer(as_json, hold.model_dump(mode="json"), f"Hold {name} is next reviewed on {hold.review}")
+
+
+@hold_app.command()
+def release(
+    name: HoldName,
+    reason: Annotated[str, typer.Option()],
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """End a hold. Erasure and retention go on."""
+    from covey.server.rights import holds
+
+    hold = holds.release(opened(fleet), name, reason)
+    answer(as_json, hold.model_dump(mode="json"), f"Hold {name} is released")

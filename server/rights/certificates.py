@@ -1,0 +1,169 @@
+"""An erasure's certificate: what went, what stays and why, and what erasure cannot undo."""
+
+from datetime import date, timedelta
+from typing import Literal
+
+from pydantic import AwareDatetime
+from sqlalchemy import Connection, func, select
+
+from covey.compliance import requests
+from covey.compliance.requests import Request, RobotState, Scan
+from covey.compliance.tables import erasure as tables
+from covey.core.errors import InputError, RefusedError
+from covey.core.values import Value
+from covey.server.fleet import Fleet
+from covey.server.rights import reach, recipients, records, rules, scope
+from covey.server.rights.holds import in_words
+from covey.server.rights.reach import Reach
+from covey.server.rights.recipients import Recipient
+
+_INTERIM = timedelta(days=2)  # before the due date
+_LIMITS = (
+    "Erasure is not unlearning. A release listed here keeps what it learned from the data.",
+    "A robot's erasure rests on its signed word. Copies that recipients hold are theirs to erase.",
+    "Covey's backups still hold the erased rows and objects, under keys that have been destroyed. "
+    "Copies of the disks or of the vault, made by other means, are beyond this certificate.",
+)
+_POSTGRESQL = (
+    "PostgreSQL's write-ahead log, replicas and own backups may hold erased rows until they "
+    "expire. Those rows have names, days, counts and ledger entries, and no clips."
+)
+
+
+class Held(Value):
+    hold: str
+    ground: str
+    owner: str
+    review: date
+
+
+class Kept(Value):
+    table: str
+    rows: int
+    why: str
+
+
+class Certificate(Value):
+    format: Literal[1] = 1
+    fleet: str
+    request: str
+    subject: str
+    law: str
+    received: date
+    due: date
+    completed: AwareDatetime | None  # none while it is interim
+    scope: tuple[str, ...]
+    erased: dict[str, int]
+    empty: tuple[str, ...]  # the stores that had nothing of theirs
+    outstanding: tuple[str, ...]
+    held: dict[str, int]
+    holds: tuple[Held, ...]
+    robots: dict[str, RobotState]
+    kept: tuple[Kept, ...]
+    recipients: tuple[Recipient, ...]
+    models: Reach
+    scan: Scan | None
+    limits: tuple[str, ...]
+    issued: AwareDatetime
+    checkpoint: str  # of the ledger, just before
+
+
+def issue(fleet: Fleet, name: str) -> Certificate:
+    """Of the request as it stands. If nothing has changed, that is the last one again."""
+    with fleet.transaction() as ledger:
+        connection = ledger.connection
+        request = requests.find(connection, name)
+        if request.kind != "erasure":
+            raise InputError(f"request {name} is for {request.kind}; only an erasure is certified")
+        if request.status == "refused":
+            raise RefusedError(f"request {name} was refused, and nothing was erased")
+        new, last = (
+            _describe(fleet, connection, request, ledger.checkpoint()),
+            latest(connection, name),
+        )
+        if last and last == new.model_copy(
+            update={"issued": last.issued, "checkpoint": last.checkpoint}
+        ):
+            return last
+        row = {"request": name, "document": new.model_dump_json()}
+        connection.execute(tables.certificates.insert(), row | {"final": bool(new.completed)})
+        ledger.append("erasure.certified", request=name, final=bool(new.completed))
+        return new
+
+
+def issue_due(fleet: Fleet) -> None:
+    """An interim one shortly before the due date, and a final one at the end."""
+    asked, issued, today = tables.requests, tables.certificates, fleet.clock.now().date()
+    final = select(issued).where(issued.c.request == asked.c.id, issued.c.final).exists()
+    wanted = []
+    with fleet.reading() as connection:
+        erasures = select(asked.c.record).where(asked.c.kind == "erasure", ~final)
+        for each in map(Request.model_validate_json, connection.scalars(erasures).all()):
+            if each.is_open and today >= each.due - _INTERIM:
+                last = latest(connection, each.id)
+                wanted += [each.id] * (not last or last.issued.date() < each.due - _INTERIM)
+            wanted += [each.id] * bool(each.completed)
+    for name in wanted:
+        issue(fleet, name)
+
+
+def latest(connection: Connection, name: str) -> Certificate | None:
+    issued = tables.certificates
+    query = select(issued.c.document).filter_by(request=name).order_by(issued.c.id.desc())
+    document = connection.scalar(query.limit(1))
+    return Certificate.model_validate_json(document) if document else None
+
+
+def _describe(
+    fleet: Fleet, connection: Connection, request: Request, checkpoint: str
+) -> Certificate:
+    spans, stores = scope.present(connection, request), request.stores
+    outstanding = request.obstacles
+    if not request.verified:
+        outstanding = ["the identity of the person who asked has not been checked"]
+    elif not (request.scan or request.completed):
+        outstanding.append("the server has yet to finish its sweep and scan")
+    return Certificate(
+        fleet=fleet.settings.name,
+        **request.model_dump(include={"subject", "law", "received", "due", "completed"}),
+        request=request.id,
+        scope=tuple(f"{each.robot}, {in_words(each.period)}" for each in spans),
+        erased={name: each.erased for name, each in stores.items() if each.erased},
+        empty=tuple(
+            name
+            for name, each in stores.items()
+            if request.scan and name not in (*rules.UPKEEP, *request.scan.found)
+            if not (each.erased or each.held or each.failure)
+        ),
+        outstanding=tuple(outstanding),
+        held={name: each.held for name, each in stores.items() if each.held},
+        holds=tuple(
+            Held(hold=each.id, ground=each.ground, owner=each.owner, review=each.review)
+            for each in records.listed_holds(connection)
+            if each.id in request.holds
+        ),
+        robots={at: each.model_copy(update={"clips": ()}) for at, each in request.robots.items()},
+        kept=tuple(_kept(connection, request)),
+        recipients=tuple(recipients.of(connection, spans, request)),
+        models=reach.of(connection, spans, request.entered),
+        scan=request.scan,
+        limits=_LIMITS + (_POSTGRESQL,) * bool(fleet.settings.database),
+        issued=fleet.clock.now(),
+        checkpoint=checkpoint,
+    )
+
+
+def _kept(connection: Connection, request: Request) -> list[Kept]:
+    """The kept tables that have rows with their name, or that of a robot of theirs."""
+    owned, found = {each.robot for each in request.spans if not each.passing}, []
+    for table in sorted(rules.tables("kept"), key=str):
+        if "subject" in table.c and (request.site is None or table is tables.requests):
+            theirs = table.c.subject == request.subject
+        elif "robot" in table.c and table is not tables.concerned:
+            theirs = table.c.robot.in_(owned)
+        else:
+            continue
+        if rows := connection.scalar(select(func.count()).where(theirs)):
+            why = table.info["erasure"].removeprefix("kept: ")
+            found.append(Kept(table=table.name, rows=rows, why=why))
+    return found

@@ -1,0 +1,181 @@
+"""Enter a request, and record what is done about it."""
+
+import secrets
+from collections.abc import Sequence
+from datetime import date, timedelta
+
+from sqlalchemy import Connection
+
+from covey.compliance import consent, requests
+from covey.compliance.ledger import Ledger
+from covey.compliance.requests import Event, Kind, Law, Request, RobotState, Span, Step
+from covey.core.consent import Purpose
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import check
+from covey.core.gateway import Period
+from covey.core.values import Label, Value
+from covey.server import roster, subjects
+from covey.server.fleet import Fleet
+from covey.server.rights import recipients, records, scope
+
+_OLDEST = timedelta(days=3650)
+
+
+class _Named(Value):
+    subject: Label
+
+
+def request(
+    fleet: Fleet,
+    subject: str,
+    law: Law = "gdpr",
+    *,
+    kind: Kind = "erasure",
+    received: date | None = None,
+    channel: str | None = None,
+    verified: bool = True,
+    site: str | None = None,
+    visit: Period = scope.ALWAYS,
+) -> Request:
+    """A visitor's names a `site` and a `visit`. Until it is `verified`, it only restricts."""
+    now = fleet.clock.now()
+    received = received or now.date()
+    if not now.date() - _OLDEST <= received <= now.date() + timedelta(days=1):  # east of UTC
+        raise InputError(f"it cannot have been received on {received}; today is {now.date()}")
+    check(_Named, {"subject": subject}, "the name")
+    with fleet.transaction() as ledger:
+        spans = _spans(ledger, subject, site, visit)
+        fields = {
+            "id": secrets.token_hex(8),
+            "kind": kind,
+            "subject": subject,
+            "law": law,
+            "channel": channel,
+            "received": received,
+            "entered": now,
+            "due": requests.due_date(received, law),
+            "verified": verified,
+            "site": site,
+            "spans": spans,
+        }
+        made = check(Request, fields, "the request")
+        ledger.append(f"{kind}.requested", request=made.id, law=law, due=made.due)
+        return _settle(fleet, ledger, _begun(ledger, made) if verified else made)
+
+
+def note(fleet: Fleet, name: str, step: Step, words: str, day: date | None = None) -> Request:
+    """Record a step, and act on it. `words` say how, why or who, and are kept with the record."""
+    today = fleet.clock.now().date()
+    event = check(Event, {"step": step, "day": day or today, "note": words}, "the note")
+    with fleet.transaction() as ledger:
+        found = requests.find(ledger.connection, name)
+        if not found.received <= event.day <= today + timedelta(days=1):
+            raise InputError(f"{event.day} is not between its receipt, {found.received}, and today")
+        if objection := _objection(found, event):
+            raise RefusedError(f"request {name} {objection}")
+        if step == "recipient notified":
+            told = recipients.of(ledger.connection, scope.present(ledger.connection, found))
+            if words not in (names := [each.name for each in told]):
+                raise InputError(
+                    f"{words!r} is not among its recipients: {', '.join(names) or 'none'}"
+                )
+        found = found.but(events=(*found.events, event))
+        if step == "identity checked" and not found.verified:
+            found = _begun(ledger, found.but(verified=True))
+        if step == "extended":
+            found = found.but(due=requests.legal_date(found.received, found.law, extended=True))
+        ledger.append(f"request.{step.replace(' ', '_')}", request=name, due=found.due)
+        return _settle(fleet, ledger, found)
+
+
+def tie(fleet: Fleet, subject: str, robots: Sequence[str], period: Period) -> None:
+    """Record that a teleoperator drove these robots, or may have, in that time."""
+    check(_Named, {"subject": subject}, "the name")
+    require_ends(period, "a shift")
+    with fleet.transaction() as ledger:
+        connection = ledger.connection
+        if any(each.erases for each in requests.listed(connection, subject=subject, active=True)):
+            raise RefusedError(
+                "their erasure is under way; when it is complete, tie them and enter another"
+            )
+        for robot in robots:
+            if records.add_shift(connection, subject, roster.find(connection, robot).name, period):
+                ledger.append("teleoperator.tied", subject, robot=robot, **dict(period))
+        records.remember_shifts(fleet, connection, subject)
+
+
+def require_known(connection: Connection, subject: str) -> None:
+    """Erasure leaves nothing of a teleoperator but the request."""
+    check(_Named, {"subject": subject}, "the name")
+    if all(each.site for each in requests.listed(connection, subject=subject)):
+        subjects.require_known(connection, subject)
+
+
+def require_ends(period: Period, what: str) -> None:
+    if not (period.since and period.until and period.since < period.until):
+        raise InputError(f"{what} needs --since and a later --until")
+
+
+def enforce(ledger: Ledger, request: Request) -> None:
+    """Restrict the data, or free it, as the request now stands."""
+    if request.site is None:
+        change = consent.restrict if request.restricts else consent.lift
+        change(ledger, request.subject, reason(request))
+    scope.restrict_clips(ledger.connection, request.spans)
+
+
+def reason(request: Request) -> str:
+    return f"request:{request.id}"
+
+
+def _spans(ledger: Ledger, subject: str, site: str | None, visit: Period) -> list[Span]:
+    connection, now = ledger.connection, ledger.clock.now()
+    if site is None:
+        if visit != scope.ALWAYS:
+            raise InputError("--since and --until give the time of a visit; name its --site too")
+        require_known(connection, subject)
+        past = scope.of_subject(connection, subject, Period(until=now))
+        owned = [each for each in scope.of_subject(connection, subject) if not each.passing]
+        return owned + [each for each in past if each.passing]
+    require_ends(visit, "a visit")
+    if not visit.overlaps(Period(until=now)):
+        raise InputError(f"the visit is still to come: it is now {now:%F %R} UTC")
+    until = min(visit.until or now, now)
+    return scope.of_site(connection, site, Period(since=visit.since, until=until))
+
+
+def _begun(ledger: Ledger, request: Request) -> Request:
+    """It is known who asks. With an erasure all consent ends, so that nothing new arrives."""
+    if request.kind == "restriction":
+        return request.but(completed=ledger.clock.now())
+    if request.kind != "erasure":
+        return request
+    if request.site is None:
+        consent.withdraw(ledger, request.subject, *Purpose)
+    return request.but(robots={each.robot: RobotState() for each in request.spans})
+
+
+def _settle(fleet: Fleet, ledger: Ledger, request: Request) -> Request:
+    records.save(fleet, ledger, request)
+    if not (request.kind == "erasure" and request.stores):  # or it would undo the sweep's work
+        enforce(ledger, request)
+    return request
+
+
+def _objection(request: Request, event: Event) -> str | None:
+    step, limit = event.step, requests.legal_date(request.received, request.law)
+    if step in ("extended", "refused") and not request.is_open:
+        return f"is {request.status} already"
+    if step.startswith("identity") and request.status == "refused":
+        return "was refused; enter a new one"
+    if step == "identity not shown" and request.verified:
+        return "was entered as verified, and has been acted on"
+    if step == "refused" and request.erases:
+        return "is being carried out; to keep some of the data, place a hold"
+    if step == "extended" and request.last("extended"):
+        return "has been extended once, which is all that the law allows"
+    if step == "extended" and event.day > limit:
+        return f"could be extended only by a notice sent by {limit}"
+    if step == "lifted" and not (request.kind == "restriction" and request.status == "completed"):
+        return "is not a restriction in force"
+    return "has been lifted already" if step == "lifted" and request.last("lifted") else None

@@ -1,0 +1,228 @@
+"""Answer a request for access or portability: a ZIP file of JSON, with an MCAP file for each clip.
+
+A day that the subject shared with another is left out, and so are teleoperators' words and the
+names of staff. Of a teleoperator or a visitor it says what may be held, and gives no one's clips.
+"""
+
+import io
+import json
+import os
+import tempfile
+import zipfile
+from collections import Counter
+from collections.abc import Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mcap.writer import Writer
+from sqlalchemy import Connection, select
+
+from covey.compliance import consent, requests
+from covey.compliance.requests import Request, Span
+from covey.core.clip import Clip
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import make_folder, refuse_existing, sync_folder
+from covey.core.progress import Progress, silent
+from covey.core.values import Array, Value
+from covey.server import clips, roster
+from covey.server.fleet import Fleet
+from covey.server.holdings import ClipId
+from covey.server.rights import reach, recipients, records, rules, scope
+from covey.server.rights.scope import Cover
+from covey.server.tables.clips import clips as clips_table
+from covey.server.tables.robots import check_ins
+
+_VALUES = json.dumps(
+    {
+        "type": "object",
+        "properties": {"values": {"type": "array", "items": {"type": ["number", "null"]}}},
+    }
+).encode()
+_ABOUT = {
+    "source": "The robots listed here. What they recorded and did not send is on them alone.",
+    "automated_decisions": "Covey makes none about people.",
+    "rights": "You may ask for correction, erasure or restriction, withdraw consent, "
+    "object, and complain to a supervisory authority.",
+}
+
+
+class Exported(Value):
+    request: str
+    path: Path
+    clips: int
+    withheld: dict[str, int]  # clips, by reason
+
+
+class _Own:
+    """Which days are the subject's alone."""
+
+    def __init__(self, connection: Connection, subject: str, spans: Sequence[Span]) -> None:
+        self._connection, self._subject, self.days = connection, subject, Cover(spans)
+        self._others = Cover(
+            span
+            for each in requests.listed(connection, active=True)
+            if each.restricts and each.subject != subject
+            for span in each.spans
+            if span.passing
+        )
+
+    def objection(self, robot: str, day: date) -> str | None:
+        tied = roster.subjects_on(self._connection, robot, day)
+        if self._subject not in tied:
+            return "they are another household's"
+        if len(tied) > 1:
+            return "another subject had the robot on that day too"
+        return (
+            "someone else's request covers that day" if self._others.touches(robot, day) else None
+        )
+
+    def has(self, robot: str, day: date) -> bool:
+        return self.days.touches(robot, day) and not self.objection(robot, day)
+
+
+def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> Exported:
+    """It completes the request. The file is not encrypted, and is yours to send and to delete."""
+    refuse_existing(path)
+    with fleet.reading() as connection:
+        request = _answerable(requests.find(connection, name))
+        spans = scope.present(connection, request)
+        own = _Own(connection, request.subject, spans)
+        query = select(*clips_table.c["robot", "sha256", "day"]).order_by("robot", "day", "sha256")
+        rows = connection.execute(query.where(clips_table.c.robot.in_(own.days.periods))).all()
+        rows = [row for row in rows if own.days.touches(row.robot, row.day)]
+        withheld = Counter(filter(None, (own.objection(row.robot, row.day) for row in rows)))
+        rows = [row for row in rows if own.has(row.robot, row.day)]
+        fields = _fields(fleet, connection, request, spans, own)
+    listed: list[dict[str, Any]] = []
+    fields |= {"clips": listed, "clips_withheld": withheld}
+    make_folder(path.parent)
+    with (
+        tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder,
+        (made := Path(folder, "export")).open("wb") as file,
+    ):
+        made.chmod(0o600)
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            for done, row in enumerate(rows, start=1):
+                clip = clips.read(fleet, row.robot, row.sha256)
+                lines = tuple(each for each in clip.header.lines if each.source != "teleoperation")
+                header = clip.header.model_copy(update={"lines": lines}).model_dump(mode="json")
+                member = f"clips/{row.robot}/{row.day}-{row.sha256[:12]}.mcap"
+                archive.writestr(member, _mcap(clip, header, fleet.contract.control_hz))
+                listed.append({"file": member, "robot": row.robot, **header})
+                progress("Exporting clips", done, len(rows))
+            archive.writestr("subject.json", json.dumps(fields, indent=2, default=_plain))
+        file.flush()
+        os.fsync(file.fileno())
+        _record(fleet, name, [ClipId(row.robot, row.sha256) for row in rows], made, path)
+    sync_folder(path.parent)
+    return Exported(request=name, path=path, clips=len(rows), withheld=withheld)
+
+
+def _record(fleet: Fleet, name: str, sent: Sequence[ClipId], made: Path, path: Path) -> None:
+    with fleet.transaction() as ledger:
+        request = _answerable(requests.find(ledger.connection, name))
+        for clip in sent:
+            if not clips.holds(ledger.connection, *clip):
+                raise RefusedError("a clip was erased during the export; try again")
+            facts = {"robot": clip.robot, "clip": clip.sha256, "recipient": "the subject"}
+            ledger.append("clip.exported", request.subject, **facts)
+        ledger.append(f"{request.kind}.answered", request=name)
+        records.save(fleet, ledger, request.but(completed=request.completed or fleet.clock.now()))
+        refuse_existing(path)
+        made.replace(path)
+
+
+def _answerable(request: Request) -> Request:
+    if request.kind not in ("access", "portability"):
+        raise InputError(f"request {request.id} is for {request.kind}, not for a copy of the data")
+    if request.status in ("unverified", "refused"):
+        raise RefusedError(f"request {request.id} is {request.status}; no data may be given out")
+    return request
+
+
+def _fields(
+    fleet: Fleet, connection: Connection, request: Request, spans: Sequence[Span], own: _Own
+) -> dict[str, Any]:
+    subject, visitor = request.subject, request.site is not None
+    fields: dict[str, Any] = {
+        "format": 1,
+        "request": request.model_dump(include={"id", "kind", "law", "received"}),
+        "subject": subject,
+        "made": fleet.clock.now(),
+        "robots": spans,
+        "consent": [] if visitor else consent.history(connection, subject).records,
+        "tables": {} if visitor else _rows(connection, subject, own),
+    }
+    if request.kind == "portability":
+        return fields
+    about = () if visitor else fleet.ledger(connection).about(subject)
+    asked = requests.listed(connection, subject=subject)
+    return (
+        fields
+        | _ABOUT
+        | {
+            "controller": fleet.settings.controller,
+            "retention": fleet.settings.retention,
+            "recipients": recipients.of(connection, spans),
+            "models": reach.of(connection, spans, fleet.clock.now()),
+            "requests": [
+                each.model_dump(include={"id", "kind", "received", "due"}) for each in asked
+            ],
+            "ledger": [{"kind": kind, **_without_staff(facts)} for _, kind, facts in about],
+        }
+    )
+
+
+def _rows(connection: Connection, subject: str, own: _Own) -> dict[str, list[dict[str, Any]]]:
+    found = {}
+    for table in rules.tables("subject"):
+        rows = connection.execute(select(table).filter_by(subject=subject))
+        found[table.name] = [_without_staff(row._asdict()) for row in rows]
+    for table in rules.tables("day"):
+        every = connection.execute(select(table).where(table.c.robot.in_(own.days.periods))).all()
+        found[table.name] = [row._asdict() for row in every if own.has(row.robot, row.day)]
+    seen = connection.execute(select(check_ins).where(check_ins.c.robot.in_(own.days.periods)))
+    found["hours_ready_utc"] = [
+        {"robot": row.robot, "day": day, "hours": [at for at in range(24) if bits >> at & 1]}
+        for row in seen.all()
+        for day, bits in row.ready_hours.items()
+        if own.has(row.robot, date.fromisoformat(day))
+    ]
+    return found
+
+
+def _without_staff(facts: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in facts.items() if name != "by"}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Value):
+        return value.model_dump(mode="json")
+    return value.isoformat() if isinstance(value, date) else str(value)
+
+
+def _mcap(clip: Clip, header: dict[str, Any], control_hz: float) -> bytes:
+    """Times are from the clip's start."""
+    writer = Writer(sink := io.BytesIO())
+    writer.start()
+    writer.add_metadata("covey.clip", {"header": json.dumps(header)})
+    schema = writer.register_schema("covey.Values", "jsonschema", _VALUES)
+
+    def add(topic: str, time_s: Array, values: Array) -> None:
+        channel = writer.register_channel(topic, "json", schema)
+        for at_s, row in zip(time_s, np.where(np.isfinite(values), values, None), strict=True):  # type: ignore[call-overload]
+            ns = round(at_s * 1e9)
+            writer.add_message(channel, ns, json.dumps({"values": row.tolist()}).encode(), ns)
+
+    for name, values in clip.channels.items():
+        add(f"/control/{name}", np.arange(len(values)) / control_hz, values)
+    for name, signal in clip.telemetry.items():
+        add(f"/telemetry/{name}", signal.time_s, signal.values)
+    if clip.terrain is not None:
+        add("/terrain/rows", np.full(len(clip.terrain), clip.header.event_s), clip.terrain)
+    for camera, video in clip.videos.items():
+        writer.add_attachment(0, 0, f"camera_{camera}.mp4", "video/mp4", video)
+    writer.finish()  # type: ignore[no-untyped-call]
+    return sink.getvalue()

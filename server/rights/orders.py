@@ -1,0 +1,92 @@
+"""The robots' part in an erasure: their orders, and their signed answers."""
+
+from sqlalchemy import Connection, select
+
+from covey.compliance import requests
+from covey.compliance.ledger import Ledger
+from covey.compliance.requests import Request, RobotState
+from covey.core.errors import InputError, RefusedError
+from covey.core.gateway import ErasureOrder, ErasureReceipt
+from covey.core.identity import verify
+from covey.server import releases
+from covey.server.fleet import Fleet
+from covey.server.rights import records, scope
+from covey.server.tables.clips import clips
+
+
+def awaited(connection: Connection, robot: str) -> tuple[ErasureOrder, ...]:
+    """A robot that was closed as lost still gets its order, if it comes back."""
+    return tuple(
+        _order(connection, each, robot)
+        for each in requests.listed(connection, robot=robot)
+        if _waits_for(each, robot)
+    )
+
+
+def acknowledge(fleet: Fleet, ledger: Ledger, robot: str, receipt: ErasureReceipt) -> None:
+    connection = ledger.connection
+    key = releases.certificate_of(connection, robot).identity.signing_key
+    verify(key, receipt.signature, "erasure", receipt.statement.encode())
+    theirs = requests.listed(connection, robot=robot)
+    request = next((each for each in theirs if each.id == receipt.erasure), None)
+    if request is None or not _waits_for(request, robot):
+        raise RefusedError(f"erasure {receipt.erasure} does not wait for {robot}")
+    if receipt.held and robot not in scope.held(connection).periods:
+        raise RefusedError("the hold has been released; erase again")
+    before = request.robots[robot]
+    named = {*before.clips, *receipt.clips} & {*_order(connection, request, robot).clips}
+    answer = RobotState(
+        state="held" if receipt.held else "erased",
+        day=ledger.clock.now().date(),
+        statement=receipt.statement,
+        signature=receipt.signature,
+        clips=tuple(sorted(named)),
+    )
+    if before.state == "lost":  # all the clips of its days go, as was decided then
+        answer = answer.model_copy(update={"clips": _order(connection, request, robot).clips})
+    ledger.append("erasure.robot_erased", request=request.id, held=receipt.held)
+    _answered(fleet, ledger, request, robot, answer)
+
+
+def close_as_lost(fleet: Fleet, name: str, robot: str, reason: str) -> Request:
+    """Stop waiting for it. It cannot say which clips show a visit, so all of those days' go."""
+    if not reason.strip() or len(reason) > 2000 or not reason.isprintable():
+        raise InputError("say why the robot is lost, in one line of up to 2,000 characters")
+    with fleet.transaction() as ledger:
+        request = requests.find(ledger.connection, name)
+        if robot not in request.robots or request.robots[robot].state != "pending":
+            raise InputError(
+                f"request {name} does not wait for {robot!r}; see `covey erasure show`"
+            )
+        ledger.append("erasure.robot_lost", request=name)
+        answer = RobotState(state="lost", day=ledger.clock.now().date(), reason=reason)
+        return _answered(fleet, ledger, request, robot, answer)
+
+
+def _answered(
+    fleet: Fleet, ledger: Ledger, request: Request, robot: str, answer: RobotState
+) -> Request:
+    if request.completed:
+        answer = answer.model_copy(update={"clips": ()})
+    scan = request.scan if request.completed else None  # so that the stores erase again
+    request = records.save(
+        fleet, ledger, request.but(robots=request.robots | {robot: answer}, scan=scan)
+    )
+    scope.restrict_clips(ledger.connection, robot)
+    return request
+
+
+def _waits_for(request: Request, robot: str) -> bool:
+    return robot in request.robots and request.robots[robot].state in ("pending", "lost")
+
+
+def _order(connection: Connection, request: Request, robot: str) -> ErasureOrder:
+    spans = [each for each in scope.present(connection, request) if each.robot == robot]
+    visits = [each.period for each in spans if each.passing]
+    rows = connection.execute(select(clips.c.sha256, clips.c.day).filter_by(robot=robot)).all()
+    return ErasureOrder(
+        id=request.id,
+        periods=tuple(each.period for each in spans if not each.passing),
+        visits=tuple(visits),
+        clips=tuple(sorted(name for name, day in rows if any(v.touches(day) for v in visits))),
+    )

@@ -1,0 +1,117 @@
+"""Which runs and releases someone's data went into. Where it cannot tell, it says that it did."""
+
+import json
+from collections.abc import Sequence
+from datetime import date, datetime
+
+from sqlalchemy import Connection, select
+
+from covey.compliance.ledger import Leaf
+from covey.compliance.requests import Span
+from covey.compliance.tables.ledger import entries
+from covey.core.spend import Spend
+from covey.core.values import Value
+from covey.server import lineage
+from covey.server.rights.scope import Cover
+from covey.server.tables.releases import releases
+from covey.server.tables.runs import participants, runs
+
+
+class Joined(Value):
+    run: int
+    privacy: Spend | None  # none if it trained without
+
+
+class Reached(Value):
+    version: int
+    runs: tuple[Joined, ...]  # that made it or an ancestor, and that their robot trained in
+    by_clips: bool  # it or an ancestor was refined on clips of their days
+    gated_by_clips: bool  # the fleet's clips helped to choose it
+    revoked: bool
+    epsilon: float | None  # the sum over `runs`: an upper bound, for training alone
+    delta: float | None
+    unit: str | None
+
+    def __str__(self) -> str:
+        ways = []
+        if self.runs:
+            bound = (
+                f"epsilon {self.epsilon:.3g}, delta {self.delta:.3g} for each {self.unit}"
+                if self.epsilon is not None
+                else "no privacy guarantee"
+            )
+            ways.append(f"training run {', '.join(str(each.run) for each in self.runs)}: {bound}")
+        if self.by_clips:
+            ways.append("refinement on clips, which no epsilon covers")
+        if self.gated_by_clips:
+            ways.append("the fleet's clips helped to choose it")
+        return "; ".join(ways) + " (revoked)" * self.revoked
+
+
+class Reach(Value):
+    runs: tuple[Joined, ...]
+    releases: tuple[Reached, ...]
+
+
+def of(connection: Connection, spans: Sequence[Span], until: datetime) -> Reach:
+    """After `until` their data was no longer used."""
+    joined, days, found = _joined(connection, spans, until), Cover(spans), []
+    for row in connection.execute(select(releases).order_by(releases.c.version)).all():
+        line = lineage.of(connection, row.manifest["policy_sha256"])
+        theirs = [joined[each.run] for each in reversed(line.federated) if each.run in joined]
+        by_clips = any(days.touches(each.robot, each.day) for each in line.clips)
+        if theirs or by_clips:
+            found.append(
+                Reached.model_validate(
+                    _bound([each.privacy for each in theirs])
+                    | {
+                        "version": row.version,
+                        "runs": theirs,
+                        "by_clips": by_clips,
+                        "gated_by_clips": row.manifest["gated_by_clips"],
+                        "revoked": row.revoked is not None,
+                    }
+                )
+            )
+    return Reach(runs=tuple(joined.values()), releases=tuple(found))
+
+
+def _bound(spends: Sequence[Spend | None]) -> dict[str, object]:
+    """Basic composition. What holds for a robot holds for each of its episodes."""
+    known = [each for each in spends if each]
+    if not known or len(known) < len(spends):
+        return dict.fromkeys(("epsilon", "delta", "unit"))
+    return {
+        "epsilon": sum(each.epsilon for each in known),
+        "delta": sum(each.delta for each in known),
+        "unit": "robot" if all(each.unit == "robot" for each in known) else "episode",
+    }
+
+
+def _joined(connection: Connection, spans: Sequence[Span], until: datetime) -> dict[int, Joined]:
+    """A robot trains on its present subjects' logs, among them those of any earlier visit."""
+    query = select(runs.c.id, runs.c.created, runs.c.privacy, participants.c.robot).join_from(
+        runs, participants
+    )
+    theirs = query.where(participants.c.robot.in_({each.robot for each in spans}))
+    rows = connection.execute(theirs.where(runs.c.created <= until).order_by(runs.c.id)).all()
+    ended = _endings(connection) if rows and any(each.period.since for each in spans) else {}
+
+    def overlaps(span: Span, created: datetime, end: date) -> bool:
+        since, left = span.period.since, None if span.passing else span.period.until
+        return (not since or since.date() <= end) and (not left or created <= left)
+
+    return {
+        row.id: Joined(run=row.id, privacy=row.privacy)
+        for row in rows
+        if any(
+            span.robot == row.robot and overlaps(span, row.created, ended.get(row.id, date.max))
+            for span in spans
+        )
+    }
+
+
+def _endings(connection: Connection) -> dict[int, date]:
+    ended = entries.c.leaf.contains('"kind":"training.ended"') & entries.c.body.is_not(None)
+    rows = connection.execute(select(entries.c.leaf, entries.c.body).where(ended))
+    return {json.loads(body)["run"]: Leaf.model_validate_json(leaf).day for leaf, body in rows}

@@ -1,0 +1,108 @@
+"""Store requests and legal holds: in the database, and in the vault, which outlives a restore."""
+
+from collections.abc import Mapping
+from datetime import date, datetime
+from typing import Literal, TypeAlias
+
+from pydantic import AwareDatetime
+from sqlalchemy import Connection, Table, select
+
+from covey.compliance.ledger import Ledger
+from covey.compliance.requests import Request, Span, Words
+from covey.compliance.tables.erasure import concerned, holds, marks, requests, shifts
+from covey.core.gateway import Period
+from covey.core.values import Label, Value
+from covey.server.fleet import Fleet
+
+REQUESTS, HOLDS, SHIFTS = "requests", "holds", "shifts"  # kinds of note in the vault
+Mark: TypeAlias = Literal["swept", "expired", "erased rows"]
+
+
+class Hold(Value):
+    format: Literal[1] = 1
+    id: str
+    scope: str  # in words
+    subject: Label | None = None
+    whole: bool = False  # it covers all of the subject's time
+    spans: tuple[Span, ...]
+    ground: Words
+    owner: Label
+    placed: date
+    review: date
+    released: date | None = None
+    reason: Words | None = None  # of its release
+
+
+class _Shifts(Value):
+    format: Literal[1] = 1
+    subject: str
+    shifts: tuple[tuple[str, AwareDatetime, AwareDatetime], ...]
+
+
+def save(fleet: Fleet, ledger: Ledger, request: Request) -> Request:
+    connection, active = ledger.connection, request.is_open or request.restricts
+    days = [each.day for each in request.events] + [(request.completed or request.entered).date()]
+    row = {
+        "kind": request.kind,
+        "subject": request.subject,
+        "due": request.due,
+        "closed": None if active else max(days),
+        "record": request.model_dump_json(),
+    }
+    if _put(connection, requests, request.id, row):
+        for robot in {each.robot for each in request.spans}:
+            connection.execute(concerned.insert(), {"request": request.id, "robot": robot})
+    fleet.vault.remember(REQUESTS, request.id, request)
+    return request
+
+
+def save_hold(fleet: Fleet, ledger: Ledger, hold: Hold) -> Hold:
+    row = {"released": hold.released, "record": hold.model_dump_json()}
+    _put(ledger.connection, holds, hold.id, row)
+    fleet.vault.remember(HOLDS, hold.id, hold)
+    return hold
+
+
+def listed_holds(connection: Connection, *, released: bool = False) -> list[Hold]:
+    """By review date. `released` adds those that have ended."""
+    query = select(holds.c.record) if released else select(holds.c.record).filter_by(released=None)
+    found = map(Hold.model_validate_json, connection.scalars(query))
+    return sorted(found, key=lambda each: (bool(each.released), each.review, each.id))
+
+
+def add_shift(connection: Connection, subject: str, robot: str, period: Period) -> bool:
+    row = {"subject": subject, "robot": robot, **dict(period)}
+    if is_new := not connection.execute(select(shifts).filter_by(**row)).first():
+        connection.execute(shifts.insert(), row)
+    return is_new
+
+
+def remember_shifts(fleet: Fleet, connection: Connection, subject: str) -> None:
+    theirs = select(*shifts.c["robot", "since", "until"]).filter_by(subject=subject)
+    note = _Shifts(subject=subject, shifts=tuple(map(tuple, connection.execute(theirs))))
+    fleet.vault.remember(SHIFTS, subject, note)
+
+
+def restore_shifts(fleet: Fleet, connection: Connection) -> None:
+    for note in fleet.vault.remembered(SHIFTS, _Shifts):
+        for robot, since, until in note.shifts:
+            add_shift(connection, note.subject, robot, Period(since=since, until=until))
+
+
+def mark(connection: Connection, name: Mark, time: datetime | None) -> None:
+    connection.execute(marks.delete().filter_by(name=name))
+    if time:
+        connection.execute(marks.insert(), {"name": name, "time": time})
+
+
+def marked(connection: Connection, name: Mark) -> datetime | None:
+    time: datetime | None = connection.scalar(select(marks.c.time).filter_by(name=name))
+    return time
+
+
+def _put(connection: Connection, table: Table, name: str, row: Mapping[str, object]) -> bool:
+    """True if it is new."""
+    if connection.execute(table.update().filter_by(id=name).values(row)).rowcount:
+        return False
+    connection.execute(table.insert(), {**row, "id": name})
+    return True

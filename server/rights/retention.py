@@ -1,0 +1,99 @@
+"""Remove what is too old, and what has lost its consent. Restricted and held data stays."""
+
+from collections.abc import Callable, Iterator
+from datetime import date
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Connection, Row, Table, select
+
+from covey.compliance import requests
+from covey.compliance.ledger import Ledger
+from covey.compliance.tables import erasure as tables
+from covey.core.consent import Purpose
+from covey.server import clips, holdings, roster
+from covey.server.fleet import Fleet
+from covey.server.holdings import ClipId
+from covey.server.rights import records, rules, scope
+from covey.server.subjects import Uses
+from covey.server.tables.clips import clips as clips_table
+
+_AT_A_TIME = 100  # in one transaction, so that robots are not kept waiting
+
+
+class _Judge:
+    def __init__(self, fleet: Fleet, connection: Connection) -> None:
+        self._today, self._kept = fleet.clock.now().date(), fleet.settings.retention
+        self._uses, self._held = Uses(connection, fleet.clock.now()), scope.held(connection)
+
+    def clip(self, row: Row[Any]) -> str | None:
+        if row.restricted:
+            return None
+        cause = self._cause(row.robot, row.day, Purpose.CLIPS, self._kept.clips_days)
+        if not cause and row.spoken and self._uses.must_go(row.robot, row.day, Purpose.TRANSCRIPTS):
+            return "transcript"
+        return cause
+
+    def report(self, row: Row[Any, Any]) -> str | None:
+        return self._cause(row.robot, row.day, Purpose.MONITORING, self._kept.health_days)
+
+    def _cause(self, robot: str, day: date, purpose: Purpose, days: int) -> str | None:
+        if self._held.touches(robot, day) or self._uses.is_restricted(robot, day):
+            return None
+        if (self._today - day).days > days:
+            return "age"
+        return "consent" if self._uses.must_go(robot, day, purpose) else None
+
+
+def parts(fleet: Fleet) -> Iterator[Callable[[], None]]:
+    """Each may fail without the others."""
+    yield partial(_clips, fleet)
+    yield from (partial(_reports, fleet, table) for table in rules.tables("day"))
+    yield partial(_records, fleet)
+
+
+def _clips(fleet: Fleet) -> None:
+    names = "robot", "sha256", "day", "spoken", "restricted"
+    query = select(*(clips_table.c[name] for name in names))
+    with fleet.reading() as connection:
+        due = list(filter(_Judge(fleet, connection).clip, connection.execute(query).all()))
+    for start in range(0, len(due), _AT_A_TIME):
+        with fleet.transaction() as ledger:
+            judge = _Judge(fleet, ledger.connection)
+            for each in due[start : start + _AT_A_TIME]:
+                again = query.filter_by(robot=each.robot, sha256=each.sha256)
+                if (row := ledger.connection.execute(again).first()) and (cause := judge.clip(row)):
+                    _remove_clip(fleet, ledger, row, cause)
+
+
+def _remove_clip(fleet: Fleet, ledger: Ledger, row: Row[Any], cause: str) -> None:
+    clip = ClipId(row.robot, row.sha256)
+    if cause == "transcript" and fleet.vault.has_key(holdings.clip_name(clip)):
+        clips.store_without_speech(fleet, ledger, clip)
+    clips.drop(fleet, ledger.connection, [clip])
+    roster.note(ledger, "clip.removed", row.robot, row.day, clip=row.sha256, cause=cause)
+
+
+def _reports(fleet: Fleet, table: Table) -> None:
+    query = select(table.c.robot, table.c.day).distinct()
+    with fleet.reading() as connection:
+        due = list(filter(_Judge(fleet, connection).report, connection.execute(query).all()))
+    for start in range(0, len(due), _AT_A_TIME):
+        with fleet.transaction() as ledger:
+            going = list(filter(_Judge(fleet, ledger.connection).report, due[start:][:_AT_A_TIME]))
+            for robot, day in going:
+                fleet.vault.destroy(*rules.day_keys(robot, [day]))
+                ledger.connection.execute(table.delete().filter_by(robot=robot, day=day))
+            ledger.append("reports.removed", table=table.name, days=len(going))
+
+
+def _records(fleet: Fleet) -> None:
+    months = fleet.settings.retention.requests_months
+    oldest = requests.months_after(fleet.clock.now().date(), -months)
+    ends = (records.REQUESTS, tables.requests.c.closed), (records.HOLDS, tables.holds.c.released)
+    with fleet.transaction() as ledger:
+        for kind, end in ends:
+            gone = end.table.delete().where(end < oldest).returning(end.table.c.id)
+            for name in ledger.connection.scalars(gone).all():
+                fleet.vault.forget(kind, name)
+                ledger.append("record.expired", record=name)

@@ -1,0 +1,86 @@
+"""What erasure does to each table, kind of holding, and file or folder of a fleet directory."""
+
+from collections.abc import Iterable
+from datetime import date
+from functools import cache
+from typing import Literal, TypeAlias
+
+from sqlalchemy import Table
+
+from covey.server.fleet import RESTORING
+from covey.server.schema import schema
+
+Rule: TypeAlias = Literal["kept", "own", "subject", "clip", "day", "robot", "parent"]
+
+OWN_ERASERS = "ledger_entries", "clips", "holdings", "holding_sources", "invitations", "check_ins"
+
+STRAYS, BACKUP_KEYS, PAGES = UPKEEP = (
+    "stray objects and keys",
+    "keys of backups",
+    "pages of the database",
+)
+
+HOLDINGS = {
+    "findings": "what was found in clips",
+    "datasets": "parts of datasets",
+    "dossiers": "dossiers",
+    "clips": "clips",
+}
+
+FLEET_FILES = {
+    **dict.fromkeys((*HOLDINGS, "cold"), "erased: with the clips that they come from"),
+    "uploads": "erased",
+    "vault": "erased: the keys of erased data. The records of requests and holds stay",
+    "fleet.db": "erased: table by table, and the pages are overwritten",
+    "fleet.db-journal": "erased: it lasts as long as a transaction",
+    "policies": "kept: erasure is not unlearning",
+    "repository": "kept: erasure is not unlearning",
+    **dict.fromkeys(
+        (
+            "fleet.toml",
+            "contract.json",
+            "keys",
+            "offline-keys",
+            "serve.lock",
+            "sweep.lock",
+            RESTORING,
+        ),
+        "kept: it is about no person",
+    ),
+}
+
+
+def rule_for(table: Table) -> Rule:
+    """Raises `LookupError` for a table that erasure could not deal with."""
+    said, columns = table.info.get("erasure", ""), set(table.columns.keys())
+    if said.startswith("kept: "):
+        return "kept"
+    if said.startswith("erased"):
+        if table.name in OWN_ERASERS:
+            return "own"
+        if "subject" in columns:
+            return "subject"
+        if any(key.ondelete == "CASCADE" and _goes(key.column.table) for key in table.foreign_keys):
+            return "parent"
+        if "robot" in columns:
+            return "clip" if "sha256" in columns else "day" if "day" in columns else "robot"
+    raise LookupError(f"the table {table.name} has no rule for erasure")
+
+
+@cache
+def tables(*rules: Rule) -> tuple[Table, ...]:
+    """Those that refer to others come first."""
+    return tuple(each for each in reversed(schema().sorted_tables) if rule_for(each) in rules)
+
+
+def subject_key(subject: str) -> str:
+    """Backups seal personal rows under these keys of the vault."""
+    return f"subjects/{subject}"
+
+
+def day_keys(robot: str, days: Iterable[date | None]) -> list[str]:
+    return [f"days/{robot}/{day or 'any'}" for day in days]
+
+
+def _goes(table: Table) -> bool:
+    return bool(table.info.get("erasure", "").startswith("erased"))

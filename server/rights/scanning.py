@@ -1,0 +1,65 @@
+"""Look for what an erasure should have taken, past the indexes that it went by."""
+
+import json
+from collections import Counter
+from datetime import date, timedelta
+
+from sqlalchemy import Connection, exists, func, select
+
+from covey.compliance.ledger import Leaf
+from covey.compliance.requests import Request, Scan
+from covey.compliance.tables.ledger import entries
+from covey.server import holdings
+from covey.server.fleet import Fleet
+from covey.server.rights import rules, stores
+from covey.server.rights.stores import Target
+from covey.server.tables.clips import clips
+from covey.server.tables.clips import holdings as holdings_table
+from covey.server.tables.clips import sources as sources_table
+
+_BEFORE_THE_FLEET = timedelta(days=400)  # a robot may send what it recorded before it joined
+
+
+def scan(fleet: Fleet, connection: Connection, request: Request) -> Scan:
+    """Call it as the one writer. A place that cannot be read is a finding."""
+    target, looked, found = Target.of(connection, request), Counter[str](), Counter[str]()
+    for store in stores.every():
+        found[store.name] = len(store.find(fleet, connection, target).going)
+        looked["stores"] += 1
+    for table in sources_table, *rules.tables("clip"):
+        its = exists().where(clips.c.robot == table.c.robot, clips.c.sha256 == table.c.sha256)
+        orphans = select(func.count()).where(table.c.robot.in_(target.robots), ~its)
+        found[f"{table.name}, of clips that have gone"] = connection.scalar(orphans) or 0
+    if target.subject and not target.holds:
+        naming = entries.c.body.contains(
+            f'"subject": {json.dumps(target.subject)}', autoescape=True
+        )
+        bodies = connection.scalars(select(entries.c.body).where(naming))
+        found["ledger bodies"] = sum(json.loads(b).get("subject") == target.subject for b in bodies)
+        looked["ledger entries"] = connection.scalar(select(func.count(entries.c.body))) or 0
+    held = set(connection.scalars(select(holdings_table.c.name)))
+    for kind in holdings.KINDS:
+        places = fleet.store.keys(kind) + fleet.store.keys(f"cold/{kind}")
+        looked["objects"] += len(places)
+        found["the object store"] += sum(each.removeprefix("cold/") not in held for each in places)
+        found["the vault"] += len(fleet.vault.others(kind, held))
+    found["the backups' keys"] = len(backup_keys(fleet, connection, target))
+    known = {*rules.FLEET_FILES, str(fleet.settings.vault_mirror)}
+    strangers = sum(each.name not in known for each in fleet.path.iterdir())
+    return Scan(time=fleet.clock.now(), looked=looked, found=+found, strangers=strangers)
+
+
+def backup_keys(fleet: Fleet, connection: Connection, target: Target) -> list[str]:
+    """Those that still open the target's rows in a backup, even rows that have since gone here."""
+    names = [rules.subject_key(target.subject)] if target.subject and not target.holds else []
+    first = Leaf.model_validate_json(connection.scalars(select(entries.c.leaf).limit(1)).one())
+    today = fleet.clock.now().date()
+    start = (min(first.day, today) - _BEFORE_THE_FLEET).toordinal()
+    days = list(map(date.fromordinal, range(start, today.toordinal() + 2)))
+    for robot in target.owned.periods:
+        names += rules.day_keys(robot, [] if target.holds else [None])
+        theirs = (day for day in days if target.owned.touches(robot, day))
+        names += rules.day_keys(
+            robot, (day for day in theirs if not target.held.touches(robot, day))
+        )
+    return list(filter(fleet.vault.has_key, names))

@@ -1,0 +1,133 @@
+"""Which robots and times a request or a hold covers, and what that restricts."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date
+
+from sqlalchemy import Connection, select
+
+from covey.compliance import requests
+from covey.compliance.requests import Request, Span
+from covey.compliance.tables.erasure import shifts
+from covey.core.errors import InputError
+from covey.core.gateway import Period, Restraint
+from covey.server import roster
+from covey.server.rights import records
+from covey.server.rights.records import Hold
+from covey.server.tables.clips import clips
+from covey.server.tables.robots import ties
+
+ALWAYS = Period()
+
+
+class Cover:
+    """Spans, asked about by robot."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self.periods: dict[str, list[Period]] = {}
+        for each in spans:
+            self.periods.setdefault(each.robot, []).append(each.period)
+
+    def touches(self, robot: str, day: date) -> bool:
+        return any(each.touches(day) for each in self.periods.get(robot, ()))
+
+    def shares_a_day(self, span: Span) -> bool:
+        return any(map(span.period.whole_days.overlaps, self.periods.get(span.robot, ())))
+
+
+def of_subject(connection: Connection, subject: str, within: Period = ALWAYS) -> list[Span]:
+    """As the owner of robots, and as their teleoperator."""
+    owned = roster.periods_of(connection, subject)
+    worked = connection.execute(select(shifts).filter_by(subject=subject).order_by(shifts.c.since))
+    spans = [Span(robot=robot, period=period) for robot, period in owned] + [
+        Span(robot=row.robot, period=Period(since=row.since, until=row.until), passing=True)
+        for row in worked
+    ]
+    return list(_within(spans, within))
+
+
+def of_site(connection: Connection, site: str, within: Period) -> list[Span]:
+    there = select(ties).filter_by(kind="site", name=site).order_by(ties.c.id)
+    if not (site.isprintable() and (rows := connection.execute(there).all())):
+        raise InputError(f"no robot has worked at a site named {site!r}; see `covey fleet list`")
+    spans = [
+        Span(robot=row.robot, period=Period(since=row.since, until=row.until), passing=True)
+        for row in rows
+    ]
+    return list(_within(spans, within))
+
+
+def present(connection: Connection, record: Request | Hold) -> list[Span]:
+    """Its spans. One that was open ends if the robot has since changed hands."""
+    if not record.subject or all(each.period.until for each in record.spans):
+        return list(record.spans)
+    owned = roster.periods_of(connection, record.subject)
+
+    def ended(span: Span) -> Span:
+        since, until = span.period.since, span.period.until
+        ends = [
+            period.until
+            for robot, period in owned
+            if robot == span.robot and (period.holds(since) if since else not period.since)
+        ]
+        period = Period(since=since, until=until or (ends[-1] if ends else None))
+        return span.model_copy(update={"period": period})
+
+    return list(map(ended, record.spans))
+
+
+def held(connection: Connection) -> Cover:
+    holds = records.listed_holds(connection)
+    return Cover(span for each in holds for span in present(connection, each))
+
+
+def restraints(connection: Connection, robot: str) -> tuple[Restraint, ...]:
+    """For the robot. An erasure under way needs none: its order arrives in the same message."""
+    asked = requests.listed(connection, robot=robot, active=True)
+    waiting = [each for each in asked if each.restricts and not each.erases]
+    every: list[Request | Hold] = [*waiting, *records.listed_holds(connection)]
+    return tuple(
+        Restraint(period=span.period, hold=isinstance(each, Hold))
+        for each in every
+        if any(span.robot == robot for span in each.spans)
+        for span in present(connection, each)
+        if span.robot == robot
+    )
+
+
+def restrict_clips(connection: Connection, spans: Sequence[Span] | str) -> None:
+    """Set each clip's flag anew, for the robots of some spans, or for one robot."""
+    holds = held(connection)
+    for robot in {spans} if isinstance(spans, str) else {each.robot for each in spans}:
+        covered, named = _asked(connection, robot)
+        changes = defaultdict(list)
+        columns = select(clips.c.sha256, clips.c.day, clips.c.restricted)
+        for name, day, was in connection.execute(columns.filter_by(robot=robot)).all():
+            now = name in named or covered.touches(robot, day) or holds.touches(robot, day)
+            if now != was:
+                changes[now].append(name)
+        for now, names in changes.items():
+            its = clips.update().filter_by(robot=robot).where(clips.c.sha256.in_(names))
+            connection.execute(its.values(restricted=now))
+
+
+def _asked(connection: Connection, robot: str) -> tuple[Cover, set[str]]:
+    """Once a robot has named a visit's clips, the rest of those days is free again."""
+    spans, named = [], set[str]()
+    for request in requests.listed(connection, robot=robot, active=True):
+        if request.restricts:
+            answer = request.robots.get(robot)
+            resolved = answer and answer.state in ("erased", "held")
+            spans += [
+                each for each in present(connection, request) if not (each.passing and resolved)
+            ]
+            named.update(answer.clips if answer else ())
+    return Cover(spans), named
+
+
+def _within(spans: Iterable[Span], within: Period) -> Iterator[Span]:
+    for span in spans:
+        if span.period.overlaps(within):
+            since = max(filter(None, (span.period.since, within.since)), default=None)
+            until = min(filter(None, (span.period.until, within.until)), default=None)
+            yield span.model_copy(update={"period": Period(since=since, until=until)})

@@ -1,0 +1,87 @@
+"""A certificate as a file, in JSON or HTML. Either can be checked with the public key alone."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from pydantic import Field
+
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import parse, refuse_existing, write_atomically
+from covey.core.identity import sign, verify
+from covey.core.values import Digest, Value
+from covey.server.fleet import Fleet
+from covey.server.rights.certificates import Certificate
+
+MAX_BYTES = 32 * 2**20
+_PURPOSE = "erasure certificate"
+_LAST_LINE = re.compile(rb"<!-- signed by ([0-9a-f]{64}): ([0-9a-f]{128}) -->\s*\Z")
+
+
+class Signed(Value):
+    format: Literal[1] = 1
+    certificate: dict[str, Any]
+    key: Digest  # the ledger's, in hex
+    signature: str = Field(pattern=r"^[0-9a-f]{128}$")
+
+
+def as_json(fleet: Fleet, certificate: Certificate) -> Signed:
+    fields = certificate.model_dump(mode="json")
+    signature = sign(fleet.key("ledger"), _PURPOSE, _canonical(fields))
+    return Signed(
+        certificate=fields, key=fleet.public_key("ledger").hex(), signature=signature.hex()
+    )
+
+
+def as_html(fleet: Fleet, certificate: Certificate) -> bytes:
+    """Its last line signs all that comes before it, so no word of the page can be changed."""
+    pages = Environment(
+        loader=PackageLoader("covey.server.rights", "."), autoescape=True, undefined=StrictUndefined
+    )
+    key = fleet.public_key("ledger").hex()
+    page = (
+        pages.get_template("certificate.html").render(dict(certificate), key=key).encode() + b"\n"
+    )
+    signature = sign(fleet.key("ledger"), _PURPOSE, page)
+    return page + f"<!-- signed by {key}: {signature.hex()} -->\n".encode()
+
+
+def write(fleet: Fleet, certificate: Certificate, path: Path) -> None:
+    refuse_existing(path)
+    if path.suffix.lower() in (".html", ".htm"):
+        data = as_html(fleet, certificate)
+    else:
+        data = as_json(fleet, certificate).model_dump_json(indent=2).encode() + b"\n"
+    write_atomically(path, data, private=True)
+
+
+def verify_file(path: Path, key: str) -> None:
+    """`key` is the ledger's public key in hex, from a source that you trust."""
+    if not re.fullmatch("[0-9a-f]{64}", key := key.strip().lower()):
+        raise InputError("--key takes 64 hex digits; `covey ledger verify` prints the fleet's")
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes; is it the right file?")
+    data = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")  # as mail may leave it
+    if last := _LAST_LINE.search(data):
+        content, signer, signature = data[: last.start()], last[1].decode(), last[2].decode()
+    else:
+        signed = parse(Signed, data, f"{path}: not a signed certificate")
+        json.loads(data, object_pairs_hook=_no_key_twice)
+        content, signer, signature = _canonical(signed.certificate), signed.key, signed.signature
+    if signer != key:
+        raise RefusedError(f"{path}: signed by {signer}, not by {key}")
+    verify(bytes.fromhex(key), bytes.fromhex(signature), _PURPOSE, content)
+
+
+def _canonical(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
+
+
+def _no_key_twice(pairs: list[tuple[str, Any]]) -> None:
+    """A reader might believe the one that was not signed."""
+    if len(dict(pairs)) != len(pairs):
+        raise RefusedError("the certificate has a field twice, so it was altered")

@@ -1,0 +1,196 @@
+"""Each place on the server where a subject's data may lie: how to find it there, and erase it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+from sqlalchemy import ColumnElement, Connection, Row, Table, func, select
+
+from covey.compliance.ledger import Ledger
+from covey.compliance.requests import Request, Span
+from covey.compliance.tables.erasure import shifts
+from covey.compliance.tables.ledger import entries
+from covey.core.files import remove
+from covey.server import clips, holdings, uploads
+from covey.server.fleet import Fleet
+from covey.server.holdings import ClipId
+from covey.server.rights import records, rules, scope
+from covey.server.rights.scope import Cover
+from covey.server.tables.clips import clips as clips_table
+from covey.server.tables.robots import check_ins, invitations
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What a request takes, as things stand."""
+
+    subject: str | None  # none for a visitor, who is known only by a time
+    robots: tuple[str, ...]
+    owned: Cover
+    lost: Cover  # the visits that no robot will resolve
+    named: frozenset[ClipId] = frozenset()
+    held: Cover = field(default_factory=lambda: Cover(()))
+    holds: tuple[str, ...] = ()  # that may cover some of it
+
+    @classmethod
+    def whole(cls, subject: str, spans: Sequence[Span]) -> Self:
+        """All that may be theirs, held or not."""
+        owned, passing = (Cover(s for s in spans if s.passing == flag) for flag in (False, True))
+        robots = tuple({each.robot for each in spans})
+        return cls(subject=subject, robots=robots, owned=owned, lost=passing)
+
+    @classmethod
+    def of(cls, connection: Connection, request: Request) -> Self:
+        spans, states = scope.present(connection, request), request.robots
+        subject, theirs = None if request.site else request.subject, Cover(spans)
+        waiting = {robot for robot, each in states.items() if each.state == "held"}
+        return cls(
+            subject=subject,
+            robots=tuple(states),
+            owned=Cover(each for each in spans if not each.passing),
+            lost=Cover(each for each in spans if states[each.robot].state == "lost"),
+            named=frozenset(ClipId(at, name) for at, each in states.items() for name in each.clips),
+            held=scope.held(connection),
+            holds=tuple(
+                hold.id
+                for hold in records.listed_holds(connection)
+                if (subject and hold.subject == subject)
+                or any(
+                    span.robot in waiting or theirs.shares_a_day(span)
+                    for span in scope.present(connection, hold)
+                )
+            ),
+        )
+
+
+@dataclass
+class Found:
+    going: list[Any] = field(default_factory=list)  # one for each row, object or file
+    held: int = 0
+
+    def add(self, item: object, *, held: bool, count: int = 1) -> None:
+        self.held += count * held
+        self.going += [item] * (count * (not held))
+
+
+class Store(NamedTuple):
+    name: str
+    find: Callable[[Fleet, Connection, Target], Found]
+    erase: Callable[[Fleet, Ledger, Target, Sequence[Any]], None]
+
+
+def every() -> Iterator[Store]:
+    """What is made from clips comes before the clips, by which it is found."""
+    for kind, name in rules.HOLDINGS.items():
+        if kind != "clips":
+            yield Store(name, partial(_find_made, kind), _erase_made)
+    yield Store("clips", _find_clips, _erase_clips)
+    yield Store("unfinished uploads", _find_uploads, lambda _f, _l, _t, files: remove(*files))
+    for table in rules.tables("subject", "day", "robot"):
+        name = table.name.replace("_", " ")
+        yield Store(name, partial(_find_rows, table), partial(_erase_rows, table))
+    yield Store("days of check-ins", _find_check_ins, _erase_check_ins)
+    yield Store("invitations", _find_invitations, _erase_invitations)
+    yield Store("ledger bodies", _find_bodies, _erase_bodies)
+
+
+def _find_clips(_: Fleet, connection: Connection, target: Target) -> Found:
+    found, columns = Found(), select(clips_table.c.sha256, clips_table.c.day)
+    for robot in target.robots:
+        for name, day in connection.execute(columns.filter_by(robot=robot)):
+            whole_day = target.owned.touches(robot, day) or target.lost.touches(robot, day)
+            if whole_day or (robot, name) in target.named:
+                found.add(ClipId(robot, name), held=target.held.touches(robot, day))
+    return found
+
+
+def _erase_clips(fleet: Fleet, ledger: Ledger, _: Target, going: Sequence[ClipId]) -> None:
+    clips.drop(fleet, ledger.connection, going)
+
+
+def _find_made(kind: str, fleet: Fleet, connection: Connection, target: Target) -> Found:
+    made = holdings.made_from(connection, _find_clips(fleet, connection, target).going)
+    return Found(sorted(each for each in made if each.startswith(f"{kind}/")))
+
+
+def _erase_made(fleet: Fleet, ledger: Ledger, _: Target, going: Sequence[str]) -> None:
+    holdings.drop(fleet, ledger.connection, going)
+
+
+def _find_uploads(fleet: Fleet, _: Connection, target: Target) -> Found:
+    """A part has no date. If it is someone else's, the robot sends it again."""
+    return Found([each for robot in target.robots for each in uploads.parts(fleet.path, robot)])
+
+
+def _find_rows(table: Table, _: Fleet, connection: Connection, target: Target) -> Found:
+    """Each row is named by the columns that its rule goes by."""
+    rule, found = rules.rule_for(table), Found()
+    keys = {"subject": ["subject"], "day": ["robot", "day"], "robot": ["robot"]}[rule]
+    columns = [table.c[each] for each in keys]
+    theirs: ColumnElement[bool] = columns[0].in_(
+        filter(None, [target.subject]) if rule == "subject" else target.owned.periods
+    )
+    for *key, count in connection.execute(
+        select(*columns, func.count()).where(theirs).group_by(*columns)
+    ):
+        if rule != "day" or target.owned.touches(*key):
+            held = target.held.touches(*key) if rule == "day" else bool(target.holds)
+            found.add(tuple(zip(keys, key, strict=True)), held=held, count=count)
+    return found
+
+
+def _erase_rows(
+    table: Table, fleet: Fleet, ledger: Ledger, target: Target, going: Sequence[Any]
+) -> None:
+    if table is shifts:
+        fleet.vault.forget(records.SHIFTS, target.subject or "")
+    for key in set(going):
+        ledger.connection.execute(table.delete().filter_by(**dict(key)))
+
+
+def _find_check_ins(_: Fleet, connection: Connection, target: Target) -> Found:
+    """The hours of their days. That the robot is online is no one's in particular."""
+    found = Found()
+    for row in _check_ins(connection, target):
+        for day in map(date.fromisoformat, row.ready_hours):
+            if target.owned.touches(row.robot, day):
+                found.add((row.robot, str(day)), held=target.held.touches(row.robot, day))
+        told = row.hindrance or row.budget_tenths is not None
+        if told and target.owned.touches(row.robot, row.time.date()):
+            found.add((row.robot, "latest"), held=False)
+    return found
+
+
+def _erase_check_ins(_: Fleet, ledger: Ledger, target: Target, going: Sequence[Any]) -> None:
+    for row in _check_ins(ledger.connection, target):
+        kept = {day: bits for day, bits in row.ready_hours.items() if (row.robot, day) not in going}
+        its = check_ins.update().filter_by(robot=row.robot)
+        ledger.connection.execute(its.values(ready_hours=kept, hindrance=None, budget_tenths=None))
+
+
+def _check_ins(connection: Connection, target: Target) -> Sequence[Row[Any]]:
+    theirs = select(check_ins).where(check_ins.c.robot.in_(target.owned.periods))
+    return connection.execute(theirs).all()
+
+
+def _find_invitations(_: Fleet, connection: Connection, target: Target) -> Found:
+    rows = connection.execute(select(invitations).filter_by(used_by=None))
+    return Found([row.robot for row in rows if target.subject in row.placement["subjects"]])
+
+
+def _erase_invitations(fleet: Fleet, ledger: Ledger, _: Target, going: Sequence[str]) -> None:
+    fleet.vault.destroy(*(key for robot in going for key in rules.day_keys(robot, [None])))
+    ledger.connection.execute(invitations.delete().where(invitations.c.robot.in_(going)))
+
+
+def _find_bodies(_: Fleet, connection: Connection, target: Target) -> Found:
+    """Under a hold they all stay, since they say what happened to the held data."""
+    theirs = select(entries.c.position).where(entries.c.subject == (target.subject or ""))
+    positions = list(connection.scalars(theirs))
+    return Found(held=len(positions)) if target.holds else Found(positions)
+
+
+def _erase_bodies(_: Fleet, ledger: Ledger, target: Target, _going: Sequence[int]) -> None:
+    ledger.erase(target.subject or "")
