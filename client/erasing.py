@@ -11,6 +11,7 @@ from datetime import date, datetime
 from covey.client import cuts, door, restraints, retention
 from covey.client.directory import RobotDirectory
 from covey.client.episodes import EpisodeStore
+from covey.client.slots import Slots
 from covey.core.files import remove, write_atomically
 from covey.core.gateway import ErasureOrder, ErasureReceipt, Period
 from covey.core.identity import sign
@@ -34,6 +35,7 @@ def erase(directory: RobotDirectory, period: Period) -> bool:
     spared |= _erase_sent(directory, period, passing=False)
     _erase_cuts(directory, period)
     remove(directory.tally)
+    Slots(directory.policies).forget_outcomes()
     return spared
 
 
