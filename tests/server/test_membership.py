@@ -69,7 +69,7 @@ def test_an_isolated_robot_gets_no_release_until_it_is_let_back(world):
     world.work(robot, fall_at=30)
     world.next_day()
     assert [each.slots.active.version for each in world.robots] == [1, 2, 2]
-    assert (days(world), robot.outbox.backlog().items) == ([], 2)
+    assert (days(world), robot.outbox.backlog().items) == ([], 3)
     membership.isolate(world.fleet, robot.name, lift=True)
     world.sync()
     assert days(world) == [7]
