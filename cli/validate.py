@@ -69,7 +69,7 @@ def validate(
         raise InputError("--against and --settings go with --robot; a fleet has its own")
     if out:
         claim_folder(out, create=False)
-    candidate = policy.read_bytes()
+    candidate = _read(policy)
     if robot:
         kind, simulator = load_robot(robot), backend_of(backend, python, device)
         if against is None:
@@ -77,7 +77,7 @@ def validate(
 
             against = base_policy(kind)
         validation.checked(kind, candidate, policy)
-        validation.checked(kind, current := against.read_bytes(), against)
+        validation.checked(kind, current := _read(against), against)
         limits = read_table(settings) if settings else ValidationSettings()
         files = suites.read(kind, [*limits.scenarios, *(scenarios or ())])
         with spread.over(ray) as map_, progress_bars() as progress:
@@ -97,11 +97,11 @@ def validate(
         _report(evidence.validation, page, None, policy, as_json)
         return
 
-    from covey.server import dossiers
+    from covey.server import data_engine, dossiers
     from covey.server.fleet import Fleet
 
     server = Fleet(fleet)
-    validation.checked(dossiers.simulated(server), candidate, policy)
+    validation.checked(data_engine.simulated(server), candidate, policy)
     simulator = backend_of(backend, python, device, server.settings.simulator)
     with spread.over(ray) as map_, progress_bars() as progress:
         record = dossiers.validate(
@@ -161,6 +161,15 @@ def export(
     if not whole:
         tell("warning", "a clip was erased or may no longer be used, so its part is left out")
     answer(as_json, {"dossier": page.absolute(), "whole": whole}, f"Wrote {page}")
+
+
+def _read(policy: Path) -> bytes:
+    from covey.core.bundle import MAX_POLICY_BYTES
+
+    with policy.open("rb") as file:
+        if len(onnx := file.read(MAX_POLICY_BYTES + 1)) > MAX_POLICY_BYTES:
+            raise InputError(f"{policy}: larger than {MAX_POLICY_BYTES:,} bytes; is it a policy?")
+    return onnx
 
 
 def _report(

@@ -3,6 +3,7 @@
 from covey.core.bundle import Manifest
 from covey.core.errors import InputError
 from covey.core.progress import Progress, silent
+from covey.core.values import sha256
 from covey.server import dossiers, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import State
@@ -40,8 +41,9 @@ def release(
     policy = runs.candidate(fleet, run)
     with fleet.reading() as connection:
         manifest = releases.usable(connection, run.policy_sha256)
+        verdict = dossiers.latest(connection, sha256(policy), run.selection) or run.validation
     manifest = manifest or releases.create(
-        fleet, policy, run.validation, selection=run.selection, override=override, keys=keys
+        fleet, policy, verdict, selection=run.selection, override=override, keys=keys
     )
     with fleet.transaction() as ledger:
         note = f"signed as release {manifest.version}"

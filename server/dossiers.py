@@ -26,7 +26,6 @@ from covey.simulation.backend import Backend
 from covey.simulation.counterfactual import counterfactual
 from covey.simulation.evidence import folder, suites
 from covey.simulation.evidence.dossier import Dossier, Replayed, commitment
-from covey.simulation.robot import RobotKind, load_robot
 from covey.simulation.verdicts import Validation
 
 _SALT_DIGITS = 64
@@ -58,26 +57,26 @@ def validate(
     map_: spread.Map = spread.here,
     progress: Progress = silent,
 ) -> Record:
-    robot, settings = simulated(fleet), fleet.settings.validation
+    robot, settings = data_engine.simulated(fleet), fleet.settings.validation
     files = suites.read(robot, [*(fleet.path / each for each in settings.scenarios), *scenarios])
     current = releases.policy(fleet, releases.production_version(fleet, selection))
     backend = backend or fleet.settings.simulator
-    policies = [
-        validation.checked(robot, *each)
-        for each in ((current, "the current policy"), (candidate, "the candidate"))
-    ]
     usable = sorted(data_engine.usable_clips(fleet, selection), key=lambda each: each.day)
-    matched = {
-        ClipId(each.robot, each.sha256): each.fit
-        for each in usable
-        if each.fit and each.fit.matches
+    fits = {
+        each.id: each.fit
+        for each in reversed(usable)
+        if each.finding and not each.finding.flag and each.fit and each.fit.matches
     }
-    field = {clip: fit.conditions for clip, fit in matched.items() if fit.explains}
+    field = {clip: fit.conditions for clip, fit in fits.items() if fit.explains}
+    policies = (
+        validation.checked(robot, current, "the current policy"),
+        validation.checked(robot, candidate, "the candidate"),
+    )
     replayed = {}
-    for name in list(reversed(matched))[: settings.counterfactuals]:
+    for name in list(fits)[: settings.counterfactuals]:
         clip = clips.read(fleet, *name)
         before, after = (
-            counterfactual(robot, clip, matched[name], each, seed=seed, backend=backend)
+            counterfactual(robot, clip, fits[name], each, seed=seed, backend=backend)
             for each in policies
         )
         if before and after:
@@ -117,6 +116,8 @@ def keep(
     """Store the policy by its hash, so that `latest` and `policy` find it for a release."""
     with fleet.transaction() as ledger:
         connection, day = ledger.connection, fleet.clock.now().date()
+        if used:
+            data_engine.require_usable(fleet, ledger, used)
         if dossier:
             salt, whole = secrets.token_hex(_SALT_DIGITS // 2).encode(), dossier.to_json()
             verdict = verdict.model_copy(update={"commitment": commitment(salt, whole)})
@@ -193,12 +194,6 @@ def export(fleet: Fleet, number: int, out: Path) -> tuple[Path, bool]:
         ledger.append("dossier.exported", commitment=verdict.commitment, with_clips=with_clips)
     page = folder.write(out, verdict, opened.dossier, stored=opened.stored, salt=opened.salt)
     return page, opened.salt is not None
-
-
-def simulated(fleet: Fleet) -> RobotKind:
-    if fleet.settings.simulated_as is None:
-        raise InputError("this fleet has no simulator; set simulated_as in fleet.toml")
-    return load_robot(fleet.settings.simulated_as)
 
 
 def _name(verdict: Validation, *, whole: bool = True) -> str:
