@@ -26,6 +26,7 @@ from covey.cli import (
     server,
     sim,
     simulate,
+    subject,
     sweep,
     train,
     user,
@@ -68,6 +69,8 @@ app.add_typer(release.app, name="release")
 app.add_typer(release.rollout_app, name="rollout")
 app.add_typer(consent.app, name="consent")
 app.add_typer(erasure.app, name="erasure")
+app.add_typer(subject.app, name="subject")
+app.add_typer(subject.hold_app, name="hold")
 app.add_typer(policy.app, name="policy")
 app.add_typer(privacy.app, name="privacy")
 app.add_typer(ledger.app, name="ledger")

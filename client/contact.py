@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
-from covey.client import consent
+from covey.client import consent, restraints
 from covey.client.budget import BudgetLostError
 from covey.client.conditions import Reason
 from covey.client.directory import State
@@ -155,9 +155,15 @@ class Contact:
     def _obey(self, orders: Orders) -> None:
         """Until the orders are on disk, nothing trains and nothing is sent."""
         state = self._robot.directory.state
-        if orders.erasures or (orders.consent_since, orders.consent) != (
-            state.consent_since,
-            state.consent,
+        restrained = orders.restraints != restraints.read(self._robot.directory).every
+        if (
+            restrained
+            or orders.erasures
+            or (orders.consent_since, orders.consent)
+            != (
+                state.consent_since,
+                state.consent,
+            )
         ):
             self._obeyed, self._obeying = False, True
             self._end_children()  # they hold episodes in memory

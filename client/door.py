@@ -15,7 +15,7 @@ from covey.core.clock import Clock
 from covey.core.consent import Purpose, require
 from covey.core.contract import PolicyContract
 from covey.core.errors import RefusedError
-from covey.core.files import append_line, remove, write_atomically
+from covey.core.files import append_line
 from covey.core.gateway import (
     CHUNK_BYTES,
     CheckIn,
@@ -24,7 +24,6 @@ from covey.core.gateway import (
     Gateway,
     HealthReport,
     Orders,
-    Period,
 )
 from covey.core.grants import Withdrawal
 from covey.core.identity import Identity
@@ -113,18 +112,6 @@ class Door:
         content = wire.encode(value)
         self._admit(type(value), wire.size(content), value if isinstance(value, Declined) else None)
         return content
-
-    def erase(self, period: Period) -> None:
-        since = period.since and period.since.replace(microsecond=0)  # as the entries' times are
-        period = Period(since=since, until=period.until)
-        lines = [
-            json.dumps(each).encode() + b"\n"
-            for each in sent(self._directory)
-            if not period.holds(datetime.fromisoformat(each["time"]))
-        ]
-        remove(self._directory.sent)
-        with suppress(OSError):  # a full disk must not stop an erasure
-            write_atomically(self._directory.sent, b"".join(lines))
 
     def _admit(self, kind: type, size: int, shown: Value | None = None) -> None:
         if kind not in _CONSENT:

@@ -24,7 +24,7 @@ def one_pass(directory: RobotDirectory, digester: Digester, now: datetime) -> bo
         directory.settings.logs.keep_days,
     )
     retention.expire(directory, today, keep_days)
-    for path in reversed(retention.days(directory)):  # today's events are the urgent ones
+    for path in reversed(retention.usable(directory)):  # today's events are the urgent ones
         with _noting_faults(path):
             day = date.fromisoformat(path.name)
             final = day != today and not read_notes(path).done and finish(path)

@@ -15,6 +15,7 @@ from datetime import date
 from pathlib import Path
 from typing import Literal
 
+from covey.client import cuts
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
 from covey.core.clip import Clip
@@ -62,6 +63,8 @@ class Outbox:
             data, suffix, critical = item.to_json(), ".health", False
         if not _PURPOSES[suffix] <= self._directory.state.consent:
             return
+        if isinstance(item, Clip):
+            cuts.note(self._directory, sha256(data), item)
         name = f"{_CRITICAL if critical else 'routine'}-{log:08d}-{sha256(data)}{suffix}"
         write_atomically(self._directory.outbox / name, data, private=True)
         excess = self.backlog().bytes - self._limits.quota_mb * 1e6

@@ -1,7 +1,7 @@
 """Covey on one robot."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Self, get_args
 
 from flwr.app import RecordDict
 
-from covey.client import consent, retention, review, updater
+from covey.client import consent, erasing, restraints, review, updater
 from covey.client.budget import BelowFloorError, Budget, BudgetLostError
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
@@ -24,9 +24,8 @@ from covey.core.clock import Clock
 from covey.core.consent import Purpose
 from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import claim_folder, remove
-from covey.core.gateway import CheckIn, ErasureReceipt, Gateway, Orders, Period
-from covey.core.identity import sign
+from covey.core.files import claim_folder
+from covey.core.gateway import CheckIn, Gateway, Orders
 from covey.privacy.protocol import Declined
 from covey.privacy.randomness import Keystream
 
@@ -78,12 +77,18 @@ class Robot:
         """Take the subjects' wishes. What frees the disk comes before what needs it."""
         state, since = self.directory.state, orders.consent_since
         changed_hands = since is not None and since != state.consent_since
-        if changed_hands or orders.erasures or Purpose.TRAIN not in orders.consent:
+        step_s = 1.0  # errs on the long side; a damaged policy must not stop an erasure
+        with suppress(InputError, RefusedError, OSError):
+            if (orders.restraints or orders.erasures) and self.contract:
+                step_s = 1 / self.contract.control_hz
+        restrained = restraints.keep(self.directory, orders.restraints, step_s)
+        if changed_hands or restrained or orders.erasures or Purpose.TRAIN not in orders.consent:
             self.trainer.forget()
         periods = [period for each in orders.erasures for period in each.periods]
         present = [each for each in periods if each.until is None]
         self.outbox.keep_only(() if changed_hands or present else consent.kept(orders))
-        self._erase(present)
+        for period in present:
+            erasing.erase(self.directory, period)
         now = min(max(orders.time, self._clock.now()), orders.time + CLOCK_TOLERANCE)
         changes: dict[str, object] = {}
         if changed_hands:
@@ -93,10 +98,8 @@ class Robot:
         )
         if present and Purpose.RECORD in state.consent:
             self._clock.sleep(_RECORDER_S)
-        self._erase(periods)  # with what was recorded before consent ended
-        for erasure in orders.erasures:
-            signature = sign(self.directory.signing_key, "erasure", erasure.id.encode())
-            self.door.send_receipt(gateway, ErasureReceipt(erasure=erasure.id, signature=signature))
+        for order in orders.erasures:  # with what was recorded before consent ended
+            self.door.send_receipt(gateway, erasing.carry_out(self.directory, order, step_s))
 
     def install(self, gateway: Gateway, orders: Orders) -> None:
         """A newer release is only staged: `slots.tend` lets it take over."""
@@ -158,15 +161,3 @@ class Robot:
             _log.exception("%s failed to train", self.name)
             declined = Declined(reason="failed")
         return self.door.reply(declined)
-
-    def _erase(self, periods: Sequence[Period]) -> None:
-        """The budget stays, or it could be spent again."""
-        for period in periods:
-            from covey.client.inbox import Inbox  # it loads the readers of bags
-
-            retention.erase(self.directory, period)
-            Inbox(self.directory).erase(period)
-            self.episodes.erase(period)
-            self.door.erase(period)
-            remove(self.directory.tally)
-            self.slots.forget_outcomes()

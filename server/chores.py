@@ -3,7 +3,6 @@
 import logging
 from datetime import timedelta
 
-from covey.compliance import erasure
 from covey.core.errors import RefusedError
 from covey.core.logs import facts
 from covey.core.progress import Progress
@@ -25,13 +24,6 @@ from covey.server.runs import Run, State
 from covey.server.signing import upkeep
 
 _log = logging.getLogger(__name__)
-
-
-def erase(fleet: Fleet) -> None:
-    with fleet.reading() as connection:
-        pending = erasure.due(connection)
-    if pending:
-        erasures.run(fleet)
 
 
 def expire_uploads(fleet: Fleet) -> None:
@@ -130,7 +122,7 @@ def _is_settled(fleet: Fleet) -> bool:
 
 ALL = (
     consent_memory.settle,
-    erase,
+    erasures.sweep,
     expire_uploads,
     upkeep.renew_or_warn,
     judge_rollout,

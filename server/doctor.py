@@ -9,6 +9,7 @@ from covey.core.checkup import Caution, Finding
 from covey.core.errors import InputError
 from covey.server import forecast, releases, runs
 from covey.server.fleet import Fleet
+from covey.server.rights import deadlines
 from covey.server.service import monitor, supervisor
 from covey.server.signing import upkeep
 
@@ -79,4 +80,5 @@ def examine(path: Path) -> list[Finding]:
         address=address,
         service=service,
         schedule=schedule,
+        erasure=lambda: deadlines.examine(fleet),
     )

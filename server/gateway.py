@@ -6,24 +6,21 @@ from datetime import date, timedelta
 
 from sqlalchemy import Connection
 
-from covey.compliance import consent, erasure
+from covey.compliance import consent
 from covey.core.clip import Clip
 from covey.core.consent import Purpose, require
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.gateway import (
     CheckIn,
     ClipChunk,
-    ErasureOrder,
     ErasureReceipt,
     HealthReport,
     Orders,
 )
 from covey.core.grants import Withdrawal
-from covey.core.identity import verify
 from covey.server import (
     clips,
     presence,
-    releases,
     repository,
     robot_consent,
     roster,
@@ -31,6 +28,8 @@ from covey.server import (
     subjects,
 )
 from covey.server.fleet import Fleet
+from covey.server.rights import orders as erasure_orders
+from covey.server.rights import scope
 from covey.server.tables.rollout import health as health_table
 from covey.server.uploads import Uploads
 
@@ -52,7 +51,8 @@ class FleetGateway:
                 check_in_s=self._fleet.settings.check_in_s,
                 consent=granted,
                 consent_since=robot.subjects_since,
-                erasures=tuple(self._erasures(connection)),
+                erasures=erasure_orders.awaited(connection, self._robot),
+                restraints=scope.restraints(connection, self._robot),
                 hardware=robot.hardware,
                 release=None if robot.isolated else robot.version,
                 directions=repository.serial_of(connection, self._robot),
@@ -107,21 +107,11 @@ class FleetGateway:
 
     def acknowledge_erasure(self, receipt: ErasureReceipt) -> None:
         with self._fleet.transaction() as ledger:
-            key = releases.certificate_of(ledger.connection, self._robot).identity.signing_key
-            verify(key, receipt.signature, "erasure", receipt.erasure.encode())
-            erasure.acknowledge(ledger, receipt.erasure, self._robot, receipt.signature)
+            erasure_orders.acknowledge(self._fleet, ledger, self._robot, receipt)
 
     def require_training(self) -> None:
         with self._fleet.reading() as connection:
             self._require(connection, Purpose.TRAIN)
-
-    def _erasures(self, connection: Connection) -> list[ErasureOrder]:
-        orders = []
-        for name, subject in erasure.awaited_from(connection, self._robot).items():
-            ties = roster.periods_of(connection, subject)
-            periods = [period for robot, period in ties if robot == self._robot]
-            orders.append(ErasureOrder(id=name, periods=tuple(periods)))
-        return orders
 
     def _require(self, connection: Connection, purpose: Purpose | None = None) -> None:
         robot = roster.find(connection, self._robot)

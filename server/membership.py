@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from pydantic import Field
-from sqlalchemy import Connection, select
+from sqlalchemy import select
 
 from covey.compliance.ledger import Ledger
 from covey.core import tls
@@ -155,13 +155,6 @@ def isolate(fleet: Fleet, robot: str, *, lift: bool = False) -> None:
             roster_memory.remember(ledger, robot)
             roster.note(ledger, "robot.readmitted" if lift else "robot.isolated", robot)
             releases.assign_production(fleet, ledger, robot)
-
-
-def erase_invitations(connection: Connection, subject: str) -> int:
-    rows = connection.execute(select(invitations)).all()
-    theirs = [row.robot for row in rows if row.placement and subject in row.placement["subjects"]]
-    connection.execute(invitations.delete().where(invitations.c.robot.in_(theirs)))
-    return len(theirs)
 
 
 def _placement(

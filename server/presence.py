@@ -1,13 +1,12 @@
 """Which robots are ready to train now, and at which hours they were lately."""
 
 from collections import Counter
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from sqlalchemy import Connection, Row, select
 
 from covey.core.gateway import CheckIn
-from covey.server import roster
 from covey.server.fleet import Fleet
 from covey.server.tables.robots import check_ins
 
@@ -48,20 +47,3 @@ def usual_hours(ready_hours: dict[str, int]) -> set[int]:
     """The hours in which a robot was ready on half or more of the days that it ever was."""
     days = Counter(hour for bits in ready_hours.values() for hour in range(24) if bits >> hour & 1)
     return {hour for hour, count in days.items() if 2 * count >= len(ready_hours)}
-
-
-def erase(connection: Connection, subject: str) -> int:
-    """The hours of their days. That the robot is online is no one's in particular."""
-    erased = 0
-    for robot, period in roster.periods_of(connection, subject):
-        hours = connection.scalar(select(check_ins.c.ready_hours).filter_by(robot=robot)) or {}
-        kept = {
-            day: bits for day, bits in hours.items() if not period.touches(date.fromisoformat(day))
-        }
-        connection.execute(
-            check_ins.update()
-            .filter_by(robot=robot)
-            .values(ready_hours=kept, hindrance=None, budget_tenths=None)
-        )
-        erased += len(hours) - len(kept)
-    return erased

@@ -17,7 +17,7 @@ from covey.lab.unwired import enrol
 from covey.server.founding import found
 from covey.server.gateway import FleetGateway
 from covey.server.roster import Placement
-from covey.server.settings import Settings
+from covey.server.settings import Retention, Settings
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.robot import BASE_FILE, load_robot
 
@@ -57,7 +57,11 @@ class VirtualFleet:
         self.kind, self._rng = load_robot(_KIND), np.random.default_rng(world)
         hardware, base = self.kind.contract.hardware, self.kind.policies / BASE_FILE
         fleet = Settings(
-            name="demo", simulated_as=_KIND, hardware=(hardware,), validation=_gates(episodes)
+            name="demo",
+            simulated_as=_KIND,
+            hardware=(hardware,),
+            validation=_gates(episodes),
+            retention=Retention(clips_days=90),  # its days began a month ago
         )
         self.server = found(path, fleet, base.read_bytes(), self.clock)
 

@@ -17,11 +17,12 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from sqlalchemy import func, select
 
-from covey.compliance import erasure
+from covey.compliance import requests
 from covey.core.address import split
 from covey.core.errors import StorageError
 from covey.server import overview, runs
 from covey.server.fleet import Fleet
+from covey.server.rights import deadlines
 from covey.server.tables.clips import clips as clips_table
 from covey.server.tables.releases import releases as releases_table
 
@@ -38,7 +39,9 @@ class _Counts(Collector):
             every = runs.listed(fleet)
             with fleet.reading() as connection:
                 clips = connection.scalar(select(func.count()).select_from(clips_table)) or 0
-                due = [each.due for each in erasure.requests(connection) if not each.completed]
+                due = [
+                    each.due for each in requests.listed(connection, active=True) if each.is_open
+                ]
             yield _by_state("robots", overview.counts(fleet))
             states = Counter(each.state for each in every)
             yield _by_state("runs", {state: states[state] for state in runs.State})
@@ -47,10 +50,15 @@ class _Counts(Collector):
             yield GaugeMetricFamily("covey_rounds", "Rounds finished, over all runs", rounds)
             yield GaugeMetricFamily("covey_clips", "Clips held", clips)
             yield _by_state("erasures", {"pending": len(due) - late, "overdue": late})
+            last = deadlines.last_sweep(fleet)
+            swept = last.timestamp() if last else 0
+            yield GaugeMetricFamily("covey_sweep_timestamp_seconds", "The last whole sweep", swept)
 
 
 def start(fleet: Fleet, coordinator_answers: Callable[[], bool]) -> None:
     REGISTRY.register(_Counts(fleet))
+    watch = deadlines.Watch(fleet)
+    threading.Thread(target=watch.keep_up, daemon=True).start()
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
@@ -63,6 +71,7 @@ def start(fleet: Fleet, coordinator_answers: Callable[[], bool]) -> None:
                 checks = _stores(fleet) | {"coordinator": coordinator_answers()}
                 if fleet.settings.console.enabled:
                     checks["console"] = _listens(fleet.settings.console.listen)
+                checks["sweep"] = watch.is_well
                 status, kind = 200 if all(checks.values()) else 503, "application/json"
                 body = json.dumps(checks).encode()
             self.send_response(status)

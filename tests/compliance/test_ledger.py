@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.client import witness
-from covey.compliance.erasure import due_date
 from covey.compliance.exports import verify_export
 from covey.compliance.ledger import Leaf, commitment
+from covey.compliance.requests import due_date
 from covey.compliance.tables.consent import consents
 from covey.compliance.tables.ledger import entries
 from covey.core.errors import InputError, RefusedError
