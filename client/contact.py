@@ -156,15 +156,8 @@ class Contact:
         """Until the orders are on disk, nothing trains and nothing is sent."""
         state = self._robot.directory.state
         restrained = orders.restraints != restraints.read(self._robot.directory).every
-        if (
-            restrained
-            or orders.erasures
-            or (orders.consent_since, orders.consent)
-            != (
-                state.consent_since,
-                state.consent,
-            )
-        ):
+        changed = (orders.consent_since, orders.consent) != (state.consent_since, state.consent)
+        if restrained or changed or orders.erasures:
             self._obeyed, self._obeying = False, True
             self._end_children()  # they hold episodes in memory
         self.orders, self._heard_s = orders, time.monotonic()

@@ -1,9 +1,10 @@
 """What the server does unasked. Each chore looks at what is stored, so none minds a restart."""
 
 import logging
+from contextlib import suppress
 from datetime import timedelta
 
-from covey.core.errors import RefusedError
+from covey.core.errors import RefusedError, StorageError
 from covey.core.logs import facts
 from covey.core.progress import Progress
 from covey.server import (
@@ -84,7 +85,12 @@ def _refine(fleet: Fleet, start: int | None) -> bool:
 
 def _erasing(fleet: Fleet) -> Progress:
     """Chores share a thread, and erasure must not wait for long work."""
-    return lambda label, done, total: erase(fleet)
+
+    def sweep(label: str, done: int, total: int) -> None:
+        with suppress(StorageError):  # the sweep's own turn reports it
+            erasures.sweep(fleet)
+
+    return sweep
 
 
 def _is_unfinished(fleet: Fleet, run: Run) -> bool:
