@@ -36,6 +36,7 @@ class DescribedRobot(RobotKind):
         if not (folder / FILE).is_file():
             raise InputError(f"{folder}: not a robot's folder, for it has no {FILE}")
         self.description = read_toml(Description, folder / FILE)
+        self.definition = self.description.to_json()
         self._templates: dict[tuple[Field | None, int], mujoco.MjModel] = {}
         try:
             self._read_body()

@@ -1,0 +1,128 @@
+"""Found a fleet on a policy that its robots already run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from covey.core.contract import PolicyContract
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import claim_folder, read_toml
+from covey.core.onnx_file import read_policy, to_onnx
+from covey.core.onnx_import import UNKNOWN_HARDWARE
+from covey.core.policy import Policy
+from covey.core.progress import Progress, silent
+from covey.core.runtime import PolicyRuntime
+from covey.core.values import sha256
+from covey.server import founding, public_data
+from covey.server.fleet import Fleet
+from covey.server.settings import ADDRESS
+from covey.simulation.baseline import baseline
+from covey.simulation.evidence.settings import ValidationSettings
+from covey.simulation.imitation import public_observations
+from covey.simulation.robot import load_robot
+
+SCENARIOS = Path("scenarios")
+
+
+@dataclass(frozen=True)
+class Adoption:
+    fleet: Fleet
+    policy_sha256: str
+    baseline: dict[str, float]  # the policy's success in each scenario; empty with no simulator
+    public_observations: int
+
+
+def adopt(
+    file: Path,
+    path: Path,
+    *,
+    simulated_as: str | None = None,
+    contract: Path | None = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    address: str = ADDRESS,
+    hardware: Sequence[str] = (),
+    database: str | None = None,
+    store: str | None = None,
+    passphrase: str | None = None,
+    progress: Progress = silent,
+) -> Adoption:
+    """`episodes` is for each scenario, now and in the fleet's validations."""
+    if simulated_as and contract:
+        raise InputError("a simulated robot has its own contract; leave out --contract")
+    if episodes and not simulated_as:
+        raise InputError("--episodes goes with --simulated-as")
+    claim_folder(path, create=False)
+    policy, robot = read_policy(file), load_robot(simulated_as) if simulated_as else None
+    wanted = read_toml(PolicyContract, contract) if contract else robot and robot.contract
+    files, success, public = {}, dict[str, float](), np.zeros(0)
+    validation = ValidationSettings()
+    try:
+        policy = under(policy, wanted or policy.contract)
+        onnx = to_onnx(policy)
+        if robot:
+            validation = _settings(episodes or validation.episodes)
+            found, success = baseline(
+                robot, PolicyRuntime(onnx), validation.episodes, seed, progress
+            )
+            public = public_observations(robot, onnx)
+            files[SCENARIOS / "baseline.toml"] = found.to_toml()
+            files[public_data.FILE] = public_data.to_bytes(public)
+    except (InputError, RefusedError) as error:
+        raise type(error)(f"{file}: {error}") from None
+    fleet = founding.init(
+        path,
+        address=address,
+        policy=policy,
+        simulated_as=simulated_as,
+        hardware=hardware,
+        database=database,
+        store=store,
+        passphrase=passphrase,
+        validation=validation,
+        files=files,
+    )
+    return Adoption(fleet, sha256(onnx), success, len(public))
+
+
+def under(policy: Policy, contract: PolicyContract) -> Policy:
+    """An imported policy, with the terms' offsets and scales put before its own normaliser."""
+    old, architecture = policy.contract, policy.architecture
+    if old == contract:
+        return policy
+    if old.hardware != UNKNOWN_HARDWARE:
+        raise InputError(
+            f"its contract is not that of {contract.hardware}; import the original file again"
+        )
+    sizes = contract.observation_size, len(contract.actuators)
+    if (architecture.inputs, architecture.outputs) != sizes:
+        raise InputError(
+            f"it takes {architecture.inputs} values and gives {architecture.outputs}, and the "
+            f"contract has {sizes[0]} and {sizes[1]}; correct its terms or actuators"
+        )
+    if (old.action_limit or np.inf) < (contract.action_limit or np.inf):
+        raise InputError(
+            f"it clips its actions; set the contract's action_limit to {old.action_limit}"
+        )
+    scale = contract.observation_scale
+    normaliser = {
+        "input_offset": tuple(
+            (contract.observation_offset + architecture.input_offset / scale).tolist()
+        ),
+        "input_scale": tuple((scale * architecture.input_scale).tolist()),
+    }
+    return replace(
+        policy, contract=contract, architecture=architecture.model_copy(update=normaliser)
+    )
+
+
+def _settings(episodes: int) -> ValidationSettings:
+    usual = ValidationSettings()
+    return ValidationSettings(
+        episodes=episodes,
+        edge_episodes=min(episodes, usual.edge_episodes),
+        search_episodes=min(episodes, usual.search_episodes),
+        scenarios=(SCENARIOS,),
+    )
