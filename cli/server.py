@@ -14,45 +14,51 @@ if TYPE_CHECKING:
     from covey.server.fleet import Fleet
 
 
+Address = Annotated[str, typer.Option(metavar="HOST:PORT", help="That robots will dial.")]
+Hardware = Annotated[
+    list[str] | None, typer.Option(metavar="MODEL", help="Each model that the fleet has.")
+]
+Database = Annotated[str | None, typer.Option(metavar="URL", help="On PostgreSQL.")]
+Store = Annotated[str | None, typer.Option(metavar="URL", help="On S3.")]
+ADDRESS = "127.0.0.1:8470"
+
+
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    address: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="That robots will dial.")
-    ] = "127.0.0.1:8470",
-    policy: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The first, from `covey policy import`.")
-    ] = None,
+    address: Address = ADDRESS,
     simulated_as: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="[default: quadruped, or none with --policy]"),
-    ] = None,
-    hardware: Annotated[
-        list[str] | None, typer.Option(metavar="MODEL", help="Each model that the fleet has.")
-    ] = None,
-    database: Annotated[str | None, typer.Option(metavar="URL", help="On PostgreSQL.")] = None,
-    store: Annotated[str | None, typer.Option(metavar="URL", help="On S3.")] = None,
+        str, typer.Option(metavar="ROBOT", help="An installed robot, or a robot's folder.")
+    ] = "quadruped",
+    hardware: Hardware = None,
+    database: Database = None,
+    store: Store = None,
     passphrase_file: PassphraseFile = None,
     as_json: Json = False,
 ) -> None:
-    """Make a fleet directory, with its certificate authority, keys and first release."""
+    """Make a fleet on a simulated robot's policy. For your own, use `covey policy adopt`."""
     from covey.server import founding
-    from covey.server.signing.keys import OFFLINE_KEYS
 
     passphrase = new_passphrase(passphrase_file)
     fleet = founding.init(
         folder,
         address=address,
-        policy=policy,
         simulated_as=simulated_as,
         hardware=hardware or (),
         database=database,
         store=store,
         passphrase=passphrase,
     )
+    report_founded(fleet, passphrase, as_json)
+
+
+def report_founded(fleet: "Fleet", passphrase: str | None, as_json: bool, **more: object) -> None:
+    from covey.server.signing.keys import OFFLINE_KEYS
+
+    folder = fleet.path
     if not passphrase:
         tell("warning", f"each key in {folder / OFFLINE_KEYS} has {NO_PASSPHRASE}")
     if as_json:
-        print(json.dumps(_addresses(fleet) | {"offline_keys": str(folder / OFFLINE_KEYS)}))
+        print(json.dumps(_addresses(fleet) | {"offline_keys": str(folder / OFFLINE_KEYS)} | more))
         return
     show(
         [

@@ -21,6 +21,7 @@ from covey.core.policy import Activation, Architecture, Policy
 from covey.core.runtime import PolicyRuntime, open_session
 from covey.core.values import Array, Value
 
+UNKNOWN_HARDWARE = "unknown"  # until the policy is adopted
 TOLERANCE = 1e-4
 MAX_BYTES = 2**28
 _SAMPLES = 256
@@ -237,7 +238,7 @@ def _policy(result: _Tensor, control_hz: float) -> Policy:
     }
     architecture = check(Architecture, fields, "its network")
     contract = {
-        "hardware": "unknown",
+        "hardware": UNKNOWN_HARDWARE,
         "control_hz": control_hz,
         "observation": [Term(name="observation", offset=architecture.input_offset)],
         "actuators": [Actuator(name=str(each)) for each in range(architecture.outputs)],

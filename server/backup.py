@@ -39,7 +39,15 @@ from covey.server.store import Bucket, Folder
 from covey.server.vault import ErasedError, Vault
 
 _KEY, _MANIFEST = "backups/members", "manifest"
-_FILES = "*.toml", "contract.json", "keys/**/*", "repository/**/*", "scenarios/**/*"
+_FILES = (
+    "*.toml",
+    "contract.json",
+    "keys/**/*",
+    "repository/**/*",
+    "scenarios/**/*",
+    "simulated/**/*",
+    "public-observations.parquet",
+)
 _OBJECTS = "policies", "cold", *holdings.KINDS
 
 

@@ -16,6 +16,7 @@ from covey.lab import field
 from covey.lab.simulate import habits
 from covey.lab.simulate.problem import Problem, try_task
 from covey.lab.simulate.settings import SimulatedRun
+from covey.server.adoption import under
 from covey.server.training.rounds import Start
 from covey.simulation import teaching
 from covey.simulation.imitation import public_observations
@@ -28,9 +29,12 @@ class Walking(Problem):
     def __init__(self, run: SimulatedRun, progress: Progress) -> None:
         settings = run.simulation
         self._robot, self._progress = load_robot(settings.robot), progress
-        self._policy = read_policy(settings.policy or teaching.base_policy(self._robot))
-        if self._policy.contract != self._robot.contract:
-            raise InputError(f"{settings.policy}: its contract is not that of {settings.robot}")
+        file = settings.policy or teaching.base_policy(self._robot)
+        self._policy = read_policy(file)
+        try:
+            self._policy = under(self._policy, self._robot.contract)
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from None
         self._base = to_onnx(self._policy)
         self.start = Start(
             model=self._policy.architecture,

@@ -11,7 +11,7 @@ from covey.core.files import check
 from covey.core.onnx_file import from_onnx, to_onnx
 from covey.core.progress import Progress, silent
 from covey.core.values import sha256
-from covey.server import releases, roster, runs
+from covey.server import public_data, releases, roster, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import Run, State
 from covey.server.selection import Selection
@@ -22,8 +22,6 @@ from covey.server.training import checkpoint
 from covey.server.training.app import server_app
 from covey.server.training.rounds import Journal, Roll, Start, Training
 from covey.server.training.run_file import RunFile
-from covey.simulation.imitation import public_observations
-from covey.simulation.robot import load_robot
 
 
 class Keeper(Journal):
@@ -93,10 +91,10 @@ def execute(
 ) -> tuple[bytes, Training]:
     """`serve` runs an app on the robots' Grid. The run is left to be validated."""
     fleet, run = keeper.fleet, runs.find(keeper.fleet, keeper.run)
-    earlier, simulated = run.start and runs.find(fleet, run.start), fleet.settings.simulated_as
+    earlier = run.start and runs.find(fleet, run.start)
     current = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, run.parent)
     policy = from_onnx(current)
-    public = public_observations(load_robot(simulated), current) if simulated else None
+    public = public_data.observations(fleet, current)
     start = Start(model=policy.architecture, weights=policy.weights, public=public)
     training = Training(
         check(RunFile, run.settings, f"run {run.id}"), start, roll, progress, keeper
