@@ -100,8 +100,6 @@ def update(
     except (RepositoryError, DownloadError, InputError, ValueError) as error:
         raise RefusedError(f"the update does not verify: {error}") from None
     slots.change(lambda index: index.but(directions=directions))
-    if directions is None:  # until Robot.sync tends the slots
-        slots.tend(idle=True)
 
 
 def _follow(directory: RobotDirectory, client: _Client, slots: Slots) -> None:

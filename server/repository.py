@@ -140,31 +140,3 @@ def _latest(connection: Connection, role: str) -> str:
 def _versions(connection: Connection) -> dict[str, int]:
     query = select(signed_roles.c.role, func.max(signed_roles.c.version)).group_by("role")
     return {row[0]: row[1] for row in connection.execute(query)}
-
-
-class Approvals:
-    """Until its callers have moved."""
-
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-
-    def pinned_root(self) -> bytes:
-        with self._fleet.reading() as connection:
-            return pinned_root(connection)
-
-    def targets(self) -> Targets:
-        with self._fleet.reading() as connection:
-            return published(connection).targets.signed
-
-    def stored(self, path: str) -> Path | None:
-        return (
-            bundle_file(self._fleet, int(found[1])) if (found := _BUNDLE.fullmatch(path)) else None
-        )
-
-
-def directions(fleet: Fleet, files: Mapping[str, bytes], changes: int) -> dict[str, bytes]:
-    with fleet.reading() as connection:
-        rows = connection.execute(select(signed_roles))
-        signed = {f"metadata/{row.version}.{row.role}.json": row.json.encode() for row in rows}
-        number = sum(_versions(connection).values()) + changes
-        return signed | online_roles(fleet, connection, files, number)

@@ -17,7 +17,7 @@ from tuf.api.metadata import DelegatedRole, Delegations, Metadata, Root, TargetF
 from covey.compliance.ledger import Ledger
 from covey.core import bundle
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import check, parse, refuse_existing, remove, write_atomically
+from covey.core.files import check, parse, refuse_existing, write_atomically
 from covey.core.manifest import Manifest
 from covey.server import repository
 from covey.server.fleet import Fleet
@@ -37,7 +37,6 @@ def begin(fleet: Fleet, passphrase: str | None) -> None:
     now, root, targets = fleet.clock.now(), Metadata(Root()), Metadata(Targets())
     root.signed.expires, targets.signed.expires = now + ROOT_LIFE, now + APPROVAL_LIFE
     _new_online_key(fleet, root.signed, targets.signed)
-    remove(*(fleet.path / OFFLINE_KEYS).glob("*"))
     made = {
         role: keys.generate(fleet.path / OFFLINE_KEYS / f"{name}.key", passphrase)
         for name, role in (("root", "root"), ("release", "targets"))

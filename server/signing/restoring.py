@@ -5,10 +5,10 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from covey.compliance.ledger import Ledger
 from covey.core.bundle import bundle_target
 from covey.core.files import remove
-from covey.server import releases, repository
+from covey.server import repository
 from covey.server.fleet import Fleet
 from covey.server.roster import enrolled
-from covey.server.signing import ceremony, memory
+from covey.server.signing import assignments, catalogue, ceremony, memory
 from covey.server.signing.keys import DELEGATED
 
 
@@ -25,13 +25,13 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
         remove(fleet.path / DELEGATED)
     elif not (fleet.path / DELEGATED).exists():
         gaps.append("releases: the server's release key is lost; run `covey release delegate`")
-    known = {each.version for each in releases.listed(connection)}
+    known = {each.version for each in catalogue.listed(connection)}
     approved = repository.published(connection).targets.signed.targets
     later = range(1, counters.release + 1)
     if lost := [str(at) for at in later if at not in known and bundle_target(at) in approved]:
         gaps.append(f"releases: {', '.join(lost)} came later and are lost; sign them again")
-    if counters.assignment > releases.last_serial(connection):
+    if counters.assignment > assignments.last_serial(connection):
         gaps.append("releases: later assignments are lost, so robots return to the earlier ones")
-    releases.withdraw(fleet, ledger, counters.revoked)
-    releases.reissue(fleet, ledger, [each.name for each in enrolled(connection)])
+    assignments.withdraw(fleet, ledger, counters.revoked)
+    assignments.reissue(fleet, ledger, [each.name for each in enrolled(connection)])
     return gaps

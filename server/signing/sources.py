@@ -24,7 +24,7 @@ def release(
     """Asking again for a policy that has a release changes nothing, unless that was revoked."""
     if re.fullmatch(r"[0-9]{1,9}", source):
         if not shadow_only:
-            return candidates.release(fleet, int(source), override=override)
+            return candidates.release(fleet, int(source), override=override, keys=keys)
         run = runs.find(fleet, int(source))
         onnx, selection = runs.candidate(fleet, run), run.selection
     else:
