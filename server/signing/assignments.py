@@ -10,7 +10,6 @@ from covey.core import bundle
 from covey.core.errors import RefusedError
 from covey.core.identity import Certificate
 from covey.server.fleet import Fleet
-from covey.server.judge import MARGINS
 from covey.server.roster import enrolled, find
 from covey.server.selection import Selection
 from covey.server.signing import ceremony, memory
@@ -20,9 +19,9 @@ from covey.server.signing.catalogue import (
     manifest_of,
     require_approved,
 )
+from covey.server.staging import record
 from covey.server.tables.releases import releases as releases_table
 from covey.server.tables.robots import robots as robots_table
-from covey.server.tables.rollout import stages as stages_table
 
 
 def assign(
@@ -42,9 +41,8 @@ def assign(
 
 def assign_production(fleet: Fleet, ledger: Ledger, name: str) -> None:
     """A robot that is trying a release stays on it, if the release is still for it."""
-    robot, stages = find(ledger.connection, name), stages_table
-    last = ledger.connection.execute(select(stages).order_by(stages.c.id.desc()).limit(1)).first()
-    trying = last and last.stage in MARGINS and last.version == robot.version
+    robot = find(ledger.connection, name)
+    trying = record.is_trying(ledger.connection, fleet.clock.now(), robot)
     if trying and robot.version and robot in audience(ledger.connection, robot.version):
         return
     its_own = Selection(sites=(robot.site,), hardware=(robot.hardware,))

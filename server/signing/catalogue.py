@@ -9,11 +9,10 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.manifest import Manifest
 from covey.server import repository
 from covey.server.fleet import Fleet
-from covey.server.judge import Stage
 from covey.server.roster import Enrolled, enrolled
 from covey.server.selection import EVERYONE, Selection
+from covey.server.staging import record
 from covey.server.tables.releases import releases as releases_table
-from covey.server.tables.rollout import stages as stages_table
 
 
 def manifest_of(connection: Connection, version: int) -> Manifest:
@@ -76,7 +75,7 @@ def require_approved(connection: Connection, version: int) -> None:
 
 def in_production(connection: Connection, selection: Selection = EVERYONE) -> Manifest | None:
     """The newest release of the narrowest selection that covers them."""
-    for version, theirs in _productions(connection):
+    for version, theirs in record.productions(connection):
         if theirs.covers(selection):
             return manifest_of(connection, version)
     return None
@@ -91,7 +90,7 @@ def production_version(fleet: Fleet, selection: Selection = EVERYONE) -> int:
 
 def audience(connection: Connection, version: int) -> list[Enrolled]:
     """It leaves out the robots that have the policy of a narrower selection."""
-    selection, productions = selection_of(connection, version), _productions(connection)
+    selection, productions = selection_of(connection, version), record.productions(connection)
     own = [each for _, each in productions if each.breadth < selection.breadth]
     return [
         robot
@@ -100,12 +99,3 @@ def audience(connection: Connection, version: int) -> list[Enrolled]:
         and not any(each.holds(robot.site, robot.hardware) for each in own)
         and not robot.isolated
     ]
-
-
-def _productions(connection: Connection) -> list[tuple[int, Selection]]:
-    """Narrowest first, and then newest."""
-    stages, releases = stages_table, releases_table
-    query = select(releases.c.version, releases.c.selection).filter_by(revoked=None).join(stages)
-    rows = connection.execute(query.filter_by(stage=Stage.PRODUCTION).order_by(stages.c.id.desc()))
-    found = [(row.version, Selection.model_validate(row.selection)) for row in rows]
-    return sorted(found, key=lambda pair: pair[1].breadth)
