@@ -1,14 +1,15 @@
 """Make a fleet directory, with its first policy in production."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from covey.core.address import split
 from covey.core.clock import Clock, SystemClock
 from covey.core.errors import InputError
-from covey.core.files import check, claim_folder
+from covey.core.files import check, claim_folder, write_atomically
 from covey.core.onnx_file import read_policy, to_onnx
+from covey.core.policy import Policy
 from covey.core.runtime import PolicyRuntime
 from covey.server import releases, rollout
 from covey.server.access.settings import Console
@@ -16,41 +17,58 @@ from covey.server.fleet import Fleet
 from covey.server.settings import ADDRESS, Settings
 from covey.server.signing import ceremony
 from covey.server.signing.keys import Keyring
-from covey.simulation.robot import BASE_FILE, load_robot
+from covey.simulation.described.packing import files_of
+from covey.simulation.evidence.settings import ValidationSettings
+from covey.simulation.robot import load_robot
+from covey.simulation.teaching import base_policy
+
+SIMULATED = "simulated"
 
 
 def init(
     path: Path,
     *,
     address: str = ADDRESS,
-    policy: Path | None = None,
+    policy: Policy | None = None,
     simulated_as: str | None = None,
     hardware: Sequence[str] = (),
     database: str | None = None,
     store: str | None = None,
     passphrase: str | None = None,
+    validation: ValidationSettings | None = None,
+    files: Mapping[Path, bytes] = {},
 ) -> Fleet:
-    """Without a policy, the fleet starts from its simulated robot's; by default the quadruped's."""
+    """Without a policy, the fleet starts from its simulated robot's; by default the quadruped's.
+
+    `adoption.adopt` prepares a policy, with `files` for the directory. A described robot is copied.
+    """
     claim_folder(path, create=False)
     if policy is None:
         simulated_as = simulated_as or "quadruped"
-        onnx = (load_robot(simulated_as).policies / BASE_FILE).read_bytes()
-    else:
-        onnx = to_onnx(first := read_policy(policy))
-        if simulated_as and load_robot(simulated_as).contract != first.contract:
-            raise InputError(f"{policy}: its contract is not that of the simulated {simulated_as}")
+        policy = read_policy(base_policy(load_robot(simulated_as)))
+    if simulated_as:
+        if (robot := load_robot(simulated_as)).contract != policy.contract:
+            raise InputError(f"the policy's contract is not that of the simulated {simulated_as}")
+        if copied := files_of(robot):
+            files = {**files, **{Path(SIMULATED, name): data for name, data in copied.items()}}
+            simulated_as = f"./{SIMULATED}"
+    onnx = to_onnx(policy)
     fields = {
         "name": re.sub(r"[^A-Za-z0-9]+", "-", path.absolute().name).strip("-")[:64] or "fleet",
         "simulated_as": simulated_as,
-        "hardware": hardware or [PolicyRuntime(onnx).header.contract.hardware],
+        "hardware": hardware or [policy.contract.hardware],
         "address": address,
         "database": database,
         "store": store,
+        "validation": validation or ValidationSettings(),
     }
     settings = check(Settings, fields, "the options")
     monitor, console = (f"127.0.0.1:{(split(address)[1] + at) % 65_535 + 1}" for at in (0, 1))
     settings = settings.model_copy(update={"monitor": monitor, "console": Console(listen=console)})
-    return found(path, settings, onnx, SystemClock(), passphrase)
+    fleet = found(path, settings, onnx, SystemClock(), passphrase)
+    for name, data in files.items():
+        write_atomically(path / name, data)
+    return fleet
 
 
 def found(
