@@ -27,7 +27,9 @@ TOPICS = [
 def consents(robot_directory: Path) -> bool:
     try:
         state = json.loads((robot_directory / "state.json").read_bytes())
-        return state["format"] == 1 and "record" in state["consent"]
+        end = state.get("ends", {}).get("record", "9999")  # in UTC
+        now = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime())
+        return state["format"] == 1 and "record" in state["consent"] and now < end[:19]
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
