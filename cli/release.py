@@ -124,7 +124,11 @@ def export(
 
 
 @app.command()
-def verify(file: Path, root: Root = None, as_json: Json = False) -> None:
+def verify(
+    file: Annotated[Path, typer.Argument(help="From `export`.")],
+    root: Root = None,
+    as_json: Json = False,
+) -> None:
     """Check an exported release, with no server. The status is 1 if it does not verify."""
     from datetime import UTC, datetime
 

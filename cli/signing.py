@@ -80,7 +80,11 @@ def keys_(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     show(rows + (_rows(found.pending) if found.pending else []))
 
 
-def keygen(file: Path, passphrase_file: PassphraseFile = None, as_json: Json = False) -> None:
+def keygen(
+    file: Annotated[Path, typer.Argument(help="A new file.")],
+    passphrase_file: PassphraseFile = None,
+    as_json: Json = False,
+) -> None:
     """Make a key, and FILE.pub to name in `covey release rotate`. It needs no fleet."""
     from covey.core.files import refuse_existing
     from covey.server.signing import drafts, keys
@@ -95,9 +99,11 @@ def keygen(file: Path, passphrase_file: PassphraseFile = None, as_json: Json = F
 
 
 def protect(
-    file: Path,
+    file: Annotated[Path, typer.Argument(help="The key's private half.")],
     passphrase_file: PassphraseFile = None,
-    new_passphrase_file: Annotated[Path | None, typer.Option(metavar="FILE")] = None,
+    new_passphrase_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Its first line. [default: a prompt]")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Give a key a new passphrase."""
@@ -192,7 +198,11 @@ def draft_(
     _report(ceremony.export_draft(Fleet(fleet), out), as_json, f"covey release sign {out}")
 
 
-def submit(file: Path, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
+def submit(
+    file: Annotated[Path, typer.Argument(help="From `sign`.")],
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
     """Take the signatures from a file that was signed on another machine."""
     from covey.server.fleet import Fleet
     from covey.server.signing import ceremony, drafts
