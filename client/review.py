@@ -108,7 +108,7 @@ def packaged(
 
 def clip_of(episode: Episode, event: Event, contract: PolicyContract, limits: Clipping) -> Clip:
     log, source = events.EpisodeLog(episode, contract.control_hz), episode.header
-    return cutter.cut(
+    clip = cutter.cut(
         log,
         event,
         contract,
@@ -117,6 +117,10 @@ def clip_of(episode: Episode, event: Event, contract: PolicyContract, limits: Cl
         place=source.place,
         policy_sha256=source.policy_sha256,
     )
+    start_s, end_s = (
+        source.started.timestamp() + each for each in cutter.window(log, event, limits)
+    )
+    return replace(clip, taken_s=(start_s, end_s))
 
 
 def _events(episode: Episode, contract: PolicyContract, settings: Settings) -> list[Event]:

@@ -91,6 +91,3 @@ def _lacking(rules: Rules, now: Situation) -> list[str]:
     if Waiver.CONCERNS not in now.waived:
         lacking += [f"a person's view, since {each}" for each in finding.concerns]
     return lacking
-
-
-MARGINS = Stage.SHADOW, Stage.CANARY, Stage.BETA
