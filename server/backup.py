@@ -65,7 +65,7 @@ class Restored(Value):
 
 
 def backup(fleet: Fleet, out: Path, progress: Progress = silent) -> Backup:
-    """Writers wait while it reads the tables, so that no erasure comes between a row and its key."""
+    """Writers wait while it reads the tables, so no erasure comes between a row and its key."""
     refuse_existing(out)
     members: list[str] = []
     with atomic_file(out, private=True) as file, zipfile.ZipFile(file, "w") as archive:
