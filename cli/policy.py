@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.console import Json, show
+from covey.cli import server
+from covey.cli.console import Json, progress_bars, show, table, tell
+from covey.cli.signing import PassphraseFile, new_passphrase
 
 app = typer.Typer(help="Bring your own policy.", no_args_is_help=True)
 
@@ -27,4 +29,62 @@ def import_(
     error = f"{imported.max_error:.1e}, against onnxruntime on the original"
     show(
         [("Network", imported.architecture), ("Largest error", error), ("Policy", imported.policy)]
+    )
+
+
+@app.command()
+def adopt(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="From `covey policy import`.")],
+    fleet: Annotated[
+        Path, typer.Option(metavar="DIR", envvar="COVEY_FLEET", help="A new or empty folder.")
+    ] = Path(),
+    simulated_as: Annotated[
+        str | None, typer.Option(metavar="ROBOT", help="A robot's folder, or an installed robot.")
+    ] = None,
+    contract: Annotated[
+        Path | None, typer.Option(metavar="FILE.toml", help="For a robot with no simulator.")
+    ] = None,
+    episodes: Annotated[
+        int | None,
+        typer.Option(min=1, max=10_000, help="In each scenario, now and later. [default: 60]"),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the scenarios.")] = 0,
+    address: server.Address = server.ADDRESS,
+    hardware: server.Hardware = None,
+    database: server.Database = None,
+    store: server.Store = None,
+    passphrase_file: PassphraseFile = None,
+    as_json: Json = False,
+) -> None:
+    """Make a fleet whose first release is a policy that its robots already run."""
+    from covey.server import adoption
+
+    passphrase = new_passphrase(passphrase_file)
+    with progress_bars() as progress:
+        adopted = adoption.adopt(
+            file,
+            fleet,
+            simulated_as=simulated_as,
+            contract=contract,
+            episodes=episodes,
+            seed=seed,
+            address=address,
+            hardware=hardware or (),
+            database=database,
+            store=store,
+            passphrase=passphrase,
+            progress=progress,
+        )
+    if not simulated_as:
+        tell("warning", "with no simulator there are no scenarios and no public observations")
+    elif not as_json:
+        table(("SCENARIO", "SUCCESS"), ((n, f"{s:.0%}") for n, s in adopted.baseline.items()))
+        print()
+    server.report_founded(
+        adopted.fleet,
+        passphrase,
+        as_json,
+        policy_sha256=adopted.policy_sha256,
+        baseline=adopted.baseline,
+        public_observations=adopted.public_observations,
     )
