@@ -10,6 +10,7 @@ from covey.compliance import consent, notices
 from covey.compliance.consent import PLAIN, Terms
 from covey.compliance.history import Record
 from covey.compliance.tables.consent import consent_remarks, consents
+from covey.compliance.tables.erasure import shifts
 from covey.compliance.tables.ledger import entries
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
@@ -46,12 +47,17 @@ class Uses:
 
     def __init__(self, connection: Connection, now: datetime) -> None:
         self._ties = cache(partial(ties_of, connection))
+        self._shifts = cache(partial(_shifts_on, connection))
         self._history = cache(partial(consent.history, connection))
         self._agrees = cache(lambda subject: self._history(subject).grants(now))
 
     def may_use(self, robot: str, day: date, purpose: Purpose) -> bool:
         """Each subject of the robot on that day consented then, does now, and is not restricted."""
-        return self._consented(robot, day, purpose) and not self.is_restricted(robot, day)
+        return (
+            self._consented(robot, day, purpose)
+            and not self.is_restricted(robot, day)
+            and not self._operator_objects(robot, day, purpose)
+        )
 
     def must_go(self, robot: str, day: date, purpose: Purpose) -> bool:
         """The data has lost its consent, and no restriction says to keep it."""
@@ -62,6 +68,14 @@ class Uses:
 
     def _subjects(self, robot: str, day: date) -> list[str]:
         return [name for name, period in self._ties(robot) if period.touches(day)]
+
+    def _operator_objects(self, robot: str, day: date, purpose: Purpose) -> bool:
+        """Their consent has ended. One who was never asked works on another lawful basis."""
+        return purpose in (Purpose.CLIPS, Purpose.TRANSCRIPTS) and any(
+            self._history(name).last(purpose) and purpose not in self._agrees(name)
+            for name, period in self._shifts(robot)
+            if period.touches(day)
+        )
 
     def _consented(self, robot: str, day: date, purpose: Purpose) -> bool:
         subjects = self._subjects(robot, day)
@@ -140,7 +154,12 @@ def require_known(connection: Connection, subject: str) -> None:
         raise InputError(f"{subject!r} is not a subject of this fleet; see `covey fleet list`")
 
 
+def _shifts_on(connection: Connection, robot: str) -> list[tuple[str, Period]]:
+    rows = connection.execute(select(shifts).filter_by(robot=robot))
+    return [(row.subject, Period(since=row.since, until=row.until)) for row in rows]
+
+
 def _names() -> list[Select[tuple[str]]]:
     """The ledger also names those whose robots are only invited."""
     tied = select(ties.c.name).filter_by(kind="subject")
-    return [tied, select(consents.c.subject), select(entries.c.subject)]
+    return [tied, select(consents.c.subject), select(shifts.c.subject), select(entries.c.subject)]

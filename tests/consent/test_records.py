@@ -12,8 +12,10 @@ from covey.compliance.history import History, Record
 from covey.compliance.tables import consent as tables
 from covey.core.consent import Method, Purpose
 from covey.core.errors import InputError, RefusedError
+from covey.core.gateway import Period
 from covey.server import consent_memory, membership, recovery, subjects
 from covey.server.fleet import Fleet
+from covey.server.rights import desk
 from tests.support import MORNING
 
 CLIPS, TRAIN = Purpose.CLIPS, Purpose.TRAIN
@@ -63,6 +65,14 @@ def test_old_data_stays_the_old_owners(embedded):
     embedded.clock.sleep(86_400)
     embedded.withdraw(robot, CLIPS)
     assert [uses(embedded, TODAY + n * DAY)[0] for n in range(3)] == [False, False, True]
+
+
+def test_a_teleoperators_withdrawal_stops_the_use_of_their_days_alone(embedded):
+    robot = embedded.add_robot(CLIPS)
+    desk.tie(embedded.fleet, "driver", [robot.name], Period(since=MORNING, until=MORNING + HOUR))
+    assert uses(embedded) == (True, False)
+    subjects.withdraw(embedded.fleet, "driver", [CLIPS])
+    assert (uses(embedded), uses(embedded, TODAY + DAY)) == ((False, False), (True, False))
 
 
 def test_a_restriction_forbids_use_and_keeps_data_until_each_reason_is_lifted(world):

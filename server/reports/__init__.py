@@ -1,0 +1,1 @@
+"""What the privacy officer hands to subjects, authorities and auditors."""

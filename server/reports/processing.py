@@ -1,0 +1,102 @@
+"""The record of processing of GDPR Article 30, made from the fleet's settings and tables."""
+
+from datetime import date
+from importlib.resources import files
+from typing import Literal
+
+from jinja2 import Environment, StrictUndefined
+from sqlalchemy import select
+
+from covey.compliance import notices
+from covey.compliance.controller import Controller
+from covey.compliance.tables.erasure import disclosures
+from covey.core.values import Value
+from covey.server.fleet import Fleet
+from covey.server.reports.activities import Activity, activities
+from covey.server.rights import rules
+from covey.server.schema import schema
+from covey.server.settings import Settings
+
+_SUBJECTS = (
+    "owners and users of robots",
+    "teleoperators",
+    "visitors and others near a robot, whom an owner's consent does not cover",
+)
+
+
+class Place(Value):
+    name: str
+    columns: tuple[str, ...] = ()
+    on_erasure: str
+
+
+class Record(Value):
+    format: Literal[1] = 1
+    fleet: str
+    made: date
+    controller: Controller
+    subjects: tuple[str, ...] = _SUBJECTS
+    activities: tuple[Activity, ...]
+    without_consent: tuple[str, ...]
+    exported_to: tuple[str, ...]  # who has been given clips, or what is made from them
+    notices: dict[str, str]  # each version's SHA-256
+    security: tuple[str, ...]
+    tables: tuple[Place, ...]
+    files: tuple[Place, ...]
+    incomplete: tuple[str, ...]  # the settings that it lacks
+
+
+def record(fleet: Fleet, *, personal: bool = True) -> Record:
+    """A recipient of an export may be a person, so without `personal` each has only a number."""
+    settings = fleet.settings
+    with fleet.reading() as connection:
+        recipients = sorted(connection.scalars(select(disclosures.c.recipient).distinct()))
+        versions = {name: each.sha256 for name, each in notices.listed(connection).items()}
+    return Record(
+        fleet=settings.name,
+        made=fleet.clock.now().date(),
+        controller=settings.controller,
+        activities=tuple(activities(settings).values()),
+        without_consent=(
+            "Robots' check-ins, with whether each is ready, and which subjects each robot has",
+            "The evidence of consent, and of its withdrawal or restriction, which is kept",
+            f"The record of a request, for {settings.retention.requests_months} months after it "
+            "is closed",
+        ),
+        exported_to=tuple(
+            each if personal else f"recipient {number}" for number, each in enumerate(recipients, 1)
+        ),
+        notices=versions,
+        security=_security(settings),
+        tables=tuple(
+            Place(name=name, columns=tuple(table.columns.keys()), on_erasure=table.info["erasure"])
+            for name, table in sorted(schema().tables.items())
+        ),
+        files=tuple(
+            Place(name=name, on_erasure=rule) for name, rule in sorted(rules.FLEET_FILES.items())
+        ),
+        incomplete=tuple(settings.controller.missing()),
+    )
+
+
+def html(made: Record) -> str:
+    """One page, with no script and nothing to fetch."""
+    template = files(__package__).joinpath("processing.html").read_text("utf-8")
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    return environment.from_string(template).render(record=made)
+
+
+def _security(settings: Settings) -> tuple[str, ...]:
+    """With no address, for a URL may hold a password."""
+    return (
+        "Robots and the server prove who they are by mutual TLS.",
+        "All that leaves a robot passes one check of consent, and is logged for its owner.",
+        "Clips are redacted on the robot. They are not anonymous.",
+        "Each clip is encrypted under a key of its own, which erasure destroys.",
+        "Each robot declines training that is less private than its own floor allows.",
+        "Consent, uploads, exports and erasures enter a signed ledger.",
+        f"Tables are in {'PostgreSQL' if settings.database else 'SQLite'}, and clips in "
+        f"{'an object store' if settings.store else 'the fleet directory'}. "
+        "Covey does not encrypt the tables, or the logs on a robot.",
+        f"The vault of keys and withdrawals has {'a' if settings.vault_mirror else 'no'} mirror.",
+    )

@@ -1,0 +1,171 @@
+"""A subject's consent receipt, in the four parts of ISO/IEC TS 27560.
+
+The fields follow the W3C Data Privacy Vocabulary's guide to that specification.
+"""
+
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from covey.compliance import notices
+from covey.compliance.notices import Notice
+from covey.core.values import Value, sha256
+from covey.server import subjects
+from covey.server.fleet import Fleet
+from covey.server.reports.activities import Activity, activities
+from covey.server.subjects import Decision
+
+State: TypeAlias = Literal["given", "renewed", "refused", "withdrawn", "expired"]
+
+RIGHTS = "access", "rectification", "erasure", "restriction", "portability", "complaint"
+
+
+class Header(Value):
+    schema_version: Literal["covey-consent-receipt/1"] = "covey-consent-receipt/1"
+    record_id: str  # the same for as long as the decisions are
+    subject_id: str
+    issued: datetime
+
+
+class NoticeSeen(Value):
+    version: str
+    language: str | None = None
+    sha256: str | None = None
+
+
+class Processing(Activity):
+    in_force: bool
+    notice: NoticeSeen | None
+    controllers: tuple[str, ...] = ("controller",)  # the ids of parties
+    storage_location: str | None
+    jurisdiction: str | None
+    recipients: tuple[str, ...]
+    withdrawal_method: str
+    rights: tuple[str, ...] = RIGHTS
+    authority: str | None
+
+
+class Party(Value):
+    id: str
+    type: Literal["controller", "protection officer", "representative", "recipient"]
+    name: str | None
+    address: str | None = None
+    contact: str | None = None
+
+
+class Event(Value):
+    id: str
+    purpose: str
+    time: datetime
+    valid_from: datetime
+    valid_until: datetime | None
+    actor: str
+    type: Literal["expressed consent"] = "expressed consent"
+    state: State
+    method: str
+    notice: NoticeSeen | None
+
+
+class Receipt(Value):
+    header: Header
+    processing: tuple[Processing, ...]
+    parties: tuple[Party, ...]
+    events: tuple[Event, ...]
+    incomplete: tuple[str, ...]  # what the specification asks for, and the fleet has not given
+
+
+def receipt(fleet: Fleet, subject: str) -> Receipt:
+    standing, controller = subjects.standing(fleet, subject), fleet.settings.controller
+    with fleet.reading() as connection:
+        known = notices.listed(connection)
+    given = {each.purpose: each for each in standing.history if each.act == "granted"}
+    seen = {purpose: _seen(each.notice, known) for purpose, each in given.items()}
+    contact = controller.contact or "the controller"
+    processing = [
+        Processing(
+            **dict(activity),
+            in_force=purpose in standing.purposes,
+            notice=seen[purpose],
+            storage_location=(
+                controller.storage_location if activity.leaves_the_robot else "the robot"
+            ),
+            jurisdiction=controller.jurisdiction,
+            recipients=controller.recipients if activity.leaves_the_robot else (),
+            withdrawal_method=f"tell {contact}, or run `covey robot withdraw` on the robot",
+            authority=controller.authority,
+        )
+        for purpose, activity in activities(fleet.settings).items()
+        if purpose in given
+    ]
+    lacking = [
+        f"the notice for {each.purpose}" for each in processing if not _is_whole(each.notice)
+    ]
+    named = "\n".join([fleet.settings.name, subject, *(each.id for each in standing.history)])
+    return Receipt(
+        header=Header(
+            record_id=sha256(named.encode())[:32], subject_id=subject, issued=standing.at
+        ),
+        processing=tuple(processing),
+        parties=tuple(_parties(fleet)),
+        events=tuple(_events(standing.history, known, standing.at)),
+        incomplete=(*(f"{each} in fleet.toml" for each in controller.missing()), *lacking),
+    )
+
+
+def _events(history: tuple[Decision, ...], known: dict[str, Notice], now: datetime) -> list[Event]:
+    events: list[Event] = []
+    last: dict[str, State] = {}
+    for each in history:
+        if each.purpose is None:
+            continue
+        state: State
+        if each.act == "withdrawn":
+            state = "refused" if last.get(each.purpose, "refused") == "refused" else "withdrawn"
+        elif each.until and each.until <= now:
+            state = "expired"
+        else:
+            state = "renewed" if last.get(each.purpose) in ("given", "renewed") else "given"
+        last[each.purpose] = state
+        events.append(
+            Event(
+                id=each.id,
+                purpose=each.purpose,
+                time=each.since if each.proof else each.decided,
+                valid_from=each.since,
+                valid_until=each.until,
+                actor=each.by or ("someone at the robot" if each.proof else each.subject),
+                state=state,
+                method=each.method,
+                notice=_seen(each.notice, known),
+            )
+        )
+    return events
+
+
+def _parties(fleet: Fleet) -> list[Party]:
+    its = fleet.settings.controller
+    parties = [
+        Party(
+            id="controller",
+            type="controller",
+            name=its.name,
+            address=its.address,
+            contact=its.contact,
+        )
+    ]
+    if its.protection_officer:
+        parties.append(Party(id="officer", type="protection officer", name=its.protection_officer))
+    if its.representative:
+        parties.append(Party(id="representative", type="representative", name=its.representative))
+    return parties + [Party(id=each, type="recipient", name=each) for each in its.recipients]
+
+
+def _seen(version: str | None, known: dict[str, Notice]) -> NoticeSeen | None:
+    if version is None:
+        return None
+    if (notice := known.get(version)) is None:
+        return NoticeSeen(version=version)
+    return NoticeSeen(version=version, language=notice.language, sha256=notice.sha256)
+
+
+def _is_whole(notice: NoticeSeen | None) -> bool:
+    return bool(notice and notice.sha256)

@@ -1,0 +1,105 @@
+"""The log of subjects' requests, with what CCPA regulation 7101 asks to be kept."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from datetime import date
+
+from covey.compliance import requests
+from covey.compliance.requests import Request, Step
+from covey.core.values import Value
+from covey.server.fleet import Fleet
+
+MONTHS = 24
+_PERSONAL = "subject", "channel", "reply", "ground_of_refusal"
+_FORMULA = re.compile(r"(^|;)(?= ?[\"']* ?[-=+@\uff0b\uff0d\uff1d\uff20])")
+_VALUE = re.compile(r"[\d.,:/ %$€£()e+-]*\d[%)]?|true|false", re.IGNORECASE)
+
+
+class Line(Value):
+    id: str
+    subject: str | None
+    kind: str
+    law: str
+    channel: str | None
+    received: date
+    due: date
+    legal_date: date  # with any extension
+    acknowledged: date | None
+    identity_checked: date | None
+    extended: date | None
+    status: str
+    completed: date | None
+    replied: date | None
+    reply: str | None
+    refused: date | None
+    ground_of_refusal: str | None
+    late: bool  # it was neither answered nor refused by the legal date
+
+
+def lines(fleet: Fleet, months: int = MONTHS, *, personal: bool = True) -> list[Line]:
+    """Those that are open, or in which anything happened in the last `months`."""
+    today = fleet.clock.now().date()
+    with fleet.reading() as connection:
+        found = requests.listed(connection)
+    first = requests.months_after(today, -months)
+    recent = [_line(each, today) for each in found if each.is_open or _last_day(each) >= first]
+    hidden = {} if personal else dict.fromkeys(_PERSONAL)
+    recent.sort(key=lambda each: (each.received, each.id))
+    return [each.model_copy(update=hidden) for each in recent]
+
+
+def as_csv(found: Sequence[Line]) -> bytes:
+    """With the mark by which spreadsheets know UTF-8."""
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(Line.model_fields)
+    writer.writerows([_cell(value) for _, value in line] for line in found)
+    return text.getvalue().encode("utf-8-sig")
+
+
+def _cell(value: object) -> str:
+    """An apostrophe keeps text from being run as a formula, or turned into a number or a date.
+
+    Some spreadsheets split at semicolons, so what follows one is guarded too.
+    """
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if not isinstance(value, str):
+        return "" if value is None else str(value)
+    text = " ".join("".join(each if each.isprintable() else " " for each in value).split())
+    return f"'{text}" if _VALUE.fullmatch(text) else _FORMULA.sub(r"\1'", text)
+
+
+def _line(request: Request, today: date) -> Line:
+    def day(step: Step) -> date | None:
+        return event.day if (event := request.last(step)) else None
+
+    reply, refusal = request.last("replied"), request.last("refused")
+    legal = requests.legal_date(request.received, request.law, extended=bool(day("extended")))
+    answers = [each.day for each in request.events if each.step in ("replied", "refused")]
+    return Line(
+        id=request.id,
+        subject=request.subject,
+        kind=request.kind,
+        law=request.law,
+        channel=request.channel,
+        received=request.received,
+        due=request.due,
+        legal_date=legal,
+        acknowledged=day("acknowledged"),
+        identity_checked=day("identity checked"),
+        extended=day("extended"),
+        status=request.status,
+        completed=request.completed.date() if request.completed else None,
+        replied=day("replied"),
+        reply=reply.note if reply else None,
+        refused=day("refused"),
+        ground_of_refusal=refusal.note if refusal else None,
+        late=min(answers, default=today) > legal,
+    )
+
+
+def _last_day(request: Request) -> date:
+    completed = [request.completed.date()] if request.completed else []
+    return max([request.received, *completed, *(each.day for each in request.events)])
