@@ -112,9 +112,9 @@ def stop(fleet: Fleet, run: int) -> Run:
 
 
 def resume(fleet: Fleet, run: int) -> Run:
-    changes = {State.STOPPING: State.RUNNING} | dict.fromkeys(
-        (State.STOPPED, State.FAILED), State.QUEUED
-    )
+    """One that has its policy is only left to be validated."""
+    ahead = State.VALIDATING if find(fleet, run).policy_sha256 else State.QUEUED
+    changes = {State.STOPPING: State.RUNNING} | dict.fromkeys((State.STOPPED, State.FAILED), ahead)
     return _turn(fleet, run, changes, "resumed")
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import typer
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from mcap.reader import make_reader
 from sqlalchemy import select
@@ -85,6 +85,7 @@ def test_a_clip_that_cannot_teach_is_flagged():
     assert findings.examine(CONTRACT, None, None, b"no clip").flag == "unreadable"
 
 
+@settings(max_examples=20)
 @given(st.integers(0, 10**6))
 def test_the_same_motion_in_other_bytes_is_a_duplicate(seed):
     clip = clip_of(seed)

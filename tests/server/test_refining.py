@@ -91,6 +91,7 @@ def test_a_withdrawal_during_refinement_leaves_no_candidate(icy):
     assert runs.listed(icy.server) == icy.server.store.keys("policies") == []
 
 
+@pytest.mark.full_size
 def test_a_clip_that_replay_cannot_match_is_flagged_and_teaches_nothing(icy):
     (robot,) = icy.robots
     data_engine.fit_new_clips(icy.server)
@@ -103,7 +104,7 @@ def test_a_clip_that_replay_cannot_match_is_flagged_and_teaches_nothing(icy):
     assert {each.id for each in refinement.lessons(icy.server)} == {each.id for each in sound}
 
 
-@pytest.mark.parametrize("passes", [True, False])
+@pytest.mark.parametrize("passes", [True, pytest.param(False, marks=pytest.mark.full_size)])
 def test_the_schedule_refines_a_runs_candidate_and_keeps_the_one_that_passes(
     icy, monkeypatch, passes
 ):
@@ -146,4 +147,18 @@ def test_the_command_refines_the_policy_in_production(icy, tmp_path):
         1,
     )
     assert found["clips"] > 0
+    assert runs.resume(icy.server, found["id"]).state is State.VALIDATING
     assert from_onnx((tmp_path / "refined.onnx").read_bytes()).contract == icy.server.contract
+
+
+def test_a_schedule_without_a_run_refines_the_policy_in_production_once_a_period(icy, monkeypatch):
+    fleet = icy.server
+    fleet.settings = fleet.settings.model_copy(update={"schedule": Schedule(refine=True)})
+    monkeypatch.setattr(refinement.refine, "__defaults__", (BRIEF,))
+    chores.follow_schedule(fleet)
+    with fleet.transaction() as ledger:
+        assert runs.update(ledger.connection, 1, State.VALIDATING, state=State.FINISHED)
+    for days, count in (6, 1), (2, 2):
+        icy.clock.sleep(timedelta(days=days).total_seconds())
+        chores.follow_schedule(fleet)
+        assert [each.origin for each in runs.listed(fleet)] == ["release 1"] * count
