@@ -23,6 +23,7 @@ from covey.cli import (
     refine,
     release,
     robot,
+    rollout,
     server,
     sim,
     simulate,
@@ -66,7 +67,7 @@ app.add_typer(validate.dossier_app, name="dossier")
 app.add_typer(clips.app, name="clips")
 app.add_typer(clips.dataset_app, name="dataset")
 app.add_typer(release.app, name="release")
-app.add_typer(release.rollout_app, name="rollout")
+app.add_typer(rollout.app, name="rollout")
 app.add_typer(consent.app, name="consent")
 app.add_typer(erasure.app, name="erasure")
 app.add_typer(subject.app, name="subject")

@@ -17,9 +17,11 @@ from pydantic import Field
 from covey.client import cutter, events, review
 from covey.client.directory import RobotDirectory
 from covey.client.episodes import EpisodeStore
+from covey.client.health import Meter
 from covey.client.media import Redactor
 from covey.client.notes import Held, Notes, read_notes, write_notes
 from covey.client.outbox import Outbox
+from covey.client.slots import Slots
 from covey.core import observing, signals
 from covey.core.clip import MAX_BYTES, Clip
 from covey.core.consent import Purpose
@@ -60,7 +62,7 @@ class Digester:
         package = Package(path)
         if not notes.done:
             notes = write_notes(
-                path, self._search(package, notes, math.inf if final else now.timestamp())
+                path, self._search(package, notes, day, math.inf if final else now.timestamp())
             )
         notes = self._cut(path, package, notes, day)
         if not notes.done:
@@ -69,12 +71,12 @@ class Digester:
             )
         return notes
 
-    def _search(self, package: Package, notes: Notes, now_s: float) -> Notes:
+    def _search(self, package: Package, notes: Notes, day: date, now_s: float) -> Notes:
         """An event waits until its clip's last moment is on disk."""
-        last, begin = (
-            events.span(package)[1],
-            max(notes.searched_s, self._from_s(Purpose.CLIPS, notes)),
+        clips_s, watched_s = (
+            self._from_s(each, notes) for each in (Purpose.CLIPS, Purpose.MONITORING)
         )
+        last, begin = events.span(package)[1], max(notes.searched_s, min(clips_s, watched_s))
         end = min(max(last, now_s - _UNFLUSHED_S) - self._limits.after_s, last + 1e-3)
         final = now_s == math.inf
         if notes.chosen or not (final or end > notes.searched_s):
@@ -86,10 +88,17 @@ class Digester:
             found = [
                 each for each in found if begin <= each.onset_s and (final or each.onset_s < end)
             ]
-        places = max(self._limits.a_day - sum(map(review.is_critical, notes.events)), 0)
-        due = list(filter(review.is_critical, found))[:places]
+        critical, slots = list(filter(review.is_critical, found)), Slots(self._directory.policies)
+        for each in critical:
+            if each.onset_s >= watched_s:
+                for incident in review.incident(each.kind, day, _policy(package, each), slots):
+                    self._outbox.add(incident)
+        earlier = [each for each in notes.events if each.onset_s >= clips_s]
+        places = max(self._limits.a_day - sum(map(review.is_critical, earlier)), 0)
+        due = [each for each in critical if each.onset_s >= clips_s][:places]
         every = sorted([*notes.events, *found], key=lambda each: each.rank)[:_MOST_EVENTS]
-        due += review.others(every, self._limits) if final else []
+        if final:
+            due += review.others([each for each in every if each.onset_s >= clips_s], self._limits)
         held = (*notes.held, *(Held(event=each) for each in due))
         changes = {"searched_s": end, "events": tuple(every), "held": held, "chosen": final}
         return notes.model_copy(update=changes)
@@ -121,11 +130,6 @@ class Digester:
 
     def _clip(self, package: Package, event: Event, day: date, spoken: bool) -> Clip:
         start_s, end_s = cutter.window(package, event, self._limits)
-        begun = [
-            each
-            for each in package.markers()
-            if each.kind == EPISODE_START and each.time_s <= event.onset_s
-        ]
         clip = cutter.cut(
             package,
             event,
@@ -133,7 +137,7 @@ class Digester:
             self._limits,
             day=day,
             place=_place(package, event.onset_s),
-            policy_sha256=begun[-1].policy_sha256 if begun else None,
+            policy_sha256=_policy(package, event),
             control=None if ACTION in package.channels else self._derived(package, event),
         )
         dressed = self._redactor.dress(clip, package, start_s, end_s, spoken=spoken)
@@ -152,14 +156,13 @@ class Digester:
 
     def _keep_episodes(self, package: Package, notes: Notes) -> Notes:
         store, earliest_s = EpisodeStore(self._directory), self._from_s(Purpose.RECORD, notes)
+        meter, last_s = Meter(package), events.span(package)[1]
         try:
             for start_s, end_s, episode in observing.episodes(package, self._contract, notes.cut_s):
+                if not notes.chosen and min(end_s, last_s) > notes.searched_s:
+                    break  # its events are still to be found
                 if start_s >= earliest_s:
-                    store.record(
-                        replace(
-                            episode, header=episode.header.model_copy(update={"packaged": True})
-                        )
-                    )
+                    store.record(review.packaged(episode, start_s, end_s, notes.events, meter))
                 notes = notes.model_copy(update={"cut_s": end_s})
         except InputError as error:
             return notes.model_copy(update={"fault": f"it gives no episodes: {error}"})
@@ -175,6 +178,12 @@ class Digester:
     def _tally(self) -> _Tally:
         path = self._directory.tally
         return read_json(_Tally, path) if path.exists() else _Tally()
+
+
+def _policy(package: Package, event: Event) -> str | None:
+    starts = [each for each in package.markers() if each.kind == EPISODE_START]
+    begun = [each for each in starts if each.time_s <= event.onset_s]
+    return begun[-1].policy_sha256 if begun else None
 
 
 def _place(package: Package, time_s: float) -> Place | None:

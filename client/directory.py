@@ -41,6 +41,7 @@ class State(Value):
     witnessed: date | None = None  # when it last checked the ledger
     searched: int = 0  # the last log that was searched for critical events
     reviewed: int = 0  # the last log of the last day that was counted
+    reverts: tuple[int, ...] = ()  # the releases whose revert it has dealt with
     critical: tuple[date, int] | None = None  # how many clips of them the latest day has had
 
     @property

@@ -22,10 +22,10 @@ from covey.core.gateway import (
     ClipChunk,
     ErasureReceipt,
     Gateway,
-    HealthReport,
     Orders,
 )
 from covey.core.grants import Withdrawal
+from covey.core.health import HealthReport, Incident
 from covey.core.identity import Identity
 from covey.core.values import Value, sha256
 from covey.privacy.protocol import Accepted, Contribution, Declined, Ready
@@ -39,6 +39,7 @@ _CONSENT: dict[type, Purpose | None] = {
     ErasureReceipt: None,
     Withdrawal: None,
     HealthReport: Purpose.MONITORING,
+    Incident: Purpose.MONITORING,
     Clip: Purpose.CLIPS,
     **dict.fromkeys((Accepted, Keys, Boxes, Masked, Revealed, Contribution), Purpose.TRAIN),
 }
@@ -95,6 +96,10 @@ class Door:
     def send_health(self, gateway: Gateway, report: HealthReport) -> None:
         self._admit(HealthReport, len(report.to_json()), report)
         gateway.report_health(report)
+
+    def send_incident(self, gateway: Gateway, incident: Incident) -> None:
+        self._admit(Incident, len(incident.to_json()), incident)
+        gateway.report_incident(incident)
 
     def send_receipt(self, gateway: Gateway, receipt: ErasureReceipt) -> None:
         self._admit(ErasureReceipt, len(receipt.to_json()))

@@ -1,7 +1,8 @@
 """What waits to leave the robot. Its rules:
 
 - A critical clip goes at once, on any network. The rest waits for night and an unmetered network.
-- Nothing passes the daily cap or the rate limit. The cap is charged before the bytes leave.
+- An incident goes first and at once, and is too small to count against the limits.
+- Nothing else passes the daily cap or the rate limit. The cap is charged before the bytes leave.
 - An item stays until the server has stored it, says that it never will, or consent ends.
 - Over the quota, the oldest routine items are dropped first.
 """
@@ -24,7 +25,8 @@ from covey.core.consent import Purpose
 from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import parse, read_json, remove, write_atomically
-from covey.core.gateway import CHUNK_BYTES, Gateway, HealthReport
+from covey.core.gateway import CHUNK_BYTES, Gateway
+from covey.core.health import HealthReport, Incident
 from covey.core.values import Value, sha256
 
 _log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ _PURPOSES = {
     ".clip": {Purpose.CLIPS},
     ".spoken": {Purpose.CLIPS, Purpose.TRANSCRIPTS},
     ".health": {Purpose.MONITORING},
+    ".incident": {Purpose.MONITORING},
 }
 _CRITICAL = "critical"
 
@@ -54,11 +57,13 @@ class Outbox:
         self._directory, self._door, self._clock = directory, door, clock
         self._limits, self._meter = directory.settings.outbox, directory.path / "meter.json"
 
-    def add(self, item: Clip | HealthReport, log: int) -> None:
+    def add(self, item: Clip | HealthReport | Incident, log: int = 0) -> None:
         """Kept only with consent now, so that later consent does not reach back to it."""
         if isinstance(item, Clip):
             suffix = ".spoken" if Purpose.TRANSCRIPTS in item.header.purposes else ".clip"
             data, critical = item.to_bytes(), item.header.priority == "critical"
+        elif isinstance(item, Incident):
+            data, suffix, critical = item.to_json(), ".incident", True
         else:
             data, suffix, critical = item.to_json(), ".health", False
         if not _PURPOSES[suffix] <= self._directory.state.consent:
@@ -126,6 +131,9 @@ class Outbox:
         data = path.read_bytes()
         if not path.stem.endswith(sha256(data)):
             raise InputError("it was damaged on the disk")
+        if path.suffix == ".incident":
+            self._door.send_incident(gateway, parse(Incident, data, path))
+            return True
         if path.suffix != ".health":
             return self._door.send_clip(gateway, data, contract, allowance)
         if sent := allowance(len(data)) == len(data):

@@ -13,8 +13,9 @@ from covey.client.directory import Pass, RobotDirectory
 from covey.core import rpc, tls
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt, HealthReport, Orders
+from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt, Orders
 from covey.core.grants import Withdrawal
+from covey.core.health import HealthReport, Incident
 from covey.core.identity import Identity
 from covey.core.rpc import gateway_pb2 as pb
 from covey.core.rpc import to_message, to_value
@@ -80,6 +81,9 @@ class Remote:
 
     def report_health(self, report: HealthReport) -> None:
         self.call("ReportHealth", to_message(report, pb.HealthReport))
+
+    def report_incident(self, incident: Incident) -> None:
+        self.call("ReportIncident", to_message(incident, pb.Incident))
 
     def withdraw_consent(self, withdrawal: Withdrawal) -> None:
         self.call("WithdrawConsent", to_message(withdrawal, pb.Withdrawal))

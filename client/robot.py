@@ -114,18 +114,23 @@ class Robot:
         if (contract := self.contract) is None or self.directory.state.restricted:
             return
         directory, logs = self.directory, self.episodes.usable_logs()
-        state = directory.state
+        state, today = directory.state, self._clock.now().date()
+        for version, incident in review.reverts(self.slots, state.reverts, today).items():
+            self.outbox.add(incident)
+            directory.update_state(reverts=(*directory.state.reverts, version))
         if new := [log for log in logs if log.number > state.searched]:
             tally = state.critical
             for log, clip in review.critical(new, contract, directory.settings):
+                its = clip.header
+                for incident in review.incident(its.kind, its.day, its.policy_sha256, self.slots):
+                    self.outbox.add(incident)
                 count = tally[1] if tally and tally[0] == clip.header.day else 0
                 if count < directory.settings.clips.a_day:
                     self.outbox.add(clip, log.number)
                     tally = clip.header.day, count + 1
             directory.update_state(searched=new[-1].number, critical=tally)
-        today = self._clock.now().date()
         uncounted = [log for log in logs if log.number > state.reviewed]
-        for day in review.finished_days(uncounted, contract, directory.settings, today):
+        for day in review.finished_days(uncounted, contract, directory.settings, today, self.slots):
             for report in day.health:
                 self.outbox.add(report, day.last_log)
             for clip in day.clips:

@@ -13,7 +13,7 @@ from pydantic import AwareDatetime, Field
 
 from covey.core.errors import InputError
 from covey.core.files import parse
-from covey.core.values import Array, Digest, Value
+from covey.core.values import Array, Digest, Name, Value
 
 OBSERVATION = "observation"
 ACTION = "action"  # what the robot did
@@ -36,6 +36,8 @@ class EpisodeHeader(Value):
     policy_sha256: Digest | None = None
     succeeded: bool | None = None
     packaged: bool = False  # it was cut from a package, which is searched for events instead
+    failures: tuple[Name, ...] = ()  # the kinds of event that the package showed in it
+    energy_j: float | None = None  # likewise
 
     @property
     def day(self) -> date:

@@ -1,12 +1,13 @@
 """What a robot and its server say to each other, training aside."""
 
 from datetime import UTC, date, datetime
-from typing import Literal, Protocol, Self, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
-from pydantic import AwareDatetime, Field, NonNegativeInt, model_validator
+from pydantic import AwareDatetime, Field, NonNegativeInt
 
 from covey.core.consent import Purpose
 from covey.core.grants import Grant, Withdrawal
+from covey.core.health import HealthReport, Incident
 from covey.core.identity import Certificate
 from covey.core.values import Bytes32, Digest, Label, Name, Value, sha256
 
@@ -104,22 +105,6 @@ class Orders(Value):
     withdrawal_heard: str | None = None  # the last that the server has had from this robot
 
 
-class HealthReport(Value):
-    """One day's counts under one policy. A success is an episode that needed no operator."""
-
-    day: date
-    policy_sha256: Digest
-    episodes: int = Field(ge=1, le=10**9)
-    successes: NonNegativeInt
-    falls: NonNegativeInt
-
-    @model_validator(mode="after")
-    def _counts_agree(self) -> Self:
-        if self.successes + self.falls > self.episodes:
-            raise ValueError("more successes and falls than episodes")
-        return self
-
-
 class ClipChunk(Value):
     """Without data, it asks where to go on from."""
 
@@ -157,6 +142,8 @@ class Gateway(Protocol):
         """How many bytes of the clip the server holds. When that is all, the clip is stored."""
 
     def report_health(self, report: HealthReport) -> None: ...
+
+    def report_incident(self, incident: Incident) -> None: ...
 
     def withdraw_consent(self, withdrawal: Withdrawal) -> None: ...
 

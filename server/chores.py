@@ -32,8 +32,7 @@ def expire_uploads(fleet: Fleet) -> None:
 
 
 def judge_rollout(fleet: Fleet) -> None:
-    if not _is_settled(fleet):
-        rollout.advance(fleet)
+    rollout.advance(fleet)
 
 
 def follow_schedule(fleet: Fleet) -> None:
@@ -123,7 +122,7 @@ def _note(fleet: Fleet, run: Run, state: State, note: str) -> None:
 
 def _is_settled(fleet: Fleet) -> bool:
     with fleet.reading() as connection:
-        return rollout.timeline(connection)[-1].settled
+        return rollout.current(connection) is None
 
 
 ALL = (

@@ -14,15 +14,16 @@ from covey.core.gateway import (
     CheckIn,
     ClipChunk,
     ErasureReceipt,
-    HealthReport,
     Orders,
 )
 from covey.core.grants import Withdrawal
+from covey.core.health import HealthReport, Incident
 from covey.server import (
     clips,
     presence,
     repository,
     robot_consent,
+    rollout,
     roster,
     runs,
     subjects,
@@ -30,7 +31,7 @@ from covey.server import (
 from covey.server.fleet import Fleet
 from covey.server.rights import orders as erasure_orders
 from covey.server.rights import scope
-from covey.server.tables.rollout import health as health_table
+from covey.server.staging import reports
 from covey.server.uploads import Uploads
 
 
@@ -94,13 +95,16 @@ class FleetGateway:
         return chunk.size
 
     def report_health(self, report: HealthReport) -> None:
-        """A report that is sent again replaces the first."""
         with self._fleet.transaction() as ledger:
             self._require(ledger.connection, Purpose.MONITORING)
             self._require_on(ledger.connection, Purpose.MONITORING, report.day)
-            key = {"robot": self._robot, "day": report.day, "policy_sha256": report.policy_sha256}
-            ledger.connection.execute(health_table.delete().filter_by(**key))
-            ledger.connection.execute(health_table.insert(), report.model_dump() | key)
+            reports.store(ledger.connection, self._robot, report)
+
+    def report_incident(self, incident: Incident) -> None:
+        with self._fleet.transaction() as ledger:
+            self._require(ledger.connection, Purpose.MONITORING)
+            self._require_on(ledger.connection, Purpose.MONITORING, incident.day)
+            rollout.take_incident(self._fleet, ledger, self._robot, incident)
 
     def withdraw_consent(self, withdrawal: Withdrawal) -> None:
         robot_consent.hear(self._fleet, self._robot, withdrawal)

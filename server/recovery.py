@@ -7,7 +7,7 @@ from sqlalchemy import select
 from covey.compliance.ledger import Ledger, size
 from covey.core.errors import InputError
 from covey.core.files import remove, write_atomically
-from covey.server import consent_memory, erasures, holdings, leaves, roster_memory
+from covey.server import consent_memory, erasures, holdings, leaves, rollout, roster_memory
 from covey.server.access import users
 from covey.server.fleet import RESTORING, Fleet
 from covey.server.signing import restoring
@@ -86,4 +86,5 @@ _HOOKS: tuple[Callable[[Fleet, Ledger], list[str]], ...] = (
     restoring.after_restore,
     _mend_holdings,
     erasures.after_restore,
+    rollout.after_restore,
 )

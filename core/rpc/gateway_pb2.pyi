@@ -221,17 +221,35 @@ class Withdrawal(_message.Message):
     ) -> None: ...
 
 class HealthReport(_message.Message):
-    __slots__ = ("day", "episodes", "falls", "policy_sha256", "successes")
+    __slots__ = (
+        "day",
+        "energy_j",
+        "episodes",
+        "failures",
+        "falls",
+        "interventions",
+        "policy_sha256",
+        "shadow",
+        "successes",
+    )
     DAY_FIELD_NUMBER: _ClassVar[int]
     POLICY_SHA256_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     SUCCESSES_FIELD_NUMBER: _ClassVar[int]
     FALLS_FIELD_NUMBER: _ClassVar[int]
+    INTERVENTIONS_FIELD_NUMBER: _ClassVar[int]
+    ENERGY_J_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    SHADOW_FIELD_NUMBER: _ClassVar[int]
     day: str
     policy_sha256: str
     episodes: int
     successes: int
     falls: int
+    interventions: int
+    energy_j: float
+    failures: _containers.RepeatedCompositeFieldContainer[Failure]
+    shadow: Shadowing
     def __init__(
         self,
         day: _Optional[str] = ...,
@@ -239,6 +257,60 @@ class HealthReport(_message.Message):
         episodes: _Optional[int] = ...,
         successes: _Optional[int] = ...,
         falls: _Optional[int] = ...,
+        interventions: _Optional[int] = ...,
+        energy_j: _Optional[float] = ...,
+        failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...,
+        shadow: _Optional[_Union[Shadowing, _Mapping]] = ...,
+    ) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("episodes", "kind")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    episodes: int
+    def __init__(self, kind: _Optional[str] = ..., episodes: _Optional[int] = ...) -> None: ...
+
+class Shadowing(_message.Message):
+    __slots__ = ("agreed", "closer", "episodes", "faults", "further", "policy_sha256", "steps")
+    POLICY_SHA256_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    AGREED_FIELD_NUMBER: _ClassVar[int]
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
+    CLOSER_FIELD_NUMBER: _ClassVar[int]
+    FURTHER_FIELD_NUMBER: _ClassVar[int]
+    policy_sha256: str
+    episodes: int
+    steps: int
+    agreed: int
+    faults: int
+    closer: int
+    further: int
+    def __init__(
+        self,
+        policy_sha256: _Optional[str] = ...,
+        episodes: _Optional[int] = ...,
+        steps: _Optional[int] = ...,
+        agreed: _Optional[int] = ...,
+        faults: _Optional[int] = ...,
+        closer: _Optional[int] = ...,
+        further: _Optional[int] = ...,
+    ) -> None: ...
+
+class Incident(_message.Message):
+    __slots__ = ("day", "kind", "policy_sha256")
+    DAY_FIELD_NUMBER: _ClassVar[int]
+    POLICY_SHA256_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    day: str
+    policy_sha256: str
+    kind: str
+    def __init__(
+        self,
+        day: _Optional[str] = ...,
+        policy_sha256: _Optional[str] = ...,
+        kind: _Optional[str] = ...,
     ) -> None: ...
 
 class ClipChunk(_message.Message):

@@ -11,8 +11,8 @@ from covey.core.spend import Spend
 from covey.lab.demo.outcome import Bytes
 from covey.lab.plotting import BLUE, GREY, ORANGE, RED, new_axes, svg
 from covey.privacy.accounting import epsilon_for
-from covey.server.judge import Stage
 from covey.server.rollout import Step
+from covey.server.staging.rules import Stage
 from covey.simulation.replay import Fit, Replay
 from covey.simulation.robot import RobotKind
 from covey.simulation.verdicts import Comparison

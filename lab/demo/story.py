@@ -28,6 +28,7 @@ class Size:
 
 
 DEFAULT_WORLD = 8  # in some others, the rollout turns the candidate back
+_SMALL = "the demo's fleet is small, and has one day of history"
 FULL = Size(robots=28, episodes=64, validation=60, daily=12)
 QUICK = Size(robots=15, episodes=40, validation=16, daily=12)
 
@@ -106,11 +107,11 @@ def demo(
 def _roll_out(
     fleet: VirtualFleet, version: int, size: Size, label: str, progress: Progress
 ) -> outcome.Release:
-    step, days = rollout.start(fleet.server, version), 0
+    step, days = rollout.start(fleet.server, version, approval=_SMALL), 0
     fleet.sync()
     while not step.settled:
         progress(label, days, days + 1)
-        fleet.work_a_day(fleet.running(version), size.daily)
+        fleet.work_a_day(fleet.robots, size.daily)  # the others are its controls
         step, days = rollout.advance(fleet.server), days + 1
         fleet.sync()
     progress(label, days, days)

@@ -18,12 +18,15 @@ from covey.server.founding import found
 from covey.server.gateway import FleetGateway
 from covey.server.roster import Placement
 from covey.server.settings import Retention, Settings
+from covey.server.staging.rules import Beta, Rules
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.robot import BASE_FILE, load_robot
 
 _KIND = "quadruped"
 _MORNING = time(8, tzinfo=UTC)
 _DAYS_BACK = 30  # so that the story ends before today
+# The sites are made to be hard, so falls are judged by their rate, and nobody is there to wait for.
+_ROLLOUT = Rules(routine_events=("fall",), beta=Beta(share=0.3, days=3), patience_days=0)
 _SENDING = settings.Sending(night="00:00-24:00")
 _CLIPPING = settings.Clipping(before_s=1, after_s=1, a_day=1, least_priority="high")
 
@@ -62,6 +65,7 @@ class VirtualFleet:
             hardware=(hardware,),
             validation=_gates(episodes),
             retention=Retention(clips_days=90),  # its days began a month ago
+            rollout=_ROLLOUT,
         )
         self.server = found(path, fleet, base.read_bytes(), self.clock)
 
@@ -86,9 +90,6 @@ class VirtualFleet:
     def sync(self) -> None:
         for robot in self.robots:
             robot.sync(FleetGateway(self.server, robot.name))
-
-    def running(self, version: int) -> list[Robot]:
-        return [each for each in self.robots if (on := each.slots.active) and on.version == version]
 
     def work_a_day(
         self, robots: Sequence[Robot], episodes: int, progress: Progress = silent

@@ -9,8 +9,9 @@ from sqlalchemy import select
 
 from covey.core import tls
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt, HealthReport
+from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt
 from covey.core.grants import Withdrawal
+from covey.core.health import HealthReport, Incident
 from covey.core.identity import Identity
 from covey.core.rpc import gateway_pb2 as pb
 from covey.core.rpc import to_message, to_value
@@ -47,6 +48,8 @@ def answer(fleet: Fleet, peer: Peer, request: Any) -> Any:
             return pb.TlsCertificate(certificate=membership.renew(fleet, peer.name))
         case pb.HealthReport():
             gateway.report_health(to_value(request, HealthReport))
+        case pb.Incident():
+            gateway.report_incident(to_value(request, Incident))
         case pb.ErasureReceipt():
             gateway.acknowledge_erasure(to_value(request, ErasureReceipt))
         case pb.Withdrawal():

@@ -259,7 +259,7 @@ def test_a_log_that_grows_gives_no_second_clip_and_many_logs_share_a_days_number
     (bags / "walk.csv").write_text(BAG + f"{ZERO + 12.02},0.707,0.707,0,0\n")
     os.utime(bags / "walk.csv", (ZERO + 13,) * 2)
     digest(embedded, watching)
-    assert [each["kind"] for each in sent(watching)] == ["Clip"]
+    assert [each["kind"] for each in sent(watching)] == ["Incident", "Clip"]
     for number in range(12):
         (bag := bags / f"{number}.csv").write_text(
             BAG.replace("0.707,0.707", f"0.7,0.7{number:02d}")

@@ -26,12 +26,14 @@ def test_nothing_leaves_a_robot_that_may_only_record(world):
     assert data_engine.usable_clips(world.fleet) == []
 
 
-@pytest.mark.parametrize(("purpose", "kind"), [("clips", "Clip"), ("monitoring", "HealthReport")])
-def test_each_purpose_lets_out_only_its_own_kind(world, purpose, kind):
+@pytest.mark.parametrize(
+    ("purpose", "kinds"), [("clips", ["Clip"]), ("monitoring", ["Incident", "HealthReport"])]
+)
+def test_each_purpose_lets_out_only_its_own_kinds(world, purpose, kinds):
     world.work(robot := world.add_robot(Purpose.RECORD, Purpose(purpose)), fall_at=30)
     world.next_day()
     world.next_day()
-    assert [entry["kind"] for entry in sent(robot)] == [kind]
+    assert [entry["kind"] for entry in sent(robot)] == kinds
 
 
 def test_later_consent_does_not_reach_back(world):

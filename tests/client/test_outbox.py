@@ -23,7 +23,8 @@ def utc(monkeypatch):
 
 
 def kinds(robot):
-    return [entry["content"].get("kind", "health") for entry in sent(robot)]
+    others = [entry for entry in sent(robot) if entry["kind"] != "Incident"]
+    return [entry["content"].get("kind", "health") for entry in others]
 
 
 def flush(world, robot, unmetered=True):

@@ -191,6 +191,7 @@ def through_rollout(world):
     for _ in range(2):
         for robot in world.robots:
             world.work(robot, 40)
+        rollout.approve(world.fleet, "a toy fleet", waive=["evidence"])
         world.next_day()
         chores.judge_rollout(world.fleet)
         world.sync()

@@ -23,7 +23,8 @@ from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.flower import routes
 from covey.core.flower.node import SuperNode
-from covey.core.gateway import CheckIn, ClipChunk, HealthReport
+from covey.core.gateway import CheckIn, ClipChunk
+from covey.core.health import HealthReport
 from covey.core.rpc import gateway_pb2 as pb
 from covey.core.values import sha256
 from covey.server import clips, erasures, membership, overview

@@ -74,7 +74,7 @@ def test_a_robot_catches_up_after_weeks_offline(live):
     cable.cut(stay=True)
     live.run_robot(robot)
     live.says(robot, cable.address)
-    eventually(lambda: robot.outbox.backlog().items == 2 * 63)
+    eventually(lambda: robot.outbox.backlog().items == 3 * 63)
     cable.is_cut = False
     eventually(lambda: robot.outbox.backlog().items == 0)
     with live.fleet.reading() as connection:
@@ -185,7 +185,7 @@ def test_full_disks_lose_nothing(request, tmp_path):
             live.says(robot, "is its disk full?")
             assert (live.health()["disk"], robot.outbox.backlog().items, clips(live)) == (
                 False,
-                1,
+                2,
                 0,
             )
             eventually(lambda: "cannot store its work" in live.server.log.read_text())
