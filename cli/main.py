@@ -22,6 +22,7 @@ from covey.cli import (
     redact,
     refine,
     release,
+    report,
     robot,
     rollout,
     server,
@@ -75,6 +76,7 @@ app.add_typer(subject.hold_app, name="hold")
 app.add_typer(policy.app, name="policy")
 app.add_typer(privacy.app, name="privacy")
 app.add_typer(ledger.app, name="ledger")
+app.add_typer(report.app, name="report")
 app.add_typer(sim.app, name="sim")
 
 
