@@ -66,11 +66,11 @@ def validate(
         results.append(_result(suite, before, after))
         extremes += [after.extremes] * (suite.group in ("home", "site"))
         progress("Validating", done, len(every))
-    verdicts = [*gates.judge(results, settings), *gates.edges(results, settings)]
+    verdicts = gates.judge(results, settings)
     if robot.model({}).actuator_forcelimited.any():
         verdicts.append(gates.saturation(results, settings))
     limit_ms = settings.inference_ms or 500 / robot.contract.control_hz
-    verdicts.append(gates.inference(measured_ms, limit_ms))
+    verdicts += [*gates.edges(results, settings), gates.inference(measured_ms, limit_ms)]
 
     impersonal = [each for each in results if each.group != "field"]
     progress("Searching for failures", 0, 2)

@@ -86,10 +86,13 @@ class Rig:
             yield Ran(Runs.model_validate(fields), np.concatenate([each.extremes for each in ran]))
 
     def _measure(self, batch: tuple[bytes, Suite]) -> Ran:
-        policy, suite, seen = PolicyRuntime(batch[0]), batch[1], list[Array]()
+        policy, suite = PolicyRuntime(batch[0]), batch[1]
+        least = np.full((len(suite.conditions), self.robot.contract.observation_size), np.inf)
+        most = -least
 
         def watched(observation: Array) -> Array:
-            seen.append(observation)
+            np.minimum(least, observation, out=least)
+            np.maximum(most, observation, out=most)
             return policy(observation)
 
         rng = np.random.default_rng(suite.stream)
@@ -104,9 +107,7 @@ class Rig:
             "not_finite": got.not_finite,
         }
         runs = Runs.model_validate({name: values.tolist() for name, values in fields.items()})
-        every = np.stack(seen)
-        ends = every.min(axis=0)[got.succeeded], every.max(axis=0)[got.succeeded]
-        return Ran(runs, np.concatenate(ends))
+        return Ran(runs, np.concatenate([least[got.succeeded], most[got.succeeded]]))
 
 
 def inference_ms(policy: PolicyRuntime) -> float:
