@@ -31,7 +31,12 @@ Tags = Annotated[
         "--tag", metavar="TAG", help="failure, near-fall, struggled, corrected or novel-terrain."
     ),
 ]
-Day = Annotated[datetime | None, typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD")]
+Since = Annotated[
+    datetime | None, typer.Option(formats=["%Y-%m-%d"], help="Only clips from this day on.")
+]
+Until = Annotated[
+    datetime | None, typer.Option(formats=["%Y-%m-%d"], help="Only clips up to this day.")
+]
 Offset = Annotated[int, typer.Option(min=0, metavar="N", help="Skip this many.")]
 Limit = Annotated[int, typer.Option(min=1, metavar="N", help="Show this many.")]
 Out = Annotated[Path, typer.Option(metavar="PATH", help="It must not exist.")]
@@ -66,8 +71,8 @@ def list_clips(
     site: Sites = None,
     hardware: Models = None,
     tag: Tags = None,
-    since: Day = None,
-    until: Day = None,
+    since: Since = None,
+    until: Until = None,
     offset: Offset = 0,
     limit: Limit = 50,
     fleet: FleetFolder = Path(),
@@ -149,8 +154,8 @@ def build(
     site: Sites = None,
     hardware: Models = None,
     tag: Tags = None,
-    since: Day = None,
-    until: Day = None,
+    since: Since = None,
+    until: Until = None,
     top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the best.")] = None,
     ray: Ray = None,
     fleet: FleetFolder = Path(),

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from covey.cli import console
-from covey.cli.clips import Day, Models, Sites, chosen
+from covey.cli.clips import Models, Since, Sites, Until, chosen
 from covey.cli.console import FleetFolder, Json, Ray, progress_bars
 from covey.cli.sim import BackendName, Device, IsaacPython, backend_of
 
@@ -19,13 +19,13 @@ def refine(
     ] = None,
     site: Sites = None,
     hardware: Models = None,
-    since: Day = None,
-    until: Day = None,
+    since: Since = None,
+    until: Until = None,
     iterations: Annotated[int | None, typer.Option(metavar="N", help="Of PPO.")] = None,
     teleoperator: Annotated[
         bool, typer.Option("--teleoperator", help="Take labels from the robot's simulated one.")
     ] = False,
-    seed: Annotated[int | None, typer.Option(metavar="N")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Of its episodes.")] = None,
     validate: Annotated[bool, typer.Option(help="Put the result through the gates.")] = True,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the policy too.")] = None,
     backend: BackendName = None,

@@ -29,22 +29,20 @@ from covey.simulation.scenarios import Conditions
 _MOMENTS_S = -0.8, 0.4  # around a clip's event
 _RESUMED_S = 1.5  # the length of an episode that begins at one of them
 _JITTER = 3.0  # of a logged state, in units of its sensors' noise
-_STRAY = 1.0  # of an anchor from home, in the units that the network sees
 _LABELS_A_BATCH = 256
 _LABELS_KEPT = 2**15  # of the simulated teleoperator's
 
 
 class Refining(Value):
     format: Literal[1] = 1
-    iterations: int = Field(default=100, ge=1, le=100_000)
+    iterations: int = Field(default=100, ge=1, le=100_000)  # of PPO
     models: int = Field(default=64, ge=2, le=4096)  # four robots run in each
-    home_share: float = Field(default=0.2, gt=0, lt=1)
+    home_share: float = Field(default=0.2, gt=0, lt=1)  # of the models
     widening: float = Field(default=0.3, ge=0, le=1)  # either way, as a share of a fitted value
     resumed_share: float = Field(default=0.7, ge=0, le=1)  # of the episodes in a clip's conditions
-    recovery_bonus: float = Field(default=0.1, ge=0, le=100)
-    corrections: float = Field(default=1.0, ge=0, le=1000)  # the weight of the operators' labels
+    recovery_bonus: float = Field(default=0.1, ge=0, le=100)  # in the units of the reward
+    corrections: float = Field(default=0.3, ge=0, le=1000)  # the weight of the operators' labels
     teleoperator: float = Field(default=0.0, ge=0, le=1000)  # and of the simulated one's
-    anchor: float = Field(default=0.0, ge=0, le=1000)  # and of the start's, where nothing teaches
     seed: int = Field(default=0, ge=0, lt=2**32)
 
 
@@ -109,7 +107,7 @@ def refine(
         entropy_bonus=0.002,
         critic_first=settings.iterations // 12,
     )
-    course = Practice(robot, start, lessons, settings, teleoperator, backend)
+    course = Practice(robot, lessons, settings, teleoperator, backend)
     refined = ppo.practise(course, start, config, settings.seed, "Refining", progress)
     if not np.isfinite(refined.weights).all():
         raise RefusedError("refinement diverged; try another seed, or lower weights for the labels")
@@ -125,7 +123,6 @@ class Practice(ppo.Course):
     def __init__(
         self,
         robot: RobotKind,
-        start: Policy,
         lessons: Sequence[Lesson],
         settings: Refining,
         teleoperator: Controller | None,
@@ -142,8 +139,7 @@ class Practice(ppo.Course):
         contract = robot.contract
         nothing = np.zeros((0, contract.observation_size)), np.zeros((0, len(contract.actuators)))
         self._corrections = _joined(nothing, *(each.corrections for each in lessons))
-        self._labels = self._anchors = _joined(nothing)
-        self._start = Network(start.architecture, start.weights)
+        self._labels = _joined(nothing)
 
     def place(self, slots: Array, place: float, iteration: int) -> None:
         settings, fitted = self._settings, {}
@@ -160,11 +156,9 @@ class Practice(ppo.Course):
     def step(self, seen: Array, action: Array) -> Array:
         struggled = self.world.struggling()
         if self._teleoperator and struggled.any():
-            self._labels = _added(self._labels, seen[struggled], self._teleoperator)
-        if self._settings.anchor and len(self._anchors[0]) < _LABELS_KEPT:
-            home = seen[self.lesson_of < 0]
-            strayed = home + self.rng.normal(0, _STRAY, home.shape) / self._start.scale.numpy()
-            self._anchors = _added(self._anchors, strayed, self._start.act)
+            labelled = seen[struggled], self._teleoperator(seen[struggled])
+            observations, actions = _joined(self._labels, labelled)
+            self._labels = observations[-_LABELS_KEPT:], actions[-_LABELS_KEPT:]
         self.body.step(action, np.ones(len(seen), dtype=bool))
         struggles = self.world.struggling() | self.world.fallen()
         bonus = self._settings.recovery_bonus * (struggled.astype(float) - struggles)
@@ -198,18 +192,12 @@ class Practice(ppo.Course):
         for weight, (seen, actions) in (
             (self._settings.corrections, self._corrections),
             (self._settings.teleoperator, self._labels),
-            (self._settings.anchor, self._anchors),
         ):
             if weight and len(seen):
                 rows = self.rng.integers(len(seen), size=_LABELS_A_BATCH)
                 miss = actor(torch.from_numpy(seen[rows])) - torch.from_numpy(actions[rows])
                 total = total + weight * (miss / actor.architecture.output_scale).square().mean()
         return total
-
-
-def _added(labels: tuple[Array, Array], seen: Array, by: Controller) -> tuple[Array, Array]:
-    observations, actions = _joined(labels, (seen, by(seen)))
-    return observations[-_LABELS_KEPT:], actions[-_LABELS_KEPT:]
 
 
 def _joined(*pairs: tuple[Array, Array]) -> tuple[Array, Array]:

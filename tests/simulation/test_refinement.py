@@ -39,7 +39,6 @@ def lesson(quadruped, icy):
 def practice(robot, lessons, **settings):
     course = Practice(
         robot,
-        read_policy(teaching.base_policy(robot)),
         lessons,
         Refining(models=10, **settings),
         None,
