@@ -56,6 +56,7 @@ def sweep(fleet: Fleet, *, expire: bool = False) -> None:
             due = list(filter(_is_due, requests.listed(connection, active=True)))
             swept, expired = (records.marked(connection, each) for each in ("swept", "expired"))
         work: list[Callable[[], object]] = [partial(_erase, fleet, each.id) for each in due]
+        work = work or [partial(pages.rewrite, fleet)]  # a restore may have left it to do
         if expire := expire or not expired or abs(now - expired) >= _RETENTION_EVERY:
             work += retention.parts(fleet)
         work += [partial(each, fleet) for each in (certificates.issue_due, deadlines.warn)]
@@ -121,8 +122,19 @@ def _erase(fleet: Fleet, name: str) -> None:
     steps[rules.BACKUP_KEYS] = partial(_erase_backups, fleet, name)
     steps[rules.PAGES] = partial(pages.rewrite, fleet)
     failures = {store: _failure_of(step) for store, step in steps.items()}
+    if failure := _failure_of(partial(_scan, fleet, name, failures)):
+        with fleet.transaction() as ledger:
+            found = requests.find(ledger.connection, name).but(scan=None)
+            _conclude(fleet, ledger, found, failures | {"the scan": failure})
+
+
+def _scan(fleet: Fleet, name: str, failures: dict[str, str | None]) -> None:
+    """The scan and the verdict share a transaction, so that nothing arrives between them."""
+    seen = scanning.survey(fleet)
     with fleet.transaction() as ledger:
-        _conclude(fleet, ledger, requests.find(ledger.connection, name), failures)
+        found = requests.find(ledger.connection, name)
+        scan = scanning.scan(fleet, ledger.connection, found, seen)
+        _conclude(fleet, ledger, found.but(scan=scan), failures)
 
 
 def _is_last_pass(request: Request, target: Target) -> bool:
@@ -148,6 +160,8 @@ def _empty(fleet: Fleet, ledger: Ledger, store: Store, target: Target) -> StoreS
 
 
 def _erase_strays(fleet: Fleet, name: str) -> None:
+    if not ((seen := scanning.survey(fleet)).strays or seen.keys):
+        return
     with fleet.transaction() as ledger:
         state = StoreState(erased=holdings.sweep(fleet, ledger.connection))
         found = requests.find(ledger.connection, name)
@@ -175,21 +189,16 @@ def _count(fleet: Fleet, ledger: Ledger, request: Request, store: str, new: Stor
 def _conclude(
     fleet: Fleet, ledger: Ledger, request: Request, failures: dict[str, str | None]
 ) -> None:
-    """The scan and the verdict share a transaction, so that nothing arrives between them."""
-    connection, scans = ledger.connection, []
+    connection = ledger.connection
     target = Target.of(connection, request)
-    with connection.begin_nested():
-        failure = _failure_of(lambda: scans.append(scanning.scan(fleet, connection, request)))
     states = {
         store: request.stores.get(store, StoreState()).model_copy(update={"failure": cause})
-        for store, cause in (failures | ({"the scan": failure} if failure else {})).items()
+        for store, cause in failures.items()
     }
     keeps = any(each.held for each in states.values()) or any(
         each.state == "held" for each in request.robots.values()
     )
-    request = request.but(
-        stores=states, scan=scans[0] if scans else None, holds=target.holds if keeps else ()
-    )
+    request = request.but(stores=states, holds=target.holds if keeps else ())
     restricted = desk.reason(request) in consent.restricted(connection).get(request.subject, ())
     if not (request.obstacles or keeps):
         if restricted and _is_last_pass(request, target):  # a robot answered during this pass

@@ -86,7 +86,7 @@ class Watch:
 
 
 def examine(fleet: Fleet) -> str:
-    """For `covey doctor`."""
+    """For `covey doctor`. If a running server's sweep has stopped, its monitor says so too."""
     now, last = fleet.clock.now(), last_sweep(fleet)
     with fleet.reading() as connection:
         active, holds = requests.listed(connection, active=True), records.listed_holds(connection)
@@ -94,8 +94,7 @@ def examine(fleet: Fleet) -> str:
     texts = [text for _, _, text in found]
     if last and now - last > STOPPED_AFTER:
         texts.insert(0, f"No sweep has finished since {last:%F %R} UTC; try `covey erasure run`.")
-    stopped = bool(last and now - last > STOPPED_AFTER and fleet.is_served)
-    if stopped or any(kind in ("request.overdue", "erasure.failing") for kind, _, _ in found):
+    if any(kind in ("request.overdue", "erasure.failing") for kind, _, _ in found):
         raise RefusedError(" ".join(texts))
     if texts:
         raise Caution(" ".join(texts))

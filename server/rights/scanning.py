@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from datetime import date, timedelta
+from typing import NamedTuple
 
 from sqlalchemy import Connection, exists, func, select
 
@@ -20,8 +21,31 @@ from covey.server.tables.clips import sources as sources_table
 _BEFORE_THE_FLEET = timedelta(days=400)  # a robot may send what it recorded before it joined
 
 
-def scan(fleet: Fleet, connection: Connection, request: Request) -> Scan:
-    """Call it as the one writer. A place that cannot be read is a finding."""
+class Survey(NamedTuple):
+    objects: int
+    strays: int  # objects without a row
+    keys: int  # without a row
+
+
+def survey(fleet: Fleet) -> Survey:
+    """List the whole store and vault. It is slow, so it does not need the writers' lock."""
+
+    def held() -> set[str]:
+        with fleet.reading() as connection:
+            return set(connection.scalars(select(holdings_table.c.name)))
+
+    before = held()
+    folders = [each for kind in holdings.KINDS for each in (kind, f"cold/{kind}")]
+    places = [each.removeprefix("cold/") for at in folders for each in fleet.store.keys(at)]
+    keys = {each for kind in holdings.KINDS for each in fleet.vault.others(kind, before)}
+    known = before | held()
+    if keys:
+        keys &= {each for kind in holdings.KINDS for each in fleet.vault.others(kind, known)}
+    return Survey(len(places), sum(each not in known for each in places), len(keys))
+
+
+def scan(fleet: Fleet, connection: Connection, request: Request, seen: Survey) -> Scan:
+    """Call it as the one writer, with a survey from just before."""
     target, looked, found = Target.of(connection, request), Counter[str](), Counter[str]()
     for store in stores.every():
         found[store.name] = len(store.find(fleet, connection, target).going)
@@ -37,12 +61,10 @@ def scan(fleet: Fleet, connection: Connection, request: Request) -> Scan:
         bodies = connection.scalars(select(entries.c.body).where(naming))
         found["ledger bodies"] = sum(json.loads(b).get("subject") == target.subject for b in bodies)
         looked["ledger entries"] = connection.scalar(select(func.count(entries.c.body))) or 0
-    held = set(connection.scalars(select(holdings_table.c.name)))
-    for kind in holdings.KINDS:
-        places = fleet.store.keys(kind) + fleet.store.keys(f"cold/{kind}")
-        looked["objects"] += len(places)
-        found["the object store"] += sum(each.removeprefix("cold/") not in held for each in places)
-        found["the vault"] += len(fleet.vault.others(kind, held))
+    looked["objects"] = seen.objects
+    if seen.strays or seen.keys:  # or they were only on their way in
+        seen = survey(fleet)
+        found["the object store"], found["the vault"] = seen.strays, seen.keys
     found["the backups' keys"] = len(backup_keys(fleet, connection, target))
     known = {*rules.FLEET_FILES, str(fleet.settings.vault_mirror)}
     strangers = sum(each.name not in known for each in fleet.path.iterdir())
