@@ -7,7 +7,7 @@ import json
 NAMES = (
     *("simulation", "round", "aggregation", "secure-sum", "redaction", "recorder", "reading"),
     *("validation", "runtime", "rollout", "ledger"),
-    *("crowd", "idle", "events", "sentences", "refinement"),  # these have no peer
+    *("crowd", "idle", "events", "replay", "sentences", "refinement"),  # these have no peer
 )
 
 if __name__ == "__main__":

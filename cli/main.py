@@ -22,6 +22,7 @@ from covey.cli import (
     redact,
     refine,
     release,
+    replay,
     report,
     robot,
     rollout,
@@ -58,6 +59,8 @@ app.command()(logs.inspect)
 app.command("import")(logs.import_log)
 app.command()(events.events)
 app.command()(redact.redact)
+app.command()(replay.identify)
+app.command()(replay.replay)
 app.command()(refine.refine)
 app.add_typer(redact.models_app, name="models")
 app.add_typer(fleet.app, name="fleet")
