@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Subjects' requests: erasure, access, restriction.", no_args_is_help=True)
 
 Subject = Annotated[str, typer.Argument(metavar="SUBJECT")]
-Name = Annotated[str, typer.Argument(metavar="REQUEST")]
+Name = Annotated[str, typer.Argument(metavar="REQUEST", help="Its id.")]
 _TIME = "A day in UTC, or a time with its zone: 2027-01-31T14:00+01:00."
 Since = Annotated[str | None, typer.Option(metavar="TIME", help=_TIME)]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="A day counts to its end.")]
@@ -37,9 +37,12 @@ Step = Literal[
 @app.command()
 def request(
     subject: Subject,
-    kind: Literal["erasure", "access", "portability", "restriction"] = "erasure",
+    kind: Annotated[
+        Literal["erasure", "access", "portability", "restriction"],
+        typer.Option(help="What they ask for."),
+    ] = "erasure",
     received: Annotated[str | None, typer.Option(metavar="DATE", help="If not today.")] = None,
-    law: Literal["gdpr", "ccpa"] = "gdpr",
+    law: Annotated[Literal["gdpr", "ccpa"], typer.Option(help="It sets the due date.")] = "gdpr",
     channel: Annotated[str | None, typer.Option(help="How it came, such as email.")] = None,
     unverified: Annotated[
         bool, typer.Option("--unverified", help="Only restrict, until the identity is checked.")

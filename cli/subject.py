@@ -77,9 +77,11 @@ def place(
     ground: Annotated[str, typer.Option(help="The legal duty or claim. Certificates quote it.")],
     owner: Annotated[str, typer.Option(help="Who answers for the hold.")],
     review: Review,
-    subject: str | None = None,
-    site: str | None = None,
-    robot: Annotated[list[str] | None, typer.Option(help="Repeat it for several.")] = None,
+    subject: Annotated[str | None, typer.Option(help="Hold their data.")] = None,
+    site: Annotated[str | None, typer.Option(help="Hold that of its robots.")] = None,
+    robot: Annotated[
+        list[str] | None, typer.Option(help="Hold its data. Repeat it for several.")
+    ] = None,
     since: Since = None,
     until: Until = None,
     fleet: FleetFolder = Path(),
@@ -129,7 +131,7 @@ def renew(
 @hold_app.command()
 def release(
     name: HoldName,
-    reason: Annotated[str, typer.Option()],
+    reason: Annotated[str, typer.Option(help="Why it ends.")],
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:

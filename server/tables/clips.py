@@ -1,6 +1,6 @@
 """The clips that the server holds."""
 
-from sqlalchemy import JSON, Boolean, Column, Date, ForeignKey, Integer, String, Table
+from sqlalchemy import Boolean, Column, Date, ForeignKey, Integer, String, Table
 
 from covey.compliance.tables import metadata
 
@@ -12,7 +12,6 @@ clips = Table(
     Column("day", Date, nullable=False),
     Column("spoken", Boolean, nullable=False, default=False),  # it has a transcript
     Column("restricted", Boolean, nullable=False, default=False),  # stored, and not to be used
-    Column("fit", JSON(none_as_null=True)),
     info={"erasure": "erased"},
 )
 
