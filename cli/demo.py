@@ -1,5 +1,6 @@
 """covey demo."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,9 @@ def demo(
             metavar="FILE", help="A video to mask and send. Run `covey models fetch` first."
         ),
     ] = None,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Then serve the console on this fleet, until Ctrl-C.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run the whole loop on a simulated fleet, and write a report."""
@@ -31,14 +35,14 @@ def demo(
         from covey.lab.demo import story
 
         progress("Starting", 1, 1)
-        result = story.demo(out, seed, quick=quick, footage=footage, progress=progress)
+        result, fleet = story.tell(out, seed, quick=quick, footage=footage, progress=progress)
     allowed, erasure, traffic = result.allowance, result.erasure, result.bytes
     good, bad = result.release, result.bad_release
     sent = sum(traffic.sent.values())
     why = {step.version: f" ({step.reason})" for step in result.rollout}
     failed = "; ".join(gate.name for gate in result.gates if not gate.passed)
     if as_json:
-        print(result.model_dump_json())
+        print(result.model_dump_json(), flush=True)
     else:
         show(
             {
@@ -61,4 +65,13 @@ def demo(
                 "Report": result.report,
             }.items()
         )
+    if serve:
+        from covey.core import processes
+        from covey.lab.demo import living
+
+        def ready(link: str) -> None:
+            stream = sys.stderr if as_json else sys.stdout
+            print(f"\nSign in to the console (Ctrl-C ends it): {link}", file=stream, flush=True)
+
+        living.serve(fleet, processes.until_signalled(), ready)
     raise typer.Exit(0 if good.stage == "production" else 1)

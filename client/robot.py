@@ -55,11 +55,11 @@ class Robot:
         Budget(RobotDirectory.create(path, settings).budget, settings.floor).open_account()
         return cls(path, clock, noise)
 
-    def sync(self, gateway: Gateway) -> None:
+    def sync(self, gateway: Gateway, *, ready: bool = False) -> None:
         """All that the service does between rounds, once, as if idle and unmetered."""
         state = CheckIn(hindrance="budget lost")
         with suppress(BudgetLostError):
-            state = CheckIn(budget_tenths=self.budget_tenths())
+            state = CheckIn(ready=ready, budget_tenths=self.budget_tenths())
         orders = self.door.check_in(gateway, state)
         self.obey(gateway, orders)
         consent.report(self.directory, self.door, gateway)

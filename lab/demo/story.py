@@ -42,6 +42,12 @@ def demo(
     progress: Progress = silent,
 ) -> outcome.Outcome:
     """Leave a fleet directory in `out`, with the robots' directories and a report in it."""
+    return tell(out, seed, quick=quick, footage=footage, progress=progress)[0]
+
+
+def tell(
+    out: Path, seed: int | None, *, quick: bool, footage: Path | None, progress: Progress
+) -> tuple[outcome.Outcome, VirtualFleet]:
     if footage:
         filming.check(footage)
     size = QUICK if quick else FULL
@@ -101,7 +107,7 @@ def demo(
         report=out.absolute() / "report.html",
     )
     write_atomically(result.report, render(result, fleet, verified.kinds, filmed).encode())
-    return result
+    return result, fleet
 
 
 def _roll_out(

@@ -87,9 +87,9 @@ class VirtualFleet:
         with self.server.transaction() as ledger:
             consent.grant(ledger, self.owners[robot.name], *purposes)
 
-    def sync(self) -> None:
+    def sync(self, *, ready: bool = False) -> None:
         for robot in self.robots:
-            robot.sync(FleetGateway(self.server, robot.name))
+            robot.sync(FleetGateway(self.server, robot.name), ready=ready)
 
     def work_a_day(
         self, robots: Sequence[Robot], episodes: int, progress: Progress = silent
