@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey.cli.console import Json, RobotFolder, answer, progress_bars, show
+from covey.cli.console import Json, RobotFolder, answer, progress_bars, show, table
 from covey.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -78,9 +78,29 @@ def setup(
 
 
 @app.command()
+def check(
+    robot: Annotated[str, typer.Argument(metavar="ROBOT", help="A folder, or an installed name.")],
+    as_json: Json = False,
+) -> None:
+    """Try a simulated robot, and say what is wrong with it."""
+    from covey.simulation.checkup import check_robot
+
+    findings = check_robot(robot)
+    healthy = all(each.verdict != "failed" for each in findings)
+    if as_json:
+        print(json.dumps({"healthy": healthy, "checks": [each.model_dump() for each in findings]}))
+    else:
+        table(
+            ("CHECK", "RESULT", ""), ((each.name, each.verdict, each.detail) for each in findings)
+        )
+    if not healthy:
+        raise typer.Exit(1)
+
+
+@app.command()
 def teach(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
-    robot: Annotated[str, typer.Option(metavar="NAME")] = "quadruped",
+    robot: Annotated[str, typer.Option(metavar="NAME", help="Or a folder.")] = "quadruped",
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 1,
     iterations: Annotated[int, typer.Option(min=1, help="Of PPO.")] = 450,
     as_json: Json = False,
@@ -109,13 +129,16 @@ def teach(
 def walk(
     folder: RobotFolder = Path(),
     episodes: Annotated[int, typer.Option(min=1, max=1000)] = 16,
-    robot: Annotated[str, typer.Option(metavar="NAME")] = "quadruped",
+    robot: Annotated[str, typer.Option(metavar="NAME", help="Or a folder.")] = "quadruped",
+    exploration: Annotated[
+        float, typer.Option(min=0, max=10, help="Noise on the actions, for the task awr.")
+    ] = 0.0,
     as_json: Json = False,
 ) -> None:
     """Record simulated episodes in a robot directory, to try a fleet without hardware."""
     from covey.lab import rehearsal
 
     with progress_bars() as progress:
-        site, unaided = rehearsal.walk(folder, episodes, robot, progress)
-    text = f"Recorded {episodes} episodes at a site with {site}; {unaided} needed no operator"
+        site, unaided = rehearsal.walk(folder, episodes, robot, progress, exploration)
+    text = f"Recorded {episodes} episodes at the site {site}; {unaided} needed no operator"
     answer(as_json, {"episodes": episodes, "site": site, "unaided": unaided}, text)
