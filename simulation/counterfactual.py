@@ -4,11 +4,11 @@ import numpy as np
 
 from covey.core.clip import Clip
 from covey.core.episode import OBSERVATION
-from covey.core.values import Array, Value
+from covey.core.values import Value
 from covey.simulation import faults
 from covey.simulation.backend import MUJOCO, Backend
 from covey.simulation.replay import Fit, Replay
-from covey.simulation.robot import Controller, RobotKind, World
+from covey.simulation.robot import Controller, RobotKind
 
 LEAD_S, AFTER_S = 1.0, 1.0  # around the event
 
@@ -25,14 +25,6 @@ class Counterfactual(Value):
     @property
     def would_fall(self) -> bool:
         return 2 * self.falls >= self.runs
-
-
-def resume(world: World, slots: Array, robot: RobotKind, clip: Clip, fit: Fit, row: int) -> None:
-    """Put slots where the robot was at a row of the clip, on its terrain and in its conditions."""
-    replay = Replay(robot, clip)
-    world.place(slots, faults.physical(fit.conditions))
-    model = replay.model(fit.conditions | fit.map_errors)
-    world.resume(slots, model, replay.states[row], clip.channels[OBSERVATION][row])
 
 
 def counterfactual(
@@ -54,7 +46,9 @@ def counterfactual(
     world = robot.world(runs, rng, backend=backend)
     faulty = faults.Faulty(world, robot.contract, rng)
     faulty.place(slots, fit.conditions)
-    resume(world, slots, robot, clip, fit, first)
+    replay = Replay(robot, clip)
+    model = replay.model(fit.conditions | fit.map_errors)
+    world.resume(slots, model, replay.states[first], clip.channels[OBSERVATION][first])
 
     standing = ~world.fallen()
     for _ in range(steps):

@@ -1,7 +1,8 @@
 """Replay a clip's actions, and fit the conditions under which they give its motion.
 
 An open-loop replay of a robot that makes and breaks contact soon leaves its log, so the replay
-restarts from the logged state every tenth of a second. Every third window is held out of the fit.
+restarts from the logged state every tenth of a second, or sooner in a short clip. Every third window
+is held out of the fit.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import mujoco
 import numpy as np
 
 from covey.core.clip import Clip
-from covey.core.episode import ACTION
+from covey.core.episode import ACTION, OBSERVATION
 from covey.core.values import Array, Value
 from covey.simulation import estimation, faults, terrain
 from covey.simulation.backend import MUJOCO, Backend
@@ -23,7 +24,7 @@ WINDOW_S = 0.1
 MATCHED = 2.5  # the sensors' noise alone leaves an error of about 1.7
 STRAYED = 8.0
 DELAY = Parameter("delay_s", nominal=0.0, low=0.0, high=0.08)
-_FEWEST_WINDOWS, _MOST_WINDOWS = 4, 21
+_FEWEST_WINDOWS, _ENOUGH_WINDOWS, _MOST_WINDOWS = 8, 10, 21
 _DIVERGED = 1e3
 # A map is placed by a logged pose, whose noise would otherwise pass for a change in the physics.
 _MAP_ERRORS = (
@@ -70,7 +71,7 @@ class Replay:
         ground = terrain.ground_of(clip, flat, self.states, contract.control_hz)
         self.ground = ground if ground and robot.model_on({}, ground) else None
         self._physics = backend.physics(self.model({}))
-        steps = max(round(WINDOW_S * contract.control_hz), 1)
+        steps = max(min(round(WINDOW_S * contract.control_hz), len(logged) // _ENOUGH_WINDOWS), 1)
         self.rows = np.arange((len(logged) - 1) // steps * steps).reshape(-1, steps) + 1
         self.logged = logged[self.rows, 1:]  # [windows, steps, state]
         limit = contract.action_limit or np.inf
@@ -129,7 +130,7 @@ class Replay:
 
 def fit(robot: RobotKind, clip: Clip, backend: Backend = MUJOCO) -> Fit:
     """A long clip is fitted and judged on the two seconds around its event."""
-    replay = Replay(robot, clip, backend) if clip.channels else None
+    replay = Replay(robot, clip, backend) if _fits_the_robot(robot, clip) else None
     parameters = [*robot.fitted, DELAY]
     if replay is None or len(replay.rows) <= _FEWEST_WINDOWS:
         names = tuple(each.name for each in parameters)
@@ -155,3 +156,13 @@ def fit(robot: RobotKind, clip: Clip, backend: Backend = MUJOCO) -> Fit:
         terrain="height map" if ground else "flat",
         map_errors=map_errors,
     )
+
+
+def _fits_the_robot(robot: RobotKind, clip: Clip) -> bool:
+    """A robot that sends a clip chooses its channels' widths."""
+    contract, channels = robot.contract, clip.channels
+    widths = {ACTION: len(contract.actuators), OBSERVATION: contract.observation_size}
+    if not channels or any(channels[n].shape[1] != widths[n] for n in widths.keys() & channels):
+        return False
+    states = robot.physics_state(channels)
+    return states.shape[1] == 1 + len(robot.state_noise) and not np.isnan(states[:, 1:]).all()

@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 from covey.core.clip import Clip
 from covey.core.values import Array
 
-DEPTH_M = 8.0  # the range of a height field's heights, with the robot half way up
+DEPTH_M = 8.0  # a map's heights lie within half of this above or below the robot
 MAX_SIDE = 512
 _FEWEST_CELLS = 16
 
@@ -41,8 +41,9 @@ class Ground:
         """The geom's height field must have this map's cells and width, and a height of DEPTH_M."""
         floor = model.geom(geom)
         field = model.hfield(floor.dataid[0])
-        field.data[:] = np.clip(self.heights_m.T / DEPTH_M + 0.5, 0, 1)
-        floor.pos[:] = self.position_m - self.turn.apply([0, 0, DEPTH_M / 2])
+        lowest_m = self.heights_m.min()
+        field.data[:] = (self.heights_m.T - lowest_m) / DEPTH_M
+        floor.pos[:] = self.position_m + self.turn.apply([0, 0, lowest_m])
         floor.quat[:], floor.sameframe[:] = self.turn.as_quat(scalar_first=True), 0
 
 
@@ -71,7 +72,7 @@ def with_height_map(
     centres = (np.arange(side) - (side - 1) / 2) * cell_m
     above = np.stack(np.meshgrid(centres, centres, [DEPTH_M / 2], indexing="ij"), -1)
     down, heights = turn.apply([0, 0, -1.0]), np.full(side * side, np.nan, np.float32)
-    for geom in np.flatnonzero(model.geom_bodyid == 0):
+    for geom in np.flatnonzero(model.geom_bodyid == 0).tolist():
         for cell, start in enumerate(position_m + turn.apply(above.reshape(-1, 3))):
             if (distance_m := _ray(model, data, geom, start, down)) >= 0:
                 heights[cell] = np.fmax(heights[cell], DEPTH_M / 2 - distance_m)

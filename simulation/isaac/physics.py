@@ -26,7 +26,7 @@ from covey.simulation.physics import substeps
 
 MAX_WORKERS = 4  # each takes about 0.8 GB
 MAX_SLOTS = 1024
-_FEWEST_SLOTS = 8
+_SLOTS_AT_A_TIME = 8
 _DIVERGED = 1e10  # MuJoCo's own limit
 
 _workers: list["Worker"] = []  # the last one used comes last
@@ -109,7 +109,7 @@ class IsaacPhysics:
         after[diverged] = np.nan
 
         sensors, data = np.zeros((count, steps, len(self._scratch.sensordata))), self._scratch
-        for slot in np.flatnonzero(~diverged) if sensors.size else ():
+        for slot in np.flatnonzero(~diverged).tolist() if sensors.size else ():
             for step in range(steps):  # MuJoCo reads its sensors as a step begins
                 data.qpos[:], data.qvel[:] = np.split(before[slot, step, 1:], [len(data.qpos)])
                 data.ctrl[:] = targets[slot, step]
@@ -133,8 +133,8 @@ class IsaacPhysics:
         number = {key: at for at, key in enumerate(distinct)}
         with _lock:
             worker = _worker_for(self._home, structure)
-            if worker.structure != structure or worker.slots < len(models):
-                slots = max(1 << (len(models) - 1).bit_length(), _FEWEST_SLOTS)
+            slots = -(-len(models) // _SLOTS_AT_A_TIME) * _SLOTS_AT_A_TIME
+            if worker.structure != structure or not slots <= worker.slots <= 2 * slots + 64:
                 worker.ask({"do": "build", "layout": self._layouts[structure], "slots": slots})
                 worker.structure, worker.slots = structure, slots
             rows = np.arange(worker.slots) % len(models)  # spare slots repeat the others

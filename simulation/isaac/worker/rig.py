@@ -71,7 +71,7 @@ class Rig:
         self._scene.update(self._timestep_s)
 
     def _write(self, state: NDArray[Any]) -> None:
-        """MuJoCo's quaternions begin with w, and it gives a free body's spin in that body's frame."""
+        """MuJoCo's quaternions begin with w, and a free body's spin is in its own frame."""
         for asset, root, joints in self._trees:
             if root["joint"] == "free":
                 pose = state[:, root["position"] :][:, _XYZW]

@@ -29,8 +29,8 @@ class Tuner:
         hinged = [each for each in moving if each["joint"] in ("hinge", "slide")]
         joint = {each["id"]: plain.body_jntadr[body[each["id"]]] for each in hinged}
         # Newton marks the actuators that follow a velocity with negative numbers.
-        follows = np.flatnonzero(solver.mjc_actuator_to_newton_idx.numpy() >= 0) if plain.nu else []
-        motor = {plain.actuator_trnid[each, 0]: each for each in follows}
+        marks = solver.mjc_actuator_to_newton_idx.numpy() if plain.nu else ()
+        motor = {plain.actuator_trnid[at, 0]: at for at, mark in enumerate(marks) if mark >= 0}
         places = {
             "body": {each["id"]: body[each["id"]] for each in moving},
             "geom": geom,

@@ -1,0 +1,68 @@
+"""One clip's replay as a page, with plots."""
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from covey.core.clip import Clip
+from covey.lab.plotting import BLUE, GREY, ORANGE, new_axes, svg
+from covey.simulation.backend import MUJOCO, Backend
+from covey.simulation.inquest import Inquest
+from covey.simulation.replay import STRAYED, WINDOW_S, Replay
+from covey.simulation.robot import RobotKind
+
+_SIGNALS = 3
+_LINES = (ORANGE, "Nominal physics"), (BLUE, "Fitted")
+
+
+def page(robot: RobotKind, clip: Clip, inquest: Inquest, backend: Backend = MUJOCO) -> str:
+    replay, fit = Replay(robot, clip, backend), inquest.fit
+    seconds = (replay.rows - clip.header.event_row) / robot.contract.control_hz
+    label = f"Seconds from the {clip.header.kind}"
+    predicted = replay.predict({}), replay.predict(fit.conditions | fit.map_errors)
+    misses = np.nan_to_num(np.abs(predicted[0] - replay.logged).mean(axis=(0, 1)))
+
+    signals = []
+    for column in np.argsort(-misses / robot.state_noise)[:_SIGNALS]:
+        axes = new_axes(8.4, 2.4)
+        axes.plot(seconds.ravel(), replay.logged[..., column].ravel(), color="black", label="Log")
+        for values, (colour, name) in zip(predicted, _LINES, strict=True):
+            axes.plot(seconds.T, values[..., column].T, color=colour)[0].set_label(name)
+        axes.set_xlabel(label)
+        axes.set_ylabel(robot.state_names[column], parse_math=False)
+        axes.legend(frameon=False, ncols=3, loc="lower left", bbox_to_anchor=(0, 1))
+        signals.append(svg(axes))
+
+    axes = new_axes(8.4, 2.6)
+    for each, (colour, name) in zip(
+        (inquest.drift_before, inquest.drift_after), _LINES, strict=True
+    ):
+        axes.semilogy(seconds.ravel(), each.errors, color=colour, label=name)
+    axes.axhline(STRAYED, color=GREY, linestyle="--")
+    axes.set(xlabel=label, ylabel="Error over the noise")
+    axes.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+
+    pages = Environment(
+        loader=PackageLoader("covey.lab", "."), autoescape=True, undefined=StrictUndefined
+    )
+    return pages.get_template("replay_report.html").render(
+        header=clip.header,
+        inquest=inquest,
+        window_s=round(replay.rows.shape[1] / robot.contract.control_hz, 3),
+        signals=signals,
+        drift=svg(axes),
+        terrain=None if fit.terrain == "flat" else _terrain(clip),
+    )
+
+
+def _terrain(clip: Clip) -> str:
+    assert clip.terrain is not None and clip.header.terrain_cell_m
+    axes, reach_m = new_axes(5.2, 4.2), len(clip.terrain) * clip.header.terrain_cell_m / 2
+    picture = axes.imshow(
+        clip.terrain.T,
+        origin="lower",
+        extent=(-reach_m, reach_m, -reach_m, reach_m),
+        cmap="cividis",
+    )
+    axes.figure.colorbar(picture, label="Height above the robot (m)")
+    axes.set(xlabel="Ahead (m)", ylabel="To the left (m)")
+    return svg(axes)
