@@ -20,7 +20,7 @@ app = typer.Typer(help="Record what data subjects agree to.", no_args_is_help=Tr
 notice_app = typer.Typer(help="Keep the versions of the privacy notice.", no_args_is_help=True)
 app.add_typer(notice_app, name="notice")
 
-Subject = Annotated[str, typer.Argument(metavar="SUBJECT")]
+Subject = Annotated[str, typer.Argument(metavar="SUBJECT", help="As in `covey fleet list`.")]
 Purposes = Annotated[
     list[Purpose], typer.Option("--purpose", case_sensitive=False, help="Repeat it for each.")
 ]
@@ -188,9 +188,9 @@ def import_sheet(
 
 @notice_app.command()
 def add(
-    version: str,
+    version: Annotated[str, typer.Argument(help="A name that no other text has had.")],
     file: Annotated[Path, typer.Argument(help="Its text, in UTF-8.")],
-    language: str = "en",
+    language: Annotated[str, typer.Option(metavar="CODE", help="Such as en or de-CH.")] = "en",
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
