@@ -107,7 +107,7 @@ def show_clip(
     from covey.server.curation import catalogue
     from covey.server.fleet import Fleet
 
-    view = catalogue.show(Fleet(fleet), clip, _person(by))
+    view = catalogue.show(Fleet(fleet), clip, person(by))
     if as_json:
         print(view.model_dump_json())
         return
@@ -144,7 +144,7 @@ def export_clip(
     from covey.server.curation import catalogue
     from covey.server.fleet import Fleet
 
-    found = catalogue.export(Fleet(fleet), clip, out, recipient, _person(by))
+    found = catalogue.export(Fleet(fleet), clip, out, recipient, person(by))
     answer(as_json, found._asdict() | {"out": out}, f"Wrote {out}, for {recipient}")
 
 
@@ -229,7 +229,7 @@ def export_dataset(
 
     with progress_bars() as progress:
         made = datasets.export(
-            Fleet(fleet), name, out, kind, recipient=recipient, by=_person(by), progress=progress
+            Fleet(fleet), name, out, kind, recipient=recipient, by=person(by), progress=progress
         )
     if made.withheld or made.dataset.lost:
         tell("warning", f"{made.dataset}: {_size(made.dataset, made.withheld)}")
@@ -256,7 +256,7 @@ def chosen(
     return wanted
 
 
-def _person(by: str | None) -> str:
+def person(by: str | None) -> str:
     try:
         return getpass.getuser() if by is None else by
     except (KeyError, OSError):
@@ -279,3 +279,6 @@ def _size(version: "Version", withheld: int = 0) -> str:
 def _say_if_more(shown: int, total: int) -> None:
     if shown < total:
         tell("note", f"{shown} of {total}; see --offset and --limit")
+
+
+_person = person  # until cli/replay.py follows

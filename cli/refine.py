@@ -87,4 +87,4 @@ def refine(
                 *([("Success", run.validation.success)] if run.validation else []),
             ]
         )
-    raise typer.Exit(bool(run.validation and not run.validation.passed))
+    raise typer.Exit(1 if run.validation and not run.validation.passed else 0)
