@@ -5,7 +5,7 @@ up to the day's number of clips.
 """
 
 import logging
-from collections import Counter
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -17,11 +17,10 @@ from covey.client.settings import Clipping, Settings
 from covey.client.slots import Slots
 from covey.core.clip import Clip
 from covey.core.contract import PolicyContract
-from covey.core.episode import OPERATOR, Episode
+from covey.core.episode import Episode
 from covey.core.errors import InputError
 from covey.core.events import PRIORITIES, Event
-from covey.core.gateway import HealthReport
-from covey.core.health import REVERTED, Incident
+from covey.core.health import REVERTED, HealthReport, Incident
 
 
 @dataclass(frozen=True)
@@ -56,26 +55,31 @@ def finished_days(
     contract: PolicyContract,
     settings: Settings,
     today: date,
-    slots: Slots | None = None,
+    slots: Slots,
 ) -> Iterator[Day]:
     """A day that is still to come was dated by a wrong clock, and holds up no other."""
     for day, group in groupby(_readable(logs), key=lambda pair: pair[1].header.day):
         if day == today:
             return
-        counts: dict[str, Counter[str]] = {}
+        shadow, sums = health.shadow_of(slots), dict[str, health.DaySums]()
         found: list[tuple[Event, Log]] = []
         for log, episode in group:
-            found += [(each, log) for each in _events(episode, contract, settings)]
-            policy = episode.header.policy_sha256
-            if policy and (outcome := _outcome(episode, contract)):
-                counts.setdefault(policy, Counter()).update(outcome)
+            its_events, header = _events(episode, contract, settings), episode.header
+            found += [(each, log) for each in its_events]
+            if header.policy_sha256:
+                meter = health.Meter(events.EpisodeLog(episode, contract.control_hz))
+                sums.setdefault(header.policy_sha256, health.DaySums(contract, shadow)).add(
+                    episode,
+                    {*header.failures, *health.failure_kinds(its_events)},
+                    header.energy_j or meter.energy_j(0, math.inf),
+                )
         source = {id(event): its_log for event, its_log in found}
         clips = [
             clip_of(source[id(each)].read(), each, contract, settings.clips)
             for each in others([event for event, _ in found], settings.clips)
         ]
-        health = [HealthReport(day=day, policy_sha256=key, **each) for key, each in counts.items()]
-        yield Day(log.number, clips, health)
+        reports = [each.report(day, policy) for policy, each in sums.items()]
+        yield Day(log.number, clips, [each for each in reports if each])
 
 
 def incident(kind: str, day: date, policy_sha256: str | None, slots: Slots) -> list[Incident]:
@@ -128,16 +132,6 @@ def _events(episode: Episode, contract: PolicyContract, settings: Settings) -> l
         return []
     log = events.EpisodeLog(episode, contract.control_hz)
     return events.search(log, events.for_contract(settings.events, contract))
-
-
-def _outcome(episode: Episode, contract: PolicyContract) -> dict[str, int] | None:
-    """None if the log cannot show a fall or a takeover: a rollout must not take it for success."""
-    channels = episode.channels
-    if not channels.keys() >= {OPERATOR, *(each.channel for each in contract.fall_limits)}:
-        return None
-    fell, helped = bool(contract.fallen(channels).any()), bool(channels[OPERATOR].any())
-    succeeded = bool(episode.header.succeeded) and not fell and not helped
-    return {"episodes": 1, "successes": int(succeeded), "falls": int(fell)}
 
 
 def _readable(logs: Sequence[Log]) -> Iterator[tuple[Log, Episode]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection
 
 from covey.compliance.ledger import Ledger
 from covey.core.errors import InputError, RefusedError
@@ -10,17 +10,29 @@ from covey.core.health import Incident
 from covey.server import alerts, releases
 from covey.server.fleet import Fleet
 from covey.server.judge import Verdict, Waiver, judge
-from covey.server.selection import Selection
-from covey.server.staging import moves, planning, production, record, reports
+from covey.server.staging import memory, moves, planning, production, record, reports
 from covey.server.staging.evidence import Trial
-from covey.server.staging.moves import Ending
+from covey.server.staging.memory import after_restore
+from covey.server.staging.moves import Order
 from covey.server.staging.planning import Prospect
-from covey.server.staging.record import Act, Rollout
-from covey.server.staging.record import Step as Step
-from covey.server.staging.record import current as current
-from covey.server.staging.record import timeline as timeline
+from covey.server.staging.record import Act, Step, current, timeline
 from covey.server.staging.rules import Stage
 from covey.server.tables.rollout import rollouts
+
+__all__ = [
+    "Step",
+    "advance",
+    "after_restore",
+    "approve",
+    "current",
+    "outlook",
+    "pause",
+    "resume",
+    "roll_back",
+    "start",
+    "take_incident",
+    "timeline",
+]
 
 _NEXT = {Stage.SHADOW: Stage.CANARY, Stage.CANARY: Stage.BETA, Stage.BETA: Stage.PRODUCTION}
 _LONGEST_TEXT = 500
@@ -29,7 +41,7 @@ _LONGEST_TEXT = 500
 def outlook(fleet: Fleet, version: int, *, sites: Sequence[str] = ()) -> list[Prospect]:
     """What canary and beta could show, before they start. Empty if it would have neither."""
     with fleet.reading() as connection:
-        rollout = _proposed(fleet, connection, version, sites, shadow_only=False)
+        rollout = planning.proposed(fleet, connection, version, sites, shadow_only=False)
         if rollout.shadow_only or releases.manifest_of(connection, version).parent is None:
             return []
         return planning.pool(connection, rollout, fleet.clock.now()).prospects()
@@ -53,7 +65,7 @@ def start(
     """
     with fleet.transaction() as ledger:
         connection, now = ledger.connection, fleet.clock.now()
-        rollout = _proposed(fleet, connection, version, sites, shadow_only=shadow_only)
+        rollout = planning.proposed(fleet, connection, version, sites, shadow_only=shadow_only)
         manifest, weak = releases.manifest_of(connection, version), list[Prospect]()
         reason = "forced past its gates" if manifest.overridden else "passed its gates"
         stage = Stage.SHADOW if shadow or rollout.rules.shadow.always else Stage.CANARY
@@ -65,7 +77,7 @@ def start(
         else:
             if again is not None:
                 reason += f", and is tried again: {_text(again)}"
-            elif _was_rolled_back(fleet, manifest.policy_sha256, rollout.sites):
+            elif memory.was_rolled_back(fleet, manifest.policy_sha256, rollout.sites):
                 raise RefusedError("this policy was rolled back; to try it, give --again REASON")
             pool = planning.pool(connection, rollout, now)
             weak = [each for each in pool.prospects() if each.warning]
@@ -75,7 +87,8 @@ def start(
                 reason += "" if approval is None else f", so that is waived: {_text(approval)}"
         row = dict(rollout) | {"rules": rollout.rules.model_dump(mode="json")}
         connection.execute(rollouts.insert(), row)
-        step = moves.enter(fleet, ledger, rollout, stage, reason, by=by and _text(by))
+        order = Order(by=by and _text(by), words=reason)
+        step = moves.enter(fleet, ledger, rollout, stage, reason, order=order)
         for each in weak:
             if approval is None:
                 alerts.tell(fleet, connection, "rollout.weak", f"Release {version}: {each.warning}")
@@ -140,8 +153,9 @@ def roll_back(
             version = last.version
         if version is None:
             raise InputError("the last rollout has been ended; name the release to roll back")
-        sites = _sites(connection, version, sites)
-        steps = production.undo(fleet, ledger, version, reason, sites, by and _text(by))
+        sites = planning.checked_sites(connection, version, sites)
+        order = Order(by=by and _text(by), words=reason)
+        steps = production.undo(fleet, ledger, version, reason, sites, order)
         if not steps:
             where = " at those sites" * bool(sites)
             raise RefusedError(f"release {version} is neither on trial nor in production{where}")
@@ -155,37 +169,6 @@ def take_incident(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) 
     step = current(ledger.connection)
     if step and Trial(ledger.connection, step, fleet.clock.now()).incident():
         _decide(fleet, ledger, step)
-
-
-def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
-    """Repeat the rollbacks that the database is too old to know, and pause what was on trial."""
-    connection, gaps = ledger.connection, []
-    endings = list(fleet.vault.remembered(moves.MEMORY, Ending))
-    for ending in sorted(endings, key=lambda each: (each.began, each.rollout, not each.sites)):
-        steps = timeline(connection, ending.rollout)
-        known = steps and record.rollout_of(connection, steps[0]).began == ending.began
-        name = f"release {ending.version}"
-        if known and any(
-            (each.stage, each.sites) == (ending.stage, ending.sites) for each in steps
-        ):
-            continue
-        last = [each for each in steps if not each.sites][-1] if known else None
-        if ending.stage is Stage.PRODUCTION:
-            gaps.append(f"{name} reached production after the backup; that promotion is lost")
-        elif last and last.stage not in (Stage.ROLLED_BACK, Stage.SHADOWED):
-            reason = "again, after a restore"
-            moves.take_back(fleet, ledger, last, reason, sites=ending.sites)
-            gaps.append(
-                f"{name} was rolled back after the backup, and is again; the reason is lost"
-            )
-    if (step := current(connection)) is not None:
-        deed = _act(fleet, step.stage, "paused", "the database was restored", None)
-        moves.act(ledger, record.rollout_of(connection, step), deed)
-        gaps.append(
-            f"release {step.version} was in {step.stage}, and later reports and decisions are "
-            "lost; it is paused until `covey rollout resume`"
-        )
-    return gaps
 
 
 def _decide(fleet: Fleet, ledger: Ledger, step: Step) -> Step:
@@ -208,49 +191,6 @@ def _decide(fleet: Fleet, ledger: Ledger, step: Step) -> Step:
         text = f"Release {step.version} waits in {step.stage} for {'; '.join(decision.needs)}"
         alerts.tell(fleet, connection, "rollout.waiting", text, once=f"{step.id} {step.time}")
     return step
-
-
-def _proposed(
-    fleet: Fleet, connection: Connection, version: int, sites: Sequence[str], *, shadow_only: bool
-) -> Rollout:
-    manifest, sites = releases.manifest_of(connection, version), _sites(connection, version, sites)
-    if step := current(connection):
-        raise RefusedError(f"release {step.version} is still in {step.stage}")
-    selection = releases.selection_of(connection, version)
-    scope = Selection(sites=sites or selection.sites, hardware=selection.hardware)
-    running = releases.in_production(connection, scope)
-    if running and running.version == version:
-        raise RefusedError(f"release {version} is in production already")
-    if manifest.parent != (running and running.version):
-        raise RefusedError(f"release {version} was not validated against the one in production")
-    return Rollout(
-        id=(connection.scalar(select(func.max(rollouts.c.id))) or 0) + 1,
-        version=version,
-        began=fleet.clock.now(),
-        sites=sites,
-        shadow_only=shadow_only or manifest.shadow_only,
-        rules=fleet.settings.rollout,
-    )
-
-
-def _sites(connection: Connection, version: int, sites: Sequence[str]) -> tuple[str, ...]:
-    releases.manifest_of(connection, version)
-    theirs = sorted({each.site for each in releases.audience(connection, version)}) if sites else []
-    for site in sites:
-        if site not in theirs:
-            some = ", ".join(theirs[:20]) or "none"
-            raise InputError(f"release {version} is for no site {site!r}; its sites are: {some}")
-    return tuple(sorted(set(sites)))
-
-
-def _was_rolled_back(fleet: Fleet, policy_sha256: str, sites: Sequence[str]) -> bool:
-    for each in fleet.vault.remembered(moves.MEMORY, Ending):
-        theirs = each.sites or each.rollout_sites
-        if (each.stage, each.policy_sha256) == (Stage.ROLLED_BACK, policy_sha256) and (
-            not (sites and theirs) or set(sites) & set(theirs)
-        ):
-            return True
-    return False
 
 
 def _switch(fleet: Fleet, kind: record.Deed, reason: str, by: str | None) -> Step:

@@ -19,6 +19,13 @@ from covey.server.tables import rollout as tables
 MEMORY = "rollouts"
 
 
+class Order(Value):
+    """What a person said, when the step was theirs."""
+
+    by: str | None
+    words: str
+
+
 class Ending(Value):
     """A promotion to production or a rollback, as the vault keeps it for a restore."""
 
@@ -39,7 +46,7 @@ def enter(
     stage: Stage,
     reason: str,
     *,
-    by: str | None = None,
+    order: Order | None = None,
 ) -> Step:
     """Any stage but a rollback."""
     connection, now, version = ledger.connection, fleet.clock.now(), rollout.version
@@ -48,7 +55,7 @@ def enter(
     if stage in TRIALS:
         pool = planning.pool(connection, rollout, now)
         robots = pool.pick(stage, earlier if stage is Stage.BETA else [])
-        step = _add(fleet, ledger, rollout, stage, len(robots), reason, by=by)
+        step = _add(fleet, ledger, rollout, stage, len(robots), reason, order=order)
         names = robots if stage is Stage.SHADOW else [each.name for each in pool.candidates]
         row, chosen = {"step": step.id, "day": now.date()}, set(robots)
         if rows := [row | {"robot": name, "trying": name in chosen} for name in names]:
@@ -59,8 +66,9 @@ def enter(
         reach = record.reaches(connection)[rollout.id]
         audience = releases.audience(connection, version) if stage is Stage.PRODUCTION else []
         robots = [each.name for each in audience if reach.holds(each.site, each.hardware)]
-        step = _add(fleet, ledger, rollout, stage, len(robots), reason, by=by)
-    releases.assign(fleet, ledger, robots, version, shadow=stage is Stage.SHADOW)
+        step = _add(fleet, ledger, rollout, stage, len(robots), reason, order=order)
+    if stage is not Stage.SHADOWED:
+        releases.assign(fleet, ledger, robots, version, shadow=stage is Stage.SHADOW)
     _release(fleet, ledger, set(earlier) - set(robots))
     return step
 
@@ -72,7 +80,7 @@ def take_back(
     reason: str,
     *,
     sites: Sequence[str] = (),
-    by: str | None = None,
+    order: Order | None = None,
 ) -> Step:
     """Each robot gets a newer assignment, of the release that is then in production for it."""
     connection, rollout = ledger.connection, record.rollout_of(ledger.connection, step)
@@ -85,7 +93,7 @@ def take_back(
         if each.site in (sites or (each.site,))
         and (record.serving(live, each) == step or _is_lent(connection, live, each, step))
     ]
-    back = _add(fleet, ledger, rollout, Stage.ROLLED_BACK, len(theirs), reason, tuple(sites), by)
+    back = _add(fleet, ledger, rollout, Stage.ROLLED_BACK, len(theirs), reason, tuple(sites), order)
     _release(fleet, ledger, theirs)
     return back
 
@@ -139,19 +147,20 @@ def _add(
     robots: int,
     reason: str,
     sites: tuple[str, ...] = (),
-    by: str | None = None,
+    order: Order | None = None,
 ) -> Step:
     connection, version = ledger.connection, rollout.version
     row = {"rollout": rollout.id, "version": version, "stage": stage, "time": fleet.clock.now()}
     row |= {"robots": robots, "reason": reason, "sites": sites}
     number = connection.scalar(tables.stages.insert().values(row).returning(tables.stages.c.id))
-    facts = {"reason": reason, "sites": len(sites), "by": by}
+    gist = reason.partition(":")[0]  # the figures after it come from a few people's homes
+    facts = {"reason": gist, "sites": len(sites), **dict(order or ())}
     ledger.append("rollout.stage", version=version, stage=stage, robots=robots, **facts)
     manifest = releases.manifest_of(connection, version)
     if manifest.parent is not None:
         where = f" at {len(sites)} of its sites" if sites else ""
         state = f"in {stage}" if stage in (*TRIALS, Stage.PRODUCTION) else stage
-        text = f"Release {version} is {state}{where}, on {robots} robots: {reason}"
+        text = f"Release {version} is {state}{where}, on {robots} robots: {gist}"
         alerts.tell(fleet, connection, f"rollout.{stage.name.lower()}", text)
         if stage in (Stage.PRODUCTION, Stage.ROLLED_BACK):
             ending = Ending(

@@ -1,22 +1,25 @@
 """Whom a rollout is for, which robots try it, and whether they can give enough evidence."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 import numpy as np
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
-from covey.core.errors import RefusedError
+from covey.core.errors import InputError, RefusedError
 from covey.core.health import REVERTED
 from covey.core.values import Value
 from covey.server import releases
+from covey.server.fleet import Fleet
+from covey.server.selection import Selection
 from covey.server.staging import record, reports
 from covey.server.staging.evidence import past_days, policies
 from covey.server.staging.looks import LEAST_CONTROLS, Tally, chance
 from covey.server.staging.picking import Candidate, pick
 from covey.server.staging.record import Rollout
 from covey.server.staging.rules import Stage
-from covey.server.tables.rollout import incidents
+from covey.server.tables.rollout import incidents, rollouts
 
 _LIKELY = 0.5
 _SHARES = 0.15, 0.2, 0.3, 0.4, 0.5  # that are tried, for a remedy
@@ -97,6 +100,42 @@ class Pool:
     def _chance(self, stage: Stage, robots: list[str], days: int) -> float:
         trying = np.isin([each.name for each in self.candidates], robots)
         return chance(self.rollout.rules, stage, self.past, trying, days)
+
+
+def proposed(
+    fleet: Fleet, connection: Connection, version: int, sites: Sequence[str], *, shadow_only: bool
+) -> Rollout:
+    manifest, sites = (
+        releases.manifest_of(connection, version),
+        checked_sites(connection, version, sites),
+    )
+    if step := record.current(connection):
+        raise RefusedError(f"release {step.version} is still in {step.stage}")
+    selection = releases.selection_of(connection, version)
+    scope = Selection(sites=sites or selection.sites, hardware=selection.hardware)
+    running = releases.in_production(connection, scope)
+    if running and running.version == version:
+        raise RefusedError(f"release {version} is in production already")
+    if manifest.parent != (running and running.version):
+        raise RefusedError(f"release {version} was not validated against the one in production")
+    return Rollout(
+        id=(connection.scalar(select(func.max(rollouts.c.id))) or 0) + 1,
+        version=version,
+        began=fleet.clock.now(),
+        sites=sites,
+        shadow_only=shadow_only or manifest.shadow_only,
+        rules=fleet.settings.rollout,
+    )
+
+
+def checked_sites(connection: Connection, version: int, sites: Sequence[str]) -> tuple[str, ...]:
+    releases.manifest_of(connection, version)
+    theirs = sorted({each.site for each in releases.audience(connection, version)}) if sites else []
+    for site in sites:
+        if site not in theirs:
+            some = ", ".join(theirs[:20]) or "none"
+            raise InputError(f"release {version} is for no site {site!r}; its sites are: {some}")
+    return tuple(sorted(set(sites)))
 
 
 def pool(connection: Connection, rollout: Rollout, now: datetime) -> Pool:

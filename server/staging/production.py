@@ -54,7 +54,7 @@ def watch(fleet: Fleet, ledger: Ledger) -> None:
             undo(fleet, ledger, step.version, f"worse in production: {finding.summary}")
             return
         if finding.concerns and not (taken and taken[-1].finding.concerns):
-            text = f"Release {step.version} does worse in production: {finding.summary}"
+            text = f"Release {step.version} does worse in production than its robots did before"
             alerts.tell(fleet, connection, "production.worse", text)
 
 
@@ -81,7 +81,7 @@ def undo(
     version: int,
     reason: str,
     sites: Sequence[str] = (),
-    by: str | None = None,
+    order: moves.Order | None = None,
 ) -> list[Step]:
     """Roll back each rollout of the release, and a trial that builds on it."""
     connection, done = ledger.connection, []
@@ -91,7 +91,7 @@ def undo(
         theirs = [each for each in sites if reach.has(each)]
         ended = step.stage in (Stage.ROLLED_BACK, Stage.SHADOWED)
         if step.version == version and not ended and (theirs or not sites):
-            done.append(moves.take_back(fleet, ledger, step, reason, sites=theirs, by=by))
+            done.append(moves.take_back(fleet, ledger, step, reason, sites=theirs, order=order))
     if (trial := record.current(connection)) and (why := why_obsolete(connection, trial)):
         moves.take_back(fleet, ledger, trial, why)
     return done

@@ -22,10 +22,10 @@ TRIALS = Stage.SHADOW, Stage.CANARY, Stage.BETA
 
 
 class StageRules(Value):
-    robots: int = Field(default=2, ge=1, le=10**6)  # at least
-    share: float = Field(default=0.1, ge=0, le=1)  # of the robots that the release is for
-    hours: float = Field(default=24.0, ge=0, le=24 * 60)  # at least
-    days: int = Field(default=3, ge=1, le=60)  # at most, with one look each
+    robots: int = Field(default=2, ge=1, le=10**6)  # the fewest robots in the stage
+    share: float = Field(default=0.1, ge=0, le=1)  # of the release's robots, if that is more
+    hours: float = Field(default=24.0, ge=0, le=24 * 60)  # the least that it lasts
+    days: int = Field(default=3, ge=1, le=60)  # in which it can pass, with one look each
     approval: bool = False  # a person must agree before it ends
 
     def size(self, audience: int) -> int:
@@ -33,25 +33,25 @@ class StageRules(Value):
 
 
 class Canary(StageRules):
-    share: float = Field(default=0.0, ge=0, le=0.5)
+    share: float = Field(default=0.0, ge=0, le=0.5)  # of the release's robots, if that is more
     margin: float = Field(default=0.30, gt=0, lt=1)  # the loss of success that it must rule out
     sites: tuple[Label, ...] = ()  # that the canaries come from, if not all
 
 
 class Beta(StageRules):
-    share: float = Field(default=0.1, ge=0, le=0.5)
-    days: int = Field(default=7, ge=1, le=60)
-    margin: float = Field(default=0.10, gt=0, lt=1)
+    share: float = Field(default=0.1, ge=0, le=0.5)  # of the release's robots, if that is more
+    days: int = Field(default=7, ge=1, le=60)  # in which it can pass, with one look each
+    margin: float = Field(default=0.10, gt=0, lt=1)  # the loss of success that it must rule out
 
 
 class Shadow(StageRules):
-    always: bool = False
-    agreement: float = Field(default=0.0, ge=0, le=1)  # the least share of steps
+    always: bool = False  # every rollout begins with a shadow
+    agreement: float = Field(default=0.0, ge=0, le=1)  # in a lower share of steps is a concern
 
 
 class Production(Value):
     margin: float = Field(default=0.30, gt=0, le=1)  # a greater loss rolls a new release back
-    days: int = Field(default=14, ge=0, le=366)  # for which it is new
+    days: int = Field(default=14, ge=0, le=366)  # for which a release counts as new
 
 
 class Rules(Value):
@@ -62,9 +62,9 @@ class Rules(Value):
     production: Production = Production()
     spared_sites: tuple[Label, ...] = ()  # they get a release only in production
     routine_events: tuple[Name, ...] = ()  # critical events that are judged by their rate
-    energy_margin: float = Field(default=0.2, gt=0)
-    history_days: int = Field(default=14, ge=1, le=366)
-    patience_days: float = Field(default=7.0, ge=0, le=366)  # for a person, after the last look
+    energy_margin: float = Field(default=0.2, gt=0)  # a greater rise in energy is a concern
+    history_days: int = Field(default=14, ge=1, le=366)  # of reports that make a robot's past
+    patience_days: float = Field(default=7.0, ge=0, le=366)  # that it waits for a person
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -1,25 +1,30 @@
+import copy
 import json
+import shutil
 from datetime import timedelta
 
 import pytest
 from typer.testing import CliRunner
 
 from covey.cli import rollout as commands
+from covey.client.robot import Robot
 from covey.compliance.ledger import size
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
+from covey.core.files import scratch_writes
 from covey.core.health import Failure, HealthReport, Incident
 from covey.core.values import sha256
 from covey.server import alerts, backup, erasures, membership, releases, rollout, roster
 from covey.server.fleet import Fleet
 from covey.server.judge import Verdict
-from covey.server.staging import record, reports
+from covey.server.staging import reports
 from covey.server.staging.rules import Rules, Stage
 from covey.server.staging.status import status
 from covey.simulation.verdicts import Comparison, Gate, Validation
 from tests.support import CONTRACT, World, owner, sent, toy_policy
 
 DAY = timedelta(days=1)
+RULES = {"beta": {"robots": 3, "margin": 0.2}}
 
 
 def validation(candidate, current=None, passed=True):
@@ -56,16 +61,26 @@ def test_no_override_releases_a_policy_with_another_contract(world):
 class Field:
     """A fleet with three days of history. The tests write its robots' reports, which is quick."""
 
-    def __init__(self, path, robots=6, **rules):
-        rules = {"beta": {"robots": 3, "margin": 0.2}} | rules
-        self.world = World(path / "fleet", rollout=Rules.model_validate(rules))
-        self.fleet, self.clock = self.world.fleet, self.world.clock
-        for at in range(robots):
-            self.world.add_robot(Purpose.MONITORING, Purpose.RECORD, site="ab"[at % 2])
-        self.robots = {each.name: each for each in self.world.robots}
-        self.hashes = {1: sha256(toy_policy())}
-        for _ in range(3):
-            self.day()
+    def __init__(self, world, hashes):
+        self.world, self.fleet, self.clock, self.hashes = world, world.fleet, world.clock, hashes
+        self.robots = {each.name: each for each in world.robots}
+
+    def copy(self, path):
+        """Enrolling robots takes most of a test's time."""
+        shutil.copytree(self.fleet.path.parent, path)
+        world = copy.copy(self.world)
+        world.clock = copy.copy(self.clock)
+        world.fleet = Fleet(path / "fleet", world.clock)
+        world.robots = [Robot(path / name, world.clock) for name in self.robots]
+        return Field(world, dict(self.hashes))
+
+    def rule(self, **changes):
+        rules = Rules.model_validate(RULES | changes)
+        self.fleet.settings = self.fleet.settings.model_copy(update={"rollout": rules})
+
+    def monitor_only(self, count):
+        for robot in self.world.robots[count:]:
+            self.world.withdraw(robot, Purpose.MONITORING)
 
     def release(self, **options):
         policy, parent = toy_policy(len(self.hashes)), releases.production_version(self.fleet)
@@ -131,15 +146,31 @@ class Field:
         return [json.loads(each.body) for each in entries if json.loads(each.leaf)["kind"] == kind]
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    with scratch_writes():
+        world = World(
+            tmp_path_factory.mktemp("field") / "fleet", rollout=Rules.model_validate(RULES)
+        )
+        for site in "abababab":
+            world.add_robot(Purpose.MONITORING, Purpose.RECORD, site=site)
+        field = Field(world, {1: sha256(toy_policy())})
+        for _ in range(3):
+            field.day()
+    return field
+
+
 @pytest.fixture
-def field(tmp_path):
-    return Field(tmp_path)
+def field(original, tmp_path):
+    with scratch_writes():
+        yield (made := original.copy(tmp_path / "field"))
+    made.fleet.database.close()
 
 
 def test_a_good_release_reaches_every_robot_though_the_fleet_has_a_bad_week(field):
     unmonitored = field.world.add_robot(Purpose.RECORD)
     canaries, storm = field.start(), {"successes": 368}
-    assert (len(canaries), field.on(2), field.trial.controls) == (2, list(canaries), 4)
+    assert (len(canaries), field.on(2), field.trial.controls) == (2, list(canaries), 6)
     assert field.day(storm, storm).stage is Stage.BETA
     assert {*canaries} < {*field.on(2)} - {unmonitored.name}
     while not (step := field.day(storm, storm)).settled:
@@ -157,6 +188,7 @@ def test_a_bad_release_is_rolled_back_and_needs_a_reason_to_start_again(field):
     step = field.day(new={"successes": 200})
     assert step.reason.startswith("worse than before: unaided success 96% to 50%")
     assert (step.stage, step.robots, field.on(2)) == (Stage.ROLLED_BACK, 2, [])
+    assert field.in_ledger("rollout.stage")[-1]["reason"] == "worse than before"
     with pytest.raises(RefusedError, match="--again"):
         rollout.start(field.fleet, 2)
     assert rollout.start(field.fleet, 2, again="the floor was wet").stage is Stage.CANARY
@@ -241,8 +273,8 @@ def test_a_canary_cannot_quietly_leave_the_evidence(field, leave, why):
     assert canary not in field.trial.robots
 
 
-def test_a_safety_event_stops_at_once_unless_it_is_routine(tmp_path):
-    field = Field(tmp_path, routine_events=["fall"])
+def test_a_safety_event_stops_at_once_unless_it_is_routine(field):
+    field.rule(routine_events=["fall"])
     canary, _ = field.start()
     rollout.pause(field.fleet)
     field.incident(canary, "fall")
@@ -283,8 +315,8 @@ def test_a_restart_and_new_settings_change_nothing(field):
     assert [len(field.in_ledger(f"rollout.{kind}")) for kind in ("paused", "resumed")] == [1, 1]
 
 
-def test_an_approval_is_waited_for_and_cannot_shorten_a_stage(tmp_path):
-    field = Field(tmp_path, canary={"approval": True, "hours": 30})
+def test_an_approval_is_waited_for_and_cannot_shorten_a_stage(field):
+    field.rule(canary={"approval": True, "hours": 30})
     field.start()
     field.day()
     assert field.needs == "an approval; 6.0 more hours"
@@ -293,8 +325,8 @@ def test_an_approval_is_waited_for_and_cannot_shorten_a_stage(tmp_path):
     assert rollout.advance(field.fleet).stage is Stage.BETA
 
 
-def test_a_release_goes_site_by_site_and_comes_back_so(tmp_path):
-    field = Field(tmp_path, robots=8, beta={"robots": 2, "margin": 0.3})
+def test_a_release_goes_site_by_site_and_comes_back_so(field):
+    field.rule(beta={"robots": 2, "margin": 0.3})
     a, b = sorted(field.robots)[::2], sorted(field.robots)[1::2]
     version = field.release()
     for site, on in ("a", a), ("b", sorted(a + b)):
@@ -312,8 +344,9 @@ def test_a_release_goes_site_by_site_and_comes_back_so(tmp_path):
 def test_production_is_rolled_back_by_hand_with_the_trial_that_builds_on_it(field):
     field.to_production()
     field.start()
-    rollout.roll_back(field.fleet, 2, "complaints")
-    assert (len(field.on(1)), field.trial, releases.production_version(field.fleet)) == (6, None, 1)
+    rollout.roll_back(field.fleet, 2, "complaints", by="the test")
+    assert field.in_ledger("rollout.stage")[-2]["words"] == "by hand: complaints"
+    assert (len(field.on(1)), field.trial, releases.production_version(field.fleet)) == (8, None, 1)
     with pytest.raises(InputError, match="name the release"):
         rollout.roll_back(field.fleet)
     with pytest.raises(RefusedError, match="no other release"):
@@ -323,10 +356,10 @@ def test_production_is_rolled_back_by_hand_with_the_trial_that_builds_on_it(fiel
 def test_production_is_watched(field):
     field.to_production()
     first, *_ = field.robots
-    field.day(silent=[first], own={"robot-1": {"policy_sha256": field.hashes[1]}})
+    old, fallen = {"policy_sha256": field.hashes[1]}, {"successes": 0, "falls": 400}
+    field.day(own={"robot-1": old, "robot-2": fallen})
     running = status(field.fleet).production[0]
-    assert running.assigned == 6
-    assert running.updated == 4 + (first in _members(field, Stage.BETA))
+    assert (running.assigned, running.updated) == (8, 6)
     for _ in range(2):
         field.incident(first, "collision")
     for _ in range(3):
@@ -336,12 +369,6 @@ def test_production_is_watched(field):
     assert field.on(2) == []
 
 
-def _members(field, stage):
-    with field.fleet.reading() as connection:
-        step = next(each for each in rollout.timeline(connection) if each.stage is stage)
-        return record.members(connection, step, trying=True)
-
-
 def test_a_revoked_release_ends_its_rollout(field):
     field.start()
     releases.revoke(field.fleet, [2], "a test")
@@ -349,8 +376,7 @@ def test_a_revoked_release_ends_its_rollout(field):
 
 
 @pytest.mark.parametrize("dossier", [False, True])
-def test_a_shadow_is_run_on_the_robots_and_moves_none(tmp_path, dossier):
-    field = Field(tmp_path, robots=3)
+def test_a_shadow_is_run_on_the_robots_and_moves_none(field, dossier):
     if dossier:
         rollout.start(field.fleet, field.release(), shadow=True)
     else:
@@ -371,20 +397,21 @@ def test_a_shadow_is_run_on_the_robots_and_moves_none(tmp_path, dossier):
     assert [each.steps for each in sums.values()] == [100, 100]
 
 
-@pytest.mark.parametrize("rolled_back", [False, True])
+@pytest.mark.parametrize("rolled_back", [None, "on trial", "in production"])
 def test_a_restore_undoes_no_rollback_and_pauses_a_trial(field, tmp_path, rolled_back):
-    field.start()
+    field.to_production() if rolled_back == "in production" else field.start()
     backup.backup(field.fleet, tmp_path / "backup")
     if rolled_back:
-        field.day(new={"successes": 0})
+        rollout.roll_back(field.fleet)
     restored = backup.restore(tmp_path / "backup", tmp_path / "new", vault=field.fleet.vault.path)
     field.fleet = Fleet(tmp_path / "new", field.clock)
     assert ("is again" if rolled_back else "it is paused") in str(restored)
     assert field.on(2) == [] if rolled_back else field.trial.paused
 
 
-def test_a_small_fleet_is_told_before_the_start_and_may_approve(tmp_path, monkeypatch):
-    field = Field(tmp_path, robots=3, beta={"robots": 2})
+def test_a_small_fleet_is_told_before_the_start_and_may_approve(field, monkeypatch):
+    field.monitor_only(3)
+    field.rule(beta={"robots": 2})
     monkeypatch.setattr("covey.server.fleet.SystemClock", lambda: field.clock)
 
     def covey(*arguments):
