@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from covey.core.release_file import Verified
 
 app = typer.Typer(help="Sign policies, and look after the keys.", no_args_is_help=True)
-rollout_app = typer.Typer(help="Roll a release out in stages.", no_args_is_help=True)
 _MOST = 2**31 - 1
 
 
@@ -168,38 +167,3 @@ def _described(found: "Verified") -> list[tuple[str, object]]:
 
 for _command in signing.COMMANDS:
     app.command(_command.__name__.removesuffix("_"))(_command)
-
-
-@rollout_app.command()
-def start(
-    version: Annotated[int, typer.Argument(min=1, max=2**31 - 1)],
-    fleet: FleetFolder = Path(),
-    as_json: Json = False,
-) -> None:
-    """Give a release to its canaries. The server takes it on from there, or back."""
-    from covey.server import rollout
-    from covey.server.fleet import Fleet
-
-    step = rollout.start(Fleet(fleet), version)
-    text = f"Release {version} is in {step.stage}, on {step.robots} robots"
-    answer(as_json, step.model_dump(mode="json"), text)
-
-
-@rollout_app.command()
-def status(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
-    """Show each stage that a release has entered, and why."""
-    from covey.server import rollout
-    from covey.server.fleet import Fleet
-
-    with Fleet(fleet).reading() as connection:
-        steps = rollout.timeline(connection)
-    if as_json:
-        print(json.dumps({"stages": [each.model_dump(mode="json") for each in steps]}))
-        return
-    table(
-        ("TIME (UTC)", "RELEASE", "STAGE", "ROBOTS", "REASON"),
-        (
-            (f"{each.time:%F %R}", each.version, each.stage, each.robots, each.reason)
-            for each in steps
-        ),
-    )
