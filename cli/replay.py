@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.clips import By, _person
+from covey.cli.clips import By, person
 from covey.cli.console import FleetFolder, Json, progress_bars, show, tell
 from covey.cli.sim import BackendName, Device, IsaacPython, backend_of
 from covey.core.errors import InputError
@@ -56,7 +56,7 @@ def replay(
     simulator = backend_of(backend, python, device, usual)
     candidate = validation.checked(kind, policy.read_bytes(), policy) if policy else None
     if stored:
-        clip = replays.view(server, name, by=_person(by), reported=out is not None)
+        clip = replays.view(server, name, by=person(by), reported=out is not None)
     else:
         clip = inquest.read_clip(Path(name), kind)
     with progress_bars() as progress:

@@ -101,7 +101,7 @@ def identify(
     delays = delays[np.argsort(np.abs(delays), kind="stable")]  # the shorter wins a tie
     misses = np.array([_solve(*_terms(sample, target, each))[1] for each in delays])
     delay_s = float(delays[misses.argmin()])
-    undetermined = ["delay_s"] if misses[np.isfinite(misses)].max() <= 1.02 * misses.min() else []
+    undetermined = ["delay_s"] if misses[np.isfinite(misses)].max() <= 1.1 * misses.min() else []
     delay_s = 0.0 if undetermined else delay_s
 
     def held_out_error(delay_s: float) -> float:

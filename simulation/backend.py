@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 
 class Backend(Value):
-    name: Literal["mujoco", "isaaclab"] = "mujoco"
-    python: Path | None = None  # of an Isaac Lab install
-    device: str = "cpu"  # Isaac Lab's
+    name: Literal["mujoco", "isaaclab"] = "mujoco"  # what steps the physics
+    python: Path | None = None  # of an Isaac Lab install; else the one of `covey sim setup`
+    device: str = "cpu"  # Isaac Lab's: cpu, or cuda:N, which is untested
 
     @field_validator("device")
     @classmethod

@@ -26,12 +26,17 @@ _STANDARD_ERRORS = 1.5
 
 
 def estimate(
-    errors: Errors, whitener: Callable[[Conditions], Array], parameters: Sequence[Parameter]
+    errors: Errors,
+    whitener: Callable[[Conditions], Array],
+    parameters: Sequence[Parameter],
+    slight: Sequence[Parameter] = (),
 ) -> tuple[dict[str, float], list[str]]:
     """The best values, with the undetermined ones nominal; and the names of those.
 
     `whitener` gives a matrix for each window that makes its errors independent, near those values.
+    The `slight` parameters are known to lie near nominal, so their ranges are not searched.
     """
+    searched, parameters = range(len(parameters)), [*parameters, *slight]
     names = [each.name for each in parameters]
     low, nominal, high = np.array([(each.low, each.nominal, each.high) for each in parameters]).T
 
@@ -43,13 +48,13 @@ def estimate(
         return errors([values(each) for each in points])
 
     home, free = (nominal - low) / (high - low), np.ones(len(names), dtype=bool)
-    rough, _ = _descend(at, _search_axes(at, home), free, _ROUGH_STEPS)
+    rough, _ = _descend(at, _search_axes(at, home, searched), free, _ROUGH_STEPS)
     white = whitener(values(rough))
 
     def weighed(points: Array) -> Array:
         return np.asarray((at(points).swapaxes(0, 1) @ white).swapaxes(0, 1))
 
-    best, spread = _descend(weighed, _search_axes(weighed, rough), free, _STEPS)
+    best, spread = _descend(weighed, _search_axes(weighed, rough, searched), free, _STEPS)
     if (loose := _loose(weighed, best, home, spread)).any():
         best, _ = _descend(weighed, np.where(loose, home, best), ~loose, _ROUGH_STEPS)
     return values(best), [name for name, each in zip(names, loose, strict=True) if each]
@@ -66,18 +71,17 @@ def _moved(point: Array, axis: int, places: Sequence[float]) -> Array:
     return points
 
 
-def _search_axes(at: Callable[[Array], Array], point: Array) -> Array:
+def _search_axes(at: Callable[[Array], Array], point: Array, axes: range) -> Array:
     """Friction has no gradient until something slips, so each axis is tried first.
 
     An axis that does nothing by itself, such as a slope's direction, is tried with each other one.
     """
-    axes = range(len(point))
     tries = np.vstack([point, *(_moved(point, axis, _GRID) for axis in axes)])
     costs = _cost(at(tries))
-    idle = (costs[1:].reshape(len(point), -1) == costs[0]).all(axis=1)
+    idle = (costs[1:].reshape(len(axes), -1) == costs[0]).all(axis=1)
     if idle.any() and not idle.all():
         pairs = np.repeat(np.vstack([_moved(point, a, [0.3]) for a in axes])[~idle], 3, axis=0)
-        pairs[:, idle] = np.resize([0.02, 0.25, 0.75], (len(pairs), 1))
+        pairs[:, np.flatnonzero(idle)] = np.resize([0.02, 0.25, 0.75], (len(pairs), 1))
         tries, costs = np.vstack([tries, pairs]), np.append(costs, _cost(at(pairs)))
     return np.asarray(tries[costs.argmin()])
 

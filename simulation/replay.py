@@ -143,7 +143,8 @@ def fit(robot: RobotKind, clip: Clip, backend: Backend = MUJOCO) -> Fit:
     found, undetermined = estimation.estimate(
         partial(replay.errors, rows=rows[~held]),
         partial(replay.whitener, rows=rows[~held]),
-        [*nuisances, *parameters],
+        parameters,
+        nuisances,
     )
     before, after = np.abs(replay.errors([{}, found], rows)).mean(axis=2)
     map_errors = {each.name: found.pop(each.name) for each in nuisances}

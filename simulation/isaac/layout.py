@@ -148,7 +148,10 @@ def _uncarried(model: mujoco.MjModel) -> Iterator[str]:
             name = model.actuator(motor).name or str(motor)
             yield f"the actuator {name} (each hinge or slide may have one position actuator)"
     for geom in sorted({geom for pair in _pairs(model) for geom in pair}):
-        kind, name = _word(mujoco.mjtGeom, model.geom_type[geom]), model.geom(geom).name or str(geom)
+        kind, name = (
+            _word(mujoco.mjtGeom, model.geom_type[geom]),
+            model.geom(geom).name or str(geom),
+        )
         if kind not in _SHAPES:
             yield f"the {kind} geom {name}"
         if model.geom_margin[geom] or model.geom_gap[geom]:

@@ -154,7 +154,7 @@ class IsaacPhysics:
 def version(python: Path | None, device: str) -> str:
     home = install.python(python), device
     with _lock:
-        known = [each for each in _workers if each.home == home]
+        known = _living(home)
         found = (known[0] if known else _worker_for(home, b"")).versions
     return (
         f"Isaac Lab {found['isaaclab']} (Newton {found['newton']}, "
@@ -166,9 +166,13 @@ def _distinct(models: Sequence[mujoco.MjModel]) -> dict[int, mujoco.MjModel]:
     return {id(each): each for each in models}
 
 
-def _worker_for(home: tuple[Path, str], structure: bytes) -> Worker:
+def _living(home: tuple[Path, str]) -> list[Worker]:
     _workers[:] = [each for each in _workers if each.process.poll() is None]
-    ours = [each for each in _workers if each.home == home]
+    return [each for each in _workers if each.home == home]
+
+
+def _worker_for(home: tuple[Path, str], structure: bytes) -> Worker:
+    ours = _living(home)
     ready = [each for wanted in (structure, b"") for each in ours if each.structure == wanted]
     if ready or len(ours) >= MAX_WORKERS:
         _workers.remove(worker := (ready or ours)[0])
