@@ -14,6 +14,7 @@ from covey.compliance.ledger import Ledger
 from covey.compliance.tables.consent import consents
 from covey.server.fleet import Fleet
 
+_MENDED = "request:", "hold:"  # their own records in the vault say when they have ended
 _AT_ONCE = 500  # ids in a query
 
 
@@ -38,7 +39,7 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
             last = history.last(each.purpose)
             if (not last or last.decided <= each.decided) and (not each.until or each.until > now):
                 grants[each.subject].add(each.purpose)
-        elif each.reason in history.restrictions():
+        elif each.reason in history.restrictions() and not each.reason.startswith(_MENDED):
             gaps.append(
                 f"{each.subject} is restricted again for '{each.reason}', which was lifted "
                 f"on {each.entered:%F}, after the backup; lift it again if that still holds"

@@ -139,21 +139,21 @@ def test_a_backdated_grant_changes_neither_the_past_nor_a_later_withdrawal(acts,
 def test_a_restore_keeps_what_closed_and_reports_what_opened(embedded, tmp_path):
     world, path = embedded, embedded.fleet.path
     robots = world.add_robot(CLIPS, TRAIN), world.add_robot(CLIPS), world.add_robot(CLIPS)
-    act(world, consent.restrict, "owner-2", "hold:old")
+    act(world, consent.restrict, "owner-2", "dispute:old")
     shutil.copy(path / "fleet.db", tmp_path / "old.db")
     world.clock.sleep(60)
     world.withdraw(robots[0], TRAIN)
     subjects.grant(world.fleet, "owner-0", [CLIPS], Terms(until=MORNING + DAY))
     world.grant(robots[0], Purpose.RECORD)
     act(world, consent.restrict, "owner-1", "hold:new")
-    act(world, consent.lift, "owner-2", "hold:old")
+    act(world, consent.lift, "owner-2", "dispute:old")
     world.fleet.database.close()
     shutil.copy(tmp_path / "old.db", path / "fleet.db")
     world.fleet = Fleet(path, world.clock, recovering=True)
     gaps = " ".join(recovery.recover(world.fleet))
     assert [allowed(world, f"owner-{n}") for n in range(3)] == [{CLIPS}, set(), set()]
     assert "owner-0's consent to record was entered after the backup" in gaps
-    assert "owner-2 is restricted again for 'hold:old'" in gaps
+    assert "owner-2 is restricted again for 'dispute:old'" in gaps
     world.clock.sleep(86_400)
     assert allowed(world) == set()
     world.fleet.verify_ledger()
