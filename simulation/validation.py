@@ -215,7 +215,7 @@ def _film(rig: Rig, policy: PolicyRuntime, file: ScenarioFile) -> drawing.Film:
 
 def _assets_sha256(robot: RobotKind) -> str:
     """Of the contract, and of the compiled model at home and at the far end of each site."""
-    parts = [robot.contract.to_json()]
+    parts = [robot.contract.to_json(), robot.definition]
     for scenario in robot.home, *robot.sites:
         conditions = {name: high for name, (_, high) in scenario.ranges.items()}
         model = robot.model(faults.physical(conditions))

@@ -40,7 +40,7 @@ class Success(Value):
     def __str__(self) -> str:
         return (
             f"{self.before:.1%} -> {self.after:.1%} over {self.episodes} episodes at the sites; "
-            f"{self.flat_after:.1%} on flat ground"
+            f"{self.flat_after:.1%} at home"
         )
 
 

@@ -22,27 +22,27 @@ class ValidationSettings(Value):
     edge_episodes: int = Field(default=20, ge=1, le=MOST_EPISODES)  # in each edge case
     scenarios: tuple[Path, ...] = ()  # files or folders, from the fleet directory
 
-    must_improve: bool = True
-    home_margin: _Margin = 0.08
-    site_margin: _Margin = 0.15
-    edge_margin: _Margin = 0.10
-    intervention_margin: _Per100 = 20.0
-    interventions_per_100: dict[Label, _Per100] = Field(default_factory=dict)  # by kind of site
+    must_improve: bool = True  # false lets a policy pass that is only no worse
+    home_margin: _Margin = 0.08  # the loss of success to rule out, in each scenario at home
+    site_margin: _Margin = 0.15  # the same, at each site
+    edge_margin: _Margin = 0.10  # the same, over all edge cases
+    intervention_margin: _Per100 = 20.0  # more interventions in 100 tasks, in each scenario
+    interventions_per_100: dict[Label, _Per100] = Field(default_factory=dict)  # a budget by name
 
-    power_ratio: PositiveFloat = 1.25
-    jerk_ratio: PositiveFloat = 1.25
-    torque_ratio: PositiveFloat = 1.15
-    saturation_margin: _Margin = 0.02
-    power_w: PositiveFloat | None = None  # each of these three takes the place of its ratio
-    jerk: PositiveFloat | None = None
-    torque_nm: PositiveFloat | None = None
-    inference_ms: PositiveFloat | None = None  # else half a control step
+    power_ratio: PositiveFloat = 1.25  # the most power, as a multiple of the current policy's
+    jerk_ratio: PositiveFloat = 1.25  # the same for the jerk of the targets
+    torque_ratio: PositiveFloat = 1.15  # the same for the hardest-worked joint's torque
+    saturation_margin: _Margin = 0.02  # the share of steps at a torque limit may rise by this
+    power_w: PositiveFloat | None = None  # a limit in place of power_ratio
+    jerk: PositiveFloat | None = None  # a limit in place of jerk_ratio
+    torque_nm: PositiveFloat | None = None  # a limit in place of torque_ratio
+    inference_ms: PositiveFloat | None = None  # the limit for one step; else half a control step
 
     search_episodes: int = Field(default=40, ge=0, le=1000)  # at each end of a certified range
-    certified_success: _Margin = 0.8
+    certified_success: _Margin = 0.8  # the success that must be shown there
     failures: int = Field(default=10, ge=0, le=1000)  # the most that are shrunk
-    animations: int = Field(default=3, ge=0, le=20)
-    counterfactuals: int = Field(default=10, ge=0, le=1000)  # clips
+    animations: int = Field(default=3, ge=0, le=20)  # the most failures that are drawn
+    counterfactuals: int = Field(default=10, ge=0, le=1000)  # the most clips that are replayed
 
     def with_episodes(self, episodes: int | None) -> Self:
         return self.model_validate(dict(self) | {"episodes": episodes or self.episodes})

@@ -33,8 +33,13 @@ class Entry(Scenario):
     def _a_number_is_a_range(cls, ranges: object) -> object:
         if not isinstance(ranges, dict):
             return ranges
+        for name, each in ranges.items():
+            if isinstance(each, str | bool):
+                raise ValueError(
+                    f"{name} is {each!r}; give a number or [low, high], without quotes"
+                )
         return {
-            name: (each, each) if type(each) in (int, float) else each
+            name: (each, each) if isinstance(each, int | float) else each
             for name, each in ranges.items()
         }
 
@@ -44,7 +49,14 @@ class ScenarioFile(Value):
 
     format: Literal[1] = 1
     seed: int = Field(ge=0, lt=2**32)
-    scenario: tuple[Entry, ...] = Field(min_length=1, max_length=200)
+    scenario: tuple[Entry, ...] = Field(max_length=200)
+
+    @field_validator("scenario")
+    @classmethod
+    def _not_empty(cls, entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
+        if not entries:
+            raise ValueError("add a [[scenario]] table")
+        return entries
 
     def to_toml(self) -> bytes:
         parts = [f"format = {self.format}\nseed = {self.seed}\n"]
