@@ -9,8 +9,11 @@ from covey.client import erasing, restraints, retention
 from covey.client.directory import RobotDirectory
 from covey.client.inbox import Inbox
 from covey.client.settings import Logs, Settings
-from covey.core.gateway import ErasureOrder, Period, Restraint
-from tests.server.erasure_support import hours
+from covey.core.gateway import ErasureOrder, ErasureReceipt, Orders, Period, Restraint
+from covey.core.rpc import gateway_pb2, to_message, to_value
+from covey.server import erasures
+from tests.client.test_digest import configured, digest, record
+from tests.server.erasure_support import carried_out, clips_of, hours
 from tests.support import MORNING
 
 
@@ -51,3 +54,23 @@ def test_what_is_restricted_is_neither_digested_nor_expired(directory):
         Inbox(directory).take(now := MORNING + timedelta(days=days))
     retention.expire(directory, now.date(), 30)
     assert left(directory) == ["07", "07.mcap"]
+
+
+@pytest.mark.parametrize(("seconds", "clips", "episodes"), [((21, 23), 0, 2), ((30, 31), 1, 2)])
+def test_a_visit_is_matched_to_what_was_cut_from_a_package(embedded, seconds, clips, episodes):
+    record(robot := configured(embedded), fall_s=20)
+    assert (len(digest(embedded, robot)), len(robot.episodes.logs())) == (1, 3)
+    visit = hours(*(each / 3600 for each in seconds))
+    carried_out(embedded, erasures.request(embedded.fleet, "x", site="home", visit=visit))
+    assert (len(clips_of(embedded, robot)), len(robot.episodes.logs())) == (clips, episodes)
+    assert retention.days(robot.directory) == []
+
+
+def test_visits_holds_and_named_clips_cross_the_wire():
+    order = ErasureOrder(id="a", periods=[Period()], visits=[hours(1, 2)], clips=["0" * 64])
+    held = Restraint(period=Period(), hold=True), Restraint(period=hours(1, 2))
+    orders = Orders(time=MORNING, check_in_s=1, hardware="toy", erasures=[order], restraints=held)
+    receipt = ErasureReceipt(erasure="a", clips=order.clips, held=True, signature=b"signed")
+    for value in orders, receipt:
+        message = to_message(value, getattr(gateway_pb2, type(value).__name__))
+        assert to_value(message.FromString(message.SerializeToString()), type(value)) == value

@@ -54,7 +54,8 @@ def granted(world, subject="owner-0"):
 
 def told(world):
     with world.fleet.reading() as connection:
-        return [each.kind for each in reversed(alerts.listed(connection))]
+        kinds = [each.kind for each in reversed(alerts.listed(connection))]
+    return [each for each in kinds if each.startswith(("request", "erasure", "hold", "sweep"))]
 
 
 def test_every_table_and_kind_of_holding_has_a_rule():

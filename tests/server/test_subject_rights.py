@@ -108,7 +108,7 @@ def test_a_certificate_verifies_with_the_public_key_and_no_altered_one_does(
     path.write_bytes(b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"))
     signed.verify_file(path, key)
     with pytest.raises(RefusedError, match="not by"):
-        signed.verify_file(path, fleet.public_key("online").hex())
+        signed.verify_file(path, fleet.public_key("enrolment").hex())
 
     @given(st.sampled_from([at for at, byte in enumerate(data) if chr(byte).isalpha()]))
     def altered(at):
