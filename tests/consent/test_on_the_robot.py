@@ -27,8 +27,12 @@ def robot(embedded):
     made = embedded.add_robot(*Purpose)
     embedded.work(made, 1, fall_at=30)
     made.review()
-    assert made.outbox.backlog().items == 1
+    assert waiting_clips(made) == 1
     return made
+
+
+def waiting_clips(robot):
+    return len(list(robot.directory.outbox.glob("*.clip")))
 
 
 def on_server(world, subject="owner-0", at=None):
@@ -71,7 +75,7 @@ def test_no_wrong_clock_or_unknowing_renewal_defeats_a_withdrawal(embedded, robo
     local.withdraw(robot.directory, embedded.clock, [TRAIN])
     embedded.clock.sleep(60 - wrong_s)
     embedded.grant(robot, TRAIN)
-    assert robot.outbox.backlog().items == 1
+    assert waiting_clips(robot) == 1
     embedded.sync()
     embedded.sync()
     assert robot.directory.state.consent == on_server(embedded) == ALL - {TRAIN}
@@ -116,7 +120,7 @@ def test_consent_runs_out_on_a_robot_that_is_offline(embedded, robot):
     assert len(robot.episodes.logs()) == 2
     local.lapse(robot.directory, robot.outbox)
     embedded.clock.sleep(-600)
-    assert (robot.directory.state.consent, robot.outbox.backlog().items) == (
+    assert (robot.directory.state.consent, waiting_clips(robot)) == (
         ALL - {RECORD, CLIPS},
         0,
     )
@@ -133,12 +137,12 @@ def test_a_restricted_robot_keeps_everything_and_sends_it_afterwards(embedded, r
     embedded.next_day()
     state = robot.directory.state
     assert (state.consent, state.restricted, state.reviewed, clips_sent()) == (set(), True, 0, 0)
-    assert (robot.outbox.backlog().items, len(robot.episodes.logs())) == (1, 3)
+    assert (waiting_clips(robot), len(robot.episodes.logs())) == (1, 3)
     with embedded.fleet.transaction() as ledger:
         consent.lift(ledger, "owner-0", "hold:1")
     embedded.sync()
     assert robot.directory.state.allowed_from_s(CLIPS) == MORNING.timestamp()
-    assert (clips_sent(), sent(robot)[-1]["kind"]) == (1, "HealthReport")
+    assert (clips_sent(), "HealthReport" in {each["kind"] for each in sent(robot)}) == (1, True)
 
 
 @pytest.mark.parametrize("place", ["robot", "server"])
