@@ -145,7 +145,7 @@ def test_replay_in_isaac_lab_finds_the_friction_of_a_clip_from_mujoco(quadruped,
 def grounds(quadruped):
     """Raised by 0.3 m, a pit, and a ramp that grips beside one that does not. Where the feet end."""
     x = np.linspace(-6, 6, 101) * np.ones((101, 1))
-    shapes = (0.3 + 0 * x, 0.3 * (np.abs(x) > 1), *[np.clip(0.3 + 0.1 * x, 0, 1)] * 2)
+    shapes = (0.3 + 0 * x, 0.3 * (np.abs(x) > 1), *[np.clip(0.3 - 0.1 * x, 0, 1)] * 2)
     models = [quadruped.model({"roughness_m": 1, "friction": mu}) for mu in (0.8, 0.8, 0.8, 0.02)]
     for model, heights in zip(models, shapes, strict=True):
         model.hfield_data[:] = heights.ravel()
@@ -171,8 +171,8 @@ def test_a_pit_is_not_covered_by_its_convex_hull(grounds, backend):
 
 def test_a_height_field_keeps_its_friction(grounds, backend):
     gripping, sliding = grounds(backend)[2:, 0]
-    assert gripping > -0.05
-    assert sliding < -0.15
+    assert abs(gripping) < 0.05
+    assert sliding > 0.15
 
 
 @services
