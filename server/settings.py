@@ -31,9 +31,9 @@ class Schedule(Value):
 
 
 class Retention(Value):
-    clips_days: int = Field(default=30, ge=1, le=3650)
-    health_days: int = Field(default=90, ge=1, le=3650)
-    requests_months: int = Field(default=24, ge=1, le=1200)  # after one is closed
+    clips_days: int = Field(default=30, ge=1, le=3650)  # from a clip's day, with all made from it
+    health_days: int = Field(default=90, ge=1, le=3650)  # reports and incidents
+    requests_months: int = Field(default=24, ge=1, le=1200)  # after a request or hold ends
 
 
 class Settings(Value):
