@@ -87,7 +87,9 @@ def test_recipients_are_on_the_certificate_until_and_after_they_are_told(embedde
         recipients.record(ledger, "University", [theirs])
     carried_out(embedded, request)
     first = certificates.issue(fleet, request.id)
-    assert b"&lt;b&gt;Labellers&lt;/b&gt;<td>1 clips" in signed.as_html(fleet, first)
+    assert b"&lt;b&gt;Labellers&lt;/b&gt;<td>Clips of the days covered: 1." in signed.as_html(
+        fleet, first
+    )
     embedded.clock.sleep(60)
     assert certificates.issue(fleet, request.id) == first
     with pytest.raises(InputError, match="not among its recipients"):
