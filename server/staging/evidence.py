@@ -149,9 +149,9 @@ class Trial:
             if (rows := self._reported.get(name))
         }
         names = [*self.robots, *self.controls]
-        first, last = past_days(self.connection, self.rollout, self.now)
+        past = past_days(self.connection, self.rollout, self.now)
         evidence = Evidence(
-            before=reports.tally(reports.between(self.connection, names, first, last, old), names),
+            before=reports.summed(self.connection, self.now, names, past, old),
             after=reports.tally(tried | beside, names),
             trying=np.arange(len(names)) < len(self.robots),
         )

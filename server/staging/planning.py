@@ -154,8 +154,8 @@ def pool(connection: Connection, rollout: Rollout, now: datetime) -> Pool:
         for each in audience
         if each.name in able and (own := record.serving(live, each)) and own.version == parent
     ]
-    names, (first, last) = [each.name for each in robots], past_days(connection, rollout, now)
-    past = reports.tally(reports.between(connection, names, first, last, old), names)
+    names = [each.name for each in robots]
+    past = reports.summed(connection, now, names, past_days(connection, rollout, now), old)
     candidates = [
         Candidate(robot.name, robot.site, successes / episodes if episodes else None)
         for robot, successes, episodes in zip(robots, past.successes, past.episodes, strict=True)

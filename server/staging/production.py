@@ -4,7 +4,7 @@ There are no controls any more, so only a loss that the fleet's own drift cannot
 """
 
 from collections.abc import Sequence
-from datetime import date, timedelta
+from datetime import timedelta
 
 import numpy as np
 from sqlalchemy import Connection
@@ -15,7 +15,7 @@ from covey.server import alerts, releases, roster
 from covey.server.fleet import Fleet
 from covey.server.staging import moves, record, reports
 from covey.server.staging.evidence import DAY, past_days, policies
-from covey.server.staging.looks import Evidence, Tally, look_at_production
+from covey.server.staging.looks import Evidence, look_at_production
 from covey.server.staging.record import Look, Step
 from covey.server.staging.rules import Stage
 
@@ -42,12 +42,11 @@ def watch(fleet: Fleet, ledger: Ledger) -> None:
             past = past_days(connection, rollout, now)
         monitored = reports.monitored(connection, now)
         names = [each.name for each in served(connection, live, step) if each.name in monitored]
-
-        def tally(days: tuple[date, date], policy: str, names: list[str] = names) -> Tally:
-            return reports.tally(reports.between(connection, names, *days, policy), names)
-
-        before = tally(past, old if fresh else new)
-        evidence = Evidence(before, tally((first, day), new), np.ones(len(names), dtype=bool))
+        evidence = Evidence(
+            before=reports.summed(connection, now, names, past, old if fresh else new),
+            after=reports.summed(connection, now, names, (first, day), new),
+            trying=np.ones(len(names), dtype=bool),
+        )
         finding = look_at_production(rules, evidence)
         record.add_look(connection, step, Look(number=number, time=now, finding=finding))
         if finding.worse and fresh and not moves.why_irreplaceable(ledger, step):

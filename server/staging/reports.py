@@ -13,6 +13,7 @@ from covey.core.health import HealthReport, Incident, Shadowing
 from covey.core.values import Array
 from covey.server import roster
 from covey.server.staging.looks import Tally
+from covey.server.subjects import Uses
 from covey.server.tables.rollout import health, incidents
 
 Reports = dict[str, list[Row[Any]]]  # by robot, oldest first
@@ -59,6 +60,15 @@ def between(
     return dict(found)
 
 
+def usable(connection: Connection, now: datetime, reports: Reports) -> Reports:
+    """A robot's older days may be those of an earlier subject, who is now restricted."""
+    uses = Uses(connection, now)
+    return {
+        robot: [row for row in rows if uses.may_use(robot, row.day, Purpose.MONITORING)]
+        for robot, rows in reports.items()
+    }
+
+
 def tally(reports: Reports, robots: Sequence[str]) -> Tally:
     own = [reports.get(robot, []) for robot in robots]
 
@@ -87,6 +97,17 @@ def tally(reports: Reports, robots: Sequence[str]) -> Tally:
     )
 
 
+def summed(
+    connection: Connection,
+    now: datetime,
+    robots: Sequence[str],
+    days: tuple[date, date],
+    policy_sha256: str,
+) -> Tally:
+    found = between(connection, robots, *days, policy_sha256)
+    return tally(usable(connection, now, found), robots)
+
+
 def shadowed(reports: Reports, policy_sha256: str) -> Reports:
     """Those for which this policy ran as the shadow."""
     found = {
@@ -109,4 +130,4 @@ def shadow_of(connection: Connection, now: datetime, policy_sha256: str) -> dict
     The robot is the unit for a test. `Shadowing.total` sums over them.
     """
     everything = between(connection, monitored(connection, now), date.min, date.max)
-    return shadow_sums(everything, policy_sha256)
+    return shadow_sums(usable(connection, now, shadowed(everything, policy_sha256)), policy_sha256)
