@@ -1,6 +1,7 @@
 """From an MJCF or URDF to a model with a floor, and position motors in the contract's order."""
 
 import math
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from covey.simulation.described.description import Description
 FLOOR = "floor"
 MAX_MODEL_BYTES = 16 * 2**20
 _EVERY_GROUP = 2**31 - 1
+_COMMENT, _ROOT = re.compile(rb"<!--.*?-->", re.DOTALL), re.compile(rb"<(robot|mujoco)\b")
 _Joint, _Geom = mujoco.mjtJoint, mujoco.mjtGeom
 
 
@@ -35,7 +37,7 @@ def read_model(folder: Path, description: Description) -> mujoco.MjSpec:
         spec = mujoco.MjSpec.from_file(str(path.absolute()))
     except ValueError as error:
         raise _refused(description, error) from None
-    if b"<mujoco" not in (text := path.read_bytes()) or b"<robot" in text:
+    if (tag := _ROOT.search(_COMMENT.sub(b"", path.read_bytes()))) and tag[1] == b"robot":
         if description.base is None:
             raise InputError(
                 'a URDF does not say whether its base moves; set base = "floating" or "fixed"'
@@ -45,7 +47,7 @@ def read_model(folder: Path, description: Description) -> mujoco.MjSpec:
         _find_meshes(spec, folder)
     if (root := spec.worldbody.first_body()) is None:
         raise InputError(f"{description.model}: has no body")
-    if description.base == "floating" and not any(j.type == _Joint.mjJNT_FREE for j in root.joints):
+    if description.base == "floating" and not any(j.type == _Joint.mjJNT_FREE for j in spec.joints):
         root.add_freejoint()
     return spec
 
@@ -64,6 +66,8 @@ def assemble(spec: mujoco.MjSpec, description: Description, field: Field | None)
     floats = base_of(given, joints[0]) is not None
     if floats and description.base == "fixed":
         raise InputError(f'base is "fixed", and {description.model} has a free joint; remove one')
+    if not floats and description.base == "floating":
+        raise InputError(f'base is "floating"; give the robot a free joint in {description.model}')
     if floats:
         _lay_floor(spec, field)
     period_s = 1 / description.contract.control_hz

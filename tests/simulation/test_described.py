@@ -1,4 +1,6 @@
 import pickle
+import random
+import re
 import shutil
 import tomllib
 from pathlib import Path
@@ -13,11 +15,13 @@ from scipy.spatial.transform import Rotation
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR
 from covey.core.errors import InputError
 from covey.core.files import scratch_writes
+from covey.core.network import Network
 from covey.core.observing import episodes
 from covey.core.package.reader import Package
 from covey.core.package.writer import PackageWriter
+from covey.core.policy import Architecture, Policy
 from covey.core.signals import JOINT_TARGET, Signal
-from covey.simulation import teaching
+from covey.simulation import ppo, teaching
 from covey.simulation.checkup import check_robot
 from covey.simulation.described.description import FILE, Rule
 from covey.simulation.described.packing import files_of
@@ -28,7 +32,7 @@ from covey.simulation.terrain import Ground
 
 GO1 = Path(__file__).parents[2] / "examples" / "go1"
 
-# Its actuators are not in the contract's order, one is a geared torque motor, and one joint has none.
+# Its actuators are out of order, one is a geared torque motor, and one joint has none.
 CRANE = """<mujoco><compiler angle="radian"/><option integrator="implicitfast"/><worldbody>
 <body name="mast" pos="0 0 1"><joint name="turn" axis="0 0 1"/><geom size=".1"/>
  <body name="jib"><joint name="luff" axis="0 1 0" range="-1 1"/>
@@ -43,7 +47,11 @@ model = "crane.xml"
 motors = [{ joints = "luff", stiffness = 60, damping = 3 }]
 commands = { goal = [[0.4, 0.8]] }
 clocks = { beat = 0.5 }
-success = [{ channel = "joint_position_rad", columns = [0], near = { channel = "goal" }, at_most = 0.1 }]
+[[success]]
+channel = "joint_position_rad"
+columns = [0]
+near = { channel = "goal" }
+at_most = 0.1
 [contract]
 hardware = "crane"
 control_hz = 20
@@ -310,3 +318,32 @@ def test_a_rule_judges_its_window_as_its_word_says(go1, values, over):
     window = np.array(values[3:])
     expected = {"now": window[-1], "mean": window.mean(), "always": window.min()}
     assert referee.holds[0] == (expected.get(over, np.nan_to_num(window).max()) >= 0.555)
+
+
+@pytest.mark.filterwarnings("ignore:Inertia matrix")
+def test_a_mangled_description_or_model_runs_or_is_refused(crane):
+    rng, refused = random.Random(0), 0
+    words = ["0", "-1", "1e30", "1e-30", "nan", "999999", "", "x", "0.5"]
+    for _ in range(150):
+        name, text = rng.choice([(FILE, CRANE_DESCRIPTION), ("crane.xml", CRANE)])
+        spot = rng.choice(list(re.finditer(r"-?[\d.]+|\w+", text)))
+        (crane / name).write_text(text[: spot.start()] + rng.choice(words) + text[spot.end() :])
+        try:
+            world = load_robot(crane).world(1, np.random.default_rng(0))
+            world.place(np.arange(1), {})
+            world.step(np.zeros((1, 2)), np.ones(1, bool))
+        except InputError:
+            refused += 1
+        (crane / name).write_text(text)
+    assert 50 < refused < 150
+
+
+@pytest.mark.full_size
+def test_the_reward_that_its_rules_give_teaches_the_task(crane):
+    robot = load_robot(edit(crane, "contract.observation.1", None))
+    network = Architecture.for_contract(robot.contract, (32,))
+    start = Policy(robot.contract, network, network.initial_weights(np.random.default_rng(0)))
+    config = ppo.PpoConfig(iterations=40, models=16, minibatch=512)
+    taught = Network(network, ppo.train(robot, start, config, 0).weights)
+    assert not run(robot, Network(network, start.weights).act, [{}] * 20).succeeded.any()
+    assert run(robot, taught.act, [{}] * 20).succeeded.mean() >= 0.8
