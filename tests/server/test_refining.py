@@ -28,6 +28,7 @@ from covey.server.runs import State
 from covey.server.settings import Schedule
 from covey.server.training import execution
 from covey.server.training.run_file import RunFile
+from covey.simulation import spread
 from covey.simulation.refinement import Refining
 from tests.server.test_rollout import validation
 
@@ -162,3 +163,13 @@ def test_a_schedule_without_a_run_refines_the_policy_in_production_once_a_period
         icy.clock.sleep(timedelta(days=days).total_seconds())
         chores.follow_schedule(fleet)
         assert [each.origin for each in runs.listed(fleet)] == ["release 1"] * count
+
+
+@pytest.mark.full_size
+def test_replay_over_ray_finds_what_it_finds_here(icy):
+    def found(map_):
+        assert data_engine.fit_new_clips(icy.server, map_=map_, again=True)
+        return [each.finding for each in data_engine.usable_clips(icy.server)]
+
+    with spread.over("local") as on_ray:
+        assert found(on_ray) == found(spread.here)
