@@ -24,7 +24,7 @@ def compare(*, quick: bool) -> dict[str, Any]:
     databases = os.environ.get("COVEY_BENCHMARK_DATABASES", "").split() or ["", ""]
     with tempfile.TemporaryDirectory() as folder:
         fleets = [
-            _filled(init(Path(folder, str(count)), database=database or None), count)
+            filled(init(Path(folder, str(count)), database=database or None), count)
             for count, database in zip(sizes, databases, strict=True)
         ]
         found: dict[str, Any] = {"entries": sizes}
@@ -41,7 +41,7 @@ def compare(*, quick: bool) -> dict[str, Any]:
     return {"ours": large, "peer": small, "unit": "ms an append", "ratio": small / large} | found
 
 
-def _filled(fleet: Fleet, count: int) -> Fleet:
+def filled(fleet: Fleet, count: int) -> Fleet:
     def rows(start: int) -> Iterator[dict[str, Any]]:
         for position in range(start, count):
             salt, subject = os.urandom(32), f"owner-{position % 5000}"
