@@ -6,7 +6,7 @@ that overlap it, and the packages and bags that it lies in. A legal hold spares 
 
 import json
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import UTC, date, datetime
 
 from covey.client import cuts, door, restraints, retention
 from covey.client.directory import RobotDirectory
@@ -16,6 +16,7 @@ from covey.core.files import remove, write_atomically
 from covey.core.gateway import ErasureOrder, ErasureReceipt, Period
 from covey.core.identity import sign
 
+_WRITING_S = 10  # a younger file may be another process's, and still be written
 _IMPERSONAL = "kept: it is about no person"
 FILES = {
     **dict.fromkeys(("days", "imports", "inbox.json", "logs", "outbox", cuts.FOLDER), "erased"),
@@ -91,6 +92,10 @@ def _erase_sent(directory: RobotDirectory, period: Period, *, passing: bool) -> 
             spared = True
         lines.append(json.dumps(entry).encode() + b"\n")
     remove(directory.sent)
+    for torn in directory.path.glob(".partial-*"):  # a power cut may have left a copy
+        with suppress(FileNotFoundError):
+            if abs(datetime.now(UTC).timestamp() - torn.stat().st_mtime) > _WRITING_S:
+                remove(torn)
     with suppress(OSError):  # a full disk must not stop an erasure
         write_atomically(directory.sent, b"".join(lines))
     return spared

@@ -47,6 +47,13 @@ def test_only_a_hold_stops_an_erasure_and_the_receipt_says_so(directory, hold):
     assert (left(directory), receipt.held) == (["07", "07.mcap"] * hold, hold)
 
 
+def test_a_copy_that_a_power_cut_left_is_erased(directory):
+    (torn := directory.path / ".partial-sent").touch()
+    os.utime(torn, (0, 0))
+    erasing.erase(directory, Period())
+    assert not torn.exists()
+
+
 def test_what_is_restricted_is_neither_digested_nor_expired(directory):
     restraints.keep(directory, (Restraint(period=hours(7, 9)),), 1)
     assert [each.name for each in retention.usable(directory)] == ["2030-01-08"]
