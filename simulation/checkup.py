@@ -103,7 +103,7 @@ def _conditions(robot: RobotKind) -> str:
         world.place(np.array([slot]), conditions)
     for _ in range(round(robot.contract.control_hz)):
         world.step(_idle(robot)(world.observe()), ~world.fallen())
-    finite = np.isfinite(world.states()).all(axis=1)
+    finite = [np.isfinite(state).all() for state in world.states()]
     if broken := [each.name for each, fine in zip(scenarios, finite, strict=True) if not fine]:
         raise InputError(f"the simulation diverges in {', '.join(broken)}; shorten timestep_s")
     return f"it runs in {', '.join(each.name for each in scenarios)}"
