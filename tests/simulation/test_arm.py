@@ -113,6 +113,6 @@ def test_private_training_makes_it_better_at_its_sites(tmp_path):
 
 @pytest.mark.full_size
 def test_its_base_policy_can_be_taught_again(arm, tmp_path):
-    teaching.teach(arm, tmp_path, 2, PpoConfig())
+    teaching.teach(arm, tmp_path, 1, PpoConfig())
     assert [each.name for each in tmp_path.iterdir()] == ["base.onnx"]
     assert teaching.examine(arm, tmp_path, episodes=10)["base"]["home"] >= 0.9

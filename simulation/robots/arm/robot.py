@@ -56,7 +56,9 @@ class Arm(DescribedRobot):
     world_type = ArmWorld
     scripted = True
     # The whole part of `object` is its index.
-    own_conditions = MappingProxyType({"object": 0.0, "depth_noise_m": 0.002, "depth_dropout": 0.0, "depth_bias_m": 0.0})
+    own_conditions = MappingProxyType(
+        {"object": 0.0, "depth_noise_m": 0.002, "depth_dropout": 0.0, "depth_bias_m": 0.0}
+    )
 
     def __init__(self) -> None:
         super().__init__(Path(__file__).parent)
