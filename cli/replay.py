@@ -46,11 +46,11 @@ def replay(
     if out:
         refuse_existing(out)
     if stored or (robot is None and (fleet / "fleet.toml").exists()):
-        from covey.server import dossiers, replays
+        from covey.server import data_engine, replays
         from covey.server.fleet import Fleet
 
         server = Fleet(fleet)
-        kind, usual = dossiers.simulated(server), server.settings.simulator
+        kind, usual = data_engine.simulated(server), server.settings.simulator
     else:
         kind, usual = load_robot(robot or "quadruped"), None
     simulator = backend_of(backend, python, device, usual)

@@ -11,13 +11,14 @@ from covey.core.clip import Clip
 from covey.core.consent import Purpose
 from covey.core.episode import ACTION, OBSERVATION
 from covey.core.errors import InputError
+from covey.core.files import scratch_writes
 from covey.core.values import sha256
-from covey.server import clips, replays
+from covey.server import clips
 from covey.simulation import inquest, replay, terrain
 from covey.simulation.counterfactual import counterfactual
 from covey.simulation.robot import BASE_FILE
+from tests import support
 from tests.simulation.clips import base_of, clips_in, operator_of
-from tests.support import clip_at, episode, owner
 
 SEED = 501
 
@@ -143,14 +144,26 @@ def test_the_command_reports_on_a_file(quadruped, fall, tmp_path):
         run(out)
 
 
-def test_viewing_a_fleets_clip_needs_consent_and_enters_the_ledger(embedded):
-    (robot,), fleet, clip = embedded.add_robots(1), embedded.fleet, clip_at(episode(0), 3.0)
-    with fleet.transaction() as ledger:
-        clips.store(fleet, ledger, robot.name, data := clip.to_bytes(), clip.header)
-    assert replays.view(fleet, sha256(data)[:12], by="reviewer").header == clip.header
-    embedded.withdraw(robot, Purpose.CLIPS)
+def test_replaying_a_fleets_clip_needs_consent_and_enters_the_ledger(
+    quadruped, fall, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(support, "toy_policy", (quadruped.policies / BASE_FILE).read_bytes)
+    with scratch_writes():
+        world = support.World(tmp_path / "fleet", simulated_as="quadruped")
+        (robot,) = world.add_robots(1)
+    brief = replace(
+        fall,
+        header=fall.header.model_copy(update={"event_row": 9}),
+        channels={name: values[:10] for name, values in fall.channels.items()},
+    )
+    with world.fleet.transaction() as ledger:
+        clips.store(world.fleet, ledger, robot.name, data := brief.to_bytes(), brief.header)
+    arguments = sha256(data)[:12], "--fleet", tmp_path / "fleet", "--by", "reviewer"
+    assert "taken to be flat" in run(*arguments)
+    world.withdraw(robot, Purpose.CLIPS)
     with pytest.raises(InputError, match="may be used"):
-        replays.view(fleet, sha256(data), by="reviewer")
-    with fleet.transaction() as ledger:
-        views = [facts for _, kind, facts in ledger.about(owner(robot)) if kind == "clip.viewed"]
+        run(*arguments)
+    with world.fleet.transaction() as ledger:
+        entries = ledger.about(support.owner(robot))
+        views = [facts for _, kind, facts in entries if kind == "clip.viewed"]
     assert [(each["by"], each["clip"]) for each in views] == [("reviewer", sha256(data))]
