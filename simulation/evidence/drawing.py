@@ -49,6 +49,10 @@ def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
     kinds = [_Geom(each) for each in model.geom_type]
     solid = [at for at, kind in enumerate(kinds) if kind not in _GROUND and model.geom_rgba[at, 3]]
     solid = sorted(solid, key=lambda at: -model.geom_rbound[at])[:_MOST_GEOMS]
+    if not solid:  # a URDF may have nothing but inertias
+        return Film(
+            seconds=len(frames) * stride / control_hz, camera=("0 0",), ground="", shapes=()
+        )
     moving = [at for at in solid if model.body_weldid[model.geom_bodyid[at]]] or solid
     root = 1 + int(model.body_subtreemass[1:].argmax())
     roams = model.body_dofnum[root] == 6  # then the camera follows it, and else it sees everything
