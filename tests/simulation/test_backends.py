@@ -119,8 +119,9 @@ def test_a_tilted_and_spinning_body_falls_as_newton_says(quadruped, backend):
 @services
 def test_isaac_lab_agrees_with_mujoco_for_two_seconds_under_each_condition(quadruped, isaac):
     sites = [{}, {"friction": 0.06}, {"load_kg": 8, "load_x_m": 0.05}, {"damping": 2}]
-    sites += [{"motor_strength": 0.7}, {"slope_deg": 10, "uphill_rad": 1}, {}, {}]
+    sites += [{"motor_strength": 0.7}, {"slope_deg": 10, "uphill_rad": 1}, {}, {}, {}]
     models = [quadruped.model(each) for each in sites]
+    models[-3].jnt_stiffness[1:], models[-3].dof_frictionloss[6:] = 3, 0.5
     models[-2].actuator_forcerange[:] = -6, 6
     models[-1].jnt_range[3::3] = -1.85, -1.75
     given = models, standing(quadruped, len(sites)), swaying(quadruped, len(sites), 100)
