@@ -279,6 +279,3 @@ def _size(version: "Version", withheld: int = 0) -> str:
 def _say_if_more(shown: int, total: int) -> None:
     if shown < total:
         tell("note", f"{shown} of {total}; see --offset and --limit")
-
-
-_person = person  # until cli/replay.py follows

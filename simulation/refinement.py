@@ -35,13 +35,13 @@ _LABELS_KEPT = 2**15  # of the simulated teleoperator's
 
 class Refining(Value):
     format: Literal[1] = 1
-    iterations: int = Field(default=100, ge=1, le=100_000)  # of PPO
+    iterations: int = Field(default=60, ge=1, le=100_000)  # of PPO
     models: int = Field(default=64, ge=2, le=4096)  # four robots run in each
     home_share: float = Field(default=0.2, gt=0, lt=1)  # of the models
     widening: float = Field(default=0.3, ge=0, le=1)  # either way, as a share of a fitted value
     resumed_share: float = Field(default=0.7, ge=0, le=1)  # of the episodes in a clip's conditions
     recovery_bonus: float = Field(default=0.1, ge=0, le=100)  # in the units of the reward
-    corrections: float = Field(default=0.3, ge=0, le=1000)  # the weight of the operators' labels
+    corrections: float = Field(default=1.0, ge=0, le=1000)  # the weight of the operators' labels
     teleoperator: float = Field(default=0.0, ge=0, le=1000)  # and of the simulated one's
     seed: int = Field(default=0, ge=0, lt=2**32)
 
