@@ -118,7 +118,7 @@ class Ledger:
         """After a restore: record each body that is gone, and that no entry yet accounts for."""
         accounted: set[int] = set()
         for kind in ERASED, LOST:
-            notes = select(entries.c.body).where(entries.c.leaf.contains(f'"kind":"{kind}"'))
+            notes = select(entries.c.body).filter_by(kind=kind)
             for body in filter(None, self.connection.scalars(notes)):
                 accounted.update(json.loads(body)["positions"])
         gone = select(entries.c.position).filter_by(body=None).order_by(entries.c.position)
@@ -131,7 +131,7 @@ class Ledger:
         """The position, kind and facts of each of their entries, oldest first."""
         theirs = select(entries).filter_by(subject=subject).order_by(entries.c.position)
         for row in self.connection.execute(theirs).all():
-            yield row.position, json.loads(row.leaf)["kind"], json.loads(row.body)
+            yield row.position, row.kind, json.loads(row.body)
 
     def entries(self, start: int, stop: int) -> list[Entry]:
         query = select(entries).where(entries.c.position.between(start, stop - 1))
@@ -178,7 +178,8 @@ class Ledger:
     def _insert(self, tree: Tree, rows: Iterable[dict[str, Any]]) -> None:
         pending = []
         for row in rows:
-            place = {"position": tree.size, "subject": None, "salt": None, "body": None}
+            place = {"position": tree.size, "kind": json.loads(row["leaf"])["kind"]}
+            place |= {"subject": None, "salt": None, "body": None}
             tree, nodes = tree.grown(row["leaf"].encode())
             signature = self.key.sign(Checkpoint(self.origin, tree.size, tree.root).text)
             pending.append(place | row | {"nodes": b"".join(nodes), "signature": signature})

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from covey.client.app import client_app
 from covey.client.robot import Robot
-from covey.core.consent import Purpose
 from covey.core.progress import Progress, silent
 from covey.core.threads import one_thread
 from covey.lab.grid import VirtualGrid, in_process, node_id
-from covey.server import membership, roster
+from covey.server import membership, runs
 from covey.server.fleet import Fleet
 from covey.server.roster import Placement
 from covey.server.runs import Run
@@ -31,7 +30,7 @@ def train(
 
     def consenting() -> dict[str, int]:
         with fleet.reading() as connection:
-            allowed = roster.consenting(connection, fleet.clock.now(), Purpose.TRAIN, run.selection)
+            allowed = runs.eligible(connection, fleet.clock.now(), run)
         return {each.name: nodes[each.name] for each in allowed if each.name in nodes}
 
     client = client_app(lambda context, content: at_node[context.node_id].answer(content))

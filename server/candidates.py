@@ -20,7 +20,12 @@ def validate(
     if fleet.settings.simulated_as:
         policy, seed = runs.candidate(fleet, run), number if seed is None else seed
         result = dossiers.validate(
-            fleet, policy, seed, selection=run.selection, progress=progress
+            fleet,
+            policy,
+            seed,
+            selection=run.selection,
+            must_improve=run.left_out is None,
+            progress=progress,
         ).validation
         failed = result.failed
         state = State.FINISHED if failed else State.AWAITING

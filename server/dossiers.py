@@ -53,11 +53,14 @@ def validate(
     selection: Selection = EVERYONE,
     scenarios: Sequence[Path] = (),
     episodes: int | None = None,
+    must_improve: bool = True,
     backend: Backend | None = None,
     map_: spread.Map = spread.here,
     progress: Progress = silent,
 ) -> Record:
     robot, settings = data_engine.simulated(fleet), fleet.settings.validation
+    if not must_improve:
+        settings = settings.model_copy(update={"must_improve": False})
     files = suites.read(robot, [*(fleet.path / each for each in settings.scenarios), *scenarios])
     current = releases.policy(fleet, releases.production_version(fleet, selection))
     backend = backend or fleet.settings.simulator

@@ -1,7 +1,7 @@
 """What a run would involve, before any robot is asked."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -53,20 +53,22 @@ def start(fleet: Fleet, run: RunFile, *, scheduled: bool = False, start: int | N
     return submit(fleet, run, scheduled=scheduled, start=start)
 
 
-def forecast(fleet: Fleet, run: RunFile) -> Forecast:
+def forecast(fleet: Fleet, run: RunFile, without: Collection[str] = ()) -> Forecast:
     with fleet.reading() as connection:
         everyone, seen = roster.enrolled(connection), presence.latest(connection)
-        eligible = [
+        willing = [
             each.name
             for each in roster.consenting(connection, fleet.clock.now(), Purpose.TRAIN, run.select)
         ]
     check_selection(fleet, run.select)
+    eligible = [each for each in willing if each not in without]
     chosen = [each for each in everyone if run.select.holds(each.site, each.hardware)]
     isolated = sum(each.isolated for each in chosen)
     left_out = {
         "not selected": len(everyone) - len(chosen),
         "isolated": isolated,
-        "without consent to train": len(chosen) - isolated - len(eligible),
+        "without consent to train": len(chosen) - isolated - len(willing),
+        "with the subject's data": len(willing) - len(eligible),
     }
     rows = [seen[name] for name in eligible if name in seen]
     usual = [presence.usual_hours(row.ready_hours) for row in rows]

@@ -8,11 +8,13 @@ from typing import Any, Literal, TypeAlias
 
 from sqlalchemy import Connection, select
 
+from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.files import refuse_existing, write_atomically
 from covey.core.progress import Progress, silent
 from covey.core.spend import Spend
 from covey.core.values import Value
+from covey.server import roster
 from covey.server.fleet import Fleet
 from covey.server.roster import Enrolled
 from covey.server.selection import Selection
@@ -46,8 +48,9 @@ class Run(Value):
     note: str
     selection: Selection
     settings: dict[str, Any]
-    parent: int  # the release in production when it, or the run that it continues, began
+    parent: int  # the release from which it, or the run that it continues, began
     start: int | None  # the run whose candidate it continues, in place of that release
+    left_out: tuple[str, ...] | None = None  # robots, if it trains again without a subject
     privacy: Spend | None  # a refinement spends none, and repeats its latest federated ancestor's
     checkpoint: Checkpoint | None
     policy_sha256: str | None
@@ -95,10 +98,18 @@ def state_of(connection: Connection, run: int) -> State:
     return State(connection.scalars(select(runs.c.state).filter_by(id=run)).one())
 
 
+def eligible(connection: Connection, now: datetime, run: Run) -> list[Enrolled]:
+    robots = roster.consenting(connection, now, Purpose.TRAIN, run.selection)
+    return [each for each in robots if each.name not in (run.left_out or ())]
+
+
 def wants(connection: Connection, robot: Enrolled) -> bool:
-    active = select(runs.c.selection).where(runs.c.state.in_((State.RUNNING, State.STOPPING)))
-    selections = map(Selection.model_validate, connection.scalars(active).all())
-    return any(each.holds(robot.site, robot.hardware) for each in selections)
+    active = runs.c.state.in_((State.RUNNING, State.STOPPING))
+    return any(
+        Selection.model_validate(row.selection).holds(robot.site, robot.hardware)
+        and robot.name not in (row.left_out or ())
+        for row in connection.execute(select(runs.c.selection, runs.c.left_out).where(active))
+    )
 
 
 def stop(fleet: Fleet, run: int) -> Run:

@@ -1,6 +1,6 @@
 """The table of the ledger."""
 
-from sqlalchemy import Column, Integer, LargeBinary, String, Table, Text
+from sqlalchemy import Column, Index, Integer, LargeBinary, String, Table, Text
 
 from covey.compliance.tables import metadata
 
@@ -9,10 +9,12 @@ entries = Table(
     metadata,
     Column("position", Integer, primary_key=True, autoincrement=False),
     Column("leaf", Text, nullable=False),
+    Column("kind", String, nullable=False),  # as in the leaf
     Column("nodes", LargeBinary, nullable=False),  # the hashes of the subtrees that end here
     Column("signature", LargeBinary, nullable=False),  # of the checkpoint that ends here
     Column("subject", String, index=True),
     Column("salt", LargeBinary),
     Column("body", Text),
+    Index("ix_ledger_entries_kind", "kind", "position"),
     info={"erasure": "erased: the subject, salt and body go, and the leaf stays"},
 )

@@ -112,6 +112,6 @@ def _joined(connection: Connection, spans: Sequence[Span], until: datetime) -> d
 
 
 def _endings(connection: Connection) -> dict[int, date]:
-    ended = entries.c.leaf.contains('"kind":"training.ended"') & entries.c.body.is_not(None)
+    ended = (entries.c.kind == "training.ended") & entries.c.body.is_not(None)
     rows = connection.execute(select(entries.c.leaf, entries.c.body).where(ended))
     return {json.loads(body)["run"]: Leaf.model_validate_json(leaf).day for leaf, body in rows}

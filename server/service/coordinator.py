@@ -12,10 +12,9 @@ import torch
 import uvicorn
 
 from covey.core import logs, processes
-from covey.core.consent import Purpose
 from covey.core.errors import StorageError
 from covey.core.flower.link import SuperLink
-from covey.server import chores, roster, runs
+from covey.server import chores, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import State
 from covey.server.service.runner import GRACE_S, Runner
@@ -73,12 +72,7 @@ def _start_runs(
         runs.listed(fleet, *runs.ACTIVE), key=lambda each: each.state is State.QUEUED
     ):
         with fleet.reading() as connection:
-            robots = [
-                each.name
-                for each in roster.consenting(
-                    connection, fleet.clock.now(), Purpose.TRAIN, run.selection
-                )
-            ]
+            robots = [each.name for each in runs.eligible(connection, fleet.clock.now(), run)]
         ahead = next((taken[each] for each in robots if each in taken), None)
         if run.state is State.QUEUED:
             note = f"waiting for run {ahead}, which has some of its robots" if ahead else ""

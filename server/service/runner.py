@@ -5,11 +5,10 @@ import threading
 import time
 
 from covey.core.clock import SystemClock
-from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.flower.link import SuperLink
 from covey.core.logs import facts
-from covey.server import candidates, presence, roster, runs
+from covey.server import candidates, presence, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import State
 from covey.server.training.execution import Keeper, execute
@@ -74,7 +73,7 @@ class _Watch(Keeper, SystemClock):
     def __init__(self, fleet: Fleet, link: SuperLink, run: int, closing: threading.Event) -> None:
         super().__init__(fleet, run)
         self.link, self._closing = link, closing
-        self._selection = runs.find(fleet, run).selection
+        self._asked_for = runs.find(fleet, run)
         self._keys: dict[str, str] = {}
         self._ready: set[str] = set()
         self._read_s, self._news = -_FRESH_S, 0
@@ -119,9 +118,7 @@ class _Watch(Keeper, SystemClock):
         if (now_s := time.monotonic()) - self._read_s < _FRESH_S:
             return
         with self.fleet.reading() as connection:
-            robots = roster.consenting(
-                connection, self.fleet.clock.now(), Purpose.TRAIN, self._selection
-            )
+            robots = runs.eligible(connection, self.fleet.clock.now(), self._asked_for)
             self._ready = {name for name, row in presence.latest(connection).items() if row.ready}
             told = self._closing.is_set() or runs.state_of(connection, self.run) is State.STOPPING
         self._keys = {each.name: each.tls_key for each in robots}

@@ -17,6 +17,7 @@ runs = Table(
     Column("settings", JSON, nullable=False),
     Column("parent", Integer, ForeignKey("releases.version"), nullable=False),
     Column("start", Integer, ForeignKey("runs.id")),
+    Column("left_out", JSON(none_as_null=True)),
     Column("privacy", JSON(none_as_null=True)),
     Column("checkpoint", JSON(none_as_null=True)),
     Column("policy_sha256", String),

@@ -1,6 +1,6 @@
 """Carry out a recorded run, from its checkpoint if it has one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from flwr.serverapp import ServerApp
@@ -64,8 +64,16 @@ class Keeper(Journal):
         )
 
 
-def submit(fleet: Fleet, run: RunFile, *, scheduled: bool = False, start: int | None = None) -> Run:
-    """Queue a run that continues from the policy in production, or from run `start`'s candidate."""
+def submit(
+    fleet: Fleet,
+    run: RunFile,
+    *,
+    scheduled: bool = False,
+    start: int | None = None,
+    release: int | None = None,
+    left_out: Sequence[str] | None = None,
+) -> Run:
+    """Queue a run from run `start`'s candidate, from a release, or from production."""
     if set(run.select.hardware) >= set(fleet.settings.hardware):  # which leaves out no robot
         run = run.model_copy(update={"select": Selection(sites=run.select.sites)})
     earlier = None if start is None else runs.starting_point(fleet, start, run.select)
@@ -76,8 +84,11 @@ def submit(fleet: Fleet, run: RunFile, *, scheduled: bool = False, start: int | 
         "note": "",
         "selection": run.select.model_dump(),
         "settings": run.spelled_out().model_dump(mode="json", exclude={"simulation"}),
-        "parent": earlier.parent if earlier else releases.production_version(fleet, run.select),
+        "parent": earlier.parent
+        if earlier
+        else release or releases.production_version(fleet, run.select),
         "start": start,
+        "left_out": left_out,
     }
     with fleet.transaction() as ledger:
         added = runs_table.insert().values(row).returning(runs_table.c.id)

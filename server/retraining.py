@@ -1,0 +1,90 @@
+"""Train again without one subject, from the last policy that owes nothing to their data."""
+
+from statistics import fmean
+
+from sqlalchemy import Connection, select
+
+from covey.core.consent import Purpose
+from covey.core.errors import RefusedError
+from covey.core.values import Value
+from covey.server import data_engine, forecast, lineage, presence, releases, roster, subjects
+from covey.server.fleet import Fleet
+from covey.server.forecast import Forecast
+from covey.server.rights import reach, scope
+from covey.server.rights.scope import Cover
+from covey.server.runs import Run
+from covey.server.tables.runs import runs as runs_table
+from covey.server.training.execution import submit
+from covey.server.training.run_file import RunFile
+
+
+class Retraining(Value):
+    release: int | None  # that it goes back to; or else
+    run: int | None  # whose candidate it goes back to
+    left_out: tuple[str, ...]  # robots whose logs may hold the subject's data
+    to_revoke: tuple[int, ...]  # releases that their data reached, and that are not revoked
+    clips: int  # of other people, that may still be used
+    budget_left: float | None  # the mean share, among the remaining robots that tell it
+    budgets_known: int
+    forecast: Forecast
+
+    def __str__(self) -> str:
+        origin = f"release {self.release}" if self.release else f"the candidate of run {self.run}"
+        budget = "none tells its budget"
+        if self.budget_left is not None:
+            budget = (
+                f"{self.budgets_known} tell their budgets, of which {self.budget_left:.0%} is left"
+            )
+        remain = f"{len(self.forecast.eligible)} robots and {self.clips} clips remain"
+        text = f"It goes back to {origin}. {remain}; {budget}. What was spent stays spent."
+        if versions := " ".join(map(str, self.to_revoke)):
+            text += f" Once it is in production, run `covey release revoke {versions}`."
+        return text
+
+
+def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
+    """It changes nothing."""
+    now, current = fleet.clock.now(), releases.production_version(fleet, run.select)
+    with fleet.reading() as connection:
+        subjects.require_known(connection, subject)
+        spans = scope.of_subject(connection, subject)
+        reached, days = reach.of(connection, spans, now), Cover(spans)
+        newest = releases.manifest_of(connection, current).policy_sha256
+        policy = _last_clean(connection, newest, {each.run for each in reached.runs}, days)
+        signed = releases.of_policy(connection, policy)
+        made = connection.scalar(select(runs_table.c.id).filter_by(policy_sha256=policy).limit(1))
+        watched = {each.name for each in roster.consenting(connection, now, Purpose.MONITORING)}
+        seen = presence.latest(connection)
+    # A robot that has changed hands no longer trains on its earlier subjects' logs.
+    left_out = sorted({each.robot for each in spans if each.passing or not each.period.until})
+    ahead = forecast.forecast(fleet, run, left_out)
+    told = [seen[name].budget_tenths for name in ahead.eligible if name in watched and name in seen]
+    tenths = [each for each in told if each is not None]
+    usable = data_engine.usable_clips(fleet, run.select)
+    return Retraining(
+        release=signed.version if signed else None,
+        run=None if signed else made,
+        left_out=tuple(left_out),
+        to_revoke=tuple(each.version for each in reached.releases if not each.revoked),
+        clips=sum(not days.touches(each.robot, each.day) for each in usable),
+        budget_left=fmean(tenths) / 10 if tenths else None,
+        budgets_known=len(tenths),
+        forecast=ahead,
+    )
+
+
+def start(fleet: Fleet, run: RunFile, subject: str) -> Run:
+    """Its candidate need only be no worse than the policy in production."""
+    found = plan(fleet, run, subject)
+    if reason := found.forecast.too_small:
+        raise RefusedError(f"the fleet is too small: {reason}")
+    return submit(fleet, run, start=found.run, release=found.release, left_out=found.left_out)
+
+
+def _last_clean(connection: Connection, newest: str, joined: set[int], days: Cover) -> str:
+    for policy in lineage.of(connection, newest).policies:
+        line = lineage.of(connection, policy)
+        trained = any(each.run in joined for each in line.federated)
+        if not (trained or any(days.touches(each.robot, each.day) for each in line.clips)):
+            return policy
+    raise RefusedError("every policy that the fleet has had owes something to their data")

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+from covey.core.consent import Purpose
+from covey.core.errors import InputError
+from covey.core.gateway import CheckIn
+from covey.core.onnx_file import from_onnx
+from covey.lab import unwired
+from covey.server import candidates, erasures, lineage, releases, retraining, rollout, runs
+from covey.server.rights import reach, scope
+from covey.server.training.execution import submit
+from covey.server.training.run_file import RunFile
+from tests.support import owner
+
+RUN = RunFile(rounds=2, episodes=2, privacy={"epsilon": 2, "mode": "local"})
+
+
+def trained(world, run):
+    policy, training = unwired.train(world.fleet, world.robots, run)
+    candidates.validate(world.fleet, run.id)
+    return from_onnx(policy).weights, training.participants
+
+
+def ship(world, run):
+    version = candidates.release(world.fleet, run.id, override="a toy").version
+    step = rollout.start(world.fleet, version, approval="a toy")
+    while not step.settled:
+        world.sync()
+        for robot in world.robots:
+            world.work(robot, 5)
+        world.next_day()
+        step = rollout.advance(world.fleet)
+    assert step.stage == "production"
+    return version
+
+
+def add_robot(world):
+    robot = world.add_robot(*Purpose)
+    world.work(robot, 2, takeover=slice(None))
+    return robot
+
+
+@pytest.mark.parametrize("erased", [False, True])
+def test_it_goes_back_to_before_their_first_round_and_owes_them_nothing(embedded, erased):
+    world, fleet = embedded, embedded.fleet
+    early = [add_robot(world).name for _ in range(4)]
+    first = submit(fleet, RUN)
+    trained(world, first)
+    late = add_robot(world)
+    second = submit(fleet, RUN, start=first.id)
+    theirs, _ = trained(world, second)
+    version = ship(world, second)
+    if erased:
+        erasures.request(fleet, owner(late))
+        world.sync()
+        erasures.run(fleet)
+
+    found = retraining.plan(fleet, RUN, owner(late))
+    assert (found.release, found.run, found.to_revoke) == (None, first.id, (version,))
+    assert found.forecast.eligible == tuple(early) and found.budgets_known == 4
+    assert f"covey release revoke {version}" in str(found)
+    assert retraining.plan(fleet, RUN, owner(world.robots[0])).release == 1
+
+    again = retraining.start(fleet, RUN, owner(late))
+    weights, took_part = trained(world, again)
+    assert took_part == early and not np.array_equal(weights, theirs)
+    clean = candidates.release(fleet, again.id, override="a toy")
+    with fleet.reading() as connection:
+        line = lineage.of(connection, clean.policy_sha256)
+        reached = reach.of(connection, scope.of_subject(connection, owner(late)), fleet.clock.now())
+    assert [each.run for each in line.federated] == [again.id, first.id]
+    assert [each.version for each in reached.releases] == [version]
+
+
+def test_it_starts_from_an_older_release_and_wants_none_of_their_robots(embedded):
+    world, fleet = embedded, embedded.fleet
+    robots = [add_robot(world) for _ in range(4)]
+    trained(world, run := submit(fleet, RUN))
+    assert ship(world, run) == releases.production_version(fleet) == 2
+    again = retraining.start(fleet, RUN, owner(robots[0]))
+    assert (again.parent, again.start) == (1, None)
+    with fleet.transaction() as ledger:
+        runs.update(ledger.connection, again.id, state=runs.State.RUNNING)
+    wanted = [world.gateway(each).check_in(CheckIn()).train for each in robots]
+    assert wanted == [False, True, True, True]
+    with pytest.raises(InputError, match="not a subject"):
+        retraining.plan(fleet, RUN, "misspelt")
