@@ -71,8 +71,8 @@ def note(fleet: Fleet, name: str, step: Step, words: str, day: date | None = Non
         found = requests.find(ledger.connection, name)
         if not found.received <= event.day <= today + timedelta(days=1):
             raise InputError(f"{event.day} is not between its receipt, {found.received}, and today")
-        if objection := _objection(found, event):
-            raise RefusedError(f"request {name} {objection}")
+        if fault := objection(found, event):
+            raise RefusedError(f"request {name} {fault}")
         if step == "recipient notified":
             told = recipients.of(ledger.connection, scope.present(ledger.connection, found))
             if words not in (names := [each.name for each in told]):
@@ -162,7 +162,7 @@ def _settle(fleet: Fleet, ledger: Ledger, request: Request) -> Request:
     return request
 
 
-def _objection(request: Request, event: Event) -> str | None:
+def objection(request: Request, event: Event) -> str | None:
     step, limit = event.step, requests.legal_date(request.received, request.law)
     if step in ("extended", "refused") and not request.is_open:
         return f"is {request.status} already"
