@@ -20,6 +20,7 @@ Sites = Annotated[
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the ledger, where it is public.")]
 By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decided, for the ledger.")]
 _LARGEST = 2**31 - 1
+_SURE = 0.9
 
 
 @app.command()
@@ -64,6 +65,10 @@ def start(
         ]
         answer(as_json, outlook, ". ".join(texts) or "It would have no canary and no beta")
         return
+    for each in prospects:
+        if not each.warning and each.chance < _SURE:
+            doubt = f"an equally good policy passes {each.stage} {each.chance:.0%} of the time"
+            tell("note", f"{doubt}, and otherwise waits for a person")
     if warnings and approve is None and not anyway:
         raise RefusedError(
             "this fleet cannot give enough evidence. Give --approve REASON to go on without the "
