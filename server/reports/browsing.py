@@ -1,0 +1,76 @@
+"""Read the ledger a page at a time, newest first, without going through all of it."""
+
+import json
+from contextlib import suppress
+from datetime import date
+from typing import Any, Literal
+
+from sqlalchemy import Row, func, select
+
+from covey.compliance.ledger import Leaf, size
+from covey.compliance.tables.ledger import entries
+from covey.core.values import Value
+from covey.server.fleet import Fleet
+
+SEARCHED = 50_000  # entries, in one search for words
+
+
+class Shown(Value):
+    position: int
+    kind: str
+    day: date | None
+    body: Literal["public", "personal", "withheld", "gone", "unreadable"]
+    subject: str | None = None
+    facts: dict[str, Any] | None = None
+
+
+class Found(Value):
+    items: tuple[Shown, ...]
+    total: int
+    size: int  # of the whole ledger
+    earlier: int | None  # the entries before this one were not searched
+
+
+def find(
+    fleet: Fleet, search: str, *, before: int | None, personal: bool, offset: int, limit: int
+) -> Found:
+    """`search` is a subject's whole name, a position, or words of a kind, a day or public facts."""
+    at, earlier = entries.c.position, None
+    with fleet.reading() as connection:
+        count = size(connection)
+        end = count if before is None else min(before, count)
+        theirs = entries.c.subject == search
+        if not search:
+            where, total, offset = at < end - offset, end, 0
+        else:
+            if personal and connection.scalar(select(entries.c.subject).where(theirs).limit(1)):
+                where = theirs
+            elif search.isdecimal() and len(search) < 10:
+                where = at == int(search)
+            else:
+                earlier = max(end - SEARCHED, 0)
+                public = entries.c.leaf.contains('"personal":false')
+                where = at.between(earlier, end - 1) & (
+                    entries.c.leaf.icontains(search, autoescape=True)
+                    | (public & entries.c.body.icontains(search, autoescape=True))
+                )
+            total = connection.scalars(select(func.count()).where(where)).one()
+        query = select(*entries.c["position", "leaf", "body"]).where(where).order_by(at.desc())
+        rows = connection.execute(query.offset(offset).limit(limit)).all()
+    items = tuple(_shown(row, personal) for row in rows)
+    return Found(items=items, total=total, size=count, earlier=earlier or None)
+
+
+def _shown(row: Row[Any], personal: bool) -> Shown:
+    """A damaged entry must not hide the page on which the ledger is verified."""
+    with suppress(ValueError, TypeError):
+        leaf = Leaf.model_validate_json(row.leaf)
+        fields: dict[str, Any] = {"position": row.position, "kind": leaf.kind, "day": leaf.day}
+        if row.body is None or (leaf.personal and not personal):
+            return Shown(**fields, body="gone" if row.body is None else "withheld")
+        facts = dict(json.loads(row.body))
+        subject = facts.pop("subject", None)
+        return Shown(
+            **fields, body="personal" if subject else "public", subject=subject, facts=facts
+        )
+    return Shown(position=row.position, kind="", day=None, body="unreadable")
