@@ -37,7 +37,7 @@ from covey.server.roster import Placement
 from covey.server.staging import reports
 from covey.server.tables.robots import check_ins
 
-_LISTS = "/robots", "/subjects", "/requests", "/ledger"
+_LISTS = "/robots", "/subjects", "/requests", "/ledger/entries"
 _TRIES, _DAYS = 5, 7
 
 
