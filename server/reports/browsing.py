@@ -34,7 +34,7 @@ class Found(Value):
 def find(
     fleet: Fleet, search: str, *, before: int | None, personal: bool, offset: int, limit: int
 ) -> Found:
-    """`search` is a subject's whole name, a position, or words of a kind, a day or public facts."""
+    """`search` is a whole subject, kind or position; or else part of a leaf or of public facts."""
     at, earlier = entries.c.position, None
     with fleet.reading() as connection:
         count = size(connection)
@@ -45,6 +45,8 @@ def find(
         else:
             if personal and connection.scalar(select(entries.c.subject).where(theirs).limit(1)):
                 where = theirs
+            elif connection.scalar(select(entries.c.kind).filter_by(kind=search).limit(1)):
+                where = entries.c.kind == search
             elif search.isdecimal() and len(search) < 10:
                 where = at == int(search)
             else:

@@ -38,6 +38,13 @@ def listed(fleet: Fleet, search: str, offset: int, limit: int) -> tuple[list[Lis
     ], len(names)
 
 
+def sites(fleet: Fleet) -> list[str]:
+    """Where a visitor may have met a robot."""
+    with fleet.reading() as connection:
+        found = connection.scalars(select(ties.c.name).filter_by(kind="site").distinct()).all()
+    return sorted(found, key=_order)
+
+
 def _names(connection: Connection, search: str) -> list[str]:
     """They are matched here, since SQLite knows the letter case of ASCII alone."""
     tied = select(ties.c.name).filter_by(kind="subject")

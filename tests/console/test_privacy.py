@@ -142,6 +142,7 @@ def test_the_ledger_is_searched_in_parts_and_personal_bodies_need_their_scope(
     newest = get(officer, "/ledger", q="drill")
     older = get(officer, "/ledger", q="drill", before=newest["earlier"])
     assert (newest["total"], older["total"], older["earlier"]) == (40, 20, None)
+    assert get(officer, "/ledger", q="drill.held")["total"] == 60
     assert get(officer, "/ledger", q=HOSTILE)["items"][0]["facts"]["by"] == "a viewer"
     token = credentials.create_token(embedded.fleet, "officer", "auditor", [Scope.LEDGER_READ])
     officer.headers["authorization"] = f"Bearer {token}"

@@ -19,7 +19,7 @@ from covey.server.console.routing import PAGE_SIZE, Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting, download
-from covey.server.rights import certificates, desk, exports, orders, queue, scope, signed
+from covey.server.rights import certificates, desk, exports, orders, queue, register, scope, signed
 from covey.server.rights.queue import Case, Queued, Summary
 
 area = PlainArea("Requests")
@@ -148,7 +148,10 @@ def queue_page(
 
 @area.page("/requests/new", Scope.SUBJECTS_WRITE)
 def filing_page(visit: Visiting, subject: str = "", visitor: bool = False) -> Response:
-    return visit.page("privacy/filing.html", subject=subject, visitor=visitor, zones=zones())
+    sites = register.sites(visit.fleet) if visitor else []
+    return visit.page(
+        "privacy/filing.html", subject=subject, visitor=visitor, sites=sites, zones=zones()
+    )
 
 
 @area.page("/requests/show", Scope.SUBJECTS_READ)
