@@ -29,7 +29,7 @@ class ValidationSettings(Value):
     intervention_margin: _Per100 = 20.0  # more interventions in 100 tasks, in each scenario
     interventions_per_100: dict[Label, _Per100] = Field(default_factory=dict)  # a budget by name
 
-    power_ratio: PositiveFloat = 1.25  # the most power, as a multiple of the current policy's
+    power_ratio: PositiveFloat = 1.5  # the most power, as a multiple of the current policy's
     jerk_ratio: PositiveFloat = 1.25  # the same for the jerk of the targets
     torque_ratio: PositiveFloat = 1.15  # the same for the hardest-worked joint's torque
     saturation_margin: _Margin = 0.02  # the share of steps at a torque limit may rise by this

@@ -55,7 +55,7 @@ def failed(changes, **settings):
         ({"clips": {"neither": 0}, "ice": {"won": 4}}, "Better over all sites"),
         ({"clips": None, "ice": {"won": 4}}, "Better over all sites"),
         ({"mud": {"intervened": [True, False]}}, "Risk budget"),
-        ({"mud": {"power_w": 104}}, "Energy"),
+        ({"mud": {"power_w": 125}}, "Energy"),
         ({"flat": {"jerk": 0.13}}, "Smoothness"),
         ({"flat": {"torque_nm": 8.4}}, "Torque"),
         ({"flat": {"saturation": 0.1}}, "Time at the torque limit"),
@@ -75,8 +75,8 @@ def test_a_policy_need_not_improve_if_the_settings_say_so():
 
 
 def test_a_limit_of_ones_own_takes_the_place_of_the_comparison():
-    hungry = {"mud": {"power_w": 104, "intervened": [True, False]}}
-    assert failed(hungry, power_w=110, interventions_per_100={"mud": 60}) == []
+    hungry = {"mud": {"power_w": 125, "intervened": [True, False]}}
+    assert failed(hungry, power_w=130, interventions_per_100={"mud": 60}) == []
     assert failed(hungry, power_w=100, interventions_per_100={"mud": 55}) == [
         "Risk budget",
         "Energy",
