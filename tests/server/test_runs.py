@@ -234,7 +234,7 @@ def test_the_schedule_trains_and_then_waits_for_a_signature_or_signs(world, monk
     server = Fleet(world.fleet.path, world.clock)
     changes = {"schedule": Schedule(run="weekly.toml"), "simulated_as": "quadruped"}
     server.settings = server.settings.model_copy(update=changes)
-    monkeypatch.setattr(data_engine, "fit_new_clips", replayed.append)
+    monkeypatch.setattr(data_engine, "fit_new_clips", lambda fleet, _: replayed.append(fleet))
     monkeypatch.setattr(
         dossiers, "validate", lambda at, onnx, *_, **__: dossiers.keep(at, onnx, validation(onnx))
     )
