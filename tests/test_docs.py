@@ -1,4 +1,6 @@
 import re
+from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -42,3 +44,15 @@ def test_links_lead_somewhere_and_commands_and_their_options_exist(page):
         ):
             faults.append(f"covey {line}")
     assert faults == []
+
+
+def test_the_public_names_exist():
+    page = (ROOT / "docs" / "scripting.md").read_text()
+    rows = page.partition("| For | Module | Names |\n|---|---|---|\n")[2].partition("\n\n")[0]
+    assert rows
+    for row in rows.replace("`", "").splitlines():
+        modules, names = (cell.split(";") for cell in row.split("|")[2:4])
+        for module, theirs in zip(modules, names, strict=True):
+            assert attrgetter(*theirs.replace(",", " ").split())(
+                import_module(f"covey.{module.strip()}")
+            )
