@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SERVICES := .services/.installed
 
-.PHONY: install demo test test-more test-all lint format proto docs smoke
+.PHONY: install demo test test-more test-all lint format proto docs browser smoke
 
 install: $(INSTALLED)
 
@@ -25,7 +25,12 @@ $(SERVICES):
 	micromamba create --quiet --yes --prefix $(CURDIR)/.services --override-channels --channel conda-forge postgresql seaweedfs libfaketime
 	touch $@
 
-test-more: install $(SERVICES)
+browser: install
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null \
+	  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null; } \
+	  || $(BIN)/playwright install chromium
+
+test-more: install browser $(SERVICES)
 	$(BIN)/pip install --quiet --constraint constraints.txt 'flwr[simulation]' imageio imageio-ffmpeg scikit-image
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps deface rapidocr  # or a second OpenCV comes too
 	$(BIN)/covey models fetch

@@ -28,10 +28,10 @@ class Readings(Value):
 
 
 class Conditions(Value):
-    power_supply: str = "/sys/class/power_supply"
+    power_supply: str = "/sys/class/power_supply"  # "" turns it off
     file: str = FILE  # from the robot directory
     file_age_s: PositiveFloat = 60.0  # an older file may be from a program that has died
-    command: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()  # that prints the readings as JSON
     callback: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")] | None = None
     assume: Readings = Readings()  # what never changes, such as a cable
     least_battery_percent: float = Field(default=50.0, ge=0, le=100)
@@ -53,9 +53,9 @@ def _checked(window: str) -> str:
 
 class Sending(Value):
     night: Annotated[str, AfterValidator(_checked)] = "22:00-06:00"  # in the robot's time zone
-    daily_mb: PositiveFloat = 200.0
+    daily_mb: PositiveFloat = 200.0  # of clips and reports
     rate_kb_s: float = Field(default=1000.0, ge=1)
-    quota_mb: PositiveFloat = 1000.0
+    quota_mb: PositiveFloat = 1000.0  # over it, the oldest routine items go
 
     def is_night(self, local: datetime) -> bool:
         (start, end), now = _minutes(self.night), 60 * local.hour + local.minute
@@ -65,7 +65,7 @@ class Sending(Value):
 class Thresholds(Value):
     """For one model of robot."""
 
-    fall_deg: float = Field(default=60.0, gt=0, le=180)
+    fall_deg: float = Field(default=60.0, gt=0, le=180)  # of tilt
     near_fall_deg: float = Field(default=30.0, gt=0, le=180)
     floors: dict[Name, float] = Field(default_factory=dict)  # at or below which it has fallen
     force_change_n: PositiveFloat = 39.0
@@ -80,30 +80,30 @@ class Thresholds(Value):
 
 
 class Clipping(Value):
-    before_s: float = Field(default=3.0, ge=0, le=5)
+    before_s: float = Field(default=3.0, ge=0, le=5)  # the event
     after_s: float = Field(default=2.0, gt=0, le=5)
-    a_day: int = Field(default=10, ge=0)
+    a_day: int = Field(default=10, ge=0)  # clips, at most
     least_priority: Priority = "low"
     video: VideoLevel = "terrain"
     require: tuple[Literal["people", "faces", "text"], ...] = ("people", "faces", "text")
-    speech: bool = False
+    speech: bool = False  # send scrubbed transcripts, with that consent
     words: Literal["strict", "names"] = "strict"
     vocabulary: tuple[str, ...] = ()
-    models: str | None = None
+    models: str | None = None  # the folder of `covey models fetch`
 
 
 class Logs(Value):
-    keep_days: int = Field(default=30, ge=1)
+    keep_days: int = Field(default=30, ge=1)  # then recordings and episodes are deleted
     watch: str | None = None  # a folder of bags, from the robot directory
-    map: str | None = None
+    map: str | None = None  # a map.toml for them
     settle_s: float = Field(default=30.0, ge=0)  # that a bag must have been left alone
 
 
 class Settings(Value):
     format: Literal[1] = 1
     name: Name
-    hardware: str
-    server: Address | None = None
+    hardware: str  # its model, as the fleet lists it
+    server: Address | None = None  # from the token; change it if the server moves
     threads: int = Field(default=1, ge=1, le=1024)  # for training
     floor: Floor = Floor()
     conditions: Conditions = Conditions()

@@ -41,14 +41,14 @@ class Settings(Value):
     name: Name
     simulated_as: str | None = None  # an installed robot, or with a slash a robot's folder
     simulator: Backend = MUJOCO
-    hardware: tuple[Label, ...] = Field(min_length=1)  # the models that share the policy contract
+    hardware: tuple[Label, ...] = Field(min_length=1)  # a model gets releases signed since it is here
     address: Address = ADDRESS  # that robots dial
-    listen: Address | None = None
-    monitor: Address = MONITOR
-    database: str | None = None
-    store: str | None = None
+    listen: Address | None = None  # else `address` if it is loopback, or its port on all interfaces
+    monitor: Address = MONITOR  # for /healthz and /metrics
+    database: str | None = None  # a PostgreSQL URL; else SQLite
+    store: str | None = None  # an S3 URL; else the fleet directory
     vault_mirror: Path | None = None  # a folder on another disk, which no backup takes
-    check_in_s: float = Field(default=30.0, ge=0.1, le=3600)
+    check_in_s: float = Field(default=30.0, ge=0.1, le=3600)  # how soon robots hear news
     certificate_days: float = Field(default=180.0, gt=0, le=3650)
     validation: ValidationSettings = ValidationSettings()
     webhook: Url | None = None  # takes alerts
