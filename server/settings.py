@@ -41,7 +41,7 @@ class Settings(Value):
     name: Name
     simulated_as: str | None = None  # an installed robot, or with a slash a robot's folder
     simulator: Backend = MUJOCO
-    hardware: tuple[Label, ...] = Field(min_length=1)  # a model gets releases signed since it is here
+    hardware: tuple[Label, ...] = Field(min_length=1)  # the models that share the contract
     address: Address = ADDRESS  # that robots dial
     listen: Address | None = None  # else `address` if it is loopback, or its port on all interfaces
     monitor: Address = MONITOR  # for /healthz and /metrics
