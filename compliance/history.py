@@ -15,6 +15,7 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import AfterValidator, AwareDatetime, Field
 
 from covey.core.consent import Method, Purpose
+from covey.core.grants import Gap
 from covey.core.values import Label, Value
 
 Act: TypeAlias = Literal["granted", "withdrawn", "restricted", "lifted"]
@@ -63,6 +64,19 @@ class History:
         start = datetime.combine(day, time(), UTC)
         starts = [each.since for each in self.records if timedelta() < each.since - start < _DAY]
         return any(_standing([self.last(purpose, at)], at) for at in (start, *starts))
+
+    def gaps(self, purpose: Purpose, now: datetime) -> list[Gap]:
+        """The times without consent, from the first decision on."""
+        own = [each for each in self.records if each.purpose == purpose]
+        ends = {each.until for each in own if each.until and each.until <= now}
+        found, since = [], None
+        for at in sorted({each.since for each in own} | ends):
+            if not _standing([self.last(purpose, at)], at):
+                since = since or at
+            elif since:
+                found.append(Gap(purpose=purpose, since=since, until=at))
+                since = None
+        return [*found, Gap(purpose=purpose, since=since)] if since else found
 
     def restrictions(self, at: datetime | None = None) -> list[str]:
         acts = {

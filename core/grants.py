@@ -1,6 +1,6 @@
 """What robot and server tell each other about consent, beyond its purposes."""
 
-from datetime import UTC
+from datetime import UTC, datetime
 
 from pydantic import AwareDatetime, Field
 
@@ -13,6 +13,19 @@ class Grant(Value):
 
     purpose: str  # a newer server may know more purposes
     until: AwareDatetime | None = None
+
+
+class Gap(Value):
+    """A time without consent. What was recorded in it never serves that purpose."""
+
+    purpose: str
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None  # the first moment with consent again
+
+    def overlaps(self, start: datetime | None, end: datetime | None) -> bool:
+        """An end that is not known may be any."""
+        before = end and self.since and end < self.since
+        return not (before or (start and self.until and start >= self.until))
 
 
 class Withdrawal(Value):

@@ -1,6 +1,7 @@
 """What the server tells a robot about consent, and the withdrawals that it hears back."""
 
 import base64
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import product
@@ -8,11 +9,11 @@ from itertools import product
 from sqlalchemy import Connection, select
 
 from covey.compliance import consent
-from covey.compliance.history import Record
+from covey.compliance.history import History, Record
 from covey.compliance.tables.consent import consents, withdrawals_heard
 from covey.core.consent import Method, Purpose
 from covey.core.gateway import Period
-from covey.core.grants import Grant, Withdrawal
+from covey.core.grants import Gap, Grant, Withdrawal
 from covey.core.identity import verify
 from covey.core.values import sha256
 from covey.server import releases
@@ -20,11 +21,14 @@ from covey.server.fleet import Fleet
 from covey.server.roster import Enrolled
 from covey.server.subjects import ties_of
 
+_REACHING_BACK = Purpose.RECORD, Purpose.TRAIN  # their first grant covers the logs that are there
+
 
 @dataclass(frozen=True)
 class Told:
     allowed: frozenset[Purpose]
     grants: tuple[Grant, ...]
+    gaps: tuple[Gap, ...]
     restricted: bool
     heard: str | None
 
@@ -39,6 +43,7 @@ def told(connection: Connection, now: datetime, robot: Enrolled) -> Told:
     return Told(
         allowed=frozenset(() if is_restricted else agreed),
         grants=tuple(Grant(purpose=name, until=min(at, default=None)) for name, at in ends.items()),
+        gaps=tuple(gap for name in robot.subjects for gap in _gaps(histories[name], now)),
         restricted=is_restricted,
         heard=connection.scalar(heard),
     )
@@ -79,6 +84,14 @@ def hear(fleet: Fleet, robot: str, withdrawal: Withdrawal) -> None:
             for number, (subject, purpose) in enumerate(product(subjects, withdrawal.purposes))
         ]
         consent.enter(ledger, [(each, consent.PLAIN) for each in records])
+
+
+def _gaps(history: History, now: datetime) -> Iterator[Gap]:
+    for purpose in Purpose:
+        starts = [each.since for each in history.records if each.purpose == purpose]
+        if starts and purpose not in _REACHING_BACK:
+            yield Gap(purpose=purpose, until=min(starts))
+        yield from history.gaps(purpose, now)
 
 
 def _has(tie: Period, time: datetime) -> bool:
