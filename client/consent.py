@@ -27,14 +27,24 @@ def following(state: State, orders: Orders, now: datetime, *, anew: bool) -> dic
     heard = ids.index(orders.withdrawal_heard) + 1 if orders.withdrawal_heard in ids else 0
     barred = {purpose for each in state.withdrawals[heard:] for purpose in each.purposes}
     standing, earlier = kept(orders) - barred, {} if anew else state.granted
+    broken = missed(state, orders)
     ends = {each.purpose: each.until for each in orders.grants}
     return {
         "consent": orders.consent - barred,
-        "granted": {each: earlier.get(each, now) for each in standing},
+        "granted": {each: now if each in broken else earlier.get(each, now) for each in standing},
         "ends": {each: end for each in standing if (end := ends.get(each))},
+        "gaps": orders.gaps,
         "restricted": orders.restricted,
         "heard": heard,
     }
+
+
+def missed(state: State, orders: Orders) -> frozenset[Purpose]:
+    """The purposes that it went on with, in a gap that it had not heard of. All need `record`."""
+    known = {(each.purpose, each.since) for each in state.gaps}
+    new = {each.purpose for each in orders.gaps if (each.purpose, each.since) not in known}
+    found = frozenset(each for each in state.granted if each in new)
+    return frozenset(Purpose) if Purpose.RECORD in found else found
 
 
 def kept(orders: Orders) -> frozenset[Purpose]:

@@ -157,7 +157,7 @@ class Contact:
         state = self._robot.directory.state
         restrained = orders.restraints != restraints.read(self._robot.directory).every
         changed = (orders.consent_since, orders.consent) != (state.consent_since, state.consent)
-        if restrained or changed or orders.erasures:
+        if restrained or changed or orders.erasures or consent.missed(state, orders):
             self._obeyed, self._obeying = False, True
             self._end_children()  # they hold episodes in memory
         self.orders, self._heard_s = orders, time.monotonic()

@@ -20,7 +20,7 @@ from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.files import read_json, read_toml, write_atomically, write_toml
 from covey.core.gateway import Enrolment
-from covey.core.grants import Withdrawal
+from covey.core.grants import Gap, Withdrawal
 from covey.core.identity import Identity
 from covey.core.values import Bytes32, Digest, Value
 
@@ -32,6 +32,8 @@ class State(Value):
     consent: frozenset[Purpose] = frozenset()
     granted: dict[Purpose, AwareDatetime] = Field(default_factory=dict)  # without a break since
     ends: dict[Purpose, AwareDatetime] = Field(default_factory=dict)
+    gaps: tuple[Gap, ...] = ()
+    step_s: float = 1.0  # of the control loop, which says whether an episode ran into a gap
     restricted: bool = False
     withdrawals: tuple[Withdrawal, ...] = ()  # made on this robot
     heard: int = 0  # how many of them the server has confirmed
@@ -72,7 +74,9 @@ class State(Value):
 
     def allowed_from_s(self, purpose: Purpose) -> float:
         """What happened earlier is not covered. Infinite without consent."""
-        return self.granted[purpose].timestamp() if purpose in self.granted else math.inf
+        unrecorded = [each.until for each in self.gaps if each.purpose == Purpose.RECORD]
+        times = [self.granted.get(purpose), *unrecorded]
+        return max(each.timestamp() if each else math.inf for each in times)
 
 
 class Pass(Value):

@@ -4,11 +4,12 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
+from functools import lru_cache
 from pathlib import Path
 
 from covey.client import restraints
-from covey.client.directory import RobotDirectory
+from covey.client.directory import RobotDirectory, State
 from covey.client.restraints import Restraints
 from covey.core.consent import Purpose
 from covey.core.episode import ACTION, Episode, EpisodeHeader, pack, unpack
@@ -29,14 +30,27 @@ class Log:
     def lasted(self, step_s: float = 0.0) -> Period:
         """A log that cannot be read may be from any time."""
         try:
-            episode = self.read()
-        except InputError:
+            started, steps = _extent(self, self.path.stat().st_mtime_ns)
+        except (InputError, FileNotFoundError):
             return Period()
-        started, length = episode.header.started, len(episode.channels[ACTION]) * step_s
-        return Period(since=started, until=started + timedelta(seconds=length))
+        return Period(since=started, until=started + timedelta(seconds=steps * step_s))
+
+    def serves(self, state: State, purpose: Purpose) -> bool:
+        """It lies in no gap of consent to that, or to recording."""
+        if not (gaps := [each for each in state.gaps if each.purpose in (purpose, Purpose.RECORD)]):
+            return True
+        time = self.lasted(state.step_s)
+        return not any(each.overlaps(time.since, time.until) for each in gaps)
 
     def is_under(self, kept: Restraints) -> bool:
         return bool(kept.every) and kept.cover(self.lasted(kept.step_s))
+
+
+@lru_cache(maxsize=2**14)
+def _extent(log: Log, _written_ns: int) -> tuple[datetime, int]:
+    """Every check-in asks for it."""
+    episode = log.read()
+    return episode.header.started, len(episode.channels[ACTION])
 
 
 class EpisodeStore:
@@ -60,10 +74,11 @@ class EpisodeStore:
         paths = self._directory.logs.glob(f"{'[0-9]' * 8}-*.parquet")
         return sorted(Log(int(path.name[:8]), path.stem[9:], path) for path in paths)
 
-    def usable_logs(self) -> list[Log]:
+    def usable_logs(self, purpose: Purpose = Purpose.TRAIN) -> list[Log]:
         """Those that the present subjects' consent covers, and that are not restricted."""
-        inherited, kept = self._directory.state.inherited, restraints.read(self._directory)
-        return [log for log in self.logs() if log.number > inherited and not log.is_under(kept)]
+        state, kept = self._directory.state, restraints.read(self._directory)
+        theirs = (log for log in self.logs() if log.number > state.inherited)
+        return [log for log in theirs if log.serves(state, purpose) and not log.is_under(kept)]
 
     @property
     def last_number(self) -> int:

@@ -12,10 +12,12 @@ from datetime import date
 from itertools import groupby
 
 from covey.client import cutter, events, health
+from covey.client.directory import State
 from covey.client.episodes import Log
 from covey.client.settings import Clipping, Settings
 from covey.client.slots import Slots
 from covey.core.clip import Clip
+from covey.core.consent import Purpose
 from covey.core.contract import PolicyContract
 from covey.core.episode import Episode
 from covey.core.errors import InputError
@@ -56,6 +58,7 @@ def finished_days(
     settings: Settings,
     today: date,
     slots: Slots,
+    state: State,
 ) -> Iterator[Day]:
     """A day that is still to come was dated by a wrong clock, and holds up no other."""
     for day, group in groupby(_readable(logs), key=lambda pair: pair[1].header.day):
@@ -65,8 +68,8 @@ def finished_days(
         found: list[tuple[Event, Log]] = []
         for log, episode in group:
             its_events, header = _events(episode, contract, settings), episode.header
-            found += [(each, log) for each in its_events]
-            if header.policy_sha256:
+            found += [(each, log) for each in its_events if log.serves(state, Purpose.CLIPS)]
+            if header.policy_sha256 and log.serves(state, Purpose.MONITORING):
                 meter = health.Meter(events.EpisodeLog(episode, contract.control_hz))
                 sums.setdefault(header.policy_sha256, health.DaySums(contract, shadow)).add(
                     episode,

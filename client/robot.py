@@ -79,18 +79,20 @@ class Robot:
         changed_hands = since is not None and since != state.consent_since
         step_s = 1.0  # errs on the long side; a damaged policy must not stop an erasure
         with suppress(InputError, RefusedError, OSError):
-            if (orders.restraints or orders.erasures) and self.contract:
+            if (orders.restraints or orders.erasures or orders.gaps) and self.contract:
                 step_s = 1 / self.contract.control_hz
         restrained = restraints.keep(self.directory, orders.restraints, step_s)
-        if changed_hands or restrained or orders.erasures or Purpose.TRAIN not in orders.consent:
+        missed = consent.missed(state, orders)
+        trains = Purpose.TRAIN in orders.consent - missed
+        if changed_hands or restrained or orders.erasures or not trains:
             self.trainer.forget()
         periods = [period for each in orders.erasures for period in each.periods]
         present = [each for each in periods if each.until is None]
-        self.outbox.keep_only(() if changed_hands or present else consent.kept(orders))
+        self.outbox.keep_only(() if changed_hands or present else consent.kept(orders) - missed)
         for period in present:
             erasing.erase(self.directory, period)
         now = min(max(orders.time, self._clock.now()), orders.time + CLOCK_TOLERANCE)
-        changes: dict[str, object] = {}
+        changes: dict[str, object] = {"step_s": step_s}
         if changed_hands:
             changes["handovers"] = (*state.handovers, (since, self.episodes.last_number))
         self.directory.change_state(
@@ -113,7 +115,7 @@ class Robot:
         """Each log is looked at once, so later consent does not reach back to it."""
         if (contract := self.contract) is None or self.directory.state.restricted:
             return
-        directory, logs = self.directory, self.episodes.usable_logs()
+        directory, logs = self.directory, self.episodes.usable_logs(Purpose.RECORD)
         state, today = directory.state, self._clock.now().date()
         for version, incident in review.reverts(self.slots, state.reverts, today).items():
             self.outbox.add(incident)
@@ -123,14 +125,18 @@ class Robot:
             for log, clip in review.critical(new, contract, directory.settings):
                 its = clip.header
                 for incident in review.incident(its.kind, its.day, its.policy_sha256, self.slots):
-                    self.outbox.add(incident)
+                    if log.serves(state, Purpose.MONITORING):
+                        self.outbox.add(incident)
                 count = tally[1] if tally and tally[0] == clip.header.day else 0
-                if count < directory.settings.clips.a_day:
+                if count < directory.settings.clips.a_day and log.serves(state, Purpose.CLIPS):
                     self.outbox.add(clip, log.number)
                     tally = clip.header.day, count + 1
             directory.update_state(searched=new[-1].number, critical=tally)
         uncounted = [log for log in logs if log.number > state.reviewed]
-        for day in review.finished_days(uncounted, contract, directory.settings, today, self.slots):
+        days = review.finished_days(
+            uncounted, contract, directory.settings, today, self.slots, state
+        )
+        for day in days:
             for report in day.health:
                 self.outbox.add(report, day.last_log)
             for clip in day.clips:

@@ -6,7 +6,7 @@ from typing import Literal, Protocol, TypeAlias
 from pydantic import AwareDatetime, Field, NonNegativeInt
 
 from covey.core.consent import Purpose
-from covey.core.grants import Grant, Withdrawal
+from covey.core.grants import Gap, Grant, Withdrawal
 from covey.core.health import HealthReport, Incident
 from covey.core.identity import Certificate
 from covey.core.values import Bytes32, Digest, Label, Name, Value, sha256
@@ -103,6 +103,7 @@ class Orders(Value):
     grants: tuple[Grant, ...] = ()  # with their ends, and with those that a restriction pauses
     restricted: bool = False  # it keeps all that it has, and uses none
     withdrawal_heard: str | None = None  # the last that the server has had from this robot
+    gaps: tuple[Gap, ...] = ()  # in its present subjects' consent
 
 
 class ClipChunk(Value):

@@ -62,6 +62,7 @@ class FleetGateway:
                 grants=told.grants,
                 restricted=told.restricted,
                 withdrawal_heard=told.heard,
+                gaps=told.gaps,
             )
         shown = state if Purpose.MONITORING in granted else CheckIn()
         with suppress(StorageError):  # orders reach the robot even when the disk is full

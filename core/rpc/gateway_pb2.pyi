@@ -120,6 +120,7 @@ class Orders(_message.Message):
         "consent_since",
         "directions",
         "erasures",
+        "gaps",
         "grants",
         "hardware",
         "isolated",
@@ -144,6 +145,7 @@ class Orders(_message.Message):
     GRANTS_FIELD_NUMBER: _ClassVar[int]
     RESTRICTED_FIELD_NUMBER: _ClassVar[int]
     WITHDRAWAL_HEARD_FIELD_NUMBER: _ClassVar[int]
+    GAPS_FIELD_NUMBER: _ClassVar[int]
     time: str
     check_in_s: float
     consent: _containers.RepeatedScalarFieldContainer[str]
@@ -158,6 +160,7 @@ class Orders(_message.Message):
     grants: _containers.RepeatedCompositeFieldContainer[Grant]
     restricted: bool
     withdrawal_heard: str
+    gaps: _containers.RepeatedCompositeFieldContainer[Gap]
     def __init__(
         self,
         time: _Optional[str] = ...,
@@ -174,6 +177,7 @@ class Orders(_message.Message):
         grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ...,
         restricted: _Optional[bool] = ...,
         withdrawal_heard: _Optional[str] = ...,
+        gaps: _Optional[_Iterable[_Union[Gap, _Mapping]]] = ...,
     ) -> None: ...
 
 class ErasureReceipt(_message.Message):
@@ -201,6 +205,21 @@ class Grant(_message.Message):
     purpose: str
     until: str
     def __init__(self, purpose: _Optional[str] = ..., until: _Optional[str] = ...) -> None: ...
+
+class Gap(_message.Message):
+    __slots__ = ("purpose", "since", "until")
+    PURPOSE_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    purpose: str
+    since: str
+    until: str
+    def __init__(
+        self,
+        purpose: _Optional[str] = ...,
+        since: _Optional[str] = ...,
+        until: _Optional[str] = ...,
+    ) -> None: ...
 
 class Withdrawal(_message.Message):
     __slots__ = ("id", "purposes", "signature", "time")

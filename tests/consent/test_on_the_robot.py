@@ -167,3 +167,35 @@ def test_a_withdrawal_takes_a_robot_out_of_a_secure_sum_that_has_begun(
     assert [each.robots for each in training.history if not each.failure] == [9, 9]
     assert "Boxes" in (kinds := {each["kind"] for each in sent(first)})
     assert not kinds & {"Masked", "Revealed"}
+
+
+@pytest.mark.parametrize(
+    ("purpose", "trained", "clips", "counted"),
+    [(RECORD, 2, 1, 2), (TRAIN, 2, 3, 3), (CLIPS, 3, 1, 3), (Purpose.MONITORING, 3, 3, 2)],
+)
+def test_a_robot_that_was_offline_learns_of_a_gap(embedded, purpose, trained, clips, counted):
+    """It falls before, in and after the gap. The first two clips wait in its outbox."""
+    world, robot = embedded, embedded.add_robot(*Purpose, a_day=3)
+    for decide in world.withdraw, world.grant:
+        world.work(robot, 1, fall_at=30)
+        robot.review()
+        world.clock.sleep(60)
+        decide(robot, purpose)
+    world.work(robot, 1, fall_at=30)
+    world.next_day()
+    left = sent(robot)
+    assert len(robot.episodes.usable_logs()) == trained
+    assert [each["kind"] for each in left].count("Clip") == clips
+    assert [each["content"]["falls"] for each in left if each["kind"] == "HealthReport"] == [
+        counted
+    ]
+
+
+def test_a_first_grant_at_noon_does_not_send_the_morning(embedded):
+    robot = embedded.add_robot(RECORD)
+    embedded.work(robot, 1, fall_at=30)
+    embedded.clock.sleep(4 * 3600)
+    embedded.grant(robot, *Purpose)
+    embedded.next_day()
+    assert not {each["kind"] for each in sent(robot)} & {"Clip", "HealthReport", "Incident"}
+    assert len(robot.episodes.usable_logs()) == 1
