@@ -14,7 +14,9 @@ def demo(
         Path | None, typer.Option(metavar="DIR", help="A new folder. [default: covey-demo]")
     ] = None,
     seed: Seed = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Use a smaller fleet.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Half the fleet. Its candidate often fails.")
+    ] = False,
     footage: Annotated[
         Path | None,
         typer.Option(

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import psutil
@@ -22,18 +22,20 @@ from covey.client.remote import Remote
 from covey.client.robot import Robot
 from covey.client.service import READY
 from covey.client.status import status
-from covey.core.clock import SystemClock
+from covey.core.clock import SimulatedClock, SystemClock
 from covey.core.consent import Purpose
 from covey.core.files import write_atomically, write_toml
 from covey.server import forecast, membership, runs, subjects
 from covey.server.access.settings import Console
+from covey.server.fleet import Fleet
 from covey.server.founding import found
 from covey.server.service import monitor
-from covey.server.settings import Settings
+from covey.server.settings import Retention, Settings
 from covey.server.training.run_file import RunFile
 from tests.support import episode, owner, toy_policy
 
 COVEY = Path(sys.executable).with_name("covey")
+_CONSENTED = datetime.now(UTC) - timedelta(days=70)  # before the oldest log of any test
 ALL_DAY = {"night": "00:00-24:00"}
 
 
@@ -175,6 +177,7 @@ class Live(ExitStack):
             hardware=("toy",),
             address=f"127.0.0.1:{self.port}",
             monitor=f"127.0.0.1:{monitor_port}",
+            retention=Retention(clips_days=90),
             console=Console(enabled=console, listen=f"127.0.0.1:{console_port}"),
             **{"check_in_s": 0.5} | settings,
         )
@@ -206,7 +209,8 @@ class Live(ExitStack):
 
     def add_robot(self, *, home=None, episodes=0, **settings):
         token = self.invite()
-        subjects.grant(self.fleet, token.robot.replace("robot", "owner"), list(Purpose))
+        with closing((then := Fleet(self.fleet.path, SimulatedClock(_CONSENTED))).database):
+            subjects.grant(then, token.robot.replace("robot", "owner"), list(Purpose))
         robot = enroll(token.text(), (home or self.folder) / token.robot)
         given = {
             "conditions": {"power_supply": "", "file_age_s": 1e6},

@@ -1,12 +1,13 @@
 import base64
 import io
 import re
-import zipfile
 
 import av
 import pytest
 
 from covey.lab.demo import story
+from covey.server import clips
+from covey.server.fleet import Fleet
 
 
 def test_a_candidate_that_fails_its_gates_ships_nothing(tmp_path, monkeypatch):
@@ -33,7 +34,7 @@ def test_footage_goes_through_the_loop_and_shows_masked_in_the_report(tmp_path, 
     report = story.demo(tmp_path, 0, quick=True, footage=footage).report.read_text()
     shown = base64.b64decode(re.search(r'data:video/mp4;base64,([^"]+)', report)[1])
     (stored,) = tmp_path.glob("clips/robot-with-camera/*")
-    assert zipfile.ZipFile(stored).read("video/camera_0.mp4") == shown
+    assert clips.read(Fleet(tmp_path), "robot-with-camera", stored.name).videos[0] == shown
     assert "Layers that ran: people" in report
     with av.open(io.BytesIO(shown)) as video:
         assert [each.type for each in video.streams] == ["video"]
