@@ -13,18 +13,21 @@ from covey.compliance.history import Record
 from covey.compliance.ledger import Ledger
 from covey.compliance.tables.consent import consents
 from covey.server.fleet import Fleet
+from covey.server.rights import memory
 
 _MENDED = "request:", "hold:"  # their own records in the vault say when they have ended
 _AT_ONCE = 500  # ids in a query
 
 
 def settle(fleet: Fleet) -> None:
-    """Finish a withdrawal or restriction that a crash cut short."""
+    """Finish a withdrawal, restriction, request or hold that a crash cut short."""
     with fleet.reading() as connection:
-        lost = _lost(fleet, connection, consent.CLOSING)
+        lost = _lost(fleet, connection, consent.CLOSING) or memory.lost(fleet, connection)
     if lost:
         with fleet.transaction() as ledger:
             consent.store(ledger, _lost(fleet, ledger.connection, consent.CLOSING))
+            memory.finish(fleet, ledger)
+            fleet.vault.mend_if_reached()
 
 
 def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:

@@ -58,7 +58,7 @@ def sweep(fleet: Fleet, *, expire: bool = False) -> None:
         work: list[Callable[[], object]] = [partial(_erase, fleet, each.id) for each in due]
         work = work or [partial(pages.rewrite, fleet)]  # a restore may have left it to do
         if expire := expire or not expired or abs(now - expired) >= _RETENTION_EVERY:
-            work += retention.parts(fleet)
+            work = [partial(_mend_mirror, fleet), *work, *retention.parts(fleet)]
         work += [partial(each, fleet) for each in (certificates.issue_due, deadlines.warn)]
         failures = list(filter(None, map(_failure_of, work)))
         if failures:
@@ -100,6 +100,11 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
     if new_holds:
         gaps.append(f"legal holds: {len(new_holds)} newer than the backup, and put back")
     return gaps
+
+
+def _mend_mirror(fleet: Fleet) -> None:
+    with fleet.database.writing():
+        fleet.vault.mend_if_reached()
 
 
 def _is_due(request: Request) -> bool:

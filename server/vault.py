@@ -65,12 +65,18 @@ class Vault:
             if each not in theirs or (self.mirror / each).read_bytes() != data:
                 write_atomically(self.mirror / each, data, private=True)
 
+    def mend_if_reached(self) -> None:
+        if self.mirror in self.copies:
+            self.mend()
+
     def seal(self, name: str, data: bytes) -> bytes:
         """Encrypt under the key of that name, which is made if there is none."""
-        if not (self.path / _key_file(name)).exists():
-            self._write(_key_file(name), os.urandom(_KEY_BYTES))
+        try:
+            key = self._key(name)
+        except ErasedError:
+            self._write(_key_file(name), key := os.urandom(_KEY_BYTES))
         nonce = os.urandom(_NONCE_BYTES)
-        return nonce + AESGCM(self._key(name)).encrypt(nonce, data, name.encode())
+        return nonce + AESGCM(key).encrypt(nonce, data, name.encode())
 
     def unseal(self, name: str, sealed: bytes) -> bytes:
         cipher = AESGCM(self._key(name))

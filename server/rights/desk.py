@@ -60,7 +60,7 @@ def request(
         }
         made = check(Request, fields, "the request")
         ledger.append(f"{kind}.requested", request=made.id, law=law, due=made.due)
-        return _settle(fleet, ledger, _begun(ledger, made) if verified else made)
+        return settle(fleet, ledger, _begun(ledger, made) if verified else made)
 
 
 def note(fleet: Fleet, name: str, step: Step, words: str, day: date | None = None) -> Request:
@@ -85,7 +85,7 @@ def note(fleet: Fleet, name: str, step: Step, words: str, day: date | None = Non
         if step == "extended":
             found = found.but(due=requests.legal_date(found.received, found.law, extended=True))
         ledger.append(f"request.{step.replace(' ', '_')}", request=name, due=found.due)
-        return _settle(fleet, ledger, found)
+        return settle(fleet, ledger, found)
 
 
 def tie(fleet: Fleet, subject: str, robots: Sequence[str], period: Period) -> None:
@@ -155,7 +155,7 @@ def _begun(ledger: Ledger, request: Request) -> Request:
     return request.but(robots={each.robot: RobotState() for each in request.spans})
 
 
-def _settle(fleet: Fleet, ledger: Ledger, request: Request) -> Request:
+def settle(fleet: Fleet, ledger: Ledger, request: Request) -> Request:
     records.save(fleet, ledger, request)
     if not (request.kind == "erasure" and request.stores):  # or it would undo the sweep's work
         enforce(ledger, request)

@@ -59,14 +59,14 @@ def place(
             "placed": fleet.clock.now().date(),
             "review": _to_come(fleet, review),
         }
-        return _settle(fleet, ledger, check(Hold, fields, "the hold"), "placed")
+        return settle(fleet, ledger, check(Hold, fields, "the hold"), "placed")
 
 
 def review(fleet: Fleet, name: str, next_review: date) -> Hold:
     with fleet.transaction() as ledger:
         hold = _in_force(ledger.connection, name)
         hold = hold.model_copy(update={"review": _to_come(fleet, next_review)})
-        return _settle(fleet, ledger, hold, "reviewed")
+        return settle(fleet, ledger, hold, "reviewed")
 
 
 def release(fleet: Fleet, name: str, reason: str) -> Hold:
@@ -74,17 +74,21 @@ def release(fleet: Fleet, name: str, reason: str) -> Hold:
     with fleet.transaction() as ledger:
         ended = {"released": fleet.clock.now().date(), "reason": reason}
         hold = check(Hold, dict(_in_force(ledger.connection, name)) | ended, "the release")
-        robots = {each.robot for each in hold.spans}
-        for request in requests.listed(ledger.connection):
-            if name in request.holds or robots & request.robots.keys():
-                again = {
-                    robot: each.model_copy(update={"state": "pending"})
-                    for robot, each in request.robots.items()
-                    if each.state == "held" and robot in robots
-                }
-                scan = request.scan if request.completed else None  # so that the stores erase again
-                records.save(fleet, ledger, request.but(robots=request.robots | again, scan=scan))
-        return _settle(fleet, ledger, hold, "released")
+        return settle(fleet, ledger, hold, "released")
+
+
+def _resume(fleet: Fleet, ledger: Ledger, hold: Hold) -> None:
+    """Send on the erasures that a released hold had held up."""
+    robots = {each.robot for each in hold.spans}
+    for request in requests.listed(ledger.connection):
+        if hold.id in request.holds or robots & request.robots.keys():
+            again = {
+                robot: each.model_copy(update={"state": "pending"})
+                for robot, each in request.robots.items()
+                if each.state == "held" and robot in robots
+            }
+            scan = request.scan if request.completed else None  # so that the stores erase again
+            records.save(fleet, ledger, request.but(robots=request.robots | again, scan=scan))
 
 
 def enforce(ledger: Ledger, hold: Hold) -> None:
@@ -103,9 +107,11 @@ def in_words(period: Period) -> str:
     return " ".join(ends) or "at any time"
 
 
-def _settle(fleet: Fleet, ledger: Ledger, hold: Hold, deed: str) -> Hold:
+def settle(fleet: Fleet, ledger: Ledger, hold: Hold, deed: str) -> Hold:
     ledger.append(f"hold.{deed}", hold=hold.id, review=hold.review)
     enforce(ledger, records.save_hold(fleet, ledger, hold))
+    if hold.released:
+        _resume(fleet, ledger, hold)
     return hold
 
 

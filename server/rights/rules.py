@@ -39,6 +39,9 @@ FLEET_FILES = {
         (
             "fleet.toml",
             "contract.json",
+            "simulated",
+            "scenarios",
+            "public-observations.parquet",
             "keys",
             "offline-keys",
             "serve.lock",
