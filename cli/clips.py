@@ -10,6 +10,7 @@ import typer
 
 from covey.cli import console
 from covey.cli.console import FleetFolder, Json, Ray, answer, progress_bars, table, tell
+from covey.cli.desk import Desk, Server
 
 if TYPE_CHECKING:
     from covey.server.curation.catalogue import Entry, Filter
@@ -68,6 +69,7 @@ def examine(
 
 @app.command("list")
 def list_clips(
+    context: typer.Context,
     site: Sites = None,
     hardware: Models = None,
     tag: Tags = None,
@@ -76,16 +78,16 @@ def list_clips(
     offset: Offset = 0,
     limit: Limit = 50,
     fleet: FleetFolder = Path(),
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Show the clips that may be used, highest rank first."""
-    from covey.server.curation import catalogue
-    from covey.server.fleet import Fleet
+    from covey.server.curation.catalogue import Page
+    from covey.server.desk import clips
 
-    opened = Fleet(fleet)
-    page = catalogue.listed(
-        opened, chosen(opened, site, hardware, tag, since, until), offset, limit
-    )
+    wanted = {"site": site, "hardware": hardware, "tag": tag, "since": since, "until": until}
+    found = Desk(context, fleet, server).every(clips.list_clips, offset + limit, **wanted)
+    page = Page(clips=found.items[offset:], total=found.total, unexamined=found.unexamined)
     if page.unexamined:
         tell("note", f"clips not yet examined: {page.unexamined}; run `covey clips examine`")
     if as_json:
@@ -174,12 +176,16 @@ def build(
 
 
 @dataset_app.command("list")
-def list_datasets(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
+def list_datasets(
+    context: typer.Context,
+    fleet: FleetFolder = Path(),
+    server: Server = None,
+    as_json: Json = False,
+) -> None:
     """Show every version of every dataset."""
-    from covey.server.curation import datasets
-    from covey.server.fleet import Fleet
+    from covey.server.desk import clips
 
-    found = datasets.listed(Fleet(fleet))
+    found = Desk(context, fleet, server).every(clips.list_datasets).items
     if as_json:
         print(json.dumps({"datasets": [each.model_dump(mode="json") for each in found]}))
         return

@@ -8,6 +8,7 @@ import typer
 
 from covey.cli import signing
 from covey.cli.console import FleetFolder, Json, answer, show, table, tell
+from covey.cli.desk import Desk, Server
 from covey.cli.signing import Keys, LeaveUnsigned, PassphraseFile, Root, keyring
 
 if TYPE_CHECKING:
@@ -50,29 +51,24 @@ def create(
 
 
 @app.command("list")
-def list_releases(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
+def list_releases(
+    context: typer.Context,
+    fleet: FleetFolder = Path(),
+    server: Server = None,
+    as_json: Json = False,
+) -> None:
     """Show every release."""
-    from covey.server import releases
-    from covey.server.fleet import Fleet
+    from covey.server.desk import evidence
 
-    with Fleet(fleet).reading() as connection:
-        states = releases.states(connection)
-        found = [
-            (each, releases.selection_of(connection, each.version), states[each.version])
-            for each in releases.listed(connection)
-        ]
+    found = Desk(context, fleet, server).every(evidence.list_releases).items[::-1]
     if as_json:
-        rows = [
-            each.model_dump(mode="json") | {"selection": dict(its), "state": state}
-            for each, its, state in found
-        ]
-        print(json.dumps({"releases": rows}))
+        print(json.dumps({"releases": [each.model_dump(mode="json") for each in found]}))
         return
     table(
         ("RELEASE", "PARENT", "DAY", "STATE", "FOR", "PRIVACY", "CLIPS"),
         (
-            (each.version, each.parent, each.day, state, its, each.privacy, each.clips_use)
-            for each, its, state in found
+            (it.version, it.parent, it.day, it.state, it.selection, it.privacy, it.clips_use)
+            for it in found
         ),
     )
 

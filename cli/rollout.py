@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from covey.cli.console import FleetFolder, Json, answer, show, table, tell
-from covey.core.errors import InputError, RefusedError
+from covey.cli.desk import Desk, Server
+from covey.core.errors import InputError
 
 if TYPE_CHECKING:
-    from covey.server.rollout import Step
     from covey.server.staging.status import Status
 
 app = typer.Typer(help="Roll a release out in stages.", no_args_is_help=True)
@@ -25,6 +25,7 @@ _SURE = 0.9
 
 @app.command()
 def start(
+    context: typer.Context,
     version: Annotated[int, typer.Argument(min=1, max=_LARGEST)],
     sites: Sites = None,
     shadow: Annotated[bool, typer.Option("--shadow", help="Let it only propose at first.")] = False,
@@ -44,16 +45,16 @@ def start(
     ] = False,
     by: By = None,
     fleet: FleetFolder = Path(),
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Give a release to its first robots. The server takes it on from there, or back."""
-    from covey.server import rollout
-    from covey.server.fleet import Fleet
+    from covey.server.desk import staging
 
-    opened = Fleet(fleet)
-    prospects = [] if shadow_only else rollout.outlook(opened, version, sites=sites or ())
-    outlook = {"outlook": [each.model_dump(mode="json") for each in prospects]}
-    for warning in (warnings := [each.warning for each in prospects if each.warning]):
+    desk, none = Desk(context, fleet, server), staging.Outlook(outlook=())
+    found = none if shadow_only else desk(staging.outlook, version=version, sites=sites)
+    outlook = found.model_dump(mode="json")
+    for warning in found.warnings:
         tell("warning", warning)
     if dry_run:
         texts = [
@@ -61,50 +62,47 @@ def start(
             f"policy passes {each.chance:.0%} of the time"
             + f", likely by day {each.days}"
             * bool(each.days)
-            for each in prospects
+            for each in found.outlook
         ]
         answer(as_json, outlook, ". ".join(texts) or "It would have no canary and no beta")
         return
-    for each in prospects:
+    for each in found.outlook:
         if not each.warning and each.chance < _SURE:
             doubt = f"an equally good policy passes {each.stage} {each.chance:.0%} of the time"
             tell("note", f"{doubt}, and otherwise waits for a person")
-    if warnings and approve is None and not anyway:
-        raise RefusedError(
-            "this fleet cannot give enough evidence. Give --approve REASON to go on without the "
-            "proof, which the ledger records, or --anyway to decide when the stage is reached"
-        )
-    step = rollout.start(
-        opened,
-        version,
-        sites=sites or (),
+    step = desk(
+        staging.start_rollout,
+        version=version,
+        sites=sites,
         shadow=shadow,
         shadow_only=shadow_only,
-        approval=approve,
+        approve=approve,
+        anyway=anyway,
         again=again,
         by=by,
     )
-    answer(as_json, step.model_dump(mode="json") | outlook, _where(step))
+    answer(as_json, step.model_dump(mode="json") | outlook, staging.where(step))
 
 
 @app.command()
 def status(
+    context: typer.Context,
     limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many stages to list.")] = 20,
     fleet: FleetFolder = Path(),
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Show each stage and why it was entered, and what the one on trial still needs."""
-    from covey.server.fleet import Fleet
-    from covey.server.staging.status import status as status_of
+    from covey.server.desk import staging
 
-    found = status_of(Fleet(fleet), limit=limit)
+    found = Desk(context, fleet, server)(staging.rollout_status, limit=limit)
     if as_json:
         print(found.model_dump_json())
         return
     table(
         ("TIME (UTC)", "RELEASE", "STAGE", "ROBOTS", "REASON"),
         (
-            (f"{each.time:%F %R}", each.version, _stage(each), each.robots, each.reason)
+            (f"{each.time:%F %R}", each.version, staging.stage(each), each.robots, each.reason)
             for each in found.stages
         ),
     )
@@ -115,6 +113,7 @@ def status(
 
 @app.command()
 def approve(
+    context: typer.Context,
     waive: Annotated[
         list[str] | None,
         typer.Option(metavar="evidence|missing|concerns", help="Go on without it. Repeatable."),
@@ -122,53 +121,59 @@ def approve(
     reason: Reason = "",
     by: By = None,
     fleet: FleetFolder = Path(),
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Agree to the end of the stage on trial."""
-    from covey.server import rollout
-    from covey.server.fleet import Fleet
+    from covey.server.desk import staging
     from covey.server.judge import Waiver
-    from covey.server.staging.status import status as status_of
 
     if unknown := set(waive or ()) - set(Waiver):
         raise InputError(f"--waive {min(unknown)}: choose from {', '.join(Waiver)}")
-    opened = Fleet(fleet)
-    before = status_of(opened).trial
-    step = rollout.approve(opened, reason, waive=[Waiver(each) for each in waive or ()], by=by)
-    after = status_of(opened).trial
-    needs = after.decision.needs if after and before and after.step == before.step else ()
-    text = _where(step) + f". It still needs {'; '.join(needs)}" * bool(needs)
-    answer(as_json, step.model_dump(mode="json") | {"needs": needs}, text)
+    step = Desk(context, fleet, server)(staging.approve, reason=reason, waive=waive, by=by)
+    text = staging.where(step) + f". It still needs {'; '.join(step.needs)}" * bool(step.needs)
+    answer(as_json, step.model_dump(mode="json"), text)
 
 
 @app.command()
 def pause(
-    reason: Reason = "", by: By = None, fleet: FleetFolder = Path(), as_json: Json = False
+    context: typer.Context,
+    reason: Reason = "",
+    by: By = None,
+    fleet: FleetFolder = Path(),
+    server: Server = None,
+    as_json: Json = False,
 ) -> None:
     """Hold the stage on trial where it is. Harm still rolls it back."""
-    from covey.server import rollout
-    from covey.server.fleet import Fleet
+    from covey.server.desk import staging
 
-    step = rollout.pause(Fleet(fleet), reason, by=by)
+    step = Desk(context, fleet, server)(staging.pause, reason=reason, by=by)
     answer(
-        as_json, step.model_dump(mode="json"), _where(step) + ", and paused" * (not step.settled)
+        as_json,
+        step.model_dump(mode="json"),
+        staging.where(step) + ", and paused" * (not step.settled),
     )
 
 
 @app.command()
 def resume(
-    reason: Reason = "", by: By = None, fleet: FleetFolder = Path(), as_json: Json = False
+    context: typer.Context,
+    reason: Reason = "",
+    by: By = None,
+    fleet: FleetFolder = Path(),
+    server: Server = None,
+    as_json: Json = False,
 ) -> None:
     """Let a paused rollout go on."""
-    from covey.server import rollout
-    from covey.server.fleet import Fleet
+    from covey.server.desk import staging
 
-    step = rollout.resume(Fleet(fleet), reason, by=by)
-    answer(as_json, step.model_dump(mode="json"), _where(step))
+    step = Desk(context, fleet, server)(staging.resume, reason=reason, by=by)
+    answer(as_json, step.model_dump(mode="json"), staging.where(step))
 
 
 @app.command()
 def rollback(
+    context: typer.Context,
     version: Annotated[
         int | None, typer.Argument(min=1, max=_LARGEST, help="[default: the latest rollout's]")
     ] = None,
@@ -176,30 +181,26 @@ def rollback(
     reason: Reason = "",
     by: By = None,
     fleet: FleetFolder = Path(),
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Take robots off a release that is on trial or in production."""
-    from covey.server import rollout
-    from covey.server.fleet import Fleet
+    from covey.server.desk import staging
 
-    step = rollout.roll_back(Fleet(fleet), version, reason, sites=sites or (), by=by)
-    answer(as_json, step.model_dump(mode="json"), _where(step))
-
-
-def _stage(step: "Step") -> str:
-    return f"{step.stage} at {', '.join(step.sites)}" if step.sites else step.stage
-
-
-def _where(step: "Step") -> str:
-    ended = step.settled and step.stage != "production"
-    return f"Release {step.version} is {'in ' * (not ended)}{_stage(step)}, on {step.robots} robots"
+    desk = Desk(context, fleet, server)
+    step = desk(staging.roll_back, version=version, reason=reason, sites=sites, by=by)
+    answer(as_json, step.model_dump(mode="json"), staging.where(step))
 
 
 def _rows(found: "Status") -> list[tuple[str, object]]:
+    from covey.server.desk import staging
+
     rows: list[tuple[str, object]] = []
     if trial := found.trial:
         paused, decision = ", paused" * trial.paused, trial.decision
-        rows += [("On trial", f"{_where(trial.step)} beside {trial.controls} controls{paused}")]
+        rows += [
+            ("On trial", f"{staging.where(trial.step)} beside {trial.controls} controls{paused}")
+        ]
         rows += [("Verdict", f"{decision.verdict}: {decision.reason}")]
         rows += [("Needs", each) for each in decision.needs]
         rows += [("Missing", f"{name}: {why}") for name, why in trial.missing.items()]

@@ -1,6 +1,7 @@
 """covey train."""
 
 import json
+import time
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,11 +10,11 @@ import typer
 
 from covey.cli import console
 from covey.cli.console import FleetFolder, Json, answer, progress_bars, table, tell
+from covey.cli.desk import Desk, Server
 
 if TYPE_CHECKING:
-    from covey.server.fleet import Fleet
+    from covey.server.desk.training import Report
     from covey.server.forecast import Forecast
-    from covey.server.runs import Run
 
 app = typer.Typer(help="Train on the real fleet.", no_args_is_help=True)
 
@@ -25,6 +26,7 @@ Wait = Annotated[
 
 @app.command()
 def start(
+    context: typer.Context,
     run_file: Annotated[Path, typer.Argument(metavar="RUN.toml")],
     site: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these.")] = None,
     hardware: Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Only these.")] = None,
@@ -36,112 +38,135 @@ def start(
     ] = False,
     wait: Wait = False,
     fleet: FleetFolder = Path(),
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Start a run from the policy in production."""
     from covey.server import forecast
-    from covey.server.fleet import Fleet
+    from covey.server.desk import training
 
-    opened, run = Fleet(fleet), forecast.read_run(run_file, site or (), hardware or ())
-    for warning in (found := forecast.forecast(opened, run)).warnings:
+    desk, run = (
+        Desk(context, fleet, server),
+        forecast.read_run(run_file, site or (), hardware or ()),
+    )
+    launch = {"run": run, "start": earlier}
+    for warning in (found := desk(training.forecast_run, **launch)).warnings:
         tell("warning", warning)
     if dry_run:
         _show_forecast(found, as_json)
     else:
-        _launched(opened, forecast.start(opened, run, start=earlier), wait, as_json)
+        _launched(desk, desk(training.start_run, **launch), wait, as_json)
 
 
 @app.command("list")
-def list_runs(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
+def list_runs(
+    context: typer.Context,
+    fleet: FleetFolder = Path(),
+    server: Server = None,
+    as_json: Json = False,
+) -> None:
     """Show every run."""
-    from covey.server import runs
-    from covey.server.fleet import Fleet
+    from covey.server.desk import training
 
-    found = runs.listed(Fleet(fleet))
+    found = Desk(context, fleet, server).every(training.list_runs).items[::-1]
     if as_json:
-        print(json.dumps({"runs": [each.summary() for each in found]}))
+        print(json.dumps({"runs": [each.model_dump(mode="json") for each in found]}))
         return
-    rows = ((each.id, each.state, _rounds(each), each.selection, each.note) for each in found)
+    rows = ((each.id, each.state, each.progress, each.selection, each.note) for each in found)
     table(("RUN", "STATE", "ROUNDS", "FOR", "NOTE"), rows)
 
 
 @app.command()
 def show(
+    context: typer.Context,
     run: Number,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write its policy here.")] = None,
     wait: Wait = False,
     fleet: FleetFolder = Path(),
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Show one run, round by round."""
-    from covey.server import runs
-    from covey.server.fleet import Fleet
+    from covey.core.files import refuse_existing, write_atomically
+    from covey.server.desk import training
 
-    opened = Fleet(fleet)
-    found = _followed(opened, run) if wait else runs.find(opened, run)
+    desk = Desk(context, fleet, server)
+    found = _followed(desk, run) if wait else desk(training.show_run, id=run)
     if out:
-        runs.export(opened, found, out)
+        refuse_existing(out)
+        write_atomically(out, desk(training.candidate, id=run).onnx)
     _show_run(found, as_json)
 
 
 @app.command()
-def stop(run: Number, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
+def stop(
+    context: typer.Context,
+    run: Number,
+    fleet: FleetFolder = Path(),
+    server: Server = None,
+    as_json: Json = False,
+) -> None:
     """Stop a run after its round, or set aside a policy that awaits a signature."""
-    from covey.server import runs
-    from covey.server.fleet import Fleet
+    from covey.server.desk import training
 
-    found = runs.stop(Fleet(fleet), run)
-    answer(as_json, found.summary(), f"Run {run} is {found.state}")
+    found = Desk(context, fleet, server)(training.stop_run, id=run)
+    answer(as_json, found.model_dump(mode="json"), f"Run {run} is {found.state}")
 
 
 @app.command()
 def resume(
-    run: Number, wait: Wait = False, fleet: FleetFolder = Path(), as_json: Json = False
+    context: typer.Context,
+    run: Number,
+    wait: Wait = False,
+    fleet: FleetFolder = Path(),
+    server: Server = None,
+    as_json: Json = False,
 ) -> None:
     """Go on with a run that stopped or failed, from its last round."""
-    from covey.server import runs
-    from covey.server.fleet import Fleet
+    from covey.server.desk import training
 
-    _launched(opened := Fleet(fleet), runs.resume(opened, run), wait, as_json)
+    desk = Desk(context, fleet, server)
+    _launched(desk, desk(training.resume_run, id=run), wait, as_json)
 
 
-def _launched(fleet: "Fleet", run: "Run", wait: bool, as_json: bool) -> None:
-    if not fleet.is_served:
+def _launched(desk: Desk, run: "Report", wait: bool, as_json: bool) -> None:
+    if desk.fleet and not desk.fleet.is_served:
         tell("warning", "`covey serve` is not running here, and the run waits for it")
     if wait:
-        _show_run(run := _followed(fleet, run.id), as_json)
+        _show_run(run := _followed(desk, run.id), as_json)
         raise typer.Exit(run.policy_sha256 is None)
-    answer(as_json, run.summary(), f"Run {run.id} is {run.state}. See: covey train show {run.id}")
+    text = f"Run {run.id} is {run.state}. See: covey train show {run.id}"
+    answer(as_json, run.model_dump(mode="json"), text)
 
 
-def _followed(fleet: "Fleet", number: int) -> "Run":
-    from covey.server import runs
+def _followed(desk: Desk, number: int) -> "Report":
+    from covey.server.desk import training
 
+    note = ""
     with progress_bars() as progress:
-        return runs.follow(fleet, number, progress, lambda note: tell("note", note))
+        while (run := desk(training.show_run, id=number)).is_active:
+            if run.note not in (note, ""):
+                tell("note", note := run.note)
+            if run.sums:
+                progress("Training", run.rounds_done, run.rounds)
+            time.sleep(0.5)
+    return run
 
 
-def _rounds(run: "Run") -> str:
-    return "refined" if run.is_refinement else "{rounds_done} of {rounds}".format(**run.summary())
-
-
-def _show_run(run: "Run", as_json: bool) -> None:
+def _show_run(run: "Report", as_json: bool) -> None:
     if as_json:
-        print(json.dumps(run.summary()))
+        print(json.dumps(run.model_dump(mode="json")))
         return
     rows: list[tuple[str, object]] = [
         (f"Run {run.id}", run.state + f": {run.note}" * bool(run.note)),
         ("For", f"{run.selection}, from {run.origin}"),
-        (
-            "Rounds",
-            _rounds(run) + f", with {run.summary()['robots']} robots" * bool(run.checkpoint),
-        ),
-        ("Privacy", run.privacy or ("none" if run.checkpoint else "none spent yet")),
+        ("Rounds", run.progress + f", with {run.robots} robots" * bool(run.sums)),
+        ("Privacy", run.privacy or ("none" if run.sums else "none spent yet")),
     ]
     if run.validation:
         rows.append(("Success", run.validation.success))
     console.show(rows)
-    if run.checkpoint and (sums := run.checkpoint.history):
+    if run.sums:
         print()
         table(
             ("TIME (UTC)", "COHORT", "ROBOTS", "SCORE", "FAILURE"),
@@ -153,7 +178,7 @@ def _show_run(run: "Run", as_json: bool) -> None:
                     each.score and f"{each.score:.3g}",
                     each.failure,
                 )
-                for each in sums
+                for each in run.sums
             ),
         )
 

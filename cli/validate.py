@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from covey.cli.clips import By, person
 from covey.cli.console import (
     FleetFolder,
     Json,
@@ -16,6 +17,7 @@ from covey.cli.console import (
     tell,
     unused_folder,
 )
+from covey.cli.desk import Desk, Server
 from covey.cli.sim import BackendName, Device, IsaacPython, backend_of
 from covey.core.errors import InputError
 
@@ -120,18 +122,18 @@ def validate(
 
 @dossier_app.command("list")
 def list_dossiers(
+    context: typer.Context,
     before: Annotated[
         int | None, typer.Option(min=1, max=2**31 - 1, metavar="ID", help="Show older ones.")
     ] = None,
     fleet: FleetFolder = Path(),
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Show the last 50 validations."""
-    from covey.server import dossiers
-    from covey.server.fleet import Fleet
+    from covey.server.desk import evidence
 
-    with Fleet(fleet).reading() as connection:
-        records = dossiers.listed(connection, before=before)
+    records = Desk(context, fleet, server)(evidence.list_dossiers, before=before).items
     if as_json:
         rows = [{"id": each.id, "day": each.day} | _fields(each.validation) for each in records]
         answer(as_json, {"validations": rows}, "")
@@ -148,18 +150,31 @@ def list_dossiers(
 
 @dossier_app.command()
 def export(
+    context: typer.Context,
     number: Annotated[int, typer.Argument(min=1, max=2**31 - 2, metavar="ID")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
+    by: By = None,
     fleet: FleetFolder = Path(),
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Write out a validation's dossier: JSON, a page, and the scenario files."""
-    from covey.server import dossiers
-    from covey.server.fleet import Fleet
+    from covey.core.files import claim_folder, parse
+    from covey.server.desk import evidence
+    from covey.server.desk.remote import ForbiddenError
+    from covey.simulation.evidence import folder
+    from covey.simulation.evidence.dossier import Dossier
 
-    page, whole = dossiers.export(Fleet(fleet), number, out)
-    if not whole:
-        tell("warning", "a clip was erased or may no longer be used, so its part is left out")
+    desk, why = Desk(context, fleet, server), "a clip was erased or may no longer be used"
+    claim_folder(out, create=False)
+    try:
+        found = desk(evidence.whole_dossier, id=number, by=person(by) if desk.fleet else by)
+    except ForbiddenError:
+        found, why = desk(evidence.export_dossier, id=number), "the token may not view clips"
+    dossier = parse(Dossier, found.stored, "the dossier")
+    page = folder.write(out, found.validation, dossier, stored=found.stored, salt=found.salt)
+    if not (whole := found.salt is not None):
+        tell("warning", f"{why}, so the part from clips is left out")
     answer(as_json, {"dossier": page.absolute(), "whole": whole}, f"Wrote {page}")
 
 

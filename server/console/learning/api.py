@@ -1,0 +1,32 @@
+"""Serve the engineer's calls as routes."""
+
+from types import ModuleType
+from typing import Annotated, Any
+
+from fastapi import Body, Query
+
+from covey.server.console.routing import Area
+from covey.server.console.visit import Visiting
+from covey.server.desk.call import Call, Listing
+
+Listed = Annotated[Listing, Query()]
+
+
+def area_of(name: str, calls: ModuleType) -> Area:
+    area = Area(name)
+    for each in vars(calls).values():
+        if isinstance(each, Call):
+            _serve(area, each)
+    return area
+
+
+def _serve(area: Area, call: Call[Any, Any]) -> None:
+    def route(visit: Visiting, asked: Any) -> Any:
+        for scope in call.scopes:
+            visit.require(scope)
+        return call(visit.fleet, asked)
+
+    source = Query() if call.method == "GET" else Body()
+    route.__name__, route.__doc__ = call.function.__name__, call.function.__doc__
+    route.__annotations__ |= {"asked": Annotated[call.takes, source], "return": call.gives}
+    area.api(call.method, call.path, call.scopes[0])(route)

@@ -1,0 +1,60 @@
+"""Dossiers and releases."""
+
+from typing import Annotated
+
+from fastapi import Form, Query, Response
+
+from covey.core.files import parse
+from covey.server import runs
+from covey.server.access.roles import Scope
+from covey.server.console.learning.api import Listed, area_of
+from covey.server.console.visit import Visiting, document
+from covey.server.desk import evidence
+from covey.server.desk.call import One
+from covey.server.desk.evidence import DossierListing, Reading
+from covey.server.signing import upkeep
+from covey.server.staging import record
+from covey.simulation.evidence import folder
+from covey.simulation.evidence.dossier import Dossier
+
+area = area_of("Dossiers and releases", evidence)
+Numbered = Annotated[One, Query()]
+
+
+@area.page("/dossiers", Scope.TRAINING_READ)
+def dossiers_page(visit: Visiting, asked: Annotated[DossierListing, Query()]) -> Response:
+    found = evidence.list_dossiers(visit.fleet, asked)
+    return visit.page("learning/dossiers.html", records=found, window=asked)
+
+
+@area.page("/dossiers/show", Scope.TRAINING_READ)
+def dossier_page(visit: Visiting, asked: Numbered) -> Response:
+    return visit.page("learning/dossier.html", record=evidence.show_dossier(visit.fleet, asked))
+
+
+@area.page("/dossiers/page", Scope.TRAINING_READ)
+def dossier_without_clips(visit: Visiting, asked: Numbered) -> Response:
+    verdict = evidence.show_dossier(visit.fleet, asked).validation
+    return document(folder.page(evidence.without_clips(visit.fleet, verdict).dossier))
+
+
+@area.form("/clip/dossier", Scope.CLIPS_VIEW)
+def dossier_with_clips(visit: Visiting, dossier: Annotated[int, Form()]) -> Response:
+    visit.require(Scope.TRAINING_READ)
+    found = evidence.whole_dossier(visit.fleet, Reading(id=dossier))
+    return document(folder.page(parse(Dossier, found.stored, "the dossier")))
+
+
+@area.page("/releases", Scope.TRAINING_READ)
+def releases_page(visit: Visiting, asked: Listed) -> Response:
+    fleet = visit.fleet
+    with fleet.reading() as connection:
+        stages = {step.version: step.stage for step in reversed(record.latest(connection))}
+    return visit.page(
+        "learning/releases.html",
+        releases=evidence.list_releases(fleet, asked),
+        window=asked,
+        stages=stages,
+        awaiting=runs.listed(fleet, runs.State.AWAITING),
+        keys=upkeep.status(fleet),
+    )

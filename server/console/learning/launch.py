@@ -1,0 +1,99 @@
+"""The form for a new run. Only the run whose cost was shown can be started."""
+
+import tomllib
+from typing import Annotated, Any
+
+from fastapi import Form, Response
+from pydantic import Field, ValidationError
+
+from covey.core import plugins
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import MAX_TOML_BYTES
+from covey.core.values import Value, describe, sha256
+from covey.server.access.roles import Scope
+from covey.server.console.routing import Area
+from covey.server.console.templating import link
+from covey.server.console.visit import Visiting
+from covey.server.desk import training
+from covey.server.desk.training import Launch
+from covey.server.training.run_file import RunFile
+
+area = Area("Runs")
+
+
+class Typed(Value):
+    """As typed. What is filled in replaces the same setting in the run file."""
+
+    csrf: str = ""
+    rounds: str = ""
+    episodes: str = ""
+    held_out: str = ""
+    epsilon: str = ""
+    mode: str = ""
+    unit: str = ""
+    task: str = ""
+    strategy: str = ""
+    sites: str = ""
+    hardware: tuple[str, ...] = ()
+    start: str = ""
+    text: str = Field(default="", max_length=MAX_TOML_BYTES)
+    shown: str = ""  # the hash of the launch whose cost was shown
+
+    def launch(self) -> Launch:
+        try:
+            fields = tomllib.loads(self.text.removeprefix("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"the run file is not TOML: {error}") from None
+        fields |= _filled(rounds=self.rounds, episodes=self.episodes, held_out=self.held_out)
+        tables = {
+            "privacy": _filled(epsilon=self.epsilon, mode=self.mode, unit=self.unit),
+            "task": _filled(name=self.task),
+            "strategy": _filled(name=self.strategy),
+            "select": _filled(sites=lines(self.sites), hardware=self.hardware),
+        }
+        for key, given in tables.items():
+            if given:
+                table = fields.get(key, RunFile.model_fields[key].default.model_dump())
+                fields[key] = (table if isinstance(table, dict) else {}) | given
+        run = RunFile.model_validate(fields | {"simulation": None})
+        return Launch(run=run, **_filled(start=self.start))
+
+
+@area.page("/runs/new", Scope.TRAINING_WRITE)
+def new_page(visit: Visiting, start: str = "") -> Response:
+    return _page(visit, Typed(start=start))
+
+
+@area.form("/runs/new", Scope.TRAINING_WRITE)
+def new_form(visit: Visiting, typed: Annotated[Typed, Form()]) -> Response:
+    try:
+        asked = typed.launch()
+        if typed.shown == (digest := sha256(asked.to_json())):
+            run = training.start_run(visit.fleet, asked)
+            return visit.done(link("/runs/show", id=run.id), f"Run {run.id} is {run.state}.")
+        return _page(
+            visit, typed, forecast=training.forecast_run(visit.fleet, asked), digest=digest
+        )
+    except ValidationError as error:
+        return _page(visit, typed, error=describe(error))
+    except (InputError, RefusedError) as error:
+        return _page(visit, typed, error=str(error))
+
+
+def lines(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.splitlines())))
+
+
+def _page(visit: Visiting, typed: Typed, **found: object) -> Response:
+    values = {
+        "typed": typed,
+        "usual": RunFile.model_construct(),
+        "tasks": plugins.installed("tasks"),
+        "strategies": plugins.installed("strategies"),
+        "forecast": None,
+    }
+    return visit.page("learning/new_run.html", 400 if "error" in found else 200, **values | found)
+
+
+def _filled(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}

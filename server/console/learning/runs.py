@@ -1,0 +1,100 @@
+"""Watch and compare runs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+from fastapi import Form, Query, Response
+
+from covey.core.errors import InputError
+from covey.server.access.roles import Scope
+from covey.server.console.learning.api import Listed, area_of
+from covey.server.console.learning.plots import COLOURS, Plot, Series, plot
+from covey.server.console.templating import link
+from covey.server.console.visit import Visiting
+from covey.server.desk import training
+from covey.server.desk.call import One
+from covey.server.desk.training import Report
+
+area = area_of("Runs", training)
+_BY_ROUND = {
+    "score": "Held-out loss, with its noise",
+    "robots": "Robots in each sum",
+    "clip_norm": "Clipping norm",
+}
+
+
+@area.page("/runs", Scope.TRAINING_READ)
+def runs_page(visit: Visiting, asked: Listed) -> Response:
+    found = training.list_runs(visit.fleet, asked)
+    return visit.page("learning/runs.html", runs=found, window=asked)
+
+
+@area.page("/runs/show", Scope.TRAINING_READ)
+def run_page(visit: Visiting, asked: Annotated[One, Query()]) -> Response:
+    run = training.show_run(visit.fleet, asked)
+    settings = dict(_flat(run.settings))
+    return visit.page("learning/run.html", run=run, plots=_by_round([run]), settings=settings)
+
+
+@area.page("/runs/compare", Scope.TRAINING_READ)
+def compare_page(visit: Visiting, run: Annotated[tuple[int, ...], Query()] = ()) -> Response:
+    if not 1 <= len(chosen := sorted(set(run))) <= len(COLOURS):
+        raise InputError(f"tick 1 to {len(COLOURS)} runs in the list to compare them")
+    runs = [training.show_run(visit.fleet, One(id=each)) for each in chosen]
+    settings = [dict(_flat(each.settings)) for each in runs]
+    rows = {name: [its.get(name) for its in settings] for each in settings for name in each}
+    return visit.page(
+        "learning/compare.html",
+        runs=runs,
+        plots=[*filter(None, [_trade(runs)]), *_by_round(runs)],
+        differences=[(name, values) for name, values in rows.items() if len(set(values)) > 1],
+    )
+
+
+@area.form("/runs/stop", Scope.TRAINING_WRITE)
+def stop_form(visit: Visiting, run: Annotated[int, Form()]) -> Response:
+    return _turned(visit, training.stop_run(visit.fleet, One(id=run)))
+
+
+@area.form("/runs/resume", Scope.TRAINING_WRITE)
+def resume_form(visit: Visiting, run: Annotated[int, Form()]) -> Response:
+    return _turned(visit, training.resume_run(visit.fleet, One(id=run)))
+
+
+def _turned(visit: Visiting, run: Report) -> Response:
+    return visit.done(link("/runs/show", id=run.id), f"Run {run.id} is {run.state}.")
+
+
+def _by_round(runs: Sequence[Report]) -> list[Plot]:
+    found = []
+    for field, title in _BY_ROUND.items():
+        series = [
+            Series(f"Run {run.id}", colour, _points(run, field))
+            for run, colour in zip(runs, COLOURS, strict=False)
+        ]
+        found.append(plot(title, "Steps taken", series, whole=True, floor=field != "score"))
+    return [each for each in found if each]
+
+
+def _points(run: Report, field: str) -> list[tuple[float, float]]:
+    values = ((each.steps, getattr(each, field)) for each in run.sums if not each.failure)
+    return [(steps, value) for steps, value in values if value is not None]
+
+
+def _trade(runs: Sequence[Report]) -> Plot | None:
+    series = [
+        Series(f"Run {run.id}", colour, [(run.privacy.epsilon, 100 * its.success.after)])
+        for run, colour in zip(runs, COLOURS, strict=False)
+        if run.privacy and (its := run.validation) and its.success.episodes
+    ]
+    return plot("Success at the sites, in percent", "Epsilon", series, floor=True)
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{name}.")
+        elif isinstance(value, float):
+            yield prefix + name, f"{value:g}"
+        elif value not in (None, []) and name != "format":
+            yield prefix + name, ", ".join(map(str, value if isinstance(value, list) else [value]))

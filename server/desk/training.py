@@ -1,0 +1,97 @@
+"""Training runs."""
+
+from pydantic import Field
+from sqlalchemy import String, cast, func, select
+
+from covey.core.values import Value
+from covey.server import forecast, runs
+from covey.server.access.roles import Scope
+from covey.server.console.routing import Page
+from covey.server.desk.call import Id, Listing, One, call
+from covey.server.fleet import Fleet
+from covey.server.forecast import Forecast
+from covey.server.runs import Run
+from covey.server.tables.runs import runs as table
+from covey.server.training.checkpoint import Checkpoint, SumRecord
+from covey.server.training.run_file import RunFile
+
+
+class Report(Run):
+    """A run, with its progress in place of its checkpoint."""
+
+    checkpoint: Checkpoint | None = Field(default=None, exclude=True)
+    rounds: int
+    rounds_done: int
+    robots: int
+    sums: tuple[SumRecord, ...]
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in runs.ACTIVE
+
+    @property
+    def progress(self) -> str:
+        return "refined" if self.is_refinement else f"{self.rounds_done} of {self.rounds}"
+
+
+class Launch(Value):
+    run: RunFile = Field(default_factory=RunFile)
+    start: Id | None = None  # the run whose candidate it continues
+
+
+class Candidate(Value):
+    onnx: bytes
+
+
+@call("GET", "/runs", Scope.TRAINING_READ)
+def list_runs(fleet: Fleet, asked: Listing) -> Page[Report]:
+    """Newest first. `q` searches numbers, kinds, states and notes."""
+    words = cast(table.c.id, String) + " " + table.c.kind + " " + table.c.state + " " + table.c.note
+    matching = words.icontains(asked.q.strip(), autoescape=True)
+    query = select(table).where(matching).order_by(table.c.id.desc())
+    with fleet.reading() as connection:
+        total = connection.scalars(select(func.count()).where(matching)).one()
+        rows = connection.execute(query.offset(asked.offset).limit(asked.size)).all()
+    return asked.holding([_report(Run.model_validate(row._asdict())) for row in rows], total)
+
+
+@call("GET", "/runs/show", Scope.TRAINING_READ)
+def show_run(fleet: Fleet, asked: One) -> Report:
+    """One run, round by round."""
+    return _report(runs.find(fleet, asked.id))
+
+
+@call("GET", "/runs/policy", Scope.TRAINING_READ)
+def candidate(fleet: Fleet, asked: One) -> Candidate:
+    """A run's policy, as ONNX in URL-safe base64."""
+    return Candidate(onnx=runs.candidate(fleet, runs.find(fleet, asked.id)))
+
+
+@call("POST", "/runs/forecast", Scope.TRAINING_WRITE)
+def forecast_run(fleet: Fleet, asked: Launch) -> Forecast:
+    """The eligible robots, the privacy cost and the duration. It asks no robot."""
+    if asked.start:
+        runs.starting_point(fleet, asked.start, asked.run.select)
+    return forecast.forecast(fleet, asked.run)
+
+
+@call("POST", "/runs/start", Scope.TRAINING_WRITE)
+def start_run(fleet: Fleet, asked: Launch) -> Report:
+    """Queue a run. `run` has the fields of a run file."""
+    return _report(forecast.start(fleet, asked.run, start=asked.start))
+
+
+@call("POST", "/runs/stop", Scope.TRAINING_WRITE)
+def stop_run(fleet: Fleet, asked: One) -> Report:
+    """Stop a run after its round, or set aside a policy that awaits a signature."""
+    return _report(runs.stop(fleet, asked.id))
+
+
+@call("POST", "/runs/resume", Scope.TRAINING_WRITE)
+def resume_run(fleet: Fleet, asked: One) -> Report:
+    """Go on with a run that stopped or failed, from its last round."""
+    return _report(runs.resume(fleet, asked.id))
+
+
+def _report(run: Run) -> Report:
+    return Report.model_validate(run.summary())
