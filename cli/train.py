@@ -33,6 +33,10 @@ def start(
     earlier: Annotated[
         int | None, typer.Option("--from", metavar="RUN", help="Start from this run's candidate.")
     ] = None,
+    without: Annotated[
+        str | None,
+        typer.Option(metavar="SUBJECT", help="Go back to before their data, and leave it out."),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the robots, cost and duration, and ask nobody.")
     ] = False,
@@ -49,13 +53,18 @@ def start(
         Desk(context, fleet, server),
         forecast.read_run(run_file, site or (), hardware or ()),
     )
-    launch = {"run": run, "start": earlier}
+    launch = {"run": run, "start": earlier, "without": without}
     for warning in (found := desk(training.forecast_run, **launch)).warnings:
         tell("warning", warning)
+    if found.without and as_json:
+        tell("note", found.without)
+    elif found.without:
+        print(found.without)
     if dry_run:
         _show_forecast(found, as_json)
     else:
-        _launched(desk, desk(training.start_run, **launch), wait, as_json)
+        more = found.model_dump(mode="json", include={"without"})
+        _launched(desk, desk(training.start_run, **launch), wait, as_json, **more)
 
 
 @app.command("list")
@@ -129,14 +138,14 @@ def resume(
     _launched(desk, desk(training.resume_run, id=run), wait, as_json)
 
 
-def _launched(desk: Desk, run: "Report", wait: bool, as_json: bool) -> None:
+def _launched(desk: Desk, run: "Report", wait: bool, as_json: bool, **more: object) -> None:
     if desk.fleet and not desk.fleet.is_served:
         tell("warning", "`covey serve` is not running here, and the run waits for it")
     if wait:
-        _show_run(run := _followed(desk, run.id), as_json)
+        _show_run(run := _followed(desk, run.id), as_json, **more)
         raise typer.Exit(run.policy_sha256 is None)
     text = f"Run {run.id} is {run.state}. See: covey train show {run.id}"
-    answer(as_json, run.model_dump(mode="json"), text)
+    answer(as_json, run.model_dump(mode="json") | more, text)
 
 
 def _followed(desk: Desk, number: int) -> "Report":
@@ -153,9 +162,9 @@ def _followed(desk: Desk, number: int) -> "Report":
     return run
 
 
-def _show_run(run: "Report", as_json: bool) -> None:
+def _show_run(run: "Report", as_json: bool, **more: object) -> None:
     if as_json:
-        print(json.dumps(run.model_dump(mode="json")))
+        print(json.dumps(run.model_dump(mode="json") | more))
         return
     rows: list[tuple[str, object]] = [
         (f"Run {run.id}", run.state + f": {run.note}" * bool(run.note)),

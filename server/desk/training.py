@@ -1,15 +1,18 @@
 """Training runs."""
 
-from pydantic import Field
+from typing import Self
+
+from pydantic import Field, model_validator
 from sqlalchemy import String, cast, func, select
 
-from covey.core.values import Value
-from covey.server import forecast, runs
+from covey.core.values import Label, Value
+from covey.server import forecast, retraining, runs
 from covey.server.access.roles import Scope
 from covey.server.console.routing import Page
 from covey.server.desk.call import Id, Listing, One, call
 from covey.server.fleet import Fleet
 from covey.server.forecast import Forecast
+from covey.server.retraining import Retraining
 from covey.server.runs import Run
 from covey.server.tables.runs import runs as table
 from covey.server.training.checkpoint import Checkpoint, SumRecord
@@ -37,6 +40,17 @@ class Report(Run):
 class Launch(Value):
     run: RunFile = Field(default_factory=RunFile)
     start: Id | None = None  # the run whose candidate it continues
+    without: Label | None = None  # a subject, whose data is to have no part in the policy
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if self.start and self.without:
+            raise ValueError("a run without a subject finds its own start; name no earlier run")
+        return self
+
+
+class Foreseen(Forecast):
+    without: Retraining | None = None
 
 
 class Candidate(Value):
@@ -68,16 +82,21 @@ def candidate(fleet: Fleet, asked: One) -> Candidate:
 
 
 @call("POST", "/runs/forecast", Scope.TRAINING_WRITE)
-def forecast_run(fleet: Fleet, asked: Launch) -> Forecast:
+def forecast_run(fleet: Fleet, asked: Launch) -> Foreseen:
     """The eligible robots, the privacy cost and the duration. It asks no robot."""
+    if asked.without:
+        plan = retraining.plan(fleet, asked.run, asked.without)
+        return Foreseen(**dict(plan.forecast), without=plan)
     if asked.start:
         runs.starting_point(fleet, asked.start, asked.run.select)
-    return forecast.forecast(fleet, asked.run)
+    return Foreseen(**dict(forecast.forecast(fleet, asked.run)))
 
 
 @call("POST", "/runs/start", Scope.TRAINING_WRITE)
 def start_run(fleet: Fleet, asked: Launch) -> Report:
     """Queue a run. `run` has the fields of a run file."""
+    if asked.without:
+        return _report(retraining.start(fleet, asked.run, asked.without))
     return _report(forecast.start(fleet, asked.run, start=asked.start))
 
 

@@ -14,6 +14,7 @@ from covey.server.desk.call import One
 from covey.server.desk.evidence import DossierListing, Reading
 from covey.server.signing import upkeep
 from covey.server.staging import record
+from covey.server.staging.record import Reach, Step
 from covey.simulation.evidence import folder
 from covey.simulation.evidence.dossier import Dossier
 
@@ -50,11 +51,23 @@ def releases_page(visit: Visiting, asked: Listed) -> Response:
     fleet = visit.fleet
     with fleet.reading() as connection:
         stages = {step.version: step.stage for step in reversed(record.latest(connection))}
+        live = record.live(connection)
     return visit.page(
         "learning/releases.html",
         releases=evidence.list_releases(fleet, asked),
         window=asked,
-        stages=stages,
+        stages=stages | dict.fromkeys(_replaced(live), "replaced"),
+        partial={step.version for step, reach in live if reach.only or reach.barred},
         awaiting=runs.listed(fleet, runs.State.AWAITING),
         keys=upkeep.status(fleet),
     )
+
+
+def _replaced(live: list[tuple[Step, Reach]]) -> set[int]:
+    """Those of which no robot is left, since a later release has all that they had."""
+    everywhere = [(step, reach) for step, reach in live if not (reach.only or reach.barred)]
+    return {step.version for step, _ in live} - {
+        step.version
+        for step, reach in live
+        if not any(later.id > step.id and its == reach for later, its in everywhere)
+    }

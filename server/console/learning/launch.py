@@ -36,6 +36,7 @@ class Typed(Value):
     sites: str = ""
     hardware: tuple[str, ...] = ()
     start: str = ""
+    without: str = ""
     text: str = Field(default="", max_length=MAX_TOML_BYTES)
     shown: str = ""  # the hash of the launch whose cost was shown
 
@@ -56,7 +57,7 @@ class Typed(Value):
                 table = fields.get(key, RunFile.model_fields[key].default.model_dump())
                 fields[key] = (table if isinstance(table, dict) else {}) | given
         run = RunFile.model_validate(fields | {"simulation": None})
-        return Launch(run=run, **_filled(start=self.start))
+        return Launch(run=run, **_filled(start=self.start, without=self.without.strip()))
 
 
 @area.page("/runs/new", Scope.TRAINING_WRITE)
@@ -70,7 +71,7 @@ def new_form(visit: Visiting, typed: Annotated[Typed, Form()]) -> Response:
         asked = typed.launch()
         if typed.shown == (digest := sha256(asked.to_json())):
             run = training.start_run(visit.fleet, asked)
-            return visit.done(link("/runs/show", id=run.id), f"Run {run.id} is {run.state}.")
+            return visit.done(link("/runs/show", id=run.id), f"Run {run.id} was started.")
         return _page(
             visit, typed, forecast=training.forecast_run(visit.fleet, asked), digest=digest
         )

@@ -53,16 +53,16 @@ def compare_page(visit: Visiting, run: Annotated[tuple[int, ...], Query()] = ())
 
 @area.form("/runs/stop", Scope.TRAINING_WRITE)
 def stop_form(visit: Visiting, run: Annotated[int, Form()]) -> Response:
-    return _turned(visit, training.stop_run(visit.fleet, One(id=run)))
+    return _turned(visit, training.stop_run(visit.fleet, One(id=run)), "It was told to stop.")
 
 
 @area.form("/runs/resume", Scope.TRAINING_WRITE)
 def resume_form(visit: Visiting, run: Annotated[int, Form()]) -> Response:
-    return _turned(visit, training.resume_run(visit.fleet, One(id=run)))
+    return _turned(visit, training.resume_run(visit.fleet, One(id=run)), "It was resumed.")
 
 
-def _turned(visit: Visiting, run: Report) -> Response:
-    return visit.done(link("/runs/show", id=run.id), f"Run {run.id} is {run.state}.")
+def _turned(visit: Visiting, run: Report, notice: str) -> Response:
+    return visit.done(link("/runs/show", id=run.id), notice)
 
 
 def _by_round(runs: Sequence[Report]) -> list[Plot]:
