@@ -60,14 +60,16 @@ def usable_clips(fleet: Fleet, selection: Selection = EVERYONE) -> list[UsableCl
         return _usable(fleet, connection, selection)
 
 
-def _usable(fleet: Fleet, connection: Connection, selection: Selection) -> list[UsableClip]:
+def _usable(
+    fleet: Fleet, connection: Connection, selection: Selection, **only: str
+) -> list[UsableClip]:
     uses, table = subjects.Uses(connection, fleet.clock.now()), clips_table
     sites = {
         each.name: each.site
         for each in roster.enrolled(connection)
         if selection.holds(each.site, each.hardware) and not each.isolated
     }
-    query = select(table).filter_by(restricted=False).order_by("robot", "day", "sha256")
+    query = select(table).filter_by(restricted=False, **only).order_by("robot", "day", "sha256")
     return [
         UsableClip(row.robot, row.sha256, row.day, sites[row.robot], fleet)
         for row in connection.execute(query).all()
@@ -97,7 +99,7 @@ def fit_new_clips(
         read = {each: data for each in batch if (data := _read(fleet, each))}
         for each, finding in zip(read, map_(work, list(read.values())), strict=True):
             with fleet.transaction() as ledger:
-                if holdings.is_held(ledger.connection, holdings.clip_name(each.id)):
+                if _usable(fleet, ledger.connection, EVERYONE, **each.id._asdict()):
                     name = _finding_name(each.id)
                     holdings.keep(fleet, ledger.connection, name, finding.to_json(), [each.id])
                     deed = "clip.replayed" if finding.fit else "clip.examined"

@@ -154,6 +154,8 @@ def export(
             catalogue.record_export(fleet, ledger, exported, recipient, by)
             ledger.append("dataset.exported", dataset=str(manifest.dataset), parts=len(exported))
         exports.WRITERS[kind](place, fleet.contract, read(), manifest.to_json())
+        with fleet.transaction() as ledger:  # a long export may outlast a consent
+            data_engine.require_usable(fleet, ledger, exported)
     return manifest
 
 

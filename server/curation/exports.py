@@ -17,6 +17,7 @@ from rosbags.typesys import Stores, get_typestore
 
 from covey.core.contract import PolicyContract
 from covey.core.episode import ACTION, OBSERVATION
+from covey.core.errors import RefusedError
 from covey.core.files import make_folder, refuse_existing, sync_folder, write_atomically
 from covey.core.importing.standard import OURS
 from covey.core.lerobot import STATE
@@ -80,10 +81,15 @@ def write_lerobot(out: Path, contract: PolicyContract, parts: Parts, manifest: b
         _write_table(out / path, pa.concat_tables(held))
         held.clear()
 
-    for number, (_, _header, channels) in enumerate(parts):
+    for number, (_, header, channels) in enumerate(parts):
         columns, names = _frames(contract, channels, number, frames)
         for key, values in columns.items():
             shape = list(values.shape[1:]) or [1]
+            if features.get(key, {"shape": shape})["shape"] != shape:
+                raise RefusedError(
+                    f"clip {header.clip[:12]} has another width of {key} than those before it, "
+                    "and LeRobot takes only one; export as mcap or parquet"
+                )
             features[key] = {"dtype": values.dtype.name, "shape": shape, "names": names.get(key)}
             stats.setdefault(key, []).append(_stats(values))
         length = len(columns[ACTION])

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from covey.core.clip import Clip
 from covey.core.contract import PolicyContract
-from covey.core.episode import ACTION, OPERATOR
+from covey.core.episode import ACTION, OBSERVATION, OPERATOR
 from covey.core.errors import InputError
 from covey.core.events import Priority
 from covey.core.values import Array, Name, Value
@@ -17,7 +17,7 @@ from covey.simulation.backend import Backend
 from covey.simulation.replay import Fit
 from covey.simulation.robot import RobotKind
 
-Flag: TypeAlias = Literal["unreadable", "no-controls", "frozen", "unmatched"]
+Flag: TypeAlias = Literal["unreadable", "no-controls", "frozen", "absurd", "unmatched"]
 Tag: TypeAlias = Literal["failure", "near-fall", "struggled", "corrected", "novel-terrain"]
 
 SAME_MOTION = 5e-3  # fingerprints that differ nowhere by more are those of one motion
@@ -25,6 +25,7 @@ _FAILURES = {"fall", "task_failure", "collision"}
 _STRUGGLES = {"near_fall", "intervention", "recovery"}
 _PRINT_ROWS = _PRINT_COLUMNS = 4
 _ROUGH_M = 0.05
+_ABSURD = 1e5  # in the units that a network takes and gives
 _DEPARTURE = 0.15  # of a parameter's range
 
 
@@ -116,8 +117,14 @@ def fingerprints(clip: Clip, contract: PolicyContract) -> tuple[tuple[float, ...
 def _fault(clip: Clip, contract: PolicyContract, robot: RobotKind | None) -> Flag | None:
     if not clip.channels:
         return "no-controls"
-    if clip.channels[ACTION].shape[1] != len(contract.actuators):
+    widths = {ACTION: len(contract.actuators), OPERATOR: 1, OBSERVATION: contract.observation_size}
+    if any(clip.channels[name].shape[1] != widths[name] for name in widths.keys() & clip.channels):
         return "unreadable"
+    # A replay reads no observation and clips each action, and yet both become labels.
+    seen = clip.channels.get(OBSERVATION, contract.observation_offset).astype(float)
+    scaled = (seen - contract.observation_offset) * contract.observation_scale
+    if max(np.abs(scaled).max(), np.abs(clip.channels[ACTION]).max()) > _ABSURD:
+        return "absurd"
     try:
         if robot and robot.physics_state(clip.channels).shape[1] != 1 + len(robot.state_noise):
             return "unreadable"

@@ -17,7 +17,8 @@ from covey.compliance.tables.erasure import disclosures
 from covey.core import lerobot, signals
 from covey.core.clip import Clip
 from covey.core.consent import Purpose
-from covey.core.episode import ACTION
+from covey.core.contract import PolicyContract
+from covey.core.episode import ACTION, OBSERVATION
 from covey.core.errors import InputError, RefusedError
 from covey.core.importing import importer
 from covey.core.values import sha256
@@ -83,6 +84,48 @@ def test_a_clip_that_cannot_teach_is_flagged():
         for channels in (clip.channels, {}, clip.channels | frozen, clip.channels | narrow)
     ] == [None, "no-controls", "frozen", "unreadable"]
     assert findings.examine(CONTRACT, None, None, b"no clip").flag == "unreadable"
+
+
+@pytest.mark.parametrize("name", [ACTION, OBSERVATION])
+def test_a_clip_whose_labels_would_wreck_a_network_is_flagged(name):
+    channels = [*(each.model_dump() for each in CONTRACT.clip_channels), {"name": OBSERVATION}]
+    contract = PolicyContract.model_validate(CONTRACT.model_dump() | {"clip_channels": channels})
+    clip = clip_at(episode(0), 3.0, contract)
+    values = clip.channels[name]
+    spoilt = [replace(clip, channels=clip.channels | {name: v}) for v in (values, values + 1e30)]
+    flags = [findings.examine(contract, None, None, each.to_bytes()).flag for each in spoilt]
+    assert flags == [None, "absurd"]
+
+
+def restrict(world):
+    with world.fleet.transaction() as ledger:
+        ledger.connection.execute(clips_table.update().values(restricted=True))
+
+
+def test_nothing_is_kept_of_a_clip_that_is_restricted_while_it_is_examined(world, sent):
+    def restricting(work, items):
+        restrict(world)
+        return map(work, items)
+
+    data_engine.fit_new_clips(world.fleet, map_=restricting)
+    assert world.fleet.store.keys("findings") == noted(world, "clip.examined") == []
+
+
+def test_an_export_is_dropped_if_a_clip_is_restricted_meanwhile(world, sent, tmp_path):
+    datasets.build(world.fleet, "all")
+    options = {"recipient": "lab", "by": "me", "progress": lambda *_: restrict(world)}
+    with pytest.raises(RefusedError, match="restricted"):
+        datasets.export(world.fleet, "all", tmp_path / "out/all", "parquet", **options)
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_lerobot_refuses_clips_of_two_widths(world, sent, tmp_path):
+    clip = clip_of(9)
+    wider = {"position": np.tile(clip.channels["position"], 2)}
+    send(world, world.robots[0], replace(clip, channels=clip.channels | wider))
+    datasets.build(world.fleet, "all")
+    with pytest.raises(RefusedError, match="another width"):
+        datasets.export(world.fleet, "all", tmp_path / "out", "lerobot", recipient="lab", by="me")
 
 
 @settings(max_examples=20)
