@@ -36,7 +36,7 @@ def refine(
     as_json: Json = False,
 ) -> None:
     """Go on training the policy in production, in the conditions that clips reveal."""
-    from covey.core.files import check, load_toml, refuse_existing
+    from covey.core.files import check, load_toml, make_folder, refuse_existing
     from covey.server import candidates, lineage, refinement, runs
     from covey.server.fleet import Fleet
     from covey.simulation import spread
@@ -51,6 +51,7 @@ def refine(
     simulator = backend_of(backend, python, device, opened.settings.simulator)
     if out:
         refuse_existing(out)
+        make_folder(out.parent)
     with spread.over(ray) as map_, progress_bars() as progress:
         made = refinement.refine(
             opened,

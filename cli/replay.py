@@ -40,7 +40,7 @@ def replay(
     from covey.simulation import inquest, validation
     from covey.simulation.robot import load_robot
 
-    stored = not Path(name).exists() and re.fullmatch(r"([\w.-]+/)?[0-9a-f]{4,64}", name)
+    stored = not Path(name).exists() and re.fullmatch(r"([\w.-]+/)?[0-9a-fA-F]{4,64}", name)
     if stored and robot:
         raise InputError("--robot goes with a file; a fleet's clips are of its own robot")
     if out:

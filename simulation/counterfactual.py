@@ -27,6 +27,17 @@ class Counterfactual(Value):
         return 2 * self.falls >= self.runs
 
 
+def obstacle(robot: RobotKind, clip: Clip, fit: Fit) -> str | None:
+    """Why the question has no answer."""
+    if not robot.contract.fall_limits:
+        return "the contract has no fall_limits, so no policy can fall; use `covey validate`"
+    if not fit.matches:
+        return "the replay does not match"
+    if OBSERVATION not in clip.channels:
+        return f"the contract's clip_channels lack {OBSERVATION!r}"
+    return None
+
+
 def counterfactual(
     robot: RobotKind,
     clip: Clip,
@@ -37,8 +48,8 @@ def counterfactual(
     seed: int = 0,
     backend: Backend = MUJOCO,
 ) -> Counterfactual | None:
-    """None if there is no answer: the replay does not match, or the clip has no observations."""
-    if not fit.matches or OBSERVATION not in clip.channels:
+    """None if there is an `obstacle`."""
+    if obstacle(robot, clip, fit):
         return None
     hz, rng, slots = robot.contract.control_hz, np.random.default_rng(seed), np.arange(runs)
     first = max(clip.header.event_row - round(LEAD_S * hz), 0)

@@ -102,7 +102,7 @@ def run_episodes(
         if meter:
             meter.add(action, world.joints(), standing)
 
-    not_finite |= standing & ~np.isfinite(world.states()).all(axis=1)
+    not_finite |= ~np.isfinite(world.states()).all(axis=1)  # an observation need not show it
     standing &= ~not_finite
     stacked = {name: np.stack(values, axis=1) for name, values in rows.items()}
     return Outcomes(

@@ -12,7 +12,9 @@ the observation values that the world gives with noise, or all of them if it giv
 
 import numpy as np
 
-from covey.core.contract import PolicyContract, Term
+from covey.core.contract import PolicyContract, Source, Term
+from covey.core.episode import ACTION
+from covey.core.signals import JOINT_TARGET
 from covey.core.values import Array
 from covey.simulation.robot import Parameter, World
 from covey.simulation.scenarios import Conditions
@@ -115,8 +117,13 @@ class Faulty:
         return self._sensed
 
 
+def is_last_action(source: Source) -> bool:
+    forms = (ACTION, None), (JOINT_TARGET, "action")
+    whole = source.steps_ago == 1 and source.columns is None
+    return whole and (source.channel, source.transform) in forms
+
+
 def _echoes(term: Term, actuators: int) -> bool:
     """Whether the term is the policy's last action."""
-    source = term.source
-    logged = source is not None and (source.transform, source.steps_ago) == ("action", 1)
-    return len(term.offset) == actuators and (logged or term.name == "last_action")
+    named = term.name == "last_action" and len(term.offset) == actuators
+    return named if term.source is None else is_last_action(term.source)

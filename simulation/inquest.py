@@ -5,13 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from covey.core.clip import MAX_BYTES, Clip
-from covey.core.episode import OBSERVATION
 from covey.core.errors import InputError
 from covey.core.progress import Progress, silent
 from covey.core.values import Array, Value
 from covey.simulation import replay
 from covey.simulation.backend import MUJOCO, Backend
-from covey.simulation.counterfactual import Counterfactual, counterfactual
+from covey.simulation.counterfactual import Counterfactual, counterfactual, obstacle
 from covey.simulation.replay import Fit
 from covey.simulation.robot import Controller, RobotKind
 
@@ -115,9 +114,7 @@ def hold(
         warnings.append("the height map was not used: it is unusable, or this robot takes none")
     if policy is not None:
         outcome = counterfactual(robot, clip, fit, policy, seed=seed, backend=backend)
-    if policy is not None and outcome is None:
-        lacks = f"the contract's clip_channels lack {OBSERVATION!r}"
-        cause = lacks if fit.matches else "the replay does not match"
+    if policy is not None and (cause := obstacle(robot, clip, fit)):
         warnings.append(f"nothing can be said about the policy, since {cause}")
     progress("Replaying", 3, 3)
     return Inquest(

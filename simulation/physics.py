@@ -69,5 +69,6 @@ class MujocoPhysics:
         # MuJoCo resets a model that diverges, which would look like a robot standing up again.
         elapsed_s = states[:, -1, 0] - state[:, 0]
         diverged = ~(np.abs(elapsed_s - steps * self._timestep_s) < self._timestep_s / 2)
-        states[diverged | ~np.isfinite(controls).all(axis=(1, 2))] = np.nan
+        # It also takes a huge control for zero, which would look like a robot holding still.
+        states[diverged | ~(np.abs(controls) <= mujoco.mjMAXVAL).all(axis=(1, 2))] = np.nan
         return states[:, hold - 1 :: hold], sensors[:, hold - 1 :: hold]

@@ -185,7 +185,7 @@ class Practice(ppo.Course):
                     np.array([slot]), surveyed or model, states[row] + jitter, seen[row]
                 )
                 length = round(_RESUMED_S * robot.contract.control_hz)
-                self._ends[slot] = self.world.steps[slot] + length
+                self._ends[slot] = min(self.world.steps[slot] + length, self.episode_steps)
 
     def loss(self, actor: Network) -> Tensor | float:
         total: Tensor | float = 0.0

@@ -112,6 +112,7 @@ class RobotKind(ABC):
     policies: Path  # may hold TEACHER_FILE and BASE_FILE
     scripted = False  # whether `prior` alone is the teleoperator, with no teacher
     definition = b""  # what else decides a trial's result, beside the contract and the model
+    drift: float | None = None  # fedsgd's, where its default is more noise than the policy bears
     home: Scenario  # what the base policy was trained for
     sites: Sequence[Scenario]  # what it was not
     parameters: Sequence[Parameter]  # that a search for failures may vary

@@ -32,6 +32,11 @@ class Ground:
         """To the centres of the outer cells."""
         return (len(self.heights_m) - 1) * self.cell_m / 2
 
+    def roughness_like(self, most_m: float) -> dict[str, float]:
+        """Between points that are uniform up to r, heights spread by r / sqrt(24)."""
+        roughness_m = min(float(np.sqrt(24) * self.roughness_m), most_m)
+        return {"roughness_m": roughness_m} if roughness_m > 0.01 else {}
+
     def nudged(self, up_m: float, about_x_rad: float, about_y_rad: float) -> Self:
         tilt = Rotation.from_rotvec([about_x_rad, about_y_rad, 0])
         position_m = self.position_m + np.array([0, 0, up_m])

@@ -1,5 +1,6 @@
 """description.toml: all that the simulator needs to know about a robot, beside its model."""
 
+import math
 from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import (
@@ -69,6 +70,8 @@ class Rule(Source):
     def _can_be_broken(self) -> Self:
         if self.at_least is None and self.at_most is None:
             raise ValueError("give at_least, at_most or both")
+        if None not in (self.at_least, self.at_most) and not self.plus_share:
+            _rising((self.at_least or 0.0, self.at_most or 0.0))
         if self.plus_share and (self.near is None or self.at_most is None):
             raise ValueError("plus_share needs near and at_most")
         if self.steps_ago or (self.near and self.near.steps_ago):
@@ -103,6 +106,7 @@ class Description(Value):
     watch: tuple[Rule, ...] = ()  # an operator takes over while one is broken
     conditions: dict[Name, Bounds] = Field(default_factory=dict)
     fitted: Annotated[tuple[Name, ...], Field(min_length=1)] = ("friction", "load_kg", "damping")
+    drift: PositiveFloat | None = None  # fedsgd's, in a run that gives none
     home: Ranges | None = None
     sites: Annotated[dict[Name, Ranges], Field(min_length=1)] | None = None
 
@@ -115,10 +119,13 @@ class Description(Value):
             raise ValueError("contract.control_hz must lie between 1 and 10,000")
         if any(each.scale == 0 for each in self.contract.actuators):
             raise ValueError("an actuator's scale cannot be zero")
-        if any(rule.after_s >= steps / hz for rule in (*self.success, *self.watch)):
+        rules = *self.success, *self.watch
+        if any(rule.after_s >= steps / hz for rule in rules):
             raise ValueError(
                 f"a rule's after_s must come before the episode's end, {steps / hz:g} s"
             )
+        if any((rule.until_s or math.inf) - rule.after_s < 1 / hz - 1e-9 for rule in rules):
+            raise ValueError(f"a rule must last a control step, {1 / hz:g} s; raise its until_s")
         if "home" in (self.sites or ()):
             raise ValueError("sites: the name home is taken")
         return self

@@ -36,7 +36,7 @@ class DescribedRobot(RobotKind):
         if not (folder / FILE).is_file():
             raise InputError(f"{folder}: not a robot's folder, for it has no {FILE}")
         self.description = read_toml(Description, folder / FILE)
-        self.definition = self.description.to_json()
+        self.definition, self.drift = self.description.to_json(), self.description.drift
         self._templates: dict[tuple[Field | None, int], mujoco.MjModel] = {}
         try:
             self._read_body()
@@ -90,10 +90,8 @@ class DescribedRobot(RobotKind):
         return model
 
     def conditions_like(self, ground: Ground) -> Conditions:
-        """Between points that are uniform up to r, heights spread by r / sqrt(24)."""
         most_m = next((each.high for each in self.parameters if each.name == "roughness_m"), 0)
-        roughness_m = min(float(np.sqrt(24) * ground.roughness_m), most_m)
-        return {"roughness_m": roughness_m} if roughness_m > 0.01 else {}
+        return ground.roughness_like(most_m)
 
     def world(
         self,

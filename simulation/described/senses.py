@@ -8,6 +8,7 @@ from covey.core.contract import PolicyContract, Source
 from covey.core.episode import ACTION, OBSERVATION
 from covey.core.signals import JOINT_TARGET, ORIENTATION
 from covey.core.values import Array
+from covey.simulation.faults import is_last_action
 
 
 class Senses:
@@ -58,10 +59,7 @@ class Senses:
             values = observation[self._contract.columns(name)]
             if source.columns is not None:
                 continue
-            if source.steps_ago == 1 and (source.channel, source.transform) in (
-                (ACTION, None),
-                (JOINT_TARGET, "action"),
-            ):
+            if is_last_action(source):
                 found[ACTION] = values
             elif not source.steps_ago and not source.transform:
                 found[source.channel] = values

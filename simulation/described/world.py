@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from covey.simulation.physics import Physics
 
 _FIRST_PUSH_S, _BETWEEN_PUSHES_S = 1.0, 1.4
+_STRUCTURE = "nbuffer", "body_pos", "geom_type", "geom_size", "hfield_size", "mesh_vert"
 
 
 class DescribedWorld(World):
@@ -198,9 +199,11 @@ class DescribedWorld(World):
         return np.nan_to_num(np.column_stack([scaled, *given, *rules]).astype(np.float32))
 
     def _use(self, slots: Array, model: mujoco.MjModel, template: mujoco.MjModel) -> None:
-        if not any(each is template for each in self._templates):
+        """Each structure costs a back end of its own, with threads or a worker process."""
+        alike = (at for at, each in enumerate(self._templates) if _same_structure(each, template))
+        self._structure[slots] = found = next(alike, len(self._templates))
+        if found == len(self._templates):
             self._templates.append(template)
-        self._structure[slots] = [each is template for each in self._templates].index(True)
         for slot in slots:
             self._models[slot] = model
         limit = np.where(model.actuator_forcelimited, model.actuator_forcerange[:, 1], np.inf)
@@ -237,3 +240,9 @@ class DescribedWorld(World):
             due = active & (since >= 0) & (since % round(_BETWEEN_PUSHES_S * hz) == 0)
             kick = self.given["push_m_s"] * due * np.array([np.cos(heading), np.sin(heading)])
             self._state[:, self._columns[signals.LINEAR_VELOCITY][:2]] += kick.T
+
+
+def _same_structure(first: mujoco.MjModel, second: mujoco.MjModel) -> bool:
+    return first is second or all(
+        np.array_equal(getattr(first, name), getattr(second, name)) for name in _STRUCTURE
+    )

@@ -106,6 +106,20 @@ def read(robot: RobotKind, paths: Iterable[Path]) -> list[ScenarioFile]:
     return files
 
 
+def read_more(
+    robot: RobotKind, own: Iterable[ScenarioFile], paths: Sequence[Path]
+) -> list[ScenarioFile]:
+    """Files that join a fleet's `own`. They replace nothing, so they cannot weaken its gates."""
+    taken = {each.name for file in (built_in(robot, 0), *own) for each in file.scenario}
+    files = read(robot, paths)
+    if clashes := taken & {each.name for file in files for each in file.scenario}:
+        raise InputError(
+            f"{min(clashes)!r} is one of the fleet's scenarios; rename it, "
+            "or list its file under validation.scenarios in fleet.toml"
+        )
+    return files
+
+
 def sized(file: ScenarioFile, settings: ValidationSettings) -> ScenarioFile:
     """With every count stated, so that the file alone fixes its episodes."""
 

@@ -6,10 +6,13 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from covey.core.episode import OPERATOR, Episode
+from covey.core.onnx_file import read_policy
 from covey.core.runtime import PolicyRuntime
 from covey.lab.simulate.settings import read_run
 from covey.lab.simulate.simulation import simulate
-from covey.simulation import replay, teaching, validation
+from covey.simulation import refinement, replay, teaching, validation
+from covey.simulation.backend import Backend
+from covey.simulation.counterfactual import counterfactual, obstacle
 from covey.simulation.episodes import run_episodes
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.ppo import PpoConfig
@@ -83,10 +86,30 @@ def test_in_glare_the_base_policy_struggles_and_the_operator_helps(arm, base):
     assert not all(each[OPERATOR].all() for each in helped.logs)
 
 
-def test_replay_weighs_the_object_in_a_clip(arm, base):
+@pytest.fixture(scope="module")
+def heavy(arm, base):
     (log,) = run(arm, PolicyRuntime(base), [{"load_kg": 1.1}]).logs
-    fit = replay.fit(arm, clip_at(Episode(episode(0).header, log), 2.4, arm.contract))
+    clip = clip_at(Episode(episode(0).header, log), 2.4, arm.contract)
+    return clip, replay.fit(arm, clip)
+
+
+def test_replay_weighs_the_object_in_a_clip(heavy):
+    _, fit = heavy
     assert fit.explains and fit.conditions["load_kg"] == pytest.approx(1.1, abs=0.12)
+
+
+def test_a_robot_that_cannot_fall_is_not_said_to_stay_up(arm, base, heavy):
+    assert counterfactual(arm, *heavy, PolicyRuntime(base)) is None
+    assert "no fall_limits" in obstacle(arm, *heavy)
+
+
+def test_refining_it_takes_one_back_end_for_each_object(arm, heavy, monkeypatch):
+    start, made, physics = read_policy(teaching.base_policy(arm)), [], Backend.physics
+    lessons = [refinement.lesson(arm, *heavy, 1.0)]
+    monkeypatch.setattr(Backend, "physics", lambda *given: made.append(1) or physics(*given))
+    settings = refinement.Refining(iterations=3, models=4, resumed_share=1)
+    assert (refinement.refine(arm, start, lessons, settings).weights != start.weights).any()
+    assert 0 < len(made) <= len(OBJECTS)
 
 
 def test_it_trains_privately_and_is_validated(arm, base, tmp_path):

@@ -159,6 +159,25 @@ def test_a_world_resumes_with_the_command_clock_and_history_that_the_policy_saw(
     assert world.observe()[0] == pytest.approx(log[OBSERVATION][7], abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("source", "is_action"),
+    [
+        ({"channel": "action"}, True),
+        ({"channel": "joint_position_rad", "transform": "action"}, False),
+    ],
+)
+def test_under_a_delay_only_the_last_action_shows_what_was_sent(crane, source, is_action):
+    term = {"name": "before", "size": 2, "source": source | {"steps_ago": 1}}
+    robot = load_robot(edit(crane, "contract.observation.3", term))
+    (log,) = run(robot, to_goal, [{"delay_s": 0.1}]).logs
+    shown = log[OBSERVATION][1:, robot.contract.columns("before")]
+    assert np.allclose(shown, log[ACTION][:-1]) == is_action
+
+
+def test_a_huge_action_counts_as_not_finite_though_no_observation_shows_it(crane):
+    assert run(load_robot(crane), lambda seen: np.full((len(seen), 2), 1e12)).not_finite.all()
+
+
 def test_a_urdf_stands_on_its_feet_and_its_log_holds_its_state(go1):
     world, everyone = go1.world(1, np.random.default_rng(0)), np.ones(1, bool)
     world.place(np.arange(1), {})
@@ -248,6 +267,8 @@ def test_a_ray_worker_needs_no_folder(tmp_path):
         ("success.0.columns", [0, 1], "near has 1"),
         ("success.0.columns", [2], "which has 2"),
         ("success.0.after_s", 1.0, "before the episode's end"),
+        ("success.0.until_s", 0.04, "must last a control step"),
+        ("success.0.at_least", 0.2, "lower bound first"),
         ("sites.windy", {"push_m_s": [0, 1]}, "push_m_s is not among this robot's conditions"),
         ("home.motor_strength", [0, 1], "widen conditions.motor_strength.range"),
         ("conditions.friction.nominal", 9, "must hold the nominal 9"),

@@ -55,9 +55,7 @@ class Quadruped(RobotKind):
         return body.build(conditions, ground=ground)
 
     def conditions_like(self, ground: Ground) -> Conditions:
-        # Between points that are uniform up to r, the standard deviation is r / sqrt(24).
-        roughness_m = min(np.sqrt(24) * ground.roughness_m, 0.25)
-        return {"roughness_m": roughness_m} if roughness_m > 0.01 else {}
+        return ground.roughness_like(0.25)
 
     def world(
         self,
