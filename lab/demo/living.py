@@ -1,7 +1,8 @@
 """Keep the demo's fleet at work behind the console, so that all that its pages offer happens.
 
 The clock runs as a real one does, and leaps a day whenever a run or a rollout needs the robots to
-work one. The demo holds the offline keys, so it signs each candidate that passes its gates.
+work one. The demo holds the offline keys, so it signs each candidate, and overrides the gates
+of one that fails them: there is then always something to roll out.
 """
 
 import logging
@@ -10,13 +11,15 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 
 from covey.core import processes
 from covey.core.errors import InputError, RefusedError
 from covey.core.logs import facts
+from covey.core.progress import Progress
 from covey.lab import unwired
 from covey.lab.demo.virtual_fleet import VirtualFleet
-from covey.server import candidates, chores, rollout, runs
+from covey.server import candidates, chores, data_engine, rollout, runs
 from covey.server.access import credentials, users
 from covey.server.access.roles import Role
 from covey.server.console.serving import serving
@@ -26,11 +29,12 @@ from covey.server.service.supervisor import why_not_free
 
 USER = "demo"
 _TICK_S, _TICKS_A_SYNC = 1.0, 8
+_EXAMINING_S = 5.0  # for new clips, at a time
 _DAILY_EPISODES = 12
 _log = logging.getLogger(__name__)
 
 
-class _Halt(Exception):  # noqa: N818
+class _HaltError(Exception):
     pass
 
 
@@ -46,31 +50,49 @@ def serve(fleet: VirtualFleet, stop: threading.Event, ready: Callable[[str], Non
     with processes.sole_owner(server.path / LOCK, "covey serve"), serving(server):
         fleet.sync(ready=True)
         ready(credentials.sign_in_link(server, USER))
-        ticks, before_s = 0, time.monotonic()
-        while not stop.wait(_TICK_S):
+        before_s = time.monotonic()
+
+        def tick(*_: object) -> None:
+            nonlocal before_s
             fleet.clock.sleep((now_s := time.monotonic()) - before_s)
-            ticks, before_s = ticks + 1, now_s
-            with suppress(_Halt):
+            before_s = now_s
+            if stop.is_set():
+                raise _HaltError
+
+        with suppress(_HaltError):
+            for ticks in count(1):
+                stop.wait(_TICK_S)
+                tick()
                 for run in runs.listed(server, *runs.ACTIVE):
-                    _carry_out(fleet, run, stop)
-            if ticks % _TICKS_A_SYNC == 0:
-                _pass_time(fleet)
+                    with suppress(_HaltError):
+                        _carry_out(fleet, run, tick)
+                if ticks % _TICKS_A_SYNC == 0:
+                    _pass_time(fleet, tick)
 
 
-def _pass_time(fleet: VirtualFleet) -> None:
+def _pass_time(fleet: VirtualFleet, tick: Progress) -> None:
     with fleet.server.reading() as connection:
         on_trial = rollout.current(connection)
     if on_trial:
-        fleet.work_a_day(fleet.robots, _DAILY_EPISODES)
+        fleet.work_a_day(fleet.robots, _DAILY_EPISODES, tick)
     for chore in chores.ALL:
         try:
             chore(fleet.server)
         except (InputError, RefusedError):
             _log.exception("a chore failed", extra=facts(chore=chore.__name__))
     fleet.sync(ready=True)
+    if not on_trial:
+        ends_s = time.monotonic() + _EXAMINING_S
+
+        def briefly(label: str, done: int, total: int) -> None:
+            if time.monotonic() > ends_s:
+                raise _HaltError
+
+        with suppress(_HaltError):
+            data_engine.fit_new_clips(fleet.server, briefly)
 
 
-def _carry_out(fleet: VirtualFleet, run: Run, stop: threading.Event) -> None:
+def _carry_out(fleet: VirtualFleet, run: Run, tick: Progress) -> None:
     server = fleet.server
 
     def update(*only: State, **changes: object) -> bool:
@@ -78,8 +100,9 @@ def _carry_out(fleet: VirtualFleet, run: Run, stop: threading.Event) -> None:
             return runs.update(ledger.connection, run.id, *only, **changes)
 
     def watch(label: str, done: int, total: int) -> None:
-        if update(State.STOPPING, state=State.STOPPED, note="") or stop.is_set():
-            raise _Halt
+        tick(label, done, total)
+        if update(State.STOPPING, state=State.STOPPED, note=""):
+            raise _HaltError
 
     try:
         watch("", 0, 0)
@@ -90,7 +113,7 @@ def _carry_out(fleet: VirtualFleet, run: Run, stop: threading.Event) -> None:
                 fleet.work_a_day(fleet.robots, wanted, watch)
                 fleet.sync(ready=True)
             unwired.train(server, fleet.robots, run, watch)
-        if (verdict := candidates.validate(server, run.id, progress=watch)) and verdict.passed:
-            candidates.release(server, run.id)
+        candidates.validate(server, run.id, progress=watch)
+        candidates.release(server, run.id, override="the demo signs every candidate")
     except (InputError, RefusedError) as error:
         update(state=State.FAILED, note=str(error))

@@ -27,7 +27,7 @@ class Size:
     daily: int  # episodes in a day of a rollout
 
 
-DEFAULT_WORLD = 8  # in some others, the rollout turns the candidate back
+DEFAULT_WORLD = 8
 _SMALL = "the demo's fleet is small, and has one day of history"
 FULL = Size(robots=28, episodes=64, validation=60, daily=12)
 QUICK = Size(robots=15, episodes=40, validation=16, daily=12)

@@ -1,13 +1,21 @@
 import base64
 import io
+import queue
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import av
+import httpx
 import pytest
 
-from covey.lab.demo import story
-from covey.server import clips
+from covey.core.consent import Purpose
+from covey.lab.demo import living, story
+from covey.lab.demo.virtual_fleet import VirtualFleet
+from covey.server import clips, forecast, rollout, runs
 from covey.server.fleet import Fleet
+from covey.server.training.run_file import RunFile
+from tests.live import eventually
 
 
 def test_a_candidate_that_fails_its_gates_ships_nothing(tmp_path, monkeypatch):
@@ -39,3 +47,29 @@ def test_footage_goes_through_the_loop_and_shows_masked_in_the_report(tmp_path, 
     with av.open(io.BytesIO(shown)) as video:
         assert [each.type for each in video.streams] == ["video"]
         assert sum(1 for _ in video.decode()) > 50
+
+
+@pytest.mark.full_size
+def test_the_served_demo_trains_what_is_asked_and_rolls_it_out(tmp_path):
+    fleet = VirtualFleet(tmp_path, 4, 0, 0, 1)
+    for robot in fleet.robots:
+        fleet.grant(robot, Purpose.TRAIN, Purpose.MONITORING)
+    stop, links, server = threading.Event(), queue.Queue(), fleet.server
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(living.serve, fleet, stop, links.put)
+        try:
+            assert "as <b>demo</b>" in httpx.get(links.get(timeout=120), trust_env=False).text
+            run = RunFile(rounds=2, episodes=2, privacy={"epsilon": 8, "mode": "local"})
+            number = forecast.start(server, run).id
+            eventually(lambda: serving.done() or "release 2" in runs.find(server, number).note)
+            rollout.start(server, 2, approval="four robots")
+
+            def stages():
+                with server.reading() as connection:
+                    return rollout.timeline(connection)
+
+            eventually(lambda: serving.done() or len(stages()) > 2)
+        finally:
+            stop.set()
+        serving.result()
+    assert "on 2 robots" in stages()[2].reason
