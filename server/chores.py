@@ -1,8 +1,11 @@
 """What the server does unasked. Each chore looks at what is stored, so none minds a restart."""
 
 import logging
+import time
 from contextlib import suppress
 from datetime import timedelta
+
+from sqlalchemy import func, select
 
 from covey.core.errors import RefusedError, StorageError
 from covey.core.logs import facts
@@ -23,12 +26,31 @@ from covey.server import (
 from covey.server.fleet import Fleet
 from covey.server.runs import Run, State
 from covey.server.signing import upkeep
+from covey.server.tables.clips import clips, holdings
 
 _log = logging.getLogger(__name__)
+_EXAMINING_S = 5.0
 
 
 def expire_uploads(fleet: Fleet) -> None:
     uploads.expire(fleet.path)
+
+
+def examine_clips(fleet: Fleet) -> None:
+    """For a few seconds at a time, so that the other chores have their turn."""
+    held = select(func.count()).select_from(clips)
+    examined = select(func.count()).where(holdings.c.name.startswith("findings/"))
+    with fleet.reading() as connection:
+        if connection.scalars(held).one() <= connection.scalars(examined).one():
+            return
+    ends_s = time.monotonic() + _EXAMINING_S
+
+    def briefly(label: str, done: int, total: int) -> None:
+        if time.monotonic() > ends_s:
+            raise TimeoutError
+
+    with suppress(TimeoutError):
+        data_engine.fit_new_clips(fleet, briefly)
 
 
 def judge_rollout(fleet: Fleet) -> None:
@@ -133,4 +155,5 @@ ALL = (
     judge_rollout,
     follow_schedule,
     alerts.deliver,
+    examine_clips,
 )

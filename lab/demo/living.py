@@ -19,7 +19,7 @@ from covey.core.logs import facts
 from covey.core.progress import Progress
 from covey.lab import unwired
 from covey.lab.demo.virtual_fleet import VirtualFleet
-from covey.server import candidates, chores, data_engine, rollout, runs
+from covey.server import candidates, chores, rollout, runs
 from covey.server.access import credentials, users
 from covey.server.access.roles import Role
 from covey.server.console.serving import serving
@@ -29,7 +29,6 @@ from covey.server.service.supervisor import why_not_free
 
 USER = "demo"
 _TICK_S, _TICKS_A_SYNC = 1.0, 8
-_EXAMINING_S = 5.0  # for new clips, at a time
 _DAILY_EPISODES = 12
 _log = logging.getLogger(__name__)
 
@@ -81,15 +80,6 @@ def _pass_time(fleet: VirtualFleet, tick: Progress) -> None:
         except (InputError, RefusedError):
             _log.exception("a chore failed", extra=facts(chore=chore.__name__))
     fleet.sync(ready=True)
-    if not on_trial:
-        ends_s = time.monotonic() + _EXAMINING_S
-
-        def briefly(label: str, done: int, total: int) -> None:
-            if time.monotonic() > ends_s:
-                raise _HaltError
-
-        with suppress(_HaltError):
-            data_engine.fit_new_clips(fleet.server, briefly)
 
 
 def _carry_out(fleet: VirtualFleet, run: Run, tick: Progress) -> None:

@@ -22,7 +22,7 @@ def test_a_candidate_that_fails_its_gates_ships_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(story, "QUICK", story.Size(robots=11, episodes=1, validation=1, daily=1))
     outcome = story.demo(tmp_path, 0, quick=True)
     assert (outcome.release.version, len(outcome.rollout)) == (None, 1)
-    assert len(list(tmp_path.glob("repository/targets/releases/*"))) == 1
+    assert len(list(tmp_path.glob("repository/*"))) == 1
     assert "Nothing shipped" in outcome.report.read_text()
 
 

@@ -261,3 +261,13 @@ def test_the_schedule_trains_and_then_waits_for_a_signature_or_signs(world, monk
     world.clock.sleep(timedelta(days=5).total_seconds())
     assert turn() == [State.FINISHED, State.QUEUED]
     server.database.close()
+
+
+def test_the_server_examines_new_clips_unasked(embedded):
+    (robot,) = embedded.add_robots(1)
+    embedded.work(robot, 1, fall_at=30)
+    embedded.sync()
+    assert [each.finding for each in data_engine.usable_clips(embedded.fleet)] == [None]
+    for chore in chores.ALL:
+        chore(embedded.fleet)
+    assert "failure" in data_engine.usable_clips(embedded.fleet)[0].finding.tags
