@@ -142,7 +142,7 @@ def _described(found: "Verified") -> list[tuple[str, object]]:
     earlier = [str(each or "no privacy") for each in manifest.ancestors_privacy]
     gates = "none ran"
     if evidence:
-        gates = f"{sum(evidence.gates.values())} of {len(evidence.gates)} passed ({evidence.basis})"
+        gates = f"{sum(evidence.gates.values())} of {len(evidence.gates)} passed"
     tested = "passed its self-test" if found.self_tested else "is encrypted, and is what was signed"
     return [
         ("Release", f"{manifest.version}, of {manifest.day}, for {', '.join(manifest.hardware)}"),
@@ -152,6 +152,7 @@ def _described(found: "Verified") -> list[tuple[str, object]]:
             "Gates",
             gates + "; overridden" * manifest.overridden + "; shadow only" * manifest.shadow_only,
         ),
+        ("Rests on", evidence.rests_on if evidence else "no validation"),
         ("Privacy", manifest.privacy or "no private training made it"),
         ("Its ancestors'", "; ".join(earlier) or "none had federated training"),
         ("Clips", manifest.clips_use),

@@ -1,6 +1,7 @@
 """covey validate and covey dossier."""
 
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -28,7 +29,9 @@ dossier_app = typer.Typer(help="Read the evidence of past validations.", no_args
 
 
 def validate(
-    policy: Annotated[Path, typer.Argument(metavar="POLICY", help="An ONNX file.")],
+    policy: Annotated[
+        Path, typer.Argument(metavar="POLICY", help="An ONNX file, or a run's number.")
+    ],
     robot: Annotated[
         str | None, typer.Option(metavar="NAME", help="Use this simulated robot, and no fleet.")
     ] = None,
@@ -60,7 +63,7 @@ def validate(
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
-    """Compare a policy with the current one in simulation, and judge it by the gates."""
+    """Compare a policy with the current one, in simulation if it can, and judge it by the gates."""
     from covey.core.files import claim_folder
     from covey.simulation import spread, validation
     from covey.simulation.evidence import folder, suites
@@ -71,8 +74,8 @@ def validate(
         raise InputError("--against and --settings go with --robot; a fleet has its own")
     if out:
         claim_folder(out, create=False)
-    candidate = _read(policy)
     if robot:
+        candidate = _read(policy)
         kind, simulator = load_robot(robot), backend_of(backend, python, device)
         if against is None:
             from covey.simulation.teaching import base_policy  # it loads torch
@@ -99,20 +102,31 @@ def validate(
         _report(evidence.validation, page, None, policy, as_json)
         return
 
-    from covey.server import data_engine, dossiers
+    from covey.server import data_engine, dossiers, fleet_evidence, runs
     from covey.server.fleet import Fleet
+    from covey.server.selection import EVERYONE
 
     server = Fleet(fleet)
-    validation.checked(data_engine.simulated(server), candidate, policy)
+    run = runs.find(server, int(str(policy))) if re.fullmatch("[0-9]{1,9}", str(policy)) else None
+    candidate = runs.candidate(server, run) if run else _read(policy)
+    if server.settings.simulated_as:
+        validation.checked(data_engine.simulated(server), candidate, policy)
+    elif ray is not None:
+        raise InputError("this fleet has no simulator, so there is nothing for --ray to run")
+    else:
+        fleet_evidence.checked(server, candidate, policy)
+    chosen = backend or python or device
     simulator = backend_of(backend, python, device, server.settings.simulator)
     with spread.over(ray) as map_, progress_bars() as progress:
         record = dossiers.validate(
             server,
             candidate,
             seed,
+            selection=run.selection if run else EVERYONE,
             scenarios=scenarios or (),
             episodes=episodes,
-            backend=simulator,
+            must_improve=not run or run.left_out is None,
+            backend=simulator if chosen else None,
             map_=map_,
             progress=progress,
         )
@@ -205,6 +219,7 @@ def _report(
         print()
         rows = [
             ("Result", _result(verdict)),
+            *[("Rests on", f"only {verdict.fleet}")] * bool(verdict.fleet),
             ("Inference", f"{verdict.inference_ms:.3g} ms a step, on this machine"),
             ("Dossier", page or f"covey dossier export {number} --out DIR"),
         ]
@@ -214,9 +229,11 @@ def _report(
 
 
 def _fields(verdict: "Validation") -> dict[str, object]:
-    summary = {"passed": verdict.passed, "success": verdict.success.model_dump()}
+    success = verdict.success.model_dump() if verdict.basis == "simulation" else None
+    summary = {"passed": verdict.passed, "success": success}
     return summary | verdict.model_dump(mode="json")
 
 
 def _result(verdict: "Validation") -> str:
-    return "passed" if verdict.passed else f"failed: {', '.join(verdict.failed)}"
+    result = "passed" if verdict.passed else f"failed: {', '.join(verdict.failed)}"
+    return result + " (no closed-loop test)" * (verdict.basis == "fleet")

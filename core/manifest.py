@@ -26,6 +26,22 @@ class Total(Value):
     after: int
 
 
+class FleetTotals(Value):
+    """What stands in for a simulator. A score is the noised mean loss on held-out episodes."""
+
+    score_before: float | None
+    score_after: float | None
+    shadow_robots: int
+    shadow_episodes: int | None  # None for so few robots that it would be their own figure
+
+    def __str__(self) -> str:
+        score, episodes = "no score", self.shadow_episodes
+        if self.score_before is not None and self.score_after is not None:
+            score = f"held-out loss {self.score_before:.3g} to {self.score_after:.3g}"
+        shadow = f"{self.shadow_robots} robots" + f", {episodes} episodes" * bool(episodes)
+        return f"the fleet's private score ({score}) and shadow running ({shadow})"
+
+
 class Evidence(Value):
     """The dossier stays on the server, where it can be erased. The commitment binds it."""
 
@@ -33,6 +49,13 @@ class Evidence(Value):
     gates: dict[str, bool]
     totals: tuple[Total, ...]
     commitment: Digest | None
+    fleet: FleetTotals | None = None
+
+    @property
+    def rests_on(self) -> str:
+        if self.basis == "simulation":
+            return f"{sum(each.episodes for each in self.totals)} simulated episodes in closed loop"
+        return f"no closed-loop test: only {self.fleet or 'reports from the fleet'}"
 
 
 class Manifest(Value):

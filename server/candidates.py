@@ -16,7 +16,13 @@ def validate(
 ) -> Validation | None:
     """Each run has episodes of its own, unless a seed is given."""
     run, result = runs.find(fleet, number), None
-    state, note = State.AWAITING, "there is no simulator, so releasing it takes --override"
+    state, note = (
+        State.AWAITING,
+        (
+            f"there is no simulator, so shadow it (`covey release create {number} --shadow-only`), "
+            f"and then run `covey validate {number}`"
+        ),
+    )
     if fleet.settings.simulated_as:
         policy, seed = runs.candidate(fleet, run), number if seed is None else seed
         result = dossiers.validate(
@@ -45,7 +51,7 @@ def release(
         raise InputError(f"run {number} is still {run.state}; see `covey train show {number}`")
     policy = runs.candidate(fleet, run)
     with fleet.reading() as connection:
-        manifest = releases.usable(connection, run.policy_sha256)
+        manifest = releases.reusable(connection, sha256(policy), run.selection)
         verdict = dossiers.latest(connection, sha256(policy), run.selection) or run.validation
     manifest = manifest or releases.create(
         fleet, policy, verdict, selection=run.selection, override=override, keys=keys

@@ -15,7 +15,7 @@ from covey.core.errors import InputError
 from covey.core.files import claim_folder, parse
 from covey.core.progress import Progress, silent
 from covey.core.values import Value
-from covey.server import clips, data_engine, holdings, releases, runs
+from covey.server import clips, data_engine, fleet_evidence, holdings, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.selection import EVERYONE, Selection
@@ -26,6 +26,7 @@ from covey.simulation.backend import Backend
 from covey.simulation.counterfactual import counterfactual
 from covey.simulation.evidence import folder, suites
 from covey.simulation.evidence.dossier import Dossier, Replayed, commitment
+from covey.simulation.evidence.fleet import FleetDossier
 from covey.simulation.verdicts import Validation
 
 _SALT_DIGITS = 64
@@ -40,7 +41,7 @@ class Record(Value):
 class Opened(Value):
     """`salt` is None if the part from clips has gone, and then nothing matches the commitment."""
 
-    dossier: Dossier
+    dossier: Dossier | FleetDossier
     stored: bytes
     salt: bytes | None
 
@@ -58,9 +59,19 @@ def validate(
     map_: spread.Map = spread.here,
     progress: Progress = silent,
 ) -> Record:
-    robot, settings = data_engine.simulated(fleet), fleet.settings.validation
+    """With no simulator, the fleet's private score and shadow running stand in for one."""
+    settings = fleet.settings.validation
     if not must_improve:
         settings = settings.model_copy(update={"must_improve": False})
+    if fleet.settings.simulated_as is None:
+        if scenarios or episodes or backend:
+            raise InputError(
+                "this fleet has no simulator, so it takes no scenarios, episodes or back end; "
+                "leave them out, or set simulated_as in fleet.toml"
+            )
+        verdict, dossier = fleet_evidence.gather(fleet, candidate, selection, settings)
+        return keep(fleet, candidate, verdict, dossier, selection=selection)
+    robot = data_engine.simulated(fleet)
     files = suites.read(robot, [*(fleet.path / each for each in settings.scenarios), *scenarios])
     current = releases.policy(fleet, releases.production_version(fleet, selection))
     backend = backend or fleet.settings.simulator
@@ -112,7 +123,7 @@ def keep(
     fleet: Fleet,
     candidate: bytes,
     verdict: Validation,
-    dossier: Dossier | None = None,
+    dossier: Dossier | FleetDossier | None = None,
     used: Collection[ClipId] = (),
     selection: Selection = EVERYONE,
 ) -> Record:
@@ -125,7 +136,7 @@ def keep(
             salt, whole = secrets.token_hex(_SALT_DIGITS // 2).encode(), dossier.to_json()
             verdict = verdict.model_copy(update={"commitment": commitment(salt, whole)})
             holdings.keep(fleet, connection, _name(verdict), salt + whole, used)
-            if used:
+            if used and isinstance(dossier, Dossier):
                 rest = dossier.without_clips().to_json()
                 holdings.keep(fleet, connection, _name(verdict, whole=False), rest, ())
         fleet.store.put(runs.policy_key(verdict.candidate_sha256), candidate)
@@ -173,7 +184,7 @@ def find(connection: Connection, number: int) -> Record:
 def read(fleet: Fleet, verdict: Validation) -> Opened:
     """It is whole only while every clip in it may still be used."""
     if verdict.commitment is None:
-        raise InputError("this validation ran in no simulator, so it has no dossier")
+        raise InputError("this verdict was kept without a dossier")
     with fleet.reading() as connection:
         held = holdings.is_held(connection, _name(verdict))
         rows = connection.execute(select(sources).filter_by(holding=_name(verdict)))
@@ -183,6 +194,8 @@ def read(fleet: Fleet, verdict: Validation) -> Opened:
         salt, stored = data[:_SALT_DIGITS], data[_SALT_DIGITS:]
     else:
         salt, stored = None, holdings.read(fleet, _name(verdict, whole=False))
+    if verdict.basis == "fleet":
+        return Opened(dossier=parse(FleetDossier, stored, "the dossier"), stored=stored, salt=salt)
     return Opened(dossier=parse(Dossier, stored, "the dossier"), stored=stored, salt=salt)
 
 

@@ -68,6 +68,8 @@ def start(
         rollout = planning.proposed(fleet, connection, version, sites, shadow_only=shadow_only)
         manifest, weak = releases.manifest_of(connection, version), list[Prospect]()
         reason = "forced past its gates" if manifest.overridden else "passed its gates"
+        if manifest.evidence and manifest.evidence.basis == "fleet":
+            reason += ", with no closed-loop test"
         stage = Stage.SHADOW if shadow or rollout.rules.shadow.always else Stage.CANARY
         if rollout.shadow_only:
             stage, reason = Stage.SHADOW, "it only proposes"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
+from covey.core.manifest import FleetTotals
 from covey.core.values import Digest, Value
 
 Group: TypeAlias = Literal["home", "site", "field", "edge", "required"]
@@ -68,6 +69,7 @@ class Validation(Value):
     simulator: str | None = None
     comparisons: tuple[Comparison, ...] = ()  # at home, at each site and from clips
     gates: tuple[Gate, ...]
+    fleet: FleetTotals | None = None  # with that basis
     certified: Certified | None = None  # None if no episode succeeded
     inference_ms: float | None = None  # measured, so a seed does not reproduce it
     commitment: Digest | None = None  # SHA-256 of a salt and the dossier's JSON, once it is stored

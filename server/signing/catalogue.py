@@ -33,13 +33,30 @@ def of_policy(connection: Connection, sha256: str | None) -> Manifest | None:
     return max(found, key=lambda each: (not each.shadow_only, each.version), default=None)
 
 
-def usable(
-    connection: Connection, sha256: str | None, *, shadow_only: bool = False
-) -> Manifest | None:
-    """The release that makes signing this policy again needless."""
+def usable(connection: Connection, sha256: str | None) -> Manifest | None:
+    """The release that lets this policy control a robot."""
     found = of_policy(connection, sha256)
-    serves = found and found.version not in revoked(connection) and found.shadow_only <= shadow_only
+    serves = found and found.version not in revoked(connection) and not found.shadow_only
     return found if serves else None
+
+
+def reusable(
+    connection: Connection, sha256: str, selection: Selection, *, shadow_only: bool = False
+) -> Manifest | None:
+    """One for these robots, that they run or that can still be rolled out to them."""
+    running, barred = in_production(connection, selection), revoked(connection)
+    found = [
+        each
+        for each in listed(connection)
+        if each.policy_sha256 == sha256
+        and each.version not in barred
+        and each.shadow_only <= shadow_only
+        and selection_of(connection, each.version) == selection
+        and (running and running.version) in (each.version, each.parent)
+    ]
+    return max(
+        found, key=lambda each: (each.shadow_only == shadow_only, each.version), default=None
+    )
 
 
 def selection_of(connection: Connection, version: int) -> Selection:

@@ -34,6 +34,7 @@ def findings(validation: Validation | None, parent: Manifest | None) -> dict[str
             for each in totals
         ),
         commitment=validation.commitment,
+        fleet=validation.fleet,
     )
     certified = validation.certified and Range(**dict(validation.certified))
     return {"gated_by_clips": gated, "evidence": evidence, "certified": certified}

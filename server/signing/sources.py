@@ -21,7 +21,7 @@ def release(
     shadow_only: bool = False,
     keys: Keyring | None = None,
 ) -> Manifest:
-    """Asking again for a policy that has a release changes nothing, unless that was revoked."""
+    """Asking again changes nothing, unless its release was revoked or production has moved on."""
     if re.fullmatch(r"[0-9]{1,9}", source):
         if not shadow_only:
             return candidates.release(fleet, int(source), override=override, keys=keys)
@@ -37,8 +37,8 @@ def release(
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     with fleet.reading() as connection:
-        known = releases.usable(connection, digest, shadow_only=shadow_only)
-        validation = dossiers.latest(connection, digest)
+        known = releases.reusable(connection, digest, selection, shadow_only=shadow_only)
+        validation = dossiers.latest(connection, digest, selection)
     return known or releases.create(
         fleet,
         onnx,

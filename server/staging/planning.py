@@ -13,6 +13,7 @@ from covey.core.values import Value
 from covey.server import releases
 from covey.server.fleet import Fleet
 from covey.server.selection import Selection
+from covey.server.signing.catalogue import require_approved
 from covey.server.staging import record, reports
 from covey.server.staging.evidence import past_days, policies
 from covey.server.staging.looks import LEAST_CONTROLS, Tally, chance
@@ -109,6 +110,7 @@ def proposed(
         releases.manifest_of(connection, version),
         checked_sites(connection, version, sites),
     )
+    require_approved(connection, version)
     if step := record.current(connection):
         raise RefusedError(f"release {step.version} is still in {step.stage}")
     selection = releases.selection_of(connection, version)
@@ -117,14 +119,28 @@ def proposed(
     if running and running.version == version:
         raise RefusedError(f"release {version} is in production already")
     if manifest.parent != (running and running.version):
-        raise RefusedError(f"release {version} was not validated against the one in production")
+        raise RefusedError(
+            f"release {version} was not validated against the one in production; "
+            "validate its policy again, and sign it as a new release"
+        )
+    rules = fleet.settings.rollout
+    if manifest.shadow_only and not fleet.settings.simulated_as:
+        # Its dossier rests on these robots, and some of them will have no takeover.
+        audience = [
+            each
+            for each in releases.audience(connection, version)
+            if each.site in (sites or (each.site,))
+        ]
+        wanted = 2 * fleet.settings.validation.shadow_robots / max(len(audience), 1)
+        wider = rules.shadow.model_copy(update={"share": max(rules.shadow.share, min(wanted, 1.0))})
+        rules = rules.model_copy(update={"shadow": wider})
     return Rollout(
         id=(connection.scalar(select(func.max(rollouts.c.id))) or 0) + 1,
         version=version,
         began=fleet.clock.now(),
         sites=sites,
         shadow_only=shadow_only or manifest.shadow_only,
-        rules=fleet.settings.rollout,
+        rules=rules,
     )
 
 

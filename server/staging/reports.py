@@ -124,10 +124,12 @@ def shadow_sums(reports: Reports, policy_sha256: str) -> dict[str, Shadowing]:
     }
 
 
-def shadow_of(connection: Connection, now: datetime, policy_sha256: str) -> dict[str, Shadowing]:
-    """All that each monitored robot has reported of a policy as its shadow.
+def shadow_of(
+    connection: Connection, now: datetime, policy_sha256: str, *, beside: str | None = None
+) -> dict[str, Shadowing]:
+    """All that each monitored robot has reported of a policy as its shadow, or only `beside` one.
 
     The robot is the unit for a test. `Shadowing.total` sums over them.
     """
-    everything = between(connection, monitored(connection, now), date.min, date.max)
+    everything = between(connection, monitored(connection, now), date.min, date.max, beside)
     return shadow_sums(usable(connection, now, shadowed(everything, policy_sha256)), policy_sha256)

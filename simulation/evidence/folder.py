@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from covey.core.files import claim_folder, write_atomically
 from covey.simulation.evidence import drawing, gates, intervals
 from covey.simulation.evidence.dossier import Dossier
+from covey.simulation.evidence.fleet import FleetDossier
 from covey.simulation.verdicts import Validation
 
 PAGE = "dossier.html"
@@ -17,7 +18,7 @@ _MOST_DOTS = 500
 def write(
     out: Path,
     validation: Validation,
-    dossier: Dossier,
+    dossier: Dossier | FleetDossier,
     *,
     stored: bytes | None = None,
     salt: bytes | None = None,
@@ -29,16 +30,17 @@ def write(
         "validation.json": validation.to_json(),
         PAGE: page(dossier).encode(),
     }
-    for number, file in enumerate(dossier.scenario_files):
-        files[f"scenarios/{number}.toml"] = file.to_toml()
-    for number, failure in enumerate(dossier.failures, start=1):
-        files[f"failures/{number}.toml"] = failure.file.to_toml()
+    if isinstance(dossier, Dossier):
+        for number, file in enumerate(dossier.scenario_files):
+            files[f"scenarios/{number}.toml"] = file.to_toml()
+        for number, failure in enumerate(dossier.failures, start=1):
+            files[f"failures/{number}.toml"] = failure.file.to_toml()
     for name, data in (files | ({"dossier.salt": salt} if salt else {})).items():
         write_atomically(out / name, data, private=dossier.from_clips is not None)
     return out / PAGE
 
 
-def page(dossier: Dossier) -> str:
+def page(dossier: Dossier | FleetDossier) -> str:
     pages = Environment(
         loader=PackageLoader("covey.simulation.evidence", "."),
         autoescape=True,
@@ -47,6 +49,8 @@ def page(dossier: Dossier) -> str:
         lstrip_blocks=True,
     )
     pages.filters |= {"g": "{:.4g}".format, "points": gates.points}
+    if isinstance(dossier, FleetDossier):
+        return pages.get_template("fleet.html").render(dict(dossier), verdict=dossier.verdict())
     usual = [each for each in dossier.results if each.group in ("home", "site")]
     efforts = {}
     for field, label in _EFFORTS.items():

@@ -44,6 +44,11 @@ class ValidationSettings(Value):
     animations: int = Field(default=3, ge=0, le=20)  # the most failures that are drawn
     counterfactuals: int = Field(default=10, ge=0, le=1000)  # the most clips that are replayed
 
+    score_margin: _Margin = 0.1  # no simulator, nor must_improve: the score may rise by this share
+    shadow_robots: int = Field(default=5, ge=3, le=10**6)  # no simulator: that must shadow it
+    shadow_episodes: int = Field(default=100, ge=1, le=10**9)  # the same, over all of them
+    shadow_agreement: float = Field(default=0.5, ge=0, lt=1)  # the same: the least share of steps
+
     def with_episodes(self, episodes: int | None) -> Self:
         return self.model_validate(dict(self) | {"episodes": episodes or self.episodes})
 

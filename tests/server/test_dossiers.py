@@ -122,4 +122,4 @@ def test_the_newest_verdict_counts_for_the_robots_that_it_was_for(world):
             dossiers.find(connection, 9)
     assert dossiers.policy(world.fleet, sha256(onnx)) == onnx
     with pytest.raises(InputError, match="no simulator"):
-        dossiers.validate(world.fleet, onnx)
+        dossiers.validate(world.fleet, onnx, episodes=5)

@@ -394,7 +394,7 @@ def test_a_shadow_is_run_on_the_robots_and_moves_none(field, dossier):
     with field.fleet.reading() as connection:
         sums = reports.shadow_of(connection, field.clock.now(), sha256(toy_policy(1)))
         assert {releases.assigned(connection, name)[1] for name in field.robots} == {None}
-    assert [each.steps for each in sums.values()] == [100, 100]
+    assert [each.steps for each in sums.values()] == [100] * (2 if dossier else 8)
 
 
 @pytest.mark.parametrize("rolled_back", [None, "on trial", "in production"])
