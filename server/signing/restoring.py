@@ -34,4 +34,9 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
         gaps.append("releases: later assignments are lost, so robots return to the earlier ones")
     assignments.withdraw(fleet, ledger, counters.revoked)
     assignments.reissue(fleet, ledger, [each.name for each in enrolled(connection)])
+    if not catalogue.in_production(connection):
+        gaps.append(
+            "releases: those that were in production have been revoked since, so the server has "
+            "none to assign; sign a policy with --override, and roll it out"
+        )
     return gaps

@@ -60,11 +60,12 @@ class Trial:
 
     def missing(self) -> dict[str, str]:
         """Why each is no witness. One that was erased has no name here, but is still counted."""
-        found = dict(self._gone)
+        found, waiting = dict(self._gone), reports.waiting_for_idle(self.connection)
         for name in self.robots:
             newest = max((row.day for row in self._reported.get(name, ())), default=None)
             if not (tried := self._tried.get(name)):
-                found[name] = "has not reported the new policy" if newest else "silent"
+                why = "has not reported the new policy" if newest else "silent"
+                found[name] = reports.AWAITS_IDLE if name in waiting else why
             elif newest and newest > tried[-1].day:
                 found[name] = "no longer runs the new policy"
             elif self.now.date() - tried[-1].day > _SILENCE:

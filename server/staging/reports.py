@@ -14,9 +14,11 @@ from covey.core.values import Array
 from covey.server import roster
 from covey.server.staging.looks import Tally
 from covey.server.subjects import Uses
+from covey.server.tables.robots import check_ins
 from covey.server.tables.rollout import health, incidents
 
 Reports = dict[str, list[Row[Any]]]  # by robot, oldest first
+AWAITS_IDLE = "has the release, and waits until its conditions say that it is idle"
 
 
 def store(connection: Connection, robot: str, report: HealthReport) -> None:
@@ -41,6 +43,22 @@ def store_incident(connection: Connection, robot: str, incident: Incident, now: 
 def monitored(connection: Connection, now: datetime) -> set[str]:
     """Only these robots' reports may be used."""
     return {each.name for each in roster.consenting(connection, now, Purpose.MONITORING)}
+
+
+def waiting_for_idle(connection: Connection) -> set[str]:
+    """Robots whose last check-in said that they hold a release, and are not known to be idle."""
+    query = select(check_ins.c.robot).filter_by(hindrance="release awaits idle")
+    return set(connection.scalars(query))
+
+
+def why_not_updated(rows: Sequence[Row[Any]], policy_sha256: str) -> str | None:
+    """From one robot's reports, oldest first. An install is not a success."""
+    if not rows:
+        return "silent"
+    last = [row for row in rows if (row.day, row.policy_sha256) == (rows[-1].day, policy_sha256)]
+    if not last:
+        return "reports another policy"
+    return None if last[0].successes else "runs it, and had no success on its last day"
 
 
 def between(

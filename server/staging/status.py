@@ -32,8 +32,9 @@ class InProduction(Value):
     step: Step
     assigned: int
     monitored: int
-    updated: int  # whose latest report has this policy's hash, and an episode without a fall
+    updated: int  # whose latest report has this policy's hash, and a success
     reverted: int
+    behind: dict[str, str]  # why a monitored robot is not updated; the first `limit` by name
     finding: Finding | None
 
 
@@ -67,7 +68,7 @@ def status(fleet: Fleet, *, limit: int = 50, before: int | None = None) -> Statu
         step = record.current(connection)
         return Status(
             trial=step and _on_trial(Trial(connection, step, fleet.clock.now())),
-            production=tuple(_in_production(fleet, connection)),
+            production=tuple(_in_production(fleet, connection, limit)),
             predictions=predictions(connection),
             stages=tuple(steps[-limit:]),
         )
@@ -119,33 +120,33 @@ def _on_trial(trial: Trial) -> OnTrial:
     )
 
 
-def _in_production(fleet: Fleet, connection: Connection) -> list[InProduction]:
+def _in_production(fleet: Fleet, connection: Connection, limit: int) -> list[InProduction]:
     live, found = record.live(connection), []
-    monitored = reports.monitored(connection, fleet.clock.now())
+    now, waiting = fleet.clock.now(), reports.waiting_for_idle(connection)
+    monitored = reports.monitored(connection, now)
     for step, _ in live:
         names = {each.name for each in production.served(connection, live, step)}
         if not names and step != live[0][0]:
             continue
         policy = releases.manifest_of(connection, step.version).policy_sha256
-        watched, today = names & monitored, fleet.clock.now().date()
+        watched, today = names & monitored, now.date()
         reverts = select(incidents.c.robot).filter_by(policy_sha256=policy, kind=REVERTED)
         reverted = watched.intersection(connection.scalars(reverts))
         since = today - fleet.settings.rollout.history_days * DAY
-        updated = sum(
-            any(
-                (row.day, row.policy_sha256) == (rows[-1].day, policy) and row.falls < row.episodes
-                for row in rows
-            )
-            for rows in reports.between(connection, watched - reverted, since, today).values()
-        )
+        heard = reports.usable(connection, now, reports.between(connection, watched, since, today))
+        behind = dict.fromkeys(reverted, "gave it up")
+        for name in watched - reverted:
+            if why := reports.why_not_updated(heard.get(name, ()), policy):
+                behind[name] = reports.AWAITS_IDLE if name in waiting else why
         taken = record.looks(connection, step, 1)
         found.append(
             InProduction(
                 step=step,
                 assigned=len(names),
                 monitored=len(watched),
-                updated=updated,
+                updated=len(watched) - len(behind),
                 reverted=len(reverted),
+                behind=dict(sorted(behind.items())[:limit]),
                 finding=taken[-1].finding if taken else None,
             )
         )

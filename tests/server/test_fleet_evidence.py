@@ -104,7 +104,8 @@ def test_a_better_policy_goes_from_its_run_through_shadow_to_canary(world, tmp_p
         covey("release", "create", 1)
 
     shadow(world, 1)
-    assert validate(1, "--out", out := tmp_path / "evidence") == {}
+    out = tmp_path / "evidence"
+    assert validate(1, "--out", out) == {}
     stored, page = (out / "dossier.json").read_bytes(), (out / "dossier.html").read_text()
     assert json.loads(stored)["closed_loop"] is False
     assert CAVEAT.partition(":")[0] in page

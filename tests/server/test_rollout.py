@@ -17,9 +17,11 @@ from covey.core.values import sha256
 from covey.server import alerts, backup, erasures, membership, releases, rollout, roster
 from covey.server.fleet import Fleet
 from covey.server.judge import Verdict
+from covey.server.signing import sources
 from covey.server.staging import reports
 from covey.server.staging.rules import Rules, Stage
 from covey.server.staging.status import status
+from covey.server.tables.robots import check_ins
 from covey.simulation.verdicts import Comparison, Gate, Validation
 from tests.support import CONTRACT, World, owner, sent, toy_policy
 
@@ -357,9 +359,12 @@ def test_production_is_watched(field):
     field.to_production()
     first, *_ = field.robots
     old, fallen = {"policy_sha256": field.hashes[1]}, {"successes": 0, "falls": 400}
-    field.day(own={"robot-1": old, "robot-2": fallen})
+    field.day(own={"robot-1": old, "robot-2": fallen, "robot-3": {"successes": 0}})
     running = status(field.fleet).production[0]
-    assert (running.assigned, running.updated) == (8, 6)
+    assert (running.assigned, running.updated) == (8, 5)
+    assert running.behind == {"robot-1": "reports another policy"} | dict.fromkeys(
+        ("robot-2", "robot-3"), "runs it, and had no success on its last day"
+    )
     for _ in range(2):
         field.incident(first, "collision")
     for _ in range(3):
@@ -407,6 +412,60 @@ def test_a_restore_undoes_no_rollback_and_pauses_a_trial(field, tmp_path, rolled
     field.fleet = Fleet(tmp_path / "new", field.clock)
     assert ("is again" if rolled_back else "it is paused") in str(restored)
     assert field.on(2) == [] if rolled_back else field.trial.paused
+
+
+@pytest.mark.parametrize("how", ["everywhere", "at a site", "after a promotion"])
+def test_robots_do_not_get_a_rolled_back_release_again_from_a_restore(field, tmp_path, how):
+    field.start() if how == "after a promotion" else field.to_production()
+    robots, vault = field.world.robots[:2], field.fleet.vault.path
+    field.world.sync(robots)
+    backup.backup(field.fleet, tmp_path / "backup")
+    if how == "after a promotion":
+        assert [field.day().stage for _ in range(2)][-1] is Stage.PRODUCTION
+    rollout.roll_back(field.fleet, 2, sites=["a"] * (how == "at a site"))
+    field.world.sync(robots[1:])  # the first hears of it only from the restored server
+    for name in "new", "newer":
+        backup.restore(tmp_path / "backup", tmp_path / name, vault=vault, clock=field.clock)
+        field.fleet = field.world.fleet = Fleet(tmp_path / name, field.clock)
+        field.world.sync(robots)
+        assert [each.slots.active.version for each in robots] == [1, 1 + (how == "at a site")]
+        assert len(field.on(2)) == 4 * (how == "at a site")
+    with pytest.raises(RefusedError):
+        rollout.start(field.fleet, 2)
+
+
+def test_a_restore_says_if_it_leaves_no_release_in_production(field, tmp_path):
+    backup.backup(field.fleet, tmp_path / "backup")
+    field.to_production()
+    releases.revoke(field.fleet, [1], "a test")
+    restored = backup.restore(tmp_path / "backup", tmp_path / "new", vault=field.fleet.vault.path)
+    assert "none to assign" in str(restored)
+
+
+def test_a_policy_is_signed_anew_once_production_has_left_its_parent(field, tmp_path):
+    def sign():
+        return sources.release(field.fleet, str(file), override="a test")
+
+    (file := tmp_path / "late.onnx").write_bytes(toy_policy(9))
+    assert (sign().version, sign().version) == (2, 2)
+    field.to_production()
+    with pytest.raises(RefusedError, match="sign it as a new release"):
+        rollout.start(field.fleet, 2)
+    assert (sign().version, sign().parent) == (4, 3)
+    assert rollout.start(field.fleet, 4).stage is Stage.CANARY
+    rollout.roll_back(field.fleet)
+    releases.revoke(field.fleet, [4], "a test")
+    with pytest.raises(RefusedError, match="revoked"):
+        rollout.outlook(field.fleet, 4)
+
+
+def test_a_robot_that_is_never_idle_is_told_from_a_silent_one(field):
+    waits, silent = field.start()
+    with field.fleet.transaction() as ledger:
+        row = {"robot": waits, "time": field.clock.now(), "ready": False, "ready_hours": {}}
+        ledger.connection.execute(check_ins.delete())
+        ledger.connection.execute(check_ins.insert(), row | {"hindrance": "release awaits idle"})
+    assert field.trial.missing == {waits: reports.AWAITS_IDLE, silent: "silent"}
 
 
 def test_a_small_fleet_is_told_before_the_start_and_may_approve(field, monkeypatch):
