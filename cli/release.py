@@ -65,9 +65,18 @@ def list_releases(
         print(json.dumps({"releases": [each.model_dump(mode="json") for each in found]}))
         return
     table(
-        ("RELEASE", "PARENT", "DAY", "STATE", "FOR", "PRIVACY", "CLIPS"),
+        ("RELEASE", "PARENT", "DAY", "STATE", "GATES", "FOR", "PRIVACY", "CLIPS"),
         (
-            (it.version, it.parent, it.day, it.state, it.selection, it.privacy, it.clips_use)
+            (
+                it.version,
+                it.parent,
+                it.day,
+                it.state,
+                it.standing,
+                it.selection,
+                it.privacy,
+                it.clips_use,
+            )
             for it in found
         ),
     )

@@ -173,11 +173,10 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write out a validation's dossier: JSON, a page, and the scenario files."""
-    from covey.core.files import claim_folder, parse
+    from covey.core.files import claim_folder
     from covey.server.desk import evidence
     from covey.server.desk.remote import ForbiddenError
     from covey.simulation.evidence import folder
-    from covey.simulation.evidence.dossier import Dossier
 
     desk, why = Desk(context, fleet, server), "a clip was erased or may no longer be used"
     claim_folder(out, create=False)
@@ -185,7 +184,7 @@ def export(
         found = desk(evidence.whole_dossier, id=number, by=person(by) if desk.fleet else by)
     except ForbiddenError:
         found, why = desk(evidence.export_dossier, id=number), "the token may not view clips"
-    dossier = parse(Dossier, found.stored, "the dossier")
+    dossier = folder.parsed(found.validation, found.stored)
     page = folder.write(out, found.validation, dossier, stored=found.stored, salt=found.salt)
     if not (whole := found.salt is not None):
         tell("warning", f"{why}, so the part from clips is left out")

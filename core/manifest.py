@@ -76,6 +76,15 @@ class Manifest(Value):
     contract: PolicyContract
 
     @property
+    def standing(self) -> str:
+        """How it came to be signed."""
+        if self.shadow_only or self.overridden:
+            return "shadow only" if self.shadow_only else "overridden"
+        if self.evidence is None:
+            return "none ran"
+        return "passed" + ", no closed loop" * (self.evidence.basis == "fleet")
+
+    @property
     def clips_use(self) -> str:
         uses = ["refined"] * self.refined_by_clips + ["gated"] * self.gated_by_clips
         return f"{' and '.join(uses)} it or an ancestor" if uses else "none"

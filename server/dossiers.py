@@ -12,7 +12,7 @@ from pathlib import Path
 from sqlalchemy import Connection, select
 
 from covey.core.errors import InputError
-from covey.core.files import claim_folder, parse
+from covey.core.files import claim_folder
 from covey.core.progress import Progress, silent
 from covey.core.values import Value
 from covey.server import clips, data_engine, fleet_evidence, holdings, releases, runs
@@ -194,9 +194,7 @@ def read(fleet: Fleet, verdict: Validation) -> Opened:
         salt, stored = data[:_SALT_DIGITS], data[_SALT_DIGITS:]
     else:
         salt, stored = None, holdings.read(fleet, _name(verdict, whole=False))
-    if verdict.basis == "fleet":
-        return Opened(dossier=parse(FleetDossier, stored, "the dossier"), stored=stored, salt=salt)
-    return Opened(dossier=parse(Dossier, stored, "the dossier"), stored=stored, salt=salt)
+    return Opened(dossier=folder.parsed(verdict, stored), stored=stored, salt=salt)
 
 
 def export(fleet: Fleet, number: int, out: Path) -> tuple[Path, bool]:

@@ -181,7 +181,11 @@ def revoke(
             )
         ledger.append("release.revoked", versions=sorted(versions), reason=_reason(reason))
         memory.count(fleet, revoked=reasons | counters.revoked)
-        draft = ceremony.pending(connection)
+        draft, every, barred = ceremony.pending(connection), listed(connection), revoked(connection)
+    policies = {each.policy_sha256 for each in every if each.version in reasons}
+    for each in every:
+        if each.policy_sha256 in policies and each.version not in barred:
+            _log.warning("release %d holds the same policy, and is not revoked", each.version)
     if draft is None:
         return None
     if ceremony.only_revokes(draft):

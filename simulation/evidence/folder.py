@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from covey.core.files import claim_folder, write_atomically
+from covey.core.files import claim_folder, parse, write_atomically
 from covey.simulation.evidence import drawing, gates, intervals
 from covey.simulation.evidence.dossier import Dossier
 from covey.simulation.evidence.fleet import FleetDossier
@@ -13,6 +13,12 @@ from covey.simulation.verdicts import Validation
 PAGE = "dossier.html"
 _EFFORTS = {"power_w": "Power (W)", "jerk": "Jerk of the targets", "torque_nm": "Torque (N m)"}
 _MOST_DOTS = 500
+
+
+def parsed(validation: Validation, stored: bytes) -> Dossier | FleetDossier:
+    if validation.basis == "fleet":
+        return parse(FleetDossier, stored, "the dossier")
+    return parse(Dossier, stored, "the dossier")
 
 
 def write(

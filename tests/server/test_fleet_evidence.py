@@ -14,7 +14,7 @@ from covey.core.files import scratch_writes
 from covey.core.health import Shadowing
 from covey.core.values import sha256
 from covey.lab import unwired
-from covey.server import candidates, dossiers, erasures, fleet_evidence, rollout, runs
+from covey.server import candidates, erasures, fleet_evidence, rollout, runs
 from covey.server.selection import Selection
 from covey.server.staging.rules import Stage
 from covey.server.training import execution
@@ -94,7 +94,7 @@ def shadow(world, policy):
     assert rollout.advance(world.fleet).stage is Stage.SHADOWED
 
 
-def test_a_better_policy_goes_from_its_run_through_shadow_to_canary(world, tmp_path):
+def test_a_better_policy_goes_from_its_run_through_shadow_to_canary(world, tmp_path, caplog):
     work(world, 60)
     world.next_day()
     run = train(world)
@@ -118,13 +118,18 @@ def test_a_better_policy_goes_from_its_run_through_shadow_to_canary(world, tmp_p
     assert (evidence["fleet"]["shadow_robots"], evidence["fleet"]["shadow_episodes"]) == (5, 100)
     covey("release", "export", 3, "--out", file := tmp_path / "3.release")
     assert "no closed-loop test" in covey("release", "verify", file).stdout
+    rows = covey("release", "list").stdout.splitlines()
+    assert ("shadow only" in rows[2], "passed, no closed loop" in rows[3]) == (True, True)
     step = rollout.start(world.fleet, 3)
     assert (step.stage, "no closed-loop test" in step.reason) == (Stage.CANARY, True)
 
+    covey("release", "revoke", 2, "--reason", "a test")
+    assert "release 3 holds the same policy" in caplog.text
     erasures.request(world.fleet, owner(world.robots[0]))
     erasures.run(world.fleet)
     assert "4 robots;" in validate(1)["Enough shadow running"]
-    assert dossiers.export(world.fleet, 2, tmp_path / "again")[1]
+    covey("dossier", "export", 2, "--out", again := tmp_path / "again")
+    assert (again / "dossier.json").read_bytes() == stored
 
 
 def test_a_worse_policy_is_stopped_by_its_score_and_by_the_shadow(world):
