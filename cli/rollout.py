@@ -51,8 +51,11 @@ def start(
     """Give a release to its first robots. The server takes it on from there, or back."""
     from covey.server.desk import staging
 
-    desk, none = Desk(context, fleet, server), staging.Outlook(outlook=())
-    found = none if shadow_only else desk(staging.outlook, version=version, sites=sites)
+    desk, found = Desk(context, fleet, server), staging.Outlook(outlook=())
+    if not shadow_only:
+        found = desk(staging.outlook, version=version, sites=sites)
+    elif dry_run:
+        raise InputError("--dry-run tells of canary and beta, and --shadow-only has neither")
     outlook = found.model_dump(mode="json")
     for warning in found.warnings:
         tell("warning", warning)
@@ -219,9 +222,11 @@ def _rows(found: "Status") -> list[tuple[str, object]]:
     for its in found.production:
         text = (
             f"release {its.step.version} is assigned to {its.assigned} robots; of {its.monitored} "
-            f"that are monitored, {its.updated} have reported it and {its.reverted} gave it up"
+            f"that are monitored, {its.updated} are updated (they report its hash and a success) "
+            f"and {its.reverted} gave it up"
         )
         rows += [("Production", text + (f"; {its.finding.summary}" if its.finding else ""))]
+        rows += [("Not updated", f"{name}: {why}") for name, why in its.behind.items()]
     for each in found.predictions.releases:
         text = (
             f"release {each.version}: validation said {100 * each.predicted:+.0f} points, and "

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from fastapi import Form, Query, Response
 
-from covey.core.files import parse
 from covey.server import runs
 from covey.server.access.roles import Scope
 from covey.server.console.learning.api import Listed, area_of
@@ -16,7 +15,6 @@ from covey.server.signing import upkeep
 from covey.server.staging import record
 from covey.server.staging.record import Reach, Step
 from covey.simulation.evidence import folder
-from covey.simulation.evidence.dossier import Dossier
 
 area = area_of("Dossiers and releases", evidence)
 Numbered = Annotated[One, Query()]
@@ -43,7 +41,7 @@ def dossier_without_clips(visit: Visiting, asked: Numbered) -> Response:
 def dossier_with_clips(visit: Visiting, dossier: Annotated[int, Form()]) -> Response:
     visit.require(Scope.TRAINING_READ)
     found = evidence.whole_dossier(visit.fleet, Reading(id=dossier))
-    return document(folder.page(parse(Dossier, found.stored, "the dossier")))
+    return document(folder.page(folder.parsed(found.validation, found.stored)))
 
 
 @area.page("/releases", Scope.TRAINING_READ)
