@@ -14,6 +14,7 @@ from typing import Literal
 
 from alembic.runtime.migration import MigrationContext
 from pydantic import AwareDatetime
+from sqlalchemy import select
 
 from covey.compliance.ledger import size
 from covey.core import processes
@@ -36,7 +37,8 @@ from covey.server.database import Database
 from covey.server.fleet import LOCK, RESTORING, Fleet
 from covey.server.settings import Settings
 from covey.server.store import Bucket, Folder
-from covey.server.vault import ErasedError, Vault
+from covey.server.tables.clips import holdings as held
+from covey.server.vault import ErasedError, Vault, alias
 
 _KEY, _MANIFEST = "backups/members", "manifest"
 _FILES = (
@@ -90,7 +92,7 @@ def backup(fleet: Fleet, out: Path, progress: Progress = silent) -> Backup:
         for done, key in enumerate(keys, start=1):
             for place in key, f"cold/{key}":  # it may have moved, or been erased
                 try:
-                    add(f"objects/{place}", fleet.store.get(place))
+                    add(f"objects/{_unnamed(place)}", fleet.store.get(place))
                     break
                 except FileNotFoundError:
                     continue
@@ -178,13 +180,22 @@ def _unpack(
             if size(connection):
                 raise InputError(f"{tables.name}: holds a fleet; name an empty database")
             store = Bucket(settings.store) if settings.store else Folder(path)
-            for key, data in members("objects"):
-                store.put(key, data)
             dumps.load(connection, vault, members("tables"))
+            names = connection.scalars(select(held.c.name)).all()
+            known = {_unnamed(at): at for name in names for at in (name, f"cold/{name}")}
+            for key, data in members("objects"):
+                if key in known or key.startswith("policies/"):  # the rest has been erased
+                    store.put(known.get(key, key), data)
         return Fleet(path, clock, recovering=True)
     except BaseException:  # the folder was empty, and can be tried again
         empty_folder(path)
         raise
+
+
+def _unnamed(place: str) -> str:
+    """A holding's name gives a robot and a clip's hash, which only its sealed row may keep."""
+    name = place.removeprefix("cold/")
+    return place if place.startswith("policies/") else place.removesuffix(name) + alias(name)
 
 
 def _files(fleet: Fleet) -> list[Path]:

@@ -16,7 +16,7 @@ from covey.core.errors import StorageError
 from covey.core.progress import Progress
 from covey.server.schema import schema
 from covey.server.tables.clips import holdings, sources
-from covey.server.vault import ErasedError, Vault
+from covey.server.vault import ErasedError, Vault, alias
 
 _Row: TypeAlias = dict[str, Any]
 _ROWS = 5000  # in a part
@@ -38,7 +38,11 @@ def dump(connection: Connection, vault: Vault, progress: Progress) -> Iterator[t
                 if key and table.name == entries.name:  # the leaf outlives the body
                     by_key[None].append(row | dict.fromkeys(_BODY))
             plain = by_key.pop(None, [])
-            sealed = {key: vault.seal(str(key), _json(rows)) for key, rows in by_key.items()}
+            sealed = {
+                alias(key): vault.seal(key, _json(rows), alias(key))
+                for key, rows in by_key.items()
+                if key
+            }
             yield table.name, zlib.compress(_json({"rows": plain, "sealed": sealed}), 1)
             progress(f"Reading {table.name}", done := done + len(part), total)
 
@@ -51,7 +55,7 @@ def load(connection: Connection, vault: Vault, parts: Iterable[tuple[str, bytes]
         rows = part["rows"]
         for key, sealed in part["sealed"].items():
             with suppress(ErasedError, StorageError):  # a later key of that name opens nothing
-                rows += json.loads(vault.unseal(key, base64.b64decode(sealed)))
+                rows += json.loads(vault.unseal(key, base64.b64decode(sealed), is_alias=True))
         if name == entries.name:
             rows = {row["position"]: row for row in rows}.values()
         if typed := _with_parents(connection, table, [_typed(table, row) for row in rows]):

@@ -69,17 +69,18 @@ class Vault:
         if self.mirror in self.copies:
             self.mend()
 
-    def seal(self, name: str, data: bytes) -> bytes:
+    def seal(self, name: str, data: bytes, label: str | None = None) -> bytes:
         """Encrypt under the key of that name, which is made if there is none."""
         try:
-            key = self._key(name)
+            key = self._key(alias(name), name)
         except ErasedError:
             self._write(_key_file(name), key := os.urandom(_KEY_BYTES))
         nonce = os.urandom(_NONCE_BYTES)
-        return nonce + AESGCM(key).encrypt(nonce, data, name.encode())
+        return nonce + AESGCM(key).encrypt(nonce, data, (label or name).encode())
 
-    def unseal(self, name: str, sealed: bytes) -> bytes:
-        cipher = AESGCM(self._key(name))
+    def unseal(self, name: str, sealed: bytes, *, is_alias: bool = False) -> bytes:
+        """What was sealed with its alias for a label opens by the alias alone."""
+        cipher = AESGCM(self._key(name if is_alias else alias(name), name))
         try:
             return cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], name.encode())
         except (InvalidTag, ValueError):
@@ -126,9 +127,9 @@ class Vault:
                 f"{self.mirror}: the vault's mirror is missing; mount it, or change vault_mirror"
             )
 
-    def _key(self, name: str) -> bytes:
+    def _key(self, file: str, name: str) -> bytes:
         try:
-            key = (self.path / _key_file(name)).read_bytes()
+            key = (self.path / "keys" / file).read_bytes()
         except FileNotFoundError:
             key = b""
         if len(key) != _KEY_BYTES or not any(key):  # a crash may leave one that is half destroyed
@@ -140,8 +141,13 @@ class Vault:
             write_atomically(copy / file, data, private=True)
 
 
+def alias(name: str) -> str:
+    """A key's name says whose it is, or which clip's. What outlives the key uses this instead."""
+    return f"{name.partition('/')[0]}/{sha256(name.encode())}"
+
+
 def _key_file(name: str) -> Path:
-    return Path("keys", name.partition("/")[0], sha256(name.encode()))
+    return Path("keys", alias(name))
 
 
 def _note_file(kind: str, name: str) -> Path:
