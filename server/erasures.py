@@ -98,7 +98,7 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
     scope.restrict_clips(connection, [span for each in new for span in each.spans])
     records.mark(connection, "expired", None)
     if new_holds:
-        gaps.append(f"legal holds: {len(new_holds)} newer than the backup, and put back")
+        gaps.append(f"legal holds: {len(new_holds)} changed after the backup, and are as last set")
     return gaps
 
 

@@ -1,0 +1,61 @@
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from covey.client.episodes import Log
+from covey.server.subjects import Uses
+from tests.proof.machine import ALL, CLIPS, TRAIN, Machine
+
+QUICK = settings(max_examples=8, stateful_step_count=25, phases=[Phase.generate])
+POINTS = {"ask_erasure": 18, "hold_or_release": 12}
+
+
+@contextmanager
+def scripted():
+    machine = Machine()
+    try:
+        yield machine
+        machine.come_to_rest()
+        machine.the_server_shows_what_was_decided()
+        machine.erased_data_stays_gone_and_held_data_stays()
+    finally:
+        machine.teardown()
+
+
+def test_no_order_of_acts_and_crashes_uses_data_without_consent_or_brings_it_back():
+    Machine.seen.clear()
+    run_state_machine_as_test(Machine, settings=QUICK)
+    kinds = TRAIN, CLIPS, "parts", "reports", "erased", "crashes", "restores"
+    assert all(Machine.seen[each] for each in kinds), Machine.seen
+
+
+def test_the_machine_finds_a_robot_that_ignores_gaps_in_consent(monkeypatch):
+    monkeypatch.setattr(Log, "serves", lambda *_: True)
+    until_found = settings(QUICK, max_examples=100, report_multiple_bugs=False)
+    with pytest.raises(AssertionError, match="no consent then"):
+        run_state_machine_as_test(Machine, settings=until_found)
+
+
+def test_the_model_objects_to_a_server_that_ignores_a_withdrawal(monkeypatch):
+    monkeypatch.setattr(Uses, "_consented", lambda *_: True)
+    with pytest.raises(AssertionError, match="no consent now"), scripted() as machine:
+        machine.withdraw(0, {CLIPS})
+        machine.use_in_a_dataset()
+
+
+@pytest.mark.parametrize("act", POINTS)
+def test_a_crash_at_any_write_leaves_a_request_or_a_hold_whole_or_absent(act):
+    with scripted() as machine:
+        for point in range(POINTS[act]):
+            getattr(machine, act)(0, crash=point)
+            machine.the_server_shows_what_was_decided()
+        machine.restore()
+
+
+def test_a_key_that_a_crash_left_half_destroyed_stops_no_backup():
+    with scripted() as machine:
+        machine.withdraw(0, ALL)
+        machine.sweep(crash=0)
+        machine.back_up()
