@@ -23,6 +23,7 @@ from covey.cli.sim import BackendName, Device, IsaacPython, backend_of
 from covey.core.errors import InputError
 
 if TYPE_CHECKING:
+    from covey.server.desk.evidence import Export
     from covey.simulation.verdicts import Validation
 
 dossier_app = typer.Typer(help="Read the evidence of past validations.", no_args_is_help=True)
@@ -60,6 +61,7 @@ def validate(
         str | None,
         typer.Option(metavar="[ADDRESS]", help="Run on Ray: a new local one, or HOST:PORT."),
     ] = None,
+    by: By = None,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
@@ -102,7 +104,12 @@ def validate(
         _report(evidence.validation, page, None, policy, as_json)
         return
 
+<<<<<<< ours
     from covey.server import data_engine, dossiers, fleet_evidence, runs
+=======
+    from covey.server import data_engine, dossiers
+    from covey.server.desk import evidence as desk
+>>>>>>> theirs
     from covey.server.fleet import Fleet
     from covey.server.selection import EVERYONE
 
@@ -130,7 +137,10 @@ def validate(
             map_=map_,
             progress=progress,
         )
-    written = dossiers.export(server, record.id, out)[0] if out else None
+    written = None
+    if out:
+        found = desk.whole_dossier(server, desk.Reading(id=record.id, by=person(by)))
+        written = _write(out, found)
     _report(record.validation, written, record.id, policy, as_json)
 
 
@@ -176,7 +186,10 @@ def export(
     from covey.core.files import claim_folder
     from covey.server.desk import evidence
     from covey.server.desk.remote import ForbiddenError
+<<<<<<< ours
     from covey.simulation.evidence import folder
+=======
+>>>>>>> theirs
 
     desk, why = Desk(context, fleet, server), "a clip was erased or may no longer be used"
     claim_folder(out, create=False)
@@ -184,11 +197,24 @@ def export(
         found = desk(evidence.whole_dossier, id=number, by=person(by) if desk.fleet else by)
     except ForbiddenError:
         found, why = desk(evidence.export_dossier, id=number), "the token may not view clips"
+<<<<<<< ours
     dossier = folder.parsed(found.validation, found.stored)
     page = folder.write(out, found.validation, dossier, stored=found.stored, salt=found.salt)
+=======
+    page = _write(out, found)
+>>>>>>> theirs
     if not (whole := found.salt is not None):
         tell("warning", f"{why}, so the part from clips is left out")
     answer(as_json, {"dossier": page.absolute(), "whole": whole}, f"Wrote {page}")
+
+
+def _write(out: Path, found: "Export") -> Path:
+    from covey.core.files import parse
+    from covey.simulation.evidence import folder
+    from covey.simulation.evidence.dossier import Dossier
+
+    dossier = parse(Dossier, found.stored, "the dossier")
+    return folder.write(out, found.validation, dossier, stored=found.stored, salt=found.salt)
 
 
 def _read(policy: Path) -> bytes:

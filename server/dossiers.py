@@ -12,19 +12,27 @@ from pathlib import Path
 from sqlalchemy import Connection, select
 
 from covey.core.errors import InputError
+<<<<<<< ours
 from covey.core.files import claim_folder
 from covey.core.progress import Progress, silent
 from covey.core.values import Value
 from covey.server import clips, data_engine, fleet_evidence, holdings, releases, runs
+=======
+from covey.core.files import parse
+from covey.core.progress import Progress, silent
+from covey.core.values import Value
+from covey.server import clips, data_engine, holdings, releases, roster, runs
+>>>>>>> theirs
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.selection import EVERYONE, Selection
+from covey.server.tables.clips import clips as clips_table
 from covey.server.tables.clips import sources
 from covey.server.tables.validations import validations
 from covey.simulation import spread, validation
 from covey.simulation.backend import Backend
 from covey.simulation.counterfactual import counterfactual
-from covey.simulation.evidence import folder, suites
+from covey.simulation.evidence import suites
 from covey.simulation.evidence.dossier import Dossier, Replayed, commitment
 from covey.simulation.evidence.fleet import FleetDossier
 from covey.simulation.verdicts import Validation
@@ -63,6 +71,7 @@ def validate(
     settings = fleet.settings.validation
     if not must_improve:
         settings = settings.model_copy(update={"must_improve": False})
+<<<<<<< ours
     if fleet.settings.simulated_as is None:
         if scenarios or episodes or backend:
             raise InputError(
@@ -73,8 +82,13 @@ def validate(
         return keep(fleet, candidate, verdict, dossier, selection=selection)
     robot = data_engine.simulated(fleet)
     files = suites.read(robot, [*(fleet.path / each for each in settings.scenarios), *scenarios])
+=======
+    files = suites.read(robot, [fleet.path / each for each in settings.scenarios])
+    files += suites.read_more(robot, files, scenarios)
+>>>>>>> theirs
     current = releases.policy(fleet, releases.production_version(fleet, selection))
     backend = backend or fleet.settings.simulator
+    data_engine.fit_new_clips(fleet, progress, map_)
     usable = sorted(data_engine.usable_clips(fleet, selection), key=lambda each: each.day)
     fits = {
         each.id: each.fit
@@ -149,6 +163,9 @@ def keep(
         number = connection.scalars(validations.insert().returning(validations.c.id), row).one()
         gates = {gate.name: gate.passed for gate in verdict.gates}
         ledger.append("policy.validated", **facts, gates=gates, commitment=verdict.commitment)
+        for clip in sorted(used):
+            its_day = connection.scalar(select(clips_table.c.day).filter_by(**clip._asdict()))
+            roster.note(ledger, "clip.used", clip.robot, its_day, clip=clip.sha256, dossier=number)
     return Record(id=number, day=day, validation=verdict)
 
 
@@ -195,19 +212,6 @@ def read(fleet: Fleet, verdict: Validation) -> Opened:
     else:
         salt, stored = None, holdings.read(fleet, _name(verdict, whole=False))
     return Opened(dossier=folder.parsed(verdict, stored), stored=stored, salt=salt)
-
-
-def export(fleet: Fleet, number: int, out: Path) -> tuple[Path, bool]:
-    """The page's path, and whether the dossier is whole."""
-    with fleet.reading() as connection:
-        verdict = find(connection, number).validation
-    opened = read(fleet, verdict)
-    claim_folder(out)
-    with fleet.transaction() as ledger:
-        with_clips = opened.dossier.from_clips is not None
-        ledger.append("dossier.exported", commitment=verdict.commitment, with_clips=with_clips)
-    page = folder.write(out, verdict, opened.dossier, stored=opened.stored, salt=opened.salt)
-    return page, opened.salt is not None
 
 
 def _name(verdict: Validation, *, whole: bool = True) -> str:

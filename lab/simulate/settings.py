@@ -11,6 +11,7 @@ from covey.core.plugins import Choice
 from covey.core.values import Value
 from covey.privacy.plan import MAX_COHORT
 from covey.server.training.run_file import RunFile
+from covey.simulation.robot import load_robot
 
 _OF_A_DATASET = "test_every", "episode_steps", "image_size", "hidden", "factory", "map", "contract"
 _OF_A_ROBOT = "robot", "test_episodes", "exploration"
@@ -95,7 +96,8 @@ def resolve(settings: Mapping[str, Any], source: object) -> SimulatedRun:
     simulation, defaults = settings.get("simulation"), dict[str, Any]()
     if isinstance(simulation, dict) and simulation.get("dataset"):
         defaults = _EXACT_DATASET if settings.get("privacy") is False else _PRIVATE_DATASET
-    return check(SimulatedRun, merged({"privacy": {"epsilon": 8}} | defaults, settings), source)
+    run = check(SimulatedRun, merged({"privacy": {"epsilon": 8}} | defaults, settings), source)
+    return run if run.simulation.dataset else run.with_drift(load_robot(run.simulation.robot).drift)
 
 
 _PRIVATE_DATASET: dict[str, Any] = {

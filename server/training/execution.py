@@ -11,7 +11,7 @@ from covey.core.files import check
 from covey.core.onnx_file import from_onnx, to_onnx
 from covey.core.progress import Progress, silent
 from covey.core.values import sha256
-from covey.server import public_data, releases, roster, runs
+from covey.server import data_engine, public_data, releases, roster, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import Run, State
 from covey.server.selection import Selection
@@ -76,6 +76,8 @@ def submit(
     """Queue a run from run `start`'s candidate, from a release, or from production."""
     if set(run.select.hardware) >= set(fleet.settings.hardware):  # which leaves out no robot
         run = run.model_copy(update={"select": Selection(sites=run.select.sites)})
+    if fleet.settings.simulated_as:
+        run = run.with_drift(data_engine.simulated(fleet).drift)
     earlier = None if start is None else runs.starting_point(fleet, start, run.select)
     row = {
         "created": fleet.clock.now(),

@@ -90,6 +90,14 @@ class RunFile(Value):
         strategy: Strategy = plugins.configure("strategies", self.strategy)
         return strategy
 
+    def with_drift(self, drift: float | None) -> Self:
+        """With a robot's own default for fedsgd, unless the run gives one."""
+        if drift is None or self.strategy.name != "fedsgd":
+            return self
+        fields = {name: getattr(self, name) for name in self.model_fields_set}
+        strategy = {"drift": drift} | self.strategy.model_dump()
+        return self.model_validate(fields | {"strategy": strategy})
+
     def spelled_out(self) -> Self:
         """With every option of the task and the strategy, defaults included."""
         plug_ins = {"task": self.configured_task, "strategy": self.configured_strategy}

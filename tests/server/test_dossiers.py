@@ -11,7 +11,7 @@ from covey.core.episode import Episode
 from covey.core.errors import InputError, RefusedError
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import sha256
-from covey.server import data_engine, dossiers, erasures, holdings
+from covey.server import dossiers, erasures, holdings
 from covey.server.selection import Selection
 from covey.simulation.episodes import run_episodes
 from covey.simulation.evidence.settings import ValidationSettings
@@ -51,7 +51,6 @@ def walkers(quadruped, tmp_path, monkeypatch):
     (log,) = run_episodes(quadruped, driver, [{"friction": 0.05}], rng, record=True).logs
     clip = clip_at(Episode(episode(0).header, log), 2, quadruped.contract)
     world.gateway(world.add_robot(*Purpose)).upload_clip(whole_chunk(clip.to_bytes()))
-    data_engine.fit_new_clips(world.fleet)
     return world
 
 
@@ -73,6 +72,9 @@ def test_a_validated_file_is_released_and_its_dossier_goes_with_its_clip(
     assert [each["candidate_falls"] for each in from_clips["replayed"]] == [0]
     assert covey("release", "create", better)[1]["policy_sha256"] == sha256(better.read_bytes())
     assert [each["id"] for each in covey("dossier", "list")[1]["validations"]] == [found["id"]]
+
+    with fleet.transaction() as ledger:
+        assert {"clip.used", "clip.viewed"} <= {kind for _, kind, _ in ledger.about(owner(robot))}
 
     def exported(name):
         answer = covey("dossier", "export", found["id"], "--out", tmp_path / name)[1]
@@ -102,6 +104,12 @@ def test_a_failed_gate_gives_status_one_and_no_release(walkers, quadruped, tmp_p
     assert {gate["name"]: gate["passed"] for gate in found["gates"]}["Required scenarios"] is False
     with pytest.raises(RefusedError, match="gates"):
         covey("release", "create", still)
+
+
+def test_an_added_scenario_cannot_take_a_site_out_of_the_gates(walkers, quadruped, tmp_path):
+    (easy := tmp_path / "easy.toml").write_text('seed = 1\n[[scenario]]\nname = "ice"')
+    with pytest.raises(InputError, match="'ice' is one of the fleet's"):
+        covey("validate", quadruped.policies / BASE_FILE, "--scenarios", easy)
 
 
 def test_the_newest_verdict_counts_for_the_robots_that_it_was_for(world):
