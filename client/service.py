@@ -65,6 +65,7 @@ class _Service:
         self._sampled = Sample(Readings()), time.monotonic()
         self._executor = Child("executor", robot.directory)
         self._digester, self._lock = Child("digesting", robot.directory), threading.Lock()
+        self._staged = False
         self._news: object = False
         self._digested: object = False
         self.contact = Contact(robot, stop, self._is_unmetered, self.end_children)
@@ -76,6 +77,7 @@ class _Service:
             with suppress(OSError, InputError):
                 sample = self._latest()
                 self._slots.tend(idle=bool(sample.readings.idle) and not sample.faults)
+                self._staged = self._slots.index.staged is not None
             if self._stop.wait(_NEWS_S):
                 return
 
@@ -90,6 +92,8 @@ class _Service:
         sample, contact = self._latest(), self.contact
         with self._lock:
             reasons = contact.hindrances() + hindrances(sample, self._settings.conditions)
+            if self._staged and (sample.faults or not sample.readings.idle):
+                reasons.insert(0, Reason("release awaits idle", "a release waits until it is idle"))
             if shutil.disk_usage(self._directory.path).free < LEAST_FREE_BYTES:
                 reasons.insert(0, Reason("disk full", "its disk is full"))
             contact.report(reasons)

@@ -25,6 +25,7 @@ Hindrance: TypeAlias = Literal[
     "battery low",
     "too hot",
     "metered network",
+    "release awaits idle",
 ]
 
 

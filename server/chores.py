@@ -119,7 +119,7 @@ def _is_unfinished(fleet: Fleet, run: Run) -> bool:
     if run.policy_sha256 is None or run.state in runs.ACTIVE:
         return run.state in runs.ACTIVE
     with fleet.reading() as connection:
-        signed = releases.of_policy(connection, run.policy_sha256)
+        signed = releases.usable(connection, run.policy_sha256)  # a shadow's does not count
         begun = {step.version for step in rollout.timeline(connection)}
     if (signed.version in begun) if signed else run.state is not State.AWAITING:
         return False
