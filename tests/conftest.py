@@ -20,6 +20,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+_LONGEST = "test_backends", "test_rounds", "test_video_real", "test_examples", "test_commands"
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take whole files in this order, so none begins a long one as the other ends."""
+    items.sort(key=lambda item: item.path.stem not in _LONGEST)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
