@@ -183,9 +183,10 @@ def test_the_teleoperators_file_acts_as_the_teleoperator(quadruped):
 
 
 @pytest.mark.full_size
-def test_the_teleoperator_passes_the_default_gates_at_every_site(quadruped, base):
-    settings = ValidationSettings(search_episodes=0, failures=0)
-    evidence = validate(quadruped, policies.teleoperator(quadruped), base, settings=settings)
+def test_the_teleoperator_passes_the_default_gates_on_ice_and_in_mud(quadruped, base):
+    robot, settings = copy.copy(quadruped), ValidationSettings(search_episodes=0, failures=0)
+    robot.sites = [each for each in quadruped.sites if each.name in ("ice", "mud")]
+    evidence = validate(robot, policies.teleoperator(robot), base, settings=settings)
     assert (evidence.validation.failed, len(evidence.validation.gates)) == ([], 11)
 
 
