@@ -17,6 +17,7 @@ from covey.server.fleet import Fleet
 def serving(fleet: Fleet) -> Iterator[threading.Thread]:
     """There is no access log, since addresses and queries name people."""
     settings = fleet.settings.console
+    settings.check_certificate(fleet.path)
     host, port = split(settings.listen)
     server = uvicorn.Server(
         uvicorn.Config(
@@ -24,6 +25,7 @@ def serving(fleet: Fleet) -> Iterator[threading.Thread]:
             host,
             port,
             ssl_certfile=settings.certificate and fleet.path / settings.certificate,
+            ssl_keyfile=settings.key and fleet.path / settings.key,
             lifespan="off",
             ws="none",
             log_config=None,
