@@ -104,12 +104,8 @@ def validate(
         _report(evidence.validation, page, None, policy, as_json)
         return
 
-<<<<<<< ours
     from covey.server import data_engine, dossiers, fleet_evidence, runs
-=======
-    from covey.server import data_engine, dossiers
     from covey.server.desk import evidence as desk
->>>>>>> theirs
     from covey.server.fleet import Fleet
     from covey.server.selection import EVERYONE
 
@@ -186,10 +182,6 @@ def export(
     from covey.core.files import claim_folder
     from covey.server.desk import evidence
     from covey.server.desk.remote import ForbiddenError
-<<<<<<< ours
-    from covey.simulation.evidence import folder
-=======
->>>>>>> theirs
 
     desk, why = Desk(context, fleet, server), "a clip was erased or may no longer be used"
     claim_folder(out, create=False)
@@ -197,23 +189,16 @@ def export(
         found = desk(evidence.whole_dossier, id=number, by=person(by) if desk.fleet else by)
     except ForbiddenError:
         found, why = desk(evidence.export_dossier, id=number), "the token may not view clips"
-<<<<<<< ours
-    dossier = folder.parsed(found.validation, found.stored)
-    page = folder.write(out, found.validation, dossier, stored=found.stored, salt=found.salt)
-=======
     page = _write(out, found)
->>>>>>> theirs
     if not (whole := found.salt is not None):
         tell("warning", f"{why}, so the part from clips is left out")
     answer(as_json, {"dossier": page.absolute(), "whole": whole}, f"Wrote {page}")
 
 
 def _write(out: Path, found: "Export") -> Path:
-    from covey.core.files import parse
     from covey.simulation.evidence import folder
-    from covey.simulation.evidence.dossier import Dossier
 
-    dossier = parse(Dossier, found.stored, "the dossier")
+    dossier = folder.parsed(found.validation, found.stored)
     return folder.write(out, found.validation, dossier, stored=found.stored, salt=found.salt)
 
 

@@ -12,17 +12,9 @@ from pathlib import Path
 from sqlalchemy import Connection, select
 
 from covey.core.errors import InputError
-<<<<<<< ours
-from covey.core.files import claim_folder
 from covey.core.progress import Progress, silent
 from covey.core.values import Value
-from covey.server import clips, data_engine, fleet_evidence, holdings, releases, runs
-=======
-from covey.core.files import parse
-from covey.core.progress import Progress, silent
-from covey.core.values import Value
-from covey.server import clips, data_engine, holdings, releases, roster, runs
->>>>>>> theirs
+from covey.server import clips, data_engine, fleet_evidence, holdings, releases, roster, runs
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.selection import EVERYONE, Selection
@@ -32,7 +24,7 @@ from covey.server.tables.validations import validations
 from covey.simulation import spread, validation
 from covey.simulation.backend import Backend
 from covey.simulation.counterfactual import counterfactual
-from covey.simulation.evidence import suites
+from covey.simulation.evidence import folder, suites
 from covey.simulation.evidence.dossier import Dossier, Replayed, commitment
 from covey.simulation.evidence.fleet import FleetDossier
 from covey.simulation.verdicts import Validation
@@ -71,7 +63,6 @@ def validate(
     settings = fleet.settings.validation
     if not must_improve:
         settings = settings.model_copy(update={"must_improve": False})
-<<<<<<< ours
     if fleet.settings.simulated_as is None:
         if scenarios or episodes or backend:
             raise InputError(
@@ -81,11 +72,8 @@ def validate(
         verdict, dossier = fleet_evidence.gather(fleet, candidate, selection, settings)
         return keep(fleet, candidate, verdict, dossier, selection=selection)
     robot = data_engine.simulated(fleet)
-    files = suites.read(robot, [*(fleet.path / each for each in settings.scenarios), *scenarios])
-=======
     files = suites.read(robot, [fleet.path / each for each in settings.scenarios])
     files += suites.read_more(robot, files, scenarios)
->>>>>>> theirs
     current = releases.policy(fleet, releases.production_version(fleet, selection))
     backend = backend or fleet.settings.simulator
     data_engine.fit_new_clips(fleet, progress, map_)
