@@ -147,6 +147,7 @@ def test_the_manifest_holds_verdicts_and_ancestry_and_names_no_scenario(embedded
     assert (manifest.privacy, *manifest.ancestors_privacy) == (spent[1], spent[0])
     assert (manifest.gated_by_clips, manifest.refined_by_clips) == (True, False)
     assert manifest.evidence.model_dump() == {
+        "fleet": None,
         "basis": "simulation",
         "gates": {"only": True},
         "totals": ({"group": "field", "episodes": 18, "before": 8, "after": 12},),
