@@ -7,7 +7,7 @@ from covey.core.clip import Clip
 from covey.lab.plotting import BLUE, GREY, ORANGE, new_axes, svg
 from covey.simulation.backend import MUJOCO, Backend
 from covey.simulation.inquest import Inquest
-from covey.simulation.replay import STRAYED, WINDOW_S, Replay
+from covey.simulation.replay import STRAYED, Replay
 from covey.simulation.robot import RobotKind
 
 _SIGNALS = 3

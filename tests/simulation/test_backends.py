@@ -144,7 +144,7 @@ def test_replay_in_isaac_lab_finds_the_friction_of_a_clip_from_mujoco(quadruped,
 
 @pytest.fixture(scope="module")
 def grounds(quadruped):
-    """Raised by 0.3 m, a pit, and a ramp that grips beside one that does not. Where the feet end."""
+    """Raised by 0.3 m, a pit, and a ramp that grips beside one that does not."""
     x = np.linspace(-6, 6, 101) * np.ones((101, 1))
     shapes = (0.3 + 0 * x, 0.3 * (np.abs(x) > 1), *[np.clip(0.3 - 0.1 * x, 0, 1)] * 2)
     models = [quadruped.model({"roughness_m": 1, "friction": mu}) for mu in (0.8, 0.8, 0.8, 0.02)]
