@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from covey.core.consent import Purpose
 from covey.core.files import scratch_writes
 from covey.core.health import HealthReport
 from covey.core.identity import Identity
+from covey.core.onnx_file import from_onnx, to_onnx
 from covey.server import erasures, membership, releases
 from covey.server.access import credentials, users
 from covey.server.access.roles import Role
@@ -84,6 +86,9 @@ def _fleet(path: Path, robots: int, entries: int) -> Fleet:
                     )
         for number in range(1, robots, 50):
             erasures.request(fleet, f"owner-{number}")
+        first = from_onnx(releases.policy(fleet, 1))
+        second = to_onnx(replace(first, weights=first.weights / 2))
+        releases.create(fleet, second, None, override="to have a release to roll out")
         return filled(fleet, entries)
 
 
