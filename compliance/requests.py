@@ -37,6 +37,7 @@ class Event(Value):
     step: Step
     day: date
     note: Words  # how, why or who
+    by: Label | None = None  # the console's user who recorded it
 
 
 class Span(Value):
@@ -78,6 +79,7 @@ class Request(Value):
     channel: Label | None = None  # how it came
     received: date
     entered: AwareDatetime
+    by: Label | None = None  # the console's user who entered it
     due: date
     verified: bool = True
     site: Label | None = None  # of a visit

@@ -48,6 +48,8 @@ def examine(path: Path) -> list[Finding]:
         return f"robots dial {settings.address}"
 
     def service() -> str:
+        if settings.console.enabled:
+            settings.console.check_certificate(path)
         if not fleet.is_served:
             for each in settings.listeners.values():
                 if problem := supervisor.why_not_free(each):

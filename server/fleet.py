@@ -101,6 +101,12 @@ class Fleet:
     def is_served(self) -> bool:
         return processes.is_owned(self.path / LOCK)
 
+    @property
+    def scratch(self) -> Path:
+        """For the console's passing files. It empties this as it starts and as it stops."""
+        (folder := self.path / "scratch").mkdir(0o700, exist_ok=True)
+        return folder
+
     @cached_property
     def store(self) -> Store:
         return Bucket(self.settings.store) if self.settings.store else Folder(self.path)

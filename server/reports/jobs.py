@@ -67,7 +67,7 @@ class Jobs:
                 raise RefusedError("the ledger is being read already; wait until that has ended")
             if earlier := self._last.pop(task, None):
                 earlier[1].cleanup()
-            folder = TemporaryDirectory(prefix="covey-ledger-")
+            folder = TemporaryDirectory(dir=fleet.scratch)
             if checkpoint:
                 shutil.copyfile(checkpoint, Path(folder.name, _EARLIER))
             self._last[task] = job, folder

@@ -53,6 +53,7 @@ def request(
             "channel": channel,
             "received": received,
             "entered": now,
+            "by": fleet.actor,
             "due": requests.due_date(received, law),
             "verified": verified,
             "site": site,
@@ -66,7 +67,8 @@ def request(
 def note(fleet: Fleet, name: str, step: Step, words: str, day: date | None = None) -> Request:
     """Record a step, and act on it. `words` say how, why or who, and are kept with the record."""
     today = fleet.clock.now().date()
-    event = check(Event, {"step": step, "day": day or today, "note": words}, "the note")
+    fields = {"step": step, "day": day or today, "note": words, "by": fleet.actor}
+    event = check(Event, fields, "the note")
     with fleet.transaction() as ledger:
         found = requests.find(ledger.connection, name)
         if not found.received <= event.day <= today + timedelta(days=1):

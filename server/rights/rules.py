@@ -30,6 +30,7 @@ HOLDINGS = {
 FLEET_FILES = {
     **dict.fromkeys((*HOLDINGS, "cold"), "erased: with the clips that they come from"),
     "uploads": "erased",
+    "scratch": "erased: what names a subject lasts as long as its upload or download",
     "vault": "erased: the keys of erased data. The records of requests and holds stay",
     "fleet.db": "erased: table by table, and the pages are overwritten",
     "fleet.db-journal": "erased: it lasts as long as a transaction",

@@ -41,6 +41,7 @@ def serve(
             "gateway": (link.getsockname()[1], [lock.fileno()]),
         }
         if fleet.settings.console.enabled:
+            fleet.settings.console.check_certificate(path)
             parts["console"] = 0, [lock.fileno()]
 
         def spawn(name: str) -> subprocess.Popen[bytes]:
