@@ -1,8 +1,8 @@
 """Replay a clip's actions, and fit the conditions under which they give its motion.
 
 An open-loop replay of a robot that makes and breaks contact soon leaves its log, so the replay
-restarts from the logged state every tenth of a second, or sooner in a short clip. Every third window
-is held out of the fit.
+restarts from the logged state every tenth of a second, or sooner in a short clip. Every third
+window is held out of the fit.
 """
 
 from collections.abc import Sequence
