@@ -77,7 +77,7 @@ def granted_by(connection: Connection, now: datetime, *subjects: str) -> frozens
 
 def consenting(connection: Connection, now: datetime, purpose: Purpose) -> set[str]:
     """The subjects who agree to it, and are not restricted."""
-    found = histories(connection, (consents.c.purpose == purpose) | consents.c.purpose.is_(None))
+    found = histories_of(connection, purpose)
     return {subject for subject, each in found.items() if purpose in each.allowed(now)}
 
 
@@ -89,6 +89,11 @@ def restricted(connection: Connection) -> dict[str, list[str]]:
 
 def history(connection: Connection, subject: str) -> History:
     return histories(connection, consents.c.subject == subject)[subject]
+
+
+def histories_of(connection: Connection, purpose: Purpose) -> defaultdict[str, History]:
+    """Everyone's decisions on one purpose, with their restrictions."""
+    return histories(connection, (consents.c.purpose == purpose) | consents.c.purpose.is_(None))
 
 
 def histories(connection: Connection, *where: ColumnElement[bool]) -> defaultdict[str, History]:

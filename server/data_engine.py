@@ -64,15 +64,16 @@ def _usable(
     fleet: Fleet, connection: Connection, selection: Selection, **only: str
 ) -> list[UsableClip]:
     uses, table = subjects.Uses(connection, fleet.clock.now()), clips_table
+    query = select(table).filter_by(restricted=False, **only).order_by("robot", "day", "sha256")
+    rows = connection.execute(query).all()
     sites = {
         each.name: each.site
-        for each in roster.enrolled(connection)
+        for each in roster.among(connection, {row.robot for row in rows})
         if selection.holds(each.site, each.hardware) and not each.isolated
     }
-    query = select(table).filter_by(restricted=False, **only).order_by("robot", "day", "sha256")
     return [
         UsableClip(row.robot, row.sha256, row.day, sites[row.robot], fleet)
-        for row in connection.execute(query).all()
+        for row in rows
         if row.robot in sites
         and uses.may_use(row.robot, row.day, Purpose.CLIPS)
         and (not row.spoken or uses.may_use(row.robot, row.day, Purpose.TRANSCRIPTS))

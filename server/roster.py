@@ -1,6 +1,7 @@
 """Which robots the fleet has, where they work, and whose data they hold, now and in the past."""
 
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
@@ -17,6 +18,8 @@ from covey.core.values import Label, Value
 from covey.server.selection import EVERYONE, Selection
 from covey.server.tables.robots import robots as robots_table
 from covey.server.tables.robots import ties
+
+MANY = 300  # robots, beyond which it is quicker to read the whole fleet than each
 
 
 class Placement(Value):
@@ -39,13 +42,21 @@ class Enrolled:
 
 
 def enrolled(connection: Connection, name: str | None = None) -> list[Enrolled]:
-    robots, found = select(robots_table).order_by(robots_table.c.name), select(ties)
+    fields = robots_table.c["name", "tls_key", "expires", "isolated", "version"]
+    robots = select(*fields).order_by(robots_table.c.name)
+    found = select(*ties.c["robot", "kind", "name", "since", "until"]).order_by(ties.c.id)
     if name is not None:
         robots, found = robots.filter_by(name=name), found.filter_by(robot=name)
     by_robot = defaultdict(list)
-    for tie in connection.execute(found.order_by(ties.c.id)):
-        by_robot[tie.robot].append(tie)
-    return [_joined(row, by_robot[row.name]) for row in connection.execute(robots)]
+    for tie in connection.execute(found).all():
+        by_robot[tie[0]].append(tie)
+    return [_joined(row, by_robot[row[0]]) for row in connection.execute(robots).all()]
+
+
+def among(connection: Connection, names: Collection[str]) -> list[Enrolled]:
+    if len(names) > MANY:
+        return [each for each in enrolled(connection) if each.name in names]
+    return [each for name in sorted(names) for each in enrolled(connection, name)]
 
 
 def find(connection: Connection, name: str) -> Enrolled:
@@ -106,18 +117,24 @@ def _period(tie: Row[Any]) -> Period:
     return Period(since=tie.since, until=tie.until)
 
 
-def _joined(robot: Row[Any], its_ties: list[Row[Any]]) -> Enrolled:
-    current = {tie.kind: tie.name for tie in its_ties if tie.until is None}
-    subjects = [tie for tie in its_ties if tie.kind == "subject"]
-    changes = [time for tie in subjects for time in (tie.since, tie.until) if time]
+def _joined(robot: Sequence[Any], its_ties: Sequence[Sequence[Any]]) -> Enrolled:
+    """Rows are unpacked, which is several times as quick as reading their fields by name."""
+    current, subjects, changes = {}, [], list[datetime]()
+    for _, kind, name, since, until in its_ties:
+        if until is None:
+            current[kind] = name
+            subjects += [name] * (kind == "subject")
+        if kind == "subject":
+            changes += filter(None, (since, until))
+    name, tls_key, expires, isolated, version = robot
     return Enrolled(
-        name=robot.name,
+        name=name,
         site=current["site"],
         hardware=current["hardware"],
-        subjects=tuple(tie.name for tie in subjects if tie.until is None),
+        subjects=tuple(subjects),
         subjects_since=max(changes, default=None),
-        tls_key=robot.tls_key,
-        expires=robot.expires,
-        isolated=robot.isolated,
-        version=robot.version,
+        tls_key=tls_key,
+        expires=expires,
+        isolated=isolated,
+        version=version,
     )

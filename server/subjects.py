@@ -1,8 +1,10 @@
 """What data subjects agree to, and what that allows."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import date, datetime
 from functools import cache, partial
+from typing import Self
 
 from sqlalchemy import Connection, Select, select, union
 
@@ -50,6 +52,22 @@ class Uses:
         self._shifts = cache(partial(_shifts_on, connection))
         self._history = cache(partial(consent.history, connection))
         self._agrees = cache(lambda subject: self._history(subject).grants(now))
+
+    @classmethod
+    def of_all(cls, connection: Connection, now: datetime, purpose: Purpose) -> Self:
+        """For one purpose alone, and most of the fleet. It reads everything in three queries."""
+        uses = cls(connection, now)
+        owned, worked = (defaultdict[str, list[tuple[str, Period]]](list) for _ in range(2))
+        tied = select(*ties.c["robot", "name", "since", "until"]).filter_by(kind="subject")
+        for found, query in (
+            (owned, tied),
+            (worked, select(*shifts.c["robot", "subject", "since", "until"])),
+        ):
+            for robot, name, since, until in connection.execute(query).all():
+                found[robot].append((name, Period(since=since, until=until)))
+        uses._ties, uses._shifts = cache(owned.__getitem__), cache(worked.__getitem__)
+        uses._history = cache(consent.histories_of(connection, purpose).__getitem__)
+        return uses
 
     def may_use(self, robot: str, day: date, purpose: Purpose) -> bool:
         """Each subject of the robot on that day consented then, does now, and is not restricted."""

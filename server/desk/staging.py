@@ -17,6 +17,7 @@ from covey.server.staging.status import Status, status
 class Stages(Value):
     limit: int = Field(default=50, ge=1, le=LARGEST_PAGE)
     before: Id | None = None  # a step's id, for earlier ones
+    brief: bool = False  # leave out which robots in production are updated, which is slow for many
 
 
 class Proposal(Value):
@@ -63,7 +64,7 @@ class Rollback(Deed):
 @call("GET", "/rollout", Scope.TRAINING_READ)
 def rollout_status(fleet: Fleet, asked: Stages) -> Status:
     """The verdict on trial and what it needs, production, predictions, and each stage's reason."""
-    return status(fleet, limit=asked.limit, before=asked.before)
+    return status(fleet, limit=asked.limit, before=asked.before, brief=asked.brief)
 
 
 @call("GET", "/rollout/outlook", Scope.TRAINING_READ)

@@ -178,8 +178,8 @@ class Trial:
     def _gone(self) -> dict[str, str]:
         reach, found = record.reaches(self.connection)[self.rollout.id], {}
         audience = {each.name for each in releases.audience(self.connection, self.step.version)}
-        for name in self._members:
-            robot = roster.find(self.connection, name)
+        for robot in roster.among(self.connection, set(self._members)):
+            name = robot.name
             if robot.isolated:
                 found[name] = "isolated"
             elif name not in self._monitored:

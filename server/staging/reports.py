@@ -71,6 +71,8 @@ def between(
     query = select(health).where(health.c.day.between(first, last)).order_by(health.c.day)
     if policy_sha256:
         query = query.filter_by(policy_sha256=policy_sha256)
+    if len(robots) <= roster.MANY:
+        query = query.where(health.c.robot.in_(robots))
     found, robots = defaultdict(list), set(robots)
     for row in connection.execute(query):
         if row.robot in robots:
@@ -80,7 +82,8 @@ def between(
 
 def usable(connection: Connection, now: datetime, reports: Reports) -> Reports:
     """A robot's older days may be those of an earlier subject, who is now restricted."""
-    uses = Uses(connection, now)
+    many = len(reports) > roster.MANY
+    uses = Uses.of_all(connection, now, Purpose.MONITORING) if many else Uses(connection, now)
     return {
         robot: [row for row in rows if uses.may_use(robot, row.day, Purpose.MONITORING)]
         for robot, rows in reports.items()

@@ -1,7 +1,10 @@
 """Where rollouts stand and why, and how well validation foretold them."""
 
+from collections.abc import Iterator
+
 import numpy as np
-from sqlalchemy import Connection, select
+from pydantic import Field
+from sqlalchemy import Connection, func, select
 
 from covey.core.health import REVERTED
 from covey.core.values import Value
@@ -13,6 +16,7 @@ from covey.server.staging.evidence import DAY, Trial
 from covey.server.staging.looks import Finding
 from covey.server.staging.record import Act, Look, Step
 from covey.server.staging.rules import Stage
+from covey.server.tables.robots import robots
 from covey.server.tables.rollout import incidents
 
 
@@ -31,10 +35,10 @@ class OnTrial(Value):
 class InProduction(Value):
     step: Step
     assigned: int
-    monitored: int
-    updated: int  # whose latest report has this policy's hash, and a success
-    reverted: int
-    behind: dict[str, str]  # why a monitored robot is not updated; the first `limit` by name
+    monitored: int | None = None  # these four are left out of a brief status
+    updated: int | None = None  # whose latest report has this policy's hash, and a success
+    reverted: int | None = None
+    behind: dict[str, str] = Field(default_factory=dict)  # why, for the first `limit` by name
     finding: Finding | None
 
 
@@ -61,14 +65,21 @@ class Status(Value):
     stages: tuple[Step, ...]  # the latest, oldest first
 
 
-def status(fleet: Fleet, *, limit: int = 50, before: int | None = None) -> Status:
-    """It takes no look and changes nothing. `before` is a step's id, for an earlier page."""
+def status(
+    fleet: Fleet, *, limit: int = 50, before: int | None = None, brief: bool = False
+) -> Status:
+    """It takes no look and changes nothing. `before` is a step's id, for an earlier page.
+
+    A `brief` one does not go through the reports of each robot in production.
+    """
     with fleet.reading() as connection:
         steps = [each for each in record.timeline(connection) if before is None or each.id < before]
         step = record.current(connection)
         return Status(
             trial=step and _on_trial(Trial(connection, step, fleet.clock.now())),
-            production=tuple(_in_production(fleet, connection, limit)),
+            production=tuple(
+                _briefly(connection) if brief else _in_production(fleet, connection, limit)
+            ),
             predictions=predictions(connection),
             stages=tuple(steps[-limit:]),
         )
@@ -120,6 +131,20 @@ def _on_trial(trial: Trial) -> OnTrial:
     )
 
 
+def _briefly(connection: Connection) -> Iterator[InProduction]:
+    live, running = record.live(connection), select(robots.c.version, func.count())
+    counts = {version: count for version, count in connection.execute(running.group_by("version"))}  # noqa: C416
+    for step, _ in live:
+        if (assigned := counts.pop(step.version, 0)) or step == live[0][0]:
+            yield InProduction(
+                step=step, assigned=assigned, finding=_last_finding(connection, step)
+            )
+
+
+def _last_finding(connection: Connection, step: Step) -> Finding | None:
+    return next((each.finding for each in record.looks(connection, step, 1)), None)
+
+
 def _in_production(fleet: Fleet, connection: Connection, limit: int) -> list[InProduction]:
     live, found = record.live(connection), []
     now, waiting = fleet.clock.now(), reports.waiting_for_idle(connection)
@@ -138,7 +163,6 @@ def _in_production(fleet: Fleet, connection: Connection, limit: int) -> list[InP
         for name in watched - reverted:
             if why := reports.why_not_updated(heard.get(name, ()), policy):
                 behind[name] = reports.AWAITS_IDLE if name in waiting else why
-        taken = record.looks(connection, step, 1)
         found.append(
             InProduction(
                 step=step,
@@ -147,7 +171,7 @@ def _in_production(fleet: Fleet, connection: Connection, limit: int) -> list[InP
                 updated=len(watched) - len(behind),
                 reverted=len(reverted),
                 behind=dict(sorted(behind.items())[:limit]),
-                finding=taken[-1].finding if taken else None,
+                finding=_last_finding(connection, step),
             )
         )
     return found

@@ -8,13 +8,14 @@ from typer.testing import CliRunner
 
 from covey.cli import rollout as commands
 from covey.client.robot import Robot
+from covey.compliance import consent
 from covey.compliance.ledger import size
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import scratch_writes
 from covey.core.health import Failure, HealthReport, Incident
 from covey.core.values import sha256
-from covey.server import alerts, backup, erasures, membership, releases, rollout, roster
+from covey.server import alerts, backup, erasures, membership, releases, rollout, roster, subjects
 from covey.server.fleet import Fleet
 from covey.server.judge import Verdict
 from covey.server.signing import sources
@@ -493,3 +494,23 @@ def test_a_small_fleet_is_told_before_the_start_and_may_approve(field, monkeypat
     assert "validation said +5 points, and beta showed" in covey("status").stdout
     assert json.loads(covey("rollback", "--json").stdout)["stage"] == "rolled back"
     assert json.loads(covey("status", "--json").stdout)["production"][0]["step"]["version"] == 1
+
+
+def test_reading_the_whole_fleet_at_once_gives_the_same_status(embedded, monkeypatch):
+    world, robots = embedded, embedded.add_robots(4)
+    for robot in robots:
+        world.work(robot, 3)
+    world.next_day()
+    world.withdraw(robots[0], Purpose.MONITORING)
+    membership.move(world.fleet, robots[1].name, subjects=["buyer"])
+    subjects.grant(world.fleet, "buyer", [Purpose.MONITORING])
+    (one_by_one,) = status(world.fleet).production
+    assert (one_by_one.monitored, one_by_one.updated) == (3, 3)
+    with world.fleet.transaction() as ledger:
+        consent.restrict(ledger, "owner-1", "a-test")
+    (one_by_one,) = status(world.fleet).production
+    assert one_by_one.behind == {robots[1].name: "silent"}
+    monkeypatch.setattr(roster, "MANY", 0)
+    assert status(world.fleet).production == (one_by_one,)
+    (brief,) = status(world.fleet, brief=True).production
+    assert (brief.assigned, brief.updated) == (4, None)

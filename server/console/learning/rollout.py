@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from fastapi import Form, Query, Response
 
 from covey.core.errors import InputError, RefusedError
+from covey.server import overview, roster
 from covey.server.access.roles import Scope
 from covey.server.console.learning.api import area_of
 from covey.server.console.learning.launch import lines
@@ -23,6 +24,9 @@ Number = Annotated[int, Form()]
 
 @area.page("/rollout", Scope.TRAINING_READ)
 def rollout_page(visit: Visiting, asked: Annotated[Stages, Query()]) -> Response:
+    if "brief" not in visit.request.query_params:
+        many = sum(overview.counts(visit.fleet).values()) > roster.MANY
+        asked = asked.model_copy(update={"brief": many})
     status = staging.rollout_status(visit.fleet, asked)
     looks = plot("Success, in percent", "Days of reports", _looks(status), whole=True)
     return visit.page("learning/rollout.html", status=status, asked=asked, looks=looks)
