@@ -16,14 +16,22 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.values import describe
 from covey.server.access.throttle import Throttle
-from covey.server.console import learning, privacy, reference, robots, sign_in, team
+from covey.server.console import alerts, learning, privacy, reference, robots, sign_in, team
 from covey.server.console.routing import API, identify
 from covey.server.console.templating import link
 from covey.server.console.visit import FROM_SCRIPT, Visit
 from covey.server.fleet import Fleet
 from covey.server.reports.jobs import Jobs
 
-AREAS = sign_in.area, *privacy.AREAS, *learning.AREAS, robots.area, team.area, reference.area
+AREAS = (
+    sign_in.area,
+    *privacy.AREAS,
+    *learning.AREAS,
+    robots.area,
+    alerts.area,
+    team.area,
+    reference.area,
+)
 MAX_BODY_BYTES = 64 * 2**20
 _GUEST_BODY_BYTES = 2**16
 _HEADERS = {

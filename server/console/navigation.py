@@ -10,6 +10,7 @@ class Link(NamedTuple):
     label: str
     path: str
     needs: Scope
+    or_else: tuple[Scope, ...] = ()
 
 
 _LINKS = (
@@ -23,10 +24,12 @@ _LINKS = (
     Link("Learning", "Releases", "/releases", Scope.TRAINING_READ),
     Link("Learning", "Rollout", "/rollout", Scope.TRAINING_READ),
     Link("Fleet", "Robots", "/robots", Scope.ROBOTS_READ),
-    Link("Fleet", "Alerts", "/alerts", Scope.ROBOTS_READ),
+    Link(
+        "Fleet", "Alerts", "/alerts", Scope.ROBOTS_READ, (Scope.SUBJECTS_READ, Scope.TRAINING_READ)
+    ),
     Link("Fleet", "Users", "/users", Scope.USERS_WRITE),
 )
 
 
 def menu(scopes: frozenset[Scope]) -> list[Link]:
-    return [each for each in _LINKS if each.needs in scopes]
+    return [each for each in _LINKS if scopes & {each.needs, *each.or_else}]

@@ -1,22 +1,19 @@
-"""The operator's pages: robots and alerts."""
+"""The operator's pages about robots."""
 
 from datetime import datetime
 from typing import Annotated, Literal
 
 from fastapi import Form, Response
-from sqlalchemy import func, select
 
 from covey.core import tls
 from covey.core.values import Label, Name, Value
 from covey.server import membership, overview
 from covey.server.access.roles import Scope
-from covey.server.alerts import Alert
 from covey.server.console.routing import PAGE_SIZE, Area, Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
 from covey.server.overview import Overview, State
-from covey.server.tables.alerts import alerts
 
 area = Area("Robots")
 Lines = Annotated[str, Form(max_length=30_000)]
@@ -83,19 +80,6 @@ def isolate(visit: Visiting, asked: Isolation) -> Overview:
     return show_robot(visit, asked.robot)
 
 
-@area.api("GET", "/alerts", Scope.ROBOTS_READ)
-def list_alerts(visit: Visiting, window: Windowed) -> Page[Alert]:
-    """What the server has had to tell people, newest first."""
-    matching = (alerts.c.kind + " " + alerts.c.text).icontains(window.q.strip(), autoescape=True)
-    query = select(*(alerts.c[name] for name in Alert.model_fields)).where(matching)
-    with visit.fleet.reading() as connection:
-        total = connection.scalars(select(func.count()).where(matching)).one()
-        rows = connection.execute(
-            query.order_by(alerts.c.id.desc()).offset(window.offset).limit(PAGE_SIZE)
-        )
-        return window.holding([Alert.model_validate(row._asdict()) for row in rows], total)
-
-
 @area.page("/robots", Scope.ROBOTS_READ)
 def robots_page(visit: Visiting, window: Windowed, state: State | Literal[""] = "") -> Response:
     robots, counts = list_robots(visit, window, state), overview.counts(visit.fleet)
@@ -110,11 +94,6 @@ def robot_page(visit: Visiting, name: str) -> Response:
 @area.page("/robots/invite", Scope.ROBOTS_WRITE)
 def invite_page(visit: Visiting) -> Response:
     return visit.page("invite.html")
-
-
-@area.page("/alerts", Scope.ROBOTS_READ)
-def alerts_page(visit: Visiting, window: Windowed) -> Response:
-    return visit.page("alerts.html", alerts=list_alerts(visit, window), window=window)
 
 
 @area.form("/robots/invite", Scope.ROBOTS_WRITE)
