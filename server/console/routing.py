@@ -40,6 +40,8 @@ class Guarded(APIRoute):
                 _ = visit.user
             if request.method != "GET" and not self.path.startswith(API):
                 await _require_own_form(visit)
+            elif self.needs is Scope.CLIPS_VIEW and not _is_from_here(request, "none"):
+                raise HTTPException(403, "a link on another site cannot open a clip in your name")
             return await handle(request)
 
         return guarded
@@ -127,6 +129,10 @@ async def _require_own_form(visit: Visit) -> None:
     request = visit.request
     cookie = request.cookies.get(SESSION if visit.bearer else GUEST)
     given = str((await request.form(max_files=4)).get("csrf", "")).encode(errors="replace")
-    from_here = request.headers.get("sec-fetch-site", "same-origin") == "same-origin"
-    if not (cookie and from_here and secrets.compare_digest(given, csrf_token(cookie).encode())):
+    is_signed = cookie and secrets.compare_digest(given, csrf_token(cookie).encode())
+    if not (is_signed and _is_from_here(request)):
         raise HTTPException(403, "this form is out of date, or from another site; reload the page")
+
+
+def _is_from_here(request: Request, *also: str) -> bool:
+    return request.headers.get("sec-fetch-site", "same-origin") in ("same-origin", *also)

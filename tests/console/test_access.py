@@ -6,7 +6,7 @@ import pytest
 from oidc_provider_mock import User, run_server_in_thread
 from pydantic import ValidationError
 
-from covey.server import backup
+from covey.server import alerts, backup
 from covey.server.access import credentials, users
 from covey.server.access.roles import Role, Scope
 from covey.server.access.settings import Console, Provider
@@ -23,9 +23,11 @@ PERSONAL = {"/", "/sign-out", "/api", f"{API}/me"}
 OWNERS = {
     Role.OFFICER: {"requests", "subjects", "subject", "consent", "holds", "ledger", "reports"},
     Role.ENGINEER: {"runs", "clips", "datasets", "releases", "dossiers", "rollout"},
-    Role.OPERATOR: {"robots", "robot", "alerts", "users", "user"},
+    Role.OPERATOR: {"robots", "robot", "users", "user"},
     Role.CLIP_VIEWER: {"clip"},
 }
+for each in Role.OFFICER, Role.ENGINEER, Role.OPERATOR:
+    OWNERS[each].add("alerts")
 
 
 def routes(site):
@@ -52,10 +54,11 @@ def test_every_route_turns_away_guests_and_every_other_role(embedded):
         if path in PERSONAL or path.startswith("/account"):
             continue
         word = re.split(r"[/.]", path.removeprefix(API))[1]
-        (owner,) = [role for role, words in OWNERS.items() if word in words]
+        owners = [role for role, words in OWNERS.items() if word in words]
+        assert owners, path
         for role, visitor in visitors.items():
             status = ask(visitor, method, path).status_code
-            assert (status == 403) == (role != owner) and status < 500, (role, method, path)
+            assert (status == 403) == (role not in owners) and status < 500, (role, method, path)
 
 
 def test_a_token_that_only_reads_changes_nothing(embedded):
@@ -243,3 +246,35 @@ def test_an_operator_adds_a_user_who_then_signs_in_by_keyboard(served, browse):
     theirs.page.keyboard.press("Tab")
     theirs.page.keyboard.type(f"{PASSWORD}\n")
     theirs.sees(HOSTILE.lower())
+
+
+def test_each_role_sees_the_alerts_about_its_own_work(embedded):
+    site, kinds = Site(embedded.fleet), ["request.overdue", "sweep.stopped", "rollout.weak", "new"]
+    with site.fleet.transaction() as ledger:
+        for kind in reversed(kinds):
+            alerts.tell(site.fleet, ledger.connection, kind, "words")
+    for role, theirs in ("officer", kinds[:2]), ("engineer", kinds[2:3]), ("operator", kinds):
+        visitor = site.user(role)
+        page = visitor.get(f"{API}/alerts", params={"q": "words"}).json()
+        assert ([each["kind"] for each in page["items"]], page["total"]) == (theirs, len(theirs))
+        assert 'href="/alerts"' in visitor.get("/account").text
+
+
+def test_only_who_may_read_of_subjects_can_name_one_in_a_run(world, site):
+    world.add_robots(2)
+    engineer, both = site.user("engineer"), site.user("engineer", "officer")
+    for subject in "owner-0", "stranger":
+        for path in "/runs/forecast", "/runs/start":
+            assert engineer.post(API + path, json={"without": subject}).status_code == 403
+        assert engineer.submit("/runs/new", without=subject).status_code == 403
+    assert 'name="without"' not in engineer.get("/runs/new").text
+    assert 'name="without"' in both.get("/runs/new").text
+    found = both.post(f"{API}/runs/forecast", json={"without": "owner-0"}).json()
+    assert found["without"]["left_out"] == ["robot-0"]
+
+
+def test_a_link_on_another_site_opens_no_clip(site):
+    viewer = site.user("clip-viewer")
+    for origin, status in ("cross-site", 403), ("same-site", 403), ("same-origin", 400):
+        reply = viewer.get("/clip/video?name=0&camera=0", headers={"sec-fetch-site": origin})
+        assert reply.status_code == status

@@ -16,7 +16,7 @@ from covey.core.values import sha256
 from covey.lab import unwired
 from covey.server import candidates, data_engine, dossiers, runs
 from covey.server.access import credentials
-from covey.server.access.roles import Scope
+from covey.server.access.roles import Role, Scope, scopes_of
 from covey.server.curation import datasets
 from covey.server.desk import call
 from covey.server.desk.remote import Remote
@@ -51,7 +51,7 @@ def covey(monkeypatch, capsys):
 def reach(monkeypatch):
     @contextmanager
     def reach(fleet, *scopes, **console):
-        user = user_with(fleet, "engineer", "clip-viewer")
+        user = user_with(fleet, "engineer", "clip-viewer", "officer")
         scopes = scopes or (Scope.TRAINING_READ, Scope.TRAINING_WRITE, Scope.ROLLOUT_WRITE)
         monkeypatch.setenv("COVEY_TOKEN", credentials.create_token(fleet, user, "test", scopes))
         monkeypatch.setattr("covey.server.fleet.SystemClock", lambda: fleet.clock)
@@ -79,7 +79,7 @@ def test_commands_say_the_same_through_a_server_as_beside_it(
     (secure := tmp_path / "secure.toml").write_text("")
     field.release()
     monkeypatch.setattr(call, "LARGEST_PAGE", 2)
-    with reach(fleet):
+    with reach(fleet, *scopes_of([Role.ENGINEER]), Scope.SUBJECTS_READ):
         assert covey("train start", run)[1].startswith("Run 1 is queued")
         assert covey("train stop 1")[1] == "Run 1 is stopped\n"
         assert json.loads(covey("train resume 1 --json")[1]) == runs.find(fleet, 1).summary()

@@ -5,9 +5,11 @@ from typing import Annotated, Any
 
 from fastapi import Body, Query
 
+from covey.server.access.roles import Scope
 from covey.server.console.routing import Area
 from covey.server.console.visit import Visiting
 from covey.server.desk.call import Call, Listing
+from covey.server.desk.training import Launch
 
 Listed = Annotated[Listing, Query()]
 
@@ -20,10 +22,18 @@ def area_of(name: str, calls: ModuleType) -> Area:
     return area
 
 
+def admit(visit: Visiting, asked: Launch) -> None:
+    """Leaving out a subject shows that the fleet knows them, and which robots are theirs."""
+    if asked.without:
+        visit.require(Scope.SUBJECTS_READ)
+
+
 def _serve(area: Area, call: Call[Any, Any]) -> None:
     def route(visit: Visiting, asked: Any) -> Any:
         for scope in call.scopes:
             visit.require(scope)
+        if isinstance(asked, Launch):
+            admit(visit, asked)
         return call(visit.fleet, asked)
 
     source = Query() if call.method == "GET" else Body()

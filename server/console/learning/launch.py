@@ -11,6 +11,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.files import MAX_TOML_BYTES
 from covey.core.values import Value, describe, sha256
 from covey.server.access.roles import Scope
+from covey.server.console.learning.api import admit
 from covey.server.console.routing import Area
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
@@ -68,7 +69,7 @@ def new_page(visit: Visiting, start: str = "") -> Response:
 @area.form("/runs/new", Scope.TRAINING_WRITE)
 def new_form(visit: Visiting, typed: Annotated[Typed, Form()]) -> Response:
     try:
-        asked = typed.launch()
+        admit(visit, asked := typed.launch())
         if typed.shown == (digest := sha256(asked.to_json())):
             run = training.start_run(visit.fleet, asked)
             return visit.done(link("/runs/show", id=run.id), f"Run {run.id} was started.")
