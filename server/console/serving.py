@@ -9,6 +9,7 @@ import uvicorn
 
 from covey.core.address import split
 from covey.core.errors import InputError
+from covey.core.files import empty_folder
 from covey.server.console.app import console
 from covey.server.fleet import Fleet
 
@@ -18,6 +19,7 @@ def serving(fleet: Fleet) -> Iterator[threading.Thread]:
     """There is no access log, since addresses and queries name people."""
     settings = fleet.settings.console
     settings.check_certificate(fleet.path)
+    empty_folder(fleet.scratch)  # of what a console that was killed has left
     host, port = split(settings.listen)
     server = uvicorn.Server(
         uvicorn.Config(
@@ -44,3 +46,4 @@ def serving(fleet: Fleet) -> Iterator[threading.Thread]:
     finally:
         server.should_exit = True
         thread.join()
+        empty_folder(fleet.scratch)

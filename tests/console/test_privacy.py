@@ -86,6 +86,8 @@ def test_an_export_waits_for_the_identity_and_completes_the_request(embedded, of
     assert [name.rpartition(".")[2] for name in archive.namelist()] == ["mcap", "json"]
     case = get(officer, "/requests/show", **named)
     assert (case["next"], "refused" in case["steps"]) == ("reply to them", False)
+    assert case["record"]["by"] == case["record"]["events"][0]["by"] == "officer"
+    assert "<td>signed in</td><td>officer</td>" in officer.get("/requests/show", params=named).text
     assert get(officer, "/subject", name="owner-0")["views_in_all"] == 1
     assert get(officer, "/reports/requests")["requests"][0]["status"] == "completed"
 
@@ -162,3 +164,22 @@ def test_an_altered_ledger_is_named_and_its_export_is_kept_as_evidence(embedded,
     assert job["state"] == "refused" and "entry 1 was altered" in job["error"]
     assert '"body":"["' in officer.get(f"{API}/ledger/file", params={"task": "export"}).text
     assert officer.get(f"{API}/ledger/file", params={"task": "audit"}).status_code == 409
+
+
+def test_the_ends_of_the_calendar_and_broken_text_are_bad_input(embedded, officer):
+    embedded.add_robot()
+    first, last, now = "0001-01-01T00:00+14:00", "9999-12-31T23:59-12:00", embedded.clock.now()
+    placed = {"ground": "claim", "owner": "Legal", "review": "2031-01-01"}
+    visitor = {"kind": "erasure", "verified": True, "site": "home"}
+    early = {"since": first, "until": now.isoformat()}
+    for path, body in (
+        ("/holds", placed | {"within": early}),
+        ("/holds", placed | {"within": {"until": last}}),
+        ("/subject/shift", {"robots": ["robot-0"], "period": early}),
+        ("/requests", visitor | {"visit": early}),
+        ("/consent/grant", {"purposes": ["train"], "until": last}),
+    ):
+        reply = officer.post(API + path, json=body | {"subject": "owner-0"})
+        assert reply.status_code == 400 and "give a year" in reply.text, path
+    broken, kind = rb'{"version": "1", "text": "\ud800"}', {"content-type": "application/json"}
+    assert officer.post(f"{API}/consent/notices", content=broken, headers=kind).status_code == 400

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from fastapi import Depends, Form, Response, UploadFile
-from pydantic import AwareDatetime
+from pydantic import StringConstraints
 
 from covey.compliance import notices
 from covey.compliance.consent import Remark, Terms
@@ -17,7 +17,7 @@ from covey.core.values import Label, Value
 from covey.server import consent_import, subjects
 from covey.server.access.roles import Scope
 from covey.server.consent_import import FaultsError, Imported, Options
-from covey.server.console.privacy.forms import PlainArea, plain, saved, zones
+from covey.server.console.privacy.forms import Moment, PlainArea, plain, saved, zones
 from covey.server.console.routing import Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
@@ -39,12 +39,12 @@ class Withdrawal(Value):
 
 class Grant(Withdrawal):
     notice: Label | None = None  # the newest, if it is left out
-    until: AwareDatetime | None = None
+    until: Moment | None = None
 
 
 class Wording(Value):
     version: Label
-    text: str
+    text: Annotated[str, StringConstraints(min_length=1)]  # which refuses broken Unicode too
     language: str = "en"
 
 
@@ -70,7 +70,7 @@ Uploaded = Annotated[Sheet, Depends()]
 
 
 @area.api("GET", "/consent", Scope.SUBJECTS_READ)
-def show_consent(visit: Visiting, subject: Label, at: AwareDatetime | None = None) -> Standing:
+def show_consent(visit: Visiting, subject: Label, at: Moment | None = None) -> Standing:
     """What a subject agrees to, now or `at` another time, and all their decisions."""
     return subjects.standing(visit.fleet, subject, at)
 
@@ -109,7 +109,7 @@ def add_notice(visit: Visiting, asked: Wording) -> Notice:
 @area.api("POST", "/consent/import", Scope.SUBJECTS_WRITE)
 def import_consent(visit: Visiting, asked: Uploaded) -> Imported:
     """Enter the decisions of a CSV or xlsx file, all or none. It is safe to send twice."""
-    with saved(asked.file) as path:
+    with saved(visit.fleet, asked.file) as path:
         done = consent_import.import_sheet(visit.fleet, path, asked.options, dry_run=asked.dry_run)
     warnings = (plain(each.replace(str(path), "the file")) for each in done.warnings)
     return done.model_copy(update={"warnings": tuple(warnings)})

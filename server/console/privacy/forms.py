@@ -4,7 +4,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import date
+from datetime import date, datetime
 from functools import cache, wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,12 +12,14 @@ from typing import Annotated, Any
 from zoneinfo import available_timezones
 
 from fastapi import Depends, Form, UploadFile
+from pydantic import AfterValidator, AwareDatetime
 
 from covey.core import dates
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import Period
 from covey.server.console.routing import Area, F, Needs
 from covey.server.console.sign_in import Field
+from covey.server.fleet import Fleet
 
 Day = Annotated[date, Form()]
 MaybeDay = Annotated[date | None, Form()]
@@ -72,6 +74,23 @@ def zones() -> dict[str, str]:
     return {"": "Choose one", "UTC": "UTC"} | {each: each.replace("_", " ") for each in places}
 
 
+def _in_the_calendar(time: datetime) -> datetime:
+    """At its very ends, a change of zone overflows."""
+    if not 1970 <= time.year < 9999:
+        raise ValueError("give a year from 1970 to 9998, or leave an open end out")
+    return time
+
+
+def _ends_in_the_calendar(period: Period) -> Period:
+    for end in filter(None, (period.since, period.until)):
+        _in_the_calendar(end)
+    return period
+
+
+Moment = Annotated[AwareDatetime, AfterValidator(_in_the_calendar)]
+Stretch = Annotated[Period, AfterValidator(_ends_in_the_calendar)]
+
+
 def _period(since: Field = "", until: Field = "", zone: Field = "") -> Period:
     """A wrong guess at the zone would take the wrong hours."""
     if (since or until) and not zone:
@@ -92,11 +111,11 @@ def names(text: str) -> tuple[str, ...]:
 
 
 @contextmanager
-def saved(upload: UploadFile) -> Iterator[Path]:
+def saved(fleet: Fleet, upload: UploadFile) -> Iterator[Path]:
     """As a file, for as long as it is read. Errors call it by the name that it came with."""
     name = (upload.filename or "the file")[-100:]
     suffix = re.search(r"\.[A-Za-z0-9]{1,8}\Z", name)
-    with TemporaryDirectory(prefix="covey-upload-") as folder:
+    with TemporaryDirectory(dir=fleet.scratch) as folder:
         path = Path(folder, f"upload{suffix[0] if suffix else ''}")
         with path.open("wb") as file:
             shutil.copyfileobj(upload.file, file)

@@ -6,10 +6,9 @@ from typing import Annotated, Literal
 from fastapi import Form, Response
 
 from covey.compliance.requests import Words
-from covey.core.gateway import Period
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
-from covey.server.console.privacy.forms import Day, During, PlainArea, names, zones
+from covey.server.console.privacy.forms import Day, During, PlainArea, Stretch, names, zones
 from covey.server.console.routing import Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.visit import Visiting
@@ -28,7 +27,7 @@ class Placing(Value):
     subject: Label | None = None
     site: Label | None = None
     robots: tuple[Name, ...] = ()
-    within: Period = scope.ALWAYS
+    within: Stretch = scope.ALWAYS
 
 
 class Renewal(Value):

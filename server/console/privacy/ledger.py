@@ -71,7 +71,8 @@ def start_ledger_job(
     visit: Visiting, task: Annotated[Task, Form()], checkpoint: UploadFile | None = None
 ) -> Job:
     """Begin to verify the ledger, against an earlier `checkpoint` if given, or to pack it."""
-    with saved(checkpoint) if checkpoint and checkpoint.filename else nullcontext() as path:
+    given = saved(visit.fleet, checkpoint) if checkpoint and checkpoint.filename else nullcontext()
+    with given as path:
         return _jobs(visit).start(visit.fleet, task, visit.user.name, path)
 
 

@@ -11,10 +11,9 @@ from fastapi.responses import StreamingResponse
 
 from covey.compliance.requests import Kind, Law, Step, Words
 from covey.core.errors import InputError
-from covey.core.gateway import Period
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
-from covey.server.console.privacy.forms import During, MaybeDay, PlainArea, saved, zones
+from covey.server.console.privacy.forms import During, MaybeDay, PlainArea, Stretch, saved, zones
 from covey.server.console.routing import PAGE_SIZE, Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
@@ -34,7 +33,7 @@ class Filing(Value):
     received: date | None = None
     channel: Label | None = None
     site: Label | None = None  # of a visitor, with the time of the visit
-    visit: Period = scope.ALWAYS
+    visit: Stretch = scope.ALWAYS
 
 
 class Named(Value):
@@ -121,7 +120,7 @@ def issue_certificate(visit: Visiting, asked: Certifying) -> Response:
 @area.api("POST", "/requests/certificate/check", Scope.SUBJECTS_WRITE)
 def check_certificate(visit: Visiting, file: UploadFile) -> Genuine:
     """Check that this fleet signed a certificate, and that it is unchanged."""
-    with saved(file) as path:
+    with saved(visit.fleet, file) as path:
         signed.verify_file(path, key := visit.fleet.public_key("ledger").hex())
     return Genuine(key=key)
 
@@ -129,7 +128,7 @@ def check_certificate(visit: Visiting, file: UploadFile) -> Genuine:
 @area.api("POST", "/requests/export", Scope.SUBJECTS_WRITE)
 def export_data(visit: Visiting, asked: Named) -> Response:
     """Complete a request for access or portability, with a ZIP file. The server keeps no copy."""
-    with TemporaryDirectory(prefix="covey-export-") as folder:
+    with TemporaryDirectory(dir=visit.fleet.scratch) as folder:
         path = exports.export(visit.fleet, asked.id, Path(folder, "export.zip")).path
         headers = dict(download(b"", f"data-{asked.id}.zip", "application/zip").headers)
         headers["content-length"] = str(path.stat().st_size)

@@ -5,11 +5,10 @@ from contextlib import suppress
 from fastapi import Response
 
 from covey.core.errors import InputError
-from covey.core.gateway import Period
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
 from covey.server.console.privacy import consent
-from covey.server.console.privacy.forms import During, PlainArea, names, zones
+from covey.server.console.privacy.forms import During, PlainArea, Stretch, names, zones
 from covey.server.console.routing import PAGE_SIZE, Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
@@ -24,7 +23,7 @@ area = PlainArea("Subjects")
 class Shift(Value):
     subject: Label
     robots: tuple[Name, ...]
-    period: Period
+    period: Stretch
 
 
 @area.api("GET", "/subjects", Scope.SUBJECTS_READ)
