@@ -27,7 +27,7 @@ from covey.core.files import scratch_writes
 from covey.core.health import HealthReport
 from covey.core.identity import Identity
 from covey.core.onnx_file import from_onnx, to_onnx
-from covey.server import erasures, membership, releases
+from covey.server import erasures, membership, releases, rollout
 from covey.server.access import credentials, users
 from covey.server.access.roles import Role
 from covey.server.access.settings import Console
@@ -108,19 +108,22 @@ def _pages(fleet: Fleet) -> dict[str, float]:
             base_url=console.origin, cookies={SESSION: session}, timeout=60, trust_env=False
         ) as client,
     ):
-        for url in waiting:
-            parts = urlsplit(url)
-            kind = re.sub(r"/\d+", "/N", parts.path) + "".join(
-                f" {each}=" for each in parse_qs(parts.query)
-            )
-            if kind in found:
-                continue
+
+        def fetch(url: str, kind: str) -> str:
             times = []
             for _ in range(_TRIES):
                 started = time.perf_counter()
                 reply = client.get(url, follow_redirects=True).raise_for_status()
                 times.append(time.perf_counter() - started)
             found[kind] = round(1000 * statistics.median(times), 1)
-            links = re.findall(r'<a [^>]*href="([/?][^"#]*)"', reply.text)
-            waiting += [urljoin(url, html.unescape(each)) for each in links]
+            return reply.text
+
+        for url in waiting:
+            parts = urlsplit(url)
+            kind = " ".join([parts.path, *(f"{each}=" for each in parse_qs(parts.query))])
+            if kind not in found:
+                links = re.findall(r'<a [^>]*href="([/?][^"#]*)"', fetch(url, kind))
+                waiting += [urljoin(url, html.unescape(each)) for each in links]
+        rollout.start(fleet, 2)
+        fetch("/rollout", "/rollout, during a canary")
     return found

@@ -169,7 +169,10 @@ def _show_run(run: "Report", as_json: bool, **more: object) -> None:
     rows: list[tuple[str, object]] = [
         (f"Run {run.id}", run.state + f": {run.note}" * bool(run.note)),
         ("For", f"{run.selection}, from {run.origin}"),
-        ("Rounds", run.progress + f", with {run.robots} robots" * bool(run.sums)),
+        (
+            "Rounds",
+            run.progress + f", with {run.robots} robot{'s' * (run.robots != 1)}" * bool(run.sums),
+        ),
         ("Privacy", run.privacy or ("none" if run.sums else "none spent yet")),
     ]
     if run.validation:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cache, partial
 from itertools import groupby
@@ -75,9 +75,12 @@ def granted_by(connection: Connection, now: datetime, *subjects: str) -> frozens
     return frozenset.intersection(*each) if each else frozenset()
 
 
-def consenting(connection: Connection, now: datetime, purpose: Purpose) -> set[str]:
+def consenting(
+    connection: Connection, now: datetime, purpose: Purpose, among: Collection[str] | None = None
+) -> set[str]:
     """The subjects who agree to it, and are not restricted."""
-    found = histories_of(connection, purpose)
+    where = [] if among is None else [consents.c.subject.in_(among)]
+    found = histories_of(connection, purpose, *where)
     return {subject for subject, each in found.items() if purpose in each.allowed(now)}
 
 
@@ -91,9 +94,13 @@ def history(connection: Connection, subject: str) -> History:
     return histories(connection, consents.c.subject == subject)[subject]
 
 
-def histories_of(connection: Connection, purpose: Purpose) -> defaultdict[str, History]:
+def histories_of(
+    connection: Connection, purpose: Purpose, *where: ColumnElement[bool]
+) -> defaultdict[str, History]:
     """Everyone's decisions on one purpose, with their restrictions."""
-    return histories(connection, (consents.c.purpose == purpose) | consents.c.purpose.is_(None))
+    return histories(
+        connection, (consents.c.purpose == purpose) | consents.c.purpose.is_(None), *where
+    )
 
 
 def histories(connection: Connection, *where: ColumnElement[bool]) -> defaultdict[str, History]:

@@ -69,14 +69,17 @@ def consenting(
     connection: Connection, now: datetime, purpose: Purpose, selection: Selection = EVERYONE
 ) -> list[Enrolled]:
     """The robots that are not isolated, and whose subjects all consent."""
-    subjects = consent.consenting(connection, now, purpose)
-    return [
-        each
-        for each in enrolled(connection)
-        if selection.holds(each.site, each.hardware)
-        and subjects.issuperset(each.subjects)
-        and not each.isolated
-    ]
+    chosen = [each for each in enrolled(connection) if selection.holds(each.site, each.hardware)]
+    return willing(connection, now, purpose, chosen)
+
+
+def willing(
+    connection: Connection, now: datetime, purpose: Purpose, robots: Sequence[Enrolled]
+) -> list[Enrolled]:
+    """Those of them that are not isolated, and whose subjects all consent."""
+    theirs = {subject for each in robots for subject in each.subjects}
+    subjects = consent.consenting(connection, now, purpose, theirs if len(theirs) <= MANY else None)
+    return [each for each in robots if subjects.issuperset(each.subjects) and not each.isolated]
 
 
 def place(ledger: Ledger, robot: str, placement: Placement) -> None:

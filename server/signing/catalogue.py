@@ -105,13 +105,15 @@ def production_version(fleet: Fleet, selection: Selection = EVERYONE) -> int:
     return manifest.version
 
 
-def audience(connection: Connection, version: int) -> list[Enrolled]:
+def audience(
+    connection: Connection, version: int, among: list[Enrolled] | None = None
+) -> list[Enrolled]:
     """It leaves out the robots that have the policy of a narrower selection."""
     selection, productions = selection_of(connection, version), record.productions(connection)
     own = [each for _, each in productions if each.breadth < selection.breadth]
     return [
         robot
-        for robot in enrolled(connection)
+        for robot in (enrolled(connection) if among is None else among)
         if selection.holds(robot.site, robot.hardware)
         and not any(each.holds(robot.site, robot.hardware) for each in own)
         and not robot.isolated

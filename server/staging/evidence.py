@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from sqlalchemy import Connection, select
 
+from covey.core.consent import Purpose
 from covey.core.health import REVERTED
 from covey.server import releases, roster
 from covey.server.judge import Situation
@@ -62,7 +63,7 @@ class Trial:
         """Why each is no witness. One that was erased has no name here, but is still counted."""
         found, waiting = dict(self._gone), reports.waiting_for_idle(self.connection)
         for name in self.robots:
-            newest = max((row.day for row in self._reported.get(name, ())), default=None)
+            newest = max((row.day for row in self._own.get(name, ())), default=None)
             if not (tried := self._tried.get(name)):
                 why = "has not reported the new policy" if newest else "silent"
                 found[name] = reports.AWAITS_IDLE if name in waiting else why
@@ -177,26 +178,37 @@ class Trial:
     @cached_property
     def _gone(self) -> dict[str, str]:
         reach, found = record.reaches(self.connection)[self.rollout.id], {}
-        audience = {each.name for each in releases.audience(self.connection, self.step.version)}
-        for robot in roster.among(self.connection, set(self._members)):
+        robots = roster.among(self.connection, set(self._members))
+        audience = {
+            each.name for each in releases.audience(self.connection, self.step.version, robots)
+        }
+        monitored = {
+            each.name
+            for each in roster.willing(self.connection, self.now, Purpose.MONITORING, robots)
+        }
+        for robot in robots:
             name = robot.name
             if robot.isolated:
                 found[name] = "isolated"
-            elif name not in self._monitored:
+            elif name not in monitored:
                 found[name] = "no consent to monitoring"
             elif name not in audience or not reach.holds(robot.site, robot.hardware):
                 found[name] = "the release is no longer for it"
         return found
 
     @cached_property
+    def _own(self) -> Reports:
+        return reports.between(self.connection, self.robots, self.step.time.date(), self.now.date())
+
+    @cached_property
     def _reported(self) -> Reports:
-        names, first = [*self.robots, *self.controls], self.step.time.date()
-        return reports.between(self.connection, names, first, self.now.date())
+        days = self.step.time.date(), self.now.date()
+        return self._own | reports.between(self.connection, self.controls, *days)
 
     @cached_property
     def _tried(self) -> Reports:
         theirs, new = (
-            {name: self._reported.get(name, []) for name in self.robots},
+            {name: self._own.get(name, []) for name in self.robots},
             self._policies[1],
         )
         if self.step.stage is Stage.SHADOW:

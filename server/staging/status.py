@@ -70,13 +70,14 @@ def status(
 ) -> Status:
     """It takes no look and changes nothing. `before` is a step's id, for an earlier page.
 
-    A `brief` one does not go through the reports of each robot in production.
+    A `brief` one does not go through the reports of each robot in production, nor ask whether
+    each control still consents.
     """
     with fleet.reading() as connection:
         steps = [each for each in record.timeline(connection) if before is None or each.id < before]
         step = record.current(connection)
         return Status(
-            trial=step and _on_trial(Trial(connection, step, fleet.clock.now())),
+            trial=step and _on_trial(Trial(connection, step, fleet.clock.now()), brief=brief),
             production=tuple(
                 _briefly(connection) if brief else _in_production(fleet, connection, limit)
             ),
@@ -115,7 +116,10 @@ def predictions(connection: Connection) -> Predictions:
     )
 
 
-def _on_trial(trial: Trial) -> OnTrial:
+def _on_trial(trial: Trial, *, brief: bool) -> OnTrial:
+    controls = (
+        record.members(trial.connection, trial.step, trying=False) if brief else trial.controls
+    )
     taken = record.looks(trial.connection, trial.step)
     situation = trial.situation(taken)
     return OnTrial(
@@ -123,7 +127,7 @@ def _on_trial(trial: Trial) -> OnTrial:
         decision=judge(trial.rollout.rules, situation),
         paused=situation.paused,
         robots=tuple(trial.robots),
-        controls=len(trial.controls),
+        controls=len(controls),
         missing=trial.missing(),
         erased=trial.erased,
         looks=tuple(taken),
