@@ -48,19 +48,29 @@ def compare(*, quick: bool) -> dict[str, Any]:
     base, settings = (robot.policies / BASE_FILE).read_bytes(), ValidationSettings()
     if quick:
         settings = ValidationSettings(episodes=1, edge_episodes=1, search_episodes=0, failures=0)
+    started_s, gated = time.perf_counter(), list[float]()
+
+    def watch(label: str, done: int, total: int) -> None:
+        if (label, done) == ("Validating", total):
+            gated[:] = time.perf_counter() - started_s, sum(_steps[False]), sum(_steps[True])
+
     ours_s = _timed(
-        lambda: validation.validate(robot, base, base, settings=settings, backend=_Counting())
+        lambda: validation.validate(
+            robot, base, base, settings=settings, backend=_Counting(), progress=watch
+        )
     )
     flat, rough = (sum(_steps[each]) for each in (False, True))
-    episodes = 1 if quick else 200
-    peer_s = flat * _bare_s(robot, base, "flat", episodes)
-    peer_s += rough * _bare_s(robot, base, "gravel", episodes)
+    flat_s, rough_s = (
+        _bare_s(robot, base, each, 1 if quick else 200) for each in ("flat", "gravel")
+    )
+    peer_s = flat * flat_s + rough * rough_s
     return {
         "ours": (flat + rough) / ours_s[0],
         "peer": (flat + rough) / peer_s[0],
         "unit": "physics steps/s",
         "ratio": peer_s[0] / ours_s[0],
         "ratio_by_cpu_time": peer_s[1] / ours_s[1],
+        "ratio_before_the_search": (gated[1] * flat_s[0] + gated[2] * rough_s[0]) / gated[0],
         "steps": {"flat": flat, "rough": rough},
         "cores": core_count(),
     }
