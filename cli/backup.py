@@ -38,6 +38,9 @@ def restore(
         str | None, typer.Option(metavar="URL", help="An empty PostgreSQL database, not SQLite.")
     ] = None,
     store: Annotated[str | None, typer.Option(metavar="URL", help="S3, not a folder.")] = None,
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="The old fleet is gone: make --vault the mirror.")
+    ] = False,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
@@ -48,9 +51,15 @@ def restore(
     if file and vault:
         with progress_bars() as progress:
             done = backup.restore(
-                file, fleet, vault, database=database, store=store, progress=progress
+                file,
+                fleet,
+                vault,
+                database=database,
+                store=store,
+                take_over=take_over,
+                progress=progress,
             )
-    elif file or vault or database or store:
+    elif file or vault or database or store or take_over:
         raise typer.BadParameter("a restore from a backup needs both FILE and --vault")
     else:
         gaps = recovery.recover(Fleet(fleet, recovering=True))
@@ -59,6 +68,8 @@ def restore(
         print(done.model_dump_json())
         return
     rows = [("Restored", str(fleet)), *(("Gap", each) for each in done.gaps)]
-    if vault:
+    if take_over:
         rows.append(("Mirror", f"{vault}; delete every other copy of the vault, and the old fleet"))
+    elif file:
+        rows.append(("A copy", "erasure in the old fleet does not reach it; delete one of the two"))
     show(rows)

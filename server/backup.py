@@ -114,21 +114,29 @@ def restore(
     *,
     database: str | None = None,
     store: str | None = None,
+    take_over: bool = False,
     clock: Clock | None = None,
     progress: Progress = silent,
 ) -> Restored:
-    """Into a new fleet directory. `vault` is copied there, and goes on as the mirror."""
+    """Into a new fleet directory, with a copy of `vault`.
+
+    To `take_over` from the old fleet is to make that vault the mirror, and perhaps to use its
+    store. Both then lose the clips that came after the backup, so a drill must not.
+    """
     claim_folder(path, create=False)
     if not leaves.count(vault):
         raise InputError(f"{vault}: not a vault; name the fleet's vault folder, or its mirror")
     if Path(vault.parent, "fleet.toml").exists() and processes.is_owned(vault.parent / LOCK):
         raise InputError(f"{vault.parent}: it is being served; stop `covey serve` first")
+    if store and not take_over and any(map(Bucket(store).keys, _OBJECTS)):
+        raise InputError("the store holds a fleet; name an empty prefix, or give --take-over")
     try:
         with zipfile.ZipFile(file) as archive:
             taken = _manifest(archive, Vault(vault), file)
             if taken.entries > leaves.count(vault):
                 raise InputError(f"{vault}: older than the backup; name the vault as it last was")
-            places = {"database": database, "store": store, "vault_mirror": vault.resolve()}
+            mirror = vault.resolve() if take_over else None
+            places = {"database": database, "store": store, "vault_mirror": mirror}
             fleet = _unpack(archive, taken, path, Vault(vault), places, clock, progress)
     except (zipfile.BadZipFile, KeyError, EOFError, NotImplementedError) as error:
         raise InputError(f"{file}: not a whole backup from `covey backup` ({error})") from None

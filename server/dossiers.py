@@ -137,10 +137,10 @@ def keep(
         if dossier:
             salt, whole = secrets.token_hex(_SALT_DIGITS // 2).encode(), dossier.to_json()
             verdict = verdict.model_copy(update={"commitment": commitment(salt, whole)})
-            holdings.keep(fleet, connection, _name(verdict), salt + whole, used)
+            holdings.keep(fleet, connection, holding_name(verdict), salt + whole, used)
             if used and isinstance(dossier, Dossier):
                 rest = dossier.without_clips().to_json()
-                holdings.keep(fleet, connection, _name(verdict, whole=False), rest, ())
+                holdings.keep(fleet, connection, holding_name(verdict, whole=False), rest, ())
         fleet.store.put(runs.policy_key(verdict.candidate_sha256), candidate)
         facts = {"policy_sha256": verdict.candidate_sha256}
         row = facts | {
@@ -191,16 +191,16 @@ def read(fleet: Fleet, verdict: Validation) -> Opened:
     if verdict.commitment is None:
         raise InputError("this verdict was kept without a dossier")
     with fleet.reading() as connection:
-        held = holdings.is_held(connection, _name(verdict))
-        rows = connection.execute(select(sources).filter_by(holding=_name(verdict)))
+        held = holdings.is_held(connection, holding_name(verdict))
+        rows = connection.execute(select(sources).filter_by(holding=holding_name(verdict)))
         used = {(row.robot, row.sha256) for row in rows}
     if held and used <= {(each.robot, each.sha256) for each in data_engine.usable_clips(fleet)}:
-        data = holdings.read(fleet, _name(verdict))
+        data = holdings.read(fleet, holding_name(verdict))
         salt, stored = data[:_SALT_DIGITS], data[_SALT_DIGITS:]
     else:
-        salt, stored = None, holdings.read(fleet, _name(verdict, whole=False))
+        salt, stored = None, holdings.read(fleet, holding_name(verdict, whole=False))
     return Opened(dossier=folder.parsed(verdict, stored), stored=stored, salt=salt)
 
 
-def _name(verdict: Validation, *, whole: bool = True) -> str:
+def holding_name(verdict: Validation, *, whole: bool = True) -> str:
     return f"dossiers/{verdict.commitment}{'' if whole else '-without-clips'}"

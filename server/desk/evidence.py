@@ -82,7 +82,7 @@ def whole_dossier(fleet: Fleet, asked: Reading) -> Export:
     query = (
         select(clips.c.robot, clips.c.sha256, clips.c.day)
         .join(sources, (sources.c.robot == clips.c.robot) & (sources.c.sha256 == clips.c.sha256))
-        .where(sources.c.holding == f"dossiers/{verdict.commitment}")
+        .where(sources.c.holding == dossiers.holding_name(verdict))
     )
     with fleet.transaction() as ledger:
         if with_clips:

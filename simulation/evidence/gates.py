@@ -150,9 +150,8 @@ def _effort(
     def measured(some: Sequence[Result]) -> tuple[int, Interval | None]:
         if limit is None:
             before, after = pairs(some, field)
-            return len(after), intervals.ratio(after, before) if len(
-                after
-            ) >= FEWEST_PAIRS else None
+            count = len(after)
+            return count, intervals.ratio(after, before) if count >= FEWEST_PAIRS else None
         own = [np.compress(each.after.succeeded, getattr(each.after, field)) for each in some]
         after = np.concatenate([[], *own])
         return len(after), intervals.mean(after) if len(after) >= FEWEST_PAIRS else None
@@ -163,9 +162,9 @@ def _effort(
     over = [each.name for each in results if (its := measured([each])[1]) and its.low > bound]
     detail = f"{whole.estimate:.3g} ({whole.low:.3g} to {whole.high:.3g})"
     detail = f"{field} is {detail}" if limit else f"{detail} times the current policy's"
-    detail += f"; the limit is {bound:g}" + f", and it is exceeded in {', '.join(over)}" * bool(
-        over
-    )
+    detail += f"; the limit is {bound:g}"
+    if over:
+        detail += f", and it is exceeded in {', '.join(over)}"
     return Gate(name=name, passed=whole.high <= bound and not over, detail=detail)
 
 

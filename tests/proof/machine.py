@@ -265,7 +265,9 @@ class Machine(RuleBasedStateMachine):
         number, path = max(len(self.backups) - back, 0), self.fleet.path
         self.fleet.database.close()
         shutil.rmtree(path)
-        restore(self.backups[number], path, self.root / "mirror", clock=self.world.clock)
+        restore(
+            self.backups[number], path, self.root / "mirror", take_over=True, clock=self.world.clock
+        )
         self.world.fleet = Fleet(path, self.world.clock)
         for each in self.subjects:
             each.on_server, each.held_clips = set(each.in_backups[number]), set()

@@ -201,7 +201,9 @@ def test_after_an_erasure_no_key_that_remains_finds_a_marker_anywhere(
     for name in "cold", "warm":
         world.fleet.database.close()
         path = tmp_path / f"restored-{name}"
-        restore(backups / name, path, tmp_path / "mirror", clock=world.clock, **stores())
+        restore(
+            backups / name, path, tmp_path / "mirror", take_over=True, clock=world.clock, **stores()
+        )
         world.fleet = Fleet(path, world.clock)
         assert seen(theirs) == {}
         (clip,) = data_engine.usable_clips(world.fleet)

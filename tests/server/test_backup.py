@@ -143,3 +143,19 @@ def test_a_restore_undoes_no_handover_isolation_or_enrolment(embedded, tmp_path)
         assert [replace(each, version=None) for each in roster.enrolled(connection)] == before
     world.next_day()
     assert not sold.directory.state.consent
+
+
+def test_a_rehearsal_leaves_the_live_fleet_and_its_mirror_as_they_were(tmp_path):
+    world = World(tmp_path / "fleet", vault_mirror=(mirror := tmp_path / "mirror"))
+    fleet, (robot,) = world.fleet, world.add_robots(1)
+    backup(fleet, file := tmp_path / "backup")
+    later = send_clip(world, robot, 0)
+
+    def contents():
+        return {each: each.read_bytes() for each in mirror.rglob("*") if each.is_file()}
+
+    before = contents()
+    restore(file, tmp_path / "drill", mirror, clock=world.clock)
+    assert contents() == before and Fleet(tmp_path / "drill").vault.mirror is None
+    fleet.vault.mend()
+    assert holdings.read(fleet, later)
