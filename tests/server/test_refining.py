@@ -172,4 +172,8 @@ def test_replay_over_ray_finds_what_it_finds_here(icy):
         return [each.finding for each in data_engine.usable_clips(icy.server)]
 
     with spread.over("local") as on_ray:
-        assert found(on_ray) == found(spread.here)
+        pairs = list(zip(found(on_ray), found(spread.here), strict=True))
+    for there, here in pairs:  # Ray gives BLAS one thread, which moves a fit's last digits
+        assert (there.tags, there.flag, there.ground) == (here.tags, here.flag, here.ground)
+        assert there.features == pytest.approx(here.features, abs=1e-4)
+        assert there.fit.conditions == pytest.approx(here.fit.conditions, abs=1e-4)

@@ -121,7 +121,7 @@ def test_refinement_follows_the_labels_repeats_itself_and_never_reads_the_sites(
 
 @pytest.mark.full_size
 def test_one_clip_from_ice_teaches_the_base_policy_to_walk_there(quadruped, base, lesson):
-    refined = refinement.refine(quadruped, base, [lesson], Refining(iterations=48, models=24))
+    refined = refinement.refine(quadruped, base, [lesson], Refining())
 
     def successes(policy, friction):
         act, rng = Network(policy.architecture, policy.weights).act, np.random.default_rng(1)
@@ -129,5 +129,5 @@ def test_one_clip_from_ice_teaches_the_base_policy_to_walk_there(quadruped, base
             quadruped, act, [{"friction": friction}], rng, repeats=24
         ).succeeded.sum()
 
-    assert successes(refined, 0.06) >= successes(base, 0.06) + 6
+    assert successes(refined, 0.06) >= successes(base, 0.06) + 8
     assert successes(refined, 0.8) == 24
