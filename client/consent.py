@@ -17,7 +17,7 @@ from covey.core.clock import Clock, SystemClock
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import Gateway, Orders
-from covey.core.grants import Withdrawal
+from covey.core.grants import Gap, Withdrawal
 from covey.core.identity import sign
 
 
@@ -41,8 +41,16 @@ def following(state: State, orders: Orders, now: datetime, *, anew: bool) -> dic
 
 def missed(state: State, orders: Orders) -> frozenset[Purpose]:
     """The purposes that it went on with, in a gap that it had not heard of. All need `record`."""
-    known = {(each.purpose, each.since) for each in state.gaps}
-    new = {each.purpose for each in orders.gaps if (each.purpose, each.since) not in known}
+
+    def is_known(gap: Gap) -> bool:
+        """One that it knew may have grown, if a restore lost the grant that ended it."""
+        return any(
+            (each.purpose, each.since) == (gap.purpose, gap.since)
+            and each.until in (None, gap.until)
+            for each in state.gaps
+        )
+
+    new = {each.purpose for each in orders.gaps if not is_known(each)}
     found = frozenset(each for each in state.granted if each in new)
     return frozenset(Purpose) if Purpose.RECORD in found else found
 

@@ -6,7 +6,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from covey.client.episodes import Log
 from covey.server.subjects import Uses
-from tests.proof.machine import ALL, CLIPS, TRAIN, Machine
+from tests.proof.machine import ALL, CLIPS, RECORD, TRAIN, Machine
 
 QUICK = settings(max_examples=8, stateful_step_count=25, phases=[Phase.generate])
 POINTS = {"ask_erasure": 18, "hold_or_release": 12}
@@ -25,8 +25,21 @@ def scripted():
 
 
 def test_no_order_of_acts_and_crashes_uses_data_without_consent_or_brings_it_back():
-    Machine.seen.clear()
     run_state_machine_as_test(Machine, settings=QUICK)
+
+
+def test_each_of_the_machines_checks_has_work():
+    """Scripted, because what Hypothesis draws changes with the constants in the source."""
+    Machine.seen.clear()
+    with scripted() as machine:
+        machine.train()
+        machine.use_in_a_dataset()
+        machine.wait(24)
+        machine.sync(0)
+        machine.reports_count_only_what_was_agreed()
+        machine.grant(1, ALL, crash=0)
+        machine.ask_erasure(0)
+        machine.restore()
     kinds = TRAIN, CLIPS, "parts", "reports", "erased", "crashes", "restores"
     assert all(Machine.seen[each] for each in kinds), Machine.seen
 
@@ -59,3 +72,10 @@ def test_a_key_that_a_crash_left_half_destroyed_stops_no_backup():
         machine.withdraw(0, ALL)
         machine.sweep(crash=0)
         machine.back_up()
+
+
+def test_a_gap_that_a_restore_lengthened_empties_the_outbox():
+    with scripted() as machine:
+        machine.record_in_a_gap(0, {RECORD})
+        machine.restore()
+        machine.record_in_a_gap(0, {RECORD})
