@@ -12,7 +12,7 @@ from covey.client import restraints
 from covey.client.directory import RobotDirectory, State
 from covey.client.restraints import Restraints
 from covey.core.consent import Purpose
-from covey.core.episode import ACTION, Episode, EpisodeHeader, pack, unpack
+from covey.core.episode import ACTION, Episode, EpisodeHeader, pack, read_header, unpack
 from covey.core.errors import InputError
 from covey.core.files import remove, write_atomically
 from covey.core.gateway import Period
@@ -26,6 +26,11 @@ class Log:
 
     def read(self) -> Episode:
         return Episode(*unpack(EpisodeHeader, self.path.read_bytes(), self.path))
+
+    @property
+    def header(self) -> EpisodeHeader:
+        """Read without the steps, and cached. InputError if the file is damaged."""
+        return _header(self.path, self.path.stat().st_mtime_ns)
 
     def lasted(self, step_s: float = 0.0) -> Period:
         """A log that cannot be read may be from any time."""
@@ -44,6 +49,11 @@ class Log:
 
     def is_under(self, kept: Restraints) -> bool:
         return bool(kept.every) and kept.cover(self.lasted(kept.step_s))
+
+
+@lru_cache(maxsize=2**14)
+def _header(path: Path, _written_ns: int) -> EpisodeHeader:
+    return read_header(path)
 
 
 @lru_cache(maxsize=2**14)

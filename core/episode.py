@@ -1,24 +1,28 @@
 """An episode: the smallest unit that Covey logs, trains on and protects."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, date
-from typing import Literal, TypeVar
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import AwareDatetime, Field
+from pydantic import AwareDatetime, Field, model_validator
 
 from covey.core.errors import InputError
 from covey.core.files import parse
-from covey.core.values import Array, Digest, Name, Value
+from covey.core.values import Array, Digest, Label, Name, Value
 
 OBSERVATION = "observation"
 ACTION = "action"  # what the robot did
 PROPOSED = "proposed"  # what the policy wanted
 OPERATOR = "operator"  # 1 where the action was an operator's
+
+EpisodeKind = Literal["demonstration", "takeover", "autonomous"]
 
 _HEADER_KEY = b"covey"
 H = TypeVar("H", bound=Value)
@@ -30,14 +34,31 @@ class Place(Value):
 
 
 class EpisodeHeader(Value):
-    format: Literal[1] = 1
+    """What is known of an episode beside its steps.
+
+    A robot picks episodes by `demonstration` and `task`, and the privacy guarantee treats both as
+    public. So they are settled before the episode begins, and never by what happens in it.
+    """
+
+    format: Literal[1, 2] = 2
     started: AwareDatetime
     place: Place | None = None
     policy_sha256: Digest | None = None
+    demonstration: bool = False  # if not given, whether no policy is named
+    task: Label | None = None
     succeeded: bool | None = None
     packaged: bool = False  # it was cut from a package, which is searched for events instead
     failures: tuple[Name, ...] = ()  # the kinds of event that the package showed in it
     energy_j: float | None = None  # likewise
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, fields: Any) -> Any:
+        """Where no policy is named, a person or another controller drove."""
+        if not isinstance(fields, dict):
+            return fields
+        upgraded = {"demonstration": fields.get("policy_sha256") is None} | fields
+        return upgraded | {"format": 2} if fields.get("format") == 1 else upgraded
 
     @property
     def day(self) -> date:
@@ -57,6 +78,20 @@ class Episode:
             digest.update(np.ascontiguousarray(self.channels[name], dtype="<f4").tobytes())
         return digest.hexdigest()[:32]
 
+    @property
+    def kind(self) -> EpisodeKind:
+        """Whether an operator took over is private: only a clipped contribution may use it."""
+        if self.header.demonstration:
+            return "demonstration"
+        helped = OPERATOR in self.channels and self.channels[OPERATOR].any()
+        return "takeover" if helped else "autonomous"
+
+
+def task_label(text: str) -> str | None:
+    """A task's description as a header holds it: on one line, and cut to 200 characters."""
+    printable = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
+    return " ".join(printable.split())[:200].strip() or None
+
 
 def pack(header: Value, channels: Mapping[str, Array]) -> bytes:
     """A Parquet file with one row a step, and the header in its metadata."""
@@ -68,6 +103,18 @@ def pack(header: Value, channels: Mapping[str, Array]) -> bytes:
     table = pa.table(columns, metadata={_HEADER_KEY: header.to_json()})
     pq.write_table(table, sink, use_dictionary=False, write_statistics=False)
     return bytes(sink.getvalue())
+
+
+def read_header(path: Path) -> EpisodeHeader:
+    """A stored episode's header, without reading its steps."""
+    try:
+        with path.open("rb") as file:
+            metadata = pq.read_schema(file).metadata or {}
+    except FileNotFoundError:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{path}: not a Covey log ({error})") from None
+    return parse(EpisodeHeader, metadata.get(_HEADER_KEY, b"{}"), path)
 
 
 def unpack(

@@ -5,6 +5,7 @@ The Parquet files are the truth. Totals in `info.json` are only compared with th
 
 import json
 from collections import defaultdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel, Field, ValidationError
 
+from covey.core.data.columns import UNKNOWN_HARDWARE, Columns
 from covey.core.dataset import MAX_VALUES, UNDATED, Dataset
-from covey.core.episode import ACTION, OBSERVATION, Episode
+from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode, task_label
 from covey.core.errors import InputError
 from covey.core.values import Array, describe
 
 STATE = "observation.state"
+SUCCESS = "next.success"
+TASK = "task_index"
 FRAME = "frame"  # the channel that holds each row's frame_index
 MAX_INFO_BYTES = 16 * 2**20
 
@@ -37,6 +41,14 @@ class Info(BaseModel):
     video_path: str | None = None
     chunks_size: int = Field(default=1000, gt=0)
     features: dict[str, Feature] = {}
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a dataset says of one episode."""
+
+    task: str | None = None
+    succeeded: bool | None = None
 
 
 def read_info(folder: Path) -> Info:
@@ -60,33 +72,94 @@ def read_info(folder: Path) -> Info:
 
 
 def read_dataset(folder: Path) -> Dataset:
+    """Every episode is a demonstration, in which an operator gave each action."""
     info = read_info(folder)
     parts = _read_parts(folder)
     frames = sum(len(order) for each in parts.values() for order, _, _ in each)
     warnings = compare_with_info(folder, info, len(parts), frames)
 
-    episodes = {}
+    episodes, labels = {}, read_labels(folder)
     for number, pieces in sorted(parts.items()):
         order, states, actions = (np.concatenate(column) for column in zip(*pieces, strict=True))
         rows = np.unique(order, return_index=True)[1]
         rows = rows[np.isfinite(states[rows]).all(axis=1) & np.isfinite(actions[rows]).all(axis=1)]
         if len(rows):
             channels = {OBSERVATION: states[rows], ACTION: actions[rows], FRAME: order[rows, None]}
-            episodes[number] = Episode(UNDATED, channels)
+            channels[OPERATOR] = np.ones((len(rows), 1), np.float32)
+            facts = {"demonstration": True, **asdict(labels[number])}
+            episodes[number] = Episode(UNDATED.model_copy(update=facts), channels)
     if not episodes:
         raise InputError(f"{folder}: no frame has a whole state and action; check the data files")
     if dropped := frames - sum(len(each.channels[ACTION]) for each in episodes.values()):
         warnings.append(f"left out {dropped} frames that repeat another or lack a value")
 
     first = next(iter(episodes.values())).channels
+    columns = columns_of(info, first[OBSERVATION].shape[1], first[ACTION].shape[1])
     return Dataset(
-        hardware=info.robot_type or "unknown",
-        control_hz=info.fps,
-        state_names=_names(info.features.get(STATE, Feature()).names, first[OBSERVATION].shape[1]),
-        action_names=_names(info.features.get(ACTION, Feature()).names, first[ACTION].shape[1]),
+        hardware=columns.hardware,
+        control_hz=columns.control_hz,
+        state_names=list(columns.state_names),
+        action_names=list(columns.action_names),
         episodes=episodes,
         warnings=warnings,
     )
+
+
+def columns_of(info: Info, state_width: int, action_width: int) -> Columns:
+    return Columns(
+        hardware=info.robot_type or UNKNOWN_HARDWARE,
+        control_hz=info.fps,
+        state_names=tuple(_names(info.features.get(STATE, Feature()).names, state_width)),
+        action_names=tuple(_names(info.features.get(ACTION, Feature()).names, action_width)),
+    )
+
+
+def read_labels(folder: Path) -> dict[int, Labels]:
+    """Each episode's task, which is its first row's, and whether any of its rows shows success.
+
+    For a dataset whose data files `read_file` has accepted.
+    """
+    texts = _read_tasks(folder)
+    labels: dict[int, Labels] = {}
+    for path in data_files(folder):
+        try:
+            file = pq.ParquetFile(path)
+            present = [name for name in (TASK, SUCCESS) if name in file.schema_arrow.names]
+            table = file.read(["episode_index", *present])
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{path}: not Parquet: {error} Fetch it again") from None
+        numbers = matrix(table, "episode_index", path)[:, 0]
+        tasks, successes = (
+            matrix(table, name, path)[:, 0] if name in present else np.full(len(table), np.nan)
+            for name in (TASK, SUCCESS)
+        )
+        for number, first in zip(*np.unique(numbers, return_index=True), strict=True):
+            earlier = labels.get(int(number), Labels(task=texts.get(tasks[first])))
+            outcomes = successes[(numbers == number) & ~np.isnan(successes)]
+            succeeded = bool(outcomes.any()) if len(outcomes) else earlier.succeeded
+            labels[int(number)] = Labels(earlier.task, earlier.succeeded or succeeded)
+    return labels
+
+
+def _read_tasks(folder: Path) -> dict[float, str | None]:
+    """By task_index. Version 3 keeps the text in the table's index."""
+    lines, table = folder / "meta" / "tasks.jsonl", folder / "meta" / "tasks.parquet"
+    path = table if table.is_file() else lines
+    if not path.is_file():
+        return {}
+    if path.stat().st_size > MAX_INFO_BYTES:
+        raise InputError(f"{path}: larger than {MAX_INFO_BYTES:,} bytes")
+    try:
+        if path == table:
+            rows = pq.ParquetFile(path).read().to_pylist()
+        else:
+            rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        texts = {float(row[TASK]): row.get("task", row.get("__index_level_0__")) for row in rows}
+    except (pa.ArrowException, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(
+            f"{path}: not a list of tasks, each with its {TASK} ({error}); correct or remove it"
+        ) from None
+    return {index: task_label(text) for index, text in texts.items() if isinstance(text, str)}
 
 
 def compare_with_info(folder: Path, info: Info, episodes: int, frames: int) -> list[str]:

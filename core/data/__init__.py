@@ -1,0 +1,1 @@
+"""Episodes and the datasets that they are read from."""

@@ -1,0 +1,57 @@
+"""Read a LeRobot dataset as demonstrations for one policy."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from covey.core import lerobot
+from covey.core.contract import PolicyContract
+from covey.core.data.columns import Columns, match
+from covey.core.dataset import Dataset
+from covey.core.episode import ACTION, OBSERVATION
+from covey.core.errors import InputError
+
+
+def read_demonstrations(folder: Path, contract: PolicyContract | None = None) -> Dataset:
+    """Read a LeRobot v2 or v3 dataset, with every episode marked as a demonstration.
+
+    With a contract, the robot's type, the rate and the joints' names are checked against it, and
+    the episodes hold its observations and actions, in its order. InputError says what does not fit.
+    """
+    dataset = lerobot.read_dataset(folder)
+    if contract is None:
+        return dataset
+    columns = Columns(
+        hardware=dataset.hardware,
+        control_hz=dataset.control_hz,
+        state_names=tuple(dataset.state_names),
+        action_names=tuple(dataset.action_names),
+    )
+    try:
+        matched = match(columns, contract)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
+
+    episodes = {}
+    for number, episode in dataset.episodes.items():
+        converted = {
+            OBSERVATION: matched.observations(episode.channels[OBSERVATION]),
+            ACTION: matched.actions(episode.channels[ACTION]),
+        }
+        episodes[number] = replace(episode, channels={**episode.channels, **converted})
+    state_names = [dataset.state_names[column] for column in matched.state_order]
+    if matched.builds_terms:
+        state_names = [
+            state_names[column]
+            for term in contract.observation
+            for column in term.origin.columns or range(len(state_names))
+        ]
+    return replace(
+        dataset,
+        hardware=contract.hardware,
+        control_hz=contract.control_hz,
+        state_names=state_names,
+        action_names=[actuator.name for actuator in contract.actuators],
+        episodes=episodes,
+        warnings=dataset.warnings + matched.warnings,
+        given_contract=contract,
+    )
