@@ -67,6 +67,7 @@ def validate(
 ) -> None:
     """Compare a policy with the current one, in simulation if it can, and judge it by the gates."""
     from covey.core.files import claim_folder
+    from covey.server.fleet_policy import for_contract, for_fleet
     from covey.simulation import spread, validation
     from covey.simulation.evidence import folder, suites
     from covey.simulation.evidence.settings import ValidationSettings, read_table
@@ -83,8 +84,10 @@ def validate(
             from covey.simulation.teaching import base_policy  # it loads torch
 
             against = base_policy(kind)
+        candidate = for_contract(kind.contract, candidate, policy)
+        current = for_contract(kind.contract, _read(against), against)
         validation.checked(kind, candidate, policy)
-        validation.checked(kind, current := _read(against), against)
+        validation.checked(kind, current, against)
         limits = read_table(settings) if settings else ValidationSettings()
         files = suites.read(kind, [*limits.scenarios, *(scenarios or ())])
         with spread.over(ray) as map_, progress_bars() as progress:
@@ -111,7 +114,7 @@ def validate(
 
     server = Fleet(fleet)
     run = runs.find(server, int(str(policy))) if re.fullmatch("[0-9]{1,9}", str(policy)) else None
-    candidate = runs.candidate(server, run) if run else _read(policy)
+    candidate = runs.candidate(server, run) if run else for_fleet(server, _read(policy), policy)
     if server.settings.simulated_as:
         validation.checked(data_engine.simulated(server), candidate, policy)
     elif ray is not None:

@@ -18,13 +18,15 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.files import check, claim_folder, write_atomically
 from covey.core.onnx_file import OPERATORS, to_onnx
 from covey.core.policy import Activation, Architecture, Policy
-from covey.core.runtime import PolicyRuntime, open_session
+from covey.core.runtime import METADATA_KEY, PolicyRuntime, open_session
 from covey.core.values import Array, Value
 
 UNKNOWN_HARDWARE = "unknown"  # until the policy is adopted
 TOLERANCE = 1e-4
 MAX_BYTES = 2**28
 _SAMPLES = 256
+_USUAL_HZ = 50.0
+_ONLY_TERM = "observation"
 _ACTIVATIONS = {operator: name for name, operator in OPERATORS.items()}
 _DEFAULT_ALPHAS = {"Elu": 1.0, "LeakyRelu": 0.01}
 _RESHAPING = {"Identity", "Cast", "Dropout", "Flatten", "Reshape", "Squeeze", "Unsqueeze"}
@@ -83,31 +85,15 @@ class _Sigmoid:
     of: _Tensor
 
 
-def import_policy(path: Path, out: Path, control_hz: float = 50.0) -> Imported:
+def import_policy(path: Path, out: Path, control_hz: float = _USUAL_HZ) -> Imported:
     """Write `out`/policy.onnx, if it matches the original within `TOLERANCE`."""
     claim_folder(out, create=False)
     try:
-        model = _load(path)
-        session = open_session(model.SerializeToString())
-        policy = _policy(_trace(model, session), control_hz)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    architecture, converted = policy.architecture, to_onnx(policy)
-    # Inputs of the sizes that the normaliser expects.
-    spread = 1 / np.array([each or 1.0 for each in architecture.input_scale])
-    noise = np.random.default_rng(0).standard_normal((_SAMPLES, architecture.inputs))
-    samples = (architecture.input_offset + spread * noise).astype(np.float32)
-    (entry,), worst = session.get_inputs(), 0.0
-    batch = [each if isinstance(each, int) else 1 for each in entry.shape]
-    for sample, ours in zip(samples, PolicyRuntime(converted)(samples), strict=True):
-        theirs = session.run(None, {entry.name: np.broadcast_to(sample, batch).copy()})[0]
-        same_size = theirs.shape[-1] == len(ours)
-        worst = np.maximum(worst, np.abs(theirs - ours).max() if same_size else np.inf)
-    if not worst <= TOLERANCE:
-        raise RefusedError(
-            f"{path}: the import differs from it by {worst:.2g}; nothing was written"
-        )
-    write_atomically(out / "policy.onnx", converted)
+        policy, worst = _convert(_load(path), control_hz)
+    except (InputError, RefusedError) as error:
+        raise type(error)(f"{path}: {error}") from None
+    write_atomically(out / "policy.onnx", to_onnx(policy))
+    architecture = policy.architecture
     sizes = "-".join(map(str, (architecture.inputs, *architecture.hidden, architecture.outputs)))
     return Imported(
         inputs=architecture.inputs,
@@ -116,6 +102,47 @@ def import_policy(path: Path, out: Path, control_hz: float = 50.0) -> Imported:
         architecture=f"{sizes}, {architecture.activation}" + ", then tanh" * architecture.squash,
         policy=out.absolute() / "policy.onnx",
     )
+
+
+def import_if_raw(data: bytes) -> bytes:
+    """Give the file that `import_policy` would write, or the same file if Covey wrote it."""
+    try:
+        model = onnx.load_model_from_string(data)
+    except Exception as error:  # protobuf's and onnx's errors share no base class
+        raise InputError(f"not a valid ONNX file ({error}); export it again") from None
+    if any(entry.key == METADATA_KEY for entry in model.metadata_props):
+        return data
+    if any(tensor.data_location == tensor.EXTERNAL for tensor in model.graph.initializer):
+        raise InputError(
+            "its weights are in a second file; join the two with `covey policy import`"
+        )
+    return to_onnx(_convert(model, _USUAL_HZ)[0])
+
+
+def is_placeholder(contract: PolicyContract) -> bool:
+    """Whether an import made up this contract, knowing only the network."""
+    terms = [term.name for term in contract.observation]
+    return contract.hardware == UNKNOWN_HARDWARE and terms == [_ONLY_TERM]
+
+
+def _convert(model: onnx.ModelProto, control_hz: float) -> tuple[Policy, float]:
+    """The policy, and its largest error against onnxruntime on the original."""
+    session = open_session(model.SerializeToString())
+    policy = _policy(_trace(model, session), control_hz)
+    architecture = policy.architecture
+    # Inputs of the sizes that the normaliser expects.
+    spread = 1 / np.array([each or 1.0 for each in architecture.input_scale])
+    noise = np.random.default_rng(0).standard_normal((_SAMPLES, architecture.inputs))
+    samples = (architecture.input_offset + spread * noise).astype(np.float32)
+    (entry,), worst = session.get_inputs(), 0.0
+    batch = [each if isinstance(each, int) else 1 for each in entry.shape]
+    for sample, ours in zip(samples, PolicyRuntime(to_onnx(policy))(samples), strict=True):
+        theirs = session.run(None, {entry.name: np.broadcast_to(sample, batch).copy()})[0]
+        same_size = theirs.shape[-1] == len(ours)
+        worst = np.maximum(worst, np.abs(theirs - ours).max() if same_size else np.inf)
+    if not worst <= TOLERANCE:
+        raise RefusedError(f"the import differs from it by {worst:.2g}; nothing was written")
+    return policy, worst
 
 
 def _load(path: Path) -> onnx.ModelProto:
@@ -240,7 +267,7 @@ def _policy(result: _Tensor, control_hz: float) -> Policy:
     contract = {
         "hardware": UNKNOWN_HARDWARE,
         "control_hz": control_hz,
-        "observation": [Term(name="observation", offset=architecture.input_offset)],
+        "observation": [Term(name=_ONLY_TERM, offset=architecture.input_offset)],
         "actuators": [Actuator(name=str(each)) for each in range(architecture.outputs)],
         "action_limit": result.limit,
     }

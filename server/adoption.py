@@ -1,7 +1,7 @@
 """Found a fleet on a policy that its robots already run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,12 @@ from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import claim_folder, read_toml
 from covey.core.onnx_file import read_policy, to_onnx
-from covey.core.onnx_import import UNKNOWN_HARDWARE
-from covey.core.policy import Policy
 from covey.core.progress import Progress, silent
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import sha256
 from covey.server import founding, public_data
 from covey.server.fleet import Fleet
+from covey.server.fleet_policy import under
 from covey.server.settings import ADDRESS
 from covey.simulation.baseline import baseline
 from covey.simulation.evidence.settings import ValidationSettings
@@ -85,37 +84,6 @@ def adopt(
         files=files,
     )
     return Adoption(fleet, sha256(onnx), success, len(public))
-
-
-def under(policy: Policy, contract: PolicyContract) -> Policy:
-    """An imported policy, with the terms' offsets and scales put before its own normaliser."""
-    old, architecture = policy.contract, policy.architecture
-    if old == contract:
-        return policy
-    if old.hardware != UNKNOWN_HARDWARE:
-        raise InputError(
-            f"its contract is not that of {contract.hardware}; import the original file again"
-        )
-    sizes = contract.observation_size, len(contract.actuators)
-    if (architecture.inputs, architecture.outputs) != sizes:
-        raise InputError(
-            f"it takes {architecture.inputs} values and gives {architecture.outputs}, and the "
-            f"contract has {sizes[0]} and {sizes[1]}; correct its terms or actuators"
-        )
-    if (old.action_limit or np.inf) < (contract.action_limit or np.inf):
-        raise InputError(
-            f"it clips its actions; set the contract's action_limit to {old.action_limit}"
-        )
-    scale = contract.observation_scale
-    normaliser = {
-        "input_offset": tuple(
-            (contract.observation_offset + architecture.input_offset / scale).tolist()
-        ),
-        "input_scale": tuple((scale * architecture.input_scale).tolist()),
-    }
-    return replace(
-        policy, contract=contract, architecture=architecture.model_copy(update=normaliser)
-    )
 
 
 def _settings(episodes: int) -> ValidationSettings:

@@ -16,6 +16,7 @@ from covey.core.progress import Progress, silent
 from covey.core.values import Value
 from covey.server import clips, data_engine, fleet_evidence, holdings, releases, roster, runs
 from covey.server.fleet import Fleet
+from covey.server.fleet_policy import for_fleet
 from covey.server.holdings import ClipId
 from covey.server.selection import EVERYONE, Selection
 from covey.server.tables.clips import clips as clips_table
@@ -59,7 +60,13 @@ def validate(
     map_: spread.Map = spread.here,
     progress: Progress = silent,
 ) -> Record:
-    """With no simulator, the fleet's private score and shadow running stand in for one."""
+    """Judge a candidate against the policy in production, and keep the verdict.
+
+    `candidate` is an ONNX file with the fleet's contract, or a perceptron trained elsewhere, which
+    is given that contract first. With no simulator, the fleet's private score and shadow running
+    stand in for one.
+    """
+    candidate = for_fleet(fleet, candidate, "the candidate")
     settings = fleet.settings.validation
     if not must_improve:
         settings = settings.model_copy(update={"must_improve": False})

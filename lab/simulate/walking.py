@@ -16,7 +16,7 @@ from covey.lab import field
 from covey.lab.simulate import habits
 from covey.lab.simulate.problem import Problem, try_task
 from covey.lab.simulate.settings import SimulatedRun
-from covey.server.adoption import under
+from covey.server.fleet_policy import under
 from covey.server.training.rounds import Start
 from covey.simulation import teaching
 from covey.simulation.imitation import public_observations

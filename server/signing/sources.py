@@ -6,9 +6,10 @@ from pathlib import Path
 from covey.core.bundle import MAX_POLICY_BYTES
 from covey.core.errors import InputError
 from covey.core.manifest import Manifest
-from covey.core.runtime import PolicyRuntime
+from covey.core.values import sha256
 from covey.server import candidates, dossiers, releases, runs
 from covey.server.fleet import Fleet
+from covey.server.fleet_policy import for_fleet
 from covey.server.selection import EVERYONE
 from covey.server.signing.keys import Keyring
 
@@ -32,10 +33,8 @@ def release(
             onnx, selection = file.read(MAX_POLICY_BYTES + 1), EVERYONE
     if len(onnx) > MAX_POLICY_BYTES:
         raise InputError(f"{source}: larger than {MAX_POLICY_BYTES:,} bytes")
-    try:
-        digest = PolicyRuntime(onnx).sha256
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
+    onnx = for_fleet(fleet, onnx, source)
+    digest = sha256(onnx)
     with fleet.reading() as connection:
         known = releases.reusable(connection, digest, selection, shadow_only=shadow_only)
         validation = dossiers.latest(connection, digest, selection)

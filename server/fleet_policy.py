@@ -1,0 +1,82 @@
+"""Give a policy that was trained elsewhere the contract of the fleet that is to run it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from covey.core import onnx_import
+from covey.core.contract import PolicyContract
+from covey.core.errors import InputError, RefusedError
+from covey.core.onnx_file import from_onnx, to_onnx
+from covey.core.onnx_import import UNKNOWN_HARDWARE
+from covey.core.policy import Policy
+from covey.core.runtime import PolicyRuntime
+from covey.server.fleet import Fleet
+
+
+def for_fleet(fleet: Fleet, onnx: bytes, name: object) -> bytes:
+    """Turn a user's ONNX file into the file that the fleet validates, signs and runs.
+
+    It may be a raw export of a perceptron, the output of `covey policy import`, or a file that
+    already has the fleet's contract, which is returned unchanged. A raw export and its import give
+    the same bytes, and they are the bytes that `adopt` makes. Errors begin with `name`.
+    """
+    return for_contract(fleet.contract, onnx, name)
+
+
+def for_contract(contract: PolicyContract, onnx: bytes, name: object) -> bytes:
+    """As `for_fleet`, where there is a robot's contract and no fleet."""
+    try:
+        imported = onnx_import.import_if_raw(onnx)
+        own = PolicyRuntime(imported).header.contract
+        if own == contract:
+            return imported
+        _require_unclaimed(own, contract)
+        return to_onnx(under(from_onnx(imported), contract))
+    except (InputError, RefusedError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def under(policy: Policy, contract: PolicyContract) -> Policy:
+    """An imported policy, with the terms' offsets and scales put before its own normaliser."""
+    old, architecture = policy.contract, policy.architecture
+    if old == contract:
+        return policy
+    _require_unclaimed(old, contract)
+    sizes = contract.observation_size, len(contract.actuators)
+    if (architecture.inputs, architecture.outputs) != sizes:
+        raise InputError(
+            f"it takes {architecture.inputs} values and gives {architecture.outputs}, and the "
+            f"contract has {sizes[0]} and {sizes[1]}; use a policy for this robot, or correct the "
+            "contract's terms or actuators"
+        )
+    if (old.action_limit or np.inf) < (contract.action_limit or np.inf):
+        raise InputError(
+            f"it clips its actions; set the contract's action_limit to {old.action_limit}, "
+            "or export it without the clip"
+        )
+    if onnx_import.is_placeholder(contract):  # its offsets are another policy's normaliser
+        return replace(policy, contract=contract)
+    scale = contract.observation_scale
+    normaliser = {
+        "input_offset": tuple(
+            (contract.observation_offset + architecture.input_offset / scale).tolist()
+        ),
+        "input_scale": tuple((scale * architecture.input_scale).tolist()),
+    }
+    return replace(
+        policy, contract=contract, architecture=architecture.model_copy(update=normaliser)
+    )
+
+
+def _require_unclaimed(own: PolicyContract, wanted: PolicyContract) -> None:
+    """Refuse to replace a contract that describes a robot."""
+    # Two datasets that name no robot both give "unknown", and may still differ in their joints.
+    if onnx_import.is_placeholder(own) or own.hardware == UNKNOWN_HARDWARE != wanted.hardware:
+        return
+    fields = PolicyContract.model_fields
+    differences = ", ".join(key for key in fields if getattr(own, key) != getattr(wanted, key))
+    raise InputError(
+        f"its contract is not that of {wanted.hardware} (they differ in {differences}); "
+        "use a policy for this robot, or import the original file again"
+    )
