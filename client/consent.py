@@ -25,7 +25,7 @@ def following(state: State, orders: Orders, now: datetime, *, anew: bool) -> dic
     """The changes that orders make to the state. `anew` is for a robot that has changed hands."""
     ids = [each.id for each in state.withdrawals]
     heard = ids.index(orders.withdrawal_heard) + 1 if orders.withdrawal_heard in ids else 0
-    barred = {purpose for each in state.withdrawals[heard:] for purpose in each.purposes}
+    barred = {purpose for each in state.withdrawals[heard:] for purpose in each.ended}
     standing, earlier = kept(orders) - barred, {} if anew else state.granted
     broken = missed(state, orders)
     ends = {each.purpose: each.until for each in orders.grants}
@@ -72,7 +72,8 @@ def withdraw(directory: RobotDirectory, clock: Clock, purposes: Collection[Purpo
             purposes=tuple(sorted(set(purposes))),
             time=now if is_sound else None,
         )
-        return dict(state.without(purposes)) | {"withdrawals": (*state.withdrawals, withdrawal)}
+        withdrawals = (*state.withdrawals, withdrawal)
+        return dict(state.without(withdrawal.ended)) | {"withdrawals": withdrawals}
 
     outbox.keep_only(directory.state.granted.keys() - purposes)  # first, as the disk may be full
     directory.change_state(changes)

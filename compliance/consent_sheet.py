@@ -11,7 +11,7 @@ from datetime import tzinfo
 
 from covey.compliance.consent import Terms
 from covey.core import dates
-from covey.core.consent import Method, Purpose
+from covey.core.consent import FIRST_PURPOSES, Method, Purpose
 from covey.core.dates import Moment, Order
 from covey.core.delimited import MISSING
 from covey.core.errors import InputError
@@ -31,6 +31,7 @@ _PURPOSES = _spellings(
     clips="clip",
     transcripts="transcript transcription",
     monitoring="monitor",
+    statistics="",
 )
 _COLUMNS = _PURPOSES | _spellings(
     subject="subjects subjectid subjectname datasubject datasubjectid owner ownerid person user",
@@ -138,13 +139,16 @@ class _Row:
         when, terms = self._moment("date"), self._terms(notice)
         ended = self._said("withdrawn")
         said = {each: self._said(each) for each in Purpose}
-        if not said.keys() & self.cells.keys():
+        is_long = not said.keys() & self.cells.keys()
+        if is_long:
             answer = (True, None) if implied else self._said("answer")
             said = dict.fromkeys(self._purposes(needed=bool(answer) and not implied), answer)
         for purpose, answer in said.items():
             found = [(answer[0], answer[1] or when)] if answer else []
             if ended and ended[0] and (answer or "purpose" in self.cells):
                 found = [each for each in found if each[0] and each[1]] + [(False, ended[1])]
+            if is_long and self._purpose_words() == ["all"] and purpose not in FIRST_PURPOSES:
+                found = [(agrees, moment) for agrees, moment in found if not agrees]
             for agrees, moment in found if subject else ():
                 yield Answer(
                     line=self.line,
@@ -155,8 +159,11 @@ class _Row:
                     terms=terms,
                 )
 
+    def _purpose_words(self) -> list[str]:
+        return re.findall(r"[^\s,;/|+&]+", folded(self.cells.get("purpose", "")))
+
     def _purposes(self, *, needed: bool) -> list[Purpose]:
-        words = re.findall(r"[^\s,;/|+&]+", folded(self.cells.get("purpose", "")))
+        words = self._purpose_words()
         if words == ["all"]:
             return list(Purpose)
         words = [each for each in words if each != "and"]

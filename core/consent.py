@@ -14,6 +14,14 @@ class Purpose(StrEnum):
     CLIPS = "clips"
     TRANSCRIPTS = "transcripts"
     MONITORING = "monitoring"
+    STATISTICS = "statistics"
+
+
+# The purposes of the first release. A robot that runs it knows no others, and a consent sheet that
+# grants "all" may have been signed when there were no others.
+FIRST_PURPOSES = frozenset(
+    (Purpose.RECORD, Purpose.TRAIN, Purpose.CLIPS, Purpose.TRANSCRIPTS, Purpose.MONITORING)
+)
 
 
 class Method(StrEnum):

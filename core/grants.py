@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from pydantic import AwareDatetime, Field
 
-from covey.core.consent import Purpose
+from covey.core.consent import FIRST_PURPOSES, Purpose
 from covey.core.values import Name, Value
 
 
@@ -35,6 +35,13 @@ class Withdrawal(Value):
     purposes: tuple[Purpose, ...] = Field(min_length=1, max_length=len(Purpose))
     time: AwareDatetime | None = None  # none if the robot's clock was plainly wrong
     signature: bytes = b""
+
+    @property
+    def ended(self) -> tuple[Purpose, ...]:
+        """The purposes that it ends. The first release says "everything" by naming all it knows."""
+        if FIRST_PURPOSES.issubset(self.purposes):
+            return tuple(sorted(Purpose))
+        return self.purposes
 
     def statement(self, robot: str) -> bytes:
         """What the robot signs."""

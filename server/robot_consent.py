@@ -21,7 +21,8 @@ from covey.server.fleet import Fleet
 from covey.server.roster import Enrolled
 from covey.server.subjects import ties_of
 
-_REACHING_BACK = Purpose.RECORD, Purpose.TRAIN  # their first grant covers the logs that are there
+# Their first grant covers the logs that are there.
+_REACHING_BACK = Purpose.RECORD, Purpose.TRAIN, Purpose.STATISTICS
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def hear(fleet: Fleet, robot: str, withdrawal: Withdrawal) -> None:
                 method=Method.ROBOT,
                 proof=f"{statement.decode()} {base64.b64encode(withdrawal.signature).decode()}",
             )
-            for number, (subject, purpose) in enumerate(product(subjects, withdrawal.purposes))
+            for number, (subject, purpose) in enumerate(product(subjects, withdrawal.ended))
         ]
         consent.enter(ledger, [(each, consent.PLAIN) for each in records])
 

@@ -58,5 +58,15 @@ def activities(settings: Settings) -> dict[Purpose, Activity]:
             leaves_the_robot=True,
             retention=health,
         ),
+        Activity(
+            purpose=Purpose.STATISTICS,
+            description="Answer questions about the fleet from the robot's logs",
+            data=(
+                "noised sums computed on the robot",
+                "the rounds that the robot took part in",
+            ),
+            leaves_the_robot=True,
+            retention="results for the whole fleet are kept; erasure does not undo them",
+        ),
     )
     return {each.purpose: each for each in found}
