@@ -56,10 +56,8 @@ def assignment_target(robot: str) -> str:
 
 
 def seal(manifest: Manifest, onnx: bytes, key: bytes) -> bytes:
-    """The test vectors are drawn around the contract's offsets, and come from no log."""
-    contract = manifest.contract
-    spread = np.random.default_rng(0).standard_normal((_VECTORS, contract.observation_size))
-    seen = (contract.observation_offset + spread / contract.observation_scale).astype("<f4")
+    """Encrypt a policy with its test vectors, which are drawn at random and come from no log."""
+    seen = _test_observations(manifest)
     if not np.isfinite(actions := _actions(PolicyRuntime(onnx), seen)).all():
         raise RefusedError("the policy gives actions that are not numbers")
     header, nonce = manifest.to_json(), os.urandom(_NONCE_BYTES)
@@ -92,6 +90,20 @@ def self_tested(bundle: bytes, key: bytes) -> bytes:
     if not (miss := np.abs(actions - signed).max()) <= _TOLERANCE * max(np.abs(signed).max(), 1e-3):
         raise SelfTestError(f"{failed}: an action is {miss:.3g} from the signed one")
     return onnx
+
+
+def _test_observations(manifest: Manifest) -> Array:
+    """Far from the certified range a policy may give only its actions' limits, whatever its
+    weights. So half lie in the middle of that range, and the rest around the contract's offsets.
+    """
+    contract, rng = manifest.contract, np.random.default_rng(0)
+    spread = rng.standard_normal((_VECTORS, contract.observation_size))
+    seen = contract.observation_offset + spread / contract.observation_scale
+    if manifest.certified:
+        low, high = np.array(manifest.certified.low), np.array(manifest.certified.high)
+        shares = rng.uniform(0.25, 0.75, (_VECTORS // 2, contract.observation_size))
+        seen[: len(shares)] = low + shares * (high - low)
+    return np.asarray(seen, "<f4")
 
 
 def _actions(runtime: PolicyRuntime, seen: Array) -> Array:

@@ -11,7 +11,7 @@ from covey.core.values import Digest, Value
 
 
 class Range(Value):
-    """The least and the greatest of each observation value, in the contract's order and units."""
+    """The least and the greatest of each observation or action value, as the contract has them."""
 
     low: tuple[float, ...]
     high: tuple[float, ...]

@@ -12,6 +12,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from covey.core.errors import InputError
+from covey.core.manifest import Range
 from covey.core.policy import Activation, Architecture, Policy
 from covey.core.runtime import INPUT, METADATA_KEY, OUTPUT, PolicyHeader, PolicyRuntime
 from covey.core.values import Array
@@ -25,6 +26,7 @@ OPERATORS: dict[Activation, str] = {
 }
 OPSET = 17
 _IR_VERSION = 8
+_LOW, _HIGH = "action_range_low", "action_range_high"
 
 
 def to_onnx(policy: Policy) -> bytes:
@@ -73,11 +75,22 @@ def to_onnx(policy: Policy) -> bytes:
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", OPSET)],
     )
+    if policy.action_range:
+        _clamp(model.graph, policy.action_range)
     return with_header(model, PolicyHeader(contract=policy.contract, architecture=architecture))
 
 
 def with_header(model: onnx.ModelProto, header: PolicyHeader) -> bytes:
     helper.set_model_props(model, {METADATA_KEY: header.model_dump_json()})
+    return bytes(model.SerializeToString())
+
+
+def with_action_range(data: bytes, action_range: Range) -> bytes:
+    """Make any policy's ONNX file clamp its actions. One that does already is left as it is."""
+    model = onnx.load_model_from_string(data)
+    if any(tensor.name == _LOW for tensor in model.graph.initializer):
+        return data
+    _clamp(model.graph, action_range)
     return bytes(model.SerializeToString())
 
 
@@ -88,7 +101,10 @@ def from_onnx(data: bytes) -> Policy:
         raise InputError("a policy from a factory cannot be read back; name the factory instead")
     graph = onnx.load_model_from_string(data).graph
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    return Policy(header.contract, header.architecture, _weights(header.architecture, constants))
+    weights, action_range = _weights(header.architecture, constants), None
+    if _LOW in constants:
+        action_range = Range(low=constants[_LOW].tolist(), high=constants[_HIGH].tolist())
+    return Policy(header.contract, header.architecture, weights, action_range)
 
 
 def read_policy(path: Path) -> Policy:
@@ -96,6 +112,24 @@ def read_policy(path: Path) -> Policy:
         return from_onnx(path.read_bytes())
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _clamp(graph: onnx.GraphProto, action_range: Range) -> None:
+    """Add `x - x` to the clamped action, so that a NaN or an infinity still gives a NaN."""
+    raw = "action_unclamped"
+    for node in graph.node:
+        node.input[:] = [raw if name == OUTPUT else name for name in node.input]
+        node.output[:] = [raw if name == OUTPUT else name for name in node.output]
+    for name, bounds in (_LOW, action_range.low), (_HIGH, action_range.high):
+        graph.initializer.append(numpy_helper.from_array(np.asarray(bounds, np.float32), name))
+    graph.node.extend(
+        [
+            helper.make_node("Max", [raw, _LOW], ["action_raised"]),
+            helper.make_node("Min", ["action_raised", _HIGH], ["action_clamped"]),
+            helper.make_node("Sub", [raw, raw], ["action_zero_or_nan"]),
+            helper.make_node("Add", ["action_clamped", "action_zero_or_nan"], [OUTPUT]),
+        ]
+    )
 
 
 def _weights(architecture: Architecture, constants: dict[str, Array]) -> Array:

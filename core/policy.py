@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from covey.core.contract import PolicyContract
+from covey.core.manifest import Range
 from covey.core.plugins import Choice
 from covey.core.values import Array, Digest, Value
 
@@ -97,3 +98,4 @@ class Policy:
     contract: PolicyContract
     architecture: Architecture
     weights: Array  # float32 [parameters]
+    action_range: Range | None = None  # that its ONNX file clamps each action to

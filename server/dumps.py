@@ -16,6 +16,7 @@ from covey.core.errors import StorageError
 from covey.core.progress import Progress
 from covey.server.schema import schema
 from covey.server.tables.clips import holdings, sources
+from covey.server.tables.public import public_episodes
 from covey.server.vault import ErasedError, Vault, alias
 
 _Row: TypeAlias = dict[str, Any]
@@ -69,7 +70,7 @@ def load(connection: Connection, vault: Vault, parts: Iterable[tuple[str, bytes]
 
 def key_of(table: Table, row: _Row) -> str | None:
     """The key in the vault that erasing this row destroys."""
-    if table is holdings or table is sources:
+    if table in (holdings, sources, public_episodes):
         return str(row["name" if table is holdings else "holding"])
     if not table.info["erasure"].startswith("erased"):
         return None

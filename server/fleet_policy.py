@@ -12,16 +12,18 @@ from covey.core.onnx_import import UNKNOWN_HARDWARE
 from covey.core.policy import Policy
 from covey.core.runtime import PolicyRuntime
 from covey.server.fleet import Fleet
+from covey.server.public import ranges
 
 
 def for_fleet(fleet: Fleet, onnx: bytes, name: object) -> bytes:
     """Turn a user's ONNX file into the file that the fleet validates, signs and runs.
 
     It may be a raw export of a perceptron, the output of `covey policy import`, or a file that
-    already has the fleet's contract, which is returned unchanged. A raw export and its import give
-    the same bytes, and they are the bytes that `adopt` makes. Errors begin with `name`.
+    already has the fleet's contract. A raw export and its import give the same bytes, and they are
+    the bytes that `adopt` makes. If the fleet has public episodes, it is given their action range,
+    so call this outside any transaction. Errors begin with `name`.
     """
-    return for_contract(fleet.contract, onnx, name)
+    return ranges.limited_file(fleet, for_contract(fleet.contract, onnx, name))
 
 
 def for_contract(contract: PolicyContract, onnx: bytes, name: object) -> bytes:

@@ -1,4 +1,4 @@
-"""Clips, and all that is made from them. Each object has a key of its own in the vault.
+"""Clips, all that is made from them, and public episodes. Each has a key of its own in the vault.
 
 An object names the clips that it comes from, and goes when any of them does. Its name begins with
 its kind, as in `datasets/NAME`.
@@ -13,7 +13,8 @@ from covey.server.fleet import Fleet
 from covey.server.tables.clips import holdings, sources
 from covey.server.vault import ErasedError
 
-KINDS = "clips", "findings", "datasets", "dossiers"
+PUBLIC = "public-episodes"
+KINDS = "clips", "findings", "datasets", "dossiers", PUBLIC
 _COLD = "cold/"
 
 

@@ -67,7 +67,8 @@ def _mend_holdings(fleet: Fleet, ledger: Ledger) -> list[str]:
     for clip in rows - stored:
         connection.execute(clips.delete().filter_by(**clip._asdict()))
     strays = len(gone) + len(rows ^ stored) + holdings.sweep(fleet, connection)
-    return ["clips, and what was made from them: any that came later are lost"] if strays else []
+    lost = "clips, and what was made from them, and public datasets: any that came later are lost"
+    return [lost] if strays else []
 
 
 def _is_readable(fleet: Fleet, name: str) -> bool:

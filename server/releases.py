@@ -13,6 +13,8 @@ from covey.core.release_file import Verified
 from covey.core.runtime import PolicyRuntime
 from covey.server import repository
 from covey.server.fleet import Fleet
+from covey.server.public import datasets, ranges
+from covey.server.public.lineage import record_use
 from covey.server.selection import EVERYONE, Selection
 from covey.server.signing import ceremony, drafts, manifests, memory, upkeep
 from covey.server.signing.assignments import (
@@ -83,6 +85,7 @@ def create(
     """Past the first release, this very file must have passed its gates, or be overridden.
 
     One that is for shadows only needs neither, since no robot lets it act.
+    Where the validation certified no range of inputs, the public episodes give one.
     If `keys` do not reach the threshold, the release waits for the others' signatures.
     """
     if len(onnx) > bundle.MAX_POLICY_BYTES:
@@ -92,6 +95,7 @@ def create(
     if validation and validation.candidate_sha256 != runtime.sha256:
         validation = None
     override, unlocked = override and _reason(override), ceremony.unlock(fleet, keys, "release")
+    public = [] if validation and validation.certified else datasets.usable(fleet).train
     with fleet.transaction() as ledger:
         connection = ledger.connection
         parent, earlier = in_production(connection, selection), listed(connection)
@@ -113,6 +117,9 @@ def create(
             **manifests.ancestry(connection, runtime.sha256, parent),
             **manifests.findings(validation, parent),
         }
+        if public:
+            fields["certified"] = ranges.input_range(fleet.contract, public)
+            record_use(ledger, runtime.sha256, [episode.id for episode in public], "guided")
         manifest, key = check(Manifest, fields, "the release"), os.urandom(32)
         sealed = bundle.seal(manifest, onnx, key)
         ceremony.require_free(connection)

@@ -14,6 +14,7 @@ from covey.core.files import check
 from covey.core.gateway import Period
 from covey.server import roster
 from covey.server.fleet import Fleet
+from covey.server.public import catalogue as public
 from covey.server.rights import desk, records, scope
 from covey.server.rights.records import Hold
 
@@ -46,7 +47,7 @@ def place(
             spans = [
                 Span(robot=roster.find(connection, each).name, period=within) for each in robots
             ]
-        if not spans and within != scope.ALWAYS:
+        if within != scope.ALWAYS and not (spans or public.of_subject(connection, subject)):
             raise InputError(f"the {what} had no robot in that time, so nothing would be held")
         fields = {
             "id": secrets.token_hex(8),

@@ -14,6 +14,7 @@ from covey.core.consent import Purpose
 from covey.server import clips, holdings, roster
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
+from covey.server.public import datasets
 from covey.server.rights import records, rules, scope
 from covey.server.subjects import Uses
 from covey.server.tables.clips import clips as clips_table
@@ -49,6 +50,7 @@ def parts(fleet: Fleet) -> Iterator[Callable[[], None]]:
     """Each may fail without the others."""
     yield partial(_clips, fleet)
     yield from (partial(_reports, fleet, table) for table in rules.tables("day"))
+    yield partial(datasets.remove_withdrawn, fleet)
     yield partial(_records, fleet)
 
 

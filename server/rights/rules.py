@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 from sqlalchemy import Table
 
 from covey.server.fleet import RESTORING
+from covey.server.holdings import PUBLIC
 from covey.server.schema import schema
 
 Rule: TypeAlias = Literal["kept", "own", "subject", "clip", "day", "robot", "parent"]
@@ -25,10 +26,12 @@ HOLDINGS = {
     "datasets": "parts of datasets",
     "dossiers": "dossiers",
     "clips": "clips",
+    PUBLIC: "public episodes",
 }
 
 FLEET_FILES = {
     **dict.fromkeys((*HOLDINGS, "cold"), "erased: with the clips that they come from"),
+    PUBLIC: "erased: each episode with any of its subjects",
     "uploads": "erased",
     "scratch": "erased: what names a subject lasts as long as its upload or download",
     "vault": "erased: the keys of erased data. The records of requests and holds stay",

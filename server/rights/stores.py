@@ -16,6 +16,7 @@ from covey.core.files import remove
 from covey.server import clips, holdings, uploads
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
+from covey.server.public import catalogue as public
 from covey.server.rights import records, rules, scope
 from covey.server.rights.scope import Cover
 from covey.server.tables.clips import clips as clips_table
@@ -46,6 +47,8 @@ class Target:
         spans, states = scope.present(connection, request), request.robots
         subject, theirs = None if request.site else request.subject, Cover(spans)
         waiting = {robot for robot, each in states.items() if each.state == "held"}
+        episodes = public.of_subject(connection, subject)
+        concerned = {subject}.union(*(episode.subjects for episode in episodes))
         return cls(
             subject=subject,
             robots=tuple(states),
@@ -56,7 +59,7 @@ class Target:
             holds=tuple(
                 hold.id
                 for hold in records.listed_holds(connection)
-                if (subject and hold.subject == subject)
+                if (subject and hold.subject in concerned)
                 or any(
                     span.robot in waiting or theirs.shares_a_day(span)
                     for span in scope.present(connection, hold)
@@ -84,9 +87,10 @@ class Store(NamedTuple):
 def every() -> Iterator[Store]:
     """What is made from clips comes before the clips, by which it is found."""
     for kind, name in rules.HOLDINGS.items():
-        if kind != "clips":
-            yield Store(name, partial(_find_made, kind), _erase_made)
+        if kind not in ("clips", holdings.PUBLIC):
+            yield Store(name, partial(_find_made, kind), _erase_holdings)
     yield Store("clips", _find_clips, _erase_clips)
+    yield Store(rules.HOLDINGS[holdings.PUBLIC], _find_public, _erase_holdings)
     yield Store("unfinished uploads", _find_uploads, lambda _f, _l, _t, files: remove(*files))
     for table in rules.tables("subject", "day", "robot"):
         name = table.name.replace("_", " ")
@@ -115,7 +119,14 @@ def _find_made(kind: str, fleet: Fleet, connection: Connection, target: Target) 
     return Found(sorted(each for each in made if each.startswith(f"{kind}/")))
 
 
-def _erase_made(fleet: Fleet, ledger: Ledger, _: Target, going: Sequence[str]) -> None:
+def _find_public(_: Fleet, connection: Connection, target: Target) -> Found:
+    found, on_hold = Found(), public.subjects_on_hold(connection)
+    for episode in public.of_subject(connection, target.subject):
+        found.add(episode.holding, held=not on_hold.isdisjoint(episode.subjects))
+    return found
+
+
+def _erase_holdings(fleet: Fleet, ledger: Ledger, _: Target, going: Sequence[str]) -> None:
     holdings.drop(fleet, ledger.connection, going)
 
 

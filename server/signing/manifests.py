@@ -11,9 +11,11 @@ from covey.simulation.verdicts import Validation, pooled
 def ancestry(
     connection: Connection, policy_sha256: str, parent: Manifest | None
 ) -> dict[str, object]:
-    """A file that no run made is taken to descend from the release that it replaces."""
+    """A file from outside is taken to descend from the release that it replaces."""
     made = connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))
-    found = lineage.of(connection, policy_sha256 if made or not parent else parent.policy_sha256)
+    if parent and not made and policy_sha256 not in lineage.fitted_policies(connection):
+        policy_sha256 = parent.policy_sha256
+    found = lineage.of(connection, policy_sha256)
     spent = [each.privacy for each in found.federated]
     own = spent.pop(0) if made and spent else None
     return {"privacy": own, "ancestors_privacy": spent, "refined_by_clips": found.refined_by_clips}

@@ -21,7 +21,7 @@ holdings = Table(
     Column("name", String, primary_key=True),
     Column("bytes", Integer, nullable=False),
     Column("cold", Boolean, nullable=False),
-    info={"erasure": "erased with any clip that it comes from"},
+    info={"erasure": "erased with any clip that it comes from, or with its public episode"},
 )
 
 sources = Table(

@@ -1,0 +1,43 @@
+"""The second schema. It only adds to the first."""
+
+from alembic import op
+from sqlalchemy import JSON, Boolean, Column, Date, ForeignKey, Integer, String
+
+revision = "2"
+down_revision = "1"
+
+
+def upgrade() -> None:
+    _public_datasets()
+
+
+def _public_datasets() -> None:
+    op.create_table(
+        "public_episodes",
+        Column("id", String, primary_key=True),
+        Column(
+            "holding",
+            String,
+            ForeignKey("holdings.name", ondelete="CASCADE"),
+            nullable=False,
+            index=True,
+        ),
+        Column("dataset", String, nullable=False),
+        Column("number", Integer, nullable=False),
+        Column("steps", Integer, nullable=False),
+        Column("test", Boolean, nullable=False),
+        Column("added", Date, nullable=False),
+        Column("subjects", JSON, nullable=False),
+    )
+    op.create_table(
+        "policy_episodes",
+        Column("policy_sha256", String, primary_key=True),
+        Column("episode", String, primary_key=True),
+        Column("role", String, primary_key=True),
+    )
+    op.create_table(
+        "policy_subjects",
+        Column("subject", String, primary_key=True),
+        Column("policy_sha256", String, primary_key=True),
+        Column("role", String, primary_key=True),
+    )

@@ -1,0 +1,1 @@
+"""Public datasets: demonstrations that the server may read, with no differential privacy."""

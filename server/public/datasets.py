@@ -1,0 +1,310 @@
+"""Add, list, read and remove a fleet's public datasets.
+
+Each episode is a holding, under a key of its own. `catalogue` has the rules of their use.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from sqlalchemy import Connection
+
+from covey.compliance.ledger import Ledger
+from covey.core.contract import PolicyContract
+from covey.core.data.demonstrations import read_demonstrations
+from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader, pack, unpack
+from covey.core.errors import InputError, RefusedError
+from covey.core.files import check
+from covey.core.progress import Progress, silent
+from covey.core.values import Label, Name, Value
+from covey.server import holdings
+from covey.server.fleet import Fleet
+from covey.server.public import catalogue, lineage
+from covey.server.public.catalogue import HeldEpisode, Permissions
+from covey.server.tables.public import public_episodes
+from covey.server.vault import ErasedError
+
+MAX_EPISODES = 2_000  # in all of a fleet's datasets
+MAX_VALUES = 2**27  # of observations and actions: 512 MiB, which every use holds in memory
+
+
+@dataclass(frozen=True)
+class PublicEpisodes:
+    train: list[Episode]
+    test: list[Episode]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewDataset:
+    """Episodes that `prepare` has checked, and that no fleet holds yet."""
+
+    contract: PolicyContract
+    episodes: dict[int, Episode]  # by their number in the source
+    source: str  # for messages, and for a name if none is given
+    name: str | None
+    subjects: tuple[str, ...]
+    test: bool
+    warnings: tuple[str, ...]
+
+
+class PublicDataset(Value):
+    name: str
+    episodes: int
+    steps: int
+    test: bool
+    added: date
+    subjects: tuple[str, ...]
+    obstacle: str | None  # why it may not be used now
+
+
+class _Names(Value):
+    name: Name | None
+    subject: tuple[Label, ...]
+
+
+def prepare(
+    source: Path | Sequence[Episode],
+    contract: PolicyContract | None = None,
+    *,
+    name: str | None = None,
+    episodes: Collection[int] | None = None,
+    subjects: Sequence[str] = (),
+    not_personal: bool = False,
+    test: bool = False,
+) -> NewDataset:
+    """Read and check demonstrations for `store`, or for a new fleet.
+
+    `source` is a LeRobot folder, which gives the contract if there is none, or episodes in memory.
+    `episodes` picks some by number. Name the `subjects` whose demonstrations they are, or say that
+    they are `not_personal`. A `test` set is kept out of all fitting.
+    """
+    if bool(subjects) == not_personal:
+        raise InputError(
+            "either name whose demonstrations these are with --subject, so that erasure can find "
+            "them, or give --not-personal if they are nobody's personal data"
+        )
+    check(_Names, {"name": name, "subject": subjects}, "the options")
+    if isinstance(source, Path):
+        dataset = read_demonstrations(source, contract)
+        contract, found, warnings = dataset.contract, dataset.episodes, list(dataset.warnings)
+        label = str(source.absolute())
+    elif contract is None:
+        raise InputError("episodes in memory need a contract")
+    else:
+        found, warnings, label = dict(enumerate(source)), [], "episodes"
+    if missing := [number for number in episodes or () if number not in found]:
+        raise InputError(
+            f"{label}: it has no readable episode {_some(missing)}; see `covey inspect`"
+        )
+
+    chosen, first_numbers = {}, dict[str, int]()
+    for number in found if episodes is None else sorted(episodes):
+        _check_episode(found[number], contract, f"{label}: episode {number}")
+        first = first_numbers.setdefault(found[number].id, number)
+        if first == number:
+            chosen[number] = found[number]
+        else:
+            warnings.append(f"episode {number} is a copy of episode {first}, and is left out")
+    if not chosen:
+        raise InputError(f"{label}: there are no episodes to add")
+    new = NewDataset(
+        contract=contract,
+        episodes=chosen,
+        source=label,
+        name=name,
+        subjects=tuple(sorted(set(subjects))),
+        test=test,
+        warnings=tuple(warnings),
+    )
+    _check_size(new, [])
+    return new
+
+
+def add(
+    fleet: Fleet,
+    source: Path | Sequence[Episode],
+    *,
+    name: str | None = None,
+    episodes: Collection[int] | None = None,
+    subjects: Sequence[str] = (),
+    not_personal: bool = False,
+    test: bool = False,
+) -> PublicDataset:
+    """Hold a LeRobot folder, or episodes in memory, as a public dataset. See `prepare`."""
+    new = prepare(
+        source,
+        fleet.contract,
+        name=name,
+        episodes=episodes,
+        subjects=subjects,
+        not_personal=not_personal,
+        test=test,
+    )
+    return store(fleet, new)
+
+
+def store(fleet: Fleet, new: NewDataset, progress: Progress = silent) -> PublicDataset:
+    """Encrypt and hold all of a prepared dataset, or none of it."""
+    if new.contract != fleet.contract:
+        raise InputError(f"{new.source}: it was read for another contract than the fleet's")
+    with fleet.transaction() as ledger:
+        connection, now = ledger.connection, fleet.clock.now()
+        if obstacle := Permissions(connection, now).obstacle(new.subjects):
+            raise RefusedError(f"{obstacle}; see `covey consent show`")
+        held = catalogue.held(connection)
+        _check_unseen(connection, new, held)
+        _check_size(new, held)
+        name = _free_name(new, {episode.dataset for episode in held})
+        shared = {"dataset": name, "test": new.test, "added": now.date(), "subjects": new.subjects}
+        for done, (number, episode) in enumerate(new.episodes.items(), start=1):
+            holding = f"{holdings.PUBLIC}/{episode.id}"
+            holdings.keep(fleet, connection, holding, pack(episode.header, episode.channels), ())
+            steps = len(episode.channels[ACTION])
+            row = {"id": episode.id, "holding": holding, "number": number, "steps": steps}
+            connection.execute(public_episodes.insert(), row | shared)
+            progress("Storing episodes", done, len(new.episodes))
+        (added,) = (found for found in listed(fleet, connection) if found.name == name)
+        _record(ledger, "public.added", added.subjects, name, added.episodes, test=added.test)
+    return added
+
+
+def listed(fleet: Fleet, connection: Connection) -> list[PublicDataset]:
+    permissions = Permissions(connection, fleet.clock.now())
+    return [
+        PublicDataset(
+            name=name,
+            episodes=len(episodes),
+            steps=sum(episode.steps for episode in episodes),
+            test=episodes[0].test,
+            added=episodes[0].added,
+            subjects=episodes[0].subjects,
+            obstacle=permissions.obstacle(episodes[0].subjects),
+        )
+        for name, episodes in _by_dataset(catalogue.held(connection)).items()
+    ]
+
+
+def usable(fleet: Fleet) -> PublicEpisodes:
+    """The episodes that may be used now, by dataset and number. Both lists may be empty."""
+    with fleet.reading() as connection:
+        permissions = Permissions(connection, fleet.clock.now())
+        held = catalogue.held(connection)
+        allowed = [episode for episode in held if not permissions.obstacle(episode.subjects)]
+    found = PublicEpisodes(train=[], test=[])
+    for entry in allowed:
+        with suppress(ErasedError):  # it went after the rows were read
+            data = holdings.read(fleet, entry.holding)
+            episode = Episode(*unpack(EpisodeHeader, data, f"public dataset {entry.dataset}"))
+            (found.test if entry.test else found.train).append(episode)
+    return found
+
+
+def remove(fleet: Fleet, name: str) -> int:
+    """Destroy a dataset, in backups too, and give its number of episodes. Its lineage stays."""
+    with fleet.transaction() as ledger:
+        episodes = _by_dataset(catalogue.held(ledger.connection)).get(name)
+        if not episodes:
+            raise InputError(f"there is no public dataset {name!r}; see `covey public list`")
+        if Permissions(ledger.connection, fleet.clock.now()).must_stay(episodes[0]):
+            raise RefusedError(
+                f"{name} must be kept while a request or a legal hold restricts its subject; "
+                "see `covey erasure list` and `covey hold list`"
+            )
+        _drop(fleet, ledger, episodes, "removed")
+    return len(episodes)
+
+
+def remove_withdrawn(fleet: Fleet) -> None:
+    """Destroy the episodes that have lost a subject's consent. None goes for its age."""
+    with fleet.reading() as connection:
+        if not _withdrawn(fleet, connection):
+            return
+    with fleet.transaction() as ledger:
+        for episodes in _by_dataset(_withdrawn(fleet, ledger.connection)).values():
+            _drop(fleet, ledger, episodes, "consent")
+
+
+def _withdrawn(fleet: Fleet, connection: Connection) -> list[HeldEpisode]:
+    permissions = Permissions(connection, fleet.clock.now())
+    return list(filter(permissions.must_go, catalogue.held(connection)))
+
+
+def _drop(fleet: Fleet, ledger: Ledger, episodes: Sequence[HeldEpisode], cause: str) -> None:
+    holdings.drop(fleet, ledger.connection, [episode.holding for episode in episodes])
+    first = episodes[0]
+    _record(ledger, "public.removed", first.subjects, first.dataset, len(episodes), cause=cause)
+
+
+def _record(
+    ledger: Ledger, kind: str, subjects: Sequence[str], name: str, episodes: int, **facts: object
+) -> None:
+    """A dataset's name may say whose it is, so it is filed under its subjects, if it has any."""
+    if not subjects:
+        ledger.append(kind, dataset=name, episodes=episodes, not_personal=True, **facts)
+    for subject in subjects:
+        ledger.append(kind, subject, dataset=name, episodes=episodes, **facts)
+
+
+def _by_dataset(episodes: Sequence[HeldEpisode]) -> dict[str, list[HeldEpisode]]:
+    grouped = defaultdict(list)
+    for episode in episodes:
+        grouped[episode.dataset].append(episode)
+    return dict(grouped)
+
+
+def _check_episode(episode: Episode, contract: PolicyContract, label: str) -> None:
+    steps = len(episode.channels.get(ACTION, ()))
+    for name, width in (OBSERVATION, contract.observation_size), (ACTION, len(contract.actuators)):
+        values = episode.channels.get(name)
+        if values is None or not steps or values.shape != (steps, width):
+            raise InputError(f"{label}: its {name} needs {width} values at each step")
+        if not np.isfinite(values).all():
+            raise InputError(f"{label}: its {name} is not all finite; leave it out with --episodes")
+
+
+def _check_unseen(connection: Connection, new: NewDataset, held: Sequence[HeldEpisode]) -> None:
+    numbers = {episode.id: number for number, episode in new.episodes.items()}
+    if copies := [episode for episode in held if episode.id in numbers]:
+        raise InputError(
+            f"{new.source}: the fleet already holds episode "
+            f"{_some([numbers[episode.id] for episode in copies])}, in {copies[0].dataset}; "
+            "pick others with --episodes"
+        )
+    if new.test and (used := lineage.used_episodes(connection) & numbers.keys()):
+        raise InputError(
+            f"{new.source}: episode {_some([numbers[name] for name in used])} went into a policy, "
+            "and so cannot test one; pick others with --episodes"
+        )
+
+
+def _check_size(new: NewDataset, held: Sequence[HeldEpisode]) -> None:
+    steps = [len(episode.channels[ACTION]) for episode in new.episodes.values()]
+    steps += [episode.steps for episode in held]
+    values = sum(steps) * (new.contract.observation_size + len(new.contract.actuators))
+    if len(steps) > MAX_EPISODES or values > MAX_VALUES:
+        raise InputError(
+            f"{new.source}: the fleet would hold {len(steps):,} public episodes with {values:,} "
+            f"values, and the limits are {MAX_EPISODES:,} and {MAX_VALUES:,}; "
+            "pick fewer with --episodes"
+        )
+
+
+def _free_name(new: NewDataset, taken: Collection[str]) -> str:
+    if new.name in taken:
+        raise InputError(f"there is a public dataset {new.name} already; give another --name")
+    if new.name:
+        return new.name
+    stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(new.source).name).strip("_.-")[:56] or "public"
+    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    return next(name for name in names if name not in taken)
+
+
+def _some(numbers: Collection[int]) -> str:
+    shown = ", ".join(map(str, sorted(numbers)[:5]))
+    return shown if len(numbers) <= 5 else f"{shown} and {len(numbers) - 5:,} more"

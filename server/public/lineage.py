@@ -1,0 +1,59 @@
+"""Which policies the public episodes went into. The record outlives the episodes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+from sqlalchemy import Connection, select
+
+from covey.compliance.ledger import Ledger
+from covey.server import lineage
+from covey.server.public import catalogue
+from covey.server.tables.public import policy_episodes, policy_subjects
+from covey.server.vault import ErasedError
+
+Role: TypeAlias = Literal["fitted", "guided"]
+
+
+def record_use(ledger: Ledger, policy_sha256: str, episode_ids: Iterable[str], role: Role) -> None:
+    """Record that public episodes went into a policy. Recording it again changes nothing.
+
+    `role` is "fitted" if its weights were fitted to them, and "guided" if they gave it a subspace,
+    a clipping norm or its ranges. Raises `ErasedError` if one has gone since it was read.
+    """
+    connection = ledger.connection
+    use = {"policy_sha256": policy_sha256, "role": role}
+    recorded = connection.scalars(select(policy_episodes.c.episode).filter_by(**use))
+    new_ids = set(episode_ids) - set(recorded)
+    if not new_ids:
+        return
+    episodes = [episode for episode in catalogue.held(connection) if episode.id in new_ids]
+    if len(episodes) < len(new_ids):
+        raise ErasedError("a public episode was erased or removed while it was in use; try again")
+    connection.execute(policy_episodes.insert(), [use | {"episode": name} for name in new_ids])
+    subjects = {subject for episode in episodes for subject in episode.subjects}
+    subjects -= set(connection.scalars(select(policy_subjects.c.subject).filter_by(**use)))
+    if subjects:
+        connection.execute(policy_subjects.insert(), [use | {"subject": name} for name in subjects])
+    ledger.append("public.used", **use, episodes=len(new_ids))
+
+
+def fitted_episodes(connection: Connection, policy_sha256: str) -> set[str]:
+    """The ids of the public episodes that a policy, or any of its ancestors, was fitted to."""
+    family = lineage.of(connection, policy_sha256).policies
+    fitted = select(policy_episodes.c.episode).filter_by(role="fitted")
+    return set(connection.scalars(fitted.where(policy_episodes.c.policy_sha256.in_(family))))
+
+
+def used_episodes(connection: Connection) -> set[str]:
+    """The ids of the episodes that ever fitted or guided a policy."""
+    return set(connection.scalars(select(policy_episodes.c.episode).distinct()))
+
+
+def uses_of(connection: Connection, subject: str | None) -> dict[str, set[Role]]:
+    """The policies that a subject's public episodes went into directly, and how."""
+    uses: dict[str, set[Role]] = defaultdict(set)
+    if subject is not None:
+        for row in connection.execute(select(policy_subjects).filter_by(subject=subject)):
+            uses[row.policy_sha256].add(row.role)
+    return dict(uses)

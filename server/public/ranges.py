@@ -1,0 +1,103 @@
+"""The ranges of inputs and actions that a policy is held to, taken from the public episodes.
+
+A few episodes cover little, so each value's range is widened on both sides by `MARGIN` times its
+span. A joint that barely moved may be posed elsewhere in the next episode, so no span counts as
+less than the upper quartile of the spans in its observation term, or among the actions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from sqlalchemy import Connection, select
+
+from covey.core.contract import PolicyContract
+from covey.core.episode import ACTION, OBSERVATION, Episode
+from covey.core.manifest import Range
+from covey.core.onnx_file import to_onnx, with_action_range
+from covey.core.policy import Policy
+from covey.core.runtime import PolicyRuntime
+from covey.core.values import Array, sha256
+from covey.server.fleet import Fleet
+from covey.server.public import datasets, lineage
+from covey.server.signing import catalogue as release_catalogue
+from covey.server.tables.runs import runs
+
+MARGIN = 0.75
+
+
+def input_range(contract: PolicyContract, episodes: Sequence[Episode]) -> Range:
+    """The observations that count as familiar. Outside them, `Controller.outside` is true."""
+    low, high = _extremes(episodes, OBSERVATION)
+    for term in contract.observation:
+        columns = contract.columns(term.name)
+        low[columns], high[columns] = _widened(low[columns], high[columns])
+    return _as_range(low, high)
+
+
+def action_range(contract: PolicyContract, episodes: Sequence[Episode]) -> Range:
+    """The limits that each action is clamped to. They lie within the contract's own limit."""
+    low, high = _widened(*_extremes(episodes, ACTION))
+    limit = contract.action_limit or np.inf
+    return _as_range(np.clip(low, -limit, limit), np.clip(high, -limit, limit))
+
+
+def limited(fleet: Fleet, policy: Policy) -> Policy:
+    """Give a policy the action range of the public episodes, and record that they guided it.
+
+    With no usable episodes it is left as it is. Call it outside any transaction.
+    """
+    episodes = datasets.usable(fleet).train
+    if not episodes:
+        return policy
+    policy = replace(policy, action_range=action_range(fleet.contract, episodes))
+    _record(fleet, to_onnx(policy), episodes)
+    return policy
+
+
+def limited_file(fleet: Fleet, onnx: bytes) -> bytes:
+    """The same for an ONNX file from outside, as it is about to be validated or released.
+
+    A file is left as it is if it has an action range, is not for this fleet's robots, or is already
+    a release or a run's candidate: under a new hash it would lose its lineage, or its revocation.
+    """
+    episodes = datasets.usable(fleet).train
+    if not episodes or PolicyRuntime(onnx).header.contract != fleet.contract:
+        return onnx
+    with fleet.reading() as connection:
+        if _is_known(connection, sha256(onnx)):
+            return onnx
+    clamped = with_action_range(onnx, action_range(fleet.contract, episodes))
+    if clamped != onnx:
+        _record(fleet, clamped, episodes)
+    return clamped
+
+
+def _is_known(connection: Connection, policy_sha256: str) -> bool:
+    released = {manifest.policy_sha256 for manifest in release_catalogue.listed(connection)}
+    run = connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))
+    return policy_sha256 in released or run is not None
+
+
+def _record(fleet: Fleet, onnx: bytes, episodes: Sequence[Episode]) -> None:
+    with fleet.transaction() as ledger:
+        lineage.record_use(ledger, sha256(onnx), [episode.id for episode in episodes], "guided")
+
+
+def _extremes(episodes: Sequence[Episode], channel: str) -> tuple[Array, Array]:
+    low = np.min([episode.channels[channel].min(axis=0) for episode in episodes], axis=0)
+    high = np.max([episode.channels[channel].max(axis=0) for episode in episodes], axis=0)
+    return low.astype(np.float64), high.astype(np.float64)
+
+
+def _widened(low: Array, high: Array) -> tuple[Array, Array]:
+    span = high - low
+    margin = MARGIN * np.maximum(span, np.quantile(span, 0.75))
+    return low - margin, high + margin
+
+
+def _as_range(low: Array, high: Array) -> Range:
+    """Robots compare in float32."""
+    largest = np.finfo(np.float32).max
+    bounds = np.clip([low, high], -largest, largest).astype(np.float32)
+    return Range(low=bounds[0].tolist(), high=bounds[1].tolist())
