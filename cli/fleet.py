@@ -66,7 +66,8 @@ def list_robots(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
             (
                 each.name,
                 each.state
-                + f" ({each.hindrance})" * bool(each.hindrance and each.state == "online"),
+                + f" ({each.hindrance})" * bool(each.hindrance and each.state == "online")
+                + (", outdated" if each.outdated else ""),
                 each.site,
                 each.hardware,
                 ", ".join(each.subjects),
@@ -76,6 +77,8 @@ def list_robots(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
             for each in robots
         ),
     )
+    if advice := next((robot.outdated for robot in robots if robot.outdated), None):
+        print(f"\n{advice}")
 
 
 @app.command()

@@ -33,7 +33,7 @@ from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
 
 _CONSENT: dict[type, Purpose | None] = {
     Identity: None,
-    CheckIn: None,
+    CheckIn: None,  # the protocol number and readiness; its other fields need `monitoring`
     Ready: None,
     Declined: None,
     ErasureReceipt: None,

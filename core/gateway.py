@@ -12,6 +12,7 @@ from covey.core.identity import Certificate
 from covey.core.values import Bytes32, Digest, Label, Name, Value, sha256
 
 CHUNK_BYTES = 2**20  # of a clip or a download, at most
+PROTOCOL = 2  # of this robot software. The first release is 1, and sends no number
 
 Hindrance: TypeAlias = Literal[
     "no consent",
@@ -45,6 +46,7 @@ class CheckIn(Value):
     ready: bool = False
     hindrance: Hindrance | None = None
     budget_tenths: int | None = Field(default=None, ge=0, le=10)  # that are left
+    protocol: int = Field(default=PROTOCOL, ge=1, le=2**16)
 
 
 class Period(Value):

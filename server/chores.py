@@ -24,6 +24,7 @@ from covey.server import (
     uploads,
 )
 from covey.server.fleet import Fleet
+from covey.server.robots import versions
 from covey.server.runs import Run, State
 from covey.server.signing import upkeep
 from covey.server.tables.clips import clips, holdings
@@ -152,6 +153,7 @@ ALL = (
     erasures.sweep,
     expire_uploads,
     upkeep.renew_or_warn,
+    versions.alert_if_outdated,
     judge_rollout,
     follow_schedule,
     alerts.deliver,

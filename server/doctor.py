@@ -10,6 +10,7 @@ from covey.core.errors import InputError
 from covey.server import forecast, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.rights import deadlines
+from covey.server.robots import versions
 from covey.server.service import monitor, supervisor
 from covey.server.signing import upkeep
 
@@ -81,6 +82,7 @@ def examine(path: Path) -> list[Finding]:
         release=release,
         address=address,
         service=service,
+        robots=lambda: versions.examine(fleet),
         schedule=schedule,
         erasure=lambda: deadlines.examine(fleet),
     )

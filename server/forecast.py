@@ -14,6 +14,7 @@ from covey.core.values import Value
 from covey.privacy.plan import LARGEST_EPSILON, SMALLEST_COHORT
 from covey.server import presence, roster, runs
 from covey.server.fleet import Fleet
+from covey.server.robots import versions
 from covey.server.runs import Run
 from covey.server.selection import Selection
 from covey.server.training.execution import submit
@@ -56,10 +57,8 @@ def start(fleet: Fleet, run: RunFile, *, scheduled: bool = False, start: int | N
 def forecast(fleet: Fleet, run: RunFile, without: Collection[str] = ()) -> Forecast:
     with fleet.reading() as connection:
         everyone, seen = roster.enrolled(connection), presence.latest(connection)
-        willing = [
-            each.name
-            for each in roster.consenting(connection, fleet.clock.now(), Purpose.TRAIN, run.select)
-        ]
+        consenting = roster.consenting(connection, fleet.clock.now(), Purpose.TRAIN, run.select)
+    willing = [each.name for each in versions.can_run_jobs(consenting)]
     check_selection(fleet, run.select)
     eligible = [each for each in willing if each not in without]
     chosen = [each for each in everyone if run.select.holds(each.site, each.hardware)]
@@ -67,7 +66,8 @@ def forecast(fleet: Fleet, run: RunFile, without: Collection[str] = ()) -> Forec
     left_out = {
         "not selected": len(everyone) - len(chosen),
         "isolated": isolated,
-        "without consent to train": len(chosen) - isolated - len(willing),
+        "without consent to train": len(chosen) - isolated - len(consenting),
+        versions.LEFT_OUT: len(consenting) - len(willing),
         "with the subject's data": len(willing) - len(eligible),
     }
     rows = [seen[name] for name in eligible if name in seen]

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date, timedelta
 
 from sqlalchemy import Connection
@@ -31,6 +32,7 @@ from covey.server import (
 from covey.server.fleet import Fleet
 from covey.server.rights import orders as erasure_orders
 from covey.server.rights import scope
+from covey.server.robots import versions
 from covey.server.staging import reports
 from covey.server.uploads import Uploads
 
@@ -43,10 +45,12 @@ class FleetGateway:
 
     def check_in(self, state: CheckIn) -> Orders:
         with self._fleet.reading() as connection:
-            robot = roster.find(connection, self._robot)
+            stored = roster.find(connection, self._robot)
+            robot = replace(stored, protocol=state.protocol)
             told = robot_consent.told(connection, self._fleet.clock.now(), robot)
             granted = told.allowed
             may_train = Purpose.TRAIN in granted and not robot.isolated
+            may_train = may_train and not versions.is_outdated(robot)
             orders = Orders(
                 time=self._fleet.clock.now(),
                 check_in_s=self._fleet.settings.check_in_s,
@@ -66,6 +70,8 @@ class FleetGateway:
             )
         shown = state if Purpose.MONITORING in granted else CheckIn()
         with suppress(StorageError):  # orders reach the robot even when the disk is full
+            if stored.protocol != state.protocol:
+                versions.record(self._fleet, self._robot, state.protocol)
             allowed = shown.model_copy(update={"ready": state.ready and may_train})
             presence.record(self._fleet, self._robot, allowed)
         return orders

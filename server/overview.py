@@ -10,6 +10,7 @@ from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.server import presence, roster
 from covey.server.fleet import Fleet
+from covey.server.robots import versions
 from covey.server.roster import Placement
 from covey.server.tables.robots import check_ins, invitations, robots, ties
 
@@ -25,6 +26,8 @@ class Overview(Placement):
     monitored: bool = False  # the two below need that consent
     hindrance: str | None = None
     budget_left: float | None = None  # a share, in tenths
+    protocol: int | None = None  # of its software, once it has checked in
+    outdated: str | None = None  # what its software leaves it out of, and what to do
 
 
 def counts(fleet: Fleet) -> dict[State, int]:
@@ -105,4 +108,6 @@ def _described(fleet: Fleet, connection: Connection, name: str, state: Any) -> O
         monitored=Purpose.MONITORING in granted,
         hindrance=shown.hindrance if shown else None,
         budget_left=None if tenths is None else tenths / 10,
+        protocol=robot.protocol,
+        outdated=versions.ADVICE if versions.is_outdated(robot) else None,
     )

@@ -16,9 +16,10 @@ _STALE = timedelta(minutes=1)  # the same news is not written more often
 
 def record(fleet: Fleet, robot: str, state: CheckIn) -> None:
     now = fleet.clock.now().astimezone(UTC)
+    news = state.model_dump(exclude={"protocol"})  # which is kept with the robot
     with fleet.reading() as connection:
         last = connection.execute(select(check_ins).filter_by(robot=robot)).first()
-    same = last and all(getattr(last, name) == value for name, value in state)
+    same = last and all(getattr(last, name) == value for name, value in news.items())
     if last and same and abs(now - last.time) < _STALE:
         return
     oldest = str(now.date() - timedelta(days=KEPT_DAYS))
@@ -26,7 +27,7 @@ def record(fleet: Fleet, robot: str, state: CheckIn) -> None:
     if state.ready:
         hours[str(now.date())] = hours.get(str(now.date()), 0) | 1 << now.hour
     with fleet.transaction() as ledger:
-        row = state.model_dump() | {"robot": robot, "time": now, "ready_hours": hours}
+        row = news | {"robot": robot, "time": now, "ready_hours": hours}
         ledger.connection.execute(check_ins.delete().filter_by(robot=robot))
         ledger.connection.execute(check_ins.insert(), row)
 

@@ -1,7 +1,7 @@
 """What the server tells a robot about consent, and the withdrawals that it hears back."""
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import product
@@ -11,7 +11,7 @@ from sqlalchemy import Connection, select
 from covey.compliance import consent
 from covey.compliance.history import History, Record
 from covey.compliance.tables.consent import consents, withdrawals_heard
-from covey.core.consent import Method, Purpose
+from covey.core.consent import FIRST_PURPOSES, Method, Purpose
 from covey.core.gateway import Period
 from covey.core.grants import Gap, Grant, Withdrawal
 from covey.core.identity import verify
@@ -35,16 +35,18 @@ class Told:
 
 
 def told(connection: Connection, now: datetime, robot: Enrolled) -> Told:
+    """The consent to put in a robot's orders, for the purposes that its software knows."""
+    known = [purpose for purpose in Purpose if robot.protocol != 1 or purpose in FIRST_PURPOSES]
     histories = consent.histories(connection, consents.c.subject.in_(robot.subjects))
     each = [histories[name].grants(now) for name in robot.subjects]
-    agreed = [purpose for purpose in Purpose if each and all(purpose in one for one in each)]
+    agreed = [purpose for purpose in known if each and all(purpose in one for one in each)]
     ends = {purpose: [end for one in each if (end := one[purpose].until)] for purpose in agreed}
     is_restricted = any(histories[name].restrictions() for name in robot.subjects)
     heard = select(withdrawals_heard.c.withdrawal).filter_by(robot=robot.name)
     return Told(
         allowed=frozenset(() if is_restricted else agreed),
         grants=tuple(Grant(purpose=name, until=min(at, default=None)) for name, at in ends.items()),
-        gaps=tuple(gap for name in robot.subjects for gap in _gaps(histories[name], now)),
+        gaps=tuple(gap for name in robot.subjects for gap in _gaps(histories[name], now, known)),
         restricted=is_restricted,
         heard=connection.scalar(heard),
     )
@@ -87,8 +89,8 @@ def hear(fleet: Fleet, robot: str, withdrawal: Withdrawal) -> None:
         consent.enter(ledger, [(each, consent.PLAIN) for each in records])
 
 
-def _gaps(history: History, now: datetime) -> Iterator[Gap]:
-    for purpose in Purpose:
+def _gaps(history: History, now: datetime, purposes: Iterable[Purpose]) -> Iterator[Gap]:
+    for purpose in purposes:
         starts = [each.since for each in history.records if each.purpose == purpose]
         if starts and purpose not in _REACHING_BACK:
             yield Gap(purpose=purpose, until=min(starts))

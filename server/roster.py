@@ -39,10 +39,11 @@ class Enrolled:
     expires: datetime
     isolated: bool
     version: int | None
+    protocol: int | None  # none until it has checked in
 
 
 def enrolled(connection: Connection, name: str | None = None) -> list[Enrolled]:
-    fields = robots_table.c["name", "tls_key", "expires", "isolated", "version"]
+    fields = robots_table.c["name", "tls_key", "expires", "isolated", "version", "protocol"]
     robots = select(*fields).order_by(robots_table.c.name)
     found = select(*ties.c["robot", "kind", "name", "since", "until"]).order_by(ties.c.id)
     if name is not None:
@@ -129,7 +130,7 @@ def _joined(robot: Sequence[Any], its_ties: Sequence[Sequence[Any]]) -> Enrolled
             subjects += [name] * (kind == "subject")
         if kind == "subject":
             changes += filter(None, (since, until))
-    name, tls_key, expires, isolated, version = robot
+    name, tls_key, expires, isolated, version, protocol = robot
     return Enrolled(
         name=name,
         site=current["site"],
@@ -140,4 +141,5 @@ def _joined(robot: Sequence[Any], its_ties: Sequence[Sequence[Any]]) -> Enrolled
         expires=expires,
         isolated=isolated,
         version=version,
+        protocol=protocol,
     )

@@ -16,6 +16,7 @@ from covey.core.spend import Spend
 from covey.core.values import Value
 from covey.server import roster
 from covey.server.fleet import Fleet
+from covey.server.robots import versions
 from covey.server.roster import Enrolled
 from covey.server.selection import Selection
 from covey.server.tables.runs import runs
@@ -100,7 +101,7 @@ def state_of(connection: Connection, run: int) -> State:
 
 def eligible(connection: Connection, now: datetime, run: Run) -> list[Enrolled]:
     robots = roster.consenting(connection, now, Purpose.TRAIN, run.selection)
-    return [each for each in robots if each.name not in (run.left_out or ())]
+    return [each for each in versions.can_run_jobs(robots) if each.name not in (run.left_out or ())]
 
 
 def wants(connection: Connection, robot: Enrolled) -> bool:

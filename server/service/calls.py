@@ -39,6 +39,7 @@ def answer(fleet: Fleet, peer: Peer, request: Any) -> Any:
     gateway = FleetGateway(fleet, peer.name)
     match request:
         case pb.CheckInRequest():
+            request.protocol = request.protocol or 1
             return to_message(gateway.check_in(to_value(request, CheckIn)), pb.Orders)
         case pb.ClipChunk():
             return pb.UploadState(held=gateway.upload_clip(to_value(request, ClipChunk)))

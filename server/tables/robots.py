@@ -15,6 +15,7 @@ robots = Table(
     Column("version", Integer),  # that it is assigned
     Column("assignment", LargeBinary),
     Column("assignments", Integer, nullable=False),  # a count, for TUF's versions
+    Column("protocol", Integer),  # of its last check-in
     info={"erasure": "kept: the robot stays enrolled, and goes on getting releases"},
 )
 

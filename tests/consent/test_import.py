@@ -143,6 +143,15 @@ def test_terms_are_kept_and_the_last_day_is_whole(embedded):
     )
 
 
+def test_statistics_is_granted_only_by_name_and_is_withdrawn_with_all(unchanged):
+    def purposes(row):
+        return {purpose for _, purpose, _, _ in meaning(unchanged, f"{HEADER}{row},2029-03-25\n")}
+
+    assert purposes("Zoë,all,yes") == set(Purpose) - {Purpose.STATISTICS}
+    assert purposes("Zoë,all,no") == set(Purpose)
+    assert purposes("Zoë,statistics,yes") == {Purpose.STATISTICS}
+
+
 def test_all_faults_come_at_once_and_nothing_is_entered(unchanged):
     rows = {
         "owner-0,record,yes,2029-01-01": None,

@@ -191,6 +191,18 @@ def test_a_robot_that_was_offline_learns_of_a_gap(embedded, purpose, trained, cl
     ]
 
 
+def test_the_first_grant_of_statistics_reaches_back_and_a_gap_stays_a_gap(embedded):
+    robot = embedded.add_robot(RECORD, TRAIN)
+    for decide in embedded.grant, embedded.withdraw, embedded.grant:
+        embedded.work(robot, 1)
+        embedded.clock.sleep(60)
+        decide(robot, Purpose.STATISTICS)
+        embedded.clock.sleep(60)
+    embedded.sync()
+    assert [log.number for log in robot.episodes.usable_logs(Purpose.STATISTICS)] == [1, 2]
+    assert len(robot.episodes.usable_logs(TRAIN)) == 3
+
+
 def test_a_first_grant_at_noon_does_not_send_the_morning(embedded):
     robot = embedded.add_robot(RECORD)
     embedded.work(robot, 1, fall_at=30)

@@ -27,6 +27,14 @@ def test_budget_and_reason_show_only_while_there_is_consent_to_monitoring(world,
     assert shown() == [(1, None, None)] * 2
 
 
+def test_an_outdated_robots_page_says_what_to_do(world, site):
+    old, new = world.add_robots(2)
+    world.gateway(old).check_in(CheckIn(protocol=1))
+    operator = site.user("operator")
+    assert "Upgrade Covey on the robot" in operator.get("/robot", params={"name": old.name}).text
+    assert "utdated" not in operator.get("/robot", params={"name": new.name}).text
+
+
 def test_the_list_is_paged_searched_and_filtered(world, site):
     world.add_robot(site="100% Lab"), world.add_robot(site="100 Lab")
     for number in range(51):

@@ -8,6 +8,7 @@ down_revision = "1"
 
 
 def upgrade() -> None:
+    _robot_protocol()
     _public_datasets()
 
 
@@ -41,3 +42,9 @@ def _public_datasets() -> None:
         Column("policy_sha256", String, primary_key=True),
         Column("role", String, primary_key=True),
     )
+
+
+def _robot_protocol() -> None:
+    op.add_column("robots", Column("protocol", Integer))
+    # Whatever checked in with the first release of the server ran the first release itself.
+    op.execute("UPDATE robots SET protocol = 1 WHERE name IN (SELECT robot FROM check_ins)")

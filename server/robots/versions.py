@@ -1,0 +1,65 @@
+"""Find the robots whose software is too old for federated jobs, and tell the operator."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import func, select
+
+from covey.core.checkup import Caution
+from covey.server import alerts
+from covey.server.fleet import Fleet
+from covey.server.roster import Enrolled
+from covey.server.tables.robots import robots as robots_table
+
+JOB_PROTOCOL = 2  # the oldest that can take part in a job
+LEFT_OUT = "with an outdated Covey (upgrade it on the robot)"  # a forecast's reason
+ADVICE = (
+    "An outdated robot runs an older Covey than the server, and is left out of training, "
+    "evaluation and statistics. It still takes releases, withdraws and erases. "
+    "Upgrade Covey on the robot, and restart `covey robot run`."
+)
+_ALERT = "robots.outdated"
+
+
+def can_run_jobs(robots: Iterable[Enrolled]) -> list[Enrolled]:
+    """Select the robots whose software can take part in training, evaluation and statistics."""
+    return [robot for robot in robots if not is_outdated(robot)]
+
+
+def is_outdated(robot: Enrolled) -> bool:
+    """Say whether a robot is too old for jobs. One that never checked in is not presumed old."""
+    return robot.protocol is not None and robot.protocol < JOB_PROTOCOL
+
+
+def record(fleet: Fleet, robot: str, protocol: int) -> None:
+    """Keep the protocol number that a robot gave as it checked in."""
+    with fleet.transaction() as ledger:
+        change = robots_table.update().filter_by(name=robot).values(protocol=protocol)
+        ledger.connection.execute(change)
+
+
+def examine(fleet: Fleet) -> str:
+    """Check the robots' software for `covey doctor`."""
+    if warning := _warning(fleet):
+        raise Caution(warning)
+    return "none is outdated"
+
+
+def alert_if_outdated(fleet: Fleet) -> None:
+    """Send one alert for the whole fleet, when it first has an outdated robot."""
+    once = str(JOB_PROTOCOL)
+    with fleet.reading() as connection:
+        if alerts.was_told(connection, _ALERT, once):
+            return
+    if warning := _warning(fleet):
+        with fleet.transaction() as ledger:
+            alerts.tell(fleet, ledger.connection, _ALERT, warning, once=once)
+
+
+def _warning(fleet: Fleet) -> str | None:
+    query = select(func.count()).where(robots_table.c.protocol < JOB_PROTOCOL)
+    with fleet.reading() as connection:
+        count = connection.scalars(query).one()
+    if not count:
+        return None
+    subject = "1 robot is" if count == 1 else f"{count:,} robots are"
+    return f"{subject} outdated; `covey fleet list` shows which. {ADVICE}"
