@@ -131,10 +131,7 @@ def _model_for(text: bytes) -> Model:
 def _build(choice: Choice) -> Model:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        try:
-            module = plugins.load("policies", choice.name)(**choice.options)
-        except TypeError as error:
-            raise InputError(f"{choice.name}: {error}") from None
+        module = plugins.call("policies", choice.name, choice.options)
     if not isinstance(module, nn.Module) or not _trained(module):
         raise InputError(f"{choice.name} must return a torch module with a parameter that trains")
     if any(each.dtype != torch.float32 or not each.is_cpu for each in _trained(module)):

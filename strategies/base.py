@@ -9,8 +9,10 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field, PositiveFloat
 
+from covey.core.errors import InputError
+from covey.core.policy import ModelSpec
 from covey.core.values import Array, Value
-from covey.privacy.plan import LocalWork
+from covey.privacy.plan import LocalWork, Plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +23,15 @@ class Round:
     planned: int
     noise: float  # the standard deviation of the noise in each value of the update
     clip_norm: float
+    weights: Array | None = None  # the policy's, before this step
+    model: ModelSpec | None = None
+    robots: Sequence[str] = ()  # in the newest sum, in the order of their single updates
 
 
 class Strategy(Value, ABC):
     """A strategy sees only what was released, so nothing that it does costs privacy.
 
-    With a preconditioner, updates and steps are in its coordinates.
+    With a preconditioner, updates and steps are in its coordinates, unless `real_weights` is set.
     """
 
     local_steps: int = Field(default=1, ge=1, le=1000)
@@ -37,9 +42,17 @@ class Strategy(Value, ABC):
     single_updates: ClassVar[bool] = False
     """Set this to have `combine` called. A run that hides single updates is then refused."""
 
+    real_weights: ClassVar[bool] = False
+    """Set this to have `step` work on the weights themselves. Its result is then added as it is."""
+
     @property
     def local(self) -> LocalWork:
         return LocalWork(steps=self.local_steps, learning_rate=self.local_learning_rate)
+
+    def check_run(self, name: str, plan: Plan, buffer: int) -> None:
+        """Raise `InputError` if the strategy cannot work in such a run."""
+        if self.single_updates:
+            require_single_updates(name, plan)
 
     def combine(self, updates: Sequence[Array]) -> Array:
         """One update from each robot's."""
@@ -48,6 +61,19 @@ class Strategy(Value, ABC):
     @abstractmethod
     def step(self, update: Array, state: dict[str, Array], round: Round) -> Array:
         """The change to the weights, given the robots' mean change. `state` starts empty."""
+
+
+def require_single_updates(name: str, plan: Plan) -> None:
+    if plan.mode not in ("distributed", "central"):
+        return
+    if plan.secure:
+        reason = "a secure sum hides them"
+    else:
+        reason = "central noise is sized for a sum, and does not cover another rule"
+    raise InputError(
+        f"{name} looks at single robots' updates, but {reason}; "
+        'use mode = "local", or another strategy'
+    )
 
 
 def scheduled_step(strategy: Strategy, update: Array, state: dict[str, Array], now: Round) -> Array:

@@ -1,42 +1,45 @@
 """Flower's robust rules. They see each robot's update, so they need local noise or none."""
 
-import logging
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
-from unittest.mock import patch
 
-from flwr.app import ArrayRecord, Message, Metadata, MetricRecord, RecordDict
+import numpy as np
 from flwr.serverapp import strategy as flower
 from pydantic import Field, NonNegativeInt
 
 from covey.core.errors import RefusedError
 from covey.core.values import Array
 from covey.strategies.averaging import FedAvg
+from covey.strategies.flower.one_round import FlowerRound
 
 
 class _FlowerRule(FedAvg):
     single_updates: ClassVar[bool] = True
 
     @abstractmethod
-    def _rule(self) -> flower.Strategy: ...
+    def _rule(self) -> flower.FedAvg: ...
 
     def combine(self, updates: Sequence[Array]) -> Array:
-        with patch.object(logging.getLogger("flwr"), "disabled", True):  # it narrates each round
-            arrays, _ = self._rule().aggregate_train(1, as_replies(updates))
-        assert arrays is not None
-        return arrays.to_numpy_ndarrays()[0]
+        # These rules keep no state, and a shift of all replies shifts their result alike. So they
+        # can run on each cohort's updates, which a buffer then averages.
+        rule, zero = self._rule(), np.zeros_like(updates[0])
+        rule.min_train_nodes = rule.min_available_nodes = 1
+        now = FlowerRound(rule, 1, {"update": zero.shape}, range(1, 1 + len(updates)))
+        combined = now.run(zero, np.stack(updates))
+        assert combined is not None
+        return combined
 
 
 class Median(_FlowerRule):
-    def _rule(self) -> flower.Strategy:
+    def _rule(self) -> flower.FedAvg:
         return flower.FedMedian()
 
 
 class TrimmedMean(_FlowerRule):
     trim: float = Field(default=0.2, ge=0, lt=0.5)  # the share cut from each end
 
-    def _rule(self) -> flower.Strategy:
+    def _rule(self) -> flower.FedAvg:
         return flower.FedTrimmedAvg(beta=self.trim)
 
 
@@ -51,18 +54,5 @@ class Krum(_FlowerRule):
             )
         return super().combine(updates)
 
-    def _rule(self) -> flower.Strategy:
+    def _rule(self) -> flower.FedAvg:
         return flower.MultiKrum(num_malicious_nodes=self.faulty, num_nodes_to_select=self.keep)
-
-
-def as_replies(updates: Sequence[Array]) -> list[Message]:
-    """Updates as Flower's strategies expect them, with equal weights."""
-    return [
-        Message(  # type: ignore[call-overload]
-            content=RecordDict(
-                {"arrays": ArrayRecord([update]), "metrics": MetricRecord({"num-examples": 1})}
-            ),
-            metadata=Metadata(0, "", node, 0, "", "", 0.0, 0.0, "train"),
-        )
-        for node, update in enumerate(updates)
-    ]

@@ -43,6 +43,14 @@ def enter_run(run: int = 1) -> None:
     TaskIdentity.node_id = SERVER_NODE
 
 
+def ensure_run() -> None:
+    """Let Flower make messages, without disturbing a run that is under way."""
+    try:
+        _ = TaskIdentity.run_id
+    except RuntimeError:
+        enter_run()
+
+
 def context(node: int, run: int = 1) -> Context:
     return Context(run, node, {}, RecordDict(), {})
 

@@ -280,21 +280,32 @@ class Training:
             update = self._strategy.combine([unit * each[:-STATISTICS] for each in total.singles])
         self._buffer.add(update, reading.noise, staleness)
         if len(self._buffer) == self._buffer.size:
-            self._step()
+            self._step(total.robots)
         # Andrew et al. 2021: when too many rows pass unclipped, the norm shrinks.
         adapted = self._clip_norm * math.exp(
             -self.settings.clipping.rate * reading.excess_unclipped
         )
         self._clip_norm = min(max(adapted, 1e-9), 1e9)
 
-    def _step(self) -> None:
+    def _step(self, robots: Sequence[str] = ()) -> None:
         update, noise = self._buffer.drain()
         planned = math.ceil(self.settings.rounds * len(self._cohorts) / self._buffer.size)
-        now = Round(number=self.steps + 1, planned=planned, noise=noise, clip_norm=self._clip_norm)
+        now = Round(
+            number=self.steps + 1,
+            planned=planned,
+            noise=noise,
+            clip_norm=self._clip_norm,
+            weights=self.weights,
+            model=self.model,
+            robots=robots,
+        )
+        whitening = self._whitening
+        if whitening and self._strategy.real_weights:
+            update, whitening = whitening(update), None
         with np.errstate(all="ignore"):
             step = np.asarray(scheduled_step(self._strategy, update, self._state, now), np.float32)
             if step.shape == self.weights.shape:
-                weights = self.weights + (self._whitening(step) if self._whitening else step)
+                weights = self.weights + (whitening(step) if whitening else step)
         if step.shape != self.weights.shape or not np.isfinite(weights).all():
             raise RefusedError(
                 f"{self.settings.strategy.name} gave a step of the wrong shape or of no finite "

@@ -22,6 +22,7 @@ from covey.privacy.noise import grid_steps
 from covey.privacy.plan import MAX_COHORT, MAX_EPISODES, MAX_ROUNDS, Guarantee, Plan
 from covey.server.selection import EVERYONE, Selection
 from covey.strategies.base import Strategy
+from covey.strategies.loading import load_strategy
 
 
 class Clipping(Value):
@@ -66,18 +67,9 @@ class RunFile(Value):
         try:
             _ = self.configured_task
             plan = self.plan(self.cohorts.size or 10)
+            self.configured_strategy.check_run(self.strategy.name, plan, self.cohorts.buffer)
         except InputError as error:
             raise ValueError(str(error)) from None
-        if self.configured_strategy.single_updates and plan.mode in ("distributed", "central"):
-            reason = (
-                "a secure sum hides them"
-                if plan.secure
-                else "central noise is sized for a sum, and does not cover another rule"
-            )
-            raise ValueError(
-                f"{self.strategy.name} looks at single robots' updates, but {reason}; "
-                'use mode = "local", or another strategy'
-            )
         return self
 
     @cached_property
@@ -87,8 +79,7 @@ class RunFile(Value):
 
     @cached_property
     def configured_strategy(self) -> Strategy:
-        strategy: Strategy = plugins.configure("strategies", self.strategy)
-        return strategy
+        return load_strategy(self.strategy)
 
     def with_drift(self, drift: float | None) -> Self:
         """With a robot's own default for fedsgd, unless the run gives one."""

@@ -20,6 +20,15 @@ MODES, UNITS = ("distributed", "local", "central"), ("episode", "robot")
 ROBUST = "krum", "median", "trimmed-mean"
 RATES = {"fedsgd": 0.4, "fedadam": 0.05, "fedyogi": 0.05}
 STRATEGIES = [*RATES, "fedavg", "fedavgm", "fedprox", *ROBUST]
+FLOWER_SUMS = {
+    "fedadagrad": {},
+    "flower-fedadam": {},
+    "flower-fedavg": {},
+    "flower-fedavgm": {"server_momentum": 0.5},
+    "flower-fedprox": {"proximal_mu": 1},
+    "flower-fedyogi": {"eta": 0.05},
+}
+FLOWER_ROBUST = "bulyan", "fedmedian", "fedtrimmedavg", "flower-krum", "multikrum"
 
 
 def kind(message):
@@ -27,7 +36,21 @@ def kind(message):
 
 
 def test_every_bundled_strategy_is_tested_here():
-    assert set(plugins.installed("strategies")) - {"sign"} == set(STRATEGIES)
+    assert set(plugins.installed("strategies")) - {"sign"} == {
+        *STRATEGIES,
+        *FLOWER_SUMS,
+        *FLOWER_ROBUST,
+    }
+
+
+@pytest.mark.parametrize("name", [*FLOWER_SUMS, *FLOWER_ROBUST])
+def test_each_of_flowers_classes_learns_in_the_strictest_mode_that_it_can(name):
+    strategy, privacy = {"name": name, **FLOWER_SUMS.get(name, {})}, {"epsilon": 1000}
+    if name in FLOWER_ROBUST:
+        with pytest.raises(InputError, match='a secure sum hides them; use mode = "local"'):
+            toy_run(strategy=strategy)
+        privacy["mode"] = "local"
+    assert miss(train(toy_run(strategy=strategy, privacy=privacy, clipping={"norm": 0.3}))) < 0.65
 
 
 @pytest.mark.parametrize(("name", "mode", "unit"), list(product(STRATEGIES, MODES, UNITS)))

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, Message, Metadata, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
 from covey.core.policy import Architecture
@@ -12,7 +12,7 @@ from covey.strategies.base import Round, scheduled_step
 from covey.strategies.buffer import Buffer
 from covey.strategies.fedsgd import FedSgd
 from covey.strategies.preconditioner import preconditioner
-from covey.strategies.robust import Krum, Median, TrimmedMean, as_replies
+from covey.strategies.robust import Krum, Median, TrimmedMean
 
 
 def steps(strategy, updates, noise=0.0):
@@ -23,6 +23,18 @@ def steps(strategy, updates, noise=0.0):
     return [
         scheduled_step(strategy, np.atleast_1d(update).astype(float), state, now)
         for update, now in zip(updates, rounds, strict=True)
+    ]
+
+
+def as_replies(updates):
+    return [
+        Message(
+            content=RecordDict(
+                {"arrays": ArrayRecord([update]), "metrics": MetricRecord({"num-examples": 1})}
+            ),
+            metadata=Metadata(0, "", node, 0, "", "", 0.0, 0.0, "train"),
+        )
+        for node, update in enumerate(updates)
     ]
 
 
