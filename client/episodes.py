@@ -1,10 +1,13 @@
 """The episodes that the robot trains on, one Parquet file each."""
 
+import fcntl
 import math
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,8 +17,9 @@ from covey.client.restraints import Restraints
 from covey.core.consent import Purpose
 from covey.core.episode import ACTION, Episode, EpisodeHeader, pack, read_header, unpack
 from covey.core.errors import InputError
-from covey.core.files import remove, write_atomically
+from covey.core.files import make_folder, remove, write_atomically
 from covey.core.gateway import Period
+from covey.core.progress import Progress, silent
 
 
 @dataclass(frozen=True, order=True)
@@ -33,18 +37,28 @@ class Log:
         return _header(self.path, self.path.stat().st_mtime_ns)
 
     def lasted(self, step_s: float = 0.0) -> Period:
-        """A log that cannot be read may be from any time."""
+        """A log that cannot be read, or that has no date, may be from any time."""
         try:
-            started, steps = _extent(self, self.path.stat().st_mtime_ns)
+            header, steps = _extent(self, self.path.stat().st_mtime_ns)
         except (InputError, FileNotFoundError):
             return Period()
+        if not header.is_dated:
+            return Period()
+        started = header.started
         return Period(since=started, until=started + timedelta(seconds=steps * step_s))
 
     def serves(self, state: State, purpose: Purpose) -> bool:
-        """It lies in no gap of consent to that, or to recording."""
+        """It lies in no gap of consent to that, or to recording.
+
+        For a log without a date, what counts is the moment when it came onto the robot.
+        """
         if not (gaps := [each for each in state.gaps if each.purpose in (purpose, Purpose.RECORD)]):
             return True
         time = self.lasted(state.step_s)
+        with suppress(InputError, FileNotFoundError):
+            if not (header := self.header).is_dated:
+                moment = header.received or header.started
+                time = Period(since=moment, until=moment)
         return not any(each.overlaps(time.since, time.until) for each in gaps)
 
     def is_under(self, kept: Restraints) -> bool:
@@ -57,27 +71,48 @@ def _header(path: Path, _written_ns: int) -> EpisodeHeader:
 
 
 @lru_cache(maxsize=2**14)
-def _extent(log: Log, _written_ns: int) -> tuple[datetime, int]:
+def _extent(log: Log, _written_ns: int) -> tuple[EpisodeHeader, int]:
     """Every check-in asks for it."""
     episode = log.read()
-    return episode.header.started, len(episode.channels[ACTION])
+    return episode.header, len(episode.channels[ACTION])
 
 
 class EpisodeStore:
     def __init__(self, directory: RobotDirectory) -> None:
         self._directory = directory
 
-    def record(self, *episodes: Episode) -> None:
-        """Keep episodes, if the owner allows it. One that is already kept is skipped."""
+    def record(self, *episodes: Episode, progress: Progress = silent) -> int:
+        """Keep episodes, if the owner allows it, and say how many were not kept already."""
         if Purpose.RECORD not in self._directory.state.consent:
-            return
-        known, number = {log.id for log in self.logs()}, self.last_number
-        for episode in episodes:
-            if (name := episode.id) not in known:
-                known.add(name)
-                number += 1
+            return 0
+        make_folder(self._directory.logs)
+        with self.locked():
+            if Purpose.RECORD not in self._directory.state.consent:  # it ended during the wait
+                return 0
+            known, last = {log.id for log in self.logs()}, self.last_number
+            new: dict[str, Episode] = {}
+            for episode in episodes:
+                if (name := episode.id) not in known:
+                    new.setdefault(name, episode)
+            for number, (name, episode) in enumerate(new.items(), start=last + 1):
                 path = self._directory.logs / f"{number:08d}-{name}.parquet"
                 write_atomically(path, pack(episode.header, episode.channels), private=True)
+                progress("Storing episodes", number - last, len(new))
+        return len(new)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes from adding or erasing logs. It cannot be nested."""
+        try:
+            folder = os.open(self._directory.logs, os.O_RDONLY)
+        except FileNotFoundError:  # there are none, and a full disk may not allow the folder
+            yield
+            return
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)
 
     def logs(self) -> list[Log]:
         """Oldest first."""
@@ -117,9 +152,10 @@ class EpisodeStore:
 
     def _erase(self, goes: Callable[[Log], bool]) -> bool:
         """True if a hold spared one."""
-        logs, holds = self.logs(), restraints.read(self._directory).holds
-        theirs = set(filter(goes, logs))
-        spared = {log for log in theirs if log.is_under(holds)}
-        kept = {log.path for log in logs if log not in theirs or log in spared}
-        remove(*set(self._directory.logs.glob("*")) - kept)
+        with self.locked():
+            logs, holds = self.logs(), restraints.read(self._directory).holds
+            theirs = set(filter(goes, logs))
+            spared = {log for log in theirs if log.is_under(holds)}
+            kept = {log.path for log in logs if log not in theirs or log in spared}
+            remove(*set(self._directory.logs.glob("*")) - kept)
         return bool(spared)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Self, get_args
@@ -93,11 +93,12 @@ class Robot:
             erasing.erase(self.directory, period)
         now = min(max(orders.time, self._clock.now()), orders.time + CLOCK_TOLERANCE)
         changes: dict[str, object] = {"step_s": step_s}
-        if changed_hands:
-            changes["handovers"] = (*state.handovers, (since, self.episodes.last_number))
-        self.directory.change_state(
-            lambda latest: changes | consent.following(latest, orders, now, anew=changed_hands)
-        )
+        with self.episodes.locked() if changed_hands else nullcontext():
+            if changed_hands:
+                changes["handovers"] = (*state.handovers, (since, self.episodes.last_number))
+            self.directory.change_state(
+                lambda latest: changes | consent.following(latest, orders, now, anew=changed_hands)
+            )
         if present and Purpose.RECORD in state.consent:
             self._clock.sleep(_RECORDER_S)
         for order in orders.erasures:  # with what was recorded before consent ended
@@ -125,7 +126,7 @@ class Robot:
             for log, clip in review.critical(new, contract, directory.settings):
                 its = clip.header
                 for incident in review.incident(its.kind, its.day, its.policy_sha256, self.slots):
-                    if log.serves(state, Purpose.MONITORING):
+                    if log.serves(state, Purpose.MONITORING) and not log.header.demonstration:
                         self.outbox.add(incident)
                 count = tally[1] if tally and tally[0] == clip.header.day else 0
                 if count < directory.settings.clips.a_day and log.serves(state, Purpose.CLIPS):

@@ -24,6 +24,8 @@ OPERATOR = "operator"  # 1 where the action was an operator's
 
 EpisodeKind = Literal["demonstration", "takeover", "autonomous"]
 
+DATED_S = 1e9  # a smaller time is from the log's start, or from the robot's
+
 _HEADER_KEY = b"covey"
 H = TypeVar("H", bound=Value)
 
@@ -42,6 +44,7 @@ class EpisodeHeader(Value):
 
     format: Literal[1, 2] = 2
     started: AwareDatetime
+    received: AwareDatetime | None = None  # when an episode without a date came onto the robot
     place: Place | None = None
     policy_sha256: Digest | None = None
     demonstration: bool = False  # if not given, whether no policy is named
@@ -59,6 +62,10 @@ class EpisodeHeader(Value):
             return fields
         upgraded = {"demonstration": fields.get("policy_sha256") is None} | fields
         return upgraded | {"format": 2} if fields.get("format") == 1 else upgraded
+
+    @property
+    def is_dated(self) -> bool:
+        return self.started.timestamp() > DATED_S
 
     @property
     def day(self) -> date:
