@@ -96,14 +96,16 @@ def list_requests(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
 def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """Show one request, store by store and robot by robot."""
     from covey.compliance import requests
-    from covey.server.rights import recipients, scope
+    from covey.server.rights import reach, recipients, scope
 
     with opened(fleet).reading() as connection:
         found = requests.find(connection, name)
         told = recipients.of(connection, scope.present(connection, found), found)
+        models = reach.of_request(connection, found, found.entered)
     if as_json:
         listed = [each.model_dump(mode="json") for each in told]
-        print(json.dumps(_fields(found) | {"recipients": listed}))
+        reached = models.model_dump(mode="json")
+        print(json.dumps(_fields(found) | {"recipients": listed, "models": reached}))
         return
     rows: list[tuple[str, object]] = [
         ("Request", f"{found.id}: {found.kind} under the {found.law.upper()}"),
@@ -124,6 +126,10 @@ def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False)
         ("Recipient", f"{each.name}: {f'told on {each.notified}' if each.notified else 'not told'}")
         for each in told
     ]
+    runs = sorted({joined.run for joined in models.runs} | set(models.runs_by_public_episodes))
+    if runs:
+        rows.append(("Reached", f"run {', '.join(map(str, runs))}"))
+    rows += [("Reached", f"release {release.version}: {release}") for release in models.releases]
     show(rows)
 
 

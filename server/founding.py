@@ -10,10 +10,14 @@ from covey.core.errors import InputError
 from covey.core.files import check, claim_folder, write_atomically
 from covey.core.onnx_file import read_policy, to_onnx
 from covey.core.policy import Policy
+from covey.core.progress import Progress, silent
 from covey.core.runtime import PolicyRuntime
+from covey.core.values import sha256
 from covey.server import releases, rollout
 from covey.server.access.settings import Console
 from covey.server.fleet import Fleet
+from covey.server.public import datasets, lineage, ranges
+from covey.server.public.datasets import NewDataset
 from covey.server.settings import ADDRESS, Settings
 from covey.server.signing import ceremony
 from covey.server.signing.keys import Keyring
@@ -37,13 +41,20 @@ def init(
     passphrase: str | None = None,
     validation: ValidationSettings | None = None,
     files: Mapping[Path, bytes] = {},
+    dataset: NewDataset | None = None,
+    progress: Progress = silent,
 ) -> Fleet:
-    """Without a policy, the fleet starts from its simulated robot's; by default the quadruped's.
+    """Make a fleet directory, and put its first policy in production.
 
+    With a `dataset` from `public.datasets.prepare`, the fleet holds those episodes, and its policy
+    counts as fitted to them. With no `policy`, one is fitted to the dataset. With neither, the
+    fleet starts from its simulated robot's policy; by default the quadruped's.
     `adoption.adopt` prepares a policy, with `files` for the directory. A described robot is copied.
     """
     claim_folder(path, create=False)
-    if policy is None:
+    if dataset:
+        policy = _policy_for(dataset, policy)
+    elif policy is None:
         simulated_as = simulated_as or "quadruped"
         policy = read_policy(base_policy(load_robot(simulated_as)))
     if simulated_as:
@@ -65,18 +76,43 @@ def init(
     settings = check(Settings, fields, "the options")
     monitor, console = (f"127.0.0.1:{(split(address)[1] + at) % 65_535 + 1}" for at in (0, 1))
     settings = settings.model_copy(update={"monitor": monitor, "console": Console(listen=console)})
-    fleet = found(path, settings, onnx, SystemClock(), passphrase)
+    fleet = found(path, settings, onnx, SystemClock(), passphrase, dataset, progress)
     for name, data in files.items():
         write_atomically(path / name, data)
     return fleet
 
 
 def found(
-    path: Path, settings: Settings, onnx: bytes, clock: Clock, passphrase: str | None = None
+    path: Path,
+    settings: Settings,
+    onnx: bytes,
+    clock: Clock,
+    passphrase: str | None = None,
+    dataset: NewDataset | None = None,
+    progress: Progress = silent,
 ) -> Fleet:
-    """`passphrase` protects the root and release keys."""
+    """Make a fleet from finished settings and a finished policy, which becomes release 1.
+
+    `passphrase` protects the root and release keys. `dataset` is what the policy was fitted to.
+    """
     fleet = Fleet.create(path, settings, PolicyRuntime(onnx).header.contract, clock)
     ceremony.begin(fleet, passphrase)
+    if dataset:
+        datasets.store(fleet, dataset, progress)
+        with fleet.transaction() as ledger:
+            ids = [episode.id for episode in dataset.episodes.values()]
+            lineage.record_use(ledger, sha256(onnx), ids, "fitted")
     keys = Keyring.of(path, lambda _: passphrase)
     rollout.start(fleet, releases.create(fleet, onnx, None, keys=keys).version)
     return fleet
+
+
+def _policy_for(dataset: NewDataset, policy: Policy | None) -> Policy:
+    from covey.strategies.first_policy import fit_first_policy
+
+    if dataset.test:
+        raise InputError("a first policy cannot rest on a test set; add that afterwards")
+    if policy and policy.contract != dataset.contract:
+        raise InputError(f"{dataset.source}: it was read for another contract than the policy's")
+    episodes = list(dataset.episodes.values())
+    return ranges.limited_to(policy or fit_first_policy(dataset.contract, episodes), episodes)

@@ -1,5 +1,7 @@
 """Train again without one subject, from the last policy that owes nothing to their data."""
 
+from collections.abc import Collection
+from datetime import datetime
 from statistics import fmean
 
 from sqlalchemy import Connection, select
@@ -10,6 +12,8 @@ from covey.core.values import Value
 from covey.server import data_engine, forecast, lineage, presence, releases, roster, subjects
 from covey.server.fleet import Fleet
 from covey.server.forecast import Forecast
+from covey.server.public import catalogue as public
+from covey.server.public.lineage import uses_of
 from covey.server.rights import reach, scope
 from covey.server.rights.scope import Cover
 from covey.server.runs import Run
@@ -47,10 +51,12 @@ def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
     now, current = fleet.clock.now(), releases.production_version(fleet, run.select)
     with fleet.reading() as connection:
         subjects.require_known(connection, subject)
+        _require_public_unused(connection, subject, now)
         spans = scope.of_subject(connection, subject)
-        reached, days = reach.of(connection, spans, now), Cover(spans)
+        reached, days = reach.of(connection, spans, now, subject), Cover(spans)
         newest = releases.manifest_of(connection, current).policy_sha256
-        policy = _last_clean(connection, newest, {each.run for each in reached.runs}, days)
+        joined = {each.run for each in reached.runs}
+        policy = _last_clean(connection, newest, joined, days, uses_of(connection, subject))
         signed = releases.of_policy(connection, policy)
         made = connection.scalar(select(runs_table.c.id).filter_by(policy_sha256=policy).limit(1))
         watched = {each.name for each in roster.consenting(connection, now, Purpose.MONITORING)}
@@ -81,10 +87,29 @@ def start(fleet: Fleet, run: RunFile, subject: str) -> Run:
     return submit(fleet, run, start=found.run, release=found.release, left_out=found.left_out)
 
 
-def _last_clean(connection: Connection, newest: str, joined: set[int], days: Cover) -> str:
+def _require_public_unused(connection: Connection, subject: str, now: datetime) -> None:
+    """Every run is guided by all the public episodes that may be used."""
+    permissions = public.Permissions(connection, now)
+    for episode in public.of_subject(connection, subject):
+        if not (episode.test or permissions.obstacle(episode.subjects)):
+            raise RefusedError(
+                f"their public dataset {episode.dataset} would guide the run; first enter their "
+                f"erasure, or run `covey public remove {episode.dataset}`"
+            )
+
+
+def _last_clean(
+    connection: Connection, newest: str, joined: set[int], days: Cover, shaped: Collection[str]
+) -> str:
+    """`shaped` are the policies that their public episodes fitted or guided."""
     for policy in lineage.of(connection, newest).policies:
         line = lineage.of(connection, policy)
         trained = any(each.run in joined for each in line.federated)
-        if not (trained or any(days.touches(each.robot, each.day) for each in line.clips)):
+        refined = any(days.touches(each.robot, each.day) for each in line.clips)
+        if not (trained or refined or any(ancestor in shaped for ancestor in line.policies)):
             return policy
-    raise RefusedError("every policy that the fleet has had owes something to their data")
+    raise RefusedError(
+        "the policy in production and all its ancestors owe something to their data. Fit a new one "
+        "to the public episodes that remain, with `covey public refit --out FILE.onnx`; validate "
+        "it, release it and roll it out; then train again"
+    )

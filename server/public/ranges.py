@@ -42,6 +42,11 @@ def action_range(contract: PolicyContract, episodes: Sequence[Episode]) -> Range
     return _as_range(np.clip(low, -limit, limit), np.clip(high, -limit, limit))
 
 
+def limited_to(policy: Policy, episodes: Sequence[Episode]) -> Policy:
+    """The policy with the action range of these episodes. The caller records their use."""
+    return replace(policy, action_range=action_range(policy.contract, episodes))
+
+
 def limited(fleet: Fleet, policy: Policy) -> Policy:
     """Give a policy the action range of the public episodes, and record that they guided it.
 
@@ -50,7 +55,7 @@ def limited(fleet: Fleet, policy: Policy) -> Policy:
     episodes = datasets.usable(fleet).train
     if not episodes:
         return policy
-    policy = replace(policy, action_range=action_range(fleet.contract, episodes))
+    policy = limited_to(policy, episodes)
     _record(fleet, to_onnx(policy), episodes)
     return policy
 

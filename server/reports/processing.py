@@ -1,5 +1,6 @@
 """The record of processing of GDPR Article 30, made from the fleet's settings and tables."""
 
+from collections.abc import Sequence
 from datetime import date
 from importlib.resources import files
 from typing import Literal
@@ -12,6 +13,8 @@ from covey.compliance.controller import Controller
 from covey.compliance.tables.erasure import disclosures
 from covey.core.values import Value
 from covey.server.fleet import Fleet
+from covey.server.public import catalogue
+from covey.server.public.catalogue import HeldEpisode
 from covey.server.reports.activities import Activity, activities
 from covey.server.rights import rules
 from covey.server.schema import schema
@@ -20,6 +23,7 @@ from covey.server.settings import Settings
 _SUBJECTS = (
     "owners and users of robots",
     "teleoperators",
+    "people who made the demonstrations in public datasets",
     "visitors and others near a robot, whom an owner's consent does not cover",
 )
 
@@ -52,6 +56,7 @@ def record(fleet: Fleet, *, personal: bool = True) -> Record:
     with fleet.reading() as connection:
         recipients = sorted(connection.scalars(select(disclosures.c.recipient).distinct()))
         versions = {name: each.sha256 for name, each in notices.listed(connection).items()}
+        public_episodes = catalogue.held(connection)
     return Record(
         fleet=settings.name,
         made=fleet.clock.now().date(),
@@ -62,6 +67,7 @@ def record(fleet: Fleet, *, personal: bool = True) -> Record:
             "The evidence of consent, and of its withdrawal or restriction, which is kept",
             f"The record of a request, for {settings.retention.requests_months} months after it "
             "is closed",
+            _public_datasets(public_episodes),
         ),
         exported_to=tuple(
             each if personal else f"recipient {number}" for number, each in enumerate(recipients, 1)
@@ -86,13 +92,24 @@ def html(made: Record) -> str:
     return environment.from_string(template).render(record=made)
 
 
+def _public_datasets(episodes: Sequence[HeldEpisode]) -> str:
+    """Only counts, for a dataset's name may say whose it is."""
+    subjects = {subject for episode in episodes for subject in episode.subjects}
+    return (
+        f"Public datasets (now {len(episodes)} episodes, of {len(subjects)} named subjects): "
+        "demonstrations that the controller added, to fit, limit and test policies without "
+        "differential privacy. They stay until they are removed or erased, or a subject's consent "
+        "to train ends"
+    )
+
+
 def _security(settings: Settings) -> tuple[str, ...]:
     """With no address, for a URL may hold a password."""
     return (
         "Robots and the server prove who they are by mutual TLS.",
         "All that leaves a robot passes one check of consent, and is logged for its owner.",
         "Clips are redacted on the robot. They are not anonymous.",
-        "Each clip is encrypted under a key of its own, which erasure destroys.",
+        "Each clip and public episode is encrypted under a key of its own, which erasure destroys.",
         "Each robot declines training that is less private than its own floor allows.",
         "Consent, uploads, exports and erasures enter a signed ledger.",
         f"Tables are in {'PostgreSQL' if settings.database else 'SQLite'}, and clips in "

@@ -44,7 +44,7 @@ class Kept(Value):
 
 
 class Certificate(Value):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     fleet: str
     request: str
     subject: str
@@ -82,7 +82,7 @@ def issue(fleet: Fleet, name: str) -> Certificate:
             latest(connection, name),
         )
         if last and last == new.model_copy(
-            update={"issued": last.issued, "checkpoint": last.checkpoint}
+            update={"format": last.format, "issued": last.issued, "checkpoint": last.checkpoint}
         ):
             return last
         row = {"request": name, "document": new.model_dump_json()}
@@ -145,7 +145,7 @@ def _describe(
         robots={at: each.model_copy(update={"clips": ()}) for at, each in request.robots.items()},
         kept=tuple(_kept(connection, request)),
         recipients=tuple(recipients.of(connection, spans, request)),
-        models=reach.of(connection, spans, request.entered),
+        models=reach.of_request(connection, request, request.entered),
         scan=request.scan,
         limits=_LIMITS + (_POSTGRESQL,) * bool(fleet.settings.database),
         issued=fleet.clock.now(),

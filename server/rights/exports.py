@@ -1,7 +1,8 @@
 """Answer a request for access or portability: a ZIP file of JSON, with an MCAP file for each clip.
 
-A day that the subject shared with another is left out, and so are teleoperators' words and the
-names of staff. Of a teleoperator or a visitor it says what may be held, and gives no one's clips.
+Public episodes are given as Parquet. A day or an episode that the subject shared with another is
+left out, and so are teleoperators' words and the names of staff. Of a teleoperator or a visitor it
+says what may be held, and gives no one's clips.
 """
 
 import io
@@ -26,9 +27,11 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.files import make_folder, refuse_existing, sync_folder
 from covey.core.progress import Progress, silent
 from covey.core.values import Array, Value
-from covey.server import clips, roster
+from covey.server import clips, holdings, roster
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
+from covey.server.public import catalogue as public
+from covey.server.public.catalogue import HeldEpisode
 from covey.server.rights import reach, recipients, records, rules, scope
 from covey.server.rights.scope import Cover
 from covey.server.tables.clips import clips as clips_table
@@ -41,7 +44,8 @@ _VALUES = json.dumps(
     }
 ).encode()
 _ABOUT = {
-    "source": "The robots listed here. What they recorded and did not send is on them alone.",
+    "source": "The robots listed here, and any demonstrations that the controller added. What the "
+    "robots recorded and did not send is on them alone.",
     "automated_decisions": "Covey makes none about people.",
     "rights": "You may ask for correction, erasure or restriction, withdraw consent, "
     "object, and complain to a supervisory authority.",
@@ -53,6 +57,7 @@ class Exported(Value):
     path: Path
     clips: int
     withheld: dict[str, int]  # clips, by reason
+    public_episodes: int
 
 
 class _Own:
@@ -95,6 +100,8 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
         withheld = Counter(filter(None, (own.objection(row.robot, row.day) for row in rows)))
         rows = [row for row in rows if own.has(row.robot, row.day)]
         fields = _fields(fleet, connection, request, spans, own)
+        theirs = [] if request.site else public.of_subject(connection, request.subject)
+    episodes = [episode for episode in theirs if len(episode.subjects) == 1]
     listed: list[dict[str, Any]] = []
     fields |= {"clips": listed, "clips_withheld": withheld}
     make_folder(path.parent)
@@ -112,15 +119,35 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
                 archive.writestr(member, _mcap(clip, header, fleet.contract.control_hz))
                 listed.append({"file": member, "robot": row.robot, **header})
                 progress("Exporting clips", done, len(rows))
+            fields["public_episodes"] = [
+                _add_public(fleet, archive, episode) for episode in episodes
+            ]
+            fields["public_episodes_shared_with_others"] = len(theirs) - len(episodes)
             archive.writestr("subject.json", json.dumps(fields, indent=2, default=_plain))
         file.flush()
         os.fsync(file.fileno())
-        _record(fleet, name, [ClipId(row.robot, row.sha256) for row in rows], made, path)
+        sent = [ClipId(row.robot, row.sha256) for row in rows]
+        _record(fleet, name, sent, episodes, made, path)
     sync_folder(path.parent)
-    return Exported(request=name, path=path, clips=len(rows), withheld=withheld)
+    return Exported(
+        request=name, path=path, clips=len(rows), withheld=withheld, public_episodes=len(episodes)
+    )
 
 
-def _record(fleet: Fleet, name: str, sent: Sequence[ClipId], made: Path, path: Path) -> None:
+def _add_public(fleet: Fleet, archive: zipfile.ZipFile, episode: HeldEpisode) -> dict[str, Any]:
+    member = f"public/{episode.dataset}/episode-{episode.number}.parquet"
+    archive.writestr(member, holdings.read(fleet, episode.holding))
+    return {"file": member, **episode.model_dump(include={"dataset", "steps", "test", "added"})}
+
+
+def _record(
+    fleet: Fleet,
+    name: str,
+    sent: Sequence[ClipId],
+    episodes: Sequence[HeldEpisode],
+    made: Path,
+    path: Path,
+) -> None:
     with fleet.transaction() as ledger:
         request = _answerable(requests.find(ledger.connection, name))
         for clip in sent:
@@ -128,6 +155,13 @@ def _record(fleet: Fleet, name: str, sent: Sequence[ClipId], made: Path, path: P
                 raise RefusedError("a clip was erased during the export; try again")
             facts = {"robot": clip.robot, "clip": clip.sha256, "recipient": "the subject"}
             ledger.append("clip.exported", request.subject, **facts)
+        if not all(holdings.is_held(ledger.connection, episode.holding) for episode in episodes):
+            raise RefusedError("a public episode was erased during the export; try again")
+        if episodes:
+            count = len(episodes)
+            ledger.append(
+                "public.exported", request.subject, episodes=count, recipient="the subject"
+            )
         ledger.append(f"{request.kind}.answered", request=name)
         records.save(fleet, ledger, request.but(completed=request.completed or fleet.clock.now()))
         refuse_existing(path)
@@ -147,7 +181,7 @@ def _fields(
 ) -> dict[str, Any]:
     subject, visitor = request.subject, request.site is not None
     fields: dict[str, Any] = {
-        "format": 1,
+        "format": 2,
         "request": request.model_dump(include={"id", "kind", "law", "received"}),
         "subject": subject,
         "made": fleet.clock.now(),
@@ -166,7 +200,7 @@ def _fields(
             "controller": fleet.settings.controller,
             "retention": fleet.settings.retention,
             "recipients": recipients.of(connection, spans),
-            "models": reach.of(connection, spans, fleet.clock.now()),
+            "models": reach.of_request(connection, request, fleet.clock.now()),
             "requests": [
                 each.model_dump(include={"id", "kind", "received", "due"}) for each in asked
             ],

@@ -69,7 +69,7 @@ def of(fleet: Fleet, subject: str, *, limit: int = 100, offset: int = 0) -> Prof
             views=tuple(views[::-1][offset:][:limit]),
             views_in_all=len(views),
             recipients=tuple(recipients.of(connection, ever)),
-            models=reach.of(connection, ever, now),
+            models=reach.of(connection, ever, now, subject),
             requests=tuple(asked),
             holds=tuple(
                 hold

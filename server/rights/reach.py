@@ -1,17 +1,20 @@
 """Which runs and releases someone's data went into. Where it cannot tell, it says that it did."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger import Leaf
-from covey.compliance.requests import Span
+from covey.compliance.requests import Request, Span
 from covey.compliance.tables.ledger import entries
 from covey.core.spend import Spend
 from covey.core.values import Value
 from covey.server import lineage
+from covey.server.lineage import Lineage
+from covey.server.public.lineage import Role, uses_of
+from covey.server.rights import scope
 from covey.server.rights.scope import Cover
 from covey.server.tables.releases import releases
 from covey.server.tables.runs import participants, runs
@@ -31,6 +34,7 @@ class Reached(Value):
     epsilon: float | None  # the sum over `runs`: an upper bound, for training alone
     delta: float | None
     unit: str | None
+    by_public_episodes: tuple[Role, ...] = ()  # what theirs did for it or an ancestor
 
     def __str__(self) -> str:
         ways = []
@@ -43,6 +47,10 @@ class Reached(Value):
             ways.append(f"training run {', '.join(str(each.run) for each in self.runs)}: {bound}")
         if self.by_clips:
             ways.append("refinement on clips, which no epsilon covers")
+        if "fitted" in self.by_public_episodes:
+            ways.append("fitting to their public episodes, which no epsilon covers")
+        elif self.by_public_episodes:
+            ways.append("ranges or settings from their public episodes, which no epsilon covers")
         if self.gated_by_clips:
             ways.append("the fleet's clips helped to choose it")
         return "; ".join(ways) + " (revoked)" * self.revoked
@@ -51,16 +59,23 @@ class Reached(Value):
 class Reach(Value):
     runs: tuple[Joined, ...]
     releases: tuple[Reached, ...]
+    runs_by_public_episodes: tuple[int, ...] = ()  # that these guided, or that descend from them
 
 
-def of(connection: Connection, spans: Sequence[Span], until: datetime) -> Reach:
-    """After `until` their data was no longer used."""
+def of(
+    connection: Connection, spans: Sequence[Span], until: datetime, subject: str | None = None
+) -> Reach:
+    """Follow the robots' data of `spans`, which was not used after `until`, and the public
+    episodes of `subject`. A visitor has none.
+    """
+    uses = uses_of(connection, subject)
     joined, days, found = _joined(connection, spans, until), Cover(spans), []
     for row in connection.execute(select(releases).order_by(releases.c.version)).all():
         line = lineage.of(connection, row.manifest["policy_sha256"])
         theirs = [joined[each.run] for each in reversed(line.federated) if each.run in joined]
         by_clips = any(days.touches(each.robot, each.day) for each in line.clips)
-        if theirs or by_clips:
+        roles = _roles(uses, line)
+        if theirs or by_clips or roles:
             found.append(
                 Reached.model_validate(
                     _bound([each.privacy for each in theirs])
@@ -68,12 +83,41 @@ def of(connection: Connection, spans: Sequence[Span], until: datetime) -> Reach:
                         "version": row.version,
                         "runs": theirs,
                         "by_clips": by_clips,
+                        "by_public_episodes": roles,
                         "gated_by_clips": row.manifest["gated_by_clips"],
                         "revoked": row.revoked is not None,
                     }
                 )
             )
-    return Reach(runs=tuple(joined.values()), releases=tuple(found))
+    return Reach(
+        runs=tuple(joined.values()),
+        releases=tuple(found),
+        runs_by_public_episodes=_descending_runs(connection, uses) if uses else (),
+    )
+
+
+def of_request(connection: Connection, request: Request, until: datetime) -> Reach:
+    subject = None if request.site else request.subject
+    return of(connection, scope.present(connection, request), until, subject)
+
+
+def _roles(uses: Mapping[str, set[Role]], line: Lineage) -> list[Role]:
+    return sorted({role for policy in line.policies for role in uses.get(policy, ())})
+
+
+def _descending_runs(connection: Connection, uses: Mapping[str, set[Role]]) -> tuple[int, ...]:
+    """A run that has no candidate yet is judged by the policy that it started from."""
+    columns = runs.c["id", "parent", "start", "policy_sha256"]
+    training = select(*columns).where(runs.c.kind.in_(("federated", "refinement")))
+    rows = connection.execute(training.order_by(runs.c.id)).all()
+    candidates = {row.id: row.policy_sha256 for row in rows}
+    manifests = {row.version: row.manifest for row in connection.execute(select(releases))}
+    found = []
+    for row in rows:
+        start = candidates.get(row.start) or manifests[row.parent]["policy_sha256"]
+        if _roles(uses, lineage.of(connection, row.policy_sha256 or start)):
+            found.append(row.id)
+    return tuple(found)
 
 
 def _bound(spends: Sequence[Spend | None]) -> dict[str, object]:

@@ -1,0 +1,34 @@
+"""Fit a fresh policy to the public episodes that remain, as after an erasure."""
+
+from pathlib import Path
+
+from covey.core.errors import InputError
+from covey.core.files import refuse_existing, write_atomically
+from covey.core.onnx_file import to_onnx
+from covey.core.values import Value, sha256
+from covey.server.fleet import Fleet
+from covey.server.public import datasets, lineage, ranges
+from covey.strategies.first_policy import fit_first_policy
+
+
+class Refitted(Value):
+    file: Path
+    policy_sha256: str
+    episodes: int
+
+
+def refit(fleet: Fleet, out: Path) -> Refitted:
+    """Write a candidate that descends from no earlier policy, to validate and release as a file."""
+    refuse_existing(out)
+    episodes = datasets.usable(fleet).train
+    if not episodes:
+        raise InputError(
+            "the fleet has no public episodes that may be fitted to; see `covey public list`, "
+            "and add some with `covey public add`"
+        )
+    policy = fit_first_policy(fleet.contract, episodes)
+    onnx = to_onnx(ranges.limited_to(policy, episodes))
+    with fleet.transaction() as ledger:
+        lineage.record_use(ledger, sha256(onnx), [episode.id for episode in episodes], "fitted")
+    write_atomically(out, onnx)
+    return Refitted(file=out, policy_sha256=sha256(onnx), episodes=len(episodes))
