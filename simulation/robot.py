@@ -162,5 +162,7 @@ def load_robot(name: str | Path) -> RobotKind:
 
     if name not in plugins.installed("robots") and ("/" in str(name) or Path(name).exists()):
         return DescribedRobot(Path(name))
-    robot: RobotKind = plugins.load("robots", str(name))()
+    robot = plugins.call("robots", str(name), {})
+    if not isinstance(robot, RobotKind):
+        raise plugins.wrong_kind("robots", str(name), f"a subclass of {__name__}.RobotKind")
     return robot
