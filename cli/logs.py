@@ -38,8 +38,11 @@ def import_log(
     as_json: Json = False,
 ) -> None:
     """Convert a log into a Covey package."""
+    from covey.client.demonstrations import check_destination
     from covey.core.importing import importer, mapping
 
+    for warning in check_destination(log, out):
+        tell("warning", warning)
     chosen = mapping.read_map(map_file) if map_file else None
     with progress_bars() as progress:
         found = importer.import_log(log, out, chosen, progress)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.console import Json, RobotFolder, answer, show, table
+from covey.cli.console import Json, RobotFolder, answer, progress_bars, show, table, tell
 from covey.core.consent import Purpose
 
 app = typer.Typer(
@@ -83,6 +83,33 @@ def status(folder: RobotFolder = Path(), as_json: Json = False) -> None:
             ("Budget", spent),
             ("Outbox", waiting),
         ]
+    )
+
+
+@app.command("import")
+def import_dataset(
+    dataset: Annotated[
+        Path, typer.Argument(metavar="DATASET", help="A LeRobot v2 or v3 dataset. It is only read.")
+    ],
+    folder: RobotFolder = Path(),
+    episodes: Annotated[
+        str | None,
+        typer.Option(metavar="NUMBERS", help="Such as 0-6,9, by episode_index. All, if left out."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Put a dataset's episodes on the robot as demonstrations, checked against its policy."""
+    from covey.client.demonstrations import import_demonstrations
+
+    with progress_bars() as progress:
+        imported = import_demonstrations(dataset, folder, episodes=episodes, progress=progress)
+    for warning in imported.warnings:
+        tell("warning", warning)
+    answer(
+        as_json,
+        imported.model_dump(),
+        f"Demonstrations added: {imported.added:,}. Already there: {imported.already_there:,}. "
+        f"The robot keeps each for {imported.keep_days} days from when it was added.",
     )
 
 

@@ -8,7 +8,7 @@ import logging
 import math
 from contextlib import suppress
 from dataclasses import replace
-from datetime import date, datetime
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Literal
 
@@ -26,18 +26,22 @@ from covey.core import observing, signals
 from covey.core.clip import MAX_BYTES, Clip
 from covey.core.consent import Purpose
 from covey.core.contract import PolicyContract
-from covey.core.episode import ACTION, Place
+from covey.core.episode import ACTION, DATED_S, Place
 from covey.core.errors import InputError, RefusedError
 from covey.core.events import Event
 from covey.core.files import read_json, write_atomically
 from covey.core.package.reader import Package
-from covey.core.package.records import EPISODE_START
+from covey.core.package.records import EPISODE_START, Marker
 from covey.core.values import Value
 
 _UNFLUSHED_S = 3.0
 _SLACK_S = 1e-3
 _TALLIED_DAYS = 400
 _MOST_EVENTS = 1000  # kept of one day, to choose from
+_UNDATED = (
+    "it gives no episodes, for it has no dates to check against consent; "
+    "use `covey robot import` for a LeRobot dataset, or logs.watch for any other log"
+)
 _log = logging.getLogger(__name__)
 
 
@@ -90,8 +94,9 @@ class Digester:
             ]
         critical, slots = list(filter(review.is_critical, found)), Slots(self._directory.policies)
         for each in critical:
-            if each.onset_s >= watched_s:
-                for incident in review.incident(each.kind, day, _policy(package, each), slots):
+            start = _episode_start(package, each)
+            if each.onset_s >= watched_s and not start.demonstration:
+                for incident in review.incident(each.kind, day, start.policy_sha256, slots):
                     self._outbox.add(incident)
         earlier = [each for each in notes.events if each.onset_s >= clips_s]
         places = max(self._limits.a_day - sum(map(review.is_critical, earlier)), 0)
@@ -130,6 +135,7 @@ class Digester:
 
     def _clip(self, package: Package, event: Event, day: date, spoken: bool) -> Clip:
         start_s, end_s = cutter.window(package, event, self._limits)
+        start = _episode_start(package, event)
         clip = cutter.cut(
             package,
             event,
@@ -137,7 +143,7 @@ class Digester:
             self._limits,
             day=day,
             place=_place(package, event.onset_s),
-            policy_sha256=_policy(package, event),
+            policy_sha256=None if start.demonstration else start.policy_sha256,
             control=None if ACTION in package.channels else self._derived(package, event),
         )
         dressed = self._redactor.dress(clip, package, start_s, end_s, spoken=spoken)
@@ -157,12 +163,17 @@ class Digester:
     def _keep_episodes(self, package: Package, notes: Notes) -> Notes:
         store, earliest_s = EpisodeStore(self._directory), self._from_s(Purpose.RECORD, notes)
         meter, last_s = Meter(package), events.span(package)[1]
+        received = None if notes.began_s is None else datetime.fromtimestamp(notes.began_s, UTC)
+        if package.channels and last_s < DATED_S and not received:
+            return notes.model_copy(update={"fault": _UNDATED})
         try:
             for start_s, end_s, episode in observing.episodes(package, self._contract, notes.cut_s):
                 if not notes.chosen and min(end_s, last_s) > notes.searched_s:
                     break  # its events are still to be found
                 if start_s >= earliest_s:
-                    store.record(review.packaged(episode, start_s, end_s, notes.events, meter))
+                    episode = review.packaged(episode, start_s, end_s, notes.events, meter)
+                    header = episode.header.model_copy(update={"received": received})
+                    store.record(replace(episode, header=header))
                 notes = notes.model_copy(update={"cut_s": end_s})
         except InputError as error:
             return notes.model_copy(update={"fault": f"it gives no episodes: {error}"})
@@ -180,10 +191,11 @@ class Digester:
         return read_json(_Tally, path) if path.exists() else _Tally()
 
 
-def _policy(package: Package, event: Event) -> str | None:
+def _episode_start(package: Package, event: Event) -> Marker:
+    """The last before the event, or one that says nothing."""
     starts = [each for each in package.markers() if each.kind == EPISODE_START]
     begun = [each for each in starts if each.time_s <= event.onset_s]
-    return begun[-1].policy_sha256 if begun else None
+    return begun[-1] if begun else Marker(event.onset_s, EPISODE_START)
 
 
 def _place(package: Package, time_s: float) -> Place | None:

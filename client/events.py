@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Protocol
@@ -13,10 +14,10 @@ from covey.client import detectors
 from covey.client.settings import Thresholds
 from covey.core import plugins, signals
 from covey.core.contract import PolicyContract
-from covey.core.episode import Episode
+from covey.core.episode import OPERATOR, Episode
 from covey.core.events import Detector, Event, Stretch
 from covey.core.files import check
-from covey.core.package.records import Marker
+from covey.core.package.records import EPISODE_END, EPISODE_START, Marker
 from covey.core.progress import Progress, silent
 from covey.core.signals import Extent, Signal, Signals
 
@@ -48,11 +49,13 @@ class EpisodeLog:
             yield Signal(self._time_s[rows], self._episode.channels[channel][rows])
 
     def markers(self) -> list[Marker]:
-        outcome = self._episode.header.succeeded
-        return [
-            Marker(time_s=at, kind="episode_end", succeeded=outcome)
-            for at in self._time_s[-1:].tolist()
-        ]
+        if not len(self._time_s):
+            return []
+        header = self._episode.header
+        end = Marker(float(self._time_s[-1]), EPISODE_END, succeeded=header.succeeded)
+        if header.demonstration:
+            return [Marker(float(self._time_s[0]), EPISODE_START, demonstration=True), end]
+        return [end]
 
 
 def span(log: Log) -> tuple[float, float]:
@@ -70,10 +73,16 @@ def for_contract(limits: Thresholds, contract: PolicyContract) -> Thresholds:
 def search(
     log: Log, limits: Thresholds, start_s: float = -math.inf, progress: Progress = silent
 ) -> list[Event]:
-    """Those that end at `start_s` or later, in order."""
+    """Those that end at `start_s` or later, in order.
+
+    From the start of a demonstration to the next episode's, a person who drives is no
+    intervention, and a task that fails is no event.
+    """
     added: list[Detector] = [plugins.configure("detectors", each) for each in limits.detectors]
     names = [name for name, extent in log.channels.items() if extent.width <= _WIDEST]
-    markers, (first, last) = sorted(log.markers(), key=lambda each: each.time_s), span(log)
+    markers = _without_demonstrations_outcomes(sorted(log.markers(), key=lambda each: each.time_s))
+    starts = [marker for marker in markers if marker.kind == EPISODE_START]
+    first, last = span(log)
     times = [each.time_s for each in markers]
     at, last, found = (
         max(min([first, *times[:1]]), start_s),
@@ -83,6 +92,8 @@ def search(
     while at <= last:
         end = at + STRETCH_S
         read = {name: signals.read(log, name, at - LEAD_S, end) for name in names}
+        if OPERATOR in read:
+            read[OPERATOR] = _takeovers(read[OPERATOR], starts)
         near = markers[
             bisect.bisect_left(times, at - _MARKERS_BACK_S) : bisect.bisect_left(times, end)
         ]
@@ -94,13 +105,29 @@ def search(
         found += _by_kind([each for each in new if each.end_s >= at], limits.merge_s)
         progress("Searching", round(min(end, last) - first), round(last - first))
         if not stretch.signals:  # the robot was off, or its clock jumped by years
-            starts = (next(iter(log.blocks(name, end)), None) for name in names)
-            later = [each.time_s[0] for each in starts if each] + times[
+            blocks = (next(iter(log.blocks(name, end)), None) for name in names)
+            later = [each.time_s[0] for each in blocks if each] + times[
                 bisect.bisect_left(times, end) :
             ][:1]
             end = min(later, default=math.inf)
         at = end
     return merge(found, limits.merge_s)
+
+
+def _without_demonstrations_outcomes(markers: Sequence[Marker]) -> list[Marker]:
+    kept, demonstrating = [], False
+    for marker in markers:
+        if marker.kind == EPISODE_START:
+            demonstrating = marker.demonstration
+        kept.append(replace(marker, succeeded=None) if demonstrating else marker)
+    return kept
+
+
+def _takeovers(operator: Signal, starts: Sequence[Marker]) -> Signal:
+    """The operator's channel, with zeros where the latest episode to start is a demonstration."""
+    declared = np.array([False, *(start.demonstration for start in starts)])
+    latest = np.searchsorted([start.time_s for start in starts], operator.time_s, side="right")
+    return Signal(operator.time_s, np.where(declared[latest, None], 0, operator.values))
 
 
 def merge(events: Sequence[Event], within_s: float) -> list[Event]:

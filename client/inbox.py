@@ -18,14 +18,13 @@ from covey.client import events, restraints
 from covey.client.directory import RobotDirectory
 from covey.client.notes import Notes, write_notes
 from covey.core.consent import Purpose
+from covey.core.episode import DATED_S
 from covey.core.errors import InputError
 from covey.core.files import read_json, sync_folder, write_atomically
 from covey.core.gateway import Period
 from covey.core.importing import importer, mapping
 from covey.core.package.reader import Package
 from covey.core.values import Value, sha256
-
-_DATED_S = 1e9  # a smaller time is from the log's start, or from the robot's
 
 
 class _Seen(Value):
@@ -117,11 +116,11 @@ class Inbox:
             logging.getLogger(__name__).warning("not imported: %s", error)
             shutil.rmtree(partial, ignore_errors=True)
             return seen.model_copy(update={"fault": f"{error}; touch it to try again"})
-        began = _time(min(first_s, seen.began.timestamp())) if first_s > _DATED_S else seen.began
+        began = _time(min(first_s, seen.began.timestamp())) if first_s > DATED_S else seen.began
         if began.timestamp() < allowed_s:
             shutil.rmtree(partial)
             return seen.model_copy(update=refusal | {"began": began})
-        notes = Notes(began_s=None if first_s > _DATED_S else began.timestamp())
+        notes = Notes(began_s=None if first_s > DATED_S else began.timestamp())
         if seen.read_s is not None:  # it has grown
             notes = notes.model_copy(update=dict.fromkeys(("searched_s", "cut_s"), seen.read_s))
         write_notes(partial, notes)

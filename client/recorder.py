@@ -23,7 +23,7 @@ from covey.core.errors import InputError
 from covey.core.package.records import EPISODE_END, EPISODE_START, NOTE, Source
 from covey.core.package.rings import CAMERAS, CLOUDS, SOUND, TELEMETRY, Kind, Lanes, State
 from covey.core.processes import end, spawn
-from covey.core.values import Array, Name, describe
+from covey.core.values import Array, Label, Name, describe
 
 A = TypeVar("A", bound=ArrayLike)
 
@@ -36,6 +36,7 @@ _LAST_S = 1e10
 _START_S = 120.0
 _RECORDING, _ROW = int(State.RECORDING), int(Kind.ROW)
 _NAME = TypeAdapter[str](Name)
+_LABEL = TypeAdapter[str](Label)
 
 
 class Recorder:
@@ -130,11 +131,35 @@ class Recorder:
         return action
 
     def begin_episode(
-        self, policy_sha256: str | None = None, *, time_s: float | None = None
+        self,
+        policy_sha256: str | None = None,
+        *,
+        demonstration: bool = False,
+        task: str | None = None,
+        time_s: float | None = None,
     ) -> None:
+        """Begin an episode of the named policy, or a demonstration, in which a person drives.
+
+        `task` says what is to be done. Runs pick episodes by `demonstration` and `task`, and the
+        privacy guarantee does not cover either, so put nothing personal in them.
+        """
         if policy_sha256 is not None and not _is_digest(policy_sha256):
-            raise InputError(f"{policy_sha256!r} is not a SHA-256 digest; pass `runtime.sha256`")
-        self._mark(time_s, kind=EPISODE_START, policy_sha256=policy_sha256)
+            raise InputError(
+                f"{policy_sha256!r} is not a SHA-256 digest; "
+                "pass `policy.begin_episode().policy_sha256`"
+            )
+        if task is not None:
+            try:
+                task = _LABEL.validate_python(task)
+            except ValidationError as error:
+                raise InputError(f"task: {describe(error)}") from None
+        self._mark(
+            time_s,
+            kind=EPISODE_START,
+            policy_sha256=policy_sha256,
+            demonstration=bool(demonstration),
+            task=task,
+        )
 
     def end_episode(self, succeeded: bool | None, *, time_s: float | None = None) -> None:
         outcome = None if succeeded is None else bool(succeeded)

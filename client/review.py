@@ -69,9 +69,10 @@ def finished_days(
         for log, episode in group:
             its_events, header = _events(episode, contract, settings), episode.header
             found += [(each, log) for each in its_events if log.serves(state, Purpose.CLIPS)]
-            if header.policy_sha256 and log.serves(state, Purpose.MONITORING):
+            policy = None if header.demonstration else header.policy_sha256
+            if policy and log.serves(state, Purpose.MONITORING):
                 meter = health.Meter(events.EpisodeLog(episode, contract.control_hz))
-                sums.setdefault(header.policy_sha256, health.DaySums(contract, shadow)).add(
+                sums.setdefault(policy, health.DaySums(contract, shadow)).add(
                     episode,
                     {*header.failures, *health.failure_kinds(its_events)},
                     header.energy_j or meter.energy_j(0, math.inf),
@@ -122,7 +123,7 @@ def clip_of(episode: Episode, event: Event, contract: PolicyContract, limits: Cl
         limits,
         day=source.day,
         place=source.place,
-        policy_sha256=source.policy_sha256,
+        policy_sha256=None if source.demonstration else source.policy_sha256,
     )
     start_s, end_s = (
         source.started.timestamp() + each for each in cutter.window(log, event, limits)
@@ -138,8 +139,10 @@ def _events(episode: Episode, contract: PolicyContract, settings: Settings) -> l
 
 
 def _readable(logs: Sequence[Log]) -> Iterator[tuple[Log, Episode]]:
+    """An imported demonstration belongs to no day, and must not part one day's logs in two."""
     for log in logs:
         try:
-            yield log, log.read()
+            if log.header.is_dated or not log.header.demonstration:
+                yield log, log.read()
         except InputError as error:
             logging.getLogger(__name__).warning("skipped: %s", error)

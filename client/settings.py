@@ -94,7 +94,7 @@ class Clipping(Value):
 
 class Logs(Value):
     keep_days: int = Field(default=30, ge=1)  # then recordings and episodes are deleted
-    watch: str | None = None  # a folder of bags, from the robot directory
+    watch: str | None = None  # a folder of bags, tables or datasets, from the robot directory
     map: str | None = None  # a map.toml for them
     settle_s: float = Field(default=30.0, ge=0)  # that a bag must have been left alone
 

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from covey.core.contract import Actuator, PolicyContract, Term
+from covey.core.contract import PolicyContract
+from covey.core.data.columns import Columns
 from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader
 
 MAX_VALUES = 2**29  # 2 GiB, which are held in memory
@@ -29,12 +30,12 @@ class Dataset:
         if self.given_contract:
             return self.given_contract
         names = [f"{self.action_names[0]}={each}" for each in self.classes] or self.action_names
-        return PolicyContract(
+        return Columns(
             hardware=self.hardware,
             control_hz=self.control_hz,
-            observation=(Term(name="state", offset=(0.0,) * len(self.state_names)),),
-            actuators=tuple(Actuator(name=name) for name in names),
-        )
+            state_names=tuple(self.state_names),
+            action_names=tuple(names),
+        ).contract
 
     def constant_columns(self) -> list[str]:
         """A warning for the state and for the action, if any of their columns never changes."""

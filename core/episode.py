@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, date
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import AwareDatetime, Field, model_validator
+from pydantic import AwareDatetime, Field
 
 from covey.core.errors import InputError
 from covey.core.files import parse
@@ -42,26 +42,17 @@ class EpisodeHeader(Value):
     public. So they are settled before the episode begins, and never by what happens in it.
     """
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2] = 2  # 1 has no `received`, `demonstration` or `task`
     started: AwareDatetime
     received: AwareDatetime | None = None  # when an episode without a date came onto the robot
     place: Place | None = None
     policy_sha256: Digest | None = None
-    demonstration: bool = False  # if not given, whether no policy is named
+    demonstration: bool = False  # it was declared one, or came from a dataset of them
     task: Label | None = None
     succeeded: bool | None = None
     packaged: bool = False  # it was cut from a package, which is searched for events instead
     failures: tuple[Name, ...] = ()  # the kinds of event that the package showed in it
     energy_j: float | None = None  # likewise
-
-    @model_validator(mode="before")
-    @classmethod
-    def _upgrade(cls, fields: Any) -> Any:
-        """Where no policy is named, a person or another controller drove."""
-        if not isinstance(fields, dict):
-            return fields
-        upgraded = {"demonstration": fields.get("policy_sha256") is None} | fields
-        return upgraded | {"format": 2} if fields.get("format") == 1 else upgraded
 
     @property
     def is_dated(self) -> bool:

@@ -51,6 +51,10 @@ class Labels:
     succeeded: bool | None = None
 
 
+def is_dataset(folder: Path) -> bool:
+    return (folder / "meta" / "info.json").is_file()
+
+
 def read_info(folder: Path) -> Info:
     path = folder / "meta" / "info.json"
     if not path.is_file():

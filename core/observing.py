@@ -5,6 +5,8 @@ The rule is public, and looks at times alone:
 - Other time is cut at every multiple of `episode_steps / control_hz` seconds on the log's clock.
 - Steps lie at multiples of the control period, unless the log recorded its observations.
 - A lone step just before a start marker belongs to no episode.
+
+An episode is a demonstration only if its start marker says so. Each of its steps is an operator's.
 """
 
 import math
@@ -15,6 +17,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from covey.core.contract import PolicyContract, Source
+from covey.core.data.columns import Columns, match
 from covey.core.episode import (
     ACTION,
     OBSERVATION,
@@ -23,10 +26,12 @@ from covey.core.episode import (
     Episode,
     EpisodeHeader,
     Place,
+    task_label,
 )
 from covey.core.errors import InputError
+from covey.core.files import parse
 from covey.core.package.reader import Package
-from covey.core.package.records import EPISODE_END, EPISODE_START, Marker
+from covey.core.package.records import COLUMNS, EPISODE_END, EPISODE_START, Marker
 from covey.core.signals import JOINT_POSITION, JOINT_TARGET, ORIENTATION, PLACE, Signal
 from covey.core.values import Array
 
@@ -46,6 +51,8 @@ class _Span:
     ended: bool = False  # by a marker
     policy_sha256: str | None = None
     succeeded: bool | None = None
+    demonstration: bool = False
+    task: str | None = None
 
 
 def episodes(
@@ -69,6 +76,14 @@ def episodes(
             at_s = span.end_s
 
 
+def dataset_columns(package: Package) -> Columns | None:
+    """What the dataset that a package was made from said of its robot and columns."""
+    for marker in package.markers():
+        if marker.kind == COLUMNS:
+            return parse(Columns, marker.text, package.path)
+    return None
+
+
 def holding(contract: PolicyContract, observation: Array) -> Array | None:
     """The action that would keep each joint where it is, if the observation shows that."""
     for term in contract.observation:
@@ -78,6 +93,8 @@ def holding(contract: PolicyContract, observation: Array) -> Array | None:
             and source.channel == JOINT_POSITION
             and len(term.offset) == len(contract.actuators)
         ):
+            if source.columns and not source.transform:
+                values = values[:, np.argsort(source.columns)]
             if source.transform == "joint_offset":
                 values = values + contract.targets(np.zeros(len(term.offset)))
             return values if source.transform == "action" else contract.actions(values)
@@ -97,12 +114,21 @@ def _spans(markers: Sequence[Marker]) -> Iterator[_Span]:
     for marker in sorted(edges, key=lambda each: (each.time_s, each.kind == EPISODE_START)):
         if marker.kind == EPISODE_START:
             yield replace(span, end_s=marker.time_s, ended=True)
-            span = _Span(marker.time_s, math.inf, True, policy_sha256=marker.policy_sha256)
+            span = _Span(
+                marker.time_s,
+                math.inf,
+                marked=True,
+                policy_sha256=marker.policy_sha256,
+                demonstration=marker.demonstration,
+                task=task_label(marker.task or ""),
+            )
         elif span.marked:
             # A last step may share its time with the end marker.
             end_s = marker.time_s + (marker.time_s not in starts) * math.ulp(marker.time_s)
             policy = span.policy_sha256 or marker.policy_sha256
-            yield _Span(span.start_s, end_s, True, True, policy, marker.succeeded)
+            yield replace(
+                span, end_s=end_s, ended=True, policy_sha256=policy, succeeded=marker.succeeded
+            )
             span = _Span(end_s, math.inf)
     yield span
 
@@ -162,6 +188,10 @@ class _Observer:
         self._action = Source(channel=ACTION) if ACTION in have else self._action
         widths["the action"] = len(contract.actuators)
         sources = [*self._terms, self._action]
+        columns = dataset_columns(package) if self._recorded else None
+        self._match = match(columns, contract) if columns else None
+        if columns:
+            widths = {"the state": len(columns.state_names), "the action": len(contract.actuators)}
         for source, (what, width) in zip(sources, widths.items(), strict=True):
             _check(package, contract, source, what, width)
         wanted = [each.name for each in contract.clip_channels]
@@ -196,6 +226,8 @@ class _Observer:
         action = self._values(self._action, log, time_s)
         if self._recorded and self._action.channel == ACTION:
             action = _answers(log[ACTION], log[OBSERVATION].time_s, time_s)
+        if self._match:
+            observation, action = self._match.observations(observation), self._match.actions(action)
         whole = np.isfinite(observation).all(axis=1) & np.isfinite(action).all(axis=1)
         if not whole.any():
             return None
@@ -206,6 +238,8 @@ class _Observer:
             answers = _answers(log[name], log[OBSERVATION].time_s, time_s)
             channels[name] = np.where(np.isnan(answers), channels[name], answers)
         channels[OPERATOR] = np.nan_to_num(channels.get(OPERATOR, np.zeros((len(time_s), 1))))
+        if span.demonstration:
+            channels[OPERATOR] = np.ones((len(time_s), 1))
         proposed = channels.get(PROPOSED, action)
         if proposed.shape == action.shape:
             channels[PROPOSED] = np.where(np.isnan(proposed), action, proposed)
@@ -213,6 +247,8 @@ class _Observer:
             started=datetime.fromtimestamp(span.start_s if span.marked else time_s[0], UTC),
             place=_place(log.get(PLACE), span.start_s),
             policy_sha256=span.policy_sha256,
+            demonstration=span.demonstration,
+            task=span.task,
             succeeded=span.succeeded,
         )
         return Episode(header, {name: rows.astype(np.float32) for name, rows in channels.items()})

@@ -78,8 +78,9 @@ def read_table(path: Path) -> Dataset:
     rows: dict[str, list[int]] = {}
     for row in np.flatnonzero(whole).tolist():
         rows.setdefault(labels[row], []).append(row)
+    header = UNDATED.model_copy(update={"demonstration": True})
     episodes = [
-        Episode(UNDATED, {OBSERVATION: state[at], ACTION: action[at]}) for at in rows.values()
+        Episode(header, {OBSERVATION: state[at], ACTION: action[at]}) for at in rows.values()
     ]
     return Dataset(
         hardware="unknown",

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import PositiveFloat
 
-from covey.core.contract import PolicyContract
+from covey.core.contract import Actuator, PolicyContract, Source, Term
 from covey.core.errors import InputError
 from covey.core.signals import JOINT_POSITION
 from covey.core.values import Array, Value
@@ -29,6 +29,20 @@ class Columns(Value):
     control_hz: PositiveFloat
     state_names: tuple[str, ...]
     action_names: tuple[str, ...]
+
+    @property
+    def contract(self) -> PolicyContract:
+        """For a policy that maps this state to this action."""
+        joints, source = self.action_names, None
+        order = _order(joints, self.state_names)
+        if order and order != sorted(order):  # or `match` would take them in the actuators' order
+            source = Source(channel=JOINT_POSITION, columns=tuple(order))
+        return PolicyContract(
+            hardware=self.hardware,
+            control_hz=self.control_hz,
+            observation=(Term(name="state", offset=(0.0,) * len(self.state_names), source=source),),
+            actuators=tuple(Actuator(name=name) for name in joints),
+        )
 
 
 @dataclass(frozen=True)
@@ -60,10 +74,13 @@ def match(columns: Columns, contract: PolicyContract) -> Match:
     """Find how a dataset's columns give the contract's. InputError if they cannot be shown to."""
     _check_robot(columns, contract)
     joints = [actuator.name for actuator in contract.actuators]
+    warnings = []
+    if _are_unnamed(joints) and len(joints) == len(columns.action_names):
+        joints = list(columns.action_names)
+        warnings.append("the policy's joints have no names, so their order was not checked")
     action_order = _order(columns.action_names, joints)
     if action_order is None:
         raise InputError(_other_actions(columns.action_names, joints))
-    warnings = []
     if action_order != sorted(action_order):
         warnings.append("the action's columns are in another order, and were matched by name")
 

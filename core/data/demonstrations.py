@@ -1,5 +1,6 @@
 """Read a LeRobot dataset as demonstrations for one policy."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,4 +55,23 @@ def read_demonstrations(folder: Path, contract: PolicyContract | None = None) ->
         episodes=episodes,
         warnings=dataset.warnings + matched.warnings,
         given_contract=contract,
+    )
+
+
+def choose_episodes(dataset: Dataset, numbers: str) -> Dataset:
+    """Keep the episodes that a list such as "0-6,9" names. InputError if one is not there."""
+    chosen: set[int] = set()
+    for part in numbers.split(","):
+        found = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", part)
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise InputError(f"episodes {numbers!r}: give numbers and rising ranges, as in 0-6,9")
+        for number in range(int(found[1]), int(found[2] or found[1]) + 1):
+            if number not in dataset.episodes:
+                raise InputError(
+                    f"the dataset has no episode {number}; its {len(dataset.episodes):,} are "
+                    f"numbered from {min(dataset.episodes)} to {max(dataset.episodes)}"
+                )
+            chosen.add(number)
+    return replace(
+        dataset, episodes={number: dataset.episodes[number] for number in sorted(chosen)}
     )

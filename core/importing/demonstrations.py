@@ -9,7 +9,7 @@ from covey.core.episode import ACTION, OBSERVATION
 from covey.core.errors import InputError
 from covey.core.importing.intake import Intake
 from covey.core.lerobot_video import decode, video_places
-from covey.core.package.records import EPISODE_END, EPISODE_START, Marker, Picture
+from covey.core.package.records import COLUMNS, EPISODE_END, EPISODE_START, Marker, Picture
 from covey.core.progress import Progress
 
 
@@ -17,10 +17,12 @@ def read_lerobot(folder: Path, intake: Intake, progress: Progress) -> tuple[int,
     """Returns the counts of episodes and frames."""
     info, files = lerobot.read_info(folder), lerobot.data_files(folder)
     spans: dict[int, tuple[int, int]] = {}  # each episode's first and last frame
-    frames = 0
+    frames, widths = 0, (0, 0)
     for path in files:
-        numbers, order, _, _ = lerobot.read_file(path)
+        numbers, order, states, actions = lerobot.read_file(path)
         frames += len(numbers)
+        if len(numbers):
+            widths = states.shape[1], actions.shape[1]
         for number in np.unique(numbers).astype(int).tolist():
             own = [*order[numbers == number].tolist(), *spans.get(number, ())]
             spans[number] = int(min(own, default=0)), int(max(own, default=0))
@@ -28,12 +30,15 @@ def read_lerobot(folder: Path, intake: Intake, progress: Progress) -> tuple[int,
         raise InputError(f"{folder}: its data files have no rows; fetch them again")
     intake.warnings += lerobot.compare_with_info(folder, info, len(spans), frames)
 
+    intake.record(Marker(0.0, COLUMNS, lerobot.columns_of(info, *widths).model_dump_json()))
+    labels = lerobot.read_labels(folder)
     zeros, step = {}, 0  # the step on the package's clock of each episode's frame 0
     for number, (first, last) in sorted(spans.items()):
         zeros[number] = step - first
-        intake.record(Marker(step / info.fps, EPISODE_START, f"episode {number}"))
+        text, task = f"episode {number}", labels[number].task
+        intake.record(Marker(step / info.fps, EPISODE_START, text, demonstration=True, task=task))
         step += last - first + 1
-        intake.record(Marker(step / info.fps, EPISODE_END))
+        intake.record(Marker(step / info.fps, EPISODE_END, succeeded=labels[number].succeeded))
     for done, path in enumerate(files):
         progress("Reading episodes", done, len(files))
         numbers, order, states, actions = lerobot.read_file(path)

@@ -16,6 +16,7 @@ from covey.core.files import claim_folder, make_folder, scratch_writes, sync_fol
 from covey.core.importing import tables
 from covey.core.importing.intake import Intake, listed
 from covey.core.importing.mapping import Map
+from covey.core.lerobot import is_dataset
 from covey.core.package.reader import Package, is_package
 from covey.core.package.records import EPISODE_START
 from covey.core.package.writer import PackageWriter
@@ -144,7 +145,7 @@ def _describe(package: Package) -> Inspection:
 def _format(path: Path) -> Format | None:
     if is_package(path):
         return "package"
-    if (path / "meta" / "info.json").is_file():
+    if is_dataset(path):
         return "lerobot"
     if files := _bag_files(path):
         return "mcap" if ".mcap" in files[0].name.lower() else "sqlite3"

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from covey.core import signals
+from covey.core.episode import task_label
 from covey.core.importing.decoding import UndecodableError, pick
 from covey.core.importing.mapping import channel_name
 from covey.core.importing.storage import Topic
@@ -69,6 +70,8 @@ def from_text(topic: str, time_s: float, text: str) -> Marker | Command:
         return Command(time_s, "teleoperation", text)
     if kind == EPISODE_START and len(word) == 64 and not word.strip("0123456789abcdef"):
         return Marker(time_s, kind, policy_sha256=word)
+    if kind == EPISODE_START and word.partition(":")[0].strip() == "demonstration":
+        return Marker(time_s, kind, demonstration=True, task=task_label(text.partition(":")[2]))
     if kind == EPISODE_END and word in _OUTCOMES:
         return Marker(time_s, kind, succeeded=_OUTCOMES[word])
     return Marker(time_s, kind, text)

@@ -72,7 +72,7 @@ class Stretch(Value):
 
 
 class Manifest(Value):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # in 2, markers may declare demonstrations and name columns
     through: int = 0  # the last segment of the journal that the named files hold
     streams: dict[Stream, Span] = Field(default_factory=dict)
     file_bytes: dict[str, int] = Field(default_factory=dict)

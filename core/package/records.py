@@ -8,6 +8,7 @@ from covey.core.values import Array
 EPISODE_START = "episode_start"
 EPISODE_END = "episode_end"
 NOTE = "note"
+COLUMNS = "dataset_columns"  # the text is JSON, with a dataset's robot, rate and joint names
 DROPPED = "dropped"  # the recorder lost something, and the text says what
 
 Source: TypeAlias = Literal["teleoperation", "autonomy", "policy"]
@@ -20,6 +21,8 @@ class Marker:
     text: str = ""
     succeeded: bool | None = None
     policy_sha256: str | None = None
+    demonstration: bool = False  # on a start marker: it is declared that a person will drive
+    task: str | None = None  # likewise
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ def _logs(path: Path) -> list[Path]:
 
 
 def _fitted(package: Package, log: Path) -> PolicyContract:
+    if columns := observing.dataset_columns(package):
+        return columns.contract
     channels = package.channels
     if not {OBSERVATION, ACTION} <= channels.keys():
         raise InputError(

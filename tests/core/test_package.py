@@ -349,6 +349,6 @@ def test_other_folders_and_newer_formats_are_refused(tmp_path):
         PackageWriter(tmp_path)
     with pytest.raises(InputError, match="not a daily package"):
         Package(tmp_path)
-    (tmp_path / "package.json").write_text('{"format": 2}')
+    (tmp_path / "package.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match="upgrade Covey"):
         Package(tmp_path)
