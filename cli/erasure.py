@@ -119,7 +119,8 @@ def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False)
         if state.erased or state.held or state.failure:
             facts = [f"{state.erased} erased", *[f"{state.held} held"] * bool(state.held)]
             rows.append((f"  {store}", ", ".join(facts)))
-    rows += [(f"  {robot}", each.state) for robot, each in found.robots.items()]
+    for robot, reply in found.robots.items():
+        rows.append((f"  {robot}", ". ".join(filter(None, (reply.state, reply.count_in_words)))))
     rows += [("Waits for", each) for each in found.obstacles]
     rows += [("Waits for", f"the release of hold {each}") for each in found.holds]
     rows += [
@@ -220,7 +221,8 @@ def export(
     with progress_bars() as progress:
         made = exports.export(opened(fleet), name, out, progress)
     left = "".join(f"; {count} left out, for {why}" for why, count in made.withheld.items())
-    answer(as_json, made.model_dump(mode="json"), f"{out}: {made.clips} clips{left}")
+    episodes = f"{made.public_episodes} public episodes and " if made.public_episodes else ""
+    answer(as_json, made.model_dump(mode="json"), f"{out}: {episodes}{made.clips} clips{left}")
 
 
 def opened(path: Path) -> "Fleet":

@@ -19,6 +19,7 @@ from covey.cli import (
     logs,
     policy,
     privacy,
+    public,
     redact,
     refine,
     release,
@@ -70,6 +71,7 @@ app.add_typer(train.app, name="train")
 app.add_typer(validate.dossier_app, name="dossier")
 app.add_typer(clips.app, name="clips")
 app.add_typer(clips.dataset_app, name="dataset")
+app.add_typer(public.app, name="public")
 app.add_typer(release.app, name="release")
 app.add_typer(rollout.app, name="rollout")
 app.add_typer(consent.app, name="consent")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from covey.cli import server
+from covey.cli import public, server
 from covey.cli.console import Json, progress_bars, show, table, tell
 from covey.cli.signing import PassphraseFile, new_passphrase
 
@@ -44,6 +44,14 @@ def adopt(
     contract: Annotated[
         Path | None, typer.Option(metavar="FILE.toml", help="For a robot with no simulator.")
     ] = None,
+    dataset: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="The LeRobot dataset that it was fitted to. It is copied."
+        ),
+    ] = None,
+    dataset_episodes: public.Episodes = None,
+    subject: public.Subjects = None,
     episodes: Annotated[
         int | None,
         typer.Option(min=1, max=10_000, help="In each scenario, now and later. [default: 60]"),
@@ -66,6 +74,9 @@ def adopt(
             fleet,
             simulated_as=simulated_as,
             contract=contract,
+            dataset=dataset,
+            dataset_episodes=dataset_episodes,
+            subjects=subject or (),
             episodes=episodes,
             seed=seed,
             address=address,
@@ -75,9 +86,11 @@ def adopt(
             passphrase=passphrase,
             progress=progress,
         )
-    if not simulated_as:
+    for warning in adopted.warnings:
+        tell("warning", warning)
+    if not (simulated_as or dataset):
         tell("warning", "with no simulator there are no scenarios and no public observations")
-    elif not as_json:
+    if simulated_as and not as_json:
         table(("SCENARIO", "SUCCESS"), ((n, f"{s:.0%}") for n, s in adopted.baseline.items()))
         print()
     server.report_founded(
@@ -87,4 +100,5 @@ def adopt(
         policy_sha256=adopted.policy_sha256,
         baseline=adopted.baseline,
         public_observations=adopted.public_observations,
+        public_episodes=adopted.public_episodes,
     )

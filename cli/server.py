@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey.cli.console import FleetFolder, Json, answer, show, table, tell
+from covey.cli import public
+from covey.cli.console import FleetFolder, Json, answer, progress_bars, show, table, tell
 from covey.cli.signing import NO_PASSPHRASE, PassphraseFile, new_passphrase
 
 if TYPE_CHECKING:
@@ -27,28 +28,52 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     address: Address = ADDRESS,
     simulated_as: Annotated[
-        str, typer.Option(metavar="ROBOT", help="An installed robot, or a robot's folder.")
-    ] = "quadruped",
+        str | None,
+        typer.Option(
+            metavar="ROBOT", help="An installed robot, or a robot's folder. [default: quadruped]"
+        ),
+    ] = None,
+    dataset: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Fit the first policy to this LeRobot dataset instead."),
+    ] = None,
+    episodes: public.Episodes = None,
+    subject: public.Subjects = None,
     hardware: Hardware = None,
     database: Database = None,
     store: Store = None,
     passphrase_file: PassphraseFile = None,
     as_json: Json = False,
 ) -> None:
-    """Make a fleet on a simulated robot's policy. For your own, use `covey policy adopt`."""
+    """Make a fleet from a simulated robot or a dataset. For your own policy, see `policy adopt`."""
+    from covey.core.errors import InputError
     from covey.server import founding
+    from covey.server.public import datasets
 
+    if dataset and simulated_as:
+        raise InputError(
+            "give --dataset or --simulated-as; a simulated fleet takes a dataset afterwards, "
+            "with `covey public add`"
+        )
+    if not dataset and (subject or episodes is not None):
+        raise InputError("--episodes and --subject go with --dataset")
+    new = datasets.prepare(dataset, episodes=episodes, subjects=subject or ()) if dataset else None
+    for warning in new.warnings if new else ():
+        tell("warning", warning)
     passphrase = new_passphrase(passphrase_file)
-    fleet = founding.init(
-        folder,
-        address=address,
-        simulated_as=simulated_as,
-        hardware=hardware or (),
-        database=database,
-        store=store,
-        passphrase=passphrase,
-    )
-    report_founded(fleet, passphrase, as_json)
+    with progress_bars() as progress:
+        fleet = founding.init(
+            folder,
+            address=address,
+            simulated_as=simulated_as,
+            hardware=hardware or (),
+            database=database,
+            store=store,
+            passphrase=passphrase,
+            dataset=new,
+            progress=progress,
+        )
+    report_founded(fleet, passphrase, as_json, public_episodes=len(new.episodes) if new else 0)
 
 
 def report_founded(fleet: "Fleet", passphrase: str | None, as_json: bool, **more: object) -> None:

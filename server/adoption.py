@@ -10,12 +10,14 @@ from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import claim_folder, read_toml
 from covey.core.onnx_file import read_policy, to_onnx
+from covey.core.onnx_import import is_placeholder
 from covey.core.progress import Progress, silent
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import sha256
 from covey.server import founding, public_data
 from covey.server.fleet import Fleet
 from covey.server.fleet_policy import under
+from covey.server.public import datasets, ranges
 from covey.server.settings import ADDRESS
 from covey.simulation.baseline import baseline
 from covey.simulation.evidence.settings import ValidationSettings
@@ -31,6 +33,8 @@ class Adoption:
     policy_sha256: str
     baseline: dict[str, float]  # the policy's success in each scenario; empty with no simulator
     public_observations: int
+    public_episodes: int = 0
+    warnings: tuple[str, ...] = ()  # about the dataset
 
 
 def adopt(
@@ -39,6 +43,9 @@ def adopt(
     *,
     simulated_as: str | None = None,
     contract: Path | None = None,
+    dataset: Path | None = None,
+    dataset_episodes: str | None = None,
+    subjects: Sequence[str] = (),
     episodes: int | None = None,
     seed: int = 0,
     address: str = ADDRESS,
@@ -48,7 +55,15 @@ def adopt(
     passphrase: str | None = None,
     progress: Progress = silent,
 ) -> Adoption:
-    """`episodes` is for each scenario, now and in the fleet's validations."""
+    """Make a fleet whose first release is the policy in `file`.
+
+    `episodes` is for each scenario, now and in the fleet's validations. `dataset` is the LeRobot
+    folder that the policy was fitted to, `dataset_episodes` a list such as "0-4,9", and `subjects`
+    the people who demonstrated. The fleet holds those episodes as a public dataset. They give the
+    contract too, if nothing else does.
+    """
+    if not dataset and (subjects or dataset_episodes is not None):
+        raise InputError("--subject and --dataset-episodes go with --dataset")
     if simulated_as and contract:
         raise InputError("a simulated robot has its own contract; leave out --contract")
     if episodes and not simulated_as:
@@ -56,10 +71,19 @@ def adopt(
     claim_folder(path, create=False)
     policy, robot = read_policy(file), load_robot(simulated_as) if simulated_as else None
     wanted = read_toml(PolicyContract, contract) if contract else robot and robot.contract
+    demonstrations = None
+    if dataset:
+        known = wanted or (None if is_placeholder(policy.contract) else policy.contract)
+        demonstrations = datasets.prepare(
+            dataset, known, episodes=dataset_episodes, subjects=subjects
+        )
+        wanted = demonstrations.contract
     files, success, public = {}, dict[str, float](), np.zeros(0)
     validation = ValidationSettings()
     try:
         policy = under(policy, wanted or policy.contract)
+        if demonstrations:  # the baseline must be that of the policy as it will run
+            policy = ranges.limited_to(policy, list(demonstrations.episodes.values()))
         onnx = to_onnx(policy)
         if robot:
             validation = _settings(episodes or validation.episodes)
@@ -82,8 +106,11 @@ def adopt(
         passphrase=passphrase,
         validation=validation,
         files=files,
+        dataset=demonstrations,
+        progress=progress,
     )
-    return Adoption(fleet, sha256(onnx), success, len(public))
+    held, warnings = (demonstrations.ids, demonstrations.warnings) if demonstrations else ([], ())
+    return Adoption(fleet, sha256(onnx), success, len(public), len(held), warnings)
 
 
 def _settings(episodes: int) -> ValidationSettings:

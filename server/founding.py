@@ -100,19 +100,20 @@ def found(
     if dataset:
         datasets.store(fleet, dataset, progress)
         with fleet.transaction() as ledger:
-            ids = [episode.id for episode in dataset.episodes.values()]
-            lineage.record_use(ledger, sha256(onnx), ids, "fitted")
+            lineage.record_use(ledger, sha256(onnx), dataset.ids, "fitted")
     keys = Keyring.of(path, lambda _: passphrase)
     rollout.start(fleet, releases.create(fleet, onnx, None, keys=keys).version)
     return fleet
 
 
 def _policy_for(dataset: NewDataset, policy: Policy | None) -> Policy:
-    from covey.strategies.first_policy import fit_first_policy
-
     if dataset.test:
         raise InputError("a first policy cannot rest on a test set; add that afterwards")
     if policy and policy.contract != dataset.contract:
         raise InputError(f"{dataset.source}: it was read for another contract than the policy's")
     episodes = list(dataset.episodes.values())
-    return ranges.limited_to(policy or fit_first_policy(dataset.contract, episodes), episodes)
+    if policy is None:
+        from covey.strategies.first_policy import fit_first_policy
+
+        policy = fit_first_policy(dataset.contract, episodes)
+    return ranges.limited_to(policy, episodes)

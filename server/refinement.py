@@ -11,6 +11,7 @@ from covey.server import clips, data_engine, forecast, lineage, releases, roster
 from covey.server.curation import catalogue
 from covey.server.curation.catalogue import ANY, Entry, Filter
 from covey.server.fleet import Fleet
+from covey.server.public import ranges
 from covey.server.rights import recipients
 from covey.server.runs import Run, State
 from covey.server.selection import EVERYONE, Selection
@@ -81,7 +82,7 @@ def refine(
         "parent": parent,
         "start": start,
     }
-    number = _record(fleet, row, before, to_onnx(refined), list(taught))
+    number = _record(fleet, row, before, to_onnx(ranges.limited(fleet, refined)), list(taught))
     data_engine.chill(fleet, [each.id for each in taught])
     corrected = sum(len(each.corrections[0]) for each in taught.values())
     return Refined(runs.find(fleet, number), len(taught), corrected)

@@ -17,7 +17,7 @@ from sqlalchemy import Connection
 
 from covey.compliance.ledger import Ledger
 from covey.core.contract import PolicyContract
-from covey.core.data.demonstrations import read_demonstrations
+from covey.core.data.demonstrations import choose_episodes, read_demonstrations
 from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader, pack, unpack
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import check
@@ -52,6 +52,10 @@ class NewDataset:
     test: bool
     warnings: tuple[str, ...]
 
+    @property
+    def ids(self) -> list[str]:
+        return [episode.id for episode in self.episodes.values()]
+
 
 class PublicDataset(Value):
     name: str
@@ -73,42 +77,40 @@ def prepare(
     contract: PolicyContract | None = None,
     *,
     name: str | None = None,
-    episodes: Collection[int] | None = None,
+    episodes: str | Collection[int] | None = None,
     subjects: Sequence[str] = (),
-    not_personal: bool = False,
     test: bool = False,
 ) -> NewDataset:
     """Read and check demonstrations for `store`, or for a new fleet.
 
     `source` is a LeRobot folder, which gives the contract if there is none, or episodes in memory.
-    `episodes` picks some by number. Name the `subjects` whose demonstrations they are, or say that
-    they are `not_personal`. A `test` set is kept out of all fitting.
+    `episodes` picks some of a folder's, by their numbers or by a list such as "0-4,9". `subjects`
+    are the people whose demonstrations they are. A `test` set is kept out of all fitting.
     """
-    if bool(subjects) == not_personal:
-        raise InputError(
-            "either name whose demonstrations these are with --subject, so that erasure can find "
-            "them, or give --not-personal if they are nobody's personal data"
-        )
     check(_Names, {"name": name, "subject": subjects}, "the options")
     if isinstance(source, Path):
         dataset = read_demonstrations(source, contract)
+        if episodes is not None:
+            numbers = episodes if isinstance(episodes, str) else ",".join(map(str, episodes))
+            dataset = choose_episodes(dataset, numbers)
         contract, found, warnings = dataset.contract, dataset.episodes, list(dataset.warnings)
         label = str(source.absolute())
-    elif contract is None:
-        raise InputError("episodes in memory need a contract")
+    elif contract is None or episodes is not None:
+        raise InputError("episodes in memory need a contract, and cannot be picked by number")
     else:
         found, warnings, label = dict(enumerate(source)), [], "episodes"
-    if missing := [number for number in episodes or () if number not in found]:
-        raise InputError(
-            f"{label}: it has no readable episode {_some(missing)}; see `covey inspect`"
+    if not subjects:
+        warnings.append(
+            "no --subject is named, so no erasure request will find these episodes or the policies "
+            "that they shape"
         )
 
     chosen, first_numbers = {}, dict[str, int]()
-    for number in found if episodes is None else sorted(episodes):
-        _check_episode(found[number], contract, f"{label}: episode {number}")
-        first = first_numbers.setdefault(found[number].id, number)
+    for number, episode in found.items():
+        _check_episode(episode, contract, f"{label}: episode {number}")
+        first = first_numbers.setdefault(episode.id, number)
         if first == number:
-            chosen[number] = found[number]
+            chosen[number] = episode
         else:
             warnings.append(f"episode {number} is a copy of episode {first}, and is left out")
     if not chosen:
@@ -131,20 +133,13 @@ def add(
     source: Path | Sequence[Episode],
     *,
     name: str | None = None,
-    episodes: Collection[int] | None = None,
+    episodes: str | Collection[int] | None = None,
     subjects: Sequence[str] = (),
-    not_personal: bool = False,
     test: bool = False,
 ) -> PublicDataset:
     """Hold a LeRobot folder, or episodes in memory, as a public dataset. See `prepare`."""
     new = prepare(
-        source,
-        fleet.contract,
-        name=name,
-        episodes=episodes,
-        subjects=subjects,
-        not_personal=not_personal,
-        test=test,
+        source, fleet.contract, name=name, episodes=episodes, subjects=subjects, test=test
     )
     return store(fleet, new)
 
@@ -169,6 +164,7 @@ def store(fleet: Fleet, new: NewDataset, progress: Progress = silent) -> PublicD
             row = {"id": episode.id, "holding": holding, "number": number, "steps": steps}
             connection.execute(public_episodes.insert(), row | shared)
             progress("Storing episodes", done, len(new.episodes))
+        lineage.credit(connection, new.ids, new.subjects)
         (added,) = (found for found in listed(fleet, connection) if found.name == name)
         _record(ledger, "public.added", added.subjects, name, added.episodes, test=added.test)
     return added
@@ -246,7 +242,7 @@ def _record(
 ) -> None:
     """A dataset's name may say whose it is, so it is filed under its subjects, if it has any."""
     if not subjects:
-        ledger.append(kind, dataset=name, episodes=episodes, not_personal=True, **facts)
+        ledger.append(kind, dataset=name, episodes=episodes, **facts)
     for subject in subjects:
         ledger.append(kind, subject, dataset=name, episodes=episodes, **facts)
 

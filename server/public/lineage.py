@@ -1,7 +1,7 @@
 """Which policies the public episodes went into. The record outlives the episodes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal, TypeAlias
 
 from sqlalchemy import Connection, select
@@ -31,11 +31,15 @@ def record_use(ledger: Ledger, policy_sha256: str, episode_ids: Iterable[str], r
     if len(episodes) < len(new_ids):
         raise ErasedError("a public episode was erased or removed while it was in use; try again")
     connection.execute(policy_episodes.insert(), [use | {"episode": name} for name in new_ids])
-    subjects = {subject for episode in episodes for subject in episode.subjects}
-    subjects -= set(connection.scalars(select(policy_subjects.c.subject).filter_by(**use)))
-    if subjects:
-        connection.execute(policy_subjects.insert(), [use | {"subject": name} for name in subjects])
+    _tie(connection, use, {subject for episode in episodes for subject in episode.subjects})
     ledger.append("public.used", **use, episodes=len(new_ids))
+
+
+def credit(connection: Connection, episode_ids: Collection[str], subjects: Collection[str]) -> None:
+    """Tie subjects to the policies that these episodes went into before they were named."""
+    uses = select(*policy_episodes.c["policy_sha256", "role"]).distinct()
+    for use in connection.execute(uses.where(policy_episodes.c.episode.in_(episode_ids))).all():
+        _tie(connection, use._asdict(), set(subjects))
 
 
 def fitted_episodes(connection: Connection, policy_sha256: str) -> set[str]:
@@ -57,3 +61,9 @@ def uses_of(connection: Connection, subject: str | None) -> dict[str, set[Role]]
         for row in connection.execute(select(policy_subjects).filter_by(subject=subject)):
             uses[row.policy_sha256].add(row.role)
     return dict(uses)
+
+
+def _tie(connection: Connection, use: dict[str, str], subjects: set[str]) -> None:
+    tied = connection.scalars(select(policy_subjects.c.subject).filter_by(**use))
+    if new := subjects.difference(tied):
+        connection.execute(policy_subjects.insert(), [use | {"subject": name} for name in new])

@@ -1,6 +1,6 @@
 """The ranges of inputs and actions that a policy is held to, taken from the public episodes.
 
-A few episodes cover little, so each value's range is widened on both sides by `MARGIN` times its
+A few episodes cover little, so each value's range is widened on both sides by a multiple of its
 span. A joint that barely moved may be posed elsewhere in the next episode, so no span counts as
 less than the upper quartile of the spans in its observation term, or among the actions.
 """
@@ -23,21 +23,24 @@ from covey.server.public import datasets, lineage
 from covey.server.signing import catalogue as release_catalogue
 from covey.server.tables.runs import runs
 
-MARGIN = 0.75
+# One step outside may call a person, while an action at its limit costs little, so inputs get more.
+INPUT_MARGIN, ACTION_MARGIN = 1.0, 0.75
+_ENOUGH_EPISODES = 3  # with fewer, the margins grow in proportion
 
 
 def input_range(contract: PolicyContract, episodes: Sequence[Episode]) -> Range:
     """The observations that count as familiar. Outside them, `Controller.outside` is true."""
     low, high = _extremes(episodes, OBSERVATION)
+    multiple = INPUT_MARGIN * _scarcity(episodes)
     for term in contract.observation:
         columns = contract.columns(term.name)
-        low[columns], high[columns] = _widened(low[columns], high[columns])
+        low[columns], high[columns] = _widened(low[columns], high[columns], multiple)
     return _as_range(low, high)
 
 
 def action_range(contract: PolicyContract, episodes: Sequence[Episode]) -> Range:
     """The limits that each action is clamped to. They lie within the contract's own limit."""
-    low, high = _widened(*_extremes(episodes, ACTION))
+    low, high = _widened(*_extremes(episodes, ACTION), ACTION_MARGIN * _scarcity(episodes))
     limit = contract.action_limit or np.inf
     return _as_range(np.clip(low, -limit, limit), np.clip(high, -limit, limit))
 
@@ -95,9 +98,13 @@ def _extremes(episodes: Sequence[Episode], channel: str) -> tuple[Array, Array]:
     return low.astype(np.float64), high.astype(np.float64)
 
 
-def _widened(low: Array, high: Array) -> tuple[Array, Array]:
+def _scarcity(episodes: Sequence[Episode]) -> float:
+    return max(1.0, _ENOUGH_EPISODES / len(episodes))
+
+
+def _widened(low: Array, high: Array, multiple: float) -> tuple[Array, Array]:
     span = high - low
-    margin = MARGIN * np.maximum(span, np.quantile(span, 0.75))
+    margin = multiple * np.maximum(span, np.quantile(span, 0.75))
     return low - margin, high + margin
 
 
