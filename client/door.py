@@ -36,7 +36,7 @@ _CONSENT: dict[type, Purpose | None] = {
     CheckIn: None,  # the protocol number and readiness; its other fields need `monitoring`
     Ready: None,
     Declined: None,
-    ErasureReceipt: None,
+    ErasureReceipt: None,  # with the exact number of episodes that the erasure removed
     Withdrawal: None,
     HealthReport: Purpose.MONITORING,
     Incident: Purpose.MONITORING,

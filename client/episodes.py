@@ -11,7 +11,7 @@ from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
 
-from covey.client import restraints
+from covey.client import erased, restraints
 from covey.client.directory import RobotDirectory, State
 from covey.client.restraints import Restraints
 from covey.core.consent import Purpose
@@ -135,8 +135,11 @@ class EpisodeStore:
         old = (log for log in self.logs() if log.path.stat().st_mtime < oldest_s)
         remove(*(log.path for log in old if not log.is_under(kept)))
 
-    def erase(self, period: Period) -> bool:
-        """Remove the period's logs, with any that a power cut left half written."""
+    def erase(self, period: Period, erasure: str) -> bool:
+        """Remove the period's logs, with any that a power cut left half written.
+
+        They are counted under the name of the `erasure`.
+        """
         handovers = self._directory.state.handovers  # numbers tell, even if the clock was wrong
         after = max(
             (last for at, last in handovers if period.since and at <= period.since), default=0
@@ -145,17 +148,21 @@ class EpisodeStore:
             (last for at, last in handovers if period.until and at >= period.until),
             default=math.inf,
         )
-        return self._erase(lambda log: after < log.number <= upto or period.overlaps(log.lasted()))
+        return self._erase(
+            erasure, lambda log: after < log.number <= upto or period.overlaps(log.lasted())
+        )
 
-    def erase_visit(self, visit: Period, step_s: float) -> bool:
-        return self._erase(lambda log: visit.overlaps(log.lasted(step_s)))
+    def erase_visit(self, visit: Period, step_s: float, erasure: str) -> bool:
+        return self._erase(erasure, lambda log: visit.overlaps(log.lasted(step_s)))
 
-    def _erase(self, goes: Callable[[Log], bool]) -> bool:
+    def _erase(self, erasure: str, goes: Callable[[Log], bool]) -> bool:
         """True if a hold spared one."""
         with self.locked():
             logs, holds = self.logs(), restraints.read(self._directory).holds
             theirs = set(filter(goes, logs))
             spared = {log for log in theirs if log.is_under(holds)}
             kept = {log.path for log in logs if log not in theirs or log in spared}
-            remove(*set(self._directory.logs.glob("*")) - kept)
+            going = [log.path.name for log in theirs - spared]
+            with erased.counting(self._directory, erasure, going):
+                remove(*set(self._directory.logs.glob("*")) - kept)
         return bool(spared)

@@ -8,7 +8,7 @@ import json
 from contextlib import suppress
 from datetime import UTC, date, datetime
 
-from covey.client import cuts, door, restraints, retention
+from covey.client import cuts, door, erased, restraints, retention
 from covey.client.directory import RobotDirectory
 from covey.client.episodes import EpisodeStore
 from covey.client.slots import Slots
@@ -23,6 +23,7 @@ FILES = {
     **dict.fromkeys(("sent.jsonl", "tally.json"), "erased"),
     **dict.fromkeys(("budget.json", "budget.lock"), "kept: or the budget could be spent again"),
     **dict.fromkeys(("state.json", restraints.FILE), "kept: it says what is allowed"),
+    erased.FILE: "kept: it holds only the number of episodes that each erasure removed",
     "policies": "kept: erasure is not unlearning",
     **dict.fromkeys(("robot.toml", "keys.json", "keys.next.json", "pass.json"), _IMPERSONAL),
     **dict.fromkeys(("enrolment.json", "trusted", "meter.json", "service.lock"), _IMPERSONAL),
@@ -30,9 +31,9 @@ FILES = {
 }
 
 
-def erase(directory: RobotDirectory, period: Period) -> bool:
+def erase(directory: RobotDirectory, period: Period, erasure: str) -> bool:
     """True if a hold spared something. The budget stays, or it could be spent again."""
-    spared = _erase_recordings(directory, period) | EpisodeStore(directory).erase(period)
+    spared = _erase_recordings(directory, period) | EpisodeStore(directory).erase(period, erasure)
     spared |= _erase_sent(directory, period, passing=False)
     _erase_cuts(directory, period)
     remove(directory.tally)
@@ -45,18 +46,19 @@ def carry_out(directory: RobotDirectory, order: ErasureOrder, step_s: float) -> 
         taken = cuts.taken(directory, clip)
         return taken is None or any(map(taken.overlaps, order.visits))
 
-    spared = [erase(directory, period) for period in order.periods]
+    spared = [erase(directory, period, order.id) for period in order.periods]
     for visit in order.visits:
         waiting = (each for each in directory.outbox.glob("*") if each.suffix != ".health")
         remove(*(each for each in waiting if is_theirs(each.stem.rpartition("-")[2])))
         spared += [
             _erase_recordings(directory, visit),
-            EpisodeStore(directory).erase_visit(visit, step_s),
+            EpisodeStore(directory).erase_visit(visit, step_s, order.id),
             _erase_sent(directory, visit, passing=True),
         ]
         _erase_cuts(directory, visit)
     named = tuple(filter(is_theirs, order.clips))
-    receipt = ErasureReceipt(erasure=order.id, clips=named, held=any(spared))
+    episodes = erased.episodes(directory, order.id)
+    receipt = ErasureReceipt(erasure=order.id, clips=named, held=any(spared), episodes=episodes)
     signature = sign(directory.signing_key, "erasure", receipt.statement.encode())
     return receipt.model_copy(update={"signature": signature})
 

@@ -86,11 +86,11 @@ class Robot:
         trains = Purpose.TRAIN in orders.consent - missed
         if changed_hands or restrained or orders.erasures or not trains:
             self.trainer.forget()
-        periods = [period for each in orders.erasures for period in each.periods]
-        present = [each for each in periods if each.until is None]
+        periods = [(period, order.id) for order in orders.erasures for period in order.periods]
+        present = [(period, erasure) for period, erasure in periods if period.until is None]
         self.outbox.keep_only(() if changed_hands or present else consent.kept(orders) - missed)
-        for period in present:
-            erasing.erase(self.directory, period)
+        for period, erasure in present:
+            erasing.erase(self.directory, period, erasure)
         now = min(max(orders.time, self._clock.now()), orders.time + CLOCK_TOLERANCE)
         changes: dict[str, object] = {"step_s": step_s}
         with self.episodes.locked() if changed_hands else nullcontext():

@@ -61,6 +61,14 @@ class RobotState(Value):
     statement: str | None = None  # that it signed
     signature: bytes | None = None
     clips: tuple[Digest, ...] = ()  # that it named, until they have gone
+    episodes: int | None = None  # that it has erased; a robot with protocol 1 gives no count
+
+    @property
+    def count_in_words(self) -> str:
+        """How many episodes the robot says that it erased. Empty until it has answered."""
+        if self.episodes is not None:
+            return f"Episodes erased: {self.episodes:,}"
+        return "Its version of Covey gave no count of episodes" if self.statement else ""
 
 
 class Scan(Value):
@@ -71,7 +79,7 @@ class Scan(Value):
 
 
 class Request(Value):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # in 2, a robot's answer may count its episodes
     id: str
     kind: Kind
     subject: Label
@@ -132,7 +140,7 @@ class Request(Value):
         return next((each for each in reversed(self.events) if each.step == step), None)
 
     def but(self, **changes: object) -> Self:
-        return self.model_copy(update=changes)
+        return self.model_copy(update={"format": 2} | changes)
 
 
 def months_after(day: date, months: int) -> date:

@@ -122,12 +122,14 @@ class ErasureReceipt(Value):
     erasure: Name
     clips: tuple[Digest, ...] = ()  # of the order's, those not known to lie outside the visits
     held: bool = False  # a legal hold covers some of the time
+    episodes: NonNegativeInt | None = None  # that it has removed in all; protocol 1 gives none
     signature: bytes = b""  # the robot's, on the statement
 
     @property
     def statement(self) -> str:
         named = sha256("".join(self.clips).encode())
-        return f"{self.erasure} {'held' if self.held else 'erased'} {named}"
+        count = "" if self.episodes is None else f" {self.episodes}"
+        return f"{self.erasure} {'held' if self.held else 'erased'} {named}{count}"
 
 
 class Gateway(Protocol):

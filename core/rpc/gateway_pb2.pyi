@@ -184,21 +184,24 @@ class Orders(_message.Message):
     ) -> None: ...
 
 class ErasureReceipt(_message.Message):
-    __slots__ = ("clips", "erasure", "held", "signature")
+    __slots__ = ("clips", "episodes", "erasure", "held", "signature")
     ERASURE_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     CLIPS_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
     erasure: str
     signature: bytes
     clips: _containers.RepeatedScalarFieldContainer[str]
     held: bool
+    episodes: int
     def __init__(
         self,
         erasure: _Optional[str] = ...,
         signature: _Optional[bytes] = ...,
         clips: _Optional[_Iterable[str]] = ...,
         held: _Optional[bool] = ...,
+        episodes: _Optional[int] = ...,
     ) -> None: ...
 
 class Grant(_message.Message):

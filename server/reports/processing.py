@@ -64,6 +64,7 @@ def record(fleet: Fleet, *, personal: bool = True) -> Record:
         activities=tuple(activities(settings).values()),
         without_consent=(
             "Robots' check-ins, with whether each is ready, and which subjects each robot has",
+            "Robots' acknowledgements of erasure, with how many episodes each removed",
             "The evidence of consent, and of its withdrawal or restriction, which is kept",
             f"The record of a request, for {settings.retention.requests_months} months after it "
             "is closed",

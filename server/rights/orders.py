@@ -41,6 +41,7 @@ def acknowledge(fleet: Fleet, ledger: Ledger, robot: str, receipt: ErasureReceip
         statement=receipt.statement,
         signature=receipt.signature,
         clips=tuple(sorted(named)),
+        episodes=receipt.episodes,
     )
     if before.state == "lost":  # all the clips of its days go, as was decided then
         answer = answer.model_copy(update={"clips": _order(connection, request, robot).clips})

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from covey.client import erasing, restraints, retention
+from covey.client import erased, erasing, restraints, retention
 from covey.client.directory import RobotDirectory
 from covey.client.inbox import Inbox
 from covey.client.settings import Logs, Settings
@@ -50,7 +50,7 @@ def test_only_a_hold_stops_an_erasure_and_the_receipt_says_so(directory, hold):
 def test_a_copy_that_a_power_cut_left_is_erased(directory):
     (torn := directory.path / ".partial-sent").touch()
     os.utime(torn, (0, 0))
-    erasing.erase(directory, Period())
+    erasing.erase(directory, Period(), "a")
     assert not torn.exists()
 
 
@@ -73,11 +73,38 @@ def test_a_visit_is_matched_to_what_was_cut_from_a_package(embedded, seconds, cl
     assert retention.days(robot.directory) == []
 
 
+def cut_off(*paths):
+    paths[0].unlink()
+    raise KeyboardInterrupt
+
+
+def test_the_count_of_episodes_outlasts_a_power_cut_and_a_lost_answer(embedded, monkeypatch):
+    [robot] = embedded.add_robots(1)
+    embedded.work(robot, 3)
+    order = ErasureOrder(id="a", periods=[Period()])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("covey.client.episodes.remove", cut_off)
+        erasing.carry_out(robot.directory, order, 1)
+    names = [log.id for log in robot.episodes.logs()]
+    assert len(names) == 2
+    assert [erasing.carry_out(robot.directory, order, 1).episodes for _ in range(2)] == [3, 3]
+    assert names[0] not in (robot.directory.path / erased.FILE).read_text()
+    assert erasing.carry_out(robot.directory, order.model_copy(update={"id": "b"}), 1).episodes == 0
+
+
+def test_a_damaged_count_stops_no_erasure(embedded):
+    [robot] = embedded.add_robots(1)
+    embedded.work(robot, 2)
+    (robot.directory.path / erased.FILE).write_text("{")
+    receipt = erasing.carry_out(robot.directory, ErasureOrder(id="a", periods=[Period()]), 1)
+    assert (receipt.episodes, robot.episodes.logs()) == (2, [])
+
+
 def test_visits_holds_and_named_clips_cross_the_wire():
     order = ErasureOrder(id="a", periods=[Period()], visits=[hours(1, 2)], clips=["0" * 64])
     held = Restraint(period=Period(), hold=True), Restraint(period=hours(1, 2))
     orders = Orders(time=MORNING, check_in_s=1, hardware="toy", erasures=[order], restraints=held)
-    receipt = ErasureReceipt(erasure="a", clips=order.clips, held=True, signature=b"signed")
+    receipt = ErasureReceipt(erasure="a", clips=order.clips, held=True, episodes=0, signature=b"x")
     for value in orders, receipt:
         message = to_message(value, getattr(gateway_pb2, type(value).__name__))
         assert to_value(message.FromString(message.SerializeToString()), type(value)) == value

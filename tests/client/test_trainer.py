@@ -73,7 +73,7 @@ def test_budgets_add_up_across_aborted_runs_and_restarts(world, robot):
 
 def test_importing_a_log_again_does_not_renew_its_budget(robot):
     run_through(robot, invitation(episodes=4))
-    robot.episodes.erase(Period())
+    robot.episodes.erase(Period(), "a")
     robot.episodes.record(episode(0), episode(0))
     assert spent(robot) == [8]
     assert robot.trainer.budget.affordable(invitation().plan, [episode(0).id]) == []

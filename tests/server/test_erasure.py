@@ -13,9 +13,12 @@ from covey.compliance.requests import due_date, legal_date
 from covey.core.checkup import Caution
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError, StorageError
+from covey.core.gateway import ErasureReceipt
+from covey.core.identity import sign
+from covey.core.values import sha256
 from covey.server import alerts, clips, erasures, holdings, membership, recovery
 from covey.server.fleet import Fleet
-from covey.server.rights import certificates, deadlines, desk, holds, orders, rules, stores
+from covey.server.rights import certificates, deadlines, desk, holds, orders, rules, signed, stores
 from covey.server.schema import schema
 from covey.server.vault import ErasedError
 from tests.server.erasure_support import (
@@ -298,13 +301,28 @@ def test_a_clip_whose_time_the_robot_does_not_know_goes_with_the_visit(home):
     assert (len(clips_of(home, robot)), len(robot.episodes.logs())) == (2, 3)
 
 
-def test_a_receipt_whose_clips_were_changed_is_refused(home):
+def test_a_receipt_that_was_changed_is_refused(home):
     (robot,) = home.robots
     erasures.request(home.fleet, "x", site="home", visit=hours(1, 3))
     with home.fleet.reading() as connection:
         receipt = carry_out(robot.directory, *orders.awaited(connection, robot.name), 0.1)
-    with pytest.raises(RefusedError, match="signature"):
-        home.gateway(robot).acknowledge_erasure(receipt.model_copy(update={"clips": ()}))
+    for change in {"clips": ()}, {"episodes": 9}, {"episodes": None}:
+        with pytest.raises(RefusedError, match="signature"):
+            home.gateway(robot).acknowledge_erasure(receipt.model_copy(update=change))
+
+
+def test_the_certificate_counts_each_robots_episodes_or_says_that_it_has_no_count(home):
+    (robot,) = home.robots
+    visit = erasures.request(home.fleet, "x", site="home", visit=hours(1, 3))
+    uncounted = ErasureReceipt(erasure=visit.id)
+    assert uncounted.statement == f"{visit.id} erased {sha256(b'')}"  # as 0.1.0 signs it
+    signature = sign(robot.directory.signing_key, "erasure", uncounted.statement.encode())
+    home.gateway(robot).acknowledge_erasure(uncounted.model_copy(update={"signature": signature}))
+    whole = carried_out(home, erasures.request(home.fleet, owner(robot)))
+    for request, count, words in (visit, None, b"gave no count"), (whole, 3, b"Episodes erased: 3"):
+        certificate = certificates.issue(home.fleet, request.id)
+        assert certificate.robots[robot.name].episodes == count
+        assert words in signed.as_html(home.fleet, certificate)
 
 
 def test_a_lost_robots_days_go_and_it_still_erases_if_it_returns(home):
@@ -341,6 +359,7 @@ def test_a_hold_keeps_its_time_everywhere_and_erasure_resumes_at_its_release(wor
     assert (request.status, request.robots[robot.name].state) == ("held", "held")
     assert (logged_hours(robot.episodes.logs()), robot.episodes.usable_logs()) == ([2], [])
     assert (request.stores["clips"].erased, request.stores["clips"].held) == (1, 3)
+    assert request.robots[robot.name].episodes == 3
     assert certificates.issue(world.fleet, request.id).holds[0].ground == "claim 17"
     world.clock.sleep(100 * 86_400)
     assert carried_out(world, request).status == "held"
@@ -350,6 +369,7 @@ def test_a_hold_keeps_its_time_everywhere_and_erasure_resumes_at_its_release(wor
     assert swept(world, request).status == "pending"
     assert carried_out(world, request).status == "completed"
     assert not (clips_of(world, robot) or robot.episodes.logs() or rows(world, "health"))
+    assert certificates.issue(world.fleet, request.id).robots[robot.name].episodes == 4
 
 
 def test_a_clip_that_arrives_under_a_hold_is_restricted(embedded):
