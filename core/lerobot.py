@@ -154,16 +154,26 @@ def _read_tasks(folder: Path) -> dict[float, str | None]:
     if path.stat().st_size > MAX_INFO_BYTES:
         raise InputError(f"{path}: larger than {MAX_INFO_BYTES:,} bytes")
     try:
-        if path == table:
-            rows = pq.ParquetFile(path).read().to_pylist()
-        else:
-            rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        rows = pq.ParquetFile(path).read().to_pylist() if path == table else _read_json_lines(path)
         texts = {float(row[TASK]): row.get("task", row.get("__index_level_0__")) for row in rows}
-    except (pa.ArrowException, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (pa.ArrowException, ValueError, KeyError, TypeError, OverflowError) as error:
         raise InputError(
             f"{path}: not a list of tasks, each with its {TASK} ({error}); correct or remove it"
         ) from None
     return {index: task_label(text) for index, text in texts.items() if isinstance(text, str)}
+
+
+def _read_json_lines(path: Path) -> list[Any]:
+    rows = []
+    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+        try:
+            if line.strip():
+                rows.append(json.loads(line))
+        except (ValueError, RecursionError):
+            raise InputError(
+                f"{path} line {number}: not JSON; put one task's object on each line"
+            ) from None
+    return rows
 
 
 def compare_with_info(folder: Path, info: Info, episodes: int, frames: int) -> list[str]:

@@ -102,9 +102,12 @@ def test_tasks_and_successes_are_read_directly_and_through_a_package(tmp_path, t
         assert all(e.kind == "demonstration" and e.channels[OPERATOR].all() for e in episodes)
 
 
-def test_a_damaged_list_of_tasks_is_named(tmp_path):
-    (write_dataset(tmp_path, 1) / "meta" / "tasks.jsonl").write_text("[1]")
-    with pytest.raises(InputError, match=r"tasks\.jsonl: not a list of tasks"):
+@pytest.mark.parametrize(
+    ("text", "cause"), [("[1]", ": not a list of tasks"), ("{}\n\n# note", " line 3: not JSON")]
+)
+def test_a_damaged_list_of_tasks_is_named(tmp_path, text, cause):
+    (write_dataset(tmp_path, 1) / "meta" / "tasks.jsonl").write_text(text)
+    with pytest.raises(InputError, match=rf"tasks\.jsonl{cause}"):
         read_demonstrations(tmp_path)
 
 
@@ -161,6 +164,21 @@ def test_joint_positions_and_targets_get_the_actuators_offsets_and_scales(tmp_pa
     raw, converted = first.episodes[0].channels, dataset.episodes[0].channels
     np.testing.assert_allclose(converted[OBSERVATION], raw[OBSERVATION] - 1, 1e-6)
     np.testing.assert_allclose(converted[ACTION], 2 * (raw[ACTION] - 1), 1e-6)
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize("name", ["g1_inspire_v21", "so101_v30"])
+def test_a_public_dataset_gives_the_same_demonstrations_by_either_way(data, name):
+    """They have one budget whether they are imported or watched for."""
+    folder = data / "lerobot" / name
+    contract = read_demonstrations(folder).contract
+    dataset = read_demonstrations(folder, contract)
+    with opened(folder) as (package, _):
+        packaged = [episode for _, _, episode in observing.episodes(package, contract)]
+    assert [(e.id, e.header.task) for e in packaged] == [
+        (e.id, e.header.task) for e in dataset.episodes.values()
+    ]
+    assert all(e.kind == "demonstration" and e.header.task for e in packaged)
 
 
 def test_episodes_are_chosen_by_number(first):
