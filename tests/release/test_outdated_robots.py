@@ -1,5 +1,7 @@
 """What the server does for a robot that speaks protocol 1. test_live.py runs a real one."""
 
+from pathlib import Path
+
 import pytest
 
 from covey.client import consent, door
@@ -9,6 +11,7 @@ from covey.server import alerts, chores, doctor, forecast, overview, runs, subje
 from covey.server.robots import versions
 from covey.server.tables.robots import robots as robots_table
 from covey.server.training.run_file import RunFile
+from tests.release.robot_reads import robot_reads
 from tests.support import covey, owner
 
 OLD = CheckIn(ready=True, protocol=1)
@@ -50,6 +53,12 @@ def test_its_orders_name_no_purpose_that_it_does_not_know(embedded):
     orders = embedded.gateway(robot).check_in(CheckIn())
     assert Purpose.STATISTICS in orders.consent
     assert "statistics" in {gap.purpose for gap in orders.gaps}
+
+
+def test_its_downloads_have_no_field_or_value_that_it_does_not_know():
+    """It would refuse the whole release. New facts belong in the dossier, or in the ONNX graph."""
+    known = Path(__file__).with_name("robot_reads.txt").read_text().splitlines()
+    assert sorted(robot_reads()) == known
 
 
 @pytest.mark.parametrize(

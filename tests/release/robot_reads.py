@@ -1,0 +1,31 @@
+"""List the fields of the JSON that a robot downloads, each with the values that it may take.
+
+A robot refuses a field or a value that it does not know. To record a release, unpack it and:
+
+    PYTHONPATH=RELEASE/.typing python tests/release/robot_reads.py > tests/release/robot_reads.txt
+"""
+
+import json
+
+from pydantic.json_schema import models_json_schema
+
+from covey.core.bundle import Assignment
+from covey.core.checkpoint import Growth
+from covey.core.gateway import Enrolment
+from covey.core.manifest import Manifest
+from covey.core.runtime import PolicyHeader
+
+DOWNLOADED = Assignment, Enrolment, Growth, Manifest, PolicyHeader
+_REMARKS = "title", "description", "default"
+
+
+def robot_reads():
+    _, schema = models_json_schema([(model, "serialization") for model in DOWNLOADED])
+    for name, definition in schema["$defs"].items():
+        for field, allowed in definition.get("properties", {"": definition}).items():
+            rules = {key: value for key, value in allowed.items() if key not in _REMARKS}
+            yield f"{name}.{field} {json.dumps(rules, sort_keys=True)}"
+
+
+if __name__ == "__main__":
+    print(*sorted(robot_reads()), sep="\n")
