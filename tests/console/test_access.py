@@ -249,11 +249,12 @@ def test_an_operator_adds_a_user_who_then_signs_in_by_keyboard(served, browse):
 
 
 def test_each_role_sees_the_alerts_about_its_own_work(embedded):
-    site, kinds = Site(embedded.fleet), ["request.overdue", "sweep.stopped", "rollout.weak", "new"]
+    site = Site(embedded.fleet)
+    kinds = ["request.overdue", "sweep.stopped", "rollout.weak", "robots.outdated", "new"]
     with site.fleet.transaction() as ledger:
         for kind in reversed(kinds):
             alerts.tell(site.fleet, ledger.connection, kind, "words")
-    for role, theirs in ("officer", kinds[:2]), ("engineer", kinds[2:3]), ("operator", kinds):
+    for role, theirs in ("officer", kinds[:2]), ("engineer", kinds[2:4]), ("operator", kinds):
         visitor = site.user(role)
         page = visitor.get(f"{API}/alerts", params={"q": "words"}).json()
         assert ([each["kind"] for each in page["items"]], page["total"]) == (theirs, len(theirs))

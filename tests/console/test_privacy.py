@@ -35,6 +35,16 @@ def post(officer, path, **body):
     return reply.json()
 
 
+def test_every_purpose_can_be_granted_in_the_console_and_is_in_the_receipt(embedded, officer):
+    embedded.add_robot()
+    page = officer.get("/subject", params={"name": "owner-0"}).text
+    assert all(f'value="{purpose}"' in page for purpose in Purpose)
+    post(officer, "/consent/grant", subject="owner-0", purposes=list(Purpose))
+    receipt = get(officer, "/consent/receipt", subject="owner-0")
+    in_force = [entry["purpose"] for entry in receipt["processing"] if entry["in_force"]]
+    assert in_force == list(Purpose)
+
+
 def test_a_request_stays_in_the_queue_by_days_left_until_it_is_done_and_answered(embedded, officer):
     embedded.add_robots(4)
     today, ids = embedded.clock.now().date(), {}
