@@ -3,16 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from covey.core.errors import InputError
-from covey.core.policy import ModelSpec
+from covey.core.errors import InputError, RefusedError
+from covey.core.policy import Architecture, ModelSpec
+from covey.core.task import Examples, Task
 from covey.core.values import Array, Value
+from covey.core.whitening import Whitening
 from covey.privacy.plan import LocalWork, Plan
+from covey.strategies.preconditioner import preconditioner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,25 @@ class Round:
     weights: Array | None = None  # the policy's, before this step
     model: ModelSpec | None = None
     robots: Sequence[str] = ()  # in the newest sum, in the order of their single updates
+    rows: int = 1  # the episodes, or robots, that the update would average if no robot had too few
+    filled: float = 1.0  # with `counts_rows`: the share of those that had examples, with noise
+    filled_noise: float = 0.0  # the standard deviation of that noise
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublicData:
+    """What a run may use at no cost in privacy."""
+
+    observations: Array  # [steps, inputs], from a simulator or from public episodes
+    examples: Sequence[Examples] = ()  # the task's, from each public episode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guidance:
+    """What a strategy takes from public data, before its first step."""
+
+    whitening: Whitening
+    state: dict[str, Array] = field(default_factory=dict)
 
 
 class Strategy(Value, ABC):
@@ -45,14 +67,38 @@ class Strategy(Value, ABC):
     real_weights: ClassVar[bool] = False
     """Set this to have `step` work on the weights themselves. Its result is then added as it is."""
 
+    counts_rows: ClassVar[bool] = False
+    """Set this to have `Round.filled` measured, which takes a twentieth of each round's privacy."""
+
     @property
     def local(self) -> LocalWork:
         return LocalWork(steps=self.local_steps, learning_rate=self.local_learning_rate)
+
+    @property
+    def fewest_robots(self) -> int:
+        """How many robots' updates a round must have."""
+        return 1
+
+    def check_cohort(self, name: str, robots: int) -> None:
+        """Raise `RefusedError` if a cohort is too small, before it spends any privacy."""
+        if robots < self.fewest_robots:
+            raise RefusedError(
+                f"with these options {name} needs {self.fewest_robots} robots in a round, not "
+                f"{robots}; use more robots, or change its options"
+            )
 
     def check_run(self, name: str, plan: Plan, buffer: int) -> None:
         """Raise `InputError` if the strategy cannot work in such a run."""
         if self.single_updates:
             require_single_updates(name, plan)
+
+    def guidance(
+        self, model: ModelSpec, weights: Array, task: Task, public: PublicData | None
+    ) -> Guidance | None:
+        """The coordinates to train in. By default, a perceptron's are whitened by K-FAC."""
+        if not (self.precondition and public and isinstance(model, Architecture)):
+            return None
+        return Guidance(whitening=preconditioner(model, weights, public.observations))
 
     def combine(self, updates: Sequence[Array]) -> Array:
         """One update from each robot's."""
@@ -63,8 +109,13 @@ class Strategy(Value, ABC):
         """The change to the weights, given the robots' mean change. `state` starts empty."""
 
 
+def shows_single_updates(plan: Plan) -> bool:
+    """Whether each robot's own update counts as released, so that a strategy may read it."""
+    return plan.mode not in ("distributed", "central")
+
+
 def require_single_updates(name: str, plan: Plan) -> None:
-    if plan.mode not in ("distributed", "central"):
+    if shows_single_updates(plan):
         return
     if plan.secure:
         reason = "a secure sum hides them"

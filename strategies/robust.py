@@ -47,8 +47,12 @@ class Krum(_FlowerRule):
     faulty: NonNegativeInt = 1  # robots to allow for
     keep: int = Field(default=1, ge=1)  # updates to average
 
+    @property
+    def fewest_robots(self) -> int:
+        return max(2 * self.faulty + 3, self.keep)  # Blanchard et al. 2017
+
     def combine(self, updates: Sequence[Array]) -> Array:
-        if len(updates) < (fewest := max(2 * self.faulty + 3, self.keep)):  # Blanchard et al. 2017
+        if len(updates) < (fewest := self.fewest_robots):
             raise RefusedError(
                 f"with these options krum needs {fewest} updates, not {len(updates)}"
             )

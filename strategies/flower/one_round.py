@@ -5,20 +5,25 @@ for in `configure_train` did not happen, and is refused.
 """
 
 import logging
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
-from typing import Any, NoReturn, TypeAlias
+from types import SimpleNamespace
+from typing import Any, NoReturn, TextIO, TypeAlias
 from unittest.mock import patch
 
 import numpy as np
 from flwr.app import Array as FlowerArray
 from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app.message import arrayrecord
 from flwr.serverapp.strategy import Bulyan, FedAvg, Strategy
 
 from covey.core.errors import RefusedError
 from covey.core.flower.grid import PollingGrid, ensure_run
+from covey.core.model import model_for
+from covey.core.policy import Architecture, ModelSpec
 from covey.core.values import Array
 from covey.strategies.flower.replies import COUNT_KEY, Metrics, SealedReply, single_reply
 
@@ -27,6 +32,7 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # of a model's tensors, in th
 _PROXIMAL_KEY = "proximal-mu"
 _UNDERSTOOD_KEYS = {"server-round", _PROXIMAL_KEY}
 _PAUSE_S, _MOST_PAUSES = 0.5, 3  # between a strategy's looks at the nodes, when it waits for more
+_STANDARD_OUTPUT = threading.RLock()
 
 
 class FlowerRound:
@@ -39,11 +45,12 @@ class FlowerRound:
         self._refusal: RefusedError | None = None
         self.proximal = 0.0
 
-    def run(self, weights: Array, updates: Array) -> Array | None:
+    def run(self, weights: Array, updates: Array, examples: int = 1) -> Array | None:
         """The next weights, or None if the strategy skips the round.
 
         `updates` is each node's change to the weights, [nodes, parameters], or only their mean,
-        [parameters]. Raises `RefusedError` if the strategy fails, or needs more than that.
+        [parameters]. `examples` is the count that every reply claims. Raises `RefusedError` if the
+        strategy fails, or needs more than that.
         """
         if len(self._nodes) < (fewest := fewest_robots(self._strategy)):
             raise RefusedError(
@@ -52,7 +59,7 @@ class FlowerRound:
         try:
             with running_flower():
                 self._configure(weights)
-                result = self._aggregate((weights + updates).astype(weights.dtype))
+                result = self._aggregate((weights + updates).astype(weights.dtype), examples)
                 self._skip_evaluation(weights if result is None else result)
         except RefusedError:
             if self._refusal is None:
@@ -90,7 +97,7 @@ class FlowerRound:
             raise RefusedError(f"it gives robots different values of {_PROXIMAL_KEY}")
         self.proximal = proximal.pop()
 
-    def _aggregate(self, trained: Array) -> Array | None:
+    def _aggregate(self, trained: Array, examples: int) -> Array | None:
         strategy, nodes = self._strategy, self._nodes
         replies: list[Message]
         if trained.ndim == 1:
@@ -99,7 +106,7 @@ class FlowerRound:
         else:
             key = getattr(strategy, "arrayrecord_key", "arrays")
             replies = [
-                single_reply(node, key, self._record(own), Metrics(self._refuse))
+                single_reply(node, key, self._record(own), Metrics(self._refuse, examples))
                 for node, own in zip(nodes, trained, strict=True)
             ]
         if isinstance(strategy, FedAvg):
@@ -153,6 +160,17 @@ class FlowerRound:
         raise error
 
 
+def shapes_of(model: ModelSpec) -> Shapes:
+    """The names and shapes under which a strategy sees the model's weights."""
+    if not isinstance(model, Architecture):
+        parameters = model_for(model).module.named_parameters()
+        return {name: tuple(tensor.shape) for name, tensor in parameters if tensor.requires_grad}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for index, (inputs, outputs) in enumerate(model.layer_sizes):
+        shapes |= {f"weight_{index}": (outputs, inputs), f"bias_{index}": (outputs,)}
+    return shapes
+
+
 def fewest_robots(strategy: Strategy) -> int:
     """Below this, Flower would wait for more nodes, or skip every round."""
     fewest = 1
@@ -168,12 +186,23 @@ def running_flower() -> Iterator[None]:
     """Silence Flower, which narrates each call, and turn a strategy's failure into a refusal."""
     ensure_run()
     try:
-        with patch.object(logging.getLogger("flwr"), "disabled", True):
+        with (
+            patch.object(logging.getLogger("flwr"), "disabled", True),
+            # Bulyan collects garbage after each reply, which is slow once torch is loaded.
+            patch.object(arrayrecord, "gc", SimpleNamespace(collect=lambda: 0)),
+        ):
             yield
     except RefusedError:
         raise
     except Exception as error:  # it runs the user's class
         raise RefusedError(f"it raised {type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def printing_to(stream: TextIO) -> Iterator[None]:
+    """Keep what a strategy prints out of a command's JSON."""
+    with _STANDARD_OUTPUT, redirect_stdout(stream):
+        yield
 
 
 class _FixedGrid(PollingGrid):

@@ -43,6 +43,11 @@ _RANGES: dict[type, dict[str, Any]] = {
 }
 
 
+def is_stock(kind: type[flower.Strategy]) -> bool:
+    """Whether the class is Flower's own, and not a user's."""
+    return kind.__module__.startswith("flwr.")
+
+
 def parameters(kind: type[flower.Strategy]) -> dict[str, inspect.Parameter]:
     """Those of the constructor that can be given by name."""
     return {
@@ -75,6 +80,8 @@ def checked(kind: type[flower.Strategy], given: Mapping[str, Any]) -> dict[str, 
                 options[name] = checker.validate_python(value)
         except ValidationError as error:
             faults.append(f"{name}: {describe(error)}")
+    if is_stock(kind) and "eta_l" in named and options["eta_l"] != named["eta_l"].default:
+        faults.append("eta_l: Flower never sends it to its clients; set local_learning_rate")
     if faults:
         raise InputError("; ".join(faults))
     return options

@@ -4,8 +4,7 @@ Robots send no metrics, and under a secure sum no single update exists. A reply 
 be read for what it does not hold, so that a strategy stops instead of giving another result.
 """
 
-import sys
-from collections.abc import Callable, ItemsView, Iterable, Sequence, ValuesView
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, NoReturn, TypeAlias, cast
 
@@ -29,10 +28,10 @@ class NeedsSingleUpdatesError(RefusedError):
 
 
 class Metrics(MetricRecord):
-    """A count of 1, so that Flower's own code weighs robots equally. Nothing else may read it."""
+    """The same count of examples for every robot, so that they weigh alike, and nothing else."""
 
-    def __init__(self, refuse: Refuse) -> None:
-        super().__init__({COUNT_KEY: 1})
+    def __init__(self, refuse: Refuse, examples: int = 1) -> None:
+        super().__init__({COUNT_KEY: examples})
         self._refuse = refuse
 
     def __getitem__(self, key: str) -> Any:
@@ -43,20 +42,12 @@ class Metrics(MetricRecord):
         self._check_read(key)
         return super().__contains__(key)
 
-    def items(self) -> ItemsView[str, Any]:
-        self._check_read(COUNT_KEY)
-        return super().items()
-
-    def values(self) -> ValuesView[Any]:
-        self._check_read(COUNT_KEY)
-        return super().values()
-
     def _check_read(self, key: object) -> None:
-        if key not in set(self) or (key == COUNT_KEY and not _caller_is_flower()):
+        if key not in set(self):
             self._refuse(
                 RefusedError(
-                    f"it reads the metric {key!r}, but robots never send losses or counts of "
-                    "examples; use a strategy that needs only weights"
+                    f"it reads the metric {key!r}, but robots never send losses or other metrics; "
+                    "use a strategy that needs only weights"
                 )
             )
 
@@ -121,10 +112,3 @@ def accepting_sealed(kind: type[Strategy]) -> type[Strategy]:
 
 def _sent_by(node: int) -> Metadata:
     return Metadata(0, "", node, 0, "", "", 0.0, 0.0, "train")
-
-
-def _caller_is_flower() -> bool:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "collections.abc"):
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).startswith("flwr.")

@@ -1,7 +1,10 @@
 """Flower's strategies in Covey's training loop, against the same classes in plain Flower."""
 
+import re
+import sys
 from collections import defaultdict, deque
 from importlib.metadata import EntryPoint, EntryPoints
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -47,6 +50,15 @@ def install(monkeypatch):
     monkeypatch.setattr(plugins, "entry_points", entry_points)
     yield install
     plugins.load.cache_clear()
+
+
+@pytest.fixture
+def one_thread():
+    """Torch's threads wait long for each other on a busy machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 class PlainGrid(PollingGrid):
@@ -127,6 +139,18 @@ class DropsLongest(flower.FedAvgM):
         return super().aggregate_train(server_round, kept[:-1])
 
 
+class WeighsByHand(flower.FedAvg):
+    def aggregate_train(self, server_round, replies):
+        contents = [reply.content for reply in replies]
+        counts = [content["metrics"]["num-examples"] for content in contents]
+
+        def mean(name, _):
+            layers = [content["arrays"][name].numpy() for content in contents]
+            return np.average(layers, axis=0, weights=counts)
+
+        return each_layer(contents[0]["arrays"], mean), None
+
+
 @pytest.mark.parametrize(
     ("name", "kind", "options"),
     [
@@ -137,9 +161,10 @@ class DropsLongest(flower.FedAvgM):
         ("fedmedian", flower.FedMedian, {}),
         ("mine", LayerSteps, {"distance": 0.2}),
         ("mine", DropsLongest, {"server_momentum": 0.5}),
+        ("mine", WeighsByHand, {}),
     ],
 )
-def test_the_weights_are_those_of_plain_flower(install, name, kind, options):
+def test_the_weights_are_those_of_plain_flower(install, one_thread, name, kind, options):
     if name == "mine":
         install(kind)
     run = toy_run(strategy={"name": name, **options, **LOCAL}, **EXACT)
@@ -186,12 +211,12 @@ class SkipsFirst(flower.FedAvg):
 
 
 class LooksQuietly(flower.FedAvg):
-    def __init__(self, from_round: int = 1):
+    def __init__(self, from_round: int = 1, most_robots: int = 100):
         super().__init__()
-        self.from_round = from_round
+        self.from_round, self.most_robots = from_round, most_robots
 
     def aggregate_train(self, server_round, replies):
-        if server_round >= self.from_round:
+        if server_round >= self.from_round and len(replies) <= self.most_robots:
             try:
                 return replies[0].content["arrays"], None
             except Exception:
@@ -208,12 +233,50 @@ def test_a_class_that_needs_single_updates_says_which_mode_it_needs(install, kin
     assert toy_run(strategy={"name": "mine"}, privacy={"mode": "local"}).privacy.mode == "local"
 
 
-def test_a_class_that_first_reads_a_reply_late_in_a_run_stops_it(install):
+def test_a_class_that_first_reads_a_reply_late_in_a_run_is_refused_before_it(install):
     install(LooksQuietly)
-    late = {"strategy": {"name": "mine", "from_round": 5}, "rounds": 5}
-    with pytest.raises(RefusedError, match='LooksQuietly, round 5: .* use mode = "local"'):
-        train(toy_run(**late))
-    assert train(toy_run(privacy={"mode": "local"}, **late)).steps == 5
+    late = {"name": "mine", "from_round": 5}
+    with pytest.raises(InputError, match=r'mine looks at single robots.* use mode = "local"'):
+        toy_run(strategy=late, rounds=5)
+    assert toy_run(strategy=late, rounds=4).privacy.mode == "distributed"
+    assert train(toy_run(strategy=late, rounds=5, privacy={"mode": "local"})).steps == 5
+
+
+@pytest.mark.parametrize("mode", ["distributed", "central"])
+def test_a_class_that_reads_a_reply_only_in_the_real_run_stops_it(install, mode):
+    install(LooksQuietly)
+    run = toy_run(strategy={"name": "mine", "most_robots": 6}, privacy={"mode": mode})
+    with pytest.raises(RefusedError, match=r'LooksQuietly, round 1: .* use mode = "local"'):
+        train(run)
+
+
+class Chatters(flower.FedAvg):
+    def __init__(self, left: list[int]):
+        super().__init__()
+        self.left = left
+
+    def aggregate_train(self, server_round, replies):
+        print("left:", self.left.pop())
+        return super().aggregate_train(server_round, replies)
+
+
+def test_the_trial_leaves_no_trace_and_prints_stay_out_of_standard_output(install, capsys):
+    install(Chatters)
+    train(toy_run(strategy={"name": "mine", "left": [0, 1]}, rounds=2, privacy=False))
+    assert capsys.readouterr() == ("", "left: 1\nleft: 0\n")
+
+
+class DropsSmall(flower.FedAvg):
+    def aggregate_train(self, server_round, replies):
+        large = [reply for reply in replies if reply.content["metrics"]["num-examples"] > 50]
+        return super().aggregate_train(server_round, large)
+
+
+class HalvesTheRate(flower.FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        if server_round % 5 == 0:
+            config["lr"] = 0.5 ** (server_round // 5)
+        return super().configure_train(server_round, arrays, config, grid)
 
 
 class ReadsMetric(flower.FedAvg):
@@ -280,6 +343,7 @@ STOCK = "flwr.serverapp.strategy:"
         ("flwr.server.strategy:FedAdagrad", {}, "derive it from a class of flwr.serverapp"),
         (STOCK + "FedAdagrad", {"lr": 1}, "lr: not an option of FedAdagrad, which has .* eta"),
         (STOCK + "FedAdagrad", {"eta": "fast", "tau": -1}, "eta: .* number.*; tau: .* than 0"),
+        (STOCK + "FedAdagrad", {"eta_l": 0.5}, "eta_l: .* set local_learning_rate"),
         (STOCK + "FedAdagrad", {"decay": True}, "decay: not an option"),
         (STOCK + "FedAdagrad", {"local_steps": 0}, "local_steps"),
         (STOCK + "FedTrimmedAvg", {"beta": 0.6}, "`beta` must be in the range"),
@@ -289,7 +353,9 @@ STOCK = "flwr.serverapp.strategy:"
         (LayerSteps, {"speed": 1}, "unexpected keyword argument 'speed'"),
         (ReadsMetric, {}, "key: Field required"),
         (ReadsMetric, {"key": "loss", "of_replies": False}, "reads the metric 'loss'"),
-        (ReadsMetric, {"key": "num-examples", "of_replies": True}, "metric 'num-examples'"),
+        (ReadsMetric, {"key": "loss", "of_replies": True}, "reads the metric 'loss'"),
+        (DropsSmall, {}, "uses num-examples for more than weighing"),
+        (HalvesTheRate, {}, "mine: it sends robots the setting 'lr'"),
         (Configures, {}, "the setting 'lr', which they do not read"),
         (Configures, {"key": "proximal-mu"}, "changes proximal-mu"),
         (Configures, {"key": ""}, "other arrays than the current weights"),
@@ -312,6 +378,16 @@ def test_a_run_that_is_not_flowers_kind_is_refused():
     for strategy in {"name": "bulyan", "num_malicious_nodes": 1}, {"min_train_nodes": 7}:
         with pytest.raises(RefusedError, match="needs 7 robots in a round, not 6"):
             train(toy_run(strategy={"name": "fedadagrad"} | strategy, **EXACT))
+
+
+@pytest.mark.parametrize(
+    "strategy", [{"name": "bulyan", "num_malicious_nodes": 1}, {"name": "krum", "faulty": 2}]
+)
+def test_a_strategy_knows_that_a_cohort_is_too_small_before_any_round(strategy):
+    configured = load_strategy(Choice(**strategy))
+    configured.check_cohort("it", 7)
+    with pytest.raises(RefusedError, match="it needs 7 robots in a round, not 6"):
+        configured.check_cohort("it", 6)
 
 
 def test_a_stored_run_file_spells_out_flowers_options():
@@ -379,6 +455,17 @@ def test_a_subclass_goes_on_from_a_checkpoint_as_if_it_had_not_stopped(install):
 def test_a_users_entry_point_wins_over_a_bundled_name(install):
     install(LayerSteps, name="fedadagrad")
     assert load_strategy(Choice(name="fedadagrad")).kind is LayerSteps
+
+
+@pytest.mark.parametrize("name", ["Halfway", "Cautious"])
+def test_the_manuals_examples_learn_under_the_secure_sum(install, request, monkeypatch, name):
+    page, manual = request.config.rootpath / "docs" / "strategies.md", ModuleType("manual")
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(block, vars(manual))
+    monkeypatch.setitem(sys.modules, "manual", manual)
+    install(f"manual:{name}")
+    trained = train(toy_run(strategy={"name": "mine"}, privacy={"epsilon": 1000}))
+    assert trained.plan.secure and miss(trained) < 0.7
 
 
 LOADERS = {
