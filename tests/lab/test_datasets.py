@@ -63,8 +63,9 @@ def test_an_imported_policy_goes_on_training(tmp_path):
 
 
 def test_a_task_that_needs_a_channel_that_the_dataset_lacks_is_refused(tmp_path):
-    with pytest.raises(InputError, match="needs the channel 'operator'"):
-        on(write_dataset(tmp_path / "data"), tmp_path / "out", task={"name": "corrections"})
+    task = {"name": "cloning", "inputs": ["observation", "force"]}
+    with pytest.raises(InputError, match="needs the channel 'force'"):
+        on(write_dataset(tmp_path / "data"), tmp_path / "out", task=task)
 
 
 @pytest.mark.real_data
