@@ -85,8 +85,9 @@ class FlowerRound:
             if len(records) != 1 or records[0] != self._record(weights):
                 raise RefusedError("it sends robots other arrays than the current weights")
             config: dict[str, Any] = {}
-            for record in (*content.config_records.values(), *content.metric_records.values()):
-                config.update(record)
+            for record in content.values():
+                if not isinstance(record, ArrayRecord):
+                    config.update(record)
             if unknown := sorted(config.keys() - _UNDERSTOOD_KEYS):
                 raise RefusedError(
                     f"it sends robots the setting {unknown[0]!r}, which they do not read; "

@@ -50,7 +50,7 @@ class Attributes:
         self._assign(json.loads(state[INDEX].tobytes()), arrays)
 
     def _describe(self, writer: "_Writer") -> dict[str, Any]:
-        described = {}
+        described: dict[str, Any] = {}
         for name, value in vars(self.strategy).items():
             initial = self._initial.get(name)
             if name in self._wrapped and value is initial:

@@ -1,9 +1,12 @@
 import json
+import shutil
+from xml.etree import ElementTree
 
 import numpy as np
 import onnx
 import pytest
 import tomli_w
+import yaml
 from onnx import TensorProto, helper, numpy_helper
 
 from covey.core.contract import Actuator, Term
@@ -116,16 +119,91 @@ def test_a_file_that_does_not_fit_is_refused_with_the_cause(tmp_path):
             for_contract(contract, data, "mine.onnx")
 
 
-@pytest.mark.real_data
-def test_the_commands_take_a_real_export(data, tmp_path, request):
-    folder, fleet = data / "onnx" / "mujoco_playground", tmp_path / "fleet"
-    go1, file = request.config.rootpath / "examples" / "go1", folder / "go1_policy.onnx"
-    imported = import_policy(file, tmp_path / "imported").policy
-    adopted = adoption.adopt(imported, fleet, simulated_as=str(go1), episodes=2)
+def describe_g1(source, folder):
+    """Unitree's 29-joint G1, as its deploy.yaml has it. Gains are in the model's joint order."""
+    deploy = yaml.load((source / "deploy.yaml").read_text(), yaml.BaseLoader)
+    model = source / "g1_29dof_rev_1_0_no_meshes.xml"
+    joints = [motor.get("joint") for motor in ElementTree.parse(model).iter("motor")]
+    gains = zip(joints, deploy["stiffness"], deploy["damping"], strict=True)
+    offsets = zip(deploy["joint_ids_map"], deploy["default_joint_pos"], strict=True)
+    terms = [
+        ("angular_velocity_rad_s", 3, 0.2, {}, 0),
+        ("orientation", 3, 1.0, {"transform": "gravity"}, 0),
+        ("velocity_command", 3, 1.0, {}, 0),
+        ("joint_position_rad", 29, 1.0, {"transform": "joint_offset"}, 0),
+        ("joint_velocity_rad_s", 29, 0.05, {}, 0),
+        ("joint_target_rad", 29, 1.0, {"transform": "action"}, 1),
+    ]
+    contract = {
+        "hardware": "g1",
+        "control_hz": 50,
+        "episode_steps": 100,
+        "fall_limits": [{"channel": "upright", "floor": 0.5}],
+        "actuators": [
+            {"name": joints[int(index)], "offset": float(offset), "scale": 0.25}
+            for index, offset in offsets
+        ],
+        "observation": [
+            {
+                "name": f"{channel}_{age}",
+                "size": size,
+                "scale": scale,
+                "source": {"channel": channel, "steps_ago": age + delay, **transform},
+            }
+            for channel, size, scale, transform, delay in terms
+            for age in range(4, -1, -1)
+        ],
+    }
+    description = {
+        "model": model.name,
+        "timestep_s": 0.002,
+        "motors": [
+            {"joints": joint, "stiffness": float(kp), "damping": float(kd), "armature": 0.01}
+            for joint, kp, kd in gains
+        ],
+        "commands": {"velocity_command": [[0.5, 0.5], [0, 0], [0, 0]]},
+        "contract": contract,
+        "success": [{"channel": "odometry_m", "columns": [0, 1], "at_least": 0.4}],
+        "sites": {"carrying": {"load_kg": [2, 4]}},
+    }
+    folder.mkdir()
+    shutil.copyfile(model, folder / model.name)
+    (folder / "description.toml").write_text(tomli_w.dumps(description))
+    return folder
 
-    verdict = json.loads(covey("validate", file, "--fleet", fleet, "--json").stdout)
+
+@pytest.mark.real_data
+def test_the_commands_take_unitrees_export_and_a_retrained_one(data, tmp_path):
+    def run(*command, status):
+        result = covey(*command, "--fleet", tmp_path / "fleet", "--json")
+        assert result.returncode == status, result.stderr
+        return json.loads(result.stdout) if result.stdout else " ".join(result.stderr.split())
+
+    first = data / "unitree" / "g1_mlp" / "policy.onnx"
+    g1 = describe_g1(first.parent, tmp_path / "g1")
+    imported = import_policy(first, tmp_path / "imported").policy
+    adopted = adoption.adopt(imported, tmp_path / "fleet", simulated_as=str(g1), episodes=2)
+
+    # Two episodes prove nothing, so the gates say no, with 1. A file that is refused gives 2.
+    verdict = run("validate", first, status=1)
     assert verdict["candidate_sha256"] == verdict["current_sha256"] == adopted.policy_sha256
+    assert run("release", "create", first, status=0)["version"] == 1
+
+    model, rng = onnx.load(first), np.random.default_rng(0)
+    for tensor in model.graph.initializer:
+        weights = numpy_helper.to_array(tensor)
+        changed = weights * rng.uniform(0.99, 1.01, weights.shape).astype(np.float32)
+        tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
+    onnx.save(model, second := tmp_path / "retrained.onnx")
+    verdict = run("validate", second, status=1)
+    assert verdict["success"]["flat_after"] == 1
+    assert run("release", "create", second, "--override", "a test", status=0)["version"] == 2
+    released = PolicyRuntime(releases.policy(adopted.fleet, 2))
+    assert released.sha256 == verdict["candidate_sha256"] != adopted.policy_sha256
+    seen = rng.standard_normal((1, 480)).astype(np.float32)
+    expected = run_raw(second, seen * adopted.fleet.contract.observation_scale)
+    np.testing.assert_allclose(released(seen), expected, atol=1e-4)
+
+    other = data / "onnx" / "mujoco_playground" / "g1_policy.onnx"
     for command in ["validate"], ["release", "create"]:
-        result = covey(*command, folder / "g1_policy.onnx", "--fleet", fleet)
-        assert result.returncode == 2
-        assert "103 values and gives 29" in " ".join(result.stderr.split())
+        assert "103 values and gives 29" in str(run(*command, other, status=2))

@@ -19,6 +19,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.flower.grid import PollingGrid
 from covey.core.onnx_file import from_onnx
 from covey.core.plugins import Choice
+from covey.core.threads import one_thread
 from covey.lab import unwired
 from covey.server.training import checkpoint, execution
 from covey.server.training.rounds import Start
@@ -52,15 +53,6 @@ def install(monkeypatch):
     plugins.load.cache_clear()
 
 
-@pytest.fixture
-def one_thread():
-    """Torch's threads wait long for each other on a busy machine."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 class PlainGrid(PollingGrid):
     """Flower clients that train a torch network. Covey supplies only their data."""
 
@@ -76,6 +68,7 @@ class PlainGrid(PollingGrid):
 
     push_messages = pull_messages = None
 
+    @one_thread()
     def fit(self, message):
         shard = self.shards[message.metadata.dst_node_id - 10]
         seen, wanted = (
@@ -164,7 +157,7 @@ class WeighsByHand(flower.FedAvg):
         ("mine", WeighsByHand, {}),
     ],
 )
-def test_the_weights_are_those_of_plain_flower(install, one_thread, name, kind, options):
+def test_the_weights_are_those_of_plain_flower(install, name, kind, options):
     if name == "mine":
         install(kind)
     run = toy_run(strategy={"name": name, **options, **LOCAL}, **EXACT)
