@@ -19,8 +19,10 @@ from covey.core.values import Array
 from covey.lab.grid import in_process
 from covey.privacy.layout import STATISTICS
 from covey.privacy.protocol import Accepted, Contribution, Ready
-from covey.server.training.rounds import Roll, Start, Training
+from covey.server.training.optimiser import Start
+from covey.server.training.rounds import Training
 from covey.server.training.run_file import RunFile
+from covey.server.training.scheduler import Roll
 
 
 def compare(*, quick: bool) -> dict[str, Any]:

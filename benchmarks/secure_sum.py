@@ -27,7 +27,7 @@ from covey.core.values import Array
 from covey.lab.grid import node_id
 from covey.privacy.noise import grid_steps, noised, to_words
 from covey.privacy.plan import Plan
-from covey.privacy.protocol import Invitation, Query, fingerprint
+from covey.privacy.protocol import Invitation, SumRequest, fingerprint
 from covey.privacy.randomness import Keystream
 from covey.privacy.secure_sum.graph import shape_for
 from covey.privacy.secure_sum.member import Member
@@ -100,7 +100,10 @@ def covey(robots: int, size: int) -> dict[str, float]:
     dealers = tuple(sorted(names(robots)))
 
     def answer(context: Context, content: RecordDict) -> RecordDict:
-        node, request = context.node_id, wire.decode(content, (Invitation, Roster, Query, Unmask))
+        node, request = (
+            context.node_id,
+            wire.decode(content, (Invitation, Roster, SumRequest, Unmask)),
+        )
         if isinstance(request, Invitation):
             members[node] = Member(shape, fingerprint(request), *enrolled[node], fleet_key)
             return wire.encode(members[node].keys)
@@ -112,9 +115,9 @@ def covey(robots: int, size: int) -> dict[str, float]:
         return wire.encode(members[node].mask(words, 0, dealers, fingerprint(request)))
 
     def protocol() -> Steps[None]:
-        cohort = Cohort(plan, dealers, np.zeros(0, np.float32), Keystream())
+        cohort = Cohort(plan, dealers, Keystream())
         yield from cohort.open(fleet_key)
-        totals.append((yield from cohort.sum(Query, size)).vector)
+        totals.append((yield from cohort.sum(SumRequest, size)).vector)
 
     totals: list[Array] = []
     nodes, began_s = _Robots(client_app(answer), robots), time.process_time()

@@ -24,7 +24,7 @@ from covey.core.policy import Architecture
 from covey.core.values import Array
 from covey.lab.simulate import hosts, settings, simulation
 from covey.lab.simulate.problem import Shards
-from covey.server.training.rounds import Start
+from covey.server.training.optimiser import Start
 from covey.simulation import ray_setup
 from covey.simulation.physics import core_count
 

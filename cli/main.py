@@ -15,6 +15,7 @@ from covey.cli import (
     erasure,
     events,
     fleet,
+    jobs,
     ledger,
     logs,
     policy,
@@ -50,6 +51,8 @@ app.command()(demo.demo)
 app.command()(simulate.simulate)
 app.command()(sweep.sweep)
 app.command()(validate.validate)
+app.command()(jobs.evaluate)
+app.command()(jobs.ask)
 app.command()(server.init)
 app.command()(server.serve)
 app.command()(server.doctor)

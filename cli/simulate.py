@@ -21,6 +21,10 @@ def simulate(
     robots: Annotated[
         int | None, typer.Option(metavar="N", help="How many share the data.")
     ] = None,
+    public: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="So many of the dataset's episodes need no privacy."),
+    ] = None,
     strategy: Annotated[str | None, typer.Option(metavar="NAME")] = None,
     epsilon: Annotated[float | None, typer.Option(metavar="E", help="[default: 8]")] = None,
     no_privacy: Annotated[bool, typer.Option("--no-privacy", help="Add no noise.")] = False,
@@ -39,6 +43,7 @@ def simulate(
     table: dict[str, object] = {
         "dataset": dataset and dataset.absolute(),
         "robots": robots,
+        "public": public,
         "seed": seed,
     }
     table["robot"] = robot and (str(Path(robot).absolute()) if "/" in robot else robot)

@@ -2,19 +2,18 @@
 
 import json
 import time
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey.cli import console
+from covey.cli import console, findings
 from covey.cli.console import FleetFolder, Json, answer, progress_bars, table, tell
 from covey.cli.desk import Desk, Server
+from covey.cli.forecast import show_forecast, tell_of
 
 if TYPE_CHECKING:
     from covey.server.desk.training import Report
-    from covey.server.forecast import Forecast
 
 app = typer.Typer(help="Train on the real fleet.", no_args_is_help=True)
 
@@ -27,7 +26,10 @@ Wait = Annotated[
 @app.command()
 def start(
     context: typer.Context,
-    run_file: Annotated[Path, typer.Argument(metavar="RUN.toml")],
+    run_file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[RUN.toml]", help="Else every setting has its default."),
+    ] = None,
     site: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these.")] = None,
     hardware: Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Only these.")] = None,
     earlier: Annotated[
@@ -54,14 +56,13 @@ def start(
         forecast.read_run(run_file, site or (), hardware or ()),
     )
     launch = {"run": run, "start": earlier, "without": without}
-    for warning in (found := desk(training.forecast_run, **launch)).warnings:
-        tell("warning", warning)
+    tell_of(found := desk(training.forecast_run, **launch))
     if found.without and as_json:
         tell("note", found.without)
     elif found.without:
         print(found.without)
     if dry_run:
-        _show_forecast(found, as_json)
+        show_forecast(found, as_json)
     else:
         more = found.model_dump(mode="json", include={"without"})
         _launched(desk, desk(training.start_run, **launch), wait, as_json, **more)
@@ -100,7 +101,7 @@ def show(
     from covey.server.desk import training
 
     desk = Desk(context, fleet, server)
-    found = _followed(desk, run) if wait else desk(training.show_run, id=run)
+    found = followed(desk, run) if wait else desk(training.show_run, id=run)
     if out:
         refuse_existing(out)
         write_atomically(out, desk(training.candidate, id=run).onnx)
@@ -142,13 +143,13 @@ def _launched(desk: Desk, run: "Report", wait: bool, as_json: bool, **more: obje
     if desk.fleet and not desk.fleet.is_served:
         tell("warning", "`covey serve` is not running here, and the run waits for it")
     if wait:
-        _show_run(run := _followed(desk, run.id), as_json, **more)
-        raise typer.Exit(run.policy_sha256 is None)
+        _show_run(run := followed(desk, run.id), as_json, **more)
+        raise typer.Exit((run.policy_sha256 if run.makes_policy else run.findings) is None)
     text = f"Run {run.id} is {run.state}. See: covey train show {run.id}"
     answer(as_json, run.model_dump(mode="json") | more, text)
 
 
-def _followed(desk: Desk, number: int) -> "Report":
+def followed(desk: Desk, number: int) -> "Report":
     from covey.server.desk import training
 
     note = ""
@@ -156,8 +157,10 @@ def _followed(desk: Desk, number: int) -> "Report":
         while (run := desk(training.show_run, id=number)).is_active:
             if run.note not in (note, ""):
                 tell("note", note := run.note)
-            if run.sums:
+            if run.sums and run.makes_policy:
                 progress("Training", run.rounds_done, run.rounds)
+            elif run.sums and run.privacy:
+                progress("Asking the robots", len(run.sums), run.privacy.releases)
             time.sleep(0.5)
     return run
 
@@ -168,58 +171,31 @@ def _show_run(run: "Report", as_json: bool, **more: object) -> None:
         return
     rows: list[tuple[str, object]] = [
         (f"Run {run.id}", run.state + f": {run.note}" * bool(run.note)),
-        ("For", f"{run.selection}, from {run.origin}"),
+        ("For", f"{run.selection}" + f", from {run.origin}" * run.makes_policy),
         (
             "Rounds",
             run.progress + f", with {run.robots} robot{'s' * (run.robots != 1)}" * bool(run.sums),
         ),
         ("Privacy", run.privacy or ("none" if run.sums else "none spent yet")),
     ]
-    if run.validation:
+    if run.validation and run.validation.basis == "simulation":
         rows.append(("Success", run.validation.success))
     console.show(rows)
+    findings.show(run)
     if run.sums:
         print()
         table(
-            ("TIME (UTC)", "COHORT", "ROBOTS", "SCORE", "FAILURE"),
+            ("TIME (UTC)", "JOB", "COHORT", "ROBOTS", "HELD-OUT LOSS", "CAPPED", "FAILURE"),
             (
                 (
                     f"{each.time:%F %T}",
+                    each.job,
                     each.cohort,
                     each.robots,
-                    each.score and f"{each.score:.3g}",
+                    each.score and f"{each.score:.3g} ± {2 * (each.score_noise or 0):.2g}",
+                    None if each.capped is None else f"{each.capped:.0%}",
                     each.failure,
                 )
                 for each in run.sums
             ),
         )
-
-
-def _show_forecast(found: "Forecast", as_json: bool) -> None:
-    if as_json:
-        print(found.model_dump_json())
-    else:
-        names = ", ".join(found.eligible[:12]) + ", ..." * (len(found.eligible) > 12)
-        basis = "as in the last run" if found.round_measured else "assumed"
-        duration = f"unknown: lately, {found.to_begin} robots were never ready in the same hour"
-        if (hours := found.expected_hours) is not None:
-            length = f"{hours:.1f} hours" if hours >= 1.5 else f"{max(60 * hours, 1):.0f} min"
-            duration = f"about {length}, at {found.round_s:.3g} s a round ({basis})"
-        console.show(
-            [
-                ("Eligible", f"{len(found.eligible)}{': ' * bool(names)}{names}"),
-                *(("Left out", f"{count} {reason}") for reason, count in found.left_out.items()),
-                ("Ready now", found.ready_now),
-                ("It takes", f"{found.to_begin} at once to begin, and {found.quorum} for a round"),
-                ("Privacy", found.privacy or "none"),
-                ("Duration", duration),
-            ]
-        )
-        print("\nRobots that are usually ready, by the hour in UTC")
-        most = max(*found.ready_by_hour, 1)
-        for count, group in groupby(enumerate(found.ready_by_hour), key=lambda pair: pair[1]):
-            span = [hour for hour, _ in group]
-            print(f"{span[0]:02d}-{span[-1] + 1:02d} {count:5d} {'#' * round(40 * count / most)}")
-    if found.too_small:
-        tell("refused", f"the fleet is too small: {found.too_small}")
-        raise typer.Exit(1)

@@ -78,14 +78,14 @@ def validate(
     if out:
         claim_folder(out, create=False)
     if robot:
-        candidate = _read(policy)
+        candidate = read_onnx(policy)
         kind, simulator = load_robot(robot), backend_of(backend, python, device)
         if against is None:
             from covey.simulation.teaching import base_policy  # it loads torch
 
             against = base_policy(kind)
         candidate = for_contract(kind.contract, candidate, policy)
-        current = for_contract(kind.contract, _read(against), against)
+        current = for_contract(kind.contract, read_onnx(against), against)
         validation.checked(kind, candidate, policy)
         validation.checked(kind, current, against)
         limits = read_table(settings) if settings else ValidationSettings()
@@ -114,7 +114,7 @@ def validate(
 
     server = Fleet(fleet)
     run = runs.find(server, int(str(policy))) if re.fullmatch("[0-9]{1,9}", str(policy)) else None
-    candidate = runs.candidate(server, run) if run else for_fleet(server, _read(policy), policy)
+    candidate = runs.candidate(server, run) if run else for_fleet(server, read_onnx(policy), policy)
     if server.settings.simulated_as:
         validation.checked(data_engine.simulated(server), candidate, policy)
     elif ray is not None:
@@ -205,7 +205,7 @@ def _write(out: Path, found: "Export") -> Path:
     return folder.write(out, found.validation, dossier, stored=found.stored, salt=found.salt)
 
 
-def _read(policy: Path) -> bytes:
+def read_onnx(policy: Path) -> bytes:
     from covey.core.bundle import MAX_POLICY_BYTES
 
     with policy.open("rb") as file:

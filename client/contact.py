@@ -17,7 +17,7 @@ from covey.client.remote import Remote
 from covey.client.robot import CLOCK_TOLERANCE, Robot
 from covey.client.witness import follow_ledger
 from covey.core import tls
-from covey.core.consent import Purpose
+from covey.core.consent import JOB_PURPOSES
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import CheckIn, Orders
 
@@ -69,12 +69,12 @@ class Contact:
 
     def hindrances(self) -> list[Reason]:
         found = [Reason("budget lost", self._budget_lost)] if self._budget_lost else []
-        if self._consent.unheard and Purpose.TRAIN not in self._consent.consent:
+        if self._consent.unheard and not JOB_PURPOSES & self._consent.consent:
             return [*found, Reason("no consent", "consent was withdrawn on this robot")]
         if orders := self.orders:
             if orders.isolated:
                 found.append(Reason("isolated", "the fleet has isolated it"))
-            if Purpose.TRAIN not in orders.consent & self._consent.consent:
+            if not JOB_PURPOSES & orders.consent & self._consent.consent:
                 found.append(Reason("no consent", "it has no consent to train"))
             if fault := clock_fault(timedelta(seconds=self.ahead_s)):
                 found.append(Reason("wrong clock", fault))

@@ -4,6 +4,7 @@ Such episodes have no dates. Consent is judged at the moment of the import, and 
 that moment. For erasures, restrictions and holds they may be from any time.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -58,12 +59,9 @@ def import_demonstrations(
     if episodes is not None:
         found = choose_episodes(found, episodes)
 
-    # A clock that is a little slow must not place the import before the consent that allowed it.
-    received = max([clock.now(), *directory.state.granted.values()])
-    chosen = [_as_stored(episode, received) for episode in found.episodes.values()]
+    chosen = list(found.episodes.values())
     ids = {episode.id for episode in chosen}
-    _drop_outdated_copies(directory, ids)
-    added = store.record(*chosen, progress=progress)
+    added = store_demonstrations(directory, chosen, clock, progress)
     state = directory.state
     _require_consent(state)  # it may have ended while the dataset was read
 
@@ -86,6 +84,20 @@ def import_demonstrations(
         keep_days=directory.settings.logs.keep_days,
         warnings=tuple(warnings),
     )
+
+
+def store_demonstrations(
+    directory: RobotDirectory,
+    episodes: Sequence[Episode],
+    clock: Clock,
+    progress: Progress = silent,
+) -> int:
+    """Keep a dataset's episodes on a robot, and say how many were new to it."""
+    # A clock that is a little slow must not place the import before the consent that allowed it.
+    received = max([clock.now(), *directory.state.granted.values()])
+    _drop_outdated_copies(directory, {episode.id for episode in episodes})
+    stored = (_as_stored(episode, received) for episode in episodes)
+    return EpisodeStore(directory).record(*stored, progress=progress)
 
 
 def check_destination(log: Path, out: Path) -> list[str]:

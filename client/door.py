@@ -41,6 +41,7 @@ _CONSENT: dict[type, Purpose | None] = {
     HealthReport: Purpose.MONITORING,
     Incident: Purpose.MONITORING,
     Clip: Purpose.CLIPS,
+    # In a job whose purpose is `statistics`, these need that consent instead.
     **dict.fromkeys((Accepted, Keys, Boxes, Masked, Revealed, Contribution), Purpose.TRAIN),
 }
 _QUESTION_BYTES = 64  # a clip's hash
@@ -110,18 +111,21 @@ class Door:
             self._admit(Withdrawal, len(withdrawal.to_json()), withdrawal)
         gateway.withdraw_consent(withdrawal)
 
-    def reply(self, value: Value) -> RecordDict:
-        """The content of an answer to a training message."""
+    def reply(self, value: Value, purpose: Purpose = Purpose.TRAIN) -> RecordDict:
+        """The content of an answer to a message of a run, whose job has this purpose."""
         if isinstance(value, Declined) and Purpose.MONITORING not in self._directory.state.consent:
             value = Declined()
         content = wire.encode(value)
-        self._admit(type(value), wire.size(content), value if isinstance(value, Declined) else None)
+        shown = value if isinstance(value, Declined) else None
+        self._admit(type(value), wire.size(content), shown, purpose)
         return content
 
-    def _admit(self, kind: type, size: int, shown: Value | None = None) -> None:
+    def _admit(
+        self, kind: type, size: int, shown: Value | None = None, job: Purpose = Purpose.TRAIN
+    ) -> None:
         if kind not in _CONSENT:
             raise RefusedError(f"a {kind.__name__} is not declared, and may not leave the robot")
-        if purpose := _CONSENT[kind]:
+        if purpose := job if _CONSENT[kind] is Purpose.TRAIN else _CONSENT[kind]:
             require(purpose, self._directory.state.consent)
         entry = {
             "format": 1,

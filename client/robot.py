@@ -83,8 +83,8 @@ class Robot:
                 step_s = 1 / self.contract.control_hz
         restrained = restraints.keep(self.directory, orders.restraints, step_s)
         missed = consent.missed(state, orders)
-        trains = Purpose.TRAIN in orders.consent - missed
-        if changed_hands or restrained or orders.erasures or not trains:
+        consents = self.trainer.purpose in orders.consent - missed
+        if changed_hands or restrained or orders.erasures or not consents:
             self.trainer.forget()
         periods = [(period, order.id) for order in orders.erasures for period in order.periods]
         present = [(period, erasure) for period, erasure in periods if period.until is None]
@@ -159,9 +159,10 @@ class Robot:
         return self._contract[1]
 
     def answer(self, content: RecordDict) -> RecordDict:
-        """Answer a training message. What went wrong stays in the robot's own log."""
+        """Answer a message of a run. What went wrong stays in the robot's own log."""
         try:
-            return self.door.reply(self.trainer.answer(wire.decode(content, _REQUESTS)))
+            reply = self.trainer.answer(wire.decode(content, _REQUESTS))
+            return self.door.reply(reply, self.trainer.purpose)
         except (RefusedError, InputError) as error:
             _log.info("%s declines: %s", self.name, error)
             declined = Declined(reason="refused")

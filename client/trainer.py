@@ -1,7 +1,7 @@
-"""The robot's side of a training session. Its rules:
+"""The robot's side of a session, in which it trains or answers another job. Its rules:
 
-- It joins only with the owner's consent, and only a plan at or above its floor.
-- It selects episodes by age and budget, never by content.
+- It joins only with consent to the plan's purpose, and only a plan at or above its floor.
+- It selects episodes by age, budget and public facts, never by content.
 - It answers each sum once, and writes the charge to disk before it computes the answer.
 """
 
@@ -12,20 +12,20 @@ import numpy as np
 
 from covey.client.budget import Budget
 from covey.client.directory import RobotDirectory
-from covey.client.episodes import EpisodeStore
+from covey.client.episodes import EpisodeStore, Log
 from covey.core.consent import Purpose, require
-from covey.core.errors import RefusedError
-from covey.core.values import Value
+from covey.core.errors import InputError, RefusedError
+from covey.core.values import Array, Value
 from covey.privacy.noise import grid_steps, to_words
 from covey.privacy.plan import Plan
 from covey.privacy.protocol import (
     Accepted,
     Contribution,
     Invitation,
+    JobRequest,
     Learn,
     Ready,
     RollCall,
-    Survey,
     fingerprint,
 )
 from covey.privacy.randomness import Keystream
@@ -36,18 +36,19 @@ from covey.privacy.secure_sum.messages import Roster, Unmask
 if TYPE_CHECKING:
     from covey.client.learner import Learner
 
-Request = RollCall | Invitation | Roster | Survey | Learn | Unmask
+Request = RollCall | Invitation | Roster | JobRequest | Learn | Unmask
 
 
 @dataclass
 class _Session:
     id: bytes
     plan: Plan
-    episodes: list[str]
-    learner: "Learner"
+    training: list[Log]
+    held_out: list[Log]
+    learner: "Learner | None"
     member: Member | None
+    last_index: int
     dealers: tuple[str, ...] = ()
-    last_index: int = -1
 
 
 class Trainer:
@@ -56,20 +57,28 @@ class Trainer:
         self.budget = Budget(directory.budget, directory.settings.floor)
         self._session: _Session | None = None
 
+    @property
+    def purpose(self) -> Purpose:
+        """The consent that the present session rests on."""
+        return self._session.plan.purpose if self._session else Purpose.TRAIN
+
     def forget(self) -> None:
         """Drop the session, and the examples that it holds in memory."""
         self._session = None
 
     def answer(self, request: Request) -> Value:
-        require(Purpose.TRAIN, self._directory.state.consent)
+        consent = self._directory.state.consent
         if isinstance(request, RollCall):
+            require(request.purpose, consent)
             return Ready()
         if isinstance(request, Invitation):
+            require(request.plan.purpose, consent)
             return self._join(request)
+        require(self.purpose, consent)
         session = self._session
         if session is None or request.session != session.id:
             raise RefusedError("this robot is not in that session")
-        if isinstance(request, Survey | Learn):
+        if isinstance(request, JobRequest | Learn):
             return self._contribute(session, request)
         if session.member is None:
             raise RefusedError("this session has no secure sum")
@@ -81,13 +90,15 @@ class Trainer:
         from covey.client.learner import Learner  # a robot that is not training loads no torch
 
         directory, plan = self._directory, invitation.plan
-        logs = {log.id: log for log in EpisodeStore(directory).usable_logs()}
+        usable = EpisodeStore(directory).usable_logs(plan.purpose)
+        logs = {log.id: log for log in usable if _may_pick(plan, log)}
         affordable = self.budget.affordable(plan, list(logs), invitation.first)
-        chosen = affordable[-(plan.episodes + plan.held_out) :]
-        readers = [logs[each].read for each in chosen]
+        chosen = [logs[name] for name in affordable[-(plan.episodes + plan.held_out) :]]
         split = plan.training_share(len(chosen))
-        learner = Learner(invitation, readers[:split], readers[split:], self._stream)
-        member = None
+        training, held_out, learner, member = chosen[:split], chosen[split:], None, None
+        if plan.rounds:
+            readers = ([log.read for log in part] for part in (training, held_out))
+            learner = Learner(invitation, next(readers), next(readers), self._stream)
         if plan.secure:
             member = Member(
                 shape_for(plan),
@@ -96,22 +107,44 @@ class Trainer:
                 directory.signing_key,
                 directory.enrolment.fleet_key,
             )
-        self._session = _Session(invitation.session, plan, chosen, learner, member)
-        self._session.last_index = invitation.first - 1
+        self._session = _Session(
+            invitation.session, plan, training, held_out, learner, member, invitation.first - 1
+        )
         return member.keys if member else Accepted()
 
-    def _contribute(self, session: _Session, query: Survey | Learn) -> Value:
-        plan = session.plan
-        if not session.last_index < query.index < plan.sums:
-            raise RefusedError(f"sum {query.index} is closed")
-        if session.dealers and query.dealers != session.dealers:
+    def _contribute(self, session: _Session, request: JobRequest | Learn) -> Value:
+        if not session.last_index < request.index < session.plan.sums:
+            raise RefusedError(f"sum {request.index} is closed")
+        if session.dealers and request.dealers != session.dealers:
             raise RefusedError("the robots in the secure sum have changed")
-        session.last_index, session.dealers = query.index, query.dealers
-        trains = isinstance(query, Learn) and query.train
-        self.budget.charge(plan, session.episodes, plan.releases_a_round if trains else 1)
-        learner = session.learner
-        vector = learner.learn(query) if isinstance(query, Learn) else learner.survey(query)
+        session.last_index, session.dealers = request.index, request.dealers
+        vector = self._charged_vector(session, request)
         if session.member is None:
             return Contribution(values=vector.astype(np.float32))
-        words = to_words(np.rint(vector * grid_steps(plan)))
-        return session.member.mask(words, query.index, query.dealers, fingerprint(query))
+        words = to_words(np.rint(vector * grid_steps(session.plan)))
+        return session.member.mask(words, request.index, request.dealers, fingerprint(request))
+
+    def _charged_vector(self, session: _Session, request: JobRequest | Learn) -> Array:
+        from covey.client.contributor import contribute, job_of
+
+        plan, names = session.plan, [log.id for log in (*session.training, *session.held_out)]
+        if isinstance(request, JobRequest):
+            job, logs = (
+                job_of(request, plan),
+                session.held_out if request.held_out else session.training,
+            )
+            self.budget.charge(plan, names, 1)
+            return contribute(job, request, plan, [log.read for log in logs], self._stream)
+        if session.learner is None:
+            raise RefusedError("this session has no training")
+        self.budget.charge(plan, names, plan.releases_a_round if request.train else 1)
+        return session.learner.learn(request)
+
+
+def _may_pick(plan: Plan, log: Log) -> bool:
+    if not (plan.filter.kinds or plan.filter.tasks):
+        return True
+    try:
+        return plan.filter.may_pick(log.header)
+    except (InputError, FileNotFoundError):
+        return False

@@ -24,6 +24,9 @@ FIRST_PURPOSES = frozenset(
 )
 
 
+JOB_PURPOSES = frozenset((Purpose.TRAIN, Purpose.STATISTICS))  # a federated job has one of these
+
+
 class Method(StrEnum):
     """How a decision was made known."""
 

@@ -49,9 +49,11 @@ class Shadowing(Value):
         return self.agreed / self.steps if self.steps else None
 
     def __str__(self) -> str:
-        agreement = "no" if self.agreement is None else f"{self.agreement:.0%} of"
+        agreement = "saw no step without an operator"
+        if self.agreement is not None:
+            agreement = f"agreed in {self.agreement:.0%} of steps"
         return (
-            f"the shadow agreed in {agreement} steps, was nearer the operator in {self.closer} "
+            f"the shadow {agreement}, was nearer the operator in {self.closer} "
             f"episodes and further in {self.further}, and had faults in {self.faults}"
         )
 

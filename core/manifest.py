@@ -27,7 +27,7 @@ class Total(Value):
 
 
 class FleetTotals(Value):
-    """What stands in for a simulator. A score is the noised mean loss on held-out episodes."""
+    """What stands in for a simulator. A score is a mean error on recorded episodes."""
 
     score_before: float | None
     score_after: float | None
@@ -35,11 +35,11 @@ class FleetTotals(Value):
     shadow_episodes: int | None  # None for so few robots that it would be their own figure
 
     def __str__(self) -> str:
-        score, episodes = "no score", self.shadow_episodes
+        text, episodes = "no open-loop error", self.shadow_episodes
         if self.score_before is not None and self.score_after is not None:
-            score = f"held-out loss {self.score_before:.3g} to {self.score_after:.3g}"
+            text = f"an open-loop error of {self.score_after:.3g}, from {self.score_before:.3g}"
         shadow = f"{self.shadow_robots} robots" + f", {episodes} episodes" * bool(episodes)
-        return f"the fleet's private score ({score}) and shadow running ({shadow})"
+        return text + f", and shadow running ({shadow})" * bool(self.shadow_robots)
 
 
 class Evidence(Value):

@@ -98,6 +98,10 @@ def holding(contract: PolicyContract, observation: Array) -> Array | None:
             if source.transform == "joint_offset":
                 values = values + contract.targets(np.zeros(len(term.offset)))
             return values if source.transform == "action" else contract.actions(values)
+    # A dataset's state is in the action's units, and in its order unless a source says otherwise.
+    first, *others = contract.observation
+    if (first.name, first.source, others) == ("state", None, []):
+        return observation if len(first.offset) == len(contract.actuators) else None
     return None
 
 

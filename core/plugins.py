@@ -15,7 +15,11 @@ from covey.core.errors import InputError
 from covey.core.values import Name, Value, describe
 
 # By name, since these modules import this one, or torch.
-_BASE_CLASSES = {"tasks": "covey.core.task.Task", "detectors": "covey.core.events.Detector"}
+_BASE_CLASSES = {
+    "tasks": "covey.core.task.Task",
+    "detectors": "covey.core.events.Detector",
+    "jobs": "covey.privacy.jobs.base.Job",
+}
 
 
 class Choice(Value):

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode
+from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode, EpisodeKind
 from covey.core.values import Array, Value
 
 
@@ -31,6 +31,9 @@ class Task(Value, ABC):
     """A task's fields are its options in a run file. It sees one episode at a time."""
 
     inputs: tuple[str, ...] = Field(default=(OBSERVATION,), min_length=1)  # channels, side by side
+
+    usual_kinds: ClassVar[tuple[EpisodeKind, ...]] = ()
+    """The kinds of episode that a fleet's run takes unless it names others. Empty means all."""
 
     @field_validator("inputs")
     @classmethod
@@ -72,6 +75,8 @@ class Corrections(Task):
 class Cloning(Task):
     """Imitate every step: the next `chunk` actions, or one of `classes` numbered from 0."""
 
+    usual_kinds: ClassVar[tuple[EpisodeKind, ...]] = ("demonstration",)
+
     chunk: int = Field(default=1, ge=1, le=1000)
     classes: int | None = Field(default=None, ge=2, le=10_000)
 
@@ -108,6 +113,8 @@ class AdvantageWeighted(Task):
     failure. The baseline is a return of zero, that of an episode without trouble: a learned one
     would let episodes reach each other, and an episode's own mean is biased by its actions.
     """
+
+    usual_kinds: ClassVar[tuple[EpisodeKind, ...]] = ("takeover", "autonomous")
 
     discount: float = Field(default=0.95, gt=0, lt=1)
     temperature: PositiveFloat = 0.5

@@ -25,7 +25,7 @@ from covey.lab.simulate.hosts import this_process
 from covey.lab.simulate.problem import Shards
 from covey.lab.simulate.robots import Recruit
 from covey.privacy.accounting import epsilon_for
-from covey.server.training.rounds import Start
+from covey.server.training.optimiser import Start
 
 CONFIDENCE = 0.999
 _INPUTS, _OUTPUTS = 96, 64

@@ -12,7 +12,8 @@ from covey.server.fleet import Fleet
 from covey.server.roster import Placement
 from covey.server.runs import Run
 from covey.server.training import execution
-from covey.server.training.rounds import Roll, Training
+from covey.server.training.rounds import Training
+from covey.server.training.scheduler import Roll
 
 
 def enrol(fleet: Fleet, robot: Robot, placement: Placement) -> None:
@@ -25,6 +26,19 @@ def enrol(fleet: Fleet, robot: Robot, placement: Placement) -> None:
 def train(
     fleet: Fleet, robots: Sequence[Robot], run: Run, progress: Progress = silent
 ) -> tuple[bytes, Training]:
+    roll, grid = _joined(fleet, robots, run)
+    with one_thread():
+        return execution.train(execution.Keeper(fleet, run.id), roll, grid.serve, progress)
+
+
+def answer(fleet: Fleet, robots: Sequence[Robot], run: Run, progress: Progress = silent) -> Run:
+    """Carry out an evaluation or another job."""
+    roll, grid = _joined(fleet, robots, run)
+    with one_thread():
+        return execution.answer(execution.Keeper(fleet, run.id), roll, grid.serve, progress)
+
+
+def _joined(fleet: Fleet, robots: Sequence[Robot], run: Run) -> tuple[Roll, VirtualGrid]:
     nodes = {robot.name: node_id(index) for index, robot in enumerate(robots)}
     at_node = {nodes[robot.name]: robot for robot in robots}
 
@@ -36,5 +50,4 @@ def train(
     client = client_app(lambda context, content: at_node[context.node_id].answer(content))
     grid = VirtualGrid(in_process(client), at_node, fleet.clock)
     roll = Roll(nodes=consenting, fleet_key=fleet.public_key("enrolment"), clock=fleet.clock)
-    with one_thread():
-        return execution.execute(execution.Keeper(fleet, run.id), roll, grid.serve, progress)
+    return roll, grid

@@ -1,7 +1,8 @@
-"""How an update, a clipping count and a score share one release.
+"""How a training round's update and its statistics share one release.
 
-The vector is [update, count, score, scored]. The parts are weighted so that together they move it
-no further than the update alone could, so one noise multiplier and one charge cover them all.
+The vector is [update, unclipped, rows, score, scored, capped]. The parts are weighted so that
+together they move it no further than the update alone could, so one noise multiplier and one charge
+cover them all.
 """
 
 import math
@@ -12,9 +13,20 @@ import numpy as np
 from covey.core.values import Array
 from covey.privacy.plan import Plan
 
-STATISTICS = 3
-_COUNT_SHARE = 0.1  # of the squared length
-_SCORE_SHARE = 0.2  # the same, where one unit both trains and scores
+STATISTICS = 5
+# Shares of the squared length. The score's applies where one unit both trains and scores.
+_UNCLIPPED_SHARE, _ROWS_SHARE, _SCORE_SHARE = 0.1, 0.05, 0.2
+_LEGIBLE = 3.0  # standard deviations above zero, for the count of scored episodes
+
+
+@dataclass(frozen=True)
+class Score:
+    """The mean held-out loss, as a share of its cap."""
+
+    mean: float
+    noise: float
+    capped: float  # the share of the episodes whose loss was above the cap
+    capped_noise: float
 
 
 @dataclass(frozen=True)
@@ -24,8 +36,9 @@ class Reading:
     update: Array  # the robots' mean, in the weights' or the preconditioner's coordinates
     noise: float  # the standard deviation of the noise in each value of the update
     excess_unclipped: float  # the share of rows that needed no clipping, less the quantile
-    score: float | None  # mean held-out loss over its cap; None where the noise drowns it
-    score_noise: float | None
+    filled: float  # the share of the planned rows that had examples, with noise; 1 if not counted
+    filled_noise: float
+    score: Score | None  # None where the noise drowns it
 
 
 @dataclass(frozen=True)
@@ -33,22 +46,33 @@ class Layout:
     plan: Plan
 
     @property
-    def _count_weight(self) -> float:
-        return self.plan.row_length * math.sqrt(_COUNT_SHARE) if self.plan.clip_quantile else 0.0
+    def _unclipped_weight(self) -> float:
+        return self.plan.row_length * math.sqrt(_UNCLIPPED_SHARE * bool(self.plan.clip_quantile))
+
+    @property
+    def _rows_weight(self) -> float:
+        return self.plan.row_length * math.sqrt(_ROWS_SHARE * self.plan.counts_rows)
 
     @property
     def _score_weight(self) -> float:
-        """For each of a held-out episode's two values."""
+        """For each of a held-out episode's three values."""
         plan = self.plan
         if plan.clip == "episode" or not plan.held_out:
-            return math.sqrt(0.5)
-        return plan.row_length * math.sqrt(_SCORE_SHARE / 2) / plan.held_out
+            return math.sqrt(1 / 3)
+        return plan.row_length * math.sqrt(_SCORE_SHARE / 3) / plan.held_out
 
     @property
     def update_weight(self) -> float:
         plan = self.plan
         share = _SCORE_SHARE if plan.clip == "update" and plan.held_out else 0.0
-        return math.sqrt(plan.row_length**2 * (1 - share) - self._count_weight**2)
+        counts = self._unclipped_weight**2 + self._rows_weight**2
+        return math.sqrt(plan.row_length**2 * (1 - share) - counts)
+
+    @property
+    def fewest_scored(self) -> int:
+        """The held-out episodes in a cohort below which noise drowns a round's score."""
+        noise = self.plan.sum_noise(self.plan.cohort)
+        return math.ceil(_LEGIBLE * noise / self._score_weight)
 
     def update_unit(self, clip_norm: float) -> float:
         """The change in the weights that a 1 in a robot's vector stands for."""
@@ -58,26 +82,36 @@ class Layout:
 
     def statistics(self, lengths: Array, scores: Array) -> Array:
         """From rows' lengths over the clipping norm, and held-out losses over their cap."""
-        count = score = 0.0
+        lengths, scores, unclipped = lengths[lengths > 0], np.nan_to_num(scores, nan=np.inf), 0.0
         if quantile := self.plan.clip_quantile:
-            count = ((lengths[lengths > 0] <= 1) - quantile).sum() / max(quantile, 1 - quantile)
-        if len(scores):
-            score = np.nan_to_num(scores, nan=1.0).clip(0, 1).sum()
-        weight = self._score_weight
-        return np.array([self._count_weight * count, weight * score, weight * len(scores)])
+            unclipped = ((lengths <= 1) - quantile).sum() / max(quantile, 1 - quantile)
+        counts = [self._unclipped_weight * unclipped, self._rows_weight * len(lengths)]
+        scored = np.array([scores.clip(0, 1).sum(), len(scores), (scores > 1).sum()])
+        return np.concatenate([counts, self._score_weight * scored])
 
     def read(self, total: Array, robots: int, clip_norm: float) -> Reading:
         plan, noise = self.plan, self.plan.sum_noise(robots)
-        count, score, scored = map(float, total[-STATISTICS:])
-        excess = 0.0
+        unclipped, rows, losses, scored, capped = map(float, total[-STATISTICS:])
+        excess, filled, filled_noise, score = 0.0, 1.0, 0.0, None
         if plan.clip_quantile:
-            vote = self._count_weight / max(plan.clip_quantile, 1 - plan.clip_quantile)
-            excess = min(max(count / vote / (robots * plan.rows), -1.0), 1.0)
-        unit, legible = self.update_unit(clip_norm) / robots, plan.held_out and scored > 3 * noise
+            vote = self._unclipped_weight / max(plan.clip_quantile, 1 - plan.clip_quantile)
+            excess = min(max(unclipped / vote / (robots * plan.rows), -1.0), 1.0)
+        if plan.counts_rows:
+            full = self._rows_weight * robots * plan.rows
+            filled, filled_noise = rows / full, noise / full
+        if plan.held_out and scored > _LEGIBLE * noise:
+            score = Score(
+                mean=losses / scored,
+                noise=noise * math.hypot(1, losses / scored) / scored,
+                capped=min(max(capped / scored, 0.0), 1.0),
+                capped_noise=noise / scored,
+            )
+        unit = self.update_unit(clip_norm) / robots
         return Reading(
             update=(total[:-STATISTICS] * unit).astype(np.float32, copy=False),
             noise=noise * unit * math.sqrt(plan.releases_a_round),
             excess_unclipped=excess,
-            score=score / scored if legible else None,
-            score_noise=noise * math.hypot(1, score / scored) / scored if legible else None,
+            filled=filled,
+            filled_noise=filled_noise,
+            score=score,
         )

@@ -9,10 +9,12 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
+from covey.core.consent import JOB_PURPOSES, Purpose
+from covey.core.data.filter import EVERY_EPISODE, EpisodeFilter
 from covey.core.plugins import Choice
 from covey.core.spend import Mode, Spend, Unit
 from covey.core.values import Value
-from covey.privacy.accounting import affordable_cost
+from covey.privacy.accounting import affordable_cost, epsilon_for
 
 # This share of delta is set aside for what the Gaussian formula leaves out: rounding, the
 # sampler's cut tails, and the chance of a weak neighbour graph.
@@ -22,6 +24,8 @@ LARGEST_EPSILON, SMALLEST_COHORT = 8.0, 10
 MAX_COHORT = 10_000
 MAX_ROUNDS = 10_000
 MAX_EPISODES = 10_000
+# The noise on a whole run's mean gradient, over the clipping norm, past which little is learned.
+_DROWNING_NOISE = 0.03
 
 
 class Guarantee(Value):
@@ -30,6 +34,18 @@ class Guarantee(Value):
     mode: Mode = "distributed"
     unit: Unit = "episode"
     colluders: int = Field(default=2, ge=0, le=20)
+
+    @property
+    def cost(self) -> float:
+        """All that may be spent under it, as `privacy.accounting` counts."""
+        return affordable_cost(self.epsilon, self.delta * (1 - SPARE_DELTA))
+
+    def divided(self, runs: int) -> Self:
+        """The guarantee of each of so many runs, which together give this one."""
+        if runs == 1:
+            return self
+        epsilon = epsilon_for(self.cost / runs, self.delta * (1 - SPARE_DELTA))
+        return self.model_copy(update={"epsilon": max(math.floor(1000 * epsilon) / 1000, 1e-3)})
 
 
 class LocalWork(Value):
@@ -47,18 +63,34 @@ class LocalWork(Value):
 
 
 class Plan(Value):
-    task: Choice
+    """What a run asks of one cohort. Its sums come in this order: surveys, rounds, evaluations."""
+
+    purpose: Purpose = Purpose.TRAIN  # the consent that it needs
+    task: Choice | None = None  # of its rounds
+    filter: EpisodeFilter = EVERY_EPISODE
     guarantee: Guarantee | None
     cohort: int = Field(ge=1, le=MAX_COHORT)
     dropout_share: float = Field(default=1 / 3, ge=0, lt=0.5)
     episodes: int = Field(ge=1, le=MAX_EPISODES)  # that a robot trains on, at most
     held_out: int = Field(default=0, ge=0, le=MAX_EPISODES)  # that it scores on, at most
     examples: int = Field(default=64, ge=1, le=100_000)  # from one episode, at most
-    rounds: int = Field(ge=1, le=MAX_ROUNDS)
-    surveys: int = Field(default=0, ge=0, le=16)
+    rounds: int = Field(ge=0, le=MAX_ROUNDS)  # of training
+    surveys: int = Field(default=0, ge=0, le=MAX_ROUNDS)  # sums of a job, before any rounds
+    evaluations: int = Field(default=0, ge=0, le=MAX_ROUNDS)  # sums of a job, after the rounds
     local: LocalWork = LocalWork()
     clip: Literal["episode", "update"] = "episode"
     clip_quantile: float | None = Field(default=None, gt=0, lt=1)
+    counts_rows: bool = False  # each round also counts the episodes, or robots, that had examples
+
+    @model_validator(mode="after")
+    def _has_work_for_its_purpose(self) -> Self:
+        if self.purpose not in JOB_PURPOSES:
+            raise ValueError(f"a job's purpose is train or statistics, and not {self.purpose}")
+        if self.rounds and (self.task is None or self.purpose != Purpose.TRAIN):
+            raise ValueError("training needs a task, and the purpose train")
+        if not self.sums:
+            raise ValueError("a plan needs at least one sum")
+        return self
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
@@ -100,8 +132,12 @@ class Plan(Value):
 
     @property
     def sums(self) -> int:
-        """Surveys, rounds, and one more to score the last round's result."""
-        return self.surveys + self.rounds + (self.held_out > 0)
+        return self.surveys + self.rounds + self.sums_after_rounds
+
+    @property
+    def sums_after_rounds(self) -> int:
+        """One to score the last round's result, if episodes are held out, and the evaluations."""
+        return (self.held_out > 0) + self.evaluations
 
     @property
     def releases_a_round(self) -> int:
@@ -114,15 +150,14 @@ class Plan(Value):
     def releases_from(self, first: int) -> int:
         """The most that the sums from this one on can make."""
         left = max(self.sums - first, 0)
-        rounds = min(self.rounds, max(left - (self.held_out > 0), 0))
+        rounds = min(self.rounds, max(left - self.sums_after_rounds, 0))
         return left + rounds * (self.releases_a_round - 1)
 
     @property
     def noise_multiplier(self) -> float:
         if self.guarantee is None:
             return 0.0
-        delta = self.guarantee.delta * (1 - SPARE_DELTA)
-        return math.sqrt(self.releases / affordable_cost(self.guarantee.epsilon, delta))
+        return math.sqrt(self.releases / self.guarantee.cost)
 
     @property
     def robot_noise(self) -> float:
@@ -152,6 +187,19 @@ class Plan(Value):
     def robot_bound(self) -> float:
         """The longest that one robot's contribution to a release can be, before noise."""
         return self.episodes + self.held_out if self.clip == "episode" else self.row_length
+
+    @property
+    def episodes_for_a_gain(self) -> int:
+        """The fewest episodes, or robots if whole updates are clipped, that outweigh the noise."""
+        releases = max(self.rounds * self.releases_a_round, 1)
+        noise = self.sum_noise(self.cohort) / math.sqrt(releases) / self.row_length
+        return math.ceil(noise / _DROWNING_NOISE)
+
+    def episode_weight(self, held_out: bool) -> float:
+        """What a job's contribution is multiplied by, so that one unit moves a sum by 1 at most."""
+        if self.clip == "episode":
+            return 1.0
+        return self.row_length / (self.held_out if held_out else self.episodes)
 
     def training_share(self, episodes: int) -> int:
         """How many of a robot's episodes train. One that has too few keeps the proportions."""

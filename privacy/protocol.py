@@ -1,18 +1,24 @@
-"""The messages of a training session. The secure sum adds its own."""
+"""The messages of a session, in which robots answer a run's sums. The secure sum adds its own."""
 
 import hashlib
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
+from covey.core.consent import Purpose
+from covey.core.plugins import Choice
 from covey.core.policy import ModelSpec
 from covey.core.values import Array, Bytes32, Name, Value
 from covey.privacy.plan import Plan
 
+_Rank = Annotated[int, Field(ge=0, le=2**16)]
+
 
 class RollCall(Value):
-    """Asks a robot to say when it is ready to train."""
+    """Asks a robot to say when it is ready for a job with this purpose."""
+
+    purpose: Purpose = Purpose.TRAIN
 
 
 class Ready(Value):
@@ -24,6 +30,7 @@ class Invitation(Value):
     plan: Plan
     first: NonNegativeInt = 0  # the sums before it were asked in earlier sessions of the run
     preconditioner: Array = Field(default_factory=lambda: np.zeros(0, dtype=np.float32))
+    ranks: tuple[tuple[_Rank, _Rank], ...] = ()  # of the preconditioner, for each layer
 
 
 class Accepted(Value):
@@ -36,7 +43,7 @@ class Declined(Value):
     reason: Literal["below its floor", "budget lost", "refused", "failed"] | None = None
 
 
-class Query(Value):
+class SumRequest(Value):
     """Asks for one contribution. Each index is answered once."""
 
     session: Bytes32
@@ -44,7 +51,9 @@ class Query(Value):
     dealers: tuple[Name, ...] = ()  # the robots in the secure sum
 
 
-class Learn(Query):
+class Learn(SumRequest):
+    """Asks for a round of training."""
+
     model: ModelSpec
     weights: Array  # float32 [parameters]
     train: bool  # or only score
@@ -58,10 +67,12 @@ class Learn(Query):
         return self
 
 
-class Survey(Query):
-    statistic: Literal["magnitudes", "mean", "spread"]
-    centre: tuple[float, ...] = Field(min_length=1)  # one value for each input
-    radius: PositiveFloat
+class JobRequest(SumRequest):
+    """Asks for the answer to one query of an installed job."""
+
+    job: Choice
+    query: dict[str, Any]
+    held_out: bool = False  # it reads the held-out episodes, in place of the others
 
 
 class Contribution(Value):

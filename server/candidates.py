@@ -1,4 +1,4 @@
-"""What follows a run: validate its policy, sign it, and on the schedule roll it out."""
+"""What follows a run: validate its policy, and sign it."""
 
 from covey.core.bundle import Manifest
 from covey.core.errors import InputError
@@ -8,38 +8,39 @@ from covey.server import dossiers, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import State
 from covey.server.signing.keys import Keyring
+from covey.simulation.evidence.fleet import ENOUGH_SHADOW
 from covey.simulation.verdicts import Validation
 
 
 def validate(
     fleet: Fleet, number: int, seed: int | None = None, progress: Progress = silent
-) -> Validation | None:
-    """Each run has episodes of its own, unless a seed is given."""
-    run, result = runs.find(fleet, number), None
-    state, note = (
-        State.AWAITING,
-        (
+) -> Validation:
+    """Judge a run's policy by the gates. Each run has episodes of its own, unless given a seed."""
+    run = runs.find(fleet, number)
+    result = dossiers.validate(
+        fleet,
+        runs.candidate(fleet, run),
+        number if seed is None else seed,
+        selection=run.selection,
+        must_improve=run.left_out is None,
+        progress=progress,
+    ).validation
+    state, note = State.AWAITING, "passed its gates"
+    if lacks_only_shadow(result):
+        note = (
             f"there is no simulator, so shadow it (`covey release create {number} --shadow-only`), "
             f"and then run `covey validate {number}`"
-        ),
-    )
-    if fleet.settings.simulated_as:
-        policy, seed = runs.candidate(fleet, run), number if seed is None else seed
-        result = dossiers.validate(
-            fleet,
-            policy,
-            seed,
-            selection=run.selection,
-            must_improve=run.left_out is None,
-            progress=progress,
-        ).validation
-        failed = result.failed
-        state = State.FINISHED if failed else State.AWAITING
-        note = f"failed its gates: {', '.join(failed)}" if failed else "passed its gates"
+        )
+    elif result.failed:
+        state, note = State.FINISHED, f"failed its gates: {', '.join(result.failed)}"
     with fleet.transaction() as ledger:
-        stored = result and result.model_dump(mode="json")
+        stored = result.model_dump(mode="json")
         runs.update(ledger.connection, number, state=state, note=note, validation=stored)
     return result
+
+
+def lacks_only_shadow(verdict: Validation) -> bool:
+    return verdict.failed == [ENOUGH_SHADOW]
 
 
 def release(

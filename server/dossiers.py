@@ -63,8 +63,8 @@ def validate(
     """Judge a candidate against the policy in production, and keep the verdict.
 
     `candidate` is an ONNX file with the fleet's contract, or a perceptron trained elsewhere, which
-    is given that contract first. With no simulator, the fleet's private score and shadow running
-    stand in for one.
+    is given that contract first. With no simulator, open-loop errors and shadow running stand in
+    for one.
     """
     candidate = for_fleet(fleet, candidate, "the candidate")
     settings = fleet.settings.validation

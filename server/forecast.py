@@ -1,25 +1,28 @@
 """What a run would involve, before any robot is asked."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import check, load_toml
 from covey.core.spend import Spend
 from covey.core.values import Value
-from covey.privacy.plan import LARGEST_EPSILON, SMALLEST_COHORT
+from covey.privacy.plan import LARGEST_EPSILON, SMALLEST_COHORT, Guarantee, Plan
 from covey.server import presence, roster, runs
 from covey.server.fleet import Fleet
 from covey.server.robots import versions
 from covey.server.runs import Run
 from covey.server.selection import Selection
+from covey.server.training import defaults, outlook
 from covey.server.training.execution import submit
-from covey.server.training.rounds import quorum
+from covey.server.training.outlook import Outlook
 from covey.server.training.run_file import RunFile
+from covey.server.training.scheduler import quorum
+from covey.server.training.settings import RunSettings
 
 _ASSUMED_ROUND_S = 60.0  # until the fleet has finished a round
 
@@ -37,27 +40,56 @@ class Forecast(Value):
     expected_hours: float | None  # none if the hours of too few robots overlap
     too_small: str | None
     warnings: tuple[str, ...]
+    episodes: str  # which of a robot's take part
+    budget_left: float | None  # the mean share, among the eligible robots that tell it
+    budgets_known: int
+    task: str | None = None
+    training: Outlook | None = None
+
+    def require_enough(self) -> None:
+        if self.too_small:
+            outdated = self.left_out.get(versions.LEFT_OUT)
+            also = f". It leaves out {outdated} {versions.LEFT_OUT}" * bool(outdated)
+            raise RefusedError(f"the fleet is too small: {self.too_small}{also}")
 
 
-def read_run(path: Path, sites: Sequence[str] = (), hardware: Sequence[str] = ()) -> RunFile:
-    fields = load_toml(path)
+def read_run(path: Path | None, sites: Sequence[str] = (), hardware: Sequence[str] = ()) -> RunFile:
+    fields = load_toml(path) if path else {}
     chosen = {key: names for key, names in (("sites", sites), ("hardware", hardware)) if names}
     if chosen and isinstance(fields.setdefault("select", {}), dict):
         fields["select"] |= chosen
-    return check(RunFile, fields, path)
+    return check(RunFile, fields, path or "the options")
 
 
 def start(fleet: Fleet, run: RunFile, *, scheduled: bool = False, start: int | None = None) -> Run:
     """From the policy in production, or from the candidate of the run `start`."""
-    if reason := forecast(fleet, run).too_small:
-        raise RefusedError(f"the fleet is too small: {reason}")
+    forecast(fleet, run).require_enough()
     return submit(fleet, run, scheduled=scheduled, start=start)
 
 
 def forecast(fleet: Fleet, run: RunFile, without: Collection[str] = ()) -> Forecast:
+    """Say whom a training run would ask, what it would spend, and what it could learn."""
+    check_selection(fleet, run.select)
+    run = defaults.for_fleet(fleet, run)
+    found, plan = foresee(fleet, run, run.plan, without)
+    try:
+        run.configured_strategy.check_cohort(run.strategy.name, plan.cohort)
+    except RefusedError as error:
+        found = found.model_copy(update={"too_small": found.too_small or str(error)})
+    drowned = outlook.warnings(plan, len(found.eligible)) if found.too_small is None else ()
+    changes = {"task": run.task.name, "training": outlook.outlook(run, plan)}
+    return found.model_copy(update=changes | {"warnings": (*found.warnings, *drowned)})
+
+
+def foresee(
+    fleet: Fleet, run: RunSettings, plan_for: Callable[[int], Plan], without: Collection[str] = ()
+) -> tuple[Forecast, Plan]:
+    """The part of a forecast that every kind of run has, and the plan of a likely cohort."""
+    now, purpose = fleet.clock.now(), plan_for(run.cohorts.size or SMALLEST_COHORT).purpose
     with fleet.reading() as connection:
         everyone, seen = roster.enrolled(connection), presence.latest(connection)
-        consenting = roster.consenting(connection, fleet.clock.now(), Purpose.TRAIN, run.select)
+        consenting = roster.consenting(connection, now, purpose, run.select)
+        watched = {robot.name for robot in roster.consenting(connection, now, Purpose.MONITORING)}
     willing = [each.name for each in versions.can_run_jobs(consenting)]
     check_selection(fleet, run.select)
     eligible = [each for each in willing if each not in without]
@@ -66,18 +98,20 @@ def forecast(fleet: Fleet, run: RunFile, without: Collection[str] = ()) -> Forec
     left_out = {
         "not selected": len(everyone) - len(chosen),
         "isolated": isolated,
-        "without consent to train": len(chosen) - isolated - len(consenting),
+        f"without consent to {purpose}": len(chosen) - isolated - len(consenting),
         versions.LEFT_OUT: len(consenting) - len(willing),
         "with the subject's data": len(willing) - len(eligible),
     }
     rows = [seen[name] for name in eligible if name in seen]
     usual = [presence.usual_hours(row.ready_hours) for row in rows]
     by_hour = [sum(hour in hours for hours in usual) for hour in range(24)]
-    plan, to_begin = run.plan(run.cohorts.size or len(eligible) or 1), quorum(run, len(eligible))
+    plan, to_begin = plan_for(run.cohorts.size or len(eligible) or 1), quorum(run, len(eligible))
     round_s, hour = _measured_round_s(fleet), fleet.clock.now().hour
-    work_s = (round_s or _ASSUMED_ROUND_S) * (run.rounds + (run.held_out > 0))
+    work_s = (round_s or _ASSUMED_ROUND_S) * (plan.sums - run.retries)
     from_now = by_hour[hour:] + by_hour[:hour]
-    return Forecast(
+    told = [seen[name].budget_tenths for name in eligible if name in watched and name in seen]
+    tenths = [share for share in told if share is not None]
+    found = Forecast(
         eligible=tuple(eligible),
         left_out={reason: count for reason, count in left_out.items() if count},
         ready_now=sum(row.ready and presence.is_online(fleet, row.time) for row in rows),
@@ -88,9 +122,13 @@ def forecast(fleet: Fleet, run: RunFile, without: Collection[str] = ()) -> Forec
         round_s=round_s or _ASSUMED_ROUND_S,
         round_measured=bool(round_s),
         expected_hours=expected_hours(from_now, to_begin, plan.survivors, work_s / 3600),
-        too_small=_too_small(run, len(eligible)),
-        warnings=tuple(_warnings(fleet, run, set(eligible))),
+        too_small=_too_small(run, plan, len(eligible)),
+        warnings=tuple(_warnings(fleet, plan, set(eligible))),
+        episodes=f"{run.filter}, the newest {run.episodes:,} of each robot",
+        budget_left=fmean(tenths) / 10 if tenths else None,
+        budgets_known=len(tenths),
     )
+    return found, plan
 
 
 def check_selection(fleet: Fleet, selection: Selection) -> None:
@@ -112,35 +150,44 @@ def expected_hours(ready: Sequence[int], to_begin: int, quorum: int, work: float
     return first + 24 * days + usable[last] + work - whole
 
 
-def _too_small(run: RunFile, eligible: int) -> str | None:
-    size = run.cohorts.size
+def _too_small(run: RunSettings, plan: Plan, eligible: int) -> str | None:
+    size, may = run.cohorts.size, "train" if plan.rounds else "take part"
     if eligible < (needed := (size or 1) * run.cohorts.buffer):
-        return f"{eligible} robots may train, and this run takes {needed}"
-    if not size and run.plan(eligible).secure and eligible < SMALLEST_COHORT:
+        return f"{eligible} robots may {may}, and this run takes {needed}"
+    if not size and plan.secure and eligible < SMALLEST_COHORT:
+        remedy = 'Set mode = "local" under [privacy]; or lower their floors, and set cohorts.size'
+        if not plan.rounds:
+            remedy = "Give --mode local; or lower their floors, and give --cohort"
         return (
-            f"{eligible} robots may train, and by default each declines a secure sum of fewer than "
-            f'{SMALLEST_COHORT}. Set mode = "local" under [privacy]; or lower their floors, and '
-            "set size under [cohorts]"
+            f"{eligible} robots may {may}, and by default each declines a secure sum of fewer than "
+            f"{SMALLEST_COHORT}. {remedy}"
         )
     return None
 
 
-def _warnings(fleet: Fleet, run: RunFile, eligible: set[str]) -> Iterator[str]:
+def _warnings(fleet: Fleet, plan: Plan, eligible: set[str]) -> Iterator[str]:
     """The server knows neither the robots' floors nor what their episodes have left."""
-    guarantee = run.privacy
+    guarantee = plan.guarantee
     if not guarantee or guarantee.mode == "central" or guarantee.epsilon > LARGEST_EPSILON:
         yield (
             f"by default a robot declines all but distributed or local noise at epsilon "
             f"{LARGEST_EPSILON:g} or less; see [floor] in robot.toml"
         )
+    left = Guarantee(epsilon=LARGEST_EPSILON).cost * (1 + 1e-9) - (
+        guarantee.cost if guarantee else 0
+    )
     for earlier in reversed(runs.listed(fleet)):
         cohorts = earlier.checkpoint.cohorts if earlier.checkpoint else ()
-        shared = eligible & {robot for each in cohorts for robot in each.heard}
-        if shared and earlier.privacy:
+        shared = eligible & {robot for cohort in cohorts for robot in cohort.heard}
+        if not (shared and earlier.privacy):
+            continue
+        left -= earlier.privacy.releases / earlier.privacy.noise_multiplier**2
+        if left < 0:
             yield (
                 f"run {earlier.id} of {earlier.created:%F} spent up to epsilon "
-                f"{earlier.privacy.epsilon:g} on {len(shared)} of these robots. Episodes that "
-                "cannot pay again are left out, and a robot with no others sends only noise"
+                f"{earlier.privacy.epsilon:g} on {len(shared)} of these robots. Episodes from then "
+                "may be unable to pay again. Those are left out, and a robot with no others sends "
+                "only noise"
             )
             return
 

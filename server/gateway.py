@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from covey.compliance import consent
 from covey.core.clip import Clip
-from covey.core.consent import Purpose, require
+from covey.core.consent import JOB_PURPOSES, Purpose, require
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.gateway import (
     CheckIn,
@@ -49,7 +49,7 @@ class FleetGateway:
             robot = replace(stored, protocol=state.protocol)
             told = robot_consent.told(connection, self._fleet.clock.now(), robot)
             granted = told.allowed
-            may_train = Purpose.TRAIN in granted and not robot.isolated
+            may_train = bool(JOB_PURPOSES & granted) and not robot.isolated
             may_train = may_train and not versions.is_outdated(robot)
             orders = Orders(
                 time=self._fleet.clock.now(),
@@ -61,7 +61,7 @@ class FleetGateway:
                 hardware=robot.hardware,
                 release=None if robot.isolated else robot.version,
                 directions=repository.serial_of(connection, self._robot),
-                train=may_train and runs.wants(connection, robot),
+                train=may_train and runs.wants(connection, robot, granted),
                 isolated=robot.isolated,
                 grants=told.grants,
                 restricted=told.restricted,
@@ -120,9 +120,14 @@ class FleetGateway:
         with self._fleet.transaction() as ledger:
             erasure_orders.acknowledge(self._fleet, ledger, self._robot, receipt)
 
-    def require_training(self) -> None:
+    def require_job_consent(self) -> None:
+        """Let a robot reach Flower. Each run asks only those that consent to its own purpose."""
         with self._fleet.reading() as connection:
-            self._require(connection, Purpose.TRAIN)
+            self._require(connection)
+            people = roster.find(connection, self._robot).subjects
+            granted = consent.granted_by(connection, self._fleet.clock.now(), *people)
+        if Purpose.STATISTICS not in granted:
+            require(Purpose.TRAIN, granted)
 
     def _require(self, connection: Connection, purpose: Purpose | None = None) -> None:
         robot = roster.find(connection, self._robot)

@@ -1,16 +1,19 @@
-"""The public observations that precondition a fleet's training. No robot's data is in them."""
+"""The public data that guides training: public episodes, or a simulator's observations."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from covey.core.episode import OBSERVATION, pack, unpack
+from covey.core.episode import OBSERVATION, Episode, pack, unpack
 from covey.core.errors import InputError
 from covey.core.values import Array, Value
 from covey.server.fleet import Fleet
+from covey.server.training.run_file import RunFile
 from covey.simulation.imitation import public_observations
 from covey.simulation.robot import load_robot
+from covey.strategies.base import PublicData
 
 FILE = Path("public-observations.parquet")
 
@@ -21,6 +24,16 @@ class _Header(Value):
 
 def to_bytes(observations: Array) -> bytes:
     return pack(_Header(), {OBSERVATION: observations})
+
+
+def for_training(
+    fleet: Fleet, policy: bytes, run: RunFile, episodes: Sequence[Episode]
+) -> PublicData | None:
+    """What these public episodes give a run. With none, what the policy sees in a simulator."""
+    if episodes:
+        return PublicData.of(run.configured_task, episodes, run.examples)
+    seen = observations(fleet, policy)
+    return None if seen is None else PublicData(observations=seen)
 
 
 def observations(fleet: Fleet, policy: bytes) -> Array | None:

@@ -2,14 +2,12 @@
 
 from collections.abc import Collection
 from datetime import datetime
-from statistics import fmean
 
 from sqlalchemy import Connection, select
 
-from covey.core.consent import Purpose
 from covey.core.errors import RefusedError
 from covey.core.values import Value
-from covey.server import data_engine, forecast, lineage, presence, releases, roster, subjects
+from covey.server import data_engine, forecast, lineage, releases, subjects
 from covey.server.fleet import Fleet
 from covey.server.forecast import Forecast
 from covey.server.public import catalogue as public
@@ -59,13 +57,9 @@ def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
         policy = _last_clean(connection, newest, joined, days, uses_of(connection, subject))
         signed = releases.of_policy(connection, policy)
         made = connection.scalar(select(runs_table.c.id).filter_by(policy_sha256=policy).limit(1))
-        watched = {each.name for each in roster.consenting(connection, now, Purpose.MONITORING)}
-        seen = presence.latest(connection)
     # A robot that has changed hands no longer trains on its earlier subjects' logs.
     left_out = sorted({each.robot for each in spans if each.passing or not each.period.until})
     ahead = forecast.forecast(fleet, run, left_out)
-    told = [seen[name].budget_tenths for name in ahead.eligible if name in watched and name in seen]
-    tenths = [each for each in told if each is not None]
     usable = data_engine.usable_clips(fleet, run.select)
     return Retraining(
         release=signed.version if signed else None,
@@ -73,8 +67,8 @@ def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
         left_out=tuple(left_out),
         to_revoke=tuple(each.version for each in reached.releases if not each.revoked),
         clips=sum(not days.touches(each.robot, each.day) for each in usable),
-        budget_left=fmean(tenths) / 10 if tenths else None,
-        budgets_known=len(tenths),
+        budget_left=ahead.budget_left,
+        budgets_known=ahead.budgets_known,
         forecast=ahead,
     )
 
@@ -82,8 +76,7 @@ def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
 def start(fleet: Fleet, run: RunFile, subject: str) -> Run:
     """Its candidate need only be no worse than the policy in production."""
     found = plan(fleet, run, subject)
-    if reason := found.forecast.too_small:
-        raise RefusedError(f"the fleet is too small: {reason}")
+    found.forecast.require_enough()
     return submit(fleet, run, start=found.run, release=found.release, left_out=found.left_out)
 
 

@@ -1,6 +1,6 @@
-"""The record of training runs. Commands write their wishes here, and the server acts on them."""
+"""The record of runs. Commands write their wishes here, and the server acts on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
@@ -20,10 +20,10 @@ from covey.server.robots import versions
 from covey.server.roster import Enrolled
 from covey.server.selection import Selection
 from covey.server.tables.runs import runs
-from covey.server.training.checkpoint import Checkpoint
+from covey.server.training.checkpoint import Checkpoint, Findings
 from covey.simulation.verdicts import Validation
 
-Kind: TypeAlias = Literal["federated", "refinement"]
+Kind: TypeAlias = Literal["federated", "refinement", "evaluation", "job"]
 
 
 class State(StrEnum):
@@ -56,6 +56,12 @@ class Run(Value):
     checkpoint: Checkpoint | None
     policy_sha256: str | None
     validation: Validation | None
+    purpose: Purpose = Purpose.TRAIN  # the consent that it needs
+    findings: Findings | None = None  # of its job; for training, of the evaluation at its end
+
+    @property
+    def makes_policy(self) -> bool:
+        return self.kind in ("federated", "refinement")
 
     @property
     def is_refinement(self) -> bool:
@@ -73,6 +79,39 @@ class Run(Value):
             "robots": len({robot for each in cohorts for robot in each.heard}),
             "sums": self.checkpoint.model_dump(mode="json")["history"] if self.checkpoint else [],
         }
+
+
+def queue(
+    fleet: Fleet,
+    settings: dict[str, Any],
+    selection: Selection,
+    parent: int,
+    *,
+    kind: Kind = "federated",
+    purpose: Purpose = Purpose.TRAIN,
+    scheduled: bool = False,
+    start: int | None = None,
+    left_out: Sequence[str] | None = None,
+) -> Run:
+    """Record a run for the server to carry out. The arguments are as the fields of `Run`."""
+    row = {
+        "created": fleet.clock.now(),
+        "kind": kind,
+        "purpose": purpose,
+        "scheduled": scheduled,
+        "state": State.QUEUED,
+        "note": "",
+        "selection": selection.model_dump(),
+        "settings": settings,
+        "parent": parent,
+        "start": start,
+        "left_out": left_out,
+    }
+    with fleet.transaction() as ledger:
+        number = ledger.connection.scalars(runs.insert().values(row).returning(runs.c.id)).one()
+        facts = {"parent": parent, "scheduled": scheduled, "work": kind, "purpose": purpose}
+        ledger.append("training.requested", run=number, **facts)
+    return find(fleet, number)
 
 
 def listed(fleet: Fleet, *states: State) -> list[Run]:
@@ -100,12 +139,12 @@ def state_of(connection: Connection, run: int) -> State:
 
 
 def eligible(connection: Connection, now: datetime, run: Run) -> list[Enrolled]:
-    robots = roster.consenting(connection, now, Purpose.TRAIN, run.selection)
+    robots = roster.consenting(connection, now, run.purpose, run.selection)
     return [each for each in versions.can_run_jobs(robots) if each.name not in (run.left_out or ())]
 
 
-def wants(connection: Connection, robot: Enrolled) -> bool:
-    active = runs.c.state.in_((State.RUNNING, State.STOPPING))
+def wants(connection: Connection, robot: Enrolled, granted: Collection[Purpose]) -> bool:
+    active = runs.c.state.in_((State.RUNNING, State.STOPPING)) & runs.c.purpose.in_(granted)
     return any(
         Selection.model_validate(row.selection).holds(robot.site, robot.hardware)
         and robot.name not in (row.left_out or ())
@@ -137,6 +176,8 @@ def update(connection: Connection, run: int, /, *only: State, **changes: object)
 
 
 def candidate(fleet: Fleet, run: Run) -> bytes:
+    if not run.makes_policy:
+        raise InputError(f"run {run.id} answered a question, and makes no policy")
     if run.policy_sha256 is None:
         raise InputError(f"run {run.id} is {run.state}, and has no policy yet")
     return fleet.store.get(policy_key(run.policy_sha256))
@@ -167,7 +208,7 @@ def follow(
     while (run := find(fleet, number)).state in ACTIVE:
         if run.note not in (note, ""):
             say(note := run.note)
-        if run.checkpoint:
+        if run.checkpoint and run.makes_policy:
             progress("Training", run.checkpoint.rounds, run.settings["rounds"])
         fleet.clock.sleep(0.5)
     return run

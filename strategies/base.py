@@ -4,11 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field, PositiveFloat
 
+from covey.core.episode import Episode
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy import Architecture, ModelSpec
 from covey.core.task import Examples, Task
@@ -40,6 +41,15 @@ class PublicData:
 
     observations: Array  # [steps, inputs], from a simulator or from public episodes
     examples: Sequence[Examples] = ()  # the task's, from each public episode
+
+    @classmethod
+    def of(cls, task: Task, episodes: Sequence[Episode], examples: int) -> Self:
+        """Take at most so many examples from each episode, as a robot would."""
+        found = [task.examples(episode).spread(examples) for episode in episodes]
+        return cls(
+            observations=np.concatenate([task.observe(episode) for episode in episodes]),
+            examples=[part for part in found if len(part.inputs)],
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

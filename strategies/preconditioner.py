@@ -16,8 +16,7 @@ _DAMPING = 0.3  # of the mean eigenvalue
 
 def preconditioner(architecture: Architecture, weights: Array, public: Array) -> Whitening:
     rng, network = np.random.default_rng(0), Network(architecture, weights)
-    samples = public[rng.integers(len(public), size=_SAMPLES)]
-    samples[::2] += _JITTER * public.std(axis=0) * rng.standard_normal(samples[::2].shape)
+    samples = widened(public, _JITTER * public.std(axis=0), rng)
 
     value = (torch.tensor(samples, dtype=torch.float32) - network.offset) * network.scale
     inputs, outputs = [], []
@@ -30,6 +29,13 @@ def preconditioner(architecture: Architecture, weights: Array, public: Array) ->
     gradients = torch.autograd.grad(value, outputs, errors)
     pairs = zip(inputs, gradients, strict=True)
     return Whitening(architecture, [(_inverse_root(a), _inverse_root(g)) for a, g in pairs])
+
+
+def widened(public: Array, jitter: Array, rng: np.random.Generator) -> Array:
+    """Samples of the public observations, half of them moved by noise of these deviations."""
+    samples: Array = public[rng.integers(len(public), size=_SAMPLES)]
+    samples[::2] += jitter * rng.standard_normal(samples[::2].shape)
+    return samples
 
 
 def _inverse_root(samples: Tensor) -> Array:

@@ -32,7 +32,7 @@ from covey.server.founding import found
 from covey.server.gateway import FleetGateway
 from covey.server.roster import Placement
 from covey.server.settings import Settings
-from covey.server.training.rounds import Start
+from covey.server.training.optimiser import Start
 
 MORNING = datetime(2030, 1, 7, 8, tzinfo=UTC)
 CONTRACT = PolicyContract(

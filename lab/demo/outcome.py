@@ -4,6 +4,7 @@ from pathlib import Path
 
 from covey.core.spend import Spend
 from covey.core.values import Value
+from covey.privacy.jobs.comparison import Comparison as ErrorComparison
 from covey.server.rollout import Step
 from covey.simulation.verdicts import Comparison, Gate, Success
 
@@ -53,6 +54,40 @@ class Outcome(Value):
     sites: tuple[Comparison, ...]
     gates: tuple[Gate, ...]
     rollout: tuple[Step, ...]
+    seed: int | None
+    fleet: Path
+    report: Path
+
+
+class Errors(Value):
+    """Mean squared action errors, on episodes that nothing trained or gated on."""
+
+    before: float  # of the policy that the public episodes gave
+    after: float
+    hold_position: float | None  # none where the state and the action differ in kind
+
+
+class Episodes(Value):
+    public: int
+    private: int
+    test: int
+
+
+class Imitation(Value):
+    """What the demo on a dataset found."""
+
+    error: Errors
+    episodes: Episodes
+    robots: int
+    privacy: Spend | None  # of training, evaluation and the gates together
+    evaluation: ErrorComparison | None  # the private one, on the robots
+    gates: tuple[Gate, ...]
+    overridden: bool
+    release: Release
+    canaries: tuple[str, ...]  # that have verified and installed it
+    erasure: Erasure
+    ledger: LedgerHead
+    warnings: tuple[str, ...]
     seed: int | None
     fleet: Path
     report: Path

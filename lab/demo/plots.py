@@ -8,9 +8,10 @@ from scipy.stats import binomtest
 
 from covey.core.clip import Clip
 from covey.core.spend import Spend
-from covey.lab.demo.outcome import Bytes
+from covey.lab.demo.outcome import Bytes, Errors
 from covey.lab.plotting import BLUE, GREY, ORANGE, RED, new_axes, svg
 from covey.privacy.accounting import epsilon_for
+from covey.privacy.jobs.comparison import Comparison as ErrorComparison
 from covey.server.rollout import Step
 from covey.server.staging.rules import Stage
 from covey.simulation.replay import Fit, Replay
@@ -35,6 +36,21 @@ def success_by_site(sites: Sequence[Comparison]) -> str:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(ylim=(0, 1.02), ylabel="Episodes that succeed")
     axes.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+    return svg(axes)
+
+
+def imitation_errors(tested: Errors, evaluated: ErrorComparison | None) -> str:
+    """The evaluation lists the candidate, the first policy, and holding position."""
+    axes = new_axes(8.4, 2.6)
+    bars = {"After private training": tested.after, "From the public episodes": tested.before}
+    if tested.hold_position is not None:
+        bars["Holding position"] = tested.hold_position
+    axes.barh(list(bars), list(bars.values()), 0.6, color=[BLUE, GREY, GREY][: len(bars)])
+    for place, policy in enumerate(evaluated.policies if evaluated else ()):
+        if error := policy.error:
+            reach = [[error.value - error.low], [error.high - error.value]]
+            axes.errorbar(error.value, place, xerr=reach, fmt="o", color=ORANGE)
+    axes.set(xlabel="Mean squared action error")
     return svg(axes)
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from covey.lab.demo import plots
 from covey.lab.demo.filming import Footage
-from covey.lab.demo.outcome import Outcome
+from covey.lab.demo.outcome import Imitation, Outcome
 from covey.lab.demo.virtual_fleet import VirtualFleet
 from covey.server import clips, data_engine
 
@@ -28,11 +28,7 @@ def render(
         clip = clips.read(fleet.server, stored.robot, stored.sha256)
         replay = {"header": clip.header, "fit": fit, "site": fleet.sites[stored.robot]}
         figures["replay"] = plots.replay_against_log(fleet.kind, clip, fit)
-    pages = Environment(
-        loader=PackageLoader("covey.lab.demo", "."), autoescape=True, undefined=StrictUndefined
-    )
-    pages.filters["share"] = "{:.1%}".format
-    return pages.get_template("report.html").render(
+    return _template("report.html").render(
         dict(outcome),
         figures=figures,
         replay=replay,
@@ -41,3 +37,16 @@ def render(
         robots=len(fleet.robots),
         ledger_kinds=ledger_kinds,
     )
+
+
+def render_imitation(outcome: Imitation) -> str:
+    figure = plots.imitation_errors(outcome.error, outcome.evaluation)
+    return _template("imitation.html").render(dict(outcome), figure=figure)
+
+
+def _template(name: str) -> Template:
+    pages = Environment(
+        loader=PackageLoader("covey.lab.demo", "."), autoescape=True, undefined=StrictUndefined
+    )
+    pages.filters["share"] = "{:.1%}".format
+    return pages.get_template(name)

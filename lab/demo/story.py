@@ -65,7 +65,6 @@ def tell(
     candidate, training = unwired.train(server, fleet.robots, run, progress)
     write_atomically(out / "candidate.onnx", candidate)
     validation = candidates.validate(server, run.id, world, progress)
-    assert validation  # the fleet has a simulator
 
     release = outcome.Release(version=None, stage="failed its gates")
     bad_release = outcome.Release(version=None, stage="not tried")

@@ -12,7 +12,7 @@ from covey.core.task import Task
 from covey.core.values import Array, Value
 from covey.lab.simulate.settings import SimulatedRun
 from covey.server.training.normaliser import Blank
-from covey.server.training.rounds import Start
+from covey.server.training.optimiser import Start
 from covey.simulation.verdicts import Success
 
 
@@ -20,6 +20,7 @@ class Errors(Value):
     """On held-out episodes: mean squared action error, or for discrete actions the share wrong."""
 
     discrete: bool = Field(default=False, exclude_if=lambda discrete: not discrete)
+    start: float | None = Field(default=None, exclude_if=lambda error: error is None)  # if given
     federated: float
     centralised: float  # the same policy, trained without privacy on all the data in one place
     mean_action: float  # or the commonest

@@ -25,8 +25,10 @@ from covey.lab.simulate.problem import Errors, Problem, try_task
 from covey.lab.simulate.settings import SimulatedRun
 from covey.lab.simulate.sources import read_episodes
 from covey.server.training.normaliser import Blank
-from covey.server.training.rounds import Start
+from covey.server.training.optimiser import Start
 from covey.simulation.imitation import minimise
+from covey.strategies.base import PublicData
+from covey.strategies.first_policy import fit_first_policy
 
 _CENTRALISED_STEPS = 4000
 
@@ -51,8 +53,14 @@ class Recorded(Problem):
         self.test_episodes = len(self._test)
 
         rng = np.random.default_rng(self._seed)
-        ends = np.cumsum(habits.shares(len(self._train), settings, rng))
-        hands = np.split(rng.permutation(len(self._train)), ends[:-1])
+        if settings.public >= len(self._train):
+            raise InputError(
+                f"{settings.dataset}: {len(self._train)} episodes train, so fewer than "
+                f"{settings.public} can be public"
+            )
+        ends = np.cumsum(habits.shares(len(self._train) - settings.public, settings, rng))
+        public, private = np.split(rng.permutation(len(self._train)), [settings.public])
+        self._public, hands = [self._train[at] for at in public], np.split(private, ends[:-1])
         self.shards = [[self._train[at] for at in hand] for hand in hands]
         self.start = self._start(run)
 
@@ -79,6 +87,18 @@ class Recorded(Problem):
                     f"{settings.factory.name} gives {tried.shape[1:]}; the task needs {outputs}"
                 )
             return Start(model=model, weights=weights)
+        public = PublicData.of(task, self._public, run.examples) if self._public else None
+        if public and settings.policy is None:
+            if task.discrete or (inputs, outputs) != (
+                self._contract.observation_size,
+                actions.shape[1],
+            ):
+                raise InputError(
+                    "a first policy maps one state to one action; with another task, give "
+                    "simulation.policy, or make no episodes public"
+                )
+            first = fit_first_policy(self._contract, self._public)
+            return Start(model=first.architecture, weights=first.weights, public=public)
         if settings.policy is None:
             return Blank(
                 inputs=inputs,
@@ -97,7 +117,7 @@ class Recorded(Problem):
                 f"but the dataset and task need {inputs, outputs}"
             )
         self._contract = policy.contract  # with its limit on actions
-        return Start(model=policy.architecture, weights=policy.weights)
+        return Start(model=policy.architecture, weights=policy.weights, public=public)
 
     def export(self, model: ModelSpec, weights: Array) -> bytes:
         if isinstance(model, Architecture):
@@ -128,7 +148,9 @@ class Recorded(Problem):
         usual = np.bincount(taught[:, 0].astype(int)).argmax() if discrete else taught.mean(axis=0)
         held = holding(self._contract, states)
         held = states if held is None and states.shape == actions.shape else held
+        start = self.start if isinstance(self.start, Start) else None
         errors = Errors(
+            start=start and policy_error(self.export(start.model, start.weights)),
             discrete=discrete,
             federated=policy_error(onnx),
             centralised=policy_error(self._centralised),

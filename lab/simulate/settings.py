@@ -13,7 +13,16 @@ from covey.privacy.plan import MAX_COHORT
 from covey.server.training.run_file import RunFile
 from covey.simulation.robot import load_robot
 
-_OF_A_DATASET = "test_every", "episode_steps", "image_size", "hidden", "factory", "map", "contract"
+_OF_A_DATASET = (
+    "public",
+    "test_every",
+    "episode_steps",
+    "image_size",
+    "hidden",
+    "factory",
+    "map",
+    "contract",
+)
 _OF_A_ROBOT = "robot", "test_episodes", "exploration"
 
 
@@ -25,6 +34,7 @@ class Simulation(Value):
     map: Path | None = None  # how to import the dataset, where it is logs
     contract: Path | None = None  # how logs become observations and actions
     test_every: int = Field(default=5, ge=2)  # of a dataset's episodes
+    public: NonNegativeInt = 0  # of its training episodes need no privacy, and give a first policy
     episode_steps: int | None = Field(default=None, ge=1)  # cuts a dataset's episodes to this
     image_size: int = Field(default=96, ge=8, le=512)  # to which video is scaled, in pixels
     robot: str = "quadruped"  # an installed name or a folder, where there is no dataset
@@ -47,6 +57,8 @@ class Simulation(Value):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if self.public and self.factory:
+            raise ValueError("public episodes guide a perceptron, and not a factory's module")
         if self.policy and self.factory:
             raise ValueError("give a policy or a factory, not both")
         for name in _OF_A_ROBOT if self.dataset else _OF_A_DATASET:
@@ -96,6 +108,7 @@ def resolve(settings: Mapping[str, Any], source: object) -> SimulatedRun:
     simulation, defaults = settings.get("simulation"), dict[str, Any]()
     if isinstance(simulation, dict) and simulation.get("dataset"):
         defaults = _EXACT_DATASET if settings.get("privacy") is False else _PRIVATE_DATASET
+        defaults = _GUIDED_DATASET if simulation.get("public") else defaults
     run = check(SimulatedRun, merged({"privacy": {"epsilon": 8}} | defaults, settings), source)
     return run if run.simulation.dataset else run.with_drift(load_robot(run.simulation.robot).drift)
 
@@ -105,6 +118,12 @@ _PRIVATE_DATASET: dict[str, Any] = {
     "score_cap": 30.0,
     "task": {"name": "cloning"},
     "strategy": {"name": "fedadam", "learning_rate": 0.003, "decay": True},
+    "simulation": {"robots": 10},
+}
+_GUIDED_DATASET: dict[str, Any] = {
+    "rounds": 8,
+    "task": {"name": "cloning"},
+    "strategy": {"name": "subspace"},
     "simulation": {"robots": 10},
 }
 _EXACT_DATASET = _PRIVATE_DATASET | {

@@ -26,12 +26,11 @@ from covey.lab.simulate.settings import SimulatedRun
 from covey.lab.simulate.walking import Walking
 from covey.server.training.app import server_app
 from covey.server.training.checkpoint import SumRecord
-from covey.server.training.rounds import Roll, Training
+from covey.server.training.rounds import Training
+from covey.server.training.scheduler import Roll
 from covey.simulation.verdicts import Success
 
 _MIDNIGHT = datetime(2000, 1, 1, tzinfo=UTC)
-# The noise on a whole run's mean gradient, over the clipping norm, past which little is learned.
-_DROWNING_NOISE = 0.03
 
 
 class Episodes(Value):
@@ -144,8 +143,7 @@ def _warnings(run: SimulatedRun, training: Training, episodes: int) -> Iterator[
             yield f"a robot with the default floor would decline this plan: {objection}"
         units, kind = (episodes, "episodes") if plan.clip == "episode" else (robots, "robots")
         cohorts = max(robots / plan.cohort, 1)
-        noise = plan.sum_noise(plan.cohort) * math.sqrt(cohorts / plan.releases) / plan.row_length
-        if units < (needed := math.ceil(noise / _DROWNING_NOISE)):
+        if units < (needed := math.ceil(plan.episodes_for_a_gain * math.sqrt(cohorts))):
             yield (
                 f"too little data for epsilon {plan.guarantee.epsilon:g}: the noise drowns "
                 f"{units} {kind}, and it would take about {needed}. Do not rely on this policy"

@@ -17,12 +17,13 @@ from covey.lab.simulate import habits
 from covey.lab.simulate.problem import Problem, try_task
 from covey.lab.simulate.settings import SimulatedRun
 from covey.server.fleet_policy import under
-from covey.server.training.rounds import Start
+from covey.server.training.optimiser import Start
 from covey.simulation import teaching
 from covey.simulation.imitation import public_observations
 from covey.simulation.robot import load_robot
 from covey.simulation.validation import Trial
 from covey.simulation.verdicts import Success
+from covey.strategies.base import PublicData
 
 
 class Walking(Problem):
@@ -39,7 +40,7 @@ class Walking(Problem):
         self.start = Start(
             model=self._policy.architecture,
             weights=self._policy.weights,
-            public=public_observations(self._robot, self._base),
+            public=PublicData(observations=public_observations(self._robot, self._base)),
         )
         self.test_episodes = settings.test_episodes * (len(self._robot.sites) + 1)
         seed = settings.seed or 0

@@ -13,7 +13,7 @@ area = Area("Alerts")
 _KINDS = {  # by how they begin
     Scope.ROBOTS_READ: ("",),
     Scope.SUBJECTS_READ: ("request.", "erasure.", "hold.", "sweep."),
-    Scope.TRAINING_READ: ("rollout.", "production.", "release.", "robots.outdated"),
+    Scope.TRAINING_READ: ("rollout.", "production.", "release.", "schedule.", "robots.outdated"),
 }
 
 

@@ -51,7 +51,7 @@ class Remote:
         raise {403: ForbiddenError, 409: RefusedError}.get(reply.status_code, InputError)(text)
 
     def _send(self, call: Call[Q, A], asked: Q) -> httpx.Response:
-        fields, reads = asked.model_dump(mode="json"), call.method == "GET"
+        fields, reads = asked.model_dump(mode="json", exclude_unset=True), call.method == "GET"
         try:
             return httpx.request(
                 call.method,

@@ -28,12 +28,18 @@ class Report(Run):
     robots: int
     sums: tuple[SumRecord, ...]
 
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        return cls.model_validate(run.summary())
+
     @property
     def is_active(self) -> bool:
         return self.state in runs.ACTIVE
 
     @property
     def progress(self) -> str:
+        if not self.makes_policy:
+            return f"{len(self.sums)} sum{'s' * (len(self.sums) != 1)}"
         return "refined" if self.is_refinement else f"{self.rounds_done} of {self.rounds}"
 
 
@@ -66,13 +72,13 @@ def list_runs(fleet: Fleet, asked: Listing) -> Page[Report]:
     with fleet.reading() as connection:
         total = connection.scalars(select(func.count()).where(matching)).one()
         rows = connection.execute(query.offset(asked.offset).limit(asked.size)).all()
-    return asked.holding([_report(Run.model_validate(row._asdict())) for row in rows], total)
+    return asked.holding([Report.of(Run.model_validate(row._asdict())) for row in rows], total)
 
 
 @call("GET", "/runs/show", Scope.TRAINING_READ)
 def show_run(fleet: Fleet, asked: One) -> Report:
     """One run, round by round."""
-    return _report(runs.find(fleet, asked.id))
+    return Report.of(runs.find(fleet, asked.id))
 
 
 @call("GET", "/runs/policy", Scope.TRAINING_READ)
@@ -96,21 +102,17 @@ def forecast_run(fleet: Fleet, asked: Launch) -> Foreseen:
 def start_run(fleet: Fleet, asked: Launch) -> Report:
     """Queue a run. `run` has the fields of a run file."""
     if asked.without:
-        return _report(retraining.start(fleet, asked.run, asked.without))
-    return _report(forecast.start(fleet, asked.run, start=asked.start))
+        return Report.of(retraining.start(fleet, asked.run, asked.without))
+    return Report.of(forecast.start(fleet, asked.run, start=asked.start))
 
 
 @call("POST", "/runs/stop", Scope.TRAINING_WRITE)
 def stop_run(fleet: Fleet, asked: One) -> Report:
     """Stop a run after its round, or set aside a policy that awaits a signature."""
-    return _report(runs.stop(fleet, asked.id))
+    return Report.of(runs.stop(fleet, asked.id))
 
 
 @call("POST", "/runs/resume", Scope.TRAINING_WRITE)
 def resume_run(fleet: Fleet, asked: One) -> Report:
     """Go on with a run that stopped or failed, from its last round."""
-    return _report(runs.resume(fleet, asked.id))
-
-
-def _report(run: Run) -> Report:
-    return Report.model_validate(run.summary())
+    return Report.of(runs.resume(fleet, asked.id))

@@ -56,7 +56,7 @@ def answer(fleet: Fleet, peer: Peer, request: Any) -> Any:
         case pb.Withdrawal():
             gateway.withdraw_consent(to_value(request, Withdrawal))
         case _:
-            gateway.require_training()
+            gateway.require_job_consent()
     return pb.Nothing()
 
 

@@ -11,8 +11,8 @@ from covey.core.logs import facts
 from covey.server import candidates, presence, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import State
-from covey.server.training.execution import Keeper, execute
-from covey.server.training.rounds import Roll, Training
+from covey.server.training import execution
+from covey.server.training.scheduler import FederatedRun, Roll
 
 GRACE_S = 8.0  # for a round to end after a stop, since its privacy is already spent
 _FRESH_S = 0.25  # how long the roster is taken to stay the same
@@ -48,11 +48,14 @@ class Runner(threading.Thread):
         watch = self._watch
         _log.info("a run is under way", extra=facts(run=number))
         try:
-            if runs.find(fleet, number).policy_sha256 is None:
-                key = fleet.public_key("enrolment")
-                roll = Roll(nodes=watch.nodes, present=watch.present, fleet_key=key, clock=watch)
-                execute(watch, roll, watch.link.serve)
-            candidates.validate(fleet, number)
+            run, key = runs.find(fleet, number), fleet.public_key("enrolment")
+            roll = Roll(nodes=watch.nodes, present=watch.present, fleet_key=key, clock=watch)
+            if not run.makes_policy:
+                execution.answer(watch, roll, watch.link.serve)
+            else:
+                if run.policy_sha256 is None:
+                    execution.train(watch, roll, watch.link.serve)
+                candidates.validate(fleet, number)
             _log.info("a run has ended", extra=facts(run=number))
         except _Halt:
             with fleet.transaction() as ledger:
@@ -67,7 +70,7 @@ class Runner(threading.Thread):
                 ledger.append("training.failed", run=number)
 
 
-class _Watch(Keeper, SystemClock):
+class _Watch(execution.Keeper, SystemClock):
     """The run's journal and clock. It wakes when a robot answers, and halts the run if told to."""
 
     def __init__(self, fleet: Fleet, link: SuperLink, run: int, closing: threading.Event) -> None:
@@ -97,16 +100,16 @@ class _Watch(Keeper, SystemClock):
         time.sleep(0.002)  # or a large fleet's replies would keep it polling
         self._news = self.link.wait(self._news, min(seconds, 1.0))
 
-    def asking(self, training: Training) -> None:
+    def asking(self, run: FederatedRun) -> None:
         self._halt_if_told(0)
-        super().asking(training)
+        super().asking(run)
         self.is_summing = True
 
-    def summed(self, training: Training) -> None:
-        super().summed(training)
-        last = training.history[-1]
-        self.is_summing = any(each.pending for each in training.checkpoint().cohorts)
-        outcome = facts(run=self.run, robots=last.robots, steps=training.steps)
+    def summed(self, run: FederatedRun) -> None:
+        super().summed(run)
+        last = run.history[-1]
+        self.is_summing = any(cohort.pending for cohort in run.checkpoint().cohorts)
+        outcome = facts(run=self.run, robots=last.robots, steps=run.steps)
         _log.info("a round failed" if last.failure else "a round ended", extra=outcome)
 
     def _halt_if_told(self, grace_s: float) -> None:

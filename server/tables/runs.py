@@ -1,4 +1,4 @@
-"""Training runs: federated ones, and refinements in simulation."""
+"""Runs: federated training, refinement in simulation, evaluations and other jobs."""
 
 from sqlalchemy import JSON, Boolean, Column, ForeignKey, Integer, LargeBinary, String, Table, Text
 
@@ -22,6 +22,8 @@ runs = Table(
     Column("checkpoint", JSON(none_as_null=True)),
     Column("policy_sha256", String),
     Column("validation", JSON(none_as_null=True)),
+    Column("purpose", String, nullable=False, server_default="train"),
+    Column("findings", JSON(none_as_null=True)),
     info={"erasure": "kept: it holds what was released under the privacy plan, and who took part"},
 )
 

@@ -3,14 +3,14 @@
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from covey.server.training.rounds import Training
+from covey.server.training.scheduler import FederatedRun
 
 
-def server_app(training: Training) -> ServerApp:
+def server_app(run: FederatedRun) -> ServerApp:
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        training.run(grid)
+        run.run(grid)
 
     return app

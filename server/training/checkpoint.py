@@ -3,9 +3,10 @@
 import io
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from covey.core.values import Array, Value
 from covey.privacy.plan import Plan
@@ -14,17 +15,41 @@ from covey.privacy.plan import Plan
 class SumRecord(Value):
     time: datetime
     cohort: int
+    job: str = "training"
     steps: int  # that the server had taken when it asked
     robots: int = 0
-    clip_norm: float
-    score: float | None = None  # the mean held-out loss, each capped
+    clip_norm: float | None = None
+    score: float | None = None  # the mean held-out loss; none if noise or the cap spoils it
     score_noise: float | None = None
+    score_cap: float | None = None
+    capped: float | None = None  # the share of the held-out episodes whose loss was above the cap
+    only_scored: bool = False  # it scored the last round's result, and trained no further
     failure: str | None = None
+
+
+class JobSum(Value):
+    """One cohort's answer to one query of a job."""
+
+    job: str
+    index: int  # of the query
+    cohort: int
+    query: dict[str, Any]
+    total: tuple[float, ...]
+    noise: float
+    robots: int
+
+
+class Findings(Value):
+    """A job's result, as JSON."""
+
+    overall: dict[str, Any]
+    sites: dict[str, dict[str, Any]] = Field(default_factory=dict)  # that each filled a cohort
 
 
 class CohortState(Value):
     plan: Plan
     robots: tuple[str, ...]
+    site: str | None = None  # where the cohort stands for one
     asked: int  # sums, each counted before it is asked, so that none is asked twice
     trained: int
     heard: tuple[str, ...]
@@ -32,12 +57,17 @@ class CohortState(Value):
 
 
 class Checkpoint(Value):
-    format: Literal[1] = 1
+    """Format 1 had training alone, and its fields mean the same here."""
+
+    format: Literal[1, 2] = 2
     cohorts: tuple[CohortState, ...]
-    steps: int
-    clip_norm: float
-    buffer_variance: float
     history: tuple[SumRecord, ...]
+    job_sums: tuple[JobSum, ...] = ()
+    public: tuple[str, ...] = ()  # the ids of the public episodes that guide the run
+    steps: int = 0
+    clip_norm: float | None = None
+    score_cap: float | None = None
+    buffer_variance: float = 0.0
 
     @property
     def rounds(self) -> int:

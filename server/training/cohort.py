@@ -10,9 +10,10 @@ import numpy as np
 
 from covey.core.errors import RefusedError
 from covey.core.values import Array
+from covey.core.whitening import Whitening
 from covey.privacy.noise import from_words, grid_steps, noised, plausible_length
 from covey.privacy.plan import Plan
-from covey.privacy.protocol import Accepted, Contribution, Invitation, Query, fingerprint
+from covey.privacy.protocol import Accepted, Contribution, Invitation, SumRequest, fingerprint
 from covey.privacy.randomness import Keystream
 from covey.privacy.secure_sum.collector import Collector, Sum
 from covey.privacy.secure_sum.graph import shape_for
@@ -31,11 +32,19 @@ class Total:
 
 class Cohort:
     def __init__(
-        self, plan: Plan, robots: Sequence[str], preconditioner: Array, central_noise: Keystream
+        self,
+        plan: Plan,
+        robots: Sequence[str],
+        central_noise: Keystream,
+        preconditioner: Whitening | None = None,
+        site: str | None = None,
     ) -> None:
-        self.plan, self.robots, self._stream = plan, list(robots), central_noise
+        self.plan, self.robots, self.site, self._stream = plan, list(robots), site, central_noise
         self._robots = list(robots)  # of the session
-        self._invitation = Invitation(session=bytes(32), plan=plan, preconditioner=preconditioner)
+        self._invitation = Invitation(session=bytes(32), plan=plan)
+        if preconditioner:
+            factors = {"preconditioner": preconditioner.flat(), "ranks": preconditioner.ranks}
+            self._invitation = self._invitation.model_copy(update=factors)
         self._collector: Collector | None = None
         self._suspects: list[str] = []
         self._benched: list[str] = []
@@ -87,7 +96,7 @@ class Cohort:
         self._collector = collector
 
     def sum(
-        self, kind: type[Query], size: int, *, singles: bool = False, **question: Any
+        self, kind: type[SumRequest], size: int, *, singles: bool = False, **question: Any
     ) -> Steps[Total]:
         """Raises `RefusedError` if too few answer. The cohort can go on to the next sum."""
         if not self.sums_left:
@@ -101,7 +110,7 @@ class Cohort:
             return (yield from self._secure_sum(self._collector, query, size))
         return (yield from self._plain_sum(query, size, singles))
 
-    def _secure_sum(self, collector: Collector, query: Query, size: int) -> Steps[Total]:
+    def _secure_sum(self, collector: Collector, query: SumRequest, size: int) -> Steps[Total]:
         plan, secure = self.plan, Sum(collector, query.index, size, fingerprint(query))
         included = yield from self._collect(query, Masked, secure.take_masked)
         requests = {robot: secure.unmask_request(robot) for robot in included}
@@ -112,7 +121,7 @@ class Cohort:
             raise RefusedError("the sum is longer than honest robots can make it")
         return Total(vector, included, [])
 
-    def _plain_sum(self, query: Query, size: int, singles: bool) -> Steps[Total]:
+    def _plain_sum(self, query: SumRequest, size: int, singles: bool) -> Steps[Total]:
         plan, vector, kept = self.plan, np.zeros(size), []
         longest = plan.releases_a_round * plausible_length(plan, 1, size, plan.robot_noise)
 
@@ -131,7 +140,7 @@ class Cohort:
             return Total(steps / grid_steps(plan), included, [])
         return Total(vector, included, kept)
 
-    def _collect(self, query: Query, reply: Any, take: Any) -> Steps[list[str]]:
+    def _collect(self, query: SumRequest, reply: Any, take: Any) -> Steps[list[str]]:
         requests = {robot: query for robot in self._robots if robot not in self._benched}
         exchange = Exchange(requests, reply, self.plan.survivors, take)
         try:

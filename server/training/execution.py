@@ -2,26 +2,39 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, TypeAlias
 
 from flwr.serverapp import ServerApp
 from sqlalchemy import select
 
 from covey.compliance.ledger import Ledger
+from covey.core import plugins
+from covey.core.episode import Episode
+from covey.core.errors import RefusedError
 from covey.core.files import check
 from covey.core.onnx_file import from_onnx, to_onnx
 from covey.core.progress import Progress, silent
-from covey.core.values import sha256
-from covey.server import data_engine, public_data, releases, roster, runs
+from covey.core.values import Array, sha256
+from covey.privacy.jobs.base import Job
+from covey.server import public_data, releases, roster, runs
 from covey.server.fleet import Fleet
+from covey.server.jobs import evaluations
+from covey.server.jobs.settings import EvaluationRun, JobRun
+from covey.server.public import datasets, lineage, ranges
 from covey.server.runs import Run, State
-from covey.server.selection import Selection
 from covey.server.tables.runs import participants as participants_table
 from covey.server.tables.runs import run_arrays as run_arrays_table
-from covey.server.tables.runs import runs as runs_table
-from covey.server.training import checkpoint
+from covey.server.training import checkpoint, defaults
 from covey.server.training.app import server_app
-from covey.server.training.rounds import Journal, Roll, Start, Training
+from covey.server.training.checkpoint import Findings
+from covey.server.training.optimiser import Start
+from covey.server.training.queries import SingleJob
+from covey.server.training.rounds import Training
 from covey.server.training.run_file import RunFile
+from covey.server.training.scheduler import FederatedRun, Journal, Roll
+
+Serve: TypeAlias = Callable[[ServerApp], None]
+"""Runs an app on the robots' Grid."""
 
 
 class Keeper(Journal):
@@ -29,6 +42,7 @@ class Keeper(Journal):
 
     def __init__(self, fleet: Fleet, run: int) -> None:
         self.fleet, self.run, self._note = fleet, run, ""
+        self.public: tuple[str, ...] = ()  # the ids of the public episodes that guide the run
 
     def waiting(self, reason: str) -> None:
         if reason != self._note:
@@ -36,31 +50,49 @@ class Keeper(Journal):
                 runs.update(ledger.connection, self.run, note=reason)
             self._note = reason
 
-    def asking(self, training: Training) -> None:
+    def asking(self, run: FederatedRun) -> None:
         with self.fleet.transaction() as ledger:
-            self._save(ledger, training)
+            self._save(ledger, run)
 
-    def summed(self, training: Training) -> None:
-        arrays = {"run": self.run, "arrays": checkpoint.pack(training.arrays())}
+    def summed(self, run: FederatedRun) -> None:
+        arrays = {"run": self.run, "arrays": checkpoint.pack(run.arrays())}
         with self.fleet.transaction() as ledger:
-            connection, last = ledger.connection, training.history[-1]
-            self._save(ledger, training)
+            connection, last = ledger.connection, run.history[-1]
+            self._save(ledger, run)
             connection.execute(run_arrays_table.delete().filter_by(run=self.run))
             connection.execute(run_arrays_table.insert(), arrays)
             known = connection.scalars(select(participants_table.c.robot).filter_by(run=self.run))
-            for robot in sorted(set(training.participants) - set(known)):
+            for robot in sorted(set(run.participants) - set(known)):
                 connection.execute(participants_table.insert(), {"run": self.run, "robot": robot})
-                roster.note(ledger, "training.joined", robot, run=self.run)
-            ledger.append("training.summed", run=self.run, robots=last.robots, steps=training.steps)
+                roster.note(ledger, "training.joined", robot, run=self.run, purpose=run.purpose)
+            facts = {"robots": last.robots, "steps": run.steps, "job": last.job}
+            ledger.append("training.summed", run=self.run, **facts)
 
-    def _save(self, ledger: Ledger, training: Training) -> None:
-        self._note, spend = "", training.spend
+    def end(
+        self, ledger: Ledger, run: FederatedRun, findings: Findings | None, policy: str | None
+    ) -> None:
+        """A run with a policy is left to be validated."""
+        self._save(ledger, run)
+        runs.update(
+            ledger.connection,
+            self.run,
+            state=State.VALIDATING if policy else State.FINISHED,
+            policy_sha256=policy,
+            findings=findings and findings.model_dump(mode="json"),
+        )
+        ledger.connection.execute(run_arrays_table.delete().filter_by(run=self.run))
+        facts = {"robots": len(run.participants), "privacy": run.spend and run.spend.model_dump()}
+        ledger.append("training.ended", run=self.run, policy_sha256=policy, **facts)
+
+    def _save(self, ledger: Ledger, run: FederatedRun) -> None:
+        self._note, spend = "", run.spend
+        state = run.checkpoint().model_copy(update={"public": self.public})
         runs.update(
             ledger.connection,
             self.run,
             note="",
             privacy=spend and spend.model_dump(),
-            checkpoint=training.checkpoint().model_dump(mode="json"),
+            checkpoint=state.model_dump(mode="json"),
         )
 
 
@@ -73,65 +105,99 @@ def submit(
     release: int | None = None,
     left_out: Sequence[str] | None = None,
 ) -> Run:
-    """Queue a run from run `start`'s candidate, from a release, or from production."""
-    if set(run.select.hardware) >= set(fleet.settings.hardware):  # which leaves out no robot
-        run = run.model_copy(update={"select": Selection(sites=run.select.sites)})
-    if fleet.settings.simulated_as:
-        run = run.with_drift(data_engine.simulated(fleet).drift)
+    """Queue a training run from run `start`'s candidate, from a release, or from production."""
+    run = defaults.for_fleet(fleet, run)
     earlier = None if start is None else runs.starting_point(fleet, start, run.select)
-    row = {
-        "created": fleet.clock.now(),
-        "scheduled": scheduled,
-        "state": State.QUEUED,
-        "note": "",
-        "selection": run.select.model_dump(),
-        "settings": run.spelled_out().model_dump(mode="json", exclude={"simulation"}),
-        "parent": earlier.parent
-        if earlier
-        else release or releases.production_version(fleet, run.select),
-        "start": start,
-        "left_out": left_out,
-    }
-    with fleet.transaction() as ledger:
-        added = runs_table.insert().values(row).returning(runs_table.c.id)
-        number = ledger.connection.scalars(added).one()
-        ledger.append("training.requested", run=number, parent=row["parent"], scheduled=scheduled)
-    return runs.find(fleet, number)
-
-
-def execute(
-    keeper: Keeper, roll: Roll, serve: Callable[[ServerApp], None], progress: Progress = silent
-) -> tuple[bytes, Training]:
-    """`serve` runs an app on the robots' Grid. The run is left to be validated."""
-    fleet, run = keeper.fleet, runs.find(keeper.fleet, keeper.run)
-    earlier = run.start and runs.find(fleet, run.start)
-    current = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, run.parent)
-    policy = from_onnx(current)
-    public = public_data.observations(fleet, current)
-    start = Start(model=policy.architecture, weights=policy.weights, public=public)
-    training = Training(
-        check(RunFile, run.settings, f"run {run.id}"), start, roll, progress, keeper
+    parent = (
+        earlier.parent if earlier else release or releases.production_version(fleet, run.select)
     )
-    if run.checkpoint:
-        with fleet.reading() as connection:
-            arrays = connection.scalar(select(run_arrays_table.c.arrays).filter_by(run=run.id))
-        training.restore(run.checkpoint, checkpoint.unpack(arrays) if arrays else {})
-    serve(server_app(training))
+    settings: dict[str, Any] = run.spelled_out().model_dump(mode="json", exclude={"simulation"})
+    return runs.queue(
+        fleet, settings, run.select, parent, scheduled=scheduled, start=start, left_out=left_out
+    )
 
-    candidate = to_onnx(replace(policy, weights=training.weights))
+
+def train(
+    keeper: Keeper, roll: Roll, serve: Serve, progress: Progress = silent
+) -> tuple[bytes, Training]:
+    """Carry out a training run, and give its candidate."""
+    fleet, run = keeper.fleet, runs.find(keeper.fleet, keeper.run)
+    settings, public = check(RunFile, run.settings, f"run {run.id}"), _public_episodes(keeper, run)
+    earlier = run.start and runs.find(fleet, run.start)
+    before = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, run.parent)
+    policy = from_onnx(before)
+
+    def candidate_with(weights: Array) -> bytes:
+        trained = replace(policy, weights=weights)
+        return to_onnx(ranges.limited_to(trained, public) if public else trained)
+
+    def evaluation(weights: Array) -> Job:
+        """Against the policy that it would replace, which need not be the one that it began as."""
+        version = run.parent if run.left_out is None else None
+        version = version or releases.production_version(fleet, run.selection)
+        compared = [
+            (f"run {run.id}", candidate_with(weights)),
+            (f"release {version}", releases.policy(fleet, version)),
+        ]
+        sums = training.plan.evaluations
+        return evaluations.evaluation(fleet, compared, settings.task, public, sums=sums)
+
+    guide = public_data.for_training(fleet, before, settings, public)
+    start = Start(model=policy.architecture, weights=policy.weights, public=guide)
+    training = Training(settings, start, roll, progress, keeper, evaluation)
+    _serve(keeper, run, training, serve)
+
+    candidate = candidate_with(training.weights)
     fleet.store.put(runs.policy_key(name := sha256(candidate)), candidate)
     with fleet.transaction() as ledger:
-        runs.update(
-            ledger.connection,
-            run.id,
-            state=State.VALIDATING,
-            note="",
-            policy_sha256=name,
-            checkpoint=training.checkpoint().model_dump(mode="json"),
-        )
-        ledger.connection.execute(run_arrays_table.delete().filter_by(run=run.id))
-        spend, robots = training.spend and training.spend.model_dump(), len(training.participants)
-        ledger.append(
-            "training.ended", run=run.id, robots=robots, privacy=spend, policy_sha256=name
-        )
+        lineage.record_use(ledger, name, keeper.public, "guided")
+        keeper.end(ledger, training, training.findings, name)
     return candidate, training
+
+
+def answer(keeper: Keeper, roll: Roll, serve: Serve, progress: Progress = silent) -> Run:
+    """Carry out an evaluation or another job, and give the run with its findings."""
+    fleet, run = keeper.fleet, runs.find(keeper.fleet, keeper.run)
+    settings: EvaluationRun | JobRun
+    if run.kind == "evaluation":
+        settings = check(EvaluationRun, run.settings, f"run {run.id}")
+        stored = [
+            (its.name, fleet.store.get(runs.policy_key(its.sha256))) for its in settings.policies
+        ]
+        task, public = settings.task or defaults.usual_task(fleet), _public_episodes(keeper, run)
+        name = "evaluation"
+        job: Job = evaluations.evaluation(fleet, stored, task, public, by_joint=settings.by_joint)
+    else:
+        settings = check(JobRun, run.settings, f"run {run.id}")
+        name, job = settings.job.name, plugins.configure("jobs", settings.job)
+    with fleet.reading() as connection:
+        sites = {robot.name: robot.site for robot in roster.enrolled(connection)}
+    single = SingleJob(
+        settings, name, job, roll, progress, keeper, sites if settings.by_site else None
+    )
+    _serve(keeper, run, single, serve)
+    with fleet.transaction() as ledger:
+        keeper.end(ledger, single, single.findings, None)
+    return runs.find(fleet, run.id)
+
+
+def _serve(keeper: Keeper, run: Run, federated: FederatedRun, serve: Serve) -> None:
+    if run.checkpoint:
+        with keeper.fleet.reading() as connection:
+            arrays = connection.scalar(select(run_arrays_table.c.arrays).filter_by(run=run.id))
+        federated.restore(run.checkpoint, checkpoint.unpack(arrays) if arrays else {})
+    serve(server_app(federated))
+
+
+def _public_episodes(keeper: Keeper, run: Run) -> list[Episode]:
+    """A run that resumes must have the very episodes that it began with."""
+    episodes = datasets.usable(keeper.fleet).train
+    if run.checkpoint:
+        by_id = {episode.id: episode for episode in episodes}
+        if not by_id.keys() >= set(run.checkpoint.public):
+            raise RefusedError(
+                "public episodes that guided it may no longer be used; start a new run"
+            )
+        episodes = [by_id[name] for name in run.checkpoint.public]
+    keeper.public = tuple(episode.id for episode in episodes)
+    return episodes

@@ -3,64 +3,37 @@
 from functools import cached_property
 from typing import Any, Literal, Self
 
-from pydantic import (
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, model_validator
 
 from covey.core import plugins
 from covey.core.errors import InputError
 from covey.core.plugins import Choice
 from covey.core.task import Task
-from covey.core.values import Value, describe
-from covey.privacy.noise import grid_steps
-from covey.privacy.plan import MAX_COHORT, MAX_EPISODES, MAX_ROUNDS, Guarantee, Plan
-from covey.server.selection import EVERYONE, Selection
+from covey.core.values import Value
+from covey.privacy.plan import MAX_EPISODES, MAX_ROUNDS, Guarantee, Plan
+from covey.server.training.settings import RunSettings
 from covey.strategies.base import Strategy
 from covey.strategies.loading import load_strategy
 
 
 class Clipping(Value):
     per: Literal["episode", "update"] | None = None  # by default, the finest that is sound
-    norm: float = Field(default=1.0, ge=1e-9, le=1e9)
+    norm: float | None = Field(default=None, ge=1e-9, le=1e9)  # else from public episodes, or 1
     quantile: float | None = Field(default=None, gt=0, lt=1)  # for the norm to follow
     rate: float = Field(default=0.2, gt=0, le=5)  # at which it follows
 
 
-class Cohorts(Value):
-    size: int | None = Field(default=None, ge=1, le=MAX_COHORT)  # at least; or the whole fleet
-    buffer: PositiveInt = 1  # cohorts' sums in one step
-    dropout_share: float = Field(default=1 / 3, ge=0, lt=0.5)
-    patience_s: PositiveFloat = 60.0  # for the others, once enough robots have answered
-    deadline_s: float = Field(default=86_400.0, gt=0, le=7 * 86_400)
-
-
-class RunFile(Value):
-    format: Literal[1] = 1
+class RunFile(RunSettings):
     rounds: int = Field(default=20, ge=1, le=MAX_ROUNDS)
-    retries: int = Field(default=0, ge=0, le=MAX_ROUNDS)  # of rounds that fail; each adds noise
-    episodes: int = Field(default=48, ge=1, le=MAX_EPISODES)
+    weeks: int = Field(default=1, ge=1, le=520)  # runs among which each episode's epsilon is split
+    evaluations: int | None = Field(default=None, ge=0, le=100)  # sums that judge the result
     held_out: int = Field(default=0, ge=0, le=MAX_EPISODES)
     examples: int = Field(default=64, ge=1, le=100_000)
-    score_cap: PositiveFloat = 2.0
+    score_cap: PositiveFloat | None = None  # at first; else from public episodes, or 2
     task: Choice = Choice(name="corrections")
     strategy: Choice = Choice(name="fedsgd")
-    privacy: Guarantee | Literal[False] = Guarantee(epsilon=8)
     clipping: Clipping = Clipping()
-    cohorts: Cohorts = Cohorts()
-    select: Selection = EVERYONE  # a simulation ignores it
     simulation: Any = None  # a real fleet ignores it
-
-    @field_validator("privacy", mode="wrap")
-    @classmethod
-    def _off_or_a_guarantee(cls, value: object, _: ValidatorFunctionWrapHandler) -> object:
-        """Reports a fault in the table once, not once for each side of the union."""
-        return value if value is False else Guarantee.model_validate(value)
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
@@ -100,28 +73,29 @@ class RunFile(Value):
         }
         return self.model_copy(update=choices)
 
-    def plan(self, cohort: int, surveys: int = 0) -> Plan:
-        guarantee = self.privacy or None
-        try:
-            local = self.configured_strategy.local
-            noised_steps = local.steps == 1 or (guarantee and guarantee.mode == "local")
-            finest = noised_steps and (guarantee is None or guarantee.unit == "episode")
-            plan = Plan(
-                task=self.task,
-                guarantee=guarantee,
-                cohort=cohort,
-                dropout_share=self.cohorts.dropout_share,
-                episodes=self.episodes,
-                held_out=self.held_out,
-                examples=self.examples,
-                rounds=self.rounds + self.retries,
-                surveys=surveys,
-                local=local,
-                clip=self.clipping.per or ("episode" if finest else "update"),
-                clip_quantile=self.clipping.quantile,
-            )
-        except ValidationError as error:
-            raise InputError(describe(error)) from None
-        if guarantee:
-            grid_steps(plan)
-        return plan
+    @property
+    def guarantee(self) -> Guarantee | None:
+        return self.privacy.divided(self.weeks) if self.privacy else None
+
+    @property
+    def clip(self) -> Literal["episode", "update"]:
+        """What is clipped: by default, the finest that is sound."""
+        privacy = self.privacy
+        noised = self.configured_strategy.local.steps == 1 or (privacy and privacy.mode == "local")
+        finest = noised and not (privacy and privacy.unit == "robot")
+        return self.clipping.per or ("episode" if finest else "update")
+
+    def plan(self, cohort: int, surveys: int = 0, *, evaluated: bool = True) -> Plan:
+        return self.plan_with(
+            cohort,
+            task=self.task,
+            held_out=self.held_out,
+            examples=self.examples,
+            rounds=self.rounds + self.retries,
+            surveys=surveys,
+            evaluations=(self.evaluations or 0) * evaluated,
+            local=self.configured_strategy.local,
+            clip=self.clip,
+            clip_quantile=self.clipping.quantile,
+            counts_rows=self.configured_strategy.counts_rows,
+        )

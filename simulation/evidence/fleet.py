@@ -1,29 +1,30 @@
-"""The dossier of a robot with no simulator: a run's private score, and shadow running.
+"""The dossier of a robot with no simulator: open-loop errors, and shadow running.
 
 Neither lets the candidate move a robot. It has no I/O, and holds totals and no robot's own figures.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Literal, Self
 
 import numpy as np
-from scipy.special import ndtri
+from pydantic import Field
 
 from covey.core.health import Shadowing
 from covey.core.manifest import FleetTotals
 from covey.core.spend import Spend
 from covey.core.values import Digest, Value
-from covey.simulation.evidence import intervals
-from covey.simulation.evidence.intervals import ALPHA, Interval
+from covey.simulation.evidence import intervals, open_loop
+from covey.simulation.evidence.intervals import ALPHA
+from covey.simulation.evidence.open_loop import OpenLoop
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.verdicts import Gate, Validation
 
 CAVEAT = (
     "This is no closed-loop test. The candidate has moved no robot, real or simulated: it was only "
-    "asked what it would have done on the current policy's observations. Errors that build up "
+    "asked what it would have done on recorded observations, in open loop. Errors that build up "
     "under its own control cannot show here, so the canary is its first real trial."
 )
+ENOUGH_SHADOW = "Enough shadow running"
 
 
 class Score(Value):
@@ -35,6 +36,8 @@ class Score(Value):
 
 
 class Scores(Value):
+    """What a dossier of format 1 has in place of `errors`: a run's first and last scores."""
+
     run: int
     task: str
     privacy: Spend | None
@@ -42,17 +45,6 @@ class Scores(Value):
     before: Score
     after: Score
     unshared: int  # the most robots that can have been in only one of the two sums
-
-    @property
-    def change(self) -> Interval:
-        """A robot's mean lies between 0 and the cap, which bounds what an unshared one adds."""
-        before, after = self.before, self.after
-        means = np.clip([before.mean, after.mean], 0, self.cap)
-        spread = float((means * (self.cap - means)).max())  # Bhatia and Davis's bound
-        turnover = self.unshared * spread / min(before.robots, after.robots) ** 2
-        half = float(ndtri(1 - ALPHA)) * math.sqrt(before.noise**2 + after.noise**2 + turnover)
-        change = after.mean - before.mean
-        return Interval(change, change - half, change + half)
 
 
 class Shadowed(Value):
@@ -78,7 +70,7 @@ class Shadowed(Value):
 
 
 class FleetDossier(Value):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     basis: Literal["fleet"] = "fleet"
     closed_loop: Literal[False] = False
     caveat: str = CAVEAT
@@ -86,7 +78,8 @@ class FleetDossier(Value):
     current_sha256: Digest
     settings: ValidationSettings
     gates: tuple[Gate, ...]
-    scores: Scores | None
+    errors: tuple[OpenLoop, ...] = ()
+    scores: Scores | None = Field(default=None, exclude_if=lambda scores: scores is None)
     robots: int  # that reported it as their shadow
     shadow: Shadowed | None  # None for too few robots, whose sums would be their own figures
 
@@ -95,6 +88,7 @@ class FleetDossier(Value):
         """No clip takes part."""
 
     def verdict(self, inference_ms: float | None = None) -> Validation:
+        before, after = self._headline()
         return Validation(
             basis="fleet",
             candidate_sha256=self.candidate_sha256,
@@ -102,56 +96,62 @@ class FleetDossier(Value):
             gates=self.gates,
             inference_ms=inference_ms,
             fleet=FleetTotals(
-                score_before=self.scores and self.scores.before.mean,
-                score_after=self.scores and self.scores.after.mean,
+                score_before=before,
+                score_after=after,
                 shadow_robots=self.robots,
                 shadow_episodes=self.shadow and self.shadow.total.episodes,
             ),
         )
+
+    def _headline(self) -> tuple[float | None, float | None]:
+        """The current policy's error and the candidate's, from the first source that can judge."""
+        if self.scores:
+            return self.scores.before.mean, self.scores.after.mean
+        for source in self.errors:
+            found = open_loop.contest(source, self.candidate_sha256, self.current_sha256)
+            if found and source.can_prove:
+                return found.before.value, found.after.value
+        return None, None
 
 
 def judged(
     candidate_sha256: str,
     current_sha256: str,
     settings: ValidationSettings,
-    scores: Scores | str,
+    task: str,
+    errors: Sequence[OpenLoop],
     robots: Sequence[Shadowing],
     inference: Gate,
 ) -> FleetDossier:
-    """`scores` may be the reason why there are none. `robots` has one sum for each."""
+    """`robots` has one sum for each robot that shadowed the candidate.
+
+    Cloning is judged on every step of its episodes, and so needs no shadow. Another task's examples
+    leave out the robots' ordinary work, which only a shadow shows.
+    """
     shadow = Shadowed.of(robots) if len(robots) >= settings.shadow_robots else None
-    known = scores if isinstance(scores, Scores) else None
-    gates = [_score(scores, settings), _enough(len(robots), shadow, settings)]
+    gates = open_loop.against_current(errors, candidate_sha256, current_sha256, settings)
+    cloning = task == "cloning"
+    if cloning and settings.beat_holding:
+        gates += open_loop.against_holding(errors, candidate_sha256)
+    if not cloning:
+        gates.append(_enough(len(robots), shadow, settings))
     if shadow:
-        faults = shadow.total.faults
-        detail = f"an error or a NaN in {faults} of {shadow.total.episodes} episodes"
-        gates += [Gate(name="No faults", passed=not faults, detail=detail)]
-        gates += [_agreement(shadow, settings)]
-        if shadow.total.closer or shadow.total.further or not known or known.task == "corrections":
-            gates += [_operator(shadow, settings)]
+        total = shadow.total
+        detail = f"an error or a NaN in {total.faults} of {total.episodes} episodes"
+        gates.append(Gate(name="No faults", passed=not total.faults, detail=detail))
+        if shadow.agreement is not None or not cloning:
+            gates.append(_agreement(shadow, settings))
+        if total.closer or total.further or task == "corrections":
+            gates.append(_operator(shadow, settings))
     return FleetDossier(
         candidate_sha256=candidate_sha256,
         current_sha256=current_sha256,
         settings=settings,
         gates=(*gates, inference),
-        scores=known,
+        errors=tuple(errors),
         robots=len(robots),
         shadow=shadow,
     )
-
-
-def _score(scores: Scores | str, settings: ValidationSettings) -> Gate:
-    if isinstance(scores, str):
-        return Gate(name="Private score", passed=False, detail=scores)
-    change, before = scores.change, scores.before.mean
-    limit = 0.0 if settings.must_improve else settings.score_margin * max(before, 0)
-    detail = (
-        f"held-out loss {before:.3g} to {scores.after.mean:.3g} in run {scores.run}; the change "
-        f"({change.low:+.3g} to {change.high:+.3g}) must lie under {limit:.3g}"
-    )
-    if change.low < limit <= change.high:
-        detail += "; a larger held_out or more robots would narrow it"
-    return Gate(name="Private score", passed=change.high < limit, detail=detail)
 
 
 def _enough(robots: int, shadow: Shadowed | None, settings: ValidationSettings) -> Gate:
@@ -160,7 +160,7 @@ def _enough(robots: int, shadow: Shadowed | None, settings: ValidationSettings) 
     detail = f"{seen}; it takes {settings.shadow_robots} and {settings.shadow_episodes} episodes"
     if not passed:
         detail += "; sign it with `covey release create --shadow-only`, and roll that out"
-    return Gate(name="Enough shadow running", passed=passed, detail=detail)
+    return Gate(name=ENOUGH_SHADOW, passed=passed, detail=detail)
 
 
 def _agreement(shadow: Shadowed, settings: ValidationSettings) -> Gate:

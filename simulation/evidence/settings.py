@@ -44,7 +44,8 @@ class ValidationSettings(Value):
     animations: int = Field(default=3, ge=0, le=20)  # the most failures that are drawn
     counterfactuals: int = Field(default=10, ge=0, le=1000)  # the most clips that are replayed
 
-    score_margin: _Margin = 0.1  # no simulator, nor must_improve: the score may rise by this share
+    score_margin: _Margin = 0.1  # no simulator: the rise in error to rule out, as a share of it
+    beat_holding: bool = Field(default=True, exclude_if=bool)  # the same: a clone must err less
     shadow_robots: int = Field(default=5, ge=3, le=10**6)  # no simulator: that must shadow it
     shadow_episodes: int = Field(default=100, ge=1, le=10**9)  # the same, over all of them
     shadow_agreement: float = Field(default=0.5, ge=0, lt=1)  # the same: the least share of steps

@@ -11,7 +11,7 @@ from covey.core.errors import InputError
 from covey.core.plugins import Choice
 from covey.core.runtime import PolicyRuntime
 from covey.core.task import AdvantageWeighted, Cloning
-from covey.server.training.rounds import Start
+from covey.server.training.optimiser import Start
 from tests.support import CONTRACT, episode, toy_problem, toy_run, train
 
 

@@ -13,7 +13,7 @@ from covey.lab import unwired
 from covey.privacy.protocol import Contribution
 from covey.server.training import execution
 from covey.server.training.normaliser import Blank
-from covey.server.training.rounds import Start
+from covey.server.training.optimiser import Start
 from tests.support import LINEAR, TRUTH, miss, toy_problem, toy_run, train
 
 MODES, UNITS = ("distributed", "local", "central"), ("episode", "robot")

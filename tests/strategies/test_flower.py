@@ -22,10 +22,10 @@ from covey.core.plugins import Choice
 from covey.core.threads import one_thread
 from covey.lab import unwired
 from covey.server.training import checkpoint, execution
-from covey.server.training.rounds import Start
+from covey.server.training.optimiser import Start
 from covey.server.training.run_file import RunFile
 from covey.simulation.robot import load_robot
-from covey.strategies.base import Round
+from covey.strategies.base import PublicData, Round
 from covey.strategies.loading import load_strategy
 from tests.server.test_runs import busy, crash_once
 from tests.support import LINEAR, TRUTH, miss, toy_problem, toy_run, train
@@ -186,13 +186,14 @@ def test_with_a_preconditioner_the_class_sees_the_real_weights():
     def trained(name):
         problem = toy_problem(run := toy_run(rounds=3, strategy={"name": name}, **EXACT))
         public = np.random.default_rng(0).standard_normal((200, 3)) * [3, 1, 0.3]
-        problem.start = Start(model=LINEAR, weights=-TRUTH, public=public)
+        problem.start = Start(model=LINEAR, weights=-TRUTH, public=PublicData(observations=public))
         return train(run, problem=problem).weights
 
     np.testing.assert_allclose(trained("flower-fedavg"), trained("fedavg"), atol=1e-6)
     # Adagrad's first step moves each weight by eta, but only in the coordinates that it sees.
     problem = toy_problem(run := toy_run(rounds=1, strategy={"name": "fedadagrad", "tau": 1e-9}))
-    problem.start = Start(model=LINEAR, weights=TRUTH, public=np.arange(30.0).reshape(10, 3))
+    public = PublicData(observations=np.arange(30.0).reshape(10, 3))
+    problem.start = Start(model=LINEAR, weights=TRUTH, public=public)
     np.testing.assert_allclose(np.abs(train(run, problem=problem).weights - TRUTH), 0.1, rtol=1e-4)
 
 

@@ -113,4 +113,9 @@ def test_for_a_linear_policy_the_preconditioner_is_the_damped_inverse_of_the_inp
     whiten = preconditioner(model, np.zeros(3), public)
     moments = np.array([9 * 1.245, 0.01 * 1.245, 1])  # half of the samples gain 0.7^2
     expected = 1 / (moments + 0.3 * moments.mean()) / 1.3
-    np.testing.assert_allclose(whiten(whiten(np.eye(3))), np.diag(expected), rtol=0.08, atol=0.01)
+    np.testing.assert_allclose(
+        [whiten.to_weights(row) for row in whiten.to_coordinates(np.eye(3))],
+        np.diag(expected),
+        rtol=0.08,
+        atol=0.01,
+    )

@@ -14,11 +14,12 @@ from covey.server.desk.training import Launch
 Listed = Annotated[Listing, Query()]
 
 
-def area_of(name: str, calls: ModuleType) -> Area:
+def area_of(name: str, *modules: ModuleType) -> Area:
     area = Area(name)
-    for each in vars(calls).values():
-        if isinstance(each, Call):
-            _serve(area, each)
+    for module in modules:
+        for value in vars(module).values():
+            if isinstance(value, Call):
+                _serve(area, value)
     return area
 
 

@@ -17,6 +17,7 @@ from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
 from covey.server.desk import training
 from covey.server.desk.training import Launch
+from covey.server.training import defaults
 from covey.server.training.run_file import RunFile
 
 area = Area("Runs")
@@ -89,7 +90,7 @@ def lines(text: str) -> tuple[str, ...]:
 def _page(visit: Visiting, typed: Typed, **found: object) -> Response:
     values = {
         "typed": typed,
-        "usual": RunFile.model_construct(),
+        "usual": defaults.for_fleet(visit.fleet, RunFile()),
         "tasks": plugins.installed("tasks"),
         "strategies": plugins.installed("strategies"),
         "forecast": None,

@@ -11,11 +11,12 @@ from covey.server.console.learning.api import Listed, area_of
 from covey.server.console.learning.plots import COLOURS, Plot, Series, plot
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
-from covey.server.desk import training
+from covey.server.desk import jobs, training
 from covey.server.desk.call import One
 from covey.server.desk.training import Report
+from covey.server.jobs import reading
 
-area = area_of("Runs", training)
+area = area_of("Runs", training, jobs)
 _BY_ROUND = {
     "score": "Held-out loss, with its noise",
     "robots": "Robots in each sum",
@@ -33,7 +34,9 @@ def runs_page(visit: Visiting, asked: Listed) -> Response:
 def run_page(visit: Visiting, asked: Annotated[One, Query()]) -> Response:
     run = training.show_run(visit.fleet, asked)
     settings = dict(_flat(run.settings))
-    return visit.page("learning/run.html", run=run, plots=_by_round([run]), settings=settings)
+    found = reading.sections(run.kind, run.settings, run.findings) if run.findings else []
+    plots = _by_round([run]) if run.makes_policy else []
+    return visit.page("learning/run.html", run=run, plots=plots, settings=settings, found=found)
 
 
 @area.page("/runs/compare", Scope.TRAINING_READ)
@@ -92,7 +95,9 @@ def _trade(runs: Sequence[Report]) -> Plot | None:
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for name, value in table.items():
-        if isinstance(value, Mapping):
+        if name == "policies":
+            yield name, ", ".join(policy["name"] for policy in value)
+        elif isinstance(value, Mapping):
             yield from _flat(value, f"{prefix}{name}.")
         elif isinstance(value, float):
             yield prefix + name, f"{value:g}"

@@ -10,6 +10,12 @@ down_revision = "1"
 def upgrade() -> None:
     _robot_protocol()
     _public_datasets()
+    _jobs()
+
+
+def _jobs() -> None:
+    op.add_column("runs", Column("purpose", String, nullable=False, server_default="train"))
+    op.add_column("runs", Column("findings", JSON))
 
 
 def _public_datasets() -> None:

@@ -1,0 +1,1 @@
+"""Federated jobs: questions that robots answer only through a noised sum."""

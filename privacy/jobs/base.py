@@ -1,0 +1,68 @@
+"""What a federated job is. The same class runs on the server and on each robot."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+from covey.core.consent import Purpose
+from covey.core.episode import Episode
+from covey.core.values import Array, Value
+
+MAX_SIZE = 65_536  # values in one contribution
+Query: TypeAlias = dict[str, Any]
+"""Public JSON that the server sends with each request for a sum."""
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The robots' answer to one query."""
+
+    query: Query
+    total: Array  # [size]: the sum of the episodes' contributions, plus noise
+    noise: float  # the standard deviation of the noise in each value
+    robots: int
+
+
+class Job(Value, ABC):
+    """A question about the robots' episodes. Subclass it, and install it under `covey.jobs`.
+
+    Its fields are its options. Covey clips each contribution to length 1, adds the noise, charges
+    the budget and sums securely, so a job cannot weaken the guarantee by what it returns. It must
+    keep no state between calls: the server resumes a run from the sums alone.
+    """
+
+    purpose: ClassVar[Purpose] = Purpose.STATISTICS
+    """The consent that it needs: `statistics` or `train`."""
+
+    @property
+    def sums(self) -> int:
+        """The most queries that it asks. The run's epsilon is divided among them."""
+        return 1
+
+    def next_query(self, sums: Sequence[Sum]) -> Query | None:
+        """On the server: what to ask after these sums, or None to end early."""
+        return {}
+
+    @abstractmethod
+    def size(self, query: Query) -> int:
+        """How many values a contribution has."""
+
+    @abstractmethod
+    def contribution(self, episode: Episode, query: Query) -> Array | None:
+        """On a robot: one episode's vector. None, an error or a NaN counts as zeros."""
+
+    @abstractmethod
+    def result(self, sums: Sequence[Sum]) -> Value | dict[str, Any]:
+        """On the server: the answer, as JSON. There is at least one sum."""
+
+
+def added(sums: Sequence[Sum]) -> Sum:
+    """Add up sums that answer the same query."""
+    return Sum(
+        query=sums[0].query,
+        total=sum((part.total for part in sums[1:]), sums[0].total),
+        noise=math.hypot(*(part.noise for part in sums)),
+        robots=sum(part.robots for part in sums),
+    )

@@ -1,0 +1,290 @@
+"""Compare policies on the robots' stored episodes, in open loop.
+
+A policy travels as a perceptron's shape and weights, so a robot runs no file that is not signed.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import takewhile
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+from pydantic import Field, model_validator
+
+from covey.core import plugins
+from covey.core.consent import Purpose
+from covey.core.contract import PolicyContract
+from covey.core.episode import OBSERVATION, Episode
+from covey.core.manifest import Range
+from covey.core.network import Network
+from covey.core.observing import holding
+from covey.core.plugins import Choice
+from covey.core.policy import Architecture, Policy
+from covey.core.task import Task
+from covey.core.values import Array, Digest, Value
+from covey.privacy.jobs.base import Job, Query, Sum, added
+from covey.privacy.jobs.comparison import HEADROOM, Comparison, Encoding, Error, Measured, Pair
+from covey.privacy.jobs.estimates import Estimate, half_width
+from covey.privacy.jobs.magnitudes import vote
+from covey.privacy.jobs.scales import EXPONENTS, Scales, from_public, from_votes
+
+HOLDING = "holding position"
+MAX_POLICIES = 8
+MAX_PARAMETERS = 10_000_000  # of all the policies together, which travel in one message
+_MOST_STEPS = 10_000  # of one episode, evenly spaced
+_JITTER = 0.5  # of each input's spread: the field is wider than a few public episodes
+_BROKEN = 1e30  # the error of a policy whose actions are not numbers
+
+
+class Contender(Value):
+    """A policy to evaluate."""
+
+    name: str = Field(max_length=200)
+    sha256: Digest
+    architecture: Architecture
+    weights: bytes  # little-endian float32
+    action_range: Range | None = None
+
+    @classmethod
+    def of(cls, name: str, sha256: str, policy: Policy) -> Self:
+        return cls(
+            name=name,
+            sha256=sha256,
+            architecture=policy.architecture,
+            weights=policy.weights.astype("<f4").tobytes(),
+            action_range=policy.action_range,
+        )
+
+    @model_validator(mode="after")
+    def _weights_fit(self) -> Self:
+        if len(self.weights) != 4 * self.architecture.parameters:
+            raise ValueError("the weights do not fit the policy")
+        return self
+
+    def act(self, observations: Array, limit: float | None) -> Array:
+        """The actions that its ONNX file gives."""
+        actions = np.clip(self._network.act(observations), -(limit or np.inf), limit or np.inf)
+        bounds = self.action_range
+        return np.asarray(np.clip(actions, bounds.low, bounds.high) if bounds else actions)
+
+    @cached_property
+    def _network(self) -> Network:
+        return Network(self.architecture, np.frombuffer(self.weights, "<f4").copy())
+
+
+class Evaluation(Job):
+    """Measure each policy's error on the task's examples, beside that of holding position.
+
+    Without `scales` from public episodes, the first sum finds the errors' typical sizes. The sums
+    after it repeat one measurement, whose cap rises as long as episodes are shown to reach it.
+    """
+
+    purpose: ClassVar[Purpose] = Purpose.TRAIN
+
+    policies: tuple[Contender, ...] = Field(min_length=1, max_length=MAX_POLICIES)
+    contract: PolicyContract
+    task: Choice
+    scales: Scales | None = None
+    measurements: int = Field(default=3, ge=1, le=100)
+    by_joint: bool = False
+
+    @property
+    def sums(self) -> int:
+        return (self.scales is None) + self.measurements + self.by_joint
+
+    @cached_property
+    def names(self) -> list[tuple[str, str | None]]:
+        """What is compared: each policy with its hash, and last holding position if it applies."""
+        blank = np.zeros((1, self.contract.observation_size))
+        holds = self._task.inputs == (OBSERVATION,) and not self._task.discrete
+        holds = holds and holding(self.contract, blank) is not None
+        named: list[tuple[str, str | None]] = [(its.name, its.sha256) for its in self.policies]
+        return named + [(HOLDING, None)] * holds
+
+    @cached_property
+    def encoding(self) -> Encoding:
+        return Encoding(len(self.names))
+
+    def next_query(self, sums: Sequence[Sum]) -> Query | None:
+        if self.scales is None and not sums:
+            return {"ask": "magnitudes"}
+        if not (latest := _latest_measurements(sums)):
+            first = self.scales or from_votes(sums[0].total, sums[0].noise, len(self.names))
+            return {"ask": "errors", "scales": first.model_dump(mode="json")} if first else None
+        if sums[-1].query["ask"] == "joints":
+            return None
+        pooled = added(latest)
+        scales = Scales.model_validate(pooled.query["scales"])
+        capped = self.encoding.shown_capped(pooled.total, pooled.noise)
+        if len(sums) + self.by_joint < self.sums and (capped or pooled.noise):
+            raised = scales.times(1 if not capped else 3 if capped < 0.3 else 10)
+            return {"ask": "errors", "scales": raised.model_dump(mode="json")}
+        return pooled.query | {"ask": "joints"} if self.by_joint else None
+
+    def size(self, query: Query) -> int:
+        if query["ask"] == "magnitudes":
+            return len(self.encoding.design) * len(EXPONENTS)
+        if query["ask"] == "joints":
+            return len(self.names) * len(self.contract.actuators)
+        return self.encoding.size
+
+    def contribution(self, episode: Episode, query: Query) -> Array | None:
+        if query["ask"] == "joints":
+            found = self._outputs(episode)
+            if found is None:
+                return None
+            outputs, targets = found
+            errors = np.square(outputs - targets[:, : outputs.shape[2]]).mean(axis=1)
+            return np.asarray(errors / self._joint_caps(query)[:, None]).ravel()
+        if (errors := self.errors(episode)) is None:
+            return None
+        if query["ask"] == "errors":
+            return self.encoding.row(errors, Scales.model_validate(query["scales"]))
+        quantities: Array = self.encoding.design @ errors
+        votes = [vote(quantity, EXPONENTS) for quantity in quantities]
+        return np.asarray(np.concatenate(votes) / math.sqrt(len(quantities)))
+
+    def result(self, sums: Sequence[Sum]) -> Comparison:
+        measured = self._read(_latest_measurements(sums))
+        every = self._read([answer for answer in sums if answer.query["ask"] == "errors"])
+        if measured and every:  # no cap touches the count or the wins
+            measured = replace(measured, episodes=every.episodes, wins=every.wins)
+        joints = sums[-1] if sums[-1].query["ask"] == "joints" else None
+        return self._named(measured, joints)
+
+    def errors(self, episode: Episode) -> Array | None:
+        """Each policy's error on one episode, or None if the task finds no example in it.
+
+        It is twice the task's loss over the number of outputs: by default, the mean squared error.
+        """
+        if (found := self._outputs(episode)) is None:
+            return None
+        outputs, targets = torch.tensor(found[0]), torch.tensor(found[1])
+        losses = np.array([float(self._task.loss(its, targets).mean()) for its in outputs])
+        errors = 2 * losses / outputs.shape[2]
+        return np.asarray(np.nan_to_num(errors, nan=_BROKEN).clip(-_BROKEN, _BROKEN))
+
+    def in_the_clear(self, episodes: Sequence[Episode]) -> Comparison:
+        """Compare the policies on episodes that need no privacy, with no noise and no cap."""
+        rows = [errors for episode in episodes if (errors := self.errors(episode)) is not None]
+        if not rows:
+            return self._named(None, None)
+        sizes = np.abs(np.array(rows) @ self.encoding.design.T).max(axis=0)
+        sizes = np.maximum(sizes, 1e-9 * sizes.max() + 1e-30)
+        scales = Scales(centres=(0.0,) * len(self.names), sizes=sizes.tolist())
+        total = np.sum([self.encoding.row(errors, scales) for errors in rows], axis=0)
+        return self._named(self.encoding.read(total, 0.0, scales), None)
+
+    def scaled_by(self, episodes: Sequence[Episode]) -> Self:
+        """The same evaluation with its caps from public episodes, if they have any examples."""
+        episodes = episodes[:: len(episodes) // 200 + 1]
+        errors = [row for episode in episodes if (row := self.errors(episode)) is not None]
+        if not errors:
+            return self
+        seen = np.concatenate([self._task.examples(its).spread(200).inputs for its in episodes])
+        jitter = np.random.default_rng(0).standard_normal(seen.shape)
+        actions = self._actions(seen + _JITTER * seen.std(axis=0) * jitter)
+        apart = [
+            np.square(actions[one] - actions[other]).mean() for one, other in self.encoding.pairs
+        ]
+        apart = np.nan_to_num(apart, nan=_BROKEN).clip(0, _BROKEN).tolist()
+        scales = from_public(np.array(errors), apart, holds=len(self.names) > len(self.policies))
+        return self.model_copy(update={"scales": scales})
+
+    @cached_property
+    def _task(self) -> Task:
+        task: Task = plugins.configure("tasks", self.task)
+        return task
+
+    def _outputs(self, episode: Episode) -> tuple[Array, Array] | None:
+        """The actions [policies, examples, outputs], and the targets [examples, ...]."""
+        examples = self._task.examples(episode).spread(_MOST_STEPS)
+        inputs, targets = examples.inputs, examples.targets
+        if not (len(inputs) and np.isfinite(inputs).all() and np.isfinite(targets).all()):
+            return None
+        return self._actions(inputs), targets.astype(float)
+
+    def _read(self, measurements: Sequence[Sum]) -> Measured | None:
+        if not measurements:
+            return None
+        pooled = added(measurements)
+        scales = Scales.model_validate(pooled.query["scales"])
+        return self.encoding.read(pooled.total, pooled.noise, scales, len(measurements))
+
+    def _actions(self, inputs: Array) -> Array:
+        actions = [policy.act(inputs, self.contract.action_limit) for policy in self.policies]
+        if len(self.names) > len(actions) and (held := holding(self.contract, inputs)) is not None:
+            actions.append(held)
+        return np.array(actions, dtype=float)
+
+    def _joint_caps(self, query: Query) -> Array:
+        """A few joints usually hold most of the error, so the cap leaves twice the room."""
+        scales, count = Scales.model_validate(query["scales"]), len(self.names)
+        room = 2 * HEADROOM * math.sqrt(count * len(self.contract.actuators))
+        return np.asarray(room * np.hypot(scales.centres, scales.sizes[:count]))
+
+    def _by_joint(self, joints: Sum, episodes: Estimate) -> list[dict[str, Estimate]]:
+        """No squares were summed, so a joint's spread is taken to be twice its mean."""
+        caps, count = self._joint_caps(joints.query), episodes.value
+        count_noise = (episodes.high - episodes.value) / 2 / count
+        found = []
+        for cap, totals in zip(caps, joints.total.reshape(len(caps), -1), strict=True):
+            errors = {}
+            for actuator, mean in zip(self.contract.actuators, cap * totals / count, strict=True):
+                noise = (cap * joints.noise / count) ** 2 + (mean * count_noise) ** 2
+                half = half_width(noise, (2 * mean) ** 2 / count, count)
+                errors[actuator.name] = Estimate.around(float(mean), half, 0)
+            found.append(errors)
+        return found
+
+    def _named(self, measured: Measured | None, joints: Sum | None) -> Comparison:
+        if measured is None:
+            return Comparison(
+                policies=tuple(
+                    Error(name=name, sha256=sha, error=None) for name, sha in self.names
+                ),
+                problem="too few episodes took part to tell anything from the noise",
+            )
+        count, bounded = len(self.names), measured.too_many_capped
+        by_joint = self._by_joint(joints, measured.episodes) if joints and not bounded else None
+        policies = [
+            Error(
+                name=name,
+                sha256=sha256,
+                error=None if bounded else mean,
+                joints=by_joint[index] if by_joint else None,
+            )
+            for index, ((name, sha256), mean) in enumerate(
+                zip(self.names, measured.means, strict=False)
+            )
+        ]
+        pairs = [
+            Pair(
+                first=policies[first].name,
+                second=policies[second].name,
+                difference=None if bounded else difference,
+                wins=wins,
+            )
+            for (first, second), difference, wins in zip(
+                self.encoding.pairs, measured.means[count:], measured.wins, strict=True
+            )
+        ]
+        return Comparison(
+            policies=tuple(policies),
+            pairs=tuple(pairs),
+            episodes=measured.episodes,
+            capped=measured.capped,
+            problem=f"{measured.capped.value:.0%} of the episodes were above the highest cap, "
+            "which would distort the means"
+            if bounded
+            else None,
+        )
+
+
+def _latest_measurements(sums: Sequence[Sum]) -> list[Sum]:
+    """Those at the highest cap. The others were cut down too often to be of use."""
+    measurements = [answer for answer in reversed(sums) if answer.query["ask"] == "errors"]
+    return list(takewhile(lambda answer: answer.query == measurements[0].query, measurements))

@@ -1,0 +1,41 @@
+"""Evaluations, statistics and other federated jobs. They are shown, stopped and resumed as runs."""
+
+from pydantic import Field
+
+from covey.core.values import Value
+from covey.server.access.roles import Scope
+from covey.server.desk.call import call
+from covey.server.desk.training import Report
+from covey.server.fleet import Fleet
+from covey.server.jobs import launch
+from covey.server.jobs.launch import JobForecast, PolicySource
+from covey.server.jobs.settings import EvaluationRun, JobRun
+
+
+class Evaluate(Value):
+    policies: tuple[PolicySource, ...]
+    run: EvaluationRun = Field(default_factory=EvaluationRun)
+
+
+@call("POST", "/evaluations/forecast", Scope.TRAINING_WRITE)
+def forecast_evaluation(fleet: Fleet, asked: Evaluate) -> JobForecast:
+    """The eligible robots, the privacy cost and the precision. It asks no robot."""
+    return launch.forecast_evaluation(fleet, asked.policies, asked.run)
+
+
+@call("POST", "/evaluations/start", Scope.TRAINING_WRITE)
+def start_evaluation(fleet: Fleet, asked: Evaluate) -> Report:
+    """Queue a comparison of policies on the robots' stored episodes."""
+    return Report.of(launch.start_evaluation(fleet, asked.policies, asked.run))
+
+
+@call("POST", "/jobs/forecast", Scope.TRAINING_WRITE)
+def forecast_job(fleet: Fleet, asked: JobRun) -> JobForecast:
+    """The eligible robots, the privacy cost and the noise. It asks no robot."""
+    return launch.forecast_job(fleet, asked)
+
+
+@call("POST", "/jobs/start", Scope.TRAINING_WRITE)
+def start_job(fleet: Fleet, asked: JobRun) -> Report:
+    """Queue an installed job, such as `statistic`."""
+    return Report.of(launch.start_job(fleet, asked))

@@ -1,0 +1,1 @@
+"""Runs that make no policy: evaluations, statistics and users' own federated jobs."""

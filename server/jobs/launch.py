@@ -1,0 +1,173 @@
+"""Forecast and start the runs that make no policy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from covey.core import plugins
+from covey.core.errors import InputError
+from covey.core.plugins import Choice
+from covey.core.values import Value, sha256
+from covey.privacy.jobs.base import Job
+from covey.privacy.jobs.comparison import fewest_episodes
+from covey.privacy.jobs.estimates import Z
+from covey.privacy.jobs.evaluation import MAX_POLICIES, Evaluation
+from covey.privacy.jobs.scales import Scales
+from covey.privacy.plan import Plan
+from covey.server import forecast, releases, runs
+from covey.server.fleet import Fleet
+from covey.server.fleet_policy import for_fleet
+from covey.server.forecast import Forecast
+from covey.server.jobs import evaluations
+from covey.server.jobs.settings import EvaluationRun, JobRun, Named
+from covey.server.public import datasets
+from covey.server.runs import Run
+from covey.server.training import defaults
+from covey.server.training.queries import job_plan, next_query
+
+_EPISODE_COUNTS = 30, 100, 300, 1000, 3000
+
+
+class PolicySource(Value):
+    """A policy to evaluate: an ONNX file, a run's candidate, a release, or else production."""
+
+    name: str | None = None  # of the file
+    onnx: bytes | None = None
+    run: int | None = None
+    release: int | None = None
+
+
+class Precision(Value):
+    """Half the width of the 95% intervals, if this many episodes take part."""
+
+    episodes: int
+    error_share: float  # of an error
+    wins: float  # of the share of episodes that one policy wins
+    difference: float | None  # of the first pair's, in the data's units, if public data sizes it
+
+
+class JobForecast(Forecast):
+    count_noise: float  # the half-width of the 95% interval of a count, from one sum
+    fewest_episodes: int | None = None  # below which an evaluation gives no error
+    precision: tuple[Precision, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    settings: EvaluationRun
+    policies: list[tuple[str, bytes]]
+    job: Evaluation
+
+
+def forecast_evaluation(
+    fleet: Fleet, policies: Sequence[PolicySource], run: EvaluationRun
+) -> JobForecast:
+    """Say what an evaluation would spend, and how precise it would be. It asks no robot."""
+    prepared = _prepare(fleet, policies, run)
+    job, (found, plan) = prepared.job, _foresee(fleet, prepared.settings, prepared.job)
+    noise = plan.sum_noise(plan.cohort) / plan.episode_weight(held_out=False)
+    fewest, most = fewest_episodes(noise, job.measurements), len(found.eligible) * run.episodes
+    scales = job.scales or Scales(
+        centres=(1.0,) * len(job.names), sizes=(1.0,) * len(job.encoding.design)
+    )
+    precision = []
+    for episodes in sorted({count for count in (*_EPISODE_COUNTS, most) if count <= most}):
+        if expected := job.encoding.expected(episodes, noise, scales, job.measurements):
+            error, difference = expected.means[0], expected.means[len(job.names)]
+            precision.append(
+                Precision(
+                    episodes=episodes,
+                    error_share=error.high / error.value - 1,
+                    wins=expected.wins[0].high - 0.5,
+                    difference=difference.high - difference.value if job.scales else None,
+                )
+            )
+    changes = {"fewest_episodes": fewest, "precision": tuple(precision), "task": job.task.name}
+    if found.too_small is None and most < fewest:
+        changes["too_small"] = (
+            f"its noise would drown the {most} episodes that can take part, and it takes {fewest}"
+        )
+    return found.model_copy(update=changes)
+
+
+def start_evaluation(fleet: Fleet, policies: Sequence[PolicySource], run: EvaluationRun) -> Run:
+    """Queue an evaluation. A lone policy is compared with the one in production."""
+    forecast_evaluation(fleet, policies, run).require_enough()
+    prepared = _prepare(fleet, policies, run)
+    for _, onnx in prepared.policies:
+        fleet.store.put(runs.policy_key(sha256(onnx)), onnx)
+    return _queue(fleet, prepared.settings, "evaluation", prepared.job)
+
+
+def forecast_job(fleet: Fleet, run: JobRun) -> JobForecast:
+    """Say whom a job would ask, and what it would spend. It asks no robot."""
+    return _foresee(fleet, *_configured(fleet, run))[0]
+
+
+def start_job(fleet: Fleet, run: JobRun) -> Run:
+    """Queue an installed job."""
+    forecast_job(fleet, run).require_enough()
+    run, job = _configured(fleet, run)
+    return _queue(fleet, run, "job", job)
+
+
+def _configured(fleet: Fleet, run: JobRun) -> tuple[JobRun, Job]:
+    """A job that has a field `control_hz` is given the fleet's."""
+    choice = run.job
+    if choice.name in ("evaluation", "survey"):
+        raise InputError(f"the job {choice.name} is part of `covey evaluate` or of training")
+    if "control_hz" in getattr(plugins.load("jobs", choice.name), "model_fields", ()):
+        choice = Choice.model_validate(
+            choice.model_dump() | {"control_hz": fleet.contract.control_hz}
+        )
+    job: Job = plugins.configure("jobs", choice)
+    if next_query(choice.name, job, []) is None:
+        raise InputError(f"{choice.name} has no first query")
+    return defaults.without_needless_selection(fleet, run.model_copy(update={"job": choice})), job
+
+
+def _prepare(fleet: Fleet, sources: Sequence[PolicySource], run: EvaluationRun) -> _Prepared:
+    if not 1 <= len(sources) <= MAX_POLICIES:
+        raise InputError(f"an evaluation takes from 1 to {MAX_POLICIES} policies")
+    run = defaults.without_needless_selection(fleet, run)
+    by_hash: dict[str, tuple[str, bytes]] = {}
+    for source in [*sources, *[PolicySource()] * (len(sources) == 1)]:
+        name, onnx = _read(fleet, source, run)
+        if any(name == taken for taken, _ in by_hash.values()):
+            name = f"{name[:180]} ({sha256(onnx)[:8]})"
+        by_hash.setdefault(sha256(onnx), (name, onnx))
+    policies, task = list(by_hash.values()), run.task or defaults.last_task(fleet)
+    job = evaluations.evaluation(
+        fleet, policies, task, datasets.usable(fleet).train, by_joint=run.by_joint
+    )
+    if len(job.names) < 2:
+        raise InputError("there is only one policy here, and nothing to compare it with")
+    changes = {
+        "policies": tuple(Named(name=name, sha256=sha) for sha, (name, _) in by_hash.items()),
+        "task": task,
+        "filter": defaults.usual_filter(run.filter, task),
+    }
+    return _Prepared(run.model_copy(update=changes), policies, job)
+
+
+def _read(fleet: Fleet, source: PolicySource, run: EvaluationRun) -> tuple[str, bytes]:
+    if source.onnx is not None:
+        name = (source.name or "a file")[-180:]
+        return name, for_fleet(fleet, source.onnx, name)
+    if source.run is not None:
+        return f"run {source.run}", runs.candidate(fleet, runs.find(fleet, source.run))
+    version = (
+        releases.production_version(fleet, run.select) if source.release is None else source.release
+    )
+    return f"release {version}", releases.policy(fleet, version)
+
+
+def _foresee(fleet: Fleet, run: EvaluationRun | JobRun, job: Job) -> tuple[JobForecast, Plan]:
+    found, plan = forecast.foresee(fleet, run, partial(job_plan, run, job))
+    noise = plan.sum_noise(plan.cohort) / plan.episode_weight(held_out=False)
+    return JobForecast(**dict(found), count_noise=Z * noise), plan
+
+
+def _queue(fleet: Fleet, run: EvaluationRun | JobRun, kind: runs.Kind, job: Job) -> Run:
+    parent, settings = releases.production_version(fleet, run.select), run.model_dump(mode="json")
+    return runs.queue(fleet, settings, run.select, parent, kind=kind, purpose=job.purpose)

@@ -1,0 +1,85 @@
+"""A run's findings as tables, for the command line and the console."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from covey.privacy.jobs.comparison import Comparison
+from covey.privacy.jobs.estimates import Estimate
+from covey.privacy.jobs.statistic import Answer, Bin
+from covey.server.training.checkpoint import Findings
+
+_BAR = 30  # characters
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    note: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def sections(kind: str, settings: Mapping[str, Any], findings: Findings) -> list[Section]:
+    """`kind` and `settings` are the run's."""
+    found: list[Section] = []
+    for site, result in [(None, findings.overall), *sorted(findings.sites.items())]:
+        where = f" at {site}" if site else ""
+        if kind != "job":
+            found += _comparison(Comparison.model_validate(result), where)
+        elif settings["job"]["name"] == "statistic":
+            found.append(_answer(Answer.model_validate(result), settings["job"], where))
+        else:
+            rows = [[name, json.dumps(value)] for name, value in result.items()]
+            found.append(Section(f"{settings['job']['name']}{where}", "", ["Field", "Value"], rows))
+    return found
+
+
+def _comparison(found: Comparison, where: str) -> Iterator[Section]:
+    note = "Mean squared action error in open loop, with 95% intervals."
+    if found.episodes and found.capped:
+        note += f" Episodes: {found.episodes:.0f}, of which {found.capped:.0%} were capped."
+    if found.problem:
+        note += f" But {found.problem}."
+    rows = [[policy.name, _shown(policy.error)] for policy in found.policies]
+    yield Section(f"Errors{where}", note, ["Policy", "Error"], rows)
+    if found.pairs:
+        rows = [
+            [pair.first, pair.second, _shown(pair.difference, "+.2g"), _shown(pair.wins, ".0%")]
+            for pair in found.pairs
+        ]
+        note = "A negative difference favours the first."
+        header = ["First", "Second", "Difference", "Episodes that the first wins"]
+        yield Section(f"Pairs{where}", note, header, rows)
+    if by_joint := [policy.joints for policy in found.policies if policy.joints]:
+        rows = [[joint, *(f"{errors[joint]:.2g}" for errors in by_joint)] for joint in by_joint[0]]
+        header = ["Joint", *(policy.name for policy in found.policies)]
+        yield Section(f"Errors by joint{where}", "", header, rows)
+
+
+def _answer(found: Answer, job: Mapping[str, Any], where: str) -> Section:
+    title = f"{job['statistic'].capitalize()} of {job.get('quantity') or 'episodes'}{where}"
+    note = "With 95% intervals. Only episodes with consent and enough budget left take part."
+    note += f" But {found.problem}." * bool(found.problem)
+    if found.bins:
+        most = max(*(part.count.value for part in found.bins), 1)
+        rows = [
+            [_span(part), f"{part.count:.0f}", "#" * round(_BAR * part.count.value / most)]
+            for part in found.bins
+        ]
+        return Section(title, note, ["Range", "Episodes", "Share"], rows)
+    rows = [["Episodes", f"{found.count:.0f}"]]
+    if job["statistic"] == "mean":
+        rows += [["Mean", _shown(found.mean)], ["Outside the range", _shown(found.outside, ".0%")]]
+    return Section(title, note, ["Figure", "Value"], rows)
+
+
+def _span(part: Bin) -> str:
+    if part.low is None or part.high is None:
+        return f"under {part.high:g}" if part.low is None else f"over {part.low:g}"
+    return f"{part.low:g} to {part.high:g}"
+
+
+def _shown(estimate: Estimate | None, style: str = ".3g") -> str:
+    return "unknown" if estimate is None else format(estimate, style)

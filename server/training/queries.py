@@ -1,0 +1,153 @@
+"""The server's half of a `Job`: ask every cohort each query in turn, and pool their sums."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pydantic_core import to_jsonable_python
+
+from covey.core.errors import InputError, RefusedError
+from covey.core.plugins import Choice
+from covey.core.progress import Progress, silent
+from covey.privacy.jobs.base import MAX_SIZE, Job, Query, Sum, added
+from covey.privacy.plan import SMALLEST_COHORT, Plan
+from covey.privacy.protocol import JobRequest
+from covey.server.training.checkpoint import Findings, JobSum
+from covey.server.training.cohort import Cohort, Total
+from covey.server.training.scheduler import ActiveJob, Asking, FederatedRun, Journal, Roll
+from covey.server.training.settings import RunSettings
+
+
+class Queries:
+    """All its state is in the run's `job_sums`, so it goes on from any checkpoint."""
+
+    def __init__(self, run: FederatedRun, name: str, job: Job, *, held_out: bool = False) -> None:
+        self.name, self._run, self._job, self._held_out = name, run, job, held_out
+        self._choice = Choice(name=name, **job.model_dump(mode="json"))
+        self._index, self._query = 0, Query()
+
+    def carry_out(self, lead: Callable[[ActiveJob], None]) -> list[Sum]:
+        """Gives the pooled sums, which are fewer than planned if the job ended early or failed."""
+        sums: list[Sum] = []
+        for index in range(self._job.sums):
+            self._index = index
+            answered = self._parts(self._index)
+            query = answered[0].query if answered else next_query(self.name, self._job, sums)
+            if query is None:
+                break
+            if not self._parts(self._index + 1):  # a late answer would change what came after it
+                self._query = query
+                lead(self)
+            if not (answered := self._parts(self._index)):
+                break
+            sums.append(added([_as_sum(part) for part in answered]))
+        return sums
+
+    def findings(self, sums: Sequence[Sum]) -> Findings:
+        """The job's result, and that of each site whose cohort answered every query."""
+        sites = {}
+        for number, cohort in enumerate(self._run.cohorts):
+            own = [
+                part
+                for part in self._run.job_sums
+                if (part.job, part.cohort) == (self.name, number)
+            ]
+            if cohort.site is not None and len(own) == len(sums):
+                sites[cohort.site] = _as_json(self._job.result(list(map(_as_sum, own))))
+        return Findings(overall=_as_json(self._job.result(sums)), sites=sites)
+
+    def sums_wanted(self, number: int, cohort: Cohort) -> int:
+        answered = any(part.cohort == number for part in self._parts(self._index))
+        return int(cohort.sums_left > 0 and not answered)
+
+    def ask(self, number: int, cohort: Cohort) -> Asking:
+        fields = {"job": self._choice, "query": self._query, "held_out": self._held_out}
+        return Asking(kind=JobRequest, size=self._job.size(self._query), fields=fields)
+
+    def take(self, number: int, cohort: Cohort, asked: Asking, total: Total) -> dict[str, Any]:
+        weight, robots = cohort.plan.episode_weight(self._held_out), len(total.robots)
+        part = JobSum(
+            job=self.name,
+            index=self._index,
+            cohort=number,
+            query=self._query,
+            total=(total.vector / weight).tolist(),
+            noise=cohort.plan.sum_noise(robots) / weight,
+            robots=robots,
+        )
+        self._run.job_sums.append(part)
+        return {}
+
+    def _parts(self, index: int) -> list[JobSum]:
+        return [part for part in self._run.job_sums if (part.job, part.index) == (self.name, index)]
+
+
+class SingleJob(FederatedRun):
+    """A run of one job, which makes no policy. After `run`, `findings` is its result.
+
+    With `sites`, which gives each robot's, every site that fills a cohort has one to itself.
+    """
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        name: str,
+        job: Job,
+        roll: Roll,
+        progress: Progress = silent,
+        journal: Journal | None = None,
+        sites: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(settings, roll, progress, journal)
+        self.purpose, self._job, self._sites = job.purpose, job, sites
+        self._queries = Queries(self, name, job)
+        self.findings: Findings | None = None
+
+    def _plan_for(self, robots: int) -> Plan:
+        return job_plan(self._settings, self._job, robots)
+
+    def _groups(self, robots: Sequence[str]) -> list[tuple[list[str], str | None]]:
+        if self._sites is None:
+            return super()._groups(robots)
+        size = self._settings.cohorts.size or SMALLEST_COHORT
+        at_site = defaultdict[str | None, list[str]](list)
+        for robot in robots:
+            at_site[self._sites.get(robot)].append(robot)
+        groups = [(its, site) for site, its in at_site.items() if site and len(its) >= size]
+        if not groups:
+            return super()._groups(robots)
+        placed = {robot for its, _ in groups for robot in its}
+        others = [robot for robot in robots if robot not in placed]
+        return [*groups, (others, None)] if len(others) >= size else list(groups)
+
+    def _carry_out(self, lead: Callable[[ActiveJob], None]) -> None:
+        if not (sums := self._queries.carry_out(lead)):
+            raise RefusedError(f"no sum was completed: {self._first_failure()}")
+        self.findings = self._queries.findings(sums)
+
+
+def job_plan(settings: RunSettings, job: Job, robots: int) -> Plan:
+    return settings.plan_with(robots, purpose=job.purpose, surveys=job.sums + settings.retries)
+
+
+def next_query(name: str, job: Job, sums: Sequence[Sum]) -> Query | None:
+    """The job's next query, as robots will read it. InputError if they could not answer it."""
+    if (query := job.next_query(sums)) is None:
+        return None
+    query = _as_json(query)
+    if not 0 < (size := job.size(query)) <= MAX_SIZE:
+        raise InputError(f"{name} asks for {size:,} values; a job may for 1 to {MAX_SIZE:,}")
+    return query
+
+
+def _as_sum(part: JobSum) -> Sum:
+    return Sum(query=part.query, total=np.array(part.total), noise=part.noise, robots=part.robots)
+
+
+def _as_json(value: object) -> dict[str, Any]:
+    """NumPy's numbers and arrays become JSON's, and a NaN becomes null."""
+    plain = to_jsonable_python(value, inf_nan_mode="null", fallback=lambda part: part.tolist())
+    if not isinstance(plain, dict):
+        raise InputError(f"a job's query and its result are dicts, and not {type(value).__name__}")
+    return plain

@@ -1,0 +1,137 @@
+"""The gates on a policy's open-loop error, for a fleet with no simulator. The rules:
+
+- A source shows a policy to be no worse if a rise in the mean error of `score_margin` is ruled out.
+- It shows it to be better if also the mean is lower, and it wins over half of the episodes.
+- One source must show what is asked, and none may show the policy to be worse.
+- Episodes that a policy was fitted to can only count against it, unless privacy limited the fit.
+
+The intervals are two-sided at 95%, which leaves each source half of a 5% chance of error.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from covey.core.spend import Spend
+from covey.core.values import Value
+from covey.privacy.jobs.comparison import Comparison, Pair
+from covey.privacy.jobs.estimates import Estimate
+from covey.privacy.plan import LARGEST_EPSILON
+from covey.simulation.evidence.settings import ValidationSettings
+from covey.simulation.verdicts import Gate
+
+_GATES = {"stored": "Private score", "test": "Public test set"}
+_NO_EVIDENCE = (
+    "nothing compares it with the current policy; run `covey evaluate` on it, or add a test set "
+    "with `covey public add --test`"
+)
+
+
+class OpenLoop(Value):
+    """Errors on one set of episodes: the robots' stored ones, or public ones."""
+
+    source: Literal["stored", "test", "fitted"]
+    task: str
+    comparison: Comparison
+    run: int | None = None  # that evaluated it on the robots
+    privacy: Spend | None = None  # of that run
+    trained_on: bool = False  # that run had trained on the same episodes
+
+    @property
+    def where(self) -> str:
+        if self.source == "stored":
+            episodes = "the episodes that it trained on" if self.trained_on else "stored episodes"
+            return f"{episodes}, in run {self.run}"
+        return "the public test set" if self.source == "test" else "the public training episodes"
+
+    @property
+    def can_prove(self) -> bool:
+        if self.source == "stored" and self.trained_on:
+            return self.privacy is not None and self.privacy.epsilon <= LARGEST_EPSILON
+        return self.source != "fitted"
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The candidate against one rival, on one source."""
+
+    source: OpenLoop
+    before: Estimate  # the rival's error
+    after: Estimate
+    change: Estimate
+    wins: Estimate
+
+    def __str__(self) -> str:
+        return (
+            f"open-loop error {self.before.value:.3g} to {self.after.value:.3g} on "
+            f"{self.source.where}; the change is {self.change:+.2g}, and it is lower in "
+            f"{self.wins:.0%} of episodes"
+        )
+
+
+def contest(source: OpenLoop, candidate: str, rival: str | None) -> Contest | None:
+    """Policies are named by their hashes, and holding position by None. None without estimates."""
+    ours, theirs = source.comparison.of(candidate), source.comparison.of(rival)
+    if not (ours and theirs and ours.error and theirs.error):
+        return None
+    pair = source.comparison.between(ours, theirs) or _tie(ours.name)
+    if not (pair.difference and pair.wins):
+        return None
+    return Contest(source, theirs.error, ours.error, pair.difference, pair.wins)
+
+
+def against_current(
+    sources: Sequence[OpenLoop], candidate: str, current: str, settings: ValidationSettings
+) -> list[Gate]:
+    judged = [(its, contest(its, candidate, current)) for its in sources if its.source in _GATES]
+    if not judged:
+        return [Gate(name=_GATES["stored"], passed=False, detail=_NO_EVIDENCE)]
+    proven = any(found and _proves(found, settings) for _, found in judged)
+    gates = []
+    for source, found in judged:
+        worse = found is not None and _shows_worse(found, settings)
+        detail = str(found) if found else f"no error on {source.where}: {source.comparison.problem}"
+        if not (proven or worse):
+            detail += f"; {_remedy(source, settings)}"
+        gates.append(Gate(name=_GATES[source.source], passed=proven and not worse, detail=detail))
+    return gates
+
+
+def against_holding(sources: Sequence[OpenLoop], candidate: str) -> list[Gate]:
+    """A policy that imitates must beat one that does nothing.
+
+    On the first source, its mean error must be lower, or it must be shown to win most episodes.
+    """
+    contests = [found for source in sources if (found := contest(source, candidate, None))]
+    if not contests:
+        return []
+    worse = next((found for found in contests if found.change.low > 0), None)
+    passed = not worse and (contests[0].change.value < 0 or contests[0].wins.low > 0.5)
+    return [Gate(name="Beats holding position", passed=passed, detail=str(worse or contests[0]))]
+
+
+def _proves(found: Contest, settings: ValidationSettings) -> bool:
+    no_worse = found.change.high <= settings.score_margin * abs(found.before.value)
+    better = found.change.high < 0 or (found.change.value < 0 and found.wins.low > 0.5)
+    return found.source.can_prove and no_worse and (better or not settings.must_improve)
+
+
+def _shows_worse(found: Contest, settings: ValidationSettings) -> bool:
+    allowed = 0.0 if settings.must_improve else settings.score_margin * abs(found.before.value)
+    return found.change.low > allowed
+
+
+def _remedy(source: OpenLoop, settings: ValidationSettings) -> str:
+    if not source.can_prove:
+        return (
+            f"without privacy at epsilon {LARGEST_EPSILON:g} or less, those episodes prove "
+            "nothing. Set held_out in the run file, or add a public test set"
+        )
+    wanted = "better" if settings.must_improve else "no worse"
+    return f"that does not show it to be {wanted}. More episodes would narrow the intervals"
+
+
+def _tie(name: str) -> Pair:
+    """The candidate is the current policy."""
+    zero, half = Estimate.around(0, 0), Estimate.around(0.5, 0)
+    return Pair(first=name, second=name, difference=zero, wins=half)

@@ -1,0 +1,126 @@
+"""Improve a perceptron's last layer within a small subspace, by as much as the evidence allows.
+
+Public episodes give the directions in which the layer's inputs and errors vary most. With the
+inputs whitened, the best change is minus the mean gradient, so each round is one more noisy
+measurement of it. The change that is made is its posterior mean, under a prior whose width is
+fitted to those measurements. So it shrinks as noise, or a lack of episodes, outweighs the signal.
+"""
+
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from covey.core.errors import InputError
+from covey.core.network import Network
+from covey.core.policy import Architecture, ModelSpec
+from covey.core.task import Task
+from covey.core.values import Array
+from covey.core.whitening import Whitening
+from covey.strategies.base import Guidance, PublicData, Round, Strategy
+from covey.strategies.preconditioner import widened
+
+_JITTER = 0.5  # of each input's spread
+_EVENING = 0.2  # the power by which small errors are scaled up towards large ones, before clipping
+_PRIOR = 2.0  # the widest prior, over the variance that the public episodes left in the policy
+_WIDTHS = np.logspace(-3, 0, 25)  # the shares of it that are tried
+
+
+class Subspace(Strategy):
+    """For imitation with a few public episodes. It has no learning rate."""
+
+    local_steps: Literal[1] = 1
+    local_learning_rate: Literal[1] = 1
+    decay: Literal[False] = False
+    precondition: Literal[True] = True
+    input_directions: int = Field(default=48, ge=1, le=4096)
+    output_directions: int = Field(default=12, ge=1, le=4096)
+
+    counts_rows: ClassVar[bool] = True
+
+    def guidance(
+        self, model: ModelSpec, weights: Array, task: Task, public: PublicData | None
+    ) -> Guidance:
+        if not (public and public.examples and isinstance(model, Architecture)):
+            raise InputError(
+                "the strategy subspace needs a perceptron, and public episodes in which the task "
+                "finds examples; add some with `covey public add`, or choose another strategy"
+            )
+        network = Network(model, weights)
+        inputs = self._input_directions(network, public.observations)
+        values, vectors = np.linalg.eigh(_error_moments(network, task, public))
+        values, vectors = values[::-1], vectors[:, ::-1]
+        sizes = values[: self.output_directions] / (values[0] or 1.0) + 0.01
+        stretch = sizes**-_EVENING
+        outputs = vectors[:, : len(sizes)] * stretch
+        frozen = [
+            (np.zeros((size + 1, 0), np.float32), np.zeros((width, 0), np.float32))
+            for size, width in model.layer_sizes[:-1]
+        ]
+        trained = inputs.astype(np.float32), outputs.astype(np.float32)
+        # One episode's gradient has about this variance in each coordinate, over the squared norm.
+        variance = np.repeat(sizes * stretch**2, inputs.shape[1])
+        state = {
+            "curvature": np.repeat(stretch**2, inputs.shape[1]),
+            "variance": variance / variance.sum(),
+            "public": np.array(len(public.examples)),
+        }
+        return Guidance(whitening=Whitening(model, [*frozen, trained]), state=state)
+
+    def step(self, update: Array, state: dict[str, Array], round: Round) -> Array:
+        """All is in the units of a gradient: `moved` is what the steps so far took off it."""
+        seen = {
+            "updates": update.astype(float),
+            "filled": np.array(round.filled),
+            "noise": np.square([round.noise, round.filled_noise]),
+            "asked_at": (moved := state.get("moved", np.zeros(len(update)))),
+        }
+        for name, value in seen.items():
+            state[name] = state.get(name, 0.0) + value
+        updates, filled, _, asked_at = (state[name] / round.number for name in seen)
+        noise, filled_noise = np.sqrt(state["noise"]) / round.number
+
+        # Too high a count only makes the step smaller.
+        filled = np.clip(filled + filled_noise, 1 / round.rows, 1.0)
+        measured = asked_at + updates / filled
+        spread = state["variance"] * round.clip_norm**2
+        error = (noise / filled) ** 2 + spread / (filled * round.rows)
+        priors = _WIDTHS[:, None] * _PRIOR * spread / state["public"]
+        misfit = (np.log(priors + error) + measured**2 / (priors + error)).sum(axis=1)
+        prior = priors[misfit.argmin()]
+        state["moved"] = prior / (prior + error) * measured
+        return np.asarray((state["moved"] - moved) / state["curvature"])
+
+    def _input_directions(self, network: Network, observations: Array) -> Array:
+        """[features + 1, directions], scaled so that the features are white along them."""
+        scale = np.abs(network.architecture.input_scale)
+        spread = observations.std(axis=0) * scale
+        spread = np.maximum(spread, 0.5 * np.sqrt(np.square(spread).mean()))
+        jitter = _JITTER * np.divide(spread, scale, out=np.zeros_like(spread), where=scale > 0)
+        samples = widened(observations, jitter, np.random.default_rng(0))
+        with torch.no_grad():
+            features = _features(network, samples).double().numpy()
+        features = np.column_stack([features, np.ones(len(features))])
+        values, vectors = np.linalg.eigh(features.T @ features / len(features))
+        kept = min(self.input_directions, int((values > 1e-9 * values[-1]).sum()))
+        values, vectors = values[::-1][:kept], vectors[:, ::-1][:, :kept]
+        return np.asarray(vectors / np.sqrt(values + values[-1]))
+
+
+def _features(network: Network, observations: Array) -> torch.Tensor:
+    """What the last linear layer is given."""
+    seen = (torch.tensor(observations, dtype=torch.float32) - network.offset) * network.scale
+    features: torch.Tensor = network.layers[: -1 - network.architecture.squash](seen)
+    return features
+
+
+def _error_moments(network: Network, task: Task, public: PublicData) -> Array:
+    """[outputs, outputs]: the second moments of the loss's gradient at the policy's outputs."""
+    moments = []
+    for examples in public.examples:
+        outputs = torch.tensor(network.act(examples.inputs), requires_grad=True)
+        loss = task.loss(outputs, torch.tensor(examples.targets, dtype=torch.float32)).sum()
+        errors = torch.autograd.grad(loss, outputs)[0].double().numpy()
+        moments.append(errors.T @ errors / len(errors))
+    return np.asarray(np.mean(moments, axis=0))
