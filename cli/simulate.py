@@ -67,8 +67,7 @@ def simulate(
         "Episodes": f"{result.episodes.train} to train, {result.episodes.test} to test",
         "Privacy": f"{result.privacy or 'none'}"
         + ", from the seed, so not secret" * result.seeded_noise,
-        "Training": f"{result.steps} steps of {run.strategy.name}, "
-        f"in {result.fleet_hours:.2g} hours of the fleet's time",
+        "Training": f"{result.steps} steps, in {result.fleet_hours:.2g} hours of the fleet's time",
     }
     if result.success:
         rows["Success"] = result.success

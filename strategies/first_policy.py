@@ -20,6 +20,7 @@ _GAIN = 1.25  # the deviation of a feature's input, and of its bias
 _LEAST_SPREAD = 0.7  # of its term's mean spread: a joint that stood still may move in the field
 _STEPS = 500  # from one episode, at most
 _FOLDS = 20
+_CAUTION = 40  # a few episodes understate how much others differ, so their penalty is raised
 _PENALTIES = np.logspace(-2, 4, 13)
 
 
@@ -93,7 +94,7 @@ def _ridge(folds: Array, episodes: int) -> Array:
         for index, solution in enumerate(_solutions(whole - fold, penalties)):
             fitted = fold[:, :width] @ solution - 2 * fold[:, width:]
             losses[index] += np.sum(solution * fitted)
-    return _solutions(whole, penalties[[losses.argmin()]])[0]
+    return _solutions(whole, penalties[[losses.argmin()]] * (1 + _CAUTION / episodes**2))[0]
 
 
 def _solutions(moments: Array, penalties: Array) -> list[Array]:

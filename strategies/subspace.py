@@ -21,10 +21,11 @@ from covey.core.whitening import Whitening
 from covey.strategies.base import Guidance, PublicData, Round, Strategy
 from covey.strategies.preconditioner import widened
 
-_JITTER = 0.5  # of each input's spread
+_JITTER = 0.5  # of each input's spread, and more for under three episodes
 _EVENING = 0.2  # the power by which small errors are scaled up towards large ones, before clipping
-_PRIOR = 2.0  # the widest prior, over the variance that the public episodes left in the policy
+_PRIOR = 4.0  # the widest prior, over the variance that the public episodes left in the policy
 _WIDTHS = np.logspace(-3, 0, 25)  # the shares of it that are tried
+_DOUBT = 1.0  # the narrowest prior is taken that fits within one standard error of the best
 
 
 class Subspace(Strategy):
@@ -48,7 +49,8 @@ class Subspace(Strategy):
                 "finds examples; add some with `covey public add`, or choose another strategy"
             )
         network = Network(model, weights)
-        inputs = self._input_directions(network, public.observations)
+        jitter = _JITTER * max(1, 3 / len(public.examples))
+        inputs = self._input_directions(network, public.observations, jitter)
         values, vectors = np.linalg.eigh(_error_moments(network, task, public))
         values, vectors = values[::-1], vectors[:, ::-1]
         sizes = values[: self.output_directions] / (values[0] or 1.0) + 0.01
@@ -88,17 +90,17 @@ class Subspace(Strategy):
         error = (noise / filled) ** 2 + spread / (filled * round.rows)
         priors = _WIDTHS[:, None] * _PRIOR * spread / state["public"]
         misfit = (np.log(priors + error) + measured**2 / (priors + error)).sum(axis=1)
-        prior = priors[misfit.argmin()]
+        prior = priors[np.argmax(misfit <= misfit.min() + _DOUBT)]
         state["moved"] = prior / (prior + error) * measured
         return np.asarray((state["moved"] - moved) / state["curvature"])
 
-    def _input_directions(self, network: Network, observations: Array) -> Array:
+    def _input_directions(self, network: Network, observations: Array, jitter: float) -> Array:
         """[features + 1, directions], scaled so that the features are white along them."""
         scale = np.abs(network.architecture.input_scale)
         spread = observations.std(axis=0) * scale
         spread = np.maximum(spread, 0.5 * np.sqrt(np.square(spread).mean()))
-        jitter = _JITTER * np.divide(spread, scale, out=np.zeros_like(spread), where=scale > 0)
-        samples = widened(observations, jitter, np.random.default_rng(0))
+        spread = np.divide(spread, scale, out=np.zeros_like(spread), where=scale > 0)
+        samples = widened(observations, jitter * spread, np.random.default_rng(0))
         with torch.no_grad():
             features = _features(network, samples).double().numpy()
         features = np.column_stack([features, np.ones(len(features))])

@@ -48,6 +48,10 @@ class Problem(Shards, ABC):
     def complete(self, run: SimulatedRun) -> SimulatedRun:
         """Fill in the settings that follow from the data."""
 
+    def better_run(self, run: SimulatedRun) -> SimulatedRun | None:
+        """Other settings, where the defaults do not suit the data. The problem is posed again."""
+        return None
+
     @abstractmethod
     def export(self, model: ModelSpec, weights: Array) -> bytes:
         """One ONNX file."""

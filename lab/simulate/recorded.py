@@ -11,6 +11,7 @@ from covey.core import plugins
 from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import check
+from covey.core.lerobot import is_dataset
 from covey.core.model import export, from_factory, model_for
 from covey.core.observing import holding
 from covey.core.onnx_file import read_policy, to_onnx
@@ -22,7 +23,7 @@ from covey.core.threads import one_thread
 from covey.core.values import Array
 from covey.lab.simulate import habits
 from covey.lab.simulate.problem import Errors, Problem, try_task
-from covey.lab.simulate.settings import SimulatedRun
+from covey.lab.simulate.settings import SimulatedRun, guided, with_steps_for
 from covey.lab.simulate.sources import read_episodes
 from covey.server.training.normaliser import Blank
 from covey.server.training.optimiser import Start
@@ -31,6 +32,7 @@ from covey.strategies.base import PublicData
 from covey.strategies.first_policy import fit_first_policy
 
 _CENTRALISED_STEPS = 4000
+_FEW_EPISODES = 70
 
 
 class Recorded(Problem):
@@ -67,9 +69,22 @@ class Recorded(Problem):
     def complete(self, run: SimulatedRun) -> SimulatedRun:
         given = run.model_dump(exclude_unset=True)
         most = max(max(map(len, self.shards)) - run.held_out, 1)
-        return check(
-            SimulatedRun, {"episodes": most} | given | {"task": self._choice}, "the dataset"
-        )
+        fields = {"episodes": most} | given | {"task": self._choice}
+        run = check(SimulatedRun, fields, "the dataset")
+        return with_steps_for(run, sum(map(len, self.shards)))
+
+    def better_run(self, run: SimulatedRun) -> SimulatedRun | None:
+        """Without privacy, a whole network overfits a few demonstrations, and ridge does not."""
+        path, count = run.simulation.dataset, len(self._train)
+        few = 1 < count < _FEW_EPISODES and self._holds()
+        return guided(run, count // 2) if few and path and is_dataset(path) else None
+
+    def _holds(self) -> bool:
+        """Whether the task's first inputs are the action that holds position."""
+        states = self._train[0].channels[OBSERVATION]
+        held = holding(self._contract, states)
+        same = held is not None and np.array_equal(held, states[:, : held.shape[1]])
+        return same and self._task.inputs[0] == OBSERVATION and not self._task.discrete
 
     def _start(self, run: SimulatedRun) -> Start | Blank:
         settings, task, actions = run.simulation, self._task, _rows(self._train, ACTION)
@@ -106,6 +121,7 @@ class Recorded(Problem):
                 hidden=settings.hidden,
                 regression=not task.discrete,
                 seed=self._seed,
+                holds=self._holds(),
             )
         policy = read_policy(settings.policy)
         if (sizes := (policy.architecture.inputs, policy.architecture.outputs)) != (

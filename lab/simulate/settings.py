@@ -113,6 +113,28 @@ def resolve(settings: Mapping[str, Any], source: object) -> SimulatedRun:
     return run if run.simulation.dataset else run.with_drift(load_robot(run.simulation.robot).drift)
 
 
+def guided(run: SimulatedRun, public: int) -> SimulatedRun | None:
+    """The run with so many public episodes, if it has no privacy and sets nothing of its own."""
+    simulation = run.simulation.model_dump(exclude_unset=True)
+    plain = resolve({"privacy": False, "simulation": simulation}, "the dataset")
+    own_start = simulation.keys() & {"public", "hidden", "policy", "factory"}
+    if own_start or run.model_dump() != plain.model_dump():
+        return None
+    return resolve({"privacy": False, "simulation": simulation | {"public": public}}, "the dataset")
+
+
+def with_steps_for(run: SimulatedRun, episodes: int) -> SimulatedRun:
+    """Shrink a dataset's default learning rate as the noise outweighs so many episodes."""
+    usual = _PRIVATE_DATASET["strategy"]
+    if not run.privacy or run.strategy.model_dump() != usual:
+        return run
+    plan = run.plan(run.cohorts.size or run.simulation.robots)
+    rows = episodes if plan.clip == "episode" else run.simulation.robots
+    rate = usual["learning_rate"] * min(1.0, rows / (2.5 * plan.episodes_for_a_gain))
+    changed = run.model_dump(exclude_unset=True) | {"strategy": usual | {"learning_rate": rate}}
+    return check(SimulatedRun, changed, "the dataset")
+
+
 _PRIVATE_DATASET: dict[str, Any] = {
     "rounds": 40,
     "score_cap": 30.0,

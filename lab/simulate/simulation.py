@@ -65,7 +65,13 @@ def simulate(
 ) -> Result:
     """Write policy.onnx, result.json, and run.toml with every default filled in."""
     claim_folder(out, create=False)
-    problem = problem or pose(run, progress)
+    if problem is None and (better := (problem := pose(run, progress)).better_run(run)):
+        run, problem = better, pose(better, progress)
+        problem.warnings.append(
+            f"there are few episodes, so {run.simulation.public} of them gave a first policy, "
+            "which the robots improved by the strategy subspace"
+        )
+    assert problem
     run = problem.complete(run)
     training = train(run, problem, host, progress)
     onnx = problem.export(training.model, training.weights)

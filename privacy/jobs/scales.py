@@ -46,7 +46,7 @@ def from_public(errors: Array, apart: Sequence[float], holds: bool) -> Scales:
 def from_votes(votes: Array, noise: float, policies: int) -> Scales | None:
     """`votes` has a histogram for each error and each difference. None if noise drowns them."""
     histograms = votes.reshape(-1, len(EXPONENTS))
-    found = [typical(histogram, noise, EXPONENTS, least=4.0) for histogram in histograms]
+    found = [typical(histogram, noise, EXPONENTS) for histogram in histograms]
     if not (largest := max(filter(None, found[:policies]), default=None)):
         return None
     centres = [1.1 * (size or largest) for size in found[:policies]]

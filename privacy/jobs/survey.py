@@ -24,8 +24,8 @@ _LEAST_SPREAD = 0.05  # of the mean, so that a column that barely moves is not b
 class Normaliser(Value):
     centre: tuple[float, ...]  # of each input
     spread: tuple[float, ...]
-    target_size: float  # the root mean square of the targets
-    residual_size: float  # the same for the targets less the first inputs
+    target_size: float | None  # the targets' root mean square; none if noise drowned it
+    residual_size: float | None  # the same for the targets less the first inputs
 
 
 class Survey(Job):
@@ -45,7 +45,7 @@ class Survey(Job):
     def next_query(self, sums: Sequence[Sum]) -> Query:
         if not sums:
             return {"statistic": "magnitudes"}
-        radius = 1.5 * _sizes(sums[0])[0] * self.inputs**0.5
+        radius = 1.5 * (_sizes(sums[0])[0] or 1.0) * self.inputs**0.5
         if len(sums) == 1:
             return {"statistic": "mean", "centre": [0.0] * self.inputs, "radius": radius}
         total, noise = sums[1].total, sums[1].noise
@@ -94,6 +94,6 @@ class Survey(Job):
         return float(min(votes.robots * self.episodes, max(counted + 2 * error, 1.0)))
 
 
-def _sizes(votes: Sum) -> list[float]:
+def _sizes(votes: Sum) -> list[float | None]:
     histograms = votes.total.reshape(_VOTES, -1)
-    return [typical(histogram, votes.noise, _OCTAVES) or 1.0 for histogram in histograms]
+    return [typical(histogram, votes.noise, _OCTAVES) for histogram in histograms]

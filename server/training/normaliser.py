@@ -7,6 +7,8 @@ from covey.core.errors import InputError
 from covey.core.policy import MAX_PARAMETERS, Architecture
 from covey.privacy.jobs.survey import Normaliser
 
+_NEGLIGIBLE = 1e-4  # of the targets' size
+
 
 @dataclass(frozen=True, kw_only=True)
 class Blank:
@@ -17,6 +19,7 @@ class Blank:
     hidden: tuple[int, ...]
     regression: bool  # outputs are in the targets' units, and may be a change from the inputs
     seed: int
+    holds: bool = False  # its first inputs are the action that holds position
 
     def __post_init__(self) -> None:
         layers = pairwise((self.inputs, *self.hidden, self.outputs))
@@ -26,9 +29,14 @@ class Blank:
             )
 
     def sized(self, found: Normaliser) -> Architecture:
-        residual = self.regression and self.outputs <= self.inputs
-        residual = residual and found.residual_size < found.target_size
-        size = found.residual_size if residual else found.target_size
+        """If noise drowned the size of the change from holding position, it keeps to holding."""
+        size, change = found.target_size or 1.0, found.residual_size
+        if self.holds and change is None:
+            change = _NEGLIGIBLE * size
+        residual = False
+        if change and self.regression and self.outputs <= self.inputs:
+            residual = change < size or (self.holds and found.target_size is None)
+            size = change if residual else size
         return Architecture(
             input_offset=found.centre,
             input_scale=tuple(1 / spread for spread in found.spread),
