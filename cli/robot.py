@@ -140,7 +140,7 @@ def withdraw(
 
 @app.command()
 def sent(folder: RobotFolder = Path(), as_json: Json = False) -> None:
-    """List all that has left the robot. A check-in that repeats is listed once an hour."""
+    """List all that has left the robot. Routine messages that repeat are listed once an hour."""
     from covey.client import door
     from covey.client.directory import RobotDirectory
 

@@ -135,7 +135,7 @@ class Contact:
             consent.report(robot.directory, robot.door, remote)
         with self._attempt("certificate"):
             if tls.due_for_renewal(remote.fleet_pass.certificate, orders.time):
-                robot.directory.keep(remote.renew())
+                robot.directory.keep(robot.door.renew(remote))
                 self._remote = Remote.of(robot.directory)
                 self._remote.ahead = remote.ahead
         with self._attempt("hardware"):
@@ -146,7 +146,7 @@ class Contact:
             with self._attempt("release"):
                 robot.install(remote, orders)
             with self._attempt("ledger"):
-                follow_ledger(robot.directory, remote, orders.time)
+                follow_ledger(robot.directory, robot.door.downloads(remote), orders.time)
             with self._attempt("outbox"):
                 more = robot.flush(remote, self._unmetered, _FLUSH_S)
                 self._backlog = min(self._backlog, robot.outbox.backlog().items)

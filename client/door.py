@@ -3,12 +3,13 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from flwr.app import RecordDict
 
-from covey.client.directory import RobotDirectory
+from covey.client.directory import Pass, RobotDirectory
 from covey.core import wire
 from covey.core.clip import Clip
 from covey.core.clock import Clock
@@ -20,6 +21,7 @@ from covey.core.gateway import (
     CHUNK_BYTES,
     CheckIn,
     ClipChunk,
+    Downloads,
     ErasureReceipt,
     Gateway,
     Orders,
@@ -27,46 +29,43 @@ from covey.core.gateway import (
 from covey.core.grants import Withdrawal
 from covey.core.health import HealthReport, Incident
 from covey.core.identity import Identity
+from covey.core.protocol.declared import MESSAGES, Message
 from covey.core.values import Value, sha256
-from covey.privacy.protocol import Accepted, Contribution, Declined, Ready
-from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
+from covey.privacy.protocol import Declined
 
-_CONSENT: dict[type, Purpose | None] = {
-    Identity: None,
-    CheckIn: None,  # the protocol number and readiness; its other fields need `monitoring`
-    Ready: None,
-    Declined: None,
-    ErasureReceipt: None,  # with the exact number of episodes that the erasure removed
-    Withdrawal: None,
-    HealthReport: Purpose.MONITORING,
-    Incident: Purpose.MONITORING,
-    Clip: Purpose.CLIPS,
-    # In a job whose purpose is `statistics`, these need that consent instead.
-    **dict.fromkeys((Accepted, Keys, Boxes, Masked, Revealed, Contribution), Purpose.TRAIN),
-}
+if TYPE_CHECKING:
+    from covey.client.remote import Remote
+
 _QUESTION_BYTES = 64  # a clip's hash
-_SAME_CHECK_IN = timedelta(hours=1)  # is logged this often
+_ROUTINE_GAP = timedelta(hours=1)  # between two entries for the same routine message
+_V = TypeVar("_V", bound=Value)
 
 
 class Door:
+    """Sends what `core.protocol.declared` allows under the robot's consent, and logs it first."""
+
     def __init__(self, directory: RobotDirectory, clock: Clock) -> None:
         self._directory, self._clock = directory, clock
-        self._checked_in: tuple[CheckIn, datetime] | None = None
+        self._routine: dict[str, tuple[object, datetime]] = {}  # as each was last logged
 
     def introduce(self) -> Identity:
-        identity = self._directory.identity
-        self._admit(Identity, len(identity.to_json()), identity)
-        return identity
+        return self._admit(self._directory.identity)
+
+    def renew(self, remote: "Remote") -> Pass:
+        self._log("Renewal", 0)
+        return remote.renew()
 
     def check_in(self, gateway: Gateway, state: CheckIn) -> Orders:
-        if Purpose.MONITORING not in self._directory.state.consent:
-            state = CheckIn(ready=state.ready)
-        now, last = self._clock.now(), self._checked_in
-        if not last or last[0] != state or abs(now - last[1]) > _SAME_CHECK_IN:
-            with suppress(OSError):  # withdrawals and erasures must reach a robot with a full disk
-                self._admit(CheckIn, len(state.to_json()), state)
-                self._checked_in = state, now
-        return gateway.check_in(state)
+        return gateway.check_in(self._admit(state))
+
+    def downloads(self, gateway: Downloads) -> Downloads:
+        """The gateway's files, with each request for one logged."""
+        return _LoggedDownloads(gateway, self._log)
+
+    def relay(self, remote: "Remote") -> Callable[[str, bytes], bytes]:
+        """The way to the server's jobs. The replies that it carries have passed `reply`."""
+        self._log("Polling", 0)
+        return remote.relay
 
     def send_clip(
         self,
@@ -82,6 +81,7 @@ class Door:
         for purpose in header.purposes:
             require(purpose, self._directory.state.consent)
         clip, sent = ClipChunk(sha256=sha256(data), size=len(data)), 0
+        self._log("ClipOffer", _QUESTION_BYTES, about=clip.sha256)
         offset = gateway.upload_clip(clip)
         while offset < len(data):
             if sent > 2 * len(data):
@@ -89,53 +89,109 @@ class Door:
             if not (size := allowance(len(data) - offset)):
                 return False
             if not offset:
-                self._admit(Clip, len(data), header)
+                self._log("Clip", len(data), header.model_dump(mode="json"))
             chunk = {"offset": offset, "data": data[offset : offset + size]}
             offset, sent = gateway.upload_clip(clip.model_copy(update=chunk)), sent + size
         return True
 
     def send_health(self, gateway: Gateway, report: HealthReport) -> None:
-        self._admit(HealthReport, len(report.to_json()), report)
-        gateway.report_health(report)
+        gateway.report_health(self._admit(report))
 
     def send_incident(self, gateway: Gateway, incident: Incident) -> None:
-        self._admit(Incident, len(incident.to_json()), incident)
-        gateway.report_incident(incident)
+        gateway.report_incident(self._admit(incident))
 
     def send_receipt(self, gateway: Gateway, receipt: ErasureReceipt) -> None:
-        self._admit(ErasureReceipt, len(receipt.to_json()))
-        gateway.acknowledge_erasure(receipt)
+        gateway.acknowledge_erasure(self._admit(receipt, shown=False))
 
     def send_withdrawal(self, gateway: Gateway, withdrawal: Withdrawal) -> None:
-        with suppress(OSError):  # a full disk must not hold it back
-            self._admit(Withdrawal, len(withdrawal.to_json()), withdrawal)
-        gateway.withdraw_consent(withdrawal)
+        gateway.withdraw_consent(self._admit(withdrawal))
 
     def reply(self, value: Value, purpose: Purpose = Purpose.TRAIN) -> RecordDict:
         """The content of an answer to a message of a run, whose job has this purpose."""
-        if isinstance(value, Declined) and Purpose.MONITORING not in self._directory.state.consent:
-            value = Declined()
-        content = wire.encode(value)
-        shown = value if isinstance(value, Declined) else None
-        self._admit(type(value), wire.size(content), shown, purpose)
+        content = wire.encode(value := self._narrowed(value))
+        shown = value.model_dump(mode="json") if isinstance(value, Declined) else None
+        self._log(type(value).__name__, wire.size(content), shown, job=purpose)
         return content
 
-    def _admit(
-        self, kind: type, size: int, shown: Value | None = None, job: Purpose = Purpose.TRAIN
+    def _admit(self, value: _V, *, shown: bool = True) -> _V:
+        """Log a message, and give the part of it that may leave."""
+        value = self._narrowed(value)
+        content = value.model_dump(mode="json") if shown else None
+        self._log(type(value).__name__, len(value.to_json()), content)
+        return value
+
+    def _narrowed(self, value: _V) -> _V:
+        """Empty the fields that are not declared, or that lack consent."""
+        message = _declared(type(value).__name__)
+        is_conditional = any(item.needs for item in message.items)
+        allowed = message.allowed_fields(self._directory.state.consent if is_conditional else ())
+        if allowed >= type(value).model_fields.keys():
+            return value
+        return type(value)(**{name: field for name, field in value if name in allowed})
+
+    def _log(
+        self,
+        kind: str,
+        size: int,
+        content: dict[str, Any] | None = None,
+        *,
+        job: Purpose | None = None,
+        about: str = "",
     ) -> None:
-        if kind not in _CONSENT:
-            raise RefusedError(f"a {kind.__name__} is not declared, and may not leave the robot")
-        if purpose := job if _CONSENT[kind] is Purpose.TRAIN else _CONSENT[kind]:
-            require(purpose, self._directory.state.consent)
+        """Check a message's consent, and write its entry. `about` tells routine ones apart."""
+        message, now = _declared(kind), self._clock.now()
+        purpose = self._consented(kind, message, job)
+        last = self._routine.get(kind + about)
+        if last and last[0] == content and abs(now - last[1]) <= _ROUTINE_GAP:
+            return
         entry = {
             "format": 1,
-            "time": self._clock.now().isoformat(timespec="seconds"),
-            "kind": kind.__name__,
+            "time": now.isoformat(timespec="seconds"),
+            "kind": kind,
             "purpose": purpose,
             "bytes": size,
-            "content": shown and shown.model_dump(mode="json"),
+            "content": content,
         }
-        append_line(self._directory.sent, json.dumps(entry).encode())
+        try:
+            append_line(self._directory.sent, json.dumps(entry).encode())
+        except OSError:
+            if purpose:  # a full disk must not hold back a withdrawal, an erasure or a revocation
+                raise
+            return
+        if message.routine:
+            recent = {
+                key: seen
+                for key, seen in self._routine.copy().items()
+                if now - seen[1] <= _ROUTINE_GAP
+            }
+            self._routine = recent | {kind + about: (content, now)}
+
+    def _consented(self, kind: str, message: Message, job: Purpose | None) -> Purpose | None:
+        """The purpose under which a message leaves, or None if it needs no consent."""
+        if not message.needs:
+            return None
+        if job and job not in message.needs:
+            raise RefusedError(f"a {kind} may not leave the robot for the purpose '{job}'")
+        consent = self._directory.state.consent
+        purpose = job or max(message.needs & consent or message.needs)
+        require(purpose, consent)
+        return purpose
+
+
+@dataclass(frozen=True)
+class _LoggedDownloads:
+    gateway: Downloads
+    log: Callable[..., None]
+
+    def download(self, path: str, offset: int = 0) -> bytes | None:
+        self.log("Download", len(path), {"path": path}, about=path)
+        return self.gateway.download(path, offset)
+
+
+def _declared(kind: str) -> Message:
+    if kind not in MESSAGES:
+        raise RefusedError(f"a {kind} is not declared, and may not leave the robot")
+    return MESSAGES[kind]
 
 
 def sent(directory: RobotDirectory) -> Iterator[dict[str, Any]]:

@@ -26,7 +26,7 @@ def _execute(path: Path, ahead_s: float) -> None:
     remote = Remote.of(robot.directory)
     remote.ahead = timedelta(seconds=ahead_s)
     app = client_app(lambda context, content: robot.answer(content))
-    SuperNode(remote.relay, robot.directory.tls_key, app).run()
+    SuperNode(robot.door.relay(remote), robot.directory.tls_key, app).run()
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import claim_folder
 from covey.core.gateway import CheckIn, Gateway, Orders
-from covey.privacy.protocol import Declined
+from covey.privacy.protocol import Declined, RollCall
 from covey.privacy.randomness import Keystream
 
 _log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Robot:
             _log.warning("%s keeps its policy: %s", self.name, error)
         self.slots.tend(idle=True)
         if not orders.isolated:
-            follow_ledger(self.directory, gateway, orders.time)
+            follow_ledger(self.directory, self.door.downloads(gateway), orders.time)
         self.review()
         self.flush(gateway, lambda: True)
 
@@ -107,7 +107,8 @@ class Robot:
     def install(self, gateway: Gateway, orders: Orders) -> None:
         """A newer release is only staged: `slots.tend` lets it take over."""
         if not orders.isolated and updater.is_due(self.slots, orders.directions):
-            updater.update(self.directory, gateway, self._clock.now(), orders.directions)
+            files = self.door.downloads(gateway)
+            updater.update(self.directory, files, self._clock.now(), orders.directions)
 
     def budget_tenths(self) -> int | None:
         return self.trainer.budget.tenths_left([log.id for log in self.episodes.usable_logs()])
@@ -161,8 +162,9 @@ class Robot:
     def answer(self, content: RecordDict) -> RecordDict:
         """Answer a message of a run. What went wrong stays in the robot's own log."""
         try:
-            reply = self.trainer.answer(wire.decode(content, _REQUESTS))
-            return self.door.reply(reply, self.trainer.purpose)
+            reply = self.trainer.answer(request := wire.decode(content, _REQUESTS))
+            purpose = request.purpose if isinstance(request, RollCall) else self.trainer.purpose
+            return self.door.reply(reply, purpose)
         except (RefusedError, InputError) as error:
             _log.info("%s declines: %s", self.name, error)
             declined = Declined(reason="refused")

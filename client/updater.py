@@ -23,7 +23,7 @@ from covey.core import bundle
 from covey.core.bundle import Assignment, SelfTestError
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import make_folder, parse, write_atomically
-from covey.core.gateway import CHUNK_BYTES, Gateway
+from covey.core.gateway import CHUNK_BYTES, Downloads
 from covey.core.manifest import Manifest
 
 _BASE_URL = "gateway://fleet/"
@@ -31,7 +31,7 @@ _LONGEST_LIFE = bundle.ONLINE_LIFE + timedelta(days=1)
 
 
 class _Fetcher(FetcherInterface):
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Downloads) -> None:
         self._gateway = gateway
 
     def _fetch(self, url: str) -> Iterator[bytes]:
@@ -75,7 +75,7 @@ def is_due(slots: Slots, directions: int) -> bool:
 
 
 def update(
-    directory: RobotDirectory, gateway: Gateway, now: datetime, directions: int | None = None
+    directory: RobotDirectory, gateway: Downloads, now: datetime, directions: int | None = None
 ) -> None:
     """Whatever fails, the running policy stays, unless the release keys have revoked it."""
     make_folder(directory.trusted)

@@ -7,13 +7,13 @@ from covey.core import merkle
 from covey.core.checkpoint import Checkpoint, Growth, growth_path
 from covey.core.errors import RefusedError
 from covey.core.files import parse, write_atomically
-from covey.core.gateway import Gateway
+from covey.core.gateway import Downloads
 
 KEPT = "checkpoint.txt"
 CONFLICT = "checkpoint-conflict.txt"  # with the one that is kept, it is evidence for an auditor
 
 
-def follow_ledger(directory: RobotDirectory, gateway: Gateway, now: datetime) -> None:
+def follow_ledger(directory: RobotDirectory, gateway: Downloads, now: datetime) -> None:
     if directory.state.witnessed == now.date():
         return
     key, kept = directory.enrolment.ledger_key, directory.path / KEPT

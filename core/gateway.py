@@ -132,7 +132,14 @@ class ErasureReceipt(Value):
         return f"{self.erasure} {'held' if self.held else 'erased'} {named}{count}"
 
 
-class Gateway(Protocol):
+class Downloads(Protocol):
+    """The files that a robot may fetch from its server."""
+
+    def download(self, path: str, offset: int = 0) -> bytes | None:
+        """A chunk of a file of the release repository, if there is one. The last is short."""
+
+
+class Gateway(Downloads, Protocol):
     """A connection on which the server knows which robot is speaking.
 
     `InputError` means that the request will never do, `RefusedError` that a rule says no for now,
@@ -140,9 +147,6 @@ class Gateway(Protocol):
     """
 
     def check_in(self, state: CheckIn) -> Orders: ...
-
-    def download(self, path: str, offset: int = 0) -> bytes | None:
-        """A chunk of a file of the release repository, if there is one. The last is short."""
 
     def upload_clip(self, chunk: ClipChunk) -> int:
         """How many bytes of the clip the server holds. When that is all, the clip is stored."""

@@ -1,4 +1,7 @@
-"""Write the references of commands and settings from the code. `make docs` runs this."""
+"""Write the references of commands, settings and what leaves a robot from the code.
+
+`make docs` runs this.
+"""
 
 import inspect
 import json
@@ -18,6 +21,7 @@ from pydantic_core import to_jsonable_python
 from covey.cli.main import app
 from covey.client.settings import Settings as RobotSettings
 from covey.core.importing.mapping import Map
+from covey.core.protocol import declared
 from covey.lab.simulate.settings import Simulation
 from covey.server.settings import Settings as FleetSettings
 from covey.server.training.run_file import RunFile
@@ -31,6 +35,7 @@ _FILES: dict[str, tuple[type[BaseModel], str]] = {
     "A run file's [simulation] table": (Simulation, "See [training](training.md)."),
     "map.toml": (Map, "See [importing](importing.md)."),
 }
+_LEAVES = "| Message | What it tells | Consent | Protection |\n|---|---|---|---|\n"
 _WORDS = {bool: "true or false", int: "whole number", float: "number", str: "text", Path: "path"}
 _BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "up to"}
 
@@ -53,7 +58,23 @@ def pages() -> dict[str, str]:
             "|---|---|---|---|",
         ]
         settings += _keys(model, "")
-    return {"commands.md": "\n".join(commands) + "\n", "settings.md": "\n".join(settings) + "\n"}
+    return {
+        "commands.md": "\n".join(commands) + "\n",
+        "settings.md": "\n".join(settings) + "\n",
+        "threat-model.md": _threat_model(),
+    }
+
+
+def _threat_model() -> str:
+    """The page as it is, with its first table made anew."""
+    rows = []
+    for name, item, needs in declared.items():
+        consent = " or ".join(f"`{purpose}`" for purpose in sorted(needs)) or "None"
+        what, protection = item.text[0].upper() + item.text[1:], declared.MESSAGES[name].protection
+        rows.append(f"| `{name}` | {what} | {consent} | {protection} |\n")
+    page = Path(__file__).with_name("threat-model.md").read_text()
+    before, _, rest = page.partition(_LEAVES)
+    return before + _LEAVES + "".join(rows) + rest[rest.index("\n\n") + 1 :]
 
 
 def _commands(command: Any, name: str) -> Iterator[str]:

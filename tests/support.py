@@ -24,6 +24,7 @@ from covey.core.events import Event
 from covey.core.gateway import ClipChunk
 from covey.core.onnx_file import to_onnx
 from covey.core.policy import Architecture, Policy
+from covey.core.protocol.declared import MESSAGES
 from covey.core.values import sha256
 from covey.lab.simulate import hosts, settings, simulation
 from covey.lab.simulate.problem import Shards
@@ -174,7 +175,8 @@ def owner(robot):
 
 
 def sent(robot):
-    return [entry for entry in door.sent(robot.directory) if entry["kind"] != "CheckIn"]
+    """Without check-ins, downloads and the other routine messages."""
+    return [entry for entry in door.sent(robot.directory) if not MESSAGES[entry["kind"]].routine]
 
 
 def whole_chunk(data):

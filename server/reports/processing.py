@@ -11,6 +11,7 @@ from sqlalchemy import select
 from covey.compliance import notices
 from covey.compliance.controller import Controller
 from covey.compliance.tables.erasure import disclosures
+from covey.core.protocol import declared
 from covey.core.values import Value
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue
@@ -63,8 +64,8 @@ def record(fleet: Fleet, *, personal: bool = True) -> Record:
         controller=settings.controller,
         activities=tuple(activities(settings).values()),
         without_consent=(
-            "Robots' check-ins, with whether each is ready, and which subjects each robot has",
-            "Robots' acknowledgements of erasure, with how many episodes each removed",
+            *(f"From each robot: {text}" for text in declared.leaving(None)),
+            "Which subjects each robot has",
             "The evidence of consent, and of its withdrawal or restriction, which is kept",
             f"The record of a request, for {settings.retention.requests_months} months after it "
             "is closed",

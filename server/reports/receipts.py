@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from covey.compliance import notices
 from covey.compliance.notices import Notice
+from covey.core.protocol import declared
 from covey.core.values import Value, sha256
 from covey.server import subjects
 from covey.server.fleet import Fleet
@@ -68,6 +69,7 @@ class Event(Value):
 class Receipt(Value):
     header: Header
     processing: tuple[Processing, ...]
+    sent_without_consent: tuple[str, ...]  # by any robot, whatever the subject has decided
     parties: tuple[Party, ...]
     events: tuple[Event, ...]
     incomplete: tuple[str, ...]  # what the specification asks for, and the fleet has not given
@@ -105,6 +107,7 @@ def receipt(fleet: Fleet, subject: str) -> Receipt:
             record_id=sha256(named.encode())[:32], subject_id=subject, issued=standing.at
         ),
         processing=tuple(processing),
+        sent_without_consent=declared.leaving(None),
         parties=tuple(_parties(fleet)),
         events=tuple(_events(standing.history, known, standing.at)),
         incomplete=(*(f"{each} in fleet.toml" for each in controller.missing()), *lacking),

@@ -72,7 +72,7 @@ def test_in_the_demo_one_robot_sends_nothing_and_one_is_erased(demo):
     out, result = demo
     robots = sorted(out.glob("robots/*"))
     kinds = [{entry["kind"] for entry in door.sent(RobotDirectory(each))} for each in robots]
-    assert [each == {"CheckIn"} for each in kinds] == [False] * 14 + [True]
+    assert [each == {"CheckIn", "Download"} for each in kinds] == [False] * 14 + [True]
     (erased,) = [each.name for each in robots if not any(each.glob("logs/*"))]
     assert result["erasure"]["subject"] == erased.replace("robot", "owner")
     assert result["erasure"]["status"] == "completed"

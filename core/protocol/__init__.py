@@ -1,0 +1,1 @@
+"""What robots and their server say to each other."""

@@ -1,0 +1,210 @@
+"""Everything that may leave a robot, field by field, with the consent that it needs.
+
+The robot's exit (`client.door`) enforces this table. Consent receipts, the record of processing and
+the threat model are generated from it, so they cannot say less than what leaves.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from covey.core.consent import JOB_PURPOSES, Purpose
+
+_MONITORING, _CLIPS = frozenset({Purpose.MONITORING}), frozenset({Purpose.CLIPS})
+_TRANSCRIPTS = frozenset({Purpose.TRANSCRIPTS})
+_NO_CONSENT: frozenset[Purpose] = frozenset()
+
+
+@dataclass(frozen=True)
+class Item:
+    """Some fields of a message, and what they tell, in words for the person whom they concern."""
+
+    fields: str  # separated by spaces; a nested one is written `outer.inner`
+    text: str
+    needs: frozenset[Purpose] = _NO_CONSENT  # one of these, besides what the message needs
+
+
+@dataclass(frozen=True)
+class Message:
+    """A kind of message. Where it needs `train` or `statistics`, its job's purpose says which."""
+
+    needs: frozenset[Purpose]  # one of these
+    protection: str
+    items: tuple[Item, ...]
+    routine: bool = False  # an exact repeat is logged only once an hour
+
+    def fields(self) -> set[str]:
+        return {name for item in self.items for name in item.fields.split()}
+
+    def allowed_fields(self, consent: Collection[Purpose]) -> set[str]:
+        """The message's own fields that may be filled in under this consent."""
+        return {
+            name.partition(".")[0]
+            for item in self.items
+            if not item.needs or not item.needs.isdisjoint(consent)
+            for name in item.fields.split()
+        }
+
+
+_EXACT = "Exact, and outside the epsilon"
+_SECURE_SUM = "Made at random, without any log"
+_UPDATE = "sums computed from the robot's logs: model updates with losses and counts, or statistics"
+
+MESSAGES: dict[str, Message] = {
+    "Identity": Message(
+        _NO_CONSENT,
+        "None",
+        (
+            Item(
+                "robot signing_key wrapping_key signing_request", "the robot's name and public keys"
+            ),
+        ),
+    ),
+    "Renewal": Message(
+        _NO_CONSENT, "None", (Item("", "that the robot renews its certificate"),), routine=True
+    ),
+    "CheckIn": Message(
+        _NO_CONSENT,
+        _EXACT,
+        (
+            Item("", "that the robot is online, and its network address"),
+            Item("protocol", "the protocol number of the robot's software"),
+            Item("ready", "whether the robot is ready for a job, which shows when it charges"),
+            Item("hindrance", "why the robot is not ready", _MONITORING),
+            Item("budget_tenths", "the tenths of its privacy budget that are left", _MONITORING),
+        ),
+        routine=True,
+    ),
+    "Download": Message(
+        _NO_CONSENT,
+        "None",
+        (Item("path offset", "which releases and ledger proofs the robot fetches"),),
+        routine=True,
+    ),
+    "Withdrawal": Message(
+        _NO_CONSENT,
+        "None",
+        (Item("id purposes time signature", "which consent was withdrawn on the robot, and when"),),
+    ),
+    "ErasureReceipt": Message(
+        _NO_CONSENT,
+        _EXACT,
+        (
+            Item("erasure signature held", "that the robot has erased its logs, or holds them"),
+            Item("episodes", "how many episodes an erasure removed"),
+            Item("clips", "which of the robot's clips may overlap a visitor's erasure"),
+        ),
+    ),
+    "HealthReport": Message(
+        _MONITORING,
+        _EXACT,
+        (
+            Item(
+                "day policy_sha256 episodes successes falls",
+                "daily counts of episodes, successes and falls under each policy",
+            ),
+            Item("interventions", "daily counts of an operator's interventions"),
+            Item("failures.kind failures.episodes", "daily counts of each kind of failure"),
+            Item("energy_j", "the mean energy of a day's episodes"),
+            Item(
+                "shadow.policy_sha256 shadow.episodes shadow.steps shadow.agreed shadow.faults "
+                "shadow.closer shadow.further",
+                "daily shadow statistics: how often a second policy agreed with the running one, "
+                "failed, or was nearer to the operator",
+            ),
+        ),
+    ),
+    "Incident": Message(
+        _MONITORING,
+        _EXACT,
+        (
+            Item(
+                "day policy_sha256 kind",
+                "safety incidents and reverted releases, sent as they happen",
+            ),
+        ),
+    ),
+    "ClipOffer": Message(
+        _CLIPS, "None", (Item("sha256 size", "the hash and size of a clip"),), routine=True
+    ),
+    "Clip": Message(
+        _CLIPS,
+        "Redacted, and outside the epsilon",
+        (
+            Item(
+                "format kind priority also event_s event_row policy_sha256",
+                "the kind of event that a clip shows, and the policy that was running",
+            ),
+            Item("day", "the day"),
+            Item("region", "a coarse place"),
+            Item(
+                "channels telemetry",
+                "motion and sensor readings, the policy's actions and an operator's commands",
+            ),
+            Item("videos video_start_s", "redacted video"),
+            Item("terrain terrain_cell_m terrain_s", "terrain maps of the ground near the robot"),
+            Item(
+                "lines.time_s lines.source lines.text",
+                "the redacted text of commands and markers",
+            ),
+            Item("lines.text", "redacted transcripts of speech", _TRANSCRIPTS),
+            Item("redaction.video redaction.layers redaction.models", "how a clip was redacted"),
+        ),
+    ),
+    "Polling": Message(
+        JOB_PURPOSES,
+        "None",
+        (Item("route body timestamp signature", "when the robot is waiting for a job's messages"),),
+        routine=True,
+    ),
+    "Ready": Message(JOB_PURPOSES, "None", (Item("", "the roll calls that the robot answered"),)),
+    "Accepted": Message(
+        JOB_PURPOSES, "None", (Item("", "the runs and rounds that the robot took part in"),)
+    ),
+    "Declined": Message(
+        _NO_CONSENT,
+        _EXACT,
+        (
+            Item("", "that the robot declines a job"),
+            Item("reason", "why the robot declines a job", _MONITORING),
+        ),
+    ),
+    "Keys": Message(
+        JOB_PURPOSES,
+        _SECURE_SUM,
+        (
+            Item(
+                "certificate.identity.robot certificate.identity.signing_key "
+                "certificate.identity.wrapping_key certificate.signature keys signature",
+                "the robot's name and keys for a secure sum, which its cohort also gets",
+            ),
+        ),
+    ),
+    "Boxes": Message(
+        JOB_PURPOSES, _SECURE_SUM, (Item("boxes", "encrypted shares of a secure sum's masks"),)
+    ),
+    "Revealed": Message(
+        JOB_PURPOSES, _SECURE_SUM, (Item("shares", "the shares that unmask a secure sum"),)
+    ),
+    "Masked": Message(
+        JOB_PURPOSES, "Differential privacy, under a secure sum", (Item("words", _UPDATE),)
+    ),
+    "Contribution": Message(
+        JOB_PURPOSES,
+        "Differential privacy in `local` mode. The server sees it without noise in `central` "
+        "mode, and in a run without privacy",
+        (Item("values", _UPDATE),),
+    ),
+}
+
+
+def items() -> Iterator[tuple[str, Item, frozenset[Purpose]]]:
+    """Every item, with the name of its message and the purposes that each let it leave."""
+    for name, message in MESSAGES.items():
+        for item in message.items:
+            yield name, item, item.needs or message.needs
+
+
+def leaving(purpose: Purpose | None) -> tuple[str, ...]:
+    """What consent to a purpose lets leave a robot. With None, what leaves without consent."""
+    texts = (item.text for _, item, needs in items() if purpose in (needs or {None}))
+    return tuple(dict.fromkeys(texts))
