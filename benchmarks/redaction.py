@@ -19,7 +19,9 @@ from typing import Any
 import cv2
 import numpy as np
 
+from covey.privacy.redaction.catalogue import LAYERS
 from covey.privacy.redaction.media import Frame, count_frames, read_picture, write_video
+from covey.privacy.redaction.models import home
 
 WIDTH, HEIGHT, RATE_HZ = 640, 480, 30
 PAN_PIXELS = 8  # a frame
@@ -30,10 +32,15 @@ def compare(*, quick: bool) -> dict[str, Any]:
     if not (find_spec("deface") and find_spec("skimage")):
         sys.exit("this benchmark needs deface and scikit-image; `make test-more` installs them")
     frames = 6 if quick else 180
+    without = [
+        f"--without={layer}"
+        for layer, model in LAYERS.items()
+        if layer != "people" and not (home() / model.name / model.main).exists()
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         clip, ours, peer = (Path(scratch) / f"{name}.mp4" for name in ("clip", "ours", "peer"))
         write_video(panning(frames), clip)
-        ours_s, printed = timed("covey", "redact", clip, "--out", ours, "--json")
+        ours_s, printed = timed("covey", "redact", clip, "--out", ours, *without, "--json")
         peer_s, _ = timed("deface", clip, "--output", peer, "--replacewith", "solid")
         assert count_frames(ours) == count_frames(peer) == frames
     return {

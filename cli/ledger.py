@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from covey.cli.console import FleetFolder, Json, answer, progress_bars, show
+from covey.cli.signing import LedgerKey, trusted_ledger_key
 
 if TYPE_CHECKING:
     from covey.compliance.verification import Verified
@@ -34,9 +35,7 @@ def verify(
     file: Annotated[
         Path | None, typer.Argument(help="An export or a proof. Without one, the fleet's ledger.")
     ] = None,
-    key: Annotated[
-        str | None, typer.Option(metavar="HEX", help="The public key that must have signed FILE.")
-    ] = None,
+    key: LedgerKey = None,
     checkpoint: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="An earlier checkpoint or export that it must extend."),
@@ -51,7 +50,9 @@ def verify(
         if file:
             from covey.compliance.exports import verify_export
 
-            verified = verify_export(file, key, checkpoint, progress)
+            file.stat()  # a missing file is the first thing to say
+            signer = trusted_ledger_key(fleet, key, checkpoint)
+            verified = verify_export(file, signer, checkpoint, progress)
         else:
             from covey.server.fleet import Fleet
 

@@ -31,9 +31,15 @@ def redact(
     strict: Annotated[
         bool, typer.Option("--strict", help="Keep only the words of a fixed vocabulary.")
     ] = False,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LAYER", help="Leave faces or text visible. Else all layers must run."
+        ),
+    ] = None,
     require: Annotated[
         list[str] | None,
-        typer.Option(metavar="LAYER", help="Fail without this layer: faces or text."),
+        typer.Option(metavar="LAYER", help="Fail even if --without names this layer."),
     ] = None,
     threads: Annotated[int, typer.Option(min=1, max=256)] = min(os.cpu_count() or 1, 8),
     models: Models = None,
@@ -41,9 +47,9 @@ def redact(
 ) -> None:
     """Cover people in a video or a picture, turn speech into scrubbed text, or scrub text."""
     if text:
-        if file or out or as_json or require:
+        if file or out or as_json or require or without:
             raise typer.BadParameter(
-                "it reads standard input and writes lines; give no FILE, --out, --require or --json"
+                "it reads standard input and writes lines; give no FILE, --out, layer or --json"
             )
         _scrub_lines(models, strict)
         return
@@ -57,14 +63,14 @@ def redact(
             out,
             models=models,
             require=require or (),
+            without=without or (),
             strict=strict,
             threads=threads,
             progress=progress,
         )
     layers = ", ".join(done.layers)
     if done.missing:
-        missing = " or ".join(done.missing)
-        tell("warning", f"no model for {missing}, so only {layers} ran; try `covey models fetch`")
+        tell("warning", f"{' and '.join(done.missing)} may be visible, since only {layers} ran")
     masked = f"{done.masked_share:.0%} of {done.frames} frame(s) masked; " if done.frames else ""
     answer(as_json, done.model_dump(), f"{out}: {masked}layers: {layers}")
 
@@ -98,6 +104,8 @@ def _scrub_lines(models: Path | None, strict: bool) -> None:
         try:
             line = data.decode("utf-8-sig").rstrip("\r\n")
         except UnicodeDecodeError:
-            raise InputError(f"{where}: not UTF-8; convert the text") from None
+            line = None
+        if line is None or "\0" in line:  # UTF-16 decodes too, and no layer can read its words
+            raise InputError(f"{where}: not UTF-8; convert the text")
         sys.stdout.buffer.write(scrubber.scrub(line).encode() + b"\n")
         sys.stdout.buffer.flush()

@@ -65,7 +65,9 @@ def refine(
         if out:
             runs.export(opened, made.run, out)
         if validate:
-            candidates.validate(opened, made.run.id, progress=progress)
+            candidates.validate(
+                opened, made.run.id, progress=progress, backend=simulator, map_=map_
+            )
     run = runs.find(opened, made.run.id)
     with opened.reading() as connection:
         found = lineage.of(connection, run.policy_sha256 or "")

@@ -131,6 +131,7 @@ def export(
 def verify(
     file: Annotated[Path, typer.Argument(help="From `export`.")],
     root: Root = None,
+    fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
     """Check an exported release, with no server. The status is 1 if it does not verify."""
@@ -138,9 +139,7 @@ def verify(
 
     from covey.core import release_file
 
-    found = release_file.verify(file, root)
-    if not found.pinned:
-        tell("warning", "anyone can make a root; give --root to show that this is your fleet's")
+    found = release_file.verify(file, signing.trusted_root(fleet, root))
     if found.expires < datetime.now(UTC):
         tell("warning", f"its approval ended on {found.expires:%F}; export it again")
     print(found.model_dump_json()) if as_json else show(_described(found))
@@ -166,7 +165,7 @@ def _described(found: "Verified") -> list[tuple[str, object]]:
         ("Its ancestors'", "; ".join(earlier) or "none had federated training"),
         ("Clips", manifest.clips_use),
         ("Signed by", f"{', '.join(each[:16] for each in found.signed_by)}"),
-        ("Root", f"{found.root} ({'pinned' if found.pinned else 'taken from the file itself'})"),
+        ("Root", found.root),
         ("Not shown", "whether it was revoked after it was exported"),
     ]
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from covey.cli.console import FleetFolder, Json, answer, progress_bars, tell, unused_folder
+from covey.cli.signing import LedgerKey, trusted_ledger_key
 
 if TYPE_CHECKING:
     from covey.compliance.verification import Verified
@@ -68,21 +69,19 @@ def audit(
 @app.command()
 def verify(
     folder: Annotated[Path, typer.Argument(help="From `covey report audit`.")],
-    key: Annotated[
-        str | None, typer.Option(metavar="HEX", help="The public key that must have signed it.")
-    ] = None,
+    key: LedgerKey = None,
     checkpoint: Annotated[
         Path | None, typer.Option(metavar="FILE", help="An earlier one, that it must extend.")
     ] = None,
+    fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
     """Check an audit pack: its ledger, and each report against it."""
     from covey.compliance import packs
 
+    signer = trusted_ledger_key(fleet, key, checkpoint)
     with progress_bars() as progress:
-        verified = packs.verify(folder, key, checkpoint, progress)
-    if not (key or checkpoint):
-        tell("warning", "it was checked against its own key; give the fleet's with --key")
+        verified = packs.verify(folder, signer, checkpoint, progress)
     _print(verified, f"{folder} is whole", folder, as_json)
 
 

@@ -8,12 +8,20 @@ from covey.server import dossiers, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import State
 from covey.server.signing.keys import Keyring
+from covey.simulation import spread
+from covey.simulation.backend import Backend
 from covey.simulation.evidence.fleet import ENOUGH_SHADOW
 from covey.simulation.verdicts import Validation
 
 
 def validate(
-    fleet: Fleet, number: int, seed: int | None = None, progress: Progress = silent
+    fleet: Fleet,
+    number: int,
+    seed: int | None = None,
+    progress: Progress = silent,
+    *,
+    backend: Backend | None = None,
+    map_: spread.Map = spread.here,
 ) -> Validation:
     """Judge a run's policy by the gates. Each run has episodes of its own, unless given a seed."""
     run = runs.find(fleet, number)
@@ -23,6 +31,8 @@ def validate(
         number if seed is None else seed,
         selection=run.selection,
         must_improve=run.left_out is None,
+        backend=backend,
+        map_=map_,
         progress=progress,
     ).validation
     state, note = State.AWAITING, "passed its gates"

@@ -3,13 +3,10 @@
 import time
 from contextlib import suppress
 
-from sqlalchemy import func, select
-
 from covey.server import alerts, consent_memory, data_engine, erasures, rollout, schedule, uploads
 from covey.server.fleet import Fleet
 from covey.server.robots import versions
 from covey.server.signing import upkeep
-from covey.server.tables.clips import clips, holdings
 
 _EXAMINING_S = 5.0
 
@@ -20,11 +17,8 @@ def expire_uploads(fleet: Fleet) -> None:
 
 def examine_clips(fleet: Fleet) -> None:
     """For a few seconds at a time, so that the other chores have their turn."""
-    held = select(func.count()).select_from(clips)
-    examined = select(func.count()).where(holdings.c.name.startswith("findings/"))
-    with fleet.reading() as connection:
-        if connection.scalars(held).one() <= connection.scalars(examined).one():
-            return
+    if not (unexamined := data_engine.unexamined_clips(fleet)):
+        return
     ends_s = time.monotonic() + _EXAMINING_S
 
     def briefly(label: str, done: int, total: int) -> None:
@@ -32,7 +26,7 @@ def examine_clips(fleet: Fleet) -> None:
             raise TimeoutError
 
     with suppress(TimeoutError):
-        data_engine.fit_new_clips(fleet, briefly)
+        data_engine.fit_new_clips(fleet, briefly, among=unexamined)
 
 
 def judge_rollout(fleet: Fleet) -> None:

@@ -1,12 +1,12 @@
 """Which clips may be used, and what is found in them."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property, partial
 
-from sqlalchemy import Connection, select
+from sqlalchemy import ColumnElement, Connection, exists, select
 
 from covey.compliance.ledger import Ledger
 from covey.core.consent import Purpose
@@ -19,6 +19,7 @@ from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.selection import EVERYONE, Selection
 from covey.server.tables.clips import clips as clips_table
+from covey.server.tables.clips import holdings as holdings_table
 from covey.server.vault import ErasedError
 from covey.simulation import spread
 from covey.simulation.replay import Fit
@@ -60,12 +61,23 @@ def usable_clips(fleet: Fleet, selection: Selection = EVERYONE) -> list[UsableCl
         return _usable(fleet, connection, selection)
 
 
+def unexamined_clips(fleet: Fleet) -> list[UsableClip]:
+    """The usable clips that have no finding. It asks only the database, and reads no finding."""
+    name = "findings/" + clips_table.c.robot + "/" + clips_table.c.sha256
+    with fleet.reading() as connection:
+        return _usable(fleet, connection, EVERYONE, ~exists().where(holdings_table.c.name == name))
+
+
 def _usable(
-    fleet: Fleet, connection: Connection, selection: Selection, **only: str
+    fleet: Fleet,
+    connection: Connection,
+    selection: Selection,
+    *conditions: ColumnElement[bool],
+    **only: str,
 ) -> list[UsableClip]:
     uses, table = subjects.Uses(connection, fleet.clock.now()), clips_table
     query = select(table).filter_by(restricted=False, **only).order_by("robot", "day", "sha256")
-    rows = connection.execute(query).all()
+    rows = connection.execute(query.where(*conditions)).all()
     sites = {
         each.name: each.site
         for each in roster.among(connection, {row.robot for row in rows})
@@ -88,15 +100,25 @@ def require_usable(fleet: Fleet, ledger: Ledger, clips: Collection[ClipId]) -> N
 
 
 def fit_new_clips(
-    fleet: Fleet, progress: Progress = silent, map_: spread.Map = spread.here, again: bool = False
+    fleet: Fleet,
+    progress: Progress = silent,
+    map_: spread.Map = spread.here,
+    again: bool = False,
+    *,
+    among: Sequence[UsableClip] | None = None,
 ) -> int:
     """Check, tag and replay each clip once, or all of them `again`. Says how many it did."""
     robot = simulated(fleet) if fleet.settings.simulated_as else None
     work = partial(examine, fleet.contract, robot, fleet.settings.simulator)
-    new, done = [each for each in usable_clips(fleet) if again or not _is_done(each, robot)], 0
+    clips = usable_clips(fleet) if among is None else among
+    new, done = [clip for clip in clips if again or not _is_done(clip, robot)], 0
     for start in range(0, len(new), _AT_ONCE):
-        allowed = {each.id for each in usable_clips(fleet)}
-        batch = [each for each in new[start : start + _AT_ONCE] if each.id in allowed]
+        with fleet.reading() as connection:
+            batch = [
+                clip
+                for clip in new[start : start + _AT_ONCE]
+                if _usable(fleet, connection, EVERYONE, **clip.id._asdict())
+            ]
         read = {each: data for each in batch if (data := _read(fleet, each))}
         for each, finding in zip(read, map_(work, list(read.values())), strict=True):
             with fleet.transaction() as ledger:

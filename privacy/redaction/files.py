@@ -12,7 +12,7 @@ from covey.privacy.redaction import media, video
 
 class Redacted(Value):
     layers: tuple[str, ...]  # those that ran
-    missing: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()  # those that were left out
     models: dict[str, str]  # each with its SHA-256
     frames: int = 0
     masked_share: float | None = None  # of all pixels
@@ -24,23 +24,30 @@ def redact(
     *,
     models: Path | None = None,
     require: Collection[str] = (),
+    without: Collection[str] = (),
     strict: bool = False,
     threads: int = 1,
     progress: Progress = silent,
 ) -> Redacted:
-    """Mask a video or a picture. Audio becomes text, as does a video's when `out` ends in .txt."""
+    """Mask a video or a picture. Audio becomes text, as does a video's when `out` ends in .txt.
+
+    Every layer must run, except those in `without`. Naming one in `require` too is an error.
+    """
     refuse_existing(out)
     kind, suffix = media.kind(path), out.suffix.lower()
     if kind == "audio" and suffix != ".txt":
         raise InputError(f"{out}: audio leaves only as text; end the name in .txt")
     if kind != "picture" and suffix == ".txt":
-        if require:
-            raise InputError("--require applies to video and pictures; leave it out")
+        if require or without:
+            raise InputError("--require and --without apply to video and pictures; leave them out")
         return _transcribe(path, out, models, strict, threads)
     if strict:
         raise InputError("--strict applies to speech and text; leave it out")
     video.check_output(path, out)  # before the models take seconds to load
-    masker = video.Masker(models, require=require, threads=threads)
+    video.check_layers(*require)
+    if both := sorted(set(require) & set(without)):
+        raise InputError(f"{both[0]} is both required and left out; choose one")
+    masker = video.Masker(models, without=without, threads=threads)
     masked = video.redact_file(path, out, masker, progress)
     return Redacted(
         layers=masker.layers,

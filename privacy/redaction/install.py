@@ -23,6 +23,9 @@ def fetch_all(
             if model in REQUIRED:
                 raise
             place = home(models) / model.name / model.main
-            warnings.append(f"{error}; its layer stays off until you save that file as {place}")
+            warnings.append(
+                f"{error}; video and pictures are not redacted until you save that file as "
+                f"{place}, or leave its layer out"
+            )
     progress("Fetching models", len(wanted), len(wanted))
     return installed, warnings

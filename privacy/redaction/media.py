@@ -26,7 +26,7 @@ MAX_PIXELS = 2**26
 MAX_VIDEO_SIDE = 8192
 TICK_S = Fraction(1, 90_000)
 
-_PICTURES = "JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM"
+_PICTURES = "JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "AVIF"
 # No playlists: one could make FFmpeg open other files or hosts.
 _CONTAINERS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ivf,h264,hevc,obu,gif,yuv4mpegpipe,"

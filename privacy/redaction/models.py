@@ -41,7 +41,8 @@ def home(given: Path | None = None) -> Path:
 def locate(name: str, main: str, given: Path | None = None) -> Installed:
     if not (path := home(given) / name / main).is_file():
         raise MissingModelError(
-            f"{path}: missing; run `covey models fetch`, or name a folder with --models"
+            f"{path}: missing; run `covey models fetch`, save it there yourself, "
+            "or name a folder with --models"
         )
     return Installed(name, path.parent, _sha256(path))
 

@@ -117,7 +117,7 @@ def read_audio(path: Path) -> Array:
             for frame in chain(container.decode(audio=0), [None]):
                 for block in resampler.resample(frame):
                     # FFmpeg's own mix drops channels of a microphone array that it takes for bass.
-                    parts.append(block.to_ndarray().mean(axis=0))
+                    parts.append(_mixed(block.to_ndarray()))
                     count += block.samples
                 if count > MAX_AUDIO_S * RATE_HZ:
                     raise InputError(f"{path}: longer than {MAX_AUDIO_S:,} s; cut it into parts")
@@ -125,3 +125,11 @@ def read_audio(path: Path) -> Array:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{path}: cannot be read as audio ({cause})") from None
     return np.concatenate(parts)
+
+
+def _mixed(channels: Array) -> Array:
+    """The mean of [channels, time]. A microphone that is wired the other way round is inverted."""
+    first = channels[0]
+    opposed = channels @ first < -0.9 * np.linalg.norm(channels, axis=1) * np.linalg.norm(first)
+    mixed: Array = np.where(opposed[:, None], -channels, channels).mean(axis=0)
+    return mixed

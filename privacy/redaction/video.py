@@ -28,20 +28,38 @@ class Masked:
 
 
 class Masker:
-    """Runs each layer whose model is installed. `people` and those in `require` must be."""
+    """Covers what the layers find in pictures and video. By default it needs every layer's model.
+
+    A layer outside `require` runs only if its model is installed, and one in `without` never runs.
+    `people` is always required.
+    """
 
     def __init__(
-        self, models: Path | None = None, *, require: Collection[str] = (), threads: int = 1
+        self,
+        models: Path | None = None,
+        *,
+        require: Collection[str] = tuple(LAYERS),
+        without: Collection[str] = (),
+        threads: int = 1,
     ) -> None:
-        if unknown := sorted(set(require) - set(LAYERS)):
-            raise InputError(f"{unknown[0]}: no such layer; choose from {', '.join(LAYERS)}")
+        check_layers(*require, *without)
+        if "people" in without:
+            raise InputError("the people layer cannot be left out; only faces and text can")
         installed = {}
         for layer, model in LAYERS.items():
+            if layer in without:
+                continue
             try:
                 installed[layer] = locate(model.name, model.main, models)
-            except MissingModelError:
-                if layer == "people" or layer in require:
+            except MissingModelError as error:
+                if layer == "people":
                     raise
+                if layer in require:
+                    raise MissingModelError(
+                        f"{error}. Without it, {layer} would stay visible. To accept that, give "
+                        f"`covey redact` --without {layer}, or take it out of a robot's "
+                        "clips.require"
+                    ) from None
         self.layers = tuple(installed)
         self.missing = tuple(layer for layer in LAYERS if layer not in installed)
         self.models = {each.name: each.sha256 for each in installed.values()}
@@ -77,6 +95,11 @@ class Masker:
         pixels, share = fill(picture, paint(boxes, picture.shape))
         media.write_picture(pixels, out)
         return Masked(1, share)
+
+
+def check_layers(*names: str) -> None:
+    if unknown := sorted(set(names) - set(LAYERS)):
+        raise InputError(f"{unknown[0]}: no such layer; choose from {', '.join(LAYERS)}")
 
 
 def check_output(path: Path, out: Path) -> bool:

@@ -135,9 +135,8 @@ def read(path: Path) -> Draft:
         return parse(Draft, file.read(MAX_BYTES), path)
 
 
-def require_root(draft: Draft, pin: str | None) -> None:
-    if pin is not None:
-        require_pinned(pin, [fingerprint(draft.old.root_json.encode())])
+def require_root(draft: Draft, pin: str) -> None:
+    require_pinned(pin, [fingerprint(draft.old.root_json.encode())])
 
 
 def sign_file(path: Path, draft: Draft, keys: Keyring) -> Standing:

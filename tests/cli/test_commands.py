@@ -90,11 +90,11 @@ def test_the_demos_ledger_verifies_until_it_is_changed(demo, tmp_path):
     out, result = demo
     export = tmp_path / "ledger.jsonl"
     assert covey("ledger", "export", "--fleet", out, "--out", export).returncode == 0
-    verified = json.loads(covey("ledger", "verify", export, "--json").stdout)
+    verified = json.loads(covey("ledger", "verify", export, "--fleet", out, "--json").stdout)
     assert verified["entries"] == result["ledger"]["entries"] + 1  # the export itself
     assert verified["kinds"]["training.joined"] == 14
     export.write_text(export.read_text().replace("rolled back", "production"))
-    assert covey("ledger", "verify", export).returncode == 1
+    assert covey("ledger", "verify", export, "--fleet", out).returncode == 1
 
 
 def test_help_has_no_stray_backslash():

@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import typer
+from PIL import Image
 from typer.testing import CliRunner
 
 from covey.cli.redact import redact
 from covey.core.errors import InputError
 from covey.privacy.redaction.media import Frame, count_frames, write_picture
-from tests.privacy.video_support import encode, install_people
+from covey.privacy.redaction.speech import read_audio
+from tests.privacy.video_support import encode, install_faces, install_people
 from tests.support import covey
 
 
@@ -35,8 +37,9 @@ def run(arguments, text=None):
     return CliRunner().invoke(app, arguments.split(), text, catch_exceptions=False)
 
 
-def test_it_prints_one_object_and_warns_of_the_layers_that_did_not_run(folder):
-    done = covey("redact", "a.mp4", "--out", "b.mp4", "--models", "models", "--json")
+def test_it_prints_one_object_and_warns_of_the_layers_that_were_left_out(folder):
+    install_faces(folder / "models")
+    done = run("a.mp4 --out b.mp4 --models models --without faces --without text --json")
     result = json.loads(done.stdout)
     assert (result["layers"], result["frames"], count_frames(folder / "b.mp4")) == (
         ["people"],
@@ -44,7 +47,21 @@ def test_it_prints_one_object_and_warns_of_the_layers_that_did_not_run(folder):
         3,
     )
     assert result["masked_share"] == pytest.approx(0.09, abs=0.02)
-    assert "warning: no model for faces or text, so only people ran" in done.stderr
+    assert "warning: faces and text may be visible, since only people ran" in done.stderr
+
+
+def test_an_avif_file_is_a_picture(folder):
+    Image.open("a.png").save("a.avif")
+    done = run("a.avif --out b.png --models models --without faces --without text --json")
+    assert json.loads(done.stdout)["masked_share"] == pytest.approx(0.09, abs=0.02)
+
+
+def test_two_microphones_of_opposite_polarity_do_not_cancel(folder):
+    tone = (8000 * np.sin(np.arange(16_000) / 10)).astype(np.int16)
+    with wave.open("opposed.wav", "wb") as file:
+        file.setparams((2, 2, 16_000, 0, "NONE", ""))
+        file.writeframes(np.column_stack([tone, -tone]).tobytes())
+    assert read_audio(folder / "opposed.wav") == pytest.approx(tone / 2**15, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +76,14 @@ def test_it_prints_one_object_and_warns_of_the_layers_that_did_not_run(folder):
         ("notes.txt --out b.txt", "notes.txt: not a whole video, picture or recording"),
         ("a.mp4 --out b.mp4 --strict", "applies to speech and text"),
         ("a.mp4 --out b.mp4 --models nowhere", "covey models fetch"),
-        ("a.mp4 --out b.mp4 --models models --require faces", "yunet/model.onnx: missing"),
+        ("a.mp4 --out b.mp4 --models models", "yunet/model.onnx: missing.*--without faces"),
+        ("a.png --out b.png --models models", "faces would stay visible"),
+        ("a.png --out b.png --models models --require people", "faces would stay visible"),
+        ("a.png --out b.png --models models --without faces", "text would stay visible"),
+        ("a.png --out b.png --models models --without people", "cannot be left out"),
+        ("a.png --out b.png --models models --without txt", "txt: no such layer"),
+        ("a.png --out b.png --without text --require text", "both required and left out"),
+        ("a.wav --out b.txt --without text", "apply to video and pictures"),
         ("a.wav --out b.txt --models models", "covey models fetch"),
     ],
 )
@@ -83,9 +107,15 @@ def test_text_comes_out_line_for_line():
     assert "0123" not in last
 
 
-def test_text_in_another_encoding_is_refused():
+@pytest.mark.parametrize("line", ["José".encode("latin-1"), "Ann".encode("utf-16-le")])
+def test_text_in_another_encoding_is_refused(line):
     with pytest.raises(InputError, match="line 2: not UTF-8"):
-        run("--text --strict", "stop\nJosé".encode("latin-1"))
+        run("--text --strict", b"stop\n" + line)
+
+
+def test_text_is_not_scrubbed_with_fewer_layers_when_a_model_is_missing(folder):
+    with pytest.raises(InputError, match="covey models fetch"):
+        run("--text --models models", "ask zbigniew")
 
 
 @pytest.mark.real_data

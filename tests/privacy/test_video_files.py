@@ -17,7 +17,7 @@ SECRET = "12 Acacia Avenue"
 
 @pytest.fixture
 def masker(tmp_path):
-    return Masker(install_people(tmp_path / "models"))
+    return Masker(install_people(tmp_path / "models"), require=())
 
 
 def scene(count=4, height=96, width=128):
@@ -187,7 +187,7 @@ def test_an_existing_file_is_never_replaced(tmp_path, masker):
 def test_a_missing_layer_is_listed_unless_it_is_required(tmp_path, masker):
     assert (masker.layers, masker.missing) == (("people",), ("faces", "text"))
     with pytest.raises(MissingModelError, match="yunet"):
-        Masker(tmp_path / "models", require=["faces"])
+        Masker(tmp_path / "models")
     with pytest.raises(MissingModelError, match="detr-resnet-50"):
         Masker(tmp_path / "nowhere")
     with pytest.raises(InputError, match="plates: no such layer"):
@@ -199,16 +199,16 @@ def test_a_damaged_model_stops_the_work_even_in_an_optional_layer(tmp_path, name
     (folder := install_people(tmp_path) / name).mkdir(exist_ok=True)
     (folder / "model.onnx").write_text("<html>")
     with pytest.raises(InputError, match=f"{name}/model.onnx: not the model"):
-        Masker(tmp_path)
+        Masker(tmp_path, require=())
 
 
 def test_a_model_that_gives_nan_is_not_taken_to_have_found_nothing(tmp_path):
     with pytest.raises(InputError, match="not finite"):
-        Masker(install_people(tmp_path, score=np.nan)).mask(scene(), tmp_path / "a.mp4")
+        Masker(install_people(tmp_path, score=np.nan), require=()).mask(scene(), tmp_path / "a.mp4")
 
 
 def test_the_face_layer_covers_its_box_with_a_margin(tmp_path):
-    masker = Masker(install_faces(install_people(tmp_path, score=0)))
+    masker = Masker(install_faces(install_people(tmp_path, score=0)), without=["text"])
     assert (masker.layers, list(masker.models)) == (
         ("people", "faces"),
         ["detr-resnet-50", "yunet"],

@@ -47,7 +47,7 @@ def folder_with(models, files):
 @pytest.fixture(scope="module")
 def masker(tmp_path_factory):
     """With no face layer, whatever is installed."""
-    return Masker(folder_with(tmp_path_factory.mktemp("models"), {}), threads=2)
+    return Masker(folder_with(tmp_path_factory.mktemp("models"), {}), require=(), threads=2)
 
 
 @pytest.fixture(scope="module")

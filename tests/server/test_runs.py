@@ -271,3 +271,20 @@ def test_the_server_examines_new_clips_unasked(embedded):
     for chore in chores.ALL:
         chore(embedded.fleet)
     assert "failure" in data_engine.usable_clips(embedded.fleet)[0].finding.tags
+
+
+def test_a_clip_that_may_not_be_examined_makes_no_tick_read_the_findings(embedded, monkeypatch):
+    first, isolated = embedded.add_robots(2)
+    for robot in first, isolated:
+        embedded.work(robot, 1, fall_at=30)
+    embedded.sync()
+    membership.isolate(embedded.fleet, isolated.name)
+    chores.examine_clips(embedded.fleet)
+    read, get = [], embedded.fleet.store.get
+    monkeypatch.setattr(embedded.fleet.store, "get", lambda name: read.append(name) or get(name))
+    chores.examine_clips(embedded.fleet)
+    assert read == []
+    membership.isolate(embedded.fleet, isolated.name, lift=True)
+    chores.examine_clips(embedded.fleet)
+    assert [name for name in read if first.name in name] == []
+    assert all(clip.finding for clip in data_engine.usable_clips(embedded.fleet))
