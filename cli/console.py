@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from covey.core.text.names import shown
+
 if TYPE_CHECKING:
     from covey.core.progress import Progress
 
@@ -73,7 +75,7 @@ def tell(kind: str, message: object) -> None:
 
 def _printable(text: object) -> str:
     """A name from a user's file must not be able to drive the terminal."""
-    return "".join(each if each.isprintable() else " " for each in str(text))
+    return shown(str(text))
 
 
 @contextmanager

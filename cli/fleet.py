@@ -47,7 +47,7 @@ def invite(
         again=again,
     )
     expires = tls.expiry(token.certificate).isoformat()
-    answer(as_json, {"robot": robot, "token": token.text(), "expires": expires}, token.text())
+    answer(as_json, {"robot": token.robot, "token": token.text(), "expires": expires}, token.text())
 
 
 @app.command("list")

@@ -73,6 +73,29 @@ def tie(
     answer(as_json, fields, f"{subject} is tied to {', '.join(robot)} {holds.in_words(period)}")
 
 
+@app.command()
+def merge(
+    subject: Subject,
+    into: Annotated[str, typer.Option(metavar="SUBJECT", help="The spelling that stays.")],
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Make one subject of a person who was entered in two spellings. It cannot be undone."""
+    from covey.server.rights import duplicates
+
+    duplicates.merge(opened(fleet), subject, into)
+    answer(as_json, {"subject": into, "merged": subject}, f"{subject} is merged into {into}")
+
+
+@app.command()
+def separate(subject: Subject, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
+    """Record that a subject is another person than those whose names look the same."""
+    from covey.server.rights import duplicates
+
+    duplicates.separate(opened(fleet), subject)
+    answer(as_json, {"subject": subject}, f"{subject} stays a subject of their own")
+
+
 @hold_app.command()
 def place(
     ground: Annotated[str, typer.Option(help="The legal duty or claim. Certificates quote it.")],

@@ -4,7 +4,6 @@ A long sheet has a column that names the purpose. A wide one has a column for ea
 """
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import tzinfo
@@ -17,6 +16,7 @@ from covey.core.delimited import MISSING
 from covey.core.errors import InputError
 from covey.core.files import check
 from covey.core.sheets import Sheet
+from covey.core.text.names import folded
 
 HEADER = "'subject', and either 'purpose' or a column for each purpose"
 
@@ -81,10 +81,6 @@ class Reading:
 def is_header(row: list[str]) -> bool:
     roles = set(map(_role, row))
     return "subject" in roles and bool(roles & {"purpose", *Purpose})
-
-
-def folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def read(sheet: Sheet, order: Order | None, local: tzinfo, notice: str | None) -> Reading:

@@ -12,15 +12,16 @@ from sqlalchemy import Connection
 
 from covey.compliance import consent, consent_sheet, notices
 from covey.compliance.consent import Terms
-from covey.compliance.consent_sheet import Answer, Reading, folded
+from covey.compliance.consent_sheet import Answer, Reading
 from covey.compliance.history import History, Record
 from covey.core import dates, sheets
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.progress import Progress, silent
+from covey.core.text.names import folded
 from covey.core.values import Value, describe, sha256
-from covey.server import subjects
 from covey.server.fleet import Fleet
+from covey.server.rights import spellings
 
 Effect: TypeAlias = Literal["in force", "superseded", "expired", "known", "left out"]
 
@@ -105,7 +106,7 @@ def _plan(
     connection: Connection, now: datetime, path: Path, reading: Reading, options: Options
 ) -> tuple[tuple[Change, ...], list[tuple[Record, Terms]]]:
     faults, versions = list(reading.faults), list(notices.listed(connection))
-    answers = list(_named(reading.answers, subjects.known(connection), options, faults))
+    answers = list(_named(reading.answers, connection, options, faults))
     faults += _contradictions(answers)
     histories, new, outcomes = consent.histories(connection), [], []
     for answer in sorted(answers, key=lambda each: (each.subject, not each.when, each.agrees)):
@@ -139,15 +140,19 @@ def _plan(
 
 
 def _named(
-    answers: list[Answer], known: set[str], options: Options, faults: list[tuple[int, str]]
+    answers: list[Answer], connection: Connection, options: Options, faults: list[tuple[int, str]]
 ) -> Iterator[Answer]:
     """With the fleet's spelling of each name. A misspelt one must not pass for a withdrawal."""
-    spellings = defaultdict(list)
+    known, merges = spellings.known(connection), spellings.merges(connection)
+    undecided = {name: group for group in spellings.all_undecided(connection) for name in group}
+    by_fold = defaultdict(list)
     for name in sorted(known):
-        spellings[folded(name)].append(name)
+        by_fold[folded(name)].append(name)
     for answer in answers:
-        name = answer.subject
-        alike = [name] if name in known else spellings[folded(name)]
+        name = merges.get(answer.subject, answer.subject)
+        alike = [name] if name in known else by_fold[folded(name)]
+        if name in undecided and not answer.agrees:
+            faults.append((answer.line, f"{undecided[name]} have one name; {spellings.REMEDY}"))
         if not alike and options.new_subjects:
             alike.append(name)
         if len(alike) != 1:

@@ -9,7 +9,7 @@ from covey.core.checkup import Caution, Finding
 from covey.core.errors import InputError
 from covey.server import forecast, releases, runs
 from covey.server.fleet import Fleet
-from covey.server.rights import deadlines
+from covey.server.rights import deadlines, duplicates
 from covey.server.robots import versions
 from covey.server.service import monitor, supervisor
 from covey.server.signing import upkeep
@@ -83,6 +83,7 @@ def examine(path: Path) -> list[Finding]:
         address=address,
         service=service,
         robots=lambda: versions.examine(fleet),
+        names=lambda: duplicates.examine(fleet),
         schedule=schedule,
         erasure=lambda: deadlines.examine(fleet),
     )

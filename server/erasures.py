@@ -21,6 +21,7 @@ from covey.server.rights import (
     certificates,
     deadlines,
     desk,
+    duplicates,
     holds,
     pages,
     records,
@@ -59,6 +60,7 @@ def sweep(fleet: Fleet, *, expire: bool = False) -> None:
         work = work or [partial(pages.rewrite, fleet)]  # a restore may have left it to do
         if expire := expire or not expired or abs(now - expired) >= _RETENTION_EVERY:
             work = [partial(_mend_mirror, fleet), *work, *retention.parts(fleet)]
+            work.append(partial(duplicates.alert, fleet))
         work += [partial(each, fleet) for each in (certificates.issue_due, deadlines.warn)]
         failures = list(filter(None, map(_failure_of, work)))
         if failures:

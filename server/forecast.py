@@ -10,6 +10,7 @@ from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import check, load_toml
 from covey.core.spend import Spend
+from covey.core.text.names import among
 from covey.core.values import Value
 from covey.privacy.plan import LARGEST_EPSILON, SMALLEST_COHORT, Guarantee, Plan
 from covey.server import presence, roster, runs
@@ -135,7 +136,7 @@ def check_selection(fleet: Fleet, selection: Selection) -> None:
     """A misspelt name must not pass for a part of the fleet with no robots."""
     with fleet.reading() as connection:
         sites = {each.site for each in roster.enrolled(connection)}
-    _check_names("site", selection.sites, sites)
+    _check_names("site", [site for site in selection.sites if not among(site, sites)], sites)
     _check_names("hardware model", selection.hardware, set(fleet.settings.hardware))
 
 

@@ -42,10 +42,12 @@ def invite(
     now, life = fleet.clock.now(), timedelta(hours=hours)
     key = tls.private_key(secret := tls.new_secret()).public_key()
     with fleet.transaction() as ledger:
+        robot = roster.spelling(ledger.connection, robot)
         known = roster.find(ledger.connection, robot) if again else None
         if not again and roster.enrolled(ledger.connection, robot):
             raise InputError(f"{robot} is already enrolled; add --again to give it new keys")
         placement = _placement(fleet, known, site, hardware, subjects)
+        placement = roster.spelt(ledger.connection, placement)
         row = {
             "robot": robot,
             "key": tls.public_pem(key).decode(),
@@ -135,8 +137,10 @@ def move(
 ) -> Placement:
     """From now on. What the robot saw before stays its earlier subjects'."""
     with fleet.transaction() as ledger:
+        robot = roster.spelling(ledger.connection, robot)
         known = roster.find(ledger.connection, robot)
         placement = _placement(fleet, known, site, hardware, subjects)
+        placement = roster.spelt(ledger.connection, placement)
         roster.place(ledger, robot, placement)
         roster_memory.remember(ledger, robot)
         ledger.connection.execute(invitations.delete().filter_by(robot=robot))  # it would undo this
@@ -149,6 +153,7 @@ def move(
 def isolate(fleet: Fleet, robot: str, *, lift: bool = False) -> None:
     """The gateway looks this up on every call, so it holds for open connections too."""
     with fleet.transaction() as ledger:
+        robot = roster.spelling(ledger.connection, robot)
         if roster.find(ledger.connection, robot).isolated == lift:
             changed = robots.update().filter_by(name=robot).values(isolated=not lift)
             ledger.connection.execute(changed)

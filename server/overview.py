@@ -63,8 +63,8 @@ def listed(
 
 
 def find(fleet: Fleet, name: str) -> Overview:
-    query = select(_states(fleet)).filter_by(name=name)
     with fleet.reading() as connection:
+        query = select(_states(fleet)).filter_by(name=(name := roster.spelling(connection, name)))
         if not (row := name.isprintable() and connection.execute(query).first()):
             raise InputError(f"no robot is named {name!r}; see the list of robots")
         return _described(fleet, connection, *row)

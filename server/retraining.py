@@ -12,7 +12,7 @@ from covey.server.fleet import Fleet
 from covey.server.forecast import Forecast
 from covey.server.public import catalogue as public
 from covey.server.public.lineage import uses_of
-from covey.server.rights import reach, scope
+from covey.server.rights import reach, scope, spellings
 from covey.server.rights.scope import Cover
 from covey.server.runs import Run
 from covey.server.tables.runs import runs as runs_table
@@ -48,7 +48,7 @@ def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
     """It changes nothing."""
     now, current = fleet.clock.now(), releases.production_version(fleet, run.select)
     with fleet.reading() as connection:
-        subjects.require_known(connection, subject)
+        spellings.require_decided(connection, subject := subjects.find(connection, subject))
         _require_public_unused(connection, subject, now)
         spans = scope.of_subject(connection, subject)
         reached, days = reach.of(connection, spans, now, subject), Cover(spans)

@@ -7,17 +7,19 @@ from datetime import date, datetime
 from typing import Any
 
 from pydantic import Field
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, func, select, union
 
 from covey.compliance import consent
 from covey.compliance.ledger import Ledger
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.gateway import Period
+from covey.core.text import names
 from covey.core.values import Label, Value
+from covey.server.rights import spellings
 from covey.server.selection import EVERYONE, Selection
+from covey.server.tables.robots import invitations, ties
 from covey.server.tables.robots import robots as robots_table
-from covey.server.tables.robots import ties
 
 MANY = 300  # robots, beyond which it is quicker to read the whole fleet than each
 
@@ -66,6 +68,30 @@ def find(connection: Connection, name: str) -> Enrolled:
     return found[0]
 
 
+def spelling(connection: Connection, name: str) -> str:
+    """The fleet's spelling of a robot's name, enrolled or invited, or the name itself if it is new.
+
+    Raises `InputError` if it could be any of several robots.
+    """
+    if not (wanted := names.folded(name)).isprintable():
+        return name
+    columns = robots_table.c.name, invitations.c.robot  # they are in ASCII, which SQL can fold
+    query = union(*(select(column).where(func.lower(column) == wanted) for column in columns))
+    found = sorted(connection.scalars(query))
+    if len(found) > 1 and name not in found:
+        raise InputError(f"{name!r} may be any of {found}; give the name as it is spelt there")
+    return found[0] if len(found) == 1 else name
+
+
+def spelt(connection: Connection, placement: Placement) -> Placement:
+    """The placement, with the fleet's spelling of its site and of each subject."""
+    sites = connection.scalars(select(ties.c.name).filter_by(kind="site").distinct())
+    found = names.alike(placement.site, sites)
+    subjects = spellings.of_all(connection, placement.subjects)
+    site = found[0] if found and placement.site not in found else placement.site
+    return placement.model_copy(update={"site": site, "subjects": tuple(subjects)})
+
+
 def consenting(
     connection: Connection, now: datetime, purpose: Purpose, selection: Selection = EVERYONE
 ) -> list[Enrolled]:
@@ -86,6 +112,7 @@ def willing(
 def place(ledger: Ledger, robot: str, placement: Placement) -> None:
     """End the ties that no longer hold, and begin the new ones."""
     connection, now = ledger.connection, ledger.clock.now()
+    placement = spelt(connection, placement)
     wanted = [("site", placement.site), ("hardware", placement.hardware)]
     wanted += [("subject", each) for each in dict.fromkeys(placement.subjects)]
     current = connection.execute(select(ties).filter_by(robot=robot, until=None)).all()
@@ -135,7 +162,7 @@ def _joined(robot: Sequence[Any], its_ties: Sequence[Sequence[Any]]) -> Enrolled
         name=name,
         site=current["site"],
         hardware=current["hardware"],
-        subjects=tuple(subjects),
+        subjects=tuple(dict.fromkeys(subjects)),
         subjects_since=max(changes, default=None),
         tls_key=tls_key,
         expires=expires,

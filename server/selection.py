@@ -1,5 +1,6 @@
 """A part of the fleet: what a run trains on, and whom its policy is for."""
 
+from covey.core.text.names import among
 from covey.core.values import Label, Value
 
 
@@ -15,11 +16,14 @@ class Selection(Value):
         return not self.sites, not self.hardware
 
     def holds(self, site: str, hardware: str) -> bool:
-        return site in (self.sites or (site,)) and hardware in (self.hardware or (hardware,))
+        return among(site, self.sites or (site,)) and among(hardware, self.hardware or (hardware,))
 
     def covers(self, other: "Selection") -> bool:
         pairs = (self.sites, other.sites), (self.hardware, other.hardware)
-        return all(not mine or (theirs and set(theirs) <= set(mine)) for mine, theirs in pairs)
+        return all(
+            not mine or (theirs and all(among(name, mine) for name in theirs))
+            for mine, theirs in pairs
+        )
 
     def __str__(self) -> str:
         parts = [f"{key} {', '.join(names)}" for key, names in self if names]

@@ -6,20 +6,20 @@ from datetime import date, datetime
 from functools import cache, partial
 from typing import Self
 
-from sqlalchemy import Connection, Select, select, union
+from sqlalchemy import Connection, select
 
 from covey.compliance import consent, notices
 from covey.compliance.consent import PLAIN, Terms
 from covey.compliance.history import Record
-from covey.compliance.tables.consent import consent_remarks, consents
+from covey.compliance.tables.consent import consent_remarks
 from covey.compliance.tables.erasure import shifts
-from covey.compliance.tables.ledger import entries
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.files import check
 from covey.core.gateway import Period
 from covey.core.values import Label, Value
 from covey.server.fleet import Fleet
+from covey.server.rights import spellings
 from covey.server.tables.robots import ties
 
 
@@ -112,7 +112,7 @@ def grant(
 ) -> Standing:
     """Under the newest notice, if the terms name none."""
     with fleet.transaction() as ledger:
-        require_known(ledger.connection, subject)
+        subject = find(ledger.connection, subject)
         versions = list(notices.listed(ledger.connection))
         if fault := notices.fault(versions, terms.notice):
             raise InputError(fault)
@@ -126,15 +126,17 @@ def withdraw(
     fleet: Fleet, subject: str, purposes: Sequence[Purpose], terms: Terms = PLAIN
 ) -> Standing:
     with fleet.transaction() as ledger:
-        require_known(ledger.connection, subject)
+        subject = find(ledger.connection, subject)
         consent.withdraw(ledger, subject, *purposes, terms=terms)
+    with fleet.reading() as connection:
+        spellings.require_decided(connection, subject, "the withdrawal is entered, but ")
     return standing(fleet, subject)
 
 
 def standing(fleet: Fleet, subject: str, at: datetime | None = None) -> Standing:
     """Now, or at any other time."""
     with fleet.reading() as connection:
-        require_known(connection, subject)
+        subject = find(connection, subject)
         history = consent.history(connection, subject)
         rows = connection.execute(select(consent_remarks).filter_by(subject=subject))
         remarks = {row.record: {"by": row.by, "note": row.note} for row in rows}
@@ -160,24 +162,21 @@ def ties_of(connection: Connection, robot: str) -> list[tuple[str, Period]]:
     return [(tie.name, Period(since=tie.since, until=tie.until)) for tie in rows]
 
 
-def known(connection: Connection) -> set[str]:
-    return set(filter(None, connection.scalars(union(*_names()))))
+def find(connection: Connection, name: str) -> str:
+    """The subject of that name, as the fleet spells it. Raises `InputError` if there is none."""
+    check(_Named, {"subject": name}, "the name")
+    require_known(connection, subject := spellings.of(connection, name))
+    return subject
 
 
 def require_known(connection: Connection, subject: str) -> None:
-    """A misspelt name must not pass for a withdrawal."""
+    """In this very spelling. A misspelt name must not pass for a withdrawal."""
     check(_Named, {"subject": subject}, "the name")
-    theirs = (each.where(each.selected_columns[0] == subject).limit(1) for each in _names())
-    if not any(connection.scalar(each) for each in theirs):
-        raise InputError(f"{subject!r} is not a subject of this fleet; see `covey fleet list`")
+    if subject not in (found := spellings.alike(connection, subject)):
+        remedy = f"it is spelt {found[0]!r}" if found else "see `covey fleet list`"
+        raise InputError(f"{subject!r} is not a subject of this fleet; {remedy}")
 
 
 def _shifts_on(connection: Connection, robot: str) -> list[tuple[str, Period]]:
     rows = connection.execute(select(shifts).filter_by(robot=robot))
     return [(row.subject, Period(since=row.since, until=row.until)) for row in rows]
-
-
-def _names() -> list[Select[tuple[str]]]:
-    """The ledger also names those whose robots are only invited."""
-    tied = select(ties.c.name).filter_by(kind="subject")
-    return [tied, select(consents.c.subject), select(shifts.c.subject), select(entries.c.subject)]

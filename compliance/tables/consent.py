@@ -34,6 +34,14 @@ consent_remarks = Table(
     info={"erasure": "erased"},
 )
 
+spellings = Table(
+    "subject_spellings",
+    metadata,
+    Column("subject", String, primary_key=True),
+    Column("merged_into", String),  # none for another person than those of the same name
+    info={"erasure": "kept: it says which spellings of a name are one person"},
+)
+
 notices = Table(
     "notices",
     metadata,

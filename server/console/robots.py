@@ -63,7 +63,7 @@ def show_robot(visit: Visiting, name: str) -> Overview:
 def invite(visit: Visiting, asked: Invitation) -> Invited:
     """A token with which one robot can enrol, once."""
     token = membership.invite(visit.fleet, **dict(asked))
-    return Invited(robot=asked.robot, token=token.text(), expires=tls.expiry(token.certificate))
+    return Invited(robot=token.robot, token=token.text(), expires=tls.expiry(token.certificate))
 
 
 @area.api("POST", "/robot/move", Scope.ROBOTS_WRITE)

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from itertools import count
 from pathlib import Path
@@ -27,6 +27,7 @@ from covey.server import holdings
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue, lineage
 from covey.server.public.catalogue import HeldEpisode, Permissions
+from covey.server.rights import spellings
 from covey.server.tables.public import public_episodes
 from covey.server.vault import ErasedError
 
@@ -150,6 +151,7 @@ def store(fleet: Fleet, new: NewDataset, progress: Progress = silent) -> PublicD
         raise InputError(f"{new.source}: it was read for another contract than the fleet's")
     with fleet.transaction() as ledger:
         connection, now = ledger.connection, fleet.clock.now()
+        new = replace(new, subjects=tuple(sorted(spellings.of_all(connection, new.subjects))))
         if obstacle := Permissions(connection, now).obstacle(new.subjects):
             raise RefusedError(f"{obstacle}; see `covey consent show`")
         held = catalogue.held(connection)

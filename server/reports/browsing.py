@@ -11,6 +11,7 @@ from covey.compliance.ledger import Leaf, size
 from covey.compliance.tables.ledger import entries
 from covey.core.values import Value
 from covey.server.fleet import Fleet
+from covey.server.rights import spellings
 
 SEARCHED = 50_000  # entries, in one search for words
 
@@ -39,7 +40,7 @@ def find(
     with fleet.reading() as connection:
         count = size(connection)
         end = count if before is None else min(before, count)
-        theirs = entries.c.subject == search
+        theirs = entries.c.subject.in_(spellings.alike(connection, search) if search else ())
         if not search:
             where, total, offset = at < end - offset, end, 0
         else:

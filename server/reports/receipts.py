@@ -77,6 +77,7 @@ class Receipt(Value):
 
 def receipt(fleet: Fleet, subject: str) -> Receipt:
     standing, controller = subjects.standing(fleet, subject), fleet.settings.controller
+    subject = standing.subject
     with fleet.reading() as connection:
         known = notices.listed(connection)
     given = {each.purpose: each for each in standing.history if each.act == "granted"}

@@ -8,13 +8,14 @@ from datetime import date
 
 from covey.compliance import requests
 from covey.compliance.requests import Request, Step
+from covey.core.text.names import shown
 from covey.core.values import Value
 from covey.server.fleet import Fleet
 
 MONTHS = 24
 _PERSONAL = "subject", "channel", "reply", "ground_of_refusal"
-_FORMULA = re.compile(r"(^|;)(?= ?[\"']* ?[-=+@\uff0b\uff0d\uff1d\uff20])")
-_VALUE = re.compile(r"[\d.,:/ %$€£()e+-]*\d[%)]?|true|false", re.IGNORECASE)
+_FORMULA = re.compile(r"(^|;)(?=[\s\"'\u200c\u200d]*[-=+@\uff0b\uff0d\uff1d\uff20])")
+_VALUE = re.compile(r"[\d.,:/\s%$€£()e+-]*\d[%)]?|true|false", re.IGNORECASE)
 
 
 class Line(Value):
@@ -67,7 +68,7 @@ def _cell(value: object) -> str:
         return "yes" if value else "no"
     if not isinstance(value, str):
         return "" if value is None else str(value)
-    text = " ".join("".join(each if each.isprintable() else " " for each in value).split())
+    text = re.sub(" +", " ", shown(value)).strip()
     return f"'{text}" if _VALUE.fullmatch(text) else _FORMULA.sub(r"\1'", text)
 
 

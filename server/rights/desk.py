@@ -16,7 +16,7 @@ from covey.core.gateway import Period
 from covey.core.values import Label, Value
 from covey.server import roster, subjects
 from covey.server.fleet import Fleet
-from covey.server.rights import recipients, records, scope
+from covey.server.rights import recipients, records, scope, spellings
 
 _OLDEST = timedelta(days=3650)
 
@@ -44,6 +44,9 @@ def request(
         raise InputError(f"it cannot have been received on {received}; today is {now.date()}")
     check(_Named, {"subject": subject}, "the name")
     with fleet.transaction() as ledger:
+        subject = spellings.of(ledger.connection, subject)
+        if site is None:
+            spellings.require_decided(ledger.connection, subject)
         spans = _spans(ledger, subject, site, visit)
         fields = {
             "id": secrets.token_hex(8),
@@ -96,6 +99,8 @@ def tie(fleet: Fleet, subject: str, robots: Sequence[str], period: Period) -> No
     require_ends(period, "a shift")
     with fleet.transaction() as ledger:
         connection = ledger.connection
+        subject = spellings.of(connection, subject)
+        robots = [roster.spelling(connection, robot) for robot in robots]
         if any(each.erases for each in requests.listed(connection, subject=subject, active=True)):
             raise RefusedError(
                 "their erasure is under way; when it is complete, tie them and enter another"
@@ -104,6 +109,15 @@ def tie(fleet: Fleet, subject: str, robots: Sequence[str], period: Period) -> No
             if records.add_shift(connection, subject, roster.find(connection, robot).name, period):
                 ledger.append("teleoperator.tied", subject, robot=robot, **dict(period))
         records.remember_shifts(fleet, connection, subject)
+
+
+def extend_to(fleet: Fleet, ledger: Ledger, request: Request, subject: str) -> None:
+    """Make a request that is in force cover all of a subject, after two spellings were merged."""
+    spans = tuple(_spans(ledger, subject, None, scope.ALWAYS))
+    request = request.but(subject=subject, spans=spans, scan=None)
+    if request.erases:
+        request = _begun(ledger, request)  # each robot erases again, perhaps a longer time
+    enforce(ledger, records.save(fleet, ledger, request))
 
 
 def require_known(connection: Connection, subject: str) -> None:

@@ -32,7 +32,7 @@ from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.public import catalogue as public
 from covey.server.public.catalogue import HeldEpisode
-from covey.server.rights import reach, recipients, records, rules, scope
+from covey.server.rights import reach, recipients, records, rules, scope, spellings
 from covey.server.rights.scope import Cover
 from covey.server.tables.clips import clips as clips_table
 from covey.server.tables.robots import check_ins
@@ -191,7 +191,8 @@ def _fields(
     }
     if request.kind == "portability":
         return fields
-    about = () if visitor else fleet.ledger(connection).about(subject)
+    filed = () if visitor else (*spellings.former(connection, subject), subject)
+    about = [entry for name in filed for entry in fleet.ledger(connection).about(name)]
     asked = requests.listed(connection, subject=subject)
     return (
         fields

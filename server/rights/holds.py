@@ -15,7 +15,7 @@ from covey.core.gateway import Period
 from covey.server import roster
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue as public
-from covey.server.rights import desk, records, scope
+from covey.server.rights import desk, records, scope, spellings
 from covey.server.rights.records import Hold
 
 
@@ -38,11 +38,13 @@ def place(
     with fleet.transaction() as ledger:
         connection = ledger.connection
         if subject is not None:
-            desk.require_known(connection, subject)
+            desk.require_known(connection, subject := spellings.of(connection, subject))
+            spellings.require_decided(connection, subject)
             what, spans = f"subject {subject}", scope.of_subject(connection, subject, within)
         elif site is not None:
             what, spans = f"site {site}", scope.of_site(connection, site, within)
         else:
+            robots = [roster.spelling(connection, robot) for robot in robots]
             what = f"robot {', '.join(robots)}"
             spans = [
                 Span(robot=roster.find(connection, each).name, period=within) for each in robots

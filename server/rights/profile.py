@@ -7,7 +7,7 @@ from covey.compliance.requests import Request, Span
 from covey.core.consent import Purpose
 from covey.core.values import Value
 from covey.server.fleet import Fleet
-from covey.server.rights import desk, reach, recipients, records, scope, stores
+from covey.server.rights import desk, reach, recipients, records, scope, spellings, stores
 from covey.server.rights.reach import Reach
 from covey.server.rights.recipients import Recipient
 from covey.server.rights.records import Hold
@@ -40,7 +40,8 @@ def of(fleet: Fleet, subject: str, *, limit: int = 100, offset: int = 0) -> Prof
     """A teleoperator's data counts all the clips of the days of their shifts."""
     now = fleet.clock.now()
     with fleet.reading() as connection:
-        asked = requests.listed(connection, subject=subject) if subject.isprintable() else []
+        subject = spellings.of(connection, subject)
+        asked = requests.listed(connection, subject=subject) if "\0" not in subject else []
         if not asked:
             desk.require_known(connection, subject)
         spans = scope.of_subject(connection, subject)

@@ -49,9 +49,10 @@ def save(fleet: Fleet, ledger: Ledger, request: Request) -> Request:
         "closed": None if active else max(days),
         "record": request.model_dump_json(),
     }
-    if _put(connection, requests, request.id, row):
-        for robot in {each.robot for each in request.spans}:
-            connection.execute(concerned.insert(), {"request": request.id, "robot": robot})
+    _put(connection, requests, request.id, row)
+    listed = connection.scalars(select(concerned.c.robot).filter_by(request=request.id))
+    for robot in {span.robot for span in request.spans}.difference(listed):
+        connection.execute(concerned.insert(), {"request": request.id, "robot": robot})
     fleet.vault.remember(REQUESTS, request.id, request)
     return request
 
@@ -100,9 +101,6 @@ def marked(connection: Connection, name: Mark) -> datetime | None:
     return time
 
 
-def _put(connection: Connection, table: Table, name: str, row: Mapping[str, object]) -> bool:
-    """True if it is new."""
-    if connection.execute(table.update().filter_by(id=name).values(row)).rowcount:
-        return False
-    connection.execute(table.insert(), {**row, "id": name})
-    return True
+def _put(connection: Connection, table: Table, name: str, row: Mapping[str, object]) -> None:
+    if not connection.execute(table.update().filter_by(id=name).values(row)).rowcount:
+        connection.execute(table.insert(), {**row, "id": name})

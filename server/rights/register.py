@@ -6,8 +6,11 @@ from covey.compliance import consent
 from covey.compliance.tables.consent import consents
 from covey.compliance.tables.erasure import requests, shifts
 from covey.core.consent import Purpose
+from covey.core.text.names import folded
 from covey.core.values import Value
+from covey.server import roster
 from covey.server.fleet import Fleet
+from covey.server.rights import spellings
 from covey.server.tables.robots import invitations, ties
 
 
@@ -52,9 +55,10 @@ def _names(connection: Connection, search: str) -> list[str]:
     names = set(connection.scalars(union(tied, *others)).all())
     for placement in connection.scalars(select(invitations.c.placement).filter_by(used_by=None)):
         names.update(placement["subjects"] if placement else ())
-    wanted = search.casefold()
-    found = {each for each in names if wanted in each.casefold()}
-    return sorted(found.union(connection.scalars(tied.filter_by(robot=search))), key=_order)
+    found = {name for name in names if folded(search) in folded(name)}
+    found -= spellings.merges(connection).keys()
+    robot = roster.spelling(connection, search)
+    return sorted(found.union(connection.scalars(tied.filter_by(robot=robot))), key=_order)
 
 
 def _order(name: str) -> tuple[str, str]:

@@ -12,13 +12,14 @@ from covey.compliance.requests import Request, Scan
 from covey.compliance.tables.ledger import entries
 from covey.server import holdings
 from covey.server.fleet import Fleet
-from covey.server.rights import rules, stores
+from covey.server.rights import rules, spellings, stores
 from covey.server.rights.stores import Target
 from covey.server.tables.clips import clips
 from covey.server.tables.clips import holdings as holdings_table
 from covey.server.tables.clips import sources as sources_table
 
 _BEFORE_THE_FLEET = timedelta(days=400)  # a robot may send what it recorded before it joined
+_TWICE = "other spellings of the name, which `covey doctor` lists"
 
 
 class Survey(NamedTuple):
@@ -61,6 +62,8 @@ def scan(fleet: Fleet, connection: Connection, request: Request, seen: Survey) -
         bodies = connection.scalars(select(entries.c.body).where(naming))
         found["ledger bodies"] = sum(json.loads(b).get("subject") == target.subject for b in bodies)
         looked["ledger entries"] = connection.scalar(select(func.count(entries.c.body))) or 0
+    if target.subject:
+        found[_TWICE] = len(spellings.undecided(connection, target.subject))
     looked["objects"] = seen.objects
     if seen.strays or seen.keys:  # or they were only on their way in
         seen = survey(fleet)
@@ -73,7 +76,7 @@ def scan(fleet: Fleet, connection: Connection, request: Request, seen: Survey) -
 
 def backup_keys(fleet: Fleet, connection: Connection, target: Target) -> list[str]:
     """Those that still open the target's rows in a backup, even rows that have since gone here."""
-    names = [rules.subject_key(target.subject)] if target.subject and not target.holds else []
+    names = [] if target.holds else list(map(rules.subject_key, target.spellings))
     first = Leaf.model_validate_json(connection.scalars(select(entries.c.leaf).limit(1)).one())
     today = fleet.clock.now().date()
     start = (min(first.day, today) - _BEFORE_THE_FLEET).toordinal()

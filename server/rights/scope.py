@@ -11,6 +11,7 @@ from covey.compliance.requests import Request, Span
 from covey.compliance.tables.erasure import shifts
 from covey.core.errors import InputError
 from covey.core.gateway import Period, Restraint
+from covey.core.text.names import among
 from covey.server import roster
 from covey.server.rights import records
 from covey.server.rights.records import Hold
@@ -47,8 +48,8 @@ def of_subject(connection: Connection, subject: str, within: Period = ALWAYS) ->
 
 
 def of_site(connection: Connection, site: str, within: Period) -> list[Span]:
-    there = select(ties).filter_by(kind="site", name=site).order_by(ties.c.id)
-    if not (site.isprintable() and (rows := connection.execute(there).all())):
+    there = select(ties).filter_by(kind="site").order_by(ties.c.id)
+    if not (rows := [tie for tie in connection.execute(there) if among(site, [tie.name])]):
         raise InputError(f"no robot has worked at a site named {site!r}; see `covey fleet list`")
     spans = [
         Span(robot=row.robot, period=Period(since=row.since, until=row.until), passing=True)

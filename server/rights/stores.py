@@ -17,7 +17,7 @@ from covey.server import clips, holdings, uploads
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.public import catalogue as public
-from covey.server.rights import records, rules, scope
+from covey.server.rights import records, rules, scope, spellings
 from covey.server.rights.scope import Cover
 from covey.server.tables.clips import clips as clips_table
 from covey.server.tables.robots import check_ins, invitations
@@ -28,12 +28,17 @@ class Target:
     """What a request takes, as things stand."""
 
     subject: str | None  # none for a visitor, who is known only by a time
+    former: tuple[str, ...] = ()  # the spellings that were merged into the subject
     robots: tuple[str, ...]
     owned: Cover
     lost: Cover  # the visits that no robot will resolve
     named: frozenset[ClipId] = frozenset()
     held: Cover = field(default_factory=lambda: Cover(()))
     holds: tuple[str, ...] = ()  # that may cover some of it
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return (self.subject, *self.former) if self.subject else ()
 
     @classmethod
     def whole(cls, subject: str, spans: Sequence[Span]) -> Self:
@@ -51,6 +56,7 @@ class Target:
         concerned = {subject}.union(*(episode.subjects for episode in episodes))
         return cls(
             subject=subject,
+            former=tuple(spellings.former(connection, subject)) if subject else (),
             robots=tuple(states),
             owned=Cover(each for each in spans if not each.passing),
             lost=Cover(each for each in spans if states[each.robot].state == "lost"),
@@ -198,10 +204,11 @@ def _erase_invitations(fleet: Fleet, ledger: Ledger, _: Target, going: Sequence[
 
 def _find_bodies(_: Fleet, connection: Connection, target: Target) -> Found:
     """Under a hold they all stay, since they say what happened to the held data."""
-    theirs = select(entries.c.position).where(entries.c.subject == (target.subject or ""))
+    theirs = select(entries.c.position).where(entries.c.subject.in_(target.spellings))
     positions = list(connection.scalars(theirs))
     return Found(held=len(positions)) if target.holds else Found(positions)
 
 
 def _erase_bodies(_: Fleet, ledger: Ledger, target: Target, _going: Sequence[int]) -> None:
-    ledger.erase(target.subject or "")
+    for spelling in target.spellings:
+        ledger.erase(spelling)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from covey.compliance.ledger import Ledger
 from covey.core.errors import RefusedError
+from covey.core.text.names import among
 from covey.server.fleet import Fleet
 from covey.server.staging import moves, record
 from covey.server.staging.moves import MEMORY, Ending
@@ -15,7 +16,7 @@ def was_rolled_back(fleet: Fleet, policy_sha256: str, sites: Sequence[str]) -> b
     """At any of these sites, or anywhere if there are none."""
     for each in fleet.vault.remembered(MEMORY, Ending):
         theirs = each.sites or each.rollout_sites
-        overlap = not (sites and theirs) or set(sites) & set(theirs)
+        overlap = not (sites and theirs) or any(among(site, theirs) for site in sites)
         if (each.stage, each.policy_sha256) == (Stage.ROLLED_BACK, policy_sha256) and overlap:
             return True
     return False

@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 
 from covey.compliance.ledger import Ledger
 from covey.core.errors import RefusedError
+from covey.core.text.names import among
 from covey.core.values import Digest, Value
 from covey.server import alerts, releases, roster
 from covey.server.fleet import Fleet
@@ -90,7 +91,7 @@ def take_back(
     theirs = [
         each.name
         for each in roster.enrolled(connection)
-        if each.site in (sites or (each.site,))
+        if among(each.site, sites or (each.site,))
         and (record.serving(live, each) == step or _is_lent(connection, live, each, step))
     ]
     back = _add(fleet, ledger, rollout, Stage.ROLLED_BACK, len(theirs), reason, tuple(sites), order)

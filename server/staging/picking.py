@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from covey.core.text.names import among
 from covey.core.values import sha256
 from covey.server.staging.rules import Rules, Stage
 
@@ -36,8 +37,8 @@ def pick(
         each
         for each in candidates
         if each.name not in already
-        and each.site not in rules.spared_sites
-        and (not allowed or each.site in allowed)
+        and not among(each.site, rules.spared_sites)
+        and (not allowed or among(each.site, allowed))
     ]
     free.sort(key=lambda each: sha256(f"{lot} {each.name}".encode()))
     rates = {each.name: each.success for each in free if each.success is not None}

@@ -9,8 +9,9 @@ from sqlalchemy import Connection, func, select
 
 from covey.core.errors import InputError, RefusedError
 from covey.core.health import REVERTED
+from covey.core.text.names import alike, among
 from covey.core.values import Value
-from covey.server import releases
+from covey.server import releases, roster
 from covey.server.fleet import Fleet
 from covey.server.selection import Selection
 from covey.server.signing.catalogue import require_approved
@@ -19,7 +20,7 @@ from covey.server.staging.evidence import past_days, policies
 from covey.server.staging.looks import LEAST_CONTROLS, Tally, chance
 from covey.server.staging.picking import Candidate, pick
 from covey.server.staging.record import Rollout
-from covey.server.staging.rules import Stage
+from covey.server.staging.rules import Rules, Stage
 from covey.server.tables.rollout import incidents, rollouts
 
 _LIKELY = 0.5
@@ -123,13 +124,13 @@ def proposed(
             f"release {version} was not validated against the one in production; "
             "validate its policy again, and sign it as a new release"
         )
-    rules = fleet.settings.rollout
+    _check_listed_sites(connection, rules := fleet.settings.rollout)
     if manifest.shadow_only and not fleet.settings.simulated_as:
         # Its dossier rests on these robots, and some of them will have no takeover.
         audience = [
             each
             for each in releases.audience(connection, version)
-            if each.site in (sites or (each.site,))
+            if among(each.site, sites or (each.site,))
         ]
         wanted = 2 * fleet.settings.validation.shadow_robots / max(len(audience), 1)
         wider = rules.shadow.model_copy(update={"share": max(rules.shadow.share, min(wanted, 1.0))})
@@ -144,14 +145,25 @@ def proposed(
     )
 
 
+def _check_listed_sites(connection: Connection, rules: Rules) -> None:
+    """A site that is misspelt in the settings would be spared nothing."""
+    sites = sorted({robot.site for robot in roster.enrolled(connection)})
+    for key, listed in ("spared_sites", rules.spared_sites), ("canary.sites", rules.canary.sites):
+        if unknown := [site for site in listed if not among(site, sites)]:
+            raise InputError(
+                f"fleet.toml: rollout.{key} lists {unknown[0]!r}, where no robot works; "
+                f"correct or remove it. The fleet's sites are: {', '.join(sites[:20]) or 'none'}"
+            )
+
+
 def checked_sites(connection: Connection, version: int, sites: Sequence[str]) -> tuple[str, ...]:
     releases.manifest_of(connection, version)
     theirs = sorted({each.site for each in releases.audience(connection, version)}) if sites else []
     for site in sites:
-        if site not in theirs:
+        if not among(site, theirs):
             some = ", ".join(theirs[:20]) or "none"
             raise InputError(f"release {version} is for no site {site!r}; its sites are: {some}")
-    return tuple(sorted(set(sites)))
+    return tuple(sorted({alike(site, theirs)[0] for site in sites}))
 
 
 def pool(connection: Connection, rollout: Rollout, now: datetime) -> Pool:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, select
 
 from covey.compliance import consent
 from covey.core.consent import Purpose
+from covey.core.text.names import among
 from covey.core.values import Value
 from covey.server.judge import Waiver
 from covey.server.roster import Enrolled
@@ -75,11 +76,11 @@ class Reach(Selection):
         """A release that some sites have lost is still the one to build on, except at those."""
         if not other.sites:
             return super().covers(other) and not self.only
-        within = not self.only or set(other.sites) <= set(self.only)
+        within = not self.only or all(among(site, self.only) for site in other.sites)
         return super().covers(other) and within and any(map(self.has, other.sites))
 
     def has(self, site: str) -> bool:
-        return site in (self.only or (site,)) and site not in self.barred
+        return among(site, self.only or (site,)) and not among(site, self.barred)
 
 
 def timeline(connection: Connection, rollout: int | None = None) -> list[Step]:

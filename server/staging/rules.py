@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from covey.core.text.names import among
 from covey.core.values import Label, Name, Value
 
 
@@ -68,7 +69,7 @@ class Rules(Value):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        if both := set(self.spared_sites) & set(self.canary.sites):
+        if both := [site for site in self.spared_sites if among(site, self.canary.sites)]:
             raise ValueError(f"{min(both)} is in both spared_sites and canary.sites; choose one")
         return self
 

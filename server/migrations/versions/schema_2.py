@@ -9,6 +9,7 @@ down_revision = "1"
 
 def upgrade() -> None:
     _robot_protocol()
+    _spellings()
     _public_datasets()
     _jobs()
 
@@ -47,6 +48,14 @@ def _public_datasets() -> None:
         Column("subject", String, primary_key=True),
         Column("policy_sha256", String, primary_key=True),
         Column("role", String, primary_key=True),
+    )
+
+
+def _spellings() -> None:
+    op.create_table(
+        "subject_spellings",
+        Column("subject", String, primary_key=True),
+        Column("merged_into", String),
     )
 
 

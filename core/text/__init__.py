@@ -1,0 +1,1 @@
+"""Names, dates and sheets, as people write them."""

@@ -1,0 +1,169 @@
+"""Report the names that a fleet holds in several spellings, and let an officer settle them."""
+
+from sqlalchemy import Connection, select
+
+from covey.compliance import consent, requests
+from covey.compliance.consent import Terms
+from covey.compliance.ledger import Ledger
+from covey.compliance.tables import consent as tables
+from covey.compliance.tables.erasure import shifts
+from covey.core.checkup import Caution
+from covey.core.errors import InputError
+from covey.core.text import names
+from covey.core.values import sha256
+from covey.server import alerts, roster, roster_memory, subjects
+from covey.server.fleet import Fleet
+from covey.server.public import catalogue as public
+from covey.server.rights import desk, holds, records, scope, spellings
+from covey.server.tables.public import policy_subjects, public_episodes
+from covey.server.tables.robots import invitations, ties
+
+_ALERT = "names.duplicated"
+_REMEDIES = {
+    "subjects": spellings.REMEDY,
+    "robots": "each answers to its exact name alone; enrol one of them anew under another name",
+    "sites": "they count as one site; give them one spelling with `covey fleet move --site`",
+}
+
+
+def found(connection: Connection) -> dict[str, list[list[str]]]:
+    """The spellings of each duplicated name, for those of subjects, robots and sites with any."""
+    robots = roster.enrolled(connection)
+    groups = {
+        "subjects": spellings.all_undecided(connection),
+        "robots": names.duplicates(robot.name for robot in robots),
+        "sites": names.duplicates(robot.site for robot in robots),
+    }
+    return {kind: spelt for kind, spelt in groups.items() if spelt}
+
+
+def examine(fleet: Fleet) -> str:
+    """Check the fleet's names for `covey doctor`."""
+    with fleet.reading() as connection:
+        duplicated = found(connection)
+    if not duplicated:
+        return "no subject, robot or site is entered twice"
+    faults = [
+        f"{kind} with one name: {', '.join(map(str, groups))}; {_REMEDIES[kind]}."
+        for kind, groups in duplicated.items()
+    ]
+    raise Caution(" ".join(faults))
+
+
+def alert(fleet: Fleet) -> None:
+    """Send one alert for each set of duplicates. It names nobody."""
+    with fleet.reading() as connection:
+        duplicated = found(connection)
+    if duplicated:
+        counts = {kind: len(groups) for kind, groups in duplicated.items()}
+        listed = ", ".join(f"{kind}: {count}" for kind, count in counts.items())
+        text = f"Some names are entered in several spellings ({listed}); see `covey doctor`."
+        with fleet.database.writing() as connection:
+            alerts.tell(fleet, connection, _ALERT, text, once=listed)
+
+
+def separate(fleet: Fleet, subject: str) -> None:
+    """Record that a subject is another person than those whose names look the same."""
+    with fleet.transaction() as ledger:
+        subjects.require_known(ledger.connection, subject)
+        if not spellings.undecided(ledger.connection, subject):
+            raise InputError(f"no other subject waits to be told apart from {subject!r}")
+        ledger.connection.execute(tables.spellings.insert(), {"subject": subject})
+        ledger.append("subject.separated", subject)
+
+
+def merge(fleet: Fleet, subject: str, into: str) -> None:
+    """Make two spellings one subject, who keeps the spelling `into`.
+
+    The decisions of both form one history, in which the latest counts. Open requests and holds of
+    either then cover the data of both.
+    """
+    with fleet.transaction() as ledger:
+        connection = ledger.connection
+        for name in subject, into:
+            subjects.require_known(connection, name)
+        if subject == into or not names.among(subject, [into]):
+            raise InputError(
+                f"{subject!r} and {into!r} are not two spellings of one name; see `covey doctor`"
+            )
+        table = tables.spellings
+        connection.execute(table.delete().filter_by(subject=subject))
+        connection.execute(table.update().filter_by(merged_into=subject).values(merged_into=into))
+        connection.execute(table.insert(), {"subject": subject, "merged_into": into})
+        ledger.append("subject.merged", into, spelling=subject)
+        _move_robots(ledger, subject, into)
+        _move_work(fleet, connection, subject, into)
+        _move_decisions(ledger, subject, into)
+        _move_requests(fleet, ledger, subject, into)
+
+
+def _move_robots(ledger: Ledger, subject: str, into: str) -> None:
+    connection = ledger.connection
+    theirs = ties.update().filter_by(kind="subject", name=subject).values(name=into)
+    for robot in set(connection.scalars(theirs.returning(ties.c.robot))):
+        roster_memory.remember(ledger, robot)
+    for row in connection.execute(select(invitations)).all():
+        if row.placement and subject in row.placement["subjects"]:
+            placement = row.placement | {
+                "subjects": _with(row.placement["subjects"], subject, into)
+            }
+            its = invitations.update().filter_by(robot=row.robot)
+            connection.execute(its.values(placement=placement))
+
+
+def _move_work(fleet: Fleet, connection: Connection, subject: str, into: str) -> None:
+    """Their shifts as a teleoperator, and their public episodes."""
+    for table in shifts, policy_subjects:
+        rows = connection.execute(select(table).filter_by(subject=subject)).all()
+        connection.execute(table.delete().filter_by(subject=subject))
+        for moved in (row._asdict() | {"subject": into} for row in rows):
+            if not connection.execute(select(table).filter_by(**moved)).first():
+                connection.execute(table.insert(), moved)
+        if rows and table is shifts:
+            records.remember_shifts(fleet, connection, into)
+            fleet.vault.forget(records.SHIFTS, subject)
+    for episode in public.of_subject(connection, subject):
+        its = public_episodes.update().filter_by(id=episode.id)
+        connection.execute(its.values(subjects=_with(episode.subjects, subject, into)))
+
+
+def _move_decisions(ledger: Ledger, subject: str, into: str) -> None:
+    """The ledger commits to each record with its name, so they are entered anew."""
+    connection, remarks = ledger.connection, tables.consent_remarks
+    history = consent.history(connection, subject)
+    entered = {record.id for record in consent.history(connection, into).records}
+    terms = {
+        row.record: Terms(by=row.by, note=row.note)
+        for row in connection.execute(select(remarks).filter_by(subject=subject))
+    }
+    copies = [
+        (
+            record.model_copy(update={"id": copy_id, "subject": into}),
+            terms.get(record.id, consent.PLAIN),
+        )
+        for record in history.records
+        if (copy_id := sha256(f"merged {record.id}".encode())[:32]) not in entered
+    ]
+    consent.enter(ledger, copies)
+    connection.execute(remarks.delete().filter_by(subject=subject))
+    for reason in history.restrictions():
+        consent.lift(ledger, subject, reason)
+    if granted := history.grants(ledger.clock.now()):
+        consent.withdraw(ledger, subject, *granted)
+
+
+def _move_requests(fleet: Fleet, ledger: Ledger, subject: str, into: str) -> None:
+    connection = ledger.connection
+    for name in into, subject:
+        for request in requests.listed(connection, subject=name, active=True):
+            if request.site is None:
+                desk.extend_to(fleet, ledger, request, into)
+    for hold in records.listed_holds(connection):
+        if hold.subject in (subject, into):
+            spans = tuple(scope.of_subject(connection, into)) if hold.whole else hold.spans
+            widened = hold.model_copy(update={"subject": into, "spans": spans})
+            holds.settle(fleet, ledger, widened, "merged")
+
+
+def _with(listed: tuple[str, ...], subject: str, into: str) -> list[str]:
+    return list(dict.fromkeys(into if name == subject else name for name in listed))

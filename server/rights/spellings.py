@@ -1,0 +1,92 @@
+"""Which subject a name means. `core.text.names` says when two names are the same.
+
+A new spelling of a known name is that subject. A fleet from Covey 0.1.0 may hold several spellings
+as separate subjects. Each of those means itself, until an officer merges them or tells them apart.
+"""
+
+from collections.abc import Iterable
+
+from sqlalchemy import Connection, Select, select, union
+
+from covey.compliance.tables.consent import consents, spellings
+from covey.compliance.tables.erasure import requests, shifts
+from covey.compliance.tables.ledger import entries
+from covey.core.errors import InputError
+from covey.core.text import names
+from covey.server.tables.robots import ties
+
+REMEDY = (
+    "if they are one person, run `covey subject merge NAME --into NAME`, "
+    "and if not, `covey subject separate NAME`"
+)
+
+
+def known(connection: Connection) -> set[str]:
+    """Every subject, without the spellings that were merged into another."""
+    return set(filter(None, connection.scalars(union(*_names())))) - merges(connection).keys()
+
+
+def alike(connection: Connection, name: str) -> list[str]:
+    """The subjects who have this name, in any spelling."""
+    return names.alike(name, known(connection))
+
+
+def of(connection: Connection, name: str) -> str:
+    """The fleet's spelling of a name, or the name itself if it is new.
+
+    Raises `InputError` if it could be any of several subjects.
+    """
+    found = alike(connection, name)
+    if name in found:
+        return name
+    if merged_into := merges(connection).get(name):
+        return merged_into
+    if len(found) > 1:
+        raise InputError(f"{name!r} may be any of {found}; give the name as it is spelt there")
+    asked = found or names.alike(name, connection.scalars(select(requests.c.subject)))
+    return asked[0] if asked and name not in asked else name
+
+
+def of_all(connection: Connection, given: Iterable[str]) -> list[str]:
+    """The fleet's spelling of each name, once. Of a new name, the first spelling stands."""
+    found: list[str] = []
+    for subject in (of(connection, name) for name in given):
+        is_repeated = names.among(subject, found) and not alike(connection, subject)
+        if not (is_repeated or subject in found):
+            found.append(subject)
+    return found
+
+
+def merges(connection: Connection) -> dict[str, str]:
+    """Each spelling that was merged, with the subject that it now means."""
+    rows = connection.execute(select(spellings).where(spellings.c.merged_into.is_not(None)))
+    return {row.subject: row.merged_into for row in rows}
+
+
+def former(connection: Connection, subject: str) -> list[str]:
+    """The spellings that were merged into this subject. Ledger entries still go by them."""
+    return sorted(name for name, into in merges(connection).items() if into == subject)
+
+
+def undecided(connection: Connection, subject: str) -> list[str]:
+    """The other subjects of the same name, of whom no officer has said whether they are one."""
+    group = set(alike(connection, subject)) | {subject}
+    settled = set(connection.scalars(select(spellings.c.subject)))
+    return [] if subject in settled else sorted(group - settled - {subject})
+
+
+def all_undecided(connection: Connection) -> list[list[str]]:
+    return names.duplicates(known(connection) - {*connection.scalars(select(spellings.c.subject))})
+
+
+def require_decided(connection: Connection, subject: str, preface: str = "") -> None:
+    """What is done for one spelling must not quietly pass over the same person's other one."""
+    if others := undecided(connection, subject):
+        listed = " and ".join(map(repr, others))
+        raise InputError(f"{preface}{subject!r} is also entered as {listed}; {REMEDY}")
+
+
+def _names() -> list[Select[tuple[str]]]:
+    """The ledger also names those whose robots are only invited."""
+    tied = select(ties.c.name).filter_by(kind="subject")
+    return [tied, select(consents.c.subject), select(shifts.c.subject), select(entries.c.subject)]
