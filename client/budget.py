@@ -1,18 +1,19 @@
 """The robot's own account of the privacy that it has spent. There are no refunds."""
 
 import fcntl
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from covey.client.floor import Floor
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import read_json, write_atomically
 from covey.core.values import Value
-from covey.privacy.plan import Plan
+from covey.privacy.plan import Plan, epsilon_of
 
 _UNPROTECTED = 1e9  # the cost on record for what was released without noise
 
@@ -28,9 +29,18 @@ class BudgetLostError(RefusedError):
 class Account(Value):
     """Costs as `privacy.accounting` defines them."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     robot: NonNegativeFloat = 0.0
+    robot_level: NonNegativeFloat = 0.0  # the part of `robot` from runs whose unit is the robot
     episodes: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: Any) -> Any:
+        """Format 1 did not tell the units of its runs apart, so all of them count."""
+        if isinstance(fields, dict) and fields.get("format") == 1:
+            return fields | {"format": 2, "robot_level": fields.get("robot", 0.0)}
+        return fields
 
 
 class Budget:
@@ -55,11 +65,20 @@ class Budget:
             return None
         return round(10 * fmean(max(1 - each / floor.most, 0) if each else 1 for each in spent))
 
+    def epsilon_left(self, episodes: Sequence[str]) -> float | None:
+        """The most that any of these episodes can still pay, rounded up to a tenth."""
+        if not episodes or self._floor.unit == "robot":
+            return None
+        spent = self.account().episodes
+        left = self._floor.most - min(spent.get(episode, 0.0) for episode in episodes)
+        return math.ceil(10 * epsilon_of(left) - 1e-6) / 10
+
     def affordable(self, plan: Plan, episodes: Sequence[str], first: int = 0) -> list[str]:
         """Those that can pay for every sum from `first` on. The others are retired."""
         floor, account, releases = self._floor, self.account(), plan.releases_from(first)
         if objection := floor.objection(plan):
             raise BelowFloorError(objection)
+        self._require_robot_level(plan, account, releases)
         if floor.unit == "episode":
             spent = account.episodes
             return [each for each in episodes if floor.affords(plan, spent.get(each, 0), releases)]
@@ -76,11 +95,20 @@ class Budget:
             most = account.robot if self._floor.unit == "robot" else max(spent.values(), default=0)
             if not self._floor.affords(plan, most, releases):
                 raise BelowFloorError("the budget is spent")
+            self._require_robot_level(plan, account, releases)
             robot, episode = (releases * plan.release_cost(unit) for unit in ("robot", "episode"))
             charged = Account(
                 robot=min(account.robot + robot, _UNPROTECTED),
+                robot_level=account.robot_level + (robot if plan.unit == "robot" else 0.0),
                 episodes=account.episodes
                 | {each: min(cost + episode, _UNPROTECTED) for each, cost in spent.items()},
             )
             if charged != account:
                 write_atomically(self._path, charged.to_json())
+
+    def _require_robot_level(self, plan: Plan, account: Account, releases: int) -> None:
+        """New episodes bring new budgets, but never for a promise about the whole robot."""
+        if plan.unit == "robot" and not self._floor.affords(
+            plan, account.robot_level, releases, "robot"
+        ):
+            raise BelowFloorError("the budget for runs at robot level is spent")

@@ -54,6 +54,7 @@ class Contact:
         self._consent = State()  # as it was last read
         self._budget_lost: str | None = None
         self._tenths: int | None = None
+        self._epsilon_left: float | None = None
         self.ahead_s = 0.0
         self.orders: Orders | None = None
         self.problems: dict[str, str] = {}
@@ -91,7 +92,12 @@ class Contact:
 
     def report(self, reasons: Sequence[Reason]) -> None:
         hindrance = reasons[0].kind if reasons else None
-        state = CheckIn(ready=not reasons, hindrance=hindrance, budget_tenths=self._tenths)
+        state = CheckIn(
+            ready=not reasons,
+            hindrance=hindrance,
+            budget_tenths=self._tenths,
+            epsilon_left=self._epsilon_left,
+        )
         if state != self._state:
             self._state = state
             self._wake.set()
@@ -171,8 +177,9 @@ class Contact:
         self._obeyed, self._obeying, self._budget_lost = True, False, None
         try:
             self._tenths = self._robot.budget_tenths()
+            self._epsilon_left = self._robot.epsilon_left()
         except BudgetLostError as error:
-            self._budget_lost, self._tenths = str(error), None
+            self._budget_lost, self._tenths, self._epsilon_left = str(error), None, None
 
     def _watch_consent(self) -> None:
         """It can end without orders: by `covey robot withdraw`, or by running out."""

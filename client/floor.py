@@ -11,7 +11,10 @@ from covey.privacy.plan import LARGEST_EPSILON, SMALLEST_COHORT, SPARE_DELTA, Pl
 
 
 class Floor(Value):
-    """`epsilon` and `delta` bound all that one unit ever spends, over every run."""
+    """`epsilon` and `delta` bound all that one unit ever spends, over every run.
+
+    Whatever the unit, they also bound what the robot spends over all runs at robot level.
+    """
 
     unit: Unit = "episode"
     epsilon: float = Field(default=LARGEST_EPSILON, ge=1e-3, le=1000)
@@ -36,10 +39,11 @@ class Floor(Value):
             return f"it takes one {self.unit} past epsilon {self.epsilon:g}"
         return None
 
-    def affords(self, plan: Plan, spent: float, releases: int) -> bool:
+    def affords(self, plan: Plan, spent: float, releases: int, unit: Unit | None = None) -> bool:
+        """Whether a unit that has spent so much can pay. By default it is the floor's own unit."""
         if plan.guarantee is None:
             return "none" in self.modes
-        return spent + releases * plan.release_cost(self.unit) <= self.most * (1 + 1e-9)
+        return spent + releases * plan.release_cost(unit or self.unit) <= self.most * (1 + 1e-9)
 
     @property
     def most(self) -> float:

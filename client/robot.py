@@ -59,7 +59,9 @@ class Robot:
         """All that the service does between rounds, once, as if idle and unmetered."""
         state = CheckIn(hindrance="budget lost")
         with suppress(BudgetLostError):
-            state = CheckIn(ready=ready, budget_tenths=self.budget_tenths())
+            state = CheckIn(
+                ready=ready, budget_tenths=self.budget_tenths(), epsilon_left=self.epsilon_left()
+            )
         orders = self.door.check_in(gateway, state)
         self.obey(gateway, orders)
         consent.report(self.directory, self.door, gateway)
@@ -112,6 +114,9 @@ class Robot:
 
     def budget_tenths(self) -> int | None:
         return self.trainer.budget.tenths_left([log.id for log in self.episodes.usable_logs()])
+
+    def epsilon_left(self) -> float | None:
+        return self.trainer.budget.epsilon_left([log.id for log in self.episodes.usable_logs()])
 
     def review(self) -> None:
         """Each log is looked at once, so later consent does not reach back to it."""

@@ -46,6 +46,7 @@ class CheckIn(Value):
     ready: bool = False
     hindrance: Hindrance | None = None
     budget_tenths: int | None = Field(default=None, ge=0, le=10)  # that are left
+    epsilon_left: float | None = Field(default=None, ge=0, le=10**4)  # to its least spent episode
     protocol: int = Field(default=PROTOCOL, ge=1, le=2**16)
 
 

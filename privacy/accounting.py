@@ -27,6 +27,11 @@ def epsilon_for(cost: float, delta: float) -> float:
     )
 
 
+def rounded_up(epsilon: float) -> float:
+    """To three decimals, for a report. What is only the solver's error does not round up."""
+    return math.ceil(1000 * epsilon - 1e-6) / 1000
+
+
 @lru_cache(maxsize=256)
 def affordable_cost(epsilon: float, delta: float) -> float:
     """The largest total cost that still gives (epsilon, delta)."""

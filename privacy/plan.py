@@ -14,13 +14,14 @@ from covey.core.data.filter import EVERY_EPISODE, EpisodeFilter
 from covey.core.plugins import Choice
 from covey.core.spend import Mode, Spend, Unit
 from covey.core.values import Value
-from covey.privacy.accounting import affordable_cost, epsilon_for
+from covey.privacy.accounting import affordable_cost, epsilon_for, rounded_up
 
 # This share of delta is set aside for what the Gaussian formula leaves out: rounding, the
 # sampler's cut tails, and the chance of a weak neighbour graph.
 SPARE_DELTA = 1e-3
 # Unless a robot's floor says otherwise. The cohort is that of a secure sum.
 LARGEST_EPSILON, SMALLEST_COHORT = 8.0, 10
+USUAL_DELTA = 1e-5
 MAX_COHORT = 10_000
 MAX_ROUNDS = 10_000
 MAX_EPISODES = 10_000
@@ -28,9 +29,14 @@ MAX_EPISODES = 10_000
 _DROWNING_NOISE = 0.03
 
 
+def epsilon_of(cost: float, delta: float = USUAL_DELTA) -> float:
+    """The epsilon of the guarantee that has this cost. It is the inverse of `Guarantee.cost`."""
+    return epsilon_for(max(cost, 0.0), delta * (1 - SPARE_DELTA))
+
+
 class Guarantee(Value):
     epsilon: float = Field(ge=1e-3, le=1000)
-    delta: float = Field(default=1e-5, ge=1e-12, le=0.01)
+    delta: float = Field(default=USUAL_DELTA, ge=1e-12, le=0.01)
     mode: Mode = "distributed"
     unit: Unit = "episode"
     colluders: int = Field(default=2, ge=0, le=20)
@@ -44,7 +50,7 @@ class Guarantee(Value):
         """The guarantee of each of so many runs, which together give this one."""
         if runs == 1:
             return self
-        epsilon = epsilon_for(self.cost / runs, self.delta * (1 - SPARE_DELTA))
+        epsilon = epsilon_of(self.cost / runs, self.delta)
         return self.model_copy(update={"epsilon": max(math.floor(1000 * epsilon) / 1000, 1e-3)})
 
 
@@ -112,6 +118,10 @@ class Plan(Value):
     @property
     def mode(self) -> Mode | Literal["none"]:
         return self.guarantee.mode if self.guarantee else "none"
+
+    @property
+    def unit(self) -> Unit | None:
+        return self.guarantee.unit if self.guarantee else None
 
     @property
     def secure(self) -> bool:
@@ -216,11 +226,20 @@ class Plan(Value):
             moved = 1.0 if self.clip == "episode" else 2 * self.row_length
         return (moved / self.noise_multiplier) ** 2
 
-    def spend(self) -> Spend | None:
-        if self.guarantee is None:
+    def spend(self, asked: int | None = None) -> Spend | None:
+        """What the first `asked` sums spend, or by default the whole plan."""
+        if (guarantee := self.guarantee) is None:
             return None
+        releases = self.releases - (0 if asked is None else self.releases_from(asked))
+        epsilon = guarantee.epsilon
+        if releases < self.releases:
+            part = epsilon_of(guarantee.cost * releases / self.releases, guarantee.delta)
+            epsilon = min(rounded_up(part), epsilon)
         return Spend(
-            **self.guarantee.model_dump(exclude={"colluders"}),
+            mode=guarantee.mode,
+            unit=guarantee.unit,
+            epsilon=epsilon,
+            delta=guarantee.delta,
             noise_multiplier=self.noise_multiplier,
-            releases=self.releases,
+            releases=releases,
         )

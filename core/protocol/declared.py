@@ -71,6 +71,7 @@ MESSAGES: dict[str, Message] = {
             Item("ready", "whether the robot is ready for a job, which shows when it charges"),
             Item("hindrance", "why the robot is not ready", _MONITORING),
             Item("budget_tenths", "the tenths of its privacy budget that are left", _MONITORING),
+            Item("epsilon_left", "the most epsilon that an episode can still pay", _MONITORING),
         ),
         routine=True,
     ),

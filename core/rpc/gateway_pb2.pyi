@@ -63,21 +63,24 @@ class TlsCertificate(_message.Message):
     def __init__(self, certificate: _Optional[bytes] = ...) -> None: ...
 
 class CheckInRequest(_message.Message):
-    __slots__ = ("budget_tenths", "hindrance", "protocol", "ready")
+    __slots__ = ("budget_tenths", "epsilon_left", "hindrance", "protocol", "ready")
     READY_FIELD_NUMBER: _ClassVar[int]
     HINDRANCE_FIELD_NUMBER: _ClassVar[int]
     BUDGET_TENTHS_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_LEFT_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     hindrance: str
     budget_tenths: int
     protocol: int
+    epsilon_left: float
     def __init__(
         self,
         ready: _Optional[bool] = ...,
         hindrance: _Optional[str] = ...,
         budget_tenths: _Optional[int] = ...,
         protocol: _Optional[int] = ...,
+        epsilon_left: _Optional[float] = ...,
     ) -> None: ...
 
 class Period(_message.Message):

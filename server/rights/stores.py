@@ -184,7 +184,9 @@ def _erase_check_ins(_: Fleet, ledger: Ledger, target: Target, going: Sequence[A
     for row in _check_ins(ledger.connection, target):
         kept = {day: bits for day, bits in row.ready_hours.items() if (row.robot, day) not in going}
         its = check_ins.update().filter_by(robot=row.robot)
-        ledger.connection.execute(its.values(ready_hours=kept, hindrance=None, budget_tenths=None))
+        ledger.connection.execute(
+            its.values(ready_hours=kept, hindrance=None, budget_tenths=None, epsilon_left=None)
+        )
 
 
 def _check_ins(connection: Connection, target: Target) -> Sequence[Row[Any]]:

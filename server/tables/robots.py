@@ -1,6 +1,17 @@
 """Who is enrolled, and where."""
 
-from sqlalchemy import JSON, Boolean, Column, ForeignKey, Integer, LargeBinary, String, Table, Text
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    Column,
+    Float,
+    ForeignKey,
+    Integer,
+    LargeBinary,
+    String,
+    Table,
+    Text,
+)
 
 from covey.compliance.tables import Instant, metadata
 
@@ -50,6 +61,7 @@ check_ins = Table(
     Column("ready", Boolean, nullable=False),
     Column("hindrance", String),
     Column("budget_tenths", Integer),
+    Column("epsilon_left", Float),
     Column("ready_hours", JSON, nullable=False),  # by day, one bit for each hour in UTC
     info={"erasure": "erased"},
 )

@@ -1,7 +1,7 @@
 """The second schema. It only adds to the first."""
 
 from alembic import op
-from sqlalchemy import JSON, Boolean, Column, Date, ForeignKey, Integer, String
+from sqlalchemy import JSON, Boolean, Column, Date, Float, ForeignKey, Integer, String
 
 revision = "2"
 down_revision = "1"
@@ -12,6 +12,11 @@ def upgrade() -> None:
     _spellings()
     _public_datasets()
     _jobs()
+    _epsilon()
+
+
+def _epsilon() -> None:
+    op.add_column("check_ins", Column("epsilon_left", Float))
 
 
 def _jobs() -> None:
