@@ -44,12 +44,9 @@ def missed(state: State, orders: Orders) -> frozenset[Purpose]:
 
     def is_known(gap: Gap) -> bool:
         """One that it knew may have grown, if a restore lost the grant that ended it."""
-        return any(
-            (each.purpose, each.since) == (gap.purpose, gap.since)
-            and each.until in (None, gap.until)
-            for each in state.gaps
-        )
+        return any((gap.purpose, gap.since, until) in known for until in (None, gap.until))
 
+    known = {(gap.purpose, gap.since, gap.until) for gap in state.gaps}
     new = {each.purpose for each in orders.gaps if not is_known(each)}
     found = frozenset(each for each in state.granted if each in new)
     return frozenset(Purpose) if Purpose.RECORD in found else found

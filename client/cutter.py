@@ -13,28 +13,44 @@ from covey.core.clip import Clip, ClipHeader, declared_channels, declared_teleme
 from covey.core.contract import PolicyContract
 from covey.core.episode import ACTION, Place
 from covey.core.events import Event
+from covey.core.gateway import DATED_S, Period
 from covey.core.signals import ODOMETRY, Signal
 from covey.core.values import Array
 from covey.privacy.places import region
 
 _SLACK_S = 1e-4  # for times that differ by rounding
+_DAY_S = 86_400
 
 
-def window(log: Log, event: Event, limits: Clipping) -> tuple[float, float]:
-    """A log that ends with its event gives more of what led up to it."""
+def day_of(time_s: float, came: date) -> date:
+    """The day of a moment in a log. If the log has no dates, it is the day on which that `came`."""
+    moment = Period.of_seconds(time_s, time_s).since
+    return moment.date() if moment else came
+
+
+def window(log: Log, event: Event, limits: Clipping, zero_s: float = 0.0) -> tuple[float, float]:
+    """A log that ends with its event gives more of what led up to it.
+
+    So does a day, for no clip crosses midnight: its two days would give away its exact time.
+    `zero_s` is where the log's clock starts, in seconds since 1970.
+    """
     (first, last), length = span(log), limits.before_s + limits.after_s
+    day_ends = math.inf
+    if (onset_s := zero_s + event.onset_s) > DATED_S:
+        day_begins = onset_s // _DAY_S * _DAY_S - zero_s
+        first, day_ends = max(first, day_begins), day_begins + _DAY_S
     step = (
         (extent.end_s - extent.start_s) / (extent.rows - 1)
         if (extent := log.channels.get(ACTION)) and extent.rows > 1
         else 0
     )
     start = max(
-        min(event.onset_s - limits.before_s, last + min(step, 0.1) - length),
+        min(event.onset_s - limits.before_s, min(last + min(step, 0.1), day_ends) - length),
         first,
         event.onset_s - length,
     )
     start = min(start, event.onset_s)
-    return start - _SLACK_S, start + length - _SLACK_S
+    return start - _SLACK_S, max(min(start + length, day_ends) - _SLACK_S, event.onset_s)
 
 
 def cut(
@@ -43,13 +59,17 @@ def cut(
     contract: PolicyContract,
     limits: Clipping,
     *,
-    day: date,
+    came: date,
+    zero_s: float = 0.0,
     place: Place | None = None,
     policy_sha256: str | None = None,
     control: Log | None = None,
 ) -> Clip:
-    """`control` has the channels for a replay, where the log itself does not."""
-    start, end = window(log, event, limits)
+    """`control` has the channels for a replay, where the log itself does not.
+
+    `came` and `zero_s` are as for `day_of` and `window`.
+    """
+    start, end = window(log, event, limits, zero_s)
     moving = {ODOMETRY, *(each.name for each in contract.clip_channels if each.odometry)}
 
     def from_zero(name: str, values: Array) -> Array:
@@ -68,12 +88,13 @@ def cut(
         also=event.also,
         event_s=min(round(event.onset_s - start, 3), end - start),
         event_row=int(np.abs(time_s - event.onset_s).argmin()) if channels else 0,
-        day=day,
+        day=day_of(zero_s + event.onset_s, came),
+        dated=zero_s + event.onset_s > DATED_S,
         region=region(place) if place else None,
         policy_sha256=policy_sha256,
     )
     channels = {name: from_zero(name, each) for name, each in channels.items()}
-    return Clip(header, channels, telemetry, taken_s=(start, end))
+    return Clip(header, channels, telemetry, taken_s=(zero_s + start, zero_s + end))
 
 
 def _control(

@@ -26,10 +26,11 @@ from covey.core import observing, signals
 from covey.core.clip import MAX_BYTES, Clip
 from covey.core.consent import Purpose
 from covey.core.contract import PolicyContract
-from covey.core.episode import ACTION, DATED_S, Place
+from covey.core.episode import ACTION, Place
 from covey.core.errors import InputError, RefusedError
 from covey.core.events import Event
 from covey.core.files import read_json, write_atomically
+from covey.core.gateway import DATED_S
 from covey.core.package.reader import Package
 from covey.core.package.records import EPISODE_START, Marker
 from covey.core.values import Value
@@ -96,7 +97,8 @@ class Digester:
         for each in critical:
             start = _episode_start(package, each)
             if each.onset_s >= watched_s and not start.demonstration:
-                for incident in review.incident(each.kind, day, start.policy_sha256, slots):
+                its_day = cutter.day_of(each.onset_s, day)
+                for incident in review.incident(each.kind, its_day, start.policy_sha256, slots):
                     self._outbox.add(incident)
         earlier = [each for each in notes.events if each.onset_s >= clips_s]
         places = max(self._limits.a_day - sum(map(review.is_critical, earlier)), 0)
@@ -108,8 +110,9 @@ class Digester:
         changes = {"searched_s": end, "events": tuple(every), "held": held, "chosen": final}
         return notes.model_copy(update=changes)
 
-    def _cut(self, path: Path, package: Package, notes: Notes, day: date) -> Notes:
+    def _cut(self, path: Path, package: Package, notes: Notes, came: date) -> Notes:
         for each in notes.held:
+            day = cutter.day_of(each.event.onset_s, came)
             if (attempt := (path, each.event.onset_s)) in self._tried:
                 continue
             self._tried.add(attempt)
@@ -141,7 +144,7 @@ class Digester:
             event,
             self._contract,
             self._limits,
-            day=day,
+            came=day,
             place=_place(package, event.onset_s),
             policy_sha256=None if start.demonstration else start.policy_sha256,
             control=None if ACTION in package.channels else self._derived(package, event),

@@ -13,7 +13,7 @@ from covey.client.directory import RobotDirectory
 from covey.client.episodes import EpisodeStore
 from covey.client.slots import Slots
 from covey.core.files import remove, write_atomically
-from covey.core.gateway import ErasureOrder, ErasureReceipt, Period
+from covey.core.gateway import UNKNOWN_DAY, ErasureOrder, ErasureReceipt, Period
 from covey.core.identity import sign
 
 _WRITING_S = 10  # a younger file may be another process's, and still be written
@@ -86,8 +86,9 @@ def _erase_sent(directory: RobotDirectory, period: Period, *, passing: bool) -> 
     holds, spared = restraints.read(directory).holds, False
     for entry in door.sent(directory):
         time, content = datetime.fromisoformat(entry["time"]), entry["content"] or {}
-        if content.get("lines") and period.touches(date.fromisoformat(content["day"])):
-            content["lines"] = []
+        if content.get("lines"):
+            day = date.fromisoformat(content["day"]) if content.get("dated") else UNKNOWN_DAY
+            content["lines"] = [] if period.touches(day) else content["lines"]
         if not passing and period.holds(time):
             if not holds.cover(Period(since=time, until=time)):
                 continue

@@ -18,10 +18,9 @@ from covey.client import events, restraints
 from covey.client.directory import RobotDirectory
 from covey.client.notes import Notes, write_notes
 from covey.core.consent import Purpose
-from covey.core.episode import DATED_S
 from covey.core.errors import InputError
 from covey.core.files import read_json, sync_folder, write_atomically
-from covey.core.gateway import Period
+from covey.core.gateway import DATED_S, Period
 from covey.core.importing import importer, mapping
 from covey.core.package.reader import Package
 from covey.core.values import Value, sha256

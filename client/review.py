@@ -116,19 +116,16 @@ def packaged(
 
 def clip_of(episode: Episode, event: Event, contract: PolicyContract, limits: Clipping) -> Clip:
     log, source = events.EpisodeLog(episode, contract.control_hz), episode.header
-    clip = cutter.cut(
+    return cutter.cut(
         log,
         event,
         contract,
         limits,
-        day=source.day,
+        came=source.day,
+        zero_s=source.started.timestamp(),
         place=source.place,
         policy_sha256=None if source.demonstration else source.policy_sha256,
     )
-    start_s, end_s = (
-        source.started.timestamp() + each for each in cutter.window(log, event, limits)
-    )
-    return replace(clip, taken_s=(start_s, end_s))
 
 
 def _events(episode: Episode, contract: PolicyContract, settings: Settings) -> list[Event]:

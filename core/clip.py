@@ -22,6 +22,7 @@ from covey.core.contract import PolicyContract
 from covey.core.episode import ACTION, OPERATOR, PROPOSED, pack, unpack
 from covey.core.errors import InputError
 from covey.core.events import Priority
+from covey.core.gateway import UNKNOWN_DAY
 from covey.core.signals import Signal
 from covey.core.values import Array, Digest, Name, Value
 
@@ -67,13 +68,14 @@ class Redaction(Value):
 
 
 class ClipHeader(Value):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # 1 has no `dated`
     kind: Name
     priority: Priority
     also: tuple[Name, ...] = ()
     event_s: _Seconds
     event_row: NonNegativeInt
     day: date
+    dated: bool = False  # all of it lies in that day. Otherwise its log only came on that day
     region: Region | None
     policy_sha256: Digest | None
     video_start_s: dict[int, _Seconds] = Field(default_factory=dict)  # by camera
@@ -81,6 +83,11 @@ class ClipHeader(Value):
     terrain_s: _Seconds | None = None  # when the height map was seen
     lines: tuple[Line, ...] = Field(default=(), max_length=MAX_LINES)
     redaction: Redaction = Redaction()
+
+    @property
+    def covers(self) -> date:
+        """The day that erasures, holds and restrictions go by."""
+        return self.day if self.dated else UNKNOWN_DAY
 
     @property
     def purposes(self) -> tuple[Purpose, ...]:
@@ -99,7 +106,7 @@ class Clip:
     telemetry: Mapping[str, Signal] = field(default_factory=dict)
     terrain: Array | None = None  # heights in metres, in the robot's frame at `terrain_s`
     videos: Mapping[int, bytes] = field(default_factory=dict)
-    taken_s: tuple[float, float] | None = None  # on its log's clock; it never leaves the robot
+    taken_s: tuple[float, float] | None = None  # in seconds since 1970; it never leaves the robot
 
     def to_bytes(self) -> bytes:
         members = {"clip.parquet": pack(self.header, self.channels)}

@@ -15,6 +15,7 @@ from pydantic import AwareDatetime, Field
 
 from covey.core.errors import InputError
 from covey.core.files import parse
+from covey.core.gateway import DATED_S
 from covey.core.values import Array, Digest, Label, Name, Value
 
 OBSERVATION = "observation"
@@ -23,8 +24,6 @@ PROPOSED = "proposed"  # what the policy wanted
 OPERATOR = "operator"  # 1 where the action was an operator's
 
 EpisodeKind = Literal["demonstration", "takeover", "autonomous"]
-
-DATED_S = 1e9  # a smaller time is from the log's start, or from the robot's
 
 _HEADER_KEY = b"covey"
 H = TypeVar("H", bound=Value)

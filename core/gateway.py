@@ -1,6 +1,7 @@
 """What a robot and its server say to each other, training aside."""
 
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
+from functools import lru_cache
 from typing import Literal, Protocol, TypeAlias
 
 from pydantic import AwareDatetime, Field, NonNegativeInt
@@ -12,7 +13,10 @@ from covey.core.identity import Certificate
 from covey.core.values import Bytes32, Digest, Label, Name, Value, sha256
 
 CHUNK_BYTES = 2**20  # of a clip or a download, at most
+DATED_S = 1e9  # a smaller time is from the log's start, or from the robot's, and is no date
+UNKNOWN_DAY = date(1970, 1, 1)  # stands for the day of something that may be from any time
 PROTOCOL = 2  # of this robot software. The first release is 1, and sends no number
+_LAST_S = 2e11  # a later time is no date that Python can hold
 
 Hindrance: TypeAlias = Literal[
     "no consent",
@@ -51,31 +55,58 @@ class CheckIn(Value):
 
 
 class Period(Value):
-    """An end that is left out is open."""
+    """A stretch of time, with both its ends. An end that is left out is open.
+
+    Every stored item has the period that it covers, and `overlaps` decides whether an erasure, a
+    hold or a restriction reaches it. `Period()` is an unknown time, and overlaps every other.
+    """
 
     since: AwareDatetime | None = None
     until: AwareDatetime | None = None
 
-    def holds(self, time: datetime) -> bool:
-        return (self.since or time) <= time <= (self.until or time)
+    @classmethod
+    def of_seconds(cls, start_s: float, end_s: float) -> "Period":
+        """From a log's own clock. It is unknown unless that clock gives dates."""
+        if not DATED_S < start_s <= end_s < _LAST_S:
+            return cls()
+        return cls(
+            since=datetime.fromtimestamp(start_s, UTC), until=datetime.fromtimestamp(end_s, UTC)
+        )
+
+    @classmethod
+    def of_day(cls, day: date) -> "Period":
+        """A day in UTC. It is unknown if only a clock that was never set would give that day."""
+        start = datetime.combine(day, time.min, UTC)
+        if start.timestamp() <= DATED_S:
+            return cls()
+        return cls(since=start, until=datetime.combine(day, time.max, UTC))
+
+    def overlaps(self, other: "Period") -> bool:
+        pairs = (self.since, other.until), (other.since, self.until)
+        return all(since <= until for since, until in pairs if since and until)
+
+    def holds(self, moment: datetime) -> bool:
+        return (self.since or moment) <= moment <= (self.until or moment)
 
     def touches(self, day: date) -> bool:
-        """Whether any of it lies in that day, in UTC."""
-        ends = self.since, self.until
-        first, last = (each.astimezone(UTC).date() if each else day for each in ends)
-        return first <= day <= last
+        return self.overlaps(_of_day(day))
 
     @property
     def whole_days(self) -> "Period":
         since, until = (
             end and datetime.combine(end.astimezone(UTC).date(), at, UTC)
-            for end, at in ((self.since, datetime.min.time()), (self.until, datetime.max.time()))
+            for end, at in ((self.since, time.min), (self.until, time.max))
         )
         return Period(since=since, until=until)
 
-    def overlaps(self, other: "Period") -> bool:
-        pairs = (self.since, other.until), (other.since, self.until)
-        return all(since <= until for since, until in pairs if since and until)
+    def within(self, other: "Period") -> "Period":
+        """The part that it shares with a period that it overlaps."""
+        since = max(filter(None, (self.since, other.since)), default=None)
+        until = min(filter(None, (self.until, other.until)), default=None)
+        return Period(since=since, until=until)
+
+
+_of_day = lru_cache(maxsize=1024)(Period.of_day)  # it is asked for each of a fleet's clips
 
 
 class Restraint(Value):

@@ -25,7 +25,7 @@ def store(fleet: Fleet, ledger: Ledger, robot: str, data: bytes, header: ClipHea
     if not holds(ledger.connection, robot, name := sha256(data)):
         clip = ClipId(robot, name)
         holdings.keep(fleet, ledger.connection, holdings.clip_name(clip), data, [clip])
-        row = {"sha256": name, "robot": robot, "day": header.day}
+        row = {"sha256": name, "robot": robot, "day": header.day, "covers": header.covers}
         spoken = Purpose.TRANSCRIPTS in header.purposes
         ledger.connection.execute(clips.insert(), row | {"spoken": spoken})
         scope.restrict_clips(ledger.connection, robot)

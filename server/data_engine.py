@@ -87,8 +87,8 @@ def _usable(
         UsableClip(row.robot, row.sha256, row.day, sites[row.robot], fleet)
         for row in rows
         if row.robot in sites
-        and uses.may_use(row.robot, row.day, Purpose.CLIPS)
-        and (not row.spoken or uses.may_use(row.robot, row.day, Purpose.TRANSCRIPTS))
+        and uses.may_use(row.robot, row.day, Purpose.CLIPS, row.covers)
+        and (not row.spoken or uses.may_use(row.robot, row.day, Purpose.TRANSCRIPTS, row.covers))
     ]
 
 

@@ -93,7 +93,7 @@ class FleetGateway:
                 try:
                     header = Clip.checked(data, fleet.contract).header
                     for purpose in header.purposes:
-                        self._require_on(ledger.connection, purpose, header.day)
+                        self._require_on(ledger.connection, purpose, header.day, header.covers)
                 except InputError:
                     uploads.forget(chunk.sha256)
                     raise
@@ -138,8 +138,11 @@ class FleetGateway:
                 purpose, consent.granted_by(connection, self._fleet.clock.now(), *robot.subjects)
             )
 
-    def _require_on(self, connection: Connection, purpose: Purpose, day: date) -> None:
+    def _require_on(
+        self, connection: Connection, purpose: Purpose, day: date, covers: date | None = None
+    ) -> None:
         if day > self._fleet.clock.now().date() + timedelta(days=1):
             raise InputError(f"it is dated {day}, which is still to come: the clock was wrong")
-        if not subjects.may_use(connection, self._fleet.clock.now(), self._robot, day, purpose):
+        now = self._fleet.clock.now()
+        if not subjects.may_use(connection, now, self._robot, day, purpose, covers):
             raise InputError(f"a subject of the robot on {day} has not consented to '{purpose}'")

@@ -10,7 +10,7 @@ from covey.core.gateway import CheckIn
 from covey.server.fleet import Fleet
 from covey.server.tables.robots import check_ins
 
-KEPT_DAYS = 14
+KEPT_DAYS = 14  # then the sweep removes what a check-in told
 _STALE = timedelta(minutes=1)  # the same news is not written more often
 
 
@@ -22,8 +22,7 @@ def record(fleet: Fleet, robot: str, state: CheckIn) -> None:
     same = last and all(getattr(last, name) == value for name, value in news.items())
     if last and same and abs(now - last.time) < _STALE:
         return
-    oldest = str(now.date() - timedelta(days=KEPT_DAYS))
-    hours = {day: bits for day, bits in (last.ready_hours if last else {}).items() if day > oldest}
+    hours = dict(last.ready_hours if last else {})
     if state.ready:
         hours[str(now.date())] = hours.get(str(now.date()), 0) | 1 << now.hour
     with fleet.transaction() as ledger:

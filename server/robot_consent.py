@@ -1,7 +1,7 @@
 """What the server tells a robot about consent, and the withdrawals that it hears back."""
 
 import base64
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import product
@@ -11,7 +11,8 @@ from sqlalchemy import Connection, select
 from covey.compliance import consent
 from covey.compliance.history import History, Record
 from covey.compliance.tables.consent import consents, withdrawals_heard
-from covey.core.consent import FIRST_PURPOSES, Method, Purpose
+from covey.compliance.tables.erasure import shifts
+from covey.core.consent import FIRST_PURPOSES, JOB_PURPOSES, Method, Purpose
 from covey.core.gateway import Period
 from covey.core.grants import Gap, Grant, Withdrawal
 from covey.core.identity import verify
@@ -46,7 +47,10 @@ def told(connection: Connection, now: datetime, robot: Enrolled) -> Told:
     return Told(
         allowed=frozenset(() if is_restricted else agreed),
         grants=tuple(Grant(purpose=name, until=min(at, default=None)) for name, at in ends.items()),
-        gaps=tuple(gap for name in robot.subjects for gap in _gaps(histories[name], now, known)),
+        gaps=(
+            *(gap for name in robot.subjects for gap in _gaps(histories[name], now, known)),
+            *_gaps_in_shifts(connection, now, robot.name, sorted(JOB_PURPOSES.intersection(known))),
+        ),
         restricted=is_restricted,
         heard=connection.scalar(heard),
     )
@@ -95,6 +99,39 @@ def _gaps(history: History, now: datetime, purposes: Iterable[Purpose]) -> Itera
         if starts and purpose not in _REACHING_BACK:
             yield Gap(purpose=purpose, until=min(starts))
         yield from history.gaps(purpose, now)
+
+
+def _gaps_in_shifts(
+    connection: Connection, now: datetime, robot: str, purposes: Sequence[Purpose]
+) -> list[Gap]:
+    """The times at which a teleoperator worked whose consent does not cover a federated job.
+
+    That is all of a shift while they lack consent, and otherwise any part in a gap of their own.
+    The server never sees the episodes, so the robot has to leave them out.
+    """
+    worked = connection.execute(select(shifts).filter_by(robot=robot)).all()
+    if not worked:
+        return []
+    names = {shift.subject for shift in worked}
+    histories = consent.histories(connection, consents.c.subject.in_(names))
+    gaps: list[Gap] = []
+    for purpose in purposes:
+        lacking = {
+            name: histories[name].gaps(purpose, now)
+            if purpose in histories[name].allowed(now)
+            else [Gap(purpose=purpose)]
+            for name in names
+        }
+        parts = [
+            (max(shift.since, gap.since or shift.since), min(shift.until, gap.until or shift.until))
+            for shift in worked
+            for gap in lacking[shift.subject]
+            if gap.overlaps(shift.since, shift.until)
+        ]
+        gaps += [
+            Gap(purpose=purpose, since=since, until=until) for since, until in sorted({*parts})
+        ]
+    return gaps
 
 
 def _has(tie: Period, time: datetime) -> bool:

@@ -69,12 +69,15 @@ class Uses:
         uses._history = cache(consent.histories_of(connection, purpose).__getitem__)
         return uses
 
-    def may_use(self, robot: str, day: date, purpose: Purpose) -> bool:
-        """Each subject of the robot on that day consented then, does now, and is not restricted."""
+    def may_use(self, robot: str, day: date, purpose: Purpose, covers: date | None = None) -> bool:
+        """Each subject of the robot on that day consented then, does now, and is not restricted.
+
+        Teleoperators' shifts are compared with the day that a clip `covers`.
+        """
         return (
             self._consented(robot, day, purpose)
             and not self.is_restricted(robot, day)
-            and not self._operator_objects(robot, day, purpose)
+            and not self._operator_objects(robot, covers or day, purpose)
         )
 
     def must_go(self, robot: str, day: date, purpose: Purpose) -> bool:
@@ -103,8 +106,15 @@ class Uses:
         )
 
 
-def may_use(connection: Connection, now: datetime, robot: str, day: date, purpose: Purpose) -> bool:
-    return Uses(connection, now).may_use(robot, day, purpose)
+def may_use(
+    connection: Connection,
+    now: datetime,
+    robot: str,
+    day: date,
+    purpose: Purpose,
+    covers: date | None = None,
+) -> bool:
+    return Uses(connection, now).may_use(robot, day, purpose, covers)
 
 
 def grant(

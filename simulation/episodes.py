@@ -69,7 +69,13 @@ def run_episodes(
     lengths, taken, takeover_left = np.zeros((3, count), dtype=int)
     rows: dict[str, list[Array]] = defaultdict(list)
     states = []
-    for _ in range(steps):
+    finished = np.zeros(count, dtype=bool)
+    for step in range(steps + 1):
+        if step == steps:  # only those that fell on their last step have one more row
+            finished = standing & ~world.fallen()
+            standing &= ~finished
+            if not standing.any():
+                break
         lengths += standing  # a log ends with the row that shows the fall
         observation = faulty.observe()
         if not np.isfinite(observation).all():
@@ -103,7 +109,7 @@ def run_episodes(
             meter.add(action, world.joints(), standing)
 
     not_finite |= ~np.isfinite(world.states()).all(axis=1)  # an observation need not show it
-    standing &= ~not_finite
+    standing = finished & ~not_finite
     stacked = {name: np.stack(values, axis=1) for name, values in rows.items()}
     return Outcomes(
         succeeded=standing & world.on_task(),

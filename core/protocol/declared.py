@@ -135,7 +135,7 @@ MESSAGES: dict[str, Message] = {
                 "format kind priority also event_s event_row policy_sha256",
                 "the kind of event that a clip shows, and the policy that was running",
             ),
-            Item("day", "the day"),
+            Item("day dated", "the day"),
             Item("region", "a coarse place"),
             Item(
                 "channels telemetry",

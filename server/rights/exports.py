@@ -73,15 +73,15 @@ class _Own:
             if span.passing
         )
 
-    def objection(self, robot: str, day: date) -> str | None:
+    def objection(self, robot: str, day: date, covers: date | None = None) -> str | None:
         tied = roster.subjects_on(self._connection, robot, day)
         if self._subject not in tied:
             return "they are another household's"
         if len(tied) > 1:
             return "another subject had the robot on that day too"
-        return (
-            "someone else's request covers that day" if self._others.touches(robot, day) else None
-        )
+        if self._others.touches(robot, covers or day):
+            return "someone else's request covers that day"
+        return None
 
     def has(self, robot: str, day: date) -> bool:
         return self.days.touches(robot, day) and not self.objection(robot, day)
@@ -94,11 +94,12 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
         request = _answerable(requests.find(connection, name))
         spans = scope.present(connection, request)
         own = _Own(connection, request.subject, spans)
-        query = select(*clips_table.c["robot", "sha256", "day"]).order_by("robot", "day", "sha256")
+        query = select(clips_table).order_by("robot", "day", "sha256")
         rows = connection.execute(query.where(clips_table.c.robot.in_(own.days.periods))).all()
         rows = [row for row in rows if own.days.touches(row.robot, row.day)]
-        withheld = Counter(filter(None, (own.objection(row.robot, row.day) for row in rows)))
-        rows = [row for row in rows if own.has(row.robot, row.day)]
+        objections = [own.objection(row.robot, row.day, row.covers) for row in rows]
+        withheld = Counter(filter(None, objections))
+        rows = [row for row, objection in zip(rows, objections, strict=True) if not objection]
         fields = _fields(fleet, connection, request, spans, own)
         theirs = [] if request.site else public.of_subject(connection, request.subject)
     episodes = [episode for episode in theirs if len(episode.subjects) == 1]

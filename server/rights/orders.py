@@ -84,7 +84,7 @@ def _waits_for(request: Request, robot: str) -> bool:
 def _order(connection: Connection, request: Request, robot: str) -> ErasureOrder:
     spans = [each for each in scope.present(connection, request) if each.robot == robot]
     visits = [each.period for each in spans if each.passing]
-    rows = connection.execute(select(clips.c.sha256, clips.c.day).filter_by(robot=robot)).all()
+    rows = connection.execute(select(clips.c.sha256, clips.c.covers).filter_by(robot=robot)).all()
     return ErasureOrder(
         id=request.id,
         periods=tuple(each.period for each in spans if not each.passing),

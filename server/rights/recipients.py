@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
+from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Row, select
 
 from covey.compliance.ledger import Ledger
 from covey.compliance.requests import Request, Span
@@ -33,10 +34,10 @@ def record(ledger: Ledger, recipient: str, clips: Iterable[ClipId], by: str | No
     """Call it before clips, or what is made from them, leave. It writes the ledger's entries."""
     check(_Named, {"recipient": recipient}, "the export")
     counts: Counter[tuple[str, date]] = Counter()
-    for clip, day in _dated(ledger.connection, clips):
-        counts[clip.robot, day] += 1
+    for clip, stored in _stored(ledger.connection, clips):
+        counts[clip.robot, stored.covers] += 1
         facts = {"clip": clip.sha256, "recipient": recipient, "by": by}
-        roster.note(ledger, "clip.exported", clip.robot, day, **facts)
+        roster.note(ledger, "clip.exported", clip.robot, stored.day, **facts)
     for (robot, day), count in counts.items():
         row = {"recipient": recipient, "robot": robot, "day": day, "clips": count}
         ledger.connection.execute(disclosures.insert(), row | {"time": ledger.clock.now()})
@@ -45,7 +46,7 @@ def record(ledger: Ledger, recipient: str, clips: Iterable[ClipId], by: str | No
 def record_refinement(ledger: Ledger, policy_sha256: str, clips: Iterable[ClipId]) -> None:
     """Call it when a policy that was refined on clips, or on their fits, is stored."""
     connection = ledger.connection
-    for robot, day in {(clip.robot, day) for clip, day in _dated(connection, clips)}:
+    for robot, day in {(clip.robot, stored.covers) for clip, stored in _stored(connection, clips)}:
         row = {"policy_sha256": policy_sha256, "robot": robot, "day": day}
         if not connection.execute(select(refinements).filter_by(**row)).first():
             connection.execute(refinements.insert(), row)
@@ -66,11 +67,11 @@ def of(
     ]
 
 
-def _dated(connection: Connection, clips: Iterable[ClipId]) -> Iterator[tuple[ClipId, date]]:
+def _stored(connection: Connection, clips: Iterable[ClipId]) -> Iterator[tuple[ClipId, Row[Any]]]:
     for clip in sorted(set(clips)):
         row = connection.execute(select(clips_table).filter_by(**clip._asdict())).first()
         if row is None:
             raise ErasedError("a clip was erased while it was in use; try again")
         if row.restricted:
             raise RefusedError("a clip is restricted by a request or a legal hold")
-        yield clip, row.day
+        yield clip, row

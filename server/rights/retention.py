@@ -1,6 +1,6 @@
 """Remove what is too old, and what has lost its consent. Restricted and held data stays."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from functools import partial
 from typing import Any
@@ -10,14 +10,15 @@ from sqlalchemy import Connection, Row, Table, select
 from covey.compliance import requests
 from covey.compliance.ledger import Ledger
 from covey.compliance.tables import erasure as tables
-from covey.core.consent import Purpose
-from covey.server import clips, holdings, roster
+from covey.core.consent import JOB_PURPOSES, Purpose
+from covey.server import clips, holdings, presence, roster
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.public import datasets
 from covey.server.rights import records, rules, scope
 from covey.server.subjects import Uses
 from covey.server.tables.clips import clips as clips_table
+from covey.server.tables.robots import check_ins
 
 _AT_A_TIME = 100  # in one transaction, so that robots are not kept waiting
 
@@ -38,6 +39,26 @@ class _Judge:
     def report(self, row: Row[Any, Any]) -> str | None:
         return self._cause(row.robot, row.day, Purpose.MONITORING, self._kept.health_days)
 
+    def check_in(self, row: Row[Any]) -> dict[str, object]:
+        """The changes that remove what a robot's check-ins told of its subjects."""
+        robot, changes = row.robot, dict[str, object]()
+
+        def goes(day: date, purposes: Iterable[Purpose]) -> bool:
+            days = presence.KEPT_DAYS - 1  # today is one of them
+            return all(self._cause(robot, day, purpose, days) for purpose in purposes)
+
+        hours = {
+            day: bits
+            for day, bits in row.ready_hours.items()
+            if not goes(date.fromisoformat(day), JOB_PURPOSES)
+        }
+        if hours != row.ready_hours:
+            changes["ready_hours"] = hours
+        told = row.hindrance or row.budget_tenths is not None
+        if told and goes(row.time.date(), [Purpose.MONITORING]):
+            changes |= {"hindrance": None, "budget_tenths": None}
+        return changes
+
     def _cause(self, robot: str, day: date, purpose: Purpose, days: int) -> str | None:
         if self._held.touches(robot, day) or self._uses.is_restricted(robot, day):
             return None
@@ -50,6 +71,7 @@ def parts(fleet: Fleet) -> Iterator[Callable[[], None]]:
     """Each may fail without the others."""
     yield partial(_clips, fleet)
     yield from (partial(_reports, fleet, table) for table in rules.tables("day"))
+    yield partial(_check_ins, fleet)
     yield partial(datasets.remove_withdrawn, fleet)
     yield partial(_records, fleet)
 
@@ -87,6 +109,19 @@ def _reports(fleet: Fleet, table: Table) -> None:
                 fleet.vault.destroy(*rules.day_keys(robot, [day]))
                 ledger.connection.execute(table.delete().filter_by(robot=robot, day=day))
             ledger.append("reports.removed", table=table.name, days=len(going))
+
+
+def _check_ins(fleet: Fleet) -> None:
+    with fleet.reading() as connection:
+        judge = _Judge(fleet, connection)
+        due = [robot for robot, row in presence.latest(connection).items() if judge.check_in(row)]
+    for start in range(0, len(due), _AT_A_TIME):
+        with fleet.database.writing() as connection:
+            judge, robots = _Judge(fleet, connection), due[start : start + _AT_A_TIME]
+            rows = connection.execute(select(check_ins).where(check_ins.c.robot.in_(robots)))
+            for row in rows.all():
+                if changes := judge.check_in(row):
+                    connection.execute(check_ins.update().filter_by(robot=row.robot), changes)
 
 
 def _records(fleet: Fleet) -> None:

@@ -102,7 +102,7 @@ def restrict_clips(connection: Connection, spans: Sequence[Span] | str) -> None:
     for robot in {spans} if isinstance(spans, str) else {each.robot for each in spans}:
         covered, named = _asked(connection, robot)
         changes = defaultdict(list)
-        columns = select(clips.c.sha256, clips.c.day, clips.c.restricted)
+        columns = select(clips.c.sha256, clips.c.covers, clips.c.restricted)
         for name, day, was in connection.execute(columns.filter_by(robot=robot)).all():
             now = name in named or covered.touches(robot, day) or holds.touches(robot, day)
             if now != was:
@@ -129,6 +129,4 @@ def _asked(connection: Connection, robot: str) -> tuple[Cover, set[str]]:
 def _within(spans: Iterable[Span], within: Period) -> Iterator[Span]:
     for span in spans:
         if span.period.overlaps(within):
-            since = max(filter(None, (span.period.since, within.since)), default=None)
-            until = min(filter(None, (span.period.until, within.until)), default=None)
-            yield span.model_copy(update={"period": Period(since=since, until=until)})
+            yield span.model_copy(update={"period": span.period.within(within)})

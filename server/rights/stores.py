@@ -106,13 +106,21 @@ def every() -> Iterator[Store]:
     yield Store("ledger bodies", _find_bodies, _erase_bodies)
 
 
-def _find_clips(_: Fleet, connection: Connection, target: Target) -> Found:
-    found, columns = Found(), select(clips_table.c.sha256, clips_table.c.day)
+def _their_clips(connection: Connection, target: Target) -> dict[ClipId, bool]:
+    """Each with whether a hold keeps it."""
+    theirs, columns = {}, select(clips_table.c.sha256, clips_table.c.covers)
     for robot in target.robots:
         for name, day in connection.execute(columns.filter_by(robot=robot)):
             whole_day = target.owned.touches(robot, day) or target.lost.touches(robot, day)
             if whole_day or (robot, name) in target.named:
-                found.add(ClipId(robot, name), held=target.held.touches(robot, day))
+                theirs[ClipId(robot, name)] = target.held.touches(robot, day)
+    return theirs
+
+
+def _find_clips(_: Fleet, connection: Connection, target: Target) -> Found:
+    found = Found()
+    for clip, held in _their_clips(connection, target).items():
+        found.add(clip, held=held)
     return found
 
 
@@ -120,9 +128,15 @@ def _erase_clips(fleet: Fleet, ledger: Ledger, _: Target, going: Sequence[ClipId
     clips.drop(fleet, ledger.connection, going)
 
 
-def _find_made(kind: str, fleet: Fleet, connection: Connection, target: Target) -> Found:
-    made = holdings.made_from(connection, _find_clips(fleet, connection, target).going)
-    return Found(sorted(each for each in made if each.startswith(f"{kind}/")))
+def _find_made(kind: str, _: Fleet, connection: Connection, target: Target) -> Found:
+    """An object goes with any of its clips, and is held if a hold keeps all of theirs in it."""
+    found, theirs = Found(), _their_clips(connection, target)
+    going = holdings.made_from(connection, (clip for clip, held in theirs.items() if not held))
+    kept = holdings.made_from(connection, (clip for clip, held in theirs.items() if held))
+    for name in sorted(going | kept):
+        if name.startswith(f"{kind}/"):
+            found.add(name, held=name not in going)
+    return found
 
 
 def _find_public(_: Fleet, connection: Connection, target: Target) -> Found:

@@ -10,6 +10,8 @@ clips = Table(
     Column("robot", String, ForeignKey("robots.name"), primary_key=True),
     Column("sha256", String, primary_key=True),
     Column("day", Date, nullable=False),
+    # The day that it lies in, or `UNKNOWN_DAY`. Then `day` only says when the robot got its log.
+    Column("covers", Date, nullable=False, server_default="1970-01-01"),
     Column("spoken", Boolean, nullable=False, default=False),  # it has a transcript
     Column("restricted", Boolean, nullable=False, default=False),  # stored, and not to be used
     info={"erasure": "erased"},

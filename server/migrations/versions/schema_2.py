@@ -10,6 +10,7 @@ down_revision = "1"
 def upgrade() -> None:
     _robot_protocol()
     _spellings()
+    _days_of_clips()
     _public_datasets()
     _jobs()
     _epsilon()
@@ -62,6 +63,18 @@ def _spellings() -> None:
         Column("subject", String, primary_key=True),
         Column("merged_into", String),
     )
+
+
+def _days_of_clips() -> None:
+    """The first release gave a clip the day on which its log began, so its true day is unknown."""
+    op.add_column("clips", Column("covers", Date, nullable=False, server_default="1970-01-01"))
+    op.execute("UPDATE disclosures SET day = '1970-01-01'")
+    op.execute(
+        "DELETE FROM policy_sources WHERE EXISTS (SELECT 1 FROM policy_sources AS other "
+        "WHERE other.policy_sha256 = policy_sources.policy_sha256 "
+        "AND other.robot = policy_sources.robot AND other.day < policy_sources.day)"
+    )
+    op.execute("UPDATE policy_sources SET day = '1970-01-01'")
 
 
 def _robot_protocol() -> None:

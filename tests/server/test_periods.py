@@ -1,0 +1,147 @@
+"""Erasures, holds and consent go by the time that an item covers, and unknown is any time."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from covey.core.clip import Clip
+from covey.core.consent import Purpose
+from covey.core.errors import InputError
+from covey.core.gateway import UNKNOWN_DAY, CheckIn, Period
+from covey.core.grants import Gap
+from covey.server import data_engine, erasures, holdings, subjects
+from covey.server.holdings import ClipId
+from covey.server.rights import desk, holds, recipients, scope
+from tests.server.erasure_support import carried_out, clips_of, fall_at, hold, hours, rows
+from tests.support import CONTRACT, MORNING, clip_at, episode, fall_clip, owner, whole_chunk
+
+MIDNIGHT = MORNING + timedelta(hours=16)
+TRAIN, STATISTICS = Purpose.TRAIN, Purpose.STATISTICS
+
+
+def send_as_the_first_release(world, robot, seed=0):
+    clip = Clip.checked(fall_clip(seed), CONTRACT)
+    header = clip.header.model_copy(update={"format": 1, "dated": False})
+    world.gateway(robot).upload_clip(chunk := whole_chunk(replace(clip, header=header).to_bytes()))
+    return ClipId(robot.name, chunk.sha256)
+
+
+def test_only_an_unknown_time_overlaps_every_period():
+    for unknown in (
+        Period.of_day(UNKNOWN_DAY),
+        Period.of_seconds(0, 2e9),
+        Period.of_seconds(2e9, 1e18),
+    ):
+        assert unknown == Period()
+    assert hours(1, 2).touches(UNKNOWN_DAY)
+    assert [hours(15, 16).touches(MORNING.date() + timedelta(n)) for n in (-1, 0, 1, 2)] == [
+        False,
+        True,
+        True,
+        False,
+    ]
+
+
+@given(st.integers(0, 49), st.integers(1, 49))
+def test_a_clip_lies_wholly_in_the_day_of_its_event(event_step, steps_before_midnight):
+    started = MIDNIGHT - timedelta(seconds=steps_before_midnight / 10 - 0.05)
+    clip = clip_at(episode(0, started=started), event_step / 10)
+    day = (started + timedelta(seconds=event_step / 10)).date()
+    first, last = Period.of_seconds(clip.taken_s[0] + 1e-3, clip.taken_s[1]).model_dump().values()
+    assert clip.header.covers == first.date() == last.date() == day
+    assert Clip.checked(clip.to_bytes(), CONTRACT).header == clip.header
+
+
+def test_a_clip_of_the_first_release_may_be_from_any_day(embedded):
+    robot = embedded.add_robot(*Purpose)
+    fall_at(embedded, robot, 1)
+    [dated], doubtful = clips_of(embedded, robot), send_as_the_first_release(embedded, robot)
+    with embedded.fleet.transaction() as ledger:
+        recipients.record(ledger, "Vendor", [doubtful])
+    embedded.clock.sleep(3 * 86_400)
+    placed = hold(embedded, site="home", within=hours(40, 41))
+    assert clips_of(embedded, robot, restricted=True) == {doubtful}
+    holds.release(embedded.fleet, placed.id, "settled")
+
+    request = erasures.request(embedded.fleet, "visitor", site="home", visit=hours(40, 41))
+    assert carried_out(embedded, request).status == "completed"
+    assert clips_of(embedded, robot) == {dated}
+    with embedded.fleet.reading() as connection:
+        spans = scope.of_site(connection, "home", hours(40, 41))
+        assert [recipient.name for recipient in recipients.of(connection, spans)] == ["Vendor"]
+
+
+def test_a_clip_of_unknown_time_may_show_any_shift(embedded):
+    robot = embedded.add_robot(*Purpose)
+    send_as_the_first_release(embedded, robot)
+    desk.tie(embedded.fleet, "driver", [robot.name], hours(40, 41))
+    subjects.withdraw(embedded.fleet, "driver", [Purpose.CLIPS])
+    assert data_engine.usable_clips(embedded.fleet) == []
+    with pytest.raises(InputError, match="has not consented"):
+        send_as_the_first_release(embedded, robot, seed=1)
+
+
+def test_what_a_hold_keeps_is_counted_in_every_store(embedded):
+    robot = embedded.add_robot(*Purpose)
+    fall_at(embedded, robot, 1, 30)
+    stores = "what was found in clips", "parts of datasets", "dossiers"
+    with embedded.fleet.transaction() as ledger:
+        for clip in clips_of(embedded, robot):
+            for kind in "findings", "datasets", "dossiers":
+                name = f"{kind}/{clip.sha256}"
+                holdings.keep(embedded.fleet, ledger.connection, name, b"made", [clip])
+    hold(embedded, subject=owner(robot), within=hours(0, 2))
+    request = carried_out(embedded, erasures.request(embedded.fleet, owner(robot)))
+    assert {(request.stores[name].erased, request.stores[name].held) for name in stores} == {(1, 1)}
+
+
+def test_a_teleoperator_is_trained_on_only_with_their_consent(embedded):
+    robot = embedded.add_robot(*Purpose)
+
+    def usable(purpose):
+        embedded.sync()
+        return [log.number for log in robot.episodes.usable_logs(purpose)]
+
+    def work_for_an_hour():
+        embedded.clock.sleep(1800)
+        embedded.work(robot, 1)
+        embedded.clock.sleep(1800)
+
+    desk.tie(embedded.fleet, "driver", [robot.name], hours(1, 4))
+    for _ in range(2):
+        work_for_an_hour()
+    assert usable(TRAIN) == usable(STATISTICS) == [1]
+    subjects.grant(embedded.fleet, "driver", [TRAIN])
+    assert (usable(TRAIN), usable(STATISTICS)) == ([1, 2], [1])
+    subjects.withdraw(embedded.fleet, "driver", [TRAIN])
+    work_for_an_hour()
+    assert usable(TRAIN) == [1]
+    subjects.grant(embedded.fleet, "driver", [TRAIN])
+    work_for_an_hour()
+    assert usable(TRAIN) == [1, 2, 4]
+    assert Gap(purpose=TRAIN, **dict(hours(2, 3))) in robot.directory.state.gaps
+
+
+@pytest.mark.parametrize(
+    ("days", "withdraws", "held", "kept"),
+    [
+        (13, False, False, True),
+        (14, False, False, False),
+        (0, True, False, False),
+        (200, True, True, True),
+    ],
+)
+def test_hours_of_readiness_go_without_another_check_in(embedded, days, withdraws, held, kept):
+    robot = embedded.add_robot(*Purpose)
+    embedded.gateway(robot).check_in(CheckIn(ready=True, budget_tenths=7))
+    if held:
+        hold(embedded, site="home")
+    if withdraws:
+        embedded.withdraw(robot, *Purpose)
+    embedded.clock.sleep(days * 86_400)
+    erasures.run(embedded.fleet)
+    [row] = rows(embedded, "check_ins")
+    assert (bool(row.ready_hours), row.budget_tenths) == (kept, 7 if kept else None)
