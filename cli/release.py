@@ -171,4 +171,4 @@ def _described(found: "Verified") -> list[tuple[str, object]]:
 
 
 for _command in signing.COMMANDS:
-    app.command(_command.__name__.removesuffix("_"))(_command)
+    app.command(_command.__name__.removesuffix("_").replace("_", "-"))(_command)

@@ -85,11 +85,13 @@ def report_founded(fleet: "Fleet", passphrase: str | None, as_json: bool, **more
     if as_json:
         print(json.dumps(_addresses(fleet) | {"offline_keys": str(folder / OFFLINE_KEYS)} | more))
         return
+    moving = f"covey release move-keys SAFE --fleet {folder}"
     show(
         [
             ("Fleet", folder),
             ("Robots dial", fleet.settings.address),
             ("Offline keys", f"{folder / OFFLINE_KEYS} signs releases; move it off this machine"),
+            *([] if fleet.settings.is_trial else [("First", moving)]),
             ("Next", f"covey serve --fleet {folder}"),
         ]
     )

@@ -116,6 +116,7 @@ def keys_(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
         listed, until = ", ".join(map(drafts.short, each.keys)), each.expires
         text = f"{each.threshold} of {listed}" + (f"; signed until {until:%F}" if until else "")
         rows.append((each.role.capitalize(), text))
+    rows.append(("Authority", f"number {found.authority}"))
     rows.append(("Delegated", "the server holds a release key" if found.delegated else "no"))
     show(rows + (_rows(found.pending) if found.pending else []))
 
@@ -157,8 +158,26 @@ def protect(
     answer(as_json, {"file": file}, f"{file} has its new passphrase. Older copies do not")
 
 
+def move_keys(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Outside the fleet directory.")],
+    passphrase_file: PassphraseFile = None,
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Move the root and release keys out of the fleet directory, under a passphrase."""
+    from covey.server.fleet import Fleet
+    from covey.server.signing import custody
+
+    moved = custody.move(Fleet(fleet), folder, lambda: new_passphrase(passphrase_file))
+    text = (
+        f"Moved {len(moved)} key(s) to {moved[0].parent}. Keep them away from the server, with a "
+        "second copy, for no backup has them. Name them with --keys when you sign"
+    )
+    answer(as_json, {"moved": [str(path) for path in moved]}, text)
+
+
 def rotate(
-    role: Literal["root", "release", "online"],
+    role: Literal["root", "release", "online", "authority"],
     trust: Annotated[
         list[Path] | None,
         typer.Option(metavar="KEY.pub", help="Each key that the role has from now on."),
@@ -171,11 +190,17 @@ def rotate(
     as_json: Json = False,
 ) -> None:
     """Replace a role's keys. The root keys sign this, and so do the keys that take over."""
+    from covey.core.errors import InputError
     from covey.server.fleet import Fleet
     from covey.server.signing import ceremony
 
     ring = keyring(fleet, keys, passphrase_file, draft)
-    _report(ceremony.rotate(Fleet(fleet), role, trust or (), threshold, ring), as_json)
+    if role != "authority":
+        _report(ceremony.rotate(Fleet(fleet), role, trust or (), threshold, ring), as_json)
+    elif trust or threshold is not None:
+        raise InputError("the server makes the authority's key; leave out --trust and --threshold")
+    else:
+        _report(ceremony.rotate_authority(Fleet(fleet), ring), as_json)
 
 
 def renew(
@@ -303,4 +328,4 @@ def _report(standing: "Standing", as_json: bool, then: str | None = None) -> Non
     show([*_rows(standing), ("Next", then) if then else ("Done", "robots follow at check-in")])
 
 
-COMMANDS = keys_, keygen, protect, rotate, renew, sign, draft_, submit, discard, delegate
+COMMANDS = keys_, keygen, protect, move_keys, rotate, renew, sign, draft_, submit, discard, delegate

@@ -13,7 +13,7 @@ from covey.client import consent, restraints
 from covey.client.budget import BudgetLostError
 from covey.client.conditions import Reason
 from covey.client.directory import State
-from covey.client.remote import Remote
+from covey.client.remote import Remote, follow_authority
 from covey.client.robot import CLOCK_TOLERANCE, Robot
 from covey.client.witness import follow_ledger
 from covey.core import tls
@@ -156,6 +156,10 @@ class Contact:
             with self._attempt("outbox"):
                 more = robot.flush(remote, self._unmetered, _FLUSH_S)
                 self._backlog = min(self._backlog, robot.outbox.backlog().items)
+        with self._attempt("authority"):
+            if follow_authority(robot.directory) != self._remote.fleet_pass:
+                self._remote = Remote.of(robot.directory)
+                self._remote.ahead = remote.ahead
         return 0.0 if more else orders.check_in_s
 
     def _obey(self, orders: Orders) -> None:

@@ -10,7 +10,7 @@ from covey.client.door import Door
 from covey.client.remote import Remote
 from covey.client.robot import Robot
 from covey.client.settings import FILE, Settings
-from covey.core import processes
+from covey.core import processes, tls
 from covey.core.clock import SystemClock
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import parse, sync_folder, write_toml
@@ -63,9 +63,9 @@ def _prepare(path: Path, token: Token) -> None:
         raise InputError(f"{path}: already in use; name a new or empty folder with --dir")
     directory = RobotDirectory(path)
     if (path / "pass.json").exists() and (
-        directory.fleet_pass.authority,
+        tls.fleet_of(directory.fleet_pass.authority),
         directory.settings.name,
-    ) != (token.authority, token.robot):
+    ) != (tls.fleet_of(token.authority), token.robot):
         raise InputError(
             f"{path}: already enrolled, as {directory.settings.name}, and the token is for another "
             "robot or fleet; name a new folder with --dir"

@@ -1,5 +1,6 @@
 """The robot's end of its connection to the gateway."""
 
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
@@ -23,12 +24,25 @@ from covey.core.rpc import to_message, to_value
 _TIMEOUT_S = 30.0
 _SLOWEST_BYTES_S = 20_000
 _OPTIONS = [
-    ("grpc.ssl_target_name_override", tls.SERVER_NAME),
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", rpc.MAX_MESSAGE_BYTES),
     ("grpc.max_reconnect_backoff_ms", 5000),
 ]
+
+
+def follow_authority(directory: RobotDirectory) -> Pass:
+    """Give the robot's pass, after moving it to any later authority that the root keys have named.
+
+    The updater has verified the root that is read here. The robot never goes back to an earlier
+    authority, and the updater replaces a root that is damaged.
+    """
+    fleet_pass = directory.fleet_pass
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        named = tls.authority_in((directory.trusted / "root.json").read_bytes())
+        if named and tls.authority_number(named) > tls.authority_number(fleet_pass.authority):
+            directory.keep(fleet_pass := Pass(authority=named, certificate=fleet_pass.certificate))
+    return fleet_pass
 
 
 class Remote:
@@ -44,7 +58,7 @@ class Remote:
 
     @classmethod
     def of(cls, directory: RobotDirectory) -> Self:
-        fleet_pass = directory.fleet_pass
+        fleet_pass = follow_authority(directory)
         if directory.settings.server is None:
             raise InputError(f"{directory.path / 'robot.toml'}: it names no server")
         return cls(directory.settings.server, fleet_pass, directory.tls_secret)
@@ -111,7 +125,8 @@ class Remote:
         return rpc.message_types(method)[1].FromString(reply)
 
     def _dial(self) -> grpc.Channel:
-        return grpc.secure_channel(f"dns:///{self._address}", self._credentials, _OPTIONS)
+        name = "grpc.ssl_target_name_override", tls.server_name(self.fleet_pass.authority)
+        return grpc.secure_channel(f"dns:///{self._address}", self._credentials, [name, *_OPTIONS])
 
     def _explained(self, code: grpc.StatusCode, details: str) -> Exception:
         if code == grpc.StatusCode.INVALID_ARGUMENT:

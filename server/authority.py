@@ -3,8 +3,12 @@
 Its own certificate and the server's hold for all time, so that a robot with a wrong clock still
 connects, learns that the clock is wrong, and takes erasure orders. Robots' certificates expire, by
 the server's clock.
+
+After a rotation the server still answers under each earlier authority, so that a robot can come and
+learn of the new one. That admits nobody, since the server also knows each robot's own key.
 """
 
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -19,11 +23,12 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from covey.core import tls
 from covey.core.errors import InputError
 from covey.core.files import write_atomically
+from covey.core.values import Bytes32, Value
 
 Role: TypeAlias = Literal["robot", "invited"]
 
 _ALWAYS = datetime(1950, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
-_ISSUER = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Covey")])
+_LATER = re.compile(r"authority-([0-9]{1,9})\.crt")
 
 
 @dataclass(frozen=True)
@@ -43,34 +48,62 @@ class Peer:
         return cls(role, name, key, certificate.not_valid_after_utc)
 
 
+class Stored(Value):
+    """An authority's two files."""
+
+    format: Literal[1] = 1
+    number: int
+    secret: Bytes32
+    certificate: str  # PEM
+
+    def write(self, folder: Path) -> None:
+        """The certificate comes last, for it is what shows that the authority exists."""
+        key_file, certificate_file = _files(folder, self.number)
+        write_atomically(key_file, self.secret, private=True)
+        write_atomically(certificate_file, self.certificate.encode(), private=True)
+
+
 class Authority:
-    def __init__(self, folder: Path) -> None:
+    """Issues certificates with the key of one of the fleet's authorities."""
+
+    def __init__(self, folder: Path, number: int = 1) -> None:
+        key_file, certificate_file = _files(folder, number)
         try:
-            self._key = tls.private_key((folder / "authority.key").read_bytes())
-            certificate = x509.load_pem_x509_certificate((folder / "authority.crt").read_bytes())
+            self._key = tls.private_key(key_file.read_bytes())
+            certificate = x509.load_pem_x509_certificate(certificate_file.read_bytes())
             if certificate.public_key() != self._key.public_key():
                 raise ValueError
-        except ValueError:
+        except (ValueError, FileNotFoundError):
             raise InputError(
-                f"{folder}: authority.key or authority.crt is damaged; restore both from a backup"
+                f"{folder}: {key_file.name} or {certificate_file.name} is damaged or missing; "
+                "restore both from a backup"
             ) from None
-        self.certificate = certificate.public_bytes(Encoding.DER)
+        self.certificate, self._name = certificate.public_bytes(Encoding.DER), certificate.subject
 
     @staticmethod
-    def create(folder: Path) -> None:
-        key = tls.private_key(secret := tls.new_secret())
-        draft = _draft(_ISSUER, key.public_key(), *_ALWAYS)
+    def numbers(folder: Path) -> list[int]:
+        """Of every authority in the folder, in rising order."""
+        later = (_LATER.fullmatch(path.name) for path in folder.glob("authority-*.crt"))
+        return sorted([1, *(int(found[1]) for found in later if found)])
+
+    @classmethod
+    def create(cls, folder: Path) -> Stored:
+        """Add the folder's next authority, or its first."""
+        first = cls(folder).certificate if _files(folder, 1)[1].exists() else None
+        number = cls.numbers(folder)[-1] + 1 if first else 1
+        key, name = tls.private_key(secret := tls.new_secret()), tls.authority_name(number, first)
+        draft = _draft(name, name, key.public_key(), *_ALWAYS)
         certificate = draft.add_extension(x509.BasicConstraints(True, 0), True).sign(key, SHA256())
-        write_atomically(folder / "authority.key", secret, private=True)
-        write_atomically(
-            folder / "authority.crt", certificate.public_bytes(Encoding.PEM), private=True
-        )
+        pem = certificate.public_bytes(Encoding.PEM).decode()
+        (made := Stored(number=number, secret=secret, certificate=pem)).write(folder)
+        return made
 
     def for_server(self) -> tuple[bytes, bytes]:
         """A new key, which is never stored, and its certificate. Both are PEM."""
         secret = tls.new_secret()
-        draft = _draft(_subject("server", "covey"), tls.private_key(secret).public_key(), *_ALWAYS)
-        names = x509.SubjectAlternativeName([x509.DNSName(tls.SERVER_NAME)])
+        key = tls.private_key(secret).public_key()
+        draft = _draft(self._name, _subject("server", "covey"), key, *_ALWAYS)
+        names = x509.SubjectAlternativeName([x509.DNSName(tls.server_name(self.certificate))])
         der = self._sign(draft.add_extension(names, False), ExtendedKeyUsageOID.SERVER_AUTH)
         return tls.private_pem(secret), tls.certificate_pem(der)
 
@@ -79,12 +112,17 @@ class Authority:
     ) -> bytes:
         """DER."""
         start = now - min(life / 100, timedelta(hours=1))  # the server's clock may be set back
-        draft = _draft(_subject(role, name), key, start, now + life)
+        draft = _draft(self._name, _subject(role, name), key, start, now + life)
         return self._sign(draft, ExtendedKeyUsageOID.CLIENT_AUTH)
 
     def _sign(self, draft: x509.CertificateBuilder, use: x509.ObjectIdentifier) -> bytes:
         draft = draft.add_extension(x509.ExtendedKeyUsage([use]), True)
         return draft.sign(self._key, SHA256()).public_bytes(Encoding.DER)
+
+
+def _files(folder: Path, number: int) -> tuple[Path, Path]:
+    stem = "authority" if number == 1 else f"authority-{number}"
+    return folder / f"{stem}.key", folder / f"{stem}.crt"
 
 
 def _subject(role: str, name: str) -> x509.Name:
@@ -94,6 +132,10 @@ def _subject(role: str, name: str) -> x509.Name:
 
 
 def _draft(
-    subject: x509.Name, key: CertificatePublicKeyTypes, start: datetime, end: datetime
+    issuer: x509.Name,
+    subject: x509.Name,
+    key: CertificatePublicKeyTypes,
+    start: datetime,
+    end: datetime,
 ) -> x509.CertificateBuilder:
-    return x509.CertificateBuilder(_ISSUER, subject, key, x509.random_serial_number(), start, end)
+    return x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number(), start, end)

@@ -15,7 +15,7 @@ from covey.compliance import consent_check, exports, verification
 from covey.compliance.ledger import Ledger, size
 from covey.compliance.tables.ledger import entries
 from covey.compliance.verification import Verified
-from covey.core import processes
+from covey.core import processes, tls
 from covey.core.clock import Clock, SystemClock
 from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
@@ -36,6 +36,7 @@ from covey.server.authority import Authority
 from covey.server.database import Database
 from covey.server.settings import Settings
 from covey.server.store import Bucket, Folder, Store
+from covey.server.tables.releases import signed_roles
 from covey.server.vault import Vault
 
 KeyName: TypeAlias = Literal["enrolment", "ledger"]
@@ -116,9 +117,14 @@ class Fleet:
         mirror = self.settings.vault_mirror
         return Vault(self.path / "vault", mirror and self.path / mirror)
 
-    @cached_property
+    @property
     def authority(self) -> Authority:
-        return Authority(self.path / "keys")
+        """The one that the newest root names, which issues every new certificate."""
+        roots = select(signed_roles.c.json).filter_by(role="root")
+        with self.reading() as connection:
+            newest = connection.scalar(roots.order_by(signed_roles.c.version.desc()).limit(1))
+        named = tls.authority_in(newest) if newest else None
+        return Authority(self.path / "keys", tls.authority_number(named) if named else 1)
 
     @cached_property
     def contract(self) -> PolicyContract:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
@@ -62,6 +63,14 @@ class Settings(Value):
     def listening(self) -> str:
         host, port = split(self.address)
         return self.listen or (self.address if is_loopback(host) else f"[::]:{port}")
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether only this machine is meant to reach the server, directly or through a proxy."""
+        hosts = [split(address)[0] for address in (self.address, *self.listeners.values())]
+        if self.console.enabled:
+            hosts.append(urlsplit(self.console.origin).hostname or "")
+        return all(map(is_loopback, hosts))
 
     @property
     def listeners(self) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Annotated, Literal
 
@@ -100,12 +100,13 @@ def by_password(fleet: Fleet, name: str, password: str) -> str | None:
     return account.name if account else None
 
 
-def by_identity(fleet: Fleet, identity: str, verified_email: str | None) -> str:
-    """The first sign-in goes by the address, and binds the user to the provider's own id."""
+def by_identity(fleet: Fleet, identity: str, addresses: Sequence[str]) -> str:
+    """The first sign-in goes by a verified address, and binds the user to the provider's own id."""
     with fleet.transaction() as ledger:
         if known := ledger.connection.scalar(select(users.c.name).filter_by(identity=identity)):
             return str(known)
-        account = _account(ledger.connection, verified_email or "")
+        accounts = (_account(ledger.connection, address) for address in addresses)
+        account = next(filter(None, accounts), None)
         if account is None or account.identity:
             raise RefusedError(
                 "no user has that account's verified e-mail address; ask an operator to add you"

@@ -22,7 +22,7 @@ from covey.core import logs, processes, rpc, tls
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.flower import routes
 from covey.core.rpc import gateway_pb2 as pb
-from covey.server.authority import Peer
+from covey.server.authority import Authority, Peer
 from covey.server.fleet import Fleet
 from covey.server.service import calls, limits, monitor
 from covey.server.service.supervisor import SECRET_VARIABLE
@@ -129,6 +129,23 @@ class Loopback:
         return httpx.AsyncClient(base_url=self._url, timeout=timeout, trust_env=False, verify=False)
 
 
+def _credentials(folder: Path) -> grpc.ServerCredentials:
+    """Under every authority. Each handshake looks for a new one, so a rotation needs no restart."""
+    served: list[int] = []
+
+    def changed() -> Any:
+        if (numbers := Authority.numbers(folder)) == served:
+            return None
+        authorities = [Authority(folder, number) for number in numbers]
+        served[:] = numbers
+        return grpc.ssl_server_certificate_configuration(
+            [authority.for_server() for authority in authorities],
+            b"".join(tls.certificate_pem(authority.certificate) for authority in authorities),
+        )
+
+    return grpc.dynamic_ssl_server_credentials(changed(), changed, True)
+
+
 async def _serve(fleet: Fleet, link_port: int, secret: str, stop: Callable[[], object]) -> None:
     def coordinator_answers() -> bool:
         with suppress(httpx.TransportError):
@@ -146,9 +163,7 @@ async def _serve(fleet: Fleet, link_port: int, secret: str, stop: Callable[[], o
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(rpc.SERVICE.full_name, handlers)]
     )
-    authority = tls.certificate_pem(fleet.authority.certificate)
-    credentials = grpc.ssl_server_credentials([fleet.authority.for_server()], authority, True)
-    server.add_secure_port(fleet.settings.listening, credentials)
+    server.add_secure_port(fleet.settings.listening, _credentials(fleet.path / "keys"))
     await server.start()
     monitor.start(fleet, coordinator_answers)
     await asyncio.to_thread(stop)

@@ -1,6 +1,7 @@
 """Start the server's parts, start them again when they die, and end them together."""
 
 import logging
+import os
 import secrets
 import socket
 import subprocess
@@ -15,6 +16,7 @@ from covey.core.errors import InputError
 from covey.core.logs import facts
 from covey.server.fleet import LOCK, Fleet
 from covey.server.service import monitor
+from covey.server.signing import custody
 
 SECRET_VARIABLE = "COVEY_LINK_SECRET"
 _GRACE_S = {"coordinator": 12.0, "gateway": 3.0, "console": 3.0}  # a round can end first
@@ -28,6 +30,8 @@ def serve(
     """Until `stop` is set. `ready` is called once every part answers."""
     fleet = Fleet(path)
     _ = fleet.authority, fleet.contract, fleet.store.keys("policies")
+    custody.require_outside(fleet)
+    _require_writable_mirror(fleet)
     with (
         processes.sole_owner(path / LOCK, "covey serve") as lock,
         socket.create_server(("127.0.0.1", 0), backlog=1024) as link,
@@ -60,6 +64,21 @@ def why_not_free(address: str) -> str | None:
     except OSError as error:
         return str(error.strerror).partition(" (")[0].lower()
     return None
+
+
+def _require_writable_mirror(fleet: Fleet) -> None:
+    """Or the first sign of a sandbox that shuts it out would be a withdrawal that fails."""
+    if (mirror := fleet.vault.mirror) is None:
+        return
+    nearest = next(
+        path for path in (mirror, *mirror.absolute().parents) if os.access(path, os.F_OK)
+    )
+    is_away = nearest != mirror and os.access(nearest, os.X_OK)  # the vault deals with that
+    if not (is_away or os.access(nearest, os.W_OK)):
+        raise InputError(
+            f"{mirror}: the server cannot write to the vault's mirror; give it to the server's "
+            "user, and under systemd keep it out of /home, /root, /etc and /usr"
+        )
 
 
 def _supervise(

@@ -4,6 +4,7 @@ One draft waits at a time. Only revocations join one that waits, or are joined b
 that nobody signs a stranger's release along with their own.
 """
 
+import base64
 from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -15,14 +16,15 @@ from sqlalchemy import Connection, select
 from tuf.api.metadata import DelegatedRole, Delegations, Metadata, Root, TargetFile, Targets
 
 from covey.compliance.ledger import Ledger
-from covey.core import bundle
+from covey.core import bundle, tls
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import check, parse, refuse_existing, write_atomically
 from covey.core.manifest import Manifest
 from covey.server import repository
+from covey.server.authority import Authority
 from covey.server.fleet import Fleet
 from covey.server.repository import ASSIGNMENTS
-from covey.server.signing import drafts, keys
+from covey.server.signing import drafts, keys, memory
 from covey.server.signing.drafts import TUF_ROLES, Draft, Role, Signed, Standing
 from covey.server.signing.keys import OFFLINE_KEYS, Keyring, Unlocked
 from covey.server.tables.releases import drafts as drafts_table
@@ -132,6 +134,20 @@ def rotate(
             _trust(root, TUF_ROLES[role], listed.values(), threshold or 1)
         root.version += 1
         targets.version += role != "root"
+
+    with fleet.transaction() as ledger:
+        require_free(ledger.connection)
+        return _propose(fleet, ledger, edit, unlocked)
+
+
+def rotate_authority(fleet: Fleet, ring: Keyring | None = None) -> Standing:
+    """Make a new certificate authority, and name it in the root, from which robots learn of it."""
+    unlocked, folder = unlock(fleet, ring, "root"), fleet.path / "keys"
+
+    def edit(root: Root, _: Targets) -> None:
+        memory.keep_authority(fleet, made := Authority.create(folder))
+        certificate = Authority(folder, made.number).certificate
+        root.unrecognized_fields[tls.ROOT_FIELD] = base64.b64encode(certificate).decode()
 
     with fleet.transaction() as ledger:
         require_free(ledger.connection)

@@ -10,11 +10,12 @@ from securesystemslib.signer import CryptoSigner
 from tuf.api.exceptions import RepositoryError
 from tuf.api.metadata import Metadata, Root, Targets, VerificationResult
 
+from covey.core import tls
 from covey.core.bundle import REVOKED
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import parse, write_atomically
 from covey.core.release_file import fingerprint, require_pinned
-from covey.core.values import Value
+from covey.core.values import Value, sha256
 from covey.server.signing.keys import Keyring, Unlocked, is_named_truly
 
 Role: TypeAlias = Literal["root", "release", "online"]
@@ -171,6 +172,9 @@ def _changes(draft: Draft) -> Iterator[str]:
     for name, role in root.roles.items():
         if role != was.roles[name]:
             yield f"trust {role.threshold} of {_listed(role.keyids)} for {_PURPOSES[name]}"
+    if (named := tls.authority_in(draft.new.root_json)) != tls.authority_in(draft.old.root_json):
+        which = f"{tls.authority_number(named)} ({short(sha256(named))})" if named else "1"
+        yield f"trust certificate authority {which} for connections"
     if root.expires != was.expires:
         yield f"keep the root until {root.expires:%F}"
     before, targets = draft.old.targets.signed, draft.new.targets.signed

@@ -59,17 +59,15 @@ class Keyring:
 
     def files(self) -> dict[str, Path]:
         """By key id. A copy with no passphrase is preferred."""
-        found = sorted(self._private_files(), key=is_protected, reverse=True)
+        found = sorted(self.private_files(), key=is_protected, reverse=True)
         return {public_key(path).keyid: path for path in found}
 
     def unlock(self, wanted: Collection[str]) -> Unlocked:
         """It may prompt, so call it outside a transaction."""
         files = self.files()
-        return {
-            each: _private_key(files[each], self.passphrase) for each in files if each in wanted
-        }
+        return {each: private_key(files[each], self.passphrase) for each in files if each in wanted}
 
-    def _private_files(self) -> Iterator[Path]:
+    def private_files(self) -> Iterator[Path]:
         for place in self.places:
             for path in sorted(place.iterdir()) if place.is_dir() else (place,):
                 with suppress(InputError):  # a folder may hold much else
@@ -99,7 +97,7 @@ def write(path: Path, key: Ed25519PrivateKey, passphrase: str | None) -> None:
 
 def protect(path: Path, old: Passphrase, new: str | None) -> None:
     """Change a key's passphrase."""
-    write(path, _private_key(path, old), new)
+    write(path, private_key(path, old), new)
 
 
 def public_half(key: Ed25519PrivateKey) -> Key:
@@ -123,7 +121,7 @@ def is_protected(path: Path) -> bool:
     return not _blob(path).startswith(_OPEN)
 
 
-def _private_key(path: Path, passphrase: Passphrase) -> Ed25519PrivateKey:
+def private_key(path: Path, passphrase: Passphrase) -> Ed25519PrivateKey:
     public, given = public_key(path), None
     if not _blob(path).startswith(b"openssh"):
         raise InputError(f"{path}: a public key; name its private half")

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from covey.core.values import Bytes32, Value
+from covey.server.authority import Stored
 from covey.server.fleet import Fleet
 
 _KIND = "releases"
@@ -39,3 +40,12 @@ def published(fleet: Fleet) -> Published | None:
 
 def keep(fleet: Fleet, latest: Published) -> None:
     fleet.vault.remember(_KIND, "published", latest)
+
+
+def authorities(fleet: Fleet) -> list[Stored]:
+    """Those after the first, which is in every backup."""
+    return list(fleet.vault.remembered("authorities", Stored))
+
+
+def keep_authority(fleet: Fleet, made: Stored) -> None:
+    fleet.vault.remember("authorities", str(made.number), made)

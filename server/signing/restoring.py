@@ -16,6 +16,8 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
     """Gives the gaps, in words. Robots that saw newer metadata then accept the server again."""
     connection, counters, gaps = ledger.connection, memory.counters(fleet), []
     waiting = ceremony.pending(connection)
+    for authority in memory.authorities(fleet):
+        authority.write(fleet.path / "keys")
     if latest := memory.published(fleet):
         repository.keep_online_key(fleet, Ed25519PrivateKey.from_private_bytes(latest.online_key))
         repository.put(connection, latest)

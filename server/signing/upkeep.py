@@ -3,16 +3,16 @@
 from contextlib import suppress
 from datetime import datetime, timedelta
 
-from covey.core import release_file
+from covey.core import release_file, tls
 from covey.core.checkup import Caution
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import remove
 from covey.core.values import Digest, Value
 from covey.server import alerts, repository
 from covey.server.fleet import Fleet
-from covey.server.signing import ceremony, drafts, keys, memory
+from covey.server.signing import ceremony, custody, drafts, keys, memory
 from covey.server.signing.drafts import TUF_ROLES, Role, Standing
-from covey.server.signing.keys import DELEGATED, OFFLINE_KEYS, Keyring
+from covey.server.signing.keys import DELEGATED, Keyring
 
 WARNINGS_DAYS = 60, 30, 7, 0  # before an expiry
 
@@ -27,6 +27,7 @@ class RoleKeys(Value):
 class KeyStatus(Value):
     root: Digest  # the fingerprint to pin
     roles: tuple[RoleKeys, ...]
+    authority: int  # the number of the certificate authority
     delegated: bool
     pending: Standing | None
 
@@ -45,10 +46,11 @@ def status(fleet: Fleet) -> KeyStatus:
         )
         for name, role in TUF_ROLES.items()
     )
-    held = Keyring(fleet.path / DELEGATED).files()
+    held, named = Keyring(fleet.path / DELEGATED).files(), tls.authority_in(signed.root_json)
     return KeyStatus(
         root=release_file.fingerprint(signed.root_json.encode()),
         roles=roles,
+        authority=tls.authority_number(named) if named else 1,
         delegated=not held.keys().isdisjoint(root.roles["targets"].keyids),
         pending=draft and drafts.standing(draft),
     )
@@ -98,9 +100,10 @@ def check(fleet: Fleet) -> str:
         raise InputError("; ".join(cautions))
     if found.pending:
         cautions.append(_waiting(found.pending))
-    if here := Keyring(folder := fleet.path / OFFLINE_KEYS).files().values():
+    custody.require_outside(fleet)
+    if here := custody.inside(fleet):
         bare = "" if all(map(keys.is_protected, here)) else "; its keys have no passphrase"
-        cautions.append(f"move {folder} off this machine{bare}")
+        cautions.append(f"move {here[0].parent} off this machine with {custody.COMMAND}{bare}")
     if cautions:
         raise Caution("; ".join(cautions))
     until = min(each.expires for each in found.roles if each.expires)

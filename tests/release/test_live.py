@@ -16,6 +16,7 @@ from covey.core.manifest import Range
 from covey.core.onnx_file import from_onnx, to_onnx
 from covey.server import alerts, erasures, overview, releases, subjects
 from covey.server.robots import versions
+from covey.server.signing import ceremony
 from tests.live import COVEY, Live, Service, eventually
 from tests.releasing import verdict
 from tests.support import toy_policy
@@ -124,7 +125,8 @@ def test_a_robot_of_the_release_does_all_but_train(request, tmp_path):
         assert f"1 {versions.LEFT_OUT}" in " ".join(forecast.split())
         assert CliRunner().invoke(app, start).exit_code == 0
 
-        # Meanwhile it takes a release that has what only today's server adds.
+        # Meanwhile it takes a root and a release that have what only today's server adds.
+        ceremony.rotate_authority(fleet)
         assign_a_release_with_ranges(fleet)
         eventually(lambda: old.release() == 2)
         source, version, action = old.python(ACT)
