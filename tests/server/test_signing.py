@@ -308,9 +308,10 @@ def test_an_export_verifies_with_no_server_and_says_what_that_rests_on(embedded,
     new = covey("export", version, "--out", sealed := tmp_path / "sealed")[1]["root"]
     covey("export", version, "--out", opened := tmp_path / "opened", "--with-key")
     shutil.rmtree(embedded.fleet.path)
-    found = covey("verify", sealed)[1]
-    assert (found["pinned"], found["self_tested"], len(found["signed_by"])) == (False, False, 2)
-    assert "taken from the file itself" in covey("verify", sealed, as_json=False)[1]
+    assert covey("verify", sealed)[0] == 2
+    found = covey("verify", sealed, "--root", new)[1]
+    assert (found["pinned"], found["self_tested"], len(found["signed_by"])) == (True, False, 2)
+    assert new in covey("verify", sealed, "--root", new, as_json=False)[1]
     for pin in old, new.upper():
         found = covey("verify", opened, "--root", pin)[1]
         assert (found["pinned"], found["self_tested"], found["root"]) == (True, True, new)
