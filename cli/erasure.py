@@ -120,7 +120,12 @@ def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False)
             facts = [f"{state.erased} erased", *[f"{state.held} held"] * bool(state.held)]
             rows.append((f"  {store}", ", ".join(facts)))
     for robot, reply in found.robots.items():
-        rows.append((f"  {robot}", ". ".join(filter(None, (reply.state, reply.count_in_words)))))
+        rows.append(
+            (
+                f"  {robot}",
+                ". ".join(filter(None, (reply.state, reply.reason, reply.count_in_words))),
+            )
+        )
     rows += [("Waits for", each) for each in found.obstacles]
     rows += [("Waits for", f"the release of hold {each}") for each in found.holds]
     rows += [

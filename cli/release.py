@@ -89,22 +89,39 @@ def revoke(
     stop_robots: Annotated[
         bool, typer.Option("--stop-robots", help="Even if that leaves robots with no policy.")
     ] = False,
+    keep_descendants: Annotated[
+        bool, typer.Option("--keep-descendants", help="Spare the releases that descend from them.")
+    ] = False,
     keys: Keys = None,
     passphrase_file: PassphraseFile = None,
     draft: LeaveUnsigned = False,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
-    """Bar releases from every robot, for good."""
+    """Bar releases from every robot for good, with their descendants and those of the same file."""
     from covey.server import releases
     from covey.server.fleet import Fleet
 
     ring = keyring(fleet, keys, passphrase_file, draft)
-    waiting = releases.revoke(Fleet(fleet), versions, reason, keys=ring, stop_robots=stop_robots)
-    text = "Revoked. Robots bar it when they next check in"
+    opened = Fleet(fleet)
+    with opened.reading() as connection:
+        earlier = releases.revoked(connection)
+    waiting = releases.revoke(
+        opened,
+        versions,
+        reason,
+        keys=ring,
+        stop_robots=stop_robots,
+        keep_descendants=keep_descendants,
+    )
+    with opened.reading() as connection:
+        revoked = sorted({*versions, *(releases.revoked(connection).keys() - earlier.keys())})
+    named = ", ".join(map(str, revoked))
+    text = f"Revoked: {named}. Robots bar them when they next check in"
     if waiting:
-        text = f"No longer assigned, but robots keep it as a fallback. {signing.next_step(waiting)}"
-    answer(as_json, {"revoked": versions, "signed": not waiting}, text)
+        text = f"No longer assigned, but robots keep them as a fallback: {named}. "
+        text += signing.next_step(waiting)
+    answer(as_json, {"revoked": revoked, "signed": not waiting}, text)
     raise typer.Exit(bool(waiting) and not draft)
 
 

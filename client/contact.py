@@ -74,7 +74,9 @@ class Contact:
             return [*found, Reason("no consent", "consent was withdrawn on this robot")]
         if orders := self.orders:
             if orders.isolated:
-                found.append(Reason("isolated", "the fleet has isolated it"))
+                found.append(
+                    Reason("isolated", f"the fleet has {orders.dismissal or 'isolated'} it")
+                )
             if not JOB_PURPOSES & orders.consent & self._consent.consent:
                 found.append(Reason("no consent", "it has no consent to train"))
             if fault := clock_fault(timedelta(seconds=self.ahead_s)):
@@ -140,7 +142,8 @@ class Contact:
         with self._attempt("withdrawal"):
             consent.report(robot.directory, robot.door, remote)
         with self._attempt("certificate"):
-            if tls.due_for_renewal(remote.fleet_pass.certificate, orders.time):
+            is_due = tls.due_for_renewal(remote.fleet_pass.certificate, orders.time)
+            if is_due and not orders.dismissal:
                 robot.directory.keep(robot.door.renew(remote))
                 self._remote = Remote.of(robot.directory)
                 self._remote.ahead = remote.ahead
@@ -148,9 +151,10 @@ class Contact:
             if orders.hardware != robot.directory.settings.hardware:
                 raise InputError(f"the fleet lists it as {orders.hardware}; set that in robot.toml")
         more = False
-        if self._obeyed and not orders.isolated and not clock_fault(remote.ahead):
-            with self._attempt("release"):
-                robot.install(remote, orders)
+        is_fit = self._obeyed and not orders.isolated and not clock_fault(remote.ahead)
+        with self._attempt("release"):
+            robot.install(remote, orders, revocations_only=not is_fit)
+        if is_fit:
             with self._attempt("ledger"):
                 follow_ledger(robot.directory, robot.door.downloads(remote), orders.time)
             with self._attempt("outbox"):

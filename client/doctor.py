@@ -34,7 +34,7 @@ def examine(path: Path) -> list[Finding]:
         if fault := clock_fault(remote.ahead):
             raise InputError(fault)
         if orders.isolated:
-            raise RefusedError("the fleet has isolated this robot")
+            raise RefusedError(f"the fleet has {orders.dismissal or 'isolated'} this robot")
         if orders.hardware != settings.hardware:
             raise InputError(f"the fleet lists it as {orders.hardware}; set that in robot.toml")
         return f"{settings.server} answers, and the clocks agree"

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Self, get_args
 
@@ -46,6 +46,7 @@ class Robot:
         self.door, self._clock = Door(self.directory, clock), clock
         self.outbox = Outbox(self.directory, self.door, clock)
         self._contract: tuple[int, PolicyContract] | None = None
+        self._refreshed: tuple[datetime, int] | None = None  # when, and for which directions
 
     @classmethod
     def create(
@@ -64,7 +65,8 @@ class Robot:
             )
         orders = self.door.check_in(gateway, state)
         self.obey(gateway, orders)
-        consent.report(self.directory, self.door, gateway)
+        with suppress(RefusedError) if orders.dismissal else nullcontext():
+            consent.report(self.directory, self.door, gateway)
         try:
             self.install(gateway, orders)
         except RefusedError as error:
@@ -106,11 +108,25 @@ class Robot:
         for order in orders.erasures:  # with what was recorded before consent ended
             self.door.send_receipt(gateway, erasing.carry_out(self.directory, order, step_s))
 
-    def install(self, gateway: Gateway, orders: Orders) -> None:
-        """A newer release is only staged: `slots.tend` lets it take over."""
-        if not orders.isolated and updater.is_due(self.slots, orders.directions):
-            files = self.door.downloads(gateway)
-            updater.update(self.directory, files, self._clock.now(), orders.directions)
+    def install(self, gateway: Gateway, orders: Orders, *, revocations_only: bool = False) -> None:
+        """A newer release is only staged: `slots.tend` lets it take over.
+
+        An isolated robot takes revocations only. They go by the server's time, so that they also
+        reach a robot whose clock is wrong.
+        """
+        if orders.dismissal:
+            updater.drop_policies(self.slots)
+            return
+        now, files = self._clock.now(), self.door.downloads(gateway)
+        last, directions = self._refreshed or (None, None)
+        is_stale = last is None or abs(now - last) >= updater.REFRESH_EVERY
+        if revocations_only or orders.isolated:
+            if is_stale or directions != orders.directions:
+                updater.take_revocations(self.directory, files, orders.time)
+                self._refreshed = now, orders.directions
+        elif is_stale or updater.is_due(self.slots, orders.directions):
+            updater.update(self.directory, files, now, orders.directions)
+            self._refreshed = now, orders.directions
 
     def budget_tenths(self) -> int | None:
         return self.trainer.budget.tenths_left([log.id for log in self.episodes.usable_logs()])

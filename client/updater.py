@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from itertools import count
 from pathlib import Path
@@ -26,6 +26,7 @@ from covey.core.files import make_folder, parse, write_atomically
 from covey.core.gateway import CHUNK_BYTES, Downloads
 from covey.core.manifest import Manifest
 
+REFRESH_EVERY = timedelta(hours=1)  # even if the server, whose word is unsigned, tells of no news
 _BASE_URL = "gateway://fleet/"
 _LONGEST_LIFE = bundle.ONLINE_LIFE + timedelta(days=1)
 
@@ -64,6 +65,12 @@ class _Client(Updater):
         with tempfile.TemporaryDirectory() as folder:
             return Path(self.download_target(target, f"{folder}/target")).read_bytes()
 
+    def _load_snapshot(self) -> None:
+        """python-tuf would report a frozen timestamp as a missing snapshot."""
+        if self._trusted_set.timestamp.is_expired(self._trusted_set.reference_time):
+            raise ExpiredMetadataError("timestamp.json is expired")
+        super()._load_snapshot()
+
     def _persist_file(self, filename: str, data: bytes) -> None:
         write_atomically(Path(filename), data)
 
@@ -78,6 +85,28 @@ def update(
     directory: RobotDirectory, gateway: Downloads, now: datetime, directions: int | None = None
 ) -> None:
     """Whatever fails, the running policy stays, unless the release keys have revoked it."""
+    with _refreshed(directory, gateway, now) as (client, slots):
+        _follow(directory, client, slots)
+    slots.change(lambda index: index.but(directions=directions))
+
+
+def take_revocations(directory: RobotDirectory, gateway: Downloads, now: datetime) -> None:
+    """Drop the releases that the release keys have revoked, and install nothing."""
+    with _refreshed(directory, gateway, now) as (_, slots):
+        slots.change(lambda index: index.but(directions=None))  # it follows them when it may
+
+
+def drop_policies(slots: Slots) -> None:
+    """Delete every policy. A robot that has left its fleet would hear of no revocation."""
+    slots.repair()
+    slots.change(lambda index: succession.without(index, index.held).but(directions=None))
+
+
+@contextmanager
+def _refreshed(
+    directory: RobotDirectory, gateway: Downloads, now: datetime
+) -> Iterator[tuple[_Client, Slots]]:
+    """Verify the newest metadata, and apply its revocations when the block ends or fails."""
     make_folder(directory.trusted)
     slots, trusted = Slots(directory.policies), str(directory.trusted)
     try:
@@ -91,15 +120,17 @@ def update(
         client.refresh_at(now)
         slots.repair()
         try:
-            _follow(directory, client, slots)
+            yield client, slots
         finally:
             slots.change(lambda index: succession.revoke(index, client.revoked))
     except ExpiredMetadataError as error:
-        remedy = "check this robot's clock, and `covey doctor` on the server"
+        remedy = (
+            "updates are being withheld, unless this robot's clock is wrong or `covey doctor` on "
+            "the server finds a fault"
+        )
         raise RefusedError(f"the update does not verify: {error} on {now:%F}; {remedy}") from None
     except (RepositoryError, DownloadError, InputError, ValueError) as error:
         raise RefusedError(f"the update does not verify: {error}") from None
-    slots.change(lambda index: index.but(directions=directions))
 
 
 def _follow(directory: RobotDirectory, client: _Client, slots: Slots) -> None:

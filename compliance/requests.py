@@ -57,7 +57,7 @@ class StoreState(Value):
 class RobotState(Value):
     state: Literal["pending", "erased", "held", "lost"] = "pending"
     day: date | None = None
-    reason: str | None = None  # that it is lost
+    reason: str | None = None  # that it is lost, or what its signature is worth
     statement: str | None = None  # that it signed
     signature: bytes | None = None
     clips: tuple[Digest, ...] = ()  # that it named, until they have gone

@@ -135,6 +135,7 @@ class Orders(Value):
     directions: int = 0  # it changes when TUF has something new for this robot
     train: bool = False  # a run wants this robot
     isolated: bool = False
+    dismissal: Literal["revoked", "retired"] | None = None  # it has left the fleet
     grants: tuple[Grant, ...] = ()  # with their ends, and with those that a restriction pauses
     restricted: bool = False  # it keeps all that it has, and uses none
     withdrawal_heard: str | None = None  # the last that the server has had from this robot

@@ -23,6 +23,7 @@ from covey.server.rights import (
     desk,
     duplicates,
     holds,
+    orders,
     pages,
     records,
     retention,
@@ -53,6 +54,7 @@ def sweep(fleet: Fleet, *, expire: bool = False) -> None:
     """With nothing to do it only reads. Retention has its turn every hour, or with `expire`."""
     with _alone(fleet):
         now = fleet.clock.now()
+        unanswered = _failure_of(partial(orders.stop_waiting_for_dismissed, fleet))
         with fleet.reading() as connection:
             due = list(filter(_is_due, requests.listed(connection, active=True)))
             swept, expired = (records.marked(connection, each) for each in ("swept", "expired"))
@@ -62,7 +64,7 @@ def sweep(fleet: Fleet, *, expire: bool = False) -> None:
             work = [partial(_mend_mirror, fleet), *work, *retention.parts(fleet)]
             work.append(partial(duplicates.alert, fleet))
         work += [partial(each, fleet) for each in (certificates.issue_due, deadlines.warn)]
-        failures = list(filter(None, map(_failure_of, work)))
+        failures = list(filter(None, [unanswered, *map(_failure_of, work)]))
         if failures:
             raise StorageError(f"the sweep did not finish: {'; '.join(dict.fromkeys(failures))}")
         if expire or not swept or abs(now - swept) >= _MARK_EVERY:

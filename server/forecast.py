@@ -88,7 +88,8 @@ def foresee(
     """The part of a forecast that every kind of run has, and the plan of a likely cohort."""
     now, purpose = fleet.clock.now(), plan_for(run.cohorts.size or SMALLEST_COHORT).purpose
     with fleet.reading() as connection:
-        everyone, seen = roster.enrolled(connection), presence.latest(connection)
+        everyone = [robot for robot in roster.enrolled(connection) if not robot.dismissal]
+        seen = presence.latest(connection)
         consenting = roster.consenting(connection, now, purpose, run.select)
         watched = {robot.name for robot in roster.consenting(connection, now, Purpose.MONITORING)}
     willing = [each.name for each in versions.can_run_jobs(consenting)]

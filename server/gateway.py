@@ -22,6 +22,7 @@ from covey.core.health import HealthReport, Incident
 from covey.server import (
     clips,
     presence,
+    releases,
     repository,
     robot_consent,
     rollout,
@@ -32,7 +33,7 @@ from covey.server import (
 from covey.server.fleet import Fleet
 from covey.server.rights import orders as erasure_orders
 from covey.server.rights import scope
-from covey.server.robots import versions
+from covey.server.robots import versions, wipes
 from covey.server.staging import reports
 from covey.server.uploads import Uploads
 
@@ -46,6 +47,8 @@ class FleetGateway:
     def check_in(self, state: CheckIn) -> Orders:
         with self._fleet.reading() as connection:
             stored = roster.find(connection, self._robot)
+            if stored.dismissal:
+                return self._last_orders(connection, stored)
             robot = replace(stored, protocol=state.protocol)
             told = robot_consent.told(connection, self._fleet.clock.now(), robot)
             granted = told.allowed
@@ -62,7 +65,7 @@ class FleetGateway:
                 release=None if robot.isolated else robot.version,
                 directions=repository.serial_of(connection, self._robot),
                 train=may_train and runs.wants(connection, robot, granted),
-                isolated=robot.isolated,
+                isolated=_is_told_of_isolation(connection, robot),
                 grants=told.grants,
                 restricted=told.restricted,
                 withdrawal_heard=told.heard,
@@ -76,9 +79,24 @@ class FleetGateway:
             presence.record(self._fleet, self._robot, allowed)
         return orders
 
+    def _last_orders(self, connection: Connection, robot: roster.Enrolled) -> Orders:
+        """A dismissed robot is told to erase what no hold keeps, and nothing about anyone."""
+        restraints = scope.restraints(connection, robot.name)
+        return Orders(
+            time=self._fleet.clock.now(),
+            check_in_s=self._fleet.settings.check_in_s,
+            erasures=wipes.awaited(connection, robot.name),
+            restraints=tuple(restraint for restraint in restraints if restraint.hold),
+            hardware=robot.hardware,
+            isolated=True,
+            dismissal=robot.dismissal,
+        )
+
     def download(self, path: str, offset: int = 0) -> bytes | None:
         with self._fleet.reading() as connection:
-            self._require(connection)
+            is_isolated = roster.find(connection, self._robot).state == "isolated"
+            if not (is_isolated and path.startswith("metadata/")):  # which tells of revocations
+                self._require(connection)
             if since := re.fullmatch(r"ledger/([0-9]{1,18})", path):
                 return self._fleet.ledger(connection).growth(int(since[1])).to_json()[offset:]
             return repository.download(self._fleet, connection, self._robot, path, offset)
@@ -114,6 +132,12 @@ class FleetGateway:
             rollout.take_incident(self._fleet, ledger, self._robot, incident)
 
     def withdraw_consent(self, withdrawal: Withdrawal) -> None:
+        with self._fleet.reading() as connection:
+            dismissal = roster.find(connection, self._robot).dismissal
+            wipe = wipes.latest(connection, self._robot)
+        was_in_service = wipe and withdrawal.time and withdrawal.time <= wipe.ordered
+        if dismissal == "revoked" or (dismissal and not was_in_service):
+            raise RefusedError(f"the fleet has {dismissal} this robot")
         robot_consent.hear(self._fleet, self._robot, withdrawal)
 
     def acknowledge_erasure(self, receipt: ErasureReceipt) -> None:
@@ -132,7 +156,7 @@ class FleetGateway:
     def _require(self, connection: Connection, purpose: Purpose | None = None) -> None:
         robot = roster.find(connection, self._robot)
         if robot.isolated:
-            raise RefusedError("the fleet has isolated this robot")
+            raise RefusedError(f"the fleet has {robot.state} this robot")
         if purpose:
             require(
                 purpose, consent.granted_by(connection, self._fleet.clock.now(), *robot.subjects)
@@ -146,3 +170,11 @@ class FleetGateway:
         now = self._fleet.clock.now()
         if not subjects.may_use(connection, now, self._robot, day, purpose, covers):
             raise InputError(f"a subject of the robot on {day} has not consented to '{purpose}'")
+
+
+def _is_told_of_isolation(connection: Connection, robot: roster.Enrolled) -> bool:
+    """A robot with protocol 1 that is told fetches no metadata, and would miss revocations.
+
+    The gateway refuses its other calls whatever it believes.
+    """
+    return robot.isolated and not (robot.protocol == 1 and releases.revoked(connection))

@@ -1,14 +1,13 @@
-"""Invite, enrol, move and isolate robots."""
+"""Take a robot through its life: invite, enrol, move, isolate, revoke and retire it."""
 
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from pydantic import Field
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
 from covey.compliance.ledger import Ledger
-from covey.core import tls
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import check
 from covey.core.gateway import Enrolment
@@ -18,8 +17,11 @@ from covey.core.values import Name, Value
 from covey.server import releases, repository, roster, roster_memory
 from covey.server.authority import Peer
 from covey.server.fleet import Fleet
+from covey.server.robots import invitations, lifecycle, wipes
+from covey.server.robots.lifecycle import Dismissal, State, Step
 from covey.server.roster import Enrolled, Placement
-from covey.server.tables.robots import invitations, robots
+from covey.server.tables.robots import invitations as invitations_table
+from covey.server.tables.robots import robots
 
 
 class _Invitation(Value):
@@ -38,46 +40,55 @@ def invite(
     again: bool = False,
 ) -> Token:
     """It replaces any earlier token. `again` is for a robot whose certificate or keys are lost."""
-    check(_Invitation, {"robot": robot, "hours": hours}, "the invitation")
-    now, life = fleet.clock.now(), timedelta(hours=hours)
-    key = tls.private_key(secret := tls.new_secret()).public_key()
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
+        token = new_token(fleet, robot, hours)
+        _step(ledger, robot, "invite again" if again else "invite")
         known = roster.find(ledger.connection, robot) if again else None
-        if not again and roster.enrolled(ledger.connection, robot):
-            raise InputError(f"{robot} is already enrolled; add --again to give it new keys")
-        placement = _placement(fleet, known, site, hardware, subjects)
-        placement = roster.spelt(ledger.connection, placement)
-        row = {
-            "robot": robot,
-            "key": tls.public_pem(key).decode(),
-            "expires": now + life,
-            "placement": placement.model_dump(),
-        }
-        ledger.connection.execute(invitations.delete().filter_by(robot=robot))
-        ledger.connection.execute(invitations.insert(), row)
-        for subject in placement.subjects:
-            ledger.append("robot.invited", subject, robot=robot)
-    return Token(
-        address=fleet.settings.address,
-        authority=fleet.authority.certificate,
-        certificate=fleet.authority.for_client("invited", robot, key, now, life),
-        secret=secret,
-    )
+        placement = placement_of(fleet, known, site, hardware, subjects)
+        invitations.keep(ledger, token, roster.spelt(ledger.connection, placement))
+    return token
+
+
+def new_token(fleet: Fleet, robot: str, hours: float) -> Token:
+    """Check a robot's name and a token's life, and make a token that is not yet stored."""
+    check(_Invitation, {"robot": robot, "hours": hours}, "the invitation")
+    return invitations.new_token(fleet, robot, timedelta(hours=hours))
+
+
+def uninvite(fleet: Fleet, robot: str) -> None:
+    """Withdraw a token that has not been used, also one that would give a robot new keys."""
+    with fleet.transaction() as ledger:
+        robot = roster.spelling(ledger.connection, robot)
+        state = invitations.state_of(ledger.connection, fleet.clock.now(), robot)
+        if state == "unknown":
+            known = roster.find(ledger.connection, robot)
+            raise InputError(f"{known.name} has no unused invitation; revoke or retire it instead")
+        lifecycle.after(robot, state, "uninvite")
+        invitations.withdraw(ledger, robot)
+
+
+def state_of(connection: Connection, now: datetime, robot: str) -> State:
+    """Say where a robot is in its life."""
+    if robot.isprintable() and (found := roster.enrolled(connection, robot)):
+        return found[0].state
+    return invitations.state_of(connection, now, robot)
 
 
 def redeem(fleet: Fleet, peer: Peer, identity: Identity, tls_key: str) -> tuple[Enrolment, bytes]:
     """The robot that used a token may ask again, in case the answer was lost."""
     with fleet.transaction() as ledger:
-        theirs = select(invitations).filter_by(robot=peer.name, key=peer.key)
+        theirs = select(invitations_table).filter_by(robot=peer.name, key=peer.key, lapse=None)
         found = ledger.connection.execute(theirs).first()
         if peer.role != "invited" or found is None or identity.robot != peer.name:
             raise RefusedError("the token was replaced or withdrawn; ask for a new one")
         if found.used_by not in (None, tls_key):
             raise RefusedError("the token has been used; ask for a new one")
+        if found.expires <= fleet.clock.now():
+            raise RefusedError("the token has expired; ask for a new one")
         if found.used_by is None:
             enrol(fleet, ledger, identity, tls_key, Placement.model_validate(found.placement))
-            used = invitations.update().filter_by(robot=peer.name)
+            used = invitations_table.update().filter_by(robot=peer.name)
             ledger.connection.execute(used.values(used_by=tls_key, placement=None))
     return enrolment_of(fleet, peer.name), renew(fleet, peer.name)
 
@@ -88,7 +99,11 @@ def enrol(
     connection, name = ledger.connection, identity.robot
     if connection.scalar(select(robots.c.name).filter_by(tls_key=tls_key)) not in (None, name):
         raise RefusedError("another robot has that key; enrol in a new, empty folder")
+    known = next(iter(roster.enrolled(connection, name)), None)
+    state = lifecycle.after(name, known.state if known else "unknown", "enrol")
     row = {
+        "isolated": state == "isolated",
+        "dismissal": None,
         "certificate": certify(identity, fleet.key("enrolment")).model_dump_json(),
         "tls_key": tls_key,
         "expires": fleet.clock.now() + timedelta(days=fleet.settings.certificate_days),
@@ -96,10 +111,10 @@ def enrol(
         "assignment": None,
     }
     if not connection.execute(robots.update().filter_by(name=name).values(row)).rowcount:
-        connection.execute(
-            robots.insert(), row | {"name": name, "isolated": False, "assignments": 0}
-        )
+        connection.execute(robots.insert(), row | {"name": name, "assignments": 0})
     roster.place(ledger, name, placement)
+    if known and _changes_hands(known, roster.spelt(connection, placement)):
+        _hand_over(ledger, name, keep_data=False)
     roster_memory.remember(ledger, name)
     roster.note(ledger, "robot.enrolled", name, site=placement.site, hardware=placement.hardware)
     releases.assign_production(fleet, ledger, name)
@@ -121,7 +136,10 @@ def renew(fleet: Fleet, robot: str) -> bytes:
     """A new certificate for the robot's registered key."""
     now, life = fleet.clock.now(), timedelta(days=fleet.settings.certificate_days)
     with fleet.transaction() as ledger:
-        key = load_pem_public_key(roster.find(ledger.connection, robot).tls_key.encode())
+        known = roster.find(ledger.connection, robot)
+        if known.dismissal:
+            raise RefusedError(f"the fleet has {known.dismissal} this robot")
+        key = load_pem_public_key(known.tls_key.encode())
         ledger.connection.execute(robots.update().filter_by(name=robot).values(expires=now + life))
         roster_memory.remember(ledger, robot)
     return fleet.authority.for_client("robot", robot, key, now, life)  # type: ignore[arg-type]
@@ -134,17 +152,25 @@ def move(
     site: str | None = None,
     hardware: str | None = None,
     subjects: Sequence[str] = (),
+    keep_data: bool = False,
 ) -> Placement:
-    """From now on. What the robot saw before stays its earlier subjects'."""
+    """Change a robot's site, model or subjects from now on.
+
+    If a subject leaves it, that is a handover: the robot is ordered to erase all that it holds,
+    unless `keep_data` is set. What is kept, there or on the server, stays its earlier subjects'.
+    """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
+        _step(ledger, robot, "move")
         known = roster.find(ledger.connection, robot)
-        placement = _placement(fleet, known, site, hardware, subjects)
+        placement = placement_of(fleet, known, site, hardware, subjects)
         placement = roster.spelt(ledger.connection, placement)
         roster.place(ledger, robot, placement)
-        roster_memory.remember(ledger, robot)
-        ledger.connection.execute(invitations.delete().filter_by(robot=robot))  # it would undo this
+        invitations.withdraw(ledger, robot)  # it would undo this
         roster.note(ledger, "robot.moved", robot, site=placement.site, hardware=placement.hardware)
+        if _changes_hands(known, placement):
+            _hand_over(ledger, robot, keep_data=keep_data)
+        roster_memory.remember(ledger, robot)
         if (placement.site, placement.hardware) != (known.site, known.hardware):
             releases.assign_production(fleet, ledger, robot)
     return placement
@@ -154,7 +180,7 @@ def isolate(fleet: Fleet, robot: str, *, lift: bool = False) -> None:
     """The gateway looks this up on every call, so it holds for open connections too."""
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
-        if roster.find(ledger.connection, robot).isolated == lift:
+        if _step(ledger, robot, "readmit" if lift else "isolate"):
             changed = robots.update().filter_by(name=robot).values(isolated=not lift)
             ledger.connection.execute(changed)
             roster_memory.remember(ledger, robot)
@@ -162,13 +188,62 @@ def isolate(fleet: Fleet, robot: str, *, lift: bool = False) -> None:
             releases.assign_production(fleet, ledger, robot)
 
 
-def _placement(
+def revoke(fleet: Fleet, robot: str) -> None:
+    """Stop trusting a robot that is stolen or lost, at once.
+
+    From now on it can only fetch an order to erase everything, and acknowledge it. A robot that
+    has not enrolled yet loses its invitation.
+    """
+    with fleet.transaction() as ledger:
+        robot = roster.spelling(ledger.connection, robot)
+        if _step(ledger, robot, "revoke") == "revoked":
+            _dismiss(ledger, robot, "revoked")
+        invitations.withdraw(ledger, robot)
+
+
+def retire(fleet: Fleet, robot: str) -> None:
+    """Take a robot out of service, and order it to erase everything."""
+    with fleet.transaction() as ledger:
+        robot = roster.spelling(ledger.connection, robot)
+        if _step(ledger, robot, "retire"):
+            _dismiss(ledger, robot, "retired")
+        invitations.withdraw(ledger, robot)
+
+
+def _step(ledger: Ledger, robot: str, step: Step) -> State | None:
+    """Check that the robot's state allows the step. Gives the new state, if it is another."""
+    before = state_of(ledger.connection, ledger.clock.now(), robot)
+    after = lifecycle.after(robot, before, step)
+    return None if after == before else after
+
+
+def _dismiss(ledger: Ledger, robot: str, dismissal: Dismissal) -> None:
+    changes = {"dismissal": dismissal, "isolated": True, "version": None, "assignment": None}
+    ledger.connection.execute(robots.update().filter_by(name=robot).values(changes))
+    wipe = wipes.order(ledger.connection, robot, dismissal, ledger.clock.now())
+    roster_memory.remember(ledger, robot)
+    roster.note(ledger, f"robot.{dismissal}", robot, wipe=wipe.id)
+
+
+def _changes_hands(known: Enrolled, placement: Placement) -> bool:
+    return not set(known.subjects) <= set(placement.subjects)
+
+
+def _hand_over(ledger: Ledger, robot: str, *, keep_data: bool) -> None:
+    """The robot has its new subjects already."""
+    time = roster.find(ledger.connection, robot).subjects_since or ledger.clock.now()
+    wipe = None if keep_data else wipes.order(ledger.connection, robot, "handover", time).id
+    roster.note(ledger, "robot.handed_over", robot, wipe=wipe)
+
+
+def placement_of(
     fleet: Fleet,
     known: Enrolled | None,
     site: str | None,
     hardware: str | None,
     subjects: Sequence[str],
 ) -> Placement:
+    """Check where a robot is to work. What is left out stays as it is for a `known` robot."""
     models = fleet.settings.hardware
     if not (subjects or known):
         raise InputError("name the person or household whose data the robot holds (--subject)")

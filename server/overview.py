@@ -3,18 +3,32 @@
 from datetime import datetime
 from typing import Any, Literal, TypeAlias, get_args
 
-from sqlalchemy import Connection, Subquery, case, func, literal, or_, select, union_all
+from sqlalchemy import Connection, Subquery, case, func, or_, select, union_all
 
 from covey.compliance import consent
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.server import presence, roster
 from covey.server.fleet import Fleet
-from covey.server.robots import versions
+from covey.server.robots import invitations, versions, wipes
+from covey.server.robots.wipes import Wipe
 from covey.server.roster import Placement
-from covey.server.tables.robots import check_ins, invitations, robots, ties
+from covey.server.tables.robots import check_ins, robots, ties
+from covey.server.tables.robots import invitations as invitations_table
 
-State: TypeAlias = Literal["invited", "offline", "online", "ready", "isolated", "expired"]
+State: TypeAlias = Literal[
+    "invited",
+    "offline",
+    "online",
+    "ready",
+    "isolated",
+    "expired",
+    "revoked",
+    "retired",
+    "invitation withdrawn",
+    "invitation expired",
+]
+_LAPSED = "invitation withdrawn", "invitation expired"
 
 
 class Overview(Placement):
@@ -28,6 +42,7 @@ class Overview(Placement):
     budget_left: float | None = None  # a share, in tenths
     protocol: int | None = None  # of its software, once it has checked in
     outdated: str | None = None  # what its software leaves it out of, and what to do
+    wipe: Wipe | None = None  # its latest order to erase everything
 
 
 def counts(fleet: Fleet) -> dict[State, int]:
@@ -44,9 +59,12 @@ def listed(
     offset: int = 0,
     limit: int | None = None,
 ) -> tuple[list[Overview], int]:
-    """Those whose name, site or model holds `search`, and how many of them there are in all."""
+    """Those whose name, site or model holds `search`, and how many of them there are in all.
+
+    Invitations that ended unused are listed only when their `state` is asked for.
+    """
     every = _states(fleet)
-    query = select(every).where(every.c.state == state) if state else select(every)
+    query = select(every).where(every.c.state == state if state else every.c.state.not_in(_LAPSED))
     if search:
         placed = select(ties.c.robot).where(
             ties.c.kind.in_(("site", "hardware")),
@@ -73,6 +91,7 @@ def find(fleet: Fleet, name: str) -> Overview:
 def _states(fleet: Fleet) -> Subquery:
     now = fleet.clock.now()
     state = case(
+        (robots.c.dismissal.is_not(None), robots.c.dismissal),
         (robots.c.isolated, "isolated"),
         (robots.c.expires <= now, "expired"),
         (
@@ -82,18 +101,17 @@ def _states(fleet: Fleet) -> Subquery:
         (check_ins.c.ready, "ready"),
         else_="online",
     )
-    invited = select(invitations.c.robot, literal("invited")).where(
-        invitations.c.used_by.is_(None),
-        invitations.c.expires > now,
-        invitations.c.robot.not_in(select(robots.c.name)),
+    invited = select(invitations_table.c.robot, invitations.state_column(now)).where(
+        invitations_table.c.used_by.is_(None),
+        invitations_table.c.robot.not_in(select(robots.c.name)),
     )
     enrolled = select(robots.c.name, state.label("state")).outerjoin_from(robots, check_ins)
     return union_all(enrolled, invited).subquery()
 
 
 def _described(fleet: Fleet, connection: Connection, name: str, state: Any) -> Overview:
-    if state == "invited":
-        row = connection.execute(select(invitations).filter_by(robot=name)).one()
+    if state in ("invited", *_LAPSED):
+        row = connection.execute(select(invitations_table).filter_by(robot=name)).one()
         return Overview(name=name, state=state, expires=row.expires, **row.placement)
     robot = roster.find(connection, name)
     last = connection.execute(select(check_ins).filter_by(robot=name)).first()
@@ -109,5 +127,6 @@ def _described(fleet: Fleet, connection: Connection, name: str, state: Any) -> O
         hindrance=shown.hindrance if shown else None,
         budget_left=None if tenths is None else tenths / 10,
         protocol=robot.protocol,
-        outdated=versions.ADVICE if versions.is_outdated(robot) else None,
+        outdated=versions.ADVICE if versions.is_outdated(robot) and not robot.dismissal else None,
+        wipe=wipes.latest(connection, name),
     )

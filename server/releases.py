@@ -5,13 +5,15 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from sqlalchemy import Connection
+
 from covey.core import bundle, release_file
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import check, refuse_existing, write_atomically
 from covey.core.manifest import Manifest
 from covey.core.release_file import Verified
 from covey.core.runtime import PolicyRuntime
-from covey.server import repository
+from covey.server import lineage, repository
 from covey.server.fleet import Fleet
 from covey.server.public import datasets, ranges
 from covey.server.public.lineage import record_use
@@ -41,6 +43,7 @@ from covey.server.signing.catalogue import (
 )
 from covey.server.signing.drafts import Standing
 from covey.server.signing.keys import Keyring
+from covey.server.staging import record
 from covey.server.tables.releases import releases as releases_table
 from covey.simulation.verdicts import Validation
 
@@ -99,9 +102,11 @@ def create(
     with fleet.transaction() as ledger:
         connection = ledger.connection
         parent, earlier = in_production(connection, selection), listed(connection)
-        barred = {each.policy_sha256 for each in earlier if each.version in revoked(connection)}
+        ancestor = _revoked_ancestor(connection, runtime.sha256)
         objection = _objection(validation, parent) if earlier and not shadow_only else None
-        objection = "it was revoked" if runtime.sha256 in barred else objection
+        objection = (
+            f"it descends from release {ancestor}, which was revoked" if ancestor else objection
+        )
         if objection and not override:
             raise RefusedError(f"this policy has not passed its gates: {objection}")
         used = max(memory.counters(fleet).release, 0, *(each.version for each in earlier))
@@ -169,8 +174,12 @@ def revoke(
     *,
     keys: Keyring | None = None,
     stop_robots: bool = False,
+    keep_descendants: bool = False,
 ) -> Standing | None:
     """The server takes robots off them at once. Robots bar them when the release keys have signed.
+
+    Every release of the same files goes too, and so does each that descends from them, unless
+    `keep_descendants` is set. A descendant that is in production is revoked only if it is named.
 
     Gives the change that still awaits signatures, if `keys` were not enough or could not be opened.
     """
@@ -180,19 +189,17 @@ def revoke(
         for version in versions:
             if not 0 < version <= counters.release:  # a restore may have lost its row
                 manifest_of(connection, version)
+        relatives = _relatives(connection, versions, keep_descendants=keep_descendants)
+        reasons |= dict.fromkeys(relatives, _reason(reason))
         withdraw(fleet, ledger, reasons)
         if not (stop_robots or in_production(connection)):
             raise RefusedError(
                 "no release would be left in production, and robots would have no policy; "
                 "roll out another first, or give --stop-robots"
             )
-        ledger.append("release.revoked", versions=sorted(versions), reason=_reason(reason))
+        ledger.append("release.revoked", versions=sorted(reasons), reason=_reason(reason))
         memory.count(fleet, revoked=reasons | counters.revoked)
-        draft, every, barred = ceremony.pending(connection), listed(connection), revoked(connection)
-    policies = {each.policy_sha256 for each in every if each.version in reasons}
-    for each in every:
-        if each.policy_sha256 in policies and each.version not in barred:
-            _log.warning("release %d holds the same policy, and is not revoked", each.version)
+        draft = ceremony.pending(connection)
     if draft is None:
         return None
     if ceremony.only_revokes(draft):
@@ -211,6 +218,43 @@ def delegate(fleet: Fleet, *, revoke: bool = False, keys: Keyring | None = None)
 
 def is_delegated(fleet: Fleet) -> bool:
     return upkeep.status(fleet).delegated
+
+
+def _relatives(
+    connection: Connection, versions: Collection[int], *, keep_descendants: bool
+) -> set[int]:
+    """The releases that must go with these, and are not revoked yet."""
+    every, barred = listed(connection), revoked(connection)
+    files = {release.policy_sha256 for release in every if release.version in versions}
+    standing = [release for release in every if release.version not in barred]
+    twins = {release.version for release in standing if release.policy_sha256 in files}
+    if keep_descendants:
+        return twins
+    descendants = {
+        release.version
+        for release in standing
+        if release.version not in twins
+        and files.intersection(lineage.of(connection, release.policy_sha256).policies)
+    }
+    if serving := sorted(descendants & dict(record.productions(connection)).keys()):
+        raise RefusedError(
+            "nothing was revoked, because these releases descend from it and have reached "
+            f"production: {', '.join(map(str, serving))}; name them too, or give --keep-descendants"
+        )
+    return twins | descendants
+
+
+def _revoked_ancestor(connection: Connection, policy_sha256: str) -> int | None:
+    """A policy's nearest released ancestor, if that was revoked. Refuses a revoked file."""
+    every, barred = listed(connection), revoked(connection)
+    for policy in lineage.of(connection, policy_sha256).policies:
+        versions = {release.version for release in every if release.policy_sha256 == policy}
+        version = min(versions & barred.keys(), default=None)
+        if version and policy == policy_sha256:
+            raise RefusedError(f"this file was revoked for good, as release {version}")
+        if versions:
+            return version
+    return None
 
 
 def _objection(validation: Validation | None, parent: Manifest | None) -> str | None:

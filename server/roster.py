@@ -17,6 +17,7 @@ from covey.core.gateway import Period
 from covey.core.text import names
 from covey.core.values import Label, Value
 from covey.server.rights import spellings
+from covey.server.robots.lifecycle import Dismissal, State
 from covey.server.selection import EVERYONE, Selection
 from covey.server.tables.robots import invitations, ties
 from covey.server.tables.robots import robots as robots_table
@@ -39,13 +40,20 @@ class Enrolled:
     subjects_since: datetime | None  # when they last changed
     tls_key: str
     expires: datetime
-    isolated: bool
+    isolated: bool  # which a dismissed robot is too
     version: int | None
     protocol: int | None  # none until it has checked in
+    dismissal: Dismissal | None = None
+
+    @property
+    def state(self) -> State:
+        return self.dismissal or ("isolated" if self.isolated else "enrolled")
 
 
 def enrolled(connection: Connection, name: str | None = None) -> list[Enrolled]:
-    fields = robots_table.c["name", "tls_key", "expires", "isolated", "version", "protocol"]
+    fields = robots_table.c[
+        "name", "tls_key", "expires", "isolated", "version", "protocol", "dismissal"
+    ]
     robots = select(*fields).order_by(robots_table.c.name)
     found = select(*ties.c["robot", "kind", "name", "since", "until"]).order_by(ties.c.id)
     if name is not None:
@@ -157,7 +165,7 @@ def _joined(robot: Sequence[Any], its_ties: Sequence[Sequence[Any]]) -> Enrolled
             subjects += [name] * (kind == "subject")
         if kind == "subject":
             changes += filter(None, (since, until))
-    name, tls_key, expires, isolated, version, protocol = robot
+    name, tls_key, expires, isolated, version, protocol, dismissal = robot
     return Enrolled(
         name=name,
         site=current["site"],
@@ -169,4 +177,5 @@ def _joined(robot: Sequence[Any], its_ties: Sequence[Sequence[Any]]) -> Enrolled
         isolated=isolated,
         version=version,
         protocol=protocol,
+        dismissal=dismissal,
     )

@@ -1,4 +1,4 @@
-"""Keep the roster in the vault, so that a restore undoes no handover, isolation or enrolment."""
+"""Keep the roster in the vault, so that a restore undoes no step of a robot's life."""
 
 from datetime import datetime
 from typing import Literal
@@ -21,13 +21,15 @@ class _Tie(Value):
 
 
 class _Member(Value):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     name: str
     certificate: str
     tls_key: str
     expires: datetime
     isolated: bool
     ties: tuple[_Tie, ...]
+    dismissal: str | None = None
+    wipe: str | None = None
 
 
 def remember(ledger: Ledger, robot: str) -> None:
@@ -46,7 +48,8 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
             connection.execute(robots.update().filter_by(name=member.name).values(row))
         else:
             connection.execute(robots.insert(), row | {"assignments": 0})
-        if stored and stored.certificate != member.certificate:  # its key was wrapped for the old
+        rekeyed = stored and stored.certificate != member.certificate  # its bundle keys are stale
+        if rekeyed or member.dismissal:
             unassigned = {"version": None, "assignment": None}
             connection.execute(robots.update().filter_by(name=member.name).values(unassigned))
         connection.execute(ties.delete().filter_by(robot=member.name))

@@ -125,6 +125,7 @@ class Orders(_message.Message):
         "consent",
         "consent_since",
         "directions",
+        "dismissal",
         "erasures",
         "gaps",
         "grants",
@@ -147,6 +148,7 @@ class Orders(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     TRAIN_FIELD_NUMBER: _ClassVar[int]
     ISOLATED_FIELD_NUMBER: _ClassVar[int]
+    DISMISSAL_FIELD_NUMBER: _ClassVar[int]
     DIRECTIONS_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
     RESTRICTED_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +164,7 @@ class Orders(_message.Message):
     release: int
     train: bool
     isolated: bool
+    dismissal: str
     directions: int
     grants: _containers.RepeatedCompositeFieldContainer[Grant]
     restricted: bool
@@ -179,6 +182,7 @@ class Orders(_message.Message):
         release: _Optional[int] = ...,
         train: _Optional[bool] = ...,
         isolated: _Optional[bool] = ...,
+        dismissal: _Optional[str] = ...,
         directions: _Optional[int] = ...,
         grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ...,
         restricted: _Optional[bool] = ...,

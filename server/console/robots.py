@@ -1,34 +1,45 @@
 """The operator's pages about robots."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Literal
 
-from fastapi import Form, Response
+from fastapi import Depends, Form, Response, UploadFile
 
 from covey.core import tls
 from covey.core.values import Label, Name, Value
 from covey.server import membership, overview
 from covey.server.access.roles import Scope
-from covey.server.console.routing import PAGE_SIZE, Area, Page, Windowed
+from covey.server.consent_import import FaultsError
+from covey.server.console.privacy.forms import PlainArea, plain, saved
+from covey.server.console.routing import PAGE_SIZE, Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
 from covey.server.overview import Overview, State
+from covey.server.robots import bulk
 
-area = Area("Robots")
+area = PlainArea("Robots")
 Lines = Annotated[str, Form(max_length=30_000)]
 
 
-class Move(Value):
+class Named(Value):
+    robot: Name
+
+
+class Placed(Named):
     """What is left out stays as it is."""
 
-    robot: Name
     site: Label | None = None
     hardware: Label | None = None
     subjects: tuple[Label, ...] = ()
 
 
-class Invitation(Move):
+class Move(Placed):
+    keep_data: bool = False  # on the robot, when a subject leaves it
+
+
+class Invitation(Placed):
     hours: float = 24.0
     again: bool = False  # for a robot that has expired or lost its keys
 
@@ -39,9 +50,21 @@ class Invited(Value):
     expires: datetime
 
 
-class Isolation(Value):
-    robot: Name
+class Isolation(Named):
     isolated: bool = True
+
+
+@dataclass(frozen=True)
+class InvitationSheet:
+    file: UploadFile
+    dry_run: Annotated[bool, Form()] = False
+    hours: Annotated[float, Form()] = 24
+    ignore: Lines = ""  # columns, one on each line
+    sheet: Field = ""
+    encoding: Field = ""
+
+
+Uploaded = Annotated[InvitationSheet, Depends()]
 
 
 @area.api("GET", "/robots", Scope.ROBOTS_READ)
@@ -66,9 +89,45 @@ def invite(visit: Visiting, asked: Invitation) -> Invited:
     return Invited(robot=token.robot, token=token.text(), expires=tls.expiry(token.certificate))
 
 
+@area.api("POST", "/robots/import", Scope.ROBOTS_WRITE)
+def import_robots(visit: Visiting, asked: Uploaded) -> bulk.Invitations:
+    """Invite the robots of a CSV or xlsx file, all or none."""
+    with saved(visit.fleet, asked.file) as path:
+        return bulk.invite(
+            visit.fleet,
+            path,
+            hours=asked.hours,
+            ignore=_lines(asked.ignore),
+            sheet=asked.sheet or None,
+            encoding=asked.encoding or None,
+            dry_run=asked.dry_run,
+        )
+
+
+@area.api("POST", "/robot/uninvite", Scope.ROBOTS_WRITE)
+def uninvite(visit: Visiting, asked: Named) -> Overview:
+    """Withdraw a token that has not been used."""
+    membership.uninvite(visit.fleet, asked.robot)
+    return show_robot(visit, asked.robot)
+
+
+@area.api("POST", "/robot/revoke", Scope.ROBOTS_WRITE)
+def revoke_robot(visit: Visiting, asked: Named) -> Overview:
+    """Stop trusting a stolen or lost robot. All that it still gets is an order to erase."""
+    membership.revoke(visit.fleet, asked.robot)
+    return show_robot(visit, asked.robot)
+
+
+@area.api("POST", "/robot/retire", Scope.ROBOTS_WRITE)
+def retire(visit: Visiting, asked: Named) -> Overview:
+    """Take a robot out of service, and order it to erase everything."""
+    membership.retire(visit.fleet, asked.robot)
+    return show_robot(visit, asked.robot)
+
+
 @area.api("POST", "/robot/move", Scope.ROBOTS_WRITE)
 def move(visit: Visiting, asked: Move) -> Overview:
-    """Change a robot's site, model or subjects from now on."""
+    """Change a robot's site, model or subjects. If a subject leaves it, the robot is wiped."""
     membership.move(visit.fleet, **dict(asked))
     return show_robot(visit, asked.robot)
 
@@ -106,16 +165,45 @@ def invite_form(
     hours: Annotated[float, Form()] = 24,
     again: Annotated[bool, Form()] = False,
 ) -> Response:
-    asked = Invitation(**dict(_move(robot, site, hardware, subjects)), hours=hours, again=again)
+    asked = Invitation(**dict(_placed(robot, site, hardware, subjects)), hours=hours, again=again)
     return visit.result("invited.html", invited=invite(visit, asked))
+
+
+@area.form("/robots/import", Scope.ROBOTS_WRITE)
+def import_form(visit: Visiting, asked: Uploaded) -> Response:
+    try:
+        return visit.result("invited_many.html", done=import_robots(visit, asked))
+    except FaultsError as error:
+        faults = [plain(fault.partition(" line ")[2]) for fault in error.faults]
+        return visit.result("privacy/faults.html", faults=faults)
 
 
 @area.form("/robot/move", Scope.ROBOTS_WRITE)
 def move_form(
-    visit: Visiting, robot: Field, subjects: Lines, site: Field, hardware: Field
+    visit: Visiting,
+    robot: Field,
+    subjects: Lines,
+    site: Field,
+    hardware: Field,
+    keep_data: Annotated[bool, Form()] = False,
 ) -> Response:
-    move(visit, _move(robot, site, hardware, subjects))
-    return visit.done(link("/robot", name=robot), "Saved. Its earlier data stays whose it was.")
+    asked = Move(**dict(_placed(robot, site, hardware, subjects)), keep_data=keep_data)
+    return _done(visit, move(visit, asked), "Saved.")
+
+
+@area.form("/robot/uninvite", Scope.ROBOTS_WRITE)
+def uninvite_form(visit: Visiting, robot: Field) -> Response:
+    return _done(visit, uninvite(visit, Named(robot=robot)), "Its token no longer works.")
+
+
+@area.form("/robot/revoke", Scope.ROBOTS_WRITE)
+def revoke_form(visit: Visiting, robot: Field) -> Response:
+    return _done(visit, revoke_robot(visit, Named(robot=robot)), f"{robot} is revoked.")
+
+
+@area.form("/robot/retire", Scope.ROBOTS_WRITE)
+def retire_form(visit: Visiting, robot: Field) -> Response:
+    return _done(visit, retire(visit, Named(robot=robot)), f"{robot} is retired.")
 
 
 @area.form("/robot/isolate", Scope.ROBOTS_WRITE)
@@ -125,8 +213,20 @@ def isolate_form(visit: Visiting, robot: Field, isolated: Annotated[bool, Form()
     return visit.done(link("/robot", name=robot), notice)
 
 
-def _move(robot: str, site: str, hardware: str, subjects: str) -> Move:
-    names = tuple(filter(None, map(str.strip, subjects.splitlines())))
-    return Move(
-        robot=robot.strip(), site=site.strip() or None, hardware=hardware or None, subjects=names
+def _done(visit: Visiting, robot: Overview, notice: str) -> Response:
+    if robot.wipe and not robot.wipe.confirmed:
+        notice += " It is wiped at its next check-in, and this page shows when it has confirmed."
+    return visit.done(link("/robot", name=robot.name), notice)
+
+
+def _placed(robot: str, site: str, hardware: str, subjects: str) -> Placed:
+    return Placed(
+        robot=robot.strip(),
+        site=site.strip() or None,
+        hardware=hardware or None,
+        subjects=_lines(subjects),
     )
+
+
+def _lines(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.splitlines())))

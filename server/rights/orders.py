@@ -8,15 +8,17 @@ from covey.compliance.requests import Request, RobotState
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import ErasureOrder, ErasureReceipt
 from covey.core.identity import verify
-from covey.server import releases
+from covey.server import releases, roster, roster_memory
 from covey.server.fleet import Fleet
 from covey.server.rights import records, scope
+from covey.server.robots import wipes
 from covey.server.tables.clips import clips
+from covey.server.tables.robots import robots
 
 
 def awaited(connection: Connection, robot: str) -> tuple[ErasureOrder, ...]:
     """A robot that was closed as lost still gets its order, if it comes back."""
-    return tuple(
+    return wipes.awaited(connection, robot) + tuple(
         _order(connection, each, robot)
         for each in requests.listed(connection, robot=robot)
         if _waits_for(each, robot)
@@ -27,6 +29,15 @@ def acknowledge(fleet: Fleet, ledger: Ledger, robot: str, receipt: ErasureReceip
     connection = ledger.connection
     key = releases.certificate_of(connection, robot).identity.signing_key
     verify(key, receipt.signature, "erasure", receipt.statement.encode())
+    dismissal = roster.find(connection, robot).dismissal
+    if (wipe := wipes.latest(connection, robot)) and wipe.id == receipt.erasure:
+        wipes.confirm(ledger, robot, wipe, receipt)
+        roster_memory.remember(ledger, robot)
+        if dismissal:
+            _answer_for_dismissed(fleet, ledger, robot)
+        return
+    if dismissal:
+        raise RefusedError(f"the fleet has {dismissal} this robot")
     theirs = requests.listed(connection, robot=robot)
     request = next((each for each in theirs if each.id == receipt.erasure), None)
     if request is None or not _waits_for(request, robot):
@@ -62,6 +73,52 @@ def close_as_lost(fleet: Fleet, name: str, robot: str, reason: str) -> Request:
         ledger.append("erasure.robot_lost", request=name)
         answer = RobotState(state="lost", day=ledger.clock.now().date(), reason=reason)
         return _answered(fleet, ledger, request, robot, answer)
+
+
+def stop_waiting_for_dismissed(fleet: Fleet) -> None:
+    """Let no erasure wait for a revoked or retired robot. With nothing to do it only reads."""
+    with fleet.reading() as connection:
+        pending = {
+            robot
+            for request in requests.listed(connection, active=True)
+            for robot, answer in request.robots.items()
+            if answer.state == "pending"
+        }
+        dismissed = select(robots.c.name).where(robots.c.dismissal.is_not(None))
+        found = pending.intersection(connection.scalars(dismissed)) if pending else set()
+    for robot in sorted(found):
+        with fleet.transaction() as ledger:
+            if roster.find(ledger.connection, robot).dismissal:
+                _answer_for_dismissed(fleet, ledger, robot)
+
+
+def _answer_for_dismissed(fleet: Fleet, ledger: Ledger, robot: str) -> None:
+    """Its wipe answers every erasure. It names no clips, so all those of a visit's days go."""
+    connection, today = ledger.connection, ledger.clock.now().date()
+    if (wipe := wipes.latest(connection, robot)) is None:
+        return
+    ended = f"It was {wipe.cause} on {wipe.ordered:%F}"
+    if wipe.confirmed and not wipes.awaited(connection, robot):
+        doubt = ", so whoever has it could have signed without erasing"
+        answer = RobotState(
+            state="held" if wipe.holds else "erased",
+            day=wipe.confirmed.date(),
+            reason=ended + (doubt if wipe.cause == "revoked" else ", and wiped as a whole"),
+            **wipe.model_dump(include={"statement", "signature", "episodes"}),
+        )
+    else:
+        reason = f"{ended}, and has not confirmed the order to erase everything"
+        answer = RobotState(state="lost", day=today, reason=reason)
+    for request in requests.listed(connection, robot=robot):
+        before = request.robots[robot].state if robot in request.robots else None
+        if before == "pending" or (before, answer.state) == ("lost", "erased"):
+            if answer.state == "lost":
+                ledger.append("erasure.robot_lost", request=request.id)
+                named: tuple[str, ...] = ()
+            else:
+                ledger.append("erasure.robot_erased", request=request.id, held=bool(wipe.holds))
+                named = _order(connection, request, robot).clips
+            _answered(fleet, ledger, request, robot, answer.model_copy(update={"clips": named}))
 
 
 def _answered(

@@ -16,6 +16,7 @@ from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.public import datasets
 from covey.server.rights import records, rules, scope
+from covey.server.robots import invitations
 from covey.server.subjects import Uses
 from covey.server.tables.clips import clips as clips_table
 from covey.server.tables.robots import check_ins
@@ -74,6 +75,7 @@ def parts(fleet: Fleet) -> Iterator[Callable[[], None]]:
     yield partial(_check_ins, fleet)
     yield partial(datasets.remove_withdrawn, fleet)
     yield partial(_records, fleet)
+    yield partial(invitations.expire, fleet)
 
 
 def _clips(fleet: Fleet) -> None:

@@ -56,7 +56,9 @@ def alert_if_outdated(fleet: Fleet) -> None:
 
 
 def _warning(fleet: Fleet) -> str | None:
-    query = select(func.count()).where(robots_table.c.protocol < JOB_PROTOCOL)
+    query = select(func.count()).where(
+        robots_table.c.protocol < JOB_PROTOCOL, robots_table.c.dismissal.is_(None)
+    )
     with fleet.reading() as connection:
         count = connection.scalars(query).one()
     if not count:

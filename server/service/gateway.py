@@ -101,7 +101,7 @@ class _Gateway:
         headers = routes.headers(peer.key, request.timestamp, request.signature[:128], self._secret)
         status, body = await self._link.post(routes.PREFIX + request.route, headers, request.body)
         if request.route == routes.PULL:
-            await work()  # the robot may have been isolated while it waited
+            await work()  # the robot may have been isolated or revoked while it waited
         if status != 200:
             raise RefusedError(f"the SuperLink says: {body.decode(errors='replace')}")
         return pb.FlowerReply(body=body)

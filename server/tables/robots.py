@@ -27,6 +27,8 @@ robots = Table(
     Column("assignment", LargeBinary),
     Column("assignments", Integer, nullable=False),  # a count, for TUF's versions
     Column("protocol", Integer),  # of its last check-in
+    Column("dismissal", String),  # revoked or retired; it is then isolated too
+    Column("wipe", Text),  # its latest order to erase everything, as JSON
     info={"erasure": "kept: the robot stays enrolled, and goes on getting releases"},
 )
 
@@ -50,6 +52,7 @@ invitations = Table(
     Column("expires", Instant, nullable=False),
     Column("placement", JSON(none_as_null=True)),  # until it is used
     Column("used_by", Text),
+    Column("lapse", String),  # why it ended unused
     info={"erasure": "erased, if it names the subject"},
 )
 

@@ -5,7 +5,7 @@ from covey.core.gateway import CheckIn
 from covey.core.token import Token
 from covey.server import alerts, membership, overview
 from covey.server.console.routing import API
-from tests.console.support import HOSTILE
+from tests.console.support import HOSTILE, Site
 
 
 def test_budget_and_reason_show_only_while_there_is_consent_to_monitoring(world, site):
@@ -89,3 +89,25 @@ def test_an_operator_sees_invites_and_isolates_robots(served, browse):
     tab.follow("Alerts")
     tab.sees("the disk is nearly full")
     tab.look("alerts")
+
+
+def test_an_operator_takes_robots_through_their_lives(embedded):
+    stolen, old, sold = embedded.add_robots(3)
+    operator = Site(embedded.fleet).user("operator")
+    sheet = {"file": ("robots.csv", b"robot,subject,hardware\nnew,ann,toy\n")}
+    assert operator.post(f"{API}/robots/import", files=sheet).json()["robots"][0]["token"]
+    assert "new,covey1." in operator.submit("/robots/import", files=sheet).text
+
+    def page(name):
+        return operator.get("/robot", params={"name": name}).text
+
+    assert "Withdraw the invitation" in page("new")
+    for step, name in ("uninvite", "new"), ("revoke", stolen.name), ("retire", old.name):
+        operator.submit(f"/robot/{step}", robot=name)
+    operator.submit("/robot/move", robot=sold.name, subjects="buyer", site="home", hardware="toy")
+    states = [overview.find(embedded.fleet, name).state for name in ("new", stolen.name, old.name)]
+    assert states == ["invitation withdrawn", "revoked", "retired"]
+    assert "invitation withdrawn" in page("new").lower()
+    assert operator.get("/robots").text.count("Wipe not confirmed yet") == 3
+    embedded.sync()
+    assert all("Wipe confirmed on 2030-01-07" in page(robot.name) for robot in embedded.robots)

@@ -14,7 +14,7 @@ from covey.cli.main import app
 from covey.core.consent import FIRST_PURPOSES, Purpose
 from covey.core.manifest import Range
 from covey.core.onnx_file import from_onnx, to_onnx
-from covey.server import alerts, erasures, overview, releases, subjects
+from covey.server import alerts, erasures, membership, overview, releases, subjects
 from covey.server.robots import versions
 from covey.server.signing import ceremony
 from tests.live import COVEY, Live, Service, eventually
@@ -152,4 +152,15 @@ def test_a_robot_of_the_release_does_all_but_train(request, tmp_path):
         assert [event for event in service.events() if event["level"] != "info"] == []
         eventually(lambda: alerts_of(fleet, "robots.outdated"))
         assert len(alerts_of(fleet, "robots.outdated")) == 1
+
+        # Isolated, it drops a revoked release. Revoked, it is wiped.
+        subjects.grant(fleet, OWNER, [Purpose.RECORD])
+        eventually(lambda: "record" in json.loads((old.path / "state.json").read_text())["consent"])
+        assert old.python(RECORD_A_FALL) == 1
+        membership.isolate(fleet, ROBOT)
+        releases.revoke(fleet, [2], "a test")
+        eventually(lambda: old.release() == 1)
+        membership.revoke(fleet, ROBOT)
+        eventually(lambda: overview.find(fleet, ROBOT).wipe.confirmed)
+        assert list(old.path.glob("logs/*")) == []
         fleet.verify_ledger()

@@ -13,7 +13,7 @@ from tests.support import episode, owner, sent, toy_policy
 
 
 def hand_over(world, robot, *names):
-    membership.move(world.fleet, robot.name, subjects=names)
+    membership.move(world.fleet, robot.name, subjects=names, keep_data=True)
     world.clock.sleep(1)
 
 

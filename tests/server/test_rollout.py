@@ -438,7 +438,9 @@ def test_robots_do_not_get_a_rolled_back_release_again_from_a_restore(field, tmp
 def test_a_restore_says_if_it_leaves_no_release_in_production(field, tmp_path):
     backup.backup(field.fleet, tmp_path / "backup")
     field.to_production()
-    releases.revoke(field.fleet, [1], "a test")
+    with pytest.raises(RefusedError, match="production: 2; name them too"):
+        releases.revoke(field.fleet, [1], "a test")
+    releases.revoke(field.fleet, [1], "a test", keep_descendants=True)
     restored = backup.restore(tmp_path / "backup", tmp_path / "new", vault=field.fleet.vault.path)
     assert "none to assign" in str(restored)
 

@@ -158,7 +158,7 @@ def test_isolation_holds_at_once_on_an_open_connection_and_erasure_still_arrives
         node.receive,
         lambda: remote.upload_clip(whole_chunk(clip)),
         lambda: remote.report_health(report),
-        lambda: remote.download("metadata/timestamp.json"),
+        lambda: remote.download(f"targets/releases/{'0' * 64}.1.bundle"),
     ):
         with pytest.raises(RefusedError, match="isolated"):
             call()

@@ -34,6 +34,7 @@ _WORDS = {
     "give --timezone": "choose the time zone",
     "give --encoding": "name its encoding",
     "--encoding names another": "you can name another encoding",
+    "give --ignore": "list it under the columns to leave out:",
     "name one with --sheet": "name the sheet",
     "; see `covey fleet list`": "; check the spelling",
     "; see `covey consent notice add`": "; add the notice first",

@@ -1,7 +1,7 @@
 """The second schema. It only adds to the first."""
 
 from alembic import op
-from sqlalchemy import JSON, Boolean, Column, Date, Float, ForeignKey, Integer, String
+from sqlalchemy import JSON, Boolean, Column, Date, Float, ForeignKey, Integer, String, Text
 
 revision = "2"
 down_revision = "1"
@@ -9,6 +9,7 @@ down_revision = "1"
 
 def upgrade() -> None:
     _robot_protocol()
+    _robot_lifecycle()
     _spellings()
     _days_of_clips()
     _public_datasets()
@@ -75,6 +76,12 @@ def _days_of_clips() -> None:
         "AND other.robot = policy_sources.robot AND other.day < policy_sources.day)"
     )
     op.execute("UPDATE policy_sources SET day = '1970-01-01'")
+
+
+def _robot_lifecycle() -> None:
+    op.add_column("robots", Column("dismissal", String))
+    op.add_column("robots", Column("wipe", Text))
+    op.add_column("invitations", Column("lapse", String))
 
 
 def _robot_protocol() -> None:
