@@ -1,6 +1,7 @@
 """The clips that robots sent: an object and a row for each."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from sqlalchemy import Connection, select
@@ -11,7 +12,7 @@ from covey.core.consent import Purpose
 from covey.core.values import sha256
 from covey.server import holdings, roster
 from covey.server.fleet import Fleet
-from covey.server.holdings import ClipId
+from covey.server.holdings import ClipId, Staged
 from covey.server.rights import rules, scope
 from covey.server.tables.clips import clips
 
@@ -21,10 +22,14 @@ def holds(connection: Connection, robot: str, name: str) -> bool:
     return connection.execute(select(clips).filter_by(robot=robot, sha256=name)).first() is not None
 
 
-def store(fleet: Fleet, ledger: Ledger, robot: str, data: bytes, header: ClipHeader) -> None:
-    if not holds(ledger.connection, robot, name := sha256(data)):
-        clip = ClipId(robot, name)
-        holdings.keep(fleet, ledger.connection, holdings.clip_name(clip), data, [clip])
+def staged(fleet: Fleet, robot: str, data: bytes) -> AbstractContextManager[Staged]:
+    """Write a clip's object, before the transaction that calls `store`."""
+    return holdings.staged(fleet, holdings.clip_name(ClipId(robot, sha256(data))), data)
+
+
+def store(fleet: Fleet, ledger: Ledger, robot: str, new: Staged, header: ClipHeader) -> None:
+    if not holds(ledger.connection, robot, name := new.name.rpartition("/")[2]):
+        holdings.keep(fleet, ledger.connection, new, [ClipId(robot, name)])
         row = {"sha256": name, "robot": robot, "day": header.day, "covers": header.covers}
         spoken = Purpose.TRANSCRIPTS in header.purposes
         ledger.connection.execute(clips.insert(), row | {"spoken": spoken})
@@ -38,12 +43,12 @@ def read(fleet: Fleet, robot: str, name: str) -> Clip:
     )
 
 
-def store_without_speech(fleet: Fleet, ledger: Ledger, clip: ClipId) -> None:
-    """As a new clip, since a clip is named for its bytes."""
+def without_speech(fleet: Fleet, clip: ClipId) -> Clip:
+    """It is a new clip, since a clip is named for its bytes."""
     whole = read(fleet, *clip)
     lines = tuple(each for each in whole.header.lines if each.source != "speech")
     header = whole.header.model_copy(update={"lines": lines})
-    store(fleet, ledger, clip.robot, replace(whole, header=header).to_bytes(), header)
+    return replace(whole, header=header)
 
 
 def drop(fleet: Fleet, connection: Connection, going: Collection[ClipId]) -> None:

@@ -121,10 +121,10 @@ def fit_new_clips(
             ]
         read = {each: data for each in batch if (data := _read(fleet, each))}
         for each, finding in zip(read, map_(work, list(read.values())), strict=True):
-            with fleet.transaction() as ledger:
+            staging = holdings.staged(fleet, _finding_name(each.id), finding.to_json())
+            with staging as staged, fleet.transaction() as ledger:
                 if _usable(fleet, ledger.connection, EVERYONE, **each.id._asdict()):
-                    name = _finding_name(each.id)
-                    holdings.keep(fleet, ledger.connection, name, finding.to_json(), [each.id])
+                    holdings.keep(fleet, ledger.connection, staged, [each.id])
                     deed = "clip.replayed" if finding.fit else "clip.examined"
                     roster.note(ledger, deed, each.robot, each.day, clip=each.sha256)
             progress("Replaying clips", done := done + 1, len(new))
@@ -134,8 +134,7 @@ def fit_new_clips(
 def chill(fleet: Fleet, clips: Collection[ClipId]) -> None:
     """Move clips that have been used to the store's cold prefix."""
     for each in clips:
-        with fleet.transaction() as ledger:
-            holdings.chill(fleet, ledger.connection, holdings.clip_name(each))
+        holdings.chill(fleet, holdings.clip_name(each))
 
 
 def simulated(fleet: Fleet) -> RobotKind:

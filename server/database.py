@@ -1,9 +1,11 @@
 """The fleet's database, on SQLite or PostgreSQL. It brings its schema up to date when opened."""
 
+import fcntl
+import os
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 
 from covey.core.errors import InputError, StorageError
 
+QUEUE = "writers.lock"
 _WRITERS_LOCK = int.from_bytes(b"covey")
 
 
@@ -25,7 +28,9 @@ class Database:
         """`place` is a SQLite file or a PostgreSQL URL."""
         self._embedded = isinstance(place, Path)
         self._engine = _sqlite(place) if isinstance(place, Path) else _postgresql(place)
-        self._turn = threading.Lock()  # SQLite makes writers poll, and some would starve
+        self._queue = place.with_name(QUEUE) if isinstance(place, Path) else None
+        self._next, self._turn = threading.Lock(), threading.Lock()
+        self._afterwards: list[Callable[[], object]] = []
         url = self._engine.url
         self.name = str(place if self._embedded else url.set(drivername="postgresql", query={}))
         config = Config()
@@ -43,10 +48,24 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        """There is one writer at a time, so that two cannot fork the ledger."""
+        """There is one writer at a time, so that two cannot fork the ledger.
+
+        Every other writer waits meanwhile, so call no network and do long work in parts.
+        """
         lock = f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})"
-        with self._turn, self._begin("BEGIN IMMEDIATE" if self._embedded else lock) as connection:
+        with ExitStack() as held:
+            with self._next_in_line():
+                held.enter_context(self._turn)
+                begun = self._begin("BEGIN IMMEDIATE" if self._embedded else lock)
+                connection = held.enter_context(begun)
+            self._afterwards = afterwards = []
             yield connection
+        for work in afterwards:
+            work()
+
+    def after_commit(self, work: Callable[[], object]) -> None:
+        """Inside `writing`: do this once the transaction has committed and let the lock go."""
+        self._afterwards.append(work)
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
@@ -70,6 +89,22 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+
+    @contextmanager
+    def _next_in_line(self) -> Iterator[None]:
+        """Held while waiting for the lock, so that a writer that comes back cannot overtake.
+
+        PostgreSQL has a queue of its own. SQLite makes writers poll, and some would starve.
+        """
+        with self._next, ExitStack() as held:
+            if self._queue:
+                try:
+                    descriptor = os.open(self._queue, os.O_RDONLY | os.O_CREAT, 0o644)
+                except OSError as error:
+                    raise StorageError(f"{self._queue}: {error.strerror}") from None
+                held.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
 
     @contextmanager
     def _begin(self, first: str) -> Iterator[Connection]:
@@ -113,6 +148,7 @@ def _postgresql(text: str) -> Engine:
     return create_engine(
         url.set(drivername="postgresql+psycopg"),
         connect_args={"connect_timeout": 10},
+        isolation_level="READ COMMITTED",  # a writer must see what it waited for
         pool_pre_ping=True,
         hide_parameters=True,
     )

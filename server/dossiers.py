@@ -6,6 +6,7 @@ without the part from clips remains.
 
 import secrets
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from datetime import date
 from pathlib import Path
 
@@ -137,18 +138,25 @@ def keep(
     selection: Selection = EVERYONE,
 ) -> Record:
     """Store the policy by its hash, so that `latest` and `policy` find it for a release."""
-    with fleet.transaction() as ledger:
+    objects: dict[str, tuple[bytes, Collection[ClipId]]] = {}
+    if dossier:
+        salt, whole = secrets.token_hex(_SALT_DIGITS // 2).encode(), dossier.to_json()
+        verdict = verdict.model_copy(update={"commitment": commitment(salt, whole)})
+        objects[holding_name(verdict)] = salt + whole, used
+        if used and isinstance(dossier, Dossier):
+            objects[holding_name(verdict, whole=False)] = dossier.without_clips().to_json(), ()
+    fleet.store.put(runs.policy_key(verdict.candidate_sha256), candidate)
+    with ExitStack() as stack:
+        staged = [
+            (stack.enter_context(holdings.staged(fleet, name, data)), made_from)
+            for name, (data, made_from) in objects.items()
+        ]
+        ledger = stack.enter_context(fleet.transaction())
         connection, day = ledger.connection, fleet.clock.now().date()
         if used:
             data_engine.require_usable(fleet, ledger, used)
-        if dossier:
-            salt, whole = secrets.token_hex(_SALT_DIGITS // 2).encode(), dossier.to_json()
-            verdict = verdict.model_copy(update={"commitment": commitment(salt, whole)})
-            holdings.keep(fleet, connection, holding_name(verdict), salt + whole, used)
-            if used and isinstance(dossier, Dossier):
-                rest = dossier.without_clips().to_json()
-                holdings.keep(fleet, connection, holding_name(verdict, whole=False), rest, ())
-        fleet.store.put(runs.policy_key(verdict.candidate_sha256), candidate)
+        for new, made_from in staged:
+            holdings.keep(fleet, connection, new, made_from)
         facts = {"policy_sha256": verdict.candidate_sha256}
         row = facts | {
             "day": day,

@@ -41,6 +41,7 @@ __all__ = ["after_restore", "request", "run", "sweep"]
 _log = logging.getLogger(__name__)
 _RETENTION_EVERY = timedelta(hours=1)
 _MARK_EVERY = timedelta(minutes=1)
+_AT_A_TIME = 200  # items in one transaction, so that other writers are not kept waiting
 
 
 def run(fleet: Fleet) -> list[Request]:
@@ -61,7 +62,8 @@ def sweep(fleet: Fleet, *, expire: bool = False) -> None:
         work: list[Callable[[], object]] = [partial(_erase, fleet, each.id) for each in due]
         work = work or [partial(pages.rewrite, fleet)]  # a restore may have left it to do
         if expire := expire or not expired or abs(now - expired) >= _RETENTION_EVERY:
-            work = [partial(_mend_mirror, fleet), *work, *retention.parts(fleet)]
+            upkeep = [partial(part, fleet) for part in (_mend_mirror, _clear_strays)]
+            work = [*upkeep, *work, *retention.parts(fleet)]
             work.append(partial(duplicates.alert, fleet))
         work += [partial(each, fleet) for each in (certificates.issue_due, deadlines.warn)]
         failures = list(filter(None, [unanswered, *map(_failure_of, work)]))
@@ -111,6 +113,13 @@ def _mend_mirror(fleet: Fleet) -> None:
         fleet.vault.mend_if_reached()
 
 
+def _clear_strays(fleet: Fleet) -> None:
+    """What a killed upload left, or a store failed to delete."""
+    if (seen := scanning.survey(fleet)).strays or seen.keys:
+        with fleet.transaction() as ledger:
+            holdings.sweep(fleet, ledger.connection, seen.strays)
+
+
 def _is_due(request: Request) -> bool:
     """The stores wait for no robot. They erase again when one answers, or a hold ends."""
     if not request.erases:
@@ -150,17 +159,22 @@ def _is_last_pass(request: Request, target: Target) -> bool:
 
 
 def _erase_store(fleet: Fleet, name: str, store: Store) -> None:
-    with fleet.transaction() as ledger:
-        found = requests.find(ledger.connection, name)
-        state = _empty(fleet, ledger, store, Target.of(ledger.connection, found))
-        _count(fleet, ledger, found, store.name, state)
+    while True:
+        with fleet.transaction() as ledger:
+            found = requests.find(ledger.connection, name)
+            state = _empty(fleet, ledger, store, Target.of(ledger.connection, found), _AT_A_TIME)
+            _count(fleet, ledger, found, store.name, state)
+        if state.erased < _AT_A_TIME:
+            return
 
 
-def _empty(fleet: Fleet, ledger: Ledger, store: Store, target: Target) -> StoreState:
+def _empty(
+    fleet: Fleet, ledger: Ledger, store: Store, target: Target, most: int | None = None
+) -> StoreState:
     """What counts as erased is what was there before, and is not there afterwards."""
     before = after = store.find(fleet, ledger.connection, target)
     if before.going:
-        store.erase(fleet, ledger, target, before.going)
+        store.erase(fleet, ledger, target, before.going[:most])
         records.mark(ledger.connection, "erased rows", ledger.clock.now())
         after = store.find(fleet, ledger.connection, target)
     return StoreState(erased=max(len(before.going) - len(after.going), 0), held=after.held)
@@ -170,7 +184,7 @@ def _erase_strays(fleet: Fleet, name: str) -> None:
     if not ((seen := scanning.survey(fleet)).strays or seen.keys):
         return
     with fleet.transaction() as ledger:
-        state = StoreState(erased=holdings.sweep(fleet, ledger.connection))
+        state = StoreState(erased=holdings.sweep(fleet, ledger.connection, seen.strays))
         found = requests.find(ledger.connection, name)
         _count(fleet, ledger, found, rules.STRAYS, state)
 

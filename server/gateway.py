@@ -105,19 +105,28 @@ class FleetGateway:
         fleet, uploads = self._fleet, Uploads(self._fleet.path, self._robot)
         with fleet.transaction() as ledger:  # so that no chunk slips in behind an erasure
             self._require(ledger.connection, Purpose.CLIPS)
-            if not clips.holds(ledger.connection, self._robot, chunk.sha256):
-                if isinstance(data := uploads.add(chunk), int):
-                    return data
-                try:
-                    header = Clip.checked(data, fleet.contract).header
-                    for purpose in header.purposes:
-                        self._require_on(ledger.connection, purpose, header.day, header.covers)
-                except InputError:
-                    uploads.forget(chunk.sha256)
-                    raise
-                clips.store(fleet, ledger, self._robot, data, header)
+            is_held = clips.holds(ledger.connection, self._robot, chunk.sha256)
+            data = None if is_held else uploads.add(chunk)
+        if isinstance(data, int):
+            return data
+        if data is not None:
+            try:
+                self._keep_clip(data)
+            except InputError:
+                uploads.forget(chunk.sha256)
+                raise
         uploads.forget(chunk.sha256)
         return chunk.size
+
+    def _keep_clip(self, data: bytes) -> None:
+        """Consent is checked after the store has answered, since it may have ended meanwhile."""
+        fleet, robot = self._fleet, self._robot
+        header = Clip.checked(data, fleet.contract).header
+        with clips.staged(fleet, robot, data) as new, fleet.transaction() as ledger:
+            self._require(ledger.connection, Purpose.CLIPS)
+            for purpose in header.purposes:
+                self._require_on(ledger.connection, purpose, header.day, header.covers)
+            clips.store(fleet, ledger, robot, new, header)
 
     def report_health(self, report: HealthReport) -> None:
         with self._fleet.transaction() as ledger:

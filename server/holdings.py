@@ -2,20 +2,30 @@
 
 An object names the clips that it comes from, and goes when any of them does. Its name begins with
 its kind, as in `datasets/NAME`.
+
+The store is never called inside a transaction. An object is written before its row, under a claim
+on its name, and its key stays in memory until then. It is deleted after its key and its row.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
+from covey.core.errors import StorageError
 from covey.server.fleet import Fleet
+from covey.server.storage.claims import claim
 from covey.server.tables.clips import holdings, sources
 from covey.server.vault import ErasedError
 
 PUBLIC = "public-episodes"
 KINDS = "clips", "findings", "datasets", "dossiers", PUBLIC
 _COLD = "cold/"
+_NAMES_AT_ONCE = 500  # with their cold places, the 1,000 keys of one request to S3
+_KEYS_AT_ONCE = 50
 
 
 class ClipId(NamedTuple):
@@ -23,21 +33,71 @@ class ClipId(NamedTuple):
     sha256: str
 
 
-def keep(
-    fleet: Fleet, connection: Connection, name: str, data: bytes, clips: Collection[ClipId]
-) -> None:
-    """It replaces an object of that name. Raises `ErasedError` if one of the clips has gone."""
+@dataclass(frozen=True)
+class Staged:
+    """An object that is in the store, and that nobody can read until it is kept."""
+
+    name: str
+    size: int
+    key: bytes = field(repr=False)
+
+
+@contextmanager
+def staged(fleet: Fleet, name: str, data: bytes) -> Iterator[Staged]:
+    """Write an object, before the transaction that calls `keep`. If none does, it goes again."""
+    with claimed(fleet, [name]):
+        yield stage(fleet, name, data)
+
+
+@contextmanager
+def claimed(fleet: Fleet, names: Collection[str]) -> Iterator[None]:
+    """Keep other writers and the sweep off these objects. Those left without a row then go."""
+    try:
+        with claim(fleet.path, names):
+            yield
+    finally:
+        with suppress(StorageError, OSError):  # the sweep deletes them
+            _delete_rowless(fleet, names)
+
+
+def stage(fleet: Fleet, name: str, data: bytes) -> Staged:
+    """Write an object whose name is `claimed`. It replaces an object of that name."""
     if name.partition("/")[0] not in KINDS:
         raise ValueError(f"{name}: its kind is not one of {KINDS}")
+    sealed, key = fleet.vault.seal_ahead(name, data)
+    fleet.store.put(name, sealed)
+    return Staged(name, len(data), key)
+
+
+def keep(fleet: Fleet, connection: Connection, new: Staged, clips: Collection[ClipId]) -> None:
+    """Give an object its key and its row. Raises `ErasedError` if one of the clips has gone."""
+    name = new.name
     for clip in clips:
         if clip_name(clip) != name and not is_held(connection, clip_name(clip)):
             raise ErasedError("a clip was erased while it was in use; try again")
-    fleet.store.put(name, fleet.vault.seal(name, data))
+    fleet.vault.keep_key(name, new.key)
     connection.execute(holdings.delete().filter_by(name=name))
-    connection.execute(holdings.insert(), {"name": name, "bytes": len(data), "cold": False})
+    connection.execute(holdings.insert(), {"name": name, "bytes": new.size, "cold": False})
     if clips:
         rows = [{"holding": name, **clip._asdict()} for clip in set(clips)]
         connection.execute(sources.insert(), rows)
+
+
+@contextmanager
+def keys_ahead(fleet: Fleet, many: Sequence[Staged]) -> Iterator[None]:
+    """Sync keys in short turns, so that one short transaction can keep all of their objects."""
+    try:
+        for start in range(0, len(many), _KEYS_AT_ONCE):
+            with fleet.transaction():
+                for new in many[start : start + _KEYS_AT_ONCE]:
+                    fleet.vault.keep_key(new.name, new.key)
+        yield
+    except BaseException:
+        for start in range(0, len(many), _KEYS_AT_ONCE):
+            with fleet.transaction() as ledger:
+                names = [new.name for new in many[start : start + _KEYS_AT_ONCE]]
+                fleet.vault.destroy(*_rowless(ledger.connection, names))
+        raise
 
 
 def read(fleet: Fleet, name: str) -> bytes:
@@ -53,12 +113,12 @@ def is_held(connection: Connection, name: str) -> bool:
     return connection.execute(select(holdings).filter_by(name=name)).first() is not None
 
 
-def chill(fleet: Fleet, connection: Connection, name: str) -> None:
+def chill(fleet: Fleet, name: str) -> None:
     """Move it under the store's cold prefix, where it can still be read."""
-    if connection.execute(
-        holdings.update().filter_by(name=name, cold=False).values(cold=True)
-    ).rowcount:
-        fleet.store.put(_COLD + name, fleet.vault.seal(name, read(fleet, name)))
+    with claimed(fleet, [name]), suppress(FileNotFoundError):  # it is cold, or has been erased
+        fleet.store.put(_COLD + name, fleet.store.get(name))
+        with fleet.transaction() as ledger:
+            ledger.connection.execute(holdings.update().filter_by(name=name).values(cold=True))
         fleet.store.delete(name)
 
 
@@ -72,25 +132,52 @@ def made_from(connection: Connection, clips: Iterable[ClipId]) -> set[str]:
 
 
 def drop(fleet: Fleet, connection: Connection, names: Collection[str]) -> None:
-    """The keys go first, so the objects are unreadable even if the store fails."""
+    """The keys go now, so the objects are unreadable even if the store fails after the commit."""
     fleet.vault.destroy(*names)
-    fleet.store.delete(*names, *(_COLD + name for name in names))
     for name in names:
         connection.execute(holdings.delete().filter_by(name=name))
+    fleet.database.after_commit(partial(_delete_rowless, fleet, names))
 
 
-def sweep(fleet: Fleet, connection: Connection) -> int:
-    """Destroy the keys and objects that a crash left without a row. Call it as the one writer."""
-    held, strays = set(connection.scalars(select(holdings.c.name))), 0
-    for kind in KINDS:
-        strays += fleet.vault.destroy_others(kind, held)
-    for kind in KINDS:
-        places = fleet.store.keys(kind) + fleet.store.keys(_COLD + kind)
-        lost = [place for place in places if place.removeprefix(_COLD) not in held]
-        fleet.store.delete(*lost)
-        strays += len(lost)
-    return strays
+def stored(fleet: Fleet) -> list[str]:
+    """The name of each object in the store, whether it has a row or not."""
+    folders = [folder for kind in KINDS for folder in (kind, _COLD + kind)]
+    return [place.removeprefix(_COLD) for folder in folders for place in fleet.store.keys(folder)]
+
+
+def strays(fleet: Fleet, names: Collection[str]) -> list[str]:
+    """Those of these objects that have no row, and are not on their way in."""
+    return [name for batch in _claim_rowless(fleet, names) for name in batch]
+
+
+def sweep(fleet: Fleet, connection: Connection, lost: Collection[str]) -> int:
+    """As the one writer: destroy each key that has no row, and the `strays` that were found."""
+    held = set(connection.scalars(select(holdings.c.name)))
+    fleet.database.after_commit(partial(_delete_rowless, fleet, lost))
+    return len(lost) + sum(fleet.vault.destroy_others(kind, held) for kind in KINDS)
 
 
 def clip_name(clip: ClipId) -> str:
     return f"clips/{clip.robot}/{clip.sha256}"
+
+
+def _delete_rowless(fleet: Fleet, names: Collection[str]) -> None:
+    with closing(_claim_rowless(fleet, names)) as batches:
+        for batch in batches:
+            fleet.store.delete(*batch, *(_COLD + name for name in batch))
+
+
+def _claim_rowless(fleet: Fleet, names: Collection[str]) -> Generator[list[str], None, None]:
+    """Each batch is claimed until the next, so that none of it gains a row meanwhile."""
+    ordered = sorted(set(names))
+    for start in range(0, len(ordered), _NAMES_AT_ONCE):
+        with claim(fleet.path, ordered[start : start + _NAMES_AT_ONCE], wait=False) as free:
+            with fleet.reading() as connection:
+                rowless = _rowless(connection, free)
+            if rowless:
+                yield rowless
+
+
+def _rowless(connection: Connection, names: Sequence[str]) -> list[str]:
+    held = set(connection.scalars(select(holdings.c.name).where(holdings.c.name.in_(names))))
+    return [name for name in names if name not in held]

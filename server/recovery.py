@@ -66,7 +66,8 @@ def _mend_holdings(fleet: Fleet, ledger: Ledger) -> list[str]:
     holdings.drop(fleet, connection, gone | holdings.made_from(connection, rows ^ stored))
     for clip in rows - stored:
         connection.execute(clips.delete().filter_by(**clip._asdict()))
-    strays = len(gone) + len(rows ^ stored) + holdings.sweep(fleet, connection)
+    rowless = set(holdings.stored(fleet)) - names  # nothing else writes during a restore
+    strays = len(gone) + len(rows ^ stored) + holdings.sweep(fleet, connection, rowless)
     lost = "clips, and what was made from them, and public datasets: any that came later are lost"
     return [lost] if strays else []
 

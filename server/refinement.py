@@ -109,9 +109,11 @@ def _record(
     fleet: Fleet, row: dict[str, object], before: bytes, after: bytes, used: Sequence[Entry]
 ) -> int:
     name, ids = sha256(after), [each.id for each in used]
+    with fleet.transaction() as ledger:  # a policy that may not be kept is not written either
+        data_engine.require_usable(fleet, ledger, ids)
+    fleet.store.put(runs.policy_key(name), after)
     with fleet.transaction() as ledger:
         data_engine.require_usable(fleet, ledger, ids)
-        fleet.store.put(runs.policy_key(name), after)
         spent = next(iter(lineage.of(ledger.connection, sha256(before)).federated), None)
         privacy = spent and spent.privacy and spent.privacy.model_dump()
         added = runs_table.insert().values(row | {"policy_sha256": name, "privacy": privacy})

@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from importlib.util import find_spec
@@ -14,9 +15,12 @@ from covey.core.errors import InputError, StorageError
 from covey.core.files import remove, write_atomically
 
 _CREDENTIALS = "AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"
+_DELETES_AT_ONCE = 8  # where each object needs a request of its own
 
 
 class Store(Protocol):
+    """Any call may stall on the network, so make none inside a transaction."""
+
     def put(self, key: str, data: bytes) -> None:
         """Returns once the object is durable."""
 
@@ -26,7 +30,8 @@ class Store(Protocol):
     def keys(self, folder: str) -> list[str]:
         """At any depth."""
 
-    def delete(self, *keys: str) -> None: ...
+    def delete(self, *keys: str) -> None:
+        """A key that has no object is no error."""
 
 
 class Folder:
@@ -64,12 +69,15 @@ class Bucket:
 
         self._url = url
         with self._failures():
-            self._bucket = S3Store(
-                parts.netloc,
-                prefix=parts.path.strip("/") or None,
-                config=options,  # type: ignore[arg-type]
-                client_options={"allow_http": True},  # if the endpoint says so
-                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=15)},
+            self._bucket, self._singly = (
+                S3Store(
+                    parts.netloc,
+                    prefix=parts.path.strip("/") or None,
+                    config={**options, "disable_bulk_delete": singly},  # type: ignore[arg-type]
+                    client_options={"allow_http": True},  # if the endpoint says so
+                    retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=15)},
+                )
+                for singly in (False, True)
             )
 
     def put(self, key: str, data: bytes) -> None:
@@ -77,7 +85,7 @@ class Bucket:
             self._bucket.put(key, data, use_multipart=False)
 
     def get(self, key: str) -> bytes:
-        with self._failures(), suppress(FileNotFoundError):
+        with self._failures(), _unless_absent():
             return bytes(self._bucket.get(key).bytes())
         raise FileNotFoundError(errno.ENOENT, "no such object", f"{self._url} {key}")
 
@@ -86,9 +94,19 @@ class Bucket:
             return [each["path"] for batch in self._bucket.list(folder) for each in batch]
 
     def delete(self, *keys: str) -> None:
-        with self._failures():
-            for key in keys:
-                self._bucket.delete(key)
+        """With DeleteObjects, or singly: Google Cloud Storage and Alibaba OSS lack that call."""
+        if not keys:
+            return
+        with suppress(StorageError), self._failures():
+            self._bucket.delete(keys)
+            return
+        self._delete_one(keys[0])  # a store that is down fails here, and not once for each key
+        with ThreadPoolExecutor(_DELETES_AT_ONCE) as threads:
+            list(threads.map(self._delete_one, keys[1:]))
+
+    def _delete_one(self, key: str) -> None:
+        with self._failures(), _unless_absent():
+            self._singly.delete(key)
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
@@ -98,3 +116,13 @@ class Bucket:
             yield
         except (BaseError, FileNotFoundError, ValueError) as error:
             raise StorageError(f"{self._url}: {str(error).splitlines()[0]}") from None
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """S3 answers 404 for a missing bucket too, which must not pass for a missing object."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        if "NoSuchBucket" in str(error):
+            raise FileNotFoundError("the bucket does not exist; correct `store`") from None

@@ -78,6 +78,22 @@ class Vault:
         nonce = os.urandom(_NONCE_BYTES)
         return nonce + AESGCM(key).encrypt(nonce, data, (label or name).encode())
 
+    def seal_ahead(self, name: str, data: bytes) -> tuple[bytes, bytes]:
+        """Encrypt outside a transaction. Gives the key too; a new one is only in memory."""
+        try:
+            key = self._key(alias(name), name)
+        except ErasedError:
+            key = os.urandom(_KEY_BYTES)
+        nonce = os.urandom(_NONCE_BYTES)
+        return nonce + AESGCM(key).encrypt(nonce, data, name.encode()), key
+
+    def keep_key(self, name: str, key: bytes) -> None:
+        """Store the key that `seal_ahead` gave."""
+        with suppress(ErasedError):
+            if self._key(alias(name), name) == key:
+                return
+        self._write(_key_file(name), key)
+
     def unseal(self, name: str, sealed: bytes, *, is_alias: bool = False) -> bytes:
         """What was sealed with its alias for a label opens by the alias alone."""
         cipher = AESGCM(self._key(name if is_alias else alias(name), name))

@@ -171,9 +171,12 @@ def _keep_part(fleet: Fleet, entry: Entry) -> dict[str, object]:
         policy_sha256=clip.header.policy_sha256,
     )
     data = pack(header, dict(sorted(clip.channels.items())))
-    with fleet.transaction() as ledger:
-        if not holdings.is_held(ledger.connection, name := f"datasets/{sha256(data)}"):
-            holdings.keep(fleet, ledger.connection, name, data, [entry.id])
+    with fleet.reading() as connection:
+        is_held = holdings.is_held(connection, name := f"datasets/{sha256(data)}")
+    if not is_held:
+        with holdings.staged(fleet, name, data) as new, fleet.transaction() as ledger:
+            if not holdings.is_held(ledger.connection, name):
+                holdings.keep(fleet, ledger.connection, new, [entry.id])
     steps = len(next(iter(clip.channels.values())))
     return entry.id._asdict() | {"day": entry.day, "holding": name, "steps": steps}
 

@@ -149,26 +149,43 @@ def store(fleet: Fleet, new: NewDataset, progress: Progress = silent) -> PublicD
     """Encrypt and hold all of a prepared dataset, or none of it."""
     if new.contract != fleet.contract:
         raise InputError(f"{new.source}: it was read for another contract than the fleet's")
-    with fleet.transaction() as ledger:
-        connection, now = ledger.connection, fleet.clock.now()
+    with fleet.reading() as connection:
         new = replace(new, subjects=tuple(sorted(spellings.of_all(connection, new.subjects))))
-        if obstacle := Permissions(connection, now).obstacle(new.subjects):
-            raise RefusedError(f"{obstacle}; see `covey consent show`")
-        held = catalogue.held(connection)
-        _check_unseen(connection, new, held)
-        _check_size(new, held)
-        name = _free_name(new, {episode.dataset for episode in held})
-        shared = {"dataset": name, "test": new.test, "added": now.date(), "subjects": new.subjects}
-        for done, (number, episode) in enumerate(new.episodes.items(), start=1):
-            holding = f"{holdings.PUBLIC}/{episode.id}"
-            holdings.keep(fleet, connection, holding, pack(episode.header, episode.channels), ())
-            steps = len(episode.channels[ACTION])
-            row = {"id": episode.id, "holding": holding, "number": number, "steps": steps}
-            connection.execute(public_episodes.insert(), row | shared)
-            progress("Storing episodes", done, len(new.episodes))
-        lineage.credit(connection, new.ids, new.subjects)
-        (added,) = (found for found in listed(fleet, connection) if found.name == name)
-        _record(ledger, "public.added", added.subjects, name, added.episodes, test=added.test)
+        _admit(fleet, connection, new)
+    names = [f"{holdings.PUBLIC}/{episode.id}" for episode in new.episodes.values()]
+    with holdings.claimed(fleet, names):
+        staged = []
+        for holding, episode in zip(names, new.episodes.values(), strict=True):
+            staged.append(holdings.stage(fleet, holding, pack(episode.header, episode.channels)))
+            progress("Storing episodes", len(staged), len(names))
+        with holdings.keys_ahead(fleet, staged), fleet.transaction() as ledger:
+            return _enter(fleet, ledger, new, staged)
+
+
+def _admit(fleet: Fleet, connection: Connection, new: NewDataset) -> str:
+    """Refuse a dataset that may not be held now, or give the name that it gets."""
+    if obstacle := Permissions(connection, fleet.clock.now()).obstacle(new.subjects):
+        raise RefusedError(f"{obstacle}; see `covey consent show`")
+    held = catalogue.held(connection)
+    _check_unseen(connection, new, held)
+    _check_size(new, held)
+    return _free_name(new, {episode.dataset for episode in held})
+
+
+def _enter(
+    fleet: Fleet, ledger: Ledger, new: NewDataset, staged: Sequence[holdings.Staged]
+) -> PublicDataset:
+    connection, today = ledger.connection, fleet.clock.now().date()
+    name = _admit(fleet, connection, new)
+    shared = {"dataset": name, "test": new.test, "added": today, "subjects": new.subjects}
+    for holding, (number, episode) in zip(staged, new.episodes.items(), strict=True):
+        holdings.keep(fleet, connection, holding, ())
+        steps = len(episode.channels[ACTION])
+        row = {"id": episode.id, "holding": holding.name, "number": number, "steps": steps}
+        connection.execute(public_episodes.insert(), row | shared)
+    lineage.credit(connection, new.ids, new.subjects)
+    (added,) = (found for found in listed(fleet, connection) if found.name == name)
+    _record(ledger, "public.added", added.subjects, name, added.episodes, test=added.test)
     return added
 
 

@@ -1,6 +1,7 @@
 """Remove what is too old, and what has lost its consent. Restricted and held data stays."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from datetime import date
 from functools import partial
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 from sqlalchemy import Connection, Row, Table, select
 
 from covey.compliance import requests
-from covey.compliance.ledger import Ledger
 from covey.compliance.tables import erasure as tables
+from covey.core.clip import Clip
 from covey.core.consent import JOB_PURPOSES, Purpose
 from covey.server import clips, holdings, presence, roster
 from covey.server.fleet import Fleet
@@ -20,8 +21,10 @@ from covey.server.robots import invitations
 from covey.server.subjects import Uses
 from covey.server.tables.clips import clips as clips_table
 from covey.server.tables.robots import check_ins
+from covey.server.vault import ErasedError
 
 _AT_A_TIME = 100  # in one transaction, so that robots are not kept waiting
+_CLIPS = select(*clips_table.c["robot", "sha256", "day", "spoken", "restricted"])
 
 
 class _Judge:
@@ -79,25 +82,40 @@ def parts(fleet: Fleet) -> Iterator[Callable[[], None]]:
 
 
 def _clips(fleet: Fleet) -> None:
-    names = "robot", "sha256", "day", "spoken", "restricted"
-    query = select(*(clips_table.c[name] for name in names))
     with fleet.reading() as connection:
-        due = list(filter(_Judge(fleet, connection).clip, connection.execute(query).all()))
+        judge = _Judge(fleet, connection)
+        causes = [(row, judge.clip(row)) for row in connection.execute(_CLIPS).all()]
+    due = [row for row, cause in causes if cause and cause != "transcript"]
     for start in range(0, len(due), _AT_A_TIME):
-        with fleet.transaction() as ledger:
-            judge = _Judge(fleet, ledger.connection)
-            for each in due[start : start + _AT_A_TIME]:
-                again = query.filter_by(robot=each.robot, sha256=each.sha256)
-                if (row := ledger.connection.execute(again).first()) and (cause := judge.clip(row)):
-                    _remove_clip(fleet, ledger, row, cause)
+        _remove_clips(fleet, due[start : start + _AT_A_TIME])
+    for row in (row for row, cause in causes if cause == "transcript"):
+        try:
+            quiet = clips.without_speech(fleet, ClipId(row.robot, row.sha256))
+        except ErasedError:
+            quiet = None
+        _remove_clips(fleet, [row], quiet)
 
 
-def _remove_clip(fleet: Fleet, ledger: Ledger, row: Row[Any], cause: str) -> None:
-    clip = ClipId(row.robot, row.sha256)
-    if cause == "transcript" and fleet.vault.has_key(holdings.clip_name(clip)):
-        clips.store_without_speech(fleet, ledger, clip)
-    clips.drop(fleet, ledger.connection, [clip])
-    roster.note(ledger, "clip.removed", row.robot, row.day, clip=row.sha256, cause=cause)
+def _remove_clips(fleet: Fleet, due: Sequence[Row[Any]], quiet: Clip | None = None) -> None:
+    """`quiet` is the one clip without its speech, which takes its place if only that must go."""
+    with ExitStack() as stack:
+        new = quiet and stack.enter_context(clips.staged(fleet, due[0].robot, quiet.to_bytes()))
+        ledger = stack.enter_context(fleet.transaction())
+        judge, going = _Judge(fleet, ledger.connection), []
+        for listed in due:
+            again = _CLIPS.filter_by(robot=listed.robot, sha256=listed.sha256)
+            if not (
+                (row := ledger.connection.execute(again).first()) and (cause := judge.clip(row))
+            ):
+                continue
+            clip = ClipId(row.robot, row.sha256)
+            if cause == "transcript" and fleet.vault.has_key(holdings.clip_name(clip)):
+                if not (quiet and new):
+                    continue  # it was due for another cause, and the next sweep sees to it
+                clips.store(fleet, ledger, row.robot, new, quiet.header)
+            going.append(clip)
+            roster.note(ledger, "clip.removed", row.robot, row.day, clip=row.sha256, cause=cause)
+        clips.drop(fleet, ledger.connection, going)
 
 
 def _reports(fleet: Fleet, table: Table) -> None:

@@ -50,6 +50,8 @@ FLEET_FILES = {
             "offline-keys",
             "serve.lock",
             "sweep.lock",
+            "writers.lock",
+            "claims.lock",
             RESTORING,
         ),
         "kept: it is about no person",

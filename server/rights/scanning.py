@@ -24,25 +24,24 @@ _TWICE = "other spellings of the name, which `covey doctor` lists"
 
 class Survey(NamedTuple):
     objects: int
-    strays: int  # objects without a row
+    strays: list[str]  # objects without a row
     keys: int  # without a row
 
 
 def survey(fleet: Fleet) -> Survey:
-    """List the whole store and vault. It is slow, so it does not need the writers' lock."""
+    """List the whole store and vault. It is slow, so call it outside any transaction."""
+    with fleet.reading() as connection:
+        held = _held(connection)
+    names = holdings.stored(fleet)
+    return Survey(len(names), holdings.strays(fleet, set(names) - held), _other_keys(fleet, held))
 
-    def held() -> set[str]:
-        with fleet.reading() as connection:
-            return set(connection.scalars(select(holdings_table.c.name)))
 
-    before = held()
-    folders = [each for kind in holdings.KINDS for each in (kind, f"cold/{kind}")]
-    places = [each.removeprefix("cold/") for at in folders for each in fleet.store.keys(at)]
-    keys = {each for kind in holdings.KINDS for each in fleet.vault.others(kind, before)}
-    known = before | held()
-    if keys:
-        keys &= {each for kind in holdings.KINDS for each in fleet.vault.others(kind, known)}
-    return Survey(len(places), sum(each not in known for each in places), len(keys))
+def _held(connection: Connection) -> set[str]:
+    return set(connection.scalars(select(holdings_table.c.name)))
+
+
+def _other_keys(fleet: Fleet, held: set[str]) -> int:
+    return sum(len(fleet.vault.others(kind, held)) for kind in holdings.KINDS)
 
 
 def scan(fleet: Fleet, connection: Connection, request: Request, seen: Survey) -> Scan:
@@ -65,9 +64,9 @@ def scan(fleet: Fleet, connection: Connection, request: Request, seen: Survey) -
     if target.subject:
         found[_TWICE] = len(spellings.undecided(connection, target.subject))
     looked["objects"] = seen.objects
-    if seen.strays or seen.keys:  # or they were only on their way in
-        seen = survey(fleet)
-        found["the object store"], found["the vault"] = seen.strays, seen.keys
+    found["the object store"] = len(seen.strays)
+    if seen.keys:  # or they were only on their way in
+        found["the vault"] = _other_keys(fleet, _held(connection))
     found["the backups' keys"] = len(backup_keys(fleet, connection, target))
     known = {*rules.FLEET_FILES, str(fleet.settings.vault_mirror)}
     strangers = sum(each.name not in known for each in fleet.path.iterdir())

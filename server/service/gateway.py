@@ -48,6 +48,7 @@ class _Gateway:
         self._fleet, self._secret = fleet, secret
         self._link = Loopback(link_port)
         self._threads = ThreadPoolExecutor(8)
+        self._uploaders = ThreadPoolExecutor(8)  # apart, since the object store may stall them
         self._allowances: dict[tuple[str, str], limits.Allowance] = {}
 
     def handler(self, method: str) -> Callable[[bytes, Any], Awaitable[bytes]]:
@@ -91,7 +92,8 @@ class _Gateway:
     async def _answer(self, peer: Peer, request: Any) -> Any:
         def work() -> Awaitable[Any]:
             loop = asyncio.get_running_loop()
-            return loop.run_in_executor(self._threads, calls.answer, self._fleet, peer, request)
+            threads = self._uploaders if isinstance(request, pb.ClipChunk) else self._threads
+            return loop.run_in_executor(threads, calls.answer, self._fleet, peer, request)
 
         reply = await work()
         if not isinstance(request, pb.FlowerRequest):

@@ -43,8 +43,7 @@ def test_a_restore_brings_back_every_row_and_clip(world, stores, tmp_path):
         world.work(robot)
     world.next_day()
     hot, cold = (send_clip(world, robot, 0) for robot in robots)
-    with world.fleet.transaction() as ledger:
-        holdings.chill(world.fleet, ledger.connection, cold)
+    holdings.chill(world.fleet, cold)
     backup(world.fleet, file := tmp_path / "backup")
     names = sorted(set(schema().tables) - {"ledger_entries", "robots", "alerts"})
     before, data = rows(world.fleet, names), holdings.read(world.fleet, hot)

@@ -39,8 +39,9 @@ def clip_of(seed, kind="fall", priority="critical", also=(), takeover=None):
 
 
 def send(world, robot, clip):
-    with world.fleet.transaction() as ledger:
-        clips.store(world.fleet, ledger, robot.name, data := clip.to_bytes(), clip.header)
+    staged = clips.staged(world.fleet, robot.name, data := clip.to_bytes())
+    with staged as new, world.fleet.transaction() as ledger:
+        clips.store(world.fleet, ledger, robot.name, new, clip.header)
     return sha256(data)
 
 

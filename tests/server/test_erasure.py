@@ -168,11 +168,11 @@ def test_all_that_was_made_from_a_clip_goes_with_it_and_so_do_the_keys_of_backup
     others = send_spoken(world, world.add_robot(*Purpose))
     gone = ["subjects/owner-0", "days/robot-0/2029-12-25", "days/robot-0/any"]
     kept = ["subjects/owner-1", "days/robot-1/2030-01-08", "findings/others"]
-    with fleet.transaction() as ledger:
-        for name in "datasets/both", "dossiers/both":
-            holdings.keep(fleet, ledger.connection, name, b"made", [theirs, others])
-        holdings.keep(fleet, ledger.connection, "findings/others", b"made", [others])
-        holdings.chill(fleet, ledger.connection, holdings.clip_name(theirs))
+    for name in "datasets/both", "dossiers/both", "findings/others":
+        with holdings.staged(fleet, name, b"made") as new, fleet.transaction() as ledger:
+            made_from = [theirs, others] if name.endswith("both") else [others]
+            holdings.keep(fleet, ledger.connection, new, made_from)
+    holdings.chill(fleet, holdings.clip_name(theirs))
     for name in gone + kept:
         fleet.vault.seal(name, b"")
     assert carried_out(world, erasures.request(fleet, owner(robot))).status == "completed"
@@ -214,7 +214,7 @@ def test_a_store_that_is_down_stops_no_other_and_is_tried_again(home, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(home.fleet.store, "delete", down)
         request = carried_out(home, erasures.request(home.fleet, "owner-0"))
-    assert (request.status, request.stores["clips"].erased) == ("pending", 0)
+    assert (request.status, request.stores["clips"].erased) == ("pending", 3)
     assert "clips: the bucket does not answer" in request.obstacles
     assert (request.stores["health"].erased, rows(home, "health")) == (1, [])
     assert told(home) == ["erasure.failing"]
@@ -222,6 +222,7 @@ def test_a_store_that_is_down_stops_no_other_and_is_tried_again(home, monkeypatc
         clips.read(home.fleet, *clip)
     request = swept(home, request)
     assert (request.status, request.stores["clips"].erased) == ("completed", 3)
+    assert holdings.stored(home.fleet) == []
 
 
 @pytest.mark.parametrize("store", ["clips", "health", "ledger bodies"])

@@ -156,8 +156,9 @@ def test_replaying_a_fleets_clip_needs_consent_and_enters_the_ledger(
         header=fall.header.model_copy(update={"event_row": 9}),
         channels={name: values[:10] for name, values in fall.channels.items()},
     )
-    with world.fleet.transaction() as ledger:
-        clips.store(world.fleet, ledger, robot.name, data := brief.to_bytes(), brief.header)
+    staged = clips.staged(world.fleet, robot.name, data := brief.to_bytes())
+    with staged as new, world.fleet.transaction() as ledger:
+        clips.store(world.fleet, ledger, robot.name, new, brief.header)
     arguments = sha256(data)[:12], "--fleet", tmp_path / "fleet", "--by", "reviewer"
     assert "taken to be flat" in run(*arguments)
     world.withdraw(robot, Purpose.CLIPS)
