@@ -87,6 +87,7 @@ def _rows(found: "Forecast") -> list[tuple[str, object]]:
         ("Ready now", found.ready_now),
         ("It takes", f"{found.to_begin} at once to begin, and {found.quorum} for a round"),
         ("Privacy", found.privacy or "none"),
+        *[("With ancestors", found.composed_privacy)] * bool(found.training),
         ("Budget left", budget),
         ("Duration", duration),
     ]

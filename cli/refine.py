@@ -39,6 +39,7 @@ def refine(
     from covey.core.files import check, load_toml, make_folder, refuse_existing
     from covey.server import candidates, lineage, refinement, runs
     from covey.server.fleet import Fleet
+    from covey.server.training import accountant
     from covey.simulation import spread
     from covey.simulation.refinement import Refining
 
@@ -70,10 +71,12 @@ def refine(
             )
     run = runs.find(opened, made.run.id)
     with opened.reading() as connection:
-        found = lineage.of(connection, run.policy_sha256 or "")
+        ancestry = lineage.Ancestry(connection)
+        found, composed = ancestry.of(run.policy_sha256 or ""), accountant.of_run(ancestry, run)
     if as_json:
         used = {"clips": made.clips, "corrected_steps": made.corrected_steps}
-        print(json.dumps(run.summary() | used | {"lineage": found.model_dump(mode="json")}))
+        origin = {"lineage": found.model_dump(mode="json"), "composed_privacy": dict(composed)}
+        print(json.dumps(run.summary() | used | origin))
     else:
         labels = f"{made.corrected_steps} operators' steps" if settings.corrections else "no clip's"
         spent = [f"run {each.run}: {each.privacy or 'no privacy'}" for each in found.federated]
@@ -87,6 +90,7 @@ def refine(
                     labels + ", and the simulated teleoperator" * bool(settings.teleoperator),
                 ),
                 *(("Ancestor", each) for each in spent),
+                ("With ancestors", composed),
                 *([("Success", run.validation.success)] if run.validation else []),
             ]
         )

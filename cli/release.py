@@ -13,6 +13,7 @@ from covey.cli.signing import Keys, LeaveUnsigned, PassphraseFile, Root, keyring
 
 if TYPE_CHECKING:
     from covey.core.release_file import Verified
+    from covey.core.spend import Composed
 
 app = typer.Typer(help="Sign policies, and look after the keys.", no_args_is_help=True)
 _MOST = 2**31 - 1
@@ -36,7 +37,9 @@ def create(
     """Sign a run's policy for the robots that it was trained for, or a file for the whole fleet."""
     from covey.server import releases
     from covey.server.fleet import Fleet
+    from covey.server.lineage import Ancestry
     from covey.server.signing import sources, upkeep
+    from covey.server.training import accountant
 
     ring, opened = keyring(fleet, keys, passphrase_file, draft), Fleet(fleet)
     manifest = sources.release(
@@ -45,9 +48,11 @@ def create(
     text = f"Signed release {manifest.version}. Next: covey rollout start {manifest.version}"
     with opened.reading() as connection:
         signed = releases.states(connection)[manifest.version] == "signed"
+        composed = accountant.of_policy(Ancestry(connection), manifest.policy_sha256)
     if not signed and (waiting := upkeep.status(opened).pending):
         text = f"Drafted release {manifest.version}. {signing.next_step(waiting)}"
-    answer(as_json, manifest.model_dump(mode="json") | {"signed": signed}, text)
+    facts = {"signed": signed, "composed_privacy": dict(composed)}
+    answer(as_json, manifest.model_dump(mode="json") | facts, f"{text}\nPrivacy: {composed}")
 
 
 @app.command("list")
@@ -74,7 +79,7 @@ def list_releases(
                 it.state,
                 it.standing,
                 it.selection,
-                it.privacy,
+                it.composed_privacy.bound,
                 it.clips_use,
             )
             for it in found
@@ -155,14 +160,19 @@ def verify(
     from datetime import UTC, datetime
 
     from covey.core import release_file
+    from covey.privacy.dp.composition import of_manifest
 
     found = release_file.verify(file, signing.trusted_root(fleet, root))
     if found.expires < datetime.now(UTC):
         tell("warning", f"its approval ended on {found.expires:%F}; export it again")
-    print(found.model_dump_json()) if as_json else show(_described(found))
+    composed = of_manifest(found.manifest)
+    if as_json:
+        print(json.dumps(found.model_dump(mode="json") | {"composed_privacy": dict(composed)}))
+    else:
+        show(_described(found, composed))
 
 
-def _described(found: "Verified") -> list[tuple[str, object]]:
+def _described(found: "Verified", composed: "Composed") -> list[tuple[str, object]]:
     manifest, evidence = found.manifest, found.manifest.evidence
     earlier = [str(each or "no privacy") for each in manifest.ancestors_privacy]
     gates = "none ran"
@@ -180,6 +190,7 @@ def _described(found: "Verified") -> list[tuple[str, object]]:
         ("Rests on", evidence.rests_on if evidence else "no validation"),
         ("Privacy", manifest.privacy or "no private training made it"),
         ("Its ancestors'", "; ".join(earlier) or "none had federated training"),
+        ("All together", composed),
         ("Clips", manifest.clips_use),
         ("Signed by", f"{', '.join(each[:16] for each in found.signed_by)}"),
         ("Root", found.root),

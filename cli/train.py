@@ -51,6 +51,8 @@ def start(
     from covey.server import forecast
     from covey.server.desk import training
 
+    if run_file:
+        forecast.require_stated(run_file)
     desk, run = (
         Desk(context, fleet, server),
         forecast.read_run(run_file, site or (), hardware or ()),
@@ -64,6 +66,8 @@ def start(
     if dry_run:
         show_forecast(found, as_json)
     else:
+        if "privacy" not in run.model_fields_set and not found.too_small:
+            tell("note", f"no run file sets [privacy], so the run may spend {found.privacy}")
         more = found.model_dump(mode="json", include={"without"})
         _launched(desk, desk(training.start_run, **launch), wait, as_json, **more)
 
@@ -159,8 +163,8 @@ def followed(desk: Desk, number: int) -> "Report":
                 tell("note", note := run.note)
             if run.sums and run.makes_policy:
                 progress("Training", run.rounds_done, run.rounds)
-            elif run.sums and run.privacy:
-                progress("Asking the robots", len(run.sums), run.privacy.releases)
+            elif run.sums:
+                progress("Asking the robots", len(run.sums), run.planned_sums)
             time.sleep(0.5)
     return run
 
@@ -178,6 +182,8 @@ def _show_run(run: "Report", as_json: bool, **more: object) -> None:
         ),
         ("Privacy", run.privacy or ("none" if run.sums else "none spent yet")),
     ]
+    if run.makes_policy:
+        rows.append(("With ancestors", run.composed_privacy))
     if run.validation and run.validation.basis == "simulation":
         rows.append(("Success", run.validation.success))
     console.show(rows)

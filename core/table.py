@@ -1,5 +1,6 @@
 """Read states and actions from a table of text: one header row, then one row a step."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,12 @@ _EPISODE = {"episode", "episode_id", "episode_index"}
 _UNUSED = {"", "index", "frame_index", "t", "time", "timestamp", "unnamed: 0"}
 
 
-def read_table(path: Path) -> Dataset:
-    """The action is the columns whose names start with "action", or else the last one."""
+def read_table(path: Path, listed: Sequence[str] = ()) -> Dataset:
+    """The action is the columns whose names start with "action", or else the last one.
+
+    An action in words is one of the `listed` classes, or if there are none, of the words in its
+    column. Rows with any other word are left out.
+    """
     names, lines, columns, decimal = _cells(path)
     keys = [name.lower() for name in names]
     used = [at for at, key in enumerate(keys) if key not in _EPISODE | _UNUSED and any(columns[at])]
@@ -45,6 +50,12 @@ def read_table(path: Path) -> Dataset:
     cells = [cell for cell in columns[actions[0]] if cell.lower() not in MISSING]
     wordy = len(actions) == 1 and all(number(cell, decimal) is None for cell in cells)
     classes = sorted(set(columns[actions[0]]) - {""}) if wordy else []
+    if listed and not set(listed) & set(classes):
+        raise InputError(
+            f"{path}: the action, {names[actions[0]]}, has none of the words in "
+            "simulation.classes; correct that list, or remove it if the action is a number"
+        )
+    classes = list(listed) or classes
     if len(classes) == 1 or len(classes) > MAX_CLASSES:
         raise InputError(
             f"{path}: the action, {names[actions[0]]}, has {len(classes)} values, and needs 2 to "
@@ -69,7 +80,8 @@ def read_table(path: Path) -> Dataset:
         raise InputError(
             f"{path} line {lines[labels.index('')]}: it names no episode; fill that in"
         )
-    warnings = [f"left out {(~whole).sum()} rows that lack a value"] * (not whole.all())
+    lacking = "a value or a listed class" if listed else "a value"
+    warnings = [f"left out {(~whole).sum()} rows that lack {lacking}"] * (not whole.all())
     if not named:
         warnings.append(
             f"took the last column, {names[actions[0]]}, as the action, and "

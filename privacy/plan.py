@@ -234,7 +234,7 @@ class Plan(Value):
         epsilon = guarantee.epsilon
         if releases < self.releases:
             part = epsilon_of(guarantee.cost * releases / self.releases, guarantee.delta)
-            epsilon = min(rounded_up(part), epsilon)
+            epsilon = min(max(rounded_up(part), 1e-3), epsilon) if releases else 0.0
         return Spend(
             mode=guarantee.mode,
             unit=guarantee.unit,

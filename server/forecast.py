@@ -9,16 +9,18 @@ from statistics import fmean, median
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import check, load_toml
-from covey.core.spend import Spend
+from covey.core.spend import Composed, Spend
 from covey.core.text.names import among
 from covey.core.values import Value
+from covey.privacy.dp.composition import compose, cost
 from covey.privacy.plan import LARGEST_EPSILON, SMALLEST_COHORT, Guarantee, Plan
-from covey.server import presence, roster, runs
+from covey.server import presence, releases, roster, runs
 from covey.server.fleet import Fleet
+from covey.server.lineage import Ancestry
 from covey.server.robots import versions
 from covey.server.runs import Run
 from covey.server.selection import Selection
-from covey.server.training import defaults, outlook
+from covey.server.training import accountant, defaults, outlook
 from covey.server.training.execution import submit
 from covey.server.training.outlook import Outlook
 from covey.server.training.run_file import RunFile
@@ -36,6 +38,7 @@ class Forecast(Value):
     to_begin: int  # robots that must be ready at once
     quorum: int  # of a round
     privacy: Spend | None
+    composed_privacy: Composed  # with the runs that its policy would descend from
     round_s: float
     round_measured: bool
     expected_hours: float | None  # none if the hours of too few robots overlap
@@ -62,14 +65,29 @@ def read_run(path: Path | None, sites: Sequence[str] = (), hardware: Sequence[st
     return check(RunFile, fields, path or "the options")
 
 
+def require_stated(path: Path) -> None:
+    """Refuse a run file that says nothing. It may have been emptied or misnamed by mistake."""
+    if not load_toml(path).keys() - {"format"}:
+        raise InputError(
+            f"{path}: it sets nothing, so the run would spend epsilon {LARGEST_EPSILON:g}, "
+            f"an episode's whole budget. If you mean that, write `privacy.epsilon = "
+            f"{LARGEST_EPSILON:g}` in it, or give no file"
+        )
+
+
 def start(fleet: Fleet, run: RunFile, *, scheduled: bool = False, start: int | None = None) -> Run:
     """From the policy in production, or from the candidate of the run `start`."""
     forecast(fleet, run).require_enough()
     return submit(fleet, run, scheduled=scheduled, start=start)
 
 
-def forecast(fleet: Fleet, run: RunFile, without: Collection[str] = ()) -> Forecast:
-    """Say whom a training run would ask, what it would spend, and what it could learn."""
+def forecast(
+    fleet: Fleet, run: RunFile, without: Collection[str] = (), *, policy_sha256: str | None = None
+) -> Forecast:
+    """Say whom a training run would ask, what it would spend, and what it could learn.
+
+    `policy_sha256` is the policy that it would start from, by default the one in production.
+    """
     check_selection(fleet, run.select)
     run = defaults.for_fleet(fleet, run)
     found, plan = foresee(fleet, run, run.plan, without)
@@ -78,7 +96,15 @@ def forecast(fleet: Fleet, run: RunFile, without: Collection[str] = ()) -> Forec
     except RefusedError as error:
         found = found.model_copy(update={"too_small": found.too_small or str(error)})
     drowned = outlook.warnings(plan, len(found.eligible)) if found.too_small is None else ()
-    changes = {"task": run.task.name, "training": outlook.outlook(run, plan)}
+    with fleet.reading() as connection:
+        current = releases.in_production(connection, run.select)
+        origin = policy_sha256 or (current.policy_sha256 if current else "")
+        composed = accountant.of_policy(Ancestry(connection), origin, found.privacy)
+    changes = {
+        "task": run.task.name,
+        "training": outlook.outlook(run, plan),
+        "composed_privacy": composed,
+    }
     return found.model_copy(update=changes | {"warnings": (*found.warnings, *drowned)})
 
 
@@ -113,6 +139,7 @@ def foresee(
     from_now = by_hour[hour:] + by_hour[:hour]
     told = [seen[name].budget_tenths for name in eligible if name in watched and name in seen]
     tenths = [share for share in told if share is not None]
+    solvency = accountant.solvency(fleet, plan, eligible)
     found = Forecast(
         eligible=tuple(eligible),
         left_out={reason: count for reason, count in left_out.items() if count},
@@ -121,11 +148,12 @@ def foresee(
         to_begin=to_begin,
         quorum=plan.survivors,
         privacy=plan.spend(),
+        composed_privacy=compose([plan.spend()]),
         round_s=round_s or _ASSUMED_ROUND_S,
         round_measured=bool(round_s),
         expected_hours=expected_hours(from_now, to_begin, plan.survivors, work_s / 3600),
-        too_small=_too_small(run, plan, len(eligible)),
-        warnings=tuple(_warnings(fleet, plan, set(eligible))),
+        too_small=_too_small(run, plan, len(eligible)) or solvency.refusal,
+        warnings=(*_warnings(plan), *filter(None, [solvency.doubt])),
         episodes=f"{run.filter}, the newest {run.episodes:,} of each robot",
         budget_left=fmean(tenths) / 10 if tenths else None,
         budgets_known=len(tenths),
@@ -167,31 +195,15 @@ def _too_small(run: RunSettings, plan: Plan, eligible: int) -> str | None:
     return None
 
 
-def _warnings(fleet: Fleet, plan: Plan, eligible: set[str]) -> Iterator[str]:
-    """The server knows neither the robots' floors nor what their episodes have left."""
-    guarantee = plan.guarantee
-    if not guarantee or guarantee.mode == "central" or guarantee.epsilon > LARGEST_EPSILON:
+def _warnings(plan: Plan) -> Iterator[str]:
+    """The server does not know the robots' floors."""
+    spend = plan.spend()
+    too_costly = cost(spend) > Guarantee(epsilon=LARGEST_EPSILON).cost * (1 + 1e-9)
+    if too_costly or plan.mode == "central":
         yield (
             f"by default a robot declines all but distributed or local noise at epsilon "
-            f"{LARGEST_EPSILON:g} or less; see [floor] in robot.toml"
+            f"{LARGEST_EPSILON:g} or less for each episode; see [floor] in robot.toml"
         )
-    left = Guarantee(epsilon=LARGEST_EPSILON).cost * (1 + 1e-9) - (
-        guarantee.cost if guarantee else 0
-    )
-    for earlier in reversed(runs.listed(fleet)):
-        cohorts = earlier.checkpoint.cohorts if earlier.checkpoint else ()
-        shared = eligible & {robot for cohort in cohorts for robot in cohort.heard}
-        if not (shared and earlier.privacy):
-            continue
-        left -= earlier.privacy.releases / earlier.privacy.noise_multiplier**2
-        if left < 0:
-            yield (
-                f"run {earlier.id} of {earlier.created:%F} spent up to epsilon "
-                f"{earlier.privacy.epsilon:g} on {len(shared)} of these robots. Episodes from then "
-                "may be unable to pay again. Those are left out, and a robot with no others sends "
-                "only noise"
-            )
-            return
 
 
 def _measured_round_s(fleet: Fleet) -> float | None:

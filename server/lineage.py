@@ -32,41 +32,55 @@ class Lineage(Value):
         return bool(self.clips)
 
 
-def of(connection: Connection, policy_sha256: str) -> Lineage:
-    """Trace a policy back through the runs and releases that led to it.
+class Ancestry:
+    """Traces policies back through the runs and releases that led to them.
 
     A release that no run made is taken to descend from the one that it replaced, unless it was
-    fitted afresh to public episodes.
+    fitted afresh to public episodes. It reads the runs and releases once, for any number of traces.
     """
-    made = connection.execute(
-        select(*runs.c["id", "kind", "parent", "start", "privacy", "policy_sha256"]).order_by("id")
-    ).all()
-    manifests = {row.version: row.manifest for row in connection.execute(_MANIFESTS)}
-    of_run = {run.id: run.policy_sha256 for run in made}
-    accounted_for = {*of_run.values(), *fitted_policies(connection)}
-    parents = {
-        each["policy_sha256"]: [manifests[each["parent"]]["policy_sha256"]]
-        for each in reversed(manifests.values())
-        if each["parent"] and each["policy_sha256"] not in accounted_for
-    }
-    for run in made:
-        before = of_run[run.start] if run.start else manifests[run.parent]["policy_sha256"]
-        parents.setdefault(run.policy_sha256, []).append(before)
 
-    policies = [policy_sha256]
-    for each in policies:
-        policies += [parent for parent in set(parents.get(each, ())) if parent not in policies]
-    days = select(refinements.c.robot, refinements.c.day).distinct().order_by("robot", "day")
-    found = connection.execute(days.where(refinements.c.policy_sha256.in_(policies)))
-    return Lineage(
-        policies=tuple(policies),
-        federated=tuple(
-            Spent(run=run.id, privacy=run.privacy)
-            for run in reversed(made)
-            if run.kind == "federated" and run.policy_sha256 in policies
-        ),
-        clips=tuple(Source(robot=robot, day=day) for robot, day in found),
-    )
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        columns = runs.c["id", "kind", "parent", "start", "privacy", "policy_sha256"]
+        self._runs = connection.execute(select(*columns).order_by("id")).all()
+        manifests = {row.version: row.manifest for row in connection.execute(_MANIFESTS)}
+        self._of_run = {run.id: run.policy_sha256 for run in self._runs}
+        self._of_release = {version: its["policy_sha256"] for version, its in manifests.items()}
+        accounted_for = {*self._of_run.values(), *fitted_policies(connection)}
+        self._parents = {
+            manifest["policy_sha256"]: [self._of_release[manifest["parent"]]]
+            for manifest in reversed(manifests.values())
+            if manifest["parent"] and manifest["policy_sha256"] not in accounted_for
+        }
+        for run in self._runs:
+            before = self.starting_policy(run.start, run.parent)
+            self._parents.setdefault(run.policy_sha256, []).append(before)
+
+    def starting_policy(self, start: int | None, parent: int) -> str:
+        """The hash of the candidate of run `start`, or else of release `parent`."""
+        return str(self._of_run[start] if start else self._of_release[parent])
+
+    def of(self, policy_sha256: str) -> Lineage:
+        policies = [policy_sha256]
+        for policy in policies:
+            parents = set(self._parents.get(policy, ()))
+            policies += [parent for parent in parents if parent not in policies]
+        days = select(refinements.c.robot, refinements.c.day).distinct().order_by("robot", "day")
+        found = self._connection.execute(days.where(refinements.c.policy_sha256.in_(policies)))
+        return Lineage(
+            policies=tuple(policies),
+            federated=tuple(
+                Spent(run=run.id, privacy=run.privacy)
+                for run in reversed(self._runs)
+                if run.kind == "federated" and run.policy_sha256 in policies
+            ),
+            clips=tuple(Source(robot=robot, day=day) for robot, day in found),
+        )
+
+
+def of(connection: Connection, policy_sha256: str) -> Lineage:
+    """Trace one policy."""
+    return Ancestry(connection).of(policy_sha256)
 
 
 def fitted_policies(connection: Connection) -> set[str]:

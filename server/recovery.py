@@ -13,6 +13,7 @@ from covey.server.fleet import RESTORING, Fleet
 from covey.server.signing import restoring
 from covey.server.tables.clips import clips
 from covey.server.tables.clips import holdings as held
+from covey.server.training import memory as run_memory
 from covey.server.vault import ErasedError
 
 
@@ -89,4 +90,5 @@ _HOOKS: tuple[Callable[[Fleet, Ledger], list[str]], ...] = (
     _mend_holdings,
     erasures.after_restore,
     rollout.after_restore,
+    run_memory.after_restore,
 )

@@ -59,7 +59,7 @@ def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
         made = connection.scalar(select(runs_table.c.id).filter_by(policy_sha256=policy).limit(1))
     # A robot that has changed hands no longer trains on its earlier subjects' logs.
     left_out = sorted({each.robot for each in spans if each.passing or not each.period.until})
-    ahead = forecast.forecast(fleet, run, left_out)
+    ahead = forecast.forecast(fleet, run, left_out, policy_sha256=policy)
     usable = data_engine.usable_clips(fleet, run.select)
     return Retraining(
         release=signed.version if signed else None,

@@ -52,7 +52,7 @@ class Run(Value):
     parent: int  # the release from which it, or the run that it continues, began
     start: int | None  # the run whose candidate it continues, in place of that release
     left_out: tuple[str, ...] | None = None  # robots, if it trains again without a subject
-    privacy: Spend | None  # a refinement spends none, and repeats its latest federated ancestor's
+    privacy: Spend | None  # spent so far; a refinement repeats its latest federated ancestor's
     checkpoint: Checkpoint | None
     policy_sha256: str | None
     validation: Validation | None
@@ -77,6 +77,7 @@ class Run(Value):
             "rounds": self.settings.get("rounds", 0),
             "rounds_done": self.checkpoint.rounds if self.checkpoint else 0,
             "robots": len({robot for each in cohorts for robot in each.heard}),
+            "planned_sums": sum(cohort.plan.sums for cohort in cohorts),
             "sums": self.checkpoint.model_dump(mode="json")["history"] if self.checkpoint else [],
         }
 

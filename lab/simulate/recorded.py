@@ -43,11 +43,6 @@ class Recorded(Problem):
         self._seed, self._choice = settings.seed or 0, run.task
         if dataset.classes and run.task.name == "cloning":
             self._choice = run.task.model_copy(update={"classes": len(dataset.classes)})
-        if dataset.classes and run.privacy:
-            self.warnings.append(
-                "the epsilon does not cover the action's words, which the policy names: "
-                + ", ".join(dataset.classes)
-            )
         self._task: Task = plugins.configure("tasks", self._choice)
         every = min(settings.test_every, len(episodes))
         self._test = episodes[every - 1 :: every]

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from covey.core.files import check, load_toml
 from covey.core.plugins import Choice
+from covey.core.table import MAX_CLASSES
 from covey.core.values import Value
 from covey.privacy.plan import MAX_COHORT
 from covey.server.training.run_file import RunFile
@@ -18,6 +19,7 @@ _OF_A_DATASET = (
     "test_every",
     "episode_steps",
     "image_size",
+    "classes",
     "hidden",
     "factory",
     "map",
@@ -37,6 +39,7 @@ class Simulation(Value):
     public: NonNegativeInt = 0  # of its training episodes need no privacy, and give a first policy
     episode_steps: int | None = Field(default=None, ge=1)  # cuts a dataset's episodes to this
     image_size: int = Field(default=96, ge=8, le=512)  # to which video is scaled, in pixels
+    classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)  # a table's action words
     robot: str = "quadruped"  # an installed name or a folder, where there is no dataset
     test_episodes: int = Field(default=40, ge=1, le=10_000)  # at each of its sites
     exploration: float = Field(default=0.0, ge=0, le=10)  # the noise on its actions
@@ -59,6 +62,8 @@ class Simulation(Value):
     def _is_consistent(self) -> Self:
         if self.public and self.factory:
             raise ValueError("public episodes guide a perceptron, and not a factory's module")
+        if self.classes and not 1 < len(self.classes) == len(set(self.classes) - {""}):
+            raise ValueError("classes needs two or more words, each of them once")
         if self.policy and self.factory:
             raise ValueError("give a policy or a factory, not both")
         for name in _OF_A_ROBOT if self.dataset else _OF_A_DATASET:

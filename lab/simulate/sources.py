@@ -19,7 +19,7 @@ def read_episodes(run: SimulatedRun) -> tuple[Dataset, list[Episode]]:
     if settings.map or settings.contract or holds_recordings(path):
         dataset = read_logs(settings)
     elif file := _only_table(path):
-        dataset = table.read_table(file)
+        dataset = table.read_table(file, settings.classes)
         steps = steps or (_TABLE_EPISODE_STEPS if len(dataset.episodes) == 1 else None)
     else:
         dataset, features = lerobot.read_dataset(path), lerobot.read_info(path).features
@@ -28,6 +28,14 @@ def read_episodes(run: SimulatedRun) -> tuple[Dataset, list[Episode]]:
                 from covey.core.lerobot_video import with_camera  # it loads FFmpeg
 
                 dataset = with_camera(dataset, path, name, settings.image_size)
+    if settings.classes and not dataset.classes:
+        raise InputError(f"{path}: simulation.classes is only for a table's actions; remove it")
+    if dataset.classes and run.privacy and not settings.classes:
+        raise InputError(
+            f"{path}: its actions are words. The policy names its classes, and no epsilon covers "
+            'names that are taken from the data. List the public ones as classes = ["...", "..."] '
+            "under [simulation] in a run file, or give --no-privacy"
+        )
     episodes, warnings = (
         list(dataset.episodes.values()),
         dataset.warnings + dataset.constant_columns(),

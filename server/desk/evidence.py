@@ -6,6 +6,7 @@ from sqlalchemy import func, select
 
 from covey.core.errors import InputError
 from covey.core.manifest import Manifest
+from covey.core.spend import Composed
 from covey.core.values import Label, Value
 from covey.server import data_engine, dossiers, releases, roster
 from covey.server.access.roles import Scope
@@ -14,9 +15,11 @@ from covey.server.desk.call import Id, Listing, One, call, person
 from covey.server.dossiers import Opened, Record
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
+from covey.server.lineage import Ancestry
 from covey.server.selection import Selection
 from covey.server.tables.clips import clips, sources
 from covey.server.tables.validations import validations
+from covey.server.training import accountant
 from covey.simulation.verdicts import Validation
 
 
@@ -39,6 +42,7 @@ class Export(Value):
 class Release(Manifest):
     selection: Selection
     state: Literal["signed", "drafted", "revoked"]
+    composed_privacy: Composed  # of every run that it descends from
 
 
 @call("GET", "/dossiers", Scope.TRAINING_READ)
@@ -100,12 +104,13 @@ def whole_dossier(fleet: Fleet, asked: Reading) -> Export:
 def list_releases(fleet: Fleet, asked: Listing) -> Page[Release]:
     """Newest first. `q` searches numbers, states and sites. Only offline keys can sign one."""
     with fleet.reading() as connection:
-        states = releases.states(connection)
+        states, ancestry = releases.states(connection), Ancestry(connection)
         found = [
             Release(
                 **dict(each),
                 selection=releases.selection_of(connection, each.version),
                 state=states[each.version],
+                composed_privacy=accountant.of_policy(ancestry, each.policy_sha256),
             )
             for each in reversed(releases.listed(connection))
         ]

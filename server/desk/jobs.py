@@ -26,7 +26,7 @@ def forecast_evaluation(fleet: Fleet, asked: Evaluate) -> JobForecast:
 @call("POST", "/evaluations/start", Scope.TRAINING_WRITE)
 def start_evaluation(fleet: Fleet, asked: Evaluate) -> Report:
     """Queue a comparison of policies on the robots' stored episodes."""
-    return Report.of(launch.start_evaluation(fleet, asked.policies, asked.run))
+    return Report.of(fleet, launch.start_evaluation(fleet, asked.policies, asked.run))
 
 
 @call("POST", "/jobs/forecast", Scope.TRAINING_WRITE)
@@ -38,4 +38,4 @@ def forecast_job(fleet: Fleet, asked: JobRun) -> JobForecast:
 @call("POST", "/jobs/start", Scope.TRAINING_WRITE)
 def start_job(fleet: Fleet, asked: JobRun) -> Report:
     """Queue an installed job, such as `statistic`."""
-    return Report.of(launch.start_job(fleet, asked))
+    return Report.of(fleet, launch.start_job(fleet, asked))

@@ -1,10 +1,12 @@
 """Training runs."""
 
+from collections.abc import Sequence
 from typing import Self
 
 from pydantic import Field, model_validator
 from sqlalchemy import String, cast, func, select
 
+from covey.core.spend import Composed
 from covey.core.values import Label, Value
 from covey.server import forecast, retraining, runs
 from covey.server.access.roles import Scope
@@ -12,9 +14,11 @@ from covey.server.console.routing import Page
 from covey.server.desk.call import Id, Listing, One, call
 from covey.server.fleet import Fleet
 from covey.server.forecast import Forecast
+from covey.server.lineage import Ancestry
 from covey.server.retraining import Retraining
 from covey.server.runs import Run
 from covey.server.tables.runs import runs as table
+from covey.server.training import accountant
 from covey.server.training.checkpoint import Checkpoint, SumRecord
 from covey.server.training.run_file import RunFile
 
@@ -26,11 +30,22 @@ class Report(Run):
     rounds: int
     rounds_done: int
     robots: int
+    planned_sums: int  # over all its cohorts, once they have formed
     sums: tuple[SumRecord, ...]
+    composed_privacy: Composed  # with the runs that its policy descends from
 
     @classmethod
-    def of(cls, run: Run) -> Self:
-        return cls.model_validate(run.summary())
+    def of(cls, fleet: Fleet, run: Run) -> Self:
+        return cls.of_all(fleet, [run])[0]
+
+    @classmethod
+    def of_all(cls, fleet: Fleet, listed: Sequence[Run]) -> list[Self]:
+        with fleet.reading() as connection:
+            ancestry = Ancestry(connection)
+            return [
+                cls(**run.summary(), composed_privacy=accountant.of_run(ancestry, run))
+                for run in listed
+            ]
 
     @property
     def is_active(self) -> bool:
@@ -72,13 +87,14 @@ def list_runs(fleet: Fleet, asked: Listing) -> Page[Report]:
     with fleet.reading() as connection:
         total = connection.scalars(select(func.count()).where(matching)).one()
         rows = connection.execute(query.offset(asked.offset).limit(asked.size)).all()
-    return asked.holding([Report.of(Run.model_validate(row._asdict())) for row in rows], total)
+    found = [Run.model_validate(row._asdict()) for row in rows]
+    return asked.holding(Report.of_all(fleet, found), total)
 
 
 @call("GET", "/runs/show", Scope.TRAINING_READ)
 def show_run(fleet: Fleet, asked: One) -> Report:
     """One run, round by round."""
-    return Report.of(runs.find(fleet, asked.id))
+    return Report.of(fleet, runs.find(fleet, asked.id))
 
 
 @call("GET", "/runs/policy", Scope.TRAINING_READ)
@@ -93,26 +109,27 @@ def forecast_run(fleet: Fleet, asked: Launch) -> Foreseen:
     if asked.without:
         plan = retraining.plan(fleet, asked.run, asked.without)
         return Foreseen(**dict(plan.forecast), without=plan)
+    origin = None
     if asked.start:
-        runs.starting_point(fleet, asked.start, asked.run.select)
-    return Foreseen(**dict(forecast.forecast(fleet, asked.run)))
+        origin = runs.starting_point(fleet, asked.start, asked.run.select).policy_sha256
+    return Foreseen(**dict(forecast.forecast(fleet, asked.run, policy_sha256=origin)))
 
 
 @call("POST", "/runs/start", Scope.TRAINING_WRITE)
 def start_run(fleet: Fleet, asked: Launch) -> Report:
     """Queue a run. `run` has the fields of a run file."""
     if asked.without:
-        return Report.of(retraining.start(fleet, asked.run, asked.without))
-    return Report.of(forecast.start(fleet, asked.run, start=asked.start))
+        return Report.of(fleet, retraining.start(fleet, asked.run, asked.without))
+    return Report.of(fleet, forecast.start(fleet, asked.run, start=asked.start))
 
 
 @call("POST", "/runs/stop", Scope.TRAINING_WRITE)
 def stop_run(fleet: Fleet, asked: One) -> Report:
     """Stop a run after its round, or set aside a policy that awaits a signature."""
-    return Report.of(runs.stop(fleet, asked.id))
+    return Report.of(fleet, runs.stop(fleet, asked.id))
 
 
 @call("POST", "/runs/resume", Scope.TRAINING_WRITE)
 def resume_run(fleet: Fleet, asked: One) -> Report:
     """Go on with a run that stopped or failed, from its last round."""
-    return Report.of(runs.resume(fleet, asked.id))
+    return Report.of(fleet, runs.resume(fleet, asked.id))

@@ -4,20 +4,23 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 
+from pydantic import Field
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger import Leaf
 from covey.compliance.requests import Request, Span
 from covey.compliance.tables.ledger import entries
-from covey.core.spend import Spend
+from covey.core.spend import Composed, Spend
 from covey.core.values import Value
-from covey.server import lineage
-from covey.server.lineage import Lineage
+from covey.privacy.dp.composition import compose
+from covey.server.lineage import Ancestry, Lineage
 from covey.server.public.lineage import Role, uses_of
 from covey.server.rights import scope
 from covey.server.rights.scope import Cover
 from covey.server.tables.releases import releases
 from covey.server.tables.runs import participants, runs
+
+_BOUND = {"epsilon", "delta", "unit"}
 
 
 class Joined(Value):
@@ -31,20 +34,20 @@ class Reached(Value):
     by_clips: bool  # it or an ancestor was refined on clips of their days
     gated_by_clips: bool  # the fleet's clips helped to choose it
     revoked: bool
-    epsilon: float | None  # the sum over `runs`: an upper bound, for training alone
+    epsilon: float | None  # of `runs` composed: an upper bound, for training alone
     delta: float | None
     unit: str | None
     by_public_episodes: tuple[Role, ...] = ()  # what theirs did for it or an ancestor
 
+    @property
+    def composed(self) -> Composed:
+        return compose(joined.privacy for joined in self.runs)
+
     def __str__(self) -> str:
         ways = []
         if self.runs:
-            bound = (
-                f"epsilon {self.epsilon:.3g}, delta {self.delta:.3g} for each {self.unit}"
-                if self.epsilon is not None
-                else "no privacy guarantee"
-            )
-            ways.append(f"training run {', '.join(str(each.run) for each in self.runs)}: {bound}")
+            numbers = ", ".join(str(joined.run) for joined in self.runs)
+            ways.append(f"training run {numbers}: {self.composed.bound}")
         if self.by_clips:
             ways.append("refinement on clips, which no epsilon covers")
         if "fitted" in self.by_public_episodes:
@@ -60,6 +63,9 @@ class Reach(Value):
     runs: tuple[Joined, ...]
     releases: tuple[Reached, ...]
     runs_by_public_episodes: tuple[int, ...] = ()  # that these guided, or that descend from them
+    composed_privacy: Composed = Field(  # of `runs`, evaluations and questions included
+        default_factory=lambda fields: compose(run.privacy for run in fields.get("runs", ()))
+    )
 
 
 def of(
@@ -70,15 +76,16 @@ def of(
     """
     uses = uses_of(connection, subject)
     joined, days, found = _joined(connection, spans, until), Cover(spans), []
+    ancestry = Ancestry(connection)
     for row in connection.execute(select(releases).order_by(releases.c.version)).all():
-        line = lineage.of(connection, row.manifest["policy_sha256"])
+        line = ancestry.of(row.manifest["policy_sha256"])
         theirs = [joined[each.run] for each in reversed(line.federated) if each.run in joined]
         by_clips = any(days.touches(each.robot, each.day) for each in line.clips)
         roles = _roles(uses, line)
         if theirs or by_clips or roles:
             found.append(
                 Reached.model_validate(
-                    _bound([each.privacy for each in theirs])
+                    compose(run.privacy for run in theirs).model_dump(include=_BOUND)
                     | {
                         "version": row.version,
                         "runs": theirs,
@@ -92,7 +99,7 @@ def of(
     return Reach(
         runs=tuple(joined.values()),
         releases=tuple(found),
-        runs_by_public_episodes=_descending_runs(connection, uses) if uses else (),
+        runs_by_public_episodes=_descending_runs(connection, ancestry, uses) if uses else (),
     )
 
 
@@ -105,31 +112,18 @@ def _roles(uses: Mapping[str, set[Role]], line: Lineage) -> list[Role]:
     return sorted({role for policy in line.policies for role in uses.get(policy, ())})
 
 
-def _descending_runs(connection: Connection, uses: Mapping[str, set[Role]]) -> tuple[int, ...]:
+def _descending_runs(
+    connection: Connection, ancestry: Ancestry, uses: Mapping[str, set[Role]]
+) -> tuple[int, ...]:
     """A run that has no candidate yet is judged by the policy that it started from."""
     columns = runs.c["id", "parent", "start", "policy_sha256"]
     training = select(*columns).where(runs.c.kind.in_(("federated", "refinement")))
-    rows = connection.execute(training.order_by(runs.c.id)).all()
-    candidates = {row.id: row.policy_sha256 for row in rows}
-    manifests = {row.version: row.manifest for row in connection.execute(select(releases))}
     found = []
-    for row in rows:
-        start = candidates.get(row.start) or manifests[row.parent]["policy_sha256"]
-        if _roles(uses, lineage.of(connection, row.policy_sha256 or start)):
+    for row in connection.execute(training.order_by(runs.c.id)).all():
+        policy = row.policy_sha256 or ancestry.starting_policy(row.start, row.parent)
+        if _roles(uses, ancestry.of(policy)):
             found.append(row.id)
     return tuple(found)
-
-
-def _bound(spends: Sequence[Spend | None]) -> dict[str, object]:
-    """Basic composition. What holds for a robot holds for each of its episodes."""
-    known = [each for each in spends if each]
-    if not known or len(known) < len(spends):
-        return dict.fromkeys(("epsilon", "delta", "unit"))
-    return {
-        "epsilon": sum(each.epsilon for each in known),
-        "delta": sum(each.delta for each in known),
-        "unit": "robot" if all(each.unit == "robot" for each in known) else "episode",
-    }
 
 
 def _joined(connection: Connection, spans: Sequence[Span], until: datetime) -> dict[int, Joined]:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from datetime import timedelta
 
 from covey.core.clock import SystemClock
 from covey.core.errors import InputError, RefusedError, StorageError
@@ -49,7 +50,13 @@ class Runner(threading.Thread):
         _log.info("a run is under way", extra=facts(run=number))
         try:
             run, key = runs.find(fleet, number), fleet.public_key("enrolment")
-            roll = Roll(nodes=watch.nodes, present=watch.present, fleet_key=key, clock=watch)
+            roll = Roll(
+                nodes=watch.nodes,
+                present=watch.present,
+                seen_within=watch.seen_within,
+                fleet_key=key,
+                clock=watch,
+            )
             if not run.makes_policy:
                 execution.answer(watch, roll, watch.link.serve)
             else:
@@ -94,6 +101,11 @@ class _Watch(execution.Keeper, SystemClock):
         self._refresh()
         found = {robot: self.link.connection(key) for robot, key in self._keys.items()}
         return {robot: each for robot, each in found.items() if each and robot in self._ready}
+
+    def seen_within(self, seconds: float) -> set[str]:
+        since = self.fleet.clock.now() - timedelta(seconds=seconds)
+        with self.fleet.reading() as connection:
+            return {name for name, row in presence.latest(connection).items() if row.time >= since}
 
     def sleep(self, seconds: float) -> None:
         self._halt_if_told(GRACE_S if self.is_summing else 0)

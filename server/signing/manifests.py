@@ -17,7 +17,7 @@ def ancestry(
         policy_sha256 = parent.policy_sha256
     found = lineage.of(connection, policy_sha256)
     spent = [each.privacy for each in found.federated]
-    own = spent.pop(0) if made and spent else None
+    own = spent.pop(0) if made and spent and spent[0] else None  # one without privacy stays listed
     return {"privacy": own, "ancestors_privacy": spent, "refined_by_clips": found.refined_by_clips}
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
+from covey.core.spend import Spend
 from covey.core.values import Array, Value
 from covey.privacy.plan import Plan
 
@@ -23,6 +24,8 @@ class SumRecord(Value):
     score_noise: float | None = None
     score_cap: float | None = None
     capped: float | None = None  # the share of the held-out episodes whose loss was above the cap
+    rows: float | None = None  # the episodes, or robots, that had examples, counted with noise
+    rows_noise: float | None = None
     only_scored: bool = False  # it scored the last round's result, and trained no further
     failure: str | None = None
 
@@ -51,6 +54,7 @@ class CohortState(Value):
     robots: tuple[str, ...]
     site: str | None = None  # where the cohort stands for one
     asked: int  # sums, each counted before it is asked, so that none is asked twice
+    closed: bool = False  # it is asked no more sums
     trained: int
     heard: tuple[str, ...]
     pending: SumRecord | None  # what to record, if the sum that is under way never ends
@@ -68,6 +72,12 @@ class Checkpoint(Value):
     clip_norm: float | None = None
     score_cap: float | None = None
     buffer_variance: float = 0.0
+
+    @property
+    def spend(self) -> Spend | None:
+        """What the sums that were asked have spent. A robot is in one cohort only."""
+        spends = (cohort.plan.spend(cohort.asked) for cohort in self.cohorts)
+        return max(filter(None, spends), key=lambda spend: spend.releases, default=None)
 
     @property
     def rounds(self) -> int:

@@ -49,17 +49,19 @@ class Cohort:
         self._suspects: list[str] = []
         self._benched: list[str] = []
         self.attendance = Attendance()
-        self.is_open = False
+        self.is_open = self.closed = False
         self.asked = self.trained = 0
         self.heard: set[str] = set()  # robots that have sent a vector
         self.objections: set[str] = set()
 
     @property
     def sums_left(self) -> int:
-        return self.plan.sums - self.asked
+        return 0 if self.closed else self.plan.sums - self.asked
 
-    def close(self) -> None:
-        self.asked = self.plan.sums
+    @property
+    def members(self) -> list[str]:
+        """The robots that its next sum asks."""
+        return [robot for robot in self._robots if robot not in self._benched]
 
     def open(self, fleet_key: bytes, present: Present | None = None) -> Steps[None]:
         """Begin a session for the sums that are left, with those present if the server can tell."""
@@ -141,7 +143,7 @@ class Cohort:
         return Total(vector, included, kept)
 
     def _collect(self, query: SumRequest, reply: Any, take: Any) -> Steps[list[str]]:
-        requests = {robot: query for robot in self._robots if robot not in self._benched}
+        requests = dict.fromkeys(self.members, query)
         exchange = Exchange(requests, reply, self.plan.survivors, take)
         try:
             return (yield from self._ask(exchange))
@@ -161,7 +163,7 @@ class Cohort:
         allowance = len(self._robots) - self.plan.survivors
         self._benched = self._suspects[: math.ceil(2 * allowance / 3)]
         if not self._benched:  # more than one is at fault, so spend no more of their privacy
-            self.close()
+            self.closed = True
 
     def _ask(self, exchange: Exchange) -> Steps[list[str]]:
         yield exchange

@@ -1,6 +1,5 @@
 """Fill in what a run leaves unsaid, from what the fleet has."""
 
-import math
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, select
@@ -10,13 +9,13 @@ from covey.core.data.filter import EpisodeFilter
 from covey.core.files import check
 from covey.core.plugins import Choice
 from covey.core.task import Task
-from covey.privacy.accounting import epsilon_for
-from covey.privacy.plan import LARGEST_EPSILON, SPARE_DELTA, Guarantee
-from covey.server import data_engine, runs
+from covey.privacy.plan import Guarantee
+from covey.server import data_engine
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue
 from covey.server.selection import Selection
 from covey.server.tables.runs import runs as runs_table
+from covey.server.training import accountant
 from covey.server.training.run_file import RunFile
 from covey.server.training.settings import RunSettings
 
@@ -39,7 +38,7 @@ def for_fleet(fleet: Fleet, run: RunFile) -> RunFile:
             defaults["strategy"] = Choice(name="subspace")
         if given.get("strategy", defaults.get("strategy", run.strategy)).name == "subspace":
             defaults["rounds"] = _SUBSPACE_ROUNDS
-    if "privacy" not in given and (left := epsilon_left(fleet, run.select)):
+    if "privacy" not in given and (left := accountant.epsilon_left(fleet, run.select)):
         defaults["privacy"] = Guarantee(epsilon=left)
     run = with_usual_kinds(check(RunFile, defaults | given, "the run"))
     if simulated:
@@ -79,25 +78,6 @@ def without_needless_selection(fleet: Fleet, run: _Settings) -> _Settings:
     if set(run.select.hardware) >= set(fleet.settings.hardware):
         return run.model_copy(update={"select": Selection(sites=run.select.sites)})
     return run
-
-
-def epsilon_left(fleet: Fleet, selection: Selection) -> float | None:
-    """What the default floor leaves to an episode that was in every job since the last training.
-
-    A run at more than this would leave such episodes out. None if nothing is left.
-    """
-    whole = Guarantee(epsilon=LARGEST_EPSILON)
-    spent = 0.0
-    for run in reversed(runs.listed(fleet)):
-        overlaps = run.selection.covers(selection) or selection.covers(run.selection)
-        if run.privacy and overlaps and run.kind == "federated":
-            break
-        if run.privacy and overlaps and not run.makes_policy:
-            spent += run.privacy.releases / run.privacy.noise_multiplier**2
-    if not spent:
-        return whole.epsilon
-    left = epsilon_for(max(whole.cost - spent, 0.0), whole.delta * (1 - SPARE_DELTA))
-    return math.floor(100 * left) / 100 or None
 
 
 def _has_public_episodes(fleet: Fleet) -> bool:

@@ -31,6 +31,7 @@ class Exchange:
     quorum: int
     accept: Callable[[str, Any], None] = lambda robot, reply: None  # raises to reject a reply
     awaits_absent: bool = False  # or ends at the quorum, if all the others are away
+    has_enough: Callable[[Collection[str]], bool] = lambda silent: True  # besides the quorum
     accepted: list[str] = field(default_factory=list)  # in the order of arrival
     faults: dict[str, str] = field(default_factory=dict)
 
@@ -129,7 +130,8 @@ class _Call:
         now = board.clock.now().timestamp()
         present = board.present() if board.present and not exchange.awaits_absent else None
         hopeful = sum(present is None or each in present for each in self._waiting.values())
-        if len(exchange.accepted) >= exchange.quorum:
+        silent = self._waiting.values()
+        if len(exchange.accepted) >= exchange.quorum and exchange.has_enough(silent):
             self._ends = min(self._ends, now + board.patience_s * bool(hopeful))
         if present is None or len(exchange.accepted) + hopeful >= exchange.quorum:
             self._hoped = now  # a cut connection may come back within the patience

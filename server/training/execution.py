@@ -24,9 +24,9 @@ from covey.server.public import datasets, lineage, ranges
 from covey.server.runs import Run, State
 from covey.server.tables.runs import participants as participants_table
 from covey.server.tables.runs import run_arrays as run_arrays_table
-from covey.server.training import checkpoint, defaults
+from covey.server.training import accountant, checkpoint, defaults, memory
 from covey.server.training.app import server_app
-from covey.server.training.checkpoint import Findings
+from covey.server.training.checkpoint import Checkpoint, Findings
 from covey.server.training.optimiser import Start
 from covey.server.training.queries import SingleJob
 from covey.server.training.rounds import Training
@@ -52,7 +52,8 @@ class Keeper(Journal):
 
     def asking(self, run: FederatedRun) -> None:
         with self.fleet.transaction() as ledger:
-            self._save(ledger, run)
+            state = self._save(ledger, run)
+            memory.remember(self.fleet, ledger, self.run, state, self._join(ledger, run))
 
     def summed(self, run: FederatedRun) -> None:
         arrays = {"run": self.run, "arrays": checkpoint.pack(run.arrays())}
@@ -61,10 +62,7 @@ class Keeper(Journal):
             self._save(ledger, run)
             connection.execute(run_arrays_table.delete().filter_by(run=self.run))
             connection.execute(run_arrays_table.insert(), arrays)
-            known = connection.scalars(select(participants_table.c.robot).filter_by(run=self.run))
-            for robot in sorted(set(run.participants) - set(known)):
-                connection.execute(participants_table.insert(), {"run": self.run, "robot": robot})
-                roster.note(ledger, "training.joined", robot, run=self.run, purpose=run.purpose)
+            self._join(ledger, run)
             facts = {"robots": last.robots, "steps": run.steps, "job": last.job}
             ledger.append("training.summed", run=self.run, **facts)
 
@@ -84,9 +82,19 @@ class Keeper(Journal):
         facts = {"robots": len(run.participants), "privacy": run.spend and run.spend.model_dump()}
         ledger.append("training.ended", run=self.run, policy_sha256=policy, **facts)
 
-    def _save(self, ledger: Ledger, run: FederatedRun) -> None:
-        self._note, spend = "", run.spend
+    def _join(self, ledger: Ledger, run: FederatedRun) -> list[str]:
+        """Record every robot that has been asked, since it may pay and never be heard."""
+        connection = ledger.connection
+        known = set(connection.scalars(select(participants_table.c.robot).filter_by(run=self.run)))
+        new = run.asked_robots.union(run.participants) - known
+        for robot in sorted(new):
+            connection.execute(participants_table.insert(), {"run": self.run, "robot": robot})
+            roster.note(ledger, "training.joined", robot, run=self.run, purpose=run.purpose)
+        return sorted(known | new)
+
+    def _save(self, ledger: Ledger, run: FederatedRun) -> Checkpoint:
         state = run.checkpoint().model_copy(update={"public": self.public})
+        self._note, spend = "", state.spend
         runs.update(
             ledger.connection,
             self.run,
@@ -94,6 +102,7 @@ class Keeper(Journal):
             privacy=spend and spend.model_dump(),
             checkpoint=state.model_dump(mode="json"),
         )
+        return state
 
 
 def submit(
@@ -144,7 +153,12 @@ def train(
 
     guide = public_data.for_training(fleet, before, settings, public)
     start = Start(model=policy.architecture, weights=policy.weights, public=guide)
-    training = Training(settings, start, roll, progress, keeper, evaluation)
+    robots = list(roll.nodes())
+    plan = settings.plan(settings.cohorts.size or len(robots) or 1)
+    solvency = accountant.solvency(fleet, plan, robots, apart_from=run.id)
+    if solvency.refusal and not run.checkpoint:
+        raise RefusedError(solvency.refusal)
+    training = Training(settings, start, roll, progress, keeper, evaluation, solvency)
     _serve(keeper, run, training, serve)
 
     candidate = candidate_with(training.weights)

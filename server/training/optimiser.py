@@ -110,17 +110,20 @@ class Optimiser:
     def take(self, number: int, cohort: Cohort, asked: Asking, total: Total) -> dict[str, Any]:
         layout, clip_norm = Layout(cohort.plan), asked.fields["clip_norm"]
         reading = layout.read(total.vector, len(total.robots), clip_norm)
+        facts = self._scored(reading.score, asked.fields["score_cap"]) if reading.score else {}
         if asked.fields["train"]:
             cohort.trained += 1
+            rows = len(total.robots) * cohort.plan.rows
+            if cohort.plan.counts_rows:
+                facts |= {"rows": rows * reading.filled, "rows_noise": rows * reading.filled_noise}
             self._latest = {
                 "robots": total.robots,
-                "rows": len(total.robots) * cohort.plan.rows,
+                "rows": rows,
                 "filled": reading.filled,
                 "filled_noise": reading.filled_noise,
             }
             staleness = self.steps - asked.facts["steps"]
             self._learn(reading, total, layout.update_unit(clip_norm), staleness)
-        facts = self._scored(reading.score, asked.fields["score_cap"]) if reading.score else {}
         return facts | {"only_scored": not asked.fields["train"]}
 
     def finish(self) -> None:

@@ -18,6 +18,7 @@ from covey.server.training.optimiser import Optimiser, Start
 from covey.server.training.queries import Queries
 from covey.server.training.run_file import RunFile
 from covey.server.training.scheduler import ActiveJob, FederatedRun, Journal, Roll
+from covey.server.training.turnout import Solvency, require_episodes
 
 _EVALUATION = "evaluation"
 
@@ -25,7 +26,8 @@ _EVALUATION = "evaluation"
 class Training(FederatedRun):
     """After `run`, `model` and `weights` are the result, and `findings` says how good it is.
 
-    `evaluation` is given the trained weights, and makes the job that judges them.
+    `evaluation` is given the trained weights, and makes the job that judges them. With
+    `solvency`, as on a real fleet, the run counts its episodes and fails if it learned only noise.
     """
 
     def __init__(
@@ -36,9 +38,11 @@ class Training(FederatedRun):
         progress: Progress = silent,
         journal: Journal | None = None,
         evaluation: Callable[[Array], Job] | None = None,
+        solvency: Solvency | None = None,
     ) -> None:
         super().__init__(run, roll, progress, journal)
         self.settings, self._start, self._evaluation = run, start, evaluation
+        self._solvency = solvency
         self._optimiser: Optimiser | None = None
         self.findings: Findings | None = None
         if isinstance(start, Start):
@@ -73,7 +77,8 @@ class Training(FederatedRun):
     def _plan_for(self, robots: int) -> Plan:
         run = self.settings
         surveys = self._survey(self._start).sums if isinstance(self._start, Blank) else 0
-        plan = run.plan(robots, surveys, evaluated=self._evaluation is not None)
+        evaluated, counted = self._evaluation is not None, self._solvency is not None
+        plan = run.plan(robots, surveys, evaluated=evaluated, counted=counted)
         run.configured_strategy.check_cohort(run.strategy.name, robots)
         return plan
 
@@ -90,6 +95,8 @@ class Training(FederatedRun):
         self._optimiser.finish()
         if not self.steps:
             raise RefusedError(f"no round was completed: {self._first_failure()}")
+        if self._solvency:
+            require_episodes(self.plan, self.history, self._solvency)
         if self._evaluation and self.plan.evaluations:
             job = self._evaluation(self.weights)
             queries = Queries(self, _EVALUATION, job, held_out=self.plan.held_out > 0)

@@ -85,7 +85,10 @@ class RunFile(RunSettings):
         finest = noised and not (privacy and privacy.unit == "robot")
         return self.clipping.per or ("episode" if finest else "update")
 
-    def plan(self, cohort: int, surveys: int = 0, *, evaluated: bool = True) -> Plan:
+    def plan(
+        self, cohort: int, surveys: int = 0, *, evaluated: bool = True, counted: bool = False
+    ) -> Plan:
+        """With `counted`, a private run counts its episodes, whether or not its strategy asks."""
         return self.plan_with(
             cohort,
             task=self.task,
@@ -97,5 +100,5 @@ class RunFile(RunSettings):
             local=self.configured_strategy.local,
             clip=self.clip,
             clip_quantile=self.clipping.quantile,
-            counts_rows=self.configured_strategy.counts_rows,
+            counts_rows=self.configured_strategy.counts_rows or (counted and bool(self.privacy)),
         )

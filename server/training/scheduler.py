@@ -2,12 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
 from flwr.serverapp import Grid
 
 from covey.core.clock import Clock
@@ -23,7 +22,7 @@ from covey.privacy.randomness import Keystream
 from covey.server.training.checkpoint import Checkpoint, CohortState, JobSum, SumRecord
 from covey.server.training.cohort import Cohort, Total
 from covey.server.training.exchange import Exchange, Pause, Steps, Switchboard, insist
-from covey.server.training.muster import Present, muster
+from covey.server.training.muster import Present, cohorts_by_shift, may_add_a_cohort, muster
 from covey.server.training.settings import RunSettings
 
 
@@ -35,6 +34,7 @@ class Roll:
     fleet_key: bytes
     clock: Clock
     present: Callable[[], Present] | None = None  # where robots connect over a network
+    seen_within: Callable[[float], Collection[str]] | None = None  # seconds; likewise
     central_noise: Keystream | None = None  # only the lab gives it
 
 
@@ -94,6 +94,8 @@ class FederatedRun(ABC):
         self.cohorts: list[Cohort] = []
         self.history: list[SumRecord] = []
         self.job_sums: list[JobSum] = []
+        self.asked_robots: set[str] = set()  # each may have been charged, though it was not heard
+        self._answered_s: dict[str, float] = {}  # when each robot answered the roll call
 
     @property
     def plan(self) -> Plan:
@@ -102,7 +104,8 @@ class FederatedRun(ABC):
 
     @property
     def spend(self) -> Spend | None:
-        return self.plan.spend()
+        """What the sums that were asked have spent, which may be less than the plan."""
+        return self.checkpoint().spend
 
     @property
     def participants(self) -> list[str]:
@@ -120,6 +123,7 @@ class FederatedRun(ABC):
                 robots=tuple(cohort.robots),
                 site=cohort.site,
                 asked=self._pending[number][0] if number in self._pending else cohort.asked,
+                closed=cohort.closed,
                 trained=cohort.trained,
                 heard=tuple(sorted(cohort.heard)),
                 pending=self._pending[number][1] if number in self._pending else None,
@@ -138,7 +142,7 @@ class FederatedRun(ABC):
         self.history[:], self.job_sums[:] = checkpoint.history, checkpoint.job_sums
         for state in checkpoint.cohorts:
             cohort = self._add_cohort(state.plan, state.robots, state.site)
-            cohort.asked, cohort.trained = state.asked, state.trained
+            cohort.asked, cohort.trained, cohort.closed = state.asked, state.trained, state.closed
             cohort.heard.update(state.heard)
             self.history += [state.pending] if state.pending else []
 
@@ -172,9 +176,9 @@ class FederatedRun(ABC):
 
         Robots that answer at about the same time charge together, and so share a cohort.
         """
-        size = self._settings.cohorts.size
-        groups = np.array_split(robots, len(robots) // size if size else 1)
-        return [(group.tolist(), None) for group in groups]
+        size, buffer = self._settings.cohorts.size, self._settings.cohorts.buffer
+        groups = cohorts_by_shift(self._answered_s, size, buffer) if size else [list(robots)]
+        return [(group, None) for group in groups]
 
     def _gather(self) -> Steps[None]:
         size, buffer = self._settings.cohorts.size, self._settings.cohorts.buffer
@@ -184,13 +188,31 @@ class FederatedRun(ABC):
             self._journal.waiting(_waiting_for(len(present()), self._quorum()))
             yield Pause()
         calls = dict.fromkeys(self._roll.nodes(), RollCall(purpose=self.purpose))
-        call = Exchange(calls, Ready, len(calls) if size else self._quorum(), awaits_absent=True)
+        call = Exchange(calls, Ready, size or self._quorum(), self._note_answer, awaits_absent=True)
+        if size:
+            seen_within, deadline_s = self._roll.seen_within, self._settings.cohorts.deadline_s
+            expected = set(seen_within(deadline_s) if seen_within else calls)
+            call.has_enough = lambda silent: (
+                not may_add_a_cohort(
+                    self._answered_s,
+                    len(expected.intersection(silent)),
+                    self._now_s(),
+                    size,
+                    buffer,
+                )
+            )
         yield from [call] if size or present else insist(call)
         call.require(size or 1)
         if len(groups := self._groups(call.accepted)) < buffer:
             raise InputError(f"a buffer of {buffer} needs as many cohorts")
         for plan, robots, site in [(self._plan_for(len(its)), its, site) for its, site in groups]:
             self._add_cohort(plan, robots, site)
+
+    def _note_answer(self, robot: str, reply: Ready) -> None:
+        self._answered_s[robot] = self._now_s()
+
+    def _now_s(self) -> float:
+        return self._roll.clock.now().timestamp()
 
     def _quorum(self) -> int:
         allowed = len(self._roll.nodes())
@@ -247,6 +269,7 @@ class FederatedRun(ABC):
             facts |= asked.facts
             lost = self._sum_record(facts | {"failure": "it was cut short"})
             self._pending[number] = cohort.asked + 1, lost
+            self.asked_robots |= self._roll.nodes().keys() & cohort.members
             self._journal.asking(self)
             try:
                 total = yield from cohort.sum(

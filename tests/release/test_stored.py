@@ -37,6 +37,9 @@ class Stored(World):
                 archive.extract(member, **_SAFELY)
                 os.utime(member.name, follow_symlinks=False)  # logs expire by this time
         self.expected = json.loads(Path("expected.json").read_text())
+        answers = self.expected["answers"]  # which gave a stopped run's plan as what it had spent
+        for run in answers["train list"]["runs"][STOPPED - 1], answers[f"train show {STOPPED}"]:
+            run["privacy"] |= {"epsilon": 4.651, "releases": 2}
         self.clock = SimulatedClock(datetime.fromisoformat(self.expected["time"]))
         self.schema_before = schema("fleet/fleet.db")
         self.fleet = Fleet(Path("fleet"), self.clock)
@@ -181,7 +184,7 @@ def test_a_stopped_run_resumes_and_spends_no_more_than_it_planned(stored):
     run = covey(f"train show {STOPPED}")
     assert (released["rounds_done"], run["rounds_done"], run["robots"]) == (2, 4, 10)
     assert list(differences(released["sums"], run["sums"][:2], "sums")) == []
-    assert list(differences(released["privacy"], run["privacy"], "privacy")) == []
+    assert run["privacy"] == pytest.approx(released["privacy"] | {"epsilon": 8, "releases": 5})
     assert run["policy_sha256"] not in (None, *stored.expected["policies"])
     for robot in stored.robots[:-1]:  # the last one's owner was erased
         before = stored.expected["robots"][robot.name]["spent"]

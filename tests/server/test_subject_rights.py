@@ -66,7 +66,8 @@ def test_a_subject_reaches_the_releases_of_their_own_time_and_their_descendants(
     membership.move(world.fleet, sold.name, subjects=["buyer"])
     world.clock.sleep(1)
     train(world, sold, 8, parent=1)
-    assert reached(world, owner(sold)) == [(2, 1, False), (3, 1, False), (4, 5, False)]
+    both = pytest.approx(4.19, abs=0.01)
+    assert reached(world, owner(sold)) == [(2, 1, False), (3, 1, False), (4, both, False)]
     assert reached(world, owner(other)) == [(3, 2, True), (4, 2, True)]
     assert reached(world, "buyer") == [(5, 8, False)]
     request = carried_out(world, erasures.request(world.fleet, owner(other)))

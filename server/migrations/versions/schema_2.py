@@ -1,7 +1,10 @@
-"""The second schema. It only adds to the first."""
+"""The second schema. It adds to the first, and corrects what stopped runs spent."""
 
 from alembic import op
 from sqlalchemy import JSON, Boolean, Column, Date, Float, ForeignKey, Integer, String, Text
+from sqlalchemy.sql import column, table
+
+from covey.server.training.checkpoint import Checkpoint
 
 revision = "2"
 down_revision = "1"
@@ -19,6 +22,12 @@ def upgrade() -> None:
 
 def _epsilon() -> None:
     op.add_column("check_ins", Column("epsilon_left", Float))
+    # The first release stored what a run had planned to spend, even if it stopped early.
+    runs = table("runs", column("id"), column("checkpoint", JSON), column("privacy", JSON))
+    for row in op.get_bind().execute(runs.select()).all():
+        if row.checkpoint and (spend := Checkpoint.model_validate(row.checkpoint).spend):
+            spent = runs.update().where(runs.c.id == row.id).values(privacy=spend.model_dump())
+            op.get_bind().execute(spent)
 
 
 def _jobs() -> None:
