@@ -96,13 +96,26 @@ def import_dataset(
         str | None,
         typer.Option(metavar="NUMBERS", help="Such as 0-6,9, by episode_index. All, if left out."),
     ] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="When their recording began: a date, or a time with its zone. Needed if consent "
+            "has ever had a gap on this robot.",
+        ),
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="When it ended.")] = None,
     as_json: Json = False,
 ) -> None:
     """Put a dataset's episodes on the robot as demonstrations, checked against its policy."""
+    from covey.cli.erasure import period_of
     from covey.client.demonstrations import import_demonstrations
 
+    period = None if since is None and until is None else period_of(since, until)
     with progress_bars() as progress:
-        imported = import_demonstrations(dataset, folder, episodes=episodes, progress=progress)
+        imported = import_demonstrations(
+            dataset, folder, episodes=episodes, period=period, progress=progress
+        )
     for warning in imported.warnings:
         tell("warning", warning)
     answer(

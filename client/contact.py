@@ -13,8 +13,9 @@ from covey.client import consent, restraints
 from covey.client.budget import BudgetLostError
 from covey.client.conditions import Reason
 from covey.client.directory import State
+from covey.client.logs.timekeeping import CLOCK_TOLERANCE, Timekeeper
 from covey.client.remote import Remote, follow_authority
-from covey.client.robot import CLOCK_TOLERANCE, Robot
+from covey.client.robot import Robot
 from covey.client.witness import follow_ledger
 from covey.core import tls
 from covey.core.consent import JOB_PURPOSES
@@ -105,12 +106,13 @@ class Contact:
             self._wake.set()
 
     def keep_up(self) -> None:
-        due_s = 0.0
+        due_s, timekeeper = 0.0, Timekeeper(self._robot.directory)
         while not self._stop.is_set():
             queued = False
             with self._attempt("consent"):
                 self._watch_consent()
             with self._attempt("review"):
+                timekeeper.tick(datetime.now(UTC))
                 queued = self._review()
             if queued or self._wake.is_set() or time.monotonic() >= due_s:
                 self._wake.clear()

@@ -1,6 +1,5 @@
 """When each clip was taken. The server knows only its day, so the robot must remember."""
 
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from covey.client.directory import RobotDirectory
+from covey.client.logs import timekeeping
 from covey.core.clip import Clip
 from covey.core.errors import InputError
 from covey.core.files import read_json, remove, write_atomically
@@ -16,7 +16,6 @@ from covey.core.values import Value
 
 FOLDER = "cuts"
 _KEPT_S = 400 * 86_400
-_DATED_S = 1e9  # a smaller time is from the log's start, or from the robot's
 
 
 class _Cut(Value):
@@ -25,17 +24,19 @@ class _Cut(Value):
 
 
 def note(directory: RobotDirectory, name: str, clip: Clip) -> None:
-    if clip.taken_s and clip.taken_s[0] > _DATED_S:
-        since, until = (datetime.fromtimestamp(each, UTC) for each in clip.taken_s)
-        cut = _Cut(period=Period(since=since, until=until))
-        write_atomically(directory.path / FOLDER / name, cut.to_json(), private=True)
-    remove(*(each for each in files(directory) if time.time() - each.stat().st_mtime > _KEPT_S))
+    if clip.taken_s and (period := Period.of_seconds(*clip.taken_s)).since:
+        write_atomically(
+            directory.path / FOLDER / name, _Cut(period=period).to_json(), private=True
+        )
+    now_s = timekeeping.counted_time(directory, datetime.now(UTC)).timestamp()
+    remove(*(path for path in files(directory) if now_s - path.stat().st_mtime > _KEPT_S))
 
 
-def taken(directory: RobotDirectory, name: str) -> Period | None:
+def taken(directory: RobotDirectory, name: str) -> Period:
+    """Unknown if the robot has no note of it."""
     with suppress(FileNotFoundError, InputError):
         return read_json(_Cut, directory.path / FOLDER / name).period
-    return None
+    return Period()
 
 
 def files(directory: RobotDirectory) -> Iterator[Path]:

@@ -1,17 +1,17 @@
 """Put a LeRobot dataset on a robot, as demonstrations to train on.
 
-Such episodes have no dates. Consent is judged at the moment of the import, and they expire from
-that moment. For erasures, restrictions and holds they may be from any time.
+Such episodes have no dates. Their importer may state the period in which they were recorded, and
+has to if consent has ever had a gap. Without one they may be from any time. They expire from the
+moment of the import.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from covey.client import restraints
 from covey.client.directory import RobotDirectory, State
-from covey.client.episodes import EpisodeStore, Log
+from covey.client.episodes import EpisodeStore, Log, import_period
 from covey.client.retention import DAYS
 from covey.client.slots import Slots
 from covey.core.clock import Clock, SystemClock
@@ -19,10 +19,12 @@ from covey.core.consent import Purpose
 from covey.core.data.demonstrations import choose_episodes, read_demonstrations
 from covey.core.episode import Episode
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import remove
+from covey.core.gateway import Period
 from covey.core.lerobot import FRAME, is_dataset
 from covey.core.progress import Progress, silent
 from covey.core.values import Value
+
+_HOW = "with --since and --until"
 
 
 class Imported(Value):
@@ -38,14 +40,16 @@ def import_demonstrations(
     robot_directory: Path,
     *,
     episodes: str | None = None,
+    period: Period | None = None,
     clock: Clock | None = None,
     progress: Progress = silent,
 ) -> Imported:
     """Copy a LeRobot dataset's episodes onto a robot. Its service may be running.
 
-    `episodes` chooses some by number, as in "0-6,9". An episode is known by its content, so a
-    second import neither doubles it nor renews its privacy budget. Raises InputError if the dataset
-    does not fit the installed policy's contract, and RefusedError without consent to `record`.
+    `episodes` chooses some by number, as in "0-6,9". `period` is when they were recorded. An
+    episode is known by its source and content, so a second import neither doubles it nor renews its
+    privacy budget. Raises InputError if the dataset does not fit the installed policy's contract or
+    needs a period, and RefusedError without consent to `record`.
     """
     clock = clock or SystemClock()
     directory = RobotDirectory(robot_directory, clock=clock)
@@ -55,27 +59,37 @@ def import_demonstrations(
         raise RefusedError(
             "the robot has no release to check the dataset against; see `covey robot status`"
         )
+    try:
+        import_period(directory.state, period, _now(directory, clock), _HOW)
+    except InputError as error:
+        raise InputError(f"{dataset}: {error}") from None
     found = read_demonstrations(dataset, slots.runtime().header.contract)
     if episodes is not None:
         found = choose_episodes(found, episodes)
 
     chosen = list(found.episodes.values())
     ids = {episode.id for episode in chosen}
-    added = store_demonstrations(directory, chosen, clock, progress)
+    added = store_demonstrations(directory, chosen, clock, progress, period=period)
     state = directory.state
     _require_consent(state)  # it may have ended while the dataset was read
 
     warnings = list(found.warnings)
     if repeats := len(chosen) - len(ids):
         warnings.append(f"left out {repeats} episodes that repeat another")
+    stored = ids & {log.id for log in store.logs()}
+    if copies := len(ids) - len(stored):
+        warnings.append(
+            f"left out {copies} episodes that the robot has had with other rounding, or under "
+            "another contract"
+        )
     trainable = len(ids & {log.id for log in store.usable_logs()})
     if Purpose.TRAIN not in state.consent:
         trainable = 0
-        warnings.append("there is no consent to train; once there is, import the dataset again")
-    elif trainable < len(ids):
+        warnings.append("there is no consent to train")
+    elif trainable < len(stored):
         warnings.append(
-            f"{len(ids) - trainable} of them cannot be trained on now, because of a legal hold, "
-            "a restriction, or a gap in consent when the robot recorded them"
+            f"{len(stored) - trainable} of them cannot be trained on now, because of a legal hold, "
+            "a restriction, or a gap in consent when they may have been recorded"
         )
     return Imported(
         added=added,
@@ -91,13 +105,15 @@ def store_demonstrations(
     episodes: Sequence[Episode],
     clock: Clock,
     progress: Progress = silent,
+    *,
+    period: Period | None = None,
 ) -> int:
     """Keep a dataset's episodes on a robot, and say how many were new to it."""
-    # A clock that is a little slow must not place the import before the consent that allowed it.
-    received = max([clock.now(), *directory.state.granted.values()])
-    _drop_outdated_copies(directory, {episode.id for episode in episodes})
-    stored = (_as_stored(episode, received) for episode in episodes)
-    return EpisodeStore(directory).record(*stored, progress=progress)
+    received = _now(directory, clock)
+    period = import_period(directory.state, period, received, _HOW)
+    _drop_outdated_copies(directory, {episode.id for episode in episodes}, period)
+    stored = [_as_stored(episode, received, period) for episode in episodes]
+    return EpisodeStore(directory).take_in(stored, progress=progress)
 
 
 def check_destination(log: Path, out: Path) -> list[str]:
@@ -124,30 +140,37 @@ def _require_consent(state: State) -> None:
         )
 
 
-def _as_stored(episode: Episode, received: datetime) -> Episode:
+def _now(directory: RobotDirectory, clock: Clock) -> datetime:
+    """A slightly slow clock must not place the import before the consent that allowed it."""
+    return max([clock.now(), *directory.state.granted.values()])
+
+
+def _as_stored(episode: Episode, received: datetime, period: Period | None) -> Episode:
     channels = {name: rows for name, rows in episode.channels.items() if name != FRAME}
-    return replace(
-        episode, header=episode.header.model_copy(update={"received": received}), channels=channels
-    )
+    header = episode.header
+    if not header.is_dated:
+        header = header.model_copy(update={"received": received, "period": period})
+    return Episode(header, channels)
 
 
-def _drop_outdated_copies(directory: RobotDirectory, ids: set[str]) -> None:
+def _drop_outdated_copies(directory: RobotDirectory, ids: set[str], period: Period | None) -> None:
     """Make way for new copies of undated episodes. Their budgets stay as they are.
 
-    A copy goes if it came in a gap of consent, came under an earlier owner, or is not marked as a
-    demonstration.
+    A copy goes if it is damaged, came under an earlier owner, is not marked as a demonstration, or
+    lacks the period that is now stated.
     """
-    store = EpisodeStore(directory)
+
+    def is_outdated(log: Log) -> bool:
+        try:
+            header = log.read().header
+        except (InputError, FileNotFoundError):
+            return True
+        is_restated = period is not None and header.period != period
+        is_inherited = log.number <= state.inherited
+        return not header.is_dated and (is_restated or is_inherited or not header.demonstration)
+
+    store, state = EpisodeStore(directory), directory.state
     with store.locked():
-        if Purpose.TRAIN not in directory.state.consent or restraints.read(directory).every:
-            return
-        usable = set(store.usable_logs())
-        undated = [log for log in store.logs() if log.id in ids and log.lasted().since is None]
-        remove(*(log.path for log in undated if not (log in usable and _is_demonstration(log))))
-
-
-def _is_demonstration(log: Log) -> bool:
-    try:
-        return log.read().header.demonstration
-    except (InputError, FileNotFoundError):
-        return False
+        kept = restraints.read(directory)
+        copies = (log for log in store.logs() if log.id in ids and not log.is_under(kept))
+        store.discard(list(filter(is_outdated, copies)))

@@ -16,7 +16,7 @@ from pydantic import Field
 
 from covey.client import cutter, events, review
 from covey.client.directory import RobotDirectory
-from covey.client.episodes import EpisodeStore
+from covey.client.episodes import EpisodeStore, lies_in_gap
 from covey.client.health import Meter
 from covey.client.media import Redactor
 from covey.client.notes import Held, Notes, read_notes, write_notes
@@ -26,11 +26,11 @@ from covey.core import observing, signals
 from covey.core.clip import MAX_BYTES, Clip
 from covey.core.consent import Purpose
 from covey.core.contract import PolicyContract
-from covey.core.episode import ACTION, Place
+from covey.core.episode import ACTION, Episode, Origin, Place
 from covey.core.errors import InputError, RefusedError
 from covey.core.events import Event
 from covey.core.files import read_json, write_atomically
-from covey.core.gateway import DATED_S
+from covey.core.gateway import DATED_S, Period
 from covey.core.package.reader import Package
 from covey.core.package.records import EPISODE_START, Marker
 from covey.core.values import Value
@@ -38,6 +38,7 @@ from covey.core.values import Value
 _UNFLUSHED_S = 3.0
 _SLACK_S = 1e-3
 _TALLIED_DAYS = 400
+_BATCH_STEPS = 25_000  # that are stored at once, as each storing looks at every kept episode
 _MOST_EVENTS = 1000  # kept of one day, to choose from
 _UNDATED = (
     "it gives no episodes, for it has no dates to check against consent; "
@@ -124,7 +125,11 @@ class Digester:
                 room = (sent[0] if critical else sum(sent)) < self._limits.a_day
                 if room and start_s + _SLACK_S >= self._from_s(Purpose.CLIPS, notes):
                     spoken = start_s + _SLACK_S >= self._from_s(Purpose.TRANSCRIPTS, notes)
-                    self._outbox.add(self._clip(package, each.event, day, spoken), day.toordinal())
+                    clip = self._clip(package, each.event, day, spoken)
+                    if (stated := notes.stated) and stated.since and stated.until:
+                        taken_s = stated.since.timestamp(), stated.until.timestamp()
+                        clip = clip if clip.header.dated else replace(clip, taken_s=taken_s)
+                    self._outbox.add(clip, day.toordinal())
                     days = tally.days | {day: (sent[0] + critical, sent[1] + (not critical))}
                     kept = _Tally(days=dict(sorted(days.items())[-_TALLIED_DAYS:]))
                     write_atomically(self._directory.tally, kept.to_json(), private=True)
@@ -166,32 +171,51 @@ class Digester:
     def _keep_episodes(self, package: Package, notes: Notes) -> Notes:
         store, earliest_s = EpisodeStore(self._directory), self._from_s(Purpose.RECORD, notes)
         meter, last_s = Meter(package), events.span(package)[1]
-        received = None if notes.began_s is None else datetime.fromtimestamp(notes.began_s, UTC)
-        if package.channels and last_s < DATED_S and not received:
+        if package.channels and last_s < DATED_S and notes.began_s is None:
             return notes.model_copy(update={"fault": _UNDATED})
+        batch, fault, step_s = list[Episode](), None, 1 / self._contract.control_hz
         try:
             for start_s, end_s, episode in observing.episodes(package, self._contract, notes.cut_s):
                 if not notes.chosen and min(end_s, last_s) > notes.searched_s:
                     break  # its events are still to be found
                 if start_s >= earliest_s:
                     episode = review.packaged(episode, start_s, end_s, notes.events, meter)
-                    header = episode.header.model_copy(update={"received": received})
-                    store.record(replace(episode, header=header))
+                    batch.append(_placed(episode, start_s, end_s, notes))
+                if sum(len(waiting.channels[ACTION]) for waiting in batch) >= _BATCH_STEPS:
+                    store.take_in(batch, step_s)
+                    batch = []
                 notes = notes.model_copy(update={"cut_s": end_s})
         except InputError as error:
-            return notes.model_copy(update={"fault": f"it gives no episodes: {error}"})
-        return notes.model_copy(update={"fault": None})
+            fault = f"it gives no episodes: {error}"
+        store.take_in(batch, step_s)
+        return notes.model_copy(update={"fault": fault})
 
     def _from_s(self, purpose: Purpose, notes: Notes) -> float:
-        """On the package's clock."""
-        from_s = self._directory.state.allowed_from_s(purpose)
+        """On the package's clock. Consent covers all of a log without dates, or none of it."""
+        state = self._directory.state
+        from_s = state.allowed_from_s(purpose)
         if notes.began_s is None:
             return from_s
-        return -math.inf if from_s <= notes.began_s else math.inf
+        period = notes.stated or Period(until=datetime.fromtimestamp(notes.began_s, UTC))
+        covered = from_s <= notes.began_s and not lies_in_gap(period, state, purpose)
+        return -math.inf if covered else math.inf
 
     def _tally(self) -> _Tally:
         path = self._directory.tally
         return read_json(_Tally, path) if path.exists() else _Tally()
+
+
+def _placed(episode: Episode, start_s: float, end_s: float, notes: Notes) -> Episode:
+    """With all that is known of when an episode without a date was recorded, and of its source."""
+    if (header := episode.header).is_dated or notes.began_s is None:
+        return episode
+    in_source = notes.source and Origin(source=notes.source, start_s=start_s, end_s=end_s)
+    known = {
+        "period": notes.stated,
+        "received": datetime.fromtimestamp(notes.began_s, UTC),
+        "origin": header.origin or in_source or None,
+    }
+    return replace(episode, header=header.model_copy(update=known))
 
 
 def _episode_start(package: Package, event: Event) -> Marker:

@@ -1,24 +1,28 @@
 """The episodes that the robot trains on, one Parquet file each."""
 
 import fcntl
+import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from datetime import timedelta
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache, partial
 from pathlib import Path
 
 from covey.client import erased, restraints
+from covey.client.budget import Budget, BudgetLostError
 from covey.client.directory import RobotDirectory, State
+from covey.client.logs import origins, timekeeping
+from covey.client.logs.origins import Origins
 from covey.client.restraints import Restraints
 from covey.core.consent import Purpose
-from covey.core.episode import ACTION, Episode, EpisodeHeader, pack, read_header, unpack
+from covey.core.episode import ACTION, Episode, EpisodeHeader, Origin, pack, read_header, unpack
 from covey.core.errors import InputError
 from covey.core.files import make_folder, remove, write_atomically
-from covey.core.gateway import Period
+from covey.core.gateway import DATED_S, Period
 from covey.core.progress import Progress, silent
 
 
@@ -37,29 +41,38 @@ class Log:
         return _header(self.path, self.path.stat().st_mtime_ns)
 
     def lasted(self, step_s: float = 0.0) -> Period:
-        """A log that cannot be read, or that has no date, may be from any time."""
+        """The period that it covers. That is unknown if it is damaged, or has no date and none was
+        stated. `step_s` is the length of a control step.
+        """
         try:
-            header, steps = _extent(self, self.path.stat().st_mtime_ns)
+            header = self.header
+            if not header.is_dated:
+                return header.period or Period()
+            last, steps = header.period and header.period.until, 1
+            if last is None:
+                last, steps = header.started, _steps(self, self.path.stat().st_mtime_ns)
         except (InputError, FileNotFoundError):
             return Period()
-        if not header.is_dated:
-            return Period()
-        started = header.started
-        return Period(since=started, until=started + timedelta(seconds=steps * step_s))
+        return Period(since=header.started, until=last + timedelta(seconds=steps * step_s))
 
     def serves(self, state: State, purpose: Purpose) -> bool:
-        """It lies in no gap of consent to that, or to recording.
-
-        For a log without a date, what counts is the moment when it came onto the robot.
-        """
-        if not (gaps := [each for each in state.gaps if each.purpose in (purpose, Purpose.RECORD)]):
+        """It lies in no gap of consent to that, or to recording."""
+        if not any(gap.purpose in (purpose, Purpose.RECORD) for gap in state.gaps):
             return True
-        time = self.lasted(state.step_s)
+        period = self.lasted(state.step_s)
         with suppress(InputError, FileNotFoundError):
+            if period.until is None:  # it is no younger than its import
+                period = Period(until=self.header.received)
+        return not lies_in_gap(period, state, purpose)
+
+    def origin(self, step_s: float = 0.0) -> Origin | None:
+        """None if it is damaged."""
+        try:
             if not (header := self.header).is_dated:
-                moment = header.received or header.started
-                time = Period(since=moment, until=moment)
-        return not any(each.overlaps(time.since, time.until) for each in gaps)
+                return header.origin or origins.undated(self.read())
+        except (InputError, FileNotFoundError):
+            return None
+        return origins.dated(header.period or self.lasted(step_s))
 
     def is_under(self, kept: Restraints) -> bool:
         return bool(kept.every) and kept.cover(self.lasted(kept.step_s))
@@ -71,10 +84,42 @@ def _header(path: Path, _written_ns: int) -> EpisodeHeader:
 
 
 @lru_cache(maxsize=2**14)
-def _extent(log: Log, _written_ns: int) -> tuple[EpisodeHeader, int]:
+def _steps(log: Log, _written_ns: int) -> int:
     """Every check-in asks for it."""
-    episode = log.read()
-    return episode.header, len(episode.channels[ACTION])
+    return len(log.read().channels[ACTION])
+
+
+def lies_in_gap(period: Period, state: State, purpose: Purpose) -> bool:
+    """Whether some of a period may have lacked consent to a purpose, or to recording.
+
+    An unknown time lies in every gap but the one before a first grant: its import, under that
+    grant, is all that is known of it.
+    """
+    return any(
+        gap.overlaps(period.since, period.until)
+        for gap in state.gaps
+        if gap.purpose in (purpose, Purpose.RECORD) and (gap.since or period.since)
+    )
+
+
+def import_period(state: State, stated: Period | None, came: datetime, how: str) -> Period | None:
+    """Check what an importer states of a log without dates. `how` says how to state a period.
+
+    It may state none only if no consent to record or train has ever had a gap on this robot.
+    """
+    if stated is None:
+        if lies_in_gap(Period(), state, Purpose.TRAIN):
+            raise InputError(
+                "it has no dates, and consent to record or to train has had a gap on this robot; "
+                f"state when it was recorded, {how}"
+            )
+        return None
+    since, until = stated.since, stated.until
+    if not (since and until and since.timestamp() > DATED_S and since <= min(until, came)):
+        raise InputError(
+            f"the period of its recording needs a start in the past and a later end; state it {how}"
+        )
+    return Period(since=since, until=min(until, came))
 
 
 class EpisodeStore:
@@ -82,8 +127,25 @@ class EpisodeStore:
         self._directory = directory
 
     def record(self, *episodes: Episode, progress: Progress = silent) -> int:
-        """Keep episodes, if the owner allows it, and say how many were not kept already."""
-        if Purpose.RECORD not in self._directory.state.consent:
+        """Keep new episodes, if the owner allows it, and say how many were not kept already."""
+        return self._keep(episodes, list, progress)
+
+    def take_in(
+        self, episodes: Sequence[Episode], step_s: float = 0.0, progress: Progress = silent
+    ) -> int:
+        """As `record`, for episodes that were read from a log, and so may have been read before.
+
+        One is left out if its seconds already have a budget under another id.
+        """
+        return self._keep(episodes, partial(self._unrepeated, step_s=step_s), progress)
+
+    def _keep(
+        self,
+        episodes: Sequence[Episode],
+        choose: Callable[[list[Episode]], list[Episode]],
+        progress: Progress,
+    ) -> int:
+        if not episodes or Purpose.RECORD not in self._directory.state.consent:
             return 0
         make_folder(self._directory.logs)
         with self.locked():
@@ -94,11 +156,43 @@ class EpisodeStore:
             for episode in episodes:
                 if (name := episode.id) not in known:
                     new.setdefault(name, episode)
-            for number, (name, episode) in enumerate(new.items(), start=last + 1):
-                path = self._directory.logs / f"{number:08d}-{name}.parquet"
+            chosen = choose(list(new.values())) if new else []
+            for number, episode in enumerate(chosen, start=last + 1):
+                path = self._directory.logs / f"{number:08d}-{episode.id}.parquet"
                 write_atomically(path, pack(episode.header, episode.channels), private=True)
-                progress("Storing episodes", number - last, len(new))
-        return len(new)
+                progress("Storing episodes", number - last, len(chosen))
+        return len(chosen)
+
+    def _unrepeated(self, episodes: list[Episode], step_s: float) -> list[Episode]:
+        kept = Origins(filter(None, (log.origin(step_s) for log in self.logs())))
+        gone, charged = Origins(origins.spent(self._directory)), self._charged() or ()
+        chosen = []
+        for episode in episodes:
+            header = episode.header
+            if header.is_dated:
+                origin = origins.dated(header.period or Period(since=header.started))
+            else:
+                origin = origins.undated(episode)
+                header = header.model_copy(update={"origin": origin})
+            if not (kept.repeats(origin) or (episode.id not in charged and gone.repeats(origin))):
+                kept.add(origin)
+                chosen.append(replace(episode, header=header))
+        return chosen
+
+    def discard(self, logs: Collection[Log]) -> None:
+        """Remove logs, and remember which seconds have been charged. Call it under the lock."""
+        if logs:
+            charged = self._charged()
+            paid = (log.origin() for log in logs if charged is None or log.id in charged)
+            origins.remember(self._directory, filter(None, paid))
+            remove(*(log.path for log in logs))
+
+    def _charged(self) -> Collection[str] | None:
+        """None if the budget is lost."""
+        try:
+            return Budget(self._directory.budget, self._directory.settings.floor).account().episodes
+        except BudgetLostError:
+            return None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -131,9 +225,14 @@ class EpisodeStore:
         return max(logs[-1].number if logs else 0, state.searched, state.inherited)
 
     def expire(self, keep_days: int) -> None:
-        oldest_s, kept = time.time() - keep_days * 86_400, restraints.read(self._directory)
+        """Remove those that were stored that long ago, in time that the robot can be sure of."""
+        now = timekeeping.counted_time(self._directory, datetime.fromtimestamp(time.time(), UTC))
+        oldest_s, kept = now.timestamp() - keep_days * 86_400, restraints.read(self._directory)
         old = (log for log in self.logs() if log.path.stat().st_mtime < oldest_s)
-        remove(*(log.path for log in old if not log.is_under(kept)))
+        if going := [log for log in old if not log.is_under(kept)]:
+            with self.locked():
+                self.discard(going)
+            logging.getLogger(__name__).info("%d episodes have expired", len(going))
 
     def erase(self, period: Period, erasure: str) -> bool:
         """Remove the period's logs, with any that a power cut left half written.
@@ -158,11 +257,10 @@ class EpisodeStore:
     def _erase(self, erasure: str, goes: Callable[[Log], bool]) -> bool:
         """True if a hold spared one."""
         with self.locked():
-            logs, holds = self.logs(), restraints.read(self._directory).holds
-            theirs = set(filter(goes, logs))
+            theirs, holds = set(filter(goes, self.logs())), restraints.read(self._directory).holds
             spared = {log for log in theirs if log.is_under(holds)}
-            kept = {log.path for log in logs if log not in theirs or log in spared}
             going = [log.path.name for log in theirs - spared]
             with erased.counting(self._directory, erasure, going):
-                remove(*set(self._directory.logs.glob("*")) - kept)
+                self.discard(theirs - spared)
+            remove(*self._directory.logs.glob(".partial-*"))
         return bool(spared)

@@ -11,6 +11,7 @@ from datetime import UTC, date, datetime
 from covey.client import cuts, door, erased, restraints, retention
 from covey.client.directory import RobotDirectory
 from covey.client.episodes import EpisodeStore
+from covey.client.logs import origins, timekeeping
 from covey.client.slots import Slots
 from covey.core.files import remove, write_atomically
 from covey.core.gateway import UNKNOWN_DAY, ErasureOrder, ErasureReceipt, Period
@@ -21,9 +22,12 @@ _IMPERSONAL = "kept: it is about no person"
 FILES = {
     **dict.fromkeys(("days", "imports", "inbox.json", "logs", "outbox", cuts.FOLDER), "erased"),
     **dict.fromkeys(("sent.jsonl", "tally.json"), "erased"),
-    **dict.fromkeys(("budget.json", "budget.lock"), "kept: or the budget could be spent again"),
+    **dict.fromkeys(
+        ("budget.json", "budget.lock", origins.FILE), "kept: or the budget could be spent again"
+    ),
     **dict.fromkeys(("state.json", restraints.FILE), "kept: it says what is allowed"),
     erased.FILE: "kept: it holds only the number of episodes that each erasure removed",
+    timekeeping.FILE: _IMPERSONAL,
     "policies": "kept: erasure is not unlearning",
     **dict.fromkeys(("robot.toml", "keys.json", "keys.next.json", "pass.json"), _IMPERSONAL),
     **dict.fromkeys(("enrolment.json", "trusted", "meter.json", "service.lock"), _IMPERSONAL),
@@ -43,8 +47,7 @@ def erase(directory: RobotDirectory, period: Period, erasure: str) -> bool:
 
 def carry_out(directory: RobotDirectory, order: ErasureOrder, step_s: float) -> ErasureReceipt:
     def is_theirs(clip: str) -> bool:
-        taken = cuts.taken(directory, clip)
-        return taken is None or any(map(taken.overlaps, order.visits))
+        return any(map(cuts.taken(directory, clip).overlaps, order.visits))
 
     spared = [erase(directory, period, order.id) for period in order.periods]
     for visit in order.visits:
@@ -66,16 +69,12 @@ def carry_out(directory: RobotDirectory, order: ErasureOrder, step_s: float) -> 
 def _erase_recordings(directory: RobotDirectory, period: Period) -> bool:
     from covey.client.inbox import Inbox  # it loads the readers of bags
 
-    retention.erase(directory, period)
-    holds = restraints.read(directory).holds
-    days = (date.fromisoformat(each.name) for each in retention.days(directory))
-    spared = any(period.touches(day) and holds.cover(day) for day in days)
-    return Inbox(directory).erase(period) or spared
+    return retention.erase(directory, period) | Inbox(directory).erase(period)
 
 
 def _erase_cuts(directory: RobotDirectory, period: Period) -> None:
-    times = {each: cuts.taken(directory, each.name) for each in cuts.files(directory)}
-    remove(*(each for each, taken in times.items() if not taken or taken.overlaps(period)))
+    notes = cuts.files(directory)
+    remove(*(note for note in notes if cuts.taken(directory, note.name).overlaps(period)))
     remove(*directory.path.glob(f"{cuts.FOLDER}/.*"))
 
 

@@ -11,6 +11,7 @@ from covey.client import retention
 from covey.client.digest import Digester
 from covey.client.directory import RobotDirectory
 from covey.client.inbox import Inbox
+from covey.client.logs import timekeeping
 from covey.client.notes import read_notes, write_notes
 from covey.core.errors import InputError
 from covey.core.package.writer import finish
@@ -23,7 +24,8 @@ def one_pass(directory: RobotDirectory, digester: Digester, now: datetime) -> bo
         Inbox(directory),
         directory.settings.logs.keep_days,
     )
-    retention.expire(directory, today, keep_days)
+    counted = timekeeping.counted_time(directory, now).astimezone(UTC).date()
+    retention.expire(directory, counted, keep_days)
     for path in reversed(retention.usable(directory)):  # today's events are the urgent ones
         with _noting_faults(path):
             day = date.fromisoformat(path.name)
@@ -34,7 +36,7 @@ def one_pass(directory: RobotDirectory, digester: Digester, now: datetime) -> bo
         with _noting_faults(path):
             digester.digest(path, day, now, final=True)
         notes = read_notes(path)
-        if not (notes.held or notes.fault) or (today - day).days >= keep_days:
+        if not (notes.held or notes.fault) or (counted - day).days >= keep_days:
             shutil.rmtree(path)
     return waiting
 

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from covey.client.directory import RobotDirectory
+from covey.client.logs import watched
 from covey.core.errors import InputError
 from covey.core.events import Event
 from covey.core.files import read_json, write_atomically
+from covey.core.gateway import Period
 from covey.core.values import Value
 
 FILE = "digest.json"
@@ -22,8 +24,10 @@ class Held(Value):
 
 
 class Notes(Value):
-    format: Literal[1] = 1
-    began_s: float | None = None  # by the calendar, for a log that has no dates
+    format: Literal[1, 2] = 2  # 1 has no `stated` or `source`
+    began_s: float | None = None  # by the calendar, when a log that has no dates came
+    stated: Period | None = None  # in which such a log was recorded, by its importer's word
+    source: str | None = None  # the digest of such a log's files
     searched_s: float = _NEVER_S
     cut_s: float = _NEVER_S  # the end of the last episode
     events: tuple[Event, ...] = ()
@@ -61,9 +65,9 @@ def problems(directory: RobotDirectory) -> Iterator[str]:
 
 def news(directory: RobotDirectory) -> object:
     """Cheap to find, and different whenever a pass might have work. False if there are no logs."""
-    watch, days = directory.settings.logs.watch, sorted(directory.path.glob("days/[0-9]*"))
+    watch, days = watched.folder_of(directory), sorted(directory.path.glob("days/[0-9]*"))
     files = [each for day in days[-2:] for each in day.rglob("[!.]*") if each.name != FILE]
-    files += [directory.path / watch, *(directory.path / watch).glob("*")] if watch else []
+    files += [watch, *watch.glob("*")] if watch else []
     stamps = []
     for each in files:
         with suppress(OSError):

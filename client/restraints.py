@@ -1,6 +1,5 @@
 """The times whose logs the robot must keep and not use: restrictions and legal holds."""
 
-from datetime import date
 from typing import Literal
 
 from covey.client.directory import RobotDirectory
@@ -20,10 +19,8 @@ class Restraints(Value):
     def holds(self) -> "Restraints":
         return self.model_copy(update={"every": tuple(each for each in self.every if each.hold)})
 
-    def cover(self, time: Period | date) -> bool:
-        if isinstance(time, Period):
-            return any(each.period.overlaps(time) for each in self.every)
-        return any(each.period.touches(time) for each in self.every)
+    def cover(self, period: Period) -> bool:
+        return any(restraint.period.overlaps(period) for restraint in self.every)
 
 
 def read(directory: RobotDirectory) -> Restraints:

@@ -1,9 +1,9 @@
 """The daily packages that a robot has, and removing them."""
 
+import logging
 import shutil
 import uuid
-from collections.abc import Callable
-from datetime import date
+from datetime import date, timedelta
 from pathlib import Path
 
 from covey.client import restraints
@@ -23,30 +23,59 @@ def days(directory: RobotDirectory) -> list[Path]:
     return sorted(each for each in folders if _date(each) and each.is_dir())
 
 
+def period_of(package: Path) -> Period:
+    """The period that a package covers, by its streams and by the day that it is named for."""
+    from covey.core.package.reader import Snapshot  # the control process needs no codecs
+
+    named = Period.of_day(day) if (day := _date(package)) else None
+    try:
+        spans = list(Snapshot(package).spans.values())
+    except (InputError, OSError):
+        spans = []
+    if not spans:
+        return named or Period()
+    held = Period.of_seconds(min(span.start_s for span in spans), max(span.end_s for span in spans))
+    if named is None:
+        return held
+    if not (named.since and named.until and held.since and held.until):
+        return Period()
+    # A daily package ends with a marker at midnight, which takes in nothing of the next day.
+    until = max(named.until, held.until - timedelta(microseconds=1))
+    return Period(since=min(named.since, held.since), until=until)
+
+
 def usable(directory: RobotDirectory) -> list[Path]:
     """The days that no restriction or hold touches."""
     kept = restraints.read(directory)
-    return [each for each in days(directory) if not kept.cover(date.fromisoformat(each.name))]
+    return [day for day in days(directory) if not (kept.every and kept.cover(period_of(day)))]
 
 
 def expire(directory: RobotDirectory, today: date, keep_days: int) -> list[Path]:
     """Keep `keep_days` days, today among them. Returns those removed."""
     if keep_days < 1:
         raise InputError(f"keep_days is 1 or more, not {keep_days}")
-    kept = restraints.read(directory)
-    return _remove(directory, lambda day: (today - day).days >= keep_days and not kept.cover(day))
+    old = [
+        day for day in usable(directory) if (today - date.fromisoformat(day.name)).days >= keep_days
+    ]
+    _remove(directory, old)
+    for day in old:
+        logging.getLogger(__name__).info("the package of %s has expired", day.name)
+    return old
 
 
-def erase(directory: RobotDirectory, period: Period) -> list[Path]:
-    """Remove the whole of each day that the period touches and no hold does."""
+def erase(directory: RobotDirectory, period: Period) -> bool:
+    """Remove the whole of each day that the period touches. True if a hold spared one."""
     holds = restraints.read(directory).holds
-    return _remove(directory, lambda day: period.touches(day) and not holds.cover(day))
+    covered = {day: period_of(day) for day in days(directory)}
+    theirs = [day for day, its_period in covered.items() if period.overlaps(its_period)]
+    going = [day for day in theirs if not holds.cover(covered[day])]
+    _remove(directory, going)
+    return going != theirs
 
 
-def _remove(directory: RobotDirectory, goes: Callable[[date], bool]) -> list[Path]:
+def _remove(directory: RobotDirectory, removed: list[Path]) -> None:
     """One rename takes a day from readers and the recorder. The next call clears up after a cut."""
     root = directory.path / DAYS
-    removed = [each for each in days(directory) if (day := _date(each)) and goes(day)]
     for folder in removed:
         folder.rename(root / f"{_GOING}{uuid.uuid4().hex}")
     for going in list(root.glob(f"{_GOING}*")):
@@ -59,7 +88,6 @@ def _remove(directory: RobotDirectory, goes: Callable[[date], bool]) -> list[Pat
             if going.exists():
                 shutil.rmtree(going)
         sync_folder(root)
-    return removed
 
 
 def _date(folder: Path) -> date | None:

@@ -136,10 +136,10 @@ def _events(episode: Episode, contract: PolicyContract, settings: Settings) -> l
 
 
 def _readable(logs: Sequence[Log]) -> Iterator[tuple[Log, Episode]]:
-    """An imported demonstration belongs to no day, and must not part one day's logs in two."""
+    """An episode without a date belongs to no day, and must not part one day's logs in two."""
     for log in logs:
         try:
-            if log.header.is_dated or not log.header.demonstration:
+            if log.header.is_dated:
                 yield log, log.read()
         except InputError as error:
             logging.getLogger(__name__).warning("skipped: %s", error)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from datetime import datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from typing import Self, get_args
 
@@ -14,6 +14,8 @@ from covey.client.budget import BelowFloorError, Budget, BudgetLostError
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
 from covey.client.episodes import EpisodeStore
+from covey.client.logs import timekeeping
+from covey.client.logs.timekeeping import CLOCK_TOLERANCE
 from covey.client.outbox import Outbox
 from covey.client.settings import Settings
 from covey.client.slots import Slots
@@ -30,7 +32,6 @@ from covey.privacy.protocol import Declined, RollCall
 from covey.privacy.randomness import Keystream
 
 _log = logging.getLogger(__name__)
-CLOCK_TOLERANCE = timedelta(minutes=5)
 _RECORDER_S = 2.0  # for it to notice that consent has ended
 _REQUESTS = get_args(Request)
 
@@ -80,6 +81,7 @@ class Robot:
     def obey(self, gateway: Gateway, orders: Orders) -> None:
         """Take the subjects' wishes. What frees the disk comes before what needs it."""
         state, since = self.directory.state, orders.consent_since
+        timekeeping.compare(self.directory, own_time := self._clock.now(), orders.time)
         changed_hands = since is not None and since != state.consent_since
         step_s = 1.0  # errs on the long side; a damaged policy must not stop an erasure
         with suppress(InputError, RefusedError, OSError):
@@ -105,7 +107,8 @@ class Robot:
             )
         if present and Purpose.RECORD in state.consent:
             self._clock.sleep(_RECORDER_S)
-        for order in orders.erasures:  # with what was recorded before consent ended
+        for sent in orders.erasures:  # with what was recorded before consent ended
+            order = timekeeping.as_logged(sent, own_time, orders.time)
             self.door.send_receipt(gateway, erasing.carry_out(self.directory, order, step_s))
 
     def install(self, gateway: Gateway, orders: Orders, *, revocations_only: bool = False) -> None:

@@ -16,6 +16,7 @@ from covey.client import notes, status
 from covey.client.child import Child
 from covey.client.conditions import Callback, Reason, Sample, Sensor, hindrances
 from covey.client.contact import Contact
+from covey.client.logs import watched
 from covey.client.robot import Robot
 from covey.client.settings import Readings
 from covey.core import processes
@@ -72,6 +73,8 @@ class _Service:
 
     def watch_logs(self) -> None:
         while True:
+            with suppress(OSError, InputError):
+                watched.claim(self._directory)  # before the robot's software fills it
             with suppress(OSError, InputError):
                 self._news = notes.news(self._directory)
             with suppress(OSError, InputError):

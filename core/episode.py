@@ -15,7 +15,7 @@ from pydantic import AwareDatetime, Field
 
 from covey.core.errors import InputError
 from covey.core.files import parse
-from covey.core.gateway import DATED_S
+from covey.core.gateway import DATED_S, Period
 from covey.core.values import Array, Digest, Label, Name, Value
 
 OBSERVATION = "observation"
@@ -34,6 +34,16 @@ class Place(Value):
     longitude_deg: float = Field(ge=-180, le=180)
 
 
+class Origin(Value):
+    """Where an episode's steps lie in what they were read from, whatever the map or contract."""
+
+    source: str  # a digest
+    start_s: float = 0.0  # on the source's own clock
+    end_s: float = 0.0
+    steps: int = 0
+    sketch: tuple[float, ...] = ()  # a few means of its values, which rounding hardly moves
+
+
 class EpisodeHeader(Value):
     """What is known of an episode beside its steps.
 
@@ -41,9 +51,11 @@ class EpisodeHeader(Value):
     public. So they are settled before the episode begins, and never by what happens in it.
     """
 
-    format: Literal[1, 2] = 2  # 1 has no `received`, `demonstration` or `task`
+    format: Literal[1, 2] = 2  # 1 has no `period`, `received`, `origin`, `demonstration` or `task`
     started: AwareDatetime
+    period: Period | None = None  # to its last step; or without a date, as its importer stated
     received: AwareDatetime | None = None  # when an episode without a date came onto the robot
+    origin: Origin | None = None  # of an episode without a date
     place: Place | None = None
     policy_sha256: Digest | None = None
     demonstration: bool = False  # it was declared one, or came from a dataset of them
@@ -70,10 +82,7 @@ class Episode:
     @property
     def id(self) -> str:
         """Taken from the content, so that a log imported twice has one privacy budget."""
-        digest = hashlib.sha256()
-        for name in OBSERVATION, ACTION:
-            digest.update(np.ascontiguousarray(self.channels[name], dtype="<f4").tobytes())
-        return digest.hexdigest()[:32]
+        return content_id(self.channels[OBSERVATION], self.channels[ACTION])
 
     @property
     def kind(self) -> EpisodeKind:
@@ -82,6 +91,13 @@ class Episode:
             return "demonstration"
         helped = OPERATOR in self.channels and self.channels[OPERATOR].any()
         return "takeover" if helped else "autonomous"
+
+
+def content_id(observations: Array, actions: Array) -> str:
+    digest = hashlib.sha256()
+    for values in observations, actions:
+        digest.update(np.ascontiguousarray(values, dtype="<f4").tobytes())
+    return digest.hexdigest()[:32]
 
 
 def task_label(text: str) -> str | None:

@@ -25,11 +25,14 @@ from covey.core.episode import (
     PROPOSED,
     Episode,
     EpisodeHeader,
+    Origin,
     Place,
+    content_id,
     task_label,
 )
 from covey.core.errors import InputError
 from covey.core.files import parse
+from covey.core.gateway import Period
 from covey.core.package.reader import Package
 from covey.core.package.records import COLUMNS, EPISODE_END, EPISODE_START, Marker
 from covey.core.signals import JOINT_POSITION, JOINT_TARGET, ORIENTATION, PLACE, Signal
@@ -230,7 +233,9 @@ class _Observer:
         action = self._values(self._action, log, time_s)
         if self._recorded and self._action.channel == ACTION:
             action = _answers(log[ACTION], log[OBSERVATION].time_s, time_s)
+        origin = None
         if self._match:
+            origin = Origin(source=content_id(observation, action))
             observation, action = self._match.observations(observation), self._match.actions(action)
         whole = np.isfinite(observation).all(axis=1) & np.isfinite(action).all(axis=1)
         if not whole.any():
@@ -247,8 +252,12 @@ class _Observer:
         proposed = channels.get(PROPOSED, action)
         if proposed.shape == action.shape:
             channels[PROPOSED] = np.where(np.isnan(proposed), action, proposed)
+        started_s = span.start_s if span.marked else time_s[0]
+        period = Period.of_seconds(started_s, time_s[-1])  # longer than its steps, if it lacks some
         header = EpisodeHeader(
-            started=datetime.fromtimestamp(span.start_s if span.marked else time_s[0], UTC),
+            started=datetime.fromtimestamp(started_s, UTC),
+            period=period if period.since else None,
+            origin=origin,
             place=_place(log.get(PLACE), span.start_s),
             policy_sha256=span.policy_sha256,
             demonstration=span.demonstration,

@@ -8,7 +8,7 @@ from covey.core import lerobot
 from covey.core.contract import PolicyContract
 from covey.core.data.columns import Columns, match
 from covey.core.dataset import Dataset
-from covey.core.episode import ACTION, OBSERVATION
+from covey.core.episode import ACTION, OBSERVATION, Episode, Origin
 from covey.core.errors import InputError
 
 
@@ -38,7 +38,8 @@ def read_demonstrations(folder: Path, contract: PolicyContract | None = None) ->
             OBSERVATION: matched.observations(episode.channels[OBSERVATION]),
             ACTION: matched.actions(episode.channels[ACTION]),
         }
-        episodes[number] = replace(episode, channels={**episode.channels, **converted})
+        header = episode.header.model_copy(update={"origin": Origin(source=episode.id)})
+        episodes[number] = Episode(header, {**episode.channels, **converted})
     state_names = [dataset.state_names[column] for column in matched.state_order]
     if matched.builds_terms:
         state_names = [

@@ -1,5 +1,6 @@
 """Inspect, import or open a log of any format that Covey reads."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -26,6 +27,16 @@ from covey.core.values import Value
 Format: TypeAlias = Literal["package", "lerobot", "mcap", "sqlite3", "parquet", "csv"]
 
 _BAG_FILE = re.compile(r"[^.].*\.(mcap|db3)(\.zstd?)?", re.IGNORECASE)
+_BAG_PARTS = re.compile(rf"(?!.*/){_BAG_FILE.pattern}(-wal|-shm)?|metadata\.yaml", re.IGNORECASE)
+_PARTS: dict[Format | None, re.Pattern[str]] = {
+    "package": re.compile(
+        r"(package|digest)\.json|(journal|staged)/.+"
+        r"|(telemetry|video|audio|depth|commands|events)/[^/]+\.(parquet|mp4|opus|json)"
+    ),
+    "lerobot": re.compile(r"(data|meta|videos|images)/.+\.(parquet|jsonl?|mp4|png|jpe?g)"),
+    "mcap": _BAG_PARTS,
+    "sqlite3": _BAG_PARTS,
+}
 
 
 class Inspection(Value):
@@ -46,6 +57,17 @@ def is_log(path: Path) -> bool:
 def is_recording(path: Path) -> bool:
     """A package or a bag, which needs no map to say what its numbers are."""
     return _format(path) in ("package", "mcap", "sqlite3")
+
+
+def recorded_files(path: Path) -> list[Path] | None:
+    """The files that belong to a package, a dataset or a bag, by their names. None for tables."""
+    kind = _format(path)
+    if kind not in _PARTS:
+        return None
+    if path.is_file():
+        return [path]
+    files = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    return sorted(file for file in files if _PARTS[kind].fullmatch(str(file.relative_to(path))))
 
 
 def inspect(path: Path, mapping: Map | None = None, progress: Progress = silent) -> Inspection:

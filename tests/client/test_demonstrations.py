@@ -15,14 +15,18 @@ import pytest
 
 from covey.client import erasing, restraints
 from covey.client.budget import Account
-from covey.client.demonstrations import check_destination, import_demonstrations
+from covey.client.demonstrations import (
+    check_destination,
+    import_demonstrations,
+    store_demonstrations,
+)
 from covey.client.episodes import EpisodeStore
 from covey.client.notes import problems
 from covey.client.recorder import Recorder
 from covey.core.consent import Purpose
 from covey.core.data.demonstrations import read_demonstrations
 from covey.core.dataset import UNDATED
-from covey.core.episode import OPERATOR
+from covey.core.episode import OPERATOR, Episode
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import ErasureOrder, Period, Restraint
 from covey.core.importing.importer import import_log
@@ -31,7 +35,7 @@ from covey.core.package.writer import PackageWriter
 from covey.core.signals import ORIENTATION, Signal
 from tests.client.test_digest import ZERO, configured, digest
 from tests.server.erasure_support import hours, rows
-from tests.support import MORNING, covey, episode, rolled, sent, write_dataset
+from tests.support import CONTRACT, MORNING, covey, episode, rolled, sent, write_dataset
 
 
 def toy_dataset(folder, joints=("left", "right"), **info):
@@ -76,21 +80,43 @@ def test_nothing_is_stored_without_consent_or_from_a_wrong_dataset(embedded, dat
     assert robot.episodes.logs() == []
 
 
-def test_an_import_in_a_gap_of_consent_is_not_trained_on_until_it_is_repeated(embedded, dataset):
+def test_after_a_gap_of_consent_an_import_needs_its_period(embedded, dataset):
     [robot] = embedded.add_robots(1)
     imported(embedded, robot, dataset, episodes="0")
     embedded.next_day()
     embedded.withdraw(robot, Purpose.TRAIN)
     embedded.next_day()
-    assert imported(embedded, robot, dataset).trainable == 0
-    embedded.next_day()
     embedded.grant(robot, Purpose.TRAIN)
-    embedded.sync()
-    ids = {log.id for log in robot.episodes.logs()}
-    assert len(robot.episodes.usable_logs()) == 1
-    again = imported(embedded, robot, dataset)
-    assert (again.added, again.trainable) == (3, 4)
-    assert sorted(log.id for log in robot.episodes.logs()) == sorted(ids)
+    embedded.next_day()
+    for period in None, Period(since=MORNING), hours(2, 1), hours(80, 81):
+        with pytest.raises(InputError, match="--since and --until"):
+            imported(embedded, robot, dataset, period=period)
+    assert len(robot.episodes.logs()) == len(robot.episodes.usable_logs()) == 1
+    assert imported(embedded, robot, dataset, episodes="1-3", period=hours(20, 30)).trainable == 0
+    again = imported(embedded, robot, dataset, episodes="1-3", period=hours(50, 60))
+    assert (again.added, again.trainable, len(robot.episodes.logs())) == (3, 3, 4)
+    erasing.carry_out(robot.directory, ErasureOrder(id="a", periods=[], visits=[hours(1, 2)]), 0.1)
+    assert [log.lasted() for log in robot.episodes.logs()] == [hours(50, 60)] * 3
+
+
+@pytest.mark.parametrize("expired", [False, True])
+def test_other_rounding_or_another_contract_gets_no_new_budget(embedded, dataset, expired):
+    [robot] = embedded.add_robots(1)
+    imported(embedded, robot, dataset, episodes="0-2")
+    spent = Account(episodes={log.id: 1e9 for log in robot.episodes.logs()})
+    robot.directory.budget.write_bytes(spent.to_json())
+    robot.episodes.expire(keep_days=-1 if expired else 30)
+    *_, unseen = read = list(read_demonstrations(dataset, CONTRACT).episodes.values())
+    rounded = [
+        Episode(UNDATED, {name: rows.round(3) for name, rows in found.channels.items()})
+        for found in read
+    ]
+    rescaled = [
+        replace(found, channels={name: 2 * rows for name, rows in found.channels.items()})
+        for found in read[:3]
+    ]
+    assert store_demonstrations(robot.directory, rounded + rescaled, embedded.clock) == 1
+    assert store_demonstrations(robot.directory, [unseen], embedded.clock) == 0
 
 
 def test_importing_again_renews_no_budget_even_after_expiry(embedded, dataset):
@@ -257,3 +283,6 @@ def test_the_command_says_what_it_added(embedded, dataset):
     assert "added: 2. Already there: 0." in covey(*command, "--episodes", "0-1").stdout
     assert json.loads(covey(*command, "--json").stdout)["already_there"] == 2
     assert covey(*command, "--episodes", "9").returncode == 2
+    period = "--since", "2025-03-01", "--until", "2025-03-02T12:00Z"
+    assert json.loads(covey(*command, *period, "--json").stdout)["added"] == 4
+    assert {str(log.lasted().since.date()) for log in robot.episodes.logs()} == {"2025-03-01"}

@@ -3,7 +3,6 @@
 import io
 import os
 import zipfile
-from datetime import timedelta
 
 import av
 import numpy as np
@@ -74,6 +73,13 @@ def digest(world, robot, seconds=60):
         clips.read(world.fleet, robot.name, each.sha256)
         for each in data_engine.usable_clips(world.fleet)
     ]
+
+
+def digest_after_a_check_in(world, robot, days):
+    """So that the robot believes that the days have passed."""
+    world.clock.sleep(days * 86_400)
+    world.sync()
+    return digest(world, robot, 0)
 
 
 def test_a_fall_leaves_at_once_at_full_rate_and_says_neither_when_nor_where(embedded):
@@ -246,7 +252,7 @@ def test_watched_logs_expire(embedded, watching):
     (watching.directory.path / "bags" / "bad.mcap").write_bytes(b"junk")
     (watching.directory.path / "imports" / ".partial-killed").mkdir(parents=True)
     for days, left in (1, ["bad", "walk"]), (29, ["bad", "walk"]), (1, []):
-        digest(embedded, watching, days * 86_400)
+        digest_after_a_check_in(embedded, watching, days)
         assert sorted(each.stem for each in watching.directory.path.glob("bags/*")) == left
     assert list(watching.directory.path.glob("imports/*")) == []
 
@@ -275,7 +281,7 @@ def test_faults_in_the_settings_or_the_notes_are_shown_and_stop_nothing_else(emb
     assert digest(embedded, watching, 200) == []
     assert "map.toml" in Inbox(watching.directory).problems()[0]
     assert "digest.json" in next(problems(watching.directory))
-    digest(embedded, watching, 40 * 86_400)
+    digest_after_a_check_in(embedded, watching, 40)
     assert list(watching.directory.path.glob("days/*")) == []
 
 
@@ -307,7 +313,7 @@ def test_a_log_that_came_without_consent_is_never_imported(embedded, watching):
 def test_old_days_expire(embedded):
     record(robot := configured(embedded, logs={"keep_days": 2}), None)
     for days, left in (1, 1), (3, 0):
-        digest(embedded, robot, timedelta(days=days).total_seconds())
+        digest_after_a_check_in(embedded, robot, days)
         assert len(list(robot.directory.path.glob("days/*"))) == left
 
 

@@ -19,7 +19,10 @@ from tests.support import MORNING
 
 @pytest.fixture
 def directory(tmp_path):
-    """A package and an unread bag for 7 January, and the same for the 8th."""
+    """A package and an unread bag for 7 January, and the same for the 8th.
+
+    A bag that cannot be read may be from any time, whenever its file was written.
+    """
     settings = Settings(name="robot", hardware="toy", logs=Logs(watch="bags"))
     (tmp_path / "bags").mkdir()
     for day in MORNING, MORNING + timedelta(days=1):
@@ -37,14 +40,14 @@ def test_a_visit_takes_the_package_and_the_bags_that_it_may_lie_in(directory):
     receipt = erasing.carry_out(
         directory, ErasureOrder(id="a", periods=(), visits=[hours(1, 2)]), 1
     )
-    assert (left(directory), receipt.held) == (["08", "08.mcap"], False)
+    assert (left(directory), receipt.held) == (["08"], False)
 
 
 @pytest.mark.parametrize("hold", [False, True])
 def test_only_a_hold_stops_an_erasure_and_the_receipt_says_so(directory, hold):
     restraints.keep(directory, (Restraint(period=hours(1, 2), hold=hold),), 1)
     receipt = erasing.carry_out(directory, ErasureOrder(id="a", periods=[Period()]), 1)
-    assert (left(directory), receipt.held) == (["07", "07.mcap"] * hold, hold)
+    assert (left(directory), receipt.held) == (["07", "07.mcap", "08.mcap"] * hold, hold)
 
 
 def test_a_copy_that_a_power_cut_left_is_erased(directory):
@@ -60,7 +63,7 @@ def test_what_is_restricted_is_neither_digested_nor_expired(directory):
     for days in 2, 100:
         Inbox(directory).take(now := MORNING + timedelta(days=days))
     retention.expire(directory, now.date(), 30)
-    assert left(directory) == ["07", "07.mcap"]
+    assert left(directory) == ["07", "07.mcap", "08.mcap"]
 
 
 @pytest.mark.parametrize(("seconds", "clips", "episodes"), [((21, 23), 0, 2), ((30, 31), 1, 2)])

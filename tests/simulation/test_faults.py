@@ -71,6 +71,20 @@ def test_faults_decide_episodes_and_leave_their_neighbours_alone(quadruped, base
     assert late.logs[1][ACTION] == pytest.approx(base(late.logs[1][OBSERVATION]), abs=1e-5)
 
 
+def test_a_fall_on_the_last_step_counts_and_is_logged(quadruped, base, monkeypatch):
+    def run():
+        conditions, rng = [{}, {"delay_s": 0.1}], np.random.default_rng(0)
+        return run_episodes(quadruped, base, conditions, rng, record=True)
+
+    steps = int(run().steps[1])
+    shorter = quadruped.contract.model_copy(update={"episode_steps": steps})
+    monkeypatch.setattr(quadruped, "contract", shorter)
+    ran = run()
+    assert (ran.fell.tolist(), ran.steps.tolist()) == ([False, True], [steps, steps])
+    assert [len(log[ACTION]) for log in ran.logs] == [steps, steps + 1]
+    assert shorter.fallen(ran.logs[1])[-2:].tolist() == [False, True]
+
+
 def test_the_worlds_torques_and_the_effort_are_mujocos(quadruped, base):
     conditions = {"motor_strength": 0.8, "weak_leg_strength": 0.5, "load_kg": 9}
     options = {"record": True, "film": True, "measure": True}
