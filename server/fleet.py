@@ -4,14 +4,14 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, Self, TypeAlias, get_args
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, select
 
-from covey.compliance import consent_check, exports, verification
+from covey.compliance import consent, consent_check, exports, verification
 from covey.compliance.ledger import Ledger, size
 from covey.compliance.tables.ledger import entries
 from covey.compliance.verification import Verified
@@ -179,7 +179,8 @@ class Fleet:
             verified = verification.verify(
                 ledger.stream, ledger.checkpoint(), key, earlier, progress
             )
-            if faults := consent_check.faults(connection):
+            noted = partial(self.vault.remembered, model=consent.Memory)
+            if faults := consent_check.faults(connection, noted):
                 raise RefusedError("; ".join(faults[:5]))
         return verified
 

@@ -203,6 +203,26 @@ def test_verification_finds_a_changed_table_even_after_erasure(embedded, fault, 
         embedded.fleet.verify_ledger()
 
 
+@pytest.mark.parametrize(
+    "tampering",
+    [
+        CONSENTS.update().filter_by(act="granted").values(subject="owner-1"),
+        CONSENTS.update().filter_by(act="withdrawn", purpose=TRAIN).values(purpose="record"),
+        CONSENTS.update().filter_by(act="withdrawn").values(decided=MORNING - DAY),
+        CONSENTS.delete().filter_by(act="withdrawn", purpose=TRAIN),
+    ],
+)
+def test_an_erased_subjects_records_cannot_be_changed_to_give_consent(embedded, tampering):
+    embedded.withdraw(embedded.add_robot(CLIPS, TRAIN), CLIPS, TRAIN)
+    with embedded.fleet.transaction() as ledger:
+        ledger.erase("owner-0")
+    embedded.fleet.verify_ledger()
+    with embedded.fleet.transaction() as ledger:
+        ledger.connection.execute(tampering)
+    with pytest.raises(RefusedError, match="were altered"):
+        embedded.fleet.verify_ledger()
+
+
 def test_verification_finds_a_changed_date(embedded):
     embedded.add_robot(CLIPS)
     with embedded.fleet.transaction() as ledger:

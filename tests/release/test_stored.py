@@ -40,6 +40,7 @@ class Stored(World):
         answers = self.expected["answers"]  # which gave a stopped run's plan as what it had spent
         for run in answers["train list"]["runs"][STOPPED - 1], answers[f"train show {STOPPED}"]:
             run["privacy"] |= {"epsilon": 4.651, "releases": 2}
+        answers["release verify 3.release"]["pinned"] = True  # by the fleet's root
         self.clock = SimulatedClock(datetime.fromisoformat(self.expected["time"]))
         self.schema_before = schema("fleet/fleet.db")
         self.fleet = Fleet(Path("fleet"), self.clock)
