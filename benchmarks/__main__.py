@@ -8,6 +8,7 @@ NAMES = (
     *("simulation", "round", "aggregation", "secure-sum", "redaction", "recorder", "reading"),
     *("validation", "runtime", "rollout", "ledger", "console"),
     *("crowd", "idle", "events", "replay", "sentences", "refinement"),  # these have no peer
+    "withdrawal",  # nor has this
 )
 
 if __name__ == "__main__":

@@ -148,18 +148,26 @@ def import_sheet(
     new_subjects: Annotated[
         bool, typer.Option("--new-subjects", help="Accept names that the fleet does not know.")
     ] = False,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A column, 'line 3' or a sheet that changes no decision. Repeat it for each.",
+        ),
+    ] = None,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
-    """Enter the decisions of a spreadsheet: all or none. It is safe to run twice."""
+    """Enter the decisions of a spreadsheet, if all of it is understood. It is safe to run twice."""
     from covey.core.files import check
     from covey.server import consent_import
     from covey.server.fleet import Fleet
 
     given = {"order": dates and dates.value, "timezone": timezone, "notice": notice}
+    reading = {"sheet": sheet, "encoding": encoding, "ignore": tuple(ignore or ())}
     options = check(
         consent_import.Options,
-        {**given, "sheet": sheet, "encoding": encoding, "new_subjects": new_subjects},
+        {**given, **reading, "new_subjects": new_subjects},
         "an option",
     )
     try:

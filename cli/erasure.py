@@ -1,13 +1,14 @@
 """covey erasure."""
 
 import json
+import sys
 from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from covey.cli.console import FleetFolder, Json, answer, progress_bars, show, table
+from covey.cli.console import FleetFolder, Json, answer, progress_bars, show, table, tell
 from covey.core.errors import InputError, RefusedError
 
 if TYPE_CHECKING:
@@ -47,6 +48,11 @@ def request(
     unverified: Annotated[
         bool, typer.Option("--unverified", help="Only restrict, until the identity is checked.")
     ] = False,
+    identity: Annotated[
+        str | None,
+        typer.Option("--identity-checked", metavar="HOW", help="Record that you checked who asks."),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first on a terminal.")] = False,
     site: Annotated[str | None, typer.Option(help="For a visitor: where they were.")] = None,
     since: Since = None,
     until: Until = None,
@@ -56,19 +62,32 @@ def request(
     """Enter a request. An erasure ends all consent, and cannot be undone."""
     from covey.server.rights import desk
 
+    server, visit = opened(fleet), period_of(since, until)
+    day = None if received is None else day_of(received, "--received")
+    if kind == "erasure" and not (unverified or yes) and sys.stdin.isatty():
+        _show_what_goes(server, subject, site, visit)
+        if identity is None:
+            question = "How did you check who is asking? (Leave it empty if you have not)"
+            identity = typer.prompt(question, "", show_default=False, err=True).strip() or None
+        unverified = identity is None
+        question = "Only restrict this until you have?" if unverified else "Erase this for good?"
+        typer.confirm(question, abort=True, err=True)
     made = desk.request(
-        opened(fleet),
+        server,
         subject,
         law,
         kind=kind,
-        received=None if received is None else day_of(received, "--received"),
+        received=day,
         channel=channel,
         verified=not unverified,
+        identity=identity,
         site=site,
-        visit=period_of(since, until),
+        visit=visit,
     )
     robots = ", ".join(dict.fromkeys(each.robot for each in made.spans)) or "no robot"
     text = f"Request {made.id} is due on {made.due}. It covers {robots}"
+    if unverified:
+        text += f". It waits for `covey erasure note {made.id} identity-checked HOW`"
     answer(as_json, _fields(made), text)
 
 
@@ -111,8 +130,9 @@ def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False)
         ("Request", f"{found.id}: {found.kind} under the {found.law.upper()}"),
         ("Subject", found.subject + (f", a visitor at {found.site}" if found.site else "")),
         ("Received", f"{found.received}" + (f", by {found.channel}" if found.channel else "")),
-        ("Due", found.due),
+        ("Due", f"{found.due}; the law's own deadline is {found.legal_deadline}"),
         ("Status", found.status),
+        ("Answered", found.answered or "not yet"),
     ]
     rows += [(f"  {each.day}", f"{each.step}: {each.note}") for each in found.events]
     for store, state in found.stores.items():
@@ -230,6 +250,24 @@ def export(
     answer(as_json, made.model_dump(mode="json"), f"{out}: {episodes}{made.clips} clips{left}")
 
 
+def _show_what_goes(fleet: "Fleet", subject: str, site: str | None, visit: "Period") -> None:
+    from covey.server.rights import desk, stores
+    from covey.server.rights.holds import in_words
+
+    with fleet.reading() as connection:
+        subject, spans = desk.scope_of(fleet.ledger(connection), subject, "erasure", site, visit)
+        target = stores.Target.whole("" if site else subject, spans)
+        counts = {
+            store.name: len(store.find(fleet, connection, target).going) for store in stores.every()
+        }
+    tell("subject", f"{subject}, a visitor at {site}" if site else f"{subject}, whose consent ends")
+    for span in spans:
+        tell("to erase", f"the logs of {span.robot}, {in_words(span.period)}")
+    for store, count in counts.items():
+        if count:
+            tell("to erase", f"{store} on the server: up to {count:,}")
+
+
 def opened(path: Path) -> "Fleet":
     from covey.server.fleet import Fleet
 
@@ -265,12 +303,15 @@ def _time(text: str | None, option: str, of_a_day: time) -> datetime | None:
 
 
 def _fields(request: "Request") -> dict[str, object]:
-    return request.model_dump(mode="json") | {"status": request.status}
+    return request.model_dump(mode="json") | {
+        "status": request.status,
+        "answered": request.answered and str(request.answered),
+    }
 
 
 def _print(requests: list["Request"], as_json: bool) -> None:
     if as_json:
         print(json.dumps({"requests": list(map(_fields, requests))}))
     else:
-        rows = ((r.id, r.kind, r.subject, r.law, r.due, r.status) for r in requests)
-        table(("REQUEST", "KIND", "SUBJECT", "LAW", "DUE", "STATUS"), rows)
+        rows = ((r.id, r.kind, r.subject, r.law, r.due, r.status, r.answered) for r in requests)
+        table(("REQUEST", "KIND", "SUBJECT", "LAW", "DUE", "STATUS", "ANSWERED"), rows)

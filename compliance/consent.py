@@ -11,12 +11,12 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, Field
 from sqlalchemy import ColumnElement, Connection, select
 
+from covey.compliance import requests
 from covey.compliance.history import Act, History, Record
 from covey.compliance.ledger import Ledger
 from covey.compliance.tables.consent import consent_remarks, consents
 from covey.core.consent import Method, Purpose
-from covey.core.errors import InputError
-from covey.core.progress import Progress, silent
+from covey.core.errors import InputError, RefusedError
 from covey.core.values import Label, Value, sha256
 
 CLOSING, OPENING = "consent-closing", "consent-opening"  # the kinds of its notes in the vault
@@ -45,6 +45,11 @@ PLAIN = Terms()
 
 
 def grant(ledger: Ledger, subject: str, *purposes: Purpose, terms: Terms = PLAIN) -> None:
+    if erasure := requests.open_erasure(ledger.connection, subject):
+        raise RefusedError(
+            f"their erasure {erasure.id} is {erasure.status}; "
+            "record new consent once it is complete"
+        )
     if terms.until and terms.until <= ledger.clock.now():
         raise InputError(f"consent until {terms.until:%F %R} is over already; give a later end")
     shared = terms.model_dump(include={"method", "notice", "until"})
@@ -111,16 +116,23 @@ def histories(connection: Connection, *where: ColumnElement[bool]) -> defaultdic
 
 
 def enter(
-    ledger: Ledger, decisions: Sequence[tuple[Record, Terms]], progress: Progress = silent
+    ledger: Ledger,
+    decisions: Sequence[tuple[Record, Terms]],
+    shortening: Collection[str] | None = None,
 ) -> None:
-    """The vault has them before the transaction commits, so no crash can lose a withdrawal."""
+    """The vault has them before the transaction commits, so no crash can lose a withdrawal.
+
+    A caller that has read the histories may give the ids of the grants that shorten a consent.
+    """
     records, notes = [record for record, _ in decisions], defaultdict(list)
     known = cache(partial(history, ledger.connection))
-    for each in records:
-        shortens = each.until and known(each.subject).is_shortened_by(each)
-        closes = shortens or each.act in ("withdrawn", "restricted")
-        notes[CLOSING if closes else OPENING].append(each)
-    store(ledger, records, progress)
+    if shortening is None:
+        ending = [record for record in records if record.until]
+        shortening = {grant.id for grant in ending if known(grant.subject).is_shortened_by(grant)}
+    for record in records:
+        closes = record.id in shortening or record.act in ("withdrawn", "restricted")
+        notes[CLOSING if closes else OPENING].append(record)
+    store(ledger, records)
     for kind, noted in notes.items():
         ledger.remember(kind, secrets.token_hex(16), Memory(records=tuple(noted)))
     remarks = [
@@ -132,7 +144,7 @@ def enter(
         ledger.connection.execute(consent_remarks.insert(), remarks)
 
 
-def store(ledger: Ledger, records: Sequence[Record], progress: Progress = silent) -> None:
+def store(ledger: Ledger, records: Sequence[Record]) -> None:
     """Into the table and the ledger, whose entry commits to every field."""
     rows = []
     for (subject, act), group in groupby(records, lambda each: (each.subject, each.act)):
@@ -144,7 +156,6 @@ def store(ledger: Ledger, records: Sequence[Record], progress: Progress = silent
             records=[sha256(each.to_json()) for each in alike],
         )
         rows += [each.model_dump() | {"entry": entry} for each in alike]
-        progress("Decisions", len(rows), len(records))
     if rows:
         ledger.connection.execute(consents.insert(), rows)
 

@@ -8,7 +8,9 @@
 """
 
 import secrets
-from collections.abc import Iterable, Sequence
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Iterable
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Annotated, Literal, TypeAlias
 
@@ -43,14 +45,33 @@ class Record(Value):
 class History:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         """`records` come in the order of their entry."""
-        self.records: Sequence[Record] = sorted(records, key=_rank)
+        self.records = sorted(records, key=_rank)
+        self._by_purpose = defaultdict[Purpose | None, list[Record]](list)
+        for record in self.records:
+            self._by_purpose[record.purpose].append(record)
+
+    def add(self, record: Record) -> None:
+        """Take in a record that was entered after all the others."""
+        for records in self.records, self._by_purpose[record.purpose]:
+            insort(records, record, key=_rank)
 
     def last(self, purpose: Purpose, at: datetime | None = None) -> Record | None:
         """The decision that counts: of all, or of those in force by `at`."""
-        for each in reversed(self.records):
-            if each.purpose == purpose and (at is None or each.since <= at):
-                return each
+        for record in reversed(self._by_purpose[purpose]):
+            if at is None or record.since <= at:
+                return record
         return None
+
+    def unbroken_since(self, purpose: Purpose, at: datetime) -> datetime | None:
+        """When the consent that stands at `at` began. A grant that confirms it changes nothing."""
+        own, began = self._by_purpose[purpose], None
+        for since in sorted({record.since for record in own if record.since <= at}, reverse=True):
+            last = self.last(purpose, since)
+            ends = last.until if last and last.until else _NEVER
+            if not last or last.act != "granted" or (ends < began if began else ends <= at):
+                break
+            began = since
+        return began
 
     def grants(self, now: datetime) -> dict[Purpose, Record]:
         """Every record counts, so that a clock that is set back undoes no withdrawal."""

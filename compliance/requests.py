@@ -38,6 +38,7 @@ class Event(Value):
     day: date
     note: Words  # how, why or who
     by: Label | None = None  # the console's user who recorded it
+    final: bool | None = None  # of a reply: the work was done by then. Format 1 does not say
 
 
 class Span(Value):
@@ -79,7 +80,7 @@ class Scan(Value):
 
 
 class Request(Value):
-    format: Literal[1, 2] = 2  # in 2, a robot's answer may count its episodes
+    format: Literal[1, 2] = 2  # in 2, a robot's answer may count its episodes, and a reply be final
     id: str
     kind: Kind
     subject: Label
@@ -123,6 +124,38 @@ class Request(Value):
     @property
     def erases(self) -> bool:
         return self.kind == "erasure" and self.verified and self.is_open
+
+    @property
+    def is_own_erasure(self) -> bool:
+        """An open erasure of a subject, and not of a visit. It leaves no room for new consent."""
+        return self.kind == "erasure" and self.is_open and self.site is None
+
+    @property
+    def answered(self) -> date | None:
+        """The day of the refusal or the final reply. Until then, the deadline runs."""
+        return min(
+            (
+                event.day
+                for event in self.events
+                if event.step == "refused" or (event.step == "replied" and self._is_final(event))
+            ),
+            default=None,
+        )
+
+    @property
+    def legal_deadline(self) -> date:
+        """An extension gives time to act. Under GDPR Article 12(4) it gives none to refuse."""
+        is_extended = bool(self.last("extended")) and not (
+            self.law == "gdpr" and self.last("refused")
+        )
+        return legal_date(self.received, self.law, extended=is_extended)
+
+    def was_done_by(self, day: date) -> bool:
+        """Whether a reply on that day could give the outcome. A hold is an outcome."""
+        return self.completed.date() <= day if self.completed else self.status == "held"
+
+    def _is_final(self, reply: Event) -> bool:
+        return self.was_done_by(reply.day) if reply.final is None else reply.final
 
     @property
     def obstacles(self) -> list[str]:
@@ -181,6 +214,21 @@ def listed(
         query = query.where(requests.c.closed.is_(None))
     records = connection.scalars(query.limit(limit).offset(offset))
     return [Request.model_validate_json(each) for each in records]
+
+
+def unanswered(connection: Connection) -> list[Request]:
+    """Those whose deadline still runs, done or not, by due date."""
+    record = requests.c.record  # a quotation mark in users' text is escaped, so it cannot match
+    settled = record.contains('"final":true') | record.contains('"step":"refused"')
+    query = select(record).where(~settled).order_by(requests.c.due, requests.c.id)
+    found = map(Request.model_validate_json, connection.scalars(query).all())
+    return [request for request in found if not request.answered]
+
+
+def open_erasure(connection: Connection, subject: str) -> Request | None:
+    """The subject's own erasure that is not yet complete, if there is one."""
+    theirs = listed(connection, subject=subject, active=True)
+    return next((request for request in theirs if request.is_own_erasure), None)
 
 
 def find(connection: Connection, name: str) -> Request:

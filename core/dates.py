@@ -15,6 +15,9 @@ Order: TypeAlias = Literal["dmy", "mdy", "ymd"]
 
 _NUMERIC = re.compile(r"(\d{1,4})([-/. ]) ?(\d{1,2})\2 ?(\d{1,4})(?![\d:])\.?(.*)", re.ASCII)
 _EAST_ASIAN = re.compile(r"(\d{4}) ?[年년] ?(\d+) ?[月월] ?(\d+) ?[日일]")
+_TIME_OF_DAY = re.compile(
+    r"|[T ,]*(at )?\d[\d:.,hms]* ?([ap]\.?m\.?)? ?(Z|UTC|GMT|[-+]\d\d?(:?\d\d)?)?", re.IGNORECASE
+)
 _SHEET_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
 _YEARS = range(1970, 9999)
 
@@ -77,6 +80,8 @@ def _spelled_out(text: str, order: Order | None, remedy: str) -> str:
             if order and _readings(found):
                 raise InputError(f"{text[:60]!r} is not in the order {order}; write YYYY-MM-DD")
             raise ValueError
+        if not _TIME_OF_DAY.fullmatch(found[5]):  # dateutil would take a second date for one
+            raise ValueError
         return f"{days[0]}{found[5]}"
     if re.fullmatch(r"[2-7]\d{4}([.,]\d+)?", text):  # a spreadsheet's count of days
         days_s = round(float(text.replace(",", ".")) * 86_400)
@@ -86,10 +91,11 @@ def _spelled_out(text: str, order: Order | None, remedy: str) -> str:
         return datetime.fromtimestamp(int(text[:10]), UTC).isoformat()
     if len(text) > 60 or not re.search(r"^(19|20)\d{6}(T|$)|[A-Za-z]{3}", text):
         raise ValueError
-    if re.search(r"\d[-/.]\d+[-/.]\d", text) and (words := re.match(r"[A-Za-z]+[,.]* ", text)):
-        return _spelled_out(text[words.end() :], order, remedy)  # after the day of the week
     if re.search(r"\d[-/.]\d+[-/.]\d", text):
-        raise ValueError
+        word = re.match(r"([A-Za-z]+)[,.]* ", text)
+        if not word or parser.parserinfo().weekday(word[1]) is None:
+            raise ValueError
+        return _spelled_out(text[word.end() :], order, remedy)
     return text
 
 

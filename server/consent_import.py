@@ -1,29 +1,37 @@
-"""Enter the decisions of a spreadsheet: all of them or none, and none twice."""
+"""Enter the decisions of a spreadsheet: none if it has a fault, and none twice.
+
+They go in by short transactions, so that other writers get their turns. Withdrawals go first, and
+then each subject's newest grants. So an import that is cut short allows nothing that the whole
+would not, beyond what was allowed before.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from pydantic import ValidationError
-from sqlalchemy import Connection
+from sqlalchemy import Connection, func, select
 
-from covey.compliance import consent, consent_sheet, notices
-from covey.compliance.consent import Terms
+from covey.compliance import consent, consent_layout, consent_sheet, notices, requests
+from covey.compliance.consent_layout import Ignored
 from covey.compliance.consent_sheet import Answer, Reading
 from covey.compliance.history import History, Record
+from covey.compliance.tables.consent import consents
 from covey.core import dates, sheets
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.progress import Progress, silent
 from covey.core.text.names import folded
-from covey.core.values import Value, describe, sha256
+from covey.core.values import Label, Value, describe, sha256
+from covey.server import consent_memory
 from covey.server.fleet import Fleet
 from covey.server.rights import spellings
 
 Effect: TypeAlias = Literal["in force", "superseded", "expired", "known", "left out"]
+_AT_A_TIME = 250  # answers in one transaction
 
 
 class Options(Value):
@@ -33,6 +41,7 @@ class Options(Value):
     encoding: str | None = None
     notice: str | None = None  # for rows that name none
     new_subjects: bool = False
+    ignore: tuple[str, ...] = ()  # what the officer knows to change no decision
 
 
 class Change(Value):
@@ -52,6 +61,10 @@ class Imported(Value):
     warnings: tuple[str, ...]
 
 
+class _Named(Value):
+    subject: Label
+
+
 class FaultsError(InputError):
     """All that is wrong with a sheet, each with its line."""
 
@@ -66,77 +79,174 @@ def import_sheet(
     options: Options = Options(),  # noqa: B008
     *,
     dry_run: bool = False,
+    name: str | None = None,
     progress: Progress = silent,
 ) -> Imported:
-    reading = _read(path, options)
+    """Check a whole sheet, and then enter it. `name` is the file's own, if `path` is a copy."""
+    reading = _read(path, options, name or path.name)
+    answers = _checked(fleet, path, reading, options)
+    planner = _Planner(answers, reading.warnings)
+    batches = [answers[at : at + _AT_A_TIME] for at in range(0, len(answers), _AT_A_TIME)]
     if dry_run:
-        with fleet.reading() as connection:
-            changes, new = _plan(connection, fleet.clock.now(), path, reading, options)
+        for batch in batches:
+            with fleet.reading() as connection:
+                planner.decide(connection, fleet.clock.now(), batch)
     else:
-        with fleet.transaction() as ledger:
-            changes, new = _plan(ledger.connection, fleet.clock.now(), path, reading, options)
-            consent.enter(ledger, new, progress)
-    warnings = reading.warnings + [
-        f"line {each.line}: a yes with no date cannot replace the last decision on {each.purpose}"
-        for each in changes
-        if each.effect == "left out"
-    ]
-    return Imported(dry_run=dry_run, entered=len(new), changes=changes, warnings=tuple(warnings))
+        with consent_memory.importing(fleet, sha256(path.read_bytes())):
+            for batch in batches:
+                with fleet.transaction() as ledger:
+                    new = planner.decide(ledger.connection, fleet.clock.now(), batch)
+                    consent.enter(ledger, new, planner.shortening)
+                    planner.catch_up(ledger.connection, own=True)
+                progress("Decisions", len(planner.outcomes), len(answers))
+    return Imported(
+        dry_run=dry_run,
+        entered=sum(not skipped for _, _, skipped in planner.outcomes),
+        changes=planner.changes(fleet.clock.now()),
+        warnings=tuple(planner.warnings),
+    )
 
 
-def _read(path: Path, options: Options) -> Reading:
-    local = dates.zone(options.timezone)
+def _read(path: Path, options: Options, name: str) -> Reading:
+    local, ignored = dates.zone(options.timezone), Ignored(options.ignore)
     sheet = sheets.read(
         path,
-        consent_sheet.is_header,
-        consent_sheet.HEADER,
+        consent_layout.is_header,
+        consent_layout.HEADER,
         sheet=options.sheet,
         encoding=options.encoding,
     )
-    try:
-        reading = consent_sheet.read(sheet, options.order, local, options.notice)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    reading = consent_sheet.read(sheet, options.order, local, options.notice, ignored)
+    reading.silent = {line: text for line, text in reading.silent.items() if not ignored.has(text)}
+    only_grants = {answer.agrees for answer in reading.answers} == {True}
+    if not ignored.has(name) and only_grants and consent_layout.refuses(name):
+        doubt = "the file's name speaks against consent, yet every row gives it"
+        remedy = f"say no in a column, {consent_layout.or_ignore(name)}"
+        reading.faults.append((sheet.header_line, f"{doubt}; {remedy}"))
+    reading.warnings += [f"there is no {unused!r} to ignore" for unused in ignored.unused()]
     if not (reading.answers or reading.faults):
         raise InputError(f"{path}: no row below the header gives an answer; is it the right file?")
     return reading
 
 
-def _plan(
-    connection: Connection, now: datetime, path: Path, reading: Reading, options: Options
-) -> tuple[tuple[Change, ...], list[tuple[Record, Terms]]]:
-    faults, versions = list(reading.faults), list(notices.listed(connection))
-    answers = list(_named(reading.answers, connection, options, faults))
+def _checked(fleet: Fleet, path: Path, reading: Reading, options: Options) -> list[Answer]:
+    """The answers, in the order in which to enter them. Raises `FaultsError`."""
+    faults, now = list(reading.faults), fleet.clock.now()
+    with fleet.reading() as connection:
+        versions, known = list(notices.listed(connection)), spellings.known(connection)
+        answers = list(_named(reading.answers, connection, options, faults))
     faults += _contradictions(answers)
-    histories, new, outcomes = consent.histories(connection), [], []
-    for answer in sorted(answers, key=lambda each: (each.subject, not each.when, each.agrees)):
-        history = histories[answer.subject]
+    for answer in answers:
+        notice = answer.terms.notice if answer.agrees else None
+        found = notices.fault(versions, notice), _fault_in_time(answer, now)
+        faults += [(answer.line, fault) for fault in found if fault]
         try:
-            record = _record(answer, history, now)
+            _Named(subject=answer.subject)
         except ValidationError as error:
             faults.append((answer.line, describe(error)))
-            continue
-        found = notices.fault(versions, record.notice), _fault_in_time(answer, now)
-        faults += [(answer.line, each) for each in found if each]
-        if not (skipped := _skipped(answer, record, history)):
-            histories[answer.subject] = History([*history.records, record])
-            new.append((record, answer.terms))
-        outcomes.append((answer, record, skipped))
+    subjects = {*map(folded, known), *(folded(answer.subject) for answer in answers)}
+    for line, text in reading.silent.items():
+        if folded(text) not in subjects:
+            faults += consent_layout.doubt_of_text(line, [text])
+        reading.warnings.append(f"line {line} gives no answer, and was left out")
     if faults:
         raise FaultsError(path, faults)
-    changes = [
-        Change(
-            line=answer.line,
-            subject=answer.subject,
-            purpose=answer.purpose,
-            act="granted" if answer.agrees else "withdrawn",
-            decided=answer.when and answer.when.start,
-            until=record.until,
-            effect=skipped or _effect(answer.purpose, record, histories[answer.subject], now),
-        )
-        for answer, record, skipped in outcomes
-    ]
-    return tuple(sorted(changes, key=lambda each: (each.line, each.purpose))), new
+    return sorted(answers, key=_turn)
+
+
+def _turn(answer: Answer) -> tuple[bool, str, bool, float]:
+    newest_first = -answer.when.start.timestamp() if answer.when else 0
+    return answer.agrees, answer.subject, not answer.when, newest_first
+
+
+class _Planner:
+    """Decides batch after batch. It reads each history once, and then only what others entered."""
+
+    def __init__(self, answers: Sequence[Answer], warnings: Sequence[str]) -> None:
+        self.outcomes: list[tuple[Answer, Record, Effect | None]] = []  # with why it was skipped
+        self.shortening: set[str] = set()
+        self.warnings = list(warnings)
+        self._histories: dict[str, History] = {}
+        self._ids: set[str] = set()
+        self._seen = 0  # the number of the last record
+        self._newest_grant = {
+            (answer.subject, answer.purpose): answer.when.start
+            for answer in reversed(answers)
+            if answer.agrees and answer.when
+        }
+
+    def decide(
+        self, connection: Connection, now: datetime, batch: Sequence[Answer]
+    ) -> list[tuple[Record, consent.Terms]]:
+        """The records to enter."""
+        self.catch_up(connection)
+        unread = {answer.subject for answer in batch} - self._histories.keys()
+        read = consent.histories(connection, consents.c.subject.in_(unread))
+        self._histories |= {subject: read[subject] for subject in unread}
+        self._ids.update(record.id for history in read.values() for record in history.records)
+        active = requests.listed(connection, active=True)
+        erasing = {request.subject for request in active if request.is_own_erasure}
+        new = []
+        for answer in batch:
+            history = self._histories[answer.subject]
+            record = _record(answer, history, now)
+            if not (skipped := self._skipped(answer, record, answer.subject in erasing)):
+                if record.until and history.is_shortened_by(record):
+                    self.shortening.add(record.id)
+                self._add(record)
+                new.append((record, answer.terms))
+            self.outcomes.append((answer, record, skipped))
+        return new
+
+    def catch_up(self, connection: Connection, *, own: bool = False) -> None:
+        """Take in the records since the last call, unless they are this import's `own`."""
+        if self._histories and not own:
+            newer = consent.histories(connection, consents.c.number > self._seen)
+            for subject in newer.keys() & self._histories.keys():
+                for record in newer[subject].records:
+                    self._add(record)
+        self._seen = connection.scalar(select(func.max(consents.c.number))) or 0
+
+    def changes(self, now: datetime) -> tuple[Change, ...]:
+        changes = [
+            Change(
+                line=answer.line,
+                subject=answer.subject,
+                purpose=answer.purpose,
+                act="granted" if answer.agrees else "withdrawn",
+                decided=answer.when and answer.when.start,
+                until=record.until,
+                effect=skipped
+                or _effect(answer.purpose, record, self._histories[answer.subject], now),
+            )
+            for answer, record, skipped in self.outcomes
+        ]
+        return tuple(sorted(changes, key=lambda change: (change.line, change.purpose, change.act)))
+
+    def _add(self, record: Record) -> None:
+        self._histories[record.subject].add(record)
+        self._ids.add(record.id)
+
+    def _skipped(self, answer: Answer, record: Record, is_erasing: bool) -> Effect | None:
+        """An answer with no date cannot be recognised, so it is compared with the last decision."""
+        if record.id in self._ids:
+            return "known"
+        if answer.agrees and is_erasing:
+            return self._left_out(answer, "no yes is entered until their erasure is complete")
+        if answer.when or (last := self._histories[answer.subject].last(answer.purpose)) is None:
+            return None
+        is_same = (last.act, last.until, last.notice) == (record.act, record.until, record.notice)
+        if not answer.agrees:  # it must also outrank the sheet's grants, which come later
+            granted = self._newest_grant.get((answer.subject, answer.purpose))
+            return "known" if is_same and not (granted and granted > last.decided) else None
+        if is_same:
+            return "known"
+        cause = f"a yes with no date cannot replace the last decision on {answer.purpose}"
+        return self._left_out(answer, cause)
+
+    def _left_out(self, answer: Answer, cause: str) -> Effect:
+        self.warnings.append(f"line {answer.line}: {cause}")
+        return "left out"
 
 
 def _named(
@@ -199,17 +309,6 @@ def _record(answer: Answer, history: History, now: datetime) -> Record:
             {"decided": when.start} if answer.agrees else {"decided": last, "since": when.start}
         )
     return Record.model_validate({**fields, **times, "method": terms.method})
-
-
-def _skipped(answer: Answer, record: Record, history: History) -> Effect | None:
-    """An answer with no date cannot be recognised, so it is compared with the last decision."""
-    if answer.when:
-        return "known" if any(each.id == record.id for each in history.records) else None
-    if (last := history.last(answer.purpose)) is None:
-        return None
-    if (last.act, last.until, last.notice) == (record.act, record.until, record.notice):
-        return "known"
-    return "left out" if answer.agrees else None
 
 
 def _effect(purpose: Purpose, record: Record, history: History, now: datetime) -> Effect:

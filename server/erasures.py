@@ -132,6 +132,10 @@ def _erase(fleet: Fleet, name: str) -> None:
     with fleet.transaction() as ledger:
         found = requests.find(ledger.connection, name)
         if _is_last_pass(found, Target.of(ledger.connection, found)):
+            if standing := consent.history(ledger.connection, found.subject).grants(
+                fleet.clock.now()
+            ):
+                consent.withdraw(ledger, found.subject, *standing)  # 0.1.0 took grants meanwhile
             consent.lift(ledger, found.subject, desk.reason(found))  # its entry must be erased too
     steps = {store.name: partial(_erase_store, fleet, name, store) for store in stores.every()}
     steps[rules.STRAYS] = partial(_erase_strays, fleet, name)

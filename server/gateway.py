@@ -112,8 +112,9 @@ class FleetGateway:
         if data is not None:
             try:
                 self._keep_clip(data)
-            except InputError:
-                uploads.forget(chunk.sha256)
+            except InputError as error:
+                if not isinstance(error, StorageError):  # or the robot need not send it all again
+                    uploads.forget(chunk.sha256)
                 raise
         uploads.forget(chunk.sha256)
         return chunk.size

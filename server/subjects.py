@@ -32,6 +32,7 @@ class Standing(Value):
     subject: str
     at: datetime
     purposes: tuple[Purpose, ...]  # that they agree to, restricted or not
+    since: dict[Purpose, datetime]  # from when each of those has stood without a break
     restrictions: tuple[str, ...]
     decisions: tuple[Decision, ...]  # that count, one for each purpose that has any
     history: tuple[Decision, ...]  # all that there are, in the order that they were made
@@ -156,10 +157,13 @@ def standing(fleet: Fleet, subject: str, at: datetime | None = None) -> Standing
         for each in history.records
     }
     counting = (history.last(purpose, at) for purpose in Purpose)
+    purposes = sorted(history.grants_at(at) if at else history.grants(now))
+    began = {purpose: history.unbroken_since(purpose, at or now) for purpose in purposes}
     return Standing(
         subject=subject,
         at=at or now,
-        purposes=tuple(sorted(history.grants_at(at) if at else history.grants(now))),
+        purposes=tuple(purposes),
+        since={purpose: time for purpose, time in began.items() if time},
         restrictions=tuple(history.restrictions(at)),
         decisions=tuple(decisions[each.id] for each in counting if each),
         history=tuple(decisions.values()),

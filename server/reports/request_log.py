@@ -26,7 +26,7 @@ class Line(Value):
     channel: str | None
     received: date
     due: date
-    legal_date: date  # with any extension
+    legal_date: date  # with any extension that counts
     acknowledged: date | None
     identity_checked: date | None
     extended: date | None
@@ -36,16 +36,20 @@ class Line(Value):
     reply: str | None
     refused: date | None
     ground_of_refusal: str | None
-    late: bool  # it was neither answered nor refused by the legal date
+    late: bool  # it had neither its final reply nor a refusal by the legal date
 
 
 def lines(fleet: Fleet, months: int = MONTHS, *, personal: bool = True) -> list[Line]:
-    """Those that are open, or in which anything happened in the last `months`."""
+    """Those that are open or unanswered, or in which anything happened in the last `months`."""
     today = fleet.clock.now().date()
     with fleet.reading() as connection:
         found = requests.listed(connection)
     first = requests.months_after(today, -months)
-    recent = [_line(each, today) for each in found if each.is_open or _last_day(each) >= first]
+    recent = [
+        _line(each, today)
+        for each in found
+        if each.is_open or not each.answered or _last_day(each) >= first
+    ]
     hidden = {} if personal else dict.fromkeys(_PERSONAL)
     recent.sort(key=lambda each: (each.received, each.id))
     return [each.model_copy(update=hidden) for each in recent]
@@ -77,8 +81,6 @@ def _line(request: Request, today: date) -> Line:
         return event.day if (event := request.last(step)) else None
 
     reply, refusal = request.last("replied"), request.last("refused")
-    legal = requests.legal_date(request.received, request.law, extended=bool(day("extended")))
-    answers = [each.day for each in request.events if each.step in ("replied", "refused")]
     return Line(
         id=request.id,
         subject=request.subject,
@@ -87,7 +89,7 @@ def _line(request: Request, today: date) -> Line:
         channel=request.channel,
         received=request.received,
         due=request.due,
-        legal_date=legal,
+        legal_date=request.legal_deadline,
         acknowledged=day("acknowledged"),
         identity_checked=day("identity checked"),
         extended=day("extended"),
@@ -97,7 +99,7 @@ def _line(request: Request, today: date) -> Line:
         reply=reply.note if reply else None,
         refused=day("refused"),
         ground_of_refusal=refusal.note if refusal else None,
-        late=min(answers, default=today) > legal,
+        late=(request.answered or today) > request.legal_deadline,
     )
 
 

@@ -2,41 +2,43 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import date, datetime, timedelta
 
+from sqlalchemy import Connection
+
 from covey.compliance import requests
-from covey.compliance.requests import Request
 from covey.core.checkup import Caution
 from covey.core.errors import RefusedError
 from covey.server import alerts
 from covey.server.fleet import Fleet
 from covey.server.rights import records
-from covey.server.rights.records import Hold
 
 STOPPED_AFTER = timedelta(hours=1)
 _WARNINGS_DAYS = 1, 7
 _LOOK_EVERY_S = 60
 
 
-def concerns(
-    active: Sequence[Request], holds: Sequence[Hold], today: date
-) -> Iterator[tuple[str, str, str]]:
+def concerns(connection: Connection, today: date) -> Iterator[tuple[str, str, str]]:
     """Each with its kind, and what makes it new. They name no person and no robot."""
-    for each in active:
-        left, what = (each.due - today).days, f"The {each.kind} request {each.id}"
-        if not each.is_open:
-            continue
-        if failed := sorted(name for name, store in each.stores.items() if store.failure):
-            yield "erasure.failing", f"{each.id} {today}", f"{what} fails in: {', '.join(failed)}."
-        if each.status == "held" and each.last("replied"):
-            continue
+    for request in requests.listed(connection, active=True):
+        failed = sorted(name for name, store in request.stores.items() if store.failure)
+        if failed and request.is_open:
+            text = f"The {request.kind} request {request.id} fails in: {', '.join(failed)}."
+            yield "erasure.failing", f"{request.id} {today}", text
+    for request in requests.unanswered(connection):
+        left, once = (request.due - today).days, f"{request.id} {request.due}"
+        what = f"The {request.kind} request {request.id}"
+        state = f"is {request.status}" if request.is_open else "has had no final reply"
         if left < 0:
-            yield "request.overdue", f"{each.id} {each.due}", f"{what} was due on {each.due}."
+            yield "request.overdue", once, f"{what} was due on {request.due}, and {state}."
         elif warning := next((days for days in _WARNINGS_DAYS if left <= days), None):
-            text = f"{what} is due on {each.due}, and is {each.status}."
-            yield "request.due", f"{each.id} {each.due} {warning}", text
-    for hold in holds:
+            yield (
+                "request.due",
+                f"{once} {warning}",
+                f"{what} is due on {request.due}, and {state}.",
+            )
+    for hold in records.listed_holds(connection):
         if hold.review <= today:
             text = f"The legal hold {hold.id} was to be reviewed on {hold.review}."
             yield "hold.review", f"{hold.id} {hold.review}", text
@@ -44,8 +46,7 @@ def concerns(
 
 def warn(fleet: Fleet) -> None:
     with fleet.reading() as connection:
-        active, holds = requests.listed(connection, active=True), records.listed_holds(connection)
-        found = concerns(active, holds, fleet.clock.now().date())
+        found = list(concerns(connection, fleet.clock.now().date()))
         news = [each for each in found if not alerts.was_told(connection, *each[:2])]
     for kind, once, text in news:
         with fleet.database.writing() as connection:
@@ -89,8 +90,7 @@ def examine(fleet: Fleet) -> str:
     """For `covey doctor`. If a running server's sweep has stopped, its monitor says so too."""
     now, last = fleet.clock.now(), last_sweep(fleet)
     with fleet.reading() as connection:
-        active, holds = requests.listed(connection, active=True), records.listed_holds(connection)
-    found = list(concerns(active, holds, now.date()))
+        found, waiting = list(concerns(connection, now.date())), requests.unanswered(connection)
     texts = [text for _, _, text in found]
     if last and now - last > STOPPED_AFTER:
         texts.insert(0, f"No sweep has finished since {last:%F %R} UTC; try `covey erasure run`.")
@@ -99,4 +99,4 @@ def examine(fleet: Fleet) -> str:
     if texts:
         raise Caution(" ".join(texts))
     swept = f"the last sweep was at {last:%F %R} UTC" if last else "there has been no sweep yet"
-    return f"{sum(each.is_open for each in active)} requests are open, and {swept}"
+    return f"{len(waiting)} requests await their reply, and {swept}"

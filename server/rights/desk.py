@@ -34,20 +34,23 @@ def request(
     received: date | None = None,
     channel: str | None = None,
     verified: bool = True,
+    identity: str | None = None,
     site: str | None = None,
     visit: Period = scope.ALWAYS,
 ) -> Request:
-    """A visitor's names a `site` and a `visit`. Until it is `verified`, it only restricts."""
+    """A visitor's names a `site` and a `visit`. Until it is `verified`, it only restricts.
+
+    `identity` says how it was checked who is asking. Without it, no such check is recorded.
+    """
     now = fleet.clock.now()
     received = received or now.date()
     if not now.date() - _OLDEST <= received <= now.date() + timedelta(days=1):  # east of UTC
         raise InputError(f"it cannot have been received on {received}; today is {now.date()}")
-    check(_Named, {"subject": subject}, "the name")
+    if identity is not None and not verified:
+        raise InputError("an identity cannot be both checked and unverified; say one of them")
+    checked = {"step": "identity checked", "day": max(received, now.date()), "note": identity}
     with fleet.transaction() as ledger:
-        subject = spellings.of(ledger.connection, subject)
-        if site is None:
-            spellings.require_decided(ledger.connection, subject)
-        spans = _spans(ledger, subject, site, visit)
+        subject, spans = scope_of(ledger, subject, kind, site, visit)
         fields = {
             "id": secrets.token_hex(8),
             "kind": kind,
@@ -61,10 +64,30 @@ def request(
             "verified": verified,
             "site": site,
             "spans": spans,
+            "events": [] if identity is None else [checked | {"by": fleet.actor}],
         }
         made = check(Request, fields, "the request")
         ledger.append(f"{kind}.requested", request=made.id, law=law, due=made.due)
+        if identity is not None:
+            ledger.append("request.identity_checked", request=made.id, due=made.due)
         return settle(fleet, ledger, _begun(ledger, made) if verified else made)
+
+
+def scope_of(
+    ledger: Ledger, subject: str, kind: Kind, site: str | None, visit: Period
+) -> tuple[str, list[Span]]:
+    """Give the subject and the times that a request would cover, or refuse it. It only reads."""
+    check(_Named, {"subject": subject}, "the name")
+    subject = spellings.of(ledger.connection, subject)
+    if site is None:
+        spellings.require_decided(ledger.connection, subject)
+    spans = _spans(ledger, subject, site, visit)
+    for other in requests.listed(ledger.connection, subject=subject, active=True):
+        is_same = other.is_own_erasure if site is None else set(spans) == set(other.spans)
+        if kind == other.kind == "erasure" and other.is_open and is_same:
+            remedy = "" if other.verified else "; it goes ahead once you note the identity check"
+            raise RefusedError(f"this erasure is entered already, as request {other.id}{remedy}")
+    return subject, spans
 
 
 def note(fleet: Fleet, name: str, step: Step, words: str, day: date | None = None) -> Request:
@@ -84,6 +107,8 @@ def note(fleet: Fleet, name: str, step: Step, words: str, day: date | None = Non
                 raise InputError(
                     f"{words!r} is not among its recipients: {', '.join(names) or 'none'}"
                 )
+        if step == "replied":
+            event = event.model_copy(update={"final": found.was_done_by(event.day)})
         found = found.but(events=(*found.events, event))
         if step == "identity checked" and not found.verified:
             found = _begun(ledger, found.but(verified=True))
@@ -185,7 +210,7 @@ def objection(request: Request, event: Event) -> str | None:
     if step.startswith("identity") and request.status == "refused":
         return "was refused; enter a new one"
     if step == "identity not shown" and request.verified:
-        return "was entered as verified, and has been acted on"
+        return "was not entered as unverified, and has been acted on"
     if step == "refused" and request.erases:
         return "is being carried out; to keep some of the data, place a hold"
     if step == "extended" and request.last("extended"):

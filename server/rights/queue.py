@@ -15,10 +15,6 @@ from covey.server.rights.recipients import Recipient
 from covey.server.rights.records import Hold
 
 SOON_DAYS = 7
-# A quotation mark in users' text is escaped in the record, so only a step can match.
-_ANSWERED = table.c.record.contains('"step":"replied"') | table.c.record.contains(
-    '"step":"refused"'
-)
 
 
 class Queued(Value):
@@ -50,13 +46,6 @@ class Summary(Value):
     sweep_stopped: bool
 
 
-def is_timed(request: Request) -> bool:
-    """Whether its due date still binds. A held erasure's does not, once they have been told."""
-    if request.status == "refused":
-        return False
-    return not request.last("replied") or request.status in ("unverified", "pending")
-
-
 def next_for(request: Request) -> str | None:
     if request.status == "unverified":
         return "check their identity"
@@ -67,7 +56,7 @@ def next_for(request: Request) -> str | None:
         if any(each.failure for each in request.stores.values()):
             return "have a failing store repaired"
         return f"wait for {waiting} robot{'s' * (waiting > 1)}" if waiting else "wait for the sweep"
-    if is_timed(request):
+    if not request.answered:
         return "reply to them"
     return "wait for the hold's release" if request.status == "held" else None
 
@@ -76,7 +65,7 @@ def queued(request: Request, today: date) -> Queued:
     return Queued(
         **request.model_dump(include={"id", "kind", "subject", "site", "received", "due"}),
         status=request.status,
-        days_left=(request.due - today).days if is_timed(request) else None,
+        days_left=None if request.answered else (request.due - today).days,
         next=next_for(request),
     )
 
@@ -131,10 +120,7 @@ def case(fleet: Fleet, name: str) -> Case:
 
 
 def _conditions(connection: Connection) -> tuple[ColumnElement[bool], ColumnElement[bool]]:
-    """Which rows are open, and which are timed. Only those answered early need be read."""
-    early = select(table.c.record).where(table.c.closed.is_(None), _ANSWERED)
-    found = list(map(Request.model_validate_json, connection.scalars(early)))
-    return (
-        ~_ANSWERED | table.c.id.in_([each.id for each in found if each.is_open]),
-        ~_ANSWERED | table.c.id.in_([each.id for each in found if is_timed(each)]),
-    )
+    """Which rows are open, and which are timed: those that have had no final reply."""
+    timed = table.c.id.in_([request.id for request in requests.unanswered(connection)])
+    active = requests.listed(connection, active=True)
+    return timed | table.c.id.in_([request.id for request in active if request.is_open]), timed

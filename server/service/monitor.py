@@ -39,9 +39,7 @@ class _Counts(Collector):
             every = runs.listed(fleet)
             with fleet.reading() as connection:
                 clips = connection.scalar(select(func.count()).select_from(clips_table)) or 0
-                due = [
-                    each.due for each in requests.listed(connection, active=True) if each.is_open
-                ]
+                due = [request.due for request in requests.unanswered(connection)]
             yield _by_state("robots", overview.counts(fleet))
             states = Counter(each.state for each in every)
             yield _by_state("runs", {state: states[state] for state in runs.State})

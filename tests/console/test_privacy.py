@@ -69,7 +69,7 @@ def test_a_request_stays_in_the_queue_by_days_left_until_it_is_done_and_answered
         found = get(officer, "/requests/summary")
         return found["open"], found["overdue"], found["due_soon"], found["sweep_stopped"]
 
-    post(officer, "/requests/step", id=ids["owner-1"], step="acknowledged", note='"step":"replied"')
+    post(officer, "/requests/step", id=ids["owner-1"], step="acknowledged", note='"final":true')
     assert queue() == [("owner-2", -10), ("owner-1", -3), ("owner-0", 5), ("owner-3", 30)]
     assert summary() == (4, 2, 1, True)
     embedded.sync()
@@ -117,6 +117,15 @@ def test_subjects_are_found_by_any_letter_case_or_by_robot_and_before_it_enrols(
     assert found(q="robot-0") == ([("owner-0", ["record"])], 1)
     assert get(officer, "/consent", subject="Ärztin")["history"][0]["by"] == "officer"
     assert get(officer, "/consent", subject="Ärztin", at="2030-01-01T00:00Z")["purposes"] == []
+
+
+def test_the_console_imports_a_doubtful_sheet_only_once_the_doubt_is_named(embedded, officer):
+    embedded.add_robot()
+    sheet = {"file": ("mine.csv", "Berlin\nsubject,train,Postcode\nowner-0,yes,10115\n")}
+    asked = {"url": f"{API}/consent/import", "files": sheet}
+    assert "to leave out: 'Postcode'" in officer.post(**asked, data={"dry_run": False}).text
+    named = {"dry_run": False, "ignore": "line 1\r\npostcode"}
+    assert officer.post(**asked, data=named).json()["entered"] == 1
 
 
 def test_errors_name_the_uploaded_file_and_no_command(embedded, officer):

@@ -147,7 +147,7 @@ def test_an_officer_keeps_consent_and_proves_it_to_an_auditor(served, browse, tm
     tab.sees(HOSTILE)
 
     tab.follow("Consent import")
-    sheet.write_text("subject;record;train;date\nowner-0;yes;yes;05/01/2030\nflat 4;x;;\n")
+    sheet.write_text("subject;record;train;date\nowner-0;yes;yes;05/01/2030\nflat 4;yes;;\n")
     tab.page.get_by_label("Spreadsheet").set_input_files(sheet)
     tab.press("Dry run")
     tab.sees("Line 2: ")

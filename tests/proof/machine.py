@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import ClassVar
 from unittest.mock import patch
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from sqlalchemy import Engine, event
@@ -149,7 +150,10 @@ class Machine(RuleBasedStateMachine):
     @rule(who=whom, purposes=which, crash=crashes)
     def grant(self, who, purposes, crash=None):
         name = owner(self.robots[who])
-        if self.attempt(crash, lambda: subjects.grant(self.fleet, name, sorted(purposes))):
+        if any(request.is_open for request in self.asked(who)):
+            with pytest.raises(RefusedError, match="their erasure"):
+                subjects.grant(self.fleet, name, sorted(purposes))
+        elif self.attempt(crash, lambda: subjects.grant(self.fleet, name, sorted(purposes))):
             self.subjects[who].grant(purposes)
 
     @rule(who=whom, purposes=which, crash=crashes)
@@ -238,6 +242,10 @@ class Machine(RuleBasedStateMachine):
     @rule(who=whom, crash=crashes)
     def ask_erasure(self, who, crash=None):
         name, before = owner(self.robots[who]), len(self.asked(who))
+        if any(request.is_open for request in self.asked(who)):
+            with pytest.raises(RefusedError, match="entered already"):
+                erasures.request(self.fleet, name)
+            return
         done = self.attempt(crash, lambda: erasures.request(self.fleet, name))
         if done or len(self.asked(who)) > before:
             self.subjects[who].ask_erasure()

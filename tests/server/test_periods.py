@@ -88,11 +88,11 @@ def test_what_a_hold_keeps_is_counted_in_every_store(embedded):
     robot = embedded.add_robot(*Purpose)
     fall_at(embedded, robot, 1, 30)
     stores = "what was found in clips", "parts of datasets", "dossiers"
-    with embedded.fleet.transaction() as ledger:
-        for clip in clips_of(embedded, robot):
-            for kind in "findings", "datasets", "dossiers":
-                name = f"{kind}/{clip.sha256}"
-                holdings.keep(embedded.fleet, ledger.connection, name, b"made", [clip])
+    for clip in clips_of(embedded, robot):
+        for kind in "findings", "datasets", "dossiers":
+            staged = holdings.staged(embedded.fleet, f"{kind}/{clip.sha256}", b"made")
+            with staged as new, embedded.fleet.transaction() as ledger:
+                holdings.keep(embedded.fleet, ledger.connection, new, [clip])
     hold(embedded, subject=owner(robot), within=hours(0, 2))
     request = carried_out(embedded, erasures.request(embedded.fleet, owner(robot)))
     assert {(request.stores[name].erased, request.stores[name].held) for name in stores} == {(1, 1)}

@@ -58,12 +58,13 @@ class Sheet:
     encoding: Field = ""
     notice: Field = ""
     new_subjects: Annotated[bool, Form()] = False
+    ignore: Annotated[str, Form(max_length=10_000)] = ""  # a name on each line
 
     @property
     def options(self) -> Options:
-        return Options.model_validate(
-            {name: given for name in Options.model_fields if (given := getattr(self, name))}
-        )
+        fields = {name: given for name in Options.model_fields if (given := getattr(self, name))}
+        ignore = tuple(filter(str.strip, self.ignore.splitlines()))
+        return Options.model_validate(fields | {"ignore": ignore})
 
 
 Uploaded = Annotated[Sheet, Depends()]
@@ -108,9 +109,11 @@ def add_notice(visit: Visiting, asked: Wording) -> Notice:
 
 @area.api("POST", "/consent/import", Scope.SUBJECTS_WRITE)
 def import_consent(visit: Visiting, asked: Uploaded) -> Imported:
-    """Enter the decisions of a CSV or xlsx file, all or none. It is safe to send twice."""
+    """Enter the decisions of a CSV or xlsx file that has no fault. It is safe to send twice."""
     with saved(visit.fleet, asked.file) as path:
-        done = consent_import.import_sheet(visit.fleet, path, asked.options, dry_run=asked.dry_run)
+        done = consent_import.import_sheet(
+            visit.fleet, path, asked.options, dry_run=asked.dry_run, name=asked.file.filename
+        )
     warnings = (plain(each.replace(str(path), "the file")) for each in done.warnings)
     return done.model_copy(update={"warnings": tuple(warnings)})
 

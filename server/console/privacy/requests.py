@@ -89,7 +89,9 @@ def show_request(visit: Visiting, id: Name) -> Case:
 @area.api("POST", "/requests", Scope.SUBJECTS_WRITE)
 def file_request(visit: Visiting, asked: Filing) -> Case:
     """Enter a request. A verified erasure ends all consent, and cannot be undone."""
-    return show_request(visit, desk.request(visit.fleet, **dict(asked)).id)
+    identity = "stated when it was filed" if asked.verified else None
+    made = desk.request(visit.fleet, **dict(asked), identity=identity)
+    return show_request(visit, made.id)
 
 
 @area.api("POST", "/requests/step", Scope.SUBJECTS_WRITE)
