@@ -32,10 +32,11 @@ main()
 """
 IMPORT = """
 import os, sys
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from covey.client.directory import RobotDirectory
 from covey.client.inbox import Inbox
+from covey.core.gateway import Period
 
 inbox, now = Inbox(RobotDirectory(Path(sys.argv[1]))), datetime.now(UTC)
 inbox.take(now)
@@ -44,7 +45,7 @@ rows = (f"{now.timestamp() - 200 + row / 50:.2f},1,0,0,0\\n" for row in range(10
 os.utime(log, (now.timestamp() - 190,) * 2)
 inbox.take(now)
 assert (inbox.problems(), len(inbox.packages())) == ([], 1)
-inbox.take(now + timedelta(days=31))
+inbox.erase(Period())
 """
 
 
@@ -88,7 +89,7 @@ def test_consent_is_withdrawn_with_a_vault_mirror_in_the_servers_sandbox(machine
 
 
 @pytest.mark.services
-def test_a_watched_log_is_imported_and_expires_in_the_robots_sandbox(machine, enrolled):
+def test_a_watched_log_is_imported_and_erased_in_the_robots_sandbox(machine, enrolled):
     directory = RobotDirectory(enrolled[1].directory.path.rename(machine / "var/lib/covey/robot"))
     logs = {"logs": {"watch": "/home/robot/bags", "map": "map.toml"}}
     settings = directory.settings.model_validate(dict(directory.settings) | logs)
