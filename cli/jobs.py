@@ -98,8 +98,9 @@ def evaluate(
         Desk(context, fleet, server),
         {"policies": list(map(_source, policies)), "run": run},
     )
-    if _goes_ahead(desk, desk(jobs.forecast_evaluation, **asked), dry_run, no_wait, as_json):
-        _report(desk, desk(jobs.start_evaluation, **asked), no_wait, as_json)
+    found = desk(jobs.forecast_evaluation, **asked)
+    if _goes_ahead(desk, found, dry_run, no_wait, as_json):
+        _report(desk, desk(jobs.start_evaluation, **asked), found, no_wait, as_json)
 
 
 def ask(
@@ -158,8 +159,9 @@ def ask(
         by_site=by_site,
     )
     desk = Desk(context, fleet, server)
-    if _goes_ahead(desk, desk(jobs.forecast_job, **asked), dry_run, no_wait, as_json):
-        _report(desk, desk(jobs.start_job, **asked), no_wait, as_json)
+    found = desk(jobs.forecast_job, **asked)
+    if _goes_ahead(desk, found, dry_run, no_wait, as_json):
+        _report(desk, desk(jobs.start_job, **asked), found, no_wait, as_json)
 
 
 def _goes_ahead(
@@ -180,7 +182,7 @@ def _goes_ahead(
     return True
 
 
-def _report(desk: Desk, run: "Report", no_wait: bool, as_json: bool) -> None:
+def _report(desk: Desk, run: "Report", found: "JobForecast", no_wait: bool, as_json: bool) -> None:
     if no_wait:
         text = f"Run {run.id} is {run.state}. See: covey train show {run.id}"
         answer(as_json, run.model_dump(mode="json"), text)
@@ -194,6 +196,8 @@ def _report(desk: Desk, run: "Report", no_wait: bool, as_json: bool) -> None:
     else:
         show([("Run", f"{run.id}, with {run.robots} robots"), ("Privacy", run.privacy or "none")])
         findings.show(run)
+    if run.robots < len(found.eligible):
+        tell("warning", f"only {run.robots} of the {len(found.eligible)} eligible robots took part")
     if run.settings["by_site"] and not run.findings.sites:
         tell(
             "warning", "no site had enough robots to fill a cohort, so none has figures of its own"

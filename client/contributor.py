@@ -45,8 +45,10 @@ def contribute(
     total = np.zeros(size := job.size(request.query))
 
     def clipped(episode: Episode) -> Array | None:
-        row = job.contribution(episode, request.query)
-        return None if row is None else clipped_sum(np.reshape(row, (1, size)), 1.0)[0]
+        if (found := job.contribution(episode, request.query)) is None:
+            return None
+        row = np.asarray(found, dtype=float).reshape(size)
+        return row if np.square(row).sum() <= 1 else clipped_sum(row[None], 1.0)[0]
 
     with np.errstate(all="ignore"):
         for row in isolated(clipped, counted(plan, readers)):

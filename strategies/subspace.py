@@ -87,7 +87,8 @@ class Subspace(Strategy):
         filled = np.clip(filled + filled_noise, 1 / round.rows, 1.0)
         measured = asked_at + updates / filled
         spread = state["variance"] * round.clip_norm**2
-        error = (noise / filled) ** 2 + spread / (filled * round.rows)
+        others = max(filled * round.rows - 1, 1e-3)  # one episode cannot show what episodes share
+        error = (noise / filled) ** 2 + spread / others
         priors = _WIDTHS[:, None] * _PRIOR * spread / state["public"]
         misfit = (np.log(priors + error) + measured**2 / (priors + error)).sum(axis=1)
         prior = priors[np.argmax(misfit <= misfit.min() + _DOUBT)]

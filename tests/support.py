@@ -70,6 +70,12 @@ def episode(seed, *, steps=50, takeover=slice(None), fall_at=None, started=MORNI
     return Episode(header, channels)
 
 
+def demonstration(seed, task=None, **happenings):
+    made = episode(seed, **happenings)
+    header = made.header.model_copy(update={"demonstration": True, "task": task})
+    return Episode(header, made.channels)
+
+
 def rolled(degrees):
     half = np.radians(degrees) / 2
     return np.column_stack([np.cos(half), np.sin(half), 0 * half, 0 * half]).astype(np.float32)

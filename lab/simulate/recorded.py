@@ -64,6 +64,7 @@ class Recorded(Problem):
         public, private = np.split(rng.permutation(len(self._train)), [settings.public])
         self._public, hands = [self._train[at] for at in public], np.split(private, ends[:-1])
         self.shards = [[self._train[at] for at in hand] for hand in hands]
+        self._fitted = bool(self._public) and settings.policy is None
         self.start = self._start(run)
 
     def complete(self, run: SimulatedRun) -> SimulatedRun:
@@ -103,7 +104,7 @@ class Recorded(Problem):
                 )
             return Start(model=model, weights=weights)
         public = PublicData.of(task, self._public, run.examples) if self._public else None
-        if public and settings.policy is None:
+        if self._fitted:
             if task.discrete or (inputs, outputs) != (
                 self._contract.observation_size,
                 actions.shape[1],
@@ -181,6 +182,8 @@ class Recorded(Problem):
 
     @cached_property
     def _centralised(self) -> bytes:
+        if self._fitted:
+            return to_onnx(fit_first_policy(self._contract, self._train))
         self._progress("Training the centralised baseline", 0, 1)
         examples = [self._task.examples(each) for each in self._train]
         inputs, targets = (

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from covey.client.contributor import contribute, job_of
 from covey.client.floor import Floor
 from covey.client.learner import Learner
 from covey.client.robot import Robot
@@ -16,10 +17,10 @@ from covey.core.gateway import Period
 from covey.privacy.accounting import epsilon_for
 from covey.privacy.layout import STATISTICS
 from covey.privacy.plan import Plan
-from covey.privacy.protocol import Accepted, Contribution, Declined, Invitation, Learn, Survey
+from covey.privacy.protocol import Accepted, Contribution, Declined, Invitation, JobRequest, Learn
 from covey.privacy.randomness import Keystream
 from covey.privacy.secure_sum.messages import Keys
-from tests.support import LINEAR, TRUTH, episode
+from tests.support import LINEAR, TRUTH, demonstration, episode
 
 LOCAL = {"epsilon": 8, "mode": "local"}
 
@@ -171,16 +172,24 @@ def test_one_unit_moves_a_release_by_at_most_one(form, quantile, factor, odd, qu
         clip_quantile=quantile,
         local={"steps": steps, "learning_rate": 0.1},
         held_out=1,
+        counts_rows=odd % 2,
     )
     query = learn(invited, train=question == "learn")
     if question not in ("learn", "score"):
-        query = Survey(
-            session=invited.session, index=0, statistic=question, centre=(0, 0, 0), radius=0.01
+        job = {"name": "survey", "task": {"name": "corrections"}, "inputs": 3}
+        query = JobRequest(
+            session=invited.session,
+            index=0,
+            job=job | {"examples": 64, "episodes": 3},
+            query={"statistic": question, "centre": [0, 0, 0], "radius": 0.01},
+            held_out=odd == 3,
         )
 
     def release(episodes):
-        robot = learner(invited, episodes[:3], episodes[3:])
-        return robot.learn(query) if isinstance(query, Learn) else robot.survey(query)
+        if isinstance(query, Learn):
+            return learner(invited, episodes[:3], episodes[3:]).learn(query)
+        readers = [lambda one=one: one for one in (episodes[3:] if odd == 3 else episodes[:3])]
+        return contribute(job_of(query, invited.plan), query, invited.plan, readers, Keystream())
 
     episodes = [episode(n) for n in range(4)]
     channels = episodes[odd].channels
@@ -196,3 +205,28 @@ def test_an_episode_that_breaks_the_task_counts_as_empty():
     invited, broken = invitation(guarantee=None), replace(episode(1), channels={})
     with_it, without = (learner(invited, each) for each in ([episode(0), broken], [episode(0)]))
     np.testing.assert_equal(with_it.learn(learn(invited)), without.learn(learn(invited)))
+
+
+def test_a_job_cannot_run_under_the_consent_of_another_purpose(robot):
+    ask(robot, invited := invitation(rounds=0, surveys=1, task=None))
+    job = {"name": "statistic", "statistic": "count", "control_hz": 10}
+    request = JobRequest(session=invited.session, index=0, job=job, query={})
+    assert (ask(robot, request), spent(robot)) == (Declined(reason="refused"), [0] * 4)
+    with pytest.raises(ValueError, match="the purpose train"):
+        invitation(purpose="statistics")
+
+
+def test_public_facts_pick_the_episodes_and_private_ones_only_zero_them(robot):
+    shown = [demonstration(4, task="Pick"), demonstration(5, task="pour"), episode(6)]
+    robot.episodes.record(*shown)
+    run_through(robot, invitation(filter={"kinds": ["demonstration"], "tasks": ["pick"]}))
+    assert spent(robot) == [0, 0, 0, 0, 8, 0, 0]
+    run_through(robot, invitation(filter={"kinds": ["takeover"], "succeeded": False}))
+    assert spent(robot) == [0, 0, 8, 8, 8, 0, 8]
+
+    helped, alone = episode(0), episode(1, takeover=None)
+    cloning = {"guarantee": None, "task": {"name": "cloning"}}
+    both, one = invitation(**cloning, filter={"kinds": ["takeover"]}), invitation(**cloning)
+    np.testing.assert_equal(
+        learner(both, [helped, alone]).learn(learn(both)), learner(one, [helped]).learn(learn(one))
+    )

@@ -81,7 +81,8 @@ def test_held_out_scores_are_plotted_unless_the_noise_drowns_them(tmp_path):
         on(data, tmp_path / name, rounds=4, held_out=1, privacy=privacy)
         for name, privacy in (("exact", False), ("noisy", {"epsilon": 0.1}))
     )
-    assert exact.sums[-1].score < exact.sums[0].score
+    scores = [record.score for record in exact.sums if record.score]
+    assert scores[-1] < scores[0]
     assert [path.parent.name for path in tmp_path.glob("*/curve.svg")] == ["exact"]
     assert any("no curve" in each for each in noisy.warnings)
 

@@ -10,16 +10,20 @@ from typer.testing import CliRunner
 from covey.cli.main import app
 from covey.core.episode import ACTION, OPERATOR, PROPOSED
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import scratch_writes
+from covey.core.files import scratch_writes, write_toml
 from covey.core.health import Shadowing
 from covey.core.values import sha256
 from covey.lab import unwired
-from covey.server import candidates, erasures, fleet_evidence, rollout, runs
+from covey.privacy.jobs.comparison import Comparison, Error, Pair
+from covey.privacy.jobs.estimates import Estimate
+from covey.server import alerts, candidates, erasures, releases, rollout, runs, schedule
 from covey.server.selection import Selection
+from covey.server.settings import Schedule
 from covey.server.staging.rules import Stage
 from covey.server.training import execution
 from covey.server.training.run_file import RunFile
-from covey.simulation.evidence.fleet import CAVEAT, Score, Scores, judged
+from covey.simulation.evidence.fleet import CAVEAT, judged
+from covey.simulation.evidence.open_loop import OpenLoop
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.verdicts import Gate
 from tests import support
@@ -31,7 +35,7 @@ RUN = {
     "rounds": 2,
     "episodes": 20,
     "held_out": 40,
-    "score_cap": 0.05,
+    "evaluations": 6,
     "strategy": {"name": "fedsgd", "learning_rate": 0.2},
     "privacy": {"epsilon": 8, "mode": "local"},
 }
@@ -128,15 +132,42 @@ def test_a_better_policy_goes_from_its_run_through_shadow_to_canary(world, tmp_p
     erasures.request(world.fleet, owner(world.robots[0]))
     erasures.run(world.fleet)
     assert "4 robots;" in validate(1)["Enough shadow running"]
-    covey("dossier", "export", 2, "--out", again := tmp_path / "again")
+    covey("dossier", "export", 3, "--out", again := tmp_path / "again")
     assert (again / "dossier.json").read_bytes() == stored
+
+
+def test_the_schedule_trains_shadows_validates_and_rolls_out_by_itself(world):
+    fleet = world.fleet
+    work(world, 60)
+    world.next_day()
+    write_toml(fleet.path / "weekly.toml", RunFile.model_validate(RUN))
+    fleet.settings = fleet.settings.model_copy(update={"schedule": Schedule(run="weekly.toml")})
+    schedule.follow(fleet)
+    unwired.train(fleet, world.robots, runs.find(fleet, 1))
+    candidates.validate(fleet, 1)
+    schedule.follow(fleet)
+    with fleet.reading() as connection:
+        assert "create 1 --shadow-only" in alerts.listed(connection)[0].text
+
+    releases.delegate(fleet)
+    schedule.follow(fleet)
+    world.sync()
+    work(world, 20)
+    world.next_day()
+    assert rollout.advance(fleet).stage is Stage.SHADOWED
+    schedule.follow(fleet)
+    schedule.follow(fleet)
+    with fleet.reading() as connection:
+        step, manifest = rollout.current(connection), releases.listed(connection)[-1]
+    assert (step.version, step.stage, manifest.standing) == (3, "canary", "passed, no closed loop")
 
 
 def test_a_worse_policy_is_stopped_by_its_score_and_by_the_shadow(world):
     work(world, 60)
     world.next_day()
-    scores = fleet_evidence.scores_of(train(world, strategy={"name": "fedsgd", "learning_rate": 6}))
-    assert scores.change.low > 0
+    run = train(world, strategy={"name": "fedsgd", "learning_rate": 6})
+    assert run.findings.overall["pairs"][0]["wins"]["high"] < 0.5
+    assert (run.state, run.note.startswith("failed its gates")) == ("finished", True)
     shadow(world, 1)
     assert list(validate(1)) == ["Private score", "Agrees in ordinary work", "Nearer the operator"]
     with pytest.raises(RefusedError, match="has not passed"):
@@ -146,16 +177,13 @@ def test_a_worse_policy_is_stopped_by_its_score_and_by_the_shadow(world):
 def test_a_policy_with_no_score_of_these_robots_against_theirs_fails(world, tmp_path):
     work(world, 4)
     small = {"rounds": 1, "privacy": {"epsilon": 1, "mode": "local"}}
-    assert "held out no episodes" in validate(train(world, **small, held_out=0).id)["Private score"]
-    assert "noise drowned it" in validate(train(world, **small).id)["Private score"]
-    later = execution.submit(world.fleet, RunFile.model_validate(RUN | small), start=1)
-    unwired.train(world.fleet, world.robots, later)
-    assert "against run 1, which is not in production" in validate(later.id)["Private score"]
+    assert (
+        "nothing compares it" in validate(train(world, **small, evaluations=0).id)["Private score"]
+    )
+    assert "too few episodes" in validate(train(world, **small).id)["Private score"]
     own = train(world, **small, select=Selection(sites=("home",)))
     runs.export(world.fleet, own, file := tmp_path / "policy.onnx")
-    assert f"use `covey validate {own.id}`" in validate(file)["Private score"]
-    file.write_bytes(toy_policy(1))
-    assert "no training run" in validate(file)["Private score"]
+    assert "nothing compares it" in validate(file)["Private score"]
 
     other = toy_policy(contract=CONTRACT.model_copy(update={"control_hz": 99.0}))
     for data, options, fault in [
@@ -171,34 +199,65 @@ def test_a_policy_with_no_score_of_these_robots_against_theirs_fails(world, tmp_
         covey("validate", 9)
 
 
-def dossier(robots=5, after=0.2, noise=0.01, unshared=0, task="corrections", rules=(), **counts):
-    before, after = (Score(mean=each, noise=noise, robots=9) for each in (0.3, after))
-    scores = Scores(
-        run=1, task=task, privacy=None, cap=2, before=before, after=after, unshared=unshared
+def errors(after=0.2, half=0.02, wins=0.8, hold=0.5, source="stored", **facts):
+    policies = {"new": ("1" * 64, after), "old": (HASH, 0.3), "hold": (None, hold)}
+    comparison = Comparison(
+        policies=[
+            Error(name=name, sha256=sha, error=Estimate.around(error, 0.1))
+            for name, (sha, error) in policies.items()
+        ],
+        pairs=[
+            Pair(
+                first=rival,
+                second="new",
+                difference=Estimate.around(policies[rival][1] - after, half),
+                wins=Estimate.around(1 - wins, 0.1),
+            )
+            for rival in ("old", "hold")
+        ],
     )
+    return OpenLoop(source=source, task="any", comparison=comparison, **facts)
+
+
+def dossier(robots=5, sources=({},), task="corrections", rules=(), **counts):
     counts = {"episodes": 20, "steps": 1000, "agreed": 900, "closer": 3} | counts
     sums = [Shadowing(policy_sha256=HASH, **counts)] * robots
     quick = Gate(name="Inference time", passed=True, detail="")
-    return judged(HASH, HASH, ValidationSettings(**dict(rules)), scores, sums, quick)
+    found = [errors(**source) for source in sources]
+    return judged("1" * 64, HASH, ValidationSettings(**dict(rules)), task, found, sums, quick)
+
+
+NO_WORSE, BOTH = {"must_improve": False}, ["Private score", "Public test set"]
 
 
 @pytest.mark.parametrize(
     ("changes", "failed"),
     [
         ({}, []),
-        ({"noise": 0.1}, ["Private score"]),
-        ({"unshared": 2}, ["Private score"]),
-        ({"after": 0.3, "noise": 0}, ["Private score"]),
-        ({"after": 0.3, "noise": 0, "rules": {"must_improve": False}}, []),
-        ({"after": 0.34, "noise": 0, "rules": {"must_improve": False}}, ["Private score"]),
+        ({"sources": []}, ["Private score"]),
+        ({"sources": [{"half": 0.12}]}, []),
+        ({"sources": [{"half": 0.12, "wins": 0.55}]}, ["Private score"]),
+        ({"sources": [{"half": 0.14}]}, ["Private score"]),
+        ({"sources": [{"after": 0.3}]}, ["Private score"]),
+        ({"sources": [{"after": 0.3}], "rules": NO_WORSE}, []),
+        ({"sources": [{"after": 0.32}], "rules": NO_WORSE}, ["Private score"]),
+        ({"sources": [{"trained_on": True}]}, ["Private score"]),
+        ({"sources": [{"source": "fitted"}]}, ["Private score"]),
+        ({"sources": [{"half": 1}, {"source": "test"}]}, []),
+        ({"sources": [{"half": 1}, {"source": "test", "half": 1}]}, BOTH),
+        ({"sources": [{}, {"source": "test", "after": 0.4}]}, ["Public test set"]),
+        ({"sources": [{"hold": 0.1}], "task": "cloning"}, ["Beats holding position"]),
+        ({"sources": [{"hold": 0.1}], "task": "cloning", "rules": {"beat_holding": False}}, []),
         ({"robots": 0}, ["Enough shadow running"]),
+        ({"robots": 0, "task": "cloning"}, []),
         ({"episodes": 19}, ["Enough shadow running"]),
         ({"faults": 1}, ["No faults"]),
         ({"agreed": 499}, ["Agrees in ordinary work"]),
         ({"steps": 0, "agreed": 0}, ["Agrees in ordinary work"]),
+        ({"steps": 0, "agreed": 0, "task": "cloning"}, []),
         ({"closer": 0}, ["Nearer the operator"]),
         ({"closer": 0, "task": "cloning"}, []),
-        ({"further": 4, "rules": {"must_improve": False}}, ["Nearer the operator"]),
+        ({"further": 4, "rules": NO_WORSE}, ["Nearer the operator"]),
         (  # however many episodes, three robots are three witnesses
             {"robots": 3, "episodes": 9000, "closer": 9000, "rules": {"shadow_robots": 3}},
             ["Nearer the operator"],

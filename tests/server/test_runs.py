@@ -17,6 +17,7 @@ from covey.lab import unwired
 from covey.lab.grid import VirtualGrid
 from covey.privacy.protocol import Ready, RollCall
 from covey.server import (
+    alerts,
     candidates,
     chores,
     data_engine,
@@ -69,7 +70,12 @@ def crash_once(monkeypatch, hook, at):
 def test_a_crashed_run_with_a_retry_ends_at_the_very_same_weights(world, monkeypatch, hook, at):
     robots = busy(world, 2, floor=Floor(modes=("none",)))
     run = toy_run(
-        rounds=5, retries=1, privacy=False, strategy={"name": "fedadam"}, clipping={"quantile": 0.5}
+        evaluations=0,
+        rounds=5,
+        retries=1,
+        privacy=False,
+        strategy={"name": "fedadam"},
+        clipping={"quantile": 0.5},
     )
     whole, _ = unwired.train(world.fleet, robots, execution.submit(world.fleet, run))
     crash_once(monkeypatch, hook, at)
@@ -86,12 +92,14 @@ def test_a_round_that_is_cut_short_stays_spent_and_the_budget_still_lasts(
     world, monkeypatch, held_out
 ):
     robots = busy(world, 10)
-    run = execution.submit(world.fleet, toy_run(rounds=4, episodes=3, held_out=held_out))
+    run = execution.submit(
+        world.fleet, toy_run(rounds=4, episodes=3, held_out=held_out, evaluations=1)
+    )
     crash_once(monkeypatch, "summed", 1)
     with pytest.raises(KeyboardInterrupt):
         unwired.train(world.fleet, robots, run)
     _, training = unwired.train(world.fleet, robots, run)
-    assert [each.robots for each in training.history] == [10, 0, 10, 10] + [10] * held_out
+    assert [each.robots for each in training.history] == [10, 0, 10, 10] + [10] * (held_out + 1)
     assert training.steps == 3
     whole = training.plan.releases * training.plan.release_cost("episode")
     costs = list(robots[0].trainer.budget.account().episodes.values())
@@ -148,6 +156,12 @@ def test_an_exchange_whose_quorum_has_left_does_not_wait_for_the_deadline(presen
 def test_the_forecast_warns_of_spent_budgets_and_of_floors(embedded):
     robots = busy(embedded, 2)
     assert forecast.forecast(embedded.fleet, RunFile(privacy=LOCAL)).warnings == ()
+    few = forecast.forecast(embedded.fleet, RunFile(privacy=LOCAL, episodes=4, held_out=2))
+    assert [warning.split(";")[0] for warning in few.warnings] == [
+        "the noise would drown its 8 episodes",
+        "the noise would drown each round's score",
+        "the noise would drown its evaluation, and it would fail its gates",
+    ]
     unwired.train(
         embedded.fleet, robots, execution.submit(embedded.fleet, RunFile(rounds=1, privacy=LOCAL))
     )
@@ -164,7 +178,7 @@ def test_the_forecast_shows_who_is_eligible_and_when_they_overlap(world):
         for robot, hours in zip(robots, [(22, 23), (23, 0), (3,), (23,), (23,)], strict=True):
             world.gateway(robot).check_in(CheckIn(ready=world.clock.now().hour in hours))
         world.clock.sleep(3600)
-    run = RunFile(rounds=90, privacy=LOCAL, select=Selection(sites=("home",)))
+    run = RunFile(rounds=90, evaluations=0, privacy=LOCAL, select=Selection(sites=("home",)))
     found = forecast.forecast(world.fleet, run)
     assert found.eligible == ("robot-0", "robot-1", "robot-2")
     assert found.left_out == {"not selected": 1, "isolated": 1, "without consent to train": 1}
@@ -251,7 +265,10 @@ def test_the_schedule_trains_and_then_waits_for_a_signature_or_signs(world, monk
     candidates.validate(server, 1)
     if not delegated:
         world.clock.sleep(timedelta(days=3).total_seconds())
-        assert turn() == [State.AWAITING]
+        assert turn() == turn() == [State.AWAITING]
+        with server.reading() as connection:
+            (told,) = alerts.listed(connection)
+        assert (told.kind, "covey release create 1" in told.text) == ("schedule.waiting", True)
         with pytest.raises(InputError, match="--keys"):
             candidates.release(server, 1)
         safe.rename(server.path / "offline-keys")

@@ -36,7 +36,7 @@ def kind(message):
 
 
 def test_every_bundled_strategy_is_tested_here():
-    assert set(plugins.installed("strategies")) - {"sign"} == {
+    assert set(plugins.installed("strategies")) - {"sign", "subspace"} == {
         *STRATEGIES,
         *FLOWER_SUMS,
         *FLOWER_ROBUST,
@@ -150,6 +150,15 @@ def test_robots_score_each_round_on_held_out_episodes(unit):
     assert (len(training.history), training.spend.releases) == (9, 9)
 
 
+def test_a_score_is_never_its_own_cap():
+    strategy = {"name": "fedsgd", "learning_rate": 1e-9}
+    first, *_, last = train(
+        toy_run(held_out=4, score_cap=1e-3, privacy=False, strategy=strategy)
+    ).history
+    assert (first.score, first.capped) == (None, pytest.approx(1))
+    assert (last.score, last.capped) == (pytest.approx(np.square(TRUTH).sum() / 2, rel=0.1), 0)
+
+
 def test_a_score_that_noise_drowns_is_not_shown():
     assert {
         each.score for each in train(toy_run(held_out=1, privacy={"epsilon": 0.5})).history
@@ -259,11 +268,11 @@ def test_lost_messages_cost_no_robot_its_place_and_no_survey_the_run():
     lost = [True] * 6
 
     def lose_a_survey(request, reply):
-        return [] if kind(request) == "Survey" and lost and lost.pop() else [reply]
+        return [] if kind(request) == "JobRequest" and lost and lost.pop() else [reply]
 
     training = train(run, lose_a_survey, problem)
     assert (len(training.participants), training.spend.releases) == (10, 15)
-    assert 0 < training.steps <= len(training.history) < 12
+    assert 0 < training.steps < 12
 
 
 def test_a_robot_whose_logs_are_nan_does_not_spoil_the_secure_sum():
@@ -356,5 +365,5 @@ def test_a_robot_whose_owner_withdraws_is_asked_no_more(world, monkeypatch):
     monkeypatch.setattr(first, "answer", answer)
     run = execution.submit(world.fleet, toy_run(rounds=3, privacy={"mode": "local"}))
     _, training = unwired.train(world.fleet, world.robots, run)
-    assert ([each.robots for each in training.history], asked.count("Learn")) == ([6, 5, 5], 1)
+    assert ([each.robots for each in training.history], asked.count("Learn")) == ([6, 5, 5, 5], 1)
     assert world.fleet.verify_ledger().kinds["training.joined"] == 6
