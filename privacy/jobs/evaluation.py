@@ -120,7 +120,7 @@ class Evaluation(Job):
         scales = Scales.model_validate(pooled.query["scales"])
         capped = self.encoding.shown_capped(pooled.total, pooled.noise)
         if len(sums) + self.by_joint < self.sums and (capped or pooled.noise):
-            raised = scales.times(1 if not capped else 3 if capped < 0.3 else 10)
+            raised = scales.times(1 if not capped else 3 if capped < 0.6 else 10)
             return {"ask": "errors", "scales": raised.model_dump(mode="json")}
         return pooled.query | {"ask": "joints"} if self.by_joint else None
 

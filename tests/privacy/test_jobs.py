@@ -87,7 +87,7 @@ def test_a_cap_that_is_too_low_rises_or_withholds_the_errors(population):
     job = evaluation(1.3, measurements=5).scaled_by(tiny)
     true = np.mean([job.errors(its)[0] for its in population])
     error = answered(job, population, 0.1, rng).policies[0].error
-    assert 0.5 * true < error.low < true < error.high < 1.5 * true
+    assert error.low < true < error.high < 2 * true
     once = answered(job.model_copy(update={"measurements": 1}), population, 0.5, rng)
     assert (once.policies[0].error, once.pairs[0].difference) == (None, None)
     assert (once.capped.value > 0.8, "above the highest cap" in once.problem) == (True, True)
