@@ -6,7 +6,7 @@ import json
 
 NAMES = (
     *("simulation", "round", "aggregation", "secure-sum", "redaction", "recorder", "reading"),
-    *("validation", "runtime", "rollout", "ledger", "console"),
+    *("validation", "runtime", "rollout", "ledger", "console", "backup"),
     *("crowd", "idle", "events", "replay", "sentences", "refinement"),  # these have no peer
     "withdrawal",  # nor has this
 )

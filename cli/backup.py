@@ -5,11 +5,15 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.console import FleetFolder, Json, answer, progress_bars, show, tell
+from covey.cli.console import FleetFolder, Json, answer, progress_bars, show
 
 
 def backup(
     out: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A new file.")],
+    vault_mirror: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A new folder on another disk; it is needed only once."),
+    ] = None,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
@@ -19,9 +23,7 @@ def backup(
 
     opened = Fleet(fleet)
     with progress_bars() as progress:
-        made = backup.backup(opened, out, progress)
-    if opened.vault.mirror is None:
-        tell("warning", "no backup opens without the vault; set vault_mirror in fleet.toml")
+        made = backup.backup(opened, out, progress, vault_mirror=vault_mirror)
     fields = {"file": out, "time": made.time, "entries": made.entries}
     answer(as_json, fields, f"Wrote {out}, with {made.entries} ledger entries")
 
@@ -39,12 +41,15 @@ def restore(
     ] = None,
     store: Annotated[str | None, typer.Option(metavar="URL", help="S3, not a folder.")] = None,
     take_over: Annotated[
-        bool, typer.Option("--take-over", help="The old fleet is gone: make --vault the mirror.")
+        bool, typer.Option("--take-over", help="Keep the result, and retire the old fleet.")
     ] = False,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
-    """Restore into a new fleet directory. Erased data and withdrawn consent stay gone."""
+    """Rehearse a restore, or with --take-over restore into a new fleet directory.
+
+    Erased data and withdrawn consent stay gone.
+    """
     from covey.server import backup, recovery
     from covey.server.fleet import Fleet
 
@@ -67,9 +72,10 @@ def restore(
     if as_json:
         print(done.model_dump_json())
         return
-    rows = [("Restored", str(fleet)), *(("Gap", each) for each in done.gaps)]
+    rows = [("Restored", str(fleet)) if done.kept else ("Rehearsed", f"{file} restores")]
+    rows += [("Gap", gap) for gap in done.gaps]
     if take_over:
         rows.append(("Mirror", f"{vault}; delete every other copy of the vault, and the old fleet"))
     elif file:
-        rows.append(("A copy", "erasure in the old fleet does not reach it; delete one of the two"))
+        rows.append(("Kept", "nothing; to restore for good, add --take-over and --fleet DIR"))
     show(rows)

@@ -156,6 +156,7 @@ def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False)
     if runs:
         rows.append(("Reached", f"run {', '.join(map(str, runs))}"))
     rows += [("Reached", f"release {release.version}: {release}") for release in models.releases]
+    rows += [("Unknown", text) for text in models.unknown]
     show(rows)
 
 

@@ -1,7 +1,11 @@
 """The `covey` command. Commands import what they need when they run, so that help is quick."""
 
 import io
+import os
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -105,11 +109,51 @@ def covey(
     """Improve a robot fleet's control policy without collecting what the robots saw."""
 
 
+def _with_home_expanded(arguments: list[str]) -> list[str]:
+    """No shell expands the `~` of `--out=~/file`, or of a variable that a unit file sets."""
+
+    def expanded(text: str) -> str:
+        return os.path.expanduser(text) if text.startswith("~/") else text  # noqa: PTH111
+
+    for name in "COVEY_FLEET", "COVEY_ROBOT", "COVEY_MODELS", "COVEY_CA", "COVEY_ISAACLAB":
+        if name in os.environ:
+            os.environ[name] = expanded(os.environ[name])
+    parts = (text.partition("=") if text.startswith("--") else ("", "", text) for text in arguments)
+    return [option + sign + expanded(value) for option, sign, value in parts]
+
+
+@contextmanager
+def _interrupted_by_signals() -> Iterator[None]:
+    """SIGTERM and SIGHUP end a command as Ctrl-C does, so that it deletes its temporary files."""
+    received: list[int] = []
+    command = os.getpid()
+
+    def interrupt(number: int, _: object) -> None:
+        if os.getpid() != command:  # a forked worker must not clean up for its parent
+            os._exit(128 + number)
+        if not received:  # `timeout` sends two, and the second must not cut the cleaning short
+            received.append(number)
+            raise KeyboardInterrupt
+
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores SIGHUP
+            signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(number) is interrupt:
+                signal.signal(number, signal.SIG_DFL)
+        if received:
+            sys.exit(128 + received[0])
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
     try:
-        app(with_ray_address(sys.argv[1:]))
+        with _interrupted_by_signals():
+            app(with_ray_address(_with_home_expanded(sys.argv[1:])))
     except RefusedError as error:
         tell("refused", error)
         sys.exit(1)

@@ -1,16 +1,15 @@
 """Add pictures, terrain and words to a clip, each redacted. A stage that fails raises."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, groupby
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from covey.client.directory import RobotDirectory
 from covey.core.clip import MAX_LINE, MAX_LINES, Clip, Line, Redaction
 from covey.core.package.reader import Package
+from covey.core.temporary import temporary_folder
 from covey.privacy.redaction import speech, terrain, text
 
 if TYPE_CHECKING:
@@ -98,8 +97,8 @@ class Redactor:
                 frames = (
                     Frame(each.time_s - start_s, each.pixels) for each in chain([first], pictures)
                 )
-                with tempfile.TemporaryDirectory() as folder:
-                    self._masker.mask(frames, out := Path(folder) / "masked.mp4")
+                with temporary_folder() as folder:
+                    self._masker.mask(frames, out := folder / "masked.mp4")
                     yield camera, round(first.time_s - start_s, 3), out.read_bytes()
 
     @cached_property

@@ -1,6 +1,5 @@
 """Fetch the releases that this robot is assigned, verify them with TUF, and give them slots."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
@@ -25,6 +24,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.files import make_folder, parse, write_atomically
 from covey.core.gateway import CHUNK_BYTES, Downloads
 from covey.core.manifest import Manifest
+from covey.core.temporary import temporary_folder
 
 REFRESH_EVERY = timedelta(hours=1)  # even if the server, whose word is unsigned, tells of no news
 _BASE_URL = "gateway://fleet/"
@@ -62,7 +62,7 @@ class _Client(Updater):
     def read(self, target: TargetFile, most_bytes: int) -> bytes:
         if target.length > most_bytes:
             raise RefusedError(f"{target.path} is larger than {most_bytes:,} bytes")
-        with tempfile.TemporaryDirectory() as folder:
+        with temporary_folder() as folder:
             return Path(self.download_target(target, f"{folder}/target")).read_bytes()
 
     def _load_snapshot(self) -> None:

@@ -2,18 +2,20 @@
 
 from datetime import datetime
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field
 from sqlalchemy import Connection, select
 
 from covey.compliance.consent_check import NOTICE
-from covey.compliance.ledger import Ledger
+from covey.compliance.ledger import Ledger, size
 from covey.compliance.tables.consent import notices
 from covey.core.errors import InputError
 from covey.core.files import check
 from covey.core.values import Digest, Label, Value, sha256
 
 MAX_BYTES = 2**20
+KIND = "notices"  # of its notes in the vault
 
 
 class Notice(Value):
@@ -22,6 +24,14 @@ class Notice(Value):
     text: str = Field(max_length=MAX_BYTES, pattern=r"^[^\x00]*$")
     sha256: Digest  # of the text, in UTF-8
     added: datetime
+
+
+class Remembered(Value):
+    """A notice as the vault keeps it, so that a restore does not go back to an older one."""
+
+    format: Literal[1] = 1
+    notice: Notice
+    position: int  # in the ledger
 
 
 def read_text(path: Path) -> str:
@@ -45,9 +55,15 @@ def add(ledger: Ledger, version: str, text: str, language: str = "en") -> Notice
         if (earlier.text, earlier.language) != (text, language):
             raise InputError(f"notice {version} exists with another text; give a new version")
         return earlier
-    ledger.connection.execute(notices.insert(), notice.model_dump())
-    ledger.append(NOTICE, **fields)
+    store(ledger, notice)
     return notice
+
+
+def store(ledger: Ledger, notice: Notice) -> None:
+    position = size(ledger.connection)
+    ledger.remember(KIND, str(position), Remembered(notice=notice, position=position))
+    ledger.connection.execute(notices.insert(), notice.model_dump())
+    ledger.append(NOTICE, version=notice.version, language=notice.language, sha256=notice.sha256)
 
 
 def listed(connection: Connection) -> dict[str, Notice]:

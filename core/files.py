@@ -1,12 +1,13 @@
 """Files that survive a power cut, and errors that name the file."""
 
 import os
+import re
 import shutil
-import tempfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -14,11 +15,13 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 
 from covey.core.errors import InputError
+from covey.core.temporary import clear_strays, temporary_file
 from covey.core.values import describe
 
 M = TypeVar("M", bound=BaseModel)
 
 MAX_TOML_BYTES = 2**20
+_FROM_HOME = re.compile(r"~[\w.-]*/")
 
 _syncing = ContextVar("syncing", default=True)
 
@@ -34,23 +37,34 @@ def scratch_writes() -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
-    with atomic_file(path, private=private) as file:
+    _clear_strays_once(path.parent, os.getpid())
+    with _replacing(path, private) as file:
         file.write(data)
 
 
 @contextmanager
 def atomic_file(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """Leave either the old file or the whole new one, on disk."""
+    clear_strays(path.parent)
+    with _replacing(path, private) as file:
+        yield file
+
+
+@lru_cache(maxsize=4096)
+def _clear_strays_once(folder: Path, _process: int) -> None:
+    """To list a folder for each of its many small files would take quadratic time."""
+    clear_strays(folder)
+
+
+@contextmanager
+def _replacing(path: Path, private: bool) -> Iterator[BinaryIO]:
     make_folder(path.parent)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
+    with temporary_file(path.parent) as (temporary, descriptor):
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
             os.fchmod(descriptor, 0o600 if private else 0o644)
             yield file
             sync_file(file)
-        Path(temporary).replace(path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+        temporary.replace(path)
     sync_folder(path.parent)
 
 
@@ -85,6 +99,11 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def sync_everything() -> None:
+    if _syncing.get():
+        os.sync()
+
+
 def _sync(descriptor: int) -> None:
     if _syncing.get():
         os.fsync(descriptor)
@@ -105,6 +124,7 @@ def refuse_existing(out: Path) -> None:
 
 def claim_folder(folder: Path, *, create: bool = True) -> None:
     """Make sure that writing into a folder touches nothing that is already there."""
+    clear_strays(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: already in use; name a new or empty folder")
     if create:
@@ -140,9 +160,20 @@ def load_toml(path: Path) -> dict[str, Any]:
     if len(data) > MAX_TOML_BYTES:
         raise InputError(f"{path}: larger than {MAX_TOML_BYTES:,} bytes; is it the right file?")
     try:
-        return tomllib.loads(data.decode("utf-8-sig"))
+        return dict(expand_home(tomllib.loads(data.decode("utf-8-sig"))))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not TOML in UTF-8 ({error}); correct the file") from None
+
+
+def expand_home(value: Any) -> Any:
+    """Expand `~/` and `~user/` as a shell would, in a text or at any depth of a TOML table."""
+    if isinstance(value, dict):
+        return {key: expand_home(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(expand_home, value))
+    if isinstance(value, str) and _FROM_HOME.match(value):
+        return os.path.expanduser(value)  # noqa: PTH111  # it keeps the name of an unknown user
+    return value
 
 
 def read_toml(kind: type[M], path: Path) -> M:

@@ -13,6 +13,7 @@ from covey.server.rights import deadlines, duplicates
 from covey.server.robots import versions
 from covey.server.service import monitor, supervisor
 from covey.server.signing import upkeep
+from covey.server.storage import mirrors
 
 
 def examine(path: Path) -> list[Finding]:
@@ -34,9 +35,9 @@ def examine(path: Path) -> list[Finding]:
 
     def vault() -> str:
         if fleet.vault.mirror is None:
-            raise Caution("no backup opens without it; set vault_mirror in fleet.toml")
-        with fleet.transaction():
-            fleet.vault.mend()
+            raise Caution(f"it has no mirror, so there can be no backup; {mirrors.REMEDY}")
+        mirrors.require_outside(fleet, fleet.vault.mirror)
+        fleet.vault.mend(fleet.transaction)
         return f"it is mirrored in {fleet.vault.mirror}"
 
     def release() -> str:

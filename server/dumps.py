@@ -4,7 +4,7 @@ import base64
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, datetime
 from typing import Any, TypeAlias
@@ -17,15 +17,32 @@ from covey.core.progress import Progress
 from covey.server.schema import schema
 from covey.server.tables.clips import holdings, sources
 from covey.server.tables.public import public_episodes
-from covey.server.vault import ErasedError, Vault, alias
+from covey.server.vault import ErasedError, Vault, alias, encrypt
 
 _Row: TypeAlias = dict[str, Any]
 _ROWS = 5000  # in a part
 _BODY = "subject", "salt", "body"
+_OF_HOLDINGS = holdings, sources, public_episodes
 
 
-def dump(connection: Connection, vault: Vault, progress: Progress) -> Iterator[tuple[str, bytes]]:
-    """Parts of tables, each after those that it refers to."""
+def key_names(connection: Connection) -> set[str]:
+    """The keys that a dump needs, but for those of holdings, which have theirs already."""
+    names: set[str | None] = set()
+    for table in schema().sorted_tables:
+        columns = [table.c[name] for name in ("subject", "robot", "day") if name in table.c]
+        if columns and table not in _OF_HOLDINGS and table.info["erasure"].startswith("erased"):
+            rows = connection.execute(select(*columns).distinct()).mappings()
+            names.update(key_of(table, dict(row)) for row in rows)
+    return set(filter(None, names))
+
+
+def dump(
+    connection: Connection, vault: Vault, keys: Mapping[str, bytes], progress: Progress
+) -> Iterator[tuple[str, bytes]]:
+    """Parts of tables, each after those that it refers to.
+
+    It makes no key, so it may run beside an erasure. `keys` are those of `key_names`.
+    """
     rules = schema().tables
     for table in _as_stored(connection).sorted_tables:
         if table.name not in rules:  # another program's
@@ -39,11 +56,11 @@ def dump(connection: Connection, vault: Vault, progress: Progress) -> Iterator[t
                 if key and table.name == entries.name:  # the leaf outlives the body
                     by_key[None].append(row | dict.fromkeys(_BODY))
             plain = by_key.pop(None, [])
-            sealed = {
-                alias(key): vault.seal(key, _json(rows), alias(key))
-                for key, rows in by_key.items()
-                if key
-            }
+            sealed = {}
+            for name in filter(None, by_key):
+                with suppress(ErasedError):  # a holding that has gone since
+                    secret = keys.get(name) or vault.key(name)
+                    sealed[alias(name)] = encrypt(secret, _json(by_key[name]), alias(name))
             yield table.name, zlib.compress(_json({"rows": plain, "sealed": sealed}), 1)
             progress(f"Reading {table.name}", done := done + len(part), total)
 
@@ -70,7 +87,7 @@ def load(connection: Connection, vault: Vault, parts: Iterable[tuple[str, bytes]
 
 def key_of(table: Table, row: _Row) -> str | None:
     """The key in the vault that erasing this row destroys."""
-    if table in (holdings, sources, public_episodes):
+    if table in _OF_HOLDINGS:
         return str(row["name" if table is holdings else "holding"])
     if not table.info["erasure"].startswith("erased"):
         return None

@@ -14,6 +14,7 @@ from functools import partial
 from covey.compliance import consent, requests
 from covey.compliance.ledger import Ledger
 from covey.compliance.requests import Request, StoreState
+from covey.core import temporary
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.server import holdings
 from covey.server.fleet import Fleet
@@ -109,12 +110,12 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
 
 
 def _mend_mirror(fleet: Fleet) -> None:
-    with fleet.database.writing():
-        fleet.vault.mend_if_reached()
+    fleet.vault.mend_if_reached(fleet.transaction)
 
 
 def _clear_strays(fleet: Fleet) -> None:
-    """What a killed upload left, or a store failed to delete."""
+    """What a killed command or upload left, or a store failed to delete."""
+    temporary.clear(scanning.stray_files(fleet))
     if (seen := scanning.survey(fleet)).strays or seen.keys:
         with fleet.transaction() as ledger:
             holdings.sweep(fleet, ledger.connection, seen.strays)
@@ -185,10 +186,13 @@ def _empty(
 
 
 def _erase_strays(fleet: Fleet, name: str) -> None:
-    if not ((seen := scanning.survey(fleet)).strays or seen.keys):
+    temporary.clear(files := scanning.stray_files(fleet))
+    if not ((seen := scanning.survey(fleet)).strays or seen.keys or files):
         return
     with fleet.transaction() as ledger:
-        state = StoreState(erased=holdings.sweep(fleet, ledger.connection, seen.strays))
+        state = StoreState(
+            erased=len(files) + holdings.sweep(fleet, ledger.connection, seen.strays)
+        )
         found = requests.find(ledger.connection, name)
         _count(fleet, ledger, found, rules.STRAYS, state)
 

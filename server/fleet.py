@@ -43,6 +43,8 @@ KeyName: TypeAlias = Literal["enrolment", "ledger"]
 
 LOCK = "serve.lock"
 RESTORING = "restoring"  # exists until a restore has ended
+UNPACKING = "unpacking"  # exists until a restore has written all that its backup holds
+_UNFINISHED = "a restore into it has not finished; run the same `covey restore` again"
 
 
 def staff(user: str) -> str:
@@ -64,7 +66,10 @@ class Fleet:
         recovering: bool = False,
     ) -> None:
         self.path, self.clock = path, clock or SystemClock()
-        self.settings = read_toml(Settings, self._required("fleet.toml"))
+        if (path / UNPACKING).exists():
+            raise InputError(f"{path}: {_UNFINISHED}")
+        self._settings_read_ns = self._required("fleet.toml").stat().st_mtime_ns
+        self.settings = read_toml(Settings, path / "fleet.toml")
         if "/" in (simulated := self.settings.simulated_as or ""):
             anchored = {"simulated_as": str(path.absolute() / simulated)}
             self.settings = self.settings.model_copy(update=anchored)
@@ -114,8 +119,7 @@ class Fleet:
 
     @cached_property
     def vault(self) -> Vault:
-        mirror = self.settings.vault_mirror
-        return Vault(self.path / "vault", mirror and self.path / mirror)
+        return Vault(self.path / "vault", self._mirror(self.settings))
 
     @property
     def authority(self) -> Authority:
@@ -150,6 +154,7 @@ class Fleet:
                 ledger.append(
                     "user.acted", staff(self.actor), entries=[first, size(connection) - 1]
                 )
+            self.vault.require_owner()  # or a restore took over, and may have missed this
         if ledger.has_grown:
             for folder in self.vault.copies:
                 with suppress(OSError):  # the next transaction catches up
@@ -199,10 +204,26 @@ class Fleet:
         with self.reading() as connection:
             yield from connection.scalars(newer.order_by(entries.c.position))
 
+    def _mirror(self, settings: Settings) -> Path | None:
+        return settings.vault_mirror and self.path.resolve() / settings.vault_mirror
+
+    def _follow_mirror(self) -> None:
+        """A running server must erase from a mirror that was named after it started."""
+        file = self.path / "fleet.toml"
+        with suppress(InputError, OSError):  # someone is editing it
+            if (changed_ns := file.stat().st_mtime_ns) != self._settings_read_ns:
+                self.vault.mirror = self._mirror(read_toml(Settings, file))
+                self._settings_read_ns = changed_ns
+
     def _require_current(self, connection: Connection) -> None:
         """An older database could hold erased data, or consent that was withdrawn."""
-        unfinished = (self.path / RESTORING).exists()
-        if not self.recovering and (unfinished or leaves.count(self.vault.path) > size(connection)):
+        self._follow_mirror()
+        self.vault.require_owner()
+        if self.recovering:
+            return
+        if (self.path / RESTORING).exists():
+            raise RefusedError(f"{self.path}: {_UNFINISHED}")
+        if leaves.count(self.vault.path) > size(connection):
             raise RefusedError(
                 f"{self.database.name}: older than the fleet's vault; if an earlier copy was put "
                 "back, run `covey restore` without a file"

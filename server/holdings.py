@@ -28,6 +28,10 @@ _NAMES_AT_ONCE = 500  # with their cold places, the 1,000 keys of one request to
 _KEYS_AT_ONCE = 50
 
 
+class MissingError(StorageError):
+    """The store has lost an object, or is not the fleet's."""
+
+
 class ClipId(NamedTuple):
     robot: str
     sha256: str
@@ -106,7 +110,11 @@ def read(fleet: Fleet, name: str) -> bytes:
             return fleet.vault.unseal(name, fleet.store.get(place))
         except FileNotFoundError:
             continue
-    raise ErasedError(f"{name} has been erased")
+    fleet.vault.key(name)  # raises `ErasedError` if it was erased, since its key goes first
+    raise MissingError(
+        f"{fleet.settings.store or fleet.path}: it lacks {name}, which was not erased; "
+        "check `store` in fleet.toml, or restore from a backup"
+    )
 
 
 def is_held(connection: Connection, name: str) -> bool:

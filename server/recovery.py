@@ -1,56 +1,94 @@
 """Bring a database from the past up to date with the vault."""
 
 from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
 
 from sqlalchemy import select
 
 from covey.compliance.ledger import Ledger, size
+from covey.core import temporary
 from covey.core.errors import InputError
-from covey.core.files import remove, write_atomically
+from covey.core.files import parse, remove, write_atomically
+from covey.core.values import Value
 from covey.server import consent_memory, erasures, holdings, leaves, rollout, roster_memory
 from covey.server.access import users
 from covey.server.fleet import RESTORING, Fleet
+from covey.server.rights import losses, scanning
 from covey.server.signing import restoring
 from covey.server.tables.clips import clips
 from covey.server.tables.clips import holdings as held
 from covey.server.training import memory as run_memory
 from covey.server.vault import ErasedError
 
+RESTORED = "fleet.restored"
+
+
+class _Progress(Value):
+    """In the file that marks a restore as unfinished, so that a second attempt reports them too."""
+
+    format: Literal[1] = 1
+    gaps: tuple[str, ...] = ()
+
+
+def begin(path: Path) -> None:
+    """Mark a fleet directory, which cannot then be opened until `recover` has ended."""
+    if not (path / RESTORING).exists():
+        write_atomically(path / RESTORING, b"", private=True)
+
 
 def recover(fleet: Fleet) -> list[str]:
-    """Gives the gaps, in words. Until it has ended the fleet cannot be opened."""
+    """Enter again what the vault knows and the database lacks, and give the gaps in words."""
     if fleet.is_served:
         raise InputError(f"{fleet.path}: it is being served; stop `covey serve` first")
-    fleet.recovering, gaps = True, []
+    fleet.recovering, marker = True, fleet.path / RESTORING
     with fleet.reading() as connection:
         count = size(connection)
-        last = [each.leaf for each in fleet.ledger(connection).entries(count - 1, count)]
-    if (
-        leaves.count(fleet.vault.path) < count
-        or [next(leaves.read(fleet.vault.path, count - 1))] != last
-    ):
+        shared = min(count, leaves.count(fleet.vault.path))
+        last = [entry.leaf for entry in fleet.ledger(connection).entries(shared - 1, shared)]
+    is_older = shared < count and not marker.exists()  # a killed attempt leaves it just behind
+    if is_older or not shared or [next(leaves.read(fleet.vault.path, shared - 1))] != last:
         raise InputError(
             f"{fleet.vault.path}: older than the database, or another fleet's; "
             "a restore needs the vault as it last was, or its mirror"
         )
-    write_atomically(fleet.path / RESTORING, b"")
+    if not marker.exists():
+        _require_store(fleet)
+    begin(fleet.path)
+    gaps = list(parse(_Progress, marker.read_bytes() or b"{}", marker).gaps)
     for hook in _HOOKS:
         with fleet.transaction() as ledger:
-            gaps += hook(fleet, ledger)
+            if new := [gap for gap in hook(fleet, ledger) if gap not in gaps]:
+                gaps += new
+                write_atomically(marker, _Progress(gaps=tuple(gaps)).to_json(), private=True)
+    fleet.vault.mend(fleet.transaction)
+    temporary.clear(scanning.stray_files(fleet))
     with fleet.transaction() as ledger:
-        ledger.append("fleet.restored", entries=count, gaps=len(gaps))
-        fleet.vault.mend()
-    remove(fleet.path / RESTORING)
+        ledger.append(RESTORED, entries=count, gaps=len(gaps))
+    remove(marker)
     fleet.recovering = False
     return gaps
+
+
+def _require_store(fleet: Fleet) -> None:
+    """Recovery destroys the keys of what it cannot find, and a wrong prefix looks empty."""
+    with fleet.reading() as connection:
+        names = connection.scalars(select(held.c.name)).all()
+    keyed = list(filter(fleet.vault.has_key, names)) if fleet.settings.store else []
+    if keyed and not any(map(fleet.store.keys, ("policies", "cold", *holdings.KINDS))):
+        raise InputError(
+            f"{fleet.settings.store}: it is empty, but the fleet holds {len(keyed):,} objects; "
+            "correct `store` in fleet.toml, or restore from a backup"
+        )
 
 
 def _mend_ledger(fleet: Fleet, ledger: Ledger) -> list[str]:
     count = size(ledger.connection)
     ledger.extend({"leaf": leaf} for leaf in leaves.read(fleet.vault.path, count))
-    newer, lost = size(ledger.connection) - count, ledger.account_for_losses()
+    later = range(count, size(ledger.connection))
+    newer, lost = len(later), ledger.account_for_losses()
     text = f"ledger: {newer} later entries are back as leaves; {lost} entries in all have no body"
-    return [text] if lost else []
+    return ([text] if lost else []) + losses.after_restore(fleet, ledger, later)
 
 
 def _mend_holdings(fleet: Fleet, ledger: Ledger) -> list[str]:
@@ -76,7 +114,7 @@ def _mend_holdings(fleet: Fleet, ledger: Ledger) -> list[str]:
 def _is_readable(fleet: Fleet, name: str) -> bool:
     try:
         holdings.read(fleet, name)
-    except ErasedError:
+    except (ErasedError, holdings.MissingError):
         return False
     return True
 

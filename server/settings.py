@@ -48,7 +48,7 @@ class Settings(Value):
     monitor: Address = MONITOR  # for /healthz and /metrics
     database: str | None = None  # a PostgreSQL URL; else SQLite
     store: str | None = None  # an S3 URL; else the fleet directory
-    vault_mirror: Path | None = None  # a folder on another disk, which no backup takes
+    vault_mirror: Path | None = None  # a folder on another disk; a backup needs it
     check_in_s: float = Field(default=30.0, ge=0.1, le=3600)  # how soon robots hear news
     certificate_days: float = Field(default=180.0, gt=0, le=3650)
     validation: ValidationSettings = ValidationSettings()

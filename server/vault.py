@@ -6,17 +6,28 @@ the vault works on, but cannot say that a key is gone; `mend` then brings the mi
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from covey.core import temporary
 from covey.core.errors import RefusedError, StorageError
-from covey.core.files import claim_folder, read_json, remove, write_atomically
+from covey.core.files import (
+    claim_folder,
+    read_json,
+    remove,
+    scratch_writes,
+    sync_everything,
+    write_atomically,
+)
 from covey.core.values import Value, sha256
 from covey.server import leaves
+from covey.server.storage import ownership
+from covey.server.storage.turns import Lock, in_turns
 
 V = TypeVar("V", bound=Value)
 _KEY_BYTES, _NONCE_BYTES = 32, 12
@@ -38,45 +49,87 @@ class Vault:
 
     @property
     def copies(self) -> tuple[Path, ...]:
-        """Those that can be reached."""
-        has_mirror = self.mirror and (self.mirror / leaves.LEAVES).exists()
-        return (self.path, self.mirror) if self.mirror and has_mirror else (self.path,)
+        """Those that can be reached, and are this fleet's to write to."""
+        if self.mirror and (self.mirror / leaves.LEAVES).exists() and not self._rival(self.mirror):
+            return self.path, self.mirror
+        return (self.path,)
 
-    def mend(self) -> None:
-        """Make the mirror what the vault is. The first call for a folder sets it up."""
-        if self.mirror is None:
+    def require_owner(self) -> None:
+        """Refuse a fleet that a restore has replaced, or a copy: what it entered would be lost."""
+        for copy in self.path, self.mirror if self._has_mirrored() else None:
+            if copy and (other := self._rival(copy)):
+                raise RefusedError(
+                    f"{self.path.parent}: {copy} belongs to the fleet in {other}, which took over "
+                    "from this one, or of which this is a copy; use that fleet, and delete this one"
+                )
+
+    def mend(self, lock: Lock = nullcontext) -> None:
+        """Make the mirror what the vault is. The first call for a folder sets it up.
+
+        Outside a transaction give the writers' `lock`, which it holds only in short turns.
+        """
+        if (mirror := self.mirror) is None:
             return
-        if self.recall("mirrors", str(self.mirror), _Mirrored):
-            self._require_mirror()
-        elif self.mirror not in self.copies:
-            claim_folder(self.mirror)
-        if leaves.count(self.mirror) > leaves.count(self.path):
-            raise StorageError(f"{self.path}: older than its mirror; copy {self.mirror} over it")
-        leaves.catch_up(self.mirror, lambda start: leaves.read(self.path, start))
-        if not self.recall("mirrors", str(self.mirror), _Mirrored):
-            self.remember("mirrors", str(self.mirror), _Mirrored())
-        own, theirs = (
-            {each.relative_to(copy) for each in copy.glob("*/*/[!.]*")}
-            for copy in (self.path, self.mirror)
-        )
-        _shred(*(self.mirror / each for each in theirs - own))
-        for each in own:
-            data = (self.path / each).read_bytes()
-            if each not in theirs or (self.mirror / each).read_bytes() != data:
-                write_atomically(self.mirror / each, data, private=True)
+        with lock():
+            self.open_mirror()
+        files = {*_files(self.path), *_files(mirror)}
+        differing = [file for file in files if _read(self.path / file) != _read(mirror / file)]
+        in_turns(lock, sorted(differing), partial(self._copy_to, mirror))
+        self._empty_former_mirrors(mirror)
 
-    def mend_if_reached(self) -> None:
+    def open_mirror(self) -> None:
+        """Claim the mirror, or check that it is this vault's, and bring its leaves up to date."""
+        if (mirror := self.mirror) is None:
+            return
+        self.require_owner()
+        self._require_mirror()
+        if not (mirror / leaves.LEAVES).exists():
+            claim_folder(mirror)
+        shared = min(leaves.count(mirror), leaves.count(self.path))
+        lasts = {next(leaves.read(copy, shared - 1)) for copy in (self.path, mirror) if shared}
+        if self._rival(mirror) or len(lasts) > 1:
+            raise StorageError(
+                f"{mirror}: it mirrors another fleet; set vault_mirror to a new folder"
+            )
+        if leaves.count(mirror) > leaves.count(self.path):
+            raise StorageError(f"{self.path}: older than its mirror; copy {mirror} over it")
+        leaves.catch_up(mirror, lambda start: leaves.read(self.path, start))
+        ownership.keep(self.path.parent, mirror)
+        if not self._has_mirrored():
+            self.remember("mirrors", str(mirror), _Mirrored())
+
+    def mend_if_reached(self, lock: Lock = nullcontext) -> None:
         if self.mirror in self.copies:
-            self.mend()
+            self.mend(lock)
 
-    def seal(self, name: str, data: bytes, label: str | None = None) -> bytes:
+    def copy_into(self, folder: Path) -> None:
+        """Make the vault of a restored fleet. This one may be in use meanwhile."""
+        with scratch_writes():  # one wait for the disk, and not one for each key
+            leaves.catch_up(folder, lambda start: leaves.read(self.path, start))
+            for file in _files(self.path):
+                if (data := _read(self.path / file)) is not None:
+                    write_atomically(folder / file, data, private=True)
+        sync_everything()
+
+    def strays(self) -> list[Path]:
+        """The keys and notes that killed commands half wrote, and their links to other strays."""
+        return [path for copy in self.copies for path in temporary.strays_under(copy)]
+
+    def seal(self, name: str, data: bytes) -> bytes:
         """Encrypt under the key of that name, which is made if there is none."""
+        return encrypt(self.make_key(name), data, name)
+
+    def key(self, name: str) -> bytes:
+        """Raises `ErasedError` if there is none."""
+        return self._key(alias(name), name)
+
+    def make_key(self, name: str) -> bytes:
+        """The key of that name, which is made if there is none."""
         try:
-            key = self._key(alias(name), name)
+            return self.key(name)
         except ErasedError:
             self._write(_key_file(name), key := os.urandom(_KEY_BYTES))
-        nonce = os.urandom(_NONCE_BYTES)
-        return nonce + AESGCM(key).encrypt(nonce, data, (label or name).encode())
+            return key
 
     def seal_ahead(self, name: str, data: bytes) -> tuple[bytes, bytes]:
         """Encrypt outside a transaction. Gives the key too; a new one is only in memory."""
@@ -115,7 +168,7 @@ class Vault:
         return [
             path
             for copy in self.copies
-            for path in copy.glob(f"keys/{kind}/*")
+            for path in copy.glob(f"keys/{kind}/[!.]*")
             if path.relative_to(copy) not in files
         ]
 
@@ -136,9 +189,35 @@ class Vault:
     def forget(self, kind: str, name: str) -> None:
         _shred(*(copy / _note_file(kind, name) for copy in self.copies))
 
+    def _copy_to(self, mirror: Path, file: Path) -> None:
+        self.require_owner()
+        if (data := _read(self.path / file)) is None:
+            _shred(mirror / file)
+        else:
+            write_atomically(mirror / file, data, private=True)
+
+    def _empty_former_mirrors(self, mirror: Path) -> None:
+        """Erasure no longer reaches a folder that vault_mirror has stopped naming."""
+        fleet = self.path.parent
+        claim = ownership.claim_of(fleet)
+        unexpanded = [file.parent for file in fleet.glob(f"~/**/{leaves.LEAVES}")]  # by 0.1.0
+        for former in *(claim.mirrors if claim else ()), *unexpanded:
+            if not leaves.count(former) or former.samefile(mirror) or former.samefile(self.path):
+                continue
+            is_ours = next(leaves.read(former, 0)) == next(leaves.read(self.path, 0))
+            if is_ours and not self._rival(former):
+                empty(former)
+                self.forget("mirrors", str(former))
+            ownership.release(fleet, former)
+
+    def _rival(self, copy: Path) -> Path | None:
+        return ownership.rival(self.path.parent, copy)
+
+    def _has_mirrored(self) -> bool:
+        return bool(self.mirror and self.recall("mirrors", str(self.mirror), _Mirrored))
+
     def _require_mirror(self) -> None:
-        away = self.mirror and self.mirror not in self.copies
-        if away and self.recall("mirrors", str(self.mirror), _Mirrored):
+        if self.mirror not in self.copies and self._has_mirrored():
             raise StorageError(
                 f"{self.mirror}: the vault's mirror is missing; mount it, or change vault_mirror"
             )
@@ -157,9 +236,36 @@ class Vault:
             write_atomically(copy / file, data, private=True)
 
 
+def encrypt(key: bytes, data: bytes, label: str) -> bytes:
+    nonce = os.urandom(_NONCE_BYTES)
+    return nonce + AESGCM(key).encrypt(nonce, data, label.encode())
+
+
 def alias(name: str) -> str:
     """A key's name says whose it is, or which clip's. What outlives the key uses this instead."""
     return f"{name.partition('/')[0]}/{sha256(name.encode())}"
+
+
+def empty(copy: Path) -> None:
+    """Shred all that Covey wrote to a copy of the vault."""
+    temporary.clear(temporary.strays_under(copy))
+    _shred(*(copy / file for file in _files(copy)))
+    remove(copy / ownership.OWNER, copy / leaves.LEAVES)
+    for folder in *copy.glob("keys/*"), *copy.glob("notes/*"), copy / "keys", copy / "notes":
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _files(copy: Path) -> list[Path]:
+    found = *copy.glob("keys/*/[!.]*"), *copy.glob("notes/*/[!.]*")
+    return [path.relative_to(copy) for path in found]
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None
 
 
 def _key_file(name: str) -> Path:

@@ -29,6 +29,7 @@ from covey.core.values import sha256
 from covey.lab.simulate import hosts, settings, simulation
 from covey.lab.simulate.problem import Shards
 from covey.lab.unwired import enrol
+from covey.server.backup import backup
 from covey.server.founding import found
 from covey.server.gateway import FleetGateway
 from covey.server.roster import Placement
@@ -168,6 +169,12 @@ class World:
                 for n in range(episodes)
             )
         )
+
+
+def back_up(fleet, file):
+    """Gives the vault's mirror, which is made beside the fleet if it has none."""
+    backup(fleet, file, vault_mirror=fleet.vault.mirror or fleet.path.with_name("mirror"))
+    return fleet.vault.mirror
 
 
 def owner(robot):

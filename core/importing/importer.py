@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Literal, TypeAlias
 
 from pydantic import Field
@@ -22,6 +21,7 @@ from covey.core.package.reader import Package, is_package
 from covey.core.package.records import EPISODE_START
 from covey.core.package.writer import PackageWriter
 from covey.core.progress import Progress, silent
+from covey.core.temporary import temporary_folder
 from covey.core.values import Value
 
 Format: TypeAlias = Literal["package", "lerobot", "mcap", "sqlite3", "parquet", "csv"]
@@ -72,8 +72,8 @@ def recorded_files(path: Path) -> list[Path] | None:
 
 def inspect(path: Path, mapping: Map | None = None, progress: Progress = silent) -> Inspection:
     """Read all but the pictures and clouds, and keep nothing."""
-    with TemporaryDirectory(prefix="covey-") as scratch:
-        return _read(path, mapping, Intake(Path(scratch), None, pictures=False), progress)
+    with temporary_folder() as scratch:
+        return _read(path, mapping, Intake(scratch, None, pictures=False), progress)
 
 
 def import_log(
@@ -90,13 +90,13 @@ def import_log(
     if path.resolve() in out.resolve().parents and kind == "package":
         raise InputError(f"{out}: inside the package that it would copy; name another folder")
     make_folder((out := out.resolve()).parent)
-    with TemporaryDirectory(dir=out.parent, prefix=".partial-") as scratch:
-        staged = Path(scratch) / "package"
+    with temporary_folder(out.parent) as scratch:
+        staged = scratch / "package"
         if kind == "package":
             found = _describe(Package(shutil.copytree(path, staged)))
         else:
             with PackageWriter(staged) as writer:
-                found = _read(path, mapping, Intake(Path(scratch), writer, pictures), progress)
+                found = _read(path, mapping, Intake(scratch, writer, pictures), progress)
         if found.signals is not None:
             found = found.model_copy(update={"channels": found.signals, "signals": None})
         staged.replace(out)
@@ -113,9 +113,9 @@ def opened(
         package = Package(path)
         yield package, package.warnings
         return
-    with TemporaryDirectory(prefix="covey-") as scratch:
+    with temporary_folder() as scratch:
         with scratch_writes():
-            out = Path(scratch) / "package"
+            out = scratch / "package"
             found = import_log(path, out, mapping, progress, pictures=pictures)
         yield Package(out), list(found.warnings)
 

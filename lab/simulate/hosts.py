@@ -1,16 +1,15 @@
 """Where virtual robots live: in this process, or on Ray."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from flwr.app import Message
 
 from covey.core.errors import InputError
 from covey.core.files import scratch_writes
+from covey.core.temporary import temporary_folder
 from covey.core.threads import one_thread
 from covey.lab.grid import Delivery, in_process
 from covey.lab.simulate.robots import Recruit, enlist
@@ -22,8 +21,8 @@ Host: TypeAlias = Callable[[Sequence[Recruit]], AbstractContextManager[Delivery]
 
 @contextmanager
 def this_process(recruits: Sequence[Recruit]) -> Iterator[Delivery]:
-    with tempfile.TemporaryDirectory(prefix="covey-") as folder, scratch_writes(), one_thread():
-        yield in_process(enlist(recruits, Path(folder)))
+    with temporary_folder() as folder, scratch_writes(), one_thread():
+        yield in_process(enlist(recruits, folder))
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from covey.core.errors import InputError
 from covey.core.files import make_folder, refuse_existing, sync_folder
+from covey.core.temporary import temporary_folder
 from covey.core.values import Array
 
 PICTURE_SUFFIXES = ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"
@@ -153,8 +153,8 @@ def new_file(out: Path) -> Iterator[Path]:
     """A path to write, which becomes `out` once it is whole and on disk."""
     refuse_existing(out)
     make_folder(out.parent)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".partial-") as scratch:
-        yield (partial := Path(scratch).absolute() / out.name)
+    with temporary_folder(out.parent) as scratch:
+        yield (partial := scratch.absolute() / out.name)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         refuse_existing(out)

@@ -3,13 +3,13 @@
 import hashlib
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import make_folder
+from covey.core.temporary import temporary_folder
 
 
 class MissingModelError(InputError):
@@ -64,8 +64,8 @@ def fetch(model: Model, given: Path | None = None) -> Installed:
             if (found := _sha256(files[name])) != expected:
                 raise RefusedError(f"{files[name]}: its SHA-256 is {found}, not {expected}")
         make_folder(folder.parent)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
-            (made := Path(scratch) / model.name).mkdir()
+        with temporary_folder(folder.parent) as scratch:
+            (made := scratch / model.name).mkdir()
             model.prepare(files, made)
             shutil.rmtree(folder, ignore_errors=True)
             made.rename(folder)

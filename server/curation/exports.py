@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import date
@@ -22,6 +21,7 @@ from covey.core.files import make_folder, refuse_existing, sync_folder, write_at
 from covey.core.importing.standard import OURS
 from covey.core.lerobot import STATE
 from covey.core.package.records import EPISODE_END, EPISODE_START
+from covey.core.temporary import temporary_folder
 from covey.core.values import Array, Value, sha256
 
 Format: TypeAlias = Literal["parquet", "lerobot", "mcap"]
@@ -54,8 +54,8 @@ def staged(out: Path) -> Iterator[Path]:
     """A place to write to, which becomes `out` whole or not at all."""
     refuse_existing(out)
     make_folder(out.parent)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".partial-") as folder:
-        yield (place := Path(folder, "export"))
+    with temporary_folder(out.parent) as folder:
+        yield (place := folder / "export")
         place.chmod(0o700 if place.is_dir() else 0o600)
         place.rename(out)
     sync_folder(out.parent)

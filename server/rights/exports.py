@@ -8,7 +8,6 @@ says what may be held, and gives no one's clips.
 import io
 import json
 import os
-import tempfile
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
@@ -21,11 +20,13 @@ from mcap.writer import Writer
 from sqlalchemy import Connection, select
 
 from covey.compliance import consent, requests
+from covey.compliance.ledger import size
 from covey.compliance.requests import Request, Span
 from covey.core.clip import Clip
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import make_folder, refuse_existing, sync_folder
 from covey.core.progress import Progress, silent
+from covey.core.temporary import temporary_folder
 from covey.core.values import Array, Value
 from covey.server import clips, holdings, roster
 from covey.server.fleet import Fleet
@@ -107,8 +108,8 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
     fields |= {"clips": listed, "clips_withheld": withheld}
     make_folder(path.parent)
     with (
-        tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder,
-        (made := Path(folder, "export")).open("wb") as file,
+        temporary_folder(path.parent, linked_from=fleet.vault.path) as folder,
+        (made := folder / "export").open("wb") as file,
     ):
         made.chmod(0o600)
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -151,11 +152,13 @@ def _record(
 ) -> None:
     with fleet.transaction() as ledger:
         request = _answerable(requests.find(ledger.connection, name))
+        first = size(ledger.connection)
         for clip in sent:
             if not clips.holds(ledger.connection, *clip):
                 raise RefusedError("a clip was erased during the export; try again")
             facts = {"robot": clip.robot, "clip": clip.sha256, "recipient": "the subject"}
-            ledger.append("clip.exported", request.subject, **facts)
+            ledger.append(recipients.EXPORTED, request.subject, **facts)
+        recipients.remember(ledger, first)
         if not all(holdings.is_held(ledger.connection, episode.holding) for episode in episodes):
             raise RefusedError("a public episode was erased during the export; try again")
         if episodes:

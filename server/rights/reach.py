@@ -15,7 +15,7 @@ from covey.core.values import Value
 from covey.privacy.dp.composition import compose
 from covey.server.lineage import Ancestry, Lineage
 from covey.server.public.lineage import Role, uses_of
-from covey.server.rights import scope
+from covey.server.rights import losses, scope
 from covey.server.rights.scope import Cover
 from covey.server.tables.releases import releases
 from covey.server.tables.runs import participants, runs
@@ -63,6 +63,7 @@ class Reach(Value):
     runs: tuple[Joined, ...]
     releases: tuple[Reached, ...]
     runs_by_public_episodes: tuple[int, ...] = ()  # that these guided, or that descend from them
+    unknown: tuple[str, ...] = ()  # what a restore lost the records of, in words
     composed_privacy: Composed = Field(  # of `runs`, evaluations and questions included
         default_factory=lambda fields: compose(run.privacy for run in fields.get("runs", ()))
     )
@@ -100,6 +101,7 @@ def of(
         runs=tuple(joined.values()),
         releases=tuple(found),
         runs_by_public_episodes=_descending_runs(connection, ancestry, uses) if uses else (),
+        unknown=losses.unknown(connection),
     )
 
 

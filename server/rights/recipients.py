@@ -1,23 +1,46 @@
 """Where clips went: to people outside the fleet, and into policies."""
 
+import secrets
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
-from typing import Any
+from typing import Any, Literal
 
+from pydantic import AwareDatetime
 from sqlalchemy import Connection, Row, select
 
-from covey.compliance.ledger import Ledger
+from covey.compliance.ledger import Ledger, size
 from covey.compliance.requests import Request, Span
 from covey.compliance.tables.erasure import disclosures, refinements
 from covey.core.errors import RefusedError
 from covey.core.files import check
 from covey.core.values import Label, Value
 from covey.server import roster
+from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.rights.scope import Cover
 from covey.server.tables.clips import clips as clips_table
 from covey.server.vault import ErasedError
+
+EXPORTED = "clip.exported"
+_EXPORTS = "exports"  # the kind of its notes in the vault
+
+
+class Disclosure(Value):
+    """The clips of one robot and day that one export gave to a recipient."""
+
+    recipient: str
+    robot: str
+    day: date
+    clips: int
+    time: AwareDatetime
+
+
+class _Export(Value):
+    format: Literal[1] = 1
+    first: int  # its entries in the ledger
+    stop: int
+    given: tuple[Disclosure, ...]
 
 
 class _Named(Value):
@@ -34,13 +57,36 @@ def record(ledger: Ledger, recipient: str, clips: Iterable[ClipId], by: str | No
     """Call it before clips, or what is made from them, leave. It writes the ledger's entries."""
     check(_Named, {"recipient": recipient}, "the export")
     counts: Counter[tuple[str, date]] = Counter()
+    first = size(ledger.connection)
     for clip, stored in _stored(ledger.connection, clips):
         counts[clip.robot, stored.covers] += 1
         facts = {"clip": clip.sha256, "recipient": recipient, "by": by}
-        roster.note(ledger, "clip.exported", clip.robot, stored.day, **facts)
-    for (robot, day), count in counts.items():
-        row = {"recipient": recipient, "robot": robot, "day": day, "clips": count}
-        ledger.connection.execute(disclosures.insert(), row | {"time": ledger.clock.now()})
+        roster.note(ledger, EXPORTED, clip.robot, stored.day, **facts)
+    given = [
+        Disclosure(recipient=recipient, robot=robot, day=day, clips=count, time=ledger.clock.now())
+        for (robot, day), count in counts.items()
+    ]
+    remember(ledger, first, given)
+    for disclosure in given:
+        ledger.connection.execute(disclosures.insert(), disclosure.model_dump())
+
+
+def remember(ledger: Ledger, first: int, given: Sequence[Disclosure] = ()) -> None:
+    """Tell the vault who was given clips by the export whose entries begin at `first`."""
+    if (stop := size(ledger.connection)) > first or given:
+        export = _Export(first=first, stop=stop, given=tuple(given))
+        ledger.remember(_EXPORTS, secrets.token_hex(16), export)
+
+
+def after_restore(fleet: Fleet, connection: Connection) -> set[int]:
+    """Enter later exports again. Gives the positions of the entries that the vault accounts for."""
+    exports = list(fleet.vault.remembered(_EXPORTS, _Export))
+    stored = connection.execute(select(*(disclosures.c[name] for name in Disclosure.model_fields)))
+    known = Counter(Disclosure.model_validate(row._asdict()) for row in stored)
+    remembered = Counter(disclosure for export in exports for disclosure in export.given)
+    for disclosure in (remembered - known).elements():
+        connection.execute(disclosures.insert(), disclosure.model_dump())
+    return {position for export in exports for position in range(export.first, export.stop)}
 
 
 def record_refinement(ledger: Ledger, policy_sha256: str, clips: Iterable[ClipId]) -> None:

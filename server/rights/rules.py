@@ -7,9 +7,10 @@ from typing import Literal, TypeAlias
 
 from sqlalchemy import Table
 
-from covey.server.fleet import RESTORING
+from covey.server.fleet import RESTORING, UNPACKING
 from covey.server.holdings import PUBLIC
 from covey.server.schema import schema
+from covey.server.storage.ownership import CLAIM
 
 Rule: TypeAlias = Literal["kept", "own", "subject", "clip", "day", "robot", "parent"]
 
@@ -53,6 +54,8 @@ FLEET_FILES = {
             "writers.lock",
             "claims.lock",
             RESTORING,
+            UNPACKING,
+            CLAIM,
         ),
         "kept: it is about no person",
     ),

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from datetime import date, timedelta
+from pathlib import Path
 from typing import NamedTuple
 
 from sqlalchemy import Connection, exists, func, select
@@ -10,6 +11,7 @@ from sqlalchemy import Connection, exists, func, select
 from covey.compliance.ledger import Leaf
 from covey.compliance.requests import Request, Scan
 from covey.compliance.tables.ledger import entries
+from covey.core import temporary
 from covey.server import holdings
 from covey.server.fleet import Fleet
 from covey.server.rights import rules, spellings, stores
@@ -26,6 +28,12 @@ class Survey(NamedTuple):
     objects: int
     strays: list[str]  # objects without a row
     keys: int  # without a row
+    files: int  # that killed commands left
+
+
+def stray_files(fleet: Fleet) -> list[Path]:
+    """Any of them may hold a key, or a copy of anyone's data."""
+    return fleet.vault.strays() + temporary.strays(fleet.path)
 
 
 def survey(fleet: Fleet) -> Survey:
@@ -33,7 +41,8 @@ def survey(fleet: Fleet) -> Survey:
     with fleet.reading() as connection:
         held = _held(connection)
     names = holdings.stored(fleet)
-    return Survey(len(names), holdings.strays(fleet, set(names) - held), _other_keys(fleet, held))
+    strays = holdings.strays(fleet, set(names) - held)
+    return Survey(len(names), strays, _other_keys(fleet, held), len(stray_files(fleet)))
 
 
 def _held(connection: Connection) -> set[str]:
@@ -67,6 +76,7 @@ def scan(fleet: Fleet, connection: Connection, request: Request, seen: Survey) -
     found["the object store"] = len(seen.strays)
     if seen.keys:  # or they were only on their way in
         found["the vault"] = _other_keys(fleet, _held(connection))
+    found["files that killed commands left"] = seen.files
     found["the backups' keys"] = len(backup_keys(fleet, connection, target))
     known = {*rules.FLEET_FILES, str(fleet.settings.vault_mirror)}
     strangers = sum(each.name not in known for each in fleet.path.iterdir())

@@ -1,10 +1,8 @@
 """The files of a robot's folder that a fleet keeps."""
 
-import tempfile
-from pathlib import Path
-
 from covey.core.errors import InputError
 from covey.core.files import scratch_writes, write_atomically
+from covey.core.temporary import temporary_folder
 from covey.simulation.described.description import FILE
 from covey.simulation.described.robot import DescribedRobot
 from covey.simulation.robot import RobotKind
@@ -24,11 +22,11 @@ def files_of(robot: RobotKind) -> dict[str, bytes]:
     if (size := sum(each.stat().st_size for each in paths)) > MAX_BYTES:
         raise InputError(f"{folder}: its models have {size:,} bytes; the limit is {MAX_BYTES:,}")
     files = {each.relative_to(folder).as_posix(): each.read_bytes() for each in sorted(paths)}
-    with tempfile.TemporaryDirectory(prefix="covey-") as copy, scratch_writes():
+    with temporary_folder() as copy, scratch_writes():
         for name, data in files.items():
-            write_atomically(Path(copy, name), data)
+            write_atomically(copy / name, data)
         try:
-            DescribedRobot(Path(copy))
+            DescribedRobot(copy)
         except InputError as error:
             cause = str(error).partition(f"{FILE}: ")[2]
             raise InputError(

@@ -7,10 +7,10 @@ seconds to start, and the one that has waited longest is rebuilt when there are 
 import os
 import socket
 import subprocess
-import tempfile
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import numpy as np
 
 from covey.core import processes
 from covey.core.errors import InputError
+from covey.core.temporary import temporary_folder
 from covey.core.values import Array
 from covey.simulation.isaac import install, layout
 from covey.simulation.isaac.worker import wire
@@ -36,22 +37,23 @@ _lock = threading.Lock()
 class Worker:
     def __init__(self, python: Path, device: str) -> None:
         self.home, self.structure, self.slots = (python, device), b"", 0
-        scratch = tempfile.TemporaryDirectory(prefix="covey-isaaclab-", ignore_cleanup_errors=True)
-        self._log = Path(scratch.name) / "log"
+        cleanup = ExitStack()
+        scratch = cleanup.enter_context(temporary_folder())
+        self._log = scratch / "log"
         ours, theirs = socket.socketpair()
         with ours, theirs, self._log.open("wb") as log:
             self._stream = ours.makefile("rwb")
             self.process = subprocess.Popen(
-                [python, "-u", "-m", "worker", str(theirs.fileno()), device, scratch.name],
+                [python, "-u", "-m", "worker", str(theirs.fileno()), device, str(scratch)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                cwd=scratch.name,
-                env=_environment(python, scratch.name),
+                cwd=scratch,
+                env=_environment(python, str(scratch)),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self.close = weakref.finalize(self, _end, self.process, scratch)
+        self.close = weakref.finalize(self, _end, self.process, cleanup)
         self.versions, _ = self.ask({"do": "greet"})
 
     def ask(
@@ -196,6 +198,7 @@ def _environment(python: Path, scratch: str) -> dict[str, str]:
     }
 
 
-def _end(process: subprocess.Popen[bytes], scratch: tempfile.TemporaryDirectory[str]) -> None:
+def _end(process: subprocess.Popen[bytes], cleanup: ExitStack) -> None:
     processes.end(process)
-    scratch.cleanup()
+    with suppress(OSError):
+        cleanup.close()

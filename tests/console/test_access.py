@@ -14,7 +14,7 @@ from covey.server.console.routing import API, Guarded
 from covey.server.console.visit import SESSION
 from covey.server.fleet import Fleet, staff
 from tests.console.support import HOSTILE, Site
-from tests.support import World
+from tests.support import World, back_up
 
 PASSWORD = "correct horse battery"
 OPEN = {"/sign-in", "/sign-in/link", "/sign-in/oidc", "/sign-in/oidc/callback", "/api/openapi.json"}
@@ -158,12 +158,14 @@ def test_a_token_follows_its_holders_roles_and_each_act_names_its_user(site):
 def test_a_restore_readmits_no_user_and_no_token(embedded, tmp_path):
     fleet = embedded.fleet
     visitor, _ = Site(fleet).user("officer"), Site(fleet).user("engineer")
-    backup.backup(fleet, tmp_path / "backup")
+    back_up(fleet, tmp_path / "backup")
     users.remove(fleet, "engineer")
-    backup.restore(tmp_path / "backup", tmp_path / "again", fleet.vault.path, clock=fleet.clock)
+    assert credentials.bearer(fleet, "session", visitor.cookies[SESSION])
+    backup.restore(
+        tmp_path / "backup", tmp_path / "again", fleet.vault.path, take_over=True, clock=fleet.clock
+    )
     with (again := Fleet(tmp_path / "again", fleet.clock)).reading() as connection:
         assert [each.name for each in users.listed(connection)] == ["officer"]
-    assert credentials.bearer(fleet, "session", visitor.cookies[SESSION])
     assert not credentials.bearer(again, "session", visitor.cookies[SESSION])
 
 

@@ -64,3 +64,9 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, text, message):
     (path := tmp_path / "robot.toml").write_text(text)
     with pytest.raises(InputError, match=f"robot.toml: .*{message}"):
         files.read_toml(Settings, path)
+
+
+def test_a_tilde_in_any_setting_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    (path := tmp_path / "any.toml").write_text('a = "~/x"\n[b]\nc = ["~/y", "~5", "z/~/"]')
+    assert files.load_toml(path) == {"a": "/home/ada/x", "b": {"c": ["/home/ada/y", "~5", "z/~/"]}}

@@ -152,7 +152,7 @@ def test_statistics_starts_off(stored):
 
 def test_the_backup_restores(stored, monkeypatch):
     monkeypatch.setenv("COVEY_FLEET", "restored")
-    [gap] = covey("restore fleet.backup --vault fleet/vault")["gaps"]
+    [gap] = covey("restore fleet.backup --vault fleet/vault --take-over")["gaps"]
     assert gap.startswith("release 3 was in canary")  # any restore pauses a rollout
     answers = stored.expected["answers"]
     trial, released_trial = covey("rollout status")["trial"], answers.pop("rollout status")["trial"]

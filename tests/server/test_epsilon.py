@@ -22,7 +22,6 @@ from covey.privacy.accounting import epsilon_for
 from covey.privacy.dp.composition import compose, of_manifest
 from covey.privacy.plan import Plan
 from covey.server import erasures, forecast, releases, runs
-from covey.server.backup import backup
 from covey.server.desk import evidence, training
 from covey.server.desk.call import Listing
 from covey.server.jobs import launch
@@ -34,7 +33,7 @@ from covey.server.training.checkpoint import SumRecord
 from covey.server.training.run_file import RunFile
 from covey.server.training.turnout import Solvency, require_episodes
 from tests.server.test_backup import restored
-from tests.support import MORNING, World, owner
+from tests.support import MORNING, World, back_up, owner
 
 LAX = Floor(epsilon=1000, modes=("local", "none"))
 
@@ -195,7 +194,7 @@ def test_a_restore_forgets_no_sum_and_no_run(world, stores, tmp_path):
     (robot,) = working(world, 1)
     with cut_short(2):
         train(world, local(3), rounds=6)
-    backup(world.fleet, file := tmp_path / "backup")
+    back_up(world.fleet, file := tmp_path / "backup")
     with cut_short(3):
         unwired.train(world.fleet, world.robots, runs.find(world.fleet, 1))
     train(world, local(1))

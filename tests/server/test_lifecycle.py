@@ -20,7 +20,7 @@ from covey.server.fleet import Fleet
 from covey.server.rights import certificates, holds, signed
 from covey.server.robots import bulk
 from tests.server.erasure_support import carried_out, clips_of, hold, hours, rows, swept
-from tests.support import fall_clip, owner, whole_chunk
+from tests.support import back_up, fall_clip, owner, whole_chunk
 
 
 @pytest.fixture
@@ -165,14 +165,14 @@ def test_a_hold_delays_a_wipe_which_then_spares_the_buyers_logs(embedded, robot)
 def test_a_restore_undoes_no_step(embedded, robot, tmp_path):
     fleet, (retired, sold) = embedded.fleet, embedded.add_robots(2)
     token = membership.invite(fleet, "new", subjects=["someone"], hardware="toy")
-    backup.backup(fleet, tmp_path / "backup")
+    back_up(fleet, tmp_path / "backup")
     membership.revoke(fleet, robot.name)
     membership.retire(fleet, retired.name)
     membership.move(fleet, sold.name, subjects=["buyer"])
     membership.uninvite(fleet, "new")
     embedded.sync([retired])
     before = [(row.name, row.release, row.wipe) for row in overview.listed(fleet)[0]]
-    backup.restore(tmp_path / "backup", tmp_path / "new", vault=fleet.vault.path)
+    backup.restore(tmp_path / "backup", tmp_path / "new", vault=fleet.vault.path, take_over=True)
     embedded.fleet = Fleet(tmp_path / "new", embedded.clock)
     after = overview.listed(embedded.fleet)[0]
     assert [(row.name, row.release, row.wipe) for row in after] == before

@@ -29,7 +29,7 @@ from covey.server.settings import Settings
 from covey.server.training.run_file import RunFile
 from covey.server.vault import ErasedError
 from tests.server.erasure_support import hold, swept
-from tests.support import CONTRACT, LINEAR, MORNING, TRUTH, World, episode, toy_policy
+from tests.support import CONTRACT, LINEAR, MORNING, TRUTH, World, back_up, episode, toy_policy
 
 ADAS = [episode(seed) for seed in range(3)]
 BOS = [episode(seed) for seed in range(3, 5)]
@@ -229,14 +229,16 @@ def test_a_backup_restores_them_but_not_those_erased_since(tmp_path, stores):
         datasets.add(fleet, BOS, subjects=["bo"])
         theirs = next(entry.holding for entry in held(fleet) if entry.subjects == ("ada",))
         first_values = ADAS[0].channels[OBSERVATION][0].tobytes()
-        backup.backup(fleet, file)
+        back_up(fleet, file)
         stolen = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
         assert first_values in holdings.read(fleet, theirs)
         assert not any(first_values in data for data in (*stolen, fleet.store.get(theirs)))
 
         swept(world, erasures.request(fleet, "ada"))
         fleet.database.close()
-        backup.restore(file, tmp_path / "new", fleet.vault.path, clock=world.clock, **stores())
+        backup.restore(
+            file, tmp_path / "new", fleet.vault.path, take_over=True, clock=world.clock, **stores()
+        )
         restored = Fleet(tmp_path / "new", world.clock)
         assert [entry.id for entry in held(restored)] == in_use(restored) == ids(BOS)
         assert len(restored.store.keys(holdings.PUBLIC)) == 2

@@ -24,7 +24,7 @@ from covey.server.staging.rules import Rules, Stage
 from covey.server.staging.status import status
 from covey.server.tables.robots import check_ins
 from covey.simulation.verdicts import Comparison, Gate, Validation
-from tests.support import CONTRACT, World, owner, sent, toy_policy
+from tests.support import CONTRACT, World, back_up, owner, sent, toy_policy
 
 DAY = timedelta(days=1)
 RULES = {"beta": {"robots": 3, "margin": 0.2}}
@@ -406,10 +406,12 @@ def test_a_shadow_is_run_on_the_robots_and_moves_none(field, dossier):
 @pytest.mark.parametrize("rolled_back", [None, "on trial", "in production"])
 def test_a_restore_undoes_no_rollback_and_pauses_a_trial(field, tmp_path, rolled_back):
     field.to_production() if rolled_back == "in production" else field.start()
-    backup.backup(field.fleet, tmp_path / "backup")
+    back_up(field.fleet, tmp_path / "backup")
     if rolled_back:
         rollout.roll_back(field.fleet)
-    restored = backup.restore(tmp_path / "backup", tmp_path / "new", vault=field.fleet.vault.path)
+    restored = backup.restore(
+        tmp_path / "backup", tmp_path / "new", vault=field.fleet.vault.path, take_over=True
+    )
     field.fleet = Fleet(tmp_path / "new", field.clock)
     assert ("is again" if rolled_back else "it is paused") in str(restored)
     assert field.on(2) == [] if rolled_back else field.trial.paused
@@ -420,13 +422,15 @@ def test_robots_do_not_get_a_rolled_back_release_again_from_a_restore(field, tmp
     field.start() if how == "after a promotion" else field.to_production()
     robots, vault = field.world.robots[:2], field.fleet.vault.path
     field.world.sync(robots)
-    backup.backup(field.fleet, tmp_path / "backup")
+    back_up(field.fleet, tmp_path / "backup")
     if how == "after a promotion":
         assert [field.day().stage for _ in range(2)][-1] is Stage.PRODUCTION
     rollout.roll_back(field.fleet, 2, sites=["a"] * (how == "at a site"))
     field.world.sync(robots[1:])  # the first hears of it only from the restored server
     for name in "new", "newer":
-        backup.restore(tmp_path / "backup", tmp_path / name, vault=vault, clock=field.clock)
+        backup.restore(
+            tmp_path / "backup", tmp_path / name, vault=vault, take_over=True, clock=field.clock
+        )
         field.fleet = field.world.fleet = Fleet(tmp_path / name, field.clock)
         field.world.sync(robots)
         assert [each.slots.active.version for each in robots] == [1, 1 + (how == "at a site")]
@@ -436,12 +440,14 @@ def test_robots_do_not_get_a_rolled_back_release_again_from_a_restore(field, tmp
 
 
 def test_a_restore_says_if_it_leaves_no_release_in_production(field, tmp_path):
-    backup.backup(field.fleet, tmp_path / "backup")
+    back_up(field.fleet, tmp_path / "backup")
     field.to_production()
     with pytest.raises(RefusedError, match="production: 2; name them too"):
         releases.revoke(field.fleet, [1], "a test")
     releases.revoke(field.fleet, [1], "a test", keep_descendants=True)
-    restored = backup.restore(tmp_path / "backup", tmp_path / "new", vault=field.fleet.vault.path)
+    restored = backup.restore(
+        tmp_path / "backup", tmp_path / "new", vault=field.fleet.vault.path, take_over=True
+    )
     assert "none to assign" in str(restored)
 
 

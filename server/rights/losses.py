@@ -1,0 +1,77 @@
+"""What a restore cannot tell of where people's data went, so that no certificate says "nowhere".
+
+The vault keeps exports and notices, but for those of the first release. Of a later release it has
+only the number.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection
+
+from sqlalchemy import Connection, select
+
+from covey.compliance import notices
+from covey.compliance.consent_check import NOTICE
+from covey.compliance.ledger import Ledger
+from covey.compliance.tables.ledger import entries
+from covey.server.fleet import Fleet
+from covey.server.rights import recipients
+from covey.server.signing import memory
+from covey.server.tables.releases import releases
+
+_LOST = "fleet.records_lost"
+
+
+def after_restore(fleet: Fleet, ledger: Ledger, later: range) -> list[str]:
+    """Give the gaps in words. `later` are the entries that came after the database's last."""
+    connection, positions = ledger.connection, defaultdict(set)
+    theirs = entries.c.position.between(later.start, later.stop - 1)
+    for position, kind in connection.execute(select(*entries.c["position", "kind"]).where(theirs)):
+        positions[kind].add(position)
+    known = set(connection.scalars(select(releases.c.version)))
+    versions = set(range(1, memory.counters(fleet).release + 1))
+    lost = {
+        "exports": bool(
+            positions[recipients.EXPORTED] - recipients.after_restore(fleet, connection)
+        ),
+        "releases": sorted(version for version in versions if version > max(known, default=0)),
+    }
+    if any(lost.values()):
+        ledger.append(_LOST, **lost)
+    gaps = _restore_notices(fleet, ledger, positions[NOTICE])
+    if lost["exports"]:
+        gaps.append(
+            "recipients: clips were exported later, and certificates say that to whom is unknown"
+        )
+    return gaps
+
+
+def unknown(connection: Connection) -> tuple[str, ...]:
+    """A sentence for each kind of record that any restore has lost."""
+    bodies = connection.scalars(select(entries.c.body).filter_by(kind=_LOST))
+    losses = [json.loads(body) for body in bodies if body]
+    versions = sorted({version for loss in losses for version in loss["releases"]})
+    sentences = []
+    if any(loss["exports"] for loss in losses):
+        sentences.append(
+            "A restore lost the record of some exports of clips. Whether there are other "
+            "recipients is unknown."
+        )
+    if versions:
+        sentences.append(
+            f"A restore lost the record of release {', '.join(map(str, versions))}. Whether the "
+            "data reached it is unknown."
+        )
+    return tuple(sentences)
+
+
+def _restore_notices(fleet: Fleet, ledger: Ledger, added_at: Collection[int]) -> list[str]:
+    remembered = list(fleet.vault.remembered(notices.KIND, notices.Remembered))
+    for note in sorted(remembered, key=lambda note: note.position):
+        if note.position in added_at and note.notice.version not in notices.listed(
+            ledger.connection
+        ):
+            notices.store(ledger, note.notice)
+    if set(added_at) - {note.position for note in remembered}:
+        return ["notices: a later one is lost; add it again with `covey consent notice add`"]
+    return []
