@@ -64,6 +64,11 @@ def test_the_manual_leads_to_a_round_and_no_process_reaches_for_anything_else(re
     assert [each for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN] == []
 
     run = json.loads(covey("train", "show", 1, "--fleet", tmp_path / "fleet", "--json").stdout)
-    assert (run["rounds_done"], run["robots"], run["privacy"]["epsilon"]) == (3, 3, 8)
+    assert (run["rounds_done"], run["robots"], run["privacy"]["releases"]) == (
+        3,
+        3,
+        len(run["sums"]),
+    )
+    assert 0 < run["privacy"]["epsilon"] <= 8  # its evaluation ends early if the noise drowns it
     assert run["validation"]["gates"]
     assert done.stdout.count("Contribution  train") >= 2
