@@ -16,7 +16,7 @@ from covey.server import clips, holdings, presence, roster
 from covey.server.fleet import Fleet
 from covey.server.holdings import ClipId
 from covey.server.public import datasets
-from covey.server.rights import records, rules, scope
+from covey.server.rights import jumps, records, rules, scope
 from covey.server.robots import invitations
 from covey.server.subjects import Uses
 from covey.server.tables.clips import clips as clips_table
@@ -29,8 +29,9 @@ _CLIPS = select(*clips_table.c["robot", "sha256", "day", "spoken", "restricted"]
 
 class _Judge:
     def __init__(self, fleet: Fleet, connection: Connection) -> None:
-        self._today, self._kept = fleet.clock.now().date(), fleet.settings.retention
-        self._uses, self._held = Uses(connection, fleet.clock.now()), scope.held(connection)
+        now = jumps.counted_time(connection, fleet.clock.now())
+        self._today, self._kept = now.date(), fleet.settings.retention
+        self._uses, self._held = Uses(connection, now), scope.held(connection)
 
     def clip(self, row: Row[Any]) -> str | None:
         if row.restricted:
@@ -73,6 +74,7 @@ class _Judge:
 
 def parts(fleet: Fleet) -> Iterator[Callable[[], None]]:
     """Each may fail without the others."""
+    yield partial(jumps.notice, fleet)
     yield partial(_clips, fleet)
     yield from (partial(_reports, fleet, table) for table in rules.tables("day"))
     yield partial(_check_ins, fleet)
@@ -146,9 +148,10 @@ def _check_ins(fleet: Fleet) -> None:
 
 def _records(fleet: Fleet) -> None:
     months = fleet.settings.retention.requests_months
-    oldest = requests.months_after(fleet.clock.now().date(), -months)
     ends = (records.REQUESTS, tables.requests.c.closed), (records.HOLDS, tables.holds.c.released)
     with fleet.transaction() as ledger:
+        today = jumps.counted_time(ledger.connection, fleet.clock.now()).date()
+        oldest = requests.months_after(today, -months)
         for kind, end in ends:
             gone = end.table.delete().where(end < oldest).returning(end.table.c.id)
             for name in ledger.connection.scalars(gone).all():

@@ -51,13 +51,14 @@ def test_a_clip_is_short_and_holds_no_place_time_or_undeclared_channel(world):
     (stored,) = data_engine.usable_clips(world.fleet)
     clip = clips.read(world.fleet, stored.robot, stored.sha256)
     assert clip.header.model_dump(mode="json", exclude={"policy_sha256"}) == {
-        "format": 1,
+        "format": 2,
         "kind": "fall",
         "priority": "critical",
         "also": ["task_failure"],
         "event_s": 1.0,
         "event_row": 10,
         "day": "2030-01-07",
+        "dated": True,
         "region": "48N 3W",
         "video_start_s": {},
         "terrain_cell_m": None,

@@ -12,9 +12,9 @@ from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.gateway import UNKNOWN_DAY, CheckIn, Period
 from covey.core.grants import Gap
-from covey.server import data_engine, erasures, holdings, subjects
+from covey.server import alerts, data_engine, erasures, holdings, subjects
 from covey.server.holdings import ClipId
-from covey.server.rights import desk, holds, recipients, scope
+from covey.server.rights import desk, holds, jumps, recipients, scope
 from tests.server.erasure_support import carried_out, clips_of, fall_at, hold, hours, rows
 from tests.support import CONTRACT, MORNING, clip_at, episode, fall_clip, owner, whole_chunk
 
@@ -145,3 +145,19 @@ def test_hours_of_readiness_go_without_another_check_in(embedded, days, withdraw
     erasures.run(embedded.fleet)
     [row] = rows(embedded, "check_ins")
     assert (bool(row.ready_hours), row.budget_tenths) == (kept, 7 if kept else None)
+
+
+def test_a_jump_of_the_servers_clock_deletes_nothing_for_a_week(embedded, monkeypatch):
+    robot, year_s = embedded.add_robot(*Purpose), 365 * 86_400
+    fall_at(embedded, robot, 1)
+    later_s = jumps.boot_time_s() + year_s
+    monkeypatch.setattr(jumps, "_seen", dict(jumps._seen))
+    monkeypatch.setattr(jumps, "boot_time_s", lambda: later_s)
+    left = []
+    for seconds in year_s, 6 * 86_400, 86_400:
+        embedded.clock.sleep(seconds)
+        erasures.run(embedded.fleet)
+        left.append(len(clips_of(embedded, robot)))
+    assert left == [1, 1, 0]
+    with embedded.fleet.reading() as connection:
+        assert [alert.kind for alert in alerts.listed(connection)].count("clock.jumped") == 1

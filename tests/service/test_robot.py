@@ -140,6 +140,7 @@ def test_a_wrong_clock_is_named_and_erasure_still_arrives(live, offset, words):
     robot = live.add_robot(episodes=2)
     live.run_robot(robot, **faked(offset))
     live.says(robot, f"its clock is {words} the server's")
+    assert len(robot.episodes.logs()) == 2
     erasures.request(live.fleet, owner(robot))
     eventually(lambda: erasures.run(live.fleet)[0].completed)
     assert robot.episodes.logs() == []
