@@ -19,7 +19,7 @@ from covey.server.robots import invitation_sheet, invitations, lifecycle
 from covey.server.robots.invitation_sheet import Reading
 from covey.server.roster import Placement
 
-MAX_ROBOTS = 1000  # in one sheet, since they share a transaction that withdrawals wait for
+MAX_ROBOTS = 500  # in one sheet, since they share a transaction that withdrawals wait for
 
 
 class Invited(Placement):
@@ -89,10 +89,13 @@ def invite(
 def _plan(fleet: Fleet, reading: Reading, hours: float) -> list[tuple[Token, Placement]]:
     """Adds to the reading's faults. Of a new name, the first spelling stands."""
     planned, sites, subjects = [], dict[str, str](), dict[str, str]()
+    models = {folded(model): model for model in fleet.settings.hardware}
     for entry in reading.entries:
         try:
             site = entry.site and sites.setdefault(folded(entry.site), entry.site)
-            placement = membership.placement_of(fleet, None, site, entry.hardware, entry.subjects)
+            if (hardware := entry.hardware) and hardware not in fleet.settings.hardware:
+                hardware = models.get(folded(hardware), hardware)
+            placement = membership.placement_of(fleet, None, site, hardware, entry.subjects)
             with fleet.reading() as connection:
                 robot = roster.spelling(connection, entry.robot)
                 state = membership.state_of(connection, fleet.clock.now(), robot)

@@ -58,11 +58,10 @@ def read(sheet: Sheet, ignore: Collection[str] = ()) -> Reading:
         for role, cell in zip(roles, row, strict=False):
             if cell.casefold() not in MISSING:
                 cells.setdefault(role, []).append(cell)
-        lines = (name.strip() for cell in cells.get("subject", ()) for name in cell.splitlines())
         entry = Entry(
             line=line,
             robot=cells.get("robot", [""])[0],
-            subjects=tuple(filter(None, lines)),
+            subjects=tuple(cells.get("subject", ())),
             site=next(iter(cells.get("site", ())), None),
             hardware=next(iter(cells.get("hardware", ())), None),
         )
@@ -88,7 +87,7 @@ def _faults(
     if not entry.subjects:
         yield "it names no subject"
     for heading, role, cell in zip(header, roles, row, strict=False):
-        separators = "[;|,]" if _letters(heading).endswith("s") else "[;|]"
+        separators = "[;|\n,]" if _letters(heading).endswith("s") else "[;|\n]"
         if role == "subject" and re.search(separators, cell):
             yield f"{cell!r} may be several subjects; give each a column, such as 'subject 2'"
 

@@ -208,7 +208,7 @@ def test_the_commands_invite_from_a_sheet_revoke_and_retire(embedded, tmp_path):
 
     (sheet := tmp_path / "robots.csv").write_text(
         "Spring delivery\nRobot name;Owner;Subject 2;Location;Model;Notes\n"
-        'dog-1;"Lee, Ann";Zoë;HOME;toy;x\ndog-2;ZOË;N/A;;toy-2;\ndog-2;ZOË;;;toy-2;\nTotal;2\n'
+        'dog-1;"Lee, Ann";Zoë;HOME;Toy;x\ndog-2;ZOË;N/A;;toy-2;\ndog-2;ZOË;;;toy-2;\nTotal;2\n'
     )
     stolen, old = embedded.add_robots(2)
     assert fleet_command("import", sheet, "--dry-run")["robots"][0]["token"] is None
@@ -232,6 +232,7 @@ def test_a_doubtful_sheet_invites_nobody(embedded, tmp_path):
         (head + "DOG-1,bob,toy", "line 3: DOG-1 is on line 2 too"),
         (head + "dog-2,,toy", "line 3: it names no subject"),
         (head + "dog-2,ann; bob,toy", "may be several subjects"),
+        (head + 'dog-2,"ann\nbob",toy', "may be several subjects"),
         (head + "dog-2,ann,toy,bob", "under no heading"),
         (head + "dog-2,ann,arm", "toy, toy-2"),
         (head + "Robot-0,ann,toy", "robot-0 is already enrolled"),

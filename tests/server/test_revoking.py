@@ -7,7 +7,7 @@ import pytest
 from covey.core.errors import RefusedError
 from covey.core.gateway import CheckIn
 from covey.server import membership, releases, rollout
-from tests.releasing import holds, install, sign
+from tests.releasing import holds, install, sign, verdict
 from tests.server.test_subject_rights import train
 
 
@@ -55,6 +55,19 @@ def test_descendants_go_unless_they_are_kept(embedded, keep, gone):
         train(embedded, robot, epsilon, parent=parent)
     releases.revoke(embedded.fleet, [2], "test", keep_descendants=keep)
     assert revoked(embedded) == gone
+
+
+def test_a_run_from_a_revoked_release_is_not_signed_without_an_override(embedded, monkeypatch):
+    robot, create = embedded.add_robot(), releases.create
+    releases.revoke(embedded.fleet, [train(embedded, robot, 1, parent=1).version], "test")
+
+    def create_as_validated(fleet, onnx, *_, **__):
+        return create(fleet, onnx, verdict(onnx))
+
+    monkeypatch.setattr(releases, "create", create_as_validated)
+    with pytest.raises(RefusedError, match="descends from release 2, which was revoked"):
+        train(embedded, robot, 2, parent=2)
+    assert train(embedded, robot, 3, parent=1).version == 3
 
 
 def test_a_withheld_revocation_is_fetched_within_the_hour(embedded):
