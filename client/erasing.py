@@ -6,18 +6,18 @@ that overlap it, and the packages and bags that it lies in. A legal hold spares 
 
 import json
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 
 from covey.client import cuts, door, erased, restraints, retention
 from covey.client.directory import RobotDirectory
 from covey.client.episodes import EpisodeStore
 from covey.client.logs import origins, timekeeping
 from covey.client.slots import Slots
+from covey.core import temporary
 from covey.core.files import remove, write_atomically
 from covey.core.gateway import UNKNOWN_DAY, ErasureOrder, ErasureReceipt, Period
 from covey.core.identity import sign
 
-_WRITING_S = 10  # a younger file may be another process's, and still be written
 _IMPERSONAL = "kept: it is about no person"
 FILES = {
     **dict.fromkeys(("days", "imports", "inbox.json", "logs", "outbox", cuts.FOLDER), "erased"),
@@ -41,6 +41,7 @@ def erase(directory: RobotDirectory, period: Period, erasure: str) -> bool:
     spared |= _erase_sent(directory, period, passing=False)
     _erase_cuts(directory, period)
     remove(directory.tally)
+    _clear_strays(directory)
     Slots(directory.policies).forget_outcomes()
     return spared
 
@@ -59,6 +60,7 @@ def carry_out(directory: RobotDirectory, order: ErasureOrder, step_s: float) -> 
             _erase_sent(directory, visit, passing=True),
         ]
         _erase_cuts(directory, visit)
+        _clear_strays(directory)
     named = tuple(filter(is_theirs, order.clips))
     episodes = erased.episodes(directory, order.id)
     receipt = ErasureReceipt(erasure=order.id, clips=named, held=any(spared), episodes=episodes)
@@ -70,6 +72,13 @@ def _erase_recordings(directory: RobotDirectory, period: Period) -> bool:
     from covey.client.inbox import Inbox  # it loads the readers of bags
 
     return retention.erase(directory, period) | Inbox(directory).erase(period)
+
+
+def _clear_strays(directory: RobotDirectory) -> None:
+    """A power cut may have left a copy of anyone's data."""
+    temporary.clear(temporary.strays(directory.path, is_coveys=True))
+    temporary.clear(temporary.strays_under(directory.outbox))
+    temporary.clear_strays(temporary.system_folder())
 
 
 def _erase_cuts(directory: RobotDirectory, period: Period) -> None:
@@ -94,10 +103,6 @@ def _erase_sent(directory: RobotDirectory, period: Period, *, passing: bool) -> 
             spared = True
         lines.append(json.dumps(entry).encode() + b"\n")
     remove(directory.sent)
-    for torn in directory.path.glob(".partial-*"):  # a power cut may have left a copy
-        with suppress(FileNotFoundError):
-            if abs(datetime.now(UTC).timestamp() - torn.stat().st_mtime) > _WRITING_S:
-                remove(torn)
     with suppress(OSError):  # a full disk must not stop an erasure
         write_atomically(directory.sent, b"".join(lines))
     return spared

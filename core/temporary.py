@@ -56,13 +56,17 @@ def system_folder() -> Path:
     return Path(tempfile.gettempdir())
 
 
-def strays(folder: Path) -> list[Path]:
-    """What this user's killed commands left in a folder, which may hold other people's files."""
+def strays(folder: Path, *, is_coveys: bool = False) -> list[Path]:
+    """What killed commands left in a folder.
+
+    Unless it `is_coveys`, it may hold other people's files, so only this user's strays count,
+    and not those of the first release.
+    """
     try:
-        named = [folder / name for name in os.listdir(folder) if name.startswith(_PREFIX)]  # noqa: PTH208
+        named = list(folder.glob(f"{PARTIAL if is_coveys else _PREFIX}*"))
     except OSError:
         return []
-    return [path for path in named if _is_mine(path) and _is_abandoned(path)]
+    return [path for path in named if (is_coveys or _is_mine(path)) and _is_abandoned(path)]
 
 
 def strays_under(root: Path) -> list[Path]:

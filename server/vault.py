@@ -49,10 +49,15 @@ class Vault:
 
     @property
     def copies(self) -> tuple[Path, ...]:
-        """Those that can be reached, and are this fleet's to write to."""
-        if self.mirror and (self.mirror / leaves.LEAVES).exists() and not self._rival(self.mirror):
-            return self.path, self.mirror
-        return (self.path,)
+        """Those that can be reached, and are this fleet's to write to.
+
+        A mirror that vault_mirror no longer names is among them until `mend` has emptied it.
+        """
+        claim = ownership.claim_of(self.path.parent)
+        named = self.mirror and self.mirror.resolve()
+        former = [mirror for mirror in (claim.mirrors if claim else ()) if mirror != named]
+        mirrors = filter(None, (self.mirror, *former))
+        return self.path, *filter(self._is_usable, mirrors)
 
     def require_owner(self) -> None:
         """Refuse a fleet that a restore has replaced, or a copy: what it entered would be lost."""
@@ -202,13 +207,18 @@ class Vault:
         claim = ownership.claim_of(fleet)
         unexpanded = [file.parent for file in fleet.glob(f"~/**/{leaves.LEAVES}")]  # by 0.1.0
         for former in *(claim.mirrors if claim else ()), *unexpanded:
-            if not leaves.count(former) or former.samefile(mirror) or former.samefile(self.path):
+            if not os.access(former / leaves.LEAVES, os.R_OK) or not leaves.count(former):
+                continue
+            if former.samefile(mirror) or former.samefile(self.path):
                 continue
             is_ours = next(leaves.read(former, 0)) == next(leaves.read(self.path, 0))
             if is_ours and not self._rival(former):
                 empty(former)
                 self.forget("mirrors", str(former))
             ownership.release(fleet, former)
+
+    def _is_usable(self, mirror: Path) -> bool:
+        return os.access(mirror / leaves.LEAVES, os.F_OK) and not self._rival(mirror)
 
     def _rival(self, copy: Path) -> Path | None:
         return ownership.rival(self.path.parent, copy)

@@ -51,8 +51,7 @@ def test_only_a_hold_stops_an_erasure_and_the_receipt_says_so(directory, hold):
 
 
 def test_a_copy_that_a_power_cut_left_is_erased(directory):
-    (torn := directory.path / ".partial-sent").touch()
-    os.utime(torn, (0, 0))
+    (torn := directory.path / ".partial-sent").write_text("a line")
     erasing.erase(directory, Period(), "a")
     assert not torn.exists()
 

@@ -221,6 +221,18 @@ def test_a_backup_needs_a_mirror_outside_the_fleet_and_one_option_sets_it_up(emb
     assert key not in keys_in(mirror)
 
 
+def test_erasure_reaches_a_former_mirror_until_it_is_emptied(embedded, tmp_path):
+    clip = send_clip(embedded, embedded.add_robots(1)[0], 0)
+    former, key = back_up(embedded.fleet, tmp_path / "backup"), embedded.fleet.vault.key(clip)
+    file = embedded.fleet.path / "fleet.toml"
+    file.write_text(file.read_text().replace(str(former), str(tmp_path / "next")))
+    with (fleet := Fleet(embedded.fleet.path)).transaction() as ledger:
+        holdings.drop(fleet, ledger.connection, [clip])
+    assert keys_in(former) and key not in keys_in(former)
+    fleet.vault.mend()
+    assert not any(former.iterdir()) and keys_in(tmp_path / "next") == keys_in(fleet.vault.path)
+
+
 def test_a_mirror_under_a_tilde_moves_to_the_home_folder(embedded, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     send_clip(embedded, embedded.add_robots(1)[0], 0)
@@ -350,3 +362,19 @@ def test_a_withdrawal_gets_in_between_the_turns_of_a_first_backup(embedded, tmp_
     assert keys_then[0] < len(keys_in(tmp_path / "mirror"))
     assert restored(world, file) == ()
     assert Purpose.CLIPS not in subjects.standing(world.fleet, owner(robot)).purposes
+
+
+def test_a_restore_that_broke_off_says_what_to_run_and_spares_the_users_files(
+    embedded, stores, tmp_path, monkeypatch
+):
+    world, new, places = embedded, tmp_path / "again", stores()
+    clip = send_clip(world, world.add_robots(1)[0], 0)
+    back_up(world.fleet, file := tmp_path / "backup")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(recovery, "begin", lambda _: 1 / 0)  # once the tables are loaded
+        restored(world, file, **places)
+    with pytest.raises(InputError, match="run the same `covey restore` again"):
+        Fleet(new, recovering=True)
+    (theirs := new / "notes.txt").write_text("mine")
+    assert restored(world, file, **places) == ()
+    assert holdings.read(world.fleet, clip) and theirs.exists()
