@@ -48,7 +48,7 @@ class Log:
             header = self.header
             if not header.is_dated:
                 return header.period or Period()
-            last, steps = header.period and header.period.until, 1
+            last, steps = header.period.until if header.period else None, 1
             if last is None:
                 last, steps = header.started, _steps(self, self.path.stat().st_mtime_ns)
         except (InputError, FileNotFoundError):

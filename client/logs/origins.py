@@ -26,6 +26,7 @@ _ROUNDING_S = 1e-3
 _SHORTEST_S = 4e-3  # that an episode counts as lasting, so that one step can overlap its copy
 _SKETCHED_STEPS = 8
 _ALIKE = 0.02  # of the values' standard deviation over the episode
+_LEAST_SPREAD = 0.005  # of their size, for a robot that hardly moves
 _DAY_S = 86_400
 
 
@@ -67,7 +68,8 @@ def undated(episode: Episode) -> Origin:
     for name in (OBSERVATION, ACTION) if steps else ():
         values = np.nan_to_num(episode.channels[name]).astype(np.float64)
         rows = np.linspace(0, steps - 1, _SKETCHED_STEPS).astype(int)
-        sketch += [float(values.std(axis=0).mean()), *values[rows].mean(axis=1).tolist()]
+        spread = max(values.std(axis=0).mean(), _LEAST_SPREAD * np.abs(values).mean())
+        sketch += [float(spread), *values[rows].mean(axis=1).tolist()]
     origin = episode.header.origin or Origin(source=episode.id)
     return origin.model_copy(update={"steps": steps, "sketch": tuple(sketch)})
 
@@ -104,7 +106,7 @@ def _span(origin: Origin) -> tuple[float, float]:
 
 
 def _is_alike(sketch: tuple[float, ...], other: tuple[float, ...]) -> bool:
-    """Each half of a sketch is a standard deviation, and then the means of a few steps."""
+    """Each half of a sketch is the values' spread, and then the means of a few steps."""
     half = _SKETCHED_STEPS + 1
     return len(sketch) == len(other) and all(
         abs(value - other[at]) <= _ALIKE * sketch[at // half * half] + 1e-6
