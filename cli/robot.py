@@ -151,6 +151,40 @@ def withdraw(
     )
 
 
+@app.command("new-budget")
+def new_budget(folder: RobotFolder = Path(), as_json: Json = False) -> None:
+    """Replace a lost privacy budget. The episodes that were recorded until now are retired."""
+    from covey.client.robot import Robot
+    from covey.core.clock import SystemClock
+
+    robot = Robot(folder, clock := SystemClock())
+    names = [log.id for log in robot.episodes.logs()]
+    robot.trainer.budget.replace_lost(names, clock.now())
+    answer(
+        as_json,
+        {"retired": len(names)},
+        f"Episodes retired: {len(names):,}. Those that are recorded from now on have a budget.",
+    )
+
+
+@app.command("clear-conflict")
+def clear_conflict(
+    out: Annotated[Path, typer.Option(help="A new folder for the two checkpoints.")],
+    folder: RobotFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Save the robot's proof that the ledger was rewritten, and let it train and send again."""
+    from covey.client import witness
+    from covey.client.directory import RobotDirectory
+
+    witness.clear_conflict(RobotDirectory(folder), out)
+    answer(
+        as_json,
+        {"proof": str(out)},
+        f"Give {out} to the privacy officer. The robot now follows the ledger as it is.",
+    )
+
+
 @app.command()
 def sent(folder: RobotFolder = Path(), as_json: Json = False) -> None:
     """List all that has left the robot. Routine messages that repeat are listed once an hour."""

@@ -2,16 +2,19 @@
 
 import fcntl
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import AwareDatetime, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from covey.client.floor import Floor
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import read_json, write_atomically
+from covey.core.gateway import Period
 from covey.core.values import Value
 from covey.privacy.plan import Plan, epsilon_of
 
@@ -33,6 +36,12 @@ class Account(Value):
     robot: NonNegativeFloat = 0.0
     robot_level: NonNegativeFloat = 0.0  # the part of `robot` from runs whose unit is the robot
     episodes: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    charges: NonNegativeInt = 0  # one for each answer, so that it says nothing of the episodes
+    retired: AwareDatetime | None = None  # when it found that it had lost some charges
+
+    def has_retired(self, lasted: Period) -> bool:
+        """Whether an episode of that time may be one of those whose charges were lost."""
+        return self.retired is not None and lasted.overlaps(Period(until=self.retired))
 
     @model_validator(mode="before")
     @classmethod
@@ -55,7 +64,32 @@ class Budget:
         try:
             return read_json(Account, self._path)
         except (OSError, InputError) as error:
-            raise BudgetLostError(f"this robot cannot train without its budget: {error}") from None
+            raise BudgetLostError(
+                f"this robot cannot train without its budget: {error}. "
+                "`covey robot new-budget` opens one for the episodes that it records from then on"
+            ) from None
+
+    def replace_lost(self, episodes: Sequence[str], now: datetime) -> None:
+        """Open an account in place of a lost one, with everything up to now taken as spent."""
+        with self._locked():
+            try:
+                self.account()
+            except BudgetLostError:
+                self._write_retired(Account(), episodes, now)
+            else:
+                raise InputError(f"{self._path}: it is whole, and a budget is never renewed")
+
+    def retire(self, episodes: Sequence[str], now: datetime, charges: int) -> None:
+        """The account lacks some of the server's `charges`. Any unit may have paid for them."""
+        with self._locked():
+            caught_up = self.account().model_copy(update={"charges": charges})
+            self._write_retired(caught_up, episodes, now)
+
+    def most_spent(self) -> float:
+        """The cost of the unit that has spent most, or may have."""
+        account, floor = self.account(), self._floor
+        costs = [account.robot] if floor.unit == "robot" else account.episodes.values()
+        return max([*costs, floor.most if account.retired else 0.0])
 
     def tenths_left(self, episodes: Sequence[str]) -> int | None:
         """Of the robot's budget, or on average of its episodes'. Rounded, to hide counts."""
@@ -82,14 +116,13 @@ class Budget:
         if floor.unit == "episode":
             spent = account.episodes
             return [each for each in episodes if floor.affords(plan, spent.get(each, 0), releases)]
-        if not floor.affords(plan, account.robot, releases):
+        if account.retired or not floor.affords(plan, account.robot, releases):
             raise BelowFloorError("the budget is spent")
         return list(episodes)
 
     def charge(self, plan: Plan, episodes: Sequence[str], releases: int) -> None:
         """Returns once the charge is on disk."""
-        with self._path.with_suffix(".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with self._locked():
             account = self.account()
             spent = {each: account.episodes.get(each, 0.0) for each in episodes}
             most = account.robot if self._floor.unit == "robot" else max(spent.values(), default=0)
@@ -98,17 +131,35 @@ class Budget:
             self._require_robot_level(plan, account, releases)
             robot, episode = (releases * plan.release_cost(unit) for unit in ("robot", "episode"))
             charged = Account(
+                charges=account.charges + 1,
+                retired=account.retired,
                 robot=min(account.robot + robot, _UNPROTECTED),
                 robot_level=account.robot_level + (robot if plan.unit == "robot" else 0.0),
                 episodes=account.episodes
                 | {each: min(cost + episode, _UNPROTECTED) for each, cost in spent.items()},
             )
-            if charged != account:
-                write_atomically(self._path, charged.to_json())
+            write_atomically(self._path, charged.to_json())
 
     def _require_robot_level(self, plan: Plan, account: Account, releases: int) -> None:
         """New episodes bring new budgets, but never for a promise about the whole robot."""
-        if plan.unit == "robot" and not self._floor.affords(
-            plan, account.robot_level, releases, "robot"
+        if plan.unit == "robot" and (
+            account.retired or not self._floor.affords(plan, account.robot_level, releases, "robot")
         ):
             raise BelowFloorError("the budget for runs at robot level is spent")
+
+    def _write_retired(self, account: Account, episodes: Sequence[str], now: datetime) -> None:
+        most, costs = self._floor.most, dict.fromkeys(episodes, 0.0) | account.episodes
+        retired = Account(
+            robot=max(account.robot, most),
+            robot_level=max(account.robot_level, most),
+            episodes={name: max(cost, most) for name, cost in costs.items()},
+            charges=account.charges,
+            retired=max(now, account.retired or now),
+        )
+        write_atomically(self._path, retired.to_json())
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._path.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield

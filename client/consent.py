@@ -12,6 +12,7 @@ from datetime import datetime
 
 from covey.client.directory import RobotDirectory, State
 from covey.client.door import Door
+from covey.client.mending import Mender
 from covey.client.outbox import Outbox
 from covey.core.clock import Clock, SystemClock
 from covey.core.consent import Purpose
@@ -59,22 +60,26 @@ def kept(orders: Orders) -> frozenset[Purpose]:
 
 
 def withdraw(directory: RobotDirectory, clock: Clock, purposes: Collection[Purpose]) -> None:
-    """It needs neither the server nor the service."""
+    """It needs neither the server, nor the service, nor room on the disk."""
     now, outbox = clock.now(), Outbox(directory, Door(directory, clock), clock)
-
-    def changes(state: State) -> dict[str, object]:
-        is_sound = all(now >= each for each in state.granted.values())
-        withdrawal = Withdrawal(
-            id=secrets.token_hex(16),
-            purposes=tuple(sorted(set(purposes))),
-            time=now if is_sound else None,
-        )
-        withdrawals = (*state.withdrawals, withdrawal)
-        return dict(state.without(withdrawal.ended)) | {"withdrawals": withdrawals}
-
-    outbox.keep_only(directory.state.granted.keys() - purposes)  # first, as the disk may be full
-    directory.change_state(changes)
-    outbox.keep_only(directory.state.granted)  # the service may have added an item meanwhile
+    Mender(directory).mend()
+    granted: dict[Purpose, datetime] = {}
+    with suppress(InputError):  # a full disk may have kept it from being mended
+        granted = directory.state.granted
+    withdrawal = Withdrawal(
+        id=secrets.token_hex(16),
+        purposes=tuple(sorted(set(purposes))),
+        time=now if all(now >= since for since in granted.values()) else None,
+    )
+    try:
+        outbox.keep_only(granted.keys() - withdrawal.ended)  # first, as the disk may be full
+        directory.add_withdrawal(withdrawal)
+    except OSError as error:
+        raise InputError(
+            f"{directory.path}: nothing can be changed there ({error.strerror}), so consent "
+            "stands; run this as the folder's owner, or `covey consent withdraw` on the server"
+        ) from None
+    lapse(directory, outbox)  # the service may have added an item meanwhile
 
 
 def lapse(directory: RobotDirectory, outbox: Outbox) -> None:

@@ -9,18 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
-from covey.client import consent, restraints
+from covey.client import consent, restraints, witness
 from covey.client.budget import BudgetLostError
 from covey.client.conditions import Reason
 from covey.client.directory import State
 from covey.client.logs.timekeeping import CLOCK_TOLERANCE, Timekeeper
 from covey.client.remote import Remote, follow_authority
 from covey.client.robot import Robot
-from covey.client.witness import follow_ledger
 from covey.core import tls
 from covey.core.consent import JOB_PURPOSES
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import CheckIn, Orders
+from covey.core.gateway import COPIED_ADVICE, CheckIn, Orders
 
 _log = logging.getLogger(__name__)
 _FLUSH_S = 10.0  # then it checks in, in case consent has ended
@@ -71,9 +70,13 @@ class Contact:
 
     def hindrances(self) -> list[Reason]:
         found = [Reason("budget lost", self._budget_lost)] if self._budget_lost else []
+        if witness.has_conflict(self._robot.directory):
+            found.append(Reason("ledger conflict", witness.PAUSED))
         if self._consent.unheard and not JOB_PURPOSES & self._consent.consent:
             return [*found, Reason("no consent", "consent was withdrawn on this robot")]
         if orders := self.orders:
+            if orders.copied:
+                found.append(Reason("copied", f"two machines use its key; {COPIED_ADVICE}"))
             if orders.isolated:
                 found.append(
                     Reason("isolated", f"the fleet has {orders.dismissal or 'isolated'} it")
@@ -109,6 +112,8 @@ class Contact:
         due_s, timekeeper = 0.0, Timekeeper(self._robot.directory)
         while not self._stop.is_set():
             queued = False
+            with self._attempt("files"):
+                self._robot.mender.mend()
             with self._attempt("consent"):
                 self._watch_consent()
             with self._attempt("review"):
@@ -136,7 +141,7 @@ class Contact:
         """Says how long to wait before the next."""
         robot, remote, orders = self._robot, self._remote, None
         with self._attempt("check-in"):
-            orders = robot.door.check_in(remote, self._state)
+            orders = robot.check_in(remote, self._state)
         if orders is None:
             return min(self.orders.check_in_s if self.orders else _RETRY_S, 60.0)
         with self._attempt("orders"):
@@ -158,7 +163,7 @@ class Contact:
             robot.install(remote, orders, revocations_only=not is_fit)
         if is_fit:
             with self._attempt("ledger"):
-                follow_ledger(robot.directory, robot.door.downloads(remote), orders.time)
+                witness.follow_ledger(robot.directory, robot.door.downloads(remote), orders.time)
             with self._attempt("outbox"):
                 more = robot.flush(remote, self._unmetered, _FLUSH_S)
                 self._backlog = min(self._backlog, robot.outbox.backlog().items)
@@ -192,9 +197,12 @@ class Contact:
             self._budget_lost, self._tenths, self._epsilon_left = str(error), None, None
 
     def _watch_consent(self) -> None:
-        """It can end without orders: by `covey robot withdraw`, or by running out."""
+        """It can end without orders: by `covey robot withdraw`, by running out, or with
+        a directory that is put back while the service runs.
+        """
         before, self._consent = self._consent, self._robot.directory.state
-        if (before.consent, before.unheard) != (self._consent.consent, self._consent.unheard):
+        was, now = ((state.consent, state.unheard, state.gaps) for state in (before, self._consent))
+        if was != now:
             self._end_children()
             self._wake.set()
             consent.lapse(self._robot.directory, self._robot.outbox)

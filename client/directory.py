@@ -3,28 +3,49 @@
 import fcntl
 import math
 import os
-from collections.abc import Callable, Collection, Mapping
-from datetime import date, datetime
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import UTC, date, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from pydantic import AwareDatetime, Field
 
 from covey.client.settings import Settings
+from covey.client.spares import Spares, content
 from covey.core import tls
 from covey.core.clock import Clock, SystemClock
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
-from covey.core.files import read_json, read_toml, write_atomically, write_toml
+from covey.core.files import (
+    make_folder,
+    make_private,
+    read_json,
+    read_toml,
+    remove,
+    sync_file,
+    sync_folder,
+    write_atomically,
+    write_toml,
+)
 from covey.core.gateway import Enrolment
 from covey.core.grants import Gap, Withdrawal
 from covey.core.identity import Identity
 from covey.core.values import Bytes32, Digest, Value
 
 KEYS = "keys.json"
+ENROL_AGAIN = (
+    "get a token with `covey fleet invite ROBOT --again`, and run `covey robot enroll` in this "
+    "folder, which keeps its episodes and its budget"
+)
+_MEND = "`covey robot status` mends it, and so does the service"
+_WITHDRAWAL = re.compile(r"withdrawal_[0-9]+_([0-9a-f]+)_([a-z+]+)_(-?[0-9]+)?")
+_EPOCH, _TICK = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
+_V = TypeVar("_V", bound=Value)
 
 
 class State(Value):
@@ -67,6 +88,12 @@ class State(Value):
         rest = {"consent": self.consent.difference(purposes), "granted": granted, "ends": ends}
         return self.model_copy(update=rest)
 
+    def after(self, withdrawal: Withdrawal) -> Self:
+        if any(known.id == withdrawal.id for known in self.withdrawals):
+            return self
+        withdrawals = (*self.withdrawals, withdrawal)
+        return self.without(withdrawal.ended).model_copy(update={"withdrawals": withdrawals})
+
     def at(self, now: datetime) -> Self:
         """Consent runs out by the robot's own clock."""
         ended = [purpose for purpose, end in self.ends.items() if end <= now]
@@ -87,7 +114,7 @@ class Pass(Value):
     certificate: bytes
 
 
-class _Keys(Value):
+class Keys(Value):
     format: Literal[1] = 1
     signing: Bytes32
     wrapping: Bytes32
@@ -97,12 +124,10 @@ class _Keys(Value):
 
 class RobotDirectory:
     def __init__(self, path: Path, keys: str = KEYS, clock: Clock | None = None) -> None:
-        if not (path / "robot.toml").is_file():
-            raise InputError(
-                f"{path}: not a robot directory, for it has no robot.toml; name one with --dir"
-            )
+        self.spares = Spares(path)
         self.path, self._clock = path, clock or SystemClock()
-        self.settings = read_toml(Settings, path / "robot.toml")
+        self.settings = self._read_settings()
+        make_private(path)
         self.logs = path / "logs"
         self.budget = path / "budget.json"
         self.sent = path / "sent.jsonl"
@@ -115,40 +140,149 @@ class RobotDirectory:
 
     @classmethod
     def create(cls, path: Path, settings: Settings) -> "RobotDirectory":
-        write_atomically(path / "state.json", State().to_json())
+        make_folder(path)
+        make_private(path)
+        Spares(path).write(path / "state.json", State().to_json())
         write_toml(path / "robot.toml", settings)
         (made := cls(path)).make_keys()
         return made
 
+    def spare_settings(self) -> None:
+        """Keep a spare of robot.toml, unless it is cut short. InputError if it is not valid."""
+        data = (path := self.path / "robot.toml").read_bytes()
+        read_toml(Settings, path)
+        if not self._is_cut(path):
+            self.spares.refresh(path, data)
+
+    def _read_settings(self) -> Settings:
+        path = self.path / "robot.toml"
+        if self._is_cut(path):
+            self.spares.note(path.name)
+            with suppress(FileNotFoundError):  # another process may have been first
+                self.spares.put_back(path)
+        was_made = (self.path / KEYS).exists()
+        if not path.is_file():
+            raise InputError(
+                f"{path}: missing; put back your copy, or {ENROL_AGAIN}"
+                if was_made
+                else f"{self.path}: not a robot directory, for it has no robot.toml; "
+                "name one with --dir"
+            )
+        try:
+            return read_toml(Settings, path)
+        except InputError as error:
+            if self.spares.of(path).exists():
+                raise InputError(
+                    f"{error}. Or delete it, and the last good one is put back"
+                ) from None
+            if was_made:
+                raise InputError(f"{error}. If it is damaged, delete it, {ENROL_AGAIN}") from None
+            raise
+
+    def _is_cut(self, settings: Path) -> bool:
+        """Whether robot.toml is only the beginning of its spare, which may still be valid TOML.
+
+        An edit that removes the last settings of the last table does not count.
+        """
+        whole = content(self.spares.of(settings)) or b""
+        left = (content(settings) or b"").rstrip(b"\0")
+        lost = whole.removeprefix(left) if whole.startswith(left) else b""
+        return bool(lost.strip()) and (b"\n[" in b"\n" + lost or not left.endswith(b"\n"))
+
     def make_keys(self, token: str | None = None) -> None:
-        keys = _Keys(
+        keys = Keys(
             signing=os.urandom(32), wrapping=os.urandom(32), tls=tls.new_secret(), token=token
         )
-        write_atomically(self._keys_file, keys.to_json(), private=True)
+        if self._keys_file.name == KEYS:
+            self.spares.write(self._keys_file, keys.to_json(), private=True)
+        else:
+            write_atomically(self._keys_file, keys.to_json(), private=True)
 
     def has_keys_for(self, token: str) -> bool:
         try:
-            return read_json(_Keys, self._keys_file).token == token
+            return read_json(Keys, self._keys_file).token == token
         except (FileNotFoundError, InputError):
             return False
 
     @property
     def state(self) -> State:
-        return read_json(State, self._state).at(self._clock.now())
+        withdrawals = self._withdrawals()  # first, since one goes once it is in the file
+        return self._now(_read(State, self._state, _MEND), withdrawals)
 
     def update_state(self, **changes: object) -> None:
         self.change_state(lambda state: changes)
 
     def change_state(self, changes: Callable[[State], Mapping[str, object]]) -> None:
         """Under a lock, so that the service cannot write over a withdrawal."""
+        with self.locked():
+            withdrawals, stored = self._withdrawals(), _read(State, self._state, _MEND)
+            state = self._now(stored, withdrawals)
+            if (changed := State.model_validate({**dict(state), **changes(state)})) != stored:
+                try:
+                    self.spares.write(self._state, changed.to_json())
+                except OSError:
+                    with suppress(OSError):
+                        self._narrow_in_place(stored, stored.consent - changed.consent)
+                    raise
+            heard = {withdrawal.id for withdrawal in changed.withdrawals[: changed.heard]}
+            remove(*(path for path, withdrawal in withdrawals.items() if withdrawal.id in heard))
+
+    def add_withdrawal(self, withdrawal: Withdrawal) -> None:
+        """Keep it in the name of an empty file, until the server has it.
+
+        That takes no room on a full disk, and there is nothing in it to be cut short.
+        """
+        time = (withdrawal.time - _EPOCH) // _TICK if withdrawal.time else ""
+        with self.locked():
+            number = max((int(path.name.split("_")[1]) for path in self._withdrawals()), default=0)
+            purposes = "+".join(withdrawal.purposes)
+            path = self.path / f"withdrawal_{number + 1:06d}_{withdrawal.id}_{purposes}_{time}"
+            try:
+                path.touch()
+            except (
+                OSError
+            ):  # there may be no inode left either, so a file that can be spared serves
+                spare = self.spares.of(self.path / "enrolment.json")
+                candidates = spare, *spare.parent.glob("*"), self.budget.with_suffix(".lock")
+                if (given := next((file for file in candidates if file.exists()), None)) is None:
+                    raise
+                given.replace(path)
+            sync_folder(self.path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other threads and processes from changing the state. It cannot be nested."""
         lock = os.open(self.path, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            state = (stored := read_json(State, self._state)).at(self._clock.now())
-            if (changed := State.model_validate({**dict(state), **changes(state)})) != stored:
-                write_atomically(self._state, changed.to_json())
+            yield
         finally:
             os.close(lock)
+
+    def _withdrawals(self) -> dict[Path, Withdrawal]:
+        found = (_WITHDRAWAL.fullmatch(name) for name in sorted(os.listdir(self.path)))  # noqa: PTH208
+        return {
+            self.path / match[0]: Withdrawal(
+                id=match[1],
+                purposes=tuple(map(Purpose, match[2].split("+"))),
+                time=_EPOCH + int(match[3]) * _TICK if match[3] else None,
+            )
+            for match in found
+            if match
+        }
+
+    def _now(self, state: State, withdrawals: Mapping[Path, Withdrawal]) -> State:
+        for withdrawal in withdrawals.values():
+            state = state.after(withdrawal)
+        return state.at(self._clock.now())
+
+    def _narrow_in_place(self, stored: State, ended: Collection[Purpose]) -> None:
+        """On a full disk, end consent in the blocks that the file has, for other programs."""
+        if ended:
+            with self._state.open("r+b") as file:
+                size = os.fstat(file.fileno()).st_size
+                file.write(stored.without(ended).to_json().ljust(size))
+                sync_file(file)
 
     @cached_property
     def signing_key(self) -> Ed25519PrivateKey:
@@ -168,12 +302,12 @@ class RobotDirectory:
 
     @property
     def fleet_pass(self) -> Pass:
-        if not (self.path / "pass.json").exists():
+        if not any((self.path / name).exists() for name in ("pass.json", "enrolment.json")):
             raise InputError(f"{self.path}: not enrolled; run `covey robot enroll TOKEN`")
-        return read_json(Pass, self.path / "pass.json")
+        return _read(Pass, self.path / "pass.json", ENROL_AGAIN)
 
     def keep(self, fleet_pass: Pass) -> None:
-        write_atomically(self.path / "pass.json", fleet_pass.to_json())
+        self.spares.write(self.path / "pass.json", fleet_pass.to_json())
 
     @property
     def identity(self) -> Identity:
@@ -185,11 +319,22 @@ class RobotDirectory:
 
     @cached_property
     def enrolment(self) -> Enrolment:
-        return read_json(Enrolment, self.path / "enrolment.json")
+        return _read(Enrolment, self.path / "enrolment.json", ENROL_AGAIN)
 
     def pin(self, enrolment: Enrolment) -> None:
-        write_atomically(self.path / "enrolment.json", enrolment.to_json())
+        self.spares.write(self.path / "enrolment.json", enrolment.to_json())
 
     @cached_property
-    def _keys(self) -> _Keys:
-        return read_json(_Keys, self._keys_file)
+    def _keys(self) -> Keys:
+        return _read(Keys, self._keys_file, ENROL_AGAIN)
+
+
+def _read(kind: type[_V], path: Path, remedy: str) -> _V:
+    try:
+        return read_json(kind, path)
+    except FileNotFoundError:
+        raise InputError(f"{path}: missing; {remedy}") from None
+    except InputError as error:
+        if "upgrade Covey" in str(error):
+            raise
+        raise InputError(f"{path}: damaged; {remedy}") from None

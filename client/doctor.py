@@ -4,7 +4,7 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-from covey.client import status
+from covey.client import status, witness
 from covey.client.conditions import Sensor, hindrances
 from covey.client.contact import clock_fault
 from covey.client.remote import Remote
@@ -13,12 +13,21 @@ from covey.core import checkup, processes, tls
 from covey.core.checkup import Caution, Finding
 from covey.core.clock import SystemClock
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import CheckIn
+from covey.core.gateway import COPIED_ADVICE, CheckIn
 
 
 def examine(path: Path) -> list[Finding]:
     robot = Robot(path, SystemClock())
     directory, settings = robot.directory, robot.directory.settings
+
+    robot.mender.mend()
+
+    def files() -> str:
+        if witness.has_conflict(directory):
+            raise RefusedError(witness.PAUSED)
+        if notices := list(robot.mender.notices()):
+            raise Caution(f"{'; '.join(notices)}; check the disk")
+        return "they are whole"
 
     def keys() -> str:
         checkup.require_private(path / "keys.json")
@@ -35,6 +44,8 @@ def examine(path: Path) -> list[Finding]:
             raise InputError(fault)
         if orders.isolated:
             raise RefusedError(f"the fleet has {orders.dismissal or 'isolated'} this robot")
+        if orders.copied:
+            raise RefusedError(f"two machines use this robot's key; {COPIED_ADVICE}")
         if orders.hardware != settings.hardware:
             raise InputError(f"the fleet lists it as {orders.hardware}; set that in robot.toml")
         return f"{settings.server} answers, and the clocks agree"
@@ -66,6 +77,7 @@ def examine(path: Path) -> list[Finding]:
         return "it is running"
 
     return checkup.examine(
+        files=files,
         keys=keys,
         server=server,
         conditions=conditions,

@@ -19,6 +19,7 @@ from covey.core.errors import RefusedError
 from covey.core.files import append_line
 from covey.core.gateway import (
     CHUNK_BYTES,
+    Charges,
     CheckIn,
     ClipChunk,
     Downloads,
@@ -93,6 +94,9 @@ class Door:
             chunk = {"offset": offset, "data": data[offset : offset + size]}
             offset, sent = gateway.upload_clip(clip.model_copy(update=chunk)), sent + size
         return True
+
+    def send_charges(self, gateway: Gateway, charges: Charges) -> Charges:
+        return gateway.count_charges(self._admit(charges))
 
     def send_health(self, gateway: Gateway, report: HealthReport) -> None:
         gateway.report_health(self._admit(report))

@@ -7,18 +7,21 @@ from covey.client import status
 from covey.client.budget import Budget
 from covey.client.directory import KEYS, Pass, RobotDirectory
 from covey.client.door import Door
+from covey.client.mending import Mender
 from covey.client.remote import Remote
 from covey.client.robot import Robot
 from covey.client.settings import FILE, Settings
+from covey.client.spares import Spares, content
 from covey.core import processes, tls
 from covey.core.clock import SystemClock
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import parse, sync_folder, write_toml
+from covey.core.files import parse, remove, sync_folder, write_toml
 from covey.core.gateway import CheckIn, Enrolment
 from covey.core.token import Token
 from covey.core.values import sha256
 
 _NEXT_KEYS = "keys.next.json"  # until the server has accepted them
+_MADE = KEYS, "state.json", "budget.json", "pass.json", "enrolment.json"
 _PREPARED = {"robot.toml", FILE, "map.toml", "lost+found"}
 
 
@@ -35,15 +38,16 @@ def enroll(text: str, path: Path) -> Robot:
     with closing(Remote(token.address, invited, token.secret)) as remote:
         reply = remote.enrol(Door(directory, SystemClock()).introduce(), directory.tls_secret)
     if not RobotDirectory(path).has_keys_for(stamp):
+        remove(directory.spares.of(path / KEYS))
         (path / _NEXT_KEYS).replace(path / KEYS)
         sync_folder(path)
     _change(directory, hardware=reply.hardware, server=token.address)
     directory.pin(parse(Enrolment, reply.enrolment, "the server's answer"))
     directory.keep(Pass(authority=token.authority, certificate=reply.certificate))
-    robot = Robot(path, SystemClock())
+    (robot := Robot(path, SystemClock())).mender.mend()
     # Where this fails, the service tries again and says why.
     with closing(Remote.of(robot.directory)) as remote, suppress(ConnectionError, RefusedError):
-        robot.obey(remote, orders := robot.door.check_in(remote, CheckIn()))
+        robot.obey(remote, orders := robot.check_in(remote, CheckIn()))
         robot.install(remote, orders)
     return robot
 
@@ -59,18 +63,27 @@ def _prepare(path: Path, token: Token) -> None:
             else Settings(name=token.robot, hardware="unknown")
         )
         Budget(RobotDirectory.create(path, new).budget, new.floor).open_account()
+    elif sum((path / name).exists() for name in _MADE) >= 3:  # fewer may be a stranger's files
+        _replace_lost_settings(path, token)
     elif not (path / "robot.toml").exists():
         raise InputError(f"{path}: already in use; name a new or empty folder with --dir")
-    directory = RobotDirectory(path)
-    if (path / "pass.json").exists() and (
-        tls.fleet_of(directory.fleet_pass.authority),
-        directory.settings.name,
-    ) != (tls.fleet_of(token.authority), token.robot):
+    Mender(directory := RobotDirectory(path)).mend()
+    fleet = invited = tls.fleet_of(token.authority)
+    with suppress(InputError):  # enrolling again is the remedy for a damaged pass
+        fleet = tls.fleet_of(directory.fleet_pass.authority)
+    is_enrolled = any((path / name).exists() for name in ("pass.json", "enrolment.json"))
+    if is_enrolled and (fleet, directory.settings.name) != (invited, token.robot):
         raise InputError(
             f"{path}: already enrolled, as {directory.settings.name}, and the token is for another "
             "robot or fleet; name a new folder with --dir"
         )
     _change(directory, name=token.robot)
+
+
+def _replace_lost_settings(path: Path, token: Token) -> None:
+    """Only where nothing is left of robot.toml or its spare."""
+    if not (content(settings := path / "robot.toml") or content(Spares(path).of(settings))):
+        write_toml(settings, Settings(name=token.robot, hardware="unknown"))
 
 
 def _change(directory: RobotDirectory, **changes: str) -> None:

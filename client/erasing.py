@@ -28,6 +28,9 @@ FILES = {
     **dict.fromkeys(("state.json", restraints.FILE), "kept: it says what is allowed"),
     erased.FILE: "kept: it holds only the number of episodes that each erasure removed",
     timekeeping.FILE: _IMPERSONAL,
+    **dict.fromkeys(
+        ("continuity.json", "spare"), "kept: they are copies of kept files, or list erasures"
+    ),
     "policies": "kept: erasure is not unlearning",
     **dict.fromkeys(("robot.toml", "keys.json", "keys.next.json", "pass.json"), _IMPERSONAL),
     **dict.fromkeys(("enrolment.json", "trusted", "meter.json", "service.lock"), _IMPERSONAL),

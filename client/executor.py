@@ -25,6 +25,7 @@ def _execute(path: Path, ahead_s: float) -> None:
     robot = Robot(path, SystemClock())
     remote = Remote.of(robot.directory)
     remote.ahead = timedelta(seconds=ahead_s)
+    robot.server = remote
     app = client_app(lambda context, content: robot.answer(content))
     SuperNode(robot.door.relay(remote), robot.directory.tls_key, app).run()
 

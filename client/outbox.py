@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
 from typing import Literal
 
-from covey.client import cuts
+from covey.client import cuts, door
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
 from covey.core.clip import Clip
@@ -102,7 +102,6 @@ class Outbox:
     ) -> bool:
         """Send what may go. True if `most_s` ran out first."""
         ends = time.monotonic() + most_s
-        self._today()  # a damaged meter is no reason to drop an item
         for path in self._items():
 
             def allowance(size: int, path: Path = path) -> int:
@@ -152,9 +151,26 @@ class Outbox:
         return size
 
     def _today(self) -> _Meter:
+        try:
+            meter = read_json(_Meter, self._meter)
+        except (FileNotFoundError, InputError):
+            return self._recounted()
         today = _Meter(day=self._clock.now().astimezone().date())
-        meter = read_json(_Meter, self._meter) if self._meter.exists() else today
         return meter if meter.day == today.day else today
+
+    def _recounted(self) -> _Meter:
+        """A meter that is lost refunds nothing: the record of what was sent has today's bytes."""
+        day = self._clock.now().astimezone().date()
+        sizes = (
+            entry["bytes"]
+            for entry in door.sent(self._directory)
+            if entry["kind"] in ("Clip", "ClipOffer", "HealthReport")
+            and datetime.fromisoformat(entry["time"]).astimezone().date() == day
+        )
+        meter = _Meter(day=day, bytes=sum(sizes))
+        with suppress(OSError):
+            write_atomically(self._meter, meter.to_json())
+        return meter
 
     def _items(self) -> list[Path]:
         """Critical ones first, and then by age."""

@@ -14,7 +14,7 @@ from covey.client.directory import Pass, RobotDirectory
 from covey.core import rpc, tls
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt, Orders
+from covey.core.gateway import Charges, CheckIn, ClipChunk, ErasureReceipt, Orders
 from covey.core.grants import Withdrawal
 from covey.core.health import HealthReport, Incident
 from covey.core.identity import Identity
@@ -92,6 +92,9 @@ class Remote:
 
     def upload_clip(self, chunk: ClipChunk) -> int:
         return int(self.call("UploadClip", pb.ClipChunk(**dict(chunk))).held)
+
+    def count_charges(self, charges: Charges) -> Charges:
+        return to_value(self.call("CountCharges", to_message(charges, pb.Charges)), Charges)
 
     def report_health(self, report: HealthReport) -> None:
         self.call("ReportHealth", to_message(report, pb.HealthReport))

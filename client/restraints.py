@@ -3,7 +3,7 @@
 from typing import Literal
 
 from covey.client.directory import RobotDirectory
-from covey.core.files import read_json, remove, write_atomically
+from covey.core.files import read_json
 from covey.core.gateway import Period, Restraint
 from covey.core.values import Value
 
@@ -34,5 +34,8 @@ def keep(directory: RobotDirectory, every: tuple[Restraint, ...], step_s: float)
     data = Restraints(every=every, step_s=step_s).to_json() if every else b""
     if data == (path.read_bytes() if path.exists() else b""):
         return False
-    write_atomically(path, data, private=True) if data else remove(path)
+    if data:
+        directory.spares.write(path, data, private=True)
+    else:
+        directory.spares.remove(path)
     return True

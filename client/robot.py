@@ -9,18 +9,19 @@ from typing import Self, get_args
 
 from flwr.app import RecordDict
 
-from covey.client import consent, erasing, restraints, review, updater
+from covey.client import consent, erasing, restraints, review, updater, witness
 from covey.client.budget import BelowFloorError, Budget, BudgetLostError
+from covey.client.continuity import Continuity
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
 from covey.client.episodes import EpisodeStore
 from covey.client.logs import timekeeping
 from covey.client.logs.timekeeping import CLOCK_TOLERANCE
+from covey.client.mending import Mender
 from covey.client.outbox import Outbox
 from covey.client.settings import Settings
 from covey.client.slots import Slots
 from covey.client.trainer import Request, Trainer
-from covey.client.witness import follow_ledger
 from covey.core import wire
 from covey.core.clock import Clock
 from covey.core.consent import Purpose
@@ -28,11 +29,12 @@ from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import claim_folder
 from covey.core.gateway import CheckIn, Gateway, Orders
-from covey.privacy.protocol import Declined, RollCall
+from covey.privacy.protocol import Declined, JobRequest, Learn, RollCall
 from covey.privacy.randomness import Keystream
 
 _log = logging.getLogger(__name__)
 _RECORDER_S = 2.0  # for it to notice that consent has ended
+_CONFIRM_TRIES = 60  # a second apart, so that a short cut does not end a session
 _REQUESTS = get_args(Request)
 
 
@@ -46,6 +48,9 @@ class Robot:
         self.trainer = Trainer(self.directory, noise or Keystream())
         self.door, self._clock = Door(self.directory, clock), clock
         self.outbox = Outbox(self.directory, self.door, clock)
+        self.mender = Mender(self.directory)
+        self.server: Gateway | None = None  # that counts its charges; a simulation has none
+        self._continuity = Continuity(self.directory, self.trainer.budget)
         self._contract: tuple[int, PolicyContract] | None = None
         self._refreshed: tuple[datetime, int] | None = None  # when, and for which directions
 
@@ -59,12 +64,13 @@ class Robot:
 
     def sync(self, gateway: Gateway, *, ready: bool = False) -> None:
         """All that the service does between rounds, once, as if idle and unmetered."""
+        self.mender.mend()
         state = CheckIn(hindrance="budget lost")
         with suppress(BudgetLostError):
             state = CheckIn(
                 ready=ready, budget_tenths=self.budget_tenths(), epsilon_left=self.epsilon_left()
             )
-        orders = self.door.check_in(gateway, state)
+        orders = self.check_in(gateway, state)
         self.obey(gateway, orders)
         with suppress(RefusedError) if orders.dismissal else nullcontext():
             consent.report(self.directory, self.door, gateway)
@@ -74,9 +80,16 @@ class Robot:
             _log.warning("%s keeps its policy: %s", self.name, error)
         self.slots.tend(idle=True)
         if not orders.isolated:
-            follow_ledger(self.directory, self.door.downloads(gateway), orders.time)
+            witness.follow_ledger(self.directory, self.door.downloads(gateway), orders.time)
         self.review()
         self.flush(gateway, lambda: True)
+
+    def check_in(self, gateway: Gateway, state: CheckIn) -> Orders:
+        """Check in as the robot's one service, with what shows a damaged or copied directory."""
+        report = self._continuity.report()
+        orders = self.door.check_in(gateway, state.model_copy(update={"folder": report}))
+        self._continuity.take_answer(report, orders)
+        return orders.model_copy(update={"erasures": self._continuity.owed(orders)})
 
     def obey(self, gateway: Gateway, orders: Orders) -> None:
         """Take the subjects' wishes. What frees the disk comes before what needs it."""
@@ -109,7 +122,11 @@ class Robot:
             self._clock.sleep(_RECORDER_S)
         for sent in orders.erasures:  # with what was recorded before consent ended
             order = timekeeping.as_logged(sent, own_time, orders.time)
-            self.door.send_receipt(gateway, erasing.carry_out(self.directory, order, step_s))
+            receipt = erasing.carry_out(self.directory, order, step_s)
+            self._continuity.note_erasure(receipt)
+            self.door.send_receipt(gateway, receipt)
+        if self._continuity.catch_up(orders, now):
+            self.trainer.forget()
 
     def install(self, gateway: Gateway, orders: Orders, *, revocations_only: bool = False) -> None:
         """A newer release is only staged: `slots.tend` lets it take over.
@@ -135,7 +152,7 @@ class Robot:
         return self.trainer.budget.tenths_left([log.id for log in self.episodes.usable_logs()])
 
     def epsilon_left(self) -> float | None:
-        return self.trainer.budget.epsilon_left([log.id for log in self.episodes.usable_logs()])
+        return self.trainer.budget.epsilon_left([log.id for log in self.trainer.unretired_logs()])
 
     def review(self) -> None:
         """Each log is looked at once, so later consent does not reach back to it."""
@@ -172,8 +189,9 @@ class Robot:
     def flush(
         self, gateway: Gateway, unmetered: Callable[[], bool], most_s: float = float("inf")
     ) -> bool:
-        contract = self.contract
-        return contract is not None and self.outbox.flush(gateway, contract, unmetered, most_s)
+        if (contract := self.contract) is None or witness.has_conflict(self.directory):
+            return False
+        return self.outbox.flush(gateway, contract, unmetered, most_s)
 
     @property
     def contract(self) -> PolicyContract | None:
@@ -186,7 +204,14 @@ class Robot:
     def answer(self, content: RecordDict) -> RecordDict:
         """Answer a message of a run. What went wrong stays in the robot's own log."""
         try:
-            reply = self.trainer.answer(request := wire.decode(content, _REQUESTS))
+            if witness.has_conflict(self.directory):
+                raise RefusedError(witness.PAUSED)
+            request = wire.decode(content, _REQUESTS)
+            if is_charged := isinstance(request, JobRequest | Learn):
+                self._confirm_charges()  # that the account is not an old one
+            reply = self.trainer.answer(request)
+            if is_charged:
+                self._confirm_charges()  # so that no answer leaves that the server has not counted
             purpose = request.purpose if isinstance(request, RollCall) else self.trainer.purpose
             return self.door.reply(reply, purpose)
         except (RefusedError, InputError) as error:
@@ -200,3 +225,12 @@ class Robot:
             _log.exception("%s failed to train", self.name)
             declined = Declined(reason="failed")
         return self.door.reply(declined)
+
+    def _confirm_charges(self) -> None:
+        if self.server is None:
+            return None
+        for _ in range(_CONFIRM_TRIES):
+            with suppress(ConnectionError):
+                return self._continuity.confirm_charges(self.door, self.server, self._clock.now())
+            self._clock.sleep(1.0)
+        raise RefusedError("the server cannot be reached to count the charge")

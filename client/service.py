@@ -33,7 +33,8 @@ READY = Readings(charging=True, idle=True, unmetered=True, battery_percent=100, 
 
 def run(path: Path, stop: threading.Event, conditions: Callback | None = None) -> None:
     """Until `stop` is set. `conditions` takes the place of the callback in robot.toml."""
-    service = _Service(Robot(path, SystemClock()), conditions, stop)
+    (robot := Robot(path, SystemClock())).mender.mend()
+    service = _Service(robot, conditions, stop)
     with processes.sole_owner(path / status.FILE, "covey robot run") as file:
         for work in service.sample, service.watch_logs, service.contact.keep_up:
             threading.Thread(target=work, daemon=True).start()
@@ -61,6 +62,7 @@ def run(path: Path, stop: threading.Event, conditions: Callback | None = None) -
 class _Service:
     def __init__(self, robot: Robot, callback: Callback | None, stop: threading.Event) -> None:
         self._directory, self._slots, self._stop = robot.directory, robot.slots, stop
+        self._mender = robot.mender
         self._settings = settings = robot.directory.settings
         self._sensor = Sensor(robot.directory.path, settings.conditions, callback)
         self._sampled = Sample(Readings()), time.monotonic()
@@ -73,6 +75,7 @@ class _Service:
 
     def watch_logs(self) -> None:
         while True:
+            self._mender.mend()  # before a trial blames a damaged policy
             with suppress(OSError, InputError):
                 watched.claim(self._directory)  # before the robot's software fills it
             with suppress(OSError, InputError):

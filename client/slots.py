@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from covey.client import succession, trial
+from covey.client.spares import Spares
 from covey.client.succession import Index, Reversion
 from covey.client.trial import Cause, Outcome
 from covey.core.errors import InputError, RefusedError
@@ -34,6 +35,7 @@ class Slots:
     def __init__(self, folder: Path) -> None:
         self._folder, self._index = folder, folder / "slots.json"
         self._outcomes = folder / "outcomes.log"
+        self._spares = Spares(folder.parent)
 
     @property
     def index(self) -> Index:
@@ -60,7 +62,7 @@ class Slots:
         return None if (manifest := self.shadow) is None else PolicyRuntime(self.onnx(manifest))
 
     def onnx(self, manifest: Manifest) -> bytes:
-        file = self._file(manifest.version)
+        file = self.file(manifest.version)
         with suppress(FileNotFoundError):
             if sha256(onnx := file.read_bytes()) == manifest.policy_sha256:
                 return onnx
@@ -68,18 +70,18 @@ class Slots:
 
     def store(self, manifest: Manifest, onnx: bytes) -> None:
         """It holds no slot until a change gives it one."""
-        write_atomically(self._file(manifest.version), onnx, private=True)
+        write_atomically(self.file(manifest.version), onnx, private=True)
 
     def change(self, rule: Callable[[Index], Index]) -> Index:
         """The service and the controller both make changes, so they take turns."""
         if rule(index := self.index) == index:
             return index
-        with self._locked():
+        with self.locked():
             after = rule(before := self.index)
             if after.on_trial and after.previous and after.active != before.active:
                 self._keep_outcomes_of(after.previous)
-            write_atomically(self._index, after.to_json())
-            remove(*map(self._file, before.held.keys() - after.held.keys()))
+            self._spares.write(self._index, after.to_json())
+            remove(*map(self.file, before.held.keys() - after.held.keys()))
         for each in after.reverted[len(before.reverted) :]:
             _log.warning("%s", _told(each))
         return after
@@ -90,7 +92,7 @@ class Slots:
         if idle and index.staged and self.change(self.undamaged).staged:
             self.change(succession.switch)
         if index.active and not index.on_trial and self._outcomes_bytes > _LOG_BYTES:
-            with self._locked():
+            with self.locked():
                 self._keep_outcomes_of(index.active)
 
     def repair(self) -> None:
@@ -99,11 +101,11 @@ class Slots:
             held = self.change(self.undamaged).held
         except InputError as error:
             _log.warning("starting its slots afresh: %s", error)
-            remove(self._index)
+            self._spares.remove(self._index)
             held = {}
-        with self._locked():
+        with self.locked():
             files = {*self._folder.glob("*.onnx"), *self._folder.glob(".partial-*")}
-            remove(*files.difference(map(self._file, held)))
+            remove(*files.difference(map(self.file, held)))
 
     def report(self, policy_sha256: str, word: Outcome | Literal["began"]) -> None:
         """An episode that began, and has no outcome when the next begins, is unfinished."""
@@ -130,7 +132,10 @@ class Slots:
 
     def notices(self) -> list[str]:
         """What whoever looks after the robot should know."""
-        index = self.index
+        try:
+            index = self.index
+        except InputError:
+            return [f"{self._index} is damaged; the service fetches its policy again"]
         running = index.active.version if index.active else 0
         found = [_told(each) for each in index.reverted if each.version > running]
         if index.staged:
@@ -140,7 +145,8 @@ class Slots:
         return found
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """Keep other threads and processes from changing the slots. It cannot be nested."""
         make_folder(self._folder)
         folder = os.open(self._folder, os.O_RDONLY)
         try:
@@ -170,7 +176,7 @@ class Slots:
         lines = "".join(f"{manifest.policy_sha256} {each}\n" for each in kept)
         write_atomically(self._outcomes, lines.encode(), private=True)
 
-    def _file(self, version: int) -> Path:
+    def file(self, version: int) -> Path:
         return self._folder / f"{version}.onnx"
 
 

@@ -9,7 +9,7 @@ from typing import IO, Literal
 
 from pydantic import ValidationError
 
-from covey.client import notes
+from covey.client import notes, witness
 from covey.client.budget import BudgetLostError
 from covey.client.directory import RobotDirectory
 from covey.client.robot import Robot
@@ -17,6 +17,7 @@ from covey.client.settings import Readings
 from covey.core import processes, tls
 from covey.core.clock import SystemClock
 from covey.core.consent import Purpose
+from covey.core.errors import InputError
 from covey.core.values import Value
 from covey.privacy.accounting import epsilon_for
 
@@ -57,14 +58,14 @@ def publish(file: IO[bytes], live: Live) -> None:
 
 def status(path: Path) -> Status:
     robot = Robot(path, SystemClock())
-    directory, active, running = (
-        robot.directory,
-        robot.slots.active,
-        processes.is_owned(path / FILE),
-    )
+    robot.mender.mend()
+    directory, active, running = robot.directory, None, processes.is_owned(path / FILE)
+    with suppress(InputError):  # the slots' notices say so
+        active = robot.slots.active
     live = _read(path / FILE) if running else Live(reasons=("`covey robot run` is not running",))
+    found = (*_standing(robot), *robot.mender.notices(), *robot.slots.notices())
     return Status(
-        **dict(live) | {"problems": (*live.problems, *robot.slots.notices(), *_in_logs(directory))},
+        **dict(live) | {"problems": (*live.problems, *found, *_in_logs(directory))},
         name=robot.name,
         server=directory.settings.server,
         running=running,
@@ -76,6 +77,20 @@ def status(path: Path) -> Status:
         outbox=vars(robot.outbox.backlog()),
         certificate_expires=tls.expiry(directory.fleet_pass.certificate),
     )
+
+
+def _standing(robot: Robot) -> Iterator[str]:
+    """What keeps the robot from training, whether or not its service runs."""
+    if witness.has_conflict(robot.directory):
+        yield witness.PAUSED
+    try:
+        if retired := robot.trainer.budget.account().retired:
+            yield (
+                f"it lost some charges to its budget, so episodes up to {retired:%F %R} UTC, "
+                "and those without a date, are retired"
+            )
+    except BudgetLostError as error:
+        yield str(error)
 
 
 def _in_logs(directory: RobotDirectory) -> Iterator[str]:
@@ -90,18 +105,15 @@ def _in_logs(directory: RobotDirectory) -> Iterator[str]:
 def _unspent(robot: Robot) -> int:
     with suppress(BudgetLostError):
         charged = robot.trainer.budget.account().episodes
-        return sum(each.id not in charged for each in robot.episodes.usable_logs())
+        return sum(each.id not in charged for each in robot.trainer.unretired_logs())
     return 0
 
 
 def _spent(robot: Robot) -> float | None:
-    floor = robot.directory.settings.floor
     try:
-        account = robot.trainer.budget.account()
+        return epsilon_for(robot.trainer.budget.most_spent(), robot.directory.settings.floor.delta)
     except BudgetLostError:
         return None
-    most = account.robot if floor.unit == "robot" else max(account.episodes.values(), default=0)
-    return epsilon_for(most, floor.delta)
 
 
 def _read(path: Path) -> Live:

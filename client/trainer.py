@@ -62,6 +62,11 @@ class Trainer:
         """The consent that the present session rests on."""
         return self._session.plan.purpose if self._session else Purpose.TRAIN
 
+    def unretired_logs(self, purpose: Purpose = Purpose.TRAIN) -> list[Log]:
+        """The usable logs, less any that a lost part of the account may have charged."""
+        account, logs = self.budget.account(), EpisodeStore(self._directory).usable_logs(purpose)
+        return [log for log in logs if not (account.retired and account.has_retired(log.lasted()))]
+
     def forget(self) -> None:
         """Drop the session, and the examples that it holds in memory."""
         self._session = None
@@ -90,7 +95,7 @@ class Trainer:
         from covey.client.learner import Learner  # a robot that is not training loads no torch
 
         directory, plan = self._directory, invitation.plan
-        usable = EpisodeStore(directory).usable_logs(plan.purpose)
+        usable = self.unretired_logs(plan.purpose)
         logs = {log.id: log for log in usable if _may_pick(plan, log)}
         affordable = self.budget.affordable(plan, list(logs), invitation.first)
         chosen = [logs[name] for name in affordable[-(plan.episodes + plan.held_out) :]]

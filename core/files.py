@@ -131,6 +131,13 @@ def claim_folder(folder: Path, *, create: bool = True) -> None:
         make_folder(folder)
 
 
+def make_private(folder: Path) -> None:
+    """Keep other users out of a folder. One that this user cannot change stays as it is."""
+    with suppress(OSError):
+        if (mode := folder.stat().st_mode) & 0o077:
+            folder.chmod(mode & 0o7700)
+
+
 def empty_folder(folder: Path) -> None:
     for each in folder.glob("*"):
         shutil.rmtree(each) if each.is_dir() else each.unlink()

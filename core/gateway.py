@@ -17,6 +17,13 @@ DATED_S = 1e9  # a smaller time is from the log's start, or from the robot's, an
 UNKNOWN_DAY = date(1970, 1, 1)  # stands for the day of something that may be from any time
 PROTOCOL = 2  # of this robot software. The first release is 1, and sends no number
 _LAST_S = 2e11  # a later time is no date that Python can hold
+_MOST_CHARGES = 2**31 - 1
+BUDGET_LOST, LEDGER_CONFLICT = "budget.json", "ledger-conflict"  # faults that wait for a person
+PUT_BACK = "put-back"  # the fault of a directory that lacked charges or erasures
+COPIED_ADVICE = (
+    "neither trains or sends. Enrol the right one again in its own folder, with a token from "
+    "`covey fleet invite ROBOT --again`, and delete the folder on the other"
+)
 
 Hindrance: TypeAlias = Literal[
     "no consent",
@@ -24,6 +31,8 @@ Hindrance: TypeAlias = Literal[
     "wrong clock",
     "disk full",
     "budget lost",
+    "copied",
+    "ledger conflict",
     "conditions unknown",
     "not charging",
     "busy",
@@ -44,6 +53,27 @@ class Enrolment(Value):
     release_root: bytes  # TUF root metadata
 
 
+class FolderReport(Value):
+    """What shows whether a robot's directory is damaged, or a copy. No log affects any of it."""
+
+    start: Name  # random, for this start of the service
+    follows: Name | None = None  # the last start that the directory knows the server to have heard
+    charges: int | None = Field(default=None, ge=0, le=_MOST_CHARGES)  # none if the budget is lost
+    erasures: tuple[str, ...] = ()  # that were carried out in it, named by `ErasureOrder.mark`
+    faults: tuple[Name, ...] = Field(default=(), max_length=32)  # the names of damaged files
+
+
+class Charges(Value):
+    """How many answers a robot has charged. Each counts one, whatever episodes it had.
+
+    The other fields show that the directory has not been put back since it checked in.
+    """
+
+    count: int = Field(ge=0, le=_MOST_CHARGES)
+    start: Name | None = None  # of the robot's service
+    erasures: tuple[str, ...] = ()  # as in a `FolderReport`
+
+
 class CheckIn(Value):
     """The reason and the budget are given only with consent to monitoring."""
 
@@ -52,6 +82,7 @@ class CheckIn(Value):
     budget_tenths: int | None = Field(default=None, ge=0, le=10)  # that are left
     epsilon_left: float | None = Field(default=None, ge=0, le=10**4)  # to its least spent episode
     protocol: int = Field(default=PROTOCOL, ge=1, le=2**16)
+    folder: FolderReport | None = None  # from the service; protocol 1 gives none
 
 
 class Period(Value):
@@ -121,6 +152,22 @@ class ErasureOrder(Value):
     periods: tuple[Period, ...]  # in which the robot held the subject's data
     visits: tuple[Period, ...] = ()  # of a teleoperator or a visitor: only that time goes
     clips: tuple[Digest, ...] = ()  # that the server has from the days of the visits
+    ended: AwareDatetime | None = None  # of one that is ordered again, for a copy that lacks it
+
+    @staticmethod
+    def mark(erasure: str, *, held: bool) -> str:
+        """How a robot lists an erasure that it has carried out, wholly or around a legal hold."""
+        return f"{erasure} held" if held else erasure
+
+    def up_to_its_end(self) -> "ErasureOrder":
+        """The order as visits, which leave what was recorded after the erasure had ended."""
+        if (ended := self.ended) is None:
+            return self
+        past = (
+            Period(since=period.since, until=min(period.until or ended, ended))
+            for period in self.periods
+        )
+        return self.model_copy(update={"periods": (), "visits": (*self.visits, *past)})
 
 
 class Orders(Value):
@@ -140,6 +187,9 @@ class Orders(Value):
     restricted: bool = False  # it keeps all that it has, and uses none
     withdrawal_heard: str | None = None  # the last that the server has had from this robot
     gaps: tuple[Gap, ...] = ()  # in its present subjects' consent
+    start_heard: str | None = None  # the start in the check-in's report, once the server keeps it
+    charges: NonNegativeInt = 0  # the highest count that the server has had from this robot
+    copied: bool = False  # two machines use its key
 
 
 class ClipChunk(Value):
@@ -183,6 +233,9 @@ class Gateway(Downloads, Protocol):
 
     def upload_clip(self, chunk: ClipChunk) -> int:
         """How many bytes of the clip the server holds. When that is all, the clip is stored."""
+
+    def count_charges(self, charges: Charges) -> Charges:
+        """The highest count that the server has had from this robot, with this one."""
 
     def report_health(self, report: HealthReport) -> None: ...
 

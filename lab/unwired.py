@@ -9,6 +9,7 @@ from covey.core.threads import one_thread
 from covey.lab.grid import VirtualGrid, in_process, node_id
 from covey.server import membership, runs
 from covey.server.fleet import Fleet
+from covey.server.gateway import FleetGateway
 from covey.server.roster import Placement
 from covey.server.runs import Run
 from covey.server.training import execution
@@ -41,6 +42,8 @@ def answer(fleet: Fleet, robots: Sequence[Robot], run: Run, progress: Progress =
 def _joined(fleet: Fleet, robots: Sequence[Robot], run: Run) -> tuple[Roll, VirtualGrid]:
     nodes = {robot.name: node_id(index) for index, robot in enumerate(robots)}
     at_node = {nodes[robot.name]: robot for robot in robots}
+    for robot in robots:
+        robot.server = FleetGateway(fleet, robot.name)
 
     def consenting() -> dict[str, int]:
         with fleet.reading() as connection:

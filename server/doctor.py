@@ -10,7 +10,7 @@ from covey.core.errors import InputError
 from covey.server import forecast, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.rights import deadlines, duplicates
-from covey.server.robots import versions
+from covey.server.robots import folders, versions
 from covey.server.service import monitor, supervisor
 from covey.server.signing import upkeep
 from covey.server.storage import mirrors
@@ -85,6 +85,7 @@ def examine(path: Path) -> list[Finding]:
         service=service,
         robots=lambda: versions.examine(fleet),
         names=lambda: duplicates.examine(fleet),
+        directories=lambda: folders.examine(fleet),
         schedule=schedule,
         erasure=lambda: deadlines.examine(fleet),
     )

@@ -23,6 +23,7 @@ from covey.core.files import (
     atomic_file,
     claim_folder,
     empty_folder,
+    make_private,
     read_json,
     read_toml,
     refuse_existing,
@@ -70,6 +71,7 @@ class Fleet:
             raise InputError(f"{path}: {_UNFINISHED}")
         self._settings_read_ns = self._required("fleet.toml").stat().st_mtime_ns
         self.settings = read_toml(Settings, path / "fleet.toml")
+        make_private(path)
         if "/" in (simulated := self.settings.simulated_as or ""):
             anchored = {"simulated_as": str(path.absolute() / simulated)}
             self.settings = self.settings.model_copy(update=anchored)
@@ -82,6 +84,7 @@ class Fleet:
     @classmethod
     def create(cls, path: Path, settings: Settings, contract: PolicyContract, clock: Clock) -> Self:
         claim_folder(path)
+        make_private(path)
         try:
             for name in get_args(KeyName):
                 write_atomically(path / "keys" / f"{name}.key", os.urandom(32), private=True)

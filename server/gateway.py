@@ -12,8 +12,10 @@ from covey.core.clip import Clip
 from covey.core.consent import JOB_PURPOSES, Purpose, require
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.gateway import (
+    Charges,
     CheckIn,
     ClipChunk,
+    ErasureOrder,
     ErasureReceipt,
     Orders,
 )
@@ -33,33 +35,40 @@ from covey.server import (
 from covey.server.fleet import Fleet
 from covey.server.rights import orders as erasure_orders
 from covey.server.rights import scope
-from covey.server.robots import versions, wipes
+from covey.server.robots import folders, versions, wipes
 from covey.server.staging import reports
 from covey.server.uploads import Uploads
 
 
 class FleetGateway:
-    """For one robot, whose name the transport has already proved."""
+    """For one robot, whose name the transport has already proved.
 
-    def __init__(self, fleet: Fleet, robot: str) -> None:
-        self._fleet, self._robot = fleet, robot
+    A robot with protocol 1 cannot say which erasures it has carried out. So it gets them all again
+    on each connection, and `erased` holds those that it has acknowledged on this one.
+    """
+
+    def __init__(self, fleet: Fleet, robot: str, erased: set[str] | None = None) -> None:
+        self._fleet, self._robot, self._erased = fleet, robot, erased
 
     def check_in(self, state: CheckIn) -> Orders:
+        folder, start_heard = folders.hear(self._fleet, self._robot, state.folder)
         with self._fleet.reading() as connection:
             stored = roster.find(connection, self._robot)
             if stored.dismissal:
-                return self._last_orders(connection, stored)
+                return self._last_orders(connection, stored, state)
             robot = replace(stored, protocol=state.protocol)
             told = robot_consent.told(connection, self._fleet.clock.now(), robot)
             granted = told.allowed
             may_train = bool(JOB_PURPOSES & granted) and not robot.isolated
-            may_train = may_train and not versions.is_outdated(robot)
+            may_train = may_train and not versions.is_outdated(robot) and not folder.copied
+            erasures = erasure_orders.awaited(connection, self._robot)
+            erasures += self._repeated(connection, state)
             orders = Orders(
                 time=self._fleet.clock.now(),
                 check_in_s=self._fleet.settings.check_in_s,
                 consent=granted,
                 consent_since=robot.subjects_since,
-                erasures=erasure_orders.awaited(connection, self._robot),
+                erasures=erasures,
                 restraints=scope.restraints(connection, self._robot),
                 hardware=robot.hardware,
                 release=None if robot.isolated else robot.version,
@@ -70,6 +79,9 @@ class FleetGateway:
                 restricted=told.restricted,
                 withdrawal_heard=told.heard,
                 gaps=told.gaps,
+                start_heard=start_heard,
+                charges=folder.charges,
+                copied=folder.copied,
             )
         shown = state if Purpose.MONITORING in granted else CheckIn()
         with suppress(StorageError):  # orders reach the robot even when the disk is full
@@ -79,13 +91,16 @@ class FleetGateway:
             presence.record(self._fleet, self._robot, allowed)
         return orders
 
-    def _last_orders(self, connection: Connection, robot: roster.Enrolled) -> Orders:
+    def _last_orders(
+        self, connection: Connection, robot: roster.Enrolled, state: CheckIn
+    ) -> Orders:
         """A dismissed robot is told to erase what no hold keeps, and nothing about anyone."""
         restraints = scope.restraints(connection, robot.name)
+        repeated = self._repeated(connection, state, dismissed=True)
         return Orders(
             time=self._fleet.clock.now(),
             check_in_s=self._fleet.settings.check_in_s,
-            erasures=wipes.awaited(connection, robot.name),
+            erasures=wipes.awaited(connection, robot.name) + repeated,
             restraints=tuple(restraint for restraint in restraints if restraint.hold),
             hardware=robot.hardware,
             isolated=True,
@@ -129,6 +144,11 @@ class FleetGateway:
                 self._require_on(ledger.connection, purpose, header.day, header.covers)
             clips.store(fleet, ledger, robot, new, header)
 
+    def count_charges(self, charges: Charges) -> Charges:
+        with self._fleet.reading() as connection:
+            self._require(connection)
+        return folders.count_charges(self._fleet, self._robot, charges)
+
     def report_health(self, report: HealthReport) -> None:
         with self._fleet.transaction() as ledger:
             self._require(ledger.connection, Purpose.MONITORING)
@@ -153,21 +173,37 @@ class FleetGateway:
     def acknowledge_erasure(self, receipt: ErasureReceipt) -> None:
         with self._fleet.transaction() as ledger:
             erasure_orders.acknowledge(self._fleet, ledger, self._robot, receipt)
+        if self._erased is not None:
+            self._erased.add(ErasureOrder.mark(receipt.erasure, held=receipt.held))
 
     def require_job_consent(self) -> None:
         """Let a robot reach Flower. Each run asks only those that consent to its own purpose."""
         with self._fleet.reading() as connection:
             self._require(connection)
+            folders.require_single(folders.find(connection, self._robot))
             people = roster.find(connection, self._robot).subjects
             granted = consent.granted_by(connection, self._fleet.clock.now(), *people)
         if Purpose.STATISTICS not in granted:
             require(Purpose.TRAIN, granted)
+
+    def _repeated(
+        self, connection: Connection, state: CheckIn, *, dismissed: bool = False
+    ) -> tuple[ErasureOrder, ...]:
+        """The finished erasures that the caller's directory lacks, or may lack."""
+        if state.folder is None and (state.protocol != 1 or self._erased is None):
+            return ()
+        done = state.folder.erasures if state.folder else self._erased or ()
+        if dismissed:
+            return folders.lacking_wipe(connection, self._robot, done)
+        lacking = folders.lacking(connection, self._robot, done, self._fleet.clock.now())
+        return lacking if state.folder else tuple(order.up_to_its_end() for order in lacking)
 
     def _require(self, connection: Connection, purpose: Purpose | None = None) -> None:
         robot = roster.find(connection, self._robot)
         if robot.isolated:
             raise RefusedError(f"the fleet has {robot.state} this robot")
         if purpose:
+            folders.require_single(folders.find(connection, self._robot))
             require(
                 purpose, consent.granted_by(connection, self._fleet.clock.now(), *robot.subjects)
             )

@@ -16,7 +16,7 @@ _STALE = timedelta(minutes=1)  # the same news is not written more often
 
 def record(fleet: Fleet, robot: str, state: CheckIn) -> None:
     now = fleet.clock.now().astimezone(UTC)
-    news = state.model_dump(exclude={"protocol"})  # which is kept with the robot
+    news = state.model_dump(exclude={"protocol", "folder"})  # which are kept elsewhere
     with fleet.reading() as connection:
         last = connection.execute(select(check_ins).filter_by(robot=robot)).first()
     same = last and all(getattr(last, name) == value for name, value in news.items())

@@ -15,6 +15,7 @@ from covey.server import consent_memory, erasures, holdings, leaves, rollout, ro
 from covey.server.access import users
 from covey.server.fleet import RESTORING, Fleet
 from covey.server.rights import losses, scanning
+from covey.server.robots import folders
 from covey.server.signing import restoring
 from covey.server.tables.clips import clips
 from covey.server.tables.clips import holdings as held
@@ -122,6 +123,7 @@ def _is_readable(fleet: Fleet, name: str) -> bool:
 _HOOKS: tuple[Callable[[Fleet, Ledger], list[str]], ...] = (
     _mend_ledger,
     roster_memory.after_restore,
+    folders.after_restore,
     users.after_restore,
     consent_memory.after_restore,
     restoring.after_restore,

@@ -15,7 +15,7 @@ import numpy as np
 from covey.client.directory import RobotDirectory
 from covey.core.episode import ACTION, OBSERVATION, Episode, Origin
 from covey.core.errors import InputError
-from covey.core.files import read_json, write_atomically
+from covey.core.files import read_json
 from covey.core.gateway import Period
 from covey.core.values import Value
 
@@ -98,7 +98,9 @@ def remember(directory: RobotDirectory, going: Iterable[Origin]) -> None:
     hulls = [Origin(source=_CALENDAR, start_s=first, end_s=last) for first, last in days.values()]
     if (after := [*hulls, *others]) != before:
         with suppress(OSError):  # a full disk must not stop an erasure
-            write_atomically(directory.path / FILE, _Spent(origins=after).to_json(), private=True)
+            directory.spares.write(
+                directory.path / FILE, _Spent(origins=after).to_json(), private=True
+            )
 
 
 def _span(origin: Origin) -> tuple[float, float]:

@@ -48,6 +48,7 @@ class Message:
 _EXACT = "Exact, and outside the epsilon"
 _SECURE_SUM = "Made at random, without any log"
 _UPDATE = "sums computed from the robot's logs: model updates with losses and counts, or statistics"
+_CHARGES = "how many of a job's sums the robot has answered, with or without logs"
 
 MESSAGES: dict[str, Message] = {
     "Identity": Message(
@@ -69,6 +70,14 @@ MESSAGES: dict[str, Message] = {
             Item("", "that the robot is online, and its network address"),
             Item("protocol", "the protocol number of the robot's software"),
             Item("ready", "whether the robot is ready for a job, which shows when it charges"),
+            Item("folder.start folder.follows", "when the robot's service has started again"),
+            Item("folder.charges", _CHARGES),
+            Item("folder.erasures", "which erasures the robot has carried out"),
+            Item(
+                "folder.faults",
+                "which of Covey's own files were damaged or put back from a copy, and whether the "
+                "ledger was rewritten",
+            ),
             Item("hindrance", "why the robot is not ready", _MONITORING),
             Item("budget_tenths", "the tenths of its privacy budget that are left", _MONITORING),
             Item("epsilon_left", "the most epsilon that an episode can still pay", _MONITORING),
@@ -156,6 +165,9 @@ MESSAGES: dict[str, Message] = {
         "None",
         (Item("route body timestamp signature", "when the robot is waiting for a job's messages"),),
         routine=True,
+    ),
+    "Charges": Message(
+        JOB_PURPOSES, "None", (Item("count start erasures", _CHARGES),), routine=True
     ),
     "Ready": Message(JOB_PURPOSES, "None", (Item("", "the roll calls that the robot answered"),)),
     "Accepted": Message(

@@ -63,17 +63,19 @@ class TlsCertificate(_message.Message):
     def __init__(self, certificate: _Optional[bytes] = ...) -> None: ...
 
 class CheckInRequest(_message.Message):
-    __slots__ = ("budget_tenths", "epsilon_left", "hindrance", "protocol", "ready")
+    __slots__ = ("budget_tenths", "epsilon_left", "folder", "hindrance", "protocol", "ready")
     READY_FIELD_NUMBER: _ClassVar[int]
     HINDRANCE_FIELD_NUMBER: _ClassVar[int]
     BUDGET_TENTHS_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     EPSILON_LEFT_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     hindrance: str
     budget_tenths: int
     protocol: int
     epsilon_left: float
+    folder: FolderReport
     def __init__(
         self,
         ready: _Optional[bool] = ...,
@@ -81,6 +83,43 @@ class CheckInRequest(_message.Message):
         budget_tenths: _Optional[int] = ...,
         protocol: _Optional[int] = ...,
         epsilon_left: _Optional[float] = ...,
+        folder: _Optional[_Union[FolderReport, _Mapping]] = ...,
+    ) -> None: ...
+
+class FolderReport(_message.Message):
+    __slots__ = ("charges", "erasures", "faults", "follows", "start")
+    START_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_FIELD_NUMBER: _ClassVar[int]
+    CHARGES_FIELD_NUMBER: _ClassVar[int]
+    ERASURES_FIELD_NUMBER: _ClassVar[int]
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
+    start: str
+    follows: str
+    charges: int
+    erasures: _containers.RepeatedScalarFieldContainer[str]
+    faults: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(
+        self,
+        start: _Optional[str] = ...,
+        follows: _Optional[str] = ...,
+        charges: _Optional[int] = ...,
+        erasures: _Optional[_Iterable[str]] = ...,
+        faults: _Optional[_Iterable[str]] = ...,
+    ) -> None: ...
+
+class Charges(_message.Message):
+    __slots__ = ("count", "erasures", "start")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    ERASURES_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    start: str
+    erasures: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(
+        self,
+        count: _Optional[int] = ...,
+        start: _Optional[str] = ...,
+        erasures: _Optional[_Iterable[str]] = ...,
     ) -> None: ...
 
 class Period(_message.Message):
@@ -92,21 +131,24 @@ class Period(_message.Message):
     def __init__(self, since: _Optional[str] = ..., until: _Optional[str] = ...) -> None: ...
 
 class ErasureOrder(_message.Message):
-    __slots__ = ("clips", "id", "periods", "visits")
+    __slots__ = ("clips", "ended", "id", "periods", "visits")
     ID_FIELD_NUMBER: _ClassVar[int]
     PERIODS_FIELD_NUMBER: _ClassVar[int]
     VISITS_FIELD_NUMBER: _ClassVar[int]
     CLIPS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
     id: str
     periods: _containers.RepeatedCompositeFieldContainer[Period]
     visits: _containers.RepeatedCompositeFieldContainer[Period]
     clips: _containers.RepeatedScalarFieldContainer[str]
+    ended: str
     def __init__(
         self,
         id: _Optional[str] = ...,
         periods: _Optional[_Iterable[_Union[Period, _Mapping]]] = ...,
         visits: _Optional[_Iterable[_Union[Period, _Mapping]]] = ...,
         clips: _Optional[_Iterable[str]] = ...,
+        ended: _Optional[str] = ...,
     ) -> None: ...
 
 class Restraint(_message.Message):
@@ -121,9 +163,11 @@ class Restraint(_message.Message):
 
 class Orders(_message.Message):
     __slots__ = (
+        "charges",
         "check_in_s",
         "consent",
         "consent_since",
+        "copied",
         "directions",
         "dismissal",
         "erasures",
@@ -134,6 +178,7 @@ class Orders(_message.Message):
         "release",
         "restraints",
         "restricted",
+        "start_heard",
         "time",
         "train",
         "withdrawal_heard",
@@ -154,6 +199,9 @@ class Orders(_message.Message):
     RESTRICTED_FIELD_NUMBER: _ClassVar[int]
     WITHDRAWAL_HEARD_FIELD_NUMBER: _ClassVar[int]
     GAPS_FIELD_NUMBER: _ClassVar[int]
+    START_HEARD_FIELD_NUMBER: _ClassVar[int]
+    CHARGES_FIELD_NUMBER: _ClassVar[int]
+    COPIED_FIELD_NUMBER: _ClassVar[int]
     time: str
     check_in_s: float
     consent: _containers.RepeatedScalarFieldContainer[str]
@@ -170,6 +218,9 @@ class Orders(_message.Message):
     restricted: bool
     withdrawal_heard: str
     gaps: _containers.RepeatedCompositeFieldContainer[Gap]
+    start_heard: str
+    charges: int
+    copied: bool
     def __init__(
         self,
         time: _Optional[str] = ...,
@@ -188,6 +239,9 @@ class Orders(_message.Message):
         restricted: _Optional[bool] = ...,
         withdrawal_heard: _Optional[str] = ...,
         gaps: _Optional[_Iterable[_Union[Gap, _Mapping]]] = ...,
+        start_heard: _Optional[str] = ...,
+        charges: _Optional[int] = ...,
+        copied: _Optional[bool] = ...,
     ) -> None: ...
 
 class ErasureReceipt(_message.Message):

@@ -12,7 +12,14 @@ from covey.server.tables.alerts import alerts
 area = Area("Alerts")
 _KINDS = {  # by how they begin
     Scope.ROBOTS_READ: ("",),
-    Scope.SUBJECTS_READ: ("request.", "erasure.", "hold.", "sweep.", "names."),
+    Scope.SUBJECTS_READ: (
+        "request.",
+        "erasure.",
+        "hold.",
+        "sweep.",
+        "names.",
+        "robots.ledger_conflict",
+    ),
     Scope.TRAINING_READ: ("rollout.", "production.", "release.", "schedule.", "robots.outdated"),
 }
 

@@ -19,7 +19,7 @@ from covey.server.tables.robots import robots
 def awaited(connection: Connection, robot: str) -> tuple[ErasureOrder, ...]:
     """A robot that was closed as lost still gets its order, if it comes back."""
     return wipes.awaited(connection, robot) + tuple(
-        _order(connection, each, robot)
+        order_for(connection, each, robot)
         for each in requests.listed(connection, robot=robot)
         if _waits_for(each, robot)
     )
@@ -40,12 +40,14 @@ def acknowledge(fleet: Fleet, ledger: Ledger, robot: str, receipt: ErasureReceip
         raise RefusedError(f"the fleet has {dismissal} this robot")
     theirs = requests.listed(connection, robot=robot)
     request = next((each for each in theirs if each.id == receipt.erasure), None)
-    if request is None or not _waits_for(request, robot):
+    if request is None or robot not in request.robots:
         raise RefusedError(f"erasure {receipt.erasure} does not wait for {robot}")
+    if not _waits_for(request, robot):  # a copy of the robot's directory has caught up
+        return
     if receipt.held and robot not in scope.held(connection).periods:
         raise RefusedError("the hold has been released; erase again")
     before = request.robots[robot]
-    named = {*before.clips, *receipt.clips} & {*_order(connection, request, robot).clips}
+    named = {*before.clips, *receipt.clips} & {*order_for(connection, request, robot).clips}
     answer = RobotState(
         state="held" if receipt.held else "erased",
         day=ledger.clock.now().date(),
@@ -55,7 +57,7 @@ def acknowledge(fleet: Fleet, ledger: Ledger, robot: str, receipt: ErasureReceip
         episodes=receipt.episodes,
     )
     if before.state == "lost":  # all the clips of its days go, as was decided then
-        answer = answer.model_copy(update={"clips": _order(connection, request, robot).clips})
+        answer = answer.model_copy(update={"clips": order_for(connection, request, robot).clips})
     ledger.append("erasure.robot_erased", request=request.id, held=receipt.held)
     _answered(fleet, ledger, request, robot, answer)
 
@@ -117,7 +119,7 @@ def _answer_for_dismissed(fleet: Fleet, ledger: Ledger, robot: str) -> None:
                 named: tuple[str, ...] = ()
             else:
                 ledger.append("erasure.robot_erased", request=request.id, held=bool(wipe.holds))
-                named = _order(connection, request, robot).clips
+                named = order_for(connection, request, robot).clips
             _answered(fleet, ledger, request, robot, answer.model_copy(update={"clips": named}))
 
 
@@ -138,7 +140,7 @@ def _waits_for(request: Request, robot: str) -> bool:
     return robot in request.robots and request.robots[robot].state in ("pending", "lost")
 
 
-def _order(connection: Connection, request: Request, robot: str) -> ErasureOrder:
+def order_for(connection: Connection, request: Request, robot: str) -> ErasureOrder:
     spans = [each for each in scope.present(connection, request) if each.robot == robot]
     visits = [each.period for each in spans if each.passing]
     rows = connection.execute(select(clips.c.sha256, clips.c.covers).filter_by(robot=robot)).all()

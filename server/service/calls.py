@@ -9,7 +9,7 @@ from sqlalchemy import select
 
 from covey.core import tls
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import CheckIn, ClipChunk, ErasureReceipt
+from covey.core.gateway import Charges, CheckIn, ClipChunk, ErasureReceipt
 from covey.core.grants import Withdrawal
 from covey.core.health import HealthReport, Incident
 from covey.core.identity import Identity
@@ -26,8 +26,11 @@ class StrangerError(RefusedError):
     pass
 
 
-def answer(fleet: Fleet, peer: Peer, request: Any) -> Any:
-    """Each call has a request type of its own. A Flower call is only checked here."""
+def answer(fleet: Fleet, peer: Peer, request: Any, erased: set[str] | None = None) -> Any:
+    """Each call has a request type of its own. A Flower call is only checked here.
+
+    `erased` lasts as long as the caller's connection; see `FleetGateway`.
+    """
     if peer.expires <= fleet.clock.now():  # a connection can outlast its certificate
         raise StrangerError("the certificate has expired")
     if isinstance(request, pb.EnrolRequest):
@@ -36,11 +39,13 @@ def answer(fleet: Fleet, peer: Peer, request: Any) -> Any:
         key = connection.scalar(select(robots_table.c.tls_key).filter_by(name=peer.name))
     if peer.role != "robot" or key != peer.key:
         raise StrangerError("the fleet does not know this robot, or has given it new keys")
-    gateway = FleetGateway(fleet, peer.name)
+    gateway = FleetGateway(fleet, peer.name, erased)
     match request:
         case pb.CheckInRequest():
             request.protocol = request.protocol or 1
             return to_message(gateway.check_in(to_value(request, CheckIn)), pb.Orders)
+        case pb.Charges():
+            return to_message(gateway.count_charges(to_value(request, Charges)), pb.Charges)
         case pb.ClipChunk():
             return pb.UploadState(held=gateway.upload_clip(to_value(request, ClipChunk)))
         case pb.DownloadRequest():

@@ -50,13 +50,15 @@ class _Gateway:
         self._threads = ThreadPoolExecutor(8)
         self._uploaders = ThreadPoolExecutor(8)  # apart, since the object store may stall them
         self._allowances: dict[tuple[str, str], limits.Allowance] = {}
+        self._erased = lru_cache(maxsize=2**15)(lambda key, connection: set[str]())
 
     def handler(self, method: str) -> Callable[[bytes, Any], Awaitable[bytes]]:
         async def handle(data: bytes, context: Any) -> bytes:
             _BYTES.labels(method).inc(len(data))
             with _SECONDS.labels(method).time():
                 peer = _peer(context.auth_context()["x509_pem_cert"][0])
-                code, reply = await self._limited(method, peer, data)
+                erased = self._erased(peer.key, context.peer())
+                code, reply = await self._limited(method, peer, data, erased)
             _CALLS.labels(method, code.name).inc()
             if isinstance(reply, str):
                 await context.abort(code, reply[:1000])
@@ -64,7 +66,9 @@ class _Gateway:
 
         return handle
 
-    async def _limited(self, method: str, peer: Peer, data: bytes) -> tuple[Code, Any]:
+    async def _limited(
+        self, method: str, peer: Peer, data: bytes, erased: set[str]
+    ) -> tuple[Code, Any]:
         now_s = time.monotonic()
         allowance = self._allowances.setdefault((peer.name, peer.key), limits.Allowance(now_s))
         if not allowance.admit(now_s):
@@ -72,7 +76,8 @@ class _Gateway:
             return Code.RESOURCE_EXHAUSTED, f"a robot may make {rate}"
         allowance.in_flight += 1
         try:
-            return Code.OK, await self._answer(peer, rpc.message_types(method)[0].FromString(data))
+            request = rpc.message_types(method)[0].FromString(data)
+            return Code.OK, await self._answer(peer, request, erased)
         except (StorageError, OSError) as error:
             _log.error("a call failed", exc_info=error, extra=logs.facts(method=method))
             if isinstance(error, ConnectionError):
@@ -89,11 +94,11 @@ class _Gateway:
         finally:
             allowance.in_flight -= 1
 
-    async def _answer(self, peer: Peer, request: Any) -> Any:
+    async def _answer(self, peer: Peer, request: Any, erased: set[str]) -> Any:
         def work() -> Awaitable[Any]:
             loop = asyncio.get_running_loop()
             threads = self._uploaders if isinstance(request, pb.ClipChunk) else self._threads
-            return loop.run_in_executor(threads, calls.answer, self._fleet, peer, request)
+            return loop.run_in_executor(threads, calls.answer, self._fleet, peer, request, erased)
 
         reply = await work()
         if not isinstance(request, pb.FlowerRequest):

@@ -56,6 +56,19 @@ invitations = Table(
     info={"erasure": "erased, if it names the subject"},
 )
 
+folders = Table(
+    "robot_folders",
+    metadata,
+    Column("robot", String, primary_key=True),
+    Column("tls_key", Text, nullable=False),
+    Column("charges", Integer, nullable=False),
+    Column("start", String),
+    Column("displaced", JSON, nullable=False),
+    Column("copied", Boolean, nullable=False),
+    Column("faults", JSON, nullable=False),
+    info={"erasure": "kept: or a copy of the robot's directory could spend its budget again"},
+)
+
 check_ins = Table(
     "check_ins",
     metadata,

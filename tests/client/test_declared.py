@@ -12,7 +12,7 @@ from covey.core import rpc, wire
 from covey.core.clip import Clip, ClipHeader, Line
 from covey.core.consent import Purpose
 from covey.core.errors import RefusedError
-from covey.core.gateway import CheckIn, ErasureReceipt
+from covey.core.gateway import Charges, CheckIn, ErasureReceipt
 from covey.core.grants import Withdrawal
 from covey.core.health import HealthReport, Incident
 from covey.core.identity import Identity
@@ -23,7 +23,7 @@ from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
 from covey.server.reports import processing, receipts
 from tests.support import clip_at, episode, owner
 
-VALUES = Identity, CheckIn, Withdrawal, ErasureReceipt, HealthReport, Incident
+VALUES = Identity, CheckIn, Charges, Withdrawal, ErasureReceipt, HealthReport, Incident
 REPLIES = Ready, Accepted, Declined, Keys, Boxes, Revealed, Masked, Contribution
 CALLS = {
     "Enrol": "Identity",
@@ -35,6 +35,7 @@ CALLS = {
     "ReportIncident": "Incident",
     "UploadClip": "ClipOffer",
     "Download": "Download",
+    "CountCharges": "Charges",
     "Flower": "Polling",
 }
 

@@ -13,6 +13,7 @@ down_revision = "1"
 def upgrade() -> None:
     _robot_protocol()
     _robot_lifecycle()
+    _robot_folders()
     _spellings()
     _days_of_clips()
     _public_datasets()
@@ -91,6 +92,19 @@ def _robot_lifecycle() -> None:
     op.add_column("robots", Column("dismissal", String))
     op.add_column("robots", Column("wipe", Text))
     op.add_column("invitations", Column("lapse", String))
+
+
+def _robot_folders() -> None:
+    op.create_table(
+        "robot_folders",
+        Column("robot", String, primary_key=True),
+        Column("tls_key", Text, nullable=False),
+        Column("charges", Integer, nullable=False),
+        Column("start", String),
+        Column("displaced", JSON, nullable=False),
+        Column("copied", Boolean, nullable=False),
+        Column("faults", JSON, nullable=False),
+    )
 
 
 def _robot_protocol() -> None:
