@@ -61,7 +61,7 @@ class _Judge:
             changes["ready_hours"] = hours
         told = row.hindrance or row.budget_tenths is not None
         if told and goes(row.time.date(), [Purpose.MONITORING]):
-            changes |= {"hindrance": None, "budget_tenths": None}
+            changes |= {"hindrance": None, "budget_tenths": None, "epsilon_left": None}
         return changes
 
     def _cause(self, robot: str, day: date, purpose: Purpose, days: int) -> str | None:

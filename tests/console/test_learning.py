@@ -77,6 +77,7 @@ def test_the_form_starts_only_the_run_whose_cost_it_showed(world, site):
     engineer.submit("/runs/new", text=text, epsilon="2", shown=shown)
     (run,) = engineer.get(f"{API}/runs", params={"q": "QUEUED"}).json()["items"]
     assert (run["rounds"], run["settings"]["privacy"]["epsilon"]) == (9, 2)
+    assert run.pop("composed_privacy")["runs"] == 0
     assert run == runs.find(world.fleet, 1).summary()
     assert engineer.get(f"{API}/runs", params={"q": "%"}).json()["total"] == 0
     assert "/api/v1/runs/start" in engineer.get("/api/openapi.json").json()["paths"]

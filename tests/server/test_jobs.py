@@ -28,7 +28,8 @@ def covey(embedded, monkeypatch):
 
     def followed(desk, number):
         return Report.of(
-            unwired.answer(embedded.fleet, embedded.robots, runs.find(desk.fleet, number))
+            desk.fleet,
+            unwired.answer(embedded.fleet, embedded.robots, runs.find(desk.fleet, number)),
         )
 
     def run(*arguments):
@@ -56,7 +57,7 @@ def test_a_question_needs_consent_to_statistics_and_not_to_train(embedded, covey
     asked.episodes.record(demonstration(9, started=embedded.clock.now()))
     found = covey("ask", "count", "--kind", "takeover", "--no-privacy", "--json")
     assert (found["count"]["value"], found["robots"], found["privacy"]) == (4, 1, None)
-    assert {entry["purpose"] for entry in sent(asked)} == {None, "statistics"}
+    assert {entry["purpose"] for entry in sent(asked)} == {"statistics"}
     assert {entry["purpose"] for entry in sent(other)} == {None}
     text = covey("ask", "histogram", "duration_s", "--range", 0, 10, "--bins", 2, "--no-privacy")
     assert "5 to 10  5 (5 to 5)" in text
