@@ -51,11 +51,12 @@ class FleetGateway:
         self._fleet, self._robot, self._erased = fleet, robot, erased
 
     def check_in(self, state: CheckIn) -> Orders:
-        folder, start_heard = folders.hear(self._fleet, self._robot, state.folder)
         with self._fleet.reading() as connection:
             stored = roster.find(connection, self._robot)
             if stored.dismissal:
                 return self._last_orders(connection, stored, state)
+        folder, start_heard = folders.hear(self._fleet, self._robot, state.folder)
+        with self._fleet.reading() as connection:
             robot = replace(stored, protocol=state.protocol)
             told = robot_consent.told(connection, self._fleet.clock.now(), robot)
             granted = told.allowed

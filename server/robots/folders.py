@@ -154,13 +154,13 @@ def lacking(
 def lacking_wipe(
     connection: Connection, robot: str, done: Collection[str]
 ) -> tuple[ErasureOrder, ...]:
-    """The robot's confirmed wipe, unless its mark is in `done`. Only a handover's has an end."""
+    """The robot's confirmed wipe, unless its mark is in `done`."""
     wipe = wipes.latest(connection, robot)
     if wipe is None or not _lacks(done, wipe.id, held=bool(wipe.holds)):
         return ()
     if wipes.awaited(connection, robot):
         return ()
-    ended = wipe.ordered if wipe.cause == "handover" else None
+    ended = wipes.end_of(connection, robot, wipe)
     return (ErasureOrder(id=wipe.id, periods=(Period(),), ended=ended),)
 
 

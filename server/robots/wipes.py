@@ -63,8 +63,18 @@ def awaited(connection: Connection, robot: str) -> tuple[ErasureOrder, ...]:
         return ()
     if wipe.confirmed and not (wipe.holds and {*wipe.holds} - {*_holds_on(connection, robot)}):
         return ()
-    until = wipe.ordered if wipe.confirmed and wipe.cause == "handover" else None
-    return (ErasureOrder(id=wipe.id, periods=(Period(until=until),)),)
+    if wipe.confirmed and wipe.cause == "handover":
+        return (ErasureOrder(id=wipe.id, periods=(Period(until=wipe.ordered),)),)
+    if ended := wipe.confirmed and end_of(connection, robot, wipe):
+        return (ErasureOrder(id=wipe.id, periods=(), visits=(Period(until=ended),)),)
+    return (ErasureOrder(id=wipe.id, periods=(Period(),)),)
+
+
+def end_of(connection: Connection, robot: str, wipe: Wipe) -> datetime | None:
+    """Give the time after which a repeated wipe spares data. A dismissed robot keeps nothing."""
+    if connection.scalar(select(robots.c.dismissal).filter_by(name=robot)):
+        return None
+    return wipe.ordered if wipe.cause == "handover" else wipe.confirmed
 
 
 def confirm(ledger: Ledger, robot: str, wipe: Wipe, receipt: ErasureReceipt) -> None:

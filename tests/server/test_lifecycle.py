@@ -17,6 +17,7 @@ from covey.core.token import Token
 from covey.server import backup, erasures, membership, overview, subjects
 from covey.server.authority import Peer
 from covey.server.fleet import Fleet
+from covey.server.gateway import FleetGateway
 from covey.server.rights import certificates, holds, signed
 from covey.server.robots import bulk
 from tests.server.erasure_support import carried_out, clips_of, hold, hours, rows, swept
@@ -91,6 +92,13 @@ def test_only_new_keys_bring_a_revoked_robot_back(embedded, robot):
     found.directory.pin(redeem(embedded, token, found)[0])
     embedded.sync([found])
     assert (found.episodes.logs(), overview.find(fleet, robot.name).state) == ([], "online")
+
+    embedded.clock.sleep(60)
+    embedded.work(found, 2)
+    first_release = FleetGateway(fleet, robot.name, set())  # which repeats every erasure
+    orders = first_release.check_in(CheckIn(protocol=1))
+    found.obey(first_release, orders)
+    assert (len(orders.erasures), len(found.episodes.logs())) == (1, 2)
 
 
 def test_a_retired_robot_still_delivers_a_withdrawal_from_its_service(embedded, robot):
