@@ -143,6 +143,22 @@ def resume(
     _launched(desk, desk(training.resume_run, id=run), wait, as_json)
 
 
+@app.command()
+def export(
+    number: Number,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.")],
+    fleet: FleetFolder = Path(),
+    as_json: Json = False,
+) -> None:
+    """Write a run's policy as ONNX. The file is neither signed nor encrypted."""
+    from covey.server import runs
+    from covey.server.fleet import Fleet
+
+    opened = Fleet(fleet)
+    runs.export(opened, runs.find(opened, number), out)
+    answer(as_json, {"run": number, "out": out}, f"The policy of run {number} is in {out}")
+
+
 def _launched(desk: Desk, run: "Report", wait: bool, as_json: bool, **more: object) -> None:
     if desk.fleet and not desk.fleet.is_served:
         tell("warning", "`covey serve` is not running here, and the run waits for it")

@@ -15,6 +15,7 @@ from covey.compliance import requests
 from covey.compliance.history import Act, History, Record
 from covey.compliance.ledger import Ledger
 from covey.compliance.tables.consent import consent_remarks, consents
+from covey.compliance.tables.sealed import Under, subject_key
 from covey.core.consent import Method, Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.values import Label, Value, sha256
@@ -136,7 +137,7 @@ def enter(
     for kind, noted in notes.items():
         ledger.remember(kind, secrets.token_hex(16), Memory(records=tuple(noted)))
     remarks = [
-        {"record": record.id, "subject": record.subject, "by": terms.by, "note": terms.note}
+        {"record": record.id, "subject": record.subject} | _sealed(record.subject, terms)
         for record, terms in decisions
         if terms.by or terms.note
     ]
@@ -158,6 +159,13 @@ def store(ledger: Ledger, records: Sequence[Record]) -> None:
         rows += [each.model_dump() | {"entry": entry} for each in alike]
     if rows:
         ledger.connection.execute(consents.insert(), rows)
+
+
+def _sealed(subject: str, terms: Terms) -> dict[str, Under[str] | None]:
+    texts = {"by": terms.by, "note": terms.note}
+    return {
+        name: Under(subject_key(subject), text) if text else None for name, text in texts.items()
+    }
 
 
 def _decide(

@@ -2,6 +2,7 @@
 
 A leaf holds a kind, a day and a salted commitment to a body. Erasure destroys a personal body and
 its salt, and appends an entry that says which. Every leaf stays, so the tree still verifies.
+Both are stored under their subject's key, so that no old copy of the row gives them away.
 """
 
 import hashlib
@@ -17,6 +18,7 @@ from pydantic import NonNegativeInt, ValidationError
 from sqlalchemy import Connection, bindparam, func, select
 
 from covey.compliance.tables.ledger import entries
+from covey.compliance.tables.sealed import Under, subject_key
 from covey.core import merkle
 from covey.core.checkpoint import Checkpoint, Growth
 from covey.core.clock import Clock
@@ -109,13 +111,16 @@ class Ledger:
             at for at in self.connection.scalars(theirs) if positions is None or at in positions
         ]
         for batch in _batches(found):
-            erased = entries.update().where(entries.c.position.in_(batch))
-            self.connection.execute(erased.values(subject=None, salt=None, body=None))
+            self._blank(batch)
             self.append(ERASED, positions=batch)
         return len(found)
 
     def account_for_losses(self) -> int:
         """After a restore: record each body that is gone, and that no entry yet accounts for."""
+        personal = select(entries.c.position, entries.c.body).where(entries.c.subject.is_not(None))
+        rows = self.connection.execute(personal.execution_options(yield_per=_BATCH))
+        for batch in _batches([position for position, body in rows if body is None]):
+            self._blank(batch)  # their key has gone
         accounted: set[int] = set()
         for kind in ERASED, LOST:
             notes = select(entries.c.body).filter_by(kind=kind)
@@ -131,7 +136,8 @@ class Ledger:
         """The position, kind and facts of each of their entries, oldest first."""
         theirs = select(entries).filter_by(subject=subject).order_by(entries.c.position)
         for row in self.connection.execute(theirs).all():
-            yield row.position, row.kind, json.loads(row.body)
+            if row.body:
+                yield row.position, row.kind, json.loads(row.body)
 
     def entries(self, start: int, stop: int) -> list[Entry]:
         query = select(entries).where(entries.c.position.between(start, stop - 1))
@@ -175,6 +181,10 @@ class Ledger:
     def public_key(self) -> bytes:
         return self.key.public_key().public_bytes_raw()
 
+    def _blank(self, positions: list[int]) -> None:
+        theirs = entries.update().where(entries.c.position.in_(positions))
+        self.connection.execute(theirs.values(subject=None, salt=None, body=None))
+
     def _insert(self, tree: Tree, rows: Iterable[dict[str, Any]]) -> None:
         pending = []
         for row in rows:
@@ -182,7 +192,9 @@ class Ledger:
             place |= {"subject": None, "salt": None, "body": None}
             tree, nodes = tree.grown(row["leaf"].encode())
             signature = self.key.sign(Checkpoint(self.origin, tree.size, tree.root).text)
-            pending.append(place | row | {"nodes": b"".join(nodes), "signature": signature})
+            pending.append(
+                place | _sealed(row) | {"nodes": b"".join(nodes), "signature": signature}
+            )
             if len(pending) == _BATCH:
                 self.connection.execute(entries.insert(), pending)
                 pending = []
@@ -212,6 +224,14 @@ class Ledger:
         if missing := {node.last for node in nodes} - stored.keys():
             raise RefusedError(f"entry {min(missing)} was dropped from the ledger")
         return {node: stored[node.last][node.height * HASH_BYTES :][:HASH_BYTES] for node in nodes}
+
+
+def _sealed(row: dict[str, Any]) -> dict[str, Any]:
+    """The salt too, or the leaf's commitment would confirm a guess at the body."""
+    if not row.get("subject"):
+        return row
+    key = subject_key(row["subject"])
+    return row | {name: Under(key, row[name]) for name in ("salt", "body")}
 
 
 def _subject_of(body: str) -> object:

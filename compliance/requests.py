@@ -218,9 +218,7 @@ def listed(
 
 def unanswered(connection: Connection) -> list[Request]:
     """Those whose deadline still runs, done or not, by due date."""
-    record = requests.c.record  # a quotation mark in users' text is escaped, so it cannot match
-    settled = record.contains('"final":true') | record.contains('"step":"refused"')
-    query = select(record).where(~settled).order_by(requests.c.due, requests.c.id)
+    query = select(requests.c.record).order_by(requests.c.due, requests.c.id)
     found = map(Request.model_validate_json, connection.scalars(query).all())
     return [request for request in found if not request.answered]
 

@@ -37,11 +37,11 @@ from covey.core.progress import Progress, silent
 from covey.core.temporary import PARTIAL, temporary_folder
 from covey.core.values import Value, sha256
 from covey.server import dumps, holdings, leaves, recovery
-from covey.server.database import Database
+from covey.server.database import Database, first_leaf
 from covey.server.fleet import LOCK, RESTORING, UNPACKING, Fleet
-from covey.server.runs import policy_key
 from covey.server.settings import Settings
 from covey.server.storage import mirrors, ownership
+from covey.server.storage.policies import place_of
 from covey.server.storage.turns import in_turns
 from covey.server.store import Bucket, Folder
 from covey.server.tables.clips import holdings as held
@@ -171,7 +171,7 @@ def _snapshot(fleet: Fleet, progress: Progress) -> Iterator[tuple[Connection, di
 def _object_names(connection: Connection) -> set[str]:
     """What the tables say that the store holds."""
     trained = filter(None, connection.scalars(select(runs.c.policy_sha256)))
-    return {*connection.scalars(select(held.c.name)), *map(policy_key, trained)}
+    return {*connection.scalars(select(held.c.name)), *map(place_of, trained)}
 
 
 def _objects(fleet: Fleet, names: set[str], progress: Progress) -> Iterator[tuple[str, bytes]]:
@@ -296,7 +296,7 @@ def _is_unpacked(source: _Source, path: Path, origin: str, database: str | None)
     if not (claim and claim.restored_from == origin and home and home.samefile(path)):
         return False
     if (path / UNPACKING).exists():  # the tables are loaded last, and all at once
-        return _holds_a_fleet(database, source.manifest)
+        return _holds_a_fleet(database, source)
     last = next(leaves.read(path / "vault", leaves.count(path / "vault") - 1))
     return (path / RESTORING).exists() or Leaf.model_validate_json(last).kind == recovery.RESTORED
 
@@ -322,18 +322,18 @@ def _require_free(source: _Source, path: Path, database: str | None, store: str 
                 f"{vault.path}: older than {old / 'vault'}; "
                 f"run `covey doctor {old}` first, or name that vault"
             )
-    if _holds_a_fleet(database, source.manifest):
+    if _holds_a_fleet(database, source):
         raise InputError("the database holds a fleet; name an empty one")
     if store and not _may_use(Bucket(store), source):
         raise InputError(f"{store}: it holds another fleet's objects; name an empty prefix")
     deque(source.members(), maxlen=0)
 
 
-def _holds_a_fleet(database: str | None, manifest: Backup) -> bool:
+def _holds_a_fleet(database: str | None, source: _Source) -> bool:
     if database is None:
         return False
-    with closing(Database(database, manifest.schema_revision)) as tables, tables.reading() as at:
-        return size(at) > 0
+    with closing(Database(database, source.vault, None)) as tables, tables.reading() as connection:
+        return first_leaf(connection) is not None
 
 
 def _may_use(bucket: Bucket, source: _Source) -> bool:
@@ -381,10 +381,11 @@ def _unpack(source: _Source, path: Path, places: Mapping[str, object]) -> None:
     source.vault.copy_into(path / "vault")
     if not settings.database:
         write_atomically(path / "fleet.db", b"", private=True)
-    tables = Database(settings.database or path / "fleet.db", source.manifest.schema_revision)
+    vault, revision = Vault(path / "vault"), source.manifest.schema_revision
+    tables = Database(settings.database or path / "fleet.db", vault, revision)
     with closing(tables), tables.writing() as connection:
         store = Bucket(settings.store) if settings.store else Folder(path)
-        dumps.load(connection, Vault(path / "vault"), source.members("tables/"))
+        dumps.load(connection, vault, source.members("tables/"))
         names = connection.scalars(select(held.c.name)).all()
         known = {_unnamed(at): at for name in names for at in (name, f"cold/{name}")}
         for key, data in source.members("objects/"):

@@ -29,6 +29,7 @@ from covey.core.values import Label, Value, describe, sha256
 from covey.server import consent_memory
 from covey.server.fleet import Fleet
 from covey.server.rights import spellings
+from covey.server.subjects import make_keys
 
 Effect: TypeAlias = Literal["in force", "superseded", "expired", "known", "left out"]
 _AT_A_TIME = 250  # answers in one transaction
@@ -92,6 +93,7 @@ def import_sheet(
             with fleet.reading() as connection:
                 planner.decide(connection, fleet.clock.now(), batch)
     else:
+        make_keys(fleet, (answer.subject for answer in answers))
         with consent_memory.importing(fleet, sha256(path.read_bytes())):
             for batch in batches:
                 with fleet.transaction() as ledger:

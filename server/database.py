@@ -14,33 +14,43 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, select
 from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 
+from covey.compliance.tables import sealed
+from covey.compliance.tables.ledger import entries
 from covey.core.errors import InputError, StorageError
+from covey.server import leaves
+from covey.server.vault import Vault
 
 QUEUE = "writers.lock"
 _WRITERS_LOCK = int.from_bytes(b"covey")
 
 
 class Database:
-    def __init__(self, place: Path | str, revision: str = "head") -> None:
-        """`place` is a SQLite file or a PostgreSQL URL."""
+    def __init__(self, place: Path | str, vault: Vault, revision: str | None = "head") -> None:
+        """`place` is a SQLite file or a PostgreSQL URL. `vault` has the keys to its sealed columns.
+
+        With no `revision`, the schema is left as it is.
+        """
         self._embedded = isinstance(place, Path)
         self._engine = _sqlite(place) if isinstance(place, Path) else _postgresql(place)
         self._queue = place.with_name(QUEUE) if isinstance(place, Path) else None
         self._next, self._turn = threading.Lock(), threading.Lock()
         self._afterwards: list[Callable[[], object]] = []
+        self._cipher = sealed.Cipher(vault)
+        sealed.attach(self._engine, self._cipher)
         url = self._engine.url
         self.name = str(place if self._embedded else url.set(drivername="postgresql", query={}))
         config = Config()
         config.set_main_option("script_location", "covey.server:migrations")
         with self.reading() as connection:  # which needs no lock, and no room on the disk
             current = MigrationContext.configure(connection).get_current_revision()
-        if current == ScriptDirectory.from_config(config).get_current_head():
+        if not revision or current == ScriptDirectory.from_config(config).get_current_head():
             return
         try:
             with self.writing() as connection:
+                self._require_own(connection, vault)
                 config.attributes["connection"] = connection
                 command.upgrade(config, revision)
         except CommandError:
@@ -84,11 +94,21 @@ class Database:
             with self.reading() as connection:
                 source: sqlite3.Connection = connection.connection.driver_connection  # type: ignore[assignment]
                 source.backup(copy)
-            with create_engine("sqlite://", creator=lambda: copy).connect() as connection:
+            sealed.attach(engine := create_engine("sqlite://", creator=lambda: copy), self._cipher)
+            with engine.connect() as connection:
                 yield connection
 
     def close(self) -> None:
         self._engine.dispose()
+
+    def _require_own(self, connection: Connection, vault: Vault) -> None:
+        """A migration encrypts, and under another fleet's keys that would lose the data."""
+        first = next(leaves.read(vault.path, 0)) if leaves.count(vault.path) else None
+        if first_leaf(connection) not in (None, first):
+            raise InputError(
+                f"{self.name}: holds a fleet whose vault is not {vault.path}; "
+                "name an empty database, or put that fleet's vault there"
+            )
 
     @contextmanager
     def _next_in_line(self) -> Iterator[None]:
@@ -118,6 +138,13 @@ class Database:
             cause = " ".join(str(error.orig).split())
             remedy = "; restore it from a backup" * (type(error) is DatabaseError)
             raise StorageError(f"{self.name}: {cause}{remedy}") from None
+
+
+def first_leaf(connection: Connection) -> str | None:
+    """The ledger's, which tells one fleet from another. None if the database holds no fleet."""
+    if not inspect(connection).has_table(entries.name):
+        return None
+    return connection.scalar(select(entries.c.leaf).filter_by(position=0))
 
 
 def _sqlite(path: Path) -> Engine:

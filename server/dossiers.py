@@ -15,11 +15,12 @@ from sqlalchemy import Connection, select
 from covey.core.errors import InputError
 from covey.core.progress import Progress, silent
 from covey.core.values import Value
-from covey.server import clips, data_engine, fleet_evidence, holdings, releases, roster, runs
+from covey.server import clips, data_engine, fleet_evidence, holdings, releases, roster
 from covey.server.fleet import Fleet
 from covey.server.fleet_policy import for_fleet
 from covey.server.holdings import ClipId
 from covey.server.selection import EVERYONE, Selection
+from covey.server.storage import policies as policy_store
 from covey.server.tables.clips import clips as clips_table
 from covey.server.tables.clips import sources
 from covey.server.tables.validations import validations
@@ -145,7 +146,7 @@ def keep(
         objects[holding_name(verdict)] = salt + whole, used
         if used and isinstance(dossier, Dossier):
             objects[holding_name(verdict, whole=False)] = dossier.without_clips().to_json(), ()
-    fleet.store.put(runs.policy_key(verdict.candidate_sha256), candidate)
+    policy_store.keep(fleet, candidate)
     with ExitStack() as stack:
         staged = [
             (stack.enter_context(holdings.staged(fleet, name, data)), made_from)
@@ -184,7 +185,7 @@ def latest(
 
 
 def policy(fleet: Fleet, sha256: str) -> bytes:
-    return fleet.store.get(runs.policy_key(sha256))
+    return policy_store.read(fleet, sha256)
 
 
 def listed(connection: Connection, *, before: int | None = None, limit: int = 50) -> list[Record]:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from sqlalchemy import JSON, Connection, Date, DateTime, LargeBinary, MetaData, Table, func, select
 
 from covey.compliance.tables.ledger import entries
+from covey.compliance.tables.sealed import plain_name, subject_key
 from covey.core.errors import StorageError
 from covey.core.progress import Progress
 from covey.server.schema import schema
@@ -52,7 +53,8 @@ def dump(
         for part in connection.execute(query).mappings().partitions():
             by_key: dict[str | None, list[_Row]] = defaultdict(list)
             for row in map(dict, part):
-                by_key[key := key_of(rules[table.name], row)].append(row)
+                named = row | {"subject": plain_name(connection, row.get("subject"))}
+                by_key[key := key_of(rules[table.name], named)].append(row)
                 if key and table.name == entries.name:  # the leaf outlives the body
                     by_key[None].append(row | dict.fromkeys(_BODY))
             plain = by_key.pop(None, [])
@@ -92,7 +94,7 @@ def key_of(table: Table, row: _Row) -> str | None:
     if not table.info["erasure"].startswith("erased"):
         return None
     if row.get("subject"):
-        return f"subjects/{row['subject']}"
+        return subject_key(row["subject"])
     return f"days/{row['robot']}/{row.get('day') or 'any'}" if row.get("robot") else None
 
 

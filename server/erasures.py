@@ -25,7 +25,6 @@ from covey.server.rights import (
     duplicates,
     holds,
     orders,
-    pages,
     records,
     retention,
     rules,
@@ -36,6 +35,7 @@ from covey.server.rights import (
 from covey.server.rights.desk import request
 from covey.server.rights.records import Hold
 from covey.server.rights.stores import Store, Target
+from covey.server.storage import policies
 
 __all__ = ["after_restore", "request", "run", "sweep"]
 
@@ -61,7 +61,7 @@ def sweep(fleet: Fleet, *, expire: bool = False) -> None:
             due = list(filter(_is_due, requests.listed(connection, active=True)))
             swept, expired = (records.marked(connection, each) for each in ("swept", "expired"))
         work: list[Callable[[], object]] = [partial(_erase, fleet, each.id) for each in due]
-        work = work or [partial(pages.rewrite, fleet)]  # a restore may have left it to do
+        work.append(partial(policies.seal_plain, fleet))
         if expire := expire or not expired or abs(now - expired) >= _RETENTION_EVERY:
             upkeep = [partial(part, fleet) for part in (_mend_mirror, _clear_strays)]
             work = [*upkeep, *work, *retention.parts(fleet)]
@@ -141,7 +141,6 @@ def _erase(fleet: Fleet, name: str) -> None:
     steps = {store.name: partial(_erase_store, fleet, name, store) for store in stores.every()}
     steps[rules.STRAYS] = partial(_erase_strays, fleet, name)
     steps[rules.BACKUP_KEYS] = partial(_erase_backups, fleet, name)
-    steps[rules.PAGES] = partial(pages.rewrite, fleet)
     failures = {store: _failure_of(step) for store, step in steps.items()}
     if failure := _failure_of(partial(_scan, fleet, name, failures)):
         with fleet.transaction() as ledger:
@@ -180,7 +179,6 @@ def _empty(
     before = after = store.find(fleet, ledger.connection, target)
     if before.going:
         store.erase(fleet, ledger, target, before.going[:most])
-        records.mark(ledger.connection, "erased rows", ledger.clock.now())
         after = store.find(fleet, ledger.connection, target)
     return StoreState(erased=max(len(before.going) - len(after.going), 0), held=after.held)
 

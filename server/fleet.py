@@ -75,7 +75,7 @@ class Fleet:
         if "/" in (simulated := self.settings.simulated_as or ""):
             anchored = {"simulated_as": str(path.absolute() / simulated)}
             self.settings = self.settings.model_copy(update=anchored)
-        self.database = Database(self.settings.database or self._required("fleet.db"))
+        self.database = Database(self.settings.database or self._required("fleet.db"), self.vault)
         self.recovering = recovering
         self.actor: str | None = None
         with self.reading() as connection:

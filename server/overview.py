@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Subquery, case, func, or_, select, union_all
 from covey.compliance import consent
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
+from covey.core.text.names import folded
 from covey.server import presence, roster
 from covey.server.fleet import Fleet
 from covey.server.robots import invitations, versions, wipes
@@ -65,16 +66,15 @@ def listed(
     """
     every = _states(fleet)
     query = select(every).where(every.c.state == state if state else every.c.state.not_in(_LAPSED))
-    if search:
-        placed = select(ties.c.robot).where(
-            ties.c.kind.in_(("site", "hardware")),
-            ties.c.until.is_(None),
-            ties.c.name.icontains(search, autoescape=True),
-        )
-        query = query.where(
-            or_(every.c.name.icontains(search, autoescape=True), every.c.name.in_(placed))
-        )
     with fleet.reading() as connection:
+        if search:
+            now = ties.c.kind.in_(("site", "hardware")), ties.c.until.is_(None)
+            places = connection.scalars(select(ties.c.name).where(*now).distinct())
+            found = [place for place in places if folded(search) in folded(place)]
+            placed = select(ties.c.robot).where(*now, ties.c.name.in_(found))
+            query = query.where(
+                or_(every.c.name.icontains(search, autoescape=True), every.c.name.in_(placed))
+            )
         total = connection.scalars(select(func.count()).select_from(query.subquery())).one()
         rows = connection.execute(query.order_by(every.c.name).offset(offset).limit(limit)).all()
         return [_described(fleet, connection, *row) for row in rows], total

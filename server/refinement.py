@@ -15,6 +15,7 @@ from covey.server.public import ranges
 from covey.server.rights import recipients
 from covey.server.runs import Run, State
 from covey.server.selection import EVERYONE, Selection
+from covey.server.storage import policies as policy_store
 from covey.server.tables.runs import runs as runs_table
 from covey.simulation import refinement, spread, teaching
 from covey.simulation.backend import Backend
@@ -111,7 +112,7 @@ def _record(
     name, ids = sha256(after), [each.id for each in used]
     with fleet.transaction() as ledger:  # a policy that may not be kept is not written either
         data_engine.require_usable(fleet, ledger, ids)
-    fleet.store.put(runs.policy_key(name), after)
+    policy_store.keep(fleet, after)
     with fleet.transaction() as ledger:
         data_engine.require_usable(fleet, ledger, ids)
         spent = next(iter(lineage.of(ledger.connection, sha256(before)).federated), None)

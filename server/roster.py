@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Row, func, select, union
 
 from covey.compliance import consent
 from covey.compliance.ledger import Ledger
+from covey.compliance.tables import sealed
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.gateway import Period
@@ -93,8 +94,8 @@ def spelling(connection: Connection, name: str) -> str:
 
 def spelt(connection: Connection, placement: Placement) -> Placement:
     """The placement, with the fleet's spelling of its site and of each subject."""
-    sites = connection.scalars(select(ties.c.name).filter_by(kind="site").distinct())
-    found = names.alike(placement.site, sites)
+    sites = select(ties.c.name).where(sealed.alike(connection, ties.c.name, placement.site))
+    found = names.alike(placement.site, connection.scalars(sites.filter_by(kind="site").distinct()))
     subjects = spellings.of_all(connection, placement.subjects)
     site = found[0] if found and placement.site not in found else placement.site
     return placement.model_copy(update={"site": site, "subjects": tuple(subjects)})

@@ -19,6 +19,7 @@ from covey.server.fleet import Fleet
 from covey.server.robots import versions
 from covey.server.roster import Enrolled
 from covey.server.selection import Selection
+from covey.server.storage import policies as policy_store
 from covey.server.tables.runs import runs
 from covey.server.training.checkpoint import Checkpoint, Findings
 from covey.simulation.verdicts import Validation
@@ -181,7 +182,7 @@ def candidate(fleet: Fleet, run: Run) -> bytes:
         raise InputError(f"run {run.id} answered a question, and makes no policy")
     if run.policy_sha256 is None:
         raise InputError(f"run {run.id} is {run.state}, and has no policy yet")
-    return fleet.store.get(policy_key(run.policy_sha256))
+    return policy_store.read(fleet, run.policy_sha256)
 
 
 def starting_point(fleet: Fleet, start: int, selection: Selection) -> Run:
@@ -213,10 +214,6 @@ def follow(
             progress("Training", run.checkpoint.rounds, run.settings["rounds"])
         fleet.clock.sleep(0.5)
     return run
-
-
-def policy_key(sha256: str) -> str:
-    return f"policies/{sha256}.onnx"
 
 
 def _turn(fleet: Fleet, run: int, changes: dict[State, State], deed: str) -> Run:

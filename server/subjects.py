@@ -1,7 +1,7 @@
 """What data subjects agree to, and what that allows."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date, datetime
 from functools import cache, partial
 from typing import Self
@@ -13,14 +13,17 @@ from covey.compliance.consent import PLAIN, Terms
 from covey.compliance.history import Record
 from covey.compliance.tables.consent import consent_remarks
 from covey.compliance.tables.erasure import shifts
+from covey.compliance.tables.sealed import subject_key
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
-from covey.core.files import check
+from covey.core.files import check, scratch_writes, sync_everything
 from covey.core.gateway import Period
 from covey.core.values import Label, Value
 from covey.server.fleet import Fleet
 from covey.server.rights import spellings
 from covey.server.tables.robots import ties
+
+_MANY_KEYS, _KEYS_A_TURN = 50, 200
 
 
 class Decision(Record):
@@ -168,6 +171,17 @@ def standing(fleet: Fleet, subject: str, at: datetime | None = None) -> Standing
         decisions=tuple(decisions[each.id] for each in counting if each),
         history=tuple(decisions.values()),
     )
+
+
+def make_keys(fleet: Fleet, names: Iterable[str]) -> None:
+    """Call it before entering many new subjects, so that no transaction syncs all their keys."""
+    if len(keys := sorted(map(subject_key, set(names)))) < _MANY_KEYS:
+        return
+    for start in range(0, len(keys), _KEYS_A_TURN):
+        with fleet.transaction(), scratch_writes():
+            for key in keys[start : start + _KEYS_A_TURN]:
+                fleet.vault.make_key(key)
+    sync_everything()
 
 
 def ties_of(connection: Connection, robot: str) -> list[tuple[str, Period]]:

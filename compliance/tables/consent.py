@@ -3,13 +3,14 @@
 from sqlalchemy import Column, Integer, String, Table, Text
 
 from covey.compliance.tables import Instant, metadata
+from covey.compliance.tables.sealed import SealedName, SealedText
 
 consents = Table(
     "consents",
     metadata,
     Column("number", Integer, primary_key=True),
     Column("id", String, nullable=False, unique=True),
-    Column("subject", String, nullable=False, index=True),
+    Column("subject", SealedName, nullable=False, index=True),
     Column("act", String, nullable=False, index=True),
     Column("purpose", String),
     Column("reason", String),
@@ -28,17 +29,17 @@ consent_remarks = Table(
     "consent_remarks",
     metadata,
     Column("record", String, primary_key=True),
-    Column("subject", String, nullable=False, index=True),
-    Column("by", Text),
-    Column("note", Text),
+    Column("subject", SealedName, nullable=False, index=True),
+    Column("by", SealedText),
+    Column("note", SealedText),
     info={"erasure": "erased"},
 )
 
 spellings = Table(
     "subject_spellings",
     metadata,
-    Column("subject", String, primary_key=True),
-    Column("merged_into", String),  # none for another person than those of the same name
+    Column("subject", SealedName, primary_key=True),
+    Column("merged_into", SealedName),  # none for another person than those of the same name
     info={"erasure": "kept: it says which spellings of a name are one person"},
 )
 

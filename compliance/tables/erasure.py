@@ -1,8 +1,9 @@
 """The tables of subjects' requests."""
 
-from sqlalchemy import Boolean, Column, Date, ForeignKey, Integer, String, Table, Text
+from sqlalchemy import Boolean, Column, Date, ForeignKey, Integer, String, Table
 
 from covey.compliance.tables import Instant, metadata
+from covey.compliance.tables.sealed import SealedName, SealedText
 
 _RECORD = {"erasure": "kept: the record of a request outlives the data"}
 
@@ -11,10 +12,10 @@ requests = Table(
     metadata,
     Column("id", String, primary_key=True),
     Column("kind", String, nullable=False),
-    Column("subject", String, nullable=False, index=True),
+    Column("subject", SealedName, nullable=False, index=True),
     Column("due", Date, nullable=False),
     Column("closed", Date, index=True),  # once it is neither open nor restricts data
-    Column("record", Text, nullable=False),
+    Column("record", SealedText, nullable=False),
     info=_RECORD,
 )
 
@@ -32,7 +33,7 @@ certificates = Table(
     Column("id", Integer, primary_key=True),
     Column("request", String, ForeignKey("requests.id", ondelete="CASCADE"), nullable=False),
     Column("final", Boolean, nullable=False),
-    Column("document", Text, nullable=False),
+    Column("document", SealedText, nullable=False),
     info=_RECORD,
 )
 
@@ -41,14 +42,14 @@ holds = Table(
     metadata,
     Column("id", String, primary_key=True),
     Column("released", Date),
-    Column("record", Text, nullable=False),
+    Column("record", SealedText, nullable=False),
     info={"erasure": "kept: it says why data was not erased"},
 )
 
 shifts = Table(
     "shifts",
     metadata,
-    Column("subject", String, primary_key=True),  # a teleoperator
+    Column("subject", SealedName, primary_key=True),  # a teleoperator
     Column("robot", String, primary_key=True),
     Column("since", Instant, primary_key=True),
     Column("until", Instant, primary_key=True),

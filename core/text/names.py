@@ -8,6 +8,8 @@ Two names are the same if they differ only in:
 - a Greek or Cyrillic letter that stands for its Latin twin, in a word with Latin letters.
 
 Accents and all other punctuation count, so `Rene` is not `René`, and `dog-2` is not `dog_2`.
+
+The database indexes names by `folded`, so a change to it needs a migration.
 """
 
 import re

@@ -22,6 +22,7 @@ from covey.server.jobs import evaluations
 from covey.server.jobs.settings import EvaluationRun, JobRun, Named
 from covey.server.public import datasets
 from covey.server.runs import Run
+from covey.server.storage import policies as policy_store
 from covey.server.training import defaults
 from covey.server.training.queries import job_plan, next_query
 
@@ -95,7 +96,7 @@ def start_evaluation(fleet: Fleet, policies: Sequence[PolicySource], run: Evalua
     forecast_evaluation(fleet, policies, run).require_enough()
     prepared = _prepare(fleet, policies, run)
     for _, onnx in prepared.policies:
-        fleet.store.put(runs.policy_key(sha256(onnx)), onnx)
+        policy_store.keep(fleet, onnx)
     return _queue(fleet, prepared.settings, "evaluation", prepared.job)
 
 

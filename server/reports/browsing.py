@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import date
 from typing import Any, Literal
 
-from sqlalchemy import Row, func, select
+from sqlalchemy import Row, Text, func, select, type_coerce
 
 from covey.compliance.ledger import Leaf, size
 from covey.compliance.tables.ledger import entries
@@ -55,7 +55,10 @@ def find(
                 public = entries.c.leaf.contains('"personal":false')
                 where = at.between(earlier, end - 1) & (
                     entries.c.leaf.icontains(search, autoescape=True)
-                    | (public & entries.c.body.icontains(search, autoescape=True))
+                    | (
+                        public
+                        & type_coerce(entries.c.body, Text).icontains(search, autoescape=True)
+                    )
                 )
             total = connection.scalars(select(func.count()).where(where)).one()
         query = select(*entries.c["position", "leaf", "body"]).where(where).order_by(at.desc())

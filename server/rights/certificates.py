@@ -25,8 +25,9 @@ _LIMITS = (
     "Copies of the disks or of the vault, made by other means, are beyond this certificate.",
 )
 _POSTGRESQL = (
-    "PostgreSQL's write-ahead log, replicas and own backups may hold erased rows until they "
-    "expire. Those rows have names, days, counts and ledger entries, and no clips."
+    "PostgreSQL's old pages, write-ahead log, replicas and own backups may hold erased rows until "
+    "they expire. Their remarks, ledger bodies and health figures are under keys that have been "
+    "destroyed. Robots' names, days, times, kinds of incident and clips' hashes are not encrypted."
 )
 
 

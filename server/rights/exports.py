@@ -221,7 +221,7 @@ def _rows(connection: Connection, subject: str, own: _Own) -> dict[str, list[dic
         found[table.name] = [_without_staff(row._asdict()) for row in rows]
     for table in rules.tables("day"):
         every = connection.execute(select(table).where(table.c.robot.in_(own.days.periods))).all()
-        found[table.name] = [row._asdict() for row in every if own.has(row.robot, row.day)]
+        found[table.name] = [_flat(row._asdict()) for row in every if own.has(row.robot, row.day)]
     seen = connection.execute(select(check_ins).where(check_ins.c.robot.in_(own.days.periods)))
     found["hours_ready_utc"] = [
         {"robot": row.robot, "day": day, "hours": [at for at in range(24) if bits >> at & 1]}
@@ -265,3 +265,9 @@ def _mcap(clip: Clip, header: dict[str, Any], control_hz: float) -> bytes:
         writer.add_attachment(0, 0, f"camera_{camera}.mp4", "video/mp4", video)
     writer.finish()  # type: ignore[no-untyped-call]
     return sink.getvalue()
+
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    """A report's figures share one sealed column."""
+    figures = row.pop("figures", None)
+    return row | (figures or {})

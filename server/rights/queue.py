@@ -3,11 +3,9 @@
 from datetime import date, datetime
 from typing import get_args
 
-from sqlalchemy import ColumnElement, Connection, func, select
-
 from covey.compliance import requests
 from covey.compliance.requests import Event, Kind, Request, Status, Step
-from covey.compliance.tables.erasure import requests as table
+from covey.core.text.names import folded
 from covey.core.values import Value
 from covey.server.fleet import Fleet
 from covey.server.rights import deadlines, desk, recipients, records, scope
@@ -75,26 +73,28 @@ def listed(
 ) -> tuple[list[Queued], int]:
     """The fewest days left first, and how many there are. Closed ones come newest first."""
     with fleet.reading() as connection:
-        is_open, timed = _conditions(connection)
-        text = table.c.subject + " " + table.c.id + " " + table.c.kind
-        where = ~is_open if closed else is_open, text.icontains(search, autoescape=True)
-        order = (table.c.due.desc(),) if closed else (~timed, table.c.due)
-        query = select(table.c.record).where(*where).order_by(*order, table.c.id)
-        found = connection.scalars(query.offset(offset).limit(limit)).all()
-        total = connection.scalars(select(func.count()).where(*where)).one()
+        found = [
+            request
+            for request in requests.listed(connection)
+            if _is_queued(request) != closed
+            and folded(search) in folded(f"{request.subject} {request.id} {request.kind}")
+        ]
+    if closed:
+        found.sort(key=lambda request: (-request.due.toordinal(), request.id))
+    else:
+        found.sort(key=lambda request: (bool(request.answered), request.due, request.id))
     today = fleet.clock.now().date()
-    return [queued(Request.model_validate_json(each), today) for each in found], total
+    return [queued(request, today) for request in found[offset : offset + limit]], len(found)
 
 
 def summary(fleet: Fleet) -> Summary:
     now, swept = fleet.clock.now(), deadlines.last_sweep(fleet)
     with fleet.reading() as connection:
-        is_open, timed = _conditions(connection)
-        rows = connection.execute(select(table.c.due, timed).where(is_open)).all()
+        waiting = list(filter(_is_queued, requests.listed(connection)))
         holds = records.listed_holds(connection)
-    left = [(due - now.date()).days for due, binds in rows if binds]
+    left = [(request.due - now.date()).days for request in waiting if not request.answered]
     return Summary(
-        open=len(rows),
+        open=len(waiting),
         overdue=sum(days < 0 for days in left),
         due_soon=sum(0 <= days <= SOON_DAYS for days in left),
         holds_to_review=sum(each.review <= now.date() for each in holds),
@@ -119,8 +119,6 @@ def case(fleet: Fleet, name: str) -> Case:
     )
 
 
-def _conditions(connection: Connection) -> tuple[ColumnElement[bool], ColumnElement[bool]]:
-    """Which rows are open, and which are timed: those that have had no final reply."""
-    timed = table.c.id.in_([request.id for request in requests.unanswered(connection)])
-    active = requests.listed(connection, active=True)
-    return timed | table.c.id.in_([request.id for request in active if request.is_open]), timed
+def _is_queued(request: Request) -> bool:
+    """Until the work is done and the subject has had an answer."""
+    return request.is_open or not request.answered

@@ -15,7 +15,7 @@ from covey.core.values import Label, Value
 from covey.server.fleet import Fleet
 
 REQUESTS, HOLDS, SHIFTS = "requests", "holds", "shifts"  # kinds of note in the vault
-Mark: TypeAlias = Literal["swept", "expired", "erased rows", "jumped from", "jumped to"]
+Mark: TypeAlias = Literal["swept", "expired", "policies sealed", "jumped from", "jumped to"]
 
 
 class Hold(Value):

@@ -21,6 +21,7 @@ from covey.server.robots import invitations
 from covey.server.subjects import Uses
 from covey.server.tables.clips import clips as clips_table
 from covey.server.tables.robots import check_ins
+from covey.server.tables.rollout import health
 from covey.server.vault import ErasedError
 
 _AT_A_TIME = 100  # in one transaction, so that robots are not kept waiting
@@ -129,6 +130,8 @@ def _reports(fleet: Fleet, table: Table) -> None:
             going = list(filter(_Judge(fleet, ledger.connection).report, due[start:][:_AT_A_TIME]))
             for robot, day in going:
                 fleet.vault.destroy(*rules.day_keys(robot, [day]))
+                if table is health:
+                    fleet.vault.destroy(rules.report_key(robot, day))
                 ledger.connection.execute(table.delete().filter_by(robot=robot, day=day))
             ledger.append("reports.removed", table=table.name, days=len(going))
 

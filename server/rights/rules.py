@@ -16,11 +16,8 @@ Rule: TypeAlias = Literal["kept", "own", "subject", "clip", "day", "robot", "par
 
 OWN_ERASERS = "ledger_entries", "clips", "holdings", "holding_sources", "invitations", "check_ins"
 
-STRAYS, BACKUP_KEYS, PAGES = UPKEEP = (
-    "stray objects and keys",
-    "keys of backups",
-    "pages of the database",
-)
+STRAYS, BACKUP_KEYS = "stray objects and keys", "keys of backups"
+UPKEEP = STRAYS, BACKUP_KEYS, "pages of the database"  # requests from Covey 0.1.0 have the last
 
 HOLDINGS = {
     "findings": "what was found in clips",
@@ -36,7 +33,7 @@ FLEET_FILES = {
     "uploads": "erased",
     "scratch": "erased: what names a subject lasts as long as its upload or download",
     "vault": "erased: the keys of erased data. The records of requests and holds stay",
-    "fleet.db": "erased: table by table, and the pages are overwritten",
+    "fleet.db": "erased: table by table, with the keys to the erased rows",
     "fleet.db-journal": "erased: it lasts as long as a transaction",
     "policies": "kept: erasure is not unlearning",
     "repository": "kept: erasure is not unlearning",
@@ -85,12 +82,13 @@ def tables(*rules: Rule) -> tuple[Table, ...]:
     return tuple(each for each in reversed(schema().sorted_tables) if rule_for(each) in rules)
 
 
-def subject_key(subject: str) -> str:
-    """Backups seal personal rows under these keys of the vault."""
-    return f"subjects/{subject}"
+def report_key(robot: str, day: date) -> str:
+    """The key in the vault to the figures of a robot's health reports of that day."""
+    return f"reports/{robot}/{day}"
 
 
 def day_keys(robot: str, days: Iterable[date | None]) -> list[str]:
+    """Backups seal a robot's rows under these keys of the vault."""
     return [f"days/{robot}/{day or 'any'}" for day in days]
 
 

@@ -1,15 +1,15 @@
 """Look for what an erasure should have taken, past the indexes that it went by."""
 
-import json
 from collections import Counter
 from datetime import date, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-from sqlalchemy import Connection, exists, func, select
+from sqlalchemy import Connection, exists, func, or_, select
 
 from covey.compliance.ledger import Leaf
 from covey.compliance.requests import Request, Scan
+from covey.compliance.tables import sealed
 from covey.compliance.tables.ledger import entries
 from covey.core import temporary
 from covey.server import holdings
@@ -19,6 +19,7 @@ from covey.server.rights.stores import Target
 from covey.server.tables.clips import clips
 from covey.server.tables.clips import holdings as holdings_table
 from covey.server.tables.clips import sources as sources_table
+from covey.server.tables.rollout import health
 
 _BEFORE_THE_FLEET = timedelta(days=400)  # a robot may send what it recorded before it joined
 _TWICE = "other spellings of the name, which `covey doctor` lists"
@@ -64,11 +65,9 @@ def scan(fleet: Fleet, connection: Connection, request: Request, seen: Survey) -
         orphans = select(func.count()).where(table.c.robot.in_(target.robots), ~its)
         found[f"{table.name}, of clips that have gone"] = connection.scalar(orphans) or 0
     if target.subject and not target.holds:
-        naming = entries.c.body.contains(
-            f'"subject": {json.dumps(target.subject)}', autoescape=True
-        )
-        bodies = connection.scalars(select(entries.c.body).where(naming))
-        found["ledger bodies"] = sum(json.loads(b).get("subject") == target.subject for b in bodies)
+        keys = map(sealed.subject_key, target.spellings)
+        theirs = or_(*(sealed.is_under(connection, entries.c.body, key) for key in keys))
+        found["ledger bodies"] = connection.scalar(select(func.count()).where(theirs)) or 0
         looked["ledger entries"] = connection.scalar(select(func.count(entries.c.body))) or 0
     if target.subject:
         found[_TWICE] = len(spellings.undecided(connection, target.subject))
@@ -84,8 +83,11 @@ def scan(fleet: Fleet, connection: Connection, request: Request, seen: Survey) -
 
 
 def backup_keys(fleet: Fleet, connection: Connection, target: Target) -> list[str]:
-    """Those that still open the target's rows in a backup, even rows that have since gone here."""
-    names = [] if target.holds else list(map(rules.subject_key, target.spellings))
+    """Those that still open the target's erased rows, in a backup or an old page."""
+    erased = [
+        name for name in target.spellings if not (target.holds or _has_rows(connection, name))
+    ]
+    names = list(map(sealed.subject_key, erased))
     first = Leaf.model_validate_json(connection.scalars(select(entries.c.leaf).limit(1)).one())
     today = fleet.clock.now().date()
     start = (min(first.day, today) - _BEFORE_THE_FLEET).toordinal()
@@ -96,4 +98,13 @@ def backup_keys(fleet: Fleet, connection: Connection, target: Target) -> list[st
         names += rules.day_keys(
             robot, (day for day in theirs if not target.held.touches(robot, day))
         )
+        reported = set(connection.scalars(select(health.c.day).filter_by(robot=robot)))
+        gone = (day for day in days if day not in reported and target.owned.touches(robot, day))
+        names += [rules.report_key(robot, day) for day in gone]
     return list(filter(fleet.vault.has_key, names))
+
+
+def _has_rows(connection: Connection, subject: str) -> bool:
+    """Their key must outlast their ledger bodies, or these would be lost with no record of it."""
+    theirs = select(entries.c.position).filter_by(subject=subject)
+    return connection.scalar(theirs.limit(1)) is not None

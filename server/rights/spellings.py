@@ -5,9 +5,11 @@ as separate subjects. Each of those means itself, until an officer merges them o
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 from sqlalchemy import Connection, Select, select, union
 
+from covey.compliance.tables import sealed
 from covey.compliance.tables.consent import consents, spellings
 from covey.compliance.tables.erasure import requests, shifts
 from covey.compliance.tables.ledger import entries
@@ -28,7 +30,11 @@ def known(connection: Connection) -> set[str]:
 
 def alike(connection: Connection, name: str) -> list[str]:
     """The subjects who have this name, in any spelling."""
-    return names.alike(name, known(connection))
+    queries = (_spelt_like(connection, query, name) for query in _names())
+    found = set(connection.scalars(union(*queries)))
+    if found:
+        found -= merges(connection).keys()
+    return names.alike(name, found)
 
 
 def of(connection: Connection, name: str) -> str:
@@ -43,7 +49,8 @@ def of(connection: Connection, name: str) -> str:
         return merged_into
     if len(found) > 1:
         raise InputError(f"{name!r} may be any of {found}; give the name as it is spelt there")
-    asked = found or names.alike(name, connection.scalars(select(requests.c.subject)))
+    asking = _spelt_like(connection, select(requests.c.subject), name)
+    asked = found or names.alike(name, connection.scalars(asking))
     return asked[0] if asked and name not in asked else name
 
 
@@ -84,6 +91,10 @@ def require_decided(connection: Connection, subject: str, preface: str = "") -> 
     if others := undecided(connection, subject):
         listed = " and ".join(map(repr, others))
         raise InputError(f"{preface}{subject!r} is also entered as {listed}; {REMEDY}")
+
+
+def _spelt_like(connection: Connection, query: Select[Any], name: str) -> Select[Any]:
+    return query.where(sealed.alike(connection, query.selected_columns[0], name))
 
 
 def _names() -> list[Select[tuple[str]]]:

@@ -18,6 +18,7 @@ from covey.server.rights import spellings
 from covey.server.robots import invitation_sheet, invitations, lifecycle
 from covey.server.robots.invitation_sheet import Reading
 from covey.server.roster import Placement
+from covey.server.subjects import make_keys
 
 MAX_ROBOTS = 500  # in one sheet, since they share a transaction that withdrawals wait for
 
@@ -69,6 +70,7 @@ def invite(
     if reading.faults:
         raise FaultsError(path, reading.faults)
     if not dry_run:
+        make_keys(fleet, (name for _, placement in planned for name in placement.subjects))
         with fleet.transaction() as ledger:
             for token, placement in planned:
                 state = membership.state_of(ledger.connection, fleet.clock.now(), token.robot)

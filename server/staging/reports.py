@@ -3,21 +3,39 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from datetime import date, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, select
 
+from covey.compliance.tables.sealed import Under
 from covey.core.consent import Purpose
 from covey.core.health import HealthReport, Incident, Shadowing
 from covey.core.values import Array
 from covey.server import roster
+from covey.server.rights import rules
 from covey.server.staging.looks import Tally
 from covey.server.subjects import Uses
 from covey.server.tables.robots import check_ins
 from covey.server.tables.rollout import health, incidents
 
-Reports = dict[str, list[Row[Any]]]  # by robot, oldest first
+
+class Report(NamedTuple):
+    """What one robot reported of one policy on one day."""
+
+    robot: str
+    day: date
+    policy_sha256: str
+    episodes: int
+    successes: int
+    falls: int
+    interventions: int
+    energy_j: Any  # a float, or None
+    failures: dict[str, int]  # episodes, by kind
+    shadow: Any  # the fields of a `Shadowing`, or None
+
+
+Reports = dict[str, list[Report]]  # by robot, oldest first
 AWAITS_IDLE = "has the release, and waits until its conditions say that it is idle"
 
 
@@ -28,10 +46,13 @@ def store(connection: Connection, robot: str, report: HealthReport) -> None:
         "failures": {each.kind: each.episodes for each in report.failures},
         "shadow": report.shadow and report.shadow.model_dump(),
     }
-    if report.episodes < (connection.scalar(select(health.c.episodes).filter_by(**key)) or 0):
+    earlier = connection.scalar(select(health.c.figures).filter_by(**key))
+    if earlier and report.episodes < earlier["episodes"]:
         return
+    figures = {name: getattr(report, name) for name in Report._fields if name not in key} | nested
+    sealed = Under(rules.report_key(robot, report.day), figures)
     connection.execute(health.delete().filter_by(**key))
-    connection.execute(health.insert(), dict(report) | key | nested)
+    connection.execute(health.insert(), key | {"figures": sealed})
 
 
 def store_incident(connection: Connection, robot: str, incident: Incident, now: datetime) -> None:
@@ -51,7 +72,7 @@ def waiting_for_idle(connection: Connection) -> set[str]:
     return set(connection.scalars(query))
 
 
-def why_not_updated(rows: Sequence[Row[Any]], policy_sha256: str) -> str | None:
+def why_not_updated(rows: Sequence[Report], policy_sha256: str) -> str | None:
     """From one robot's reports, oldest first. An install is not a success."""
     if not rows:
         return "silent"
@@ -74,9 +95,9 @@ def between(
     if len(robots) <= roster.MANY:
         query = query.where(health.c.robot.in_(robots))
     found, robots = defaultdict(list), set(robots)
-    for row in connection.execute(query):
-        if row.robot in robots:
-            found[row.robot].append(row)
+    for robot, day, policy, figures in connection.execute(query):
+        if robot in robots and figures:  # its key goes a moment before the row does
+            found[robot].append(Report(robot, day, policy, **figures))
     return dict(found)
 
 

@@ -1,8 +1,9 @@
 """The episodes of public datasets, and the policies that they went into."""
 
-from sqlalchemy import JSON, Boolean, Column, Date, ForeignKey, Integer, String, Table
+from sqlalchemy import Boolean, Column, Date, ForeignKey, Integer, String, Table
 
 from covey.compliance.tables import metadata
+from covey.compliance.tables.sealed import SealedJSON, SealedName
 
 public_episodes = Table(
     "public_episodes",
@@ -15,12 +16,12 @@ public_episodes = Table(
         nullable=False,
         index=True,
     ),
-    Column("dataset", String, nullable=False),
+    Column("dataset", SealedName, nullable=False),
     Column("number", Integer, nullable=False),  # in the folder that it came from
     Column("steps", Integer, nullable=False),
     Column("test", Boolean, nullable=False),
     Column("added", Date, nullable=False),
-    Column("subjects", JSON, nullable=False),  # empty if it is nobody's personal data
+    Column("subjects", SealedJSON, nullable=False),  # empty if it is nobody's personal data
     info={"erasure": "erased with any of its subjects"},
 )
 
@@ -36,7 +37,7 @@ policy_episodes = Table(
 policy_subjects = Table(
     "policy_subjects",
     metadata,
-    Column("subject", String, primary_key=True),
+    Column("subject", SealedName, primary_key=True),
     Column("policy_sha256", String, primary_key=True),
     Column("role", String, primary_key=True),
     info={"erasure": "kept: it says which policies their public episodes reached, and still do"},

@@ -1,7 +1,6 @@
 """Who is enrolled, and where."""
 
 from sqlalchemy import (
-    JSON,
     Boolean,
     Column,
     Float,
@@ -14,6 +13,7 @@ from sqlalchemy import (
 )
 
 from covey.compliance.tables import Instant, metadata
+from covey.compliance.tables.sealed import SealedJSON, SealedName
 
 robots = Table(
     "robots",
@@ -38,7 +38,7 @@ ties = Table(
     Column("id", Integer, primary_key=True),
     Column("robot", String, ForeignKey("robots.name"), nullable=False, index=True),
     Column("kind", String, nullable=False),  # site, hardware or subject
-    Column("name", String, nullable=False, index=True),
+    Column("name", SealedName, nullable=False, index=True),
     Column("since", Instant),  # none from before enrolment
     Column("until", Instant),
     info={"erasure": "kept: it says whose consent applied, and where a later request must look"},
@@ -50,7 +50,7 @@ invitations = Table(
     Column("robot", String, primary_key=True),
     Column("key", Text, nullable=False),
     Column("expires", Instant, nullable=False),
-    Column("placement", JSON(none_as_null=True)),  # until it is used
+    Column("placement", SealedJSON),  # until it is used
     Column("used_by", Text),
     Column("lapse", String),  # why it ended unused
     info={"erasure": "erased, if it names the subject"},
@@ -78,6 +78,6 @@ check_ins = Table(
     Column("hindrance", String),
     Column("budget_tenths", Integer),
     Column("epsilon_left", Float),
-    Column("ready_hours", JSON, nullable=False),  # by day, one bit for each hour in UTC
+    Column("ready_hours", SealedJSON, nullable=False),  # by day, one bit for each hour in UTC
     info={"erasure": "erased"},
 )

@@ -1,8 +1,9 @@
 """Rollouts, and the reports that judge them."""
 
-from sqlalchemy import JSON, Boolean, Column, Date, Float, ForeignKey, Integer, String, Table, Text
+from sqlalchemy import JSON, Boolean, Column, Date, ForeignKey, Integer, String, Table, Text
 
 from covey.compliance.tables import Instant, metadata
+from covey.compliance.tables.sealed import SealedJSON
 
 health = Table(
     "health",
@@ -10,13 +11,7 @@ health = Table(
     Column("robot", String, ForeignKey("robots.name"), primary_key=True),
     Column("day", Date, primary_key=True, index=True),
     Column("policy_sha256", String, primary_key=True),
-    Column("episodes", Integer, nullable=False),
-    Column("successes", Integer, nullable=False),
-    Column("falls", Integer, nullable=False),
-    Column("interventions", Integer, nullable=False, default=0),
-    Column("energy_j", Float),
-    Column("failures", JSON, nullable=False, default={}),  # episodes, by kind
-    Column("shadow", JSON(none_as_null=True)),
+    Column("figures", SealedJSON),  # under a key of the robot's day
     info={"erasure": "erased"},
 )
 

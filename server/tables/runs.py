@@ -1,8 +1,9 @@
 """Runs: federated training, refinement in simulation, evaluations and other jobs."""
 
-from sqlalchemy import JSON, Boolean, Column, ForeignKey, Integer, LargeBinary, String, Table, Text
+from sqlalchemy import JSON, Boolean, Column, ForeignKey, Integer, String, Table, Text
 
 from covey.compliance.tables import Instant, metadata
+from covey.compliance.tables.sealed import SealedBytes
 
 runs = Table(
     "runs",
@@ -31,7 +32,7 @@ run_arrays = Table(
     "run_arrays",
     metadata,
     Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
-    Column("arrays", LargeBinary, nullable=False),  # of its checkpoint, as .npz
+    Column("arrays", SealedBytes, nullable=False),  # of its checkpoint, as .npz
     info={"erasure": "kept: erasure is not unlearning"},
 )
 

@@ -22,6 +22,7 @@ from covey.server.jobs import evaluations
 from covey.server.jobs.settings import EvaluationRun, JobRun
 from covey.server.public import datasets, lineage, ranges
 from covey.server.runs import Run, State
+from covey.server.storage import policies as policy_store
 from covey.server.tables.runs import participants as participants_table
 from covey.server.tables.runs import run_arrays as run_arrays_table
 from covey.server.training import accountant, checkpoint, defaults, memory
@@ -162,7 +163,8 @@ def train(
     _serve(keeper, run, training, serve)
 
     candidate = candidate_with(training.weights)
-    fleet.store.put(runs.policy_key(name := sha256(candidate)), candidate)
+    policy_store.keep(fleet, candidate)
+    name = sha256(candidate)
     with fleet.transaction() as ledger:
         lineage.record_use(ledger, name, keeper.public, "guided")
         keeper.end(ledger, training, training.findings, name)
@@ -175,9 +177,7 @@ def answer(keeper: Keeper, roll: Roll, serve: Serve, progress: Progress = silent
     settings: EvaluationRun | JobRun
     if run.kind == "evaluation":
         settings = check(EvaluationRun, run.settings, f"run {run.id}")
-        stored = [
-            (its.name, fleet.store.get(runs.policy_key(its.sha256))) for its in settings.policies
-        ]
+        stored = [(its.name, policy_store.read(fleet, its.sha256)) for its in settings.policies]
         task, public = settings.task or defaults.usual_task(fleet), _public_episodes(keeper, run)
         name = "evaluation"
         job: Job = evaluations.evaluation(fleet, stored, task, public, by_joint=settings.by_joint)

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -229,7 +230,7 @@ def test_a_person_driving_is_an_intervention_only_outside_demonstrations(embedde
         package.mark(Marker(ZERO + 20, "episode_start", policy_sha256=policy))
         package.mark(Marker(ZERO + 40, "episode_end", succeeded=True))
     clips = digest(embedded, robot, 86_400)
-    [report] = rows(embedded, "health")
+    [report] = (SimpleNamespace(**row.figures) for row in rows(embedded, "health"))
     kinds, incidents = {clip.header.kind for clip in clips}, rows(embedded, "incidents")
     assert "fall" in kinds
     if declared:

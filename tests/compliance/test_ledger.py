@@ -128,7 +128,8 @@ def test_a_file_that_is_no_export_is_bad_input(tmp_path, text):
     ("change", "message"),
     [
         ("salt = NULL, body = NULL", "no erasure accounts for it"),
-        ("body = replace(body, 'record', 'clips')", "not the one committed"),
+        ("body = substr(body, 1, length(body) - 8)", "not the one committed"),
+        ("salt = (SELECT salt FROM ledger_entries WHERE position = 0)", "not the one committed"),
         ("subject = 'owner-9'", "filed under"),
     ],
 )

@@ -325,7 +325,7 @@ class Machine(RuleBasedStateMachine):
     def reports_count_only_what_was_agreed(self):
         for robot, subject in zip(self.robots, self.subjects, strict=True):
             for row in rows(self.world, "health", robot=robot.name):
-                assert row.episodes <= sum(
+                assert row.figures["episodes"] <= sum(
                     each.day == row.day
                     and {RECORD, Purpose.MONITORING} <= each.agreed
                     and "server" not in each.gone_from

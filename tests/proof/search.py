@@ -6,6 +6,7 @@ import re
 import zipfile
 import zlib
 from contextlib import suppress
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,10 +14,21 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 _PLAIN = re.compile(rb"PK\x03\x04|PAR1|[ -~]{8}")
 _BASE64 = re.compile(rb'"([A-Za-z0-9+/]{40,}={0,2})"')
+_SEALED = re.compile(rb"sealed:(?=[\w+/=]+:((?:[A-Za-z0-9+/]{4}){7,}(?:[\w+/]{2,3}=+)?))")
 
 
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def postgresql_files(fleet, folder):
+    with fleet.database.writing() as connection:
+        connection.exec_driver_sql("CHECKPOINT")
+        data, number = connection.exec_driver_sql(
+            "SELECT current_setting('data_directory'), oid"
+            " FROM pg_database WHERE datname = current_database()"
+        ).one()
+    return list(files(Path(data, folder.format(number))).values())
 
 
 class Search:
@@ -50,6 +62,9 @@ class Search:
 
 
 def _unpacked(data):
+    for value in set(_SEALED.findall(data)):
+        with suppress(ValueError):
+            yield base64.b64decode(value)
     if data.startswith(b"PK"):
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
             yield from map(archive.read, archive.infolist())

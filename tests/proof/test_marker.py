@@ -3,7 +3,6 @@
 import logging
 import struct
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,7 +29,7 @@ from covey.simulation.episodes import run_episodes
 from covey.simulation.refinement import Refining
 from covey.simulation.robot import BASE_FILE
 from tests import support
-from tests.proof.search import Search, files
+from tests.proof.search import Search, files, postgresql_files
 from tests.server.test_dossiers import LOOSE
 from tests.simulation import policies
 from tests.support import World, clip_at, owner, whole_chunk
@@ -90,16 +89,6 @@ def leave_under_way(world, robot, clip):
     robot.outbox.add(clip := replace(clip, videos={1: clip.videos[0]}))
     chunk = whole_chunk(clip.to_bytes())
     world.gateway(robot).upload_clip(chunk.model_copy(update={"data": chunk.data[:-1]}))
-
-
-def postgresql_files(fleet, folder):
-    with fleet.database.writing() as connection:
-        connection.exec_driver_sql("CHECKPOINT")
-        data, number = connection.exec_driver_sql(
-            "SELECT current_setting('data_directory'), oid"
-            " FROM pg_database WHERE datname = current_database()"
-        ).one()
-    return list(files(Path(data, folder.format(number))).values())
 
 
 def places(world, root):
@@ -191,12 +180,15 @@ def test_after_an_erasure_no_key_that_remains_finds_a_marker_anywhere(
     assert [each.status for each in erasures.run(fleet)] == ["completed"]
     certificate = signed.as_html(fleet, certificates.issue(fleet, request.id))
     backup(fleet, backups / "after")
-    assert seen(theirs) == {}
+    # PostgreSQL's old pages keep a clip's hash, which is not sealed and opens nothing.
+    left = {"database": {"hash"}} if fleet.settings.database else {}
+    assert missing(seen(theirs), left) == {}
     assert not Search([]).found(theirs, [certificate])
     assert missing(BEFORE, seen(others)) == {"dossiers": BEFORE["dossiers"]}  # it used both clips
     assert files(stayer.directory.path) == untouched
-    if fleet.settings.database:  # its write-ahead log keeps rows for a time, and never a clip
-        assert Search([]).found(theirs, postgresql_files(fleet, "pg_wal")) <= ROWS
+    if fleet.settings.database:
+        logged = {"wal": postgresql_files(fleet, "pg_wal")}
+        assert sightings(world, tmp_path, theirs, logged).get("wal", set()) <= {"hash"}
 
     for name in "cold", "warm":
         world.fleet.database.close()

@@ -13,13 +13,19 @@ import pytest
 from covey.client.robot import Robot
 from covey.core.clock import SimulatedClock
 from covey.core.consent import FIRST_PURPOSES, Purpose
+from covey.core.errors import InputError
 from covey.core.files import scratch_writes
 from covey.core.values import sha256
 from covey.lab import unwired
 from covey.server import clips, erasures, forecast, releases, runs, subjects
+from covey.server.backup import restore
+from covey.server.database import Database
 from covey.server.fleet import Fleet
 from covey.server.robots import versions
+from covey.server.storage import policies
 from covey.server.training.run_file import RunFile
+from covey.server.vault import Vault
+from tests.proof.search import postgresql_files
 from tests.release.stored_support import covey, describe_robot, digests, work
 from tests.support import World, owner, sent
 
@@ -96,8 +102,8 @@ def assert_holds_the_clips_and_policies(fleet, expected):
     assert len(expected["clips"]) == 21
     for robot, name, channels in expected["clips"]:
         assert digests(clips.read(fleet, robot, name).channels) == channels
-    policies = [sha256(releases.policy(fleet, version)) for version in (1, 2, 3)]
-    assert policies == expected["policies"]
+    digested = [sha256(releases.policy(fleet, version)) for version in (1, 2, 3)]
+    assert digested == expected["policies"]
 
 
 def test_only_an_added_field_is_no_difference():
@@ -140,6 +146,40 @@ def test_robots_keep_their_episodes_budgets_and_policies(stored):
     found = {robot.name: describe_robot(robot) for robot in stored.robots}
     for name, released in stored.expected["robots"].items():
         assert found[name] == released | {"action": pytest.approx(released["action"])}
+
+
+def test_the_migration_leaves_no_name_or_policy_in_the_clear(stored):
+    assert b"owner-" not in Path("fleet/fleet.db").read_bytes()
+    plain = {path.stem: path.read_bytes() for path in Path("fleet/policies").glob("*.onnx")}
+    assert plain and all(sha256(data) == name for name, data in plain.items())
+    erasures.sweep(stored.fleet)
+    for name, data in plain.items():
+        assert data[:64] not in Path(f"fleet/policies/{name}.onnx").read_bytes()
+        assert policies.read(stored.fleet, name) == data
+    covey("train export 1 --out candidate.onnx")
+    assert Path("candidate.onnx").read_bytes() in plain.values()
+
+
+@pytest.mark.services
+def test_a_backup_that_is_migrated_on_postgresql_leaves_no_name_in_its_tables(
+    stored, real_services
+):
+    database = real_services()["database"]
+    places = Path("fleet.backup"), Path("restored"), Path("fleet/vault")
+    restore(*places, database=database, take_over=True, clock=stored.clock)
+    with closing((restored := Fleet(Path("restored"), stored.clock)).database):
+        assert subjects.standing(restored, "Owner-0").subject == "owner-0"
+        restored.verify_ledger()
+        assert not any(b"owner-" in data for data in postgresql_files(restored, "base/{}"))
+
+
+def test_a_database_is_not_encrypted_under_the_keys_of_another_fleet(tmp_path):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extract("fleet/fleet.db", tmp_path, **_SAFELY)
+    before = (database := tmp_path / "fleet/fleet.db").read_bytes()
+    with pytest.raises(InputError, match="holds a fleet whose vault is not"):
+        Database(database, Vault(tmp_path / "vault"))
+    assert database.read_bytes() == before
 
 
 def test_statistics_starts_off(stored):

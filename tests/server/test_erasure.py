@@ -33,7 +33,7 @@ from tests.server.erasure_support import (
     send_spoken,
     swept,
 )
-from tests.support import World, owner
+from tests.support import owner
 
 ROOT = Path(__file__).parents[2]
 
@@ -191,7 +191,8 @@ def test_the_certificate_lists_only_what_was_erased(embedded):
     fall_at(embedded, robot := embedded.add_robot(Purpose.RECORD, Purpose.CLIPS), 0)
     request = carried_out(embedded, erasures.request(embedded.fleet, owner(robot)))
     issued = certificates.issue(embedded.fleet, request.id)
-    assert (issued.erased.keys(), issued.erased["clips"]) == ({"clips", "ledger bodies"}, 1)
+    assert issued.erased.keys() == {"clips", "ledger bodies", rules.BACKUP_KEYS}
+    assert issued.erased["clips"] == issued.erased[rules.BACKUP_KEYS] == 1
     assert {"health", "dossiers"} <= set(issued.empty)
 
 
@@ -462,31 +463,3 @@ def test_a_restore_brings_back_no_erased_data_and_drops_no_hold(home, finished):
     assert (granted(home), now_of(home, request).completed) == (set(), request.completed)
     assert carried_out(home, request).status == "completed"
     home.fleet.verify_ledger()
-
-
-@pytest.mark.services
-def test_erased_rows_leave_postgresqls_pages(real_services, tmp_path, monkeypatch):
-    def files_with(word):
-        with world.fleet.database.writing() as connection:
-            connection.exec_driver_sql("CHECKPOINT")
-            folder = connection.exec_driver_sql(
-                "SELECT current_setting('data_directory') || '/base/' || oid"
-                " FROM pg_database WHERE datname = current_database()"
-            ).scalar()
-        return [each for each in Path(folder).iterdir() if word.encode() in each.read_bytes()]
-
-    world = with_falls(World(tmp_path / "fleet", **real_services()))
-    kept = send_spoken(world, world.add_robot(*Purpose))
-    gone = min(clips_of(world, world.robots[0]))
-    with world.fleet.database.writing() as connection:
-        connection.exec_driver_sql("ANALYZE")
-    request = erasures.request(world.fleet, "owner-0")
-    monkeypatch.setattr("covey.server.rights.pages._PATIENCE_S", 0.2)
-    with world.fleet.reading() as older:
-        older.exec_driver_sql("SELECT 1")
-        assert "older transaction" in carried_out(world, request).obstacles[0]
-    assert files_with(gone.sha256)
-    monkeypatch.undo()
-    assert swept(world, request).status == "completed"
-    assert (files_with(gone.sha256), bool(files_with(kept.sha256))) == ([], True)
-    world.fleet.database.close()

@@ -21,6 +21,7 @@ from covey.server.public import datasets
 from covey.server.rights import records
 from covey.server.storage.claims import claim
 from covey.server.store import Bucket
+from covey.server.vault import Vault
 from tests.server.erasure_support import carried_out, clips_of, send_spoken
 from tests.support import MORNING, World, episode
 
@@ -119,7 +120,11 @@ def test_a_claim_keeps_out_other_processes_until_it_ends(tmp_path):
 
 
 def test_a_writer_that_comes_back_at_once_does_not_overtake_one_that_waits(embedded):
-    busy, other, order = embedded.fleet.database, Database(embedded.fleet.path / "fleet.db"), []
+    busy, other, order = (
+        embedded.fleet.database,
+        Database(embedded.fleet.path / "fleet.db", embedded.fleet.vault),
+        [],
+    )
 
     def write(database, name):
         with database.writing():
@@ -152,12 +157,12 @@ def test_a_missing_bucket_does_not_pass_for_a_missing_object(bucket):
 
 
 @pytest.mark.services
-def test_a_writer_sees_what_it_waited_for_whatever_postgresqls_default(real_services):
-    url = real_services()["database"]
-    with (first := Database(url)).writing() as connection:
+def test_a_writer_sees_what_it_waited_for_whatever_postgresqls_default(real_services, tmp_path):
+    url, vault = real_services()["database"], Vault(tmp_path)
+    with (first := Database(url, vault)).writing() as connection:
         setting = "SET default_transaction_isolation = 'repeatable read'"
         connection.exec_driver_sql(f'ALTER DATABASE "{make_url(url).database}" {setting}')
-    second = Database(url)
+    second = Database(url, vault)
 
     def count():
         with second.writing() as connection:

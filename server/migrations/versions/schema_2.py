@@ -1,9 +1,10 @@
-"""The second schema. It adds to the first, and corrects what stopped runs spent."""
+"""The second schema. It adds to the first, corrects what runs spent, and encrypts personal data."""
 
 from alembic import op
 from sqlalchemy import JSON, Boolean, Column, Date, Float, ForeignKey, Integer, String, Text
 from sqlalchemy.sql import column, table
 
+from covey.server.migrations.sealing import seal_everything
 from covey.server.training.checkpoint import Checkpoint
 
 revision = "2"
@@ -19,6 +20,7 @@ def upgrade() -> None:
     _public_datasets()
     _jobs()
     _epsilon()
+    seal_everything()  # last
 
 
 def _epsilon() -> None:
