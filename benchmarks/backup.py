@@ -25,7 +25,12 @@ def compare(*, quick: bool) -> dict[str, Any]:
         with scratch_writes(), fleet.transaction() as ledger:
             for number in range(count):
                 consent.grant(ledger, f"owner-{number}", Purpose.TRAIN)
-        command = [Path(sys.executable).with_name("covey"), "backup", "--fleet", fleet.path]
+        command: list[str | Path] = [
+            Path(sys.executable).with_name("covey"),
+            "backup",
+            "--fleet",
+            fleet.path,
+        ]
         command += ["--out", Path(folder, "backup.zip"), "--vault-mirror", Path(folder, "mirror")]
         times_s: list[float] = []
         began_s = time.perf_counter()

@@ -46,8 +46,8 @@ def show_subject(
         "Runs": [f"{each.run}: {each.privacy or 'no privacy'}" for each in found.models.runs],
         "All runs together": [found.models.composed_privacy] * bool(found.models.runs),
         "Runs by public episodes": [str(run) for run in found.models.runs_by_public_episodes],
-        "Releases": [f"{each.version}: {each}" for each in found.models.releases],
-        "Unknown": list(found.models.unknown),
+        "Releases": [f"{each.version}: {each}" for each in found.models.releases]
+        + list(found.models.unknown),
         "Requests": [f"{each.id}: {each.kind}, {each.status}" for each in found.requests],
         "Holds": [f"{each.id}: {each.ground}" for each in found.holds],
     }
