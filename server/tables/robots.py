@@ -1,6 +1,7 @@
 """Who is enrolled, and where."""
 
 from sqlalchemy import (
+    JSON,
     Boolean,
     Column,
     Float,
