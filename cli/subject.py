@@ -44,7 +44,7 @@ def show_subject(
         ],
         "Recipients": [f"{each.name}: {each.clips} clips" for each in found.recipients],
         "Runs": [f"{each.run}: {each.privacy or 'no privacy'}" for each in found.models.runs],
-        "All runs together": [found.models.composed_privacy] * bool(found.models.runs),
+        "All runs together": [str(found.models.composed_privacy)] * bool(found.models.runs),
         "Runs by public episodes": [str(run) for run in found.models.runs_by_public_episodes],
         "Releases": [f"{each.version}: {each}" for each in found.models.releases]
         + list(found.models.unknown),

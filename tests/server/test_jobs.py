@@ -58,7 +58,7 @@ def test_a_question_needs_consent_to_statistics_and_not_to_train(embedded, covey
     found = covey("ask", "count", "--kind", "takeover", "--no-privacy", "--json")
     assert (found["count"]["value"], found["robots"], found["privacy"]) == (4, 1, None)
     assert {entry["purpose"] for entry in sent(asked)} == {"statistics"}
-    assert {entry["purpose"] for entry in sent(other)} == {None}
+    assert sent(other) == []
     text = covey("ask", "histogram", "duration_s", "--range", 0, 10, "--bins", 2, "--no-privacy")
     assert "5 to 10  5 (5 to 5)" in text
     own = covey("ask", "joint-use", "--option", "joints=2", "--no-privacy", "--json")
