@@ -144,7 +144,8 @@ def first_leaf(connection: Connection) -> str | None:
     """The ledger's, which tells one fleet from another. None if the database holds no fleet."""
     if not inspect(connection).has_table(entries.name):
         return None
-    return connection.scalar(select(entries.c.leaf).filter_by(position=0))
+    leaf: str | None = connection.scalar(select(entries.c.leaf).filter_by(position=0))
+    return leaf
 
 
 def _sqlite(path: Path) -> Engine:

@@ -193,11 +193,11 @@ class _Opaque(TypeDecorator[T]):
         def operate(self, op: Any, *other: Any, **kwargs: Any) -> Any:
             """Ciphertext would quietly match nothing."""
             is_null_test = op in _EQUALITY and other[0] is None
-            if not (is_null_test or op in self.expr.type.operations):
+            if not (is_null_test or op in getattr(self.expr.type, "operations", ())):
                 raise TypeError(f"{self.expr} is sealed, so SQL cannot do {op.__name__} on it")
             return super().operate(op, *other, **kwargs)
 
-    comparator_factory = Comparator  # type: ignore[assignment]
+    comparator_factory = Comparator
     operations: tuple[Any, ...] = (operators.is_, operators.is_not)
 
 

@@ -97,7 +97,7 @@ def _spelt_like(connection: Connection, query: Select[Any], name: str) -> Select
     return query.where(sealed.alike(connection, query.selected_columns[0], name))
 
 
-def _names() -> list[Select[tuple[str]]]:
+def _names() -> list[Select[Any]]:
     """The ledger also names those whose robots are only invited."""
     tied = select(ties.c.name).filter_by(kind="subject")
     return [tied, select(consents.c.subject), select(shifts.c.subject), select(entries.c.subject)]
