@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,7 +16,7 @@ from covey.core.consent import FIRST_PURPOSES, Purpose
 from covey.core.manifest import Range
 from covey.core.onnx_file import from_onnx, to_onnx
 from covey.server import alerts, erasures, membership, overview, releases, subjects
-from covey.server.robots import versions
+from covey.server.robots import folders, versions
 from covey.server.signing import ceremony
 from tests.live import COVEY, Live, Service, eventually
 from tests.releasing import verdict
@@ -135,6 +136,12 @@ def test_a_robot_of_the_release_does_all_but_train(request, tmp_path):
 
         run = live.finished(1).summary()
         assert (run["rounds_done"], run["robots"]) == (1, 1)
+        # The robot with today's code had that answer counted, and mends a file as it runs.
+        (path := live.robots[1].directory.path).joinpath("state.json").write_bytes(b"")
+        eventually(lambda: alerts_of(fleet, "robots.damaged"))
+        with fleet.reading() as connection:
+            counted = folders.find(connection, path.name).charges
+        assert counted == live.robots[1].trainer.budget.account().charges > 0
         assert old.sent() == {"Identity", "CheckIn", "Incident", "Clip"}
 
         # It withdraws all that it knows of, which ends statistics too.
@@ -144,10 +151,17 @@ def test_a_robot_of_the_release_does_all_but_train(request, tmp_path):
 
         # It erases, and the server accepts its receipt.
         assert list(old.path.glob("logs/*"))
+        logs = shutil.copytree(old.path / "logs", tmp_path / "logs")
         erasures.request(fleet, OWNER)
         eventually(lambda: erasures.run(fleet)[0].completed)
         assert erasures.run(fleet)[0].robots[ROBOT].state == "erased"
         assert [*old.path.glob("logs/*"), *fleet.path.glob(f"clips/{ROBOT}/*")] == []
+
+        # Its logs come back from a disk image, and it erases them again.
+        service.end()
+        shutil.copytree(logs, old.path / "logs", dirs_exist_ok=True)
+        service.start()
+        eventually(lambda: not list(old.path.glob("logs/*")))
 
         assert [event for event in service.events() if event["level"] != "info"] == []
         eventually(lambda: alerts_of(fleet, "robots.outdated"))

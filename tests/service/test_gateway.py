@@ -1,5 +1,6 @@
 """One real server, and robots that call it from this process."""
 
+import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -146,6 +147,17 @@ def test_a_robot_that_lost_its_keys_gets_new_ones_and_no_new_budget(live):
     assert not robot.directory.budget.exists()
     with pytest.raises(RefusedError, match="new keys"):
         old.check_in(CheckIn())
+
+
+@pytest.mark.parametrize("name", ["robot.toml", "keys.json", "pass.json", "enrolment.json"])
+def test_enrolling_again_mends_a_file_that_has_no_spare(live, name):
+    path = live.add_robot(episodes=2).directory.path
+    for damage in lambda file: file.write_bytes(b""), lambda file: file.unlink():
+        shutil.rmtree(path / "spare")
+        damage(path / name)
+        robot = enroll(membership.invite(live.fleet, path.name, again=True).text(), path)
+        assert live.remote(robot).check_in(CheckIn()).consent == robot.directory.state.consent
+        assert len(robot.trainer.unretired_logs()) == 2
 
 
 def test_isolation_holds_at_once_on_an_open_connection_and_erasure_still_arrives(live):

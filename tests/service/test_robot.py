@@ -202,6 +202,9 @@ def test_full_disks_lose_nothing(request, tmp_path):
         assert max(robot.trainer.budget.account().episodes.values()) >= vectors * cost * (1 - 1e-9)
 
         with full(tmp_path / "robot"):
+            done = covey("robot", "withdraw", "--dir", robot.directory.path, "--json")
+            assert json.loads(done.stdout)["consent"] == []
+            assert json.loads((robot.directory.path / "state.json").read_text())["consent"] == []
             erasures.request(live.fleet, owner(robot))
             eventually(lambda: erasures.run(live.fleet)[0].completed)
         assert (robot.episodes.logs(), clips(live)) == ([], 0)
