@@ -68,7 +68,7 @@ class Database:
                 held.enter_context(self._turn)
                 begun = self._begin("BEGIN IMMEDIATE" if self._embedded else lock)
                 connection = held.enter_context(begun)
-            self._afterwards = afterwards = []
+            self._afterwards = afterwards = list[Callable[[], object]]()
             yield connection
         for work in afterwards:
             work()

@@ -107,7 +107,7 @@ def test_a_bad_invitation_is_named(world, robot, options, message):
 def test_a_misspelt_subject_does_not_pass_for_a_withdrawal(world):
     world.add_robot(*Purpose)
     with pytest.raises(InputError, match="not a subject"):
-        subjects.withdraw(world.fleet, "Owner-0", [Purpose.TRAIN])
+        subjects.withdraw(world.fleet, "onwer-0", [Purpose.TRAIN])
 
 
 def test_a_fast_clock_does_not_pass_the_sellers_log_to_the_buyer(world):
