@@ -177,8 +177,8 @@ def _goes_ahead(
             "`covey serve` is not running here, so no robot can answer; start it, or give --no-wait"
         )
     if found.precision and not as_json:
-        best = found.precision[-1]
-        tell("note", f"with {best.episodes} episodes, expect each error to ±{best.error_share:.0%}")
+        cases = (f"±{row.error_share:.0%} if {row.episodes}" for row in found.precision)
+        tell("note", f"expect each error to {', '.join(cases)} episodes have the budget for it")
     return True
 
 
@@ -202,6 +202,8 @@ def _report(desk: Desk, run: "Report", found: "JobForecast", no_wait: bool, as_j
         tell(
             "warning", "no site had enough robots to fill a cohort, so none has figures of its own"
         )
+    if run.findings.overall.get("problem"):
+        raise typer.Exit(1)
 
 
 def _source(policy: str) -> dict[str, object]:

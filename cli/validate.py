@@ -232,7 +232,7 @@ def _report(
         print()
         rows = [
             ("Result", _result(verdict)),
-            *[("Rests on", f"only {verdict.fleet}")] * bool(verdict.fleet),
+            *[("Rests on", verdict.fleet)] * bool(verdict.fleet),
             ("Inference", f"{verdict.inference_ms:.3g} ms a step, on this machine"),
             ("Dossier", page or f"covey dossier export {number} --out DIR"),
         ]

@@ -7,9 +7,11 @@ from covey.core.plugins import Choice
 from covey.core.policy import Architecture
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import sha256
-from covey.server import releases, roster
+from covey.privacy.plan import LARGEST_EPSILON
+from covey.server import lineage, releases, roster
 from covey.server.fleet import Fleet
 from covey.server.jobs import evaluations
+from covey.server.jobs.evaluations import Stored
 from covey.server.public import datasets
 from covey.server.selection import Selection
 from covey.server.staging import reports
@@ -49,8 +51,8 @@ def gather(
             and not robot.isolated
         ]
     sources, task = [], defaults.last_task(fleet)
-    if stored := evaluations.latest(fleet, policy.sha256, current, selection):
-        task = stored.task
+    if stored := evaluations.deciding(fleet, policy.sha256, current, selection):
+        task, (trained_on, overfitted) = stored.task, _fit_to(fleet, stored, policy.sha256, current)
         sources.append(
             OpenLoop(
                 source="stored",
@@ -58,7 +60,8 @@ def gather(
                 comparison=stored.comparison,
                 run=stored.run.id,
                 privacy=stored.run.privacy,
-                trained_on=stored.trained_on,
+                trained_on=trained_on,
+                may_be_overfitted=overfitted,
             )
         )
     sources += _on_public_episodes(fleet, candidate, in_production, task)
@@ -66,6 +69,17 @@ def gather(
     timing = gates.inference(measured_ms, settings.inference_ms or 500 / fleet.contract.control_hz)
     dossier = judged(policy.sha256, current, settings, task.name, sources, robots, timing)
     return dossier.verdict(measured_ms), dossier
+
+
+def _fit_to(fleet: Fleet, stored: Stored, candidate: str, current: str) -> tuple[bool, bool]:
+    """Whether it may have trained on the evaluation's episodes, and with too little privacy."""
+    with fleet.reading() as connection:
+        ours, theirs = (lineage.of(connection, policy).federated for policy in (candidate, current))
+    since = [spent for spent in ours if spent not in theirs and spent.run <= stored.run.id]
+    if stored.run.settings.get("held_out"):
+        since = [spent for spent in since if spent.run != stored.run.id]
+    loose = any(not its.privacy or its.privacy.epsilon > LARGEST_EPSILON for its in since)
+    return bool(since), loose
 
 
 def _on_public_episodes(

@@ -52,8 +52,8 @@ class Forecast(Value):
 
     def require_enough(self) -> None:
         if self.too_small:
-            outdated = self.left_out.get(versions.LEFT_OUT)
-            also = f". It leaves out {outdated} {versions.LEFT_OUT}" * bool(outdated)
+            reasons = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
+            also = f". It leaves out {reasons}" * bool(reasons)
             raise RefusedError(f"the fleet is too small: {self.too_small}{also}")
 
 
@@ -95,6 +95,9 @@ def forecast(
         run.configured_strategy.check_cohort(run.strategy.name, plan.cohort)
     except RefusedError as error:
         found = found.model_copy(update={"too_small": found.too_small or str(error)})
+    if run.weeks > 4:
+        kept = f"weeks = {run.weeks} needs robots whose logs.keep_days is {7 * run.weeks} or more"
+        found = found.model_copy(update={"warnings": (*found.warnings, kept)})
     drowned = outlook.warnings(plan, len(found.eligible)) if found.too_small is None else ()
     with fleet.reading() as connection:
         current = releases.in_production(connection, run.select)

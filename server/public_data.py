@@ -1,6 +1,7 @@
 """The public data that guides training: public episodes, or a simulator's observations."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -31,7 +32,8 @@ def for_training(
 ) -> PublicData | None:
     """What these public episodes give a run. With none, what the policy sees in a simulator."""
     if episodes:
-        return PublicData.of(run.configured_task, episodes, run.examples)
+        with suppress(KeyError):  # they lack a channel that the task needs
+            return PublicData.of(run.configured_task, episodes, run.examples)
     seen = observations(fleet, policy)
     return None if seen is None else PublicData(observations=seen)
 

@@ -181,10 +181,11 @@ class Evaluation(Job):
     def scaled_by(self, episodes: Sequence[Episode]) -> Self:
         """The same evaluation with its caps from public episodes, if they have any examples."""
         episodes = episodes[:: len(episodes) // 200 + 1]
-        errors = [row for episode in episodes if (row := self.errors(episode)) is not None]
-        if not errors:
+        usable = [episode for episode in episodes if self.errors(episode) is not None]
+        if not usable:
             return self
-        seen = np.concatenate([self._task.examples(its).spread(200).inputs for its in episodes])
+        errors = [self.errors(episode) for episode in usable]
+        seen = np.concatenate([self._task.examples(its).spread(200).inputs for its in usable])
         jitter = np.random.default_rng(0).standard_normal(seen.shape)
         actions = self._actions(seen + _JITTER * seen.std(axis=0) * jitter)
         apart = [
@@ -201,7 +202,10 @@ class Evaluation(Job):
 
     def _outputs(self, episode: Episode) -> tuple[Array, Array] | None:
         """The actions [policies, examples, outputs], and the targets [examples, ...]."""
-        examples = self._task.examples(episode).spread(_MOST_STEPS)
+        try:
+            examples = self._task.examples(episode).spread(_MOST_STEPS)
+        except KeyError:  # the episode lacks a channel that the task needs
+            return None
         inputs, targets = examples.inputs, examples.targets
         if not (len(inputs) and np.isfinite(inputs).all() and np.isfinite(targets).all()):
             return None

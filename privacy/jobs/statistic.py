@@ -89,6 +89,11 @@ class Statistic(Job):
         known = ", ".join(QUANTITIES)
         if self.quantity is None and self.statistic != "count":
             raise ValueError(f"a {self.statistic} needs a quantity: one of {known}")
+        if self.quantity is not None and self.statistic == "count":
+            raise ValueError(
+                "a count is of episodes, and takes no quantity; choose which with --kind, "
+                "--succeeded or --failed, or ask for a mean"
+            )
         if self.quantity is not None and self.quantity not in QUANTITIES:
             raise ValueError(f"{self.quantity!r} is not a declared quantity; they are: {known}")
         if self.range and not 0 < self.range[1] - self.range[0] < math.inf:

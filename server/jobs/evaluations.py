@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from covey.core.data.filter import EVERY_EPISODE, EpisodeFilter
 from covey.core.episode import Episode
 from covey.core.errors import InputError
 from covey.core.onnx_file import from_onnx
@@ -14,6 +15,10 @@ from covey.server import runs
 from covey.server.fleet import Fleet
 from covey.server.runs import Run
 from covey.server.selection import Selection
+from covey.server.training import defaults
+from covey.server.training.settings import RunSettings
+
+_USUAL_EPISODES = RunSettings().episodes
 
 
 @dataclass(frozen=True)
@@ -28,9 +33,23 @@ class Stored:
         return Choice.model_validate(self.run.settings["task"])
 
     @property
-    def trained_on(self) -> bool:
-        """Whether it ended a training run, and measured on the episodes that this had used."""
-        return self.run.kind == "federated" and not self.run.settings["held_out"]
+    def is_representative(self) -> bool:
+        """A training run judges on what it chose to learn. Nobody may pick another's episodes."""
+        settings = self.run.settings
+        usual = defaults.usual_filter(EVERY_EPISODE, self.task)
+        whole = EpisodeFilter.model_validate(settings["filter"]) == usual
+        return self.run.kind == "federated" or (whole and settings["episodes"] >= _USUAL_EPISODES)
+
+    def shows_worse(self, candidate: str, current: str) -> bool:
+        ours, theirs = self.comparison.of(candidate), self.comparison.of(current)
+        pair = self.comparison.between(ours, theirs) if ours and theirs else None
+        return bool(pair and pair.difference and pair.difference.low > 0)
+
+    @property
+    def episodes(self) -> float:
+        """How many its errors rest on: none, if it has no errors."""
+        counted = self.comparison.episodes
+        return counted.value if counted and not self.comparison.problem else 0.0
 
 
 def evaluation(
@@ -55,14 +74,21 @@ def evaluation(
     return job.model_copy(update={"measurements": max(sums - (job.scales is None), 1)})
 
 
-def latest(fleet: Fleet, candidate: str, current: str, selection: Selection) -> Stored | None:
-    """The newest evaluation of the policies with these hashes, on just these robots."""
-    for run in reversed(runs.listed(fleet)):
-        if run.findings and run.kind != "job" and _same(run.selection, selection):
-            comparison = Comparison.model_validate(run.findings.overall)
-            if comparison.of(candidate) and comparison.of(current):
-                return Stored(run, comparison)
-    return None
+def deciding(fleet: Fleet, candidate: str, current: str, selection: Selection) -> Stored | None:
+    """The evaluation that the gates rest on, among those of these policies on just these robots.
+
+    It is one that shows the candidate to be worse, if there is any, so that a later one cannot
+    undo that. Otherwise it is the representative one with the most episodes.
+    """
+    found = [
+        Stored(run, Comparison.model_validate(run.findings.overall))
+        for run in reversed(runs.listed(fleet))
+        if run.findings and run.kind != "job" and _same(run.selection, selection)
+    ]
+    found = [its for its in found if its.comparison.of(candidate) and its.comparison.of(current)]
+    worse = next((its for its in found if its.shows_worse(candidate, current)), None)
+    usable = [its for its in found if its.is_representative]
+    return worse or max(usable, key=lambda its: its.episodes, default=None)
 
 
 def _same(first: Selection, second: Selection) -> bool:

@@ -54,8 +54,8 @@ def epsilon_left(fleet: Fleet, selection: Selection) -> float | None:
         overlaps = run.selection.covers(selection) or selection.covers(run.selection)
         if run.privacy and overlaps and run.kind == "federated":
             break
-        if run.privacy and overlaps and not run.makes_policy:
-            spent += cost(run.privacy)
+        if overlaps and not run.makes_policy:
+            spent += _most_cost(run)
     if not spent:
         return LARGEST_EPSILON
     return math.floor(100 * epsilon_of(_cost_of(LARGEST_EPSILON) - spent)) / 100 or None
@@ -119,6 +119,13 @@ def _doubt(earlier: Sequence[tuple[Run, set[str]]], needed: float) -> str | None
                 "robots. Episodes from then may be unable to pay again, and are then left out"
             )
     return None
+
+
+def _most_cost(run: Run) -> float:
+    """A job that is still under way will go on to spend all that it asked for."""
+    if run.state in runs.ACTIVE and run.settings["privacy"]:
+        return Guarantee.model_validate(run.settings["privacy"]).cost
+    return cost(run.privacy) if run.privacy else 0.0
 
 
 def _last_sum(run: Run) -> datetime:

@@ -58,7 +58,7 @@ def usual_task(fleet: Fleet) -> Choice:
 
 
 def last_task(fleet: Fleet) -> Choice:
-    """The task of the newest training run, or the usual one if there has been none."""
+    """The task of the newest run that trained a policy, or the usual one if there has been none."""
     with fleet.reading() as connection:
         settings = _newest_training(connection)
     return Choice.model_validate(settings["task"]) if settings else usual_task(fleet)
@@ -89,6 +89,7 @@ def _has_public_episodes(fleet: Fleet) -> bool:
 
 def _newest_training(connection: Connection) -> dict[str, Any] | None:
     query = select(runs_table.c.settings).filter_by(kind="federated")
+    query = query.where(runs_table.c.policy_sha256.is_not(None))
     found: dict[str, Any] | None = connection.scalar(
         query.order_by(runs_table.c.id.desc()).limit(1)
     )

@@ -9,7 +9,7 @@ from covey.privacy.layout import Layout
 from covey.privacy.plan import Plan
 from covey.server.training.run_file import RunFile
 
-_WEEKS = 1, 2, 4, 8
+_WEEKS = 1, 2, 3, 4  # by default a robot keeps an episode for 30 days
 
 
 class Weekly(Value):

@@ -2,7 +2,8 @@
 
 - A source shows a policy to be no worse if a rise in the mean error of `score_margin` is ruled out.
 - It shows it to be better if also the mean is lower, and it wins over half of the episodes.
-- One source must show what is asked, and none may show the policy to be worse.
+- One source must show what is asked, and none may show the policy to be worse. On a test set, a
+  mean that rises by more than the margin counts as that.
 - Episodes that a policy was fitted to can only count against it, unless privacy limited the fit.
 
 The intervals are two-sided at 95%, which leaves each source half of a 5% chance of error.
@@ -35,20 +36,21 @@ class OpenLoop(Value):
     comparison: Comparison
     run: int | None = None  # that evaluated it on the robots
     privacy: Spend | None = None  # of that run
-    trained_on: bool = False  # that run had trained on the same episodes
+    trained_on: bool = False  # the candidate may have trained on these episodes
+    may_be_overfitted: bool = False  # it did so with too little privacy to limit the fit
 
     @property
     def where(self) -> str:
         if self.source == "stored":
-            episodes = "the episodes that it trained on" if self.trained_on else "stored episodes"
+            episodes = (
+                "episodes that it may have trained on" if self.trained_on else "stored episodes"
+            )
             return f"{episodes}, in run {self.run}"
         return "the public test set" if self.source == "test" else "the public training episodes"
 
     @property
     def can_prove(self) -> bool:
-        if self.source == "stored" and self.trained_on:
-            return self.privacy is not None and self.privacy.epsilon <= LARGEST_EPSILON
-        return self.source != "fitted"
+        return self.source != "fitted" and not self.may_be_overfitted
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,15 @@ class Contest:
     wins: Estimate
 
     def __str__(self) -> str:
-        return (
+        episodes, capped = self.source.comparison.episodes, self.source.comparison.capped
+        text = (
             f"open-loop error {self.before.value:.3g} to {self.after.value:.3g} on "
             f"{self.source.where}; the change is {self.change:+.2g}, and it is lower in "
-            f"{self.wins:.0%} of episodes"
+            f"{self.wins:.0%} of {f'about {episodes.value:.0f} ' if episodes else ''}episodes"
         )
+        if capped and capped.high >= 0.005:
+            text += f"; larger errors could hide above the cap in up to {capped.high:.0%} of them"
+        return text
 
 
 def contest(source: OpenLoop, candidate: str, rival: str | None) -> Contest | None:
@@ -100,12 +106,13 @@ def against_current(
 def against_holding(sources: Sequence[OpenLoop], candidate: str) -> list[Gate]:
     """A policy that imitates must beat one that does nothing.
 
-    On the first source, its mean error must be lower, or it must be shown to win most episodes.
+    On the first source that can prove it, its mean error must be lower, or it must be shown to win most episodes.
     """
     contests = [found for source in sources if (found := contest(source, candidate, None))]
-    if not contests:
-        return []
     worse = next((found for found in contests if found.change.low > 0), None)
+    contests = [found for found in contests if found.source.can_prove]
+    if not (worse or contests):
+        return []
     passed = not worse and (contests[0].change.value < 0 or contests[0].wins.low > 0.5)
     return [Gate(name="Beats holding position", passed=passed, detail=str(worse or contests[0]))]
 
@@ -117,7 +124,11 @@ def _proves(found: Contest, settings: ValidationSettings) -> bool:
 
 
 def _shows_worse(found: Contest, settings: ValidationSettings) -> bool:
-    allowed = 0.0 if settings.must_improve else settings.score_margin * abs(found.before.value)
+    """A test set has no cap, so it alone shows rare large errors, which also widen its interval."""
+    margin = settings.score_margin * abs(found.before.value)
+    if found.source.source == "test" and found.change.value > margin:
+        return True
+    allowed = 0.0 if settings.must_improve else margin
     return found.change.low > allowed
 
 

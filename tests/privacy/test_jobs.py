@@ -121,7 +121,7 @@ def test_a_statistic_is_exact_without_noise_and_covered_with_it():
     assert answered(
         statistic("mean", "takeovers", range=(0, 4)), LENGTHS, 0.0, rng
     ).mean.value == pytest.approx(1)
-    assert answered(statistic("count", "energy_j"), LENGTHS, 0.0, rng).count.value == 0
+    assert answered(statistic("mean", "energy_j", range=(0, 1)), LENGTHS, 0.0, rng).count.value == 0
     job, rows = statistic("mean", range=(0, 6)), {}
     found = [answered(job, LENGTHS, 5.0, rng, rows=rows) for _ in range(400)]
     assert 0.92 < np.mean([its.mean.low < 2.95 < its.mean.high for its in found if its.mean]) < 0.98

@@ -98,8 +98,27 @@ def test_an_evaluation_is_forecast_resumed_and_gives_the_gates_their_evidence(
     assert "ERRORS BY JOINT" in covey("train", "show", 1).upper()
     gates = {gate["name"]: gate["passed"] for gate in covey("validate", file, "--json")["gates"]}
     assert gates["Private score"]
+    covey("evaluate", file, "--no-privacy", "--kind", "demonstration", "--json")
+    assert "in run 1" in covey("validate", file)  # one that shows nothing displaces no evidence
+    (other := tmp_path / "other.onnx").write_bytes(toy_policy(0.6))
+    covey("evaluate", other, "--no-privacy", "--episodes", 3)
+    assert "nothing compares it" in covey("validate", other)  # nor may a few picked episodes prove
     with pytest.raises(InputError, match="makes no policy"):
         covey("release", "create", 1)
+
+
+def test_training_leaves_room_for_a_question_that_is_still_queued(embedded, covey):
+    stocked(embedded, 10, episodes=0)
+    covey("ask", "count", "--epsilon", 2, "--no-wait")
+    assert 7 < forecast.forecast(embedded.fleet, RunFile()).privacy.epsilon < 7.7
+
+
+def test_episodes_that_were_trained_on_without_privacy_prove_nothing(embedded, covey):
+    robots = stocked(embedded, 2, floor=EXACT)
+    run = RunFile(rounds=3, privacy=False, strategy={"name": "fedavg"}, episodes=4)
+    unwired.train(embedded.fleet, robots, forecast.start(embedded.fleet, run))
+    covey("evaluate", 1, "--no-privacy", "--episodes", 100)
+    assert "those episodes prove nothing" in covey("validate", 1)
 
 
 def test_a_site_has_figures_only_where_it_fills_a_cohort(embedded, covey):
@@ -114,7 +133,7 @@ def test_splitting_the_budget_lets_an_episode_take_part_in_that_many_runs(embedd
     (robot,) = stocked(embedded, 1)
     run = RunFile(rounds=1, evaluations=0, weeks=3, privacy={"epsilon": 8, "mode": "local"})
     weekly = forecast.forecast(embedded.fleet, run).training.weekly
-    assert [row.weeks for row in weekly] == [1, 2, 3, 4, 8]
+    assert [row.weeks for row in weekly] == [1, 2, 3, 4]
     assert weekly[0].new_episodes > weekly[-1].new_episodes
     left = []
     for _ in range(3):
@@ -127,6 +146,7 @@ def test_splitting_the_budget_lets_an_episode_take_part_in_that_many_runs(embedd
     ("arguments", "fault"),
     [
         (("ask", "median", "success"), "not among the installed jobs"),
+        (("ask", "count", "takeovers"), "takes no quantity"),
         (("ask", "mean", "duration_s"), "give the range"),
         (("ask", "count", "--kind", "fall"), "filter.kinds"),
         (("ask", "count", "--option", "a b"), "KEY=VALUE"),
