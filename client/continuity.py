@@ -80,13 +80,16 @@ class Continuity:
         return tuple(order if is_sure else order.up_to_its_end() for order in orders.erasures)
 
     def note_erasure(self, receipt: ErasureReceipt) -> None:
+        """A full disk must not hold back the receipt. The erasure is then ordered again."""
         mark = ErasureOrder.mark(receipt.erasure, held=receipt.held)
-        self._change(erasures=tuple(sorted({*self._read().erasures, mark})))
+        with suppress(OSError):
+            self._change(erasures=tuple(sorted({*self._read().erasures, mark})))
 
     def catch_up(self, orders: Orders, now: datetime) -> bool:
         """After the orders' erasures. True if the episodes were retired."""
         if orders.start_heard == self._start:
-            self._change(complete=True)
+            with suppress(OSError):
+                self._change(complete=True)
         with suppress(BudgetLostError):
             return self._retire_if_behind(orders.charges, now)
         return False

@@ -289,6 +289,18 @@ def test_a_withdrawal_holds_on_a_full_disk(embedded, robot, monkeypatch, inodes)
     assert not list(robot.directory.path.glob("withdrawal*"))
 
 
+def test_an_erasure_is_acknowledged_when_there_is_no_room_to_list_it(embedded, robot, monkeypatch):
+    def no_room(*file, **options):
+        raise OSError(28, "No space left on device")
+
+    embedded.clock.sleep(60)
+    request = erasures.request(embedded.fleet, "x", site="home", visit=hours(0, 0.01))
+    monkeypatch.setattr(robot.directory.spares, "write", no_room)
+    robot.directory.change_state = lambda changes: None  # a visit changes no consent
+    assert carried_out(embedded, request).completed
+    assert robot.episodes.logs() == []
+
+
 def test_other_programs_see_a_withdrawal_that_found_no_room(embedded, robot, monkeypatch):
     def no_room(**place):
         raise OSError(28, "No space left on device")
