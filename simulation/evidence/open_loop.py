@@ -106,7 +106,7 @@ def against_current(
 def against_holding(sources: Sequence[OpenLoop], candidate: str) -> list[Gate]:
     """A policy that imitates must beat one that does nothing.
 
-    On the first source that can prove it, its mean error must be lower, or it must be shown to win most episodes.
+    On the first source that can prove it, its mean must be lower, or it must win most episodes.
     """
     contests = [found for source in sources if (found := contest(source, candidate, None))]
     worse = next((found for found in contests if found.change.low > 0), None)

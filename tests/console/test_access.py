@@ -26,6 +26,7 @@ OWNERS = {
     Role.OPERATOR: {"robots", "robot", "users", "user"},
     Role.CLIP_VIEWER: {"clip"},
 }
+OWNERS[Role.ENGINEER] |= {"evaluations", "jobs"}
 for each in Role.OFFICER, Role.ENGINEER, Role.OPERATOR:
     OWNERS[each].add("alerts")
 

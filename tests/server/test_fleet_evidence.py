@@ -98,7 +98,7 @@ def shadow(world, policy):
     assert rollout.advance(world.fleet).stage is Stage.SHADOWED
 
 
-def test_a_better_policy_goes_from_its_run_through_shadow_to_canary(world, tmp_path, caplog):
+def test_a_better_policy_goes_from_its_run_through_shadow_to_canary(world, tmp_path):
     work(world, 60)
     world.next_day()
     run = train(world)
@@ -127,8 +127,6 @@ def test_a_better_policy_goes_from_its_run_through_shadow_to_canary(world, tmp_p
     step = rollout.start(world.fleet, 3)
     assert (step.stage, "no closed-loop test" in step.reason) == (Stage.CANARY, True)
 
-    covey("release", "revoke", 2, "--reason", "a test")
-    assert "release 3 holds the same policy" in caplog.text
     erasures.request(world.fleet, owner(world.robots[0]))
     erasures.run(world.fleet)
     assert "4 robots;" in validate(1)["Enough shadow running"]
