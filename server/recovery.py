@@ -75,7 +75,7 @@ def _require_store(fleet: Fleet) -> None:
     """Recovery destroys the keys of what it cannot find, and a wrong prefix looks empty."""
     with fleet.reading() as connection:
         names = connection.scalars(select(held.c.name)).all()
-    keyed = list(filter(fleet.vault.has_key, names)) if fleet.settings.store else []
+    keyed = fleet.vault.with_keys(names) if fleet.settings.store else []
     if keyed and not any(map(fleet.store.keys, ("policies", "cold", *holdings.KINDS))):
         raise InputError(
             f"{fleet.settings.store}: it is empty, but the fleet holds {len(keyed):,} objects; "

@@ -5,7 +5,7 @@ the vault works on, but cannot say that a key is gone; `mend` then brings the mi
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -161,8 +161,13 @@ class Vault:
             raise StorageError(f"{name}: damaged, for it does not decrypt") from None
 
     def has_key(self, name: str) -> bool:
+        return bool(self.with_keys([name]))
+
+    def with_keys(self, names: Iterable[str]) -> list[str]:
+        """Those of the names that have a key in any copy."""
         self._require_mirror()
-        return any((copy / _key_file(name)).exists() for copy in self.copies)
+        copies, files = self.copies, {name: _key_file(name) for name in names}
+        return [name for name in files if any((copy / files[name]).exists() for copy in copies)]
 
     def destroy(self, *names: str) -> None:
         _shred(*(copy / _key_file(name) for copy in self.copies for name in names))

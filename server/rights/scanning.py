@@ -101,7 +101,7 @@ def backup_keys(fleet: Fleet, connection: Connection, target: Target) -> list[st
         reported = set(connection.scalars(select(health.c.day).filter_by(robot=robot)))
         gone = (day for day in days if day not in reported and target.owned.touches(robot, day))
         names += [rules.report_key(robot, day) for day in gone]
-    return list(filter(fleet.vault.has_key, names))
+    return fleet.vault.with_keys(names)
 
 
 def _has_rows(connection: Connection, subject: str) -> bool:

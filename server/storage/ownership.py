@@ -56,6 +56,8 @@ def rival(fleet: Path, mirror: Path) -> Path | None:
         return None
     if (claim := claim_of(fleet)) is None or claim.token != owner.token:
         return owner.fleet
+    if owner.fleet == fleet:
+        return None
     is_copy = home_of(mirror) is not None and not owner.fleet.samefile(fleet)
     return owner.fleet if is_copy else None
 
