@@ -34,7 +34,9 @@ class Survey(NamedTuple):
 
 def stray_files(fleet: Fleet) -> list[Path]:
     """Any of them may hold a key, or a copy of anyone's data."""
-    return fleet.vault.strays() + temporary.strays(fleet.path)
+    folders = (fleet.path / name for name in ("keys", "policies", "repository"))
+    inner = [stray for folder in folders for stray in temporary.strays_under(folder)]
+    return fleet.vault.strays() + temporary.strays(fleet.path) + inner
 
 
 def survey(fleet: Fleet) -> Survey:

@@ -117,7 +117,7 @@ class Trial:
             self.rehearsal()
         assert self.found(0) == set()
         assert self.found(1, "new") == set(markers_of(1))
-        assert list(self.root.rglob(".partial-*")) == []
+        assert not (strays := list(self.root.rglob(".partial-*"))), strays
         with self.fleet("new") as fleet:
             fleet.verify_ledger()
             assert [request.status for request in erasures.run(fleet)] == ["completed"]
