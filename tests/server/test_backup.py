@@ -278,7 +278,8 @@ def test_erasure_shreds_the_stray_keys_that_any_release_left(embedded, tmp_path)
     for copy in fleet.vault.copies:
         (stray := copy / "keys" / "subjects" / ".partial-a1b2c3d4").write_bytes(b"k" * 32)
     (witness := tmp_path / "same-blocks").hardlink_to(stray)
-    assert scanning.survey(fleet).files == 2
+    (fleet.path / "keys" / ".partial-a1b2c3d4").write_bytes(b"k" * 32)
+    assert scanning.survey(fleet).files == 3
     erasures.request(fleet, owner(robot))
     embedded.sync()
     assert [request.status for request in erasures.run(fleet)] == ["completed"]
