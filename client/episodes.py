@@ -119,6 +119,12 @@ def import_period(state: State, stated: Period | None, came: datetime, how: str)
         raise InputError(
             f"the period of its recording needs a start in the past and a later end; state it {how}"
         )
+    if (changed_hands := state.consent_since) and since < changed_hands:
+        raise InputError(
+            f"its period begins before {changed_hands.isoformat(timespec='seconds')}, when this "
+            "robot's subjects changed, and their consent does not cover the time before; "
+            f"if it was recorded later, state that {how}"
+        )
     return Period(since=since, until=min(until, came))
 
 

@@ -51,6 +51,7 @@ class FleetGateway:
         self._fleet, self._robot, self._erased = fleet, robot, erased
 
     def check_in(self, state: CheckIn) -> Orders:
+        self._fleet.vault.require_owner()  # a replaced server's consent and holds are out of date
         with self._fleet.reading() as connection:
             stored = roster.find(connection, self._robot)
             if stored.dismissal:
@@ -200,6 +201,7 @@ class FleetGateway:
         return lacking if state.folder else tuple(order.up_to_its_end() for order in lacking)
 
     def _require(self, connection: Connection, purpose: Purpose | None = None) -> None:
+        self._fleet.vault.require_owner()
         robot = roster.find(connection, self._robot)
         if robot.isolated:
             raise RefusedError(f"the fleet has {robot.state} this robot")

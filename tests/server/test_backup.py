@@ -11,6 +11,7 @@ from covey.compliance import notices
 from covey.core import processes
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError, StorageError
+from covey.core.gateway import CheckIn
 from covey.server import (
     doctor,
     erasures,
@@ -255,6 +256,10 @@ def test_a_take_over_waits_for_the_old_server_and_then_the_old_fleet_stops(embed
     for use in lambda: embedded.withdraw(robot, Purpose.TRAIN), old.vault.mend:
         with pytest.raises(RefusedError, match=str(tmp_path / "new")):
             use()
+    gateway = embedded.gateway(robot)
+    for call in lambda: gateway.check_in(CheckIn()), gateway.require_job_consent:  # which only read
+        with pytest.raises(RefusedError, match="took over"):
+            call()
     assert (sorted(mirror.rglob("*")), leaves.count(mirror)) == before
     new = Fleet(tmp_path / "new", old.clock)
     assert Purpose.CLIPS not in subjects.standing(new, owner(robot)).purposes

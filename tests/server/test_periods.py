@@ -1,22 +1,32 @@
 """Erasures, holds and consent go by the time that an item covers, and unknown is any time."""
 
 from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from covey.client.demonstrations import store_demonstrations
 from covey.core.clip import Clip
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.core.gateway import UNKNOWN_DAY, CheckIn, Period
 from covey.core.grants import Gap
-from covey.server import alerts, data_engine, erasures, holdings, subjects
+from covey.server import alerts, data_engine, erasures, holdings, membership, subjects
 from covey.server.holdings import ClipId
 from covey.server.rights import desk, holds, jumps, recipients, scope
 from tests.server.erasure_support import carried_out, clips_of, fall_at, hold, hours, rows
-from tests.support import CONTRACT, MORNING, clip_at, episode, fall_clip, owner, whole_chunk
+from tests.support import (
+    CONTRACT,
+    MORNING,
+    clip_at,
+    demonstration,
+    episode,
+    fall_clip,
+    owner,
+    whole_chunk,
+)
 
 MIDNIGHT = MORNING + timedelta(hours=16)
 TRAIN, STATISTICS = Purpose.TRAIN, Purpose.STATISTICS
@@ -161,3 +171,15 @@ def test_a_jump_of_the_servers_clock_deletes_nothing_for_a_week(embedded, monkey
     assert left == [1, 1, 0]
     with embedded.fleet.reading() as connection:
         assert [alert.kind for alert in alerts.listed(connection)].count("clock.jumped") == 1
+
+
+def test_a_log_from_before_a_handover_is_not_imported_under_the_new_owners_consent(embedded):
+    robot = embedded.add_robot(*Purpose)
+    embedded.clock.sleep(2 * 3600)
+    membership.move(embedded.fleet, robot.name, subjects=["buyer"])
+    subjects.grant(embedded.fleet, "buyer", list(Purpose))
+    embedded.next_day()
+    undated = [demonstration(0, started=datetime.fromtimestamp(0, UTC))]
+    with pytest.raises(InputError, match="subjects changed"):
+        store_demonstrations(robot.directory, undated, embedded.clock, period=hours(1, 3))
+    assert store_demonstrations(robot.directory, undated, embedded.clock, period=hours(3, 4)) == 1
