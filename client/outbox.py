@@ -3,6 +3,7 @@
 - A critical clip goes at once, on any network. The rest waits for night and an unmetered network.
 - An incident goes first and at once, and is too small to count against the limits.
 - Nothing else passes the daily cap or the rate limit. The cap is charged before the bytes leave.
+- A clip from a time under a legal hold or a restriction waits until that ends.
 - An item stays until the server has stored it, says that it never will, or consent ends.
 - Over the quota, the oldest routine items are dropped first.
 """
@@ -16,7 +17,7 @@ from datetime import date, datetime
 from pathlib import Path
 from typing import Literal
 
-from covey.client import cuts, door
+from covey.client import cuts, door, restraints
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
 from covey.core.clip import Clip
@@ -101,8 +102,11 @@ class Outbox:
         most_s: float = float("inf"),
     ) -> bool:
         """Send what may go. True if `most_s` ran out first."""
-        ends = time.monotonic() + most_s
+        ends, kept = time.monotonic() + most_s, restraints.read(self._directory)
         for path in self._items():
+            is_clip, name = Purpose.CLIPS in _PURPOSES[path.suffix], path.stem.rpartition("-")[2]
+            if kept.every and is_clip and kept.cover(cuts.taken(self._directory, name)):
+                continue
 
             def allowance(size: int, path: Path = path) -> int:
                 night = self._limits.is_night(self._clock.now().astimezone()) and unmetered()

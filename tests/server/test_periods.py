@@ -183,3 +183,17 @@ def test_a_log_from_before_a_handover_is_not_imported_under_the_new_owners_conse
     with pytest.raises(InputError, match="subjects changed"):
         store_demonstrations(robot.directory, undated, embedded.clock, period=hours(1, 3))
     assert store_demonstrations(robot.directory, undated, embedded.clock, period=hours(3, 4)) == 1
+
+
+def test_a_waiting_clip_of_a_held_time_is_sent_only_after_the_release(embedded):
+    robot = embedded.add_robot(*Purpose, a_day=2)
+    for _ in range(2):
+        embedded.clock.sleep(3600)
+        embedded.work(robot, 1, fall_at=30)
+        robot.review()
+    held = hold(embedded, robots=[robot.name], within=hours(0.5, 1.5))
+    embedded.sync()
+    assert (len(clips_of(embedded, robot)), robot.outbox.backlog().items) == (1, 1)
+    holds.release(embedded.fleet, held.id, "settled")
+    embedded.sync()
+    assert len(clips_of(embedded, robot)) == 2
