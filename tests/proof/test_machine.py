@@ -73,7 +73,7 @@ SABOTAGE = {
     ),
     "erased data is back": (
         *(Continuity, "owed", lambda _, orders: [new for new in orders.erasures if not new.ended]),
-        [("image_or_put_back", 0), ("ask_erasure", 0), ("sync", 0), ("image_or_put_back", 0)],
+        [("ask_erasure", 0), *[("image_or_put_back", 0), ("sync", 0)] * 2],
     ),
     "the robot has a marker": (
         *(episodes, "remove", lambda *paths: [path.rename(f"{path}.old") for path in paths]),
