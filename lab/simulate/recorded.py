@@ -33,6 +33,7 @@ from covey.strategies.first_policy import fit_first_policy
 
 _CENTRALISED_STEPS = 4000
 _FEW_EPISODES = 70
+_EASY = 0.25  # of the error of holding position
 
 
 class Recorded(Problem):
@@ -70,10 +71,19 @@ class Recorded(Problem):
         return with_steps_for(run, sum(map(len, self.shards)))
 
     def better_run(self, run: SimulatedRun) -> SimulatedRun | None:
-        """Without privacy, a whole network overfits a few demonstrations, and ridge does not."""
+        """Without privacy, a whole network overfits a few demonstrations, and ridge does not.
+
+        That is no risk where half of the episodes already predict the others well.
+        """
         path, count = run.simulation.dataset, len(self._train)
         few = 1 < count < _FEW_EPISODES and self._holds()
-        return guided(run, count // 2) if few and path and is_dataset(path) else None
+        if not (few and path and is_dataset(path) and (better := guided(run, count // 2))):
+            return None
+        states, actions = (_rows(self._train[1::2], name) for name in (OBSERVATION, ACTION))
+        policy = PolicyRuntime(to_onnx(fit_first_policy(self._contract, self._train[::2])))
+        held = states[:, : actions.shape[1]]
+        easy = np.square(policy(states) - actions).sum() < _EASY * np.square(held - actions).sum()
+        return None if easy else better
 
     def _holds(self) -> bool:
         """Whether the task's first inputs are the action that holds position."""

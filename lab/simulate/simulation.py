@@ -83,7 +83,7 @@ def simulate(
     result = Result(
         privacy=training.spend,
         seeded_noise=bool(run.privacy) and run.simulation.seed is not None,
-        episodes=Episodes(train=used, test=problem.test_episodes),
+        episodes=Episodes(train=used + run.simulation.public, test=problem.test_episodes),
         error=score if isinstance(score, Errors) else None,
         success=score if isinstance(score, Success) else None,
         steps=training.steps,

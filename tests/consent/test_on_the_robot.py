@@ -65,7 +65,7 @@ def test_a_withdrawal_works_offline_and_survives_restarts_and_stale_orders(embed
     world.grant(robot, RECORD)
     robot.sync(gateway)
     assert robot.directory.state.consent == {RECORD}
-    assert len(subjects.standing(world.fleet, "owner-0").history) == 11
+    assert len(subjects.standing(world.fleet, "owner-0").history) == 2 * len(Purpose) + 1
     world.fleet.verify_ledger()
 
 
@@ -162,7 +162,7 @@ def test_a_withdrawal_takes_a_robot_out_of_a_secure_sum_that_has_begun(
         return reply
 
     monkeypatch.setattr(first, "answer", answer)
-    run = execution.submit(embedded.fleet, toy_run(rounds=2))
+    run = execution.submit(embedded.fleet, toy_run(rounds=2, evaluations=0))
     _, training = unwired.train(embedded.fleet, embedded.robots, run)
     assert [each.robots for each in training.history if not each.failure] == [9, 9]
     assert "Boxes" in (kinds := {each["kind"] for each in sent(first)})

@@ -76,7 +76,7 @@ def test_commands_say_the_same_through_a_server_as_beside_it(
     datasets.build(fleet, "falls")
     dossiers.keep(fleet, toy_policy(5), verdict(toy_policy(5)))
     run.write_text("rounds = 2\nepisodes = 4\nprivacy = false")
-    (secure := tmp_path / "secure.toml").write_text("")
+    (secure := tmp_path / "secure.toml").write_text("rounds = 2")
     field.release()
     monkeypatch.setattr(call, "LARGEST_PAGE", 2)
     with reach(fleet, *scopes_of([Role.ENGINEER]), Scope.SUBJECTS_READ):

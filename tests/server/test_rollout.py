@@ -341,7 +341,7 @@ def test_a_release_goes_site_by_site_and_comes_back_so(field):
     with pytest.raises(RefusedError, match="neither on trial nor in production at those sites"):
         rollout.roll_back(field.fleet, 2, sites=["a"])
     with pytest.raises(InputError, match="its sites are: a, b"):
-        rollout.roll_back(field.fleet, 2, sites=["A"])
+        rollout.roll_back(field.fleet, 2, sites=["c"])
 
 
 def test_production_is_rolled_back_by_hand_with_the_trial_that_builds_on_it(field):

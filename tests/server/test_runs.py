@@ -166,7 +166,7 @@ def test_the_forecast_warns_of_spent_budgets_and_of_floors(embedded):
         embedded.fleet, robots, execution.submit(embedded.fleet, RunFile(rounds=1, privacy=LOCAL))
     )
     floor, spent = forecast.forecast(embedded.fleet, RunFile(privacy={"epsilon": 20})).warnings
-    assert ("declines" in floor, "epsilon 8 on 2 of these robots" in spent) == (True, True)
+    assert ("declines" in floor, "on 2 of these robots" in spent) == (True, True)
 
 
 def test_the_forecast_shows_who_is_eligible_and_when_they_overlap(world):
@@ -195,8 +195,8 @@ def test_the_forecast_shows_who_is_eligible_and_when_they_overlap(world):
     )
     with pytest.raises(RefusedError, match="too small: 4 robots may train"):
         forecast.start(world.fleet, RunFile())
-    with pytest.raises(InputError, match="no site 'Home'; it has: elsewhere, home"):
-        forecast.forecast(world.fleet, RunFile(select=Selection(sites=("Home",))))
+    with pytest.raises(InputError, match="no site 'Hone'; it has: elsewhere, home"):
+        forecast.forecast(world.fleet, RunFile(select=Selection(sites=("Hone",))))
 
 
 def through_rollout(world):

@@ -106,7 +106,7 @@ def test_a_file_is_released_only_if_that_very_file_passed(embedded, covey, tmp_p
         assert covey("create", policy, "--override", "drill")[1]["version"] == 2
     assert covey("revoke", 2, "--reason", "drill") == (0, {"revoked": [2], "signed": True})
     dossiers.keep(embedded.fleet, toy_policy(2), verdict(toy_policy(2)))
-    assert "it was revoked" in covey("create", policy)[1]
+    assert "was revoked for good" in covey("create", policy)[1]
     assert [each["state"] for each in covey("list")[1]["releases"]] == ["signed", "revoked"]
     assert embedded.fleet.verify_ledger().kinds["release.signed"] == 2
 

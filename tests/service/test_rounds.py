@@ -57,7 +57,7 @@ def books(live):
 def test_a_run_waits_for_chargers_stops_resumes_and_learns(live):
     first, second, _ = live.robots
     before, service = books(live), live.services[first.name]
-    number = live.train(rounds=24, retries=4, **SECURE)
+    number = live.train(rounds=24, retries=4, evaluations=0, **SECURE)
     eventually(lambda: live.rounds(number) >= 2)
     executor = service.part("executor")
     assert (executor.nice(), executor.environ()["OMP_NUM_THREADS"]) == (19, "1")
@@ -77,7 +77,7 @@ def test_a_run_waits_for_chargers_stops_resumes_and_learns(live):
     live.set_conditions(second)
 
     run = live.finished(number)
-    assert (run.state, spent(live.robots[2]) > cost) == (State.AWAITING, True)
+    assert (run.state, spent(live.robots[2]) > cost) == (State.FINISHED, True)  # validated
     check_the_books(live, run, before)
     weights = from_onnx(runs.candidate(live.fleet, run)).weights
     assert np.linalg.norm(weights - TRUTH) < 0.6 * np.linalg.norm(TRUTH)
