@@ -65,6 +65,7 @@ _REFUSING = re.compile(
 )
 _LIMITING = re.compile(
     r"expir|lapse|terminat|suspend|pending|eras(e|ure)|delet|remov|invalid|unsigned|n't|said no"
+    r"|disagree|oppos|inactive|\bpaus|on hold|chang(e|ed) (\w+ )?mind|\b(against|without|no [a-z])"
     r"|\b(not|never|no longer|no more|until|only|except|unless|void|stop(ped)?|end(s|ed))\b"
 )
 

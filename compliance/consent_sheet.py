@@ -35,8 +35,12 @@ _METHODS = spellings(
     spoken="verbal oral phone telephone",
 )
 _TICKS = frozenset("✓✔☑✅")
+_NOT_WITHDRAWN = frozenset(
+    ("no", "n", "false", "0", "0.0", "nein", "falsch", "non", "faux", "falso")
+)
 _TEXTS = "subject", "notice", "by", "method"
 _NO_END = re.compile(r"never$|9999-12-31|(31\D12|12\D31)\D9999")
+_DAY_S = 86_400
 _DASHES = frozenset(("", "-"))
 _BLANK = MISSING - {"#n/a", "?", "none"}  # #N/A is a formula that failed
 _NO_LIMIT = _DASHES | {"none", "never"}  # an end that is "not available" may well exist
@@ -138,7 +142,8 @@ class _Row:
             said = {purpose: self._said(purpose) for purpose in Purpose}
         if has_ended and not (is_long or any(said.values()) or self.faults):
             self.faults.append("it is withdrawn, and names no purpose; write no under each")
-        if layout.lists_grants and "withdrawn" in layout.columns and not (when or has_ended):
+        is_dated = layout.columns.keys() & {"date", "withdrawn"}
+        if layout.lists_grants and is_dated and not (self._filled("date") or has_ended):
             self.faults.append("it has neither a date nor a withdrawal; add a column 'consent'")
         for purpose, answer in said.items():
             found = [(answer[0], answer[1] or when)] if answer else []
@@ -198,7 +203,12 @@ class _Row:
         if folded(cell) == "x" and self.style.is_cross_unclear:
             self.faults.append(f"{role} is {cell!r}, which may mean no here; write yes or no")
             return None
-        if answer := _answer(cell):
+        answer = _answer(cell)
+        if role == "withdrawn" and answer == "no" and folded(cell) not in _NOT_WITHDRAWN:
+            if consent_layout.refuses(cell):  # "revoked" under "Revoked" is no double negative
+                return True, None
+            answer = None  # a cross may be what marks the withdrawal
+        if answer:
             return answer == "yes", None
         if len(re.findall(r"\d", cell)) < 3:
             self.faults.append(f"{role} is {cell[:60]!r}; write yes, no, or leave it empty")
@@ -214,10 +224,14 @@ class _Row:
             style.used_order = True
         try:
             remedy = "give --dates dmy or --dates mdy"
-            return dates.read(cell, order, column.zone or style.local, remedy)
+            moment = dates.read(cell, order, column.zone or style.local, remedy)
         except InputError as error:
             self.faults.append(f"{role}: {error}")
             return None
+        if moment.start.timestamp() < _DAY_S:
+            self.faults.append(f"{role} is {cell!r}, which programs write for no date; correct it")
+            return None
+        return moment
 
     def _terms(self, notice: str | None) -> Terms:
         how, until = self.cells.get("method", ""), self._moment("until")

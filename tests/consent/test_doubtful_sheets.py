@@ -58,6 +58,12 @@ def edited(edit):
         (f"{GRANTS}Abgemeldet\nowner-0,clips,2029-01-25", "line 3: 'Abgemeldet'", "line 3"),
         (f"{GRANTS},,all of these have left", "line 3", "line 3"),
         (f"{HEADER[:-1]},note\n{YES},withdrew by phone", "may take back", "column E"),
+        (f"{HEADER[:-1]},note\n{YES},no training please", "may take back", "column E"),
+        (f"{HEADER[:-1]},note\n{YES},changed her mind", "may take back", "column E"),
+        (f"{HEADER[:-1]},revoked\n{YES},❌", "withdrawn is '❌'", "revoked"),
+        ("subject,purpose,signed\nowner-0,train,", "neither a date nor", "signed"),
+        ("subject,purpose,consented at\nowner-0,train,n/a", "neither a date nor", "column C"),
+        ("subject,record,train\nowner-0,yes,1970-01-01", "for no date", "train"),
         (f"{HEADER[:-1]},until\n{YES},?", r"until: '\?'", "until"),
         (f"{HEADER[:-1]},until\n{YES},n/a", "until: 'n/a'", "until"),
         (f"{HEADER[:-1]},withdrawn\n{YES},?", r"withdrawn is '\?'", "withdrawn"),
@@ -87,6 +93,12 @@ def test_a_doubt_stops_the_import_until_it_is_named(fleet_world, content, doubt,
     with pytest.raises(InputError, match=doubt):
         changes(fleet_world, content)
     assert {change.act for change in changes(fleet_world, content, ignore=[ignore])} == {"granted"}
+
+
+@pytest.mark.parametrize("word", ["Withdrawn", "revoked", "opt-out", "TRUE"])
+def test_a_word_of_refusal_in_the_column_of_withdrawals_is_a_withdrawal(fleet_world, word):
+    found = changes(fleet_world, f"{HEADER[:-1]},withdrawn\n{YES},{word}")
+    assert [change.act for change in found if change.effect == "in force"] == ["withdrawn"]
 
 
 def test_the_column_of_answers_cannot_be_ignored(fleet_world):
