@@ -188,10 +188,11 @@ class EpisodeStore:
     def discard(self, logs: Collection[Log]) -> None:
         """Remove logs, and remember which seconds have been charged. Call it under the lock."""
         if logs:
-            charged = self._charged()
-            paid = (log.origin() for log in logs if charged is None or log.id in charged)
-            origins.remember(self._directory, filter(None, paid))
+            charged, step_s = self._charged(), self._directory.state.step_s
+            found = (log.origin(step_s) for log in logs if charged is None or log.id in charged)
+            origins.remember(self._directory, paid := list(filter(None, found)))
             remove(*(log.path for log in logs))
+            origins.remember(self._directory, paid)  # a full disk may have had no room before
 
     def _charged(self) -> Collection[str] | None:
         """None if the budget is lost."""

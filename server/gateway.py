@@ -63,7 +63,8 @@ class FleetGateway:
             granted = told.allowed
             may_train = bool(JOB_PURPOSES & granted) and not robot.isolated
             may_train = may_train and not versions.is_outdated(robot) and not folder.copied
-            erasures = erasure_orders.awaited(connection, self._robot)
+            done = state.folder.erasures if state.folder else ()
+            erasures = erasure_orders.awaited(connection, self._robot, done)
             erasures += self._repeated(connection, state)
             orders = Orders(
                 time=self._fleet.clock.now(),

@@ -1,5 +1,7 @@
 """The robots' part in an erasure: their orders, and their signed answers."""
 
+from collections.abc import Collection
+
 from sqlalchemy import Connection, select
 
 from covey.compliance import requests
@@ -16,9 +18,11 @@ from covey.server.tables.clips import clips
 from covey.server.tables.robots import robots
 
 
-def awaited(connection: Connection, robot: str) -> tuple[ErasureOrder, ...]:
+def awaited(
+    connection: Connection, robot: str, done: Collection[str] = ()
+) -> tuple[ErasureOrder, ...]:
     """A robot that was closed as lost still gets its order, if it comes back."""
-    return wipes.awaited(connection, robot) + tuple(
+    return wipes.awaited(connection, robot, done) + tuple(
         order_for(connection, each, robot)
         for each in requests.listed(connection, robot=robot)
         if _waits_for(each, robot)

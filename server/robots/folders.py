@@ -145,7 +145,10 @@ def lacking(
         answer = request.robots.get(robot)
         if answer is None or answer.state not in ("erased", "held"):
             continue
-        if _lacks(done, request.id, held=answer.state == "held"):
+        signed_for = (answer.statement or request.id).split()[0]  # a dismissed robot's is its wipe
+        if all(
+            _lacks(done, name, held=answer.state == "held") for name in (request.id, signed_for)
+        ):
             order = orders.order_for(connection, request, robot)
             found.append(order.model_copy(update={"clips": (), "ended": request.completed or now}))
     return (*lacking_wipe(connection, robot, done), *found)

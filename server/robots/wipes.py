@@ -5,6 +5,7 @@ A robot has at most one wipe, because a newer one covers all that an older one d
 """
 
 import secrets
+from collections.abc import Collection
 from datetime import datetime
 from typing import Literal, TypeAlias
 
@@ -53,17 +54,23 @@ def order(connection: Connection, robot: str, cause: Cause, time: datetime) -> W
     return wipe
 
 
-def awaited(connection: Connection, robot: str) -> tuple[ErasureOrder, ...]:
+def awaited(
+    connection: Connection, robot: str, done: Collection[str] = ()
+) -> tuple[ErasureOrder, ...]:
     """Give the order that the robot has yet to carry out, if there is one.
 
     The first order has no end, so it depends on no clock, and takes what the robot recorded before
     it heard. When a hold ends the order is repeated, and then spares what the new subjects own.
+    So does one whose receipt was lost, which `done`, the marks in the robot's directory, shows.
     """
     if (wipe := latest(connection, robot)) is None:
         return ()
     if wipe.confirmed and not (wipe.holds and {*wipe.holds} - {*_holds_on(connection, robot)}):
         return ()
-    if wipe.confirmed and wipe.cause == "handover":
+    if ErasureOrder.mark(wipe.id, held=False) in done:
+        return (ErasureOrder(id=wipe.id, periods=()),)  # it only has to sign again
+    was_carried_out = wipe.confirmed or ErasureOrder.mark(wipe.id, held=True) in done
+    if was_carried_out and wipe.cause == "handover":
         return (ErasureOrder(id=wipe.id, periods=(Period(until=wipe.ordered),)),)
     if ended := wipe.confirmed and end_of(connection, robot, wipe):
         return (ErasureOrder(id=wipe.id, periods=(), visits=(Period(until=ended),)),)

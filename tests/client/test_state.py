@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +22,7 @@ from covey.core.checkup import Caution
 from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.files import scratch_writes
-from covey.core.gateway import CheckIn, Restraint
+from covey.core.gateway import CheckIn, Period, Restraint
 from covey.core.health import Incident
 from covey.core.rpc import gateway_pb2
 from covey.lab import unwired
@@ -299,6 +300,24 @@ def test_an_erasure_is_acknowledged_when_there_is_no_room_to_list_it(embedded, r
     robot.directory.change_state = lambda changes: None  # a visit changes no consent
     assert carried_out(embedded, request).completed
     assert robot.episodes.logs() == []
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_all_the_seconds_of_an_erased_episode_stay_spent(embedded, robot, monkeypatch, is_full):
+    def write_once_there_is_room(path, data, **options):
+        if is_full and robot.episodes.logs():
+            raise OSError(28, "No space left on device")
+        write(path, data, **options)
+
+    embedded.sync()
+    assert trains(robot)
+    began, write = robot.episodes.logs()[0].header.started, robot.directory.spares.write
+    monkeypatch.setattr(robot.directory.spares, "write", write_once_there_is_room)
+    robot.episodes.erase(Period(), "erasure")
+    cut_anew, later = (  # 50 steps take 5 s
+        episode(seconds, started=began + timedelta(seconds=seconds)) for seconds in (2, 5)
+    )
+    assert [robot.episodes.take_in([made], 0.1) for made in (cut_anew, later)] == [0, 1]
 
 
 def test_other_programs_see_a_withdrawal_that_found_no_room(embedded, robot, monkeypatch):

@@ -170,6 +170,36 @@ def test_a_hold_delays_a_wipe_which_then_spares_the_buyers_logs(embedded, robot)
     assert (len(robot.episodes.logs()), wipe_of(embedded, robot).holds) == (2, ())
 
 
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_wipe_whose_receipt_was_lost_spares_the_buyers_logs(embedded, robot, is_held):
+    class CutOff(FleetGateway):
+        def acknowledge_erasure(self, receipt):
+            raise ConnectionError
+
+    if is_held:
+        hold(embedded, subject=owner(robot))
+    membership.move(embedded.fleet, robot.name, subjects=["buyer"])
+    subjects.grant(embedded.fleet, "buyer", list(Purpose))
+    with pytest.raises(ConnectionError):
+        robot.sync(CutOff(embedded.fleet, robot.name))
+    embedded.clock.sleep(86_400)
+    embedded.work(robot, 2)
+    embedded.sync()
+    wipe = wipe_of(embedded, robot)
+    assert wipe.confirmed and bool(wipe.holds) == is_held
+    assert (len(robot.episodes.logs()), wipe.episodes) == ((5, 0) if is_held else (2, 3))
+
+
+def test_a_robot_that_returns_does_not_lack_the_erasures_that_its_wipe_answered(embedded, robot):
+    membership.retire(embedded.fleet, robot.name)
+    embedded.sync()
+    request = erasures.request(embedded.fleet, "visitor", site="home", visit=hours(0.5, 0.9))
+    assert swept(embedded, request).robots[robot.name].state == "erased"
+    redeem(embedded, membership.invite(embedded.fleet, robot.name, again=True), robot)
+    assert robot.check_in(embedded.gateway(robot), CheckIn()).erasures == ()
+    assert list(robot.mender.notices()) == []
+
+
 def test_a_restore_undoes_no_step(embedded, robot, tmp_path):
     fleet, (retired, sold) = embedded.fleet, embedded.add_robots(2)
     token = membership.invite(fleet, "new", subjects=["someone"], hardware="toy")
