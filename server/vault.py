@@ -98,6 +98,7 @@ class Vault:
             )
         if leaves.count(mirror) > leaves.count(self.path):
             raise StorageError(f"{self.path}: older than its mirror; copy {mirror} over it")
+        self._require_whole()
         leaves.catch_up(mirror, lambda start: leaves.read(self.path, start))
         ownership.keep(self.path.parent, mirror)
         if not self._has_mirrored():
@@ -133,6 +134,7 @@ class Vault:
         try:
             return self.key(name)
         except ErasedError:
+            self._require_whole()  # or the new key might replace the only copy of a lost one
             self._write(_key_file(name), key := os.urandom(_KEY_BYTES))
             return key
 
@@ -236,6 +238,21 @@ class Vault:
             raise StorageError(
                 f"{self.mirror}: the vault's mirror is missing; mount it, or change vault_mirror"
             )
+
+    def _require_whole(self) -> None:
+        """Erasure takes no folder and no key of the fleet's, so a vault that lacks one is damaged.
+
+        The mirror then has the only copy, and must not be made to match.
+        """
+        if (mirror := self.mirror) is None:
+            return
+        for pattern in "keys/*", "notes/*", "keys/fleet/[!.]*":
+            for theirs in mirror.glob(pattern):
+                if (own := self.path / theirs.relative_to(mirror)).exists():
+                    continue
+                has_data = any(theirs.glob("[!.]*")) if theirs.is_dir() else "fleet" in pattern
+                if has_data and self._is_usable(mirror):
+                    raise StorageError(f"{own}: lost; copy {mirror} over {self.path}")
 
     def _key(self, file: str, name: str) -> bytes:
         try:

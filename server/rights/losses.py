@@ -39,6 +39,11 @@ def after_restore(fleet: Fleet, ledger: Ledger, later: range) -> list[str]:
     if any(lost.values()):
         ledger.append(_LOST, **lost)
     gaps = _restore_notices(fleet, ledger, positions[NOTICE])
+    if positions["subject.merged"] or positions["subject.separated"]:
+        gaps.append(
+            "names: subjects were merged or told apart later; `covey doctor` lists them to decide "
+            "again. Merging again ends the consent that the dropped spelling had, so enter it anew"
+        )
     if lost["exports"]:
         gaps.append(
             "recipients: clips were exported later, and certificates say that to whom is unknown"

@@ -88,6 +88,22 @@ def test_robots_accept_a_ledger_that_was_restored_from_before_their_checkpoint(e
     assert holdings.read(world.fleet, early) and not world.fleet.vault.has_key(late)
 
 
+@pytest.mark.parametrize("lost", ["keys", "keys/clips", "notes"])
+def test_a_vault_that_lost_files_leaves_them_in_its_mirror(embedded, tmp_path, lost):
+    clip = send_clip(embedded, embedded.add_robot(*Purpose), 0)
+    back_up(embedded.fleet, tmp_path / "first")
+    vault = embedded.fleet.vault
+    before = {path: path.read_bytes() for path in vault.mirror.glob("*/*/*")}
+    shutil.rmtree(vault.path / lost)
+    for use in vault.mend, lambda: vault.make_key("fleet/new"):
+        with pytest.raises(StorageError, match="lost; copy"):
+            use()
+    assert {path: path.read_bytes() for path in vault.mirror.glob("*/*/*")} == before
+    shutil.copytree(vault.mirror, vault.path, dirs_exist_ok=True)
+    backup(embedded.fleet, tmp_path / "second")
+    assert holdings.read(embedded.fleet, clip)
+
+
 def test_a_database_that_was_put_back_by_hand_is_refused_until_it_is_mended(embedded):
     world, (robot,) = embedded, embedded.add_robots(1)
     old = (world.fleet.path / "fleet.db").read_bytes()

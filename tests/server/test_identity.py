@@ -8,6 +8,7 @@ from covey.core.checkup import Caution
 from covey.core.consent import Purpose
 from covey.core.errors import InputError
 from covey.server import alerts, erasures, membership, overview, subjects
+from covey.server.backup import restore
 from covey.server.consent_import import import_sheet
 from covey.server.rights import desk, duplicates, profile, spellings
 from covey.server.selection import Selection
@@ -16,6 +17,7 @@ from covey.server.staging.picking import Candidate, pick
 from covey.server.staging.rules import Rules, Stage
 from covey.server.tables.robots import ties
 from tests.server.erasure_support import carried_out, hold, hours, rows, send_spoken
+from tests.support import back_up
 
 TRAIN = [Purpose.TRAIN]
 
@@ -117,6 +119,13 @@ def test_a_merge_makes_one_history_in_which_the_latest_decision_counts(twice):
     assert overview.find(fleet, "robot-1").subjects == ("owner-0",)
     assert "no subject" in duplicates.examine(fleet)
     fleet.verify_ledger()
+
+
+def test_a_restore_says_that_it_lost_a_merge(twice, tmp_path):
+    back_up(twice.fleet, file := tmp_path / "backup")
+    duplicates.merge(twice.fleet, "Owner-0", "owner-0")
+    gaps = restore(file, tmp_path / "unused", twice.fleet.vault.mirror, clock=twice.clock).gaps
+    assert any(gap.startswith("names: subjects were merged") for gap in gaps)
 
 
 def test_an_erasure_that_was_under_way_waits_and_then_takes_both_spellings(embedded):
