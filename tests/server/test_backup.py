@@ -27,6 +27,7 @@ from covey.server.backup import backup, restore
 from covey.server.fleet import LOCK, Fleet
 from covey.server.holdings import ClipId
 from covey.server.rights import certificates, profile, recipients, scanning, signed
+from covey.server.robots import folders
 from covey.server.schema import schema
 from covey.server.storage import turns
 from covey.server.tables.clips import clips
@@ -64,6 +65,8 @@ def test_a_restore_brings_back_every_row_and_clip(world, stores, tmp_path):
     hot, cold = (send_clip(world, robot, 0) for robot in robots)
     holdings.chill(world.fleet, cold)
     back_up(world.fleet, file := tmp_path / "backup")
+    with world.fleet.transaction() as ledger:
+        folders.after_restore(world.fleet, ledger)  # a restore forgets when robots started
     names = sorted(set(schema().tables) - {"ledger_entries", "robots", "alerts"})
     before, data = rows(world.fleet, names), holdings.read(world.fleet, hot)
     assert restored(world, file, **stores()) == ()
