@@ -54,7 +54,7 @@ class State(Value):
     granted: dict[Purpose, AwareDatetime] = Field(default_factory=dict)  # without a break since
     ends: dict[Purpose, AwareDatetime] = Field(default_factory=dict)
     gaps: tuple[Gap, ...] = ()
-    step_s: float = 1.0  # of the control loop, which says whether an episode ran into a gap
+    step_s: float = 1.0  # of the control loop, which says how long an episode lasted
     restricted: bool = False
     withdrawals: tuple[Withdrawal, ...] = ()  # made on this robot
     heard: int = 0  # how many of them the server has confirmed

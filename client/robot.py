@@ -98,7 +98,7 @@ class Robot:
         changed_hands = since is not None and since != state.consent_since
         step_s = 1.0  # errs on the long side; a damaged policy must not stop an erasure
         with suppress(InputError, RefusedError, OSError):
-            if (orders.restraints or orders.erasures or orders.gaps) and self.contract:
+            if self.contract:
                 step_s = 1 / self.contract.control_hz
         restrained = restraints.keep(self.directory, orders.restraints, step_s)
         missed = consent.missed(state, orders)

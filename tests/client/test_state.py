@@ -320,6 +320,12 @@ def test_all_the_seconds_of_an_erased_episode_stay_spent(embedded, robot, monkey
     assert [robot.episodes.take_in([made], 0.1) for made in (cut_anew, later)] == [0, 1]
 
 
+def test_a_robot_knows_its_control_step_before_any_erasure_or_gap(embedded):
+    robot = embedded.add_robot(Purpose.RECORD, Purpose.TRAIN)
+    embedded.sync()
+    assert (robot.directory.state.gaps, robot.directory.state.step_s) == ((), 0.1)
+
+
 def test_other_programs_see_a_withdrawal_that_found_no_room(embedded, robot, monkeypatch):
     def no_room(**place):
         raise OSError(28, "No space left on device")
