@@ -53,7 +53,7 @@ def test_simulate_prints_one_object_and_writes_the_policy_that_it_scored(tmp_pat
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     out = tmp_path_factory.mktemp("demo") / "a fleet"
-    done = covey("demo", "--quick", "--seed", 3, "--out", out, "--json")
+    done = covey("demo", "--quick", "--seed", 4, "--out", out, "--json")
     assert done.returncode == 0, done.stderr
     return out, json.loads(done.stdout)
 
