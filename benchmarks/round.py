@@ -39,6 +39,7 @@ def covey(robots: int, rounds: int) -> float:
     fields = {
         "rounds": rounds,
         "episodes": 1,
+        "evaluations": 0,
         "privacy": {"epsilon": 8, "colluders": 0},
         "cohorts": {"size": robots},
     }

@@ -16,6 +16,7 @@ from tests.support import TRUTH, covey, sent
 
 FLOOR = {"smallest_cohort": 3, "colluders": 0, "epsilon": 1000}
 SECURE = {
+    "evaluations": 0,
     "privacy": {"epsilon": 100, "colluders": 0},
     "cohorts": {"size": 3, "patience_s": 10},
     "strategy": {"name": "fedsgd", "learning_rate": 0.5},
@@ -57,7 +58,7 @@ def books(live):
 def test_a_run_waits_for_chargers_stops_resumes_and_learns(live):
     first, second, _ = live.robots
     before, service = books(live), live.services[first.name]
-    number = live.train(rounds=24, retries=4, evaluations=0, **SECURE)
+    number = live.train(rounds=24, retries=4, **SECURE)
     eventually(lambda: live.rounds(number) >= 2)
     executor = service.part("executor")
     assert (executor.nice(), executor.environ()["OMP_NUM_THREADS"]) == (19, "1")
