@@ -17,7 +17,7 @@ from covey.client.logs.timekeeping import CLOCK_TOLERANCE, Timekeeper
 from covey.client.remote import Remote, follow_authority
 from covey.client.robot import Robot
 from covey.core import tls
-from covey.core.consent import JOB_PURPOSES
+from covey.core.consent import JOB_PURPOSES, Purpose
 from covey.core.errors import InputError, RefusedError
 from covey.core.gateway import COPIED_ADVICE, CheckIn, Orders
 
@@ -72,7 +72,7 @@ class Contact:
         found = [Reason("budget lost", self._budget_lost)] if self._budget_lost else []
         if witness.has_conflict(self._robot.directory):
             found.append(Reason("ledger conflict", witness.PAUSED))
-        if self._consent.unheard and not JOB_PURPOSES & self._consent.consent:
+        if self._consent.unheard and Purpose.TRAIN not in self._consent.consent:
             return [*found, Reason("no consent", "consent was withdrawn on this robot")]
         if orders := self.orders:
             if orders.copied:
@@ -94,6 +94,8 @@ class Contact:
             return [fault or "it has not reached its server yet"]
         if not self._obeyed:
             return [self.problems.get("orders", "it is carrying out its orders")]
+        if not (orders.train or Purpose.TRAIN in self._consent.consent):
+            return ["it has no consent to train, and no question wants it now"]
         return [] if orders.train else [fault or "no run wants it now"]
 
     def report(self, reasons: Sequence[Reason]) -> None:

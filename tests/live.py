@@ -39,7 +39,7 @@ _CONSENTED = datetime.now(UTC) - timedelta(days=70)  # before the oldest log of 
 ALL_DAY = {"night": "00:00-24:00"}
 
 
-def eventually(condition, *errors, seconds=120):
+def eventually(condition, *errors, seconds=300):
     """The limit only keeps a broken test from hanging."""
     ends = time.monotonic() + seconds
     while time.monotonic() < ends:

@@ -10,6 +10,7 @@ from covey.cli.main import app
 from docs.generate import pages
 
 ROOT = Path(__file__).parents[1]
+COMMANDS = typer.main.get_command(app)
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[de][ex]*/**/README.md")])
 
 
@@ -31,7 +32,7 @@ def test_links_lead_somewhere_and_commands_and_their_options_exist(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             faults.append(f"{path}#{anchor}")
     for line in re.findall(r"(?:^|`|\$\()covey ([^`\n#|)]*)", text, re.MULTILINE):
-        command, words = typer.main.get_command(app), line.split()
+        command, words = COMMANDS, line.split()
         while words and words[0] in getattr(command, "commands", ()):
             command = command.commands[words.pop(0)]
         known = {

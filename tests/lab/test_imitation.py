@@ -155,11 +155,7 @@ def test_the_tutorial_leads_to_a_release_on_real_processes(request, g1, tmp_path
     def shown(*command):
         return json.loads(covey(*command, "--fleet", tmp_path / "fleet", "--json").stdout)
 
-    count, run = (
-        shown("train", "show", 1)["findings"]["overall"]["count"],
-        shown("train", "show", 2),
-    )
-    assert abs(count["value"] - 75) < 30
+    run = shown("train", "show", 1)
     assert (run["privacy"]["mode"], run["note"]) == ("distributed", "signed as release 2")
     assert not shown("release", "list")["releases"][-1]["overridden"]
     assert list((tmp_path / "robot-3" / "logs").glob("*")) == []

@@ -25,7 +25,7 @@ from tests.services import program
 from tests.support import covey, episode, owner, sent, toy_policy
 
 NOW = datetime.now(UTC)
-LOCAL = {"rounds": 2, "privacy": {"epsilon": 2, "mode": "local"}}
+LOCAL = {"rounds": 2, "evaluations": 0, "privacy": {"epsilon": 2, "mode": "local"}}
 
 
 @pytest.fixture
@@ -196,7 +196,7 @@ def test_full_disks_lose_nothing(request, tmp_path):
             live.says(robot, "its disk is full")
             assert not status(robot.directory.path).training
         run = live.finished(number)
-        assert (run.state, run.checkpoint.rounds) == ("awaiting a signature", 60), run.note
+        assert (run.state, run.checkpoint.rounds) == ("finished", 60), run.note
         vectors = sum(each["kind"] == "Contribution" for each in sent(robot))
         cost = run.checkpoint.cohorts[0].plan.release_cost("episode")
         assert max(robot.trainer.budget.account().episodes.values()) >= vectors * cost * (1 - 1e-9)

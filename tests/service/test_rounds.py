@@ -1,5 +1,6 @@
 """Real rounds between real processes, and what they survive."""
 
+import json
 import random
 import signal
 import time
@@ -24,8 +25,8 @@ SECURE = {
 
 
 @pytest.fixture(scope="module")
-def live(tmp_path_factory, stores):
-    with Live(tmp_path_factory.mktemp("live"), **stores()) as made:
+def live(tmp_path_factory):
+    with Live(tmp_path_factory.mktemp("live")) as made:
         made.serve()
         made.cables = [made.cable() for _ in range(3)]
         for cable in made.cables:
@@ -103,9 +104,8 @@ FAULTS = {
 
 
 @pytest.mark.full_size
-def test_a_run_survives_kills_and_cuts_at_any_point(live, stores):
-    times = 2 if stores is dict else 1
-    rng, before, faults = random.Random(times), books(live), list(FAULTS.values()) * times
+def test_a_run_survives_kills_and_cuts_at_any_point(live):
+    rng, before, faults = random.Random(1), books(live), list(FAULTS.values())
     number = live.train(rounds=4 * len(faults) + 2, retries=len(faults) + 2, **SECURE)
     for fault in rng.sample(faults, len(faults)):
         done = live.rounds(number)
@@ -139,3 +139,18 @@ def test_isolation_takes_a_robot_out_of_a_running_run_and_a_second_run_queues(li
     live.says(live.robots[0], "isolated")
     assert live.finished(number).checkpoint.history[-1].robots == 2
     membership.isolate(live.fleet, live.robots[0].name, lift=True)
+
+
+@pytest.mark.services
+def test_a_run_and_a_question_outlive_a_kill_on_postgresql_and_s3(tmp_path, real_services):
+    with Live(tmp_path, **real_services()) as live:
+        live.serve().run_robot(live.add_robot(episodes=4, floor=FLOOR))
+        local = {"epsilon": 100, "mode": "local"}
+        number = live.train(rounds=12, retries=2, evaluations=2, privacy=local)
+        eventually(lambda: live.rounds(number) >= 1)
+        live.server.part("coordinator").kill()
+        run = live.finished(number)
+        assert (run.checkpoint.rounds, run.findings is not None) == (12, True), run.note
+        options = "--mode", "local", "--epsilon", 100, "--fleet", live.fleet.path, "--json"
+        count = json.loads(covey("ask", "count", *options).stdout)["count"]
+        assert count["value"] == pytest.approx(4, abs=0.6)
