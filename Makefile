@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
 SERVICES := .services/.installed
+# The tests start a thousand processes, and each would compile Covey again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-more test-all lint format proto docs browser smoke
 

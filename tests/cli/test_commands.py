@@ -37,6 +37,7 @@ def test_bad_input_gets_one_message_and_status_2(tmp_path, arguments, message):
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.full_size
 def test_simulate_prints_one_object_and_writes_the_policy_that_it_scored(tmp_path):
     write_dataset(tmp_path / "data", total_frames=1)
     done = covey(

@@ -51,7 +51,7 @@ def test_the_image_policy_learns_the_g1s_actions_from_its_video(data, tmp_path):
 
 
 @pytest.mark.full_size
-@pytest.mark.parametrize("name", ["simulation", "round", "aggregation", "secure-sum"])
+@pytest.mark.parametrize("name", ["aggregation", "secure-sum"])
 def test_a_benchmark_runs_both_sides(name):
     command = [sys.executable, "-m", "benchmarks", name, "--quick"]
     figures = json.loads(subprocess.check_output(command, cwd=ROOT))

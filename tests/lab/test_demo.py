@@ -18,6 +18,7 @@ from covey.server.training.run_file import RunFile
 from tests.live import eventually
 
 
+@pytest.mark.full_size
 def test_a_candidate_that_fails_its_gates_ships_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(story, "QUICK", story.Size(robots=11, episodes=1, validation=1, daily=1))
     outcome = story.demo(tmp_path, 0, quick=True)

@@ -139,6 +139,7 @@ def walkers(quadruped, tmp_path, stores, monkeypatch):
     world.fleet.database.close()
 
 
+@pytest.mark.full_size
 def test_after_an_erasure_no_key_that_remains_finds_a_marker_anywhere(
     walkers, quadruped, stores, tmp_path, caplog
 ):

@@ -240,7 +240,7 @@ def test_upgraded_robots_train_in_a_new_run_but_not_on_spent_episodes(stored):
     asked = RunFile.model_validate({"rounds": 2, "episodes": 20, "privacy": {"epsilon": 8}})
     assert forecast.forecast(stored.fleet, asked).left_out[versions.LEFT_OUT] == 10
     stored.sync()
-    work(stored, 2)
+    work(stored, 10)  # enough for their count to show through the noise
     run = forecast.start(stored.fleet, asked)
     unwired.train(stored.fleet, stored.robots, run)
 

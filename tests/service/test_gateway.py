@@ -306,6 +306,7 @@ def test_metrics_count_and_neither_they_nor_the_log_name_anyone(live):
         assert word not in metrics + live.server.log.read_text()
 
 
+@pytest.mark.full_size
 def test_a_second_server_is_refused_and_ctrl_c_or_a_kill_leaves_nothing_running(live):
     second = covey("serve", "--fleet", live.fleet.path)
     assert (second.returncode, "already running" in second.stderr) == (2, True)

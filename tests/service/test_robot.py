@@ -45,6 +45,7 @@ def clips(live):
     return len(data_engine.usable_clips(live.fleet))
 
 
+@pytest.mark.full_size
 def test_no_clip_is_lost_or_doubled_when_either_side_is_killed_in_an_upload(live):
     robot = live.add_robot(outbox=ALL_DAY | {"rate_kb_s": 1})
     fall(robot, *range(5))
@@ -59,6 +60,7 @@ def test_no_clip_is_lost_or_doubled_when_either_side_is_killed_in_an_upload(live
     assert service.end(signal.SIGINT) == 0
 
 
+@pytest.mark.full_size
 def test_a_robot_catches_up_after_weeks_offline(live):
     cable = live.cable()
     robot = live.add_robot(server=cable.address)

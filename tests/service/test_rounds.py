@@ -56,6 +56,7 @@ def books(live):
     return [(spent(robot), len(sent(robot))) for robot in live.robots]
 
 
+@pytest.mark.full_size
 def test_a_run_waits_for_chargers_stops_resumes_and_learns(live):
     first, second, _ = live.robots
     before, service = books(live), live.services[first.name]
