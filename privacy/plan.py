@@ -211,6 +211,10 @@ class Plan(Value):
             return 1.0
         return self.row_length / (self.held_out if held_out else self.episodes)
 
+    def job_noise(self, robots: int, held_out: bool = False) -> float:
+        """The deviation of the noise in a job's sum, in units of one episode's contribution."""
+        return self.sum_noise(robots) / self.episode_weight(held_out)
+
     def training_share(self, episodes: int) -> int:
         """How many of a robot's episodes train. One that has too few keeps the proportions."""
         selected = min(episodes, self.episodes + self.held_out)

@@ -22,7 +22,6 @@ from covey.privacy.jobs.estimates import COUNT_SIGNIFICANCE, Estimate, Z
 class Quantity:
     """A number that each episode has. None leaves the episode out."""
 
-    meaning: str
     measure: Callable[[Episode, float], float | None]  # given the control rate
     natural_range: tuple[float, float] | None = None
     whole: bool = False  # it is 0 or 1
@@ -35,28 +34,17 @@ def _helped(episode: Episode) -> Array:
     return np.asarray(episode.channels[OPERATOR][:, 0] > 0)
 
 
+def _takeovers(episode: Episode) -> float:
+    helped = _helped(episode)
+    return float((np.diff(helped, prepend=False) & helped).sum())
+
+
 QUANTITIES = {
-    "duration_s": Quantity(
-        "Its length in seconds", lambda episode, rate: len(episode.channels[ACTION]) / rate
-    ),
-    "energy_j": Quantity("The energy that it took", lambda episode, _: episode.header.energy_j),
-    "success": Quantity(
-        "1 if it succeeded, and 0 if it failed",
-        lambda episode, _: episode.header.succeeded,
-        (0, 1),
-        whole=True,
-    ),
-    "takeovers": Quantity(
-        "How often an operator took over",
-        lambda episode, _: float(
-            (np.diff(_helped(episode), prepend=False) & _helped(episode)).sum()
-        ),
-    ),
-    "operator_share": Quantity(
-        "The share of its steps in which an operator had taken over",
-        lambda episode, _: float(_helped(episode).mean()),
-        (0, 1),
-    ),
+    "duration_s": Quantity(lambda episode, rate: len(episode.channels[ACTION]) / rate),
+    "energy_j": Quantity(lambda episode, _: episode.header.energy_j),
+    "success": Quantity(lambda episode, _: episode.header.succeeded, (0, 1), whole=True),
+    "takeovers": Quantity(lambda episode, _: _takeovers(episode)),
+    "operator_share": Quantity(lambda episode, _: float(_helped(episode).mean()), (0, 1)),
 }
 _VALUE, _COUNT = math.sqrt(0.6), math.sqrt(0.4)  # the weights within a mean's vector
 

@@ -64,9 +64,13 @@ def forecast_evaluation(
     fleet: Fleet, policies: Sequence[PolicySource], run: EvaluationRun
 ) -> JobForecast:
     """Say what an evaluation would spend, and how precise it would be. It asks no robot."""
-    prepared = _prepare(fleet, policies, run)
-    job, (found, plan) = prepared.job, _foresee(fleet, prepared.settings, prepared.job)
-    noise = plan.sum_noise(plan.cohort) / plan.episode_weight(held_out=False)
+    return _with_precision(fleet, _prepare(fleet, policies, run))
+
+
+def _with_precision(fleet: Fleet, prepared: _Prepared) -> JobForecast:
+    run, job = prepared.settings, prepared.job
+    found, plan = _foresee(fleet, run, job)
+    noise = plan.job_noise(plan.cohort)
     fewest, most = fewest_episodes(noise, job.measurements), len(found.eligible) * run.episodes
     scales = job.scales or Scales(
         centres=(1.0,) * len(job.names), sizes=(1.0,) * len(job.encoding.design)
@@ -93,8 +97,8 @@ def forecast_evaluation(
 
 def start_evaluation(fleet: Fleet, policies: Sequence[PolicySource], run: EvaluationRun) -> Run:
     """Queue an evaluation. A lone policy is compared with the one in production."""
-    forecast_evaluation(fleet, policies, run).require_enough()
     prepared = _prepare(fleet, policies, run)
+    _with_precision(fleet, prepared).require_enough()
     for _, onnx in prepared.policies:
         policy_store.keep(fleet, onnx)
     return _queue(fleet, prepared.settings, "evaluation", prepared.job)
@@ -107,8 +111,8 @@ def forecast_job(fleet: Fleet, run: JobRun) -> JobForecast:
 
 def start_job(fleet: Fleet, run: JobRun) -> Run:
     """Queue an installed job."""
-    forecast_job(fleet, run).require_enough()
     run, job = _configured(fleet, run)
+    _foresee(fleet, run, job)[0].require_enough()
     return _queue(fleet, run, "job", job)
 
 
@@ -165,8 +169,7 @@ def _read(fleet: Fleet, source: PolicySource, run: EvaluationRun) -> tuple[str, 
 
 def _foresee(fleet: Fleet, run: EvaluationRun | JobRun, job: Job) -> tuple[JobForecast, Plan]:
     found, plan = forecast.foresee(fleet, run, partial(job_plan, run, job))
-    noise = plan.sum_noise(plan.cohort) / plan.episode_weight(held_out=False)
-    return JobForecast(**dict(found), count_noise=Z * noise), plan
+    return JobForecast(**dict(found), count_noise=Z * plan.job_noise(plan.cohort)), plan
 
 
 def _queue(fleet: Fleet, run: EvaluationRun | JobRun, kind: runs.Kind, job: Job) -> Run:

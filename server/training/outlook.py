@@ -73,5 +73,5 @@ def warnings(plan: Plan, robots: int) -> Iterator[str]:
 def _for_a_verdict(plan: Plan) -> int | None:
     if not plan.evaluations:
         return None
-    noise = plan.sum_noise(plan.cohort) / plan.episode_weight(plan.held_out > 0)
+    noise = plan.job_noise(plan.cohort, plan.held_out > 0)
     return fewest_episodes(noise, plan.evaluations)

@@ -73,7 +73,7 @@ class Queries:
             cohort=number,
             query=self._query,
             total=(total.vector / weight).tolist(),
-            noise=cohort.plan.sum_noise(robots) / weight,
+            noise=cohort.plan.job_noise(robots, self._held_out),
             robots=robots,
         )
         self._run.job_sums.append(part)
