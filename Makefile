@@ -52,9 +52,9 @@ format: install
 	$(BIN)/ruff format .
 
 proto: install
-	$(BIN)/python -m grpc_tools.protoc -I.typing --python_out=.typing --pyi_out=.typing covey/core/rpc/gateway.proto
-	$(BIN)/ruff check --quiet --fix core/rpc
-	$(BIN)/ruff format --quiet core/rpc
+	$(BIN)/python -m grpc_tools.protoc -I.typing --python_out=.typing --pyi_out=.typing covey/core/protocol/rpc/gateway.proto
+	$(BIN)/ruff check --quiet --fix core/protocol/rpc
+	$(BIN)/ruff format --quiet core/protocol/rpc
 
 docs: install
 	$(BIN)/python docs/generate.py

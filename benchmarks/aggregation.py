@@ -11,18 +11,18 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 from benchmarks.harness import apart, grid_of, names
-from covey.client.app import client_app
-from covey.core import wire
-from covey.core.clock import SystemClock
-from covey.core.policy import Architecture
+from covey.client.training.app import client_app
+from covey.core.policy.spec import MlpSpec
+from covey.core.protocol import wire
+from covey.core.system.clock import SystemClock
 from covey.core.values import Array
 from covey.lab.grid import in_process
-from covey.privacy.layout import STATISTICS
-from covey.privacy.protocol import Accepted, Contribution, Ready
-from covey.server.training.optimiser import Start
+from covey.privacy.dp.layout import STATISTICS
+from covey.privacy.dp.messages import Accepted, Contribution, Ready
+from covey.server.training.federated_run import ClientPool
+from covey.server.training.optimiser import InitialModel
 from covey.server.training.rounds import Training
 from covey.server.training.run_file import RunFile
-from covey.server.training.scheduler import Roll
 
 
 def compare(*, quick: bool) -> dict[str, Any]:
@@ -46,10 +46,12 @@ def covey(robots: int, width: int) -> float:
         return wire.encode(Contribution(values=_update(context, width**2 + STATISTICS)))
 
     inputs = (0.0,) * (width - 1)
-    model = Architecture(input_offset=inputs, input_scale=inputs, hidden=(), outputs=width)
+    model = MlpSpec(input_offset=inputs, input_scale=inputs, hidden=(), outputs=width)
     run = RunFile.model_validate({"rounds": 1, "privacy": False, "strategy": {"name": "fedavg"}})
-    roll = Roll(nodes=lambda: names(robots), fleet_key=b"", clock=SystemClock())
-    training = Training(run, Start(model=model, weights=np.zeros(width**2, np.float32)), roll)
+    roll = ClientPool(nodes=lambda: names(robots), fleet_key=b"", clock=SystemClock())
+    training = Training(
+        run, InitialModel(model=model, weights=np.zeros(width**2, np.float32)), roll
+    )
     grid = grid_of(in_process(client_app(answer)), robots)
     peak = _peak_mb(lambda: training.run(grid))
     assert training.history[0].robots == robots

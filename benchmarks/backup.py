@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from covey.compliance import consent
-from covey.core.consent import Purpose
-from covey.core.files import scratch_writes
+from covey.compliance.consent import decisions
+from covey.core.protocol.consent import Purpose
+from covey.core.system.files import scratch_writes
 from covey.server import subjects
 from covey.server.founding import init
 
@@ -24,7 +24,7 @@ def compare(*, quick: bool) -> dict[str, Any]:
         fleet = init(Path(folder, "fleet"))
         with scratch_writes(), fleet.transaction() as ledger:
             for number in range(count):
-                consent.grant(ledger, f"owner-{number}", Purpose.TRAIN)
+                decisions.grant(ledger, f"owner-{number}", Purpose.TRAIN)
         command: list[str | Path] = [
             Path(sys.executable).with_name("covey"),
             "backup",

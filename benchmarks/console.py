@@ -21,23 +21,23 @@ import httpx
 
 from benchmarks.deployment import free_ports
 from benchmarks.ledger import filled
-from covey.compliance import consent
-from covey.core.consent import Purpose
-from covey.core.files import scratch_writes
-from covey.core.health import HealthReport
-from covey.core.identity import Identity
-from covey.core.onnx_file import from_onnx, to_onnx
+from covey.compliance.consent import decisions
+from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.health import HealthReport
+from covey.core.protocol.identity import Identity
+from covey.core.system.files import scratch_writes
 from covey.server import erasures, membership, releases, rollout
 from covey.server.access import credentials, users
 from covey.server.access.roles import Role
-from covey.server.access.settings import Console
 from covey.server.console.serving import serving
 from covey.server.console.visit import SESSION
 from covey.server.fleet import Fleet
 from covey.server.founding import init
-from covey.server.roster import Placement
+from covey.server.robots.roster import Placement
+from covey.server.settings.console import Console
 from covey.server.staging import reports
-from covey.server.tables.robots import check_ins
+from covey.server.storage.tables.robots import check_ins
 
 _LISTS = "/robots", "/subjects", "/requests", "/ledger/entries"
 _TRIES, _DAYS = 5, 7
@@ -71,7 +71,7 @@ def _fleet(path: Path, robots: int, entries: int) -> Fleet:
                 keys = Identity(robot=name, signing_key=os.urandom(32), wrapping_key=os.urandom(32))
                 where = Placement(site=f"site-{number % 200}", hardware=hardware, subjects=(owner,))
                 membership.enrol(fleet, ledger, keys, name, where)
-                consent.grant(ledger, owner, *Purpose)
+                decisions.grant(ledger, owner, *Purpose)
                 seen = {"robot": name, "time": now, "ready": number % 3 == 0}
                 connection.execute(
                     check_ins.insert(), seen | {"ready_hours": {str(now.date()): 63}}

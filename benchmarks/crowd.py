@@ -17,17 +17,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from benchmarks.deployment import CONTRACT, Deployment, episode
-from covey.client import review
 from covey.client.directory import Pass
-from covey.client.remote import Remote
-from covey.client.settings import Clipping
-from covey.core import tls
+from covey.client.logs import review
+from covey.client.settings import ClipSettings
+from covey.client.uplink.remote import GatewayClient
 from covey.core.events import Event
-from covey.core.gateway import CheckIn, ClipChunk
-from covey.core.identity import Identity
-from covey.core.token import Token
+from covey.core.protocol import tls
+from covey.core.protocol.gateway import CheckIn, ClipChunk
+from covey.core.protocol.identity import Identity
+from covey.core.protocol.token import Token
 from covey.core.values import sha256
-from covey.server import clips, data_engine
+from covey.server.clips import data_engine, inventory
 
 T = TypeVar("T")
 CLIPS, AT_ONCE = 3, 64
@@ -64,7 +64,7 @@ def compare(*, quick: bool) -> dict[str, Any]:
         held = {(each.robot, each.sha256) for each in data_engine.usable_clips(fleet)}
         whole = sum(
             (robot, sha256(clip)) in held
-            and clips.read(fleet, robot, sha256(clip)).to_bytes() == clip
+            and inventory.read(fleet, robot, sha256(clip)).to_bytes() == clip
             for robot, clip in acknowledged
         )
         return {
@@ -78,23 +78,25 @@ def compare(*, quick: bool) -> dict[str, Any]:
         }
 
 
-def _enrol(token: Token) -> Remote:
+def _enrol(token: Token) -> GatewayClient:
     identity = Identity(robot=token.robot, signing_key=os.urandom(32), wrapping_key=os.urandom(32))
     secret, invited = (
         tls.new_secret(),
         Pass(authority=token.authority, certificate=token.certificate),
     )
-    with closing(Remote(token.address, invited, token.secret)) as remote:
+    with closing(GatewayClient(token.address, invited, token.secret)) as remote:
         certificate = remote.enrol(identity, secret).certificate
-    return Remote(token.address, Pass(authority=token.authority, certificate=certificate), secret)
+    return GatewayClient(
+        token.address, Pass(authority=token.authority, certificate=certificate), secret
+    )
 
 
 def _clip(seed: int) -> bytes:
     fall = Event(kind="fall", priority="critical", start_s=1, end_s=1, onset_s=1)
-    return review.clip_of(episode(seed, 100), fall, CONTRACT, Clipping()).to_bytes()
+    return review.clip_of(episode(seed, 100), fall, CONTRACT, ClipSettings()).to_bytes()
 
 
-def _send(remote: Remote, clip: bytes) -> None:
+def _send(remote: GatewayClient, clip: bytes) -> None:
     """In two chunks, after asking where to begin."""
     question = ClipChunk(sha256=sha256(clip), size=len(clip))
     for _ in range(120):

@@ -14,22 +14,22 @@ import numpy as np
 import psutil
 
 from covey.client.enrolment import enroll
-from covey.client.floor import Floor
 from covey.client.robot import Robot
 from covey.client.service import READY
-from covey.core.clock import SystemClock
-from covey.core.consent import Purpose
-from covey.core.contract import Actuator, PolicyContract, Term
+from covey.client.settings.floor import Floor
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode, EpisodeHeader
-from covey.core.files import write_atomically, write_toml
-from covey.core.onnx_file import to_onnx
-from covey.core.policy import Architecture, Policy
+from covey.core.model.onnx_file import to_onnx
+from covey.core.policy.contract import Actuator, PolicyContract, Term
+from covey.core.policy.spec import MlpSpec, Policy
+from covey.core.protocol.consent import Purpose
+from covey.core.system.clock import SystemClock
+from covey.core.system.files import write_atomically, write_toml
 from covey.core.values import Array
 from covey.server import membership, subjects
-from covey.server.access.settings import Console
-from covey.server.founding import found
+from covey.server.founding import create_fleet
 from covey.server.service import monitor
-from covey.server.settings import Settings
+from covey.server.settings import FleetSettings
+from covey.server.settings.console import Console
 
 CONTRACT = PolicyContract(
     hardware="bench",
@@ -37,7 +37,7 @@ CONTRACT = PolicyContract(
     observation=(Term(name="state", offset=(0,) * 48),),
     actuators=tuple(Actuator(name=f"joint {number}") for number in range(12)),
 )
-MODEL = Architecture.for_contract(CONTRACT, (512, 336))
+MODEL = MlpSpec.for_contract(CONTRACT, (512, 336))
 
 
 def free_ports(count: int) -> list[int]:
@@ -85,7 +85,7 @@ class Deployment(ExitStack):
     def start(self, check_in_s: float = 30) -> "Deployment":
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         address, watch = (f"127.0.0.1:{port}" for port in free_ports(2))
-        settings = Settings(
+        settings = FleetSettings(
             name="bench",
             hardware=("bench",),
             address=address,
@@ -94,7 +94,7 @@ class Deployment(ExitStack):
             check_in_s=check_in_s,
         )
         policy = to_onnx(Policy(CONTRACT, MODEL, MODEL.initial_weights(np.random.default_rng(0))))
-        self.fleet = found(self.folder / "fleet", settings, policy, SystemClock())
+        self.fleet = create_fleet(self.folder / "fleet", settings, policy, SystemClock())
         self.server = self.enter_context(started("covey", "serve", "--fleet", self.fleet.path))
         wait_for(lambda: (monitor.ask(watch) or {}).get("coordinator"))
         return self

@@ -15,12 +15,12 @@ import numpy as np
 
 from covey.client import events
 from covey.client.settings import Thresholds
-from covey.core.dataset import UNDATED
+from covey.core.data.dataset import UNDATED
 from covey.core.episode import Episode
 from covey.core.runtime import PolicyRuntime
 from covey.core.signals import ORIENTATION, WRENCH
 from covey.core.values import Array
-from covey.simulation.episodes import run_episodes
+from covey.simulation.episodes.closed_loop import run_episodes
 from covey.simulation.robot import BASE_FILE, load_robot
 
 ROOT = Path(__file__).parents[1]

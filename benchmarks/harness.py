@@ -9,9 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from covey.core.clock import SimulatedClock
+from covey.core.system.clock import SimulatedClock
 from covey.lab.grid import Delivery, VirtualGrid, node_id
-from covey.server.training.exchange import Steps, Switchboard
+from covey.server.training.exchange import MessageDispatcher, Steps
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ def names(robots: int) -> dict[str, int]:
 def run_protocol(protocol: Steps[None], deliver: Delivery, robots: int) -> None:
     nodes, clock = names(robots), SimulatedClock(datetime.now(UTC))
     grid = VirtualGrid(deliver, nodes.values(), clock)
-    Switchboard(grid=grid, nodes=lambda: nodes, clock=clock, patience_s=1, deadline_s=1).run(
+    MessageDispatcher(grid=grid, nodes=lambda: nodes, clock=clock, patience_s=1, deadline_s=1).run(
         [protocol]
     )
 

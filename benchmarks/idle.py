@@ -15,7 +15,7 @@ import psutil
 from benchmarks.deployment import Deployment, wait_for
 from covey.client.service import READY
 from covey.client.status import status
-from covey.core.files import write_atomically
+from covey.core.system.files import write_atomically
 from covey.server import forecast, runs
 from covey.server.training.run_file import RunFile
 

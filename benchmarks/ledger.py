@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.harness import apart
 from covey.compliance.exports import verify_export
-from covey.compliance.ledger import Leaf, commitment, size
+from covey.compliance.ledger.log import Leaf, commitment, size
 from covey.server.fleet import Fleet
 from covey.server.founding import init
 

@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 from mcap.writer import Writer
 
-from covey.client import retention
 from covey.client.directory import RobotDirectory
 from covey.client.recorder import Recorder
-from covey.client.settings import Settings
+from covey.client.settings import RobotSettings
+from covey.client.storage import retention
 from covey.core import signals
-from covey.core.consent import Purpose
 from covey.core.package.reader import Package
+from covey.core.protocol.consent import Purpose
 from covey.core.values import Array
 
 CAMERAS, FRAME_HZ, LOOP_HZ = 4, 30, 1000
@@ -53,7 +53,9 @@ def compare(*, quick: bool) -> dict[str, Any]:
 
 def _measure(seconds: int, *, with_mcap: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, Path(folder, "peer.mcap").open("wb") as file:
-        directory = RobotDirectory.create(Path(folder, "robot"), Settings(name="a", hardware="a"))
+        directory = RobotDirectory.create(
+            Path(folder, "robot"), RobotSettings(name="a", hardware="a")
+        )
         directory.update_state(consent={Purpose.RECORD})
         mcap = Writer(file)
         mcap.start()

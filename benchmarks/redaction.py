@@ -19,9 +19,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from covey.privacy.redaction.catalogue import LAYERS
-from covey.privacy.redaction.media import Frame, count_frames, read_picture, write_video
 from covey.privacy.redaction.models import home
+from covey.privacy.redaction.vision.catalogue import LAYERS
+from covey.privacy.redaction.vision.media import Frame, count_frames, read_picture, write_video
 
 WIDTH, HEIGHT, RATE_HZ = 640, 480, 30
 PAN_PIXELS = 8  # a frame

@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from covey.core.onnx_file import from_onnx, to_onnx
+from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.runtime import PolicyRuntime
 from covey.lab.demo.story import demo
-from covey.server import data_engine, refinement, releases
-from covey.server.curation.catalogue import Filter
+from covey.server import refinement, releases
+from covey.server.clips import data_engine
+from covey.server.clips.curation.catalogue import ClipFilter
 from covey.server.fleet import Fleet
-from covey.simulation import teaching
-from covey.simulation.episodes import run_episodes
-from covey.simulation.refinement import Refining, refine
+from covey.simulation.episodes.closed_loop import run_episodes
+from covey.simulation.training import teaching
+from covey.simulation.training.refinement import Refining, refine
 
 _STREAM = 0x5EF1  # of episodes that no training or gate has met
 
@@ -48,7 +49,7 @@ def measure(folder: Path, quick: bool) -> dict[str, Any]:
     fleet, episodes = Fleet(folder), 2 if quick else 60
     robot, usable = data_engine.simulated(fleet), data_engine.usable_clips(fleet)
     first_day = min(each.day for each in usable)
-    lessons = list(refinement.lessons(fleet, Filter(until=first_day)).values())
+    lessons = list(refinement.lessons(fleet, ClipFilter(until=first_day)).values())
     starts = {
         "base": releases.policy(fleet, 1),
         "federated": (folder / "candidate.onnx").read_bytes(),

@@ -5,15 +5,15 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from covey.client.review import clip_of
-from covey.client.settings import Clipping
+from covey.client.logs.review import clip_of
+from covey.client.settings import ClipSettings
 from covey.core.episode import ACTION, Episode, EpisodeHeader
 from covey.core.events import Event
 from covey.core.runtime import PolicyRuntime
-from covey.simulation import replay
-from covey.simulation.episodes import run_episodes
+from covey.simulation.episodes.closed_loop import run_episodes
+from covey.simulation.replay import fitting
 from covey.simulation.robot import BASE_FILE, TEACHER_FILE, load_robot
-from covey.simulation.teaching import teleoperator
+from covey.simulation.training.teaching import teleoperator
 
 SEED = 7001
 SLIPPERY, GRIPPY = (0.04, 0.15), (0.6, 1.0)
@@ -35,9 +35,9 @@ def compare(*, quick: bool) -> dict[str, object]:
         at_s = min((len(log[ACTION]) - 1) / robot.contract.control_hz, 2.0)
         event = Event(kind="near_fall", priority="high", start_s=at_s, end_s=at_s, onset_s=at_s)
         episode = Episode(EpisodeHeader(started=datetime.now(UTC)), log)
-        clip = clip_of(episode, event, robot.contract, Clipping(before_s=1.5, after_s=0.5))
+        clip = clip_of(episode, event, robot.contract, ClipSettings(before_s=1.5, after_s=0.5))
         started = time.process_time()
-        fits.append(replay.fit(robot, clip))
+        fits.append(fitting.fit(robot, clip))
         cpu_s.append(time.process_time() - started)
     found = np.array([each.conditions["friction"] for each in fits])
     misses = np.abs(found - true)[:count]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from covey.lab.rollouts import SITES, Model, covey_judge, fixed_threshold, simulate
+from covey.lab.rollouts import SITES, FleetModel, covey_judge, fixed_threshold, simulate
 
 FIRST_SEED = 1_000_000  # the judge was developed on seeds under 10,000
 LOSSES = {"equal": 0.0, "10 points worse": 0.1, "30 points worse": 0.3}
@@ -13,7 +13,7 @@ def compare(*, quick: bool = False) -> dict[str, Any]:
     tables = {
         name: {
             robots: {
-                case: dict(simulate(Model(sites=sites), loss, seeds, judge))
+                case: dict(simulate(FleetModel(sites=sites), loss, seeds, judge))
                 for case, loss in LOSSES.items()
             }
             for robots, sites in SITES.items()

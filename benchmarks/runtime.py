@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from covey.client import succession
 from covey.client.control import Controller
 from covey.client.directory import RobotDirectory
-from covey.client.settings import Settings
-from covey.client.slots import Slots
-from covey.core.manifest import Manifest, Range
+from covey.client.settings import RobotSettings
+from covey.client.updates import slot_state
+from covey.client.updates.slots import Slots
+from covey.core.policy.manifest import Manifest, Range
 from covey.core.runtime import INPUT, OUTPUT, PolicyRuntime, open_session
 from covey.core.values import Array
 from covey.simulation.robot import BASE_FILE, load_robot
@@ -63,9 +63,11 @@ def _controller(folder: Path, onnx: bytes) -> Controller:
         certified=Range(low=low, high=high),
         contract=contract,
     )
-    directory = RobotDirectory.create(folder, Settings(name="bench", hardware=contract.hardware))
+    directory = RobotDirectory.create(
+        folder, RobotSettings(name="bench", hardware=contract.hardware)
+    )
     (slots := Slots(directory.policies)).store(manifest, onnx)
-    slots.change(lambda index: succession.assign(index, manifest))
+    slots.change(lambda index: slot_state.assign(index, manifest))
     return Controller(folder)
 
 

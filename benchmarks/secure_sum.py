@@ -20,14 +20,14 @@ from flwr.server.strategy import FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
 from benchmarks.harness import apart, grid_of, names, run_protocol
-from covey.client.app import client_app
-from covey.core import wire
-from covey.core.identity import Identity, certify
+from covey.client.training.app import client_app
+from covey.core.protocol import wire
+from covey.core.protocol.identity import Identity, certify
 from covey.core.values import Array
 from covey.lab.grid import node_id
-from covey.privacy.noise import grid_steps, noised, to_words
-from covey.privacy.plan import Plan
-from covey.privacy.protocol import Invitation, SumRequest, fingerprint
+from covey.privacy.dp.messages import Invitation, SumRequest, fingerprint
+from covey.privacy.dp.noise import grid_steps, noised, to_words
+from covey.privacy.dp.plan import Plan
 from covey.privacy.randomness import Keystream
 from covey.privacy.secure_sum.graph import shape_for
 from covey.privacy.secure_sum.member import Member

@@ -17,18 +17,18 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
 from benchmarks.harness import apart
-from covey.core.dataset import UNDATED
+from covey.core.data.dataset import UNDATED
 from covey.core.episode import ACTION, OBSERVATION, Episode
-from covey.core.network import perceptron
-from covey.core.policy import Architecture
+from covey.core.model.mlp import perceptron
+from covey.core.policy.spec import MlpSpec
 from covey.core.values import Array
 from covey.lab.simulate import hosts, settings, simulation
 from covey.lab.simulate.problem import Shards
-from covey.server.training.optimiser import Start
-from covey.simulation import ray_setup
-from covey.simulation.physics import core_count
+from covey.server.training.optimiser import InitialModel
+from covey.simulation.backends import ray_setup
+from covey.simulation.backends.physics import core_count
 
-MODEL = Architecture(input_offset=(0,) * 48, input_scale=(1,) * 48, hidden=(256, 128), outputs=12)
+MODEL = MlpSpec(input_offset=(0,) * 48, input_scale=(1,) * 48, hidden=(256, 128), outputs=12)
 EXAMPLES, RATE = 64, 0.01
 WARM_UP = 2  # rounds
 
@@ -59,7 +59,10 @@ def covey(robots: int, rounds: int) -> float:
     }
     channels = (dict(zip((OBSERVATION, ACTION), _data(at), strict=True)) for at in range(robots))
     shards = [[Episode(UNDATED, each)] for each in channels]
-    start, ends = Start(model=MODEL, weights=MODEL.initial_weights(np.random.default_rng(0))), []
+    start, ends = (
+        InitialModel(model=MODEL, weights=MODEL.initial_weights(np.random.default_rng(0))),
+        [],
+    )
     simulation.train(
         settings.resolve(fields, "the benchmark"),
         Shards(shards, start),

@@ -17,10 +17,10 @@ from covey.core.episode import ACTION
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import Array
 from covey.simulation import validation
-from covey.simulation.backend import Backend
-from covey.simulation.episodes import run_episodes
+from covey.simulation.backends.choice import Backend
+from covey.simulation.backends.physics import core_count
+from covey.simulation.episodes.closed_loop import run_episodes
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.physics import core_count
 from covey.simulation.robot import BASE_FILE, RobotKind, load_robot
 
 WINDOW = 10  # control steps

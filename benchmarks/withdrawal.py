@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import bucket
-from covey.compliance import consent
-from covey.core.consent import Purpose
-from covey.server import consent_import, holdings, subjects
+from covey.compliance.consent import decisions
+from covey.core.protocol.consent import Purpose
+from covey.server import consent_import, subjects
+from covey.server.clips import encrypted_objects
 from covey.server.fleet import Fleet
 from covey.server.founding import init
 
@@ -30,7 +31,7 @@ def compare(*, quick: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, bucket.serving() as store:
         fleet = init(Path(folder, "fleet"), store=store.url)
         with fleet.transaction() as ledger:
-            consent.grant(ledger, "leaver", Purpose.TRAIN)
+            decisions.grant(ledger, "leaver", Purpose.TRAIN)
         times = {"idle": [_withdraw(fleet) for _ in range(calls)]}
 
         _upload(fleet, "dossiers/old")
@@ -74,8 +75,11 @@ def _withdraw(fleet: Fleet) -> float:
 
 
 def _upload(fleet: Fleet, name: str) -> None:
-    with holdings.staged(fleet, name, bytes(100_000)) as new, fleet.transaction() as ledger:
-        holdings.keep(fleet, ledger.connection, new, ())
+    with (
+        encrypted_objects.staged(fleet, name, bytes(100_000)) as new,
+        fleet.transaction() as ledger,
+    ):
+        encrypted_objects.keep(fleet, ledger.connection, new, ())
 
 
 def _use_the_bucket(path: Path) -> None:
@@ -83,7 +87,7 @@ def _use_the_bucket(path: Path) -> None:
     with ThreadPoolExecutor() as threads:
         uploads = [threads.submit(_upload, fleet, f"dossiers/{name}") for name in "ab"]
         with fleet.transaction() as ledger:
-            holdings.drop(fleet, ledger.connection, ["dossiers/old"])
+            encrypted_objects.drop(fleet, ledger.connection, ["dossiers/old"])
     for upload in uploads:
         upload.result()
 
@@ -91,4 +95,4 @@ def _use_the_bucket(path: Path) -> None:
 def _import(path: Path, sheet: Path, began: Event) -> None:
     fleet = Fleet(path)
     began.set()
-    consent_import.import_sheet(fleet, sheet, consent_import.Options(new_subjects=True))
+    consent_import.import_sheet(fleet, sheet, consent_import.ImportOptions(new_subjects=True))

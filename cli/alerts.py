@@ -21,7 +21,7 @@ def alerts(
     as_json: Json = False,
 ) -> None:
     """Show what the fleet has had to say, newest first, and whether the webhook took it."""
-    from covey.server import alerts as queue
+    from covey.server.alerts import notifications as queue
     from covey.server.fleet import Fleet
 
     opened = Fleet(fleet)

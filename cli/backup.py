@@ -50,7 +50,8 @@ def restore(
 
     Erased data and withdrawn consent stay gone.
     """
-    from covey.server import backup, recovery
+    from covey.server import backup
+    from covey.server.backup import recovery
     from covey.server.fleet import Fleet
 
     if file and vault:

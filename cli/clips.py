@@ -10,11 +10,11 @@ import typer
 
 from covey.cli import console
 from covey.cli.console import FleetFolder, Json, Ray, answer, progress_bars, table, tell
-from covey.cli.desk import Desk, Server
+from covey.cli.desk import ApiClient, Server
 
 if TYPE_CHECKING:
-    from covey.server.curation.catalogue import Entry, Filter
-    from covey.server.curation.datasets import Version
+    from covey.server.clips.curation.catalogue import ClipFilter, RankedClip
+    from covey.server.clips.curation.datasets import Version
     from covey.server.fleet import Fleet
 
 app = typer.Typer(help="Look at the clips that robots sent.", no_args_is_help=True)
@@ -57,12 +57,12 @@ def examine(
     as_json: Json = False,
 ) -> None:
     """Check, tag and replay the new clips."""
-    from covey.server import data_engine
+    from covey.server.clips import data_engine
     from covey.server.fleet import Fleet
-    from covey.simulation import spread
+    from covey.simulation.backends import parallel
 
     opened = Fleet(fleet)
-    with spread.over(ray) as map_, progress_bars() as progress:
+    with parallel.over(ray) as map_, progress_bars() as progress:
         count = data_engine.fit_new_clips(opened, progress, map_, again=again)
     answer(as_json, {"examined": count}, f"Clips examined: {count}. See: covey clips list")
 
@@ -82,12 +82,12 @@ def list_clips(
     as_json: Json = False,
 ) -> None:
     """Show the clips that may be used, highest rank first."""
-    from covey.server.curation.catalogue import Page
-    from covey.server.desk import clips
+    from covey.server.api import clips
+    from covey.server.clips.curation.catalogue import ClipPage
 
     wanted = {"site": site, "hardware": hardware, "tag": tag, "since": since, "until": until}
-    found = Desk(context, fleet, server).every(clips.list_clips, offset + limit, **wanted)
-    page = Page(clips=found.items[offset:], total=found.total, unexamined=found.unexamined)
+    found = ApiClient(context, fleet, server).every(clips.list_clips, offset + limit, **wanted)
+    page = ClipPage(clips=found.items[offset:], total=found.total, unexamined=found.unexamined)
     if page.unexamined:
         tell("note", f"clips not yet examined: {page.unexamined}; run `covey clips examine`")
     if as_json:
@@ -106,7 +106,7 @@ def show_clip(
     clip: ClipName, by: By = None, fleet: FleetFolder = Path(), as_json: Json = False
 ) -> None:
     """Show one clip. The ledger records that you did."""
-    from covey.server.curation import catalogue
+    from covey.server.clips.curation import catalogue
     from covey.server.fleet import Fleet
 
     view = catalogue.show(Fleet(fleet), clip, person(by))
@@ -143,7 +143,7 @@ def export_clip(
     as_json: Json = False,
 ) -> None:
     """Write one clip as the robot sent it. Erasure cannot reach the copy."""
-    from covey.server.curation import catalogue
+    from covey.server.clips.curation import catalogue
     from covey.server.fleet import Fleet
 
     found = catalogue.export(Fleet(fleet), clip, out, recipient, person(by))
@@ -164,13 +164,13 @@ def build(
     as_json: Json = False,
 ) -> None:
     """Make the next version of a dataset, from the sound clips."""
-    from covey.server.curation import datasets
+    from covey.server.clips.curation import datasets
     from covey.server.fleet import Fleet
-    from covey.simulation import spread
+    from covey.simulation.backends import parallel
 
     opened = Fleet(fleet)
     wanted = chosen(opened, site, hardware, tag, since, until)
-    with spread.over(ray) as map_, progress_bars() as progress:
+    with parallel.over(ray) as map_, progress_bars() as progress:
         built = datasets.build(opened, name, wanted, top, progress, map_)
     answer(as_json, built.model_dump(mode="json"), f"{built}: {_size(built)}")
 
@@ -183,9 +183,9 @@ def list_datasets(
     as_json: Json = False,
 ) -> None:
     """Show every version of every dataset."""
-    from covey.server.desk import clips
+    from covey.server.api import clips
 
-    found = Desk(context, fleet, server).every(clips.list_datasets).items
+    found = ApiClient(context, fleet, server).every(clips.list_datasets).items
     if as_json:
         print(json.dumps({"datasets": [each.model_dump(mode="json") for each in found]}))
         return
@@ -202,7 +202,7 @@ def show_dataset(
     as_json: Json = False,
 ) -> None:
     """Show a version, and the clip behind each part."""
-    from covey.server.curation import datasets
+    from covey.server.clips.curation import datasets
     from covey.server.fleet import Fleet
 
     found = datasets.show(Fleet(fleet), name, offset, limit)
@@ -230,7 +230,7 @@ def export_dataset(
     as_json: Json = False,
 ) -> None:
     """Write a version for use elsewhere. Erasure cannot reach the copy."""
-    from covey.server.curation import datasets
+    from covey.server.clips.curation import datasets
     from covey.server.fleet import Fleet
 
     with progress_bars() as progress:
@@ -250,14 +250,14 @@ def chosen(
     tags: list[str] | None = None,
     since: datetime | None = None,
     until: datetime | None = None,
-) -> "Filter":
-    from covey.core.files import check
+) -> "ClipFilter":
+    from covey.core.system.files import check
     from covey.server import forecast
-    from covey.server.curation.catalogue import Filter
+    from covey.server.clips.curation.catalogue import ClipFilter
 
     days = {key: day.date() for key, day in (("since", since), ("until", until)) if day}
     fields = {"select": {"sites": sites or (), "hardware": hardware or ()}, "tags": tags or ()}
-    wanted = check(Filter, fields | days, "the options")
+    wanted = check(ClipFilter, fields | days, "the options")
     forecast.check_selection(fleet, wanted.select)
     return wanted
 
@@ -269,7 +269,7 @@ def person(by: str | None) -> str:
         raise typer.BadParameter("your login has no name; give --by NAME") from None
 
 
-def _remarks(entry: "Entry") -> str:
+def _remarks(entry: "RankedClip") -> str:
     remarks = [*entry.tags, *entry.ground, *["new kind"] * entry.is_new]
     if entry.duplicate_of:
         remarks.append(f"DUPLICATE of {entry.duplicate_of[:12]}")

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from covey.cli.console import FleetFolder, Json, answer, progress_bars, show, table, tell
-from covey.core.consent import Method, Purpose
 from covey.core.errors import InputError
+from covey.core.protocol.consent import Method, Purpose
 
 if TYPE_CHECKING:
-    from covey.compliance.consent import Terms
-    from covey.server.subjects import Standing
+    from covey.compliance.consent.decisions import Terms
+    from covey.server.subjects import ConsentStanding
 
 app = typer.Typer(help="Record what data subjects agree to.", no_args_is_help=True)
 notice_app = typer.Typer(help="Keep the versions of the privacy notice.", no_args_is_help=True)
@@ -30,7 +30,7 @@ Note = Annotated[str | None, typer.Option(help="Such as where the form is filed.
 _SHOWN_ROWS = 200
 
 
-class Order(StrEnum):
+class DateOrder(StrEnum):
     DMY = "dmy"
     MDY = "mdy"
     YMD = "ymd"
@@ -53,7 +53,7 @@ def grant(
     as_json: Json = False,
 ) -> None:
     """Record consent. A robot has it once all its subjects have given it."""
-    from covey.core import dates
+    from covey.core.text import dates
     from covey.server import subjects
     from covey.server.fleet import Fleet
 
@@ -90,7 +90,7 @@ def show_subject(
     as_json: Json = False,
 ) -> None:
     """Show what a subject agrees to, now or at another time, and all their decisions."""
-    from covey.core import dates
+    from covey.core.text import dates
     from covey.server import subjects
     from covey.server.fleet import Fleet
 
@@ -115,7 +115,7 @@ def receipt(
     as_json: Json = False,
 ) -> None:
     """Give a subject's consent receipt, with the fields of ISO/IEC TS 27560."""
-    from covey.core.files import refuse_existing, write_atomically
+    from covey.core.system.files import refuse_existing, write_atomically
     from covey.server.fleet import Fleet
     from covey.server.reports import receipts
 
@@ -135,7 +135,7 @@ def import_sheet(
     file: Annotated[Path, typer.Argument(help="CSV or xlsx.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show, and change nothing.")] = False,
     dates: Annotated[
-        Order | None, typer.Option(case_sensitive=False, help="How to read 01/02/2030.")
+        DateOrder | None, typer.Option(case_sensitive=False, help="How to read 01/02/2030.")
     ] = None,
     timezone: Annotated[
         str | None, typer.Option(metavar="ZONE", help="Of times that name none. UTC otherwise.")
@@ -159,14 +159,14 @@ def import_sheet(
     as_json: Json = False,
 ) -> None:
     """Enter the decisions of a spreadsheet, if all of it is understood. It is safe to run twice."""
-    from covey.core.files import check
+    from covey.core.system.files import check
     from covey.server import consent_import
     from covey.server.fleet import Fleet
 
     given = {"order": dates and dates.value, "timezone": timezone, "notice": notice}
     reading = {"sheet": sheet, "encoding": encoding, "ignore": tuple(ignore or ())}
     options = check(
-        consent_import.Options,
+        consent_import.ImportOptions,
         {**given, **reading, "new_subjects": new_subjects},
         "an option",
     )
@@ -203,7 +203,7 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Keep a version of the notice. Later grants are under it."""
-    from covey.compliance import notices
+    from covey.compliance.consent import notices
     from covey.server.fleet import Fleet
 
     text = notices.read_text(file)
@@ -220,7 +220,7 @@ def show_notice(
     as_json: Json = False,
 ) -> None:
     """List the notices, or print the text of one."""
-    from covey.compliance import notices
+    from covey.compliance.consent import notices
     from covey.server.fleet import Fleet
 
     with Fleet(fleet).reading() as connection:
@@ -239,13 +239,13 @@ def show_notice(
 
 
 def _terms(**fields: object) -> "Terms":
-    from covey.compliance.consent import Terms
-    from covey.core.files import check
+    from covey.compliance.consent.decisions import Terms
+    from covey.core.system.files import check
 
     return check(Terms, fields, "an option")
 
 
-def _print(standing: "Standing", as_json: bool) -> None:
+def _print(standing: "ConsentStanding", as_json: bool) -> None:
     if as_json:
         print(standing.model_dump_json())
         return

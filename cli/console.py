@@ -13,7 +13,7 @@ import typer
 from covey.core.text.names import shown
 
 if TYPE_CHECKING:
-    from covey.core.progress import Progress
+    from covey.core.system.progress import Progress
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 FleetFolder = Annotated[

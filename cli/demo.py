@@ -38,7 +38,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Run the whole loop on a virtual fleet, and write a report."""
-    from covey.core.files import claim_folder
+    from covey.core.system.files import claim_folder
 
     if dataset and (quick or footage or serve):
         raise InputError("--quick, --footage and --serve are for simulated robots, not --dataset")
@@ -84,14 +84,14 @@ def demo(
             }.items()
         )
     if serve:
-        from covey.core import processes
-        from covey.lab.demo import living
+        from covey.core.system import processes
+        from covey.lab.demo import serving
 
         def ready(link: str) -> None:
             stream = sys.stderr if as_json else sys.stdout
             print(f"\nSign in to the console (Ctrl-C ends it): {link}", file=stream, flush=True)
 
-        living.serve(fleet, processes.until_signalled(), ready)
+        serving.serve(fleet, processes.until_signalled(), ready)
     raise typer.Exit(0 if good.stage == "production" else 1)
 
 

@@ -9,8 +9,8 @@ import typer
 from covey.core.errors import InputError
 
 if TYPE_CHECKING:
+    from covey.server.api.call import A, Call, Listing, Q
     from covey.server.console.routing import Page
-    from covey.server.desk.call import A, Call, Listing, Q
 
 Server = Annotated[
     str | None,
@@ -25,22 +25,22 @@ L = TypeVar("L", bound="Listing")
 P = TypeVar("P", bound="Page")  # type: ignore[type-arg]
 
 
-class Desk:
+class ApiClient:
     def __init__(self, context: typer.Context, fleet: Path, server: str | None) -> None:
-        from covey.server.desk.remote import Remote
+        from covey.server.api.remote import RemoteApi
         from covey.server.fleet import Fleet
 
-        self._place: Fleet | Remote
+        self._place: Fleet | RemoteApi
         if server and _prefers_server(context):
             authority = Path(path) if (path := os.environ.get("COVEY_CA")) else None
-            self._place = Remote(server, os.environ.get("COVEY_TOKEN", ""), authority)
+            self._place = RemoteApi(server, os.environ.get("COVEY_TOKEN", ""), authority)
         else:
             self._place = Fleet(fleet)
         self.fleet = self._place if isinstance(self._place, Fleet) else None
 
     def __call__(self, call: "Call[Q, A]", /, **fields: object) -> "A":
         """A field that is None is not given."""
-        from covey.core.files import check
+        from covey.core.system.files import check
         from covey.server.fleet import Fleet
 
         given = {name: value for name, value in fields.items() if value is not None}
@@ -49,7 +49,7 @@ class Desk:
 
     def every(self, call: "Call[L, P]", most: int | None = None, /, **fields: object) -> "P":
         """A list's pages as one, up to the `most` first items."""
-        from covey.server.desk.call import LARGEST_PAGE
+        from covey.server.api.call import LARGEST_PAGE
 
         size = min(most or LARGEST_PAGE, LARGEST_PAGE)
         items = (page := self(call, size=size, **fields)).items

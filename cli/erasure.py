@@ -12,8 +12,8 @@ from covey.cli.console import FleetFolder, Json, answer, progress_bars, show, ta
 from covey.core.errors import InputError, RefusedError
 
 if TYPE_CHECKING:
-    from covey.compliance.requests import Request
-    from covey.core.gateway import Period
+    from covey.compliance.requests.subject_requests import Request
+    from covey.core.protocol.gateway import Period
     from covey.server.fleet import Fleet
 
 app = typer.Typer(help="Subjects' requests: erasure, access, restriction.", no_args_is_help=True)
@@ -60,7 +60,7 @@ def request(
     as_json: Json = False,
 ) -> None:
     """Enter a request. An erasure ends all consent, and cannot be undone."""
-    from covey.server.rights import desk
+    from covey.server.rights import filing
 
     server, visit = opened(fleet), period_of(since, until)
     day = None if received is None else day_of(received, "--received")
@@ -72,7 +72,7 @@ def request(
         unverified = identity is None
         question = "Only restrict this until you have?" if unverified else "Erase this for good?"
         typer.confirm(question, abort=True, err=True)
-    made = desk.request(
+    made = filing.request(
         server,
         subject,
         law,
@@ -105,22 +105,23 @@ def run(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
 @app.command("list")
 def list_requests(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """Show every request, the open ones first."""
-    from covey.compliance import requests
+    from covey.compliance.requests import subject_requests
 
     with opened(fleet).reading() as connection:
-        _print(requests.listed(connection), as_json)
+        _print(subject_requests.listed(connection), as_json)
 
 
 @app.command("show")
 def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """Show one request, store by store and robot by robot."""
-    from covey.compliance import requests
-    from covey.server.rights import reach, recipients, scope
+    from covey.compliance.requests import subject_requests
+    from covey.server.clips import recipients
+    from covey.server.rights import affected_models, scope
 
     with opened(fleet).reading() as connection:
-        found = requests.find(connection, name)
+        found = subject_requests.find(connection, name)
         told = recipients.of(connection, scope.present(connection, found), found)
-        models = reach.of_request(connection, found, found.entered)
+        models = affected_models.of_request(connection, found, found.entered)
     if as_json:
         listed = [each.model_dump(mode="json") for each in told]
         reached = models.model_dump(mode="json")
@@ -170,10 +171,10 @@ def note(
     as_json: Json = False,
 ) -> None:
     """Record a step, and act on it: an identity check, an extension, a refusal or a reply."""
-    from covey.server.rights import desk
+    from covey.server.rights import filing
 
     day = None if on is None else day_of(on, "--on")
-    found = desk.note(opened(fleet), name, step.replace("-", " "), words, day)  # type: ignore[arg-type]
+    found = filing.note(opened(fleet), name, step.replace("-", " "), words, day)  # type: ignore[arg-type]
     answer(as_json, _fields(found), f"Request {found.id} is {found.status}, and due on {found.due}")
 
 
@@ -186,7 +187,7 @@ def lost(
     as_json: Json = False,
 ) -> None:
     """Stop waiting for a robot. If it comes back, it still erases."""
-    from covey.server.rights import orders
+    from covey.server.erasures import orders
 
     found = orders.close_as_lost(opened(fleet), name, robot, reason)
     answer(as_json, _fields(found), f"Request {found.id} no longer waits for {robot}")
@@ -252,12 +253,12 @@ def export(
 
 
 def _show_what_goes(fleet: "Fleet", subject: str, site: str | None, visit: "Period") -> None:
-    from covey.server.rights import desk, stores
+    from covey.server.rights import filing, stores
     from covey.server.rights.holds import in_words
 
     with fleet.reading() as connection:
-        subject, spans = desk.scope_of(fleet.ledger(connection), subject, "erasure", site, visit)
-        target = stores.Target.whole("" if site else subject, spans)
+        subject, spans = filing.scope_of(fleet.ledger(connection), subject, "erasure", site, visit)
+        target = stores.ErasureTarget.whole("" if site else subject, spans)
         counts = {
             store.name: len(store.find(fleet, connection, target).going) for store in stores.every()
         }
@@ -283,7 +284,7 @@ def day_of(text: str, option: str) -> date:
 
 
 def period_of(since: str | None, until: str | None) -> "Period":
-    from covey.core.gateway import Period
+    from covey.core.protocol.gateway import Period
 
     return Period(since=_time(since, "--since", time.min), until=_time(until, "--until", time.max))
 

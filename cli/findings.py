@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from covey.cli.console import answer, table
 
 if TYPE_CHECKING:
-    from covey.server.desk.training import Report
+    from covey.server.api.training import RunReport
 
 
-def show(run: "Report") -> None:
+def show(run: "RunReport") -> None:
     from covey.server.jobs.reading import sections
 
     for section in sections(run.kind, run.settings, run.findings) if run.findings else ():

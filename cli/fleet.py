@@ -38,7 +38,7 @@ def invite(
     as_json: Json = False,
 ) -> None:
     """Print a token with which one robot can enrol, once. Keep it secret."""
-    from covey.core import tls
+    from covey.core.protocol import tls
     from covey.server import membership
     from covey.server.fleet import Fleet
 
@@ -69,10 +69,10 @@ def import_sheet(
     as_json: Json = False,
 ) -> None:
     """Invite the robots of a CSV or xlsx file, all or none, and print their tokens as CSV."""
+    from covey.server import invitation_import
     from covey.server.fleet import Fleet
-    from covey.server.robots import bulk
 
-    done = bulk.invite(
+    done = invitation_import.invite(
         Fleet(fleet),
         file,
         hours=hours,

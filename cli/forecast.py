@@ -10,7 +10,7 @@ from covey.cli.console import show, table, tell
 if TYPE_CHECKING:
     from covey.server.forecast import Forecast
     from covey.server.jobs.launch import JobForecast
-    from covey.server.training.outlook import Outlook
+    from covey.server.training.outlook import TrainingOutlook
 
 
 def tell_of(found: "Forecast") -> None:
@@ -93,7 +93,7 @@ def _rows(found: "Forecast") -> list[tuple[str, object]]:
     ]
 
 
-def _show_weeks(plan: "Outlook") -> None:
+def _show_weeks(plan: "TrainingOutlook") -> None:
     if plan.weekly:
         print("\nWhat a gain takes, if `weeks` in the run file splits each episode's epsilon")
         table(

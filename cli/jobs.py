@@ -9,14 +9,14 @@ import typer
 
 from covey.cli import findings
 from covey.cli.console import FleetFolder, Json, answer, show, tell
-from covey.cli.desk import Desk, Server
+from covey.cli.desk import ApiClient, Server
 from covey.cli.forecast import show_forecast, tell_of
 from covey.cli.train import followed
 from covey.cli.validate import read_onnx
 from covey.core.errors import InputError, RefusedError
 
 if TYPE_CHECKING:
-    from covey.server.desk.training import Report
+    from covey.server.api.training import RunReport
     from covey.server.jobs.launch import JobForecast
 
 Mode = Annotated[
@@ -82,7 +82,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Compare policies on the robots' stored episodes, privately and in open loop."""
-    from covey.server.desk import jobs
+    from covey.server.api import jobs
 
     run = _given(
         privacy=not no_privacy and _given(epsilon=epsilon, mode=mode, unit=unit),
@@ -95,7 +95,7 @@ def evaluate(
         by_site=by_site,
     )
     desk, asked = (
-        Desk(context, fleet, server),
+        ApiClient(context, fleet, server),
         {"policies": list(map(_source, policies)), "run": run},
     )
     found = desk(jobs.forecast_evaluation, **asked)
@@ -142,7 +142,7 @@ def ask(
     as_json: Json = False,
 ) -> None:
     """Give a private count, mean or histogram over the robots' stored episodes."""
-    from covey.server.desk import jobs
+    from covey.server.api import jobs
 
     job = _options(option or ()) | _given(quantity=quantity, range=bounds, bins=bins)
     if statistic in ("count", "mean", "histogram"):
@@ -158,14 +158,14 @@ def ask(
         episodes=episodes,
         by_site=by_site,
     )
-    desk = Desk(context, fleet, server)
+    desk = ApiClient(context, fleet, server)
     found = desk(jobs.forecast_job, **asked)
     if _goes_ahead(desk, found, dry_run, no_wait, as_json):
         _report(desk, desk(jobs.start_job, **asked), found, no_wait, as_json)
 
 
 def _goes_ahead(
-    desk: Desk, found: "JobForecast", dry_run: bool, no_wait: bool, as_json: bool
+    desk: ApiClient, found: "JobForecast", dry_run: bool, no_wait: bool, as_json: bool
 ) -> bool:
     tell_of(found)
     if dry_run:
@@ -182,7 +182,9 @@ def _goes_ahead(
     return True
 
 
-def _report(desk: Desk, run: "Report", found: "JobForecast", no_wait: bool, as_json: bool) -> None:
+def _report(
+    desk: ApiClient, run: "RunReport", found: "JobForecast", no_wait: bool, as_json: bool
+) -> None:
     if no_wait:
         text = f"Run {run.id} is {run.state}. See: covey train show {run.id}"
         answer(as_json, run.model_dump(mode="json"), text)

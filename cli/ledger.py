@@ -9,7 +9,7 @@ from covey.cli.console import FleetFolder, Json, answer, progress_bars, show
 from covey.cli.signing import LedgerKey, trusted_ledger_key
 
 if TYPE_CHECKING:
-    from covey.compliance.verification import Verified
+    from covey.compliance.ledger.verification import VerifiedLedger
 
 Out = Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A new file.")]
 
@@ -63,7 +63,7 @@ def verify(
 @app.command("checkpoint")
 def write_checkpoint(out: Out, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """Write the signed head of the ledger, to be kept away from the server."""
-    from covey.core.files import refuse_existing, write_atomically
+    from covey.core.system.files import refuse_existing, write_atomically
     from covey.server.fleet import Fleet
 
     refuse_existing(out)
@@ -82,7 +82,7 @@ def prove(
     as_json: Json = False,
 ) -> None:
     """Write the proof that one entry is in the ledger, without the others."""
-    from covey.core.files import refuse_existing, write_atomically
+    from covey.core.system.files import refuse_existing, write_atomically
     from covey.server.fleet import Fleet
 
     refuse_existing(out)
@@ -92,7 +92,7 @@ def prove(
     answer(as_json, proof.model_dump(mode="json"), f"Wrote {out}")
 
 
-def _print(verified: "Verified", as_json: bool) -> None:
+def _print(verified: "VerifiedLedger", as_json: bool) -> None:
     if as_json:
         print(verified.model_dump_json())
         return

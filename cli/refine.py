@@ -36,12 +36,12 @@ def refine(
     as_json: Json = False,
 ) -> None:
     """Go on training the policy in production, in the conditions that clips reveal."""
-    from covey.core.files import check, load_toml, make_folder, refuse_existing
+    from covey.core.system.files import check, load_toml, make_folder, refuse_existing
     from covey.server import candidates, lineage, refinement, runs
     from covey.server.fleet import Fleet
-    from covey.server.training import accountant
-    from covey.simulation import spread
-    from covey.simulation.refinement import Refining
+    from covey.server.runs import accountant
+    from covey.simulation.backends import parallel
+    from covey.simulation.training.refinement import Refining
 
     fields = {"teleoperator": 1.0} if teleoperator else {}
     fields |= load_toml(settings_file) if settings_file else {}
@@ -53,7 +53,7 @@ def refine(
     if out:
         refuse_existing(out)
         make_folder(out.parent)
-    with spread.over(ray) as map_, progress_bars() as progress:
+    with parallel.over(ray) as map_, progress_bars() as progress:
         made = refinement.refine(
             opened,
             settings,

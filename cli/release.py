@@ -8,12 +8,12 @@ import typer
 
 from covey.cli import signing
 from covey.cli.console import FleetFolder, Json, answer, show, table, tell
-from covey.cli.desk import Desk, Server
+from covey.cli.desk import ApiClient, Server
 from covey.cli.signing import Keys, LeaveUnsigned, PassphraseFile, Root, keyring
 
 if TYPE_CHECKING:
-    from covey.core.release_file import Verified
-    from covey.core.spend import Composed
+    from covey.core.policy.spend import Composed
+    from covey.core.release_file import VerifiedRelease
 
 app = typer.Typer(help="Sign policies, and look after the keys.", no_args_is_help=True)
 _MOST = 2**31 - 1
@@ -38,8 +38,8 @@ def create(
     from covey.server import releases
     from covey.server.fleet import Fleet
     from covey.server.lineage import Ancestry
+    from covey.server.runs import accountant
     from covey.server.signing import sources, upkeep
-    from covey.server.training import accountant
 
     ring, opened = keyring(fleet, keys, passphrase_file, draft), Fleet(fleet)
     manifest = sources.release(
@@ -63,9 +63,9 @@ def list_releases(
     as_json: Json = False,
 ) -> None:
     """Show every release."""
-    from covey.server.desk import evidence
+    from covey.server.api import evidence
 
-    found = Desk(context, fleet, server).every(evidence.list_releases).items[::-1]
+    found = ApiClient(context, fleet, server).every(evidence.list_releases).items[::-1]
     if as_json:
         print(json.dumps({"releases": [each.model_dump(mode="json") for each in found]}))
         return
@@ -172,7 +172,7 @@ def verify(
         show(_described(found, composed))
 
 
-def _described(found: "Verified", composed: "Composed") -> list[tuple[str, object]]:
+def _described(found: "VerifiedRelease", composed: "Composed") -> list[tuple[str, object]]:
     manifest, evidence = found.manifest, found.manifest.evidence
     earlier = [str(each or "no privacy") for each in manifest.ancestors_privacy]
     gates = "none ran"

@@ -36,7 +36,7 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Replay a clip in simulation, and fit the physics that gives its motion."""
-    from covey.core.files import refuse_existing, write_atomically
+    from covey.core.system.files import refuse_existing, write_atomically
     from covey.simulation import inquest, validation
     from covey.simulation.robot import load_robot
 
@@ -46,7 +46,7 @@ def replay(
     if out:
         refuse_existing(out)
     if stored or (robot is None and (fleet / "fleet.toml").exists()):
-        from covey.server import data_engine, replays
+        from covey.server.clips import data_engine, replays
         from covey.server.fleet import Fleet
 
         server = Fleet(fleet)

@@ -10,7 +10,7 @@ from covey.cli.console import FleetFolder, Json, answer, progress_bars, tell, un
 from covey.cli.signing import LedgerKey, trusted_ledger_key
 
 if TYPE_CHECKING:
-    from covey.compliance.verification import Verified
+    from covey.compliance.ledger.verification import VerifiedLedger
 
 app = typer.Typer(help="Write reports for authorities and auditors.", no_args_is_help=True)
 
@@ -77,7 +77,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check an audit pack: its ledger, and each report against it."""
-    from covey.compliance import packs
+    from covey.compliance.reports import packs
 
     signer = trusted_ledger_key(fleet, key, checkpoint)
     with progress_bars() as progress:
@@ -86,7 +86,7 @@ def verify(
 
 
 def _give(data: bytes, out: Path | None, fields: object) -> None:
-    from covey.core.files import refuse_existing, write_atomically
+    from covey.core.system.files import refuse_existing, write_atomically
 
     if out:
         refuse_existing(out)
@@ -104,6 +104,6 @@ def _warn_of(missing: tuple[str, ...]) -> None:
         tell("warning", f"the record is incomplete; set {', '.join(missing)} in fleet.toml")
 
 
-def _print(verified: "Verified", lead: str, folder: Path, as_json: bool) -> None:
+def _print(verified: "VerifiedLedger", lead: str, folder: Path, as_json: bool) -> None:
     text = f"{lead}: {verified.entries} entries, signed by {verified.key}"
     answer(as_json, verified.model_dump(mode="json") | {"pack": folder}, text)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from covey.cli.console import Json, RobotFolder, answer, progress_bars, show, table, tell
-from covey.core.consent import Purpose
+from covey.core.protocol.consent import Purpose
 
 app = typer.Typer(
     help="Enrol a robot, run its service, and see what it does.", no_args_is_help=True
@@ -45,12 +45,12 @@ def run(
     ] = False,
 ) -> None:
     """Run the robot's service until Ctrl-C. The log goes to standard error, as JSON lines."""
-    from covey.core import logs, processes
+    from covey.core.system import processes, service_log
 
     stop = processes.until_signalled()
     from covey.client import service
 
-    logs.start("robot", private=True)
+    service_log.start("robot", private=True)
     service.run(folder, stop, (lambda: service.READY) if assume_ready else None)
 
 
@@ -136,13 +136,13 @@ def withdraw(
     as_json: Json = False,
 ) -> None:
     """End the consent of this robot's subjects: here at once, and on the server when it can."""
-    from covey.client import consent
+    from covey.client.consent import permissions
     from covey.client.directory import RobotDirectory
-    from covey.core.clock import SystemClock
+    from covey.core.system.clock import SystemClock
 
     directory, ended = RobotDirectory(folder), sorted(set(purposes or Purpose))
-    consent.withdraw(directory, SystemClock(), ended)
-    delivered, left = consent.deliver(directory), sorted(directory.state.consent)
+    permissions.withdraw(directory, SystemClock(), ended)
+    delivered, left = permissions.deliver(directory), sorted(directory.state.consent)
     server = "The server has it" if delivered else "`covey robot run` tells the server when it can"
     answer(
         as_json,
@@ -155,7 +155,7 @@ def withdraw(
 def new_budget(folder: RobotFolder = Path(), as_json: Json = False) -> None:
     """Replace a lost privacy budget. The episodes that were recorded until now are retired."""
     from covey.client.robot import Robot
-    from covey.core.clock import SystemClock
+    from covey.core.system.clock import SystemClock
 
     robot = Robot(folder, clock := SystemClock())
     names = [log.id for log in robot.episodes.logs()]
@@ -174,10 +174,10 @@ def clear_conflict(
     as_json: Json = False,
 ) -> None:
     """Save the robot's proof that the ledger was rewritten, and let it train and send again."""
-    from covey.client import witness
+    from covey.client.consent import ledger_monitor
     from covey.client.directory import RobotDirectory
 
-    witness.clear_conflict(RobotDirectory(folder), out)
+    ledger_monitor.clear_conflict(RobotDirectory(folder), out)
     answer(
         as_json,
         {"proof": str(out)},

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from covey.cli.console import FleetFolder, Json, answer, show, table, tell
-from covey.cli.desk import Desk, Server
+from covey.cli.desk import ApiClient, Server
 from covey.core.errors import InputError
 
 if TYPE_CHECKING:
-    from covey.server.staging.status import Status
+    from covey.server.staging.status import RolloutStatus
 
 app = typer.Typer(help="Roll a release out in stages.", no_args_is_help=True)
 
@@ -49,9 +49,9 @@ def start(
     as_json: Json = False,
 ) -> None:
     """Give a release to its first robots. The server takes it on from there, or back."""
-    from covey.server.desk import staging
+    from covey.server.api import staging
 
-    desk, found = Desk(context, fleet, server), staging.Outlook(outlook=())
+    desk, found = ApiClient(context, fleet, server), staging.RolloutOutlook(outlook=())
     if not shadow_only:
         found = desk(staging.outlook, version=version, sites=sites)
     elif dry_run:
@@ -96,9 +96,9 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show each stage and why it was entered, and what the one on trial still needs."""
-    from covey.server.desk import staging
+    from covey.server.api import staging
 
-    found = Desk(context, fleet, server)(staging.rollout_status, limit=limit)
+    found = ApiClient(context, fleet, server)(staging.rollout_status, limit=limit)
     if as_json:
         print(found.model_dump_json())
         return
@@ -128,12 +128,12 @@ def approve(
     as_json: Json = False,
 ) -> None:
     """Agree to the end of the stage on trial."""
-    from covey.server.desk import staging
-    from covey.server.judge import Waiver
+    from covey.server.api import staging
+    from covey.server.staging.judge import Waiver
 
     if unknown := set(waive or ()) - set(Waiver):
         raise InputError(f"--waive {min(unknown)}: choose from {', '.join(Waiver)}")
-    step = Desk(context, fleet, server)(staging.approve, reason=reason, waive=waive, by=by)
+    step = ApiClient(context, fleet, server)(staging.approve, reason=reason, waive=waive, by=by)
     text = staging.where(step) + f". It still needs {'; '.join(step.needs)}" * bool(step.needs)
     answer(as_json, step.model_dump(mode="json"), text)
 
@@ -148,9 +148,9 @@ def pause(
     as_json: Json = False,
 ) -> None:
     """Hold the stage on trial where it is. Harm still rolls it back."""
-    from covey.server.desk import staging
+    from covey.server.api import staging
 
-    step = Desk(context, fleet, server)(staging.pause, reason=reason, by=by)
+    step = ApiClient(context, fleet, server)(staging.pause, reason=reason, by=by)
     answer(
         as_json,
         step.model_dump(mode="json"),
@@ -168,9 +168,9 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Let a paused rollout go on."""
-    from covey.server.desk import staging
+    from covey.server.api import staging
 
-    step = Desk(context, fleet, server)(staging.resume, reason=reason, by=by)
+    step = ApiClient(context, fleet, server)(staging.resume, reason=reason, by=by)
     answer(as_json, step.model_dump(mode="json"), staging.where(step))
 
 
@@ -188,15 +188,15 @@ def rollback(
     as_json: Json = False,
 ) -> None:
     """Take robots off a release that is on trial or in production."""
-    from covey.server.desk import staging
+    from covey.server.api import staging
 
-    desk = Desk(context, fleet, server)
+    desk = ApiClient(context, fleet, server)
     step = desk(staging.roll_back, version=version, reason=reason, sites=sites, by=by)
     answer(as_json, step.model_dump(mode="json"), staging.where(step))
 
 
-def _rows(found: "Status") -> list[tuple[str, object]]:
-    from covey.server.desk import staging
+def _rows(found: "RolloutStatus") -> list[tuple[str, object]]:
+    from covey.server.api import staging
 
     rows: list[tuple[str, object]] = []
     if trial := found.trial:

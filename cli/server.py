@@ -99,7 +99,7 @@ def report_founded(fleet: "Fleet", passphrase: str | None, as_json: bool, **more
 
 def serve(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """Run the server until Ctrl-C. The log goes to standard error, as JSON lines."""
-    from covey.core import logs, processes
+    from covey.core.system import processes, service_log
 
     stop = processes.until_signalled()
     from covey.server.service import supervisor
@@ -114,7 +114,7 @@ def serve(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
         answer(as_json, _addresses(fleet), text)
         sys.stdout.flush()
 
-    logs.start("supervisor")
+    service_log.start("supervisor")
     supervisor.serve(fleet, stop, ready)
 
 

@@ -10,7 +10,7 @@ import typer
 from covey.cli.console import FleetFolder, Json, answer, show, tell
 
 if TYPE_CHECKING:
-    from covey.server.signing.drafts import Standing
+    from covey.server.signing.drafts import DraftStatus
     from covey.server.signing.keys import Keyring, Passphrase
 
 Keys = Annotated[
@@ -98,7 +98,7 @@ def trusted_root(fleet: Path, root: str | None) -> str:
     return upkeep.status(Fleet(fleet)).root
 
 
-def next_step(standing: "Standing") -> str:
+def next_step(standing: "DraftStatus") -> str:
     return f"It needs {' and '.join(standing.missing)}. Next: covey release sign"
 
 
@@ -127,7 +127,7 @@ def keygen(
     as_json: Json = False,
 ) -> None:
     """Make a key, and FILE.pub to name in `covey release rotate`. It needs no fleet."""
-    from covey.core.files import refuse_existing
+    from covey.core.system.files import refuse_existing
     from covey.server.signing import drafts, keys
 
     refuse_existing(file)
@@ -315,12 +315,12 @@ def _ask(prompt: str) -> str:
         raise typer.Abort from None
 
 
-def _rows(standing: "Standing") -> list[tuple[str, object]]:
+def _rows(standing: "DraftStatus") -> list[tuple[str, object]]:
     rows: list[tuple[str, object]] = [("Change", each) for each in standing.changes]
     return rows + [("Needs", each) for each in standing.missing]
 
 
-def _report(standing: "Standing", as_json: bool, then: str | None = None) -> None:
+def _report(standing: "DraftStatus", as_json: bool, then: str | None = None) -> None:
     if as_json:
         print(standing.model_dump_json())
         return

@@ -11,7 +11,7 @@ from covey.cli.console import Json, RobotFolder, answer, progress_bars, show, ta
 from covey.core.errors import InputError
 
 if TYPE_CHECKING:
-    from covey.simulation.backend import Backend
+    from covey.simulation.backends.choice import Backend
 
 app = typer.Typer(help="Work with a simulated robot.", no_args_is_help=True)
 
@@ -41,8 +41,8 @@ def backend_of(
     default: "Backend | None" = None,
 ) -> "Backend":
     """The options, over a fleet's setting."""
-    from covey.core.files import check
-    from covey.simulation.backend import MUJOCO, Backend
+    from covey.core.system.files import check
+    from covey.simulation.backends.choice import MUJOCO, Backend
 
     given = {"name": name and name.value, "python": python, "device": device}
     given = {key: value for key, value in given.items() if value is not None}
@@ -64,8 +64,8 @@ def setup(
     as_json: Json = False,
 ) -> None:
     """Install Isaac Lab for the CPU, in an environment of its own (2 GB)."""
-    from covey.simulation.backend import Backend
-    from covey.simulation.isaac import install
+    from covey.simulation.backends.choice import Backend
+    from covey.simulation.backends.isaac import install
 
     if simulator is Simulator.MUJOCO:
         raise InputError("MuJoCo comes with Covey; only isaaclab needs setting up")
@@ -106,10 +106,10 @@ def teach(
     as_json: Json = False,
 ) -> None:
     """Train a robot's stand-in teleoperator and its base policy from scratch."""
-    from covey.core.files import claim_folder
-    from covey.simulation import teaching
-    from covey.simulation.ppo import PpoConfig
+    from covey.core.system.files import claim_folder
     from covey.simulation.robot import load_robot
+    from covey.simulation.training import teaching
+    from covey.simulation.training.ppo import PpoConfig
 
     kind = load_robot(robot)
     claim_folder(out)
@@ -136,9 +136,9 @@ def walk(
     as_json: Json = False,
 ) -> None:
     """Record simulated episodes in a robot directory, to try a fleet without hardware."""
-    from covey.lab import rehearsal
+    from covey.lab import synthetic_episodes
 
     with progress_bars() as progress:
-        site, unaided = rehearsal.walk(folder, episodes, robot, progress, exploration)
+        site, unaided = synthetic_episodes.walk(folder, episodes, robot, progress, exploration)
     text = f"Recorded {episodes} episodes at the site {site}; {unaided} needed no operator"
     answer(as_json, {"episodes": episodes, "site": site, "unaided": unaided}, text)

@@ -68,9 +68,9 @@ def tie(
     as_json: Json = False,
 ) -> None:
     """Record a teleoperator's shift, so that a request of theirs can find it."""
-    from covey.server.rights import desk, holds
+    from covey.server.rights import filing, holds
 
-    desk.tie(opened(fleet), subject, robot, period := period_of(since, until))
+    filing.tie(opened(fleet), subject, robot, period := period_of(since, until))
     fields = {"subject": subject, "robots": robot, **period.model_dump(mode="json")}
     answer(as_json, fields, f"{subject} is tied to {', '.join(robot)} {holds.in_words(period)}")
 

@@ -9,11 +9,11 @@ import typer
 
 from covey.cli import console, findings
 from covey.cli.console import FleetFolder, Json, answer, progress_bars, table, tell
-from covey.cli.desk import Desk, Server
+from covey.cli.desk import ApiClient, Server
 from covey.cli.forecast import show_forecast, tell_of
 
 if TYPE_CHECKING:
-    from covey.server.desk.training import Report
+    from covey.server.api.training import RunReport
 
 app = typer.Typer(help="Train on the real fleet.", no_args_is_help=True)
 
@@ -49,12 +49,12 @@ def start(
 ) -> None:
     """Start a run from the policy in production."""
     from covey.server import forecast
-    from covey.server.desk import training
+    from covey.server.api import training
 
     if run_file:
         forecast.require_stated(run_file)
     desk, run = (
-        Desk(context, fleet, server),
+        ApiClient(context, fleet, server),
         forecast.read_run(run_file, site or (), hardware or ()),
     )
     launch = {"run": run, "start": earlier, "without": without}
@@ -80,9 +80,9 @@ def list_runs(
     as_json: Json = False,
 ) -> None:
     """Show every run."""
-    from covey.server.desk import training
+    from covey.server.api import training
 
-    found = Desk(context, fleet, server).every(training.list_runs).items[::-1]
+    found = ApiClient(context, fleet, server).every(training.list_runs).items[::-1]
     if as_json:
         print(json.dumps({"runs": [each.model_dump(mode="json") for each in found]}))
         return
@@ -101,10 +101,10 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show one run, round by round."""
-    from covey.core.files import refuse_existing, write_atomically
-    from covey.server.desk import training
+    from covey.core.system.files import refuse_existing, write_atomically
+    from covey.server.api import training
 
-    desk = Desk(context, fleet, server)
+    desk = ApiClient(context, fleet, server)
     found = followed(desk, run) if wait else desk(training.show_run, id=run)
     if out:
         refuse_existing(out)
@@ -121,9 +121,9 @@ def stop(
     as_json: Json = False,
 ) -> None:
     """Stop a run after its round, or set aside a policy that awaits a signature."""
-    from covey.server.desk import training
+    from covey.server.api import training
 
-    found = Desk(context, fleet, server)(training.stop_run, id=run)
+    found = ApiClient(context, fleet, server)(training.stop_run, id=run)
     answer(as_json, found.model_dump(mode="json"), f"Run {run} is {found.state}")
 
 
@@ -137,9 +137,9 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Go on with a run that stopped or failed, from its last round."""
-    from covey.server.desk import training
+    from covey.server.api import training
 
-    desk = Desk(context, fleet, server)
+    desk = ApiClient(context, fleet, server)
     _launched(desk, desk(training.resume_run, id=run), wait, as_json)
 
 
@@ -159,7 +159,7 @@ def export(
     answer(as_json, {"run": number, "out": out}, f"The policy of run {number} is in {out}")
 
 
-def _launched(desk: Desk, run: "Report", wait: bool, as_json: bool, **more: object) -> None:
+def _launched(desk: ApiClient, run: "RunReport", wait: bool, as_json: bool, **more: object) -> None:
     if desk.fleet and not desk.fleet.is_served:
         tell("warning", "`covey serve` is not running here, and the run waits for it")
     if wait:
@@ -169,8 +169,8 @@ def _launched(desk: Desk, run: "Report", wait: bool, as_json: bool, **more: obje
     answer(as_json, run.model_dump(mode="json") | more, text)
 
 
-def followed(desk: Desk, number: int) -> "Report":
-    from covey.server.desk import training
+def followed(desk: ApiClient, number: int) -> "RunReport":
+    from covey.server.api import training
 
     note = ""
     with progress_bars() as progress:
@@ -185,7 +185,7 @@ def followed(desk: Desk, number: int) -> "Report":
     return run
 
 
-def _show_run(run: "Report", as_json: bool, **more: object) -> None:
+def _show_run(run: "RunReport", as_json: bool, **more: object) -> None:
     if as_json:
         print(json.dumps(run.model_dump(mode="json") | more))
         return

@@ -18,13 +18,13 @@ from covey.cli.console import (
     tell,
     unused_folder,
 )
-from covey.cli.desk import Desk, Server
+from covey.cli.desk import ApiClient, Server
 from covey.cli.sim import BackendName, Device, IsaacPython, backend_of
 from covey.core.errors import InputError
 
 if TYPE_CHECKING:
-    from covey.server.desk.evidence import Export
-    from covey.simulation.verdicts import Validation
+    from covey.server.api.evidence import Export
+    from covey.simulation.evidence.verdicts import Validation
 
 dossier_app = typer.Typer(help="Read the evidence of past validations.", no_args_is_help=True)
 
@@ -66,9 +66,10 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Compare a policy with the current one, in simulation if it can, and judge it by the gates."""
-    from covey.core.files import claim_folder
+    from covey.core.system.files import claim_folder
     from covey.server.fleet_policy import for_contract, for_fleet
-    from covey.simulation import spread, validation
+    from covey.simulation import validation
+    from covey.simulation.backends import parallel
     from covey.simulation.evidence import folder, suites
     from covey.simulation.evidence.settings import ValidationSettings, read_table
     from covey.simulation.robot import load_robot
@@ -81,7 +82,7 @@ def validate(
         candidate = read_onnx(policy)
         kind, simulator = load_robot(robot), backend_of(backend, python, device)
         if against is None:
-            from covey.simulation.teaching import base_policy  # it loads torch
+            from covey.simulation.training.teaching import base_policy  # it loads torch
 
             against = base_policy(kind)
         candidate = for_contract(kind.contract, candidate, policy)
@@ -90,7 +91,7 @@ def validate(
         validation.checked(kind, current, against)
         limits = read_table(settings) if settings else ValidationSettings()
         files = suites.read(kind, [*limits.scenarios, *(scenarios or ())])
-        with spread.over(ray) as map_, progress_bars() as progress:
+        with parallel.over(ray) as map_, progress_bars() as progress:
             evidence = validation.validate(
                 kind,
                 candidate,
@@ -107,10 +108,12 @@ def validate(
         _report(evidence.validation, page, None, policy, as_json)
         return
 
-    from covey.server import data_engine, dossiers, fleet_evidence, runs
-    from covey.server.desk import evidence as desk
+    from covey.server import dossiers, runs
+    from covey.server.api import evidence as desk
+    from covey.server.clips import data_engine
+    from covey.server.dossiers import fleet_evidence
     from covey.server.fleet import Fleet
-    from covey.server.selection import EVERYONE
+    from covey.server.robots.selection import EVERYONE
 
     server = Fleet(fleet)
     run = runs.find(server, int(str(policy))) if re.fullmatch("[0-9]{1,9}", str(policy)) else None
@@ -123,7 +126,7 @@ def validate(
         fleet_evidence.checked(server, candidate, policy)
     chosen = backend or python or device
     simulator = backend_of(backend, python, device, server.settings.simulator)
-    with spread.over(ray) as map_, progress_bars() as progress:
+    with parallel.over(ray) as map_, progress_bars() as progress:
         record = dossiers.validate(
             server,
             candidate,
@@ -138,7 +141,7 @@ def validate(
         )
     written = None
     if out:
-        found = desk.whole_dossier(server, desk.Reading(id=record.id, by=person(by)))
+        found = desk.whole_dossier(server, desk.OpenDossier(id=record.id, by=person(by)))
         written = _write(out, found)
     _report(record.validation, written, record.id, policy, as_json)
 
@@ -154,9 +157,9 @@ def list_dossiers(
     as_json: Json = False,
 ) -> None:
     """Show the last 50 validations."""
-    from covey.server.desk import evidence
+    from covey.server.api import evidence
 
-    records = Desk(context, fleet, server)(evidence.list_dossiers, before=before).items
+    records = ApiClient(context, fleet, server)(evidence.list_dossiers, before=before).items
     if as_json:
         rows = [{"id": each.id, "day": each.day} | _fields(each.validation) for each in records]
         answer(as_json, {"validations": rows}, "")
@@ -182,11 +185,11 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write out a validation's dossier: JSON, a page, and the scenario files."""
-    from covey.core.files import claim_folder
-    from covey.server.desk import evidence
-    from covey.server.desk.remote import ForbiddenError
+    from covey.core.system.files import claim_folder
+    from covey.server.api import evidence
+    from covey.server.api.remote import ForbiddenError
 
-    desk, why = Desk(context, fleet, server), "a clip was erased or may no longer be used"
+    desk, why = ApiClient(context, fleet, server), "a clip was erased or may no longer be used"
     claim_folder(out, create=False)
     try:
         found = desk(evidence.whole_dossier, id=number, by=person(by) if desk.fleet else by)
@@ -206,7 +209,7 @@ def _write(out: Path, found: "Export") -> Path:
 
 
 def read_onnx(policy: Path) -> bytes:
-    from covey.core.bundle import MAX_POLICY_BYTES
+    from covey.core.release_file.bundle import MAX_POLICY_BYTES
 
     with policy.open("rb") as file:
         if len(onnx := file.read(MAX_POLICY_BYTES + 1)) > MAX_POLICY_BYTES:

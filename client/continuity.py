@@ -13,14 +13,13 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Literal
 
-from covey.client import witness
-from covey.client.budget import Budget, BudgetLostError
+from covey.client.consent import ledger_monitor
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
-from covey.client.episodes import EpisodeStore
+from covey.client.storage.episodes import EpisodeStore
+from covey.client.training.budget import Budget, BudgetLostError
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import read_json
-from covey.core.gateway import (
+from covey.core.protocol.gateway import (
     BUDGET_LOST,
     LEDGER_CONFLICT,
     PUT_BACK,
@@ -31,12 +30,13 @@ from covey.core.gateway import (
     Gateway,
     Orders,
 )
+from covey.core.system.files import read_json
 from covey.core.values import Value
 
 FILE = "continuity.json"
 
 
-class Record(Value):
+class ContinuityRecord(Value):
     format: Literal[1] = 1
     start: str | None = None  # the last that the server has heard of
     erasures: tuple[str, ...] = ()  # that were carried out here, named by `ErasureOrder.mark`
@@ -56,7 +56,7 @@ class Continuity:
             charges = self._budget.account().charges
         except BudgetLostError:
             faults.append(BUDGET_LOST)
-        if witness.has_conflict(self._directory):
+        if ledger_monitor.has_conflict(self._directory):
             faults.append(LEDGER_CONFLICT)
         return FolderReport(
             start=self._start,
@@ -108,11 +108,11 @@ class Continuity:
             self._directory.spares.note(PUT_BACK)
         return is_behind
 
-    def _read(self) -> Record:
+    def _read(self) -> ContinuityRecord:
         try:
-            return read_json(Record, self._directory.path / FILE)
+            return read_json(ContinuityRecord, self._directory.path / FILE)
         except (FileNotFoundError, InputError):
-            return Record()
+            return ContinuityRecord()
 
     def _change(self, **changes: object) -> None:
         with self._directory.locked():

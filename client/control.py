@@ -9,13 +9,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from covey.client import succession
-from covey.client.slots import Slots
-from covey.client.succession import Index
-from covey.client.trial import Outcome
+from covey.client.updates import slot_state
+from covey.client.updates.probation import Outcome
+from covey.client.updates.slot_state import Index
+from covey.client.updates.slots import Slots
 from covey.core.errors import InputError, RefusedError
-from covey.core.manifest import Manifest
-from covey.core.runtime import Stepper
+from covey.core.policy.manifest import Manifest
+from covey.core.runtime import RealtimePolicy
 from covey.core.values import Array
 
 _log = logging.getLogger(__name__)
@@ -32,8 +32,8 @@ class Controller:
         if not (path := Path(robot_directory)).joinpath("robot.toml").is_file():
             raise InputError(f"{path}: not a robot directory, for it has no robot.toml")
         self._slots = Slots(path / "policies")
-        self._policy: Stepper | None = None
-        self._shadow: Stepper | None = None
+        self._policy: RealtimePolicy | None = None
+        self._shadow: RealtimePolicy | None = None
         self._in_episode = False
 
     def begin_episode(self) -> Manifest:
@@ -102,17 +102,17 @@ class Controller:
             with suppress(InputError, OSError):
                 self._slots.change(self._slots.judged)
 
-    def _loaded(self, manifest: Manifest, running: Stepper | None) -> Stepper:
+    def _loaded(self, manifest: Manifest, running: RealtimePolicy | None) -> RealtimePolicy:
         if running and running.manifest == manifest:
             return running
-        return Stepper(manifest, self._slots.onnx(manifest))
+        return RealtimePolicy(manifest, self._slots.onnx(manifest))
 
     def _passed_over(self, index: Index, manifest: Manifest, *, whole: bool) -> Index:
         """A damaged file is fetched again. A whole one that does not load has failed its trial."""
         if whole:
             self._report(manifest, "faulted")
         self._ruled(index, self._slots.judged if whole else self._slots.undamaged)
-        return succession.without(index, {manifest.version})
+        return slot_state.without(index, {manifest.version})
 
     def _ruled(self, index: Index, rule: Callable[[Index], Index]) -> Index:
         """On a full disk the rule still holds, in memory."""

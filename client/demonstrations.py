@@ -9,25 +9,25 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from covey.client import restraints
-from covey.client.directory import RobotDirectory, State
-from covey.client.episodes import EpisodeStore, Log, import_period
-from covey.client.retention import DAYS
-from covey.client.slots import Slots
-from covey.core.clock import Clock, SystemClock
-from covey.core.consent import Purpose
-from covey.core.data.demonstrations import choose_episodes, read_demonstrations
+from covey.client.directory import RobotDirectory, RobotState
+from covey.client.storage import restrictions
+from covey.client.storage.episodes import EpisodeStore, StoredEpisode, import_period
+from covey.client.storage.retention import DAYS
+from covey.client.updates.slots import Slots
 from covey.core.episode import Episode
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import Period
-from covey.core.lerobot import FRAME, is_dataset
-from covey.core.progress import Progress, silent
+from covey.core.importing.lerobot.demonstrations import choose_episodes, read_demonstrations
+from covey.core.importing.lerobot.reader import FRAME, is_dataset
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import Period
+from covey.core.system.clock import Clock, SystemClock
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
 
 _HOW = "with --since and --until"
 
 
-class Imported(Value):
+class ImportedDemonstrations(Value):
     added: int
     already_there: int
     trainable: int  # of both, those that consent allows training on now, budget aside
@@ -43,7 +43,7 @@ def import_demonstrations(
     period: Period | None = None,
     clock: Clock | None = None,
     progress: Progress = silent,
-) -> Imported:
+) -> ImportedDemonstrations:
     """Copy a LeRobot dataset's episodes onto a robot. Its service may be running.
 
     `episodes` chooses some by number, as in "0-6,9". `period` is when they were recorded. An
@@ -91,7 +91,7 @@ def import_demonstrations(
             f"{len(stored) - trainable} of them cannot be trained on now, because of a legal hold, "
             "a restriction, or a gap in consent when they may have been recorded"
         )
-    return Imported(
+    return ImportedDemonstrations(
         added=added,
         already_there=len(ids) - added,
         trainable=trainable,
@@ -132,7 +132,7 @@ def check_destination(log: Path, out: Path) -> list[str]:
     ]
 
 
-def _require_consent(state: State) -> None:
+def _require_consent(state: RobotState) -> None:
     if Purpose.RECORD not in state.consent:
         raise RefusedError(
             "the robot has no consent to record; grant it with `covey consent grant`, and let "
@@ -160,7 +160,7 @@ def _drop_outdated_copies(directory: RobotDirectory, ids: set[str], period: Peri
     lacks the period that is now stated.
     """
 
-    def is_outdated(log: Log) -> bool:
+    def is_outdated(log: StoredEpisode) -> bool:
         try:
             header = log.read().header
         except (InputError, FileNotFoundError):
@@ -171,6 +171,6 @@ def _drop_outdated_copies(directory: RobotDirectory, ids: set[str], period: Peri
 
     store, state = EpisodeStore(directory), directory.state
     with store.locked():
-        kept = restraints.read(directory)
+        kept = restrictions.read(directory)
         copies = (log for log in store.logs() if log.id in ids and not log.is_under(kept))
         store.discard(list(filter(is_outdated, copies)))

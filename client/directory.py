@@ -15,13 +15,16 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from pydantic import AwareDatetime, Field
 
-from covey.client.settings import Settings
+from covey.client.settings import RobotSettings
 from covey.client.spares import Spares, content
-from covey.core import tls
-from covey.core.clock import Clock, SystemClock
-from covey.core.consent import Purpose
 from covey.core.errors import InputError
-from covey.core.files import (
+from covey.core.protocol import tls
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import Enrolment
+from covey.core.protocol.grants import Gap, Withdrawal
+from covey.core.protocol.identity import Identity
+from covey.core.system.clock import Clock, SystemClock
+from covey.core.system.files import (
     make_folder,
     make_private,
     read_json,
@@ -32,9 +35,6 @@ from covey.core.files import (
     write_atomically,
     write_toml,
 )
-from covey.core.gateway import Enrolment
-from covey.core.grants import Gap, Withdrawal
-from covey.core.identity import Identity
 from covey.core.values import Bytes32, Digest, Value
 
 KEYS = "keys.json"
@@ -48,7 +48,7 @@ _EPOCH, _TICK = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
 _V = TypeVar("_V", bound=Value)
 
 
-class State(Value):
+class RobotState(Value):
     format: Literal[1] = 1
     consent: frozenset[Purpose] = frozenset()
     granted: dict[Purpose, AwareDatetime] = Field(default_factory=dict)  # without a break since
@@ -114,7 +114,7 @@ class Pass(Value):
     certificate: bytes
 
 
-class Keys(Value):
+class RobotKeys(Value):
     format: Literal[1] = 1
     signing: Bytes32
     wrapping: Bytes32
@@ -139,10 +139,10 @@ class RobotDirectory:
         self._state = path / "state.json"
 
     @classmethod
-    def create(cls, path: Path, settings: Settings) -> "RobotDirectory":
+    def create(cls, path: Path, settings: RobotSettings) -> "RobotDirectory":
         make_folder(path)
         make_private(path)
-        Spares(path).write(path / "state.json", State().to_json())
+        Spares(path).write(path / "state.json", RobotState().to_json())
         write_toml(path / "robot.toml", settings)
         (made := cls(path)).make_keys()
         return made
@@ -150,11 +150,11 @@ class RobotDirectory:
     def spare_settings(self) -> None:
         """Keep a spare of robot.toml, unless it is cut short. InputError if it is not valid."""
         data = (path := self.path / "robot.toml").read_bytes()
-        read_toml(Settings, path)
+        read_toml(RobotSettings, path)
         if not self._is_cut(path):
             self.spares.refresh(path, data)
 
-    def _read_settings(self) -> Settings:
+    def _read_settings(self) -> RobotSettings:
         path = self.path / "robot.toml"
         if self._is_cut(path):
             self.spares.note(path.name)
@@ -169,7 +169,7 @@ class RobotDirectory:
                 "name one with --dir"
             )
         try:
-            return read_toml(Settings, path)
+            return read_toml(RobotSettings, path)
         except InputError as error:
             if self.spares.of(path).exists():
                 raise InputError(
@@ -190,7 +190,7 @@ class RobotDirectory:
         return bool(lost.strip()) and (b"\n[" in b"\n" + lost or not left.endswith(b"\n"))
 
     def make_keys(self, token: str | None = None) -> None:
-        keys = Keys(
+        keys = RobotKeys(
             signing=os.urandom(32), wrapping=os.urandom(32), tls=tls.new_secret(), token=token
         )
         if self._keys_file.name == KEYS:
@@ -200,24 +200,24 @@ class RobotDirectory:
 
     def has_keys_for(self, token: str) -> bool:
         try:
-            return read_json(Keys, self._keys_file).token == token
+            return read_json(RobotKeys, self._keys_file).token == token
         except (FileNotFoundError, InputError):
             return False
 
     @property
-    def state(self) -> State:
+    def state(self) -> RobotState:
         withdrawals = self._withdrawals()  # first, since one goes once it is in the file
-        return self._now(_read(State, self._state, _MEND), withdrawals)
+        return self._now(_read(RobotState, self._state, _MEND), withdrawals)
 
     def update_state(self, **changes: object) -> None:
         self.change_state(lambda state: changes)
 
-    def change_state(self, changes: Callable[[State], Mapping[str, object]]) -> None:
+    def change_state(self, changes: Callable[[RobotState], Mapping[str, object]]) -> None:
         """Under a lock, so that the service cannot write over a withdrawal."""
         with self.locked():
-            withdrawals, stored = self._withdrawals(), _read(State, self._state, _MEND)
+            withdrawals, stored = self._withdrawals(), _read(RobotState, self._state, _MEND)
             state = self._now(stored, withdrawals)
-            if (changed := State.model_validate({**dict(state), **changes(state)})) != stored:
+            if (changed := RobotState.model_validate({**dict(state), **changes(state)})) != stored:
                 try:
                     self.spares.write(self._state, changed.to_json())
                 except OSError:
@@ -271,12 +271,12 @@ class RobotDirectory:
             if match
         }
 
-    def _now(self, state: State, withdrawals: Mapping[Path, Withdrawal]) -> State:
+    def _now(self, state: RobotState, withdrawals: Mapping[Path, Withdrawal]) -> RobotState:
         for withdrawal in withdrawals.values():
             state = state.after(withdrawal)
         return state.at(self._clock.now())
 
-    def _narrow_in_place(self, stored: State, ended: Collection[Purpose]) -> None:
+    def _narrow_in_place(self, stored: RobotState, ended: Collection[Purpose]) -> None:
         """On a full disk, end consent in the blocks that the file has, for other programs."""
         if ended:
             with self._state.open("r+b") as file:
@@ -325,8 +325,8 @@ class RobotDirectory:
         self.spares.write(self.path / "enrolment.json", enrolment.to_json())
 
     @cached_property
-    def _keys(self) -> Keys:
-        return _read(Keys, self._keys_file, ENROL_AGAIN)
+    def _keys(self) -> RobotKeys:
+        return _read(RobotKeys, self._keys_file, ENROL_AGAIN)
 
 
 def _read(kind: type[_V], path: Path, remedy: str) -> _V:

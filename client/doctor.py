@@ -4,27 +4,29 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-from covey.client import status, witness
-from covey.client.conditions import Sensor, hindrances
-from covey.client.contact import clock_fault
-from covey.client.remote import Remote
+from covey.client import status
+from covey.client.consent import ledger_monitor
 from covey.client.robot import Robot
-from covey.core import checkup, processes, tls
-from covey.core.checkup import Caution, Finding
-from covey.core.clock import SystemClock
+from covey.client.service.conditions import Sensor, hindrances
+from covey.client.service.sync_loop import clock_fault
+from covey.client.uplink.remote import GatewayClient
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import COPIED_ADVICE, CheckIn
+from covey.core.protocol import tls
+from covey.core.protocol.gateway import COPIED_ADVICE, CheckIn
+from covey.core.system import checkup, processes
+from covey.core.system.checkup import Caution, CheckResult
+from covey.core.system.clock import SystemClock
 
 
-def examine(path: Path) -> list[Finding]:
+def examine(path: Path) -> list[CheckResult]:
     robot = Robot(path, SystemClock())
     directory, settings = robot.directory, robot.directory.settings
 
     robot.mender.mend()
 
     def files() -> str:
-        if witness.has_conflict(directory):
-            raise RefusedError(witness.PAUSED)
+        if ledger_monitor.has_conflict(directory):
+            raise RefusedError(ledger_monitor.PAUSED)
         if notices := list(robot.mender.notices()):
             raise Caution(f"{'; '.join(notices)}; check the disk")
         return "they are whole"
@@ -38,7 +40,7 @@ def examine(path: Path) -> list[Finding]:
         return f"its certificate lasts until {expiry:%F}"
 
     def server() -> str:
-        with closing(Remote.of(directory)) as remote:
+        with closing(GatewayClient.of(directory)) as remote:
             orders = robot.door.check_in(remote, CheckIn(ready=status.status(path).training))
         if fault := clock_fault(remote.ahead):
             raise InputError(fault)
@@ -66,7 +68,7 @@ def examine(path: Path) -> list[Finding]:
         return f"release {robot.slots.active and robot.slots.active.version} is installed and whole"
 
     def redaction() -> str:
-        from covey.client.media import Redactor
+        from covey.client.clips.media import Redactor
 
         Redactor(directory).load()
         return f"video leaves as {settings.clips.video}, and the models that it takes are here"

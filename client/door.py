@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from flwr.app import RecordDict
 
 from covey.client.directory import Pass, RobotDirectory
-from covey.core import wire
-from covey.core.clip import Clip
-from covey.core.clock import Clock
-from covey.core.consent import Purpose, require
-from covey.core.contract import PolicyContract
+from covey.core.data.clip import Clip
 from covey.core.errors import RefusedError
-from covey.core.files import append_line
-from covey.core.gateway import (
+from covey.core.policy.contract import PolicyContract
+from covey.core.protocol import wire
+from covey.core.protocol.consent import Purpose, require
+from covey.core.protocol.declared import MESSAGES, DeclaredMessage
+from covey.core.protocol.gateway import (
     CHUNK_BYTES,
     Charges,
     CheckIn,
@@ -27,15 +26,16 @@ from covey.core.gateway import (
     Gateway,
     Orders,
 )
-from covey.core.grants import Withdrawal
-from covey.core.health import HealthReport, Incident
-from covey.core.identity import Identity
-from covey.core.protocol.declared import MESSAGES, Message
+from covey.core.protocol.grants import Withdrawal
+from covey.core.protocol.health import HealthReport, Incident
+from covey.core.protocol.identity import Identity
+from covey.core.system.clock import Clock
+from covey.core.system.files import append_line
 from covey.core.values import Value, sha256
-from covey.privacy.protocol import Declined
+from covey.privacy.dp.messages import Declined
 
 if TYPE_CHECKING:
-    from covey.client.remote import Remote
+    from covey.client.uplink.remote import GatewayClient
 
 _QUESTION_BYTES = 64  # a clip's hash
 _ROUTINE_GAP = timedelta(hours=1)  # between two entries for the same routine message
@@ -52,7 +52,7 @@ class Door:
     def introduce(self) -> Identity:
         return self._admit(self._directory.identity)
 
-    def renew(self, remote: "Remote") -> Pass:
+    def renew(self, remote: "GatewayClient") -> Pass:
         self._log("Renewal", 0)
         return remote.renew()
 
@@ -63,7 +63,7 @@ class Door:
         """The gateway's files, with each request for one logged."""
         return _LoggedDownloads(gateway, self._log)
 
-    def relay(self, remote: "Remote") -> Callable[[str, bytes], bytes]:
+    def relay(self, remote: "GatewayClient") -> Callable[[str, bytes], bytes]:
         """The way to the server's jobs. The replies that it carries have passed `reply`."""
         self._log("Polling", 0)
         return remote.relay
@@ -170,7 +170,9 @@ class Door:
             }
             self._routine = recent | {kind + about: (content, now)}
 
-    def _consented(self, kind: str, message: Message, job: Purpose | None) -> Purpose | None:
+    def _consented(
+        self, kind: str, message: DeclaredMessage, job: Purpose | None
+    ) -> Purpose | None:
         """The purpose under which a message leaves, or None if it needs no consent."""
         if not message.needs:
             return None
@@ -192,7 +194,7 @@ class _LoggedDownloads:
         return self.gateway.download(path, offset)
 
 
-def _declared(kind: str) -> Message:
+def _declared(kind: str) -> DeclaredMessage:
     if kind not in MESSAGES:
         raise RefusedError(f"a {kind} is not declared, and may not leave the robot")
     return MESSAGES[kind]

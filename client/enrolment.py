@@ -4,20 +4,21 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from covey.client import status
-from covey.client.budget import Budget
 from covey.client.directory import KEYS, Pass, RobotDirectory
 from covey.client.door import Door
-from covey.client.mending import Mender
-from covey.client.remote import Remote
+from covey.client.repair import Mender
 from covey.client.robot import Robot
-from covey.client.settings import FILE, Settings
+from covey.client.settings import FILE, RobotSettings
 from covey.client.spares import Spares, content
-from covey.core import processes, tls
-from covey.core.clock import SystemClock
+from covey.client.training.budget import Budget
+from covey.client.uplink.remote import GatewayClient
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import parse, remove, sync_folder, write_toml
-from covey.core.gateway import CheckIn, Enrolment
-from covey.core.token import Token
+from covey.core.protocol import tls
+from covey.core.protocol.gateway import CheckIn, Enrolment
+from covey.core.protocol.token import Token
+from covey.core.system import processes
+from covey.core.system.clock import SystemClock
+from covey.core.system.files import parse, remove, sync_folder, write_toml
 from covey.core.values import sha256
 
 _NEXT_KEYS = "keys.next.json"  # until the server has accepted them
@@ -35,7 +36,7 @@ def enroll(text: str, path: Path) -> Robot:
         if not directory.has_keys_for(stamp):
             directory.make_keys(stamp)
     invited = Pass(authority=token.authority, certificate=token.certificate)
-    with closing(Remote(token.address, invited, token.secret)) as remote:
+    with closing(GatewayClient(token.address, invited, token.secret)) as remote:
         reply = remote.enrol(Door(directory, SystemClock()).introduce(), directory.tls_secret)
     if not RobotDirectory(path).has_keys_for(stamp):
         remove(directory.spares.of(path / KEYS))
@@ -46,7 +47,10 @@ def enroll(text: str, path: Path) -> Robot:
     directory.keep(Pass(authority=token.authority, certificate=reply.certificate))
     (robot := Robot(path, SystemClock())).mender.mend()
     # Where this fails, the service tries again and says why.
-    with closing(Remote.of(robot.directory)) as remote, suppress(ConnectionError, RefusedError):
+    with (
+        closing(GatewayClient.of(robot.directory)) as remote,
+        suppress(ConnectionError, RefusedError),
+    ):
         robot.obey(remote, orders := robot.check_in(remote, CheckIn()))
         robot.install(remote, orders)
     return robot
@@ -60,7 +64,7 @@ def _prepare(path: Path, token: Token) -> None:
         new = (
             RobotDirectory(path).settings
             if known
-            else Settings(name=token.robot, hardware="unknown")
+            else RobotSettings(name=token.robot, hardware="unknown")
         )
         Budget(RobotDirectory.create(path, new).budget, new.floor).open_account()
     elif sum((path / name).exists() for name in _MADE) >= 3:  # fewer may be a stranger's files
@@ -83,7 +87,7 @@ def _prepare(path: Path, token: Token) -> None:
 def _replace_lost_settings(path: Path, token: Token) -> None:
     """Only where nothing is left of robot.toml or its spare."""
     if not (content(settings := path / "robot.toml") or content(Spares(path).of(settings))):
-        write_toml(settings, Settings(name=token.robot, hardware="unknown"))
+        write_toml(settings, RobotSettings(name=token.robot, hardware="unknown"))
 
 
 def _change(directory: RobotDirectory, **changes: str) -> None:

@@ -16,13 +16,13 @@ from numpy.typing import ArrayLike
 from pydantic import TypeAdapter, ValidationError
 
 from covey.client.directory import RobotDirectory
-from covey.client.retention import DAYS
-from covey.core import logs
-from covey.core.consent import Purpose
+from covey.client.storage.retention import DAYS
 from covey.core.errors import InputError
 from covey.core.package.records import EPISODE_END, EPISODE_START, NOTE, Source
-from covey.core.package.rings import CAMERAS, CLOUDS, SOUND, TELEMETRY, Kind, Lanes, State
-from covey.core.processes import end, spawn
+from covey.core.package.rings import CAMERAS, CLOUDS, SOUND, TELEMETRY, Kind, Lanes, WriterState
+from covey.core.protocol.consent import Purpose
+from covey.core.system import service_log
+from covey.core.system.processes import end, spawn
 from covey.core.values import Array, Label, Name, describe
 
 A = TypeVar("A", bound=ArrayLike)
@@ -34,7 +34,7 @@ MAX_DEPTH_POINTS = 160 * 120  # a larger depth picture is thinned
 _log = logging.getLogger(__name__)
 _LAST_S = 1e10
 _START_S = 120.0
-_RECORDING, _ROW = int(State.RECORDING), int(Kind.ROW)
+_RECORDING, _ROW = int(WriterState.RECORDING), int(Kind.ROW)
 _NAME = TypeAdapter[str](Name)
 _LABEL = TypeAdapter[str](Label)
 
@@ -64,15 +64,15 @@ class Recorder:
         self._widths: dict[str, int] = {}
         self._missed_writer = False
         deadline = time.monotonic() + _START_S
-        while self._state[0] == State.STARTING and self._process.poll() is None:
+        while self._state[0] == WriterState.STARTING and self._process.poll() is None:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.01)
-        if (state := self._state[0]) in (State.STARTING, State.REFUSED):
+        if (state := self._state[0]) in (WriterState.STARTING, WriterState.REFUSED):
             end(self._process)
             raise InputError(
                 f"{path}: another recorder is running there; share that one, or close it"
-                if state == State.REFUSED
+                if state == WriterState.REFUSED
                 else f"{path}: the recorder's writer did not start; see its log on standard error"
             )
 
@@ -242,7 +242,7 @@ class Recorder:
             with suppress(BrokenPipeError), orders:
                 orders.write(b"f" if finish else b"-")
             self._process.wait()
-            self._state[0] = State.ENDED
+            self._state[0] = WriterState.ENDED
 
     def _label(self, widths: dict[str, int]) -> bytes:
         if sum(widths.values()) > MAX_ROW_VALUES:
@@ -310,10 +310,15 @@ def _write(path: Path, memory: int, reserve_mb: float) -> None:
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends when the control process does
-    from covey.core.package.scribe import Scribe  # the control process needs no codecs
+    from covey.core.package.writer_process import (
+        WriterProcess,  # the control process needs no codecs
+    )
 
-    logs.start("recorder", private=True)
-    directory, scribe = RobotDirectory(path), Scribe(path / DAYS, Lanes(memory), reserve_mb * 1e6)
+    service_log.start("recorder", private=True)
+    directory, scribe = (
+        RobotDirectory(path),
+        WriterProcess(path / DAYS, Lanes(memory), reserve_mb * 1e6),
+    )
 
     def consents() -> bool:
         try:

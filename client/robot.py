@@ -9,27 +9,29 @@ from typing import Self, get_args
 
 from flwr.app import RecordDict
 
-from covey.client import consent, erasing, restraints, review, updater, witness
-from covey.client.budget import BelowFloorError, Budget, BudgetLostError
+from covey.client.consent import erasing, ledger_monitor, permissions
 from covey.client.continuity import Continuity
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
-from covey.client.episodes import EpisodeStore
-from covey.client.logs import timekeeping
-from covey.client.logs.timekeeping import CLOCK_TOLERANCE
-from covey.client.mending import Mender
-from covey.client.outbox import Outbox
-from covey.client.settings import Settings
-from covey.client.slots import Slots
-from covey.client.trainer import Request, Trainer
-from covey.core import wire
-from covey.core.clock import Clock
-from covey.core.consent import Purpose
-from covey.core.contract import PolicyContract
+from covey.client.logs import review
+from covey.client.repair import Mender
+from covey.client.settings import RobotSettings
+from covey.client.storage import restrictions, timekeeping
+from covey.client.storage.episodes import EpisodeStore
+from covey.client.storage.timekeeping import CLOCK_TOLERANCE
+from covey.client.training.budget import BelowFloorError, Budget, BudgetLostError
+from covey.client.training.session import Request, TrainingSession
+from covey.client.updates import updater
+from covey.client.updates.slots import Slots
+from covey.client.uplink.outbox import Outbox
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import claim_folder
-from covey.core.gateway import CheckIn, Gateway, Orders
-from covey.privacy.protocol import Declined, JobRequest, Learn, RollCall
+from covey.core.policy.contract import PolicyContract
+from covey.core.protocol import wire
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import CheckIn, Gateway, Orders
+from covey.core.system.clock import Clock
+from covey.core.system.files import claim_folder
+from covey.privacy.dp.messages import Declined, JobRequest, Learn, RollCall
 from covey.privacy.randomness import Keystream
 
 _log = logging.getLogger(__name__)
@@ -45,7 +47,7 @@ class Robot:
         self.name = self.directory.settings.name
         self.episodes = EpisodeStore(self.directory)
         self.slots = Slots(self.directory.policies)
-        self.trainer = Trainer(self.directory, noise or Keystream())
+        self.trainer = TrainingSession(self.directory, noise or Keystream())
         self.door, self._clock = Door(self.directory, clock), clock
         self.outbox = Outbox(self.directory, self.door, clock)
         self.mender = Mender(self.directory)
@@ -56,7 +58,7 @@ class Robot:
 
     @classmethod
     def create(
-        cls, path: Path, settings: Settings, clock: Clock, noise: Keystream | None = None
+        cls, path: Path, settings: RobotSettings, clock: Clock, noise: Keystream | None = None
     ) -> Self:
         claim_folder(path)
         Budget(RobotDirectory.create(path, settings).budget, settings.floor).open_account()
@@ -73,14 +75,14 @@ class Robot:
         orders = self.check_in(gateway, state)
         self.obey(gateway, orders)
         with suppress(RefusedError) if orders.dismissal else nullcontext():
-            consent.report(self.directory, self.door, gateway)
+            permissions.report(self.directory, self.door, gateway)
         try:
             self.install(gateway, orders)
         except RefusedError as error:
             _log.warning("%s keeps its policy: %s", self.name, error)
         self.slots.tend(idle=True)
         if not orders.isolated:
-            witness.follow_ledger(self.directory, self.door.downloads(gateway), orders.time)
+            ledger_monitor.follow_ledger(self.directory, self.door.downloads(gateway), orders.time)
         self.review()
         self.flush(gateway, lambda: True)
 
@@ -100,14 +102,14 @@ class Robot:
         with suppress(InputError, RefusedError, OSError):
             if self.contract:
                 step_s = 1 / self.contract.control_hz
-        restrained = restraints.keep(self.directory, orders.restraints, step_s)
-        missed = consent.missed(state, orders)
+        restrained = restrictions.keep(self.directory, orders.restraints, step_s)
+        missed = permissions.missed(state, orders)
         consents = self.trainer.purpose in orders.consent - missed
         if changed_hands or restrained or orders.erasures or not consents:
             self.trainer.forget()
         periods = [(period, order.id) for order in orders.erasures for period in order.periods]
         present = [(period, erasure) for period, erasure in periods if period.until is None]
-        self.outbox.keep_only(() if changed_hands or present else consent.kept(orders) - missed)
+        self.outbox.keep_only(() if changed_hands or present else permissions.kept(orders) - missed)
         for period, erasure in present:
             erasing.erase(self.directory, period, erasure)
         now = min(max(orders.time, self._clock.now()), orders.time + CLOCK_TOLERANCE)
@@ -116,7 +118,9 @@ class Robot:
             if changed_hands:
                 changes["handovers"] = (*state.handovers, (since, self.episodes.last_number))
             self.directory.change_state(
-                lambda latest: changes | consent.following(latest, orders, now, anew=changed_hands)
+                lambda latest: (
+                    changes | permissions.following(latest, orders, now, anew=changed_hands)
+                )
             )
         if present and Purpose.RECORD in state.consent:
             self._clock.sleep(_RECORDER_S)
@@ -189,7 +193,7 @@ class Robot:
     def flush(
         self, gateway: Gateway, unmetered: Callable[[], bool], most_s: float = float("inf")
     ) -> bool:
-        if (contract := self.contract) is None or witness.has_conflict(self.directory):
+        if (contract := self.contract) is None or ledger_monitor.has_conflict(self.directory):
             return False
         return self.outbox.flush(gateway, contract, unmetered, most_s)
 
@@ -204,8 +208,8 @@ class Robot:
     def answer(self, content: RecordDict) -> RecordDict:
         """Answer a message of a run. What went wrong stays in the robot's own log."""
         try:
-            if witness.has_conflict(self.directory):
-                raise RefusedError(witness.PAUSED)
+            if ledger_monitor.has_conflict(self.directory):
+                raise RefusedError(ledger_monitor.PAUSED)
             request = wire.decode(content, _REQUESTS)
             if is_charged := isinstance(request, JobRequest | Learn):
                 self._confirm_charges()  # that the account is not an old one

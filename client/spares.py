@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from covey.core import files
+from covey.core.system import files
 
 FOLDER = "spare"
 _NOTE = ".damaged"

@@ -9,17 +9,19 @@ from typing import IO, Literal
 
 from pydantic import ValidationError
 
-from covey.client import notes, witness
-from covey.client.budget import BudgetLostError
+from covey.client.consent import ledger_monitor
 from covey.client.directory import RobotDirectory
 from covey.client.robot import Robot
 from covey.client.settings import Readings
-from covey.core import processes, tls
-from covey.core.clock import SystemClock
-from covey.core.consent import Purpose
+from covey.client.storage import ingest_progress
+from covey.client.training.budget import BudgetLostError
 from covey.core.errors import InputError
+from covey.core.protocol import tls
+from covey.core.protocol.consent import Purpose
+from covey.core.system import processes
+from covey.core.system.clock import SystemClock
 from covey.core.values import Value
-from covey.privacy.accounting import epsilon_for
+from covey.privacy.dp.accounting import epsilon_for
 
 FILE = "service.lock"
 _BYTES = 2**14
@@ -34,7 +36,7 @@ class Live(Value):
     checked_in: datetime | None = None
 
 
-class Status(Live):
+class RobotStatus(Live):
     name: str
     server: str | None
     running: bool
@@ -56,7 +58,7 @@ def publish(file: IO[bytes], live: Live) -> None:
     file.write(live.model_copy(update=texts).to_json().ljust(_BYTES))
 
 
-def status(path: Path) -> Status:
+def status(path: Path) -> RobotStatus:
     robot = Robot(path, SystemClock())
     robot.mender.mend()
     directory, active, running = robot.directory, None, processes.is_owned(path / FILE)
@@ -64,7 +66,7 @@ def status(path: Path) -> Status:
         active = robot.slots.active
     live = _read(path / FILE) if running else Live(reasons=("`covey robot run` is not running",))
     found = (*_standing(robot), *robot.mender.notices(), *robot.slots.notices())
-    return Status(
+    return RobotStatus(
         **dict(live) | {"problems": (*live.problems, *found, *_in_logs(directory))},
         name=robot.name,
         server=directory.settings.server,
@@ -81,8 +83,8 @@ def status(path: Path) -> Status:
 
 def _standing(robot: Robot) -> Iterator[str]:
     """What keeps the robot from training, whether or not its service runs."""
-    if witness.has_conflict(robot.directory):
-        yield witness.PAUSED
+    if ledger_monitor.has_conflict(robot.directory):
+        yield ledger_monitor.PAUSED
     try:
         if retired := robot.trainer.budget.account().retired:
             yield (
@@ -95,9 +97,9 @@ def _standing(robot: Robot) -> Iterator[str]:
 
 def _in_logs(directory: RobotDirectory) -> Iterator[str]:
     with suppress(FileNotFoundError):  # the service may be removing a package
-        yield from notes.problems(directory)
+        yield from ingest_progress.problems(directory)
     if directory.settings.logs.watch:
-        from covey.client.inbox import Inbox  # it loads the readers of bags
+        from covey.client.logs.inbox import Inbox  # it loads the readers of bags
 
         yield from Inbox(directory).problems()
 

@@ -10,13 +10,13 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from covey.compliance.ledger import Entry, Inclusion, Leaf
-from covey.compliance.verification import UNREADABLE, Verified, verify
-from covey.core import merkle
-from covey.core.checkpoint import Checkpoint
+from covey.compliance.ledger.log import Inclusion, Leaf, LedgerEntry
+from covey.compliance.ledger.verification import UNREADABLE, VerifiedLedger, verify
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import parse
-from covey.core.progress import Progress, silent
+from covey.core.system.files import parse
+from covey.core.system.progress import Progress, silent
+from covey.core.transparency import merkle
+from covey.core.transparency.signed_tree_head import Checkpoint
 from covey.core.values import Bytes32, Value
 
 MAX_LINE_BYTES = 2**24
@@ -28,18 +28,18 @@ class _Header(Value):
     checkpoint: str
 
 
-def lines(entries: Iterable[Entry], note: str, key: bytes) -> Iterator[bytes]:
+def lines(entries: Iterable[LedgerEntry], note: str, key: bytes) -> Iterator[bytes]:
     """JSON Lines: a header with the checkpoint, then each entry. Personal bodies stay behind."""
     yield _Header(format=1, key=key, checkpoint=note).to_json() + b"\n"
     for entry in entries:
         if entry.body is not None and '"personal":false' not in entry.leaf:
-            entry = Entry(leaf=entry.leaf, signature=entry.signature, withheld=True)
+            entry = LedgerEntry(leaf=entry.leaf, signature=entry.signature, withheld=True)
         yield entry.model_dump_json(exclude_defaults=True).encode() + b"\n"
 
 
 def verify_export(
     path: Path, key: str | None = None, checkpoint: Path | None = None, progress: Progress = silent
-) -> Verified:
+) -> VerifiedLedger:
     """Without `key` or `checkpoint`, this shows only that the file agrees with its own key."""
     if key is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", key):
         raise InputError(
@@ -56,10 +56,10 @@ def verify_export(
     except InputError as error:
         raise InputError(f"{error}. Give a file from `covey ledger export`") from None
 
-    def entries() -> Iterator[Entry]:
+    def entries() -> Iterator[LedgerEntry]:
         for line in islice(_lines(path), 1, None):
             try:
-                yield Entry.model_validate_json(line)
+                yield LedgerEntry.model_validate_json(line)
             except ValidationError:
                 yield UNREADABLE
 
@@ -84,12 +84,12 @@ def read_checkpoint(path: Path, key: bytes) -> Checkpoint:
         raise RefusedError(f"{path}: {error}") from None
 
 
-def _verify_proof(proof: Inclusion, key: bytes) -> Verified:
+def _verify_proof(proof: Inclusion, key: bytes) -> VerifiedLedger:
     head, leaf = Checkpoint.verified(proof.checkpoint, key), parse(Leaf, proof.leaf, "the proof")
     hashed = merkle.leaf_hash(proof.leaf.encode())
     if not merkle.includes(head.size, head.root, leaf.position, hashed, proof.proof):
         raise RefusedError(f"entry {leaf.position} is not shown to be under the checkpoint")
-    return Verified(
+    return VerifiedLedger(
         entries=1, root=head.root.hex(), key=key.hex(), erased=0, lost=0, kinds={leaf.kind: 1}
     )
 

@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 from pydantic import AwareDatetime, Field
 
 from covey.core.errors import InputError
-from covey.core.files import parse
-from covey.core.gateway import DATED_S, Period
+from covey.core.protocol.gateway import DATED_S, Period
+from covey.core.system.files import parse
 from covey.core.values import Array, Digest, Label, Name, Value
 
 OBSERVATION = "observation"

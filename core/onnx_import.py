@@ -13,12 +13,12 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from covey.core.contract import Actuator, PolicyContract, Term
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import check, claim_folder, write_atomically
-from covey.core.onnx_file import OPERATORS, to_onnx
-from covey.core.policy import Activation, Architecture, Policy
+from covey.core.model.onnx_file import OPERATORS, to_onnx
+from covey.core.policy.contract import Actuator, PolicyContract, Term
+from covey.core.policy.spec import Activation, MlpSpec, Policy
 from covey.core.runtime import METADATA_KEY, PolicyRuntime, open_session
+from covey.core.system.files import check, claim_folder, write_atomically
 from covey.core.values import Array, Value
 
 UNKNOWN_HARDWARE = "unknown"  # until the policy is adopted
@@ -33,7 +33,7 @@ _RESHAPING = {"Identity", "Cast", "Dropout", "Flatten", "Reshape", "Squeeze", "U
 _FOLDED = _RESHAPING | {"Constant", "Add", "Sub", "Mul", "Div", "Sqrt", "Reciprocal", "Transpose"}
 
 
-class Imported(Value):
+class ImportedPolicy(Value):
     inputs: int
     outputs: int
     max_error: float  # against onnxruntime on the original file
@@ -85,7 +85,7 @@ class _Sigmoid:
     of: _Tensor
 
 
-def import_policy(path: Path, out: Path, control_hz: float = _USUAL_HZ) -> Imported:
+def import_policy(path: Path, out: Path, control_hz: float = _USUAL_HZ) -> ImportedPolicy:
     """Write `out`/policy.onnx, if it matches the original within `TOLERANCE`."""
     claim_folder(out, create=False)
     try:
@@ -95,7 +95,7 @@ def import_policy(path: Path, out: Path, control_hz: float = _USUAL_HZ) -> Impor
     write_atomically(out / "policy.onnx", to_onnx(policy))
     architecture = policy.architecture
     sizes = "-".join(map(str, (architecture.inputs, *architecture.hidden, architecture.outputs)))
-    return Imported(
+    return ImportedPolicy(
         inputs=architecture.inputs,
         outputs=architecture.outputs,
         max_error=worst,
@@ -263,7 +263,7 @@ def _policy(result: _Tensor, control_hz: float) -> Policy:
         "activation": activations[0] if activations else "silu",
         "squash": squash,
     }
-    architecture = check(Architecture, fields, "its network")
+    architecture = check(MlpSpec, fields, "its network")
     contract = {
         "hardware": UNKNOWN_HARDWARE,
         "control_hz": control_hz,

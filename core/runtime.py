@@ -6,11 +6,11 @@ import numpy as np
 import onnxruntime
 from numpy.typing import ArrayLike
 
-from covey.core.contract import PolicyContract
 from covey.core.errors import InputError
-from covey.core.files import parse
-from covey.core.manifest import Manifest
-from covey.core.policy import ModelSpec
+from covey.core.policy.contract import PolicyContract
+from covey.core.policy.manifest import Manifest
+from covey.core.policy.spec import ModelSpec
+from covey.core.system.files import parse
 from covey.core.values import Array, Value, sha256
 
 INPUT = "observation"
@@ -52,7 +52,7 @@ class PolicyRuntime:
         return action
 
 
-class Stepper:
+class RealtimePolicy:
     """One observation at a time, with the certified range checked. For one thread.
 
     Every NumPy call costs a tenth of a small network, so the session reads and writes in the middle

@@ -19,11 +19,11 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from covey.cli.main import app
-from covey.client.settings import Settings as RobotSettings
+from covey.client.settings import RobotSettings
 from covey.core.importing.mapping import Map
 from covey.core.protocol import declared
 from covey.lab.simulate.settings import Simulation
-from covey.server.settings import Settings as FleetSettings
+from covey.server.settings import FleetSettings
 from covey.server.training.run_file import RunFile
 
 _MADE = "Generated from the code by `make docs`."

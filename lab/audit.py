@@ -13,19 +13,19 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import betaincinv, ndtri
 
-from covey.core.dataset import UNDATED
+from covey.core.data.dataset import UNDATED
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode
-from covey.core.policy import Architecture
-from covey.core.progress import Progress, silent
-from covey.core.spend import Mode, Spend
+from covey.core.policy.spec import MlpSpec
+from covey.core.policy.spend import Mode, Spend
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, Value
 from covey.lab.grid import Delivery
 from covey.lab.simulate import settings, simulation
 from covey.lab.simulate.hosts import this_process
 from covey.lab.simulate.problem import Shards
 from covey.lab.simulate.robots import Recruit
-from covey.privacy.accounting import epsilon_for
-from covey.server.training.optimiser import Start
+from covey.privacy.dp.accounting import epsilon_for
+from covey.server.training.optimiser import InitialModel
 
 CONFIDENCE = 0.999
 _INPUTS, _OUTPUTS = 96, 64
@@ -69,7 +69,7 @@ def audit(
         "simulation": {"robots": honest + len(others), "seed": seed},
     }
     run = settings.resolve(fields, "the audit")
-    model = Architecture(
+    model = MlpSpec(
         input_offset=(0,) * _INPUTS, input_scale=(1,) * _INPUTS, hidden=(), outputs=_OUTPUTS
     )
     shards = [canaries[at::honest] for at in range(honest)] + [[] for _ in others]
@@ -78,7 +78,7 @@ def audit(
         faults = zip(recruits, [None] * honest + others, strict=True)
         return this_process([replace(each, fault=fault) for each, fault in faults])
 
-    start = Start(model=model, weights=np.zeros(model.parameters))
+    start = InitialModel(model=model, weights=np.zeros(model.parameters))
     training = simulation.train(run, Shards(shards, start), host, progress)
     assert training.spend is not None
 

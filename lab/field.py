@@ -9,13 +9,13 @@ from itertools import islice
 import numpy as np
 
 from covey.core.episode import Episode, EpisodeHeader, Place
-from covey.core.progress import Progress, silent
 from covey.core.runtime import PolicyRuntime
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Array
-from covey.simulation import teaching
-from covey.simulation.episodes import run_episodes
+from covey.simulation.episodes.closed_loop import run_episodes
 from covey.simulation.robot import RobotKind
 from covey.simulation.scenarios import Conditions
+from covey.simulation.training import teaching
 
 _EPISODES_AT_ONCE = 512
 

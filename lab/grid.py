@@ -8,9 +8,9 @@ from typing import TypeAlias
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
-from covey.core.clock import Clock
-from covey.core.flower import grid
-from covey.core.flower.grid import SERVER_NODE, PollingGrid, context, enter_run
+from covey.core.protocol.flower import grid
+from covey.core.protocol.flower.grid import SERVER_NODE, PollingGrid, context, enter_run
+from covey.core.system.clock import Clock
 
 Arrival: TypeAlias = Callable[[int, datetime], datetime | None]
 """When the answer to a message sent to this node now comes back, if ever."""

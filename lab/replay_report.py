@@ -3,11 +3,11 @@
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from covey.core.clip import Clip
+from covey.core.data.clip import Clip
 from covey.lab.plotting import BLUE, GREY, ORANGE, new_axes, svg
-from covey.simulation.backend import MUJOCO, Backend
+from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.inquest import Inquest
-from covey.simulation.replay import STRAYED, Replay
+from covey.simulation.replay.fitting import STRAYED, Replay
 from covey.simulation.robot import RobotKind
 
 _SIGNALS = 3

@@ -12,10 +12,10 @@ from scipy.optimize import brentq
 from scipy.special import expit
 
 from covey.core.values import Array, Value
-from covey.server.judge import Situation, Verdict, judge
-from covey.server.staging.looks import Evidence, Tally, look
-from covey.server.staging.picking import Candidate, pick
-from covey.server.staging.rules import Rules, Stage
+from covey.server.settings.rollout import Rules, Stage
+from covey.server.staging.canary_selection import CanaryCandidate, pick
+from covey.server.staging.interim_analysis import StageEvidence, Tally, look
+from covey.server.staging.judge import Situation, Verdict, judge
 
 SITES = {
     100: (25, 18, 13, 10, 9, 7, 6, 5, 4, 3),
@@ -26,12 +26,12 @@ WEEK = 7
 _USUAL = 0.85
 
 Judge: TypeAlias = Callable[
-    [Rules, Stage, Evidence, int], Verdict | None
+    [Rules, Stage, StageEvidence, int], Verdict | None
 ]  # none: it needs a person
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class FleetModel:
     """The spreads are standard deviations on the logit."""
 
     sites: tuple[int, ...] = SITES[100]
@@ -57,14 +57,14 @@ class Shares(Value):
     of_which_undecided: float
 
 
-def covey_judge(rules: Rules, stage: Stage, evidence: Evidence, day: int) -> Verdict | None:
+def covey_judge(rules: Rules, stage: Stage, evidence: StageEvidence, day: int) -> Verdict | None:
     finding = look(rules, stage, evidence, day)
     now = Situation(stage=stage, elapsed=timedelta(days=day), finding=finding, looks=day)
     decision = judge(rules, now)
     return None if decision.needs_person else decision.verdict
 
 
-def fixed_threshold(rules: Rules, stage: Stage, evidence: Evidence, day: int) -> Verdict:
+def fixed_threshold(rules: Rules, stage: Stage, evidence: StageEvidence, day: int) -> Verdict:
     """After one day, promote if the stage's robots lost under half the margin from 85%."""
     after, trying = evidence.after, evidence.trying
     threshold = _USUAL - rules.judged(stage).margin / 2
@@ -73,7 +73,7 @@ def fixed_threshold(rules: Rules, stage: Stage, evidence: Evidence, day: int) ->
 
 
 def simulate(
-    model: Model,
+    model: FleetModel,
     loss: float,
     seeds: Iterable[int],
     decide: Judge = covey_judge,
@@ -98,7 +98,7 @@ def _roll_out(
     """Its last stage, that stage's verdict, and the days that it took."""
     before, names, days = fleet.past, list[str](), 0
     candidates = [
-        Candidate(str(at), str(site), rate)
+        CanaryCandidate(str(at), str(site), rate)
         for at, (site, rate) in enumerate(
             zip(fleet.site.tolist(), (before.successes / before.episodes).tolist(), strict=True)
         )
@@ -111,7 +111,7 @@ def _roll_out(
         while verdict is Verdict.WAIT:
             successes, day, days = successes + fleet.work(trying), day + 1, days + 1
             verdict = decide(
-                rules, stage, Evidence(before, fleet.tally(successes, day), trying), day
+                rules, stage, StageEvidence(before, fleet.tally(successes, day), trying), day
             )
         if verdict is not Verdict.PROMOTE:
             break
@@ -119,7 +119,7 @@ def _roll_out(
 
 
 class _Fleet:
-    def __init__(self, model: Model, loss: float, seed: int) -> None:
+    def __init__(self, model: FleetModel, loss: float, seed: int) -> None:
         self._model, self._rng = model, np.random.default_rng(seed)
         self.site = np.repeat(np.arange(len(model.sites)), model.sites)
         spread = np.hypot.reduce(

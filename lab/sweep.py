@@ -8,17 +8,17 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import check, claim_folder, load_toml, read_json, write_atomically
-from covey.core.plugins import Choice
-from covey.core.progress import Progress, silent
+from covey.core.system.files import check, claim_folder, load_toml, read_json, write_atomically
+from covey.core.system.plugins import Choice
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Name, Value, sha256
 from covey.lab import sweep_report
 from covey.lab.simulate import settings, simulation
 from covey.lab.simulate.hosts import Host, this_process
 from covey.lab.simulate.problem import Problem
 from covey.lab.simulate.settings import SimulatedRun
-from covey.lab.simulate.simulation import Result
-from covey.lab.sweep_report import Run, Summary
+from covey.lab.simulate.simulation import SimulationResult
+from covey.lab.sweep_report import SweepRun, SweepSummary
 
 MAX_RUNS = 10_000
 _MARK = ".covey-sweep"
@@ -34,8 +34,8 @@ class SweepFile(Value):
 
 
 class Sweep(Value):
-    runs: tuple[Run, ...]
-    summary: tuple[Summary, ...]
+    runs: tuple[SweepRun, ...]
+    summary: tuple[SweepSummary, ...]
     table: Path
     plot: Path
 
@@ -49,7 +49,7 @@ def sweep(
         claim_folder(out)
         write_atomically(out / _MARK, b"1\n")
     problems: dict[str, Problem] = {}
-    runs: list[Run] = []
+    runs: list[SweepRun] = []
     for labels, run in planned:
         progress("Runs", len(runs), len(planned))
         folder = out.absolute() / "runs" / sha256(run.to_json())[:16]
@@ -59,12 +59,12 @@ def sweep(
                 key = run.model_dump_json(include={"simulation", "task", "episodes", "held_out"})
                 problems = {key: problems.get(key) or simulation.pose(run)}
                 simulation.simulate(run, folder, host=host, problem=problems[key])
-            result = read_json(Result, folder / "result.json")
+            result = read_json(SimulationResult, folder / "result.json")
         except RefusedError as error:
-            runs.append(Run(**labels, failure=str(error)))
+            runs.append(SweepRun(**labels, failure=str(error)))
         else:
-            fields = result.model_dump(include=set(Run.model_fields))
-            runs.append(Run(**labels, **fields | {"policy": folder / "policy.onnx"}))
+            fields = result.model_dump(include=set(SweepRun.model_fields))
+            runs.append(SweepRun(**labels, **fields | {"policy": folder / "policy.onnx"}))
     progress("Runs", len(runs), len(planned))
     summary = sweep_report.summarise(runs)
     table, plot = out.absolute() / "table.csv", out.absolute() / "plot.svg"

@@ -10,28 +10,28 @@ from pathlib import Path
 import numpy as np
 from scipy.special import stdtrit
 
-from covey.core.spend import Spend
+from covey.core.policy.spend import Spend
 from covey.core.values import Value
 from covey.lab.plotting import GREY, new_axes, svg
-from covey.lab.simulate.problem import Errors
-from covey.simulation.verdicts import Success
+from covey.lab.simulate.problem import ActionErrors
+from covey.simulation.evidence.verdicts import Success
 
 
-class Run(Value):
+class SweepRun(Value):
     variant: str
     strategy: str
     epsilon: float | None
     seed: int
     failure: str | None = None
     privacy: Spend | None = None
-    error: Errors | None = None
+    error: ActionErrors | None = None
     success: Success | None = None
     fleet_hours: float | None = None
     warnings: tuple[str, ...] = ()
     policy: Path | None = None
 
 
-class Summary(Value):
+class SweepSummary(Value):
     variant: str
     strategy: str
     epsilon: float | None
@@ -52,7 +52,7 @@ class Summary(Value):
         return f"{self.variant} {self.strategy}".strip()
 
 
-def summarise(runs: Sequence[Run]) -> tuple[Summary, ...]:
+def summarise(runs: Sequence[SweepRun]) -> tuple[SweepSummary, ...]:
     groups = defaultdict(list)
     for run in runs:
         groups[run.variant, run.strategy, run.epsilon].append(run)
@@ -75,14 +75,14 @@ def summarise(runs: Sequence[Run]) -> tuple[Summary, ...]:
             reach = stdtrit(count - 1, 0.975) * np.std(scores, axis=0, ddof=1)[0] / count**0.5
             highest = 1.0 if metric == "success" else math.inf
             fields |= {"low": max(mean - reach, 0.0), "high": min(mean + reach, highest)}
-        summaries.append(Summary.model_validate(fields))
+        summaries.append(SweepSummary.model_validate(fields))
     return tuple(summaries)
 
 
-def table(summaries: Sequence[Summary]) -> str:
+def table(summaries: Sequence[SweepSummary]) -> str:
     """CSV. A name that a spreadsheet would run as a formula gets an apostrophe."""
     writer = csv.writer(sink := io.StringIO())
-    writer.writerow(Summary.model_fields)
+    writer.writerow(SweepSummary.model_fields)
     for summary in summaries:
         writer.writerow(
             f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
@@ -91,7 +91,7 @@ def table(summaries: Sequence[Summary]) -> str:
     return sink.getvalue()
 
 
-def plot(summaries: Sequence[Summary]) -> str:
+def plot(summaries: Sequence[SweepSummary]) -> str:
     axes, scored = new_axes(8, 4), [each for each in summaries if each.mean is not None]
     epsilons = sorted({each.epsilon for each in scored}, key=lambda each: each or math.inf)
     labels = list(dict.fromkeys(each.label for each in scored))

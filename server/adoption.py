@@ -6,23 +6,24 @@ from pathlib import Path
 
 import numpy as np
 
-from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import claim_folder, read_toml
-from covey.core.onnx_file import read_policy, to_onnx
+from covey.core.model.onnx_file import read_policy, to_onnx
 from covey.core.onnx_import import is_placeholder
-from covey.core.progress import Progress, silent
+from covey.core.policy.contract import PolicyContract
 from covey.core.runtime import PolicyRuntime
+from covey.core.system.files import claim_folder, read_toml
+from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
-from covey.server import founding, public_data
+from covey.server import founding
 from covey.server.fleet import Fleet
 from covey.server.fleet_policy import under
 from covey.server.public import datasets, ranges
+from covey.server.runs import public_data
 from covey.server.settings import ADDRESS
-from covey.simulation.baseline import baseline
+from covey.simulation.evidence.baseline import baseline
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.imitation import public_observations
 from covey.simulation.robot import load_robot
+from covey.simulation.training.imitation import public_observations
 
 SCENARIOS = Path("scenarios")
 

@@ -1,17 +1,17 @@
 """What follows a run: validate its policy, and sign it."""
 
-from covey.core.bundle import Manifest
 from covey.core.errors import InputError
-from covey.core.progress import Progress, silent
+from covey.core.release_file.bundle import Manifest
+from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server import dossiers, releases, runs
 from covey.server.fleet import Fleet
-from covey.server.runs import State
+from covey.server.runs import RunState
 from covey.server.signing.keys import Keyring
-from covey.simulation import spread
-from covey.simulation.backend import Backend
+from covey.simulation.backends import parallel
+from covey.simulation.backends.choice import Backend
 from covey.simulation.evidence.fleet import ENOUGH_SHADOW
-from covey.simulation.verdicts import Validation
+from covey.simulation.evidence.verdicts import Validation
 
 
 def validate(
@@ -21,7 +21,7 @@ def validate(
     progress: Progress = silent,
     *,
     backend: Backend | None = None,
-    map_: spread.Map = spread.here,
+    map_: parallel.ParallelMap = parallel.here,
 ) -> Validation:
     """Judge a run's policy by the gates. Each run has episodes of its own, unless given a seed."""
     run = runs.find(fleet, number)
@@ -35,14 +35,14 @@ def validate(
         map_=map_,
         progress=progress,
     ).validation
-    state, note = State.AWAITING, "passed its gates"
+    state, note = RunState.AWAITING, "passed its gates"
     if lacks_only_shadow(result):
         note = (
             f"there is no simulator, so shadow it (`covey release create {number} --shadow-only`), "
             f"and then run `covey validate {number}`"
         )
     elif result.failed:
-        state, note = State.FINISHED, f"failed its gates: {', '.join(result.failed)}"
+        state, note = RunState.FINISHED, f"failed its gates: {', '.join(result.failed)}"
     with fleet.transaction() as ledger:
         stored = result.model_dump(mode="json")
         runs.update(ledger.connection, number, state=state, note=note, validation=stored)
@@ -69,5 +69,5 @@ def release(
     )
     with fleet.transaction() as ledger:
         note = f"signed as release {manifest.version}"
-        runs.update(ledger.connection, number, state=State.FINISHED, note=note)
+        runs.update(ledger.connection, number, state=RunState.FINISHED, note=note)
     return manifest

@@ -15,18 +15,19 @@ from typing import Literal, TypeAlias
 from pydantic import ValidationError
 from sqlalchemy import Connection, func, select
 
-from covey.compliance import consent, consent_layout, consent_sheet, notices, requests
-from covey.compliance.consent_layout import Ignored
-from covey.compliance.consent_sheet import Answer, Reading
-from covey.compliance.history import History, Record
+from covey.compliance.consent import decisions, notices, sheet_layout, sheet_rows
+from covey.compliance.consent.history import ConsentRecord, History
+from covey.compliance.consent.sheet_layout import Ignored
+from covey.compliance.consent.sheet_rows import ConsentAnswer, ConsentRows
+from covey.compliance.requests import subject_requests
 from covey.compliance.tables.consent import consents
-from covey.core import dates, sheets
-from covey.core.consent import Purpose
 from covey.core.errors import InputError
-from covey.core.progress import Progress, silent
+from covey.core.protocol.consent import Purpose
+from covey.core.system.progress import Progress, silent
+from covey.core.text import dates, sheets
 from covey.core.text.names import folded
 from covey.core.values import Label, Value, describe, sha256
-from covey.server import consent_memory
+from covey.server.backup import consent_recovery
 from covey.server.fleet import Fleet
 from covey.server.rights import spellings
 from covey.server.subjects import make_keys
@@ -35,7 +36,7 @@ Effect: TypeAlias = Literal["in force", "superseded", "expired", "known", "left 
 _AT_A_TIME = 250  # answers in one transaction
 
 
-class Options(Value):
+class ImportOptions(Value):
     order: dates.Order | None = None  # of day, month and year
     timezone: str | None = None
     sheet: str | None = None
@@ -45,7 +46,7 @@ class Options(Value):
     ignore: tuple[str, ...] = ()  # what the officer knows to change no decision
 
 
-class Change(Value):
+class ConsentChange(Value):
     line: int
     subject: str
     purpose: Purpose
@@ -55,10 +56,10 @@ class Change(Value):
     effect: Effect
 
 
-class Imported(Value):
+class ConsentImport(Value):
     dry_run: bool
     entered: int  # or that would be
-    changes: tuple[Change, ...]
+    changes: tuple[ConsentChange, ...]
     warnings: tuple[str, ...]
 
 
@@ -77,12 +78,12 @@ class FaultsError(InputError):
 def import_sheet(
     fleet: Fleet,
     path: Path,
-    options: Options = Options(),  # noqa: B008
+    options: ImportOptions = ImportOptions(),  # noqa: B008
     *,
     dry_run: bool = False,
     name: str | None = None,
     progress: Progress = silent,
-) -> Imported:
+) -> ConsentImport:
     """Check a whole sheet, and then enter it. `name` is the file's own, if `path` is a copy."""
     reading = _read(path, options, name or path.name)
     answers = _checked(fleet, path, reading, options)
@@ -94,14 +95,14 @@ def import_sheet(
                 planner.decide(connection, fleet.clock.now(), batch)
     else:
         make_keys(fleet, (answer.subject for answer in answers))
-        with consent_memory.importing(fleet, sha256(path.read_bytes())):
+        with consent_recovery.importing(fleet, sha256(path.read_bytes())):
             for batch in batches:
                 with fleet.transaction() as ledger:
                     new = planner.decide(ledger.connection, fleet.clock.now(), batch)
-                    consent.enter(ledger, new, planner.shortening)
+                    decisions.enter(ledger, new, planner.shortening)
                     planner.catch_up(ledger.connection, own=True)
                 progress("Decisions", len(planner.outcomes), len(answers))
-    return Imported(
+    return ConsentImport(
         dry_run=dry_run,
         entered=sum(not skipped for _, _, skipped in planner.outcomes),
         changes=planner.changes(fleet.clock.now()),
@@ -109,21 +110,21 @@ def import_sheet(
     )
 
 
-def _read(path: Path, options: Options, name: str) -> Reading:
+def _read(path: Path, options: ImportOptions, name: str) -> ConsentRows:
     local, ignored = dates.zone(options.timezone), Ignored(options.ignore)
     sheet = sheets.read(
         path,
-        consent_layout.is_header,
-        consent_layout.HEADER,
+        sheet_layout.is_header,
+        sheet_layout.HEADER,
         sheet=options.sheet,
         encoding=options.encoding,
     )
-    reading = consent_sheet.read(sheet, options.order, local, options.notice, ignored)
+    reading = sheet_rows.read(sheet, options.order, local, options.notice, ignored)
     reading.silent = {line: text for line, text in reading.silent.items() if not ignored.has(text)}
     only_grants = {answer.agrees for answer in reading.answers} == {True}
-    if not ignored.has(name) and only_grants and consent_layout.refuses(name):
+    if not ignored.has(name) and only_grants and sheet_layout.refuses(name):
         doubt = "the file's name speaks against consent, yet every row gives it"
-        remedy = f"say no in a column, {consent_layout.or_ignore(name)}"
+        remedy = f"say no in a column, {sheet_layout.or_ignore(name)}"
         reading.faults.append((sheet.header_line, f"{doubt}; {remedy}"))
     reading.warnings += [f"there is no {unused!r} to ignore" for unused in ignored.unused()]
     if not (reading.answers or reading.faults):
@@ -131,7 +132,9 @@ def _read(path: Path, options: Options, name: str) -> Reading:
     return reading
 
 
-def _checked(fleet: Fleet, path: Path, reading: Reading, options: Options) -> list[Answer]:
+def _checked(
+    fleet: Fleet, path: Path, reading: ConsentRows, options: ImportOptions
+) -> list[ConsentAnswer]:
     """The answers, in the order in which to enter them. Raises `FaultsError`."""
     faults, now = list(reading.faults), fleet.clock.now()
     with fleet.reading() as connection:
@@ -149,14 +152,14 @@ def _checked(fleet: Fleet, path: Path, reading: Reading, options: Options) -> li
     subjects = {*map(folded, known), *(folded(answer.subject) for answer in answers)}
     for line, text in reading.silent.items():
         if folded(text) not in subjects:
-            faults += consent_layout.doubt_of_text(line, [text])
+            faults += sheet_layout.doubt_of_text(line, [text])
         reading.warnings.append(f"line {line} gives no answer, and was left out")
     if faults:
         raise FaultsError(path, faults)
     return sorted(answers, key=_turn)
 
 
-def _turn(answer: Answer) -> tuple[bool, str, bool, float]:
+def _turn(answer: ConsentAnswer) -> tuple[bool, str, bool, float]:
     newest_first = -answer.when.start.timestamp() if answer.when else 0
     return answer.agrees, answer.subject, not answer.when, newest_first
 
@@ -164,8 +167,10 @@ def _turn(answer: Answer) -> tuple[bool, str, bool, float]:
 class _Planner:
     """Decides batch after batch. It reads each history once, and then only what others entered."""
 
-    def __init__(self, answers: Sequence[Answer], warnings: Sequence[str]) -> None:
-        self.outcomes: list[tuple[Answer, Record, Effect | None]] = []  # with why it was skipped
+    def __init__(self, answers: Sequence[ConsentAnswer], warnings: Sequence[str]) -> None:
+        self.outcomes: list[
+            tuple[ConsentAnswer, ConsentRecord, Effect | None]
+        ] = []  # with why it was skipped
         self.shortening: set[str] = set()
         self.warnings = list(warnings)
         self._histories: dict[str, History] = {}
@@ -178,15 +183,15 @@ class _Planner:
         }
 
     def decide(
-        self, connection: Connection, now: datetime, batch: Sequence[Answer]
-    ) -> list[tuple[Record, consent.Terms]]:
+        self, connection: Connection, now: datetime, batch: Sequence[ConsentAnswer]
+    ) -> list[tuple[ConsentRecord, decisions.Terms]]:
         """The records to enter."""
         self.catch_up(connection)
         unread = {answer.subject for answer in batch} - self._histories.keys()
-        read = consent.histories(connection, consents.c.subject.in_(unread))
+        read = decisions.histories(connection, consents.c.subject.in_(unread))
         self._histories |= {subject: read[subject] for subject in unread}
         self._ids.update(record.id for history in read.values() for record in history.records)
-        active = requests.listed(connection, active=True)
+        active = subject_requests.listed(connection, active=True)
         erasing = {request.subject for request in active if request.is_own_erasure}
         new = []
         for answer in batch:
@@ -203,15 +208,15 @@ class _Planner:
     def catch_up(self, connection: Connection, *, own: bool = False) -> None:
         """Take in the records since the last call, unless they are this import's `own`."""
         if self._histories and not own:
-            newer = consent.histories(connection, consents.c.number > self._seen)
+            newer = decisions.histories(connection, consents.c.number > self._seen)
             for subject in newer.keys() & self._histories.keys():
                 for record in newer[subject].records:
                     self._add(record)
         self._seen = connection.scalar(select(func.max(consents.c.number))) or 0
 
-    def changes(self, now: datetime) -> tuple[Change, ...]:
+    def changes(self, now: datetime) -> tuple[ConsentChange, ...]:
         changes = [
-            Change(
+            ConsentChange(
                 line=answer.line,
                 subject=answer.subject,
                 purpose=answer.purpose,
@@ -225,11 +230,13 @@ class _Planner:
         ]
         return tuple(sorted(changes, key=lambda change: (change.line, change.purpose, change.act)))
 
-    def _add(self, record: Record) -> None:
+    def _add(self, record: ConsentRecord) -> None:
         self._histories[record.subject].add(record)
         self._ids.add(record.id)
 
-    def _skipped(self, answer: Answer, record: Record, is_erasing: bool) -> Effect | None:
+    def _skipped(
+        self, answer: ConsentAnswer, record: ConsentRecord, is_erasing: bool
+    ) -> Effect | None:
         """An answer with no date cannot be recognised, so it is compared with the last decision."""
         if record.id in self._ids:
             return "known"
@@ -246,14 +253,17 @@ class _Planner:
         cause = f"a yes with no date cannot replace the last decision on {answer.purpose}"
         return self._left_out(answer, cause)
 
-    def _left_out(self, answer: Answer, cause: str) -> Effect:
+    def _left_out(self, answer: ConsentAnswer, cause: str) -> Effect:
         self.warnings.append(f"line {answer.line}: {cause}")
         return "left out"
 
 
 def _named(
-    answers: list[Answer], connection: Connection, options: Options, faults: list[tuple[int, str]]
-) -> Iterator[Answer]:
+    answers: list[ConsentAnswer],
+    connection: Connection,
+    options: ImportOptions,
+    faults: list[tuple[int, str]],
+) -> Iterator[ConsentAnswer]:
     """With the fleet's spelling of each name. A misspelt one must not pass for a withdrawal."""
     known, merges = spellings.known(connection), spellings.merges(connection)
     undecided = {name: group for group in spellings.all_undecided(connection) for name in group}
@@ -274,9 +284,9 @@ def _named(
         yield replace(answer, subject=alike[0] if alike else name)
 
 
-def _contradictions(answers: list[Answer]) -> Iterator[tuple[int, str]]:
+def _contradictions(answers: list[ConsentAnswer]) -> Iterator[tuple[int, str]]:
     """A row that has the day of a grant and of its withdrawal does not contradict itself."""
-    first: dict[object, Answer] = {}
+    first: dict[object, ConsentAnswer] = {}
     for each in answers:
         other = first.setdefault((each.subject, each.purpose, each.when), each)
         if other.line != each.line and (
@@ -285,7 +295,7 @@ def _contradictions(answers: list[Answer]) -> Iterator[tuple[int, str]]:
             yield each.line, f"line {other.line} answers otherwise for {each.purpose}; add times"
 
 
-def _fault_in_time(answer: Answer, now: datetime) -> str | None:
+def _fault_in_time(answer: ConsentAnswer, now: datetime) -> str | None:
     when, until = answer.when, answer.terms.until
     if when and when.start > now:
         return f"{when.start:%F %R} UTC is still to come; correct it, or give --timezone"
@@ -294,7 +304,7 @@ def _fault_in_time(answer: Answer, now: datetime) -> str | None:
     return None
 
 
-def _record(answer: Answer, history: History, now: datetime) -> Record:
+def _record(answer: ConsentAnswer, history: History, now: datetime) -> ConsentRecord:
     """Within a day that has no hour, a grant comes first and a withdrawal last."""
     when, terms = answer.when, answer.terms
     fields: dict[str, object] = {"subject": answer.subject, "purpose": answer.purpose}
@@ -310,10 +320,10 @@ def _record(answer: Answer, history: History, now: datetime) -> Record:
         times |= (
             {"decided": when.start} if answer.agrees else {"decided": last, "since": when.start}
         )
-    return Record.model_validate({**fields, **times, "method": terms.method})
+    return ConsentRecord.model_validate({**fields, **times, "method": terms.method})
 
 
-def _effect(purpose: Purpose, record: Record, history: History, now: datetime) -> Effect:
+def _effect(purpose: Purpose, record: ConsentRecord, history: History, now: datetime) -> Effect:
     if history.last(purpose) != record:
         return "superseded"
     return "expired" if record.until and record.until <= now else "in force"

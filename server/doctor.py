@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from covey.core import checkup
-from covey.core.address import is_loopback, split
-from covey.core.checkup import Caution, Finding
 from covey.core.errors import InputError
+from covey.core.system import checkup
+from covey.core.system.address import is_loopback, split
+from covey.core.system.checkup import Caution, CheckResult
 from covey.server import forecast, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.rights import deadlines, duplicates
@@ -16,7 +16,7 @@ from covey.server.signing import upkeep
 from covey.server.storage import mirrors
 
 
-def examine(path: Path) -> list[Finding]:
+def examine(path: Path) -> list[CheckResult]:
     fleet = Fleet(path)
     settings = fleet.settings
 
@@ -69,7 +69,7 @@ def examine(path: Path) -> list[Finding]:
         if run and (reason := forecast.forecast(fleet, run).too_small):
             raise Caution(f"it waits: {reason}")
         last = next((each for each in reversed(runs.listed(fleet)) if each.scheduled), None)
-        if last and (last.state is runs.State.AWAITING or last.note.startswith("signed, but")):
+        if last and (last.state is runs.RunState.AWAITING or last.note.startswith("signed, but")):
             raise Caution(f"it waits for run {last.id}, which is {last.state}: {last.note}")
         work = settings.schedule.run or "refinement"
         return f"{work}, every {settings.schedule.every_hours:g} hours"

@@ -11,15 +11,18 @@ from typing import Literal, Self, TypeAlias, get_args
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, select
 
-from covey.compliance import consent, consent_check, exports, verification
-from covey.compliance.ledger import Ledger, size
+from covey.compliance import exports
+from covey.compliance.consent import decisions, ledger_check
+from covey.compliance.ledger import verification
+from covey.compliance.ledger.log import Ledger, size
+from covey.compliance.ledger.verification import VerifiedLedger
 from covey.compliance.tables.ledger import entries
-from covey.compliance.verification import Verified
-from covey.core import processes, tls
-from covey.core.clock import Clock, SystemClock
-from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import (
+from covey.core.policy.contract import PolicyContract
+from covey.core.protocol import tls
+from covey.core.system import processes
+from covey.core.system.clock import Clock, SystemClock
+from covey.core.system.files import (
     atomic_file,
     claim_folder,
     empty_folder,
@@ -30,15 +33,15 @@ from covey.core.files import (
     write_atomically,
     write_toml,
 )
-from covey.core.progress import Progress, silent
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
-from covey.server import leaves
-from covey.server.authority import Authority
-from covey.server.database import Database
-from covey.server.settings import Settings
-from covey.server.store import Bucket, Folder, Store
-from covey.server.tables.releases import signed_roles
-from covey.server.vault import Vault
+from covey.server.settings import FleetSettings
+from covey.server.storage import ledger_mirror
+from covey.server.storage.authority import Authority
+from covey.server.storage.database import Database
+from covey.server.storage.store import BucketStore, FolderStore, ObjectStore
+from covey.server.storage.tables.releases import signed_roles
+from covey.server.storage.vault import Vault
 
 KeyName: TypeAlias = Literal["enrolment", "ledger"]
 
@@ -70,7 +73,7 @@ class Fleet:
         if (path / UNPACKING).exists():
             raise InputError(f"{path}: {_UNFINISHED}")
         self._settings_read_ns = self._required("fleet.toml").stat().st_mtime_ns
-        self.settings = read_toml(Settings, path / "fleet.toml")
+        self.settings = read_toml(FleetSettings, path / "fleet.toml")
         make_private(path)
         if "/" in (simulated := self.settings.simulated_as or ""):
             anchored = {"simulated_as": str(path.absolute() / simulated)}
@@ -82,7 +85,9 @@ class Fleet:
             self._require_current(connection)
 
     @classmethod
-    def create(cls, path: Path, settings: Settings, contract: PolicyContract, clock: Clock) -> Self:
+    def create(
+        cls, path: Path, settings: FleetSettings, contract: PolicyContract, clock: Clock
+    ) -> Self:
         claim_folder(path)
         make_private(path)
         try:
@@ -117,8 +122,8 @@ class Fleet:
         return folder
 
     @cached_property
-    def store(self) -> Store:
-        return Bucket(self.settings.store) if self.settings.store else Folder(self.path)
+    def store(self) -> ObjectStore:
+        return BucketStore(self.settings.store) if self.settings.store else FolderStore(self.path)
 
     @cached_property
     def vault(self) -> Vault:
@@ -161,7 +166,7 @@ class Fleet:
         if ledger.has_grown:
             for folder in self.vault.copies:
                 with suppress(OSError):  # the next transaction catches up
-                    leaves.catch_up(folder, self._leaves_from)
+                    ledger_mirror.catch_up(folder, self._leaves_from)
 
     def acting(self, user: str) -> Self:
         """The same fleet, whose transactions record that they were this user's."""
@@ -179,7 +184,7 @@ class Fleet:
 
     def verify_ledger(
         self, checkpoint: Path | None = None, progress: Progress = silent
-    ) -> Verified:
+    ) -> VerifiedLedger:
         key = self.public_key("ledger")
         earlier = exports.read_checkpoint(checkpoint, key) if checkpoint else None
         with self.database.snapshot() as connection:
@@ -187,12 +192,12 @@ class Fleet:
             verified = verification.verify(
                 ledger.stream, ledger.checkpoint(), key, earlier, progress
             )
-            noted = partial(self.vault.remembered, model=consent.Memory)
-            if faults := consent_check.faults(connection, noted):
+            noted = partial(self.vault.remembered, model=decisions.Memory)
+            if faults := ledger_check.faults(connection, noted):
                 raise RefusedError("; ".join(faults[:5]))
         return verified
 
-    def export_ledger(self, path: Path, progress: Progress = silent) -> Verified:
+    def export_ledger(self, path: Path, progress: Progress = silent) -> VerifiedLedger:
         """A ledger that does not verify is still written, as evidence."""
         refuse_existing(path)
         with self.transaction() as ledger:
@@ -207,7 +212,7 @@ class Fleet:
         with self.reading() as connection:
             yield from connection.scalars(newer.order_by(entries.c.position))
 
-    def _mirror(self, settings: Settings) -> Path | None:
+    def _mirror(self, settings: FleetSettings) -> Path | None:
         return settings.vault_mirror and self.path.resolve() / settings.vault_mirror
 
     def _follow_mirror(self) -> None:
@@ -215,7 +220,7 @@ class Fleet:
         file = self.path / "fleet.toml"
         with suppress(InputError, OSError):  # someone is editing it
             if (changed_ns := file.stat().st_mtime_ns) != self._settings_read_ns:
-                self.vault.mirror = self._mirror(read_toml(Settings, file))
+                self.vault.mirror = self._mirror(read_toml(FleetSettings, file))
                 self._settings_read_ns = changed_ns
 
     def _require_current(self, connection: Connection) -> None:
@@ -226,7 +231,7 @@ class Fleet:
             return
         if (self.path / RESTORING).exists():
             raise RefusedError(f"{self.path}: {_UNFINISHED}")
-        if leaves.count(self.vault.path) > size(connection):
+        if ledger_mirror.count(self.vault.path) > size(connection):
             raise RefusedError(
                 f"{self.database.name}: older than the fleet's vault; if an earlier copy was put "
                 "back, run `covey restore` without a file"

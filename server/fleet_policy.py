@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from covey.core import onnx_import
-from covey.core.contract import PolicyContract
 from covey.core.errors import InputError, RefusedError
-from covey.core.onnx_file import from_onnx, to_onnx
+from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.onnx_import import UNKNOWN_HARDWARE
-from covey.core.policy import Policy
+from covey.core.policy.contract import PolicyContract
+from covey.core.policy.spec import Policy
 from covey.core.runtime import PolicyRuntime
 from covey.server.fleet import Fleet
 from covey.server.public import ranges

@@ -6,25 +6,25 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
-from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import check, load_toml
-from covey.core.spend import Composed, Spend
+from covey.core.policy.spend import Composed, Spend
+from covey.core.protocol.consent import Purpose
+from covey.core.system.files import check, load_toml
 from covey.core.text.names import among
 from covey.core.values import Value
 from covey.privacy.dp.composition import compose, cost
-from covey.privacy.plan import LARGEST_EPSILON, SMALLEST_COHORT, Guarantee, Plan
-from covey.server import presence, releases, roster, runs
+from covey.privacy.dp.plan import LARGEST_EPSILON, SMALLEST_COHORT, Guarantee, Plan
+from covey.server import releases, runs
 from covey.server.fleet import Fleet
 from covey.server.lineage import Ancestry
-from covey.server.robots import versions
-from covey.server.runs import Run
-from covey.server.selection import Selection
-from covey.server.training import accountant, defaults, outlook
-from covey.server.training.execution import submit
-from covey.server.training.outlook import Outlook
+from covey.server.robots import presence, roster, versions
+from covey.server.robots.selection import Selection
+from covey.server.runs import Run, accountant, defaults
+from covey.server.runs.execution import submit
+from covey.server.training import outlook
+from covey.server.training.federated_run import quorum
+from covey.server.training.outlook import TrainingOutlook
 from covey.server.training.run_file import RunFile
-from covey.server.training.scheduler import quorum
 from covey.server.training.settings import RunSettings
 
 _ASSUMED_ROUND_S = 60.0  # until the fleet has finished a round
@@ -48,7 +48,7 @@ class Forecast(Value):
     budget_left: float | None  # the mean share, among the eligible robots that tell it
     budgets_known: int
     task: str | None = None
-    training: Outlook | None = None
+    training: TrainingOutlook | None = None
 
     def require_enough(self) -> None:
         if self.too_small:

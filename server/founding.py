@@ -4,27 +4,27 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from covey.core.address import split
-from covey.core.clock import Clock, SystemClock
 from covey.core.errors import InputError
-from covey.core.files import check, claim_folder, write_atomically
-from covey.core.onnx_file import read_policy, to_onnx
-from covey.core.policy import Policy
-from covey.core.progress import Progress, silent
+from covey.core.model.onnx_file import read_policy, to_onnx
+from covey.core.policy.spec import Policy
 from covey.core.runtime import PolicyRuntime
+from covey.core.system.address import split
+from covey.core.system.clock import Clock, SystemClock
+from covey.core.system.files import check, claim_folder, write_atomically
+from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server import releases, rollout
-from covey.server.access.settings import Console
 from covey.server.fleet import Fleet
 from covey.server.public import datasets, lineage, ranges
 from covey.server.public.datasets import NewDataset
-from covey.server.settings import ADDRESS, Settings
+from covey.server.settings import ADDRESS, FleetSettings
+from covey.server.settings.console import Console
 from covey.server.signing import ceremony
 from covey.server.signing.keys import Keyring
 from covey.simulation.described.packing import files_of
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.robot import load_robot
-from covey.simulation.teaching import base_policy
+from covey.simulation.training.teaching import base_policy
 
 SIMULATED = "simulated"
 
@@ -73,18 +73,18 @@ def init(
         "store": store,
         "validation": validation or ValidationSettings(),
     }
-    settings = check(Settings, fields, "the options")
+    settings = check(FleetSettings, fields, "the options")
     monitor, console = (f"127.0.0.1:{(split(address)[1] + at) % 65_535 + 1}" for at in (0, 1))
     settings = settings.model_copy(update={"monitor": monitor, "console": Console(listen=console)})
-    fleet = found(path, settings, onnx, SystemClock(), passphrase, dataset, progress)
+    fleet = create_fleet(path, settings, onnx, SystemClock(), passphrase, dataset, progress)
     for name, data in files.items():
         write_atomically(path / name, data)
     return fleet
 
 
-def found(
+def create_fleet(
     path: Path,
-    settings: Settings,
+    settings: FleetSettings,
     onnx: bytes,
     clock: Clock,
     passphrase: str | None = None,

@@ -5,11 +5,11 @@ from datetime import date
 from sqlalchemy import Connection, select
 
 from covey.compliance.tables.erasure import refinements
-from covey.core.spend import Spend
+from covey.core.policy.spend import Spend
 from covey.core.values import Value
-from covey.server.tables.public import policy_episodes
-from covey.server.tables.releases import releases
-from covey.server.tables.runs import runs
+from covey.server.storage.tables.public import policy_episodes
+from covey.server.storage.tables.releases import releases
+from covey.server.storage.tables.runs import runs
 
 
 class Spent(Value):
@@ -17,7 +17,7 @@ class Spent(Value):
     privacy: Spend | None  # none if it trained without
 
 
-class Source(Value):
+class ClipSource(Value):
     robot: str
     day: date
 
@@ -25,7 +25,7 @@ class Source(Value):
 class Lineage(Value):
     policies: tuple[str, ...]  # the hash of this one, then those of its ancestors
     federated: tuple[Spent, ...]  # newest first
-    clips: tuple[Source, ...]  # that refined it or an ancestor
+    clips: tuple[ClipSource, ...]  # that refined it or an ancestor
 
     @property
     def refined_by_clips(self) -> bool:
@@ -74,7 +74,7 @@ class Ancestry:
                 for run in reversed(self._runs)
                 if run.kind == "federated" and run.policy_sha256 in policies
             ),
-            clips=tuple(Source(robot=robot, day=day) for robot, day in found),
+            clips=tuple(ClipSource(robot=robot, day=day) for robot, day in found),
         )
 
 

@@ -7,21 +7,22 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from pydantic import Field
 from sqlalchemy import Connection, select
 
-from covey.compliance.ledger import Ledger
+from covey.compliance.ledger.log import Ledger
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import check
-from covey.core.gateway import Enrolment
-from covey.core.identity import Identity, certify
-from covey.core.token import Token
+from covey.core.protocol.gateway import Enrolment
+from covey.core.protocol.identity import Identity, certify
+from covey.core.protocol.token import Token
+from covey.core.system.files import check
 from covey.core.values import Name, Value
-from covey.server import releases, repository, roster, roster_memory
-from covey.server.authority import Peer
+from covey.server import releases
 from covey.server.fleet import Fleet
-from covey.server.robots import invitations, lifecycle, wipes
+from covey.server.robots import invitations, lifecycle, restore, roster, wipes
 from covey.server.robots.lifecycle import Dismissal, State, Step
-from covey.server.roster import Enrolled, Placement
-from covey.server.tables.robots import invitations as invitations_table
-from covey.server.tables.robots import robots
+from covey.server.robots.roster import Enrolled, Placement
+from covey.server.signing import repository
+from covey.server.storage.authority import Peer
+from covey.server.storage.tables.robots import invitations as invitations_table
+from covey.server.storage.tables.robots import robots
 
 
 class _Invitation(Value):
@@ -115,7 +116,7 @@ def enrol(
     roster.place(ledger, name, placement)
     if known and _changes_hands(known, roster.spelt(connection, placement)):
         _hand_over(ledger, name, keep_data=False)
-    roster_memory.remember(ledger, name)
+    restore.remember(ledger, name)
     roster.note(ledger, "robot.enrolled", name, site=placement.site, hardware=placement.hardware)
     releases.assign_production(fleet, ledger, name)
 
@@ -141,7 +142,7 @@ def renew(fleet: Fleet, robot: str) -> bytes:
             raise RefusedError(f"the fleet has {known.dismissal} this robot")
         key = load_pem_public_key(known.tls_key.encode())
         ledger.connection.execute(robots.update().filter_by(name=robot).values(expires=now + life))
-        roster_memory.remember(ledger, robot)
+        restore.remember(ledger, robot)
     return fleet.authority.for_client("robot", robot, key, now, life)  # type: ignore[arg-type]
 
 
@@ -170,7 +171,7 @@ def move(
         roster.note(ledger, "robot.moved", robot, site=placement.site, hardware=placement.hardware)
         if _changes_hands(known, placement):
             _hand_over(ledger, robot, keep_data=keep_data)
-        roster_memory.remember(ledger, robot)
+        restore.remember(ledger, robot)
         if (placement.site, placement.hardware) != (known.site, known.hardware):
             releases.assign_production(fleet, ledger, robot)
     return placement
@@ -183,7 +184,7 @@ def isolate(fleet: Fleet, robot: str, *, lift: bool = False) -> None:
         if _step(ledger, robot, "readmit" if lift else "isolate"):
             changed = robots.update().filter_by(name=robot).values(isolated=not lift)
             ledger.connection.execute(changed)
-            roster_memory.remember(ledger, robot)
+            restore.remember(ledger, robot)
             roster.note(ledger, "robot.readmitted" if lift else "robot.isolated", robot)
             releases.assign_production(fleet, ledger, robot)
 
@@ -221,7 +222,7 @@ def _dismiss(ledger: Ledger, robot: str, dismissal: Dismissal) -> None:
     changes = {"dismissal": dismissal, "isolated": True, "version": None, "assignment": None}
     ledger.connection.execute(robots.update().filter_by(name=robot).values(changes))
     wipe = wipes.order(ledger.connection, robot, dismissal, ledger.clock.now())
-    roster_memory.remember(ledger, robot)
+    restore.remember(ledger, robot)
     roster.note(ledger, f"robot.{dismissal}", robot, wipe=wipe.id)
 
 

@@ -5,17 +5,16 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from sqlalchemy import Connection, Subquery, case, func, or_, select, union_all
 
-from covey.compliance import consent
-from covey.core.consent import Purpose
+from covey.compliance.consent import decisions
 from covey.core.errors import InputError
+from covey.core.protocol.consent import Purpose
 from covey.core.text.names import folded
-from covey.server import presence, roster
 from covey.server.fleet import Fleet
-from covey.server.robots import invitations, versions, wipes
+from covey.server.robots import invitations, presence, roster, versions, wipes
+from covey.server.robots.roster import Placement
 from covey.server.robots.wipes import Wipe
-from covey.server.roster import Placement
-from covey.server.tables.robots import check_ins, robots, ties
-from covey.server.tables.robots import invitations as invitations_table
+from covey.server.storage.tables.robots import check_ins, robots, ties
+from covey.server.storage.tables.robots import invitations as invitations_table
 
 State: TypeAlias = Literal[
     "invited",
@@ -115,7 +114,7 @@ def _described(fleet: Fleet, connection: Connection, name: str, state: Any) -> O
         return Overview(name=name, state=state, expires=row.expires, **row.placement)
     robot = roster.find(connection, name)
     last = connection.execute(select(check_ins).filter_by(robot=name)).first()
-    granted = consent.granted_by(connection, fleet.clock.now(), *robot.subjects)
+    granted = decisions.granted_by(connection, fleet.clock.now(), *robot.subjects)
     shown = last if Purpose.MONITORING in granted else None
     tenths = shown.budget_tenths if shown else None
     return Overview(

@@ -4,22 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.onnx_file import from_onnx, to_onnx
-from covey.core.progress import Progress, silent
+from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
-from covey.server import clips, data_engine, forecast, lineage, releases, roster, runs
-from covey.server.curation import catalogue
-from covey.server.curation.catalogue import ANY, Entry, Filter
+from covey.server import forecast, lineage, releases, runs
+from covey.server.clips import data_engine, inventory, recipients
+from covey.server.clips.curation import catalogue
+from covey.server.clips.curation.catalogue import ANY, ClipFilter, RankedClip
 from covey.server.fleet import Fleet
 from covey.server.public import ranges
-from covey.server.rights import recipients
-from covey.server.runs import Run, State
-from covey.server.selection import EVERYONE, Selection
+from covey.server.robots import roster
+from covey.server.robots.selection import EVERYONE, Selection
+from covey.server.runs import Run, RunState
 from covey.server.storage import policies as policy_store
-from covey.server.tables.runs import runs as runs_table
-from covey.simulation import refinement, spread, teaching
-from covey.simulation.backend import Backend
-from covey.simulation.refinement import Lesson, Refining
+from covey.server.storage.tables.runs import runs as runs_table
+from covey.simulation.backends import parallel
+from covey.simulation.backends.choice import Backend
+from covey.simulation.training import refinement, teaching
+from covey.simulation.training.refinement import ClipScenario, Refining
 
 MOST_CLIPS = 1000
 DEFAULTS = Refining()
@@ -41,10 +43,10 @@ def refine(
     settings: Refining = DEFAULTS,
     *,
     start: int | None = None,
-    wanted: Filter = ANY,
+    wanted: ClipFilter = ANY,
     backend: Backend | None = None,
     scheduled: bool = False,
-    map_: spread.Map = spread.here,
+    map_: parallel.ParallelMap = parallel.here,
     progress: Progress = silent,
 ) -> Refined:
     """From the policy in production, or from the candidate of the run `start`.
@@ -76,7 +78,7 @@ def refine(
         "created": fleet.clock.now(),
         "kind": "refinement",
         "scheduled": scheduled,
-        "state": State.VALIDATING if scheduled else State.STOPPED,
+        "state": RunState.VALIDATING if scheduled else RunState.STOPPED,
         "note": "" if scheduled else "not validated; `covey train resume` has the server do it",
         "selection": selection.model_dump(),
         "settings": settings.model_dump(mode="json"),
@@ -89,13 +91,13 @@ def refine(
     return Refined(runs.find(fleet, number), len(taught), corrected)
 
 
-def lessons(fleet: Fleet, wanted: Filter = ANY) -> dict[Entry, Lesson]:
+def lessons(fleet: Fleet, wanted: ClipFilter = ANY) -> dict[RankedClip, ClipScenario]:
     """Of the sound clips that rank highest. Each is weighted by its score."""
     robot, usable = data_engine.simulated(fleet), data_engine.usable_clips(fleet, wanted.select)
     fits = {each.id: each.fit for each in usable if each.fit}
     ranked = filter(wanted.holds, catalogue.ranked(fleet, usable))
     return {
-        each: refinement.lesson(robot, clips.read(fleet, *each.id), fits[each.id], each.score)
+        each: refinement.lesson(robot, inventory.read(fleet, *each.id), fits[each.id], each.score)
         for each in [each for each in ranked if each.is_sound and each.id in fits][:MOST_CLIPS]
     }
 
@@ -107,7 +109,7 @@ def _selection(fleet: Fleet, start: int | None, asked: Selection) -> Selection:
 
 
 def _record(
-    fleet: Fleet, row: dict[str, object], before: bytes, after: bytes, used: Sequence[Entry]
+    fleet: Fleet, row: dict[str, object], before: bytes, after: bytes, used: Sequence[RankedClip]
 ) -> int:
     name, ids = sha256(after), [each.id for each in used]
     with fleet.transaction() as ledger:  # a policy that may not be kept is not written either

@@ -7,16 +7,17 @@ from sqlalchemy import Connection, select
 
 from covey.core.errors import RefusedError
 from covey.core.values import Value
-from covey.server import data_engine, forecast, lineage, releases, subjects
+from covey.server import forecast, lineage, releases, subjects
+from covey.server.clips import data_engine
 from covey.server.fleet import Fleet
 from covey.server.forecast import Forecast
 from covey.server.public import catalogue as public
 from covey.server.public.lineage import uses_of
-from covey.server.rights import reach, scope, spellings
-from covey.server.rights.scope import Cover
+from covey.server.rights import affected_models, scope, spellings
+from covey.server.rights.scope import RequestScope
 from covey.server.runs import Run
-from covey.server.tables.runs import runs as runs_table
-from covey.server.training.execution import submit
+from covey.server.runs.execution import submit
+from covey.server.storage.tables.runs import runs as runs_table
 from covey.server.training.run_file import RunFile
 
 
@@ -51,7 +52,7 @@ def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
         spellings.require_decided(connection, subject := subjects.find(connection, subject))
         _require_public_unused(connection, subject, now)
         spans = scope.of_subject(connection, subject)
-        reached, days = reach.of(connection, spans, now, subject), Cover(spans)
+        reached, days = affected_models.of(connection, spans, now, subject), RequestScope(spans)
         newest = releases.manifest_of(connection, current).policy_sha256
         joined = {each.run for each in reached.runs}
         policy = _last_clean(connection, newest, joined, days, uses_of(connection, subject))
@@ -92,7 +93,11 @@ def _require_public_unused(connection: Connection, subject: str, now: datetime) 
 
 
 def _last_clean(
-    connection: Connection, newest: str, joined: set[int], days: Cover, shaped: Collection[str]
+    connection: Connection,
+    newest: str,
+    joined: set[int],
+    days: RequestScope,
+    shaped: Collection[str],
 ) -> str:
     """`shaped` are the policies that their public episodes fitted or guided."""
     for policy in lineage.of(connection, newest).policies:

@@ -8,37 +8,38 @@ from typing import Self
 
 from sqlalchemy import Connection, select
 
-from covey.compliance import consent, notices
-from covey.compliance.consent import PLAIN, Terms
-from covey.compliance.history import Record
+from covey.compliance.consent import decisions as consent_decisions
+from covey.compliance.consent import notices
+from covey.compliance.consent.decisions import PLAIN, Terms
+from covey.compliance.consent.history import ConsentRecord
 from covey.compliance.tables.consent import consent_remarks
 from covey.compliance.tables.erasure import shifts
 from covey.compliance.tables.sealed import subject_key
-from covey.core.consent import Purpose
 from covey.core.errors import InputError
-from covey.core.files import check, scratch_writes, sync_everything
-from covey.core.gateway import Period
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import Period
+from covey.core.system.files import check, scratch_writes, sync_everything
 from covey.core.values import Label, Value
 from covey.server.fleet import Fleet
 from covey.server.rights import spellings
-from covey.server.tables.robots import ties
+from covey.server.storage.tables.robots import ties
 
 _MANY_KEYS, _KEYS_A_TURN = 50, 200
 
 
-class Decision(Record):
+class ConsentDecision(ConsentRecord):
     by: str | None = None
     note: str | None = None
 
 
-class Standing(Value):
+class ConsentStanding(Value):
     subject: str
     at: datetime
     purposes: tuple[Purpose, ...]  # that they agree to, restricted or not
     since: dict[Purpose, datetime]  # from when each of those has stood without a break
     restrictions: tuple[str, ...]
-    decisions: tuple[Decision, ...]  # that count, one for each purpose that has any
-    history: tuple[Decision, ...]  # all that there are, in the order that they were made
+    decisions: tuple[ConsentDecision, ...]  # that count, one for each purpose that has any
+    history: tuple[ConsentDecision, ...]  # all that there are, in the order that they were made
 
 
 class _Named(Value):
@@ -54,7 +55,7 @@ class Uses:
     def __init__(self, connection: Connection, now: datetime) -> None:
         self._ties = cache(partial(ties_of, connection))
         self._shifts = cache(partial(_shifts_on, connection))
-        self._history = cache(partial(consent.history, connection))
+        self._history = cache(partial(consent_decisions.history, connection))
         self._agrees = cache(lambda subject: self._history(subject).grants(now))
 
     @classmethod
@@ -70,7 +71,7 @@ class Uses:
             for robot, name, since, until in connection.execute(query).all():
                 found[robot].append((name, Period(since=since, until=until)))
         uses._ties, uses._shifts = cache(owned.__getitem__), cache(worked.__getitem__)
-        uses._history = cache(consent.histories_of(connection, purpose).__getitem__)
+        uses._history = cache(consent_decisions.histories_of(connection, purpose).__getitem__)
         return uses
 
     def may_use(self, robot: str, day: date, purpose: Purpose, covers: date | None = None) -> bool:
@@ -123,7 +124,7 @@ def may_use(
 
 def grant(
     fleet: Fleet, subject: str, purposes: Sequence[Purpose], terms: Terms = PLAIN
-) -> Standing:
+) -> ConsentStanding:
     """Under the newest notice, if the terms name none."""
     with fleet.transaction() as ledger:
         subject = find(ledger.connection, subject)
@@ -132,37 +133,37 @@ def grant(
             raise InputError(fault)
         if versions and not terms.notice:
             terms = terms.model_copy(update={"notice": versions[-1]})
-        consent.grant(ledger, subject, *purposes, terms=terms)
+        consent_decisions.grant(ledger, subject, *purposes, terms=terms)
     return standing(fleet, subject)
 
 
 def withdraw(
     fleet: Fleet, subject: str, purposes: Sequence[Purpose], terms: Terms = PLAIN
-) -> Standing:
+) -> ConsentStanding:
     with fleet.transaction() as ledger:
         subject = find(ledger.connection, subject)
-        consent.withdraw(ledger, subject, *purposes, terms=terms)
+        consent_decisions.withdraw(ledger, subject, *purposes, terms=terms)
     with fleet.reading() as connection:
         spellings.require_decided(connection, subject, "the withdrawal is entered, but ")
     return standing(fleet, subject)
 
 
-def standing(fleet: Fleet, subject: str, at: datetime | None = None) -> Standing:
+def standing(fleet: Fleet, subject: str, at: datetime | None = None) -> ConsentStanding:
     """Now, or at any other time."""
     with fleet.reading() as connection:
         subject = find(connection, subject)
-        history = consent.history(connection, subject)
+        history = consent_decisions.history(connection, subject)
         rows = connection.execute(select(consent_remarks).filter_by(subject=subject))
         remarks = {row.record: {"by": row.by, "note": row.note} for row in rows}
     now = fleet.clock.now()
     decisions = {
-        each.id: Decision.model_validate(dict(each) | remarks.get(each.id, {}))
+        each.id: ConsentDecision.model_validate(dict(each) | remarks.get(each.id, {}))
         for each in history.records
     }
     counting = (history.last(purpose, at) for purpose in Purpose)
     purposes = sorted(history.grants_at(at) if at else history.grants(now))
     began = {purpose: history.unbroken_since(purpose, at or now) for purpose in purposes}
-    return Standing(
+    return ConsentStanding(
         subject=subject,
         at=at or now,
         purposes=tuple(purposes),

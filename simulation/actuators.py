@@ -10,8 +10,8 @@ import numpy as np
 
 from covey.core import signals
 from covey.core.errors import InputError
-from covey.core.progress import Progress, silent
 from covey.core.signals import JOINT_POSITION, JOINT_TARGET, JOINT_TORQUE, JOINT_VELOCITY, Signal
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, Value
 
 MAX_ROWS = 100_000
@@ -22,7 +22,7 @@ _WELL_EXPLAINED = 0.7
 _NEEDED = JOINT_POSITION, JOINT_TORQUE, JOINT_TARGET
 
 
-class Controller(Value):
+class PdController(Value):
     kp: float  # N m/rad
     kd: float  # N m s/rad
     delay_s: float
@@ -37,7 +37,7 @@ class HeldOut(Value):
 
 
 class Identification(Value):
-    parameters: Controller
+    parameters: PdController
     error: HeldOut
     explained: float  # the share of the held-out torque's variance
     delay_step_s: float  # the delay cannot be known more finely
@@ -123,14 +123,14 @@ def identify(
 
     explained, warnings = 1 - (after / before) ** 2, []
     if explained < _WELL_EXPLAINED:
-        undetermined = list(Controller.model_fields)
+        undetermined = list(PdController.model_fields)
         warnings.append(
             f"a position controller explains {max(explained, 0):.0%} of the held-out torque, so "
             "do not rely on these values; check the columns' units and order, and that the "
             "commands add no torque of their own"
         )
     return Identification(
-        parameters=Controller(kp=gains[0], kd=gains[1], delay_s=round(delay_s, 6)),
+        parameters=PdController(kp=gains[0], kd=gains[1], delay_s=round(delay_s, 6)),
         error=HeldOut(before=before, without_delay=held_out_error(0.0), after=after),
         explained=explained,
         delay_step_s=round(step_s, 6),

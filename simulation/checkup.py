@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from covey.core.checkup import Caution, Finding, examine
 from covey.core.episode import OBSERVATION
 from covey.core.errors import InputError
 from covey.core.runtime import PolicyRuntime
+from covey.core.system.checkup import Caution, CheckResult, examine
 from covey.core.values import Array
-from covey.simulation import teaching
-from covey.simulation.episodes import Outcomes, run_episodes
+from covey.simulation.episodes.closed_loop import Outcomes, run_episodes
 from covey.simulation.robot import BASE_FILE, Controller, RobotKind, load_robot
 from covey.simulation.scenarios import Scenario
+from covey.simulation.training import teaching
 
 _EPISODES = 8
 _SETTLED_SPEED = 100.0  # in rad/s or m/s; past this, a robot that holds still has blown up
 
 
-def check_robot(name: str) -> list[Finding]:
+def check_robot(name: str) -> list[CheckResult]:
     """A robot that cannot be loaded is an InputError."""
     robot = load_robot(name)
     idle = _run(robot, _idle(robot), robot.home)

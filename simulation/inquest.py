@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from covey.core.clip import MAX_BYTES, Clip
+from covey.core.data.clip import MAX_BYTES, Clip
 from covey.core.errors import InputError
-from covey.core.progress import Progress, silent
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, Value
-from covey.simulation import replay
-from covey.simulation.backend import MUJOCO, Backend
-from covey.simulation.counterfactual import Counterfactual, counterfactual, obstacle
-from covey.simulation.replay import Fit
+from covey.simulation.backends.choice import MUJOCO, Backend
+from covey.simulation.replay import fitting
+from covey.simulation.replay.counterfactual import Counterfactual, counterfactual, obstacle
+from covey.simulation.replay.fitting import Fit
 from covey.simulation.robot import Controller, RobotKind
 
 
@@ -101,13 +101,15 @@ def hold(
     progress: Progress = silent,
 ) -> Inquest:
     progress("Replaying", 0, 3)
-    if not (fit := replay.fit(robot, clip, backend)).conditions:
+    if not (fit := fitting.fit(robot, clip, backend)).conditions:
         raise InputError(
             "the clip cannot be replayed: it needs ten steps or more of the actions, and of each "
             "of the contract's clip_channels at its usual width"
         )
     progress("Replaying", 1, 3)
-    before, after = replay.Replay(robot, clip, backend).drift([{}, fit.conditions | fit.map_errors])
+    before, after = fitting.Replay(robot, clip, backend).drift(
+        [{}, fit.conditions | fit.map_errors]
+    )
     progress("Replaying", 2, 3)
     outcome, warnings = None, []
     if clip.terrain is not None and fit.terrain == "flat":
@@ -120,7 +122,7 @@ def hold(
     return Inquest(
         simulator=backend.version(),
         fit=fit,
-        nominal={each.name: each.nominal for each in (*robot.fitted, replay.DELAY)},
+        nominal={each.name: each.nominal for each in (*robot.fitted, fitting.DELAY)},
         drift_before=_drift(before, robot.contract.control_hz),
         drift_after=_drift(after, robot.contract.control_hz),
         counterfactual=outcome,
@@ -129,6 +131,6 @@ def hold(
 
 
 def _drift(errors: Array, control_hz: float) -> Drift:
-    strayed = np.flatnonzero(errors > replay.STRAYED)
+    strayed = np.flatnonzero(errors > fitting.STRAYED)
     after_s = (strayed[0] + 1) / control_hz if len(strayed) else None
     return Drift(errors=errors.tolist(), strays_after_s=after_s)

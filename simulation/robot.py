@@ -9,10 +9,10 @@ from typing import TypeAlias
 import mujoco
 import numpy as np
 
-from covey.core import plugins
-from covey.core.contract import PolicyContract
+from covey.core.policy.contract import PolicyContract
+from covey.core.system import plugins
 from covey.core.values import Array
-from covey.simulation.backend import MUJOCO, Backend
+from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.scenarios import Conditions, Scenario
 from covey.simulation.terrain import Ground
 

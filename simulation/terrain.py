@@ -11,7 +11,7 @@ import numpy as np
 from scipy.ndimage import distance_transform_edt
 from scipy.spatial.transform import Rotation
 
-from covey.core.clip import Clip
+from covey.core.data.clip import Clip
 from covey.core.values import Array
 
 DEPTH_M = 8.0  # a map's heights lie within half of this above or below the robot

@@ -7,25 +7,26 @@ import mujoco
 import numpy as np
 
 from covey.core.errors import InputError
-from covey.core.progress import Progress, silent
 from covey.core.runtime import PolicyRuntime
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, sha256
-from covey.simulation import faults, spread
-from covey.simulation.backend import MUJOCO, Backend
+from covey.simulation.backends import parallel
+from covey.simulation.backends.choice import MUJOCO, Backend
+from covey.simulation.episodes import faults
 from covey.simulation.evidence import drawing, gates, search, suites
 from covey.simulation.evidence.dossier import Animation, Dossier, FromClips, Replayed
-from covey.simulation.evidence.runs import Ran, Result, Rig, inference_ms
+from covey.simulation.evidence.runs import Ran, ScenarioResult, SuiteRunner, inference_ms
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.evidence.suites import ScenarioFile, Suite
+from covey.simulation.evidence.verdicts import Certified, Validation
 from covey.simulation.robot import RobotKind
 from covey.simulation.scenarios import Conditions
-from covey.simulation.verdicts import Certified, Validation
 
 _DEFAULTS = ValidationSettings()
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ValidationResult:
     validation: Validation
     dossier: Dossier
 
@@ -41,9 +42,9 @@ def validate(
     field: Sequence[Conditions] = (),
     replayed: Sequence[Replayed] = (),
     backend: Backend = MUJOCO,
-    map_: spread.Map = spread.here,
+    map_: parallel.ParallelMap = parallel.here,
     progress: Progress = silent,
-) -> Evidence:
+) -> ValidationResult:
     """Every gate, the search for failures, and the dossier. `field` is what was fitted to clips.
 
     `scenarios` join the robot's own, and the generated edge cases.
@@ -57,7 +58,11 @@ def validate(
     _check_budgets(settings, every)
     if field:
         every.append(suites.from_clips(field, seed, settings.episodes))
-    rig, map_, measured_ms = Rig(robot, backend), _quickest(map_, backend), inference_ms(new)
+    rig, map_, measured_ms = (
+        SuiteRunner(robot, backend),
+        _quickest(map_, backend),
+        inference_ms(new),
+    )
 
     ran = rig.measure([(onnx, suite) for suite in every for onnx in (current, candidate)], map_)
     results, extremes = [], []
@@ -106,10 +111,10 @@ def validate(
         ),
         from_clips=from_clips if field or replayed else None,
     )
-    return Evidence(dossier.verdict(measured_ms), dossier)
+    return ValidationResult(dossier.verdict(measured_ms), dossier)
 
 
-class Trial:
+class QuickCheck:
     """A quick look: `episodes` at home, at each site and from the `field`, and no edge cases.
 
     The current policy runs them once, however many candidates are compared with it.
@@ -123,7 +128,7 @@ class Trial:
         seed: int,
         episodes: int,
     ) -> None:
-        self._rig, self._current = Rig(robot, MUJOCO), current
+        self._rig, self._current = SuiteRunner(robot, MUJOCO), current
         self._settings = ValidationSettings(episodes=episodes)
         file = suites.sized(suites.built_in(robot, seed, edges=False), self._settings)
         self._suites = suites.drawn([file])
@@ -145,7 +150,7 @@ class Trial:
 
     def _run(self, onnx: bytes, progress: Progress) -> list[Ran]:
         done = []
-        for ran in self._rig.measure([(onnx, each) for each in self._suites], spread.interleaved):
+        for ran in self._rig.measure([(onnx, each) for each in self._suites], parallel.interleaved):
             done.append(ran)
             progress("Validating", len(done), len(self._suites))
         return done
@@ -175,8 +180,8 @@ def checked(robot: RobotKind, onnx: bytes, name: object) -> PolicyRuntime:
     return policy
 
 
-def _quickest(map_: spread.Map, backend: Backend) -> spread.Map:
-    return spread.interleaved if map_ is spread.here and backend.name == "mujoco" else map_
+def _quickest(map_: parallel.ParallelMap, backend: Backend) -> parallel.ParallelMap:
+    return parallel.interleaved if map_ is parallel.here and backend.name == "mujoco" else map_
 
 
 def _check_budgets(settings: ValidationSettings, every: Sequence[Suite]) -> None:
@@ -188,9 +193,9 @@ def _check_budgets(settings: ValidationSettings, every: Sequence[Suite]) -> None
         )
 
 
-def _result(suite: Suite, before: Ran, after: Ran) -> Result:
+def _result(suite: Suite, before: Ran, after: Ran) -> ScenarioResult:
     conditions = tuple(map(dict, suite.conditions))
-    return Result(
+    return ScenarioResult(
         name=suite.name,
         group=suite.group,
         conditions=conditions,
@@ -206,7 +211,7 @@ def _certified(extremes: Sequence[Array]) -> Certified | None:
     return Certified(low=seen.min(axis=0).tolist(), high=seen.max(axis=0).tolist())
 
 
-def _film(rig: Rig, policy: PolicyRuntime, file: ScenarioFile) -> drawing.Film:
+def _film(rig: SuiteRunner, policy: PolicyRuntime, file: ScenarioFile) -> drawing.Film:
     (suite,) = suites.drawn([file])
     states, model = rig.play(policy, suite, film=True).states, faults.physical(suite.conditions[0])
     assert states is not None

@@ -3,7 +3,7 @@
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from covey.core.values import Array
-from covey.privacy.plan import LocalWork
+from covey.privacy.dp.plan import LocalWork
 from covey.strategies.base import Round, Strategy, momentum
 
 

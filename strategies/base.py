@@ -11,11 +11,11 @@ from pydantic import Field, PositiveFloat
 
 from covey.core.episode import Episode
 from covey.core.errors import InputError, RefusedError
-from covey.core.policy import Architecture, ModelSpec
+from covey.core.model.whitening import Whitening
+from covey.core.policy.spec import MlpSpec, ModelSpec
 from covey.core.task import Examples, Task
 from covey.core.values import Array, Value
-from covey.core.whitening import Whitening
-from covey.privacy.plan import LocalWork, Plan
+from covey.privacy.dp.plan import LocalWork, Plan
 from covey.strategies.preconditioner import preconditioner
 
 
@@ -106,7 +106,7 @@ class Strategy(Value, ABC):
         self, model: ModelSpec, weights: Array, task: Task, public: PublicData | None
     ) -> Guidance | None:
         """The coordinates to train in. By default, a perceptron's are whitened by K-FAC."""
-        if not (self.precondition and public and isinstance(model, Architecture)):
+        if not (self.precondition and public and isinstance(model, MlpSpec)):
             return None
         return Guidance(whitening=preconditioner(model, weights, public.observations))
 

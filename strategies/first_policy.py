@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from covey.core.contract import PolicyContract
 from covey.core.episode import ACTION, OBSERVATION, Episode
-from covey.core.policy import Architecture, Policy
+from covey.core.policy.contract import PolicyContract
+from covey.core.policy.spec import MlpSpec, Policy
 from covey.core.task import Examples
 from covey.core.values import Array
 
@@ -54,9 +54,7 @@ def fit_first_policy(contract: PolicyContract, episodes: Sequence[Episode]) -> P
     return Policy(contract, architecture, weights)
 
 
-def _architecture(
-    contract: PolicyContract, inputs: Array, actions: Array
-) -> tuple[Architecture, Array]:
+def _architecture(contract: PolicyContract, inputs: Array, actions: Array) -> tuple[MlpSpec, Array]:
     """Also gives the action that the last layer starts from: zero if the state is added."""
     spread, outputs = inputs.std(axis=0), actions.shape[1]
     for term in contract.observation:
@@ -68,7 +66,7 @@ def _architecture(
         change = _root_mean_square(actions - inputs[:, :outputs])
         if change < size:
             size, residual, usual = change, True, np.zeros(outputs)
-    architecture = Architecture(
+    architecture = MlpSpec(
         input_offset=tuple(inputs.mean(axis=0)),
         input_scale=tuple(1 / spread),
         hidden=(_FEATURES,),

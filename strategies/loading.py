@@ -3,9 +3,9 @@
 from flwr.serverapp.strategy import Strategy as FlowerClass
 from pydantic import ValidationError
 
-from covey.core import plugins
 from covey.core.errors import InputError
-from covey.core.plugins import Choice
+from covey.core.system import plugins
+from covey.core.system.plugins import Choice
 from covey.core.values import describe
 from covey.strategies.base import Strategy
 from covey.strategies.flower.adapter import FlowerStrategy

@@ -4,18 +4,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from covey.core.network import Network
-from covey.core.policy import Architecture
+from covey.core.model.mlp import Mlp
+from covey.core.model.whitening import Whitening
+from covey.core.policy.spec import MlpSpec
 from covey.core.values import Array
-from covey.core.whitening import Whitening
 
 _SAMPLES = 6000
 _JITTER = 0.7  # standard deviations, on half the samples: the field is wider than the public data
 _DAMPING = 0.3  # of the mean eigenvalue
 
 
-def preconditioner(architecture: Architecture, weights: Array, public: Array) -> Whitening:
-    rng, network = np.random.default_rng(0), Network(architecture, weights)
+def preconditioner(architecture: MlpSpec, weights: Array, public: Array) -> Whitening:
+    rng, network = np.random.default_rng(0), Mlp(architecture, weights)
     samples = widened(public, _JITTER * public.std(axis=0), rng)
 
     value = (torch.tensor(samples, dtype=torch.float32) - network.offset) * network.scale

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from covey.core.model import model_for
-from covey.core.policy import ModelSpec
+from covey.core.model.trainable import model_for
+from covey.core.model.whitening import Unchanged, Whitening
+from covey.core.policy.spec import ModelSpec
 from covey.core.task import Examples, Task
 from covey.core.values import Array
-from covey.core.whitening import Unchanged, Whitening
 
 _WIDER = 1.2  # the policy may have been fitted to those episodes, and others' gradients are longer
 _MOST_EPISODES = 200

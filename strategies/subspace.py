@@ -13,11 +13,11 @@ import torch
 from pydantic import Field
 
 from covey.core.errors import InputError
-from covey.core.network import Network
-from covey.core.policy import Architecture, ModelSpec
+from covey.core.model.mlp import Mlp
+from covey.core.model.whitening import Whitening
+from covey.core.policy.spec import MlpSpec, ModelSpec
 from covey.core.task import Task
 from covey.core.values import Array
-from covey.core.whitening import Whitening
 from covey.strategies.base import Guidance, PublicData, Round, Strategy
 from covey.strategies.preconditioner import widened
 
@@ -43,12 +43,12 @@ class Subspace(Strategy):
     def guidance(
         self, model: ModelSpec, weights: Array, task: Task, public: PublicData | None
     ) -> Guidance:
-        if not (public and public.examples and isinstance(model, Architecture)):
+        if not (public and public.examples and isinstance(model, MlpSpec)):
             raise InputError(
                 "the strategy subspace needs a perceptron, and public episodes in which the task "
                 "finds examples; add some with `covey public add`, or choose another strategy"
             )
-        network = Network(model, weights)
+        network = Mlp(model, weights)
         jitter = _JITTER * max(1, 3 / len(public.examples))
         inputs = self._input_directions(network, public.observations, jitter)
         values, vectors = np.linalg.eigh(_error_moments(network, task, public))
@@ -95,7 +95,7 @@ class Subspace(Strategy):
         state["moved"] = prior / (prior + error) * measured
         return np.asarray((state["moved"] - moved) / state["curvature"])
 
-    def _input_directions(self, network: Network, observations: Array, jitter: float) -> Array:
+    def _input_directions(self, network: Mlp, observations: Array, jitter: float) -> Array:
         """[features + 1, directions], scaled so that the features are white along them."""
         scale = np.abs(network.architecture.input_scale)
         spread = observations.std(axis=0) * scale
@@ -111,14 +111,14 @@ class Subspace(Strategy):
         return np.asarray(vectors / np.sqrt(values + values[-1]))
 
 
-def _features(network: Network, observations: Array) -> torch.Tensor:
+def _features(network: Mlp, observations: Array) -> torch.Tensor:
     """What the last linear layer is given."""
     seen = (torch.tensor(observations, dtype=torch.float32) - network.offset) * network.scale
     features: torch.Tensor = network.layers[: -1 - network.architecture.squash](seen)
     return features
 
 
-def _error_moments(network: Network, task: Task, public: PublicData) -> Array:
+def _error_moments(network: Mlp, task: Task, public: PublicData) -> Array:
     """[outputs, outputs]: the second moments of the loss's gradient at the policy's outputs."""
     moments = []
     for examples in public.examples:

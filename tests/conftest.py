@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from covey.core.files import scratch_writes
+from covey.core.system.files import scratch_writes
 from covey.simulation.robot import load_robot
 from tests import services
 from tests.support import World

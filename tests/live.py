@@ -18,19 +18,19 @@ import psutil
 import pytest
 
 from covey.client.enrolment import enroll
-from covey.client.remote import Remote
 from covey.client.robot import Robot
 from covey.client.service import READY
 from covey.client.status import status
-from covey.core.clock import SimulatedClock, SystemClock
-from covey.core.consent import Purpose
-from covey.core.files import write_atomically, write_toml
+from covey.client.uplink.remote import GatewayClient
+from covey.core.protocol.consent import Purpose
+from covey.core.system.clock import SimulatedClock, SystemClock
+from covey.core.system.files import write_atomically, write_toml
 from covey.server import forecast, membership, runs, subjects
-from covey.server.access.settings import Console
 from covey.server.fleet import Fleet
-from covey.server.founding import found
+from covey.server.founding import create_fleet
 from covey.server.service import monitor
-from covey.server.settings import Retention, Settings
+from covey.server.settings import FleetSettings, Retention
+from covey.server.settings.console import Console
 from covey.server.training.run_file import RunFile
 from tests.support import episode, owner, toy_policy
 
@@ -172,7 +172,7 @@ class Live(ExitStack):
     def __init__(self, folder, policy=None, home=None, console=False, **settings):
         super().__init__()
         self.port, monitor_port, console_port = free_ports(3)
-        settings = Settings(
+        settings = FleetSettings(
             name="live",
             hardware=("toy",),
             address=f"127.0.0.1:{self.port}",
@@ -182,7 +182,7 @@ class Live(ExitStack):
             **{"check_in_s": 0.5} | settings,
         )
         self.folder, self.robots, self.services = folder, [], {}
-        self.fleet = found(
+        self.fleet = create_fleet(
             (home or folder) / "fleet", settings, policy or toy_policy(), SystemClock()
         )
         self.callback(self.fleet.database.close)
@@ -227,7 +227,7 @@ class Live(ExitStack):
         return robot
 
     def remote(self, robot):
-        return self.enter_context(closing(Remote.of(robot.directory)))
+        return self.enter_context(closing(GatewayClient.of(robot.directory)))
 
     def run_robot(self, robot, **environment):
         log, path = self.folder / f"{robot.name}.log", robot.directory.path

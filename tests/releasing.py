@@ -2,7 +2,7 @@
 
 from covey.core.values import sha256
 from covey.server import releases
-from covey.simulation.verdicts import Gate, Validation
+from covey.simulation.evidence.verdicts import Gate, Validation
 from tests.support import toy_policy
 
 

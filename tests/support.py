@@ -11,30 +11,31 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from covey.client import door, review
+from covey.client import door
 from covey.client import settings as robot_settings
-from covey.client.floor import Floor
+from covey.client.logs import review
 from covey.client.robot import Robot
-from covey.compliance import consent
-from covey.core.clock import SimulatedClock
-from covey.core.consent import Purpose
-from covey.core.contract import Actuator, Channel, Limit, PolicyContract, Term
+from covey.client.settings.floor import Floor
+from covey.compliance.consent import decisions
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode, EpisodeHeader, Place
 from covey.core.events import Event
-from covey.core.gateway import ClipChunk
-from covey.core.onnx_file import to_onnx
-from covey.core.policy import Architecture, Policy
+from covey.core.model.onnx_file import to_onnx
+from covey.core.policy.contract import Actuator, Channel, Limit, PolicyContract, Term
+from covey.core.policy.spec import MlpSpec, Policy
+from covey.core.protocol.consent import Purpose
 from covey.core.protocol.declared import MESSAGES
+from covey.core.protocol.gateway import ClipChunk
+from covey.core.system.clock import SimulatedClock
 from covey.core.values import sha256
+from covey.lab.in_process import enrol
 from covey.lab.simulate import hosts, settings, simulation
 from covey.lab.simulate.problem import Shards
-from covey.lab.unwired import enrol
 from covey.server.backup import backup
-from covey.server.founding import found
-from covey.server.gateway import FleetGateway
-from covey.server.roster import Placement
-from covey.server.settings import Settings
-from covey.server.training.optimiser import Start
+from covey.server.founding import create_fleet
+from covey.server.robots.roster import Placement
+from covey.server.service.fleet_gateway import FleetGateway
+from covey.server.settings import FleetSettings
+from covey.server.training.optimiser import InitialModel
 
 MORNING = datetime(2030, 1, 7, 8, tzinfo=UTC)
 CONTRACT = PolicyContract(
@@ -45,9 +46,9 @@ CONTRACT = PolicyContract(
     fall_limits=(Limit(channel="upright", floor=0.5),),
     clip_channels=(Channel(name="position", odometry=True),),
 )
-LINEAR = Architecture.for_contract(CONTRACT, ())
+LINEAR = MlpSpec.for_contract(CONTRACT, ())
 TRUTH = np.array([0.5, -0.3, 0.0, 0.2, 0.1, -0.4, 0.0, 0.0], dtype=np.float32)
-BRIEF = robot_settings.Clipping(before_s=1, after_s=1)
+BRIEF = robot_settings.ClipSettings(before_s=1, after_s=1)
 
 
 def episode(seed, *, steps=50, takeover=slice(None), fall_at=None, started=MORNING, policy=None):
@@ -95,7 +96,7 @@ def toy_run(**changes):
 def toy_problem(run):
     count = run.episodes + run.held_out
     shards = [[episode([at, n]) for n in range(count)] for at in range(run.simulation.robots)]
-    return Shards(shards=shards, start=Start(model=LINEAR, weights=0 * TRUTH))
+    return Shards(shards=shards, start=InitialModel(model=LINEAR, weights=0 * TRUTH))
 
 
 def train(run, tamper=None, problem=None):
@@ -124,13 +125,13 @@ class World:
 
     def __init__(self, path, **settings):
         self.clock, self.robots = SimulatedClock(MORNING), []
-        settings = Settings(name="test", hardware=("toy", "toy-2"), **settings)
-        self.fleet = found(path, settings, toy_policy(), self.clock)
+        settings = FleetSettings(name="test", hardware=("toy", "toy-2"), **settings)
+        self.fleet = create_fleet(path, settings, toy_policy(), self.clock)
 
     def add_robot(self, *purposes, floor=None, hardware="toy", site="home", a_day=1, **sending):
         name = f"robot-{len(self.robots)}"
         outbox = robot_settings.Sending(**{"night": "00:00-24:00"} | sending)
-        own = robot_settings.Settings(
+        own = robot_settings.RobotSettings(
             name=name,
             hardware=hardware,
             floor=floor or Floor(),
@@ -149,11 +150,11 @@ class World:
 
     def grant(self, robot, *purposes):
         with self.fleet.transaction() as ledger:
-            consent.grant(ledger, owner(robot), *purposes)
+            decisions.grant(ledger, owner(robot), *purposes)
 
     def withdraw(self, robot, *purposes):
         with self.fleet.transaction() as ledger:
-            consent.withdraw(ledger, owner(robot), *purposes)
+            decisions.withdraw(ledger, owner(robot), *purposes)
 
     def gateway(self, robot):
         return FleetGateway(self.fleet, robot.name)

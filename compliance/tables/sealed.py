@@ -47,7 +47,7 @@ _MARK = "sealed:"
 _NONCE_BYTES = 12
 
 
-class Keys(Protocol):
+class KeyStore(Protocol):
     """What this layer needs of the server's vault."""
 
     def key(self, name: str) -> bytes:
@@ -80,7 +80,7 @@ class _DamagedError(SealError):
 class Cipher:
     """Seals one fleet's values. Names are in AES-256-SIV, and all else is in AES-256-GCM."""
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: KeyStore) -> None:
         self.keys = keys
         self.seal_name: Callable[[str], str] = lru_cache(2**16)(self._seal_name)
         self.open_name: Callable[[str], str] = lru_cache(2**16)(self._open_name)

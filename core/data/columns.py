@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import PositiveFloat
 
-from covey.core.contract import Actuator, PolicyContract, Source, Term
 from covey.core.errors import InputError
+from covey.core.policy.contract import Actuator, PolicyContract, Source, Term
 from covey.core.signals import JOINT_POSITION
 from covey.core.values import Array, Value
 

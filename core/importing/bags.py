@@ -16,10 +16,10 @@ from covey.core.errors import InputError
 from covey.core.importing import standard, storage, vision
 from covey.core.importing.decoding import UndecodableError, decoder, pick
 from covey.core.importing.intake import Intake, listed
-from covey.core.importing.mapping import Map, Rule, channel_name
+from covey.core.importing.mapping import ChannelRule, Map, channel_name
 from covey.core.importing.storage import Topic
 from covey.core.package.records import Cloud, Picture
-from covey.core.progress import Progress
+from covey.core.system.progress import Progress
 from covey.core.values import Array
 
 _HELD_VALUES = 2**13  # for each channel
@@ -160,7 +160,7 @@ class _Bag:
             self._intake.warnings.append(f"{topic.name}: left out, for {error}")
             return None
 
-    def _mapped(self, topic: Topic, channel: str, rule: Rule) -> _Handler:
+    def _mapped(self, topic: Topic, channel: str, rule: ChannelRule) -> _Handler:
         read = standard.reader_for(topic, self._map.joints)
 
         def handle(name: str, time_s: float, message: Any) -> None:
@@ -199,7 +199,7 @@ class _Bag:
                     where = f"{topic} at {rows[fault[0], 0]:.3f} s"
                     raise InputError(f"{self._path}: {where}: {channel} {fault[1]}")
             elif self._map.missing:
-                values = Rule(topic=topic).convert(values, self._map.missing)
+                values = ChannelRule(topic=topic).convert(values, self._map.missing)
             self._intake.add(f"{channel} {topic}", rows[:, 0], values, self._path)
 
     def _text(self, topic: str, time_s: float, message: Any) -> None:

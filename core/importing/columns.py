@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from covey.core import delimited
 from covey.core.errors import InputError
 from covey.core.importing import times
-from covey.core.lerobot import matrix
+from covey.core.importing.lerobot.reader import matrix
+from covey.core.text import delimited
 from covey.core.values import Array
 
 _BLOCK_CELLS = 2**16

@@ -12,16 +12,16 @@ from pydantic import Field
 
 from covey.core.episode import OBSERVATION
 from covey.core.errors import InputError
-from covey.core.files import claim_folder, make_folder, scratch_writes, sync_folder
 from covey.core.importing import tables
 from covey.core.importing.intake import Intake, listed
+from covey.core.importing.lerobot.reader import is_dataset
 from covey.core.importing.mapping import Map
-from covey.core.lerobot import is_dataset
 from covey.core.package.reader import Package, is_package
 from covey.core.package.records import EPISODE_START
 from covey.core.package.writer import PackageWriter
-from covey.core.progress import Progress, silent
-from covey.core.temporary import temporary_folder
+from covey.core.system.files import claim_folder, make_folder, scratch_writes, sync_folder
+from covey.core.system.progress import Progress, silent
+from covey.core.system.temporary import temporary_folder
 from covey.core.values import Value
 
 Format: TypeAlias = Literal["package", "lerobot", "mcap", "sqlite3", "parquet", "csv"]
@@ -128,7 +128,7 @@ def _read(path: Path, mapping: Map | None, intake: Intake, progress: Progress) -
         return _describe(Package(path))
     topics, episodes, frames = None, None, None
     if kind == "lerobot":
-        from covey.core.importing.demonstrations import read_lerobot
+        from covey.core.importing.lerobot.to_package import read_lerobot
 
         episodes, frames = read_lerobot(path, intake, progress)
     elif kind in ("mcap", "sqlite3"):

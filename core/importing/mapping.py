@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from covey.core.files import read_toml
+from covey.core.system.files import read_toml
 from covey.core.values import Array, Name, Value
 
 MAX_WIDTH = 4096
@@ -51,7 +51,7 @@ class Time(Value):
         return self
 
 
-class Rule(Value):
+class ChannelRule(Value):
     """One channel. Its values are `logged * unit * scale + offset`."""
 
     file: str | None = None  # a pattern, for a folder of tables
@@ -123,7 +123,7 @@ class Map(Value):
     definitions: Path | None = None  # a folder of .msg files, for a bag that carries none
     cameras: tuple[str, ...] | None = None  # topics, in the order of their numbers
     clouds: Mount | None = None
-    channels: dict[Name, Rule] = Field(default_factory=dict)
+    channels: dict[Name, ChannelRule] = Field(default_factory=dict)
     events: dict[str, Any] = Field(default_factory=dict)  # thresholds, which detectors check
 
 

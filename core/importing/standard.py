@@ -12,7 +12,7 @@ from covey.core.importing.decoding import UndecodableError, pick
 from covey.core.importing.mapping import channel_name
 from covey.core.importing.storage import Topic
 from covey.core.package.records import EPISODE_END, EPISODE_START, Command, Marker
-from covey.core.rotations import to_world
+from covey.core.policy.rotations import to_world
 
 OURS = "/covey/"  # under it, a topic's last part is its channel or its marker's kind
 HEIGHT = "height_m"

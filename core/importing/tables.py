@@ -8,13 +8,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from covey.core import delimited
 from covey.core.errors import InputError
 from covey.core.importing import times
 from covey.core.importing.columns import ParquetColumns, TextColumns
 from covey.core.importing.intake import Intake, listed
-from covey.core.importing.mapping import MAX_WIDTH, Map, Rule, Time, channel_name
-from covey.core.progress import Progress
+from covey.core.importing.mapping import MAX_WIDTH, ChannelRule, Map, Time, channel_name
+from covey.core.system.progress import Progress
+from covey.core.text import delimited
 
 PARQUET = {".parquet", ".pq"}
 SUFFIXES = delimited.SUFFIXES | PARQUET
@@ -42,7 +42,7 @@ def read_tables(path: Path, mapping: Map, intake: Intake, progress: Progress) ->
             if file.suffix.lower() in PARQUET
             else TextColumns(file, mapping.decimal, intake.warnings)
         )
-        clocks: dict[Time, dict[str, Rule]] = defaultdict(dict)
+        clocks: dict[Time, dict[str, ChannelRule]] = defaultdict(dict)
         for name, rule in (its_rules or _unmapped(table, mapping, intake, len(plan) > 1)).items():
             clocks[rule.time or mapping.time][name] = rule
         for time, chosen in clocks.items():
@@ -50,13 +50,15 @@ def read_tables(path: Path, mapping: Map, intake: Intake, progress: Progress) ->
     progress("Reading tables", len(plan), len(plan))
 
 
-def _plan(path: Path, rules: dict[str, Rule], warnings: list[str]) -> dict[Path, dict[str, Rule]]:
+def _plan(
+    path: Path, rules: dict[str, ChannelRule], warnings: list[str]
+) -> dict[Path, dict[str, ChannelRule]]:
     """The rules for each file. Several files for one rule are parts of one run."""
     patterns = {rule.file or "*" for rule in rules.values()}
     if path.is_file() and len(patterns) == 1:
         return {path: rules}
     files = files_of(path)
-    plan: dict[Path, dict[str, Rule]] = defaultdict(dict)
+    plan: dict[Path, dict[str, ChannelRule]] = defaultdict(dict)
     lacking = []
     for name, rule in rules.items():
         matches = [each for each in files if fnmatch(each.name.lower(), (rule.file or "*").lower())]
@@ -72,7 +74,9 @@ def _plan(path: Path, rules: dict[str, Rule], warnings: list[str]) -> dict[Path,
     return plan
 
 
-def _unmapped(table: Columns, mapping: Map, intake: Intake, among_others: bool) -> dict[str, Rule]:
+def _unmapped(
+    table: Columns, mapping: Map, intake: Intake, among_others: bool
+) -> dict[str, ChannelRule]:
     """A channel for each column. NAME_0, NAME_1 and so on make one, as do columns without names."""
     clock = _time_column(table, mapping.time, intake.warnings)
     groups: dict[str, list[int]] = defaultdict(list)
@@ -86,13 +90,13 @@ def _unmapped(table: Columns, mapping: Map, intake: Intake, among_others: bool) 
     used = {clock, *table.numeric}
     if words := [name for at, name in enumerate(table.names) if name and at not in used]:
         intake.warnings.append(f"{table.path.name}: no numbers in column {listed(words)}")
-    return {name: Rule(columns=tuple(columns)) for name, columns in groups.items()}
+    return {name: ChannelRule(columns=tuple(columns)) for name, columns in groups.items()}
 
 
 def _read(
     table: Columns,
     time: Time,
-    rules: dict[str, Rule],
+    rules: dict[str, ChannelRule],
     mapping: Map,
     intake: Intake,
     counted: Counter[str],

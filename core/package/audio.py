@@ -9,7 +9,7 @@ from pathlib import Path
 
 import av
 
-from covey.core.package.manifest import Stretch
+from covey.core.package.manifest import FileRange
 from covey.core.values import Array
 
 RATE_HZ = 16_000
@@ -55,7 +55,7 @@ class Microphone:
         return heard
 
 
-def write(path: Path, earlier: Path | None, heard: Iterable[Heard]) -> tuple[Stretch, ...]:
+def write(path: Path, earlier: Path | None, heard: Iterable[Heard]) -> tuple[FileRange, ...]:
     """Copy the earlier file without decoding it, and add to it. Returns the new stretches."""
     runs: list[tuple[float, int, int]] = []
     with av.open(str(path.absolute()), "w", format="ogg") as container:
@@ -90,12 +90,12 @@ def write(path: Path, earlier: Path | None, heard: Iterable[Heard]) -> tuple[Str
             position += len(samples)
         add(map(bytes, stream.encode(None)))
     return tuple(
-        Stretch(start_s=start_s, end_s=start_s + size / RATE_HZ, offset=offset, size=size)
+        FileRange(start_s=start_s, end_s=start_s + size / RATE_HZ, offset=offset, size=size)
         for start_s, offset, size in runs
     )
 
 
-def read(path: Path, stretch: Stretch, start_s: float, end_s: float) -> Iterator[Heard]:
+def read(path: Path, stretch: FileRange, start_s: float, end_s: float) -> Iterator[Heard]:
     """At least the part of the stretch that lies in the window."""
     origin_s = stretch.start_s - stretch.offset / RATE_HZ
     with av.open(str(path.absolute()), "r", format="ogg") as container:

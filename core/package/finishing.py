@@ -17,7 +17,6 @@ from pathlib import Path
 import av
 
 from covey.core.errors import InputError, StorageError
-from covey.core.files import remove, sync_folder
 from covey.core.package import audio, journal, lists, tables, video
 from covey.core.package.manifest import (
     CAMERA,
@@ -28,11 +27,12 @@ from covey.core.package.manifest import (
     MARKERS,
     SOUND,
     STAGED,
-    Manifest,
+    PackageManifest,
     file_of,
     read_manifest,
 )
 from covey.core.package.reader import Snapshot, is_package
+from covey.core.system.files import remove, sync_folder
 
 
 def hold(path: Path, patience_s: float = 0.0) -> int | None:
@@ -49,7 +49,7 @@ def hold(path: Path, patience_s: float = 0.0) -> int | None:
             time.sleep(0.02)
 
 
-def save_manifest(folder: Path, manifest: Manifest) -> None:
+def save_manifest(folder: Path, manifest: PackageManifest) -> None:
     """Makes no folder, so an erased package stays erased."""
     partial = folder / f".{MANIFEST}"
     partial.write_text(manifest.model_dump_json(indent=1))
@@ -98,7 +98,7 @@ def _sole_finisher(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _stage(now: Snapshot) -> Manifest:
+def _stage(now: Snapshot) -> PackageManifest:
     staged, old = now.path / STAGED, now.manifest
     sound, commands, sizes = old.sound, old.commands, dict(old.file_bytes)
     changed = {file_of(stream) for segment in now.segments for stream in segment.spans}
@@ -132,7 +132,7 @@ def _stage(now: Snapshot) -> Manifest:
         sizes[name] = target.stat().st_size
     sync_folder(now.path)
     through = now.segments[-1].number
-    return Manifest(
+    return PackageManifest(
         through=through, streams=now.spans, file_bytes=sizes, sound=sound, commands=commands
     )
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter
 
-from covey.core.files import sync_folder
-from covey.core.package.manifest import Span, Stream
+from covey.core.package.manifest import Stream, StreamSpan
+from covey.core.system.files import sync_folder
 from covey.core.values import Array
 
 JOURNAL = "journal"
@@ -27,24 +27,24 @@ _HEAD = struct.Struct("<ddIIIB")  # a span, and the length of the stream's name
 _TAIL = struct.Struct("<QQ8s")  # where the index and the summary lie
 _CLOSED = b"covey\0j1"
 _INDEX = np.dtype([("stream", "<u4"), ("offset", "<u8"), ("start_s", "<f8"), ("end_s", "<f8")])
-_SPANS = TypeAdapter(dict[Stream, Span])
-_NOTHING = Span(rows=0, start_s=0, end_s=0)
+_SPANS = TypeAdapter(dict[Stream, StreamSpan])
+_NOTHING = StreamSpan(rows=0, start_s=0, end_s=0)
 
 
 @dataclass(frozen=True)
-class Record:
+class JournalRecord:
     stream: str
-    span: Span
+    span: StreamSpan
     data: bytes
 
 
 class _Contents:
     def __init__(self) -> None:
-        self.spans: dict[str, Span] = {}
+        self.spans: dict[str, StreamSpan] = {}
         self._numbers: dict[str, int] = {}
         self._entries: list[tuple[int, int, float, float]] = []
 
-    def add(self, record: Record, offset: int) -> None:
+    def add(self, record: JournalRecord, offset: int) -> None:
         known, span = self.spans.get(record.stream), record.span
         self.spans[record.stream] = known.join(span) if known else span
         number = self._numbers.setdefault(record.stream, len(self._numbers))
@@ -78,7 +78,7 @@ class Appender:
         except FileNotFoundError:
             return True
 
-    def append(self, record: Record) -> None:
+    def append(self, record: JournalRecord) -> None:
         self._contents.add(record, self._write(_encode(record)))
 
     def sync(self) -> None:
@@ -88,8 +88,10 @@ class Appender:
         """Never fails: without its index a segment is only slower to open."""
         with suppress(OSError):
             if self.size:
-                index = _encode(Record("", _NOTHING, self._contents.index().tobytes()))
-                summary = _encode(Record("", _NOTHING, _SPANS.dump_json(self._contents.spans)))
+                index = _encode(JournalRecord("", _NOTHING, self._contents.index().tobytes()))
+                summary = _encode(
+                    JournalRecord("", _NOTHING, _SPANS.dump_json(self._contents.spans))
+                )
                 self.sync()  # the index must not reach the disk before what it lists
                 tail = _TAIL.pack(self.size, self.size + len(index), _CLOSED)
                 self._write(index + summary + tail)
@@ -107,7 +109,7 @@ class Appender:
         return offset
 
 
-class Segment:
+class JournalSegment:
     """A segment as it was when this was made."""
 
     def __init__(self, package: Path, number: int) -> None:
@@ -124,7 +126,7 @@ class Segment:
                     return
             self.spans, self._index = self._scan(descriptor, size)
 
-    def records(self, stream: str, start_s: float, end_s: float) -> Iterator[Record | None]:
+    def records(self, stream: str, start_s: float, end_s: float) -> Iterator[JournalRecord | None]:
         """None stands for a record that is damaged."""
         if stream not in self.spans or not self.spans[stream].touches(start_s, end_s):
             return
@@ -143,7 +145,7 @@ class Segment:
             for offset in index["offset"][wanted].tolist():
                 yield _read(descriptor, offset, size)
 
-    def _scan(self, descriptor: int, size: int) -> tuple[dict[str, Span], Array]:
+    def _scan(self, descriptor: int, size: int) -> tuple[dict[str, StreamSpan], Array]:
         contents, offset = _Contents(), 0
         while (record := _read(descriptor, offset, size)) and record.stream:
             contents.add(record, offset)
@@ -152,14 +154,14 @@ class Segment:
         return contents.spans, contents.index()
 
 
-def _encode(record: Record) -> bytes:
+def _encode(record: JournalRecord) -> bytes:
     span, name = record.span, record.stream.encode()
     head = _HEAD.pack(span.start_s, span.end_s, span.rows, span.width, span.height, len(name))
     body = head + name + record.data
     return _SEAL.pack(len(body), zlib.crc32(body)) + body
 
 
-def _read(descriptor: int, offset: int, file_size: int) -> Record | None:
+def _read(descriptor: int, offset: int, file_size: int) -> JournalRecord | None:
     if offset > file_size or len(seal := os.pread(descriptor, _SEAL.size, offset)) < _SEAL.size:
         return None
     size, checksum = _SEAL.unpack(seal)
@@ -168,6 +170,6 @@ def _read(descriptor: int, offset: int, file_size: int) -> Record | None:
     if zlib.crc32(body := os.pread(descriptor, size, offset + _SEAL.size)) != checksum:
         return None
     start_s, end_s, rows, width, height, length = _HEAD.unpack_from(body)
-    span = Span(rows=rows, start_s=start_s, end_s=end_s, width=width, height=height)
+    span = StreamSpan(rows=rows, start_s=start_s, end_s=end_s, width=width, height=height)
     data_at = _HEAD.size + length
-    return Record(body[_HEAD.size : data_at].decode(), span, body[data_at:])
+    return JournalRecord(body[_HEAD.size : data_at].decode(), span, body[data_at:])

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from covey.core.package.manifest import Stretch
+from covey.core.package.manifest import FileRange
 from covey.core.package.records import Command, Marker
 
 R = TypeVar("R", Marker, Command)
@@ -43,8 +43,8 @@ def decode(kind: type[R], lines: bytes) -> list[R]:
     return _decode(kind, b"[" + lines + b"]")
 
 
-def write(path: Path, entries: Iterator[Marker | Command]) -> tuple[Stretch, ...]:
-    stretches: list[Stretch] = []
+def write(path: Path, entries: Iterator[Marker | Command]) -> tuple[FileRange, ...]:
+    stretches: list[FileRange] = []
     with path.open("wb") as file:
         file.write(b"[")
         while batch := list(islice(entries, _STRETCH_LINES)):
@@ -52,7 +52,7 @@ def write(path: Path, entries: Iterator[Marker | Command]) -> tuple[Stretch, ...
             times, offset = [each.time_s for each in batch], file.tell()
             size = file.write(encode(batch))
             stretches.append(
-                Stretch(start_s=min(times), end_s=max(times), offset=offset, size=size)
+                FileRange(start_s=min(times), end_s=max(times), offset=offset, size=size)
             )
         file.write(b"\n]\n")
     return tuple(stretches)
@@ -62,7 +62,7 @@ def read_markers(path: Path) -> list[Marker]:
     return _decode(Marker, path.read_bytes())
 
 
-def read_commands(path: Path, stretches: Iterable[Stretch]) -> Iterator[Command]:
+def read_commands(path: Path, stretches: Iterable[FileRange]) -> Iterator[Command]:
     with path.open("rb") as file:
         for stretch in stretches:
             file.seek(stretch.offset)

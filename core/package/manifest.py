@@ -7,7 +7,7 @@ from pydantic import Field
 
 from covey.core import signals
 from covey.core.errors import InputError
-from covey.core.files import read_json
+from covey.core.system.files import read_json
 from covey.core.values import Value
 
 MANIFEST = "package.json"
@@ -40,7 +40,7 @@ Stream = Annotated[
 ]
 
 
-class Span(Value):
+class StreamSpan(Value):
     """How much of a stream there is. Only pictures have a height."""
 
     rows: int
@@ -49,8 +49,8 @@ class Span(Value):
     width: int = 0
     height: int = 0
 
-    def join(self, later: "Span") -> "Span":
-        return Span(
+    def join(self, later: "StreamSpan") -> "StreamSpan":
+        return StreamSpan(
             rows=self.rows + later.rows,
             start_s=min(self.start_s, later.start_s),
             end_s=max(self.end_s, later.end_s),
@@ -62,7 +62,7 @@ class Span(Value):
         return self.end_s >= start_s and self.start_s < end_s
 
 
-class Stretch(Value):
+class FileRange(Value):
     """Where a period lies in a file: in samples of sound, or bytes of commands."""
 
     start_s: float
@@ -71,13 +71,13 @@ class Stretch(Value):
     size: int = Field(ge=0)
 
 
-class Manifest(Value):
+class PackageManifest(Value):
     format: Literal[1, 2] = 2  # in 2, markers may declare demonstrations and name columns
     through: int = 0  # the last segment of the journal that the named files hold
-    streams: dict[Stream, Span] = Field(default_factory=dict)
+    streams: dict[Stream, StreamSpan] = Field(default_factory=dict)
     file_bytes: dict[str, int] = Field(default_factory=dict)
-    sound: tuple[Stretch, ...] = ()
-    commands: tuple[Stretch, ...] = ()
+    sound: tuple[FileRange, ...] = ()
+    commands: tuple[FileRange, ...] = ()
 
 
 def file_of(stream: str) -> str:
@@ -87,10 +87,10 @@ def file_of(stream: str) -> str:
     return _FILES.get(stream) or f"video/camera_{stream.removeprefix(CAMERA)}.mp4"
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Path) -> PackageManifest:
     for folder in path / STAGED, path:
         try:
-            return read_json(Manifest, folder / MANIFEST)
+            return read_json(PackageManifest, folder / MANIFEST)
         except (FileNotFoundError, NotADirectoryError):
             continue
     raise InputError(f"{path}: not a daily package, for it has no {MANIFEST}")

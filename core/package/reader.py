@@ -21,7 +21,7 @@ from covey.core.package.manifest import (
     MARKERS,
     SOUND,
     STAGED,
-    Span,
+    StreamSpan,
     file_of,
     read_manifest,
 )
@@ -53,12 +53,12 @@ class Snapshot:
             self.last_number = max([self.manifest.through, *numbers])
             wanted = [each for each in numbers if self.manifest.through < each <= last_segment]
             try:
-                self.segments = [journal.Segment(path, number) for number in wanted]
+                self.segments = [journal.JournalSegment(path, number) for number in wanted]
                 break
             except FileNotFoundError:
                 if journal.numbers(path) == numbers:
                     raise
-        self.spans: dict[str, Span] = dict(self.manifest.streams)
+        self.spans: dict[str, StreamSpan] = dict(self.manifest.streams)
         for segment in self.segments:
             for stream, span in segment.spans.items():
                 self.spans[stream] = self.spans[stream].join(span) if stream in self.spans else span
@@ -99,13 +99,13 @@ class Snapshot:
         for record in self._records(COMMANDS, start_s, end_s):
             yield from lists.decode(Command, record.data)
 
-    def frames(self, stream: str, start_s: float, end_s: float) -> Iterator[video.Frame]:
+    def frames(self, stream: str, start_s: float, end_s: float) -> Iterator[video.EncodedFrame]:
         origin_s = self.spans[stream].start_s
         yield from self._filed(
             stream, start_s, end_s, lambda path: video.read(path, origin_s, start_s, end_s)
         )
         for record in self._records(stream, start_s, end_s):
-            yield video.Frame(record.span.start_s, record.data)
+            yield video.EncodedFrame(record.span.start_s, record.data)
 
     def pictures(self, camera: int, start_s: float, end_s: float) -> Iterator[Picture]:
         span = self.spans[stream := f"{CAMERA}{camera}"]
@@ -156,7 +156,9 @@ class Snapshot:
             raise ValueError(f"it has {size:,} bytes of {whole:,}")
         return path
 
-    def _records(self, stream: str, start_s: float, end_s: float) -> Iterator[journal.Record]:
+    def _records(
+        self, stream: str, start_s: float, end_s: float
+    ) -> Iterator[journal.JournalRecord]:
         with self._reading(stream):
             for segment in self.segments:
                 for record in segment.records(stream, start_s, end_s):

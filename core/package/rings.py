@@ -39,7 +39,7 @@ class Kind(IntEnum):
     DEPTH = 7
 
 
-class State(IntEnum):
+class WriterState(IntEnum):
     STARTING = 0
     WITHOUT_CONSENT = 1
     RECORDING = 2
@@ -47,7 +47,7 @@ class State(IntEnum):
     ENDED = 4
 
 
-class Message(NamedTuple):
+class RingMessage(NamedTuple):
     kind: int
     time_s: float
     label: bytes  # JSON
@@ -92,7 +92,7 @@ class Ring:
             counts[_PUT] = put + skipped + size
         return True
 
-    def take(self, most: int) -> Iterator[Message]:
+    def take(self, most: int) -> Iterator[RingMessage]:
         """What had been put before the previous call.
 
         Python has no memory barrier, so on ARM a count can be seen a moment before its message.
@@ -103,7 +103,7 @@ class Ring:
             if kind:
                 data_at, most = at + _HEAD.size + length, most - 1
                 label = bytes(self._memory[at + _HEAD.size : data_at])
-                yield Message(kind, time_s, label, self._memory[data_at : at + size])
+                yield RingMessage(kind, time_s, label, self._memory[data_at : at + size])
             counts[_TAKEN] = taken + size
 
     def discard(self) -> None:
@@ -123,7 +123,7 @@ class Lanes:
         for name, lane_bytes in LANE_BYTES.items():
             lane = memory[at : (at := at + _PAGE + lane_bytes)]
             self.rings[name] = Ring(lane)
-            if name == TELEMETRY and self.state[0] == State.STARTING:
+            if name == TELEMETRY and self.state[0] == WriterState.STARTING:
                 np.asarray(lane)[::_PAGE] = 0  # so that no call meets a page fault
 
     def dropped(self) -> dict[str, int]:

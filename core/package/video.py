@@ -23,7 +23,7 @@ _START_CODE = b"\0\0\0\1"
 
 
 @dataclass(frozen=True)
-class Frame:
+class EncodedFrame:
     time_s: float
     data: bytes  # in the form of Annex B
 
@@ -49,7 +49,7 @@ class Encoder:
         codec.time_base, codec.framerate = Fraction(1, 30), Fraction(30)
         codec.options = {"preset": "ultrafast", "tune": "zerolatency", "forced-idr": "1"}
 
-    def encode(self, time_s: float, pixels: Array) -> Frame:
+    def encode(self, time_s: float, pixels: Array) -> EncodedFrame:
         (height, width), codec = self._size, self._codec
         if pixels.shape[:2] == self._size and (height % 2 or width % 2):
             pixels = np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
@@ -59,10 +59,12 @@ class Encoder:
         if time_s - self._key_s >= KEY_FRAME_S:
             frame.pict_type, self._key_s = PictureType.I, time_s
         self._count += 1
-        return Frame(time_s, b"".join(map(bytes, codec.encode(frame))))
+        return EncodedFrame(time_s, b"".join(map(bytes, codec.encode(frame))))
 
 
-def decode(frames: Iterable[Frame], width: int, height: int, start_s: float) -> Iterator[Picture]:
+def decode(
+    frames: Iterable[EncodedFrame], width: int, height: int, start_s: float
+) -> Iterator[Picture]:
     codec, reformatter = av.VideoCodecContext.create("h264", "r"), VideoReformatter()
     codec.thread_count = 1
     for frame in dropwhile(lambda each: not each.is_key, frames):
@@ -72,7 +74,7 @@ def decode(frames: Iterable[Frame], width: int, height: int, start_s: float) -> 
                 yield Picture(frame.time_s, pixels[:height, :width].copy())
 
 
-def write(path: Path, frames: Iterator[Frame], origin_s: float) -> None:
+def write(path: Path, frames: Iterator[EncodedFrame], origin_s: float) -> None:
     """The video's own times count from `origin_s`."""
     if (first := next(dropwhile(lambda each: not each.is_key, frames), None)) is None:
         raise ValueError("no key frame is left")
@@ -91,7 +93,7 @@ def write(path: Path, frames: Iterator[Frame], origin_s: float) -> None:
             container.mux(packet)
 
 
-def read(path: Path, origin_s: float, start_s: float, end_s: float) -> Iterator[Frame]:
+def read(path: Path, origin_s: float, start_s: float, end_s: float) -> Iterator[EncodedFrame]:
     # As MP4 only: a playlist under this name could make FFmpeg open other files or hosts.
     with av.open(str(path.absolute()), "r", format="mp4") as container:
         if start_s > origin_s:
@@ -102,7 +104,7 @@ def read(path: Path, origin_s: float, start_s: float, end_s: float) -> Iterator[
             if (time_s := on_tick(origin_s + packet.pts / TICKS_HZ)) >= end_s:
                 return
             if time_s >= start_s:
-                yield Frame(time_s, _annex_b(bytes(packet)))
+                yield EncodedFrame(time_s, _annex_b(bytes(packet)))
 
 
 def _annex_b(sample: bytes) -> bytes:

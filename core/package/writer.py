@@ -13,10 +13,9 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from covey.core.errors import InputError
-from covey.core.files import make_folder, sync_folder
 from covey.core.package import audio, journal, lists, tables, video
 from covey.core.package.finishing import finish, hold, save_manifest
-from covey.core.package.journal import Appender, Record
+from covey.core.package.journal import Appender, JournalRecord
 from covey.core.package.manifest import (
     CAMERA,
     CHANNEL,
@@ -24,12 +23,13 @@ from covey.core.package.manifest import (
     COMMANDS,
     MARKERS,
     SOUND,
-    Manifest,
-    Span,
+    PackageManifest,
+    StreamSpan,
 )
 from covey.core.package.reader import Snapshot, is_package
 from covey.core.package.records import Cloud, Command, Marker, Picture
 from covey.core.signals import Signal
+from covey.core.system.files import make_folder, sync_folder
 from covey.core.values import Array, Name, describe
 
 __all__ = ["PackageWriter", "finish"]
@@ -61,7 +61,7 @@ class PackageWriter:
         try:
             if not is_package(path):
                 path.chmod(0o700)
-                save_manifest(path, Manifest())
+                save_manifest(path, PackageManifest())
             (path / journal.JOURNAL).mkdir(0o700, exist_ok=True)
             sync_folder(path)
             sync_folder(path.parent)
@@ -143,8 +143,8 @@ class PackageWriter:
         width, height = self._sizes.setdefault(stream, (pixels.shape[1], pixels.shape[0]))
         # Taken out while in use: after a frame is lost, the next must be a key frame.
         encoder = self._encoders.pop(stream, None) or video.Encoder(width, height)
-        span = Span(rows=1, start_s=time_s, end_s=time_s, width=width, height=height)
-        self._append(Record(stream, span, encoder.encode(time_s, pixels).data))
+        span = StreamSpan(rows=1, start_s=time_s, end_s=time_s, width=width, height=height)
+        self._append(JournalRecord(stream, span, encoder.encode(time_s, pixels).data))
         self._encoders[stream] = encoder
 
     def sound(self, time_s: float, samples: Array, rate_hz: float) -> None:
@@ -175,8 +175,8 @@ class PackageWriter:
                 f"give up to {MAX_POINTS:,} points as [n, 3], not {list(points.shape)}"
             )
         self._advance(CLOUDS, cloud.time_s, cloud.time_s)
-        span = Span(rows=1, start_s=cloud.time_s, end_s=cloud.time_s)
-        self._append(Record(CLOUDS, span, points.tobytes()))
+        span = StreamSpan(rows=1, start_s=cloud.time_s, end_s=cloud.time_s)
+        self._append(JournalRecord(CLOUDS, span, points.tobytes()))
         self._hold(0)
 
     def flush(self) -> None:
@@ -225,8 +225,8 @@ class PackageWriter:
     def _keep(self, heard: list[audio.Heard]) -> None:
         for time_s, samples in heard:
             end_s = time_s + len(samples) / audio.RATE_HZ
-            span = Span(rows=len(samples), start_s=time_s, end_s=end_s)
-            self._append(Record(SOUND, span, samples.astype("<i2").tobytes()))
+            span = StreamSpan(rows=len(samples), start_s=time_s, end_s=end_s)
+            self._append(JournalRecord(SOUND, span, samples.astype("<i2").tobytes()))
 
     def _hold(self, size: int) -> None:
         self._require_open()
@@ -245,15 +245,15 @@ class PackageWriter:
             width = all_values.shape[1]
             for at in range(0, len(all_times), step := _BLOCK_BYTES // (8 + 4 * width)):
                 times, values = all_times[at : at + step], all_values[at : at + step]
-                span = Span(rows=len(times), start_s=times[0], end_s=times[-1], width=width)
-                self._append(Record(stream, span, times.tobytes() + values.tobytes()))
+                span = StreamSpan(rows=len(times), start_s=times[0], end_s=times[-1], width=width)
+                self._append(JournalRecord(stream, span, times.tobytes() + values.tobytes()))
         while self._entries:
             stream, entries = self._entries.popitem()
             moments = [each.time_s for each in entries]
-            span = Span(rows=len(entries), start_s=min(moments), end_s=max(moments))
-            self._append(Record(stream, span, lists.encode(entries)))
+            span = StreamSpan(rows=len(entries), start_s=min(moments), end_s=max(moments))
+            self._append(JournalRecord(stream, span, lists.encode(entries)))
 
-    def _append(self, record: Record) -> None:
+    def _append(self, record: JournalRecord) -> None:
         with self._appending:
             self._require_open()
             if (full := self._segment).size >= journal.SEGMENT_BYTES:

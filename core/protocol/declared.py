@@ -7,7 +7,7 @@ the threat model are generated from it, so they cannot say less than what leaves
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from covey.core.consent import JOB_PURPOSES, Purpose
+from covey.core.protocol.consent import JOB_PURPOSES, Purpose
 
 _MONITORING, _CLIPS = frozenset({Purpose.MONITORING}), frozenset({Purpose.CLIPS})
 _TRANSCRIPTS = frozenset({Purpose.TRANSCRIPTS})
@@ -15,7 +15,7 @@ _NO_CONSENT: frozenset[Purpose] = frozenset()
 
 
 @dataclass(frozen=True)
-class Item:
+class DeclaredField:
     """Some fields of a message, and what they tell, in words for the person whom they concern."""
 
     fields: str  # separated by spaces; a nested one is written `outer.inner`
@@ -24,12 +24,12 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Message:
+class DeclaredMessage:
     """A kind of message. Where it needs `train` or `statistics`, its job's purpose says which."""
 
     needs: frozenset[Purpose]  # one of these
     protection: str
-    items: tuple[Item, ...]
+    items: tuple[DeclaredField, ...]
     routine: bool = False  # an exact repeat is logged only once an hour
 
     def fields(self) -> set[str]:
@@ -50,72 +50,91 @@ _SECURE_SUM = "Made at random, without any log"
 _UPDATE = "sums computed from the robot's logs: model updates with losses and counts, or statistics"
 _CHARGES = "how many of a job's sums the robot has answered, with or without logs"
 
-MESSAGES: dict[str, Message] = {
-    "Identity": Message(
+MESSAGES: dict[str, DeclaredMessage] = {
+    "Identity": DeclaredMessage(
         _NO_CONSENT,
         "None",
         (
-            Item(
+            DeclaredField(
                 "robot signing_key wrapping_key signing_request", "the robot's name and public keys"
             ),
         ),
     ),
-    "Renewal": Message(
-        _NO_CONSENT, "None", (Item("", "that the robot renews its certificate"),), routine=True
+    "Renewal": DeclaredMessage(
+        _NO_CONSENT,
+        "None",
+        (DeclaredField("", "that the robot renews its certificate"),),
+        routine=True,
     ),
-    "CheckIn": Message(
+    "CheckIn": DeclaredMessage(
         _NO_CONSENT,
         _EXACT,
         (
-            Item("", "that the robot is online, and its network address"),
-            Item("protocol", "the protocol number of the robot's software"),
-            Item("ready", "whether the robot is ready for a job, which shows when it charges"),
-            Item("folder.start folder.follows", "when the robot's service has started again"),
-            Item("folder.charges", _CHARGES),
-            Item("folder.erasures", "which erasures the robot has carried out"),
-            Item(
+            DeclaredField("", "that the robot is online, and its network address"),
+            DeclaredField("protocol", "the protocol number of the robot's software"),
+            DeclaredField(
+                "ready", "whether the robot is ready for a job, which shows when it charges"
+            ),
+            DeclaredField(
+                "folder.start folder.follows", "when the robot's service has started again"
+            ),
+            DeclaredField("folder.charges", _CHARGES),
+            DeclaredField("folder.erasures", "which erasures the robot has carried out"),
+            DeclaredField(
                 "folder.faults",
                 "which of Covey's own files were damaged or put back from a copy, and whether the "
                 "ledger was rewritten",
             ),
-            Item("hindrance", "why the robot is not ready", _MONITORING),
-            Item("budget_tenths", "the tenths of its privacy budget that are left", _MONITORING),
-            Item("epsilon_left", "the most epsilon that an episode can still pay", _MONITORING),
+            DeclaredField("hindrance", "why the robot is not ready", _MONITORING),
+            DeclaredField(
+                "budget_tenths", "the tenths of its privacy budget that are left", _MONITORING
+            ),
+            DeclaredField(
+                "epsilon_left", "the most epsilon that an episode can still pay", _MONITORING
+            ),
         ),
         routine=True,
     ),
-    "Download": Message(
+    "Download": DeclaredMessage(
         _NO_CONSENT,
         "None",
-        (Item("path offset", "which releases and ledger proofs the robot fetches"),),
+        (DeclaredField("path offset", "which releases and ledger proofs the robot fetches"),),
         routine=True,
     ),
-    "Withdrawal": Message(
+    "Withdrawal": DeclaredMessage(
         _NO_CONSENT,
         "None",
-        (Item("id purposes time signature", "which consent was withdrawn on the robot, and when"),),
+        (
+            DeclaredField(
+                "id purposes time signature", "which consent was withdrawn on the robot, and when"
+            ),
+        ),
     ),
-    "ErasureReceipt": Message(
+    "ErasureReceipt": DeclaredMessage(
         _NO_CONSENT,
         _EXACT,
         (
-            Item("erasure signature held", "that the robot has erased its logs, or holds them"),
-            Item("episodes", "how many episodes an erasure removed"),
-            Item("clips", "which of the robot's clips may overlap a visitor's erasure"),
+            DeclaredField(
+                "erasure signature held", "that the robot has erased its logs, or holds them"
+            ),
+            DeclaredField("episodes", "how many episodes an erasure removed"),
+            DeclaredField("clips", "which of the robot's clips may overlap a visitor's erasure"),
         ),
     ),
-    "HealthReport": Message(
+    "HealthReport": DeclaredMessage(
         _MONITORING,
         _EXACT,
         (
-            Item(
+            DeclaredField(
                 "day policy_sha256 episodes successes falls",
                 "daily counts of episodes, successes and falls under each policy",
             ),
-            Item("interventions", "daily counts of an operator's interventions"),
-            Item("failures.kind failures.episodes", "daily counts of each kind of failure"),
-            Item("energy_j", "the mean energy of a day's episodes"),
-            Item(
+            DeclaredField("interventions", "daily counts of an operator's interventions"),
+            DeclaredField(
+                "failures.kind failures.episodes", "daily counts of each kind of failure"
+            ),
+            DeclaredField("energy_j", "the mean energy of a day's episodes"),
+            DeclaredField(
                 "shadow.policy_sha256 shadow.episodes shadow.steps shadow.agreed shadow.faults "
                 "shadow.closer shadow.further",
                 "daily shadow statistics: how often a second policy agreed with the running one, "
@@ -123,94 +142,108 @@ MESSAGES: dict[str, Message] = {
             ),
         ),
     ),
-    "Incident": Message(
+    "Incident": DeclaredMessage(
         _MONITORING,
         _EXACT,
         (
-            Item(
+            DeclaredField(
                 "day policy_sha256 kind",
                 "safety incidents and reverted releases, sent as they happen",
             ),
         ),
     ),
-    "ClipOffer": Message(
-        _CLIPS, "None", (Item("sha256 size", "the hash and size of a clip"),), routine=True
+    "ClipOffer": DeclaredMessage(
+        _CLIPS, "None", (DeclaredField("sha256 size", "the hash and size of a clip"),), routine=True
     ),
-    "Clip": Message(
+    "Clip": DeclaredMessage(
         _CLIPS,
         "Redacted, and outside the epsilon",
         (
-            Item(
+            DeclaredField(
                 "format kind priority also event_s event_row policy_sha256",
                 "the kind of event that a clip shows, and the policy that was running",
             ),
-            Item("day dated", "the day"),
-            Item("region", "a coarse place"),
-            Item(
+            DeclaredField("day dated", "the day"),
+            DeclaredField("region", "a coarse place"),
+            DeclaredField(
                 "channels telemetry",
                 "motion and sensor readings, the policy's actions and an operator's commands",
             ),
-            Item("videos video_start_s", "redacted video"),
-            Item("terrain terrain_cell_m terrain_s", "terrain maps of the ground near the robot"),
-            Item(
+            DeclaredField("videos video_start_s", "redacted video"),
+            DeclaredField(
+                "terrain terrain_cell_m terrain_s", "terrain maps of the ground near the robot"
+            ),
+            DeclaredField(
                 "lines.time_s lines.source lines.text",
                 "the redacted text of commands and markers",
             ),
-            Item("lines.text", "redacted transcripts of speech", _TRANSCRIPTS),
-            Item("redaction.video redaction.layers redaction.models", "how a clip was redacted"),
+            DeclaredField("lines.text", "redacted transcripts of speech", _TRANSCRIPTS),
+            DeclaredField(
+                "redaction.video redaction.layers redaction.models", "how a clip was redacted"
+            ),
         ),
     ),
-    "Polling": Message(
+    "Polling": DeclaredMessage(
         JOB_PURPOSES,
         "None",
-        (Item("route body timestamp signature", "when the robot is waiting for a job's messages"),),
+        (
+            DeclaredField(
+                "route body timestamp signature", "when the robot is waiting for a job's messages"
+            ),
+        ),
         routine=True,
     ),
-    "Charges": Message(
-        JOB_PURPOSES, "None", (Item("count start erasures", _CHARGES),), routine=True
+    "Charges": DeclaredMessage(
+        JOB_PURPOSES, "None", (DeclaredField("count start erasures", _CHARGES),), routine=True
     ),
-    "Ready": Message(JOB_PURPOSES, "None", (Item("", "the roll calls that the robot answered"),)),
-    "Accepted": Message(
-        JOB_PURPOSES, "None", (Item("", "the runs and rounds that the robot took part in"),)
+    "Ready": DeclaredMessage(
+        JOB_PURPOSES, "None", (DeclaredField("", "the roll calls that the robot answered"),)
     ),
-    "Declined": Message(
+    "Accepted": DeclaredMessage(
+        JOB_PURPOSES,
+        "None",
+        (DeclaredField("", "the runs and rounds that the robot took part in"),),
+    ),
+    "Declined": DeclaredMessage(
         _NO_CONSENT,
         _EXACT,
         (
-            Item("", "that the robot declines a job"),
-            Item("reason", "why the robot declines a job", _MONITORING),
+            DeclaredField("", "that the robot declines a job"),
+            DeclaredField("reason", "why the robot declines a job", _MONITORING),
         ),
     ),
-    "Keys": Message(
+    "Keys": DeclaredMessage(
         JOB_PURPOSES,
         _SECURE_SUM,
         (
-            Item(
+            DeclaredField(
                 "certificate.identity.robot certificate.identity.signing_key "
                 "certificate.identity.wrapping_key certificate.signature keys signature",
                 "the robot's name and keys for a secure sum, which its cohort also gets",
             ),
         ),
     ),
-    "Boxes": Message(
-        JOB_PURPOSES, _SECURE_SUM, (Item("boxes", "encrypted shares of a secure sum's masks"),)
+    "Boxes": DeclaredMessage(
+        JOB_PURPOSES,
+        _SECURE_SUM,
+        (DeclaredField("boxes", "encrypted shares of a secure sum's masks"),),
     ),
-    "Revealed": Message(
-        JOB_PURPOSES, _SECURE_SUM, (Item("shares", "the shares that unmask a secure sum"),)
+    "Revealed": DeclaredMessage(
+        JOB_PURPOSES, _SECURE_SUM, (DeclaredField("shares", "the shares that unmask a secure sum"),)
     ),
-    "Masked": Message(
-        JOB_PURPOSES, "Differential privacy, under a secure sum", (Item("words", _UPDATE),)
+    "Masked": DeclaredMessage(
+        JOB_PURPOSES, "Differential privacy, under a secure sum", (DeclaredField("words", _UPDATE),)
     ),
-    "Contribution": Message(
+    "Contribution": DeclaredMessage(
         JOB_PURPOSES,
         "Differential privacy in `local` mode. The server sees it without noise in `central` "
         "mode, and in a run without privacy",
-        (Item("values", _UPDATE),),
+        (DeclaredField("values", _UPDATE),),
     ),
 }
 
 
-def items() -> Iterator[tuple[str, Item, frozenset[Purpose]]]:
+def items() -> Iterator[tuple[str, DeclaredField, frozenset[Purpose]]]:
     """Every item, with the name of its message and the purposes that each let it leave."""
     for name, message in MESSAGES.items():
         for item in message.items:

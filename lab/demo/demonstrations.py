@@ -13,31 +13,31 @@ import numpy as np
 from covey.client import settings
 from covey.client.demonstrations import store_demonstrations
 from covey.client.robot import Robot
-from covey.compliance import consent
-from covey.core.clock import SimulatedClock
-from covey.core.consent import Purpose
-from covey.core.data.demonstrations import read_demonstrations
+from covey.compliance.consent import decisions
+from covey.core.data.episode_builder import holding
 from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError
-from covey.core.files import claim_folder, write_atomically
-from covey.core.observing import holding
-from covey.core.onnx_file import to_onnx
-from covey.core.progress import Progress, silent
+from covey.core.importing.lerobot.demonstrations import read_demonstrations
+from covey.core.model.onnx_file import to_onnx
+from covey.core.protocol.consent import Purpose
 from covey.core.runtime import PolicyRuntime
+from covey.core.system.clock import SimulatedClock
+from covey.core.system.files import claim_folder, write_atomically
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Array
-from covey.lab import seeds, unwired
+from covey.lab import in_process, seeds
 from covey.lab.demo import outcome
 from covey.lab.demo.report import render_imitation
-from covey.privacy.jobs.comparison import Comparison
-from covey.privacy.plan import SMALLEST_COHORT
+from covey.privacy.dp.plan import SMALLEST_COHORT
+from covey.privacy.jobs.comparison import ErrorComparison
 from covey.server import candidates, erasures, releases, rollout
 from covey.server.fleet import Fleet
-from covey.server.founding import found
-from covey.server.gateway import FleetGateway
+from covey.server.founding import create_fleet
 from covey.server.public import datasets, ranges
-from covey.server.roster import Placement
-from covey.server.settings import Settings
-from covey.server.training import execution
+from covey.server.robots.roster import Placement
+from covey.server.runs import execution
+from covey.server.service.fleet_gateway import FleetGateway
+from covey.server.settings import FleetSettings
 from covey.server.training.run_file import RunFile
 from covey.strategies.first_policy import fit_first_policy
 
@@ -73,7 +73,7 @@ def demo(
     public: int = PUBLIC,
     seed: int | None = None,
     progress: Progress = silent,
-) -> outcome.Imitation:
+) -> outcome.ImitationOutcome:
     """Leave a fleet directory in `out`, with the robots' directories and a report in it."""
     claim_folder(out, create=False)
     progress("Reading the dataset", 0, 1)
@@ -84,8 +84,8 @@ def demo(
     clock = SimulatedClock(datetime.now(UTC) - timedelta(hours=2))
     own = datasets.prepare(parts.public, data.contract, name="own", subjects=["demonstrator"])
     first = ranges.limited_to(fit_first_policy(data.contract, parts.public), parts.public)
-    fleet = Settings(name="demo", hardware=(data.contract.hardware,))
-    server = found(out, fleet, before := to_onnx(first), clock, dataset=own)
+    fleet = FleetSettings(name="demo", hardware=(data.contract.hardware,))
+    server = create_fleet(out, fleet, before := to_onnx(first), clock, dataset=own)
     robots = []
     for number in range(SMALLEST_COHORT):
         robots.append(_robot(server, clock, number + 1, seed))
@@ -95,13 +95,13 @@ def demo(
 
     most = -(-len(parts.private) // len(robots))
     run = execution.submit(server, RunFile(episodes=most))
-    after, training = unwired.train(server, robots, run, progress)
+    after, training = in_process.train(server, robots, run, progress)
     write_atomically(out / "candidate.onnx", after)
     validation = candidates.validate(server, run.id)
-    release, canaries = outcome.Release(version=None, stage="failed its gates"), []
+    release, canaries = outcome.DemoRelease(version=None, stage="failed its gates"), []
     if validation.passed:
         version = candidates.release(server, run.id).version
-        release = outcome.Release(version=version, stage=rollout.start(server, version).stage)
+        release = outcome.DemoRelease(version=version, stage=rollout.start(server, version).stage)
         _sync(server, robots)
         canaries = [
             its.name for its in robots if its.slots.active and its.slots.active.version == version
@@ -111,12 +111,14 @@ def demo(
     verified = server.verify_ledger()
     with server.reading() as connection:
         overridden = any(manifest.overridden for manifest in releases.listed(connection))
-    result = outcome.Imitation(
+    result = outcome.ImitationOutcome(
         error=_errors(parts.test, PolicyRuntime(before), PolicyRuntime(after)),
-        episodes=outcome.Episodes(public=public, private=len(parts.private), test=len(parts.test)),
+        episodes=outcome.EpisodeCounts(
+            public=public, private=len(parts.private), test=len(parts.test)
+        ),
         robots=len(robots),
         privacy=training.spend,
-        evaluation=training.findings and Comparison.model_validate(training.findings.overall),
+        evaluation=training.findings and ErrorComparison.model_validate(training.findings.overall),
         gates=validation.gates,
         overridden=overridden,
         release=release,
@@ -134,13 +136,13 @@ def demo(
 
 def _robot(server: Fleet, clock: SimulatedClock, number: int, seed: int | None) -> Robot:
     name, hardware = f"robot-{number:02d}", server.contract.hardware
-    own = settings.Settings(name=name, hardware=hardware)
+    own = settings.RobotSettings(name=name, hardware=hardware)
     robot = Robot.create(server.path / "robots" / name, own, clock, seeds.noise(seed, name))
-    unwired.enrol(
+    in_process.enrol(
         server, robot, Placement(site="demo", hardware=hardware, subjects=(_owner(robot),))
     )
     with server.transaction() as ledger:
-        consent.grant(ledger, _owner(robot), *_PURPOSES)
+        decisions.grant(ledger, _owner(robot), *_PURPOSES)
     _sync(server, [robot])
     return robot
 
@@ -155,16 +157,16 @@ def _sync(server: Fleet, robots: list[Robot]) -> None:
         robot.sync(FleetGateway(server, robot.name))
 
 
-def _erase(server: Fleet, robot: Robot) -> outcome.Erasure:
+def _erase(server: Fleet, robot: Robot) -> outcome.DemoErasure:
     logs = len(robot.episodes.logs())
     erasures.request(server, _owner(robot))
     _sync(server, [robot])
     (request,) = erasures.run(server)
     gone = logs - len(robot.episodes.logs())
-    return outcome.Erasure(subject=request.subject, status=request.status, clips=0, logs=gone)
+    return outcome.DemoErasure(subject=request.subject, status=request.status, clips=0, logs=gone)
 
 
-def _errors(test: list[Episode], before: PolicyRuntime, after: PolicyRuntime) -> outcome.Errors:
+def _errors(test: list[Episode], before: PolicyRuntime, after: PolicyRuntime) -> outcome.DemoErrors:
     states, actions = (
         np.concatenate([episode.channels[name] for episode in test], dtype=float)
         for name in (OBSERVATION, ACTION)
@@ -174,7 +176,7 @@ def _errors(test: list[Episode], before: PolicyRuntime, after: PolicyRuntime) ->
         return float(np.square(guess - actions).mean())
 
     held = holding(before.header.contract, states)
-    return outcome.Errors(
+    return outcome.DemoErrors(
         before=error(before(states)),
         after=error(after(states)),
         hold_position=None if held is None else error(held),

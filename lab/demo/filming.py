@@ -9,28 +9,29 @@ from pathlib import Path
 import av
 import numpy as np
 
-from covey.client.digest import Digester
-from covey.client.housekeeping import one_pass
-from covey.client.notes import problems
+from covey.client.logs.housekeeping import one_pass
+from covey.client.logs.ingest import Ingester
 from covey.client.robot import Robot
-from covey.client.settings import Clipping, Sending, Settings
-from covey.core.clip import LONGEST_S, ClipHeader
-from covey.core.consent import Purpose
+from covey.client.settings import ClipSettings, RobotSettings, Sending
+from covey.client.storage.ingest_progress import problems
+from covey.core.data.clip import LONGEST_S, ClipHeader
 from covey.core.errors import InputError
 from covey.core.package.records import Picture
 from covey.core.package.writer import PackageWriter
-from covey.core.progress import Progress
+from covey.core.protocol.consent import Purpose
 from covey.core.signals import ORIENTATION, Signal
-from covey.lab import unwired
+from covey.core.system.progress import Progress
+from covey.lab import in_process
 from covey.lab.demo.virtual_fleet import VirtualFleet
-from covey.privacy.redaction.media import kind, read_video
 from covey.privacy.redaction.video import Masker
-from covey.server import clips, data_engine, subjects
-from covey.server.gateway import FleetGateway
-from covey.server.roster import Placement
+from covey.privacy.redaction.vision.media import kind, read_video
+from covey.server import subjects
+from covey.server.clips import data_engine, inventory
+from covey.server.robots.roster import Placement
+from covey.server.service.fleet_gateway import FleetGateway
 
 _NAME = "robot-with-camera"
-_CLIPPING = Clipping(before_s=5, after_s=5, video="masked", require=("people",))
+_CLIPPING = ClipSettings(before_s=5, after_s=5, video="masked", require=("people",))
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,11 @@ def check(path: Path) -> None:
 def send(fleet: VirtualFleet, path: Path, progress: Progress) -> Footage:
     """The middle ten seconds. The fall is staged, and the rest is what any robot does."""
     server, hardware, now = fleet.server, fleet.kind.contract.hardware, fleet.clock.now()
-    settings = Settings(
+    settings = RobotSettings(
         name=_NAME, hardware=hardware, clips=_CLIPPING, outbox=Sending(rate_kb_s=1e6)
     )
     robot = Robot.create(server.path / "robots" / _NAME, settings, fleet.clock)
-    unwired.enrol(
+    in_process.enrol(
         server, robot, Placement(site="footage", hardware=hardware, subjects=("owner-of-camera",))
     )
     subjects.grant(server, "owner-of-camera", [Purpose.RECORD, Purpose.CLIPS])
@@ -69,14 +70,14 @@ def send(fleet: VirtualFleet, path: Path, progress: Progress) -> Footage:
         half = np.where(time_s < LONGEST_S / 2, 0, np.pi / 4)
         tilted = np.column_stack([np.cos(half), np.sin(half), 0 * half, 0 * half])
         package.add(ORIENTATION, Signal(zero_s + time_s, tilted.astype(np.float32)))
-    digester = Digester(robot.directory, robot.outbox, fleet.kind.contract)
+    digester = Ingester(robot.directory, robot.outbox, fleet.kind.contract)
     one_pass(robot.directory, digester, now + timedelta(minutes=1))
     robot.sync(gateway)
     progress("Recording and masking the footage", 1, 1)
 
     for each in data_engine.usable_clips(server):
         if each.robot == _NAME:
-            clip = clips.read(server, _NAME, each.sha256)
+            clip = inventory.read(server, _NAME, each.sha256)
             return Footage(clip.header, base64.b64encode(clip.videos[0]).decode())
     raise InputError(f"{path}: its clip did not leave: {'; '.join(problems(robot.directory))}")
 

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from covey.core.spend import Spend
+from covey.core.policy.spend import Spend
 from covey.core.values import Value
-from covey.privacy.jobs.comparison import Comparison as ErrorComparison
+from covey.privacy.jobs.comparison import ErrorComparison
 from covey.server.rollout import Step
-from covey.simulation.verdicts import Comparison, Gate, Success
+from covey.simulation.evidence.verdicts import Gate, Success, SuccessComparison
 
 
-class Allowance(Value):
+class NoiseAllowance(Value):
     """The noise is sized for a cohort in which this many drop out and this many collude."""
 
     cohort: int
@@ -17,19 +17,19 @@ class Allowance(Value):
     colluders: int
 
 
-class Release(Value):
+class DemoRelease(Value):
     version: int | None  # none if the candidate failed its gates
     stage: str
 
 
-class Erasure(Value):
+class DemoErasure(Value):
     subject: str
     status: str
     clips: int
     logs: int
 
 
-class Bytes(Value):
+class Traffic(Value):
     kept: int  # in the robots' logs
     sent: dict[str, int]  # by the consent that allowed it
     sent_without_consent: int  # by the robot whose owner allowed only recording
@@ -40,18 +40,18 @@ class LedgerHead(Value):
     root: str
 
 
-class Outcome(Value):
+class DemoOutcome(Value):
     success: Success
     privacy: Spend | None
-    allowance: Allowance
+    allowance: NoiseAllowance
     clips: int
     clips_explained: int
-    release: Release
-    bad_release: Release
-    erasure: Erasure
+    release: DemoRelease
+    bad_release: DemoRelease
+    erasure: DemoErasure
     ledger: LedgerHead
-    bytes: Bytes
-    sites: tuple[Comparison, ...]
+    bytes: Traffic
+    sites: tuple[SuccessComparison, ...]
     gates: tuple[Gate, ...]
     rollout: tuple[Step, ...]
     seed: int | None
@@ -59,7 +59,7 @@ class Outcome(Value):
     report: Path
 
 
-class Errors(Value):
+class DemoErrors(Value):
     """Mean squared action errors, on episodes that nothing trained or gated on."""
 
     before: float  # of the policy that the public episodes gave
@@ -67,25 +67,25 @@ class Errors(Value):
     hold_position: float | None  # none where the state and the action differ in kind
 
 
-class Episodes(Value):
+class EpisodeCounts(Value):
     public: int
     private: int
     test: int
 
 
-class Imitation(Value):
+class ImitationOutcome(Value):
     """What the demo on a dataset found."""
 
-    error: Errors
-    episodes: Episodes
+    error: DemoErrors
+    episodes: EpisodeCounts
     robots: int
     privacy: Spend | None  # of training, evaluation and the gates together
     evaluation: ErrorComparison | None  # the private one, on the robots
     gates: tuple[Gate, ...]
     overridden: bool
-    release: Release
+    release: DemoRelease
     canaries: tuple[str, ...]  # that have verified and installed it
-    erasure: Erasure
+    erasure: DemoErasure
     ledger: LedgerHead
     warnings: tuple[str, ...]
     seed: int | None

@@ -6,22 +6,22 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from scipy.stats import binomtest
 
-from covey.core.clip import Clip
-from covey.core.spend import Spend
-from covey.lab.demo.outcome import Bytes, Errors
+from covey.core.data.clip import Clip
+from covey.core.policy.spend import Spend
+from covey.lab.demo.outcome import DemoErrors, Traffic
 from covey.lab.plotting import BLUE, GREY, ORANGE, RED, new_axes, svg
-from covey.privacy.accounting import epsilon_for
-from covey.privacy.jobs.comparison import Comparison as ErrorComparison
+from covey.privacy.dp.accounting import epsilon_for
+from covey.privacy.jobs.comparison import ErrorComparison
 from covey.server.rollout import Step
-from covey.server.staging.rules import Stage
-from covey.simulation.replay import Fit, Replay
+from covey.server.settings.rollout import Stage
+from covey.simulation.evidence.verdicts import SuccessComparison
+from covey.simulation.replay.fitting import Fit, Replay
 from covey.simulation.robot import RobotKind
-from covey.simulation.verdicts import Comparison
 
 _SENT = {"train": "Masked training vectors", "clips": "Event clips", "monitoring": "Daily counts"}
 
 
-def success_by_site(sites: Sequence[Comparison]) -> str:
+def success_by_site(sites: Sequence[SuccessComparison]) -> str:
     axes, places = new_axes(8.4, 3.1), np.arange(len(sites))
     sides = (-0.2, "before", GREY, "Base policy"), (0.2, "after", BLUE, "After private training")
     for shift, field, colour, label in sides:
@@ -39,7 +39,7 @@ def success_by_site(sites: Sequence[Comparison]) -> str:
     return svg(axes)
 
 
-def imitation_errors(tested: Errors, evaluated: ErrorComparison | None) -> str:
+def imitation_errors(tested: DemoErrors, evaluated: ErrorComparison | None) -> str:
     """The evaluation lists the candidate, the first policy, and holding position."""
     axes = new_axes(8.4, 2.6)
     bars = {"After private training": tested.after, "From the public episodes": tested.before}
@@ -64,7 +64,7 @@ def epsilon_spent(spend: Spend) -> str:
     return svg(axes)
 
 
-def kept_and_sent(traffic: Bytes) -> str:
+def kept_and_sent(traffic: Traffic) -> str:
     axes = new_axes(4.1, 2.6)
     sizes = {"Logs kept on the robots": traffic.kept} | {
         label: traffic.sent.get(purpose, 0) for purpose, label in _SENT.items()

@@ -6,13 +6,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from covey.lab.demo import plots
 from covey.lab.demo.filming import Footage
-from covey.lab.demo.outcome import Imitation, Outcome
+from covey.lab.demo.outcome import DemoOutcome, ImitationOutcome
 from covey.lab.demo.virtual_fleet import VirtualFleet
-from covey.server import clips, data_engine
+from covey.server.clips import data_engine, inventory
 
 
 def render(
-    outcome: Outcome, fleet: VirtualFleet, ledger_kinds: Mapping[str, int], footage: Footage | None
+    outcome: DemoOutcome,
+    fleet: VirtualFleet,
+    ledger_kinds: Mapping[str, int],
+    footage: Footage | None,
 ) -> str:
     """Call it after the erasure, so that it holds nothing of the erased owner's."""
     figures = {
@@ -25,7 +28,7 @@ def render(
     replay = None
     if explained := [pair for pair in fitted if pair[1].explains]:
         stored, fit = max(explained, key=lambda pair: pair[1].error_before)
-        clip = clips.read(fleet.server, stored.robot, stored.sha256)
+        clip = inventory.read(fleet.server, stored.robot, stored.sha256)
         replay = {"header": clip.header, "fit": fit, "site": fleet.sites[stored.robot]}
         figures["replay"] = plots.replay_against_log(fleet.kind, clip, fit)
     return _template("report.html").render(
@@ -39,7 +42,7 @@ def render(
     )
 
 
-def render_imitation(outcome: Imitation) -> str:
+def render_imitation(outcome: ImitationOutcome) -> str:
     figure = plots.imitation_errors(outcome.error, outcome.evaluation)
     return _template("imitation.html").render(dict(outcome), figure=figure)
 

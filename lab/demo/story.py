@@ -6,16 +6,17 @@ from pathlib import Path
 
 from covey.client import door
 from covey.client.robot import Robot
-from covey.core.consent import Purpose
-from covey.core.files import write_atomically
-from covey.core.onnx_file import from_onnx, to_onnx
-from covey.core.progress import Progress, silent
-from covey.lab import unwired
+from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.protocol.consent import Purpose
+from covey.core.system.files import write_atomically
+from covey.core.system.progress import Progress, silent
+from covey.lab import in_process
 from covey.lab.demo import filming, outcome
 from covey.lab.demo.report import render
 from covey.lab.demo.virtual_fleet import VirtualFleet
-from covey.server import candidates, data_engine, erasures, releases, rollout
-from covey.server.training import execution
+from covey.server import candidates, erasures, releases, rollout
+from covey.server.clips import data_engine
+from covey.server.runs import execution
 from covey.server.training.run_file import RunFile
 
 
@@ -40,14 +41,14 @@ def demo(
     quick: bool = False,
     footage: Path | None = None,
     progress: Progress = silent,
-) -> outcome.Outcome:
+) -> outcome.DemoOutcome:
     """Leave a fleet directory in `out`, with the robots' directories and a report in it."""
     return tell(out, seed, quick=quick, footage=footage, progress=progress)[0]
 
 
 def tell(
     out: Path, seed: int | None, *, quick: bool, footage: Path | None, progress: Progress
-) -> tuple[outcome.Outcome, VirtualFleet]:
+) -> tuple[outcome.DemoOutcome, VirtualFleet]:
     if footage:
         filming.check(footage)
     size = QUICK if quick else FULL
@@ -62,12 +63,12 @@ def tell(
     data_engine.fit_new_clips(server, progress)
     fits = [clip.fit for clip in data_engine.usable_clips(server)]
     run = execution.submit(server, RunFile(episodes=size.episodes))
-    candidate, training = unwired.train(server, fleet.robots, run, progress)
+    candidate, training = in_process.train(server, fleet.robots, run, progress)
     write_atomically(out / "candidate.onnx", candidate)
     validation = candidates.validate(server, run.id, world, progress)
 
-    release = outcome.Release(version=None, stage="failed its gates")
-    bad_release = outcome.Release(version=None, stage="not tried")
+    release = outcome.DemoRelease(version=None, stage="failed its gates")
+    bad_release = outcome.DemoRelease(version=None, stage="not tried")
     if validation.passed:
         version = candidates.release(server, run.id).version
         release = _roll_out(fleet, version, size, "Rolling out", progress)
@@ -83,10 +84,10 @@ def tell(
     with server.transaction() as ledger:
         steps = rollout.timeline(ledger.connection)
     plan = training.plan
-    result = outcome.Outcome(
+    result = outcome.DemoOutcome(
         success=validation.success,
         privacy=training.spend,
-        allowance=outcome.Allowance(
+        allowance=outcome.NoiseAllowance(
             cohort=plan.cohort,
             dropouts=plan.cohort - plan.survivors,
             colluders=plan.survivors - plan.noise_sharers,
@@ -111,7 +112,7 @@ def tell(
 
 def _roll_out(
     fleet: VirtualFleet, version: int, size: Size, label: str, progress: Progress
-) -> outcome.Release:
+) -> outcome.DemoRelease:
     step, days = rollout.start(fleet.server, version, approval=_SMALL), 0
     fleet.sync()
     while not step.settled:
@@ -120,7 +121,7 @@ def _roll_out(
         step, days = rollout.advance(fleet.server), days + 1
         fleet.sync()
     progress(label, days, days)
-    return outcome.Release(version=version, stage=step.stage)
+    return outcome.DemoRelease(version=version, stage=step.stage)
 
 
 def _sabotaged(onnx: bytes) -> bytes:
@@ -131,7 +132,7 @@ def _sabotaged(onnx: bytes) -> bytes:
     return to_onnx(replace(policy, weights=weights))
 
 
-def _erase_an_owner(fleet: VirtualFleet) -> outcome.Erasure:
+def _erase_an_owner(fleet: VirtualFleet) -> outcome.DemoErasure:
     def clips_by_robot() -> Counter[str]:
         return Counter(path.parent.name for path in fleet.server.path.glob("clips/*/*"))
 
@@ -141,7 +142,7 @@ def _erase_an_owner(fleet: VirtualFleet) -> outcome.Erasure:
     erasures.request(fleet.server, fleet.owners[robot.name])
     fleet.sync()
     (request,) = erasures.run(fleet.server)
-    return outcome.Erasure(
+    return outcome.DemoErasure(
         subject=request.subject,
         status=request.status,
         clips=(before - clips_by_robot()).total(),
@@ -149,7 +150,7 @@ def _erase_an_owner(fleet: VirtualFleet) -> outcome.Erasure:
     )
 
 
-def _count_bytes(fleet: VirtualFleet, unwilling: Robot) -> outcome.Bytes:
+def _count_bytes(fleet: VirtualFleet, unwilling: Robot) -> outcome.Traffic:
     def sent(robot: Robot) -> Counter[str]:
         counts = Counter[str]()
         for entry in door.sent(robot.directory):
@@ -158,7 +159,7 @@ def _count_bytes(fleet: VirtualFleet, unwilling: Robot) -> outcome.Bytes:
         return counts
 
     logs = [log for robot in fleet.robots for log in robot.episodes.logs()]
-    return outcome.Bytes(
+    return outcome.Traffic(
         kept=sum(log.path.stat().st_size for log in logs),
         sent=sum(map(sent, fleet.robots), Counter()),
         sent_without_consent=sent(unwilling).total(),

@@ -8,17 +8,17 @@ import numpy as np
 
 from covey.client import settings
 from covey.client.robot import Robot
-from covey.compliance import consent
-from covey.core.clock import SimulatedClock
-from covey.core.consent import Purpose
-from covey.core.progress import Progress, silent
+from covey.compliance.consent import decisions
+from covey.core.protocol.consent import Purpose
+from covey.core.system.clock import SimulatedClock
+from covey.core.system.progress import Progress, silent
 from covey.lab import field, seeds
-from covey.lab.unwired import enrol
-from covey.server.founding import found
-from covey.server.gateway import FleetGateway
-from covey.server.roster import Placement
-from covey.server.settings import Retention, Settings
-from covey.server.staging.rules import Beta, Rules
+from covey.lab.in_process import enrol
+from covey.server.founding import create_fleet
+from covey.server.robots.roster import Placement
+from covey.server.service.fleet_gateway import FleetGateway
+from covey.server.settings import FleetSettings, Retention
+from covey.server.settings.rollout import Beta, Rules
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.robot import BASE_FILE, load_robot
 
@@ -28,7 +28,7 @@ _DAYS_BACK = 30  # so that the story ends before today
 # The sites are made to be hard, so falls are judged by their rate, and nobody is there to wait for.
 _ROLLOUT = Rules(routine_events=("fall",), beta=Beta(share=0.3, days=3), patience_days=0)
 _SENDING = settings.Sending(night="00:00-24:00")
-_CLIPPING = settings.Clipping(before_s=1, after_s=1, a_day=1, least_priority="high")
+_CLIPPING = settings.ClipSettings(before_s=1, after_s=1, a_day=1, least_priority="high")
 
 
 def _gates(episodes: int) -> ValidationSettings:
@@ -59,7 +59,7 @@ class VirtualFleet:
         self.clock = SimulatedClock(datetime.combine(first_day, _MORNING))
         self.kind, self._rng = load_robot(_KIND), np.random.default_rng(world)
         hardware, base = self.kind.contract.hardware, self.kind.policies / BASE_FILE
-        fleet = Settings(
+        fleet = FleetSettings(
             name="demo",
             simulated_as=_KIND,
             hardware=(hardware,),
@@ -67,14 +67,16 @@ class VirtualFleet:
             retention=Retention(clips_days=90),  # its days began a month ago
             rollout=_ROLLOUT,
         )
-        self.server = found(path, fleet, base.read_bytes(), self.clock)
+        self.server = create_fleet(path, fleet, base.read_bytes(), self.clock)
 
         self.robots: list[Robot] = []
         self.owners: dict[str, str] = {}
         self.sites: dict[str, field.Site] = {}
         for number, site in enumerate(field.draw_sites(self.kind, robots, self._rng), start=1):
             name, owner = f"robot-{number:02d}", f"owner-{number:02d}"
-            own = settings.Settings(name=name, hardware=hardware, outbox=_SENDING, clips=_CLIPPING)
+            own = settings.RobotSettings(
+                name=name, hardware=hardware, outbox=_SENDING, clips=_CLIPPING
+            )
             robot = Robot.create(path / "robots" / name, own, self.clock, seeds.noise(seed, name))
             enrol(
                 self.server, robot, Placement(site=site.kind, hardware=hardware, subjects=(owner,))
@@ -85,7 +87,7 @@ class VirtualFleet:
 
     def grant(self, robot: Robot, *purposes: Purpose) -> None:
         with self.server.transaction() as ledger:
-            consent.grant(ledger, self.owners[robot.name], *purposes)
+            decisions.grant(ledger, self.owners[robot.name], *purposes)
 
     def sync(self, *, ready: bool = False) -> None:
         for robot in self.robots:

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 from flwr.app import Message
 
 from covey.core.errors import InputError
-from covey.core.files import scratch_writes
-from covey.core.temporary import temporary_folder
-from covey.core.threads import one_thread
+from covey.core.system.files import scratch_writes
+from covey.core.system.temporary import temporary_folder
+from covey.core.system.threads import one_thread
 from covey.lab.grid import Delivery, in_process
 from covey.lab.simulate.robots import Recruit, enlist
-from covey.simulation import ray_setup
+from covey.simulation.backends import ray_setup
 
 Host: TypeAlias = Callable[[Sequence[Recruit]], AbstractContextManager[Delivery]]
 """Keeps virtual robots alive for one run."""

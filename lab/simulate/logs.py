@@ -4,16 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
-from covey.core import observing
-from covey.core.contract import Actuator, PolicyContract, Term
-from covey.core.dataset import MAX_VALUES, Dataset
+from covey.core.data import episode_builder
+from covey.core.data.dataset import MAX_VALUES, Dataset
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode
 from covey.core.errors import InputError
-from covey.core.files import read_toml
 from covey.core.importing.importer import is_log, is_recording, opened
 from covey.core.importing.mapping import read_map
-from covey.core.onnx_file import read_policy
+from covey.core.model.onnx_file import read_policy
 from covey.core.package.reader import Package
+from covey.core.policy.contract import Actuator, PolicyContract, Term
+from covey.core.system.files import read_toml
 from covey.lab.simulate.settings import Simulation
 
 
@@ -36,7 +36,7 @@ def read_logs(settings: Simulation) -> Dataset:
             contract = contract or _fitted(package, log)
             assumed = {OPERATOR, PROPOSED} - package.channels.keys()
             try:
-                for _, _, episode in observing.episodes(package, contract):
+                for _, _, episode in episode_builder.episodes(package, contract):
                     kept = {
                         key: rows for key, rows in episode.channels.items() if key not in assumed
                     }
@@ -66,7 +66,7 @@ def _logs(path: Path) -> list[Path]:
 
 
 def _fitted(package: Package, log: Path) -> PolicyContract:
-    if columns := observing.dataset_columns(package):
+    if columns := episode_builder.dataset_columns(package):
         return columns.contract
     channels = package.channels
     if not {OBSERVATION, ACTION} <= channels.keys():

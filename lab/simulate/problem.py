@@ -7,16 +7,16 @@ from pydantic import Field
 
 from covey.core.episode import Episode
 from covey.core.errors import InputError
-from covey.core.policy import ModelSpec
+from covey.core.policy.spec import ModelSpec
 from covey.core.task import Task
 from covey.core.values import Array, Value
 from covey.lab.simulate.settings import SimulatedRun
-from covey.server.training.normaliser import Blank
-from covey.server.training.optimiser import Start
-from covey.simulation.verdicts import Success
+from covey.server.training.normaliser import NewModelSpec
+from covey.server.training.optimiser import InitialModel
+from covey.simulation.evidence.verdicts import Success
 
 
-class Errors(Value):
+class ActionErrors(Value):
     """On held-out episodes: mean squared action error, or for discrete actions the share wrong."""
 
     discrete: bool = Field(default=False, exclude_if=lambda discrete: not discrete)
@@ -37,7 +37,7 @@ class Shards:
     """All that training needs."""
 
     shards: list[list[Episode]]  # one for each robot
-    start: Start | Blank
+    start: InitialModel | NewModelSpec
 
 
 class Problem(Shards, ABC):
@@ -57,7 +57,7 @@ class Problem(Shards, ABC):
         """One ONNX file."""
 
     @abstractmethod
-    def score(self, onnx: bytes, warnings: list[str]) -> Errors | Success:
+    def score(self, onnx: bytes, warnings: list[str]) -> ActionErrors | Success:
         """Score that file, and add to the warnings."""
 
 

@@ -7,27 +7,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.core import plugins
+from covey.core.data.episode_builder import holding
 from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import check
-from covey.core.lerobot import is_dataset
-from covey.core.model import export, from_factory, model_for
-from covey.core.observing import holding
-from covey.core.onnx_file import read_policy, to_onnx
-from covey.core.policy import Architecture, ModelSpec, Policy
-from covey.core.progress import Progress
+from covey.core.importing.lerobot.reader import is_dataset
+from covey.core.model.onnx_file import read_policy, to_onnx
+from covey.core.model.trainable import export, from_factory, model_for
+from covey.core.policy.spec import MlpSpec, ModelSpec, Policy
 from covey.core.runtime import PolicyRuntime
+from covey.core.system import plugins
+from covey.core.system.files import check
+from covey.core.system.progress import Progress
+from covey.core.system.threads import one_thread
 from covey.core.task import Task
-from covey.core.threads import one_thread
 from covey.core.values import Array
 from covey.lab.simulate import habits
-from covey.lab.simulate.problem import Errors, Problem, try_task
+from covey.lab.simulate.problem import ActionErrors, Problem, try_task
 from covey.lab.simulate.settings import SimulatedRun, guided, with_steps_for
 from covey.lab.simulate.sources import read_episodes
-from covey.server.training.normaliser import Blank
-from covey.server.training.optimiser import Start
-from covey.simulation.imitation import minimise
+from covey.server.training.normaliser import NewModelSpec
+from covey.server.training.optimiser import InitialModel
+from covey.simulation.training.imitation import minimise
 from covey.strategies.base import PublicData
 from covey.strategies.first_policy import fit_first_policy
 
@@ -92,7 +92,7 @@ class Recorded(Problem):
         same = held is not None and np.array_equal(held, states[:, : held.shape[1]])
         return same and self._task.inputs[0] == OBSERVATION and not self._task.discrete
 
-    def _start(self, run: SimulatedRun) -> Start | Blank:
+    def _start(self, run: SimulatedRun) -> InitialModel | NewModelSpec:
         settings, task, actions = run.simulation, self._task, _rows(self._train, ACTION)
         outputs = task.outputs(actions.shape[1])
         if task.discrete and (actions.shape[1] > 1 or not np.isin(actions, range(outputs)).all()):
@@ -107,7 +107,7 @@ class Recorded(Problem):
                 raise InputError(
                     f"{settings.factory.name} gives {tried.shape[1:]}; the task needs {outputs}"
                 )
-            return Start(model=model, weights=weights)
+            return InitialModel(model=model, weights=weights)
         public = PublicData.of(task, self._public, run.examples) if self._public else None
         if self._fitted:
             if task.discrete or (inputs, outputs) != (
@@ -119,9 +119,9 @@ class Recorded(Problem):
                     "simulation.policy, or make no episodes public"
                 )
             first = fit_first_policy(self._contract, self._public)
-            return Start(model=first.architecture, weights=first.weights, public=public)
+            return InitialModel(model=first.architecture, weights=first.weights, public=public)
         if settings.policy is None:
-            return Blank(
+            return NewModelSpec(
                 inputs=inputs,
                 outputs=outputs,
                 hidden=settings.hidden,
@@ -139,14 +139,14 @@ class Recorded(Problem):
                 f"but the dataset and task need {inputs, outputs}"
             )
         self._contract = policy.contract  # with its limit on actions
-        return Start(model=policy.architecture, weights=policy.weights, public=public)
+        return InitialModel(model=policy.architecture, weights=policy.weights, public=public)
 
     def export(self, model: ModelSpec, weights: Array) -> bytes:
-        if isinstance(model, Architecture):
+        if isinstance(model, MlpSpec):
             return to_onnx(Policy(self._contract, model, weights))
         return export(model, weights, self._contract, self._task.observe(self._train[0])[:2])
 
-    def score(self, onnx: bytes, warnings: list[str]) -> Errors:
+    def score(self, onnx: bytes, warnings: list[str]) -> ActionErrors:
         states, actions = (_rows(self._test, name) for name in (OBSERVATION, ACTION))
         taught, discrete = _rows(self._train, ACTION), self._task.discrete
 
@@ -170,8 +170,8 @@ class Recorded(Problem):
         usual = np.bincount(taught[:, 0].astype(int)).argmax() if discrete else taught.mean(axis=0)
         held = holding(self._contract, states)
         held = states if held is None and states.shape == actions.shape else held
-        start = self.start if isinstance(self.start, Start) else None
-        errors = Errors(
+        start = self.start if isinstance(self.start, InitialModel) else None
+        errors = ActionErrors(
             start=start and policy_error(self.export(start.model, start.weights)),
             discrete=discrete,
             federated=policy_error(onnx),
@@ -196,9 +196,9 @@ class Recorded(Problem):
             for part in ("inputs", "targets")
         )
         rng, start = np.random.default_rng(self._seed), self.start
-        if isinstance(start, Blank):
+        if isinstance(start, NewModelSpec):
             architecture = _exactly_normalised(start, inputs, targets)
-            start = Start(model=architecture, weights=architecture.initial_weights(rng))
+            start = InitialModel(model=architecture, weights=architecture.initial_weights(rng))
         model = model_for(start.model)
         model.load(start.weights)
         encoded, wanted = model.encode(inputs), torch.tensor(targets, dtype=torch.float32)
@@ -212,14 +212,14 @@ class Recorded(Problem):
         return self.export(start.model, model.weights())
 
 
-def _exactly_normalised(blank: Blank, inputs: Array, targets: Array) -> Architecture:
+def _exactly_normalised(blank: NewModelSpec, inputs: Array, targets: Array) -> MlpSpec:
     spread, sizes = inputs.std(axis=0, dtype=np.float64), {False: 1.0}
     if blank.regression:
         sizes = {False: _root_mean_square(targets)}
         if blank.outputs == targets.shape[1] <= blank.inputs:
             sizes[True] = _root_mean_square(targets.astype(float) - inputs[:, : blank.outputs])
     residual = min(sizes, key=sizes.__getitem__)
-    return Architecture(
+    return MlpSpec(
         input_offset=tuple(inputs.mean(axis=0, dtype=np.float64)),
         input_scale=tuple(1 / np.maximum(spread, 0.05 * spread.mean() or 1.0)),
         hidden=blank.hidden,

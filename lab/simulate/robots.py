@@ -9,21 +9,21 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 
-from covey.client.app import client_app
-from covey.client.floor import Floor
 from covey.client.robot import Robot
-from covey.client.settings import Settings
-from covey.core import wire
-from covey.core.clock import SystemClock
-from covey.core.consent import Purpose
+from covey.client.settings import RobotSettings
+from covey.client.settings.floor import Floor
+from covey.client.training.app import client_app
 from covey.core.episode import ACTION, Episode
 from covey.core.errors import InputError
-from covey.core.gateway import Enrolment
-from covey.core.identity import certify
+from covey.core.protocol import wire
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import Enrolment
+from covey.core.protocol.identity import certify
+from covey.core.system.clock import SystemClock
 from covey.core.values import Array
 from covey.lab import seeds
-from covey.privacy.plan import Guarantee
-from covey.privacy.protocol import Contribution, Declined, Learn
+from covey.privacy.dp.messages import Contribution, Declined, Learn
+from covey.privacy.dp.plan import Guarantee
 from covey.privacy.randomness import Keystream
 from covey.privacy.secure_sum.messages import Masked
 
@@ -71,7 +71,7 @@ def enlist(recruits: Iterable[Recruit], folder: Path) -> ClientApp:
 
 
 def _create(recruit: Recruit, path: Path) -> Robot:
-    settings = Settings(name=recruit.name, hardware="virtual", floor=recruit.floor)
+    settings = RobotSettings(name=recruit.name, hardware="virtual", floor=recruit.floor)
     noise = (
         _KnownNoise() if recruit.fault == "colludes" else seeds.noise(recruit.seed, recruit.name)
     )

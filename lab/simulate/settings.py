@@ -6,11 +6,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from covey.core.files import check, load_toml
-from covey.core.plugins import Choice
-from covey.core.table import MAX_CLASSES
+from covey.core.importing.episode_table import MAX_CLASSES
+from covey.core.system.files import check, load_toml
+from covey.core.system.plugins import Choice
 from covey.core.values import Value
-from covey.privacy.plan import MAX_COHORT
+from covey.privacy.dp.plan import MAX_COHORT
 from covey.server.training.run_file import RunFile
 from covey.simulation.robot import load_robot
 

@@ -9,40 +9,40 @@ from pathlib import Path
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from covey.client.floor import Floor
-from covey.core.clock import SimulatedClock
-from covey.core.files import claim_folder, write_atomically, write_toml
-from covey.core.progress import Progress, silent
-from covey.core.spend import Spend
+from covey.client.settings.floor import Floor
+from covey.core.policy.spend import Spend
+from covey.core.system.clock import SimulatedClock
+from covey.core.system.files import claim_folder, write_atomically, write_toml
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
 from covey.lab import seeds
 from covey.lab.grid import VirtualGrid, node_id
 from covey.lab.simulate import habits
 from covey.lab.simulate.hosts import Host, this_process
-from covey.lab.simulate.problem import Errors, Problem, Shards
+from covey.lab.simulate.problem import ActionErrors, Problem, Shards
 from covey.lab.simulate.recorded import Recorded
 from covey.lab.simulate.robots import Recruit, floor_at
 from covey.lab.simulate.settings import SimulatedRun
 from covey.lab.simulate.walking import Walking
 from covey.server.training.app import server_app
 from covey.server.training.checkpoint import SumRecord
+from covey.server.training.federated_run import ClientPool
 from covey.server.training.rounds import Training
-from covey.server.training.scheduler import Roll
-from covey.simulation.verdicts import Success
+from covey.simulation.evidence.verdicts import Success
 
 _MIDNIGHT = datetime(2000, 1, 1, tzinfo=UTC)
 
 
-class Episodes(Value):
+class EpisodeSplit(Value):
     train: int
     test: int
 
 
-class Result(Value):
+class SimulationResult(Value):
     privacy: Spend | None
     seeded_noise: bool = False  # then the policy is not private from whoever knows the seed
-    episodes: Episodes
-    error: Errors | None  # for a dataset
+    episodes: EpisodeSplit
+    error: ActionErrors | None  # for a dataset
     success: Success | None  # for a simulated robot
     steps: int
     fleet_hours: float  # that training took on the simulated clock
@@ -62,7 +62,7 @@ def simulate(
     progress: Progress = silent,
     host: Host = this_process,
     problem: Problem | None = None,
-) -> Result:
+) -> SimulationResult:
     """Write policy.onnx, result.json, and run.toml with every default filled in."""
     claim_folder(out, create=False)
     if problem is None and (better := (problem := pose(run, progress)).better_run(run)):
@@ -80,11 +80,11 @@ def simulate(
     joined = set(training.participants)
     shards = [each for at, each in enumerate(problem.shards) if _name(at) in joined]
     used = sum(training.plan.training_share(len(each)) for each in shards)
-    result = Result(
+    result = SimulationResult(
         privacy=training.spend,
         seeded_noise=bool(run.privacy) and run.simulation.seed is not None,
-        episodes=Episodes(train=used + run.simulation.public, test=problem.test_episodes),
-        error=score if isinstance(score, Errors) else None,
+        episodes=EpisodeSplit(train=used + run.simulation.public, test=problem.test_episodes),
+        error=score if isinstance(score, ActionErrors) else None,
         success=score if isinstance(score, Success) else None,
         steps=training.steps,
         fleet_hours=(training.history[-1].time - _MIDNIGHT).total_seconds() / 3600,
@@ -117,7 +117,7 @@ def train(run: SimulatedRun, problem: Shards, host: Host, progress: Progress = s
         for index, shard in enumerate(problem.shards)
     ]
     nodes = {each.name: each.node for each in recruits}
-    roll = Roll(
+    roll = ClientPool(
         nodes=lambda: nodes,
         fleet_key=Ed25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw(),
         clock=clock,

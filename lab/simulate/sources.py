@@ -3,10 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from covey.core import delimited, lerobot, table
-from covey.core.dataset import Dataset, cut
+from covey.core.data.dataset import Dataset, cut
 from covey.core.episode import Episode
 from covey.core.errors import InputError
+from covey.core.importing import episode_table
+from covey.core.importing.lerobot import reader
+from covey.core.text import delimited
 from covey.lab.simulate.logs import holds_recordings, read_logs
 from covey.lab.simulate.settings import SimulatedRun
 
@@ -19,13 +21,13 @@ def read_episodes(run: SimulatedRun) -> tuple[Dataset, list[Episode]]:
     if settings.map or settings.contract or holds_recordings(path):
         dataset = read_logs(settings)
     elif file := _only_table(path):
-        dataset = table.read_table(file, settings.classes)
+        dataset = episode_table.read_table(file, settings.classes)
         steps = steps or (_TABLE_EPISODE_STEPS if len(dataset.episodes) == 1 else None)
     else:
-        dataset, features = lerobot.read_dataset(path), lerobot.read_info(path).features
+        dataset, features = reader.read_dataset(path), reader.read_info(path).features
         for name in run.configured_task.inputs:
             if name in features and features[name].dtype == "video":
-                from covey.core.lerobot_video import with_camera  # it loads FFmpeg
+                from covey.core.importing.lerobot.video import with_camera  # it loads FFmpeg
 
                 dataset = with_camera(dataset, path, name, settings.image_size)
     if settings.classes and not dataset.classes:

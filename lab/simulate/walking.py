@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 import numpy as np
 
 from covey.core.errors import InputError
-from covey.core.onnx_file import read_policy, to_onnx
-from covey.core.policy import ModelSpec
-from covey.core.progress import Progress
+from covey.core.model.onnx_file import read_policy, to_onnx
+from covey.core.policy.spec import ModelSpec
 from covey.core.runtime import PolicyRuntime
+from covey.core.system.progress import Progress
 from covey.core.task import AdvantageWeighted, Corrections
 from covey.core.values import Array
 from covey.lab import field
@@ -17,12 +17,12 @@ from covey.lab.simulate import habits
 from covey.lab.simulate.problem import Problem, try_task
 from covey.lab.simulate.settings import SimulatedRun
 from covey.server.fleet_policy import under
-from covey.server.training.optimiser import Start
-from covey.simulation import teaching
-from covey.simulation.imitation import public_observations
+from covey.server.training.optimiser import InitialModel
+from covey.simulation.evidence.verdicts import Success
 from covey.simulation.robot import load_robot
-from covey.simulation.validation import Trial
-from covey.simulation.verdicts import Success
+from covey.simulation.training import teaching
+from covey.simulation.training.imitation import public_observations
+from covey.simulation.validation import QuickCheck
 from covey.strategies.base import PublicData
 
 
@@ -37,14 +37,14 @@ class Walking(Problem):
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
         self._base = to_onnx(self._policy)
-        self.start = Start(
+        self.start = InitialModel(
             model=self._policy.architecture,
             weights=self._policy.weights,
             public=PublicData(observations=public_observations(self._robot, self._base)),
         )
         self.test_episodes = settings.test_episodes * (len(self._robot.sites) + 1)
         seed = settings.seed or 0
-        self._trial = Trial(self._robot, self._base, [], seed, settings.test_episodes)
+        self._trial = QuickCheck(self._robot, self._base, [], seed, settings.test_episodes)
         self.warnings = []
 
         self._check_task(run)

@@ -1,16 +1,16 @@
 """Compose what several runs spent into one guarantee. Every total that Covey shows comes from here.
 
-Costs add up exactly (see `privacy.accounting`). A total is an upper bound: it is what a unit paid
+Costs add up exactly (see `privacy.dp.accounting`). A total is an upper bound: it is what a unit paid
 if it took part in every sum of every run.
 """
 
 import math
 from collections.abc import Iterable
 
-from covey.core.manifest import Manifest
-from covey.core.spend import Composed, Spend, Unit
-from covey.privacy.accounting import affordable_cost, epsilon_for, rounded_up
-from covey.privacy.plan import SPARE_DELTA
+from covey.core.policy.manifest import Manifest
+from covey.core.policy.spend import Composed, Spend, Unit
+from covey.privacy.dp.accounting import affordable_cost, epsilon_for, rounded_up
+from covey.privacy.dp.plan import SPARE_DELTA
 
 # Taking one episode away can turn a robot's whole clipped update around, and so move it twice as
 # far as taking the robot away. A cost is the square of that distance.

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
-from covey.core.consent import Purpose
 from covey.core.episode import Episode
+from covey.core.protocol.consent import Purpose
 from covey.core.values import Array, Value
 
 MAX_SIZE = 65_536  # values in one contribution

@@ -25,7 +25,7 @@ _CAPPED_SIGNIFICANCE = 2.5
 _MOST_CAPPED = 0.05  # with more episodes shown to be capped, the means are not reported
 
 
-class Error(Value):
+class PolicyError(Value):
     """One policy's mean squared action error."""
 
     name: str
@@ -34,7 +34,7 @@ class Error(Value):
     joints: dict[str, Estimate] | None = None
 
 
-class Pair(Value):
+class PairedDifference(Value):
     """Two policies on the same episodes. A negative difference favours the first."""
 
     first: str
@@ -42,7 +42,7 @@ class Pair(Value):
     difference: Estimate | None
     wins: Estimate | None  # the share of episodes with a lower error for the first; a tie is half
 
-    def swapped(self) -> "Pair":
+    def swapped(self) -> "PairedDifference":
         difference, wins = self.difference, self.wins
         if difference:
             difference = Estimate(
@@ -50,23 +50,25 @@ class Pair(Value):
             )
         if wins:
             wins = Estimate(value=1 - wins.value, low=1 - wins.high, high=1 - wins.low)
-        return Pair(first=self.second, second=self.first, difference=difference, wins=wins)
+        return PairedDifference(
+            first=self.second, second=self.first, difference=difference, wins=wins
+        )
 
 
-class Comparison(Value):
+class ErrorComparison(Value):
     """What an evaluation found. Intervals are at 95%, for noise and the choice of episodes."""
 
-    policies: tuple[Error, ...]
-    pairs: tuple[Pair, ...] = ()
+    policies: tuple[PolicyError, ...]
+    pairs: tuple[PairedDifference, ...] = ()
     episodes: Estimate | None = None
     capped: Estimate | None = None  # the share of episodes whose errors were cut down to the cap
     problem: str | None = None  # why errors are missing
 
-    def of(self, sha256: str | None) -> Error | None:
+    def of(self, sha256: str | None) -> PolicyError | None:
         """A policy by its hash. None gives holding position."""
         return next((policy for policy in self.policies if policy.sha256 == sha256), None)
 
-    def between(self, first: Error, second: Error) -> Pair | None:
+    def between(self, first: PolicyError, second: PolicyError) -> PairedDifference | None:
         both_ways = (*self.pairs, *(pair.swapped() for pair in self.pairs))
         names = first.name, second.name
         return next((pair for pair in both_ways if (pair.first, pair.second) == names), None)

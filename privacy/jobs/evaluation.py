@@ -14,19 +14,26 @@ import numpy as np
 import torch
 from pydantic import Field, model_validator
 
-from covey.core import plugins
-from covey.core.consent import Purpose
-from covey.core.contract import PolicyContract
+from covey.core.data.episode_builder import holding
 from covey.core.episode import OBSERVATION, Episode
-from covey.core.manifest import Range
-from covey.core.network import Network
-from covey.core.observing import holding
-from covey.core.plugins import Choice
-from covey.core.policy import Architecture, Policy
+from covey.core.model.mlp import Mlp
+from covey.core.policy.contract import PolicyContract
+from covey.core.policy.manifest import Range
+from covey.core.policy.spec import MlpSpec, Policy
+from covey.core.protocol.consent import Purpose
+from covey.core.system import plugins
+from covey.core.system.plugins import Choice
 from covey.core.task import Task
 from covey.core.values import Array, Digest, Value
 from covey.privacy.jobs.base import Job, Query, Sum, added
-from covey.privacy.jobs.comparison import HEADROOM, Comparison, Encoding, Error, Measured, Pair
+from covey.privacy.jobs.comparison import (
+    HEADROOM,
+    Encoding,
+    ErrorComparison,
+    Measured,
+    PairedDifference,
+    PolicyError,
+)
 from covey.privacy.jobs.estimates import Estimate, half_width
 from covey.privacy.jobs.magnitudes import vote
 from covey.privacy.jobs.scales import EXPONENTS, Scales, from_public, from_votes
@@ -44,7 +51,7 @@ class Contender(Value):
 
     name: str = Field(max_length=200)
     sha256: Digest
-    architecture: Architecture
+    architecture: MlpSpec
     weights: bytes  # little-endian float32
     action_range: Range | None = None
 
@@ -71,8 +78,8 @@ class Contender(Value):
         return np.asarray(np.clip(actions, bounds.low, bounds.high) if bounds else actions)
 
     @cached_property
-    def _network(self) -> Network:
-        return Network(self.architecture, np.frombuffer(self.weights, "<f4").copy())
+    def _network(self) -> Mlp:
+        return Mlp(self.architecture, np.frombuffer(self.weights, "<f4").copy())
 
 
 class Evaluation(Job):
@@ -147,7 +154,7 @@ class Evaluation(Job):
         votes = [vote(quantity, EXPONENTS) for quantity in quantities]
         return np.asarray(np.concatenate(votes) / math.sqrt(len(quantities)))
 
-    def result(self, sums: Sequence[Sum]) -> Comparison:
+    def result(self, sums: Sequence[Sum]) -> ErrorComparison:
         measured = self._read(_latest_measurements(sums))
         every = self._read([answer for answer in sums if answer.query["ask"] == "errors"])
         if measured and every:  # no cap touches the count or the wins
@@ -167,7 +174,7 @@ class Evaluation(Job):
         errors = 2 * losses / outputs.shape[2]
         return np.asarray(np.nan_to_num(errors, nan=_BROKEN).clip(-_BROKEN, _BROKEN))
 
-    def in_the_clear(self, episodes: Sequence[Episode]) -> Comparison:
+    def in_the_clear(self, episodes: Sequence[Episode]) -> ErrorComparison:
         """Compare the policies on episodes that need no privacy, with no noise and no cap."""
         rows = [errors for episode in episodes if (errors := self.errors(episode)) is not None]
         if not rows:
@@ -244,18 +251,18 @@ class Evaluation(Job):
             found.append(errors)
         return found
 
-    def _named(self, measured: Measured | None, joints: Sum | None) -> Comparison:
+    def _named(self, measured: Measured | None, joints: Sum | None) -> ErrorComparison:
         if measured is None:
-            return Comparison(
+            return ErrorComparison(
                 policies=tuple(
-                    Error(name=name, sha256=sha, error=None) for name, sha in self.names
+                    PolicyError(name=name, sha256=sha, error=None) for name, sha in self.names
                 ),
                 problem="too few episodes took part to tell anything from the noise",
             )
         count, bounded = len(self.names), measured.too_many_capped
         by_joint = self._by_joint(joints, measured.episodes) if joints and not bounded else None
         policies = [
-            Error(
+            PolicyError(
                 name=name,
                 sha256=sha256,
                 error=None if bounded else mean,
@@ -266,7 +273,7 @@ class Evaluation(Job):
             )
         ]
         pairs = [
-            Pair(
+            PairedDifference(
                 first=policies[first].name,
                 second=policies[second].name,
                 difference=None if bounded else difference,
@@ -276,7 +283,7 @@ class Evaluation(Job):
                 self.encoding.pairs, measured.means[count:], measured.wins, strict=True
             )
         ]
-        return Comparison(
+        return ErrorComparison(
             policies=tuple(policies),
             pairs=tuple(pairs),
             episodes=measured.episodes,

@@ -55,7 +55,7 @@ class Bin(Value):
     count: Estimate
 
 
-class Answer(Value):
+class StatisticResult(Value):
     count: Estimate  # of the episodes that have the quantity
     mean: Estimate | None = None
     outside: Estimate | None = None  # the share beyond the range, which a mean counts at its ends
@@ -109,20 +109,20 @@ class Statistic(Job):
         centred, inside = np.clip(2 * (value - low) / (high - low) - 1, -1, 1), low <= value <= high
         return np.array([_VALUE * centred, _COUNT * inside, _COUNT * (not inside)])
 
-    def result(self, sums: Sequence[Sum]) -> Answer:
+    def result(self, sums: Sequence[Sum]) -> StatisticResult:
         total, noise = sums[0].total, sums[0].noise
         if self.statistic == "mean":
             return self._mean(total, noise)
         count = Estimate.around(float(total.sum()), Z * noise * math.sqrt(len(total)), 0)
         if self.statistic == "count":
-            return Answer(count=count)
+            return StatisticResult(count=count)
         bins = [
             Bin(low=low, high=high, count=Estimate.around(found, Z * noise, 0))
             for (low, high), found in zip(
                 pairwise([None, *self._edges.tolist(), None]), total.tolist(), strict=True
             )
         ]
-        return Answer(count=count, bins=tuple(bins))
+        return StatisticResult(count=count, bins=tuple(bins))
 
     @property
     def _range(self) -> tuple[float, float] | None:
@@ -134,11 +134,13 @@ class Statistic(Job):
         low, high = self._range or (0, 1)
         return np.linspace(low, high, 3 if two_values else self.bins + 1)
 
-    def _mean(self, total: Array, noise: float) -> Answer:
+    def _mean(self, total: Array, noise: float) -> StatisticResult:
         count, count_noise = float(total[1:].sum()) / _COUNT, math.sqrt(2) * noise / _COUNT
         counted = Estimate.around(count, Z * count_noise, 0)
         if count <= max(COUNT_SIGNIFICANCE * count_noise, 0.5):
-            return Answer(count=counted, problem="too few episodes took part to give a mean")
+            return StatisticResult(
+                count=counted, problem="too few episodes took part to give a mean"
+            )
         low, high = self._edges[[0, -1]].tolist()
         centred = float(total[0]) / _VALUE / count
         half = Z * math.hypot(noise / _VALUE, centred * count_noise) / count
@@ -152,5 +154,5 @@ class Statistic(Job):
                 f"{outside.value:.0%} of the episodes lie outside the range, so their mean would "
                 "be wrong; ask again with a wider --range, or for a histogram"
             )
-            return Answer(count=counted, outside=outside, problem=problem)
-        return Answer(count=counted, mean=mean, outside=outside)
+            return StatisticResult(count=counted, outside=outside, problem=problem)
+        return StatisticResult(count=counted, mean=mean, outside=outside)

@@ -7,10 +7,10 @@ from typing import ClassVar
 import numpy as np
 from pydantic import PositiveInt
 
-from covey.core import plugins
-from covey.core.consent import Purpose
 from covey.core.episode import Episode
-from covey.core.plugins import Choice
+from covey.core.protocol.consent import Purpose
+from covey.core.system import plugins
+from covey.core.system.plugins import Choice
 from covey.core.task import Task
 from covey.core.values import Array, Value
 from covey.privacy.jobs.base import Job, Query, Sum

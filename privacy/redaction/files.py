@@ -4,10 +4,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from covey.core.errors import InputError
-from covey.core.files import refuse_existing
-from covey.core.progress import Progress, silent
+from covey.core.system.files import refuse_existing
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
-from covey.privacy.redaction import media, video
+from covey.privacy.redaction import video
+from covey.privacy.redaction.vision import media
 
 
 class Redacted(Value):

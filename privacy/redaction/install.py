@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from covey.core.progress import Progress, silent
-from covey.privacy.redaction import catalogue, speech, text
+from covey.core.system.progress import Progress, silent
+from covey.privacy.redaction import speech, text
 from covey.privacy.redaction.models import Installed, MissingModelError, fetch, home
+from covey.privacy.redaction.vision import catalogue
 
 REQUIRED = catalogue.PEOPLE, *speech.MODELS, *text.MODELS
 OPTIONAL = catalogue.FACES, catalogue.TEXT

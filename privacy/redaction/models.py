@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import make_folder
-from covey.core.temporary import temporary_folder
+from covey.core.system.files import make_folder
+from covey.core.system.temporary import temporary_folder
 
 
 class MissingModelError(InputError):
@@ -17,7 +17,7 @@ class MissingModelError(InputError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class RedactionModel:
     name: str  # of its folder
     repository: str  # on the Hugging Face hub
     revision: str
@@ -47,7 +47,7 @@ def locate(name: str, main: str, given: Path | None = None) -> Installed:
     return Installed(name, path.parent, _sha256(path))
 
 
-def fetch(model: Model, given: Path | None = None) -> Installed:
+def fetch(model: RedactionModel, given: Path | None = None) -> Installed:
     """The folder appears whole or not at all."""
     from huggingface_hub import hf_hub_download
 

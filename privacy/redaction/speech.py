@@ -9,19 +9,19 @@ import numpy as np
 
 from covey.core.errors import InputError
 from covey.core.values import Array
-from covey.privacy.redaction.models import Model, locate
+from covey.privacy.redaction.models import RedactionModel, locate
 
 RATE_HZ = 16_000
 MAX_AUDIO_S = 3600
 
 
 def _convert(files: Mapping[str, Path], folder: Path) -> None:
-    from covey.privacy.redaction.whisper import convert
+    from covey.privacy.redaction.language.whisper import convert
 
     convert(files, folder)
 
 
-WHISPER = Model(
+WHISPER = RedactionModel(
     name="whisper-base",
     repository="openai/whisper-base",
     revision="e37978b90ca9030d5170a5c07aadb050351a65bb",
@@ -43,7 +43,7 @@ MODELS = (WHISPER,)
 
 
 @dataclass(frozen=True)
-class Segment:
+class SpeechSegment:
     start_s: float
     end_s: float
     text: str
@@ -71,7 +71,7 @@ class Transcriber:
             ) from None
         self.models = {found.name: found.sha256}
 
-    def transcribe(self, samples: Array) -> list[Segment]:
+    def transcribe(self, samples: Array) -> list[SpeechSegment]:
         """What is said in mono samples [time] at 16 kHz, between -1 and 1."""
         if samples.ndim != 1 or samples.dtype.kind != "f":
             raise InputError(
@@ -92,7 +92,7 @@ class Transcriber:
             condition_on_previous_text=False,  # or one loop of repeated words spoils the rest
         )
         return [
-            Segment(min(float(heard.start), length_s), min(float(heard.end), length_s), text)
+            SpeechSegment(min(float(heard.start), length_s), min(float(heard.end), length_s), text)
             for heard in segments
             if (text := " ".join(heard.text.split()))
         ]

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from covey.core.errors import InputError
-from covey.privacy.redaction import common_words, digits, rules
-from covey.privacy.redaction.models import Model, locate
-from covey.privacy.redaction.vocabulary import built_in
-from covey.privacy.redaction.words import Word, split
+from covey.privacy.redaction.language import common_words, digits, rules
+from covey.privacy.redaction.language.vocabulary import built_in
+from covey.privacy.redaction.language.words import Word, split
+from covey.privacy.redaction.models import RedactionModel, locate
 
 PLACEHOLDER = "[removed]"
 MAX_CHARACTERS = 100_000
@@ -18,12 +18,12 @@ _LINE_BREAK = re.compile(r"[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
 def _convert(files: Mapping[str, Path], folder: Path) -> None:
-    from covey.privacy.redaction.bert import convert
+    from covey.privacy.redaction.language.bert import convert
 
     convert(files, folder)
 
 
-NAMES = Model(
+NAMES = RedactionModel(
     name="bert-base-ner-uncased",
     repository="dslim/bert-base-NER-uncased",  # the cased model misses most names in lower case
     revision="301540b48433e31000058882c971ddd7bc726547",
@@ -35,7 +35,7 @@ NAMES = Model(
     prepare=_convert,
     main="model.onnx",
 )
-COMMON_WORDS = Model(
+COMMON_WORDS = RedactionModel(
     name="common-words",
     repository="openai-community/gpt2",
     revision="607a30d783dfa663caf39e06633721c8d4cfcd7e",
@@ -64,7 +64,7 @@ class Scrubber:
         self.models: dict[str, str] = {}
         if not strict:
             names, common = (locate(model.name, model.main, models) for model in MODELS)
-            from covey.privacy.redaction.names import Analyzer
+            from covey.privacy.redaction.language.names import Analyzer
 
             self._analyzer = Analyzer(names.folder)
             listed = (common.folder / COMMON_WORDS.main).read_text("ascii", "replace")

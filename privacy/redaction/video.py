@@ -8,21 +8,21 @@ from pathlib import Path
 import cv2
 
 from covey.core.errors import InputError
-from covey.core.files import refuse_existing
-from covey.core.progress import Progress, silent
-from covey.privacy.redaction import media
-from covey.privacy.redaction.catalogue import FILE, LAYERS
-from covey.privacy.redaction.detectors import Faces, People, Text
-from covey.privacy.redaction.masks import covers, fill, paint
-from covey.privacy.redaction.media import Frame
+from covey.core.system.files import refuse_existing
+from covey.core.system.progress import Progress, silent
 from covey.privacy.redaction.models import MissingModelError, locate
-from covey.privacy.redaction.search import PICTURE, VIDEO, Search
+from covey.privacy.redaction.vision import media
+from covey.privacy.redaction.vision.catalogue import FILE, LAYERS
+from covey.privacy.redaction.vision.detectors import Faces, People, Text
+from covey.privacy.redaction.vision.masks import covers, fill, paint
+from covey.privacy.redaction.vision.media import Frame
+from covey.privacy.redaction.vision.search import PICTURE, VIDEO, Search
 
 __all__ = ["Frame", "Masked", "Masker", "redact_file"]
 
 
 @dataclass(frozen=True)
-class Masked:
+class MaskedVideo:
     frames: int
     masked_share: float  # of all pixels
 
@@ -74,7 +74,7 @@ class Masker:
 
     def mask(
         self, frames: Iterable[Frame], out: Path, progress: Progress = silent, *, total: int = 0
-    ) -> Masked:
+    ) -> MaskedVideo:
         """Write a new MP4 file. `total` is for `progress`, where `frames` has no length."""
         count, shares, total = 0, 0.0, total or length_hint(frames)
 
@@ -87,14 +87,14 @@ class Masker:
                 yield Frame(frame.time_s, pixels)
 
         media.write_video(filled(), out, self._threads)
-        return Masked(count, shares / count)
+        return MaskedVideo(count, shares / count)
 
-    def mask_picture(self, path: Path, out: Path) -> Masked:
+    def mask_picture(self, path: Path, out: Path) -> MaskedVideo:
         picture = media.read_picture(path)
         boxes = Search(*self._detectors, PICTURE)(picture, lambda _: True)
         pixels, share = fill(picture, paint(boxes, picture.shape))
         media.write_picture(pixels, out)
-        return Masked(1, share)
+        return MaskedVideo(1, share)
 
 
 def check_layers(*names: str) -> None:
@@ -113,7 +113,7 @@ def check_output(path: Path, out: Path) -> bool:
     return kind == "picture"
 
 
-def redact_file(path: Path, out: Path, masker: Masker, progress: Progress = silent) -> Masked:
+def redact_file(path: Path, out: Path, masker: Masker, progress: Progress = silent) -> MaskedVideo:
     """Mask a video into a new MP4 file, or a picture into a new picture."""
     if check_output(path, out):
         return masker.mask_picture(path, out)

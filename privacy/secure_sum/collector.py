@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from covey.core.errors import RefusedError
 from covey.core.values import Array
-from covey.privacy import shamir
-from covey.privacy.secure_sum.graph import Graph, Shape
+from covey.privacy.secure_sum import shamir
+from covey.privacy.secure_sum.graph import Graph, SessionShape
 from covey.privacy.secure_sum.masks import agree, apply_mask
 from covey.privacy.secure_sum.messages import (
     BOX_BYTES,
@@ -28,7 +28,7 @@ class Collector:
     """A session, from checked keys on: it passes the boxes between the robots."""
 
     def __init__(
-        self, shape: Shape, session: bytes, binding: bytes, keys: Mapping[str, Keys]
+        self, shape: SessionShape, session: bytes, binding: bytes, keys: Mapping[str, Keys]
     ) -> None:
         self.session, self.keys = session, keys
         self.graph = Graph(shape, tuple(sorted(keys)), binding)
@@ -51,7 +51,7 @@ class Collector:
         return [name for name in self.graph.holders(robot) if name in self.boxes]
 
 
-class Sum:
+class MaskedSum:
     """One of a session's sums: masked vectors come in, then shares, then the total comes out."""
 
     def __init__(self, collector: Collector, index: int, size: int, question: bytes) -> None:

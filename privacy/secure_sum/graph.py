@@ -4,13 +4,13 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from covey.privacy.plan import SPARE_DELTA, Plan
+from covey.privacy.dp.plan import SPARE_DELTA, Plan
 
 _LOST_SUMS = 1e-9  # the chance that allowed drop-outs leave some secret with too few shares
 
 
 @dataclass(frozen=True)
-class Shape:
+class SessionShape:
     """The public sizes of a session."""
 
     cohort: int
@@ -20,11 +20,11 @@ class Shape:
     sums: int
 
 
-def shape_for(plan: Plan) -> Shape:
+def shape_for(plan: Plan) -> SessionShape:
     assert plan.guarantee is not None
     sizes = plan.cohort, plan.survivors, plan.guarantee.colluders
     neighbours, threshold = _sparsest(*sizes, plan.guarantee.delta * SPARE_DELTA / 2 / plan.sums)
-    return Shape(plan.cohort, plan.survivors, neighbours, threshold, plan.sums)
+    return SessionShape(plan.cohort, plan.survivors, neighbours, threshold, plan.sums)
 
 
 @lru_cache(maxsize=64)
@@ -47,7 +47,7 @@ def _sparsest(cohort: int, survivors: int, colluders: int, risk: float) -> tuple
 
 @dataclass(frozen=True)
 class Graph:
-    shape: Shape
+    shape: SessionShape
     members: tuple[str, ...]
     binding: bytes  # a hash of the session and its plan
 

@@ -6,7 +6,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from covey.core.errors import RefusedError
-from covey.core.identity import verify
+from covey.core.protocol.identity import verify
 from covey.core.values import Array
 from covey.privacy.randomness import Keystream
 from covey.privacy.secure_sum.messages import KEY_BYTES, Keys

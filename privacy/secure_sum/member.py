@@ -16,10 +16,10 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from covey.core.errors import RefusedError
-from covey.core.identity import Certificate, sign
+from covey.core.protocol.identity import Certificate, sign
 from covey.core.values import Array
-from covey.privacy import shamir
-from covey.privacy.secure_sum.graph import Graph, Shape
+from covey.privacy.secure_sum import shamir
+from covey.privacy.secure_sum.graph import Graph, SessionShape
 from covey.privacy.secure_sum.masks import KEYS_SUBJECT, agree, apply_mask, check_keys, derive
 from covey.privacy.secure_sum.messages import (
     BOX_BYTES,
@@ -37,7 +37,7 @@ from covey.privacy.secure_sum.messages import (
 class Member:
     def __init__(
         self,
-        shape: Shape,
+        shape: SessionShape,
         binding: bytes,
         certificate: Certificate,
         signing_key: Ed25519PrivateKey,

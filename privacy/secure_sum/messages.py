@@ -2,7 +2,7 @@
 
 from pydantic import NonNegativeInt
 
-from covey.core.identity import Certificate
+from covey.core.protocol.identity import Certificate
 from covey.core.values import Array, Bytes32, Name, Value
 
 KEY_BYTES = 32

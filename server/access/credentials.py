@@ -8,15 +8,15 @@ from typing import Literal, TypeAlias
 from pydantic import Field
 from sqlalchemy import Connection, select
 
-from covey.compliance.ledger import Ledger
+from covey.compliance.ledger.log import Ledger
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import check
+from covey.core.system.files import check
 from covey.core.values import Label, Value, sha256
 from covey.server.access import users
 from covey.server.access.roles import Role, Scope, scopes_of
 from covey.server.fleet import Fleet, staff
-from covey.server.tables.users import credentials
-from covey.server.tables.users import users as users_table
+from covey.server.storage.tables.users import credentials
+from covey.server.storage.tables.users import users as users_table
 
 Kind: TypeAlias = Literal["session", "link", "token"]
 LINK_LIFE = timedelta(hours=24)

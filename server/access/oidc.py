@@ -14,9 +14,9 @@ from joserfc import jwt
 from joserfc.errors import JoseError
 from joserfc.jwk import KeySet
 
-from covey.core.address import is_loopback
 from covey.core.errors import RefusedError
-from covey.server.access.settings import Provider, is_private
+from covey.core.system.address import is_loopback
+from covey.server.settings.console import Provider, is_private
 
 SECRET_VARIABLE = "COVEY_OIDC_SECRET"
 _ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "ES256", "ES384"]

@@ -11,13 +11,13 @@ from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
 from pydantic import AfterValidator, Field
 from sqlalchemy import Connection, select
 
-from covey.compliance.ledger import Ledger
+from covey.compliance.ledger.log import Ledger
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import check
+from covey.core.system.files import check
 from covey.core.values import Label, Value
 from covey.server.access.roles import Role
 from covey.server.fleet import Fleet, staff
-from covey.server.tables.users import credentials, users
+from covey.server.storage.tables.users import credentials, users
 
 SHORTEST_PASSWORD, LONGEST_PASSWORD = 12, 1024
 _KIND = "users"

@@ -4,12 +4,12 @@ from fastapi import Response
 from sqlalchemy import func, or_, select
 
 from covey.server.access.roles import Scope
-from covey.server.alerts import Alert
-from covey.server.console.routing import PAGE_SIZE, Area, Page, Windowed
+from covey.server.alerts.notifications import Alert
+from covey.server.console.routing import PAGE_SIZE, Page, Router, Windowed
 from covey.server.console.visit import Visiting
-from covey.server.tables.alerts import alerts
+from covey.server.storage.tables.alerts import alerts
 
-area = Area("Alerts")
+area = Router("Alerts")
 _KINDS = {  # by how they begin
     Scope.ROBOTS_READ: ("",),
     Scope.SUBJECTS_READ: (

@@ -19,9 +19,9 @@ from covey.server.access.throttle import Throttle
 from covey.server.console import alerts, learning, privacy, reference, robots, sign_in, team
 from covey.server.console.routing import API, identify
 from covey.server.console.templating import link
-from covey.server.console.visit import FROM_SCRIPT, Visit
+from covey.server.console.visit import FROM_SCRIPT, RequestContext
 from covey.server.fleet import Fleet
-from covey.server.reports.jobs import Jobs
+from covey.server.reports.background import ReportTasks
 
 AREAS = (
     sign_in.area,
@@ -56,7 +56,7 @@ def console(fleet: Fleet) -> FastAPI:
         app.add_exception_handler(kind, _explain)
     app.add_exception_handler(Exception, _explain)
     app.state.fleet, app.state.throttle = fleet, Throttle()
-    app.state.ledger_jobs = Jobs()
+    app.state.ledger_jobs = ReportTasks()
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app.add_middleware(_Envelope)
     return app
@@ -115,10 +115,14 @@ def _explain(request: Request, error: Exception) -> Response:
     return response
 
 
-def _visitor(request: Request, status: int) -> Visit:
+def _visitor(request: Request, status: int) -> RequestContext:
     if visit := getattr(request.state, "visit", None):
         return visit  # type: ignore[no-any-return]
-    return identify(request) if status < 500 else Visit(request, request.app.state.fleet, None)
+    return (
+        identify(request)
+        if status < 500
+        else RequestContext(request, request.app.state.fleet, None)
+    )
 
 
 def _meaning(error: Exception) -> tuple[int, str]:

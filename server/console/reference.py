@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
-from covey.server.console.routing import Area
-from covey.server.console.visit import Visit, Visiting
+from covey.server.console.routing import Router
+from covey.server.console.visit import RequestContext, Visiting
 
-area = Area("Reference")
+area = Router("Reference")
 _ERROR = {
     "description": "400 bad input, 401 no token, 403 not in its scopes, 409 refused by a rule",
     "content": {
@@ -34,7 +34,7 @@ def reference_page(visit: Visiting) -> Response:
     return visit.page("reference.html", groups=groups, schemas=document["components"]["schemas"])
 
 
-def _document(visit: Visit) -> dict[str, Any]:
+def _document(visit: RequestContext) -> dict[str, Any]:
     """FastAPI's own, with errors as Covey gives them."""
     document: dict[str, Any] = visit.request.app.openapi()
     document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}

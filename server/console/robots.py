@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from fastapi import Depends, Form, Response, UploadFile
 
-from covey.core import tls
+from covey.core.protocol import tls
 from covey.core.values import Label, Name, Value
-from covey.server import membership, overview
+from covey.server import invitation_import, membership, overview
 from covey.server.access.roles import Scope
 from covey.server.consent_import import FaultsError
 from covey.server.console.privacy.forms import PlainArea, plain, saved
@@ -17,17 +17,16 @@ from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
 from covey.server.overview import Overview, State
-from covey.server.robots import bulk
 
 area = PlainArea("Robots")
 Lines = Annotated[str, Form(max_length=30_000)]
 
 
-class Named(Value):
+class RobotName(Value):
     robot: Name
 
 
-class Placed(Named):
+class Placed(RobotName):
     """What is left out stays as it is."""
 
     site: Label | None = None
@@ -39,18 +38,18 @@ class Move(Placed):
     keep_data: bool = False  # on the robot, when a subject leaves it
 
 
-class Invitation(Placed):
+class InviteRequest(Placed):
     hours: float = 24.0
     again: bool = False  # for a robot that has expired or lost its keys
 
 
-class Invited(Value):
+class IssuedToken(Value):
     robot: str
     token: str
     expires: datetime
 
 
-class Isolation(Named):
+class Isolation(RobotName):
     isolated: bool = True
 
 
@@ -83,17 +82,17 @@ def show_robot(visit: Visiting, name: str) -> Overview:
 
 
 @area.api("POST", "/robots/invite", Scope.ROBOTS_WRITE)
-def invite(visit: Visiting, asked: Invitation) -> Invited:
+def invite(visit: Visiting, asked: InviteRequest) -> IssuedToken:
     """A token with which one robot can enrol, once."""
     token = membership.invite(visit.fleet, **dict(asked))
-    return Invited(robot=token.robot, token=token.text(), expires=tls.expiry(token.certificate))
+    return IssuedToken(robot=token.robot, token=token.text(), expires=tls.expiry(token.certificate))
 
 
 @area.api("POST", "/robots/import", Scope.ROBOTS_WRITE)
-def import_robots(visit: Visiting, asked: Uploaded) -> bulk.Invitations:
+def import_robots(visit: Visiting, asked: Uploaded) -> invitation_import.Invitations:
     """Invite the robots of a CSV or xlsx file, all or none."""
     with saved(visit.fleet, asked.file) as path:
-        return bulk.invite(
+        return invitation_import.invite(
             visit.fleet,
             path,
             hours=asked.hours,
@@ -105,21 +104,21 @@ def import_robots(visit: Visiting, asked: Uploaded) -> bulk.Invitations:
 
 
 @area.api("POST", "/robot/uninvite", Scope.ROBOTS_WRITE)
-def uninvite(visit: Visiting, asked: Named) -> Overview:
+def uninvite(visit: Visiting, asked: RobotName) -> Overview:
     """Withdraw a token that has not been used."""
     membership.uninvite(visit.fleet, asked.robot)
     return show_robot(visit, asked.robot)
 
 
 @area.api("POST", "/robot/revoke", Scope.ROBOTS_WRITE)
-def revoke_robot(visit: Visiting, asked: Named) -> Overview:
+def revoke_robot(visit: Visiting, asked: RobotName) -> Overview:
     """Stop trusting a stolen or lost robot. All that it still gets is an order to erase."""
     membership.revoke(visit.fleet, asked.robot)
     return show_robot(visit, asked.robot)
 
 
 @area.api("POST", "/robot/retire", Scope.ROBOTS_WRITE)
-def retire(visit: Visiting, asked: Named) -> Overview:
+def retire(visit: Visiting, asked: RobotName) -> Overview:
     """Take a robot out of service, and order it to erase everything."""
     membership.retire(visit.fleet, asked.robot)
     return show_robot(visit, asked.robot)
@@ -165,7 +164,9 @@ def invite_form(
     hours: Annotated[float, Form()] = 24,
     again: Annotated[bool, Form()] = False,
 ) -> Response:
-    asked = Invitation(**dict(_placed(robot, site, hardware, subjects)), hours=hours, again=again)
+    asked = InviteRequest(
+        **dict(_placed(robot, site, hardware, subjects)), hours=hours, again=again
+    )
     return visit.result("invited.html", invited=invite(visit, asked))
 
 
@@ -193,17 +194,17 @@ def move_form(
 
 @area.form("/robot/uninvite", Scope.ROBOTS_WRITE)
 def uninvite_form(visit: Visiting, robot: Field) -> Response:
-    return _done(visit, uninvite(visit, Named(robot=robot)), "Its token no longer works.")
+    return _done(visit, uninvite(visit, RobotName(robot=robot)), "Its token no longer works.")
 
 
 @area.form("/robot/revoke", Scope.ROBOTS_WRITE)
 def revoke_form(visit: Visiting, robot: Field) -> Response:
-    return _done(visit, revoke_robot(visit, Named(robot=robot)), f"{robot} is revoked.")
+    return _done(visit, revoke_robot(visit, RobotName(robot=robot)), f"{robot} is revoked.")
 
 
 @area.form("/robot/retire", Scope.ROBOTS_WRITE)
 def retire_form(visit: Visiting, robot: Field) -> Response:
-    return _done(visit, retire(visit, Named(robot=robot)), f"{robot} is retired.")
+    return _done(visit, retire(visit, RobotName(robot=robot)), f"{robot} is retired.")
 
 
 @area.form("/robot/isolate", Scope.ROBOTS_WRITE)

@@ -16,7 +16,7 @@ from fastapi.routing import APIRoute
 from covey.core.values import Value
 from covey.server.access import credentials
 from covey.server.access.roles import Scope
-from covey.server.console.visit import GUEST, SESSION, Visit, csrf_token
+from covey.server.console.visit import GUEST, SESSION, RequestContext, csrf_token
 from covey.server.fleet import Fleet
 
 API = "/api/v1"
@@ -47,7 +47,7 @@ class Guarded(APIRoute):
         return guarded
 
 
-class Area:
+class Router:
     """The routes of one part of the console."""
 
     def __init__(self, name: str) -> None:
@@ -89,7 +89,7 @@ class Page(Value, Generic[T]):
 
 
 @dataclass(frozen=True)
-class Window:
+class PageParams:
     """Which part of a list is wanted. `q` is matched anywhere in a name, in any letter case."""
 
     q: Annotated[str, Query(max_length=200, pattern=r"^[^\x00]*$", description="Search")] = ""
@@ -110,10 +110,10 @@ class Window:
         return Page(items=tuple(items), page=self.page, total=total)
 
 
-Windowed = Annotated[Window, Depends()]
+Windowed = Annotated[PageParams, Depends()]
 
 
-def identify(request: Request) -> Visit:
+def identify(request: Request) -> RequestContext:
     fleet: Fleet = request.app.state.fleet
     if request.url.path.startswith(f"{API}/"):
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
@@ -122,10 +122,14 @@ def identify(request: Request) -> Visit:
         found = SESSION in request.cookies and credentials.bearer(
             fleet, "session", request.cookies[SESSION]
         )
-    return Visit(request, fleet.acting(found.name), found) if found else Visit(request, fleet, None)
+    return (
+        RequestContext(request, fleet.acting(found.name), found)
+        if found
+        else RequestContext(request, fleet, None)
+    )
 
 
-async def _require_own_form(visit: Visit) -> None:
+async def _require_own_form(visit: RequestContext) -> None:
     request = visit.request
     cookie = request.cookies.get(SESSION if visit.bearer else GUEST)
     given = str((await request.form(max_files=4)).get("csrf", "")).encode(errors="replace")

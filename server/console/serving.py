@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from covey.core.address import split
 from covey.core.errors import InputError
-from covey.core.files import empty_folder
+from covey.core.system.address import split
+from covey.core.system.files import empty_folder
 from covey.server.console.app import console
 from covey.server.fleet import Fleet
 

@@ -8,13 +8,13 @@ from fastapi import Form, HTTPException, Response
 
 from covey.core.errors import RefusedError
 from covey.server.access import credentials, oidc, users
-from covey.server.access.settings import Provider
 from covey.server.access.throttle import Throttle
 from covey.server.console import navigation
-from covey.server.console.routing import Area
-from covey.server.console.visit import SESSION, Visit, Visiting
+from covey.server.console.routing import Router
+from covey.server.console.visit import SESSION, RequestContext, Visiting
+from covey.server.settings.console import Provider
 
-area = Area("Signing in")
+area = Router("Signing in")
 Field = Annotated[str, Form(max_length=2048)]
 _FLOW = "covey_oidc"
 _SPENT = "this link has been used or has expired; ask an operator for a new one"
@@ -76,7 +76,7 @@ def sign_out(visit: Visiting) -> Response:
     return response
 
 
-def check_password(visit: Visit, name: str, password: str) -> str:
+def check_password(visit: RequestContext, name: str, password: str) -> str:
     throttle: Throttle = visit.request.app.state.throttle
     address = visit.request.client.host if visit.request.client else ""
     if wait := throttle.admit(name, address, visit.fleet.clock.now()):
@@ -89,13 +89,15 @@ def check_password(visit: Visit, name: str, password: str) -> str:
     return found
 
 
-def begin_session(visit: Visit, name: str, method: str, path: str, notice: str = "") -> Response:
+def begin_session(
+    visit: RequestContext, name: str, method: str, path: str, notice: str = ""
+) -> Response:
     response = visit.done(path, notice)
     visit.set_cookie(response, SESSION, credentials.open_session(visit.fleet, name, method))
     return response
 
 
-def _provider(visit: Visit) -> tuple[Provider, str]:
+def _provider(visit: RequestContext) -> tuple[Provider, str]:
     if (settings := visit.fleet.settings.console).oidc is None:
         raise HTTPException(404, "this fleet has no [console.oidc] table in fleet.toml")
     return settings.oidc, f"{settings.origin}/sign-in/oidc/callback"

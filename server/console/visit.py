@@ -25,7 +25,7 @@ FROM_SCRIPT = "x-covey-form"  # a form that console.js sent, whose page is still
 
 
 @dataclass(frozen=True)
-class Visit:
+class RequestContext:
     request: Request
     fleet: Fleet  # which records the user beside each act
     bearer: Bearer | None
@@ -83,12 +83,12 @@ class Visit:
         response.set_cookie(name, value, max_age_s, httponly=True, samesite="lax", secure=secure)
 
 
-def _visit(request: Request) -> Visit:
-    visit: Visit = request.state.visit  # the route's guard has put it there
+def _visit(request: Request) -> RequestContext:
+    visit: RequestContext = request.state.visit  # the route's guard has put it there
     return visit
 
 
-Visiting = Annotated[Visit, Depends(_visit)]
+Visiting = Annotated[RequestContext, Depends(_visit)]
 
 
 def csrf_token(cookie: str) -> str:

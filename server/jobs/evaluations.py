@@ -6,27 +6,26 @@ from dataclasses import dataclass
 from covey.core.data.filter import EVERY_EPISODE, EpisodeFilter
 from covey.core.episode import Episode
 from covey.core.errors import InputError
-from covey.core.onnx_file import from_onnx
-from covey.core.plugins import Choice
+from covey.core.model.onnx_file import from_onnx
+from covey.core.system.plugins import Choice
 from covey.core.values import sha256
-from covey.privacy.jobs.comparison import Comparison
+from covey.privacy.jobs.comparison import ErrorComparison
 from covey.privacy.jobs.evaluation import MAX_PARAMETERS, Contender, Evaluation
 from covey.server import runs
 from covey.server.fleet import Fleet
-from covey.server.runs import Run
-from covey.server.selection import Selection
-from covey.server.training import defaults
+from covey.server.robots.selection import Selection
+from covey.server.runs import Run, defaults
 from covey.server.training.settings import RunSettings
 
 _USUAL_EPISODES = RunSettings().episodes
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredEvaluation:
     """An evaluation on the robots' stored episodes."""
 
     run: Run
-    comparison: Comparison
+    comparison: ErrorComparison
 
     @property
     def task(self) -> Choice:
@@ -74,14 +73,16 @@ def evaluation(
     return job.model_copy(update={"measurements": max(sums - (job.scales is None), 1)})
 
 
-def deciding(fleet: Fleet, candidate: str, current: str, selection: Selection) -> Stored | None:
+def deciding(
+    fleet: Fleet, candidate: str, current: str, selection: Selection
+) -> StoredEvaluation | None:
     """The evaluation that the gates rest on, among those of these policies on just these robots.
 
     It is one that shows the candidate to be worse, if there is any, so that a later one cannot
     undo that. Otherwise it is the representative one with the most episodes.
     """
     found = [
-        Stored(run, Comparison.model_validate(run.findings.overall))
+        StoredEvaluation(run, ErrorComparison.model_validate(run.findings.overall))
         for run in reversed(runs.listed(fleet))
         if run.findings and run.kind != "job" and _same(run.selection, selection)
     ]

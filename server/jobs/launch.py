@@ -4,26 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from covey.core import plugins
 from covey.core.errors import InputError
-from covey.core.plugins import Choice
+from covey.core.system import plugins
+from covey.core.system.plugins import Choice
 from covey.core.values import Value, sha256
+from covey.privacy.dp.plan import Plan
 from covey.privacy.jobs.base import Job
 from covey.privacy.jobs.comparison import fewest_episodes
 from covey.privacy.jobs.estimates import Z
 from covey.privacy.jobs.evaluation import MAX_POLICIES, Evaluation
 from covey.privacy.jobs.scales import Scales
-from covey.privacy.plan import Plan
 from covey.server import forecast, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.fleet_policy import for_fleet
 from covey.server.forecast import Forecast
 from covey.server.jobs import evaluations
-from covey.server.jobs.settings import EvaluationRun, JobRun, Named
+from covey.server.jobs.settings import EvaluationRun, JobRun, NamedPolicy
 from covey.server.public import datasets
-from covey.server.runs import Run
+from covey.server.runs import Run, defaults
 from covey.server.storage import policies as policy_store
-from covey.server.training import defaults
 from covey.server.training.queries import job_plan, next_query
 
 _EPISODE_COUNTS = 30, 100, 300, 1000, 3000
@@ -148,7 +147,7 @@ def _prepare(fleet: Fleet, sources: Sequence[PolicySource], run: EvaluationRun) 
     if len(job.names) < 2:
         raise InputError("there is only one policy here, and nothing to compare it with")
     changes = {
-        "policies": tuple(Named(name=name, sha256=sha) for sha, (name, _) in by_hash.items()),
+        "policies": tuple(NamedPolicy(name=name, sha256=sha) for sha, (name, _) in by_hash.items()),
         "task": task,
         "filter": defaults.usual_filter(run.filter, task),
     }

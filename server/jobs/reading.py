@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from covey.privacy.jobs.comparison import Comparison
+from covey.privacy.jobs.comparison import ErrorComparison
 from covey.privacy.jobs.estimates import Estimate
-from covey.privacy.jobs.statistic import Answer, Bin
+from covey.privacy.jobs.statistic import Bin, StatisticResult
 from covey.server.training.checkpoint import Findings
 
 _BAR = 30  # characters
@@ -27,16 +27,16 @@ def sections(kind: str, settings: Mapping[str, Any], findings: Findings) -> list
     for site, result in [(None, findings.overall), *sorted(findings.sites.items())]:
         where = f" at {site}" if site else ""
         if kind != "job":
-            found += _comparison(Comparison.model_validate(result), where)
+            found += _comparison(ErrorComparison.model_validate(result), where)
         elif settings["job"]["name"] == "statistic":
-            found.append(_answer(Answer.model_validate(result), settings["job"], where))
+            found.append(_answer(StatisticResult.model_validate(result), settings["job"], where))
         else:
             rows = [[name, json.dumps(value)] for name, value in result.items()]
             found.append(Section(f"{settings['job']['name']}{where}", "", ["Field", "Value"], rows))
     return found
 
 
-def _comparison(found: Comparison, where: str) -> Iterator[Section]:
+def _comparison(found: ErrorComparison, where: str) -> Iterator[Section]:
     note = "Mean squared action error in open loop, with 95% intervals."
     if found.episodes and found.capped:
         note += f" Episodes: {found.episodes:.0f}, of which {found.capped:.0%} were capped."
@@ -58,7 +58,7 @@ def _comparison(found: Comparison, where: str) -> Iterator[Section]:
         yield Section(f"Errors by joint{where}", "", header, rows)
 
 
-def _answer(found: Answer, job: Mapping[str, Any], where: str) -> Section:
+def _answer(found: StatisticResult, job: Mapping[str, Any], where: str) -> Section:
     title = f"{job['statistic'].capitalize()} of {job.get('quantity') or 'episodes'}{where}"
     note = "With 95% intervals. Only episodes with consent and enough budget left take part."
     note += f" But {found.problem}." * bool(found.problem)

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from covey.core.plugins import Choice
+from covey.core.system.plugins import Choice
 from covey.core.values import Digest, Value
+from covey.privacy.dp.plan import MAX_EPISODES, Guarantee
 from covey.privacy.jobs.evaluation import MAX_POLICIES
-from covey.privacy.plan import MAX_EPISODES, Guarantee
 from covey.server.training.settings import RunSettings
 
 
@@ -29,7 +29,7 @@ class JobRun(RunSettings):
         return fields if unit == "robot" else {"episodes": MAX_EPISODES} | fields
 
 
-class Named(Value):
+class NamedPolicy(Value):
     """A policy in the fleet's store."""
 
     name: str = Field(min_length=1, max_length=200)
@@ -37,7 +37,7 @@ class Named(Value):
 
 
 class EvaluationRun(RunSettings):
-    policies: tuple[Named, ...] = Field(default=(), max_length=MAX_POLICIES)
+    policies: tuple[NamedPolicy, ...] = Field(default=(), max_length=MAX_POLICIES)
     task: Choice | None = None  # by default, that of the fleet's training
     privacy: Guarantee | Literal[False] = Guarantee(epsilon=3)
     by_joint: bool = False

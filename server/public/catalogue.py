@@ -12,11 +12,11 @@ from functools import cache, partial
 
 from sqlalchemy import Connection, select
 
-from covey.compliance import consent
-from covey.core.consent import Purpose
+from covey.compliance.consent import decisions
+from covey.core.protocol.consent import Purpose
 from covey.core.values import Value
 from covey.server.rights import records
-from covey.server.tables.public import public_episodes
+from covey.server.storage.tables.public import public_episodes
 
 
 class HeldEpisode(Value):
@@ -34,7 +34,7 @@ class Permissions:
     """Says whether subjects' public episodes may be used. Make a new one in each transaction."""
 
     def __init__(self, connection: Connection, now: datetime) -> None:
-        self._history, self._now = cache(partial(consent.history, connection)), now
+        self._history, self._now = cache(partial(decisions.history, connection)), now
         self._on_hold = subjects_on_hold(connection)
 
     def obstacle(self, subjects: Iterable[str]) -> str | None:

@@ -15,21 +15,21 @@ from pathlib import Path
 import numpy as np
 from sqlalchemy import Connection
 
-from covey.compliance.ledger import Ledger
-from covey.core.contract import PolicyContract
-from covey.core.data.demonstrations import choose_episodes, read_demonstrations
+from covey.compliance.ledger.log import Ledger
 from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader, pack, unpack
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import check
-from covey.core.progress import Progress, silent
+from covey.core.importing.lerobot.demonstrations import choose_episodes, read_demonstrations
+from covey.core.policy.contract import PolicyContract
+from covey.core.system.files import check
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Label, Name, Value
-from covey.server import holdings
+from covey.server.clips import encrypted_objects
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue, lineage
 from covey.server.public.catalogue import HeldEpisode, Permissions
 from covey.server.rights import spellings
-from covey.server.tables.public import public_episodes
-from covey.server.vault import ErasedError
+from covey.server.storage.tables.public import public_episodes
+from covey.server.storage.vault import ErasedError
 
 MAX_EPISODES = 2_000  # in all of a fleet's datasets
 MAX_VALUES = 2**27  # of observations and actions: 512 MiB, which every use holds in memory
@@ -152,13 +152,15 @@ def store(fleet: Fleet, new: NewDataset, progress: Progress = silent) -> PublicD
     with fleet.reading() as connection:
         new = replace(new, subjects=tuple(sorted(spellings.of_all(connection, new.subjects))))
         _admit(fleet, connection, new)
-    names = [f"{holdings.PUBLIC}/{episode.id}" for episode in new.episodes.values()]
-    with holdings.claimed(fleet, names):
+    names = [f"{encrypted_objects.PUBLIC}/{episode.id}" for episode in new.episodes.values()]
+    with encrypted_objects.claimed(fleet, names):
         staged = []
         for holding, episode in zip(names, new.episodes.values(), strict=True):
-            staged.append(holdings.stage(fleet, holding, pack(episode.header, episode.channels)))
+            staged.append(
+                encrypted_objects.stage(fleet, holding, pack(episode.header, episode.channels))
+            )
             progress("Storing episodes", len(staged), len(names))
-        with holdings.keys_ahead(fleet, staged), fleet.transaction() as ledger:
+        with encrypted_objects.keys_ahead(fleet, staged), fleet.transaction() as ledger:
             return _enter(fleet, ledger, new, staged)
 
 
@@ -173,13 +175,13 @@ def _admit(fleet: Fleet, connection: Connection, new: NewDataset) -> str:
 
 
 def _enter(
-    fleet: Fleet, ledger: Ledger, new: NewDataset, staged: Sequence[holdings.Staged]
+    fleet: Fleet, ledger: Ledger, new: NewDataset, staged: Sequence[encrypted_objects.Staged]
 ) -> PublicDataset:
     connection, today = ledger.connection, fleet.clock.now().date()
     name = _admit(fleet, connection, new)
     shared = {"dataset": name, "test": new.test, "added": today, "subjects": new.subjects}
     for holding, (number, episode) in zip(staged, new.episodes.items(), strict=True):
-        holdings.keep(fleet, connection, holding, ())
+        encrypted_objects.keep(fleet, connection, holding, ())
         steps = len(episode.channels[ACTION])
         row = {"id": episode.id, "holding": holding.name, "number": number, "steps": steps}
         connection.execute(public_episodes.insert(), row | shared)
@@ -214,7 +216,7 @@ def usable(fleet: Fleet) -> PublicEpisodes:
     found = PublicEpisodes(train=[], test=[])
     for entry in allowed:
         with suppress(ErasedError):  # it went after the rows were read
-            data = holdings.read(fleet, entry.holding)
+            data = encrypted_objects.read(fleet, entry.holding)
             episode = Episode(*unpack(EpisodeHeader, data, f"public dataset {entry.dataset}"))
             (found.test if entry.test else found.train).append(episode)
     return found
@@ -251,7 +253,7 @@ def _withdrawn(fleet: Fleet, connection: Connection) -> list[HeldEpisode]:
 
 
 def _drop(fleet: Fleet, ledger: Ledger, episodes: Sequence[HeldEpisode], cause: str) -> None:
-    holdings.drop(fleet, ledger.connection, [episode.holding for episode in episodes])
+    encrypted_objects.drop(fleet, ledger.connection, [episode.holding for episode in episodes])
     first = episodes[0]
     _record(ledger, "public.removed", first.subjects, first.dataset, len(episodes), cause=cause)
 

@@ -6,11 +6,11 @@ from typing import Literal, TypeAlias
 
 from sqlalchemy import Connection, select
 
-from covey.compliance.ledger import Ledger
+from covey.compliance.ledger.log import Ledger
 from covey.server import lineage
 from covey.server.public import catalogue
-from covey.server.tables.public import policy_episodes, policy_subjects
-from covey.server.vault import ErasedError
+from covey.server.storage.tables.public import policy_episodes, policy_subjects
+from covey.server.storage.vault import ErasedError
 
 Role: TypeAlias = Literal["fitted", "guided"]
 

@@ -11,17 +11,17 @@ from dataclasses import replace
 import numpy as np
 from sqlalchemy import Connection, select
 
-from covey.core.contract import PolicyContract
 from covey.core.episode import ACTION, OBSERVATION, Episode
-from covey.core.manifest import Range
-from covey.core.onnx_file import to_onnx, with_action_range
-from covey.core.policy import Policy
+from covey.core.model.onnx_file import to_onnx, with_action_range
+from covey.core.policy.contract import PolicyContract
+from covey.core.policy.manifest import Range
+from covey.core.policy.spec import Policy
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import Array, sha256
 from covey.server.fleet import Fleet
 from covey.server.public import datasets, lineage
-from covey.server.signing import catalogue as release_catalogue
-from covey.server.tables.runs import runs
+from covey.server.releases import catalogue as release_catalogue
+from covey.server.storage.tables.runs import runs
 
 # One step outside may call a person, while an action at its limit costs little, so inputs get more.
 INPUT_MARGIN, ACTION_MARGIN = 1.0, 0.75

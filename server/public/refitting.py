@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from covey.core.errors import InputError
-from covey.core.files import refuse_existing, write_atomically
-from covey.core.onnx_file import to_onnx
+from covey.core.model.onnx_file import to_onnx
+from covey.core.system.files import refuse_existing, write_atomically
 from covey.core.values import Value, sha256
 from covey.server.fleet import Fleet
 from covey.server.public import datasets, lineage, ranges

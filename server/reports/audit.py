@@ -1,11 +1,11 @@
-"""Make a pack for an auditor. `compliance/packs.py` checks one."""
+"""Make a pack for an auditor. `compliance/reports/packs.py` checks one."""
 
 from pathlib import Path
 
-from covey.compliance import packs
-from covey.compliance.verification import Verified
-from covey.core.files import claim_folder, empty_folder, write_atomically
-from covey.core.progress import Progress, silent
+from covey.compliance.ledger.verification import VerifiedLedger
+from covey.compliance.reports import packs
+from covey.core.system.files import claim_folder, empty_folder, write_atomically
+from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server.fleet import Fleet
 from covey.server.reports import processing, request_log
@@ -36,7 +36,7 @@ The pack shows what the controller recorded. It does not show that nothing else 
 """
 
 
-def write(fleet: Fleet, folder: Path, progress: Progress = silent) -> Verified:
+def write(fleet: Fleet, folder: Path, progress: Progress = silent) -> VerifiedLedger:
     """Raises `RefusedError`, and leaves nothing, if the ledger or the consent table is unsound."""
     claim_folder(folder, create=False)
     fleet.verify_ledger(progress=progress)

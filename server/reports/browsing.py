@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from sqlalchemy import Row, Text, func, select, type_coerce
 
-from covey.compliance.ledger import Leaf, size
+from covey.compliance.ledger.log import Leaf, size
 from covey.compliance.tables.ledger import entries
 from covey.core.values import Value
 from covey.server.fleet import Fleet
@@ -16,7 +16,7 @@ from covey.server.rights import spellings
 SEARCHED = 50_000  # entries, in one search for words
 
 
-class Shown(Value):
+class ShownEntry(Value):
     position: int
     kind: str
     day: date | None
@@ -25,8 +25,8 @@ class Shown(Value):
     facts: dict[str, Any] | None = None
 
 
-class Found(Value):
-    items: tuple[Shown, ...]
+class LedgerPage(Value):
+    items: tuple[ShownEntry, ...]
     total: int
     size: int  # of the whole ledger
     earlier: int | None  # the entries before this one were not searched
@@ -34,7 +34,7 @@ class Found(Value):
 
 def find(
     fleet: Fleet, search: str, *, before: int | None, personal: bool, offset: int, limit: int
-) -> Found:
+) -> LedgerPage:
     """`search` is a whole subject, kind or position; or else part of a leaf or of public facts."""
     at, earlier = entries.c.position, None
     with fleet.reading() as connection:
@@ -64,19 +64,19 @@ def find(
         query = select(*entries.c["position", "leaf", "body"]).where(where).order_by(at.desc())
         rows = connection.execute(query.offset(offset).limit(limit)).all()
     items = tuple(_shown(row, personal) for row in rows)
-    return Found(items=items, total=total, size=count, earlier=earlier or None)
+    return LedgerPage(items=items, total=total, size=count, earlier=earlier or None)
 
 
-def _shown(row: Row[Any], personal: bool) -> Shown:
+def _shown(row: Row[Any], personal: bool) -> ShownEntry:
     """A damaged entry must not hide the page on which the ledger is verified."""
     with suppress(ValueError, TypeError):
         leaf = Leaf.model_validate_json(row.leaf)
         fields: dict[str, Any] = {"position": row.position, "kind": leaf.kind, "day": leaf.day}
         if row.body is None or (leaf.personal and not personal):
-            return Shown(**fields, body="gone" if row.body is None else "withheld")
+            return ShownEntry(**fields, body="gone" if row.body is None else "withheld")
         facts = dict(json.loads(row.body))
         subject = facts.pop("subject", None)
-        return Shown(
+        return ShownEntry(
             **fields, body="personal" if subject else "public", subject=subject, facts=facts
         )
-    return Shown(position=row.position, kind="", day=None, body="unreadable")
+    return ShownEntry(position=row.position, kind="", day=None, body="unreadable")

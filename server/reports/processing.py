@@ -8,8 +8,8 @@ from typing import Literal
 from jinja2 import Environment, StrictUndefined
 from sqlalchemy import select
 
-from covey.compliance import notices
-from covey.compliance.controller import Controller
+from covey.compliance.consent import notices
+from covey.compliance.reports.controller import DataController
 from covey.compliance.tables.erasure import disclosures
 from covey.core.protocol import declared
 from covey.core.values import Value
@@ -17,9 +17,9 @@ from covey.server.fleet import Fleet
 from covey.server.public import catalogue
 from covey.server.public.catalogue import HeldEpisode
 from covey.server.reports.activities import Activity, activities
-from covey.server.rights import rules
-from covey.server.schema import schema
-from covey.server.settings import Settings
+from covey.server.settings import FleetSettings
+from covey.server.storage import erasure_rules
+from covey.server.storage.schema import schema
 
 _SUBJECTS = (
     "owners and users of robots",
@@ -29,36 +29,36 @@ _SUBJECTS = (
 )
 
 
-class Place(Value):
+class StorageLocation(Value):
     name: str
     columns: tuple[str, ...] = ()
     on_erasure: str
 
 
-class Record(Value):
+class ProcessingRecord(Value):
     format: Literal[1] = 1
     fleet: str
     made: date
-    controller: Controller
+    controller: DataController
     subjects: tuple[str, ...] = _SUBJECTS
     activities: tuple[Activity, ...]
     without_consent: tuple[str, ...]
     exported_to: tuple[str, ...]  # who has been given clips, or what is made from them
     notices: dict[str, str]  # each version's SHA-256
     security: tuple[str, ...]
-    tables: tuple[Place, ...]
-    files: tuple[Place, ...]
+    tables: tuple[StorageLocation, ...]
+    files: tuple[StorageLocation, ...]
     incomplete: tuple[str, ...]  # the settings that it lacks
 
 
-def record(fleet: Fleet, *, personal: bool = True) -> Record:
+def record(fleet: Fleet, *, personal: bool = True) -> ProcessingRecord:
     """A recipient of an export may be a person, so without `personal` each has only a number."""
     settings = fleet.settings
     with fleet.reading() as connection:
         recipients = sorted(connection.scalars(select(disclosures.c.recipient).distinct()))
         versions = {name: each.sha256 for name, each in notices.listed(connection).items()}
         public_episodes = catalogue.held(connection)
-    return Record(
+    return ProcessingRecord(
         fleet=settings.name,
         made=fleet.clock.now().date(),
         controller=settings.controller,
@@ -77,17 +77,20 @@ def record(fleet: Fleet, *, personal: bool = True) -> Record:
         notices=versions,
         security=_security(settings),
         tables=tuple(
-            Place(name=name, columns=tuple(table.columns.keys()), on_erasure=table.info["erasure"])
+            StorageLocation(
+                name=name, columns=tuple(table.columns.keys()), on_erasure=table.info["erasure"]
+            )
             for name, table in sorted(schema().tables.items())
         ),
         files=tuple(
-            Place(name=name, on_erasure=rule) for name, rule in sorted(rules.FLEET_FILES.items())
+            StorageLocation(name=name, on_erasure=rule)
+            for name, rule in sorted(erasure_rules.FLEET_FILES.items())
         ),
         incomplete=tuple(settings.controller.missing()),
     )
 
 
-def html(made: Record) -> str:
+def html(made: ProcessingRecord) -> str:
     """One page, with no script and nothing to fetch."""
     template = files(__package__).joinpath("processing.html").read_text("utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -105,7 +108,7 @@ def _public_datasets(episodes: Sequence[HeldEpisode]) -> str:
     )
 
 
-def _security(settings: Settings) -> tuple[str, ...]:
+def _security(settings: FleetSettings) -> tuple[str, ...]:
     """With no address, for a URL may hold a password."""
     return (
         "Robots and the server prove who they are by mutual TLS.",

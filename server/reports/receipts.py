@@ -6,21 +6,21 @@ The fields follow the W3C Data Privacy Vocabulary's guide to that specification.
 from datetime import datetime
 from typing import Literal, TypeAlias
 
-from covey.compliance import notices
-from covey.compliance.notices import Notice
+from covey.compliance.consent import notices
+from covey.compliance.consent.notices import Notice
 from covey.core.protocol import declared
 from covey.core.values import Value, sha256
 from covey.server import subjects
 from covey.server.fleet import Fleet
 from covey.server.reports.activities import Activity, activities
-from covey.server.subjects import Decision
+from covey.server.subjects import ConsentDecision
 
 State: TypeAlias = Literal["given", "renewed", "refused", "withdrawn", "expired"]
 
 RIGHTS = "access", "rectification", "erasure", "restriction", "portability", "complaint"
 
 
-class Header(Value):
+class ReceiptHeader(Value):
     schema_version: Literal["covey-consent-receipt/1"] = "covey-consent-receipt/1"
     record_id: str  # the same for as long as the decisions are
     subject_id: str
@@ -53,7 +53,7 @@ class Party(Value):
     contact: str | None = None
 
 
-class Event(Value):
+class ConsentEvent(Value):
     id: str
     purpose: str
     time: datetime
@@ -67,11 +67,11 @@ class Event(Value):
 
 
 class Receipt(Value):
-    header: Header
+    header: ReceiptHeader
     processing: tuple[Processing, ...]
     sent_without_consent: tuple[str, ...]  # by any robot, whatever the subject has decided
     parties: tuple[Party, ...]
-    events: tuple[Event, ...]
+    events: tuple[ConsentEvent, ...]
     incomplete: tuple[str, ...]  # what the specification asks for, and the fleet has not given
 
 
@@ -104,7 +104,7 @@ def receipt(fleet: Fleet, subject: str) -> Receipt:
     ]
     named = "\n".join([fleet.settings.name, subject, *(each.id for each in standing.history)])
     return Receipt(
-        header=Header(
+        header=ReceiptHeader(
             record_id=sha256(named.encode())[:32], subject_id=subject, issued=standing.at
         ),
         processing=tuple(processing),
@@ -115,8 +115,10 @@ def receipt(fleet: Fleet, subject: str) -> Receipt:
     )
 
 
-def _events(history: tuple[Decision, ...], known: dict[str, Notice], now: datetime) -> list[Event]:
-    events: list[Event] = []
+def _events(
+    history: tuple[ConsentDecision, ...], known: dict[str, Notice], now: datetime
+) -> list[ConsentEvent]:
+    events: list[ConsentEvent] = []
     last: dict[str, State] = {}
     for each in history:
         if each.purpose is None:
@@ -130,7 +132,7 @@ def _events(history: tuple[Decision, ...], known: dict[str, Notice], now: dateti
             state = "renewed" if last.get(each.purpose) in ("given", "renewed") else "given"
         last[each.purpose] = state
         events.append(
-            Event(
+            ConsentEvent(
                 id=each.id,
                 purpose=each.purpose,
                 time=each.since if each.proof else each.decided,

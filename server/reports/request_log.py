@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from datetime import date
 
-from covey.compliance import requests
-from covey.compliance.requests import Request, Step
+from covey.compliance.requests import subject_requests
+from covey.compliance.requests.subject_requests import Request, Step
 from covey.core.text.names import shown
 from covey.core.values import Value
 from covey.server.fleet import Fleet
@@ -18,7 +18,7 @@ _FORMULA = re.compile(r"(^|;)(?=[\s\"'\u200c\u200d]*[-=+@\uff0b\uff0d\uff1d\uff2
 _VALUE = re.compile(r"[\d.,:/\s%$€£()e+-]*\d[%)]?|true|false", re.IGNORECASE)
 
 
-class Line(Value):
+class RequestLogRow(Value):
     id: str
     subject: str | None
     kind: str
@@ -39,12 +39,12 @@ class Line(Value):
     late: bool  # it had neither its final reply nor a refusal by the legal date
 
 
-def lines(fleet: Fleet, months: int = MONTHS, *, personal: bool = True) -> list[Line]:
+def lines(fleet: Fleet, months: int = MONTHS, *, personal: bool = True) -> list[RequestLogRow]:
     """Those that are open or unanswered, or in which anything happened in the last `months`."""
     today = fleet.clock.now().date()
     with fleet.reading() as connection:
-        found = requests.listed(connection)
-    first = requests.months_after(today, -months)
+        found = subject_requests.listed(connection)
+    first = subject_requests.months_after(today, -months)
     recent = [
         _line(each, today)
         for each in found
@@ -55,10 +55,10 @@ def lines(fleet: Fleet, months: int = MONTHS, *, personal: bool = True) -> list[
     return [each.model_copy(update=hidden) for each in recent]
 
 
-def as_csv(found: Sequence[Line]) -> bytes:
+def as_csv(found: Sequence[RequestLogRow]) -> bytes:
     """With the mark by which spreadsheets know UTF-8."""
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(Line.model_fields)
+    writer.writerow(RequestLogRow.model_fields)
     writer.writerows([_cell(value) for _, value in line] for line in found)
     return text.getvalue().encode("utf-8-sig")
 
@@ -76,12 +76,12 @@ def _cell(value: object) -> str:
     return f"'{text}" if _VALUE.fullmatch(text) else _FORMULA.sub(r"\1'", text)
 
 
-def _line(request: Request, today: date) -> Line:
+def _line(request: Request, today: date) -> RequestLogRow:
     def day(step: Step) -> date | None:
         return event.day if (event := request.last(step)) else None
 
     reply, refusal = request.last("replied"), request.last("refused")
-    return Line(
+    return RequestLogRow(
         id=request.id,
         subject=request.subject,
         kind=request.kind,

@@ -6,16 +6,18 @@ from typing import Literal
 from pydantic import AwareDatetime
 from sqlalchemy import Connection, func, select
 
-from covey.compliance import requests
-from covey.compliance.requests import Request, RobotState, Scan
+from covey.compliance.requests import subject_requests
+from covey.compliance.requests.subject_requests import Request, RobotProgress, Scan
 from covey.compliance.tables import erasure as tables
 from covey.core.errors import InputError, RefusedError
 from covey.core.values import Value
+from covey.server.clips import recipients
+from covey.server.clips.recipients import Recipient
 from covey.server.fleet import Fleet
-from covey.server.rights import reach, recipients, records, rules, scope
+from covey.server.rights import affected_models, records, scope
+from covey.server.rights.affected_models import AffectedModels
 from covey.server.rights.holds import in_words
-from covey.server.rights.reach import Reach
-from covey.server.rights.recipients import Recipient
+from covey.server.storage import erasure_rules
 
 _INTERIM = timedelta(days=2)  # before the due date
 _LIMITS = (
@@ -31,20 +33,20 @@ _POSTGRESQL = (
 )
 
 
-class Held(Value):
+class HeldData(Value):
     hold: str
     ground: str
     owner: str
     review: date
 
 
-class Kept(Value):
+class RetainedData(Value):
     table: str
     rows: int
     why: str
 
 
-class Certificate(Value):
+class ErasureCertificate(Value):
     format: Literal[1, 2] = 2
     fleet: str
     request: str
@@ -58,22 +60,22 @@ class Certificate(Value):
     empty: tuple[str, ...]  # the stores that had nothing of theirs
     outstanding: tuple[str, ...]
     held: dict[str, int]
-    holds: tuple[Held, ...]
-    robots: dict[str, RobotState]
-    kept: tuple[Kept, ...]
+    holds: tuple[HeldData, ...]
+    robots: dict[str, RobotProgress]
+    kept: tuple[RetainedData, ...]
     recipients: tuple[Recipient, ...]
-    models: Reach
+    models: AffectedModels
     scan: Scan | None
     limits: tuple[str, ...]
     issued: AwareDatetime
     checkpoint: str  # of the ledger, just before
 
 
-def issue(fleet: Fleet, name: str) -> Certificate:
+def issue(fleet: Fleet, name: str) -> ErasureCertificate:
     """Of the request as it stands. If nothing has changed, that is the last one again."""
     with fleet.transaction() as ledger:
         connection = ledger.connection
-        request = requests.find(connection, name)
+        request = subject_requests.find(connection, name)
         if request.kind != "erasure":
             raise InputError(f"request {name} is for {request.kind}; only an erasure is certified")
         if request.status == "refused":
@@ -108,23 +110,23 @@ def issue_due(fleet: Fleet) -> None:
         issue(fleet, name)
 
 
-def latest(connection: Connection, name: str) -> Certificate | None:
+def latest(connection: Connection, name: str) -> ErasureCertificate | None:
     issued = tables.certificates
     query = select(issued.c.document).filter_by(request=name).order_by(issued.c.id.desc())
     document = connection.scalar(query.limit(1))
-    return Certificate.model_validate_json(document) if document else None
+    return ErasureCertificate.model_validate_json(document) if document else None
 
 
 def _describe(
     fleet: Fleet, connection: Connection, request: Request, checkpoint: str
-) -> Certificate:
+) -> ErasureCertificate:
     spans, stores = scope.present(connection, request), request.stores
     outstanding = request.obstacles
     if not request.verified:
         outstanding = ["the identity of the person who asked has not been checked"]
     elif not (request.scan or request.completed):
         outstanding.append("the server has yet to finish its sweep and scan")
-    return Certificate(
+    return ErasureCertificate(
         fleet=fleet.settings.name,
         **request.model_dump(include={"subject", "law", "received", "due", "completed"}),
         request=request.id,
@@ -133,20 +135,20 @@ def _describe(
         empty=tuple(
             name
             for name, each in stores.items()
-            if request.scan and name not in (*rules.UPKEEP, *request.scan.found)
+            if request.scan and name not in (*erasure_rules.UPKEEP, *request.scan.found)
             if not (each.erased or each.held or each.failure)
         ),
         outstanding=tuple(outstanding),
         held={name: each.held for name, each in stores.items() if each.held},
         holds=tuple(
-            Held(hold=each.id, ground=each.ground, owner=each.owner, review=each.review)
+            HeldData(hold=each.id, ground=each.ground, owner=each.owner, review=each.review)
             for each in records.listed_holds(connection)
             if each.id in request.holds
         ),
         robots={at: each.model_copy(update={"clips": ()}) for at, each in request.robots.items()},
         kept=tuple(_kept(connection, request)),
         recipients=tuple(recipients.of(connection, spans, request)),
-        models=reach.of_request(connection, request, request.entered),
+        models=affected_models.of_request(connection, request, request.entered),
         scan=request.scan,
         limits=_LIMITS + (_POSTGRESQL,) * bool(fleet.settings.database),
         issued=fleet.clock.now(),
@@ -154,10 +156,10 @@ def _describe(
     )
 
 
-def _kept(connection: Connection, request: Request) -> list[Kept]:
+def _kept(connection: Connection, request: Request) -> list[RetainedData]:
     """The kept tables that have rows with their name, or that of a robot of theirs."""
     owned, found = {each.robot for each in request.spans if not each.passing}, []
-    for table in sorted(rules.tables("kept"), key=str):
+    for table in sorted(erasure_rules.tables("kept"), key=str):
         if "subject" in table.c and (request.site is None or table is tables.requests):
             theirs = table.c.subject == request.subject
         elif "robot" in table.c and table is not tables.concerned:
@@ -166,5 +168,5 @@ def _kept(connection: Connection, request: Request) -> list[Kept]:
             continue
         if rows := connection.scalar(select(func.count()).where(theirs)):
             why = table.info["erasure"].removeprefix("kept: ")
-            found.append(Kept(table=table.name, rows=rows, why=why))
+            found.append(RetainedData(table=table.name, rows=rows, why=why))
     return found

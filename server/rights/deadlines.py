@@ -7,10 +7,10 @@ from datetime import date, datetime, timedelta
 
 from sqlalchemy import Connection
 
-from covey.compliance import requests
-from covey.core.checkup import Caution
+from covey.compliance.requests import subject_requests
 from covey.core.errors import RefusedError
-from covey.server import alerts
+from covey.core.system.checkup import Caution
+from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
 from covey.server.rights import records
 
@@ -21,12 +21,12 @@ _LOOK_EVERY_S = 60
 
 def concerns(connection: Connection, today: date) -> Iterator[tuple[str, str, str]]:
     """Each with its kind, and what makes it new. They name no person and no robot."""
-    for request in requests.listed(connection, active=True):
+    for request in subject_requests.listed(connection, active=True):
         failed = sorted(name for name, store in request.stores.items() if store.failure)
         if failed and request.is_open:
             text = f"The {request.kind} request {request.id} fails in: {', '.join(failed)}."
             yield "erasure.failing", f"{request.id} {today}", text
-    for request in requests.unanswered(connection):
+    for request in subject_requests.unanswered(connection):
         left, once = (request.due - today).days, f"{request.id} {request.due}"
         what = f"The {request.kind} request {request.id}"
         state = f"is {request.status}" if request.is_open else "has had no final reply"
@@ -47,10 +47,10 @@ def concerns(connection: Connection, today: date) -> Iterator[tuple[str, str, st
 def warn(fleet: Fleet) -> None:
     with fleet.reading() as connection:
         found = list(concerns(connection, fleet.clock.now().date()))
-        news = [each for each in found if not alerts.was_told(connection, *each[:2])]
+        news = [each for each in found if not notifications.was_told(connection, *each[:2])]
     for kind, once, text in news:
         with fleet.database.writing() as connection:
-            alerts.tell(fleet, connection, kind, text, once=once)
+            notifications.tell(fleet, connection, kind, text, once=once)
 
 
 def last_sweep(fleet: Fleet) -> datetime | None:
@@ -73,9 +73,11 @@ class Watch:
         if not self.is_well:
             text = f"No sweep has finished since {last:%F %R} UTC, so erasure may be late."
             with fleet.database.writing() as connection:
-                alerts.tell(fleet, connection, "sweep.stopped", text, once=f"{last} {now:%F}")
+                notifications.tell(
+                    fleet, connection, "sweep.stopped", text, once=f"{last} {now:%F}"
+                )
             warn(fleet)
-            alerts.deliver(fleet)
+            notifications.deliver(fleet)
 
     def keep_up(self) -> None:
         while True:
@@ -90,7 +92,10 @@ def examine(fleet: Fleet) -> str:
     """For `covey doctor`. If a running server's sweep has stopped, its monitor says so too."""
     now, last = fleet.clock.now(), last_sweep(fleet)
     with fleet.reading() as connection:
-        found, waiting = list(concerns(connection, now.date())), requests.unanswered(connection)
+        found, waiting = (
+            list(concerns(connection, now.date())),
+            subject_requests.unanswered(connection),
+        )
     texts = [text for _, _, text in found]
     if last and now - last > STOPPED_AFTER:
         texts.insert(0, f"No sweep has finished since {last:%F %R} UTC; try `covey erasure run`.")

@@ -2,21 +2,24 @@
 
 from sqlalchemy import Connection, select
 
-from covey.compliance import consent, requests
-from covey.compliance.consent import Terms
-from covey.compliance.ledger import Ledger
+from covey.compliance.consent import decisions
+from covey.compliance.consent.decisions import Terms
+from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests import subject_requests
 from covey.compliance.tables import consent as tables
 from covey.compliance.tables.erasure import shifts
-from covey.core.checkup import Caution
 from covey.core.errors import InputError
+from covey.core.system.checkup import Caution
 from covey.core.text import names
 from covey.core.values import sha256
-from covey.server import alerts, roster, roster_memory, subjects
+from covey.server import subjects
+from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue as public
-from covey.server.rights import desk, holds, records, scope, spellings
-from covey.server.tables.public import policy_subjects, public_episodes
-from covey.server.tables.robots import invitations, ties
+from covey.server.rights import filing, holds, records, scope, spellings
+from covey.server.robots import restore, roster
+from covey.server.storage.tables.public import policy_subjects, public_episodes
+from covey.server.storage.tables.robots import invitations, ties
 
 _ALERT = "names.duplicated"
 _REMEDIES = {
@@ -59,7 +62,7 @@ def alert(fleet: Fleet) -> None:
         listed = ", ".join(f"{kind}: {count}" for kind, count in counts.items())
         text = f"Some names are entered in several spellings ({listed}); see `covey doctor`."
         with fleet.database.writing() as connection:
-            alerts.tell(fleet, connection, _ALERT, text, once=listed)
+            notifications.tell(fleet, connection, _ALERT, text, once=listed)
 
 
 def separate(fleet: Fleet, subject: str) -> None:
@@ -101,7 +104,7 @@ def _move_robots(ledger: Ledger, subject: str, into: str) -> None:
     connection = ledger.connection
     theirs = ties.update().filter_by(kind="subject", name=subject).values(name=into)
     for robot in set(connection.scalars(theirs.returning(ties.c.robot))):
-        roster_memory.remember(ledger, robot)
+        restore.remember(ledger, robot)
     for row in connection.execute(select(invitations)).all():
         if row.placement and subject in row.placement["subjects"]:
             placement = row.placement | {
@@ -130,8 +133,8 @@ def _move_work(fleet: Fleet, connection: Connection, subject: str, into: str) ->
 def _move_decisions(ledger: Ledger, subject: str, into: str) -> None:
     """The ledger commits to each record with its name, so they are entered anew."""
     connection, remarks = ledger.connection, tables.consent_remarks
-    history = consent.history(connection, subject)
-    entered = {record.id for record in consent.history(connection, into).records}
+    history = decisions.history(connection, subject)
+    entered = {record.id for record in decisions.history(connection, into).records}
     terms = {
         row.record: Terms(by=row.by, note=row.note)
         for row in connection.execute(select(remarks).filter_by(subject=subject))
@@ -139,25 +142,25 @@ def _move_decisions(ledger: Ledger, subject: str, into: str) -> None:
     copies = [
         (
             record.model_copy(update={"id": copy_id, "subject": into}),
-            terms.get(record.id, consent.PLAIN),
+            terms.get(record.id, decisions.PLAIN),
         )
         for record in history.records
         if (copy_id := sha256(f"merged {record.id}".encode())[:32]) not in entered
     ]
-    consent.enter(ledger, copies)
+    decisions.enter(ledger, copies)
     connection.execute(remarks.delete().filter_by(subject=subject))
     for reason in history.restrictions():
-        consent.lift(ledger, subject, reason)
+        decisions.lift(ledger, subject, reason)
     if granted := history.grants(ledger.clock.now()):
-        consent.withdraw(ledger, subject, *granted)
+        decisions.withdraw(ledger, subject, *granted)
 
 
 def _move_requests(fleet: Fleet, ledger: Ledger, subject: str, into: str) -> None:
     connection = ledger.connection
     for name in into, subject:
-        for request in requests.listed(connection, subject=name, active=True):
+        for request in subject_requests.listed(connection, subject=name, active=True):
             if request.site is None:
-                desk.extend_to(fleet, ledger, request, into)
+                filing.extend_to(fleet, ledger, request, into)
     for hold in records.listed_holds(connection):
         if hold.subject in (subject, into):
             spans = tuple(scope.of_subject(connection, into)) if hold.whole else hold.spans

@@ -19,24 +19,27 @@ import numpy as np
 from mcap.writer import Writer
 from sqlalchemy import Connection, select
 
-from covey.compliance import consent, requests
-from covey.compliance.ledger import size
-from covey.compliance.requests import Request, Span
-from covey.core.clip import Clip
+from covey.compliance.consent import decisions
+from covey.compliance.ledger.log import size
+from covey.compliance.requests import subject_requests
+from covey.compliance.requests.subject_requests import RecordingSpan, Request
+from covey.core.data.clip import Clip
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import make_folder, refuse_existing, sync_folder
-from covey.core.progress import Progress, silent
-from covey.core.temporary import temporary_folder
+from covey.core.system.files import make_folder, refuse_existing, sync_folder
+from covey.core.system.progress import Progress, silent
+from covey.core.system.temporary import temporary_folder
 from covey.core.values import Array, Value
-from covey.server import clips, holdings, roster
+from covey.server.clips import encrypted_objects, inventory, recipients
+from covey.server.clips.encrypted_objects import ClipId
 from covey.server.fleet import Fleet
-from covey.server.holdings import ClipId
 from covey.server.public import catalogue as public
 from covey.server.public.catalogue import HeldEpisode
-from covey.server.rights import reach, recipients, records, rules, scope, spellings
-from covey.server.rights.scope import Cover
-from covey.server.tables.clips import clips as clips_table
-from covey.server.tables.robots import check_ins
+from covey.server.rights import affected_models, records, scope, spellings
+from covey.server.rights.scope import RequestScope
+from covey.server.robots import roster
+from covey.server.storage import erasure_rules
+from covey.server.storage.tables.clips import clips as clips_table
+from covey.server.storage.tables.robots import check_ins
 
 _VALUES = json.dumps(
     {
@@ -64,11 +67,13 @@ class Exported(Value):
 class _Own:
     """Which days are the subject's alone."""
 
-    def __init__(self, connection: Connection, subject: str, spans: Sequence[Span]) -> None:
-        self._connection, self._subject, self.days = connection, subject, Cover(spans)
-        self._others = Cover(
+    def __init__(
+        self, connection: Connection, subject: str, spans: Sequence[RecordingSpan]
+    ) -> None:
+        self._connection, self._subject, self.days = connection, subject, RequestScope(spans)
+        self._others = RequestScope(
             span
-            for each in requests.listed(connection, active=True)
+            for each in subject_requests.listed(connection, active=True)
             if each.restricts and each.subject != subject
             for span in each.spans
             if span.passing
@@ -92,7 +97,7 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
     """It completes the request. The file is not encrypted, and is yours to send and to delete."""
     refuse_existing(path)
     with fleet.reading() as connection:
-        request = _answerable(requests.find(connection, name))
+        request = _answerable(subject_requests.find(connection, name))
         spans = scope.present(connection, request)
         own = _Own(connection, request.subject, spans)
         query = select(clips_table).order_by("robot", "day", "sha256")
@@ -114,7 +119,7 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
         made.chmod(0o600)
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
             for done, row in enumerate(rows, start=1):
-                clip = clips.read(fleet, row.robot, row.sha256)
+                clip = inventory.read(fleet, row.robot, row.sha256)
                 lines = tuple(each for each in clip.header.lines if each.source != "teleoperation")
                 header = clip.header.model_copy(update={"lines": lines}).model_dump(mode="json")
                 member = f"clips/{row.robot}/{row.day}-{row.sha256[:12]}.mcap"
@@ -138,7 +143,7 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
 
 def _add_public(fleet: Fleet, archive: zipfile.ZipFile, episode: HeldEpisode) -> dict[str, Any]:
     member = f"public/{episode.dataset}/episode-{episode.number}.parquet"
-    archive.writestr(member, holdings.read(fleet, episode.holding))
+    archive.writestr(member, encrypted_objects.read(fleet, episode.holding))
     return {"file": member, **episode.model_dump(include={"dataset", "steps", "test", "added"})}
 
 
@@ -151,15 +156,17 @@ def _record(
     path: Path,
 ) -> None:
     with fleet.transaction() as ledger:
-        request = _answerable(requests.find(ledger.connection, name))
+        request = _answerable(subject_requests.find(ledger.connection, name))
         first = size(ledger.connection)
         for clip in sent:
-            if not clips.holds(ledger.connection, *clip):
+            if not inventory.holds(ledger.connection, *clip):
                 raise RefusedError("a clip was erased during the export; try again")
             facts = {"robot": clip.robot, "clip": clip.sha256, "recipient": "the subject"}
             ledger.append(recipients.EXPORTED, request.subject, **facts)
         recipients.remember(ledger, first)
-        if not all(holdings.is_held(ledger.connection, episode.holding) for episode in episodes):
+        if not all(
+            encrypted_objects.is_held(ledger.connection, episode.holding) for episode in episodes
+        ):
             raise RefusedError("a public episode was erased during the export; try again")
         if episodes:
             count = len(episodes)
@@ -181,7 +188,11 @@ def _answerable(request: Request) -> Request:
 
 
 def _fields(
-    fleet: Fleet, connection: Connection, request: Request, spans: Sequence[Span], own: _Own
+    fleet: Fleet,
+    connection: Connection,
+    request: Request,
+    spans: Sequence[RecordingSpan],
+    own: _Own,
 ) -> dict[str, Any]:
     subject, visitor = request.subject, request.site is not None
     fields: dict[str, Any] = {
@@ -190,14 +201,14 @@ def _fields(
         "subject": subject,
         "made": fleet.clock.now(),
         "robots": spans,
-        "consent": [] if visitor else consent.history(connection, subject).records,
+        "consent": [] if visitor else decisions.history(connection, subject).records,
         "tables": {} if visitor else _rows(connection, subject, own),
     }
     if request.kind == "portability":
         return fields
     filed = () if visitor else (*spellings.former(connection, subject), subject)
     about = [entry for name in filed for entry in fleet.ledger(connection).about(name)]
-    asked = requests.listed(connection, subject=subject)
+    asked = subject_requests.listed(connection, subject=subject)
     return (
         fields
         | _ABOUT
@@ -205,7 +216,7 @@ def _fields(
             "controller": fleet.settings.controller,
             "retention": fleet.settings.retention,
             "recipients": recipients.of(connection, spans),
-            "models": reach.of_request(connection, request, fleet.clock.now()),
+            "models": affected_models.of_request(connection, request, fleet.clock.now()),
             "requests": [
                 each.model_dump(include={"id", "kind", "received", "due"}) for each in asked
             ],
@@ -216,10 +227,10 @@ def _fields(
 
 def _rows(connection: Connection, subject: str, own: _Own) -> dict[str, list[dict[str, Any]]]:
     found = {}
-    for table in rules.tables("subject"):
+    for table in erasure_rules.tables("subject"):
         rows = connection.execute(select(table).filter_by(subject=subject))
         found[table.name] = [_without_staff(row._asdict()) for row in rows]
-    for table in rules.tables("day"):
+    for table in erasure_rules.tables("day"):
         every = connection.execute(select(table).where(table.c.robot.in_(own.days.periods))).all()
         found[table.name] = [_flat(row._asdict()) for row in every if own.has(row.robot, row.day)]
     seen = connection.execute(select(check_ins).where(check_ins.c.robot.in_(own.days.periods)))

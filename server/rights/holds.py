@@ -6,17 +6,18 @@ from datetime import date
 
 from sqlalchemy import Connection
 
-from covey.compliance import consent, requests
-from covey.compliance.ledger import Ledger
-from covey.compliance.requests import Span
+from covey.compliance.consent import decisions
+from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests import subject_requests
+from covey.compliance.requests.subject_requests import RecordingSpan
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import check
-from covey.core.gateway import Period
-from covey.server import roster
+from covey.core.protocol.gateway import Period
+from covey.core.system.files import check
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue as public
-from covey.server.rights import desk, records, scope, spellings
+from covey.server.rights import filing, records, scope, spellings
 from covey.server.rights.records import Hold
+from covey.server.robots import roster
 
 
 def place(
@@ -34,11 +35,11 @@ def place(
     if (subject is not None) + (site is not None) + bool(robots) != 1:
         raise InputError("give the hold one scope: --subject, --site or --robot")
     if within.since and within.until:
-        desk.require_ends(within, "a hold")
+        filing.require_ends(within, "a hold")
     with fleet.transaction() as ledger:
         connection = ledger.connection
         if subject is not None:
-            desk.require_known(connection, subject := spellings.of(connection, subject))
+            filing.require_known(connection, subject := spellings.of(connection, subject))
             spellings.require_decided(connection, subject)
             what, spans = f"subject {subject}", scope.of_subject(connection, subject, within)
         elif site is not None:
@@ -47,7 +48,8 @@ def place(
             robots = [roster.spelling(connection, robot) for robot in robots]
             what = f"robot {', '.join(robots)}"
             spans = [
-                Span(robot=roster.find(connection, each).name, period=within) for each in robots
+                RecordingSpan(robot=roster.find(connection, each).name, period=within)
+                for each in robots
             ]
         if within != scope.ALWAYS and not (spans or public.of_subject(connection, subject)):
             raise InputError(f"the {what} had no robot in that time, so nothing would be held")
@@ -83,7 +85,7 @@ def release(fleet: Fleet, name: str, reason: str) -> Hold:
 def _resume(fleet: Fleet, ledger: Ledger, hold: Hold) -> None:
     """Send on the erasures that a released hold had held up."""
     robots = {each.robot for each in hold.spans}
-    for request in requests.listed(ledger.connection):
+    for request in subject_requests.listed(ledger.connection):
         if hold.id in request.holds or robots & request.robots.keys():
             again = {
                 robot: each.model_copy(update={"state": "pending"})
@@ -96,7 +98,7 @@ def _resume(fleet: Fleet, ledger: Ledger, hold: Hold) -> None:
 
 def enforce(ledger: Ledger, hold: Hold) -> None:
     if hold.subject and hold.whole:
-        change = consent.lift if hold.released else consent.restrict
+        change = decisions.lift if hold.released else decisions.restrict
         change(ledger, hold.subject, f"hold:{hold.id}")
     scope.restrict_clips(ledger.connection, hold.spans)
 

@@ -10,14 +10,14 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, select
 
-from covey.compliance import notices
-from covey.compliance.consent_check import NOTICE
-from covey.compliance.ledger import Ledger
+from covey.compliance.consent import notices
+from covey.compliance.consent.ledger_check import NOTICE
+from covey.compliance.ledger.log import Ledger
 from covey.compliance.tables.ledger import entries
+from covey.server.clips import recipients
 from covey.server.fleet import Fleet
-from covey.server.rights import recipients
 from covey.server.signing import memory
-from covey.server.tables.releases import releases
+from covey.server.storage.tables.releases import releases
 
 _LOST = "fleet.records_lost"
 

@@ -2,20 +2,22 @@
 
 from datetime import datetime
 
-from covey.compliance import consent, requests
-from covey.compliance.requests import Request, Span
-from covey.core.consent import Purpose
+from covey.compliance.consent import decisions
+from covey.compliance.requests import subject_requests
+from covey.compliance.requests.subject_requests import RecordingSpan, Request
+from covey.core.protocol.consent import Purpose
 from covey.core.values import Value
+from covey.server.clips import recipients
+from covey.server.clips.recipients import Recipient
 from covey.server.fleet import Fleet
-from covey.server.rights import desk, reach, recipients, records, scope, spellings, stores
-from covey.server.rights.reach import Reach
-from covey.server.rights.recipients import Recipient
+from covey.server.rights import affected_models, filing, records, scope, spellings, stores
+from covey.server.rights.affected_models import AffectedModels
 from covey.server.rights.records import Hold
-from covey.server.rights.scope import Cover
-from covey.server.rights.stores import Target
+from covey.server.rights.scope import RequestScope
+from covey.server.rights.stores import ErasureTarget
 
 
-class View(Value):
+class ClipAccess(Value):
     time: datetime
     deed: str
     by: str | None
@@ -26,12 +28,12 @@ class Profile(Value):
     subject: str
     consent: tuple[Purpose, ...]  # that may be acted on now
     restricted: bool
-    spans: tuple[Span, ...]
+    spans: tuple[RecordingSpan, ...]
     data: dict[str, int]  # on the server, by store
-    views: tuple[View, ...]  # newest first, a page of them
+    views: tuple[ClipAccess, ...]  # newest first, a page of them
     views_in_all: int
     recipients: tuple[Recipient, ...]
-    models: Reach
+    models: AffectedModels
     requests: tuple[Request, ...]
     holds: tuple[Hold, ...]
 
@@ -41,16 +43,16 @@ def of(fleet: Fleet, subject: str, *, limit: int = 100, offset: int = 0) -> Prof
     now = fleet.clock.now()
     with fleet.reading() as connection:
         subject = spellings.of(connection, subject)
-        asked = requests.listed(connection, subject=subject) if "\0" not in subject else []
+        asked = subject_requests.listed(connection, subject=subject) if "\0" not in subject else []
         if not asked:
-            desk.require_known(connection, subject)
+            filing.require_known(connection, subject)
         spans = scope.of_subject(connection, subject)
-        target = Target.whole(subject, spans)
+        target = ErasureTarget.whole(subject, spans)
         counts = {
             store.name: len(store.find(fleet, connection, target).going) for store in stores.every()
         }
         views = [
-            View(
+            ClipAccess(
                 time=facts["time"],
                 deed=kind.replace(".", " "),
                 by=facts.get("by") or facts.get("recipient"),
@@ -62,20 +64,20 @@ def of(fleet: Fleet, subject: str, *, limit: int = 100, offset: int = 0) -> Prof
         ever = spans + [span for each in asked for span in scope.present(connection, each)]
         return Profile(
             subject=subject,
-            consent=tuple(sorted(consent.granted_by(connection, now, subject))),
-            restricted=subject in consent.restricted(connection)
+            consent=tuple(sorted(decisions.granted_by(connection, now, subject))),
+            restricted=subject in decisions.restricted(connection)
             or any(each.restricts for each in asked),
             spans=tuple(spans),
             data={name: count for name, count in counts.items() if count},
             views=tuple(views[::-1][offset:][:limit]),
             views_in_all=len(views),
             recipients=tuple(recipients.of(connection, ever)),
-            models=reach.of(connection, ever, now, subject),
+            models=affected_models.of(connection, ever, now, subject),
             requests=tuple(asked),
             holds=tuple(
                 hold
                 for hold in records.listed_holds(connection)
                 if hold.subject == subject
-                or any(map(Cover(spans).shares_a_day, scope.present(connection, hold)))
+                or any(map(RequestScope(spans).shares_a_day, scope.present(connection, hold)))
             ),
         )

@@ -3,13 +3,14 @@
 from datetime import date, datetime
 from typing import get_args
 
-from covey.compliance import requests
-from covey.compliance.requests import Event, Kind, Request, Status, Step
+from covey.compliance.requests import subject_requests
+from covey.compliance.requests.subject_requests import Kind, Request, RequestEvent, Status, Step
 from covey.core.text.names import folded
 from covey.core.values import Value
+from covey.server.clips import recipients
+from covey.server.clips.recipients import Recipient
 from covey.server.fleet import Fleet
-from covey.server.rights import deadlines, desk, recipients, records, scope
-from covey.server.rights.recipients import Recipient
+from covey.server.rights import deadlines, filing, records, scope
 from covey.server.rights.records import Hold
 
 SOON_DAYS = 7
@@ -35,7 +36,7 @@ class Case(Queued):
     steps: tuple[Step, ...]  # that may be recorded
 
 
-class Summary(Value):
+class QueueSummary(Value):
     open: int
     overdue: int
     due_soon: int
@@ -75,7 +76,7 @@ def listed(
     with fleet.reading() as connection:
         found = [
             request
-            for request in requests.listed(connection)
+            for request in subject_requests.listed(connection)
             if _is_queued(request) != closed
             and folded(search) in folded(f"{request.subject} {request.id} {request.kind}")
         ]
@@ -87,13 +88,13 @@ def listed(
     return [queued(request, today) for request in found[offset : offset + limit]], len(found)
 
 
-def summary(fleet: Fleet) -> Summary:
+def summary(fleet: Fleet) -> QueueSummary:
     now, swept = fleet.clock.now(), deadlines.last_sweep(fleet)
     with fleet.reading() as connection:
-        waiting = list(filter(_is_queued, requests.listed(connection)))
+        waiting = list(filter(_is_queued, subject_requests.listed(connection)))
         holds = records.listed_holds(connection)
     left = [(request.due - now.date()).days for request in waiting if not request.answered]
-    return Summary(
+    return QueueSummary(
         open=len(waiting),
         overdue=sum(days < 0 for days in left),
         due_soon=sum(0 <= days <= SOON_DAYS for days in left),
@@ -105,17 +106,17 @@ def summary(fleet: Fleet) -> Summary:
 
 def case(fleet: Fleet, name: str) -> Case:
     with fleet.reading() as connection:
-        found = requests.find(connection, name)
+        found = subject_requests.find(connection, name)
         told = recipients.of(connection, scope.present(connection, found), found)
         holds = [each for each in records.listed_holds(connection) if each.id in found.holds]
-    events = (Event(step=step, day=found.received, note="-") for step in get_args(Step))
+    events = (RequestEvent(step=step, day=found.received, note="-") for step in get_args(Step))
     return Case(
         **dict(queued(found, fleet.clock.now().date())),
         record=found,
         obstacles=tuple(found.obstacles),
         holds=tuple(holds),
         recipients=tuple(told),
-        steps=tuple(each.step for each in events if not desk.objection(found, each)),
+        steps=tuple(each.step for each in events if not filing.objection(found, each)),
     )
 
 

@@ -7,10 +7,10 @@ from typing import Literal, TypeAlias
 from pydantic import AwareDatetime
 from sqlalchemy import Connection, Table, select
 
-from covey.compliance.ledger import Ledger
-from covey.compliance.requests import Request, Span, Words
+from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests.subject_requests import RecordingSpan, Request, Words
 from covey.compliance.tables.erasure import concerned, holds, marks, requests, shifts
-from covey.core.gateway import Period
+from covey.core.protocol.gateway import Period
 from covey.core.values import Label, Value
 from covey.server.fleet import Fleet
 
@@ -24,7 +24,7 @@ class Hold(Value):
     scope: str  # in words
     subject: Label | None = None
     whole: bool = False  # it covers all of the subject's time
-    spans: tuple[Span, ...]
+    spans: tuple[RecordingSpan, ...]
     ground: Words
     owner: Label
     placed: date

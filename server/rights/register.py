@@ -2,16 +2,16 @@
 
 from sqlalchemy import Connection, select, union
 
-from covey.compliance import consent
+from covey.compliance.consent import decisions
 from covey.compliance.tables.consent import consents
 from covey.compliance.tables.erasure import requests, shifts
-from covey.core.consent import Purpose
+from covey.core.protocol.consent import Purpose
 from covey.core.text.names import folded
 from covey.core.values import Value
-from covey.server import roster
 from covey.server.fleet import Fleet
 from covey.server.rights import spellings
-from covey.server.tables.robots import invitations, ties
+from covey.server.robots import roster
+from covey.server.storage.tables.robots import invitations, ties
 
 
 class Listed(Value):
@@ -27,7 +27,7 @@ def listed(fleet: Fleet, search: str, offset: int, limit: int) -> tuple[list[Lis
     with fleet.reading() as connection:
         names = _names(connection, search)
         shown = names[offset : offset + limit]
-        histories = consent.histories(connection, consents.c.subject.in_(shown))
+        histories = decisions.histories(connection, consents.c.subject.in_(shown))
         theirs = select(ties.c.name, ties.c.robot).filter_by(kind="subject", until=None)
         robots = connection.execute(theirs.where(ties.c.name.in_(shown))).all()
     return [

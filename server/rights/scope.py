@@ -6,25 +6,25 @@ from datetime import date
 
 from sqlalchemy import Connection, select
 
-from covey.compliance import requests
-from covey.compliance.requests import Request, Span
+from covey.compliance.requests import subject_requests
+from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.compliance.tables.erasure import shifts
 from covey.core.errors import InputError
-from covey.core.gateway import Period, Restraint
+from covey.core.protocol.gateway import Period, Restraint
 from covey.core.text.names import among
-from covey.server import roster
 from covey.server.rights import records
 from covey.server.rights.records import Hold
-from covey.server.tables.clips import clips
-from covey.server.tables.robots import ties
+from covey.server.robots import roster
+from covey.server.storage.tables.clips import clips
+from covey.server.storage.tables.robots import ties
 
 ALWAYS = Period()
 
 
-class Cover:
+class RequestScope:
     """Spans, asked about by robot."""
 
-    def __init__(self, spans: Iterable[Span]) -> None:
+    def __init__(self, spans: Iterable[RecordingSpan]) -> None:
         self.periods: dict[str, list[Period]] = {}
         for each in spans:
             self.periods.setdefault(each.robot, []).append(each.period)
@@ -32,39 +32,45 @@ class Cover:
     def touches(self, robot: str, day: date) -> bool:
         return any(each.touches(day) for each in self.periods.get(robot, ()))
 
-    def shares_a_day(self, span: Span) -> bool:
+    def shares_a_day(self, span: RecordingSpan) -> bool:
         return any(map(span.period.whole_days.overlaps, self.periods.get(span.robot, ())))
 
 
-def of_subject(connection: Connection, subject: str, within: Period = ALWAYS) -> list[Span]:
+def of_subject(
+    connection: Connection, subject: str, within: Period = ALWAYS
+) -> list[RecordingSpan]:
     """As the owner of robots, and as their teleoperator."""
     owned = roster.periods_of(connection, subject)
     worked = connection.execute(select(shifts).filter_by(subject=subject).order_by(shifts.c.since))
-    spans = [Span(robot=robot, period=period) for robot, period in owned] + [
-        Span(robot=row.robot, period=Period(since=row.since, until=row.until), passing=True)
+    spans = [RecordingSpan(robot=robot, period=period) for robot, period in owned] + [
+        RecordingSpan(
+            robot=row.robot, period=Period(since=row.since, until=row.until), passing=True
+        )
         for row in worked
     ]
     return list(_within(spans, within))
 
 
-def of_site(connection: Connection, site: str, within: Period) -> list[Span]:
+def of_site(connection: Connection, site: str, within: Period) -> list[RecordingSpan]:
     there = select(ties).filter_by(kind="site").order_by(ties.c.id)
     if not (rows := [tie for tie in connection.execute(there) if among(site, [tie.name])]):
         raise InputError(f"no robot has worked at a site named {site!r}; see `covey fleet list`")
     spans = [
-        Span(robot=row.robot, period=Period(since=row.since, until=row.until), passing=True)
+        RecordingSpan(
+            robot=row.robot, period=Period(since=row.since, until=row.until), passing=True
+        )
         for row in rows
     ]
     return list(_within(spans, within))
 
 
-def present(connection: Connection, record: Request | Hold) -> list[Span]:
+def present(connection: Connection, record: Request | Hold) -> list[RecordingSpan]:
     """Its spans. One that was open ends if the robot has since changed hands."""
     if not record.subject or all(each.period.until for each in record.spans):
         return list(record.spans)
     owned = roster.periods_of(connection, record.subject)
 
-    def ended(span: Span) -> Span:
+    def ended(span: RecordingSpan) -> RecordingSpan:
         since, until = span.period.since, span.period.until
         ends = [
             period.until
@@ -77,14 +83,14 @@ def present(connection: Connection, record: Request | Hold) -> list[Span]:
     return list(map(ended, record.spans))
 
 
-def held(connection: Connection) -> Cover:
+def held(connection: Connection) -> RequestScope:
     holds = records.listed_holds(connection)
-    return Cover(span for each in holds for span in present(connection, each))
+    return RequestScope(span for each in holds for span in present(connection, each))
 
 
 def restraints(connection: Connection, robot: str) -> tuple[Restraint, ...]:
     """For the robot. An erasure under way needs none: its order arrives in the same message."""
-    asked = requests.listed(connection, robot=robot, active=True)
+    asked = subject_requests.listed(connection, robot=robot, active=True)
     waiting = [each for each in asked if each.restricts and not each.erases]
     every: list[Request | Hold] = [*waiting, *records.listed_holds(connection)]
     return tuple(
@@ -96,7 +102,7 @@ def restraints(connection: Connection, robot: str) -> tuple[Restraint, ...]:
     )
 
 
-def restrict_clips(connection: Connection, spans: Sequence[Span] | str) -> None:
+def restrict_clips(connection: Connection, spans: Sequence[RecordingSpan] | str) -> None:
     """Set each clip's flag anew, for the robots of some spans, or for one robot."""
     holds = held(connection)
     for robot in {spans} if isinstance(spans, str) else {each.robot for each in spans}:
@@ -112,10 +118,10 @@ def restrict_clips(connection: Connection, spans: Sequence[Span] | str) -> None:
             connection.execute(its.values(restricted=now))
 
 
-def _asked(connection: Connection, robot: str) -> tuple[Cover, set[str]]:
+def _asked(connection: Connection, robot: str) -> tuple[RequestScope, set[str]]:
     """Once a robot has named a visit's clips, the rest of those days is free again."""
     spans, named = [], set[str]()
-    for request in requests.listed(connection, robot=robot, active=True):
+    for request in subject_requests.listed(connection, robot=robot, active=True):
         if request.restricts:
             answer = request.robots.get(robot)
             resolved = answer and answer.state in ("erased", "held")
@@ -123,10 +129,10 @@ def _asked(connection: Connection, robot: str) -> tuple[Cover, set[str]]:
                 each for each in present(connection, request) if not (each.passing and resolved)
             ]
             named.update(answer.clips if answer else ())
-    return Cover(spans), named
+    return RequestScope(spans), named
 
 
-def _within(spans: Iterable[Span], within: Period) -> Iterator[Span]:
+def _within(spans: Iterable[RecordingSpan], within: Period) -> Iterator[RecordingSpan]:
     for span in spans:
         if span.period.overlaps(within):
             yield span.model_copy(update={"period": span.period.within(within)})

@@ -9,33 +9,33 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import Field
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import parse, refuse_existing, write_atomically
-from covey.core.identity import sign, verify
+from covey.core.protocol.identity import sign, verify
+from covey.core.system.files import parse, refuse_existing, write_atomically
 from covey.core.values import Digest, Value
 from covey.server.fleet import Fleet
-from covey.server.rights.certificates import Certificate
+from covey.server.rights.certificates import ErasureCertificate
 
 MAX_BYTES = 32 * 2**20
 _PURPOSE = "erasure certificate"
 _LAST_LINE = re.compile(rb"<!-- signed by ([0-9a-f]{64}): ([0-9a-f]{128}) -->\s*\Z")
 
 
-class Signed(Value):
+class SignedCertificate(Value):
     format: Literal[1] = 1
     certificate: dict[str, Any]
     key: Digest  # the ledger's, in hex
     signature: str = Field(pattern=r"^[0-9a-f]{128}$")
 
 
-def as_json(fleet: Fleet, certificate: Certificate) -> Signed:
+def as_json(fleet: Fleet, certificate: ErasureCertificate) -> SignedCertificate:
     fields = certificate.model_dump(mode="json")
     signature = sign(fleet.key("ledger"), _PURPOSE, _canonical(fields))
-    return Signed(
+    return SignedCertificate(
         certificate=fields, key=fleet.public_key("ledger").hex(), signature=signature.hex()
     )
 
 
-def as_html(fleet: Fleet, certificate: Certificate) -> bytes:
+def as_html(fleet: Fleet, certificate: ErasureCertificate) -> bytes:
     """Its last line signs all that comes before it, so no word of the page can be changed."""
     pages = Environment(
         loader=PackageLoader("covey.server.rights", "."), autoescape=True, undefined=StrictUndefined
@@ -48,7 +48,7 @@ def as_html(fleet: Fleet, certificate: Certificate) -> bytes:
     return page + f"<!-- signed by {key}: {signature.hex()} -->\n".encode()
 
 
-def write(fleet: Fleet, certificate: Certificate, path: Path) -> None:
+def write(fleet: Fleet, certificate: ErasureCertificate, path: Path) -> None:
     refuse_existing(path)
     if path.suffix.lower() in (".html", ".htm"):
         data = as_html(fleet, certificate)
@@ -69,7 +69,7 @@ def verify_file(path: Path, key: str) -> None:
     if last := _LAST_LINE.search(data):
         content, signer, signature = data[: last.start()], last[1].decode(), last[2].decode()
     else:
-        signed = parse(Signed, data, f"{path}: not a signed certificate")
+        signed = parse(SignedCertificate, data, f"{path}: not a signed certificate")
         json.loads(data, object_pairs_hook=_no_key_twice)
         content, signer, signature = _canonical(signed.certificate), signed.key, signed.signature
     if signer != key:

@@ -15,7 +15,7 @@ from covey.compliance.tables.erasure import requests, shifts
 from covey.compliance.tables.ledger import entries
 from covey.core.errors import InputError
 from covey.core.text import names
-from covey.server.tables.robots import ties
+from covey.server.storage.tables.robots import ties
 
 REMEDY = (
     "if they are one person, run `covey subject merge NAME --into NAME`, "

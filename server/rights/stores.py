@@ -8,32 +8,33 @@ from typing import Any, NamedTuple, Self
 
 from sqlalchemy import ColumnElement, Connection, Row, Table, func, select
 
-from covey.compliance.ledger import Ledger
-from covey.compliance.requests import Request, Span
+from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.compliance.tables.erasure import shifts
 from covey.compliance.tables.ledger import entries
-from covey.core.files import remove
-from covey.server import clips, holdings, uploads
+from covey.core.system.files import remove
+from covey.server.clips import encrypted_objects, inventory, uploads
+from covey.server.clips.encrypted_objects import ClipId
 from covey.server.fleet import Fleet
-from covey.server.holdings import ClipId
 from covey.server.public import catalogue as public
-from covey.server.rights import records, rules, scope, spellings
-from covey.server.rights.scope import Cover
-from covey.server.tables.clips import clips as clips_table
-from covey.server.tables.robots import check_ins, invitations
+from covey.server.rights import records, scope, spellings
+from covey.server.rights.scope import RequestScope
+from covey.server.storage import erasure_rules
+from covey.server.storage.tables.clips import clips as clips_table
+from covey.server.storage.tables.robots import check_ins, invitations
 
 
 @dataclass(frozen=True, kw_only=True)
-class Target:
+class ErasureTarget:
     """What a request takes, as things stand."""
 
     subject: str | None  # none for a visitor, who is known only by a time
     former: tuple[str, ...] = ()  # the spellings that were merged into the subject
     robots: tuple[str, ...]
-    owned: Cover
-    lost: Cover  # the visits that no robot will resolve
+    owned: RequestScope
+    lost: RequestScope  # the visits that no robot will resolve
     named: frozenset[ClipId] = frozenset()
-    held: Cover = field(default_factory=lambda: Cover(()))
+    held: RequestScope = field(default_factory=lambda: RequestScope(()))
     holds: tuple[str, ...] = ()  # that may cover some of it
 
     @property
@@ -41,16 +42,18 @@ class Target:
         return (self.subject, *self.former) if self.subject else ()
 
     @classmethod
-    def whole(cls, subject: str, spans: Sequence[Span]) -> Self:
+    def whole(cls, subject: str, spans: Sequence[RecordingSpan]) -> Self:
         """All that may be theirs, held or not."""
-        owned, passing = (Cover(s for s in spans if s.passing == flag) for flag in (False, True))
+        owned, passing = (
+            RequestScope(s for s in spans if s.passing == flag) for flag in (False, True)
+        )
         robots = tuple({each.robot for each in spans})
         return cls(subject=subject, robots=robots, owned=owned, lost=passing)
 
     @classmethod
     def of(cls, connection: Connection, request: Request) -> Self:
         spans, states = scope.present(connection, request), request.robots
-        subject, theirs = None if request.site else request.subject, Cover(spans)
+        subject, theirs = None if request.site else request.subject, RequestScope(spans)
         waiting = {robot for robot, each in states.items() if each.state == "held"}
         episodes = public.of_subject(connection, subject)
         concerned = {subject}.union(*(episode.subjects for episode in episodes))
@@ -58,8 +61,8 @@ class Target:
             subject=subject,
             former=tuple(spellings.former(connection, subject)) if subject else (),
             robots=tuple(states),
-            owned=Cover(each for each in spans if not each.passing),
-            lost=Cover(each for each in spans if states[each.robot].state == "lost"),
+            owned=RequestScope(each for each in spans if not each.passing),
+            lost=RequestScope(each for each in spans if states[each.robot].state == "lost"),
             named=frozenset(ClipId(at, name) for at, each in states.items() for name in each.clips),
             held=scope.held(connection),
             holds=tuple(
@@ -75,7 +78,7 @@ class Target:
 
 
 @dataclass
-class Found:
+class SubjectData:
     going: list[Any] = field(default_factory=list)  # one for each row, object or file
     held: int = 0
 
@@ -84,29 +87,33 @@ class Found:
         self.going += [item] * (count * (not held))
 
 
-class Store(NamedTuple):
+class ErasableStore(NamedTuple):
     name: str
-    find: Callable[[Fleet, Connection, Target], Found]
-    erase: Callable[[Fleet, Ledger, Target, Sequence[Any]], None]
+    find: Callable[[Fleet, Connection, ErasureTarget], SubjectData]
+    erase: Callable[[Fleet, Ledger, ErasureTarget, Sequence[Any]], None]
 
 
-def every() -> Iterator[Store]:
+def every() -> Iterator[ErasableStore]:
     """What is made from clips comes before the clips, by which it is found."""
-    for kind, name in rules.HOLDINGS.items():
-        if kind not in ("clips", holdings.PUBLIC):
-            yield Store(name, partial(_find_made, kind), _erase_holdings)
-    yield Store("clips", _find_clips, _erase_clips)
-    yield Store(rules.HOLDINGS[holdings.PUBLIC], _find_public, _erase_holdings)
-    yield Store("unfinished uploads", _find_uploads, lambda _f, _l, _t, files: remove(*files))
-    for table in rules.tables("subject", "day", "robot"):
+    for kind, name in erasure_rules.HOLDINGS.items():
+        if kind not in ("clips", encrypted_objects.PUBLIC):
+            yield ErasableStore(name, partial(_find_made, kind), _erase_holdings)
+    yield ErasableStore("clips", _find_clips, _erase_clips)
+    yield ErasableStore(
+        erasure_rules.HOLDINGS[encrypted_objects.PUBLIC], _find_public, _erase_holdings
+    )
+    yield ErasableStore(
+        "unfinished uploads", _find_uploads, lambda _f, _l, _t, files: remove(*files)
+    )
+    for table in erasure_rules.tables("subject", "day", "robot"):
         name = table.name.replace("_", " ")
-        yield Store(name, partial(_find_rows, table), partial(_erase_rows, table))
-    yield Store("days of check-ins", _find_check_ins, _erase_check_ins)
-    yield Store("invitations", _find_invitations, _erase_invitations)
-    yield Store("ledger bodies", _find_bodies, _erase_bodies)
+        yield ErasableStore(name, partial(_find_rows, table), partial(_erase_rows, table))
+    yield ErasableStore("days of check-ins", _find_check_ins, _erase_check_ins)
+    yield ErasableStore("invitations", _find_invitations, _erase_invitations)
+    yield ErasableStore("ledger bodies", _find_bodies, _erase_bodies)
 
 
-def _their_clips(connection: Connection, target: Target) -> dict[ClipId, bool]:
+def _their_clips(connection: Connection, target: ErasureTarget) -> dict[ClipId, bool]:
     """Each with whether a hold keeps it."""
     theirs, columns = {}, select(clips_table.c.sha256, clips_table.c.covers)
     for robot in target.robots:
@@ -117,47 +124,53 @@ def _their_clips(connection: Connection, target: Target) -> dict[ClipId, bool]:
     return theirs
 
 
-def _find_clips(_: Fleet, connection: Connection, target: Target) -> Found:
-    found = Found()
+def _find_clips(_: Fleet, connection: Connection, target: ErasureTarget) -> SubjectData:
+    found = SubjectData()
     for clip, held in _their_clips(connection, target).items():
         found.add(clip, held=held)
     return found
 
 
-def _erase_clips(fleet: Fleet, ledger: Ledger, _: Target, going: Sequence[ClipId]) -> None:
-    clips.drop(fleet, ledger.connection, going)
+def _erase_clips(fleet: Fleet, ledger: Ledger, _: ErasureTarget, going: Sequence[ClipId]) -> None:
+    inventory.drop(fleet, ledger.connection, going)
 
 
-def _find_made(kind: str, _: Fleet, connection: Connection, target: Target) -> Found:
+def _find_made(kind: str, _: Fleet, connection: Connection, target: ErasureTarget) -> SubjectData:
     """An object goes with any of its clips, and is held if a hold keeps all of theirs in it."""
-    found, theirs = Found(), _their_clips(connection, target)
-    going = holdings.made_from(connection, (clip for clip, held in theirs.items() if not held))
-    kept = holdings.made_from(connection, (clip for clip, held in theirs.items() if held))
+    found, theirs = SubjectData(), _their_clips(connection, target)
+    going = encrypted_objects.made_from(
+        connection, (clip for clip, held in theirs.items() if not held)
+    )
+    kept = encrypted_objects.made_from(connection, (clip for clip, held in theirs.items() if held))
     for name in sorted(going | kept):
         if name.startswith(f"{kind}/"):
             found.add(name, held=name not in going)
     return found
 
 
-def _find_public(_: Fleet, connection: Connection, target: Target) -> Found:
-    found, on_hold = Found(), public.subjects_on_hold(connection)
+def _find_public(_: Fleet, connection: Connection, target: ErasureTarget) -> SubjectData:
+    found, on_hold = SubjectData(), public.subjects_on_hold(connection)
     for episode in public.of_subject(connection, target.subject):
         found.add(episode.holding, held=not on_hold.isdisjoint(episode.subjects))
     return found
 
 
-def _erase_holdings(fleet: Fleet, ledger: Ledger, _: Target, going: Sequence[str]) -> None:
-    holdings.drop(fleet, ledger.connection, going)
+def _erase_holdings(fleet: Fleet, ledger: Ledger, _: ErasureTarget, going: Sequence[str]) -> None:
+    encrypted_objects.drop(fleet, ledger.connection, going)
 
 
-def _find_uploads(fleet: Fleet, _: Connection, target: Target) -> Found:
+def _find_uploads(fleet: Fleet, _: Connection, target: ErasureTarget) -> SubjectData:
     """A part has no date. If it is someone else's, the robot sends it again."""
-    return Found([each for robot in target.robots for each in uploads.parts(fleet.path, robot)])
+    return SubjectData(
+        [each for robot in target.robots for each in uploads.parts(fleet.path, robot)]
+    )
 
 
-def _find_rows(table: Table, _: Fleet, connection: Connection, target: Target) -> Found:
+def _find_rows(
+    table: Table, _: Fleet, connection: Connection, target: ErasureTarget
+) -> SubjectData:
     """Each row is named by the columns that its rule goes by."""
-    rule, found = rules.rule_for(table), Found()
+    rule, found = erasure_rules.rule_for(table), SubjectData()
     keys = {"subject": ["subject"], "day": ["robot", "day"], "robot": ["robot"]}[rule]
     columns = [table.c[each] for each in keys]
     theirs: ColumnElement[bool] = columns[0].in_(
@@ -173,7 +186,7 @@ def _find_rows(table: Table, _: Fleet, connection: Connection, target: Target) -
 
 
 def _erase_rows(
-    table: Table, fleet: Fleet, ledger: Ledger, target: Target, going: Sequence[Any]
+    table: Table, fleet: Fleet, ledger: Ledger, target: ErasureTarget, going: Sequence[Any]
 ) -> None:
     if table is shifts:
         fleet.vault.forget(records.SHIFTS, target.subject or "")
@@ -181,9 +194,9 @@ def _erase_rows(
         ledger.connection.execute(table.delete().filter_by(**dict(key)))
 
 
-def _find_check_ins(_: Fleet, connection: Connection, target: Target) -> Found:
+def _find_check_ins(_: Fleet, connection: Connection, target: ErasureTarget) -> SubjectData:
     """The hours of their days. That the robot is online is no one's in particular."""
-    found = Found()
+    found = SubjectData()
     for row in _check_ins(connection, target):
         for day in map(date.fromisoformat, row.ready_hours):
             if target.owned.touches(row.robot, day):
@@ -194,7 +207,7 @@ def _find_check_ins(_: Fleet, connection: Connection, target: Target) -> Found:
     return found
 
 
-def _erase_check_ins(_: Fleet, ledger: Ledger, target: Target, going: Sequence[Any]) -> None:
+def _erase_check_ins(_: Fleet, ledger: Ledger, target: ErasureTarget, going: Sequence[Any]) -> None:
     for row in _check_ins(ledger.connection, target):
         kept = {day: bits for day, bits in row.ready_hours.items() if (row.robot, day) not in going}
         its = check_ins.update().filter_by(robot=row.robot)
@@ -203,28 +216,30 @@ def _erase_check_ins(_: Fleet, ledger: Ledger, target: Target, going: Sequence[A
         )
 
 
-def _check_ins(connection: Connection, target: Target) -> Sequence[Row[Any]]:
+def _check_ins(connection: Connection, target: ErasureTarget) -> Sequence[Row[Any]]:
     theirs = select(check_ins).where(check_ins.c.robot.in_(target.owned.periods))
     return connection.execute(theirs).all()
 
 
-def _find_invitations(_: Fleet, connection: Connection, target: Target) -> Found:
+def _find_invitations(_: Fleet, connection: Connection, target: ErasureTarget) -> SubjectData:
     rows = connection.execute(select(invitations).filter_by(used_by=None))
-    return Found([row.robot for row in rows if target.subject in row.placement["subjects"]])
+    return SubjectData([row.robot for row in rows if target.subject in row.placement["subjects"]])
 
 
-def _erase_invitations(fleet: Fleet, ledger: Ledger, _: Target, going: Sequence[str]) -> None:
-    fleet.vault.destroy(*(key for robot in going for key in rules.day_keys(robot, [None])))
+def _erase_invitations(
+    fleet: Fleet, ledger: Ledger, _: ErasureTarget, going: Sequence[str]
+) -> None:
+    fleet.vault.destroy(*(key for robot in going for key in erasure_rules.day_keys(robot, [None])))
     ledger.connection.execute(invitations.delete().where(invitations.c.robot.in_(going)))
 
 
-def _find_bodies(_: Fleet, connection: Connection, target: Target) -> Found:
+def _find_bodies(_: Fleet, connection: Connection, target: ErasureTarget) -> SubjectData:
     """Under a hold they all stay, since they say what happened to the held data."""
     theirs = select(entries.c.position).where(entries.c.subject.in_(target.spellings))
     positions = list(connection.scalars(theirs))
-    return Found(held=len(positions)) if target.holds else Found(positions)
+    return SubjectData(held=len(positions)) if target.holds else SubjectData(positions)
 
 
-def _erase_bodies(_: Fleet, ledger: Ledger, target: Target, _going: Sequence[int]) -> None:
+def _erase_bodies(_: Fleet, ledger: Ledger, target: ErasureTarget, _going: Sequence[int]) -> None:
     for spelling in target.spellings:
         ledger.erase(spelling)

@@ -17,11 +17,10 @@ from datetime import date, datetime, timedelta
 
 from sqlalchemy import Connection, bindparam, select
 
-from covey.compliance import requests
-from covey.compliance.ledger import Ledger
-from covey.core.checkup import Caution
+from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests import subject_requests
 from covey.core.errors import InputError, RefusedError, StorageError
-from covey.core.gateway import (
+from covey.core.protocol.gateway import (
     BUDGET_LOST,
     COPIED_ADVICE,
     LEDGER_CONFLICT,
@@ -31,12 +30,13 @@ from covey.core.gateway import (
     FolderReport,
     Period,
 )
-from covey.server import alerts, roster
+from covey.core.system.checkup import Caution
+from covey.server.alerts import notifications
+from covey.server.erasures import orders
 from covey.server.fleet import Fleet
-from covey.server.rights import orders
-from covey.server.robots import wipes
-from covey.server.tables.robots import folders
-from covey.server.tables.robots import robots as robots_table
+from covey.server.robots import roster, wipes
+from covey.server.storage.tables.robots import folders
+from covey.server.storage.tables.robots import robots as robots_table
 
 _COPIED = "copied"
 _DISPLACED_KEPT, _FAULTS_KEPT, _SHOWN_FOR = 16, 32, timedelta(days=7)
@@ -65,7 +65,7 @@ _ALERTS = {
 
 
 @dataclass(frozen=True)
-class Folder:
+class DirectoryState:
     """What the server knows of one robot's directory."""
 
     tls_key: str  # that the starts were made with
@@ -76,7 +76,7 @@ class Folder:
     faults: dict[str, str] = field(default_factory=dict)  # each with the last day that it was seen
 
 
-def judge(known: Folder, report: FolderReport, today: date) -> Folder:
+def judge(known: DirectoryState, report: FolderReport, today: date) -> DirectoryState:
     """What the server knows after a robot's report."""
     theirs, displaced, faults = {report.start, report.follows}, known.displaced, [*report.faults]
     is_copied = known.copied or not theirs.isdisjoint(displaced)
@@ -96,7 +96,9 @@ def judge(known: Folder, report: FolderReport, today: date) -> Folder:
     )
 
 
-def hear(fleet: Fleet, robot: str, report: FolderReport | None) -> tuple[Folder, str | None]:
+def hear(
+    fleet: Fleet, robot: str, report: FolderReport | None
+) -> tuple[DirectoryState, str | None]:
     """Take a check-in's report. Gives what is known now, and the report's start once it is kept."""
     with fleet.reading() as connection:
         known = find(connection, robot)
@@ -131,7 +133,7 @@ def count_charges(fleet: Fleet, robot: str, charges: Charges) -> Charges:
     return Charges(count=max(known.charges, charges.count))
 
 
-def require_single(known: Folder) -> None:
+def require_single(known: DirectoryState) -> None:
     if known.copied:
         raise RefusedError(f"two machines use this robot's key; {COPIED_ADVICE}")
 
@@ -141,7 +143,7 @@ def lacking(
 ) -> tuple[ErasureOrder, ...]:
     """The erasures that the robot has acknowledged, less those whose marks are in `done`."""
     found = []
-    for request in requests.listed(connection, robot=robot):
+    for request in subject_requests.listed(connection, robot=robot):
         answer = request.robots.get(robot)
         if answer is None or answer.state not in ("erased", "held"):
             continue
@@ -167,13 +169,15 @@ def lacking_wipe(
     return (ErasureOrder(id=wipe.id, periods=(Period(),), ended=ended),)
 
 
-def find(connection: Connection, robot: str) -> Folder:
+def find(connection: Connection, robot: str) -> DirectoryState:
     """New keys end a conflict between copies. The count of charges outlasts them."""
     if (row := connection.execute(_FIND, {"name": robot}).first()) is None:
         raise InputError(f"no robot is named {robot!r}; see `covey fleet list`")
     if row.tls_key != row.enrolled_key:
-        return Folder(row.enrolled_key, row.charges or 0)
-    return Folder(row.tls_key, row.charges, row.start, row.displaced, row.copied, row.faults)
+        return DirectoryState(row.enrolled_key, row.charges or 0)
+    return DirectoryState(
+        row.tls_key, row.charges, row.start, row.displaced, row.copied, row.faults
+    )
 
 
 def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
@@ -205,7 +209,9 @@ def _lacks(done: Collection[str], erasure: str, *, held: bool) -> bool:
     return not any(ErasureOrder.mark(erasure, held=spared) in done for spared in (False, held))
 
 
-def _save(fleet: Fleet, ledger: Ledger, robot: str, before: Folder, after: Folder) -> None:
+def _save(
+    fleet: Fleet, ledger: Ledger, robot: str, before: DirectoryState, after: DirectoryState
+) -> None:
     _write(ledger.connection, robot, after)
     if after.copied and not before.copied:
         roster.note(ledger, "robot.copied", robot)
@@ -213,10 +219,10 @@ def _save(fleet: Fleet, ledger: Ledger, robot: str, before: Folder, after: Folde
         kind, text = _alert(fault)
         once = f"{fault} {day}" if fault in _ALERTS else day  # however many robots and files
         told = f"A robot {text}. `covey doctor` names the robots."
-        alerts.tell(fleet, ledger.connection, kind, told, once=once)
+        notifications.tell(fleet, ledger.connection, kind, told, once=once)
 
 
-def _write(connection: Connection, robot: str, folder: Folder) -> None:
+def _write(connection: Connection, robot: str, folder: DirectoryState) -> None:
     connection.execute(folders.delete().filter_by(robot=robot))
     connection.execute(folders.insert(), asdict(folder) | {"robot": robot})
 

@@ -8,10 +8,10 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from covey.core.delimited import MISSING
 from covey.core.errors import InputError
-from covey.core.sheets import Sheet
+from covey.core.text.delimited import MISSING
 from covey.core.text.names import folded
+from covey.core.text.sheets import Sheet
 
 HEADER = "'robot' and 'subject', and perhaps 'site' and 'hardware'"
 
@@ -27,7 +27,7 @@ _TOTALS = "total", "totals", "sum", "count"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class InvitationRow:
     line: int = field(compare=False)
     robot: str
     subjects: tuple[str, ...]
@@ -36,8 +36,8 @@ class Entry:
 
 
 @dataclass
-class Reading:
-    entries: list[Entry] = field(default_factory=list)
+class InvitationRows:
+    entries: list[InvitationRow] = field(default_factory=list)
     faults: list[tuple[int, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -46,10 +46,10 @@ def is_header(row: list[str]) -> bool:
     return {"robot", "subject"} <= set(map(_role, row))
 
 
-def read(sheet: Sheet, ignore: Collection[str] = ()) -> Reading:
+def read(sheet: Sheet, ignore: Collection[str] = ()) -> InvitationRows:
     """Read each robot once. `ignore` names the columns to leave out."""
-    roles, reading = _roles(sheet, ignore), Reading(warnings=list(sheet.warnings))
-    first: dict[str, Entry] = {}
+    roles, reading = _roles(sheet, ignore), InvitationRows(warnings=list(sheet.warnings))
+    first: dict[str, InvitationRow] = {}
     for line, row in sheet.rows:
         if _is_remark(row):
             reading.warnings.append(f"line {line} names no robot, and was left out")
@@ -58,7 +58,7 @@ def read(sheet: Sheet, ignore: Collection[str] = ()) -> Reading:
         for role, cell in zip(roles, row, strict=False):
             if cell.casefold() not in MISSING:
                 cells.setdefault(role, []).append(cell)
-        entry = Entry(
+        entry = InvitationRow(
             line=line,
             robot=cells.get("robot", [""])[0],
             subjects=tuple(cells.get("subject", ())),
@@ -76,7 +76,7 @@ def read(sheet: Sheet, ignore: Collection[str] = ()) -> Reading:
 
 
 def _faults(
-    entry: Entry, row: list[str], header: list[str], roles: list[str | None]
+    entry: InvitationRow, row: list[str], header: list[str], roles: list[str | None]
 ) -> Iterator[str]:
     if any(row[len(header) :]) or any(
         cell and not role for role, cell in zip(roles, row, strict=False)

@@ -5,13 +5,13 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, case, select
 
-from covey.compliance.ledger import Ledger
-from covey.core import tls
-from covey.core.token import Token
+from covey.compliance.ledger.log import Ledger
+from covey.core.protocol import tls
+from covey.core.protocol.token import Token
 from covey.server.fleet import Fleet
 from covey.server.robots.lifecycle import Lapse, State
-from covey.server.roster import Placement
-from covey.server.tables.robots import invitations
+from covey.server.robots.roster import Placement
+from covey.server.storage.tables.robots import invitations
 
 _KEPT = timedelta(days=30)  # after an unused one has expired, so that the operator can see it
 _KINDS: dict[Lapse, str] = {

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from sqlalchemy import func, select
 
-from covey.core.checkup import Caution
-from covey.server import alerts
+from covey.core.system.checkup import Caution
+from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
-from covey.server.roster import Enrolled
-from covey.server.tables.robots import robots as robots_table
+from covey.server.robots.roster import Enrolled
+from covey.server.storage.tables.robots import robots as robots_table
 
 JOB_PROTOCOL = 2  # the oldest that can take part in a job
 LEFT_OUT = "with an outdated Covey (upgrade it on the robot)"  # a forecast's reason
@@ -48,11 +48,11 @@ def alert_if_outdated(fleet: Fleet) -> None:
     """Send one alert for the whole fleet, when it first has an outdated robot."""
     once = str(JOB_PROTOCOL)
     with fleet.reading() as connection:
-        if alerts.was_told(connection, _ALERT, once):
+        if notifications.was_told(connection, _ALERT, once):
             return
     if warning := _warning(fleet):
         with fleet.transaction() as ledger:
-            alerts.tell(fleet, ledger.connection, _ALERT, warning, once=once)
+            notifications.tell(fleet, ledger.connection, _ALERT, warning, once=once)
 
 
 def _warning(fleet: Fleet) -> str | None:

@@ -7,19 +7,20 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from sqlalchemy import select
 
-from covey.core import tls
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import Charges, CheckIn, ClipChunk, ErasureReceipt
-from covey.core.grants import Withdrawal
-from covey.core.health import HealthReport, Incident
-from covey.core.identity import Identity
-from covey.core.rpc import gateway_pb2 as pb
-from covey.core.rpc import to_message, to_value
-from covey.server import membership, roster
-from covey.server.authority import Peer
+from covey.core.protocol import tls
+from covey.core.protocol.gateway import Charges, CheckIn, ClipChunk, ErasureReceipt
+from covey.core.protocol.grants import Withdrawal
+from covey.core.protocol.health import HealthReport, Incident
+from covey.core.protocol.identity import Identity
+from covey.core.protocol.rpc import gateway_pb2 as pb
+from covey.core.protocol.rpc import to_message, to_value
+from covey.server import membership
 from covey.server.fleet import Fleet
-from covey.server.gateway import FleetGateway
-from covey.server.tables.robots import robots as robots_table
+from covey.server.robots import roster
+from covey.server.service.fleet_gateway import FleetGateway
+from covey.server.storage.authority import Peer
+from covey.server.storage.tables.robots import robots as robots_table
 
 
 class StrangerError(RefusedError):

@@ -4,7 +4,7 @@ import sys
 import threading
 from pathlib import Path
 
-from covey.core import processes
+from covey.core.system import processes
 from covey.server.console.serving import serving
 from covey.server.fleet import Fleet
 

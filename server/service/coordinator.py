@@ -11,12 +11,13 @@ from pathlib import Path
 import torch
 import uvicorn
 
-from covey.core import logs, processes
 from covey.core.errors import StorageError
-from covey.core.flower.link import SuperLink
-from covey.server import chores, runs
+from covey.core.protocol.flower.link import SuperLink
+from covey.core.system import processes, service_log
+from covey.server import runs
 from covey.server.fleet import Fleet
-from covey.server.runs import State
+from covey.server.runs import RunState
+from covey.server.service import scheduler
 from covey.server.service.runner import GRACE_S, Runner
 from covey.server.service.supervisor import SECRET_VARIABLE
 
@@ -28,7 +29,7 @@ _RETRY_S = 5.0  # for a run whose thread ended without a word, as on a full disk
 def _coordinate(fleet: Fleet, listener: socket.socket, stop: threading.Event) -> None:
     torch.set_num_threads(1)
     link = SuperLink(os.environ[SECRET_VARIABLE])
-    logs.start("coordinator")  # Flower has added a handler of its own by now
+    service_log.start("coordinator")  # Flower has added a handler of its own by now
     config = uvicorn.Config(
         link,
         lifespan="off",
@@ -69,23 +70,25 @@ def _start_runs(
         return
     taken: dict[str, int] = {}
     for run in sorted(
-        runs.listed(fleet, *runs.ACTIVE), key=lambda each: each.state is State.QUEUED
+        runs.listed(fleet, *runs.ACTIVE), key=lambda each: each.state is RunState.QUEUED
     ):
         with fleet.reading() as connection:
             robots = [each.name for each in runs.eligible(connection, fleet.clock.now(), run)]
         ahead = next((taken[each] for each in robots if each in taken), None)
-        if run.state is State.QUEUED:
+        if run.state is RunState.QUEUED:
             note = f"waiting for run {ahead}, which has some of its robots" if ahead else ""
             if run.id in runners or (ahead and note == run.note):
                 continue
             with fleet.transaction() as ledger:
-                state = State.QUEUED if ahead else State.RUNNING
+                state = RunState.QUEUED if ahead else RunState.RUNNING
                 if (
-                    not runs.update(ledger.connection, run.id, State.QUEUED, state=state, note=note)
+                    not runs.update(
+                        ledger.connection, run.id, RunState.QUEUED, state=state, note=note
+                    )
                     or ahead
                 ):
                     continue
-        if run.state is not State.VALIDATING:
+        if run.state is not RunState.VALIDATING:
             taken |= dict.fromkeys(robots, run.id)
         if run.id not in runners:
             runners[run.id] = Runner(fleet, link, run.id, stop)
@@ -94,11 +97,11 @@ def _start_runs(
 
 def _do_chores(fleet: Fleet, stop: threading.Event) -> None:
     while not stop.wait(min(fleet.settings.check_in_s, 60)):
-        for chore in chores.ALL:
+        for chore in scheduler.ALL:
             try:
                 chore(fleet)
             except Exception:  # one chore that fails must not stop erasure
-                _log.exception("a chore failed", extra=logs.facts(chore=chore.__name__))
+                _log.exception("a chore failed", extra=service_log.facts(chore=chore.__name__))
 
 
 if __name__ == "__main__":

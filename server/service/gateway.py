@@ -18,14 +18,15 @@ import httpx
 from google.protobuf.message import DecodeError
 from prometheus_client import Counter, Histogram
 
-from covey.core import logs, processes, rpc, tls
 from covey.core.errors import InputError, RefusedError, StorageError
-from covey.core.flower import routes
-from covey.core.rpc import gateway_pb2 as pb
-from covey.server.authority import Authority, Peer
+from covey.core.protocol import rpc, tls
+from covey.core.protocol.flower import routes
+from covey.core.protocol.rpc import gateway_pb2 as pb
+from covey.core.system import processes, service_log
 from covey.server.fleet import Fleet
 from covey.server.service import calls, limits, monitor
 from covey.server.service.supervisor import SECRET_VARIABLE
+from covey.server.storage.authority import Authority, Peer
 
 _log = logging.getLogger(__name__)
 _CALLS = Counter("covey_calls", "Robots' calls", ["method", "code"])
@@ -49,7 +50,7 @@ class _Gateway:
         self._link = Loopback(link_port)
         self._threads = ThreadPoolExecutor(8)
         self._uploaders = ThreadPoolExecutor(8)  # apart, since the object store may stall them
-        self._allowances: dict[tuple[str, str], limits.Allowance] = {}
+        self._allowances: dict[tuple[str, str], limits.RateLimiter] = {}
         self._erased = lru_cache(maxsize=2**15)(lambda key, connection: set[str]())
 
     def handler(self, method: str) -> Callable[[bytes, Any], Awaitable[bytes]]:
@@ -70,7 +71,7 @@ class _Gateway:
         self, method: str, peer: Peer, data: bytes, erased: set[str]
     ) -> tuple[Code, Any]:
         now_s = time.monotonic()
-        allowance = self._allowances.setdefault((peer.name, peer.key), limits.Allowance(now_s))
+        allowance = self._allowances.setdefault((peer.name, peer.key), limits.RateLimiter(now_s))
         if not allowance.admit(now_s):
             rate = f"{limits.CALLS_A_SECOND} calls a second, and {limits.IN_FLIGHT} at once"
             return Code.RESOURCE_EXHAUSTED, f"a robot may make {rate}"
@@ -79,7 +80,7 @@ class _Gateway:
             request = rpc.message_types(method)[0].FromString(data)
             return Code.OK, await self._answer(peer, request, erased)
         except (StorageError, OSError) as error:
-            _log.error("a call failed", exc_info=error, extra=logs.facts(method=method))
+            _log.error("a call failed", exc_info=error, extra=service_log.facts(method=method))
             if isinstance(error, ConnectionError):
                 return Code.UNAVAILABLE, "the server's coordinator is not running"
             return Code.UNAVAILABLE, "the server cannot store anything now; is its disk full?"
@@ -89,7 +90,7 @@ class _Gateway:
             known = not isinstance(error, calls.StrangerError)
             return Code.PERMISSION_DENIED if known else Code.UNAUTHENTICATED, str(error)
         except Exception:
-            _log.exception("a call failed", extra=logs.facts(method=method))
+            _log.exception("a call failed", extra=service_log.facts(method=method))
             return Code.INTERNAL, "the server failed"
         finally:
             allowance.in_flight -= 1

@@ -7,7 +7,7 @@ IN_FLIGHT = 8
 
 
 @dataclass
-class Allowance:
+class RateLimiter:
     """A token bucket."""
 
     time_s: float

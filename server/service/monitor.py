@@ -17,14 +17,14 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from sqlalchemy import func, select
 
-from covey.compliance import requests
-from covey.core.address import split
+from covey.compliance.requests import subject_requests
 from covey.core.errors import StorageError
+from covey.core.system.address import split
 from covey.server import overview, runs
 from covey.server.fleet import Fleet
 from covey.server.rights import deadlines
-from covey.server.tables.clips import clips as clips_table
-from covey.server.tables.releases import releases as releases_table
+from covey.server.storage.tables.clips import clips as clips_table
+from covey.server.storage.tables.releases import releases as releases_table
 
 LEAST_FREE_BYTES = 16 * 2**20
 
@@ -39,10 +39,10 @@ class _Counts(Collector):
             every = runs.listed(fleet)
             with fleet.reading() as connection:
                 clips = connection.scalar(select(func.count()).select_from(clips_table)) or 0
-                due = [request.due for request in requests.unanswered(connection)]
+                due = [request.due for request in subject_requests.unanswered(connection)]
             yield _by_state("robots", overview.counts(fleet))
             states = Counter(each.state for each in every)
-            yield _by_state("runs", {state: states[state] for state in runs.State})
+            yield _by_state("runs", {state: states[state] for state in runs.RunState})
             rounds = sum(each.checkpoint.rounds for each in every if each.checkpoint)
             late = sum(day < today for day in due)
             yield GaugeMetricFamily("covey_rounds", "Rounds finished, over all runs", rounds)

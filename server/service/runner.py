@@ -5,15 +5,15 @@ import threading
 import time
 from datetime import timedelta
 
-from covey.core.clock import SystemClock
 from covey.core.errors import InputError, RefusedError, StorageError
-from covey.core.flower.link import SuperLink
-from covey.core.logs import facts
-from covey.server import candidates, presence, runs
+from covey.core.protocol.flower.link import SuperLink
+from covey.core.system.clock import SystemClock
+from covey.core.system.service_log import facts
+from covey.server import candidates, runs
 from covey.server.fleet import Fleet
-from covey.server.runs import State
-from covey.server.training import execution
-from covey.server.training.scheduler import FederatedRun, Roll
+from covey.server.robots import presence
+from covey.server.runs import RunState, execution
+from covey.server.training.federated_run import ClientPool, FederatedRun
 
 GRACE_S = 8.0  # for a round to end after a stop, since its privacy is already spent
 _FRESH_S = 0.25  # how long the roster is taken to stay the same
@@ -50,7 +50,7 @@ class Runner(threading.Thread):
         _log.info("a run is under way", extra=facts(run=number))
         try:
             run, key = runs.find(fleet, number), fleet.public_key("enrolment")
-            roll = Roll(
+            roll = ClientPool(
                 nodes=watch.nodes,
                 present=watch.present,
                 seen_within=watch.seen_within,
@@ -66,18 +66,20 @@ class Runner(threading.Thread):
             _log.info("a run has ended", extra=facts(run=number))
         except _Halt:
             with fleet.transaction() as ledger:
-                runs.update(ledger.connection, number, State.STOPPING, state=State.STOPPED, note="")
+                runs.update(
+                    ledger.connection, number, RunState.STOPPING, state=RunState.STOPPED, note=""
+                )
         except (StorageError, OSError):
             raise
         except Exception as error:
             _log.exception("a run failed", extra=facts(run=number))
             note = str(error) if isinstance(error, InputError | RefusedError) else repr(error)
             with fleet.transaction() as ledger:
-                runs.update(ledger.connection, number, state=State.FAILED, note=note)
+                runs.update(ledger.connection, number, state=RunState.FAILED, note=note)
                 ledger.append("training.failed", run=number)
 
 
-class _Watch(execution.Keeper, SystemClock):
+class _Watch(execution.CheckpointCallback, SystemClock):
     """The run's journal and clock. It wakes when a robot answers, and halts the run if told to."""
 
     def __init__(self, fleet: Fleet, link: SuperLink, run: int, closing: threading.Event) -> None:
@@ -135,7 +137,9 @@ class _Watch(execution.Keeper, SystemClock):
         with self.fleet.reading() as connection:
             robots = runs.eligible(connection, self.fleet.clock.now(), self._asked_for)
             self._ready = {name for name, row in presence.latest(connection).items() if row.ready}
-            told = self._closing.is_set() or runs.state_of(connection, self.run) is State.STOPPING
+            told = (
+                self._closing.is_set() or runs.state_of(connection, self.run) is RunState.STOPPING
+            )
         self._keys = {each.name: each.tls_key for each in robots}
         for robot in self._keys.keys() - self._ready:  # it has killed its executor
             self.link.hang_up(self._keys[robot])

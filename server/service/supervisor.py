@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from covey.core import processes
-from covey.core.address import split
 from covey.core.errors import InputError
-from covey.core.logs import facts
+from covey.core.system import processes
+from covey.core.system.address import split
+from covey.core.system.service_log import facts
 from covey.server.fleet import LOCK, Fleet
 from covey.server.service import monitor
 from covey.server.signing import custody

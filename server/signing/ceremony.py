@@ -15,20 +15,20 @@ from securesystemslib.signer import CryptoSigner, Key
 from sqlalchemy import Connection, select
 from tuf.api.metadata import DelegatedRole, Delegations, Metadata, Root, TargetFile, Targets
 
-from covey.compliance.ledger import Ledger
-from covey.core import bundle, tls
+from covey.compliance.ledger.log import Ledger
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import check, parse, refuse_existing, write_atomically
-from covey.core.manifest import Manifest
-from covey.server import repository
-from covey.server.authority import Authority
+from covey.core.policy.manifest import Manifest
+from covey.core.protocol import tls
+from covey.core.release_file import bundle
+from covey.core.system.files import check, parse, refuse_existing, write_atomically
 from covey.server.fleet import Fleet
-from covey.server.repository import ASSIGNMENTS
-from covey.server.signing import drafts, keys, memory
-from covey.server.signing.drafts import TUF_ROLES, Draft, Role, Signed, Standing
+from covey.server.signing import drafts, keys, memory, repository
+from covey.server.signing.drafts import TUF_ROLES, Draft, DraftStatus, Role, SignedRoles
 from covey.server.signing.keys import OFFLINE_KEYS, Keyring, Unlocked
-from covey.server.tables.releases import drafts as drafts_table
-from covey.server.tables.releases import releases as releases_table
+from covey.server.signing.repository import ASSIGNMENTS
+from covey.server.storage.authority import Authority
+from covey.server.storage.tables.releases import drafts as drafts_table
+from covey.server.storage.tables.releases import releases as releases_table
 
 ROOT_LIFE, APPROVAL_LIFE = timedelta(days=3650), timedelta(days=365)
 _Edit: TypeAlias = Callable[[Root, Targets], object]
@@ -48,7 +48,7 @@ def begin(fleet: Fleet, passphrase: str | None) -> None:
     root.sign(CryptoSigner(made["root"]))
     targets.sign(CryptoSigner(made["targets"]))
     with fleet.transaction() as ledger:
-        repository.publish(fleet, ledger.connection, Signed.of(root, targets))
+        repository.publish(fleet, ledger.connection, SignedRoles.of(root, targets))
 
 
 def pending(connection: Connection) -> Draft | None:
@@ -74,7 +74,7 @@ def unlock(
 
 def approve(
     fleet: Fleet, ledger: Ledger, manifest: Manifest, sealed: bytes, unlocked: Unlocked
-) -> Standing:
+) -> DraftStatus:
     target = TargetFile.from_data(bundle.bundle_target(manifest.version), sealed, ["sha256"])
     shown = {"hardware", "policy_sha256", "overridden", "shadow_only"}  # to signers and robots
     target.unrecognized_fields["custom"] = manifest.model_dump(mode="json", include=shown)
@@ -95,7 +95,7 @@ def bar(fleet: Fleet, ledger: Ledger, versions: Collection[int]) -> None:
         _propose(fleet, ledger, edit, {})
 
 
-def renew(fleet: Fleet, *, root: bool = False, ring: Keyring | None = None) -> Standing:
+def renew(fleet: Fleet, *, root: bool = False, ring: Keyring | None = None) -> DraftStatus:
     """Sign the approvals, or the root, again with a later expiry."""
     unlocked = unlock(fleet, ring, "root" if root else "release")
 
@@ -113,7 +113,7 @@ def rotate(
     new_keys: Sequence[Path] = (),
     threshold: int | None = None,
     ring: Keyring | None = None,
-) -> Standing:
+) -> DraftStatus:
     """From now on the role has exactly these keys. The online key is made here."""
     listed = {key.keyid: key for key in map(keys.public_key, new_keys)}
     if role == "online" and (listed or threshold):
@@ -140,7 +140,7 @@ def rotate(
         return _propose(fleet, ledger, edit, unlocked)
 
 
-def rotate_authority(fleet: Fleet, ring: Keyring | None = None) -> Standing:
+def rotate_authority(fleet: Fleet, ring: Keyring | None = None) -> DraftStatus:
     """Make a new certificate authority, and name it in the root, from which robots learn of it."""
     unlocked, folder = unlock(fleet, ring, "root"), fleet.path / "keys"
 
@@ -154,18 +154,18 @@ def rotate_authority(fleet: Fleet, ring: Keyring | None = None) -> Standing:
         return _propose(fleet, ledger, edit, unlocked)
 
 
-def sign(fleet: Fleet, draft: Draft, ring: Keyring | None = None) -> Standing:
+def sign(fleet: Fleet, draft: Draft, ring: Keyring | None = None) -> DraftStatus:
     """Add signatures to the draft that the signer was shown."""
     unlocked = drafts.unlock_for(draft, ring or Keyring.of(fleet.path))
     return submit(fleet, drafts.sign(draft, unlocked))
 
 
-def submit(fleet: Fleet, copy: Draft) -> Standing:
+def submit(fleet: Fleet, copy: Draft) -> DraftStatus:
     with fleet.transaction() as ledger:
         return _settle(fleet, ledger, drafts.merge(required(ledger.connection), copy))
 
 
-def export_draft(fleet: Fleet, out: Path) -> Standing:
+def export_draft(fleet: Fleet, out: Path) -> DraftStatus:
     refuse_existing(out)
     with fleet.reading() as connection:
         draft = required(connection)
@@ -173,7 +173,7 @@ def export_draft(fleet: Fleet, out: Path) -> Standing:
     return drafts.standing(draft)
 
 
-def discard(fleet: Fleet, ledger: Ledger) -> Standing:
+def discard(fleet: Fleet, ledger: Ledger) -> DraftStatus:
     """A release that was only drafted goes with it. Revocations are drafted again."""
     connection, draft = ledger.connection, required(ledger.connection)
     published = repository.published(connection)  # after a restore, later than the draft
@@ -211,7 +211,7 @@ def require_free(connection: Connection) -> None:
         )
 
 
-def _propose(fleet: Fleet, ledger: Ledger, edit: _Edit, unlocked: Unlocked) -> Standing:
+def _propose(fleet: Fleet, ledger: Ledger, edit: _Edit, unlocked: Unlocked) -> DraftStatus:
     old, waiting = repository.published(ledger.connection), pending(ledger.connection)
     start = waiting.new if waiting else old
     root, targets = start.root, start.targets
@@ -224,11 +224,11 @@ def _propose(fleet: Fleet, ledger: Ledger, edit: _Edit, unlocked: Unlocked) -> S
             role.signed.version = published.signed.version + 1
             role.signed.expires = fleet.clock.now() + life
             role.signatures.clear()
-    fields = {"fleet": fleet.settings.name, "old": old, "new": Signed.of(root, targets)}
+    fields = {"fleet": fleet.settings.name, "old": old, "new": SignedRoles.of(root, targets)}
     return _settle(fleet, ledger, drafts.sign(check(Draft, fields, "the repository"), unlocked))
 
 
-def _settle(fleet: Fleet, ledger: Ledger, draft: Draft) -> Standing:
+def _settle(fleet: Fleet, ledger: Ledger, draft: Draft) -> DraftStatus:
     connection, found, new = ledger.connection, drafts.standing(draft), draft.new
     connection.execute(drafts_table.delete())
     changed = [new.root] * (new.root_json != draft.old.root_json)

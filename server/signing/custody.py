@@ -6,10 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from covey.core.errors import InputError
-from covey.core.files import make_folder, remove, sync_folder, write_atomically
-from covey.server import repository
+from covey.core.system.files import make_folder, remove, sync_folder, write_atomically
 from covey.server.fleet import Fleet
-from covey.server.signing import keys
+from covey.server.signing import keys, repository
 from covey.server.signing.keys import DELEGATED, OFFLINE_KEYS, VARIABLE, Keyring
 
 COMMAND = "`covey release move-keys DIR`"

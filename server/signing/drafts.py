@@ -10,11 +10,11 @@ from securesystemslib.signer import CryptoSigner
 from tuf.api.exceptions import RepositoryError
 from tuf.api.metadata import Metadata, Root, Targets, VerificationResult
 
-from covey.core import tls
-from covey.core.bundle import REVOKED
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import parse, write_atomically
+from covey.core.protocol import tls
 from covey.core.release_file import fingerprint, require_pinned
+from covey.core.release_file.bundle import REVOKED
+from covey.core.system.files import parse, write_atomically
 from covey.core.values import Value, sha256
 from covey.server.signing.keys import Keyring, Unlocked, is_named_truly
 
@@ -29,7 +29,7 @@ _PURPOSES = {
 }
 
 
-class Signed(Value):
+class SignedRoles(Value):
     """The two roles of the offline keys, as JSON."""
 
     root_json: str
@@ -55,8 +55,8 @@ class Signed(Value):
 class Draft(Value):
     format: Literal[1] = 1
     fleet: str
-    old: Signed
-    new: Signed
+    old: SignedRoles
+    new: SignedRoles
 
     @model_validator(mode="after")
     def _builds_on_what_was_signed(self) -> Self:
@@ -74,7 +74,7 @@ class Draft(Value):
         return self
 
 
-class Standing(Value):
+class DraftStatus(Value):
     """With nothing missing, the change is in force, or is ready to be submitted."""
 
     changes: tuple[str, ...]
@@ -88,13 +88,13 @@ class _Need:
     result: VerificationResult
 
 
-def standing(draft: Draft) -> Standing:
+def standing(draft: Draft) -> DraftStatus:
     missing = (
         f"{need.result.missing} more of the {need.name} keys {_listed(need.result.unsigned)}"
         for need in _needs(draft, draft.new.root, draft.new.targets)
         if need.result.missing
     )
-    return Standing(changes=tuple(_changes(draft)), missing=tuple(missing))
+    return DraftStatus(changes=tuple(_changes(draft)), missing=tuple(missing))
 
 
 def awaited(draft: Draft) -> set[str]:
@@ -108,7 +108,7 @@ def sign(draft: Draft, keys: Unlocked) -> Draft:
     for need in _needs(draft, root, targets):
         for keyid in need.result.unsigned.keys() & keys.keys():
             need.metadata.sign(CryptoSigner(keys[keyid]), append=True)
-    return draft.model_copy(update={"new": Signed.of(root, targets)})
+    return draft.model_copy(update={"new": SignedRoles.of(root, targets)})
 
 
 def merge(draft: Draft, copy: Draft) -> Draft:
@@ -121,7 +121,7 @@ def merge(draft: Draft, copy: Draft) -> Draft:
         mine.metadata.signatures |= {
             key: need.metadata.signatures[key] for key in need.result.signed
         }
-    return draft.model_copy(update={"new": Signed.of(root, targets)})
+    return draft.model_copy(update={"new": SignedRoles.of(root, targets)})
 
 
 def unlock_for(draft: Draft, keys: Keyring) -> Unlocked:
@@ -140,7 +140,7 @@ def require_root(draft: Draft, pin: str) -> None:
     require_pinned(pin, [fingerprint(draft.old.root_json.encode())])
 
 
-def sign_file(path: Path, draft: Draft, keys: Keyring) -> Standing:
+def sign_file(path: Path, draft: Draft, keys: Keyring) -> DraftStatus:
     """`draft` is what was read from the file, and shown to the signer."""
     write_atomically(path, (draft := sign(draft, unlock_for(draft, keys))).to_json())
     return standing(draft)

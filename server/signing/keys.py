@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from securesystemslib.signer import Key, SSlibKey
 
 from covey.core.errors import InputError
-from covey.core.files import refuse_existing, write_atomically
+from covey.core.system.files import refuse_existing, write_atomically
 
 OFFLINE_KEYS = "offline-keys"  # where a new fleet's keys lie, until they are moved
 DELEGATED = Path("keys", "release.key")

@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import Field
 
 from covey.core.values import Bytes32, Value
-from covey.server.authority import Stored
 from covey.server.fleet import Fleet
+from covey.server.storage.authority import AuthorityFiles
 
 _KIND = "releases"
 
@@ -42,10 +42,10 @@ def keep(fleet: Fleet, latest: Published) -> None:
     fleet.vault.remember(_KIND, "published", latest)
 
 
-def authorities(fleet: Fleet) -> list[Stored]:
+def authorities(fleet: Fleet) -> list[AuthorityFiles]:
     """Those after the first, which is in every backup."""
-    return list(fleet.vault.remembered("authorities", Stored))
+    return list(fleet.vault.remembered("authorities", AuthorityFiles))
 
 
-def keep_authority(fleet: Fleet, made: Stored) -> None:
+def keep_authority(fleet: Fleet, made: AuthorityFiles) -> None:
     fleet.vault.remember("authorities", str(made.number), made)

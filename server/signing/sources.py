@@ -3,14 +3,14 @@
 import re
 from pathlib import Path
 
-from covey.core.bundle import MAX_POLICY_BYTES
 from covey.core.errors import InputError
-from covey.core.manifest import Manifest
+from covey.core.policy.manifest import Manifest
+from covey.core.release_file.bundle import MAX_POLICY_BYTES
 from covey.core.values import sha256
 from covey.server import candidates, dossiers, releases, runs
 from covey.server.fleet import Fleet
 from covey.server.fleet_policy import for_fleet
-from covey.server.selection import EVERYONE
+from covey.server.robots.selection import EVERYONE
 from covey.server.signing.keys import Keyring
 
 

@@ -3,15 +3,16 @@
 from contextlib import suppress
 from datetime import datetime, timedelta
 
-from covey.core import release_file, tls
-from covey.core.checkup import Caution
+from covey.core import release_file
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import remove
+from covey.core.protocol import tls
+from covey.core.system.checkup import Caution
+from covey.core.system.files import remove
 from covey.core.values import Digest, Value
-from covey.server import alerts, repository
+from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
-from covey.server.signing import ceremony, custody, drafts, keys, memory
-from covey.server.signing.drafts import TUF_ROLES, Role, Standing
+from covey.server.signing import ceremony, custody, drafts, keys, memory, repository
+from covey.server.signing.drafts import TUF_ROLES, DraftStatus, Role
 from covey.server.signing.keys import DELEGATED, Keyring
 
 WARNINGS_DAYS = 60, 30, 7, 0  # before an expiry
@@ -29,7 +30,7 @@ class KeyStatus(Value):
     roles: tuple[RoleKeys, ...]
     authority: int  # the number of the certificate authority
     delegated: bool
-    pending: Standing | None
+    pending: DraftStatus | None
 
 
 def status(fleet: Fleet) -> KeyStatus:
@@ -84,10 +85,12 @@ def renew_or_warn(fleet: Fleet) -> None:
     if found.pending:
         notices.append(("release.unsigned", _waiting(found.pending), str(found.pending.changes)))
     with fleet.reading() as connection:
-        notices = [each for each in notices if not alerts.was_told(connection, each[0], each[2])]
+        notices = [
+            each for each in notices if not notifications.was_told(connection, each[0], each[2])
+        ]
     for kind, text, once in notices:
         with fleet.transaction() as ledger:
-            alerts.tell(fleet, ledger.connection, kind, text, once=once)
+            notifications.tell(fleet, ledger.connection, kind, text, once=once)
 
 
 def check(fleet: Fleet) -> str:
@@ -125,6 +128,6 @@ def _expiry(role: RoleKeys, now: datetime) -> str:
     )
 
 
-def _waiting(pending: Standing) -> str:
+def _waiting(pending: DraftStatus) -> str:
     changes, missing = "; ".join(pending.changes), " and ".join(pending.missing)
     return f"a change ({changes}) needs {missing}: run `covey release sign`"

@@ -7,16 +7,17 @@ from functools import cached_property
 import numpy as np
 from sqlalchemy import Connection, select
 
-from covey.core.consent import Purpose
-from covey.core.health import REVERTED
-from covey.server import releases, roster
-from covey.server.judge import Situation
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.health import REVERTED
+from covey.server import releases
+from covey.server.robots import roster
+from covey.server.settings.rollout import Stage
 from covey.server.staging import record, reports
-from covey.server.staging.looks import Evidence, Finding, look, look_at_shadow
-from covey.server.staging.record import Look, Rollout, Step
+from covey.server.staging.interim_analysis import InterimResult, StageEvidence, look, look_at_shadow
+from covey.server.staging.judge import Situation
+from covey.server.staging.record import InterimAnalysis, Rollout, Step
 from covey.server.staging.reports import Reports
-from covey.server.staging.rules import Stage
-from covey.server.tables.rollout import incidents, members, stages
+from covey.server.storage.tables.rollout import incidents, members, stages
 
 DAY = timedelta(days=1)
 _FOR_CONTROLS = timedelta(hours=6)  # that a look waits for them, after its day has ended
@@ -38,7 +39,7 @@ def policies(connection: Connection, version: int) -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
-class Trial:
+class StageSnapshot:
     """As it stands at one moment."""
 
     connection: Connection
@@ -77,7 +78,7 @@ class Trial:
     def erased(self) -> int:
         return self.step.robots - len(self._members)
 
-    def due_look(self, taken: list[Look]) -> Look | None:
+    def due_look(self, taken: list[InterimAnalysis]) -> InterimAnalysis | None:
         """A day's look waits for all of the stage's robots, but not past the end of the next."""
         number = len(taken) + 1
         day = (self.step.time + DAY / 2).date() + (number - 1) * DAY
@@ -101,9 +102,9 @@ class Trial:
         if self.step.stage is not Stage.SHADOW and number > self._days:  # only harm is sought now
             still = finding.no_worse and taken[-1].finding.no_worse
             finding = finding.model_copy(update={"no_worse": still})
-        return Look(number=number, time=self.now, finding=finding)
+        return InterimAnalysis(number=number, time=self.now, finding=finding)
 
-    def situation(self, taken: list[Look]) -> Situation:
+    def situation(self, taken: list[InterimAnalysis]) -> Situation:
         step, acts = self.step, record.acts(self.connection, self.rollout.id)
         switches = [each for each in acts if each.kind != "approved"]
         approvals = [each for each in acts if each.kind == "approved" and each.stage is step.stage]
@@ -137,7 +138,7 @@ class Trial:
         kind = self.connection.scalars(kinds.order_by(incidents.c.time)).first()
         return "a robot went back to its old policy by itself" if kind == REVERTED else kind
 
-    def _finding(self, day: date, number: int) -> Finding:
+    def _finding(self, day: date, number: int) -> InterimResult:
         (old, new), rules = self._policies, self.rollout.rules
         tried = {
             name: [row for row in rows if row.day <= day] for name, rows in self._tried.items()
@@ -152,7 +153,7 @@ class Trial:
         }
         names = [*self.robots, *self.controls]
         past = past_days(self.connection, self.rollout, self.now)
-        evidence = Evidence(
+        evidence = StageEvidence(
             before=reports.summed(self.connection, self.now, names, past, old),
             after=reports.tally(tried | beside, names),
             trying=np.arange(len(names)) < len(self.robots),

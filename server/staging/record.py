@@ -6,17 +6,17 @@ from typing import Literal, TypeAlias
 
 from sqlalchemy import Connection, select
 
-from covey.compliance import consent
-from covey.core.consent import Purpose
+from covey.compliance.consent import decisions
+from covey.core.protocol.consent import Purpose
 from covey.core.text.names import among
 from covey.core.values import Value
-from covey.server.judge import Waiver
-from covey.server.roster import Enrolled
-from covey.server.selection import Selection
-from covey.server.staging.looks import Finding
-from covey.server.staging.rules import TRIALS, Rules, Stage
-from covey.server.tables import rollout as tables
-from covey.server.tables.releases import releases
+from covey.server.robots.roster import Enrolled
+from covey.server.robots.selection import Selection
+from covey.server.settings.rollout import TRIALS, Rules, Stage
+from covey.server.staging.interim_analysis import InterimResult
+from covey.server.staging.judge import Waiver
+from covey.server.storage.tables import rollout as tables
+from covey.server.storage.tables.releases import releases
 
 Deed: TypeAlias = Literal["approved", "paused", "resumed"]
 
@@ -47,10 +47,10 @@ class Step(Value):
         return self.stage not in TRIALS
 
 
-class Look(Value):
+class InterimAnalysis(Value):
     number: int
     time: datetime
-    finding: Finding
+    finding: InterimResult
 
 
 class Act(Value):
@@ -63,7 +63,7 @@ class Act(Value):
     in_advance: bool = False  # so it is not the approval that the rules may ask for
 
 
-class Reach(Selection):
+class ReleaseAudience(Selection):
     """A release's selection, less the sites that its rollout left out or was taken from."""
 
     only: tuple[str, ...] = ()
@@ -105,19 +105,19 @@ def current(connection: Connection) -> Step | None:
     return next((each for each in latest(connection) if not each.settled), None)
 
 
-def reaches(connection: Connection) -> dict[int, Reach]:
+def reaches(connection: Connection) -> dict[int, ReleaseAudience]:
     """By rollout."""
     barred, stages = defaultdict(set), tables.stages
     for row in connection.execute(select(stages).filter_by(stage=Stage.ROLLED_BACK)):
         barred[row.rollout].update(row.sites)
     query = select(tables.rollouts.c.id, tables.rollouts.c.sites, releases.c.selection)
     return {
-        row.id: Reach(**row.selection, only=row.sites, barred=frozenset(barred[row.id]))
+        row.id: ReleaseAudience(**row.selection, only=row.sites, barred=frozenset(barred[row.id]))
         for row in connection.execute(query.join(releases))
     }
 
 
-def live(connection: Connection) -> list[tuple[Step, Reach]]:
+def live(connection: Connection) -> list[tuple[Step, ReleaseAudience]]:
     """The rollouts in production: narrowest first, and then newest."""
     barred = set(
         connection.scalars(select(releases.c.version).where(releases.c.revoked.is_not(None)))
@@ -135,7 +135,7 @@ def productions(connection: Connection) -> list[tuple[int, Selection]]:
     return [(step.version, reach) for step, reach in live(connection)]
 
 
-def serving(found: list[tuple[Step, Reach]], robot: Enrolled) -> Step | None:
+def serving(found: list[tuple[Step, ReleaseAudience]], robot: Enrolled) -> Step | None:
     """Of the `live` rollouts, the one whose release this robot has when it is trying none."""
     return next((step for step, reach in found if reach.holds(robot.site, robot.hardware)), None)
 
@@ -154,19 +154,19 @@ def is_trying(connection: Connection, now: datetime, robot: Enrolled) -> bool:
         and step.version == robot.version
         and robot.name in members(connection, step, trying=True)
         and reaches(connection)[step.rollout].holds(robot.site, robot.hardware)
-        and Purpose.MONITORING in consent.granted_by(connection, now, *robot.subjects)
+        and Purpose.MONITORING in decisions.granted_by(connection, now, *robot.subjects)
     )
 
 
-def looks(connection: Connection, step: Step, limit: int | None = None) -> list[Look]:
+def looks(connection: Connection, step: Step, limit: int | None = None) -> list[InterimAnalysis]:
     """The latest, oldest first."""
     table = tables.looks
     query = select(table.c.number, table.c.time, table.c.finding).filter_by(step=step.id)
     rows = connection.execute(query.order_by(table.c.number.desc()).limit(limit))
-    return [Look.model_validate(row._asdict()) for row in rows][::-1]
+    return [InterimAnalysis.model_validate(row._asdict()) for row in rows][::-1]
 
 
-def add_look(connection: Connection, step: Step, look: Look) -> None:
+def add_look(connection: Connection, step: Step, look: InterimAnalysis) -> None:
     row = dict(look) | {"step": step.id, "finding": look.finding.model_dump(mode="json")}
     connection.execute(tables.looks.insert(), row)
 

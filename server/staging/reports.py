@@ -9,18 +9,18 @@ import numpy as np
 from sqlalchemy import Connection, select
 
 from covey.compliance.tables.sealed import Under
-from covey.core.consent import Purpose
-from covey.core.health import HealthReport, Incident, Shadowing
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.health import HealthReport, Incident, Shadowing
 from covey.core.values import Array
-from covey.server import roster
-from covey.server.rights import rules
-from covey.server.staging.looks import Tally
+from covey.server.robots import roster
+from covey.server.staging.interim_analysis import Tally
+from covey.server.storage import erasure_rules
+from covey.server.storage.tables.robots import check_ins
+from covey.server.storage.tables.rollout import health, incidents
 from covey.server.subjects import Uses
-from covey.server.tables.robots import check_ins
-from covey.server.tables.rollout import health, incidents
 
 
-class Report(NamedTuple):
+class DailyReport(NamedTuple):
     """What one robot reported of one policy on one day."""
 
     robot: str
@@ -35,7 +35,7 @@ class Report(NamedTuple):
     shadow: Any  # the fields of a `Shadowing`, or None
 
 
-Reports = dict[str, list[Report]]  # by robot, oldest first
+Reports = dict[str, list[DailyReport]]  # by robot, oldest first
 AWAITS_IDLE = "has the release, and waits until its conditions say that it is idle"
 
 
@@ -49,8 +49,10 @@ def store(connection: Connection, robot: str, report: HealthReport) -> None:
     earlier = connection.scalar(select(health.c.figures).filter_by(**key))
     if earlier and report.episodes < earlier["episodes"]:
         return
-    figures = {name: getattr(report, name) for name in Report._fields if name not in key} | nested
-    sealed = Under(rules.report_key(robot, report.day), figures)
+    figures = {
+        name: getattr(report, name) for name in DailyReport._fields if name not in key
+    } | nested
+    sealed = Under(erasure_rules.report_key(robot, report.day), figures)
     connection.execute(health.delete().filter_by(**key))
     connection.execute(health.insert(), key | {"figures": sealed})
 
@@ -72,7 +74,7 @@ def waiting_for_idle(connection: Connection) -> set[str]:
     return set(connection.scalars(query))
 
 
-def why_not_updated(rows: Sequence[Report], policy_sha256: str) -> str | None:
+def why_not_updated(rows: Sequence[DailyReport], policy_sha256: str) -> str | None:
     """From one robot's reports, oldest first. An install is not a success."""
     if not rows:
         return "silent"
@@ -97,7 +99,7 @@ def between(
     found, robots = defaultdict(list), set(robots)
     for robot, day, policy, figures in connection.execute(query):
         if robot in robots and figures:  # its key goes a moment before the row does
-            found[robot].append(Report(robot, day, policy, **figures))
+            found[robot].append(DailyReport(robot, day, policy, **figures))
     return dict(found)
 
 

@@ -6,29 +6,30 @@ import numpy as np
 from pydantic import Field
 from sqlalchemy import Connection, func, select
 
-from covey.core.health import REVERTED
+from covey.core.protocol.health import REVERTED
 from covey.core.values import Value
 from covey.server import releases
 from covey.server.fleet import Fleet
-from covey.server.judge import Decision, judge
-from covey.server.staging import production, record, reports
-from covey.server.staging.evidence import DAY, Trial
-from covey.server.staging.looks import Finding
-from covey.server.staging.record import Act, Look, Step
-from covey.server.staging.rules import Stage
-from covey.server.tables.robots import robots
-from covey.server.tables.rollout import incidents
+from covey.server.rollout import production
+from covey.server.settings.rollout import Stage
+from covey.server.staging import record, reports
+from covey.server.staging.evidence import DAY, StageSnapshot
+from covey.server.staging.interim_analysis import InterimResult
+from covey.server.staging.judge import StageDecision, judge
+from covey.server.staging.record import Act, InterimAnalysis, Step
+from covey.server.storage.tables.robots import robots
+from covey.server.storage.tables.rollout import incidents
 
 
 class OnTrial(Value):
     step: Step
-    decision: Decision
+    decision: StageDecision
     paused: bool
     robots: tuple[str, ...]
     controls: int
     missing: dict[str, str]  # why, by robot
     erased: int
-    looks: tuple[Look, ...]
+    looks: tuple[InterimAnalysis, ...]
     acts: tuple[Act, ...]
 
 
@@ -39,7 +40,7 @@ class InProduction(Value):
     updated: int | None = None  # whose latest report has this policy's hash, and a success
     reverted: int | None = None
     behind: dict[str, str] = Field(default_factory=dict)  # why, for the first `limit` by name
-    finding: Finding | None
+    finding: InterimResult | None
 
 
 class Prediction(Value):
@@ -58,7 +59,7 @@ class Predictions(Value):
     correlation: float | None  # Pearson's; undefined under three releases, or without variation
 
 
-class Status(Value):
+class RolloutStatus(Value):
     trial: OnTrial | None
     production: tuple[InProduction, ...]
     predictions: Predictions
@@ -67,7 +68,7 @@ class Status(Value):
 
 def status(
     fleet: Fleet, *, limit: int = 50, before: int | None = None, brief: bool = False
-) -> Status:
+) -> RolloutStatus:
     """It takes no look and changes nothing. `before` is a step's id, for an earlier page.
 
     A `brief` one does not go through the reports of each robot in production, nor ask whether
@@ -76,8 +77,9 @@ def status(
     with fleet.reading() as connection:
         steps = [each for each in record.timeline(connection) if before is None or each.id < before]
         step = record.current(connection)
-        return Status(
-            trial=step and _on_trial(Trial(connection, step, fleet.clock.now()), brief=brief),
+        return RolloutStatus(
+            trial=step
+            and _on_trial(StageSnapshot(connection, step, fleet.clock.now()), brief=brief),
             production=tuple(
                 _briefly(connection) if brief else _in_production(fleet, connection, limit)
             ),
@@ -116,7 +118,7 @@ def predictions(connection: Connection) -> Predictions:
     )
 
 
-def _on_trial(trial: Trial, *, brief: bool) -> OnTrial:
+def _on_trial(trial: StageSnapshot, *, brief: bool) -> OnTrial:
     controls = (
         record.members(trial.connection, trial.step, trying=False) if brief else trial.controls
     )
@@ -145,7 +147,7 @@ def _briefly(connection: Connection) -> Iterator[InProduction]:
             )
 
 
-def _last_finding(connection: Connection, step: Step) -> Finding | None:
+def _last_finding(connection: Connection, step: Step) -> InterimResult | None:
     return next((each.finding for each in record.looks(connection, step, 1)), None)
 
 

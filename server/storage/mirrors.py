@@ -7,9 +7,9 @@ from pathlib import Path
 import tomli_w
 
 from covey.core.errors import InputError
-from covey.core.files import load_toml, write_atomically
+from covey.core.system.files import load_toml, write_atomically
 from covey.server.fleet import Fleet
-from covey.server.vault import Vault
+from covey.server.storage.vault import Vault
 
 REMEDY = "run `covey backup` once with --vault-mirror DIR, a new folder on another disk"
 

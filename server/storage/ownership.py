@@ -8,7 +8,7 @@ import secrets
 from pathlib import Path
 from typing import Literal
 
-from covey.core.files import read_json, write_atomically
+from covey.core.system.files import read_json, write_atomically
 from covey.core.values import Value
 
 CLAIM = "mirror.json"  # in the fleet directory

@@ -6,7 +6,7 @@ from covey.core.errors import StorageError
 from covey.core.values import sha256
 from covey.server.fleet import Fleet
 from covey.server.rights import records
-from covey.server.vault import ErasedError
+from covey.server.storage.vault import ErasedError
 
 KEY = "fleet/policies"  # the migration makes it, so no two writers make it at once
 

@@ -3,7 +3,7 @@
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from covey.server.training.scheduler import FederatedRun
+from covey.server.training.federated_run import FederatedRun
 
 
 def server_app(run: FederatedRun) -> ServerApp:

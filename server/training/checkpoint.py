@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from covey.core.spend import Spend
+from covey.core.policy.spend import Spend
 from covey.core.values import Array, Value
-from covey.privacy.plan import Plan
+from covey.privacy.dp.plan import Plan
 
 
 class SumRecord(Value):
@@ -60,7 +60,7 @@ class CohortState(Value):
     pending: SumRecord | None  # what to record, if the sum that is under way never ends
 
 
-class Checkpoint(Value):
+class RunCheckpoint(Value):
     """Format 1 had training alone, and its fields mean the same here."""
 
     format: Literal[1, 2] = 2

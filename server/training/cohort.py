@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from covey.core.errors import RefusedError
+from covey.core.model.whitening import Whitening
 from covey.core.values import Array
-from covey.core.whitening import Whitening
-from covey.privacy.noise import from_words, grid_steps, noised, plausible_length
-from covey.privacy.plan import Plan
-from covey.privacy.protocol import Accepted, Contribution, Invitation, SumRequest, fingerprint
+from covey.privacy.dp.messages import Accepted, Contribution, Invitation, SumRequest, fingerprint
+from covey.privacy.dp.noise import from_words, grid_steps, noised, plausible_length
+from covey.privacy.dp.plan import Plan
 from covey.privacy.randomness import Keystream
-from covey.privacy.secure_sum.collector import Collector, Sum
+from covey.privacy.secure_sum.collector import Collector, MaskedSum
 from covey.privacy.secure_sum.graph import shape_for
 from covey.privacy.secure_sum.masks import check_keys
 from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
-from covey.server.training.exchange import Exchange, Steps, insist
-from covey.server.training.muster import Attendance, Present
+from covey.server.training.exchange import Broadcast, Steps, insist
+from covey.server.training.quorum import Attendance, Present
 
 
 @dataclass(frozen=True)
-class Total:
+class CohortTotal:
     vector: Array  # with all its noise
     robots: list[str]
     singles: list[Array]  # each robot's vector, if they were asked for
@@ -79,7 +79,7 @@ class Cohort:
     def _open(self, fleet_key: bytes) -> Steps[None]:
         plan, invitations = self.plan, dict.fromkeys(self._robots, self._invitation)
         if not plan.secure:
-            self._robots = yield from self._set_up(Exchange(invitations, Accepted, plan.survivors))
+            self._robots = yield from self._set_up(Broadcast(invitations, Accepted, plan.survivors))
             return
         binding, keys = fingerprint(self._invitation), {}
 
@@ -89,17 +89,17 @@ class Cohort:
                 raise RefusedError("the keys of another robot")
             keys[robot] = reply
 
-        yield from self._set_up(Exchange(invitations, Keys, plan.survivors, take_keys))
+        yield from self._set_up(Broadcast(invitations, Keys, plan.survivors, take_keys))
         collector = Collector(shape_for(plan), self._invitation.session, binding, keys)
         rosters = {robot: collector.roster(robot) for robot in keys}
         self._robots = yield from self._set_up(
-            Exchange(rosters, Boxes, plan.survivors, collector.take_boxes)
+            Broadcast(rosters, Boxes, plan.survivors, collector.take_boxes)
         )
         self._collector = collector
 
     def sum(
         self, kind: type[SumRequest], size: int, *, singles: bool = False, **question: Any
-    ) -> Steps[Total]:
+    ) -> Steps[CohortTotal]:
         """Raises `RefusedError` if too few answer. The cohort can go on to the next sum."""
         if not self.sums_left:
             raise RefusedError("the plan has no sum left")
@@ -112,18 +112,18 @@ class Cohort:
             return (yield from self._secure_sum(self._collector, query, size))
         return (yield from self._plain_sum(query, size, singles))
 
-    def _secure_sum(self, collector: Collector, query: SumRequest, size: int) -> Steps[Total]:
-        plan, secure = self.plan, Sum(collector, query.index, size, fingerprint(query))
+    def _secure_sum(self, collector: Collector, query: SumRequest, size: int) -> Steps[CohortTotal]:
+        plan, secure = self.plan, MaskedSum(collector, query.index, size, fingerprint(query))
         included = yield from self._collect(query, Masked, secure.take_masked)
         requests = {robot: secure.unmask_request(robot) for robot in included}
-        yield from self._ask(Exchange(requests, Revealed, plan.survivors, secure.take_shares))
+        yield from self._ask(Broadcast(requests, Revealed, plan.survivors, secure.take_shares))
         vector, robots = from_words(secure.total(), plan), len(included)
         if not _length(vector) <= plausible_length(plan, robots, size, plan.sum_noise(robots)):
             self._bench_suspects(included)
             raise RefusedError("the sum is longer than honest robots can make it")
-        return Total(vector, included, [])
+        return CohortTotal(vector, included, [])
 
-    def _plain_sum(self, query: SumRequest, size: int, singles: bool) -> Steps[Total]:
+    def _plain_sum(self, query: SumRequest, size: int, singles: bool) -> Steps[CohortTotal]:
         plan, vector, kept = self.plan, np.zeros(size), []
         longest = plan.releases_a_round * plausible_length(plan, 1, size, plan.robot_noise)
 
@@ -139,18 +139,18 @@ class Cohort:
         included = yield from self._collect(query, Contribution, take)
         if plan.mode == "central":
             steps = noised(vector, plan.noise_multiplier, plan, self._stream)
-            return Total(steps / grid_steps(plan), included, [])
-        return Total(vector, included, kept)
+            return CohortTotal(steps / grid_steps(plan), included, [])
+        return CohortTotal(vector, included, kept)
 
     def _collect(self, query: SumRequest, reply: Any, take: Any) -> Steps[list[str]]:
         requests = dict.fromkeys(self.members, query)
-        exchange = Exchange(requests, reply, self.plan.survivors, take)
+        exchange = Broadcast(requests, reply, self.plan.survivors, take)
         try:
             return (yield from self._ask(exchange))
         finally:
             self.heard.update(exchange.accepted)
 
-    def _set_up(self, exchange: Exchange) -> Steps[list[str]]:
+    def _set_up(self, exchange: Broadcast) -> Steps[list[str]]:
         yield from insist(exchange)
         try:
             return self._answered(exchange)
@@ -165,11 +165,11 @@ class Cohort:
         if not self._benched:  # more than one is at fault, so spend no more of their privacy
             self.closed = True
 
-    def _ask(self, exchange: Exchange) -> Steps[list[str]]:
+    def _ask(self, exchange: Broadcast) -> Steps[list[str]]:
         yield exchange
         return self._answered(exchange)
 
-    def _answered(self, exchange: Exchange) -> list[str]:
+    def _answered(self, exchange: Broadcast) -> list[str]:
         self.attendance.declined |= exchange.declined & self.attendance.invited.keys()
         self.objections |= {exchange.faults[robot] for robot in exchange.declined}
         exchange.require(self.plan.survivors)

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias, TypeVar
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from covey.core import wire
-from covey.core.clock import Clock
 from covey.core.errors import InputError, RefusedError
+from covey.core.protocol import wire
+from covey.core.system.clock import Clock
 from covey.core.values import Value
-from covey.privacy.protocol import Declined
+from covey.privacy.dp.messages import Declined
 
 T = TypeVar("T")
 _PULLED_BYTES = 2**25  # at once, so that memory does not grow with the fleet
@@ -23,7 +23,7 @@ _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.05, 10.0
 
 
 @dataclass
-class Exchange:
+class Broadcast:
     """It ends when all have answered, a while after `quorum` have or no longer can, or on time."""
 
     requests: Mapping[str, Value]
@@ -53,10 +53,10 @@ class Pause:
     """Lets other protocols run, and time pass."""
 
 
-Steps: TypeAlias = Generator[Exchange | Pause, None, T]
+Steps: TypeAlias = Generator[Broadcast | Pause, None, T]
 
 
-def insist(exchange: Exchange) -> Steps[None]:
+def insist(exchange: Broadcast) -> Steps[None]:
     """Ask the silent robots twice more, where missing one message would cost them the run."""
     yield exchange
     for _ in range(2):
@@ -68,7 +68,7 @@ def insist(exchange: Exchange) -> Steps[None]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Switchboard:
+class MessageDispatcher:
     grid: Grid
     nodes: Callable[[], Mapping[str, int]]  # of the robots that may train now
     clock: Clock
@@ -97,7 +97,7 @@ class Switchboard:
 
 
 class _Call:
-    def __init__(self, board: Switchboard, exchange: Exchange) -> None:
+    def __init__(self, board: MessageDispatcher, exchange: Broadcast) -> None:
         self._board, self._exchange = board, exchange
         self._hoped = board.clock.now().timestamp()
         self._ends = self._hoped + board.deadline_s

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from covey.core.errors import InputError
-from covey.core.policy import MAX_PARAMETERS, Architecture
+from covey.core.policy.spec import MAX_PARAMETERS, MlpSpec
 from covey.privacy.jobs.survey import Normaliser
 
 _NEGLIGIBLE = 1e-4  # of the targets' size
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blank:
+class NewModelSpec:
     """A perceptron that has yet to be given its normaliser and weights."""
 
     inputs: int
@@ -28,7 +28,7 @@ class Blank:
                 f"{size:,} parameters; the limit is {MAX_PARAMETERS:,}. Narrow `hidden`"
             )
 
-    def sized(self, found: Normaliser) -> Architecture:
+    def sized(self, found: Normaliser) -> MlpSpec:
         """If noise drowned the size of the change from holding position, it keeps to holding."""
         size, change = found.target_size or 1.0, found.residual_size
         if self.holds and change is None:
@@ -37,7 +37,7 @@ class Blank:
         if change and self.regression and self.outputs <= self.inputs:
             residual = change < size or (self.holds and found.target_size is None)
             size = change if residual else size
-        return Architecture(
+        return MlpSpec(
             input_offset=found.centre,
             input_scale=tuple(1 / spread for spread in found.spread),
             hidden=self.hidden,

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from covey.core.errors import RefusedError
-from covey.core.policy import ModelSpec
+from covey.core.model.whitening import Unchanged, Whitening
+from covey.core.policy.spec import ModelSpec
 from covey.core.values import Array
-from covey.core.whitening import Unchanged, Whitening
-from covey.privacy.layout import STATISTICS, Layout, Reading, Score
-from covey.privacy.protocol import Learn
-from covey.server.training.checkpoint import Checkpoint, SumRecord
-from covey.server.training.cohort import Cohort, Total
+from covey.privacy.dp.layout import STATISTICS, DecodedSum, HeldOutScore, UpdateLayout
+from covey.privacy.dp.messages import Learn
+from covey.server.training.checkpoint import RunCheckpoint, SumRecord
+from covey.server.training.cohort import Cohort, CohortTotal
+from covey.server.training.federated_run import Asking
 from covey.server.training.run_file import RunFile
-from covey.server.training.scheduler import Asking
 from covey.strategies.base import PublicData, Round, scheduled_step
 from covey.strategies.buffer import Buffer
 from covey.strategies.public_norms import public_norms
@@ -27,7 +27,7 @@ _MOST_CAPPED = 0.1  # with a larger share of episodes shown to be at the cap, th
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start:
+class InitialModel:
     model: ModelSpec
     weights: Array
     public: PublicData | None = None
@@ -39,7 +39,11 @@ class Optimiser:
     name = "training"
 
     def __init__(
-        self, run: RunFile, start: Start, cohorts: Sequence[Cohort], history: Sequence[SumRecord]
+        self,
+        run: RunFile,
+        start: InitialModel,
+        cohorts: Sequence[Cohort],
+        history: Sequence[SumRecord],
     ) -> None:
         """`cohorts` and `history` are the run's own lists, which grow as it goes."""
         self._run, self._cohorts, self._history = run, cohorts, history
@@ -77,7 +81,7 @@ class Optimiser:
         state = {f"state.{name}": values for name, values in self._state.items()}
         return {"weights": self.weights, "buffer": np.array(self._buffer.updates), **state}
 
-    def restore(self, checkpoint: Checkpoint, arrays: Mapping[str, Array]) -> None:
+    def restore(self, checkpoint: RunCheckpoint, arrays: Mapping[str, Array]) -> None:
         self.steps, self._clip_norm = checkpoint.steps, checkpoint.clip_norm or self._clip_norm
         self._score_cap = checkpoint.score_cap or self._score_cap
         if arrays:
@@ -107,8 +111,10 @@ class Optimiser:
             facts={"steps": self.steps, "clip_norm": self._clip_norm},
         )
 
-    def take(self, number: int, cohort: Cohort, asked: Asking, total: Total) -> dict[str, Any]:
-        layout, clip_norm = Layout(cohort.plan), asked.fields["clip_norm"]
+    def take(
+        self, number: int, cohort: Cohort, asked: Asking, total: CohortTotal
+    ) -> dict[str, Any]:
+        layout, clip_norm = UpdateLayout(cohort.plan), asked.fields["clip_norm"]
         reading = layout.read(total.vector, len(total.robots), clip_norm)
         facts = self._scored(reading.score, asked.fields["score_cap"]) if reading.score else {}
         if asked.fields["train"]:
@@ -135,7 +141,7 @@ class Optimiser:
         spare = cohort.sums_left - cohort.plan.sums_after_rounds
         return max(min(self._run.rounds - cohort.trained, spare), 0)
 
-    def _scored(self, score: Score, cap: float) -> dict[str, Any]:
+    def _scored(self, score: HeldOutScore, cap: float) -> dict[str, Any]:
         """The cap follows the losses. A mean that it has cut down is not shown as a score."""
         facts: dict[str, Any] = {"score_cap": cap, "capped": score.capped}
         at_cap = score.capped - 2 * score.capped_noise > _MOST_CAPPED
@@ -146,7 +152,7 @@ class Optimiser:
             self._score_cap = max(cap / 2, 1e-30)
         return facts | {"score": score.mean * cap, "score_noise": score.noise * cap}
 
-    def _learn(self, reading: Reading, total: Total, unit: float, staleness: int) -> None:
+    def _learn(self, reading: DecodedSum, total: CohortTotal, unit: float, staleness: int) -> None:
         update = reading.update
         if total.singles:
             update = self._strategy.combine([unit * own[:-STATISTICS] for own in total.singles])

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 
 from covey.core.values import Value
+from covey.privacy.dp.layout import UpdateLayout
+from covey.privacy.dp.plan import Plan
 from covey.privacy.jobs.comparison import fewest_episodes
-from covey.privacy.layout import Layout
-from covey.privacy.plan import Plan
 from covey.server.training.run_file import RunFile
 
 _WEEKS = 1, 2, 3, 4  # by default a robot keeps an episode for 30 days
@@ -21,7 +21,7 @@ class Weekly(Value):
     new_episodes: int  # a week, over the whole fleet, that keep so many in use
 
 
-class Outlook(Value):
+class TrainingOutlook(Value):
     strategy: str
     rounds: int
     evaluations: int  # sums at its end, on which the gates rest
@@ -30,7 +30,7 @@ class Outlook(Value):
     weekly: tuple[Weekly, ...]
 
 
-def outlook(run: RunFile, plan: Plan) -> Outlook:
+def outlook(run: RunFile, plan: Plan) -> TrainingOutlook:
     weekly = []
     if run.privacy and plan.clip == "episode":
         for weeks in sorted({*_WEEKS, run.weeks}):
@@ -40,7 +40,7 @@ def outlook(run: RunFile, plan: Plan) -> Outlook:
             weekly.append(
                 Weekly(weeks=weeks, epsilon=guarantee.epsilon, episodes=needed, new_episodes=new)
             )
-    return Outlook(
+    return TrainingOutlook(
         strategy=run.strategy.name,
         rounds=run.rounds,
         evaluations=plan.evaluations,
@@ -55,7 +55,7 @@ def warnings(plan: Plan, robots: int) -> Iterator[str]:
     rows, unit = robots * plan.rows, "episodes" if plan.clip == "episode" else "robots"
     if plan.guarantee and rows < plan.episodes_for_a_gain:
         yield f"the noise would drown its {rows} {unit}; a gain takes {plan.episodes_for_a_gain}"
-    if plan.held_out and plan.cohort * plan.held_out < (needed := Layout(plan).fewest_scored):
+    if plan.held_out and plan.cohort * plan.held_out < (needed := UpdateLayout(plan).fewest_scored):
         yield (
             f"the noise would drown each round's score; that takes {needed} held-out episodes in a "
             f"cohort, and there can be {plan.cohort * plan.held_out}"

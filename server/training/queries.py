@@ -8,14 +8,20 @@ import numpy as np
 from pydantic_core import to_jsonable_python
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.plugins import Choice
-from covey.core.progress import Progress, silent
+from covey.core.system.plugins import Choice
+from covey.core.system.progress import Progress, silent
+from covey.privacy.dp.messages import JobRequest
+from covey.privacy.dp.plan import SMALLEST_COHORT, Plan
 from covey.privacy.jobs.base import MAX_SIZE, Job, Query, Sum, added
-from covey.privacy.plan import SMALLEST_COHORT, Plan
-from covey.privacy.protocol import JobRequest
 from covey.server.training.checkpoint import Findings, JobSum
-from covey.server.training.cohort import Cohort, Total
-from covey.server.training.scheduler import ActiveJob, Asking, FederatedRun, Journal, Roll
+from covey.server.training.cohort import Cohort, CohortTotal
+from covey.server.training.federated_run import (
+    ActiveJob,
+    Asking,
+    ClientPool,
+    FederatedRun,
+    RunCallbacks,
+)
 from covey.server.training.settings import RunSettings
 
 
@@ -65,7 +71,9 @@ class Queries:
         fields = {"job": self._choice, "query": self._query, "held_out": self._held_out}
         return Asking(kind=JobRequest, size=self._job.size(self._query), fields=fields)
 
-    def take(self, number: int, cohort: Cohort, asked: Asking, total: Total) -> dict[str, Any]:
+    def take(
+        self, number: int, cohort: Cohort, asked: Asking, total: CohortTotal
+    ) -> dict[str, Any]:
         weight, robots = cohort.plan.episode_weight(self._held_out), len(total.robots)
         part = JobSum(
             job=self.name,
@@ -94,9 +102,9 @@ class SingleJob(FederatedRun):
         settings: RunSettings,
         name: str,
         job: Job,
-        roll: Roll,
+        roll: ClientPool,
         progress: Progress = silent,
-        journal: Journal | None = None,
+        journal: RunCallbacks | None = None,
         sites: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(settings, roll, progress, journal)

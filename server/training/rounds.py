@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from covey.core.errors import RefusedError
-from covey.core.policy import ModelSpec
-from covey.core.progress import Progress, silent
+from covey.core.model.whitening import Whitening
+from covey.core.policy.spec import ModelSpec
+from covey.core.system.progress import Progress, silent
 from covey.core.values import Array
-from covey.core.whitening import Whitening
+from covey.privacy.dp.plan import Plan
 from covey.privacy.jobs.base import Job
 from covey.privacy.jobs.survey import Survey
-from covey.privacy.plan import Plan
-from covey.server.training.checkpoint import Checkpoint, Findings
-from covey.server.training.normaliser import Blank
-from covey.server.training.optimiser import Optimiser, Start
+from covey.server.training.checkpoint import Findings, RunCheckpoint
+from covey.server.training.federated_run import ActiveJob, ClientPool, FederatedRun, RunCallbacks
+from covey.server.training.normaliser import NewModelSpec
+from covey.server.training.optimiser import InitialModel, Optimiser
 from covey.server.training.queries import Queries
 from covey.server.training.run_file import RunFile
-from covey.server.training.scheduler import ActiveJob, FederatedRun, Journal, Roll
 from covey.server.training.turnout import Solvency, require_episodes
 
 _EVALUATION = "evaluation"
@@ -33,10 +33,10 @@ class Training(FederatedRun):
     def __init__(
         self,
         run: RunFile,
-        start: Start | Blank,
-        roll: Roll,
+        start: InitialModel | NewModelSpec,
+        roll: ClientPool,
         progress: Progress = silent,
-        journal: Journal | None = None,
+        journal: RunCallbacks | None = None,
         evaluation: Callable[[Array], Job] | None = None,
         solvency: Solvency | None = None,
     ) -> None:
@@ -45,7 +45,7 @@ class Training(FederatedRun):
         self._solvency = solvency
         self._optimiser: Optimiser | None = None
         self.findings: Findings | None = None
-        if isinstance(start, Start):
+        if isinstance(start, InitialModel):
             self._optimiser = Optimiser(run, start, self.cohorts, self.history)
 
     @property
@@ -62,21 +62,21 @@ class Training(FederatedRun):
     def steps(self) -> int:
         return self._optimiser.steps if self._optimiser else 0
 
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self) -> RunCheckpoint:
         state = self._optimiser.state() if self._optimiser else {}
         return super().checkpoint().model_copy(update=state)
 
     def arrays(self) -> dict[str, Array]:
         return self._optimiser.arrays() if self._optimiser else {}
 
-    def restore(self, checkpoint: Checkpoint, arrays: Mapping[str, Array]) -> None:
+    def restore(self, checkpoint: RunCheckpoint, arrays: Mapping[str, Array]) -> None:
         super().restore(checkpoint, arrays)
         if self._optimiser:
             self._optimiser.restore(checkpoint, arrays)
 
     def _plan_for(self, robots: int) -> Plan:
         run = self.settings
-        surveys = self._survey(self._start).sums if isinstance(self._start, Blank) else 0
+        surveys = self._survey(self._start).sums if isinstance(self._start, NewModelSpec) else 0
         evaluated, counted = self._evaluation is not None, self._solvency is not None
         plan = run.plan(robots, surveys, evaluated=evaluated, counted=counted)
         run.configured_strategy.check_cohort(run.strategy.name, robots)
@@ -86,7 +86,7 @@ class Training(FederatedRun):
         return self._optimiser.whitening if self._optimiser else None
 
     def _carry_out(self, lead: Callable[[ActiveJob], None]) -> None:
-        if isinstance(self._start, Blank):
+        if isinstance(self._start, NewModelSpec):
             start = self._surveyed(self._start, lead)
             self._optimiser = Optimiser(self.settings, start, self.cohorts, self.history)
         assert self._optimiser
@@ -103,13 +103,13 @@ class Training(FederatedRun):
             if sums := queries.carry_out(lead):
                 self.findings = queries.findings(sums)
 
-    def _survey(self, blank: Blank) -> Survey:
+    def _survey(self, blank: NewModelSpec) -> Survey:
         run = self.settings
         return Survey(
             task=run.task, inputs=blank.inputs, examples=run.examples, episodes=run.episodes
         )
 
-    def _surveyed(self, blank: Blank, lead: Callable[[ActiveJob], None]) -> Start:
+    def _surveyed(self, blank: NewModelSpec, lead: Callable[[ActiveJob], None]) -> InitialModel:
         """Each survey that fails takes the place of a round."""
         survey = self._survey(blank)
         sums = Queries(self, "survey", survey).carry_out(lead)
@@ -117,4 +117,4 @@ class Training(FederatedRun):
             raise RefusedError(f"the surveys could not be completed: {self._first_failure()}")
         architecture = blank.sized(survey.result(sums))
         weights = architecture.initial_weights(np.random.default_rng(blank.seed))
-        return Start(model=architecture, weights=weights)
+        return InitialModel(model=architecture, weights=weights)

@@ -5,18 +5,18 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from covey.core import plugins
 from covey.core.errors import InputError
-from covey.core.plugins import Choice
+from covey.core.system import plugins
+from covey.core.system.plugins import Choice
 from covey.core.task import Task
 from covey.core.values import Value
-from covey.privacy.plan import MAX_EPISODES, MAX_ROUNDS, Guarantee, Plan
+from covey.privacy.dp.plan import MAX_EPISODES, MAX_ROUNDS, Guarantee, Plan
 from covey.server.training.settings import RunSettings
 from covey.strategies.base import Strategy
 from covey.strategies.loading import load_strategy
 
 
-class Clipping(Value):
+class GradientClipping(Value):
     per: Literal["episode", "update"] | None = None  # by default, the finest that is sound
     norm: float | None = Field(default=None, ge=1e-9, le=1e9)  # else from public episodes, or 1
     quantile: float | None = Field(default=None, gt=0, lt=1)  # for the norm to follow
@@ -32,7 +32,7 @@ class RunFile(RunSettings):
     score_cap: PositiveFloat | None = None  # at first; else from public episodes, or 2
     task: Choice = Choice(name="corrections")
     strategy: Choice = Choice(name="fedsgd")
-    clipping: Clipping = Clipping()
+    clipping: GradientClipping = GradientClipping()
     simulation: Any = None  # a real fleet ignores it
 
     @model_validator(mode="after")

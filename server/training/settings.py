@@ -14,9 +14,9 @@ from pydantic import (
 from covey.core.data.filter import EVERY_EPISODE, EpisodeFilter
 from covey.core.errors import InputError
 from covey.core.values import Value, describe
-from covey.privacy.noise import grid_steps
-from covey.privacy.plan import MAX_COHORT, MAX_EPISODES, MAX_ROUNDS, Guarantee, Plan
-from covey.server.selection import EVERYONE, Selection
+from covey.privacy.dp.noise import grid_steps
+from covey.privacy.dp.plan import MAX_COHORT, MAX_EPISODES, MAX_ROUNDS, Guarantee, Plan
+from covey.server.robots.selection import EVERYONE, Selection
 
 
 class Cohorts(Value):

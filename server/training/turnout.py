@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from covey.core.errors import RefusedError
-from covey.privacy.plan import Plan
+from covey.privacy.dp.plan import Plan
 from covey.server.training.checkpoint import SumRecord
 
 _SHOWN = 3.0  # standard deviations above zero, at which a count shows that episodes took part

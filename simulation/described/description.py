@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from covey.core.contract import PolicyContract, Source
+from covey.core.policy.contract import PolicyContract, Source
 from covey.core.values import Name, Value
 
 FILE = "description.toml"
@@ -47,14 +47,14 @@ class Scatter(Value):
     yaw_rad: NonNegativeFloat = 0.0
 
 
-class Start(Value):
+class InitialPose(Value):
     height_m: PositiveFloat | None = None  # of a floating base; else it just touches the ground
     joints: dict[str, float] = Field(default_factory=dict)  # else the actuators' offsets
     spread: NonNegativeFloat = 0.1  # of the actuated joints, in units of action
     scatter: dict[str, Scatter] = Field(default_factory=dict)
 
 
-class Rule(Source):
+class TerminationRule(Source):
     """A bound on a true value, or on its distance from `near`. Several columns count by length."""
 
     take: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)  # once transformed
@@ -96,14 +96,14 @@ class Description(Value):
     load_on: str | None = None  # the body that carries `load_kg`; else the base, or the last link
     contract: PolicyContract
     motors: tuple[Motor, ...] = ()
-    start: Start = Start()
+    start: InitialPose = InitialPose()
     commands: dict[Name, Annotated[tuple[Range, ...], Field(min_length=1)]] = Field(
         default_factory=dict
     )
     clocks: dict[Name, PositiveFloat] = Field(default_factory=dict)  # in Hz; a sine and a cosine
     noise: dict[Name, NonNegativeFloat] = Field(default_factory=dict)  # standard deviations
-    success: tuple[Rule, ...] = Field(min_length=1)  # all hold at the end, with no fall
-    watch: tuple[Rule, ...] = ()  # an operator takes over while one is broken
+    success: tuple[TerminationRule, ...] = Field(min_length=1)  # all hold at the end, with no fall
+    watch: tuple[TerminationRule, ...] = ()  # an operator takes over while one is broken
     conditions: dict[Name, Bounds] = Field(default_factory=dict)
     fitted: Annotated[tuple[Name, ...], Field(min_length=1)] = ("friction", "load_kg", "damping")
     drift: PositiveFloat | None = None  # fedsgd's, in a run that gives none

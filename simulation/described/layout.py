@@ -20,7 +20,7 @@ _NOISE = {"orientation": 0.003, "joint_velocity_rad_s": 0.2, "_s": 0.03, "": 0.0
 
 
 @dataclass(frozen=True)
-class Layout:
+class StateLayout:
     columns: dict[str, Array]  # of the state, whose first column is its time
     size: int
     base: int | None  # the body of a floating base

@@ -1,8 +1,8 @@
 """The files of a robot's folder that a fleet keeps."""
 
 from covey.core.errors import InputError
-from covey.core.files import scratch_writes, write_atomically
-from covey.core.temporary import temporary_folder
+from covey.core.system.files import scratch_writes, write_atomically
+from covey.core.system.temporary import temporary_folder
 from covey.simulation.described.description import FILE
 from covey.simulation.described.robot import DescribedRobot
 from covey.simulation.robot import RobotKind

@@ -10,14 +10,14 @@ import numpy as np
 
 from covey.core import signals
 from covey.core.errors import InputError
-from covey.core.files import read_toml
+from covey.core.system.files import read_toml
 from covey.core.values import Array
-from covey.simulation.backend import MUJOCO, Backend
+from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.described import assembly, wiring
 from covey.simulation.described import conditions as standard
 from covey.simulation.described.assembly import Field
 from covey.simulation.described.description import FILE, Description
-from covey.simulation.described.layout import HEIGHT, Layout
+from covey.simulation.described.layout import HEIGHT, StateLayout
 from covey.simulation.described.world import DescribedWorld
 from covey.simulation.robot import RobotKind, World
 from covey.simulation.scenarios import Conditions
@@ -131,7 +131,7 @@ class DescribedRobot(RobotKind):
 
     def _read_body(self) -> None:
         description, model = self.description, self.template({})
-        self.layout = layout = Layout.of(model)
+        self.layout = layout = StateLayout.of(model)
         logged = description.contract.clip_channels or wiring.usual_clip(description, layout)
         self.contract = description.contract.model_copy(update={"clip_channels": logged})
         self.noise = layout.default_noise() | description.noise

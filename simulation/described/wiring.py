@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 
-from covey.core.contract import Channel, PolicyContract, Source
 from covey.core.episode import ACTION, OBSERVATION
 from covey.core.errors import InputError
+from covey.core.policy.contract import Channel, PolicyContract, Source
 from covey.core.signals import JOINT_TARGET, JOINT_TORQUE, ODOMETRY, ORIENTATION
 from covey.core.values import Array
 from covey.simulation.described.description import Description
-from covey.simulation.described.layout import CLEARANCE, UPRIGHT, Layout
+from covey.simulation.described.layout import CLEARANCE, UPRIGHT, StateLayout
 
 
-def usual_clip(description: Description, layout: Layout) -> tuple[Channel, ...]:
+def usual_clip(description: Description, layout: StateLayout) -> tuple[Channel, ...]:
     """The physics state. The observation too, unless it shows more than the robot's own motion."""
     own = {*layout.columns, *description.commands, *description.clocks}
     own |= {ACTION, JOINT_TARGET, JOINT_TORQUE, UPRIGHT, CLEARANCE}

@@ -9,16 +9,16 @@ from covey.core import signals
 from covey.core.episode import ACTION
 from covey.core.errors import InputError
 from covey.core.values import Array
-from covey.simulation.backend import Backend
+from covey.simulation.backends.choice import Backend
 from covey.simulation.described.layout import CLEARANCE, HEIGHT, UPRIGHT
-from covey.simulation.described.rules import Referee
-from covey.simulation.described.senses import Senses
+from covey.simulation.described.observations import ObservationManager
+from covey.simulation.described.terminations import TerminationManager
 from covey.simulation.robot import Joints, World
 from covey.simulation.scenarios import Conditions
 
 if TYPE_CHECKING:
+    from covey.simulation.backends.physics import Physics
     from covey.simulation.described.robot import DescribedRobot
-    from covey.simulation.physics import Physics
 
 _FIRST_PUSH_S, _BETWEEN_PUSHES_S = 1.0, 1.4
 _STRUCTURE = "nbuffer", "body_pos", "geom_type", "geom_size", "hfield_size", "mesh_vert"
@@ -52,10 +52,10 @@ class DescribedWorld(World):
             if sensor.name
         }
         self._success, self._watch = (
-            [Referee(rule, self._contract, slots) for rule in rules]
+            [TerminationManager(rule, self._contract, slots) for rule in rules]
             for rules in (description.success, description.watch)
         )
-        self._senses = Senses(self._contract, slots)
+        self._senses = ObservationManager(self._contract, slots)
         self._true: dict[str, Array] = {}  # both are emptied when the state changes
         self._noisy: dict[str, Array] = {}
 

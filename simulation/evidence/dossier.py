@@ -4,11 +4,11 @@ from typing import Literal, Self
 
 from covey.core.values import Digest, Value, sha256
 from covey.simulation.evidence.drawing import Film
-from covey.simulation.evidence.runs import Result
-from covey.simulation.evidence.search import Failure, Range
+from covey.simulation.evidence.runs import ScenarioResult
+from covey.simulation.evidence.search import CertifiedRange, FailureCase
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.evidence.suites import ScenarioFile
-from covey.simulation.verdicts import Certified, Comparison, Gate, Validation
+from covey.simulation.evidence.verdicts import Certified, Gate, SuccessComparison, Validation
 
 
 class Animation(Value):
@@ -30,7 +30,7 @@ class Replayed(Value):
 class FromClips(Value):
     """All of a dossier that says anything of single clips."""
 
-    result: Result | None
+    result: ScenarioResult | None
     replayed: tuple[Replayed, ...] = ()
 
 
@@ -46,11 +46,11 @@ class Dossier(Value):
     settings: ValidationSettings
     scenario_files: tuple[ScenarioFile, ...]
     gates: tuple[Gate, ...]
-    comparisons: tuple[Comparison, ...]
-    results: tuple[Result, ...]
+    comparisons: tuple[SuccessComparison, ...]
+    results: tuple[ScenarioResult, ...]
     certified: Certified | None
-    ranges: tuple[Range, ...]
-    failures: tuple[Failure, ...]
+    ranges: tuple[CertifiedRange, ...]
+    failures: tuple[FailureCase, ...]
     not_shrunk: tuple[str, ...]  # where else the candidate failed
     animations: tuple[Animation, ...]
     from_clips: FromClips | None

@@ -19,7 +19,7 @@ _Geom = mujoco.mjtGeom
 _GROUND = _Geom.mjGEOM_PLANE, _Geom.mjGEOM_HFIELD
 
 
-class Shape(Value):
+class Outline(Value):
     """An SVG path for each frame, or one for all. It is stroked with round ends, and filled."""
 
     paths: tuple[str, ...]
@@ -32,7 +32,7 @@ class Film(Value):
     seconds: float
     camera: tuple[str, ...]  # a translation for each frame
     ground: str
-    shapes: tuple[Shape, ...]  # from back to front
+    shapes: tuple[Outline, ...]  # from back to front
 
 
 def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
@@ -77,7 +77,9 @@ def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
         flat = (centres[:, at, None] + np.einsum("fij,pj->fpi", axes[:, at], points)) @ project
         paths = [_closed(each) for each in (flat if at in moving else flat[:1])]
         width, nearness = round(max(width_m * scale, 1), 1), round(rank / len(order), 2)
-        shapes.append(Shape(paths=tuple(paths), width=width, nearness=nearness, moves=at in moving))
+        shapes.append(
+            Outline(paths=tuple(paths), width=width, nearness=nearness, moves=at in moving)
+        )
 
     grounds = [at for at, kind in enumerate(kinds) if kind in _GROUND]
     lines = [line for at in grounds for line in _grid(model, at, centres[0, at], aims, radius_m)]

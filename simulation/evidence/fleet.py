@@ -9,15 +9,15 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field
 
-from covey.core.health import Shadowing
-from covey.core.manifest import FleetTotals
-from covey.core.spend import Spend
+from covey.core.policy.manifest import FleetTotals
+from covey.core.policy.spend import Spend
+from covey.core.protocol.health import Shadowing
 from covey.core.values import Digest, Value
 from covey.simulation.evidence import intervals, open_loop
 from covey.simulation.evidence.intervals import ALPHA
 from covey.simulation.evidence.open_loop import OpenLoop
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.verdicts import Gate, Validation
+from covey.simulation.evidence.verdicts import Gate, Validation
 
 CAVEAT = (
     "This is no closed-loop test. The candidate has moved no robot, real or simulated: it was only "
@@ -27,7 +27,7 @@ CAVEAT = (
 ENOUGH_SHADOW = "Enough shadow running"
 
 
-class Score(Value):
+class LossScore(Value):
     """The mean held-out loss in one sum."""
 
     mean: float
@@ -42,8 +42,8 @@ class Scores(Value):
     task: str
     privacy: Spend | None
     cap: float  # of an episode's loss
-    before: Score
-    after: Score
+    before: LossScore
+    after: LossScore
     unshared: int  # the most robots that can have been in only one of the two sums
 
 

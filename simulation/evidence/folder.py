@@ -4,11 +4,11 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from covey.core.files import claim_folder, parse, write_atomically
+from covey.core.system.files import claim_folder, parse, write_atomically
 from covey.simulation.evidence import drawing, gates, intervals
 from covey.simulation.evidence.dossier import Dossier
 from covey.simulation.evidence.fleet import FleetDossier
-from covey.simulation.verdicts import Validation
+from covey.simulation.evidence.verdicts import Validation
 
 PAGE = "dossier.html"
 _EFFORTS = {"power_w": "Power (W)", "jerk": "Jerk of the targets", "torque_nm": "Torque (N m)"}

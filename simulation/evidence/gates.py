@@ -12,15 +12,15 @@ import numpy as np
 from covey.core.values import Array
 from covey.simulation.evidence import intervals
 from covey.simulation.evidence.intervals import ALPHA, Interval, chance
-from covey.simulation.evidence.runs import Result
+from covey.simulation.evidence.runs import ScenarioResult
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.verdicts import Comparison, Gate, Group, pooled
+from covey.simulation.evidence.verdicts import Gate, Group, SuccessComparison, pooled
 
 FEWEST_PAIRS = 10  # for an interval of effort
 _ROOM = 5  # with fewer failures to mend, no sign test reaches ALPHA
 
 
-def judge(results: Sequence[Result], settings: ValidationSettings) -> list[Gate]:
+def judge(results: Sequence[ScenarioResult], settings: ValidationSettings) -> list[Gate]:
     """On the scenarios at home, at the sites and from the field."""
     tallies = [each.compared() for each in results]
     usual = [each for each in results if each.group in ("home", "site")]
@@ -37,7 +37,7 @@ def judge(results: Sequence[Result], settings: ValidationSettings) -> list[Gate]
     ]
 
 
-def edges(results: Sequence[Result], settings: ValidationSettings) -> Iterator[Gate]:
+def edges(results: Sequence[ScenarioResult], settings: ValidationSettings) -> Iterator[Gate]:
     """Edge cases are many and short, so their margin is for all of them together."""
     tallies = [each.compared() for each in results]
     whole, worse = pooled(tallies, "edge"), _shown_worse(_of(tallies, "edge"))
@@ -49,7 +49,7 @@ def edges(results: Sequence[Result], settings: ValidationSettings) -> Iterator[G
         yield Gate(name="Required scenarios", passed=not failed, detail=detail)
 
 
-def saturation(results: Sequence[Result], settings: ValidationSettings) -> Gate:
+def saturation(results: Sequence[ScenarioResult], settings: ValidationSettings) -> Gate:
     name, margin = "Time at the torque limit", settings.saturation_margin
     before, after = pairs(
         [each for each in results if each.group in ("home", "site")], "saturation"
@@ -69,7 +69,7 @@ def inference(measured_ms: float, limit_ms: float) -> Gate:
     return Gate(name="Inference time", passed=passed, detail=detail)
 
 
-def change(tally: Comparison) -> Interval:
+def change(tally: SuccessComparison) -> Interval:
     return intervals.paired_difference(tally.won, tally.lost, tally.episodes)
 
 
@@ -78,7 +78,7 @@ def points(interval: Interval) -> str:
     return f"{estimate:+.1f} points ({low:+.1f} to {high:+.1f})"
 
 
-def pairs(results: Sequence[Result], field: str) -> tuple[Array, Array]:
+def pairs(results: Sequence[ScenarioResult], field: str) -> tuple[Array, Array]:
     """The current policy's effort and the candidate's, in the episodes where both succeeded."""
     rows = [
         (getattr(each.before, field)[at], getattr(each.after, field)[at])
@@ -90,14 +90,14 @@ def pairs(results: Sequence[Result], field: str) -> tuple[Array, Array]:
     return before, after
 
 
-def _finite(results: Sequence[Result]) -> Gate:
+def _finite(results: Sequence[ScenarioResult]) -> Gate:
     broken = sum(sum(each.after.not_finite) for each in results)
     total = sum(len(each.conditions) for each in results)
     detail = f"an action or the physics was NaN or infinite in {broken} of {total} episodes"
     return Gate(name="No NaN", passed=total > 0 and not broken, detail=detail)
 
 
-def _no_worse(name: str, tallies: Sequence[Comparison], group: Group, margin: float) -> Gate:
+def _no_worse(name: str, tallies: Sequence[SuccessComparison], group: Group, margin: float) -> Gate:
     own = _of(tallies, group) or [pooled(tallies, group)]
     if faults := _shown_worse(own) or _not_ruled_out(own, margin):
         return Gate(name=name, passed=False, detail=faults)
@@ -106,7 +106,7 @@ def _no_worse(name: str, tallies: Sequence[Comparison], group: Group, margin: fl
     return Gate(name=name, passed=True, detail=f"{closest}{least.name}: {_tally(least)}")
 
 
-def _progress(tallies: Sequence[Comparison], settings: ValidationSettings) -> Iterator[Gate]:
+def _progress(tallies: Sequence[SuccessComparison], settings: ValidationSettings) -> Iterator[Gate]:
     field = pooled(tallies, "field")
     if settings.must_improve and field.episodes - field.before >= _ROOM:
         yield _better("Better in conditions fitted to clips", field)
@@ -120,12 +120,12 @@ def _progress(tallies: Sequence[Comparison], settings: ValidationSettings) -> It
         yield _better("Better at home", pooled(tallies, "home"))
 
 
-def _better(name: str, tally: Comparison) -> Gate:
+def _better(name: str, tally: SuccessComparison) -> Gate:
     p = chance(tally.won, tally.lost)
     return Gate(name=name, passed=p < ALPHA, detail=f"{_tally(tally)}; sign test p = {p:.2g}")
 
 
-def _risk(results: Sequence[Result], settings: ValidationSettings) -> Gate:
+def _risk(results: Sequence[ScenarioResult], settings: ValidationSettings) -> Gate:
     """Interventions in 100 tasks: within a site's own budget, or else near the current rate."""
     over, margin = [], settings.intervention_margin
     tallies = [each.compared("intervened") for each in results]
@@ -143,11 +143,11 @@ def _risk(results: Sequence[Result], settings: ValidationSettings) -> Gate:
 
 
 def _effort(
-    name: str, results: Sequence[Result], field: str, limit: float | None, most: float
+    name: str, results: Sequence[ScenarioResult], field: str, limit: float | None, most: float
 ) -> Gate:
     """Only episodes that succeeded count, for a robot that stands still spends little."""
 
-    def measured(some: Sequence[Result]) -> tuple[int, Interval | None]:
+    def measured(some: Sequence[ScenarioResult]) -> tuple[int, Interval | None]:
         if limit is None:
             before, after = pairs(some, field)
             count = len(after)
@@ -175,21 +175,21 @@ def _too_few(name: str, count: int) -> Gate:
     return Gate(name=name, passed=False, detail=detail)
 
 
-def _shown_worse(tallies: Sequence[Comparison]) -> str:
+def _shown_worse(tallies: Sequence[SuccessComparison]) -> str:
     worse = [each for each in tallies if chance(each.lost, each.won) < ALPHA / len(tallies)]
     return "; ".join(f"shown to be worse in {each.name}: {_tally(each)}" for each in worse)
 
 
-def _not_ruled_out(tallies: Sequence[Comparison], margin: float) -> str:
+def _not_ruled_out(tallies: Sequence[SuccessComparison], margin: float) -> str:
     doubts = "; ".join(
         f"{each.name}: {_tally(each)}" for each in tallies if not change(each).low > -margin
     )
     return doubts and f"too little evidence to rule out a loss of {100 * margin:g} points; {doubts}"
 
 
-def _of(tallies: Sequence[Comparison], group: Group) -> list[Comparison]:
+def _of(tallies: Sequence[SuccessComparison], group: Group) -> list[SuccessComparison]:
     return [each for each in tallies if each.group == group]
 
 
-def _tally(each: Comparison) -> str:
+def _tally(each: SuccessComparison) -> str:
     return f"{each.before} to {each.after} of {each.episodes}, {points(change(each))}"

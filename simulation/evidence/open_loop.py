@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from covey.core.spend import Spend
+from covey.core.policy.spend import Spend
 from covey.core.values import Value
-from covey.privacy.jobs.comparison import Comparison, Pair
+from covey.privacy.dp.plan import LARGEST_EPSILON
+from covey.privacy.jobs.comparison import ErrorComparison, PairedDifference
 from covey.privacy.jobs.estimates import Estimate
-from covey.privacy.plan import LARGEST_EPSILON
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.verdicts import Gate
+from covey.simulation.evidence.verdicts import Gate
 
 _GATES = {"stored": "Private score", "test": "Public test set"}
 _NO_EVIDENCE = (
@@ -33,7 +33,7 @@ class OpenLoop(Value):
 
     source: Literal["stored", "test", "fitted"]
     task: str
-    comparison: Comparison
+    comparison: ErrorComparison
     run: int | None = None  # that evaluated it on the robots
     privacy: Spend | None = None  # of that run
     trained_on: bool = False  # the candidate may have trained on these episodes
@@ -142,7 +142,7 @@ def _remedy(source: OpenLoop, settings: ValidationSettings) -> str:
     return f"that does not show it to be {wanted}. More episodes would narrow the intervals"
 
 
-def _tie(name: str) -> Pair:
+def _tie(name: str) -> PairedDifference:
     """The candidate is the current policy."""
     zero, half = Estimate.around(0, 0), Estimate.around(0.5, 0)
-    return Pair(first=name, second=name, difference=zero, wins=half)
+    return PairedDifference(first=name, second=name, difference=zero, wins=half)

@@ -9,12 +9,12 @@ import numpy as np
 
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import Array, Value
-from covey.simulation.backend import Backend
-from covey.simulation.episodes import Outcomes, run_episodes
+from covey.simulation.backends.choice import Backend
+from covey.simulation.backends.parallel import ParallelMap
+from covey.simulation.episodes.closed_loop import Outcomes, run_episodes
 from covey.simulation.evidence.suites import Suite
+from covey.simulation.evidence.verdicts import Group, SuccessComparison
 from covey.simulation.robot import RobotKind
-from covey.simulation.spread import Map
-from covey.simulation.verdicts import Comparison, Group
 
 BATCH = 256
 _TIMED, _RANK = 200, 196  # the 196th of 200 bounds the 95th percentile, with 95% confidence
@@ -34,7 +34,7 @@ class Runs(Value):
     saturation: tuple[float, ...]
 
 
-class Result(Value):
+class ScenarioResult(Value):
     """The current policy and the candidate, on the same episodes."""
 
     name: str
@@ -43,9 +43,9 @@ class Result(Value):
     before: Runs
     after: Runs
 
-    def compared(self, field: str = "succeeded") -> Comparison:
+    def compared(self, field: str = "succeeded") -> SuccessComparison:
         before, after = (np.array(getattr(each, field)) for each in (self.before, self.after))
-        return Comparison(
+        return SuccessComparison(
             name=self.name,
             group=self.group,
             episodes=len(before),
@@ -62,7 +62,7 @@ class Ran:
 
 
 @dataclass(frozen=True)
-class Rig:
+class SuiteRunner:
     robot: RobotKind
     backend: Backend
 
@@ -73,7 +73,7 @@ class Rig:
             self.robot, policy, suite.conditions, rng, film=film, backend=self.backend
         )
 
-    def measure(self, work: Sequence[tuple[bytes, Suite]], map_: Map) -> Iterator[Ran]:
+    def measure(self, work: Sequence[tuple[bytes, Suite]], map_: ParallelMap) -> Iterator[Ran]:
         """A result for each ONNX file and suite."""
         batches = [[(onnx, part) for part in _batches(suite)] for onnx, suite in work]
         done = map_(self._measure, [each for parts in batches for each in parts])

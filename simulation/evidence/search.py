@@ -9,21 +9,21 @@ import numpy as np
 
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import Value
-from covey.simulation.episodes import Outcomes
+from covey.simulation.backends.parallel import ParallelMap
+from covey.simulation.episodes.closed_loop import Outcomes
 from covey.simulation.evidence import intervals, suites
-from covey.simulation.evidence.runs import Result, Rig
+from covey.simulation.evidence.runs import ScenarioResult, SuiteRunner
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.evidence.suites import STREAM, Entry, ScenarioFile, Suite
+from covey.simulation.evidence.suites import STREAM, ScenarioEntry, ScenarioFile, Suite
 from covey.simulation.robot import Parameter
 from covey.simulation.scenarios import Conditions
-from covey.simulation.spread import Map
 
 _RETREATS = 1.0, 0.75, 0.5  # of the way from the nominal value to the scan's last success
 _SEEDS = 8  # that are tried, to make a failure happen in an episode of its own
 _HALVINGS = 4
 
 
-class Range(Value):
+class CertifiedRange(Value):
     """With the others nominal, the policy succeeds at `low` and at `high` often enough.
 
     Both are None if it was not shown to do so even at the nominal value.
@@ -37,7 +37,7 @@ class Range(Value):
     scan: tuple[tuple[float, bool], ...]  # values, and whether the one episode at each succeeded
 
 
-class Failure(Value):
+class FailureCase(Value):
     """One episode. Without any one of its conditions the candidate succeeds."""
 
     source: str
@@ -56,8 +56,8 @@ class Lead:
 
 
 def certify(
-    rig: Rig, candidate: bytes, settings: ValidationSettings, seed: int, map_: Map
-) -> list[Range]:
+    rig: SuiteRunner, candidate: bytes, settings: ValidationSettings, seed: int, map_: ParallelMap
+) -> list[CertifiedRange]:
     """Scan outwards from the nominal value to the first failure, then test that end afresh."""
     count, parameters = settings.search_episodes, rig.robot.parameters
     if not (count and parameters):
@@ -98,7 +98,7 @@ def certify(
                 ends[side] = tried[side]
                 open_sides.remove(side)
     return [
-        Range(
+        CertifiedRange(
             name=each.name,
             nominal=each.nominal,
             searched=(each.low, each.high),
@@ -115,7 +115,7 @@ def certify(
     ]
 
 
-def leads(results: Sequence[Result], ranges: Sequence[Range]) -> list[Lead]:
+def leads(results: Sequence[ScenarioResult], ranges: Sequence[CertifiedRange]) -> list[Lead]:
     """Scenarios in which the candidate lost episodes come first, and then early falls."""
     ranked = []
     for each in results:
@@ -135,20 +135,27 @@ def leads(results: Sequence[Result], ranges: Sequence[Range]) -> list[Lead]:
 
 
 def shrink(
-    rig: Rig, candidate: bytes, current: bytes, found: Sequence[Lead], seed: int, map_: Map
-) -> list[Failure]:
+    rig: SuiteRunner,
+    candidate: bytes,
+    current: bytes,
+    found: Sequence[Lead],
+    seed: int,
+    map_: ParallelMap,
+) -> list[FailureCase]:
     """A lead is left out if it fails under none of the seeds that are tried."""
     return [each for each in map_(partial(_shrink, rig, candidate, current, seed), found) if each]
 
 
-def _shrink(rig: Rig, candidate: bytes, current: bytes, first: int, lead: Lead) -> Failure | None:
+def _shrink(
+    rig: SuiteRunner, candidate: bytes, current: bytes, first: int, lead: Lead
+) -> FailureCase | None:
     policy, parameters = PolicyRuntime(candidate), suites.known(rig.robot)
     seen: dict[tuple[object, ...], Outcomes] = {}
 
     def file_of(conditions: Conditions, seed: int) -> ScenarioFile:
         ranges = {name: (value, value) for name, value in conditions.items()}
         name = f"failure in {lead.source}"[:200].rstrip()
-        entry = Entry(name=name, group="required", episodes=1, ranges=ranges)
+        entry = ScenarioEntry(name=name, group="required", episodes=1, ranges=ranges)
         return ScenarioFile(seed=seed % 2**32, scenario=(entry,))
 
     def outcome(conditions: Conditions, seed: int) -> Outcomes:
@@ -181,7 +188,7 @@ def _shrink(rig: Rig, candidate: bytes, current: bytes, first: int, lead: Lead) 
                 safe = nearer[name]
     file, after = file_of(least := needed(least), seed), outcome(least, seed)
     before = rig.play(PolicyRuntime(current), *suites.drawn([file]))
-    return Failure(
+    return FailureCase(
         source=lead.source,
         found=dict(found),
         file=file,

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, PositiveFloat
 
 from covey.core.errors import InputError
-from covey.core.files import check, load_toml
+from covey.core.system.files import check, load_toml
 from covey.core.values import Label, Value
 
 MOST_EPISODES = 10_000

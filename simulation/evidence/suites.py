@@ -10,19 +10,19 @@ import tomli_w
 from pydantic import Field, field_validator
 
 from covey.core.errors import InputError
-from covey.core.files import read_toml
+from covey.core.system.files import read_toml
 from covey.core.values import Label, Value
-from covey.simulation import faults
+from covey.simulation.episodes import faults
 from covey.simulation.evidence.settings import MOST_EPISODES, ValidationSettings
+from covey.simulation.evidence.verdicts import Group
 from covey.simulation.robot import Parameter, RobotKind
 from covey.simulation.scenarios import Conditions, Scenario
-from covey.simulation.verdicts import Group
 
 EPISODES_A_CLIP = 4
 STREAM = 2**31  # keeps these episodes apart from any that the same seed gives elsewhere
 
 
-class Entry(Scenario):
+class ScenarioEntry(Scenario):
     name: Label
     group: Literal["home", "site", "edge", "required"] = "site"
     episodes: int | None = Field(default=None, ge=1, le=MOST_EPISODES)  # else as the settings say
@@ -49,11 +49,11 @@ class ScenarioFile(Value):
 
     format: Literal[1] = 1
     seed: int = Field(ge=0, lt=2**32)
-    scenario: tuple[Entry, ...] = Field(max_length=200)
+    scenario: tuple[ScenarioEntry, ...] = Field(max_length=200)
 
     @field_validator("scenario")
     @classmethod
-    def _not_empty(cls, entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
+    def _not_empty(cls, entries: tuple[ScenarioEntry, ...]) -> tuple[ScenarioEntry, ...]:
         if not entries:
             raise ValueError("add a [[scenario]] table")
         return entries
@@ -83,8 +83,8 @@ class Suite:
 
 
 def built_in(robot: RobotKind, seed: int, *, edges: bool = True) -> ScenarioFile:
-    entries = [Entry(name=robot.home.name, group="home", ranges=robot.home.ranges)]
-    entries += [Entry(name=each.name, ranges=each.ranges) for each in robot.sites]
+    entries = [ScenarioEntry(name=robot.home.name, group="home", ranges=robot.home.ranges)]
+    entries += [ScenarioEntry(name=each.name, ranges=each.ranges) for each in robot.sites]
     return ScenarioFile(seed=seed, scenario=(*entries, *(_edge_cases(robot) if edges else ())))
 
 
@@ -123,7 +123,7 @@ def read_more(
 def sized(file: ScenarioFile, settings: ValidationSettings) -> ScenarioFile:
     """With every count stated, so that the file alone fixes its episodes."""
 
-    def counted(entry: Entry) -> Entry:
+    def counted(entry: ScenarioEntry) -> ScenarioEntry:
         usual = settings.episodes if entry.group in ("home", "site") else settings.edge_episodes
         return entry.model_copy(update={"episodes": entry.episodes or usual})
 
@@ -155,7 +155,7 @@ def known(robot: RobotKind) -> dict[str, Parameter]:
     return {each.name: each for each in (*robot.fitted, *robot.parameters, *faults.FAULTS)}
 
 
-def _edge_cases(robot: RobotKind) -> list[Entry]:
+def _edge_cases(robot: RobotKind) -> list[ScenarioEntry]:
     step_s, any_joint = 1 / robot.contract.control_hz, (0, len(robot.contract.actuators))
     cases: dict[str, dict[str, tuple[float, float]]] = {
         "sensor noise": {"sensor_noise": (0.1, 0.8)},
@@ -167,12 +167,12 @@ def _edge_cases(robot: RobotKind) -> list[Entry]:
     if push := known(robot).get("push_m_s"):
         cases["pushes"] = {"push_m_s": (0.15 * push.high, 0.4 * push.high)}
     return [
-        Entry(name=f"edge: {name}", group="edge", ranges=robot.home.ranges | ranges)
+        ScenarioEntry(name=f"edge: {name}", group="edge", ranges=robot.home.ranges | ranges)
         for name, ranges in cases.items()
     ]
 
 
-def _check(robot: RobotKind, entry: Entry, where: str) -> None:
+def _check(robot: RobotKind, entry: ScenarioEntry, where: str) -> None:
     parameters = known(robot)
     for name, (low, high) in entry.ranges.items():
         if low > high:

@@ -18,7 +18,7 @@ from pydantic import PrivateAttr, model_serializer
 
 from covey.core.errors import InputError, RefusedError
 from covey.core.values import Array, sha256
-from covey.privacy.plan import LocalWork, Plan
+from covey.privacy.dp.plan import LocalWork, Plan
 from covey.strategies.averaging import FedAvg
 from covey.strategies.base import Round, Strategy, require_single_updates, shows_single_updates
 from covey.strategies.flower import options, trial

@@ -21,9 +21,9 @@ from flwr.app.message import arrayrecord
 from flwr.serverapp.strategy import Bulyan, FedAvg, Strategy
 
 from covey.core.errors import RefusedError
-from covey.core.flower.grid import PollingGrid, ensure_run
-from covey.core.model import model_for
-from covey.core.policy import Architecture, ModelSpec
+from covey.core.model.trainable import model_for
+from covey.core.policy.spec import MlpSpec, ModelSpec
+from covey.core.protocol.flower.grid import PollingGrid, ensure_run
 from covey.core.values import Array
 from covey.strategies.flower.replies import COUNT_KEY, Metrics, SealedReply, single_reply
 
@@ -163,7 +163,7 @@ class FlowerRound:
 
 def shapes_of(model: ModelSpec) -> Shapes:
     """The names and shapes under which a strategy sees the model's weights."""
-    if not isinstance(model, Architecture):
+    if not isinstance(model, MlpSpec):
         parameters = model_for(model).module.named_parameters()
         return {name: tuple(tensor.shape) for name, tensor in parameters if tensor.requires_grad}
     shapes: dict[str, tuple[int, ...]] = {}

@@ -11,13 +11,13 @@ from flwr.serverapp.strategy.dp_adaptive_clipping import DifferentialPrivacyAdap
 from flwr.serverapp.strategy.dp_fixed_clipping import DifferentialPrivacyFixedClippingBase
 
 from covey.core.errors import RefusedError
-from covey.core.policy import Architecture
+from covey.core.policy.spec import MlpSpec
 from covey.core.values import Array
 from covey.strategies.flower.one_round import FlowerRound, fewest_robots, printing_to, shapes_of
 from covey.strategies.flower.replies import COUNT_KEY, NeedsSingleUpdatesError
 from covey.strategies.flower.state import Attributes
 
-_MODEL = Architecture(input_offset=(0, 0), input_scale=(1, 1), hidden=(3, 3, 3), outputs=2)
+_MODEL = MlpSpec(input_offset=(0, 0), input_scale=(1, 1), hidden=(3, 3, 3), outputs=2)
 _ROBOTS, _FEW_ROUNDS, _MOST_ROUNDS = 10, 2, 100
 _MANY_EXAMPLES = 2**14  # a power of two, which cancels exactly in a weighted mean
 _UNSUPPORTED: dict[tuple[type, ...], str] = {

@@ -6,9 +6,9 @@ from typer.testing import CliRunner
 
 from covey.cli.main import app
 from covey.core.errors import InputError
-from covey.core.files import scratch_writes
 from covey.core.onnx_import import import_policy
 from covey.core.runtime import PolicyRuntime
+from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
 from covey.server import releases
 from covey.server.fleet import Fleet

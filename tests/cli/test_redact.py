@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 
 from covey.cli.redact import redact
 from covey.core.errors import InputError
-from covey.privacy.redaction.media import Frame, count_frames, write_picture
 from covey.privacy.redaction.speech import read_audio
-from tests.privacy.video_support import encode, install_faces, install_people
+from covey.privacy.redaction.vision.media import Frame, count_frames, write_picture
+from tests.privacy.redaction.video_support import encode, install_faces, install_people
 from tests.support import covey
 
 

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from covey.cli.main import app
 from covey.core.errors import RefusedError
 from covey.server import dossiers, refinement, runs
-from covey.server.selection import EVERYONE
+from covey.server.robots.selection import EVERYONE
 
 
 def test_the_gates_run_on_the_back_end_that_refined(embedded, monkeypatch):

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from covey.cli.main import app
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import scratch_writes
+from covey.core.system.files import scratch_writes
 from covey.server import releases
 from covey.server.reports import audit
 from covey.server.signing import ceremony

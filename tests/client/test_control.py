@@ -5,12 +5,13 @@ import sys
 import numpy as np
 import pytest
 
-from covey.client import control, slots, succession, trial
+from covey.client import control
 from covey.client.control import Controller, NoActionError
+from covey.client.updates import probation, slot_state, slots
 from covey.core.errors import InputError
-from covey.core.gateway import CheckIn
+from covey.core.protocol.gateway import CheckIn
 from covey.server import releases
-from covey.simulation.verdicts import Certified
+from covey.simulation.evidence.verdicts import Certified
 from tests.releasing import assign, holds, install, sign, verdict
 from tests.support import toy_policy
 
@@ -162,7 +163,7 @@ def test_the_outcomes_stay_few(robot):
     digest, log = robot.slots.active.policy_sha256, robot.directory.policies / "outcomes.log"
     log.write_text(f"{digest} succeeded\n" * 2000)
     robot.slots.tend(idle=False)
-    assert log.read_text() == f"{digest} succeeded\n" * trial.HISTORY
+    assert log.read_text() == f"{digest} succeeded\n" * probation.HISTORY
 
 
 def test_a_revoked_policy_finishes_its_episode_and_begins_no_other(embedded, robot, controller):
@@ -182,8 +183,8 @@ def test_revoking_both_newer_releases_leaves_the_oldest(embedded, robot):
     install(embedded, robot)
     assign(embedded, robot, sign(embedded, 2))
     robot.install(gateway := embedded.gateway(robot), gateway.check_in(CheckIn()))
-    assert succession.revoke(robot.slots.index, [2]).held.keys() == {3}
-    assert succession.revoke(robot.slots.index, [2, 3]).active.version == 1
+    assert slot_state.revoke(robot.slots.index, [2]).held.keys() == {3}
+    assert slot_state.revoke(robot.slots.index, [2, 3]).active.version == 1
 
 
 def reverted_share(before, after, trials=300):
@@ -191,9 +192,9 @@ def reverted_share(before, after, trials=300):
     for _ in range(trials):
         past, tried = (
             ["succeeded" if each < rate else "fell" for each in rng.random(length)]
-            for rate, length in ((before, trial.HISTORY), (after, trial.EPISODES))
+            for rate, length in ((before, probation.HISTORY), (after, probation.EPISODES))
         )
-        count += any(trial.judge(tried[:seen], past) for seen in range(1, len(tried) + 1))
+        count += any(probation.judge(tried[:seen], past) for seen in range(1, len(tried) + 1))
     return count / trials
 
 

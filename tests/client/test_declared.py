@@ -8,17 +8,16 @@ import pytest
 from pydantic import BaseModel
 
 from covey.client import door
-from covey.core import rpc, wire
-from covey.core.clip import Clip, ClipHeader, Line
-from covey.core.consent import Purpose
+from covey.core.data.clip import Clip, ClipHeader, TranscriptLine
 from covey.core.errors import RefusedError
-from covey.core.gateway import Charges, CheckIn, ErasureReceipt
-from covey.core.grants import Withdrawal
-from covey.core.health import HealthReport, Incident
-from covey.core.identity import Identity
-from covey.core.protocol import declared
+from covey.core.protocol import declared, rpc, wire
+from covey.core.protocol.consent import Purpose
 from covey.core.protocol.declared import MESSAGES
-from covey.privacy.protocol import Accepted, Contribution, Declined, Ready, RollCall
+from covey.core.protocol.gateway import Charges, CheckIn, ErasureReceipt
+from covey.core.protocol.grants import Withdrawal
+from covey.core.protocol.health import HealthReport, Incident
+from covey.core.protocol.identity import Identity
+from covey.privacy.dp.messages import Accepted, Contribution, Declined, Ready, RollCall
 from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
 from covey.server.reports import processing, receipts
 from tests.support import clip_at, episode, owner
@@ -90,7 +89,7 @@ def test_the_table_describes_every_field_that_can_leave_and_no_other():
 
 
 def test_a_clip_with_speech_needs_every_purpose_that_the_table_gives_a_clip():
-    spoken = {"lines": (Line(time_s=0, source="speech", text="stop"),)}
+    spoken = {"lines": (TranscriptLine(time_s=0, source="speech", text="stop"),)}
     header = clip_at(episode(0, fall_at=30), 3).header.model_copy(update=spoken)
     needed = [needs for name, _, needs in declared.items() if name == "Clip"]
     assert set(header.purposes) == set().union(*needed)

@@ -14,28 +14,29 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from covey.client import erasing, restraints
-from covey.client.budget import Account
+from covey.client.consent import erasing
 from covey.client.demonstrations import (
     check_destination,
     import_demonstrations,
     store_demonstrations,
 )
-from covey.client.episodes import EpisodeStore
-from covey.client.notes import problems
 from covey.client.recorder import Recorder
-from covey.core.consent import Purpose
-from covey.core.data.demonstrations import read_demonstrations
-from covey.core.dataset import UNDATED
+from covey.client.storage import restrictions
+from covey.client.storage.episodes import EpisodeStore
+from covey.client.storage.ingest_progress import problems
+from covey.client.training.budget import Account
+from covey.core.data.dataset import UNDATED
 from covey.core.episode import OPERATOR, Episode
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import ErasureOrder, Period, Restraint
 from covey.core.importing.importer import import_log
+from covey.core.importing.lerobot.demonstrations import read_demonstrations
 from covey.core.package.records import Marker
 from covey.core.package.writer import PackageWriter
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import ErasureOrder, Period, Restraint
 from covey.core.signals import ORIENTATION, Signal
-from tests.client.test_digest import ZERO, configured, digest
-from tests.server.erasure_support import hours, rows
+from tests.client.logs.test_ingest import ZERO, configured, digest
+from tests.server.erasures.support import hours, rows
 from tests.support import CONTRACT, MORNING, covey, episode, rolled, sent, write_dataset
 
 
@@ -156,10 +157,10 @@ def test_an_undated_episode_lies_in_every_hold_and_every_erasure(embedded, datas
     [robot] = embedded.add_robots(1)
     imported(embedded, robot, dataset)
     order = ErasureOrder(id="a", **scope)
-    restraints.keep(robot.directory, (Restraint(period=hours(50, 51), hold=True),), 0.1)
+    restrictions.keep(robot.directory, (Restraint(period=hours(50, 51), hold=True),), 0.1)
     assert erasing.carry_out(robot.directory, order, 0.1).held
     assert (len(robot.episodes.logs()), robot.episodes.usable_logs()) == (4, [])
-    restraints.keep(robot.directory, (), 0.1)
+    restrictions.keep(robot.directory, (), 0.1)
     erasing.carry_out(robot.directory, order, 0.1)
     assert robot.episodes.logs() == []
 

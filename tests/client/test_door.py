@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 from flwr.app import Message, MessageType, RecordDict
 
-from covey.client.app import client_app
 from covey.client.door import Door
-from covey.core import wire
-from covey.core.clip import Clip
-from covey.core.consent import Purpose
+from covey.client.training.app import client_app
+from covey.core.data.clip import Clip
 from covey.core.errors import InputError, RefusedError
+from covey.core.protocol import wire
+from covey.core.protocol.consent import Purpose
 from covey.lab.grid import in_process
-from covey.privacy.protocol import Declined, RollCall
-from covey.server import clips, data_engine
+from covey.privacy.dp.messages import Declined, RollCall
+from covey.server.clips import data_engine, inventory
 from tests.support import CONTRACT, clip_at, episode, sent, whole_chunk
 
 
@@ -49,7 +49,7 @@ def test_a_clip_is_short_and_holds_no_place_time_or_undeclared_channel(world):
     world.work(robot, takeover=slice(5, 9), fall_at=30)
     world.next_day()
     (stored,) = data_engine.usable_clips(world.fleet)
-    clip = clips.read(world.fleet, stored.robot, stored.sha256)
+    clip = inventory.read(world.fleet, stored.robot, stored.sha256)
     assert clip.header.model_dump(mode="json", exclude={"policy_sha256"}) == {
         "format": 2,
         "kind": "fall",

@@ -12,17 +12,17 @@ import numpy as np
 import psutil
 import pytest
 
-from covey.client import retention
 from covey.client.directory import RobotDirectory
 from covey.client.recorder import Recorder
-from covey.client.settings import Settings
-from covey.core.consent import Purpose
+from covey.client.settings import RobotSettings
+from covey.client.storage import retention
 from covey.core.errors import InputError
-from covey.core.gateway import Period
 from covey.core.package.reader import Package, is_package
 from covey.core.package.records import Command, Marker
 from covey.core.package.rings import Ring
 from covey.core.package.writer import finish, hold
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import Period
 from covey.core.signals import read
 
 MIDNIGHT = 1_893_974_400.0  # as 2030-01-07 begins
@@ -45,7 +45,7 @@ for tick in itertools.count():
 
 
 def robot(path, *consent):
-    made = RobotDirectory.create(path, Settings(name="robot", hardware="toy"))
+    made = RobotDirectory.create(path, RobotSettings(name="robot", hardware="toy"))
     made.update_state(consent=consent)
     return made
 

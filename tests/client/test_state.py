@@ -12,22 +12,22 @@ from unittest import mock
 
 import pytest
 
-from covey.client import consent, erasing, restraints, status, witness
+from covey.client import status
+from covey.client.consent import erasing, ledger_monitor, permissions
 from covey.client.directory import Pass, RobotDirectory
-from covey.client.floor import Floor
-from covey.client.logs import origins
 from covey.client.robot import Robot
-from covey.core import rpc, wire
-from covey.core.checkup import Caution
-from covey.core.consent import Purpose
+from covey.client.settings.floor import Floor
+from covey.client.storage import origins, restrictions
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import scratch_writes
-from covey.core.gateway import CheckIn, Period, Restraint
-from covey.core.health import Incident
-from covey.core.rpc import gateway_pb2
-from covey.lab import unwired
-from covey.privacy.plan import Plan
-from covey.privacy.protocol import (
+from covey.core.protocol import rpc, wire
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import CheckIn, Period, Restraint
+from covey.core.protocol.health import Incident
+from covey.core.protocol.rpc import gateway_pb2
+from covey.core.system.checkup import Caution
+from covey.core.system.files import scratch_writes
+from covey.lab import in_process
+from covey.privacy.dp.messages import (
     Accepted,
     Contribution,
     Declined,
@@ -36,14 +36,16 @@ from covey.privacy.protocol import (
     Ready,
     RollCall,
 )
-from covey.server import alerts, erasures, membership, subjects
+from covey.privacy.dp.plan import Plan
+from covey.server import erasures, membership, subjects
+from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
-from covey.server.gateway import FleetGateway
 from covey.server.robots import folders
-from covey.server.roster import Placement
-from covey.server.tables.robots import folders as folders_table
-from tests.compliance.test_ledger import rewrite
-from tests.server.erasure_support import carried_out, hours
+from covey.server.robots.roster import Placement
+from covey.server.service.fleet_gateway import FleetGateway
+from covey.server.storage.tables.robots import folders as folders_table
+from tests.compliance.ledger.test_ledger import rewrite
+from tests.server.erasures.support import carried_out, hours
 from tests.support import LINEAR, MORNING, TRUTH, World, episode, owner, sent
 
 ALL = set(Purpose)
@@ -111,7 +113,7 @@ def usable(robot):
 
 def told(world):
     with world.fleet.reading() as connection:
-        return {alert.kind for alert in alerts.listed(connection) if "robots." in alert.kind}
+        return {alert.kind for alert in notifications.listed(connection) if "robots." in alert.kind}
 
 
 def faults(world, robot):
@@ -144,10 +146,10 @@ def used(tmp_path_factory):
         world.work(robot, 1, fall_at=30)
         world.sync()
         assert trains(robot)
-        restraints.keep(robot.directory, (Restraint(period=hours(-9, -8), hold=True),), 0.1)
+        restrictions.keep(robot.directory, (Restraint(period=hours(-9, -8), hold=True),), 0.1)
         robot.outbox.add(Incident(day=MORNING.date(), policy_sha256="0" * 64, kind="fall"))
         robot.slots.report(robot.slots.active.policy_sha256, "succeeded")
-        consent.withdraw(robot.directory, world.clock, [Purpose.TRANSCRIPTS])
+        permissions.withdraw(robot.directory, world.clock, [Purpose.TRANSCRIPTS])
         for name, field in ("tally.json", "days"), ("inbox.json", "bags"):
             (robot.directory.path / name).write_text(json.dumps({"format": 1, field: {}}))
         origins.remember(robot.directory, [origins.dated(hours(-5, -4))])
@@ -208,7 +210,7 @@ def test_a_robot_recovers_from_any_one_damaged_file(used, tmp_path, damage):
     untested = {*erasing.FILES} - {name.parts[0] for name in names}
     assert untested <= {
         *("days", "imports", "keys.next.json", "service.lock", "conditions.json"),
-        witness.CONFLICT,
+        ledger_monitor.CONFLICT,
     }
     for name in names:
         with another(used, tmp_path / "world") as (world, path):
@@ -252,7 +254,7 @@ def test_settings_that_were_cut_between_two_lines_come_back_and_an_edit_stays(ro
 
 
 def test_lost_restraints_hold_everything_until_the_next_orders(embedded, robot):
-    (robot.directory.path / restraints.FILE).write_bytes(b"")
+    (robot.directory.path / restrictions.FILE).write_bytes(b"")
     robot.mender.mend()
     assert robot.episodes.usable_logs() == []
     embedded.sync()
@@ -280,7 +282,7 @@ def test_a_withdrawal_holds_on_a_full_disk(embedded, robot, monkeypatch, inodes)
         if not inodes:
             patch.setattr(Path, "touch", no_inode)
         for purpose in Purpose.TRAIN, Purpose.CLIPS:
-            consent.withdraw(robot.directory, embedded.clock, [purpose])
+            permissions.withdraw(robot.directory, embedded.clock, [purpose])
         left = RobotDirectory(robot.directory.path, clock=embedded.clock).state.consent
     robot.obey(embedded.gateway(robot), stale)
     assert left == robot.directory.state.consent == ALL - {Purpose.TRAIN, Purpose.CLIPS}
@@ -331,7 +333,7 @@ def test_other_programs_see_a_withdrawal_that_found_no_room(embedded, robot, mon
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("tempfile.mkstemp", no_room)
-    consent.withdraw(robot.directory, embedded.clock, ALL)
+    permissions.withdraw(robot.directory, embedded.clock, ALL)
     assert json.loads((robot.directory.path / "state.json").read_text())["consent"] == []
 
 
@@ -437,7 +439,7 @@ def test_a_copy_gets_the_withdrawal_that_it_lacks_before_it_sends(embedded, robo
     robot.review()
     copy = copy_of(robot)
     embedded.clock.sleep(60)
-    consent.withdraw(robot.directory, embedded.clock, [Purpose.CLIPS])
+    permissions.withdraw(robot.directory, embedded.clock, [Purpose.CLIPS])
     embedded.sync()
     robot = started(embedded, put_back(copy, robot))
     assert Purpose.CLIPS not in robot.directory.state.consent
@@ -464,7 +466,7 @@ def test_two_machines_with_one_key_are_stopped_until_one_has_new_keys(embedded, 
 
     robot.directory.make_keys()
     renewed = Robot(paths[0], embedded.clock)
-    unwired.enrol(
+    in_process.enrol(
         embedded.fleet, renewed, Placement(site="home", hardware="toy", subjects=["owner-0"])
     )
     assert trains(started(embedded, paths[0]))
@@ -486,12 +488,12 @@ def test_a_rewritten_ledger_pauses_a_robot_until_a_person_clears_it(embedded, ro
     rewrite(embedded, size)
     embedded.work(robot, 1, fall_at=30)
     robot.review()
-    consent.withdraw(robot.directory, embedded.clock, [Purpose.TRANSCRIPTS])
+    permissions.withdraw(robot.directory, embedded.clock, [Purpose.TRANSCRIPTS])
     for damage in lambda path: None, *DAMAGES.values():
         with pytest.raises(RefusedError, match="clear-conflict"):
             embedded.next_day()
-        damage(robot.directory.path / witness.CONFLICT)
-    assert witness.PAUSED in status.status(robot.directory.path).problems
+        damage(robot.directory.path / ledger_monitor.CONFLICT)
+    assert ledger_monitor.PAUSED in status.status(robot.directory.path).problems
     robot.flush(robot.server, lambda: True)
     assert (ask(robot, RollCall()), "Incident" in kinds(), "Withdrawal" in kinds()) == (
         Declined,
@@ -500,9 +502,9 @@ def test_a_rewritten_ledger_pauses_a_robot_until_a_person_clears_it(embedded, ro
     )
     assert "robots.ledger_conflict" in told(embedded)
 
-    witness.clear_conflict(robot.directory, proof := tmp_path / "proof")
+    ledger_monitor.clear_conflict(robot.directory, proof := tmp_path / "proof")
     embedded.sync()
-    assert {path.name for path in proof.iterdir()} == {witness.KEPT, witness.CONFLICT}
+    assert {path.name for path in proof.iterdir()} == {ledger_monitor.KEPT, ledger_monitor.CONFLICT}
     assert (ask(robot, RollCall()), "Incident" in kinds()) == (Ready, True)
 
 

@@ -6,21 +6,21 @@ from flwr.app import RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.core import wire
 from covey.core.episode import EpisodeHeader, pack, unpack
 from covey.core.errors import InputError
-from covey.core.network import Network
-from covey.core.onnx_file import from_onnx, to_onnx
-from covey.core.policy import Architecture, Policy
+from covey.core.model.mlp import Mlp
+from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.policy.spec import MlpSpec, Policy
+from covey.core.protocol import wire
 from covey.core.runtime import PolicyRuntime
-from covey.privacy.protocol import Contribution, Learn, Ready
+from covey.privacy.dp.messages import Contribution, Learn, Ready
 from tests.support import CONTRACT, LINEAR, TRUTH, episode
 
 
 @given(st.lists(st.integers(1, 9), max_size=3), st.booleans(), st.sampled_from([None, 0.5]))
 def test_the_onnx_file_computes_what_was_trained(hidden, residual, limit):
     rng = np.random.default_rng(0)
-    architecture = Architecture(
+    architecture = MlpSpec(
         input_offset=(1, 2, 3),
         input_scale=(0.5, 2, 1),
         hidden=hidden,
@@ -31,7 +31,7 @@ def test_the_onnx_file_computes_what_was_trained(hidden, residual, limit):
     weights = rng.standard_normal(architecture.parameters).astype(np.float32)
     policy = Policy(CONTRACT.model_copy(update={"action_limit": limit}), architecture, weights)
     seen, bound = rng.standard_normal((7, 3)), limit or np.inf
-    expected = Network(architecture, weights).act(seen).clip(-bound, bound)
+    expected = Mlp(architecture, weights).act(seen).clip(-bound, bound)
     np.testing.assert_allclose(PolicyRuntime(to_onnx(policy))(seen), expected, 1e-4, 1e-5)
     assert to_onnx(from_onnx(to_onnx(policy))) == to_onnx(policy)
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.network import Network
-from covey.core.onnx_file import read_policy
+from covey.core.model.mlp import Mlp
+from covey.core.model.onnx_file import read_policy
 from covey.core.onnx_import import import_policy
 from covey.core.runtime import open_session
 from tests.support import TRUTH, toy_policy
@@ -56,7 +56,7 @@ def test_the_trainable_policy_computes_what_the_original_does(tmp_path, module, 
     imported = import_policy(exported(module, tmp_path, **options), tmp_path / "out")
     policy, seen = read_policy(imported.policy), torch.randn(50, 5)
     limit = policy.contract.action_limit or np.inf
-    ours = Network(policy.architecture, policy.weights).act(seen.numpy()).clip(-limit, limit)
+    ours = Mlp(policy.architecture, policy.weights).act(seen.numpy()).clip(-limit, limit)
     np.testing.assert_allclose(ours, module(seen).detach(), atol=1e-4)
     np.testing.assert_allclose(policy.architecture.input_offset, module.mean[0], 1e-5)
 
@@ -111,5 +111,5 @@ def test_mujoco_playgrounds_policies_train_as_they_run(data, tmp_path, name, siz
     seen = np.random.default_rng(1).normal(0, 0.3, (20, sizes[0])).astype(np.float32)
     theirs = np.vstack([session.run(None, {"obs": row[None]})[0] for row in seen])
     np.testing.assert_allclose(
-        Network(policy.architecture, policy.weights).act(seen), theirs, atol=1e-4
+        Mlp(policy.architecture, policy.weights).act(seen), theirs, atol=1e-4
     )

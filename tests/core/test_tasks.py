@@ -5,13 +5,14 @@ import pytest
 import torch
 from torch import nn
 
-from covey.core import model, plugins
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED
 from covey.core.errors import InputError
-from covey.core.plugins import Choice
+from covey.core.model import trainable
 from covey.core.runtime import PolicyRuntime
+from covey.core.system import plugins
+from covey.core.system.plugins import Choice
 from covey.core.task import AdvantageWeighted, Cloning
-from covey.server.training.optimiser import Start
+from covey.server.training.optimiser import InitialModel
 from tests.support import CONTRACT, episode, toy_problem, toy_run, train
 
 
@@ -57,7 +58,7 @@ def install(monkeypatch):
         monkeypatch.setattr(
             plugins, "load", lambda group, at: factory if at == name else load(group, at)
         )
-        return model.from_factory(Choice(name=name))
+        return trainable.from_factory(Choice(name=name))
 
     return install
 
@@ -66,10 +67,10 @@ def test_a_module_trains_with_its_frozen_parts_and_buffers_untouched(install):
     spec, weights = install("normed", with_batch_norm)
     assert spec.parameters == 2 * 16 + 17 * 2
     problem = toy_problem(run := toy_run(privacy=False, rounds=40))
-    problem.start = Start(model=spec, weights=weights)
+    problem.start = InitialModel(model=spec, weights=weights)
     trained, test = train(run, problem=problem).weights, episode(99).channels
-    assert model.model_for(spec).frozen_sha256() == spec.frozen_sha256
-    policy = PolicyRuntime(model.export(spec, trained, CONTRACT, test[OBSERVATION][:2]))
+    assert trainable.model_for(spec).frozen_sha256() == spec.frozen_sha256
+    policy = PolicyRuntime(trainable.export(spec, trained, CONTRACT, test[OBSERVATION][:2]))
     np.testing.assert_allclose(policy(test[OBSERVATION]), test[ACTION], atol=0.1)
 
 
@@ -79,4 +80,4 @@ def test_a_factory_whose_frozen_weights_differ_between_machines_is_refused(insta
         return with_batch_norm()
 
     with pytest.raises(InputError, match="other frozen weights"):
-        model.model_for(install("unrepeatable", unrepeatable)[0])
+        trainable.model_for(install("unrepeatable", unrepeatable)[0])

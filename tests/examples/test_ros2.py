@@ -13,15 +13,15 @@ import pytest
 from rosbags.rosbag2 import Writer
 from rosbags.typesys import Stores, get_typestore
 
-from covey.client import succession
 from covey.client.directory import RobotDirectory
-from covey.client.settings import Settings
-from covey.client.slots import Slots
-from covey.core.consent import Purpose
+from covey.client.settings import RobotSettings
+from covey.client.updates import slot_state
+from covey.client.updates.slots import Slots
 from covey.core.importing.importer import import_log
-from covey.core.manifest import Manifest, Range
 from covey.core.package.reader import Package
 from covey.core.package.records import Marker
+from covey.core.policy.manifest import Manifest, Range
+from covey.core.protocol.consent import Purpose
 from covey.core.values import sha256
 from tests.support import CONTRACT, toy_policy
 
@@ -39,7 +39,7 @@ policy_slot, record_bags = load("policy_slot"), load("record_bags")
 
 @pytest.fixture
 def directory(tmp_path):
-    return RobotDirectory.create(tmp_path / "robot", Settings(name="robot", hardware="toy"))
+    return RobotDirectory.create(tmp_path / "robot", RobotSettings(name="robot", hardware="toy"))
 
 
 def install(directory, version):
@@ -53,7 +53,7 @@ def install(directory, version):
         contract=CONTRACT,
     )
     (slots := Slots(directory.policies)).store(manifest, onnx)
-    slots.change(lambda index: succession.switch(succession.assign(index, manifest)))
+    slots.change(lambda index: slot_state.switch(slot_state.assign(index, manifest)))
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLE.glob("*.py")), ids=lambda path: path.name)
@@ -74,7 +74,7 @@ def test_the_slot_reader_follows_updates_and_rollbacks(directory):
         assert running.contract["control_hz"] == 10
         assert policy_slot.active(directory.path, running) is running
         assert running.is_outside([0, 0, 1.5]) == (version == 1)
-    Slots(directory.policies).change(lambda index: succession.revoke(index, [1]))
+    Slots(directory.policies).change(lambda index: slot_state.revoke(index, [1]))
     assert policy_slot.active(directory.path, running) is None
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from covey.client import learner
+from covey.client.training import local_update
 from covey.lab import audit
-from covey.privacy.plan import Plan
+from covey.privacy.dp.plan import Plan
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,7 @@ def test_the_bound_exceeds_the_claim_when_the_noise_ignores_drop_outs_and_collud
 
 def test_the_bound_exceeds_the_claim_without_clipping(monkeypatch):
     monkeypatch.setattr(
-        learner, "clipped_sum", lambda rows, norm: (rows.sum(0) / norm, np.zeros(0))
+        local_update, "clipped_sum", lambda rows, norm: (rows.sum(0) / norm, np.zeros(0))
     )
     assert not audit.audit(0).passed
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.onnx_file import read_policy, to_onnx
-from covey.core.policy import Policy
+from covey.core.model.onnx_file import read_policy, to_onnx
+from covey.core.policy.spec import Policy
 from covey.lab.simulate.settings import read_run
 from covey.lab.simulate.simulation import simulate
 from tests.support import CONTRACT, LINEAR, write_dataset

@@ -9,10 +9,12 @@ import av
 import httpx
 import pytest
 
-from covey.core.consent import Purpose
-from covey.lab.demo import living, story
+from covey.core.protocol.consent import Purpose
+from covey.lab.demo import serving as demo_serving
+from covey.lab.demo import story
 from covey.lab.demo.virtual_fleet import VirtualFleet
-from covey.server import clips, forecast, rollout, runs
+from covey.server import forecast, rollout, runs
+from covey.server.clips import inventory
 from covey.server.fleet import Fleet
 from covey.server.training.run_file import RunFile
 from tests.live import eventually
@@ -43,7 +45,7 @@ def test_footage_goes_through_the_loop_and_shows_masked_in_the_report(tmp_path, 
     report = story.demo(tmp_path, 0, quick=True, footage=footage).report.read_text()
     shown = base64.b64decode(re.search(r'data:video/mp4;base64,([^"]+)', report)[1])
     (stored,) = tmp_path.glob("clips/robot-with-camera/*")
-    assert clips.read(Fleet(tmp_path), "robot-with-camera", stored.name).videos[0] == shown
+    assert inventory.read(Fleet(tmp_path), "robot-with-camera", stored.name).videos[0] == shown
     assert "Layers that ran: people" in report
     with av.open(io.BytesIO(shown)) as video:
         assert [each.type for each in video.streams] == ["video"]
@@ -57,7 +59,7 @@ def test_the_served_demo_trains_what_is_asked_and_rolls_it_out(tmp_path):
         fleet.grant(robot, Purpose.TRAIN, Purpose.MONITORING)
     stop, links, server = threading.Event(), queue.Queue(), fleet.server
     with ThreadPoolExecutor(1) as pool:
-        serving = pool.submit(living.serve, fleet, stop, links.put)
+        serving = pool.submit(demo_serving.serve, fleet, stop, links.put)
         try:
             assert "as <b>demo</b>" in httpx.get(links.get(timeout=120), trust_env=False).text
             run = RunFile(rounds=2, episodes=2, privacy={"epsilon": 8, "mode": "local"})

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from covey.core.data.demonstrations import read_demonstrations
 from covey.core.errors import InputError
-from covey.core.onnx_file import read_policy, to_onnx
-from covey.core.plugins import Choice
+from covey.core.importing.lerobot.demonstrations import read_demonstrations
+from covey.core.model.onnx_file import read_policy, to_onnx
+from covey.core.system.plugins import Choice
 from covey.lab.demo.demonstrations import demo, split
 from covey.lab.simulate.settings import read_run
 from covey.lab.simulate.simulation import simulate

@@ -9,7 +9,7 @@ import pytest
 
 from covey.cli.console import with_ray_address
 from covey.core.errors import InputError
-from covey.simulation import ray_setup
+from covey.simulation.backends import ray_setup
 from tests.support import covey, write_dataset
 
 

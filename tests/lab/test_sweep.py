@@ -3,10 +3,10 @@ import csv
 import pytest
 
 from covey.core.errors import InputError
-from covey.core.files import read_toml
+from covey.core.system.files import read_toml
 from covey.lab.simulate import simulation
 from covey.lab.sweep import sweep
-from covey.lab.sweep_report import Run, summarise
+from covey.lab.sweep_report import SweepRun, summarise
 from covey.server.training.run_file import RunFile
 from tests.support import write_dataset
 
@@ -68,8 +68,8 @@ def test_a_sweep_keeps_out_of_a_folder_that_is_not_its_own(file, tmp_path):
 def test_the_interval_is_students_and_failures_are_counted():
     labels = {"variant": "", "strategy": "a", "epsilon": 8, "seed": 0}
     success = {"before": 0.1, "flat_after": 1, "episodes": 9}
-    runs = [Run(**labels, success=success | {"after": each}) for each in (0.4, 0.5, 0.6)]
-    (summary,) = summarise([*runs, Run(**labels, failure="no round")])
+    runs = [SweepRun(**labels, success=success | {"after": each}) for each in (0.4, 0.5, 0.6)]
+    (summary,) = summarise([*runs, SweepRun(**labels, failure="no round")])
     assert (summary.low, summary.high) == pytest.approx((0.2516, 0.7484), abs=1e-4)
     assert (summary.seeds, summary.failed) == (3, 1)
 

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from sqlalchemy import Engine, event
 
-from covey.server import store, vault
+from covey.server.storage import store, vault
 
 
 class Crash(BaseException):

@@ -24,16 +24,16 @@ from unittest.mock import patch
 from sqlalchemy import Engine, event
 
 from covey.client.robot import Robot
-from covey.compliance import requests
-from covey.compliance.consent import Terms
-from covey.core.clip import Clip, Line
-from covey.core.clock import SimulatedClock
-from covey.core.consent import Purpose
-from covey.core.files import scratch_writes
-from covey.server import consent_memory, erasures, subjects
-from covey.server.backup import backup, restore
+from covey.compliance.consent.decisions import Terms
+from covey.compliance.requests import subject_requests
+from covey.core.data.clip import Clip, TranscriptLine
+from covey.core.protocol.consent import Purpose
+from covey.core.system.clock import SimulatedClock
+from covey.core.system.files import scratch_writes
+from covey.server import erasures, subjects
+from covey.server.backup import backup, consent_recovery, restore
 from covey.server.fleet import Fleet
-from covey.server.gateway import FleetGateway
+from covey.server.service.fleet_gateway import FleetGateway
 from tests.proof.search import Search, files
 from tests.support import CONTRACT, MORNING, World, fall_clip, owner, whole_chunk
 
@@ -59,7 +59,7 @@ class Trial:
             note, words = (spellings[0].decode() for spellings in markers_of(number).values())
             subjects.grant(world.fleet, owner(robot), [Purpose.RECORD], Terms(note=note))
             clip = Clip.checked(fall_clip(number), CONTRACT)
-            said = {"lines": (Line(time_s=1, source="speech", text=words),)}
+            said = {"lines": (TranscriptLine(time_s=1, source="speech", text=words),)}
             clip = replace(clip, header=clip.header.model_copy(update=said))
             world.gateway(robot).upload_clip(whole_chunk(clip.to_bytes()))
         world.fleet.database.close()
@@ -79,9 +79,9 @@ class Trial:
 
     def request(self):
         with self.fleet() as fleet:
-            consent_memory.settle(fleet)
+            consent_recovery.settle(fleet)
             with fleet.reading() as connection:
-                is_filed = bool(requests.listed(connection))
+                is_filed = bool(subject_requests.listed(connection))
             if not is_filed:
                 erasures.request(fleet, "owner-0")
             erasures.run(fleet)

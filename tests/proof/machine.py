@@ -15,34 +15,36 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from covey.client import consent as on_robot
-from covey.client import episodes as stored_episodes
-from covey.client.budget import Budget
+from covey.client.consent import permissions as on_robot
 from covey.client.demonstrations import store_demonstrations
-from covey.client.floor import Floor
-from covey.client.learner import Learner
-from covey.client.logs.timekeeping import Timekeeper
 from covey.client.robot import Robot
-from covey.compliance import requests
-from covey.core.consent import Purpose
+from covey.client.settings.floor import Floor
+from covey.client.storage import episodes as stored_episodes
+from covey.client.storage.timekeeping import Timekeeper
+from covey.client.training.budget import Budget
+from covey.client.training.local_update import LocalUpdate
+from covey.compliance.requests import subject_requests
 from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import scratch_writes
-from covey.core.gateway import CheckIn, Period
-from covey.lab import unwired
-from covey.privacy.accounting import epsilon_for
-from covey.server import clips, consent_memory, erasures, membership, subjects
-from covey.server.backup import backup, restore
-from covey.server.curation import datasets
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import CheckIn, Period
+from covey.core.system.files import scratch_writes
+from covey.lab import in_process
+from covey.privacy.dp.accounting import epsilon_for
+from covey.server import erasures, membership, subjects
+from covey.server.backup import backup, consent_recovery, restore
+from covey.server.clips import inventory
+from covey.server.clips.curation import datasets
+from covey.server.erasures import clock_jumps
 from covey.server.fleet import Fleet
-from covey.server.rights import desk, holds, jumps, profile, records
-from covey.server.roster import Placement
-from covey.server.training.execution import submit
+from covey.server.rights import filing, holds, profile, records
+from covey.server.robots.roster import Placement
+from covey.server.runs.execution import submit
 from covey.server.training.run_file import RunFile
 from tests.proof.crashes import Crash, crashing
 from tests.proof.model import ALL, CLIPS, RECORD, TRAIN, Hold, Life, Recording, Span, Subject
 from tests.proof.search import Search, files
-from tests.server.erasure_support import clips_of, hold, rows
+from tests.server.erasures.support import clips_of, hold, rows
 from tests.support import World, demonstration, episode, owner
 
 RUN = RunFile(rounds=1, episodes=8, evaluations=0, privacy={"epsilon": 0.1, "mode": "local"})
@@ -153,7 +155,7 @@ class Machine(RuleBasedStateMachine):
             return True
         self.fleet.database.close()
         self.world.fleet = Fleet(self.fleet.path, self.world.clock)
-        consent_memory.settle(self.fleet)
+        consent_recovery.settle(self.fleet)
         return False
 
     def shown(self, subject):
@@ -162,7 +164,7 @@ class Machine(RuleBasedStateMachine):
 
     def asked(self, **where):
         with self.fleet.reading() as connection:
-            return requests.listed(connection, **where)
+            return subject_requests.listed(connection, **where)
 
     def holds_shown(self):
         with self.fleet.reading() as connection:
@@ -170,7 +172,7 @@ class Machine(RuleBasedStateMachine):
 
     def source(self, clip):
         if clip not in self.sources:
-            last = clips.read(self.fleet, *clip).channels[ACTION][-1]
+            last = inventory.read(self.fleet, *clip).channels[ACTION][-1]
             self.sources[clip] = self.by_action[last.tobytes()]
         return self.sources[clip]
 
@@ -257,7 +259,7 @@ class Machine(RuleBasedStateMachine):
         if not (life.operators and life.operators[-1].shifts):
             life.operators.append(Subject(f"operator-{who}-{len(life.operators)}", None))
         operator = life.operators[-1]
-        desk.tie(self.fleet, operator.name, [self.robot(who).name], period_of(shift))
+        filing.tie(self.fleet, operator.name, [self.robot(who).name], period_of(shift))
         operator.shifts.append(shift)
         if consents:
             self.enter_grant(operator, {TRAIN})
@@ -353,7 +355,7 @@ class Machine(RuleBasedStateMachine):
         """A robot takes part only after a check-in."""
         for who in 0, 1:
             self.sync(who)
-        read, begin, charge = [], Learner.__init__, Budget.charge
+        read, begin, charge = [], LocalUpdate.__init__, Budget.charge
 
         def watched(learner, invitation, training, held_out, stream):
             read.extend(reader().id for reader in (*training, *held_out))
@@ -366,11 +368,11 @@ class Machine(RuleBasedStateMachine):
                 self.by_id[name].paid += releases * plan.release_cost("episode")
 
         with (
-            patch.object(Learner, "__init__", watched),
+            patch.object(LocalUpdate, "__init__", watched),
             patch.object(Budget, "charge", counted),
             suppress(RefusedError),
         ):
-            unwired.train(self.fleet, [self.robot(0), self.robot(1)], submit(self.fleet, RUN))
+            in_process.train(self.fleet, [self.robot(0), self.robot(1)], submit(self.fleet, RUN))
         for name in set(read):
             self.used(self.by_id[name], TRAIN)
             self.seen[TRAIN] += 1
@@ -472,7 +474,7 @@ class Machine(RuleBasedStateMachine):
         self.robot(who).directory.make_keys()
         self.bodies[who] = Body(self.bodies[who].path, self.world.clock)
         place = Placement(site=f"site-{who}", hardware="toy", subjects=(self.subject(who).name,))
-        unwired.enrol(self.fleet, self.robot(who), place)
+        in_process.enrol(self.fleet, self.robot(who), place)
         self.lives[who].revoked = False
         self.sync(who)
 
@@ -568,10 +570,10 @@ class Machine(RuleBasedStateMachine):
 
         for _ in range(2):  # so that nothing is due by the true time
             self.sweep()
-        before, boot_s = kept(), jumps.boot_time_s()
+        before, boot_s = kept(), clock_jumps.boot_time_s()
         for ahead_s, step_s in (days * DAY_S, days * DAY_S), (0, -days * DAY_S):
             self.world.clock.sleep(step_s)
-            with patch.object(jumps, "boot_time_s", return_value=boot_s + ahead_s):
+            with patch.object(clock_jumps, "boot_time_s", return_value=boot_s + ahead_s):
                 erasures.run(self.fleet)
             assert kept() == before, "a jump of the clock deleted rows"
         self.seen["clips through a jump"] += before[0]

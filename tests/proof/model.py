@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
-from covey.core.consent import Purpose
+from covey.core.protocol.consent import Purpose
 
 RECORD, TRAIN, CLIPS, ALL = Purpose.RECORD, Purpose.TRAIN, Purpose.CLIPS, frozenset(Purpose)
 EPISODE_S, FALL_S = 5, 3

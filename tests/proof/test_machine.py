@@ -2,14 +2,14 @@ import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from covey.client import episodes
 from covey.client.continuity import Continuity
-from covey.client.episodes import Log
-from covey.client.logs import origins, timekeeping
-from covey.server import robot_consent
-from covey.server.rights import jumps, scope
+from covey.client.storage import episodes, origins, timekeeping
+from covey.client.storage.episodes import StoredEpisode
+from covey.server.erasures import clock_jumps
+from covey.server.rights import scope
+from covey.server.runs import restore
+from covey.server.service import robot_consent
 from covey.server.subjects import Uses
-from covey.server.training import memory
 from tests.proof.machine import ACTS, Machine
 from tests.proof.model import ALL, CLIPS, RECORD, TRAIN
 from tests.proof.walks import started, walk
@@ -62,7 +62,7 @@ def giving(result):
 
 # What the machine must say, when a part of Covey is replaced and these acts follow.
 SABOTAGE = {
-    "no consent then": (Log, "serves", giving(True), [("record_in_a_gap", 0, {TRAIN})]),
+    "no consent then": (StoredEpisode, "serves", giving(True), [("record_in_a_gap", 0, {TRAIN})]),
     "no consent now": (
         *(Uses, "_consented", giving(True)),
         [("withdraw", 0, {CLIPS}), ("use_in_a_dataset",)],
@@ -84,19 +84,19 @@ SABOTAGE = {
         [("hold_or_release", 0), ("hand_over", 0), ("sync", 0)],
     ),
     "a held clip is gone": (
-        *(scope, "held", giving(scope.Cover(()))),
+        *(scope, "held", giving(scope.RequestScope(()))),
         [("hold_or_release", 0), ("ask_erasure", 0), ("sweep",)],
     ),
     "deleted episodes": (
         *(timekeeping, "counted_time", lambda _, now: now),
         [("jump_a_robots_clock", 0, 40)],
     ),
-    "deleted rows": (jumps, "notice", giving(None), [("jump_the_servers_clock", 40)]),
+    "deleted rows": (clock_jumps, "notice", giving(None), [("jump_the_servers_clock", 40)]),
     "past its floor": (
         *(origins.Origins, "repeats", giving(False)),
         [("train",), ("import_again", 0, 1, 3), ("train",)],
     ),
-    "too little is shown": (memory, "remember", giving(None), [("train",), ("restore",)]),
+    "too little is shown": (restore, "remember", giving(None), [("train",), ("restore",)]),
 }
 
 

@@ -7,30 +7,31 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from covey.compliance.consent import Terms
-from covey.core.clip import Line, Redaction
-from covey.core.consent import Purpose
+from covey.compliance.consent.decisions import Terms
+from covey.core.data.clip import Redaction, TranscriptLine
 from covey.core.episode import ACTION, Episode, EpisodeHeader
-from covey.core.files import scratch_writes
 from covey.core.package.records import Marker
 from covey.core.package.writer import PackageWriter
+from covey.core.protocol.consent import Purpose
 from covey.core.runtime import PolicyRuntime
 from covey.core.signals import Signal
+from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
-from covey.lab import unwired
-from covey.server import data_engine, dossiers, erasures, holdings, refinement, subjects
+from covey.lab import in_process
+from covey.server import dossiers, erasures, refinement, subjects
 from covey.server.backup import backup, restore
-from covey.server.curation import catalogue, datasets
+from covey.server.clips import data_engine, encrypted_objects
+from covey.server.clips.curation import catalogue, datasets
 from covey.server.fleet import Fleet
 from covey.server.rights import certificates, signed
-from covey.server.training.execution import submit
+from covey.server.runs.execution import submit
 from covey.server.training.run_file import RunFile
-from covey.simulation.episodes import run_episodes
-from covey.simulation.refinement import Refining
+from covey.simulation.episodes.closed_loop import run_episodes
 from covey.simulation.robot import BASE_FILE
+from covey.simulation.training.refinement import Refining
 from tests import support
 from tests.proof.search import Search, files, postgresql_files
-from tests.server.test_dossiers import LOOSE
+from tests.server.dossiers.test_dossiers import LOOSE
 from tests.simulation import policies
 from tests.support import World, clip_at, owner, whole_chunk
 
@@ -68,7 +69,7 @@ def live(world, quadruped, seed):
         package.add(ACTION, Signal(times, log[ACTION]))
         package.mark(Marker(now.timestamp(), "note", text=words))
     changes = {
-        "lines": (Line(time_s=1, source="speech", text=words),),
+        "lines": (TranscriptLine(time_s=1, source="speech", text=words),),
         "redaction": Redaction(video="masked", layers=("people",)),
     }
     clip = replace(clip, header=clip.header.model_copy(update=changes), videos={0: video.encode()})
@@ -101,7 +102,7 @@ def places(world, root):
         found.setdefault("database" if name == "fleet.db" else name, []).append(data)
     if fleet.settings.database:
         found["database"] = postgresql_files(fleet, "base/{}")
-        for folder in "cold", "policies", *holdings.KINDS:
+        for folder in "cold", "policies", *encrypted_objects.KINDS:
             found[folder] = list(map(fleet.store.get, fleet.store.keys(folder)))
     return found
 
@@ -157,7 +158,7 @@ def test_after_an_erasure_no_key_that_remains_finds_a_marker_anywhere(
     dossiers.validate(fleet, policies.teleoperator(quadruped), episodes=1)
     refinement.refine(fleet, Refining(iterations=1, models=2))
     run = submit(fleet, RunFile(rounds=1, episodes=1, privacy={"epsilon": 1, "mode": "local"}))
-    assert unwired.train(fleet, world.robots, run)[1].participants == [leaver.name, stayer.name]
+    assert in_process.train(fleet, world.robots, run)[1].participants == [leaver.name, stayer.name]
     backup(fleet, backups / "cold")
     for robot, clip, _ in lives:
         leave_under_way(world, robot, clip)
@@ -167,7 +168,11 @@ def test_after_an_erasure_no_key_that_remains_finds_a_marker_anywhere(
         more = {"log": [caplog.text.encode()], "journal": journal(world.fleet), "old": old}
         return sightings(world, tmp_path, markers, more)
 
-    old = [fleet.store.get(key) for at in ("cold", *holdings.KINDS) for key in fleet.store.keys(at)]
+    old = [
+        fleet.store.get(key)
+        for at in ("cold", *encrypted_objects.KINDS)
+        for key in fleet.store.keys(at)
+    ]
     logging.getLogger("covey.server").debug(
         "no line holds a marker, so here is one: %s", "c0ffee42"
     )

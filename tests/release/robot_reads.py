@@ -9,11 +9,11 @@ import json
 
 from pydantic.json_schema import models_json_schema
 
-from covey.core.bundle import Assignment
-from covey.core.checkpoint import Growth
-from covey.core.gateway import Enrolment
-from covey.core.manifest import Manifest
+from covey.core.policy.manifest import Manifest
+from covey.core.protocol.gateway import Enrolment
+from covey.core.release_file.bundle import Assignment
 from covey.core.runtime import PolicyHeader
+from covey.core.transparency.signed_tree_head import Growth
 
 DOWNLOADED = Assignment, Enrolment, Growth, Manifest, PolicyHeader
 _REMARKS = "title", "description", "default"

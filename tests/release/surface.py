@@ -105,19 +105,19 @@ SAME_WORD = {
 }
 # These are private: when one moves, follow it here.
 TOML_FILES = {
-    "fleet.toml": "covey.server.settings:Settings",
-    "robot.toml": "covey.client.settings:Settings",
+    "fleet.toml": "covey.server.settings:FleetSettings",
+    "robot.toml": "covey.client.settings:RobotSettings",
     "run.toml": "covey.server.training.run_file:RunFile",
     "simulation.toml": "covey.lab.simulate.settings:Simulation",
     "sweep.toml": "covey.lab.sweep:SweepFile",
     "map.toml": "covey.core.importing.mapping:Map",
-    "contract.toml": "covey.core.contract:PolicyContract",
+    "contract.toml": "covey.core.policy.contract:PolicyContract",
     "description.toml": "covey.simulation.described.robot:Description",
     "scenario.toml": "covey.simulation.evidence.suites:ScenarioFile",
 }
 COMMAND_LINE = "covey.cli.main:app"
 CONSOLE = "covey.server.console.app:console"
-GATEWAY = "covey.core.rpc.gateway_pb2:DESCRIPTOR"
+GATEWAY = "covey.core.protocol.rpc.gateway_pb2:DESCRIPTOR"
 FOLDERS = "cli lab server client simulation strategies compliance privacy core"
 
 

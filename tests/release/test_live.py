@@ -12,10 +12,11 @@ import pytest
 from typer.testing import CliRunner
 
 from covey.cli.main import app
-from covey.core.consent import FIRST_PURPOSES, Purpose
-from covey.core.manifest import Range
-from covey.core.onnx_file import from_onnx, to_onnx
-from covey.server import alerts, erasures, membership, overview, releases, subjects
+from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.policy.manifest import Range
+from covey.core.protocol.consent import FIRST_PURPOSES, Purpose
+from covey.server import erasures, membership, overview, releases, subjects
+from covey.server.alerts import notifications
 from covey.server.robots import folders, versions
 from covey.server.signing import ceremony
 from tests.live import COVEY, Live, Service, eventually
@@ -96,7 +97,7 @@ def assign_a_release_with_ranges(fleet):
 
 def alerts_of(fleet, kind):
     with fleet.reading() as connection:
-        return [alert for alert in alerts.listed(connection) if alert.kind == kind]
+        return [alert for alert in notifications.listed(connection) if alert.kind == kind]
 
 
 @pytest.mark.full_size

@@ -4,12 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from covey.client import consent, door
-from covey.core.consent import FIRST_PURPOSES, Purpose
-from covey.core.gateway import CheckIn
-from covey.server import alerts, chores, doctor, forecast, overview, runs, subjects
+from covey.client import door
+from covey.client.consent import permissions
+from covey.core.protocol.consent import FIRST_PURPOSES, Purpose
+from covey.core.protocol.gateway import CheckIn
+from covey.server import doctor, forecast, overview, runs, subjects
+from covey.server.alerts import notifications
 from covey.server.robots import versions
-from covey.server.tables.robots import robots as robots_table
+from covey.server.service import scheduler
+from covey.server.storage.tables.robots import robots as robots_table
 from covey.server.training.run_file import RunFile
 from tests.release.robot_reads import robot_reads
 from tests.support import covey, owner
@@ -32,7 +35,7 @@ def test_it_is_left_out_of_a_run_until_it_is_upgraded(world):
     assert forecast.forecast(world.fleet, RUN).left_out == {versions.LEFT_OUT: 1}
     run = forecast.start(world.fleet, RUN)
     with world.fleet.transaction() as ledger:
-        runs.update(ledger.connection, run.id, state=runs.State.RUNNING)
+        runs.update(ledger.connection, run.id, state=runs.RunState.RUNNING)
 
     assert eligible(world, run) == [new.name, unseen.name]
     assert not world.gateway(old).check_in(OLD).train
@@ -67,7 +70,7 @@ def test_its_downloads_have_no_field_or_value_that_it_does_not_know():
 )
 def test_withdrawing_all_that_the_first_release_knows_ends_statistics(embedded, withdrawn, left):
     [robot] = embedded.add_robots(1)
-    consent.withdraw(robot.directory, embedded.clock, withdrawn)
+    permissions.withdraw(robot.directory, embedded.clock, withdrawn)
     assert robot.directory.state.consent == left
     embedded.sync()  # these orders were written before the server heard of it
     assert robot.directory.state.consent == left
@@ -84,13 +87,13 @@ def test_the_protocol_number_needs_no_consent_and_is_logged(embedded):
 
 def test_the_operator_is_told_why_and_what_to_do(embedded):
     fleet, robots = embedded.fleet, embedded.add_robots(3)
-    assert versions.alert_if_outdated in chores.ALL
+    assert versions.alert_if_outdated in scheduler.ALL
     versions.alert_if_outdated(fleet)
     for robot in robots[:2]:
         embedded.gateway(robot).check_in(OLD)
         versions.alert_if_outdated(fleet)
     with fleet.reading() as connection:
-        [alert] = alerts.listed(connection)
+        [alert] = notifications.listed(connection)
     assert alert.kind == "robots.outdated" and versions.ADVICE in alert.text
     assert "robot-0" not in alert.text
 

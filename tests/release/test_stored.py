@@ -11,20 +11,21 @@ from pathlib import Path
 import pytest
 
 from covey.client.robot import Robot
-from covey.core.clock import SimulatedClock
-from covey.core.consent import FIRST_PURPOSES, Purpose
 from covey.core.errors import InputError
-from covey.core.files import scratch_writes
+from covey.core.protocol.consent import FIRST_PURPOSES, Purpose
+from covey.core.system.clock import SimulatedClock
+from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
-from covey.lab import unwired
-from covey.server import clips, erasures, forecast, releases, runs, subjects
+from covey.lab import in_process
+from covey.server import erasures, forecast, releases, runs, subjects
 from covey.server.backup import restore
-from covey.server.database import Database
+from covey.server.clips import inventory
 from covey.server.fleet import Fleet
 from covey.server.robots import versions
 from covey.server.storage import policies
+from covey.server.storage.database import Database
+from covey.server.storage.vault import Vault
 from covey.server.training.run_file import RunFile
-from covey.server.vault import Vault
 from tests.proof.search import postgresql_files
 from tests.release.stored_support import covey, describe_robot, digests, work
 from tests.support import World, owner, sent
@@ -101,7 +102,7 @@ def changed_answers(answers):
 def assert_holds_the_clips_and_policies(fleet, expected):
     assert len(expected["clips"]) == 21
     for robot, name, channels in expected["clips"]:
-        assert digests(clips.read(fleet, robot, name).channels) == channels
+        assert digests(inventory.read(fleet, robot, name).channels) == channels
     digested = [sha256(releases.policy(fleet, version)) for version in (1, 2, 3)]
     assert digested == expected["policies"]
 
@@ -220,7 +221,7 @@ def test_an_upgraded_robot_checks_in_and_sends_what_waited_in_its_outbox(stored)
 def test_a_stopped_run_resumes_and_spends_no_more_than_it_planned(stored):
     released = stored.expected["answers"][f"train show {STOPPED}"]
     stored.sync()
-    unwired.train(stored.fleet, stored.robots, runs.resume(stored.fleet, STOPPED))
+    in_process.train(stored.fleet, stored.robots, runs.resume(stored.fleet, STOPPED))
 
     run = covey(f"train show {STOPPED}")
     assert (released["rounds_done"], run["rounds_done"], run["robots"]) == (2, 4, 10)
@@ -242,7 +243,7 @@ def test_upgraded_robots_train_in_a_new_run_but_not_on_spent_episodes(stored):
     stored.sync()
     work(stored, 10)  # enough for their count to show through the noise
     run = forecast.start(stored.fleet, asked)
-    unwired.train(stored.fleet, stored.robots, run)
+    in_process.train(stored.fleet, stored.robots, run)
 
     shown = covey(f"train show {run.id}")
     assert (shown["rounds_done"], shown["robots"]) == (2, 10)

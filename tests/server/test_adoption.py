@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import tomli_w
 
-from covey.core.contract import Actuator, PolicyContract, Term
 from covey.core.errors import InputError, RefusedError
-from covey.core.onnx_file import from_onnx, to_onnx
+from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.onnx_import import UNKNOWN_HARDWARE
-from covey.core.policy import Architecture, Policy
+from covey.core.policy.contract import Actuator, PolicyContract, Term
+from covey.core.policy.spec import MlpSpec, Policy
 from covey.core.runtime import PolicyRuntime
-from covey.server import adoption, dossiers, public_data, releases
+from covey.server import adoption, dossiers, releases
 from covey.server.fleet import Fleet
+from covey.server.runs import public_data
 
 TURNTABLE = """<robot name="turntable"><link name="stand"/>
 <link name="plate"><inertial><mass value="1"/>
@@ -45,9 +46,7 @@ def imported(path, gain=0.1, inputs=1, **changes):
         observation=(Term(name="observation", offset=(0,) * inputs),),
         actuators=(Actuator(name="0"),),
     )
-    network = Architecture(
-        input_offset=(1,) * inputs, input_scale=(2,) * inputs, hidden=(), outputs=1
-    )
+    network = MlpSpec(input_offset=(1,) * inputs, input_scale=(2,) * inputs, hidden=(), outputs=1)
     weights = np.array([*[gain / 2] * inputs, 10 * gain], np.float32)
     path.write_bytes(to_onnx(Policy(contract.model_copy(update=changes), network, weights)))
     return path

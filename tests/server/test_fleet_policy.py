@@ -9,11 +9,11 @@ import tomli_w
 import yaml
 from onnx import TensorProto, helper, numpy_helper
 
-from covey.core.contract import Actuator, Term
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import scratch_writes
 from covey.core.onnx_import import import_policy
+from covey.core.policy.contract import Actuator, Term
 from covey.core.runtime import PolicyRuntime, open_session
+from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
 from covey.server import adoption, dossiers, releases
 from covey.server.fleet_policy import for_contract, for_fleet

@@ -2,13 +2,14 @@ from datetime import timedelta
 
 import pytest
 
-from covey.core import tls
-from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import CheckIn
-from covey.server import data_engine, erasures, membership, overview, releases, rollout, subjects
-from covey.server.authority import Peer
-from tests.server.test_rollout import validation
+from covey.core.protocol import tls
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import CheckIn
+from covey.server import erasures, membership, overview, releases, rollout, subjects
+from covey.server.clips import data_engine
+from covey.server.storage.authority import Peer
+from tests.server.rollout.test_rollout import validation
 from tests.support import episode, owner, sent, toy_policy
 
 

@@ -7,30 +7,22 @@ import typer
 from typer.testing import CliRunner
 
 from covey.cli import refine as command
-from covey.core.consent import Purpose
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import scratch_writes
-from covey.core.onnx_file import from_onnx
-from covey.lab import unwired
+from covey.core.model.onnx_file import from_onnx
+from covey.core.protocol.consent import Purpose
+from covey.core.system.files import scratch_writes
+from covey.lab import in_process
 from covey.lab.demo.virtual_fleet import VirtualFleet
-from covey.server import (
-    candidates,
-    chores,
-    data_engine,
-    erasures,
-    lineage,
-    refinement,
-    runs,
-    subjects,
-)
-from covey.server.curation import catalogue
-from covey.server.runs import State
+from covey.server import candidates, erasures, lineage, refinement, runs, subjects
+from covey.server.clips import data_engine
+from covey.server.clips.curation import catalogue
+from covey.server.runs import RunState, execution
+from covey.server.service import scheduler
 from covey.server.settings import Schedule
-from covey.server.training import execution
 from covey.server.training.run_file import RunFile
-from covey.simulation import spread
-from covey.simulation.refinement import Refining
-from tests.server.test_rollout import validation
+from covey.simulation.backends import parallel
+from covey.simulation.training.refinement import Refining
+from tests.server.rollout.test_rollout import validation
 
 BRIEF = Refining(iterations=2, models=2)
 PRIVATE = {"rounds": 1, "episodes": 2, "privacy": {"epsilon": 1, "mode": "local"}}
@@ -60,7 +52,7 @@ def test_refinement_and_federated_runs_continue_each_other_and_keep_their_lineag
         run = execution.submit(fleet, RunFile(**PRIVATE), start=start)
         with pytest.raises(InputError, match="no policy to start from"):
             refinement.refine(fleet, BRIEF, start=run.id)
-        return unwired.train(fleet, [robot], run)[1].spend
+        return in_process.train(fleet, [robot], run)[1].spend
 
     spent = federate()
     refined = refinement.refine(fleet, BRIEF, start=1).run
@@ -116,22 +108,22 @@ def test_the_schedule_refines_a_runs_candidate_and_keeps_the_one_that_passes(
     monkeypatch.setattr(refinement.refine, "__defaults__", (BRIEF,))
 
     def turn():
-        chores.follow_schedule(fleet)
+        scheduler.follow_schedule(fleet)
         return [each.state for each in runs.listed(fleet)]
 
     def judge(run, state):
-        verdict = validation(b"", passed=state is State.AWAITING).model_dump(mode="json")
+        verdict = validation(b"", passed=state is RunState.AWAITING).model_dump(mode="json")
         with fleet.transaction() as ledger:
             runs.update(ledger.connection, run, state=state, validation=verdict)
 
-    assert turn() == [State.QUEUED]
-    unwired.train(fleet, icy.robots, runs.find(fleet, 1))
-    assert turn() == [State.VALIDATING]
-    judge(1, State.AWAITING)
-    assert turn() == turn() == [State.AWAITING, State.VALIDATING]
-    judge(2, State.AWAITING if passes else State.FINISHED)
+    assert turn() == [RunState.QUEUED]
+    in_process.train(fleet, icy.robots, runs.find(fleet, 1))
+    assert turn() == [RunState.VALIDATING]
+    judge(1, RunState.AWAITING)
+    assert turn() == turn() == [RunState.AWAITING, RunState.VALIDATING]
+    judge(2, RunState.AWAITING if passes else RunState.FINISHED)
     icy.clock.sleep(timedelta(days=8).total_seconds())
-    expected = [State.FINISHED, State.AWAITING]
+    expected = [RunState.FINISHED, RunState.AWAITING]
     assert turn() == turn() == (expected if passes else expected[::-1])
 
 
@@ -148,7 +140,7 @@ def test_the_command_refines_the_policy_in_production(icy, tmp_path):
         1,
     )
     assert found["clips"] > 0
-    assert runs.resume(icy.server, found["id"]).state is State.VALIDATING
+    assert runs.resume(icy.server, found["id"]).state is RunState.VALIDATING
     assert from_onnx((tmp_path / "refined.onnx").read_bytes()).contract == icy.server.contract
 
 
@@ -156,12 +148,12 @@ def test_a_schedule_without_a_run_refines_the_policy_in_production_once_a_period
     fleet = icy.server
     fleet.settings = fleet.settings.model_copy(update={"schedule": Schedule(refine=True)})
     monkeypatch.setattr(refinement.refine, "__defaults__", (BRIEF,))
-    chores.follow_schedule(fleet)
+    scheduler.follow_schedule(fleet)
     with fleet.transaction() as ledger:
-        assert runs.update(ledger.connection, 1, State.VALIDATING, state=State.FINISHED)
+        assert runs.update(ledger.connection, 1, RunState.VALIDATING, state=RunState.FINISHED)
     for days, count in (6, 1), (2, 2):
         icy.clock.sleep(timedelta(days=days).total_seconds())
-        chores.follow_schedule(fleet)
+        scheduler.follow_schedule(fleet)
         assert [each.origin for each in runs.listed(fleet)] == ["release 1"] * count
 
 
@@ -171,8 +163,8 @@ def test_replay_over_ray_finds_what_it_finds_here(icy):
         assert data_engine.fit_new_clips(icy.server, map_=map_, again=True)
         return [each.finding for each in data_engine.usable_clips(icy.server)]
 
-    with spread.over("local") as on_ray:
-        pairs = list(zip(found(on_ray), found(spread.here), strict=True))
+    with parallel.over("local") as on_ray:
+        pairs = list(zip(found(on_ray), found(parallel.here), strict=True))
     for there, here in pairs:  # Ray gives BLAS one thread, which moves a fit's last digits
         assert (there.tags, there.flag, there.ground) == (here.tags, here.flag, here.ground)
         assert there.features == pytest.approx(here.features, abs=1e-4)

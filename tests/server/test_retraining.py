@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from covey.core.consent import Purpose
 from covey.core.errors import InputError
-from covey.core.gateway import CheckIn
-from covey.core.onnx_file import from_onnx
-from covey.lab import unwired
+from covey.core.model.onnx_file import from_onnx
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import CheckIn
+from covey.lab import in_process
 from covey.server import candidates, erasures, lineage, releases, retraining, rollout, runs
-from covey.server.rights import reach, scope
-from covey.server.training.execution import submit
+from covey.server.rights import affected_models, scope
+from covey.server.runs.execution import submit
 from covey.server.training.run_file import RunFile
 from tests.support import owner
 
@@ -16,7 +16,7 @@ RUN = RunFile(rounds=2, episodes=2, privacy={"epsilon": 2, "mode": "local"})
 
 
 def trained(world, run):
-    policy, training = unwired.train(world.fleet, world.robots, run)
+    policy, training = in_process.train(world.fleet, world.robots, run)
     candidates.validate(world.fleet, run.id)
     return from_onnx(policy).weights, training.participants
 
@@ -67,7 +67,9 @@ def test_it_goes_back_to_before_their_first_round_and_owes_them_nothing(embedded
     clean = candidates.release(fleet, again.id, override="a toy")
     with fleet.reading() as connection:
         line = lineage.of(connection, clean.policy_sha256)
-        reached = reach.of(connection, scope.of_subject(connection, owner(late)), fleet.clock.now())
+        reached = affected_models.of(
+            connection, scope.of_subject(connection, owner(late)), fleet.clock.now()
+        )
     assert [each.run for each in line.federated] == [again.id, first.id]
     assert [each.version for each in reached.releases] == [version]
 
@@ -80,7 +82,7 @@ def test_it_starts_from_an_older_release_and_wants_none_of_their_robots(embedded
     again = retraining.start(fleet, RUN, owner(robots[0]))
     assert (again.parent, again.start) == (1, None)
     with fleet.transaction() as ledger:
-        runs.update(ledger.connection, again.id, state=runs.State.RUNNING)
+        runs.update(ledger.connection, again.id, state=runs.RunState.RUNNING)
     wanted = [world.gateway(each).check_in(CheckIn()).train for each in robots]
     assert wanted == [False, True, True, True]
     with pytest.raises(InputError, match="not a subject"):

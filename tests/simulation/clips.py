@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from covey.client.review import clip_of
-from covey.client.settings import Clipping
+from covey.client.logs.review import clip_of
+from covey.client.settings import ClipSettings
 from covey.core.episode import ACTION, Episode
 from covey.core.events import Event
 from covey.core.runtime import PolicyRuntime
-from covey.simulation import faults, teaching, terrain
-from covey.simulation.episodes import run_episodes
+from covey.simulation import terrain
+from covey.simulation.episodes import faults
+from covey.simulation.episodes.closed_loop import run_episodes
 from covey.simulation.robot import BASE_FILE, TEACHER_FILE
+from covey.simulation.training import teaching
 from tests.support import episode
 
 
@@ -29,7 +31,7 @@ def clips_in(robot, sites, seed, *, policy=None, seconds=2.0, mapped=False):
         at_s = (len(log[ACTION]) - 1) / hz if fell else 2.0
         kind = "fall" if fell else "near_fall"
         event = Event(kind=kind, priority="critical", start_s=at_s, end_s=at_s, onset_s=at_s)
-        limits = Clipping(before_s=0.75 * seconds, after_s=0.25 * seconds)
+        limits = ClipSettings(before_s=0.75 * seconds, after_s=0.25 * seconds)
         clip = clip_of(Episode(episode(0).header, log), event, robot.contract, limits)
         if mapped:
             first = round(at_s * hz) - clip.header.event_row

@@ -8,14 +8,14 @@ import pytest
 from covey.core.errors import InputError
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import sha256
-from covey.simulation import spread
-from covey.simulation.backend import MUJOCO
+from covey.simulation.backends import parallel
+from covey.simulation.backends.choice import MUJOCO
 from covey.simulation.evidence import folder, runs, search, suites
 from covey.simulation.evidence.dossier import Dossier
-from covey.simulation.evidence.runs import Rig
+from covey.simulation.evidence.runs import SuiteRunner
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.robot import BASE_FILE, Parameter
-from covey.simulation.validation import Trial, validate
+from covey.simulation.validation import QuickCheck, validate
 from tests.simulation import policies
 from tests.support import covey, toy_policy
 
@@ -65,7 +65,7 @@ def test_a_rough_policy_is_stopped_although_it_succeeds_more(skater, base, spoil
 
 
 def test_a_policy_that_stands_still_earns_nothing_by_saving_energy(skater, base):
-    verdict = Trial(skater, base, [], 0, 12).validate(policies.scaled(skater, 0))
+    verdict = QuickCheck(skater, base, [], 0, 12).validate(policies.scaled(skater, 0))
     assert verdict.success.flat_after == 0
     assert {"No worse at home", "Better over all sites", "Energy"} <= set(verdict.failed)
 
@@ -133,23 +133,28 @@ def test_the_range_that_is_certified_ends_before_the_first_failure(tiny):
 
 
 def test_a_failure_shrinks_to_its_cause_and_its_file_repeats_it(skater, base, tmp_path):
-    rig, found = Rig(skater, MUJOCO), {"load_kg": 0.1, "push_m_s": 3.0, "sensor_noise": 0.01}
-    (failure,) = search.shrink(rig, base, base, [search.Lead("mix", [found])], 0, spread.here)
+    rig, found = (
+        SuiteRunner(skater, MUJOCO),
+        {"load_kg": 0.1, "push_m_s": 3.0, "sensor_noise": 0.01},
+    )
+    (failure,) = search.shrink(rig, base, base, [search.Lead("mix", [found])], 0, parallel.here)
     (tmp_path / "least.toml").write_bytes(failure.file.to_toml())
     (suite,) = suites.drawn(suites.read(skater, [tmp_path]))
     ((name, push),) = suite.conditions[0].items()
     assert (name, push < 2) == ("push_m_s", True)
-    (ran,) = rig.measure([(base, suite)], spread.here)
+    (ran,) = rig.measure([(base, suite)], parallel.here)
     assert ran.runs.succeeded == (False,)
     assert ran.runs.steps[0] == round(failure.fell_at_s * 50)
-    assert search.shrink(rig, base, base, [search.Lead("easy", [{}])], 0, spread.here) == []
+    assert search.shrink(rig, base, base, [search.Lead("easy", [{}])], 0, parallel.here) == []
 
 
 def test_the_batches_of_a_long_suite_meet_different_episodes(skater, base, monkeypatch):
     monkeypatch.setattr(runs, "BATCH", 1)
     suite = suites.Suite("long", "home", [{}] * 2, (1, 2, 3))
     work = [(base, suite), (base, replace(suite, conditions=[{}]))]
-    both, first = (each.runs.power_w for each in Rig(skater, MUJOCO).measure(work, spread.here))
+    both, first = (
+        each.runs.power_w for each in SuiteRunner(skater, MUJOCO).measure(work, parallel.here)
+    )
     assert first[0] == both[0] != both[1]
 
 

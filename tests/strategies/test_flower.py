@@ -12,22 +12,24 @@ import torch
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
-from covey.client.floor import Floor
-from covey.core import model, plugins
+from covey.client.settings.floor import Floor
 from covey.core.episode import ACTION, OBSERVATION
 from covey.core.errors import InputError, RefusedError
-from covey.core.flower.grid import PollingGrid
-from covey.core.onnx_file import from_onnx
-from covey.core.plugins import Choice
-from covey.core.threads import one_thread
-from covey.lab import unwired
-from covey.server.training import checkpoint, execution
-from covey.server.training.optimiser import Start
+from covey.core.model import trainable
+from covey.core.model.onnx_file import from_onnx
+from covey.core.protocol.flower.grid import PollingGrid
+from covey.core.system import plugins
+from covey.core.system.plugins import Choice
+from covey.core.system.threads import one_thread
+from covey.lab import in_process
+from covey.server.runs import execution
+from covey.server.training import checkpoint
+from covey.server.training.optimiser import InitialModel
 from covey.server.training.run_file import RunFile
 from covey.simulation.robot import load_robot
 from covey.strategies.base import PublicData, Round
 from covey.strategies.loading import load_strategy
-from tests.server.test_runs import busy, crash_once
+from tests.server.runs.test_runs import busy, crash_once
 from tests.support import LINEAR, TRUTH, miss, toy_problem, toy_run, train
 
 LOCAL = {"local_steps": 3, "local_learning_rate": 0.2}
@@ -162,7 +164,7 @@ def test_the_weights_are_those_of_plain_flower(install, name, kind, options):
         install(kind)
     run = toy_run(strategy={"name": name, **options, **LOCAL}, **EXACT)
     problem, first = toy_problem(run), ArrayRecord(plain_network().state_dict())
-    problem.start = Start(model=HIDDEN, weights=flat(first))
+    problem.start = InitialModel(model=HIDDEN, weights=flat(first))
     ours = train(run, problem=problem).weights
 
     plain = kind(fraction_evaluate=0.0, **options)
@@ -186,14 +188,16 @@ def test_with_a_preconditioner_the_class_sees_the_real_weights():
     def trained(name):
         problem = toy_problem(run := toy_run(rounds=3, strategy={"name": name}, **EXACT))
         public = np.random.default_rng(0).standard_normal((200, 3)) * [3, 1, 0.3]
-        problem.start = Start(model=LINEAR, weights=-TRUTH, public=PublicData(observations=public))
+        problem.start = InitialModel(
+            model=LINEAR, weights=-TRUTH, public=PublicData(observations=public)
+        )
         return train(run, problem=problem).weights
 
     np.testing.assert_allclose(trained("flower-fedavg"), trained("fedavg"), atol=1e-6)
     # Adagrad's first step moves each weight by eta, but only in the coordinates that it sees.
     problem = toy_problem(run := toy_run(rounds=1, strategy={"name": "fedadagrad", "tau": 1e-9}))
     public = PublicData(observations=np.arange(30.0).reshape(10, 3))
-    problem.start = Start(model=LINEAR, weights=TRUTH, public=public)
+    problem.start = InitialModel(model=LINEAR, weights=TRUTH, public=public)
     np.testing.assert_allclose(np.abs(train(run, problem=problem).weights - TRUTH), 0.1, rtol=1e-4)
 
 
@@ -396,11 +400,11 @@ def test_a_stored_run_file_spells_out_flowers_options():
 def test_a_resumed_run_ends_at_the_very_same_weights(embedded, monkeypatch, strategy):
     fleet, robots = embedded.fleet, busy(embedded, 2, floor=Floor(modes=("none",)))
     run = toy_run(rounds=4, retries=1, privacy=False, strategy=strategy)
-    whole, _ = unwired.train(fleet, robots, execution.submit(fleet, run))
+    whole, _ = in_process.train(fleet, robots, execution.submit(fleet, run))
     crash_once(monkeypatch, "summed", 2)
     with pytest.raises(KeyboardInterrupt):
-        unwired.train(fleet, robots, crashed := execution.submit(fleet, run))
-    resumed, _ = unwired.train(fleet, robots, crashed)
+        in_process.train(fleet, robots, crashed := execution.submit(fleet, run))
+    resumed, _ = in_process.train(fleet, robots, crashed)
     np.testing.assert_equal(from_onnx(resumed).weights, from_onnx(whole).weights)
 
 
@@ -466,7 +470,7 @@ LOADERS = {
     "strategies": load_strategy,
     "tasks": lambda choice: plugins.configure("tasks", choice),
     "detectors": lambda choice: plugins.configure("detectors", choice),
-    "policies": model.from_factory,
+    "policies": trainable.from_factory,
     "robots": lambda choice: load_robot(choice.name),
 }
 

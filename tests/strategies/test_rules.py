@@ -5,7 +5,7 @@ import pytest
 from flwr.app import ArrayRecord, Message, Metadata, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 
-from covey.core.policy import Architecture
+from covey.core.policy.spec import MlpSpec
 from covey.strategies.adaptive import FedAdam, FedYogi
 from covey.strategies.averaging import FedAvg, FedAvgM
 from covey.strategies.base import Round, scheduled_step
@@ -108,7 +108,7 @@ def test_the_buffer_weighs_a_stale_update_as_fedbuff_does():
 
 
 def test_for_a_linear_policy_the_preconditioner_is_the_damped_inverse_of_the_inputs_moments():
-    model = Architecture(input_offset=(0, 0), input_scale=(1, 1), hidden=(), outputs=1)
+    model = MlpSpec(input_offset=(0, 0), input_scale=(1, 1), hidden=(), outputs=1)
     public = np.random.default_rng(1).standard_normal((50_000, 2)) * [3, 0.1]
     whiten = preconditioner(model, np.zeros(3), public)
     moments = np.array([9 * 1.245, 0.01 * 1.245, 1])  # half of the samples gain 0.7^2

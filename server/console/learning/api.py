@@ -6,16 +6,16 @@ from typing import Annotated, Any
 from fastapi import Body, Query
 
 from covey.server.access.roles import Scope
-from covey.server.console.routing import Area
+from covey.server.api.call import Call, Listing
+from covey.server.api.training import Launch
+from covey.server.console.routing import Router
 from covey.server.console.visit import Visiting
-from covey.server.desk.call import Call, Listing
-from covey.server.desk.training import Launch
 
 Listed = Annotated[Listing, Query()]
 
 
-def area_of(name: str, *modules: ModuleType) -> Area:
-    area = Area(name)
+def area_of(name: str, *modules: ModuleType) -> Router:
+    area = Router(name)
     for module in modules:
         for value in vars(module).values():
             if isinstance(value, Call):
@@ -29,7 +29,7 @@ def admit(visit: Visiting, asked: Launch) -> None:
         visit.require(Scope.SUBJECTS_READ)
 
 
-def _serve(area: Area, call: Call[Any, Any]) -> None:
+def _serve(area: Router, call: Call[Any, Any]) -> None:
     def route(visit: Visiting, asked: Any) -> Any:
         for scope in call.scopes:
             visit.require(scope)

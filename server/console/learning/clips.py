@@ -6,6 +6,9 @@ from typing import Annotated, get_args
 from fastapi import Form, Header, Query, Response
 
 from covey.server.access.roles import Scope
+from covey.server.api import clips
+from covey.server.api.clips import Build, Camera, ClipListing, ClipName, PartListing
+from covey.server.clips.curation.findings import Tag
 from covey.server.console.learning.api import Listed, area_of
 from covey.server.console.learning.launch import lines
 from covey.server.console.learning.plots import COLOURS, INK, Plot, Series, plot
@@ -13,10 +16,7 @@ from covey.server.console.robots import Lines
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
-from covey.server.curation.findings import Tag
-from covey.server.desk import clips
-from covey.server.desk.clips import Build, Camera, ClipListing, Named, PartListing
-from covey.simulation.traces import Trace
+from covey.simulation.replay.traces import Trace
 
 area = area_of("Clips and datasets", clips)
 _TAGS = get_args(Tag)
@@ -31,7 +31,7 @@ def clips_page(visit: Visiting, asked: Annotated[ClipListing, Query()]) -> Respo
 @area.form("/clip", Scope.CLIPS_VIEW)
 def clip_page(visit: Visiting, name: Field) -> Response:
     """A form, so that no link and no prefetch can put a view in someone's name."""
-    clip = clips.open_clip(visit.fleet, Named(name=name))
+    clip = clips.open_clip(visit.fleet, ClipName(name=name))
     plots = [drawn for each in clip.traces if (drawn := _plot(each))]
     return visit.page("learning/clip.html", clip=clip, plots=plots)
 

@@ -6,14 +6,14 @@ from fastapi import Form, Query, Response
 
 from covey.server import runs
 from covey.server.access.roles import Scope
+from covey.server.api import evidence
+from covey.server.api.call import One
+from covey.server.api.evidence import DossierListing, OpenDossier
 from covey.server.console.learning.api import Listed, area_of
 from covey.server.console.visit import Visiting, document
-from covey.server.desk import evidence
-from covey.server.desk.call import One
-from covey.server.desk.evidence import DossierListing, Reading
 from covey.server.signing import upkeep
 from covey.server.staging import record
-from covey.server.staging.record import Reach, Step
+from covey.server.staging.record import ReleaseAudience, Step
 from covey.simulation.evidence import folder
 
 area = area_of("Dossiers and releases", evidence)
@@ -40,7 +40,7 @@ def dossier_without_clips(visit: Visiting, asked: Numbered) -> Response:
 @area.form("/clip/dossier", Scope.CLIPS_VIEW)
 def dossier_with_clips(visit: Visiting, dossier: Annotated[int, Form()]) -> Response:
     visit.require(Scope.TRAINING_READ)
-    found = evidence.whole_dossier(visit.fleet, Reading(id=dossier))
+    found = evidence.whole_dossier(visit.fleet, OpenDossier(id=dossier))
     return document(folder.page(folder.parsed(found.validation, found.stored)))
 
 
@@ -56,12 +56,12 @@ def releases_page(visit: Visiting, asked: Listed) -> Response:
         window=asked,
         stages=stages | dict.fromkeys(_replaced(live), "replaced"),
         partial={step.version for step, reach in live if reach.only or reach.barred},
-        awaiting=runs.listed(fleet, runs.State.AWAITING),
+        awaiting=runs.listed(fleet, runs.RunState.AWAITING),
         keys=upkeep.status(fleet),
     )
 
 
-def _replaced(live: list[tuple[Step, Reach]]) -> set[int]:
+def _replaced(live: list[tuple[Step, ReleaseAudience]]) -> set[int]:
     """Those of which no robot is left, since a later release has all that they had."""
     everywhere = [(step, reach) for step, reach in live if not (reach.only or reach.barred)]
     return {step.version for step, _ in live} - {

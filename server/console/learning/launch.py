@@ -6,21 +6,21 @@ from typing import Annotated, Any
 from fastapi import Form, Response
 from pydantic import Field, ValidationError
 
-from covey.core import plugins
 from covey.core.errors import InputError, RefusedError
-from covey.core.files import MAX_TOML_BYTES
+from covey.core.system import plugins
+from covey.core.system.files import MAX_TOML_BYTES
 from covey.core.values import Value, describe, sha256
 from covey.server.access.roles import Scope
+from covey.server.api import training
+from covey.server.api.training import Launch
 from covey.server.console.learning.api import admit
-from covey.server.console.routing import Area
+from covey.server.console.routing import Router
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
-from covey.server.desk import training
-from covey.server.desk.training import Launch
-from covey.server.training import defaults
+from covey.server.runs import defaults
 from covey.server.training.run_file import RunFile
 
-area = Area("Runs")
+area = Router("Runs")
 
 
 class Typed(Value):

@@ -5,18 +5,26 @@ from typing import Annotated, Literal
 from fastapi import Form, Query, Response
 
 from covey.core.errors import InputError, RefusedError
-from covey.server import overview, roster
+from covey.server import overview
 from covey.server.access.roles import Scope
+from covey.server.api import staging
+from covey.server.api.staging import (
+    Approval,
+    Proposal,
+    Rollback,
+    RolloutAction,
+    Stages,
+    StartRollout,
+)
 from covey.server.console.learning.api import area_of
 from covey.server.console.learning.launch import lines
 from covey.server.console.learning.plots import COLOURS, Series, plot
 from covey.server.console.robots import Lines
 from covey.server.console.sign_in import Field
 from covey.server.console.visit import Visiting
-from covey.server.desk import staging
-from covey.server.desk.staging import Approval, Deed, Proposal, Rollback, Stages, Start
-from covey.server.judge import Waiver
-from covey.server.staging.status import Status
+from covey.server.robots import roster
+from covey.server.staging.judge import Waiver
+from covey.server.staging.status import RolloutStatus
 
 area = area_of("Rollouts", staging)
 Number = Annotated[int, Form()]
@@ -55,7 +63,7 @@ def start_form(
 ) -> Response:
     if weak == "approve" and not reason.strip():
         raise InputError("say why the proof is waived, for the ledger")
-    asked = Start(
+    asked = StartRollout(
         version=version,
         sites=lines(sites),
         shadow=first == "shadow",
@@ -87,13 +95,13 @@ def approve_form(
 
 @area.form("/rollout/pause", Scope.ROLLOUT_WRITE)
 def pause_form(visit: Visiting, reason: Field = "") -> Response:
-    step = staging.pause(visit.fleet, Deed(reason=reason))
+    step = staging.pause(visit.fleet, RolloutAction(reason=reason))
     return visit.done("/rollout", f"{staging.where(step)}{', and paused' * (not step.settled)}.")
 
 
 @area.form("/rollout/resume", Scope.ROLLOUT_WRITE)
 def resume_form(visit: Visiting, reason: Field = "") -> Response:
-    step = staging.resume(visit.fleet, Deed(reason=reason))
+    step = staging.resume(visit.fleet, RolloutAction(reason=reason))
     return visit.done("/rollout", f"Resumed. {staging.where(step)}.")
 
 
@@ -105,7 +113,7 @@ def rollback_form(
     return visit.done("/rollout", f"{staging.where(staging.roll_back(visit.fleet, asked))}.")
 
 
-def _looks(status: Status) -> list[Series]:
+def _looks(status: RolloutStatus) -> list[Series]:
     looks = status.trial.looks if status.trial else ()
     seen = [(each.number, change) for each in looks if (change := each.finding.success)]
     return [

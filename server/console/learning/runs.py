@@ -7,13 +7,13 @@ from fastapi import Form, Query, Response
 
 from covey.core.errors import InputError
 from covey.server.access.roles import Scope
+from covey.server.api import jobs, training
+from covey.server.api.call import One
+from covey.server.api.training import RunReport
 from covey.server.console.learning.api import Listed, area_of
 from covey.server.console.learning.plots import COLOURS, Plot, Series, plot
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
-from covey.server.desk import jobs, training
-from covey.server.desk.call import One
-from covey.server.desk.training import Report
 from covey.server.jobs import reading
 
 area = area_of("Runs", training, jobs)
@@ -64,11 +64,11 @@ def resume_form(visit: Visiting, run: Annotated[int, Form()]) -> Response:
     return _turned(visit, training.resume_run(visit.fleet, One(id=run)), "It was resumed.")
 
 
-def _turned(visit: Visiting, run: Report, notice: str) -> Response:
+def _turned(visit: Visiting, run: RunReport, notice: str) -> Response:
     return visit.done(link("/runs/show", id=run.id), notice)
 
 
-def _by_round(runs: Sequence[Report]) -> list[Plot]:
+def _by_round(runs: Sequence[RunReport]) -> list[Plot]:
     found = []
     for field, title in _BY_ROUND.items():
         series = [
@@ -79,12 +79,12 @@ def _by_round(runs: Sequence[Report]) -> list[Plot]:
     return [each for each in found if each]
 
 
-def _points(run: Report, field: str) -> list[tuple[float, float]]:
+def _points(run: RunReport, field: str) -> list[tuple[float, float]]:
     values = ((each.steps, getattr(each, field)) for each in run.sums if not each.failure)
     return [(steps, value) for steps, value in values if value is not None]
 
 
-def _trade(runs: Sequence[Report]) -> Plot | None:
+def _trade(runs: Sequence[RunReport]) -> Plot | None:
     series = [
         Series(f"Run {run.id}", colour, [(run.privacy.epsilon, 100 * its.success.after)])
         for run, colour in zip(runs, COLOURS, strict=False)

@@ -7,16 +7,16 @@ from typing import Annotated, Literal
 from fastapi import Depends, Form, Response, UploadFile
 from pydantic import StringConstraints
 
-from covey.compliance import notices
-from covey.compliance.consent import Remark, Terms
-from covey.compliance.notices import Notice
-from covey.core import dates
-from covey.core.consent import Method, Purpose
+from covey.compliance.consent import notices
+from covey.compliance.consent.decisions import Remark, Terms
+from covey.compliance.consent.notices import Notice
 from covey.core.errors import InputError
+from covey.core.protocol.consent import Method, Purpose
+from covey.core.text import dates
 from covey.core.values import Label, Value
 from covey.server import consent_import, subjects
 from covey.server.access.roles import Scope
-from covey.server.consent_import import FaultsError, Imported, Options
+from covey.server.consent_import import ConsentImport, FaultsError, ImportOptions
 from covey.server.console.privacy.forms import Moment, PlainArea, plain, saved, zones
 from covey.server.console.routing import Page, Windowed
 from covey.server.console.sign_in import Field
@@ -24,12 +24,12 @@ from covey.server.console.templating import link
 from covey.server.console.visit import Visiting, download
 from covey.server.reports import receipts
 from covey.server.reports.receipts import Receipt
-from covey.server.subjects import Standing
+from covey.server.subjects import ConsentStanding
 
 area = PlainArea("Consent")
 
 
-class Withdrawal(Value):
+class WithdrawalRequest(Value):
     subject: Label
     purposes: tuple[Purpose, ...]
     method: Method = Method.UNSTATED
@@ -37,19 +37,19 @@ class Withdrawal(Value):
     note: Remark | None = None
 
 
-class Grant(Withdrawal):
+class GrantRequest(WithdrawalRequest):
     notice: Label | None = None  # the newest, if it is left out
     until: Moment | None = None
 
 
-class Wording(Value):
+class NoticeText(Value):
     version: Label
     text: Annotated[str, StringConstraints(min_length=1)]  # which refuses broken Unicode too
     language: str = "en"
 
 
 @dataclass(frozen=True)
-class Sheet:
+class SheetUpload:
     file: UploadFile
     dry_run: Annotated[bool, Form()]
     order: Annotated[dates.Order | None, Form()] = None
@@ -61,29 +61,31 @@ class Sheet:
     ignore: Annotated[str, Form(max_length=10_000)] = ""  # a name on each line
 
     @property
-    def options(self) -> Options:
-        fields = {name: given for name in Options.model_fields if (given := getattr(self, name))}
+    def options(self) -> ImportOptions:
+        fields = {
+            name: given for name in ImportOptions.model_fields if (given := getattr(self, name))
+        }
         ignore = tuple(filter(str.strip, self.ignore.splitlines()))
-        return Options.model_validate(fields | {"ignore": ignore})
+        return ImportOptions.model_validate(fields | {"ignore": ignore})
 
 
-Uploaded = Annotated[Sheet, Depends()]
+Uploaded = Annotated[SheetUpload, Depends()]
 
 
 @area.api("GET", "/consent", Scope.SUBJECTS_READ)
-def show_consent(visit: Visiting, subject: Label, at: Moment | None = None) -> Standing:
+def show_consent(visit: Visiting, subject: Label, at: Moment | None = None) -> ConsentStanding:
     """What a subject agrees to, now or `at` another time, and all their decisions."""
     return subjects.standing(visit.fleet, subject, at)
 
 
 @area.api("POST", "/consent/grant", Scope.SUBJECTS_WRITE)
-def grant_consent(visit: Visiting, asked: Grant) -> Standing:
+def grant_consent(visit: Visiting, asked: GrantRequest) -> ConsentStanding:
     """Record consent. It counts from now."""
     return subjects.grant(visit.fleet, asked.subject, asked.purposes, _terms(visit, asked))
 
 
 @area.api("POST", "/consent/withdraw", Scope.SUBJECTS_WRITE)
-def withdraw_consent(visit: Visiting, asked: Withdrawal) -> Standing:
+def withdraw_consent(visit: Visiting, asked: WithdrawalRequest) -> ConsentStanding:
     """End consent: on the server at once, and on each robot at its next check-in."""
     return subjects.withdraw(visit.fleet, asked.subject, asked.purposes, _terms(visit, asked))
 
@@ -101,14 +103,14 @@ def list_notices(visit: Visiting, window: Windowed) -> Page[Notice]:
 
 
 @area.api("POST", "/consent/notices", Scope.SUBJECTS_WRITE)
-def add_notice(visit: Visiting, asked: Wording) -> Notice:
+def add_notice(visit: Visiting, asked: NoticeText) -> Notice:
     """Keep a version of the notice. Its text never changes."""
     with visit.fleet.transaction() as ledger:
         return notices.add(ledger, asked.version, asked.text, asked.language)
 
 
 @area.api("POST", "/consent/import", Scope.SUBJECTS_WRITE)
-def import_consent(visit: Visiting, asked: Uploaded) -> Imported:
+def import_consent(visit: Visiting, asked: Uploaded) -> ConsentImport:
     """Enter the decisions of a CSV or xlsx file that has no fault. It is safe to send twice."""
     with saved(visit.fleet, asked.file) as path:
         done = consent_import.import_sheet(
@@ -146,7 +148,7 @@ def decision_form(
     by: Field = "",
     note: Field = "",
 ) -> Response:
-    asked = Withdrawal(
+    asked = WithdrawalRequest(
         subject=subject, purposes=purposes, method=method, by=by or None, note=note or None
     )
     if act == "withdraw":
@@ -154,7 +156,7 @@ def decision_form(
         said = "The withdrawal is recorded. Each robot learns of it at its next check-in."
     else:
         end = dates.read(until).end if until else None
-        grant_consent(visit, Grant(**dict(asked), notice=notice or None, until=end))
+        grant_consent(visit, GrantRequest(**dict(asked), notice=notice or None, until=end))
         said = "The consent is recorded, and counts from now."
     return visit.done(link("/subject", name=subject), said)
 
@@ -170,7 +172,7 @@ def notice_form(
     visit: Visiting, version: Field, language: Field, text: Annotated[str, Form()]
 ) -> Response:
     text = text.replace("\r\n", "\n")  # which is the browser's doing
-    add_notice(visit, Wording(version=version.strip(), text=text, language=language.strip()))
+    add_notice(visit, NoticeText(version=version.strip(), text=text, language=language.strip()))
     return visit.done("/consent/notices", "The notice is kept.")
 
 
@@ -194,7 +196,7 @@ def _notices(visit: Visiting) -> list[Notice]:
         return list(reversed(notices.listed(connection).values()))
 
 
-def _terms(visit: Visiting, asked: Withdrawal) -> Terms:
+def _terms(visit: Visiting, asked: WithdrawalRequest) -> Terms:
     if not asked.purposes:
         raise InputError("choose at least one purpose")
     fields = asked.model_dump(exclude={"subject", "purposes"})

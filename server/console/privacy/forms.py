@@ -14,10 +14,10 @@ from zoneinfo import available_timezones
 from fastapi import Depends, Form, UploadFile
 from pydantic import AfterValidator, AwareDatetime
 
-from covey.core import dates
 from covey.core.errors import InputError, RefusedError
-from covey.core.gateway import Period
-from covey.server.console.routing import Area, F, Needs
+from covey.core.protocol.gateway import Period
+from covey.core.text import dates
+from covey.server.console.routing import F, Needs, Router
 from covey.server.console.sign_in import Field
 from covey.server.fleet import Fleet
 
@@ -48,7 +48,7 @@ def plain(text: str) -> str:
     return re.sub(r"; see `covey [a-z ]+`", "", text)
 
 
-class PlainArea(Area):
+class PlainArea(Router):
     """The functions behind its routes word their remedies for the command line."""
 
     def _route(self, method: str, path: str, needs: Needs, **options: Any) -> Callable[[F], F]:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from fastapi import Form, Response
 
-from covey.compliance.requests import Words
+from covey.compliance.requests.subject_requests import Words
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
 from covey.server.console.privacy.forms import Day, During, PlainArea, Stretch, names, zones

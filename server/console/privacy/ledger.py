@@ -6,22 +6,22 @@ from typing import Annotated, Literal
 from fastapi import Form, Query, Response, UploadFile
 from fastapi.responses import FileResponse
 
-from covey.compliance.ledger import Inclusion
+from covey.compliance.ledger.log import Inclusion
 from covey.core.values import Value
 from covey.server.access.roles import Scope
 from covey.server.console.privacy.forms import PlainArea, saved
 from covey.server.console.routing import PAGE_SIZE, Page, Windowed
 from covey.server.console.visit import Visiting, download
 from covey.server.reports import browsing, processing, request_log
-from covey.server.reports.browsing import Shown
-from covey.server.reports.jobs import Job, Jobs, Task
+from covey.server.reports.background import ReportTask, ReportTasks, Task
+from covey.server.reports.browsing import ShownEntry
 
 area = PlainArea("Ledger and reports")
 Position = Annotated[int, Query(ge=0, lt=2**31)]
 Before = Annotated[int | None, Query(ge=0, lt=2**31)]
 
 
-class Entries(Page[Shown]):
+class Entries(Page[ShownEntry]):
     size: int  # of the whole ledger
     earlier: int | None  # give it as `before`, to search on
 
@@ -61,7 +61,7 @@ def prove_entry(visit: Visiting, position: Position) -> Inclusion:
 
 
 @area.api("GET", "/ledger/jobs", Scope.LEDGER_READ)
-def list_ledger_jobs(visit: Visiting) -> list[Job]:
+def list_ledger_jobs(visit: Visiting) -> list[ReportTask]:
     """The last verification, audit pack and export since the server started, with progress."""
     return _jobs(visit).listed()
 
@@ -69,7 +69,7 @@ def list_ledger_jobs(visit: Visiting) -> list[Job]:
 @area.api("POST", "/ledger/jobs", Scope.SUBJECTS_WRITE)
 def start_ledger_job(
     visit: Visiting, task: Annotated[Task, Form()], checkpoint: UploadFile | None = None
-) -> Job:
+) -> ReportTask:
     """Begin to verify the ledger, against an earlier `checkpoint` if given, or to pack it."""
     given = saved(visit.fleet, checkpoint) if checkpoint and checkpoint.filename else nullcontext()
     with given as path:
@@ -141,6 +141,6 @@ def job_form(
     return visit.done("/ledger")
 
 
-def _jobs(visit: Visiting) -> Jobs:
-    jobs: Jobs = visit.request.app.state.ledger_jobs
+def _jobs(visit: Visiting) -> ReportTasks:
+    jobs: ReportTasks = visit.request.app.state.ledger_jobs
     return jobs

@@ -9,7 +9,7 @@ from typing import Annotated, BinaryIO, Literal
 from fastapi import Form, Response, UploadFile
 from fastapi.responses import StreamingResponse
 
-from covey.compliance.requests import Kind, Law, Step, Words
+from covey.compliance.requests.subject_requests import Kind, Law, Step, Words
 from covey.core.errors import InputError
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
@@ -18,8 +18,9 @@ from covey.server.console.routing import PAGE_SIZE, Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting, download
-from covey.server.rights import certificates, desk, exports, orders, queue, register, scope, signed
-from covey.server.rights.queue import Case, Queued, Summary
+from covey.server.erasures import orders
+from covey.server.rights import certificates, exports, filing, queue, register, scope, signed
+from covey.server.rights.queue import Case, Queued, QueueSummary
 
 area = PlainArea("Requests")
 Format = Literal["html", "json"]
@@ -36,22 +37,22 @@ class Filing(Value):
     visit: Stretch = scope.ALWAYS
 
 
-class Named(Value):
+class RequestId(Value):
     id: Name
 
 
-class Noting(Named):
+class Noting(RequestId):
     step: Step
     note: Words  # how, why or who; it outlives the erasure
     day: date | None = None
 
 
-class Loss(Named):
+class Loss(RequestId):
     robot: Name
     reason: Words
 
 
-class Certifying(Named):
+class Certifying(RequestId):
     format: Format = "json"
 
 
@@ -75,7 +76,7 @@ def list_requests(
 
 
 @area.api("GET", "/requests/summary", Scope.SUBJECTS_READ)
-def summarise_requests(visit: Visiting) -> Summary:
+def summarise_requests(visit: Visiting) -> QueueSummary:
     """How many are open, overdue and due within a week, and whether the sweep has stopped."""
     return queue.summary(visit.fleet)
 
@@ -90,14 +91,14 @@ def show_request(visit: Visiting, id: Name) -> Case:
 def file_request(visit: Visiting, asked: Filing) -> Case:
     """Enter a request. A verified erasure ends all consent, and cannot be undone."""
     identity = "stated when it was filed" if asked.verified else None
-    made = desk.request(visit.fleet, **dict(asked), identity=identity)
+    made = filing.request(visit.fleet, **dict(asked), identity=identity)
     return show_request(visit, made.id)
 
 
 @area.api("POST", "/requests/step", Scope.SUBJECTS_WRITE)
 def record_step(visit: Visiting, asked: Noting) -> Case:
     """Record an identity check, an extension, a refusal, a reply or a notice to a recipient."""
-    desk.note(visit.fleet, asked.id, asked.step, asked.note, asked.day)
+    filing.note(visit.fleet, asked.id, asked.step, asked.note, asked.day)
     return show_request(visit, asked.id)
 
 
@@ -128,7 +129,7 @@ def check_certificate(visit: Visiting, file: UploadFile) -> Genuine:
 
 
 @area.api("POST", "/requests/export", Scope.SUBJECTS_WRITE)
-def export_data(visit: Visiting, asked: Named) -> Response:
+def export_data(visit: Visiting, asked: RequestId) -> Response:
     """Complete a request for access or portability, with a ZIP file. The server keeps no copy."""
     with TemporaryDirectory(dir=visit.fleet.scratch) as folder:
         path = exports.export(visit.fleet, asked.id, Path(folder, "export.zip")).path
@@ -218,7 +219,7 @@ def check_form(visit: Visiting, file: UploadFile) -> Response:
 
 @area.form("/requests/export", Scope.SUBJECTS_WRITE)
 def export_form(visit: Visiting, id: Field) -> Response:
-    return export_data(visit, Named(id=id))
+    return export_data(visit, RequestId(id=id))
 
 
 def _back(visit: Visiting, case: Case, notice: str) -> Response:

@@ -13,7 +13,7 @@ from covey.server.console.routing import PAGE_SIZE, Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
-from covey.server.rights import desk, profile, queue, register
+from covey.server.rights import filing, profile, queue, register
 from covey.server.rights.profile import Profile
 from covey.server.rights.register import Listed
 
@@ -43,7 +43,7 @@ def record_shift(visit: Visiting, asked: Shift) -> Profile:
     """Record that a teleoperator drove these robots, or may have, in that time."""
     if not asked.robots:
         raise InputError("name at least one robot")
-    desk.tie(visit.fleet, asked.subject, asked.robots, asked.period)
+    filing.tie(visit.fleet, asked.subject, asked.robots, asked.period)
     return profile.of(visit.fleet, asked.subject, limit=PAGE_SIZE)
 
 

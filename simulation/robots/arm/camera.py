@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.core.rotations import to_body
+from covey.core.policy.rotations import to_body
 from covey.core.values import Array
 
 PIXELS = 8  # a side

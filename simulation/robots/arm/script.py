@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.ndimage import uniform_filter
 
-from covey.core.contract import PolicyContract
+from covey.core.policy.contract import PolicyContract
 from covey.core.values import Array
 from covey.simulation.robots.arm import camera
 

@@ -4,8 +4,8 @@ from itertools import product
 
 import numpy as np
 
-from covey.core.contract import Actuator, Channel, Limit, PolicyContract, Term
 from covey.core.episode import OBSERVATION
+from covey.core.policy.contract import Actuator, Channel, Limit, PolicyContract, Term
 from covey.core.values import Array
 from covey.simulation.robots.quadruped.body import LEGS, STANCE_RAD, TORQUE_LIMITS_NM
 

@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from covey.core.values import Array
-from covey.simulation.backend import MUJOCO, Backend
+from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.robot import Parameter, RobotKind, World
 from covey.simulation.robots.quadruped import body
 from covey.simulation.robots.quadruped.contract import CONTRACT, STATE_CHANNELS, STATE_NOISE, trot

@@ -6,8 +6,8 @@ import mujoco
 import numpy as np
 
 from covey.core.values import Array
-from covey.simulation.backend import Backend
-from covey.simulation.physics import Physics
+from covey.simulation.backends.choice import Backend
+from covey.simulation.backends.physics import Physics
 from covey.simulation.robot import Joints, World
 from covey.simulation.robots.quadruped import body
 from covey.simulation.robots.quadruped.contract import (

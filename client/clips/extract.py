@@ -1,0 +1,120 @@
+"""Cut the clip around an event: declared channels, a day for the time, a region for the place."""
+
+import math
+from collections.abc import Mapping
+from datetime import date
+
+import numpy as np
+
+from covey.client.events import EventSource, span
+from covey.client.settings import ClipSettings
+from covey.core import signals
+from covey.core.data.clip import Clip, ClipHeader, declared_channels, declared_telemetry
+from covey.core.episode import ACTION, Place
+from covey.core.events import Event
+from covey.core.policy.contract import PolicyContract
+from covey.core.protocol.gateway import DATED_S, Period
+from covey.core.signals import ODOMETRY, Signal
+from covey.core.values import Array
+from covey.privacy.redaction.places import region
+
+_SLACK_S = 1e-4  # for times that differ by rounding
+_DAY_S = 86_400
+
+
+def day_of(time_s: float, came: date) -> date:
+    """The day of a moment in a log. If the log has no dates, it is the day on which that `came`."""
+    moment = Period.of_seconds(time_s, time_s).since
+    return moment.date() if moment else came
+
+
+def window(
+    log: EventSource, event: Event, limits: ClipSettings, zero_s: float = 0.0
+) -> tuple[float, float]:
+    """A log that ends with its event gives more of what led up to it.
+
+    So does a day, for no clip crosses midnight: its two days would give away its exact time.
+    `zero_s` is where the log's clock starts, in seconds since 1970.
+    """
+    (first, last), length = span(log), limits.before_s + limits.after_s
+    day_ends = math.inf
+    if (onset_s := zero_s + event.onset_s) > DATED_S:
+        day_begins = onset_s // _DAY_S * _DAY_S - zero_s
+        first, day_ends = max(first, day_begins), day_begins + _DAY_S
+    step = (
+        (extent.end_s - extent.start_s) / (extent.rows - 1)
+        if (extent := log.channels.get(ACTION)) and extent.rows > 1
+        else 0
+    )
+    start = max(
+        min(event.onset_s - limits.before_s, min(last + min(step, 0.1), day_ends) - length),
+        first,
+        event.onset_s - length,
+    )
+    start = min(start, event.onset_s)
+    return start - _SLACK_S, max(min(start + length, day_ends) - _SLACK_S, event.onset_s)
+
+
+def cut(
+    log: EventSource,
+    event: Event,
+    contract: PolicyContract,
+    limits: ClipSettings,
+    *,
+    came: date,
+    zero_s: float = 0.0,
+    place: Place | None = None,
+    policy_sha256: str | None = None,
+    control: EventSource | None = None,
+) -> Clip:
+    """`control` has the channels for a replay, where the log itself does not.
+
+    `came` and `zero_s` are as for `day_of` and `window`.
+    """
+    start, end = window(log, event, limits, zero_s)
+    moving = {ODOMETRY, *(each.name for each in contract.clip_channels if each.odometry)}
+
+    def from_zero(name: str, values: Array) -> Array:
+        whole = values[np.isfinite(values).all(axis=1)] if name in moving else values[:0]
+        return values - whole[0] if len(whole) else values * (np.nan if name in moving else 1)
+
+    time_s, channels = _control(control or log, contract, start, end)
+    telemetry = {}
+    for name in log.channels.keys() & declared_telemetry(contract):
+        found = signals.read(log, name, start, end)
+        if len(found.time_s) and not (name in channels and len(found.time_s) == len(time_s)):
+            telemetry[name] = Signal(found.time_s - start, from_zero(name, found.values))
+    header = ClipHeader(
+        kind=event.kind,
+        priority=event.priority,
+        also=event.also,
+        event_s=min(round(event.onset_s - start, 3), end - start),
+        event_row=int(np.abs(time_s - event.onset_s).argmin()) if channels else 0,
+        day=day_of(zero_s + event.onset_s, came),
+        dated=zero_s + event.onset_s > DATED_S,
+        region=region(place) if place else None,
+        policy_sha256=policy_sha256,
+    )
+    channels = {name: from_zero(name, each) for name, each in channels.items()}
+    return Clip(header, channels, telemetry, taken_s=(zero_s + start, zero_s + end))
+
+
+def _control(
+    log: EventSource, contract: PolicyContract, start: float, end: float
+) -> tuple[Array, Mapping[str, Array]]:
+    """Each channel's latest value at each action. Nothing, if any is missing."""
+    names = declared_channels(contract)
+    if not log.channels.keys() >= set(names):
+        return np.zeros(0), {}
+    time_s = signals.read(log, ACTION, start, end).time_s[
+        : math.floor((end - start + _SLACK_S) * contract.control_hz)
+    ]
+    channels = {}
+    for name in names:
+        found = signals.read(log, name, start - 1, end)
+        if not (len(time_s) and len(found.time_s) and np.isfinite(found.values).all()):
+            return np.zeros(0), {}
+        channels[name] = found.values[
+            np.maximum(np.searchsorted(found.time_s, time_s + _SLACK_S) - 1, 0)
+        ]
+    return time_s, channels

@@ -1,0 +1,146 @@
+"""Sum up a day's episodes for the fleet. A shadow is run here, far from the control loop."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import date
+
+import numpy as np
+
+from covey.client.updates.slots import Slots
+from covey.core import signals
+from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode
+from covey.core.errors import InputError, RefusedError
+from covey.core.events import Event
+from covey.core.policy.contract import PolicyContract
+from covey.core.protocol.health import MOST_KINDS, Failure, HealthReport, Shadowing
+from covey.core.runtime import PolicyRuntime
+from covey.core.signals import JOINT_TORQUE, JOINT_VELOCITY, Signal, Signals
+from covey.core.values import Array
+
+POWER = "power_w"  # as the robot measures it. Without it, the joints' work stands in
+_AGREEMENT = 0.25  # of the spread of the running policy's actions in the episode
+_SHADOW_STEPS = 50_000  # a day, which bounds the cost
+_BATCH = 256
+_STRETCH_S = 120.0
+_LONGEST_STEP_S = 1.0
+_MOST_ENERGY_J = 1e12
+
+
+class DaySums:
+    """Under one policy."""
+
+    def __init__(self, contract: PolicyContract, shadow: PolicyRuntime | None) -> None:
+        self._contract, self._shadow, self._shadowed_steps = contract, shadow, 0
+        self._counts, self._kinds = Counter[str](), Counter[str]()
+        self._energies_j: list[float] = []
+        self._shadowed: list[Shadowing] = []
+
+    def add(self, episode: Episode, kinds: Iterable[str], energy_j: float | None) -> None:
+        """A log that cannot show a fall or a takeover is left out: it must not pass for success."""
+        channels, contract = episode.channels, self._contract
+        if not channels.keys() >= {OPERATOR, *(each.channel for each in contract.fall_limits)}:
+            return
+        fell, helped = bool(contract.fallen(channels).any()), channels[OPERATOR][:, 0] != 0
+        self._counts.update(
+            episodes=1,
+            successes=int(bool(episode.header.succeeded) and not fell and not helped.any()),
+            falls=int(fell),
+            interventions=int((np.diff(helped.astype(int), prepend=0) > 0).sum()),
+        )
+        self._kinds.update(set(kinds))
+        if energy_j is not None:
+            self._energies_j.append(energy_j)
+        if self._shadow and self._shadowed_steps < _SHADOW_STEPS:
+            self._shadowed_steps += len(helped)
+            self._shadowed.append(shadowing(self._shadow, episode))
+
+    def report(self, day: date, policy_sha256: str) -> HealthReport | None:
+        if not self._counts:
+            return None
+        kinds = sorted(self._kinds.most_common(MOST_KINDS))
+        return HealthReport(
+            day=day,
+            policy_sha256=policy_sha256,
+            energy_j=float(f"{np.mean(self._energies_j):.3g}") if self._energies_j else None,
+            failures=tuple(Failure(kind=kind, episodes=count) for kind, count in kinds),
+            shadow=Shadowing.total(self._shadowed) if self._shadowed else None,
+            **self._counts,
+        )
+
+
+def failure_kinds(events: Sequence[Event]) -> set[str]:
+    return {kind for each in events for kind in (each.kind, *each.also)} - {"recovery"}
+
+
+def shadow_of(slots: Slots) -> PolicyRuntime | None:
+    """A shadow that does not load is silent, and holds up nothing else."""
+    try:
+        return slots.shadow_runtime()
+    except (OSError, InputError, RefusedError) as error:
+        logging.getLogger(__name__).warning("the shadow is not run: %s", error)
+        return None
+
+
+def shadowing(shadow: PolicyRuntime, episode: Episode) -> Shadowing:
+    channels, one = episode.channels, Shadowing(policy_sha256=shadow.sha256, episodes=1)
+    done, helped = channels[ACTION], channels[OPERATOR][:, 0] != 0
+    running = channels.get(PROPOSED, done)
+    running = running if running.shape == done.shape else done
+    whole = np.isfinite(np.hstack([channels[OBSERVATION], done, running])).all(axis=1)
+    seen, done, running, helped = (
+        each[whole] for each in (channels[OBSERVATION], done, running, helped)
+    )
+    if not len(seen):
+        return one
+    try:
+        wanted = np.vstack([shadow(seen[at : at + _BATCH]) for at in range(0, len(seen), _BATCH)])
+    except Exception:  # onnxruntime's errors share no base class
+        wanted = np.full(done.shape, np.nan)
+    if wanted.shape != done.shape or not np.isfinite(wanted).all():
+        return one.model_copy(update={"faults": 1})
+    spread = math.sqrt(running.var(axis=0).sum())
+    near = np.linalg.norm(wanted - running, axis=1) <= _AGREEMENT * spread + 1e-6
+    counts = {"steps": int((~helped).sum()), "agreed": int(near[~helped].sum())}
+    if helped.any() and (running[helped] != done[helped]).any():  # else no proposal was logged
+        new, old = (np.square(each - done, dtype=float)[helped].sum() for each in (wanted, running))
+        counts |= {"closer": int(new < old), "further": int(new > old)}
+    return one.model_copy(update=counts)
+
+
+class EnergyMeter:
+    """Energy over stretches of a log, asked for in order."""
+
+    def __init__(self, log: Signals) -> None:
+        self._log, self._until_s = log, -math.inf
+        self._power = Signal(np.zeros(0), np.zeros(0))
+
+    def energy_j(self, start_s: float, end_s: float) -> float | None:
+        if end_s > self._until_s:
+            self._until_s = max(end_s, start_s + _STRETCH_S)
+            self._power = self._read(start_s, self._until_s)
+        rows = slice(*self._power.time_s.searchsorted([start_s, end_s]))
+        time_s, power_w = self._power.time_s[rows], self._power.values[rows]
+        steps_j = power_w[:-1] * np.minimum(np.diff(time_s), _LONGEST_STEP_S)
+        total_j = float(np.nansum(steps_j))
+        return total_j if 0 < total_j <= _MOST_ENERGY_J else None
+
+    def _read(self, start_s: float, end_s: float) -> Signal:
+        have = self._log.channels
+        if POWER in have:
+            power = signals.read(self._log, POWER, start_s, end_s)
+            return Signal(power.time_s, _total(power.values))
+        if JOINT_TORQUE in have and JOINT_VELOCITY in have:
+            torque, speed = (
+                signals.read(self._log, name, start_s, end_s)
+                for name in (JOINT_TORQUE, JOINT_VELOCITY)
+            )
+            if len(speed.time_s) and speed.values.shape[1] == torque.values.shape[1]:
+                at = np.maximum(speed.time_s.searchsorted(torque.time_s, side="right") - 1, 0)
+                return Signal(torque.time_s, _total(torque.values.astype(float) * speed.values[at]))
+        return Signal(np.zeros(0), np.zeros(0))
+
+
+def _total(power_w: Array) -> Array:
+    return np.asarray(np.abs(power_w, dtype=float).sum(axis=1))

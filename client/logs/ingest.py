@@ -1,0 +1,244 @@
+"""Turn a package into episodes to train on, and clips to send. It can stop at any moment.
+
+Consent covers only what happened after the robot heard of it. A clip that cannot be redacted is
+held back, and tried again while its package lasts.
+"""
+
+import logging
+import math
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, date, datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from covey.client import events
+from covey.client.clips import extract
+from covey.client.clips.media import Redactor
+from covey.client.directory import RobotDirectory
+from covey.client.logs import review
+from covey.client.logs.health import EnergyMeter
+from covey.client.storage.episodes import EpisodeStore, lies_in_gap
+from covey.client.storage.ingest_progress import HeldEvent, IngestProgress, read_notes, write_notes
+from covey.client.updates.slots import Slots
+from covey.client.uplink.outbox import Outbox
+from covey.core import signals
+from covey.core.data import episode_builder
+from covey.core.data.clip import MAX_BYTES, Clip
+from covey.core.episode import ACTION, Episode, Origin, Place
+from covey.core.errors import InputError, RefusedError
+from covey.core.events import Event
+from covey.core.package.reader import Package
+from covey.core.package.records import EPISODE_START, Marker
+from covey.core.policy.contract import PolicyContract
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import DATED_S, Period
+from covey.core.system.files import read_json, write_atomically
+from covey.core.values import Value
+
+_UNFLUSHED_S = 3.0
+_SLACK_S = 1e-3
+_TALLIED_DAYS = 400
+_BATCH_STEPS = 25_000  # that are stored at once, as each storing looks at every kept episode
+_MOST_EVENTS = 1000  # kept of one day, to choose from
+_UNDATED = (
+    "it gives no episodes, for it has no dates to check against consent; "
+    "use `covey robot import` for a LeRobot dataset, or logs.watch for any other log"
+)
+_log = logging.getLogger(__name__)
+
+
+class _Tally(Value):
+    """Clips of each day, over all its packages: critical ones, and others."""
+
+    format: Literal[1] = 1
+    days: dict[date, tuple[int, int]] = Field(default_factory=dict)
+
+
+class Ingester:
+    def __init__(self, directory: RobotDirectory, outbox: Outbox, contract: PolicyContract) -> None:
+        self._directory, self._outbox, self._contract = directory, outbox, contract
+        self._limits, self._redactor = directory.settings.clips, Redactor(directory)
+        self._tried: set[tuple[Path, float]] = set()
+
+    def digest(self, path: Path, day: date, now: datetime, *, final: bool) -> IngestProgress:
+        """`final` says that no more will be added to the package."""
+        notes = read_notes(path)
+        if notes.done and not notes.held:
+            return notes
+        package = Package(path)
+        if not notes.done:
+            notes = write_notes(
+                path, self._search(package, notes, day, math.inf if final else now.timestamp())
+            )
+        notes = self._cut(path, package, notes, day)
+        if not notes.done:
+            notes = write_notes(
+                path, self._keep_episodes(package, notes).model_copy(update={"done": final})
+            )
+        return notes
+
+    def _search(
+        self, package: Package, notes: IngestProgress, day: date, now_s: float
+    ) -> IngestProgress:
+        """An event waits until its clip's last moment is on disk."""
+        clips_s, watched_s = (
+            self._from_s(each, notes) for each in (Purpose.CLIPS, Purpose.MONITORING)
+        )
+        last, begin = events.span(package)[1], max(notes.searched_s, min(clips_s, watched_s))
+        end = min(max(last, now_s - _UNFLUSHED_S) - self._limits.after_s, last + 1e-3)
+        final = now_s == math.inf
+        if notes.chosen or not (final or end > notes.searched_s):
+            return notes
+        found: list[Event] = []
+        if begin < math.inf:
+            limits = events.for_contract(self._directory.settings.events, self._contract)
+            found = events.search(package, limits, begin)
+            found = [
+                each for each in found if begin <= each.onset_s and (final or each.onset_s < end)
+            ]
+        critical, slots = list(filter(review.is_critical, found)), Slots(self._directory.policies)
+        for each in critical:
+            start = _episode_start(package, each)
+            if each.onset_s >= watched_s and not start.demonstration:
+                its_day = extract.day_of(each.onset_s, day)
+                for incident in review.incident(each.kind, its_day, start.policy_sha256, slots):
+                    self._outbox.add(incident)
+        earlier = [each for each in notes.events if each.onset_s >= clips_s]
+        places = max(self._limits.a_day - sum(map(review.is_critical, earlier)), 0)
+        due = [each for each in critical if each.onset_s >= clips_s][:places]
+        every = sorted([*notes.events, *found], key=lambda each: each.rank)[:_MOST_EVENTS]
+        if final:
+            due += review.others([each for each in every if each.onset_s >= clips_s], self._limits)
+        held = (*notes.held, *(HeldEvent(event=each) for each in due))
+        changes = {"searched_s": end, "events": tuple(every), "held": held, "chosen": final}
+        return notes.model_copy(update=changes)
+
+    def _cut(
+        self, path: Path, package: Package, notes: IngestProgress, came: date
+    ) -> IngestProgress:
+        for each in notes.held:
+            day = extract.day_of(each.event.onset_s, came)
+            if (attempt := (path, each.event.onset_s)) in self._tried:
+                continue
+            self._tried.add(attempt)
+            rest = tuple(other for other in notes.held if other != each)
+            try:
+                start_s = extract.window(package, each.event, self._limits)[0]
+                tally, critical = self._tally(), review.is_critical(each.event)
+                sent = tally.days.get(day, (0, 0))
+                room = (sent[0] if critical else sum(sent)) < self._limits.a_day
+                if room and start_s + _SLACK_S >= self._from_s(Purpose.CLIPS, notes):
+                    spoken = start_s + _SLACK_S >= self._from_s(Purpose.TRANSCRIPTS, notes)
+                    clip = self._clip(package, each.event, day, spoken)
+                    if (stated := notes.stated) and stated.since and stated.until:
+                        taken_s = stated.since.timestamp(), stated.until.timestamp()
+                        clip = clip if clip.header.dated else replace(clip, taken_s=taken_s)
+                    self._outbox.add(clip, day.toordinal())
+                    days = tally.days | {day: (sent[0] + critical, sent[1] + (not critical))}
+                    kept = _Tally(days=dict(sorted(days.items())[-_TALLIED_DAYS:]))
+                    write_atomically(self._directory.tally, kept.to_json(), private=True)
+            except Exception as error:  # a model, a codec or a damaged file
+                known = isinstance(error, InputError | RefusedError | OSError)
+                reason = str(error) if known else repr(error)
+                _log.warning("a clip is held back: %s", reason, exc_info=not known)
+                rest += (HeldEvent(event=each.event, reason=reason),)
+            notes = write_notes(path, notes.model_copy(update={"held": rest}))
+        return notes
+
+    def _clip(self, package: Package, event: Event, day: date, spoken: bool) -> Clip:
+        start_s, end_s = extract.window(package, event, self._limits)
+        start = _episode_start(package, event)
+        clip = extract.cut(
+            package,
+            event,
+            self._contract,
+            self._limits,
+            came=day,
+            place=_place(package, event.onset_s),
+            policy_sha256=None if start.demonstration else start.policy_sha256,
+            control=None if ACTION in package.channels else self._derived(package, event),
+        )
+        dressed = self._redactor.dress(clip, package, start_s, end_s, spoken=spoken)
+        if dressed.videos and len(dressed.to_bytes()) > MAX_BYTES:
+            _log.warning("a clip goes without its video, which is past the limit of size")
+            dressed = self._redactor.dress(clip, package, start_s, end_s, spoken=spoken, film=False)
+        return replace(Clip.checked(dressed.to_bytes(), self._contract), taken_s=clip.taken_s)
+
+    def _derived(self, package: Package, event: Event) -> events.EventSource | None:
+        """The episode around an event, for a log that recorded no actions itself."""
+        with suppress(InputError):
+            for start_s, end_s, episode in episode_builder.episodes(package, self._contract):
+                if start_s <= event.onset_s <= end_s:
+                    return events.EpisodeLog(episode, self._contract.control_hz, start_s)
+        return None
+
+    def _keep_episodes(self, package: Package, notes: IngestProgress) -> IngestProgress:
+        store, earliest_s = EpisodeStore(self._directory), self._from_s(Purpose.RECORD, notes)
+        meter, last_s = EnergyMeter(package), events.span(package)[1]
+        if package.channels and last_s < DATED_S and notes.began_s is None:
+            return notes.model_copy(update={"fault": _UNDATED})
+        batch, fault, step_s = list[Episode](), None, 1 / self._contract.control_hz
+        try:
+            for start_s, end_s, episode in episode_builder.episodes(
+                package, self._contract, notes.cut_s
+            ):
+                if not notes.chosen and min(end_s, last_s) > notes.searched_s:
+                    break  # its events are still to be found
+                if start_s >= earliest_s:
+                    episode = review.packaged(episode, start_s, end_s, notes.events, meter)
+                    batch.append(_placed(episode, start_s, end_s, notes))
+                if sum(len(waiting.channels[ACTION]) for waiting in batch) >= _BATCH_STEPS:
+                    store.take_in(batch, step_s)
+                    batch = []
+                notes = notes.model_copy(update={"cut_s": end_s})
+        except InputError as error:
+            fault = f"it gives no episodes: {error}"
+        store.take_in(batch, step_s)
+        return notes.model_copy(update={"fault": fault})
+
+    def _from_s(self, purpose: Purpose, notes: IngestProgress) -> float:
+        """On the package's clock. Consent covers all of a log without dates, or none of it."""
+        state = self._directory.state
+        from_s = state.allowed_from_s(purpose)
+        if notes.began_s is None:
+            return from_s
+        period = notes.stated or Period(until=datetime.fromtimestamp(notes.began_s, UTC))
+        covered = from_s <= notes.began_s and not lies_in_gap(period, state, purpose)
+        return -math.inf if covered else math.inf
+
+    def _tally(self) -> _Tally:
+        path = self._directory.tally
+        return read_json(_Tally, path) if path.exists() else _Tally()
+
+
+def _placed(episode: Episode, start_s: float, end_s: float, notes: IngestProgress) -> Episode:
+    """With all that is known of when an episode without a date was recorded, and of its source."""
+    if (header := episode.header).is_dated or notes.began_s is None:
+        return episode
+    in_source = notes.source and Origin(source=notes.source, start_s=start_s, end_s=end_s)
+    known = {
+        "period": notes.stated,
+        "received": datetime.fromtimestamp(notes.began_s, UTC),
+        "origin": header.origin or in_source or None,
+    }
+    return replace(episode, header=header.model_copy(update=known))
+
+
+def _episode_start(package: Package, event: Event) -> Marker:
+    """The last before the event, or one that says nothing."""
+    starts = [each for each in package.markers() if each.kind == EPISODE_START]
+    begun = [each for each in starts if each.time_s <= event.onset_s]
+    return begun[-1] if begun else Marker(event.onset_s, EPISODE_START)
+
+
+def _place(package: Package, time_s: float) -> Place | None:
+    if signals.PLACE in package.channels:
+        for latitude, longitude, *_ in (
+            signals.read(package, signals.PLACE, time_s - 600, time_s + 1).values[::-1].tolist()
+        ):
+            if abs(latitude) <= 90 and abs(longitude) <= 180:
+                return Place(latitude_deg=latitude, longitude_deg=longitude)
+    return None

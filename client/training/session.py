@@ -1,0 +1,157 @@
+"""The robot's side of a session, in which it trains or answers another job. Its rules:
+
+- It joins only with consent to the plan's purpose, and only a plan at or above its floor.
+- It selects episodes by age, budget and public facts, never by content.
+- It answers each sum once, and writes the charge to disk before it computes the answer.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from covey.client.directory import RobotDirectory
+from covey.client.storage.episodes import EpisodeStore, StoredEpisode
+from covey.client.training.budget import Budget
+from covey.core.errors import InputError, RefusedError
+from covey.core.protocol.consent import Purpose, require
+from covey.core.values import Array, Value
+from covey.privacy.dp.messages import (
+    Accepted,
+    Contribution,
+    Invitation,
+    JobRequest,
+    Learn,
+    Ready,
+    RollCall,
+    fingerprint,
+)
+from covey.privacy.dp.noise import grid_steps, to_words
+from covey.privacy.dp.plan import Plan
+from covey.privacy.randomness import Keystream
+from covey.privacy.secure_sum.graph import shape_for
+from covey.privacy.secure_sum.member import Member
+from covey.privacy.secure_sum.messages import Roster, Unmask
+
+if TYPE_CHECKING:
+    from covey.client.training.local_update import LocalUpdate
+
+Request = RollCall | Invitation | Roster | JobRequest | Learn | Unmask
+
+
+@dataclass
+class _Session:
+    id: bytes
+    plan: Plan
+    training: list[StoredEpisode]
+    held_out: list[StoredEpisode]
+    learner: "LocalUpdate | None"
+    member: Member | None
+    last_index: int
+    dealers: tuple[str, ...] = ()
+
+
+class TrainingSession:
+    def __init__(self, directory: RobotDirectory, stream: Keystream) -> None:
+        self._directory, self._stream = directory, stream
+        self.budget = Budget(directory.budget, directory.settings.floor)
+        self._session: _Session | None = None
+
+    @property
+    def purpose(self) -> Purpose:
+        """The consent that the present session rests on."""
+        return self._session.plan.purpose if self._session else Purpose.TRAIN
+
+    def unretired_logs(self, purpose: Purpose = Purpose.TRAIN) -> list[StoredEpisode]:
+        """The usable logs, less any that a lost part of the account may have charged."""
+        account, logs = self.budget.account(), EpisodeStore(self._directory).usable_logs(purpose)
+        return [log for log in logs if not (account.retired and account.has_retired(log.lasted()))]
+
+    def forget(self) -> None:
+        """Drop the session, and the examples that it holds in memory."""
+        self._session = None
+
+    def answer(self, request: Request) -> Value:
+        consent = self._directory.state.consent
+        if isinstance(request, RollCall):
+            require(request.purpose, consent)
+            return Ready()
+        if isinstance(request, Invitation):
+            require(request.plan.purpose, consent)
+            return self._join(request)
+        require(self.purpose, consent)
+        session = self._session
+        if session is None or request.session != session.id:
+            raise RefusedError("this robot is not in that session")
+        if isinstance(request, JobRequest | Learn):
+            return self._contribute(session, request)
+        if session.member is None:
+            raise RefusedError("this session has no secure sum")
+        if isinstance(request, Roster):
+            return session.member.deal(request)
+        return session.member.reveal(request, session.dealers)
+
+    def _join(self, invitation: Invitation) -> Value:
+        from covey.client.training.local_update import (
+            LocalUpdate,  # a robot that is not training loads no torch
+        )
+
+        directory, plan = self._directory, invitation.plan
+        usable = self.unretired_logs(plan.purpose)
+        logs = {log.id: log for log in usable if _may_pick(plan, log)}
+        affordable = self.budget.affordable(plan, list(logs), invitation.first)
+        chosen = [logs[name] for name in affordable[-(plan.episodes + plan.held_out) :]]
+        split = plan.training_share(len(chosen))
+        training, held_out, learner, member = chosen[:split], chosen[split:], None, None
+        if plan.rounds:
+            readers = ([log.read for log in part] for part in (training, held_out))
+            learner = LocalUpdate(invitation, next(readers), next(readers), self._stream)
+        if plan.secure:
+            member = Member(
+                shape_for(plan),
+                fingerprint(invitation),
+                directory.enrolment.certificate,
+                directory.signing_key,
+                directory.enrolment.fleet_key,
+            )
+        self._session = _Session(
+            invitation.session, plan, training, held_out, learner, member, invitation.first - 1
+        )
+        return member.keys if member else Accepted()
+
+    def _contribute(self, session: _Session, request: JobRequest | Learn) -> Value:
+        if not session.last_index < request.index < session.plan.sums:
+            raise RefusedError(f"sum {request.index} is closed")
+        if session.dealers and request.dealers != session.dealers:
+            raise RefusedError("the robots in the secure sum have changed")
+        session.last_index, session.dealers = request.index, request.dealers
+        vector = self._charged_vector(session, request)
+        if session.member is None:
+            return Contribution(values=vector.astype(np.float32))
+        words = to_words(np.rint(vector * grid_steps(session.plan)))
+        return session.member.mask(words, request.index, request.dealers, fingerprint(request))
+
+    def _charged_vector(self, session: _Session, request: JobRequest | Learn) -> Array:
+        from covey.client.training.contributor import contribute, job_of
+
+        plan, names = session.plan, [log.id for log in (*session.training, *session.held_out)]
+        if isinstance(request, JobRequest):
+            job, logs = (
+                job_of(request, plan),
+                session.held_out if request.held_out else session.training,
+            )
+            self.budget.charge(plan, names, 1)
+            return contribute(job, request, plan, [log.read for log in logs], self._stream)
+        if session.learner is None:
+            raise RefusedError("this session has no training")
+        self.budget.charge(plan, names, plan.releases_a_round if request.train else 1)
+        return session.learner.learn(request)
+
+
+def _may_pick(plan: Plan, log: StoredEpisode) -> bool:
+    if not (plan.filter.kinds or plan.filter.tasks):
+        return True
+    try:
+        return plan.filter.may_pick(log.header)
+    except (InputError, FileNotFoundError):
+        return False

@@ -1,0 +1,63 @@
+"""Check an audit pack alone. Its ledger holds the hashes of its reports."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from covey.compliance import exports
+from covey.compliance.ledger.verification import VerifiedLedger
+from covey.core.errors import InputError, RefusedError
+from covey.core.system.progress import Progress, silent
+
+KIND = "report.audit"
+LEDGER, KEY, CHECKPOINT = "ledger.jsonl", "key.txt", "checkpoint.txt"
+
+
+def verify(
+    folder: Path, key: str | None = None, earlier: Path | None = None, progress: Progress = silent
+) -> VerifiedLedger:
+    """Without `key` or `earlier`, this shows only that the pack agrees with its own key."""
+    if not (folder / LEDGER).is_file():
+        raise InputError(f"{folder}: it has no {LEDGER}; name a folder from `covey report audit`")
+    verified = exports.verify_export(folder / LEDGER, key, earlier, progress)
+    if KIND not in verified.kinds or not (reports := _reports(folder)):
+        raise RefusedError(f"{folder / LEDGER}: it records no audit pack")
+    own = {KEY: f"{verified.key}\n", CHECKPOINT: checkpoint_of(folder)}
+    wanted = reports | {
+        name: hashlib.sha256(text.encode()).hexdigest() for name, text in own.items()
+    }
+    found = {each.name: each for each in folder.glob("[!.]*") if each.name != LEDGER}
+    faults = [f"{name} is missing" for name in wanted if name not in found]
+    for name, path in sorted(found.items()):
+        if name not in wanted:
+            faults.append(f"{name} is no part of the pack")
+        elif not path.is_file() or _digest(path) != wanted[name]:
+            faults.append(f"{name} was altered")
+    if faults:
+        raise RefusedError(f"{folder}: {'; '.join(faults)}")
+    return verified
+
+
+def checkpoint_of(folder: Path) -> str:
+    return str(next(_lines(folder))["checkpoint"])
+
+
+def _reports(folder: Path) -> dict[str, str]:
+    """Of the last pack. The ledger has been verified."""
+    body = None
+    for entry in _lines(folder):
+        if "leaf" in entry and json.loads(entry["leaf"])["kind"] == KIND:
+            body = entry.get("body")
+    return dict(json.loads(body).get("files", {})) if body else {}
+
+
+def _lines(folder: Path) -> Iterator[dict[str, Any]]:
+    with (folder / LEDGER).open(encoding="utf-8-sig") as file:
+        yield from (json.loads(line) for line in file if line.strip())
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

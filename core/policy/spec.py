@@ -1,0 +1,101 @@
+"""A policy as plain data: a contract, the shape of a multilayer perceptron, and its weights."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, Self, TypeAlias
+
+import numpy as np
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from covey.core.policy.contract import PolicyContract
+from covey.core.policy.manifest import Range
+from covey.core.system.plugins import Choice
+from covey.core.values import Array, Digest, Value
+
+MAX_PARAMETERS = 20_000_000
+Activation: TypeAlias = Literal["silu", "elu", "relu", "tanh", "selu", "leaky_relu"]
+
+
+class MlpSpec(Value):
+    """All that is fixed during training.
+
+    action = output_scale * mlp((observation - input_offset) * input_scale). `squash` puts a tanh
+    after the last layer. A residual policy adds the first `outputs` observation values.
+    """
+
+    input_offset: tuple[float, ...] = Field(min_length=1)
+    input_scale: tuple[float, ...]
+    hidden: tuple[PositiveInt, ...] = Field(max_length=32)
+    outputs: PositiveInt
+    output_scale: PositiveFloat = 1.0
+    residual: bool = False
+    activation: Activation = "silu"
+    squash: bool = False
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        if len(self.input_scale) != self.inputs:
+            raise ValueError(f"{len(self.input_scale)} input scales for {self.inputs} inputs")
+        if self.residual and self.outputs > self.inputs:
+            raise ValueError("a residual policy needs an input for each output")
+        if self.parameters > MAX_PARAMETERS:
+            raise ValueError(f"{self.parameters:,} parameters; the limit is {MAX_PARAMETERS:,}")
+        return self
+
+    @classmethod
+    def for_contract(cls, contract: PolicyContract, hidden: tuple[int, ...]) -> Self:
+        return cls(
+            input_offset=tuple(contract.observation_offset),
+            input_scale=tuple(contract.observation_scale),
+            hidden=hidden,
+            outputs=len(contract.actuators),
+        )
+
+    @property
+    def inputs(self) -> int:
+        return len(self.input_offset)
+
+    @property
+    def layer_sizes(self) -> list[tuple[int, int]]:
+        """(inputs, outputs) of each layer."""
+        return list(pairwise((self.inputs, *self.hidden, self.outputs)))
+
+    @property
+    def parameters(self) -> int:
+        return sum((inputs + 1) * outputs for inputs, outputs in self.layer_sizes)
+
+    def split(self, flat: Array) -> list[tuple[Array, Array]]:
+        """Views of [..., parameters] as each layer's weight [..., out, in] and bias [..., out]."""
+        layers, start = [], 0
+        for inputs, outputs in self.layer_sizes:
+            middle = start + inputs * outputs
+            weight = flat[..., start:middle].reshape(*flat.shape[:-1], outputs, inputs)
+            start = middle + outputs
+            layers.append((weight, flat[..., middle:start]))
+        return layers
+
+    def initial_weights(self, rng: np.random.Generator) -> Array:
+        """Random hidden layers and a zero last one, so that the network starts at zero."""
+        flat = np.zeros(self.parameters, dtype=np.float32)
+        for weight, _ in self.split(flat)[:-1]:
+            weight[:] = rng.normal(0, (2 / weight.shape[1]) ** 0.5, weight.shape)
+        return flat
+
+
+class FactorySpec(Value):
+    """A torch module that an installed function builds. Its frozen parts never travel."""
+
+    factory: Choice
+    parameters: int = Field(ge=1, le=MAX_PARAMETERS)  # that train
+    frozen_sha256: Digest
+
+
+ModelSpec: TypeAlias = MlpSpec | FactorySpec
+
+
+@dataclass(frozen=True)
+class Policy:
+    contract: PolicyContract
+    architecture: MlpSpec
+    weights: Array  # float32 [parameters]
+    action_range: Range | None = None  # that its ONNX file clamps each action to

@@ -1,0 +1,59 @@
+"""Join robots to a fleet directory in one process, with no network between them."""
+
+from collections.abc import Sequence
+
+from covey.client.robot import Robot
+from covey.client.training.app import client_app
+from covey.core.system.progress import Progress, silent
+from covey.core.system.threads import one_thread
+from covey.lab.grid import VirtualGrid, in_process, node_id
+from covey.server import membership, runs
+from covey.server.fleet import Fleet
+from covey.server.robots.roster import Placement
+from covey.server.runs import Run, execution
+from covey.server.service.fleet_gateway import FleetGateway
+from covey.server.training.federated_run import ClientPool
+from covey.server.training.rounds import Training
+
+
+def enrol(fleet: Fleet, robot: Robot, placement: Placement) -> None:
+    directory = robot.directory
+    with fleet.transaction() as ledger:
+        membership.enrol(fleet, ledger, directory.identity, directory.tls_key, placement)
+    directory.pin(membership.enrolment_of(fleet, robot.name))
+
+
+def train(
+    fleet: Fleet, robots: Sequence[Robot], run: Run, progress: Progress = silent
+) -> tuple[bytes, Training]:
+    roll, grid = _joined(fleet, robots, run)
+    with one_thread():
+        return execution.train(
+            execution.CheckpointCallback(fleet, run.id), roll, grid.serve, progress
+        )
+
+
+def answer(fleet: Fleet, robots: Sequence[Robot], run: Run, progress: Progress = silent) -> Run:
+    """Carry out an evaluation or another job."""
+    roll, grid = _joined(fleet, robots, run)
+    with one_thread():
+        return execution.answer(
+            execution.CheckpointCallback(fleet, run.id), roll, grid.serve, progress
+        )
+
+
+def _joined(fleet: Fleet, robots: Sequence[Robot], run: Run) -> tuple[ClientPool, VirtualGrid]:
+    nodes = {robot.name: node_id(index) for index, robot in enumerate(robots)}
+    at_node = {nodes[robot.name]: robot for robot in robots}
+    for robot in robots:
+        robot.server = FleetGateway(fleet, robot.name)
+
+    def consenting() -> dict[str, int]:
+        with fleet.reading() as connection:
+            allowed = runs.eligible(connection, fleet.clock.now(), run)
+        return {each.name: nodes[each.name] for each in allowed if each.name in nodes}
+
+    client = client_app(lambda context, content: at_node[context.node_id].answer(content))
+    grid = VirtualGrid(in_process(client), at_node, fleet.clock)
+    roll = ClientPool(nodes=consenting, fleet_key=fleet.public_key("enrolment"), clock=fleet.clock)
+    return roll, grid

@@ -1,0 +1,90 @@
+"""The messages of a session, in which robots answer a run's sums. The secure sum adds its own."""
+
+import hashlib
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+
+from covey.core.policy.spec import ModelSpec
+from covey.core.protocol.consent import Purpose
+from covey.core.system.plugins import Choice
+from covey.core.values import Array, Bytes32, Name, Value
+from covey.privacy.dp.plan import Plan
+
+_Rank = Annotated[int, Field(ge=0, le=2**16)]
+
+
+class RollCall(Value):
+    """Asks a robot to say when it is ready for a job with this purpose."""
+
+    purpose: Purpose = Purpose.TRAIN
+
+
+class Ready(Value):
+    pass
+
+
+class Invitation(Value):
+    session: Bytes32  # random
+    plan: Plan
+    first: NonNegativeInt = 0  # the sums before it were asked in earlier sessions of the run
+    preconditioner: Array = Field(default_factory=lambda: np.zeros(0, dtype=np.float32))
+    ranks: tuple[tuple[_Rank, _Rank], ...] = ()  # of the preconditioner, for each layer
+
+
+class Accepted(Value):
+    """The answer to an invitation where there is no secure sum, and so no keys."""
+
+
+class Declined(Value):
+    """The reason is given only with the owner's consent to monitoring."""
+
+    reason: Literal["below its floor", "budget lost", "refused", "failed"] | None = None
+
+
+class SumRequest(Value):
+    """Asks for one contribution. Each index is answered once."""
+
+    session: Bytes32
+    index: NonNegativeInt
+    dealers: tuple[Name, ...] = ()  # the robots in the secure sum
+
+
+class Learn(SumRequest):
+    """Asks for a round of training."""
+
+    model: ModelSpec
+    weights: Array  # float32 [parameters]
+    train: bool  # or only score
+    clip_norm: PositiveFloat
+    score_cap: PositiveFloat
+
+    @model_validator(mode="after")
+    def _weights_fit(self) -> Self:
+        if self.weights.shape != (self.model.parameters,):
+            raise ValueError("the weights do not fit the model")
+        return self
+
+
+class JobRequest(SumRequest):
+    """Asks for the answer to one query of an installed job."""
+
+    job: Choice
+    query: dict[str, Any]
+    held_out: bool = False  # it reads the held-out episodes, in place of the others
+
+
+class Contribution(Value):
+    """A robot's vector, where the server may see it."""
+
+    values: Array  # float32 [size]
+
+
+def fingerprint(message: Value) -> bytes:
+    """A hash of all that a message says."""
+    arrays = {name: each for name, each in message if isinstance(each, np.ndarray)}
+    digest = hashlib.sha256(message.model_dump_json(exclude=set(arrays)).encode())
+    for each in arrays.values():
+        digest.update(np.ascontiguousarray(each).data)
+    return digest.digest()

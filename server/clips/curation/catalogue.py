@@ -1,0 +1,177 @@
+"""The clips in order of rank, and the views and exports of one."""
+
+import re
+from datetime import date
+from pathlib import Path
+
+from covey.compliance.ledger.log import Ledger
+from covey.core.data.clip import ClipHeader
+from covey.core.errors import InputError
+from covey.core.system.files import check, refuse_existing, write_atomically
+from covey.core.values import Label, Value
+from covey.server.clips import data_engine, encrypted_objects, inventory, recipients
+from covey.server.clips.curation import ranking
+from covey.server.clips.curation.findings import Flag, Tag
+from covey.server.clips.data_engine import UsableClip
+from covey.server.clips.encrypted_objects import ClipId
+from covey.server.fleet import Fleet
+from covey.server.robots import roster
+from covey.server.robots.selection import EVERYONE, Selection
+from covey.simulation.replay.fitting import Fit
+
+SHORTEST_NAME = 6  # digits of a hash
+
+
+class RankedClip(Value):
+    robot: str
+    sha256: str
+    site: str
+    day: date
+    kind: str
+    tags: tuple[Tag, ...]
+    ground: tuple[str, ...]
+    flag: Flag | None
+    duplicate_of: str | None
+    score: float
+    severity: float
+    novelty: float
+    spread: float
+    is_new: bool
+
+    @property
+    def id(self) -> ClipId:
+        return ClipId(self.robot, self.sha256)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it may be trained on."""
+        return not (self.flag or self.duplicate_of)
+
+
+class ClipFilter(Value):
+    select: Selection = EVERYONE
+    tags: tuple[Tag, ...] = ()  # any of them
+    since: date = date.min
+    until: date = date.max
+
+    def holds(self, entry: RankedClip) -> bool:
+        tagged = not self.tags or not set(self.tags).isdisjoint(entry.tags)
+        return tagged and self.since <= entry.day <= self.until
+
+
+class ClipPage(Value):
+    clips: tuple[RankedClip, ...]
+    total: int
+    unexamined: int
+
+
+class ClipView(Value):
+    entry: RankedClip
+    header: ClipHeader
+    steps: int
+    channels: tuple[str, ...]
+    cameras: tuple[int, ...]
+    fit: Fit | None
+
+
+class _Person(Value):
+    by: Label
+
+
+ANY = ClipFilter()
+
+
+def ranked(fleet: Fleet, usable: list[UsableClip]) -> list[RankedClip]:
+    """Those that have been examined, highest first."""
+    examined = sorted((each for each in usable if each.finding), key=lambda each: each.day)
+    seen = [ranking.Seen(each.site, each.day, each.finding) for each in examined if each.finding]
+    ranks = ranking.rank(seen, fleet.clock.now().date())
+    entries = [
+        RankedClip(
+            robot=clip.robot,
+            sha256=clip.sha256,
+            site=clip.site,
+            day=clip.day,
+            kind=each.finding.kind,
+            tags=rank.tags,
+            ground=each.finding.ground,
+            flag=each.finding.flag,
+            duplicate_of=None if rank.duplicate_of is None else examined[rank.duplicate_of].sha256,
+            score=rank.score,
+            severity=rank.severity,
+            novelty=rank.novelty,
+            spread=rank.spread,
+            is_new=rank.is_new,
+        )
+        for clip, each, rank in zip(examined, seen, ranks, strict=True)
+    ]
+    return sorted(entries, key=lambda each: -each.score)
+
+
+def listed(fleet: Fleet, wanted: ClipFilter = ANY, offset: int = 0, limit: int = 50) -> ClipPage:
+    usable = data_engine.usable_clips(fleet, wanted.select)
+    found = list(filter(wanted.holds, ranked(fleet, usable)))
+    unexamined = sum(each.finding is None for each in usable)
+    return ClipPage(clips=found[offset : offset + limit], total=len(found), unexamined=unexamined)
+
+
+def show(fleet: Fleet, name: str, by: str) -> ClipView:
+    """`name` is the start of a clip's hash, with or without `ROBOT/` before it."""
+    found = find(usable := data_engine.usable_clips(fleet), name)
+    if found.finding is None:
+        raise InputError(f"clip {name} has not been examined; run `covey clips examine`")
+    entry = next(each for each in ranked(fleet, usable) if each.id == found.id)
+    clip = inventory.read(fleet, *found.id)
+    with fleet.transaction() as ledger:
+        data_engine.require_usable(fleet, ledger, [found.id])
+        roster.note(ledger, "clip.viewed", found.robot, found.day, clip=found.sha256, by=who(by))
+    return ClipView(
+        entry=entry,
+        header=clip.header,
+        steps=found.finding.steps,
+        channels=sorted({*clip.channels, *clip.telemetry}),
+        cameras=sorted(clip.videos),
+        fit=found.fit,
+    )
+
+
+def export(fleet: Fleet, name: str, out: Path, recipient: str, by: str) -> ClipId:
+    """Write the clip as the robot sent it."""
+    refuse_existing(out)
+    found = find(data_engine.usable_clips(fleet), name).id
+    data = encrypted_objects.read(fleet, encrypted_objects.clip_name(found))
+    write_atomically(out, b"", private=True)  # so that a bad path is not recorded as an export
+    try:
+        with fleet.transaction() as ledger:
+            record_export(fleet, ledger, [found], recipient, by)
+        write_atomically(out, data, private=True)
+    except BaseException:
+        out.unlink()
+        raise
+    return found
+
+
+def record_export(
+    fleet: Fleet, ledger: Ledger, exported: list[ClipId], recipient: str, by: str
+) -> None:
+    data_engine.require_usable(fleet, ledger, exported)
+    recipients.record(ledger, recipient, exported, by=who(by))
+
+
+def who(by: str) -> str:
+    return check(_Person, {"by": by}, "the person's name").by
+
+
+def find(usable: list[UsableClip], name: str) -> UsableClip:
+    robot, _, start = name.strip().rpartition("/")
+    if not re.fullmatch(f"[0-9a-f]{{{SHORTEST_NAME},64}}", start := start.lower()):
+        raise InputError(
+            f"{name!r} is not a clip; give {SHORTEST_NAME} or more digits from `covey clips list`"
+        )
+    found = [each for each in usable if each.sha256.startswith(start) and robot in ("", each.robot)]
+    if not found:
+        raise InputError(f"no clip {name} may be used; see `covey clips list`")
+    if len(found) > 1:
+        names = ", ".join(f"{each.robot}/{each.sha256[:16]}" for each in found[:5])
+        raise InputError(f"{len(found)} clips begin with {name}; name one of {names}")
+    return found[0]

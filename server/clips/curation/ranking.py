@@ -1,0 +1,101 @@
+"""Rank clips against each other. Nothing of it is stored, so an erased clip leaves no trace.
+
+- A clip is a duplicate of the first that has its motion.
+- A *kind of failure* is an event's kind, with the ground that it happened on.
+- The score is half severity, a quarter novelty and a quarter spread, with a half more for a kind
+  of failure that first appeared in the last week.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date, timedelta
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from covey.core.values import Array
+from covey.server.clips.curation.findings import SAME_MOTION, ClipAnalysis, Tag
+
+NEW_FOR = timedelta(days=7)
+_SEVERITY = {"critical": 1.0, "high": 0.6, "normal": 0.4, "low": 0.1}
+_AT_LEAST = {"failure": 1.0, "near-fall": 0.8}
+_NEIGHBOURS = 3
+
+
+@dataclass(frozen=True)
+class Seen:
+    site: str
+    day: date
+    finding: ClipAnalysis
+
+
+@dataclass(frozen=True)
+class Rank:
+    tags: tuple[Tag, ...]
+    duplicate_of: int | None = None
+    severity: float = 0.0
+    novelty: float = 0.0  # how far it lies from its nearest neighbours
+    spread: float = 0.0  # the share of the sites with clips that had this kind of failure
+    is_new: bool = False
+
+    @property
+    def score(self) -> float:
+        return 0.5 * self.severity + 0.25 * (self.novelty + self.spread) + 0.5 * self.is_new
+
+
+def rank(clips: Sequence[Seen], today: date) -> list[Rank]:
+    """One for each clip. Give the oldest first."""
+    twins = duplicates([each.finding for each in clips])
+    originals = {at: each for at, each in enumerate(clips) if at not in twins}
+    novelty = _novelty([each.finding for each in originals.values()]).tolist()
+    by_kind, by_ground = defaultdict(list), defaultdict(list)
+    for each in originals.values():
+        by_kind[_kind(each.finding)].append(each)
+        by_ground[each.finding.ground].append(each.day)
+    sites = {kind: len({each.site for each in group}) for kind, group in by_kind.items()}
+    all_sites = len({each.site for each in originals.values()})
+
+    ranks = {at: Rank(clips[at].finding.tags, first) for at, first in twins.items()}
+    for (at, each), distance in zip(originals.items(), novelty, strict=True):
+        found, kind = each.finding, _kind(each.finding)
+        novel = found.ground and each.day < by_ground[found.ground][0] + NEW_FOR
+        ranks[at] = Rank(
+            tags=(*found.tags, "novel-terrain") if novel else found.tags,
+            severity=max([_SEVERITY[found.priority], *(_AT_LEAST.get(t, 0) for t in found.tags)]),
+            novelty=distance,
+            spread=sites[kind] / all_sites,
+            is_new=bool(found.tags) and today < by_kind[kind][0].day + NEW_FOR,
+        )
+    return [ranks[at] for at in range(len(clips))]
+
+
+def duplicates(findings: Sequence[ClipAnalysis]) -> dict[int, int]:
+    """For each duplicate, the first of its motion. A sound clip goes before a flagged one."""
+    order = sorted(range(len(findings)), key=lambda at: findings[at].flag is not None)
+    owners = [at for at in order for _ in findings[at].fingerprints]
+    if not owners:
+        return {}
+    prints = [each for at in order for each in findings[at].fingerprints]
+    twins: dict[int, int] = {}
+    near = KDTree(prints).query_ball_point(prints, SAME_MOTION, p=np.inf)
+    for at, rows in zip(owners, near, strict=True):
+        if (first := owners[np.min(rows)]) != at:
+            twins.setdefault(at, twins.get(first, first))
+    return twins
+
+
+def _kind(finding: ClipAnalysis) -> tuple[str, tuple[str, ...], bool]:
+    return finding.kind, finding.ground, finding.flag == "unmatched"
+
+
+def _novelty(findings: Sequence[ClipAnalysis]) -> Array:
+    """From 0 to 1. Each feature is measured in standard deviations of the fleet's clips."""
+    names = sorted({name for each in findings for name in each.features})
+    if len(findings) < 2 or not names:
+        return np.ones(len(findings))
+    points = np.array([[each.features.get(name, np.nan) for name in names] for each in findings])
+    points = np.nan_to_num((points - np.nanmean(points, 0)) / (np.nanstd(points, 0) + 1e-9))
+    others = list(range(2, min(_NEIGHBOURS + 1, len(points)) + 1))
+    distance = np.mean(KDTree(points).query(points, others)[0], axis=1) / len(names) ** 0.5
+    return np.asarray(distance / (1 + distance))

@@ -1,0 +1,67 @@
+"""The clips that robots sent: an object and a row for each."""
+
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from sqlalchemy import Connection, select
+
+from covey.compliance.ledger.log import Ledger
+from covey.core.data.clip import Clip, ClipHeader
+from covey.core.protocol.consent import Purpose
+from covey.core.values import sha256
+from covey.server.clips import encrypted_objects
+from covey.server.clips.encrypted_objects import ClipId, Staged
+from covey.server.fleet import Fleet
+from covey.server.rights import scope
+from covey.server.robots import roster
+from covey.server.storage import erasure_rules
+from covey.server.storage.tables.clips import clips
+
+
+def holds(connection: Connection, robot: str, name: str) -> bool:
+    """Asked for one robot, so that none can learn what another sent."""
+    return connection.execute(select(clips).filter_by(robot=robot, sha256=name)).first() is not None
+
+
+def staged(fleet: Fleet, robot: str, data: bytes) -> AbstractContextManager[Staged]:
+    """Write a clip's object, before the transaction that calls `store`."""
+    return encrypted_objects.staged(
+        fleet, encrypted_objects.clip_name(ClipId(robot, sha256(data))), data
+    )
+
+
+def store(fleet: Fleet, ledger: Ledger, robot: str, new: Staged, header: ClipHeader) -> None:
+    if not holds(ledger.connection, robot, name := new.name.rpartition("/")[2]):
+        encrypted_objects.keep(fleet, ledger.connection, new, [ClipId(robot, name)])
+        row = {"sha256": name, "robot": robot, "day": header.day, "covers": header.covers}
+        spoken = Purpose.TRANSCRIPTS in header.purposes
+        ledger.connection.execute(clips.insert(), row | {"spoken": spoken})
+        scope.restrict_clips(ledger.connection, robot)
+        roster.note(ledger, "clip.received", robot, header.day, clip=name, event=header.kind)
+
+
+def read(fleet: Fleet, robot: str, name: str) -> Clip:
+    return Clip.checked(
+        encrypted_objects.read(fleet, encrypted_objects.clip_name(ClipId(robot, name))),
+        fleet.contract,
+    )
+
+
+def without_speech(fleet: Fleet, clip: ClipId) -> Clip:
+    """It is a new clip, since a clip is named for its bytes."""
+    whole = read(fleet, *clip)
+    lines = tuple(each for each in whole.header.lines if each.source != "speech")
+    header = whole.header.model_copy(update={"lines": lines})
+    return replace(whole, header=header)
+
+
+def drop(fleet: Fleet, connection: Connection, going: Collection[ClipId]) -> None:
+    """With all that was made from them, and the keys that open their rows in backups."""
+    for clip in going:
+        days = connection.scalars(select(clips.c.day).filter_by(**clip._asdict())).all()
+        fleet.vault.destroy(*erasure_rules.day_keys(clip.robot, days))
+    encrypted_objects.drop(fleet, connection, encrypted_objects.made_from(connection, going))
+    for table in *erasure_rules.tables("clip"), clips:
+        for clip in going:
+            connection.execute(table.delete().filter_by(**clip._asdict()))

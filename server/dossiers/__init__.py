@@ -1,0 +1,228 @@
+"""Validate a policy against the one in production, and keep the verdict and its dossier.
+
+The verdict is kept for good. The dossier and its salt go with any clip that took part, and a copy
+without the part from clips remains.
+"""
+
+import secrets
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from datetime import date
+from pathlib import Path
+
+from sqlalchemy import Connection, select
+
+from covey.core.errors import InputError
+from covey.core.system.progress import Progress, silent
+from covey.core.values import Value
+from covey.server import releases
+from covey.server.clips import data_engine, encrypted_objects, inventory
+from covey.server.clips.encrypted_objects import ClipId
+from covey.server.dossiers import fleet_evidence
+from covey.server.fleet import Fleet
+from covey.server.fleet_policy import for_fleet
+from covey.server.robots import roster
+from covey.server.robots.selection import EVERYONE, Selection
+from covey.server.storage import policies as policy_store
+from covey.server.storage.tables.clips import clips as clips_table
+from covey.server.storage.tables.clips import sources
+from covey.server.storage.tables.validations import validations
+from covey.simulation import validation
+from covey.simulation.backends import parallel
+from covey.simulation.backends.choice import Backend
+from covey.simulation.evidence import folder, suites
+from covey.simulation.evidence.dossier import Dossier, Replayed, commitment
+from covey.simulation.evidence.fleet import FleetDossier
+from covey.simulation.evidence.verdicts import Validation
+from covey.simulation.replay.counterfactual import counterfactual
+
+_SALT_DIGITS = 64
+
+
+class DossierRecord(Value):
+    id: int
+    day: date
+    validation: Validation
+
+
+class Opened(Value):
+    """`salt` is None if the part from clips has gone, and then nothing matches the commitment."""
+
+    dossier: Dossier | FleetDossier
+    stored: bytes
+    salt: bytes | None
+
+
+def validate(
+    fleet: Fleet,
+    candidate: bytes,
+    seed: int = 0,
+    *,
+    selection: Selection = EVERYONE,
+    scenarios: Sequence[Path] = (),
+    episodes: int | None = None,
+    must_improve: bool = True,
+    backend: Backend | None = None,
+    map_: parallel.ParallelMap = parallel.here,
+    progress: Progress = silent,
+) -> DossierRecord:
+    """Judge a candidate against the policy in production, and keep the verdict.
+
+    `candidate` is an ONNX file with the fleet's contract, or a perceptron trained elsewhere, which
+    is given that contract first. With no simulator, open-loop errors and shadow running stand in
+    for one.
+    """
+    candidate = for_fleet(fleet, candidate, "the candidate")
+    settings = fleet.settings.validation
+    if not must_improve:
+        settings = settings.model_copy(update={"must_improve": False})
+    if fleet.settings.simulated_as is None:
+        if scenarios or episodes or backend:
+            raise InputError(
+                "this fleet has no simulator, so it takes no scenarios, episodes or back end; "
+                "leave them out, or set simulated_as in fleet.toml"
+            )
+        verdict, dossier = fleet_evidence.gather(fleet, candidate, selection, settings)
+        return keep(fleet, candidate, verdict, dossier, selection=selection)
+    robot = data_engine.simulated(fleet)
+    files = suites.read(robot, [fleet.path / each for each in settings.scenarios])
+    files += suites.read_more(robot, files, scenarios)
+    current = releases.policy(fleet, releases.production_version(fleet, selection))
+    backend = backend or fleet.settings.simulator
+    data_engine.fit_new_clips(fleet, progress, map_)
+    usable = sorted(data_engine.usable_clips(fleet, selection), key=lambda each: each.day)
+    fits = {
+        each.id: each.fit
+        for each in reversed(usable)
+        if each.finding and not each.finding.flag and each.fit and each.fit.matches
+    }
+    field = {clip: fit.conditions for clip, fit in fits.items() if fit.explains}
+    policies = (
+        validation.checked(robot, current, "the current policy"),
+        validation.checked(robot, candidate, "the candidate"),
+    )
+    replayed = {}
+    for name in list(fits)[: settings.counterfactuals]:
+        clip = inventory.read(fleet, *name)
+        before, after = (
+            counterfactual(robot, clip, fits[name], each, seed=seed, backend=backend)
+            for each in policies
+        )
+        if before and after:
+            replayed[name] = Replayed(
+                clip=name.sha256,
+                event=clip.header.kind,
+                runs=after.runs,
+                current_falls=before.falls,
+                candidate_falls=after.falls,
+            )
+    evidence = validation.validate(
+        robot,
+        candidate,
+        current,
+        settings=settings.with_episodes(episodes),
+        seed=seed,
+        scenarios=files,
+        field=list(field.values()),
+        replayed=list(replayed.values()),
+        backend=backend,
+        map_=map_,
+        progress=progress,
+    )
+    return keep(
+        fleet, candidate, evidence.validation, evidence.dossier, {*field, *replayed}, selection
+    )
+
+
+def keep(
+    fleet: Fleet,
+    candidate: bytes,
+    verdict: Validation,
+    dossier: Dossier | FleetDossier | None = None,
+    used: Collection[ClipId] = (),
+    selection: Selection = EVERYONE,
+) -> DossierRecord:
+    """Store the policy by its hash, so that `latest` and `policy` find it for a release."""
+    objects: dict[str, tuple[bytes, Collection[ClipId]]] = {}
+    if dossier:
+        salt, whole = secrets.token_hex(_SALT_DIGITS // 2).encode(), dossier.to_json()
+        verdict = verdict.model_copy(update={"commitment": commitment(salt, whole)})
+        objects[holding_name(verdict)] = salt + whole, used
+        if used and isinstance(dossier, Dossier):
+            objects[holding_name(verdict, whole=False)] = dossier.without_clips().to_json(), ()
+    policy_store.keep(fleet, candidate)
+    with ExitStack() as stack:
+        staged = [
+            (stack.enter_context(encrypted_objects.staged(fleet, name, data)), made_from)
+            for name, (data, made_from) in objects.items()
+        ]
+        ledger = stack.enter_context(fleet.transaction())
+        connection, day = ledger.connection, fleet.clock.now().date()
+        if used:
+            data_engine.require_usable(fleet, ledger, used)
+        for new, made_from in staged:
+            encrypted_objects.keep(fleet, connection, new, made_from)
+        facts = {"policy_sha256": verdict.candidate_sha256}
+        row = facts | {
+            "day": day,
+            "selection": selection.model_dump(),
+            "validation": verdict.model_dump(mode="json"),
+        }
+        number = connection.scalars(validations.insert().returning(validations.c.id), row).one()
+        gates = {gate.name: gate.passed for gate in verdict.gates}
+        ledger.append("policy.validated", **facts, gates=gates, commitment=verdict.commitment)
+        for clip in sorted(used):
+            its_day = connection.scalar(select(clips_table.c.day).filter_by(**clip._asdict()))
+            roster.note(ledger, "clip.used", clip.robot, its_day, clip=clip.sha256, dossier=number)
+    return DossierRecord(id=number, day=day, validation=verdict)
+
+
+def latest(
+    connection: Connection, policy_sha256: str, selection: Selection = EVERYONE
+) -> Validation | None:
+    """The newest verdict on a policy, passed or not, that heard the clips of all these robots."""
+    query = select(validations).filter_by(policy_sha256=policy_sha256)
+    for row in connection.execute(query.order_by(validations.c.id.desc())).all():
+        if Selection.model_validate(row.selection).covers(selection):
+            return Validation.model_validate(row.validation)
+    return None
+
+
+def policy(fleet: Fleet, sha256: str) -> bytes:
+    return policy_store.read(fleet, sha256)
+
+
+def listed(
+    connection: Connection, *, before: int | None = None, limit: int = 50
+) -> list[DossierRecord]:
+    """Newest first. For the next page, give the last one's id as `before`."""
+    query = select(validations).order_by(validations.c.id.desc()).limit(limit)
+    rows = connection.execute(query if before is None else query.where(validations.c.id < before))
+    return [DossierRecord(id=row.id, day=row.day, validation=row.validation) for row in rows]
+
+
+def find(connection: Connection, number: int) -> DossierRecord:
+    found = listed(connection, before=number + 1, limit=1)
+    if not found or found[0].id != number:
+        raise InputError(f"there is no validation {number}; see `covey dossier list`")
+    return found[0]
+
+
+def read(fleet: Fleet, verdict: Validation) -> Opened:
+    """It is whole only while every clip in it may still be used."""
+    if verdict.commitment is None:
+        raise InputError("this verdict was kept without a dossier")
+    with fleet.reading() as connection:
+        held = encrypted_objects.is_held(connection, holding_name(verdict))
+        rows = connection.execute(select(sources).filter_by(holding=holding_name(verdict)))
+        used = {(row.robot, row.sha256) for row in rows}
+    if held and used <= {(each.robot, each.sha256) for each in data_engine.usable_clips(fleet)}:
+        data = encrypted_objects.read(fleet, holding_name(verdict))
+        salt, stored = data[:_SALT_DIGITS], data[_SALT_DIGITS:]
+    else:
+        salt, stored = None, encrypted_objects.read(fleet, holding_name(verdict, whole=False))
+    return Opened(dossier=folder.parsed(verdict, stored), stored=stored, salt=salt)
+
+
+def holding_name(verdict: Validation, *, whole: bool = True) -> str:
+    return f"dossiers/{verdict.commitment}{'' if whole else '-without-clips'}"

@@ -1,0 +1,275 @@
+"""Make a validated policy a release, export it, or revoke it. This is the door to `signing`."""
+
+import logging
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from sqlalchemy import Connection
+
+from covey.core import release_file
+from covey.core.errors import InputError, RefusedError
+from covey.core.policy.manifest import Manifest
+from covey.core.release_file import VerifiedRelease, bundle
+from covey.core.runtime import PolicyRuntime
+from covey.core.system.files import check, refuse_existing, write_atomically
+from covey.server import lineage
+from covey.server.fleet import Fleet
+from covey.server.public import datasets, ranges
+from covey.server.public.lineage import record_use
+from covey.server.releases import manifests
+from covey.server.releases.assignments import (
+    assign,
+    assign_production,
+    assigned,
+    certificate_of,
+    key_file,
+    withdraw,
+)
+from covey.server.releases.catalogue import (
+    audience,
+    in_production,
+    listed,
+    manifest_of,
+    of_policy,
+    production_version,
+    require_approved,
+    reusable,
+    revoked,
+    selection_of,
+    states,
+    usable,
+)
+from covey.server.robots.selection import EVERYONE, Selection
+from covey.server.signing import ceremony, drafts, memory, repository, upkeep
+from covey.server.signing.drafts import DraftStatus
+from covey.server.signing.keys import Keyring
+from covey.server.staging import record
+from covey.server.storage.tables.releases import releases as releases_table
+from covey.simulation.evidence.verdicts import Validation
+
+__all__ = [
+    "assign",
+    "assign_production",
+    "assigned",
+    "audience",
+    "certificate_of",
+    "create",
+    "delegate",
+    "export",
+    "in_production",
+    "is_delegated",
+    "listed",
+    "manifest_of",
+    "of_policy",
+    "policy",
+    "production_version",
+    "reusable",
+    "revoke",
+    "revoked",
+    "selection_of",
+    "states",
+    "usable",
+]
+
+_log = logging.getLogger(__name__)
+_REASON_CHARACTERS = 500
+
+
+def create(
+    fleet: Fleet,
+    onnx: bytes,
+    validation: Validation | None,
+    *,
+    selection: Selection = EVERYONE,
+    override: str | None = None,
+    shadow_only: bool = False,
+    keys: Keyring | None = None,
+) -> Manifest:
+    """Past the first release, this very file must have passed its gates, or be overridden.
+
+    One that is for shadows only needs neither, since no robot lets it act.
+    Where the validation certified no range of inputs, the public episodes give one.
+    If `keys` do not reach the threshold, the release waits for the others' signatures.
+    """
+    if len(onnx) > bundle.MAX_POLICY_BYTES:
+        raise InputError(f"the policy is larger than {bundle.MAX_POLICY_BYTES:,} bytes")
+    if (runtime := PolicyRuntime(onnx)).header.contract != fleet.contract:
+        raise RefusedError("the policy's contract is not the fleet's")
+    if validation and validation.candidate_sha256 != runtime.sha256:
+        validation = None
+    override, unlocked = override and _reason(override), ceremony.unlock(fleet, keys, "release")
+    public = [] if validation and validation.certified else datasets.usable(fleet).train
+    with fleet.transaction() as ledger:
+        connection = ledger.connection
+        parent, earlier = in_production(connection, selection), listed(connection)
+        ancestor = _revoked_ancestor(connection, runtime.sha256)
+        objection = _objection(validation, parent) if earlier and not shadow_only else None
+        objection = (
+            f"it descends from release {ancestor}, which was revoked" if ancestor else objection
+        )
+        if objection and not override:
+            raise RefusedError(f"this policy has not passed its gates: {objection}")
+        used = max(memory.counters(fleet).release, 0, *(each.version for each in earlier))
+        fields = {
+            "version": used + 1,
+            "parent": parent and parent.version,
+            "day": fleet.clock.now().date(),
+            "hardware": selection.hardware or fleet.settings.hardware,
+            "policy_sha256": runtime.sha256,
+            "overridden": bool(objection),
+            "shadow_only": shadow_only,
+            "contract": fleet.contract,
+            **manifests.ancestry(connection, runtime.sha256, parent),
+            **manifests.findings(validation, parent),
+        }
+        if public:
+            fields["certified"] = ranges.input_range(fleet.contract, public)
+            record_use(ledger, runtime.sha256, [episode.id for episode in public], "guided")
+        manifest, key = check(Manifest, fields, "the release"), os.urandom(32)
+        sealed = bundle.seal(manifest, onnx, key)
+        ceremony.require_free(connection)
+        memory.count(fleet, release=manifest.version)
+        write_atomically(key_file(fleet, manifest.version), key, private=True)
+        write_atomically(repository.bundle_file(fleet, manifest.version), sealed)
+        row = {
+            "version": manifest.version,
+            "manifest": manifest.model_dump(mode="json"),
+            "selection": selection.model_dump(),
+            "validation": validation and validation.model_dump(mode="json"),
+        }
+        connection.execute(releases_table.insert(), row)
+        waits = ceremony.approve(fleet, ledger, manifest, sealed, unlocked).missing
+        facts = manifest.model_dump(mode="json", exclude={"contract", "certified"})
+        kind = "release.drafted" if waits else "release.signed"
+        ledger.append(kind, **facts, override=override if objection else None)
+    return manifest
+
+
+def policy(fleet: Fleet, version: int) -> bytes:
+    with fleet.reading() as connection:
+        manifest_of(connection, version)
+    sealed = repository.bundle_file(fleet, version).read_bytes()
+    return bundle.unseal(sealed, key_file(fleet, version).read_bytes())
+
+
+def export(fleet: Fleet, version: int, out: Path, *, with_key: bool = False) -> VerifiedRelease:
+    """Without its key, the policy in the file stays encrypted."""
+    refuse_existing(out)
+    with fleet.transaction() as ledger:
+        connection = ledger.connection
+        require_approved(connection, version)
+        roots, signed = repository.roots(connection), repository.published(connection)
+        sealed = repository.bundle_file(fleet, version).read_bytes()
+        key = key_file(fleet, version).read_bytes() if with_key else b""
+        ledger.append("release.exported", version=version, with_key=with_key)
+        data = release_file.pack(roots, signed.targets_json, sealed, key)
+        write_atomically(out, data, private=with_key)
+    return release_file.verify(out)
+
+
+def revoke(
+    fleet: Fleet,
+    versions: Collection[int],
+    reason: str,
+    *,
+    keys: Keyring | None = None,
+    stop_robots: bool = False,
+    keep_descendants: bool = False,
+) -> DraftStatus | None:
+    """The server takes robots off them at once. Robots bar them when the release keys have signed.
+
+    Every release of the same files goes too, and so does each that descends from them, unless
+    `keep_descendants` is set. A descendant that is in production is revoked only if it is named.
+
+    Gives the change that still awaits signatures, if `keys` were not enough or could not be opened.
+    """
+    reasons = dict.fromkeys(versions, _reason(reason))
+    with fleet.transaction() as ledger:
+        connection, counters = ledger.connection, memory.counters(fleet)
+        for version in versions:
+            if not 0 < version <= counters.release:  # a restore may have lost its row
+                manifest_of(connection, version)
+        relatives = _relatives(connection, versions, keep_descendants=keep_descendants)
+        reasons |= dict.fromkeys(relatives, _reason(reason))
+        withdraw(fleet, ledger, reasons)
+        if not (stop_robots or in_production(connection)):
+            raise RefusedError(
+                "no release would be left in production, and robots would have no policy; "
+                "roll out another first, or give --stop-robots"
+            )
+        ledger.append("release.revoked", versions=sorted(reasons), reason=_reason(reason))
+        memory.count(fleet, revoked=reasons | counters.revoked)
+        draft = ceremony.pending(connection)
+    if draft is None:
+        return None
+    if ceremony.only_revokes(draft):
+        try:
+            if not ceremony.sign(fleet, draft, keys).missing:
+                return None
+        except InputError as error:
+            _log.warning("the revocation is not signed: %s", error)
+    with fleet.reading() as connection:
+        return drafts.standing(ceremony.pending(connection) or draft)
+
+
+def delegate(fleet: Fleet, *, revoke: bool = False, keys: Keyring | None = None) -> None:
+    upkeep.delegate(fleet, revoke=revoke, ring=keys)
+
+
+def is_delegated(fleet: Fleet) -> bool:
+    return upkeep.status(fleet).delegated
+
+
+def _relatives(
+    connection: Connection, versions: Collection[int], *, keep_descendants: bool
+) -> set[int]:
+    """The releases that must go with these, and are not revoked yet."""
+    every, barred = listed(connection), revoked(connection)
+    files = {release.policy_sha256 for release in every if release.version in versions}
+    standing = [release for release in every if release.version not in barred]
+    twins = {release.version for release in standing if release.policy_sha256 in files}
+    if keep_descendants:
+        return twins
+    descendants = {
+        release.version
+        for release in standing
+        if release.version not in twins
+        and files.intersection(lineage.of(connection, release.policy_sha256).policies)
+    }
+    if serving := sorted(descendants & dict(record.productions(connection)).keys()):
+        raise RefusedError(
+            "nothing was revoked, because these releases descend from it and have reached "
+            f"production: {', '.join(map(str, serving))}; name them too, or give --keep-descendants"
+        )
+    return twins | descendants
+
+
+def _revoked_ancestor(connection: Connection, policy_sha256: str) -> int | None:
+    """A policy's nearest released ancestor, if that was revoked. Refuses a revoked file."""
+    every, barred = listed(connection), revoked(connection)
+    for policy in lineage.of(connection, policy_sha256).policies:
+        versions = {release.version for release in every if release.policy_sha256 == policy}
+        version = min(versions & barred.keys(), default=None)
+        if version and policy == policy_sha256:
+            raise RefusedError(f"this file was revoked for good, as release {version}")
+        if versions:
+            return version
+    return None
+
+
+def _objection(validation: Validation | None, parent: Manifest | None) -> str | None:
+    if validation is None:
+        return "this very file has not been validated; run `covey validate`, or give --override"
+    if not validation.passed:
+        failed = ", ".join(gate.name for gate in validation.gates if not gate.passed)
+        return f"it failed {failed or 'to meet any'}"
+    if parent is None or validation.current_sha256 != parent.policy_sha256:
+        return "it was not compared with the one in production; validate it again"
+    return None
+
+
+def _reason(text: str) -> str:
+    if not 0 < len(reason := " ".join(text.split())) <= _REASON_CHARACTERS:
+        raise InputError(f"give a reason of 1 to {_REASON_CHARACTERS} characters")
+    return reason.encode(errors="replace").decode()

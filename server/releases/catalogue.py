@@ -1,0 +1,120 @@
+"""Which releases there are, how each stands, and whom it is for."""
+
+from typing import Literal
+
+from sqlalchemy import Connection, select
+
+from covey.core.errors import InputError, RefusedError
+from covey.core.policy.manifest import Manifest
+from covey.core.release_file import bundle
+from covey.server.fleet import Fleet
+from covey.server.robots.roster import Enrolled, enrolled
+from covey.server.robots.selection import EVERYONE, Selection
+from covey.server.signing import repository
+from covey.server.staging import record
+from covey.server.storage.tables.releases import releases as releases_table
+
+
+def manifest_of(connection: Connection, version: int) -> Manifest:
+    found = connection.scalar(select(releases_table.c.manifest).filter_by(version=version))
+    if found is None:
+        raise InputError(f"there is no release {version}; see `covey release list`")
+    return Manifest.model_validate(found)
+
+
+def listed(connection: Connection) -> list[Manifest]:
+    found = connection.scalars(select(releases_table.c.manifest).order_by(releases_table.c.version))
+    return [Manifest.model_validate(each) for each in found]
+
+
+def of_policy(connection: Connection, sha256: str | None) -> Manifest | None:
+    """The newest that may control a robot, or else the newest."""
+    found = [each for each in listed(connection) if each.policy_sha256 == sha256]
+    return max(found, key=lambda each: (not each.shadow_only, each.version), default=None)
+
+
+def usable(connection: Connection, sha256: str | None) -> Manifest | None:
+    """The release that lets this policy control a robot."""
+    found = of_policy(connection, sha256)
+    serves = found and found.version not in revoked(connection) and not found.shadow_only
+    return found if serves else None
+
+
+def reusable(
+    connection: Connection, sha256: str, selection: Selection, *, shadow_only: bool = False
+) -> Manifest | None:
+    """One for these robots, that they run or that can still be rolled out to them."""
+    running, barred = in_production(connection, selection), revoked(connection)
+    found = [
+        each
+        for each in listed(connection)
+        if each.policy_sha256 == sha256
+        and each.version not in barred
+        and each.shadow_only <= shadow_only
+        and selection_of(connection, each.version) == selection
+        and (running and running.version) in (each.version, each.parent)
+    ]
+    return max(
+        found, key=lambda each: (each.shadow_only == shadow_only, each.version), default=None
+    )
+
+
+def selection_of(connection: Connection, version: int) -> Selection:
+    found = select(releases_table.c.selection).filter_by(version=version)
+    return Selection.model_validate(connection.scalar(found))
+
+
+def revoked(connection: Connection) -> dict[int, str]:
+    """With the reason for each."""
+    columns = releases_table.c
+    rows = connection.execute(select(columns.version, columns.revoked))
+    return {version: reason for version, reason in rows if reason is not None}
+
+
+def states(connection: Connection) -> dict[int, Literal["signed", "drafted", "revoked"]]:
+    approved, barred = repository.published(connection).targets.signed.targets, revoked(connection)
+    return {
+        version: "revoked"
+        if version in barred
+        else ("signed" if bundle.bundle_target(version) in approved else "drafted")
+        for version in connection.scalars(select(releases_table.c.version))
+    }
+
+
+def require_approved(connection: Connection, version: int) -> None:
+    if (state := states(connection).get(version)) is None:
+        raise InputError(f"there is no release {version}; see `covey release list`")
+    if state == "revoked":
+        raise RefusedError(f"release {version} is revoked")
+    if state == "drafted":
+        raise RefusedError(f"release {version} awaits signatures; see `covey release keys`")
+
+
+def in_production(connection: Connection, selection: Selection = EVERYONE) -> Manifest | None:
+    """The newest release of the narrowest selection that covers them."""
+    for version, theirs in record.productions(connection):
+        if theirs.covers(selection):
+            return manifest_of(connection, version)
+    return None
+
+
+def production_version(fleet: Fleet, selection: Selection = EVERYONE) -> int:
+    with fleet.reading() as connection:
+        if (manifest := in_production(connection, selection)) is None:
+            raise RefusedError("no release is in production")
+    return manifest.version
+
+
+def audience(
+    connection: Connection, version: int, among: list[Enrolled] | None = None
+) -> list[Enrolled]:
+    """It leaves out the robots that have the policy of a narrower selection."""
+    selection, productions = selection_of(connection, version), record.productions(connection)
+    own = [each for _, each in productions if each.breadth < selection.breadth]
+    return [
+        robot
+        for robot in (enrolled(connection) if among is None else among)
+        if selection.holds(robot.site, robot.hardware)
+        and not any(each.holds(robot.site, robot.hardware) for each in own)
+        and not robot.isolated
+    ]

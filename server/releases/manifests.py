@@ -1,0 +1,42 @@
+"""Gather what a release's manifest says."""
+
+from sqlalchemy import Connection, select
+
+from covey.core.policy.manifest import Evidence, Manifest, Range, Total
+from covey.server import lineage
+from covey.server.storage.tables.runs import runs
+from covey.simulation.evidence.verdicts import Validation, pooled
+
+
+def ancestry(
+    connection: Connection, policy_sha256: str, parent: Manifest | None
+) -> dict[str, object]:
+    """A file from outside is taken to descend from the release that it replaces."""
+    made = connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))
+    if parent and not made and policy_sha256 not in lineage.fitted_policies(connection):
+        policy_sha256 = parent.policy_sha256
+    found = lineage.of(connection, policy_sha256)
+    spent = [each.privacy for each in found.federated]
+    own = spent.pop(0) if made and spent and spent[0] else None  # one without privacy stays listed
+    return {"privacy": own, "ancestors_privacy": spent, "refined_by_clips": found.refined_by_clips}
+
+
+def findings(validation: Validation | None, parent: Manifest | None) -> dict[str, object]:
+    """Verdicts and totals only: a scenario's name, or a gate's detail, could point to a home."""
+    gated = bool(parent and parent.gated_by_clips) or bool(validation and validation.used_clips)
+    if validation is None:
+        return {"gated_by_clips": gated}
+    groups = dict.fromkeys(each.group for each in validation.comparisons)
+    totals = (pooled(validation.comparisons, group) for group in groups)
+    evidence = Evidence(
+        basis=validation.basis,
+        gates={gate.name: gate.passed for gate in validation.gates},
+        totals=tuple(
+            Total(group=each.group, episodes=each.episodes, before=each.before, after=each.after)
+            for each in totals
+        ),
+        commitment=validation.commitment,
+        fleet=validation.fleet,
+    )
+    certified = validation.certified and Range(**dict(validation.certified))
+    return {"gated_by_clips": gated, "evidence": evidence, "certified": certified}

@@ -1,0 +1,44 @@
+"""After a restore, undo no rotation and no revocation, and use no number twice."""
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from covey.compliance.ledger.log import Ledger
+from covey.core.release_file.bundle import bundle_target
+from covey.core.system.files import remove
+from covey.server.fleet import Fleet
+from covey.server.releases import assignments, catalogue
+from covey.server.robots.roster import enrolled
+from covey.server.signing import ceremony, memory, repository
+from covey.server.signing.keys import DELEGATED
+
+
+def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
+    """Gives the gaps, in words. Robots that saw newer metadata then accept the server again."""
+    connection, counters, gaps = ledger.connection, memory.counters(fleet), []
+    waiting = ceremony.pending(connection)
+    for authority in memory.authorities(fleet):
+        authority.write(fleet.path / "keys")
+    if latest := memory.published(fleet):
+        repository.keep_online_key(fleet, Ed25519PrivateKey.from_private_bytes(latest.online_key))
+        repository.put(connection, latest)
+    if waiting and waiting.old != repository.published(connection):
+        ceremony.discard(fleet, ledger)
+    if not counters.delegated:
+        remove(fleet.path / DELEGATED)
+    elif not (fleet.path / DELEGATED).exists():
+        gaps.append("releases: the server's release key is lost; run `covey release delegate`")
+    known = {each.version for each in catalogue.listed(connection)}
+    approved = repository.published(connection).targets.signed.targets
+    later = range(1, counters.release + 1)
+    if lost := [str(at) for at in later if at not in known and bundle_target(at) in approved]:
+        gaps.append(f"releases: {', '.join(lost)} came later and are lost; sign them again")
+    if counters.assignment > assignments.last_serial(connection):
+        gaps.append("releases: later assignments are lost, so robots return to the earlier ones")
+    assignments.withdraw(fleet, ledger, counters.revoked)
+    assignments.reissue(fleet, ledger, [each.name for each in enrolled(connection)])
+    if not catalogue.in_production(connection):
+        gaps.append(
+            "releases: those that were in production have been revoked since, so the server has "
+            "none to assign; sign a policy with --override, and roll it out"
+        )
+    return gaps

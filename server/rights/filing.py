@@ -1,0 +1,238 @@
+"""Enter a request, and record what is done about it."""
+
+import secrets
+from collections.abc import Sequence
+from datetime import date, timedelta
+
+from sqlalchemy import Connection
+
+from covey.compliance.consent import decisions
+from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests import subject_requests
+from covey.compliance.requests.subject_requests import (
+    Kind,
+    Law,
+    RecordingSpan,
+    Request,
+    RequestEvent,
+    RobotProgress,
+    Step,
+)
+from covey.core.errors import InputError, RefusedError
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import Period
+from covey.core.system.files import check
+from covey.core.values import Label, Value
+from covey.server import subjects
+from covey.server.clips import recipients
+from covey.server.fleet import Fleet
+from covey.server.rights import records, scope, spellings
+from covey.server.robots import roster
+
+_OLDEST = timedelta(days=3650)
+
+
+class _Named(Value):
+    subject: Label
+
+
+def request(
+    fleet: Fleet,
+    subject: str,
+    law: Law = "gdpr",
+    *,
+    kind: Kind = "erasure",
+    received: date | None = None,
+    channel: str | None = None,
+    verified: bool = True,
+    identity: str | None = None,
+    site: str | None = None,
+    visit: Period = scope.ALWAYS,
+) -> Request:
+    """A visitor's names a `site` and a `visit`. Until it is `verified`, it only restricts.
+
+    `identity` says how it was checked who is asking. Without it, no such check is recorded.
+    """
+    now = fleet.clock.now()
+    received = received or now.date()
+    if not now.date() - _OLDEST <= received <= now.date() + timedelta(days=1):  # east of UTC
+        raise InputError(f"it cannot have been received on {received}; today is {now.date()}")
+    if identity is not None and not verified:
+        raise InputError("an identity cannot be both checked and unverified; say one of them")
+    checked = {"step": "identity checked", "day": max(received, now.date()), "note": identity}
+    with fleet.transaction() as ledger:
+        subject, spans = scope_of(ledger, subject, kind, site, visit)
+        fields = {
+            "id": secrets.token_hex(8),
+            "kind": kind,
+            "subject": subject,
+            "law": law,
+            "channel": channel,
+            "received": received,
+            "entered": now,
+            "by": fleet.actor,
+            "due": subject_requests.due_date(received, law),
+            "verified": verified,
+            "site": site,
+            "spans": spans,
+            "events": [] if identity is None else [checked | {"by": fleet.actor}],
+        }
+        made = check(Request, fields, "the request")
+        ledger.append(f"{kind}.requested", request=made.id, law=law, due=made.due)
+        if identity is not None:
+            ledger.append("request.identity_checked", request=made.id, due=made.due)
+        return settle(fleet, ledger, _begun(ledger, made) if verified else made)
+
+
+def scope_of(
+    ledger: Ledger, subject: str, kind: Kind, site: str | None, visit: Period
+) -> tuple[str, list[RecordingSpan]]:
+    """Give the subject and the times that a request would cover, or refuse it. It only reads."""
+    check(_Named, {"subject": subject}, "the name")
+    subject = spellings.of(ledger.connection, subject)
+    if site is None:
+        spellings.require_decided(ledger.connection, subject)
+    spans = _spans(ledger, subject, site, visit)
+    for other in subject_requests.listed(ledger.connection, subject=subject, active=True):
+        is_same = other.is_own_erasure if site is None else set(spans) == set(other.spans)
+        if kind == other.kind == "erasure" and other.is_open and is_same:
+            remedy = "" if other.verified else "; it goes ahead once you note the identity check"
+            raise RefusedError(f"this erasure is entered already, as request {other.id}{remedy}")
+    return subject, spans
+
+
+def note(fleet: Fleet, name: str, step: Step, words: str, day: date | None = None) -> Request:
+    """Record a step, and act on it. `words` say how, why or who, and are kept with the record."""
+    today = fleet.clock.now().date()
+    fields = {"step": step, "day": day or today, "note": words, "by": fleet.actor}
+    event = check(RequestEvent, fields, "the note")
+    with fleet.transaction() as ledger:
+        found = subject_requests.find(ledger.connection, name)
+        if not found.received <= event.day <= today + timedelta(days=1):
+            raise InputError(f"{event.day} is not between its receipt, {found.received}, and today")
+        if fault := objection(found, event):
+            raise RefusedError(f"request {name} {fault}")
+        if step == "recipient notified":
+            told = recipients.of(ledger.connection, scope.present(ledger.connection, found))
+            if words not in (names := [each.name for each in told]):
+                raise InputError(
+                    f"{words!r} is not among its recipients: {', '.join(names) or 'none'}"
+                )
+        if step == "replied":
+            event = event.model_copy(update={"final": found.was_done_by(event.day)})
+        found = found.but(events=(*found.events, event))
+        if step == "identity checked" and not found.verified:
+            found = _begun(ledger, found.but(verified=True))
+        if step == "extended":
+            found = found.but(
+                due=subject_requests.legal_date(found.received, found.law, extended=True)
+            )
+        ledger.append(f"request.{step.replace(' ', '_')}", request=name, due=found.due)
+        return settle(fleet, ledger, found)
+
+
+def tie(fleet: Fleet, subject: str, robots: Sequence[str], period: Period) -> None:
+    """Record that a teleoperator drove these robots, or may have, in that time."""
+    check(_Named, {"subject": subject}, "the name")
+    require_ends(period, "a shift")
+    with fleet.transaction() as ledger:
+        connection = ledger.connection
+        subject = spellings.of(connection, subject)
+        robots = [roster.spelling(connection, robot) for robot in robots]
+        if any(
+            each.erases
+            for each in subject_requests.listed(connection, subject=subject, active=True)
+        ):
+            raise RefusedError(
+                "their erasure is under way; when it is complete, tie them and enter another"
+            )
+        for robot in robots:
+            if records.add_shift(connection, subject, roster.find(connection, robot).name, period):
+                ledger.append("teleoperator.tied", subject, robot=robot, **dict(period))
+        records.remember_shifts(fleet, connection, subject)
+
+
+def extend_to(fleet: Fleet, ledger: Ledger, request: Request, subject: str) -> None:
+    """Make a request that is in force cover all of a subject, after two spellings were merged."""
+    spans = tuple(_spans(ledger, subject, None, scope.ALWAYS))
+    request = request.but(subject=subject, spans=spans, scan=None)
+    if request.erases:
+        request = _begun(ledger, request)  # each robot erases again, perhaps a longer time
+    enforce(ledger, records.save(fleet, ledger, request))
+
+
+def require_known(connection: Connection, subject: str) -> None:
+    """Erasure leaves nothing of a teleoperator but the request."""
+    check(_Named, {"subject": subject}, "the name")
+    if all(each.site for each in subject_requests.listed(connection, subject=subject)):
+        subjects.require_known(connection, subject)
+
+
+def require_ends(period: Period, what: str) -> None:
+    if not (period.since and period.until and period.since < period.until):
+        raise InputError(f"{what} needs --since and a later --until")
+
+
+def enforce(ledger: Ledger, request: Request) -> None:
+    """Restrict the data, or free it, as the request now stands."""
+    if request.site is None:
+        change = decisions.restrict if request.restricts else decisions.lift
+        change(ledger, request.subject, reason(request))
+    scope.restrict_clips(ledger.connection, request.spans)
+
+
+def reason(request: Request) -> str:
+    return f"request:{request.id}"
+
+
+def _spans(ledger: Ledger, subject: str, site: str | None, visit: Period) -> list[RecordingSpan]:
+    connection, now = ledger.connection, ledger.clock.now()
+    if site is None:
+        if visit != scope.ALWAYS:
+            raise InputError("--since and --until give the time of a visit; name its --site too")
+        require_known(connection, subject)
+        past = scope.of_subject(connection, subject, Period(until=now))
+        owned = [each for each in scope.of_subject(connection, subject) if not each.passing]
+        return owned + [each for each in past if each.passing]
+    require_ends(visit, "a visit")
+    if not visit.overlaps(Period(until=now)):
+        raise InputError(f"the visit is still to come: it is now {now:%F %R} UTC")
+    until = min(visit.until or now, now)
+    return scope.of_site(connection, site, Period(since=visit.since, until=until))
+
+
+def _begun(ledger: Ledger, request: Request) -> Request:
+    """It is known who asks. With an erasure all consent ends, so that nothing new arrives."""
+    if request.kind == "restriction":
+        return request.but(completed=ledger.clock.now())
+    if request.kind != "erasure":
+        return request
+    if request.site is None:
+        decisions.withdraw(ledger, request.subject, *Purpose)
+    return request.but(robots={each.robot: RobotProgress() for each in request.spans})
+
+
+def settle(fleet: Fleet, ledger: Ledger, request: Request) -> Request:
+    records.save(fleet, ledger, request)
+    if not (request.kind == "erasure" and request.stores):  # or it would undo the sweep's work
+        enforce(ledger, request)
+    return request
+
+
+def objection(request: Request, event: RequestEvent) -> str | None:
+    step, limit = event.step, subject_requests.legal_date(request.received, request.law)
+    if step in ("extended", "refused") and not request.is_open:
+        return f"is {request.status} already"
+    if step.startswith("identity") and request.status == "refused":
+        return "was refused; enter a new one"
+    if step == "identity not shown" and request.verified:
+        return "was not entered as unverified, and has been acted on"
+    if step == "refused" and request.erases:
+        return "is being carried out; to keep some of the data, place a hold"
+    if step == "extended" and request.last("extended"):
+        return "has been extended once, which is all that the law allows"
+    if step == "extended" and event.day > limit:
+        return f"could be extended only by a notice sent by {limit}"
+    if step == "lifted" and not (request.kind == "restriction" and request.status == "completed"):
+        return "is not a restriction in force"
+    return "has been lifted already" if step == "lifted" and request.last("lifted") else None

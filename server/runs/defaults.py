@@ -1,0 +1,96 @@
+"""Fill in what a run leaves unsaid, from what the fleet has."""
+
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, select
+
+from covey.core.data.filter import EpisodeFilter
+from covey.core.system import plugins
+from covey.core.system.files import check
+from covey.core.system.plugins import Choice
+from covey.core.task import Task
+from covey.privacy.dp.plan import Guarantee
+from covey.server.clips import data_engine
+from covey.server.fleet import Fleet
+from covey.server.public import catalogue
+from covey.server.robots.selection import Selection
+from covey.server.runs import accountant
+from covey.server.storage.tables.runs import runs as runs_table
+from covey.server.training.run_file import RunFile
+from covey.server.training.settings import RunSettings
+
+_SUBSPACE_ROUNDS = 8
+_EVALUATION_SHARE, _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 0.22, 3, 25
+_Settings = TypeVar("_Settings", bound=RunSettings)
+
+
+def for_fleet(fleet: Fleet, run: RunFile) -> RunFile:
+    """The run as this fleet carries it out. What the run file says is kept.
+
+    A fleet with public episodes and no simulator clones its demonstrations in a subspace. One with
+    no simulator ends each run with an evaluation, on which its gates rest.
+    """
+    given: dict[str, Any] = {name: getattr(run, name) for name in run.model_fields_set}
+    simulated, defaults = fleet.settings.simulated_as, dict[str, Any]()
+    if not simulated:
+        defaults["task"] = usual_task(fleet)
+        if _has_public_episodes(fleet) and given.get("task", defaults["task"]).name == "cloning":
+            defaults["strategy"] = Choice(name="subspace")
+        if given.get("strategy", defaults.get("strategy", run.strategy)).name == "subspace":
+            defaults["rounds"] = _SUBSPACE_ROUNDS
+    if "privacy" not in given and (left := accountant.epsilon_left(fleet, run.select)):
+        defaults["privacy"] = Guarantee(epsilon=left)
+    run = with_usual_kinds(check(RunFile, defaults | given, "the run"))
+    if simulated:
+        run = run.with_drift(data_engine.simulated(fleet).drift)
+    if run.evaluations is None:
+        releases = 0 if simulated else run.plan(run.cohorts.size or 10).releases
+        wanted = round(releases * _EVALUATION_SHARE / (1 - _EVALUATION_SHARE))
+        count = releases and min(max(wanted, _FEWEST_EVALUATIONS), _MOST_EVALUATIONS)
+        run = run.model_copy(update={"evaluations": count})
+    return without_needless_selection(fleet, run)
+
+
+def usual_task(fleet: Fleet) -> Choice:
+    """Cloning where the fleet has public demonstrations and no simulator, and else corrections."""
+    demonstrated = not fleet.settings.simulated_as and _has_public_episodes(fleet)
+    return Choice(name="cloning" if demonstrated else "corrections")
+
+
+def last_task(fleet: Fleet) -> Choice:
+    """The task of the newest run that trained a policy, or the usual one if there has been none."""
+    with fleet.reading() as connection:
+        settings = _newest_training(connection)
+    return Choice.model_validate(settings["task"]) if settings else usual_task(fleet)
+
+
+def with_usual_kinds(run: RunFile) -> RunFile:
+    return run.model_copy(update={"filter": usual_filter(run.filter, run.task)})
+
+
+def usual_filter(given: EpisodeFilter, task: Choice) -> EpisodeFilter:
+    configured: Task = plugins.configure("tasks", task)
+    return given.model_copy(update={"kinds": given.kinds or configured.usual_kinds})
+
+
+def without_needless_selection(fleet: Fleet, run: _Settings) -> _Settings:
+    """Naming every hardware model leaves out no robot."""
+    if set(run.select.hardware) >= set(fleet.settings.hardware):
+        return run.model_copy(update={"select": Selection(sites=run.select.sites)})
+    return run
+
+
+def _has_public_episodes(fleet: Fleet) -> bool:
+    with fleet.reading() as connection:
+        permissions = catalogue.Permissions(connection, fleet.clock.now())
+        held = catalogue.held(connection)
+        return any(not (entry.test or permissions.obstacle(entry.subjects)) for entry in held)
+
+
+def _newest_training(connection: Connection) -> dict[str, Any] | None:
+    query = select(runs_table.c.settings).filter_by(kind="federated")
+    query = query.where(runs_table.c.policy_sha256.is_not(None))
+    found: dict[str, Any] | None = connection.scalar(
+        query.order_by(runs_table.c.id.desc()).limit(1)
+    )
+    return found

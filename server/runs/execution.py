@@ -1,0 +1,220 @@
+"""Carry out a recorded run, from its checkpoint if it has one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from flwr.serverapp import ServerApp
+from sqlalchemy import select
+
+from covey.compliance.ledger.log import Ledger
+from covey.core.episode import Episode
+from covey.core.errors import RefusedError
+from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.system import plugins
+from covey.core.system.files import check
+from covey.core.system.progress import Progress, silent
+from covey.core.values import Array, sha256
+from covey.privacy.jobs.base import Job
+from covey.server import releases, runs
+from covey.server.fleet import Fleet
+from covey.server.jobs import evaluations
+from covey.server.jobs.settings import EvaluationRun, JobRun
+from covey.server.public import datasets, lineage, ranges
+from covey.server.robots import roster
+from covey.server.runs import Run, RunState, accountant, defaults, public_data, restore
+from covey.server.storage import policies as policy_store
+from covey.server.storage.tables.runs import participants as participants_table
+from covey.server.storage.tables.runs import run_arrays as run_arrays_table
+from covey.server.training import checkpoint
+from covey.server.training.app import server_app
+from covey.server.training.checkpoint import Findings, RunCheckpoint
+from covey.server.training.federated_run import ClientPool, FederatedRun, RunCallbacks
+from covey.server.training.optimiser import InitialModel
+from covey.server.training.queries import SingleJob
+from covey.server.training.rounds import Training
+from covey.server.training.run_file import RunFile
+
+Serve: TypeAlias = Callable[[ServerApp], None]
+"""Runs an app on the robots' Grid."""
+
+
+class CheckpointCallback(RunCallbacks):
+    """Writes each checkpoint in one transaction with the ledger's entries about it."""
+
+    def __init__(self, fleet: Fleet, run: int) -> None:
+        self.fleet, self.run, self._note = fleet, run, ""
+        self.public: tuple[str, ...] = ()  # the ids of the public episodes that guide the run
+
+    def waiting(self, reason: str) -> None:
+        if reason != self._note:
+            with self.fleet.transaction() as ledger:
+                runs.update(ledger.connection, self.run, note=reason)
+            self._note = reason
+
+    def asking(self, run: FederatedRun) -> None:
+        with self.fleet.transaction() as ledger:
+            state = self._save(ledger, run)
+            restore.remember(self.fleet, ledger, self.run, state, self._join(ledger, run))
+
+    def summed(self, run: FederatedRun) -> None:
+        arrays = {"run": self.run, "arrays": checkpoint.pack(run.arrays())}
+        with self.fleet.transaction() as ledger:
+            connection, last = ledger.connection, run.history[-1]
+            self._save(ledger, run)
+            connection.execute(run_arrays_table.delete().filter_by(run=self.run))
+            connection.execute(run_arrays_table.insert(), arrays)
+            self._join(ledger, run)
+            facts = {"robots": last.robots, "steps": run.steps, "job": last.job}
+            ledger.append("training.summed", run=self.run, **facts)
+
+    def end(
+        self, ledger: Ledger, run: FederatedRun, findings: Findings | None, policy: str | None
+    ) -> None:
+        """A run with a policy is left to be validated."""
+        self._save(ledger, run)
+        runs.update(
+            ledger.connection,
+            self.run,
+            state=RunState.VALIDATING if policy else RunState.FINISHED,
+            policy_sha256=policy,
+            findings=findings and findings.model_dump(mode="json"),
+        )
+        ledger.connection.execute(run_arrays_table.delete().filter_by(run=self.run))
+        facts = {"robots": len(run.participants), "privacy": run.spend and run.spend.model_dump()}
+        ledger.append("training.ended", run=self.run, policy_sha256=policy, **facts)
+
+    def _join(self, ledger: Ledger, run: FederatedRun) -> list[str]:
+        """Record every robot that has been asked, since it may pay and never be heard."""
+        connection = ledger.connection
+        known = set(connection.scalars(select(participants_table.c.robot).filter_by(run=self.run)))
+        new = run.asked_robots.union(run.participants) - known
+        for robot in sorted(new):
+            connection.execute(participants_table.insert(), {"run": self.run, "robot": robot})
+            roster.note(ledger, "training.joined", robot, run=self.run, purpose=run.purpose)
+        return sorted(known | new)
+
+    def _save(self, ledger: Ledger, run: FederatedRun) -> RunCheckpoint:
+        state = run.checkpoint().model_copy(update={"public": self.public})
+        self._note, spend = "", state.spend
+        runs.update(
+            ledger.connection,
+            self.run,
+            note="",
+            privacy=spend and spend.model_dump(),
+            checkpoint=state.model_dump(mode="json"),
+        )
+        return state
+
+
+def submit(
+    fleet: Fleet,
+    run: RunFile,
+    *,
+    scheduled: bool = False,
+    start: int | None = None,
+    release: int | None = None,
+    left_out: Sequence[str] | None = None,
+) -> Run:
+    """Queue a training run from run `start`'s candidate, from a release, or from production."""
+    run = defaults.for_fleet(fleet, run)
+    earlier = None if start is None else runs.starting_point(fleet, start, run.select)
+    parent = (
+        earlier.parent if earlier else release or releases.production_version(fleet, run.select)
+    )
+    settings: dict[str, Any] = run.spelled_out().model_dump(mode="json", exclude={"simulation"})
+    return runs.queue(
+        fleet, settings, run.select, parent, scheduled=scheduled, start=start, left_out=left_out
+    )
+
+
+def train(
+    keeper: CheckpointCallback, roll: ClientPool, serve: Serve, progress: Progress = silent
+) -> tuple[bytes, Training]:
+    """Carry out a training run, and give its candidate."""
+    fleet, run = keeper.fleet, runs.find(keeper.fleet, keeper.run)
+    settings, public = check(RunFile, run.settings, f"run {run.id}"), _public_episodes(keeper, run)
+    earlier = run.start and runs.find(fleet, run.start)
+    before = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, run.parent)
+    policy = from_onnx(before)
+
+    def candidate_with(weights: Array) -> bytes:
+        trained = replace(policy, weights=weights)
+        return to_onnx(ranges.limited_to(trained, public) if public else trained)
+
+    def evaluation(weights: Array) -> Job:
+        """Against the policy that it would replace, which need not be the one that it began as."""
+        version = run.parent if run.left_out is None else None
+        version = version or releases.production_version(fleet, run.selection)
+        compared = [
+            (f"run {run.id}", candidate_with(weights)),
+            (f"release {version}", releases.policy(fleet, version)),
+        ]
+        sums = training.plan.evaluations
+        return evaluations.evaluation(fleet, compared, settings.task, public, sums=sums)
+
+    guide = public_data.for_training(fleet, before, settings, public)
+    start = InitialModel(model=policy.architecture, weights=policy.weights, public=guide)
+    robots = list(roll.nodes())
+    plan = settings.plan(settings.cohorts.size or len(robots) or 1)
+    solvency = accountant.solvency(fleet, plan, robots, apart_from=run.id)
+    if solvency.refusal and not run.checkpoint:
+        raise RefusedError(solvency.refusal)
+    training = Training(settings, start, roll, progress, keeper, evaluation, solvency)
+    _serve(keeper, run, training, serve)
+
+    candidate = candidate_with(training.weights)
+    policy_store.keep(fleet, candidate)
+    name = sha256(candidate)
+    with fleet.transaction() as ledger:
+        lineage.record_use(ledger, name, keeper.public, "guided")
+        keeper.end(ledger, training, training.findings, name)
+    return candidate, training
+
+
+def answer(
+    keeper: CheckpointCallback, roll: ClientPool, serve: Serve, progress: Progress = silent
+) -> Run:
+    """Carry out an evaluation or another job, and give the run with its findings."""
+    fleet, run = keeper.fleet, runs.find(keeper.fleet, keeper.run)
+    settings: EvaluationRun | JobRun
+    if run.kind == "evaluation":
+        settings = check(EvaluationRun, run.settings, f"run {run.id}")
+        stored = [(its.name, policy_store.read(fleet, its.sha256)) for its in settings.policies]
+        task, public = settings.task or defaults.usual_task(fleet), _public_episodes(keeper, run)
+        name = "evaluation"
+        job: Job = evaluations.evaluation(fleet, stored, task, public, by_joint=settings.by_joint)
+    else:
+        settings = check(JobRun, run.settings, f"run {run.id}")
+        name, job = settings.job.name, plugins.configure("jobs", settings.job)
+    with fleet.reading() as connection:
+        sites = {robot.name: robot.site for robot in roster.enrolled(connection)}
+    single = SingleJob(
+        settings, name, job, roll, progress, keeper, sites if settings.by_site else None
+    )
+    _serve(keeper, run, single, serve)
+    with fleet.transaction() as ledger:
+        keeper.end(ledger, single, single.findings, None)
+    return runs.find(fleet, run.id)
+
+
+def _serve(keeper: CheckpointCallback, run: Run, federated: FederatedRun, serve: Serve) -> None:
+    if run.checkpoint:
+        with keeper.fleet.reading() as connection:
+            arrays = connection.scalar(select(run_arrays_table.c.arrays).filter_by(run=run.id))
+        federated.restore(run.checkpoint, checkpoint.unpack(arrays) if arrays else {})
+    serve(server_app(federated))
+
+
+def _public_episodes(keeper: CheckpointCallback, run: Run) -> list[Episode]:
+    """A run that resumes must have the very episodes that it began with."""
+    episodes = datasets.usable(keeper.fleet).train
+    if run.checkpoint:
+        by_id = {episode.id: episode for episode in episodes}
+        if not by_id.keys() >= set(run.checkpoint.public):
+            raise RefusedError(
+                "public episodes that guided it may no longer be used; start a new run"
+            )
+        episodes = [by_id[name] for name in run.checkpoint.public]
+    keeper.public = tuple(episode.id for episode in episodes)
+    return episodes

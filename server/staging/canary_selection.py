@@ -1,0 +1,79 @@
+"""Which robots try a release. It has no I/O, and the same fleet and lot give the same choice."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from covey.core.text.names import among
+from covey.core.values import sha256
+from covey.server.settings.rollout import Rules, Stage
+
+
+@dataclass(frozen=True)
+class CanaryCandidate:
+    name: str
+    site: str
+    success: float | None  # in the recent past, if it has one
+
+
+def pick(
+    rules: Rules,
+    stage: Stage,
+    candidates: Sequence[CanaryCandidate],
+    audience: int,
+    lot: str,
+    already: Collection[str] = (),
+) -> list[str]:
+    """The stage's robots. The other candidates are its controls, and half are left for that.
+
+    Those that have the release `already` stay, and robots with a past come before those without.
+    Canaries are drawn from the half of the fleet whose success is nearest its mean: one that always
+    fails cannot show a loss, and one that never does has an easy site.
+    """
+    allowed = rules.canary.sites if stage is Stage.CANARY else ()
+    chosen = [each for each in candidates if each.name in already]
+    free = [
+        each
+        for each in candidates
+        if each.name not in already
+        and not among(each.site, rules.spared_sites)
+        and (not allowed or among(each.site, allowed))
+    ]
+    free.sort(key=lambda each: sha256(f"{lot} {each.name}".encode()))
+    rates = {each.name: each.success for each in free if each.success is not None}
+    typical = set(rates)
+    if stage is Stage.CANARY and rates:
+        mean = sum(rates.values()) / len(rates)
+        typical = set(
+            sorted(rates, key=lambda name: abs(rates[name] - mean))[: -(-len(rates) // 2)]
+        )
+    wanted = rules.of(stage).size(audience)
+    if stage is not Stage.SHADOW:
+        wanted = min(wanted, max(len(candidates) // 2, rules.of(stage).robots))
+    sizes = Counter(each.site for each in candidates)
+    for tier in typical, set(rates) - typical, {each.name for each in free} - set(rates):
+        pool = [each for each in free if each.name in tier]
+        chosen += _over_sites(pool, wanted - len(chosen), chosen, sizes)
+    return [each.name for each in chosen]
+
+
+def _over_sites(
+    pool: Sequence[CanaryCandidate],
+    count: int,
+    chosen: Sequence[CanaryCandidate],
+    sizes: Counter[str],
+) -> list[CanaryCandidate]:
+    """One for each site, and then in proportion to their sizes (Adams's apportionment)."""
+    taken, queues = Counter(each.site for each in chosen), defaultdict(list)
+    for place, each in reversed(list(enumerate(pool))):
+        queues[each.site].append(place)
+    turns = [(taken[site] / sizes[site], queue.pop()) for site, queue in queues.items()]
+    heapq.heapify(turns)
+    picked: list[CanaryCandidate] = []
+    while turns and len(picked) < count:
+        picked.append(each := pool[heapq.heappop(turns)[1]])
+        taken[each.site] += 1
+        if queue := queues[each.site]:
+            heapq.heappush(turns, (taken[each.site] / sizes[each.site], queue.pop()))
+    return picked

@@ -1,0 +1,95 @@
+"""Decide a rollout's stage. It has no I/O, and keeps these rules:
+
+- A safety event, or a policy that is shown to be worse, ends the rollout at once, paused or not.
+- Promotion takes time, a report from every robot in the stage, and proof that it is no worse.
+- A person may waive the proof, the missing robots or the concerns, each by name. Nobody can waive
+  the time, or that at least one robot has worked under the new policy.
+- A stage that is still undecided some days after its last look is rolled back, unless it is paused.
+"""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import StrEnum
+
+from covey.core.values import Value
+from covey.server.settings.rollout import Rules, Stage
+from covey.server.staging.interim_analysis import InterimResult
+
+
+class Verdict(StrEnum):
+    PROMOTE = "promote"
+    WAIT = "not enough evidence"
+    ROLL_BACK = "roll back"
+
+
+class Waiver(StrEnum):
+    EVIDENCE = "evidence"
+    MISSING = "missing"
+    CONCERNS = "concerns"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    stage: Stage
+    elapsed: timedelta
+    finding: InterimResult | None  # of the latest look
+    looks: int
+    missing: int = 0  # of the stage's robots: silent, erased, isolated, or without consent
+    incident: str | None = None
+    paused: bool = False
+    resumed: timedelta = timedelta()  # when, from the stage's start
+    approved: bool = False
+    waived: frozenset[Waiver] = frozenset()
+
+
+class StageDecision(Value):
+    verdict: Verdict
+    reason: str
+    needs: tuple[str, ...] = ()  # before it can be promoted
+    needs_person: bool = False  # waiting will not do
+
+
+def judge(rules: Rules, now: Situation) -> StageDecision:
+    """Silence is never success."""
+    its, finding = rules.of(now.stage), now.finding
+    if now.incident:
+        return StageDecision(verdict=Verdict.ROLL_BACK, reason=f"a safety event: {now.incident}")
+    if finding and finding.worse:
+        return StageDecision(
+            verdict=Verdict.ROLL_BACK, reason=f"worse than before: {finding.summary}"
+        )
+    seen = finding.summary if finding else "no day has been reported yet"
+    lacking = _lacking(rules, now)
+    needs = [*lacking]
+    if unapproved := its.approval and not now.approved:
+        needs.append("an approval")
+    if (hours := its.hours - now.elapsed / timedelta(hours=1)) > 0:
+        needs.append(f"{hours:.1f} more hours")
+    if now.paused:
+        needs.append("to be resumed")
+    if not needs:
+        proved = finding and finding.no_worse and not (now.missing or finding.concerns)
+        reason = f"{'no worse' if proved else 'approved'} in {now.stage}: {seen}"
+        return StageDecision(verdict=Verdict.PROMOTE, reason=reason)
+    last = max(timedelta(days=its.days + 1), timedelta(hours=its.hours), now.resumed)
+    if not now.paused and now.elapsed > last + timedelta(days=rules.patience_days):
+        reason = f"undecided for too long, for it lacked {'; '.join(needs)}"
+        return StageDecision(verdict=Verdict.ROLL_BACK, reason=reason)
+    stuck = now.looks >= its.days if lacking else unapproved
+    return StageDecision(verdict=Verdict.WAIT, reason=seen, needs=tuple(needs), needs_person=stuck)
+
+
+def _lacking(rules: Rules, now: Situation) -> list[str]:
+    finding, lacking = now.finding, []
+    if now.missing and Waiver.MISSING not in now.waived:
+        lacking.append(f"reports from {now.missing} of its robots")
+    if not (finding and finding.robots):
+        return [*lacking, "a day's work under the new policy"]
+    if not finding.no_worse and Waiver.EVIDENCE not in now.waived:
+        proof = f"proof that it loses under {100 * rules.judged(now.stage).margin:.0f} points"
+        days = finding.days_needed
+        when = f"about {days} more day{'s' * (days > 1)}" if days else "unlikely within its days"
+        lacking.append(f"{proof} ({when})")
+    if Waiver.CONCERNS not in now.waived:
+        lacking += [f"a person's view, since {each}" for each in finding.concerns]
+    return lacking

@@ -1,0 +1,312 @@
+"""Gather robots into cohorts, and ask each for the sums of a run's jobs. It knows no job's work."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from flwr.serverapp import Grid
+
+from covey.core.errors import InputError, RefusedError
+from covey.core.model.whitening import Whitening
+from covey.core.policy.spend import Spend
+from covey.core.protocol.consent import Purpose
+from covey.core.system.clock import Clock
+from covey.core.system.progress import Progress, silent
+from covey.core.values import Array
+from covey.privacy.dp.messages import Ready, RollCall, SumRequest
+from covey.privacy.dp.plan import SMALLEST_COHORT, Plan
+from covey.privacy.randomness import Keystream
+from covey.server.training.checkpoint import CohortState, JobSum, RunCheckpoint, SumRecord
+from covey.server.training.cohort import Cohort, CohortTotal
+from covey.server.training.exchange import Broadcast, MessageDispatcher, Pause, Steps, insist
+from covey.server.training.quorum import Present, cohorts_by_shift, may_add_a_cohort, muster
+from covey.server.training.settings import RunSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientPool:
+    """The fleet, as a run sees it."""
+
+    nodes: Callable[[], Mapping[str, int]]  # of the robots whose owners consent now
+    fleet_key: bytes
+    clock: Clock
+    present: Callable[[], Present] | None = None  # where robots connect over a network
+    seen_within: Callable[[float], Collection[str]] | None = None  # seconds; likewise
+    central_noise: Keystream | None = None  # only the lab gives it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asking:
+    """One sum that a job wants from one cohort."""
+
+    kind: type[SumRequest]
+    size: int
+    fields: dict[str, Any]  # of the request
+    singles: bool = False  # each robot's vector is kept as well
+    facts: dict[str, Any] = field(default_factory=dict)  # for the run's history
+
+
+class ActiveJob(Protocol):
+    """The server's half of a job that is under way. Cohorts are known by their numbers."""
+
+    name: str
+
+    def sums_wanted(self, number: int, cohort: Cohort) -> int:
+        """How many more sums it wants from this cohort, without waiting for the others."""
+
+    def ask(self, number: int, cohort: Cohort) -> Asking: ...
+
+    def take(
+        self, number: int, cohort: Cohort, asked: Asking, total: CohortTotal
+    ) -> dict[str, Any]:
+        """Use a sum, and give what the history should say of it."""
+
+
+class RunCallbacks:
+    """Hears what a run does. Whatever it raises ends the run."""
+
+    def waiting(self, reason: str) -> None:
+        """No sum is under way."""
+
+    def asking(self, run: "FederatedRun") -> None:
+        """The checkpoint counts a sum that no robot has been asked yet."""
+
+    def summed(self, run: "FederatedRun") -> None:
+        """A sum has ended, well or badly."""
+
+
+class FederatedRun(ABC):
+    """One or more jobs on the same cohorts, under one privacy plan."""
+
+    purpose = Purpose.TRAIN
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        roll: ClientPool,
+        progress: Progress = silent,
+        journal: RunCallbacks | None = None,
+    ) -> None:
+        self._settings, self._roll, self._progress = settings, roll, progress
+        self._journal = journal or RunCallbacks()
+        self._pending: dict[int, tuple[int, SumRecord]] = {}  # by cohort, with the sums asked
+        self.cohorts: list[Cohort] = []
+        self.history: list[SumRecord] = []
+        self.job_sums: list[JobSum] = []
+        self.asked_robots: set[str] = set()  # each may have been charged, though it was not heard
+        self._answered_s: dict[str, float] = {}  # when each robot answered the roll call
+
+    @property
+    def plan(self) -> Plan:
+        """The first cohort's. The others make no more releases."""
+        return self.cohorts[0].plan
+
+    @property
+    def spend(self) -> Spend | None:
+        """What the sums that were asked have spent, which may be less than the plan."""
+        return self.checkpoint().spend
+
+    @property
+    def participants(self) -> list[str]:
+        return sorted(robot for cohort in self.cohorts for robot in cohort.heard)
+
+    @property
+    def steps(self) -> int:
+        """That the server has taken with a policy's weights."""
+        return 0
+
+    def checkpoint(self) -> RunCheckpoint:
+        cohorts = [
+            CohortState(
+                plan=cohort.plan,
+                robots=tuple(cohort.robots),
+                site=cohort.site,
+                asked=self._pending[number][0] if number in self._pending else cohort.asked,
+                closed=cohort.closed,
+                trained=cohort.trained,
+                heard=tuple(sorted(cohort.heard)),
+                pending=self._pending[number][1] if number in self._pending else None,
+            )
+            for number, cohort in enumerate(self.cohorts)
+        ]
+        return RunCheckpoint(
+            cohorts=tuple(cohorts), history=tuple(self.history), job_sums=tuple(self.job_sums)
+        )
+
+    def arrays(self) -> dict[str, Array]:
+        """The rest of a checkpoint. They change only when a sum has ended."""
+        return {}
+
+    def restore(self, checkpoint: RunCheckpoint, arrays: Mapping[str, Array]) -> None:
+        self.history[:], self.job_sums[:] = checkpoint.history, checkpoint.job_sums
+        for state in checkpoint.cohorts:
+            cohort = self._add_cohort(state.plan, state.robots, state.site)
+            cohort.asked, cohort.trained, cohort.closed = state.asked, state.trained, state.closed
+            cohort.heard.update(state.heard)
+            self.history += [state.pending] if state.pending else []
+
+    def run(self, grid: Grid) -> None:
+        timing = self._settings.cohorts
+        board = MessageDispatcher(
+            grid=grid,
+            nodes=self._roll.nodes,
+            clock=self._roll.clock,
+            patience_s=timing.patience_s,
+            deadline_s=timing.deadline_s,
+            present=self._roll.present,
+        )
+        if not self.cohorts:
+            board.run([self._gather()])
+        numbers = range(len(self.cohorts))
+        self._carry_out(lambda job: board.run([self._lead(job, number) for number in numbers]))
+
+    @abstractmethod
+    def _plan_for(self, robots: int) -> Plan: ...
+
+    @abstractmethod
+    def _carry_out(self, lead: Callable[[ActiveJob], None]) -> None:
+        """Run the jobs in order. `lead` returns when no cohort has more to give a job."""
+
+    def _preconditioner(self) -> Whitening | None:
+        return None
+
+    def _groups(self, robots: Sequence[str]) -> list[tuple[list[str], str | None]]:
+        """Divide robots into cohorts, each with the site that it stands for, if any.
+
+        Robots that answer at about the same time charge together, and so share a cohort.
+        """
+        size, buffer = self._settings.cohorts.size, self._settings.cohorts.buffer
+        groups = cohorts_by_shift(self._answered_s, size, buffer) if size else [list(robots)]
+        return [(group, None) for group in groups]
+
+    def _gather(self) -> Steps[None]:
+        size, buffer = self._settings.cohorts.size, self._settings.cohorts.buffer
+        while (present := self._roll.present) and len(present()) < self._quorum():
+            if (allowed := len(self._roll.nodes())) < (size or 1):
+                raise RefusedError(f"{allowed} robots may take part, and it takes {size or 1}")
+            self._journal.waiting(_waiting_for(len(present()), self._quorum()))
+            yield Pause()
+        calls = dict.fromkeys(self._roll.nodes(), RollCall(purpose=self.purpose))
+        call = Broadcast(
+            calls, Ready, size or self._quorum(), self._note_answer, awaits_absent=True
+        )
+        if size:
+            seen_within, deadline_s = self._roll.seen_within, self._settings.cohorts.deadline_s
+            expected = set(seen_within(deadline_s) if seen_within else calls)
+            call.has_enough = lambda silent: (
+                not may_add_a_cohort(
+                    self._answered_s,
+                    len(expected.intersection(silent)),
+                    self._now_s(),
+                    size,
+                    buffer,
+                )
+            )
+        yield from [call] if size or present else insist(call)
+        call.require(size or 1)
+        if len(groups := self._groups(call.accepted)) < buffer:
+            raise InputError(f"a buffer of {buffer} needs as many cohorts")
+        for plan, robots, site in [(self._plan_for(len(its)), its, site) for its, site in groups]:
+            self._add_cohort(plan, robots, site)
+
+    def _note_answer(self, robot: str, reply: Ready) -> None:
+        self._answered_s[robot] = self._now_s()
+
+    def _now_s(self) -> float:
+        return self._roll.clock.now().timestamp()
+
+    def _quorum(self) -> int:
+        allowed = len(self._roll.nodes())
+        return quorum(self._settings, allowed) if self._roll.present else math.ceil(allowed * 2 / 3)
+
+    def _add_cohort(self, plan: Plan, robots: Sequence[str], site: str | None) -> Cohort:
+        noise = self._roll.central_noise or Keystream()
+        self.cohorts.append(Cohort(plan, robots, noise, self._preconditioner(), site))
+        return self.cohorts[-1]
+
+    def _muster(self, cohort: Cohort, present: Callable[[], Present]) -> Steps[None]:
+        """Wait until a quorum of the cohort is in one session. A lone cohort takes any robot."""
+        plan = cohort.plan
+        while True:
+            nodes, here = self._roll.nodes(), present()
+            allowed = [robot for robot in cohort.robots if robot in nodes]
+            if len(self.cohorts) == 1 and cohort.site is None:
+                allowed = list(dict.fromkeys([*allowed, *nodes]))
+            found = muster(cohort.attendance, allowed, here, plan.survivors)
+            full = len(found.robots) > plan.cohort
+            if found.action == "give up":
+                causes = ", ".join(sorted(cohort.objections)) or "no consent, or isolated"
+                raise RefusedError(
+                    f"{len(found.robots)} robots are left, and a round takes {plan.survivors} "
+                    f"(the others: {causes})"
+                )
+            if found.action == "sum":
+                return
+            if found.action == "open":
+                if full:  # those that find no place are not newcomers at the next round
+                    cohort.attendance.invited.update({robot: here[robot] for robot in found.robots})
+                with suppress(RefusedError):
+                    invited = {robot: here[robot] for robot in found.robots[: plan.cohort]}
+                    yield from cohort.open(self._roll.fleet_key, invited)
+                    return
+            self._journal.waiting(_waiting_for(len(found.robots), plan.survivors))
+            yield Pause()
+
+    def _lead(self, job: ActiveJob, number: int) -> Steps[None]:
+        cohort, present = self.cohorts[number], self._roll.present
+        while job.sums_wanted(number, cohort):
+            facts: dict[str, Any] = {"cohort": number, "job": job.name, "steps": self.steps}
+            try:
+                if present:
+                    yield from self._muster(cohort, present)
+                elif not cohort.is_open:
+                    yield from cohort.open(self._roll.fleet_key)
+            except RefusedError as error:
+                if present and len(self.cohorts) == 1:
+                    raise  # the run can be resumed
+                self._record(job, facts | {"failure": str(error)})
+                return
+            asked = job.ask(number, cohort)
+            facts |= asked.facts
+            lost = self._sum_record(facts | {"failure": "it was cut short"})
+            self._pending[number] = cohort.asked + 1, lost
+            self.asked_robots |= self._roll.nodes().keys() & cohort.members
+            self._journal.asking(self)
+            try:
+                total = yield from cohort.sum(
+                    asked.kind, asked.size, singles=asked.singles, **asked.fields
+                )
+            except RefusedError as error:
+                self._record(job, facts | {"failure": str(error)})
+            else:
+                outcome = job.take(number, cohort, asked, total)
+                self._record(job, facts | outcome | {"robots": len(total.robots)})
+
+    def _record(self, job: ActiveJob, facts: dict[str, Any]) -> None:
+        self._pending.pop(facts["cohort"], None)
+        self.history.append(self._sum_record(facts))
+        self._journal.summed(self)
+        done = sum(record.job == job.name for record in self.history)
+        left = sum(job.sums_wanted(number, cohort) for number, cohort in enumerate(self.cohorts))
+        self._progress(job.name.capitalize(), done, done + left)
+
+    def _sum_record(self, facts: dict[str, Any]) -> SumRecord:
+        return SumRecord.model_validate({"time": self._roll.clock.now()} | facts)
+
+    def _first_failure(self) -> str:
+        return next((record.failure for record in self.history if record.failure), "none was left")
+
+
+def quorum(run: RunSettings, allowed: int) -> int:
+    """How many real robots must be ready at once for a run to begin."""
+    secure = run.privacy and run.privacy.mode == "distributed"
+    return run.cohorts.size or max(
+        math.ceil(allowed * 2 / 3), min(allowed, SMALLEST_COHORT) if secure else 0, 1
+    )
+
+
+def _waiting_for(ready: int, needed: int) -> str:
+    return f"waiting for robots: {ready} ready, and it takes {needed}"

@@ -1,0 +1,204 @@
+"""Step MuJoCo's models in Isaac Lab.
+
+A worker holds one scene, so each layout gets a worker. They are kept between runs, since one takes
+seconds to start, and the one that has waited longest is rebuilt when there are too many.
+"""
+
+import os
+import socket
+import subprocess
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from covey.core.errors import InputError
+from covey.core.system import processes
+from covey.core.system.temporary import temporary_folder
+from covey.core.values import Array
+from covey.simulation.backends.isaac import install, layout
+from covey.simulation.backends.isaac.worker import wire
+from covey.simulation.backends.physics import substeps
+
+MAX_WORKERS = 4  # each takes about 0.8 GB
+MAX_SLOTS = 1024
+_SLOTS_AT_A_TIME = 8
+_DIVERGED = 1e10  # MuJoCo's own limit
+
+_workers: list["Worker"] = []  # the last one used comes last
+_lock = threading.Lock()
+
+
+class Worker:
+    def __init__(self, python: Path, device: str) -> None:
+        self.home, self.structure, self.slots = (python, device), b"", 0
+        cleanup = ExitStack()
+        scratch = cleanup.enter_context(temporary_folder())
+        self._log = scratch / "log"
+        ours, theirs = socket.socketpair()
+        with ours, theirs, self._log.open("wb") as log:
+            self._stream = ours.makefile("rwb")
+            self.process = subprocess.Popen(
+                [python, "-u", "-m", "worker", str(theirs.fileno()), device, str(scratch)],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=scratch,
+                env=_environment(python, str(scratch)),
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.close = weakref.finalize(self, _end, self.process, cleanup)
+        self.versions, _ = self.ask({"do": "greet"})
+
+    def ask(
+        self, request: Mapping[str, Any], arrays: wire.Arrays | None = None
+    ) -> tuple[dict[str, Any], wire.Arrays]:
+        try:
+            wire.send(self._stream, request, arrays)
+            fields, answer = wire.receive(self._stream)
+        except (EOFError, OSError, ValueError):
+            last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+            fields = {"error": f"its process ended after: {last[-300:] or 'no output'}"}
+        except BaseException:  # its answer would be taken for that of the next request
+            self.close()
+            raise
+        if "error" in fields:
+            self.close()
+            python, device = self.home
+            raise InputError(
+                f"{python}: Isaac Lab failed on {device} ({fields['error']}); "
+                f"it needs isaaclab {install.VERSION} with Newton, as `covey sim setup isaaclab` "
+                "installs it, and a device that it can use"
+            )
+        return fields, answer
+
+
+class IsaacPhysics:
+    """MuJoCo works out the sensors, from the states that Isaac Lab gives."""
+
+    def __init__(self, template: mujoco.MjModel, python: Path | None, device: str) -> None:
+        self._layouts = {layout.structure(template): layout.layout(template)}
+        self._home, self._scratch = (install.python(python), device), mujoco.MjData(template)
+
+    def run(
+        self, models: Sequence[mujoco.MjModel], state: Array, targets: Array, control_hz: float
+    ) -> tuple[Array, Array]:
+        count, steps = targets.shape[:2]
+        before, after = np.full((2, count, steps, state.shape[1]), np.nan)
+        sound = np.isfinite(state).all(axis=1) & np.isfinite(targets).all(axis=(1, 2))
+        digests = {key: layout.structure(each) for key, each in _distinct(models).items()}
+        groups: dict[bytes, list[int]] = {}
+        for slot in np.flatnonzero(sound).tolist():
+            groups.setdefault(digests[id(models[slot])], []).append(slot)
+        for structure, group in groups.items():
+            for start in range(0, len(group), MAX_SLOTS):
+                slots = group[start : start + MAX_SLOTS]
+                before[slots], after[slots] = self._run_alike(
+                    structure,
+                    [models[at] for at in slots],
+                    state[slots],
+                    targets[slots],
+                    control_hz,
+                )
+        after[..., 0] = state[:, :1] + np.arange(1, steps + 1) / control_hz
+        diverged = ~(np.abs(after) < _DIVERGED).all(axis=(1, 2))
+        after[diverged] = np.nan
+
+        sensors, data = np.zeros((count, steps, len(self._scratch.sensordata))), self._scratch
+        for slot in np.flatnonzero(~diverged).tolist() if sensors.size else ():
+            for step in range(steps):  # MuJoCo reads its sensors as a step begins
+                data.qpos[:], data.qvel[:] = np.split(before[slot, step, 1:], [len(data.qpos)])
+                data.ctrl[:] = targets[slot, step]
+                mujoco.mj_forward(models[slot], data)
+                sensors[slot, step] = data.sensordata
+        return after, sensors
+
+    def _run_alike(
+        self,
+        structure: bytes,
+        models: Sequence[mujoco.MjModel],
+        state: Array,
+        targets: Array,
+        control_hz: float,
+    ) -> tuple[Array, Array]:
+        if structure not in self._layouts:
+            self._layouts[structure] = layout.layout(models[0])
+        distinct = _distinct(models)
+        found = [layout.parameters(each) for each in distinct.values()]
+        arrays = {name: np.stack([each[name] for each in found]) for name in found[0]}
+        number = {key: at for at, key in enumerate(distinct)}
+        with _lock:
+            worker = _worker_for(self._home, structure)
+            slots = -(-len(models) // _SLOTS_AT_A_TIME) * _SLOTS_AT_A_TIME
+            if worker.structure != structure or not slots <= worker.slots <= 2 * slots + 64:
+                worker.ask({"do": "build", "layout": self._layouts[structure], "slots": slots})
+                worker.structure, worker.slots = structure, slots
+            rows = np.arange(worker.slots) % len(models)  # spare slots repeat the others
+            arrays["model"] = np.array([number[id(each)] for each in models])[rows]
+            arrays |= {"state": state[rows], "targets": targets[rows]}
+            request = {"do": "run", "hold": substeps(models[0], control_hz)}
+            _, answer = worker.ask(request, arrays)
+        if answer["crowded"]:
+            most = self._layouts[structure]["solver"]["nconmax"]
+            raise InputError(
+                f"the Isaac Lab back end cannot carry more than {most} contacts in this model; "
+                "let fewer geoms collide, or use the MuJoCo back end"
+            )
+        return answer["before"][: len(models)], answer["after"][: len(models)]
+
+
+def version(python: Path | None, device: str) -> str:
+    home = install.python(python), device
+    with _lock:
+        known = _living(home)
+        found = (known[0] if known else _worker_for(home, b"")).versions
+    return (
+        f"Isaac Lab {found['isaaclab']} (Newton {found['newton']}, "
+        f"MuJoCo-Warp {found['mujoco-warp']}, Warp {found['warp-lang']}) on {device}"
+    )
+
+
+def _distinct(models: Sequence[mujoco.MjModel]) -> dict[int, mujoco.MjModel]:
+    return {id(each): each for each in models}
+
+
+def _living(home: tuple[Path, str]) -> list[Worker]:
+    _workers[:] = [each for each in _workers if each.process.poll() is None]
+    return [each for each in _workers if each.home == home]
+
+
+def _worker_for(home: tuple[Path, str], structure: bytes) -> Worker:
+    ours = _living(home)
+    ready = [each for wanted in (structure, b"") for each in ours if each.structure == wanted]
+    if ready or len(ours) >= MAX_WORKERS:
+        _workers.remove(worker := (ready or ours)[0])
+    else:
+        worker = Worker(*home)
+    _workers.append(worker)
+    return worker
+
+
+def _environment(python: Path, scratch: str) -> dict[str, str]:
+    given = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
+    if kernels := install.kernel_cache(python):
+        given.setdefault("WARP_CACHE_PATH", str(kernels))
+    return given | {
+        "PYTHONPATH": str(Path(__file__).parent),
+        "ISAACSIM_ASSET_ROOT": scratch,  # or it is on NVIDIA's servers
+        "NEWTON_ASSET_DIR": scratch,
+        "TMPDIR": scratch,
+        "OMP_NUM_THREADS": "1",
+        "PXR_WORK_THREAD_LIMIT": "1",
+    }
+
+
+def _end(process: subprocess.Popen[bytes], cleanup: ExitStack) -> None:
+    processes.end(process)
+    with suppress(OSError):
+        cleanup.close()

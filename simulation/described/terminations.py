@@ -1,0 +1,61 @@
+"""Follow a description's rules through many episodes at once."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from covey.core.policy.contract import PolicyContract
+from covey.core.signals import ORIENTATION
+from covey.core.values import Array
+from covey.simulation.described.description import TerminationRule
+
+_RECENT_S = 0.25
+
+
+class TerminationManager:
+    """A rule holds before its window opens, unless it must `ever` hold. NaN breaks it."""
+
+    def __init__(self, rule: TerminationRule, contract: PolicyContract, slots: int) -> None:
+        self.rule, self._contract = rule, contract
+        self.holds = np.zeros(slots, dtype=bool)
+        self.closeness = np.ones(slots)  # of the last step alone: 1 at best, and 0 far outside
+        self._seen = np.zeros((slots, 1))
+        self._means = np.zeros((2, slots, 1))  # of the value, and of `near`
+
+    def restart(self, slots: Array) -> None:
+        self.holds[slots], self._seen[slots], self._means[:, slots] = self.rule.over != "ever", 0, 0
+
+    def is_open(self, time_s: Array) -> Array:
+        return np.asarray((time_s > self.rule.after_s) & (time_s <= (self.rule.until_s or np.inf)))
+
+    def note(self, channels: Mapping[str, Array], time_s: Array, active: Array) -> None:
+        rule, turned = self.rule, channels.get(ORIENTATION)
+        value = self._contract.read(rule, channels[rule.channel], turned)
+        value = value if rule.take is None else value[:, rule.take]
+        pair = np.stack([value, np.zeros_like(value)])
+        if rule.near:
+            pair[1] = self._contract.read(rule.near, channels[rule.near.channel], turned)
+        is_open = self.is_open(time_s) & active
+        holds, self.closeness = self._judge(pair)
+        self._seen += is_open[:, None]
+        if rule.over in ("mean", "recent"):
+            rate = 1 / np.maximum(self._seen, 1)
+            if rule.over == "recent":
+                rate = np.maximum(rate, min(1 / (_RECENT_S * self._contract.control_hz), 1))
+            self._means = self._means + np.where(is_open[:, None], rate * (pair - self._means), 0)
+            holds, _ = self._judge(self._means)
+        elif rule.over != "now":
+            holds = self.holds & holds if rule.over == "always" else self.holds | holds
+        self.holds = np.where(is_open, holds, self.holds)
+
+    def _judge(self, pair: Array) -> tuple[Array, Array]:
+        rule, (value, near) = self.rule, pair
+        signed = rule.near is None and value.shape[1] == 1
+        measure = value[:, 0] if signed else np.linalg.norm(value - near, axis=1)
+        low = -np.inf if rule.at_least is None else rule.at_least
+        high = np.inf if rule.at_most is None else rule.at_most
+        high = high + rule.plus_share * np.linalg.norm(near, axis=1)
+        best = np.clip(measure, low, high) if signed or rule.at_least is not None else 0.0
+        scale = np.abs(low if rule.at_most is None else high)
+        closeness = 1 / (1 + np.square((measure - best) / np.maximum(scale, 0.01)))
+        return (measure >= low) & (measure <= high), np.nan_to_num(closeness)

@@ -1,0 +1,126 @@
+"""Run episodes in closed loop, with or without an operator watching."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED
+from covey.core.values import Array
+from covey.simulation.backends.choice import MUJOCO, Backend
+from covey.simulation.episodes.effort import Effort, EffortMeter
+from covey.simulation.episodes.faults import Faulty
+from covey.simulation.robot import Controller, RobotKind
+from covey.simulation.scenarios import Conditions
+
+TAKEOVER_S = 0.8
+_BUILDING = threading.Lock()  # a robot need not be able to make models on two threads at once
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One value or one log for each episode. The last three must be asked for."""
+
+    succeeded: Array
+    fell: Array
+    steps: Array  # that it took before it fell or its time was up
+    struggled: Array  # the operator took over; or with `measure`, one who watched would have
+    not_finite: Array  # an action or the physics gave NaN or infinity; it counts as a fall too
+    logs: list[dict[str, Array]]
+    effort: Effort | None
+    states: Array | None  # [episodes, steps, state]
+
+
+def run_episodes(
+    robot: RobotKind,
+    policy: Controller,
+    conditions: Sequence[Conditions],
+    rng: np.random.Generator,
+    *,
+    repeats: int = 1,
+    operator: Controller | None = None,
+    exploration: float = 0.0,
+    record: bool = False,
+    measure: bool = False,
+    film: bool = False,
+    backend: Backend = MUJOCO,
+) -> Outcomes:
+    """Run `repeats` episodes in a row under each of the conditions, all side by side.
+
+    The operator takes over for `TAKEOVER_S` at a time, for as long as the robot struggles.
+    `exploration` is the standard deviation of noise on the policy's actions. `record` keeps
+    logs, `measure` the effort and `film` the true states. Conditions may include `faults.FAULTS`.
+    """
+    steps, count = robot.contract.episode_steps, len(conditions) * repeats
+    if steps is None:
+        raise ValueError("a simulated robot's contract must give episode_steps")
+    with _BUILDING:
+        world = robot.world(count, rng, backend=backend)
+        faulty = Faulty(world, robot.contract, rng)
+        for slots, each in zip(np.arange(count).reshape(-1, repeats), conditions, strict=True):
+            faulty.place(slots, each)
+        meter = EffortMeter(robot, count) if measure else None
+
+    takeover_steps = round(TAKEOVER_S * robot.contract.control_hz)
+    standing = np.ones(count, dtype=bool)
+    struggled, corrected, not_finite = np.zeros((3, count), dtype=bool)
+    lengths, taken, takeover_left = np.zeros((3, count), dtype=int)
+    rows: dict[str, list[Array]] = defaultdict(list)
+    states = []
+    finished = np.zeros(count, dtype=bool)
+    for step in range(steps + 1):
+        if step == steps:  # only those that fell on their last step have one more row
+            finished = standing & ~world.fallen()
+            standing &= ~finished
+            if not standing.any():
+                break
+        lengths += standing  # a log ends with the row that shows the fall
+        observation = faulty.observe()
+        if not np.isfinite(observation).all():
+            not_finite |= standing & ~np.isfinite(observation).all(axis=1)
+        standing &= ~(world.fallen() | not_finite)
+        action = proposed = policy(observation)
+        if exploration:
+            action = proposed + rng.normal(0, exploration, proposed.shape)
+        if meter or operator is not None:
+            struggling = world.struggling()
+            struggled |= standing & struggling
+        if operator is not None:
+            takeover_left = np.maximum(takeover_left - 1, 0)
+            takeover_left[(takeover_left == 0) & struggling] = takeover_steps
+            if (corrected := standing & (takeover_left > 0)).any():
+                action = action.copy()
+                action[corrected] = operator(observation[corrected])
+        if record:
+            row = {OBSERVATION: observation, ACTION: action, PROPOSED: proposed}
+            for name, values in (row | {OPERATOR: corrected[:, None]} | world.signals()).items():
+                rows[name].append(values.astype(np.float32))
+        if film:
+            states.append(world.states())
+        if not np.isfinite(action).all():
+            not_finite |= standing & ~np.isfinite(action).all(axis=1)
+        if not standing.any():
+            break
+        faulty.step(action, standing)
+        taken += standing
+        if meter:
+            meter.add(action, world.joints(), standing)
+
+    not_finite |= ~np.isfinite(world.states()).all(axis=1)  # an observation need not show it
+    standing = finished & ~not_finite
+    stacked = {name: np.stack(values, axis=1) for name, values in rows.items()}
+    return Outcomes(
+        succeeded=standing & world.on_task(),
+        fell=~standing,
+        steps=taken,
+        struggled=struggled,
+        not_finite=not_finite,
+        logs=[
+            {name: values[slot, : lengths[slot]] for name, values in stacked.items()}
+            for slot in range(count if record else 0)
+        ],
+        effort=meter.read() if meter else None,
+        states=np.stack(states, axis=1) if film else None,
+    )

@@ -1,0 +1,129 @@
+"""Faults of sensors and motors. They act between the policy and a world, so any robot has them.
+
+- `delay_s` holds each action back. A fraction of a control step blends two actions.
+- `sensor_noise` is the standard deviation of added noise, in the units that the network sees.
+- `sensor_dropout` is the chance that the sensors repeat their last reading for `DROPOUT_S`.
+- `weak_joint_strength` scales the distance from the joint `weak_joint` to its target.
+- `stuck_joint` keeps the target at which it began. Below zero, no joint is stuck.
+
+The whole part of a joint's condition is its index among the contract's actuators. The sensors are
+the observation values that the world gives with noise, or all of them if it gives none.
+"""
+
+import numpy as np
+
+from covey.core.episode import ACTION
+from covey.core.policy.contract import PolicyContract, Source, Term
+from covey.core.signals import JOINT_TARGET
+from covey.core.values import Array
+from covey.simulation.robot import Parameter, World
+from covey.simulation.scenarios import Conditions
+
+DROPOUT_S = 0.1
+FAULTS = (
+    Parameter("delay_s", nominal=0.0, low=0.0, high=1.0),
+    Parameter("sensor_noise", nominal=0.0, low=0.0, high=10.0),
+    Parameter("sensor_dropout", nominal=0.0, low=0.0, high=1.0),
+    Parameter("weak_joint", nominal=0.0, low=0.0, high=1000.0),
+    Parameter("weak_joint_strength", nominal=1.0, low=0.0, high=1.0),
+    Parameter("stuck_joint", nominal=-1.0, low=-1.0, high=1000.0),
+)
+_NOMINAL = {each.name: each.nominal for each in FAULTS}
+
+
+def physical(conditions: Conditions) -> Conditions:
+    """Those that the robot's own model and world take."""
+    return {name: value for name, value in conditions.items() if name not in _NOMINAL}
+
+
+class Faulty:
+    """Stands in for four of a world's methods. Until a slot has a fault, it changes nothing."""
+
+    def __init__(self, world: World, contract: PolicyContract, rng: np.random.Generator) -> None:
+        self._world, self._contract, self._parent = world, contract, rng
+        slots, actuators = len(world.steps), len(contract.actuators)
+        self._given = {name: np.full(slots, value) for name, value in _NOMINAL.items()}
+        self._rng: np.random.Generator | None = None  # made for the first fault
+        self._sensed: Array | None = None
+        self._fresh = np.ones(slots, dtype=bool)
+        self._held = np.zeros((slots, actuators))
+        self._sent = np.zeros((1, slots, actuators))  # newest first
+        self._reading = np.zeros((slots, contract.observation_size), dtype=np.float32)
+        self._lost = np.zeros(slots, dtype=bool)
+        self._scale, self._readings = contract.observation_scale, 0
+        self._echoes = [
+            contract.columns(term.name) for term in contract.observation if _echoes(term, actuators)
+        ]
+
+    def place(self, slots: Array, conditions: Conditions) -> None:
+        self._world.place(slots, physical(conditions))
+        for name, nominal in _NOMINAL.items():
+            self._given[name][slots] = value = conditions.get(name, nominal)
+            if value != nominal and self._rng is None:
+                (self._rng,) = self._parent.spawn(1)
+        depth = int(conditions.get("delay_s", 0) * self._contract.control_hz) + 2
+        if (missing := depth - len(self._sent)) > 0:
+            self._sent = np.pad(self._sent, [(0, missing), (0, 0), (0, 0)], mode="edge")
+        self._fresh[slots] = True
+
+    def restart(self, slots: Array) -> None:
+        self._world.restart(slots)
+        self._fresh[slots] = True
+
+    def observe(self) -> Array:
+        seen, given, rng = self._world.observe(), self._given, self._rng
+        if rng is None:
+            return seen
+        seen, running = seen.copy(), ~self._fresh
+        if given["sensor_noise"].any() or given["sensor_dropout"].any():
+            sensed = self._sensors()
+            noise = rng.standard_normal(seen.shape) * given["sensor_noise"][:, None]
+            seen += noise * sensed / self._scale
+            if self._readings % max(round(DROPOUT_S * self._contract.control_hz), 1) == 0:
+                self._lost = rng.random(len(seen)) < given["sensor_dropout"]
+            seen = np.where((self._lost & running)[:, None] & sensed, self._reading, seen)
+            self._reading, self._readings = seen, self._readings + 1
+        for columns in self._echoes:  # a policy knows what it sent, and not what arrived
+            seen[running, columns] = self._sent[0, running]
+        return seen
+
+    def step(self, action: Array, active: Array) -> None:
+        self._world.step(action if self._rng is None else self._arriving(action), active)
+        self._fresh[:] = False
+
+    def _arriving(self, action: Array) -> Array:
+        contract, given, slots = self._contract, self._given, np.arange(len(action))
+        limit = contract.action_limit or np.inf
+        present = contract.actions(self._world.joints().position)
+        self._held[self._fresh] = self._sent[:, self._fresh] = present[self._fresh]
+        self._sent[1:] = self._sent[:-1]
+        self._sent[0] = np.clip(action, -limit, limit)
+
+        part, whole = np.modf(given["delay_s"] * contract.control_hz)
+        newer, older = (self._sent[whole.astype(int) + back, slots] for back in (0, 1))
+        arriving: Array = newer + part[:, None] * (older - newer)
+
+        weak = slots, given["weak_joint"].astype(int) % action.shape[1]
+        arriving[weak] -= (1 - given["weak_joint_strength"]) * (arriving[weak] - present[weak])
+        jammed = np.flatnonzero(given["stuck_joint"] >= 0)
+        stuck = jammed, given["stuck_joint"][jammed].astype(int) % action.shape[1]
+        arriving[stuck] = self._held[stuck]
+        return arriving
+
+    def _sensors(self) -> Array:
+        if self._sensed is None:
+            noisy = (self._world.observe() != self._world.observe()).any(axis=0)
+            self._sensed = noisy if noisy.any() else ~noisy
+        return self._sensed
+
+
+def is_last_action(source: Source) -> bool:
+    forms = (ACTION, None), (JOINT_TARGET, "action")
+    whole = source.steps_ago == 1 and source.columns is None
+    return whole and (source.channel, source.transform) in forms
+
+
+def _echoes(term: Term, actuators: int) -> bool:
+    """Whether the term is the policy's last action."""
+    named = term.name == "last_action" and len(term.offset) == actuators
+    return named if term.source is None else is_last_action(term.source)

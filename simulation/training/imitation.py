@@ -1,0 +1,88 @@
+"""Teach a policy from an expert's labels on the states that the policy itself visits (DAgger)."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.core.episode import OBSERVATION
+from covey.core.model.mlp import Mlp
+from covey.core.policy.spec import Policy
+from covey.core.runtime import PolicyRuntime
+from covey.core.system.progress import Progress, silent
+from covey.core.values import Array
+from covey.simulation.episodes.closed_loop import run_episodes
+from covey.simulation.robot import Controller, RobotKind
+from covey.simulation.scenarios import Scenario
+
+
+def visit(
+    robot: RobotKind,
+    driver: Controller,
+    scenario: Scenario,
+    episodes: int,
+    rng: np.random.Generator,
+) -> Array:
+    """The observations [steps, observation] that a controller meets in a scenario."""
+    conditions = [scenario.draw(rng) for _ in range(episodes)]
+    logs = run_episodes(robot, driver, conditions, rng, record=True).logs
+    return np.concatenate([log[OBSERVATION] for log in logs])
+
+
+def public_observations(robot: RobotKind, onnx: bytes) -> Array:
+    """What a policy sees in the simulator, at home. No robot's data is in it."""
+    return visit(robot, PolicyRuntime(onnx), robot.home, 24, np.random.default_rng(0))
+
+
+def imitate(
+    robot: RobotKind,
+    expert: Controller,
+    start: Policy,
+    scenario: Scenario,
+    rng: np.random.Generator,
+    *,
+    passes: Sequence[int] = (15_000, 10_000, 10_000),
+    steps: int = 2000,
+    progress: Progress = silent,
+) -> Policy:
+    """`passes` gives the control steps of each. The expert drives the first, the pupil the rest."""
+    network = Mlp(start.architecture, start.weights)
+    seen: list[Array] = []
+    for done, length in enumerate(passes, start=1):
+        episodes = math.ceil(length / (robot.contract.episode_steps or length))
+        seen.append(visit(robot, network.act if seen else expert, scenario, episodes, rng))
+        observations = np.concatenate(seen)
+        _fit(network, observations, expert(observations), rng, steps)
+        progress("Training the base policy", done, len(passes))
+    return replace(start, weights=network.weights())
+
+
+def _fit(
+    network: Mlp, observations: Array, actions: Array, rng: np.random.Generator, steps: int
+) -> None:
+    inputs, targets = (torch.tensor(each, dtype=torch.float32) for each in (observations, actions))
+
+    def loss(rows: Tensor) -> Tensor:
+        return (network.forward(inputs[rows]) - targets[rows]).square().mean()
+
+    minimise(loss, network.parameters(), len(inputs), rng, steps)
+
+
+def minimise(
+    loss: Callable[[Tensor], Tensor],
+    parameters: Iterable[Tensor],
+    examples: int,
+    rng: np.random.Generator,
+    steps: int,
+) -> None:
+    """Minibatch Adam, with all the data in one place. `loss` is given the batch's rows."""
+    adam = torch.optim.Adam(parameters, 3e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps)
+    for _ in range(steps):
+        adam.zero_grad()
+        torch.autograd.backward(loss(torch.from_numpy(rng.integers(examples, size=256))))
+        adam.step()
+        schedule.step()

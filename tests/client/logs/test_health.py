@@ -1,0 +1,137 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+
+from covey.client import door
+from covey.client.logs import health
+from covey.client.logs.ingest import Ingester
+from covey.client.recorder import Recorder
+from covey.core.episode import PROPOSED
+from covey.core.protocol.consent import Purpose
+from covey.core.protocol.health import Failure, HealthReport, Incident, Shadowing
+from covey.core.protocol.rpc import gateway_pb2 as pb
+from covey.core.protocol.rpc import to_message, to_value
+from covey.core.runtime import PolicyRuntime
+from covey.core.signals import JOINT_TORQUE, JOINT_VELOCITY
+from tests.support import CONTRACT, MORNING, episode, toy_policy
+
+HASH = "0" * 64
+
+
+def told(robot, kind):
+    return [each["content"] for each in door.sent(robot.directory) if each["kind"] == kind]
+
+
+def test_a_day_is_summed_up(embedded):
+    robot = embedded.add_robot(Purpose.RECORD, Purpose.MONITORING)
+    policy = robot.slots.active.policy_sha256
+    smooth = episode(0, takeover=None, policy=policy)
+    joints = {JOINT_TORQUE: np.full((50, 2), [2, -3]), JOINT_VELOCITY: np.full((50, 2), 2)}
+    robot.episodes.record(
+        replace(smooth, channels=smooth.channels | joints),
+        episode(1, takeover=[3, 4, 30], policy=policy),
+        episode(2, takeover=None, fall_at=20, policy=policy),
+    )
+    embedded.next_day()
+    (report,) = told(robot, "HealthReport")
+    counts = [report[name] for name in ("episodes", "successes", "falls", "interventions")]
+    assert (counts, report["energy_j"], report["shadow"]) == ([3, 1, 1, 2], 49, None)
+    kinds = {each["kind"]: each["episodes"] for each in report["failures"]}
+    assert kinds.items() >= {"fall": 1, "intervention": 1, "task_failure": 1}.items()
+
+
+def test_an_incident_waits_for_no_night_no_network_and_no_allowance(embedded):
+    limits = {"night": "01:00-02:00", "daily_mb": 1e-6}
+    robots = [
+        embedded.add_robot(Purpose.RECORD, *more, **limits) for more in ([Purpose.MONITORING], [])
+    ]
+    for robot in robots:
+        embedded.work(robot, 3, fall_at=20)
+        robot.review()
+        robot.flush(embedded.gateway(robot), lambda: False)
+    assert [[each["kind"] for each in told(robot, "Incident")] for robot in robots] == [
+        ["fall"],
+        [],
+    ]
+
+
+def test_a_package_gives_its_incident_at_once_and_its_episodes_energy_and_events(embedded):
+    robot = embedded.add_robot(Purpose.RECORD, Purpose.MONITORING)
+    policy, zero_s = robot.slots.active.policy_sha256, MORNING.timestamp() + 60
+    with Recorder(robot.directory.path) as recorder:
+        recorder.begin_episode(policy, time_s=zero_s)
+        for step in range(50):
+            seen, push_n = np.full(3, step), [100.0 * (step > 20), step / 99, 0, 0, 0, 0]
+            recorder.step(
+                seen, seen[:2], time_s=zero_s + step / 10, upright=1, power_w=20, wrench=push_n
+            )
+        recorder.end_episode(True, time_s=zero_s + 5)
+    embedded.clock.sleep(120)
+    (package,) = robot.directory.path.glob("days/*")
+    digester = Ingester(robot.directory, robot.outbox, CONTRACT)
+    digester.digest(package, MORNING.date(), embedded.clock.now(), final=False)
+    embedded.sync()
+    assert told(robot, "Incident") == [
+        {"day": f"{MORNING.date()}", "policy_sha256": policy, "kind": "collision"}
+    ]
+    embedded.next_day()
+    (report,) = told(robot, "HealthReport")
+    assert (report["energy_j"], report["failures"]) == (98, [{"kind": "collision", "episodes": 1}])
+    assert told(robot, "Clip") == []
+
+
+@pytest.mark.parametrize(
+    ("scale", "counts"),
+    [
+        (1, {"steps": 40, "agreed": 40, "closer": 1}),
+        (-1, {"steps": 40, "agreed": 0, "further": 1}),
+        (3e38, {"faults": 1}),
+    ],
+)
+def test_a_shadow_is_compared_with_the_running_policy_and_with_the_operator(scale, counts):
+    log = episode(0, takeover=slice(10))
+    proposed = log.channels["action"].copy()
+    proposed[:10] = 0
+    channels = log.channels | {PROPOSED: proposed}
+    channels["observation"] = channels["observation"] * (1e3 if scale > 1 else 1)
+    shadow = PolicyRuntime(toy_policy(scale))
+    found = health.shadowing(shadow, replace(log, channels=channels))
+    assert dict(found).items() >= counts.items()
+    assert found.faults + found.closer + found.further == 1
+
+
+def test_reports_cross_the_wire_whole():
+    day = {"day": MORNING.date(), "policy_sha256": HASH}
+    bare = HealthReport(**day, episodes=3, successes=1, falls=1)
+    more = {
+        "energy_j": 1.5,
+        "failures": (Failure(kind="fall", episodes=1),),
+        "shadow": Shadowing(policy_sha256=HASH, episodes=3, steps=9, agreed=2),
+    }
+    for value in bare, bare.model_copy(update=more), Incident(**day, kind="reverted"):
+        assert to_value(to_message(value, getattr(pb, type(value).__name__)), type(value)) == value
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"successes": 3},
+        {"energy_j": float("inf")},
+        {"failures": [{"kind": "fall", "episodes": 4}]},
+        {"failures": [{"kind": "fall", "episodes": 1}] * 2},
+        {"failures": [{"kind": "in the kitchen", "episodes": 1}]},
+        {"shadow": {"policy_sha256": HASH, "episodes": 1, "agreed": 1}},
+    ],
+)
+def test_a_report_that_cannot_be_true_is_refused(wrong):
+    fields = {
+        "day": MORNING.date(),
+        "policy_sha256": HASH,
+        "episodes": 3,
+        "successes": 1,
+        "falls": 1,
+    }
+    with pytest.raises(ValidationError):
+        HealthReport.model_validate(fields | wrong)

@@ -1,0 +1,56 @@
+"""The commands of docs/your-robot.md, on a policy that was trained elsewhere."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from covey.client.directory import RobotDirectory
+from covey.client.updates.slots import Slots
+from covey.core.runtime import PolicyRuntime, open_session
+from covey.server import releases, runs
+from covey.server.fleet import Fleet
+from covey.server.runs import public_data
+from tests.live import COVEY, in_namespace, raise_loopback
+
+
+@pytest.mark.real_data
+def test_an_outside_policy_goes_from_import_to_rollout(request, data, tmp_path):
+    if not in_namespace(request):
+        return
+    raise_loopback()
+    root = request.config.rootpath
+    shutil.copytree(root / "examples" / "go1", tmp_path / "go1")
+    original = shutil.copy(data / "onnx" / "mujoco_playground" / "go1_policy.onnx", tmp_path)
+    script = "".join(
+        re.findall(r"```sh\n(.*?)```", (root / "docs" / "your-robot.md").read_text(), re.DOTALL)
+    )
+    done = subprocess.run(
+        ["timeout", "1500", "bash", "-ec", "trap 'kill $(jobs -p) || true' EXIT\n" + script],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": f"{COVEY.parent}:{os.environ['PATH']}", "HOME": str(tmp_path)},
+        text=True,
+        capture_output=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    fleet = Fleet(tmp_path / "fleet")
+    first, second = (releases.policy(fleet, version) for version in (1, 2))
+    seen = public_data.observations(fleet, first)[::200]
+    theirs = open_session(Path(original).read_bytes())
+    expected = [theirs.run(None, {theirs.get_inputs()[0].name: row[None]})[0][0] for row in seen]
+    assert PolicyRuntime(first)(seen) == pytest.approx(np.array(expected), abs=1e-5)
+
+    run = runs.find(fleet, 1)
+    assert (run.privacy.epsilon, run.privacy.mode) == (8, "local")
+    assert second == runs.candidate(fleet, run) != first
+    compared = {each.name: each for each in run.validation.comparisons}
+    assert compared["home"].before == 4 and "baseline: friction" in compared
+    assert not run.validation.passed
+    slots = [Slots(RobotDirectory(tmp_path / f"robot-{n}").policies) for n in (1, 2)]
+    canary = next(each for each in slots if each.active.version == 2)
+    assert canary.active.overridden and canary.runtime().sha256 == run.policy_sha256

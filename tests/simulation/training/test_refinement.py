@@ -1,0 +1,134 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode
+from covey.core.model.mlp import Mlp
+from covey.core.model.onnx_file import read_policy
+from covey.simulation.backends.choice import MUJOCO
+from covey.simulation.episodes.closed_loop import run_episodes
+from covey.simulation.replay import fitting
+from covey.simulation.training import refinement, teaching
+from covey.simulation.training.refinement import Practice, Refining
+from tests.support import clip_at, episode
+
+
+@pytest.fixture(scope="module")
+def base(quadruped):
+    return read_policy(teaching.base_policy(quadruped))
+
+
+@pytest.fixture(scope="module")
+def icy(quadruped, base):
+    """A clip in which the operator rescues the base policy on ice, and its fit."""
+    act, rng = Mlp(base.architecture, base.weights).act, np.random.default_rng(0)
+    operator, ice = teaching.operator(quadruped), [{"friction": 0.06}]
+    logs = run_episodes(quadruped, act, ice, rng, repeats=6, operator=operator, record=True).logs
+    log = max(logs, key=lambda each: each[OPERATOR][:100].sum())
+    clip = clip_at(Episode(episode(0).header, log), 1.0, quadruped.contract)
+    return clip, fitting.fit(quadruped, clip)
+
+
+@pytest.fixture(scope="module")
+def lesson(quadruped, icy):
+    return refinement.lesson(quadruped, *icy, 1.0)
+
+
+def practice(robot, lessons, **settings):
+    course = Practice(
+        robot,
+        lessons,
+        Refining(models=10, **settings),
+        None,
+        MUJOCO,
+    )
+    for model in range(10):
+        course.place(4 * model + np.arange(4), (model + 0.5) / 10, 0)
+    return course
+
+
+def test_a_lesson_has_only_the_operators_steps_and_determined_conditions(quadruped, icy):
+    clip, fit = icy
+    found = refinement.lesson(
+        quadruped, clip, fit.model_copy(update={"undetermined": ("damping",)}), 1
+    )
+    theirs = clip.channels[OPERATOR][:, 0] > 0
+    assert 0 < theirs.sum() < len(theirs)
+    np.testing.assert_array_equal(found.corrections[1], clip.channels[ACTION][theirs])
+    assert "damping" not in found.conditions
+    assert found.conditions["friction"] < 0.15
+    blind = replace(clip, channels={k: v for k, v in clip.channels.items() if k != OBSERVATION})
+    found = refinement.lesson(quadruped, blind, fit, 1)
+    assert len(found.corrections[0]) == len(found.moments[0]) == 0
+
+
+def test_widening_surrounds_a_fit_and_keeps_within_the_bounds(quadruped):
+    rng = np.random.default_rng(0)
+    drawn = [refinement.widened(quadruped, {"damping": 3.5}, 0.3, rng) for _ in range(200)]
+    damping, friction = (np.array([it[name] for it in drawn]) for name in ("damping", "friction"))
+    assert 2.45 <= damping.min() < 2.6
+    assert damping.max() == next(each.high for each in quadruped.fitted if each.name == "damping")
+    assert 0.6 <= friction.min() < friction.max() <= 1
+
+
+def test_home_stays_in_the_mix_and_weighty_lessons_are_oversampled(quadruped, lesson):
+    course = practice(quadruped, [replace(lesson, weight=1e-6), lesson], home_share=0.3)
+    assert course.lesson_of.tolist() == [-1] * 12 + [1] * 28
+
+
+def test_episodes_resume_from_the_clips_moments_and_end_sooner(quadruped, lesson):
+    course = practice(quadruped, [lesson], resumed_share=1)
+    course.restart(np.arange(40))
+    moving = np.abs(course.world.joints().velocity).max(axis=1) > 0
+    course.world.steps += 100
+    assert moving.tolist() == course.timed_out().tolist() == (course.lesson_of >= 0).tolist()
+
+
+def test_recovering_earns_what_beginning_to_struggle_costs(quadruped, lesson, monkeypatch):
+    course = practice(quadruped, [lesson], recovery_bonus=2)
+    struggling = iter(np.tile(each, 10) for each in ([True, True, False, False], [True, False] * 2))
+    monkeypatch.setattr(course.world, "struggling", lambda: next(struggling))
+    rewards = course.step(course.world.observe(), np.zeros((40, 12)))
+    assert (rewards - course.world.reward())[:4] == pytest.approx([0, 2, -2, 0])
+
+
+def test_refinement_follows_the_labels_repeats_itself_and_never_reads_the_sites(
+    quadruped, base, lesson
+):
+    robot = copy.copy(quadruped)
+    robot.sites = robot.curriculum = None
+
+    def refined(teleoperator=None, **changes):
+        settings = Refining(**{"iterations": 4, "models": 3, "corrections": 0} | changes)
+        return refinement.refine(robot, base, [lesson], settings, teleoperator=teleoperator)
+
+    def miss(policy, actions):
+        with torch.no_grad():
+            found = Mlp(policy.architecture, policy.weights).act(lesson.corrections[0])
+        return np.square(found - actions).mean()
+
+    plain, actions = refined(), lesson.corrections[1]
+    np.testing.assert_array_equal(refined().weights, plain.weights)
+    assert miss(refined(corrections=10), actions) < 0.9 * miss(plain, actions)
+    settings = Refining(iterations=4, models=3, corrections=0, teleoperator=10)
+    told = refinement.refine(
+        robot, base, [lesson], settings, teleoperator=lambda seen: np.ones((len(seen), 12))
+    )
+    assert miss(told, 1) < miss(plain, 1)
+
+
+@pytest.mark.full_size
+def test_one_clip_from_ice_teaches_the_base_policy_to_walk_there(quadruped, base, lesson):
+    refined = refinement.refine(quadruped, base, [lesson], Refining())
+
+    def successes(policy, friction):
+        act, rng = Mlp(policy.architecture, policy.weights).act, np.random.default_rng(1)
+        return run_episodes(
+            quadruped, act, [{"friction": friction}], rng, repeats=24
+        ).succeeded.sum()
+
+    assert successes(refined, 0.06) >= successes(base, 0.06) + 8
+    assert successes(refined, 0.8) == 24
