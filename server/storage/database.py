@@ -55,6 +55,8 @@ class Database:
                 command.upgrade(config, revision)
         except CommandError:
             raise InputError(f"{self.name}: written by a newer Covey; upgrade Covey") from None
+        if current and not self._embedded:
+            self._renew_statistics()
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
@@ -100,6 +102,15 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+
+    def _renew_statistics(self) -> None:
+        """PostgreSQL's planner keeps samples of each column, which a migration may have encrypted.
+
+        ANALYZE replaces the samples, and VACUUM FULL drops the pages that held the old ones.
+        """
+        with self._engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.exec_driver_sql("ANALYZE")
+            connection.exec_driver_sql("VACUUM FULL pg_catalog.pg_statistic")
 
     def _require_own(self, connection: Connection, vault: Vault) -> None:
         """A migration encrypts, and under another fleet's keys that would lose the data."""

@@ -18,7 +18,7 @@ from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
 from covey.lab import in_process
 from covey.server import erasures, forecast, releases, runs, subjects
-from covey.server.backup import restore
+from covey.server.backup import dumps, restore
 from covey.server.clips import inventory
 from covey.server.fleet import Fleet
 from covey.server.robots import versions
@@ -163,9 +163,16 @@ def test_the_migration_leaves_no_name_or_policy_in_the_clear(stored):
 
 @pytest.mark.services
 def test_a_backup_that_is_migrated_on_postgresql_leaves_no_name_in_its_tables(
-    stored, real_services
+    stored, real_services, monkeypatch
 ):
-    database = real_services()["database"]
+    database, load = real_services()["database"], dumps.load
+
+    def load_and_analyse(connection, *arguments):
+        """Autovacuum does so at a moment of its own, and keeps samples of the names."""
+        load(connection, *arguments)
+        connection.exec_driver_sql("ANALYZE")
+
+    monkeypatch.setattr(dumps, "load", load_and_analyse)
     places = Path("fleet.backup"), Path("restored"), Path("fleet/vault")
     restore(*places, database=database, take_over=True, clock=stored.clock)
     with closing((restored := Fleet(Path("restored"), stored.clock)).database):
