@@ -46,14 +46,14 @@ _TRIES, _DAYS = 5, 7
 def compare(*, quick: bool) -> dict[str, Any]:
     sizes = ((5, 100), (10, 200)) if quick else ((100, 10_000), (10_000, 1_000_000))
     with tempfile.TemporaryDirectory() as folder:
-        small, large = (_pages(_fleet(Path(folder, str(each[0])), *each)) for each in sizes)
+        small, large = (_pages(_fleet(Path(folder, str(size[0])), *size)) for size in sizes)
     ours, peer = max(large.values()), max(small.values())
     return {
         "ours": ours,
         "peer": peer,
         "unit": "ms for the slowest page",
         "ratio": peer / ours,
-        "pages_ms": dict(sorted(large.items(), key=lambda each: -each[1])),
+        "pages_ms": dict(sorted(large.items(), key=lambda timing: -timing[1])),
     }
 
 
@@ -99,7 +99,7 @@ def _pages(fleet: Fleet) -> dict[str, float]:
     session = credentials.open_session(fleet, users.add(fleet, "all", list(Role)).name, "link")
     waiting = [
         "/account",
-        *(f"{each}?{query}" for each in _LISTS for query in ("q=-77", "page=150")),
+        *(f"{path}?{query}" for path in _LISTS for query in ("q=-77", "page=150")),
     ]
     found: dict[str, float] = {}
     with (
@@ -120,10 +120,10 @@ def _pages(fleet: Fleet) -> dict[str, float]:
 
         for url in waiting:
             parts = urlsplit(url)
-            kind = " ".join([parts.path, *(f"{each}=" for each in parse_qs(parts.query))])
+            kind = " ".join([parts.path, *(f"{key}=" for key in parse_qs(parts.query))])
             if kind not in found:
                 links = re.findall(r'<a [^>]*href="([/?][^"#]*)"', fetch(url, kind))
-                waiting += [urljoin(url, html.unescape(each)) for each in links]
+                waiting += [urljoin(url, html.unescape(link)) for link in links]
         rollout.start(fleet, 2)
         fetch("/rollout", "/rollout, during a canary")
     return found

@@ -48,9 +48,11 @@ def compare(*, quick: bool) -> dict[str, Any]:
         def upload(number: int) -> list[tuple[str, bytes]]:
             if number == robots // 2:
                 next(
-                    each for each in server.children() if "gateway" in " ".join(each.cmdline()[:4])
+                    child
+                    for child in server.children()
+                    if "gateway" in " ".join(child.cmdline()[:4])
                 ).kill()
-            sent = [_clip(CLIPS * number + each) for each in range(CLIPS)]
+            sent = [_clip(CLIPS * number + index) for index in range(CLIPS)]
             for clip in sent:
                 _send(remotes[number], clip)
             return [(f"robot-{number}", clip) for clip in sent]
@@ -59,9 +61,9 @@ def compare(*, quick: bool) -> dict[str, Any]:
         tokens = everyone("invite", deployment.invite)
         remotes = everyone("enrol", lambda number: _enrol(Token.read(tokens[number])))
         everyone("check_in", lambda number: remotes[number].check_in(CheckIn(ready=True)))
-        memory = sum(each.memory_info().rss for each in (server, *server.children()))
+        memory = sum(process.memory_info().rss for process in (server, *server.children()))
         acknowledged = [pair for sent in everyone("upload", upload) for pair in sent]
-        held = {(each.robot, each.sha256) for each in data_engine.usable_clips(fleet)}
+        held = {(clip.robot, clip.sha256) for clip in data_engine.usable_clips(fleet)}
         whole = sum(
             (robot, sha256(clip)) in held
             and inventory.read(fleet, robot, sha256(clip)).to_bytes() == clip

@@ -43,7 +43,7 @@ MODEL = MlpSpec.for_contract(CONTRACT, (512, 336))
 def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+        return [listener.getsockname()[1] for listener in held]
 
 
 def wait_for(condition: Callable[[], object], seconds: float = 600, step_s: float = 0.2) -> None:
@@ -66,9 +66,9 @@ def started(
             yield process
         finally:
             with suppress(psutil.NoSuchProcess):
-                for each in process, *process.children(recursive=True):
+                for member in process, *process.children(recursive=True):
                     with suppress(psutil.NoSuchProcess):
-                        each.kill()
+                        member.kill()
 
 
 def episode(seed: int, steps: int) -> Episode:
@@ -113,5 +113,5 @@ class Deployment(ExitStack):
         }
         write_toml(path / "robot.toml", settings.model_copy(update=changes))
         write_atomically(path / "conditions.json", READY.to_json())
-        robot.episodes.record(*(episode(1000 * number + each, steps) for each in range(episodes)))
+        robot.episodes.record(*(episode(1000 * number + index, steps) for index in range(episodes)))
         return robot, self.enter_context(started("covey", "robot", "run", "--dir", path))

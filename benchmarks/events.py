@@ -72,15 +72,15 @@ def force_windows(path: Path) -> dict[str, int]:
 
 
 def routine(logs: list[Path], robot: str) -> dict[str, Any]:
-    found = [events.find(each, ROOT / "examples" / robot / "map.toml")[0] for each in logs]
+    found = [events.find(log, ROOT / "examples" / robot / "map.toml")[0] for log in logs]
     return {
         "logs": len(logs),
-        "events": dict(Counter(each.kind for listed in found for each in listed)),
+        "events": dict(Counter(event.kind for listed in found for event in listed)),
     }
 
 
 def _kinds(channels: dict[str, Array], hz: float, limits: Thresholds) -> set[str]:
     return {
-        each.kind
-        for each in events.search(events.EpisodeLog(Episode(UNDATED, channels), hz), limits)
+        event.kind
+        for event in events.search(events.EpisodeLog(Episode(UNDATED, channels), hz), limits)
     }

@@ -43,8 +43,8 @@ def train(message: Message, context: Context) -> Message:
     network.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
     ((network(rows[:, :48]) - rows[:, 48:]).square().sum(dim=1).mean() / 2).backward()
     with torch.no_grad():
-        for each in network.parameters():
-            each.sub_(0.01 * each.grad)  # type: ignore[operator]
+        for parameter in network.parameters():
+            parameter.sub_(0.01 * parameter.grad)  # type: ignore[operator]
     metrics = MetricRecord({"num-examples": 1, "steps": 1})
     content = RecordDict({"arrays": ArrayRecord(network.state_dict()), "metrics": metrics})
     return Message(content, reply_to=message)

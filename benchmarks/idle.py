@@ -63,8 +63,8 @@ def compare(*, quick: bool) -> dict[str, Any]:
 
 def _cost(service: psutil.Process, seconds: float) -> dict[str, float]:
     parts = [service, *service.children()]
-    before = sum(sum(each.cpu_times()[:4]) for each in parts)
+    before = sum(sum(part.cpu_times()[:4]) for part in parts)
     time.sleep(seconds)
-    used = sum(sum(each.cpu_times()[:4]) for each in parts) - before
-    memory = sum(each.memory_info().rss for each in parts)
+    used = sum(sum(part.cpu_times()[:4]) for part in parts) - before
+    memory = sum(part.memory_info().rss for part in parts)
     return {"mb": memory / 1e6, "cpu_percent": 100 * used / seconds}

@@ -31,7 +31,7 @@ def compare(*, quick: bool) -> dict[str, Any]:
         for call in _append, _inclusion, _consistency:  # in turns, so that both meet the same load
             times = [[_seconds(call, fleet) for fleet in fleets] for _ in range(calls)]
             found[f"{call.__name__[1:]}_ms"] = [
-                round(1000 * statistics.median(each), 3) for each in zip(*times, strict=True)
+                round(1000 * statistics.median(samples), 3) for samples in zip(*times, strict=True)
             ]
         for fleet in fleets:
             fleet.export_ledger(fleet.path / "export")

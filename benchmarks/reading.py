@@ -66,7 +66,7 @@ def peer(log: Path) -> dict[str, float]:
             ]
         rows = np.array([[at, *it.position, *it.velocity, *it.effort] for at, it in states])
     rows = rows[rows[:, 0].argsort()]
-    columns = {str(at): each.astype("f4" if at else "f8") for at, each in enumerate(rows.T)}
+    columns = {str(at): column.astype("f4" if at else "f8") for at, column in enumerate(rows.T)}
     pq.write_table(pa.table(columns), log.with_suffix(".parquet"))
     return _used(*started)
 
@@ -86,7 +86,7 @@ def _values() -> Any:
 
 
 def _write_csv(folder: Path, rows: int) -> Path:
-    lines = [",".join(f"{each:.6g}" for each in row.ravel()) for row in _values()]
+    lines = [",".join(f"{value:.6g}" for value in row.ravel()) for row in _values()]
     folder.mkdir()
     with (folder / "joints.csv").open("w") as file:
         file.writelines(f"{_START_NS + at * 10**6},{lines[at % _DISTINCT]}\n" for at in range(rows))

@@ -63,23 +63,27 @@ def _measure(seconds: int, *, with_mcap: bool) -> dict[str, Any]:
 
         def to_mcap(**channels: Array) -> None:
             now = time.time_ns()
-            rows = (np.asarray(each, np.float32).tobytes() for each in channels.values())
+            rows = (np.asarray(channel, np.float32).tobytes() for channel in channels.values())
             mcap.add_message(topic, now, b"".join(rows), now)
 
         with Recorder(directory.path) as recorder:
             pictures_ns: list[int] = []
             cameras = [
-                threading.Thread(target=_film, args=(recorder, each, seconds, pictures_ns))
-                for each in range(CAMERAS)
+                threading.Thread(target=_film, args=(recorder, camera, seconds, pictures_ns))
+                for camera in range(CAMERAS)
             ]
-            for each in cameras:
-                each.start()
+            for camera in cameras:
+                camera.start()
             calls_ns = _control(to_mcap if with_mcap else recorder.log, seconds)
-            for each in cameras:
-                each.join()
-        packages = [Package(each) for each in retention.days(directory)]
-        rows = sum(each.channels[signals.ORIENTATION].rows for each in packages if each.channels)
-        frames = sum(1 for each in packages for at in each.cameras for _ in each.pictures(at))
+            for camera in cameras:
+                camera.join()
+        packages = [Package(day) for day in retention.days(directory)]
+        rows = sum(
+            package.channels[signals.ORIENTATION].rows for package in packages if package.channels
+        )
+        frames = sum(
+            1 for package in packages for at in package.cameras for _ in package.pictures(at)
+        )
     return {
         "call_us": _spread(calls_ns),
         "picture_us": _spread(pictures_ns),

@@ -48,14 +48,14 @@ def compare(*, quick: bool) -> dict[str, Any]:
 def measure(folder: Path, quick: bool) -> dict[str, Any]:
     fleet, episodes = Fleet(folder), 2 if quick else 60
     robot, usable = data_engine.simulated(fleet), data_engine.usable_clips(fleet)
-    first_day = min(each.day for each in usable)
+    first_day = min(clip.day for clip in usable)
     lessons = list(refinement.lessons(fleet, ClipFilter(until=first_day)).values())
     starts = {
         "base": releases.policy(fleet, 1),
         "federated": (folder / "candidate.onnx").read_bytes(),
     }
     scenarios, rng = [robot.home, *robot.sites], np.random.default_rng(_STREAM)
-    conditions = [each.draw(rng) for each in scenarios for _ in range(episodes)]
+    conditions = [scenario.draw(rng) for scenario in scenarios for _ in range(episodes)]
     arms, succeeded = {}, {}
     for name, (start, changes) in _ARMS.items():
         print(name, file=sys.stderr)
@@ -72,7 +72,7 @@ def measure(folder: Path, quick: bool) -> dict[str, Any]:
         arms[name] = {
             "success": round(float(now[1:].mean()), 3),
             "by_scenario": {
-                each.name: int(row.sum()) for each, row in zip(scenarios, now, strict=True)
+                scenario.name: int(row.sum()) for scenario, row in zip(scenarios, now, strict=True)
             },
             "against_its_start": {
                 "won": int((now & ~before)[1:].sum()),
@@ -82,7 +82,7 @@ def measure(folder: Path, quick: bool) -> dict[str, Any]:
         }
     return {
         "episodes_a_scenario": episodes,
-        "clips": {"sent": sum(each.day == first_day for each in usable), "used": len(lessons)},
-        "corrected_steps": sum(len(each.corrections[0]) for each in lessons),
+        "clips": {"sent": sum(clip.day == first_day for clip in usable), "used": len(lessons)},
+        "corrected_steps": sum(len(lesson.corrections[0]) for lesson in lessons),
         "arms": arms,
     }

@@ -25,7 +25,7 @@ def compare(*, quick: bool) -> dict[str, object]:
     ran = run_episodes(
         robot,
         PolicyRuntime((robot.policies / BASE_FILE).read_bytes()),
-        [{"friction": each} for each in true],
+        [{"friction": friction} for friction in true],
         rng,
         operator=teleoperator(robot, (robot.policies / TEACHER_FILE).read_bytes()),
         record=True,
@@ -39,15 +39,15 @@ def compare(*, quick: bool) -> dict[str, object]:
         started = time.process_time()
         fits.append(fitting.fit(robot, clip))
         cpu_s.append(time.process_time() - started)
-    found = np.array([each.conditions["friction"] for each in fits])
+    found = np.array([fit.conditions["friction"] for fit in fits])
     misses = np.abs(found - true)[:count]
     return {
         "slippery_clips": count,
         "within_0.05": int((misses < 0.05).sum()),
-        "undetermined": sum("friction" in each.undetermined for each in fits[:count]),
+        "undetermined": sum("friction" in fit.undetermined for fit in fits[:count]),
         "friction_error": {"median": np.median(misses), "largest": misses.max()},
         "grippy_clips": len(true) - count,
         "grippy_taken_for_slippery": int((found[count:] < 0.3).sum()),
-        "matched": sum(each.matches for each in fits),
+        "matched": sum(fit.matches for fit in fits),
         "cpu_s_a_clip": {"median": np.median(cpu_s), "largest": max(cpu_s)},
     }

@@ -21,8 +21,8 @@ def compare(*, quick: bool = False) -> dict[str, Any]:
         for name, judge in (("covey", covey_judge), ("fixed threshold", fixed_threshold))
     }
     ours, peer = (
-        (each[100]["equal"]["rolled_back"] + each[100]["10 points worse"]["production"]) / 2
-        for each in tables.values()
+        (table[100]["equal"]["rolled_back"] + table[100]["10 points worse"]["production"]) / 2
+        for table in tables.values()
     )
     return {
         "ours": ours,

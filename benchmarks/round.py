@@ -49,8 +49,8 @@ def covey(robots: int, rounds: int) -> float:
             deployment.add_robot(number, episodes=1, steps=64)
         run = forecast.start(deployment.fleet, RunFile.model_validate(fields))
         checkpoint = runs.follow(deployment.fleet, run.id).checkpoint
-    assert checkpoint and [each.robots for each in checkpoint.history] == [robots] * rounds
-    return float(np.median(np.diff([each.time.timestamp() for each in checkpoint.history])))
+    assert checkpoint and [record.robots for record in checkpoint.history] == [robots] * rounds
+    return float(np.median(np.diff([record.time.timestamp() for record in checkpoint.history])))
 
 
 def flower(robots: int, rounds: int) -> float:

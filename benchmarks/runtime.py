@@ -53,7 +53,7 @@ def compare(*, quick: bool) -> dict[str, Any]:
 
 def _controller(folder: Path, onnx: bytes) -> Controller:
     contract = (runtime := PolicyRuntime(onnx)).header.contract
-    low, high = ((contract.observation_offset + each).tolist() for each in (-1, 1))
+    low, high = ((contract.observation_offset + shift).tolist() for shift in (-1, 1))
     manifest = Manifest(
         version=1,
         parent=None,

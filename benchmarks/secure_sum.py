@@ -76,7 +76,9 @@ class _Robots:
         for message in messages:
             # Flower's client changes the records that it is given, so each gets its own.
             records: Any = message.content.items()
-            message.content = RecordDict({name: type(each)(dict(each)) for name, each in records})
+            message.content = RecordDict(
+                {name: type(record)(dict(record)) for name, record in records}
+            )
             reply = self._app(message, self._contexts[message.metadata.dst_node_id])
             self._uploaded += wire.size(reply.content)
             yield reply

@@ -58,7 +58,7 @@ def covey(robots: int, rounds: int) -> float:
         "simulation": {"robots": robots},
     }
     channels = (dict(zip((OBSERVATION, ACTION), _data(at), strict=True)) for at in range(robots))
-    shards = [[Episode(UNDATED, each)] for each in channels]
+    shards = [[Episode(UNDATED, channel)] for channel in channels]
     start, ends = (
         InitialModel(model=MODEL, weights=MODEL.initial_weights(np.random.default_rng(0))),
         [],
@@ -101,8 +101,8 @@ def _flower_step(message: Message, context: Context) -> Message:
     network.zero_grad()
     ((network(inputs) - targets).square().sum(dim=1).mean() / 2).backward()
     with torch.no_grad():
-        for each in network.parameters():
-            each.sub_(RATE * each.grad)  # type: ignore[operator]
+        for parameter in network.parameters():
+            parameter.sub_(RATE * parameter.grad)  # type: ignore[operator]
     content = RecordDict(
         {"arrays": ArrayRecord(network.state_dict()), "metrics": MetricRecord({"num-examples": 1})}
     )

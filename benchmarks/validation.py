@@ -59,9 +59,9 @@ def compare(*, quick: bool) -> dict[str, Any]:
             robot, base, base, settings=settings, backend=_Counting(), progress=watch
         )
     )
-    flat, rough = (sum(_steps[each]) for each in (False, True))
+    flat, rough = (sum(_steps[on_rough]) for on_rough in (False, True))
     flat_s, rough_s = (
-        _bare_s(robot, base, each, 1 if quick else 200) for each in ("flat", "gravel")
+        _bare_s(robot, base, scenario, 1 if quick else 200) for scenario in ("flat", "gravel")
     )
     peer_s = flat * flat_s + rough * rough_s
     return {
@@ -79,13 +79,13 @@ def compare(*, quick: bool) -> dict[str, Any]:
 def _bare_s(robot: RobotKind, base: bytes, site: str, episodes: int) -> Array:
     """The seconds of one step."""
     rng = np.random.default_rng(0)
-    (scenario,) = (each for each in (robot.home, *robot.sites) if each.name == site)
+    (scenario,) = (scenario for scenario in (robot.home, *robot.sites) if scenario.name == site)
     conditions = [scenario.draw(rng) for _ in range(episodes)]
     ran = run_episodes(robot, PolicyRuntime(base), conditions, rng, record=True, film=True)
     assert ran.states is not None
     models, starts, targets = [], [], []
-    for each, log, states in zip(conditions, ran.logs, ran.states, strict=True):
-        model = robot.model(each)
+    for drawn, log, states in zip(conditions, ran.logs, ran.states, strict=True):
+        model = robot.model(drawn)
         for at in range(0, len(log[ACTION]) - WINDOW + 1, WINDOW):
             models.append(model)
             starts.append(states[at])

@@ -31,10 +31,10 @@ def alerts(
     with opened.reading() as connection:
         found = queue.listed(connection, before=before, limit=limit)
     if as_json:
-        print(json.dumps({"alerts": [each.model_dump(mode="json") for each in found]}))
+        print(json.dumps({"alerts": [alert.model_dump(mode="json") for alert in found]}))
         return
     rows = []
-    for each in found:
-        state = "delivered" if each.delivered else each.problem or "not sent"
-        rows.append((each.id, f"{each.time:%F %R}", each.kind, state, each.text))
+    for alert in found:
+        state = "delivered" if alert.delivered else alert.problem or "not sent"
+        rows.append((alert.id, f"{alert.time:%F %R}", alert.kind, state, alert.text))
     table(("ID", "TIME (UTC)", "KIND", "WEBHOOK", "TEXT"), rows)

@@ -187,7 +187,7 @@ def list_datasets(
 
     found = ApiClient(context, fleet, server).every(clips.list_datasets).items
     if as_json:
-        print(json.dumps({"datasets": [each.model_dump(mode="json") for each in found]}))
+        print(json.dumps({"datasets": [clip.model_dump(mode="json") for clip in found]}))
         return
     rows = ((it, f"{it.created:%F}", it.parts, it.lost, it.steps, it.digest[:12]) for it in found)
     table(("DATASET", "BUILT", "CLIPS", "LOST", "STEPS", "DIGEST"), rows)

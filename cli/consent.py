@@ -99,10 +99,10 @@ def show_subject(
     _print(standing := subjects.standing(Fleet(fleet), subject, time), as_json)
     if standing.history and not as_json:
         rows = [
-            (each.act, each.purpose or each.reason, *map(_time, times), *details)
-            for each in standing.history
-            for times in [(each.decided, each.since, each.until)]
-            for details in [(each.notice, each.method, each.by, each.note)]
+            (decision.act, decision.purpose or decision.reason, *map(_time, times), *details)
+            for decision in standing.history
+            for times in [(decision.decided, decision.since, decision.until)]
+            for details in [(decision.notice, decision.method, decision.by, decision.note)]
         ]
         table(("ACT", "FOR", "DECIDED", "IN FORCE", "UNTIL", "NOTICE", "HOW", "BY", "NOTE"), rows)
 
@@ -122,8 +122,8 @@ def receipt(
     if out:
         refuse_existing(out)
     made = receipts.receipt(Fleet(fleet), subject)
-    for each in made.incomplete:
-        tell("warning", f"the receipt lacks {each}")
+    for missing in made.incomplete:
+        tell("warning", f"the receipt lacks {missing}")
     text = made.model_dump_json(indent=2)
     if out:
         write_atomically(out, f"{text}\n".encode(), private=True)
@@ -176,18 +176,18 @@ def import_sheet(
                 Fleet(fleet), file, options, dry_run=dry_run, progress=progress
             )
     except consent_import.FaultsError as error:
-        for each in error.faults:
-            tell("error", each)
+        for fault in error.faults:
+            tell("error", fault)
         raise InputError("nothing was imported; correct the lines above") from None
-    for each in done.warnings:
-        tell("warning", each)
+    for warning in done.warnings:
+        tell("warning", warning)
     if as_json:
         print(done.model_dump_json())
         return
     rows = [
-        (each.line, each.subject, each.purpose, each.act, *map(_time, times), each.effect)
-        for each in done.changes[: None if dry_run else _SHOWN_ROWS]
-        for times in [(each.decided, each.until)]
+        (change.line, change.subject, change.purpose, change.act, *map(_time, times), change.effect)
+        for change in done.changes[: None if dry_run else _SHOWN_ROWS]
+        for times in [(change.decided, change.until)]
     ]
     table(("LINE", "SUBJECT", "PURPOSE", "ACT", "DECIDED", "UNTIL", "EFFECT"), rows)
     verb = "A dry run: would enter" if dry_run else "Entered"
@@ -229,9 +229,12 @@ def show_notice(
         raise InputError(f"there is no notice {version!r}; see `covey consent notice show`")
     chosen = list(known.values()) if version is None else [known[version]]
     if as_json:
-        print(json.dumps({"notices": [each.model_dump(mode="json") for each in chosen]}))
+        print(json.dumps({"notices": [notice.model_dump(mode="json") for notice in chosen]}))
     elif version is None:
-        rows = [(each.version, each.language, _time(each.added), each.sha256) for each in chosen]
+        rows = [
+            (notice.version, notice.language, _time(notice.added), notice.sha256)
+            for notice in chosen
+        ]
         table(("VERSION", "LANGUAGE", "ADDED", "SHA-256"), rows)
     else:
         for line in chosen[0].text.splitlines():

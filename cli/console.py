@@ -39,9 +39,9 @@ def with_ray_address(arguments: list[str]) -> list[str]:
     pairs = zip(arguments, [*arguments[1:], "-"], strict=False)
     return [
         "--ray=local"
-        if each == "--ray" and (then.startswith("-") or then.endswith((".toml", ".onnx")))
-        else each
-        for each, then in pairs
+        if word == "--ray" and (then.startswith("-") or then.endswith((".toml", ".onnx")))
+        else word
+        for word, then in pairs
     ]
 
 
@@ -59,7 +59,7 @@ def show(rows: Iterable[tuple[str, object]]) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [["-" if each is None else _printable(each) for each in row] for row in (header, *rows)]
+    lines = [["-" if cell is None else _printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())

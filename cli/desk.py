@@ -62,7 +62,7 @@ def _prefers_server(context: typer.Context) -> bool:
     """An option beats a variable. A tie is refused, lest a command reach the wrong fleet."""
     ranks = {"COMMANDLINE": 2, "ENVIRONMENT": 1}
     sources = map(context.get_parameter_source, ("fleet", "server"))
-    here, there = (ranks.get(each.name, 0) if each else 0 for each in sources)
+    here, there = (ranks.get(source.name, 0) if source else 0 for source in sources)
     if here == there:
         raise InputError(
             "both a fleet directory and a server are given; choose --fleet or --server"

@@ -84,7 +84,7 @@ def request(
         site=site,
         visit=visit,
     )
-    robots = ", ".join(dict.fromkeys(each.robot for each in made.spans)) or "no robot"
+    robots = ", ".join(dict.fromkeys(span.robot for span in made.spans)) or "no robot"
     text = f"Request {made.id} is due on {made.due}. It covers {robots}"
     if unverified:
         text += f". It waits for `covey erasure note {made.id} identity-checked HOW`"
@@ -97,9 +97,9 @@ def run(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     from covey.server import erasures
 
     _print(found := erasures.run(opened(fleet)), as_json)
-    for each in found:
-        if any(store.failure for store in each.stores.values()):
-            raise RefusedError(f"request {each.id}: {'; '.join(each.obstacles)}")
+    for request in found:
+        if any(store.failure for store in request.stores.values()):
+            raise RefusedError(f"request {request.id}: {'; '.join(request.obstacles)}")
 
 
 @app.command("list")
@@ -123,7 +123,7 @@ def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False)
         told = recipients.of(connection, scope.present(connection, found), found)
         models = affected_models.of_request(connection, found, found.entered)
     if as_json:
-        listed = [each.model_dump(mode="json") for each in told]
+        listed = [recipient.model_dump(mode="json") for recipient in told]
         reached = models.model_dump(mode="json")
         print(json.dumps(_fields(found) | {"recipients": listed, "models": reached}))
         return
@@ -135,7 +135,7 @@ def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False)
         ("Status", found.status),
         ("Answered", found.answered or "not yet"),
     ]
-    rows += [(f"  {each.day}", f"{each.step}: {each.note}") for each in found.events]
+    rows += [(f"  {event.day}", f"{event.step}: {event.note}") for event in found.events]
     for store, state in found.stores.items():
         if state.erased or state.held or state.failure:
             facts = [f"{state.erased} erased", *[f"{state.held} held"] * bool(state.held)]
@@ -147,11 +147,15 @@ def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False)
                 ". ".join(filter(None, (reply.state, reply.reason, reply.count_in_words))),
             )
         )
-    rows += [("Waits for", each) for each in found.obstacles]
-    rows += [("Waits for", f"the release of hold {each}") for each in found.holds]
+    rows += [("Waits for", obstacle) for obstacle in found.obstacles]
+    rows += [("Waits for", f"the release of hold {hold}") for hold in found.holds]
     rows += [
-        ("Recipient", f"{each.name}: {f'told on {each.notified}' if each.notified else 'not told'}")
-        for each in told
+        (
+            "Recipient",
+            f"{recipient.name}: "
+            + (f"told on {recipient.notified}" if recipient.notified else "not told"),
+        )
+        for recipient in told
     ]
     runs = sorted({joined.run for joined in models.runs} | set(models.runs_by_public_episodes))
     if runs:

@@ -24,7 +24,7 @@ def events(
     for warning in warnings:
         tell("warning", warning)
     if as_json:
-        print(json.dumps({"events": [each.model_dump() for each in found], "warnings": warnings}))
+        print(json.dumps({"events": [event.model_dump() for event in found], "warnings": warnings}))
     elif not found:
         print("No events")
     else:
@@ -32,13 +32,13 @@ def events(
             ("START (S)", "END (S)", "KIND", "PRIORITY", "DETAIL", "WITH"),
             (
                 (
-                    f"{each.start_s:.2f}",
-                    f"{each.end_s:.2f}",
-                    each.kind,
-                    each.priority,
-                    each.detail,
-                    ", ".join(each.also),
+                    f"{event.start_s:.2f}",
+                    f"{event.end_s:.2f}",
+                    event.kind,
+                    event.priority,
+                    event.detail,
+                    ", ".join(event.also),
                 )
-                for each in found
+                for event in found
             ),
         )

@@ -119,24 +119,24 @@ def list_robots(
         raise typer.BadParameter(f"--state is one of: {', '.join(states)}")
     robots, _ = overview.listed(Fleet(fleet), state=states.get(state))
     if as_json:
-        print(json.dumps({"robots": [each.model_dump(mode="json") for each in robots]}))
+        print(json.dumps({"robots": [robot.model_dump(mode="json") for robot in robots]}))
         return
     table(
         ("ROBOT", "STATE", "SITE", "HARDWARE", "SUBJECTS", "RELEASE", "SEEN (UTC)"),
         (
             (
-                each.name,
-                each.state
-                + f" ({each.hindrance})" * bool(each.hindrance and each.state == "online")
-                + (", outdated" if each.outdated else "")
-                + (f", wipe {each.wipe.in_words}" if each.wipe else ""),
-                each.site,
-                each.hardware,
-                ", ".join(each.subjects),
-                each.release,
-                each.seen and f"{each.seen:%F %R}",
+                robot.name,
+                robot.state
+                + f" ({robot.hindrance})" * bool(robot.hindrance and robot.state == "online")
+                + (", outdated" if robot.outdated else "")
+                + (f", wipe {robot.wipe.in_words}" if robot.wipe else ""),
+                robot.site,
+                robot.hardware,
+                ", ".join(robot.subjects),
+                robot.release,
+                robot.seen and f"{robot.seen:%F %R}",
             )
-            for each in robots
+            for robot in robots
         ),
     )
     if advice := next((robot.outdated for robot in robots if robot.outdated), None):

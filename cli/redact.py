@@ -85,10 +85,10 @@ def fetch(models: Models = None, as_json: Json = False) -> None:
     for warning in warnings:
         tell("warning", warning)
     if as_json:
-        sums = {each.name: each.sha256 for each in installed}
+        sums = {model.name: model.sha256 for model in installed}
         answer(True, {"models": sums, "warnings": warnings}, "")
     else:
-        rows = [(each.name, each.sha256[:16], each.folder) for each in installed]
+        rows = [(model.name, model.sha256[:16], model.folder) for model in installed]
         table(("Model", "SHA-256", "Folder"), rows)
 
 

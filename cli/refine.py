@@ -79,7 +79,10 @@ def refine(
         print(json.dumps(run.summary() | used | origin))
     else:
         labels = f"{made.corrected_steps} operators' steps" if settings.corrections else "no clip's"
-        spent = [f"run {each.run}: {each.privacy or 'no privacy'}" for each in found.federated]
+        spent = [
+            f"run {ancestor.run}: {ancestor.privacy or 'no privacy'}"
+            for ancestor in found.federated
+        ]
         console.show(
             [
                 (f"Run {run.id}", f"{run.state}: {run.note}"),
@@ -89,7 +92,7 @@ def refine(
                     "Labels",
                     labels + ", and the simulated teleoperator" * bool(settings.teleoperator),
                 ),
-                *(("Ancestor", each) for each in spent),
+                *(("Ancestor", spend) for spend in spent),
                 ("With ancestors", composed),
                 *([("Success", run.validation.success)] if run.validation else []),
             ]

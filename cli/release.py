@@ -67,7 +67,7 @@ def list_releases(
 
     found = ApiClient(context, fleet, server).every(evidence.list_releases).items[::-1]
     if as_json:
-        print(json.dumps({"releases": [each.model_dump(mode="json") for each in found]}))
+        print(json.dumps({"releases": [manifest.model_dump(mode="json") for manifest in found]}))
         return
     table(
         ("RELEASE", "PARENT", "DAY", "STATE", "GATES", "FOR", "PRIVACY", "CLIPS"),
@@ -174,7 +174,7 @@ def verify(
 
 def _described(found: "VerifiedRelease", composed: "Composed") -> list[tuple[str, object]]:
     manifest, evidence = found.manifest, found.manifest.evidence
-    earlier = [str(each or "no privacy") for each in manifest.ancestors_privacy]
+    earlier = [str(spend or "no privacy") for spend in manifest.ancestors_privacy]
     gates = "none ran"
     if evidence:
         gates = f"{sum(evidence.gates.values())} of {len(evidence.gates)} passed"
@@ -192,7 +192,7 @@ def _described(found: "VerifiedRelease", composed: "Composed") -> list[tuple[str
         ("Its ancestors'", "; ".join(earlier) or "none had federated training"),
         ("All together", composed),
         ("Clips", manifest.clips_use),
-        ("Signed by", f"{', '.join(each[:16] for each in found.signed_by)}"),
+        ("Signed by", f"{', '.join(keyid[:16] for keyid in found.signed_by)}"),
         ("Root", found.root),
         ("Not shown", "whether it was revoked after it was exported"),
     ]

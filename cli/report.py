@@ -46,7 +46,7 @@ def requests(
     from covey.server.reports import request_log
 
     lines = request_log.lines(Fleet(fleet), months)
-    fields = {"requests": [each.model_dump(mode="json") for each in lines]}
+    fields = {"requests": [line.model_dump(mode="json") for line in lines]}
     _give(request_log.as_csv(lines), out, fields if as_json else None)
 
 

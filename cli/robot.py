@@ -71,8 +71,8 @@ def status(folder: RobotFolder = Path(), as_json: Json = False) -> None:
         [
             ("Robot", f"{now.name}, at {now.server}"),
             ("Training", "yes" if now.training else "no"),
-            *(("  because", each) for each in now.reasons),
-            *(("Problem", each) for each in now.problems if each not in now.reasons),
+            *(("  because", reason) for reason in now.reasons),
+            *(("Problem", problem) for problem in now.problems if problem not in now.reasons),
             ("Checked in", f"{now.checked_in:%F %T} UTC" if now.checked_in else "not yet"),
             ("Consent", ", ".join(now.consent) or "none"),
             ("Release", now.release or "none"),
@@ -193,13 +193,16 @@ def sent(folder: RobotFolder = Path(), as_json: Json = False) -> None:
 
     entries = list(door.sent(RobotDirectory(folder)))
     if as_json:
-        print(json.dumps({"sent": entries, "bytes": sum(each["bytes"] for each in entries)}))
+        print(json.dumps({"sent": entries, "bytes": sum(entry["bytes"] for entry in entries)}))
         return
     table(
         ("TIME", "KIND", "CONSENT", "BYTES", "CONTENT"),
         (
-            (*(each[key] for key in ("time", "kind", "purpose", "bytes")), _brief(each["content"]))
-            for each in entries
+            (
+                *(entry[key] for key in ("time", "kind", "purpose", "bytes")),
+                _brief(entry["content"]),
+            )
+            for entry in entries
         ),
     )
 

@@ -61,17 +61,17 @@ def start(
         tell("warning", warning)
     if dry_run:
         texts = [
-            f"{each.stage}: {each.robots} robots and {each.controls} controls; an equally good "
-            f"policy passes {each.chance:.0%} of the time"
-            + f", likely by day {each.days}"
-            * bool(each.days)
-            for each in found.outlook
+            f"{stage.stage}: {stage.robots} robots and {stage.controls} controls; an equally good "
+            f"policy passes {stage.chance:.0%} of the time"
+            + f", likely by day {stage.days}"
+            * bool(stage.days)
+            for stage in found.outlook
         ]
         answer(as_json, outlook, ". ".join(texts) or "It would have no canary and no beta")
         return
-    for each in found.outlook:
-        if not each.warning and each.chance < _SURE:
-            doubt = f"an equally good policy passes {each.stage} {each.chance:.0%} of the time"
+    for stage in found.outlook:
+        if not stage.warning and stage.chance < _SURE:
+            doubt = f"an equally good policy passes {stage.stage} {stage.chance:.0%} of the time"
             tell("note", f"{doubt}, and otherwise waits for a person")
     step = desk(
         staging.start_rollout,
@@ -105,8 +105,8 @@ def status(
     table(
         ("TIME (UTC)", "RELEASE", "STAGE", "ROBOTS", "REASON"),
         (
-            (f"{each.time:%F %R}", each.version, staging.stage(each), each.robots, each.reason)
-            for each in found.stages
+            (f"{stage.time:%F %R}", stage.version, staging.stage(stage), stage.robots, stage.reason)
+            for stage in found.stages
         ),
     )
     if rows := _rows(found):
@@ -205,7 +205,7 @@ def _rows(found: "RolloutStatus") -> list[tuple[str, object]]:
             ("On trial", f"{staging.where(trial.step)} beside {trial.controls} controls{paused}")
         ]
         rows += [("Verdict", f"{decision.verdict}: {decision.reason}")]
-        rows += [("Needs", each) for each in decision.needs]
+        rows += [("Needs", need) for need in decision.needs]
         rows += [("Missing", f"{name}: {why}") for name, why in trial.missing.items()]
         rows += [("Missing", f"{trial.erased} erased")] * bool(trial.erased)
         if trial.looks and (count := trial.looks[-1].finding.interventions):
@@ -214,10 +214,10 @@ def _rows(found: "RolloutStatus") -> list[tuple[str, object]]:
             rows += [("Energy", f"{factor:.2f} times the old policy's")]
         rows += [
             (
-                each.kind.capitalize(),
-                f"{each.stage}{f', by {each.by}' * bool(each.by)}: {each.reason}",
+                act.kind.capitalize(),
+                f"{act.stage}{f', by {act.by}' * bool(act.by)}: {act.reason}",
             )
-            for each in trial.acts
+            for act in trial.acts
         ]
     for its in found.production:
         text = (
@@ -227,11 +227,12 @@ def _rows(found: "RolloutStatus") -> list[tuple[str, object]]:
         )
         rows += [("Production", text + (f"; {its.finding.summary}" if its.finding else ""))]
         rows += [("Not updated", f"{name}: {why}") for name, why in its.behind.items()]
-    for each in found.predictions.releases:
+    for release in found.predictions.releases:
         text = (
-            f"release {each.version}: validation said {100 * each.predicted:+.0f} points, and "
-            f"{each.stage} showed {100 * each.observed:+.0f} "
-            f"(standard error {100 * each.error:.0f})"
+            f"release {release.version}: validation said {100 * release.predicted:+.0f} points, "
+            "and "
+            f"{release.stage} showed {100 * release.observed:+.0f} "
+            f"(standard error {100 * release.error:.0f})"
         )
         rows += [("Prediction", text)]
     if (correlation := found.predictions.correlation) is not None:

@@ -139,13 +139,15 @@ def doctor(
     else:
         raise InputError(f"{path}: it has no fleet.toml and no robot.toml; name a folder that does")
     findings = examine(path)
-    passed = all(each.verdict != "failed" for each in findings)
+    passed = all(finding.verdict != "failed" for finding in findings)
     if as_json:
-        print(json.dumps({"passed": passed, "checks": [each.model_dump() for each in findings]}))
+        print(
+            json.dumps({"passed": passed, "checks": [finding.model_dump() for finding in findings]})
+        )
     else:
         table(
             ("CHECK", "VERDICT", "DETAIL"),
-            ((each.name, each.verdict, each.detail) for each in findings),
+            ((finding.name, finding.verdict, finding.detail) for finding in findings),
         )
     raise typer.Exit(not passed)
 

@@ -112,10 +112,10 @@ def keys_(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
         print(found.model_dump_json())
         return
     rows: list[tuple[str, object]] = [("Fingerprint", found.root)]
-    for each in found.roles:
-        listed, until = ", ".join(map(drafts.short, each.keys)), each.expires
-        text = f"{each.threshold} of {listed}" + (f"; signed until {until:%F}" if until else "")
-        rows.append((each.role.capitalize(), text))
+    for role in found.roles:
+        listed, until = ", ".join(map(drafts.short, role.keys)), role.expires
+        text = f"{role.threshold} of {listed}" + (f"; signed until {until:%F}" if until else "")
+        rows.append((role.role.capitalize(), text))
     rows.append(("Authority", f"number {found.authority}"))
     rows.append(("Delegated", "the server holds a release key" if found.delegated else "no"))
     show(rows + (_rows(found.pending) if found.pending else []))
@@ -316,8 +316,8 @@ def _ask(prompt: str) -> str:
 
 
 def _rows(standing: "DraftStatus") -> list[tuple[str, object]]:
-    rows: list[tuple[str, object]] = [("Change", each) for each in standing.changes]
-    return rows + [("Needs", each) for each in standing.missing]
+    rows: list[tuple[str, object]] = [("Change", change) for change in standing.changes]
+    return rows + [("Needs", missing) for missing in standing.missing]
 
 
 def _report(standing: "DraftStatus", as_json: bool, then: str | None = None) -> None:

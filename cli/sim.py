@@ -86,12 +86,17 @@ def check(
     from covey.simulation.checkup import check_robot
 
     findings = check_robot(robot)
-    healthy = all(each.verdict != "failed" for each in findings)
+    healthy = all(finding.verdict != "failed" for finding in findings)
     if as_json:
-        print(json.dumps({"healthy": healthy, "checks": [each.model_dump() for each in findings]}))
+        print(
+            json.dumps(
+                {"healthy": healthy, "checks": [finding.model_dump() for finding in findings]}
+            )
+        )
     else:
         table(
-            ("CHECK", "RESULT", ""), ((each.name, each.verdict, each.detail) for each in findings)
+            ("CHECK", "RESULT", ""),
+            ((finding.name, finding.verdict, finding.detail) for finding in findings),
         )
     if not healthy:
         raise typer.Exit(1)
@@ -120,8 +125,8 @@ def teach(
         print(json.dumps({"success": scores}))
     else:
         show(
-            (name, ", ".join(f"{site} {share:.0%}" for site, share in each.items()))
-            for name, each in scores.items()
+            (name, ", ".join(f"{site} {share:.0%}" for site, share in by_site.items()))
+            for name, by_site in scores.items()
         )
 
 

@@ -35,21 +35,25 @@ def show_subject(
         "Subject": [found.subject],
         "Consent": [consent],
         "Robots": [
-            f"{each.robot}, {'as teleoperator ' * each.passing}{holds.in_words(each.period)}"
-            for each in found.spans
+            f"{span.robot}, {'as teleoperator ' * span.passing}{holds.in_words(span.period)}"
+            for span in found.spans
         ],
         "Data held": [f"{name}: {count}" for name, count in found.data.items()],
         f"Views ({found.views_in_all})": [
-            f"{each.time:%F %R} {each.deed}: {each.by or 'no name given'}" for each in found.views
+            f"{view.time:%F %R} {view.deed}: {view.by or 'no name given'}" for view in found.views
         ],
-        "Recipients": [f"{each.name}: {each.clips} clips" for each in found.recipients],
-        "Runs": [f"{each.run}: {each.privacy or 'no privacy'}" for each in found.models.runs],
+        "Recipients": [
+            f"{recipient.name}: {recipient.clips} clips" for recipient in found.recipients
+        ],
+        "Runs": [f"{run.run}: {run.privacy or 'no privacy'}" for run in found.models.runs],
         "All runs together": [str(found.models.composed_privacy)] * bool(found.models.runs),
         "Runs by public episodes": [str(run) for run in found.models.runs_by_public_episodes],
-        "Releases": [f"{each.version}: {each}" for each in found.models.releases]
+        "Releases": [f"{release.version}: {release}" for release in found.models.releases]
         + list(found.models.unknown),
-        "Requests": [f"{each.id}: {each.kind}, {each.status}" for each in found.requests],
-        "Holds": [f"{each.id}: {each.ground}" for each in found.holds],
+        "Requests": [
+            f"{request.id}: {request.kind}, {request.status}" for request in found.requests
+        ],
+        "Holds": [f"{hold.id}: {hold.ground}" for hold in found.holds],
     }
     show(
         (label * (not at), line)
@@ -137,7 +141,7 @@ def list_holds(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     with opened(fleet).reading() as connection:
         found = records.listed_holds(connection, released=True)
     if as_json:
-        print(json.dumps({"holds": [each.model_dump(mode="json") for each in found]}))
+        print(json.dumps({"holds": [hold.model_dump(mode="json") for hold in found]}))
     else:
         rows = ((h.id, h.scope, h.ground, h.owner, h.review, h.released) for h in found)
         table(("HOLD", "SCOPE", "GROUND", "OWNER", "REVIEW", "RELEASED"), rows)

@@ -31,14 +31,12 @@ def sweep(
         print(result.model_dump_json())
         return
     rows: list[tuple[str, object]] = []
-    for each in result.summary:
-        privacy = f"epsilon {each.epsilon:g}" if each.epsilon else "no privacy"
-        interval = f" ({each.low:.3g} to {each.high:.3g})" if each.low is not None else ""
+    for row in result.summary:
+        privacy = f"epsilon {row.epsilon:g}" if row.epsilon else "no privacy"
+        interval = f" ({row.low:.3g} to {row.high:.3g})" if row.low is not None else ""
         score = (
-            f"{each.metric} {each.mean:.3g}{interval}, from {each.baseline:.3g}"
-            if each.seeds
-            else ""
+            f"{row.metric} {row.mean:.3g}{interval}, from {row.baseline:.3g}" if row.seeds else ""
         )
-        failed = f" {each.failed} failed" if each.failed else ""
-        rows.append((f"{each.label}, {privacy}", (score + failed).strip()))
+        failed = f" {row.failed} failed" if row.failed else ""
+        rows.append((f"{row.label}, {privacy}", (score + failed).strip()))
     show([*rows, ("Table", result.table), ("Plot", result.plot)])

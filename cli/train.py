@@ -84,9 +84,9 @@ def list_runs(
 
     found = ApiClient(context, fleet, server).every(training.list_runs).items[::-1]
     if as_json:
-        print(json.dumps({"runs": [each.model_dump(mode="json") for each in found]}))
+        print(json.dumps({"runs": [run.model_dump(mode="json") for run in found]}))
         return
-    rows = ((each.id, each.state, each.progress, each.selection, each.note) for each in found)
+    rows = ((run.id, run.state, run.progress, run.selection, run.note) for run in found)
     table(("RUN", "STATE", "ROUNDS", "FOR", "NOTE"), rows)
 
 
@@ -210,14 +210,14 @@ def _show_run(run: "RunReport", as_json: bool, **more: object) -> None:
             ("TIME (UTC)", "JOB", "COHORT", "ROBOTS", "HELD-OUT LOSS", "CAPPED", "FAILURE"),
             (
                 (
-                    f"{each.time:%F %T}",
-                    each.job,
-                    each.cohort,
-                    each.robots,
-                    each.score and f"{each.score:.3g} ± {2 * (each.score_noise or 0):.2g}",
-                    None if each.capped is None else f"{each.capped:.0%}",
-                    each.failure,
+                    f"{record.time:%F %T}",
+                    record.job,
+                    record.cohort,
+                    record.robots,
+                    record.score and f"{record.score:.3g} ± {2 * (record.score_noise or 0):.2g}",
+                    None if record.capped is None else f"{record.capped:.0%}",
+                    record.failure,
                 )
-                for each in run.sums
+                for record in run.sums
             ),
         )

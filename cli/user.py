@@ -47,9 +47,9 @@ def list_users(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     with Fleet(fleet).reading() as connection:
         found = users.listed(connection)
     if as_json:
-        print(json.dumps({"users": [each.model_dump() for each in found]}))
+        print(json.dumps({"users": [user.model_dump() for user in found]}))
     else:
-        table(("NAME", "ROLES"), ((each.name, ", ".join(each.roles)) for each in found))
+        table(("NAME", "ROLES"), ((user.name, ", ".join(user.roles)) for user in found))
 
 
 @app.command("roles")

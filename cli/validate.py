@@ -161,15 +161,23 @@ def list_dossiers(
 
     records = ApiClient(context, fleet, server)(evidence.list_dossiers, before=before).items
     if as_json:
-        rows = [{"id": each.id, "day": each.day} | _fields(each.validation) for each in records]
+        rows = [
+            {"id": record.id, "day": record.day} | _fields(record.validation) for record in records
+        ]
         answer(as_json, {"validations": rows}, "")
         return
-    pairs = [(each, each.validation) for each in records]
+    pairs = [(record, record.validation) for record in records]
     table(
         ("ID", "DAY", "POLICY", "AGAINST", "RESULT"),
         (
-            (each.id, each.day, its.candidate_sha256[:12], its.current_sha256[:12], _result(its))
-            for each, its in pairs
+            (
+                record.id,
+                record.day,
+                its.candidate_sha256[:12],
+                its.current_sha256[:12],
+                _result(its),
+            )
+            for record, its in pairs
         ),
     )
 
@@ -228,8 +236,8 @@ def _report(
         table(
             ("GATE", "RESULT", "EVIDENCE"),
             (
-                (each.name, "passed" if each.passed else "FAILED", each.detail)
-                for each in verdict.gates
+                (gate.name, "passed" if gate.passed else "FAILED", gate.detail)
+                for gate in verdict.gates
             ),
         )
         print()

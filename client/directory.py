@@ -82,8 +82,8 @@ class RobotState(Value):
 
     def without(self, purposes: Collection[Purpose]) -> Self:
         granted, ends = (
-            {purpose: time for purpose, time in each.items() if purpose not in purposes}
-            for each in (self.granted, self.ends)
+            {purpose: time for purpose, time in times.items() if purpose not in purposes}
+            for times in (self.granted, self.ends)
         )
         rest = {"consent": self.consent.difference(purposes), "granted": granted, "ends": ends}
         return self.model_copy(update=rest)
@@ -101,9 +101,9 @@ class RobotState(Value):
 
     def allowed_from_s(self, purpose: Purpose) -> float:
         """What happened earlier is not covered. Infinite without consent."""
-        unrecorded = [each.until for each in self.gaps if each.purpose == Purpose.RECORD]
+        unrecorded = [gap.until for gap in self.gaps if gap.purpose == Purpose.RECORD]
         times = [self.granted.get(purpose), *unrecorded]
-        return max(each.timestamp() if each else math.inf for each in times)
+        return max(time.timestamp() if time else math.inf for time in times)
 
 
 class Pass(Value):

@@ -54,9 +54,9 @@ def examine(path: Path) -> list[CheckResult]:
 
     def conditions() -> str:
         reasons = hindrances(Sensor(path, settings.conditions).sample(), settings.conditions)
-        if unknown := [each.text for each in reasons if each.kind == "conditions unknown"]:
+        if unknown := [reason.text for reason in reasons if reason.kind == "conditions unknown"]:
             raise Caution("; ".join(unknown))
-        return "; ".join(each.text for each in reasons) or "they all hold now"
+        return "; ".join(reason.text for reason in reasons) or "they all hold now"
 
     def budget() -> str:
         return f"{len(robot.trainer.budget.account().episodes)} episodes have been charged"

@@ -59,7 +59,7 @@ def enroll(text: str, path: Path) -> Robot:
 def _prepare(path: Path, token: Token) -> None:
     if processes.is_owned(path / status.FILE):
         raise InputError(f"{path}: stop `covey robot run` first")
-    if {each.name for each in path.glob("*")} <= _PREPARED:
+    if {file.name for file in path.glob("*")} <= _PREPARED:
         known = (path / "robot.toml").exists()
         new = (
             RobotDirectory(path).settings

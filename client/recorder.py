@@ -100,7 +100,7 @@ class Recorder:
     def log(self, time_s: float | None = None, **channels: ArrayLike) -> None:
         """One row of each channel, flattened. A channel keeps its width for the day."""
         try:
-            rows = [np.asarray(each, np.float32).tobytes() for each in channels.values()]
+            rows = [np.asarray(channel, np.float32).tobytes() for channel in channels.values()]
         except (TypeError, ValueError) as error:
             raise InputError(f"one of {list(channels)} is not numbers ({error})") from None
         layout = (*channels, *map(len, rows))

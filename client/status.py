@@ -51,7 +51,7 @@ class RobotStatus(Live):
 
 def publish(file: IO[bytes], live: Live) -> None:
     texts = {
-        name: tuple(each[:300] for each in getattr(live, name)[:5])
+        name: tuple(text[:300] for text in getattr(live, name)[:5])
         for name in ("reasons", "problems")
     }
     file.seek(0)
@@ -107,7 +107,7 @@ def _in_logs(directory: RobotDirectory) -> Iterator[str]:
 def _unspent(robot: Robot) -> int:
     with suppress(BudgetLostError):
         charged = robot.trainer.budget.account().episodes
-        return sum(each.id not in charged for each in robot.trainer.unretired_logs())
+        return sum(log.id not in charged for log in robot.trainer.unretired_logs())
     return 0
 
 

@@ -138,11 +138,14 @@ def unpack(
         schema = file.schema_arrow
         header = parse(kind, (schema.metadata or {}).get(_HEADER_KEY, b"{}"), source)
         if not all(
-            pa.types.is_fixed_size_list(each) and each.value_type == pa.float32()
-            for each in schema.types
+            pa.types.is_fixed_size_list(column_type) and column_type.value_type == pa.float32()
+            for column_type in schema.types
         ):
             raise ValueError("a column is not a float32 vector")
-        if file.metadata.num_rows * sum(each.list_size for each in schema.types) > max_values:
+        if (
+            file.metadata.num_rows * sum(column_type.list_size for column_type in schema.types)
+            > max_values
+        ):
             raise ValueError(f"more than {max_values:,} values")
         table = file.read(use_threads=False)
         return header, {

@@ -61,7 +61,7 @@ class _Tensor:
 
     def scaled(self, scale: Array | float, shift: Array | float = 0.0) -> "_Tensor":
         scale, shift = (
-            np.broadcast_to(np.squeeze(each), self.bias.shape) for each in (scale, shift)
+            np.broadcast_to(np.squeeze(factor), self.bias.shape) for factor in (scale, shift)
         )
         return replace(self, weight=(self.weight.T * scale).T, bias=self.bias * scale + shift)
 
@@ -131,11 +131,11 @@ def _convert(model: onnx.ModelProto, control_hz: float) -> tuple[Policy, float]:
     policy = _policy(_trace(model, session), control_hz)
     architecture = policy.architecture
     # Inputs of the sizes that the normaliser expects.
-    spread = 1 / np.array([each or 1.0 for each in architecture.input_scale])
+    spread = 1 / np.array([scale or 1.0 for scale in architecture.input_scale])
     noise = np.random.default_rng(0).standard_normal((_SAMPLES, architecture.inputs))
     samples = (architecture.input_offset + spread * noise).astype(np.float32)
     (entry,), worst = session.get_inputs(), 0.0
-    batch = [each if isinstance(each, int) else 1 for each in entry.shape]
+    batch = [dimension if isinstance(dimension, int) else 1 for dimension in entry.shape]
     for sample, ours in zip(samples, PolicyRuntime(to_onnx(policy))(samples), strict=True):
         theirs = session.run(None, {entry.name: np.broadcast_to(sample, batch).copy()})[0]
         same_size = theirs.shape[-1] == len(ours)
@@ -155,9 +155,9 @@ def _load(path: Path) -> onnx.ModelProto:
 
 
 def _trace(model: onnx.ModelProto, session: Any) -> _Tensor:
-    graph, opsets = model.graph, {each.domain: each.version for each in model.opset_import}
+    graph, opsets = model.graph, {opset.domain: opset.version for opset in model.opset_import}
     known = _FOLDED | _ACTIVATIONS.keys() | {"Gemm", "MatMul", "Sigmoid", "Split", "Slice", "Clip"}
-    if unknown := [each.op_type for each in graph.node if each.op_type not in known]:
+    if unknown := [node.op_type for node in graph.node if node.op_type not in known]:
         raise InputError(
             f"Covey cannot import {', '.join(dict.fromkeys(unknown))}; "
             "install the policy as a torch module through a factory instead"
@@ -166,12 +166,14 @@ def _trace(model: onnx.ModelProto, session: Any) -> _Tensor:
     width = entry.shape[-1] if entry and entry.shape else None
     if others or not isinstance(width, int) or entry.type != "tensor(float)":
         raise InputError("a policy needs one float32 input, of a fixed width")
-    values: dict[str, Any] = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
+    values: dict[str, Any] = {
+        initializer.name: numpy_helper.to_array(initializer) for initializer in graph.initializer
+    }
     values[entry.name] = _Tensor(np.ones(width), np.zeros(width))
     for node in graph.node:
         given = {name: values[name] for name in node.input if name}
         try:
-            if all(isinstance(each, np.ndarray) for each in given.values()):
+            if all(isinstance(value, np.ndarray) for value in given.values()):
                 results = ReferenceEvaluator(node, opsets=opsets).run(None, given)
             else:
                 results = _apply(node, [given.get(name) for name in node.input])
@@ -186,10 +188,12 @@ def _trace(model: onnx.ModelProto, session: Any) -> _Tensor:
 
 def _apply(node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
     operator, (x, *rest) = node.op_type, inputs
-    options = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    options = {
+        attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute
+    }
     if operator in _RESHAPING:
         return [x]
-    if any(isinstance(each, _Tensor) and each.limit for each in inputs):
+    if any(isinstance(operand, _Tensor) and operand.limit for operand in inputs):
         raise ValueError("it follows a Clip, which only the output may have")
     if operator in _ACTIVATIONS:
         alpha = _DEFAULT_ALPHAS.get(operator)
@@ -212,7 +216,7 @@ def _apply(node: onnx.NodeProto, inputs: list[Any]) -> list[Any]:
             ends = np.cumsum(
                 rest[0] if rest else options.get("split", [-(-width // parts)] * parts)
             )
-            return [x.columns(each) for each in np.split(np.arange(width), ends[:-1])]
+            return [x.columns(part) for part in np.split(np.arange(width), ends[:-1])]
         case "Slice" if rest:
             steps = rest[3][-1] if len(rest) > 3 else 1
             return [x.columns(slice(rest[0][-1], rest[1][-1], steps))]
@@ -268,7 +272,7 @@ def _policy(result: _Tensor, control_hz: float) -> Policy:
         "hardware": UNKNOWN_HARDWARE,
         "control_hz": control_hz,
         "observation": [Term(name=_ONLY_TERM, offset=architecture.input_offset)],
-        "actuators": [Actuator(name=str(each)) for each in range(architecture.outputs)],
+        "actuators": [Actuator(name=str(index)) for index in range(architecture.outputs)],
         "action_limit": result.limit,
     }
     weights = np.concatenate([part.ravel() for layer in layers for part in layer], dtype=np.float32)

@@ -55,6 +55,6 @@ def read(log: Signals, channel: str, start_s: float = -math.inf, end_s: float = 
     blocks = list(log.blocks(channel, start_s, end_s))
     nothing = np.zeros((0, log.channels[channel].width), np.float32)
     return Signal(
-        np.concatenate([np.zeros(0), *(each.time_s for each in blocks)]),
-        np.concatenate([nothing, *(each.values for each in blocks)]),
+        np.concatenate([np.zeros(0), *(block.time_s for block in blocks)]),
+        np.concatenate([nothing, *(block.values for block in blocks)]),
     )

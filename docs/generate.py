@@ -79,19 +79,23 @@ def _threat_model() -> str:
 
 def _commands(command: Any, name: str) -> Iterator[str]:
     if children := getattr(command, "commands", None):
-        for child, each in children.items():
-            yield from _commands(each, f"{name} {child}")
+        for child, subcommand in children.items():
+            yield from _commands(subcommand, f"{name} {child}")
         return
     context = click.Context(command)
     arguments = [
-        each.make_metavar(context) for each in command.params if each.param_type_name == "argument"
+        param.make_metavar(context)
+        for param in command.params
+        if param.param_type_name == "argument"
     ]
     yield from ("", f"### `{' '.join([name, *arguments])}`", "", " ".join(command.help.split()))
     records = [
-        each.get_help_record(context) for each in command.params if not _COMMON & set(each.opts)
+        param.get_help_record(context) for param in command.params if not _COMMON & set(param.opts)
     ]
     rows = [
-        each for each in records if each and (each[0].startswith("-") or each[1][:1] not in "[")
+        record
+        for record in records
+        if record and (record[0].startswith("-") or record[1][:1] not in "[")
     ]
     if rows:
         yield from ("", "| | |", "|---|---|")
@@ -100,7 +104,7 @@ def _commands(command: Any, name: str) -> Iterator[str]:
 
 def _keys(model: type[BaseModel], prefix: str) -> Iterator[str]:
     source = "".join(
-        inspect.getsource(each) for each in model.__mro__ if each.__module__.startswith("covey")
+        inspect.getsource(base) for base in model.__mro__ if base.__module__.startswith("covey")
     )
     tables = []
     for name, field in model.model_fields.items():
@@ -127,10 +131,10 @@ def _model_in(kind: Any) -> type[BaseModel] | None:
 
 def _takes(field: FieldInfo) -> str:
     bounds = [
-        f"{word} {getattr(each, name):,g}"
-        for each in field.metadata
+        f"{word} {getattr(constraint, name):,g}"
+        for constraint in field.metadata
         for name, word in _BOUNDS.items()
-        if hasattr(each, name)
+        if hasattr(constraint, name)
     ]
     return " ".join([_words(field.annotation), *bounds])
 
@@ -140,9 +144,9 @@ def _words(kind: Any) -> str:
     if origin is Annotated:
         return _words(parts[0])
     if origin in (Union, UnionType):
-        return " or ".join(_words(each) for each in parts if each is not NoneType)
+        return " or ".join(_words(part) for part in parts if part is not NoneType)
     if origin is Literal or (inspect.isclass(kind) and issubclass(kind, Enum)):
-        return ", ".join(f"`{each}`" for each in parts or kind)
+        return ", ".join(f"`{choice}`" for choice in parts or kind)
     if origin:
         return f"table of {_words(parts[1])}" if origin is dict else f"list of {_words(parts[0])}"
     return _WORDS.get(kind, "value")

@@ -60,7 +60,9 @@ def audit(
     honest = 1 if mode == "local" else _HONEST
     others = ["colludes"] * 2 + ["leaves"] * 4 if mode == "distributed" else []
     present = np.random.default_rng(seed).random(_INPUTS * _OUTPUTS) < 0.5
-    canaries = [_canary(*np.divmod(at, _INPUTS), each) for at, each in enumerate(present)]
+    canaries = [
+        _canary(*np.divmod(at, _INPUTS), is_present) for at, is_present in enumerate(present)
+    ]
     fields = {
         "rounds": _ROUNDS,
         "episodes": len(canaries) // honest,
@@ -76,7 +78,7 @@ def audit(
 
     def host(recruits: Sequence[Recruit]) -> AbstractContextManager[Delivery]:
         faults = zip(recruits, [None] * honest + others, strict=True)
-        return this_process([replace(each, fault=fault) for each, fault in faults])
+        return this_process([replace(recruit, fault=fault) for recruit, fault in faults])
 
     start = InitialModel(model=model, weights=np.zeros(model.parameters))
     training = simulation.train(run, Shards(shards, start), host, progress)
@@ -84,7 +86,7 @@ def audit(
 
     # The threshold is fixed beforehand: half of what a canary that is clipped adds to its weight.
     signal = _RATE * sum(
-        1 / (each.robots * run.episodes) for each in training.history if each.robots
+        1 / (record.robots * run.episodes) for record in training.history if record.robots
     )
     guessed = training.weights[: len(canaries)] > signal / 2
     return Audit(

@@ -30,7 +30,10 @@ class Site:
 def draw_sites(robot: RobotKind, count: int, rng: np.random.Generator) -> list[Site]:
     """The kinds of site in turn. Those of one kind spread over its ranges."""
     kinds = len(robot.sites)
-    drawn = [each.spread(len(range(at, count, kinds)), rng) for at, each in enumerate(robot.sites)]
+    drawn = [
+        scenario.spread(len(range(at, count, kinds)), rng)
+        for at, scenario in enumerate(robot.sites)
+    ]
     return [
         Site(
             robot.sites[index % kinds].name,

@@ -25,7 +25,9 @@ def node_id(index: int) -> int:
 
 def in_process(app: ClientApp) -> Delivery:
     enter_run()
-    return lambda messages: (app(each, context(each.metadata.dst_node_id)) for each in messages)
+    return lambda messages: (
+        app(message, context(message.metadata.dst_node_id)) for message in messages
+    )
 
 
 class VirtualGrid(PollingGrid):

@@ -51,7 +51,7 @@ def _joined(fleet: Fleet, robots: Sequence[Robot], run: Run) -> tuple[ClientPool
     def consenting() -> dict[str, int]:
         with fleet.reading() as connection:
             allowed = runs.eligible(connection, fleet.clock.now(), run)
-        return {each.name: nodes[each.name] for each in allowed if each.name in nodes}
+        return {robot.name: nodes[robot.name] for robot in allowed if robot.name in nodes}
 
     client = client_app(lambda context, content: at_node[context.node_id].answer(content))
     grid = VirtualGrid(in_process(client), at_node, fleet.clock)

@@ -33,10 +33,10 @@ def page(robot: RobotKind, clip: Clip, inquest: Inquest, backend: Backend = MUJO
         signals.append(svg(axes))
 
     axes = new_axes(8.4, 2.6)
-    for each, (colour, name) in zip(
+    for drift, (colour, name) in zip(
         (inquest.drift_before, inquest.drift_after), _LINES, strict=True
     ):
-        axes.semilogy(seconds.ravel(), each.errors, color=colour, label=name)
+        axes.semilogy(seconds.ravel(), drift.errors, color=colour, label=name)
     axes.axhline(STRAYED, color=GREY, linestyle="--")
     axes.set(xlabel=label, ylabel="Error over the noise")
     axes.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))

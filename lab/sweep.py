@@ -83,7 +83,10 @@ def _plan(path: Path) -> list[tuple[dict[str, Any], SimulatedRun]]:
     axes: list[list[Any]] = [
         list(dict.fromkeys(file.seeds)),
         list(file.variants.items()) or [("", {})],
-        [Choice(name=each) if isinstance(each, str) else each for each in file.strategies]
+        [
+            Choice(name=strategy) if isinstance(strategy, str) else strategy
+            for strategy in file.strategies
+        ]
         or [None],
         list(dict.fromkeys(file.epsilons)) or [None],
     ]

@@ -58,15 +58,15 @@ def summarise(runs: Sequence[SweepRun]) -> tuple[SweepSummary, ...]:
         groups[run.variant, run.strategy, run.epsilon].append(run)
     summaries = []
     for (variant, strategy, epsilon), group in groups.items():
-        scores = [(each.success.after, each.success.before) for each in group if each.success]
+        scores = [(run.success.after, run.success.before) for run in group if run.success]
         metric = "success" if scores else "error"
-        scores += [(each.error.federated, each.error.trivial) for each in group if each.error]
+        scores += [(run.error.federated, run.error.trivial) for run in group if run.error]
         fields: dict[str, object] = {"variant": variant, "strategy": strategy, "epsilon": epsilon}
         fields |= {"seeds": (count := len(scores)), "failed": len(group) - count}
         fields["warnings"] = "; ".join(
             dict.fromkeys(note for run in group for note in run.warnings)
         )
-        if privacy := next((each.privacy for each in group if each.privacy), None):
+        if privacy := next((run.privacy for run in group if run.privacy), None):
             fields |= privacy.model_dump(include={"delta", "unit", "mode"})
         if scores:
             mean, baseline = np.mean(scores, axis=0)
@@ -92,22 +92,24 @@ def table(summaries: Sequence[SweepSummary]) -> str:
 
 
 def plot(summaries: Sequence[SweepSummary]) -> str:
-    axes, scored = new_axes(8, 4), [each for each in summaries if each.mean is not None]
-    epsilons = sorted({each.epsilon for each in scored}, key=lambda each: each or math.inf)
-    labels = list(dict.fromkeys(each.label for each in scored))
+    axes, scored = new_axes(8, 4), [summary for summary in summaries if summary.mean is not None]
+    epsilons = sorted({row.epsilon for row in scored}, key=lambda epsilon: epsilon or math.inf)
+    labels = list(dict.fromkeys(row.label for row in scored))
     for number, label in enumerate(labels):
-        line = [each for each in scored if each.label == label]
-        line.sort(key=lambda each: epsilons.index(each.epsilon))
+        line = [row for row in scored if row.label == label]
+        line.sort(key=lambda row: epsilons.index(row.epsilon))
         shift = 0.3 * (number - (len(labels) - 1) / 2) / len(labels)
-        low, mean, high = np.array([(each.low, each.mean, each.high) for each in line], float).T
-        places = [epsilons.index(each.epsilon) + shift for each in line]
+        low, mean, high = np.array([(row.low, row.mean, row.high) for row in line], float).T
+        places = [epsilons.index(row.epsilon) + shift for row in line]
         text = label.replace("$", r"\$")  # or it would be read as mathematics
         axes.errorbar(places, mean, [mean - low, high - mean], marker="o", capsize=3, label=text)
     if scored:
-        baseline = sum(each.baseline or 0.0 for each in scored) / len(scored)
+        baseline = sum(row.baseline or 0.0 for row in scored) / len(scored)
         axes.axhline(baseline, color=GREY, linestyle="--", label="without training")
         axes.set_ylabel(f"Mean {scored[0].metric}, with its 95% interval")
         axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-    axes.set_xticks(range(len(epsilons)), [f"{each:g}" if each else "none" for each in epsilons])
+    axes.set_xticks(
+        range(len(epsilons)), [f"{epsilon:g}" if epsilon else "none" for epsilon in epsilons]
+    )
     axes.set_xlabel("Epsilon")
     return svg(axes)

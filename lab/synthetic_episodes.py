@@ -34,4 +34,4 @@ def walk(
         kind, [site], [policy], episodes, datetime.now(UTC), rng, progress, exploration
     )
     EpisodeStore(directory).record(*day)
-    return site.kind, sum(not each.channels[OPERATOR].any() for each in day)
+    return site.kind, sum(not episode.channels[OPERATOR].any() for episode in day)

@@ -287,12 +287,16 @@ def _named(
 def _contradictions(answers: list[ConsentAnswer]) -> Iterator[tuple[int, str]]:
     """A row that has the day of a grant and of its withdrawal does not contradict itself."""
     first: dict[object, ConsentAnswer] = {}
-    for each in answers:
-        other = first.setdefault((each.subject, each.purpose, each.when), each)
-        if other.line != each.line and (
-            other.agrees != each.agrees or (each.agrees and other.terms.until != each.terms.until)
+    for answer in answers:
+        other = first.setdefault((answer.subject, answer.purpose, answer.when), answer)
+        if other.line != answer.line and (
+            other.agrees != answer.agrees
+            or (answer.agrees and other.terms.until != answer.terms.until)
         ):
-            yield each.line, f"line {other.line} answers otherwise for {each.purpose}; add times"
+            yield (
+                answer.line,
+                f"line {other.line} answers otherwise for {answer.purpose}; add times",
+            )
 
 
 def _fault_in_time(answer: ConsentAnswer, now: datetime) -> str | None:

@@ -53,9 +53,9 @@ def examine(path: Path) -> list[CheckResult]:
         if settings.console.enabled:
             settings.console.check_certificate(path)
         if not fleet.is_served:
-            for each in settings.listeners.values():
-                if problem := supervisor.why_not_free(each):
-                    raise InputError(f"it could not listen on {each}: {problem}")
+            for listener in settings.listeners.values():
+                if problem := supervisor.why_not_free(listener):
+                    raise InputError(f"it could not listen on {listener}: {problem}")
             raise Caution("`covey serve` is not running")
         health = monitor.ask(settings.monitor) or {"gateway": False}
         if down := [name for name, well in health.items() if not well]:
@@ -68,7 +68,7 @@ def examine(path: Path) -> list[CheckResult]:
         run = settings.schedule.run and forecast.read_run(path / settings.schedule.run)
         if run and (reason := forecast.forecast(fleet, run).too_small):
             raise Caution(f"it waits: {reason}")
-        last = next((each for each in reversed(runs.listed(fleet)) if each.scheduled), None)
+        last = next((run for run in reversed(runs.listed(fleet)) if run.scheduled), None)
         if last and (last.state is runs.RunState.AWAITING or last.note.startswith("signed, but")):
             raise Caution(f"it waits for run {last.id}, which is {last.state}: {last.note}")
         work = settings.schedule.run or "refinement"

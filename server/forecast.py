@@ -121,11 +121,11 @@ def foresee(
         seen = presence.latest(connection)
         consenting = roster.consenting(connection, now, purpose, run.select)
         watched = {robot.name for robot in roster.consenting(connection, now, Purpose.MONITORING)}
-    willing = [each.name for each in versions.can_run_jobs(consenting)]
+    willing = [job.name for job in versions.can_run_jobs(consenting)]
     check_selection(fleet, run.select)
-    eligible = [each for each in willing if each not in without]
-    chosen = [each for each in everyone if run.select.holds(each.site, each.hardware)]
-    isolated = sum(each.isolated for each in chosen)
+    eligible = [robot for robot in willing if robot not in without]
+    chosen = [robot for robot in everyone if run.select.holds(robot.site, robot.hardware)]
+    isolated = sum(robot.isolated for robot in chosen)
     left_out = {
         "not selected": len(everyone) - len(chosen),
         "isolated": isolated,
@@ -167,7 +167,7 @@ def foresee(
 def check_selection(fleet: Fleet, selection: Selection) -> None:
     """A misspelt name must not pass for a part of the fleet with no robots."""
     with fleet.reading() as connection:
-        sites = {each.site for each in roster.enrolled(connection)}
+        sites = {robot.site for robot in roster.enrolled(connection)}
     _check_names("site", [site for site in selection.sites if not among(site, sites)], sites)
     _check_names("hardware model", selection.hardware, set(fleet.settings.hardware))
 
@@ -213,7 +213,7 @@ def _measured_round_s(fleet: Fleet) -> float | None:
     """The median of the latest run that has one, which leaves out the waits between windows."""
     for run in reversed(runs.listed(fleet)):
         sums = run.checkpoint.history if run.checkpoint else ()
-        times = [each.time for each in sums if each.cohort == 0 and not each.failure]
+        times = [record.time for record in sums if record.cohort == 0 and not record.failure]
         if gaps := [(later - first).total_seconds() for first, later in pairwise(times)]:
             return median(gaps)
     return None

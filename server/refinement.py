@@ -86,19 +86,21 @@ def refine(
         "start": start,
     }
     number = _record(fleet, row, before, to_onnx(ranges.limited(fleet, refined)), list(taught))
-    data_engine.chill(fleet, [each.id for each in taught])
-    corrected = sum(len(each.corrections[0]) for each in taught.values())
+    data_engine.chill(fleet, [scenario.id for scenario in taught])
+    corrected = sum(len(scenario.corrections[0]) for scenario in taught.values())
     return Refined(runs.find(fleet, number), len(taught), corrected)
 
 
 def lessons(fleet: Fleet, wanted: ClipFilter = ANY) -> dict[RankedClip, ClipScenario]:
     """Of the sound clips that rank highest. Each is weighted by its score."""
     robot, usable = data_engine.simulated(fleet), data_engine.usable_clips(fleet, wanted.select)
-    fits = {each.id: each.fit for each in usable if each.fit}
+    fits = {clip.id: clip.fit for clip in usable if clip.fit}
     ranked = filter(wanted.holds, catalogue.ranked(fleet, usable))
     return {
-        each: refinement.lesson(robot, inventory.read(fleet, *each.id), fits[each.id], each.score)
-        for each in [each for each in ranked if each.is_sound and each.id in fits][:MOST_CLIPS]
+        clip: refinement.lesson(robot, inventory.read(fleet, *clip.id), fits[clip.id], clip.score)
+        for clip in [
+            ranked_clip for ranked_clip in ranked if ranked_clip.is_sound and ranked_clip.id in fits
+        ][:MOST_CLIPS]
     }
 
 
@@ -111,7 +113,7 @@ def _selection(fleet: Fleet, start: int | None, asked: Selection) -> Selection:
 def _record(
     fleet: Fleet, row: dict[str, object], before: bytes, after: bytes, used: Sequence[RankedClip]
 ) -> int:
-    name, ids = sha256(after), [each.id for each in used]
+    name, ids = sha256(after), [clip.id for clip in used]
     with fleet.transaction() as ledger:  # a policy that may not be kept is not written either
         data_engine.require_usable(fleet, ledger, ids)
     policy_store.keep(fleet, after)
@@ -125,6 +127,6 @@ def _record(
         ledger.append(
             "policy.refined", run=number, start=sha256(before), policy_sha256=name, clips=len(ids)
         )
-        for each in used:
-            roster.note(ledger, "clip.used", each.robot, each.day, clip=each.sha256, run=number)
+        for clip in used:
+            roster.note(ledger, "clip.used", clip.robot, clip.day, clip=clip.sha256, run=number)
     return number

@@ -54,20 +54,20 @@ def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
         spans = scope.of_subject(connection, subject)
         reached, days = affected_models.of(connection, spans, now, subject), RequestScope(spans)
         newest = releases.manifest_of(connection, current).policy_sha256
-        joined = {each.run for each in reached.runs}
+        joined = {run.run for run in reached.runs}
         policy = _last_clean(connection, newest, joined, days, uses_of(connection, subject))
         signed = releases.of_policy(connection, policy)
         made = connection.scalar(select(runs_table.c.id).filter_by(policy_sha256=policy).limit(1))
     # A robot that has changed hands no longer trains on its earlier subjects' logs.
-    left_out = sorted({each.robot for each in spans if each.passing or not each.period.until})
+    left_out = sorted({span.robot for span in spans if span.passing or not span.period.until})
     ahead = forecast.forecast(fleet, run, left_out, policy_sha256=policy)
     usable = data_engine.usable_clips(fleet, run.select)
     return Retraining(
         release=signed.version if signed else None,
         run=None if signed else made,
         left_out=tuple(left_out),
-        to_revoke=tuple(each.version for each in reached.releases if not each.revoked),
-        clips=sum(not days.touches(each.robot, each.day) for each in usable),
+        to_revoke=tuple(release.version for release in reached.releases if not release.revoked),
+        clips=sum(not days.touches(clip.robot, clip.day) for clip in usable),
         budget_left=ahead.budget_left,
         budgets_known=ahead.budgets_known,
         forecast=ahead,
@@ -102,8 +102,8 @@ def _last_clean(
     """`shaped` are the policies that their public episodes fitted or guided."""
     for policy in lineage.of(connection, newest).policies:
         line = lineage.of(connection, policy)
-        trained = any(each.run in joined for each in line.federated)
-        refined = any(days.touches(each.robot, each.day) for each in line.clips)
+        trained = any(ancestor.run in joined for ancestor in line.federated)
+        refined = any(days.touches(clip.robot, clip.day) for clip in line.clips)
         if not (trained or refined or any(ancestor in shaped for ancestor in line.policies)):
             return policy
     raise RefusedError(

@@ -90,7 +90,7 @@ class Uses:
         return not self._consented(robot, day, purpose) and not self.is_restricted(robot, day)
 
     def is_restricted(self, robot: str, day: date) -> bool:
-        return any(self._history(each).restrictions() for each in self._subjects(robot, day))
+        return any(self._history(subject).restrictions() for subject in self._subjects(robot, day))
 
     def _subjects(self, robot: str, day: date) -> list[str]:
         return [name for name, period in self._ties(robot) if period.touches(day)]
@@ -106,8 +106,8 @@ class Uses:
     def _consented(self, robot: str, day: date, purpose: Purpose) -> bool:
         subjects = self._subjects(robot, day)
         return bool(subjects) and all(
-            purpose in self._agrees(each) and self._history(each).agreed_on(day, purpose)
-            for each in subjects
+            purpose in self._agrees(subject) and self._history(subject).agreed_on(day, purpose)
+            for subject in subjects
         )
 
 
@@ -157,8 +157,8 @@ def standing(fleet: Fleet, subject: str, at: datetime | None = None) -> ConsentS
         remarks = {row.record: {"by": row.by, "note": row.note} for row in rows}
     now = fleet.clock.now()
     decisions = {
-        each.id: ConsentDecision.model_validate(dict(each) | remarks.get(each.id, {}))
-        for each in history.records
+        record.id: ConsentDecision.model_validate(dict(record) | remarks.get(record.id, {}))
+        for record in history.records
     }
     counting = (history.last(purpose, at) for purpose in Purpose)
     purposes = sorted(history.grants_at(at) if at else history.grants(now))
@@ -169,7 +169,7 @@ def standing(fleet: Fleet, subject: str, at: datetime | None = None) -> ConsentS
         purposes=tuple(purposes),
         since={purpose: time for purpose, time in began.items() if time},
         restrictions=tuple(history.restrictions(at)),
-        decisions=tuple(decisions[each.id] for each in counting if each),
+        decisions=tuple(decisions[decision.id] for decision in counting if decision),
         history=tuple(decisions.values()),
     )
 

@@ -99,7 +99,7 @@ def identify(
     step_s = _delay_step_s(rows.time_s, target.time_s)
     delays = step_s * np.arange(np.ceil(EARLIEST_S / step_s), LONGEST_DELAY_S // step_s + 1)
     delays = delays[np.argsort(np.abs(delays), kind="stable")]  # the shorter wins a tie
-    misses = np.array([_solve(*_terms(sample, target, each))[1] for each in delays])
+    misses = np.array([_solve(*_terms(sample, target, delay))[1] for delay in delays])
     delay_s = float(delays[misses.argmin()])
     undetermined = ["delay_s"] if misses[np.isfinite(misses)].max() <= 1.1 * misses.min() else []
     delay_s = 0.0 if undetermined else delay_s
@@ -146,16 +146,16 @@ def identify(
 
 def _aligned(position: Signal, torque: Signal, target: Signal, velocity: Signal | None) -> _Rows:
     """The rows of the torque at which a command was in force."""
-    given = [each for each in (position, torque, target, velocity) if each]
-    if len(widths := {each.values.shape[1] for each in given}) > 1:
+    given = [channel for channel in (position, torque, target, velocity) if channel]
+    if len(widths := {signal.values.shape[1] for signal in given}) > 1:
         raise InputError(f"the joint channels have {sorted(widths)} columns; give each the same")
-    if min(len(each.time_s) for each in given) < 2:
+    if min(len(signal.time_s) for signal in given) < 2:
         raise InputError("the joint channels do not overlap in time; check their time columns")
 
     def at_torque(signal: Signal) -> Array:
         times = torque.time_s, signal.time_s
         return np.column_stack(
-            [np.interp(*times, each, np.nan, np.nan) for each in signal.values.T]
+            [np.interp(*times, column, np.nan, np.nan) for column in signal.values.T]
         )
 
     angle = at_torque(position)
@@ -167,7 +167,7 @@ def _aligned(position: Signal, torque: Signal, target: Signal, velocity: Signal 
         raise InputError(
             f"{useful.sum()} rows have a position, a torque and a target; it needs {_FEWEST_ROWS}"
         )
-    return _Rows(*(each[useful] for each in (rows.time_s, angle, speed, rows.torque)))
+    return _Rows(*(values[useful] for values in (rows.time_s, angle, speed, rows.torque)))
 
 
 def _delay_step_s(time_s: Array, commanded_s: Array) -> float:
@@ -191,7 +191,7 @@ def _terms(
 ) -> tuple[Array, Array]:
     """[values, 2] and [values], where nothing is missing."""
     parts = _pull(rows, target, delay_s), -rows.velocity, rows.torque
-    table = np.column_stack([each[:, joints].ravel() for each in parts])
+    table = np.column_stack([part[:, joints].ravel() for part in parts])
     table = table[np.isfinite(table).all(axis=1)]
     return table[:, :2], table[:, 2]
 

@@ -97,20 +97,22 @@ def _success(idle: Outcomes) -> str:
 
 def _conditions(robot: RobotKind) -> str:
     scenarios = robot.home, *robot.sites
-    ends = [{name: high for name, (_, high) in each.ranges.items()} for each in scenarios]
+    ends = [{name: high for name, (_, high) in scenario.ranges.items()} for scenario in scenarios]
     world = robot.world(len(ends), np.random.default_rng(0))
     for slot, conditions in enumerate(ends):
         world.place(np.array([slot]), conditions)
     for _ in range(round(robot.contract.control_hz)):
         world.step(_idle(robot)(world.observe()), ~world.fallen())
     finite = [np.isfinite(state).all() for state in world.states()]
-    if broken := [each.name for each, fine in zip(scenarios, finite, strict=True) if not fine]:
+    if broken := [
+        scenario.name for scenario, fine in zip(scenarios, finite, strict=True) if not fine
+    ]:
         raise InputError(f"the simulation diverges in {', '.join(broken)}; shorten timestep_s")
-    return f"it runs in {', '.join(each.name for each in scenarios)}"
+    return f"it runs in {', '.join(scenario.name for scenario in scenarios)}"
 
 
 def _clips(robot: RobotKind, idle: Outcomes) -> str:
-    logged = {each.name: idle.logs[0][each.name] for each in robot.contract.clip_channels}
+    logged = {channel.name: idle.logs[0][channel.name] for channel in robot.contract.clip_channels}
     known = np.isfinite(robot.physics_state(logged)[0, 1:])
     unknown = (name for name, fine in zip(robot.state_names, known, strict=True) if not fine)
     if missing := dict.fromkeys(name.partition("[")[0] for name in unknown):

@@ -55,8 +55,8 @@ class Inquest(Value):
         fit, outcome = self.fit, self.counterfactual
         verdict = "matches" + (", and nominal physics does not" if fit.explains else "")
         before, after = (
-            "the end" if each.strays_after_s is None else f"{each.strays_after_s:.2f} s"
-            for each in (self.drift_before, self.drift_after)
+            "the end" if drift.strays_after_s is None else f"{drift.strays_after_s:.2f} s"
+            for drift in (self.drift_before, self.drift_after)
         )
         found = [
             ("Replay", verdict if fit.matches else "does not match; the clip is not trained on"),
@@ -122,7 +122,7 @@ def hold(
     return Inquest(
         simulator=backend.version(),
         fit=fit,
-        nominal={each.name: each.nominal for each in (*robot.fitted, fitting.DELAY)},
+        nominal={parameter.name: parameter.nominal for parameter in (*robot.fitted, fitting.DELAY)},
         drift_before=_drift(before, robot.contract.control_hz),
         drift_after=_drift(after, robot.contract.control_hz),
         counterfactual=outcome,

@@ -24,4 +24,6 @@ class Scenario(Value):
             name: low + (high - low) * (rng.permutation(count) + rng.random(count)) / count
             for name, (low, high) in self.ranges.items()
         }
-        return [{name: float(each[at]) for name, each in columns.items()} for at in range(count)]
+        return [
+            {name: float(column[at]) for name, column in columns.items()} for at in range(count)
+        ]

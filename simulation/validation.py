@@ -53,7 +53,10 @@ def validate(
         checked(robot, candidate, "the candidate"),
         checked(robot, current, "the current policy"),
     )
-    files = [suites.sized(each, settings) for each in (suites.built_in(robot, seed), *scenarios)]
+    files = [
+        suites.sized(scenario_file, settings)
+        for scenario_file in (suites.built_in(robot, seed), *scenarios)
+    ]
     every = suites.drawn(files)
     _check_budgets(settings, every)
     if field:
@@ -77,13 +80,13 @@ def validate(
     limit_ms = settings.inference_ms or 500 / robot.contract.control_hz
     verdicts += [*gates.edges(results, settings), gates.inference(measured_ms, limit_ms)]
 
-    impersonal = [each for each in results if each.group != "field"]
+    impersonal = [result for result in results if result.group != "field"]
     progress("Searching for failures", 0, 2)
     ranges = search.certify(rig, candidate, settings, seed, map_)
     progress("Searching for failures", 1, 2)
     leads = search.leads(impersonal, ranges)
     failures = search.shrink(rig, candidate, current, leads[: settings.failures], seed, map_)
-    shrunk = {each.source for each in failures}
+    shrunk = {failure.source for failure in failures}
     progress("Searching for failures", 2, 2)
     from_clips = FromClips(result=results[-1] if field else None, replayed=tuple(replayed))
     dossier = Dossier(
@@ -91,23 +94,25 @@ def validate(
         seed=seed,
         candidate_sha256=new.sha256,
         current_sha256=old.sha256,
-        scenarios_sha256=sha256(b"".join(each.to_toml() for each in files)),
+        scenarios_sha256=sha256(b"".join(file.to_toml() for file in files)),
         assets_sha256=_assets_sha256(robot),
         simulator=backend.version(),
         settings=settings.model_copy(update={"scenarios": ()}),  # the files are here, not paths
         scenario_files=tuple(files),
         gates=tuple(verdicts),
-        comparisons=tuple(each.compared() for each in results),
+        comparisons=tuple(result.compared() for result in results),
         results=tuple(impersonal),
         certified=_certified(extremes),
         ranges=tuple(ranges),
         failures=tuple(failures),
-        not_shrunk=tuple(each.source for each in leads if each.source not in shrunk),
+        not_shrunk=tuple(lead.source for lead in leads if lead.source not in shrunk),
         animations=tuple(
             Animation(
-                failure=at, before=_film(rig, old, each.file), after=_film(rig, new, each.file)
+                failure=at,
+                before=_film(rig, old, failure.file),
+                after=_film(rig, new, failure.file),
             )
-            for at, each in enumerate(failures[: settings.animations])
+            for at, failure in enumerate(failures[: settings.animations])
         ),
         from_clips=from_clips if field or replayed else None,
     )
@@ -144,13 +149,15 @@ class QuickCheck:
         return Validation(
             candidate_sha256=new.sha256,
             current_sha256=old.sha256,
-            comparisons=tuple(each.compared() for each in results),
+            comparisons=tuple(result.compared() for result in results),
             gates=tuple(gates.judge(results, self._settings)),
         )
 
     def _run(self, onnx: bytes, progress: Progress) -> list[Ran]:
         done = []
-        for ran in self._rig.measure([(onnx, each) for each in self._suites], parallel.interleaved):
+        for ran in self._rig.measure(
+            [(onnx, suite) for suite in self._suites], parallel.interleaved
+        ):
             done.append(ran)
             progress("Validating", len(done), len(self._suites))
         return done
@@ -185,7 +192,7 @@ def _quickest(map_: parallel.ParallelMap, backend: Backend) -> parallel.Parallel
 
 
 def _check_budgets(settings: ValidationSettings, every: Sequence[Suite]) -> None:
-    sites = [each.name for each in every if each.group in ("home", "site")]
+    sites = [suite.name for suite in every if suite.group in ("home", "site")]
     if unknown := sorted(settings.interventions_per_100.keys() - set(sites)):
         raise InputError(
             f"validation.interventions_per_100: there is no scenario {unknown[0]!r}; "

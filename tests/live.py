@@ -93,7 +93,7 @@ class Service:
     def part(self, name):
         with suppress(psutil.Error):
             for child in self.process.children():
-                if any(each.endswith(name) for each in child.cmdline()):
+                if any(word.endswith(name) for word in child.cmdline()):
                     return child
         return None
 

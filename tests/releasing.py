@@ -31,4 +31,4 @@ def install(world, robot, version=None, **options):
 def holds(robot):
     """The versions in its active and its fallback slot."""
     index = robot.slots.index
-    return tuple(each and each.version for each in (index.active, index.previous))
+    return tuple(manifest and manifest.version for manifest in (index.active, index.previous))

@@ -102,5 +102,7 @@ def seaweedfs(folder):
 def started(folder):
     """Gives a function that returns the two settings of a new fleet."""
     with ExitStack() as stack:
-        database, store = (stack.enter_context(each(folder)) for each in (postgresql, seaweedfs))
+        database, store = (
+            stack.enter_context(service(folder)) for service in (postgresql, seaweedfs)
+        )
         yield lambda: {"database": database(), "store": store()}

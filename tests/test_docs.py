@@ -21,7 +21,7 @@ def test_the_references_are_those_of_the_code():
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -37,9 +37,9 @@ def test_links_lead_somewhere_and_commands_and_their_options_exist(page):
             command = command.commands[words.pop(0)]
         known = {
             "--help",
-            *(name for each in command.params for name in each.opts + each.secondary_opts),
+            *(name for param in command.params for name in param.opts + param.secondary_opts),
         }
-        options = {each.partition("=")[0].strip("[],.") for each in words if each.startswith("--")}
+        options = {word.partition("=")[0].strip("[],.") for word in words if word.startswith("--")}
         if options - known or (
             hasattr(command, "commands") and words and words[0].isalpha() and words[0].islower()
         ):

@@ -72,7 +72,7 @@ def cut(
     `came` and `zero_s` are as for `day_of` and `window`.
     """
     start, end = window(log, event, limits, zero_s)
-    moving = {ODOMETRY, *(each.name for each in contract.clip_channels if each.odometry)}
+    moving = {ODOMETRY, *(channel.name for channel in contract.clip_channels if channel.odometry)}
 
     def from_zero(name: str, values: Array) -> Array:
         whole = values[np.isfinite(values).all(axis=1)] if name in moving else values[:0]
@@ -95,7 +95,7 @@ def cut(
         region=region(place) if place else None,
         policy_sha256=policy_sha256,
     )
-    channels = {name: from_zero(name, each) for name, each in channels.items()}
+    channels = {name: from_zero(name, signal) for name, signal in channels.items()}
     return Clip(header, channels, telemetry, taken_s=(zero_s + start, zero_s + end))
 
 

@@ -58,7 +58,7 @@ class Redactor:
             # As one line, so that a number or a name that spans two segments is seen whole.
             if segments := self._transcriber.transcribe(sound):
                 said.append(
-                    (segments[0].start_s, "speech", " ".join(each.text for each in segments))
+                    (segments[0].start_s, "speech", " ".join(segment.text for segment in segments))
                 )
         used += [self._scrubber] if said else []
         lines = [
@@ -74,9 +74,9 @@ class Redactor:
         redaction = Redaction(
             video="masked" if videos else "none" if heights is None else "terrain",
             layers=tuple(
-                chain.from_iterable(getattr(each, "layers", ("speech",)) for each in used)
+                chain.from_iterable(getattr(redactor, "layers", ("speech",)) for redactor in used)
             ),
-            models={name: digest for each in used for name, digest in each.models.items()},
+            models={name: digest for redactor in used for name, digest in redactor.models.items()},
         )
         changes = {
             "lines": tuple(lines),
@@ -89,13 +89,14 @@ class Redactor:
     def _videos(
         self, package: Package, start_s: float, end_s: float
     ) -> Iterator[tuple[int, float, bytes]]:
-        from covey.privacy.redaction.video import Frame
+        from covey.privacy.redaction.vision.media import Frame
 
         for camera in package.cameras:
             pictures = iter(package.pictures(camera, start_s, end_s))
             if first := next(pictures, None):
                 frames = (
-                    Frame(each.time_s - start_s, each.pixels) for each in chain([first], pictures)
+                    Frame(picture.time_s - start_s, picture.pixels)
+                    for picture in chain([first], pictures)
                 )
                 with temporary_folder() as folder:
                     self._masker.mask(frames, out := folder / "masked.mp4")
@@ -119,8 +120,10 @@ class Redactor:
 
 def _written(package: Package, start_s: float, end_s: float) -> Iterator[tuple[float, str, str]]:
     """A command's numbers stay behind: they may be a place."""
-    commands = (each for each in package.commands(start_s, end_s) if each.text)
-    for (source, words), same in groupby(commands, key=lambda each: (each.source, each.text)):
+    commands = (command for command in package.commands(start_s, end_s) if command.text)
+    for (source, words), same in groupby(
+        commands, key=lambda command: (command.source, command.text)
+    ):
         yield next(same).time_s - start_s, source, words
     for marker in package.markers():
         if marker.text and start_s <= marker.time_s < end_s:

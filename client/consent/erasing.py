@@ -64,8 +64,8 @@ def carry_out(directory: RobotDirectory, order: ErasureOrder, step_s: float) -> 
 
     spared = [erase(directory, period, order.id) for period in order.periods]
     for visit in order.visits:
-        waiting = (each for each in directory.outbox.glob("*") if each.suffix != ".health")
-        remove(*(each for each in waiting if is_theirs(each.stem.rpartition("-")[2])))
+        waiting = (item for item in directory.outbox.glob("*") if item.suffix != ".health")
+        remove(*(item for item in waiting if is_theirs(item.stem.rpartition("-")[2])))
         spared += [
             _erase_recordings(directory, visit),
             EpisodeStore(directory).erase_visit(visit, step_s, order.id),

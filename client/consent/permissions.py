@@ -24,16 +24,18 @@ from covey.core.system.clock import Clock, SystemClock
 
 def following(state: RobotState, orders: Orders, now: datetime, *, anew: bool) -> dict[str, object]:
     """The changes that orders make to the state. `anew` is for a robot that has changed hands."""
-    ids = [each.id for each in state.withdrawals]
+    ids = [withdrawal.id for withdrawal in state.withdrawals]
     heard = ids.index(orders.withdrawal_heard) + 1 if orders.withdrawal_heard in ids else 0
-    barred = {purpose for each in state.withdrawals[heard:] for purpose in each.ended}
+    barred = {purpose for withdrawal in state.withdrawals[heard:] for purpose in withdrawal.ended}
     standing, earlier = kept(orders) - barred, {} if anew else state.granted
     broken = missed(state, orders)
-    ends = {each.purpose: each.until for each in orders.grants}
+    ends = {grant.purpose: grant.until for grant in orders.grants}
     return {
         "consent": orders.consent - barred,
-        "granted": {each: now if each in broken else earlier.get(each, now) for each in standing},
-        "ends": {each: end for each in standing if (end := ends.get(each))},
+        "granted": {
+            grant: now if grant in broken else earlier.get(grant, now) for grant in standing
+        },
+        "ends": {grant: end for grant in standing if (end := ends.get(grant))},
         "gaps": orders.gaps,
         "restricted": orders.restricted,
         "heard": heard,
@@ -48,15 +50,15 @@ def missed(state: RobotState, orders: Orders) -> frozenset[Purpose]:
         return any((gap.purpose, gap.since, until) in known for until in (None, gap.until))
 
     known = {(gap.purpose, gap.since, gap.until) for gap in state.gaps}
-    new = {each.purpose for each in orders.gaps if not is_known(each)}
-    found = frozenset(each for each in state.granted if each in new)
+    new = {gap.purpose for gap in orders.gaps if not is_known(gap)}
+    found = frozenset(grant for grant in state.granted if grant in new)
     return frozenset(Purpose) if Purpose.RECORD in found else found
 
 
 def kept(orders: Orders) -> frozenset[Purpose]:
     """What the robot may go on holding. A restriction takes nothing from it."""
-    named = {each.purpose for each in orders.grants}
-    return orders.consent | {each for each in Purpose if each in named}
+    named = {grant.purpose for grant in orders.grants}
+    return orders.consent | {purpose for purpose in Purpose if purpose in named}
 
 
 def withdraw(directory: RobotDirectory, clock: Clock, purposes: Collection[Purpose]) -> None:
@@ -110,8 +112,8 @@ def deliver(directory: RobotDirectory, patience_s: float = 5.0) -> bool:
 
 def report(directory: RobotDirectory, door: Door, gateway: Gateway) -> None:
     """Send what the server has not confirmed. It is signed now, for the keys may have changed."""
-    for each in directory.state.unheard:
+    for withdrawal in directory.state.unheard:
         signature = sign(
-            directory.signing_key, "withdrawal", each.statement(directory.settings.name)
+            directory.signing_key, "withdrawal", withdrawal.statement(directory.settings.name)
         )
-        door.send_withdrawal(gateway, each.model_copy(update={"signature": signature}))
+        door.send_withdrawal(gateway, withdrawal.model_copy(update={"signature": signature}))

@@ -61,13 +61,13 @@ class EpisodeLog:
 
 def span(log: EventSource) -> tuple[float, float]:
     extents = log.channels.values()
-    return min((each.start_s for each in extents), default=0.0), max(
-        (each.end_s for each in extents), default=0.0
+    return min((extent.start_s for extent in extents), default=0.0), max(
+        (extent.end_s for extent in extents), default=0.0
     )
 
 
 def for_contract(limits: Thresholds, contract: PolicyContract) -> Thresholds:
-    floors = {each.channel: each.floor for each in contract.fall_limits}
+    floors = {limit.channel: limit.floor for limit in contract.fall_limits}
     return limits.model_copy(update={"floors": floors | limits.floors})
 
 
@@ -79,12 +79,16 @@ def search(
     From the start of a demonstration to the next episode's, a person who drives is no
     intervention, and a task that fails is no event.
     """
-    added: list[Detector] = [plugins.configure("detectors", each) for each in limits.detectors]
+    added: list[Detector] = [
+        plugins.configure("detectors", detector) for detector in limits.detectors
+    ]
     names = [name for name, extent in log.channels.items() if extent.width <= _WIDEST]
-    markers = _without_demonstrations_outcomes(sorted(log.markers(), key=lambda each: each.time_s))
+    markers = _without_demonstrations_outcomes(
+        sorted(log.markers(), key=lambda marker: marker.time_s)
+    )
     starts = [marker for marker in markers if marker.kind == EPISODE_START]
     first, last = span(log)
-    times = [each.time_s for each in markers]
+    times = [marker.time_s for marker in markers]
     at, last, found = (
         max(min([first, *times[:1]]), start_s),
         max([last, *times[-1:]]),
@@ -98,16 +102,18 @@ def search(
         near = markers[
             bisect.bisect_left(times, at - _MARKERS_BACK_S) : bisect.bisect_left(times, end)
         ]
-        stretch = Stretch({name: each for name, each in read.items() if len(each.time_s)}, near)
+        stretch = Stretch(
+            {name: signal for name, signal in read.items() if len(signal.time_s)}, near
+        )
         new = [
             *detectors.detect(stretch, limits),
-            *(event for each in added for event in each.detect(stretch)),
+            *(event for added_event in added for event in added_event.detect(stretch)),
         ]
-        found += _by_kind([each for each in new if each.end_s >= at], limits.merge_s)
+        found += _by_kind([detected for detected in new if detected.end_s >= at], limits.merge_s)
         progress("Searching", round(min(end, last) - first), round(last - first))
         if not stretch.signals:  # the robot was off, or its clock jumped by years
             blocks = (next(iter(log.blocks(name, end)), None) for name in names)
-            later = [each.time_s[0] for each in blocks if each] + times[
+            later = [block.time_s[0] for block in blocks if block] + times[
                 bisect.bisect_left(times, end) :
             ][:1]
             end = min(later, default=math.inf)
@@ -139,23 +145,23 @@ def merge(events: Sequence[Event], within_s: float) -> list[Event]:
         return lasting or event.kind == "recovery"
 
     runs = _by_kind(events, within_s)
-    joined = _joined([each for each in runs if not is_apart(each)], within_s)
-    return sorted([*joined, *filter(is_apart, runs)], key=lambda each: each.start_s)
+    joined = _joined([run for run in runs if not is_apart(run)], within_s)
+    return sorted([*joined, *filter(is_apart, runs)], key=lambda event: event.start_s)
 
 
 def _by_kind(events: Sequence[Event], within_s: float) -> list[Event]:
-    kinds = groupby(sorted(events, key=lambda each: each.kind), key=lambda each: each.kind)
+    kinds = groupby(sorted(events, key=lambda event: event.kind), key=lambda event: event.kind)
     return [run for _, same in kinds for run in _joined(list(same), within_s)]
 
 
 def _joined(events: Sequence[Event], within_s: float) -> list[Event]:
     merged: list[Event] = []
-    for event in sorted(events, key=lambda each: (each.start_s, each.rank)):
+    for event in sorted(events, key=lambda event: (event.start_s, event.rank)):
         if not merged or event.start_s > merged[-1].end_s + within_s:
             merged.append(event)
             continue
         last = merged[-1]
-        gravest = min(last, event, key=lambda each: each.rank)
+        gravest = min(last, event, key=lambda event: event.rank)
         kinds = {last.kind, event.kind, *last.also, *event.also} - {gravest.kind}
         whole = {"start_s": last.start_s, "end_s": max(last.end_s, event.end_s)}
         merged[-1] = gravest.model_copy(update=whole | {"also": tuple(sorted(kinds))})
@@ -176,6 +182,6 @@ def find(
             warnings = [*warnings, "no channel is one that a detector reads; name them with --map"]
     times = "start_s", "end_s", "onset_s"
     return [
-        each.model_copy(update={name: round(getattr(each, name) - zero, 4) for name in times})
-        for each in found
+        event.model_copy(update={name: round(getattr(event, name) - zero, 4) for name in times})
+        for event in found
     ], list(warnings)

@@ -32,7 +32,7 @@ _SENSORS = *_NOISY, ORIENTATION, JOINT_POSITION, JOINT_VELOCITY, JOINT_TORQUE
 
 def detect(stretch: Stretch, limits: Thresholds) -> Iterator[Event]:
     detectors = _posture, _collisions, _interventions, _outcomes, _anomalies
-    return chain.from_iterable(each(stretch, limits) for each in detectors)
+    return chain.from_iterable(detector(stretch, limits) for detector in detectors)
 
 
 def reads_any(channels: Collection[str], limits: Thresholds) -> bool:
@@ -53,7 +53,7 @@ def _posture(stretch: Stretch, limits: Thresholds) -> Iterator[Event]:
     yield from where(time_s, leaning, "near_fall", "normal", "tilt")
     upright = list(where(time_s, tilt <= limits.near_fall_deg, "recovery", "low", "", _UPRIGHT_S))
     for fall in falls:
-        if up := next((each for each in upright if each.start_s > fall.end_s), None):
+        if up := next((signal for signal in upright if signal.start_s > fall.end_s), None):
             yield _at(up.start_s + _UPRIGHT_S, "recovery", "low", "it got up")
 
 
@@ -130,12 +130,14 @@ def _gaps(stretch: Stretch, signal: Signal, limits: Thresholds) -> Iterator[tupl
     """A sensor that dies has a gap up to the stretch's end."""
     if len(signal.time_s) < 2:
         return
-    clocks = [each.time_s for each in stretch.signals.values()]
-    times = np.r_[signal.time_s, max(each[-1] for each in clocks)]
+    clocks = [signal.time_s for signal in stretch.signals.values()]
+    times = np.r_[signal.time_s, max(clock[-1] for clock in clocks)]
     steps, longest = np.diff(times), max(limits.gap_s, 10 * _period_s(signal))
     for at in np.flatnonzero(steps > longest).tolist():
         start, end = times[at : at + 2].tolist()
-        others = any(((each > start + longest) & (each < end - longest)).any() for each in clocks)
+        others = any(
+            ((clock > start + longest) & (clock < end - longest)).any() for clock in clocks
+        )
         if others or (end - start <= _PAUSE_S and at < len(steps) - 1):
             yield start, end
 

@@ -40,7 +40,7 @@ class DaySums:
     def add(self, episode: Episode, kinds: Iterable[str], energy_j: float | None) -> None:
         """A log that cannot show a fall or a takeover is left out: it must not pass for success."""
         channels, contract = episode.channels, self._contract
-        if not channels.keys() >= {OPERATOR, *(each.channel for each in contract.fall_limits)}:
+        if not channels.keys() >= {OPERATOR, *(limit.channel for limit in contract.fall_limits)}:
             return
         fell, helped = bool(contract.fallen(channels).any()), channels[OPERATOR][:, 0] != 0
         self._counts.update(
@@ -71,7 +71,7 @@ class DaySums:
 
 
 def failure_kinds(events: Sequence[Event]) -> set[str]:
-    return {kind for each in events for kind in (each.kind, *each.also)} - {"recovery"}
+    return {kind for event in events for kind in (event.kind, *event.also)} - {"recovery"}
 
 
 def shadow_of(slots: Slots) -> PolicyRuntime | None:
@@ -90,7 +90,7 @@ def shadowing(shadow: PolicyRuntime, episode: Episode) -> Shadowing:
     running = running if running.shape == done.shape else done
     whole = np.isfinite(np.hstack([channels[OBSERVATION], done, running])).all(axis=1)
     seen, done, running, helped = (
-        each[whole] for each in (channels[OBSERVATION], done, running, helped)
+        values[whole] for values in (channels[OBSERVATION], done, running, helped)
     )
     if not len(seen):
         return one
@@ -104,7 +104,9 @@ def shadowing(shadow: PolicyRuntime, episode: Episode) -> Shadowing:
     near = np.linalg.norm(wanted - running, axis=1) <= _AGREEMENT * spread + 1e-6
     counts = {"steps": int((~helped).sum()), "agreed": int(near[~helped].sum())}
     if helped.any() and (running[helped] != done[helped]).any():  # else no proposal was logged
-        new, old = (np.square(each - done, dtype=float)[helped].sum() for each in (wanted, running))
+        new, old = (
+            np.square(actions - done, dtype=float)[helped].sum() for actions in (wanted, running)
+        )
         counts |= {"closer": int(new < old), "further": int(new > old)}
     return one.model_copy(update=counts)
 

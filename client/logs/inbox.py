@@ -169,7 +169,7 @@ class Inbox:
 
     def _imported(self) -> list[tuple[Path, date]]:
         found = sorted(self._imports.glob("[0-9]*"))
-        return [(each, date.fromisoformat(each.name[:10])) for each in found]
+        return [(bag, date.fromisoformat(bag.name[:10])) for bag in found]
 
     def _drop_partial(self) -> None:
         """What an import that was killed left behind."""
@@ -182,7 +182,7 @@ class Inbox:
 
     def _bags(self) -> Iterator[Path]:
         entries = sorted(self.folder.glob("[!.]*")) if self.folder and not self._refusal() else ()
-        return (each for each in entries if importer.is_log(each))
+        return (entry for entry in entries if importer.is_log(entry))
 
     def _refusal(self) -> str | None:
         """The first release left no mark in the folder that it watched, only its list of bags."""
@@ -222,7 +222,7 @@ def _name(bag: Path) -> str:
 def _stamp(bag: Path) -> tuple[int, int]:
     paths = bag, *bag.rglob("*"), watched.statement_of(bag)
     facts = [path.stat() for path in paths if path.exists()] or [bag.lstat()]
-    return max(each.st_mtime_ns for each in facts), sum(each.st_size for each in facts)
+    return max(fact.st_mtime_ns for fact in facts), sum(fact.st_size for fact in facts)
 
 
 def _time(seconds: float) -> datetime:

@@ -85,7 +85,7 @@ class Ingester:
     ) -> IngestProgress:
         """An event waits until its clip's last moment is on disk."""
         clips_s, watched_s = (
-            self._from_s(each, notes) for each in (Purpose.CLIPS, Purpose.MONITORING)
+            self._from_s(purpose, notes) for purpose in (Purpose.CLIPS, Purpose.MONITORING)
         )
         last, begin = events.span(package)[1], max(notes.searched_s, min(clips_s, watched_s))
         end = min(max(last, now_s - _UNFLUSHED_S) - self._limits.after_s, last + 1e-3)
@@ -97,42 +97,48 @@ class Ingester:
             limits = events.for_contract(self._directory.settings.events, self._contract)
             found = events.search(package, limits, begin)
             found = [
-                each for each in found if begin <= each.onset_s and (final or each.onset_s < end)
+                event
+                for event in found
+                if begin <= event.onset_s and (final or event.onset_s < end)
             ]
         critical, slots = list(filter(review.is_critical, found)), Slots(self._directory.policies)
-        for each in critical:
-            start = _episode_start(package, each)
-            if each.onset_s >= watched_s and not start.demonstration:
-                its_day = extract.day_of(each.onset_s, day)
-                for incident in review.incident(each.kind, its_day, start.policy_sha256, slots):
+        for critical_event in critical:
+            start = _episode_start(package, critical_event)
+            if critical_event.onset_s >= watched_s and not start.demonstration:
+                its_day = extract.day_of(critical_event.onset_s, day)
+                for incident in review.incident(
+                    critical_event.kind, its_day, start.policy_sha256, slots
+                ):
                     self._outbox.add(incident)
-        earlier = [each for each in notes.events if each.onset_s >= clips_s]
+        earlier = [event for event in notes.events if event.onset_s >= clips_s]
         places = max(self._limits.a_day - sum(map(review.is_critical, earlier)), 0)
-        due = [each for each in critical if each.onset_s >= clips_s][:places]
-        every = sorted([*notes.events, *found], key=lambda each: each.rank)[:_MOST_EVENTS]
+        due = [event for event in critical if event.onset_s >= clips_s][:places]
+        every = sorted([*notes.events, *found], key=lambda event: event.rank)[:_MOST_EVENTS]
         if final:
-            due += review.others([each for each in every if each.onset_s >= clips_s], self._limits)
-        held = (*notes.held, *(HeldEvent(event=each) for each in due))
+            due += review.others(
+                [event for event in every if event.onset_s >= clips_s], self._limits
+            )
+        held = (*notes.held, *(HeldEvent(event=event) for event in due))
         changes = {"searched_s": end, "events": tuple(every), "held": held, "chosen": final}
         return notes.model_copy(update=changes)
 
     def _cut(
         self, path: Path, package: Package, notes: IngestProgress, came: date
     ) -> IngestProgress:
-        for each in notes.held:
-            day = extract.day_of(each.event.onset_s, came)
-            if (attempt := (path, each.event.onset_s)) in self._tried:
+        for held in notes.held:
+            day = extract.day_of(held.event.onset_s, came)
+            if (attempt := (path, held.event.onset_s)) in self._tried:
                 continue
             self._tried.add(attempt)
-            rest = tuple(other for other in notes.held if other != each)
+            rest = tuple(other for other in notes.held if other != held)
             try:
-                start_s = extract.window(package, each.event, self._limits)[0]
-                tally, critical = self._tally(), review.is_critical(each.event)
+                start_s = extract.window(package, held.event, self._limits)[0]
+                tally, critical = self._tally(), review.is_critical(held.event)
                 sent = tally.days.get(day, (0, 0))
                 room = (sent[0] if critical else sum(sent)) < self._limits.a_day
                 if room and start_s + _SLACK_S >= self._from_s(Purpose.CLIPS, notes):
                     spoken = start_s + _SLACK_S >= self._from_s(Purpose.TRANSCRIPTS, notes)
-                    clip = self._clip(package, each.event, day, spoken)
+                    clip = self._clip(package, held.event, day, spoken)
                     if (stated := notes.stated) and stated.since and stated.until:
                         taken_s = stated.since.timestamp(), stated.until.timestamp()
                         clip = clip if clip.header.dated else replace(clip, taken_s=taken_s)
@@ -144,7 +150,7 @@ class Ingester:
                 known = isinstance(error, InputError | RefusedError | OSError)
                 reason = str(error) if known else repr(error)
                 _log.warning("a clip is held back: %s", reason, exc_info=not known)
-                rest += (HeldEvent(event=each.event, reason=reason),)
+                rest += (HeldEvent(event=held.event, reason=reason),)
             notes = write_notes(path, notes.model_copy(update={"held": rest}))
         return notes
 
@@ -229,8 +235,8 @@ def _placed(episode: Episode, start_s: float, end_s: float, notes: IngestProgres
 
 def _episode_start(package: Package, event: Event) -> Marker:
     """The last before the event, or one that says nothing."""
-    starts = [each for each in package.markers() if each.kind == EPISODE_START]
-    begun = [each for each in starts if each.time_s <= event.onset_s]
+    starts = [marker for marker in package.markers() if marker.kind == EPISODE_START]
+    begun = [start for start in starts if start.time_s <= event.onset_s]
     return begun[-1] if begun else Marker(event.onset_s, EPISODE_START)
 
 

@@ -41,9 +41,9 @@ def is_critical(event: Event) -> bool:
 def others(found: Sequence[Event], limits: ClipSettings) -> list[Event]:
     """Of a whole day's events, those that fill the places that the critical ones leave."""
     least = PRIORITIES.index(limits.least_priority)
-    wanted = [each for each in found if not is_critical(each) and each.rank[0] <= least]
+    wanted = [event for event in found if not is_critical(event) and event.rank[0] <= least]
     places = max(limits.a_day - sum(map(is_critical, found)), 0)
-    return sorted(wanted, key=lambda each: each.rank[0])[:places]
+    return sorted(wanted, key=lambda pair: pair.rank[0])[:places]
 
 
 def critical(
@@ -70,7 +70,7 @@ def finished_days(
         found: list[tuple[Event, StoredEpisode]] = []
         for log, episode in group:
             its_events, header = _events(episode, contract, settings), episode.header
-            found += [(each, log) for each in its_events if log.serves(state, Purpose.CLIPS)]
+            found += [(event, log) for event in its_events if log.serves(state, Purpose.CLIPS)]
             policy = None if header.demonstration else header.policy_sha256
             if policy and log.serves(state, Purpose.MONITORING):
                 meter = health.EnergyMeter(events.EpisodeLog(episode, contract.control_hz))
@@ -81,11 +81,11 @@ def finished_days(
                 )
         source = {id(event): its_log for event, its_log in found}
         clips = [
-            clip_of(source[id(each)].read(), each, contract, settings.clips)
-            for each in others([event for event, _ in found], settings.clips)
+            clip_of(source[id(picked)].read(), picked, contract, settings.clips)
+            for picked in others([event for event, _ in found], settings.clips)
         ]
-        reports = [each.report(day, policy) for policy, each in sums.items()]
-        yield Day(log.number, clips, [each for each in reports if each])
+        reports = [day_sums.report(day, policy) for policy, day_sums in sums.items()]
+        yield Day(log.number, clips, [report for report in reports if report])
 
 
 def incident(kind: str, day: date, policy_sha256: str | None, slots: Slots) -> list[Incident]:
@@ -97,9 +97,9 @@ def incident(kind: str, day: date, policy_sha256: str | None, slots: Slots) -> l
 def reverts(slots: Slots, told: Collection[int], today: date) -> dict[int, Incident]:
     """By the release that the robot gave up."""
     return {
-        each.version: Incident(day=today, policy_sha256=each.policy_sha256, kind=REVERTED)
-        for each in slots.reverted
-        if each.version not in told
+        reversion.version: Incident(day=today, policy_sha256=reversion.policy_sha256, kind=REVERTED)
+        for reversion in slots.reverted
+        if reversion.version not in told
     }
 
 
@@ -111,7 +111,7 @@ def packaged(
     meter: health.EnergyMeter,
 ) -> Episode:
     """An episode with what only its package shows, since it keeps few of the package's channels."""
-    its_events = [each for each in found if each.start_s <= end_s and each.end_s > start_s]
+    its_events = [event for event in found if event.start_s <= end_s and event.end_s > start_s]
     changes = {
         "packaged": True,
         "failures": tuple(sorted(health.failure_kinds(its_events))),

@@ -103,7 +103,7 @@ class _Service:
             if shutil.disk_usage(self._directory.path).free < LEAST_FREE_BYTES:
                 reasons.insert(0, Reason("disk full", "its disk is full"))
             contact.report(reasons)
-            texts = [each.text for each in reasons] + contact.idleness()
+            texts = [reason.text for reason in reasons] + contact.idleness()
             if not texts and self._executor.has_failed:
                 texts = ["its executor died, and starts again soon"]
             if texts:

@@ -56,7 +56,7 @@ def hindrances(sample: Sample, limits: Conditions) -> list[Reason]:
 
 def worst(readings: Sequence[Readings]) -> Readings:
     def of(name: str) -> object:
-        known = [value for each in readings if (value := getattr(each, name)) is not None]
+        known = [value for reading in readings if (value := getattr(reading, name)) is not None]
         return (max if name == "temperature_c" else min)(known, default=None)
 
     return Readings.model_validate({name: of(name) for name in Readings.model_fields})
@@ -97,8 +97,8 @@ class Sensor:
                 battery_percent=None if percent is None else min(max(percent, 0), 100),
                 temperature_c=None if tenths is None else tenths / 10,
             )
-        if known := [each for each in mains if each]:
-            yield Readings(charging=any(each != "0" for each in known))
+        if known := [main for main in mains if main]:
+            yield Readings(charging=any(flag != "0" for flag in known))
 
     def _file(self) -> Iterator[Readings]:
         path = self._folder / self._settings.file

@@ -216,7 +216,7 @@ class SyncLoop:
         """Only when something is new. Says whether the outbox has grown."""
         robot, directory = self._robot, self._robot.directory
         folders = directory.logs, directory.policies, directory.outbox
-        changed = [each.exists() and each.stat().st_mtime_ns for each in folders]
+        changed = [folder.exists() and folder.stat().st_mtime_ns for folder in folders]
         if (
             seen := (datetime.now(UTC).date(), changed)
         ) == self._reviewed or not self.may_touch_logs:

@@ -57,7 +57,7 @@ def problems(directory: RobotDirectory) -> Iterator[str]:
     for folder in "days", "imports":
         for path in sorted(directory.path.glob(f"{folder}/*/{FILE}")):
             notes, name = read_notes(path.parent), f"{folder}/{path.parent.name}"
-            if reasons := [each.reason for each in notes.held if each.reason]:
+            if reasons := [held.reason for held in notes.held if held.reason]:
                 yield f"{name}: {len(reasons)} clips are held back: {reasons[0]}"
             if notes.fault:
                 yield f"{name}: {notes.fault}"
@@ -66,11 +66,11 @@ def problems(directory: RobotDirectory) -> Iterator[str]:
 def news(directory: RobotDirectory) -> object:
     """Cheap to find, and different whenever a pass might have work. False if there are no logs."""
     watch, days = watched.folder_of(directory), sorted(directory.path.glob("days/[0-9]*"))
-    files = [each for day in days[-2:] for each in day.rglob("[!.]*") if each.name != FILE]
+    files = [file for day in days[-2:] for file in day.rglob("[!.]*") if file.name != FILE]
     files += [watch, *watch.glob("*")] if watch else []
     stamps = []
-    for each in files:
+    for file in files:
         with suppress(OSError):
-            stamps.append(each.stat().st_mtime_ns)
+            stamps.append(file.stat().st_mtime_ns)
     hour = int(time.time() // 3600)  # for midnight, and to try held clips again
     return bool(files) and (hour, directory.state.consent, len(stamps), max(stamps, default=0))

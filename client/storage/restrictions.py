@@ -17,7 +17,9 @@ class Restrictions(Value):
 
     @property
     def holds(self) -> "Restrictions":
-        return self.model_copy(update={"every": tuple(each for each in self.every if each.hold)})
+        return self.model_copy(
+            update={"every": tuple(restriction for restriction in self.every if restriction.hold)}
+        )
 
     def cover(self, period: Period) -> bool:
         return any(restraint.period.overlaps(period) for restraint in self.every)

@@ -20,7 +20,7 @@ _GOING = ".erasing-"
 def days(directory: RobotDirectory) -> list[Path]:
     """Oldest first. Each is named for its date in UTC."""
     folders = (directory.path / DAYS).glob("[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]")
-    return sorted(each for each in folders if _date(each) and each.is_dir())
+    return sorted(folder for folder in folders if _date(folder) and folder.is_dir())
 
 
 def period_of(package: Path) -> Period:

@@ -94,10 +94,12 @@ class Budget:
     def tenths_left(self, episodes: Sequence[str]) -> int | None:
         """Of the robot's budget, or on average of its episodes'. Rounded, to hide counts."""
         account, floor = self.account(), self._floor
-        spent = [account.episodes.get(each, 0.0) for each in episodes]
+        spent = [account.episodes.get(episode, 0.0) for episode in episodes]
         if not (spent := [account.robot] if floor.unit == "robot" else spent):
             return None
-        return round(10 * fmean(max(1 - each / floor.most, 0) if each else 1 for each in spent))
+        return round(
+            10 * fmean(max(1 - epsilon / floor.most, 0) if epsilon else 1 for epsilon in spent)
+        )
 
     def epsilon_left(self, episodes: Sequence[str]) -> float | None:
         """The most that any of these episodes can still pay, rounded up to a tenth."""
@@ -115,7 +117,11 @@ class Budget:
         self._require_robot_level(plan, account, releases)
         if floor.unit == "episode":
             spent = account.episodes
-            return [each for each in episodes if floor.affords(plan, spent.get(each, 0), releases)]
+            return [
+                episode
+                for episode in episodes
+                if floor.affords(plan, spent.get(episode, 0), releases)
+            ]
         if account.retired or not floor.affords(plan, account.robot, releases):
             raise BelowFloorError("the budget is spent")
         return list(episodes)
@@ -124,7 +130,7 @@ class Budget:
         """Returns once the charge is on disk."""
         with self._locked():
             account = self.account()
-            spent = {each: account.episodes.get(each, 0.0) for each in episodes}
+            spent = {episode: account.episodes.get(episode, 0.0) for episode in episodes}
             most = account.robot if self._floor.unit == "robot" else max(spent.values(), default=0)
             if not self._floor.affords(plan, most, releases):
                 raise BelowFloorError("the budget is spent")
@@ -136,7 +142,10 @@ class Budget:
                 robot=min(account.robot + robot, _UNPROTECTED),
                 robot_level=account.robot_level + (robot if plan.unit == "robot" else 0.0),
                 episodes=account.episodes
-                | {each: min(cost + episode, _UNPROTECTED) for each, cost in spent.items()},
+                | {
+                    episode_id: min(cost + episode, _UNPROTECTED)
+                    for episode_id, cost in spent.items()
+                },
             )
             write_atomically(self._path, charged.to_json())
 

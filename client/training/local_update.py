@@ -52,12 +52,14 @@ class LocalUpdate:
         """The vector of `privacy.dp.layout`, with this robot's noise in it."""
         model = model_for(query.model)
         if self._encoded is None or self._encoded[0] != query.model:
-            training, held_out = (_encode(model, each) for each in (self._training, self._held_out))
+            training, held_out = (
+                _encode(model, chosen) for chosen in (self._training, self._held_out)
+            )
             self._encoded = query.model, training, held_out
         _, training, held_out = self._encoded
         model.load(query.weights)
         with torch.no_grad():
-            losses = list(isolated(lambda each: float(self._loss(model, each)), held_out))
+            losses = list(isolated(lambda examples: float(self._loss(model, examples)), held_out))
         scores = np.array(losses) / query.score_cap
         if not query.train:
             return self._release(self._layout.statistics(np.zeros(0), scores))
@@ -112,7 +114,7 @@ class LocalUpdate:
         return with_noise(vector, self._plan, self._stream)
 
     def _gradients(self, model: Model, episodes: Sequence[_Encoded]) -> Iterator[Array]:
-        return isolated(lambda each: model.gradient(self._loss(model, each)), episodes)
+        return isolated(lambda examples: model.gradient(self._loss(model, examples)), episodes)
 
     def _loss(self, model: Model, episode: _Encoded) -> Tensor:
         return self._task.loss(model(episode.inputs), episode.targets).mean() * model.loss_scale

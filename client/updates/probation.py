@@ -32,12 +32,12 @@ def judge(trial: Sequence[Outcome], past: Sequence[Outcome]) -> Cause | None:
 
 
 def finished(outcomes: Sequence[Outcome]) -> list[Outcome]:
-    return [each for each in outcomes if each != "unfinished"]
+    return [outcome for outcome in outcomes if outcome != "unfinished"]
 
 
 def _chance(trial: Sequence[Outcome], past: Sequence[Outcome], bad: set[Outcome]) -> float:
     """Fisher's exact test: that an equal policy would have had this many of the bad episodes."""
-    seen = sum(each in bad for each in trial)
-    total = seen + sum(each in bad for each in past)
+    seen = sum(outcome in bad for outcome in trial)
+    total = seen + sum(outcome in bad for outcome in past)
     ways = (comb(len(trial), k) * comb(len(past), total - k) for k in range(seen, total + 1))
     return sum(ways) / comb(len(trial) + len(past), total)

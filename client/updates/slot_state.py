@@ -36,10 +36,10 @@ class Index(Value):
     @property
     def held(self) -> dict[int, Manifest]:
         slots = self.active, self.previous, self.staged, self.shadow
-        return {each.version: each for each in slots if each}
+        return {slot.version: slot for slot in slots if slot}
 
     def gave_up(self, version: int) -> bool:
-        return any(each.version == version for each in self.reverted)
+        return any(reversion.version == version for reversion in self.reverted)
 
     def bars(self, version: int) -> bool:
         return version in self.revoked or self.gave_up(version)
@@ -90,8 +90,8 @@ def revoke(index: Index, versions: Collection[int]) -> Index:
 
 def without(index: Index, versions: Collection[int]) -> Index:
     active, previous, staged, shadow = (
-        None if each is None or each.version in versions else each
-        for each in (index.active, index.previous, index.staged, index.shadow)
+        None if manifest is None or manifest.version in versions else manifest
+        for manifest in (index.active, index.previous, index.staged, index.shadow)
     )
     return index.but(
         active=active or previous,

@@ -82,8 +82,8 @@ class Slots:
                 self._keep_outcomes_of(after.previous)
             self._spares.write(self._index, after.to_json())
             remove(*map(self.file, before.held.keys() - after.held.keys()))
-        for each in after.reverted[len(before.reverted) :]:
-            _log.warning("%s", _told(each))
+        for reversion in after.reverted[len(before.reverted) :]:
+            _log.warning("%s", _told(reversion))
         return after
 
     def tend(self, *, idle: bool) -> None:
@@ -137,7 +137,7 @@ class Slots:
         except InputError:
             return [f"{self._index} is damaged; the service fetches its policy again"]
         running = index.active.version if index.active else 0
-        found = [_told(each) for each in index.reverted if each.version > running]
+        found = [_told(reversion) for reversion in index.reverted if reversion.version > running]
         if index.staged:
             found.append(f"release {index.staged.version} waits until the robot is idle")
         if index.revoked and not running:
@@ -160,7 +160,7 @@ class Slots:
         return self._outcomes.stat().st_size if self._outcomes.exists() else 0
 
     def _outcomes_of(self, manifest: Manifest, *, close: bool = False) -> list[Outcome]:
-        known: dict[str, Outcome] = {each: each for each in get_args(Outcome)}
+        known: dict[str, Outcome] = {outcome: outcome for outcome in get_args(Outcome)}
         found: list[Outcome] = []
         began = False
         text = self._outcomes.read_text("latin-1") if self._outcomes_bytes else ""
@@ -173,7 +173,7 @@ class Slots:
 
     def _keep_outcomes_of(self, manifest: Manifest) -> None:
         kept = probation.finished(self._outcomes_of(manifest))[-probation.HISTORY :]
-        lines = "".join(f"{manifest.policy_sha256} {each}\n" for each in kept)
+        lines = "".join(f"{manifest.policy_sha256} {outcome}\n" for outcome in kept)
         write_atomically(self._outcomes, lines.encode(), private=True)
 
     def file(self, version: int) -> Path:

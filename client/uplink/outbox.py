@@ -75,7 +75,7 @@ class Outbox:
         name = f"{_CRITICAL if critical else 'routine'}-{log:08d}-{sha256(data)}{suffix}"
         write_atomically(self._directory.outbox / name, data, private=True)
         excess = self.backlog().bytes - self._limits.quota_mb * 1e6
-        for path in sorted(self._items(), key=lambda each: each.name.startswith(_CRITICAL)):
+        for path in sorted(self._items(), key=lambda item: item.name.startswith(_CRITICAL)):
             if excess > 0:
                 _log.warning("the outbox is over its quota, and drops its oldest item")
                 excess -= path.stat().st_size
@@ -85,14 +85,14 @@ class Outbox:
         """With no purposes, whatever a power cut left half written goes too."""
         files = self._items() if purposes else self._directory.outbox.glob("*")
         remove(
-            *(each for each in files if not (purposes and _PURPOSES[each.suffix] <= {*purposes}))
+            *(file for file in files if not (purposes and _PURPOSES[file.suffix] <= {*purposes}))
         )
 
     def backlog(self) -> Backlog:
         sizes = []
-        for each in self._items():
+        for item in self._items():
             with suppress(FileNotFoundError):  # another process may be sending
-                sizes.append(each.stat().st_size)
+                sizes.append(item.stat().st_size)
         return Backlog(len(sizes), sum(sizes), self._today().bytes)
 
     def flush(
@@ -179,4 +179,4 @@ class Outbox:
 
     def _items(self) -> list[Path]:
         """Critical ones first, and then by age."""
-        return sorted(each for each in self._directory.outbox.glob("*") if each.suffix in _PURPOSES)
+        return sorted(item for item in self._directory.outbox.glob("*") if item.suffix in _PURPOSES)

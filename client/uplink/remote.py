@@ -81,7 +81,7 @@ class GatewayClient:
 
     def check_in(self, state: CheckIn) -> Orders:
         reply = self.call("CheckIn", to_message(state, pb.CheckInRequest))
-        reply.consent[:] = [each for each in reply.consent if each in list(Purpose)]
+        reply.consent[:] = [purpose for purpose in reply.consent if purpose in list(Purpose)]
         orders = to_value(reply, Orders)
         self.ahead = datetime.now(UTC) - orders.time
         return orders

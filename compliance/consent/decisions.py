@@ -54,12 +54,14 @@ def grant(ledger: Ledger, subject: str, *purposes: Purpose, terms: Terms = PLAIN
     if terms.until and terms.until <= ledger.clock.now():
         raise InputError(f"consent until {terms.until:%F %R} is over already; give a later end")
     shared = terms.model_dump(include={"method", "notice", "until"})
-    _decide(ledger, subject, "granted", [shared | {"purpose": each} for each in purposes], terms)
+    _decide(
+        ledger, subject, "granted", [shared | {"purpose": purpose} for purpose in purposes], terms
+    )
 
 
 def withdraw(ledger: Ledger, subject: str, *purposes: Purpose, terms: Terms = PLAIN) -> None:
     """It is entered even where there is no consent, so that no older grant can be imported."""
-    fields = [{"purpose": each, "method": terms.method} for each in purposes]
+    fields = [{"purpose": purpose, "method": terms.method} for purpose in purposes]
     _decide(ledger, subject, "withdrawn", fields, terms)
 
 
@@ -87,13 +89,17 @@ def consenting(
     """The subjects who agree to it, and are not restricted."""
     where = [] if among is None else [consents.c.subject.in_(among)]
     found = histories_of(connection, purpose, *where)
-    return {subject for subject, each in found.items() if purpose in each.allowed(now)}
+    return {subject for subject, decisions in found.items() if purpose in decisions.allowed(now)}
 
 
 def restricted(connection: Connection) -> dict[str, list[str]]:
     """Each restricted subject's reasons."""
     found = histories(connection, consents.c.act.in_(["restricted", "lifted"]))
-    return {subject: reasons for subject, each in found.items() if (reasons := each.restrictions())}
+    return {
+        subject: reasons
+        for subject, history in found.items()
+        if (reasons := history.restrictions())
+    }
 
 
 def history(connection: Connection, subject: str) -> History:
@@ -113,7 +119,7 @@ def histories(connection: Connection, *where: ColumnElement[bool]) -> defaultdic
     found = defaultdict(list)
     for row in connection.execute(select(*_FIELDS).where(*where).order_by(consents.c.number)):
         found[row.subject].append(ConsentRecord.model_validate(row._asdict()))
-    return defaultdict(History, {subject: History(each) for subject, each in found.items()})
+    return defaultdict(History, {subject: History(history) for subject, history in found.items()})
 
 
 def enter(
@@ -148,15 +154,15 @@ def enter(
 def store(ledger: Ledger, records: Sequence[ConsentRecord]) -> None:
     """Into the table and the ledger, whose entry commits to every field."""
     rows = []
-    for (subject, act), group in groupby(records, lambda each: (each.subject, each.act)):
+    for (subject, act), group in groupby(records, lambda record: (record.subject, record.act)):
         alike = list(group)
         entry = ledger.append(
             f"consent.{act}",
             subject,
-            purposes=sorted({each.purpose for each in alike if each.purpose}),
-            records=[sha256(each.to_json()) for each in alike],
+            purposes=sorted({record.purpose for record in alike if record.purpose}),
+            records=[sha256(record.to_json()) for record in alike],
         )
-        rows += [each.model_dump() | {"entry": entry} for each in alike]
+        rows += [record.model_dump() | {"entry": entry} for record in alike]
     if rows:
         ledger.connection.execute(consents.insert(), rows)
 
@@ -174,5 +180,5 @@ def _decide(
     now = ledger.clock.now()
     decided = history(ledger.connection, subject).next_turn(now)
     shared = {"subject": subject, "act": act, "decided": decided, "entered": now, "since": now}
-    distinct = {each.get("purpose"): each for each in fields}.values()
-    enter(ledger, [(ConsentRecord.model_validate({**shared, **each}), terms) for each in distinct])
+    distinct = {fields_of.get("purpose"): fields_of for fields_of in fields}.values()
+    enter(ledger, [(ConsentRecord.model_validate({**shared, **own}), terms) for own in distinct])

@@ -78,20 +78,22 @@ class History:
         return _standing(map(self.last, Purpose), now)
 
     def grants_at(self, at: datetime) -> dict[Purpose, ConsentRecord]:
-        return _standing((self.last(each, at) for each in Purpose), at)
+        return _standing((self.last(purpose, at) for purpose in Purpose), at)
 
     def agreed_on(self, day: date, purpose: Purpose) -> bool:
         """At any time of that day in UTC. The robot knows the hour, and the server only the day."""
         start = datetime.combine(day, time(), UTC)
-        starts = [each.since for each in self.records if timedelta() < each.since - start < _DAY]
+        starts = [
+            record.since for record in self.records if timedelta() < record.since - start < _DAY
+        ]
         return any(_standing([self.last(purpose, at)], at) for at in (start, *starts))
 
     def gaps(self, purpose: Purpose, now: datetime) -> list[Gap]:
         """The times without consent, from the first decision on."""
-        own = [each for each in self.records if each.purpose == purpose]
-        ends = {each.until for each in own if each.until and each.until <= now}
+        own = [record for record in self.records if record.purpose == purpose]
+        ends = {decision.until for decision in own if decision.until and decision.until <= now}
         found, since = [], None
-        for at in sorted({each.since for each in own} | ends):
+        for at in sorted({decision.since for decision in own} | ends):
             if not _standing([self.last(purpose, at)], at):
                 since = since or at
             elif since:
@@ -101,9 +103,9 @@ class History:
 
     def restrictions(self, at: datetime | None = None) -> list[str]:
         acts = {
-            each.reason: each.act
-            for each in self.records
-            if each.reason and (at is None or each.since <= at)
+            record.reason: record.act
+            for record in self.records
+            if record.reason and (at is None or record.since <= at)
         }
         return sorted(reason for reason, act in acts.items() if act == "restricted")
 
@@ -131,7 +133,7 @@ def _standing(
     records: Iterable[ConsentRecord | None], at: datetime
 ) -> dict[Purpose, ConsentRecord]:
     return {
-        each.purpose: each
-        for each in records
-        if each and each.purpose and each.act == "granted" and at < (each.until or _NEVER)
+        record.purpose: record
+        for record in records
+        if record and record.purpose and record.act == "granted" and at < (record.until or _NEVER)
     }

@@ -45,7 +45,7 @@ def _in_records(connection: Connection, noted: Callable[[str], Iterable[Memory]]
             filed[row.entry].append((row.act, "unreadable"))
     present = {digest for found in filed.values() for _, digest in found}
     vouched = cache(lambda: _in_whole_notes(noted, present))
-    lost = {at for each in _bodies(connection, LOST) for at in each["positions"]}
+    lost = {at for body in _bodies(connection, LOST) for at in body["positions"]}
     about = select(entries).where(entries.c.leaf.like('%"consent.%')).order_by(entries.c.position)
     for entry in connection.execute(about):
         kind, found = json.loads(entry.leaf)["kind"], filed.pop(entry.position, [])
@@ -74,7 +74,7 @@ def _in_whole_notes(noted: Callable[[str], Iterable[Memory]], present: set[str])
 
 
 def _in_notices(connection: Connection) -> Iterator[str]:
-    logged = {each["version"]: each["sha256"] for each in _bodies(connection, NOTICE)}
+    logged = {body["version"]: body["sha256"] for body in _bodies(connection, NOTICE)}
     for row in connection.execute(select(notices)):
         if not logged.pop(row.version, None) == row.sha256 == sha256(row.text.encode()):
             yield f"notice {row.version} is not the text that the ledger records"
@@ -83,4 +83,4 @@ def _in_notices(connection: Connection) -> Iterator[str]:
 
 def _bodies(connection: Connection, kind: str) -> list[dict[str, Any]]:
     found = connection.scalars(select(entries.c.body).where(entries.c.leaf.like(f'%"{kind}"%')))
-    return [json.loads(each) for each in found if each]
+    return [json.loads(body) for body in found if body]

@@ -190,7 +190,7 @@ class _Row:
         words = self._purpose_words()
         if words == ["all"]:
             return list(Purpose)
-        words = [each for each in words if each != "and"]
+        words = [word for word in words if word != "and"]
         if (needed and not words) or not PURPOSES.keys() >= set(words):
             named = self.cells.get("purpose", "")[:60]
             self.faults.append(f"{named!r} is not a purpose; use {', '.join(Purpose)}")
@@ -236,7 +236,7 @@ class _Row:
     def _terms(self, notice: str | None) -> Terms:
         how, until = self.cells.get("method", ""), self._moment("until")
         words = re.findall(r"\w+", folded(how).replace("e-mail", "email"))
-        method = next((_METHODS[each] for each in words if each in _METHODS), Method.UNSTATED)
+        method = next((_METHODS[word] for word in words if word in _METHODS), Method.UNSTATED)
         notes = [how] * (folded(how) != method) + self._notes()
         fields = {
             "method": method,

@@ -216,7 +216,7 @@ class Ledger:
         return Tree(count, tuple(self._read(nodes).values()))
 
     def _hashes(self, subtrees: Sequence[range]) -> tuple[bytes, ...]:
-        covers = [merkle.cover(each) for each in subtrees]
+        covers = [merkle.cover(subtree) for subtree in subtrees]
         hashes = self._read([node for cover in covers for node in cover])
         return tuple(merkle.joined([hashes[node] for node in cover]) for cover in covers)
 

@@ -142,7 +142,7 @@ def _first_unsigned(entries: Iterable[LedgerEntry], checkpoint: Checkpoint, key:
     signed, steps = 0, trees()
     while stride := list(islice(steps, _STRIDE)):
         if not is_signed(*stride[-1]):
-            return next((each[0].size for each in reversed(stride) if is_signed(*each)), signed)
+            return next((node[0].size for node in reversed(stride) if is_signed(*node)), signed)
         signed = stride[-1][0].size
     return signed
 
@@ -150,7 +150,7 @@ def _first_unsigned(entries: Iterable[LedgerEntry], checkpoint: Checkpoint, key:
 def _what_befell(entries: Iterable[LedgerEntry], position: int, size: int) -> str:
     if position >= size:
         return f"is not under the checkpoint, which covers {size} entries"
-    claims = ((leaf := _leaf(each)) and leaf.position for each in islice(entries, position, None))
+    claims = ((leaf := _leaf(entry)) and leaf.position for entry in islice(entries, position, None))
     here, then = next(claims, size), next(claims, size)
     if here in (position, None):
         return "was altered: it is not the one that was signed"

@@ -24,4 +24,4 @@ class DataController(Value):
     def missing(self) -> list[str]:
         """The settings that a receipt or a record is incomplete without."""
         needed = "name", "address", "contact", "jurisdiction", "storage_location"
-        return [f"controller.{each}" for each in needed if getattr(self, each) is None]
+        return [f"controller.{setting}" for setting in needed if getattr(self, setting) is None]

@@ -28,7 +28,7 @@ def verify(
     wanted = reports | {
         name: hashlib.sha256(text.encode()).hexdigest() for name, text in own.items()
     }
-    found = {each.name: each for each in folder.glob("[!.]*") if each.name != LEDGER}
+    found = {file.name: file for file in folder.glob("[!.]*") if file.name != LEDGER}
     faults = [f"{name} is missing" for name in wanted if name not in found]
     for name, path in sorted(found.items()):
         if name not in wanted:

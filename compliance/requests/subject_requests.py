@@ -160,17 +160,17 @@ class Request(Value):
     @property
     def obstacles(self) -> list[str]:
         """What keeps an erasure from completing, holds aside."""
-        found = [f"{name}: {each.failure}" for name, each in self.stores.items() if each.failure]
+        found = [f"{name}: {store.failure}" for name, store in self.stores.items() if store.failure]
         found += [
             f"{name} has not acknowledged it"
-            for name, each in self.robots.items()
-            if each.state == "pending"
+            for name, progress in self.robots.items()
+            if progress.state == "pending"
         ]
         left = self.scan.found if self.scan else {}
         return found + [f"the scan found {count} in {place}" for place, count in left.items()]
 
     def last(self, step: Step) -> RequestEvent | None:
-        return next((each for each in reversed(self.events) if each.step == step), None)
+        return next((event for event in reversed(self.events) if event.step == step), None)
 
     def but(self, **changes: object) -> Self:
         return self.model_copy(update={"format": 2} | changes)
@@ -213,7 +213,7 @@ def listed(
     if active:
         query = query.where(requests.c.closed.is_(None))
     records = connection.scalars(query.limit(limit).offset(offset))
-    return [Request.model_validate_json(each) for each in records]
+    return [Request.model_validate_json(record) for record in records]
 
 
 def unanswered(connection: Connection) -> list[Request]:

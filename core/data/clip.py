@@ -91,7 +91,7 @@ class ClipHeader(Value):
 
     @property
     def purposes(self) -> tuple[Purpose, ...]:
-        spoken = any(each.source == "speech" for each in self.lines)
+        spoken = any(line.source == "speech" for line in self.lines)
         return (Purpose.CLIPS, Purpose.TRANSCRIPTS) if spoken else (Purpose.CLIPS,)
 
 
@@ -110,8 +110,8 @@ class Clip:
 
     def to_bytes(self) -> bytes:
         members = {"clip.parquet": pack(self.header, self.channels)}
-        for name, each in sorted(self.telemetry.items()):
-            columns = {"time_s": each.time_s[:, None], "values": each.values}
+        for name, signal in sorted(self.telemetry.items()):
+            columns = {"time_s": signal.time_s[:, None], "values": signal.values}
             members[f"telemetry/{name}.parquet"] = pack(_Part(), columns)
         if self.terrain is not None:
             members["terrain.parquet"] = pack(_Part(), {"height_m": self.terrain})
@@ -161,13 +161,15 @@ def _members(data: bytes) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             listed = archive.infolist()
-            if stray := [each.filename for each in listed if not _MEMBER.fullmatch(each.filename)]:
+            if stray := [
+                member.filename for member in listed if not _MEMBER.fullmatch(member.filename)
+            ]:
                 raise InputError(f"a clip has {stray[0][:80]!r}, which is not declared")
-            if any(each.compress_type for each in listed) or sum(
-                each.compress_size for each in listed
+            if any(member.compress_type for member in listed) or sum(
+                member.compress_size for member in listed
             ) > len(data):
                 raise ValueError("it is compressed")
-            members = {each.filename: archive.read(each) for each in listed}
+            members = {member.filename: archive.read(member) for member in listed}
         if "clip.parquet" not in members or len(members) != len(listed):
             raise ValueError("it needs one manifest, and no name twice")
     except (zipfile.BadZipFile, ValueError, EOFError, RuntimeError, OverflowError) as error:

@@ -29,7 +29,7 @@ class Dataset:
     def contract(self) -> PolicyContract:
         if self.given_contract:
             return self.given_contract
-        names = [f"{self.action_names[0]}={each}" for each in self.classes] or self.action_names
+        names = [f"{self.action_names[0]}={label}" for label in self.classes] or self.action_names
         return Columns(
             hardware=self.hardware,
             control_hz=self.control_hz,
@@ -41,8 +41,8 @@ class Dataset:
         """A warning for the state and for the action, if any of their columns never changes."""
         found = []
         for channel, names in (OBSERVATION, self.state_names), (ACTION, self.action_names):
-            values = [each.channels[channel] for each in self.episodes.values()]
-            moves = np.any([(each != values[0][0]).any(axis=0) for each in values], axis=0)
+            values = [episode.channels[channel] for episode in self.episodes.values()]
+            moves = np.any([(value != values[0][0]).any(axis=0) for value in values], axis=0)
             if still := [name for name, moved in zip(names, moves, strict=True) if not moved]:
                 listed = ", ".join(still[:6]) + (", ..." if len(still) > 6 else "")
                 found.append(
@@ -54,7 +54,9 @@ class Dataset:
 def cut(episodes: Sequence[Episode], steps: int) -> list[Episode]:
     """Pieces of a fixed number of rows, whatever happens in them."""
     return [
-        Episode(each.header, {name: rows[at : at + steps] for name, rows in each.channels.items()})
-        for each in episodes
-        for at in range(0, len(each.channels[ACTION]), steps)
+        Episode(
+            episode.header, {name: rows[at : at + steps] for name, rows in episode.channels.items()}
+        )
+        for episode in episodes
+        for at in range(0, len(episode.channels[ACTION]), steps)
     ]

@@ -67,7 +67,7 @@ def episodes(
     policy is taken to have acted. A log that does not fit the contract is an InputError.
     """
     observer = _Observer(package, contract, start_s)
-    newest_s = max(each.end_s for each in package.channels.values())
+    newest_s = max(channel.end_s for channel in package.channels.values())
     for whole in _spans(package.markers()):
         at_s = max(whole.start_s, start_s)
         while (at_s := max(at_s, observer.next_s(at_s))) < whole.end_s:
@@ -115,10 +115,10 @@ def _end_of(span: _Span, newest_s: float) -> float:
 
 def _spans(markers: Sequence[Marker]) -> Iterator[_Span]:
     """All of time, in order."""
-    edges = [each for each in markers if each.kind in (EPISODE_START, EPISODE_END)]
-    starts = {each.time_s for each in edges if each.kind == EPISODE_START}
+    edges = [marker for marker in markers if marker.kind in (EPISODE_START, EPISODE_END)]
+    starts = {edge.time_s for edge in edges if edge.kind == EPISODE_START}
     span = _Span(-math.inf, math.inf)
-    for marker in sorted(edges, key=lambda each: (each.time_s, each.kind == EPISODE_START)):
+    for marker in sorted(edges, key=lambda marker: (marker.time_s, marker.kind == EPISODE_START)):
         if marker.kind == EPISODE_START:
             yield replace(span, end_s=marker.time_s, ended=True)
             span = _Span(
@@ -145,7 +145,7 @@ def _piece(whole: _Span, at_s: float, contract: PolicyContract) -> _Span:
     steps = MAX_STEPS if whole.marked else min(contract.episode_steps or WINDOW_STEPS, MAX_STEPS)
     origin_s, hz = whole.start_s if whole.marked else 0.0, contract.control_hz
     number = math.floor((at_s - origin_s) * hz / steps)
-    edges = [origin_s + (number + each) * steps / hz for each in (-1, 0, 1, 2)]
+    edges = [origin_s + (number + offset) * steps / hz for offset in (-1, 0, 1, 2)]
     start_s, end_s = max(s for s in edges if s <= at_s), min(s for s in edges if s > at_s)
     piece = replace(whole, start_s=max(start_s, whole.start_s), end_s=min(end_s, whole.end_s))
     return piece if end_s >= whole.end_s else replace(piece, ended=False, succeeded=None)
@@ -201,14 +201,14 @@ class _Observer:
             widths = {"the state": len(columns.state_names), "the action": len(contract.actuators)}
         for source, (what, width) in zip(sources, widths.items(), strict=True):
             _check(package, contract, source, what, width)
-        wanted = [each.name for each in contract.clip_channels]
-        wanted += [OPERATOR, PROPOSED, *(each.channel for each in contract.fall_limits)]
+        wanted = [channel.name for channel in contract.clip_channels]
+        wanted += [OPERATOR, PROPOSED, *(limit.channel for limit in contract.fall_limits)]
         self._extras = [name for name in dict.fromkeys(wanted) if name in have]
         self._back_s = _JITTER_S + max(
             _PLACE_AGE_S,
-            *(each.max_age_s + each.steps_ago / contract.control_hz for each in sources),
+            *(source.max_age_s + source.steps_ago / contract.control_hz for source in sources),
         )
-        names = {ORIENTATION, PLACE, *self._extras, *(each.channel for each in sources)}
+        names = {ORIENTATION, PLACE, *self._extras, *(source.channel for source in sources)}
         from_s = start_s - self._back_s
         self._cursors = {name: _Cursor(package, name, from_s) for name in names & have.keys()}
         self._pace = _Cursor(
@@ -229,7 +229,7 @@ class _Observer:
         time_s = self._steps(span, log)
         if len(time_s) == 1 and span.ended and not span.marked:
             return None  # the observation that prompted a start marker
-        observation = np.hstack([self._values(each, log, time_s) for each in self._terms])
+        observation = np.hstack([self._values(term, log, time_s) for term in self._terms])
         action = self._values(self._action, log, time_s)
         if self._recorded and self._action.channel == ACTION:
             action = _answers(log[ACTION], log[OBSERVATION].time_s, time_s)
@@ -272,7 +272,9 @@ class _Observer:
             times = log[OBSERVATION].time_s
             return np.asarray(times[(times >= span.start_s) & (times < span.end_s)])
         hz = self._contract.control_hz
-        rows = np.concatenate([log[each.channel].time_s for each in (*self._terms, self._action)])
+        rows = np.concatenate(
+            [log[source.channel].time_s for source in (*self._terms, self._action)]
+        )
         steps = np.unique(np.ceil((rows - _JITTER_S) * hz)) / hz
         return np.asarray(steps[(steps >= span.start_s) & (steps < span.end_s)])
 

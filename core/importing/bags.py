@@ -56,7 +56,7 @@ def read_bag(
     if path.is_dir() and (metadata := path / "metadata.yaml").is_file():
         with metadata.open(errors="replace") as text:
             named = re.findall(r"([^\s/\\'\"]{1,255}\.(?:mcap|db3))\b", text.read(2**22))
-        present = " ".join(each.name for each in files)
+        present = " ".join(file.name for file in files)
         if lost := sorted({name for name in named if name not in present}):
             intake.warnings.append(f"metadata.yaml lists {listed(lost)}, which the folder lacks")
     return dict(sorted(bag.counts.items()))
@@ -166,7 +166,7 @@ class _Bag:
         def handle(name: str, time_s: float, message: Any) -> None:
             if rule.fields:
                 try:
-                    row = [each for field in rule.fields for each in pick(message, field)]
+                    row = [value for field in rule.fields for value in pick(message, field)]
                 except UndecodableError as error:
                     raise InputError(f"{self._path}: {name}: {error}") from None
                 self._hold(channel, name, time_s, row)

@@ -38,7 +38,7 @@ class TextColumns:
         self.numeric = [
             at
             for at, cells in enumerate(firsts)
-            if any(re.match(r"\W?\.?\d", each) for each in cells) and at not in self.dated
+            if any(re.match(r"\W?\.?\d", cell) for cell in cells) and at not in self.dated
         ]
 
     def blocks(self, wanted: list[int]) -> Iterator[tuple[Array, Array]]:
@@ -67,7 +67,9 @@ class TextColumns:
                 return np.array(plain, float).reshape(len(cells))
             except ValueError:
                 pass
-        return np.array([self._cell(at, *each) for each in zip(cells, lines, strict=True)])
+        return np.array(
+            [self._cell(at, *cell_and_line) for cell_and_line in zip(cells, lines, strict=True)]
+        )
 
     def _cell(self, at: int, cell: str, line: int) -> float:
         if at in self.dated and (moment := times.from_iso(cell)):
@@ -115,8 +117,8 @@ class ParquetColumns:
             listed = hasattr(field.type, "value_type") and not pa.types.is_dictionary(field.type)
             kind = field.type.value_type if listed else field.type
             numeric = any(
-                getattr(pa.types, f"is_{each}")(kind)
-                for each in ("integer", "floating", "boolean", "decimal")
+                getattr(pa.types, f"is_{type_name}")(kind)
+                for type_name in ("integer", "floating", "boolean", "decimal")
             )
             for at in range(matrix(first, field.name, path).shape[1] if listed and numeric else 1):
                 self.numeric += [len(self.names)] * numeric
@@ -140,7 +142,7 @@ class ParquetColumns:
             ticks = table[name].cast(pa.int64()).to_numpy()
             return np.asarray(ticks[:, None] / times.PER_SECOND[unit])
         values = matrix(table, name, self.path)
-        width = sum(each == name for each, _ in self._places)
+        width = sum(column_name == name for column_name, _ in self._places)
         if values.shape[1] != width and not np.isnan(values).all():
             raise InputError(
                 f"{self.path}: {name} has {width} values in its first rows, and later "

@@ -50,15 +50,15 @@ def pick(message: Any, field: str) -> list[float]:
         names = _fields(found[0]) if found else [name]
         if name not in names:
             raise UndecodableError(f"no field {name!r} among {listed(names)}; correct the map")
-        found = [getattr(each, name) for each in found]
+        found = [getattr(parent, name) for parent in found]
         if index or stop:
-            if not all(isinstance(each, list | np.ndarray) for each in found):
+            if not all(isinstance(value, list | np.ndarray) for value in found):
                 raise UndecodableError(f"{name} is not a list; correct the map")
             end = int(index) + 1 if not stop else int(stop[1:]) if stop[1:] else None
-            found = [each[int(index or 0) : end] for each in found]
+            found = [value[int(index or 0) : end] for value in found]
         if found and isinstance(found[0], list):
-            found = [item for each in found for item in each]
-    return [number for each in found for number in _numbers(each, field)]
+            found = [item for value in found for item in value]
+    return [number for value in found for number in _numbers(value, field)]
 
 
 def _numbers(value: Any, field: str) -> list[float]:
@@ -68,8 +68,12 @@ def _numbers(value: Any, field: str) -> list[float]:
         return list(value.tolist())
     if isinstance(value, str):
         raise UndecodableError(f"{field} holds text; map only numbers")
-    parts = value if isinstance(value, list) else [getattr(value, each) for each in _fields(value)]
-    return [number for each in parts for number in _numbers(each, field)]
+    parts = (
+        value
+        if isinstance(value, list)
+        else [getattr(value, field_name) for field_name in _fields(value)]
+    )
+    return [number for part in parts for number in _numbers(part, field)]
 
 
 def _fields(message: Any) -> list[str]:

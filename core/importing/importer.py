@@ -153,13 +153,13 @@ def _read(path: Path, mapping: Map | None, intake: Intake, progress: Progress) -
 
 def _describe(package: Package) -> Inspection:
     markers, channels = package.markers(), package.channels
-    rows = {name: sum(len(each.time_s) for each in package.blocks(name)) for name in channels}
+    rows = {name: sum(len(block.time_s) for block in package.blocks(name)) for name in channels}
     return Inspection(
         format="package",
         channels=rows,
         warnings=tuple(package.warnings),
         records={"markers": len(markers)} if markers else {},
-        episodes=sum(each.kind == EPISODE_START for each in markers) or None,
+        episodes=sum(marker.kind == EPISODE_START for marker in markers) or None,
         frames=rows.get(OBSERVATION),
     )
 
@@ -171,7 +171,7 @@ def _format(path: Path) -> Format | None:
         return "lerobot"
     if files := _bag_files(path):
         return "mcap" if ".mcap" in files[0].name.lower() else "sqlite3"
-    suffixes = {each.suffix.lower() for each in tables.files_of(path)}
+    suffixes = {file.suffix.lower() for file in tables.files_of(path)}
     if suffixes & (tables.SUFFIXES | {".txt"}):
         return "parquet" if suffixes <= tables.PARQUET else "csv"
     return None
@@ -184,7 +184,7 @@ def _require_format(path: Path) -> Format:
         raise InputError(f"{path}: there is no such file or folder")
     if path.suffix == ".bag":
         raise InputError(f"{path}: a ROS 1 bag; convert it with rosbags-convert")
-    if inside := [each.name for each in sorted(path.glob("[!.]*/")) if is_log(each)]:
+    if inside := [child.name for child in sorted(path.glob("[!.]*/")) if is_log(child)]:
         raise InputError(f"{path}: it holds the logs {listed(inside)}; name one of them")
     raise InputError(
         f"{path}: not a log; name a Covey package, a ROS 2 bag (.mcap, .db3), a LeRobot dataset, "
@@ -195,6 +195,6 @@ def _require_format(path: Path) -> Format:
 def _bag_files(path: Path) -> list[Path]:
     """In the order of their numbers. A file beside its compressed copy counts once."""
     found = [path] if path.is_file() else path.glob("*")
-    files = {each for each in found if _BAG_FILE.fullmatch(each.name) and each.is_file()}
-    plain = (each for each in files if each.with_suffix("") not in files)
-    return sorted(plain, key=lambda each: re.sub(r"\d+", lambda it: it[0].zfill(20), each.name))
+    files = {child for child in found if _BAG_FILE.fullmatch(child.name) and child.is_file()}
+    plain = (file for file in files if file.with_suffix("") not in files)
+    return sorted(plain, key=lambda child: re.sub(r"\d+", lambda it: it[0].zfill(20), child.name))

@@ -43,7 +43,7 @@ def reader_for(topic: Topic, joints: Sequence[str]) -> Callable[[Any], Rows] | N
     commands = any(word in topic.name.lower() for word in ("cmd", "command", "target"))
     if fields := _PLAIN.get(topic.kind):
         name = own_name(topic.name)
-        return lambda it: {name: [each for field in fields.split() for each in pick(it, field)]}
+        return lambda it: {name: [value for field in fields.split() for value in pick(it, field)]}
     twist = _command if commands else lambda it: {own_name(topic.name): _six(it.linear, it.angular)}
     readers: dict[str, Callable[[Any], Rows]] = {
         "geometry_msgs/msg/Twist": twist,

@@ -26,14 +26,14 @@ _INDEXED = re.compile(r"(.+?)(?:\[\d+\]|[._]\d+)")
 def files_of(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    return sorted(each for each in path.glob("[!.]*") if each.suffix.lower() in SUFFIXES)
+    return sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in SUFFIXES)
 
 
 def read_tables(path: Path, mapping: Map, intake: Intake, progress: Progress) -> None:
     rules = {name: rule for name, rule in mapping.channels.items() if rule.columns}
     if mapping.channels and not rules:
         raise InputError(f"{path}: a table, but the map names only topics; give it columns")
-    plan = _plan(path, rules, intake.warnings) if rules else {each: {} for each in files_of(path)}
+    plan = _plan(path, rules, intake.warnings) if rules else {file: {} for file in files_of(path)}
     counted: Counter[str] = Counter()  # rows so far, where a rate stands in for times
     for done, (file, its_rules) in enumerate(plan.items()):
         progress("Reading tables", done, len(plan))
@@ -61,9 +61,9 @@ def _plan(
     plan: dict[Path, dict[str, ChannelRule]] = defaultdict(dict)
     lacking = []
     for name, rule in rules.items():
-        matches = [each for each in files if fnmatch(each.name.lower(), (rule.file or "*").lower())]
+        matches = [file for file in files if fnmatch(file.name.lower(), (rule.file or "*").lower())]
         lacking += [name] * (not matches)
-        for file in sorted(matches, key=lambda each: (len(each.name), each.name)):
+        for file in sorted(matches, key=lambda file: (len(file.name), file.name)):
             plan[file][name] = rule
     if not plan:
         raise InputError(
@@ -103,17 +103,19 @@ def _read(
 ) -> None:
     clock = _time_column(table, time, intake.warnings)
     columns = {
-        name: [at for each in rule.columns for at in _positions(table, each)]
+        name: [at for column in rule.columns for at in _positions(table, column)]
         for name, rule in rules.items()
     }
-    given = [str(each) for rule in rules.values() for each in rule.columns]
-    positional = mapping.channels and any(each[:1].isdigit() for each in given)
+    given = [str(column) for rule in rules.values() for column in rule.columns]
+    positional = mapping.channels and any(word[:1].isdigit() for word in given)
     if positional and table.names[0].lower() in ("", "unnamed: 0"):
         raise InputError(
             f"{table.path}: its first column has no name, like a row index, and would shift the "
             "map's positions; remove it or name it"
         )
-    wanted = [at for each in columns.values() for at in each] + ([] if clock is None else [clock])
+    wanted = [at for column in columns.values() for at in column] + (
+        [] if clock is None else [clock]
+    )
     unit: str | None = "s" if clock in table.dated else time.unit
     for lines, block in table.blocks(wanted):
         if clock is not None:

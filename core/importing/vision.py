@@ -50,7 +50,7 @@ def pixels(message: Any) -> Array:
 def cloud_points(message: Any) -> Array:
     """[n, 3] in the sensor's frame, from a PointCloud2."""
     rows = _grid(message, message.row_step, message.point_step).reshape(-1, message.point_step)
-    fields, columns = {each.name: each for each in message.fields}, []
+    fields, columns = {field.name: field for field in message.fields}, []
     for name in "xyz":
         if name not in fields or fields[name].datatype not in (7, 8):
             raise UndecodableError("its points lack x, y and z as floats")

@@ -64,7 +64,7 @@ class Model:
         return torch.cat([part.reshape(-1) for part in parts]).numpy()
 
     def frozen_sha256(self) -> str:
-        digest, trained = hashlib.sha256(), {id(each) for each in self.trained}
+        digest, trained = hashlib.sha256(), {id(parameter) for parameter in self.trained}
         for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
             digest.update(f"{name} {tuple(tensor.shape)}".encode())
             if id(tensor) not in trained:
@@ -134,10 +134,12 @@ def _build(choice: Choice) -> Model:
         module = plugins.call("policies", choice.name, choice.options)
     if not isinstance(module, nn.Module) or not _trained(module):
         raise InputError(f"{choice.name} must return a torch module with a parameter that trains")
-    if any(each.dtype != torch.float32 or not each.is_cpu for each in _trained(module)):
+    if any(
+        parameter.dtype != torch.float32 or not parameter.is_cpu for parameter in _trained(module)
+    ):
         raise InputError(f"{choice.name}: the parameters that train must be float32, on the CPU")
     return Model(module)
 
 
 def _trained(module: nn.Module) -> list[nn.Parameter]:
-    return [each for each in module.parameters() if each.requires_grad]
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]

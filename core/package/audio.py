@@ -77,7 +77,7 @@ def write(path: Path, earlier: Path | None, heard: Iterable[Heard]) -> tuple[Fil
 
         if earlier:
             with av.open(str(earlier.absolute()), "r", format="ogg") as old:
-                add(bytes(each) for each in old.demux(audio=0) if each.size)
+                add(bytes(packet) for packet in old.demux(audio=0) if packet.size)
         position = count * _PACKET
         for time_s, samples in heard:
             if runs and abs(time_s - runs[-1][0] - runs[-1][2] / RATE_HZ) < 1 / RATE_HZ:

@@ -125,8 +125,10 @@ def _stage(now: Snapshot) -> PackageManifest:
         elif stream.startswith(CAMERA):
             video.write(target, now.frames(stream, -inf, inf), now.spans[stream].start_s)
         else:
-            names = [each.removeprefix(CHANNEL) for each in files[name]]
-            tables.write_channels(target, {each: now.blocks(each, -inf, inf) for each in names})
+            names = [stream.removeprefix(CHANNEL) for stream in files[name]]
+            tables.write_channels(
+                target, {channel: now.blocks(channel, -inf, inf) for channel in names}
+            )
         _make_durable(target)
         sync_folder(target.parent)
         sizes[name] = target.stat().st_size
@@ -149,7 +151,9 @@ def _move_in(path: Path) -> None:
         sync_folder(path)
     shutil.rmtree(staged, ignore_errors=True)
     through = read_manifest(path).through
-    remove(*(journal.path_of(path, each) for each in journal.numbers(path) if each <= through))
+    remove(
+        *(journal.path_of(path, number) for number in journal.numbers(path) if number <= through)
+    )
 
 
 def _make_durable(path: Path) -> None:

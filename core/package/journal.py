@@ -55,7 +55,7 @@ class _Contents:
 
 
 def numbers(package: Path) -> list[int]:
-    return sorted(int(each.stem) for each in (package / JOURNAL).glob(f"{'[0-9]' * 8}.log"))
+    return sorted(int(segment.stem) for segment in (package / JOURNAL).glob(f"{'[0-9]' * 8}.log"))
 
 
 def path_of(package: Path, number: int) -> Path:

@@ -34,7 +34,7 @@ def encode(entries: Iterable[Marker | Command]) -> bytes:
     for entry in entries:
         fields = dict(vars(entry))
         if isinstance(entry, Command):
-            fields["values"] = [each if math.isfinite(each) else None for each in entry.values]
+            fields["values"] = [value if math.isfinite(value) else None for value in entry.values]
         lines.append(json.dumps(fields))
     return ",\n".join(lines).encode()
 
@@ -49,7 +49,7 @@ def write(path: Path, entries: Iterator[Marker | Command]) -> tuple[FileRange, .
         file.write(b"[")
         while batch := list(islice(entries, _STRETCH_LINES)):
             file.write(b",\n" if stretches else b"\n")
-            times, offset = [each.time_s for each in batch], file.tell()
+            times, offset = [entry.time_s for entry in batch], file.tell()
             size = file.write(encode(batch))
             stretches.append(
                 FileRange(start_s=min(times), end_s=max(times), offset=offset, size=size)
@@ -76,5 +76,5 @@ def _decode(kind: type[R], text: bytes) -> list[R]:
         raise ValueError("it is not a JSON array")
     for fields in entries:
         if isinstance(fields, dict) and isinstance(values := fields.get("values"), list):
-            fields["values"] = [math.nan if each is None else each for each in values]
+            fields["values"] = [math.nan if value is None else value for value in values]
     return [checked(kind, fields) for fields in entries]

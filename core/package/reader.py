@@ -51,7 +51,9 @@ class Snapshot:
             numbers = journal.numbers(path)  # first, for a finish removes them last
             self.manifest = read_manifest(path)
             self.last_number = max([self.manifest.through, *numbers])
-            wanted = [each for each in numbers if self.manifest.through < each <= last_segment]
+            wanted = [
+                number for number in numbers if self.manifest.through < number <= last_segment
+            ]
             try:
                 self.segments = [journal.JournalSegment(path, number) for number in wanted]
                 break
@@ -193,7 +195,9 @@ class Package:
         spans = self._now.spans
         self.is_open = bool(self._now.segments)
         self.cameras = tuple(
-            sorted(int(each.removeprefix(CAMERA)) for each in spans if each.startswith(CAMERA))
+            sorted(
+                int(stream.removeprefix(CAMERA)) for stream in spans if stream.startswith(CAMERA)
+            )
         )
         self._channels = {
             stream.removeprefix(CHANNEL): Extent(span.rows, span.width, span.start_s, span.end_s)
@@ -209,9 +213,9 @@ class Package:
     def warnings(self) -> list[str]:
         """Damage that only reading finds is listed once it has been met."""
         torn = [
-            f"{each.path}: cut off; left out its last {each.unread_bytes:,} bytes"
-            for each in self._now.segments
-            if each.unread_bytes
+            f"{segment.path}: cut off; left out its last {segment.unread_bytes:,} bytes"
+            for segment in self._now.segments
+            if segment.unread_bytes
         ]
         return [*torn, *self._now.damage]
 
@@ -227,12 +231,12 @@ class Package:
         )
 
     def markers(self) -> list[Marker]:
-        return sorted(self._whole(lambda now: list(now.markers())), key=lambda each: each.time_s)
+        return sorted(self._whole(lambda now: list(now.markers())), key=lambda entry: entry.time_s)
 
     def commands(self, start_s: float = -math.inf, end_s: float = math.inf) -> list[Command]:
         near = self._whole(lambda now: list(now.commands(start_s, end_s)))
-        inside = (each for each in near if start_s <= each.time_s < end_s)
-        return sorted(inside, key=lambda each: each.time_s)
+        inside = (entry for entry in near if start_s <= entry.time_s < end_s)
+        return sorted(inside, key=lambda entry: entry.time_s)
 
     def pictures(
         self, camera: int, start_s: float = -math.inf, end_s: float = math.inf

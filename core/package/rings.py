@@ -117,7 +117,10 @@ class Lanes:
     """Pages cost memory only once they are used, so an absent camera costs none."""
 
     def __init__(self, descriptor: int) -> None:
-        os.ftruncate(descriptor, size := _PAGE + sum(_PAGE + each for each in LANE_BYTES.values()))
+        os.ftruncate(
+            descriptor,
+            size := _PAGE + sum(_PAGE + lane_bytes for lane_bytes in LANE_BYTES.values()),
+        )
         memory, at = memoryview(mmap.mmap(descriptor, size)), _PAGE
         self.state, self.rings = memory[:8].cast("Q"), {}
         for name, lane_bytes in LANE_BYTES.items():

@@ -25,8 +25,8 @@ def write_channels(path: Path, channels: Mapping[str, Iterator[Signal]]) -> None
 
 def write_clouds(path: Path, clouds: Iterable[Cloud]) -> None:
     rows = (
-        {TIME: [each.time_s], _POINTS: _lists(each.points.reshape(1, -1), np.ones(1, bool))}
-        for each in clouds
+        {TIME: [cloud.time_s], _POINTS: _lists(cloud.points.reshape(1, -1), np.ones(1, bool))}
+        for cloud in clouds
     )
     _write(path, [_POINTS], rows)
 
@@ -47,8 +47,8 @@ def read_clouds(path: Path, start_s: float, end_s: float) -> Iterator[Cloud]:
 def _joined(channels: Mapping[str, Iterator[Signal]]) -> Iterator[dict[str, object]]:
     held = {name: block for name, blocks in channels.items() if (block := next(blocks, None))}
     while held:
-        horizon = min(each.time_s[-1] for each in held.values())
-        ends = {name: each.time_s.searchsorted(horizon, "right") for name, each in held.items()}
+        horizon = min(signal.time_s[-1] for signal in held.values())
+        ends = {name: signal.time_s.searchsorted(horizon, "right") for name, signal in held.items()}
         times = np.unique(np.concatenate([held[name].time_s[:end] for name, end in ends.items()]))
         columns = {name: pa.nulls(len(times), pa.list_(pa.float32())) for name in channels}
         for name, end in ends.items():

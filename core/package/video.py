@@ -67,7 +67,7 @@ def decode(
 ) -> Iterator[Picture]:
     codec, reformatter = av.VideoCodecContext.create("h264", "r"), VideoReformatter()
     codec.thread_count = 1
-    for frame in dropwhile(lambda each: not each.is_key, frames):
+    for frame in dropwhile(lambda frame: not frame.is_key, frames):
         for picture in codec.decode(av.Packet(frame.data)):
             if frame.time_s >= start_s:
                 pixels = reformatter.reformat(picture, format="rgb24").to_ndarray()
@@ -76,7 +76,7 @@ def decode(
 
 def write(path: Path, frames: Iterator[EncodedFrame], origin_s: float) -> None:
     """The video's own times count from `origin_s`."""
-    if (first := next(dropwhile(lambda each: not each.is_key, frames), None)) is None:
+    if (first := next(dropwhile(lambda frame: not frame.is_key, frames), None)) is None:
         raise ValueError("no key frame is left")
     options = {"video_track_timescale": str(TICKS_HZ), "movie_timescale": str(TICKS_HZ)}
     with (

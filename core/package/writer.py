@@ -240,8 +240,8 @@ class PackageWriter:
         self._held_bytes = 0
         while self._signals:
             stream, signals = self._signals.popitem()
-            all_times = np.concatenate([each.time_s for each in signals])
-            all_values = np.concatenate([each.values for each in signals])
+            all_times = np.concatenate([signal.time_s for signal in signals])
+            all_values = np.concatenate([signal.values for signal in signals])
             width = all_values.shape[1]
             for at in range(0, len(all_times), step := _BLOCK_BYTES // (8 + 4 * width)):
                 times, values = all_times[at : at + step], all_values[at : at + step]
@@ -249,7 +249,7 @@ class PackageWriter:
                 self._append(JournalRecord(stream, span, times.tobytes() + values.tobytes()))
         while self._entries:
             stream, entries = self._entries.popitem()
-            moments = [each.time_s for each in entries]
+            moments = [entry.time_s for entry in entries]
             span = StreamSpan(rows=len(entries), start_s=min(moments), end_s=max(moments))
             self._append(JournalRecord(stream, span, lists.encode(entries)))
 
@@ -270,7 +270,7 @@ class PackageWriter:
 
 def _is_blank(path: Path) -> bool:
     """A cut while the first manifest was being saved leaves a hidden file."""
-    return path.is_dir() and all(each.name.startswith(".") for each in path.iterdir())
+    return path.is_dir() and all(child.name.startswith(".") for child in path.iterdir())
 
 
 def _check_name(channel: str) -> None:

@@ -89,8 +89,8 @@ class WriterProcess:
                     finish(folder)
                 except InputError as error:
                     _log.warning("%s", error)
-            for each in self._finishers:
-                each.wait()
+            for finisher in self._finishers:
+                finisher.wait()
 
     def _turn(self, consent: bool) -> None:
         self._lanes.state[0] = WriterState.RECORDING if consent else WriterState.WITHOUT_CONSENT
@@ -139,7 +139,7 @@ class WriterProcess:
                 columns = values.reshape(len(batch), -1)[:, at : (at := at + width)]
                 channels[day, name].append(Signal(times, columns))
         for (day, name), signals in channels.items():
-            count = sum(len(each.time_s) for each in signals)
+            count = sum(len(signal.time_s) for signal in signals)
             self._attempt(lane, count, self._add, day, name, signals)
 
     def _attempt(self, lane: str, count: int, write: Callable[..., None], *what: object) -> None:
@@ -155,10 +155,10 @@ class WriterProcess:
         self._lanes.rings[lane].count_lost(count)
 
     def _add(self, day: int, name: str, signals: list[Signal]) -> None:
-        writer, given = self._writer(day), np.concatenate([each.time_s for each in signals])
+        writer, given = self._writer(day), np.concatenate([signal.time_s for signal in signals])
         times, order = np.unique(given, return_index=True)
         first = int(times.searchsorted(writer.last_s(name), "right"))
-        values = np.concatenate([each.values for each in signals])
+        values = np.concatenate([signal.values for signal in signals])
         writer.add(name, Signal(times[first:], values[order[first:]]))
         if late := len(given) - len(times) + first:
             self._lanes.rings[TELEMETRY].count_lost(late)
@@ -252,7 +252,7 @@ class WriterProcess:
 
     def _finish_aside(self, *days: int) -> None:
         """In other processes, for a long day takes minutes."""
-        self._finishers = [each for each in self._finishers if each.poll() is None]
+        self._finishers = [finisher for finisher in self._finishers if finisher.poll() is None]
         for day in days:
             self._unfinished.discard(day)
             command = [sys.executable, "-P", "-m", "covey.core.package", str(self._folder(day))]

@@ -126,12 +126,16 @@ class PolicyContract(Value):
 
     def targets(self, action: Array) -> Array:
         """Joint targets for actions of shape [..., actuators]."""
-        offset, scale = np.array([(each.offset, each.scale) for each in self.actuators]).T
+        offset, scale = np.array(
+            [(actuator.offset, actuator.scale) for actuator in self.actuators]
+        ).T
         return np.asarray(offset + scale * action)
 
     def actions(self, targets: Array) -> Array:
         """The inverse of `targets`."""
-        offset, scale = np.array([(each.offset, each.scale) for each in self.actuators]).T
+        offset, scale = np.array(
+            [(actuator.offset, actuator.scale) for actuator in self.actuators]
+        ).T
         return np.asarray((targets - offset) / scale)
 
     def read(self, source: Source, values: Array, orientation: Array | None = None) -> Array:

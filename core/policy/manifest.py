@@ -54,7 +54,9 @@ class Evidence(Value):
     @property
     def rests_on(self) -> str:
         if self.basis == "simulation":
-            return f"{sum(each.episodes for each in self.totals)} simulated episodes in closed loop"
+            return (
+                f"{sum(total.episodes for total in self.totals)} simulated episodes in closed loop"
+            )
         return f"no closed-loop test: only {self.fleet or 'reports from the fleet'}"
 
 

@@ -41,7 +41,7 @@ class Shadowing(Value):
         """Of one policy. A fleet's sum may pass the limits of one report."""
         names = cls.model_fields.keys() - {"policy_sha256"}
         return parts[0].model_copy(
-            update={name: sum(getattr(each, name) for each in parts) for name in names}
+            update={name: sum(getattr(part, name) for part in parts) for name in names}
         )
 
     @property
@@ -75,10 +75,10 @@ class HealthReport(Value):
     def _counts_agree(self) -> Self:
         if self.successes + self.falls > self.episodes:
             raise ValueError("more successes and falls than episodes")
-        parts = [each.episodes for each in self.failures]
+        parts = [failure.episodes for failure in self.failures]
         if max([*parts, self.shadow.episodes if self.shadow else 0]) > self.episodes:
             raise ValueError("a part has more episodes than the day")
-        if len({each.kind for each in self.failures}) < len(self.failures):
+        if len({failure.kind for failure in self.failures}) < len(self.failures):
             raise ValueError("a kind of failure is listed twice")
         return self
 

@@ -20,7 +20,9 @@ _DTYPES = {"<f4", "<u4", "|u1"}
 
 
 def encode(value: Value) -> RecordDict:
-    arrays = {name: each for name, each in value if isinstance(each, np.ndarray)}
+    arrays = {
+        name: field_value for name, field_value in value if isinstance(field_value, np.ndarray)
+    }
     header = ConfigRecord(
         {
             "format": FORMAT,
@@ -29,8 +31,8 @@ def encode(value: Value) -> RecordDict:
         }
     )
     raw = {
-        name: FlowerArray(each.dtype.str, each.shape, "raw", each.tobytes())
-        for name, each in arrays.items()
+        name: FlowerArray(array.dtype.str, array.shape, "raw", array.tobytes())
+        for name, array in arrays.items()
     }
     return RecordDict({"covey": header, "arrays": ArrayRecord(raw)})
 
@@ -42,12 +44,14 @@ def decode(content: RecordDict, expected: Iterable[type[V]]) -> V:
         raise InputError("not a Covey message")
     if header.get("format") != FORMAT:
         raise InputError("a message of another format; upgrade Covey on both sides")
-    kind = next((each for each in expected if each.__name__ == header.get("kind")), None)
+    kind = next(
+        (candidate for candidate in expected if candidate.__name__ == header.get("kind")), None
+    )
     text = header.get("fields")
     if kind is None or not isinstance(text, str) or len(text) > MAX_JSON_BYTES:
         raise InputError("a message of an unexpected kind or size")
     try:
-        fields = json.loads(text) | {name: _array(each) for name, each in arrays.items()}
+        fields = json.loads(text) | {name: _array(array) for name, array in arrays.items()}
         return kind.model_validate(fields)
     except ValidationError as error:
         raise InputError(f"a malformed {kind.__name__}: {describe(error)}") from None

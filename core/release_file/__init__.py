@@ -73,10 +73,10 @@ def verify(path: Path, root: str | None = None) -> VerifiedRelease:
 
 def _verified(*parts: bytes, pin: str | None) -> VerifiedRelease:
     listed, targets_json, sealed, key = parts
-    roots = [each.encode() for each in json.loads(listed)]
+    roots = [load.encode() for load in json.loads(listed)]
     root, targets = _newest(roots), Metadata[Targets].from_bytes(targets_json)
     if pin is not None:
-        require_pinned(pin, [fingerprint(each) for each in roots])
+        require_pinned(pin, [fingerprint(root_json) for root_json in roots])
     signed = "targets", targets.signed_bytes, targets.signatures
     root.verify_delegate(*signed)
     manifest = bundle.manifest_in(sealed)
@@ -100,12 +100,12 @@ def _verified(*parts: bytes, pin: str | None) -> VerifiedRelease:
 def _newest(roots: Sequence[bytes]) -> Root:
     """Each must be signed by its own root keys, and by those of the one before."""
     trusted: Root | None = None
-    for each in map(Metadata[Root].from_bytes, roots):
-        if trusted and each.signed.version != trusted.version + 1:
+    for root in map(Metadata[Root].from_bytes, roots):
+        if trusted and root.signed.version != trusted.version + 1:
             raise RefusedError(f"root {trusted.version + 1} is missing")
-        for signer in trusted or each.signed, each.signed:
-            signer.verify_delegate("root", each.signed_bytes, each.signatures)
-        trusted = each.signed
+        for signer in trusted or root.signed, root.signed:
+            signer.verify_delegate("root", root.signed_bytes, root.signatures)
+        trusted = root.signed
     if trusted is None:
         raise RefusedError("it has no root")
     return trusted

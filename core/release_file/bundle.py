@@ -78,7 +78,9 @@ def self_tested(bundle: bytes, key: bytes) -> bytes:
     """The ONNX file, if it has the manifest's contract and gives the signed actions here."""
     manifest, (onnx, inputs, outputs) = manifest_in(bundle), _decrypted(bundle, key)
     failed = f"release {manifest.version} fails its self-test"
-    seen, signed = (np.frombuffer(each, "<f4").reshape(_VECTORS, -1) for each in (inputs, outputs))
+    seen, signed = (
+        np.frombuffer(values, "<f4").reshape(_VECTORS, -1) for values in (inputs, outputs)
+    )
     try:
         actions = _actions(runtime := PolicyRuntime(onnx), seen)
     except InputError as error:
@@ -109,7 +111,7 @@ def _test_observations(manifest: Manifest) -> Array:
 def _actions(runtime: PolicyRuntime, seen: Array) -> Array:
     """One at a time, as in the control loop."""
     try:
-        return np.concatenate([runtime(each[None]) for each in seen]).reshape(len(seen), -1)
+        return np.concatenate([runtime(row[None]) for row in seen]).reshape(len(seen), -1)
     except Exception as error:  # onnxruntime's errors share no base class
         raise InputError(f"the policy does not run: {error}") from None
 

@@ -6,7 +6,9 @@ _LENGTH_BYTES = 8
 
 
 def join(*frames: bytes) -> bytes:
-    return b"".join(part for each in frames for part in (len(each).to_bytes(_LENGTH_BYTES), each))
+    return b"".join(
+        part for frame in frames for part in (len(frame).to_bytes(_LENGTH_BYTES), frame)
+    )
 
 
 def split(data: bytes, count: int) -> list[bytes]:

@@ -139,8 +139,8 @@ def make_private(folder: Path) -> None:
 
 
 def empty_folder(folder: Path) -> None:
-    for each in folder.glob("*"):
-        shutil.rmtree(each) if each.is_dir() else each.unlink()
+    for child in folder.glob("*"):
+        shutil.rmtree(child) if child.is_dir() else child.unlink()
 
 
 def parse(kind: type[M], text: str | bytes, source: object) -> M:

@@ -24,7 +24,7 @@ class _Lines(logging.Formatter):
         if record.exc_info and (error := record.exc_info[1]):
             frames = traceback.extract_tb(error.__traceback__)
             line["error"] = repr(error) if self._private else type(error).__name__
-            line["stack"] = [f"{Path(each.filename).name}:{each.lineno}" for each in frames]
+            line["stack"] = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames]
         return json.dumps(line, default=str)
 
 

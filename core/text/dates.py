@@ -74,7 +74,7 @@ def _spelled_out(text: str, order: Order | None, remedy: str) -> str:
     if found := _NUMERIC.fullmatch(text):
         readings = _readings(found, order)
         if len(days := sorted(set(readings.values()))) > 1:
-            either = " or ".join(f"{each.day} {each:%B %Y}" for each in days)
+            either = " or ".join(f"{day.day} {day:%B %Y}" for day in days)
             raise InputError(f"{text[:60]!r} is ambiguous: {either}; {remedy}")
         if not days:
             if order and _readings(found):
@@ -103,11 +103,13 @@ def _readings(found: re.Match[str], order: Order | None = None) -> dict[Order, d
     numbers = found[1], found[3], found[4]
     orders: tuple[Order, ...] = get_args(Order) if found[2] == "-" else ("dmy", "mdy")
     readings = {}
-    for each in ("ymd",) if len(numbers[0]) == 4 else (order,) if order else orders:
-        year, month, day = (numbers[each.index(letter)] for letter in "ymd")
+    for field_order in ("ymd",) if len(numbers[0]) == 4 else (order,) if order else orders:
+        year, month, day = (numbers[field_order.index(letter)] for letter in "ymd")
         with suppress(ValueError):
             if len(year) in (2, 4) and len(day) <= 2:
-                readings[each] = date(int(year) + 2000 * (len(year) == 2), int(month), int(day))
+                readings[field_order] = date(
+                    int(year) + 2000 * (len(year) == 2), int(month), int(day)
+                )
     return readings
 
 

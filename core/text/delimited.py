@@ -58,7 +58,7 @@ def sniff(path: Path) -> TextLayout:
     data = [row for row in data if not all(map(_is_word, filter(None, row)))] or data
     width = max(Counter(map(_filled_to, data)).most_common(1), default=(0, 0))[0]
     for at, (line, row) in enumerate(rows):
-        below = [each for _, each in rows[at + 1 :] if not _is_comment(each)]
+        below = [row for _, row in rows[at + 1 :] if not _is_comment(row)]
         names = [row[0].lstrip("#").strip(), *row[1:]]
         names = names[1:] if delimiter == " " and not names[0] else names
         exact = _is_comment(row) or delimiter == " "

@@ -113,14 +113,14 @@ def _top(table: _Table) -> list[list[str]]:
 def _text(path: Path, data: bytes, encoding: str | None, notes: list[str]) -> str:
     """Spreadsheets save UTF-8, UTF-16 with its mark, or the code page of the system."""
     marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for each in [encoding] if encoding else ["utf-16"] if marked else ["utf-8", "cp1252"]:
+    for codec in [encoding] if encoding else ["utf-16"] if marked else ["utf-8", "cp1252"]:
         try:
-            text = data.decode(each)
+            text = data.decode(codec)
         except UnicodeError:
             continue
         except LookupError:
-            raise InputError(f"{each!r} is not an encoding; write one such as cp1250") from None
-        if each == "cp1252" != encoding:
+            raise InputError(f"{codec!r} is not an encoding; write one such as cp1250") from None
+        if codec == "cp1252" != encoding:
             notes.append("it is not UTF-8, and was read as cp1252; --encoding names another")
         if "\0" not in text:
             return text.removeprefix("\ufeff")
@@ -140,7 +140,11 @@ def _worksheets(path: Path, data: bytes, name: str | None) -> dict[str, _Table]:
             closing(load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as values,
             closing(load_workbook(io.BytesIO(data), read_only=True)) as formulas,
         ):
-            shown = [each.title for each in values.worksheets if each.sheet_state == "visible"]
+            shown = [
+                worksheet.title
+                for worksheet in values.worksheets
+                if worksheet.sheet_state == "visible"
+            ]
             if name is not None and name not in values.sheetnames:
                 raise InputError(f"{path}: no sheet is named {name!r}; it has {', '.join(shown)}")
             return {

@@ -21,7 +21,7 @@ def resnet_head(*, outputs: int, image_size: int = 96, hidden: int = 64) -> nn.M
         raise InputError(f"the encoder is missing; run `hf download {' '.join(WEIGHTS)}`")
     encoder = _Encoder()
     encoder.load_state_dict(
-        {name: each for name, each in load_file(path).items() if name[:3] != "fc."}
+        {name: tensor for name, tensor in load_file(path).items() if name[:3] != "fc."}
     )
     # Covey runs the frozen front of a Sequential once for each example, not in every round.
     return nn.Sequential(

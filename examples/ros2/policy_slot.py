@@ -33,7 +33,7 @@ class Policy:
         seen = np.asarray(observation, np.float32)
         if self.certified is None:
             return not np.isfinite(seen).all()
-        low, high = (np.asarray(self.certified[each], np.float32) for each in ("low", "high"))
+        low, high = (np.asarray(self.certified[bound], np.float32) for bound in ("low", "high"))
         return not ((low <= seen) & (seen <= high)).all()
 
     def __call__(self, observation: Any) -> Any:

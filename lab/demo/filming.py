@@ -63,7 +63,9 @@ def send(fleet: VirtualFleet, path: Path, progress: Progress) -> Footage:
     progress("Recording and masking the footage", 0, 1)
     begin_s, zero_s = max(_duration_s(path) - LONGEST_S, 0) / 2, now.timestamp()
     with PackageWriter(robot.directory.path / "days" / str(now.date())) as package:
-        for frame in takewhile(lambda each: each.time_s < begin_s + LONGEST_S, read_video(path)):
+        for frame in takewhile(
+            lambda picture: picture.time_s < begin_s + LONGEST_S, read_video(path)
+        ):
             if frame.time_s >= begin_s:
                 package.picture(0, Picture(zero_s + frame.time_s - begin_s, frame.pixels))
         time_s = np.arange(0, LONGEST_S, 0.01)
@@ -75,9 +77,9 @@ def send(fleet: VirtualFleet, path: Path, progress: Progress) -> Footage:
     robot.sync(gateway)
     progress("Recording and masking the footage", 1, 1)
 
-    for each in data_engine.usable_clips(server):
-        if each.robot == _NAME:
-            clip = inventory.read(server, _NAME, each.sha256)
+    for usable in data_engine.usable_clips(server):
+        if usable.robot == _NAME:
+            clip = inventory.read(server, _NAME, usable.sha256)
             return Footage(clip.header, base64.b64encode(clip.videos[0]).decode())
     raise InputError(f"{path}: its clip did not leave: {'; '.join(problems(robot.directory))}")
 

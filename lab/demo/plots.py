@@ -25,14 +25,14 @@ def success_by_site(sites: Sequence[SuccessComparison]) -> str:
     axes, places = new_axes(8.4, 3.1), np.arange(len(sites))
     sides = (-0.2, "before", GREY, "Base policy"), (0.2, "after", BLUE, "After private training")
     for shift, field, colour, label in sides:
-        tests = [binomtest(getattr(each, field), each.episodes) for each in sites]
+        tests = [binomtest(getattr(site, field), site.episodes) for site in sites]
         shares = np.array([test.statistic for test in tests])
         bounds = np.array([test.proportion_ci(method="wilson") for test in tests]).T
         errors = np.abs(bounds - shares)
         axes.bar(
             places + shift, shares, 0.38, yerr=errors, color=colour, label=label, ecolor="#444"
         )
-    axes.set_xticks(places, [each.name for each in sites])
+    axes.set_xticks(places, [site.name for site in sites])
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(ylim=(0, 1.02), ylabel="Episodes that succeed")
     axes.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
@@ -81,7 +81,7 @@ def replay_against_log(robot: RobotKind, clip: Clip, fit: Fit) -> str:
     """The signal that the fit improves most."""
     replay, axes = Replay(robot, clip), new_axes(8.4, 2.8)
     nominal, fitted = replay.predict({}), replay.predict(fit.conditions)
-    before, after = (np.abs(each - replay.logged).mean(axis=(0, 1)) for each in (nominal, fitted))
+    before, after = (np.abs(drift - replay.logged).mean(axis=(0, 1)) for drift in (nominal, fitted))
     column = int(np.nanargmax((before - after) / replay.logged.std(axis=(0, 1))))
     seconds = (replay.rows - clip.header.event_row) / robot.contract.control_hz
     axes.plot(seconds.ravel(), replay.logged[..., column].ravel(), color="black", label="Log")
@@ -96,11 +96,11 @@ def rollout_timeline(steps: Sequence[Step]) -> str:
     axes, first = new_axes(8.4, 2.4), steps[0].time
     end = (steps[-1].time - first).total_seconds() / 86_400 + 1
     for version, colour in zip(
-        sorted({each.version for each in steps})[1:], (BLUE, RED), strict=False
+        sorted({step.version for step in steps})[1:], (BLUE, RED), strict=False
     ):
-        own = [each for each in steps if each.version == version]
-        days = [(each.time - first).total_seconds() / 86_400 for each in own]
-        robots = [0 if each.stage is Stage.ROLLED_BACK else each.robots for each in own]
+        own = [step for step in steps if step.version == version]
+        days = [(step.time - first).total_seconds() / 86_400 for step in own]
+        robots = [0 if step.stage is Stage.ROLLED_BACK else step.robots for step in own]
         line = [days[0], *days, end], [0, *robots, robots[-1]]
         axes.step(*line, where="post", color=colour, label=f"Release {version}")
         for step, day, count in zip(own, days, robots, strict=True):

@@ -24,7 +24,7 @@ def render(
         "bytes": plots.kept_and_sent(outcome.bytes),
         "rollout": plots.rollout_timeline(outcome.rollout) if outcome.release.version else "",
     }
-    fitted = [(each, each.fit) for each in data_engine.usable_clips(fleet.server) if each.fit]
+    fitted = [(clip, clip.fit) for clip in data_engine.usable_clips(fleet.server) if clip.fit]
     replay = None
     if explained := [pair for pair in fitted if pair[1].explains]:
         stored, fit = max(explained, key=lambda pair: pair[1].error_before)

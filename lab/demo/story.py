@@ -137,7 +137,7 @@ def _erase_an_owner(fleet: VirtualFleet) -> outcome.DemoErasure:
         return Counter(path.parent.name for path in fleet.server.path.glob("clips/*/*"))
 
     before = clips_by_robot()
-    robot = max(fleet.robots, key=lambda each: before[each.name])
+    robot = max(fleet.robots, key=lambda site: before[site.name])
     logs = len(robot.episodes.logs())
     erasures.request(fleet.server, fleet.owners[robot.name])
     fleet.sync()

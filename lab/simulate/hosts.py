@@ -64,14 +64,14 @@ class _Worker:
 @contextmanager
 def _on_ray(ray: Any, workers: list[Any], recruits: Sequence[Recruit]) -> Iterator[Delivery]:
     count = len(workers)
-    homes = {each.node: at % count for at, each in enumerate(recruits)}
+    homes = {recruit.node: at % count for at, recruit in enumerate(recruits)}
 
     def deliver(messages: Sequence[Message]) -> list[Message]:
         """In the order asked, so that a seed gives the same result as in one process."""
-        places = [homes[each.metadata.dst_node_id] for each in messages]
+        places = [homes[message.metadata.dst_node_id] for message in messages]
         asked = {
             home: workers[home].answer.remote(
-                [each for each, place in zip(messages, places, strict=True) if place == home]
+                [message for message, place in zip(messages, places, strict=True) if place == home]
             )
             for home in set(places)
         }
@@ -79,11 +79,11 @@ def _on_ray(ray: Any, workers: list[Any], recruits: Sequence[Recruit]) -> Iterat
         return [next(replies[place]) for place in places]
 
     try:
-        ray.get([each.enlist.remote(recruits[at::count]) for at, each in enumerate(workers)])
+        ray.get([worker.enlist.remote(recruits[at::count]) for at, worker in enumerate(workers)])
         try:
             yield deliver
         finally:
-            ray.get([each.dismiss.remote() for each in workers])
+            ray.get([worker.dismiss.remote() for worker in workers])
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]
         raise InputError(

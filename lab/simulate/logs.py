@@ -32,7 +32,7 @@ def read_logs(settings: Simulation) -> Dataset:
     warnings, room, repeats = [], MAX_VALUES, 0
     for log in _logs(settings.dataset):
         with opened(log, mapping, pictures=False) as (package, noted):
-            warnings += [f"{log.name}: {each}" for each in noted]
+            warnings += [f"{log.name}: {warning}" for warning in noted]
             contract = contract or _fitted(package, log)
             assumed = {OPERATOR, PROPOSED} - package.channels.keys()
             try:
@@ -42,7 +42,7 @@ def read_logs(settings: Simulation) -> Dataset:
                     }
                     repeats += episode.id in episodes
                     episodes.setdefault(episode.id, Episode(episode.header, kept))
-                    if (room := room - sum(each.size for each in kept.values())) < 0:
+                    if (room := room - sum(column.size for column in kept.values())) < 0:
                         raise InputError(f"the dataset passes {MAX_VALUES:,} values; use a part")
             except InputError as error:
                 raise InputError(f"{log}: {error}") from None
@@ -54,7 +54,7 @@ def read_logs(settings: Simulation) -> Dataset:
         state_names=[
             f"{term.name}[{at}]" for term in contract.observation for at in range(len(term.offset))
         ],
-        action_names=[each.name for each in contract.actuators],
+        action_names=[actuator.name for actuator in contract.actuators],
         episodes=dict(enumerate(episodes.values())),
         warnings=warnings + [f"left out {repeats} episodes that repeat another"] * (repeats > 0),
         given_contract=contract,

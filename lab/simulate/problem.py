@@ -29,7 +29,7 @@ class ActionErrors(Value):
     @property
     def trivial(self) -> float:
         """The best that can be done without learning."""
-        return min(each for each in (self.mean_action, self.hold_position) if each is not None)
+        return min(error for error in (self.mean_action, self.hold_position) if error is not None)
 
 
 @dataclass

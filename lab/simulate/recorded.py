@@ -47,7 +47,7 @@ class Recorded(Problem):
         self._task: Task = plugins.configure("tasks", self._choice)
         every = min(settings.test_every, len(episodes))
         self._test = episodes[every - 1 :: every]
-        self._train = [each for at, each in enumerate(episodes, start=1) if at % every]
+        self._train = [episode for at, episode in enumerate(episodes, start=1) if at % every]
         self.test_episodes = len(self._test)
 
         rng = np.random.default_rng(self._seed)
@@ -162,7 +162,7 @@ class Recorded(Problem):
 
         def policy_error(file: bytes) -> float:
             run = PolicyRuntime(file)
-            outputs = np.concatenate([run(self._task.observe(each)) for each in self._test])
+            outputs = np.concatenate([run(self._task.observe(episode)) for episode in self._test])
             return error(
                 outputs.argmax(axis=1)[:, None] if discrete else outputs[:, : actions.shape[1]]
             )
@@ -190,9 +190,9 @@ class Recorded(Problem):
         if self._fitted:
             return to_onnx(fit_first_policy(self._contract, self._train))
         self._progress("Training the centralised baseline", 0, 1)
-        examples = [self._task.examples(each) for each in self._train]
+        examples = [self._task.examples(episode) for episode in self._train]
         inputs, targets = (
-            np.concatenate([getattr(each, part) for each in examples])
+            np.concatenate([getattr(example, part) for example in examples])
             for part in ("inputs", "targets")
         )
         rng, start = np.random.default_rng(self._seed), self.start
@@ -234,4 +234,4 @@ def _root_mean_square(values: Array) -> float:
 
 
 def _rows(episodes: Sequence[Episode], channel: str) -> Array:
-    return np.concatenate([each.channels[channel] for each in episodes], dtype=np.float64)
+    return np.concatenate([episode.channels[channel] for episode in episodes], dtype=np.float64)

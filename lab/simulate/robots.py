@@ -58,7 +58,10 @@ def floor_at(guarantee: Guarantee | None) -> Floor:
 
 
 def enlist(recruits: Iterable[Recruit], folder: Path) -> ClientApp:
-    robots = {each.node: (_create(each, folder / each.name), each.fault) for each in recruits}
+    robots = {
+        recruit.node: (_create(recruit, folder / recruit.name), recruit.fault)
+        for recruit in recruits
+    }
 
     def answer(context: Context, content: RecordDict) -> RecordDict:
         robot, fault = robots[context.node_id]
@@ -88,8 +91,10 @@ def _create(recruit: Recruit, path: Path) -> Robot:
     episodes = recruit.episodes
     if factor := {"nan": np.nan, "reversed": -1.0}.get(recruit.fault or ""):
         episodes = [
-            replace(each, channels={**each.channels, ACTION: factor * each.channels[ACTION]})
-            for each in episodes
+            replace(
+                episode, channels={**episode.channels, ACTION: factor * episode.channels[ACTION]}
+            )
+            for episode in episodes
         ]
     robot.episodes.record(*episodes)
     return robot

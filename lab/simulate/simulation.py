@@ -78,8 +78,8 @@ def simulate(
     warnings = list(problem.warnings)
     score = problem.score(onnx, warnings)
     joined = set(training.participants)
-    shards = [each for at, each in enumerate(problem.shards) if _name(at) in joined]
-    used = sum(training.plan.training_share(len(each)) for each in shards)
+    shards = [shard for at, shard in enumerate(problem.shards) if _name(at) in joined]
+    used = sum(training.plan.training_share(len(shard)) for shard in shards)
     result = SimulationResult(
         privacy=training.spend,
         seeded_noise=bool(run.privacy) and run.simulation.seed is not None,
@@ -93,7 +93,7 @@ def simulate(
         policy=out.absolute() / "policy.onnx",
     )
     write_atomically(result.policy, onnx)
-    if any(each.score is not None for each in training.history):
+    if any(record.score is not None for record in training.history):
         from covey.lab.simulate import curve  # it loads matplotlib
 
         write_atomically(out / "curve.svg", curve.plot(training.history).encode())
@@ -116,7 +116,7 @@ def train(run: SimulatedRun, problem: Shards, host: Host, progress: Progress = s
         )
         for index, shard in enumerate(problem.shards)
     ]
-    nodes = {each.name: each.node for each in recruits}
+    nodes = {recruit.name: recruit.node for recruit in recruits}
     roll = ClientPool(
         nodes=lambda: nodes,
         fleet_key=Ed25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw(),
@@ -138,9 +138,9 @@ def _warnings(run: SimulatedRun, training: Training, episodes: int) -> Iterator[
     plan, robots = training.plan, len(training.participants)
     if absent := run.simulation.robots - robots:
         yield f"{absent} of {run.simulation.robots} robots never took part"
-    if failures := [each.failure for each in training.history if each.failure]:
+    if failures := [record.failure for record in training.history if record.failure]:
         yield f"{len(failures)} of {len(training.history)} sums failed, the first as {failures[0]}"
-    if plan.held_out and all(each.score is None for each in training.history):
+    if plan.held_out and all(record.score is None for record in training.history):
         yield "the noise drowns the held-out scores, so there is no curve; hold out more episodes"
     if plan.guarantee:
         if run.simulation.policy or run.simulation.factory:

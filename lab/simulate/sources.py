@@ -59,5 +59,5 @@ def read_episodes(run: SimulatedRun) -> tuple[Dataset, list[Episode]]:
 def _only_table(path: Path) -> Path | None:
     if path.is_file():
         return path
-    tables = [each for each in path.glob("[!.]*") if each.suffix.lower() in delimited.SUFFIXES]
+    tables = [child for child in path.glob("[!.]*") if child.suffix.lower() in delimited.SUFFIXES]
     return tables[0] if len(tables) == 1 and not (path / "meta").exists() else None

@@ -1,7 +1,7 @@
 """Compose what several runs spent into one guarantee. Every total that Covey shows comes from here.
 
-Costs add up exactly (see `privacy.dp.accounting`). A total is an upper bound: it is what a unit paid
-if it took part in every sum of every run.
+Costs add up exactly (see `privacy.dp.accounting`). A total is an upper bound: it is what a unit
+paid if it took part in every sum of every run.
 """
 
 import math

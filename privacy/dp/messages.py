@@ -83,8 +83,10 @@ class Contribution(Value):
 
 def fingerprint(message: Value) -> bytes:
     """A hash of all that a message says."""
-    arrays = {name: each for name, each in message if isinstance(each, np.ndarray)}
+    arrays = {
+        name: field_value for name, field_value in message if isinstance(field_value, np.ndarray)
+    }
     digest = hashlib.sha256(message.model_dump_json(exclude=set(arrays)).encode())
-    for each in arrays.values():
-        digest.update(np.ascontiguousarray(each).data)
+    for array in arrays.values():
+        digest.update(np.ascontiguousarray(array).data)
     return digest.digest()

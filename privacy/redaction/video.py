@@ -18,8 +18,6 @@ from covey.privacy.redaction.vision.masks import covers, fill, paint
 from covey.privacy.redaction.vision.media import Frame
 from covey.privacy.redaction.vision.search import PICTURE, VIDEO, Search
 
-__all__ = ["Frame", "Masked", "Masker", "redact_file"]
-
 
 @dataclass(frozen=True)
 class MaskedVideo:
@@ -62,10 +60,10 @@ class Masker:
                     ) from None
         self.layers = tuple(installed)
         self.missing = tuple(layer for layer in LAYERS if layer not in installed)
-        self.models = {each.name: each.sha256 for each in installed.values()}
+        self.models = {model.name: model.sha256 for model in installed.values()}
         self._threads = threads
         cv2.setNumThreads(threads)
-        paths = {layer: each.folder / FILE for layer, each in installed.items()}
+        paths = {layer: model.folder / FILE for layer, model in installed.items()}
         self._detectors = (
             People(paths["people"], threads),
             Faces(paths["faces"]) if "faces" in paths else None,

@@ -38,4 +38,6 @@ def _weights_at_zero(holders: tuple[int, ...]) -> Array:
     for other in points:
         above = above * np.where(points == other, 1, other) % _PRIME
         below = below * np.where(points == other, 1, other - points) % _PRIME
-    return np.asarray(above * np.array([pow(each, -1, _PRIME) for each in below.tolist()]) % _PRIME)
+    return np.asarray(
+        above * np.array([pow(number, -1, _PRIME) for number in below.tolist()]) % _PRIME
+    )

@@ -108,7 +108,7 @@ def tokens(connection: Connection, name: str) -> list[TokenInfo]:
 
 def revoke_token(fleet: Fleet, name: str, token_id: str) -> None:
     with fleet.transaction() as ledger:
-        if token_id not in {each.id for each in tokens(ledger.connection, name)}:
+        if token_id not in {token.id for token in tokens(ledger.connection, name)}:
             raise InputError(f"{name} has no token {token_id!r}")
         ledger.connection.execute(
             credentials.delete().where(credentials.c.sha256.startswith(token_id))

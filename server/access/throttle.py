@@ -19,7 +19,7 @@ class Throttle:
         limits = {_named(name): FOR_A_NAME, ("address", address): FOR_AN_ADDRESS}
         with self._lock:
             recent = {
-                key: [each for each in self._tries.get(key, ()) if now - each < WINDOW]
+                key: [tried_s for tried_s in self._tries.get(key, ()) if now - tried_s < WINDOW]
                 for key in limits
             }
             if full := [tries[0] for key, tries in recent.items() if len(tries) >= limits[key]]:

@@ -148,7 +148,7 @@ def _store(ledger: Ledger, account: _Account, deed: str) -> None:
 
 def _keep_an_operator(fleet: Fleet, connection: Connection, leaving: User) -> None:
     """On the server's own command line anything goes, for it can add one again."""
-    operators = [each.name for each in listed(connection) if Role.OPERATOR in each.roles]
+    operators = [user.name for user in listed(connection) if Role.OPERATOR in user.roles]
     if fleet.actor and operators == [leaving.name]:
         raise RefusedError(f"{leaving.name} is the last operator; make someone else one first")
 

@@ -66,7 +66,7 @@ class Listing(Value):
         return (self.page - 1) * self.size
 
     def matches(self, *texts: object) -> bool:
-        return any(self.q.strip().casefold() in str(each).casefold() for each in texts)
+        return any(self.q.strip().casefold() in str(text).casefold() for text in texts)
 
     def of(self, items: Sequence[T]) -> Page[T]:
         return self.holding(items[self.offset : self.offset + self.size], len(items))

@@ -107,14 +107,14 @@ def video(fleet: Fleet, asked: Camera) -> Video:
 @call("GET", "/datasets", Scope.TRAINING_READ)
 def list_datasets(fleet: Fleet, asked: Listing) -> Page[Version]:
     """Every version of every dataset."""
-    return asked.of([each for each in datasets.listed(fleet) if asked.matches(each)])
+    return asked.of([dataset for dataset in datasets.listed(fleet) if asked.matches(dataset)])
 
 
 @call("GET", "/datasets/show", Scope.TRAINING_READ)
 def show_dataset(fleet: Fleet, asked: PartListing) -> Parts:
     """The clip behind each part of NAME or NAME@VERSION."""
     found = datasets.show(fleet, asked.name, limit=None)
-    page = asked.of([each for each in found.parts if asked.matches(each.clip, each.robot)])
+    page = asked.of([part for part in found.parts if asked.matches(part.clip, part.robot)])
     return Parts(**dict(page), dataset=found.dataset, withheld=found.withheld)
 
 

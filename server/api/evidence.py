@@ -109,12 +109,12 @@ def list_releases(fleet: Fleet, asked: Listing) -> Page[ReleaseInfo]:
         states, ancestry = releases.states(connection), Ancestry(connection)
         found = [
             ReleaseInfo(
-                **dict(each),
-                selection=releases.selection_of(connection, each.version),
-                state=states[each.version],
-                composed_privacy=accountant.of_policy(ancestry, each.policy_sha256),
+                **dict(release),
+                selection=releases.selection_of(connection, release.version),
+                state=states[release.version],
+                composed_privacy=accountant.of_policy(ancestry, release.policy_sha256),
             )
-            for each in reversed(releases.listed(connection))
+            for release in reversed(releases.listed(connection))
         ]
     return asked.of([it for it in found if asked.matches(it.version, it.state, it.selection)])
 

@@ -30,7 +30,7 @@ class RolloutOutlook(Value):
 
     @property
     def warnings(self) -> list[str]:
-        return [each.warning for each in self.outlook if each.warning]
+        return [stage.warning for stage in self.outlook if stage.warning]
 
 
 class StartRollout(Proposal):

@@ -401,5 +401,5 @@ def _unnamed(place: str) -> str:
 
 
 def _files(fleet: Fleet) -> list[Path]:
-    found = {each for pattern in _FILES for each in fleet.path.glob(pattern)}
-    return sorted(each for each in found if each.is_file() and not each.name.startswith(PARTIAL))
+    found = {file for pattern in _FILES for file in fleet.path.glob(pattern)}
+    return sorted(file for file in found if file.is_file() and not file.name.startswith(PARTIAL))

@@ -62,16 +62,18 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
     decisions.store(ledger, _lost(fleet, connection, decisions.CLOSING))
     histories = decisions.histories(connection)
     grants, gaps = defaultdict(set), []
-    for each in _lost(fleet, connection, decisions.OPENING):
-        history = histories[each.subject]
-        if each.purpose:
-            last = history.last(each.purpose)
-            if (not last or last.decided <= each.decided) and (not each.until or each.until > now):
-                grants[each.subject].add(each.purpose)
-        elif each.reason in history.restrictions() and not each.reason.startswith(_MENDED):
+    for decision in _lost(fleet, connection, decisions.OPENING):
+        history = histories[decision.subject]
+        if decision.purpose:
+            last = history.last(decision.purpose)
+            if (not last or last.decided <= decision.decided) and (
+                not decision.until or decision.until > now
+            ):
+                grants[decision.subject].add(decision.purpose)
+        elif decision.reason in history.restrictions() and not decision.reason.startswith(_MENDED):
             gaps.append(
-                f"{each.subject} is restricted again for '{each.reason}', which was lifted "
-                f"on {each.entered:%F}, after the backup; lift it again if that still holds"
+                f"{decision.subject} is restricted again for '{decision.reason}', which was lifted "
+                f"on {decision.entered:%F}, after the backup; lift it again if that still holds"
             )
     return gaps + [
         f"{subject}'s consent to {', '.join(sorted(purposes))} was entered after the backup, "
@@ -105,10 +107,13 @@ def _report_imports(fleet: Fleet) -> None:
 def _lost(fleet: Fleet, connection: Connection, kind: str) -> list[ConsentRecord]:
     """Oldest first. Of two at one time, a grant comes first, and so loses."""
     notes = fleet.vault.remembered(kind, decisions.Memory)
-    lost = {each.id: each for note in notes for each in note.records}
+    lost = {record.id: record for note in notes for record in note.records}
     ids = list(lost)
     for start in range(0, len(ids), _AT_ONCE):
         query = select(consents.c.id).where(consents.c.id.in_(ids[start : start + _AT_ONCE]))
         for found in connection.scalars(query):
             del lost[found]
-    return sorted(lost.values(), key=lambda each: (each.entered, each.act != "granted", each.id))
+    return sorted(
+        lost.values(),
+        key=lambda decision: (decision.entered, decision.act != "granted", decision.id),
+    )

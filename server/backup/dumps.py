@@ -100,8 +100,8 @@ def key_of(table: Table, row: _Row) -> str | None:
 
 def _with_parents(connection: Connection, table: Table, rows: list[_Row]) -> list[_Row]:
     for link in table.foreign_key_constraints:
-        own = [each.parent.name for each in link.elements]
-        theirs = [each.column for each in link.elements]
+        own = [element.parent.name for element in link.elements]
+        theirs = [element.column for element in link.elements]
         wanted = select(*theirs).where(theirs[0].in_({row[own[0]] for row in rows}))
         found = {*map(tuple, connection.execute(wanted)), (None,) * len(own)}
         if link.referred_table is not table:
@@ -121,8 +121,8 @@ def _as_stored(connection: Connection) -> MetaData:
 
 
 def _json(value: object) -> bytes:
-    def text(each: bytes | date) -> str:
-        return each.isoformat() if isinstance(each, date) else base64.b64encode(each).decode()
+    def text(item: bytes | date) -> str:
+        return item.isoformat() if isinstance(item, date) else base64.b64encode(item).decode()
 
     return json.dumps(value, default=text).encode()
 

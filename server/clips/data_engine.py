@@ -81,9 +81,9 @@ def _usable(
     query = select(table).filter_by(restricted=False, **only).order_by("robot", "day", "sha256")
     rows = connection.execute(query.where(*conditions)).all()
     sites = {
-        each.name: each.site
-        for each in roster.among(connection, {row.robot for row in rows})
-        if selection.holds(each.site, each.hardware) and not each.isolated
+        robot.name: robot.site
+        for robot in roster.among(connection, {row.robot for row in rows})
+        if selection.holds(robot.site, robot.hardware) and not robot.isolated
     }
     return [
         UsableClip(row.robot, row.sha256, row.day, sites[row.robot], fleet)
@@ -96,7 +96,7 @@ def _usable(
 
 def require_usable(fleet: Fleet, ledger: Ledger, clips: Collection[ClipId]) -> None:
     """Call it in the transaction that records a use, since consent may have ended meanwhile."""
-    usable = {each.id for each in _usable(fleet, ledger.connection, EVERYONE)}
+    usable = {clip.id for clip in _usable(fleet, ledger.connection, EVERYONE)}
     if not usable.issuperset(clips):
         raise RefusedError("a clip was erased, restricted or lost its consent; try again")
 
@@ -121,22 +121,22 @@ def fit_new_clips(
                 for clip in new[start : start + _AT_ONCE]
                 if _usable(fleet, connection, EVERYONE, **clip.id._asdict())
             ]
-        read = {each: data for each in batch if (data := _read(fleet, each))}
-        for each, finding in zip(read, map_(work, list(read.values())), strict=True):
-            staging = encrypted_objects.staged(fleet, _finding_name(each.id), finding.to_json())
+        read = {clip: data for clip in batch if (data := _read(fleet, clip))}
+        for examined, finding in zip(read, map_(work, list(read.values())), strict=True):
+            staging = encrypted_objects.staged(fleet, _finding_name(examined.id), finding.to_json())
             with staging as staged, fleet.transaction() as ledger:
-                if _usable(fleet, ledger.connection, EVERYONE, **each.id._asdict()):
-                    encrypted_objects.keep(fleet, ledger.connection, staged, [each.id])
+                if _usable(fleet, ledger.connection, EVERYONE, **examined.id._asdict()):
+                    encrypted_objects.keep(fleet, ledger.connection, staged, [examined.id])
                     deed = "clip.replayed" if finding.fit else "clip.examined"
-                    roster.note(ledger, deed, each.robot, each.day, clip=each.sha256)
+                    roster.note(ledger, deed, examined.robot, examined.day, clip=examined.sha256)
             progress("Replaying clips", done := done + 1, len(new))
     return done
 
 
 def chill(fleet: Fleet, clips: Collection[ClipId]) -> None:
     """Move clips that have been used to the store's cold prefix."""
-    for each in clips:
-        encrypted_objects.chill(fleet, encrypted_objects.clip_name(each))
+    for clip in clips:
+        encrypted_objects.chill(fleet, encrypted_objects.clip_name(clip))
 
 
 def simulated(fleet: Fleet) -> RobotKind:

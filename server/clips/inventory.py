@@ -51,7 +51,7 @@ def read(fleet: Fleet, robot: str, name: str) -> Clip:
 def without_speech(fleet: Fleet, clip: ClipId) -> Clip:
     """It is a new clip, since a clip is named for its bytes."""
     whole = read(fleet, *clip)
-    lines = tuple(each for each in whole.header.lines if each.source != "speech")
+    lines = tuple(line for line in whole.header.lines if line.source != "speech")
     header = whole.header.model_copy(update={"lines": lines})
     return replace(whole, header=header)
 

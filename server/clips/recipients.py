@@ -107,7 +107,7 @@ def of(
         if days.touches(row.robot, row.day):
             counts[row.recipient] += row.clips
     events = request.events if request else ()
-    told = {each.note: each.day for each in events if each.step == "recipient notified"}
+    told = {event.note: event.day for event in events if event.step == "recipient notified"}
     return [
         Recipient(name=name, clips=counts[name], notified=told.get(name)) for name in sorted(counts)
     ]

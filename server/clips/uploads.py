@@ -53,8 +53,8 @@ def parts(fleet: Path, robot: str) -> list[Path]:
 def expire(fleet: Path) -> None:
     remove(
         *(
-            each
-            for each in fleet.glob("uploads/*/*")
-            if time.time() - each.stat().st_mtime > _KEPT_S
+            upload
+            for upload in fleet.glob("uploads/*/*")
+            if time.time() - upload.stat().st_mtime > _KEPT_S
         )
     )

@@ -130,7 +130,7 @@ def _meaning(error: Exception) -> tuple[int, str]:
         case HTTPException():
             return error.status_code, error.detail
         case RequestValidationError():
-            faults = [{**each, "loc": each["loc"][1:]} for each in error.errors()]
+            faults = [{**problem, "loc": problem["loc"][1:]} for problem in error.errors()]
             return 400, describe(faults)
         case ValidationError():
             return 400, describe(error)

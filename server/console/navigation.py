@@ -32,4 +32,4 @@ _LINKS = (
 
 
 def menu(scopes: frozenset[Scope]) -> list[Link]:
-    return [each for each in _LINKS if scopes & {each.needs, *each.or_else}]
+    return [link for link in _LINKS if scopes & {link.needs, *link.or_else}]

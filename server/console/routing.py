@@ -100,7 +100,7 @@ class PageParams:
         return (self.page - 1) * PAGE_SIZE
 
     def matches(self, *texts: object) -> bool:
-        return any(self.q.strip().casefold() in str(each).casefold() for each in texts)
+        return any(self.q.strip().casefold() in str(text).casefold() for text in texts)
 
     def of(self, items: Sequence[T]) -> Page[T]:
         """For a list that is short enough to be read whole."""

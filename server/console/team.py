@@ -34,7 +34,7 @@ def list_users(visit: Visiting, window: Windowed) -> Page[User]:
     """Everyone who may sign in."""
     with visit.fleet.reading() as connection:
         found = users.listed(connection)
-    return window.of([each for each in found if window.matches(each.name, *each.roles)])
+    return window.of([user for user in found if window.matches(user.name, *user.roles)])
 
 
 @area.api("POST", "/users", Scope.USERS_WRITE)

@@ -85,16 +85,16 @@ def validate(
         verdict, dossier = fleet_evidence.gather(fleet, candidate, selection, settings)
         return keep(fleet, candidate, verdict, dossier, selection=selection)
     robot = data_engine.simulated(fleet)
-    files = suites.read(robot, [fleet.path / each for each in settings.scenarios])
+    files = suites.read(robot, [fleet.path / scenario for scenario in settings.scenarios])
     files += suites.read_more(robot, files, scenarios)
     current = releases.policy(fleet, releases.production_version(fleet, selection))
     backend = backend or fleet.settings.simulator
     data_engine.fit_new_clips(fleet, progress, map_)
-    usable = sorted(data_engine.usable_clips(fleet, selection), key=lambda each: each.day)
+    usable = sorted(data_engine.usable_clips(fleet, selection), key=lambda clip: clip.day)
     fits = {
-        each.id: each.fit
-        for each in reversed(usable)
-        if each.finding and not each.finding.flag and each.fit and each.fit.matches
+        clip.id: clip.fit
+        for clip in reversed(usable)
+        if clip.finding and not clip.finding.flag and clip.fit and clip.fit.matches
     }
     field = {clip: fit.conditions for clip, fit in fits.items() if fit.explains}
     policies = (
@@ -105,8 +105,8 @@ def validate(
     for name in list(fits)[: settings.counterfactuals]:
         clip = inventory.read(fleet, *name)
         before, after = (
-            counterfactual(robot, clip, fits[name], each, seed=seed, backend=backend)
-            for each in policies
+            counterfactual(robot, clip, fits[name], policy, seed=seed, backend=backend)
+            for policy in policies
         )
         if before and after:
             replayed[name] = Replayed(
@@ -216,7 +216,7 @@ def read(fleet: Fleet, verdict: Validation) -> Opened:
         held = encrypted_objects.is_held(connection, holding_name(verdict))
         rows = connection.execute(select(sources).filter_by(holding=holding_name(verdict)))
         used = {(row.robot, row.sha256) for row in rows}
-    if held and used <= {(each.robot, each.sha256) for each in data_engine.usable_clips(fleet)}:
+    if held and used <= {(clip.robot, clip.sha256) for clip in data_engine.usable_clips(fleet)}:
         data = encrypted_objects.read(fleet, holding_name(verdict))
         salt, stored = data[:_SALT_DIGITS], data[_SALT_DIGITS:]
     else:

@@ -57,14 +57,14 @@ def sweep(fleet: Fleet, *, expire: bool = False) -> None:
         unanswered = _failure_of(partial(orders.stop_waiting_for_dismissed, fleet))
         with fleet.reading() as connection:
             due = list(filter(_is_due, subject_requests.listed(connection, active=True)))
-            swept, expired = (records.marked(connection, each) for each in ("swept", "expired"))
-        work: list[Callable[[], object]] = [partial(_erase, fleet, each.id) for each in due]
+            swept, expired = (records.marked(connection, mark) for mark in ("swept", "expired"))
+        work: list[Callable[[], object]] = [partial(_erase, fleet, request.id) for request in due]
         work.append(partial(policies.seal_plain, fleet))
         if expire := expire or not expired or abs(now - expired) >= _RETENTION_EVERY:
             upkeep = [partial(part, fleet) for part in (_mend_mirror, _clear_strays)]
             work = [*upkeep, *work, *retention.parts(fleet)]
             work.append(partial(duplicates.alert, fleet))
-        work += [partial(each, fleet) for each in (certificates.issue_due, deadlines.warn)]
+        work += [partial(work, fleet) for work in (certificates.issue_due, deadlines.warn)]
         failures = list(filter(None, [unanswered, *map(_failure_of, work)]))
         if failures:
             raise StorageError(f"the sweep did not finish: {'; '.join(dict.fromkeys(failures))}")
@@ -79,28 +79,36 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
     connection, gaps = ledger.connection, []
     old_holds = records.listed_holds(connection, released=True)
     new_holds = [
-        records.save_hold(fleet, ledger, each)
-        for each in fleet.vault.remembered(records.HOLDS, Hold)
-        if each not in old_holds
+        records.save_hold(fleet, ledger, hold)
+        for hold in fleet.vault.remembered(records.HOLDS, Hold)
+        if hold not in old_holds
     ]
-    old = {each.id: each for each in subject_requests.listed(connection)}
+    old = {request.id: request for request in subject_requests.listed(connection)}
     new = [
-        records.save(fleet, ledger, each if each.completed else each.but(scan=None))
-        for each in list(fleet.vault.remembered(records.REQUESTS, Request))
-        if each != old.get(each.id) or each.erases
+        records.save(
+            fleet, ledger, remembered if remembered.completed else remembered.but(scan=None)
+        )
+        for remembered in list(fleet.vault.remembered(records.REQUESTS, Request))
+        if remembered != old.get(remembered.id) or remembered.erases
     ]
     records.restore_shifts(fleet, connection)
     for hold in new_holds:
         holds.enforce(ledger, hold)
-    for each in new:
-        filing.enforce(ledger, each)
-    for each in new:
-        was_done = each.id in old and old[each.id].completed
-        if each.kind == "erasure" and each.verified and not (was_done or each.last("refused")):
-            target = ErasureTarget.of(connection, each)
+    for recovered in new:
+        filing.enforce(ledger, recovered)
+    for recovered in new:
+        was_done = recovered.id in old and old[recovered.id].completed
+        if (
+            recovered.kind == "erasure"
+            and recovered.verified
+            and not (was_done or recovered.last("refused"))
+        ):
+            target = ErasureTarget.of(connection, recovered)
             count = sum(_empty(fleet, ledger, store, target).erased for store in stores.every())
-            gaps.append(f"erasure {each.id} is newer than the backup: {count} items went again")
-    scope.restrict_clips(connection, [span for each in new for span in each.spans])
+            gaps.append(
+                f"erasure {recovered.id} is newer than the backup: {count} items went again"
+            )
+    scope.restrict_clips(connection, [span for request in new for span in request.spans])
     records.mark(connection, "expired", None)
     if new_holds:
         gaps.append(f"legal holds: {len(new_holds)} changed after the backup, and are as last set")
@@ -123,7 +131,7 @@ def _is_due(request: Request) -> bool:
     """The stores wait for no robot. They erase again when one answers, or a hold ends."""
     if not request.erases:
         return False
-    failed = any(each.failure for each in request.stores.values())
+    failed = any(store.failure for store in request.stores.values())
     return failed or not request.scan or bool(request.scan.found)
 
 
@@ -158,7 +166,7 @@ def _scan(fleet: Fleet, name: str, failures: dict[str, str | None]) -> None:
 
 
 def _is_last_pass(request: Request, target: ErasureTarget) -> bool:
-    answered = all(each.state in ("erased", "lost") for each in request.robots.values())
+    answered = all(robot.state in ("erased", "lost") for robot in request.robots.values())
     return bool(target.subject) and answered and not target.holds
 
 
@@ -228,8 +236,8 @@ def _conclude(
         store: request.stores.get(store, StoreProgress()).model_copy(update={"failure": cause})
         for store, cause in failures.items()
     }
-    keeps = any(each.held for each in states.values()) or any(
-        each.state == "held" for each in request.robots.values()
+    keeps = any(state.held for state in states.values()) or any(
+        robot.state == "held" for robot in request.robots.values()
     )
     request = request.but(stores=states, holds=target.holds if keeps else ())
     restricted = filing.reason(request) in decisions.restricted(connection).get(request.subject, ())
@@ -238,7 +246,8 @@ def _conclude(
             request = request.but(scan=None)
         else:
             robots = {
-                at: each.model_copy(update={"clips": ()}) for at, each in request.robots.items()
+                at: progress.model_copy(update={"clips": ()})
+                for at, progress in request.robots.items()
             }
             request = request.but(completed=ledger.clock.now(), robots=robots)
             ledger.append("erasure.completed", request=request.id)

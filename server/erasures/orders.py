@@ -23,9 +23,9 @@ def awaited(
 ) -> tuple[ErasureOrder, ...]:
     """A robot that was closed as lost still gets its order, if it comes back."""
     return wipes.awaited(connection, robot, done) + tuple(
-        order_for(connection, each, robot)
-        for each in subject_requests.listed(connection, robot=robot)
-        if _waits_for(each, robot)
+        order_for(connection, request, robot)
+        for request in subject_requests.listed(connection, robot=robot)
+        if _waits_for(request, robot)
     )
 
 
@@ -43,7 +43,7 @@ def acknowledge(fleet: Fleet, ledger: Ledger, robot: str, receipt: ErasureReceip
     if dismissal:
         raise RefusedError(f"the fleet has {dismissal} this robot")
     theirs = subject_requests.listed(connection, robot=robot)
-    request = next((each for each in theirs if each.id == receipt.erasure), None)
+    request = next((span for span in theirs if span.id == receipt.erasure), None)
     if request is None or robot not in request.robots:
         raise RefusedError(f"erasure {receipt.erasure} does not wait for {robot}")
     if not _waits_for(request, robot):  # a copy of the robot's directory has caught up
@@ -145,12 +145,12 @@ def _waits_for(request: Request, robot: str) -> bool:
 
 
 def order_for(connection: Connection, request: Request, robot: str) -> ErasureOrder:
-    spans = [each for each in scope.present(connection, request) if each.robot == robot]
-    visits = [each.period for each in spans if each.passing]
+    spans = [span for span in scope.present(connection, request) if span.robot == robot]
+    visits = [span.period for span in spans if span.passing]
     rows = connection.execute(select(clips.c.sha256, clips.c.covers).filter_by(robot=robot)).all()
     return ErasureOrder(
         id=request.id,
-        periods=tuple(each.period for each in spans if not each.passing),
+        periods=tuple(span.period for span in spans if not span.passing),
         visits=tuple(visits),
         clips=tuple(sorted(name for name, day in rows if any(v.touches(day) for v in visits))),
     )

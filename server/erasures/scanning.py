@@ -81,7 +81,7 @@ def scan(fleet: Fleet, connection: Connection, request: Request, seen: StorageSc
     found["files that killed commands left"] = seen.files
     found["the backups' keys"] = len(backup_keys(fleet, connection, target))
     known = {*erasure_rules.FLEET_FILES, str(fleet.settings.vault_mirror)}
-    strangers = sum(each.name not in known for each in fleet.path.iterdir())
+    strangers = sum(child.name not in known for child in fleet.path.iterdir())
     return Scan(time=fleet.clock.now(), looked=looked, found=+found, strangers=strangers)
 
 

@@ -110,7 +110,7 @@ def create(
         )
         if objection and not override:
             raise RefusedError(f"this policy has not passed its gates: {objection}")
-        used = max(memory.counters(fleet).release, 0, *(each.version for each in earlier))
+        used = max(memory.counters(fleet).release, 0, *(manifest.version for manifest in earlier))
         fields = {
             "version": used + 1,
             "parent": parent and parent.version,

@@ -70,7 +70,7 @@ def withdraw(fleet: Fleet, ledger: Ledger, reasons: Mapping[int, str]) -> None:
         unrevoked = releases_table.update().filter_by(version=version, revoked=None)
         connection.execute(unrevoked.values(revoked=reason))
     ceremony.bar(fleet, ledger, reasons.keys())
-    now = {each.name: assigned(connection, each.name) for each in enrolled(connection)}
+    now = {robot.name: assigned(connection, robot.name) for robot in enrolled(connection)}
     left = {
         name: (None if own in reasons else own, None)
         for name, (own, beside) in now.items()
@@ -106,10 +106,10 @@ def _direct(
     for name, (version, shadow) in wanted.items():
         wrapping_key = certificate_of(connection, name).identity.wrapping_key
         own, beside = (
-            bundle.assign(name, wrapping_key, each, key_file(fleet, each).read_bytes())
-            if each
+            bundle.assign(name, wrapping_key, wanted, key_file(fleet, wanted).read_bytes())
+            if wanted
             else None
-            for each in (version, shadow)
+            for wanted in (version, shadow)
         )
         stored = own and own.model_copy(update={"shadow": beside}).to_json()
         changes = {"version": version, "assignment": stored, "assignments": serial}

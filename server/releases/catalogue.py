@@ -24,13 +24,15 @@ def manifest_of(connection: Connection, version: int) -> Manifest:
 
 def listed(connection: Connection) -> list[Manifest]:
     found = connection.scalars(select(releases_table.c.manifest).order_by(releases_table.c.version))
-    return [Manifest.model_validate(each) for each in found]
+    return [Manifest.model_validate(document) for document in found]
 
 
 def of_policy(connection: Connection, sha256: str | None) -> Manifest | None:
     """The newest that may control a robot, or else the newest."""
-    found = [each for each in listed(connection) if each.policy_sha256 == sha256]
-    return max(found, key=lambda each: (not each.shadow_only, each.version), default=None)
+    found = [manifest for manifest in listed(connection) if manifest.policy_sha256 == sha256]
+    return max(
+        found, key=lambda manifest: (not manifest.shadow_only, manifest.version), default=None
+    )
 
 
 def usable(connection: Connection, sha256: str | None) -> Manifest | None:
@@ -46,16 +48,18 @@ def reusable(
     """One for these robots, that they run or that can still be rolled out to them."""
     running, barred = in_production(connection, selection), revoked(connection)
     found = [
-        each
-        for each in listed(connection)
-        if each.policy_sha256 == sha256
-        and each.version not in barred
-        and each.shadow_only <= shadow_only
-        and selection_of(connection, each.version) == selection
-        and (running and running.version) in (each.version, each.parent)
+        manifest
+        for manifest in listed(connection)
+        if manifest.policy_sha256 == sha256
+        and manifest.version not in barred
+        and manifest.shadow_only <= shadow_only
+        and selection_of(connection, manifest.version) == selection
+        and (running and running.version) in (manifest.version, manifest.parent)
     ]
     return max(
-        found, key=lambda each: (each.shadow_only == shadow_only, each.version), default=None
+        found,
+        key=lambda manifest: (manifest.shadow_only == shadow_only, manifest.version),
+        default=None,
     )
 
 
@@ -110,11 +114,11 @@ def audience(
 ) -> list[Enrolled]:
     """It leaves out the robots that have the policy of a narrower selection."""
     selection, productions = selection_of(connection, version), record.productions(connection)
-    own = [each for _, each in productions if each.breadth < selection.breadth]
+    own = [served for _, served in productions if served.breadth < selection.breadth]
     return [
         robot
         for robot in (enrolled(connection) if among is None else among)
         if selection.holds(robot.site, robot.hardware)
-        and not any(each.holds(robot.site, robot.hardware) for each in own)
+        and not any(selection.holds(robot.site, robot.hardware) for selection in own)
         and not robot.isolated
     ]

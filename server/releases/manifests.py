@@ -16,7 +16,7 @@ def ancestry(
     if parent and not made and policy_sha256 not in lineage.fitted_policies(connection):
         policy_sha256 = parent.policy_sha256
     found = lineage.of(connection, policy_sha256)
-    spent = [each.privacy for each in found.federated]
+    spent = [ancestor.privacy for ancestor in found.federated]
     own = spent.pop(0) if made and spent and spent[0] else None  # one without privacy stays listed
     return {"privacy": own, "ancestors_privacy": spent, "refined_by_clips": found.refined_by_clips}
 
@@ -26,14 +26,16 @@ def findings(validation: Validation | None, parent: Manifest | None) -> dict[str
     gated = bool(parent and parent.gated_by_clips) or bool(validation and validation.used_clips)
     if validation is None:
         return {"gated_by_clips": gated}
-    groups = dict.fromkeys(each.group for each in validation.comparisons)
+    groups = dict.fromkeys(comparison.group for comparison in validation.comparisons)
     totals = (pooled(validation.comparisons, group) for group in groups)
     evidence = Evidence(
         basis=validation.basis,
         gates={gate.name: gate.passed for gate in validation.gates},
         totals=tuple(
-            Total(group=each.group, episodes=each.episodes, before=each.before, after=each.after)
-            for each in totals
+            Total(
+                group=total.group, episodes=total.episodes, before=total.before, after=total.after
+            )
+            for total in totals
         ),
         commitment=validation.commitment,
         fleet=validation.fleet,

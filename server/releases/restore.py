@@ -27,7 +27,7 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
         remove(fleet.path / DELEGATED)
     elif not (fleet.path / DELEGATED).exists():
         gaps.append("releases: the server's release key is lost; run `covey release delegate`")
-    known = {each.version for each in catalogue.listed(connection)}
+    known = {manifest.version for manifest in catalogue.listed(connection)}
     approved = repository.published(connection).targets.signed.targets
     later = range(1, counters.release + 1)
     if lost := [str(at) for at in later if at not in known and bundle_target(at) in approved]:
@@ -35,7 +35,7 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
     if counters.assignment > assignments.last_serial(connection):
         gaps.append("releases: later assignments are lost, so robots return to the earlier ones")
     assignments.withdraw(fleet, ledger, counters.revoked)
-    assignments.reissue(fleet, ledger, [each.name for each in enrolled(connection)])
+    assignments.reissue(fleet, ledger, [robot.name for robot in enrolled(connection)])
     if not catalogue.in_production(connection):
         gaps.append(
             "releases: those that were in production have been revoked since, so the server has "

@@ -1,6 +1,7 @@
 """Work that reads the whole ledger, in a process of its own so that pages answer meanwhile.
 
-The process prints a `ReportTask` on a line at each step. It ends at its next one if the console has gone.
+The process prints a `ReportTask` on a line at each step. It ends at its next step if the
+console has gone.
 """
 
 import shutil
@@ -67,7 +68,7 @@ class ReportTasks:
             task=task, by=by, started=fleet.clock.now(), against_checkpoint=bool(checkpoint)
         )
         with self._lock:
-            if any(each.state == "running" for each, _ in self._last.values()):
+            if any(task.state == "running" for task, _ in self._last.values()):
                 raise RefusedError("the ledger is being read already; wait until that has ended")
             if earlier := self._last.pop(task, None):
                 earlier[1].cleanup()

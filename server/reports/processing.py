@@ -56,7 +56,7 @@ def record(fleet: Fleet, *, personal: bool = True) -> ProcessingRecord:
     settings = fleet.settings
     with fleet.reading() as connection:
         recipients = sorted(connection.scalars(select(disclosures.c.recipient).distinct()))
-        versions = {name: each.sha256 for name, each in notices.listed(connection).items()}
+        versions = {name: notice.sha256 for name, notice in notices.listed(connection).items()}
         public_episodes = catalogue.held(connection)
     return ProcessingRecord(
         fleet=settings.name,
@@ -72,7 +72,8 @@ def record(fleet: Fleet, *, personal: bool = True) -> ProcessingRecord:
             _public_datasets(public_episodes),
         ),
         exported_to=tuple(
-            each if personal else f"recipient {number}" for number, each in enumerate(recipients, 1)
+            recipient if personal else f"recipient {number}"
+            for number, recipient in enumerate(recipients, 1)
         ),
         notices=versions,
         security=_security(settings),

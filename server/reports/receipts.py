@@ -80,8 +80,10 @@ def receipt(fleet: Fleet, subject: str) -> Receipt:
     subject = standing.subject
     with fleet.reading() as connection:
         known = notices.listed(connection)
-    given = {each.purpose: each for each in standing.history if each.act == "granted"}
-    seen = {purpose: _seen(each.notice, known) for purpose, each in given.items()}
+    given = {
+        decision.purpose: decision for decision in standing.history if decision.act == "granted"
+    }
+    seen = {purpose: _seen(decision.notice, known) for purpose, decision in given.items()}
     contact = controller.contact or "the controller"
     processing = [
         Processing(
@@ -100,9 +102,13 @@ def receipt(fleet: Fleet, subject: str) -> Receipt:
         if purpose in given
     ]
     lacking = [
-        f"the notice for {each.purpose}" for each in processing if not _is_whole(each.notice)
+        f"the notice for {activity.purpose}"
+        for activity in processing
+        if not _is_whole(activity.notice)
     ]
-    named = "\n".join([fleet.settings.name, subject, *(each.id for each in standing.history)])
+    named = "\n".join(
+        [fleet.settings.name, subject, *(decision.id for decision in standing.history)]
+    )
     return Receipt(
         header=ReceiptHeader(
             record_id=sha256(named.encode())[:32], subject_id=subject, issued=standing.at
@@ -111,7 +117,7 @@ def receipt(fleet: Fleet, subject: str) -> Receipt:
         sent_without_consent=declared.leaving(None),
         parties=tuple(_parties(fleet)),
         events=tuple(_events(standing.history, known, standing.at)),
-        incomplete=(*(f"{each} in fleet.toml" for each in controller.missing()), *lacking),
+        incomplete=(*(f"{setting} in fleet.toml" for setting in controller.missing()), *lacking),
     )
 
 
@@ -120,28 +126,29 @@ def _events(
 ) -> list[ConsentEvent]:
     events: list[ConsentEvent] = []
     last: dict[str, State] = {}
-    for each in history:
-        if each.purpose is None:
+    for decision in history:
+        if decision.purpose is None:
             continue
         state: State
-        if each.act == "withdrawn":
-            state = "refused" if last.get(each.purpose, "refused") == "refused" else "withdrawn"
-        elif each.until and each.until <= now:
+        if decision.act == "withdrawn":
+            state = "refused" if last.get(decision.purpose, "refused") == "refused" else "withdrawn"
+        elif decision.until and decision.until <= now:
             state = "expired"
         else:
-            state = "renewed" if last.get(each.purpose) in ("given", "renewed") else "given"
-        last[each.purpose] = state
+            state = "renewed" if last.get(decision.purpose) in ("given", "renewed") else "given"
+        last[decision.purpose] = state
         events.append(
             ConsentEvent(
-                id=each.id,
-                purpose=each.purpose,
-                time=each.since if each.proof else each.decided,
-                valid_from=each.since,
-                valid_until=each.until,
-                actor=each.by or ("someone at the robot" if each.proof else each.subject),
+                id=decision.id,
+                purpose=decision.purpose,
+                time=decision.since if decision.proof else decision.decided,
+                valid_from=decision.since,
+                valid_until=decision.until,
+                actor=decision.by
+                or ("someone at the robot" if decision.proof else decision.subject),
                 state=state,
-                method=each.method,
-                notice=_seen(each.notice, known),
+                method=decision.method,
+                notice=_seen(decision.notice, known),
             )
         )
     return events
@@ -162,7 +169,9 @@ def _parties(fleet: Fleet) -> list[Party]:
         parties.append(Party(id="officer", type="protection officer", name=its.protection_officer))
     if its.representative:
         parties.append(Party(id="representative", type="representative", name=its.representative))
-    return parties + [Party(id=each, type="recipient", name=each) for each in its.recipients]
+    return parties + [
+        Party(id=recipient, type="recipient", name=recipient) for recipient in its.recipients
+    ]
 
 
 def _seen(version: str | None, known: dict[str, Notice]) -> NoticeSeen | None:

@@ -46,13 +46,13 @@ def lines(fleet: Fleet, months: int = MONTHS, *, personal: bool = True) -> list[
         found = subject_requests.listed(connection)
     first = subject_requests.months_after(today, -months)
     recent = [
-        _line(each, today)
-        for each in found
-        if each.is_open or not each.answered or _last_day(each) >= first
+        _line(request, today)
+        for request in found
+        if request.is_open or not request.answered or _last_day(request) >= first
     ]
     hidden = {} if personal else dict.fromkeys(_PERSONAL)
-    recent.sort(key=lambda each: (each.received, each.id))
-    return [each.model_copy(update=hidden) for each in recent]
+    recent.sort(key=lambda row: (row.received, row.id))
+    return [row.model_copy(update=hidden) for row in recent]
 
 
 def as_csv(found: Sequence[RequestLogRow]) -> bytes:
@@ -105,4 +105,4 @@ def _line(request: Request, today: date) -> RequestLogRow:
 
 def _last_day(request: Request) -> date:
     completed = [request.completed.date()] if request.completed else []
-    return max([request.received, *completed, *(each.day for each in request.events)])
+    return max([request.received, *completed, *(event.day for event in request.events)])

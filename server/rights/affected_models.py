@@ -83,8 +83,10 @@ def of(
     ancestry = Ancestry(connection)
     for row in connection.execute(select(releases).order_by(releases.c.version)).all():
         line = ancestry.of(row.manifest["policy_sha256"])
-        theirs = [joined[each.run] for each in reversed(line.federated) if each.run in joined]
-        by_clips = any(days.touches(each.robot, each.day) for each in line.clips)
+        theirs = [
+            joined[ancestor.run] for ancestor in reversed(line.federated) if ancestor.run in joined
+        ]
+        by_clips = any(days.touches(clip.robot, clip.day) for clip in line.clips)
         roles = _roles(uses, line)
         if theirs or by_clips or roles:
             found.append(
@@ -138,9 +140,9 @@ def _joined(
     query = select(runs.c.id, runs.c.created, runs.c.privacy, participants.c.robot).join_from(
         runs, participants
     )
-    theirs = query.where(participants.c.robot.in_({each.robot for each in spans}))
+    theirs = query.where(participants.c.robot.in_({span.robot for span in spans}))
     rows = connection.execute(theirs.where(runs.c.created <= until).order_by(runs.c.id)).all()
-    ended = _endings(connection) if rows and any(each.period.since for each in spans) else {}
+    ended = _endings(connection) if rows and any(span.period.since for span in spans) else {}
 
     def overlaps(span: RecordingSpan, created: datetime, end: date) -> bool:
         since, left = span.period.since, None if span.passing else span.period.until

@@ -101,11 +101,11 @@ def issue_due(fleet: Fleet) -> None:
     wanted = []
     with fleet.reading() as connection:
         erasures = select(asked.c.record).where(asked.c.kind == "erasure", ~final)
-        for each in map(Request.model_validate_json, connection.scalars(erasures).all()):
-            if each.is_open and today >= each.due - _INTERIM:
-                last = latest(connection, each.id)
-                wanted += [each.id] * (not last or last.issued.date() < each.due - _INTERIM)
-            wanted += [each.id] * bool(each.completed)
+        for request in map(Request.model_validate_json, connection.scalars(erasures).all()):
+            if request.is_open and today >= request.due - _INTERIM:
+                last = latest(connection, request.id)
+                wanted += [request.id] * (not last or last.issued.date() < request.due - _INTERIM)
+            wanted += [request.id] * bool(request.completed)
     for name in wanted:
         issue(fleet, name)
 
@@ -130,22 +130,24 @@ def _describe(
         fleet=fleet.settings.name,
         **request.model_dump(include={"subject", "law", "received", "due", "completed"}),
         request=request.id,
-        scope=tuple(f"{each.robot}, {in_words(each.period)}" for each in spans),
-        erased={name: each.erased for name, each in stores.items() if each.erased},
+        scope=tuple(f"{span.robot}, {in_words(span.period)}" for span in spans),
+        erased={name: store.erased for name, store in stores.items() if store.erased},
         empty=tuple(
             name
-            for name, each in stores.items()
+            for name, store in stores.items()
             if request.scan and name not in (*erasure_rules.UPKEEP, *request.scan.found)
-            if not (each.erased or each.held or each.failure)
+            if not (store.erased or store.held or store.failure)
         ),
         outstanding=tuple(outstanding),
-        held={name: each.held for name, each in stores.items() if each.held},
+        held={name: store.held for name, store in stores.items() if store.held},
         holds=tuple(
-            HeldData(hold=each.id, ground=each.ground, owner=each.owner, review=each.review)
-            for each in records.listed_holds(connection)
-            if each.id in request.holds
+            HeldData(hold=hold.id, ground=hold.ground, owner=hold.owner, review=hold.review)
+            for hold in records.listed_holds(connection)
+            if hold.id in request.holds
         ),
-        robots={at: each.model_copy(update={"clips": ()}) for at, each in request.robots.items()},
+        robots={
+            at: progress.model_copy(update={"clips": ()}) for at, progress in request.robots.items()
+        },
         kept=tuple(_kept(connection, request)),
         recipients=tuple(recipients.of(connection, spans, request)),
         models=affected_models.of_request(connection, request, request.entered),
@@ -158,7 +160,7 @@ def _describe(
 
 def _kept(connection: Connection, request: Request) -> list[RetainedData]:
     """The kept tables that have rows with their name, or that of a robot of theirs."""
-    owned, found = {each.robot for each in request.spans if not each.passing}, []
+    owned, found = {span.robot for span in request.spans if not span.passing}, []
     for table in sorted(erasure_rules.tables("kept"), key=str):
         if "subject" in table.c and (request.site is None or table is tables.requests):
             theirs = table.c.subject == request.subject

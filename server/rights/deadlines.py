@@ -47,7 +47,9 @@ def concerns(connection: Connection, today: date) -> Iterator[tuple[str, str, st
 def warn(fleet: Fleet) -> None:
     with fleet.reading() as connection:
         found = list(concerns(connection, fleet.clock.now().date()))
-        news = [each for each in found if not notifications.was_told(connection, *each[:2])]
+        news = [
+            request for request in found if not notifications.was_told(connection, *request[:2])
+        ]
     for kind, once, text in news:
         with fleet.database.writing() as connection:
             notifications.tell(fleet, connection, kind, text, once=once)

@@ -73,9 +73,9 @@ class _Own:
         self._connection, self._subject, self.days = connection, subject, RequestScope(spans)
         self._others = RequestScope(
             span
-            for each in subject_requests.listed(connection, active=True)
-            if each.restricts and each.subject != subject
-            for span in each.spans
+            for request in subject_requests.listed(connection, active=True)
+            if request.restricts and request.subject != subject
+            for span in request.spans
             if span.passing
         )
 
@@ -120,7 +120,7 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
             for done, row in enumerate(rows, start=1):
                 clip = inventory.read(fleet, row.robot, row.sha256)
-                lines = tuple(each for each in clip.header.lines if each.source != "teleoperation")
+                lines = tuple(line for line in clip.header.lines if line.source != "teleoperation")
                 header = clip.header.model_copy(update={"lines": lines}).model_dump(mode="json")
                 member = f"clips/{row.robot}/{row.day}-{row.sha256[:12]}.mcap"
                 archive.writestr(member, _mcap(clip, header, fleet.contract.control_hz))
@@ -218,7 +218,7 @@ def _fields(
             "recipients": recipients.of(connection, spans),
             "models": affected_models.of_request(connection, request, fleet.clock.now()),
             "requests": [
-                each.model_dump(include={"id", "kind", "received", "due"}) for each in asked
+                request.model_dump(include={"id", "kind", "received", "due"}) for request in asked
             ],
             "ledger": [{"kind": kind, **_without_staff(facts)} for _, kind, facts in about],
         }

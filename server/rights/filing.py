@@ -114,7 +114,7 @@ def note(fleet: Fleet, name: str, step: Step, words: str, day: date | None = Non
             raise RefusedError(f"request {name} {fault}")
         if step == "recipient notified":
             told = recipients.of(ledger.connection, scope.present(ledger.connection, found))
-            if words not in (names := [each.name for each in told]):
+            if words not in (names := [recipient.name for recipient in told]):
                 raise InputError(
                     f"{words!r} is not among its recipients: {', '.join(names) or 'none'}"
                 )
@@ -140,8 +140,8 @@ def tie(fleet: Fleet, subject: str, robots: Sequence[str], period: Period) -> No
         subject = spellings.of(connection, subject)
         robots = [roster.spelling(connection, robot) for robot in robots]
         if any(
-            each.erases
-            for each in subject_requests.listed(connection, subject=subject, active=True)
+            request.erases
+            for request in subject_requests.listed(connection, subject=subject, active=True)
         ):
             raise RefusedError(
                 "their erasure is under way; when it is complete, tie them and enter another"
@@ -164,7 +164,7 @@ def extend_to(fleet: Fleet, ledger: Ledger, request: Request, subject: str) -> N
 def require_known(connection: Connection, subject: str) -> None:
     """Erasure leaves nothing of a teleoperator but the request."""
     check(_Named, {"subject": subject}, "the name")
-    if all(each.site for each in subject_requests.listed(connection, subject=subject)):
+    if all(request.site for request in subject_requests.listed(connection, subject=subject)):
         subjects.require_known(connection, subject)
 
 
@@ -192,8 +192,8 @@ def _spans(ledger: Ledger, subject: str, site: str | None, visit: Period) -> lis
             raise InputError("--since and --until give the time of a visit; name its --site too")
         require_known(connection, subject)
         past = scope.of_subject(connection, subject, Period(until=now))
-        owned = [each for each in scope.of_subject(connection, subject) if not each.passing]
-        return owned + [each for each in past if each.passing]
+        owned = [span for span in scope.of_subject(connection, subject) if not span.passing]
+        return owned + [span for span in past if span.passing]
     require_ends(visit, "a visit")
     if not visit.overlaps(Period(until=now)):
         raise InputError(f"the visit is still to come: it is now {now:%F %R} UTC")
@@ -209,7 +209,7 @@ def _begun(ledger: Ledger, request: Request) -> Request:
         return request
     if request.site is None:
         decisions.withdraw(ledger, request.subject, *Purpose)
-    return request.but(robots={each.robot: RobotProgress() for each in request.spans})
+    return request.but(robots={span.robot: RobotProgress() for span in request.spans})
 
 
 def settle(fleet: Fleet, ledger: Ledger, request: Request) -> Request:

@@ -48,8 +48,8 @@ def place(
             robots = [roster.spelling(connection, robot) for robot in robots]
             what = f"robot {', '.join(robots)}"
             spans = [
-                RecordingSpan(robot=roster.find(connection, each).name, period=within)
-                for each in robots
+                RecordingSpan(robot=roster.find(connection, robot_name).name, period=within)
+                for robot_name in robots
             ]
         if within != scope.ALWAYS and not (spans or public.of_subject(connection, subject)):
             raise InputError(f"the {what} had no robot in that time, so nothing would be held")
@@ -84,13 +84,13 @@ def release(fleet: Fleet, name: str, reason: str) -> Hold:
 
 def _resume(fleet: Fleet, ledger: Ledger, hold: Hold) -> None:
     """Send on the erasures that a released hold had held up."""
-    robots = {each.robot for each in hold.spans}
+    robots = {span.robot for span in hold.spans}
     for request in subject_requests.listed(ledger.connection):
         if hold.id in request.holds or robots & request.robots.keys():
             again = {
-                robot: each.model_copy(update={"state": "pending"})
-                for robot, each in request.robots.items()
-                if each.state == "held" and robot in robots
+                robot: progress.model_copy(update={"state": "pending"})
+                for robot, progress in request.robots.items()
+                if progress.state == "held" and robot in robots
             }
             scan = request.scan if request.completed else None  # so that the stores erase again
             records.save(fleet, ledger, request.but(robots=request.robots | again, scan=scan))

@@ -61,12 +61,12 @@ def of(fleet: Fleet, subject: str, *, limit: int = 100, offset: int = 0) -> Prof
             for _, kind, facts in fleet.ledger(connection).about(subject)
             if kind.endswith(("viewed", "exported"))
         ]
-        ever = spans + [span for each in asked for span in scope.present(connection, each)]
+        ever = spans + [span for request in asked for span in scope.present(connection, request)]
         return Profile(
             subject=subject,
             consent=tuple(sorted(decisions.granted_by(connection, now, subject))),
             restricted=subject in decisions.restricted(connection)
-            or any(each.restricts for each in asked),
+            or any(request.restricts for request in asked),
             spans=tuple(spans),
             data={name: count for name, count in counts.items() if count},
             views=tuple(views[::-1][offset:][:limit]),

@@ -49,10 +49,10 @@ def next_for(request: Request) -> str | None:
     if request.status == "unverified":
         return "check their identity"
     if request.status == "pending":
-        waiting = sum(each.state == "pending" for each in request.robots.values())
+        waiting = sum(robot.state == "pending" for robot in request.robots.values())
         if request.kind != "erasure":
             return "download their data"
-        if any(each.failure for each in request.stores.values()):
+        if any(store.failure for store in request.stores.values()):
             return "have a failing store repaired"
         return f"wait for {waiting} robot{'s' * (waiting > 1)}" if waiting else "wait for the sweep"
     if not request.answered:
@@ -98,7 +98,7 @@ def summary(fleet: Fleet) -> QueueSummary:
         open=len(waiting),
         overdue=sum(days < 0 for days in left),
         due_soon=sum(0 <= days <= SOON_DAYS for days in left),
-        holds_to_review=sum(each.review <= now.date() for each in holds),
+        holds_to_review=sum(hold.review <= now.date() for hold in holds),
         last_sweep=swept,
         sweep_stopped=not swept or now - swept > deadlines.STOPPED_AFTER,
     )
@@ -108,7 +108,7 @@ def case(fleet: Fleet, name: str) -> Case:
     with fleet.reading() as connection:
         found = subject_requests.find(connection, name)
         told = recipients.of(connection, scope.present(connection, found), found)
-        holds = [each for each in records.listed_holds(connection) if each.id in found.holds]
+        holds = [hold for hold in records.listed_holds(connection) if hold.id in found.holds]
     events = (RequestEvent(step=step, day=found.received, note="-") for step in get_args(Step))
     return Case(
         **dict(queued(found, fleet.clock.now().date())),
@@ -116,7 +116,7 @@ def case(fleet: Fleet, name: str) -> Case:
         obstacles=tuple(found.obstacles),
         holds=tuple(holds),
         recipients=tuple(told),
-        steps=tuple(each.step for each in events if not filing.objection(found, each)),
+        steps=tuple(event.step for event in events if not filing.objection(found, event)),
     )
 
 

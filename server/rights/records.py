@@ -41,7 +41,7 @@ class _Shifts(Value):
 
 def save(fleet: Fleet, ledger: Ledger, request: Request) -> Request:
     connection, active = ledger.connection, request.is_open or request.restricts
-    days = [each.day for each in request.events] + [(request.completed or request.entered).date()]
+    days = [event.day for event in request.events] + [(request.completed or request.entered).date()]
     row = {
         "kind": request.kind,
         "subject": request.subject,
@@ -68,7 +68,7 @@ def listed_holds(connection: Connection, *, released: bool = False) -> list[Hold
     """By review date. `released` adds those that have ended."""
     query = select(holds.c.record) if released else select(holds.c.record).filter_by(released=None)
     found = map(Hold.model_validate_json, connection.scalars(query))
-    return sorted(found, key=lambda each: (bool(each.released), each.review, each.id))
+    return sorted(found, key=lambda hold: (bool(hold.released), hold.review, hold.id))
 
 
 def add_shift(connection: Connection, subject: str, robot: str, period: Period) -> bool:

@@ -51,7 +51,7 @@ def sites(fleet: Fleet) -> list[str]:
 def _names(connection: Connection, search: str) -> list[str]:
     """They are matched here, since SQLite knows the letter case of ASCII alone."""
     tied = select(ties.c.name).filter_by(kind="subject")
-    others = (select(each.c.subject).distinct() for each in (consents, shifts, requests))
+    others = (select(table.c.subject).distinct() for table in (consents, shifts, requests))
     names = set(connection.scalars(union(tied, *others)).all())
     for placement in connection.scalars(select(invitations.c.placement).filter_by(used_by=None)):
         names.update(placement["subjects"] if placement else ())

@@ -16,20 +16,20 @@ from covey.server.rights.records import Hold
 
 def lost(fleet: Fleet, connection: Connection) -> list[Request | Hold]:
     """The sweep's own progress is left out, for the sweep makes it again."""
-    steps = {each.id: len(each.events) for each in subject_requests.listed(connection)}
-    known = {each.id: each for each in records.listed_holds(connection, released=True)}
+    steps = {request.id: len(request.events) for request in subject_requests.listed(connection)}
+    known = {hold.id: hold for hold in records.listed_holds(connection, released=True)}
     asked = fleet.vault.remembered(records.REQUESTS, Request)
     held = fleet.vault.remembered(records.HOLDS, Hold)
     return [
-        *(each for each in asked if len(each.events) > steps.get(each.id, -1)),
-        *(each for each in held if each != known.get(each.id)),
+        *(request for request in asked if len(request.events) > steps.get(request.id, -1)),
+        *(hold for hold in held if hold != known.get(hold.id)),
     ]
 
 
 def finish(fleet: Fleet, ledger: Ledger) -> None:
-    for each in lost(fleet, ledger.connection):
-        if isinstance(each, Hold):
-            holds.settle(fleet, ledger, each, "recovered")
+    for lost_record in lost(fleet, ledger.connection):
+        if isinstance(lost_record, Hold):
+            holds.settle(fleet, ledger, lost_record, "recovered")
         else:
-            ledger.append("request.recovered", request=each.id, due=each.due)
-            filing.settle(fleet, ledger, each)
+            ledger.append("request.recovered", request=lost_record.id, due=lost_record.due)
+            filing.settle(fleet, ledger, lost_record)

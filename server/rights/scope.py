@@ -26,11 +26,11 @@ class RequestScope:
 
     def __init__(self, spans: Iterable[RecordingSpan]) -> None:
         self.periods: dict[str, list[Period]] = {}
-        for each in spans:
-            self.periods.setdefault(each.robot, []).append(each.period)
+        for span in spans:
+            self.periods.setdefault(span.robot, []).append(span.period)
 
     def touches(self, robot: str, day: date) -> bool:
-        return any(each.touches(day) for each in self.periods.get(robot, ()))
+        return any(period.touches(day) for period in self.periods.get(robot, ()))
 
     def shares_a_day(self, span: RecordingSpan) -> bool:
         return any(map(span.period.whole_days.overlaps, self.periods.get(span.robot, ())))
@@ -66,7 +66,7 @@ def of_site(connection: Connection, site: str, within: Period) -> list[Recording
 
 def present(connection: Connection, record: Request | Hold) -> list[RecordingSpan]:
     """Its spans. One that was open ends if the robot has since changed hands."""
-    if not record.subject or all(each.period.until for each in record.spans):
+    if not record.subject or all(span.period.until for span in record.spans):
         return list(record.spans)
     owned = roster.periods_of(connection, record.subject)
 
@@ -85,19 +85,19 @@ def present(connection: Connection, record: Request | Hold) -> list[RecordingSpa
 
 def held(connection: Connection) -> RequestScope:
     holds = records.listed_holds(connection)
-    return RequestScope(span for each in holds for span in present(connection, each))
+    return RequestScope(span for hold in holds for span in present(connection, hold))
 
 
 def restraints(connection: Connection, robot: str) -> tuple[Restraint, ...]:
     """For the robot. An erasure under way needs none: its order arrives in the same message."""
     asked = subject_requests.listed(connection, robot=robot, active=True)
-    waiting = [each for each in asked if each.restricts and not each.erases]
+    waiting = [request for request in asked if request.restricts and not request.erases]
     every: list[Request | Hold] = [*waiting, *records.listed_holds(connection)]
     return tuple(
-        Restraint(period=span.period, hold=isinstance(each, Hold))
-        for each in every
-        if any(span.robot == robot for span in each.spans)
-        for span in present(connection, each)
+        Restraint(period=span.period, hold=isinstance(record, Hold))
+        for record in every
+        if any(span.robot == robot for span in record.spans)
+        for span in present(connection, record)
         if span.robot == robot
     )
 
@@ -105,7 +105,7 @@ def restraints(connection: Connection, robot: str) -> tuple[Restraint, ...]:
 def restrict_clips(connection: Connection, spans: Sequence[RecordingSpan] | str) -> None:
     """Set each clip's flag anew, for the robots of some spans, or for one robot."""
     holds = held(connection)
-    for robot in {spans} if isinstance(spans, str) else {each.robot for each in spans}:
+    for robot in {spans} if isinstance(spans, str) else {span.robot for span in spans}:
         covered, named = _asked(connection, robot)
         changes = defaultdict(list)
         columns = select(clips.c.sha256, clips.c.covers, clips.c.restricted)
@@ -126,7 +126,7 @@ def _asked(connection: Connection, robot: str) -> tuple[RequestScope, set[str]]:
             answer = request.robots.get(robot)
             resolved = answer and answer.state in ("erased", "held")
             spans += [
-                each for each in present(connection, request) if not (each.passing and resolved)
+                span for span in present(connection, request) if not (span.passing and resolved)
             ]
             named.update(answer.clips if answer else ())
     return RequestScope(spans), named

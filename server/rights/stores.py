@@ -47,23 +47,25 @@ class ErasureTarget:
         owned, passing = (
             RequestScope(s for s in spans if s.passing == flag) for flag in (False, True)
         )
-        robots = tuple({each.robot for each in spans})
+        robots = tuple({span.robot for span in spans})
         return cls(subject=subject, robots=robots, owned=owned, lost=passing)
 
     @classmethod
     def of(cls, connection: Connection, request: Request) -> Self:
         spans, states = scope.present(connection, request), request.robots
         subject, theirs = None if request.site else request.subject, RequestScope(spans)
-        waiting = {robot for robot, each in states.items() if each.state == "held"}
+        waiting = {robot for robot, progress in states.items() if progress.state == "held"}
         episodes = public.of_subject(connection, subject)
         concerned = {subject}.union(*(episode.subjects for episode in episodes))
         return cls(
             subject=subject,
             former=tuple(spellings.former(connection, subject)) if subject else (),
             robots=tuple(states),
-            owned=RequestScope(each for each in spans if not each.passing),
-            lost=RequestScope(each for each in spans if states[each.robot].state == "lost"),
-            named=frozenset(ClipId(at, name) for at, each in states.items() for name in each.clips),
+            owned=RequestScope(span for span in spans if not span.passing),
+            lost=RequestScope(span for span in spans if states[span.robot].state == "lost"),
+            named=frozenset(
+                ClipId(at, name) for at, progress in states.items() for name in progress.clips
+            ),
             held=scope.held(connection),
             holds=tuple(
                 hold.id
@@ -162,7 +164,7 @@ def _erase_holdings(fleet: Fleet, ledger: Ledger, _: ErasureTarget, going: Seque
 def _find_uploads(fleet: Fleet, _: Connection, target: ErasureTarget) -> SubjectData:
     """A part has no date. If it is someone else's, the robot sends it again."""
     return SubjectData(
-        [each for robot in target.robots for each in uploads.parts(fleet.path, robot)]
+        [part for robot in target.robots for part in uploads.parts(fleet.path, robot)]
     )
 
 
@@ -172,7 +174,7 @@ def _find_rows(
     """Each row is named by the columns that its rule goes by."""
     rule, found = erasure_rules.rule_for(table), SubjectData()
     keys = {"subject": ["subject"], "day": ["robot", "day"], "robot": ["robot"]}[rule]
-    columns = [table.c[each] for each in keys]
+    columns = [table.c[key] for key in keys]
     theirs: ColumnElement[bool] = columns[0].in_(
         filter(None, [target.subject]) if rule == "subject" else target.owned.periods
     )

@@ -53,7 +53,7 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
             unassigned = {"version": None, "assignment": None}
             connection.execute(robots.update().filter_by(name=member.name).values(unassigned))
         connection.execute(ties.delete().filter_by(robot=member.name))
-        rows = [each.model_dump() | {"robot": member.name} for each in member.ties]
+        rows = [tie.model_dump() | {"robot": member.name} for tie in member.ties]
         connection.execute(ties.insert(), rows)
     ended = connection.execute(invitations.delete().filter_by(used_by=None)).rowcount
     return [f"invitations: {ended} that were unused have ended"] if ended else []
@@ -66,5 +66,5 @@ def _stored(ledger: Ledger, robot: str) -> _Member | None:
     fields = {name: getattr(row, name) for name in _Member.model_fields if name in robots.c}
     return _Member(
         **fields,
-        ties=tuple(_Tie.model_validate(each, from_attributes=True) for each in theirs),
+        ties=tuple(_Tie.model_validate(tie, from_attributes=True) for tie in theirs),
     )

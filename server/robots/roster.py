@@ -67,8 +67,8 @@ def enrolled(connection: Connection, name: str | None = None) -> list[Enrolled]:
 
 def among(connection: Connection, names: Collection[str]) -> list[Enrolled]:
     if len(names) > MANY:
-        return [each for each in enrolled(connection) if each.name in names]
-    return [each for name in sorted(names) for each in enrolled(connection, name)]
+        return [robot for robot in enrolled(connection) if robot.name in names]
+    return [robot for name in sorted(names) for robot in enrolled(connection, name)]
 
 
 def find(connection: Connection, name: str) -> Enrolled:
@@ -105,7 +105,9 @@ def consenting(
     connection: Connection, now: datetime, purpose: Purpose, selection: Selection = EVERYONE
 ) -> list[Enrolled]:
     """The robots that are not isolated, and whose subjects all consent."""
-    chosen = [each for each in enrolled(connection) if selection.holds(each.site, each.hardware)]
+    chosen = [
+        robot for robot in enrolled(connection) if selection.holds(robot.site, robot.hardware)
+    ]
     return willing(connection, now, purpose, chosen)
 
 
@@ -113,11 +115,11 @@ def willing(
     connection: Connection, now: datetime, purpose: Purpose, robots: Sequence[Enrolled]
 ) -> list[Enrolled]:
     """Those of them that are not isolated, and whose subjects all consent."""
-    theirs = {subject for each in robots for subject in each.subjects}
+    theirs = {subject for robot in robots for subject in robot.subjects}
     subjects = decisions.consenting(
         connection, now, purpose, theirs if len(theirs) <= MANY else None
     )
-    return [each for each in robots if subjects.issuperset(each.subjects) and not each.isolated]
+    return [robot for robot in robots if subjects.issuperset(robot.subjects) and not robot.isolated]
 
 
 def place(ledger: Ledger, robot: str, placement: Placement) -> None:
@@ -125,7 +127,7 @@ def place(ledger: Ledger, robot: str, placement: Placement) -> None:
     connection, now = ledger.connection, ledger.clock.now()
     placement = spelt(connection, placement)
     wanted = [("site", placement.site), ("hardware", placement.hardware)]
-    wanted += [("subject", each) for each in dict.fromkeys(placement.subjects)]
+    wanted += [("subject", subject) for subject in dict.fromkeys(placement.subjects)]
     current = connection.execute(select(ties).filter_by(robot=robot, until=None)).all()
     for tie in current:
         if (tie.kind, tie.name) in wanted:

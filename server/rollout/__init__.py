@@ -84,7 +84,7 @@ def start(
             elif restore.was_rolled_back(fleet, manifest.policy_sha256, rollout.sites):
                 raise RefusedError("this policy was rolled back; to try it, give --again REASON")
             pool = planning.pool(connection, rollout, now)
-            weak = [each for each in pool.prospects() if each.warning]
+            weak = [prospect for prospect in pool.prospects() if prospect.warning]
             pool.first(stage)
             if weak:
                 reason += f"; too few reports for proof in {' and '.join(e.stage for e in weak)}"
@@ -93,13 +93,13 @@ def start(
         connection.execute(rollouts.insert(), row)
         order = ManualStep(by=by and _text(by), words=reason)
         step = transitions.enter(fleet, ledger, rollout, stage, reason, order=order)
-        for each in weak:
+        for weak_stage in weak:
             if approval is None:
                 notifications.tell(
-                    fleet, connection, "rollout.weak", f"Release {version}: {each.warning}"
+                    fleet, connection, "rollout.weak", f"Release {version}: {weak_stage.warning}"
                 )
             else:
-                deed = _act(fleet, each.stage, "approved", approval, by)
+                deed = _act(fleet, weak_stage.stage, "approved", approval, by)
                 changes = {"waived": (Waiver.EVIDENCE,), "in_advance": True}
                 transitions.act(ledger, rollout, deed.model_copy(update=changes))
         return step

@@ -71,7 +71,9 @@ class Pool:
     def _prospect(self, stage: Stage, canaries: list[str]) -> PowerAnalysis:
         its, robots = self.rollout.rules.judged(stage), self.pick(stage, canaries)
         chances = [self._chance(stage, robots, days) for days in range(1, its.days + 1)]
-        days = next((at for at, each in enumerate(chances, 1) if each >= _LIKELY), None)
+        days = next(
+            (at for at, stage_chance in enumerate(chances, 1) if stage_chance >= _LIKELY), None
+        )
         warning = None
         if days is None:
             warning = (
@@ -101,7 +103,7 @@ class Pool:
         return f"it takes more reports, or more days or a wider margin in [rollout.{stage}]"
 
     def _chance(self, stage: Stage, robots: list[str], days: int) -> float:
-        trying = np.isin([each.name for each in self.candidates], robots)
+        trying = np.isin([candidate.name for candidate in self.candidates], robots)
         return chance(self.rollout.rules, stage, self.past, trying, days)
 
 
@@ -129,9 +131,9 @@ def proposed(
     if manifest.shadow_only and not fleet.settings.simulated_as:
         # Its dossier rests on these robots, and some of them will have no takeover.
         audience = [
-            each
-            for each in releases.audience(connection, version)
-            if among(each.site, sites or (each.site,))
+            robot
+            for robot in releases.audience(connection, version)
+            if among(robot.site, sites or (robot.site,))
         ]
         wanted = 2 * fleet.settings.validation.shadow_robots / max(len(audience), 1)
         wider = rules.shadow.model_copy(update={"share": max(rules.shadow.share, min(wanted, 1.0))})
@@ -159,7 +161,9 @@ def _check_listed_sites(connection: Connection, rules: Rules) -> None:
 
 def checked_sites(connection: Connection, version: int, sites: Sequence[str]) -> tuple[str, ...]:
     releases.manifest_of(connection, version)
-    theirs = sorted({each.site for each in releases.audience(connection, version)}) if sites else []
+    theirs = (
+        sorted({robot.site for robot in releases.audience(connection, version)}) if sites else []
+    )
     for site in sites:
         if not among(site, theirs):
             some = ", ".join(theirs[:20]) or "none"
@@ -171,19 +175,19 @@ def pool(connection: Connection, rollout: Rollout, now: datetime) -> Pool:
     version, (old, new) = rollout.version, policies(connection, rollout.version)
     reach = record.reaches(connection).get(rollout.id) or record.ReleaseAudience(only=rollout.sites)
     audience = [
-        each
-        for each in releases.audience(connection, version)
-        if reach.holds(each.site, each.hardware)
+        robot
+        for robot in releases.audience(connection, version)
+        if reach.holds(robot.site, robot.hardware)
     ]
     live, parent = record.live(connection), releases.manifest_of(connection, version).parent
     reverted = select(incidents.c.robot).filter_by(policy_sha256=new, kind=REVERTED)
     able = reports.monitored(connection, now) - set(connection.scalars(reverted))
     robots = [
-        each
-        for each in audience
-        if each.name in able and (own := record.serving(live, each)) and own.version == parent
+        robot
+        for robot in audience
+        if robot.name in able and (own := record.serving(live, robot)) and own.version == parent
     ]
-    names = [each.name for each in robots]
+    names = [robot.name for robot in robots]
     past = reports.summed(connection, now, names, past_days(connection, rollout, now), old)
     candidates = [
         CanaryCandidate(robot.name, robot.site, successes / episodes if episodes else None)

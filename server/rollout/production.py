@@ -44,7 +44,7 @@ def watch(fleet: Fleet, ledger: Ledger) -> None:
         if fresh:
             past = past_days(connection, rollout, now)
         monitored = reports.monitored(connection, now)
-        names = [each.name for each in served(connection, live, step) if each.name in monitored]
+        names = [robot.name for robot in served(connection, live, step) if robot.name in monitored]
         evidence = StageEvidence(
             before=reports.summed(connection, now, names, past, old if fresh else new),
             after=reports.summed(connection, now, names, (first, day), new),
@@ -63,7 +63,7 @@ def watch(fleet: Fleet, ledger: Ledger) -> None:
 def served(
     connection: Connection, live: list[tuple[Step, record.ReleaseAudience]], step: Step
 ) -> list[roster.Enrolled]:
-    return [each for each in roster.enrolled(connection) if record.serving(live, each) == step]
+    return [robot for robot in roster.enrolled(connection) if record.serving(live, robot) == step]
 
 
 def tell_of(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) -> None:
@@ -90,7 +90,7 @@ def undo(
     reaches = record.reaches(connection)
     for step in record.latest(connection):
         reach = reaches[step.rollout]
-        theirs = [each for each in sites if reach.has(each)]
+        theirs = [site for site in sites if reach.has(site)]
         ended = step.stage in (Stage.ROLLED_BACK, Stage.SHADOWED)
         if step.version == version and not ended and (theirs or not sites):
             done.append(
@@ -111,5 +111,5 @@ def why_obsolete(connection: Connection, step: Step) -> str | None:
 
 
 def _in_use(connection: Connection, live: list[tuple[Step, record.ReleaseAudience]]) -> list[Step]:
-    used = {record.serving(live, each) for each in roster.enrolled(connection)}
+    used = {record.serving(live, robot) for robot in roster.enrolled(connection)}
     return [step for step, _ in live if step in used]

@@ -15,10 +15,10 @@ from covey.server.staging.record import Act
 
 def was_rolled_back(fleet: Fleet, policy_sha256: str, sites: Sequence[str]) -> bool:
     """At any of these sites, or anywhere if there are none."""
-    for each in fleet.vault.remembered(MEMORY, Ending):
-        theirs = each.sites or each.rollout_sites
+    for ending in fleet.vault.remembered(MEMORY, Ending):
+        theirs = ending.sites or ending.rollout_sites
         overlap = not (sites and theirs) or any(among(site, theirs) for site in sites)
-        if (each.stage, each.policy_sha256) == (Stage.ROLLED_BACK, policy_sha256) and overlap:
+        if (ending.stage, ending.policy_sha256) == (Stage.ROLLED_BACK, policy_sha256) and overlap:
             return True
     return False
 
@@ -27,9 +27,9 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
     """Repeat the rollbacks that the database is too old to know, and pause what was on trial."""
     endings = sorted(
         fleet.vault.remembered(MEMORY, Ending),
-        key=lambda each: (-each.rollout, not each.sites, each.stage),
+        key=lambda ending: (-ending.rollout, not ending.sites, ending.stage),
     )
-    gaps = [gap for each in endings if (gap := _repeat(fleet, ledger, each))]
+    gaps = [gap for ending in endings if (gap := _repeat(fleet, ledger, ending))]
     if (step := record.current(ledger.connection)) is not None:
         now, reason = fleet.clock.now(), "the database was restored"
         pause = Act(stage=step.stage, kind="paused", time=now, by=None, reason=reason)
@@ -45,12 +45,12 @@ def _repeat(fleet: Fleet, ledger: Ledger, ending: Ending) -> str | None:
     steps, name = record.timeline(ledger.connection, ending.rollout), f"release {ending.version}"
     if steps and record.rollout_of(ledger.connection, steps[0]).began != ending.began:
         steps = []  # an earlier restore lost that rollout, and its number was used again
-    if any((each.stage, each.sites) == (ending.stage, ending.sites) for each in steps):
+    if any((step.stage, step.sites) == (ending.stage, ending.sites) for step in steps):
         return None
     if ending.stage is Stage.PRODUCTION:
         fleet.vault.forget(MEMORY, ending.model_dump_json())
         return f"{name} reached production after the backup; that promotion is lost"
-    last = next((each for each in reversed(steps) if not each.sites), None)
+    last = next((step for step in reversed(steps) if not step.sites), None)
     if last is None or last.stage in (Stage.ROLLED_BACK, Stage.SHADOWED):
         return None
     try:

@@ -60,7 +60,9 @@ def enter(
         pool = planning.pool(connection, rollout, now)
         robots = pool.pick(stage, earlier if stage is Stage.BETA else [])
         step = _add(fleet, ledger, rollout, stage, len(robots), reason, order=order)
-        names = robots if stage is Stage.SHADOW else [each.name for each in pool.candidates]
+        names = (
+            robots if stage is Stage.SHADOW else [candidate.name for candidate in pool.candidates]
+        )
         row, chosen = {"step": step.id, "day": now.date()}, set(robots)
         if rows := [row | {"robot": name, "trying": name in chosen} for name in names]:
             connection.execute(tables.members.insert(), rows)
@@ -69,7 +71,7 @@ def enter(
     else:
         reach = record.reaches(connection)[rollout.id]
         audience = releases.audience(connection, version) if stage is Stage.PRODUCTION else []
-        robots = [each.name for each in audience if reach.holds(each.site, each.hardware)]
+        robots = [robot.name for robot in audience if reach.holds(robot.site, robot.hardware)]
         step = _add(fleet, ledger, rollout, stage, len(robots), reason, order=order)
     if stage is not Stage.SHADOWED:
         releases.assign(fleet, ledger, robots, version, shadow=stage is Stage.SHADOW)
@@ -92,10 +94,10 @@ def take_back(
         raise RefusedError(why)
     live = record.live(connection)
     theirs = [
-        each.name
-        for each in roster.enrolled(connection)
-        if among(each.site, sites or (each.site,))
-        and (record.serving(live, each) == step or _is_lent(connection, live, each, step))
+        robot.name
+        for robot in roster.enrolled(connection)
+        if among(robot.site, sites or (robot.site,))
+        and (record.serving(live, robot) == step or _is_lent(connection, live, robot, step))
     ]
     back = _add(fleet, ledger, rollout, Stage.ROLLED_BACK, len(theirs), reason, tuple(sites), order)
     _release(fleet, ledger, theirs)
@@ -105,7 +107,9 @@ def take_back(
 def why_irreplaceable(ledger: Ledger, step: Step) -> str | None:
     live = record.live(ledger.connection)
     selection = releases.selection_of(ledger.connection, step.version)
-    if any(each.version != step.version and reach.covers(selection) for each, reach in live):
+    if any(
+        live_step.version != step.version and reach.covers(selection) for live_step, reach in live
+    ):
         return None
     return f"no other release could take the place of release {step.version}; roll out a new one"
 
@@ -114,9 +118,9 @@ def reconcile(fleet: Fleet, ledger: Ledger, step: Step, robots: Collection[str])
     """Just these have the release on trial: nobody tries one unwatched."""
     connection = ledger.connection
     live, others = record.live(connection), roster.enrolled(connection)
-    others = [each for each in others if each.name not in robots]
+    others = [robot for robot in others if robot.name not in robots]
     _release(
-        fleet, ledger, [each.name for each in others if _is_lent(connection, live, each, step)]
+        fleet, ledger, [robot.name for robot in others if _is_lent(connection, live, robot, step)]
     )
     releases.assign(fleet, ledger, robots, step.version, shadow=step.stage is Stage.SHADOW)
 

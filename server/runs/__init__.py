@@ -76,7 +76,7 @@ class Run(Value):
         return self.model_dump(mode="json", exclude={"checkpoint"}) | {
             "rounds": self.settings.get("rounds", 0),
             "rounds_done": self.checkpoint.rounds if self.checkpoint else 0,
-            "robots": len({robot for each in cohorts for robot in each.heard}),
+            "robots": len({robot for cohort in cohorts for robot in cohort.heard}),
             "planned_sums": sum(cohort.plan.sums for cohort in cohorts),
             "sums": self.checkpoint.model_dump(mode="json")["history"] if self.checkpoint else [],
         }
@@ -141,7 +141,7 @@ def state_of(connection: Connection, run: int) -> RunState:
 
 def eligible(connection: Connection, now: datetime, run: Run) -> list[Enrolled]:
     robots = roster.consenting(connection, now, run.purpose, run.selection)
-    return [each for each in versions.can_run_jobs(robots) if each.name not in (run.left_out or ())]
+    return [job for job in versions.can_run_jobs(robots) if job.name not in (run.left_out or ())]
 
 
 def wants(connection: Connection, robot: Enrolled, granted: Collection[Purpose]) -> bool:

@@ -70,11 +70,11 @@ def _start_runs(
         return
     taken: dict[str, int] = {}
     for run in sorted(
-        runs.listed(fleet, *runs.ACTIVE), key=lambda each: each.state is RunState.QUEUED
+        runs.listed(fleet, *runs.ACTIVE), key=lambda run: run.state is RunState.QUEUED
     ):
         with fleet.reading() as connection:
-            robots = [each.name for each in runs.eligible(connection, fleet.clock.now(), run)]
-        ahead = next((taken[each] for each in robots if each in taken), None)
+            robots = [robot.name for robot in runs.eligible(connection, fleet.clock.now(), run)]
+        ahead = next((taken[robot] for robot in robots if robot in taken), None)
         if run.state is RunState.QUEUED:
             note = f"waiting for run {ahead}, which has some of its robots" if ahead else ""
             if run.id in runners or (ahead and note == run.note):

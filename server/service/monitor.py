@@ -41,9 +41,9 @@ class _Counts(Collector):
                 clips = connection.scalar(select(func.count()).select_from(clips_table)) or 0
                 due = [request.due for request in subject_requests.unanswered(connection)]
             yield _by_state("robots", overview.counts(fleet))
-            states = Counter(each.state for each in every)
+            states = Counter(run.state for run in every)
             yield _by_state("runs", {state: states[state] for state in runs.RunState})
-            rounds = sum(each.checkpoint.rounds for each in every if each.checkpoint)
+            rounds = sum(run.checkpoint.rounds for run in every if run.checkpoint)
             late = sum(day < today for day in due)
             yield GaugeMetricFamily("covey_rounds", "Rounds finished, over all runs", rounds)
             yield GaugeMetricFamily("covey_clips", "Clips held", clips)

@@ -90,12 +90,12 @@ def hear(fleet: Fleet, robot: str, withdrawal: Withdrawal) -> None:
             )
             for number, (subject, purpose) in enumerate(product(subjects, withdrawal.ended))
         ]
-        decisions.enter(ledger, [(each, decisions.PLAIN) for each in records])
+        decisions.enter(ledger, [(record, decisions.PLAIN) for record in records])
 
 
 def _gaps(history: History, now: datetime, purposes: Iterable[Purpose]) -> Iterator[Gap]:
     for purpose in purposes:
-        starts = [each.since for each in history.records if each.purpose == purpose]
+        starts = [record.since for record in history.records if record.purpose == purpose]
         if starts and purpose not in _REACHING_BACK:
             yield Gap(purpose=purpose, until=min(starts))
         yield from history.gaps(purpose, now)

@@ -102,7 +102,11 @@ class _Watch(execution.CheckpointCallback, SystemClock):
     def present(self) -> dict[str, int]:
         self._refresh()
         found = {robot: self.link.connection(key) for robot, key in self._keys.items()}
-        return {robot: each for robot, each in found.items() if each and robot in self._ready}
+        return {
+            robot: readiness
+            for robot, readiness in found.items()
+            if readiness and robot in self._ready
+        }
 
     def seen_within(self, seconds: float) -> set[str]:
         since = self.fleet.clock.now() - timedelta(seconds=seconds)
@@ -140,7 +144,7 @@ class _Watch(execution.CheckpointCallback, SystemClock):
             told = (
                 self._closing.is_set() or runs.state_of(connection, self.run) is RunState.STOPPING
             )
-        self._keys = {each.name: each.tls_key for each in robots}
+        self._keys = {robot.name: robot.tls_key for robot in robots}
         for robot in self._keys.keys() - self._ready:  # it has killed its executor
             self.link.hang_up(self._keys[robot])
         self._read_s, self._told_s = time.monotonic(), (self._told_s or now_s) if told else None

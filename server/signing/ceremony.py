@@ -179,7 +179,7 @@ def discard(fleet: Fleet, ledger: Ledger) -> DraftStatus:
     published = repository.published(connection)  # after a restore, later than the draft
     drafted = draft.new.targets.signed.targets.keys() - published.targets.signed.targets.keys()
     versions = set(connection.scalars(select(releases_table.c.version))) - published.revoked
-    dropped = [each for each in versions if bundle.bundle_target(each) in drafted]
+    dropped = [version for version in versions if bundle.bundle_target(version) in drafted]
     connection.execute(releases_table.delete().where(releases_table.c.version.in_(dropped)))
     connection.execute(drafts_table.delete())
     ledger.append("release.draft_discarded", changes=(found := drafts.standing(draft)).changes)
@@ -232,7 +232,7 @@ def _settle(fleet: Fleet, ledger: Ledger, draft: Draft) -> DraftStatus:
     connection, found, new = ledger.connection, drafts.standing(draft), draft.new
     connection.execute(drafts_table.delete())
     changed = [new.root] * (new.root_json != draft.old.root_json)
-    signers = {key for each in changed for key in each.signatures}
+    signers = {key for changed_role in changed for key in changed_role.signatures}
     if new.targets_json != draft.old.targets_json:
         signers |= new.targets.signatures.keys()
     kind = "release.change_drafted" if found.missing else "release.change_published"

@@ -66,7 +66,7 @@ class Draft(Value):
             root.signed.verify_delegate("targets", targets.signed_bytes, targets.signatures)
             delegations = self.new.targets.signed.delegations
             keys = self.new.root.signed.keys, delegations.keys if delegations else {}
-            if not all(is_named_truly(key) for each in keys for key in each.values()):
+            if not all(is_named_truly(key) for signing_key in keys for key in signing_key.values()):
                 raise ValueError("it lists a key under another key's id")
             standing(self)
         except (RepositoryError, AttributeError, TypeError) as error:
@@ -115,7 +115,7 @@ def merge(draft: Draft, copy: Draft) -> Draft:
     """Take the good signatures of a copy that was signed elsewhere."""
     root, targets = draft.new.root, draft.new.targets
     theirs = copy.new.root, copy.new.targets
-    if (root.signed, targets.signed) != tuple(each.signed for each in theirs):
+    if (root.signed, targets.signed) != tuple(metadata.signed for metadata in theirs):
         raise RefusedError("it is not the change that waits now; fetch that with `release draft`")
     for mine, need in zip(_needs(draft, root, targets), _needs(draft, *theirs), strict=True):
         mine.metadata.signatures |= {
@@ -183,10 +183,14 @@ def _changes(draft: Draft) -> Iterator[str]:
             facts = "; ".join(f"{key} {value}" for key, value in (target.custom or {}).items())
             yield f"approve {path}: {facts}"
     yield from (f"withdraw {path}" for path in before.targets if path not in targets.targets)
-    yield from (f"revoke release {each}" for each in sorted(draft.new.revoked - draft.old.revoked))
-    yield from (f"restore release {each}" for each in sorted(draft.old.revoked - draft.new.revoked))
+    yield from (
+        f"revoke release {version}" for version in sorted(draft.new.revoked - draft.old.revoked)
+    )
+    yield from (
+        f"restore release {version}" for version in sorted(draft.old.revoked - draft.new.revoked)
+    )
     if targets.delegations != before.delegations and (delegations := targets.delegations):
-        for each in (delegations.roles or {}).values():
-            yield f"trust {_listed(each.keyids)} for {', '.join(each.paths or ['every file'])}"
+        for entry in (delegations.roles or {}).values():
+            yield f"trust {_listed(entry.keyids)} for {', '.join(entry.paths or ['every file'])}"
     if targets.expires != before.expires:
         yield f"keep approvals until {targets.expires:%F}"

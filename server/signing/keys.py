@@ -65,7 +65,7 @@ class Keyring:
     def unlock(self, wanted: Collection[str]) -> Unlocked:
         """It may prompt, so call it outside a transaction."""
         files = self.files()
-        return {each: private_key(files[each], self.passphrase) for each in files if each in wanted}
+        return {file: private_key(files[file], self.passphrase) for file in files if file in wanted}
 
     def private_files(self) -> Iterator[Path]:
         for place in self.places:
@@ -77,8 +77,8 @@ class Keyring:
 
 def generate(path: Path, passphrase: str | None) -> Ed25519PrivateKey:
     """Its public half goes beside it, as FILE.pub."""
-    for each in path, (public := path.with_name(f"{path.name}.pub")):
-        refuse_existing(each)
+    for file in path, (public := path.with_name(f"{path.name}.pub")):
+        refuse_existing(file)
     write(path, key := Ed25519PrivateKey.generate(), passphrase)
     line = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
     write_atomically(public, line + b"\n")

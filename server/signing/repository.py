@@ -58,7 +58,7 @@ def publish(fleet: Fleet, connection: Connection, signed: SignedRoles) -> None:
 
 def put(connection: Connection, latest: memory.Published) -> None:
     version = Metadata.from_bytes(latest.targets.encode()).signed.version
-    rows = [("root", at, each) for at, each in enumerate(latest.roots, 1)]
+    rows = [("root", at, root) for at, root in enumerate(latest.roots, 1)]
     connection.execute(signed_roles.delete())
     connection.execute(signed_roles.insert().values([*rows, ("targets", version, latest.targets)]))
 

@@ -72,21 +72,23 @@ def delegate(fleet: Fleet, *, revoke: bool = False, ring: Keyring | None = None)
 def renew_or_warn(fleet: Fleet) -> None:
     """A chore. The server renews what a delegated key can sign alone, and asks for the rest."""
     found, now = status(fleet), fleet.clock.now()
-    release = next(each for each in found.roles if each.role == "release")
+    release = next(role for role in found.roles if role.role == "release")
     if found.delegated and release.threshold == 1 and _urgency(release, now) is not None:
         with suppress(RefusedError):  # another change waits
             ceremony.renew(fleet, ring=Keyring(fleet.path / DELEGATED))
             found = status(fleet)
     notices = [
-        ("release.expiring", _expiry(each, now), f"{each.role} {each.expires} {days}")
-        for each in found.roles
-        if (days := _urgency(each, now)) is not None
+        ("release.expiring", _expiry(role, now), f"{role.role} {role.expires} {days}")
+        for role in found.roles
+        if (days := _urgency(role, now)) is not None
     ]
     if found.pending:
         notices.append(("release.unsigned", _waiting(found.pending), str(found.pending.changes)))
     with fleet.reading() as connection:
         notices = [
-            each for each in notices if not notifications.was_told(connection, each[0], each[2])
+            notice
+            for notice in notices
+            if not notifications.was_told(connection, notice[0], notice[2])
         ]
     for kind, text, once in notices:
         with fleet.transaction() as ledger:
@@ -98,8 +100,8 @@ def check(fleet: Fleet) -> str:
     found, now = status(fleet), fleet.clock.now()
     with fleet.reading() as connection:
         repository.online_key(fleet, repository.published(connection).root.signed)
-    cautions = [_expiry(each, now) for each in found.roles if _urgency(each, now) is not None]
-    if any(_urgency(each, now) == 0 for each in found.roles):
+    cautions = [_expiry(role, now) for role in found.roles if _urgency(role, now) is not None]
+    if any(_urgency(role, now) == 0 for role in found.roles):
         raise InputError("; ".join(cautions))
     if found.pending:
         cautions.append(_waiting(found.pending))
@@ -109,7 +111,7 @@ def check(fleet: Fleet) -> str:
         cautions.append(f"move {here[0].parent} off this machine with {custody.COMMAND}{bare}")
     if cautions:
         raise Caution("; ".join(cautions))
-    until = min(each.expires for each in found.roles if each.expires)
+    until = min(role.expires for role in found.roles if role.expires)
     held = "delegated" if found.delegated else "offline"
     return f"the release key is {held}, and its approvals last until {until:%F}"
 

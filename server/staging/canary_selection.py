@@ -32,16 +32,18 @@ def pick(
     fails cannot show a loss, and one that never does has an easy site.
     """
     allowed = rules.canary.sites if stage is Stage.CANARY else ()
-    chosen = [each for each in candidates if each.name in already]
+    chosen = [candidate for candidate in candidates if candidate.name in already]
     free = [
-        each
-        for each in candidates
-        if each.name not in already
-        and not among(each.site, rules.spared_sites)
-        and (not allowed or among(each.site, allowed))
+        candidate
+        for candidate in candidates
+        if candidate.name not in already
+        and not among(candidate.site, rules.spared_sites)
+        and (not allowed or among(candidate.site, allowed))
     ]
-    free.sort(key=lambda each: sha256(f"{lot} {each.name}".encode()))
-    rates = {each.name: each.success for each in free if each.success is not None}
+    free.sort(key=lambda candidate: sha256(f"{lot} {candidate.name}".encode()))
+    rates = {
+        candidate.name: candidate.success for candidate in free if candidate.success is not None
+    }
     typical = set(rates)
     if stage is Stage.CANARY and rates:
         mean = sum(rates.values()) / len(rates)
@@ -51,11 +53,11 @@ def pick(
     wanted = rules.of(stage).size(audience)
     if stage is not Stage.SHADOW:
         wanted = min(wanted, max(len(candidates) // 2, rules.of(stage).robots))
-    sizes = Counter(each.site for each in candidates)
-    for tier in typical, set(rates) - typical, {each.name for each in free} - set(rates):
-        pool = [each for each in free if each.name in tier]
+    sizes = Counter(candidate.site for candidate in candidates)
+    for tier in typical, set(rates) - typical, {candidate.name for candidate in free} - set(rates):
+        pool = [candidate for candidate in free if candidate.name in tier]
         chosen += _over_sites(pool, wanted - len(chosen), chosen, sizes)
-    return [each.name for each in chosen]
+    return [candidate.name for candidate in chosen]
 
 
 def _over_sites(
@@ -65,9 +67,9 @@ def _over_sites(
     sizes: Counter[str],
 ) -> list[CanaryCandidate]:
     """One for each site, and then in proportion to their sizes (Adams's apportionment)."""
-    taken, queues = Counter(each.site for each in chosen), defaultdict(list)
-    for place, each in reversed(list(enumerate(pool))):
-        queues[each.site].append(place)
+    taken, queues = Counter(candidate.site for candidate in chosen), defaultdict(list)
+    for place, robot in reversed(list(enumerate(pool))):
+        queues[robot.site].append(place)
     turns = [(taken[site] / sizes[site], queue.pop()) for site, queue in queues.items()]
     heapq.heapify(turns)
     picked: list[CanaryCandidate] = []

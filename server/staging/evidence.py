@@ -28,7 +28,7 @@ _SILENCE = 2 * DAY  # from a robot's last reported day to today, at most
 def past_days(connection: Connection, rollout: Rollout, now: datetime) -> tuple[date, date]:
     """The first and last of the days before the release first moved a robot."""
     steps = record.timeline(connection, rollout.id)
-    moved = next((each.time for each in steps if each.stage is Stage.CANARY), now).date()
+    moved = next((step.time for step in steps if step.stage is Stage.CANARY), now).date()
     return moved - rollout.rules.history_days * DAY, moved - DAY
 
 
@@ -106,8 +106,8 @@ class StageSnapshot:
 
     def situation(self, taken: list[InterimAnalysis]) -> Situation:
         step, acts = self.step, record.acts(self.connection, self.rollout.id)
-        switches = [each for each in acts if each.kind != "approved"]
-        approvals = [each for each in acts if each.kind == "approved" and each.stage is step.stage]
+        switches = [act for act in acts if act.kind != "approved"]
+        approvals = [act for act in acts if act.kind == "approved" and act.stage is step.stage]
         finding = taken[-1].finding if taken else None
         unheard = step.robots - finding.robots if finding else 0
         return Situation(
@@ -119,8 +119,8 @@ class StageSnapshot:
             incident=self.incident(),
             paused=record.is_paused(acts),
             resumed=switches[-1].time - step.time if switches else timedelta(),
-            approved=any(not each.in_advance for each in approvals),
-            waived=frozenset(waiver for each in approvals for waiver in each.waived),
+            approved=any(not approval.in_advance for approval in approvals),
+            waived=frozenset(waiver for approval in approvals for waiver in approval.waived),
         )
 
     def incident(self) -> str | None:
@@ -181,11 +181,11 @@ class StageSnapshot:
         reach, found = record.reaches(self.connection)[self.rollout.id], {}
         robots = roster.among(self.connection, set(self._members))
         audience = {
-            each.name for each in releases.audience(self.connection, self.step.version, robots)
+            robot.name for robot in releases.audience(self.connection, self.step.version, robots)
         }
         monitored = {
-            each.name
-            for each in roster.willing(self.connection, self.now, Purpose.MONITORING, robots)
+            robot.name
+            for robot in roster.willing(self.connection, self.now, Purpose.MONITORING, robots)
         }
         for robot in robots:
             name = robot.name

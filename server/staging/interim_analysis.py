@@ -102,7 +102,11 @@ def look(rules: Rules, stage: Stage, evidence: StageEvidence, number: int) -> In
     success, standing = evidence.success(), evidence.standing()
     extra = max(number - its.days, 0)
     level = FAILS_WRONGLY / (its.days + 1) / max(extra * (extra + 1), 1)
-    worse = any(each.exceeds(0) > each.quantile(level) for each in (success, standing) if each)
+    worse = any(
+        contrast.exceeds(0) > contrast.quantile(level)
+        for contrast in (success, standing)
+        if contrast
+    )
     controls = int((~evidence.trying & (before.episodes > 0)).sum())
     controlled = success.controls >= max(LEAST_CONTROLS, controls / 2)
     no_worse = controlled and _excess(success, its.margin, its.days) > 0
@@ -174,9 +178,9 @@ def look_at_production(rules: Rules, evidence: StageEvidence) -> InterimResult:
 
     def lost(margin: float, level: float) -> bool:
         return any(
-            each.loss > margin and each.exceeds(0) > each.quantile(level)
-            for each in (success, standing)
-            if each
+            contrast.loss > margin and contrast.exceeds(0) > contrast.quantile(level)
+            for contrast in (success, standing)
+            if contrast
         )
 
     changes = {

@@ -91,5 +91,5 @@ def _lacking(rules: Rules, now: Situation) -> list[str]:
         when = f"about {days} more day{'s' * (days > 1)}" if days else "unlikely within its days"
         lacking.append(f"{proof} ({when})")
     if Waiver.CONCERNS not in now.waived:
-        lacking += [f"a person's view, since {each}" for each in finding.concerns]
+        lacking += [f"a person's view, since {concern}" for concern in finding.concerns]
     return lacking

@@ -96,13 +96,13 @@ def rollout_of(connection: Connection, step: Step) -> Rollout:
 
 def latest(connection: Connection) -> list[Step]:
     """Where each rollout stands, newest step first."""
-    steps = {each.rollout: each for each in timeline(connection) if not each.sites}
-    return sorted(steps.values(), key=lambda each: -each.id)
+    steps = {step.rollout: step for step in timeline(connection) if not step.sites}
+    return sorted(steps.values(), key=lambda step: -step.id)
 
 
 def current(connection: Connection) -> Step | None:
     """The stage that is on trial. There is one at a time."""
-    return next((each for each in latest(connection) if not each.settled), None)
+    return next((step for step in latest(connection) if not step.settled), None)
 
 
 def reaches(connection: Connection) -> dict[int, ReleaseAudience]:
@@ -124,9 +124,9 @@ def live(connection: Connection) -> list[tuple[Step, ReleaseAudience]]:
     )
     reach = reaches(connection)
     found = [
-        (each, reach[each.rollout])
-        for each in latest(connection)
-        if each.stage is Stage.PRODUCTION and each.version not in barred
+        (step, reach[step.rollout])
+        for step in latest(connection)
+        if step.stage is Stage.PRODUCTION and step.version not in barred
     ]
     return sorted(found, key=lambda pair: pair[1].breadth)
 
@@ -178,4 +178,4 @@ def acts(connection: Connection, rollout: int) -> list[Act]:
 
 
 def is_paused(its_acts: list[Act]) -> bool:
-    return [each.kind for each in its_acts if each.kind != "approved"][-1:] == ["paused"]
+    return [act.kind for act in its_acts if act.kind != "approved"][-1:] == ["paused"]

@@ -43,7 +43,7 @@ def store(connection: Connection, robot: str, report: HealthReport) -> None:
     """A report that is sent again replaces the first, unless it is of a day's stragglers."""
     key = {"robot": robot, "day": report.day, "policy_sha256": report.policy_sha256}
     nested = {
-        "failures": {each.kind: each.episodes for each in report.failures},
+        "failures": {failure.kind: failure.episodes for failure in report.failures},
         "shadow": report.shadow and report.shadow.model_dump(),
     }
     earlier = connection.scalar(select(health.c.figures).filter_by(**key))
@@ -65,7 +65,7 @@ def store_incident(connection: Connection, robot: str, incident: Incident, now: 
 
 def monitored(connection: Connection, now: datetime) -> set[str]:
     """Only these robots' reports may be used."""
-    return {each.name for each in roster.consenting(connection, now, Purpose.MONITORING)}
+    return {robot.name for robot in roster.consenting(connection, now, Purpose.MONITORING)}
 
 
 def waiting_for_idle(connection: Connection) -> set[str]:
@@ -135,8 +135,8 @@ def tally(reports: Reports, robots: Sequence[str]) -> Tally:
             ]
         ),
         failures={
-            kind: np.array([each[kind] for each in kinds], dtype=float)
-            for kind in {kind for each in kinds for kind in each}
+            kind: np.array([failures[kind] for failures in kinds], dtype=float)
+            for kind in {kind for failures in kinds for kind in failures}
         },
     )
 

@@ -75,7 +75,7 @@ def status(
     each control still consents.
     """
     with fleet.reading() as connection:
-        steps = [each for each in record.timeline(connection) if before is None or each.id < before]
+        steps = [step for step in record.timeline(connection) if before is None or step.id < before]
         step = record.current(connection)
         return RolloutStatus(
             trial=step
@@ -95,7 +95,7 @@ def predictions(connection: Connection) -> Predictions:
             continue
         evidence = releases.manifest_of(connection, step.version).evidence
         sites = (
-            next((each for each in evidence.totals if each.group == "site"), None)
+            next((total for total in evidence.totals if total.group == "site"), None)
             if evidence
             else None
         )
@@ -109,7 +109,9 @@ def predictions(connection: Connection) -> Predictions:
                     observed=success.observed - success.expected,
                     error=error,
                 )
-    pairs = np.array([(each.predicted, each.observed) for each in found.values()]).reshape(-1, 2)
+    pairs = np.array(
+        [(prediction.predicted, prediction.observed) for prediction in found.values()]
+    ).reshape(-1, 2)
     varied = len(pairs) >= 3 and np.ptp(pairs, axis=0).min() > 0
     return Predictions(
         releases=tuple(found.values()),
@@ -148,7 +150,7 @@ def _briefly(connection: Connection) -> Iterator[InProduction]:
 
 
 def _last_finding(connection: Connection, step: Step) -> InterimResult | None:
-    return next((each.finding for each in record.looks(connection, step, 1)), None)
+    return next((look.finding for look in record.looks(connection, step, 1)), None)
 
 
 def _in_production(fleet: Fleet, connection: Connection, limit: int) -> list[InProduction]:
@@ -156,7 +158,7 @@ def _in_production(fleet: Fleet, connection: Connection, limit: int) -> list[InP
     now, waiting = fleet.clock.now(), reports.waiting_for_idle(connection)
     monitored = reports.monitored(connection, now)
     for step, _ in live:
-        names = {each.name for each in production.served(connection, live, step)}
+        names = {robot.name for robot in production.served(connection, live, step)}
         if not names and step != live[0][0]:
             continue
         policy = releases.manifest_of(connection, step.version).policy_sha256

@@ -43,7 +43,7 @@ class Peer:
     @classmethod
     def of(cls, pem: bytes) -> "Peer":
         certificate = x509.load_pem_x509_certificate(pem)
-        role, name = (str(each.value) for each in certificate.subject)
+        role, name = (str(attribute.value) for attribute in certificate.subject)
         key = tls.public_pem(certificate.public_key()).decode()
         return cls(role, name, key, certificate.not_valid_after_utc)
 
@@ -128,7 +128,7 @@ def _files(folder: Path, number: int) -> tuple[Path, Path]:
 def _subject(role: str, name: str) -> x509.Name:
     # A common name could pass for a host's, so the name goes elsewhere.
     fields = (NameOID.TITLE, role), (NameOID.USER_ID, name)
-    return x509.Name([x509.NameAttribute(*each) for each in fields])
+    return x509.Name([x509.NameAttribute(*pair) for pair in fields])
 
 
 def _draft(

@@ -79,7 +79,7 @@ def rule_for(table: Table) -> Rule:
 @cache
 def tables(*rules: Rule) -> tuple[Table, ...]:
     """Those that refer to others come first."""
-    return tuple(each for each in reversed(schema().sorted_tables) if rule_for(each) in rules)
+    return tuple(table for table in reversed(schema().sorted_tables) if rule_for(table) in rules)
 
 
 def report_key(robot: str, day: date) -> str:

@@ -46,9 +46,9 @@ class FolderStore:
 
     def keys(self, folder: str) -> list[str]:
         return [
-            each.relative_to(self._path).as_posix()
-            for each in (self._path / folder).rglob("*")
-            if each.is_file()
+            file.relative_to(self._path).as_posix()
+            for file in (self._path / folder).rglob("*")
+            if file.is_file()
         ]
 
     def delete(self, *keys: str) -> None:
@@ -91,7 +91,7 @@ class BucketStore:
 
     def keys(self, folder: str) -> list[str]:
         with self._failures():
-            return [each["path"] for batch in self._bucket.list(folder) for each in batch]
+            return [listed["path"] for batch in self._bucket.list(folder) for listed in batch]
 
     def delete(self, *keys: str) -> None:
         """With DeleteObjects, or singly: Google Cloud Storage and Alibaba OSS lack that call."""

@@ -82,7 +82,7 @@ class RunCheckpoint(Value):
     @property
     def rounds(self) -> int:
         """That every cohort has finished."""
-        return min((each.trained for each in self.cohorts), default=0)
+        return min((cohort.trained for cohort in self.cohorts), default=0)
 
 
 def pack(arrays: Mapping[str, Array]) -> bytes:

@@ -159,7 +159,7 @@ class Cohort:
 
     def _bench_suspects(self, included: list[str]) -> None:
         """A mask hides who sent garbage, so robots are left out in turn, as if they dropped out."""
-        self._suspects = [each for each in self._suspects or included if each in included]
+        self._suspects = [suspect for suspect in self._suspects or included if suspect in included]
         allowance = len(self._robots) - self.plan.survivors
         self._benched = self._suspects[: math.ceil(2 * allowance / 3)]
         if not self._benched:  # more than one is at fault, so spend no more of their privacy

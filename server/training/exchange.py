@@ -81,7 +81,9 @@ class MessageDispatcher:
         wait_s = _FIRST_WAIT_S
         while calls:
             ended = False
-            for protocol in [each for each, call in calls.items() if not call or call.poll()]:
+            for protocol in [
+                recipient for recipient, call in calls.items() if not call or call.poll()
+            ]:
                 del calls[protocol]
                 following = next(protocol, None)
                 if following:
@@ -129,7 +131,7 @@ class _Call:
                     self._take(robot, reply)
         now = board.clock.now().timestamp()
         present = board.present() if board.present and not exchange.awaits_absent else None
-        hopeful = sum(present is None or each in present for each in self._waiting.values())
+        hopeful = sum(present is None or node in present for node in self._waiting.values())
         silent = self._waiting.values()
         if len(exchange.accepted) >= exchange.quorum and exchange.has_enough(silent):
             self._ends = min(self._ends, now + board.patience_s * bool(hopeful))

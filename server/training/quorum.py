@@ -31,13 +31,13 @@ class Quorum:
 
 
 def muster(past: Attendance, allowed: Collection[str], present: Present, quorum: int) -> Quorum:
-    refusing = {each for each in past.declined if present.get(each) == past.invited[each]}
-    willing = [each for each in allowed if each not in refusing]
-    here = [each for each in willing if each in present]
+    refusing = {robot for robot in past.declined if present.get(robot) == past.invited[robot]}
+    willing = [robot for robot in allowed if robot not in refusing]
+    here = [robot for robot in willing if robot in present]
     staying = [
-        each for each in here if each in past.members and present[each] == past.invited[each]
+        robot for robot in here if robot in past.members and present[robot] == past.invited[robot]
     ]
-    newcomers = [each for each in here if present[each] != past.invited.get(each)]
+    newcomers = [robot for robot in here if present[robot] != past.invited.get(robot)]
     if len(willing) < quorum:
         return Quorum("give up", willing)
     if len(staying) >= quorum and len(newcomers) < _NEWCOMERS * len(staying):

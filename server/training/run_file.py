@@ -67,9 +67,9 @@ class RunFile(RunSettings):
         plug_ins = {"task": self.configured_task, "strategy": self.configured_strategy}
         choices = {
             key: Choice(
-                name=getattr(self, key).name, **each.model_dump(mode="json", exclude_none=True)
+                name=getattr(self, key).name, **choice.model_dump(mode="json", exclude_none=True)
             )
-            for key, each in plug_ins.items()
+            for key, choice in plug_ins.items()
         }
         return self.model_copy(update=choices)
 

@@ -59,7 +59,7 @@ def assemble(spec: mujoco.MjSpec, description: Description, field: Field | None)
     given = _compile(spec, description)
     if (given.jnt_type == _Joint.mjJNT_BALL).any():
         raise InputError(f"{description.model}: has a ball joint; use three hinges")
-    joints = [_joint(given, each.name) for each in description.contract.actuators]
+    joints = [_joint(given, actuator.name) for actuator in description.contract.actuators]
     if len(set(joints)) < len(joints):
         raise InputError("contract.actuators names one joint twice")
     _fit_motors(spec, given, joints, description)
@@ -96,12 +96,12 @@ def _refused(description: Description, error: ValueError) -> InputError:
 
 def _find_meshes(spec: mujoco.MjSpec, folder: Path) -> None:
     """A URDF names its meshes by ROS package. Take the file whose path ends most like that."""
-    files = [each for each in folder.absolute().rglob("*") if each.is_file()]
+    files = [file for file in folder.absolute().rglob("*") if file.is_file()]
     for mesh in spec.meshes:
         parts = Path(mesh.file).parts
         for start in range(len(parts)):
             if found := [
-                each for each in files if each.parts[start - len(parts) :] == parts[start:]
+                file for file in files if file.parts[start - len(parts) :] == parts[start:]
             ]:
                 mesh.file = str(min(found))
                 break
@@ -125,7 +125,7 @@ def _joint(model: mujoco.MjModel, name: str) -> int:
 def _fit_motors(
     spec: mujoco.MjSpec, given: mujoco.MjModel, joints: list[int], description: Description
 ) -> None:
-    names = [given.joint(each).name for each in joints]
+    names = [given.joint(joint_name).name for joint_name in joints]
     for motor in description.motors:
         if not any(fnmatchcase(name, motor.joints) for name in names):
             raise InputError(f"motors: {motor.joints} matches none of {', '.join(names)}")
@@ -170,7 +170,7 @@ def _own_motor(model: mujoco.MjModel, joint: int) -> dict[str, Any]:
 
 
 def _lay_floor(spec: mujoco.MjSpec, field: Field | None) -> None:
-    planes = [each for each in spec.worldbody.geoms if each.type == _Geom.mjGEOM_PLANE]
+    planes = [geom for geom in spec.worldbody.geoms if geom.type == _Geom.mjGEOM_PLANE]
     floor = (
         planes[0] if planes else spec.worldbody.add_geom(type=_Geom.mjGEOM_PLANE, size=[0, 0, 1])
     )

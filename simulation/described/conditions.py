@@ -31,15 +31,15 @@ def standard(model: mujoco.MjModel, base: int | None, height_m: float) -> dict[s
     if base is not None:
         found.append(Parameter("push_m_s", 0.0, 0.0, 3.0))
         found.append(Parameter("roughness_m", 0.0, 0.0, min(_rounded(0.8 * height_m), 1.0)))
-    return {each.name: each for each in found}
+    return {scenario.name: scenario for scenario in found}
 
 
 def resolve(
     description: Description, found: Mapping[str, Parameter], own: Conditions
 ) -> tuple[dict[str, float], dict[str, Parameter]]:
     """Every condition's nominal value, and those that have bounds, as the description has them."""
-    nominal = {**{name: each.nominal for name, each in found.items()}, **_DETAILS, **own}
-    ranges = {name: (each.low, each.high) for name, each in found.items()}
+    nominal = {**{name: bounds.nominal for name, bounds in found.items()}, **_DETAILS, **own}
+    ranges = {name: (bounds.low, bounds.high) for name, bounds in found.items()}
     require_known(description.conditions, nominal, "conditions")
     for name, given in description.conditions.items():
         if given.nominal is not None:

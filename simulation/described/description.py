@@ -117,7 +117,7 @@ class Description(Value):
             raise ValueError(f"contract.episode_steps must be given, up to {MAX_EPISODE_STEPS:,}")
         if not 1 <= hz <= 10_000:
             raise ValueError("contract.control_hz must lie between 1 and 10,000")
-        if any(each.scale == 0 for each in self.contract.actuators):
+        if any(actuator.scale == 0 for actuator in self.contract.actuators):
             raise ValueError("an actuator's scale cannot be zero")
         rules = *self.success, *self.watch
         if any(rule.after_s >= steps / hz for rule in rules):

@@ -23,14 +23,16 @@ class ObservationManager:
             if term.origin.steps_ago
         }
         self._fresh = np.ones(slots, dtype=bool)
-        self.action_scale = np.array([each.scale for each in contract.actuators])
-        used = [each.channel for each in self._sources.values()]
-        used += [ORIENTATION for each in self._sources.values() if each.transform == "body_frame"]
-        used += [each.name for each in contract.clip_channels if each.name != OBSERVATION]
+        self.action_scale = np.array([actuator.scale for actuator in contract.actuators])
+        used = [source.channel for source in self._sources.values()]
+        used += [
+            ORIENTATION for source in self._sources.values() if source.transform == "body_frame"
+        ]
+        used += [channel.name for channel in contract.clip_channels if channel.name != OBSERVATION]
         self.used = list(dict.fromkeys(used))
 
     def observation(self, channels: Mapping[str, Array]) -> Array:
-        parts = {name: self._read(each, channels) for name, each in self._sources.items()}
+        parts = {name: self._read(source, channels) for name, source in self._sources.items()}
         for name, past in self._past.items():
             parts[name] = np.where(self._fresh[:, None], parts[name], past[0])
         return np.concatenate(list(parts.values()), axis=1, dtype=np.float32)

@@ -17,11 +17,11 @@ def files_of(robot: RobotKind) -> dict[str, bytes]:
         return {}
     folder = robot.folder
     paths = {folder / FILE, folder / robot.description.model, *robot.policies.glob("*.onnx")}
-    paths |= {each for each in folder.rglob("*") if each.suffix.lower() in _SUFFIXES}
-    paths = {each for each in paths if each.is_file()}
-    if (size := sum(each.stat().st_size for each in paths)) > MAX_BYTES:
+    paths |= {file for file in folder.rglob("*") if file.suffix.lower() in _SUFFIXES}
+    paths = {path for path in paths if path.is_file()}
+    if (size := sum(path.stat().st_size for path in paths)) > MAX_BYTES:
         raise InputError(f"{folder}: its models have {size:,} bytes; the limit is {MAX_BYTES:,}")
-    files = {each.relative_to(folder).as_posix(): each.read_bytes() for each in sorted(paths)}
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}
     with temporary_folder() as copy, scratch_writes():
         for name, data in files.items():
             write_atomically(copy / name, data)

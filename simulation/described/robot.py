@@ -90,7 +90,9 @@ class DescribedRobot(RobotKind):
         return model
 
     def conditions_like(self, ground: Ground) -> Conditions:
-        most_m = next((each.high for each in self.parameters if each.name == "roughness_m"), 0)
+        most_m = next(
+            (parameter.high for parameter in self.parameters if parameter.name == "roughness_m"), 0
+        )
         return ground.roughness_like(most_m)
 
     def world(
@@ -115,9 +117,11 @@ class DescribedRobot(RobotKind):
     def curriculum(self, place: float, difficulty: float, rng: np.random.Generator) -> Conditions:
         scenarios = self.home, *self.sites
         drawn = dict(scenarios[int(place * len(scenarios))].draw(rng))
-        for each in self.parameters:
-            if each.name in drawn:
-                drawn[each.name] = each.nominal + difficulty * (drawn[each.name] - each.nominal)
+        for parameter in self.parameters:
+            if parameter.name in drawn:
+                drawn[parameter.name] = parameter.nominal + difficulty * (
+                    drawn[parameter.name] - parameter.nominal
+                )
         return {**self.home.draw(rng), **drawn}
 
     def prior(self, observation: Array) -> Array:
@@ -139,7 +143,7 @@ class DescribedRobot(RobotKind):
         self.state_noise = np.array(
             [max(self.noise[name.rpartition("[")[0]], _FINEST_LOG) for name in self.state_names]
         )
-        offsets = [each.offset for each in self.contract.actuators]
+        offsets = [actuator.offset for actuator in self.contract.actuators]
         self._pose = dict(
             zip(layout.columns[signals.JOINT_POSITION].tolist(), offsets, strict=True)
         )
@@ -172,14 +176,14 @@ class DescribedRobot(RobotKind):
                 "no part of the robot collides, so it cannot stand; give it collisions"
             )
         gaps = [
-            mujoco.mj_geomDistance(model, data, floor, each, 2 * lifted_m, None) for each in own
+            mujoco.mj_geomDistance(model, data, floor, geom, 2 * lifted_m, None) for geom in own
         ]
         return round(lifted_m - float(min(gaps)), 4)
 
     def _read_conditions(self) -> None:
         description = self.description
         found = standard.standard(self.template({}), self.layout.base, self.height_m)
-        self._as_modelled = {name: each.nominal for name, each in found.items()}
+        self._as_modelled = {name: signal.nominal for name, signal in found.items()}
         self.nominal, bounded = standard.resolve(description, found, self.own_conditions)
         self.parameters = tuple(bounded.values())
         self.fitted = tuple(bounded[name] for name in dict.fromkeys(description.fitted))

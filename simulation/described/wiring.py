@@ -26,9 +26,9 @@ def check(
     """Raises one error with every fault."""
     widths = {name: values.shape[1] for name, values in channels.items()}
     named = [
-        *(each.origin.channel for each in contract.observation),
-        *(each.channel for each in contract.fall_limits),
-        *(each.name for each in contract.clip_channels if each.name != OBSERVATION),
+        *(term.origin.channel for term in contract.observation),
+        *(limit.channel for limit in contract.fall_limits),
+        *(channel.name for channel in contract.clip_channels if channel.name != OBSERVATION),
         *description.noise,
     ]
     for rule in *description.success, *description.watch:
@@ -38,7 +38,7 @@ def check(
             f"the simulator gives no channel {', '.join(unknown)}; it gives {', '.join(widths)}. "
             "Add a command, a clock or an MJCF sensor of that name, or name another source"
         )
-    if any(each.name in (ACTION, JOINT_TARGET) for each in contract.clip_channels):
+    if any(channel.name in (ACTION, JOINT_TARGET) for channel in contract.clip_channels):
         raise InputError(f"a clip always has the action; take it and {JOINT_TARGET} off the list")
     if faults := list(_faults(contract, description, widths)):
         raise InputError("; ".join(faults))

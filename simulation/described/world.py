@@ -169,20 +169,22 @@ class DescribedWorld(World):
         return np.asarray(self._contract.fallen(self._truth()) | diverged)
 
     def signals(self) -> dict[str, Array]:
-        limits = {each.channel: self._truth()[each.channel] for each in self._contract.fall_limits}
+        limits = {
+            limit.channel: self._truth()[limit.channel] for limit in self._contract.fall_limits
+        }
         logged = self._sensed() | limits
         return {name: logged[name] for name in logged if name not in (ACTION, signals.JOINT_TARGET)}
 
     def on_task(self) -> Array:
-        return np.asarray(np.all([each.holds for each in self._success], axis=0))
+        return np.asarray(np.all([rule.holds for rule in self._success], axis=0))
 
     def struggling(self) -> Array:
-        broken = [~each.holds & each.is_open(self.time_s) for each in self._watch]
+        broken = [~rule.holds & rule.is_open(self.time_s) for rule in self._watch]
         return np.asarray(np.any([np.zeros_like(self.steps), *broken], axis=0))
 
     def reward(self) -> Array:
         """For staying up, for nearing what the rules ask, and for moving smoothly."""
-        success = np.mean([each.closeness for each in self._success], axis=0)
+        success = np.mean([rule.closeness for rule in self._success], axis=0)
         calm = 0.5 * ~self.struggling()
         jerk = np.square(self._action - self._last_action).mean(axis=1)
         total = np.maximum(np.nan_to_num(0.5 + 2 * success + calm - 0.25 * jerk), 0)
@@ -192,15 +194,19 @@ class DescribedWorld(World):
         contract, clean = self._contract, self._senses.observation(self._truth())
         scaled = (clean - contract.observation_offset) * contract.observation_scale
         given = [
-            3 * (self.given[each.name] - each.nominal) / (each.high - each.low)
-            for each in self.robot.parameters
+            3 * (self.given[parameter.name] - parameter.nominal) / (parameter.high - parameter.low)
+            for parameter in self.robot.parameters
         ]
-        rules = [each.holds for each in (*self._success, *self._watch)]
+        rules = [rule.holds for rule in (*self._success, *self._watch)]
         return np.nan_to_num(np.column_stack([scaled, *given, *rules]).astype(np.float32))
 
     def _use(self, slots: Array, model: mujoco.MjModel, template: mujoco.MjModel) -> None:
         """Each structure costs a back end of its own, with threads or a worker process."""
-        alike = (at for at, each in enumerate(self._templates) if _same_structure(each, template))
+        alike = (
+            at
+            for at, world_model in enumerate(self._templates)
+            if _same_structure(world_model, template)
+        )
         self._structure[slots] = found = next(alike, len(self._templates))
         if found == len(self._templates):
             self._templates.append(template)

@@ -59,8 +59,8 @@ def run_episodes(
     with _BUILDING:
         world = robot.world(count, rng, backend=backend)
         faulty = Faulty(world, robot.contract, rng)
-        for slots, each in zip(np.arange(count).reshape(-1, repeats), conditions, strict=True):
-            faulty.place(slots, each)
+        for slots, drawn in zip(np.arange(count).reshape(-1, repeats), conditions, strict=True):
+            faulty.place(slots, drawn)
         meter = EffortMeter(robot, count) if measure else None
 
     takeover_steps = round(TAKEOVER_S * robot.contract.control_hz)

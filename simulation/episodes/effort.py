@@ -25,7 +25,7 @@ class EffortMeter:
         model, contract = robot.model({}), robot.contract
         limits = np.abs(model.actuator_forcerange * model.actuator_gear[:, :1]).max(axis=1)
         self._limits_nm = SATURATED * np.where(model.actuator_forcelimited, limits, np.inf)
-        self._scale = np.array([each.scale for each in contract.actuators])
+        self._scale = np.array([actuator.scale for actuator in contract.actuators])
         self._action_limit = contract.action_limit or np.inf
         self._rows: list[tuple[Array, Array, Array, Array]] = []
         self._slots = slots

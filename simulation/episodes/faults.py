@@ -28,7 +28,7 @@ FAULTS = (
     Parameter("weak_joint_strength", nominal=1.0, low=0.0, high=1.0),
     Parameter("stuck_joint", nominal=-1.0, low=-1.0, high=1000.0),
 )
-_NOMINAL = {each.name: each.nominal for each in FAULTS}
+_NOMINAL = {fault.name: fault.nominal for fault in FAULTS}
 
 
 def physical(conditions: Conditions) -> Conditions:

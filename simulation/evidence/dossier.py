@@ -60,7 +60,11 @@ class Dossier(Value):
 
     def verdict(self, inference_ms: float | None = None) -> Validation:
         shared = {name: value for name, value in self if name in Validation.model_fields}
-        usual = [each for each in self.comparisons if each.group in ("home", "site", "field")]
+        usual = [
+            comparison
+            for comparison in self.comparisons
+            if comparison.group in ("home", "site", "field")
+        ]
         return Validation.model_validate(
             shared | {"comparisons": usual, "inference_ms": inference_ms}
         )

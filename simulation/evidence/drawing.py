@@ -44,9 +44,9 @@ def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
         data.qpos[:] = state[1 : 1 + model.nq]
         mujoco.mj_kinematics(model, data)
         rows.append((data.geom_xpos.copy(), data.geom_xmat.reshape(-1, 3, 3).copy()))
-    centres, axes = (np.stack(each) for each in zip(*rows, strict=True))
+    centres, axes = (np.stack(column) for column in zip(*rows, strict=True))
 
-    kinds = [_Geom(each) for each in model.geom_type]
+    kinds = [_Geom(geom_type) for geom_type in model.geom_type]
     solid = [at for at, kind in enumerate(kinds) if kind not in _GROUND and model.geom_rgba[at, 3]]
     solid = sorted(solid, key=lambda at: -model.geom_rbound[at])[:_MOST_GEOMS]
     if not solid:  # a URDF may have nothing but inertias
@@ -75,7 +75,7 @@ def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
     for rank, at in enumerate(order):
         points, width_m = _outline(model, at)
         flat = (centres[:, at, None] + np.einsum("fij,pj->fpi", axes[:, at], points)) @ project
-        paths = [_closed(each) for each in (flat if at in moving else flat[:1])]
+        paths = [_closed(outline) for outline in (flat if at in moving else flat[:1])]
         width, nearness = round(max(width_m * scale, 1), 1), round(rank / len(order), 2)
         shapes.append(
             Outline(paths=tuple(paths), width=width, nearness=nearness, moves=at in moving)

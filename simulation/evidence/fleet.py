@@ -58,14 +58,14 @@ class Shadowed(Value):
 
     @classmethod
     def of(cls, robots: Sequence[Shadowing]) -> Self:
-        shares = np.array([each.agreement for each in robots if each.steps], dtype=float)
+        shares = np.array([robot.agreement for robot in robots if robot.steps], dtype=float)
         agreement = intervals.mean(shares) if len(shares) > 1 else None
         return cls(
             total=Shadowing.total(robots),
             agreement=agreement and agreement.estimate,
             least_agreement=agreement and max(agreement.low, 0),
-            robots_closer=sum(each.closer > each.further for each in robots),
-            robots_further=sum(each.closer < each.further for each in robots),
+            robots_closer=sum(robot.closer > robot.further for robot in robots),
+            robots_further=sum(robot.closer < robot.further for robot in robots),
         )
 
 

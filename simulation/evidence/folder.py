@@ -57,7 +57,7 @@ def page(dossier: Dossier | FleetDossier) -> str:
     pages.filters |= {"g": "{:.4g}".format, "points": gates.points}
     if isinstance(dossier, FleetDossier):
         return pages.get_template("fleet.html").render(dict(dossier), verdict=dossier.verdict())
-    usual = [each for each in dossier.results if each.group in ("home", "site")]
+    usual = [result for result in dossier.results if result.group in ("home", "site")]
     efforts = {}
     for field, label in _EFFORTS.items():
         dots = list(zip(*gates.pairs(usual, field), strict=True))
@@ -66,7 +66,7 @@ def page(dossier: Dossier | FleetDossier) -> str:
     return pages.get_template("page.html").render(
         dict(dossier),
         verdict=dossier.verdict(),
-        interventions=[each.compared("intervened") for each in usual],
+        interventions=[result.compared("intervened") for result in usual],
         efforts=efforts,
         change=gates.change,
         share=intervals.share,

@@ -22,8 +22,8 @@ _ROOM = 5  # with fewer failures to mend, no sign test reaches ALPHA
 
 def judge(results: Sequence[ScenarioResult], settings: ValidationSettings) -> list[Gate]:
     """On the scenarios at home, at the sites and from the field."""
-    tallies = [each.compared() for each in results]
-    usual = [each for each in results if each.group in ("home", "site")]
+    tallies = [result.compared() for result in results]
+    usual = [result for result in results if result.group in ("home", "site")]
     found = [_finite(results), _no_worse("No worse at home", tallies, "home", settings.home_margin)]
     if _of(tallies, "site"):
         found.append(_no_worse("No site worse", tallies, "site", settings.site_margin))
@@ -39,12 +39,12 @@ def judge(results: Sequence[ScenarioResult], settings: ValidationSettings) -> li
 
 def edges(results: Sequence[ScenarioResult], settings: ValidationSettings) -> Iterator[Gate]:
     """Edge cases are many and short, so their margin is for all of them together."""
-    tallies = [each.compared() for each in results]
+    tallies = [result.compared() for result in results]
     whole, worse = pooled(tallies, "edge"), _shown_worse(_of(tallies, "edge"))
     faults = worse or _not_ruled_out([whole], settings.edge_margin)
     yield Gate(name="No worse in edge cases", passed=not faults, detail=faults or _tally(whole))
     if required := _of(tallies, "required"):
-        failed = ", ".join(each.name for each in required if each.after < each.episodes)
+        failed = ", ".join(result.name for result in required if result.after < result.episodes)
         detail = f"an episode failed in: {failed}" if failed else "every episode succeeded"
         yield Gate(name="Required scenarios", passed=not failed, detail=detail)
 
@@ -52,7 +52,7 @@ def edges(results: Sequence[ScenarioResult], settings: ValidationSettings) -> It
 def saturation(results: Sequence[ScenarioResult], settings: ValidationSettings) -> Gate:
     name, margin = "Time at the torque limit", settings.saturation_margin
     before, after = pairs(
-        [each for each in results if each.group in ("home", "site")], "saturation"
+        [result for result in results if result.group in ("home", "site")], "saturation"
     )
     if len(after) < FEWEST_PAIRS:
         return _too_few(name, len(after))
@@ -74,25 +74,25 @@ def change(tally: SuccessComparison) -> Interval:
 
 
 def points(interval: Interval) -> str:
-    estimate, low, high = (100 * each for each in interval)
+    estimate, low, high = (100 * bound for bound in interval)
     return f"{estimate:+.1f} points ({low:+.1f} to {high:+.1f})"
 
 
 def pairs(results: Sequence[ScenarioResult], field: str) -> tuple[Array, Array]:
     """The current policy's effort and the candidate's, in the episodes where both succeeded."""
     rows = [
-        (getattr(each.before, field)[at], getattr(each.after, field)[at])
-        for each in results
-        for at in range(len(each.conditions))
-        if each.before.succeeded[at] and each.after.succeeded[at]
+        (getattr(result.before, field)[at], getattr(result.after, field)[at])
+        for result in results
+        for at in range(len(result.conditions))
+        if result.before.succeeded[at] and result.after.succeeded[at]
     ]
     before, after = np.array(rows).reshape(-1, 2).T
     return before, after
 
 
 def _finite(results: Sequence[ScenarioResult]) -> Gate:
-    broken = sum(sum(each.after.not_finite) for each in results)
-    total = sum(len(each.conditions) for each in results)
+    broken = sum(sum(result.after.not_finite) for result in results)
+    total = sum(len(result.conditions) for result in results)
     detail = f"an action or the physics was NaN or infinite in {broken} of {total} episodes"
     return Gate(name="No NaN", passed=total > 0 and not broken, detail=detail)
 
@@ -101,7 +101,7 @@ def _no_worse(name: str, tallies: Sequence[SuccessComparison], group: Group, mar
     own = _of(tallies, group) or [pooled(tallies, group)]
     if faults := _shown_worse(own) or _not_ruled_out(own, margin):
         return Gate(name=name, passed=False, detail=faults)
-    least = min(own, key=lambda each: change(each).low)
+    least = min(own, key=lambda result: change(result).low)
     closest = "closest to the margin is " * (len(own) > 1)
     return Gate(name=name, passed=True, detail=f"{closest}{least.name}: {_tally(least)}")
 
@@ -128,16 +128,16 @@ def _better(name: str, tally: SuccessComparison) -> Gate:
 def _risk(results: Sequence[ScenarioResult], settings: ValidationSettings) -> Gate:
     """Interventions in 100 tasks: within a site's own budget, or else near the current rate."""
     over, margin = [], settings.intervention_margin
-    tallies = [each.compared("intervened") for each in results]
+    tallies = [result.compared("intervened") for result in results]
     for tally in tallies:
         if (budget := settings.interventions_per_100.get(tally.name)) is not None:
             if (most := 100 * intervals.share(tally.after, tally.episodes).high) > budget:
                 over.append(f"{tally.name}: up to {most:.1f}, and its budget is {budget:g}")
         elif (most := 100 * change(tally).high) > margin:
             over.append(f"{tally.name}: up to {most:.1f} more, and the margin is {margin:g}")
-    tasks = max(sum(each.episodes for each in tallies), 1)
-    before = 100 * sum(each.before for each in tallies) / tasks
-    after = 100 * sum(each.after for each in tallies) / tasks
+    tasks = max(sum(tally.episodes for tally in tallies), 1)
+    before = 100 * sum(tally.before for tally in tallies) / tasks
+    after = 100 * sum(tally.after for tally in tallies) / tasks
     detail = "; ".join([f"{before:.0f} to {after:.0f} interventions in 100 tasks", *over])
     return Gate(name="Risk budget", passed=bool(tallies) and not over, detail=detail)
 
@@ -152,14 +152,14 @@ def _effort(
             before, after = pairs(some, field)
             count = len(after)
             return count, intervals.ratio(after, before) if count >= FEWEST_PAIRS else None
-        own = [np.compress(each.after.succeeded, getattr(each.after, field)) for each in some]
+        own = [np.compress(result.after.succeeded, getattr(result.after, field)) for result in some]
         after = np.concatenate([[], *own])
         return len(after), intervals.mean(after) if len(after) >= FEWEST_PAIRS else None
 
     (count, whole), bound = measured(results), limit or most
     if whole is None:
         return _too_few(name, count)
-    over = [each.name for each in results if (its := measured([each])[1]) and its.low > bound]
+    over = [result.name for result in results if (its := measured([result])[1]) and its.low > bound]
     detail = f"{whole.estimate:.3g} ({whole.low:.3g} to {whole.high:.3g})"
     detail = f"{field} is {detail}" if limit else f"{detail} times the current policy's"
     detail += f"; the limit is {bound:g}"
@@ -176,20 +176,21 @@ def _too_few(name: str, count: int) -> Gate:
 
 
 def _shown_worse(tallies: Sequence[SuccessComparison]) -> str:
-    worse = [each for each in tallies if chance(each.lost, each.won) < ALPHA / len(tallies)]
-    return "; ".join(f"shown to be worse in {each.name}: {_tally(each)}" for each in worse)
+    worse = [tally for tally in tallies if chance(tally.lost, tally.won) < ALPHA / len(tallies)]
+    return "; ".join(f"shown to be worse in {result.name}: {_tally(result)}" for result in worse)
 
 
 def _not_ruled_out(tallies: Sequence[SuccessComparison], margin: float) -> str:
     doubts = "; ".join(
-        f"{each.name}: {_tally(each)}" for each in tallies if not change(each).low > -margin
+        f"{tally.name}: {_tally(tally)}" for tally in tallies if not change(tally).low > -margin
     )
     return doubts and f"too little evidence to rule out a loss of {100 * margin:g} points; {doubts}"
 
 
 def _of(tallies: Sequence[SuccessComparison], group: Group) -> list[SuccessComparison]:
-    return [each for each in tallies if each.group == group]
+    return [tally for tally in tallies if tally.group == group]
 
 
-def _tally(each: SuccessComparison) -> str:
-    return f"{each.before} to {each.after} of {each.episodes}, {points(change(each))}"
+def _tally(comparison: SuccessComparison) -> str:
+    successes = f"{comparison.before} to {comparison.after} of {comparison.episodes}"
+    return f"{successes}, {points(change(comparison))}"

@@ -44,7 +44,7 @@ class ScenarioResult(Value):
     after: Runs
 
     def compared(self, field: str = "succeeded") -> SuccessComparison:
-        before, after = (np.array(getattr(each, field)) for each in (self.before, self.after))
+        before, after = (np.array(getattr(runs, field)) for runs in (self.before, self.after))
         return SuccessComparison(
             name=self.name,
             group=self.group,
@@ -76,14 +76,16 @@ class SuiteRunner:
     def measure(self, work: Sequence[tuple[bytes, Suite]], map_: ParallelMap) -> Iterator[Ran]:
         """A result for each ONNX file and suite."""
         batches = [[(onnx, part) for part in _batches(suite)] for onnx, suite in work]
-        done = map_(self._measure, [each for parts in batches for each in parts])
+        done = map_(self._measure, [part for parts in batches for part in parts])
         for parts in batches:
             ran = list(islice(done, len(parts)))
             fields = {
-                name: [value for each in ran for value in getattr(each.runs, name)]
+                name: [value for batch in ran for value in getattr(batch.runs, name)]
                 for name in Runs.model_fields
             }
-            yield Ran(Runs.model_validate(fields), np.concatenate([each.extremes for each in ran]))
+            yield Ran(
+                Runs.model_validate(fields), np.concatenate([batch.extremes for batch in ran])
+            )
 
     def _measure(self, batch: tuple[bytes, Suite]) -> Ran:
         policy, suite = PolicyRuntime(batch[0]), batch[1]

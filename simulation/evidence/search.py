@@ -64,7 +64,7 @@ def certify(
         return []
 
     def succeeded(stage: int, groups: Sequence[Sequence[Conditions]]) -> list[list[bool]]:
-        flat = [each for group in groups for each in group]
+        flat = [drawn for group in groups for drawn in group]
         suite = Suite("search", "edge", flat, (STREAM + 2 + stage, seed, 1))
         (ran,) = rig.measure([(candidate, suite)], map_)
         results = iter(ran.runs.succeeded)
@@ -74,14 +74,16 @@ def certify(
         bound = intervals.share(sum(results), count, intervals.ALPHA / len(_RETREATS)).low
         return bound >= settings.certified_success
 
-    sides = [(each, end) for each in parameters for end in (each.low, each.high)]
+    sides = [
+        (parameter, end) for parameter in parameters for end in (parameter.low, parameter.high)
+    ]
     steps = max(count // 2, 6)
     grids = {
-        (each, end): [_toward(each, end, (at + 1) / steps) for at in range(steps)]
-        for each, end in sides
-        if end != each.nominal
+        (parameter, end): [_toward(parameter, end, (at + 1) / steps) for at in range(steps)]
+        for parameter, end in sides
+        if end != parameter.nominal
     }
-    groups = [[{each.name: value} for value in grid] for (each, _), grid in grids.items()]
+    groups = [[{parameter.name: value} for value in grid] for (parameter, _), grid in grids.items()]
     *scanned, nominal = succeeded(0, [*groups, [{}] * count])
     scans = dict(zip(grids, scanned, strict=True))
 
@@ -92,40 +94,42 @@ def certify(
         if not open_sides:
             break
         tried = {side: _toward(*side, retreat * reached[side] / steps) for side in open_sides}
-        groups = [[{each.name: value}] * count for (each, _), value in tried.items()]
+        groups = [[{parameter.name: value}] * count for (parameter, _), value in tried.items()]
         for side, results in zip(tried, succeeded(stage, groups), strict=True):
             if holds(results):
                 ends[side] = tried[side]
                 open_sides.remove(side)
     return [
         CertifiedRange(
-            name=each.name,
-            nominal=each.nominal,
-            searched=(each.low, each.high),
-            low=ends[each, each.low],
-            high=ends[each, each.high],
+            name=parameter.name,
+            nominal=parameter.nominal,
+            searched=(parameter.low, parameter.high),
+            low=ends[parameter, parameter.low],
+            high=ends[parameter, parameter.high],
             scan=tuple(
                 point
                 for side in grids
-                if side[0] is each
+                if side[0] is parameter
                 for point in zip(grids[side], scans[side], strict=True)
             ),
         )
-        for each in parameters
+        for parameter in parameters
     ]
 
 
 def leads(results: Sequence[ScenarioResult], ranges: Sequence[CertifiedRange]) -> list[Lead]:
     """Scenarios in which the candidate lost episodes come first, and then early falls."""
     ranked = []
-    for each in results:
+    for result in results:
         failed = sorted(
-            (not each.before.succeeded[at], each.after.steps[at], at)
-            for at, succeeded in enumerate(each.after.succeeded)
+            (not result.before.succeeded[at], result.after.steps[at], at)
+            for at, succeeded in enumerate(result.after.succeeded)
             if not succeeded
         )
         if failed:
-            ranked.append((failed[0], Lead(each.name, [each.conditions[at] for *_, at in failed])))
+            ranked.append(
+                (failed[0], Lead(result.name, [result.conditions[at] for *_, at in failed]))
+            )
     found = [lead for _, lead in sorted(ranked, key=lambda pair: pair[0])]
     for span in ranges:
         if values := [value for value, succeeded in span.scan if not succeeded]:
@@ -143,7 +147,11 @@ def shrink(
     map_: ParallelMap,
 ) -> list[FailureCase]:
     """A lead is left out if it fails under none of the seeds that are tried."""
-    return [each for each in map_(partial(_shrink, rig, candidate, current, seed), found) if each]
+    return [
+        failure
+        for failure in map_(partial(_shrink, rig, candidate, current, seed), found)
+        if failure
+    ]
 
 
 def _shrink(
@@ -167,7 +175,7 @@ def _shrink(
         return not outcome(conditions, seed).succeeded[0]
 
     tries = zip(cycle(lead.conditions), range(first, first + _SEEDS))
-    if not (failing := next((each for each in tries if fails(*each)), None)):
+    if not (failing := next((attempt for attempt in tries if fails(*attempt)), None)):
         return None
     found, seed = failing
 

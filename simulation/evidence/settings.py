@@ -59,5 +59,5 @@ def read_table(path: Path) -> ValidationSettings:
     if (table := load_toml(path).get("validation")) is None:
         raise InputError(f"{path}: has no [validation] table; put the settings under one")
     settings = check(ValidationSettings, table, path)
-    paths = tuple(path.parent / each for each in settings.scenarios)
+    paths = tuple(path.parent / scenario for scenario in settings.scenarios)
     return settings.model_copy(update={"scenarios": paths})

@@ -33,14 +33,14 @@ class ScenarioEntry(Scenario):
     def _a_number_is_a_range(cls, ranges: object) -> object:
         if not isinstance(ranges, dict):
             return ranges
-        for name, each in ranges.items():
-            if isinstance(each, str | bool):
+        for name, bounds in ranges.items():
+            if isinstance(bounds, str | bool):
                 raise ValueError(
-                    f"{name} is {each!r}; give a number or [low, high], without quotes"
+                    f"{name} is {bounds!r}; give a number or [low, high], without quotes"
                 )
         return {
-            name: (each, each) if isinstance(each, int | float) else each
-            for name, each in ranges.items()
+            name: (bounds, bounds) if isinstance(bounds, int | float) else bounds
+            for name, bounds in ranges.items()
         }
 
 
@@ -84,7 +84,7 @@ class Suite:
 
 def built_in(robot: RobotKind, seed: int, *, edges: bool = True) -> ScenarioFile:
     entries = [ScenarioEntry(name=robot.home.name, group="home", ranges=robot.home.ranges)]
-    entries += [ScenarioEntry(name=each.name, ranges=each.ranges) for each in robot.sites]
+    entries += [ScenarioEntry(name=site.name, ranges=site.ranges) for site in robot.sites]
     return ScenarioFile(seed=seed, scenario=(*entries, *(_edge_cases(robot) if edges else ())))
 
 
@@ -110,9 +110,9 @@ def read_more(
     robot: RobotKind, own: Iterable[ScenarioFile], paths: Sequence[Path]
 ) -> list[ScenarioFile]:
     """Files that join a fleet's `own`. They replace nothing, so they cannot weaken its gates."""
-    taken = {each.name for file in (built_in(robot, 0), *own) for each in file.scenario}
+    taken = {entry.name for file in (built_in(robot, 0), *own) for entry in file.scenario}
     files = read(robot, paths)
-    if clashes := taken & {each.name for file in files for each in file.scenario}:
+    if clashes := taken & {entry.name for file in files for entry in file.scenario}:
         raise InputError(
             f"{min(clashes)!r} is one of the fleet's scenarios; rename it, "
             "or list its file under validation.scenarios in fleet.toml"
@@ -152,7 +152,10 @@ def from_clips(fitted: Sequence[Conditions], seed: int, episodes: int) -> Suite:
 
 def known(robot: RobotKind) -> dict[str, Parameter]:
     """The conditions that have a nominal value and bounds."""
-    return {each.name: each for each in (*robot.fitted, *robot.parameters, *faults.FAULTS)}
+    return {
+        parameter.name: parameter
+        for parameter in (*robot.fitted, *robot.parameters, *faults.FAULTS)
+    }
 
 
 def _edge_cases(robot: RobotKind) -> list[ScenarioEntry]:
@@ -181,7 +184,9 @@ def _check(robot: RobotKind, entry: ScenarioEntry, where: str) -> None:
             raise InputError(f"{where}: keep {name} between {bounds.low:g} and {bounds.high:g}")
     for end in 0, 1:
         try:
-            robot.model(faults.physical({name: each[end] for name, each in entry.ranges.items()}))
+            robot.model(
+                faults.physical({name: bounds[end] for name, bounds in entry.ranges.items()})
+            )
         except (ValueError, OverflowError, InputError) as error:
             names = {*parameters, *(name for site in robot.sites for name in site.ranges)}
             raise InputError(f"{where}: {error}; choose among {', '.join(sorted(names))}") from None

@@ -94,12 +94,14 @@ class Validation(Value):
 
     @property
     def used_clips(self) -> bool:
-        return any(each.group == "field" for each in self.comparisons)
+        return any(comparison.group == "field" for comparison in self.comparisons)
 
 
 def pooled(comparisons: Sequence[SuccessComparison], group: Group) -> SuccessComparison:
     sums = {
-        field: sum(getattr(each, field) for each in comparisons if each.group == group)
+        field: sum(
+            getattr(comparison, field) for comparison in comparisons if comparison.group == group
+        )
         for field in ("episodes", "before", "won", "lost")
     }
     return SuccessComparison(name=group, group=group, **sums)

@@ -37,15 +37,17 @@ def estimate(
     The `slight` parameters are known to lie near nominal, so their ranges are not searched.
     """
     searched, parameters = range(len(parameters)), [*parameters, *slight]
-    names = [each.name for each in parameters]
-    low, nominal, high = np.array([(each.low, each.nominal, each.high) for each in parameters]).T
+    names = [parameter.name for parameter in parameters]
+    low, nominal, high = np.array(
+        [(parameter.low, parameter.nominal, parameter.high) for parameter in parameters]
+    ).T
 
     def values(point: Array) -> dict[str, float]:
         exact = np.where(point == home, nominal, low + point * (high - low))
         return dict(zip(names, exact.tolist(), strict=True))
 
     def at(points: Array) -> Array:
-        return errors([values(each) for each in points])
+        return errors([values(point) for point in points])
 
     home, free = (nominal - low) / (high - low), np.ones(len(names), dtype=bool)
     rough, _ = _descend(at, _search_axes(at, home, searched), free, _ROUGH_STEPS)
@@ -57,7 +59,7 @@ def estimate(
     best, spread = _descend(weighed, _search_axes(weighed, rough, searched), free, _STEPS)
     if (loose := _loose(weighed, best, home, spread)).any():
         best, _ = _descend(weighed, np.where(loose, home, best), ~loose, _ROUGH_STEPS)
-    return values(best), [name for name, each in zip(names, loose, strict=True) if each]
+    return values(best), [name for name, is_loose in zip(names, loose, strict=True) if is_loose]
 
 
 def _cost(errors: Array) -> Array:
@@ -121,7 +123,7 @@ def _loose(at: Callable[[Array], Array], best: Array, home: Array, spread: Array
         _moved(best, axis, [home[axis], best[axis] - _FAR, best[axis] + _FAR])
         for axis in range(len(best))
     ]
-    places = np.array([each[:, axis] for axis, each in enumerate(tries)])
+    places = np.array([tried[:, axis] for axis, tried in enumerate(tries)])
     costs = np.hypot(1, at(np.clip(np.vstack([best, *tries]), 0, 1))).mean(axis=2) - 1
     losses = costs[1:] - costs[0]  # in each window
     by_chance = losses.std(axis=1, ddof=1) / np.sqrt(len(costs[0])) * _STANDARD_ERRORS

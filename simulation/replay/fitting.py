@@ -81,7 +81,7 @@ class Replay:
 
     def model(self, conditions: Conditions) -> mujoco.MjModel:
         given = dict(faults.physical(conditions))
-        errors = [given.pop(each.name, 0.0) for each in _MAP_ERRORS]
+        errors = [given.pop(error.name, 0.0) for error in _MAP_ERRORS]
         laid = self.ground and self._robot.model_on(given, self.ground.nudged(*errors))
         return laid or self._robot.model(given)
 
@@ -117,7 +117,7 @@ class Replay:
     def _play(self, tries: Sequence[Conditions], rows: Array, nudges: Array | None = None) -> Array:
         """`nudges` has a change to the starts for each try."""
         hz, models, targets = self._robot.contract.control_hz, [], []
-        built = {key: self.model(each) for key, each in {id(e): e for e in tries}.items()}
+        built = {key: self.model(tried) for key, tried in {id(e): e for e in tries}.items()}
         for conditions in tries:
             models += [built[id(conditions)]] * len(rows)
             part, whole = np.modf(conditions.get(DELAY.name, 0.0) * hz)
@@ -135,7 +135,7 @@ def fit(robot: RobotKind, clip: Clip, backend: Backend = MUJOCO) -> Fit:
     replay = Replay(robot, clip, backend) if _fits_the_robot(robot, clip) else None
     parameters = [*robot.fitted, DELAY]
     if replay is None or len(replay.rows) <= _FEWEST_WINDOWS:
-        names = tuple(each.name for each in parameters)
+        names = tuple(parameter.name for parameter in parameters)
         return Fit(conditions={}, error_before=_DIVERGED, error_after=_DIVERGED, undetermined=names)
     rows = replay.rows[1:]  # a delay would need actions from before the first window
     nearest = np.argsort(np.abs(rows[:, 0] - clip.header.event_row), kind="stable")
@@ -149,7 +149,7 @@ def fit(robot: RobotKind, clip: Clip, backend: Backend = MUJOCO) -> Fit:
         nuisances,
     )
     before, after = np.abs(replay.errors([{}, found], rows)).mean(axis=2)
-    map_errors = {each.name: found.pop(each.name) for each in nuisances}
+    map_errors = {nuisance.name: found.pop(nuisance.name) for nuisance in nuisances}
     return Fit(
         conditions={**found, **(robot.conditions_like(ground) if ground else {})},
         error_before=before[held].mean(),

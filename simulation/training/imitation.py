@@ -63,7 +63,9 @@ def imitate(
 def _fit(
     network: Mlp, observations: Array, actions: Array, rng: np.random.Generator, steps: int
 ) -> None:
-    inputs, targets = (torch.tensor(each, dtype=torch.float32) for each in (observations, actions))
+    inputs, targets = (
+        torch.tensor(values, dtype=torch.float32) for values in (observations, actions)
+    )
 
     def loss(rows: Tensor) -> Tensor:
         return (network.forward(inputs[rows]) - targets[rows]).square().mean()

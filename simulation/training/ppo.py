@@ -182,7 +182,7 @@ class _Trainer:
             fell = world.fallen()
             timed_out = course.timed_out() & ~fell
             row = seen, privileged, action, self._log_density(mean, action), reward
-            rows.append([torch.as_tensor(each).float() for each in (*row, fell, timed_out)])
+            rows.append([torch.as_tensor(values).float() for values in (*row, fell, timed_out)])
             course.restart(np.flatnonzero(fell | timed_out))
         observations, states, actions, log_densities, rewards, falls, time_outs = (
             torch.stack(column) for column in zip(*rows, strict=True)

@@ -82,10 +82,10 @@ def widened(
 ) -> Conditions:
     """A draw from home, with each fitted value moved by up to `share` of itself."""
     drawn = {**robot.home.draw(rng), **fitted}
-    for each in *robot.fitted, DELAY:
-        if each.name in fitted:
-            value = fitted[each.name] * rng.uniform(1 - share, 1 + share)
-            drawn[each.name] = float(np.clip(value, each.low, each.high))
+    for parameter in *robot.fitted, DELAY:
+        if parameter.name in fitted:
+            value = fitted[parameter.name] * rng.uniform(1 - share, 1 + share)
+            drawn[parameter.name] = float(np.clip(value, parameter.low, parameter.high))
     return drawn
 
 
@@ -133,13 +133,13 @@ class Practice(ppo.Curriculum):
         super().__init__(robot, robot.world(slots, rng, training=True, backend=backend), rng)
         self._lessons, self._settings, self._teleoperator = lessons, settings, teleoperator
         self.lesson_of = np.full(slots, -1)  # at home
-        self._weights = np.array([each.weight for each in lessons])
+        self._weights = np.array([scenario.weight for scenario in lessons])
         self._falls = np.zeros(len(lessons))  # a running share of each one's episodes
         self._placed: dict[int, tuple[Conditions, mujoco.MjModel]] = {}  # by slot
         self._ends = np.full(slots, self.episode_steps)
         contract = robot.contract
         nothing = np.zeros((0, contract.observation_size)), np.zeros((0, len(contract.actuators)))
-        self._corrections = _joined(nothing, *(each.corrections for each in lessons))
+        self._corrections = _joined(nothing, *(scenario.corrections for scenario in lessons))
         self._labels = _joined(nothing)
 
     def place(self, slots: Array, place: float, iteration: int) -> None:
@@ -202,5 +202,7 @@ class Practice(ppo.Curriculum):
 
 
 def _joined(*pairs: tuple[Array, Array]) -> tuple[Array, Array]:
-    seen, actions = (np.concatenate(each, dtype=np.float32) for each in zip(*pairs, strict=True))
+    seen, actions = (
+        np.concatenate(column, dtype=np.float32) for column in zip(*pairs, strict=True)
+    )
     return seen, actions

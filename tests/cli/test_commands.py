@@ -65,16 +65,16 @@ def test_the_demo_ships_a_better_policy_and_rolls_a_bad_one_back(demo):
     assert result["release"] == {"version": 2, "stage": "production"}
     assert result["rollout"][-1]["reason"].startswith("worse than before")
     slots = [json.loads(path.read_text()) for path in out.glob("robots/*/policies/slots.json")]
-    assert [each["active"]["version"] for each in slots] == [2] * 15
+    assert [slot["active"]["version"] for slot in slots] == [2] * 15
     assert slots[0]["active"]["privacy"] == result["privacy"]
 
 
 def test_in_the_demo_one_robot_sends_nothing_and_one_is_erased(demo):
     out, result = demo
     robots = sorted(out.glob("robots/*"))
-    kinds = [{entry["kind"] for entry in door.sent(RobotDirectory(each))} for each in robots]
-    assert [each == {"CheckIn", "Download"} for each in kinds] == [False] * 14 + [True]
-    (erased,) = [each.name for each in robots if not any(each.glob("logs/*"))]
+    kinds = [{entry["kind"] for entry in door.sent(RobotDirectory(robot))} for robot in robots]
+    assert [kind == {"CheckIn", "Download"} for kind in kinds] == [False] * 14 + [True]
+    (erased,) = [robot.name for robot in robots if not any(robot.glob("logs/*"))]
     assert result["erasure"]["subject"] == erased.replace("robot", "owner")
     assert result["erasure"]["status"] == "completed"
     assert not any(out.glob(f"**/clips/{erased}/*"))

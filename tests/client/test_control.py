@@ -36,7 +36,7 @@ def run(controller, *outcomes):
 
 
 def causes(robot):
-    return [(each.version, each.cause) for each in robot.slots.reverted]
+    return [(reversion.version, reversion.cause) for reversion in robot.slots.reverted]
 
 
 def test_the_policy_changes_between_episodes_and_never_within_one(embedded, robot, controller):
@@ -191,7 +191,7 @@ def reverted_share(before, after, trials=300):
     rng, count = np.random.default_rng(0), 0
     for _ in range(trials):
         past, tried = (
-            ["succeeded" if each < rate else "fell" for each in rng.random(length)]
+            ["succeeded" if draw < rate else "fell" for draw in rng.random(length)]
             for rate, length in ((before, probation.HISTORY), (after, probation.EPISODES))
         )
         count += any(probation.judge(tried[:seen], past) for seen in range(1, len(tried) + 1))

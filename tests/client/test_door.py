@@ -130,5 +130,5 @@ def test_an_episode_that_cannot_show_a_fall_or_a_takeover_is_not_counted(world, 
     robot.episodes.record(blind)
     world.next_day()
     assert [
-        (each["content"]["episodes"], each["content"]["successes"]) for each in sent(robot)
+        (line["content"]["episodes"], line["content"]["successes"]) for line in sent(robot)
     ] == [(3, 3)]

@@ -65,9 +65,9 @@ def until(happened, meanwhile=lambda: None):
 
 
 def logged(directory, channel="tick"):
-    packages = [Package(each) for each in retention.days(directory) if is_package(each)]
-    held = [read(each, channel) for each in packages if channel in each.channels]
-    return [value for each in held for value in each.values[:, 0].tolist()]
+    packages = [Package(day) for day in retention.days(directory) if is_package(day)]
+    held = [read(package, channel) for package in packages if channel in package.channels]
+    return [value for signal in held for value in signal.values[:, 0].tolist()]
 
 
 def test_all_that_a_control_loop_gives_comes_back(directory):
@@ -100,7 +100,7 @@ def test_all_that_a_control_loop_gives_comes_back(directory):
         "operator": [[0], [1]],
         "upright": [[1]],
     }
-    greys = [next(package.pictures(each)).pixels.mean() for each in package.cameras]
+    greys = [next(package.pictures(camera)).pixels.mean() for camera in package.cameras]
     assert greys == pytest.approx([90, 110, 130, 150], abs=3)
     assert package.sound(NOON, NOON + 1).std() == pytest.approx(8000 / 2**15.5, rel=0.1)
     given, ground = package.clouds()
@@ -305,8 +305,10 @@ def test_a_ring_gives_back_in_order_all_that_it_accepted():
     for at in range(5000):
         if ring.put(1, at, b"label", data := random.bytes(random.integers(250))):
             accepted.append((at, data))
-        taken += [(each.time_s, bytes(each.data)) for each in ring.take(random.integers(3))]
+        taken += [
+            (message.time_s, bytes(message.data)) for message in ring.take(random.integers(3))
+        ]
     while not ring.is_empty:
-        taken += [(each.time_s, bytes(each.data)) for each in ring.take(9)]
+        taken += [(message.time_s, bytes(message.data)) for message in ring.take(9)]
     assert taken == accepted
     assert 0 < ring.dropped == 5000 - len(accepted) < 2500

@@ -25,7 +25,7 @@ class Actor(nn.Module):
         torch.manual_seed(0)
         self.register_buffer("mean", torch.randn(1, 5))
         self.register_buffer("spread", torch.rand(1, 5))
-        layers = [each for layer in between for each in (layer, nn.Linear(8, 8, bias))]
+        layers = [part for layer in between for part in (layer, nn.Linear(8, 8, bias))]
         self.actor, self.after = nn.Sequential(nn.Linear(5, 8), *layers), after
 
     def forward(self, seen):

@@ -59,9 +59,9 @@ def install(directory, version):
 @pytest.mark.parametrize("path", sorted(EXAMPLE.glob("*.py")), ids=lambda path: path.name)
 def test_it_has_the_grammar_of_python_3_8_and_imports_no_covey(path):
     nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))))
-    modules = [each.module for each in nodes if isinstance(each, ast.ImportFrom)]
-    modules += [name.name for each in nodes if isinstance(each, ast.Import) for name in each.names]
-    assert modules and not any(each.startswith("covey") for each in modules)
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
+    assert modules and not any(module.startswith("covey") for module in modules)
 
 
 def test_the_slot_reader_follows_updates_and_rollbacks(directory):
@@ -123,7 +123,7 @@ def test_bags_are_recorded_only_with_consent(directory):
         directory.update_state(consent={Purpose.TRAIN})
         before = len(turns)
         until(lambda: len(turns) > before + 2)
-        assert not any(psutil.pid_exists(int(each.read_text())) for each in bags())
+        assert not any(psutil.pid_exists(int(file.read_text())) for file in bags())
     finally:
         stop.set()
         thread.join()

@@ -15,7 +15,7 @@ def on(dataset, out, **changes):
 
 def test_too_little_data_gives_a_plain_warning(tmp_path):
     result = on(write_dataset(tmp_path / "data"), tmp_path / "out", rounds=5)
-    assert any("too little data for epsilon 8" in each for each in result.warnings)
+    assert any("too little data for epsilon 8" in warning for warning in result.warnings)
 
 
 def test_the_written_run_file_repeats_the_run(tmp_path):
@@ -84,7 +84,7 @@ def test_held_out_scores_are_plotted_unless_the_noise_drowns_them(tmp_path):
     scores = [record.score for record in exact.sums if record.score]
     assert scores[-1] < scores[0]
     assert [path.parent.name for path in tmp_path.glob("*/curve.svg")] == ["exact"]
-    assert any("no curve" in each for each in noisy.warnings)
+    assert any("no curve" in warning for warning in noisy.warnings)
 
 
 def test_a_policy_keeps_its_limit_on_actions_and_its_past_is_not_covered(tmp_path):
@@ -97,7 +97,7 @@ def test_a_policy_keeps_its_limit_on_actions_and_its_past_is_not_covered(tmp_pat
     }
     result = simulate(read_run(None, changes), tmp_path / "out")
     assert read_policy(result.policy).contract == contract
-    assert any("already learned" in each for each in result.warnings)
+    assert any("already learned" in warning for warning in result.warnings)
 
 
 def test_only_the_training_episodes_of_robots_that_took_part_are_counted(tmp_path):
@@ -106,7 +106,7 @@ def test_only_the_training_episodes_of_robots_that_took_part_are_counted(tmp_pat
     result = on(None, tmp_path / "out", rounds=2, held_out=1, simulation=slow | data)
     assert (result.episodes.train, result.seeded_noise) == (9, True)
     assert "1 of 4 robots never took part" in result.warnings
-    assert any("default floor would decline" in each for each in result.warnings)
+    assert any("default floor would decline" in warning for warning in result.warnings)
 
 
 def test_values_that_overflow_and_a_policy_past_the_limit_are_refused(tmp_path):

@@ -48,7 +48,7 @@ def test_footage_goes_through_the_loop_and_shows_masked_in_the_report(tmp_path, 
     assert inventory.read(Fleet(tmp_path), "robot-with-camera", stored.name).videos[0] == shown
     assert "Layers that ran: people" in report
     with av.open(io.BytesIO(shown)) as video:
-        assert [each.type for each in video.streams] == ["video"]
+        assert [stream.type for stream in video.streams] == ["video"]
         assert sum(1 for _ in video.decode()) > 50
 
 

@@ -68,7 +68,7 @@ def test_a_sweep_keeps_out_of_a_folder_that_is_not_its_own(file, tmp_path):
 def test_the_interval_is_students_and_failures_are_counted():
     labels = {"variant": "", "strategy": "a", "epsilon": 8, "seed": 0}
     success = {"before": 0.1, "flat_after": 1, "episodes": 9}
-    runs = [SweepRun(**labels, success=success | {"after": each}) for each in (0.4, 0.5, 0.6)]
+    runs = [SweepRun(**labels, success=success | {"after": after}) for after in (0.4, 0.5, 0.6)]
     (summary,) = summarise([*runs, SweepRun(**labels, failure="no round")])
     assert (summary.low, summary.high) == pytest.approx((0.2516, 0.7484), abs=1e-4)
     assert (summary.seeds, summary.failed) == (3, 1)
@@ -76,4 +76,4 @@ def test_the_interval_is_students_and_failures_are_counted():
 
 def test_a_run_that_diverges_is_counted_and_the_sweep_goes_on(file, tmp_path):
     file.write_text(SWEEP.replace("0.01", "1e300").replace("[1, 2]", "[1]"))
-    assert [each.failed for each in sweep(file, tmp_path / "out").summary] == [0, 0, 1, 1]
+    assert [row.failed for row in sweep(file, tmp_path / "out").summary] == [0, 0, 1, 1]

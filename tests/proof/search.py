@@ -44,7 +44,7 @@ class Search:
             for blob in blobs
             for layer in self._layers(blob)
             for name, spellings in markers.items()
-            if any(each in layer for each in spellings)
+            if any(spelling in layer for spelling in spellings)
         }
 
     def _layers(self, data):
@@ -74,7 +74,9 @@ def _unpacked(data):
         for column in table.columns:
             yield from map(bytes, filter(None, column.combine_chunks().buffers()))
     elif data.startswith(b"{"):
-        yield from (base64.b64decode(each) for each in _BASE64.findall(data) if not len(each) % 4)
+        yield from (
+            base64.b64decode(encoded) for encoded in _BASE64.findall(data) if not len(encoded) % 4
+        )
     elif named := re.match(rb"(files|tables|objects)/[^\0]+\0", data):  # a member of a backup
         yield data[named.end() :]
     else:

@@ -183,7 +183,7 @@ def test_after_an_erasure_no_key_that_remains_finds_a_marker_anywhere(
 
     request = erasures.request(fleet, owner(leaver))
     world.sync([leaver])
-    assert [each.status for each in erasures.run(fleet)] == ["completed"]
+    assert [request.status for request in erasures.run(fleet)] == ["completed"]
     certificate = signed.as_html(fleet, certificates.issue(fleet, request.id))
     backup(fleet, backups / "after")
     # PostgreSQL's old pages keep a clip's hash, which is not sealed and opens nothing.

@@ -74,12 +74,12 @@ def test_an_adopted_policy_is_release_one_and_guards_where_it_works(robot, tmp_p
     assert 0.8 <= seen.min() < seen.max() <= 1
 
     baseline = tomllib.loads((fleet.path / "scenarios" / "baseline.toml").read_text())
-    ranges = {each["name"]: each["ranges"] for each in baseline["scenario"]}
+    ranges = {scenario["name"]: scenario["ranges"] for scenario in baseline["scenario"]}
     assert 0 < ranges["baseline: damping"]["damping"][1] < 5  # past it, the plate is late
     policy = from_onnx(first)
     short = to_onnx(replace(policy, weights=0.9 * policy.weights))
     verdict = dossiers.validate(fleet, short).validation
-    lost = {each.name: each.lost for each in verdict.comparisons}
+    lost = {comparison.name: comparison.lost for comparison in verdict.comparisons}
     assert lost["baseline: damping"] == 8 and "No worse at home" in verdict.failed
 
     (fleet.path / public_data.FILE).write_bytes(public_data.to_bytes(np.zeros((5, 3))))

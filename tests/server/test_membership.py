@@ -40,7 +40,7 @@ def sold(world):
 
 
 def days(world):
-    return [each.day.day for each in data_engine.usable_clips(world.fleet)]
+    return [clip.day.day for clip in data_engine.usable_clips(world.fleet)]
 
 
 def test_a_buyers_consent_does_not_cover_the_sellers_data(world, sold):
@@ -69,7 +69,7 @@ def test_an_isolated_robot_gets_no_release_until_it_is_let_back(world):
     rollout.start(world.fleet, 2)
     world.work(robot, fall_at=30)
     world.next_day()
-    assert [each.slots.active.version for each in world.robots] == [1, 2, 2]
+    assert [robot.slots.active.version for robot in world.robots] == [1, 2, 2]
     assert (days(world), robot.outbox.backlog().items) == ([], 3)
     membership.isolate(world.fleet, robot.name, lift=True)
     world.sync()
@@ -78,7 +78,7 @@ def test_an_isolated_robot_gets_no_release_until_it_is_let_back(world):
 
 def test_erasure_withdraws_an_unused_invitation(world):
     membership.invite(world.fleet, "new", subjects=["someone"], hardware="toy")
-    assert [each.state for each in overview.listed(world.fleet)[0]] == ["invited"]
+    assert [row.state for row in overview.listed(world.fleet)[0]] == ["invited"]
     erasures.request(world.fleet, "someone")
     assert erasures.run(world.fleet)[0].completed
     assert overview.listed(world.fleet)[0] == []

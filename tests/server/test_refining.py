@@ -61,9 +61,12 @@ def test_refinement_and_federated_runs_continue_each_other_and_keep_their_lineag
     federate(start=2)
     assert not lineage_of(fleet, 1).refined_by_clips
     found = lineage_of(fleet, 3)
-    assert found.policies[:3] == tuple(each.policy_sha256 for each in reversed(runs.listed(fleet)))
-    assert [(each.run, each.privacy) for each in found.federated] == [(3, spent), (1, spent)]
-    assert [each.robot for each in found.clips] == [robot.name]
+    assert found.policies[:3] == tuple(run.policy_sha256 for run in reversed(runs.listed(fleet)))
+    assert [(ancestor.run, ancestor.privacy) for ancestor in found.federated] == [
+        (3, spent),
+        (1, spent),
+    ]
+    assert [clip.robot for clip in found.clips] == [robot.name]
     manifest = candidates.release(fleet, 2, override="a test")
     assert (manifest.privacy, manifest.refined_by_clips) == (spent, True)
 
@@ -89,12 +92,12 @@ def test_a_clip_that_replay_cannot_match_is_flagged_and_teaches_nothing(icy):
     (robot,) = icy.robots
     data_engine.fit_new_clips(icy.server)
     sound = refinement.lessons(icy.server).keys()
-    assert {each.ground for each in sound} == {("low friction",)}
+    assert {clip.ground for clip in sound} == {("low friction",)}
     icy.sites[robot.name] = replace(icy.sites[robot.name], conditions={"weak_leg_strength": 0.05})
     icy.work_a_day([robot], 1)
     assert data_engine.fit_new_clips(icy.server)
-    assert {each.flag for each in catalogue.listed(icy.server).clips} == {None, "unmatched"}
-    assert {each.id for each in refinement.lessons(icy.server)} == {each.id for each in sound}
+    assert {clip.flag for clip in catalogue.listed(icy.server).clips} == {None, "unmatched"}
+    assert {lesson.id for lesson in refinement.lessons(icy.server)} == {clip.id for clip in sound}
 
 
 @pytest.mark.parametrize("passes", [True, pytest.param(False, marks=pytest.mark.full_size)])
@@ -109,7 +112,7 @@ def test_the_schedule_refines_a_runs_candidate_and_keeps_the_one_that_passes(
 
     def turn():
         scheduler.follow_schedule(fleet)
-        return [each.state for each in runs.listed(fleet)]
+        return [run.state for run in runs.listed(fleet)]
 
     def judge(run, state):
         verdict = validation(b"", passed=state is RunState.AWAITING).model_dump(mode="json")
@@ -154,14 +157,14 @@ def test_a_schedule_without_a_run_refines_the_policy_in_production_once_a_period
     for days, count in (6, 1), (2, 2):
         icy.clock.sleep(timedelta(days=days).total_seconds())
         scheduler.follow_schedule(fleet)
-        assert [each.origin for each in runs.listed(fleet)] == ["release 1"] * count
+        assert [run.origin for run in runs.listed(fleet)] == ["release 1"] * count
 
 
 @pytest.mark.full_size
 def test_replay_over_ray_finds_what_it_finds_here(icy):
     def found(map_):
         assert data_engine.fit_new_clips(icy.server, map_=map_, again=True)
-        return [each.finding for each in data_engine.usable_clips(icy.server)]
+        return [clip.finding for clip in data_engine.usable_clips(icy.server)]
 
     with parallel.over("local") as on_ray:
         pairs = list(zip(found(on_ray), found(parallel.here), strict=True))

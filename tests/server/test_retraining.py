@@ -70,8 +70,8 @@ def test_it_goes_back_to_before_their_first_round_and_owes_them_nothing(embedded
         reached = affected_models.of(
             connection, scope.of_subject(connection, owner(late)), fleet.clock.now()
         )
-    assert [each.run for each in line.federated] == [again.id, first.id]
-    assert [each.version for each in reached.releases] == [version]
+    assert [ancestor.run for ancestor in line.federated] == [again.id, first.id]
+    assert [release.version for release in reached.releases] == [version]
 
 
 def test_it_starts_from_an_older_release_and_wants_none_of_their_robots(embedded):
@@ -83,7 +83,7 @@ def test_it_starts_from_an_older_release_and_wants_none_of_their_robots(embedded
     assert (again.parent, again.start) == (1, None)
     with fleet.transaction() as ledger:
         runs.update(ledger.connection, again.id, state=runs.RunState.RUNNING)
-    wanted = [world.gateway(each).check_in(CheckIn()).train for each in robots]
+    wanted = [world.gateway(robot).check_in(CheckIn()).train for robot in robots]
     assert wanted == [False, True, True, True]
     with pytest.raises(InputError, match="not a subject"):
         retraining.plan(fleet, RUN, "misspelt")

@@ -87,7 +87,7 @@ def test_a_policy_that_gives_nan_still_gets_a_dossier(skater, base):
 
 
 def test_a_policy_meets_the_same_episodes_as_itself_and_is_no_better(tiny, base):
-    assert all(each.before == each.after for each in tiny.dossier.results)
+    assert all(result.before == result.after for result in tiny.dossier.results)
     assert "Better over all sites" in tiny.validation.failed
     assert tiny.validation.candidate_sha256 == sha256(base)
 
@@ -153,7 +153,8 @@ def test_the_batches_of_a_long_suite_meet_different_episodes(skater, base, monke
     suite = suites.Suite("long", "home", [{}] * 2, (1, 2, 3))
     work = [(base, suite), (base, replace(suite, conditions=[{}]))]
     both, first = (
-        each.runs.power_w for each in SuiteRunner(skater, MUJOCO).measure(work, parallel.here)
+        measured.runs.power_w
+        for measured in SuiteRunner(skater, MUJOCO).measure(work, parallel.here)
     )
     assert first[0] == both[0] != both[1]
 
@@ -163,9 +164,9 @@ def test_the_page_loads_nothing_moves_and_keeps_names_as_text(tiny, tmp_path):
     dossier = tiny.dossier.model_copy(update={"comparisons": (named,)})
     page = folder.write(tmp_path, tiny.validation, dossier).read_text()
     assert "&lt;b&gt;wet" in page
-    assert not any(each in page for each in ("<b>wet", "<script", "http:", "https:", "src="))
+    assert not any(part in page for part in ("<b>wet", "<script", "http:", "https:", "src="))
     assert "<animate " in page
-    assert all(len(set(each.paths)) > 5 for each in dossier.animations[0].after.shapes)
+    assert all(len(set(shape.paths)) > 5 for shape in dossier.animations[0].after.shapes)
 
 
 def test_what_cannot_be_validated_is_refused_before_any_episode(skater, base):
@@ -190,7 +191,7 @@ def test_the_teleoperators_file_acts_as_the_teleoperator(quadruped):
 @pytest.mark.full_size
 def test_the_teleoperator_passes_the_default_gates_on_ice_and_in_mud(quadruped, base):
     robot, settings = copy.copy(quadruped), ValidationSettings(search_episodes=0, failures=0)
-    robot.sites = [each for each in quadruped.sites if each.name in ("ice", "mud")]
+    robot.sites = [site for site in quadruped.sites if site.name in ("ice", "mud")]
     evidence = validate(robot, policies.teleoperator(robot), base, settings=settings)
     assert (evidence.validation.failed, len(evidence.validation.gates)) == ([], 11)
 

@@ -89,9 +89,9 @@ def test_the_steps_are_flowers(ours, theirs):
     ("rule", "expected"), [(Median(), 2), (TrimmedMean(), 7 / 3), (Krum(), 1), (Krum(keep=3), 1)]
 )
 def test_flowers_robust_rules_ignore_an_outlier(rule, expected):
-    assert rule.combine([np.array([each]) for each in (0.0, 1.0, 2.0, 4.0, 1e6)]) == pytest.approx(
-        [expected]
-    )
+    assert rule.combine(
+        [np.array([value]) for value in (0.0, 1.0, 2.0, 4.0, 1e6)]
+    ) == pytest.approx([expected])
 
 
 def test_fedsgd_lets_the_noise_move_a_weight_by_its_drift():

@@ -79,7 +79,7 @@ def read_dataset(folder: Path) -> Dataset:
     """Every episode is a demonstration, in which an operator gave each action."""
     info = read_info(folder)
     parts = _read_parts(folder)
-    frames = sum(len(order) for each in parts.values() for order, _, _ in each)
+    frames = sum(len(order) for part in parts.values() for order, _, _ in part)
     warnings = compare_with_info(folder, info, len(parts), frames)
 
     episodes, labels = {}, read_labels(folder)
@@ -94,7 +94,7 @@ def read_dataset(folder: Path) -> Dataset:
             episodes[number] = Episode(UNDATED.model_copy(update=facts), channels)
     if not episodes:
         raise InputError(f"{folder}: no frame has a whole state and action; check the data files")
-    if dropped := frames - sum(len(each.channels[ACTION]) for each in episodes.values()):
+    if dropped := frames - sum(len(episode.channels[ACTION]) for episode in episodes.values()):
         warnings.append(f"left out {dropped} frames that repeat another or lack a value")
 
     first = next(iter(episodes.values())).channels
@@ -192,7 +192,7 @@ def compare_with_info(folder: Path, info: Info, episodes: int, frames: int) -> l
 
 
 def data_files(folder: Path) -> list[Path]:
-    paths = sorted(each for each in folder.glob("data/**/*.parquet") if each.name[0] != ".")
+    paths = sorted(file for file in folder.glob("data/**/*.parquet") if file.name[0] != ".")
     if not paths:
         raise InputError(f"{folder}: no Parquet file under data; fetch the dataset's data files")
     return paths
@@ -233,9 +233,9 @@ def read_file(path: Path, room: int = MAX_VALUES) -> list[Array]:
         chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
         if (
             sum(
-                each.num_values
-                for each in chunks
-                if each.path_in_schema.startswith((STATE, ACTION))
+                chunk.num_values
+                for chunk in chunks
+                if chunk.path_in_schema.startswith((STATE, ACTION))
             )
             > room
         ):

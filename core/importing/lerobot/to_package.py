@@ -43,14 +43,14 @@ def read_lerobot(folder: Path, intake: Intake, progress: Progress) -> tuple[int,
         progress("Reading episodes", done, len(files))
         numbers, order, states, actions = reader.read_file(path)
         if len(numbers):
-            time_s = (order + [zeros[each] for each in numbers.astype(int).tolist()]) / info.fps
+            time_s = (order + [zeros[number] for number in numbers.astype(int).tolist()]) / info.fps
             intake.add(OBSERVATION, time_s, states, path)
             intake.add(ACTION, time_s, actions, path)
     progress("Reading episodes", len(files), len(files))
 
     cameras = [key for key, feature in info.features.items() if feature.dtype == "video"]
     for camera, key in enumerate(cameras if intake.wants_pictures else []):
-        places = sorted(each for each in video_places(folder, key).items() if each[0] in spans)
+        places = sorted(place for place in video_places(folder, key).items() if place[0] in spans)
         for done, (number, (path, start_s)) in enumerate(places, start=1):
             first, last = spans[number]
             before = intake.records[f"camera_{camera}"]

@@ -61,7 +61,9 @@ def video_places(folder: Path, camera: str) -> dict[int, tuple[Path, float]]:
     tables = sorted(folder.glob("meta/episodes/*/[!.]*.parquet"))
     if not tables:
         return {numbers[-1]: (path, 0.0) for numbers, path in videos.items() if numbers}
-    fields = [f"videos/{camera}/{each}" for each in ("chunk_index", "file_index", "from_timestamp")]
+    fields = [
+        f"videos/{camera}/{column}" for column in ("chunk_index", "file_index", "from_timestamp")
+    ]
     places = {}
     for path in tables:
         try:

@@ -219,7 +219,7 @@ class SuperLink(PollingGrid):
             if not name or name not in self._objects:
                 return None
             tree = iterate_object_tree(self._objects.get_object_tree(name))
-            contents = {each.object_id: self._objects.get(each.object_id) for each in tree}
+            contents = {node.object_id: self._objects.get(node.object_id) for node in tree}
         return (name, contents) if all(contents.values()) else None
 
     def _drop_reply(self, asked: str) -> None:

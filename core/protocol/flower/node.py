@@ -74,7 +74,7 @@ class SuperNode:
             {},
         )
         if (
-            len(names := {each.object_id for each in iterate_object_tree(tree)})
+            len(names := {node.object_id for node in iterate_object_tree(tree)})
             > routes.MAX_OBJECTS
         ):
             raise InputError(f"a message has more than {routes.MAX_OBJECTS} objects")
@@ -112,7 +112,7 @@ class SuperNode:
                     for name in wanted.objects_to_push
                 )
                 kind = message_pb2.PushObjectResponse
-                if all(self._call(routes.PUSH_OBJECT, each, kind).stored for each in pushes):
+                if all(self._call(routes.PUSH_OBJECT, push, kind).stored for push in pushes):
                     return
 
     def _beat(self) -> None:

@@ -96,9 +96,9 @@ class _Network:
             )
         except Exception as error:
             raise _unusable(self._path, error) from None
-        if [each.ndim for each in outputs] != self._ranks:
+        if [output.ndim for output in outputs] != self._ranks:
             raise _unusable(self._path, "its outputs have other shapes")
-        if not all(np.isfinite(each).all() for each in outputs):  # NaN passes no threshold
+        if not all(np.isfinite(output).all() for output in outputs):  # NaN passes no threshold
             raise _unusable(self._path, "its outputs are not finite")
         return outputs
 

@@ -30,7 +30,7 @@ class Detr(nn.Module):
         self.weights = weights
 
     def forward(self, picture: Tensor) -> tuple[Tensor, Tensor]:
-        mean, deviation = (torch.tensor(each).view(3, 1, 1) for each in (MEAN, DEVIATION))
+        mean, deviation = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, DEVIATION))
         grid = self.backbone((picture - mean) / deviation)
         place = positions(grid[0, 0])
         seen = grid.flatten(2)[0].T
@@ -75,8 +75,10 @@ class Detr(nn.Module):
 
     def attend(self, name: str, x: Tensor, x_place: Tensor, y: Tensor, y_place: Tensor) -> Tensor:
         query, key, value = (
-            self.linear(f"{name}.{part}_proj", each).view(-1, HEADS, WIDTH // HEADS).transpose(0, 1)
-            for part, each in (("q", x + x_place), ("k", y + y_place), ("v", y))
+            self.linear(f"{name}.{part}_proj", projected)
+            .view(-1, HEADS, WIDTH // HEADS)
+            .transpose(0, 1)
+            for part, projected in (("q", x + x_place), ("k", y + y_place), ("v", y))
         )
         shares = (query @ key.transpose(1, 2) / math.sqrt(WIDTH // HEADS)).softmax(-1)
         mixed = (shares @ value).transpose(0, 1).reshape(-1, WIDTH)

@@ -107,16 +107,16 @@ class _Window:
     def rest(self) -> Iterator[tuple[Frame, Array]]:
         if self._held and self._held[-1] is not self._key:
             self._search(self._held[-1])
-        return ((each.frame, each.cover) for each in self._held)
+        return ((held.frame, held.cover) for held in self._held)
 
     def _search(self, now: _Held) -> None:
         boxes = self._find(now.frame.pixels, lambda boxes: self._in_doubt(now, boxes))
         now.cover |= (found := paint(boxes, now.small.shape))
-        for each in list(self._held)[-2::-1]:
-            if each is self._key:
+        for held in list(self._held)[-2::-1]:
+            if held is self._key:
                 break
-            if (each.new & ~each.cover).any():
-                each.cover |= _boxed(each.new & unseen(each.small, now.small))
+            if (held.new & ~held.cover).any():
+                held.cover |= _boxed(held.new & unseen(held.small, now.small))
         if found.any():
             self._hold_backwards(found)
             self._trails.append(_Trail(now.frame.time_s, found, found.astype(np.float32)))

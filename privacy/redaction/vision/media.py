@@ -196,7 +196,7 @@ def _open(path: Path) -> Iterator[InputContainer]:
 
 def _moving(container: InputContainer) -> list[av.VideoStream]:
     streams = container.streams.video
-    return [each for each in streams if not each.disposition & Disposition.attached_pic]
+    return [stream for stream in streams if not stream.disposition & Disposition.attached_pic]
 
 
 def _damaged(path: Path, error: Exception) -> InputError:

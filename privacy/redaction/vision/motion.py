@@ -21,7 +21,7 @@ def origins(small: Array, other: Array) -> Array:
     """For each cell of `small`, its place [h, w, 2] in `other`."""
     table = curve(other)
     first, second = (
-        cv2.LUT(cv2.cvtColor(each, cv2.COLOR_RGB2GRAY), table) for each in (small, other)
+        cv2.LUT(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), table) for picture in (small, other)
     )
     tracker = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
     tracker.setFinestScale(1)

@@ -83,8 +83,8 @@ ANY = ClipFilter()
 
 def ranked(fleet: Fleet, usable: list[UsableClip]) -> list[RankedClip]:
     """Those that have been examined, highest first."""
-    examined = sorted((each for each in usable if each.finding), key=lambda each: each.day)
-    seen = [ranking.Seen(each.site, each.day, each.finding) for each in examined if each.finding]
+    examined = sorted((clip for clip in usable if clip.finding), key=lambda clip: clip.day)
+    seen = [ranking.Seen(clip.site, clip.day, clip.finding) for clip in examined if clip.finding]
     ranks = ranking.rank(seen, fleet.clock.now().date())
     entries = [
         RankedClip(
@@ -92,10 +92,10 @@ def ranked(fleet: Fleet, usable: list[UsableClip]) -> list[RankedClip]:
             sha256=clip.sha256,
             site=clip.site,
             day=clip.day,
-            kind=each.finding.kind,
+            kind=clip_seen.finding.kind,
             tags=rank.tags,
-            ground=each.finding.ground,
-            flag=each.finding.flag,
+            ground=clip_seen.finding.ground,
+            flag=clip_seen.finding.flag,
             duplicate_of=None if rank.duplicate_of is None else examined[rank.duplicate_of].sha256,
             score=rank.score,
             severity=rank.severity,
@@ -103,15 +103,15 @@ def ranked(fleet: Fleet, usable: list[UsableClip]) -> list[RankedClip]:
             spread=rank.spread,
             is_new=rank.is_new,
         )
-        for clip, each, rank in zip(examined, seen, ranks, strict=True)
+        for clip, clip_seen, rank in zip(examined, seen, ranks, strict=True)
     ]
-    return sorted(entries, key=lambda each: -each.score)
+    return sorted(entries, key=lambda clip: -clip.score)
 
 
 def listed(fleet: Fleet, wanted: ClipFilter = ANY, offset: int = 0, limit: int = 50) -> ClipPage:
     usable = data_engine.usable_clips(fleet, wanted.select)
     found = list(filter(wanted.holds, ranked(fleet, usable)))
-    unexamined = sum(each.finding is None for each in usable)
+    unexamined = sum(clip.finding is None for clip in usable)
     return ClipPage(clips=found[offset : offset + limit], total=len(found), unexamined=unexamined)
 
 
@@ -120,7 +120,7 @@ def show(fleet: Fleet, name: str, by: str) -> ClipView:
     found = find(usable := data_engine.usable_clips(fleet), name)
     if found.finding is None:
         raise InputError(f"clip {name} has not been examined; run `covey clips examine`")
-    entry = next(each for each in ranked(fleet, usable) if each.id == found.id)
+    entry = next(clip for clip in ranked(fleet, usable) if clip.id == found.id)
     clip = inventory.read(fleet, *found.id)
     with fleet.transaction() as ledger:
         data_engine.require_usable(fleet, ledger, [found.id])
@@ -168,10 +168,10 @@ def find(usable: list[UsableClip], name: str) -> UsableClip:
         raise InputError(
             f"{name!r} is not a clip; give {SHORTEST_NAME} or more digits from `covey clips list`"
         )
-    found = [each for each in usable if each.sha256.startswith(start) and robot in ("", each.robot)]
+    found = [clip for clip in usable if clip.sha256.startswith(start) and robot in ("", clip.robot)]
     if not found:
         raise InputError(f"no clip {name} may be used; see `covey clips list`")
     if len(found) > 1:
-        names = ", ".join(f"{each.robot}/{each.sha256[:16]}" for each in found[:5])
+        names = ", ".join(f"{clip.robot}/{clip.sha256[:16]}" for clip in found[:5])
         raise InputError(f"{len(found)} clips begin with {name}; name one of {names}")
     return found[0]

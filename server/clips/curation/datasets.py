@@ -77,7 +77,7 @@ def build(
     check(_Named, {"name": name}, "the dataset")
     data_engine.fit_new_clips(fleet, progress, map_)
     found = catalogue.ranked(fleet, data_engine.usable_clips(fleet, wanted.select))
-    if not (chosen := [each for each in found if each.is_sound and wanted.holds(each)][:top]):
+    if not (chosen := [clip for clip in found if clip.is_sound and wanted.holds(clip)][:top]):
         raise RefusedError("no sound clip fits, so there is no dataset; see `covey clips list`")
     rows = []
     for done, entry in enumerate(chosen, start=1):
@@ -85,7 +85,7 @@ def build(
         progress("Building the dataset", done, len(chosen))
     digest = sha256("\n".join(sorted(str(row["holding"]) for row in rows)).encode())
     with fleet.transaction() as ledger:
-        data_engine.require_usable(fleet, ledger, [each.id for each in chosen])
+        data_engine.require_usable(fleet, ledger, [clip.id for clip in chosen])
         connection = ledger.connection
         last = next(reversed(_versions(connection, name).values()), None)
         if not (last and last.digest == digest and not last.lost):
@@ -94,11 +94,11 @@ def build(
             number = connection.scalar(added.values(built_with=len(rows)).returning(datasets.c.id))
             connection.execute(parts.insert(), [row | {"dataset": number} for row in rows])
             ledger.append("dataset.built", None, **facts, parts=len(rows))
-            for each in chosen:
-                used = {"clip": each.sha256, "dataset": f"{name}@{facts['version']}"}
-                roster.note(ledger, "clip.used", each.robot, each.day, **used)
+            for clip in chosen:
+                used = {"clip": clip.sha256, "dataset": f"{name}@{facts['version']}"}
+                roster.note(ledger, "clip.used", clip.robot, clip.day, **used)
         built = _find(connection, name)[1]
-    data_engine.chill(fleet, [each.id for each in chosen])
+    data_engine.chill(fleet, [clip.id for clip in chosen])
     return built
 
 
@@ -109,7 +109,7 @@ def listed(fleet: Fleet) -> list[Version]:
 
 def show(fleet: Fleet, name: str, offset: int = 0, limit: int | None = 50) -> Contents:
     """`name` is NAME for the newest version, or NAME@VERSION."""
-    usable = {each.id for each in data_engine.usable_clips(fleet)}
+    usable = {clip.id for clip in data_engine.usable_clips(fleet)}
     with fleet.reading() as connection:
         number, version = _find(connection, name)
         query = select(parts).filter_by(dataset=number).order_by("day", "robot", "sha256")
@@ -203,7 +203,7 @@ def _versions(connection: Connection, name: str | None = None) -> dict[int, Vers
 
 def _find(connection: Connection, text: str) -> tuple[int, Version]:
     if named := re.fullmatch(r"([\w.-]+)(?:@([0-9]{1,9}))?", text):
-        for number, each in reversed(_versions(connection, named[1]).items()):
-            if each.version == int(named[2] or each.version):
-                return number, each
+        for number, dataset in reversed(_versions(connection, named[1]).items()):
+            if dataset.version == int(named[2] or dataset.version):
+                return number, dataset
     raise InputError(f"there is no dataset {text!r}; see `covey dataset list`")

@@ -76,7 +76,7 @@ def write_lerobot(out: Path, contract: PolicyContract, parts: Parts, manifest: b
     frames = 0
 
     def flush() -> None:
-        chunk, file = (episodes[-1][f"data/{each}_index"] for each in ("chunk", "file"))
+        chunk, file = (episodes[-1][f"data/{level}_index"] for level in ("chunk", "file"))
         path = _DATA_PATH.format(chunk_index=chunk, file_index=file)
         _write_table(out / path, pa.concat_tables(held))
         held.clear()
@@ -128,7 +128,7 @@ def write_lerobot(out: Path, contract: PolicyContract, parts: Parts, manifest: b
         "video_path": None,
         "features": features,
     }
-    pooled = {key: _pooled(each) for key, each in stats.items()}
+    pooled = {key: _pooled(figures) for key, figures in stats.items()}
     for name, content in ("info.json", info), ("stats.json", pooled):
         write_atomically(meta / name, json.dumps(content, indent=1).encode())
     write_atomically(meta / MANIFEST, manifest)
@@ -183,7 +183,7 @@ def _frames(
             for term in contract.observation
         }
     else:
-        state = {each.name: channels[each.name] for each in contract.clip_channels}
+        state = {channel.name: channels[channel.name] for channel in contract.clip_channels}
     rows = np.arange(len(channels[ACTION]), dtype=np.int64)
     others = {
         f"clip.{name}": values[:, 0] if values.shape[1] == 1 else values
@@ -195,7 +195,7 @@ def _frames(
     columns |= {"timestamp": (rows / contract.control_hz).astype(np.float32), "frame_index": rows}
     columns |= {"episode_index": 0 * rows + episode, "index": first + rows, "task_index": 0 * rows}
     names = [f"{name}[{at}]" for name, values in state.items() for at in range(values.shape[1])]
-    return columns, {STATE: names, ACTION: [each.name for each in contract.actuators]}
+    return columns, {STATE: names, ACTION: [actuator.name for actuator in contract.actuators]}
 
 
 def _column(values: Array) -> pa.Array:
@@ -217,7 +217,7 @@ def _pooled(episodes: list[dict[str, Array]]) -> dict[str, list[float]]:
     mean = (shares * means).sum(axis=0)
     spread = (shares * (spreads**2 + (means - mean) ** 2)).sum(axis=0) ** 0.5
     pooled = low.min(axis=0), high.max(axis=0), mean, spread, counts.sum(axis=0)
-    return {key: each.tolist() for key, each in zip(episodes[0], pooled, strict=True)}
+    return {key: column.tolist() for key, column in zip(episodes[0], pooled, strict=True)}
 
 
 def _write_table(path: Path, table: pa.Table) -> None:

@@ -61,12 +61,18 @@ def examine(
         fit = fitting.fit(robot, clip, backend=backend)
         flag = None if fit.matches else "unmatched"
         features["replay_error"] = float(np.log1p(fit.error_after))
-        for each in robot.fitted:
-            known = fit.matches and each.name not in fit.undetermined
-            value = fit.conditions.get(each.name, each.nominal) if known else each.nominal
-            features[each.name] = departure = (value - each.nominal) / (each.high - each.low)
+        for parameter in robot.fitted:
+            known = fit.matches and parameter.name not in fit.undetermined
+            value = (
+                fit.conditions.get(parameter.name, parameter.nominal)
+                if known
+                else parameter.nominal
+            )
+            features[parameter.name] = departure = (value - parameter.nominal) / (
+                parameter.high - parameter.low
+            )
             if abs(departure) > _DEPARTURE and fit.explains:
-                ground.append(f"{'high' if departure > 0 else 'low'} {each.name}")
+                ground.append(f"{'high' if departure > 0 else 'low'} {parameter.name}")
     return ClipAnalysis(
         kind=clip.header.kind,
         priority=clip.header.priority,
@@ -98,14 +104,15 @@ def fingerprints(clip: Clip, contract: PolicyContract) -> tuple[tuple[float, ...
     The first survives another manifest, and the second another cut. Both survive rounding.
     """
     parts = list(_motion(clip, contract).values()) or [
-        np.nan_to_num(each.values, posinf=0, neginf=0) for _, each in sorted(clip.telemetry.items())
+        np.nan_to_num(signal.values, posinf=0, neginf=0)
+        for _, signal in sorted(clip.telemetry.items())
     ]
-    if not (parts := [each for each in parts if each.size]):
+    if not (parts := [part for part in parts if part.size]):
         return ()
     spaced = np.linspace(0, 1, _PRINT_ROWS)
-    picks = [np.hstack([each[(spaced * (len(each) - 1)).astype(int)] for each in parts])]
+    picks = [np.hstack([part[(spaced * (len(part) - 1)).astype(int)] for part in parts])]
     if clip.channels and (end := clip.header.event_row + 1) >= _PRINT_ROWS:
-        before = np.hstack([each[end - _PRINT_ROWS : end] for each in parts]).astype(float)
+        before = np.hstack([part[end - _PRINT_ROWS : end] for part in parts]).astype(float)
         if np.ptp(before, axis=0).max() > 20 * SAME_MOTION:  # two robots may well rest alike
             picks.append(before)
     width = picks[0].shape[1]
@@ -130,8 +137,8 @@ def _fault(clip: Clip, contract: PolicyContract, robot: RobotKind | None) -> Fla
             return "unreadable"
     except (ValueError, IndexError):
         return "unreadable"
-    sensed = [clip.channels[each.name] for each in contract.clip_channels]
-    stuck = sensed and all((each == each[0]).all() for each in sensed)
+    sensed = [clip.channels[channel.name] for channel in contract.clip_channels]
+    stuck = sensed and all((values == values[0]).all() for values in sensed)
     return "frozen" if stuck and (clip.channels[ACTION] != clip.channels[ACTION][0]).any() else None
 
 
@@ -144,5 +151,5 @@ def _features(clip: Clip, contract: PolicyContract) -> Iterator[tuple[str, float
 
 def _motion(clip: Clip, contract: PolicyContract) -> dict[str, Array]:
     """Without odometry, which depends on where the clip was cut."""
-    names = ACTION, *(each.name for each in contract.clip_channels if not each.odometry)
+    names = ACTION, *(channel.name for channel in contract.clip_channels if not channel.odometry)
     return {name: clip.channels[name] for name in names if clip.channels}

@@ -46,20 +46,20 @@ class Rank:
 
 def rank(clips: Sequence[Seen], today: date) -> list[Rank]:
     """One for each clip. Give the oldest first."""
-    twins = duplicates([each.finding for each in clips])
-    originals = {at: each for at, each in enumerate(clips) if at not in twins}
-    novelty = _novelty([each.finding for each in originals.values()]).tolist()
+    twins = duplicates([clip.finding for clip in clips])
+    originals = {at: clip for at, clip in enumerate(clips) if at not in twins}
+    novelty = _novelty([original.finding for original in originals.values()]).tolist()
     by_kind, by_ground = defaultdict(list), defaultdict(list)
-    for each in originals.values():
-        by_kind[_kind(each.finding)].append(each)
-        by_ground[each.finding.ground].append(each.day)
-    sites = {kind: len({each.site for each in group}) for kind, group in by_kind.items()}
-    all_sites = len({each.site for each in originals.values()})
+    for original in originals.values():
+        by_kind[_kind(original.finding)].append(original)
+        by_ground[original.finding.ground].append(original.day)
+    sites = {kind: len({clip.site for clip in group}) for kind, group in by_kind.items()}
+    all_sites = len({original.site for original in originals.values()})
 
     ranks = {at: Rank(clips[at].finding.tags, first) for at, first in twins.items()}
-    for (at, each), distance in zip(originals.items(), novelty, strict=True):
-        found, kind = each.finding, _kind(each.finding)
-        novel = found.ground and each.day < by_ground[found.ground][0] + NEW_FOR
+    for (at, first_clip), distance in zip(originals.items(), novelty, strict=True):
+        found, kind = first_clip.finding, _kind(first_clip.finding)
+        novel = found.ground and first_clip.day < by_ground[found.ground][0] + NEW_FOR
         ranks[at] = Rank(
             tags=(*found.tags, "novel-terrain") if novel else found.tags,
             severity=max([_SEVERITY[found.priority], *(_AT_LEAST.get(t, 0) for t in found.tags)]),
@@ -76,7 +76,7 @@ def duplicates(findings: Sequence[ClipAnalysis]) -> dict[int, int]:
     owners = [at for at in order for _ in findings[at].fingerprints]
     if not owners:
         return {}
-    prints = [each for at in order for each in findings[at].fingerprints]
+    prints = [fingerprint for at in order for fingerprint in findings[at].fingerprints]
     twins: dict[int, int] = {}
     near = KDTree(prints).query_ball_point(prints, SAME_MOTION, p=np.inf)
     for at, rows in zip(owners, near, strict=True):
@@ -91,10 +91,12 @@ def _kind(finding: ClipAnalysis) -> tuple[str, tuple[str, ...], bool]:
 
 def _novelty(findings: Sequence[ClipAnalysis]) -> Array:
     """From 0 to 1. Each feature is measured in standard deviations of the fleet's clips."""
-    names = sorted({name for each in findings for name in each.features})
+    names = sorted({name for finding in findings for name in finding.features})
     if len(findings) < 2 or not names:
         return np.ones(len(findings))
-    points = np.array([[each.features.get(name, np.nan) for name in names] for each in findings])
+    points = np.array(
+        [[finding.features.get(name, np.nan) for name in names] for finding in findings]
+    )
     points = np.nan_to_num((points - np.nanmean(points, 0)) / (np.nanstd(points, 0) + 1e-9))
     others = list(range(2, min(_NEIGHBOURS + 1, len(points)) + 1))
     distance = np.mean(KDTree(points).query(points, others)[0], axis=1) / len(names) ** 0.5

@@ -32,7 +32,7 @@ def clips_page(visit: Visiting, asked: Annotated[ClipListing, Query()]) -> Respo
 def clip_page(visit: Visiting, name: Field) -> Response:
     """A form, so that no link and no prefetch can put a view in someone's name."""
     clip = clips.open_clip(visit.fleet, ClipName(name=name))
-    plots = [drawn for each in clip.traces if (drawn := _plot(each))]
+    plots = [drawn for trace in clip.traces if (drawn := _plot(trace))]
     return visit.page("learning/clip.html", clip=clip, plots=plots)
 
 

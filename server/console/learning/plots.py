@@ -38,7 +38,7 @@ def plot(
     title: str, across: str, series: Sequence[Series], *, whole: bool = False, floor: bool = False
 ) -> Plot | None:
     """`whole` is for an x that counts, and `floor` starts y at 0. None if there is no point."""
-    if not (points := [point for each in series for point in each.points]):
+    if not (points := [point for line in series for point in line.points]):
         return None
     xs = ticks([x for x, _ in points], least=whole)
     ys = ticks([y for _, y in points] + [0] * floor, all(isinstance(y, int) for _, y in points))
@@ -47,11 +47,11 @@ def plot(
         return _along(x, xs, _LEFT, _RIGHT), _along(y, ys, _BOTTOM, _TOP)
 
     drawn = []
-    for each in series:
-        placed, piece = [place(*point) for point in each.points], each.piece or len(each.points)
+    for line in series:
+        placed, piece = [place(*point) for point in line.points], line.piece or len(line.points)
         path = "".join(f"{'L' if at % piece else 'M'}{x} {y}" for at, (x, y) in enumerate(placed))
         if placed:
-            drawn.append(Drawn(each.name, each.colour, path, placed if piece == 1 else []))
+            drawn.append(Drawn(line.name, line.colour, path, placed if piece == 1 else []))
     return Plot(
         title,
         across,
@@ -68,8 +68,8 @@ def ticks(values: Sequence[float], least: float = 0) -> list[float]:
         low, high = low - max(size, 1) / 10, high + max(size, 1) / 10
     rough = max((high - low) / 5, least)
     power = 10.0 ** math.floor(math.log10(rough))
-    step = next(each * power for each in (1, 2, 5, 10, 20) if each * power >= rough)
-    return [each * step for each in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    step = next(multiple * power for multiple in (1, 2, 5, 10, 20) if multiple * power >= rough)
+    return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
 def _along(value: float, marks: Sequence[float], start: int, end: int) -> float:

@@ -115,7 +115,7 @@ def rollback_form(
 
 def _looks(status: RolloutStatus) -> list[Series]:
     looks = status.trial.looks if status.trial else ()
-    seen = [(each.number, change) for each in looks if (change := each.finding.success)]
+    seen = [(look.number, change) for look in looks if (change := look.finding.success)]
     return [
         Series(
             "Expected of the old policy", COLOURS[1], [(n, 100 * it.expected) for n, it in seen]

@@ -43,9 +43,9 @@ def run_page(visit: Visiting, asked: Annotated[One, Query()]) -> Response:
 def compare_page(visit: Visiting, run: Annotated[tuple[int, ...], Query()] = ()) -> Response:
     if not 1 <= len(chosen := sorted(set(run))) <= len(COLOURS):
         raise InputError(f"tick 1 to {len(COLOURS)} runs in the list to compare them")
-    runs = [training.show_run(visit.fleet, One(id=each)) for each in chosen]
-    settings = [dict(_flat(each.settings)) for each in runs]
-    rows = {name: [its.get(name) for its in settings] for each in settings for name in each}
+    runs = [training.show_run(visit.fleet, One(id=run_id)) for run_id in chosen]
+    settings = [dict(_flat(run.settings)) for run in runs]
+    rows = {name: [its.get(name) for its in settings] for setting in settings for name in setting}
     return visit.page(
         "learning/compare.html",
         runs=runs,
@@ -76,11 +76,11 @@ def _by_round(runs: Sequence[RunReport]) -> list[Plot]:
             for run, colour in zip(runs, COLOURS, strict=False)
         ]
         found.append(plot(title, "Steps taken", series, whole=True, floor=field != "score"))
-    return [each for each in found if each]
+    return [run for run in found if run]
 
 
 def _points(run: RunReport, field: str) -> list[tuple[float, float]]:
-    values = ((each.steps, getattr(each, field)) for each in run.sums if not each.failure)
+    values = ((record.steps, getattr(record, field)) for record in run.sums if not record.failure)
     return [(steps, value) for steps, value in values if value is not None]
 
 

@@ -99,7 +99,9 @@ def show_receipt(visit: Visiting, subject: Label) -> Receipt:
 @area.api("GET", "/consent/notices", Scope.SUBJECTS_READ)
 def list_notices(visit: Visiting, window: Windowed) -> Page[Notice]:
     """The versions of the privacy notice, newest first."""
-    return window.of([each for each in _notices(visit) if window.matches(each.version, each.text)])
+    return window.of(
+        [notice for notice in _notices(visit) if window.matches(notice.version, notice.text)]
+    )
 
 
 @area.api("POST", "/consent/notices", Scope.SUBJECTS_WRITE)
@@ -116,7 +118,7 @@ def import_consent(visit: Visiting, asked: Uploaded) -> ConsentImport:
         done = consent_import.import_sheet(
             visit.fleet, path, asked.options, dry_run=asked.dry_run, name=asked.file.filename
         )
-    warnings = (plain(each.replace(str(path), "the file")) for each in done.warnings)
+    warnings = (plain(warning.replace(str(path), "the file")) for warning in done.warnings)
     return done.model_copy(update={"warnings": tuple(warnings)})
 
 
@@ -181,14 +183,14 @@ def import_form(visit: Visiting, asked: Uploaded) -> Response:
     try:
         done = import_consent(visit, asked)
     except FaultsError as error:
-        faults = [plain(each.partition(" line ")[2]) for each in error.faults]
+        faults = [plain(fault.partition(" line ")[2]) for fault in error.faults]
         return visit.result("privacy/faults.html", faults=faults)
-    effects = Counter(each.effect for each in done.changes)
+    effects = Counter(change.effect for change in done.changes)
     return visit.result("privacy/imported.html", done=done, effects=effects)
 
 
 def versions(visit: Visiting) -> list[str]:
-    return [each.version for each in _notices(visit)]
+    return [notice.version for notice in _notices(visit)]
 
 
 def _notices(visit: Visiting) -> list[Notice]:

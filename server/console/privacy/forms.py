@@ -71,8 +71,8 @@ class PlainArea(Router):
 
 @cache
 def zones() -> dict[str, str]:
-    places = sorted(each for each in available_timezones() if re.match(r"(?!Etc)[A-Z]\w+/", each))
-    return {"": "Choose one", "UTC": "UTC"} | {each: each.replace("_", " ") for each in places}
+    places = sorted(zone for zone in available_timezones() if re.match(r"(?!Etc)[A-Z]\w+/", zone))
+    return {"": "Choose one", "UTC": "UTC"} | {place: place.replace("_", " ") for place in places}
 
 
 def _in_the_calendar(time: datetime) -> datetime:

@@ -95,7 +95,7 @@ def report_requests(
     lines = request_log.lines(visit.fleet, months)
     if format == "csv":
         return download(request_log.as_csv(lines), "requests.csv", "text/csv")
-    listed = b",".join(each.to_json() for each in lines)
+    listed = b",".join(line.to_json() for line in lines)
     return download(b'{"requests":[%b]}' % listed, "requests.json", "application/json")
 
 
@@ -111,7 +111,7 @@ def report_processing(visit: Visiting, format: Literal["json", "html"] = "json")
 
 @area.page("/ledger", Scope.LEDGER_READ)
 def ledger_page(visit: Visiting) -> Response:
-    jobs = {each.task: each for each in list_ledger_jobs(visit)}
+    jobs = {task.task: task for task in list_ledger_jobs(visit)}
     return visit.page("privacy/ledger.html", jobs=jobs, key=visit.fleet.public_key("ledger").hex())
 
 

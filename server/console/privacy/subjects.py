@@ -61,7 +61,9 @@ def subject_page(visit: Visiting, name: Label, window: Windowed) -> Response:
         "privacy/subject.html",
         profile=found,
         standing=standing,
-        requests=[queue.queued(each, visit.fleet.clock.now().date()) for each in found.requests],
+        requests=[
+            queue.queued(request, visit.fleet.clock.now().date()) for request in found.requests
+        ],
         notices=consent.versions(visit),
         window=window,
     )

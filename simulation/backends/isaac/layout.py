@@ -64,7 +64,7 @@ def structure(model: mujoco.MjModel) -> bytes:
     parts += [model.geom_size[solid], model.geom_pos[solid], model.geom_quat[solid]]
     numbers = [getattr(model.opt, name) for name in (*_OPTIONS, *_UNSET)]
     parts.append(np.array(numbers + [getattr(model, name, 0) for name in _COUNTS], dtype=float))
-    return hashlib.sha256(b"|".join(each.tobytes() for each in parts)).digest()
+    return hashlib.sha256(b"|".join(part.tobytes() for part in parts)).digest()
 
 
 def layout(model: mujoco.MjModel) -> dict[str, Any]:
@@ -173,7 +173,7 @@ def _moving(model: mujoco.MjModel, body: int) -> int:
 def _pairs(model: mujoco.MjModel) -> list[tuple[int, int]]:
     """The geoms that may touch, by MuJoCo's rules."""
     kind, affinity, bodies = model.geom_contype, model.geom_conaffinity, model.geom_bodyid
-    weld = [_moving(model, each) for each in model.body_weldid]
+    weld = [_moving(model, welded) for welded in model.body_weldid]
     excluded, pairs = set(model.exclude_signature.tolist()), []
     for one, other in combinations(np.flatnonzero(kind | affinity).tolist(), 2):
         low, high = sorted(bodies[[one, other]].tolist())
@@ -228,4 +228,4 @@ def _seen_from(data: mujoco.MjData, body: int, place: Array, turn: Array) -> lis
     inverse, pose = np.zeros((2, 7))
     mujoco.mju_negPose(inverse[:3], inverse[3:], data.xpos[body], data.xquat[body])
     mujoco.mju_mulPose(pose[:3], pose[3:], inverse[:3], inverse[3:], place, turn)
-    return [float(each) for each in pose]
+    return [float(coordinate) for coordinate in pose]

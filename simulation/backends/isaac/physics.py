@@ -92,7 +92,7 @@ class IsaacPhysics:
         count, steps = targets.shape[:2]
         before, after = np.full((2, count, steps, state.shape[1]), np.nan)
         sound = np.isfinite(state).all(axis=1) & np.isfinite(targets).all(axis=(1, 2))
-        digests = {key: layout.structure(each) for key, each in _distinct(models).items()}
+        digests = {key: layout.structure(model) for key, model in _distinct(models).items()}
         groups: dict[bytes, list[int]] = {}
         for slot in np.flatnonzero(sound).tolist():
             groups.setdefault(digests[id(models[slot])], []).append(slot)
@@ -130,8 +130,8 @@ class IsaacPhysics:
         if structure not in self._layouts:
             self._layouts[structure] = layout.layout(models[0])
         distinct = _distinct(models)
-        found = [layout.parameters(each) for each in distinct.values()]
-        arrays = {name: np.stack([each[name] for each in found]) for name in found[0]}
+        found = [layout.parameters(model) for model in distinct.values()]
+        arrays = {name: np.stack([parameters[name] for parameters in found]) for name in found[0]}
         number = {key: at for at, key in enumerate(distinct)}
         with _lock:
             worker = _worker_for(self._home, structure)
@@ -140,7 +140,7 @@ class IsaacPhysics:
                 worker.ask({"do": "build", "layout": self._layouts[structure], "slots": slots})
                 worker.structure, worker.slots = structure, slots
             rows = np.arange(worker.slots) % len(models)  # spare slots repeat the others
-            arrays["model"] = np.array([number[id(each)] for each in models])[rows]
+            arrays["model"] = np.array([number[id(model)] for model in models])[rows]
             arrays |= {"state": state[rows], "targets": targets[rows]}
             request = {"do": "run", "hold": substeps(models[0], control_hz)}
             _, answer = worker.ask(request, arrays)
@@ -165,17 +165,17 @@ def version(python: Path | None, device: str) -> str:
 
 
 def _distinct(models: Sequence[mujoco.MjModel]) -> dict[int, mujoco.MjModel]:
-    return {id(each): each for each in models}
+    return {id(model): model for model in models}
 
 
 def _living(home: tuple[Path, str]) -> list[Worker]:
-    _workers[:] = [each for each in _workers if each.process.poll() is None]
-    return [each for each in _workers if each.home == home]
+    _workers[:] = [worker for worker in _workers if worker.process.poll() is None]
+    return [worker for worker in _workers if worker.home == home]
 
 
 def _worker_for(home: tuple[Path, str], structure: bytes) -> Worker:
     ours = _living(home)
-    ready = [each for wanted in (structure, b"") for each in ours if each.structure == wanted]
+    ready = [index for wanted in (structure, b"") for index in ours if index.structure == wanted]
     if ready or len(ours) >= MAX_WORKERS:
         _workers.remove(worker := (ready or ours)[0])
     else:

@@ -21,8 +21,8 @@ OBJECTS = (
     Solid(round=True, half_m=(0.019, 0.019, 0.026)),
     Solid(round=True, half_m=(0.024, 0.024, 0.018)),
 )
-_ROUND = np.array([each.round for each in OBJECTS])
-_HALF_M = np.array([each.half_m for each in OBJECTS])
+_ROUND = np.array([solid.round for solid in OBJECTS])
+_HALF_M = np.array([solid.half_m for solid in OBJECTS])
 _TOUCH_N = 1.0
 
 

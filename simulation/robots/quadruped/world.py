@@ -97,8 +97,14 @@ class QuadrupedWorld(World):
             self._command[slots] = uniform([0.5, -0.2, -0.4], [1.0, 0.2, 0.4], (count, 3))
             self._next_push[slots] = 50
         self._state[slots], self._rotation[slots], self._feet[slots] = state, np.eye(3), np.nan
-        for each in self.steps, self._action, self._contact, self._velocity_sum, self._recent_error:
-            each[slots] = 0
+        for array in (
+            self.steps,
+            self._action,
+            self._contact,
+            self._velocity_sum,
+            self._recent_error,
+        ):
+            array[slots] = 0
 
     def resume(self, slots: Array, model: mujoco.MjModel, state: Array, observation: Array) -> None:
         if model.opt.timestep != self._timestep_s:

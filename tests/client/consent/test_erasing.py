@@ -34,7 +34,7 @@ def directory(tmp_path):
 
 
 def left(directory):
-    return sorted(each.name[8:] for each in directory.path.glob("[bd]a*s/*"))
+    return sorted(folder.name[8:] for folder in directory.path.glob("[bd]a*s/*"))
 
 
 def test_a_visit_takes_the_package_and_the_bags_that_it_may_lie_in(directory):
@@ -59,7 +59,7 @@ def test_a_copy_that_a_power_cut_left_is_erased(directory):
 
 def test_what_is_restricted_is_neither_digested_nor_expired(directory):
     restrictions.keep(directory, (Restraint(period=hours(7, 9)),), 1)
-    assert [each.name for each in retention.usable(directory)] == ["2030-01-08"]
+    assert [package.name for package in retention.usable(directory)] == ["2030-01-08"]
     for days in 2, 100:
         Inbox(directory).take(now := MORNING + timedelta(days=days))
     retention.expire(directory, now.date(), 30)
@@ -70,7 +70,7 @@ def test_what_is_restricted_is_neither_digested_nor_expired(directory):
 def test_a_visit_is_matched_to_what_was_cut_from_a_package(embedded, seconds, clips, episodes):
     record(robot := configured(embedded), fall_s=20)
     assert (len(digest(embedded, robot)), len(robot.episodes.logs())) == (1, 3)
-    visit = hours(*(each / 3600 for each in seconds))
+    visit = hours(*(second / 3600 for second in seconds))
     carried_out(embedded, erasures.request(embedded.fleet, "x", site="home", visit=visit))
     assert (len(clips_of(embedded, robot)), len(robot.episodes.logs())) == (clips, episodes)
     assert retention.days(robot.directory) == []

@@ -56,7 +56,7 @@ def test_a_withdrawal_works_offline_and_survives_restarts_and_stale_orders(embed
     world.clock.sleep(3600)
     for _ in range(3):
         robot.sync(gateway)
-    assert [each["kind"] for each in sent(robot)].count("Withdrawal") == 1
+    assert [line["kind"] for line in sent(robot)].count("Withdrawal") == 1
     then = [on_server(world, at=MORNING + timedelta(seconds=s)) for s in (59, 60)]
     assert (then, on_server(world)) == ([ALL, set()], set())
     robot.obey(gateway, stale)
@@ -128,7 +128,7 @@ def test_consent_runs_out_on_a_robot_that_is_offline(embedded, robot):
 
 def test_a_restricted_robot_keeps_everything_and_sends_it_afterwards(embedded, robot):
     def clips_sent():
-        return [each["kind"] for each in sent(robot)].count("Clip")
+        return [line["kind"] for line in sent(robot)].count("Clip")
 
     embedded.clock.sleep(60)
     embedded.work(robot, 2)
@@ -142,7 +142,7 @@ def test_a_restricted_robot_keeps_everything_and_sends_it_afterwards(embedded, r
         decisions.lift(ledger, "owner-0", "hold:1")
     embedded.sync()
     assert robot.directory.state.allowed_from_s(CLIPS) == MORNING.timestamp()
-    assert (clips_sent(), "HealthReport" in {each["kind"] for each in sent(robot)}) == (1, True)
+    assert (clips_sent(), "HealthReport" in {line["kind"] for line in sent(robot)}) == (1, True)
 
 
 @pytest.mark.parametrize("place", ["robot", "server"])
@@ -164,8 +164,8 @@ def test_a_withdrawal_takes_a_robot_out_of_a_secure_sum_that_has_begun(
     monkeypatch.setattr(first, "answer", answer)
     run = execution.submit(embedded.fleet, toy_run(rounds=2, evaluations=0))
     _, training = in_process.train(embedded.fleet, embedded.robots, run)
-    assert [each.robots for each in training.history if not each.failure] == [9, 9]
-    assert "Boxes" in (kinds := {each["kind"] for each in sent(first)})
+    assert [record.robots for record in training.history if not record.failure] == [9, 9]
+    assert "Boxes" in (kinds := {line["kind"] for line in sent(first)})
     assert not kinds & {"Masked", "Revealed"}
 
 
@@ -185,8 +185,8 @@ def test_a_robot_that_was_offline_learns_of_a_gap(embedded, purpose, trained, cl
     world.next_day()
     left = sent(robot)
     assert len(robot.episodes.usable_logs()) == trained
-    assert [each["kind"] for each in left].count("Clip") == clips
-    assert [each["content"]["falls"] for each in left if each["kind"] == "HealthReport"] == [
+    assert [line["kind"] for line in left].count("Clip") == clips
+    assert [line["content"]["falls"] for line in left if line["kind"] == "HealthReport"] == [
         counted
     ]
 
@@ -209,5 +209,5 @@ def test_a_first_grant_at_noon_does_not_send_the_morning(embedded):
     embedded.clock.sleep(4 * 3600)
     embedded.grant(robot, *Purpose)
     embedded.next_day()
-    assert not {each["kind"] for each in sent(robot)} & {"Clip", "HealthReport", "Incident"}
+    assert not {line["kind"] for line in sent(robot)} & {"Clip", "HealthReport", "Incident"}
     assert len(robot.episodes.usable_logs()) == 1

@@ -35,7 +35,7 @@ def found(channels, hz=HZ, **limits):
 
 
 def brief(listed):
-    return [(each.kind, round(each.start_s), round(each.end_s)) for each in listed]
+    return [(event.kind, round(event.start_s), round(event.end_s)) for event in listed]
 
 
 def test_a_stumble_a_fall_across_two_stretches_and_getting_up():
@@ -118,13 +118,13 @@ def test_merging_loses_no_moment_and_no_gravity(spans):
         for at, long, rank in spans
     ]
     merged = events.merge(given, 0.5)
-    brief_ones = [each for each in merged if each.priority == "critical"]
+    brief_ones = [event for event in merged if event.priority == "critical"]
     assert all(first.end_s + 0.5 < then.start_s for first, then in pairwise(brief_ones))
-    for each in given:
+    for event in given:
         assert any(
-            one.start_s <= each.start_s <= each.end_s <= one.end_s
-            and one.rank <= each.rank
-            and each.kind in (one.kind, *one.also)
+            one.start_s <= event.start_s <= event.end_s <= one.end_s
+            and one.rank <= event.rank
+            and event.kind in (one.kind, *one.also)
             for one in merged
         )
 
@@ -138,8 +138,11 @@ def test_a_long_takeover_or_a_dead_sensor_hides_no_fall():
             WRENCH: np.nan * noise(6),
         }
     )
-    assert [each.onset_s for each in listed if each.kind == "fall"] == [20, 100, 106]
-    assert sorted(each.kind for each in listed if each.end_s > 199) == ["anomaly", "intervention"]
+    assert [event.onset_s for event in listed if event.kind == "fall"] == [20, 100, 106]
+    assert sorted(event.kind for event in listed if event.end_s > 199) == [
+        "anomaly",
+        "intervention",
+    ]
 
 
 @pytest.mark.real_data

@@ -21,7 +21,7 @@ HASH = "0" * 64
 
 
 def told(robot, kind):
-    return [each["content"] for each in door.sent(robot.directory) if each["kind"] == kind]
+    return [line["content"] for line in door.sent(robot.directory) if line["kind"] == kind]
 
 
 def test_a_day_is_summed_up(embedded):
@@ -38,7 +38,7 @@ def test_a_day_is_summed_up(embedded):
     (report,) = told(robot, "HealthReport")
     counts = [report[name] for name in ("episodes", "successes", "falls", "interventions")]
     assert (counts, report["energy_j"], report["shadow"]) == ([3, 1, 1, 2], 49, None)
-    kinds = {each["kind"]: each["episodes"] for each in report["failures"]}
+    kinds = {failure["kind"]: failure["episodes"] for failure in report["failures"]}
     assert kinds.items() >= {"fall": 1, "intervention": 1, "task_failure": 1}.items()
 
 
@@ -51,7 +51,7 @@ def test_an_incident_waits_for_no_night_no_network_and_no_allowance(embedded):
         embedded.work(robot, 3, fall_at=20)
         robot.review()
         robot.flush(embedded.gateway(robot), lambda: False)
-    assert [[each["kind"] for each in told(robot, "Incident")] for robot in robots] == [
+    assert [[incident["kind"] for incident in told(robot, "Incident")] for robot in robots] == [
         ["fall"],
         [],
     ]

@@ -71,8 +71,8 @@ def digest(world, robot, seconds=60):
     one_pass(robot.directory, Ingester(robot.directory, robot.outbox, CONTRACT), world.clock.now())
     world.sync()
     return [
-        inventory.read(world.fleet, robot.name, each.sha256)
-        for each in data_engine.usable_clips(world.fleet)
+        inventory.read(world.fleet, robot.name, clip.sha256)
+        for clip in data_engine.usable_clips(world.fleet)
     ]
 
 
@@ -107,7 +107,7 @@ def test_a_fall_leaves_at_once_at_full_rate_and_says_neither_when_nor_where(embe
         "48N 2E",
     )
     assert header.policy_sha256 == robot.slots.active.policy_sha256
-    assert {name: len(each.time_s) for name, each in clip.telemetry.items()} == {
+    assert {name: len(signal.time_s) for name, signal in clip.telemetry.items()} == {
         ORIENTATION: 2500,
         ODOMETRY: 50,
     }
@@ -126,7 +126,7 @@ def test_a_fall_leaves_at_once_at_full_rate_and_says_neither_when_nor_where(embe
     assert np.nanmax(clip.terrain) == pytest.approx(-0.3, abs=0.01)
     for secret in "Brunhilde", "0199", "routine", "door_code", "48.8", "T08:":
         assert secret.encode() not in clip.to_bytes()
-    assert [each.read().header.succeeded for each in robot.episodes.logs()] == [True, None, True]
+    assert [log.read().header.succeeded for log in robot.episodes.logs()] == [True, None, True]
     assert len(digest(embedded, robot, 86_400)) == 1
 
 
@@ -135,14 +135,14 @@ def test_other_events_wait_for_the_days_end_and_routine_running_never_leaves(emb
     record(helped, None, takeover_s=5)
     record(routine, None)
     assert digest(embedded, helped) + digest(embedded, routine) == []
-    assert [each.header.kind for each in digest(embedded, helped, 86_400)] == ["intervention"]
+    assert [clip.header.kind for clip in digest(embedded, helped, 86_400)] == ["intervention"]
     one_pass(
         routine.directory,
         Ingester(routine.directory, routine.outbox, CONTRACT),
         embedded.clock.now(),
     )
     embedded.sync()
-    assert [(each["kind"], each["content"]["successes"]) for each in sent(routine)] == [
+    assert [(line["kind"], line["content"]["successes"]) for line in sent(routine)] == [
         ("HealthReport", 2)
     ]
 
@@ -206,11 +206,14 @@ def test_real_models_mask_and_transcribe_a_clip_and_its_manifest_names_them(
     record(robot, extra=extra)
     (clip,) = digest(embedded, robot)
     with av.open(io.BytesIO(clip.videos[1])) as video:
-        assert ([each.type for each in video.streams], len(list(video.decode()))) == (["video"], 10)
+        assert ([stream.type for stream in video.streams], len(list(video.decode()))) == (
+            ["video"],
+            10,
+        )
     assert clip.header.video_start_s == {1: 4}
     redaction, heard = (
         clip.header.redaction,
-        " ".join(each.text for each in clip.header.lines).lower(),
+        " ".join(line.text for line in clip.header.lines).lower(),
     )
     assert ("people" in redaction.layers, "speech" in redaction.layers) == (True, consents)
     assert len(redaction.models) >= 1 + consents
@@ -239,7 +242,7 @@ def test_a_log_in_the_watched_folder_is_imported_once_it_has_settled_and_erased_
     (watching.directory.path / "bags" / "bad.mcap").write_bytes(b"junk")
     assert digest(embedded, watching) == []
     for _ in range(2):
-        assert [each.header.kind for each in digest(embedded, watching)] == ["fall"]
+        assert [clip.header.kind for clip in digest(embedded, watching)] == ["fall"]
     (problem,) = Inbox(watching.directory).problems()
     assert problem.startswith("bad.mcap")
     record(watching)
@@ -254,7 +257,7 @@ def test_watched_logs_expire(embedded, watching):
     (watching.directory.path / "imports" / ".partial-killed").mkdir(parents=True)
     for days, left in (1, ["bad", "walk"]), (29, ["bad", "walk"]), (1, []):
         digest_after_a_check_in(embedded, watching, days)
-        assert sorted(each.stem for each in watching.directory.path.glob("bags/*")) == left
+        assert sorted(bag.stem for bag in watching.directory.path.glob("bags/*")) == left
     assert list(watching.directory.path.glob("imports/*")) == []
 
 
@@ -266,7 +269,7 @@ def test_a_log_that_grows_gives_no_second_clip_and_many_logs_share_a_days_number
     (bags / "walk.csv").write_text(BAG + f"{ZERO + 12.02},0.707,0.707,0,0\n")
     os.utime(bags / "walk.csv", (ZERO + 13,) * 2)
     digest(embedded, watching)
-    assert [each["kind"] for each in sent(watching)] == ["Incident", "Clip"]
+    assert [line["kind"] for line in sent(watching)] == ["Incident", "Clip"]
     for number in range(12):
         (bag := bags / f"{number}.csv").write_text(
             BAG.replace("0.707,0.707", f"0.7,0.7{number:02d}")

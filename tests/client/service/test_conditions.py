@@ -17,7 +17,7 @@ GOOD = READY.model_dump()
 
 def kinds(folder, callback=None, **settings):
     limits = Conditions(**{"power_supply": ""} | settings)
-    return [each.kind for each in hindrances(Sensor(folder, limits, callback).sample(), limits)]
+    return [reason.kind for reason in hindrances(Sensor(folder, limits, callback).sample(), limits)]
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_stale_file_means_no(tmp_path):
 def test_power_supply_files(tmp_path, supplies, found):
     for name, attributes in supplies.items():
         (tmp_path / name).mkdir()
-        for key, value in (each.split("=") for each in attributes.split()):
+        for key, value in (attribute.split("=") for attribute in attributes.split()):
             (tmp_path / name / key).write_text(f"{value}\n")
     assert (
         kinds(tmp_path, power_supply=str(tmp_path), assume={"idle": True, "unmetered": True})
@@ -142,8 +142,8 @@ READINGS = st.builds(
 
 @given(st.lists(READINGS, min_size=1, max_size=4))
 def test_no_source_can_overrule_anothers_no(readings):
-    def known(each):
-        return {reason.kind for reason in hindrances(Sample(each), Conditions())} - {
+    def known(sample):
+        return {reason.kind for reason in hindrances(Sample(sample), Conditions())} - {
             "conditions unknown"
         }
 

@@ -19,16 +19,14 @@ def directory(tmp_path):
 
 
 def left(directory):
-    names = {each.name for each in (directory.path / "days").iterdir()}
-    assert names - {each.name for each in retention.days(directory)} == {"2030-13-45", "mine"}
-    return [int(each.name[-2:]) for each in retention.days(directory)]
+    names = {day.name for day in (directory.path / "days").iterdir()}
+    assert names - {day.name for day in retention.days(directory)} == {"2030-13-45", "mine"}
+    return [int(day.name[-2:]) for day in retention.days(directory)]
 
 
 def test_today_counts_among_the_days_kept(directory):
     assert retention.expire(directory, date(2030, 1, 7), 3) == []
-    assert [each.name for each in retention.expire(directory, date(2030, 1, 7), 2)] == [
-        "2030-01-05"
-    ]
+    assert [day.name for day in retention.expire(directory, date(2030, 1, 7), 2)] == ["2030-01-05"]
     assert left(directory) == [6, 7]
     with pytest.raises(InputError, match="1 or more"):
         retention.expire(directory, date(2030, 1, 7), 0)

@@ -97,7 +97,7 @@ def test_the_charge_is_on_disk_even_if_the_robot_dies_before_it_answers(robot, m
 def test_a_robot_answers_no_sum_twice_and_none_past_its_plan(robot):
     ask(robot, invited := invitation())
     answers = [ask(robot, learn(invited, index)) for index in (0, 0, 2)]
-    assert [type(each) for each in answers] == [Contribution, Declined, Declined]
+    assert [type(answer) for answer in answers] == [Contribution, Declined, Declined]
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_text("{")])
@@ -140,7 +140,7 @@ def test_withdrawal_ends_a_session(world, robot):
 
 
 def learner(invited, training, held_out=()):
-    readers = [[lambda each=each: each for each in group] for group in (training, held_out)]
+    readers = [[lambda member=member: member for member in group] for group in (training, held_out)]
     return LocalUpdate(invited, *readers, Keystream(bytes(32)))
 
 
@@ -155,8 +155,8 @@ def test_a_robot_with_nothing_to_learn_sends_the_full_noise():
 def test_the_update_is_the_sum_of_each_episodes_clipped_gradient():
     episodes, invited = [episode(n, steps=20) for n in range(3)], invitation(guarantee=None)
     expected = 0
-    for each in episodes:
-        seen, wanted = each.channels[OBSERVATION], each.channels[ACTION]
+    for recorded in episodes:
+        seen, wanted = recorded.channels[OBSERVATION], recorded.channels[ACTION]
         descent = np.append(wanted.T @ seen, wanted.sum(axis=0)) / 20
         expected += descent / np.linalg.norm(descent)
     update = learner(invited, episodes).learn(learn(invited))[:-STATISTICS]
@@ -203,14 +203,17 @@ def test_one_unit_moves_a_release_by_at_most_one(form, quantile, factor, odd, qu
     episodes[odd] = replace(episodes[odd], channels=channels | {ACTION: factor * channels[ACTION]})
     zeroed = [unit == "robot" or at == odd for at in range(4)]
     neighbour = [
-        episode(0, takeover=None) if z else each for z, each in zip(zeroed, episodes, strict=True)
+        episode(0, takeover=None) if z else recorded
+        for z, recorded in zip(zeroed, episodes, strict=True)
     ]
     assert np.linalg.norm(release(episodes) - release(neighbour)) <= 1 + 1e-6
 
 
 def test_an_episode_that_breaks_the_task_counts_as_empty():
     invited, broken = invitation(guarantee=None), replace(episode(1), channels={})
-    with_it, without = (learner(invited, each) for each in ([episode(0), broken], [episode(0)]))
+    with_it, without = (
+        learner(invited, episodes) for episodes in ([episode(0), broken], [episode(0)])
+    )
     np.testing.assert_equal(with_it.learn(learn(invited)), without.learn(learn(invited)))
 
 

@@ -72,7 +72,7 @@ def test_a_robot_installs_what_it_is_assigned_and_no_other_does(world):
 def test_it_keeps_two_slots_and_a_rollback_leaves_no_newer_fallback(embedded, robot):
     for scale in 1, 2:
         install(embedded, robot, sign(embedded, scale))
-    files = sorted(each.name for each in robot.directory.policies.glob("*.onnx"))
+    files = sorted(assignment.name for assignment in robot.directory.policies.glob("*.onnx"))
     assert (holds(robot), files) == ((3, 2), ["2.onnx", "3.onnx"])
     assign(embedded, robot, 1)
     fetch(embedded, robot)
@@ -141,9 +141,9 @@ def test_a_revoked_release_is_refused_whatever_the_online_key_says(embedded, rob
 
 def test_a_release_for_another_robot_is_refused(embedded, robot):
     theirs = wrapped(embedded, embedded.add_robot(), sign(embedded))
-    for each in theirs, theirs.model_copy(update={"robot": robot.name}):
+    for reversion in theirs, theirs.model_copy(update={"robot": robot.name}):
         shutil.rmtree(robot.directory.trusted)
-        refused(embedded, robot, "for another robot", directed(embedded, robot, each))
+        refused(embedded, robot, "for another robot", directed(embedded, robot, reversion))
 
 
 def test_a_release_for_other_hardware_is_refused(embedded, robot):
@@ -179,7 +179,9 @@ def test_a_release_that_acts_otherwise_here_fails_its_self_test_once(embedded, r
     monkeypatch.setattr(PolicyRuntime, "__call__", lambda *given: 1.01 * run(*given))
     refused(embedded, robot, "fails its self-test: an action is")
     fetch(embedded, robot)
-    assert [(each.version, each.cause) for each in robot.slots.reverted] == [(2, "fault")]
+    assert [(assignment.version, assignment.cause) for assignment in robot.slots.reverted] == [
+        (2, "fault")
+    ]
 
 
 def test_the_self_test_holds_a_policy_to_the_signed_contract(embedded, robot):
@@ -287,8 +289,8 @@ def test_a_power_cut_at_any_write_leaves_a_working_policy(tmp_path, monkeypatch)
     home, cuts, unsynced, synced = robot.directory.path, [], set(), set()
 
     def cut():
-        files = [each for each in home.glob("[pt]*/**/*") if each.is_file()]
-        if (disk := {each: each.read_bytes() for each in files}) not in cuts:
+        files = [file for file in home.glob("[pt]*/**/*") if file.is_file()]
+        if (disk := {file: file.read_bytes() for file in files}) not in cuts:
             cuts.append(disk)
 
     def fsync(descriptor):

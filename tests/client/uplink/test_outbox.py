@@ -85,7 +85,7 @@ def test_over_the_quota_the_oldest_routine_items_go_first(world):
         world.work(robot, 1, **happening)
         world.clock.sleep(86_400)
     world.sync()
-    assert [each.day.day for each in data_engine.usable_clips(world.fleet)] == [7, 10, 11]
+    assert [clip.day.day for clip in data_engine.usable_clips(world.fleet)] == [7, 10, 11]
 
 
 def test_a_withdrawal_empties_the_outbox_of_that_purpose(world):
@@ -94,7 +94,7 @@ def test_a_withdrawal_empties_the_outbox_of_that_purpose(world):
     world.next_day()
     world.withdraw(robot, Purpose.CLIPS)
     world.sync()
-    assert [each.suffix for each in robot.directory.outbox.iterdir()] == [".health"]
+    assert [item.suffix for item in robot.directory.outbox.iterdir()] == [".health"]
 
 
 def test_an_item_stays_until_the_server_has_stored_it(world, monkeypatch):

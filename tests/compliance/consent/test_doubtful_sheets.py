@@ -21,7 +21,7 @@ from tests.compliance.consent.test_import import (
     TRAIN,
     agreed,
     run,
-    unchanged,
+    unchanged,  # noqa: F401
     workbook,
 )
 

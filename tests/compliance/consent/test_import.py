@@ -46,7 +46,9 @@ def run(world, content, *, dry_run=False, **options):
 
 def meaning(world, content, **options):
     changes = run(world, content, dry_run=True, new_subjects=True, **options).changes
-    return {(each.subject, each.purpose, each.act, each.decided.date()) for each in changes}
+    return {
+        (change.subject, change.purpose, change.act, change.decided.date()) for change in changes
+    }
 
 
 def workbook(*rows):
@@ -98,7 +100,7 @@ def test_an_import_is_safe_to_run_twice_and_makes_no_past_lawful(world):
     assert (agreed(world), agreed(world, MORNING - timedelta(seconds=1))) == ({CLIPS}, set())
     subjects.withdraw(world.fleet, "owner-0", [CLIPS])
     before, again = entries(world), run(world, LONG)
-    assert ({each.effect for each in again.changes}, entries(world)) == ({"known"}, before)
+    assert ({change.effect for change in again.changes}, entries(world)) == ({"known"}, before)
     assert agreed(world) == set()
     world.fleet.verify_ledger()
 

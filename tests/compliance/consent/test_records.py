@@ -36,9 +36,9 @@ def uses(world, day=TODAY):
 def allowed(world, subject="owner-0"):
     with world.fleet.reading() as connection:
         granted = decisions.granted_by(connection, world.clock.now(), subject)
-        for each in Purpose:
-            listed = subject in decisions.consenting(connection, world.clock.now(), each)
-            assert listed == (each in granted)
+        for purpose in Purpose:
+            listed = subject in decisions.consenting(connection, world.clock.now(), purpose)
+            assert listed == (purpose in granted)
     return granted
 
 
@@ -96,7 +96,7 @@ def test_consent_has_an_answer_at_any_time(embedded):
     embedded.clock.sleep(7200)
     subjects.withdraw(fleet, "owner-0", [TRAIN])
     at = [subjects.standing(fleet, "owner-0", MORNING + n * HOUR) for n in (-1, 0, 2, 5)]
-    assert [each.purposes for each in at] == [(), (CLIPS, TRAIN), (CLIPS,), ()]
+    assert [standing.purposes for standing in at] == [(), (CLIPS, TRAIN), (CLIPS,), ()]
     first = at[1].decisions[0]
     assert (first.notice, first.method, first.by) == ("v1", "paper", "a guardian")
     embedded.clock.sleep(3 * 3600)

@@ -83,7 +83,7 @@ def test_a_body_that_was_changed_with_its_commitment_is_named(embedded, tmp_path
         }
         leaves = (Leaf(position=n, **leaf) for n in range(ledger.append("note") + 1, 2500))
         ledger.extend(
-            {"leaf": each.model_dump_json(), "salt": bytes(32), "body": "{}"} for each in leaves
+            {"leaf": leaf.model_dump_json(), "salt": bytes(32), "body": "{}"} for leaf in leaves
         )
     embedded.fleet.export_ledger(export := tmp_path / "export")
     header, *lines = export.read_text().splitlines()
@@ -216,11 +216,11 @@ for position, note in ThreadPoolExecutor(2).map(append, range(25)):
 """
     command = [sys.executable, "-c", script, world.fleet.path]
     writers = [subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) for _ in range(3)]
-    for each in writers:
-        each.stdout.readline()
-    for each in writers:
-        print(file=each.stdin, flush=True)
-    seen = [line.split() for each in writers for line in each.communicate()[0].splitlines()]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        print(file=writer.stdin, flush=True)
+    seen = [line.split() for writer in writers for line in writer.communicate()[0].splitlines()]
     assert world.fleet.verify_ledger().kinds["note"] == len(seen) == 75
     stored = list(ledger_mirror.read(world.fleet.vault.path, 0))
     trees = list(accumulate(map(str.encode, stored), Tree.appended, initial=Tree()))

@@ -66,8 +66,8 @@ def test_a_receipt_has_the_four_parts(filled):
     assert (made.header.subject_id, made.incomplete) == ("owner-0", ())
     assert (train.in_force, clips.in_force, clips.retention[:6]) == (False, True, "7 days")
     assert (clips.notice.language, clips.notice.sha256) == ("de", sha256(b"Wir trainieren."))
-    assert {*clips.controllers, *clips.recipients} == {each.id for each in made.parties}
-    assert [(each.purpose, each.state, each.actor) for each in made.events] == [
+    assert {*clips.controllers, *clips.recipients} == {party.id for party in made.parties}
+    assert [(event.purpose, event.state, event.actor) for event in made.events] == [
         ("clips", "given", MARK),
         ("train", "given", MARK),
         ("train", "withdrawn", "owner-0"),
@@ -78,8 +78,8 @@ def test_a_receipt_has_the_four_parts(filled):
 def test_the_record_follows_the_settings_and_the_tables(filled):
     record = processing.record(filled.fleet)
     page = processing.html(record)
-    assert {each.name for each in record.tables} == set(schema().tables)
-    assert all(f"<b>{each}</b>" in page for each in Purpose)
+    assert {table.name for table in record.tables} == set(schema().tables)
+    assert all(f"<b>{purpose}</b>" in page for purpose in Purpose)
     assert ("7 days" in page, "<script" in page, "&lt;script&gt;" in page) == (True, False, True)
 
 
@@ -87,8 +87,8 @@ def test_a_pack_verifies_alone_and_names_nobody(filled):
     pack = filled.fleet.path.parent / "pack"
     verified = command("report", "verify", pack, "--key", filled.fleet.public_key("ledger").hex())
     assert verified["kinds"]["consent.withdrawn"] == 1
-    assert [each["status"] for each in rows((pack / "requests.csv").read_bytes())] == ["refused"]
-    whole = b"".join(each.read_bytes() for each in pack.iterdir())
+    assert [row["status"] for row in rows((pack / "requests.csv").read_bytes())] == ["refused"]
+    whole = b"".join(file.read_bytes() for file in pack.iterdir())
     assert (b"owner-0" in whole, b"robot-0" in whole, MARK.encode() in whole) == (False,) * 3
     with pytest.raises(RefusedError):
         packs.verify(pack, filled.fleet.public_key("enrolment").hex())
@@ -119,12 +119,12 @@ def test_the_request_log_keeps_text_as_text_for_24_months(embedded):
     filing.request(fleet, "owner-0", kind="access")
     embedded.clock.sleep(730 * 86_400)
     found = rows(request_log.as_csv(request_log.lines(fleet)))
-    assert {(each["channel"], each["ground_of_refusal"], each["late"]) for each in found} == {
+    assert {(row["channel"], row["ground_of_refusal"], row["late"]) for row in found} == {
         ("", "", "yes"),
         *((text, text, "no") for text in texts.values()),
     }
     embedded.clock.sleep(86_400)
-    assert [each.status for each in request_log.lines(fleet)] == ["pending"]
+    assert [line.status for line in request_log.lines(fleet)] == ["pending"]
 
 
 def test_erasure_takes_the_remarks_and_leaves_the_evidence(embedded):
@@ -135,8 +135,8 @@ def test_erasure_takes_the_remarks_and_leaves_the_evidence(embedded):
     embedded.sync()
     erasures.run(fleet)
     assert subjects.standing(fleet, "owner-0", MORNING).purposes == (Purpose.TRAIN,)
-    files = [each for each in fleet.path.rglob("*") if each.is_file()]
-    assert [each for each in files if MARK.encode() in each.read_bytes()] == []
+    files = [file for file in fleet.path.rglob("*") if file.is_file()]
+    assert [file for file in files if MARK.encode() in file.read_bytes()] == []
     fleet.verify_ledger()
 
 

@@ -53,7 +53,7 @@ def ramp(rows, hz=10, start_s=DAY_S):
 
 
 def seen(found):
-    return [each.channels[OBSERVATION][:, 0].tolist() for _, _, each in found]
+    return [made.channels[OBSERVATION][:, 0].tolist() for _, _, made in found]
 
 
 def test_a_fast_log_is_sampled_at_the_contracts_rate_in_windows_of_the_clock(tmp_path):
@@ -126,9 +126,9 @@ def test_an_action_that_reaches_a_bag_late_or_early_stays_with_its_observation(t
     channels[OPERATOR] = answered_s, counts[kept] % 2
     found = list(episodes(write(tmp_path, channels), CONTRACT))
     assert seen(found) == [[0, 1, 2, 3, 5, 6, 7, 8, 9], [10, 11]]
-    for _, _, each in found:
-        np.testing.assert_array_equal(each.channels[ACTION], each.channels[OBSERVATION])
-        np.testing.assert_array_equal(each.channels[OPERATOR], each.channels[OBSERVATION] % 2)
+    for _, _, made in found:
+        np.testing.assert_array_equal(made.channels[ACTION], made.channels[OBSERVATION])
+        np.testing.assert_array_equal(made.channels[OPERATOR], made.channels[OBSERVATION] % 2)
 
 
 def test_the_observation_that_prompts_a_start_marker_makes_no_episode(tmp_path):
@@ -157,12 +157,12 @@ def test_no_step_is_lost_or_shared_and_resuming_changes_no_id(tmp_path_factory, 
     markers = [Marker(zero_s + at / hz, f"episode_{kind}") for at, kind in marks]
     package = write(tmp_path_factory.mktemp("log"), ramp(60, hz, zero_s), markers)
     found = list(episodes(package, contract))
-    steps = [step for each in seen(found) for step in each]
+    steps = [step for steps in seen(found) for step in steps]
     assert steps == sorted(set(steps))
     assert {*range(60)} - {*steps} <= {at - 1 for at, kind in marks if kind == "start"}
     for at, (_, end_s, _) in enumerate(found, start=1):
         later = episodes(package, contract, end_s)
-        assert [each.id for _, _, each in later] == [each.id for _, _, each in found[at:]]
+        assert [made.id for _, _, made in later] == [made.id for _, _, made in found[at:]]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_simulate_takes_a_folder_of_packages_and_counts_a_repeated_episode_once(
     for name in "ab":
         write(tmp_path / "logs" / name, dict.fromkeys((OBSERVATION, ACTION), (time_s, values)))
     dataset, found = read_episodes(read_run(None, {"simulation": {"dataset": tmp_path / "logs"}}))
-    assert [set(each.channels) for each in found] == [{OBSERVATION, ACTION}] * 3
+    assert [set(made.channels) for made in found] == [{OBSERVATION, ACTION}] * 3
     assert (dataset.control_hz, dataset.warnings) == (
         50,
         ["left out 3 episodes that repeat another"],
@@ -201,9 +201,9 @@ def test_a_go2_walk_gives_the_same_episodes_each_time_with_the_logged_targets(da
     walk = data / "robot_logs/go2_orl/processed/standard-replay-position"
     for _ in range(2):
         with opened(walk, read_map(GO2 / "map.toml")) as (package, _):
-            runs.append([each for _, _, each in episodes(package, contract)])
-    assert [each.id for each in runs[0]] == [each.id for each in runs[1]]
-    actions = np.concatenate([each.channels[ACTION] for each in runs[0]])
+            runs.append([made for _, _, made in episodes(package, contract)])
+    assert [made.id for made in runs[0]] == [made.id for made in runs[1]]
+    actions = np.concatenate([made.channels[ACTION] for made in runs[0]])
     logged = np.loadtxt(walk / "command_history.csv", delimiter=",")[1:, 1:13]
     np.testing.assert_allclose(contract.targets(actions), logged, atol=1e-6)
     assert len(runs[0]) == 20

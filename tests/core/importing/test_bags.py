@@ -43,7 +43,7 @@ def message(kind, /, **given):
             return given or ("" if detail[0] == "string" else 0)
         (inner, what), size = detail
         items = [None] * (size if node == Nodetype.ARRAY else 0) if given is None else given
-        items = [value(inner, what, each) for each in items]
+        items = [value(inner, what, item) for item in items]
         numeric = inner == Nodetype.BASE and what[0] != "string"
         return np.array(items, what[0]) if numeric else items
 
@@ -57,13 +57,13 @@ def write_bag(folder, messages, plugin=StoragePlugin.MCAP, compression=None):
     if compression:
         writer.set_compression(compression, CompressionFormat.ZSTD)
     with writer:
-        for at, (topic, each) in enumerate(messages):
-            kind = each.__msgtype__
+        for at, (topic, message) in enumerate(messages):
+            kind = message.__msgtype__
             topics[topic] = topics.get(topic) or writer.add_connection(
                 topic, kind, typestore=store()
             )
             time_ns = START_S * 10**9 + at * 10**8
-            writer.write(topics[topic], time_ns, store().serialize_cdr(each, kind))
+            writer.write(topics[topic], time_ns, store().serialize_cdr(message, kind))
     return folder
 
 
@@ -130,7 +130,7 @@ def test_text_makes_markers_and_commands_and_headers_can_give_the_time(tmp_path)
     with opened(bag := write_bag(tmp_path / "bag", messages)) as (package, _):
         start, end = package.markers()
         assert (start.time_s, start.policy_sha256, end.succeeded) == (START_S, "a" * 64, False)
-        assert [each.text for each in package.commands()] == ["sit"]
+        assert [command.text for command in package.commands()] == ["sit"]
     with opened(bag, Map.model_validate({"time": {"stamp": "header"}})) as (package, warnings):
         assert read(package, "r").time_s.tolist() == [7]
         assert "/say: left out 1 of 1 messages: they have no header" in " ".join(warnings)
@@ -162,7 +162,7 @@ def test_pictures_keep_their_colours_and_points_come_into_the_bodys_frame(tmp_pa
         mount = {"topic": topic, "position_m": [0, 0, 0.5], "roll_pitch_yaw_deg": [0, 0, 90]}
         with opened(bag, Map.model_validate({"clouds": mount})) as (package, warnings):
             np.testing.assert_allclose(next(iter(package.clouds())).points, expected, atol=1e-6)
-            colours = [next(package.pictures(each)).pixels[8, 8] for each in (0, 1)]
+            colours = [next(package.pictures(camera)).pixels[8, 8] for camera in (0, 1)]
     np.testing.assert_allclose(colours, [[250, 0, 0]] * 2, atol=12)
     assert "/jpeg: left out 1 of 2 messages" in " ".join(warnings)
 
@@ -204,8 +204,8 @@ def write_mcap(path, count, compression=CompressionType.NONE, chunk_size=2**20):
         (writer := McapWriter(file, chunk_size, compression=compression)).start()
         schema = writer.register_schema("std_msgs/msg/Float64", "ros2msg", b"float64 data")
         channel = writer.register_channel("/n", "cdr", schema)
-        for at, (_, each) in enumerate(counting(count)):
-            data = bytes(store().serialize_cdr(each, each.__msgtype__))
+        for at, (_, message) in enumerate(counting(count)):
+            data = bytes(store().serialize_cdr(message, message.__msgtype__))
             writer.add_message(channel, at * 10**6, data, 0)
         writer.finish()
     return path
@@ -264,7 +264,7 @@ def test_every_public_bag_has_its_publishers_counts(data):
     expected = json.loads((data / "bags/EXPECTED_COUNTS.json").read_text())
     assert len(expected) == 15
     for file, facts in expected.items():
-        assert inspect(data / file).channels == {each[0]: each[3] for each in facts["topics"]}
+        assert inspect(data / file).channels == {topic[0]: topic[3] for topic in facts["topics"]}
 
 
 @pytest.mark.real_data

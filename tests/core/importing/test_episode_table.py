@@ -34,7 +34,7 @@ def test_untidy_tables_give_the_same_episode(tmp_path, text):
 
 def test_an_episode_column_groups_rows_and_numbers_are_continuous_actions(tmp_path):
     dataset = read(tmp_path, "episode,x,action_1,action_2\na,1,2,3\nb,4,5,6\na,7,8,9")
-    actions = [each.channels[ACTION].tolist() for each in dataset.episodes.values()]
+    actions = [episode.channels[ACTION].tolist() for episode in dataset.episodes.values()]
     assert (actions, dataset.classes) == ([[[2, 3], [8, 9]], [[5, 6]]], [])
 
 

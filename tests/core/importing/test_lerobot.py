@@ -24,8 +24,8 @@ def rewrite(folder, change):
 
 def test_both_versions_give_the_same_episodes(tmp_path):
     old, new = (read_dataset(write_dataset(tmp_path / v, version=v)) for v in ("v2.1", "v3.0"))
-    assert [each.id for each in old.episodes.values()] == [
-        each.id for each in new.episodes.values()
+    assert [episode.id for episode in old.episodes.values()] == [
+        episode.id for episode in new.episodes.values()
     ]
     assert (len(new.episodes), new.warnings, new.contract.control_hz) == (10, [], 30)
     channels = new.episodes[1].channels
@@ -35,7 +35,7 @@ def test_both_versions_give_the_same_episodes(tmp_path):
 @pytest.mark.parametrize("names", [list("abc"), [list("abc")], {"motors": list("abc")}])
 def test_joint_names_are_found_in_every_spelling(tmp_path, names):
     dataset = read_dataset(write_dataset(tmp_path, features={"action": {"names": names}}))
-    assert [each.name for each in dataset.contract.actuators] == list("abc")
+    assert [actuator.name for actuator in dataset.contract.actuators] == list("abc")
 
 
 def test_wrong_totals_and_missing_videos_are_only_warnings(tmp_path):

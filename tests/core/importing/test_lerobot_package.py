@@ -12,8 +12,8 @@ from tests.support import write_dataset
 def test_an_import_holds_the_episodes_that_training_reads_directly(tmp_path, version):
     dataset = read_dataset(write_dataset(tmp_path, version=version))
     with opened(tmp_path) as (package, warnings):
-        found = [each.id for _, _, each in episodes(package, dataset.contract)]
-    assert (found, warnings) == ([each.id for each in dataset.episodes.values()], [])
+        found = [made.id for _, _, made in episodes(package, dataset.contract)]
+    assert (found, warnings) == ([episode.id for episode in dataset.episodes.values()], [])
 
 
 @pytest.mark.real_data
@@ -32,5 +32,5 @@ def test_the_g1s_one_video_lies_over_its_episode(data):
     with opened(folder) as (package, _):
         start_s, end_s, _ = list(episodes(package, dataset.contract))[29]
         pictures = package.pictures(0, start_s - 0.01, end_s)
-        brightness = [each.pixels[::4, ::4].mean() / 255 for each in pictures]
+        brightness = [picture.pixels[::4, ::4].mean() / 255 for picture in pictures]
     np.testing.assert_allclose(brightness, dataset.episodes[29].channels[camera].mean(1), atol=0.02)

@@ -25,7 +25,7 @@ def write_video(path, frames):
 
 def shown(folder):
     dataset = with_camera(read_dataset(folder), folder, CAMERA, 8)
-    reds = {at: each.channels[CAMERA][:, :64].mean(axis=1) for at, each in dataset.episodes.items()}
+    reds = {at: made.channels[CAMERA][:, :64].mean(axis=1) for at, made in dataset.episodes.items()}
     return {at: 255 * red / 4 for at, red in reds.items()}, dataset.warnings
 
 

@@ -108,7 +108,7 @@ def test_what_is_mended_is_reported(tmp_path, rows, warning):
 def test_a_fault_or_a_doubt_is_named_and_leaves_nothing(tmp_path, text, fields, message):
     with pytest.raises(InputError, match=f"log.csv.*{message}"):
         import_log(table(tmp_path, text), tmp_path / "out", Map.model_validate(fields))
-    assert [each.name for each in tmp_path.iterdir()] == ["log.csv"]
+    assert [file.name for file in tmp_path.iterdir()] == ["log.csv"]
 
 
 def test_units_sentinels_and_ranges(tmp_path):
@@ -189,7 +189,9 @@ def test_any_order_of_rows_comes_out_sorted_with_the_first_of_each_time(tmp_path
     for at in range(0, len(times), step):
         rows.add(times[at : at + step], np.arange(len(times))[at : at + step, None])
     found = [
-        pair for each in rows.drain() for pair in zip(each.time_s, each.values[:, 0], strict=True)
+        pair
+        for drained in rows.drain()
+        for pair in zip(drained.time_s, drained.values[:, 0], strict=True)
     ]
     assert found == list(zip(*np.unique(times, return_index=True), strict=True))
 
@@ -204,13 +206,13 @@ def test_any_text_is_read_or_refused(tmp_path, start, text):
 def test_the_raw_go2_log_loses_its_sentinels_and_keeps_its_date(data):
     folder = data / "robot_logs/go2_orl/bags/test_4"
     with opened(folder, read_map(EXAMPLES / "go2/map.toml")) as (package, warnings):
-        targets, torques = (read(package, f"joint_{each}") for each in ("target_rad", "torque_nm"))
+        targets, torques = (read(package, f"joint_{unit}") for unit in ("target_rad", "torque_nm"))
     expected = np.loadtxt(folder / "state_history.csv", delimiter=",")
     np.testing.assert_allclose(torques.time_s, expected[:, 0] / 1e9, 0, 1e-6)
     np.testing.assert_allclose(torques.values, expected[:, 25:37], 1e-6)
     assert np.isnan(targets.values).any(axis=1).sum() == 2330
-    assert any("the longest 0.608 s" in each for each in warnings)
-    assert any("2330 rows hold a value past" in each for each in inspect(folder).warnings)
+    assert any("the longest 0.608 s" in warning for warning in warnings)
+    assert any("2330 rows hold a value past" in warning for warning in inspect(folder).warnings)
 
 
 @pytest.mark.real_data

@@ -74,12 +74,12 @@ def fill(writer, seconds):
 
 def check(package, seconds):
     for name, (width, rate_hz) in CHANNELS.items():
-        wanted, got = [rows(name, each) for each in seconds], read(package, name)
-        np.testing.assert_equal(got.time_s, np.concatenate([each.time_s for each in wanted]))
-        np.testing.assert_equal(got.values, np.concatenate([each.values for each in wanted]))
+        wanted, got = [rows(name, second) for second in seconds], read(package, name)
+        np.testing.assert_equal(got.time_s, np.concatenate([signal.time_s for signal in wanted]))
+        np.testing.assert_equal(got.values, np.concatenate([signal.values for signal in wanted]))
         assert got.values.dtype == np.float32
         assert package.channels[name] == Extent(rate_hz * len(seconds), width, *got.time_s[[0, -1]])
-    frames = [10 * second + each for second in seconds for each in range(10)]
+    frames = [10 * second + step for second in seconds for step in range(10)]
     for frame, picture in zip(frames, package.pictures(0), strict=True):
         assert abs(picture.time_s - NOON - frame / 10) < 1e-4
         assert picture.pixels.shape == (33, 47, 3)
@@ -95,8 +95,8 @@ def check(package, seconds):
 
 
 def contents(folder):
-    files = [each for each in folder.rglob("*") if each.is_file()]
-    return {str(each.relative_to(folder)): each.read_bytes() for each in files}
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +114,7 @@ def test_a_finished_package_is_ordinary_private_files(tmp_path):
     with PackageWriter(day := tmp_path / "day") as writer:
         fill(writer, [0, 1])
     assert set(contents(day)) == FILES
-    assert not any(stat.S_IMODE(each.stat().st_mode) & 0o77 for each in [day, *day.rglob("*")])
+    assert not any(stat.S_IMODE(file.stat().st_mode) & 0o77 for file in [day, *day.rglob("*")])
     imu = pq.read_table(day / "telemetry/imu.parquet")
     assert len(imu) == 2 * (200 + 70 - 10)
     assert len(imu[signals.ACCELERATION].drop_null()) == 140
@@ -122,7 +122,7 @@ def test_a_finished_package_is_ordinary_private_files(tmp_path):
     assert json.loads((day / "events/markers.json").read_text())[0]["kind"] == "note"
     with av.open(day / "video/camera_0.mp4") as video:
         assert video.streams.video[0].codec.name == "h264"
-        times = [each.time for each in video.decode(video=0)]
+        times = [frame.time for frame in video.decode(video=0)]
         assert times == pytest.approx(np.arange(20) / 10)
     with av.open(day / "audio/microphone_array.opus") as audio:
         assert audio.duration / av.time_base == pytest.approx(2, abs=0.05)
@@ -156,15 +156,15 @@ def test_a_window_holds_its_start_and_not_its_end(mixed, first, length):
     package, start_s, end_s = Package(mixed), NOON + first / 10, NOON + (first + length) / 10
 
     def inside(times):
-        return [each for each in times if start_s <= each < end_s]
+        return [time for time in times if start_s <= time < end_s]
 
     for name in CHANNELS:
-        assert all(len(each.time_s) for each in package.blocks(name, start_s, end_s))
+        assert all(len(block.time_s) for block in package.blocks(name, start_s, end_s))
         window = read(package, name, start_s, end_s)
         assert window.time_s.tolist() == inside(read(package, name).time_s)
     for things in package.clouds, package.commands, lambda *window: package.pictures(0, *window):
-        times = [each.time_s for each in things(start_s, end_s)]
-        assert times == inside(each.time_s for each in things())
+        times = [thing.time_s for thing in things(start_s, end_s)]
+        assert times == inside(thing.time_s for thing in things())
 
 
 @given(st.floats(0, 1), st.sampled_from([b"", bytes(600), b"\xff" * 600]))
@@ -203,9 +203,9 @@ def test_a_torn_named_file_gives_a_start_or_an_error_that_names_it(
     try:
         package = Package(day)
         heard = package.sound()
-        counts = [len(list(each)) for each in (package.pictures(0), package.clouds())]
+        counts = [len(list(items)) for items in (package.pictures(0), package.clouds())]
         counts += [len(package.markers()), len(package.commands())]
-        counts += [len(read(package, each).time_s) for each in CHANNELS]
+        counts += [len(read(package, channel).time_s) for channel in CHANNELS]
     except InputError as error:
         assert name in str(error)
     else:
@@ -254,7 +254,7 @@ def test_a_reader_carries_on_across_a_finish(mixed, tmp_path):
     blocks, pictures = begun.blocks("arm.grip"), begun.pictures(0)
     first, _ = next(blocks), next(pictures)
     finish(day)
-    times = np.concatenate([each.time_s for each in [first, *blocks]])
+    times = np.concatenate([block.time_s for block in [first, *blocks]])
     np.testing.assert_equal(times, read(Package(day), "arm.grip").time_s)
     assert sum(1 for _ in pictures) == 39
     check(unread, [0, 1, 2, 3])
@@ -290,7 +290,7 @@ def test_a_long_day_takes_bounded_memory_and_a_window_reads_little(tmp_path, mon
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 25e6
-    sizes = [len(each.time_s) for each in Package(tmp_path).blocks("wide")]
+    sizes = [len(block.time_s) for block in Package(tmp_path).blocks("wide")]
     assert sum(sizes) == 200_000 and max(sizes) < 10_000
 
 
@@ -301,7 +301,7 @@ def test_commands_keep_missing_values_and_come_back_in_order(tmp_path):
     json.loads((tmp_path / "commands/actions.json").read_text(), parse_constant=pytest.fail)
     commands = Package(tmp_path).commands(4090, 4100)
     np.testing.assert_equal(
-        [each.values for each in commands], [(math.nan, at) for at in range(4090, 4100)]
+        [command.values for command in commands], [(math.nan, at) for at in range(4090, 4100)]
     )
     assert Package(tmp_path).sound() is None
 
@@ -310,7 +310,7 @@ def test_a_camera_that_changes_size_keeps_its_first(tmp_path):
     for time_s, side in (0, 32), (1, 64):
         with PackageWriter(tmp_path) as writer:
             writer.picture(2, Picture(time_s, np.zeros((side, side, 3), np.uint8)))
-    assert [each.pixels.shape for each in Package(tmp_path).pictures(2)] == [(32, 32, 3)] * 2
+    assert [picture.pixels.shape for picture in Package(tmp_path).pictures(2)] == [(32, 32, 3)] * 2
 
 
 def one(time_s, width=1):

@@ -63,7 +63,9 @@ def negate(node):
 
 
 def replies(link, names):
-    return [wire.decode(each.content, [Contribution]).values for each in link.pull_messages(names)]
+    return [
+        wire.decode(message.content, [Contribution]).values for message in link.pull_messages(names)
+    ]
 
 
 @pytest.mark.parametrize("arrives", [False, True])

@@ -17,7 +17,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch)
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="no space"):
         files.write_atomically(path, b"new")
-    assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"old"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 
 def test_the_file_and_its_folder_are_synced_outside_scratch_writes(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ def root_by_the_rfc(leaves):
 
 
 def proof_of(leaves, path):
-    return [root_by_the_rfc(leaves[each.start : each.stop]) for each in path]
+    return [root_by_the_rfc(leaves[node.start : node.stop]) for node in path]
 
 
 @given(st.lists(st.binary(max_size=4), max_size=70))
@@ -49,7 +49,7 @@ def test_all_the_published_vectors_pass(data):
     valid = 0
     for path in (paths := sorted(data.glob("merkle/**/*.json"))):
         case = json.loads(path.read_text())
-        proof = [decoded(each) for each in case["proof"] or []]
+        proof = [decoded(digest) for digest in case["proof"] or []]
         check, names = merkle.extends, ("size2", "root2", "size1", "root1")
         if "leafIdx" in case:
             check, names = merkle.includes, ("treeSize", "root", "leafIdx", "leafHash")

@@ -91,7 +91,7 @@ def test_only_an_optional_model_may_be_out_of_reach(tmp_path, requests, monkeypa
     monkeypatch.setattr(install, "REQUIRED", [MODEL])
     monkeypatch.setattr(install, "OPTIONAL", [ABSENT])
     installed, (warning,) = install.fetch_all(tmp_path / "models")
-    assert [each.name for each in installed] == ["small"]
+    assert [model.name for model in installed] == ["small"]
     assert str(tmp_path / "models" / "absent" / "model.onnx") in warning
     monkeypatch.setattr(install, "REQUIRED", [ABSENT])
     with pytest.raises(MissingModelError, match="makers/absent"):

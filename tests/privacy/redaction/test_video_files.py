@@ -72,7 +72,7 @@ def test_uneven_times_are_kept_but_start_at_zero(tmp_path, masker):
     redact_file(tmp_path / "a.mp4", tmp_path / "b.mp4", masker)
     for name in "a.mp4", "b.mp4":
         with av.open(tmp_path / name) as container:
-            assert [each.time for each in container.decode()] == pytest.approx(times, abs=1e-4)
+            assert [frame.time for frame in container.decode()] == pytest.approx(times, abs=1e-4)
 
 
 def test_no_audio_metadata_thumbnail_or_subtitle_survives(tmp_path, masker):
@@ -85,7 +85,7 @@ def test_no_audio_metadata_thumbnail_or_subtitle_survives(tmp_path, masker):
     ):
         container.metadata.update(location=SECRET, creation_time="2031-02-03T04:05:06Z")
         copies = [
-            container.add_stream_from_template(each.streams[0]) for each in (plain, subtitles)
+            container.add_stream_from_template(source.streams[0]) for source in (plain, subtitles)
         ]
         copies[0].metadata["title"] = SECRET
         sound = container.add_stream("libopus", 48_000, layout="mono")
@@ -99,7 +99,12 @@ def test_no_audio_metadata_thumbnail_or_subtitle_survives(tmp_path, masker):
         samples.sample_rate = 48_000
         container.mux(sound.encode(samples) + sound.encode())
     with av.open(tmp_path / "a.mkv") as container:
-        assert [each.type for each in container.streams] == ["video", "subtitle", "audio", "video"]
+        assert [stream.type for stream in container.streams] == [
+            "video",
+            "subtitle",
+            "audio",
+            "video",
+        ]
     assert (tmp_path / "a.mkv").read_bytes().count(SECRET.encode()) == 3
 
     redact_file(tmp_path / "a.mkv", out := tmp_path / "b.mp4", masker)
@@ -161,13 +166,13 @@ def test_bad_frames_leave_no_file(tmp_path, masker, frames, message):
 def test_a_file_cut_short_is_refused(tmp_path, masker, name, kept):
     noise = np.random.default_rng(0).integers(0, 255, (8, 96, 128, 3), np.uint8)
     if (path := tmp_path / name).suffix == ".mp4":
-        media.write_video((Frame(number / 30, each) for number, each in enumerate(noise)), path)
+        media.write_video((Frame(number / 30, pixels) for number, pixels in enumerate(noise)), path)
     else:
         media.write_picture(noise[0], path)
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(InputError, match=name):
         redact_file(path, tmp_path / f"b{path.suffix}", masker)
-    assert {each.name for each in tmp_path.iterdir()} == {name, "models"}
+    assert {file.name for file in tmp_path.iterdir()} == {name, "models"}
 
 
 def test_a_playlist_cannot_bring_in_another_file(tmp_path, masker):

@@ -95,7 +95,9 @@ def test_something_new_without_a_box_brings_a_survey():
 
 def test_only_two_seconds_are_held_however_long_the_video():
     read = []
-    frames = (read.append(each.time_s) or each for each in film(np.arange(0, 20, 0.2), lambda _: 5))
+    frames = (
+        read.append(frame.time_s) or frame for frame in film(np.arange(0, 20, 0.2), lambda _: 5)
+    )
     lags_s = [read[-1] - frame.time_s for frame, _ in covers(frames, Finder())]
     assert len(lags_s) == 100
     assert max(lags_s) < 2

@@ -92,7 +92,7 @@ def test_no_face_is_left_and_the_floor_shows(
     assert done.frames == media.count_frames(out) == count
     assert done.masked_share < 0.5
     assert [
-        each.time_s for each in distinct(media.read_video(out)) if len(judge(each.pixels))
+        frame.time_s for frame in distinct(media.read_video(out)) if len(judge(frame.pixels))
     ] == []
     shown = np.mean([~grey(frame.pixels[floor][::8, ::8]) for frame in media.read_video(out)])
     assert shown > visible

@@ -43,8 +43,8 @@ def install_faces(models):
 
 
 def _install(folder, **outputs):
-    arrays = {name: np.asarray(each, np.float32) for name, each in outputs.items()}
-    constants = [numpy_helper.from_array(each, f"{name}_") for name, each in arrays.items()]
+    arrays = {name: np.asarray(output, np.float32) for name, output in outputs.items()}
+    constants = [numpy_helper.from_array(array, f"{name}_") for name, array in arrays.items()]
     nodes = [
         helper.make_node("ReduceMax", ["input"], ["most"], keepdims=0),
         helper.make_node("Sub", ["most", "most"], ["zero"]),

@@ -39,12 +39,12 @@ def member(name, cohort, signer=FLEET, binding=BINDING):
 class Session:
     def __init__(self, cohort, no_keys=(), no_boxes=()):
         self.members = {f"r{n}": member(f"r{n}", cohort) for n in range(cohort) if n not in no_keys}
-        keys = {name: each.keys for name, each in self.members.items()}
+        keys = {name: member.keys for name, member in self.members.items()}
         self.collector = Collector(shape(cohort), SESSION, BINDING, keys)
         self.vectors = {name: np.frombuffer(os.urandom(4 * SIZE), "<u4") for name in keys}
-        for name, each in self.members.items():
+        for name, sender in self.members.items():
             if int(name[1:]) not in no_boxes:
-                self.collector.take_boxes(name, each.deal(self.collector.roster(name)))
+                self.collector.take_boxes(name, sender.deal(self.collector.roster(name)))
         self.dealers = self.collector.dealers
 
     def collect(self, robots, index=0, questions=()):

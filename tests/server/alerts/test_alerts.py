@@ -104,7 +104,7 @@ def test_without_a_webhook_alerts_are_listed_by_page(world, capsys):
         tell(world.fleet, text)
     notifications.deliver(world.fleet)
     alerts_command(limit=2, before=newest(world.fleet).id, fleet=world.fleet.path, as_json=True)
-    assert [each["text"] for each in json.loads(capsys.readouterr().out)["alerts"]] == ["b", "a"]
+    assert [alert["text"] for alert in json.loads(capsys.readouterr().out)["alerts"]] == ["b", "a"]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def rows(fleet, names):
     with fleet.reading() as connection:
         tables = [schema().tables[name] for name in names]
         return [
-            connection.execute(select(each).order_by(*each.primary_key)).all() for each in tables
+            connection.execute(select(table).order_by(*table.primary_key)).all() for table in tables
         ]
 
 
@@ -171,12 +171,12 @@ def test_a_restore_undoes_no_handover_isolation_or_enrolment(embedded, tmp_path)
     world.add_robots(1)
     with world.fleet.reading() as connection:
         before = [
-            replace(each, version=None, protocol=None) for each in roster.enrolled(connection)
+            replace(robot, version=None, protocol=None) for robot in roster.enrolled(connection)
         ]
     restored(world, file)
     with world.fleet.reading() as connection:
         assert [
-            replace(each, version=None, protocol=None) for each in roster.enrolled(connection)
+            replace(robot, version=None, protocol=None) for robot in roster.enrolled(connection)
         ] == before
     world.next_day()
     assert not sold.directory.state.consent
@@ -189,7 +189,7 @@ def test_a_rehearsal_keeps_no_copy_and_leaves_the_mirror_as_it_was(tmp_path, mon
     later = send_clip(world, robot, 0)
 
     def contents():
-        return {each: each.read_bytes() for each in mirror.rglob("*") if each.is_file()}
+        return {file: file.read_bytes() for file in mirror.rglob("*") if file.is_file()}
 
     before = contents()
     (scratch := tmp_path / "tmp").mkdir()

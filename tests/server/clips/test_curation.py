@@ -56,7 +56,9 @@ def sent(world):
 
 def noted(world, kind):
     with world.fleet.transaction() as ledger:
-        found = [(each, *it) for each in map(owner, world.robots) for it in ledger.about(each)]
+        found = [
+            (subject, *it) for subject in map(owner, world.robots) for it in ledger.about(subject)
+        ]
     return [(subject, facts) for subject, _, its_kind, facts in found if its_kind == kind]
 
 
@@ -91,12 +93,15 @@ def test_a_clip_that_cannot_teach_is_flagged():
 
 @pytest.mark.parametrize("name", [ACTION, OBSERVATION])
 def test_a_clip_whose_labels_would_wreck_a_network_is_flagged(name):
-    channels = [*(each.model_dump() for each in CONTRACT.clip_channels), {"name": OBSERVATION}]
+    channels = [
+        *(channel.model_dump() for channel in CONTRACT.clip_channels),
+        {"name": OBSERVATION},
+    ]
     contract = PolicyContract.model_validate(CONTRACT.model_dump() | {"clip_channels": channels})
     clip = clip_at(episode(0), 3.0, contract)
     values = clip.channels[name]
     spoilt = [replace(clip, channels=clip.channels | {name: v}) for v in (values, values + 1e30)]
-    flags = [findings.examine(contract, None, None, each.to_bytes()).flag for each in spoilt]
+    flags = [findings.examine(contract, None, None, clip.to_bytes()).flag for clip in spoilt]
     assert flags == [None, "absurd"]
 
 
@@ -135,7 +140,7 @@ def test_lerobot_refuses_clips_of_two_widths(world, sent, tmp_path):
 @given(st.integers(0, 10**6))
 def test_the_same_motion_in_other_bytes_is_a_duplicate(seed):
     clip = clip_of(seed)
-    rounded = {name: each.astype(np.float16) for name, each in clip.channels.items()}
+    rounded = {name: values.astype(np.float16) for name, values in clip.channels.items()}
     others = [
         clip_of(seed + 1),
         clip_at(episode(seed), 3.0),
@@ -143,7 +148,7 @@ def test_the_same_motion_in_other_bytes_is_a_duplicate(seed):
         replace(clip, header=clip.header.model_copy(update={"kind": "other", "event_row": 5})),
         Clip(
             clip.header.model_copy(update={"event_row": clip.header.event_row - 3}),
-            {name: each[3:-2] for name, each in clip.channels.items()},
+            {name: values[3:-2] for name, values in clip.channels.items()},
         ),
     ]
     assert ranking.duplicates([*map(examined, [clip, *others])]) == {2: 0, 3: 0, 4: 0, 5: 0}
@@ -154,7 +159,7 @@ def test_erasing_a_clip_leaves_its_duplicate_as_the_original(world):
     name = send(world, first, clip_of(0))
     send(world, second, clip_of(0))
     assert data_engine.fit_new_clips(world.fleet) == 2
-    assert [each.duplicate_of for each in catalogue.listed(world.fleet).clips] == [None, name]
+    assert [clip.duplicate_of for clip in catalogue.listed(world.fleet).clips] == [None, name]
     with pytest.raises(InputError, match="name one of robot-0/"):
         catalogue.show(world.fleet, name, "me")
     erasures.request(world.fleet, owner(first))
@@ -189,7 +194,7 @@ def test_severity_novelty_spread_and_a_new_kind_each_raise_a_rank(clip):
 def test_ground_and_kinds_of_failure_stop_being_new():
     fleet = [seen(days_ago=days, ground=("rough",)) for days in (9, 8, 1)]
     ranks = ranking.rank(fleet, TODAY)
-    assert [("novel-terrain" in each.tags, each.is_new) for each in ranks] == [
+    assert [("novel-terrain" in rank.tags, rank.is_new) for rank in ranks] == [
         (True, False),
         (True, False),
         (False, False),
@@ -206,7 +211,7 @@ def test_a_dataset_has_a_new_version_only_when_its_content_changes(world, sent):
         datasets.build(world.fleet, "other", ClipFilter(tags=("failure",))).digest == first.digest
     )
     assert datasets.build(world.fleet, "falls").version == 2
-    assert {each.clip for each in datasets.show(world.fleet, "falls@1").parts} == set(sent)
+    assert {part.clip for part in datasets.show(world.fleet, "falls@1").parts} == set(sent)
     assert len(world.fleet.store.keys("datasets")) == len(world.fleet.store.keys("cold/clips")) == 4
     assert len(world.fleet.store.keys("clips")) == 1
     for name in "falls@3", "falls@", "nothing", "a\0b":
@@ -237,7 +242,7 @@ def test_a_clip_that_may_not_be_used_is_in_no_view_or_export(world, sent, tmp_pa
         with fleet.transaction() as ledger:
             theirs = clips_table.update().filter_by(robot="robot-0")
             ledger.connection.execute(theirs.values(restricted=True))
-    assert [each.sha256 for each in catalogue.listed(fleet).clips] == sent[2:]
+    assert [clip.sha256 for clip in catalogue.listed(fleet).clips] == sent[2:]
     with pytest.raises(InputError, match="may be used"):
         catalogue.export(fleet, sent[0], tmp_path / "clip", "a", "b")
     with pytest.raises(RefusedError), fleet.transaction() as ledger:
@@ -263,7 +268,7 @@ def test_views_and_exports_enter_the_ledger_with_who_made_them(world, sent, tmp_
 
 def actions_of(world, made):
     return [
-        inventory.read(world.fleet, each.robot, each.clip).channels[ACTION] for each in made.parts
+        inventory.read(world.fleet, part.robot, part.clip).channels[ACTION] for part in made.parts
     ]
 
 
@@ -276,7 +281,7 @@ def test_a_lerobot_export_reads_back(world, sent, tmp_path, monkeypatch):
     read, actions = lerobot_reader.read_dataset(out), actions_of(world, made)
     assert (read.warnings, read.control_hz, read.action_names) == ([], 10, ["left", "right"])
     np.testing.assert_array_equal(
-        [each.channels[ACTION] for each in read.episodes.values()], actions
+        [made.channels[ACTION] for made in read.episodes.values()], actions
     )
     stats = json.loads((out / "meta/stats.json").read_text())[ACTION]
     assert stats["std"] == pytest.approx(np.concatenate(actions).std(axis=0), rel=1e-5)
@@ -293,7 +298,7 @@ def test_an_mcap_export_reads_back(world, sent, tmp_path):
     with out.open("rb") as file:
         reader = make_reader(file, validate_crcs=True)
         assert len(list(reader.iter_messages(["/covey/action"]))) == 60
-        assert [each.data for each in reader.iter_attachments()] == [made.to_json()]
+        assert [attachment.data for attachment in reader.iter_attachments()] == [made.to_json()]
     with importer.opened(out) as (log, *_):
         found = signals.read(log, ACTION).values
     np.testing.assert_array_equal(found, np.concatenate(actions_of(world, made)))

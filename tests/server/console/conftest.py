@@ -35,7 +35,7 @@ def chromium():
 
     with sync_playwright() as playwright:
         path = shutil.which("chromium") or shutil.which("chromium-browser")
-        arguments = [f"--disable-{each}" for each in _QUIET]
+        arguments = [f"--disable-{feature}" for feature in _QUIET]
         arguments.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
         yield playwright.chromium.launch(executable_path=path, args=arguments)
 

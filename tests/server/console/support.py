@@ -14,7 +14,7 @@ HOSTILE = "<script>alert(1)</script>\"'&/../%2F {{7*7}}"
 
 def user_with(fleet, *roles):
     with fleet.reading() as connection:
-        known = {each.name for each in users.listed(connection)}
+        known = {user.name for user in users.listed(connection)}
     name = "+".join(roles)
     return name if name in known else users.add(fleet, name, roles).name
 

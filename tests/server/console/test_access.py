@@ -28,15 +28,17 @@ OWNERS = {
     Role.CLIP_VIEWER: {"clip"},
 }
 OWNERS[Role.ENGINEER] |= {"evaluations", "jobs"}
-for each in Role.OFFICER, Role.ENGINEER, Role.OPERATOR:
-    OWNERS[each].add("alerts")
+for holder in Role.OFFICER, Role.ENGINEER, Role.OPERATOR:
+    OWNERS[holder].add("alerts")
 
 
 def routes(site):
     """Every method and path, with a number in each of its blanks."""
-    found = [each for each in site.app.routes if each.path != "/static"]
-    assert all(isinstance(each, Guarded) for each in found)
-    return [(method, re.sub(r"{.*?}", "1", each.path)) for each in found for method in each.methods]
+    found = [route for route in site.app.routes if route.path != "/static"]
+    assert all(isinstance(route, Guarded) for route in found)
+    return [
+        (method, re.sub(r"{.*?}", "1", route.path)) for route in found for method in route.methods
+    ]
 
 
 def ask(visitor, method, path):
@@ -65,7 +67,7 @@ def test_every_route_turns_away_guests_and_every_other_role(embedded):
 
 def test_a_token_that_only_reads_changes_nothing(embedded):
     site = Site(embedded.fleet)
-    visitor, reading = site.user(*Role), [each for each in Scope if each.endswith(":read")]
+    visitor, reading = site.user(*Role), [scope for scope in Scope if scope.endswith(":read")]
     token = credentials.create_token(site.fleet, "+".join(Role), "reads", reading)
     for method, path in routes(site):
         if path.startswith(API) and method != "GET":
@@ -77,8 +79,8 @@ def test_every_form_needs_its_token_and_the_api_takes_no_cookie(embedded):
     site = Site(embedded.fleet)
     visitor, other = site.user(*Role), site.user(*Role)
     own, foreign = (
-        re.search(r'name="csrf" value="(\w+)"', each.get("/account").text)[1]
-        for each in (visitor, other)
+        re.search(r'name="csrf" value="(\w+)"', browser.get("/account").text)[1]
+        for browser in (visitor, other)
     )
     del visitor.headers["authorization"]
     for method, path in routes(site):
@@ -167,7 +169,7 @@ def test_a_restore_readmits_no_user_and_no_token(embedded, tmp_path):
         tmp_path / "backup", tmp_path / "again", fleet.vault.path, take_over=True, clock=fleet.clock
     )
     with (again := Fleet(tmp_path / "again", fleet.clock)).reading() as connection:
-        assert [each.name for each in users.listed(connection)] == ["officer"]
+        assert [user.name for user in users.listed(connection)] == ["officer"]
     assert not credentials.bearer(again, "session", visitor.cookies[SESSION])
 
 
@@ -181,7 +183,7 @@ def test_a_local_provider_signs_in_only_known_and_verified_people(tmp_path, monk
         "officer": known,
         "successor": known,
     }
-    claims = [User(sub=name, claims=each) for name, each in people.items()]
+    claims = [User(sub=name, claims=claims) for name, claims in people.items()]
     with run_server_in_thread(user_claims=claims, require_nonce=True) as server:
         provider = Provider(issuer=f"http://127.0.0.1:{server.server_port}", client_id="covey")
         site = Site(World(tmp_path / "fleet", console=Console(oidc=provider)).fleet)
@@ -261,7 +263,7 @@ def test_each_role_sees_the_alerts_about_its_own_work(embedded):
     for role, theirs in ("officer", kinds[:2]), ("engineer", kinds[2:4]), ("operator", kinds):
         visitor = site.user(role)
         page = visitor.get(f"{API}/alerts", params={"q": "words"}).json()
-        assert ([each["kind"] for each in page["items"]], page["total"]) == (theirs, len(theirs))
+        assert ([alert["kind"] for alert in page["items"]], page["total"]) == (theirs, len(theirs))
         assert 'href="/alerts"' in visitor.get("/account").text
 
 

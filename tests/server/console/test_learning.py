@@ -112,7 +112,7 @@ def test_an_approval_is_for_the_stage_that_was_seen_and_in_the_users_own_name(fi
     assert "in beta by now" in engineer.submit("/rollout/approve", step=seen).json()["error"]
     assert engineer.post(f"{API}/rollout/pause", json={"by": "another"}).status_code == 400
     assert engineer.post(f"{API}/rollout/pause", json={}).status_code == 200
-    assert [(each.kind, each.by) for each in field.trial.acts] == [("paused", "engineer")]
+    assert [(act.kind, act.by) for act in field.trial.acts] == [("paused", "engineer")]
 
 
 @pytest.mark.browser
@@ -222,7 +222,7 @@ def test_an_engineer_opens_clips_builds_a_dataset_and_reads_a_dossier(
         tab.press("Open with its clips")
         tab.page.get_by_text(replayed[:8]).first.wait_for()
     views = [facts for _, facts in noted(walkers, "clip.viewed") if facts.get("as") == "dossier"]
-    assert [(each["clip"], each["by"]) for each in views] == [(replayed, "engineer+clip-viewer")]
+    assert [(view["clip"], view["by"]) for view in views] == [(replayed, "engineer+clip-viewer")]
     site, number = Site(fleet), {"id": record.id}
     assert site.user("clip-viewer").get(f"{API}/clip/dossier", params=number).status_code == 403
     assert site.user("clip-viewer").submit("/clip/dossier", dossier=record.id).status_code == 403

@@ -63,7 +63,7 @@ def test_a_request_stays_in_the_queue_by_days_left_until_it_is_done_and_answered
 
     def queue(**query):
         found = get(officer, "/requests", **query)["items"]
-        return [(each["subject"], each["days_left"]) for each in found]
+        return [(request["subject"], request["days_left"]) for request in found]
 
     def summary():
         found = get(officer, "/requests/summary")
@@ -109,7 +109,7 @@ def test_subjects_are_found_by_any_letter_case_or_by_robot_and_before_it_enrols(
 
     def found(**query):
         page = get(officer, "/subjects", **query)
-        return [(each["name"], each["purposes"]) for each in page["items"]], page["total"]
+        return [(row["name"], row["purposes"]) for row in page["items"]], page["total"]
 
     assert found(page=2) == ([("owner-0", ["record"]), ("Ärztin", [])], 52)
     post(officer, "/consent/grant", subject="Ärztin", purposes=["train"])
@@ -159,7 +159,7 @@ def test_the_ledger_is_searched_in_parts_and_personal_bodies_need_their_scope(
         for number in range(60):
             last = ledger.append("drill.held", number=number)
     page = get(officer, "/ledger", page=2)
-    assert [each["position"] for each in page["items"]] == list(range(last - 50, -1, -1))
+    assert [row["position"] for row in page["items"]] == list(range(last - 50, -1, -1))
     newest = get(officer, "/ledger", q="drill")
     older = get(officer, "/ledger", q="drill", before=newest["earlier"])
     assert (newest["total"], older["total"], older["earlier"]) == (40, 20, None)

@@ -43,7 +43,7 @@ def record_step(tab, step):
 def test_an_officer_takes_requests_from_filing_to_reply(served, browse, tmp_path):
     fleet, (robot, other), lost = served.fleet, served.add_robots(2), served.add_robot(*Purpose)
     membership.move(fleet, lost.name, subjects=["owner-0"])
-    clip, _ = (send_spoken(served, each, seed) for seed, each in enumerate((robot, other)))
+    clip, _ = (send_spoken(served, sender, seed) for seed, sender in enumerate((robot, other)))
     train(served, robot, 2.5, parent=1)
     with fleet.transaction() as ledger:
         recipients.record(ledger, HOSTILE, [clip], by="an engineer")

@@ -118,9 +118,11 @@ def test_commands_say_the_same_through_a_server_as_beside_it(
             "dossier list --before 5": 0,
             f"dossier export 1 --out {tmp_path / 'none'}": 2,
         }.items():
-            for each in line, f"{line} --json":
-                there = covey(each)
-                assert there == covey(each, "--fleet", fleet.path) and there[0] == status, each
+            for command in line, f"{line} --json":
+                there = covey(command)
+                assert there == covey(command, "--fleet", fleet.path) and there[0] == status, (
+                    command
+                )
         assert covey("rollout resume")[0] == covey("rollout rollback")[0] == 0
         assert field.on(2) == []
         again = json.loads(covey("train start --json --without owner-8", run)[1])
@@ -137,7 +139,9 @@ def test_a_remote_dossier_has_its_clips_only_with_that_scope(
     assert json.loads((tmp_path / "rest/dossier.json").read_bytes())["from_clips"] is None
     with reach(walkers.fleet, Scope.TRAINING_READ, Scope.CLIPS_VIEW):
         assert covey("dossier export 1 --out", tmp_path / "whole")[::2] == (0, "")
-    salt, stored = ((tmp_path / f"whole/dossier.{each}").read_bytes() for each in ("salt", "json"))
+    salt, stored = (
+        (tmp_path / f"whole/dossier.{suffix}").read_bytes() for suffix in ("salt", "json")
+    )
     assert sha256(salt + stored) == record.validation.commitment
 
 

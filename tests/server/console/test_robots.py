@@ -21,7 +21,7 @@ def test_budget_and_reason_show_only_while_there_is_consent_to_monitoring(world,
 
     def shown():
         items = site.user("operator").get(f"{API}/robots").json()["items"]
-        return [(each["release"], each["hindrance"], each["budget_left"]) for each in items]
+        return [(row["release"], row["hindrance"], row["budget_left"]) for row in items]
 
     assert shown() == [(1, "too hot", 0.2), (1, None, None)]
     world.withdraw(watched, Purpose.MONITORING)
@@ -44,7 +44,7 @@ def test_the_list_is_paged_searched_and_filtered(world, site):
 
     def names(**query):
         page = operator.get(f"{API}/robots", params=query).json()
-        return [each["name"] for each in page["items"]], page["total"]
+        return [row["name"] for row in page["items"]], page["total"]
 
     assert names(page=2) == (["new-50", "robot-0", "robot-1"], 53)
     assert names(q="0% lab") == (["robot-0"], 1)

@@ -48,7 +48,7 @@ def test_a_certificate_that_cannot_serve_is_named_with_its_fault(tmp_path, certi
         with pytest.raises(InputError, match=f"console.pem: {fault}"):
             Console(certificate=Path(file.name)).check_certificate(tmp_path)
     fleet = World(tmp_path / "fleet", console=Console(certificate=file)).fleet
-    assert any("has a passphrase" in str(each) for each in doctor.examine(fleet.path))
+    assert any("has a passphrase" in str(check) for check in doctor.examine(fleet.path))
 
 
 def test_the_key_may_lie_in_a_file_of_its_own(world, certificate):

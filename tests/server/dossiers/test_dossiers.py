@@ -70,9 +70,11 @@ def test_a_validated_file_is_released_and_its_dossier_goes_with_its_clip(
     assert sha256((tmp_path / "first/dossier.salt").read_bytes() + whole) == found["commitment"]
     from_clips = json.loads(whole)["from_clips"]
     assert from_clips["result"]["conditions"][0]["friction"] == pytest.approx(0.05, abs=0.02)
-    assert [each["candidate_falls"] for each in from_clips["replayed"]] == [0]
+    assert [replayed["candidate_falls"] for replayed in from_clips["replayed"]] == [0]
     assert covey("release", "create", better)[1]["policy_sha256"] == sha256(better.read_bytes())
-    assert [each["id"] for each in covey("dossier", "list")[1]["validations"]] == [found["id"]]
+    assert [validation["id"] for validation in covey("dossier", "list")[1]["validations"]] == [
+        found["id"]
+    ]
 
     with fleet.transaction() as ledger:
         assert {"clip.used", "clip.viewed"} <= {kind for _, kind, _ in ledger.about(owner(robot))}
@@ -126,7 +128,10 @@ def test_the_newest_verdict_counts_for_the_robots_that_it_was_for(world):
         assert not dossiers.latest(connection, sha256(onnx)).passed
         assert dossiers.latest(connection, sha256(onnx), north).passed
         assert dossiers.latest(connection, sha256(b"another")) is None
-        assert [each.id for each in dossiers.listed(connection, before=third)] == [second, first]
+        assert [dossier.id for dossier in dossiers.listed(connection, before=third)] == [
+            second,
+            first,
+        ]
         with pytest.raises(InputError, match="no validation 9"):
             dossiers.find(connection, 9)
     assert dossiers.policy(world.fleet, sha256(onnx)) == onnx

@@ -115,7 +115,7 @@ def test_a_better_policy_goes_from_its_run_through_shadow_to_canary(world, tmp_p
     stored, page = (out / "dossier.json").read_bytes(), (out / "dossier.html").read_text()
     assert json.loads(stored)["closed_loop"] is False
     assert CAVEAT.partition(":")[0] in page
-    assert not any(each in stored.decode() + page for each in ("robot-", "owner-", '"home"'))
+    assert not any(word in stored.decode() + page for word in ("robot-", "owner-", '"home"'))
 
     manifest = json.loads(covey("release", "create", 1, "--json").stdout)
     evidence = manifest["evidence"]

@@ -62,12 +62,12 @@ def granted(world, subject="owner-0"):
 
 def told(world):
     with world.fleet.reading() as connection:
-        kinds = [each.kind for each in reversed(notifications.listed(connection))]
-    return [each for each in kinds if each.startswith(("request", "erasure", "hold", "sweep"))]
+        kinds = [notification.kind for notification in reversed(notifications.listed(connection))]
+    return [kind for kind in kinds if kind.startswith(("request", "erasure", "hold", "sweep"))]
 
 
 def test_every_table_and_kind_of_holding_has_a_rule():
-    assert {erasure_rules.rule_for(each) for each in schema().tables.values()} >= {
+    assert {erasure_rules.rule_for(table) for table in schema().tables.values()} >= {
         "kept",
         "own",
         "day",
@@ -90,12 +90,12 @@ def test_every_file_of_a_fleet_or_a_robot_has_a_rule(home):
         ("server", r"fleet(?:\.path)?", home.fleet.path, erasure_rules.FLEET_FILES),
         ("client", r"(?:directory\.|self\.| )path", robot.directory.path, FILES),
     ):
-        sources = "".join(each.read_text() for each in (ROOT / folder).rglob("*.py"))
+        sources = "".join(file.read_text() for file in (ROOT / folder).rglob("*.py"))
         named = set(re.findall(rf'{holder} / "([\w.-]+)"', sources))
         for constant in set(re.findall(rf"{holder} / ([A-Z_]+)\b", sources)) - {"FILE"}:
             named.update(re.findall(rf'\b{constant} = "([\w.-]+)"', sources))
         assert len(named) > 1
-        assert (named | {each.name for each in path.iterdir()}) - set(known) == set()
+        assert (named | {child.name for child in path.iterdir()}) - set(known) == set()
 
 
 @given(st.dates(date(2000, 1, 1), date(2100, 1, 1)), st.sampled_from(["gdpr", "ccpa"]))
@@ -118,7 +118,7 @@ def test_an_extension_is_given_once_and_only_in_time(embedded):
     with pytest.raises(RefusedError, match="by 2029-12-30"):
         filing.note(embedded.fleet, late.id, "extended", "complex")
     dues = [
-        filing.note(embedded.fleet, each.id, "extended", "why").due for each in (timely, american)
+        filing.note(embedded.fleet, filed.id, "extended", "why").due for filed in (timely, american)
     ]
     assert dues == [date(2030, 3, 31), date(2030, 2, 28)]
     with pytest.raises(RefusedError, match="once"):
@@ -163,7 +163,7 @@ def test_a_restriction_keeps_data_past_its_time_until_it_is_lifted(home):
     home.clock.sleep(200 * 86_400)
     carried_out(home, request)
     robot.episodes.expire(keep_days=-1)
-    assert [len(each) for each in (clips_of(home, robot), robot.episodes.logs())] == [3, 3]
+    assert [len(items) for items in (clips_of(home, robot), robot.episodes.logs())] == [3, 3]
     assert rows(home, "health")
     filing.note(home.fleet, request.id, "lifted", "told by email")
     carried_out(home, request)
@@ -251,7 +251,7 @@ def test_erasure_resumes_after_a_crash_and_counts_each_item_once(home, monkeypat
             carried_out(home, request)
     assert now_of(home, request).status == "pending"
     request = swept(home, request)
-    assert [request.stores[each].erased for each in ("clips", "health")] == [3, 1]
+    assert [request.stores[store].erased for store in ("clips", "health")] == [3, 1]
     assert request.stores["ledger bodies"].erased == home.fleet.verify_ledger().erased
     assert request.status == "completed"
 
@@ -377,9 +377,9 @@ def test_a_hold_keeps_its_time_everywhere_and_erasure_resumes_at_its_release(wor
     world.clock.sleep(100 * 86_400)
     assert carried_out(world, request).status == "held"
     assert all(
-        inventory.read(world.fleet, *each) for each in clips_of(world, robot, restricted=True)
+        inventory.read(world.fleet, *clip) for clip in clips_of(world, robot, restricted=True)
     )
-    assert [len(each) for each in (clips_of(world, robot), rows(world, "health"))] == [3, 1]
+    assert [len(items) for items in (clips_of(world, robot), rows(world, "health"))] == [3, 1]
     holds.release(world.fleet, placed.id, "settled")
     assert swept(world, request).status == "pending"
     assert carried_out(world, request).status == "completed"
@@ -402,7 +402,7 @@ def test_retention_takes_clips_then_reports_then_the_records_of_requests(home):
     for days in 29, 1, 60, 641:
         home.clock.sleep(days * 86_400)
         erasures.sweep(home.fleet)
-        left.append([len(rows(home, each)) for each in ("clips", "health", "requests")])
+        left.append([len(rows(home, table)) for table in ("clips", "health", "requests")])
     assert left == [[3, 1, 1], [0, 1, 1], [0, 0, 1], [0, 0, 0]]
     assert not [*home.fleet.store.keys("clips"), *home.fleet.vault.path.glob("notes/requests/*")]
 
@@ -412,8 +412,8 @@ def test_what_has_lost_its_consent_goes_in_the_sweep(home):
     spoken = send_spoken(home, robot)
     home.withdraw(robot, Purpose.TRANSCRIPTS, Purpose.MONITORING)
     erasures.run(home.fleet)
-    kept = [inventory.read(home.fleet, *each) for each in clips_of(home, robot)]
-    assert [line.source for each in kept for line in each.header.lines] == [
+    kept = [inventory.read(home.fleet, *clip) for clip in clips_of(home, robot)]
+    assert [line.source for entry in kept for line in entry.header.lines] == [
         "teleoperation",
         "marker",
     ]
@@ -460,7 +460,7 @@ def test_a_sweep_that_has_stopped_is_noticed_from_outside(embedded):
 def test_a_restore_brings_back_no_erased_data_and_drops_no_hold(home, finished):
     first, second, path = *home.robots, home.add_robot(*Purpose), home.fleet.path
     kept = send_spoken(home, second)
-    old = {each: each.read_bytes() for each in (path / "fleet.db", *path.glob("clips/*/*"))}
+    old = {file: file.read_bytes() for file in (path / "fleet.db", *path.glob("clips/*/*"))}
     hold(home, robots=[second.name])
     filing.tie(home.fleet, "driver", [second.name], hours(0, 1))
     request = erasures.request(home.fleet, owner(first))
@@ -469,7 +469,7 @@ def test_a_restore_brings_back_no_erased_data_and_drops_no_hold(home, finished):
     for file, data in old.items():
         file.write_bytes(data)
     home.fleet = Fleet(path, home.clock, recovering=True)
-    assert any(request.id in each for each in recovery.recover(home.fleet))
+    assert any(request.id in gap for gap in recovery.recover(home.fleet))
     assert (rows(home, "health"), rows(home, "ledger_entries", subject=owner(first))) == ([], [])
     assert home.fleet.store.keys("clips") == [encrypted_objects.clip_name(kept)]
     assert (clips_of(home, second, restricted=True), len(rows(home, "shifts"))) == ({kept}, 1)

@@ -52,7 +52,7 @@ def train(world, robot, epsilon, parent):
 
 def reached(world, subject):
     found = profile.of(world.fleet, subject).models.releases
-    return [(each.version, each.epsilon, each.by_clips) for each in found]
+    return [(release.version, release.epsilon, release.by_clips) for release in found]
 
 
 def test_a_subject_reaches_the_releases_of_their_own_time_and_their_descendants(embedded):
@@ -79,11 +79,11 @@ def test_a_subject_reaches_the_releases_of_their_own_time_and_their_descendants(
 
 def test_recipients_are_on_the_certificate_until_and_after_they_are_told(embedded):
     fleet, (robot, other) = embedded.fleet, embedded.add_robots(2)
-    theirs, others = (send_spoken(embedded, each) for each in (robot, other))
+    theirs, others = (send_spoken(embedded, sender) for sender in (robot, other))
     with fleet.transaction() as ledger:
         recipients.record(ledger, "<b>Labellers</b>", [theirs, others], by="an engineer")
         recipients.record(ledger, "University", [others])
-    assert [each.by for each in profile.of(fleet, owner(robot)).views] == ["an engineer"]
+    assert [view.by for view in profile.of(fleet, owner(robot)).views] == ["an engineer"]
     request = erasures.request(fleet, owner(robot))
     with pytest.raises(RefusedError, match="restricted"), fleet.transaction() as ledger:
         recipients.record(ledger, "University", [theirs])
@@ -130,7 +130,7 @@ def test_a_certificate_verifies_with_the_public_key_and_no_altered_one_does(
 
 def test_an_export_has_the_subjects_own_data_and_nobody_elses(embedded, tmp_path):
     world, (robot, other) = embedded, embedded.add_robots(2)
-    theirs, _ = (send_spoken(world, each, seed) for seed, each in enumerate((robot, other)))
+    theirs, _ = (send_spoken(world, sender, seed) for seed, sender in enumerate((robot, other)))
     world.work(robot)
     world.next_day()
     send_spoken(world, robot, seed=2)
@@ -148,15 +148,16 @@ def test_an_export_has_the_subjects_own_data_and_nobody_elses(embedded, tmp_path
     with zipfile.ZipFile(made.path) as archive:
         fields = json.loads(text := archive.read("subject.json").decode())
         reader = make_reader(io.BytesIO(archive.read(fields["clips"][0]["file"])))
-    text += str([each.metadata for each in reader.iter_metadata()])
+    text += str([metadata.metadata for metadata in reader.iter_metadata()])
     strangers = "owner-1", "robot-1", "buyer", "an engineer", "said by teleoperation"
-    assert [each for each in (*strangers, "said by speech", "Labellers") if each in text] == [
+    assert [word for word in (*strangers, "said by speech", "Labellers") if word in text] == [
         "said by speech",
         "Labellers",
     ]
-    assert [each["episodes"] for each in fields["tables"]["health"]] == [20]
+    assert [row["episodes"] for row in fields["tables"]["health"]] == [20]
     actions = [
-        json.loads(each.data)["values"] for *_, each in reader.iter_messages("/control/action")
+        json.loads(message.data)["values"]
+        for *_, message in reader.iter_messages("/control/action")
     ]
     np.testing.assert_array_equal(actions, inventory.read(world.fleet, *theirs).channels["action"])
     assert erasures.run(world.fleet)[0].status == "completed"

@@ -68,7 +68,7 @@ class Field:
 
     def __init__(self, world, hashes):
         self.world, self.fleet, self.clock, self.hashes = world, world.fleet, world.clock, hashes
-        self.robots = {each.name: each for each in world.robots}
+        self.robots = {robot.name: robot for robot in world.robots}
 
     def copy(self, path):
         """Enrolling robots takes most of a test's time."""
@@ -130,7 +130,7 @@ class Field:
     @property
     def versions(self):
         with self.fleet.reading() as connection:
-            return {each.name: each.version for each in roster.enrolled(connection)}
+            return {robot.name: robot.version for robot in roster.enrolled(connection)}
 
     @property
     def trial(self):
@@ -143,12 +143,14 @@ class Field:
     @property
     def alerts(self):
         with self.fleet.reading() as connection:
-            return [each.kind for each in notifications.listed(connection)][::-1]
+            return [notification.kind for notification in notifications.listed(connection)][::-1]
 
     def in_ledger(self, kind):
         with self.fleet.transaction() as ledger:
             entries = list(ledger.entries(0, size(ledger.connection)))
-        return [json.loads(each.body) for each in entries if json.loads(each.leaf)["kind"] == kind]
+        return [
+            json.loads(entry.body) for entry in entries if json.loads(entry.leaf)["kind"] == kind
+        ]
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +184,7 @@ def test_a_good_release_reaches_every_robot_though_the_fleet_has_a_bad_week(fiel
         pass
     assert step.reason.startswith("no worse in beta: unaided success 92% to 92%")
     field.world.sync()
-    assert {each.slots.active.version for each in field.world.robots} == {2}
+    assert {robot.slots.active.version for robot in field.world.robots} == {2}
     assert field.alerts == ["rollout.canary", "rollout.beta", "rollout.production"]
     (prediction,) = status(field.fleet).predictions.releases
     assert (prediction.predicted, prediction.observed) == pytest.approx((0.05, 0), abs=0.002)
@@ -300,7 +302,7 @@ def test_a_robot_reports_a_fall_or_a_revert_the_same_day(field, event):
         canary.slots.report(field.hashes[2], "faulted")
     for _ in range(2):
         field.world.sync([canary])
-    assert [each["content"]["kind"] for each in sent(canary) if each["kind"] == "Incident"] == [
+    assert [line["content"]["kind"] for line in sent(canary) if line["kind"] == "Incident"] == [
         event
     ]
     assert (field.on(2), canary.slots.active.version) == ([], 1)
@@ -402,7 +404,7 @@ def test_a_shadow_is_run_on_the_robots_and_moves_none(field, dossier):
     with field.fleet.reading() as connection:
         sums = reports.shadow_of(connection, field.clock.now(), sha256(toy_policy(1)))
         assert {releases.assigned(connection, name)[1] for name in field.robots} == {None}
-    assert [each.steps for each in sums.values()] == [100] * (2 if dossier else 8)
+    assert [day_sums.steps for day_sums in sums.values()] == [100] * (2 if dossier else 8)
 
 
 @pytest.mark.parametrize("rolled_back", [None, "on trial", "in production"])
@@ -435,7 +437,7 @@ def test_robots_do_not_get_a_rolled_back_release_again_from_a_restore(field, tmp
         )
         field.fleet = field.world.fleet = Fleet(tmp_path / name, field.clock)
         field.world.sync(robots)
-        assert [each.slots.active.version for each in robots] == [1, 1 + (how == "at a site")]
+        assert [robot.slots.active.version for robot in robots] == [1, 1 + (how == "at a site")]
         assert len(field.on(2)) == 4 * (how == "at a site")
     with pytest.raises(RefusedError):
         rollout.start(field.fleet, 2)
@@ -495,7 +497,7 @@ def test_a_small_fleet_is_told_before_the_start_and_may_approve(field, monkeypat
         covey("start", "2", "--approve", "a pilot").stdout
         == "Release 2 is in canary, on 2 robots\n"
     )
-    assert [each["stage"] for each in field.in_ledger("rollout.approved")] == ["canary", "beta"]
+    assert [entry["stage"] for entry in field.in_ledger("rollout.approved")] == ["canary", "beta"]
     assert "still needs reports from 2 of its robots" in covey("approve").stdout
     assert "choose from" in str(covey("approve", "--waive", "time").exception)
     assert "Missing" in covey("status").stdout

@@ -75,7 +75,7 @@ def test_a_crashed_run_with_a_retry_ends_at_the_very_same_weights(world, monkeyp
     assert runs.find(world.fleet, crashed.id).checkpoint.rounds == at
     resumed, training = in_process.train(world.fleet, robots, crashed)
     np.testing.assert_equal(from_onnx(resumed).weights, from_onnx(whole).weights)
-    assert [each.failure for each in training.history if each.failure] == ["it was cut short"]
+    assert [record.failure for record in training.history if record.failure] == ["it was cut short"]
 
 
 @pytest.mark.parametrize("held_out", [0, 1])
@@ -90,7 +90,7 @@ def test_a_round_that_is_cut_short_stays_spent_and_the_budget_still_lasts(
     with pytest.raises(KeyboardInterrupt):
         in_process.train(world.fleet, robots, run)
     _, training = in_process.train(world.fleet, robots, run)
-    assert [each.robots for each in training.history] == [10, 0, 10, 10] + [10] * (held_out + 1)
+    assert [record.robots for record in training.history] == [10, 0, 10, 10] + [10] * (held_out + 1)
     assert training.steps == 3
     whole = training.plan.releases * training.plan.release_cost("episode")
     costs = list(robots[0].trainer.budget.account().episodes.values())
@@ -111,7 +111,8 @@ def test_no_sum_is_asked_without_a_quorum_that_holds_the_session(
     assert (len(found.robots) >= quorum) == (found.action in ("sum", "open"))
     if found.action == "sum":
         assert all(
-            each in members - declined and present[each] == invited[each] for each in found.robots
+            robot in members - declined and present[robot] == invited[robot]
+            for robot in found.robots
         )
 
 
@@ -249,7 +250,7 @@ def test_the_schedule_trains_and_then_waits_for_a_signature_or_signs(world, monk
 
     def turn():
         scheduler.follow_schedule(server)
-        return [each.state for each in runs.listed(server)]
+        return [run.state for run in runs.listed(server)]
 
     assert (turn(), turn(), replayed) == ([RunState.QUEUED], [RunState.QUEUED], [server])
     in_process.train(world.fleet, robots, runs.find(server, 1))
@@ -275,7 +276,7 @@ def test_the_server_examines_new_clips_unasked(embedded):
     (robot,) = embedded.add_robots(1)
     embedded.work(robot, 1, fall_at=30)
     embedded.sync()
-    assert [each.finding for each in data_engine.usable_clips(embedded.fleet)] == [None]
+    assert [clip.finding for clip in data_engine.usable_clips(embedded.fleet)] == [None]
     for chore in scheduler.ALL:
         chore(embedded.fleet)
     assert "failure" in data_engine.usable_clips(embedded.fleet)[0].finding.tags

@@ -21,7 +21,7 @@ def test_a_robot_that_is_cut_off_stops_training_and_tells_the_server_later(tmp_p
         service, path = live.run_robot(robot), robot.directory.path
         run = live.train(rounds=500, privacy={"epsilon": 100, "mode": "local"}, cohorts={"size": 1})
         eventually(lambda: live.rounds(run) >= 1)
-        executor = service.part("executor")
+        executor = service.part("training")
         cable.cut(stay=True)
         done = covey("robot", "withdraw", "--purpose", "train", "--dir", path, "--json")
         assert json.loads(done.stdout)["delivered"] is False
@@ -35,7 +35,7 @@ def test_a_robot_that_is_cut_off_stops_training_and_tells_the_server_later(tmp_p
         service.start()
         eventually(lambda: robot.directory.state.heard)
         assert Purpose.TRAIN not in subjects.standing(live.fleet, "owner-0").purposes
-        assert {each["kind"] for each in sent(robot)[before:]} == {"Withdrawal"}
+        assert {line["kind"] for line in sent(robot)[before:]} == {"Withdrawal"}
 
         subjects.grant(live.fleet, "owner-0", [Purpose.TRAIN])
         eventually(lambda: Purpose.TRAIN in status(path).consent)

@@ -59,10 +59,10 @@ def dial(live, certificate, secret):
 def test_a_robot_enrols_installs_its_policy_and_sends_no_secret(live):
     robot = live.add_robot()
     assert (robot.slots.active.version, robot.directory.settings.hardware) == (1, "toy")
-    on_server = b"".join(each.read_bytes() for each in live.fleet.path.rglob("*") if each.is_file())
+    on_server = b"".join(file.read_bytes() for file in live.fleet.path.rglob("*") if file.is_file())
     assert robot.directory.tls_secret not in on_server
     assert live.remote(robot).check_in(CheckIn(ready=True)).consent == set(Purpose)
-    assert {each.name: each.state for each in overview.listed(live.fleet)[0]}[robot.name] == "ready"
+    assert {row.name: row.state for row in overview.listed(live.fleet)[0]}[robot.name] == "ready"
 
 
 def test_a_token_serves_one_robot_which_may_ask_twice(live, tmp_path):
@@ -181,7 +181,9 @@ def test_isolation_holds_at_once_on_an_open_connection_and_erasure_still_arrives
     robot.sync(remote)
     assert robot.episodes.logs() == []
     eventually(
-        lambda: next(each for each in erasures.run(live.fleet) if each.id == request.id).completed
+        lambda: (
+            next(swept for swept in erasures.run(live.fleet) if swept.id == request.id).completed
+        )
     )
 
 
@@ -190,7 +192,10 @@ def test_a_clip_is_kept_once_for_each_robot_and_none_learns_of_anothers(live):
     question = ClipChunk(sha256=sha256(clip), size=len(clip))
     before = live.fleet.verify_ledger().kinds.get("clip.received", 0)
     assert [live.remote(first).upload_clip(whole_chunk(clip)) for _ in range(2)] == [len(clip)] * 2
-    assert [live.remote(each).upload_clip(question) for each in (first, second)] == [len(clip), 0]
+    assert [live.remote(sender).upload_clip(question) for sender in (first, second)] == [
+        len(clip),
+        0,
+    ]
     assert live.fleet.verify_ledger().kinds["clip.received"] == before + 1
     assert inventory.read(live.fleet, first.name, sha256(clip)).to_bytes() == clip
 
@@ -213,7 +218,9 @@ def test_an_upload_goes_on_where_a_cut_or_a_killed_gateway_left_it(live):
     )
     assert holds(live, robot, clip)
     assert len(granted) > 12
-    assert sum(each for each in granted if each != 64) <= len(clip) + 200  # 64 is a question
+    assert (
+        sum(purpose for purpose in granted if purpose != 64) <= len(clip) + 200
+    )  # 64 is a question
     assert not any((live.fleet.path / "uploads" / robot.name).iterdir())
 
 
@@ -258,9 +265,9 @@ def test_no_request_makes_the_server_fail(live):
     def check(method, data):
         kind = rpc.message_types(method)[0]
         fields = {
-            each.name: data.draw(kinds[each.type])
-            for each in kind.DESCRIPTOR.fields
-            if each.type in kinds
+            field.name: data.draw(kinds[field.type])
+            for field in kind.DESCRIPTOR.fields
+            if field.type in kinds
         }
         with suppress(InputError, RefusedError):  # ConnectionError would be the server's failure
             remote.call(method, kind(**fields))
@@ -277,16 +284,16 @@ def test_robots_reach_only_the_fleets_routes_and_nobody_else_reaches_the_superli
             remote.relay(route, b"")
     parts = live.server.process.children()
     listening = {
-        each.laddr
+        connection.laddr
         for part in parts
-        for each in part.net_connections()
-        if each.status == psutil.CONN_LISTEN
+        for connection in part.net_connections()
+        if connection.status == psutil.CONN_LISTEN
     }
-    assert {each.ip.removeprefix("::ffff:") for each in listening} == {"127.0.0.1"}
+    assert {address.ip.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
     (link,) = (
-        each.laddr.port
-        for each in live.server.part("coordinator").net_connections()
-        if each.status == psutil.CONN_LISTEN
+        connection.laddr.port
+        for connection in live.server.part("coordinator").net_connections()
+        if connection.status == psutil.CONN_LISTEN
     )
     for path in "/v1/control/start-run", "/v1/fleet/activate-node", "/docs":
         assert httpx.post(f"http://127.0.0.1:{link}{path}", trust_env=False).status_code == 403

@@ -61,7 +61,11 @@ def test_the_manual_leads_to_a_round_and_no_process_reaches_for_anything_else(re
             proxy.accept()
     assert done.returncode == 0, done.stdout + done.stderr
     assert (unroutable(), datagrams()) == before
-    assert [each for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN] == []
+    assert [
+        connection
+        for connection in psutil.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    ] == []
 
     run = json.loads(covey("train", "show", 1, "--fleet", tmp_path / "fleet", "--json").stdout)
     assert (run["rounds_done"], run["robots"], run["privacy"]["releases"]) == (

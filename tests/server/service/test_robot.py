@@ -87,7 +87,7 @@ def test_a_robot_catches_up_after_weeks_offline(live):
     assert tls.expiry(robot.directory.fleet_pass.certificate) > NOW + timedelta(days=179)
 
     doctor = covey("doctor", robot.directory.path, "--json")
-    assert {each["verdict"] for each in json.loads(doctor.stdout)["checks"]} == {"ok"}
+    assert {check["verdict"] for check in json.loads(doctor.stdout)["checks"]} == {"ok"}
     robot.directory.budget.unlink()
     live.says(robot, "cannot train without its budget")
     assert covey("doctor", robot.directory.path).returncode == 1
@@ -116,7 +116,7 @@ def test_what_a_control_loop_records_becomes_an_episode_and_a_clip_and_is_erased
         erasures.request(live.fleet, owner(robot))
         eventually(lambda: recorder.log(secret=1) or erasures.run(live.fleet)[0].completed)
     assert [
-        each for name in ("days", "logs") for each in robot.directory.path.glob(f"{name}/*")
+        file for name in ("days", "logs") for file in robot.directory.path.glob(f"{name}/*")
     ] == []
 
 
@@ -154,7 +154,7 @@ def test_a_clock_that_is_a_little_wrong_does_not_matter(live):
     for offset in "+2m", "-2m":
         live.run_robot(live.add_robot(episodes=4), **faked(offset))
     run = live.finished(live.train(**LOCAL, cohorts={"deadline_s": 60}))
-    assert [each.robots for each in run.checkpoint.history] == [2, 2]
+    assert [record.robots for record in run.checkpoint.history] == [2, 2]
 
 
 @contextmanager
@@ -200,7 +200,7 @@ def test_full_disks_lose_nothing(request, tmp_path):
             assert not status(robot.directory.path).training
         run = live.finished(number)
         assert (run.state, run.checkpoint.rounds) == ("finished", 60), run.note
-        vectors = sum(each["kind"] == "Contribution" for each in sent(robot))
+        vectors = sum(line["kind"] == "Contribution" for line in sent(robot))
         cost = run.checkpoint.cohorts[0].plan.release_cost("episode")
         assert max(robot.trainer.budget.account().episodes.values()) >= vectors * cost * (1 - 1e-9)
 

@@ -42,12 +42,12 @@ def check_the_books(live, run, before):
     """No robot paid more than the plan, or less than what it sent."""
     plan = run.checkpoint.cohorts[0].plan
     for robot, (cost, lines) in zip(live.robots, before, strict=True):
-        vectors = sum(each["kind"] == "Masked" for each in sent(robot)[lines:])
+        vectors = sum(line["kind"] == "Masked" for line in sent(robot)[lines:])
         paid = spent(robot) - cost
         assert vectors * plan.release_cost("episode") <= paid + 1e-9
         assert epsilon_for(paid, plan.guarantee.delta) <= plan.guarantee.epsilon
-    good = [each for each in run.checkpoint.history if not each.failure]
-    assert [each.steps for each in good] == list(range(run.settings["rounds"]))
+    good = [record for record in run.checkpoint.history if not record.failure]
+    assert [record.steps for record in good] == list(range(run.settings["rounds"]))
     assert len(run.checkpoint.history) == run.checkpoint.cohorts[0].asked
     live.fleet.verify_ledger()
 
@@ -62,7 +62,7 @@ def test_a_run_waits_for_chargers_stops_resumes_and_learns(live):
     before, service = books(live), live.services[first.name]
     number = live.train(rounds=24, retries=4, **SECURE)
     eventually(lambda: live.rounds(number) >= 2)
-    executor = service.part("executor")
+    executor = service.part("training")
     assert (executor.nice(), executor.environ()["OMP_NUM_THREADS"]) == (19, "1")
 
     live.set_conditions(first, charging=False)
@@ -84,7 +84,7 @@ def test_a_run_waits_for_chargers_stops_resumes_and_learns(live):
     check_the_books(live, run, before)
     weights = from_onnx(runs.candidate(live.fleet, run)).weights
     assert np.linalg.norm(weights - TRUTH) < 0.6 * np.linalg.norm(TRUTH)
-    eventually(lambda: not service.part("executor"))
+    eventually(lambda: not service.part("training"))
     live.says(first, "no run wants it now")
 
 
@@ -97,9 +97,9 @@ FAULTS = {
     "server": lambda live, _: restart(live.server),
     "coordinator": lambda live, _: live.server.part("coordinator").kill(),
     "gateway": lambda live, _: live.server.part("gateway").kill(),
-    "two robots": lambda live, _: [restart(live.services[each.name]) for each in live.robots[:2]],
+    "two robots": lambda live, _: [restart(live.services[robot.name]) for robot in live.robots[:2]],
     "cables": lambda live, rng: [
-        setattr(each, "cut_after", each.sent + rng.randrange(4000)) for each in live.cables
+        setattr(cable, "cut_after", cable.sent + rng.randrange(4000)) for cable in live.cables
     ],
 }
 

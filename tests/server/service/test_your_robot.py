@@ -48,9 +48,9 @@ def test_an_outside_policy_goes_from_import_to_rollout(request, data, tmp_path):
     run = runs.find(fleet, 1)
     assert (run.privacy.epsilon, run.privacy.mode) == (8, "local")
     assert second == runs.candidate(fleet, run) != first
-    compared = {each.name: each for each in run.validation.comparisons}
+    compared = {comparison.name: comparison for comparison in run.validation.comparisons}
     assert compared["home"].before == 4 and "baseline: friction" in compared
     assert not run.validation.passed
     slots = [Slots(RobotDirectory(tmp_path / f"robot-{n}").policies) for n in (1, 2)]
-    canary = next(each for each in slots if each.active.version == 2)
+    canary = next(slot for slot in slots if slot.active.version == 2)
     assert canary.active.overridden and canary.runtime().sha256 == run.policy_sha256

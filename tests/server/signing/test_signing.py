@@ -51,7 +51,7 @@ def take_keys_away(world):
 
 
 def two_of_three(world, role="release"):
-    made = [world.fleet.path.parent / f"{role}-{each}" for each in "abc"]
+    made = [world.fleet.path.parent / f"{role}-{letter}" for letter in "abc"]
     for path in made:
         keys.generate(path, None)
     ring = Keyring(world.fleet.path / keys.OFFLINE_KEYS, *made[:2])
@@ -68,9 +68,9 @@ def told(world):
     upkeep.renew_or_warn(world.fleet)
     with world.fleet.reading() as connection:
         return [
-            each.text
-            for each in notifications.listed(connection)
-            if each.kind.startswith("release")
+            notification.text
+            for notification in notifications.listed(connection)
+            if notification.kind.startswith("release")
         ]
 
 
@@ -114,7 +114,7 @@ def test_a_file_is_released_only_if_that_very_file_passed(embedded, covey, tmp_p
     assert covey("revoke", 2, "--reason", "drill") == (0, {"revoked": [2], "signed": True})
     dossiers.keep(embedded.fleet, toy_policy(2), verdict(toy_policy(2)))
     assert "was revoked for good" in covey("create", policy)[1]
-    assert [each["state"] for each in covey("list")[1]["releases"]] == ["signed", "revoked"]
+    assert [release["state"] for release in covey("list")[1]["releases"]] == ["signed", "revoked"]
     assert embedded.fleet.verify_ledger().kinds["release.signed"] == 2
 
 
@@ -193,7 +193,7 @@ def test_keys_that_never_come_near_the_server_sign_a_file(embedded, covey, tmp_p
         assert covey("draft", "--out", copy)[0] == 0
         assert covey("sign", copy, "--keys", key, "--root", "0" * 64)[0] == 1
         assert covey("sign", copy, "--keys", key, "--root", pin, "--fleet", tmp_path)[0] == 0
-    assert [len(covey("submit", each)[1]["missing"]) for each in copies] == [2, 1, 0]
+    assert [len(covey("submit", copy)[1]["missing"]) for copy in copies] == [2, 1, 0]
     assert covey("submit", copies[0])[0] == 2
     install(embedded, robot, sign(embedded, keys=Keyring(new)))
     assert holds(robot) == (2, 1)
@@ -237,7 +237,7 @@ def test_a_draft_takes_no_bad_signature_and_hides_no_change(embedded, tmp_path):
 )
 def test_bad_input_says_what_is_wrong(embedded, covey, arguments, message):
     key = embedded.fleet.path / "offline-keys/root.key"
-    status, error = covey(*(key if each == "KEY" else each for each in arguments))
+    status, error = covey(*(key if argument == "KEY" else argument for argument in arguments))
     assert status == 2 and message in error
 
 
@@ -303,7 +303,7 @@ def test_a_delegated_key_renews_the_approvals_but_not_the_root(embedded):
     embedded.clock.sleep(310 * DAY_S)
     assert told(embedded) == [] and "delegated" in upkeep.check(embedded.fleet)
     embedded.clock.sleep(3300 * DAY_S)
-    assert [each.endswith("renew --root`") for each in told(embedded)] == [True]
+    assert [warning.endswith("renew --root`") for warning in told(embedded)] == [True]
     ceremony.renew(embedded.fleet, root=True, ring=Keyring(safe))
     embedded.clock.sleep(100 * DAY_S)
     assert holds(embedded.add_robot()) == (1, None)
@@ -324,7 +324,7 @@ def test_an_export_verifies_with_no_server_and_says_what_that_rests_on(embedded,
         assert (found["pinned"], found["self_tested"], found["root"]) == (True, True, new)
     other = World(tmp_path / "other" / "fleet")
     releases.export(other.fleet, 1, theirs := tmp_path / "theirs")
-    assert [covey("verify", theirs, "--root", each)[0] for each in (new, "abc")] == [1, 2]
+    assert [covey("verify", theirs, "--root", trusted)[0] for trusted in (new, "abc")] == [1, 2]
 
 
 def test_no_changed_export_verifies_even_with_a_new_checksum(embedded, tmp_path):
@@ -391,6 +391,6 @@ def test_a_restore_undoes_no_rotation_or_revocation_and_robots_follow(embedded, 
     assert (holds(robot), holds(later)) == ((1, None), (1, None))
     assert releases.revoke(fleet, [3], "lost", keys=Keyring(safe)) is None
     version = sign(embedded, 3, keys=Keyring(safe))
-    for each in robot, later:
-        install(embedded, each, version)
-        assert (holds(each), each.slots.index.revoked) == ((4, 1), (2, 3))
+    for updated in robot, later:
+        install(embedded, updated, version)
+        assert (holds(updated), updated.slots.index.revoked) == ((4, 1), (2, 3))

@@ -121,7 +121,10 @@ def test_a_waiver_does_not_cover_a_loss_that_looks_too_great():
 def test_the_days_that_are_still_needed_are_enough():
     needed = look(RULES, Stage.BETA, evidence([0.83] * 10), 1).days_needed
     later = [evidence([0.83] * 10, episodes=30 * days, days=days) for days in (1, 2 + needed)]
-    assert [look(RULES, Stage.BETA, each, 1).no_worse for each in later] == [False, True]
+    assert [look(RULES, Stage.BETA, stage_evidence, 1).no_worse for stage_evidence in later] == [
+        False,
+        True,
+    ]
 
 
 def test_the_outlook_tells_fleets_that_pass_from_those_that_do_not():
@@ -137,7 +140,7 @@ def test_a_shadow_with_a_fault_is_worse_and_one_that_disagrees_may_be_a_concern(
     one = Shadowing(policy_sha256="0" * 64, episodes=2, steps=10, agreed=4)
     strict = Rules.model_validate({"shadow": {"agreement": 0.5}})
     assert look_at_shadow(RULES, [one, one.model_copy(update={"faults": 1})]).worse
-    assert [len(look_at_shadow(each, [one]).concerns) for each in (RULES, strict)] == [0, 1]
+    assert [len(look_at_shadow(rules, [one]).concerns) for rules in (RULES, strict)] == [0, 1]
 
 
 _DAYS = st.tuples(st.sampled_from([0, 1, 2, 30, 10**9]), st.sampled_from([0, 0.01, 0.5, 1]))
@@ -146,12 +149,14 @@ _DAYS = st.tuples(st.sampled_from([0, 1, 2, 30, 10**9]), st.sampled_from([0, 0.0
 @given(st.lists(st.tuples(_DAYS, _DAYS, st.booleans()), max_size=6), st.integers(1, 30))
 def test_any_reports_give_a_finding_and_none_passes_without_controls(robots, number):
     def side(at):
-        episodes, rates = (np.array([each[at][n] for each in robots], dtype=float) for n in (0, 1))
+        episodes, rates = (
+            np.array([robot[at][n] for robot in robots], dtype=float) for n in (0, 1)
+        )
         whole = tally(rates, episodes, episodes > 0, energy_j=episodes)
         failed = whole.episodes - whole.successes
         return replace(whole, falls=failed, failures={"fall": failed})
 
-    seen = StageEvidence(side(0), side(1), np.array([each[2] for each in robots], dtype=bool))
+    seen = StageEvidence(side(0), side(1), np.array([robot[2] for robot in robots], dtype=bool))
     with np.errstate(divide="raise", invalid="raise"):
         finding = look(RULES, Stage.BETA, seen, number)
         assert 0 <= chance(RULES, Stage.BETA, seen.before, seen.trying, number) <= 1
@@ -166,7 +171,7 @@ def fleet():
 
 
 def test_canaries_are_typical_and_beta_spreads_over_the_sites():
-    robots, lots = {each.name: each for each in fleet()}, set()
+    robots, lots = {candidate.name: candidate for candidate in fleet()}, set()
     for lot in "abcde":
         canaries = pick(RULES, Stage.CANARY, fleet(), 100, lot)
         beta = pick(RULES, Stage.BETA, fleet(), 100, lot, canaries)
@@ -179,7 +184,10 @@ def test_canaries_are_typical_and_beta_spreads_over_the_sites():
 
 def test_sites_can_go_first_or_be_spared_and_half_of_the_robots_stay_controls():
     rules = {"canary": {"sites": ["9"]}, "beta": {"share": 0.5}, "spared_sites": ["0"]}
-    rules, sites = Rules.model_validate(rules), {each.name: each.site for each in fleet()}
+    rules, sites = (
+        Rules.model_validate(rules),
+        {candidate.name: candidate.site for candidate in fleet()},
+    )
     assert [sites[name] for name in pick(rules, Stage.CANARY, fleet(), 100, "")] == ["9", "9"]
     beta = Counter(sites[name] for name in pick(rules, Stage.BETA, fleet(), 1000, ""))
     assert (beta.total(), beta["0"], beta["1"], beta["9"]) == (50, 0, 11, 2)

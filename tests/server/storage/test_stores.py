@@ -33,7 +33,7 @@ def test_a_database_from_a_newer_covey_is_left_alone(world):
 def test_secrets_are_for_their_owner_only(world):
     robot = world.add_robot()
     secrets = [*world.fleet.path.glob("*keys/*"), robot.directory.path / "keys.json"]
-    secrets = [each for each in secrets if each.suffix != ".pub"]
+    secrets = [secret for secret in secrets if secret.suffix != ".pub"]
     assert {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
 
 
@@ -53,7 +53,7 @@ def test_erasure_takes_one_owners_clips_logs_and_counts_and_nobody_elses(world, 
     gone, kept = (clip.sha256 for clip in data_engine.usable_clips(world.fleet))
     erasures.request(world.fleet, owner(busy[0]))
     world.sync()
-    assert [each.status for each in erasures.run(world.fleet)] == ["completed"]
+    assert [request.status for request in erasures.run(world.fleet)] == ["completed"]
     assert [len(robot.episodes.logs()) for robot in busy] == [0, 20]
     assert stored_clips(world) == [f"clips/{busy[1].name}/{kept}"]
     if world.fleet.settings.database is None:
@@ -70,7 +70,7 @@ def test_erasure_takes_one_owners_clips_logs_and_counts_and_nobody_elses(world, 
 
 def test_a_request_stays_pending_while_its_robot_is_offline(world, busy):
     erasures.request(world.fleet, owner(busy[0]))
-    assert [each.status for each in erasures.run(world.fleet)] == ["pending"]
+    assert [request.status for request in erasures.run(world.fleet)] == ["pending"]
     assert len(stored_clips(world)) == 1
 
 
@@ -81,7 +81,9 @@ def test_only_the_robots_own_signature_acknowledges_an_erasure(world, busy):
             ErasureReceipt(erasure=request.id, signature=bytes(64))
         )
     with world.fleet.transaction() as ledger:
-        assert [each.id for each in orders.awaited(ledger.connection, busy[0].name)] == [request.id]
+        assert [order.id for order in orders.awaited(ledger.connection, busy[0].name)] == [
+            request.id
+        ]
 
 
 def test_a_request_for_an_unknown_subject_is_an_error(world):

@@ -129,7 +129,7 @@ def test_adaptive_clipping_finds_the_quantile_from_either_side(norm, quantile):
         for shard in toy_problem(run).shards
         for seen, wanted in ((e.channels[OBSERVATION], e.channels[ACTION]) for e in shard)
     ]
-    found = np.mean([each.clip_norm for each in train(run).history[-10:]])
+    found = np.mean([record.clip_norm for record in train(run).history[-10:]])
     assert found == pytest.approx(np.quantile(lengths, quantile), rel=0.1)
 
 
@@ -162,7 +162,7 @@ def test_a_score_is_never_its_own_cap():
 
 def test_a_score_that_noise_drowns_is_not_shown():
     assert {
-        each.score for each in train(toy_run(held_out=1, privacy={"epsilon": 0.5})).history
+        record.score for record in train(toy_run(held_out=1, privacy={"epsilon": 0.5})).history
     } == {None}
 
 
@@ -201,8 +201,10 @@ def test_a_bad_update_counts_as_a_robot_that_dropped_out(fault):
         values = SPOILERS[fault](wire.decode(reply.content, [Contribution]).values)
         return [Message(wire.encode(Contribution(values=values)), reply_to=request)]
 
-    spoiled, dropped = (train(exact_run(), from_one_robot(each)) for each in (spoil, lambda *_: []))
-    assert [each.robots for each in spoiled.history] == [5] * 3
+    spoiled, dropped = (
+        train(exact_run(), from_one_robot(change)) for change in (spoil, lambda *_: [])
+    )
+    assert [record.robots for record in spoiled.history] == [5] * 3
     np.testing.assert_equal(spoiled.weights, dropped.weights)
 
 
@@ -247,7 +249,7 @@ def garbled(faulty, tamper=None):
 
 def test_a_robot_that_sends_garbage_under_its_mask_is_left_out():
     training = garbled(1)
-    assert [each.robots for each in training.history] == [0] + [8] * 13
+    assert [record.robots for record in training.history] == [0] + [8] * 13
     assert miss(training) < 0.3
 
 
@@ -296,7 +298,7 @@ def test_the_median_withstands_robots_that_pull_the_mean_away():
 
 def test_a_round_does_not_wait_for_stragglers():
     training = train(toy_run(simulation={"stragglers": 1 / 6, "straggler_s": 80_000}))
-    assert {each.robots for each in training.history} == {5}
+    assert {record.robots for record in training.history} == {5}
     assert (training.history[-1].time - training.history[0].time).total_seconds() < 8 * 30
 
 
@@ -313,7 +315,7 @@ def test_robots_that_charge_at_different_hours_train_in_cohorts_without_waiting_
     together, apart, buffered = run(), run(size=6), run(size=6, buffer=2)
     assert (together.steps, apart.steps, buffered.steps) == (8, 16, 8)
     assert max(map(miss, (together, apart, buffered))) < 0.3
-    assert {each.robots for each in apart.history} == {6}
+    assert {record.robots for record in apart.history} == {6}
     assert apart.history[-1].time.day <= 2 < 8 < together.history[-1].time.day
 
 
@@ -366,5 +368,8 @@ def test_a_robot_whose_owner_withdraws_is_asked_no_more(world, monkeypatch):
     monkeypatch.setattr(first, "answer", answer)
     run = execution.submit(world.fleet, toy_run(rounds=3, privacy={"mode": "local"}))
     _, training = in_process.train(world.fleet, world.robots, run)
-    assert ([each.robots for each in training.history], asked.count("Learn")) == ([6, 5, 5, 5], 1)
+    assert ([record.robots for record in training.history], asked.count("Learn")) == (
+        [6, 5, 5, 5],
+        1,
+    )
     assert world.fleet.verify_ledger().kinds["training.joined"] == 6

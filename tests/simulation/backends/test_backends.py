@@ -108,8 +108,8 @@ def test_a_tilted_and_spinning_body_falls_as_newton_says(quadruped, backend):
     state[0, 4:8], state[0, 20:26] = [0.5, 0.5, -0.1, 0.7], [1, 0, 0, 0, 0, 3]
     data, centres = mujoco.MjData(model), []
     (states,), _ = play(backend, [model], state, swaying(quadruped, 1, 10, 0))
-    for each in state[0], states[-1]:
-        data.qpos[:], data.qvel[:] = each[1:20], each[20:]
+    for values in state[0], states[-1]:
+        data.qpos[:], data.qvel[:] = values[1:20], values[20:]
         mujoco.mj_forward(model, data)
         mujoco.mj_subtreeVel(model, data)
         centres.append((data.subtree_com[1].copy(), data.subtree_linvel[1].copy()))
@@ -122,7 +122,7 @@ def test_a_tilted_and_spinning_body_falls_as_newton_says(quadruped, backend):
 def test_isaac_lab_agrees_with_mujoco_for_two_seconds_under_each_condition(quadruped, isaac):
     sites = [{}, {"friction": 0.06}, {"load_kg": 8, "load_x_m": 0.05}, {"damping": 2}]
     sites += [{"motor_strength": 0.7}, {"slope_deg": 10, "uphill_rad": 1}, {}, {}, {}]
-    models = [quadruped.model(each) for each in sites]
+    models = [quadruped.model(site) for site in sites]
     models[-3].jnt_stiffness[1:], models[-3].dof_frictionloss[6:] = 3, 0.5
     models[-2].actuator_forcerange[:] = -6, 6
     models[-1].jnt_range[3::3] = -1.85, -1.75
@@ -187,12 +187,12 @@ def test_validation_runs_in_isaac_lab_and_names_it(quadruped, isaac):
     onnx = to_onnx(replace(policy, contract=brief.contract))
     tiny = ValidationSettings(episodes=2, edge_episodes=1, search_episodes=0, failures=0)
     ours, theirs = (
-        validation.validate(brief, onnx, onnx, settings=tiny, backend=each)
-        for each in (isaac, MUJOCO)
+        validation.validate(brief, onnx, onnx, settings=tiny, backend=backend)
+        for backend in (isaac, MUJOCO)
     )
     assert ours.dossier.simulator == isaac.version()
     assert not ours.validation.passed
-    power = [each.dossier.results[0].after.power_w for each in (ours, theirs)]
+    power = [result.dossier.results[0].after.power_w for result in (ours, theirs)]
     assert power[0] != power[1]
     assert power[0] == pytest.approx(power[1], rel=0.01)
 
@@ -227,7 +227,7 @@ def test_the_worker_opens_no_connection_and_loads_no_covey_code(quadruped, isaac
     worker = psutil.Process(isaac_physics._workers[-1].process.pid)
     assert worker.net_connections("inet") == []
     sources = Path(wire.__file__).parent.glob("*.py")
-    assert not any("covey" in each.read_text() for each in sources)
+    assert not any("covey" in source.read_text() for source in sources)
 
 
 @services
@@ -254,7 +254,7 @@ def test_a_worker_that_died_is_replaced(isaac):
         worker.process.kill()
         worker.process.wait()
     assert isaac.version() == version
-    assert [each.process.poll() for each in isaac_physics._workers] == [None]
+    assert [worker.process.poll() for worker in isaac_physics._workers] == [None]
 
 
 @pytest.mark.parametrize(
@@ -321,7 +321,7 @@ def test_options_go_over_a_fleets_simulator():
 
 def test_models_share_a_layout_unless_their_structure_differs(quadruped):
     sites = {}, {"load_kg": 3, "friction": 0.1}, {"roughness_m": 0.1}, {"roughness_m": 0.2}
-    flat, loaded, rough, rougher = (layout.structure(quadruped.model(each)) for each in sites)
+    flat, loaded, rough, rougher = (layout.structure(quadruped.model(site)) for site in sites)
     assert flat == loaded != rough == rougher
 
 

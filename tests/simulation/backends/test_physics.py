@@ -60,5 +60,5 @@ def test_a_short_training_from_scratch_learns_to_walk(quadruped, tmp_path):
 
 def test_a_fleets_sites_of_one_kind_cover_its_range(quadruped):
     sites = draw_sites(quadruped, 28, np.random.default_rng(0))
-    legs = [int(each.conditions["weak_leg"]) for each in sites if each.kind == "weak-leg"]
+    legs = [int(site.conditions["weak_leg"]) for site in sites if site.kind == "weak-leg"]
     assert sorted(legs) == [0, 1, 2, 3]

@@ -83,7 +83,7 @@ def go1():
 def edit(folder, path, value):
     """None removes the key."""
     whole = table = tomllib.loads((folder / FILE).read_text())
-    *parents, last = (int(each) if each.isdigit() else each for each in path.split("."))
+    *parents, last = (int(key) if key.isdigit() else key for key in path.split("."))
     for key in parents:
         table = table[key] if isinstance(key, int) else table.setdefault(key, {})
     if value is None:
@@ -108,7 +108,7 @@ def run(robot, policy, conditions=({},), seed=0):
 
 def test_motors_follow_the_contracts_order_with_the_models_own_gains_and_limits(crane):
     model = load_robot(crane).model({})
-    assert [model.joint(each).name for each in model.actuator_trnid[:, 0]] == ["turn", "luff"]
+    assert [model.joint(joint).name for joint in model.actuator_trnid[:, 0]] == ["turn", "luff"]
     assert model.actuator_gainprm[:, 0].tolist() == [20, 60]
     assert model.actuator_biasprm[:, 2].tolist() == [-2, -3]
     assert model.actuator_forcerange[:, 1].tolist() == [7, 10]
@@ -190,15 +190,17 @@ def test_a_urdf_stands_on_its_feet_and_its_log_holds_its_state(go1):
 
 
 def test_each_standard_condition_changes_the_motion_and_none_the_draws(go1):
-    names = [each.name for each in go1.parameters]
+    names = [parameter.name for parameter in go1.parameters]
     assert len(names) == 7
     still = run(go1, wiggle).logs[0]
-    for each in go1.parameters:
-        harsh = each.low if each.name in ("friction", "motor_strength") else each.high
-        log = run(go1, wiggle, [{each.name: (each.nominal + 4 * harsh) / 5}]).logs[0]
+    for parameter in go1.parameters:
+        harsh = (
+            parameter.low if parameter.name in ("friction", "motor_strength") else parameter.high
+        )
+        log = run(go1, wiggle, [{parameter.name: (parameter.nominal + 4 * harsh) / 5}]).logs[0]
         rows = min(len(log[ACTION]), 70)
         moved = np.abs(log[OBSERVATION][:rows, :21] - still[OBSERVATION][:rows, :21])
-        assert moved[0].max() == 0 and moved.max() > 0.02, each.name
+        assert moved[0].max() == 0 and moved.max() > 0.02, parameter.name
 
 
 def test_a_robot_stands_on_a_clips_terrain(go1):
@@ -321,7 +323,7 @@ def test_a_robot_needs_no_teacher_and_no_policy(crane):
     ],
 )
 def test_the_check_says_what_is_wrong(crane, path, value, finding, verdict, message):
-    found = {each.name: each for each in check_robot(str(edit(crane, path, value)))}[finding]
+    found = {check.name: check for check in check_robot(str(edit(crane, path, value)))}[finding]
     assert found.verdict == verdict and message in found.detail
 
 

@@ -52,8 +52,8 @@ def test_noise_and_drop_outs_reach_the_sensors_and_not_the_command(quadruped):
     contract = quadruped.contract
     joints, command = contract.columns("joint_offset"), contract.columns("command")
     clean, noisy, lost = (
-        drive(quadruped, each, steps=200)[0]
-        for each in ({}, {"sensor_noise": 2}, {"sensor_dropout": 0.5})
+        drive(quadruped, fault, steps=200)[0]
+        for fault in ({}, {"sensor_noise": 2}, {"sensor_dropout": 0.5})
     )
     assert np.std((noisy - clean)[:40, joints] * 5) == pytest.approx(2, rel=0.1)
     assert np.array_equal(noisy[:, command], clean[:, command])

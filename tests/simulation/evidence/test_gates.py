@@ -21,7 +21,7 @@ def result(name, *, episodes=100, won=0, lost=0, neither=10, **after):
         usual |= {"power_w": 80, "jerk": 0.1, "torque_nm": 7}
         fields = usual | {"succeeded": succeeded, "fell": ~succeeded, "intervened": ~succeeded}
         fields |= changes
-        return Runs(**{key: np.resize(each, episodes).tolist() for key, each in fields.items()})
+        return Runs(**{key: np.resize(value, episodes).tolist() for key, value in fields.items()})
 
     return ScenarioResult(
         name=name,
@@ -37,7 +37,7 @@ def failed(changes, **settings):
     results = [result(name, **its) for name, its in (usual | changes).items() if its is not None]
     limits = ValidationSettings(**settings)
     every = *gates.judge(results, limits), *gates.edges(results, limits)
-    return [each.name for each in (*every, gates.saturation(results, limits)) if not each.passed]
+    return [gate.name for gate in (*every, gates.saturation(results, limits)) if not gate.passed]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_limit_of_ones_own_takes_the_place_of_the_comparison():
 def test_no_gate_passes_without_evidence():
     limits = ValidationSettings()
     every = *gates.judge([], limits), *gates.edges([], limits), gates.saturation([], limits)
-    assert [each.passed for each in every] == [False] * 9
+    assert [gate.passed for gate in every] == [False] * 9
 
 
 @pytest.mark.parametrize(("winning", "losing"), [(0.0, 0.08), (0.1, 0.25), (0.02, 0.12)])

@@ -16,8 +16,8 @@ WET = (
 def drawn(robot, *files):
     every = suites.built_in(robot, 0), *files
     return {
-        each.name: each
-        for each in suites.drawn(suites.sized(file, ValidationSettings()) for file in every)
+        suite.name: suite
+        for suite in suites.drawn(suites.sized(file, ValidationSettings()) for file in every)
     }
 
 
@@ -27,8 +27,11 @@ def test_a_file_fixes_its_own_episodes_and_moves_no_others(quadruped, tmp_path):
     every = drawn(quadruped, file)
     wet = every.pop("wet")
     assert every == drawn(quadruped)
-    assert len({each["friction"] for each in wet.conditions}) == 60
-    assert all(0.2 <= each["friction"] <= 0.3 and each["load_kg"] == 2 for each in wet.conditions)
+    assert len({condition["friction"] for condition in wet.conditions}) == 60
+    assert all(
+        0.2 <= condition["friction"] <= 0.3 and condition["load_kg"] == 2
+        for condition in wet.conditions
+    )
     assert drawn(quadruped, file.model_copy(update={"seed": 5}))["wet"].conditions != wet.conditions
 
 
@@ -72,4 +75,4 @@ def test_any_scenario_survives_its_file(tmp_path, name, ranges):
 def test_the_field_has_enough_episodes_however_many_clips_there_are(clips, count):
     suite = suites.from_clips([{"load_kg": at} for at in range(clips)], 0, 60)
     assert len(suite.conditions) == count
-    assert len({each["load_kg"] for each in suite.conditions}) == min(clips, count)
+    assert len({condition["load_kg"] for condition in suite.conditions}) == min(clips, count)

@@ -82,7 +82,7 @@ def test_a_push_is_flagged_though_it_spoils_only_one_window(quadruped):
 def fall(quadruped):
     sites = [{"friction": 0.05}] * 4
     found = clips_in(quadruped, sites, SEED, policy=base_of(quadruped), seconds=1.2)
-    return next(each for each in found if each.header.kind == "fall")
+    return next(fitted_value for fitted_value in found if fitted_value.header.kind == "fall")
 
 
 def test_the_policy_that_fell_falls_again_and_a_better_one_does_not(quadruped, fall):
@@ -168,4 +168,4 @@ def test_replaying_a_fleets_clip_needs_consent_and_enters_the_ledger(
     with world.fleet.transaction() as ledger:
         entries = ledger.about(support.owner(robot))
         views = [facts for _, kind, facts in entries if kind == "clip.viewed"]
-    assert [(each["by"], each["clip"]) for each in views] == [("reviewer", sha256(data))]
+    assert [(view["by"], view["clip"]) for view in views] == [("reviewer", sha256(data))]

@@ -25,7 +25,7 @@ from covey.simulation.training.ppo import PpoConfig
 from tests.support import clip_at, episode
 
 RUN = Path(__file__).parents[3] / "examples" / "runs" / "arm.toml"
-EACH_OBJECT = [{"object": each} for each in range(len(OBJECTS))]
+EACH_OBJECT = [{"object": index} for index in range(len(OBJECTS))]
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_the_depth_picture_is_what_mujocos_rays_see(arm, index):
 
 def test_only_friction_holds_an_object(arm):
     assert run(arm, arm.prior, EACH_OBJECT).succeeded.all()
-    greasy = [each | {"friction": 0.03, "load_kg": 1.0} for each in EACH_OBJECT]
+    greasy = [drawn | {"friction": 0.03, "load_kg": 1.0} for drawn in EACH_OBJECT]
     assert not run(arm, arm.prior, greasy).succeeded.any()
 
 
@@ -82,11 +82,11 @@ def test_the_base_policy_needs_its_camera(arm, base):
 
 
 def test_in_glare_the_base_policy_struggles_and_the_operator_helps(arm, base):
-    glare = [each | {"depth_dropout": 0.2} for each in EACH_OBJECT * 4]
+    glare = [drawn | {"depth_dropout": 0.2} for drawn in EACH_OBJECT * 4]
     alone = run(arm, PolicyRuntime(base), glare)
     helped = run(arm, PolicyRuntime(base), glare, operator=teaching.operator(arm))
     assert alone.succeeded.mean() <= 0.6 and helped.succeeded.mean() >= 0.8
-    assert not all(each[OPERATOR].all() for each in helped.logs)
+    assert not all(log[OPERATOR].all() for log in helped.logs)
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +126,7 @@ def test_it_trains_privately_and_is_validated(arm, base, tmp_path):
         arm, result.policy.read_bytes(), base, settings=settings
     ).validation
     assert verdict.candidate_sha256 != verdict.current_sha256
-    assert {"home", "glare", "heavy"} <= {each.name for each in verdict.comparisons}
+    assert {"home", "glare", "heavy"} <= {comparison.name for comparison in verdict.comparisons}
     assert not verdict.passed  # two episodes prove nothing
 
 
@@ -142,6 +142,6 @@ def test_its_base_policy_can_be_taught_again(arm, tmp_path, monkeypatch):
     brief = partial(teaching.imitate, passes=(6000, 4000), steps=1000)
     monkeypatch.setattr(teaching, "imitate", brief)
     teaching.teach(arm, tmp_path, 1, PpoConfig())
-    assert [each.name for each in tmp_path.iterdir()] == ["base.onnx"]
+    assert [file.name for file in tmp_path.iterdir()] == ["base.onnx"]
     monkeypatch.setattr(arm, "sites", ())
     assert teaching.examine(arm, tmp_path, episodes=20)["base"]["home"] >= 0.8

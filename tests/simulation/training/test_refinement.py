@@ -27,7 +27,7 @@ def icy(quadruped, base):
     act, rng = Mlp(base.architecture, base.weights).act, np.random.default_rng(0)
     operator, ice = teaching.operator(quadruped), [{"friction": 0.06}]
     logs = run_episodes(quadruped, act, ice, rng, repeats=6, operator=operator, record=True).logs
-    log = max(logs, key=lambda each: each[OPERATOR][:100].sum())
+    log = max(logs, key=lambda channels: channels[OPERATOR][:100].sum())
     clip = clip_at(Episode(episode(0).header, log), 1.0, quadruped.contract)
     return clip, fitting.fit(quadruped, clip)
 
@@ -70,7 +70,9 @@ def test_widening_surrounds_a_fit_and_keeps_within_the_bounds(quadruped):
     drawn = [refinement.widened(quadruped, {"damping": 3.5}, 0.3, rng) for _ in range(200)]
     damping, friction = (np.array([it[name] for it in drawn]) for name in ("damping", "friction"))
     assert 2.45 <= damping.min() < 2.6
-    assert damping.max() == next(each.high for each in quadruped.fitted if each.name == "damping")
+    assert damping.max() == next(
+        parameter.high for parameter in quadruped.fitted if parameter.name == "damping"
+    )
     assert 0.6 <= friction.min() < friction.max() <= 1
 
 
@@ -89,7 +91,9 @@ def test_episodes_resume_from_the_clips_moments_and_end_sooner(quadruped, lesson
 
 def test_recovering_earns_what_beginning_to_struggle_costs(quadruped, lesson, monkeypatch):
     course = practice(quadruped, [lesson], recovery_bonus=2)
-    struggling = iter(np.tile(each, 10) for each in ([True, True, False, False], [True, False] * 2))
+    struggling = iter(
+        np.tile(pattern, 10) for pattern in ([True, True, False, False], [True, False] * 2)
+    )
     monkeypatch.setattr(course.world, "struggling", lambda: next(struggling))
     rewards = course.step(course.world.observe(), np.zeros((40, 12)))
     assert (rewards - course.world.reward())[:4] == pytest.approx([0, 2, -2, 0])

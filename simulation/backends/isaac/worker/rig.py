@@ -39,7 +39,7 @@ class Rig:
         self._tuner = Tuner(NewtonManager._solver, layout, slots)
         self._trees = []
         for number, bodies in enumerate(layout["trees"]):
-            asset, named = self._scene[f"tree{number}"], {f"j{each['id']}": each for each in bodies}
+            asset, named = self._scene[f"tree{number}"], {f"j{body['id']}": body for body in bodies}
             joints = [named[name] for name in getattr(asset, "joint_names", ())]
             self._trees.append((asset, bodies[0], joints))
 
@@ -54,7 +54,7 @@ class Rig:
         for at in range(targets.shape[1]):
             for asset, _, joints in self._trees:
                 if joints:
-                    columns = [each["actuator"] or 0 for each in joints]
+                    columns = [joint["actuator"] or 0 for joint in joints]
                     wanted = self._tensor(targets[:, at, columns])
                     asset.actuators.target_command.set_position_index(value=wanted)
             for step in range(hold):
@@ -83,8 +83,8 @@ class Rig:
                 asset.write_root_link_velocity_to_sim_index(root_velocity=self._tensor(velocity))
             if joints:
                 asset.write_joint_state_to_sim_index(
-                    position=self._tensor(state[:, [each["position"] for each in joints]]),
-                    velocity=self._tensor(state[:, [each["velocity"] for each in joints]]),
+                    position=self._tensor(state[:, [joint["position"] for joint in joints]]),
+                    velocity=self._tensor(state[:, [joint["velocity"] for joint in joints]]),
                 )
         self._scene.reset()
 
@@ -99,8 +99,8 @@ class Rig:
                 state[:, root["position"] :][:, :7] = pose[:, _WXYZ]
                 state[:, root["velocity"] :][:, :6] = velocity
             if joints:
-                state[:, [each["position"] for each in joints]] = _array(data.joint_pos)
-                state[:, [each["velocity"] for each in joints]] = _array(data.joint_vel)
+                state[:, [joint["position"] for joint in joints]] = _array(data.joint_pos)
+                state[:, [joint["velocity"] for joint in joints]] = _array(data.joint_vel)
 
     def _tensor(self, values: NDArray[Any]) -> torch.Tensor:
         return torch.as_tensor(np.ascontiguousarray(values, np.float32), device=self._device)
@@ -126,7 +126,7 @@ def _scene(layout: Part, slots: int, folder: Path) -> Any:
         if len(bodies) == 1 and bodies[0]["joint"] == "free":
             asset = RigidObjectCfg(**place)
         else:
-            driven = [f"j{each['id']}" for each in bodies if each["actuator"] is not None]
+            driven = [f"j{body['id']}" for body in bodies if body["actuator"] is not None]
             motors = ImplicitActuatorCfg(joint_names_expr=driven, stiffness=1.0, damping=0.0)
             asset = ArticulationCfg(**place, actuators={"motors": motors} if driven else {})
         setattr(scene, f"tree{number}", asset)

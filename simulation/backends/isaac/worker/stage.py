@@ -121,7 +121,7 @@ def _mesh(
     stage: Any, path: str, vertices: Sequence[Sequence[float]], faces: Sequence[Sequence[int]]
 ) -> Any:
     mesh = UsdGeom.Mesh.Define(stage, path)
-    mesh.CreatePointsAttr([Gf.Vec3f(*each) for each in vertices])
+    mesh.CreatePointsAttr([Gf.Vec3f(*vertex) for vertex in vertices])
     mesh.CreateFaceVertexCountsAttr([3] * len(faces))
     mesh.CreateFaceVertexIndicesAttr([corner for face in faces for corner in face])
     return mesh

@@ -23,37 +23,44 @@ class Tuner:
         plain = solver.mj_model
         body = _numbered("b", solver.model.body_label, solver.mjc_body_to_newton)
         geom = _numbered("g", solver.model.shape_label, solver.mjc_geom_to_newton_shape)
-        terrain = [each["id"] for each in layout["ground"] if each["kind"] == "hfield"]
-        geom |= {each: geom.pop(-1) for each in terrain}
-        moving = [each for tree in layout["trees"] for each in tree]
-        hinged = [each for each in moving if each["joint"] in ("hinge", "slide")]
-        joint = {each["id"]: plain.body_jntadr[body[each["id"]]] for each in hinged}
+        terrain = [geom["id"] for geom in layout["ground"] if geom["kind"] == "hfield"]
+        geom |= {geom_entry: geom.pop(-1) for geom_entry in terrain}
+        moving = [body_entry for tree in layout["trees"] for body_entry in tree]
+        hinged = [body_entry for body_entry in moving if body_entry["joint"] in ("hinge", "slide")]
+        joint = {
+            body_entry["id"]: plain.body_jntadr[body[body_entry["id"]]] for body_entry in hinged
+        }
         # Newton marks the actuators that follow a velocity with negative numbers.
         marks = solver.mjc_actuator_to_newton_idx.numpy() if plain.nu else ()
         motor = {plain.actuator_trnid[at, 0]: at for at, mark in enumerate(marks) if mark >= 0}
         places = {
-            "body": {each["id"]: body[each["id"]] for each in moving},
+            "body": {body_entry["id"]: body[body_entry["id"]] for body_entry in moving},
             "geom": geom,
-            "jnt": {each["joint_id"]: joint[each["id"]] for each in hinged},
-            "qpos": {each["position"] - 1: plain.jnt_qposadr[joint[each["id"]]] for each in hinged},
+            "jnt": {body_entry["joint_id"]: joint[body_entry["id"]] for body_entry in hinged},
+            "qpos": {
+                body_entry["position"] - 1: plain.jnt_qposadr[joint[body_entry["id"]]]
+                for body_entry in hinged
+            },
             "dof": {
-                each["dof"] + axis: plain.body_dofadr[body[each["id"]]] + axis
-                for each in moving
-                for axis in range(plain.body_dofnum[body[each["id"]]])
+                body_entry["dof"] + axis: plain.body_dofadr[body[body_entry["id"]]] + axis
+                for body_entry in moving
+                for axis in range(plain.body_dofnum[body[body_entry["id"]]])
             },
             "actuator": {
-                each["actuator"]: motor[joint[each["id"]]]
-                for each in hinged
-                if each["actuator"] is not None
+                body_entry["actuator"]: motor[joint[body_entry["id"]]]
+                for body_entry in hinged
+                if body_entry["actuator"] is not None
             },
         }
-        self._places = {kind: (list(each), list(each.values())) for kind, each in places.items()}
-        self._terrain = [geom[each] for each in terrain]
+        self._places = {
+            kind: (list(indices), list(indices.values())) for kind, indices in places.items()
+        }
+        self._terrain = [geom[geom_entry] for geom_entry in terrain]
         self._model.actuator_gainprm.zero_()
         self._model.actuator_biasprm.zero_()
         for name, values in layout["shared"].items():
             self._write(name, np.array(values), each_slot=False)
-        self._keep_pairs({frozenset(geom[each] for each in pair) for pair in layout["pairs"]})
+        self._keep_pairs({frozenset(geom[geom_id] for geom_id in pair) for pair in layout["pairs"]})
 
     def apply(self, parameters: Arrays) -> None:
         """Each array has one row for each distinct model, and `model` says which a slot has."""

@@ -20,9 +20,9 @@ _KINDS = "biuf"
 
 def send(sink: BufferedIOBase, fields: Mapping[str, Any], arrays: Arrays | None = None) -> None:
     arrays = arrays or {}
-    listed = [(name, each.dtype.str, each.shape) for name, each in arrays.items()]
+    listed = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
     header = json.dumps({"format": FORMAT, "fields": fields, "arrays": listed}).encode()
-    body = b"".join(each.tobytes() for each in arrays.values())
+    body = b"".join(array.tobytes() for array in arrays.values())
     sink.write(_LENGTHS.pack(len(header), len(body)) + header + body)
     sink.flush()
 
