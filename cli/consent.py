@@ -115,9 +115,9 @@ def receipt(
     as_json: Json = False,
 ) -> None:
     """Give a subject's consent receipt, with the fields of ISO/IEC TS 27560."""
+    from covey.compliance.reports import receipts
     from covey.core.system.files import refuse_existing, write_atomically
     from covey.server.fleet import Fleet
-    from covey.server.reports import receipts
 
     if out:
         refuse_existing(out)

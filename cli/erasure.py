@@ -60,7 +60,7 @@ def request(
     as_json: Json = False,
 ) -> None:
     """Enter a request. An erasure ends all consent, and cannot be undone."""
-    from covey.server.rights import filing
+    from covey.compliance.requests import filing
 
     server, visit = opened(fleet), period_of(since, until)
     day = None if received is None else day_of(received, "--received")
@@ -114,9 +114,9 @@ def list_requests(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
 @app.command("show")
 def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """Show one request, store by store and robot by robot."""
-    from covey.compliance.requests import subject_requests
+    from covey.compliance.requests import scope, subject_requests
     from covey.server.clips import recipients
-    from covey.server.rights import affected_models, scope
+    from covey.server.rights import affected_models
 
     with opened(fleet).reading() as connection:
         found = subject_requests.find(connection, name)
@@ -175,7 +175,7 @@ def note(
     as_json: Json = False,
 ) -> None:
     """Record a step, and act on it: an identity check, an extension, a refusal or a reply."""
-    from covey.server.rights import filing
+    from covey.compliance.requests import filing
 
     day = None if on is None else day_of(on, "--on")
     found = filing.note(opened(fleet), name, step.replace("-", " "), words, day)  # type: ignore[arg-type]
@@ -257,8 +257,9 @@ def export(
 
 
 def _show_what_goes(fleet: "Fleet", subject: str, site: str | None, visit: "Period") -> None:
-    from covey.server.rights import filing, stores
-    from covey.server.rights.holds import in_words
+    from covey.compliance.requests import filing
+    from covey.compliance.requests.holds import in_words
+    from covey.server.rights import stores
 
     with fleet.reading() as connection:
         subject, spans = filing.scope_of(fleet.ledger(connection), subject, "erasure", site, visit)

@@ -24,8 +24,8 @@ def processing(
     as_json: Json = False,
 ) -> None:
     """Make the record of processing of GDPR Article 30. Without --out it is printed."""
+    from covey.compliance.reports import processing
     from covey.server.fleet import Fleet
-    from covey.server.reports import processing
 
     record = processing.record(Fleet(fleet))
     _warn_of(record.incomplete)
@@ -42,8 +42,8 @@ def requests(
     as_json: Json = False,
 ) -> None:
     """Make the log of subjects' requests, as CSV. Without --out it is printed."""
+    from covey.compliance.reports import request_log
     from covey.server.fleet import Fleet
-    from covey.server.reports import request_log
 
     lines = request_log.lines(Fleet(fleet), months)
     fields = {"requests": [line.model_dump(mode="json") for line in lines]}
@@ -57,8 +57,8 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Write a pack that an auditor can verify offline. It names no data subject."""
+    from covey.compliance.reports import audit
     from covey.server.fleet import Fleet
-    from covey.server.reports import audit
 
     opened, folder = Fleet(fleet), out or unused_folder("covey-audit")
     _warn_of(tuple(opened.settings.controller.missing()))

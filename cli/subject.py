@@ -24,7 +24,8 @@ def show_subject(
     as_json: Json = False,
 ) -> None:
     """Show their consent, robots and data, who saw it, and the releases that it reached."""
-    from covey.server.rights import holds, profile
+    from covey.compliance.requests import holds
+    from covey.server.rights import profile
 
     found = profile.of(opened(fleet), subject, limit=views)
     if as_json:
@@ -72,7 +73,7 @@ def tie(
     as_json: Json = False,
 ) -> None:
     """Record a teleoperator's shift, so that a request of theirs can find it."""
-    from covey.server.rights import filing, holds
+    from covey.compliance.requests import filing, holds
 
     filing.tie(opened(fleet), subject, robot, period := period_of(since, until))
     fields = {"subject": subject, "robots": robot, **period.model_dump(mode="json")}
@@ -118,7 +119,7 @@ def place(
     as_json: Json = False,
 ) -> None:
     """Hold the data of a subject, a site or some robots, from all time or from a period."""
-    from covey.server.rights import holds
+    from covey.compliance.requests import holds
 
     made = holds.place(
         opened(fleet),
@@ -136,7 +137,7 @@ def place(
 @hold_app.command("list")
 def list_holds(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """Show every hold, those in force first."""
-    from covey.server.rights import records
+    from covey.compliance.requests import records
 
     with opened(fleet).reading() as connection:
         found = records.listed_holds(connection, released=True)
@@ -152,7 +153,7 @@ def renew(
     name: HoldName, review: Review, fleet: FleetFolder = Path(), as_json: Json = False
 ) -> None:
     """Record that a hold was reviewed, and still stands."""
-    from covey.server.rights import holds
+    from covey.compliance.requests import holds
 
     hold = holds.review(opened(fleet), name, day_of(review, "--review"))
     answer(as_json, hold.model_dump(mode="json"), f"Hold {name} is next reviewed on {hold.review}")
@@ -166,7 +167,7 @@ def release(
     as_json: Json = False,
 ) -> None:
     """End a hold. Erasure and retention go on."""
-    from covey.server.rights import holds
+    from covey.compliance.requests import holds
 
     hold = holds.release(opened(fleet), name, reason)
     answer(as_json, hold.model_dump(mode="json"), f"Hold {name} is released")

@@ -19,7 +19,7 @@ from covey.compliance.consent import decisions, notices, sheet_layout, sheet_row
 from covey.compliance.consent.history import ConsentRecord, History
 from covey.compliance.consent.sheet_layout import Ignored
 from covey.compliance.consent.sheet_rows import ConsentAnswer, ConsentRows
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import spellings, subject_requests
 from covey.compliance.tables.consent import consents
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose
@@ -29,7 +29,6 @@ from covey.core.text.names import folded
 from covey.core.values import Label, Value, describe, sha256
 from covey.server.backup import consent_recovery
 from covey.server.fleet import Fleet
-from covey.server.rights import spellings
 from covey.server.subjects import make_keys
 
 Effect: TypeAlias = Literal["in force", "superseded", "expired", "known", "left out"]

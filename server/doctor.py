@@ -3,13 +3,14 @@
 import os
 from pathlib import Path
 
+from covey.compliance.requests import deadlines
 from covey.core.errors import InputError
 from covey.core.system import checkup
 from covey.core.system.address import is_loopback, split
 from covey.core.system.checkup import Caution, CheckResult
 from covey.server import forecast, releases, runs
 from covey.server.fleet import Fleet
-from covey.server.rights import deadlines, duplicates
+from covey.server.rights import duplicates
 from covey.server.robots import folders, versions
 from covey.server.service import monitor, supervisor
 from covey.server.signing import upkeep

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
 
+from covey.compliance.requests import spellings
 from covey.core.errors import InputError
 from covey.core.protocol import tls
 from covey.core.protocol.token import Token
@@ -15,7 +16,6 @@ from covey.core.values import Value
 from covey.server import membership
 from covey.server.consent_import import FaultsError
 from covey.server.fleet import Fleet
-from covey.server.rights import spellings
 from covey.server.robots import invitation_sheet, invitations, lifecycle, roster
 from covey.server.robots.invitation_sheet import InvitationRows
 from covey.server.robots.roster import Placement

@@ -5,6 +5,8 @@ from datetime import datetime
 
 from sqlalchemy import Connection, select
 
+from covey.compliance.requests import scope, spellings
+from covey.compliance.requests.scope import RequestScope
 from covey.core.errors import RefusedError
 from covey.core.values import Value
 from covey.server import forecast, lineage, releases, subjects
@@ -13,8 +15,7 @@ from covey.server.fleet import Fleet
 from covey.server.forecast import Forecast
 from covey.server.public import catalogue as public
 from covey.server.public.lineage import uses_of
-from covey.server.rights import affected_models, scope, spellings
-from covey.server.rights.scope import RequestScope
+from covey.server.rights import affected_models
 from covey.server.runs import Run
 from covey.server.runs.execution import submit
 from covey.server.storage.tables.runs import runs as runs_table

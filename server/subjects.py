@@ -12,6 +12,7 @@ from covey.compliance.consent import decisions as consent_decisions
 from covey.compliance.consent import notices
 from covey.compliance.consent.decisions import PLAIN, Terms
 from covey.compliance.consent.history import ConsentRecord
+from covey.compliance.requests import spellings
 from covey.compliance.tables.consent import consent_remarks
 from covey.compliance.tables.erasure import shifts
 from covey.compliance.tables.sealed import subject_key
@@ -21,7 +22,6 @@ from covey.core.protocol.gateway import Period
 from covey.core.system.files import check, scratch_writes, sync_everything
 from covey.core.values import Label, Value
 from covey.server.fleet import Fleet
-from covey.server.rights import spellings
 from covey.server.storage.tables.robots import ties
 
 _MANY_KEYS, _KEYS_A_TURN = 50, 200

@@ -15,11 +15,11 @@ from sqlalchemy import Connection, select
 from covey.compliance.consent import decisions
 from covey.compliance.consent.history import ConsentRecord
 from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests import restore
 from covey.compliance.tables.consent import consents
 from covey.core.values import Digest, Value
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
-from covey.server.rights import restore
 from covey.server.storage.claims import claim
 
 _MENDED = "request:", "hold:"  # their own records in the vault say when they have ended

@@ -7,13 +7,13 @@ from dataclasses import replace
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests import scope
 from covey.core.data.clip import Clip, ClipHeader
 from covey.core.protocol.consent import Purpose
 from covey.core.values import sha256
 from covey.server.clips import encrypted_objects
 from covey.server.clips.encrypted_objects import ClipId, Staged
 from covey.server.fleet import Fleet
-from covey.server.rights import scope
 from covey.server.robots import roster
 from covey.server.storage import erasure_rules
 from covey.server.storage.tables.clips import clips

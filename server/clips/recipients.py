@@ -10,6 +10,7 @@ from pydantic import AwareDatetime
 from sqlalchemy import Connection, Row, select
 
 from covey.compliance.ledger.log import Ledger, size
+from covey.compliance.requests.scope import RequestScope
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.compliance.tables.erasure import disclosures, refinements
 from covey.core.errors import RefusedError
@@ -17,7 +18,6 @@ from covey.core.system.files import check
 from covey.core.values import Label, Value
 from covey.server.clips.encrypted_objects import ClipId
 from covey.server.fleet import Fleet
-from covey.server.rights.scope import RequestScope
 from covey.server.robots import roster
 from covey.server.storage.tables.clips import clips as clips_table
 from covey.server.storage.vault import ErasedError

@@ -21,7 +21,7 @@ from covey.server.console.routing import API, identify
 from covey.server.console.templating import link
 from covey.server.console.visit import FROM_SCRIPT, RequestContext
 from covey.server.fleet import Fleet
-from covey.server.reports.background import ReportTasks
+from covey.server.rights.background import ReportTasks
 
 AREAS = (
     sign_in.area,

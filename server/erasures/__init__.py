@@ -13,25 +13,16 @@ from functools import partial
 
 from covey.compliance.consent import decisions
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import deadlines, filing, holds, records, scope, subject_requests
+from covey.compliance.requests.filing import request
+from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import Request, StoreProgress
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.system import temporary
 from covey.server.clips import encrypted_objects
 from covey.server.erasures import orders, retention, scanning
 from covey.server.fleet import Fleet
-from covey.server.rights import (
-    certificates,
-    deadlines,
-    duplicates,
-    filing,
-    holds,
-    records,
-    scope,
-    stores,
-)
-from covey.server.rights.filing import request
-from covey.server.rights.records import Hold
+from covey.server.rights import certificates, duplicates, stores
 from covey.server.rights.stores import ErasableStore, ErasureTarget
 from covey.server.storage import erasure_rules, policies
 

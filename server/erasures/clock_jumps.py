@@ -8,9 +8,9 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import Connection
 
+from covey.compliance.requests import records
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
-from covey.server.rights import records
 
 _LEAST = timedelta(hours=1)
 _DOUBTED_FOR = timedelta(days=7)

@@ -5,14 +5,13 @@ from collections.abc import Collection
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import records, scope, subject_requests
 from covey.compliance.requests.subject_requests import Request, RobotProgress
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.gateway import ErasureOrder, ErasureReceipt
 from covey.core.protocol.identity import verify
 from covey.server import releases
 from covey.server.fleet import Fleet
-from covey.server.rights import records, scope
 from covey.server.robots import restore, roster, wipes
 from covey.server.storage.tables.clips import clips
 from covey.server.storage.tables.robots import robots

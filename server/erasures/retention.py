@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, Table, select
 
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import records, scope, subject_requests
 from covey.compliance.tables import erasure as tables
 from covey.core.data.clip import Clip
 from covey.core.protocol.consent import JOB_PURPOSES, Purpose
@@ -17,7 +17,6 @@ from covey.server.clips.encrypted_objects import ClipId
 from covey.server.erasures import clock_jumps
 from covey.server.fleet import Fleet
 from covey.server.public import datasets
-from covey.server.rights import records, scope
 from covey.server.robots import invitations, presence, roster
 from covey.server.storage import erasure_rules
 from covey.server.storage.tables.clips import clips as clips_table

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from sqlalchemy import Connection, exists, func, or_, select
 
 from covey.compliance.ledger.log import Leaf
+from covey.compliance.requests import spellings
 from covey.compliance.requests.subject_requests import Request, Scan
 from covey.compliance.tables import sealed
 from covey.compliance.tables.ledger import entries
 from covey.core.system import temporary
 from covey.server.clips import encrypted_objects
 from covey.server.fleet import Fleet
-from covey.server.rights import spellings, stores
+from covey.server.rights import stores
 from covey.server.rights.stores import ErasureTarget
 from covey.server.storage import erasure_rules
 from covey.server.storage.tables.clips import clips

@@ -13,9 +13,9 @@ from functools import cache, partial
 from sqlalchemy import Connection, select
 
 from covey.compliance.consent import decisions
+from covey.compliance.requests import records
 from covey.core.protocol.consent import Purpose
 from covey.core.values import Value
-from covey.server.rights import records
 from covey.server.storage.tables.public import public_episodes
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from sqlalchemy import Connection
 
 from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests import spellings
 from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader, pack, unpack
 from covey.core.errors import InputError, RefusedError
 from covey.core.importing.lerobot.demonstrations import choose_episodes, read_demonstrations
@@ -27,7 +28,6 @@ from covey.server.clips import encrypted_objects
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue, lineage
 from covey.server.public.catalogue import HeldEpisode, Permissions
-from covey.server.rights import spellings
 from covey.server.storage.tables.public import public_episodes
 from covey.server.storage.vault import ErasedError
 

@@ -8,6 +8,8 @@ from pydantic import Field
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger.log import Leaf
+from covey.compliance.requests import scope
+from covey.compliance.requests.scope import RequestScope
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.compliance.tables.ledger import entries
 from covey.core.policy.spend import Composed, Spend
@@ -15,8 +17,7 @@ from covey.core.values import Value
 from covey.privacy.dp.composition import compose
 from covey.server.lineage import Ancestry, Lineage
 from covey.server.public.lineage import Role, uses_of
-from covey.server.rights import losses, scope
-from covey.server.rights.scope import RequestScope
+from covey.server.rights import losses
 from covey.server.storage.tables.releases import releases
 from covey.server.storage.tables.runs import participants, runs
 

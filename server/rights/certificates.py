@@ -6,7 +6,8 @@ from typing import Literal
 from pydantic import AwareDatetime
 from sqlalchemy import Connection, func, select
 
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import records, scope, subject_requests
+from covey.compliance.requests.holds import in_words
 from covey.compliance.requests.subject_requests import Request, RobotProgress, Scan
 from covey.compliance.tables import erasure as tables
 from covey.core.errors import InputError, RefusedError
@@ -14,9 +15,8 @@ from covey.core.values import Value
 from covey.server.clips import recipients
 from covey.server.clips.recipients import Recipient
 from covey.server.fleet import Fleet
-from covey.server.rights import affected_models, records, scope
+from covey.server.rights import affected_models
 from covey.server.rights.affected_models import AffectedModels
-from covey.server.rights.holds import in_words
 from covey.server.storage import erasure_rules
 
 _INTERIM = timedelta(days=2)  # before the due date

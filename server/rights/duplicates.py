@@ -5,7 +5,7 @@ from sqlalchemy import Connection, select
 from covey.compliance.consent import decisions
 from covey.compliance.consent.decisions import Terms
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import filing, holds, records, scope, spellings, subject_requests
 from covey.compliance.tables import consent as tables
 from covey.compliance.tables.erasure import shifts
 from covey.core.errors import InputError
@@ -16,7 +16,6 @@ from covey.server import subjects
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue as public
-from covey.server.rights import filing, holds, records, scope, spellings
 from covey.server.robots import restore, roster
 from covey.server.storage.tables.public import policy_subjects, public_episodes
 from covey.server.storage.tables.robots import invitations, ties

@@ -21,7 +21,8 @@ from sqlalchemy import Connection, select
 
 from covey.compliance.consent import decisions
 from covey.compliance.ledger.log import size
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import records, scope, spellings, subject_requests
+from covey.compliance.requests.scope import RequestScope
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.core.data.clip import Clip
 from covey.core.errors import InputError, RefusedError
@@ -34,8 +35,7 @@ from covey.server.clips.encrypted_objects import ClipId
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue as public
 from covey.server.public.catalogue import HeldEpisode
-from covey.server.rights import affected_models, records, scope, spellings
-from covey.server.rights.scope import RequestScope
+from covey.server.rights import affected_models
 from covey.server.robots import roster
 from covey.server.storage import erasure_rules
 from covey.server.storage.tables.clips import clips as clips_table

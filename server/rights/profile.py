@@ -3,17 +3,17 @@
 from datetime import datetime
 
 from covey.compliance.consent import decisions
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import filing, records, scope, spellings, subject_requests
+from covey.compliance.requests.records import Hold
+from covey.compliance.requests.scope import RequestScope
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.core.protocol.consent import Purpose
 from covey.core.values import Value
 from covey.server.clips import recipients
 from covey.server.clips.recipients import Recipient
 from covey.server.fleet import Fleet
-from covey.server.rights import affected_models, filing, records, scope, spellings, stores
+from covey.server.rights import affected_models, stores
 from covey.server.rights.affected_models import AffectedModels
-from covey.server.rights.records import Hold
-from covey.server.rights.scope import RequestScope
 from covey.server.rights.stores import ErasureTarget
 
 

@@ -3,13 +3,13 @@
 from sqlalchemy import Connection, select, union
 
 from covey.compliance.consent import decisions
+from covey.compliance.requests import spellings
 from covey.compliance.tables.consent import consents
 from covey.compliance.tables.erasure import requests, shifts
 from covey.core.protocol.consent import Purpose
 from covey.core.text.names import folded
 from covey.core.values import Value
 from covey.server.fleet import Fleet
-from covey.server.rights import spellings
 from covey.server.robots import roster
 from covey.server.storage.tables.robots import invitations, ties
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Self
 from sqlalchemy import ColumnElement, Connection, Row, Table, func, select
 
 from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests import records, scope, spellings
+from covey.compliance.requests.scope import RequestScope
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.compliance.tables.erasure import shifts
 from covey.compliance.tables.ledger import entries
@@ -17,8 +19,6 @@ from covey.server.clips import encrypted_objects, inventory, uploads
 from covey.server.clips.encrypted_objects import ClipId
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue as public
-from covey.server.rights import records, scope, spellings
-from covey.server.rights.scope import RequestScope
 from covey.server.storage import erasure_rules
 from covey.server.storage.tables.clips import clips as clips_table
 from covey.server.storage.tables.robots import check_ins, invitations

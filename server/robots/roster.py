@@ -11,13 +11,13 @@ from sqlalchemy import Connection, Row, func, select, union
 
 from covey.compliance.consent import decisions
 from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests import spellings
 from covey.compliance.tables import sealed
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import Period
 from covey.core.text import names
 from covey.core.values import Label, Value
-from covey.server.rights import spellings
 from covey.server.robots.lifecycle import Dismissal, State
 from covey.server.robots.selection import EVERYONE, Selection
 from covey.server.storage.tables.robots import invitations, ties

@@ -13,10 +13,10 @@ from pydantic import AwareDatetime
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests import records
 from covey.core.errors import RefusedError
 from covey.core.protocol.gateway import ErasureOrder, ErasureReceipt, Period
 from covey.core.values import Value
-from covey.server.rights import records
 from covey.server.storage.tables.robots import robots
 
 Cause: TypeAlias = Literal["handover", "revoked", "retired"]

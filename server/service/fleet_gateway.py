@@ -8,6 +8,7 @@ from datetime import date, timedelta
 from sqlalchemy import Connection
 
 from covey.compliance.consent import decisions
+from covey.compliance.requests import scope
 from covey.core.data.clip import Clip
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.protocol.consent import JOB_PURPOSES, Purpose, require
@@ -26,7 +27,6 @@ from covey.server.clips import inventory
 from covey.server.clips.uploads import Uploads
 from covey.server.erasures import orders as erasure_orders
 from covey.server.fleet import Fleet
-from covey.server.rights import scope
 from covey.server.robots import folders, presence, roster, versions, wipes
 from covey.server.service import robot_consent
 from covey.server.signing import repository

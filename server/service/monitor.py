@@ -17,12 +17,11 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from sqlalchemy import func, select
 
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import deadlines, subject_requests
 from covey.core.errors import StorageError
 from covey.core.system.address import split
 from covey.server import overview, runs
 from covey.server.fleet import Fleet
-from covey.server.rights import deadlines
 from covey.server.storage.tables.clips import clips as clips_table
 from covey.server.storage.tables.releases import releases as releases_table
 

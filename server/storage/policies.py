@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
+from covey.compliance.requests import records
 from covey.core.errors import StorageError
 from covey.core.values import sha256
 from covey.server.fleet import Fleet
-from covey.server.rights import records
 from covey.server.storage.vault import ErasedError
 
 KEY = "fleet/policies"  # the migration makes it, so no two writers make it at once

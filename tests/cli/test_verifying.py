@@ -4,10 +4,10 @@ import pytest
 from typer.testing import CliRunner
 
 from covey.cli.main import app
+from covey.compliance.reports import audit
 from covey.core.errors import InputError, RefusedError
 from covey.core.system.files import scratch_writes
 from covey.server import releases
-from covey.server.reports import audit
 from covey.server.signing import ceremony
 from covey.server.signing.keys import Keyring
 from tests.support import World

@@ -8,6 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from covey.client import door
+from covey.compliance.reports import processing, receipts
 from covey.core.data.clip import Clip, ClipHeader, TranscriptLine
 from covey.core.errors import RefusedError
 from covey.core.protocol import declared, rpc, wire
@@ -19,7 +20,6 @@ from covey.core.protocol.health import HealthReport, Incident
 from covey.core.protocol.identity import Identity
 from covey.privacy.dp.messages import Accepted, Contribution, Declined, Ready, RollCall
 from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
-from covey.server.reports import processing, receipts
 from tests.support import clip_at, episode, owner
 
 VALUES = Identity, CheckIn, Charges, Withdrawal, ErasureReceipt, HealthReport, Incident

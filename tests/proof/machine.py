@@ -23,7 +23,7 @@ from covey.client.storage import episodes as stored_episodes
 from covey.client.storage.timekeeping import Timekeeper
 from covey.client.training.budget import Budget
 from covey.client.training.local_update import LocalUpdate
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import filing, holds, records, subject_requests
 from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose
@@ -37,7 +37,7 @@ from covey.server.clips import inventory
 from covey.server.clips.curation import datasets
 from covey.server.erasures import clock_jumps
 from covey.server.fleet import Fleet
-from covey.server.rights import filing, holds, profile, records
+from covey.server.rights import profile
 from covey.server.robots.roster import Placement
 from covey.server.runs.execution import submit
 from covey.server.training.run_file import RunFile

@@ -5,8 +5,8 @@ from hypothesis.stateful import run_state_machine_as_test
 from covey.client.continuity import Continuity
 from covey.client.storage import episodes, origins, timekeeping
 from covey.client.storage.episodes import StoredEpisode
+from covey.compliance.requests import scope
 from covey.server.erasures import clock_jumps
-from covey.server.rights import scope
 from covey.server.runs import restore
 from covey.server.service import robot_consent
 from covey.server.subjects import Uses

@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 
+from covey.compliance.requests import scope
 from covey.core.errors import InputError
 from covey.core.model.onnx_file import from_onnx
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import CheckIn
 from covey.lab import in_process
 from covey.server import candidates, erasures, lineage, releases, retraining, rollout, runs
-from covey.server.rights import affected_models, scope
+from covey.server.rights import affected_models
 from covey.server.runs.execution import submit
 from covey.server.training.run_file import RunFile
 from tests.support import owner

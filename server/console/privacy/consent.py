@@ -10,6 +10,8 @@ from pydantic import StringConstraints
 from covey.compliance.consent import notices
 from covey.compliance.consent.decisions import Remark, Terms
 from covey.compliance.consent.notices import Notice
+from covey.compliance.reports import receipts
+from covey.compliance.reports.receipts import Receipt
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Method, Purpose
 from covey.core.text import dates
@@ -22,8 +24,6 @@ from covey.server.console.routing import Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting, download
-from covey.server.reports import receipts
-from covey.server.reports.receipts import Receipt
 from covey.server.subjects import ConsentStanding
 
 area = PlainArea("Consent")

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from fastapi import Form, Response
 
+from covey.compliance.requests import holds, records, scope
+from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import Words
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
@@ -12,8 +14,6 @@ from covey.server.console.privacy.forms import Day, During, PlainArea, Stretch, 
 from covey.server.console.routing import Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.visit import Visiting
-from covey.server.rights import holds, records, scope
-from covey.server.rights.records import Hold
 
 area = PlainArea("Holds")
 

@@ -7,14 +7,14 @@ from fastapi import Form, Query, Response, UploadFile
 from fastapi.responses import FileResponse
 
 from covey.compliance.ledger.log import Inclusion
+from covey.compliance.reports import browsing, processing, request_log
+from covey.compliance.reports.browsing import ShownEntry
 from covey.core.values import Value
 from covey.server.access.roles import Scope
 from covey.server.console.privacy.forms import PlainArea, saved
 from covey.server.console.routing import PAGE_SIZE, Page, Windowed
 from covey.server.console.visit import Visiting, download
-from covey.server.reports import browsing, processing, request_log
-from covey.server.reports.background import ReportTask, ReportTasks, Task
-from covey.server.reports.browsing import ShownEntry
+from covey.server.rights.background import ReportTask, ReportTasks, Task
 
 area = PlainArea("Ledger and reports")
 Position = Annotated[int, Query(ge=0, lt=2**31)]

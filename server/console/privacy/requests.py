@@ -9,6 +9,8 @@ from typing import Annotated, BinaryIO, Literal
 from fastapi import Form, Response, UploadFile
 from fastapi.responses import StreamingResponse
 
+from covey.compliance.requests import filing, queue, scope
+from covey.compliance.requests.queue import Case, Queued, QueueSummary
 from covey.compliance.requests.subject_requests import Kind, Law, Step, Words
 from covey.core.errors import InputError
 from covey.core.values import Label, Name, Value
@@ -19,8 +21,7 @@ from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting, download
 from covey.server.erasures import orders
-from covey.server.rights import certificates, exports, filing, queue, register, scope, signed
-from covey.server.rights.queue import Case, Queued, QueueSummary
+from covey.server.rights import certificates, exports, register, signed
 
 area = PlainArea("Requests")
 Format = Literal["html", "json"]

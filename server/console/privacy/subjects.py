@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from fastapi import Response
 
+from covey.compliance.requests import filing, queue
 from covey.core.errors import InputError
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
@@ -13,7 +14,7 @@ from covey.server.console.routing import PAGE_SIZE, Page, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
-from covey.server.rights import filing, profile, queue, register
+from covey.server.rights import profile, register
 from covey.server.rights.profile import Profile
 from covey.server.rights.register import Listed
 

@@ -9,6 +9,7 @@ from sqlalchemy import select
 from covey.compliance.consent import decisions, notices
 from covey.compliance.consent.decisions import Terms
 from covey.compliance.consent.history import ConsentRecord, History
+from covey.compliance.requests import filing
 from covey.compliance.tables import consent as tables
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Method, Purpose
@@ -16,7 +17,6 @@ from covey.core.protocol.gateway import Period
 from covey.server import membership, subjects
 from covey.server.backup import consent_recovery, recovery
 from covey.server.fleet import Fleet
-from covey.server.rights import filing
 from tests.support import MORNING
 
 CLIPS, TRAIN = Purpose.CLIPS, Purpose.TRAIN

@@ -10,15 +10,14 @@ from typer.testing import CliRunner
 from covey.cli.main import app
 from covey.compliance.consent import notices
 from covey.compliance.consent.decisions import Terms
-from covey.compliance.reports import packs
+from covey.compliance.reports import audit, packs, processing, receipts, request_log
 from covey.compliance.reports.controller import DataController
+from covey.compliance.requests import filing
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose
 from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
 from covey.server import erasures, subjects
-from covey.server.reports import audit, processing, receipts, request_log
-from covey.server.rights import filing
 from covey.server.settings import Retention
 from covey.server.storage.schema import schema
 from tests.support import MORNING, World

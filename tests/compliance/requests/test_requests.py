@@ -12,13 +12,12 @@ from covey.cli import erasure as command
 from covey.compliance.consent import decisions
 from covey.compliance.consent.decisions import Terms
 from covey.compliance.ledger.log import size
-from covey.compliance.requests import subject_requests
+from covey.compliance.reports import request_log
+from covey.compliance.requests import deadlines, filing, queue, subject_requests
 from covey.core.errors import RefusedError
 from covey.core.protocol.consent import Purpose
 from covey.server import erasures, subjects
 from covey.server.alerts import notifications
-from covey.server.reports import request_log
-from covey.server.rights import deadlines, filing, queue
 from tests.server.erasures.support import carried_out, hours
 from tests.support import MORNING
 

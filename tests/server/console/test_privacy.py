@@ -7,13 +7,13 @@ from datetime import timedelta
 
 import pytest
 
+from covey.compliance.reports import browsing
 from covey.compliance.tables.ledger import entries
 from covey.core.protocol.consent import Purpose
 from covey.server import erasures, membership
 from covey.server.access import credentials
 from covey.server.access.roles import Scope
 from covey.server.console.routing import API
-from covey.server.reports import browsing
 from tests.server.console.support import HOSTILE, Site
 from tests.server.erasures.support import hold, send_spoken
 

@@ -3,12 +3,11 @@ from datetime import timedelta
 
 from sqlalchemy import select
 
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import holds, subject_requests
 from covey.core.data.clip import Clip, TranscriptLine
 from covey.core.protocol.gateway import Period
 from covey.server import erasures
 from covey.server.clips.encrypted_objects import ClipId
-from covey.server.rights import holds
 from covey.server.storage.schema import schema
 from tests.support import CONTRACT, MORNING, fall_clip, whole_chunk
 

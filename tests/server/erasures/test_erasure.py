@@ -9,6 +9,7 @@ from sqlalchemy import Column, MetaData, String, Table
 
 from covey.client.consent.erasing import FILES, carry_out
 from covey.compliance.consent import decisions
+from covey.compliance.requests import deadlines, filing, holds
 from covey.compliance.requests.subject_requests import due_date, legal_date
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.protocol.consent import Purpose
@@ -22,7 +23,7 @@ from covey.server.backup import recovery
 from covey.server.clips import encrypted_objects, inventory
 from covey.server.erasures import orders
 from covey.server.fleet import Fleet
-from covey.server.rights import certificates, deadlines, filing, holds, signed, stores
+from covey.server.rights import certificates, signed, stores
 from covey.server.storage import erasure_rules
 from covey.server.storage.schema import schema
 from covey.server.storage.vault import ErasedError

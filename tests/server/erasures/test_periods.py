@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.client.demonstrations import store_demonstrations
+from covey.compliance.requests import filing, holds, scope
 from covey.core.data.clip import Clip
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose
@@ -18,7 +19,6 @@ from covey.server.alerts import notifications
 from covey.server.clips import data_engine, encrypted_objects, recipients
 from covey.server.clips.encrypted_objects import ClipId
 from covey.server.erasures import clock_jumps
-from covey.server.rights import filing, holds, scope
 from tests.server.erasures.support import carried_out, clips_of, fall_at, hold, hours, rows
 from tests.support import (
     CONTRACT,

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from covey.client.control import Controller
+from covey.compliance.reports import processing
+from covey.compliance.requests import filing, holds
 from covey.core.episode import ACTION, OBSERVATION, EpisodeHeader, unpack
 from covey.core.errors import InputError, RefusedError
 from covey.core.importing.lerobot.demonstrations import read_demonstrations
@@ -24,8 +26,7 @@ from covey.server.fleet import Fleet
 from covey.server.fleet_policy import for_fleet
 from covey.server.founding import create_fleet
 from covey.server.public import catalogue, datasets, lineage, ranges, refitting
-from covey.server.reports import processing
-from covey.server.rights import certificates, exports, filing, holds, profile
+from covey.server.rights import certificates, exports, profile
 from covey.server.settings import FleetSettings
 from covey.server.storage.vault import ErasedError
 from covey.server.training.run_file import RunFile

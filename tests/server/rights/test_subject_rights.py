@@ -14,13 +14,14 @@ from typer.testing import CliRunner
 from covey.cli import erasure as erasure_cli
 from covey.cli.main import app
 from covey.compliance.consent import decisions
+from covey.compliance.requests import filing
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.spend import Spend
 from covey.core.protocol.consent import Purpose
 from covey.core.values import sha256
 from covey.server import erasures, membership, releases
 from covey.server.clips import inventory, recipients
-from covey.server.rights import certificates, exports, filing, profile, signed
+from covey.server.rights import certificates, exports, profile, signed
 from covey.server.storage.tables.runs import participants, runs
 from tests.server.erasures.support import carried_out, clips_of, fall_at, hours, send_spoken
 from tests.support import owner, toy_policy

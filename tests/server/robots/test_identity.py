@@ -4,6 +4,7 @@ import pytest
 
 from covey.compliance.consent import decisions
 from covey.compliance.consent.decisions import Terms
+from covey.compliance.requests import filing, spellings
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose
 from covey.core.system.checkup import Caution
@@ -11,7 +12,7 @@ from covey.server import erasures, membership, overview, subjects
 from covey.server.alerts import notifications
 from covey.server.backup import restore
 from covey.server.consent_import import import_sheet
-from covey.server.rights import duplicates, filing, profile, spellings
+from covey.server.rights import duplicates, profile
 from covey.server.robots.selection import Selection
 from covey.server.rollout import planning
 from covey.server.settings.rollout import Rules, Stage

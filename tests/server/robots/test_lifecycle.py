@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from covey.cli.main import app
 from covey.client.consent import permissions as local
 from covey.client.robot import Robot
+from covey.compliance.requests import holds
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol import tls
 from covey.core.protocol.consent import Purpose
@@ -16,7 +17,7 @@ from covey.core.protocol.gateway import CheckIn, ErasureReceipt
 from covey.core.protocol.token import Token
 from covey.server import backup, erasures, invitation_import, membership, overview, subjects
 from covey.server.fleet import Fleet
-from covey.server.rights import certificates, holds, signed
+from covey.server.rights import certificates, signed
 from covey.server.service.fleet_gateway import FleetGateway
 from covey.server.storage.authority import Peer
 from tests.server.erasures.support import carried_out, clips_of, hold, hours, rows, swept

@@ -7,6 +7,7 @@ import pytest
 from sqlalchemy import select
 
 from covey.compliance.consent.decisions import Terms
+from covey.compliance.requests import filing
 from covey.compliance.tables import sealed
 from covey.compliance.tables.erasure import requests
 from covey.core.errors import StorageError
@@ -15,7 +16,7 @@ from covey.core.protocol.health import HealthReport
 from covey.core.values import sha256
 from covey.server import erasures, membership, subjects
 from covey.server.fleet import Fleet
-from covey.server.rights import certificates, filing
+from covey.server.rights import certificates
 from covey.server.staging import reports
 from covey.server.storage import policies
 from tests.proof.search import Search, files, postgresql_files

@@ -11,6 +11,7 @@ import pytest
 from sqlalchemy import func, make_url, select
 
 from benchmarks import bucket as mock
+from covey.compliance.requests import records
 from covey.compliance.tables.erasure import marks
 from covey.core.errors import RefusedError, StorageError
 from covey.core.protocol.consent import Purpose
@@ -18,7 +19,6 @@ from covey.core.system.files import scratch_writes
 from covey.server import erasures, subjects
 from covey.server.clips import data_engine, encrypted_objects
 from covey.server.public import datasets
-from covey.server.rights import records
 from covey.server.storage.claims import claim
 from covey.server.storage.database import Database
 from covey.server.storage.store import BucketStore

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from covey.compliance.consent import decisions
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import records, scope, spellings, subject_requests
 from covey.compliance.requests.subject_requests import (
     Kind,
     Law,
@@ -26,7 +26,6 @@ from covey.core.values import Label, Value
 from covey.server import subjects
 from covey.server.clips import recipients
 from covey.server.fleet import Fleet
-from covey.server.rights import records, scope, spellings
 from covey.server.robots import roster
 
 _OLDEST = timedelta(days=3650)

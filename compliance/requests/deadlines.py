@@ -7,12 +7,11 @@ from datetime import date, datetime, timedelta
 
 from sqlalchemy import Connection
 
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import records, subject_requests
 from covey.core.errors import RefusedError
 from covey.core.system.checkup import Caution
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
-from covey.server.rights import records
 
 STOPPED_AFTER = timedelta(hours=1)
 _WARNINGS_DAYS = 1, 7

@@ -3,15 +3,14 @@
 from datetime import date, datetime
 from typing import get_args
 
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import deadlines, filing, records, scope, subject_requests
+from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import Kind, Request, RequestEvent, Status, Step
 from covey.core.text.names import folded
 from covey.core.values import Value
 from covey.server.clips import recipients
 from covey.server.clips.recipients import Recipient
 from covey.server.fleet import Fleet
-from covey.server.rights import deadlines, filing, records, scope
-from covey.server.rights.records import Hold
 
 SOON_DAYS = 7
 

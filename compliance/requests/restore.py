@@ -7,11 +7,10 @@ is carried out at once, where the officer can see it.
 from sqlalchemy import Connection
 
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import filing, holds, records, subject_requests
+from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import Request
 from covey.server.fleet import Fleet
-from covey.server.rights import filing, holds, records
-from covey.server.rights.records import Hold
 
 
 def lost(fleet: Fleet, connection: Connection) -> list[Request | Hold]:

@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from covey.compliance.ledger.verification import VerifiedLedger
-from covey.compliance.reports import packs
+from covey.compliance.reports import packs, processing, request_log
 from covey.core.system.files import claim_folder, empty_folder, write_atomically
 from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server.fleet import Fleet
-from covey.server.reports import processing, request_log
 
 _GUIDE = """\
 Audit pack of the fleet {fleet}, made on {day}

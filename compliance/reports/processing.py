@@ -9,6 +9,7 @@ from jinja2 import Environment, StrictUndefined
 from sqlalchemy import select
 
 from covey.compliance.consent import notices
+from covey.compliance.reports.activities import Activity, activities
 from covey.compliance.reports.controller import DataController
 from covey.compliance.tables.erasure import disclosures
 from covey.core.protocol import declared
@@ -16,7 +17,6 @@ from covey.core.values import Value
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue
 from covey.server.public.catalogue import HeldEpisode
-from covey.server.reports.activities import Activity, activities
 from covey.server.settings import FleetSettings
 from covey.server.storage import erasure_rules
 from covey.server.storage.schema import schema

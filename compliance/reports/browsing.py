@@ -8,10 +8,10 @@ from typing import Any, Literal
 from sqlalchemy import Row, Text, func, select, type_coerce
 
 from covey.compliance.ledger.log import Leaf, size
+from covey.compliance.requests import spellings
 from covey.compliance.tables.ledger import entries
 from covey.core.values import Value
 from covey.server.fleet import Fleet
-from covey.server.rights import spellings
 
 SEARCHED = 50_000  # entries, in one search for words
 

@@ -8,15 +8,14 @@ from sqlalchemy import Connection
 
 from covey.compliance.consent import decisions
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import filing, records, scope, spellings, subject_requests
+from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import RecordingSpan
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.gateway import Period
 from covey.core.system.files import check
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue as public
-from covey.server.rights import filing, records, scope, spellings
-from covey.server.rights.records import Hold
 from covey.server.robots import roster
 
 

@@ -6,14 +6,13 @@ from datetime import date
 
 from sqlalchemy import Connection, select
 
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import records, subject_requests
+from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.compliance.tables.erasure import shifts
 from covey.core.errors import InputError
 from covey.core.protocol.gateway import Period, Restraint
 from covey.core.text.names import among
-from covey.server.rights import records
-from covey.server.rights.records import Hold
 from covey.server.robots import roster
 from covey.server.storage.tables.clips import clips
 from covey.server.storage.tables.robots import ties

@@ -15,11 +15,11 @@ from typing import Literal, TypeAlias
 
 from covey.compliance import exports
 from covey.compliance.ledger.verification import VerifiedLedger
+from covey.compliance.reports import audit
 from covey.core.errors import InputError, RefusedError
 from covey.core.system.progress import Progress
 from covey.core.values import Value
 from covey.server.fleet import Fleet
-from covey.server.reports import audit
 
 Task: TypeAlias = Literal["verify", "audit", "export"]
 FILES: dict[Task, str] = {"audit": "audit-pack.zip", "export": "ledger.jsonl"}

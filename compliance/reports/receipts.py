@@ -8,11 +8,11 @@ from typing import Literal, TypeAlias
 
 from covey.compliance.consent import notices
 from covey.compliance.consent.notices import Notice
+from covey.compliance.reports.activities import Activity, activities
 from covey.core.protocol import declared
 from covey.core.values import Value, sha256
 from covey.server import subjects
 from covey.server.fleet import Fleet
-from covey.server.reports.activities import Activity, activities
 from covey.server.subjects import ConsentDecision
 
 State: TypeAlias = Literal["given", "renewed", "refused", "withdrawn", "expired"]

@@ -1,1 +1,0 @@
-"""What the privacy officer hands to subjects, authorities and auditors."""
