@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -52,17 +52,26 @@ def unused_folder(name: str) -> Path:
 
 
 def show(rows: Iterable[tuple[str, object]]) -> None:
-    rows = list(rows)
-    width = max(len(label) for label, _ in rows)
-    for label, text in rows:
-        print(f"{_printable(label):<{width}}  {_printable(text)}")
+    """Print labels and their values in two columns."""
+    _print_columns((label, str(value)) for label, value in rows)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [["-" if cell is None else _printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    _print_columns([header, *rows])
+
+
+def _print_columns(rows: Iterable[Sequence[object]]) -> None:
+    """Cells are never read as markup, cut or wrapped, so that a script can read each row."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2, 0, 0))
+    for row in rows:
+        grid.add_row(*(Text("-" if cell is None else _printable(cell)) for cell in row))
+    unbounded = Console(width=sys.maxsize, height=1)  # a dumb terminal ignores a width alone
+    for line in unbounded.render_lines(grid, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
 
 
 def answer(as_json: bool, fields: object, text: str) -> None:
@@ -80,27 +89,26 @@ def _printable(text: object) -> str:
 
 @contextmanager
 def progress_bars() -> Iterator["Progress"]:
-    """Bars on a terminal, and a line for each quarter in a log."""
+    """Draw a bar for each label on standard error. A log gets only their final state."""
+    from rich import progress
     from rich.console import Console
-    from rich.progress import Progress, TaskID, TimeElapsedColumn
 
-    if not sys.stderr.isatty():
-        quarters: dict[str, int] = {}
-
-        def log(label: str, done: int, total: int) -> None:
-            if quarters.get(label) != (quarter := 4 * done // max(total, 1)):
-                quarters[label] = quarter
-                print(f"{label}: {done} of {total}", file=sys.stderr)
-
-        yield log
-        return
-    columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bars:
-        tasks: dict[str, TaskID] = {}
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(" of "),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+    )
+    tasks: dict[str, progress.TaskID] = {}
+    with ExitStack() as display:
 
         def draw(label: str, done: int, total: int) -> None:
+            if not tasks:  # an empty display would still print a line
+                display.enter_context(bars)
             if label not in tasks:
-                tasks[label] = bars.add_task(label)
+                tasks[label] = bars.add_task(_printable(label))
             bars.update(tasks[label], completed=done, total=total)
 
         yield draw
