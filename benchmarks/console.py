@@ -36,6 +36,7 @@ from covey.server.fleet import Fleet
 from covey.server.founding import init
 from covey.server.robots.roster import Placement
 from covey.server.settings.console import Console
+from covey.server.signing import catalogue
 from covey.server.staging import reports
 from covey.server.storage.tables.robots import check_ins
 
@@ -65,7 +66,7 @@ def _fleet(path: Path, robots: int, entries: int) -> Fleet:
     with scratch_writes():
         with fleet.transaction() as ledger:
             connection = ledger.connection
-            policy = releases.manifest_of(connection, 1).policy_sha256
+            policy = catalogue.manifest_of(connection, 1).policy_sha256
             for number in range(robots):
                 name, owner = f"robot-{number}", f"owner-{number}"
                 keys = Identity(robot=name, signing_key=os.urandom(32), wrapping_key=os.urandom(32))

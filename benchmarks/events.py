@@ -21,7 +21,8 @@ from covey.core.runtime import PolicyRuntime
 from covey.core.signals import ORIENTATION, WRENCH
 from covey.core.values import Array
 from covey.simulation.episodes.closed_loop import run_episodes
-from covey.simulation.robot import BASE_FILE, load_robot
+from covey.simulation.loading import load_robot
+from covey.simulation.robot import BASE_FILE
 
 ROOT = Path(__file__).parents[1]
 QUADRUPED = Thresholds(floors={"height_m": 0.17})  # set on seed 0

@@ -11,8 +11,9 @@ from covey.core.episode import ACTION, Episode, EpisodeHeader
 from covey.core.events import Event
 from covey.core.runtime import PolicyRuntime
 from covey.simulation.episodes.closed_loop import run_episodes
+from covey.simulation.loading import load_robot
 from covey.simulation.replay import fitting
-from covey.simulation.robot import BASE_FILE, TEACHER_FILE, load_robot
+from covey.simulation.robot import BASE_FILE, TEACHER_FILE
 from covey.simulation.training.teaching import teleoperator
 
 SEED = 7001

@@ -23,7 +23,8 @@ from covey.client.updates.slots import Slots
 from covey.core.policy.manifest import Manifest, Range
 from covey.core.runtime import INPUT, OUTPUT, PolicyRuntime, open_session
 from covey.core.values import Array
-from covey.simulation.robot import BASE_FILE, load_robot
+from covey.simulation.loading import load_robot
+from covey.simulation.robot import BASE_FILE
 
 BURST = 200
 

@@ -21,7 +21,8 @@ from covey.simulation.backends.choice import Backend
 from covey.simulation.backends.physics import core_count
 from covey.simulation.episodes.closed_loop import run_episodes
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.robot import BASE_FILE, RobotKind, load_robot
+from covey.simulation.loading import load_robot
+from covey.simulation.robot import BASE_FILE, RobotKind
 
 WINDOW = 10  # control steps
 _steps: dict[bool, list[int]] = {False: [], True: []}  # by whether the ground is rough

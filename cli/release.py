@@ -35,19 +35,19 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Sign a run's policy for the robots that it was trained for, or a file for the whole fleet."""
-    from covey.server import releases
+    from covey.server import candidates
     from covey.server.fleet import Fleet
     from covey.server.lineage import Ancestry
     from covey.server.runs import accountant
-    from covey.server.signing import sources, upkeep
+    from covey.server.signing import catalogue, upkeep
 
     ring, opened = keyring(fleet, keys, passphrase_file, draft), Fleet(fleet)
-    manifest = sources.release(
+    manifest = candidates.release_run_or_file(
         opened, source, override=override, shadow_only=shadow_only, keys=ring
     )
     text = f"Signed release {manifest.version}. Next: covey rollout start {manifest.version}"
     with opened.reading() as connection:
-        signed = releases.states(connection)[manifest.version] == "signed"
+        signed = catalogue.states(connection)[manifest.version] == "signed"
         composed = accountant.of_policy(Ancestry(connection), manifest.policy_sha256)
     if not signed and (waiting := upkeep.status(opened).pending):
         text = f"Drafted release {manifest.version}. {signing.next_step(waiting)}"
@@ -106,11 +106,12 @@ def revoke(
     """Bar releases from every robot for good, with their descendants and those of the same file."""
     from covey.server import releases
     from covey.server.fleet import Fleet
+    from covey.server.signing import catalogue
 
     ring = keyring(fleet, keys, passphrase_file, draft)
     opened = Fleet(fleet)
     with opened.reading() as connection:
-        earlier = releases.revoked(connection)
+        earlier = catalogue.revoked(connection)
     waiting = releases.revoke(
         opened,
         versions,
@@ -120,7 +121,7 @@ def revoke(
         keep_descendants=keep_descendants,
     )
     with opened.reading() as connection:
-        revoked = sorted({*versions, *(releases.revoked(connection).keys() - earlier.keys())})
+        revoked = sorted({*versions, *(catalogue.revoked(connection).keys() - earlier.keys())})
     named = ", ".join(map(str, revoked))
     text = f"Revoked: {named}. Robots bar them when they next check in"
     if waiting:

@@ -38,7 +38,7 @@ def replay(
     """Replay a clip in simulation, and fit the physics that gives its motion."""
     from covey.core.system.files import refuse_existing, write_atomically
     from covey.simulation import inquest, validation
-    from covey.simulation.robot import load_robot
+    from covey.simulation.loading import load_robot
 
     stored = not Path(name).exists() and re.fullmatch(r"([\w.-]+/)?[0-9a-fA-F]{4,64}", name)
     if stored and robot:

@@ -136,13 +136,13 @@ def withdraw(
     as_json: Json = False,
 ) -> None:
     """End the consent of this robot's subjects: here at once, and on the server when it can."""
-    from covey.client.consent import permissions
+    from covey.client import withdrawal
     from covey.client.directory import RobotDirectory
     from covey.core.system.clock import SystemClock
 
     directory, ended = RobotDirectory(folder), sorted(set(purposes or Purpose))
-    permissions.withdraw(directory, SystemClock(), ended)
-    delivered, left = permissions.deliver(directory), sorted(directory.state.consent)
+    withdrawal.withdraw(directory, SystemClock(), ended)
+    delivered, left = withdrawal.deliver(directory), sorted(directory.state.consent)
     server = "The server has it" if delivered else "`covey robot run` tells the server when it can"
     answer(
         as_json,

@@ -112,7 +112,7 @@ def teach(
 ) -> None:
     """Train a robot's stand-in teleoperator and its base policy from scratch."""
     from covey.core.system.files import claim_folder
-    from covey.simulation.robot import load_robot
+    from covey.simulation.loading import load_robot
     from covey.simulation.training import teaching
     from covey.simulation.training.ppo import PpoConfig
 

@@ -72,7 +72,7 @@ def validate(
     from covey.simulation.backends import parallel
     from covey.simulation.evidence import folder, suites
     from covey.simulation.evidence.settings import ValidationSettings, read_table
-    from covey.simulation.robot import load_robot
+    from covey.simulation.loading import load_robot
 
     if robot is None and (against or settings):
         raise InputError("--against and --settings go with --robot; a fleet has its own")

@@ -16,8 +16,8 @@ from typing import Literal
 from covey.client.consent import ledger_monitor
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
+from covey.client.storage.budget import Budget, BudgetLostError
 from covey.client.storage.episodes import EpisodeStore
-from covey.client.training.budget import Budget, BudgetLostError
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.gateway import (
     BUDGET_LOST,

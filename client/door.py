@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from flwr.app import RecordDict
 
@@ -34,9 +34,6 @@ from covey.core.system.files import append_line
 from covey.core.values import Value, sha256
 from covey.privacy.dp.messages import Declined
 
-if TYPE_CHECKING:
-    from covey.client.uplink.remote import GatewayClient
-
 _QUESTION_BYTES = 64  # a clip's hash
 _ROUTINE_GAP = timedelta(hours=1)  # between two entries for the same routine message
 _V = TypeVar("_V", bound=Value)
@@ -52,9 +49,9 @@ class Door:
     def introduce(self) -> Identity:
         return self._admit(self._directory.identity)
 
-    def renew(self, remote: "GatewayClient") -> Pass:
+    def renew(self, request: Callable[[], Pass]) -> Pass:
         self._log("Renewal", 0)
-        return remote.renew()
+        return request()
 
     def check_in(self, gateway: Gateway, state: CheckIn) -> Orders:
         return gateway.check_in(self._admit(state))
@@ -63,10 +60,10 @@ class Door:
         """The gateway's files, with each request for one logged."""
         return _LoggedDownloads(gateway, self._log)
 
-    def relay(self, remote: "GatewayClient") -> Callable[[str, bytes], bytes]:
+    def relay(self, send: Callable[[str, bytes], bytes]) -> Callable[[str, bytes], bytes]:
         """The way to the server's jobs. The replies that it carries have passed `reply`."""
         self._log("Polling", 0)
-        return remote.relay
+        return send
 
     def send_clip(
         self,

@@ -10,7 +10,7 @@ from covey.client.repair import Mender
 from covey.client.robot import Robot
 from covey.client.settings import FILE, RobotSettings
 from covey.client.spares import Spares, content
-from covey.client.training.budget import Budget
+from covey.client.storage.budget import Budget
 from covey.client.uplink.remote import GatewayClient
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol import tls

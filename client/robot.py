@@ -17,9 +17,9 @@ from covey.client.logs import review
 from covey.client.repair import Mender
 from covey.client.settings import RobotSettings
 from covey.client.storage import restrictions, timekeeping
+from covey.client.storage.budget import BelowFloorError, Budget, BudgetLostError
 from covey.client.storage.episodes import EpisodeStore
 from covey.client.storage.timekeeping import CLOCK_TOLERANCE
-from covey.client.training.budget import BelowFloorError, Budget, BudgetLostError
 from covey.client.training.session import Request, TrainingSession
 from covey.client.updates import updater
 from covey.client.updates.slots import Slots

@@ -14,7 +14,7 @@ from covey.client.directory import RobotDirectory
 from covey.client.robot import Robot
 from covey.client.settings import Readings
 from covey.client.storage import ingest_progress
-from covey.client.training.budget import BudgetLostError
+from covey.client.storage.budget import BudgetLostError
 from covey.core.errors import InputError
 from covey.core.protocol import tls
 from covey.core.protocol.consent import Purpose

@@ -13,7 +13,7 @@ from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose, require
 from covey.core.system.progress import Progress, silent
 from covey.lab import field
-from covey.simulation.robot import load_robot
+from covey.simulation.loading import load_robot
 
 
 def walk(

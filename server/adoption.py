@@ -22,7 +22,7 @@ from covey.server.runs import public_data
 from covey.server.settings import ADDRESS
 from covey.simulation.evidence.baseline import baseline
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.robot import load_robot
+from covey.simulation.loading import load_robot
 from covey.simulation.training.imitation import public_observations
 
 SCENARIOS = Path("scenarios")

@@ -1,13 +1,20 @@
-"""What follows a run: validate its policy, and sign it."""
+"""Validate a candidate policy, and sign it as a release."""
+
+import re
+from pathlib import Path
 
 from covey.core.errors import InputError
-from covey.core.release_file.bundle import Manifest
+from covey.core.policy.manifest import Manifest
+from covey.core.release_file.bundle import MAX_POLICY_BYTES
 from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server import dossiers, releases, runs
 from covey.server.fleet import Fleet
+from covey.server.fleet_policy import for_fleet
+from covey.server.robots.selection import EVERYONE
 from covey.server.runs import RunState
 from covey.server.signing.keys import Keyring
+from covey.server.staging import production
 from covey.simulation.backends import parallel
 from covey.simulation.backends.choice import Backend
 from covey.simulation.evidence.fleet import ENOUGH_SHADOW
@@ -62,7 +69,7 @@ def release(
         raise InputError(f"run {number} is still {run.state}; see `covey train show {number}`")
     policy = runs.candidate(fleet, run)
     with fleet.reading() as connection:
-        manifest = releases.reusable(connection, sha256(policy), run.selection)
+        manifest = production.reusable(connection, sha256(policy), run.selection)
         verdict = dossiers.latest(connection, sha256(policy), run.selection) or run.validation
     manifest = manifest or releases.create(
         fleet, policy, verdict, selection=run.selection, override=override, keys=keys
@@ -71,3 +78,41 @@ def release(
         note = f"signed as release {manifest.version}"
         runs.update(ledger.connection, number, state=RunState.FINISHED, note=note)
     return manifest
+
+
+def release_run_or_file(
+    fleet: Fleet,
+    source: str,
+    *,
+    override: str | None = None,
+    shadow_only: bool = False,
+    keys: Keyring | None = None,
+) -> Manifest:
+    """Sign the policy of the run with this number, or in the file with this path.
+
+    Asking again changes nothing, unless its release was revoked or production has moved on.
+    """
+    if re.fullmatch(r"[0-9]{1,9}", source):
+        if not shadow_only:
+            return release(fleet, int(source), override=override, keys=keys)
+        run = runs.find(fleet, int(source))
+        onnx, selection = runs.candidate(fleet, run), run.selection
+    else:
+        with Path(source).open("rb") as file:
+            onnx, selection = file.read(MAX_POLICY_BYTES + 1), EVERYONE
+    if len(onnx) > MAX_POLICY_BYTES:
+        raise InputError(f"{source}: larger than {MAX_POLICY_BYTES:,} bytes")
+    onnx = for_fleet(fleet, onnx, source)
+    digest = sha256(onnx)
+    with fleet.reading() as connection:
+        known = production.reusable(connection, digest, selection, shadow_only=shadow_only)
+        validation = dossiers.latest(connection, digest, selection)
+    return known or releases.create(
+        fleet,
+        onnx,
+        validation,
+        selection=selection,
+        override=override,
+        shadow_only=shadow_only,
+        keys=keys,
+    )

@@ -9,12 +9,13 @@ from covey.core.system import checkup
 from covey.core.system.address import is_loopback, split
 from covey.core.system.checkup import Caution, CheckResult
 from covey.server import forecast, releases, runs
+from covey.server.backup import mirrors
 from covey.server.fleet import Fleet
 from covey.server.rights import duplicates
 from covey.server.robots import folders, versions
 from covey.server.service import monitor, supervisor
 from covey.server.signing import upkeep
-from covey.server.storage import mirrors
+from covey.server.staging import production
 
 
 def examine(path: Path) -> list[CheckResult]:
@@ -42,7 +43,7 @@ def examine(path: Path) -> list[CheckResult]:
         return f"it is mirrored in {fleet.vault.mirror}"
 
     def release() -> str:
-        releases.policy(fleet, version := releases.production_version(fleet))
+        releases.policy(fleet, version := production.production_version(fleet))
         return f"release {version} is in production, and whole"
 
     def address() -> str:

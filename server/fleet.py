@@ -39,6 +39,7 @@ from covey.server.settings import FleetSettings
 from covey.server.storage import ledger_mirror
 from covey.server.storage.authority import Authority
 from covey.server.storage.database import Database
+from covey.server.storage.ownership import RESTORING, UNPACKING
 from covey.server.storage.store import BucketStore, FolderStore, ObjectStore
 from covey.server.storage.tables.releases import signed_roles
 from covey.server.storage.vault import Vault
@@ -46,8 +47,6 @@ from covey.server.storage.vault import Vault
 KeyName: TypeAlias = Literal["enrolment", "ledger"]
 
 LOCK = "serve.lock"
-RESTORING = "restoring"  # exists until a restore has ended
-UNPACKING = "unpacking"  # exists until a restore has written all that its backup holds
 _UNFINISHED = "a restore into it has not finished; run the same `covey restore` again"
 
 

@@ -14,13 +14,14 @@ from covey.core.text.names import among
 from covey.core.values import Value
 from covey.privacy.dp.composition import compose, cost
 from covey.privacy.dp.plan import LARGEST_EPSILON, SMALLEST_COHORT, Guarantee, Plan
-from covey.server import releases, runs
+from covey.server import runs
 from covey.server.fleet import Fleet
 from covey.server.lineage import Ancestry
 from covey.server.robots import presence, roster, versions
 from covey.server.robots.selection import Selection
 from covey.server.runs import Run, accountant, defaults
 from covey.server.runs.execution import submit
+from covey.server.staging import production
 from covey.server.training import outlook
 from covey.server.training.federated_run import quorum
 from covey.server.training.outlook import TrainingOutlook
@@ -100,7 +101,7 @@ def forecast(
         found = found.model_copy(update={"warnings": (*found.warnings, kept)})
     drowned = outlook.warnings(plan, len(found.eligible)) if found.too_small is None else ()
     with fleet.reading() as connection:
-        current = releases.in_production(connection, run.select)
+        current = production.in_production(connection, run.select)
         origin = policy_sha256 or (current.policy_sha256 if current else "")
         composed = accountant.of_policy(Ancestry(connection), origin, found.privacy)
     changes = {

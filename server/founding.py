@@ -23,7 +23,7 @@ from covey.server.signing import ceremony
 from covey.server.signing.keys import Keyring
 from covey.simulation.described.packing import files_of
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.robot import load_robot
+from covey.simulation.loading import load_robot
 from covey.simulation.training.teaching import base_policy
 
 SIMULATED = "simulated"

@@ -14,8 +14,8 @@ from covey.core.protocol.identity import Identity, certify
 from covey.core.protocol.token import Token
 from covey.core.system.files import check
 from covey.core.values import Name, Value
-from covey.server import releases
 from covey.server.fleet import Fleet
+from covey.server.releases import assignments
 from covey.server.robots import invitations, lifecycle, restore, roster, wipes
 from covey.server.robots.lifecycle import Dismissal, State, Step
 from covey.server.robots.roster import Enrolled, Placement
@@ -118,12 +118,12 @@ def enrol(
         _hand_over(ledger, name, keep_data=False)
     restore.remember(ledger, name)
     roster.note(ledger, "robot.enrolled", name, site=placement.site, hardware=placement.hardware)
-    releases.assign_production(fleet, ledger, name)
+    assignments.assign_production(fleet, ledger, name)
 
 
 def enrolment_of(fleet: Fleet, robot: str) -> Enrolment:
     with fleet.reading() as connection:
-        certificate = releases.certificate_of(connection, robot)
+        certificate = assignments.certificate_of(connection, robot)
         root = repository.pinned_root(connection)
     return Enrolment(
         certificate=certificate,
@@ -173,7 +173,7 @@ def move(
             _hand_over(ledger, robot, keep_data=keep_data)
         restore.remember(ledger, robot)
         if (placement.site, placement.hardware) != (known.site, known.hardware):
-            releases.assign_production(fleet, ledger, robot)
+            assignments.assign_production(fleet, ledger, robot)
     return placement
 
 
@@ -186,7 +186,7 @@ def isolate(fleet: Fleet, robot: str, *, lift: bool = False) -> None:
             ledger.connection.execute(changed)
             restore.remember(ledger, robot)
             roster.note(ledger, "robot.readmitted" if lift else "robot.isolated", robot)
-            releases.assign_production(fleet, ledger, robot)
+            assignments.assign_production(fleet, ledger, robot)
 
 
 def revoke(fleet: Fleet, robot: str) -> None:

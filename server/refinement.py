@@ -8,6 +8,7 @@ from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server import forecast, lineage, releases, runs
+from covey.server import policies as policy_store
 from covey.server.clips import data_engine, inventory, recipients
 from covey.server.clips.curation import catalogue
 from covey.server.clips.curation.catalogue import ANY, ClipFilter, RankedClip
@@ -16,7 +17,7 @@ from covey.server.public import ranges
 from covey.server.robots import roster
 from covey.server.robots.selection import EVERYONE, Selection
 from covey.server.runs import Run, RunState
-from covey.server.storage import policies as policy_store
+from covey.server.staging import production
 from covey.server.storage.tables.runs import runs as runs_table
 from covey.simulation.backends import parallel
 from covey.simulation.backends.choice import Backend
@@ -55,7 +56,7 @@ def refine(
     """
     robot, selection = data_engine.simulated(fleet), _selection(fleet, start, wanted.select)
     earlier = None if start is None else runs.starting_point(fleet, start, selection)
-    parent = earlier.parent if earlier else releases.production_version(fleet, selection)
+    parent = earlier.parent if earlier else production.production_version(fleet, selection)
     before = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, parent)
     policy, teleoperator = from_onnx(before), None
     if settings.teleoperator and not (teleoperator := teaching.operator(robot)):

@@ -9,7 +9,7 @@ from covey.compliance.requests import scope, spellings
 from covey.compliance.requests.scope import RequestScope
 from covey.core.errors import RefusedError
 from covey.core.values import Value
-from covey.server import forecast, lineage, releases, subjects
+from covey.server import forecast, lineage, subjects
 from covey.server.clips import data_engine
 from covey.server.fleet import Fleet
 from covey.server.forecast import Forecast
@@ -18,6 +18,8 @@ from covey.server.public.lineage import uses_of
 from covey.server.rights import affected_models
 from covey.server.runs import Run
 from covey.server.runs.execution import submit
+from covey.server.signing import catalogue
+from covey.server.staging import production
 from covey.server.storage.tables.runs import runs as runs_table
 from covey.server.training.run_file import RunFile
 
@@ -48,16 +50,16 @@ class Retraining(Value):
 
 def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
     """It changes nothing."""
-    now, current = fleet.clock.now(), releases.production_version(fleet, run.select)
+    now, current = fleet.clock.now(), production.production_version(fleet, run.select)
     with fleet.reading() as connection:
         spellings.require_decided(connection, subject := subjects.find(connection, subject))
         _require_public_unused(connection, subject, now)
         spans = scope.of_subject(connection, subject)
         reached, days = affected_models.of(connection, spans, now, subject), RequestScope(spans)
-        newest = releases.manifest_of(connection, current).policy_sha256
+        newest = catalogue.manifest_of(connection, current).policy_sha256
         joined = {run.run for run in reached.runs}
         policy = _last_clean(connection, newest, joined, days, uses_of(connection, subject))
-        signed = releases.of_policy(connection, policy)
+        signed = catalogue.of_policy(connection, policy)
         made = connection.scalar(select(runs_table.c.id).filter_by(policy_sha256=policy).limit(1))
     # A robot that has changed hands no longer trains on its earlier subjects' logs.
     left_out = sorted({span.robot for span in spans if span.passing or not span.period.until})

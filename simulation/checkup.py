@@ -8,7 +8,8 @@ from covey.core.runtime import PolicyRuntime
 from covey.core.system.checkup import Caution, CheckResult, examine
 from covey.core.values import Array
 from covey.simulation.episodes.closed_loop import Outcomes, run_episodes
-from covey.simulation.robot import BASE_FILE, Controller, RobotKind, load_robot
+from covey.simulation.loading import load_robot
+from covey.simulation.robot import BASE_FILE, Controller, RobotKind
 from covey.simulation.scenarios import Scenario
 from covey.simulation.training import teaching
 

@@ -10,7 +10,6 @@ import mujoco
 import numpy as np
 
 from covey.core.policy.contract import PolicyContract
-from covey.core.system import plugins
 from covey.core.values import Array
 from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.scenarios import Conditions, Scenario
@@ -154,15 +153,3 @@ class RobotKind(ABC):
     def conditions_like(self, ground: Ground) -> Conditions:
         """Conditions whose own terrain resembles a clip's. `model_on` ignores them."""
         return {}
-
-
-def load_robot(name: str | Path) -> RobotKind:
-    """An installed robot by its name, or a described one by its folder."""
-    from covey.simulation.described.robot import DescribedRobot
-
-    if name not in plugins.installed("robots") and ("/" in str(name) or Path(name).exists()):
-        return DescribedRobot(Path(name))
-    robot = plugins.call("robots", str(name), {})
-    if not isinstance(robot, RobotKind):
-        raise plugins.wrong_kind("robots", str(name), f"a subclass of {__name__}.RobotKind")
-    return robot

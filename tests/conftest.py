@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from covey.core.system.files import scratch_writes
-from covey.simulation.robot import load_robot
+from covey.simulation.loading import load_robot
 from tests import services
 from tests.support import World
 

@@ -2,6 +2,7 @@
 
 from covey.core.values import sha256
 from covey.server import releases
+from covey.server.releases import assignments
 from covey.simulation.evidence.verdicts import Gate, Validation
 from tests.support import toy_policy
 
@@ -19,7 +20,7 @@ def sign(world, scale=1, **options):
 def assign(world, robot, version=None, **options):
     version = version or sign(world)
     with world.fleet.transaction() as ledger:
-        releases.assign(world.fleet, ledger, [robot.name], version, **options)
+        assignments.assign(world.fleet, ledger, [robot.name], version, **options)
     return version
 
 

@@ -13,7 +13,7 @@ from covey.client.logs.ingest import Ingester
 from covey.client.storage import retention, timekeeping
 from covey.client.storage.ingest_progress import read_notes, write_notes
 from covey.core.errors import InputError
-from covey.core.package.writer import finish
+from covey.core.package.finishing import finish
 
 
 def one_pass(directory: RobotDirectory, digester: Ingester, now: datetime) -> bool:

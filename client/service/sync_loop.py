@@ -14,8 +14,8 @@ from covey.client.directory import RobotState
 from covey.client.robot import Robot
 from covey.client.service.conditions import Reason
 from covey.client.storage import restrictions
+from covey.client.storage.budget import BudgetLostError
 from covey.client.storage.timekeeping import CLOCK_TOLERANCE, Timekeeper
-from covey.client.training.budget import BudgetLostError
 from covey.client.uplink.remote import GatewayClient, follow_authority
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol import tls
@@ -154,7 +154,7 @@ class SyncLoop:
         with self._attempt("certificate"):
             is_due = tls.due_for_renewal(remote.fleet_pass.certificate, orders.time)
             if is_due and not orders.dismissal:
-                robot.directory.keep(robot.door.renew(remote))
+                robot.directory.keep(robot.door.renew(remote.renew))
                 self._remote = GatewayClient.of(robot.directory)
                 self._remote.ahead = remote.ahead
         with self._attempt("hardware"):

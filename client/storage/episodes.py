@@ -14,9 +14,9 @@ from pathlib import Path
 
 from covey.client.directory import RobotDirectory, RobotState
 from covey.client.storage import erased_counts, origins, restrictions, timekeeping
+from covey.client.storage.budget import Budget, BudgetLostError
 from covey.client.storage.origins import Origins
 from covey.client.storage.restrictions import Restrictions
-from covey.client.training.budget import Budget, BudgetLostError
 from covey.core.episode import ACTION, Episode, EpisodeHeader, Origin, pack, read_header, unpack
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from covey.client.directory import RobotDirectory
+from covey.client.storage.budget import Budget
 from covey.client.storage.episodes import EpisodeStore, StoredEpisode
-from covey.client.training.budget import Budget
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose, require
 from covey.core.values import Array, Value

@@ -27,7 +27,7 @@ def _execute(path: Path, ahead_s: float) -> None:
     remote.ahead = timedelta(seconds=ahead_s)
     robot.server = remote
     app = client_app(lambda context, content: robot.answer(content))
-    SuperNode(robot.door.relay(remote), robot.directory.tls_key, app).run()
+    SuperNode(robot.door.relay(remote.relay), robot.directory.tls_key, app).run()
 
 
 if __name__ == "__main__":

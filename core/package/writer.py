@@ -32,8 +32,6 @@ from covey.core.signals import Signal
 from covey.core.system.files import make_folder, sync_folder
 from covey.core.values import Array, Name, describe
 
-__all__ = ["PackageWriter", "finish"]
-
 FLUSH_S = 0.5
 MAX_WIDTH = 2**16
 MAX_SIDE = 8192  # pixels

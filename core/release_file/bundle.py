@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import PositiveInt
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.policy.manifest import Manifest as Manifest
+from covey.core.policy.manifest import Manifest
 from covey.core.release_file import framing
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import parse

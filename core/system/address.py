@@ -1,8 +1,9 @@
-"""HOST:PORT."""
+"""Checked network addresses for settings: HOST:PORT, and URLs."""
 
 import re
 from ipaddress import ip_address
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator
 
@@ -28,3 +29,14 @@ def _checked(address: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(_checked)]
+
+
+def _checked_url(url: str) -> str:
+    parts = urlsplit(url)
+    plain = url.isascii() and url.isprintable() and " " not in url
+    if not (plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
+        raise ValueError("write a URL, such as https://chat.example.com/hooks/fleet")
+    return url
+
+
+Url = Annotated[str, AfterValidator(_checked_url)]

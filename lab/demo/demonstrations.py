@@ -30,7 +30,7 @@ from covey.lab.demo import outcome
 from covey.lab.demo.report import render_imitation
 from covey.privacy.dp.plan import SMALLEST_COHORT
 from covey.privacy.jobs.comparison import ErrorComparison
-from covey.server import candidates, erasures, releases, rollout
+from covey.server import candidates, erasures, rollout
 from covey.server.fleet import Fleet
 from covey.server.founding import create_fleet
 from covey.server.public import datasets, ranges
@@ -38,6 +38,7 @@ from covey.server.robots.roster import Placement
 from covey.server.runs import execution
 from covey.server.service.fleet_gateway import FleetGateway
 from covey.server.settings import FleetSettings
+from covey.server.signing import catalogue
 from covey.server.training.run_file import RunFile
 from covey.strategies.first_policy import fit_first_policy
 
@@ -110,7 +111,7 @@ def demo(
     erasure = _erase(server, next(robot for robot in robots if robot.name not in canaries))
     verified = server.verify_ledger()
     with server.reading() as connection:
-        overridden = any(manifest.overridden for manifest in releases.listed(connection))
+        overridden = any(manifest.overridden for manifest in catalogue.listed(connection))
     result = outcome.ImitationOutcome(
         error=_errors(parts.test, PolicyRuntime(before), PolicyRuntime(after)),
         episodes=outcome.EpisodeCounts(

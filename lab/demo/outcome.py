@@ -5,7 +5,7 @@ from pathlib import Path
 from covey.core.policy.spend import Spend
 from covey.core.values import Value
 from covey.privacy.jobs.comparison import ErrorComparison
-from covey.server.rollout import Step
+from covey.server.staging.record import Step
 from covey.simulation.evidence.verdicts import Gate, Success, SuccessComparison
 
 

@@ -12,8 +12,8 @@ from covey.lab.demo.outcome import DemoErrors, Traffic
 from covey.lab.plotting import BLUE, GREY, ORANGE, RED, new_axes, svg
 from covey.privacy.dp.accounting import epsilon_for
 from covey.privacy.jobs.comparison import ErrorComparison
-from covey.server.rollout import Step
 from covey.server.settings.rollout import Stage
+from covey.server.staging.record import Step
 from covey.simulation.evidence.verdicts import SuccessComparison
 from covey.simulation.replay.fitting import Fit, Replay
 from covey.simulation.robot import RobotKind

@@ -19,7 +19,7 @@ from covey.core.system.progress import Progress
 from covey.core.system.service_log import facts
 from covey.lab import in_process
 from covey.lab.demo.virtual_fleet import VirtualFleet
-from covey.server import candidates, rollout, runs
+from covey.server import candidates, runs
 from covey.server.access import credentials, users
 from covey.server.access.roles import Role
 from covey.server.console.serving import serving
@@ -27,6 +27,7 @@ from covey.server.fleet import LOCK
 from covey.server.runs import Run, RunState
 from covey.server.service import scheduler
 from covey.server.service.supervisor import why_not_free
+from covey.server.staging import record
 
 USER = "demo"
 _TICK_S, _TICKS_A_SYNC = 1.0, 8
@@ -72,7 +73,7 @@ def serve(fleet: VirtualFleet, stop: threading.Event, ready: Callable[[str], Non
 
 def _pass_time(fleet: VirtualFleet, tick: Progress) -> None:
     with fleet.server.reading() as connection:
-        on_trial = rollout.current(connection)
+        on_trial = record.current(connection)
     if on_trial:
         fleet.work_a_day(fleet.robots, _DAILY_EPISODES, tick)
     for chore in scheduler.ALL:

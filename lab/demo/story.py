@@ -17,6 +17,7 @@ from covey.lab.demo.virtual_fleet import VirtualFleet
 from covey.server import candidates, erasures, releases, rollout
 from covey.server.clips import data_engine
 from covey.server.runs import execution
+from covey.server.staging import record
 from covey.server.training.run_file import RunFile
 
 
@@ -82,7 +83,7 @@ def tell(
     erasure = _erase_an_owner(fleet)
     verified = server.verify_ledger()
     with server.transaction() as ledger:
-        steps = rollout.timeline(ledger.connection)
+        steps = record.timeline(ledger.connection)
     plan = training.plan
     result = outcome.DemoOutcome(
         success=validation.success,

@@ -20,7 +20,8 @@ from covey.server.service.fleet_gateway import FleetGateway
 from covey.server.settings import FleetSettings, Retention
 from covey.server.settings.rollout import Beta, Rules
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.robot import BASE_FILE, load_robot
+from covey.simulation.loading import load_robot
+from covey.simulation.robot import BASE_FILE
 
 _KIND = "quadruped"
 _MORNING = time(8, tzinfo=UTC)

@@ -12,7 +12,7 @@ from covey.core.system.plugins import Choice
 from covey.core.values import Value
 from covey.privacy.dp.plan import MAX_COHORT
 from covey.server.training.run_file import RunFile
-from covey.simulation.robot import load_robot
+from covey.simulation.loading import load_robot
 
 _OF_A_DATASET = (
     "public",

@@ -19,7 +19,7 @@ from covey.lab.simulate.settings import SimulatedRun
 from covey.server.fleet_policy import under
 from covey.server.training.optimiser import InitialModel
 from covey.simulation.evidence.verdicts import Success
-from covey.simulation.robot import load_robot
+from covey.simulation.loading import load_robot
 from covey.simulation.training import teaching
 from covey.simulation.training.imitation import public_observations
 from covey.simulation.validation import QuickCheck

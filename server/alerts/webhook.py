@@ -3,25 +3,11 @@
 import base64
 import hmac
 from datetime import datetime
-from typing import Annotated
 from urllib.parse import urlsplit
-
-from pydantic import AfterValidator
 
 from covey.core.system.address import is_loopback
 
 _TIMEOUT_S = 5.0
-
-
-def _checked(url: str) -> str:
-    parts = urlsplit(url)
-    plain = url.isascii() and url.isprintable() and " " not in url
-    if not (plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
-        raise ValueError("write a URL, such as https://chat.example.com/hooks/fleet")
-    return url
-
-
-Url = Annotated[str, AfterValidator(_checked)]
 
 
 def post(url: str, secret: bytes, name: str, body: bytes, now: datetime) -> str | None:

@@ -8,7 +8,7 @@ from covey.core.errors import InputError
 from covey.core.policy.manifest import Manifest
 from covey.core.policy.spend import Composed
 from covey.core.values import Label, Value
-from covey.server import dossiers, releases
+from covey.server import dossiers
 from covey.server.access.roles import Scope
 from covey.server.api.call import Id, Listing, One, call, person
 from covey.server.clips import data_engine
@@ -20,6 +20,7 @@ from covey.server.lineage import Ancestry
 from covey.server.robots import roster
 from covey.server.robots.selection import Selection
 from covey.server.runs import accountant
+from covey.server.signing import catalogue
 from covey.server.storage.tables.clips import clips, sources
 from covey.server.storage.tables.validations import validations
 from covey.simulation.evidence.verdicts import Validation
@@ -106,15 +107,15 @@ def whole_dossier(fleet: Fleet, asked: OpenDossier) -> Export:
 def list_releases(fleet: Fleet, asked: Listing) -> Page[ReleaseInfo]:
     """Newest first. `q` searches numbers, states and sites. Only offline keys can sign one."""
     with fleet.reading() as connection:
-        states, ancestry = releases.states(connection), Ancestry(connection)
+        states, ancestry = catalogue.states(connection), Ancestry(connection)
         found = [
             ReleaseInfo(
                 **dict(release),
-                selection=releases.selection_of(connection, release.version),
+                selection=catalogue.selection_of(connection, release.version),
                 state=states[release.version],
                 composed_privacy=accountant.of_policy(ancestry, release.policy_sha256),
             )
-            for release in reversed(releases.listed(connection))
+            for release in reversed(catalogue.listed(connection))
         ]
     return asked.of([it for it in found if asked.matches(it.version, it.state, it.selection)])
 

@@ -9,7 +9,7 @@ from covey.server.api.training import RunReport
 from covey.server.fleet import Fleet
 from covey.server.jobs import launch
 from covey.server.jobs.launch import JobForecast, PolicySource
-from covey.server.jobs.settings import EvaluationRun, JobRun
+from covey.server.runs.job_settings import EvaluationRun, JobRun
 
 
 class Evaluate(Value):

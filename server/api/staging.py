@@ -8,9 +8,10 @@ from covey.server import rollout
 from covey.server.access.roles import Scope
 from covey.server.api.call import LARGEST_PAGE, Id, call, person
 from covey.server.fleet import Fleet
-from covey.server.rollout import Step
 from covey.server.rollout.planning import PowerAnalysis
+from covey.server.staging import record
 from covey.server.staging.judge import Waiver
+from covey.server.staging.record import Step
 from covey.server.staging.status import RolloutStatus, status
 
 
@@ -98,7 +99,7 @@ def start_rollout(fleet: Fleet, asked: StartRollout) -> Step:
 def approve(fleet: Fleet, asked: Approval) -> Approved:
     """Agree to the end of the stage on trial, without what `waive` names."""
     with fleet.reading() as connection:
-        before = rollout.current(connection)
+        before = record.current(connection)
     if before and asked.step not in (None, before.id):
         raise RefusedError(f"release {before.version} is in {before.stage} by now; look again")
     step = rollout.approve(fleet, asked.reason, waive=asked.waive, by=person(fleet, asked.by))

@@ -36,13 +36,14 @@ from covey.core.system.files import (
 from covey.core.system.progress import Progress, silent
 from covey.core.system.temporary import PARTIAL, temporary_folder
 from covey.core.values import Value, sha256
-from covey.server.backup import dumps, recovery
+from covey.server.backup import dumps, mirrors, recovery
 from covey.server.clips import encrypted_objects
-from covey.server.fleet import LOCK, RESTORING, UNPACKING, Fleet
+from covey.server.fleet import LOCK, Fleet
+from covey.server.policies import place_of
 from covey.server.settings import FleetSettings
-from covey.server.storage import ledger_mirror, mirrors, ownership
+from covey.server.storage import ledger_mirror, ownership
 from covey.server.storage.database import Database, first_leaf
-from covey.server.storage.policies import place_of
+from covey.server.storage.ownership import RESTORING, UNPACKING
 from covey.server.storage.store import BucketStore, FolderStore
 from covey.server.storage.tables.clips import holdings as held
 from covey.server.storage.tables.runs import runs

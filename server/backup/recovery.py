@@ -11,17 +11,19 @@ from covey.core.errors import InputError
 from covey.core.system import temporary
 from covey.core.system.files import parse, remove, write_atomically
 from covey.core.values import Value
-from covey.server import erasures, rollout
+from covey.server import erasures
 from covey.server.access import users
 from covey.server.backup import consent_recovery
 from covey.server.clips import encrypted_objects
 from covey.server.erasures import scanning
-from covey.server.fleet import RESTORING, Fleet
+from covey.server.fleet import Fleet
 from covey.server.releases import restore as releases_restore
 from covey.server.rights import losses
 from covey.server.robots import folders, restore
+from covey.server.rollout import restore as rollout_restore
 from covey.server.runs import restore as run_memory
 from covey.server.storage import ledger_mirror
+from covey.server.storage.ownership import RESTORING
 from covey.server.storage.tables.clips import clips
 from covey.server.storage.tables.clips import holdings as held
 from covey.server.storage.vault import ErasedError
@@ -138,6 +140,6 @@ _HOOKS: tuple[Callable[[Fleet, Ledger], list[str]], ...] = (
     releases_restore.after_restore,
     _mend_holdings,
     erasures.after_restore,
-    rollout.after_restore,
+    rollout_restore.after_restore,
     run_memory.after_restore,
 )

@@ -24,8 +24,9 @@ from covey.server.storage.tables.clips import clips as clips_table
 from covey.server.storage.tables.clips import holdings as holdings_table
 from covey.server.storage.vault import ErasedError
 from covey.simulation.backends import parallel
+from covey.simulation.loading import load_robot
 from covey.simulation.replay.fitting import Fit
-from covey.simulation.robot import RobotKind, load_robot
+from covey.simulation.robot import RobotKind
 
 _AT_ONCE = 32  # clips in memory
 _log = logging.getLogger(__name__)

@@ -18,10 +18,10 @@ from sqlalchemy import Connection, select
 from covey.core.errors import StorageError
 from covey.server.fleet import Fleet
 from covey.server.storage.claims import claim
+from covey.server.storage.erasure_rules import PUBLIC
 from covey.server.storage.tables.clips import holdings, sources
 from covey.server.storage.vault import ErasedError
 
-PUBLIC = "public-episodes"
 KINDS = "clips", "findings", "datasets", "dossiers", PUBLIC
 _COLD = "cold/"
 _NAMES_AT_ONCE = 500  # with their cold places, the 1,000 keys of one request to S3

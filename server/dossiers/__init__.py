@@ -15,6 +15,7 @@ from sqlalchemy import Connection, select
 from covey.core.errors import InputError
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
+from covey.server import policies as policy_store
 from covey.server import releases
 from covey.server.clips import data_engine, encrypted_objects, inventory
 from covey.server.clips.encrypted_objects import ClipId
@@ -23,7 +24,7 @@ from covey.server.fleet import Fleet
 from covey.server.fleet_policy import for_fleet
 from covey.server.robots import roster
 from covey.server.robots.selection import EVERYONE, Selection
-from covey.server.storage import policies as policy_store
+from covey.server.staging import production
 from covey.server.storage.tables.clips import clips as clips_table
 from covey.server.storage.tables.clips import sources
 from covey.server.storage.tables.validations import validations
@@ -87,7 +88,7 @@ def validate(
     robot = data_engine.simulated(fleet)
     files = suites.read(robot, [fleet.path / scenario for scenario in settings.scenarios])
     files += suites.read_more(robot, files, scenarios)
-    current = releases.policy(fleet, releases.production_version(fleet, selection))
+    current = releases.policy(fleet, production.production_version(fleet, selection))
     backend = backend or fleet.settings.simulator
     data_engine.fit_new_clips(fleet, progress, map_)
     usable = sorted(data_engine.usable_clips(fleet, selection), key=lambda clip: clip.day)

@@ -10,13 +10,12 @@ from covey.core.values import sha256
 from covey.privacy.dp.plan import LARGEST_EPSILON
 from covey.server import lineage, releases
 from covey.server.fleet import Fleet
-from covey.server.jobs import evaluations
-from covey.server.jobs.evaluations import StoredEvaluation
 from covey.server.public import datasets
 from covey.server.robots import roster
 from covey.server.robots.selection import Selection
-from covey.server.runs import defaults
-from covey.server.staging import reports
+from covey.server.runs import defaults, evaluations
+from covey.server.runs.evaluations import StoredEvaluation
+from covey.server.staging import production, reports
 from covey.simulation.evidence import gates
 from covey.simulation.evidence.fleet import FleetDossier, judged
 from covey.simulation.evidence.open_loop import OpenLoop
@@ -40,10 +39,10 @@ def gather(
 ) -> tuple[Validation, FleetDossier]:
     """Only reports of the selected robots count, from days under the policy now in production."""
     policy = checked(fleet, candidate, "the candidate")
-    in_production = releases.policy(fleet, releases.production_version(fleet, selection))
+    in_production = releases.policy(fleet, production.production_version(fleet, selection))
     current = sha256(in_production)
+    sums = reports.shadow_of(fleet, policy.sha256, beside=current)
     with fleet.reading() as connection:
-        sums = reports.shadow_of(connection, fleet.clock.now(), policy.sha256, beside=current)
         robots = [
             sums[robot.name]
             for robot in roster.enrolled(connection)

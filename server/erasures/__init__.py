@@ -19,12 +19,13 @@ from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import Request, StoreProgress
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.system import temporary
+from covey.server import policies
 from covey.server.clips import encrypted_objects
 from covey.server.erasures import orders, retention, scanning
 from covey.server.fleet import Fleet
 from covey.server.rights import certificates, duplicates, stores
 from covey.server.rights.stores import ErasableStore, ErasureTarget
-from covey.server.storage import erasure_rules, policies
+from covey.server.storage import erasure_rules
 
 __all__ = ["after_restore", "request", "run", "sweep"]
 

@@ -10,8 +10,8 @@ from covey.compliance.requests.subject_requests import Request, RobotProgress
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.gateway import ErasureOrder, ErasureReceipt
 from covey.core.protocol.identity import verify
-from covey.server import releases
 from covey.server.fleet import Fleet
+from covey.server.releases import assignments
 from covey.server.robots import restore, roster, wipes
 from covey.server.storage.tables.clips import clips
 from covey.server.storage.tables.robots import robots
@@ -30,7 +30,7 @@ def awaited(
 
 def acknowledge(fleet: Fleet, ledger: Ledger, robot: str, receipt: ErasureReceipt) -> None:
     connection = ledger.connection
-    key = releases.certificate_of(connection, robot).identity.signing_key
+    key = assignments.certificate_of(connection, robot).identity.signing_key
     verify(key, receipt.signature, "erasure", receipt.statement.encode())
     dismissal = roster.find(connection, robot).dismissal
     if (wipe := wipes.latest(connection, robot)) and wipe.id == receipt.erasure:

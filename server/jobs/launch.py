@@ -15,14 +15,14 @@ from covey.privacy.jobs.estimates import Z
 from covey.privacy.jobs.evaluation import MAX_POLICIES, Evaluation
 from covey.privacy.jobs.scales import Scales
 from covey.server import forecast, releases, runs
+from covey.server import policies as policy_store
 from covey.server.fleet import Fleet
 from covey.server.fleet_policy import for_fleet
 from covey.server.forecast import Forecast
-from covey.server.jobs import evaluations
-from covey.server.jobs.settings import EvaluationRun, JobRun, NamedPolicy
 from covey.server.public import datasets
-from covey.server.runs import Run, defaults
-from covey.server.storage import policies as policy_store
+from covey.server.runs import Run, defaults, evaluations
+from covey.server.runs.job_settings import EvaluationRun, JobRun, NamedPolicy
+from covey.server.staging import production
 from covey.server.training.queries import job_plan, next_query
 
 _EPISODE_COUNTS = 30, 100, 300, 1000, 3000
@@ -161,7 +161,9 @@ def _read(fleet: Fleet, source: PolicySource, run: EvaluationRun) -> tuple[str, 
     if source.run is not None:
         return f"run {source.run}", runs.candidate(fleet, runs.find(fleet, source.run))
     version = (
-        releases.production_version(fleet, run.select) if source.release is None else source.release
+        production.production_version(fleet, run.select)
+        if source.release is None
+        else source.release
     )
     return f"release {version}", releases.policy(fleet, version)
 
@@ -172,5 +174,5 @@ def _foresee(fleet: Fleet, run: EvaluationRun | JobRun, job: Job) -> tuple[JobFo
 
 
 def _queue(fleet: Fleet, run: EvaluationRun | JobRun, kind: runs.Kind, job: Job) -> Run:
-    parent, settings = releases.production_version(fleet, run.select), run.model_dump(mode="json")
+    parent, settings = production.production_version(fleet, run.select), run.model_dump(mode="json")
     return runs.queue(fleet, settings, run.select, parent, kind=kind, purpose=job.purpose)

@@ -28,6 +28,7 @@ from covey.server.clips import encrypted_objects
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue, lineage
 from covey.server.public.catalogue import HeldEpisode, Permissions
+from covey.server.storage import erasure_rules
 from covey.server.storage.tables.public import public_episodes
 from covey.server.storage.vault import ErasedError
 
@@ -152,7 +153,7 @@ def store(fleet: Fleet, new: NewDataset, progress: Progress = silent) -> PublicD
     with fleet.reading() as connection:
         new = replace(new, subjects=tuple(sorted(spellings.of_all(connection, new.subjects))))
         _admit(fleet, connection, new)
-    names = [f"{encrypted_objects.PUBLIC}/{episode.id}" for episode in new.episodes.values()]
+    names = [f"{erasure_rules.PUBLIC}/{episode.id}" for episode in new.episodes.values()]
     with encrypted_objects.claimed(fleet, names):
         staged = []
         for holding, episode in zip(names, new.episodes.values(), strict=True):

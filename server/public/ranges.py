@@ -20,7 +20,7 @@ from covey.core.runtime import PolicyRuntime
 from covey.core.values import Array, sha256
 from covey.server.fleet import Fleet
 from covey.server.public import datasets, lineage
-from covey.server.releases import catalogue as release_catalogue
+from covey.server.signing import catalogue as release_catalogue
 from covey.server.storage.tables.runs import runs
 
 # One step outside may call a person, while an action at its limit costs little, so inputs get more.

@@ -19,58 +19,23 @@ from covey.server.public import datasets, ranges
 from covey.server.public.lineage import record_use
 from covey.server.releases import manifests
 from covey.server.releases.assignments import (
-    assign,
-    assign_production,
-    assigned,
-    certificate_of,
     key_file,
     withdraw,
 )
-from covey.server.releases.catalogue import (
-    audience,
-    in_production,
-    listed,
-    manifest_of,
-    of_policy,
-    production_version,
-    require_approved,
-    reusable,
-    revoked,
-    selection_of,
-    states,
-    usable,
-)
 from covey.server.robots.selection import EVERYONE, Selection
 from covey.server.signing import ceremony, drafts, memory, repository, upkeep
+from covey.server.signing.catalogue import (
+    listed,
+    manifest_of,
+    require_approved,
+    revoked,
+)
 from covey.server.signing.drafts import DraftStatus
 from covey.server.signing.keys import Keyring
 from covey.server.staging import record
+from covey.server.staging.production import in_production
 from covey.server.storage.tables.releases import releases as releases_table
 from covey.simulation.evidence.verdicts import Validation
-
-__all__ = [
-    "assign",
-    "assign_production",
-    "assigned",
-    "audience",
-    "certificate_of",
-    "create",
-    "delegate",
-    "export",
-    "in_production",
-    "is_delegated",
-    "listed",
-    "manifest_of",
-    "of_policy",
-    "policy",
-    "production_version",
-    "reusable",
-    "revoke",
-    "revoked",
-    "selection_of",
-    "states",
-    "usable",
-]
 
 _log = logging.getLogger(__name__)
 _REASON_CHARACTERS = 500

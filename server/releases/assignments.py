@@ -10,11 +10,12 @@ from covey.core.errors import RefusedError
 from covey.core.protocol.identity import Certificate
 from covey.core.release_file import bundle
 from covey.server.fleet import Fleet
-from covey.server.releases.catalogue import audience, in_production, manifest_of, require_approved
 from covey.server.robots.roster import enrolled, find
 from covey.server.robots.selection import Selection
 from covey.server.signing import ceremony, memory
+from covey.server.signing.catalogue import manifest_of, require_approved
 from covey.server.staging import record
+from covey.server.staging.production import audience, in_production
 from covey.server.storage.tables.releases import releases as releases_table
 from covey.server.storage.tables.robots import robots as robots_table
 

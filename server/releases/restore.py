@@ -6,10 +6,11 @@ from covey.compliance.ledger.log import Ledger
 from covey.core.release_file.bundle import bundle_target
 from covey.core.system.files import remove
 from covey.server.fleet import Fleet
-from covey.server.releases import assignments, catalogue
+from covey.server.releases import assignments
 from covey.server.robots.roster import enrolled
-from covey.server.signing import ceremony, memory, repository
+from covey.server.signing import catalogue, ceremony, memory, repository
 from covey.server.signing.keys import DELEGATED
+from covey.server.staging import production
 
 
 def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
@@ -36,7 +37,7 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
         gaps.append("releases: later assignments are lost, so robots return to the earlier ones")
     assignments.withdraw(fleet, ledger, counters.revoked)
     assignments.reissue(fleet, ledger, [robot.name for robot in enrolled(connection)])
-    if not catalogue.in_production(connection):
+    if not production.in_production(connection):
         gaps.append(
             "releases: those that were in production have been revoked since, so the server has "
             "none to assign; sign a policy with --override, and roll it out"

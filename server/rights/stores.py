@@ -98,12 +98,10 @@ class ErasableStore(NamedTuple):
 def every() -> Iterator[ErasableStore]:
     """What is made from clips comes before the clips, by which it is found."""
     for kind, name in erasure_rules.HOLDINGS.items():
-        if kind not in ("clips", encrypted_objects.PUBLIC):
+        if kind not in ("clips", erasure_rules.PUBLIC):
             yield ErasableStore(name, partial(_find_made, kind), _erase_holdings)
     yield ErasableStore("clips", _find_clips, _erase_clips)
-    yield ErasableStore(
-        erasure_rules.HOLDINGS[encrypted_objects.PUBLIC], _find_public, _erase_holdings
-    )
+    yield ErasableStore(erasure_rules.HOLDINGS[erasure_rules.PUBLIC], _find_public, _erase_holdings)
     yield ErasableStore(
         "unfinished uploads", _find_uploads, lambda _f, _l, _t, files: remove(*files)
     )

@@ -7,34 +7,18 @@ from sqlalchemy import Connection
 from covey.compliance.ledger.log import Ledger
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.health import Incident
-from covey.server import releases
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
-from covey.server.rollout import planning, production, restore, transitions
+from covey.server.rollout import monitoring, planning, restore, transitions
 from covey.server.rollout.planning import PowerAnalysis
-from covey.server.rollout.restore import after_restore
 from covey.server.rollout.transitions import ManualStep
 from covey.server.settings.rollout import Stage
+from covey.server.signing import catalogue
 from covey.server.staging import record, reports
 from covey.server.staging.evidence import StageSnapshot
 from covey.server.staging.judge import Verdict, Waiver, judge
 from covey.server.staging.record import Act, Step, current, timeline
 from covey.server.storage.tables.rollout import rollouts
-
-__all__ = [
-    "Step",
-    "advance",
-    "after_restore",
-    "approve",
-    "current",
-    "outlook",
-    "pause",
-    "resume",
-    "roll_back",
-    "start",
-    "take_incident",
-    "timeline",
-]
 
 _NEXT = {Stage.SHADOW: Stage.CANARY, Stage.CANARY: Stage.BETA, Stage.BETA: Stage.PRODUCTION}
 _LONGEST_TEXT = 500
@@ -44,7 +28,7 @@ def outlook(fleet: Fleet, version: int, *, sites: Sequence[str] = ()) -> list[Po
     """What canary and beta could show, before they start. Empty if it would have neither."""
     with fleet.reading() as connection:
         rollout = planning.proposed(fleet, connection, version, sites, shadow_only=False)
-        if rollout.shadow_only or releases.manifest_of(connection, version).parent is None:
+        if rollout.shadow_only or catalogue.manifest_of(connection, version).parent is None:
             return []
         return planning.pool(connection, rollout, fleet.clock.now()).prospects()
 
@@ -68,7 +52,7 @@ def start(
     with fleet.transaction() as ledger:
         connection, now = ledger.connection, fleet.clock.now()
         rollout = planning.proposed(fleet, connection, version, sites, shadow_only=shadow_only)
-        manifest, weak = releases.manifest_of(connection, version), list[PowerAnalysis]()
+        manifest, weak = catalogue.manifest_of(connection, version), list[PowerAnalysis]()
         reason = "forced past its gates" if manifest.overridden else "passed its gates"
         if manifest.evidence and manifest.evidence.basis == "fleet":
             reason += ", with no closed-loop test"
@@ -108,7 +92,7 @@ def start(
 def advance(fleet: Fleet) -> Step:
     """Take the looks that are due, act on the verdicts, and give the stage on trial or the last."""
     with fleet.transaction() as ledger:
-        production.watch(fleet, ledger)
+        monitoring.watch(fleet, ledger)
         if (step := current(ledger.connection)) is not None:
             return _decide(fleet, ledger, step)
         return timeline(ledger.connection)[-1]
@@ -161,7 +145,7 @@ def roll_back(
             raise InputError("the last rollout has been ended; name the release to roll back")
         sites = planning.checked_sites(connection, version, sites)
         order = ManualStep(by=by and _text(by), words=reason)
-        steps = production.undo(fleet, ledger, version, reason, sites, order)
+        steps = monitoring.undo(fleet, ledger, version, reason, sites, order)
         if not steps:
             where = " at those sites" * bool(sites)
             raise RefusedError(f"release {version} is neither on trial nor in production{where}")
@@ -171,7 +155,7 @@ def roll_back(
 def take_incident(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) -> None:
     """It is acted on in the transaction that stores it."""
     reports.store_incident(ledger.connection, robot, incident, fleet.clock.now())
-    production.tell_of(fleet, ledger, robot, incident)
+    monitoring.tell_of(fleet, ledger, robot, incident)
     step = current(ledger.connection)
     if step and StageSnapshot(ledger.connection, step, fleet.clock.now()).incident():
         _decide(fleet, ledger, step)
@@ -179,7 +163,7 @@ def take_incident(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) 
 
 def _decide(fleet: Fleet, ledger: Ledger, step: Step) -> Step:
     connection = ledger.connection
-    if why := production.why_obsolete(connection, step):
+    if why := monitoring.why_obsolete(connection, step):
         return transitions.take_back(fleet, ledger, step, why)
     trial, taken = (
         StageSnapshot(connection, step, fleet.clock.now()),

@@ -11,13 +11,13 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.health import REVERTED
 from covey.core.text.names import alike, among
 from covey.core.values import Value
-from covey.server import releases
 from covey.server.fleet import Fleet
-from covey.server.releases.catalogue import require_approved
 from covey.server.robots import roster
 from covey.server.robots.selection import Selection
 from covey.server.settings.rollout import Rules, Stage
-from covey.server.staging import record, reports
+from covey.server.signing import catalogue
+from covey.server.signing.catalogue import require_approved
+from covey.server.staging import production, record, reports
 from covey.server.staging.canary_selection import CanaryCandidate, pick
 from covey.server.staging.evidence import past_days, policies
 from covey.server.staging.interim_analysis import LEAST_CONTROLS, Tally, chance
@@ -111,15 +111,15 @@ def proposed(
     fleet: Fleet, connection: Connection, version: int, sites: Sequence[str], *, shadow_only: bool
 ) -> Rollout:
     manifest, sites = (
-        releases.manifest_of(connection, version),
+        catalogue.manifest_of(connection, version),
         checked_sites(connection, version, sites),
     )
     require_approved(connection, version)
     if step := record.current(connection):
         raise RefusedError(f"release {step.version} is still in {step.stage}")
-    selection = releases.selection_of(connection, version)
+    selection = catalogue.selection_of(connection, version)
     scope = Selection(sites=sites or selection.sites, hardware=selection.hardware)
-    running = releases.in_production(connection, scope)
+    running = production.in_production(connection, scope)
     if running and running.version == version:
         raise RefusedError(f"release {version} is in production already")
     if manifest.parent != (running and running.version):
@@ -132,7 +132,7 @@ def proposed(
         # Its dossier rests on these robots, and some of them will have no takeover.
         audience = [
             robot
-            for robot in releases.audience(connection, version)
+            for robot in production.audience(connection, version)
             if among(robot.site, sites or (robot.site,))
         ]
         wanted = 2 * fleet.settings.validation.shadow_robots / max(len(audience), 1)
@@ -160,9 +160,9 @@ def _check_listed_sites(connection: Connection, rules: Rules) -> None:
 
 
 def checked_sites(connection: Connection, version: int, sites: Sequence[str]) -> tuple[str, ...]:
-    releases.manifest_of(connection, version)
+    catalogue.manifest_of(connection, version)
     theirs = (
-        sorted({robot.site for robot in releases.audience(connection, version)}) if sites else []
+        sorted({robot.site for robot in production.audience(connection, version)}) if sites else []
     )
     for site in sites:
         if not among(site, theirs):
@@ -176,10 +176,10 @@ def pool(connection: Connection, rollout: Rollout, now: datetime) -> Pool:
     reach = record.reaches(connection).get(rollout.id) or record.ReleaseAudience(only=rollout.sites)
     audience = [
         robot
-        for robot in releases.audience(connection, version)
+        for robot in production.audience(connection, version)
         if reach.holds(robot.site, robot.hardware)
     ]
-    live, parent = record.live(connection), releases.manifest_of(connection, version).parent
+    live, parent = record.live(connection), catalogue.manifest_of(connection, version).parent
     reverted = select(incidents.c.robot).filter_by(policy_sha256=new, kind=REVERTED)
     able = reports.monitored(connection, now) - set(connection.scalars(reverted))
     robots = [

@@ -10,13 +10,14 @@ from covey.compliance.ledger.log import Ledger
 from covey.core.errors import RefusedError
 from covey.core.text.names import among
 from covey.core.values import Digest, Value
-from covey.server import releases
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
+from covey.server.releases import assignments
 from covey.server.robots import roster
 from covey.server.rollout import planning
 from covey.server.settings.rollout import TRIALS, Stage
-from covey.server.staging import record
+from covey.server.signing import catalogue
+from covey.server.staging import production, record
 from covey.server.staging.record import Act, ReleaseAudience, Rollout, Step
 from covey.server.storage.tables import rollout as tables
 
@@ -70,11 +71,11 @@ def enter(
             roster.note(ledger, "rollout.trial", name, version=version, stage=stage)
     else:
         reach = record.reaches(connection)[rollout.id]
-        audience = releases.audience(connection, version) if stage is Stage.PRODUCTION else []
+        audience = production.audience(connection, version) if stage is Stage.PRODUCTION else []
         robots = [robot.name for robot in audience if reach.holds(robot.site, robot.hardware)]
         step = _add(fleet, ledger, rollout, stage, len(robots), reason, order=order)
     if stage is not Stage.SHADOWED:
-        releases.assign(fleet, ledger, robots, version, shadow=stage is Stage.SHADOW)
+        assignments.assign(fleet, ledger, robots, version, shadow=stage is Stage.SHADOW)
     _release(fleet, ledger, set(earlier) - set(robots))
     return step
 
@@ -106,7 +107,7 @@ def take_back(
 
 def why_irreplaceable(ledger: Ledger, step: Step) -> str | None:
     live = record.live(ledger.connection)
-    selection = releases.selection_of(ledger.connection, step.version)
+    selection = catalogue.selection_of(ledger.connection, step.version)
     if any(
         live_step.version != step.version and reach.covers(selection) for live_step, reach in live
     ):
@@ -122,7 +123,7 @@ def reconcile(fleet: Fleet, ledger: Ledger, step: Step, robots: Collection[str])
     _release(
         fleet, ledger, [robot.name for robot in others if _is_lent(connection, live, robot, step)]
     )
-    releases.assign(fleet, ledger, robots, step.version, shadow=step.stage is Stage.SHADOW)
+    assignments.assign(fleet, ledger, robots, step.version, shadow=step.stage is Stage.SHADOW)
 
 
 def act(ledger: Ledger, rollout: Rollout, deed: Act) -> None:
@@ -140,14 +141,14 @@ def _is_lent(
 ) -> bool:
     """Whether it has the release on trial. An earlier rollout may have given it that for good."""
     if step.stage is Stage.SHADOW:
-        return releases.assigned(connection, robot.name)[1] == step.version
+        return assignments.assigned(connection, robot.name)[1] == step.version
     own = record.serving(live, robot)
     return not step.settled and robot.version == step.version != (own and own.version)
 
 
 def _release(fleet: Fleet, ledger: Ledger, robots: Collection[str]) -> None:
     for name in sorted(robots):
-        releases.assign_production(fleet, ledger, name)
+        assignments.assign_production(fleet, ledger, name)
 
 
 def _add(
@@ -167,7 +168,7 @@ def _add(
     gist = reason.partition(":")[0]  # the figures after it come from a few people's homes
     facts = {"reason": gist, "sites": len(sites), **dict(order or ())}
     ledger.append("rollout.stage", version=version, stage=stage, robots=robots, **facts)
-    manifest = releases.manifest_of(connection, version)
+    manifest = catalogue.manifest_of(connection, version)
     if manifest.parent is not None:
         where = f" at {len(sites)} of its sites" if sites else ""
         state = f"in {stage}" if stage in (*TRIALS, Stage.PRODUCTION) else stage

@@ -14,11 +14,11 @@ from covey.core.protocol.consent import Purpose
 from covey.core.system.files import refuse_existing, write_atomically
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
+from covey.server import policies as policy_store
 from covey.server.fleet import Fleet
 from covey.server.robots import roster, versions
 from covey.server.robots.roster import Enrolled
 from covey.server.robots.selection import Selection
-from covey.server.storage import policies as policy_store
 from covey.server.storage.tables.runs import runs
 from covey.server.training.checkpoint import Findings, RunCheckpoint
 from covey.simulation.evidence.verdicts import Validation

@@ -16,14 +16,14 @@ from covey.core.system.files import check
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, sha256
 from covey.privacy.jobs.base import Job
+from covey.server import policies as policy_store
 from covey.server import releases, runs
 from covey.server.fleet import Fleet
-from covey.server.jobs import evaluations
-from covey.server.jobs.settings import EvaluationRun, JobRun
 from covey.server.public import datasets, lineage, ranges
 from covey.server.robots import roster
-from covey.server.runs import Run, RunState, accountant, defaults, public_data, restore
-from covey.server.storage import policies as policy_store
+from covey.server.runs import Run, RunState, accountant, defaults, evaluations, public_data, restore
+from covey.server.runs.job_settings import EvaluationRun, JobRun
+from covey.server.staging import production
 from covey.server.storage.tables.runs import participants as participants_table
 from covey.server.storage.tables.runs import run_arrays as run_arrays_table
 from covey.server.training import checkpoint
@@ -120,7 +120,7 @@ def submit(
     run = defaults.for_fleet(fleet, run)
     earlier = None if start is None else runs.starting_point(fleet, start, run.select)
     parent = (
-        earlier.parent if earlier else release or releases.production_version(fleet, run.select)
+        earlier.parent if earlier else release or production.production_version(fleet, run.select)
     )
     settings: dict[str, Any] = run.spelled_out().model_dump(mode="json", exclude={"simulation"})
     return runs.queue(
@@ -145,7 +145,7 @@ def train(
     def evaluation(weights: Array) -> Job:
         """Against the policy that it would replace, which need not be the one that it began as."""
         version = run.parent if run.left_out is None else None
-        version = version or releases.production_version(fleet, run.selection)
+        version = version or production.production_version(fleet, run.selection)
         compared = [
             (f"run {run.id}", candidate_with(weights)),
             (f"release {version}", releases.policy(fleet, version)),

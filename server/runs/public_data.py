@@ -12,7 +12,7 @@ from covey.core.errors import InputError
 from covey.core.values import Array, Value
 from covey.server.fleet import Fleet
 from covey.server.training.run_file import RunFile
-from covey.simulation.robot import load_robot
+from covey.simulation.loading import load_robot
 from covey.simulation.training.imitation import public_observations
 from covey.strategies.base import PublicData
 

@@ -22,14 +22,14 @@ from covey.core.protocol.gateway import (
 )
 from covey.core.protocol.grants import Withdrawal
 from covey.core.protocol.health import HealthReport, Incident
-from covey.server import releases, rollout, runs, subjects
+from covey.server import rollout, runs, subjects
 from covey.server.clips import inventory
 from covey.server.clips.uploads import Uploads
 from covey.server.erasures import orders as erasure_orders
 from covey.server.fleet import Fleet
 from covey.server.robots import folders, presence, roster, versions, wipes
 from covey.server.service import robot_consent
-from covey.server.signing import repository
+from covey.server.signing import catalogue, repository
 from covey.server.staging import reports
 
 
@@ -220,4 +220,4 @@ def _is_told_of_isolation(connection: Connection, robot: roster.Enrolled) -> boo
 
     The gateway refuses its other calls whatever it believes.
     """
-    return robot.isolated and not (robot.protocol == 1 and releases.revoked(connection))
+    return robot.isolated and not (robot.protocol == 1 and catalogue.revoked(connection))

@@ -17,8 +17,8 @@ from covey.core.protocol.gateway import Period
 from covey.core.protocol.grants import Gap, Grant, Withdrawal
 from covey.core.protocol.identity import verify
 from covey.core.values import sha256
-from covey.server import releases
 from covey.server.fleet import Fleet
+from covey.server.releases import assignments
 from covey.server.robots.roster import Enrolled
 from covey.server.subjects import ties_of
 
@@ -66,7 +66,7 @@ def hear(fleet: Fleet, robot: str, withdrawal: Withdrawal) -> None:
     stem = sha256(f"{robot} {withdrawal.id}".encode())[:24]
     with fleet.transaction() as ledger:
         connection, now = ledger.connection, ledger.clock.now()
-        key = releases.certificate_of(connection, robot).identity.signing_key
+        key = assignments.certificate_of(connection, robot).identity.signing_key
         verify(key, withdrawal.signature, "withdrawal", statement)
         connection.execute(withdrawals_heard.delete().filter_by(robot=robot))
         connection.execute(

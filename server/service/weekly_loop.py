@@ -27,6 +27,8 @@ from covey.server.fleet import Fleet
 from covey.server.runs import Run, RunState
 from covey.server.settings import Schedule
 from covey.server.settings.rollout import Stage
+from covey.server.signing import catalogue
+from covey.server.staging import production, record
 
 _log = logging.getLogger(__name__)
 _LONG_WAIT = timedelta(days=2)  # for robots, after which a person should look
@@ -79,12 +81,12 @@ def _is_unfinished(fleet: Fleet, schedule: Schedule, run: Run) -> bool:
     if run.policy_sha256 is None:
         return False
     with fleet.reading() as connection:
-        signed = releases.usable(connection, run.policy_sha256)  # a shadow's does not count
+        signed = catalogue.usable(connection, run.policy_sha256)  # a shadow's does not count
         verdict = dossiers.latest(connection, run.policy_sha256, run.selection) or run.validation
-        begun = {step.version for step in rollout.timeline(connection)}
+        begun = {step.version for step in record.timeline(connection)}
     if (signed.version in begun) if signed else run.state is not RunState.AWAITING:
         return False
-    if releases.production_version(fleet, run.selection) != run.parent:
+    if production.production_version(fleet, run.selection) != run.parent:
         _note(fleet, run, RunState.FINISHED, "set aside: another release has reached production")
         return False
     if not signed and not (verdict and verdict.passed):
@@ -102,8 +104,8 @@ def _is_unfinished(fleet: Fleet, schedule: Schedule, run: Run) -> bool:
 def _shadow(fleet: Fleet, schedule: Schedule, run: Run) -> bool:
     """Have robots shadow a candidate whose gates lack only that, and then validate it again."""
     with fleet.reading() as connection:
-        listed, barred = releases.listed(connection), releases.revoked(connection)
-        steps = rollout.timeline(connection)
+        listed, barred = catalogue.listed(connection), catalogue.revoked(connection)
+        steps = record.timeline(connection)
     own = [its.version for its in listed if its.policy_sha256 == run.policy_sha256]
     version = max((number for number in own if number not in barred), default=None)
     stages = [step.stage for step in steps if step.version == version]
@@ -163,9 +165,9 @@ def _may_refine(fleet: Fleet, run: Run) -> bool:
     if run.is_refinement or run.validation is None or run.state in runs.ACTIVE:
         return False
     with fleet.reading() as connection:
-        signed = releases.of_policy(connection, run.policy_sha256)
+        signed = catalogue.of_policy(connection, run.policy_sha256)
     set_aside = run.validation.passed and run.state is not RunState.AWAITING
-    current = releases.production_version(fleet, run.selection) == run.parent
+    current = production.production_version(fleet, run.selection) == run.parent
     return current and not (signed or set_aside)
 
 
@@ -197,4 +199,4 @@ def _note(fleet: Fleet, run: Run, state: RunState, note: str) -> None:
 
 def _is_settled(fleet: Fleet) -> bool:
     with fleet.reading() as connection:
-        return rollout.current(connection) is None
+        return record.current(connection) is None

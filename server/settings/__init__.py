@@ -7,9 +7,8 @@ from urllib.parse import urlsplit
 from pydantic import Field, model_validator
 
 from covey.compliance.reports.controller import DataController
-from covey.core.system.address import Address, is_loopback, split
+from covey.core.system.address import Address, Url, is_loopback, split
 from covey.core.values import Label, Name, Value
-from covey.server.alerts.webhook import Url
 from covey.server.settings.console import Console
 from covey.server.settings.rollout import Rules
 from covey.simulation.backends.choice import MUJOCO, Backend

@@ -8,9 +8,8 @@ from urllib.parse import urlsplit
 from pydantic import Field, model_validator
 
 from covey.core.errors import InputError
-from covey.core.system.address import Address, is_loopback, split
+from covey.core.system.address import Address, Url, is_loopback, split
 from covey.core.values import Value
-from covey.server.alerts.webhook import Url
 
 
 class Provider(Value):

@@ -9,10 +9,10 @@ from sqlalchemy import Connection, select
 
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.health import REVERTED
-from covey.server import releases
 from covey.server.robots import roster
 from covey.server.settings.rollout import Stage
-from covey.server.staging import record, reports
+from covey.server.signing import catalogue
+from covey.server.staging import production, record, reports
 from covey.server.staging.interim_analysis import InterimResult, StageEvidence, look, look_at_shadow
 from covey.server.staging.judge import Situation
 from covey.server.staging.record import InterimAnalysis, Rollout, Step
@@ -34,8 +34,8 @@ def past_days(connection: Connection, rollout: Rollout, now: datetime) -> tuple[
 
 def policies(connection: Connection, version: int) -> tuple[str, str]:
     """The old policy's hash, and the new one's."""
-    new = releases.manifest_of(connection, version)
-    return releases.manifest_of(connection, new.parent or version).policy_sha256, new.policy_sha256
+    new = catalogue.manifest_of(connection, version)
+    return catalogue.manifest_of(connection, new.parent or version).policy_sha256, new.policy_sha256
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class StageSnapshot:
         reach, found = record.reaches(self.connection)[self.rollout.id], {}
         robots = roster.among(self.connection, set(self._members))
         audience = {
-            robot.name for robot in releases.audience(self.connection, self.step.version, robots)
+            robot.name for robot in production.audience(self.connection, self.step.version, robots)
         }
         monitored = {
             robot.name

@@ -12,6 +12,7 @@ from covey.compliance.tables.sealed import Under
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.health import HealthReport, Incident, Shadowing
 from covey.core.values import Array
+from covey.server.fleet import Fleet
 from covey.server.robots import roster
 from covey.server.staging.interim_analysis import Tally
 from covey.server.storage import erasure_rules
@@ -169,11 +170,16 @@ def shadow_sums(reports: Reports, policy_sha256: str) -> dict[str, Shadowing]:
 
 
 def shadow_of(
-    connection: Connection, now: datetime, policy_sha256: str, *, beside: str | None = None
+    fleet: Fleet, policy_sha256: str, *, beside: str | None = None
 ) -> dict[str, Shadowing]:
-    """All that each monitored robot has reported of a policy as its shadow, or only `beside` one.
+    """Sum up what each monitored robot has reported of a policy that ran as its shadow.
 
-    The robot is the unit for a test. `Shadowing.total` sums over them.
+    Returns the sums by robot, since the robot is the unit of a statistical test. With `beside`,
+    only the days count on which the policy with that hash controlled the robot. For example:
+
+        Shadowing.total(list(shadow_of(fleet, manifest.policy_sha256).values()))
     """
-    everything = between(connection, monitored(connection, now), date.min, date.max, beside)
-    return shadow_sums(usable(connection, now, shadowed(everything, policy_sha256)), policy_sha256)
+    now = fleet.clock.now()
+    with fleet.reading() as connection:
+        reports = between(connection, monitored(connection, now), date.min, date.max, beside)
+        return shadow_sums(usable(connection, now, shadowed(reports, policy_sha256)), policy_sha256)

@@ -8,14 +8,14 @@ from sqlalchemy import Connection, func, select
 
 from covey.core.protocol.health import REVERTED
 from covey.core.values import Value
-from covey.server import releases
 from covey.server.fleet import Fleet
-from covey.server.rollout import production
 from covey.server.settings.rollout import Stage
+from covey.server.signing import catalogue
 from covey.server.staging import record, reports
 from covey.server.staging.evidence import DAY, StageSnapshot
 from covey.server.staging.interim_analysis import InterimResult
 from covey.server.staging.judge import StageDecision, judge
+from covey.server.staging.production import served
 from covey.server.staging.record import Act, InterimAnalysis, Step
 from covey.server.storage.tables.robots import robots
 from covey.server.storage.tables.rollout import incidents
@@ -93,7 +93,7 @@ def predictions(connection: Connection) -> Predictions:
     for step in record.timeline(connection):
         if step.stage not in (Stage.CANARY, Stage.BETA):
             continue
-        evidence = releases.manifest_of(connection, step.version).evidence
+        evidence = catalogue.manifest_of(connection, step.version).evidence
         sites = (
             next((total for total in evidence.totals if total.group == "site"), None)
             if evidence
@@ -158,10 +158,10 @@ def _in_production(fleet: Fleet, connection: Connection, limit: int) -> list[InP
     now, waiting = fleet.clock.now(), reports.waiting_for_idle(connection)
     monitored = reports.monitored(connection, now)
     for step, _ in live:
-        names = {robot.name for robot in production.served(connection, live, step)}
+        names = {robot.name for robot in served(connection, live, step)}
         if not names and step != live[0][0]:
             continue
-        policy = releases.manifest_of(connection, step.version).policy_sha256
+        policy = catalogue.manifest_of(connection, step.version).policy_sha256
         watched, today = names & monitored, now.date()
         reverts = select(incidents.c.robot).filter_by(policy_sha256=policy, kind=REVERTED)
         reverted = watched.intersection(connection.scalars(reverts))

@@ -7,9 +7,7 @@ from typing import Literal, TypeAlias
 
 from sqlalchemy import Table
 
-from covey.server.clips.encrypted_objects import PUBLIC
-from covey.server.fleet import RESTORING, UNPACKING
-from covey.server.storage.ownership import CLAIM
+from covey.server.storage.ownership import CLAIM, RESTORING, UNPACKING
 from covey.server.storage.schema import schema
 
 Rule: TypeAlias = Literal["kept", "own", "subject", "clip", "day", "robot", "parent"]
@@ -19,6 +17,7 @@ OWN_ERASERS = "ledger_entries", "clips", "holdings", "holding_sources", "invitat
 STRAYS, BACKUP_KEYS = "stray objects and keys", "keys of backups"
 UPKEEP = STRAYS, BACKUP_KEYS, "pages of the database"  # requests from Covey 0.1.0 have the last
 
+PUBLIC = "public-episodes"
 HOLDINGS = {
     "findings": "what was found in clips",
     "datasets": "parts of datasets",

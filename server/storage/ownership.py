@@ -13,6 +13,8 @@ from covey.core.values import Value
 
 CLAIM = "mirror.json"  # in the fleet directory
 OWNER = "owner.json"  # in the mirror
+RESTORING = "restoring"  # in the fleet directory, until a restore has ended
+UNPACKING = "unpacking"  # there too, until a restore has written all that its backup holds
 
 
 class Claim(Value):

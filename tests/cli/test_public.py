@@ -14,6 +14,7 @@ from covey.server import releases
 from covey.server.fleet import Fleet
 from covey.server.fleet_policy import for_fleet
 from covey.server.rights import profile
+from covey.server.staging import production
 from tests.server.test_fleet_policy import export
 from tests.support import write_dataset
 
@@ -42,7 +43,7 @@ def test_a_dataset_founds_a_fleet_which_then_takes_others(folder):
     fleet = Fleet(folder / "fleet")
     assert (founded["public_episodes"], fleet.settings.simulated_as) == (4, None)
     assert [actuator.name for actuator in fleet.contract.actuators] == ["a", "b", "c"]
-    assert (fleet.contract.control_hz, releases.production_version(fleet)) == (30, 1)
+    assert (fleet.contract.control_hz, production.production_version(fleet)) == (30, 1)
     policy, seen = PolicyRuntime(releases.policy(fleet, 1)), np.full((1, 3), 3.0)
     np.testing.assert_allclose(policy(seen), 2.6, atol=0.1)
     assert policy(seen + 50).max() < 10

@@ -131,7 +131,7 @@ def test_downloads_and_renewals_are_logged_and_a_repeat_only_once_an_hour(embedd
     robot = embedded.add_robot()
     for hours in 0, 0, 2:
         embedded.clock.sleep(3600 * hours)
-        robot.door.renew(SimpleNamespace(renew=lambda: None))
+        robot.door.renew(lambda: None)
     entries = list(door.sent(robot.directory))
     paths = {entry["content"]["path"] for entry in entries if entry["kind"] == "Download"}
     assert paths == set(fetched) >= {"metadata/timestamp.json"}

@@ -22,9 +22,9 @@ from covey.client.demonstrations import (
 )
 from covey.client.recorder import Recorder
 from covey.client.storage import restrictions
+from covey.client.storage.budget import Account
 from covey.client.storage.episodes import EpisodeStore
 from covey.client.storage.ingest_progress import problems
-from covey.client.training.budget import Account
 from covey.core.data.dataset import UNDATED
 from covey.core.episode import OPERATOR, Episode
 from covey.core.errors import InputError, RefusedError

@@ -17,10 +17,10 @@ from covey.client.recorder import Recorder
 from covey.client.settings import RobotSettings
 from covey.client.storage import retention
 from covey.core.errors import InputError
+from covey.core.package.finishing import finish, hold
 from covey.core.package.reader import Package, is_package
 from covey.core.package.records import Command, Marker
 from covey.core.package.rings import Ring
-from covey.core.package.writer import finish, hold
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import Period
 from covey.core.signals import read

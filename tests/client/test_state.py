@@ -12,8 +12,8 @@ from unittest import mock
 
 import pytest
 
-from covey.client import status
-from covey.client.consent import erasing, ledger_monitor, permissions
+from covey.client import status, withdrawal
+from covey.client.consent import erasing, ledger_monitor
 from covey.client.directory import Pass, RobotDirectory
 from covey.client.robot import Robot
 from covey.client.settings.floor import Floor
@@ -149,7 +149,7 @@ def used(tmp_path_factory):
         restrictions.keep(robot.directory, (Restraint(period=hours(-9, -8), hold=True),), 0.1)
         robot.outbox.add(Incident(day=MORNING.date(), policy_sha256="0" * 64, kind="fall"))
         robot.slots.report(robot.slots.active.policy_sha256, "succeeded")
-        permissions.withdraw(robot.directory, world.clock, [Purpose.TRANSCRIPTS])
+        withdrawal.withdraw(robot.directory, world.clock, [Purpose.TRANSCRIPTS])
         for name, field in ("tally.json", "days"), ("inbox.json", "bags"):
             (robot.directory.path / name).write_text(json.dumps({"format": 1, field: {}}))
         origins.remember(robot.directory, [origins.dated(hours(-5, -4))])
@@ -282,7 +282,7 @@ def test_a_withdrawal_holds_on_a_full_disk(embedded, robot, monkeypatch, inodes)
         if not inodes:
             patch.setattr(Path, "touch", no_inode)
         for purpose in Purpose.TRAIN, Purpose.CLIPS:
-            permissions.withdraw(robot.directory, embedded.clock, [purpose])
+            withdrawal.withdraw(robot.directory, embedded.clock, [purpose])
         left = RobotDirectory(robot.directory.path, clock=embedded.clock).state.consent
     robot.obey(embedded.gateway(robot), stale)
     assert left == robot.directory.state.consent == ALL - {Purpose.TRAIN, Purpose.CLIPS}
@@ -333,7 +333,7 @@ def test_other_programs_see_a_withdrawal_that_found_no_room(embedded, robot, mon
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("tempfile.mkstemp", no_room)
-    permissions.withdraw(robot.directory, embedded.clock, ALL)
+    withdrawal.withdraw(robot.directory, embedded.clock, ALL)
     assert json.loads((robot.directory.path / "state.json").read_text())["consent"] == []
 
 
@@ -439,7 +439,7 @@ def test_a_copy_gets_the_withdrawal_that_it_lacks_before_it_sends(embedded, robo
     robot.review()
     copy = copy_of(robot)
     embedded.clock.sleep(60)
-    permissions.withdraw(robot.directory, embedded.clock, [Purpose.CLIPS])
+    withdrawal.withdraw(robot.directory, embedded.clock, [Purpose.CLIPS])
     embedded.sync()
     robot = started(embedded, put_back(copy, robot))
     assert Purpose.CLIPS not in robot.directory.state.consent
@@ -488,7 +488,7 @@ def test_a_rewritten_ledger_pauses_a_robot_until_a_person_clears_it(embedded, ro
     rewrite(embedded, size)
     embedded.work(robot, 1, fall_at=30)
     robot.review()
-    permissions.withdraw(robot.directory, embedded.clock, [Purpose.TRANSCRIPTS])
+    withdrawal.withdraw(robot.directory, embedded.clock, [Purpose.TRANSCRIPTS])
     for damage in lambda path: None, *DAMAGES.values():
         with pytest.raises(RefusedError, match="clear-conflict"):
             embedded.next_day()

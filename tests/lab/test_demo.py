@@ -16,6 +16,7 @@ from covey.lab.demo.virtual_fleet import VirtualFleet
 from covey.server import forecast, rollout, runs
 from covey.server.clips import inventory
 from covey.server.fleet import Fleet
+from covey.server.staging import record
 from covey.server.training.run_file import RunFile
 from tests.live import eventually
 
@@ -69,7 +70,7 @@ def test_the_served_demo_trains_what_is_asked_and_rolls_it_out(tmp_path):
 
             def stages():
                 with server.reading() as connection:
-                    return rollout.timeline(connection)
+                    return record.timeline(connection)
 
             eventually(lambda: serving.done() or len(stages()) > 2)
         finally:

@@ -19,8 +19,8 @@ from covey.lab.simulate.settings import read_run
 from covey.lab.simulate.simulation import simulate
 from covey.server import dossiers, releases
 from covey.server.fleet import Fleet
-from covey.server.jobs.evaluations import evaluation
 from covey.server.public import datasets
+from covey.server.runs.evaluations import evaluation
 from tests.live import COVEY, in_namespace, raise_loopback
 from tests.summing import answered, remembering
 from tests.support import covey, write_dataset

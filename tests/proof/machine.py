@@ -15,13 +15,13 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from covey.client.consent import permissions as on_robot
+from covey.client import withdrawal
 from covey.client.demonstrations import store_demonstrations
 from covey.client.robot import Robot
 from covey.client.settings.floor import Floor
 from covey.client.storage import episodes as stored_episodes
+from covey.client.storage.budget import Budget
 from covey.client.storage.timekeeping import Timekeeper
-from covey.client.training.budget import Budget
 from covey.client.training.local_update import LocalUpdate
 from covey.compliance.requests import filing, holds, records, subject_requests
 from covey.core.episode import ACTION, OBSERVATION, Episode
@@ -250,7 +250,7 @@ class Machine(RuleBasedStateMachine):
     @act(who=WHO, purposes=PURPOSES)
     def withdraw_offline(self, who, purposes):
         self.world.clock.sleep(10)
-        on_robot.withdraw(self.robot(who).directory, self.bodies[who], purposes)
+        withdrawal.withdraw(self.robot(who).directory, self.bodies[who], purposes)
         self.subject(who).withdraw_on_robot(purposes, self.now)
 
     @act(who=WHO, back=BACK, part=PARTS, consents=EITHER)

@@ -17,6 +17,7 @@ from covey.core.policy.manifest import Range
 from covey.core.protocol.consent import FIRST_PURPOSES, Purpose
 from covey.server import erasures, membership, overview, releases, subjects
 from covey.server.alerts import notifications
+from covey.server.releases import assignments
 from covey.server.robots import folders, versions
 from covey.server.signing import ceremony
 from tests.live import COVEY, Live, Service, eventually
@@ -92,7 +93,7 @@ def assign_a_release_with_ranges(fleet):
     validation = verdict(onnx, certified={"low": (-4,) * 3, "high": (4,) * 3})
     version = releases.create(fleet, onnx, validation).version
     with fleet.transaction() as ledger:
-        releases.assign(fleet, ledger, [ROBOT], version)
+        assignments.assign(fleet, ledger, [ROBOT], version)
 
 
 def alerts_of(fleet, kind):

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from covey.client import door
-from covey.client.consent import permissions
+from covey.client import door, withdrawal
 from covey.core.protocol.consent import FIRST_PURPOSES, Purpose
 from covey.core.protocol.gateway import CheckIn
 from covey.server import doctor, forecast, overview, runs, subjects
@@ -70,7 +69,7 @@ def test_its_downloads_have_no_field_or_value_that_it_does_not_know():
 )
 def test_withdrawing_all_that_the_first_release_knows_ends_statistics(embedded, withdrawn, left):
     [robot] = embedded.add_robots(1)
-    permissions.withdraw(robot.directory, embedded.clock, withdrawn)
+    withdrawal.withdraw(robot.directory, embedded.clock, withdrawn)
     assert robot.directory.state.consent == left
     embedded.sync()  # these orders were written before the server heard of it
     assert robot.directory.state.consent == left

@@ -17,12 +17,11 @@ from covey.core.system.clock import SimulatedClock
 from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
 from covey.lab import in_process
-from covey.server import erasures, forecast, releases, runs, subjects
+from covey.server import erasures, forecast, policies, releases, runs, subjects
 from covey.server.backup import dumps, restore
 from covey.server.clips import inventory
 from covey.server.fleet import Fleet
 from covey.server.robots import versions
-from covey.server.storage import policies
 from covey.server.storage.database import Database
 from covey.server.storage.vault import Vault
 from covey.server.training.run_file import RunFile

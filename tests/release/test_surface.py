@@ -8,10 +8,16 @@ import pytest
 from tests.release.surface import broken, surface
 
 RELEASED = Path(__file__).with_name("surface.txt").read_text().splitlines()
+# Deliberate breaks, as they are now. The changelog gives the step to take for each.
+CHANGED = {
+    "call server.staging.reports.shadow_of": "fleet=1! policy_sha256=2! beside",
+}
 
 
 def test_nothing_that_the_release_documents_is_removed_renamed_or_newly_required():
-    assert broken(RELEASED, surface(Path(__file__).parents[2])) == []
+    promised = [line for line in RELEASED if line.partition(":")[0] not in CHANGED]
+    promised += [f"{thing}: {items}" for thing, items in CHANGED.items()]
+    assert broken(promised, surface(Path(__file__).parents[2])) == []
 
 
 def test_a_package_can_still_be_finished_with_python_m():

@@ -15,9 +15,8 @@ from covey.core.policy.contract import Actuator, Term
 from covey.core.runtime import PolicyRuntime, open_session
 from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
-from covey.server import adoption, dossiers, releases
+from covey.server import adoption, candidates, dossiers, releases
 from covey.server.fleet_policy import for_contract, for_fleet
-from covey.server.signing import sources
 from tests.server.test_adoption import robot  # noqa: F401  (a fixture)
 from tests.support import CONTRACT, covey, toy_policy
 
@@ -85,14 +84,16 @@ def test_releasing_a_file_finds_the_verdict_on_it(robot, tmp_path):  # noqa: F81
     imported = import_policy(first, tmp_path / "imported").policy
     fleet = adoption.adopt(imported, tmp_path / "f", simulated_as=str(robot), episodes=2).fleet
     with pytest.raises(RefusedError, match="has not been validated"):
-        sources.release(fleet, str(second))
+        candidates.release_run_or_file(fleet, str(second))
 
     verdict = dossiers.validate(fleet, second.read_bytes()).validation
     assert verdict.success.flat_after == 1
     for file in second, import_policy(second, tmp_path / "again").policy:
         with pytest.raises(RefusedError, match=f"it failed {verdict.failed[0]}"):
-            sources.release(fleet, str(file))
-    manifest = sources.release(fleet, str(second), override="two episodes prove nothing")
+            candidates.release_run_or_file(fleet, str(file))
+    manifest = candidates.release_run_or_file(
+        fleet, str(second), override="two episodes prove nothing"
+    )
     assert manifest.policy_sha256 == verdict.candidate_sha256 == sha256(releases.policy(fleet, 2))
 
 

@@ -7,9 +7,10 @@ from covey.core.model.onnx_file import from_onnx
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import CheckIn
 from covey.lab import in_process
-from covey.server import candidates, erasures, lineage, releases, retraining, rollout, runs
+from covey.server import candidates, erasures, lineage, retraining, rollout, runs
 from covey.server.rights import affected_models
 from covey.server.runs.execution import submit
+from covey.server.staging import production
 from covey.server.training.run_file import RunFile
 from tests.support import owner
 
@@ -79,7 +80,7 @@ def test_it_starts_from_an_older_release_and_wants_none_of_their_robots(embedded
     world, fleet = embedded, embedded.fleet
     robots = [add_robot(world) for _ in range(4)]
     trained(world, run := submit(fleet, RUN))
-    assert ship(world, run) == releases.production_version(fleet) == 2
+    assert ship(world, run) == production.production_version(fleet) == 2
     again = retraining.start(fleet, RUN, owner(robots[0]))
     assert (again.parent, again.start) == (1, None)
     with fleet.transaction() as ledger:

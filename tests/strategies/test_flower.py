@@ -26,7 +26,7 @@ from covey.server.runs import execution
 from covey.server.training import checkpoint
 from covey.server.training.optimiser import InitialModel
 from covey.server.training.run_file import RunFile
-from covey.simulation.robot import load_robot
+from covey.simulation.loading import load_robot
 from covey.strategies.base import PublicData, Round
 from covey.strategies.loading import load_strategy
 from tests.server.runs.test_runs import busy, crash_once

@@ -3,6 +3,7 @@ from datetime import timedelta
 
 import pytest
 
+from covey.client import withdrawal
 from covey.client.consent import permissions as local
 from covey.client.robot import Robot
 from covey.compliance.consent import decisions
@@ -43,7 +44,7 @@ def test_a_withdrawal_works_offline_and_survives_restarts_and_stale_orders(embed
     world, gateway = embedded, embedded.gateway(robot)
     stale = gateway.check_in(CheckIn())
     world.clock.sleep(60)
-    local.withdraw(robot.directory, world.clock, ALL)
+    withdrawal.withdraw(robot.directory, world.clock, ALL)
     robot = Robot(robot.directory.path, world.clock)
     robot.obey(gateway, stale)
     world.work(robot, 1)
@@ -72,7 +73,7 @@ def test_a_withdrawal_works_offline_and_survives_restarts_and_stale_orders(embed
 @pytest.mark.parametrize("wrong_s", [0, -1e9, 1e9])
 def test_no_wrong_clock_or_unknowing_renewal_defeats_a_withdrawal(embedded, robot, wrong_s):
     embedded.clock.sleep(60 + wrong_s)
-    local.withdraw(robot.directory, embedded.clock, [TRAIN])
+    withdrawal.withdraw(robot.directory, embedded.clock, [TRAIN])
     embedded.clock.sleep(60 - wrong_s)
     embedded.grant(robot, TRAIN)
     assert waiting_clips(robot) == 1
@@ -83,7 +84,7 @@ def test_no_wrong_clock_or_unknowing_renewal_defeats_a_withdrawal(embedded, robo
 
 
 def test_a_sellers_withdrawal_is_not_the_buyers(embedded, robot):
-    local.withdraw(robot.directory, embedded.clock, ALL)
+    withdrawal.withdraw(robot.directory, embedded.clock, ALL)
     embedded.clock.sleep(86_400)
     membership.move(embedded.fleet, robot.name, subjects=["buyer"])
     subjects.grant(embedded.fleet, "buyer", [RECORD])
@@ -104,7 +105,7 @@ def test_only_the_robots_own_signature_withdraws(embedded, robot):
 
 def test_an_isolated_robot_is_still_heard(embedded, robot):
     membership.isolate(embedded.fleet, robot.name)
-    local.withdraw(robot.directory, embedded.clock, [CLIPS])
+    withdrawal.withdraw(robot.directory, embedded.clock, [CLIPS])
     embedded.sync()
     assert on_server(embedded) == ALL - {CLIPS}
 
@@ -156,7 +157,7 @@ def test_a_withdrawal_takes_a_robot_out_of_a_secure_sum_that_has_begun(
         asked.append(content["covey"]["kind"])
         if asked.count("Roster") == 1 and asked[-1] == "Roster":  # it has dealt its shares
             if place == "robot":
-                local.withdraw(first.directory, embedded.clock, [TRAIN])
+                withdrawal.withdraw(first.directory, embedded.clock, [TRAIN])
             else:
                 embedded.withdraw(first, TRAIN)
         return reply

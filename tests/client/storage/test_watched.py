@@ -10,7 +10,7 @@ import pytest
 from covey.client.consent import erasing
 from covey.client.logs.inbox import Inbox
 from covey.client.storage import restrictions, watched
-from covey.client.training.budget import Account
+from covey.client.storage.budget import Account
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import UNKNOWN_DAY, ErasureOrder, Period, Restraint
 from covey.server import erasures

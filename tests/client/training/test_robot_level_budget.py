@@ -3,7 +3,7 @@
 import pytest
 
 from covey.client.settings.floor import Floor
-from covey.client.training.budget import BelowFloorError, Budget
+from covey.client.storage.budget import BelowFloorError, Budget
 from covey.privacy.dp.plan import Plan, epsilon_of
 
 

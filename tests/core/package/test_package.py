@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from covey.core import signals
 from covey.core.errors import InputError, StorageError
 from covey.core.package import journal, tables
+from covey.core.package.finishing import finish
 from covey.core.package.reader import Package, is_package
 from covey.core.package.records import Cloud, Command, Marker, Picture
-from covey.core.package.writer import PackageWriter, finish
+from covey.core.package.writer import PackageWriter
 from covey.core.signals import Extent, Signal, read
 
 NOON = 1_894_017_600.0

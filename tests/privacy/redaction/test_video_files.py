@@ -7,9 +7,10 @@ from PIL import Image
 
 from covey.core.errors import InputError
 from covey.privacy.redaction.models import MissingModelError
-from covey.privacy.redaction.video import Frame, Masker, redact_file
+from covey.privacy.redaction.video import Masker, redact_file
 from covey.privacy.redaction.vision import media
 from covey.privacy.redaction.vision.masks import FILL
+from covey.privacy.redaction.vision.media import Frame
 from tests.privacy.redaction.video_support import encode, install_faces, install_people
 
 SECRET = "12 Acacia Avenue"

@@ -12,11 +12,12 @@ import onnxruntime
 import pytest
 
 from covey.privacy.redaction.models import locate
-from covey.privacy.redaction.video import Frame, Masker, redact_file
+from covey.privacy.redaction.video import Masker, redact_file
 from covey.privacy.redaction.vision import media
 from covey.privacy.redaction.vision.catalogue import FILE, PEOPLE, TEXT
 from covey.privacy.redaction.vision.detectors import People, Text
 from covey.privacy.redaction.vision.masks import FILL, paint
+from covey.privacy.redaction.vision.media import Frame
 from covey.privacy.redaction.vision.search import PICTURE
 from tests.privacy.redaction.video_support import encode
 

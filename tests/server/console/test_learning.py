@@ -12,7 +12,7 @@ from covey.core.data.clip import Redaction, TranscriptLine
 from covey.core.protocol.consent import Purpose
 from covey.core.system.files import scratch_writes
 from covey.lab import in_process
-from covey.server import candidates, dossiers, releases, runs
+from covey.server import candidates, dossiers, runs
 from covey.server.api.evidence import Export
 from covey.server.clips import data_engine
 from covey.server.console.learning.plots import Series, plot
@@ -20,6 +20,7 @@ from covey.server.console.routing import API
 from covey.server.console.serving import serving
 from covey.server.settings.console import Console
 from covey.server.settings.rollout import Stage
+from covey.server.staging import production
 from tests.live import free_ports
 from tests.privacy.redaction.video_support import encode
 from tests.server.clips.test_curation import clip_of, noted, send
@@ -179,7 +180,7 @@ def test_an_engineer_trains_compares_and_rolls_out(field, browse):
         tab.page.get_by_text("Roll back release 2").click()
         tab.press("Roll back")
         tab.sees("Release 2 is rolled back")
-        assert field.on(2) == [] and releases.production_version(fleet) == 1
+        assert field.on(2) == [] and production.production_version(fleet) == 1
 
 
 @pytest.mark.browser

@@ -23,6 +23,8 @@ from covey.server.runs import execution
 from covey.server.service import weekly_loop
 from covey.server.settings import Schedule
 from covey.server.settings.rollout import Stage
+from covey.server.signing import catalogue
+from covey.server.staging import record
 from covey.server.training.run_file import RunFile
 from covey.simulation.evidence.fleet import CAVEAT, judged
 from covey.simulation.evidence.open_loop import OpenLoop
@@ -158,7 +160,7 @@ def test_the_schedule_trains_shadows_validates_and_rolls_out_by_itself(world):
     weekly_loop.follow(fleet)
     weekly_loop.follow(fleet)
     with fleet.reading() as connection:
-        step, manifest = rollout.current(connection), releases.listed(connection)[-1]
+        step, manifest = record.current(connection), catalogue.listed(connection)[-1]
     assert (step.version, step.stage, manifest.standing) == (3, "canary", "passed, no closed loop")
 
 

@@ -28,6 +28,7 @@ from covey.server.founding import create_fleet
 from covey.server.public import catalogue, datasets, lineage, ranges, refitting
 from covey.server.rights import certificates, exports, profile
 from covey.server.settings import FleetSettings
+from covey.server.storage import erasure_rules
 from covey.server.storage.vault import ErasedError
 from covey.server.training.run_file import RunFile
 from tests.server.erasures.support import hold, swept
@@ -243,7 +244,7 @@ def test_a_backup_restores_them_but_not_those_erased_since(tmp_path, stores):
         )
         restored = Fleet(tmp_path / "new", world.clock)
         assert [entry.id for entry in held(restored)] == in_use(restored) == ids(BOS)
-        assert len(restored.store.keys(encrypted_objects.PUBLIC)) == 2
+        assert len(restored.store.keys(erasure_rules.PUBLIC)) == 2
         assert list(reached(restored, "ada")) == [1]
         restored.database.close()
 

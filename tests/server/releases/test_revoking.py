@@ -7,13 +7,14 @@ import pytest
 from covey.core.errors import RefusedError
 from covey.core.protocol.gateway import CheckIn
 from covey.server import membership, releases, rollout
+from covey.server.signing import catalogue
 from tests.releasing import holds, install, sign, verdict
 from tests.server.rights.test_subject_rights import train
 
 
 def revoked(world):
     with world.fleet.reading() as connection:
-        return sorted(releases.revoked(connection))
+        return sorted(catalogue.revoked(connection))
 
 
 def test_an_isolated_robot_drops_a_revoked_release_and_gets_no_other(embedded):

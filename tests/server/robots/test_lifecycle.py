@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from covey.cli.main import app
+from covey.client import withdrawal
 from covey.client.consent import permissions as local
 from covey.client.robot import Robot
 from covey.compliance.requests import holds
@@ -51,7 +52,7 @@ def test_a_revoked_robot_can_only_erase_and_say_so(embedded, robot):
     fleet, gateway = embedded.fleet, embedded.gateway(robot)
     token = membership.invite(fleet, robot.name, again=True)
     membership.revoke(fleet, robot.name)
-    local.withdraw(robot.directory, embedded.clock, list(Purpose))
+    withdrawal.withdraw(robot.directory, embedded.clock, list(Purpose))
     for call in (
         lambda: membership.renew(fleet, robot.name),
         lambda: gateway.download("metadata/timestamp.json"),
@@ -102,10 +103,10 @@ def test_only_new_keys_bring_a_revoked_robot_back(embedded, robot):
 
 
 def test_a_retired_robot_still_delivers_a_withdrawal_from_its_service(embedded, robot):
-    local.withdraw(robot.directory, embedded.clock, [Purpose.CLIPS])
+    withdrawal.withdraw(robot.directory, embedded.clock, [Purpose.CLIPS])
     membership.retire(embedded.fleet, robot.name)
     embedded.clock.sleep(60)
-    local.withdraw(robot.directory, embedded.clock, [Purpose.TRAIN])
+    withdrawal.withdraw(robot.directory, embedded.clock, [Purpose.TRAIN])
     embedded.sync()
     standing = subjects.standing(embedded.fleet, owner(robot)).purposes
     assert Purpose.CLIPS not in standing and Purpose.TRAIN in standing

@@ -15,13 +15,13 @@ from covey.core.protocol.consent import Purpose
 from covey.core.protocol.health import Failure, HealthReport, Incident
 from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
-from covey.server import backup, erasures, membership, releases, rollout, subjects
+from covey.server import backup, candidates, erasures, membership, releases, rollout, subjects
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
+from covey.server.releases import assignments
 from covey.server.robots import roster
 from covey.server.settings.rollout import Rules, Stage
-from covey.server.signing import sources
-from covey.server.staging import reports
+from covey.server.staging import production, reports
 from covey.server.staging.judge import Verdict
 from covey.server.staging.status import status
 from covey.server.storage.tables.robots import check_ins
@@ -88,7 +88,7 @@ class Field:
             self.world.withdraw(robot, Purpose.MONITORING)
 
     def release(self, **options):
-        policy, parent = toy_policy(len(self.hashes)), releases.production_version(self.fleet)
+        policy, parent = toy_policy(len(self.hashes)), production.production_version(self.fleet)
         sites = SuccessComparison(name="all", group="site", episodes=100, before=90, won=6, lost=1)
         passed = validation(policy, toy_policy(parent - 1))
         passed = passed.model_copy(update={"comparisons": (sites,)})
@@ -353,7 +353,11 @@ def test_production_is_rolled_back_by_hand_with_the_trial_that_builds_on_it(fiel
     field.start()
     rollout.roll_back(field.fleet, 2, "complaints", by="the test")
     assert field.in_ledger("rollout.stage")[-2]["words"] == "by hand: complaints"
-    assert (len(field.on(1)), field.trial, releases.production_version(field.fleet)) == (8, None, 1)
+    assert (len(field.on(1)), field.trial, production.production_version(field.fleet)) == (
+        8,
+        None,
+        1,
+    )
     with pytest.raises(InputError, match="name the release"):
         rollout.roll_back(field.fleet)
     with pytest.raises(RefusedError, match="no other release"):
@@ -401,9 +405,9 @@ def test_a_shadow_is_run_on_the_robots_and_moves_none(field, dossier):
     step = rollout.advance(field.fleet)
     assert "the shadow agreed in 100% of steps" in step.reason
     assert (step.stage, len(field.on(2))) == ((Stage.CANARY, 2) if dossier else (Stage.SHADOWED, 0))
+    sums = reports.shadow_of(field.fleet, sha256(toy_policy(1)))
     with field.fleet.reading() as connection:
-        sums = reports.shadow_of(connection, field.clock.now(), sha256(toy_policy(1)))
-        assert {releases.assigned(connection, name)[1] for name in field.robots} == {None}
+        assert {assignments.assigned(connection, name)[1] for name in field.robots} == {None}
     assert [day_sums.steps for day_sums in sums.values()] == [100] * (2 if dossier else 8)
 
 
@@ -457,7 +461,7 @@ def test_a_restore_says_if_it_leaves_no_release_in_production(field, tmp_path):
 
 def test_a_policy_is_signed_anew_once_production_has_left_its_parent(field, tmp_path):
     def sign():
-        return sources.release(field.fleet, str(file), override="a test")
+        return candidates.release_run_or_file(field.fleet, str(file), override="a test")
 
     (file := tmp_path / "late.onnx").write_bytes(toy_policy(9))
     assert (sign().version, sign().version) == (2, 2)

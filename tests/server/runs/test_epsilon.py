@@ -25,9 +25,9 @@ from covey.server import erasures, forecast, releases, runs
 from covey.server.api import evidence, training
 from covey.server.api.call import Listing
 from covey.server.jobs import launch
-from covey.server.jobs.settings import JobRun
 from covey.server.rights import certificates, profile, signed
 from covey.server.runs import RunState, execution
+from covey.server.runs.job_settings import JobRun
 from covey.server.training.checkpoint import SumRecord
 from covey.server.training.run_file import RunFile
 from covey.server.training.turnout import Solvency, require_episodes

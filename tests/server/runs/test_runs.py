@@ -24,6 +24,7 @@ from covey.server.robots.selection import Selection
 from covey.server.runs import RunState, execution
 from covey.server.service import scheduler
 from covey.server.settings import Schedule
+from covey.server.staging import production
 from covey.server.training.exchange import Broadcast, MessageDispatcher
 from covey.server.training.quorum import Attendance, muster
 from covey.server.training.run_file import RunFile
@@ -222,7 +223,7 @@ def test_a_customer_gets_a_policy_of_their_own_and_keeps_it(world):
 
     assert ship(sites=["acme"]) == (1, 2, [2, 2, 1, 1])
     assert ship(hardware=["toy"]) == (1, 4, [2, 2, 3, 3])
-    assert releases.production_version(world.fleet, Selection(sites=("acme",))) == 2
+    assert production.production_version(world.fleet, Selection(sites=("acme",))) == 2
     assert world.add_robot(site="acme").slots.active.version == 2
     membership.move(world.fleet, robots[0].name, site="home")
     world.sync()

@@ -20,6 +20,7 @@ from covey.server import erasures, membership, releases
 from covey.server.clips import data_engine
 from covey.server.clips import inventory as stored_clips
 from covey.server.fleet import Fleet
+from covey.server.releases import assignments
 from covey.server.storage.tables.rollout import health as health_table
 from tests.live import ALL_DAY, Live, eventually, in_namespace, raise_loopback
 from tests.services import program
@@ -72,7 +73,7 @@ def test_a_robot_catches_up_after_weeks_offline(live):
         fall(robot, day, days_ago=day)
     version = releases.create(live.fleet, toy_policy(1), None, override="test").version
     with live.fleet.transaction() as ledger:
-        releases.assign(live.fleet, ledger, [robot.name], version)
+        assignments.assign(live.fleet, ledger, [robot.name], version)
 
     cable.cut(stay=True)
     live.run_robot(robot)

@@ -14,11 +14,10 @@ from covey.core.errors import StorageError
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.health import HealthReport
 from covey.core.values import sha256
-from covey.server import erasures, membership, subjects
+from covey.server import erasures, membership, policies, subjects
 from covey.server.fleet import Fleet
 from covey.server.rights import certificates
 from covey.server.staging import reports
-from covey.server.storage import policies
 from tests.proof.search import Search, files, postgresql_files
 from tests.server.erasures.support import carried_out, hold, hours
 from tests.support import toy_policy

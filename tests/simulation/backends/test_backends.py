@@ -30,9 +30,10 @@ from covey.simulation.backends.isaac import install, layout
 from covey.simulation.backends.isaac import physics as isaac_physics
 from covey.simulation.backends.isaac.worker import wire
 from covey.simulation.evidence.settings import ValidationSettings
+from covey.simulation.loading import load_robot
 from covey.simulation.replay import fitting
 from covey.simulation.replay.counterfactual import counterfactual
-from covey.simulation.robot import BASE_FILE, load_robot
+from covey.simulation.robot import BASE_FILE
 from covey.simulation.training import refinement
 from tests.simulation.clips import clips_in, operator_of
 

@@ -26,7 +26,7 @@ from covey.simulation.described.description import FILE, TerminationRule
 from covey.simulation.described.packing import files_of
 from covey.simulation.described.terminations import TerminationManager
 from covey.simulation.episodes.closed_loop import run_episodes
-from covey.simulation.robot import load_robot
+from covey.simulation.loading import load_robot
 from covey.simulation.terrain import Ground
 from covey.simulation.training import ppo, teaching
 

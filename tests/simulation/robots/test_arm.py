@@ -15,9 +15,9 @@ from covey.simulation import validation
 from covey.simulation.backends.choice import Backend
 from covey.simulation.episodes.closed_loop import run_episodes
 from covey.simulation.evidence.settings import ValidationSettings
+from covey.simulation.loading import load_robot
 from covey.simulation.replay import fitting
 from covey.simulation.replay.counterfactual import counterfactual, obstacle
-from covey.simulation.robot import load_robot
 from covey.simulation.robots.arm import camera
 from covey.simulation.robots.arm.robot import OBJECTS
 from covey.simulation.training import refinement, teaching

@@ -1,11 +1,14 @@
 """The second schema. It adds to the first, corrects what runs spent, and encrypts personal data."""
 
+import math
+from typing import Any
+
 from alembic import op
 from sqlalchemy import JSON, Boolean, Column, Date, Float, ForeignKey, Integer, String, Text
 from sqlalchemy.sql import column, table
 
+from covey.privacy.dp.accounting import affordable_cost, epsilon_for, rounded_up
 from covey.server.storage.migrations.sealing import seal_everything
-from covey.server.training.checkpoint import RunCheckpoint
 
 revision = "2"
 down_revision = "1"
@@ -28,9 +31,31 @@ def _epsilon() -> None:
     # The first release stored what a run had planned to spend, even if it stopped early.
     runs = table("runs", column("id"), column("checkpoint", JSON), column("privacy", JSON))
     for row in op.get_bind().execute(runs.select()).all():
-        if row.checkpoint and (spend := RunCheckpoint.model_validate(row.checkpoint).spend):
-            spent = runs.update().where(runs.c.id == row.id).values(privacy=spend.model_dump())
-            op.get_bind().execute(spent)
+        cohorts = row.checkpoint["cohorts"] if row.checkpoint else []
+        if spends := [_spend(cohort) for cohort in cohorts if cohort["plan"]["guarantee"]]:
+            largest = max(spends, key=lambda spend: spend["releases"])
+            op.get_bind().execute(runs.update().where(runs.c.id == row.id).values(privacy=largest))
+
+
+def _spend(cohort: dict[str, Any]) -> dict[str, Any]:
+    """What the sums that were asked of a cohort spent, by the rules of the first release."""
+    plan, guarantee = cohort["plan"], cohort["plan"]["guarantee"]
+    sums = plan["surveys"] + plan["rounds"] + (plan["held_out"] > 0)
+    further_steps = plan["local"]["steps"] - 1 if plan["clip"] == "episode" else 0
+    rounds_asked = min(max(cohort["asked"] - plan["surveys"], 0), plan["rounds"])
+    planned = sums + plan["rounds"] * further_steps
+    releases = min(cohort["asked"], sums) + rounds_asked * further_steps
+    epsilon, delta = guarantee["epsilon"], guarantee["delta"] * (1 - 1e-3)
+    cost = affordable_cost(epsilon, delta)
+    if releases < planned:
+        part = rounded_up(epsilon_for(cost * releases / planned, delta))
+        epsilon = min(max(part, 1e-3), epsilon) if releases else 0.0
+    return {name: guarantee[name] for name in ("mode", "unit", "delta")} | {
+        "epsilon": epsilon,
+        "noise_multiplier": math.sqrt(planned / cost),
+        "releases": releases,
+        "sample_rate": 1.0,
+    }
 
 
 def _jobs() -> None:

@@ -11,15 +11,16 @@ from sqlalchemy import Connection
 
 from covey.compliance.ledger.log import Ledger
 from covey.core.protocol.health import REVERTED, Incident
-from covey.server import releases
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
 from covey.server.robots import roster
 from covey.server.rollout import transitions
 from covey.server.settings.rollout import Stage
+from covey.server.signing import catalogue
 from covey.server.staging import record, reports
 from covey.server.staging.evidence import DAY, past_days, policies
 from covey.server.staging.interim_analysis import StageEvidence, look_at_production
+from covey.server.staging.production import served
 from covey.server.staging.record import InterimAnalysis, Step
 
 _FOR_REPORTS = timedelta(hours=6)  # after a day has ended
@@ -60,12 +61,6 @@ def watch(fleet: Fleet, ledger: Ledger) -> None:
             notifications.tell(fleet, connection, "production.worse", text)
 
 
-def served(
-    connection: Connection, live: list[tuple[Step, record.ReleaseAudience]], step: Step
-) -> list[roster.Enrolled]:
-    return [robot for robot in roster.enrolled(connection) if record.serving(live, robot) == step]
-
-
 def tell_of(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) -> None:
     """One robot's event does not take a release from the whole fleet, but people hear of it."""
     connection, kind = ledger.connection, incident.kind
@@ -102,9 +97,9 @@ def undo(
 
 
 def why_obsolete(connection: Connection, step: Step) -> str | None:
-    if step.version in releases.revoked(connection):
+    if step.version in catalogue.revoked(connection):
         return "it was revoked"
-    parent = releases.manifest_of(connection, step.version).parent
+    parent = catalogue.manifest_of(connection, step.version).parent
     if parent not in dict(record.productions(connection)):
         return f"release {parent}, which it was compared with, has left production"
     return None

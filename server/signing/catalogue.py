@@ -1,4 +1,4 @@
-"""Which releases there are, how each stands, and whom it is for."""
+"""Which releases there are, and whether each is signed, drafted or revoked."""
 
 from typing import Literal
 
@@ -7,11 +7,8 @@ from sqlalchemy import Connection, select
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.manifest import Manifest
 from covey.core.release_file import bundle
-from covey.server.fleet import Fleet
-from covey.server.robots.roster import Enrolled, enrolled
-from covey.server.robots.selection import EVERYONE, Selection
+from covey.server.robots.selection import Selection
 from covey.server.signing import repository
-from covey.server.staging import record
 from covey.server.storage.tables.releases import releases as releases_table
 
 
@@ -40,27 +37,6 @@ def usable(connection: Connection, sha256: str | None) -> Manifest | None:
     found = of_policy(connection, sha256)
     serves = found and found.version not in revoked(connection) and not found.shadow_only
     return found if serves else None
-
-
-def reusable(
-    connection: Connection, sha256: str, selection: Selection, *, shadow_only: bool = False
-) -> Manifest | None:
-    """One for these robots, that they run or that can still be rolled out to them."""
-    running, barred = in_production(connection, selection), revoked(connection)
-    found = [
-        manifest
-        for manifest in listed(connection)
-        if manifest.policy_sha256 == sha256
-        and manifest.version not in barred
-        and manifest.shadow_only <= shadow_only
-        and selection_of(connection, manifest.version) == selection
-        and (running and running.version) in (manifest.version, manifest.parent)
-    ]
-    return max(
-        found,
-        key=lambda manifest: (manifest.shadow_only == shadow_only, manifest.version),
-        default=None,
-    )
 
 
 def selection_of(connection: Connection, version: int) -> Selection:
@@ -92,33 +68,3 @@ def require_approved(connection: Connection, version: int) -> None:
         raise RefusedError(f"release {version} is revoked")
     if state == "drafted":
         raise RefusedError(f"release {version} awaits signatures; see `covey release keys`")
-
-
-def in_production(connection: Connection, selection: Selection = EVERYONE) -> Manifest | None:
-    """The newest release of the narrowest selection that covers them."""
-    for version, theirs in record.productions(connection):
-        if theirs.covers(selection):
-            return manifest_of(connection, version)
-    return None
-
-
-def production_version(fleet: Fleet, selection: Selection = EVERYONE) -> int:
-    with fleet.reading() as connection:
-        if (manifest := in_production(connection, selection)) is None:
-            raise RefusedError("no release is in production")
-    return manifest.version
-
-
-def audience(
-    connection: Connection, version: int, among: list[Enrolled] | None = None
-) -> list[Enrolled]:
-    """It leaves out the robots that have the policy of a narrower selection."""
-    selection, productions = selection_of(connection, version), record.productions(connection)
-    own = [served for _, served in productions if served.breadth < selection.breadth]
-    return [
-        robot
-        for robot in (enrolled(connection) if among is None else among)
-        if selection.holds(robot.site, robot.hardware)
-        and not any(selection.holds(robot.site, robot.hardware) for selection in own)
-        and not robot.isolated
-    ]
