@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from covey.compliance.ledger.log import Inclusion, Leaf, LedgerEntry
 from covey.compliance.ledger.verification import UNREADABLE, VerifiedLedger, verify
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, Remedy
 from covey.core.system.files import parse
 from covey.core.system.progress import Progress, silent
 from covey.core.transparency import merkle
@@ -76,7 +76,8 @@ def read_checkpoint(path: Path, key: bytes) -> Checkpoint:
         note = str(json.loads(found[0])["checkpoint"])
     if "\N{EM DASH}" not in note:
         raise InputError(
-            f"{path}: not a checkpoint in UTF-8; give one from `covey ledger checkpoint`"
+            f"{path}: not a checkpoint in UTF-8",
+            Remedy("command", "give one from {}", ("ledger checkpoint",), "download one here"),
         )
     try:
         return Checkpoint.verified(note, key)

@@ -21,7 +21,7 @@ from covey.compliance.consent.sheet_layout import Ignored
 from covey.compliance.consent.sheet_rows import ConsentAnswer, ConsentRows
 from covey.compliance.requests import spellings, subject_requests
 from covey.compliance.tables.consent import consents
-from covey.core.errors import InputError
+from covey.core.errors import InputError, Remedy, give
 from covey.core.protocol.consent import Purpose
 from covey.core.system.progress import Progress, silent
 from covey.core.text import dates, sheets
@@ -69,9 +69,11 @@ class _Named(Value):
 class FaultsError(InputError):
     """All that is wrong with a sheet, each with its line."""
 
-    def __init__(self, path: Path, faults: list[tuple[int, str]]) -> None:
+    def __init__(
+        self, path: Path, faults: list[tuple[int, str]], remedy: Remedy | None = None
+    ) -> None:
         self.faults = [f"{path} line {line}: {text}" for line, text in sorted(set(faults))]
-        super().__init__("; ".join([*self.faults, "nothing was imported"]))
+        super().__init__("; ".join([*self.faults, "nothing was imported"]), remedy)
 
 
 def import_sheet(
@@ -154,7 +156,8 @@ def _checked(
             faults += sheet_layout.doubt_of_text(line, [text])
         reading.warnings.append(f"line {line} gives no answer, and was left out")
     if faults:
-        raise FaultsError(path, faults)
+        options_that_help = "dates", "timezone", "ignore", "new_subjects"
+        raise FaultsError(path, faults, give("see also {}, {}, {} and {}", *options_that_help))
     return sorted(answers, key=_turn)
 
 
@@ -278,7 +281,7 @@ def _named(
             alike.append(name)
         if len(alike) != 1:
             cause = f"may be any of {alike}" if alike else "is not a subject of this fleet"
-            remedy = "" if alike else ", or give --new-subjects"
+            remedy = "" if alike else ", or accept new subjects"
             faults.append((answer.line, f"{name[:200]!r} {cause}; correct it{remedy}"))
         yield replace(answer, subject=alike[0] if alike else name)
 
@@ -301,7 +304,7 @@ def _contradictions(answers: list[ConsentAnswer]) -> Iterator[tuple[int, str]]:
 def _fault_in_time(answer: ConsentAnswer, now: datetime) -> str | None:
     when, until = answer.when, answer.terms.until
     if when and when.start > now:
-        return f"{when.start:%F %R} UTC is still to come; correct it, or give --timezone"
+        return f"{when.start:%F %R} UTC is still to come; correct it, or choose the time zone"
     if when and until and answer.agrees and until <= when.start:
         return "it ends before it was given; correct the dates"
     return None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, see
 from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
@@ -65,7 +65,7 @@ def refine(
     data_engine.fit_new_clips(fleet, progress, map_)
     taught = lessons(fleet, wanted.model_copy(update={"select": selection}))
     if not taught:
-        raise NoLessonsError("no usable clip is matched by its replay; see `covey clips list`")
+        raise NoLessonsError("no usable clip is matched by its replay", see("clips list"))
     refined = refinement.refine(
         robot,
         policy,

@@ -76,4 +76,4 @@ def fault(known: list[str], version: str | None) -> str | None:
     """A fleet that keeps its notices elsewhere may name any version."""
     if version is None or not known or version in known:
         return None
-    return f"notice {version!r} is not one of {', '.join(known)}; see `covey consent notice add`"
+    return f"notice {version!r} is not one of {', '.join(known)}; add the notice first"

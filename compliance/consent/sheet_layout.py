@@ -111,8 +111,8 @@ def is_header(row: list[str]) -> bool:
 
 
 def or_ignore(name: str) -> str:
-    """The remedy that every doubt has. The console rewords it."""
-    return f"or if it changes no decision, give --ignore {name!r}"
+    """The remedy that every doubt has."""
+    return f"or if it changes no decision, ignore the column {name!r}"
 
 
 def qualifies(text: str) -> bool:

@@ -223,7 +223,7 @@ class _Row:
         if not (order := style.order or column.order) and (order := style.shown_order):
             style.used_order = True
         try:
-            remedy = "give --dates dmy or --dates mdy"
+            remedy = "choose the order of dates, dmy or mdy"
             moment = dates.read(cell, order, column.zone or style.local, remedy)
         except InputError as error:
             self.faults.append(f"{role}: {error}")

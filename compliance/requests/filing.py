@@ -18,7 +18,7 @@ from covey.compliance.requests.subject_requests import (
     RobotProgress,
     Step,
 )
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, give
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import Period
 from covey.core.system.files import check
@@ -169,7 +169,9 @@ def require_known(connection: Connection, subject: str) -> None:
 
 def require_ends(period: Period, what: str) -> None:
     if not (period.since and period.until and period.since < period.until):
-        raise InputError(f"{what} needs --since and a later --until")
+        raise InputError(
+            f"{what} needs a start and a later end", give("give {} and {}", "since", "until")
+        )
 
 
 def enforce(ledger: Ledger, request: Request) -> None:
@@ -188,7 +190,9 @@ def _spans(ledger: Ledger, subject: str, site: str | None, visit: Period) -> lis
     connection, now = ledger.connection, ledger.clock.now()
     if site is None:
         if visit != scope.ALWAYS:
-            raise InputError("--since and --until give the time of a visit; name its --site too")
+            raise InputError(
+                "a start and an end give the time of a visit", give("name its {} too", "site")
+            )
         require_known(connection, subject)
         past = scope.of_subject(connection, subject, Period(until=now))
         owned = [span for span in scope.of_subject(connection, subject) if not span.passing]

@@ -11,7 +11,7 @@ from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import filing, records, scope, spellings, subject_requests
 from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import RecordingSpan
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, give, see
 from covey.core.protocol.gateway import Period
 from covey.core.system.files import check
 from covey.server.fleet import Fleet
@@ -32,7 +32,9 @@ def place(
 ) -> Hold:
     """On a subject, a site or some robots. Of a subject's whole time, it also stops recording."""
     if (subject is not None) + (site is not None) + bool(robots) != 1:
-        raise InputError("give the hold one scope: --subject, --site or --robot")
+        raise InputError(
+            "a hold needs one scope", give("give {}, {} or {}", "subject", "site", "robot")
+        )
     if within.since and within.until:
         filing.require_ends(within, "a hold")
     with fleet.transaction() as ledger:
@@ -125,7 +127,7 @@ def _in_force(connection: Connection, name: str) -> Hold:
             if hold.released:
                 raise RefusedError(f"hold {name} was released on {hold.released}")
             return hold
-    raise InputError(f"there is no hold {name!r}; see `covey hold list`")
+    raise InputError(f"there is no hold {name!r}", see("hold list"))
 
 
 def _to_come(fleet: Fleet, day: date) -> date:

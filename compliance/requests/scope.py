@@ -10,7 +10,7 @@ from covey.compliance.requests import records, subject_requests
 from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.compliance.tables.erasure import shifts
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.protocol.gateway import Period, Restraint
 from covey.core.text.names import among
 from covey.server.robots import roster
@@ -53,7 +53,9 @@ def of_subject(
 def of_site(connection: Connection, site: str, within: Period) -> list[RecordingSpan]:
     there = select(ties).filter_by(kind="site").order_by(ties.c.id)
     if not (rows := [tie for tie in connection.execute(there) if among(site, [tie.name])]):
-        raise InputError(f"no robot has worked at a site named {site!r}; see `covey fleet list`")
+        raise InputError(
+            f"no robot has worked at a site named {site!r}", see("fleet list", "check the spelling")
+        )
     spans = [
         RecordingSpan(
             robot=row.robot, period=Period(since=row.since, until=row.until), passing=True

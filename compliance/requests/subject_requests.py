@@ -11,7 +11,7 @@ from pydantic import AwareDatetime, Field
 from sqlalchemy import Connection, select
 
 from covey.compliance.tables.erasure import concerned, requests
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.protocol.gateway import Period
 from covey.core.values import Digest, Label, Value
 
@@ -232,5 +232,5 @@ def open_erasure(connection: Connection, subject: str) -> Request | None:
 def find(connection: Connection, name: str) -> Request:
     query = select(requests.c.record).where(requests.c.id == name)
     if not (name.isprintable() and (record := connection.scalar(query))):
-        raise InputError(f"there is no request {name!r}; see `covey erasure list`")
+        raise InputError(f"there is no request {name!r}", see("erasure list"))
     return Request.model_validate_json(record)

@@ -13,7 +13,7 @@ from datetime import datetime, time
 from pathlib import Path
 from typing import Any
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, give
 from covey.core.text import delimited
 from covey.core.text.delimited import Row
 
@@ -84,7 +84,10 @@ def read(
         saw = f". Its columns seem to be {seen}" if seen else ""
         raise InputError(f"{path}: no header was found; it needs a row with {wanted}{saw}")
     if len(headers) > 1:
-        raise InputError(f"{path}: the sheets {', '.join(headers)} all fit; name one with --sheet")
+        raise InputError(
+            f"{path}: the sheets {', '.join(headers)} all fit",
+            give("name one with {}", "sheet", advice="name the sheet"),
+        )
     ((name, at),) = headers.items()
     table = tables.pop(name)
     (header_line, header), *rows = table.rows[at:]
@@ -121,10 +124,12 @@ def _text(path: Path, data: bytes, encoding: str | None, notes: list[str]) -> st
         except LookupError:
             raise InputError(f"{codec!r} is not an encoding; write one such as cp1250") from None
         if codec == "cp1252" != encoding:
-            notes.append("it is not UTF-8, and was read as cp1252; --encoding names another")
+            notes.append("it is not UTF-8, and was read as cp1252; you can name another encoding")
         if "\0" not in text:
             return text.removeprefix("\ufeff")
-    raise InputError(f"{path}: not CSV or xlsx; save it as CSV UTF-8, or give --encoding")
+    raise InputError(
+        f"{path}: not CSV or xlsx", give("save it as CSV UTF-8, or give {}", "encoding")
+    )
 
 
 def _worksheets(path: Path, data: bytes, name: str | None) -> dict[str, _Table]:

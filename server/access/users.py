@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger.log import Ledger
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, see
 from covey.core.system.files import check
 from covey.core.values import Label, Value
 from covey.server.access.roles import Role
@@ -132,7 +132,7 @@ def _account(connection: Connection, name: str) -> _Account | None:
 
 def _required(connection: Connection, name: str) -> _Account:
     if (account := _account(connection, name)) is None:
-        raise InputError(f"no user is named {name!r}; see `covey user list`")
+        raise InputError(f"no user is named {name!r}", see("user list"))
     return account
 
 

@@ -6,13 +6,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, Remedy
 from covey.server.api.call import A, Call, Q
 from covey.server.console.routing import API
 from covey.server.settings.console import is_private
 
+_REMEDY = TypeAdapter(Remedy)
 _TIMEOUT = httpx.Timeout(300, connect=10)
 
 
@@ -40,7 +41,10 @@ class RemoteApi:
         try:
             if reply.is_success:
                 return call.gives.model_validate_json(reply.content)
-            text = str(reply.json()["error"])
+            body = reply.json()
+            text, remedy = str(body["error"]), None
+            if "remedy" in body:
+                text, remedy = str(body["cause"]), _REMEDY.validate_python(body["remedy"])
         except (ValidationError, ValueError, KeyError, TypeError):
             raise InputError(
                 f"{self._url} answered with status {reply.status_code}, and not as this version of "
@@ -48,7 +52,9 @@ class RemoteApi:
             ) from None
         if reply.status_code == 401:
             text = f"{self._url} does not accept COVEY_TOKEN; make another on its Account page"
-        raise {403: ForbiddenError, 409: RefusedError}.get(reply.status_code, InputError)(text)
+        raise {403: ForbiddenError, 409: RefusedError}.get(reply.status_code, InputError)(
+            text, remedy
+        )
 
     def _send(self, call: Call[Q, A], asked: Q) -> httpx.Response:
         fields, reads = asked.model_dump(mode="json", exclude_unset=True), call.method == "GET"

@@ -1,6 +1,7 @@
 """Put the console together: its areas, its errors, and the headers of every answer."""
 
 import logging
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,10 +14,19 @@ from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from covey.core.errors import InputError, RefusedError, StorageError
+from covey.core.errors import CoveyError, InputError, RefusedError, StorageError
 from covey.core.values import describe
 from covey.server.access.throttle import Throttle
-from covey.server.console import alerts, learning, privacy, reference, robots, sign_in, team
+from covey.server.console import (
+    alerts,
+    learning,
+    privacy,
+    reference,
+    robots,
+    sign_in,
+    team,
+    wording,
+)
 from covey.server.console.routing import API, identify
 from covey.server.console.templating import link
 from covey.server.console.visit import FROM_SCRIPT, RequestContext
@@ -98,12 +108,16 @@ def _protect(headers: MutableHeaders, path: str) -> None:
 
 def _explain(request: Request, error: Exception) -> Response:
     status, text = _meaning(error)
-    if request.url.path.startswith(f"{API}/") or FROM_SCRIPT in request.headers:
+    is_api, details = request.url.path.startswith(f"{API}/"), {}
+    if isinstance(error, CoveyError) and error.remedy:
+        text = wording.for_api(error) if is_api else wording.for_page(error)
+        details = {"cause": error.cause, "remedy": asdict(error.remedy)} if is_api else {}
+    if is_api or FROM_SCRIPT in request.headers:
         if status == 401 and FROM_SCRIPT in request.headers:
             text = "your session has ended; sign in in another tab, then reload this page"
         elif status == 401:
             text = "give a valid token, as `Authorization: Bearer TOKEN`"
-        response: Response = JSONResponse({"error": text}, status)
+        response: Response = JSONResponse({"error": text} | details, status)
     elif status == 401:
         asked = request.url.path + "?" * bool(request.url.query) + request.url.query
         back = asked if request.method == "GET" and asked != "/" else None

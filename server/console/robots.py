@@ -11,14 +11,14 @@ from covey.core.values import Label, Name, Value
 from covey.server import invitation_import, membership, overview
 from covey.server.access.roles import Scope
 from covey.server.consent_import import FaultsError
-from covey.server.console.privacy.forms import PlainArea, plain, saved
-from covey.server.console.routing import PAGE_SIZE, Page, Windowed
+from covey.server.console.privacy.forms import saved
+from covey.server.console.routing import PAGE_SIZE, Page, Router, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
 from covey.server.overview import Overview, State
 
-area = PlainArea("Robots")
+area = Router("Robots")
 Lines = Annotated[str, Form(max_length=30_000)]
 
 
@@ -175,7 +175,7 @@ def import_form(visit: Visiting, asked: Uploaded) -> Response:
     try:
         return visit.result("invited_many.html", done=import_robots(visit, asked))
     except FaultsError as error:
-        faults = [plain(fault.partition(" line ")[2]) for fault in error.faults]
+        faults = [fault.partition(" line ")[2] for fault in error.faults]
         return visit.result("privacy/faults.html", faults=faults)
 
 

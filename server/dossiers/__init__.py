@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, select
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
 from covey.server import policies as policy_store
@@ -205,7 +205,7 @@ def listed(
 def find(connection: Connection, number: int) -> DossierRecord:
     found = listed(connection, before=number + 1, limit=1)
     if not found or found[0].id != number:
-        raise InputError(f"there is no validation {number}; see `covey dossier list`")
+        raise InputError(f"there is no validation {number}", see("dossier list"))
     return found[0]
 
 

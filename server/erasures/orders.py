@@ -7,7 +7,7 @@ from sqlalchemy import Connection, select
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import records, scope, subject_requests
 from covey.compliance.requests.subject_requests import Request, RobotProgress
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, see
 from covey.core.protocol.gateway import ErasureOrder, ErasureReceipt
 from covey.core.protocol.identity import verify
 from covey.server.fleet import Fleet
@@ -72,9 +72,7 @@ def close_as_lost(fleet: Fleet, name: str, robot: str, reason: str) -> Request:
     with fleet.transaction() as ledger:
         request = subject_requests.find(ledger.connection, name)
         if robot not in request.robots or request.robots[robot].state != "pending":
-            raise InputError(
-                f"request {name} does not wait for {robot!r}; see `covey erasure show`"
-            )
+            raise InputError(f"request {name} does not wait for {robot!r}", see("erasure show"))
         ledger.append("erasure.robot_lost", request=name)
         answer = RobotProgress(state="lost", day=ledger.clock.now().date(), reason=reason)
         return _answered(fleet, ledger, request, robot, answer)

@@ -18,7 +18,7 @@ from sqlalchemy import Connection
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import spellings
 from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader, pack, unpack
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, see
 from covey.core.importing.lerobot.demonstrations import choose_episodes, read_demonstrations
 from covey.core.policy.contract import PolicyContract
 from covey.core.system.files import check
@@ -168,7 +168,7 @@ def store(fleet: Fleet, new: NewDataset, progress: Progress = silent) -> PublicD
 def _admit(fleet: Fleet, connection: Connection, new: NewDataset) -> str:
     """Refuse a dataset that may not be held now, or give the name that it gets."""
     if obstacle := Permissions(connection, fleet.clock.now()).obstacle(new.subjects):
-        raise RefusedError(f"{obstacle}; see `covey consent show`")
+        raise RefusedError(f"{obstacle}", see("consent show"))
     held = catalogue.held(connection)
     _check_unseen(connection, new, held)
     _check_size(new, held)
@@ -228,7 +228,7 @@ def remove(fleet: Fleet, name: str) -> int:
     with fleet.transaction() as ledger:
         episodes = _by_dataset(catalogue.held(ledger.connection)).get(name)
         if not episodes:
-            raise InputError(f"there is no public dataset {name!r}; see `covey public list`")
+            raise InputError(f"there is no public dataset {name!r}", see("public list"))
         if Permissions(ledger.connection, fleet.clock.now()).must_stay(episodes[0]):
             raise RefusedError(
                 f"{name} must be kept while a request or a legal hold restricts its subject; "

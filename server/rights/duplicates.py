@@ -8,7 +8,7 @@ from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import filing, holds, records, scope, spellings, subject_requests
 from covey.compliance.tables import consent as tables
 from covey.compliance.tables.erasure import shifts
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.system.checkup import Caution
 from covey.core.text import names
 from covey.core.values import sha256
@@ -86,7 +86,7 @@ def merge(fleet: Fleet, subject: str, into: str) -> None:
             subjects.require_known(connection, name)
         if subject == into or not names.among(subject, [into]):
             raise InputError(
-                f"{subject!r} and {into!r} are not two spellings of one name; see `covey doctor`"
+                f"{subject!r} and {into!r} are not two spellings of one name", see("doctor")
             )
         table = tables.spellings
         connection.execute(table.delete().filter_by(subject=subject))

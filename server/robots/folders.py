@@ -19,7 +19,7 @@ from sqlalchemy import Connection, bindparam, select
 
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import subject_requests
-from covey.core.errors import InputError, RefusedError, StorageError
+from covey.core.errors import InputError, RefusedError, StorageError, see
 from covey.core.protocol.gateway import (
     BUDGET_LOST,
     COPIED_ADVICE,
@@ -172,7 +172,7 @@ def lacking_wipe(
 def find(connection: Connection, robot: str) -> DirectoryState:
     """New keys end a conflict between copies. The count of charges outlasts them."""
     if (row := connection.execute(_FIND, {"name": robot}).first()) is None:
-        raise InputError(f"no robot is named {robot!r}; see `covey fleet list`")
+        raise InputError(f"no robot is named {robot!r}", see("fleet list", "check the spelling"))
     if row.tls_key != row.enrolled_key:
         return DirectoryState(row.enrolled_key, row.charges or 0)
     return DirectoryState(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, give
 from covey.core.text.delimited import MISSING
 from covey.core.text.names import folded
 from covey.core.text.sheets import Sheet
@@ -101,11 +101,14 @@ def _roles(sheet: Sheet, ignore: Collection[str]) -> list[str | None]:
     for at, (name, role) in enumerate(zip(sheet.header, roles, strict=True)):
         if name and role is None and at in filled:
             raise InputError(
-                f"the column {name!r} is not robot, subject, site or hardware; rename it, "
-                f"or give --ignore {name!r}"
+                f"the column {name!r} is not robot, subject, site or hardware",
+                give(f"rename it, or give {{}} {name!r}", "ignore", advice="rename or ignore it"),
             )
         if role not in (None, "subject", "note") and roles.count(role) > 1:
-            raise InputError(f"two columns give the {role}; remove one, or give --ignore {name!r}")
+            raise InputError(
+                f"two columns give the {role}",
+                give(f"remove one, or give {{}} {name!r}", "ignore", advice="remove one"),
+            )
     return roles
 
 

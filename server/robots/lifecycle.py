@@ -47,7 +47,7 @@ _NEXT: dict[State, dict[Step, State]] = {
 }
 _BRING_BACK = "if you have it back, give it new keys with `covey fleet invite {robot} --again`"
 _OBJECTIONS: dict[State, str] = {
-    "unknown": "no robot is named {robot!r}; see `covey fleet list`",
+    "unknown": "no robot is named {robot!r}; check the spelling",
     "invited": "{robot} has not enrolled yet; invite it anew, or withdraw its invitation",
     "invitation withdrawn": "{robot} never enrolled, and its invitation was withdrawn",
     "invitation expired": "{robot} never enrolled, and its invitation has expired",

@@ -13,7 +13,7 @@ from covey.compliance.consent import decisions
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import spellings
 from covey.compliance.tables import sealed
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import Period
 from covey.core.text import names
@@ -73,7 +73,7 @@ def among(connection: Connection, names: Collection[str]) -> list[Enrolled]:
 
 def find(connection: Connection, name: str) -> Enrolled:
     if not name.isprintable() or not (found := enrolled(connection, name)):
-        raise InputError(f"no robot is named {name!r}; see `covey fleet list`")
+        raise InputError(f"no robot is named {name!r}", see("fleet list", "check the spelling"))
     return found[0]
 
 

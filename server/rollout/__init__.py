@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from sqlalchemy import Connection
 
 from covey.compliance.ledger.log import Ledger
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, give, see
 from covey.core.protocol.health import Incident
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
@@ -66,7 +66,10 @@ def start(
             if again is not None:
                 reason += f", and is tried again: {_text(again)}"
             elif restore.was_rolled_back(fleet, manifest.policy_sha256, rollout.sites):
-                raise RefusedError("this policy was rolled back; to try it, give --again REASON")
+                raise RefusedError(
+                    "this policy was rolled back",
+                    give("to try it, give {} REASON", "again", advice="to try it, say why above"),
+                )
             pool = planning.pool(connection, rollout, now)
             weak = [prospect for prospect in pool.prospects() if prospect.warning]
             pool.first(stage)
@@ -200,7 +203,7 @@ def _switch(fleet: Fleet, kind: record.Deed, reason: str, by: str | None) -> Ste
 
 def _on_trial(connection: Connection) -> Step:
     if (step := current(connection)) is None:
-        raise RefusedError("no release is on trial; see `covey rollout status`")
+        raise RefusedError("no release is on trial", see("rollout status"))
     return step
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from sqlalchemy import Connection, select
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.policy.spend import Spend
 from covey.core.protocol.consent import Purpose
 from covey.core.system.files import refuse_existing, write_atomically
@@ -131,7 +131,7 @@ def find(fleet: Fleet, run: int) -> Run:
     with fleet.reading() as connection:
         row = 0 < run < 2**31 and connection.execute(select(runs).filter_by(id=run)).first()
     if not row:
-        raise InputError(f"there is no run {run}; see `covey train list`")
+        raise InputError(f"there is no run {run}", see("train list"))
     return Run.model_validate(row._asdict())
 
 

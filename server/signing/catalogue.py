@@ -4,7 +4,7 @@ from typing import Literal
 
 from sqlalchemy import Connection, select
 
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, see
 from covey.core.policy.manifest import Manifest
 from covey.core.release_file import bundle
 from covey.server.robots.selection import Selection
@@ -15,7 +15,7 @@ from covey.server.storage.tables.releases import releases as releases_table
 def manifest_of(connection: Connection, version: int) -> Manifest:
     found = connection.scalar(select(releases_table.c.manifest).filter_by(version=version))
     if found is None:
-        raise InputError(f"there is no release {version}; see `covey release list`")
+        raise InputError(f"there is no release {version}", see("release list"))
     return Manifest.model_validate(found)
 
 
@@ -63,8 +63,8 @@ def states(connection: Connection) -> dict[int, Literal["signed", "drafted", "re
 
 def require_approved(connection: Connection, version: int) -> None:
     if (state := states(connection).get(version)) is None:
-        raise InputError(f"there is no release {version}; see `covey release list`")
+        raise InputError(f"there is no release {version}", see("release list"))
     if state == "revoked":
         raise RefusedError(f"release {version} is revoked")
     if state == "drafted":
-        raise RefusedError(f"release {version} awaits signatures; see `covey release keys`")
+        raise RefusedError(f"release {version} awaits signatures", see("release keys"))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from covey.compliance.ledger.log import Ledger
 from covey.core.data.clip import ClipHeader
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.system.files import check, refuse_existing, write_atomically
 from covey.core.values import Label, Value
 from covey.server.clips import data_engine, encrypted_objects, inventory, recipients
@@ -170,7 +170,7 @@ def find(usable: list[UsableClip], name: str) -> UsableClip:
         )
     found = [clip for clip in usable if clip.sha256.startswith(start) and robot in ("", clip.robot)]
     if not found:
-        raise InputError(f"no clip {name} may be used; see `covey clips list`")
+        raise InputError(f"no clip {name} may be used", see("clips list"))
     if len(found) > 1:
         names = ", ".join(f"{clip.robot}/{clip.sha256[:16]}" for clip in found[:5])
         raise InputError(f"{len(found)} clips begin with {name}; name one of {names}")

@@ -12,7 +12,7 @@ from typing import Literal
 from sqlalchemy import Connection, func, select
 
 from covey.core.episode import pack, unpack
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, see
 from covey.core.system.files import check
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, Name, Value, sha256
@@ -78,7 +78,7 @@ def build(
     data_engine.fit_new_clips(fleet, progress, map_)
     found = catalogue.ranked(fleet, data_engine.usable_clips(fleet, wanted.select))
     if not (chosen := [clip for clip in found if clip.is_sound and wanted.holds(clip)][:top]):
-        raise RefusedError("no sound clip fits, so there is no dataset; see `covey clips list`")
+        raise RefusedError("no sound clip fits, so there is no dataset", see("clips list"))
     rows = []
     for done, entry in enumerate(chosen, start=1):
         rows.append(_keep_part(fleet, entry))
@@ -206,4 +206,4 @@ def _find(connection: Connection, text: str) -> tuple[int, Version]:
         for number, dataset in reversed(_versions(connection, named[1]).items()):
             if dataset.version == int(named[2] or dataset.version):
                 return number, dataset
-    raise InputError(f"there is no dataset {text!r}; see `covey dataset list`")
+    raise InputError(f"there is no dataset {text!r}", see("dataset list"))

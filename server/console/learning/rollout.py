@@ -72,10 +72,7 @@ def start_form(
         approve=reason if weak == "approve" else None,
         again=again.strip() or None,
     )
-    try:
-        step = staging.start_rollout(visit.fleet, asked)
-    except RefusedError as error:
-        raise RefusedError(str(error).replace("give --again REASON", "say why above")) from None
+    step = staging.start_rollout(visit.fleet, asked)
     return visit.done("/rollout", f"{staging.where(step)}.")
 
 

@@ -19,14 +19,14 @@ from covey.core.values import Label, Value
 from covey.server import consent_import, subjects
 from covey.server.access.roles import Scope
 from covey.server.consent_import import ConsentImport, FaultsError, ImportOptions
-from covey.server.console.privacy.forms import Moment, PlainArea, plain, saved, zones
-from covey.server.console.routing import Page, Windowed
+from covey.server.console.privacy.forms import Moment, saved, zones
+from covey.server.console.routing import Page, Router, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting, download
 from covey.server.subjects import ConsentStanding
 
-area = PlainArea("Consent")
+area = Router("Consent")
 
 
 class WithdrawalRequest(Value):
@@ -118,7 +118,7 @@ def import_consent(visit: Visiting, asked: Uploaded) -> ConsentImport:
         done = consent_import.import_sheet(
             visit.fleet, path, asked.options, dry_run=asked.dry_run, name=asked.file.filename
         )
-    warnings = (plain(warning.replace(str(path), "the file")) for warning in done.warnings)
+    warnings = (warning.replace(str(path), "the file") for warning in done.warnings)
     return done.model_copy(update={"warnings": tuple(warnings)})
 
 
@@ -183,7 +183,7 @@ def import_form(visit: Visiting, asked: Uploaded) -> Response:
     try:
         done = import_consent(visit, asked)
     except FaultsError as error:
-        faults = [plain(fault.partition(" line ")[2]) for fault in error.faults]
+        faults = [fault.partition(" line ")[2] for fault in error.faults]
         return visit.result("privacy/faults.html", faults=faults)
     effects = Counter(change.effect for change in done.changes)
     return visit.result("privacy/imported.html", done=done, effects=effects)

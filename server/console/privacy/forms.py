@@ -1,14 +1,14 @@
-"""What the officer's forms share: times, files, and errors that speak of no command line."""
+"""What the officer's forms share: times and files."""
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date, datetime
-from functools import cache, wraps
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Annotated
 from zoneinfo import available_timezones
 
 from fastapi import Depends, Form, UploadFile
@@ -17,56 +17,11 @@ from pydantic import AfterValidator, AwareDatetime
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.gateway import Period
 from covey.core.text import dates
-from covey.server.console.routing import F, Needs, Router
 from covey.server.console.sign_in import Field
 from covey.server.fleet import Fleet
 
 Day = Annotated[date, Form()]
 MaybeDay = Annotated[date | None, Form()]
-
-_WORDS = {
-    "--subject, --site or --robot": "a subject, a site or robots",
-    "--since and a later --until": "a start and a later end",
-    "--since and --until": "a start and an end",
-    "its --site": "its site",
-    "give --dates dmy or --dates mdy": "choose the order of dates",
-    "give --new-subjects": "accept new subjects",
-    "give --timezone": "choose the time zone",
-    "give --encoding": "name its encoding",
-    "--encoding names another": "you can name another encoding",
-    "give --ignore": "list it under the columns to leave out:",
-    "name one with --sheet": "name the sheet",
-    "; see `covey fleet list`": "; check the spelling",
-    "; see `covey consent notice add`": "; add the notice first",
-    "from `covey ledger checkpoint`": "that was downloaded here",
-}
-
-
-def plain(text: str) -> str:
-    for command, words in _WORDS.items():
-        text = text.replace(command, words)
-    return re.sub(r"; see `covey [a-z ]+`", "", text)
-
-
-class PlainArea(Router):
-    """The functions behind its routes word their remedies for the command line."""
-
-    def _route(self, method: str, path: str, needs: Needs, **options: Any) -> Callable[[F], F]:
-        add = super()._route(method, path, needs, **options)
-
-        def reworded(function: F) -> F:
-            @wraps(function)
-            def route(*arguments: Any, **named: Any) -> Any:
-                try:
-                    return function(*arguments, **named)
-                except (InputError, RefusedError) as error:
-                    error.args = (plain(str(error)),)
-                    raise
-
-            add(route)
-            return function
-
-        return reworded
 
 
 @cache
@@ -123,5 +78,5 @@ def saved(fleet: Fleet, upload: UploadFile) -> Iterator[Path]:
         try:
             yield path
         except (InputError, RefusedError) as error:
-            error.args = (str(error).replace(str(path), name),)
+            error.cause = error.cause.replace(str(path), name)
             raise

@@ -10,12 +10,12 @@ from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import Words
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
-from covey.server.console.privacy.forms import Day, During, PlainArea, Stretch, names, zones
-from covey.server.console.routing import Page, Windowed
+from covey.server.console.privacy.forms import Day, During, Stretch, names, zones
+from covey.server.console.routing import Page, Router, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.visit import Visiting
 
-area = PlainArea("Holds")
+area = Router("Holds")
 
 
 class Placing(Value):

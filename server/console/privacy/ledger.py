@@ -11,12 +11,12 @@ from covey.compliance.reports import browsing, processing, request_log
 from covey.compliance.reports.browsing import ShownEntry
 from covey.core.values import Value
 from covey.server.access.roles import Scope
-from covey.server.console.privacy.forms import PlainArea, saved
-from covey.server.console.routing import PAGE_SIZE, Page, Windowed
+from covey.server.console.privacy.forms import saved
+from covey.server.console.routing import PAGE_SIZE, Page, Router, Windowed
 from covey.server.console.visit import Visiting, download
 from covey.server.rights.background import ReportTask, ReportTasks, Task
 
-area = PlainArea("Ledger and reports")
+area = Router("Ledger and reports")
 Position = Annotated[int, Query(ge=0, lt=2**31)]
 Before = Annotated[int | None, Query(ge=0, lt=2**31)]
 

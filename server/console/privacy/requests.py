@@ -15,15 +15,15 @@ from covey.compliance.requests.subject_requests import Kind, Law, Step, Words
 from covey.core.errors import InputError
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
-from covey.server.console.privacy.forms import During, MaybeDay, PlainArea, Stretch, saved, zones
-from covey.server.console.routing import PAGE_SIZE, Page, Windowed
+from covey.server.console.privacy.forms import During, MaybeDay, Stretch, saved, zones
+from covey.server.console.routing import PAGE_SIZE, Page, Router, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting, download
 from covey.server.erasures import orders
 from covey.server.rights import certificates, exports, register, signed
 
-area = PlainArea("Requests")
+area = Router("Requests")
 Format = Literal["html", "json"]
 
 

@@ -9,8 +9,8 @@ from covey.core.errors import InputError
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
 from covey.server.console.privacy import consent
-from covey.server.console.privacy.forms import During, PlainArea, Stretch, names, zones
-from covey.server.console.routing import PAGE_SIZE, Page, Windowed
+from covey.server.console.privacy.forms import During, Stretch, names, zones
+from covey.server.console.routing import PAGE_SIZE, Page, Router, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
@@ -18,7 +18,7 @@ from covey.server.rights import profile, register
 from covey.server.rights.profile import Profile
 from covey.server.rights.register import Listed
 
-area = PlainArea("Subjects")
+area = Router("Subjects")
 
 
 class Shift(Value):
