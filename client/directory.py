@@ -1,11 +1,10 @@
 """A robot's directory: its settings, keys, state, logs, budget and policy slots."""
 
-import fcntl
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, suppress
 from datetime import UTC, date, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +22,7 @@ from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import Enrolment
 from covey.core.protocol.grants import Gap, Withdrawal
 from covey.core.protocol.identity import Identity
+from covey.core.system import locks
 from covey.core.system.clock import Clock, SystemClock
 from covey.core.system.files import (
     make_folder,
@@ -249,15 +249,9 @@ class RobotDirectory:
                 given.replace(path)
             sync_folder(self.path)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[int]:
         """Keep other threads and processes from changing the state. It cannot be nested."""
-        lock = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(lock)
+        return locks.locked(self.path)
 
     def _withdrawals(self) -> dict[Path, Withdrawal]:
         found = (_WITHDRAWAL.fullmatch(name) for name in sorted(os.listdir(self.path)))  # noqa: PTH208

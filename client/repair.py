@@ -68,7 +68,7 @@ class Mender:
                 else f"{name} was damaged or missing"
             )
 
-    def _turn(self, path: Path) -> AbstractContextManager[None]:
+    def _turn(self, path: Path) -> AbstractContextManager[int]:
         """The lock under which the file is written."""
         if path.parent == self._directory.policies and path.parent.exists():
             return Slots(path.parent).locked()

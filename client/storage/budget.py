@@ -1,14 +1,13 @@
 """The robot's own account of the privacy that it has spent. There are no refunds."""
 
-import fcntl
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
+from filelock import FileLock
 from pydantic import AwareDatetime, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from covey.client.settings.floor import Floor
@@ -167,8 +166,5 @@ class Budget:
         )
         write_atomically(self._path, retired.to_json())
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with self._path.with_suffix(".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+    def _locked(self) -> FileLock:
+        return FileLock(self._path.with_suffix(".lock"))

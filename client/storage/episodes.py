@@ -1,12 +1,10 @@
 """The episodes that the robot trains on, one Parquet file each."""
 
-import fcntl
 import logging
 import math
-import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
@@ -21,6 +19,7 @@ from covey.core.episode import ACTION, Episode, EpisodeHeader, Origin, pack, rea
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import DATED_S, Period
+from covey.core.system import locks
 from covey.core.system.files import make_folder, remove, write_atomically
 from covey.core.system.progress import Progress, silent
 
@@ -205,16 +204,10 @@ class EpisodeStore:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes from adding or erasing logs. It cannot be nested."""
-        try:
-            folder = os.open(self._directory.logs, os.O_RDONLY)
-        except FileNotFoundError:  # there are none, and a full disk may not allow the folder
+        with ExitStack() as held:
+            with suppress(FileNotFoundError):  # there are none, and a full disk may refuse a folder
+                held.enter_context(locks.locked(self._directory.logs))
             yield
-            return
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(folder)
 
     def logs(self) -> list[StoredEpisode]:
         """Oldest first."""

@@ -3,11 +3,9 @@
 A policy's file is whole before the index names it, and goes only after the index has let go of it.
 """
 
-import fcntl
 import logging
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -18,6 +16,7 @@ from covey.client.updates.slot_state import Index, Reversion
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.manifest import Manifest
 from covey.core.runtime import PolicyRuntime
+from covey.core.system import locks
 from covey.core.system.files import append_line, make_folder, read_json, remove, write_atomically
 from covey.core.values import sha256
 
@@ -144,16 +143,10 @@ class Slots:
             found.append("it has no policy that is not revoked")
         return found
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[int]:
         """Keep other threads and processes from changing the slots. It cannot be nested."""
         make_folder(self._folder)
-        folder = os.open(self._folder, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(folder)
+        return locks.locked(self._folder)
 
     @property
     def _outcomes_bytes(self) -> int:

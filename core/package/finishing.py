@@ -4,13 +4,9 @@ They are written aside, committed by one rename, then moved into place: a cut at
 a whole package. A recorder may begin the next session meanwhile.
 """
 
-import fcntl
 import os
 import shutil
-import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import inf
 from pathlib import Path
 
@@ -32,21 +28,8 @@ from covey.core.package.manifest import (
     read_manifest,
 )
 from covey.core.package.reader import Snapshot, is_package
+from covey.core.system import locks
 from covey.core.system.files import remove, sync_folder
-
-
-def hold(path: Path, patience_s: float = 0.0) -> int | None:
-    """Become a package's only writer, until the descriptor is closed or the process ends."""
-    descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + patience_s
-    while True:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return descriptor
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                os.close(descriptor)
-                return None
-            time.sleep(0.02)
 
 
 def save_manifest(folder: Path, manifest: PackageManifest) -> None:
@@ -64,8 +47,8 @@ def finish(path: Path) -> bool:
     if not journal.numbers(path) and not (path / STAGED).exists():
         return True
     try:
-        with _sole_finisher(path) as folder:
-            if (held := hold(path)) is None:
+        with locks.locked(path / journal.JOURNAL) as folder:  # one finisher at a time
+            if (held := locks.claim(path)) is None:
                 return False
             try:
                 last = max(journal.numbers(path), default=0)
@@ -86,16 +69,6 @@ def finish(path: Path) -> bool:
             "Finishing needs as much free space as the package takes"
         ) from None
     return True
-
-
-@contextmanager
-def _sole_finisher(path: Path) -> Iterator[int]:
-    descriptor = os.open(path / journal.JOURNAL, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def _stage(now: Snapshot) -> PackageManifest:

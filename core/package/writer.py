@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from covey.core.errors import InputError
 from covey.core.package import audio, journal, lists, tables, video
-from covey.core.package.finishing import finish, hold, save_manifest
+from covey.core.package.finishing import finish, save_manifest
 from covey.core.package.journal import Appender, JournalRecord
 from covey.core.package.manifest import (
     CAMERA,
@@ -29,6 +29,7 @@ from covey.core.package.manifest import (
 from covey.core.package.reader import Snapshot, is_package
 from covey.core.package.records import Cloud, Command, Marker, Picture
 from covey.core.signals import Signal
+from covey.core.system import locks
 from covey.core.system.files import make_folder, sync_folder
 from covey.core.values import Array, Name, describe
 
@@ -54,7 +55,7 @@ class PackageWriter:
             raise InputError(f"{path}: already in use; name a package, or a new or empty folder")
         make_folder(path.parent)
         path.mkdir(0o700, exist_ok=True)
-        if (held := hold(path, patience_s=2)) is None:
+        if (held := locks.claim(path, timeout_s=2)) is None:
             raise InputError(f"{path}: another recorder is writing it; stop that one first")
         try:
             if not is_package(path):

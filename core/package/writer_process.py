@@ -29,7 +29,7 @@ import numpy as np
 
 from covey.core.errors import InputError
 from covey.core.package.depth import points_from_depth
-from covey.core.package.finishing import finish, hold
+from covey.core.package.finishing import finish
 from covey.core.package.records import (
     DROPPED,
     EPISODE_END,
@@ -42,6 +42,7 @@ from covey.core.package.records import (
 from covey.core.package.rings import CAMERAS, TELEMETRY, Kind, Lanes, RingMessage, WriterState
 from covey.core.package.writer import FLUSH_S, PackageWriter
 from covey.core.signals import Signal
+from covey.core.system import locks
 
 _log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class WriterProcess:
 
     def serve(self, consents: Callable[[], bool], orders: int) -> None:
         """Until `orders` can be read: an "f" asks for the named files."""
-        if (held := hold(self._days, patience_s=1.5)) is None:
+        if (held := locks.claim(self._days, timeout_s=1.5)) is None:
             self._lanes.state[0] = WriterState.REFUSED
             return
         self._turn(consents())

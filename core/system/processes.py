@@ -1,6 +1,5 @@
 """Processes that never outlive the one that started them."""
 
-import fcntl
 import logging
 import os
 import resource
@@ -8,14 +7,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NoReturn
 
 from covey.core.errors import InputError
-from covey.core.system import service_log
+from covey.core.system import locks, service_log
 
 _log = logging.getLogger(__name__)
 
@@ -90,26 +88,16 @@ def until_signalled() -> threading.Event:
 
 @contextmanager
 def sole_owner(path: Path, service: str) -> Iterator[IO[bytes]]:
-    """The kernel lets go of the lock, so a crash leaves none behind."""
+    """Hold a service's lock file. Processes that are given its descriptor share the lock."""
     with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), "r+b", buffering=0) as file:
-        for _ in range(20):  # a killed service's parts take a moment to follow it
-            if _lock(file, fcntl.LOCK_EX):
-                yield file
-                return
-            time.sleep(0.1)
-        raise InputError(f"{path.parent}: `{service}` is already running there")
+        # A killed service's parts take a moment to follow it.
+        if not locks.try_lock(file.fileno(), timeout_s=2):
+            raise InputError(f"{path.parent}: `{service}` is already running there")
+        yield file
 
 
 def is_owned(path: Path) -> bool:
     if not path.exists():
         return False
     with path.open("rb") as file:
-        return not _lock(file, fcntl.LOCK_SH)
-
-
-def _lock(file: IO[bytes], kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+        return not locks.try_lock(file.fileno(), shared=True)

@@ -4,7 +4,6 @@ The maker holds a lock on each, which the kernel drops when the process dies. On
 therefore a stray, and the next command that works in its folder clears it.
 """
 
-import fcntl
 import os
 import secrets
 import shutil
@@ -12,6 +11,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from covey.core.system import locks
 
 PARTIAL = ".partial-"  # the first release added only random letters, as a user's name might
 _PREFIX = f"{PARTIAL}covey-"
@@ -121,7 +122,7 @@ def _held(parent: Path, *, is_folder: bool) -> Iterator[tuple[Path, int]]:
             raise
         try:
             with suppress(OSError):  # without locks, nothing on this disk is taken for a stray
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                locks.lock(descriptor)
             if path.exists():
                 yield path, descriptor
                 return
@@ -145,7 +146,8 @@ def _is_abandoned(path: Path) -> bool:
     except PermissionError:  # another user's command left it in Covey's own folder
         return True
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        if not locks.try_lock(descriptor, shared=True):
+            return False
         status = os.fstat(descriptor)
         if not (path.is_symlink() or _has_contents(path, status)):
             _delete(path)

@@ -4,7 +4,6 @@ Every member is encrypted under a key in the vault, which is no part of the back
 and clips are encrypted once more, under the keys that erasure destroys.
 """
 
-import fcntl
 import os
 import shutil
 import zipfile
@@ -20,7 +19,7 @@ from sqlalchemy import Connection, select
 
 from covey.compliance.ledger.log import Leaf, size
 from covey.core.errors import InputError, StorageError
-from covey.core.system import processes
+from covey.core.system import locks, processes
 from covey.core.system.clock import Clock
 from covey.core.system.files import (
     atomic_file,
@@ -281,12 +280,9 @@ def _take_over(
 def _alone_in(path: Path) -> Iterator[None]:
     if not path.is_dir():
         claim_folder(path)
-    descriptor = os.open(path, os.O_RDONLY)
+    if (descriptor := locks.claim(path)) is None:
+        raise InputError(f"{path}: another restore is writing to it; wait for that")
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"{path}: another restore is writing to it; wait for that") from None
         yield
     finally:
         os.close(descriptor)

@@ -4,12 +4,12 @@ Each store erases in a transaction of its own, with its count. So a crash loses 
 that fails stops no other, and the record never claims what was not done.
 """
 
-import fcntl
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+
+from filelock import FileLock
 
 from covey.compliance.consent import decisions
 from covey.compliance.ledger.log import Ledger
@@ -44,7 +44,7 @@ def run(fleet: Fleet) -> list[Request]:
 
 def sweep(fleet: Fleet, *, expire: bool = False) -> None:
     """With nothing to do it only reads. Retention has its turn every hour, or with `expire`."""
-    with _alone(fleet):
+    with FileLock(fleet.path / "sweep.lock"):
         now = fleet.clock.now()
         unanswered = _failure_of(partial(orders.stop_waiting_for_dismissed, fleet))
         with fleet.reading() as connection:
@@ -257,10 +257,3 @@ def _failure_of(work: Callable[[], object]) -> str | None:
         _log.exception("a part of the sweep failed")
         return f"a fault in Covey ({type(error).__name__}); see the server's log"
     return None
-
-
-@contextmanager
-def _alone(fleet: Fleet) -> Iterator[None]:
-    with (fleet.path / "sweep.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield

@@ -1,7 +1,5 @@
 """The fleet's database, on SQLite or PostgreSQL. It brings its schema up to date when opened."""
 
-import fcntl
-import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
@@ -20,6 +18,7 @@ from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 from covey.compliance.tables import sealed
 from covey.compliance.tables.ledger import entries
 from covey.core.errors import InputError, StorageError
+from covey.core.system import locks
 from covey.server.storage import ledger_mirror
 from covey.server.storage.vault import Vault
 
@@ -130,11 +129,9 @@ class Database:
         with self._next, ExitStack() as held:
             if self._queue:
                 try:
-                    descriptor = os.open(self._queue, os.O_RDONLY | os.O_CREAT, 0o644)
+                    held.enter_context(locks.locked(self._queue, create=True))
                 except OSError as error:
                     raise StorageError(f"{self._queue}: {error.strerror}") from None
-                held.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
 
     @contextmanager

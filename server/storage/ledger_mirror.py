@@ -3,7 +3,6 @@
 With it a restore continues the very tree that robots and auditors have seen.
 """
 
-import fcntl
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from covey.core.errors import StorageError
+from covey.core.system import locks
 from covey.core.system.files import make_folder, sync_file
 
 LEAVES = "leaves.jsonl"
@@ -36,7 +36,7 @@ def catch_up(folder: Path, leaves_from: Callable[[int], Iterable[str]]) -> None:
     """A line that a power cut tore is written again."""
     make_folder(folder)
     with (folder / LEAVES).open("a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        locks.lock(file.fileno())
         held, offset = _end(file)
         file.truncate(offset)
         file.writelines(leaf.encode() + b"\n" for leaf in leaves_from(held))

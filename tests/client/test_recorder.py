@@ -17,13 +17,14 @@ from covey.client.recorder import Recorder
 from covey.client.settings import RobotSettings
 from covey.client.storage import retention
 from covey.core.errors import InputError
-from covey.core.package.finishing import finish, hold
+from covey.core.package.finishing import finish
 from covey.core.package.reader import Package, is_package
 from covey.core.package.records import Command, Marker
 from covey.core.package.rings import Ring
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import Period
 from covey.core.signals import read
+from covey.core.system import locks
 
 MIDNIGHT = 1_893_974_400.0  # as 2030-01-07 begins
 NOON = MIDNIGHT + 43_200
@@ -231,7 +232,7 @@ def test_a_kill_at_any_moment_loses_at_most_two_seconds(directory):
             live = Package(day := retention.days(directory)[0])
             writer.kill()
             loop.kill()
-        os.close(hold(day, patience_s=60))  # a zombie keeps its lock until its last thread ends
+        os.close(locks.claim(day, 60))  # a zombie keeps its lock until its last thread ends
         package = Package(day)
         ticks = read(package, "tick", start_s).values.ravel().tolist()
         assert package.is_open and ticks == list(range(len(ticks)))
