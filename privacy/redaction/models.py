@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from covey.core.errors import InputError, RefusedError
 from covey.core.system.files import make_folder
 from covey.core.system.temporary import temporary_folder
@@ -34,8 +36,7 @@ class Installed:
 
 
 def home(given: Path | None = None) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return given or Path(os.environ.get("COVEY_MODELS") or cache / "covey" / "models")
+    return given or Path(os.environ.get("COVEY_MODELS") or user_cache_path("covey") / "models")
 
 
 def locate(name: str, main: str, given: Path | None = None) -> Installed:

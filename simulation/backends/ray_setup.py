@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from platformdirs import user_cache_dir
+
 from covey.core.errors import InputError
 
 _LOOPBACK = "127.0.0.1", "localhost"
@@ -24,7 +26,7 @@ def quiet_environment(*, loopback: bool = True) -> Iterator[dict[str, str]]:
         variables = {
             "HOME": home,
             "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
-            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+            "XDG_CACHE_HOME": user_cache_dir(),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
             "RAY_worker_niceness": "0",

@@ -9,6 +9,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from covey.core.errors import InputError
 from covey.core.system import processes
 from covey.core.system.files import make_folder, write_atomically
@@ -28,9 +30,7 @@ _LOCK, _DONE = "setup.lock", "installed.txt"
 
 
 def default_folder() -> Path:
-    if chosen := os.environ.get("COVEY_ISAACLAB"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "covey" / "isaaclab"
+    return Path(os.environ.get("COVEY_ISAACLAB") or user_cache_path("covey") / "isaaclab")
 
 
 def python(named: Path | None) -> Path:
