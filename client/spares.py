@@ -53,8 +53,7 @@ class Spares:
 
     def put_back(self, path: Path) -> None:
         files.make_folder(path.parent)
-        self.of(path).replace(path)
-        files.sync_folder(path.parent)
+        files.move(self.of(path), path)
 
     def note(self, name: str) -> None:
         """Remember that a file was damaged, until the server has heard of it."""

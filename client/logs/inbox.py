@@ -27,7 +27,7 @@ from covey.core.importing import importer, mapping
 from covey.core.package.reader import Package
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import DATED_S, Period
-from covey.core.system.files import read_json, sync_folder, write_atomically
+from covey.core.system.files import move, read_json, sync_folder, write_atomically
 from covey.core.values import Value, sha256
 
 _log = logging.getLogger(__name__)
@@ -150,8 +150,7 @@ class Inbox:
             self._imports / f"{began.date()}-{sha256(f'{_name(bag)} {seen.stamp}'.encode())[:12]}"
         )
         shutil.rmtree(final, ignore_errors=True)
-        partial.rename(final)
-        sync_folder(self._imports)
+        move(partial, final)
         return seen.model_copy(update={"read_s": last_s, "fault": None})
 
     def _map(self) -> mapping.Map | None:

@@ -19,7 +19,7 @@ from covey.core.importing.mapping import Map
 from covey.core.package.reader import Package, is_package
 from covey.core.package.records import EPISODE_START
 from covey.core.package.writer import PackageWriter
-from covey.core.system.files import claim_folder, make_folder, scratch_writes, sync_folder
+from covey.core.system.files import claim_folder, make_folder, move, scratch_writes
 from covey.core.system.progress import Progress, silent
 from covey.core.system.temporary import temporary_folder
 from covey.core.values import Value
@@ -99,8 +99,7 @@ def import_log(
                 found = _read(path, mapping, Intake(scratch, writer, pictures), progress)
         if found.signals is not None:
             found = found.model_copy(update={"channels": found.signals, "signals": None})
-        staged.replace(out)
-    sync_folder(out.parent)
+        move(staged, out)
     return found
 
 

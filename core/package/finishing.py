@@ -29,7 +29,7 @@ from covey.core.package.manifest import (
 )
 from covey.core.package.reader import Snapshot, is_package
 from covey.core.system import locks
-from covey.core.system.files import remove, sync_folder
+from covey.core.system.files import move, remove, sync_folder
 
 
 def save_manifest(folder: Path, manifest: PackageManifest) -> None:
@@ -37,8 +37,7 @@ def save_manifest(folder: Path, manifest: PackageManifest) -> None:
     partial = folder / f".{MANIFEST}"
     partial.write_text(manifest.model_dump_json(indent=1))
     _make_durable(partial)
-    partial.replace(folder / MANIFEST)
-    sync_folder(folder)
+    move(partial, folder / MANIFEST)
 
 
 def finish(path: Path) -> bool:
@@ -118,10 +117,8 @@ def _move_in(path: Path) -> None:
     if is_package(staged):
         for file in list(staged.glob("*/*")):
             (folder := path / file.parent.name).mkdir(0o700, exist_ok=True)
-            file.replace(folder / file.name)
-            sync_folder(folder)
-        (staged / MANIFEST).replace(path / MANIFEST)
-        sync_folder(path)
+            move(file, folder / file.name)
+        move(staged / MANIFEST, path / MANIFEST)
     shutil.rmtree(staged, ignore_errors=True)
     through = read_manifest(path).through
     remove(

@@ -15,7 +15,7 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 
 from covey.core.errors import InputError
-from covey.core.system.temporary import clear_strays, temporary_file
+from covey.core.system.temporary import clear_strays, temporary_file, temporary_folder
 from covey.core.values import describe
 
 M = TypeVar("M", bound=BaseModel)
@@ -64,8 +64,28 @@ def _replacing(path: Path, private: bool) -> Iterator[BinaryIO]:
             os.fchmod(descriptor, 0o600 if private else 0o644)
             yield file
             sync_file(file)
-        temporary.replace(path)
-    sync_folder(path.parent)
+        move(temporary, path)
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """Give a path to write a file or folder at, which becomes the new `out` whole or not at all.
+
+    The caller syncs the files inside a folder.
+    """
+    refuse_existing(out)
+    make_folder(out.parent)
+    with temporary_folder(out.parent) as scratch:
+        yield (partial := scratch.absolute() / out.name)
+        sync_folder(partial)  # it syncs a file too
+        refuse_existing(out)
+        move(partial, out)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename within one disk, replacing `target`, so that the new name survives a power cut."""
+    source.replace(target)
+    sync_folder(target.parent)
 
 
 def sync_file(file: BinaryIO) -> None:
@@ -77,8 +97,9 @@ def append_line(path: Path, line: bytes) -> None:
     """Add a line and sync it. A line that a power cut tore is closed first."""
     with path.open("a+b") as file:
         size = file.tell()
-        torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        file.write(b"\n" * torn + line + b"\n")
+        if size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            line = b"\n" + line
+        file.write(line + b"\n")
         sync_file(file)
     if size == 0:
         sync_folder(path.parent)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from covey.core.errors import InputError
-from covey.core.system.files import refuse_existing
+from covey.core.system.files import refuse_existing, staged
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
 from covey.privacy.redaction import video
@@ -67,7 +67,7 @@ def _transcribe(path: Path, out: Path, models: Path | None, strict: bool, thread
     transcriber, scrubber = Transcriber(models, threads=threads), Scrubber(models, strict=strict)
     # All at once, because a name or a number may span two segments.
     said = "".join(f"{segment.text}\n" for segment in transcriber.transcribe(samples))
-    with media.new_file(out) as partial:
+    with staged(out) as partial:
         partial.write_text(scrubber.scrub(said), "utf-8")
     return Redacted(
         layers=("speech", *scrubber.layers), models=transcriber.models | scrubber.models

@@ -10,7 +10,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.system.files import make_folder
+from covey.core.system.files import make_folder, move
 from covey.core.system.temporary import temporary_folder
 
 
@@ -66,10 +66,10 @@ def fetch(model: RedactionModel, given: Path | None = None) -> Installed:
                 raise RefusedError(f"{files[name]}: its SHA-256 is {found}, not {expected}")
         make_folder(folder.parent)
         with temporary_folder(folder.parent) as scratch:
-            (made := scratch / model.name).mkdir()
-            model.prepare(files, made)
+            (prepared := scratch / model.name).mkdir()
+            model.prepare(files, prepared)
             shutil.rmtree(folder, ignore_errors=True)
-            made.rename(folder)
+            move(prepared, folder)
     return locate(model.name, model.main, given)
 
 

@@ -7,7 +7,6 @@ says what may be held, and gives no one's clips.
 
 import io
 import json
-import os
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
@@ -26,7 +25,7 @@ from covey.compliance.requests.scope import RequestScope
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.core.data.clip import Clip
 from covey.core.errors import InputError, RefusedError
-from covey.core.system.files import make_folder, refuse_existing, sync_folder
+from covey.core.system.files import make_folder, move, refuse_existing, sync_file, sync_folder
 from covey.core.system.progress import Progress, silent
 from covey.core.system.temporary import temporary_folder
 from covey.core.values import Array, Value
@@ -131,8 +130,7 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
             ]
             fields["public_episodes_shared_with_others"] = len(theirs) - len(episodes)
             archive.writestr("subject.json", json.dumps(fields, indent=2, default=_plain))
-        file.flush()
-        os.fsync(file.fileno())
+        sync_file(file)
         sent = [ClipId(row.robot, row.sha256) for row in rows]
         _record(fleet, name, sent, episodes, made, path)
     sync_folder(path.parent)
@@ -176,7 +174,7 @@ def _record(
         ledger.append(f"{request.kind}.answered", request=name)
         records.save(fleet, ledger, request.but(completed=request.completed or fleet.clock.now()))
         refuse_existing(path)
-        made.replace(path)
+        move(made, path)
 
 
 def _answerable(request: Request) -> Request:

@@ -1,7 +1,6 @@
 """Read and write pictures and video. Only pixels and their times pass through."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,8 +16,7 @@ from av.stream import Disposition
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from covey.core.errors import InputError
-from covey.core.system.files import make_folder, refuse_existing, sync_folder
-from covey.core.system.temporary import temporary_folder
+from covey.core.system.files import staged
 from covey.core.values import Array
 
 PICTURE_SUFFIXES = ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"
@@ -67,7 +65,7 @@ def read_picture(path: Path) -> Array:
 
 
 def write_picture(pixels: Array, out: Path) -> None:
-    with new_file(out) as partial:
+    with staged(out) as partial:
         Image.fromarray(pixels).save(partial, quality=92)
 
 
@@ -102,7 +100,7 @@ def write_video(frames: Iterable[Frame], out: Path, threads: int = 1) -> None:
     """H.264 in MP4, with times from zero. An odd side gains one pixel, as H.264 needs."""
     frames = iter(frames)
     options = {"fflags": "+bitexact", "movflags": "+faststart"}
-    with new_file(out) as partial, av.open(str(partial), "w", "mp4", options) as container:
+    with staged(out) as partial, av.open(str(partial), "w", "mp4", options) as container:
         if (first := next(frames, None)) is None:
             raise InputError(f"{out}: there are no frames to write")
         height, width = first.pixels.shape[:2]
@@ -146,20 +144,6 @@ def checked(frames: Iterable[Frame]) -> Iterator[Frame]:
         if pixels.shape[1::-1] != size:
             pixels = np.asarray(Image.fromarray(pixels).resize(size))
         yield Frame(last_s, pixels.copy())  # a camera driver may reuse its buffer
-
-
-@contextmanager
-def new_file(out: Path) -> Iterator[Path]:
-    """A path to write, which becomes `out` once it is whole and on disk."""
-    refuse_existing(out)
-    make_folder(out.parent)
-    with temporary_folder(out.parent) as scratch:
-        yield (partial := scratch.absolute() / out.name)
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        refuse_existing(out)
-        partial.rename(out)
-    sync_folder(out.parent)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, func, select
 
 from covey.core.episode import pack, unpack
 from covey.core.errors import InputError, RefusedError, see
-from covey.core.system.files import check
+from covey.core.system.files import check, staged
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, Name, Value, sha256
 from covey.server.clips import data_engine, encrypted_objects, inventory
@@ -149,12 +149,13 @@ def export(
             yield data, *unpack(PartHeader, data, held)
             progress("Exporting", done, len(manifest.parts))
 
-    with exports.staged(out) as place:
+    with staged(out) as place:
         with fleet.transaction() as ledger:
             exported = [ClipId(part.robot, part.clip) for part in manifest.parts]
             catalogue.record_export(fleet, ledger, exported, recipient, by)
             ledger.append("dataset.exported", dataset=str(manifest.dataset), parts=len(exported))
         exports.WRITERS[kind](place, fleet.contract, read(), manifest.to_json())
+        place.chmod(0o700 if place.is_dir() else 0o600)
         with fleet.transaction() as ledger:  # a long export may outlast a consent
             data_engine.require_usable(fleet, ledger, exported)
     return manifest

@@ -1,9 +1,7 @@
 """Write a dataset's parts as they are, as LeRobot v3, or as a ROS 2 bag in MCAP."""
 
 import json
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from datetime import date
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -20,8 +18,10 @@ from covey.core.importing.lerobot.reader import STATE
 from covey.core.importing.standard import OURS
 from covey.core.package.records import EPISODE_END, EPISODE_START
 from covey.core.policy.contract import PolicyContract
-from covey.core.system.files import make_folder, refuse_existing, sync_folder, write_atomically
-from covey.core.system.temporary import temporary_folder
+from covey.core.system.files import (
+    sync_file,
+    write_atomically,
+)
 from covey.core.values import Array, Value, sha256
 
 Format: TypeAlias = Literal["parquet", "lerobot", "mcap"]
@@ -47,18 +47,6 @@ class PartHeader(Value):
 
 
 Parts: TypeAlias = Iterable[tuple[bytes, PartHeader, Mapping[str, Array]]]
-
-
-@contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """A place to write to, which becomes `out` whole or not at all."""
-    refuse_existing(out)
-    make_folder(out.parent)
-    with temporary_folder(out.parent) as folder:
-        yield (place := folder / "export")
-        place.chmod(0o700 if place.is_dir() else 0o600)
-        place.rename(out)
-    sync_folder(out.parent)
 
 
 def write_parquet(out: Path, _: PolicyContract, parts: Parts, manifest: bytes) -> None:
@@ -162,8 +150,7 @@ def write_mcap(out: Path, contract: PolicyContract, parts: Parts, manifest: byte
             now_ns += _GAP_NS
         writer.add_attachment(0, 0, MANIFEST, "application/json", manifest)
         writer.finish()  # type: ignore[no-untyped-call]
-        file.flush()
-        os.fsync(file.fileno())
+        sync_file(file)
 
 
 WRITERS: dict[Format, Callable[[Path, PolicyContract, Parts, bytes], None]] = {
