@@ -8,14 +8,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from socketserver import TCPServer
 from typing import Any
 
+import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from sqlalchemy import func, select
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
 from covey.compliance.requests import deadlines, subject_requests
 from covey.core.errors import StorageError
@@ -53,43 +56,30 @@ class _Counts(Collector):
 
 
 def start(fleet: Fleet, coordinator_answers: Callable[[], bool]) -> None:
+    """Serve both pages from a thread. There is no access log, which would name callers."""
     REGISTRY.register(_Counts(fleet))
     watch = deadlines.Watch(fleet)
     threading.Thread(target=watch.keep_up, daemon=True).start()
 
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
+    def metrics(_: Request) -> Response:
+        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
-        def do_GET(self) -> None:
-            status, kind, body = 404, "text/plain", b"try /healthz or /metrics\n"
-            if self.path == "/metrics":
-                status, kind, body = 200, CONTENT_TYPE_LATEST, generate_latest()
-            elif self.path == "/healthz":
-                checks = _stores(fleet) | {"coordinator": coordinator_answers()}
-                if fleet.settings.console.enabled:
-                    checks["console"] = _listens(fleet.settings.console.listen)
-                checks["sweep"] = watch.is_well
-                status, kind = 200 if all(checks.values()) else 503, "application/json"
-                body = json.dumps(checks).encode()
-            self.send_response(status)
-            self.send_header("Content-Type", kind)
-            self.end_headers()
-            self.wfile.write(body)
+    def health(_: Request) -> Response:
+        checks = _stores(fleet) | {"coordinator": coordinator_answers()}
+        if fleet.settings.console.enabled:
+            checks["console"] = _listens(fleet.settings.console.listen)
+        checks["sweep"] = watch.is_well
+        return JSONResponse(checks, 200 if all(checks.values()) else 503)
 
-        def log_message(self, format: str, *args: object) -> None:
-            """It would name the caller's address."""
-
-    class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if "[" in fleet.settings.monitor else socket.AF_INET
-
-        def server_bind(self) -> None:
-            TCPServer.server_bind(self)  # without looking up this host's name
-
-        def handle_error(self, request: object, client_address: object) -> None:
-            """A caller hung up."""
-
-    server = Server(split(fleet.settings.monitor), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    app = Starlette(routes=[Route("/healthz", health), Route("/metrics", metrics)])
+    config = uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False)
+    # Bound here, so that a port in use raises in the caller's thread.
+    is_ipv6 = "[" in fleet.settings.monitor
+    family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
+    listener = socket.create_server(
+        split(fleet.settings.monitor), family=family, dualstack_ipv6=is_ipv6
+    )
+    threading.Thread(target=uvicorn.Server(config).run, args=([listener],), daemon=True).start()
 
 
 def ask(address: str) -> dict[str, bool] | None:
