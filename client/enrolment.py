@@ -18,7 +18,7 @@ from covey.core.protocol.gateway import CheckIn, Enrolment
 from covey.core.protocol.token import Token
 from covey.core.system import processes
 from covey.core.system.clock import SystemClock
-from covey.core.system.files import parse, remove, sync_folder, write_toml
+from covey.core.system.files import move, parse, remove, write_toml
 from covey.core.values import sha256
 
 _NEXT_KEYS = "keys.next.json"  # until the server has accepted them
@@ -40,8 +40,7 @@ def enroll(text: str, path: Path) -> Robot:
         reply = remote.enrol(Door(directory, SystemClock()).introduce(), directory.tls_secret)
     if not RobotDirectory(path).has_keys_for(stamp):
         remove(directory.spares.of(path / KEYS))
-        (path / _NEXT_KEYS).replace(path / KEYS)
-        sync_folder(path)
+        move(path / _NEXT_KEYS, path / KEYS)
     _change(directory, hardware=reply.hardware, server=token.address)
     directory.pin(parse(Enrolment, reply.enrolment, "the server's answer"))
     directory.keep(Pass(authority=token.authority, certificate=reply.certificate))

@@ -25,7 +25,7 @@ from covey.compliance.requests.scope import RequestScope
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.core.data.clip import Clip
 from covey.core.errors import InputError, RefusedError
-from covey.core.system.files import make_folder, move, refuse_existing, sync_file, sync_folder
+from covey.core.system.files import make_folder, move, refuse_existing, sync_file
 from covey.core.system.progress import Progress, silent
 from covey.core.system.temporary import temporary_folder
 from covey.core.values import Array, Value
@@ -133,7 +133,6 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
         sync_file(file)
         sent = [ClipId(row.robot, row.sha256) for row in rows]
         _record(fleet, name, sent, episodes, made, path)
-    sync_folder(path.parent)
     return Exported(
         request=name, path=path, clips=len(rows), withheld=withheld, public_episodes=len(episodes)
     )
