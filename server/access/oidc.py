@@ -1,21 +1,23 @@
 """Sign in through an OpenID Connect provider: the code flow, with PKCE."""
 
-import base64
-import hashlib
 import os
 import secrets
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httpx
+from authlib.integrations.httpx_client import OAuth2Client, OAuthError
+from authlib.oidc.core import CodeIDToken
 from joserfc import jwt
 from joserfc.errors import JoseError
 from joserfc.jwk import KeySet
 
 from covey.core.errors import RefusedError
 from covey.core.system.address import is_loopback
+from covey.core.values import sha256
 from covey.server.settings.console import Provider, is_private
 
 SECRET_VARIABLE = "COVEY_OIDC_SECRET"
@@ -24,72 +26,60 @@ _PERSONAL_ACCOUNTS = "9188040d-6c67-4c5b-b112-36a304b66dad"  # the Entra tenant 
 
 
 def begin(provider: Provider, callback: str) -> tuple[str, str]:
-    """Where to send the browser, and the secret that it must keep until it is back."""
+    """Return where to send the browser, and the secret that it must keep until it is back."""
     verifier = secrets.token_urlsafe(48)
-    query = {
-        "response_type": "code",
-        "client_id": provider.client_id,
-        "redirect_uri": callback,
-        "scope": "openid email profile",
-        "state": _hash(f"state {verifier}"),
-        "nonce": _hash(f"nonce {verifier}"),
-        "code_challenge": _hash(verifier),
-        "code_challenge_method": "S256",
-    }
-    return str(
-        httpx.URL(_endpoints(provider)["authorization_endpoint"]).copy_merge_params(query)
-    ), verifier
+    endpoint = _endpoints(provider)["authorization_endpoint"]
+    with _client(provider, endpoint) as client:
+        url, _ = client.create_authorization_url(
+            endpoint,
+            redirect_uri=callback,
+            scope="openid email profile",
+            code_verifier=verifier,
+            state=_derive("state", verifier),
+            nonce=_derive("nonce", verifier),
+        )
+    return url, verifier
 
 
 def finish(
     provider: Provider, callback: str, verifier: str, state: str, code: str
 ) -> tuple[str, list[str]]:
-    """The provider's id for the person, and the addresses that it vouches are theirs."""
-    if not (
-        verifier
-        and code
-        and secrets.compare_digest(state.encode(), _hash(f"state {verifier}").encode())
-    ):
+    """Return the provider's id for the person, and the addresses that it vouches are theirs."""
+    is_same_browser = secrets.compare_digest(state.encode(), _derive("state", verifier).encode())
+    if not (verifier and code and is_same_browser):
         raise RefusedError("that sign-in was not begun in this browser, or was declined; try again")
     endpoints = _endpoints(provider)
-    form = {
-        "grant_type": "authorization_code",
-        "code": code,
-        "redirect_uri": callback,
-        "code_verifier": verifier,
+    credentials = None
+    if secret := os.environ.get(SECRET_VARIABLE):  # Authlib omits the encoding of RFC 6749, 2.3.1
+        credentials = quote(provider.client_id, safe=""), quote(secret, safe="")
+    with _client(provider, endpoints["token_endpoint"]) as client:
+        tokens = client.fetch_token(
+            endpoints["token_endpoint"],
+            code=code,
+            code_verifier=verifier,
+            redirect_uri=callback,
+            auth=credentials,
+        )
+    expected = {
+        "iss": {"essential": True, "value": endpoints["issuer"]},
+        "aud": {"essential": True, "value": provider.client_id},
+        "sub": {"essential": True},
     }
-    secret = os.environ.get(SECRET_VARIABLE)
-    client: dict[str, Any] = {"data": form | {"client_id": provider.client_id}}
-    if secret:
-        client = {
-            "data": form,
-            "auth": (quote(provider.client_id, safe=""), quote(secret, safe="")),
-        }
-    answer = _json("POST", endpoints["token_endpoint"], **client)
-    wanted = jwt.JWTClaimsRegistry(
-        leeway=60,
-        iss={"essential": True, "value": endpoints["issuer"]},
-        aud={"essential": True, "value": provider.client_id},
-        nonce={"essential": True, "value": _hash(f"nonce {verifier}")},
-        sub={"essential": True},
-        exp={"essential": True},
-    )
+    request = {"client_id": provider.client_id, "nonce": _derive("nonce", verifier)}
     try:
-        keys = KeySet.import_key_set(_json("GET", endpoints["jwks_uri"]))
-        claims = jwt.decode(answer["id_token"], keys, _ALGORITHMS).claims
-        wanted.validate(claims)
+        keys = KeySet.import_key_set(_get(provider, endpoints["jwks_uri"]))
+        token = jwt.decode(tokens["id_token"], keys, _ALGORITHMS)
+        claims = CodeIDToken(token.claims, token.header, expected, request)
+        claims.validate(leeway=60)
     except (JoseError, KeyError, TypeError, ValueError) as error:
         raise RefusedError(f"the provider's token does not verify: {error}") from None
-    audiences = claims["aud"] if isinstance(claims["aud"], list) else [claims["aud"]]
-    if claims.get("azp", audiences[0] if len(audiences) == 1 else None) != provider.client_id:
-        raise RefusedError("the provider's token was issued to another client")
     addresses = _verified_email(claims) + _tenant_name(claims)
     if not addresses and "email_verified" not in claims and "userinfo_endpoint" in endpoints:
-        bearer = {"authorization": f"Bearer {answer.get('access_token')}"}
-        more = _json("GET", endpoints["userinfo_endpoint"], headers=bearer)
-        if more.get("sub") != claims["sub"]:  # OpenID Connect Core, 5.3.2
+        bearer = f"Bearer {tokens.get('access_token')}"
+        user_info = _get(provider, endpoints["userinfo_endpoint"], authorization=bearer)
+        if user_info.get("sub") != claims["sub"]:  # OpenID Connect Core, 5.3.2
             raise RefusedError("the provider's UserInfo describes another person than its token")
-        addresses = _verified_email(more)
+        addresses = _verified_email(user_info)
     return f"{endpoints['issuer']} {claims['sub']}", list(filter(_is_plain, addresses))
 
 
@@ -128,11 +118,11 @@ def _is_plain(address: str) -> bool:
 
 def _endpoints(provider: Provider) -> dict[str, str]:
     issuer = provider.issuer.rstrip("/")
-    found = _json("GET", f"{issuer}/.well-known/openid-configuration")
+    metadata = _get(provider, f"{issuer}/.well-known/openid-configuration")
     names = "issuer", "authorization_endpoint", "token_endpoint", "jwks_uri"
-    urls = {name: str(found.get(name, "")) for name in names}
-    if found.get("userinfo_endpoint"):
-        urls["userinfo_endpoint"] = str(found["userinfo_endpoint"])
+    urls = {name: str(metadata.get(name, "")) for name in names}
+    if metadata.get("userinfo_endpoint"):
+        urls["userinfo_endpoint"] = str(metadata["userinfo_endpoint"])
     if "{tenantid}" in urls["issuer"]:
         raise RefusedError(f"{issuer} admits every tenant; put your tenant's id in the issuer")
     if urls["issuer"].rstrip("/") != issuer or not all(map(is_private, urls.values())):
@@ -140,19 +130,32 @@ def _endpoints(provider: Provider) -> dict[str, str]:
     return urls
 
 
-def _json(method: str, url: str, **options: Any) -> Any:
-    proxied = not is_loopback(urlsplit(url).hostname or "")
+def _get(provider: Provider, url: str, **headers: str) -> Any:
+    with _client(provider, url) as client:
+        return dict(client.request("GET", url, withhold_token=True, headers=headers).json())
+
+
+@contextmanager
+def _client(provider: Provider, url: str) -> Iterator[OAuth2Client]:
+    """A client for one URL. The environment's proxy is never used for a loopback address."""
     try:
-        reply = httpx.request(method, url, timeout=10, trust_env=proxied, **options)
-        return dict(reply.raise_for_status().json())
+        with OAuth2Client(
+            provider.client_id,
+            code_challenge_method="S256",
+            timeout=10,
+            trust_env=not is_loopback(urlsplit(url).hostname or ""),
+            event_hooks={"response": [httpx.Response.raise_for_status]},
+        ) as client:
+            yield client
     except httpx.HTTPStatusError as error:
         raise RefusedError(
             f"the provider answered {error.response.status_code}; try again, or have an operator "
             f"check [console.oidc] and {SECRET_VARIABLE}"
         ) from None
-    except (httpx.HTTPError, TypeError, ValueError) as error:
+    except (httpx.HTTPError, OAuthError, TypeError, ValueError) as error:
         raise RefusedError(f"the provider did not answer ({type(error).__name__})") from None
 
 
-def _hash(text: str) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).decode().rstrip("=")
+def _derive(purpose: str, verifier: str) -> str:
+    """The state and the nonce both come from the verifier, so the browser keeps one secret."""
+    return sha256(f"{purpose} {verifier}".encode())

@@ -124,6 +124,9 @@ def test_a_person_whom_the_provider_vouches_for_gets_in(signs_in, shape, claims,
         ("keycloak", VERIFIED | {"aud": ["covey", "wiki"]}, {}),
         ("keycloak", VERIFIED | {"azp": "wiki"}, {}),
         ("keycloak", VERIFIED | {"aud": "wiki", "azp": "covey"}, {}),
+        ("keycloak", VERIFIED | {"iss": "https://id.example.com"}, {}),
+        ("keycloak", VERIFIED | {"nonce": "of another sign-in"}, {}),
+        ("keycloak", VERIFIED | {"exp": 1}, {}),
     ],
 )
 def test_no_other_claim_takes_over_an_account(signs_in, shape, claims, user_info):
