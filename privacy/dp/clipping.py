@@ -1,7 +1,5 @@
 """Bound what each unit adds to a sum."""
 
-import threading
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,18 +19,13 @@ def clipped_sum(rows: Array, norm: float) -> tuple[Array, Array]:
     if (broken := ~np.isfinite(lengths)).any():
         samples[broken], lengths[broken] = 0.0, 0.0
 
-    opacus = _clipper(rows.shape[1], threading.get_ident())
-    slots = vars(opacus.params[0])
-    slots.update(grad_sample=torch.from_numpy(samples), summed_grad=None)
-    opacus.clip_and_accumulate()
-    del slots["grad_sample"]
-    return slots.pop("summed_grad").numpy(), lengths
-
-
-@lru_cache(maxsize=8)
-def _clipper(size: int, thread: int) -> Any:
-    """Opacus's optimiser, used only to clip: its noise does not come from a cipher."""
     from opacus.optimizers import DPOptimizer  # it takes seconds to load
 
-    sgd = torch.optim.SGD([torch.nn.Parameter(torch.empty(size, dtype=torch.float64))])
-    return DPOptimizer(sgd, noise_multiplier=0, max_grad_norm=1.0, expected_batch_size=1)
+    # Opacus only clips here, since its noise does not come from a cipher. It reads and writes
+    # `grad_sample` and `summed_grad`, the two attributes that it documents on a parameter.
+    parameter: Any = torch.nn.Parameter(torch.empty(rows.shape[1], dtype=torch.float64))
+    parameter.grad_sample = torch.from_numpy(samples)
+    sgd = torch.optim.SGD([parameter])
+    optimizer = DPOptimizer(sgd, noise_multiplier=0, max_grad_norm=1.0, expected_batch_size=1)
+    optimizer.clip_and_accumulate()
+    return parameter.summed_grad.numpy(), lengths
