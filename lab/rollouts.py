@@ -14,7 +14,7 @@ from scipy.special import expit
 from covey.core.values import Array, Value
 from covey.server.settings.rollout import Rules, Stage
 from covey.server.staging.canary_selection import CanaryCandidate, pick
-from covey.server.staging.interim_analysis import StageEvidence, Tally, look
+from covey.server.staging.interim_analysis import StageEvidence, Tally, analyse_stage
 from covey.server.staging.judge import Situation, Verdict, judge
 
 SITES = {
@@ -58,7 +58,7 @@ class Shares(Value):
 
 
 def covey_judge(rules: Rules, stage: Stage, evidence: StageEvidence, day: int) -> Verdict | None:
-    finding = look(rules, stage, evidence, day)
+    finding = analyse_stage(rules, stage, evidence, day)
     now = Situation(stage=stage, elapsed=timedelta(days=day), finding=finding, looks=day)
     decision = judge(rules, now)
     return None if decision.needs_person else decision.verdict

@@ -170,8 +170,8 @@ class Fleet:
     def acting(self, user: str) -> Self:
         """The same fleet, whose transactions record that they were this user's."""
         _ = self.store, self.contract  # so that the copies share them
-        (theirs := copy.copy(self)).actor = user
-        return theirs
+        (acting := copy.copy(self)).actor = user
+        return acting
 
     def reading(self) -> AbstractContextManager[Connection]:
         return self.database.reading()

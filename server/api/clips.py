@@ -14,7 +14,7 @@ from covey.server.clips import data_engine, inventory, replays
 from covey.server.clips.curation import catalogue, datasets
 from covey.server.clips.curation.catalogue import ClipFilter, ClipView, RankedClip
 from covey.server.clips.curation.datasets import Part, Version
-from covey.server.clips.curation.findings import Tag
+from covey.server.clips.findings import Tag
 from covey.server.console.routing import Page
 from covey.server.fleet import Fleet
 from covey.server.robots.selection import EVERYONE, Selection

@@ -93,8 +93,8 @@ class _Source(NamedTuple):
                     opened = self.vault.unseal(_KEY, self.archive.read(str(number)))
                 except StorageError:
                     raise KeyError(f"member {number} is damaged") from None
-                found, _, data = opened.partition(b"\0")
-                if found != name.encode():
+                member_name, _, data = opened.partition(b"\0")
+                if member_name != name.encode():
                     raise KeyError(f"member {number} is out of place")
                 yield name.removeprefix(kind), data
 
@@ -131,15 +131,15 @@ def backup(
             names = _object_names(connection)
         for place, data in _objects(fleet, names, progress):
             add(f"objects/{_unnamed(place)}", data)
-        made = Backup(
+        manifest = Backup(
             time=fleet.clock.now(),
             schema_revision=str(revision),
             entries=count,
             members=tuple(members),
         )
-        archive.writestr(_MANIFEST, encrypt(keys[_KEY], made.to_json(), _KEY))
+        archive.writestr(_MANIFEST, encrypt(keys[_KEY], manifest.to_json(), _KEY))
         fleet.vault.mend(fleet.transaction)  # in case the mirror was away meanwhile
-    return made
+    return manifest
 
 
 @contextmanager
@@ -290,8 +290,8 @@ def _alone_in(path: Path) -> Iterator[None]:
 
 def _is_unpacked(source: _Source, path: Path, origin: str, database: str | None) -> bool:
     """Whether this same restore has written its backup there, and the fleet is still unused."""
-    claim, home = ownership.claim_of(path), ownership.home_of(source.vault.path)
-    if not (claim and claim.restored_from == origin and home and home.samefile(path)):
+    claim, owner = ownership.claim_of(path), ownership.owner_directory(source.vault.path)
+    if not (claim and claim.restored_from == origin and owner and owner.samefile(path)):
         return False
     if (path / UNPACKING).exists():  # the tables are loaded last, and all at once
         return _holds_a_fleet(database, source)
@@ -309,7 +309,7 @@ def _require_free(source: _Source, path: Path, database: str | None, store: str 
                 "run that one again, or delete the folder"
             )
         claim_folder(path)
-    for old in filter(None, (ownership.home_of(vault.path), vault.path.resolve().parent)):
+    for old in filter(None, (ownership.owner_directory(vault.path), vault.path.resolve().parent)):
         unfinished = (old / RESTORING).exists() or (old / UNPACKING).exists()
         if unfinished or not (old / "fleet.toml").exists():
             continue
@@ -336,11 +336,11 @@ def _holds_a_fleet(database: str | None, source: _Source) -> bool:
 
 def _may_use(bucket: BucketStore, source: _Source) -> bool:
     """A restore deletes the objects that it does not know, so they must be the old fleet's."""
-    found = [key for kind in ("cold", *encrypted_objects.KINDS) for key in bucket.keys(kind)]
+    places = [key for kind in ("cold", *encrypted_objects.KINDS) for key in bucket.keys(kind)]
     members = set(source.manifest.members)
-    return not found or any(
+    return not places or any(
         f"objects/{_unnamed(place)}" in members or source.vault.has_key(place.removeprefix("cold/"))
-        for place in found
+        for place in places
     )
 
 
@@ -385,7 +385,7 @@ def _unpack(source: _Source, path: Path, places: Mapping[str, object]) -> None:
         store = BucketStore(settings.store) if settings.store else FolderStore(path)
         dumps.load(connection, vault, source.members("tables/"))
         names = connection.scalars(select(held.c.name)).all()
-        known = {_unnamed(at): at for name in names for at in (name, f"cold/{name}")}
+        known = {_unnamed(place): place for name in names for place in (name, f"cold/{name}")}
         for key, data in source.members("objects/"):
             if key in known or key.startswith("policies/"):  # the rest has been erased
                 store.put(known.get(key, key), data)
@@ -398,5 +398,5 @@ def _unnamed(place: str) -> str:
 
 
 def _files(fleet: Fleet) -> list[Path]:
-    found = {file for pattern in _FILES for file in fleet.path.glob(pattern)}
-    return sorted(file for file in found if file.is_file() and not file.name.startswith(PARTIAL))
+    paths = {file for pattern in _FILES for file in fleet.path.glob(pattern)}
+    return sorted(file for file in paths if file.is_file() and not file.name.startswith(PARTIAL))

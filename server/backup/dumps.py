@@ -101,11 +101,11 @@ def key_of(table: Table, row: _Row) -> str | None:
 def _with_parents(connection: Connection, table: Table, rows: list[_Row]) -> list[_Row]:
     for link in table.foreign_key_constraints:
         own = [element.parent.name for element in link.elements]
-        theirs = [element.column for element in link.elements]
-        wanted = select(*theirs).where(theirs[0].in_({row[own[0]] for row in rows}))
-        found = {*map(tuple, connection.execute(wanted)), (None,) * len(own)}
+        referenced = [element.column for element in link.elements]
+        wanted = select(*referenced).where(referenced[0].in_({row[own[0]] for row in rows}))
+        existing = {*map(tuple, connection.execute(wanted)), (None,) * len(own)}
         if link.referred_table is not table:
-            rows = [row for row in rows if tuple(row[name] for name in own) in found]
+            rows = [row for row in rows if tuple(row[name] for name in own) in existing]
     return rows
 
 

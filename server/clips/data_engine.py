@@ -15,8 +15,8 @@ from covey.core.system.files import parse
 from covey.core.system.progress import Progress, silent
 from covey.server import subjects
 from covey.server.clips import encrypted_objects
-from covey.server.clips.curation.findings import ClipAnalysis, examine
 from covey.server.clips.encrypted_objects import ClipId
+from covey.server.clips.findings import ClipAnalysis, examine
 from covey.server.fleet import Fleet
 from covey.server.robots import roster
 from covey.server.robots.selection import EVERYONE, Selection
@@ -137,7 +137,7 @@ def fit_new_clips(
 def chill(fleet: Fleet, clips: Collection[ClipId]) -> None:
     """Move clips that have been used to the store's cold prefix."""
     for clip in clips:
-        encrypted_objects.chill(fleet, encrypted_objects.clip_name(clip))
+        encrypted_objects.move_to_cold(fleet, encrypted_objects.clip_name(clip))
 
 
 def simulated(fleet: Fleet) -> RobotKind:
@@ -148,8 +148,8 @@ def simulated(fleet: Fleet) -> RobotKind:
 
 def _is_done(clip: UsableClip, robot: RobotKind | None) -> bool:
     """A clip that was examined before the fleet had a simulator is still to be replayed."""
-    found = clip.finding
-    return found is not None and bool(found.fit or found.flag or not robot)
+    finding = clip.finding
+    return finding is not None and bool(finding.fit or finding.flag or not robot)
 
 
 def _read(fleet: Fleet, clip: UsableClip) -> bytes | None:

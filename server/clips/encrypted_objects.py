@@ -121,7 +121,7 @@ def is_held(connection: Connection, name: str) -> bool:
     return connection.execute(select(holdings).filter_by(name=name)).first() is not None
 
 
-def chill(fleet: Fleet, name: str) -> None:
+def move_to_cold(fleet: Fleet, name: str) -> None:
     """Move it under the store's cold prefix, where it can still be read."""
     with claimed(fleet, [name]), suppress(FileNotFoundError):  # it is cold, or has been erased
         fleet.store.put(_COLD + name, fleet.store.get(name))

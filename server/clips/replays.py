@@ -9,10 +9,10 @@ from covey.server.robots import roster
 
 def view(fleet: Fleet, name: str, *, by: str, reported: bool = False) -> Clip:
     """`name` is the start of its hash. `reported` says that plots of it go into a file."""
-    found, person = catalogue.find(data_engine.usable_clips(fleet), name), catalogue.who(by)
-    clip = inventory.read(fleet, *found.id)
+    chosen, person = catalogue.find(data_engine.usable_clips(fleet), name), catalogue.who(by)
+    clip = inventory.read(fleet, *chosen.id)
     with fleet.transaction() as ledger:
-        data_engine.require_usable(fleet, ledger, [found.id])
-        facts = {"clip": found.sha256, "by": person, "as": "report" if reported else "replay"}
-        roster.note(ledger, "clip.viewed", found.robot, found.day, **facts)
+        data_engine.require_usable(fleet, ledger, [chosen.id])
+        facts = {"clip": chosen.sha256, "by": person, "as": "report" if reported else "replay"}
+        roster.note(ledger, "clip.viewed", chosen.robot, chosen.day, **facts)
     return clip

@@ -1,1 +1,4 @@
-"""Runs that make no policy: evaluations, statistics and users' own federated jobs."""
+"""Runs that make no policy: evaluations, statistics and users' own federated jobs.
+
+Start with `launch`. `reading` lays out their results.
+"""

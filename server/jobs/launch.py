@@ -68,9 +68,9 @@ def forecast_evaluation(
 
 def _with_precision(fleet: Fleet, prepared: _Prepared) -> JobForecast:
     run, job = prepared.settings, prepared.job
-    found, plan = _foresee(fleet, run, job)
+    estimate, plan = _foresee(fleet, run, job)
     noise = plan.job_noise(plan.cohort)
-    fewest, most = fewest_episodes(noise, job.measurements), len(found.eligible) * run.episodes
+    fewest, most = fewest_episodes(noise, job.measurements), len(estimate.eligible) * run.episodes
     scales = job.scales or Scales(
         centres=(1.0,) * len(job.names), sizes=(1.0,) * len(job.encoding.design)
     )
@@ -87,11 +87,11 @@ def _with_precision(fleet: Fleet, prepared: _Prepared) -> JobForecast:
                 )
             )
     changes = {"fewest_episodes": fewest, "precision": tuple(precision), "task": job.task.name}
-    if found.too_small is None and most < fewest:
+    if estimate.too_small is None and most < fewest:
         changes["too_small"] = (
             f"its noise would drown the {most} episodes that can take part, and it takes {fewest}"
         )
-    return found.model_copy(update=changes)
+    return estimate.model_copy(update=changes)
 
 
 def start_evaluation(fleet: Fleet, policies: Sequence[PolicySource], run: EvaluationRun) -> Run:
@@ -169,8 +169,8 @@ def _read(fleet: Fleet, source: PolicySource, run: EvaluationRun) -> tuple[str, 
 
 
 def _foresee(fleet: Fleet, run: EvaluationRun | JobRun, job: Job) -> tuple[JobForecast, Plan]:
-    found, plan = forecast.foresee(fleet, run, partial(job_plan, run, job))
-    return JobForecast(**dict(found), count_noise=Z * plan.job_noise(plan.cohort)), plan
+    estimate, plan = forecast.foresee(fleet, run, partial(job_plan, run, job))
+    return JobForecast(**dict(estimate), count_noise=Z * plan.job_noise(plan.cohort)), plan
 
 
 def _queue(fleet: Fleet, run: EvaluationRun | JobRun, kind: runs.Kind, job: Job) -> Run:

@@ -23,55 +23,65 @@ class Section:
 
 def sections(kind: str, settings: Mapping[str, Any], findings: Findings) -> list[Section]:
     """`kind` and `settings` are the run's."""
-    found: list[Section] = []
+    result_sections: list[Section] = []
     for site, result in [(None, findings.overall), *sorted(findings.sites.items())]:
         where = f" at {site}" if site else ""
         if kind != "job":
-            found += _comparison(ErrorComparison.model_validate(result), where)
+            result_sections += _comparison(ErrorComparison.model_validate(result), where)
         elif settings["job"]["name"] == "statistic":
-            found.append(_answer(StatisticResult.model_validate(result), settings["job"], where))
+            result_sections.append(
+                _answer(StatisticResult.model_validate(result), settings["job"], where)
+            )
         else:
             rows = [[name, json.dumps(value)] for name, value in result.items()]
-            found.append(Section(f"{settings['job']['name']}{where}", "", ["Field", "Value"], rows))
-    return found
+            result_sections.append(
+                Section(f"{settings['job']['name']}{where}", "", ["Field", "Value"], rows)
+            )
+    return result_sections
 
 
-def _comparison(found: ErrorComparison, where: str) -> Iterator[Section]:
+def _comparison(comparison: ErrorComparison, where: str) -> Iterator[Section]:
     note = "Mean squared action error in open loop, with 95% intervals."
-    if found.episodes and found.capped:
-        note += f" Episodes: {found.episodes:.0f}, of which {found.capped:.0%} were capped."
-    if found.problem:
-        note += f" But {found.problem}."
-    rows = [[policy.name, _shown(policy.error)] for policy in found.policies]
+    if comparison.episodes and comparison.capped:
+        note += (
+            f" Episodes: {comparison.episodes:.0f}, of which {comparison.capped:.0%} were capped."
+        )
+    if comparison.problem:
+        note += f" But {comparison.problem}."
+    rows = [[policy.name, _shown(policy.error)] for policy in comparison.policies]
     yield Section(f"Errors{where}", note, ["Policy", "Error"], rows)
-    if found.pairs:
+    if comparison.pairs:
         rows = [
             [pair.first, pair.second, _shown(pair.difference, "+.2g"), _shown(pair.wins, ".0%")]
-            for pair in found.pairs
+            for pair in comparison.pairs
         ]
         note = "A negative difference favours the first."
         header = ["First", "Second", "Difference", "Episodes that the first wins"]
         yield Section(f"Pairs{where}", note, header, rows)
-    if by_joint := [policy.joints for policy in found.policies if policy.joints]:
+    if by_joint := [policy.joints for policy in comparison.policies if policy.joints]:
         rows = [[joint, *(f"{errors[joint]:.2g}" for errors in by_joint)] for joint in by_joint[0]]
-        header = ["Joint", *(policy.name for policy in found.policies)]
+        header = ["Joint", *(policy.name for policy in comparison.policies)]
         yield Section(f"Errors by joint{where}", "", header, rows)
 
 
-def _answer(found: StatisticResult, job: Mapping[str, Any], where: str) -> Section:
+def _answer(result: StatisticResult, job: Mapping[str, Any], where: str) -> Section:
     title = f"{job['statistic'].capitalize()} of {job.get('quantity') or 'episodes'}{where}"
     note = "With 95% intervals. Only episodes with consent and enough budget left take part."
-    note += f" But {found.problem}." * bool(found.problem)
-    if found.bins:
-        most = max(*(part.count.value for part in found.bins), 1)
+    if result.problem:
+        note += f" But {result.problem}."
+    if result.bins:
+        most = max(*(part.count.value for part in result.bins), 1)
         rows = [
             [_span(part), f"{part.count:.0f}", "#" * round(_BAR * part.count.value / most)]
-            for part in found.bins
+            for part in result.bins
         ]
         return Section(title, note, ["Range", "Episodes", "Share"], rows)
-    rows = [["Episodes", f"{found.count:.0f}"]]
+    rows = [["Episodes", f"{result.count:.0f}"]]
     if job["statistic"] == "mean":
-        rows += [["Mean", _shown(found.mean)], ["Outside the range", _shown(found.outside, ".0%")]]
+        rows += [
+            ["Mean", _shown(result.mean)],
+            ["Outside the range", _shown(result.outside, ".0%")],
+        ]
     return Section(title, note, ["Figure", "Value"], rows)
 
 

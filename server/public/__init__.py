@@ -1,1 +1,4 @@
-"""Public datasets: demonstrations that the server may read, with no differential privacy."""
+"""Public datasets: demonstrations that the server may read, with no differential privacy.
+
+Start with `datasets`.
+"""

@@ -95,12 +95,16 @@ def prepare(
         if episodes is not None:
             numbers = episodes if isinstance(episodes, str) else ",".join(map(str, episodes))
             dataset = choose_episodes(dataset, numbers)
-        contract, found, warnings = dataset.contract, dataset.episodes, list(dataset.warnings)
+        contract, all_episodes, warnings = (
+            dataset.contract,
+            dataset.episodes,
+            list(dataset.warnings),
+        )
         label = str(source.absolute())
     elif contract is None or episodes is not None:
         raise InputError("episodes in memory need a contract, and cannot be picked by number")
     else:
-        found, warnings, label = dict(enumerate(source)), [], "episodes"
+        all_episodes, warnings, label = dict(enumerate(source)), [], "episodes"
     if not subjects:
         warnings.append(
             "no --subject is named, so no erasure request will find these episodes or the policies "
@@ -108,7 +112,7 @@ def prepare(
         )
 
     chosen, first_numbers = {}, dict[str, int]()
-    for number, episode in found.items():
+    for number, episode in all_episodes.items():
         _check_episode(episode, contract, f"{label}: episode {number}")
         first = first_numbers.setdefault(episode.id, number)
         if first == number:
@@ -187,7 +191,7 @@ def _enter(
         row = {"id": episode.id, "holding": holding.name, "number": number, "steps": steps}
         connection.execute(public_episodes.insert(), row | shared)
     lineage.credit(connection, new.ids, new.subjects)
-    (added,) = (found for found in listed(fleet, connection) if found.name == name)
+    (added,) = (summary for summary in listed(fleet, connection) if summary.name == name)
     _record(ledger, "public.added", added.subjects, name, added.episodes, test=added.test)
     return added
 
@@ -214,13 +218,13 @@ def usable(fleet: Fleet) -> PublicEpisodes:
         permissions = Permissions(connection, fleet.clock.now())
         held = catalogue.held(connection)
         allowed = [episode for episode in held if not permissions.obstacle(episode.subjects)]
-    found = PublicEpisodes(train=[], test=[])
+    split = PublicEpisodes(train=[], test=[])
     for entry in allowed:
         with suppress(ErasedError):  # it went after the rows were read
             data = encrypted_objects.read(fleet, entry.holding)
             episode = Episode(*unpack(EpisodeHeader, data, f"public dataset {entry.dataset}"))
-            (found.test if entry.test else found.train).append(episode)
-    return found
+            (split.test if entry.test else split.train).append(episode)
+    return split
 
 
 def remove(fleet: Fleet, name: str) -> int:

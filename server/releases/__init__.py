@@ -1,4 +1,7 @@
-"""Make a validated policy a release, export it, or revoke it. This is the door to `signing`."""
+"""Make a validated policy a release, export it, or revoke it.
+
+Start with `create`. `assignments` says which release each robot should run.
+"""
 
 import logging
 import os
@@ -190,9 +193,9 @@ def _relatives(
     connection: Connection, versions: Collection[int], *, keep_descendants: bool
 ) -> set[int]:
     """The releases that must go with these, and are not revoked yet."""
-    every, barred = listed(connection), revoked(connection)
-    files = {release.policy_sha256 for release in every if release.version in versions}
-    standing = [release for release in every if release.version not in barred]
+    every_release, barred = listed(connection), revoked(connection)
+    files = {release.policy_sha256 for release in every_release if release.version in versions}
+    standing = [release for release in every_release if release.version not in barred]
     twins = {release.version for release in standing if release.policy_sha256 in files}
     if keep_descendants:
         return twins
@@ -212,9 +215,9 @@ def _relatives(
 
 def _revoked_ancestor(connection: Connection, policy_sha256: str) -> int | None:
     """A policy's nearest released ancestor, if that was revoked. Refuses a revoked file."""
-    every, barred = listed(connection), revoked(connection)
+    every_release, barred = listed(connection), revoked(connection)
     for policy in lineage.of(connection, policy_sha256).policies:
-        versions = {release.version for release in every if release.policy_sha256 == policy}
+        versions = {release.version for release in every_release if release.policy_sha256 == policy}
         version = min(versions & barred.keys(), default=None)
         if version and policy == policy_sha256:
             raise RefusedError(f"this file was revoked for good, as release {version}")

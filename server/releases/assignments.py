@@ -50,8 +50,8 @@ def assigned(connection: Connection, robot: str) -> tuple[int | None, int | None
     """The release that it should run, and its shadow."""
     if not (stored := connection.scalar(select(robots_table.c.assignment).filter_by(name=robot))):
         return None, None
-    found = bundle.Assignment.model_validate_json(stored)
-    return found.version, found.shadow.version if found.shadow else None
+    assignment = bundle.Assignment.model_validate_json(stored)
+    return assignment.version, assignment.shadow.version if assignment.shadow else None
 
 
 def reissue(fleet: Fleet, ledger: Ledger, robots: Collection[str]) -> None:

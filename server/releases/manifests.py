@@ -12,13 +12,19 @@ def ancestry(
     connection: Connection, policy_sha256: str, parent: Manifest | None
 ) -> dict[str, object]:
     """A file from outside is taken to descend from the release that it replaces."""
-    made = connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))
-    if parent and not made and policy_sha256 not in lineage.fitted_policies(connection):
+    run_id = connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))
+    if parent and not run_id and policy_sha256 not in lineage.fitted_policies(connection):
         policy_sha256 = parent.policy_sha256
-    found = lineage.of(connection, policy_sha256)
-    spent = [ancestor.privacy for ancestor in found.federated]
-    own = spent.pop(0) if made and spent and spent[0] else None  # one without privacy stays listed
-    return {"privacy": own, "ancestors_privacy": spent, "refined_by_clips": found.refined_by_clips}
+    ancestors = lineage.of(connection, policy_sha256)
+    spent = [ancestor.privacy for ancestor in ancestors.federated]
+    own = (
+        spent.pop(0) if run_id and spent and spent[0] else None
+    )  # one without privacy stays listed
+    return {
+        "privacy": own,
+        "ancestors_privacy": spent,
+        "refined_by_clips": ancestors.refined_by_clips,
+    }
 
 
 def findings(validation: Validation | None, parent: Manifest | None) -> dict[str, object]:

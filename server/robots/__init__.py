@@ -1,1 +1,4 @@
-"""What the server knows of its robots."""
+"""What the server knows of its robots: who they are, where they work, and whose they are.
+
+Start with `roster`.
+"""

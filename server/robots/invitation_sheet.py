@@ -96,10 +96,14 @@ def _roles(sheet: Sheet, ignore: Collection[str]) -> list[str | None]:
     ignored = set(map(folded, ignore))
     roles = ["note" if folded(name) in ignored else _role(name) for name in sheet.header]
     filled = {
-        at for _, row in sheet.rows if not _is_remark(row) for at, cell in enumerate(row) if cell
+        column
+        for _, row in sheet.rows
+        if not _is_remark(row)
+        for column, cell in enumerate(row)
+        if cell
     }
-    for at, (name, role) in enumerate(zip(sheet.header, roles, strict=True)):
-        if name and role is None and at in filled:
+    for column, (name, role) in enumerate(zip(sheet.header, roles, strict=True)):
+        if name and role is None and column in filled:
             raise InputError(
                 f"the column {name!r} is not robot, subject, site or hardware",
                 give(f"rename it, or give {{}} {name!r}", "ignore", advice="rename or ignore it"),

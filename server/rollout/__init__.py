@@ -1,4 +1,7 @@
-"""Move a release through shadow, canary, beta and production, or back."""
+"""Move a release through shadow, canary, beta and production, or back.
+
+Start with `start` and `advance`. `staging` judges a stage, and `transitions` acts on its verdict.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -30,7 +33,7 @@ def outlook(fleet: Fleet, version: int, *, sites: Sequence[str] = ()) -> list[Po
         rollout = planning.proposed(fleet, connection, version, sites, shadow_only=False)
         if rollout.shadow_only or catalogue.manifest_of(connection, version).parent is None:
             return []
-        return planning.pool(connection, rollout, fleet.clock.now()).prospects()
+        return planning.pool(connection, rollout, fleet.clock.now()).power_analyses()
 
 
 def start(
@@ -71,7 +74,7 @@ def start(
                     give("to try it, give {} REASON", "again", advice="to try it, say why above"),
                 )
             pool = planning.pool(connection, rollout, now)
-            weak = [prospect for prospect in pool.prospects() if prospect.warning]
+            weak = [analysis for analysis in pool.power_analyses() if analysis.warning]
             pool.first(stage)
             if weak:
                 reason += f"; too few reports for proof in {' and '.join(e.stage for e in weak)}"
@@ -86,14 +89,14 @@ def start(
                     fleet, connection, "rollout.weak", f"Release {version}: {weak_stage.warning}"
                 )
             else:
-                deed = _act(fleet, weak_stage.stage, "approved", approval, by)
+                approving = _act(fleet, weak_stage.stage, "approved", approval, by)
                 changes = {"waived": (Waiver.EVIDENCE,), "in_advance": True}
-                transitions.act(ledger, rollout, deed.model_copy(update=changes))
+                transitions.act(ledger, rollout, approving.model_copy(update=changes))
         return step
 
 
 def advance(fleet: Fleet) -> Step:
-    """Take the looks that are due, act on the verdicts, and give the stage on trial or the last."""
+    """Run the analyses that are due, and act on them. Gives the stage on trial, or the last."""
     with fleet.transaction() as ledger:
         monitoring.watch(fleet, ledger)
         if (step := current(ledger.connection)) is not None:
@@ -109,10 +112,10 @@ def approve(
         raise InputError("a waiver needs a reason, for the ledger; give --reason")
     with fleet.transaction() as ledger:
         step = _on_trial(ledger.connection)
-        deed = _act(fleet, step.stage, "approved", reason or "approved", by)
+        approving = _act(fleet, step.stage, "approved", reason or "approved", by)
         waived = {"waived": tuple(sorted(set(map(Waiver, waive))))}
         transitions.act(
-            ledger, record.rollout_of(ledger.connection, step), deed.model_copy(update=waived)
+            ledger, record.rollout_of(ledger.connection, step), approving.model_copy(update=waived)
         )
         return _decide(fleet, ledger, step)
 
@@ -150,7 +153,7 @@ def roll_back(
         order = ManualStep(by=by and _text(by), words=reason)
         steps = monitoring.undo(fleet, ledger, version, reason, sites, order)
         if not steps:
-            where = " at those sites" * bool(sites)
+            where = " at those sites" if sites else ""
             raise RefusedError(f"release {version} is neither on trial nor in production{where}")
         return steps[-1]
 
@@ -170,11 +173,11 @@ def _decide(fleet: Fleet, ledger: Ledger, step: Step) -> Step:
         return transitions.take_back(fleet, ledger, step, why)
     trial, taken = (
         StageSnapshot(connection, step, fleet.clock.now()),
-        record.looks(connection, step),
+        record.analyses(connection, step),
     )
-    while not (taken and taken[-1].finding.worse) and (look := trial.due_look(taken)):
-        record.add_look(connection, step, look)
-        taken.append(look)
+    while not (taken and taken[-1].finding.worse) and (analysis := trial.due_analysis(taken)):
+        record.add_analysis(connection, step, analysis)
+        taken.append(analysis)
     rollout, situation = trial.rollout, trial.situation(taken)
     decision = judge(rollout.rules, situation)
     if decision.verdict is Verdict.ROLL_BACK:
@@ -191,11 +194,12 @@ def _decide(fleet: Fleet, ledger: Ledger, step: Step) -> Step:
     return step
 
 
-def _switch(fleet: Fleet, kind: record.Deed, reason: str, by: str | None) -> Step:
+def _switch(fleet: Fleet, kind: record.RolloutAction, reason: str, by: str | None) -> Step:
     with fleet.transaction() as ledger:
         step = _on_trial(ledger.connection)
         if record.is_paused(record.acts(ledger.connection, step.rollout)) == (kind == "paused"):
-            raise RefusedError(f"release {step.version} is {'not ' * (kind != 'paused')}paused")
+            state = "paused" if kind == "paused" else "not paused"
+            raise RefusedError(f"release {step.version} is {state}")
         rollout = record.rollout_of(ledger.connection, step)
         transitions.act(ledger, rollout, _act(fleet, step.stage, kind, reason or kind, by))
         return _decide(fleet, ledger, step)
@@ -207,7 +211,9 @@ def _on_trial(connection: Connection) -> Step:
     return step
 
 
-def _act(fleet: Fleet, stage: Stage, kind: record.Deed, reason: str, by: str | None) -> Act:
+def _act(
+    fleet: Fleet, stage: Stage, kind: record.RolloutAction, reason: str, by: str | None
+) -> Act:
     return Act(
         stage=stage, kind=kind, time=fleet.clock.now(), by=by and _text(by), reason=_text(reason)
     )

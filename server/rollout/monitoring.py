@@ -19,7 +19,7 @@ from covey.server.settings.rollout import Stage
 from covey.server.signing import catalogue
 from covey.server.staging import record, reports
 from covey.server.staging.evidence import DAY, past_days, policies
-from covey.server.staging.interim_analysis import StageEvidence, look_at_production
+from covey.server.staging.interim_analysis import StageEvidence, analyse_production
 from covey.server.staging.production import served
 from covey.server.staging.record import InterimAnalysis, Step
 
@@ -32,7 +32,7 @@ def watch(fleet: Fleet, ledger: Ledger) -> None:
     connection, now = ledger.connection, fleet.clock.now()
     day, live = (now - _FOR_REPORTS).date() - DAY, record.live(connection)
     for step in _in_use(connection, live):
-        number, taken = (day - step.time.date()).days + 1, record.looks(connection, step, 1)
+        number, taken = (day - step.time.date()).days + 1, record.analyses(connection, step, 1)
         if number <= (taken[-1].number if taken else 0):
             continue
         rollout, (old, new) = (
@@ -51,8 +51,10 @@ def watch(fleet: Fleet, ledger: Ledger) -> None:
             after=reports.summed(connection, now, names, (first, day), new),
             trying=np.ones(len(names), dtype=bool),
         )
-        finding = look_at_production(rules, evidence)
-        record.add_look(connection, step, InterimAnalysis(number=number, time=now, finding=finding))
+        finding = analyse_production(rules, evidence)
+        record.add_analysis(
+            connection, step, InterimAnalysis(number=number, time=now, finding=finding)
+        )
         if finding.worse and fresh and not transitions.why_irreplaceable(ledger, step):
             undo(fleet, ledger, step.version, f"worse in production: {finding.summary}")
             return
@@ -82,14 +84,14 @@ def undo(
 ) -> list[Step]:
     """Roll back each rollout of the release, and a trial that builds on it."""
     connection, done = ledger.connection, []
-    reaches = record.reaches(connection)
+    reaches = record.audiences(connection)
     for step in record.latest(connection):
         reach = reaches[step.rollout]
-        theirs = [site for site in sites if reach.has(site)]
+        its_sites = [site for site in sites if reach.has(site)]
         ended = step.stage in (Stage.ROLLED_BACK, Stage.SHADOWED)
-        if step.version == version and not ended and (theirs or not sites):
+        if step.version == version and not ended and (its_sites or not sites):
             done.append(
-                transitions.take_back(fleet, ledger, step, reason, sites=theirs, order=order)
+                transitions.take_back(fleet, ledger, step, reason, sites=its_sites, order=order)
             )
     if (trial := record.current(connection)) and (why := why_obsolete(connection, trial)):
         transitions.take_back(fleet, ledger, trial, why)

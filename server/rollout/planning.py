@@ -64,21 +64,22 @@ class Pool:
             )
         return robots
 
-    def prospects(self) -> list[PowerAnalysis]:
+    def power_analyses(self) -> list[PowerAnalysis]:
         canaries = self.first(Stage.CANARY)
-        return [self._prospect(Stage.CANARY, canaries), self._prospect(Stage.BETA, canaries)]
+        return [self._power(Stage.CANARY, canaries), self._power(Stage.BETA, canaries)]
 
-    def _prospect(self, stage: Stage, canaries: list[str]) -> PowerAnalysis:
-        its, robots = self.rollout.rules.judged(stage), self.pick(stage, canaries)
-        chances = [self._chance(stage, robots, days) for days in range(1, its.days + 1)]
+    def _power(self, stage: Stage, canaries: list[str]) -> PowerAnalysis:
+        stage_rules, robots = self.rollout.rules.judged(stage), self.pick(stage, canaries)
+        chances = [self._chance(stage, robots, days) for days in range(1, stage_rules.days + 1)]
         days = next(
-            (at for at, stage_chance in enumerate(chances, 1) if stage_chance >= _LIKELY), None
+            (day for day, stage_chance in enumerate(chances, 1) if stage_chance >= _LIKELY), None
         )
         warning = None
         if days is None:
             warning = (
-                f"{stage} cannot be expected to rule out a loss of {100 * its.margin:.0f} points: "
-                f"with {len(robots)} robots for {its.days} days, an equally good policy passes "
+                f"{stage} cannot be expected to rule out a loss of "
+                f"{100 * stage_rules.margin:.0f} points: with {len(robots)} robots for "
+                f"{stage_rules.days} days, an equally good policy passes "
                 f"{chances[-1]:.0%} of the time; {self._remedy(stage, canaries)}"
             )
         return PowerAnalysis(
@@ -92,13 +93,15 @@ class Pool:
 
     def _remedy(self, stage: Stage, canaries: list[str]) -> str:
         rules, known = self.rollout.rules, int((self.past.episodes > 0).sum())
-        its = rules.judged(stage)
-        if known < (least := its.robots + LEAST_CONTROLS):
+        stage_rules = rules.judged(stage)
+        if known < (least := stage_rules.robots + LEAST_CONTROLS):
             return f"it takes {least} robots that have reported lately, and {known} have"
         for share in _SHARES:
-            wider = rules.model_copy(update={stage.value: its.model_copy(update={"share": share})})
+            wider = rules.model_copy(
+                update={stage.value: stage_rules.model_copy(update={"share": share})}
+            )
             robots = pick(wider, stage, self.candidates, self.audience, "", canaries)
-            if self._chance(stage, robots, its.days) >= _LIKELY:
+            if self._chance(stage, robots, stage_rules.days) >= _LIKELY:
                 return f"share = {share} in [rollout.{stage}] of fleet.toml would do"
         return f"it takes more reports, or more days or a wider margin in [rollout.{stage}]"
 
@@ -161,19 +164,21 @@ def _check_listed_sites(connection: Connection, rules: Rules) -> None:
 
 def checked_sites(connection: Connection, version: int, sites: Sequence[str]) -> tuple[str, ...]:
     catalogue.manifest_of(connection, version)
-    theirs = (
+    known_sites = (
         sorted({robot.site for robot in production.audience(connection, version)}) if sites else []
     )
     for site in sites:
-        if not among(site, theirs):
-            some = ", ".join(theirs[:20]) or "none"
+        if not among(site, known_sites):
+            some = ", ".join(known_sites[:20]) or "none"
             raise InputError(f"release {version} is for no site {site!r}; its sites are: {some}")
-    return tuple(sorted({alike(site, theirs)[0] for site in sites}))
+    return tuple(sorted({alike(site, known_sites)[0] for site in sites}))
 
 
 def pool(connection: Connection, rollout: Rollout, now: datetime) -> Pool:
     version, (old, new) = rollout.version, policies(connection, rollout.version)
-    reach = record.reaches(connection).get(rollout.id) or record.ReleaseAudience(only=rollout.sites)
+    reach = record.audiences(connection).get(rollout.id) or record.ReleaseAudience(
+        only=rollout.sites
+    )
     audience = [
         robot
         for robot in production.audience(connection, version)

@@ -16,8 +16,8 @@ from covey.server.staging.record import Act
 def was_rolled_back(fleet: Fleet, policy_sha256: str, sites: Sequence[str]) -> bool:
     """At any of these sites, or anywhere if there are none."""
     for ending in fleet.vault.remembered(MEMORY, Ending):
-        theirs = ending.sites or ending.rollout_sites
-        overlap = not (sites and theirs) or any(among(site, theirs) for site in sites)
+        affected = ending.sites or ending.rollout_sites
+        overlap = not (sites and affected) or any(among(site, affected) for site in sites)
         if (ending.stage, ending.policy_sha256) == (Stage.ROLLED_BACK, policy_sha256) and overlap:
             return True
     return False

@@ -70,7 +70,7 @@ def enter(
         for name in robots:
             roster.note(ledger, "rollout.trial", name, version=version, stage=stage)
     else:
-        reach = record.reaches(connection)[rollout.id]
+        reach = record.audiences(connection)[rollout.id]
         audience = production.audience(connection, version) if stage is Stage.PRODUCTION else []
         robots = [robot.name for robot in audience if reach.holds(robot.site, robot.hardware)]
         step = _add(fleet, ledger, rollout, stage, len(robots), reason, order=order)
@@ -94,14 +94,16 @@ def take_back(
     if step.stage is Stage.PRODUCTION and (why := why_irreplaceable(ledger, step)):
         raise RefusedError(why)
     live = record.live(connection)
-    theirs = [
+    affected = [
         robot.name
         for robot in roster.enrolled(connection)
         if among(robot.site, sites or (robot.site,))
         and (record.serving(live, robot) == step or _is_lent(connection, live, robot, step))
     ]
-    back = _add(fleet, ledger, rollout, Stage.ROLLED_BACK, len(theirs), reason, tuple(sites), order)
-    _release(fleet, ledger, theirs)
+    back = _add(
+        fleet, ledger, rollout, Stage.ROLLED_BACK, len(affected), reason, tuple(sites), order
+    )
+    _release(fleet, ledger, affected)
     return back
 
 
@@ -126,11 +128,11 @@ def reconcile(fleet: Fleet, ledger: Ledger, step: Step, robots: Collection[str])
     assignments.assign(fleet, ledger, robots, step.version, shadow=step.stage is Stage.SHADOW)
 
 
-def act(ledger: Ledger, rollout: Rollout, deed: Act) -> None:
-    row = dict(deed) | {"rollout": rollout.id}
+def act(ledger: Ledger, rollout: Rollout, action: Act) -> None:
+    row = dict(action) | {"rollout": rollout.id}
     ledger.connection.execute(tables.acts.insert(), row)
-    facts = deed.model_dump(mode="json", exclude={"kind", "time"})
-    ledger.append(f"rollout.{deed.kind}", version=rollout.version, **facts)
+    facts = action.model_dump(mode="json", exclude={"kind", "time"})
+    ledger.append(f"rollout.{action.kind}", version=rollout.version, **facts)
 
 
 def _is_lent(

@@ -1,4 +1,7 @@
-"""The record of runs. Commands write their wishes here, and the server acts on them."""
+"""The record of runs. Commands ask here to start, stop or resume one, and the server acts on that.
+
+Start with `Run`. `execution` carries a run out, and `accountant` adds up the privacy it spent.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
@@ -217,11 +220,11 @@ def follow(
     return run
 
 
-def _turn(fleet: Fleet, run: int, changes: dict[RunState, RunState], deed: str) -> Run:
+def _turn(fleet: Fleet, run: int, changes: dict[RunState, RunState], action: str) -> Run:
     find(fleet, run)
     with fleet.transaction() as ledger:
         if (state := state_of(ledger.connection, run)) not in changes:
-            raise InputError(f"run {run} is {state}, and cannot be {deed}")
+            raise InputError(f"run {run} is {state}, and cannot be {action}")
         update(ledger.connection, run, state=changes[state], note="")
-        ledger.append(f"training.{deed}", run=run)
+        ledger.append(f"training.{action}", run=run)
     return find(fleet, run)

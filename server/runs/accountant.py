@@ -69,40 +69,44 @@ def solvency(
     if (spend := plan.spend()) is None or not robots:
         return Solvency()
     needed, wanted = cost(spend), set(robots)
-    asked: dict[int, set[str]] = defaultdict(set)
+    robots_by_run: dict[int, set[str]] = defaultdict(set)
     with fleet.reading() as connection:
         seen = presence.latest(connection)
         watched = roster.consenting(connection, fleet.clock.now(), Purpose.MONITORING)
         for number, robot in connection.execute(select(participants.c.run, participants.c.robot)):
             if robot in wanted and number != apart_from:
-                asked[number].add(robot)
-    told = {
+                robots_by_run[number].add(robot)
+    check_in_rows = {
         name: seen[name]
         for name in wanted & seen.keys() & {robot.name for robot in watched}
         if seen[name].epsilon_left is not None and plan.purpose is Purpose.TRAIN
     }
-    most = max((row.epsilon_left for row in told.values()), default=0.0)
-    if len(told) == len(wanted) and _cost_of(most) * _ROUNDING < needed:
+    most = max((row.epsilon_left for row in check_in_rows.values()), default=0.0)
+    if len(check_in_rows) == len(wanted) and _cost_of(most) * _ROUNDING < needed:
         lower = ", or ask for a smaller epsilon" if most else ""
         return Solvency(
             refusal=f"none of its episodes can pay for epsilon {spend.epsilon:g}. At their last "
             f"check-in, its robots had none with more than {most:g} left. Wait until they have "
             f"recorded new episodes{lower}"
         )
-    earlier = [(run, asked[run.id]) for run in reversed(runs.listed(fleet)) if run.id in asked]
-    if 2 * _count_solvent(told, earlier, needed) >= len(wanted):
+    earlier = [
+        (run, robots_by_run[run.id])
+        for run in reversed(runs.listed(fleet))
+        if run.id in robots_by_run
+    ]
+    if 2 * _count_solvent(check_in_rows, earlier, needed) >= len(wanted):
         return Solvency()
     return Solvency(doubt=_doubt(earlier, needed))
 
 
 def _count_solvent(
-    told: Mapping[str, Row[Any]], earlier: Sequence[tuple[Run, set[str]]], needed: float
+    check_in_rows: Mapping[str, Row[Any]], earlier: Sequence[tuple[Run, set[str]]], needed: float
 ) -> int:
     """How many robots have told of an episode that can pay, even after the runs since then."""
-    left = {robot: _cost_of(row.epsilon_left) for robot, row in told.items()}
+    left = {robot: _cost_of(row.epsilon_left) for robot, row in check_in_rows.items()}
     for run, robots in earlier:
-        for robot in robots & told.keys():
-            if _last_sum(run) >= told[robot].time:
+        for robot in robots & check_in_rows.keys():
+            if _last_sum(run) >= check_in_rows[robot].time:
                 left[robot] -= cost(run.privacy)
     return sum(needed <= amount * _ROUNDING for amount in left.values())
 

@@ -90,7 +90,7 @@ def _has_public_episodes(fleet: Fleet) -> bool:
 def _newest_training(connection: Connection) -> dict[str, Any] | None:
     query = select(runs_table.c.settings).filter_by(kind="federated")
     query = query.where(runs_table.c.policy_sha256.is_not(None))
-    found: dict[str, Any] | None = connection.scalar(
+    settings: dict[str, Any] | None = connection.scalar(
         query.order_by(runs_table.c.id.desc()).limit(1)
     )
-    return found
+    return settings

@@ -81,15 +81,19 @@ def deciding(
     It is one that shows the candidate to be worse, if there is any, so that a later one cannot
     undo that. Otherwise it is the representative one with the most episodes.
     """
-    found = [
+    candidates = [
         StoredEvaluation(run, ErrorComparison.model_validate(run.findings.overall))
         for run in reversed(runs.listed(fleet))
         if run.findings and run.kind != "job" and _same(run.selection, selection)
     ]
-    found = [its for its in found if its.comparison.of(candidate) and its.comparison.of(current)]
-    worse = next((its for its in found if its.shows_worse(candidate, current)), None)
-    usable = [its for its in found if its.is_representative]
-    return worse or max(usable, key=lambda its: its.episodes, default=None)
+    candidates = [
+        stored
+        for stored in candidates
+        if stored.comparison.of(candidate) and stored.comparison.of(current)
+    ]
+    worse = next((stored for stored in candidates if stored.shows_worse(candidate, current)), None)
+    usable = [stored for stored in candidates if stored.is_representative]
+    return worse or max(usable, key=lambda stored: stored.episodes, default=None)
 
 
 def _same(first: Selection, second: Selection) -> bool:

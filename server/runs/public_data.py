@@ -43,11 +43,9 @@ def observations(fleet: Fleet, policy: bytes) -> Array | None:
     if not (path := fleet.path / FILE).exists():
         simulated = fleet.settings.simulated_as
         return public_observations(load_robot(simulated), policy) if simulated else None
-    found = unpack(_Header, path.read_bytes(), path)[1].get(OBSERVATION, np.zeros((0, 0)))
+    rows = unpack(_Header, path.read_bytes(), path)[1].get(OBSERVATION, np.zeros((0, 0)))
     if not (
-        len(found)
-        and found.shape[1] == fleet.contract.observation_size
-        and np.isfinite(found).all()
+        len(rows) and rows.shape[1] == fleet.contract.observation_size and np.isfinite(rows).all()
     ):
         raise InputError(f"{path}: does not hold this fleet's observations; delete it")
-    return found
+    return rows

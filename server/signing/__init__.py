@@ -1,1 +1,4 @@
-"""The offline keys, and what they sign."""
+"""The fleet's signing keys, and the TUF repository that robots update from.
+
+Start with `repository`. `ceremony` collects signatures, and `catalogue` lists the releases.
+"""

@@ -13,35 +13,37 @@ from covey.server.storage.tables.releases import releases as releases_table
 
 
 def manifest_of(connection: Connection, version: int) -> Manifest:
-    found = connection.scalar(select(releases_table.c.manifest).filter_by(version=version))
-    if found is None:
+    stored = connection.scalar(select(releases_table.c.manifest).filter_by(version=version))
+    if stored is None:
         raise InputError(f"there is no release {version}", see("release list"))
-    return Manifest.model_validate(found)
+    return Manifest.model_validate(stored)
 
 
 def listed(connection: Connection) -> list[Manifest]:
-    found = connection.scalars(select(releases_table.c.manifest).order_by(releases_table.c.version))
-    return [Manifest.model_validate(document) for document in found]
+    documents = connection.scalars(
+        select(releases_table.c.manifest).order_by(releases_table.c.version)
+    )
+    return [Manifest.model_validate(document) for document in documents]
 
 
 def of_policy(connection: Connection, sha256: str | None) -> Manifest | None:
     """The newest that may control a robot, or else the newest."""
-    found = [manifest for manifest in listed(connection) if manifest.policy_sha256 == sha256]
+    matching = [manifest for manifest in listed(connection) if manifest.policy_sha256 == sha256]
     return max(
-        found, key=lambda manifest: (not manifest.shadow_only, manifest.version), default=None
+        matching, key=lambda manifest: (not manifest.shadow_only, manifest.version), default=None
     )
 
 
 def usable(connection: Connection, sha256: str | None) -> Manifest | None:
     """The release that lets this policy control a robot."""
-    found = of_policy(connection, sha256)
-    serves = found and found.version not in revoked(connection) and not found.shadow_only
-    return found if serves else None
+    manifest = of_policy(connection, sha256)
+    serves = manifest and manifest.version not in revoked(connection) and not manifest.shadow_only
+    return manifest if serves else None
 
 
 def selection_of(connection: Connection, version: int) -> Selection:
-    found = select(releases_table.c.selection).filter_by(version=version)
-    return Selection.model_validate(connection.scalar(found))
+    query = select(releases_table.c.selection).filter_by(version=version)
+    return Selection.model_validate(connection.scalar(query))
 
 
 def revoked(connection: Connection) -> dict[int, str]:

@@ -39,14 +39,14 @@ def begin(fleet: Fleet, passphrase: str | None) -> None:
     now, root, targets = fleet.clock.now(), Metadata(Root()), Metadata(Targets())
     root.signed.expires, targets.signed.expires = now + ROOT_LIFE, now + APPROVAL_LIFE
     _new_online_key(fleet, root.signed, targets.signed)
-    made = {
+    new_keys = {
         role: keys.generate(fleet.path / OFFLINE_KEYS / f"{name}.key", passphrase)
         for name, role in (("root", "root"), ("release", "targets"))
     }
-    for role, key in made.items():
+    for role, key in new_keys.items():
         root.signed.add_key(keys.public_half(key), role)
-    root.sign(CryptoSigner(made["root"]))
-    targets.sign(CryptoSigner(made["targets"]))
+    root.sign(CryptoSigner(new_keys["root"]))
+    targets.sign(CryptoSigner(new_keys["targets"]))
     with fleet.transaction() as ledger:
         repository.publish(fleet, ledger.connection, SignedRoles.of(root, targets))
 
@@ -145,8 +145,8 @@ def rotate_authority(fleet: Fleet, ring: Keyring | None = None) -> DraftStatus:
     unlocked, folder = unlock(fleet, ring, "root"), fleet.path / "keys"
 
     def edit(root: Root, _: Targets) -> None:
-        memory.keep_authority(fleet, made := Authority.create(folder))
-        certificate = Authority(folder, made.number).certificate
+        memory.keep_authority(fleet, authority := Authority.create(folder))
+        certificate = Authority(folder, authority.number).certificate
         root.unrecognized_fields[tls.ROOT_FIELD] = base64.b64encode(certificate).decode()
 
     with fleet.transaction() as ledger:
@@ -182,9 +182,9 @@ def discard(fleet: Fleet, ledger: Ledger) -> DraftStatus:
     dropped = [version for version in versions if bundle.bundle_target(version) in drafted]
     connection.execute(releases_table.delete().where(releases_table.c.version.in_(dropped)))
     connection.execute(drafts_table.delete())
-    ledger.append("release.draft_discarded", changes=(found := drafts.standing(draft)).changes)
+    ledger.append("release.draft_discarded", changes=(status := drafts.standing(draft)).changes)
     bar(fleet, ledger, draft.new.revoked)
-    return found
+    return status
 
 
 def required(connection: Connection) -> Draft:
@@ -229,19 +229,19 @@ def _propose(fleet: Fleet, ledger: Ledger, edit: _Edit, unlocked: Unlocked) -> D
 
 
 def _settle(fleet: Fleet, ledger: Ledger, draft: Draft) -> DraftStatus:
-    connection, found, new = ledger.connection, drafts.standing(draft), draft.new
+    connection, status, new = ledger.connection, drafts.standing(draft), draft.new
     connection.execute(drafts_table.delete())
     changed = [new.root] * (new.root_json != draft.old.root_json)
     signers = {key for changed_role in changed for key in changed_role.signatures}
     if new.targets_json != draft.old.targets_json:
         signers |= new.targets.signatures.keys()
-    kind = "release.change_drafted" if found.missing else "release.change_published"
-    ledger.append(kind, changes=found.changes, keys=sorted(signers))
-    if found.missing:
+    kind = "release.change_drafted" if status.missing else "release.change_published"
+    ledger.append(kind, changes=status.changes, keys=sorted(signers))
+    if status.missing:
         connection.execute(drafts_table.insert(), {"json": draft.model_dump_json()})
     else:
         repository.publish(fleet, connection, new)
-    return found
+    return status
 
 
 def _new_online_key(fleet: Fleet, root: Root, targets: Targets) -> None:

@@ -29,9 +29,9 @@ def inside(fleet: Fleet) -> list[Path]:
 
 def require_outside(fleet: Fleet) -> None:
     """Whoever took the server could otherwise sign, and a lost disk would end the fleet."""
-    if not fleet.settings.is_trial and (found := inside(fleet)):
+    if not fleet.settings.is_trial and (key_files := inside(fleet)):
         raise InputError(
-            f"{found[0]}: a root or release key lies in the directory of a fleet that other "
+            f"{key_files[0]}: a root or release key lies in the directory of a fleet that other "
             f"machines can reach; move the keys out with {COMMAND}"
         )
 

@@ -59,8 +59,8 @@ class Keyring:
 
     def files(self) -> dict[str, Path]:
         """By key id. A copy with no passphrase is preferred."""
-        found = sorted(self.private_files(), key=is_protected, reverse=True)
-        return {public_key(path).keyid: path for path in found}
+        paths = sorted(self.private_files(), key=is_protected, reverse=True)
+        return {public_key(path).keyid: path for path in paths}
 
     def unlock(self, wanted: Collection[str]) -> Unlocked:
         """It may prompt, so call it outside a transaction."""
@@ -106,9 +106,9 @@ def public_half(key: Ed25519PrivateKey) -> Key:
 
 def public_key(path: Path) -> Key:
     """From either half. It lies in the clear even in a file that has a passphrase."""
-    if not (found := _PUBLIC.search(_blob(path))):
+    if not (match := _PUBLIC.search(_blob(path))):
         raise InputError(f"{path}: not an Ed25519 key; make one with `covey release keygen`")
-    return SSlibKey.from_crypto(Ed25519PublicKey.from_public_bytes(found[1]))
+    return SSlibKey.from_crypto(Ed25519PublicKey.from_public_bytes(match[1]))
 
 
 def is_named_truly(key: Key) -> bool:
@@ -136,8 +136,8 @@ def private_key(path: Path, passphrase: Passphrase) -> Ed25519PrivateKey:
 
 def _blob(path: Path) -> bytes:
     with suppress(binascii.Error):
-        if found := _BODY.search(_head(path)):
-            return base64.b64decode(found[1] or found[2])
+        if match := _BODY.search(_head(path)):
+            return base64.b64decode(match[1] or match[2])
     return b""
 
 

@@ -58,7 +58,7 @@ def publish(fleet: Fleet, connection: Connection, signed: SignedRoles) -> None:
 
 def put(connection: Connection, latest: memory.Published) -> None:
     version = Metadata.from_bytes(latest.targets.encode()).signed.version
-    rows = [("root", at, root) for at, root in enumerate(latest.roots, 1)]
+    rows = [("root", number, root) for number, root in enumerate(latest.roots, 1)]
     connection.execute(signed_roles.delete())
     connection.execute(signed_roles.insert().values([*rows, ("targets", version, latest.targets)]))
 
@@ -92,14 +92,14 @@ def serial_of(connection: Connection, robot: str) -> int:
 def download(
     fleet: Fleet, connection: Connection, robot: str, path: str, offset: int
 ) -> bytes | None:
-    if found := _BUNDLE.fullmatch(path):
-        if not (stored := bundle_file(fleet, int(found[1]))).is_file():
+    if match := _BUNDLE.fullmatch(path):
+        if not (stored := bundle_file(fleet, int(match[1]))).is_file():
             return None
         with stored.open("rb") as file:
             file.seek(offset)
             return file.read(CHUNK_BYTES)
-    if found := _SIGNED.fullmatch(path):
-        query = select(signed_roles.c.json).filter_by(role=found[2], version=int(found[1]))
+    if match := _SIGNED.fullmatch(path):
+        query = select(signed_roles.c.json).filter_by(role=match[2], version=int(match[1]))
         data = None if (text := connection.scalar(query)) is None else text.encode()
     else:
         own = connection.scalar(select(robots.c.assignment).filter_by(name=robot))

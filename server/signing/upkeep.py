@@ -71,19 +71,21 @@ def delegate(fleet: Fleet, *, revoke: bool = False, ring: Keyring | None = None)
 
 def renew_or_warn(fleet: Fleet) -> None:
     """A chore. The server renews what a delegated key can sign alone, and asks for the rest."""
-    found, now = status(fleet), fleet.clock.now()
-    release = next(role for role in found.roles if role.role == "release")
-    if found.delegated and release.threshold == 1 and _urgency(release, now) is not None:
+    key_status, now = status(fleet), fleet.clock.now()
+    release = next(role for role in key_status.roles if role.role == "release")
+    if key_status.delegated and release.threshold == 1 and _urgency(release, now) is not None:
         with suppress(RefusedError):  # another change waits
             ceremony.renew(fleet, ring=Keyring(fleet.path / DELEGATED))
-            found = status(fleet)
+            key_status = status(fleet)
     notices = [
         ("release.expiring", _expiry(role, now), f"{role.role} {role.expires} {days}")
-        for role in found.roles
+        for role in key_status.roles
         if (days := _urgency(role, now)) is not None
     ]
-    if found.pending:
-        notices.append(("release.unsigned", _waiting(found.pending), str(found.pending.changes)))
+    if key_status.pending:
+        notices.append(
+            ("release.unsigned", _waiting(key_status.pending), str(key_status.pending.changes))
+        )
     with fleet.reading() as connection:
         notices = [
             notice
@@ -97,22 +99,22 @@ def renew_or_warn(fleet: Fleet) -> None:
 
 def check(fleet: Fleet) -> str:
     """For `covey doctor`."""
-    found, now = status(fleet), fleet.clock.now()
+    key_status, now = status(fleet), fleet.clock.now()
     with fleet.reading() as connection:
         repository.online_key(fleet, repository.published(connection).root.signed)
-    cautions = [_expiry(role, now) for role in found.roles if _urgency(role, now) is not None]
-    if any(_urgency(role, now) == 0 for role in found.roles):
+    cautions = [_expiry(role, now) for role in key_status.roles if _urgency(role, now) is not None]
+    if any(_urgency(role, now) == 0 for role in key_status.roles):
         raise InputError("; ".join(cautions))
-    if found.pending:
-        cautions.append(_waiting(found.pending))
+    if key_status.pending:
+        cautions.append(_waiting(key_status.pending))
     custody.require_outside(fleet)
     if here := custody.inside(fleet):
         bare = "" if all(map(keys.is_protected, here)) else "; its keys have no passphrase"
         cautions.append(f"move {here[0].parent} off this machine with {custody.COMMAND}{bare}")
     if cautions:
         raise Caution("; ".join(cautions))
-    until = min(role.expires for role in found.roles if role.expires)
-    held = "delegated" if found.delegated else "offline"
+    until = min(role.expires for role in key_status.roles if role.expires)
+    held = "delegated" if key_status.delegated else "offline"
     return f"the release key is {held}, and its approvals last until {until:%F}"
 
 

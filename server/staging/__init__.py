@@ -1,1 +1,4 @@
-"""The parts of a rollout: its rules, robots, evidence and record."""
+"""What each stage of a rollout shows. `rollout` acts on it.
+
+Start with `judge`, which has the rules. `evidence` gathers their input from the robots' reports.
+"""

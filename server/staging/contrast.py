@@ -119,8 +119,8 @@ class Contrast:
 def ratio(before: Array, after: Array, trying: Array, level: float) -> tuple[float, float] | None:
     """The factor by which a positive amount grew beside the controls', and its lower bound."""
     known = (before > 0) & (after > 0)
-    changes, theirs = np.log(after[known] / before[known]), trying[known]
-    trial, control = changes[theirs], changes[~theirs]
+    changes, in_trial = np.log(after[known] / before[known]), trying[known]
+    trial, control = changes[in_trial], changes[~in_trial]
     if not len(trial) or len(control) < 2:
         return None
     freedom = len(changes) - 2

@@ -13,14 +13,19 @@ from covey.server.robots import roster
 from covey.server.settings.rollout import Stage
 from covey.server.signing import catalogue
 from covey.server.staging import production, record, reports
-from covey.server.staging.interim_analysis import InterimResult, StageEvidence, look, look_at_shadow
+from covey.server.staging.interim_analysis import (
+    InterimResult,
+    StageEvidence,
+    analyse_shadow,
+    analyse_stage,
+)
 from covey.server.staging.judge import Situation
 from covey.server.staging.record import InterimAnalysis, Rollout, Step
 from covey.server.staging.reports import Reports
 from covey.server.storage.tables.rollout import incidents, members, stages
 
 DAY = timedelta(days=1)
-_FOR_CONTROLS = timedelta(hours=6)  # that a look waits for them, after its day has ended
+_FOR_CONTROLS = timedelta(hours=6)  # that an analysis waits for them, after its day has ended
 _MOST_CONTROLS = 0.8
 _SILENCE = 2 * DAY  # from a robot's last reported day to today, at most
 
@@ -61,25 +66,25 @@ class StageSnapshot:
         return [name for name in names if name in self._monitored]
 
     def missing(self) -> dict[str, str]:
-        """Why each is no witness. One that was erased has no name here, but is still counted."""
-        found, waiting = dict(self._gone), reports.waiting_for_idle(self.connection)
+        """Why each robot gives no evidence. An erased one has no name here, but is counted."""
+        reasons, waiting = dict(self._gone), reports.waiting_for_idle(self.connection)
         for name in self.robots:
             newest = max((row.day for row in self._own.get(name, ())), default=None)
             if not (tried := self._tried.get(name)):
                 why = "has not reported the new policy" if newest else "silent"
-                found[name] = reports.AWAITS_IDLE if name in waiting else why
+                reasons[name] = reports.AWAITS_IDLE if name in waiting else why
             elif newest and newest > tried[-1].day:
-                found[name] = "no longer runs the new policy"
+                reasons[name] = "no longer runs the new policy"
             elif self.now.date() - tried[-1].day > _SILENCE:
-                found[name] = "silent"
-        return found
+                reasons[name] = "silent"
+        return reasons
 
     @property
     def erased(self) -> int:
         return self.step.robots - len(self._members)
 
-    def due_look(self, taken: list[InterimAnalysis]) -> InterimAnalysis | None:
-        """A day's look waits for all of the stage's robots, but not past the end of the next."""
+    def due_analysis(self, taken: list[InterimAnalysis]) -> InterimAnalysis | None:
+        """A day's analysis waits for all the stage's robots, but not past the end of the next."""
         number = len(taken) + 1
         day = (self.step.time + DAY / 2).date() + (number - 1) * DAY
         late = self.now - datetime.combine(day + DAY, time(tzinfo=UTC))
@@ -144,7 +149,7 @@ class StageSnapshot:
             name: [row for row in rows if row.day <= day] for name, rows in self._tried.items()
         }
         if self.step.stage is Stage.SHADOW:
-            return look_at_shadow(rules, list(reports.shadow_sums(tried, new).values()))
+            return analyse_shadow(rules, list(reports.shadow_sums(tried, new).values()))
         days = {row.day for rows in tried.values() for row in rows}
         beside = {
             name: [row for row in rows if row.day in days and row.policy_sha256 == old]
@@ -158,7 +163,7 @@ class StageSnapshot:
             after=reports.tally(tried | beside, names),
             trying=np.arange(len(names)) < len(self.robots),
         )
-        return look(rules, self.step.stage, evidence, number)
+        return analyse_stage(rules, self.step.stage, evidence, number)
 
     @property
     def _days(self) -> int:
@@ -178,7 +183,7 @@ class StageSnapshot:
 
     @cached_property
     def _gone(self) -> dict[str, str]:
-        reach, found = record.reaches(self.connection)[self.rollout.id], {}
+        reach, reasons = record.audiences(self.connection)[self.rollout.id], {}
         robots = roster.among(self.connection, set(self._members))
         audience = {
             robot.name for robot in production.audience(self.connection, self.step.version, robots)
@@ -190,12 +195,12 @@ class StageSnapshot:
         for robot in robots:
             name = robot.name
             if robot.isolated:
-                found[name] = "isolated"
+                reasons[name] = "isolated"
             elif name not in monitored:
-                found[name] = "no consent to monitoring"
+                reasons[name] = "no consent to monitoring"
             elif name not in audience or not reach.holds(robot.site, robot.hardware):
-                found[name] = "the release is no longer for it"
-        return found
+                reasons[name] = "the release is no longer for it"
+        return reasons
 
     @cached_property
     def _own(self) -> Reports:
@@ -208,12 +213,13 @@ class StageSnapshot:
 
     @cached_property
     def _tried(self) -> Reports:
-        theirs, new = (
+        own_reports, new = (
             {name: self._own.get(name, []) for name in self.robots},
             self._policies[1],
         )
         if self.step.stage is Stage.SHADOW:
-            return reports.shadowed(theirs, new)
+            return reports.shadowed(own_reports, new)
         return {
-            name: [row for row in rows if row.policy_sha256 == new] for name, rows in theirs.items()
+            name: [row for row in rows if row.policy_sha256 == new]
+            for name, rows in own_reports.items()
         }

@@ -1,7 +1,7 @@
-"""One look at a stage's reports. It has no I/O.
+"""The interim analysis of a stage's reports. It has no I/O.
 
-A stage has one look for each of its days, and each level of error is divided among them, so it
-holds however many are taken (Bonferroni). Later looks seek only harm, and share one more part.
+A stage has one analysis for each of its days. Each level of error is divided among them, so it
+holds however many are run (Bonferroni). Later analyses seek only harm, and share one more part.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -93,15 +93,17 @@ class InterimResult(Value):
     days_needed: int | None = None  # more, at this loss; none if the stage's days will not do
 
 
-def look(rules: Rules, stage: Stage, evidence: StageEvidence, number: int) -> InterimResult:
+def analyse_stage(
+    rules: Rules, stage: Stage, evidence: StageEvidence, number: int
+) -> InterimResult:
     """`number` counts from 1, and is the days of reports."""
-    its, before, after = rules.judged(stage), evidence.before, evidence.after
-    theirs = evidence.trying & evidence.heard
-    if not theirs.any():
+    stage_rules, before, after = rules.judged(stage), evidence.before, evidence.after
+    reporting = evidence.trying & evidence.heard
+    if not reporting.any():
         return InterimResult(summary="no robot has reported on the new policy")
     success, standing = evidence.success(), evidence.standing()
-    extra = max(number - its.days, 0)
-    level = FAILS_WRONGLY / (its.days + 1) / max(extra * (extra + 1), 1)
+    extra = max(number - stage_rules.days, 0)
+    level = FAILS_WRONGLY / (stage_rules.days + 1) / max(extra * (extra + 1), 1)
     worse = any(
         contrast.exceeds(0) > contrast.quantile(level)
         for contrast in (success, standing)
@@ -109,22 +111,24 @@ def look(rules: Rules, stage: Stage, evidence: StageEvidence, number: int) -> In
     )
     controls = int((~evidence.trying & (before.episodes > 0)).sum())
     controlled = success.controls >= max(LEAST_CONTROLS, controls / 2)
-    no_worse = controlled and _excess(success, its.margin, its.days) > 0
-    seen = _seen(success, standing, int(theirs.sum()))
+    no_worse = controlled and _excess(success, stage_rules.margin, stage_rules.days) > 0
+    seen = _seen(success, standing, int(reporting.sum()))
     summary = f"{seen.summary} beside {success.controls} controls"
-    if new := int((theirs & (before.episodes == 0)).sum()):
+    if new := int((reporting & (before.episodes == 0)).sum()):
         summary += f"; {new} with no past, for which the fleet's stands in"
     if controls and not controlled:
         summary += f"; it takes {max(LEAST_CONTROLS, -(-controls // 2))} controls with a past"
     energy = None
     if before.energy_j is not None and after.energy_j is not None:
-        energy = ratio(before.energy_j, after.energy_j, evidence.trying, _CONCERN / its.days)
+        energy = ratio(
+            before.energy_j, after.energy_j, evidence.trying, _CONCERN / stage_rules.days
+        )
     concerns = [*_concerns(rules, stage, evidence, success)]
     if energy and energy[1] > 1 + rules.energy_margin:
         concerns.append(f"an episode takes {energy[0]:.2f} times the energy")
     undecided = controlled and not (worse or no_worse)
     return InterimResult(
-        robots=int(theirs.sum()),
+        robots=int(reporting.sum()),
         controls=success.controls,
         worse=worse,
         no_worse=no_worse and not worse,
@@ -135,23 +139,25 @@ def look(rules: Rules, stage: Stage, evidence: StageEvidence, number: int) -> In
         falls=seen.falls,
         interventions=_interventions(evidence),
         energy_factor=energy and energy[0],
-        days_needed=_days_needed(its, number, success) if undecided else None,
+        days_needed=_days_needed(stage_rules, number, success) if undecided else None,
     )
 
 
 def chance(rules: Rules, stage: Stage, before: Tally, trying: Array, days: int) -> float:
     """That an equally good policy has passed after so many days, if robots work as they have."""
-    its, known = rules.judged(stage), before.episodes > 0
+    stage_rules, known = rules.judged(stage), before.episodes > 0
     if (known & ~trying).sum() < LEAST_CONTROLS or not (known & trying).any():
         return 0.0
     success = StageEvidence(
         before, _scaled(before, days / np.maximum(before.days, 1)), trying
     ).success()
-    room = _excess(success, its.margin, its.days, 0.0) * success.error(success.local(its.margin))
+    room = _excess(success, stage_rules.margin, stage_rules.days, 0.0) * success.error(
+        success.local(stage_rules.margin)
+    )
     return float(ndtr(room / success.error(0)))
 
 
-def look_at_shadow(rules: Rules, reports: Sequence[Shadowing]) -> InterimResult:
+def analyse_shadow(rules: Rules, reports: Sequence[Shadowing]) -> InterimResult:
     """One sum for each robot. A shadow moves nothing, so it can show faults and not success."""
     if not reports:
         return InterimResult(summary="no robot has reported on the shadow")
@@ -168,7 +174,7 @@ def look_at_shadow(rules: Rules, reports: Sequence[Shadowing]) -> InterimResult:
     )
 
 
-def look_at_production(rules: Rules, evidence: StageEvidence) -> InterimResult:
+def analyse_production(rules: Rules, evidence: StageEvidence) -> InterimResult:
     """Every robot is `trying`. Those without a past have nothing to be compared with."""
     known = evidence.before.episodes > 0
     if not (robots := int((known & evidence.heard).sum())):
@@ -210,12 +216,12 @@ def _excess(success: Contrast, margin: float, looks: int, loss: float | None = N
 def _concerns(
     rules: Rules, stage: Stage, evidence: StageEvidence, success: Contrast
 ) -> Iterator[str]:
-    its, before, after = rules.judged(stage), evidence.before, evidence.after
-    level = _CONCERN / its.days
-    if success.loss > its.margin:
-        yield f"the loss looks greater than the margin of {100 * its.margin:.0f} points"
-    each = success.each_exceeds(rules.canary.margin)
-    if ruined := int((each > success.quantile(level / len(each))).sum()):
+    stage_rules, before, after = rules.judged(stage), evidence.before, evidence.after
+    level = _CONCERN / stage_rules.days
+    if success.loss > stage_rules.margin:
+        yield f"the loss looks greater than the margin of {100 * stage_rules.margin:.0f} points"
+    outliers = success.each_exceeds(rules.canary.margin)
+    if ruined := int((outliers > success.quantile(level / len(outliers))).sum()):
         yield f"{ruined} of the robots lost more than {100 * rules.canary.margin:.0f} points"
     for kind, counts in sorted(after.failures.items()):
         earlier = before.failures.get(kind, 0 * counts)
@@ -241,9 +247,12 @@ def _interventions(evidence: StageEvidence) -> MetricChange | None:
     )
 
 
-def _days_needed(its: Canary | Beta, number: int, success: Contrast) -> int | None:
-    local, least = success.local(its.margin), success.quantile(PASSES_WRONGLY / its.days)
-    for days in range(number + 1, its.days + 1):
+def _days_needed(stage_rules: Canary | Beta, number: int, success: Contrast) -> int | None:
+    local, least = (
+        success.local(stage_rules.margin),
+        success.quantile(PASSES_WRONGLY / stage_rules.days),
+    )
+    for days in range(number + 1, stage_rules.days + 1):
         if local - success.loss > least * success.error(local, longer=days / number):
             return days - number
     return None

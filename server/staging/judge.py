@@ -4,7 +4,7 @@
 - Promotion takes time, a report from every robot in the stage, and proof that it is no worse.
 - A person may waive the proof, the missing robots or the concerns, each by name. Nobody can waive
   the time, or that at least one robot has worked under the new policy.
-- A stage that is still undecided some days after its last look is rolled back, unless it is paused.
+- A stage that is still undecided days after its last analysis is rolled back, unless it is paused.
 """
 
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Waiver(StrEnum):
 class Situation:
     stage: Stage
     elapsed: timedelta
-    finding: InterimResult | None  # of the latest look
+    finding: InterimResult | None  # of the latest analysis
     looks: int
     missing: int = 0  # of the stage's robots: silent, erased, isolated, or without consent
     incident: str | None = None
@@ -51,7 +51,7 @@ class StageDecision(Value):
 
 def judge(rules: Rules, now: Situation) -> StageDecision:
     """Silence is never success."""
-    its, finding = rules.of(now.stage), now.finding
+    stage_rules, finding = rules.of(now.stage), now.finding
     if now.incident:
         return StageDecision(verdict=Verdict.ROLL_BACK, reason=f"a safety event: {now.incident}")
     if finding and finding.worse:
@@ -61,9 +61,9 @@ def judge(rules: Rules, now: Situation) -> StageDecision:
     seen = finding.summary if finding else "no day has been reported yet"
     lacking = _lacking(rules, now)
     needs = [*lacking]
-    if unapproved := its.approval and not now.approved:
+    if unapproved := stage_rules.approval and not now.approved:
         needs.append("an approval")
-    if (hours := its.hours - now.elapsed / timedelta(hours=1)) > 0:
+    if (hours := stage_rules.hours - now.elapsed / timedelta(hours=1)) > 0:
         needs.append(f"{hours:.1f} more hours")
     if now.paused:
         needs.append("to be resumed")
@@ -71,11 +71,13 @@ def judge(rules: Rules, now: Situation) -> StageDecision:
         proved = finding and finding.no_worse and not (now.missing or finding.concerns)
         reason = f"{'no worse' if proved else 'approved'} in {now.stage}: {seen}"
         return StageDecision(verdict=Verdict.PROMOTE, reason=reason)
-    last = max(timedelta(days=its.days + 1), timedelta(hours=its.hours), now.resumed)
+    last = max(
+        timedelta(days=stage_rules.days + 1), timedelta(hours=stage_rules.hours), now.resumed
+    )
     if not now.paused and now.elapsed > last + timedelta(days=rules.patience_days):
         reason = f"undecided for too long, for it lacked {'; '.join(needs)}"
         return StageDecision(verdict=Verdict.ROLL_BACK, reason=reason)
-    stuck = now.looks >= its.days if lacking else unapproved
+    stuck = now.looks >= stage_rules.days if lacking else unapproved
     return StageDecision(verdict=Verdict.WAIT, reason=seen, needs=tuple(needs), needs_person=stuck)
 
 

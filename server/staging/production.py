@@ -17,7 +17,7 @@ def reusable(
 ) -> Manifest | None:
     """One for these robots, that they run or that can still be rolled out to them."""
     running, barred = in_production(connection, selection), revoked(connection)
-    found = [
+    matching = [
         manifest
         for manifest in listed(connection)
         if manifest.policy_sha256 == sha256
@@ -27,7 +27,7 @@ def reusable(
         and (running and running.version) in (manifest.version, manifest.parent)
     ]
     return max(
-        found,
+        matching,
         key=lambda manifest: (manifest.shadow_only == shadow_only, manifest.version),
         default=None,
     )
@@ -35,8 +35,8 @@ def reusable(
 
 def in_production(connection: Connection, selection: Selection = EVERYONE) -> Manifest | None:
     """The newest release of the narrowest selection that covers them."""
-    for version, theirs in record.productions(connection):
-        if theirs.covers(selection):
+    for version, served_robots in record.productions(connection):
+        if served_robots.covers(selection):
             return manifest_of(connection, version)
     return None
 

@@ -18,7 +18,7 @@ from covey.server.staging.judge import Waiver
 from covey.server.storage.tables import rollout as tables
 from covey.server.storage.tables.releases import releases
 
-Deed: TypeAlias = Literal["approved", "paused", "resumed"]
+RolloutAction: TypeAlias = Literal["approved", "paused", "resumed"]
 
 
 class Rollout(Value):
@@ -55,7 +55,7 @@ class InterimAnalysis(Value):
 
 class Act(Value):
     stage: Stage
-    kind: Deed
+    kind: RolloutAction
     time: datetime
     by: str | None
     reason: str
@@ -105,7 +105,7 @@ def current(connection: Connection) -> Step | None:
     return next((step for step in latest(connection) if not step.settled), None)
 
 
-def reaches(connection: Connection) -> dict[int, ReleaseAudience]:
+def audiences(connection: Connection) -> dict[int, ReleaseAudience]:
     """By rollout."""
     barred, stages = defaultdict(set), tables.stages
     for row in connection.execute(select(stages).filter_by(stage=Stage.ROLLED_BACK)):
@@ -122,22 +122,24 @@ def live(connection: Connection) -> list[tuple[Step, ReleaseAudience]]:
     barred = set(
         connection.scalars(select(releases.c.version).where(releases.c.revoked.is_not(None)))
     )
-    reach = reaches(connection)
-    found = [
+    reach = audiences(connection)
+    rollouts = [
         (step, reach[step.rollout])
         for step in latest(connection)
         if step.stage is Stage.PRODUCTION and step.version not in barred
     ]
-    return sorted(found, key=lambda pair: pair[1].breadth)
+    return sorted(rollouts, key=lambda pair: pair[1].breadth)
 
 
 def productions(connection: Connection) -> list[tuple[int, Selection]]:
     return [(step.version, reach) for step, reach in live(connection)]
 
 
-def serving(found: list[tuple[Step, ReleaseAudience]], robot: Enrolled) -> Step | None:
+def serving(live_rollouts: list[tuple[Step, ReleaseAudience]], robot: Enrolled) -> Step | None:
     """Of the `live` rollouts, the one whose release this robot has when it is trying none."""
-    return next((step for step, reach in found if reach.holds(robot.site, robot.hardware)), None)
+    return next(
+        (step for step, reach in live_rollouts if reach.holds(robot.site, robot.hardware)), None
+    )
 
 
 def members(connection: Connection, step: Step, *, trying: bool) -> list[str]:
@@ -153,22 +155,22 @@ def is_trying(connection: Connection, now: datetime, robot: Enrolled) -> bool:
         step is not None
         and step.version == robot.version
         and robot.name in members(connection, step, trying=True)
-        and reaches(connection)[step.rollout].holds(robot.site, robot.hardware)
+        and audiences(connection)[step.rollout].holds(robot.site, robot.hardware)
         and Purpose.MONITORING in decisions.granted_by(connection, now, *robot.subjects)
     )
 
 
-def looks(connection: Connection, step: Step, limit: int | None = None) -> list[InterimAnalysis]:
+def analyses(connection: Connection, step: Step, limit: int | None = None) -> list[InterimAnalysis]:
     """The latest, oldest first."""
-    table = tables.looks
+    table = tables.interim_analyses
     query = select(table.c.number, table.c.time, table.c.finding).filter_by(step=step.id)
     rows = connection.execute(query.order_by(table.c.number.desc()).limit(limit))
     return [InterimAnalysis.model_validate(row._asdict()) for row in rows][::-1]
 
 
-def add_look(connection: Connection, step: Step, look: InterimAnalysis) -> None:
-    row = dict(look) | {"step": step.id, "finding": look.finding.model_dump(mode="json")}
-    connection.execute(tables.looks.insert(), row)
+def add_analysis(connection: Connection, step: Step, analysis: InterimAnalysis) -> None:
+    row = dict(analysis) | {"step": step.id, "finding": analysis.finding.model_dump(mode="json")}
+    connection.execute(tables.interim_analyses.insert(), row)
 
 
 def acts(connection: Connection, rollout: int) -> list[Act]:

@@ -97,11 +97,11 @@ def between(
         query = query.filter_by(policy_sha256=policy_sha256)
     if len(robots) <= roster.MANY:
         query = query.where(health.c.robot.in_(robots))
-    found, robots = defaultdict(list), set(robots)
+    by_robot, robots = defaultdict(list), set(robots)
     for robot, day, policy, figures in connection.execute(query):
         if robot in robots and figures:  # its key goes a moment before the row does
-            found[robot].append(DailyReport(robot, day, policy, **figures))
-    return dict(found)
+            by_robot[robot].append(DailyReport(robot, day, policy, **figures))
+    return dict(by_robot)
 
 
 def usable(connection: Connection, now: datetime, reports: Reports) -> Reports:
@@ -149,17 +149,17 @@ def summed(
     days: tuple[date, date],
     policy_sha256: str,
 ) -> Tally:
-    found = between(connection, robots, *days, policy_sha256)
-    return tally(usable(connection, now, found), robots)
+    reports = between(connection, robots, *days, policy_sha256)
+    return tally(usable(connection, now, reports), robots)
 
 
 def shadowed(reports: Reports, policy_sha256: str) -> Reports:
     """Those for which this policy ran as the shadow."""
-    found = {
+    by_robot = {
         robot: [row for row in rows if row.shadow and row.shadow["policy_sha256"] == policy_sha256]
         for robot, rows in reports.items()
     }
-    return {robot: rows for robot, rows in found.items() if rows}
+    return {robot: rows for robot, rows in by_robot.items() if rows}
 
 
 def shadow_sums(reports: Reports, policy_sha256: str) -> dict[str, Shadowing]:

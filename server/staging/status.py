@@ -47,7 +47,7 @@ class Prediction(Value):
     """Changes in the share of episodes that succeed."""
 
     version: int
-    stage: Stage  # whose last look gave the field's figure
+    stage: Stage  # whose last analysis gave the field's figure
     predicted: float
     observed: float
     error: float  # the standard error of `observed`
@@ -69,7 +69,9 @@ class RolloutStatus(Value):
 def status(
     fleet: Fleet, *, limit: int = 50, before: int | None = None, brief: bool = False
 ) -> RolloutStatus:
-    """It takes no look and changes nothing. `before` is a step's id, for an earlier page.
+    """Say which release is on trial, which are in production, and how each is doing.
+
+    It changes nothing. It lists `limit` steps; `before` is a step's id, for an earlier page.
 
     A `brief` one does not go through the reports of each robot in production, nor ask whether
     each control still consents.
@@ -89,7 +91,7 @@ def status(
 
 
 def predictions(connection: Connection) -> Predictions:
-    found = {}
+    by_version = {}
     for step in record.timeline(connection):
         if step.stage not in (Stage.CANARY, Stage.BETA):
             continue
@@ -99,10 +101,10 @@ def predictions(connection: Connection) -> Predictions:
             if evidence
             else None
         )
-        for look in record.looks(connection, step, 1):
-            success, error = look.finding.success, look.finding.error
+        for analysis in record.analyses(connection, step, 1):
+            success, error = analysis.finding.success, analysis.finding.error
             if sites and sites.episodes and success and error is not None:
-                found[step.version] = Prediction(
+                by_version[step.version] = Prediction(
                     version=step.version,
                     stage=step.stage,
                     predicted=(sites.after - sites.before) / sites.episodes,
@@ -110,12 +112,12 @@ def predictions(connection: Connection) -> Predictions:
                     error=error,
                 )
     pairs = np.array(
-        [(prediction.predicted, prediction.observed) for prediction in found.values()]
+        [(prediction.predicted, prediction.observed) for prediction in by_version.values()]
     ).reshape(-1, 2)
     varied = len(pairs) >= 3 and np.ptp(pairs, axis=0).min() > 0
     return Predictions(
-        releases=tuple(found.values()),
-        mean_error=float(np.abs(np.diff(pairs)).mean()) if found else None,
+        releases=tuple(by_version.values()),
+        mean_error=float(np.abs(np.diff(pairs)).mean()) if by_version else None,
         correlation=float(np.corrcoef(pairs.T)[0, 1]) if varied else None,
     )
 
@@ -124,7 +126,7 @@ def _on_trial(trial: StageSnapshot, *, brief: bool) -> OnTrial:
     controls = (
         record.members(trial.connection, trial.step, trying=False) if brief else trial.controls
     )
-    taken = record.looks(trial.connection, trial.step)
+    taken = record.analyses(trial.connection, trial.step)
     situation = trial.situation(taken)
     return OnTrial(
         step=trial.step,
@@ -150,11 +152,11 @@ def _briefly(connection: Connection) -> Iterator[InProduction]:
 
 
 def _last_finding(connection: Connection, step: Step) -> InterimResult | None:
-    return next((look.finding for look in record.looks(connection, step, 1)), None)
+    return next((analysis.finding for analysis in record.analyses(connection, step, 1)), None)
 
 
 def _in_production(fleet: Fleet, connection: Connection, limit: int) -> list[InProduction]:
-    live, found = record.live(connection), []
+    live, summaries = record.live(connection), []
     now, waiting = fleet.clock.now(), reports.waiting_for_idle(connection)
     monitored = reports.monitored(connection, now)
     for step, _ in live:
@@ -171,7 +173,7 @@ def _in_production(fleet: Fleet, connection: Connection, limit: int) -> list[InP
         for name in watched - reverted:
             if why := reports.why_not_updated(heard.get(name, ()), policy):
                 behind[name] = reports.AWAITS_IDLE if name in waiting else why
-        found.append(
+        summaries.append(
             InProduction(
                 step=step,
                 assigned=len(names),
@@ -182,4 +184,4 @@ def _in_production(fleet: Fleet, connection: Connection, limit: int) -> list[InP
                 finding=_last_finding(connection, step),
             )
         )
-    return found
+    return summaries

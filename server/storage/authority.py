@@ -84,7 +84,7 @@ class Authority:
     def numbers(folder: Path) -> list[int]:
         """Of every authority in the folder, in rising order."""
         later = (_LATER.fullmatch(path.name) for path in folder.glob("authority-*.crt"))
-        return sorted([1, *(int(found[1]) for found in later if found)])
+        return sorted([1, *(int(match[1]) for match in later if match)])
 
     @classmethod
     def create(cls, folder: Path) -> AuthorityFiles:
@@ -95,8 +95,8 @@ class Authority:
         draft = _draft(name, name, key.public_key(), *_ALWAYS)
         certificate = draft.add_extension(x509.BasicConstraints(True, 0), True).sign(key, SHA256())
         pem = certificate.public_bytes(Encoding.PEM).decode()
-        (made := AuthorityFiles(number=number, secret=secret, certificate=pem)).write(folder)
-        return made
+        (files := AuthorityFiles(number=number, secret=secret, certificate=pem)).write(folder)
+        return files
 
     def for_server(self) -> tuple[bytes, bytes]:
         """A new key, which is never stored, and its certificate. Both are PEM."""

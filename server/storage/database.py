@@ -144,7 +144,7 @@ class Database:
             if type(error) not in (DatabaseError, OperationalError):  # a fault in Covey
                 raise
             cause = " ".join(str(error.orig).split())
-            remedy = "; restore it from a backup" * (type(error) is DatabaseError)
+            remedy = "; restore it from a backup" if type(error) is DatabaseError else ""
             raise StorageError(f"{self.name}: {cause}{remedy}") from None
 
 

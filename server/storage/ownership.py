@@ -45,7 +45,7 @@ def owner_of(mirror: Path) -> Owner | None:
         return None
 
 
-def home_of(mirror: Path) -> Path | None:
+def owner_directory(mirror: Path) -> Path | None:
     """The owner's directory, if it is still where the mirror says."""
     owner = owner_of(mirror)
     claim = owner and claim_of(owner.fleet)
@@ -60,7 +60,7 @@ def rival(fleet: Path, mirror: Path) -> Path | None:
         return owner.fleet
     if owner.fleet == fleet:
         return None
-    is_copy = home_of(mirror) is not None and not owner.fleet.samefile(fleet)
+    is_copy = owner_directory(mirror) is not None and not owner.fleet.samefile(fleet)
     return owner.fleet if is_copy else None
 
 

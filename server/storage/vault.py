@@ -252,10 +252,10 @@ class Vault:
         if (mirror := self.mirror) is None:
             return
         for pattern in "keys/*", "notes/*", "keys/fleet/[!.]*":
-            for theirs in mirror.glob(pattern):
-                if (own := self.path / theirs.relative_to(mirror)).exists():
+            for mirrored in mirror.glob(pattern):
+                if (own := self.path / mirrored.relative_to(mirror)).exists():
                     continue
-                has_data = any(theirs.glob("[!.]*")) if theirs.is_dir() else "fleet" in pattern
+                has_data = any(mirrored.glob("[!.]*")) if mirrored.is_dir() else "fleet" in pattern
                 if has_data and self._is_usable(mirror):
                     raise StorageError(f"{own}: lost; copy {mirror} over {self.path}")
 
@@ -294,8 +294,8 @@ def empty(copy: Path) -> None:
 
 
 def _files(copy: Path) -> list[Path]:
-    found = *copy.glob("keys/*/[!.]*"), *copy.glob("notes/*/[!.]*")
-    return [path.relative_to(copy) for path in found]
+    paths = *copy.glob("keys/*/[!.]*"), *copy.glob("notes/*/[!.]*")
+    return [path.relative_to(copy) for path in paths]
 
 
 def _read(path: Path) -> bytes | None:

@@ -1,1 +1,1 @@
-"""What is found in clips, their rank, and the datasets that are made of them."""
+"""Rank the clips, and make datasets of them. Start with `catalogue`."""

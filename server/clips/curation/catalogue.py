@@ -11,9 +11,9 @@ from covey.core.system.files import check, refuse_existing, write_atomically
 from covey.core.values import Label, Value
 from covey.server.clips import data_engine, encrypted_objects, inventory, recipients
 from covey.server.clips.curation import ranking
-from covey.server.clips.curation.findings import Flag, Tag
 from covey.server.clips.data_engine import UsableClip
 from covey.server.clips.encrypted_objects import ClipId
+from covey.server.clips.findings import Flag, Tag
 from covey.server.fleet import Fleet
 from covey.server.robots import roster
 from covey.server.robots.selection import EVERYONE, Selection
@@ -110,45 +110,47 @@ def ranked(fleet: Fleet, usable: list[UsableClip]) -> list[RankedClip]:
 
 def listed(fleet: Fleet, wanted: ClipFilter = ANY, offset: int = 0, limit: int = 50) -> ClipPage:
     usable = data_engine.usable_clips(fleet, wanted.select)
-    found = list(filter(wanted.holds, ranked(fleet, usable)))
+    matching = list(filter(wanted.holds, ranked(fleet, usable)))
     unexamined = sum(clip.finding is None for clip in usable)
-    return ClipPage(clips=found[offset : offset + limit], total=len(found), unexamined=unexamined)
+    return ClipPage(
+        clips=matching[offset : offset + limit], total=len(matching), unexamined=unexamined
+    )
 
 
 def show(fleet: Fleet, name: str, by: str) -> ClipView:
     """`name` is the start of a clip's hash, with or without `ROBOT/` before it."""
-    found = find(usable := data_engine.usable_clips(fleet), name)
-    if found.finding is None:
+    chosen = find(usable := data_engine.usable_clips(fleet), name)
+    if chosen.finding is None:
         raise InputError(f"clip {name} has not been examined; run `covey clips examine`")
-    entry = next(clip for clip in ranked(fleet, usable) if clip.id == found.id)
-    clip = inventory.read(fleet, *found.id)
+    entry = next(clip for clip in ranked(fleet, usable) if clip.id == chosen.id)
+    clip = inventory.read(fleet, *chosen.id)
     with fleet.transaction() as ledger:
-        data_engine.require_usable(fleet, ledger, [found.id])
-        roster.note(ledger, "clip.viewed", found.robot, found.day, clip=found.sha256, by=who(by))
+        data_engine.require_usable(fleet, ledger, [chosen.id])
+        roster.note(ledger, "clip.viewed", chosen.robot, chosen.day, clip=chosen.sha256, by=who(by))
     return ClipView(
         entry=entry,
         header=clip.header,
-        steps=found.finding.steps,
+        steps=chosen.finding.steps,
         channels=sorted({*clip.channels, *clip.telemetry}),
         cameras=sorted(clip.videos),
-        fit=found.fit,
+        fit=chosen.fit,
     )
 
 
 def export(fleet: Fleet, name: str, out: Path, recipient: str, by: str) -> ClipId:
     """Write the clip as the robot sent it."""
     refuse_existing(out)
-    found = find(data_engine.usable_clips(fleet), name).id
-    data = encrypted_objects.read(fleet, encrypted_objects.clip_name(found))
+    clip_id = find(data_engine.usable_clips(fleet), name).id
+    data = encrypted_objects.read(fleet, encrypted_objects.clip_name(clip_id))
     write_atomically(out, b"", private=True)  # so that a bad path is not recorded as an export
     try:
         with fleet.transaction() as ledger:
-            record_export(fleet, ledger, [found], recipient, by)
+            record_export(fleet, ledger, [clip_id], recipient, by)
         write_atomically(out, data, private=True)
     except BaseException:
         out.unlink()
         raise
-    return found
+    return clip_id
 
 
 def record_export(
@@ -168,10 +170,12 @@ def find(usable: list[UsableClip], name: str) -> UsableClip:
         raise InputError(
             f"{name!r} is not a clip; give {SHORTEST_NAME} or more digits from `covey clips list`"
         )
-    found = [clip for clip in usable if clip.sha256.startswith(start) and robot in ("", clip.robot)]
-    if not found:
+    matching = [
+        clip for clip in usable if clip.sha256.startswith(start) and robot in ("", clip.robot)
+    ]
+    if not matching:
         raise InputError(f"no clip {name} may be used", see("clips list"))
-    if len(found) > 1:
-        names = ", ".join(f"{clip.robot}/{clip.sha256[:16]}" for clip in found[:5])
-        raise InputError(f"{len(found)} clips begin with {name}; name one of {names}")
-    return found[0]
+    if len(matching) > 1:
+        names = ", ".join(f"{clip.robot}/{clip.sha256[:16]}" for clip in matching[:5])
+        raise InputError(f"{len(matching)} clips begin with {name}; name one of {names}")
+    return matching[0]

@@ -20,8 +20,8 @@ from covey.server.clips import data_engine, encrypted_objects, inventory
 from covey.server.clips.curation import catalogue, exports
 from covey.server.clips.curation.catalogue import ANY, ClipFilter, RankedClip
 from covey.server.clips.curation.exports import Format, PartHeader
-from covey.server.clips.curation.findings import tags
 from covey.server.clips.encrypted_objects import ClipId
+from covey.server.clips.findings import tags
 from covey.server.fleet import Fleet
 from covey.server.robots import roster
 from covey.server.storage.tables.datasets import datasets, parts
@@ -76,8 +76,10 @@ def build(
     """From the `top` sound clips. If the newest version has just these, there is no new one."""
     check(_Named, {"name": name}, "the dataset")
     data_engine.fit_new_clips(fleet, progress, map_)
-    found = catalogue.ranked(fleet, data_engine.usable_clips(fleet, wanted.select))
-    if not (chosen := [clip for clip in found if clip.is_sound and wanted.holds(clip)][:top]):
+    ranked_clips = catalogue.ranked(fleet, data_engine.usable_clips(fleet, wanted.select))
+    if not (
+        chosen := [clip for clip in ranked_clips if clip.is_sound and wanted.holds(clip)][:top]
+    ):
         raise RefusedError("no sound clip fits, so there is no dataset", see("clips list"))
     rows = []
     for done, entry in enumerate(chosen, start=1):
@@ -114,7 +116,7 @@ def show(fleet: Fleet, name: str, offset: int = 0, limit: int | None = 50) -> Co
         number, version = _find(connection, name)
         query = select(parts).filter_by(dataset=number).order_by("day", "robot", "sha256")
         rows = connection.execute(query).all()
-    found = [
+    members = [
         Part(
             robot=row.robot,
             clip=row.sha256,
@@ -125,7 +127,9 @@ def show(fleet: Fleet, name: str, offset: int = 0, limit: int | None = 50) -> Co
         for row in rows
         if (row.robot, row.sha256) in usable
     ]
-    return Contents(dataset=version, withheld=len(rows) - len(found), parts=found[offset:][:limit])
+    return Contents(
+        dataset=version, withheld=len(rows) - len(members), parts=members[offset:][:limit]
+    )
 
 
 def export(

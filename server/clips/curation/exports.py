@@ -146,7 +146,7 @@ def write_mcap(out: Path, contract: PolicyContract, parts: Parts, manifest: byte
                 for name, values in channels.items():
                     publish(name, _NUMBERS, now_ns, layout=layout, data=values[row])
                 now_ns += step_ns
-            publish(EPISODE_END, _TEXT, now_ns, data="failed" * ("failure" in header.tags))
+            publish(EPISODE_END, _TEXT, now_ns, data="failed" if "failure" in header.tags else "")
             now_ns += _GAP_NS
         writer.add_attachment(0, 0, MANIFEST, "application/json", manifest)
         writer.finish()  # type: ignore[no-untyped-call]
@@ -181,7 +181,9 @@ def _frames(
     columns |= {ACTION: channels[ACTION], **others}
     columns |= {"timestamp": (rows / contract.control_hz).astype(np.float32), "frame_index": rows}
     columns |= {"episode_index": 0 * rows + episode, "index": first + rows, "task_index": 0 * rows}
-    names = [f"{name}[{at}]" for name, values in state.items() for at in range(values.shape[1])]
+    names = [
+        f"{name}[{column}]" for name, values in state.items() for column in range(values.shape[1])
+    ]
     return columns, {STATE: names, ACTION: [actuator.name for actuator in contract.actuators]}
 
 
@@ -192,8 +194,8 @@ def _column(values: Array) -> pa.Array:
 
 def _stats(values: Array) -> dict[str, Array]:
     rows = values.reshape(len(values), -1).astype(float)
-    found = {name: getattr(rows, name)(axis=0) for name in ("min", "max", "mean", "std")}
-    return found | {"count": np.array([len(rows)])}
+    statistics = {name: getattr(rows, name)(axis=0) for name in ("min", "max", "mean", "std")}
+    return statistics | {"count": np.array([len(rows)])}
 
 
 def _pooled(episodes: list[dict[str, Array]]) -> dict[str, list[float]]:

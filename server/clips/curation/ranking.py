@@ -15,7 +15,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from covey.core.values import Array
-from covey.server.clips.curation.findings import SAME_MOTION, ClipAnalysis, Tag
+from covey.server.clips.findings import SAME_MOTION, ClipAnalysis, Tag
 
 NEW_FOR = timedelta(days=7)
 _SEVERITY = {"critical": 1.0, "high": 0.6, "normal": 0.4, "low": 0.1}
@@ -47,7 +47,7 @@ class Rank:
 def rank(clips: Sequence[Seen], today: date) -> list[Rank]:
     """One for each clip. Give the oldest first."""
     twins = duplicates([clip.finding for clip in clips])
-    originals = {at: clip for at, clip in enumerate(clips) if at not in twins}
+    originals = {index: clip for index, clip in enumerate(clips) if index not in twins}
     novelty = _novelty([original.finding for original in originals.values()]).tolist()
     by_kind, by_ground = defaultdict(list), defaultdict(list)
     for original in originals.values():
@@ -56,32 +56,39 @@ def rank(clips: Sequence[Seen], today: date) -> list[Rank]:
     sites = {kind: len({clip.site for clip in group}) for kind, group in by_kind.items()}
     all_sites = len({original.site for original in originals.values()})
 
-    ranks = {at: Rank(clips[at].finding.tags, first) for at, first in twins.items()}
-    for (at, first_clip), distance in zip(originals.items(), novelty, strict=True):
-        found, kind = first_clip.finding, _kind(first_clip.finding)
-        novel = found.ground and first_clip.day < by_ground[found.ground][0] + NEW_FOR
-        ranks[at] = Rank(
-            tags=(*found.tags, "novel-terrain") if novel else found.tags,
-            severity=max([_SEVERITY[found.priority], *(_AT_LEAST.get(t, 0) for t in found.tags)]),
+    ranks = {index: Rank(clips[index].finding.tags, first) for index, first in twins.items()}
+    for (index, first_clip), distance in zip(originals.items(), novelty, strict=True):
+        first_finding, kind = first_clip.finding, _kind(first_clip.finding)
+        novel = (
+            first_finding.ground and first_clip.day < by_ground[first_finding.ground][0] + NEW_FOR
+        )
+        ranks[index] = Rank(
+            tags=(*first_finding.tags, "novel-terrain") if novel else first_finding.tags,
+            severity=max(
+                [
+                    _SEVERITY[first_finding.priority],
+                    *(_AT_LEAST.get(t, 0) for t in first_finding.tags),
+                ]
+            ),
             novelty=distance,
             spread=sites[kind] / all_sites,
-            is_new=bool(found.tags) and today < by_kind[kind][0].day + NEW_FOR,
+            is_new=bool(first_finding.tags) and today < by_kind[kind][0].day + NEW_FOR,
         )
-    return [ranks[at] for at in range(len(clips))]
+    return [ranks[index] for index in range(len(clips))]
 
 
 def duplicates(findings: Sequence[ClipAnalysis]) -> dict[int, int]:
     """For each duplicate, the first of its motion. A sound clip goes before a flagged one."""
-    order = sorted(range(len(findings)), key=lambda at: findings[at].flag is not None)
-    owners = [at for at in order for _ in findings[at].fingerprints]
+    order = sorted(range(len(findings)), key=lambda index: findings[index].flag is not None)
+    owners = [index for index in order for _ in findings[index].fingerprints]
     if not owners:
         return {}
-    prints = [fingerprint for at in order for fingerprint in findings[at].fingerprints]
+    prints = [fingerprint for index in order for fingerprint in findings[index].fingerprints]
     twins: dict[int, int] = {}
     near = KDTree(prints).query_ball_point(prints, SAME_MOTION, p=np.inf)
-    for at, rows in zip(owners, near, strict=True):
-        if (first := owners[np.min(rows)]) != at:
-            twins.setdefault(at, twins.get(first, first))
+    for index, rows in zip(owners, near, strict=True):
+        if (first := owners[np.min(rows)]) != index:
+            twins.setdefault(index, twins.get(first, first))
     return twins
 
 

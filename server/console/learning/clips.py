@@ -8,7 +8,7 @@ from fastapi import Form, Header, Query, Response
 from covey.server.access.roles import Scope
 from covey.server.api import clips
 from covey.server.api.clips import Build, Camera, ClipListing, ClipName, PartListing
-from covey.server.clips.curation.findings import Tag
+from covey.server.clips.findings import Tag
 from covey.server.console.learning.api import Listed, area_of
 from covey.server.console.learning.launch import lines
 from covey.server.console.learning.plots import COLOURS, INK, Plot, Series, plot

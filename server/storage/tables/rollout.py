@@ -62,7 +62,7 @@ members = Table(
     info={"erasure": "erased"},
 )
 
-looks = Table(
+interim_analyses = Table(
     "rollout_looks",
     metadata,
     Column("step", Integer, ForeignKey("rollout_stages.id"), primary_key=True),

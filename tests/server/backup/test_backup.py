@@ -55,7 +55,7 @@ def test_a_restore_brings_back_every_row_and_clip(world, stores, tmp_path):
         world.work(robot)
     world.next_day()
     hot, cold = (send_clip(world, robot, 0) for robot in robots)
-    encrypted_objects.chill(world.fleet, cold)
+    encrypted_objects.move_to_cold(world.fleet, cold)
     back_up(world.fleet, file := tmp_path / "backup")
     with world.fleet.transaction() as ledger:
         folders.after_restore(world.fleet, ledger)  # a restore forgets when robots started

@@ -24,10 +24,10 @@ from covey.core.policy.contract import PolicyContract
 from covey.core.protocol.consent import Purpose
 from covey.core.values import sha256
 from covey.server import erasures
-from covey.server.clips import data_engine, encrypted_objects, inventory
-from covey.server.clips.curation import catalogue, datasets, exports, findings, ranking
+from covey.server.clips import data_engine, encrypted_objects, findings, inventory
+from covey.server.clips.curation import catalogue, datasets, exports, ranking
 from covey.server.clips.curation.catalogue import ClipFilter
-from covey.server.clips.curation.findings import ClipAnalysis
+from covey.server.clips.findings import ClipAnalysis
 from covey.server.storage.tables.clips import clips as clips_table
 from tests.support import CONTRACT, MORNING, clip_at, episode, owner
 

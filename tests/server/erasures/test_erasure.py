@@ -182,7 +182,7 @@ def test_all_that_was_made_from_a_clip_goes_with_it_and_so_do_the_keys_of_backup
         with encrypted_objects.staged(fleet, name, b"made") as new, fleet.transaction() as ledger:
             made_from = [theirs, others] if name.endswith("both") else [others]
             encrypted_objects.keep(fleet, ledger.connection, new, made_from)
-    encrypted_objects.chill(fleet, encrypted_objects.clip_name(theirs))
+    encrypted_objects.move_to_cold(fleet, encrypted_objects.clip_name(theirs))
     for name in gone + kept:
         fleet.vault.seal(name, b"")
     assert carried_out(world, erasures.request(fleet, owner(robot))).status == "completed"

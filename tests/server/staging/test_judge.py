@@ -13,7 +13,13 @@ from covey.core.protocol.health import Shadowing
 from covey.lab.rollouts import SITES, FleetModel, simulate
 from covey.server.settings.rollout import Rules, Stage
 from covey.server.staging.canary_selection import CanaryCandidate, pick
-from covey.server.staging.interim_analysis import StageEvidence, Tally, chance, look, look_at_shadow
+from covey.server.staging.interim_analysis import (
+    StageEvidence,
+    Tally,
+    analyse_shadow,
+    analyse_stage,
+    chance,
+)
 from covey.server.staging.judge import Situation, Verdict, Waiver, judge
 
 RULES = Rules()
@@ -41,7 +47,7 @@ def evidence(tried, controls=(0.85,) * 30, past=0.85, episodes=30, was=None, **n
 
 
 def verdict(seen, stage=Stage.CANARY, **changes):
-    finding = look(RULES, stage, seen, 1)
+    finding = analyse_stage(RULES, stage, seen, 1)
     now = Situation(stage=stage, elapsed=timedelta(days=1), finding=finding, looks=1)
     return judge(RULES, replace(now, **changes)).verdict
 
@@ -92,7 +98,7 @@ def test_seven_of_ten_robots_that_take_a_hundred_times_the_energy_do_not_pass():
 
 
 def test_one_ruined_robot_does_not_hide_in_the_mean():
-    finding = look(RULES, Stage.BETA, evidence([0.1] + [0.9] * 59, episodes=200), 1)
+    finding = analyse_stage(RULES, Stage.BETA, evidence([0.1] + [0.9] * 59, episodes=200), 1)
     assert (finding.no_worse, finding.concerns) == (
         True,
         ("1 of the robots lost more than 30 points",),
@@ -101,13 +107,15 @@ def test_one_ruined_robot_does_not_hide_in_the_mean():
 
 def test_a_known_kind_of_failure_that_grows_is_a_concern():
     was, now = {"failures": {"near_fall": np.full(32, 4)}}, {"near_fall": np.r_[15, 15, [0] * 30]}
-    (concern,) = look(RULES, Stage.CANARY, evidence([0.85] * 2, was=was, failures=now), 1).concerns
+    (concern,) = analyse_stage(
+        RULES, Stage.CANARY, evidence([0.85] * 2, was=was, failures=now), 1
+    ).concerns
     assert concern.startswith("more episodes with near_fall")
 
 
 def test_a_robot_with_no_past_is_held_to_the_fleets():
     before = tally([0.85] * 32, np.r_[0, 0, [420] * 30], np.r_[0, 0, [14] * 30])
-    finding = look(RULES, Stage.CANARY, replace(evidence([0.2, 0.2]), before=before), 1)
+    finding = analyse_stage(RULES, Stage.CANARY, replace(evidence([0.2, 0.2]), before=before), 1)
     assert finding.worse
     assert "2 with no past" in finding.summary
 
@@ -119,9 +127,11 @@ def test_a_waiver_does_not_cover_a_loss_that_looks_too_great():
 
 
 def test_the_days_that_are_still_needed_are_enough():
-    needed = look(RULES, Stage.BETA, evidence([0.83] * 10), 1).days_needed
+    needed = analyse_stage(RULES, Stage.BETA, evidence([0.83] * 10), 1).days_needed
     later = [evidence([0.83] * 10, episodes=30 * days, days=days) for days in (1, 2 + needed)]
-    assert [look(RULES, Stage.BETA, stage_evidence, 1).no_worse for stage_evidence in later] == [
+    assert [
+        analyse_stage(RULES, Stage.BETA, stage_evidence, 1).no_worse for stage_evidence in later
+    ] == [
         False,
         True,
     ]
@@ -139,8 +149,8 @@ def test_the_outlook_tells_fleets_that_pass_from_those_that_do_not():
 def test_a_shadow_with_a_fault_is_worse_and_one_that_disagrees_may_be_a_concern():
     one = Shadowing(policy_sha256="0" * 64, episodes=2, steps=10, agreed=4)
     strict = Rules.model_validate({"shadow": {"agreement": 0.5}})
-    assert look_at_shadow(RULES, [one, one.model_copy(update={"faults": 1})]).worse
-    assert [len(look_at_shadow(rules, [one]).concerns) for rules in (RULES, strict)] == [0, 1]
+    assert analyse_shadow(RULES, [one, one.model_copy(update={"faults": 1})]).worse
+    assert [len(analyse_shadow(rules, [one]).concerns) for rules in (RULES, strict)] == [0, 1]
 
 
 _DAYS = st.tuples(st.sampled_from([0, 1, 2, 30, 10**9]), st.sampled_from([0, 0.01, 0.5, 1]))
@@ -158,7 +168,7 @@ def test_any_reports_give_a_finding_and_none_passes_without_controls(robots, num
 
     seen = StageEvidence(side(0), side(1), np.array([robot[2] for robot in robots], dtype=bool))
     with np.errstate(divide="raise", invalid="raise"):
-        finding = look(RULES, Stage.BETA, seen, number)
+        finding = analyse_stage(RULES, Stage.BETA, seen, number)
         assert 0 <= chance(RULES, Stage.BETA, seen.before, seen.trying, number) <= 1
     assert not finding.no_worse or (finding.controls >= 2 and not finding.worse)
 
