@@ -16,10 +16,9 @@ from covey.core.policy.spec import MlpSpec
 from covey.core.protocol import wire
 from covey.core.system.clock import SystemClock
 from covey.core.values import Array
-from covey.lab.grid import in_process
+from covey.lab.grid import always_connected, in_process
 from covey.privacy.dp.layout import STATISTICS
 from covey.privacy.dp.messages import Accepted, Contribution, Ready
-from covey.server.training.federated_run import ClientPool
 from covey.server.training.optimiser import InitialModel
 from covey.server.training.rounds import Training
 from covey.server.training.run_file import RunFile
@@ -48,9 +47,9 @@ def covey(robots: int, width: int) -> float:
     inputs = (0.0,) * (width - 1)
     model = MlpSpec(input_offset=inputs, input_scale=inputs, hidden=(), outputs=width)
     run = RunFile.model_validate({"rounds": 1, "privacy": False, "strategy": {"name": "fedavg"}})
-    roll = ClientPool(nodes=lambda: names(robots), fleet_key=b"", clock=SystemClock())
+    pool = always_connected(lambda: names(robots), b"", SystemClock())
     training = Training(
-        run, InitialModel(model=model, weights=np.zeros(width**2, np.float32)), roll
+        run, InitialModel(model=model, weights=np.zeros(width**2, np.float32)), pool
     )
     grid = grid_of(in_process(client_app(answer)), robots)
     peak = _peak_mb(lambda: training.run(grid))

@@ -34,9 +34,14 @@ def names(robots: int) -> dict[str, int]:
 def run_protocol(protocol: Steps[None], deliver: Delivery, robots: int) -> None:
     nodes, clock = names(robots), SimulatedClock(datetime.now(UTC))
     grid = VirtualGrid(deliver, nodes.values(), clock)
-    MessageDispatcher(grid=grid, nodes=lambda: nodes, clock=clock, patience_s=1, deadline_s=1).run(
-        [protocol]
-    )
+    MessageDispatcher(
+        grid=grid,
+        nodes=lambda: nodes,
+        present=lambda: nodes,
+        clock=clock,
+        patience_s=1,
+        deadline_s=1,
+    ).run([protocol])
 
 
 def _quieten() -> None:

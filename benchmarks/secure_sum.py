@@ -118,7 +118,7 @@ def covey(robots: int, size: int) -> dict[str, float]:
 
     def protocol() -> Steps[None]:
         cohort = Cohort(plan, dealers, Keystream())
-        yield from cohort.open(fleet_key)
+        yield from cohort.open(fleet_key, dict.fromkeys(dealers, 1))
         totals.append((yield from cohort.sum(SumRequest, size)).vector)
 
     totals: list[Array] = []

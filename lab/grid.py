@@ -1,7 +1,7 @@
 """A Flower Grid for virtual robots."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TypeAlias
 
@@ -11,6 +11,8 @@ from flwr.clientapp import ClientApp
 from covey.core.protocol.flower import grid
 from covey.core.protocol.flower.grid import SERVER_NODE, PollingGrid, context, enter_run
 from covey.core.system.clock import Clock
+from covey.privacy.randomness import Keystream
+from covey.server.training.federated_run import ClientPool
 
 Arrival: TypeAlias = Callable[[int, datetime], datetime | None]
 """When the answer to a message sent to this node now comes back, if ever."""
@@ -27,6 +29,23 @@ def in_process(app: ClientApp) -> Delivery:
     enter_run()
     return lambda messages: (
         app(message, context(message.metadata.dst_node_id)) for message in messages
+    )
+
+
+def always_connected(
+    nodes: Callable[[], Mapping[str, int]],
+    fleet_key: bytes,
+    clock: Clock,
+    central_noise: Keystream | None = None,
+) -> ClientPool:
+    """A pool of virtual robots. They may be slow or silent, but never lose their connection."""
+    return ClientPool(
+        nodes=nodes,
+        present=nodes,  # a node's number serves as that of its one connection
+        seen_within=lambda seconds: nodes(),
+        fleet_key=fleet_key,
+        clock=clock,
+        central_noise=central_noise,
     )
 
 

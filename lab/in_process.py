@@ -6,11 +6,12 @@ from covey.client.robot import Robot
 from covey.client.training.app import client_app
 from covey.core.system.progress import Progress, silent
 from covey.core.system.threads import one_thread
-from covey.lab.grid import VirtualGrid, in_process, node_id
+from covey.lab.grid import VirtualGrid, always_connected, in_process, node_id
 from covey.server import membership, runs
 from covey.server.fleet import Fleet
 from covey.server.robots.roster import Placement
-from covey.server.runs import Run, execution
+from covey.server.runs import Run, RunState, execution
+from covey.server.service import lifecycle
 from covey.server.service.fleet_gateway import FleetGateway
 from covey.server.training.federated_run import ClientPool
 from covey.server.training.rounds import Training
@@ -23,26 +24,29 @@ def enrol(fleet: Fleet, robot: Robot, placement: Placement) -> None:
     directory.pin(membership.enrolment_of(fleet, robot.name))
 
 
-def train(
-    fleet: Fleet, robots: Sequence[Robot], run: Run, progress: Progress = silent
-) -> tuple[bytes, Training]:
-    roll, grid = _joined(fleet, robots, run)
+def carry_out(
+    fleet: Fleet,
+    robots: Sequence[Robot],
+    run: Run,
+    progress: Progress = silent,
+    validation_seed: int | None = None,
+) -> Run:
+    """Do the coordinator's work for one run. See `lifecycle.carry_out`."""
+    with fleet.transaction() as ledger:
+        runs.update(ledger.connection, run.id, RunState.QUEUED, state=RunState.RUNNING)
     with one_thread():
-        return execution.train(
-            execution.CheckpointCallback(fleet, run.id), roll, grid.serve, progress
-        )
+        return lifecycle.carry_out(*_connect(fleet, robots, run), progress, validation_seed)
 
 
-def answer(fleet: Fleet, robots: Sequence[Robot], run: Run, progress: Progress = silent) -> Run:
-    """Carry out an evaluation or another job."""
-    roll, grid = _joined(fleet, robots, run)
+def train(fleet: Fleet, robots: Sequence[Robot], run: Run) -> tuple[bytes, Training]:
+    """Only the training of a run, which leaves its candidate to be validated."""
     with one_thread():
-        return execution.answer(
-            execution.CheckpointCallback(fleet, run.id), roll, grid.serve, progress
-        )
+        return execution.train(*_connect(fleet, robots, run))
 
 
-def _joined(fleet: Fleet, robots: Sequence[Robot], run: Run) -> tuple[ClientPool, VirtualGrid]:
+def _connect(
+    fleet: Fleet, robots: Sequence[Robot], run: Run
+) -> tuple[execution.CheckpointCallback, ClientPool, execution.Serve]:
     nodes = {robot.name: node_id(index) for index, robot in enumerate(robots)}
     at_node = {nodes[robot.name]: robot for robot in robots}
     for robot in robots:
@@ -55,5 +59,5 @@ def _joined(fleet: Fleet, robots: Sequence[Robot], run: Run) -> tuple[ClientPool
 
     client = client_app(lambda context, content: at_node[context.node_id].answer(content))
     grid = VirtualGrid(in_process(client), at_node, fleet.clock)
-    roll = ClientPool(nodes=consenting, fleet_key=fleet.public_key("enrolment"), clock=fleet.clock)
-    return roll, grid
+    pool = always_connected(consenting, fleet.public_key("enrolment"), fleet.clock)
+    return execution.CheckpointCallback(fleet, run.id), pool, grid.serve

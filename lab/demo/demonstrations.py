@@ -30,7 +30,7 @@ from covey.lab.demo import outcome
 from covey.lab.demo.report import render_imitation
 from covey.privacy.dp.plan import SMALLEST_COHORT
 from covey.privacy.jobs.comparison import ErrorComparison
-from covey.server import candidates, erasures, rollout
+from covey.server import candidates, erasures, rollout, runs
 from covey.server.fleet import Fleet
 from covey.server.founding import create_fleet
 from covey.server.public import datasets, ranges
@@ -96,9 +96,10 @@ def demo(
 
     most = -(-len(parts.private) // len(robots))
     run = execution.submit(server, RunFile(episodes=most))
-    after, training = in_process.train(server, robots, run, progress)
+    run = in_process.carry_out(server, robots, run, progress)
+    assert run.validation
+    after, validation = runs.candidate(server, run), run.validation
     write_atomically(out / "candidate.onnx", after)
-    validation = candidates.validate(server, run.id)
     release, canaries = outcome.DemoRelease(version=None, stage="failed its gates"), []
     if validation.passed:
         version = candidates.release(server, run.id).version
@@ -118,8 +119,8 @@ def demo(
             public=public, private=len(parts.private), test=len(parts.test)
         ),
         robots=len(robots),
-        privacy=training.spend,
-        evaluation=training.findings and ErrorComparison.model_validate(training.findings.overall),
+        privacy=run.privacy,
+        evaluation=run.findings and ErrorComparison.model_validate(run.findings.overall),
         gates=validation.gates,
         overridden=overridden,
         release=release,

@@ -26,6 +26,7 @@ from covey.server.console.serving import serving
 from covey.server.fleet import LOCK
 from covey.server.runs import Run, RunState
 from covey.server.service import scheduler
+from covey.server.service.lifecycle import HaltError
 from covey.server.service.supervisor import why_not_free
 from covey.server.staging import record
 
@@ -33,10 +34,6 @@ USER = "demo"
 _TICK_S, _TICKS_A_SYNC = 1.0, 8
 _DAILY_EPISODES = 12
 _log = logging.getLogger(__name__)
-
-
-class _HaltError(Exception):
-    pass
 
 
 def serve(fleet: VirtualFleet, stop: threading.Event, ready: Callable[[str], None]) -> None:
@@ -58,14 +55,14 @@ def serve(fleet: VirtualFleet, stop: threading.Event, ready: Callable[[str], Non
             fleet.clock.sleep((now_s := time.monotonic()) - before_s)
             before_s = now_s
             if stop.is_set():
-                raise _HaltError
+                raise HaltError
 
-        with suppress(_HaltError):
+        with suppress(HaltError):
             for ticks in count(1):
                 stop.wait(_TICK_S)
                 tick()
                 for run in runs.listed(server, *runs.ACTIVE):
-                    with suppress(_HaltError):
+                    with suppress(HaltError):
                         _carry_out(fleet, run, tick)
                 if ticks % _TICKS_A_SYNC == 0:
                     _pass_time(fleet, tick)
@@ -76,40 +73,32 @@ def _pass_time(fleet: VirtualFleet, tick: Progress) -> None:
         on_trial = record.current(connection)
     if on_trial:
         fleet.work_a_day(fleet.robots, _DAILY_EPISODES, tick)
-    for chore in scheduler.ALL:
+    for task in scheduler.ALL:
         try:
-            chore(fleet.server)
+            task(fleet.server)
         except (InputError, RefusedError):
-            _log.exception("a chore failed", extra=facts(chore=chore.__name__))
+            _log.exception("a scheduled task failed", extra=facts(task=task.__name__))
     fleet.sync(ready=True)
 
 
 def _carry_out(fleet: VirtualFleet, run: Run, tick: Progress) -> None:
     server = fleet.server
 
-    def update(*only: RunState, **changes: object) -> bool:
-        with server.transaction() as ledger:
-            return runs.update(ledger.connection, run.id, *only, **changes)
-
     def watch(label: str, done: int, total: int) -> None:
         tick(label, done, total)
-        if update(RunState.STOPPING, state=RunState.STOPPED, note=""):
-            raise _HaltError
+        with server.reading() as connection:
+            if runs.state_of(connection, run.id) is RunState.STOPPING:
+                raise HaltError
 
+    if run.state is RunState.QUEUED and run.makes_policy and run.checkpoint is None:
+        with server.transaction() as ledger:
+            runs.update(ledger.connection, run.id, note="the robots are gathering new episodes")
+        fleet.work_a_day(fleet.robots, run.settings["episodes"] + run.settings["held_out"], tick)
+        fleet.sync(ready=True)
+    if runs.find(server, run.id).state not in runs.ACTIVE:  # it was stopped meanwhile
+        return
     try:
-        watch("", 0, 0)
-        if run.policy_sha256 is None:
-            update(
-                RunState.QUEUED,
-                state=RunState.RUNNING,
-                note="the robots are gathering new episodes",
-            )
-            if run.checkpoint is None:
-                wanted = run.settings["episodes"] + run.settings["held_out"]
-                fleet.work_a_day(fleet.robots, wanted, watch)
-                fleet.sync(ready=True)
-            in_process.train(server, fleet.robots, run, watch)
-        candidates.validate(server, run.id, progress=watch)
-        candidates.release(server, run.id, override="the demo signs every candidate")
+        if in_process.carry_out(server, fleet.robots, run, watch).makes_policy:
+            candidates.release(server, run.id, override="the demo signs every candidate")
     except (InputError, RefusedError) as error:
-        update(state=RunState.FAILED, note=str(error))
+        _log.warning("run %d gave no release: %s", run.id, error)

@@ -14,7 +14,7 @@ from covey.lab import in_process
 from covey.lab.demo import filming, outcome
 from covey.lab.demo.report import render
 from covey.lab.demo.virtual_fleet import VirtualFleet
-from covey.server import candidates, erasures, releases, rollout
+from covey.server import candidates, erasures, releases, rollout, runs
 from covey.server.clips import data_engine
 from covey.server.runs import execution
 from covey.server.staging import record
@@ -64,9 +64,10 @@ def tell(
     data_engine.fit_new_clips(server, progress)
     fits = [clip.fit for clip in data_engine.usable_clips(server)]
     run = execution.submit(server, RunFile(episodes=size.episodes))
-    candidate, training = in_process.train(server, fleet.robots, run, progress)
+    run = in_process.carry_out(server, fleet.robots, run, progress, validation_seed=world)
+    assert run.checkpoint and run.validation
+    candidate, validation = runs.candidate(server, run), run.validation
     write_atomically(out / "candidate.onnx", candidate)
-    validation = candidates.validate(server, run.id, world, progress)
 
     release = outcome.DemoRelease(version=None, stage="failed its gates")
     bad_release = outcome.DemoRelease(version=None, stage="not tried")
@@ -84,10 +85,10 @@ def tell(
     verified = server.verify_ledger()
     with server.transaction() as ledger:
         steps = record.timeline(ledger.connection)
-    plan = training.plan
+    plan = run.checkpoint.cohorts[0].plan
     result = outcome.DemoOutcome(
         success=validation.success,
-        privacy=training.spend,
+        privacy=run.privacy,
         allowance=outcome.NoiseAllowance(
             cohort=plan.cohort,
             dropouts=plan.cohort - plan.survivors,

@@ -64,18 +64,22 @@ class _Worker:
 @contextmanager
 def _on_ray(ray: Any, workers: list[Any], recruits: Sequence[Recruit]) -> Iterator[Delivery]:
     count = len(workers)
-    homes = {recruit.node: at % count for at, recruit in enumerate(recruits)}
+    worker_of = {recruit.node: at % count for at, recruit in enumerate(recruits)}
 
     def deliver(messages: Sequence[Message]) -> list[Message]:
-        """In the order asked, so that a seed gives the same result as in one process."""
-        places = [homes[message.metadata.dst_node_id] for message in messages]
-        asked = {
-            home: workers[home].answer.remote(
-                [message for message, place in zip(messages, places, strict=True) if place == home]
+        """In the order pending, so that a seed gives the same result as in one process."""
+        places = [worker_of[message.metadata.dst_node_id] for message in messages]
+        pending = {
+            worker: workers[worker].answer.remote(
+                [
+                    message
+                    for message, place in zip(messages, places, strict=True)
+                    if place == worker
+                ]
             )
-            for home in set(places)
+            for worker in set(places)
         }
-        replies = {home: iter(ray.get(answer)) for home, answer in asked.items()}
+        replies = {worker: iter(ray.get(answer)) for worker, answer in pending.items()}
         return [next(replies[place]) for place in places]
 
     try:

@@ -16,7 +16,7 @@ from covey.core.system.files import claim_folder, write_atomically, write_toml
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
 from covey.lab import seeds
-from covey.lab.grid import VirtualGrid, node_id
+from covey.lab.grid import VirtualGrid, always_connected, node_id
 from covey.lab.simulate import habits
 from covey.lab.simulate.hosts import Host, this_process
 from covey.lab.simulate.problem import ActionErrors, Problem, Shards
@@ -26,7 +26,6 @@ from covey.lab.simulate.settings import SimulatedRun
 from covey.lab.simulate.walking import Walking
 from covey.server.training.app import server_app
 from covey.server.training.checkpoint import SumRecord
-from covey.server.training.federated_run import ClientPool
 from covey.server.training.rounds import Training
 from covey.simulation.evidence.verdicts import Success
 
@@ -117,13 +116,9 @@ def train(run: SimulatedRun, problem: Shards, host: Host, progress: Progress = s
         for index, shard in enumerate(problem.shards)
     ]
     nodes = {recruit.name: recruit.node for recruit in recruits}
-    roll = ClientPool(
-        nodes=lambda: nodes,
-        fleet_key=Ed25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw(),
-        clock=clock,
-        central_noise=seeds.noise(settings.seed, "server"),
-    )
-    training = Training(run, problem.start, roll, progress)
+    fleet_key = Ed25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()
+    pool = always_connected(lambda: nodes, fleet_key, clock, seeds.noise(settings.seed, "server"))
+    training = Training(run, problem.start, pool, progress)
     arrival = habits.arrivals(settings, np.random.default_rng([settings.seed or 0, 1]))
     with host(recruits) as deliver:
         VirtualGrid(deliver, nodes.values(), clock, arrival).serve(server_app(training))

@@ -129,11 +129,14 @@ def submit(
 
 
 def train(
-    keeper: CheckpointCallback, roll: ClientPool, serve: Serve, progress: Progress = silent
+    callbacks: CheckpointCallback, pool: ClientPool, serve: Serve, progress: Progress = silent
 ) -> tuple[bytes, Training]:
     """Carry out a training run, and give its candidate."""
-    fleet, run = keeper.fleet, runs.find(keeper.fleet, keeper.run)
-    settings, public = check(RunFile, run.settings, f"run {run.id}"), _public_episodes(keeper, run)
+    fleet, run = callbacks.fleet, runs.find(callbacks.fleet, callbacks.run)
+    settings, public = (
+        check(RunFile, run.settings, f"run {run.id}"),
+        _public_episodes(callbacks, run),
+    )
     earlier = run.start and runs.find(fleet, run.start)
     before = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, run.parent)
     policy = from_onnx(before)
@@ -155,33 +158,33 @@ def train(
 
     guide = public_data.for_training(fleet, before, settings, public)
     start = InitialModel(model=policy.architecture, weights=policy.weights, public=guide)
-    robots = list(roll.nodes())
+    robots = list(pool.nodes())
     plan = settings.plan(settings.cohorts.size or len(robots) or 1)
     solvency = accountant.solvency(fleet, plan, robots, apart_from=run.id)
     if solvency.refusal and not run.checkpoint:
         raise RefusedError(solvency.refusal)
-    training = Training(settings, start, roll, progress, keeper, evaluation, solvency)
-    _serve(keeper, run, training, serve)
+    training = Training(settings, start, pool, progress, callbacks, evaluation, solvency)
+    _serve(callbacks, run, training, serve)
 
     candidate = candidate_with(training.weights)
     policy_store.keep(fleet, candidate)
     name = sha256(candidate)
     with fleet.transaction() as ledger:
-        lineage.record_use(ledger, name, keeper.public, "guided")
-        keeper.end(ledger, training, training.findings, name)
+        lineage.record_use(ledger, name, callbacks.public, "guided")
+        callbacks.end(ledger, training, training.findings, name)
     return candidate, training
 
 
 def answer(
-    keeper: CheckpointCallback, roll: ClientPool, serve: Serve, progress: Progress = silent
+    callbacks: CheckpointCallback, pool: ClientPool, serve: Serve, progress: Progress = silent
 ) -> Run:
     """Carry out an evaluation or another job, and give the run with its findings."""
-    fleet, run = keeper.fleet, runs.find(keeper.fleet, keeper.run)
+    fleet, run = callbacks.fleet, runs.find(callbacks.fleet, callbacks.run)
     settings: EvaluationRun | JobRun
     if run.kind == "evaluation":
         settings = check(EvaluationRun, run.settings, f"run {run.id}")
         stored = [(its.name, policy_store.read(fleet, its.sha256)) for its in settings.policies]
-        task, public = settings.task or defaults.usual_task(fleet), _public_episodes(keeper, run)
+        task, public = settings.task or defaults.usual_task(fleet), _public_episodes(callbacks, run)
         name = "evaluation"
         job: Job = evaluations.evaluation(fleet, stored, task, public, by_joint=settings.by_joint)
     else:
@@ -190,25 +193,25 @@ def answer(
     with fleet.reading() as connection:
         sites = {robot.name: robot.site for robot in roster.enrolled(connection)}
     single = SingleJob(
-        settings, name, job, roll, progress, keeper, sites if settings.by_site else None
+        settings, name, job, pool, progress, callbacks, sites if settings.by_site else None
     )
-    _serve(keeper, run, single, serve)
+    _serve(callbacks, run, single, serve)
     with fleet.transaction() as ledger:
-        keeper.end(ledger, single, single.findings, None)
+        callbacks.end(ledger, single, single.findings, None)
     return runs.find(fleet, run.id)
 
 
-def _serve(keeper: CheckpointCallback, run: Run, federated: FederatedRun, serve: Serve) -> None:
+def _serve(callbacks: CheckpointCallback, run: Run, federated: FederatedRun, serve: Serve) -> None:
     if run.checkpoint:
-        with keeper.fleet.reading() as connection:
+        with callbacks.fleet.reading() as connection:
             arrays = connection.scalar(select(run_arrays_table.c.arrays).filter_by(run=run.id))
         federated.restore(run.checkpoint, checkpoint.unpack(arrays) if arrays else {})
     serve(server_app(federated))
 
 
-def _public_episodes(keeper: CheckpointCallback, run: Run) -> list[Episode]:
+def _public_episodes(callbacks: CheckpointCallback, run: Run) -> list[Episode]:
     """A run that resumes must have the very episodes that it began with."""
-    episodes = datasets.usable(keeper.fleet).train
+    episodes = datasets.usable(callbacks.fleet).train
     if run.checkpoint:
         by_id = {episode.id: episode for episode in episodes}
         if not by_id.keys() >= set(run.checkpoint.public):
@@ -216,5 +219,5 @@ def _public_episodes(keeper: CheckpointCallback, run: Run) -> list[Episode]:
                 "public episodes that guided it may no longer be used; start a new run"
             )
         episodes = [by_id[name] for name in run.checkpoint.public]
-    keeper.public = tuple(episode.id for episode in episodes)
+    callbacks.public = tuple(episode.id for episode in episodes)
     return episodes

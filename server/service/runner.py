@@ -3,25 +3,23 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
 
-from covey.core.errors import InputError, RefusedError, StorageError
+from covey.core.errors import StorageError
 from covey.core.protocol.flower.link import SuperLink
 from covey.core.system.clock import SystemClock
 from covey.core.system.service_log import facts
-from covey.server import candidates, runs
+from covey.server import runs
 from covey.server.fleet import Fleet
 from covey.server.robots import presence
 from covey.server.runs import RunState, execution
+from covey.server.service.lifecycle import HaltError, carry_out
 from covey.server.training.federated_run import ClientPool, FederatedRun
 
 GRACE_S = 8.0  # for a round to end after a stop, since its privacy is already spent
 _FRESH_S = 0.25  # how long the roster is taken to stay the same
 _log = logging.getLogger(__name__)
-
-
-class _Halt(Exception):  # noqa: N818
-    pass
 
 
 class Runner(threading.Thread):
@@ -35,61 +33,40 @@ class Runner(threading.Thread):
         return self._watch.is_summing
 
     def run(self) -> None:
-        watch = self._watch
+        watch, about = self._watch, facts(run=self._watch.run)
+        _log.info("a run is under way", extra=about)
         try:
-            self._carry_out(watch.fleet, watch.run)
+            pool = ClientPool(
+                nodes=watch.nodes,
+                present=watch.present,
+                seen_within=watch.seen_within,
+                fleet_key=watch.fleet.public_key("enrolment"),
+                clock=watch,
+            )
+            with suppress(HaltError):
+                carry_out(watch, pool, watch.link.serve)
+                _log.info("a run has ended", extra=about)
         except (StorageError, OSError):  # the run stays active, and is taken up again
             self.broke = True
-            _log.exception("a run cannot store its work", extra=facts(run=watch.run))
+            _log.exception("a run cannot store its work", extra=about)
+        except Exception:
+            _log.exception("a run failed", extra=about)
         finally:
             watch.link.forget(watch.asked)
             self.ended_s, watch.is_summing = time.monotonic(), False
 
-    def _carry_out(self, fleet: Fleet, number: int) -> None:
-        watch = self._watch
-        _log.info("a run is under way", extra=facts(run=number))
-        try:
-            run, key = runs.find(fleet, number), fleet.public_key("enrolment")
-            roll = ClientPool(
-                nodes=watch.nodes,
-                present=watch.present,
-                seen_within=watch.seen_within,
-                fleet_key=key,
-                clock=watch,
-            )
-            if not run.makes_policy:
-                execution.answer(watch, roll, watch.link.serve)
-            else:
-                if run.policy_sha256 is None:
-                    execution.train(watch, roll, watch.link.serve)
-                candidates.validate(fleet, number)
-            _log.info("a run has ended", extra=facts(run=number))
-        except _Halt:
-            with fleet.transaction() as ledger:
-                runs.update(
-                    ledger.connection, number, RunState.STOPPING, state=RunState.STOPPED, note=""
-                )
-        except (StorageError, OSError):
-            raise
-        except Exception as error:
-            _log.exception("a run failed", extra=facts(run=number))
-            note = str(error) if isinstance(error, InputError | RefusedError) else repr(error)
-            with fleet.transaction() as ledger:
-                runs.update(ledger.connection, number, state=RunState.FAILED, note=note)
-                ledger.append("training.failed", run=number)
-
 
 class _Watch(execution.CheckpointCallback, SystemClock):
-    """The run's journal and clock. It wakes when a robot answers, and halts the run if told to."""
+    """The run's callbacks and clock. It wakes when a robot answers, and halts a stopped run."""
 
     def __init__(self, fleet: Fleet, link: SuperLink, run: int, closing: threading.Event) -> None:
         super().__init__(fleet, run)
         self.link, self._closing = link, closing
-        self._asked_for = runs.find(fleet, run)
+        self._record = runs.find(fleet, run)
         self._keys: dict[str, str] = {}
         self._ready: set[str] = set()
         self._read_s, self._news = -_FRESH_S, 0
-        self._told_s: float | None = None
+        self._stopped_s: float | None = None
         self.asked: set[int] = set()
         self.is_summing = False
 
@@ -101,11 +78,11 @@ class _Watch(execution.CheckpointCallback, SystemClock):
 
     def present(self) -> dict[str, int]:
         self._refresh()
-        found = {robot: self.link.connection(key) for robot, key in self._keys.items()}
+        connections = {robot: self.link.connection(key) for robot, key in self._keys.items()}
         return {
-            robot: readiness
-            for robot, readiness in found.items()
-            if readiness and robot in self._ready
+            robot: connection
+            for robot, connection in connections.items()
+            if connection and robot in self._ready
         }
 
     def seen_within(self, seconds: float) -> set[str]:
@@ -114,12 +91,12 @@ class _Watch(execution.CheckpointCallback, SystemClock):
             return {name for name, row in presence.latest(connection).items() if row.time >= since}
 
     def sleep(self, seconds: float) -> None:
-        self._halt_if_told(GRACE_S if self.is_summing else 0)
+        self._halt_if_stopped(GRACE_S if self.is_summing else 0)
         time.sleep(0.002)  # or a large fleet's replies would keep it polling
         self._news = self.link.wait(self._news, min(seconds, 1.0))
 
     def asking(self, run: FederatedRun) -> None:
-        self._halt_if_told(0)
+        self._halt_if_stopped(0)
         super().asking(run)
         self.is_summing = True
 
@@ -130,21 +107,24 @@ class _Watch(execution.CheckpointCallback, SystemClock):
         outcome = facts(run=self.run, robots=last.robots, steps=run.steps)
         _log.info("a round failed" if last.failure else "a round ended", extra=outcome)
 
-    def _halt_if_told(self, grace_s: float) -> None:
+    def _halt_if_stopped(self, grace_s: float) -> None:
         self._refresh()
-        if self._told_s is not None and time.monotonic() - self._told_s >= grace_s:
-            raise _Halt
+        if self._stopped_s is not None and time.monotonic() - self._stopped_s >= grace_s:
+            raise HaltError
 
     def _refresh(self) -> None:
         if (now_s := time.monotonic()) - self._read_s < _FRESH_S:
             return
         with self.fleet.reading() as connection:
-            robots = runs.eligible(connection, self.fleet.clock.now(), self._asked_for)
+            robots = runs.eligible(connection, self.fleet.clock.now(), self._record)
             self._ready = {name for name, row in presence.latest(connection).items() if row.ready}
-            told = (
+            is_stopped = (
                 self._closing.is_set() or runs.state_of(connection, self.run) is RunState.STOPPING
             )
         self._keys = {robot.name: robot.tls_key for robot in robots}
         for robot in self._keys.keys() - self._ready:  # it has killed its executor
             self.link.hang_up(self._keys[robot])
-        self._read_s, self._told_s = time.monotonic(), (self._told_s or now_s) if told else None
+        self._read_s, self._stopped_s = (
+            time.monotonic(),
+            (self._stopped_s or now_s) if is_stopped else None,
+        )

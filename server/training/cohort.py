@@ -49,7 +49,7 @@ class Cohort:
         self._suspects: list[str] = []
         self._benched: list[str] = []
         self.attendance = Attendance()
-        self.is_open = self.closed = False
+        self.closed = False
         self.asked = self.trained = 0
         self.heard: set[str] = set()  # robots that have sent a vector
         self.objections: set[str] = set()
@@ -63,18 +63,17 @@ class Cohort:
         """The robots that its next sum asks."""
         return [robot for robot in self._robots if robot not in self._benched]
 
-    def open(self, fleet_key: bytes, present: Present | None = None) -> Steps[None]:
-        """Begin a session for the sums that are left, with those present if the server can tell."""
-        if present is not None:
-            self._robots = list(present)
-            self.attendance.invited.update(present)
-            self.attendance.declined.difference_update(present)
-        self.is_open, self.attendance.members = False, ()
+    def open(self, fleet_key: bytes, present: Present) -> Steps[None]:
+        """Begin a session for the sums that are left, with these robots."""
+        self._robots = list(present)
+        self.attendance.invited.update(present)
+        self.attendance.declined.difference_update(present)
+        self.attendance.members = ()
         self._invitation = self._invitation.model_copy(
             update={"session": os.urandom(32), "first": self.asked}
         )
         yield from self._open(fleet_key)
-        self.is_open, self.attendance.members = True, set(self._robots)
+        self.attendance.members = set(self._robots)
 
     def _open(self, fleet_key: bytes) -> Steps[None]:
         plan, invitations = self.plan, dict.fromkeys(self._robots, self._invitation)

@@ -64,7 +64,8 @@ def insist(exchange: Broadcast) -> Steps[None]:
             requests = {robot: exchange.requests[robot] for robot in silent}
             for robot in silent:
                 del exchange.faults[robot]
-            yield replace(exchange, requests=requests)  # it adds to the same results
+            # It adds to the same results, and waits only for those that are connected.
+            yield replace(exchange, requests=requests, awaits_absent=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,7 @@ class MessageDispatcher:
     clock: Clock
     patience_s: float
     deadline_s: float
-    present: Callable[[], Collection[str]] | None = None  # where the server can tell
+    present: Callable[[], Collection[str]]  # the robots that are connected and ready now
 
     def run(self, protocols: Iterable[Steps[None]]) -> None:
         calls: dict[Steps[None], _Call | None] = dict.fromkeys(protocols)
@@ -99,11 +100,11 @@ class MessageDispatcher:
 
 
 class _Call:
-    def __init__(self, board: MessageDispatcher, exchange: Broadcast) -> None:
-        self._board, self._exchange = board, exchange
-        self._hoped = board.clock.now().timestamp()
-        self._ends = self._hoped + board.deadline_s
-        nodes = board.nodes()
+    def __init__(self, dispatcher: MessageDispatcher, exchange: Broadcast) -> None:
+        self._dispatcher, self._exchange = dispatcher, exchange
+        self._hoped = dispatcher.clock.now().timestamp()
+        self._ends = self._hoped + dispatcher.deadline_s
+        nodes = dispatcher.nodes()
         contents: dict[int, RecordDict] = {}
         messages = {}
         for robot, request in exchange.requests.items():
@@ -114,30 +115,30 @@ class _Call:
                 contents[id(request)] = wire.encode(request)
             content = contents[id(request)]
             messages[robot] = Message(
-                content, nodes[robot], MessageType.TRAIN, ttl=board.deadline_s
+                content, nodes[robot], MessageType.TRAIN, ttl=dispatcher.deadline_s
             )
-        ids = board.grid.push_messages(messages.values()) if messages else ()
+        ids = dispatcher.grid.push_messages(messages.values()) if messages else ()
         # A reply is about as large as its request.
         self._batch = max(_PULLED_BYTES // max(map(wire.size, contents.values()), default=1), 1)
         self._waiting = dict(zip(ids, messages, strict=True))
 
     def poll(self) -> bool:
         """Take what has arrived, and say whether the exchange has ended."""
-        board, exchange, ids = self._board, self._exchange, list(self._waiting)
+        dispatcher, exchange, ids = self._dispatcher, self._exchange, list(self._waiting)
         for start in range(0, len(ids), self._batch):
-            for reply in board.grid.pull_messages(ids[start : start + self._batch]):
+            for reply in dispatcher.grid.pull_messages(ids[start : start + self._batch]):
                 # A second reply to one message, or one to an earlier message, finds no robot.
                 if robot := self._waiting.pop(reply.metadata.reply_to_message_id, None):
                     self._take(robot, reply)
-        now = board.clock.now().timestamp()
-        present = board.present() if board.present and not exchange.awaits_absent else None
+        now = dispatcher.clock.now().timestamp()
+        present = None if exchange.awaits_absent else dispatcher.present()
         hopeful = sum(present is None or node in present for node in self._waiting.values())
         silent = self._waiting.values()
         if len(exchange.accepted) >= exchange.quorum and exchange.has_enough(silent):
-            self._ends = min(self._ends, now + board.patience_s * bool(hopeful))
+            self._ends = min(self._ends, now + dispatcher.patience_s * bool(hopeful))
         if present is None or len(exchange.accepted) + hopeful >= exchange.quorum:
             self._hoped = now  # a cut connection may come back within the patience
-        if self._waiting and now < min(self._ends, self._hoped + board.patience_s):
+        if self._waiting and now < min(self._ends, self._hoped + dispatcher.patience_s):
             return False
         exchange.faults.update(dict.fromkeys(self._waiting.values(), _SILENT))
         return True

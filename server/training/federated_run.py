@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -22,7 +21,7 @@ from covey.privacy.randomness import Keystream
 from covey.server.training.checkpoint import CohortState, JobSum, RunCheckpoint, SumRecord
 from covey.server.training.cohort import Cohort, CohortTotal
 from covey.server.training.exchange import Broadcast, MessageDispatcher, Pause, Steps, insist
-from covey.server.training.quorum import Present, cohorts_by_shift, may_add_a_cohort, muster
+from covey.server.training.quorum import Present, cohorts_by_shift, may_add_a_cohort, next_step
 from covey.server.training.settings import RunSettings
 
 
@@ -33,8 +32,8 @@ class ClientPool:
     nodes: Callable[[], Mapping[str, int]]  # of the robots whose owners consent now
     fleet_key: bytes
     clock: Clock
-    present: Callable[[], Present] | None = None  # where robots connect over a network
-    seen_within: Callable[[float], Collection[str]] | None = None  # seconds; likewise
+    present: Callable[[], Present]
+    seen_within: Callable[[float], Collection[str]]  # who checked in within these seconds
     central_noise: Keystream | None = None  # only the lab gives it
 
 
@@ -86,12 +85,12 @@ class FederatedRun(ABC):
     def __init__(
         self,
         settings: RunSettings,
-        roll: ClientPool,
+        pool: ClientPool,
         progress: Progress = silent,
-        journal: RunCallbacks | None = None,
+        callbacks: RunCallbacks | None = None,
     ) -> None:
-        self._settings, self._roll, self._progress = settings, roll, progress
-        self._journal = journal or RunCallbacks()
+        self._settings, self._pool, self._progress = settings, pool, progress
+        self._callbacks = callbacks or RunCallbacks()
         self._pending: dict[int, tuple[int, SumRecord]] = {}  # by cohort, with the sums asked
         self.cohorts: list[Cohort] = []
         self.history: list[SumRecord] = []
@@ -150,18 +149,18 @@ class FederatedRun(ABC):
 
     def run(self, grid: Grid) -> None:
         timing = self._settings.cohorts
-        board = MessageDispatcher(
+        dispatcher = MessageDispatcher(
             grid=grid,
-            nodes=self._roll.nodes,
-            clock=self._roll.clock,
+            nodes=self._pool.nodes,
+            clock=self._pool.clock,
             patience_s=timing.patience_s,
             deadline_s=timing.deadline_s,
-            present=self._roll.present,
+            present=self._pool.present,
         )
         if not self.cohorts:
-            board.run([self._gather()])
+            dispatcher.run([self._gather()])
         numbers = range(len(self.cohorts))
-        self._carry_out(lambda job: board.run([self._lead(job, number) for number in numbers]))
+        self._carry_out(lambda job: dispatcher.run([self._lead(job, number) for number in numbers]))
 
     @abstractmethod
     def _plan_for(self, robots: int) -> Plan: ...
@@ -184,18 +183,15 @@ class FederatedRun(ABC):
 
     def _gather(self) -> Steps[None]:
         size, buffer = self._settings.cohorts.size, self._settings.cohorts.buffer
-        while (present := self._roll.present) and len(present()) < self._quorum():
-            if (allowed := len(self._roll.nodes())) < (size or 1):
+        while (ready := len(self._pool.present())) < self._quorum():
+            if (allowed := len(self._pool.nodes())) < (size or 1):
                 raise RefusedError(f"{allowed} robots may take part, and it takes {size or 1}")
-            self._journal.waiting(_waiting_for(len(present()), self._quorum()))
+            self._callbacks.waiting(_waiting_for(ready, self._quorum()))
             yield Pause()
-        calls = dict.fromkeys(self._roll.nodes(), RollCall(purpose=self.purpose))
-        call = Broadcast(
-            calls, Ready, size or self._quorum(), self._note_answer, awaits_absent=True
-        )
+        calls = dict.fromkeys(self._pool.nodes(), RollCall(purpose=self.purpose))
+        call = Broadcast(calls, Ready, self._quorum(), self._note_answer, awaits_absent=True)
         if size:
-            seen_within, deadline_s = self._roll.seen_within, self._settings.cohorts.deadline_s
-            expected = set(seen_within(deadline_s) if seen_within else calls)
+            expected = set(self._pool.seen_within(self._settings.cohorts.deadline_s))
             call.has_enough = lambda silent: (
                 not may_add_a_cohort(
                     self._answered_s,
@@ -205,7 +201,7 @@ class FederatedRun(ABC):
                     buffer,
                 )
             )
-        yield from [call] if size or present else insist(call)
+        yield from [call] if size else insist(call)
         call.require(size or 1)
         if len(groups := self._groups(call.accepted)) < buffer:
             raise InputError(f"a buffer of {buffer} needs as many cohorts")
@@ -216,56 +212,54 @@ class FederatedRun(ABC):
         self._answered_s[robot] = self._now_s()
 
     def _now_s(self) -> float:
-        return self._roll.clock.now().timestamp()
+        return self._pool.clock.now().timestamp()
 
     def _quorum(self) -> int:
-        allowed = len(self._roll.nodes())
-        return quorum(self._settings, allowed) if self._roll.present else math.ceil(allowed * 2 / 3)
+        return quorum(self._settings, len(self._pool.nodes()))
 
     def _add_cohort(self, plan: Plan, robots: Sequence[str], site: str | None) -> Cohort:
-        noise = self._roll.central_noise or Keystream()
+        noise = self._pool.central_noise or Keystream()
         self.cohorts.append(Cohort(plan, robots, noise, self._preconditioner(), site))
         return self.cohorts[-1]
 
-    def _muster(self, cohort: Cohort, present: Callable[[], Present]) -> Steps[None]:
+    def _await_quorum(self, cohort: Cohort) -> Steps[None]:
         """Wait until a quorum of the cohort is in one session. A lone cohort takes any robot."""
-        plan = cohort.plan
+        plan, attendance = cohort.plan, cohort.attendance
         while True:
-            nodes, here = self._roll.nodes(), present()
+            nodes, present = self._pool.nodes(), self._pool.present()
             allowed = [robot for robot in cohort.robots if robot in nodes]
             if len(self.cohorts) == 1 and cohort.site is None:
                 allowed = list(dict.fromkeys([*allowed, *nodes]))
-            found = muster(cohort.attendance, allowed, here, plan.survivors)
-            full = len(found.robots) > plan.cohort
-            if found.action == "give up":
+            step = next_step(attendance, allowed, present, plan.survivors)
+            if step.action == "give up":
                 causes = ", ".join(sorted(cohort.objections)) or "no consent, or isolated"
                 raise RefusedError(
-                    f"{len(found.robots)} robots are left, and a round takes {plan.survivors} "
+                    f"{len(step.robots)} robots are left, and a round takes {plan.survivors} "
                     f"(the others: {causes})"
                 )
-            if found.action == "sum":
+            if step.action == "sum":
                 return
-            if found.action == "open":
-                if full:  # those that find no place are not newcomers at the next round
-                    cohort.attendance.invited.update({robot: here[robot] for robot in found.robots})
-                with suppress(RefusedError):
-                    invited = {robot: here[robot] for robot in found.robots[: plan.cohort]}
-                    yield from cohort.open(self._roll.fleet_key, invited)
-                    return
-            self._journal.waiting(_waiting_for(len(found.robots), plan.survivors))
+            if step.action == "open":
+                # Those that find no place are not newcomers at the next round.
+                attendance.invited.update({robot: present[robot] for robot in step.robots})
+                invited = {robot: present[robot] for robot in step.robots[: plan.cohort]}
+                try:
+                    return (yield from cohort.open(self._pool.fleet_key, invited))
+                except RefusedError:
+                    is_same = (nodes, present) == (self._pool.nodes(), self._pool.present())
+                    if is_same and attendance.declined.isdisjoint(invited):
+                        raise  # they are connected but silent, and have been asked three times
+            self._callbacks.waiting(_waiting_for(len(step.robots), plan.survivors))
             yield Pause()
 
     def _lead(self, job: ActiveJob, number: int) -> Steps[None]:
-        cohort, present = self.cohorts[number], self._roll.present
+        cohort = self.cohorts[number]
         while job.sums_wanted(number, cohort):
             facts: dict[str, Any] = {"cohort": number, "job": job.name, "steps": self.steps}
             try:
-                if present:
-                    yield from self._muster(cohort, present)
-                elif not cohort.is_open:
-                    yield from cohort.open(self._roll.fleet_key)
+                yield from self._await_quorum(cohort)
             except RefusedError as error:
-                if present and len(self.cohorts) == 1:
+                if len(self.cohorts) == 1:
                     raise  # the run can be resumed
                 self._record(job, facts | {"failure": str(error)})
                 return
@@ -273,8 +267,8 @@ class FederatedRun(ABC):
             facts |= asked.facts
             lost = self._sum_record(facts | {"failure": "it was cut short"})
             self._pending[number] = cohort.asked + 1, lost
-            self.asked_robots |= self._roll.nodes().keys() & cohort.members
-            self._journal.asking(self)
+            self.asked_robots |= self._pool.nodes().keys() & cohort.members
+            self._callbacks.asking(self)
             try:
                 total = yield from cohort.sum(
                     asked.kind, asked.size, singles=asked.singles, **asked.fields
@@ -288,20 +282,20 @@ class FederatedRun(ABC):
     def _record(self, job: ActiveJob, facts: dict[str, Any]) -> None:
         self._pending.pop(facts["cohort"], None)
         self.history.append(self._sum_record(facts))
-        self._journal.summed(self)
+        self._callbacks.summed(self)
         done = sum(record.job == job.name for record in self.history)
         left = sum(job.sums_wanted(number, cohort) for number, cohort in enumerate(self.cohorts))
         self._progress(job.name.capitalize(), done, done + left)
 
     def _sum_record(self, facts: dict[str, Any]) -> SumRecord:
-        return SumRecord.model_validate({"time": self._roll.clock.now()} | facts)
+        return SumRecord.model_validate({"time": self._pool.clock.now()} | facts)
 
     def _first_failure(self) -> str:
         return next((record.failure for record in self.history if record.failure), "none was left")
 
 
 def quorum(run: RunSettings, allowed: int) -> int:
-    """How many real robots must be ready at once for a run to begin."""
+    """How many robots must be ready at once for a run to begin."""
     secure = run.privacy and run.privacy.mode == "distributed"
     return run.cohorts.size or max(
         math.ceil(allowed * 2 / 3), min(allowed, SMALLEST_COHORT) if secure else 0, 1

@@ -102,12 +102,12 @@ class SingleJob(FederatedRun):
         settings: RunSettings,
         name: str,
         job: Job,
-        roll: ClientPool,
+        pool: ClientPool,
         progress: Progress = silent,
-        journal: RunCallbacks | None = None,
+        callbacks: RunCallbacks | None = None,
         sites: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(settings, roll, progress, journal)
+        super().__init__(settings, pool, progress, callbacks)
         self.purpose, self._job, self._sites = job.purpose, job, sites
         self._queries = Queries(self, name, job)
         self.findings: Findings | None = None

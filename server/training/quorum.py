@@ -1,4 +1,4 @@
-"""Decide when a cohort of real robots can sum. Robots come and go with their chargers.
+"""Decide when a cohort of robots can sum. Robots come and go with their chargers.
 
 A robot that connects anew has lost its session, so the cohort opens another for the sums that are
 left. Waiting costs no privacy, and a sum that fails does, so none is asked without a quorum.
@@ -30,7 +30,8 @@ class Quorum:
     robots: list[str]  # that are ready and willing
 
 
-def muster(past: Attendance, allowed: Collection[str], present: Present, quorum: int) -> Quorum:
+def next_step(past: Attendance, allowed: Collection[str], present: Present, quorum: int) -> Quorum:
+    """Whether a cohort can ask its next sum, needs a new session, must wait, or cannot go on."""
     refusing = {robot for robot in past.declined if present.get(robot) == past.invited[robot]}
     willing = [robot for robot in allowed if robot not in refusing]
     here = [robot for robot in willing if robot in present]

@@ -34,13 +34,13 @@ class Training(FederatedRun):
         self,
         run: RunFile,
         start: InitialModel | NewModelSpec,
-        roll: ClientPool,
+        pool: ClientPool,
         progress: Progress = silent,
-        journal: RunCallbacks | None = None,
+        callbacks: RunCallbacks | None = None,
         evaluation: Callable[[Array], Job] | None = None,
         solvency: Solvency | None = None,
     ) -> None:
-        super().__init__(run, roll, progress, journal)
+        super().__init__(run, pool, progress, callbacks)
         self.settings, self._start, self._evaluation = run, start, evaluation
         self._solvency = solvency
         self._optimiser: Optimiser | None = None

@@ -29,7 +29,7 @@ def covey(embedded, monkeypatch):
     def followed(desk, number):
         return RunReport.of(
             desk.fleet,
-            in_process.answer(embedded.fleet, embedded.robots, runs.find(desk.fleet, number)),
+            in_process.carry_out(embedded.fleet, embedded.robots, runs.find(desk.fleet, number)),
         )
 
     def run(*arguments):
@@ -91,8 +91,8 @@ def test_an_evaluation_is_forecast_resumed_and_gives_the_gates_their_evidence(
     crash_once(monkeypatch, "summed", 1)
     covey("evaluate", file, "--no-privacy", "--by-joint", "--no-wait")
     with pytest.raises(KeyboardInterrupt):
-        in_process.answer(embedded.fleet, robots, runs.find(embedded.fleet, 1))
-    run = in_process.answer(embedded.fleet, robots, runs.find(embedded.fleet, 1))
+        in_process.carry_out(embedded.fleet, robots, runs.find(embedded.fleet, 1))
+    run = in_process.carry_out(embedded.fleet, robots, runs.find(embedded.fleet, 1))
     better, current = (its["error"]["value"] for its in run.findings.overall["policies"])
     assert (current, better / current) == pytest.approx((TRUTH @ TRUTH / 2, 0.25), rel=0.1)
     assert "ERRORS BY JOINT" in covey("train", "show", 1).upper()

@@ -122,7 +122,7 @@ def carry_out(world, step):
     if step["work"] == "ask":
         job = {"name": "statistic", "statistic": "count"}
         asked = JobRun(job=job, privacy=privacy, retries=retries, episodes=3)
-        in_process.answer(world.fleet, world.robots, launch.start_job(world.fleet, asked))
+        in_process.carry_out(world.fleet, world.robots, launch.start_job(world.fleet, asked))
         return
     fields = {"strategy": {"name": step["work"]}, "held_out": step["held_out"], "retries": retries}
     train(world, privacy, rounds=2, episodes=3 - step["held_out"], **fields)

@@ -26,7 +26,7 @@ from covey.server.service import scheduler
 from covey.server.settings import Schedule
 from covey.server.staging import production
 from covey.server.training.exchange import Broadcast, MessageDispatcher
-from covey.server.training.quorum import Attendance, muster
+from covey.server.training.quorum import Attendance, next_step
 from covey.server.training.run_file import RunFile
 from tests.server.rollout.test_rollout import validation
 from tests.support import MORNING, toy_run
@@ -107,7 +107,7 @@ def test_no_sum_is_asked_without_a_quorum_that_holds_the_session(
     invited, members, declined, allowed, present, quorum
 ):
     past = Attendance(invited, members & invited.keys(), declined & invited.keys())
-    found = muster(past, allowed, present, quorum)
+    found = next_step(past, allowed, present, quorum)
     assert set(found.robots) <= allowed
     assert (len(found.robots) >= quorum) == (found.action in ("sum", "open"))
     if found.action == "sum":
@@ -127,14 +127,14 @@ def test_no_sum_is_asked_without_a_quorum_that_holds_the_session(
     ],
 )
 def test_robots_that_return_or_come_late_get_a_new_session(present, action):
-    assert muster(Attendance({"a": 1, "b": 1}, {"a", "b"}), "abc", present, 2).action == action
+    assert next_step(Attendance({"a": 1, "b": 1}, {"a", "b"}), "abc", present, 2).action == action
 
 
 @pytest.mark.parametrize(("present", "waited_s"), [("a", 60), ("ab", 3600)])
 def test_an_exchange_whose_quorum_has_left_does_not_wait_for_the_deadline(present, waited_s):
     clock, nodes = SimulatedClock(MORNING), {"a": 2, "b": 3, "c": 4}
     grid = VirtualGrid(None, nodes.values(), clock, lambda node, now: None)
-    board = MessageDispatcher(
+    dispatcher = MessageDispatcher(
         grid=grid,
         nodes=lambda: nodes,
         clock=clock,
@@ -142,7 +142,7 @@ def test_an_exchange_whose_quorum_has_left_does_not_wait_for_the_deadline(presen
         deadline_s=3600,
         present=lambda: present,
     )
-    board.run([iter([Broadcast(dict.fromkeys(nodes, RollCall()), Ready, 2)])])
+    dispatcher.run([iter([Broadcast(dict.fromkeys(nodes, RollCall()), Ready, 2)])])
     assert (clock.now() - MORNING).total_seconds() == pytest.approx(waited_s + 5, abs=5)
 
 

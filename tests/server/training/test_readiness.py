@@ -28,13 +28,14 @@ def gather(hours, size, buffer=1, offline=()):
     """Robot n answers after `hours[n]`, or never. Gives each cohort's hours, and the wait."""
     clock, nodes = SimulatedClock(MORNING), {str(n): node_id(n) for n in range(len(hours))}
     delays = dict(zip(nodes.values(), hours, strict=True))
-    roll = ClientPool(
+    pool = ClientPool(
         nodes=lambda: nodes,
+        present=lambda: nodes,
         fleet_key=Ed25519PrivateKey.generate().public_key().public_bytes_raw(),
         clock=clock,
         seen_within=lambda seconds: nodes.keys() - set(map(str, offline)),
     )
-    run = Gathering(RunSettings(cohorts={"size": size, "buffer": buffer}), roll)
+    run = Gathering(RunSettings(cohorts={"size": size, "buffer": buffer}), pool)
     grid = VirtualGrid(
         lambda calls: [Message(wire.encode(Ready()), reply_to=call) for call in calls],
         nodes.values(),

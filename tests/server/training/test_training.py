@@ -235,7 +235,8 @@ def test_a_third_may_drop_out_at_any_stage_and_more_may_not(stage):
 
     run = toy_run(privacy={"epsilon": 1000}, strategy={"name": "fedsgd", "learning_rate": 0.4})
     assert miss(train(run, dropping(2))) < 0.3
-    with pytest.raises(RefusedError, match=r"no round was completed: .*3 of 6 .* it takes 4"):
+    ending = "no round was completed" if stage in ("Learn", "Unmask") else "the cohort did not form"
+    with pytest.raises(RefusedError, match=rf"{ending}: .*3 of 6 .* it takes 4"):
         train(run, dropping(3))
 
 
