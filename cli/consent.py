@@ -14,7 +14,7 @@ from covey.core.protocol.consent import Method, Purpose
 
 if TYPE_CHECKING:
     from covey.compliance.consent.decisions import Terms
-    from covey.server.subjects import ConsentStanding
+    from covey.compliance.consent.standing import ConsentStanding
 
 app = typer.Typer(help="Record what data subjects agree to.", no_args_is_help=True)
 notice_app = typer.Typer(help="Keep the versions of the privacy notice.", no_args_is_help=True)

@@ -60,7 +60,7 @@ def request(
     as_json: Json = False,
 ) -> None:
     """Enter a request. An erasure ends all consent, and cannot be undone."""
-    from covey.compliance.requests import filing
+    from covey.server import erasures
 
     server, visit = opened(fleet), period_of(since, until)
     day = None if received is None else day_of(received, "--received")
@@ -72,7 +72,7 @@ def request(
         unverified = identity is None
         question = "Only restrict this until you have?" if unverified else "Erase this for good?"
         typer.confirm(question, abort=True, err=True)
-    made = filing.request(
+    made = erasures.request(
         server,
         subject,
         law,
@@ -114,13 +114,12 @@ def list_requests(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
 @app.command("show")
 def show_request(name: Name, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """Show one request, store by store and robot by robot."""
-    from covey.compliance.requests import scope, subject_requests
-    from covey.server.clips import recipients
+    from covey.compliance.requests import disclosures, scope, subject_requests
     from covey.server.rights import affected_models
 
     with opened(fleet).reading() as connection:
         found = subject_requests.find(connection, name)
-        told = recipients.of(connection, scope.present(connection, found), found)
+        told = disclosures.recipients(connection, scope.present(connection, found), found)
         models = affected_models.of_request(connection, found, found.entered)
     if as_json:
         listed = [recipient.model_dump(mode="json") for recipient in told]
@@ -258,15 +257,15 @@ def export(
 
 def _show_what_goes(fleet: "Fleet", subject: str, site: str | None, visit: "Period") -> None:
     from covey.compliance.requests import filing
+    from covey.compliance.requests.erasable import ErasureTarget
     from covey.compliance.requests.holds import in_words
     from covey.server.rights import stores
 
     with fleet.reading() as connection:
         subject, spans = filing.scope_of(fleet.ledger(connection), subject, "erasure", site, visit)
-        target = stores.ErasureTarget.whole("" if site else subject, spans)
-        counts = {
-            store.name: len(store.find(fleet, connection, target).going) for store in stores.every()
-        }
+        counts = stores.count(
+            fleet, connection, ErasureTarget.whole("" if site else subject, spans)
+        )
     tell("subject", f"{subject}, a visitor at {site}" if site else f"{subject}, whose consent ends")
     for span in spans:
         tell("to erase", f"the logs of {span.robot}, {in_words(span.period)}")

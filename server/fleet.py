@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,6 +16,8 @@ from covey.compliance.consent import decisions, ledger_check
 from covey.compliance.ledger import verification
 from covey.compliance.ledger.log import Ledger, size
 from covey.compliance.ledger.verification import VerifiedLedger
+from covey.compliance.reports.deployment import Deployment
+from covey.compliance.requests.scope import ClipRestrictions
 from covey.compliance.tables.ledger import entries
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.contract import PolicyContract
@@ -39,8 +41,12 @@ from covey.server.settings import FleetSettings
 from covey.server.storage import ledger_mirror
 from covey.server.storage.authority import Authority
 from covey.server.storage.database import Database
+from covey.server.storage.erasure_rules import FLEET_FILES
 from covey.server.storage.ownership import RESTORING, UNPACKING
+from covey.server.storage.schema import schema
 from covey.server.storage.store import BucketStore, FolderStore, ObjectStore
+from covey.server.storage.tables.clips import clips
+from covey.server.storage.tables.public import public_episodes
 from covey.server.storage.tables.releases import signed_roles
 from covey.server.storage.vault import Vault
 
@@ -141,6 +147,20 @@ class Fleet:
     def contract(self) -> PolicyContract:
         return read_json(_StoredContract, self.path / "contract.json").contract
 
+    @property
+    def deployment(self) -> Deployment:
+        """What privacy reports say of how this fleet is set up."""
+        return Deployment(
+            name=self.settings.name,
+            controller=self.settings.controller,
+            **dict(self.settings.retention),
+            uses_postgresql=bool(self.settings.database),
+            uses_object_store=bool(self.settings.store),
+            has_vault_mirror=bool(self.settings.vault_mirror),
+            tables=schema().sorted_tables,
+            files=FLEET_FILES,
+        )
+
     def key(self, name: KeyName) -> Ed25519PrivateKey:
         path = self.path / "keys" / f"{name}.key"
         if len(secret := path.read_bytes()) != 32:
@@ -180,6 +200,24 @@ class Fleet:
         """To read. `transaction` gives the one to write."""
         origin = f"covey/{self.settings.name}"
         return Ledger(connection, origin, self._ledger_key, self.clock, self.vault.remember)
+
+    def restrict_clips(self, connection: Connection, robots: Iterable[str]) -> None:
+        """Flag or free these robots' clips, as the requests and holds now stand."""
+        restrictions = ClipRestrictions(connection)
+        for robot in set(robots):
+            stored = select(*clips.c["sha256", "covers", "restricted"]).filter_by(robot=robot)
+            changed = [
+                name
+                for name, day, was_restricted in connection.execute(stored).all()
+                if restrictions.covers(robot, name, day) != was_restricted
+            ]
+            if changed:
+                update = clips.update().filter_by(robot=robot).where(clips.c.sha256.in_(changed))
+                connection.execute(update.values(restricted=~clips.c.restricted))
+
+    def public_subjects(self, connection: Connection) -> list[list[str]]:
+        """The subjects of each public episode."""
+        return list(connection.scalars(select(public_episodes.c.subjects)))
 
     def verify_ledger(
         self, checkpoint: Path | None = None, progress: Progress = silent

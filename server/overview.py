@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias, get_args
 from sqlalchemy import Connection, Subquery, case, func, or_, select, union_all
 
 from covey.compliance.consent import decisions
+from covey.compliance.tables.ties import ties
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose
 from covey.core.text.names import folded
@@ -13,7 +14,7 @@ from covey.server.fleet import Fleet
 from covey.server.robots import invitations, presence, roster, versions, wipes
 from covey.server.robots.roster import Placement
 from covey.server.robots.wipes import Wipe
-from covey.server.storage.tables.robots import check_ins, robots, ties
+from covey.server.storage.tables.robots import check_ins, robots
 from covey.server.storage.tables.robots import invitations as invitations_table
 
 State: TypeAlias = Literal[

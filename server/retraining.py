@@ -9,7 +9,7 @@ from covey.compliance.requests import scope, spellings
 from covey.compliance.requests.scope import RequestScope
 from covey.core.errors import RefusedError
 from covey.core.values import Value
-from covey.server import forecast, lineage, subjects
+from covey.server import forecast, lineage
 from covey.server.clips import data_engine
 from covey.server.fleet import Fleet
 from covey.server.forecast import Forecast
@@ -52,7 +52,7 @@ def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
     """It changes nothing."""
     now, current = fleet.clock.now(), production.production_version(fleet, run.select)
     with fleet.reading() as connection:
-        spellings.require_decided(connection, subject := subjects.find(connection, subject))
+        spellings.require_decided(connection, subject := spellings.find(connection, subject))
         _require_public_unused(connection, subject, now)
         spans = scope.of_subject(connection, subject)
         reached, days = affected_models.of(connection, spans, now, subject), RequestScope(spans)

@@ -13,10 +13,9 @@ from sqlalchemy import ColumnElement, Connection, select
 
 from covey.compliance.consent.history import Act, ConsentRecord, History
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests import subject_requests
 from covey.compliance.tables.consent import consent_remarks, consents
 from covey.compliance.tables.sealed import Under, subject_key
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError
 from covey.core.protocol.consent import Method, Purpose
 from covey.core.values import Label, Value, sha256
 
@@ -46,11 +45,6 @@ PLAIN = Terms()
 
 
 def grant(ledger: Ledger, subject: str, *purposes: Purpose, terms: Terms = PLAIN) -> None:
-    if erasure := subject_requests.open_erasure(ledger.connection, subject):
-        raise RefusedError(
-            f"their erasure {erasure.id} is {erasure.status}; "
-            "record new consent once it is complete"
-        )
     if terms.until and terms.until <= ledger.clock.now():
         raise InputError(f"consent until {terms.until:%F %R} is over already; give a later end")
     shared = terms.model_dump(include={"method", "notice", "until"})
@@ -79,8 +73,8 @@ def lift(ledger: Ledger, subject: str, reason: str, note: str | None = None) -> 
 
 def granted_by(connection: Connection, now: datetime, *subjects: str) -> frozenset[Purpose]:
     """What all of them agree to. Nothing, if one is restricted."""
-    each = [history(connection, subject).allowed(now) for subject in subjects]
-    return frozenset.intersection(*each) if each else frozenset()
+    allowed = [history(connection, subject).allowed(now) for subject in subjects]
+    return frozenset.intersection(*allowed) if allowed else frozenset()
 
 
 def consenting(
@@ -88,16 +82,18 @@ def consenting(
 ) -> set[str]:
     """The subjects who agree to it, and are not restricted."""
     where = [] if among is None else [consents.c.subject.in_(among)]
-    found = histories_of(connection, purpose, *where)
-    return {subject for subject, decisions in found.items() if purpose in decisions.allowed(now)}
+    by_subject = histories_of(connection, purpose, *where)
+    return {
+        subject for subject, decisions in by_subject.items() if purpose in decisions.allowed(now)
+    }
 
 
 def restricted(connection: Connection) -> dict[str, list[str]]:
     """Each restricted subject's reasons."""
-    found = histories(connection, consents.c.act.in_(["restricted", "lifted"]))
+    by_subject = histories(connection, consents.c.act.in_(["restricted", "lifted"]))
     return {
         subject: reasons
-        for subject, history in found.items()
+        for subject, history in by_subject.items()
         if (reasons := history.restrictions())
     }
 
@@ -116,10 +112,12 @@ def histories_of(
 
 
 def histories(connection: Connection, *where: ColumnElement[bool]) -> defaultdict[str, History]:
-    found = defaultdict(list)
+    by_subject = defaultdict(list)
     for row in connection.execute(select(*_FIELDS).where(*where).order_by(consents.c.number)):
-        found[row.subject].append(ConsentRecord.model_validate(row._asdict()))
-    return defaultdict(History, {subject: History(history) for subject, history in found.items()})
+        by_subject[row.subject].append(ConsentRecord.model_validate(row._asdict()))
+    return defaultdict(
+        History, {subject: History(history) for subject, history in by_subject.items()}
+    )
 
 
 def enter(
@@ -180,5 +178,5 @@ def _decide(
     now = ledger.clock.now()
     decided = history(ledger.connection, subject).next_turn(now)
     shared = {"subject": subject, "act": act, "decided": decided, "entered": now, "since": now}
-    distinct = {fields_of.get("purpose"): fields_of for fields_of in fields}.values()
+    distinct = {own.get("purpose"): own for own in fields}.values()
     enter(ledger, [(ConsentRecord.model_validate({**shared, **own}), terms) for own in distinct])

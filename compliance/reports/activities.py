@@ -1,9 +1,9 @@
 """What each purpose means for a person's data, under this fleet's settings."""
 
+from covey.compliance.reports.deployment import Deployment
 from covey.core.protocol import declared
 from covey.core.protocol.consent import Purpose
 from covey.core.values import Value
-from covey.server.settings import FleetSettings
 
 BASIS = "consent: GDPR Article 6(1)(a)"
 _ON_ROBOT = "on the robot, for logs.keep_days in its robot.toml"
@@ -19,11 +19,11 @@ class Activity(Value):
     retention: str
 
 
-def activities(settings: FleetSettings) -> dict[Purpose, Activity]:
+def activities(deployment: Deployment) -> dict[Purpose, Activity]:
     """Describe each purpose. Its data are what the robot's exit lets leave under it."""
     clips, health = (
         f"{days} days on the server, or until consent ends, unless it is restricted or held"
-        for days in (settings.retention.clips_days, settings.retention.health_days)
+        for days in (deployment.clips_days, deployment.health_days)
     )
     described = {
         Purpose.RECORD: ("Keep logs of the robot's work on the robot", _ON_ROBOT),

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from covey.compliance.ledger.verification import VerifiedLedger
 from covey.compliance.reports import packs, processing, request_log
+from covey.compliance.reports.deployment import ReportSource
 from covey.core.system.files import claim_folder, empty_folder, write_atomically
 from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
-from covey.server.fleet import Fleet
 
 _GUIDE = """\
 Audit pack of the fleet {fleet}, made on {day}
@@ -35,8 +35,8 @@ The pack shows what the controller recorded. It does not show that nothing else 
 """
 
 
-def write(fleet: Fleet, folder: Path, progress: Progress = silent) -> VerifiedLedger:
-    """Raises `RefusedError`, and leaves nothing, if the ledger or the consent table is unsound."""
+def write(fleet: ReportSource, folder: Path, progress: Progress = silent) -> VerifiedLedger:
+    """Raises `RefusedError`, and leaves nothing, if the ledger or consent does not verify."""
     claim_folder(folder, create=False)
     fleet.verify_ledger(progress=progress)
     record = processing.record(fleet, personal=False)

@@ -9,9 +9,9 @@ from sqlalchemy import Row, Text, func, select, type_coerce
 
 from covey.compliance.ledger.log import Leaf, size
 from covey.compliance.requests import spellings
+from covey.compliance.requests.fleet_records import FleetRecords
 from covey.compliance.tables.ledger import entries
 from covey.core.values import Value
-from covey.server.fleet import Fleet
 
 SEARCHED = 50_000  # entries, in one search for words
 
@@ -33,27 +33,27 @@ class LedgerPage(Value):
 
 
 def find(
-    fleet: Fleet, search: str, *, before: int | None, personal: bool, offset: int, limit: int
+    fleet: FleetRecords, search: str, *, before: int | None, personal: bool, offset: int, limit: int
 ) -> LedgerPage:
     """`search` is a whole subject, kind or position; or else part of a leaf or of public facts."""
-    at, earlier = entries.c.position, None
+    position, earlier = entries.c.position, None
     with fleet.reading() as connection:
         count = size(connection)
         end = count if before is None else min(before, count)
-        theirs = entries.c.subject.in_(spellings.alike(connection, search) if search else ())
+        of_subject = entries.c.subject.in_(spellings.alike(connection, search) if search else ())
         if not search:
-            where, total, offset = at < end - offset, end, 0
+            where, total, offset = position < end - offset, end, 0
         else:
-            if personal and connection.scalar(select(entries.c.subject).where(theirs).limit(1)):
-                where = theirs
+            if personal and connection.scalar(select(entries.c.subject).where(of_subject).limit(1)):
+                where = of_subject
             elif connection.scalar(select(entries.c.kind).filter_by(kind=search).limit(1)):
                 where = entries.c.kind == search
             elif search.isdecimal() and len(search) < 10:
-                where = at == int(search)
+                where = position == int(search)
             else:
                 earlier = max(end - SEARCHED, 0)
                 public = entries.c.leaf.contains('"personal":false')
-                where = at.between(earlier, end - 1) & (
+                where = position.between(earlier, end - 1) & (
                     entries.c.leaf.icontains(search, autoescape=True)
                     | (
                         public
@@ -61,7 +61,9 @@ def find(
                     )
                 )
             total = connection.scalars(select(func.count()).where(where)).one()
-        query = select(*entries.c["position", "leaf", "body"]).where(where).order_by(at.desc())
+        query = (
+            select(*entries.c["position", "leaf", "body"]).where(where).order_by(position.desc())
+        )
         rows = connection.execute(query.offset(offset).limit(limit)).all()
     items = tuple(_shown(row, personal) for row in rows)
     return LedgerPage(items=items, total=total, size=count, earlier=earlier or None)

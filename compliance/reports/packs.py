@@ -24,16 +24,16 @@ def verify(
     verified = exports.verify_export(folder / LEDGER, key, earlier, progress)
     if KIND not in verified.kinds or not (reports := _reports(folder)):
         raise RefusedError(f"{folder / LEDGER}: it records no audit pack")
-    own = {KEY: f"{verified.key}\n", CHECKPOINT: checkpoint_of(folder)}
-    wanted = reports | {
-        name: hashlib.sha256(text.encode()).hexdigest() for name, text in own.items()
+    expected_texts = {KEY: f"{verified.key}\n", CHECKPOINT: checkpoint_of(folder)}
+    digests = reports | {
+        name: hashlib.sha256(text.encode()).hexdigest() for name, text in expected_texts.items()
     }
-    found = {file.name: file for file in folder.glob("[!.]*") if file.name != LEDGER}
-    faults = [f"{name} is missing" for name in wanted if name not in found]
-    for name, path in sorted(found.items()):
-        if name not in wanted:
+    present = {file.name: file for file in folder.glob("[!.]*") if file.name != LEDGER}
+    faults = [f"{name} is missing" for name in digests if name not in present]
+    for name, path in sorted(present.items()):
+        if name not in digests:
             faults.append(f"{name} is no part of the pack")
-        elif not path.is_file() or _digest(path) != wanted[name]:
+        elif not path.is_file() or _digest(path) != digests[name]:
             faults.append(f"{name} was altered")
     if faults:
         raise RefusedError(f"{folder}: {'; '.join(faults)}")

@@ -11,15 +11,10 @@ from sqlalchemy import select
 from covey.compliance.consent import notices
 from covey.compliance.reports.activities import Activity, activities
 from covey.compliance.reports.controller import DataController
+from covey.compliance.reports.deployment import Deployment, ReportSource
 from covey.compliance.tables.erasure import disclosures
 from covey.core.protocol import declared
 from covey.core.values import Value
-from covey.server.fleet import Fleet
-from covey.server.public import catalogue
-from covey.server.public.catalogue import HeldEpisode
-from covey.server.settings import FleetSettings
-from covey.server.storage import erasure_rules
-from covey.server.storage.schema import schema
 
 _SUBJECTS = (
     "owners and users of robots",
@@ -51,24 +46,23 @@ class ProcessingRecord(Value):
     incomplete: tuple[str, ...]  # the settings that it lacks
 
 
-def record(fleet: Fleet, *, personal: bool = True) -> ProcessingRecord:
+def record(fleet: ReportSource, *, personal: bool = True) -> ProcessingRecord:
     """A recipient of an export may be a person, so without `personal` each has only a number."""
-    settings = fleet.settings
+    deployment = fleet.deployment
     with fleet.reading() as connection:
         recipients = sorted(connection.scalars(select(disclosures.c.recipient).distinct()))
         versions = {name: notice.sha256 for name, notice in notices.listed(connection).items()}
-        public_episodes = catalogue.held(connection)
+        public_episodes = fleet.public_subjects(connection)
     return ProcessingRecord(
-        fleet=settings.name,
+        fleet=deployment.name,
         made=fleet.clock.now().date(),
-        controller=settings.controller,
-        activities=tuple(activities(settings).values()),
+        controller=deployment.controller,
+        activities=tuple(activities(deployment).values()),
         without_consent=(
             *(f"From each robot: {text}" for text in declared.leaving(None)),
             "Which subjects each robot has",
             "The evidence of consent, and of its withdrawal or restriction, which is kept",
-            f"The record of a request, for {settings.retention.requests_months} months after it "
-            "is closed",
+            f"The record of a request, for {deployment.requests_months} months after it is closed",
             _public_datasets(public_episodes),
         ),
         exported_to=tuple(
@@ -76,18 +70,20 @@ def record(fleet: Fleet, *, personal: bool = True) -> ProcessingRecord:
             for number, recipient in enumerate(recipients, 1)
         ),
         notices=versions,
-        security=_security(settings),
+        security=_security(deployment),
         tables=tuple(
             StorageLocation(
-                name=name, columns=tuple(table.columns.keys()), on_erasure=table.info["erasure"]
+                name=table.name,
+                columns=tuple(table.columns.keys()),
+                on_erasure=table.info["erasure"],
             )
-            for name, table in sorted(schema().tables.items())
+            for table in sorted(deployment.tables, key=str)
         ),
         files=tuple(
             StorageLocation(name=name, on_erasure=rule)
-            for name, rule in sorted(erasure_rules.FLEET_FILES.items())
+            for name, rule in sorted(deployment.files.items())
         ),
-        incomplete=tuple(settings.controller.missing()),
+        incomplete=tuple(deployment.controller.missing()),
     )
 
 
@@ -98,9 +94,9 @@ def html(made: ProcessingRecord) -> str:
     return environment.from_string(template).render(record=made)
 
 
-def _public_datasets(episodes: Sequence[HeldEpisode]) -> str:
+def _public_datasets(episodes: Sequence[Sequence[str]]) -> str:
     """Only counts, for a dataset's name may say whose it is."""
-    subjects = {subject for episode in episodes for subject in episode.subjects}
+    subjects = {subject for names in episodes for subject in names}
     return (
         f"Public datasets (now {len(episodes)} episodes, of {len(subjects)} named subjects): "
         "demonstrations that the controller added, to fit, limit and test policies without "
@@ -109,8 +105,7 @@ def _public_datasets(episodes: Sequence[HeldEpisode]) -> str:
     )
 
 
-def _security(settings: FleetSettings) -> tuple[str, ...]:
-    """With no address, for a URL may hold a password."""
+def _security(deployment: Deployment) -> tuple[str, ...]:
     return (
         "Robots and the server prove who they are by mutual TLS.",
         "All that leaves a robot passes one check of consent, and is logged for its owner.",
@@ -118,8 +113,9 @@ def _security(settings: FleetSettings) -> tuple[str, ...]:
         "Each clip and public episode is encrypted under a key of its own, which erasure destroys.",
         "Each robot declines training that is less private than its own floor allows.",
         "Consent, uploads, exports and erasures enter a signed ledger.",
-        f"Tables are in {'PostgreSQL' if settings.database else 'SQLite'}, and clips in "
-        f"{'an object store' if settings.store else 'the fleet directory'}. "
+        f"Tables are in {'PostgreSQL' if deployment.uses_postgresql else 'SQLite'}, and clips in "
+        f"{'an object store' if deployment.uses_object_store else 'the fleet directory'}. "
         "Covey does not encrypt the tables, or the logs on a robot.",
-        f"The vault of keys and withdrawals has {'a' if settings.vault_mirror else 'no'} mirror.",
+        "The vault of keys and withdrawals has "
+        f"{'a' if deployment.has_vault_mirror else 'no'} mirror.",
     )

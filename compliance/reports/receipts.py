@@ -8,12 +8,13 @@ from typing import Literal, TypeAlias
 
 from covey.compliance.consent import notices
 from covey.compliance.consent.notices import Notice
+from covey.compliance.consent.standing import ConsentDecision, standing_of
 from covey.compliance.reports.activities import Activity, activities
+from covey.compliance.reports.controller import DataController
+from covey.compliance.reports.deployment import ReportSource
+from covey.compliance.requests import spellings
 from covey.core.protocol import declared
 from covey.core.values import Value, sha256
-from covey.server import subjects
-from covey.server.fleet import Fleet
-from covey.server.subjects import ConsentDecision
 
 State: TypeAlias = Literal["given", "renewed", "refused", "withdrawn", "expired"]
 
@@ -75,15 +76,17 @@ class Receipt(Value):
     incomplete: tuple[str, ...]  # what the specification asks for, and the fleet has not given
 
 
-def receipt(fleet: Fleet, subject: str) -> Receipt:
-    standing, controller = subjects.standing(fleet, subject), fleet.settings.controller
-    subject = standing.subject
+def receipt(fleet: ReportSource, subject: str) -> Receipt:
+    deployment = fleet.deployment
+    controller = deployment.controller
     with fleet.reading() as connection:
-        known = notices.listed(connection)
-    given = {
+        subject = spellings.find(connection, subject)
+        standing = standing_of(connection, subject, fleet.clock.now())
+        known_notices = notices.listed(connection)
+    grants = {
         decision.purpose: decision for decision in standing.history if decision.act == "granted"
     }
-    seen = {purpose: _seen(decision.notice, known) for purpose, decision in given.items()}
+    seen = {purpose: _seen(decision.notice, known_notices) for purpose, decision in grants.items()}
     contact = controller.contact or "the controller"
     processing = [
         Processing(
@@ -98,31 +101,31 @@ def receipt(fleet: Fleet, subject: str) -> Receipt:
             withdrawal_method=f"tell {contact}, or run `covey robot withdraw` on the robot",
             authority=controller.authority,
         )
-        for purpose, activity in activities(fleet.settings).items()
-        if purpose in given
+        for purpose, activity in activities(deployment).items()
+        if purpose in grants
     ]
     lacking = [
         f"the notice for {activity.purpose}"
         for activity in processing
-        if not _is_whole(activity.notice)
+        if not (activity.notice and activity.notice.sha256)
     ]
-    named = "\n".join(
-        [fleet.settings.name, subject, *(decision.id for decision in standing.history)]
+    identity = "\n".join(
+        [deployment.name, subject, *(decision.id for decision in standing.history)]
     )
     return Receipt(
         header=ReceiptHeader(
-            record_id=sha256(named.encode())[:32], subject_id=subject, issued=standing.at
+            record_id=sha256(identity.encode())[:32], subject_id=subject, issued=standing.at
         ),
         processing=tuple(processing),
         sent_without_consent=declared.leaving(None),
-        parties=tuple(_parties(fleet)),
-        events=tuple(_events(standing.history, known, standing.at)),
+        parties=tuple(_parties(controller)),
+        events=tuple(_events(standing.history, known_notices, standing.at)),
         incomplete=(*(f"{setting} in fleet.toml" for setting in controller.missing()), *lacking),
     )
 
 
 def _events(
-    history: tuple[ConsentDecision, ...], known: dict[str, Notice], now: datetime
+    history: tuple[ConsentDecision, ...], known_notices: dict[str, Notice], now: datetime
 ) -> list[ConsentEvent]:
     events: list[ConsentEvent] = []
     last: dict[str, State] = {}
@@ -137,6 +140,7 @@ def _events(
         else:
             state = "renewed" if last.get(decision.purpose) in ("given", "renewed") else "given"
         last[decision.purpose] = state
+        decider = "someone at the robot" if decision.proof else decision.subject
         events.append(
             ConsentEvent(
                 id=decision.id,
@@ -144,43 +148,35 @@ def _events(
                 time=decision.since if decision.proof else decision.decided,
                 valid_from=decision.since,
                 valid_until=decision.until,
-                actor=decision.by
-                or ("someone at the robot" if decision.proof else decision.subject),
+                actor=decision.by or decider,
                 state=state,
                 method=decision.method,
-                notice=_seen(decision.notice, known),
+                notice=_seen(decision.notice, known_notices),
             )
         )
     return events
 
 
-def _parties(fleet: Fleet) -> list[Party]:
-    its = fleet.settings.controller
+def _parties(controller: DataController) -> list[Party]:
     parties = [
         Party(
             id="controller",
             type="controller",
-            name=its.name,
-            address=its.address,
-            contact=its.contact,
+            name=controller.name,
+            address=controller.address,
+            contact=controller.contact,
         )
     ]
-    if its.protection_officer:
-        parties.append(Party(id="officer", type="protection officer", name=its.protection_officer))
-    if its.representative:
-        parties.append(Party(id="representative", type="representative", name=its.representative))
-    return parties + [
-        Party(id=recipient, type="recipient", name=recipient) for recipient in its.recipients
-    ]
+    if officer := controller.protection_officer:
+        parties.append(Party(id="officer", type="protection officer", name=officer))
+    if representative := controller.representative:
+        parties.append(Party(id="representative", type="representative", name=representative))
+    return parties + [Party(id=name, type="recipient", name=name) for name in controller.recipients]
 
 
-def _seen(version: str | None, known: dict[str, Notice]) -> NoticeSeen | None:
+def _seen(version: str | None, known_notices: dict[str, Notice]) -> NoticeSeen | None:
     if version is None:
         return None
-    if (notice := known.get(version)) is None:
+    if (notice := known_notices.get(version)) is None:
         return NoticeSeen(version=version)
     return NoticeSeen(version=version, language=notice.language, sha256=notice.sha256)
-
-
-def _is_whole(notice: NoticeSeen | None) -> bool:
-    return bool(notice and notice.sha256)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from datetime import date
 
 from covey.compliance.requests import subject_requests
+from covey.compliance.requests.fleet_records import FleetRecords
 from covey.compliance.requests.subject_requests import Request, Step
 from covey.core.text.names import shown
 from covey.core.values import Value
-from covey.server.fleet import Fleet
 
 MONTHS = 24
 _PERSONAL = "subject", "channel", "reply", "ground_of_refusal"
@@ -39,15 +39,17 @@ class RequestLogRow(Value):
     late: bool  # it had neither its final reply nor a refusal by the legal date
 
 
-def lines(fleet: Fleet, months: int = MONTHS, *, personal: bool = True) -> list[RequestLogRow]:
+def lines(
+    fleet: FleetRecords, months: int = MONTHS, *, personal: bool = True
+) -> list[RequestLogRow]:
     """Those that are open or unanswered, or in which anything happened in the last `months`."""
     today = fleet.clock.now().date()
     with fleet.reading() as connection:
-        found = subject_requests.listed(connection)
+        requests = subject_requests.listed(connection)
     first = subject_requests.months_after(today, -months)
     recent = [
         _line(request, today)
-        for request in found
+        for request in requests
         if request.is_open or not request.answered or _last_day(request) >= first
     ]
     hidden = {} if personal else dict.fromkeys(_PERSONAL)
@@ -55,11 +57,11 @@ def lines(fleet: Fleet, months: int = MONTHS, *, personal: bool = True) -> list[
     return [row.model_copy(update=hidden) for row in recent]
 
 
-def as_csv(found: Sequence[RequestLogRow]) -> bytes:
+def as_csv(rows: Sequence[RequestLogRow]) -> bytes:
     """With the mark by which spreadsheets know UTF-8."""
     writer = csv.writer(text := io.StringIO())
     writer.writerow(RequestLogRow.model_fields)
-    writer.writerows([_cell(value) for _, value in line] for line in found)
+    writer.writerows([_cell(value) for _, value in line] for line in rows)
     return text.getvalue().encode("utf-8-sig")
 
 

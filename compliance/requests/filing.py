@@ -1,6 +1,5 @@
 """Enter a request, and record what is done about it."""
 
-import secrets
 from collections.abc import Sequence
 from datetime import date, timedelta
 
@@ -8,10 +7,10 @@ from sqlalchemy import Connection
 
 from covey.compliance.consent import decisions
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests import records, scope, spellings, subject_requests
+from covey.compliance.requests import disclosures, records, scope, spellings, subject_requests
+from covey.compliance.requests.fleet_records import FleetRecords
 from covey.compliance.requests.subject_requests import (
     Kind,
-    Law,
     RecordingSpan,
     Request,
     RequestEvent,
@@ -22,72 +21,21 @@ from covey.core.errors import InputError, RefusedError, give
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import Period
 from covey.core.system.files import check
-from covey.core.values import Label, Value
-from covey.server import subjects
-from covey.server.clips import recipients
-from covey.server.fleet import Fleet
-from covey.server.robots import roster
-
-_OLDEST = timedelta(days=3650)
 
 
-class _Named(Value):
-    subject: Label
-
-
-def request(
-    fleet: Fleet,
-    subject: str,
-    law: Law = "gdpr",
-    *,
-    kind: Kind = "erasure",
-    received: date | None = None,
-    channel: str | None = None,
-    verified: bool = True,
-    identity: str | None = None,
-    site: str | None = None,
-    visit: Period = scope.ALWAYS,
-) -> Request:
-    """A visitor's names a `site` and a `visit`. Until it is `verified`, it only restricts.
-
-    `identity` says how it was checked who is asking. Without it, no such check is recorded.
-    """
-    now = fleet.clock.now()
-    received = received or now.date()
-    if not now.date() - _OLDEST <= received <= now.date() + timedelta(days=1):  # east of UTC
-        raise InputError(f"it cannot have been received on {received}; today is {now.date()}")
-    if identity is not None and not verified:
-        raise InputError("an identity cannot be both checked and unverified; say one of them")
-    checked = {"step": "identity checked", "day": max(received, now.date()), "note": identity}
-    with fleet.transaction() as ledger:
-        subject, spans = scope_of(ledger, subject, kind, site, visit)
-        fields = {
-            "id": secrets.token_hex(8),
-            "kind": kind,
-            "subject": subject,
-            "law": law,
-            "channel": channel,
-            "received": received,
-            "entered": now,
-            "by": fleet.actor,
-            "due": subject_requests.due_date(received, law),
-            "verified": verified,
-            "site": site,
-            "spans": spans,
-            "events": [] if identity is None else [checked | {"by": fleet.actor}],
-        }
-        made = check(Request, fields, "the request")
-        ledger.append(f"{kind}.requested", request=made.id, law=law, due=made.due)
-        if identity is not None:
-            ledger.append("request.identity_checked", request=made.id, due=made.due)
-        return settle(fleet, ledger, _begun(ledger, made) if verified else made)
+def enter(fleet: FleetRecords, ledger: Ledger, request: Request) -> Request:
+    """Record a new request, and act on it if the requester's identity is known."""
+    ledger.append(f"{request.kind}.requested", request=request.id, law=request.law, due=request.due)
+    if request.last("identity checked"):
+        ledger.append("request.identity_checked", request=request.id, due=request.due)
+    return settle(fleet, ledger, _begun(ledger, request) if request.verified else request)
 
 
 def scope_of(
     ledger: Ledger, subject: str, kind: Kind, site: str | None, visit: Period
 ) -> tuple[str, list[RecordingSpan]]:
     """Give the subject and the times that a request would cover, or refuse it. It only reads."""
-    check(_Named, {"subject": subject}, "the name")
+    spellings.check_name(subject)
     subject = spellings.of(ledger.connection, subject)
     if site is None:
         spellings.require_decided(ledger.connection, subject)
@@ -100,71 +48,73 @@ def scope_of(
     return subject, spans
 
 
-def note(fleet: Fleet, name: str, step: Step, words: str, day: date | None = None) -> Request:
+def note(
+    fleet: FleetRecords, name: str, step: Step, words: str, day: date | None = None
+) -> Request:
     """Record a step, and act on it. `words` say how, why or who, and are kept with the record."""
     today = fleet.clock.now().date()
     fields = {"step": step, "day": day or today, "note": words, "by": fleet.actor}
     event = check(RequestEvent, fields, "the note")
     with fleet.transaction() as ledger:
-        found = subject_requests.find(ledger.connection, name)
-        if not found.received <= event.day <= today + timedelta(days=1):
-            raise InputError(f"{event.day} is not between its receipt, {found.received}, and today")
-        if fault := objection(found, event):
+        request = subject_requests.find(ledger.connection, name)
+        if not request.received <= event.day <= today + timedelta(days=1):
+            raise InputError(
+                f"{event.day} is not between its receipt, {request.received}, and today"
+            )
+        if fault := objection(request, event):
             raise RefusedError(f"request {name} {fault}")
         if step == "recipient notified":
-            told = recipients.of(ledger.connection, scope.present(ledger.connection, found))
-            if words not in (names := [recipient.name for recipient in told]):
+            spans = scope.present(ledger.connection, request)
+            recipients = disclosures.recipients(ledger.connection, spans)
+            if words not in (names := [recipient.name for recipient in recipients]):
                 raise InputError(
                     f"{words!r} is not among its recipients: {', '.join(names) or 'none'}"
                 )
         if step == "replied":
-            event = event.model_copy(update={"final": found.was_done_by(event.day)})
-        found = found.but(events=(*found.events, event))
-        if step == "identity checked" and not found.verified:
-            found = _begun(ledger, found.but(verified=True))
+            event = event.model_copy(update={"final": request.was_done_by(event.day)})
+        request = request.but(events=(*request.events, event))
+        if step == "identity checked" and not request.verified:
+            request = _begun(ledger, request.but(verified=True))
         if step == "extended":
-            found = found.but(
-                due=subject_requests.legal_date(found.received, found.law, extended=True)
-            )
-        ledger.append(f"request.{step.replace(' ', '_')}", request=name, due=found.due)
-        return settle(fleet, ledger, found)
+            due = subject_requests.legal_date(request.received, request.law, extended=True)
+            request = request.but(due=due)
+        ledger.append(f"request.{step.replace(' ', '_')}", request=name, due=request.due)
+        return settle(fleet, ledger, request)
 
 
-def tie(fleet: Fleet, subject: str, robots: Sequence[str], period: Period) -> None:
+def tie(fleet: FleetRecords, subject: str, robots: Sequence[str], period: Period) -> None:
     """Record that a teleoperator drove these robots, or may have, in that time."""
-    check(_Named, {"subject": subject}, "the name")
+    spellings.check_name(subject)
     require_ends(period, "a shift")
     with fleet.transaction() as ledger:
         connection = ledger.connection
         subject = spellings.of(connection, subject)
-        robots = [roster.spelling(connection, robot) for robot in robots]
-        if any(
-            request.erases
-            for request in subject_requests.listed(connection, subject=subject, active=True)
-        ):
+        robots = [spellings.find_robot(connection, robot) for robot in robots]
+        active = subject_requests.listed(connection, subject=subject, active=True)
+        if any(request.erases for request in active):
             raise RefusedError(
                 "their erasure is under way; when it is complete, tie them and enter another"
             )
         for robot in robots:
-            if records.add_shift(connection, subject, roster.find(connection, robot).name, period):
+            if records.add_shift(connection, subject, robot, period):
                 ledger.append("teleoperator.tied", subject, robot=robot, **dict(period))
-        records.remember_shifts(fleet, connection, subject)
+        records.remember_shifts(ledger, subject)
 
 
-def extend_to(fleet: Fleet, ledger: Ledger, request: Request, subject: str) -> None:
+def extend_to(fleet: FleetRecords, ledger: Ledger, request: Request, subject: str) -> None:
     """Make a request that is in force cover all of a subject, after two spellings were merged."""
     spans = tuple(_spans(ledger, subject, None, scope.ALWAYS))
     request = request.but(subject=subject, spans=spans, scan=None)
     if request.erases:
         request = _begun(ledger, request)  # each robot erases again, perhaps a longer time
-    enforce(ledger, records.save(fleet, ledger, request))
+    enforce(fleet, ledger, records.save(ledger, request))
 
 
 def require_known(connection: Connection, subject: str) -> None:
-    """Erasure leaves nothing of a teleoperator but the request."""
-    check(_Named, {"subject": subject}, "the name")
+    """Also accepts a name that is only in a request, which is all that erasure may leave."""
+    spellings.check_name(subject)
     if all(request.site for request in subject_requests.listed(connection, subject=subject)):
-        subjects.require_known(connection, subject)
+        spellings.require_known(connection, subject)
 
 
 def require_ends(period: Period, what: str) -> None:
@@ -174,12 +124,12 @@ def require_ends(period: Period, what: str) -> None:
         )
 
 
-def enforce(ledger: Ledger, request: Request) -> None:
+def enforce(fleet: FleetRecords, ledger: Ledger, request: Request) -> None:
     """Restrict the data, or free it, as the request now stands."""
     if request.site is None:
         change = decisions.restrict if request.restricts else decisions.lift
         change(ledger, request.subject, reason(request))
-    scope.restrict_clips(ledger.connection, request.spans)
+    fleet.restrict_clips(ledger.connection, (span.robot for span in request.spans))
 
 
 def reason(request: Request) -> str:
@@ -205,7 +155,7 @@ def _spans(ledger: Ledger, subject: str, site: str | None, visit: Period) -> lis
 
 
 def _begun(ledger: Ledger, request: Request) -> Request:
-    """It is known who asks. With an erasure all consent ends, so that nothing new arrives."""
+    """Act on a verified request. An erasure ends all consent, so that nothing new arrives."""
     if request.kind == "restriction":
         return request.but(completed=ledger.clock.now())
     if request.kind != "erasure":
@@ -215,14 +165,16 @@ def _begun(ledger: Ledger, request: Request) -> Request:
     return request.but(robots={span.robot: RobotProgress() for span in request.spans})
 
 
-def settle(fleet: Fleet, ledger: Ledger, request: Request) -> Request:
-    records.save(fleet, ledger, request)
+def settle(fleet: FleetRecords, ledger: Ledger, request: Request) -> Request:
+    """Save a changed request, and put it into effect."""
+    records.save(ledger, request)
     if not (request.kind == "erasure" and request.stores):  # or it would undo the sweep's work
-        enforce(ledger, request)
+        enforce(fleet, ledger, request)
     return request
 
 
 def objection(request: Request, event: RequestEvent) -> str | None:
+    """Why this step cannot be recorded, or None if it can."""
     step, limit = event.step, subject_requests.legal_date(request.received, request.law)
     if step in ("extended", "refused") and not request.is_open:
         return f"is {request.status} already"
@@ -238,4 +190,6 @@ def objection(request: Request, event: RequestEvent) -> str | None:
         return f"could be extended only by a notice sent by {limit}"
     if step == "lifted" and not (request.kind == "restriction" and request.status == "completed"):
         return "is not a restriction in force"
-    return "has been lifted already" if step == "lifted" and request.last("lifted") else None
+    if step == "lifted" and request.last("lifted"):
+        return "has been lifted already"
+    return None

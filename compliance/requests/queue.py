@@ -3,14 +3,20 @@
 from datetime import date, datetime
 from typing import get_args
 
-from covey.compliance.requests import deadlines, filing, records, scope, subject_requests
+from covey.compliance.requests import (
+    deadlines,
+    disclosures,
+    filing,
+    records,
+    scope,
+    subject_requests,
+)
+from covey.compliance.requests.disclosures import Recipient
+from covey.compliance.requests.fleet_records import FleetRecords
 from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import Kind, Request, RequestEvent, Status, Step
 from covey.core.text.names import folded
 from covey.core.values import Value
-from covey.server.clips import recipients
-from covey.server.clips.recipients import Recipient
-from covey.server.fleet import Fleet
 
 SOON_DAYS = 7
 
@@ -44,16 +50,18 @@ class QueueSummary(Value):
     sweep_stopped: bool
 
 
-def next_for(request: Request) -> str | None:
+def _next_step(request: Request) -> str | None:
     if request.status == "unverified":
         return "check their identity"
     if request.status == "pending":
         waiting = sum(robot.state == "pending" for robot in request.robots.values())
         if request.kind != "erasure":
             return "download their data"
-        if any(store.failure for store in request.stores.values()):
+        if request.has_failing_store:
             return "have a failing store repaired"
-        return f"wait for {waiting} robot{'s' * (waiting > 1)}" if waiting else "wait for the sweep"
+        if not waiting:
+            return "wait for the sweep"
+        return "wait for 1 robot" if waiting == 1 else f"wait for {waiting} robots"
     if not request.answered:
         return "reply to them"
     return "wait for the hold's release" if request.status == "held" else None
@@ -64,30 +72,30 @@ def queued(request: Request, today: date) -> Queued:
         **request.model_dump(include={"id", "kind", "subject", "site", "received", "due"}),
         status=request.status,
         days_left=None if request.answered else (request.due - today).days,
-        next=next_for(request),
+        next=_next_step(request),
     )
 
 
 def listed(
-    fleet: Fleet, search: str, *, closed: bool, offset: int, limit: int
+    fleet: FleetRecords, search: str, *, closed: bool, offset: int, limit: int
 ) -> tuple[list[Queued], int]:
     """The fewest days left first, and how many there are. Closed ones come newest first."""
     with fleet.reading() as connection:
-        found = [
+        matches = [
             request
             for request in subject_requests.listed(connection)
             if _is_queued(request) != closed
             and folded(search) in folded(f"{request.subject} {request.id} {request.kind}")
         ]
     if closed:
-        found.sort(key=lambda request: (-request.due.toordinal(), request.id))
+        matches.sort(key=lambda request: (-request.due.toordinal(), request.id))
     else:
-        found.sort(key=lambda request: (bool(request.answered), request.due, request.id))
+        matches.sort(key=lambda request: (bool(request.answered), request.due, request.id))
     today = fleet.clock.now().date()
-    return [queued(request, today) for request in found[offset : offset + limit]], len(found)
+    return [queued(request, today) for request in matches[offset : offset + limit]], len(matches)
 
 
-def summary(fleet: Fleet) -> QueueSummary:
+def summary(fleet: FleetRecords) -> QueueSummary:
     now, swept = fleet.clock.now(), deadlines.last_sweep(fleet)
     with fleet.reading() as connection:
         waiting = list(filter(_is_queued, subject_requests.listed(connection)))
@@ -103,19 +111,19 @@ def summary(fleet: Fleet) -> QueueSummary:
     )
 
 
-def case(fleet: Fleet, name: str) -> Case:
+def case(fleet: FleetRecords, name: str) -> Case:
     with fleet.reading() as connection:
-        found = subject_requests.find(connection, name)
-        told = recipients.of(connection, scope.present(connection, found), found)
-        holds = [hold for hold in records.listed_holds(connection) if hold.id in found.holds]
-    events = (RequestEvent(step=step, day=found.received, note="-") for step in get_args(Step))
+        request = subject_requests.find(connection, name)
+        recipients = disclosures.recipients(connection, scope.present(connection, request), request)
+        holds = [hold for hold in records.listed_holds(connection) if hold.id in request.holds]
+    events = (RequestEvent(step=step, day=request.received, note="-") for step in get_args(Step))
     return Case(
-        **dict(queued(found, fleet.clock.now().date())),
-        record=found,
-        obstacles=tuple(found.obstacles),
+        **dict(queued(request, fleet.clock.now().date())),
+        record=request,
+        obstacles=tuple(request.obstacles),
         holds=tuple(holds),
-        recipients=tuple(told),
-        steps=tuple(event.step for event in events if not filing.objection(found, event)),
+        recipients=tuple(recipients),
+        steps=tuple(event.step for event in events if not filing.objection(request, event)),
     )
 
 

@@ -8,11 +8,11 @@ from pydantic import AwareDatetime
 from sqlalchemy import Connection, Table, select
 
 from covey.compliance.ledger.log import Ledger
+from covey.compliance.requests.fleet_records import VaultNotes
 from covey.compliance.requests.subject_requests import RecordingSpan, Request, Words
 from covey.compliance.tables.erasure import concerned, holds, marks, requests, shifts
 from covey.core.protocol.gateway import Period
 from covey.core.values import Label, Value
-from covey.server.fleet import Fleet
 
 REQUESTS, HOLDS, SHIFTS = "requests", "holds", "shifts"  # kinds of note in the vault
 Mark: TypeAlias = Literal["swept", "expired", "policies sealed", "jumped from", "jumped to"]
@@ -39,36 +39,36 @@ class _Shifts(Value):
     shifts: tuple[tuple[str, AwareDatetime, AwareDatetime], ...]
 
 
-def save(fleet: Fleet, ledger: Ledger, request: Request) -> Request:
-    connection, active = ledger.connection, request.is_open or request.restricts
+def save(ledger: Ledger, request: Request) -> Request:
+    connection = ledger.connection
     days = [event.day for event in request.events] + [(request.completed or request.entered).date()]
     row = {
         "kind": request.kind,
         "subject": request.subject,
         "due": request.due,
-        "closed": None if active else max(days),
+        "closed": None if request.is_open or request.restricts else max(days),
         "record": request.model_dump_json(),
     }
     _put(connection, requests, request.id, row)
     listed = connection.scalars(select(concerned.c.robot).filter_by(request=request.id))
     for robot in {span.robot for span in request.spans}.difference(listed):
         connection.execute(concerned.insert(), {"request": request.id, "robot": robot})
-    fleet.vault.remember(REQUESTS, request.id, request)
+    ledger.remember(REQUESTS, request.id, request)
     return request
 
 
-def save_hold(fleet: Fleet, ledger: Ledger, hold: Hold) -> Hold:
+def save_hold(ledger: Ledger, hold: Hold) -> Hold:
     row = {"released": hold.released, "record": hold.model_dump_json()}
     _put(ledger.connection, holds, hold.id, row)
-    fleet.vault.remember(HOLDS, hold.id, hold)
+    ledger.remember(HOLDS, hold.id, hold)
     return hold
 
 
 def listed_holds(connection: Connection, *, released: bool = False) -> list[Hold]:
     """By review date. `released` adds those that have ended."""
     query = select(holds.c.record) if released else select(holds.c.record).filter_by(released=None)
-    found = map(Hold.model_validate_json, connection.scalars(query))
-    return sorted(found, key=lambda hold: (bool(hold.released), hold.review, hold.id))
+    listed = map(Hold.model_validate_json, connection.scalars(query))
+    return sorted(listed, key=lambda hold: (bool(hold.released), hold.review, hold.id))
 
 
 def add_shift(connection: Connection, subject: str, robot: str, period: Period) -> bool:
@@ -78,14 +78,14 @@ def add_shift(connection: Connection, subject: str, robot: str, period: Period) 
     return is_new
 
 
-def remember_shifts(fleet: Fleet, connection: Connection, subject: str) -> None:
-    theirs = select(*shifts.c["robot", "since", "until"]).filter_by(subject=subject)
-    note = _Shifts(subject=subject, shifts=tuple(map(tuple, connection.execute(theirs))))
-    fleet.vault.remember(SHIFTS, subject, note)
+def remember_shifts(ledger: Ledger, subject: str) -> None:
+    query = select(*shifts.c["robot", "since", "until"]).filter_by(subject=subject)
+    note = _Shifts(subject=subject, shifts=tuple(map(tuple, ledger.connection.execute(query))))
+    ledger.remember(SHIFTS, subject, note)
 
 
-def restore_shifts(fleet: Fleet, connection: Connection) -> None:
-    for note in fleet.vault.remembered(SHIFTS, _Shifts):
+def restore_shifts(vault: VaultNotes, connection: Connection) -> None:
+    for note in vault.remembered(SHIFTS, _Shifts):
         for robot, since, until in note.shifts:
             add_shift(connection, note.subject, robot, Period(since=since, until=until))
 

@@ -8,12 +8,12 @@ from sqlalchemy import Connection
 
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import filing, holds, records, subject_requests
+from covey.compliance.requests.fleet_records import FleetRecords
 from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import Request
-from covey.server.fleet import Fleet
 
 
-def lost(fleet: Fleet, connection: Connection) -> list[Request | Hold]:
+def lost(fleet: FleetRecords, connection: Connection) -> list[Request | Hold]:
     """The sweep's own progress is left out, for the sweep makes it again."""
     steps = {request.id: len(request.events) for request in subject_requests.listed(connection)}
     known = {hold.id: hold for hold in records.listed_holds(connection, released=True)}
@@ -25,7 +25,7 @@ def lost(fleet: Fleet, connection: Connection) -> list[Request | Hold]:
     ]
 
 
-def finish(fleet: Fleet, ledger: Ledger) -> None:
+def finish(fleet: FleetRecords, ledger: Ledger) -> None:
     for lost_record in lost(fleet, ledger.connection):
         if isinstance(lost_record, Hold):
             holds.settle(fleet, ledger, lost_record, "recovered")

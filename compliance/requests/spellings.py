@@ -7,20 +7,30 @@ as separate subjects. Each of those means itself, until an officer merges them o
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import Connection, Select, select, union
+from sqlalchemy import Connection, Select, func, select, union
 
 from covey.compliance.tables import sealed
 from covey.compliance.tables.consent import consents, spellings
 from covey.compliance.tables.erasure import requests, shifts
 from covey.compliance.tables.ledger import entries
+from covey.compliance.tables.ties import ties
 from covey.core.errors import InputError
+from covey.core.system.files import check
 from covey.core.text import names
-from covey.server.storage.tables.robots import ties
+from covey.core.values import Label, Value
 
 REMEDY = (
     "if they are one person, run `covey subject merge NAME --into NAME`, "
     "and if not, `covey subject separate NAME`"
 )
+
+
+class SubjectName(Value):
+    subject: Label
+
+
+def check_name(subject: str) -> None:
+    check(SubjectName, {"subject": subject}, "the name")
 
 
 def known(connection: Connection) -> set[str]:
@@ -31,10 +41,10 @@ def known(connection: Connection) -> set[str]:
 def alike(connection: Connection, name: str) -> list[str]:
     """The subjects who have this name, in any spelling."""
     queries = (_spelt_like(connection, query, name) for query in _names())
-    found = set(connection.scalars(union(*queries)))
-    if found:
-        found -= merges(connection).keys()
-    return names.alike(name, found)
+    matches = set(connection.scalars(union(*queries)))
+    if matches:
+        matches -= merges(connection).keys()
+    return names.alike(name, matches)
 
 
 def of(connection: Connection, name: str) -> str:
@@ -42,26 +52,44 @@ def of(connection: Connection, name: str) -> str:
 
     Raises `InputError` if it could be any of several subjects.
     """
-    found = alike(connection, name)
-    if name in found:
+    matches = alike(connection, name)
+    if name in matches:
         return name
     if merged_into := merges(connection).get(name):
         return merged_into
-    if len(found) > 1:
-        raise InputError(f"{name!r} may be any of {found}; give the name as it is spelt there")
-    asking = _spelt_like(connection, select(requests.c.subject), name)
-    asked = found or names.alike(name, connection.scalars(asking))
-    return asked[0] if asked and name not in asked else name
+    if matches:
+        return _choose(name, matches)
+    query = _spelt_like(connection, select(requests.c.subject), name)
+    requesters = names.alike(name, connection.scalars(query))
+    return requesters[0] if requesters and name not in requesters else name
+
+
+def find(connection: Connection, name: str) -> str:
+    """The subject of that name, as the fleet spells it. Raises `InputError` if there is none."""
+    check_name(name)
+    require_known(connection, subject := of(connection, name))
+    return subject
+
+
+def find_robot(connection: Connection, name: str) -> str:
+    """The enrolled robot of that name, as the fleet spells it."""
+    matches = []
+    if (folded := names.folded(name)).isprintable():  # robots' names are ASCII, which SQL can fold
+        query = select(ties.c.robot).where(func.lower(ties.c.robot) == folded)
+        matches = sorted(connection.scalars(query.distinct()))
+    if not matches:
+        raise InputError(f"no robot is named {name!r}; see `covey fleet list`")
+    return _choose(name, matches)
 
 
 def of_all(connection: Connection, given: Iterable[str]) -> list[str]:
     """The fleet's spelling of each name, once. Of a new name, the first spelling stands."""
-    found: list[str] = []
+    subjects: list[str] = []
     for subject in (of(connection, name) for name in given):
-        is_repeated = names.among(subject, found) and not alike(connection, subject)
-        if not (is_repeated or subject in found):
-            found.append(subject)
-    return found
+        is_repeated = names.among(subject, subjects) and not alike(connection, subject)
+        if not (is_repeated or subject in subjects):
+            subjects.append(subject)
+    return subjects
 
 
 def merges(connection: Connection) -> dict[str, str]:
@@ -86,11 +114,27 @@ def all_undecided(connection: Connection) -> list[list[str]]:
     return names.duplicates(known(connection) - {*connection.scalars(select(spellings.c.subject))})
 
 
+def require_known(connection: Connection, subject: str) -> None:
+    """In this very spelling. A misspelt name must not pass for a withdrawal."""
+    check_name(subject)
+    if subject not in (matches := alike(connection, subject)):
+        remedy = f"it is spelt {matches[0]!r}" if matches else "see `covey fleet list`"
+        raise InputError(f"{subject!r} is not a subject of this fleet; {remedy}")
+
+
 def require_decided(connection: Connection, subject: str, preface: str = "") -> None:
     """What is done for one spelling must not quietly pass over the same person's other one."""
     if others := undecided(connection, subject):
         listed = " and ".join(map(repr, others))
         raise InputError(f"{preface}{subject!r} is also entered as {listed}; {REMEDY}")
+
+
+def _choose(name: str, matches: list[str]) -> str:
+    if name in matches:
+        return name
+    if len(matches) > 1:
+        raise InputError(f"{name!r} may be any of {matches}; give the name as it is spelt there")
+    return matches[0]
 
 
 def _spelt_like(connection: Connection, query: Select[Any], name: str) -> Select[Any]:

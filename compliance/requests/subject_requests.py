@@ -80,6 +80,8 @@ class Scan(Value):
 
 
 class Request(Value):
+    """A subject's request, with all that has been done about it."""
+
     format: Literal[1, 2] = 2  # in 2, a robot's answer may count its episodes, and a reply be final
     id: str
     kind: Kind
@@ -158,19 +160,35 @@ class Request(Value):
         return self.was_done_by(reply.day) if reply.final is None else reply.final
 
     @property
+    def has_failing_store(self) -> bool:
+        return any(store.failure for store in self.stores.values())
+
+    @property
     def obstacles(self) -> list[str]:
         """What keeps an erasure from completing, holds aside."""
-        found = [f"{name}: {store.failure}" for name, store in self.stores.items() if store.failure]
-        found += [
+        causes = [
+            f"{name}: {store.failure}" for name, store in self.stores.items() if store.failure
+        ]
+        causes += [
             f"{name} has not acknowledged it"
             for name, progress in self.robots.items()
             if progress.state == "pending"
         ]
-        left = self.scan.found if self.scan else {}
-        return found + [f"the scan found {count} in {place}" for place, count in left.items()]
+        remaining = self.scan.found if self.scan else {}
+        return causes + [f"the scan found {count} in {place}" for place, count in remaining.items()]
 
     def last(self, step: Step) -> RequestEvent | None:
         return next((event for event in reversed(self.events) if event.step == step), None)
+
+    @property
+    def robots_without_clips(self) -> dict[str, RobotProgress]:
+        """The robots' answers, without the hashes of the clips that they named."""
+        answers = self.robots.items()
+        return {robot: answer.model_copy(update={"clips": ()}) for robot, answer in answers}
+
+    def with_progress(self, robots: dict[str, RobotProgress]) -> Self:
+        """With these robots' new states. If it is still open, the stores will erase again."""
+        return self.but(robots=self.robots | robots, scan=self.scan if self.completed else None)
 
     def but(self, **changes: object) -> Self:
         return self.model_copy(update={"format": 2} | changes)
@@ -199,8 +217,6 @@ def listed(
     subject: str | None = None,
     robot: str | None = None,
     active: bool = False,
-    limit: int | None = None,
-    offset: int = 0,
 ) -> list[Request]:
     """Open ones first, by due date. `active` leaves those that are open or restrict data."""
     query = select(requests.c.record).order_by(
@@ -212,21 +228,20 @@ def listed(
         query = query.join(concerned).where(concerned.c.robot == robot)
     if active:
         query = query.where(requests.c.closed.is_(None))
-    records = connection.scalars(query.limit(limit).offset(offset))
-    return [Request.model_validate_json(record) for record in records]
+    return [Request.model_validate_json(record) for record in connection.scalars(query)]
 
 
 def unanswered(connection: Connection) -> list[Request]:
     """Those whose deadline still runs, done or not, by due date."""
     query = select(requests.c.record).order_by(requests.c.due, requests.c.id)
-    found = map(Request.model_validate_json, connection.scalars(query).all())
-    return [request for request in found if not request.answered]
+    stored = map(Request.model_validate_json, connection.scalars(query).all())
+    return [request for request in stored if not request.answered]
 
 
 def open_erasure(connection: Connection, subject: str) -> Request | None:
     """The subject's own erasure that is not yet complete, if there is one."""
-    theirs = listed(connection, subject=subject, active=True)
-    return next((request for request in theirs if request.is_own_erasure), None)
+    active = listed(connection, subject=subject, active=True)
+    return next((request for request in active if request.is_own_erasure), None)
 
 
 def find(connection: Connection, name: str) -> Request:

@@ -5,11 +5,7 @@ end, shorten or restrict are entered again. Those that allow more are not, and a
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal
 
-from pydantic import AwareDatetime
 from sqlalchemy import Connection, select
 
 from covey.compliance.consent import decisions
@@ -17,31 +13,11 @@ from covey.compliance.consent.history import ConsentRecord
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import restore
 from covey.compliance.tables.consent import consents
-from covey.core.values import Digest, Value
-from covey.server.alerts import notifications
+from covey.server import consent_import
 from covey.server.fleet import Fleet
-from covey.server.storage.claims import claim
 
 _MENDED = "request:", "hold:"  # their own records in the vault say when they have ended
 _AT_ONCE = 500  # ids in a query
-_IMPORTS = "consent-imports"  # the kind of note that lasts while an import is unfinished
-
-
-class _Import(Value):
-    format: Literal[1] = 1
-    sha256: Digest  # of the file
-    began: AwareDatetime
-
-
-@contextmanager
-def importing(fleet: Fleet, sha256: str) -> Iterator[None]:
-    """Around the transactions of an import, so that `settle` can tell if it was cut short."""
-    with claim(fleet.path, [f"{_IMPORTS}/{sha256}"]):
-        with fleet.transaction():
-            fleet.vault.remember(_IMPORTS, sha256, _Import(sha256=sha256, began=fleet.clock.now()))
-        yield
-        with fleet.transaction():
-            fleet.vault.forget(_IMPORTS, sha256)
 
 
 def settle(fleet: Fleet) -> None:
@@ -53,7 +29,7 @@ def settle(fleet: Fleet) -> None:
             decisions.store(ledger, _lost(fleet, ledger.connection, decisions.CLOSING))
             restore.finish(fleet, ledger)
             fleet.vault.mend_if_reached()
-    _report_imports(fleet)
+    consent_import.report_unfinished(fleet)
 
 
 def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
@@ -80,28 +56,6 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
         "and is not restored; enter it again if it still stands"
         for subject, purposes in sorted(grants.items())
     ]
-
-
-def _report_imports(fleet: Fleet) -> None:
-    try:
-        notes = list(fleet.vault.remembered(_IMPORTS, _Import))
-    except FileNotFoundError:  # one has just finished
-        return
-    for note in notes:
-        with claim(fleet.path, [f"{_IMPORTS}/{note.sha256}"], wait=False) as has_stopped:
-            if not (has_stopped and fleet.vault.recall(_IMPORTS, note.sha256, _Import)):
-                continue
-            text = (
-                f"The import of a consent sheet that began at {note.began:%F %R} UTC was cut "
-                "short, so only some of its decisions may be entered. Import the same file again."
-            )
-            with fleet.transaction() as ledger:
-                once = f"{note.sha256} {note.began}"
-                notifications.tell(
-                    fleet, ledger.connection, "consent.import_unfinished", text, once=once
-                )
-            with fleet.transaction():
-                fleet.vault.forget(_IMPORTS, note.sha256)
 
 
 def _lost(fleet: Fleet, connection: Connection, kind: str) -> list[ConsentRecord]:

@@ -8,12 +8,12 @@ from functools import cached_property, partial
 
 from sqlalchemy import ColumnElement, Connection, exists, select
 
+from covey.compliance.consent.uses import Uses
 from covey.compliance.ledger.log import Ledger
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.protocol.consent import Purpose
 from covey.core.system.files import parse
 from covey.core.system.progress import Progress, silent
-from covey.server import subjects
 from covey.server.clips import encrypted_objects
 from covey.server.clips.encrypted_objects import ClipId
 from covey.server.clips.findings import ClipAnalysis, examine
@@ -78,7 +78,7 @@ def _usable(
     *conditions: ColumnElement[bool],
     **only: str,
 ) -> list[UsableClip]:
-    uses, table = subjects.Uses(connection, fleet.clock.now()), clips_table
+    uses, table = Uses(connection, fleet.clock.now()), clips_table
     query = select(table).filter_by(restricted=False, **only).order_by("robot", "day", "sha256")
     rows = connection.execute(query.where(*conditions)).all()
     sites = {

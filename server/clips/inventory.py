@@ -7,7 +7,6 @@ from dataclasses import replace
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests import scope
 from covey.core.data.clip import Clip, ClipHeader
 from covey.core.protocol.consent import Purpose
 from covey.core.values import sha256
@@ -37,7 +36,7 @@ def store(fleet: Fleet, ledger: Ledger, robot: str, new: Staged, header: ClipHea
         row = {"sha256": name, "robot": robot, "day": header.day, "covers": header.covers}
         spoken = Purpose.TRANSCRIPTS in header.purposes
         ledger.connection.execute(clips.insert(), row | {"spoken": spoken})
-        scope.restrict_clips(ledger.connection, robot)
+        fleet.restrict_clips(ledger.connection, [robot])
         roster.note(ledger, "clip.received", robot, header.day, clip=name, event=header.kind)
 
 

@@ -10,8 +10,6 @@ from pydantic import AwareDatetime
 from sqlalchemy import Connection, Row, select
 
 from covey.compliance.ledger.log import Ledger, size
-from covey.compliance.requests.scope import RequestScope
-from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.compliance.tables.erasure import disclosures, refinements
 from covey.core.errors import RefusedError
 from covey.core.system.files import check
@@ -45,12 +43,6 @@ class _Export(Value):
 
 class _Named(Value):
     recipient: Label
-
-
-class Recipient(Value):
-    name: str
-    clips: int
-    notified: date | None = None
 
 
 def record(ledger: Ledger, recipient: str, clips: Iterable[ClipId], by: str | None = None) -> None:
@@ -96,21 +88,6 @@ def record_refinement(ledger: Ledger, policy_sha256: str, clips: Iterable[ClipId
         row = {"policy_sha256": policy_sha256, "robot": robot, "day": day}
         if not connection.execute(select(refinements).filter_by(**row)).first():
             connection.execute(refinements.insert(), row)
-
-
-def of(
-    connection: Connection, spans: Sequence[RecordingSpan], request: Request | None = None
-) -> list[Recipient]:
-    """Who was given clips of those days, and when each was told of the `request`."""
-    days, counts = RequestScope(spans), Counter[str]()
-    for row in connection.execute(select(disclosures).where(disclosures.c.robot.in_(days.periods))):
-        if days.touches(row.robot, row.day):
-            counts[row.recipient] += row.clips
-    events = request.events if request else ()
-    told = {event.note: event.day for event in events if event.step == "recipient notified"}
-    return [
-        Recipient(name=name, clips=counts[name], notified=told.get(name)) for name in sorted(counts)
-    ]
 
 
 def _stored(connection: Connection, clips: Iterable[ClipId]) -> Iterator[tuple[ClipId, Row[Any]]]:

@@ -22,7 +22,7 @@ def awaited(
 ) -> tuple[ErasureOrder, ...]:
     """A robot that was closed as lost still gets its order, if it comes back."""
     return wipes.awaited(connection, robot, done) + tuple(
-        order_for(connection, request, robot)
+        _order(connection, request, robot)
         for request in subject_requests.listed(connection, robot=robot)
         if _waits_for(request, robot)
     )
@@ -41,8 +41,8 @@ def acknowledge(fleet: Fleet, ledger: Ledger, robot: str, receipt: ErasureReceip
         return
     if dismissal:
         raise RefusedError(f"the fleet has {dismissal} this robot")
-    theirs = subject_requests.listed(connection, robot=robot)
-    request = next((span for span in theirs if span.id == receipt.erasure), None)
+    by_id = {request.id: request for request in subject_requests.listed(connection, robot=robot)}
+    request = by_id.get(receipt.erasure)
     if request is None or robot not in request.robots:
         raise RefusedError(f"erasure {receipt.erasure} does not wait for {robot}")
     if not _waits_for(request, robot):  # a copy of the robot's directory has caught up
@@ -50,7 +50,9 @@ def acknowledge(fleet: Fleet, ledger: Ledger, robot: str, receipt: ErasureReceip
     if receipt.held and robot not in scope.held(connection).periods:
         raise RefusedError("the hold has been released; erase again")
     before = request.robots[robot]
-    named = {*before.clips, *receipt.clips} & {*order_for(connection, request, robot).clips}
+    named = set(_order(connection, request, robot).clips)
+    if before.state != "lost":  # or all the clips of its days go, as was decided then
+        named &= {*before.clips, *receipt.clips}
     answer = RobotProgress(
         state="held" if receipt.held else "erased",
         day=ledger.clock.now().date(),
@@ -59,8 +61,6 @@ def acknowledge(fleet: Fleet, ledger: Ledger, robot: str, receipt: ErasureReceip
         clips=tuple(sorted(named)),
         episodes=receipt.episodes,
     )
-    if before.state == "lost":  # all the clips of its days go, as was decided then
-        answer = answer.model_copy(update={"clips": order_for(connection, request, robot).clips})
     ledger.append("erasure.robot_erased", request=request.id, held=receipt.held)
     _answered(fleet, ledger, request, robot, answer)
 
@@ -88,8 +88,8 @@ def stop_waiting_for_dismissed(fleet: Fleet) -> None:
             if answer.state == "pending"
         }
         dismissed = select(robots.c.name).where(robots.c.dismissal.is_not(None))
-        found = pending.intersection(connection.scalars(dismissed)) if pending else set()
-    for robot in sorted(found):
+        awaited_robots = pending.intersection(connection.scalars(dismissed)) if pending else set()
+    for robot in sorted(awaited_robots):
         with fleet.transaction() as ledger:
             if roster.find(ledger.connection, robot).dismissal:
                 _answer_for_dismissed(fleet, ledger, robot)
@@ -120,7 +120,7 @@ def _answer_for_dismissed(fleet: Fleet, ledger: Ledger, robot: str) -> None:
                 named: tuple[str, ...] = ()
             else:
                 ledger.append("erasure.robot_erased", request=request.id, held=bool(wipe.holds))
-                named = order_for(connection, request, robot).clips
+                named = _order(connection, request, robot).clips
             _answered(fleet, ledger, request, robot, answer.model_copy(update={"clips": named}))
 
 
@@ -129,11 +129,8 @@ def _answered(
 ) -> Request:
     if request.completed:
         answer = answer.model_copy(update={"clips": ()})
-    scan = request.scan if request.completed else None  # so that the stores erase again
-    request = records.save(
-        fleet, ledger, request.but(robots=request.robots | {robot: answer}, scan=scan)
-    )
-    scope.restrict_clips(ledger.connection, robot)
+    request = records.save(ledger, request.with_progress({robot: answer}))
+    fleet.restrict_clips(ledger.connection, [robot])
     return request
 
 
@@ -141,13 +138,9 @@ def _waits_for(request: Request, robot: str) -> bool:
     return robot in request.robots and request.robots[robot].state in ("pending", "lost")
 
 
-def order_for(connection: Connection, request: Request, robot: str) -> ErasureOrder:
-    spans = [span for span in scope.present(connection, request) if span.robot == robot]
-    visits = [span.period for span in spans if span.passing]
+def _order(connection: Connection, request: Request, robot: str) -> ErasureOrder:
+    """With the clips of the visits' days, of which the robot names those that show a visit."""
+    order = scope.erasure_order(connection, request, robot)
     rows = connection.execute(select(clips.c.sha256, clips.c.covers).filter_by(robot=robot)).all()
-    return ErasureOrder(
-        id=request.id,
-        periods=tuple(span.period for span in spans if not span.passing),
-        visits=tuple(visits),
-        clips=tuple(sorted(name for name, day in rows if any(v.touches(day) for v in visits))),
-    )
+    names = [name for name, day in rows if any(visit.touches(day) for visit in order.visits)]
+    return order.model_copy(update={"clips": tuple(sorted(names))})

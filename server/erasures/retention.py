@@ -1,6 +1,6 @@
 """Remove what is too old, and what has lost its consent. Restricted and held data stays."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from datetime import date
 from functools import partial
@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, Table, select
 
+from covey.compliance.consent.uses import Uses
 from covey.compliance.requests import records, scope, subject_requests
 from covey.compliance.tables import erasure as tables
 from covey.core.data.clip import Clip
@@ -23,7 +24,6 @@ from covey.server.storage.tables.clips import clips as clips_table
 from covey.server.storage.tables.robots import check_ins
 from covey.server.storage.tables.rollout import health
 from covey.server.storage.vault import ErasedError
-from covey.server.subjects import Uses
 
 _AT_A_TIME = 100  # in one transaction, so that robots are not kept waiting
 _CLIPS = select(*clips_table.c["robot", "sha256", "day", "spoken", "restricted"])
@@ -74,15 +74,17 @@ class _Judge:
         return "consent" if self._uses.must_go(robot, day, purpose) else None
 
 
-def parts(fleet: Fleet) -> Iterator[Callable[[], None]]:
-    """Each may fail without the others."""
-    yield partial(clock_jumps.notice, fleet)
-    yield partial(_clips, fleet)
-    yield from (partial(_reports, fleet, table) for table in erasure_rules.tables("day"))
-    yield partial(_check_ins, fleet)
-    yield partial(datasets.remove_withdrawn, fleet)
-    yield partial(_records, fleet)
-    yield partial(invitations.expire, fleet)
+def parts() -> list[Callable[[Fleet], None]]:
+    """The steps of retention. Each may fail without the others."""
+    return [
+        clock_jumps.notice,
+        _clips,
+        *(partial(_reports, table=table) for table in erasure_rules.tables("day")),
+        _check_ins,
+        datasets.remove_withdrawn,
+        _records,
+        invitations.expire,
+    ]
 
 
 def _clips(fleet: Fleet) -> None:

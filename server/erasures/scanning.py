@@ -9,6 +9,7 @@ from sqlalchemy import Connection, exists, func, or_, select
 
 from covey.compliance.ledger.log import Leaf
 from covey.compliance.requests import spellings
+from covey.compliance.requests.erasable import ErasureTarget
 from covey.compliance.requests.subject_requests import Request, Scan
 from covey.compliance.tables import sealed
 from covey.compliance.tables.ledger import entries
@@ -16,7 +17,6 @@ from covey.core.system import temporary
 from covey.server.clips import encrypted_objects
 from covey.server.fleet import Fleet
 from covey.server.rights import stores
-from covey.server.rights.stores import ErasureTarget
 from covey.server.storage import erasure_rules
 from covey.server.storage.tables.clips import clips
 from covey.server.storage.tables.clips import holdings as holdings_table
@@ -60,10 +60,9 @@ def _other_keys(fleet: Fleet, held: set[str]) -> int:
 
 def scan(fleet: Fleet, connection: Connection, request: Request, seen: StorageScan) -> Scan:
     """Call it as the one writer, with a survey from just before."""
-    target, looked, found = ErasureTarget.of(connection, request), Counter[str](), Counter[str]()
-    for store in stores.every():
-        found[store.name] = len(store.find(fleet, connection, target).going)
-        looked["stores"] += 1
+    target = ErasureTarget.of(fleet, connection, request)
+    found = Counter(stores.count(fleet, connection, target))
+    looked = {"stores": len(found)}
     for table in sources_table, *erasure_rules.tables("clip"):
         its = exists().where(clips.c.robot == table.c.robot, clips.c.sha256 == table.c.sha256)
         orphans = select(func.count()).where(table.c.robot.in_(target.robots), ~its)

@@ -1,1 +1,4 @@
-"""Subjects' rights: requests, holds, erasure, retention and exports."""
+"""Answers to subjects that need the server's own stores: profiles, exports and certificates.
+
+Start at `stores`. Requests and holds themselves are in `compliance.requests`.
+"""

@@ -6,14 +6,13 @@ from typing import Literal
 from pydantic import AwareDatetime
 from sqlalchemy import Connection, func, select
 
-from covey.compliance.requests import records, scope, subject_requests
+from covey.compliance.requests import disclosures, records, scope, subject_requests
+from covey.compliance.requests.disclosures import Recipient
 from covey.compliance.requests.holds import in_words
 from covey.compliance.requests.subject_requests import Request, RobotProgress, Scan
 from covey.compliance.tables import erasure as tables
 from covey.core.errors import InputError, RefusedError
 from covey.core.values import Value
-from covey.server.clips import recipients
-from covey.server.clips.recipients import Recipient
 from covey.server.fleet import Fleet
 from covey.server.rights import affected_models
 from covey.server.rights.affected_models import AffectedModels
@@ -145,11 +144,9 @@ def _describe(
             for hold in records.listed_holds(connection)
             if hold.id in request.holds
         ),
-        robots={
-            at: progress.model_copy(update={"clips": ()}) for at, progress in request.robots.items()
-        },
+        robots=request.robots_without_clips,
         kept=tuple(_kept(connection, request)),
-        recipients=tuple(recipients.of(connection, spans, request)),
+        recipients=tuple(disclosures.recipients(connection, spans, request)),
         models=affected_models.of_request(connection, request, request.entered),
         scan=request.scan,
         limits=_LIMITS + (_POSTGRESQL,) * bool(fleet.settings.database),

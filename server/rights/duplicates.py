@@ -8,17 +8,17 @@ from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import filing, holds, records, scope, spellings, subject_requests
 from covey.compliance.tables import consent as tables
 from covey.compliance.tables.erasure import shifts
+from covey.compliance.tables.ties import ties
 from covey.core.errors import InputError, see
 from covey.core.system.checkup import Caution
 from covey.core.text import names
 from covey.core.values import sha256
-from covey.server import subjects
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue as public
 from covey.server.robots import restore, roster
 from covey.server.storage.tables.public import policy_subjects, public_episodes
-from covey.server.storage.tables.robots import invitations, ties
+from covey.server.storage.tables.robots import invitations
 
 _ALERT = "names.duplicated"
 _REMEDIES = {
@@ -67,7 +67,7 @@ def alert(fleet: Fleet) -> None:
 def separate(fleet: Fleet, subject: str) -> None:
     """Record that a subject is another person than those whose names look the same."""
     with fleet.transaction() as ledger:
-        subjects.require_known(ledger.connection, subject)
+        spellings.require_known(ledger.connection, subject)
         if not spellings.undecided(ledger.connection, subject):
             raise InputError(f"no other subject waits to be told apart from {subject!r}")
         ledger.connection.execute(tables.spellings.insert(), {"subject": subject})
@@ -83,7 +83,7 @@ def merge(fleet: Fleet, subject: str, into: str) -> None:
     with fleet.transaction() as ledger:
         connection = ledger.connection
         for name in subject, into:
-            subjects.require_known(connection, name)
+            spellings.require_known(connection, name)
         if subject == into or not names.among(subject, [into]):
             raise InputError(
                 f"{subject!r} and {into!r} are not two spellings of one name", see("doctor")
@@ -94,7 +94,7 @@ def merge(fleet: Fleet, subject: str, into: str) -> None:
         connection.execute(table.insert(), {"subject": subject, "merged_into": into})
         ledger.append("subject.merged", into, spelling=subject)
         _move_robots(ledger, subject, into)
-        _move_work(fleet, connection, subject, into)
+        _move_work(fleet, ledger, subject, into)
         _move_decisions(ledger, subject, into)
         _move_requests(fleet, ledger, subject, into)
 
@@ -113,8 +113,9 @@ def _move_robots(ledger: Ledger, subject: str, into: str) -> None:
             connection.execute(its.values(placement=placement))
 
 
-def _move_work(fleet: Fleet, connection: Connection, subject: str, into: str) -> None:
+def _move_work(fleet: Fleet, ledger: Ledger, subject: str, into: str) -> None:
     """Their shifts as a teleoperator, and their public episodes."""
+    connection = ledger.connection
     for table in shifts, policy_subjects:
         rows = connection.execute(select(table).filter_by(subject=subject)).all()
         connection.execute(table.delete().filter_by(subject=subject))
@@ -122,7 +123,7 @@ def _move_work(fleet: Fleet, connection: Connection, subject: str, into: str) ->
             if not connection.execute(select(table).filter_by(**moved)).first():
                 connection.execute(table.insert(), moved)
         if rows and table is shifts:
-            records.remember_shifts(fleet, connection, into)
+            records.remember_shifts(ledger, into)
             fleet.vault.forget(records.SHIFTS, subject)
     for episode in public.of_subject(connection, subject):
         its = public_episodes.update().filter_by(id=episode.id)

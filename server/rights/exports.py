@@ -19,8 +19,9 @@ from mcap.writer import Writer
 from sqlalchemy import Connection, select
 
 from covey.compliance.consent import decisions
+from covey.compliance.consent.uses import subjects_on
 from covey.compliance.ledger.log import size
-from covey.compliance.requests import records, scope, spellings, subject_requests
+from covey.compliance.requests import disclosures, records, scope, spellings, subject_requests
 from covey.compliance.requests.scope import RequestScope
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.core.data.clip import Clip
@@ -35,7 +36,6 @@ from covey.server.fleet import Fleet
 from covey.server.public import catalogue as public
 from covey.server.public.catalogue import HeldEpisode
 from covey.server.rights import affected_models
-from covey.server.robots import roster
 from covey.server.storage import erasure_rules
 from covey.server.storage.tables.clips import clips as clips_table
 from covey.server.storage.tables.robots import check_ins
@@ -79,7 +79,7 @@ class _Own:
         )
 
     def objection(self, robot: str, day: date, covers: date | None = None) -> str | None:
-        tied = roster.subjects_on(self._connection, robot, day)
+        tied = subjects_on(self._connection, robot, day)
         if self._subject not in tied:
             return "they are another household's"
         if len(tied) > 1:
@@ -171,7 +171,7 @@ def _record(
                 "public.exported", request.subject, episodes=count, recipient="the subject"
             )
         ledger.append(f"{request.kind}.answered", request=name)
-        records.save(fleet, ledger, request.but(completed=request.completed or fleet.clock.now()))
+        records.save(ledger, request.but(completed=request.completed or fleet.clock.now()))
         refuse_existing(path)
         move(made, path)
 
@@ -212,7 +212,7 @@ def _fields(
         | {
             "controller": fleet.settings.controller,
             "retention": fleet.settings.retention,
-            "recipients": recipients.of(connection, spans),
+            "recipients": disclosures.recipients(connection, spans),
             "models": affected_models.of_request(connection, request, fleet.clock.now()),
             "requests": [
                 request.model_dump(include={"id", "kind", "received", "due"}) for request in asked

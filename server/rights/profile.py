@@ -3,18 +3,24 @@
 from datetime import datetime
 
 from covey.compliance.consent import decisions
-from covey.compliance.requests import filing, records, scope, spellings, subject_requests
+from covey.compliance.requests import (
+    disclosures,
+    filing,
+    records,
+    scope,
+    spellings,
+    subject_requests,
+)
+from covey.compliance.requests.disclosures import Recipient
+from covey.compliance.requests.erasable import ErasureTarget
 from covey.compliance.requests.records import Hold
 from covey.compliance.requests.scope import RequestScope
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.core.protocol.consent import Purpose
 from covey.core.values import Value
-from covey.server.clips import recipients
-from covey.server.clips.recipients import Recipient
 from covey.server.fleet import Fleet
 from covey.server.rights import affected_models, stores
 from covey.server.rights.affected_models import AffectedModels
-from covey.server.rights.stores import ErasureTarget
 
 
 class ClipAccess(Value):
@@ -47,10 +53,7 @@ def of(fleet: Fleet, subject: str, *, limit: int = 100, offset: int = 0) -> Prof
         if not asked:
             filing.require_known(connection, subject)
         spans = scope.of_subject(connection, subject)
-        target = ErasureTarget.whole(subject, spans)
-        counts = {
-            store.name: len(store.find(fleet, connection, target).going) for store in stores.every()
-        }
+        counts = stores.count(fleet, connection, ErasureTarget.whole(subject, spans))
         views = [
             ClipAccess(
                 time=facts["time"],
@@ -71,7 +74,7 @@ def of(fleet: Fleet, subject: str, *, limit: int = 100, offset: int = 0) -> Prof
             data={name: count for name, count in counts.items() if count},
             views=tuple(views[::-1][offset:][:limit]),
             views_in_all=len(views),
-            recipients=tuple(recipients.of(connection, ever)),
+            recipients=tuple(disclosures.recipients(connection, ever)),
             models=affected_models.of(connection, ever, now, subject),
             requests=tuple(asked),
             holds=tuple(

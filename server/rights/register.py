@@ -6,12 +6,13 @@ from covey.compliance.consent import decisions
 from covey.compliance.requests import spellings
 from covey.compliance.tables.consent import consents
 from covey.compliance.tables.erasure import requests, shifts
+from covey.compliance.tables.ties import ties
 from covey.core.protocol.consent import Purpose
 from covey.core.text.names import folded
 from covey.core.values import Value
 from covey.server.fleet import Fleet
 from covey.server.robots import roster
-from covey.server.storage.tables.robots import invitations, ties
+from covey.server.storage.tables.robots import invitations
 
 
 class Listed(Value):

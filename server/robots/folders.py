@@ -18,7 +18,7 @@ from datetime import date, datetime, timedelta
 from sqlalchemy import Connection, bindparam, select
 
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests import subject_requests
+from covey.compliance.requests import scope, subject_requests
 from covey.core.errors import InputError, RefusedError, StorageError, see
 from covey.core.protocol.gateway import (
     BUDGET_LOST,
@@ -32,7 +32,6 @@ from covey.core.protocol.gateway import (
 )
 from covey.core.system.checkup import Caution
 from covey.server.alerts import notifications
-from covey.server.erasures import orders
 from covey.server.fleet import Fleet
 from covey.server.robots import roster, wipes
 from covey.server.storage.tables.robots import folders
@@ -151,8 +150,8 @@ def lacking(
         if all(
             _lacks(done, name, held=answer.state == "held") for name in (request.id, signed_for)
         ):
-            order = orders.order_for(connection, request, robot)
-            found.append(order.model_copy(update={"clips": (), "ended": request.completed or now}))
+            order = scope.erasure_order(connection, request, robot)
+            found.append(order.model_copy(update={"ended": request.completed or now}))
     return (*lacking_wipe(connection, robot, done), *found)
 
 

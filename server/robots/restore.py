@@ -6,9 +6,10 @@ from typing import Literal
 from sqlalchemy import select
 
 from covey.compliance.ledger.log import Ledger
+from covey.compliance.tables.ties import ties
 from covey.core.values import Value
 from covey.server.fleet import Fleet
-from covey.server.storage.tables.robots import invitations, robots, ties
+from covey.server.storage.tables.robots import invitations, robots
 
 _KIND = "robots"
 

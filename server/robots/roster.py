@@ -7,20 +7,21 @@ from datetime import date, datetime
 from typing import Any
 
 from pydantic import Field
-from sqlalchemy import Connection, Row, func, select, union
+from sqlalchemy import Connection, func, select, union
 
 from covey.compliance.consent import decisions
+from covey.compliance.consent.uses import subjects_on
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import spellings
 from covey.compliance.tables import sealed
+from covey.compliance.tables.ties import ties
 from covey.core.errors import InputError, see
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.gateway import Period
 from covey.core.text import names
 from covey.core.values import Label, Value
 from covey.server.robots.lifecycle import Dismissal, State
 from covey.server.robots.selection import EVERYONE, Selection
-from covey.server.storage.tables.robots import invitations, ties
+from covey.server.storage.tables.robots import invitations
 from covey.server.storage.tables.robots import robots as robots_table
 
 MANY = 300  # robots, beyond which it is quicker to read the whole fleet than each
@@ -139,26 +140,10 @@ def place(ledger: Ledger, robot: str, placement: Placement) -> None:
         connection.execute(ties.insert(), row)
 
 
-def subjects_on(connection: Connection, robot: str, day: date) -> list[str]:
-    """On the day of a handover, the data is both the old subjects' and the new ones'."""
-    rows = connection.execute(select(ties).filter_by(robot=robot, kind="subject"))
-    return sorted({tie.name for tie in rows if _period(tie).touches(day)})
-
-
-def periods_of(connection: Connection, subject: str) -> list[tuple[str, Period]]:
-    """Each with its robot, oldest first."""
-    theirs = select(ties).filter_by(kind="subject", name=subject).order_by(ties.c.id)
-    return [(tie.robot, _period(tie)) for tie in connection.execute(theirs)]
-
-
 def note(ledger: Ledger, kind: str, robot: str, day: date | None = None, **facts: object) -> None:
     """One ledger entry for each of the robot's subjects, so that each can be erased alone."""
     for subject in subjects_on(ledger.connection, robot, day or ledger.clock.now().date()):
         ledger.append(kind, subject, robot=robot, **facts)
-
-
-def _period(tie: Row[Any]) -> Period:
-    return Period(since=tie.since, until=tie.until)
 
 
 def _joined(robot: Sequence[Any], its_ties: Sequence[Sequence[Any]]) -> Enrolled:

@@ -8,6 +8,7 @@ from datetime import date, timedelta
 from sqlalchemy import Connection
 
 from covey.compliance.consent import decisions
+from covey.compliance.consent.uses import Uses
 from covey.compliance.requests import scope
 from covey.core.data.clip import Clip
 from covey.core.errors import InputError, RefusedError, StorageError
@@ -22,7 +23,7 @@ from covey.core.protocol.gateway import (
 )
 from covey.core.protocol.grants import Withdrawal
 from covey.core.protocol.health import HealthReport, Incident
-from covey.server import rollout, runs, subjects
+from covey.server import rollout, runs
 from covey.server.clips import inventory
 from covey.server.clips.uploads import Uploads
 from covey.server.erasures import orders as erasure_orders
@@ -211,7 +212,7 @@ class FleetGateway:
         if day > self._fleet.clock.now().date() + timedelta(days=1):
             raise InputError(f"it is dated {day}, which is still to come: the clock was wrong")
         now = self._fleet.clock.now()
-        if not subjects.may_use(connection, now, self._robot, day, purpose, covers):
+        if not Uses(connection, now).may_use(self._robot, day, purpose, covers):
             raise InputError(f"a subject of the robot on {day} has not consented to '{purpose}'")
 
 

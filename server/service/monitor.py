@@ -24,6 +24,7 @@ from covey.compliance.requests import deadlines, subject_requests
 from covey.core.errors import StorageError
 from covey.core.system.address import split
 from covey.server import overview, runs
+from covey.server.erasures.watchdog import SweepWatchdog
 from covey.server.fleet import Fleet
 from covey.server.storage.tables.clips import clips as clips_table
 from covey.server.storage.tables.releases import releases as releases_table
@@ -58,8 +59,8 @@ class _Counts(Collector):
 def start(fleet: Fleet, coordinator_answers: Callable[[], bool]) -> None:
     """Serve both pages from a thread. There is no access log, which would name callers."""
     REGISTRY.register(_Counts(fleet))
-    watch = deadlines.Watch(fleet)
-    threading.Thread(target=watch.keep_up, daemon=True).start()
+    watchdog = SweepWatchdog(fleet)
+    threading.Thread(target=watchdog.run, daemon=True).start()
 
     def metrics(_: Request) -> Response:
         return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
@@ -68,7 +69,7 @@ def start(fleet: Fleet, coordinator_answers: Callable[[], bool]) -> None:
         checks = _stores(fleet) | {"coordinator": coordinator_answers()}
         if fleet.settings.console.enabled:
             checks["console"] = _listens(fleet.settings.console.listen)
-        checks["sweep"] = watch.is_well
+        checks["sweep"] = watchdog.is_healthy
         return JSONResponse(checks, 200 if all(checks.values()) else 503)
 
     app = Starlette(routes=[Route("/healthz", health), Route("/metrics", metrics)])

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, select
 
 from covey.compliance.consent import decisions
 from covey.compliance.consent.history import ConsentRecord, History
+from covey.compliance.consent.uses import ties_of
 from covey.compliance.tables.consent import consents, withdrawals_heard
 from covey.compliance.tables.erasure import shifts
 from covey.core.protocol.consent import FIRST_PURPOSES, JOB_PURPOSES, Method, Purpose
@@ -20,7 +21,6 @@ from covey.core.values import sha256
 from covey.server.fleet import Fleet
 from covey.server.releases import assignments
 from covey.server.robots.roster import Enrolled
-from covey.server.subjects import ties_of
 
 # Their first grant covers the logs that are there.
 _REACHING_BACK = Purpose.RECORD, Purpose.TRAIN, Purpose.STATISTICS

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sqlalchemy import Connection, select
 
+from covey.compliance.consent.uses import Uses
 from covey.compliance.tables.sealed import Under
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.health import HealthReport, Incident, Shadowing
@@ -18,7 +19,6 @@ from covey.server.staging.interim_analysis import Tally
 from covey.server.storage import erasure_rules
 from covey.server.storage.tables.robots import check_ins
 from covey.server.storage.tables.rollout import health, incidents
-from covey.server.subjects import Uses
 
 
 class DailyReport(NamedTuple):

@@ -5,11 +5,11 @@ from hypothesis.stateful import run_state_machine_as_test
 from covey.client.continuity import Continuity
 from covey.client.storage import episodes, origins, timekeeping
 from covey.client.storage.episodes import StoredEpisode
+from covey.compliance.consent.uses import Uses
 from covey.compliance.requests import scope
 from covey.server.erasures import clock_jumps
 from covey.server.runs import restore
 from covey.server.service import robot_consent
-from covey.server.subjects import Uses
 from tests.proof.machine import ACTS, Machine
 from tests.proof.model import ALL, CLIPS, RECORD, TRAIN
 from tests.proof.walks import started, walk

@@ -10,6 +10,7 @@ from pydantic import StringConstraints
 from covey.compliance.consent import notices
 from covey.compliance.consent.decisions import Remark, Terms
 from covey.compliance.consent.notices import Notice
+from covey.compliance.consent.standing import ConsentStanding
 from covey.compliance.reports import receipts
 from covey.compliance.reports.receipts import Receipt
 from covey.core.errors import InputError
@@ -24,7 +25,6 @@ from covey.server.console.routing import Page, Router, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting, download
-from covey.server.subjects import ConsentStanding
 
 area = Router("Consent")
 

@@ -14,6 +14,7 @@ from covey.compliance.requests.queue import Case, Queued, QueueSummary
 from covey.compliance.requests.subject_requests import Kind, Law, Step, Words
 from covey.core.errors import InputError
 from covey.core.values import Label, Name, Value
+from covey.server import erasures
 from covey.server.access.roles import Scope
 from covey.server.console.privacy.forms import During, MaybeDay, Stretch, saved, zones
 from covey.server.console.routing import PAGE_SIZE, Page, Router, Windowed
@@ -92,7 +93,7 @@ def show_request(visit: Visiting, id: Name) -> Case:
 def file_request(visit: Visiting, asked: Filing) -> Case:
     """Enter a request. A verified erasure ends all consent, and cannot be undone."""
     identity = "stated when it was filed" if asked.verified else None
-    made = filing.request(visit.fleet, **dict(asked), identity=identity)
+    made = erasures.request(visit.fleet, **dict(asked), identity=identity)
     return show_request(visit, made.id)
 
 

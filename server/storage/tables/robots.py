@@ -14,7 +14,7 @@ from sqlalchemy import (
 )
 
 from covey.compliance.tables import Instant, metadata
-from covey.compliance.tables.sealed import SealedJSON, SealedName
+from covey.compliance.tables.sealed import SealedJSON
 
 robots = Table(
     "robots",
@@ -31,18 +31,6 @@ robots = Table(
     Column("dismissal", String),  # revoked or retired; it is then isolated too
     Column("wipe", Text),  # its latest order to erase everything, as JSON
     info={"erasure": "kept: the robot stays enrolled, and goes on getting releases"},
-)
-
-ties = Table(
-    "ties",
-    metadata,
-    Column("id", Integer, primary_key=True),
-    Column("robot", String, ForeignKey("robots.name"), nullable=False, index=True),
-    Column("kind", String, nullable=False),  # site, hardware or subject
-    Column("name", SealedName, nullable=False, index=True),
-    Column("since", Instant),  # none from before enrolment
-    Column("until", Instant),
-    info={"erasure": "kept: it says whose consent applied, and where a later request must look"},
 )
 
 invitations = Table(

@@ -9,6 +9,7 @@ from sqlalchemy import select
 from covey.compliance.consent import decisions, notices
 from covey.compliance.consent.decisions import Terms
 from covey.compliance.consent.history import ConsentRecord, History
+from covey.compliance.consent.uses import Uses
 from covey.compliance.requests import filing
 from covey.compliance.tables import consent as tables
 from covey.core.errors import InputError, RefusedError
@@ -27,10 +28,8 @@ TODAY = MORNING.date()
 def uses(world, day=TODAY):
     """Whether a clip of that day may be used, and whether it must go."""
     with world.fleet.reading() as connection:
-        now, asked = world.clock.now(), ("robot-0", day, CLIPS)
-        return subjects.may_use(connection, now, *asked), subjects.Uses(connection, now).must_go(
-            *asked
-        )
+        judged, clip = Uses(connection, world.clock.now()), ("robot-0", day, CLIPS)
+        return judged.may_use(*clip), judged.must_go(*clip)
 
 
 def allowed(world, subject="owner-0"):

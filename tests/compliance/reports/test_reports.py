@@ -53,7 +53,7 @@ def filled(tmp_path_factory):
         terms = Terms(by=MARK, until=MORNING + timedelta(days=9))
         subjects.grant(fleet, "owner-0", [Purpose.CLIPS, Purpose.TRAIN], terms)
         subjects.withdraw(fleet, "owner-0", [Purpose.TRAIN, Purpose.MONITORING])
-        asked = filing.request(fleet, "owner-0", kind="access", channel=MARK)
+        asked = erasures.request(fleet, "owner-0", kind="access", channel=MARK)
         filing.note(fleet, asked.id, "refused", MARK)
         audit.write(fleet, folder / "pack")
     return world
@@ -113,9 +113,9 @@ def test_the_request_log_keeps_text_as_text_for_24_months(embedded):
     fleet, _ = embedded.fleet, embedded.add_robot()
     texts = {"=1+1": "'=1+1", "@x": "'@x", "007": "'007", "a;-2": "a;'-2", 'a,"b"': 'a,"b"'}
     for text in texts:
-        made = filing.request(fleet, "owner-0", kind="access", channel=text)
+        made = erasures.request(fleet, "owner-0", kind="access", channel=text)
         filing.note(fleet, made.id, "refused", f"\n{text}")
-    filing.request(fleet, "owner-0", kind="access")
+    erasures.request(fleet, "owner-0", kind="access")
     embedded.clock.sleep(730 * 86_400)
     found = rows(request_log.as_csv(request_log.lines(fleet)))
     assert {(row["channel"], row["ground_of_refusal"], row["late"]) for row in found} == {
@@ -130,7 +130,7 @@ def test_erasure_takes_the_remarks_and_leaves_the_evidence(embedded):
     fleet, _ = embedded.fleet, embedded.add_robot()
     subjects.grant(fleet, "owner-0", [Purpose.TRAIN], Terms(by=MARK, note=MARK))
     embedded.clock.sleep(60)
-    filing.request(fleet, "owner-0")
+    erasures.request(fleet, "owner-0")
     embedded.sync()
     erasures.run(fleet)
     assert subjects.standing(fleet, "owner-0", MORNING).purposes == (Purpose.TRAIN,)

@@ -18,6 +18,7 @@ from covey.core.errors import RefusedError
 from covey.core.protocol.consent import Purpose
 from covey.server import erasures, subjects
 from covey.server.alerts import notifications
+from covey.server.erasures import watchdog
 from tests.server.erasures.support import carried_out, hours
 from tests.support import MORNING
 
@@ -26,7 +27,7 @@ TRAIN, DAY_S = Purpose.TRAIN, 86_400
 
 def lateness(world):
     """What the request log, the queue and the alerts each say."""
-    deadlines.warn(world.fleet)
+    watchdog.warn_of_deadlines(world.fleet)
     with world.fleet.reading() as connection:
         told = "request.overdue" in {alert.kind for alert in notifications.listed(connection)}
     (line,) = request_log.lines(world.fleet)
@@ -42,14 +43,10 @@ def test_no_consent_is_recorded_while_an_erasure_is_open(embedded):
     assert subjects.grant(embedded.fleet, "owner-0", [TRAIN]).purposes == (TRAIN,)
 
 
-def test_a_grant_that_the_first_release_took_meanwhile_does_not_outlive_an_erasure(
-    embedded, monkeypatch
-):
+def test_a_grant_that_the_first_release_took_meanwhile_does_not_outlive_an_erasure(embedded):
     robot = embedded.add_robot()
     request = erasures.request(embedded.fleet, "owner-0")
-    with monkeypatch.context() as patch:
-        patch.setattr(subject_requests, "open_erasure", lambda *_: None)
-        embedded.grant(robot, TRAIN)
+    embedded.grant(robot, TRAIN)  # straight into the table, past the check of `subjects.grant`
     assert carried_out(embedded, request).status == "completed"
     assert subjects.standing(embedded.fleet, "owner-0").purposes == ()
 

@@ -21,7 +21,8 @@ from covey.server import erasures, membership
 from covey.server.alerts import notifications
 from covey.server.backup import recovery
 from covey.server.clips import encrypted_objects, inventory
-from covey.server.erasures import orders
+from covey.server.erasures import erasing, orders
+from covey.server.erasures.watchdog import SweepWatchdog
 from covey.server.fleet import Fleet
 from covey.server.rights import certificates, signed, stores
 from covey.server.storage import erasure_rules
@@ -131,8 +132,8 @@ def test_an_extension_is_given_once_and_only_in_time(embedded):
     [
         ({"received": date(2031, 1, 1)}, "cannot have been received"),
         ({"site": "hoem", "visit": hours(-2, -1)}, "no robot has worked"),
-        ({"site": "home"}, "needs --since"),
-        ({"site": "home", "visit": hours(-1, -2)}, "a later --until"),
+        ({"site": "home"}, "give --since"),
+        ({"site": "home", "visit": hours(-1, -2)}, "a later end"),
         ({"site": "home", "visit": hours(1, 2)}, "still to come"),
         ({"visit": hours(-2, -1)}, "--site"),
         ({"channel": "a\nb"}, "channel"),
@@ -240,14 +241,14 @@ def test_a_store_that_is_down_stops_no_other_and_is_tried_again(home, monkeypatc
 
 @pytest.mark.parametrize("store", ["clips", "health", "ledger bodies"])
 def test_erasure_resumes_after_a_crash_and_counts_each_item_once(home, monkeypatch, store):
-    def crashing(fleet, ledger, request, name, state):
-        count(fleet, ledger, request, name, state)
+    def crashing(ledger, request, name, state):
+        count(ledger, request, name, state)
         if name == store:
             raise KeyboardInterrupt
 
-    request, count = erasures.request(home.fleet, "owner-0"), erasures._count
+    request, count = erasures.request(home.fleet, "owner-0"), erasing._count
     with monkeypatch.context() as patch:
-        patch.setattr(erasures, "_count", crashing)
+        patch.setattr(erasing, "_count", crashing)
         with pytest.raises(KeyboardInterrupt):
             carried_out(home, request)
     assert now_of(home, request).status == "pending"
@@ -442,19 +443,19 @@ def test_the_sweep_warns_once_at_each_step_and_certifies_by_the_due_date(home):
 
 
 def test_a_sweep_that_has_stopped_is_noticed_from_outside(embedded):
-    watch = deadlines.Watch(embedded.fleet)
+    watchdog = SweepWatchdog(embedded.fleet)
     erasures.sweep(embedded.fleet)
-    watch.look()
-    assert watch.is_well and "last sweep" in deadlines.examine(embedded.fleet)
+    watchdog.check()
+    assert watchdog.is_healthy and "last sweep" in deadlines.examine(embedded.fleet)
     embedded.clock.sleep(2 * 3600)
-    watch.look()
-    watch.look()
-    assert (watch.is_well, told(embedded)) == (False, ["sweep.stopped"])
+    watchdog.check()
+    watchdog.check()
+    assert (watchdog.is_healthy, told(embedded)) == (False, ["sweep.stopped"])
     with pytest.raises(Caution, match="No sweep has finished"):
         deadlines.examine(embedded.fleet)
     erasures.sweep(embedded.fleet)
-    watch.look()
-    assert watch.is_well
+    watchdog.check()
+    assert watchdog.is_healthy
 
 
 @pytest.mark.parametrize("finished", [False, True])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.client.demonstrations import store_demonstrations
-from covey.compliance.requests import filing, holds, scope
+from covey.compliance.requests import disclosures, filing, holds, scope
 from covey.core.data.clip import Clip
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose
@@ -84,7 +84,9 @@ def test_a_clip_of_the_first_release_may_be_from_any_day(embedded):
     assert clips_of(embedded, robot) == {dated}
     with embedded.fleet.reading() as connection:
         spans = scope.of_site(connection, "home", hours(40, 41))
-        assert [recipient.name for recipient in recipients.of(connection, spans)] == ["Vendor"]
+        assert [recipient.name for recipient in disclosures.recipients(connection, spans)] == [
+            "Vendor"
+        ]
 
 
 def test_a_clip_of_unknown_time_may_show_any_shift(embedded):

@@ -5,6 +5,7 @@ import pytest
 from covey.compliance.consent import decisions
 from covey.compliance.consent.decisions import Terms
 from covey.compliance.requests import filing, spellings
+from covey.compliance.tables.ties import ties
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose
 from covey.core.system.checkup import Caution
@@ -17,7 +18,6 @@ from covey.server.robots.selection import Selection
 from covey.server.rollout import planning
 from covey.server.settings.rollout import Rules, Stage
 from covey.server.staging.canary_selection import CanaryCandidate, pick
-from covey.server.storage.tables.robots import ties
 from tests.server.erasures.support import carried_out, hold, hours, rows, send_spoken
 from tests.support import back_up
 
