@@ -2,7 +2,6 @@
 
 import json
 import sys
-from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -10,6 +9,7 @@ import typer
 
 from covey.cli.console import FleetFolder, Json, answer, progress_bars, show, table, tell
 from covey.core.errors import InputError, RefusedError
+from covey.core.text import dates
 
 if TYPE_CHECKING:
     from covey.compliance.requests.subject_requests import Request
@@ -63,7 +63,7 @@ def request(
     from covey.server import erasures
 
     server, visit = opened(fleet), period_of(since, until)
-    day = None if received is None else day_of(received, "--received")
+    day = None if received is None else dates.read_day(received, "--received")
     if kind == "erasure" and not (unverified or yes) and sys.stdin.isatty():
         _show_what_goes(server, subject, site, visit)
         if identity is None:
@@ -176,7 +176,7 @@ def note(
     """Record a step, and act on it: an identity check, an extension, a refusal or a reply."""
     from covey.compliance.requests import filing
 
-    day = None if on is None else day_of(on, "--on")
+    day = None if on is None else dates.read_day(on, "--on")
     found = filing.note(opened(fleet), name, step.replace("-", " "), words, day)  # type: ignore[arg-type]
     answer(as_json, _fields(found), f"Request {found.id} is {found.status}, and due on {found.due}")
 
@@ -280,32 +280,13 @@ def opened(path: Path) -> "Fleet":
     return Fleet(path)
 
 
-def day_of(text: str, option: str) -> date:
-    try:
-        return date.fromisoformat(text.strip())
-    except ValueError:
-        raise InputError(f"{option}: {text!r} is not a date; write it as 2027-01-31") from None
-
-
 def period_of(since: str | None, until: str | None) -> "Period":
     from covey.core.protocol.gateway import Period
 
-    return Period(since=_time(since, "--since", time.min), until=_time(until, "--until", time.max))
-
-
-def _time(text: str | None, option: str, of_a_day: time) -> datetime | None:
-    if text is None:
-        return None
-    try:
-        if len(text := text.strip()) <= len("2027-01-31"):
-            found = datetime.combine(date.fromisoformat(text), of_a_day, UTC)
-        elif not (found := datetime.fromisoformat(text)).tzinfo:
-            raise InputError(f"{option}: {text!r} has no time zone; add Z, or one such as +01:00")
-        if 1970 <= found.year < 9000:
-            return found.astimezone(UTC)
-    except ValueError:
-        pass
-    raise InputError(f"{option}: cannot read {text!r}. {_TIME}")
+    return Period(
+        since=None if since is None else dates.read_field(since, "--since").start,
+        until=None if until is None else dates.read_field(until, "--until").last,
+    )
 
 
 def _fields(request: "Request") -> dict[str, object]:

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from covey.cli.console import FleetFolder, Json, answer, show, table
-from covey.cli.erasure import Since, Subject, Until, day_of, opened, period_of
+from covey.cli.erasure import Since, Subject, Until, opened, period_of
+from covey.core.text import dates
 
 app = typer.Typer(help="The people whose data the fleet holds.", no_args_is_help=True)
 hold_app = typer.Typer(help="Legal holds: keep data, and use none of it.", no_args_is_help=True)
@@ -125,7 +126,7 @@ def place(
         opened(fleet),
         ground=ground,
         owner=owner,
-        review=day_of(review, "--review"),
+        review=dates.read_day(review, "--review"),
         subject=subject,
         site=site,
         robots=robot or (),
@@ -155,7 +156,7 @@ def renew(
     """Record that a hold was reviewed, and still stands."""
     from covey.compliance.requests import holds
 
-    hold = holds.review(opened(fleet), name, day_of(review, "--review"))
+    hold = holds.review(opened(fleet), name, dates.read_day(review, "--review"))
     answer(as_json, hold.model_dump(mode="json"), f"Hold {name} is next reviewed on {hold.review}")
 
 

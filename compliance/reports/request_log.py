@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from datetime import date
 
+from dateutil.relativedelta import relativedelta
+
 from covey.compliance.requests import subject_requests
 from covey.compliance.requests.fleet_records import FleetRecords
 from covey.compliance.requests.subject_requests import Request, Step
@@ -46,7 +48,7 @@ def lines(
     today = fleet.clock.now().date()
     with fleet.reading() as connection:
         requests = subject_requests.listed(connection)
-    first = subject_requests.months_after(today, -months)
+    first = today - relativedelta(months=months)
     recent = [
         _line(request, today)
         for request in requests

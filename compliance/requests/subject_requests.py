@@ -3,10 +3,10 @@
 It holds names, dates and counts, and outlives the data that it is about.
 """
 
-import calendar
 from datetime import date, timedelta
 from typing import Annotated, Literal, Self, TypeAlias
 
+from dateutil.relativedelta import relativedelta
 from pydantic import AwareDatetime, Field
 from sqlalchemy import Connection, select
 
@@ -194,17 +194,11 @@ class Request(Value):
         return self.model_copy(update={"format": 2} | changes)
 
 
-def months_after(day: date, months: int) -> date:
-    """The same date, or the last of a month that is too short."""
-    year, month = divmod(day.year * 12 + day.month - 1 + months, 12)
-    return date(year, month + 1, min(day.day, calendar.monthrange(year, month + 1)[1]))
-
-
 def legal_date(received: date, law: Law, *, extended: bool = False) -> date:
     """It is never moved forward for a weekend."""
     if law == "ccpa":
         return received + timedelta(days=90 if extended else 45)
-    return months_after(received, 3 if extended else 1)
+    return received + relativedelta(months=3 if extended else 1)
 
 
 def due_date(received: date, law: Law) -> date:

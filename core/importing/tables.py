@@ -10,9 +10,10 @@ import numpy as np
 
 from covey.core.errors import InputError
 from covey.core.importing import times
-from covey.core.importing.columns import ParquetColumns, TextColumns
 from covey.core.importing.intake import Intake, listed
 from covey.core.importing.mapping import MAX_WIDTH, ChannelRule, Map, Time, channel_name
+from covey.core.importing.parquet_columns import ParquetColumns
+from covey.core.importing.text_columns import TextColumns
 from covey.core.system.progress import Progress
 from covey.core.text import delimited
 

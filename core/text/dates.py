@@ -1,24 +1,31 @@
-"""Dates as people spell them. One that can be read in two ways is refused."""
+"""Dates as people and programs write them. One that can be read in two ways is refused."""
 
+import calendar
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta, tzinfo
-from typing import Literal, TypeAlias, get_args
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Literal, TypeAlias
 from zoneinfo import ZoneInfo
-
-from dateutil import parser, tz
 
 from covey.core.errors import InputError
 
+if TYPE_CHECKING:
+    from dateparser.date import DateDataParser
+
 Order: TypeAlias = Literal["dmy", "mdy", "ymd"]
 
-_NUMERIC = re.compile(r"(\d{1,4})([-/. ]) ?(\d{1,2})\2 ?(\d{1,4})(?![\d:])\.?(.*)", re.ASCII)
+_ISO = re.compile(r"\d{4}-?\d\d-?\d\d([T ]\d\d:?\d\d(:?\d\d([.,]\d+)?)?(Z|[-+][\d:]+)?)?")
+_NUMERIC = re.compile(r"\b\d\d?([-/. ]) ?\d\d?\1 ?(\d{4}|\d\d?)(?![\d:])")
 _EAST_ASIAN = re.compile(r"(\d{4}) ?[年년] ?(\d+) ?[月월] ?(\d+) ?[日일]")
-_TIME_OF_DAY = re.compile(
-    r"|[T ,]*(at )?\d[\d:.,hms]* ?([ap]\.?m\.?)? ?(Z|UTC|GMT|[-+]\d\d?(:?\d\d)?)?", re.IGNORECASE
-)
-_SHEET_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
+_OFFSET_IN_HOURS = re.compile(r":[\d.]+ ?[-+]\d\d$")
+# dateparser passes over words such as "about" and marks such as "?", and takes CST for one zone
+_WORDS = {
+    name.lower()[:length]
+    for name in (*calendar.month_name, *calendar.day_name)
+    for length in (3, 4, None)
+} | {"st", "nd", "rd", "th", "of", "at", "t", "h", "a", "p", "m", "am", "pm", "z", "utc", "gmt"}
+_SHEET_EPOCH = datetime(1899, 12, 30)  # noqa: DTZ001
 _YEARS = range(1970, 9999)
 
 
@@ -36,6 +43,7 @@ class Moment:
 
 
 def zone(name: str | None) -> tzinfo:
+    """The time zone with a name such as Europe/Berlin, or UTC if there is no name."""
     try:
         return ZoneInfo(name) if name else UTC
     except (KeyError, ValueError, OSError):
@@ -43,78 +51,101 @@ def zone(name: str | None) -> tzinfo:
 
 
 def read(
-    text: str, order: Order | None = None, local: tzinfo = UTC, remedy: str = "write YYYY-MM-DD"
+    text: str,
+    order: Order | None = None,
+    local: tzinfo | None = UTC,
+    remedy: str = "write YYYY-MM-DD",
 ) -> Moment:
-    """`order` is for dates that do not begin with the year, and `local` for those with no zone."""
-    text = re.sub(r"(GMT|UTC) ?(?=[-+]\d)", "", " ".join(text.split()))  # dateutil turns that sign
+    """Read a day or a time. Raises `InputError`, with `remedy` if the order is in doubt.
+
+    `order` is for dates that do not begin with the year. `local` is the zone of those that name
+    none; if it is None, a day is in UTC and a time must name its zone.
+    """
+    text, quoted = " ".join(text.split()), repr(text[:60])
+    readings = sorted(set(_readings(text, order).values()), key=lambda reading: reading[0].date())
+    if len(readings) > 1:
+        either = " or ".join(f"{time.day} {time:%B %Y}" for time, _ in readings)
+        raise InputError(f"{quoted} is ambiguous: {either}; {remedy}")
+    if not readings and order and _readings(text):
+        raise InputError(f"{quoted} is not in the order {order}; write YYYY-MM-DD")
+    if not readings or readings[0][0].year not in _YEARS:
+        raise InputError(f"{quoted} is not a whole date; write YYYY-MM-DD")
+    start, has_time = readings[0]
+    if has_time and not (start.tzinfo or local):
+        raise InputError(f"{quoted} has no time zone; add Z, or one such as +01:00")
+    start = start.replace(tzinfo=start.tzinfo or local or UTC)
+    end = start if has_time else start + timedelta(days=1)
+    return Moment(start.astimezone(UTC), end.astimezone(UTC))
+
+
+def read_field(text: str, field: str) -> Moment:
+    """Read a day in UTC, or a time with its zone. An error names the option or field."""
     try:
-        spelled = _spelled_out(text, order, remedy)
-        first, second = (
-            parser.parse(spelled, default=default, tzinfos=_known_zone)
-            for default in (datetime(2000, 1, 1, 0), datetime(2004, 3, 3, 1))  # noqa: DTZ001
-        )
-        if first.date() != second.date() or first.year not in _YEARS:
-            raise ValueError
-        start = first.replace(tzinfo=first.tzinfo or local)
-        end = start if first.hour == second.hour else start + timedelta(days=1)
-        return Moment(start.astimezone(UTC), end.astimezone(UTC))
-    except (ValueError, ArithmeticError):
-        raise InputError(f"{text[:60]!r} is not a whole date; write YYYY-MM-DD") from None
+        return read(text, local=None)
+    except InputError as error:
+        raise InputError(f"{field}: {error}") from None
+
+
+def read_day(text: str, field: str) -> date:
+    """Read a day, and refuse a time. An error names the option or field."""
+    moment = read_field(text, field)
+    if moment.start == moment.end:
+        raise InputError(f"{field}: {text!r} is a time; write only its day, as in 2027-01-31")
+    return moment.start.date()
 
 
 def only_order(text: str) -> Order | None:
     """The order that a date such as 25/03/2030 shows its writer to use."""
-    readings = _readings(found) if (found := _NUMERIC.fullmatch(text)) else {}
-    return next(iter(readings)) if len(readings) == 1 and "ymd" not in readings else None
+    numeric = _NUMERIC.match(text)
+    orders = list(_readings(numeric[0])) if numeric else []
+    return orders[0] if orders in (["dmy"], ["mdy"]) else None
 
 
-def _spelled_out(text: str, order: Order | None, remedy: str) -> str:
-    """With no number whose meaning dateutil would have to guess."""
+def _readings(text: str, order: Order | None = None) -> dict[Order, tuple[datetime, bool]]:
+    """What the text means in each order that it could have, and whether that has a time of day."""
+    numeric = _NUMERIC.search(text)
+    may_begin_with_year = numeric and len(numeric[2]) <= 2
+    orders: tuple[Order, ...] = ("dmy", "mdy")
+    if not numeric:
+        orders = ("dmy",)
+    elif order and (order != "ymd" or may_begin_with_year):
+        orders = (order,)
+    elif may_begin_with_year and numeric[1] == "-":
+        orders += ("ymd",)
+    return {tried: reading for tried in orders if (reading := _parse(text, tried))}
+
+
+@lru_cache(maxsize=2**12)
+def _parse(text: str, order: Order) -> tuple[datetime, bool] | None:
     text = _EAST_ASIAN.sub(r"\1-\2-\3", text)
-    if found := _NUMERIC.fullmatch(text):
-        readings = _readings(found, order)
-        if len(days := sorted(set(readings.values()))) > 1:
-            either = " or ".join(f"{day.day} {day:%B %Y}" for day in days)
-            raise InputError(f"{text[:60]!r} is ambiguous: {either}; {remedy}")
-        if not days:
-            if order and _readings(found):
-                raise InputError(f"{text[:60]!r} is not in the order {order}; write YYYY-MM-DD")
-            raise ValueError
-        if not _TIME_OF_DAY.fullmatch(found[5]):  # dateutil would take a second date for one
-            raise ValueError
-        return f"{days[0]}{found[5]}"
     if re.fullmatch(r"[2-7]\d{4}([.,]\d+)?", text):  # a spreadsheet's count of days
-        days_s = round(float(text.replace(",", ".")) * 86_400)
-        time = _SHEET_EPOCH + timedelta(seconds=days_s)
-        return f"{time:%F %T}" if days_s % 86_400 else f"{time:%F}"
-    if re.fullmatch(r"[12]\d{9}(\d{3})?", text):
-        return datetime.fromtimestamp(int(text[:10]), UTC).isoformat()
-    if len(text) > 60 or not re.search(r"^(19|20)\d{6}(T|$)|[A-Za-z]{3}", text):
-        raise ValueError
-    if re.search(r"\d[-/.]\d+[-/.]\d", text):
-        word = re.match(r"([A-Za-z]+)[,.]* ", text)
-        if not word or parser.parserinfo().weekday(word[1]) is None:
-            raise ValueError
-        return _spelled_out(text[word.end() :], order, remedy)
-    return text
+        seconds = round(float(text.replace(",", ".")) * 86_400)
+        return _SHEET_EPOCH + timedelta(seconds=seconds), seconds % 86_400 != 0
+    if re.fullmatch(r"[12]\d{9}(\d{3})?", text):  # Unix time, in seconds or milliseconds
+        return datetime.fromtimestamp(int(text[:10]), UTC), True
+    if len(text) > 60 or not _WORDS.issuperset(re.findall(r"[^\d ,./:+-]+", text.lower())):
+        return None
+    try:
+        if iso := _ISO.fullmatch(text):
+            return datetime.fromisoformat(text), iso[1] is not None
+        parsed = _parser(order).get_date_data(_OFFSET_IN_HOURS.sub(r"\g<0>:00", text))
+    except (ValueError, ArithmeticError):
+        return None
+    return (parsed.date_obj, parsed.period == "time") if parsed.date_obj else None
 
 
-def _readings(found: re.Match[str], order: Order | None = None) -> dict[Order, date]:
-    numbers = found[1], found[3], found[4]
-    orders: tuple[Order, ...] = get_args(Order) if found[2] == "-" else ("dmy", "mdy")
-    readings = {}
-    for field_order in ("ymd",) if len(numbers[0]) == 4 else (order,) if order else orders:
-        year, month, day = (numbers[field_order.index(letter)] for letter in "ymd")
-        with suppress(ValueError):
-            if len(year) in (2, 4) and len(day) <= 2:
-                readings[field_order] = date(
-                    int(year) + 2000 * (len(year) == 2), int(month), int(day)
-                )
-    return readings
+@cache
+def _parser(order: Order) -> "DateDataParser":
+    from dateparser.date import DateDataParser
 
-
-def _known_zone(name: str | None, offset_s: int | None) -> tzinfo | None:
-    """An abbreviation such as CST names several zones."""
-    if offset_s is None and name:
-        raise ValueError
-    return None if offset_s is None else tz.tzoffset(None, offset_s)
+    settings = {
+        "DATE_ORDER": order.upper(),
+        "STRICT_DATE_ORDER": "all",
+        "STRICT_PARSING": True,
+        "PARSERS": ["absolute-time"],
+        "RETURN_TIME_AS_PERIOD": True,
+        "TIMEZONE": "UTC",  # in which a time that names a zone is given; others stay naive
+        "RELATIVE_BASE": datetime(2000, 1, 1),  # noqa: DTZ001
+        "PREFER_DATES_FROM": "future",  # so the year 75 is 2075
+    }
+    return DateDataParser(languages=["en"], settings=settings)

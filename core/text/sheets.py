@@ -1,6 +1,5 @@
 """A small table that a person keeps, as CSV or xlsx, read whole and as text."""
 
-import codecs
 import io
 import posixpath
 import re
@@ -23,6 +22,7 @@ MAX_ROWS = 50_000
 _MAX_CELLS = 5_000_000  # with the empty ones
 _LAST_ROW = 2**20  # of a worksheet
 _HEADER_WITHIN = 100  # rows
+_CELL = re.compile(rf'[^{delimited.SEPARATORS}"\n]+')  # whichever the separator is
 _MERGED = re.compile(rb'mergeCell ref="[A-Z]+(\d+):[A-Z]+(\d+)"')
 
 
@@ -69,28 +69,26 @@ def read(
     if data.startswith(b"PK\x03\x04"):
         tables = _worksheets(path, data, sheet)
     else:
-        text = _text(path, data, encoding, notes)
-        rows = delimited.split(path, text, is_header)
-        tables = {"": _Table(rows or delimited.split(path, text, lambda row: len(row) > 1))}
+        tables = {"": _Table(_text_rows(path, _text(path, data, encoding, notes), is_header))}
     headers = {
-        name: found[0]
+        name: positions[0]
         for name, table in tables.items()
         if table.is_visible
-        if (found := [at for at, row in enumerate(_top(table)) if is_header(row)])
+        if (positions := [index for index, row in enumerate(_top(table)) if is_header(row)])
     }
     if not headers:
         top = [list(filter(None, row)) for table in tables.values() for row in _top(table)]
-        seen = ", ".join(repr(cell[:40]) for cell in max(top, key=len, default=[])[:12])
-        saw = f". Its columns seem to be {seen}" if seen else ""
-        raise InputError(f"{path}: no header was found; it needs a row with {wanted}{saw}")
+        columns = ", ".join(repr(cell[:40]) for cell in max(top, key=len, default=[])[:12])
+        hint = f". Its columns seem to be {columns}" if columns else ""
+        raise InputError(f"{path}: no header was found; it needs a row with {wanted}{hint}")
     if len(headers) > 1:
         raise InputError(
             f"{path}: the sheets {', '.join(headers)} all fit",
             give("name one with {}", "sheet", advice="name the sheet"),
         )
-    ((name, at),) = headers.items()
+    ((name, position),) = headers.items()
     table = tables.pop(name)
-    (header_line, header), *rows = table.rows[at:]
+    (header_line, header), *rows = table.rows[position:]
     if len(rows) > MAX_ROWS:
         raise InputError(f"{path}: more than {MAX_ROWS:,} rows; split it")
     others = tuple(other for other in tables if tables[other].rows)
@@ -99,7 +97,7 @@ def read(
         header=header,
         header_line=header_line,
         rows=[(line, row) for line, row in rows if row != header],
-        titles=table.rows[:at],
+        titles=table.rows[:position],
         warnings=notes,
         name=name,
         was_chosen=sheet is not None,
@@ -113,23 +111,25 @@ def _top(table: _Table) -> list[list[str]]:
     return [row for _, row in table.rows[:_HEADER_WITHIN]]
 
 
+def _text_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> list[Row]:
+    lines = io.StringIO(text, newline=None).readlines()
+    top = lines[:_HEADER_WITHIN]
+    header = next((line for line in top if is_header(_CELL.findall(line))), "".join(top))
+    return list(delimited.rows(path, lines, delimited.detect_separator(lines, typical=header)))
+
+
 def _text(path: Path, data: bytes, encoding: str | None, notes: list[str]) -> str:
-    """Spreadsheets save UTF-8, UTF-16 with its mark, or the code page of the system."""
-    marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for codec in [encoding] if encoding else ["utf-16"] if marked else ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(codec)
-        except UnicodeError:
-            continue
-        except LookupError:
-            raise InputError(f"{codec!r} is not an encoding; write one such as cp1250") from None
-        if codec == "cp1252" != encoding:
-            notes.append("it is not UTF-8, and was read as cp1252; you can name another encoding")
-        if "\0" not in text:
+    codec = encoding or delimited.detect_encoding(data)
+    if codec == "cp1252" and not encoding:
+        notes.append("it is not UTF-8, and was read as cp1252; --encoding names another")
+    try:
+        if codec and "\0" not in (text := data.decode(codec)):
             return text.removeprefix("\ufeff")
-    raise InputError(
-        f"{path}: not CSV or xlsx", give("save it as CSV UTF-8, or give {}", "encoding")
-    )
+    except UnicodeError:
+        pass
+    except LookupError:
+        raise InputError(f"{codec!r} is not an encoding; write one such as cp1250") from None
+    raise InputError(f"{path}: not CSV or xlsx; save it as CSV UTF-8, or give --encoding")
 
 
 def _worksheets(path: Path, data: bytes, name: str | None) -> dict[str, _Table]:

@@ -6,10 +6,11 @@ from datetime import date
 from functools import partial
 from typing import Any
 
+from dateutil.relativedelta import relativedelta
 from sqlalchemy import Connection, Row, Table, select
 
 from covey.compliance.consent.uses import Uses
-from covey.compliance.requests import records, scope, subject_requests
+from covey.compliance.requests import records, scope
 from covey.compliance.tables import erasure as tables
 from covey.core.data.clip import Clip
 from covey.core.protocol.consent import JOB_PURPOSES, Purpose
@@ -157,7 +158,7 @@ def _records(fleet: Fleet) -> None:
     ends = (records.REQUESTS, tables.requests.c.closed), (records.HOLDS, tables.holds.c.released)
     with fleet.transaction() as ledger:
         today = clock_jumps.counted_time(ledger.connection, fleet.clock.now()).date()
-        oldest = subject_requests.months_after(today, -months)
+        oldest = today - relativedelta(months=months)
         for kind, end in ends:
             gone = end.table.delete().where(end < oldest).returning(end.table.c.id)
             for name in ledger.connection.scalars(gone).all():

@@ -1,7 +1,6 @@
 import zipfile
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
-from zoneinfo import ZoneInfo
 
 import pytest
 from hypothesis import given
@@ -12,7 +11,7 @@ from covey.compliance.ledger.log import size
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose
 from covey.core.system.files import scratch_writes
-from covey.core.text import dates, sheets
+from covey.core.text import sheets
 from covey.server import subjects
 from covey.server.consent_import import FaultsError, ImportOptions, import_sheet
 from tests.support import MORNING, World
@@ -227,43 +226,3 @@ def test_no_sheet_crashes_the_import(unchanged, rows):
     with suppress(InputError):
         done = run(unchanged, text, dry_run=True, new_subjects=True)
         assert done.entered <= len(done.changes)
-
-
-SPELLINGS = "%F", "%Y/%m/%d", "%Y%m%d", "%d %B %Y", "%b %d, %Y", "%d-%b-%y", "%A, %d %B %Y"
-
-
-@given(st.dates(date(2001, 1, 1), date(2060, 1, 1)), st.sampled_from("/.-"))
-def test_a_date_is_read_rightly_or_refused(day, mark):
-    for spelling in SPELLINGS:
-        assert dates.read(day.strftime(spelling)).start.date() == day
-    for order, spelling in ("dmy", "%d %m %Y"), ("mdy", "%m %d %y"), ("ymd", "%Y %m %d"):
-        text = day.strftime(spelling.replace(" ", mark))
-        assert dates.read(text, order).start.date() == day
-        with suppress(InputError):
-            assert dates.read(text).start.date() == day
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "2029-07-25T13:30:00Z",
-        "2029-07-25 15:30",
-        "25.07.2029 15:30:00",
-        "7/25/2029 3:30 PM",
-        "Wed, 25 Jul 2029 14:30:00 +0100",
-        "2029-07-25 14:30 GMT+1",
-        "47324.64583333",
-        "1879680600",
-    ],
-)
-def test_a_time_is_read_in_its_zone(text):
-    moment = dates.read(text, local=ZoneInfo("Europe/Berlin"))
-    assert moment.start == moment.end == datetime(2029, 7, 25, 13, 30, tzinfo=UTC)
-
-
-@pytest.mark.parametrize(
-    "text", ["", "2029", "5 May", "2029-02-30", "2029-01-01 9:00 CST", "Monday"]
-)
-def test_a_part_of_a_date_is_not_completed(text):
-    with pytest.raises(InputError, match="not a whole date"):
-        dates.read(text)

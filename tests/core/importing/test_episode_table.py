@@ -41,9 +41,9 @@ def test_an_episode_column_groups_rows_and_numbers_are_continuous_actions(tmp_pa
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "needs a header row"),
+        ("", "no rows of data"),
         ("1,2,left\n3,4,right", "must name the columns"),
-        ("a,b\n1,2\nx,3", "line 3: a is 'x'"),
+        ("a,b\n1,2\nx,3", "line 3: column a is 'x'"),
         ("a,b\n1,2\n1,2,3", "line 3: 3 cells"),
         ("a\tb\n1,234\t1\n2.5\t1", "one decimal mark"),
         ("episode,a,b\n1,1,1\n,2,2", "line 3: it names no episode"),

@@ -42,6 +42,8 @@ def table(folder, text, name="log.csv"):
         "Rig 7, second try\n\ntime;a;b\n0;1,5;2\n0,25;3;-4\n0,5;5;6",
         'time,a,b\n0,"1,5",2\n"0,25",3,-4\n"0,5",5,6',
         "Robot,Go2,,,\nb,note,t,,a\n2,fine,0,,1.5\n-4,,0.25,,3\n6,done,0.5,,5",
+        "t,a,b,note\n0,1.5,2,1 2 3 4 5 6\n0.25,3,-4,1 2 3 4 5 6\n0.5,5,6,1 2 3 4 5 6\0",
+        "Rig 7, bay 2\nt a b\n0 1.5 2\n0.25 3 -4\n0.5 5 6",
         "# t a b\n0   1.5  2\n0.25 3 -4\n  0.5 5 6\n",
         "# made by rig, bay 2, at noon\ntime,a,b\n0,1.5,2\n# paused\n0.25,3,-4\n0.5,5,6",
         "time (ms)\ta\tb\t\n0\t1.5\t2\t\n250\t3\t-4\t\n500\t5\t6\t",
@@ -50,6 +52,12 @@ def table(folder, text, name="log.csv"):
 )
 def test_untidy_tables_give_the_same_rows_and_no_warning(tmp_path, text):
     assert imported(table(tmp_path, text)) == ([0, 0.25, 0.5], VALUES, "")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_table_is_read_in_any_encoding_that_a_spreadsheet_saves(tmp_path, encoding):
+    (path := tmp_path / "log.csv").write_text("time (µs),a,b\n0,1.5,2\n250000,3,-4\n", encoding)
+    assert imported(path) == ([0, 0.25], VALUES[:2], "")
 
 
 @pytest.mark.parametrize("per_s", [1, 10**3, 10**6, 10**9])
@@ -97,6 +105,8 @@ def test_what_is_mended_is_reported(tmp_path, rows, warning):
         ("0,oops,2,3\n0.1,1,2,3", BY_POSITION, "line 1: column 1 is 'oops'"),
         ("time,a,b\n0,1,2\n0.1,1\n0.2,1,2", BY_NAME, "line 3: 2 cells in a table of 3"),
         ("time,a,b\n31/01/2026 09:30,1,2", BY_NAME, "write times as numbers"),
+        ('time,a,b,note\n0,1,2,"open\n0.1,1,2,', BY_NAME, "line 2: a quote is never closed"),
+        ('time,a,b\n0,1,2\n0.1,"1\n2",2', BY_NAME, "line 4: column a is"),
         ("time,a,c\n0,1,2", BY_NAME, "no column 'b', for it has time, a, c"),
         ("time,a,a,b\n0,1,2,3", BY_NAME, "2 columns are 'a'"),
         ("a,b\n1,2", BY_NAME, "no time columns among a, b"),
