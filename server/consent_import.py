@@ -19,6 +19,7 @@ from covey.compliance.consent import decisions, notices, sheet_layout, sheet_pla
 from covey.compliance.consent.sheet_layout import Ignored
 from covey.compliance.consent.sheet_planning import ConsentChange, ImportPlanner
 from covey.compliance.consent.sheet_rows import ConsentAnswer, ConsentRows
+from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.requests import spellings, subject_requests
 from covey.core.errors import InputError, Remedy, give
 from covey.core.system.progress import Progress, silent
@@ -31,13 +32,15 @@ from covey.server.storage.claims import claim
 from covey.server.subjects import make_keys
 
 _AT_A_TIME = 250  # answers in one transaction
-_IMPORTS = "consent-imports"  # the kind of note that lasts while an import is unfinished
 
 
 class _Import(Value):
     format: Literal[1] = 1
     sha256: Digest  # of the file
     began: AwareDatetime
+
+
+_IMPORTS = EntryKind("consent-imports", _Import)  # each lasts while its import is unfinished
 
 
 class ImportOptions(Value):
@@ -113,12 +116,12 @@ def import_sheet(
 def report_unfinished(fleet: Fleet) -> None:
     """Send an alert for each import that was cut short."""
     try:
-        notes = list(fleet.vault.remembered(_IMPORTS, _Import))
+        notes = list(fleet.journal.entries(_IMPORTS))
     except FileNotFoundError:  # one has just finished
         return
     for note in notes:
-        with claim(fleet.path, [f"{_IMPORTS}/{note.sha256}"], wait=False) as has_stopped:
-            if not (has_stopped and fleet.vault.recall(_IMPORTS, note.sha256, _Import)):
+        with claim(fleet.path, [f"{_IMPORTS.folder}/{note.sha256}"], wait=False) as has_stopped:
+            if not (has_stopped and fleet.journal.find(_IMPORTS, note.sha256)):
                 continue
             text = (
                 f"The import of a consent sheet that began at {note.began:%F %R} UTC was cut "
@@ -130,18 +133,18 @@ def report_unfinished(fleet: Fleet) -> None:
                     fleet, ledger.connection, "consent.import_unfinished", text, once=once
                 )
             with fleet.transaction():
-                fleet.vault.forget(_IMPORTS, note.sha256)
+                fleet.journal.discard(_IMPORTS, note.sha256)
 
 
 @contextmanager
 def _importing(fleet: Fleet, sha256: str) -> Iterator[None]:
     """Around an import, so that `report_unfinished` can tell if it was cut short."""
-    with claim(fleet.path, [f"{_IMPORTS}/{sha256}"]):
+    with claim(fleet.path, [f"{_IMPORTS.folder}/{sha256}"]):
         with fleet.transaction():
-            fleet.vault.remember(_IMPORTS, sha256, _Import(sha256=sha256, began=fleet.clock.now()))
+            fleet.journal.record(_IMPORTS, sha256, _Import(sha256=sha256, began=fleet.clock.now()))
         yield
         with fleet.transaction():
-            fleet.vault.forget(_IMPORTS, sha256)
+            fleet.journal.discard(_IMPORTS, sha256)
 
 
 def _erasing(connection: Connection) -> set[str]:

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self, TypeAlias, get_args
 
@@ -12,8 +12,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, select
 
 from covey.compliance import exports
-from covey.compliance.consent import decisions, ledger_check
+from covey.compliance.consent import ledger_check
 from covey.compliance.ledger import verification
+from covey.compliance.ledger.journal import Journal
 from covey.compliance.ledger.log import Ledger, size
 from covey.compliance.ledger.verification import VerifiedLedger
 from covey.compliance.reports.deployment import Deployment
@@ -135,6 +136,10 @@ class Fleet:
         return Vault(self.path / "vault", self._mirror(self.settings))
 
     @property
+    def journal(self) -> Journal:
+        return self.vault.journal
+
+    @property
     def authority(self) -> Authority:
         """The one that the newest root names, which issues every new certificate."""
         roots = select(signed_roles.c.json).filter_by(role="root")
@@ -199,7 +204,7 @@ class Fleet:
     def ledger(self, connection: Connection) -> Ledger:
         """To read. `transaction` gives the one to write."""
         origin = f"covey/{self.settings.name}"
-        return Ledger(connection, origin, self._ledger_key, self.clock, self.vault.remember)
+        return Ledger(connection, origin, self._ledger_key, self.clock, self.journal)
 
     def restrict_clips(self, connection: Connection, robots: Iterable[str]) -> None:
         """Flag or free these robots' clips, as the requests and holds now stand."""
@@ -229,8 +234,7 @@ class Fleet:
             verified = verification.verify(
                 ledger.stream, ledger.checkpoint(), key, earlier, progress
             )
-            noted = partial(self.vault.remembered, model=decisions.Memory)
-            if faults := ledger_check.faults(connection, noted):
+            if faults := ledger_check.faults(connection, self.journal):
                 raise RefusedError("; ".join(faults[:5]))
         return verified
 

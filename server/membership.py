@@ -16,7 +16,7 @@ from covey.core.system.files import check
 from covey.core.values import Name, Value
 from covey.server.fleet import Fleet
 from covey.server.releases import assignments
-from covey.server.robots import invitations, lifecycle, restore, roster, wipes
+from covey.server.robots import invitations, journal, lifecycle, roster, wipes
 from covey.server.robots.lifecycle import Dismissal, State, Step
 from covey.server.robots.roster import Enrolled, Placement
 from covey.server.signing import repository
@@ -116,7 +116,7 @@ def enrol(
     roster.place(ledger, name, placement)
     if known and _changes_hands(known, roster.spelt(connection, placement)):
         _hand_over(ledger, name, keep_data=False)
-    restore.remember(ledger, name)
+    journal.record(ledger, name)
     roster.note(ledger, "robot.enrolled", name, site=placement.site, hardware=placement.hardware)
     assignments.assign_production(fleet, ledger, name)
 
@@ -142,7 +142,7 @@ def renew(fleet: Fleet, robot: str) -> bytes:
             raise RefusedError(f"the fleet has {known.dismissal} this robot")
         key = load_pem_public_key(known.tls_key.encode())
         ledger.connection.execute(robots.update().filter_by(name=robot).values(expires=now + life))
-        restore.remember(ledger, robot)
+        journal.record(ledger, robot)
     return fleet.authority.for_client("robot", robot, key, now, life)  # type: ignore[arg-type]
 
 
@@ -171,7 +171,7 @@ def move(
         roster.note(ledger, "robot.moved", robot, site=placement.site, hardware=placement.hardware)
         if _changes_hands(known, placement):
             _hand_over(ledger, robot, keep_data=keep_data)
-        restore.remember(ledger, robot)
+        journal.record(ledger, robot)
         if (placement.site, placement.hardware) != (known.site, known.hardware):
             assignments.assign_production(fleet, ledger, robot)
     return placement
@@ -184,7 +184,7 @@ def isolate(fleet: Fleet, robot: str, *, lift: bool = False) -> None:
         if _step(ledger, robot, "readmit" if lift else "isolate"):
             changed = robots.update().filter_by(name=robot).values(isolated=not lift)
             ledger.connection.execute(changed)
-            restore.remember(ledger, robot)
+            journal.record(ledger, robot)
             roster.note(ledger, "robot.readmitted" if lift else "robot.isolated", robot)
             assignments.assign_production(fleet, ledger, robot)
 
@@ -222,7 +222,7 @@ def _dismiss(ledger: Ledger, robot: str, dismissal: Dismissal) -> None:
     changes = {"dismissal": dismissal, "isolated": True, "version": None, "assignment": None}
     ledger.connection.execute(robots.update().filter_by(name=robot).values(changes))
     wipe = wipes.order(ledger.connection, robot, dismissal, ledger.clock.now())
-    restore.remember(ledger, robot)
+    journal.record(ledger, robot)
     roster.note(ledger, f"robot.{dismissal}", robot, wipe=wipe.id)
 
 

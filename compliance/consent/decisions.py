@@ -12,6 +12,7 @@ from pydantic import AwareDatetime, Field
 from sqlalchemy import ColumnElement, Connection, select
 
 from covey.compliance.consent.history import Act, ConsentRecord, History
+from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.tables.consent import consent_remarks, consents
 from covey.compliance.tables.sealed import Under, subject_key
@@ -19,7 +20,6 @@ from covey.core.errors import InputError
 from covey.core.protocol.consent import Method, Purpose
 from covey.core.values import Label, Value, sha256
 
-CLOSING, OPENING = "consent-closing", "consent-opening"  # the kinds of its notes in the vault
 Remark = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
 _FIELDS = [consents.c[name] for name in ConsentRecord.model_fields]
 
@@ -34,13 +34,15 @@ class Terms(Value):
     note: Remark | None = None
 
 
-class Memory(Value):
-    """What one act entered, for the vault."""
+class DecisionBatch(Value):
+    """What one act entered, for the journal."""
 
     format: Literal[1] = 1
     records: tuple[ConsentRecord, ...]
 
 
+CLOSING = EntryKind("consent-closing", DecisionBatch)  # those that end, shorten or restrict
+OPENING = EntryKind("consent-opening", DecisionBatch)
 PLAIN = Terms()
 
 
@@ -125,21 +127,21 @@ def enter(
     decisions: Sequence[tuple[ConsentRecord, Terms]],
     shortening: Collection[str] | None = None,
 ) -> None:
-    """The vault has them before the transaction commits, so no crash can lose a withdrawal.
+    """The journal has them before the transaction commits, so no crash can lose a withdrawal.
 
     A caller that has read the histories may give the ids of the grants that shorten a consent.
     """
-    records, notes = [record for record, _ in decisions], defaultdict(list)
+    records, batches = [record for record, _ in decisions], defaultdict(list)
     known = cache(partial(history, ledger.connection))
     if shortening is None:
         ending = [record for record in records if record.until]
         shortening = {grant.id for grant in ending if known(grant.subject).is_shortened_by(grant)}
     for record in records:
         closes = record.id in shortening or record.act in ("withdrawn", "restricted")
-        notes[CLOSING if closes else OPENING].append(record)
+        batches[CLOSING if closes else OPENING].append(record)
     store(ledger, records)
-    for kind, noted in notes.items():
-        ledger.remember(kind, secrets.token_hex(16), Memory(records=tuple(noted)))
+    for kind, batch in batches.items():
+        ledger.journal.record(kind, secrets.token_hex(16), DecisionBatch(records=tuple(batch)))
     remarks = [
         {"record": record.id, "subject": record.subject} | _sealed(record.subject, terms)
         for record, terms in decisions

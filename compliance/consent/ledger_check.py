@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from itertools import chain, groupby
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 from pydantic import ValidationError
 from sqlalchemy import Connection, select
 
-from covey.compliance.consent.decisions import CLOSING, OPENING, Memory
+from covey.compliance.consent.decisions import CLOSING, OPENING
 from covey.compliance.consent.history import ConsentRecord
+from covey.compliance.ledger.journal import Journal
 from covey.compliance.ledger.log import LOST
 from covey.compliance.tables.consent import consents, notices
 from covey.compliance.tables.ledger import entries
@@ -20,16 +21,16 @@ from covey.core.values import sha256
 NOTICE = "notice.added"
 
 
-def faults(connection: Connection, noted: Callable[[str], Iterable[Memory]]) -> list[str]:
+def faults(connection: Connection, journal: Journal) -> list[str]:
     """Each names an entry, and no subject. Verify the ledger itself first.
 
     An entry whose body was erased no longer says what its records were. They are compared with the
-    vault's copies, which `noted` gives for a kind of note.
+    journal's copies.
     """
-    return [*_in_records(connection, noted), *_in_notices(connection)]
+    return [*_in_records(connection, journal), *_in_notices(connection)]
 
 
-def _in_records(connection: Connection, noted: Callable[[str], Iterable[Memory]]) -> Iterator[str]:
+def _in_records(connection: Connection, journal: Journal) -> Iterator[str]:
     filed: dict[int, list[tuple[str, str]]] = defaultdict(list)
     newest = -1
     for row in connection.execute(select(consents).order_by(consents.c.number)):
@@ -44,7 +45,7 @@ def _in_records(connection: Connection, noted: Callable[[str], Iterable[Memory]]
         except ValidationError:
             filed[row.entry].append((row.act, "unreadable"))
     present = {digest for found in filed.values() for _, digest in found}
-    vouched = cache(lambda: _in_whole_notes(noted, present))
+    vouched = cache(lambda: _in_whole_batches(journal, present))
     lost = {at for body in _bodies(connection, LOST) for at in body["positions"]}
     about = select(entries).where(entries.c.leaf.like('%"consent.%')).order_by(entries.c.position)
     for entry in connection.execute(about):
@@ -63,11 +64,11 @@ def _in_records(connection: Connection, noted: Callable[[str], Iterable[Memory]]
         yield f"a consent record names entry {position}, which does not record it"
 
 
-def _in_whole_notes(noted: Callable[[str], Iterable[Memory]], present: set[str]) -> set[str]:
-    """The digests of the vault's records. A note was entered all at once, so none may lack one."""
+def _in_whole_batches(journal: Journal, present: set[str]) -> set[str]:
+    """The digests of the journal's records. A batch was entered at once, so none may lack one."""
     found: set[str] = set()
-    for note in chain(noted(CLOSING), noted(OPENING)):
-        for _, alike in groupby(note.records, lambda record: (record.subject, record.act)):
+    for batch in chain(journal.entries(CLOSING), journal.entries(OPENING)):
+        for _, alike in groupby(batch.records, lambda record: (record.subject, record.act)):
             if (digests := {sha256(record.to_json()) for record in alike}) <= present:
                 found |= digests
     return found

@@ -8,6 +8,7 @@ from pydantic import Field
 from sqlalchemy import Connection, select
 
 from covey.compliance.consent.ledger_check import NOTICE
+from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.ledger.log import Ledger, size
 from covey.compliance.tables.consent import notices
 from covey.core.errors import InputError
@@ -15,7 +16,6 @@ from covey.core.system.files import check
 from covey.core.values import Digest, Label, Value, sha256
 
 MAX_BYTES = 2**20
-KIND = "notices"  # of its notes in the vault
 
 
 class Notice(Value):
@@ -26,12 +26,15 @@ class Notice(Value):
     added: datetime
 
 
-class Remembered(Value):
-    """A notice as the vault keeps it, so that a restore does not go back to an older one."""
+class AddedNotice(Value):
+    """A notice as the journal keeps it, so that a restore does not go back to an older one."""
 
     format: Literal[1] = 1
     notice: Notice
     position: int  # in the ledger
+
+
+ADDED = EntryKind("notices", AddedNotice)
 
 
 def read_text(path: Path) -> str:
@@ -61,7 +64,7 @@ def add(ledger: Ledger, version: str, text: str, language: str = "en") -> Notice
 
 def store(ledger: Ledger, notice: Notice) -> None:
     position = size(ledger.connection)
-    ledger.remember(KIND, str(position), Remembered(notice=notice, position=position))
+    ledger.journal.record(ADDED, str(position), AddedNotice(notice=notice, position=position))
     ledger.connection.execute(notices.insert(), notice.model_dump())
     ledger.append(NOTICE, version=notice.version, language=notice.language, sha256=notice.sha256)
 

@@ -8,7 +8,7 @@ Both are stored under their subject's key, so that no old copy of the row gives 
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import NonNegativeInt, ValidationError
 from sqlalchemy import Connection, bindparam, func, select
 
+from covey.compliance.ledger.journal import Journal
 from covey.compliance.tables.ledger import entries
 from covey.compliance.tables.sealed import Under, subject_key
 from covey.core.errors import InputError, RefusedError
@@ -80,7 +81,7 @@ class Ledger:
     origin: str
     key: Ed25519PrivateKey
     clock: Clock
-    remember: Callable[[str, str, Value], None] = lambda kind, name, value: None  # the vault's
+    journal: Journal
     has_grown: bool = field(default=False, init=False)
 
     def append(self, kind: str, subject: str | None = None, /, **facts: object) -> int:

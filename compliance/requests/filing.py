@@ -98,7 +98,7 @@ def tie(fleet: FleetRecords, subject: str, robots: Sequence[str], period: Period
         for robot in robots:
             if records.add_shift(connection, subject, robot, period):
                 ledger.append("teleoperator.tied", subject, robot=robot, **dict(period))
-        records.remember_shifts(ledger, subject)
+        records.record_shifts(ledger, subject)
 
 
 def extend_to(fleet: FleetRecords, ledger: Ledger, request: Request, subject: str) -> None:

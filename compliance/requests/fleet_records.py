@@ -1,22 +1,14 @@
 """What requests and holds need from the fleet that they concern. The server's `Fleet` has it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from sqlalchemy import Connection
 
+from covey.compliance.ledger.journal import Journal
 from covey.compliance.ledger.log import Ledger
 from covey.core.system.clock import Clock
-from covey.core.values import Value
-
-V = TypeVar("V", bound=Value)
-
-
-class VaultNotes(Protocol):
-    """Reads back what `Ledger.remember` wrote, which outlives a crash or a restore."""
-
-    def remembered(self, kind: str, model: type[V]) -> Iterator[V]: ...
 
 
 class FleetRecords(Protocol):
@@ -24,7 +16,7 @@ class FleetRecords(Protocol):
     actor: str | None  # the signed-in user
 
     @property
-    def vault(self) -> VaultNotes: ...
+    def journal(self) -> Journal: ...
 
     def transaction(self) -> AbstractContextManager[Ledger]: ...
 

@@ -1,4 +1,4 @@
-"""Store requests and legal holds: in the database, and in the vault, which outlives a restore."""
+"""Store requests and legal holds: in the database, and in the journal, which outlives a restore."""
 
 from collections.abc import Mapping
 from datetime import date, datetime
@@ -7,14 +7,13 @@ from typing import Literal, TypeAlias
 from pydantic import AwareDatetime
 from sqlalchemy import Connection, Table, select
 
+from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests.fleet_records import VaultNotes
 from covey.compliance.requests.subject_requests import RecordingSpan, Request, Words
 from covey.compliance.tables.erasure import concerned, holds, marks, requests, shifts
 from covey.core.protocol.gateway import Period
 from covey.core.values import Label, Value
 
-REQUESTS, HOLDS, SHIFTS = "requests", "holds", "shifts"  # kinds of note in the vault
 Mark: TypeAlias = Literal["swept", "expired", "policies sealed", "jumped from", "jumped to"]
 
 
@@ -39,6 +38,11 @@ class _Shifts(Value):
     shifts: tuple[tuple[str, AwareDatetime, AwareDatetime], ...]
 
 
+REQUESTS = EntryKind("requests", Request)
+HOLDS = EntryKind("holds", Hold)
+SHIFTS = EntryKind("shifts", _Shifts)
+
+
 def save(ledger: Ledger, request: Request) -> Request:
     connection = ledger.connection
     days = [event.day for event in request.events] + [(request.completed or request.entered).date()]
@@ -53,14 +57,14 @@ def save(ledger: Ledger, request: Request) -> Request:
     listed = connection.scalars(select(concerned.c.robot).filter_by(request=request.id))
     for robot in {span.robot for span in request.spans}.difference(listed):
         connection.execute(concerned.insert(), {"request": request.id, "robot": robot})
-    ledger.remember(REQUESTS, request.id, request)
+    ledger.journal.record(REQUESTS, request.id, request)
     return request
 
 
 def save_hold(ledger: Ledger, hold: Hold) -> Hold:
     row = {"released": hold.released, "record": hold.model_dump_json()}
     _put(ledger.connection, holds, hold.id, row)
-    ledger.remember(HOLDS, hold.id, hold)
+    ledger.journal.record(HOLDS, hold.id, hold)
     return hold
 
 
@@ -78,16 +82,16 @@ def add_shift(connection: Connection, subject: str, robot: str, period: Period) 
     return is_new
 
 
-def remember_shifts(ledger: Ledger, subject: str) -> None:
+def record_shifts(ledger: Ledger, subject: str) -> None:
     query = select(*shifts.c["robot", "since", "until"]).filter_by(subject=subject)
-    note = _Shifts(subject=subject, shifts=tuple(map(tuple, ledger.connection.execute(query))))
-    ledger.remember(SHIFTS, subject, note)
+    entry = _Shifts(subject=subject, shifts=tuple(map(tuple, ledger.connection.execute(query))))
+    ledger.journal.record(SHIFTS, subject, entry)
 
 
-def restore_shifts(vault: VaultNotes, connection: Connection) -> None:
-    for note in vault.remembered(SHIFTS, _Shifts):
-        for robot, since, until in note.shifts:
-            add_shift(connection, note.subject, robot, Period(since=since, until=until))
+def replay_shifts(ledger: Ledger) -> None:
+    for entry in ledger.journal.entries(SHIFTS):
+        for robot, since, until in entry.shifts:
+            add_shift(ledger.connection, entry.subject, robot, Period(since=since, until=until))
 
 
 def mark(connection: Connection, name: Mark, time: datetime | None) -> None:

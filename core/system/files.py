@@ -138,6 +138,15 @@ def remove(*paths: Path) -> None:
             sync_folder(folder)
 
 
+def shred(*paths: Path) -> None:
+    """Overwrite the files with zeros, and then remove them."""
+    for path in paths:
+        with suppress(OSError), path.open("r+b", buffering=0) as file:  # it goes in any case
+            file.write(bytes(path.stat().st_size))
+            os.fsync(file.fileno())
+    remove(*paths)
+
+
 def refuse_existing(out: Path) -> None:
     if os.path.lexists(out):
         raise InputError(f"{out}: already exists; name a new file")

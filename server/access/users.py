@@ -1,4 +1,4 @@
-"""The people who may sign in. The vault keeps them too, so a restore readmits nobody."""
+"""The people who may sign in. The journal keeps them too, so a restore readmits nobody."""
 
 import os
 import threading
@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
 from pydantic import AfterValidator, Field
 from sqlalchemy import Connection, select
 
+from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.ledger.log import Ledger
 from covey.core.errors import InputError, RefusedError, see
 from covey.core.system.files import check
@@ -20,7 +21,6 @@ from covey.server.fleet import Fleet, staff
 from covey.server.storage.tables.users import credentials, users
 
 SHORTEST_PASSWORD, LONGEST_PASSWORD = 12, 1024
-_KIND = "users"
 _hashing = threading.Semaphore(2)  # each takes 64 MiB
 
 
@@ -33,6 +33,9 @@ class _Account(User):
     format: Literal[1] = 1
     password: str | None = None
     identity: str | None = None
+
+
+_ACCOUNTS = EntryKind("users", _Account)
 
 
 def listed(connection: Connection) -> list[User]:
@@ -70,7 +73,7 @@ def remove(fleet: Fleet, name: str) -> None:
     with fleet.transaction() as ledger:
         account = _required(ledger.connection, name)
         _keep_an_operator(fleet, ledger.connection, account)
-        fleet.vault.forget(_KIND, account.name)
+        fleet.journal.discard(_ACCOUNTS, account.name)
         ledger.connection.execute(users.delete().filter_by(name=account.name))
         ledger.append("user.removed", staff(account.name))
 
@@ -115,11 +118,11 @@ def by_identity(fleet: Fleet, identity: str, addresses: Sequence[str]) -> str:
     return account.name
 
 
-def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
+def replay(fleet: Fleet, ledger: Ledger) -> list[str]:
     """Any session or token may have been revoked since, so all end."""
     tokens = ledger.connection.execute(credentials.delete().filter_by(kind="token")).rowcount
     ledger.connection.execute(users.delete())
-    for account in fleet.vault.remembered(_KIND, _Account):
+    for account in fleet.journal.entries(_ACCOUNTS):
         ledger.connection.execute(users.insert(), account.model_dump(exclude={"format"}))
     return [f"API tokens: all {tokens} have ended"] if tokens else []
 
@@ -143,7 +146,7 @@ def _store(ledger: Ledger, account: _Account, deed: str) -> None:
     ).rowcount:
         ledger.connection.execute(users.insert(), row)
     ledger.append(deed, staff(account.name), roles=account.roles)
-    ledger.remember(_KIND, account.name, account)
+    ledger.journal.record(_ACCOUNTS, account.name, account)
 
 
 def _keep_an_operator(fleet: Fleet, connection: Connection, leaving: User) -> None:

@@ -1,6 +1,6 @@
-"""Bring back from the vault what the database has lost of consent.
+"""Bring back from the journal what the database has lost of consent.
 
-A decision reaches the vault before its transaction commits. After a restore or a crash, those that
+A decision is in the journal before its transaction commits. After a restore or a crash, those that
 end, shorten or restrict are entered again. Those that allow more are not, and are reported.
 """
 
@@ -10,29 +10,30 @@ from sqlalchemy import Connection, select
 
 from covey.compliance.consent import decisions
 from covey.compliance.consent.history import ConsentRecord
+from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.ledger.log import Ledger
-from covey.compliance.requests import restore
+from covey.compliance.requests import journal
 from covey.compliance.tables.consent import consents
 from covey.server import consent_import
 from covey.server.fleet import Fleet
 
-_MENDED = "request:", "hold:"  # their own records in the vault say when they have ended
+_MENDED = "request:", "hold:"  # their own records in the journal say when they have ended
 _AT_ONCE = 500  # ids in a query
 
 
 def settle(fleet: Fleet) -> None:
     """Finish a withdrawal, restriction, request or hold that a crash cut short."""
     with fleet.reading() as connection:
-        lost = _lost(fleet, connection, decisions.CLOSING) or restore.lost(fleet, connection)
+        lost = _lost(fleet, connection, decisions.CLOSING) or journal.lost(fleet, connection)
     if lost:
         with fleet.transaction() as ledger:
             decisions.store(ledger, _lost(fleet, ledger.connection, decisions.CLOSING))
-            restore.finish(fleet, ledger)
+            journal.finish(fleet, ledger)
             fleet.vault.mend_if_reached()
     consent_import.report_unfinished(fleet)
 
 
-def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
+def replay(fleet: Fleet, ledger: Ledger) -> list[str]:
     """The gaps, in words. They name subjects, so they are for the officer alone."""
     connection, now = ledger.connection, ledger.clock.now()
     decisions.store(ledger, _lost(fleet, connection, decisions.CLOSING))
@@ -58,15 +59,17 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
     ]
 
 
-def _lost(fleet: Fleet, connection: Connection, kind: str) -> list[ConsentRecord]:
+def _lost(
+    fleet: Fleet, connection: Connection, kind: EntryKind[decisions.DecisionBatch]
+) -> list[ConsentRecord]:
     """Oldest first. Of two at one time, a grant comes first, and so loses."""
-    notes = fleet.vault.remembered(kind, decisions.Memory)
-    lost = {record.id: record for note in notes for record in note.records}
+    batches = fleet.journal.entries(kind)
+    lost = {record.id: record for batch in batches for record in batch.records}
     ids = list(lost)
     for start in range(0, len(ids), _AT_ONCE):
         query = select(consents.c.id).where(consents.c.id.in_(ids[start : start + _AT_ONCE]))
-        for found in connection.scalars(query):
-            del lost[found]
+        for known in connection.scalars(query):
+            del lost[known]
     return sorted(
         lost.values(),
         key=lambda decision: (decision.entered, decision.act != "granted", decision.id),

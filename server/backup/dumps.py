@@ -23,15 +23,15 @@ from covey.server.storage.vault import ErasedError, Vault, alias, encrypt
 _Row: TypeAlias = dict[str, Any]
 _ROWS = 5000  # in a part
 _BODY = "subject", "salt", "body"
-_OF_HOLDINGS = holdings, sources, public_episodes
+_OF_OBJECTS = holdings, sources, public_episodes
 
 
 def key_names(connection: Connection) -> set[str]:
-    """The keys that a dump needs, but for those of holdings, which have theirs already."""
+    """The keys that a dump needs, but for those of objects, which have theirs already."""
     names: set[str | None] = set()
     for table in schema().sorted_tables:
         columns = [table.c[name] for name in ("subject", "robot", "day") if name in table.c]
-        if columns and table not in _OF_HOLDINGS and table.info["erasure"].startswith("erased"):
+        if columns and table not in _OF_OBJECTS and table.info["erasure"].startswith("erased"):
             rows = connection.execute(select(*columns).distinct()).mappings()
             names.update(key_of(table, dict(row)) for row in rows)
     return set(filter(None, names))
@@ -60,7 +60,7 @@ def dump(
             plain = by_key.pop(None, [])
             sealed = {}
             for name in filter(None, by_key):
-                with suppress(ErasedError):  # a holding that has gone since
+                with suppress(ErasedError):  # an object that has gone since
                     secret = keys.get(name) or vault.key(name)
                     sealed[alias(name)] = encrypt(secret, _json(by_key[name]), alias(name))
             yield table.name, zlib.compress(_json({"rows": plain, "sealed": sealed}), 1)
@@ -89,7 +89,7 @@ def load(connection: Connection, vault: Vault, parts: Iterable[tuple[str, bytes]
 
 def key_of(table: Table, row: _Row) -> str | None:
     """The key in the vault that erasing this row destroys."""
-    if table in _OF_HOLDINGS:
+    if table in _OF_OBJECTS:
         return str(row["name" if table is holdings else "holding"])
     if not table.info["erasure"].startswith("erased"):
         return None

@@ -1,4 +1,8 @@
-"""Bring a database from the past up to date with the vault."""
+"""Bring a restored database up to date, by replaying the vault's journal into it.
+
+`_REPLAYS` lists the steps in order. Each has a transaction of its own, may run again after a crash,
+and gives in words the gaps that it could not close.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,17 +19,19 @@ from covey.server import erasures
 from covey.server.access import users
 from covey.server.backup import consent_recovery
 from covey.server.clips import encrypted_objects
+from covey.server.clips.encrypted_objects import ClipId
 from covey.server.erasures import scanning
 from covey.server.fleet import Fleet
-from covey.server.releases import restore as releases_restore
+from covey.server.releases import journal as release_journal
 from covey.server.rights import losses
-from covey.server.robots import folders, restore
-from covey.server.rollout import restore as rollout_restore
-from covey.server.runs import restore as run_memory
+from covey.server.robots import folders
+from covey.server.robots import journal as robot_journal
+from covey.server.rollout import journal as rollout_journal
+from covey.server.runs import journal as run_journal
 from covey.server.storage import ledger_mirror
 from covey.server.storage.ownership import RESTORING
 from covey.server.storage.tables.clips import clips
-from covey.server.storage.tables.clips import holdings as held
+from covey.server.storage.tables.clips import holdings
 from covey.server.storage.vault import ErasedError
 
 RESTORED = "fleet.restored"
@@ -45,7 +51,7 @@ def begin(path: Path) -> None:
 
 
 def recover(fleet: Fleet) -> list[str]:
-    """Enter again what the vault knows and the database lacks, and give the gaps in words."""
+    """Replay what the vault has and the database lacks, and give the gaps in words."""
     if fleet.is_served:
         raise InputError(f"{fleet.path}: it is being served; stop `covey serve` first")
     fleet.recovering, marker = True, fleet.path / RESTORING
@@ -63,9 +69,9 @@ def recover(fleet: Fleet) -> list[str]:
         _require_store(fleet)
     begin(fleet.path)
     gaps = list(parse(_Progress, marker.read_bytes() or b"{}", marker).gaps)
-    for hook in _HOOKS:
+    for replay in _REPLAYS:
         with fleet.transaction() as ledger:
-            if new := [gap for gap in hook(fleet, ledger) if gap not in gaps]:
+            if new := [gap for gap in replay(fleet, ledger) if gap not in gaps]:
                 gaps += new
                 write_atomically(marker, _Progress(gaps=tuple(gaps)).to_json(), private=True)
     fleet.vault.mend(fleet.transaction)
@@ -80,7 +86,7 @@ def recover(fleet: Fleet) -> list[str]:
 def _require_store(fleet: Fleet) -> None:
     """Recovery destroys the keys of what it cannot find, and a wrong prefix looks empty."""
     with fleet.reading() as connection:
-        names = connection.scalars(select(held.c.name)).all()
+        names = connection.scalars(select(holdings.c.name)).all()
     keyed = fleet.vault.with_keys(names) if fleet.settings.store else []
     if keyed and not any(map(fleet.store.keys, ("policies", "cold", *encrypted_objects.KINDS))):
         raise InputError(
@@ -89,26 +95,26 @@ def _require_store(fleet: Fleet) -> None:
         )
 
 
-def _mend_ledger(fleet: Fleet, ledger: Ledger) -> list[str]:
+def _replay_ledger(fleet: Fleet, ledger: Ledger) -> list[str]:
     count = size(ledger.connection)
     ledger.extend({"leaf": leaf} for leaf in ledger_mirror.read(fleet.vault.path, count))
     later = range(count, size(ledger.connection))
     newer, lost = len(later), ledger.account_for_losses()
     text = f"ledger: {newer} later entries are back as leaves; {lost} entries in all have no body"
-    return ([text] if lost else []) + losses.after_restore(fleet, ledger, later)
+    return ([text] if lost else []) + losses.replay(fleet, ledger, later)
 
 
-def _mend_holdings(fleet: Fleet, ledger: Ledger) -> list[str]:
+def _drop_incomplete_objects(fleet: Fleet, ledger: Ledger) -> list[str]:
     """A clip stays only if its row, its object and its key are all there."""
     connection = ledger.connection
-    names = set(connection.scalars(select(held.c.name)))
+    names = set(connection.scalars(select(holdings.c.name)))
     gone = {name for name in names if not _is_readable(fleet, name)}
     rows = {
-        encrypted_objects.ClipId(*row)
+        ClipId(*row)
         for row in connection.execute(select(clips.c.robot, clips.c.sha256))
     }
     stored = {
-        encrypted_objects.ClipId(*name.split("/")[1:])
+        ClipId(*name.split("/")[1:])
         for name in names - gone
         if name.startswith("clips/")
     }
@@ -131,15 +137,15 @@ def _is_readable(fleet: Fleet, name: str) -> bool:
     return True
 
 
-_HOOKS: tuple[Callable[[Fleet, Ledger], list[str]], ...] = (
-    _mend_ledger,
-    restore.after_restore,
-    folders.after_restore,
-    users.after_restore,
-    consent_recovery.after_restore,
-    releases_restore.after_restore,
-    _mend_holdings,
-    erasures.after_restore,
-    rollout_restore.after_restore,
-    run_memory.after_restore,
+_REPLAYS: tuple[Callable[[Fleet, Ledger], list[str]], ...] = (
+    _replay_ledger,
+    robot_journal.replay,
+    folders.forget_starts,
+    users.replay,
+    consent_recovery.replay,
+    release_journal.replay,
+    _drop_incomplete_objects,
+    erasures.replay,
+    rollout_journal.replay,
+    run_journal.replay,
 )

@@ -21,7 +21,7 @@ from covey.server.fleet import Fleet
 from covey.server.robots import roster
 from covey.server.robots.selection import EVERYONE, Selection
 from covey.server.storage.tables.clips import clips as clips_table
-from covey.server.storage.tables.clips import holdings as holdings_table
+from covey.server.storage.tables.clips import holdings
 from covey.server.storage.vault import ErasedError
 from covey.simulation.backends import parallel
 from covey.simulation.loading import load_robot
@@ -68,7 +68,7 @@ def unexamined_clips(fleet: Fleet) -> list[UsableClip]:
     """The usable clips that have no finding. It asks only the database, and reads no finding."""
     name = "findings/" + clips_table.c.robot + "/" + clips_table.c.sha256
     with fleet.reading() as connection:
-        return _usable(fleet, connection, EVERYONE, ~exists().where(holdings_table.c.name == name))
+        return _usable(fleet, connection, EVERYONE, ~exists().where(holdings.c.name == name))
 
 
 def _usable(
@@ -128,8 +128,8 @@ def fit_new_clips(
             with staging as staged, fleet.transaction() as ledger:
                 if _usable(fleet, ledger.connection, EVERYONE, **examined.id._asdict()):
                     encrypted_objects.keep(fleet, ledger.connection, staged, [examined.id])
-                    deed = "clip.replayed" if finding.fit else "clip.examined"
-                    roster.note(ledger, deed, examined.robot, examined.day, clip=examined.sha256)
+                    kind = "clip.replayed" if finding.fit else "clip.examined"
+                    roster.note(ledger, kind, examined.robot, examined.day, clip=examined.sha256)
             progress("Replaying clips", done := done + 1, len(new))
     return done
 

@@ -9,19 +9,18 @@ from typing import Any, Literal
 from pydantic import AwareDatetime
 from sqlalchemy import Connection, Row, select
 
+from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.ledger.log import Ledger, size
 from covey.compliance.tables.erasure import disclosures, refinements
 from covey.core.errors import RefusedError
 from covey.core.system.files import check
 from covey.core.values import Label, Value
 from covey.server.clips.encrypted_objects import ClipId
-from covey.server.fleet import Fleet
 from covey.server.robots import roster
 from covey.server.storage.tables.clips import clips as clips_table
 from covey.server.storage.vault import ErasedError
 
 EXPORTED = "clip.exported"
-_EXPORTS = "exports"  # the kind of its notes in the vault
 
 
 class Disclosure(Value):
@@ -41,6 +40,9 @@ class _Export(Value):
     given: tuple[Disclosure, ...]
 
 
+_EXPORTS = EntryKind("exports", _Export)
+
+
 class _Named(Value):
     recipient: Label
 
@@ -58,25 +60,25 @@ def record(ledger: Ledger, recipient: str, clips: Iterable[ClipId], by: str | No
         Disclosure(recipient=recipient, robot=robot, day=day, clips=count, time=ledger.clock.now())
         for (robot, day), count in counts.items()
     ]
-    remember(ledger, first, given)
+    record_export(ledger, first, given)
     for disclosure in given:
         ledger.connection.execute(disclosures.insert(), disclosure.model_dump())
 
 
-def remember(ledger: Ledger, first: int, given: Sequence[Disclosure] = ()) -> None:
-    """Tell the vault who was given clips by the export whose entries begin at `first`."""
+def record_export(ledger: Ledger, first: int, given: Sequence[Disclosure] = ()) -> None:
+    """Record in the journal who was given clips by the export whose entries begin at `first`."""
     if (stop := size(ledger.connection)) > first or given:
         export = _Export(first=first, stop=stop, given=tuple(given))
-        ledger.remember(_EXPORTS, secrets.token_hex(16), export)
+        ledger.journal.record(_EXPORTS, secrets.token_hex(16), export)
 
 
-def after_restore(fleet: Fleet, connection: Connection) -> set[int]:
-    """Enter later exports again. Gives the positions of the entries that the vault accounts for."""
-    exports = list(fleet.vault.remembered(_EXPORTS, _Export))
+def replay(ledger: Ledger) -> set[int]:
+    """Enter later exports again. Gives the positions of the entries that they account for."""
+    connection, exports = ledger.connection, list(ledger.journal.entries(_EXPORTS))
     stored = connection.execute(select(*(disclosures.c[name] for name in Disclosure.model_fields)))
     known = Counter(Disclosure.model_validate(row._asdict()) for row in stored)
-    remembered = Counter(disclosure for export in exports for disclosure in export.given)
-    for disclosure in (remembered - known).elements():
+    recorded = Counter(disclosure for export in exports for disclosure in export.given)
+    for disclosure in (recorded - known).elements():
         connection.execute(disclosures.insert(), disclosure.model_dump())
     return {position for export in exports for position in range(export.first, export.stop)}
 

@@ -13,7 +13,6 @@ from filelock import FileLock
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import filing, holds, records, scope, subject_requests
 from covey.compliance.requests.erasable import ErasureTarget
-from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import Kind, Law, Request
 from covey.core.errors import InputError, StorageError
 from covey.core.protocol.gateway import Period
@@ -116,22 +115,22 @@ def sweep(fleet: Fleet, *, expire: bool = False) -> None:
                 records.mark(connection, "expired", now if expire else expired)
 
 
-def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
-    """Put back the requests and holds that the vault remembers, and erase again."""
+def replay(fleet: Fleet, ledger: Ledger) -> list[str]:
+    """Put back the requests and holds that the journal has, and erase again."""
     connection, gaps = ledger.connection, []
     old_holds = records.listed_holds(connection, released=True)
     new_holds = [
         records.save_hold(ledger, hold)
-        for hold in fleet.vault.remembered(records.HOLDS, Hold)
+        for hold in fleet.journal.entries(records.HOLDS)
         if hold not in old_holds
     ]
     old = {record.id: record for record in subject_requests.listed(connection)}
     new = [
-        records.save(ledger, remembered if remembered.completed else remembered.but(scan=None))
-        for remembered in list(fleet.vault.remembered(records.REQUESTS, Request))
-        if remembered != old.get(remembered.id) or remembered.erases
+        records.save(ledger, recorded if recorded.completed else recorded.but(scan=None))
+        for recorded in list(fleet.journal.entries(records.REQUESTS))
+        if recorded != old.get(recorded.id) or recorded.erases
     ]
-    records.restore_shifts(fleet.vault, connection)
+    records.replay_shifts(ledger)
     for hold in new_holds:
         holds.enforce(fleet, ledger, hold)
     for recovered in new:

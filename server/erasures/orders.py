@@ -12,7 +12,7 @@ from covey.core.protocol.gateway import ErasureOrder, ErasureReceipt
 from covey.core.protocol.identity import verify
 from covey.server.fleet import Fleet
 from covey.server.releases import assignments
-from covey.server.robots import restore, roster, wipes
+from covey.server.robots import journal, roster, wipes
 from covey.server.storage.tables.clips import clips
 from covey.server.storage.tables.robots import robots
 
@@ -35,7 +35,7 @@ def acknowledge(fleet: Fleet, ledger: Ledger, robot: str, receipt: ErasureReceip
     dismissal = roster.find(connection, robot).dismissal
     if (wipe := wipes.latest(connection, robot)) and wipe.id == receipt.erasure:
         wipes.confirm(ledger, robot, wipe, receipt)
-        restore.remember(ledger, robot)
+        journal.record(ledger, robot)
         if dismissal:
             _answer_for_dismissed(fleet, ledger, robot)
         return

@@ -162,5 +162,5 @@ def _records(fleet: Fleet) -> None:
         for kind, end in ends:
             gone = end.table.delete().where(end < oldest).returning(end.table.c.id)
             for name in ledger.connection.scalars(gone).all():
-                fleet.vault.forget(kind, name)
+                fleet.journal.discard(kind, name)
                 ledger.append("record.expired", record=name)

@@ -1,6 +1,6 @@
 """Add, list, read and remove a fleet's public datasets.
 
-Each episode is a holding, under a key of its own. `catalogue` has the rules of their use.
+Each episode is an object, under a key of its own. `catalogue` has the rules of their use.
 """
 
 import re

@@ -26,7 +26,7 @@ from covey.server.releases.assignments import (
     withdraw,
 )
 from covey.server.robots.selection import EVERYONE, Selection
-from covey.server.signing import ceremony, drafts, memory, repository, upkeep
+from covey.server.signing import ceremony, drafts, journal, repository, upkeep
 from covey.server.signing.catalogue import (
     listed,
     manifest_of,
@@ -78,7 +78,7 @@ def create(
         )
         if objection and not override:
             raise RefusedError(f"this policy has not passed its gates: {objection}")
-        used = max(memory.counters(fleet).release, 0, *(manifest.version for manifest in earlier))
+        used = max(journal.counters(fleet).release, 0, *(manifest.version for manifest in earlier))
         fields = {
             "version": used + 1,
             "parent": parent and parent.version,
@@ -97,7 +97,7 @@ def create(
         manifest, key = check(Manifest, fields, "the release"), os.urandom(32)
         sealed = bundle.seal(manifest, onnx, key)
         ceremony.require_free(connection)
-        memory.count(fleet, release=manifest.version)
+        journal.record_counters(fleet, release=manifest.version)
         write_atomically(key_file(fleet, manifest.version), key, private=True)
         write_atomically(repository.bundle_file(fleet, manifest.version), sealed)
         row = {
@@ -154,7 +154,7 @@ def revoke(
     """
     reasons = dict.fromkeys(versions, _reason(reason))
     with fleet.transaction() as ledger:
-        connection, counters = ledger.connection, memory.counters(fleet)
+        connection, counters = ledger.connection, journal.counters(fleet)
         for version in versions:
             if not 0 < version <= counters.release:  # a restore may have lost its row
                 manifest_of(connection, version)
@@ -167,7 +167,7 @@ def revoke(
                 "roll out another first, or give --stop-robots"
             )
         ledger.append("release.revoked", versions=sorted(reasons), reason=_reason(reason))
-        memory.count(fleet, revoked=reasons | counters.revoked)
+        journal.record_counters(fleet, revoked=reasons | counters.revoked)
         draft = ceremony.pending(connection)
     if draft is None:
         return None

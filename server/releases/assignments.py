@@ -12,7 +12,7 @@ from covey.core.release_file import bundle
 from covey.server.fleet import Fleet
 from covey.server.robots.roster import enrolled, find
 from covey.server.robots.selection import Selection
-from covey.server.signing import ceremony, memory
+from covey.server.signing import ceremony, journal
 from covey.server.signing.catalogue import manifest_of, require_approved
 from covey.server.staging import record
 from covey.server.staging.production import audience, in_production
@@ -99,11 +99,11 @@ def key_file(fleet: Fleet, version: int) -> Path:
 def _direct(
     fleet: Fleet, connection: Connection, wanted: Mapping[str, tuple[int | None, int | None]]
 ) -> None:
-    """Serial numbers are the fleet's, and are in the vault, so that a robot's never goes back."""
+    """Serial numbers are the fleet's, and are in the journal, so a robot's never goes back."""
     if not wanted:
         return
-    serial = max(memory.counters(fleet).assignment, last_serial(connection)) + 1
-    memory.count(fleet, assignment=serial)
+    serial = max(journal.counters(fleet).assignment, last_serial(connection)) + 1
+    journal.record_counters(fleet, assignment=serial)
     for name, (version, shadow) in wanted.items():
         wrapping_key = certificate_of(connection, name).identity.wrapping_key
         own, beside = (

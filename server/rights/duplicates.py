@@ -16,7 +16,7 @@ from covey.core.values import sha256
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue as public
-from covey.server.robots import restore, roster
+from covey.server.robots import journal, roster
 from covey.server.storage.tables.public import policy_subjects, public_episodes
 from covey.server.storage.tables.robots import invitations
 
@@ -103,7 +103,7 @@ def _move_robots(ledger: Ledger, subject: str, into: str) -> None:
     connection = ledger.connection
     theirs = ties.update().filter_by(kind="subject", name=subject).values(name=into)
     for robot in set(connection.scalars(theirs.returning(ties.c.robot))):
-        restore.remember(ledger, robot)
+        journal.record(ledger, robot)
     for row in connection.execute(select(invitations)).all():
         if row.placement and subject in row.placement["subjects"]:
             placement = row.placement | {
@@ -123,8 +123,8 @@ def _move_work(fleet: Fleet, ledger: Ledger, subject: str, into: str) -> None:
             if not connection.execute(select(table).filter_by(**moved)).first():
                 connection.execute(table.insert(), moved)
         if rows and table is shifts:
-            records.remember_shifts(ledger, into)
-            fleet.vault.forget(records.SHIFTS, subject)
+            records.record_shifts(ledger, into)
+            fleet.journal.discard(records.SHIFTS, subject)
     for episode in public.of_subject(connection, subject):
         its = public_episodes.update().filter_by(id=episode.id)
         connection.execute(its.values(subjects=_with(episode.subjects, subject, into)))

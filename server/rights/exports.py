@@ -160,7 +160,7 @@ def _record(
                 raise RefusedError("a clip was erased during the export; try again")
             facts = {"robot": clip.robot, "clip": clip.sha256, "recipient": "the subject"}
             ledger.append(recipients.EXPORTED, request.subject, **facts)
-        recipients.remember(ledger, first)
+        recipients.record_export(ledger, first)
         if not all(
             encrypted_objects.is_held(ledger.connection, episode.holding) for episode in episodes
         ):

@@ -1,6 +1,6 @@
 """What a restore cannot tell of where people's data went, so that no certificate says "nowhere".
 
-The vault keeps exports and notices, but for those of the first release. Of a later release it has
+The journal keeps exports and notices, but for those of the first release. Of a later release it has
 only the number.
 """
 
@@ -16,29 +16,27 @@ from covey.compliance.ledger.log import Ledger
 from covey.compliance.tables.ledger import entries
 from covey.server.clips import recipients
 from covey.server.fleet import Fleet
-from covey.server.signing import memory
+from covey.server.signing import journal
 from covey.server.storage.tables.releases import releases
 
 _LOST = "fleet.records_lost"
 
 
-def after_restore(fleet: Fleet, ledger: Ledger, later: range) -> list[str]:
+def replay(fleet: Fleet, ledger: Ledger, later: range) -> list[str]:
     """Give the gaps in words. `later` are the entries that came after the database's last."""
     connection, positions = ledger.connection, defaultdict(set)
     theirs = entries.c.position.between(later.start, later.stop - 1)
     for position, kind in connection.execute(select(*entries.c["position", "kind"]).where(theirs)):
         positions[kind].add(position)
     known = set(connection.scalars(select(releases.c.version)))
-    versions = set(range(1, memory.counters(fleet).release + 1))
+    versions = set(range(1, journal.counters(fleet).release + 1))
     lost = {
-        "exports": bool(
-            positions[recipients.EXPORTED] - recipients.after_restore(fleet, connection)
-        ),
+        "exports": bool(positions[recipients.EXPORTED] - recipients.replay(ledger)),
         "releases": sorted(version for version in versions if version > max(known, default=0)),
     }
     if any(lost.values()):
         ledger.append(_LOST, **lost)
-    gaps = _restore_notices(fleet, ledger, positions[NOTICE])
+    gaps = _replay_notices(ledger, positions[NOTICE])
     if positions["subject.merged"] or positions["subject.separated"]:
         gaps.append(
             "names: subjects were merged or told apart later; `covey doctor` lists them to decide "
@@ -70,13 +68,11 @@ def unknown(connection: Connection) -> tuple[str, ...]:
     return tuple(sentences)
 
 
-def _restore_notices(fleet: Fleet, ledger: Ledger, added_at: Collection[int]) -> list[str]:
-    remembered = list(fleet.vault.remembered(notices.KIND, notices.Remembered))
-    for note in sorted(remembered, key=lambda note: note.position):
-        if note.position in added_at and note.notice.version not in notices.listed(
-            ledger.connection
-        ):
-            notices.store(ledger, note.notice)
-    if set(added_at) - {note.position for note in remembered}:
+def _replay_notices(ledger: Ledger, added_at: Collection[int]) -> list[str]:
+    added = {entry.position: entry.notice for entry in ledger.journal.entries(notices.ADDED)}
+    for position in sorted(added.keys() & added_at):
+        if added[position].version not in notices.listed(ledger.connection):
+            notices.store(ledger, added[position])
+    if set(added_at) - added.keys():
         return ["notices: a later one is lost; add it again with `covey consent notice add`"]
     return []

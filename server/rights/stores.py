@@ -119,7 +119,7 @@ def _erase_rows(
     table: Table, fleet: Fleet, ledger: Ledger, target: ErasureTarget, going: Sequence[Any]
 ) -> None:
     if table is shifts:
-        fleet.vault.forget(records.SHIFTS, target.subject or "")
+        fleet.journal.discard(records.SHIFTS, target.subject or "")
     for key in set(going):
         ledger.connection.execute(table.delete().filter_by(**dict(key)))
 

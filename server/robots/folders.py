@@ -179,8 +179,8 @@ def find(connection: Connection, robot: str) -> DirectoryState:
     )
 
 
-def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
-    """The starts in a backup are out of date, and would make sound robots look like copies."""
+def forget_starts(fleet: Fleet, ledger: Ledger) -> list[str]:
+    """The starts in a backup are out of date, and would make healthy robots look like copies."""
     ledger.connection.execute(folders.update().values(start=None, displaced=[]))
     return []
 

@@ -12,7 +12,7 @@ from covey.core.errors import InputError, RefusedError, give, see
 from covey.core.protocol.health import Incident
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
-from covey.server.rollout import monitoring, planning, restore, transitions
+from covey.server.rollout import journal, monitoring, planning, transitions
 from covey.server.rollout.planning import PowerAnalysis
 from covey.server.rollout.transitions import ManualStep
 from covey.server.settings.rollout import Stage
@@ -68,7 +68,7 @@ def start(
         else:
             if again is not None:
                 reason += f", and is tried again: {_text(again)}"
-            elif restore.was_rolled_back(fleet, manifest.policy_sha256, rollout.sites):
+            elif journal.was_rolled_back(fleet, manifest.policy_sha256, rollout.sites):
                 raise RefusedError(
                     "this policy was rolled back",
                     give("to try it, give {} REASON", "again", advice="to try it, say why above"),

@@ -6,6 +6,7 @@ from typing import Literal
 
 from sqlalchemy import Connection
 
+from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.ledger.log import Ledger
 from covey.core.errors import RefusedError
 from covey.core.text.names import among
@@ -21,8 +22,6 @@ from covey.server.staging import production, record
 from covey.server.staging.record import Act, ReleaseAudience, Rollout, Step
 from covey.server.storage.tables import rollout as tables
 
-MEMORY = "rollouts"
-
 
 class ManualStep(Value):
     """What a person said, when the step was theirs."""
@@ -32,7 +31,7 @@ class ManualStep(Value):
 
 
 class Ending(Value):
-    """A promotion to production or a rollback, as the vault keeps it for a restore."""
+    """A promotion to production or a rollback, as the journal keeps it for a restore."""
 
     format: Literal[1] = 1
     rollout: int
@@ -42,6 +41,9 @@ class Ending(Value):
     stage: Stage
     sites: tuple[str, ...]  # empty for the whole of the rollout
     rollout_sites: tuple[str, ...]
+
+
+ENDINGS = EntryKind("rollouts", Ending)
 
 
 def enter(
@@ -186,5 +188,5 @@ def _add(
                 sites=sites,
                 rollout_sites=rollout.sites,
             )
-            fleet.vault.remember(MEMORY, ending.model_dump_json(), ending)
+            ledger.journal.record(ENDINGS, ending.model_dump_json(), ending)
     return Step.model_validate(row | {"id": number})

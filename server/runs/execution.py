@@ -21,7 +21,7 @@ from covey.server import releases, runs
 from covey.server.fleet import Fleet
 from covey.server.public import datasets, lineage, ranges
 from covey.server.robots import roster
-from covey.server.runs import Run, RunState, accountant, defaults, evaluations, public_data, restore
+from covey.server.runs import Run, RunState, accountant, defaults, evaluations, journal, public_data
 from covey.server.runs.job_settings import EvaluationRun, JobRun
 from covey.server.staging import production
 from covey.server.storage.tables.runs import participants as participants_table
@@ -55,7 +55,7 @@ class CheckpointCallback(RunCallbacks):
     def asking(self, run: FederatedRun) -> None:
         with self.fleet.transaction() as ledger:
             state = self._save(ledger, run)
-            restore.remember(self.fleet, ledger, self.run, state, self._join(ledger, run))
+            journal.record(ledger, self.run, state, self._join(ledger, run))
 
     def summed(self, run: FederatedRun) -> None:
         arrays = {"run": self.run, "arrays": checkpoint.pack(run.arrays())}

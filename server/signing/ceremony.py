@@ -22,7 +22,8 @@ from covey.core.protocol import tls
 from covey.core.release_file import bundle
 from covey.core.system.files import check, parse, refuse_existing, write_atomically
 from covey.server.fleet import Fleet
-from covey.server.signing import drafts, keys, memory, repository
+from covey.server.signing import drafts, keys, repository
+from covey.server.signing.journal import AUTHORITIES
 from covey.server.signing.drafts import TUF_ROLES, Draft, DraftStatus, Role, SignedRoles
 from covey.server.signing.keys import OFFLINE_KEYS, Keyring, Unlocked
 from covey.server.signing.repository import ASSIGNMENTS
@@ -145,7 +146,8 @@ def rotate_authority(fleet: Fleet, ring: Keyring | None = None) -> DraftStatus:
     unlocked, folder = unlock(fleet, ring, "root"), fleet.path / "keys"
 
     def edit(root: Root, _: Targets) -> None:
-        memory.keep_authority(fleet, authority := Authority.create(folder))
+        authority = Authority.create(folder)
+        fleet.journal.record(AUTHORITIES, str(authority.number), authority)
         certificate = Authority(folder, authority.number).certificate
         root.unrecognized_fields[tls.ROOT_FIELD] = base64.b64encode(certificate).decode()
 

@@ -21,7 +21,7 @@ from covey.core.protocol.gateway import CHUNK_BYTES
 from covey.core.release_file.bundle import ONLINE_LIFE, assignment_target
 from covey.core.system.files import write_atomically
 from covey.server.fleet import Fleet
-from covey.server.signing import memory
+from covey.server.signing.journal import LATEST, PUBLISHED, Published
 from covey.server.signing.drafts import SignedRoles, short
 from covey.server.signing.keys import public_half
 from covey.server.storage.tables.releases import signed_roles
@@ -51,12 +51,12 @@ def publish(fleet: Fleet, connection: Connection, signed: SignedRoles) -> None:
     known = roots(connection)
     chain = (*known[: signed.root.signed.version - 1], signed.root_json)
     secret = online_key(fleet, signed.root.signed).private_bytes_raw()
-    latest = memory.Published(roots=chain, targets=signed.targets_json, online_key=secret)
-    memory.keep(fleet, latest)
+    latest = Published(roots=chain, targets=signed.targets_json, online_key=secret)
+    fleet.journal.record(PUBLISHED, LATEST, latest)
     put(connection, latest)
 
 
-def put(connection: Connection, latest: memory.Published) -> None:
+def put(connection: Connection, latest: Published) -> None:
     version = Metadata.from_bytes(latest.targets.encode()).signed.version
     rows = [("root", number, root) for number, root in enumerate(latest.roots, 1)]
     connection.execute(signed_roles.delete())

@@ -11,7 +11,7 @@ from covey.core.system.files import remove
 from covey.core.values import Digest, Value
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
-from covey.server.signing import ceremony, custody, drafts, keys, memory, repository
+from covey.server.signing import ceremony, custody, drafts, journal, keys, repository
 from covey.server.signing.drafts import TUF_ROLES, DraftStatus, Role
 from covey.server.signing.keys import DELEGATED, Keyring
 
@@ -62,7 +62,7 @@ def delegate(fleet: Fleet, *, revoke: bool = False, ring: Keyring | None = None)
     held = [] if revoke else list(ceremony.unlock(fleet, ring, "release").values())
     with fleet.transaction() as ledger:
         ledger.append("release.key_delegated" if held else "release.key_revoked")
-        memory.count(fleet, delegated=bool(held))
+        journal.record_counters(fleet, delegated=bool(held))
         if held:
             keys.write(fleet.path / DELEGATED, held[0], None)
         else:

@@ -74,8 +74,9 @@ def _over_sites(
     heapq.heapify(turns)
     picked: list[CanaryCandidate] = []
     while turns and len(picked) < count:
-        picked.append(each := pool[heapq.heappop(turns)[1]])
-        taken[each.site] += 1
-        if queue := queues[each.site]:
-            heapq.heappush(turns, (taken[each.site] / sizes[each.site], queue.pop()))
+        picked.append(pool[heapq.heappop(turns)[1]])
+        site = picked[-1].site
+        taken[site] += 1
+        if queue := queues[site]:
+            heapq.heappush(turns, (taken[site] / sizes[site], queue.pop()))
     return picked

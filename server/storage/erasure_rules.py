@@ -1,4 +1,4 @@
-"""What erasure does to each table, kind of holding, and file or folder of a fleet directory."""
+"""What erasure does to each table, kind of object, and file or folder of a fleet directory."""
 
 from collections.abc import Iterable
 from datetime import date

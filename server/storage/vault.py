@@ -1,26 +1,27 @@
-"""What no backup may hold: the keys that erasure destroys, and what a restore must not undo.
+"""What no backup may hold: the keys that erasure destroys, and the journal that a restore replays.
 
 It is a folder of small files. Each change goes to the mirror too. While the mirror's disk is away
 the vault works on, but cannot say that a key is gone; `mend` then brings the mirror up to date.
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from covey.compliance.ledger.journal import EntryKind, Journal
 from covey.core.errors import RefusedError, StorageError
 from covey.core.system import temporary
 from covey.core.system.files import (
     claim_folder,
-    read_json,
     remove,
     scratch_writes,
+    shred,
     sync_everything,
     write_atomically,
 )
@@ -28,7 +29,6 @@ from covey.core.values import Value, sha256
 from covey.server.storage import ledger_mirror, ownership
 from covey.server.storage.turns import Lock, in_turns
 
-V = TypeVar("V", bound=Value)
 _KEY_BYTES, _NONCE_BYTES = 32, 12
 
 
@@ -40,11 +40,15 @@ class _Mirrored(Value):
     format: Literal[1] = 1
 
 
+_MIRRORS = EntryKind("mirrors", _Mirrored)
+
+
 class Vault:
     """Write inside a transaction, which keeps other writers out."""
 
     def __init__(self, path: Path, mirror: Path | None = None) -> None:
         self.path, self.mirror = path, mirror
+        self.journal = Journal(path, lambda: self.copies)
 
     @property
     def copies(self) -> tuple[Path, ...]:
@@ -82,7 +86,7 @@ class Vault:
         self._empty_former_mirrors(mirror)
 
     def open_mirror(self) -> None:
-        """Claim the mirror, or check that it is this vault's, and bring its leaves up to date."""
+        """Claim the mirror, or check that it is this vault's, and update its copy of the ledger."""
         if (mirror := self.mirror) is None:
             return
         self.require_owner()
@@ -103,7 +107,7 @@ class Vault:
         ledger_mirror.catch_up(mirror, lambda start: ledger_mirror.read(self.path, start))
         ownership.keep(self.path.parent, mirror)
         if not self._has_mirrored():
-            self.remember("mirrors", str(mirror), _Mirrored())
+            self.journal.record(_MIRRORS, str(mirror), _Mirrored())
 
     def mend_if_reached(self, lock: Lock = nullcontext) -> None:
         if self.mirror in self.copies:
@@ -119,7 +123,7 @@ class Vault:
         sync_everything()
 
     def strays(self) -> list[Path]:
-        """The keys and notes that killed commands half wrote, and their links to other strays."""
+        """The files that killed commands half wrote here, and their links to other strays."""
         return [path for copy in self.copies for path in temporary.strays_under(copy)]
 
     def seal(self, name: str, data: bytes) -> bytes:
@@ -173,7 +177,7 @@ class Vault:
         return [name for name in files if any((copy / files[name]).exists() for copy in copies)]
 
     def destroy(self, *names: str) -> None:
-        _shred(*(copy / _key_file(name) for copy in self.copies for name in names))
+        shred(*(copy / _key_file(name) for copy in self.copies for name in names))
 
     def others(self, kind: str, kept: set[str]) -> list[Path]:
         """The files of the keys of a kind that are not named in `kept`."""
@@ -186,26 +190,13 @@ class Vault:
         ]
 
     def destroy_others(self, kind: str, kept: set[str]) -> int:
-        _shred(*(others := self.others(kind, kept)))
+        shred(*(others := self.others(kind, kept)))
         return len(others)
-
-    def remember(self, kind: str, name: str, value: Value) -> None:
-        self._write(_note_file(kind, name), value.to_json())
-
-    def recall(self, kind: str, name: str, model: type[V]) -> V | None:
-        path = self.path / _note_file(kind, name)
-        return read_json(model, path) if path.exists() else None
-
-    def remembered(self, kind: str, model: type[V]) -> Iterator[V]:
-        return (read_json(model, path) for path in sorted(self.path.glob(f"notes/{kind}/[!.]*")))
-
-    def forget(self, kind: str, name: str) -> None:
-        _shred(*(copy / _note_file(kind, name) for copy in self.copies))
 
     def _copy_to(self, mirror: Path, file: Path) -> None:
         self.require_owner()
         if (data := _read(self.path / file)) is None:
-            _shred(mirror / file)
+            shred(mirror / file)
         else:
             write_atomically(mirror / file, data, private=True)
 
@@ -226,7 +217,7 @@ class Vault:
             is_ours = next(ledger_mirror.read(former, 0)) == next(ledger_mirror.read(self.path, 0))
             if is_ours and not self._rival(former):
                 empty(former)
-                self.forget("mirrors", str(former))
+                self.journal.discard(_MIRRORS, str(former))
             ownership.release(fleet, former)
 
     def _is_usable(self, mirror: Path) -> bool:
@@ -236,7 +227,7 @@ class Vault:
         return ownership.rival(self.path.parent, copy)
 
     def _has_mirrored(self) -> bool:
-        return bool(self.mirror and self.recall("mirrors", str(self.mirror), _Mirrored))
+        return bool(self.mirror and self.journal.find(_MIRRORS, str(self.mirror)))
 
     def _require_mirror(self) -> None:
         if self.mirror not in self.copies and self._has_mirrored():
@@ -286,7 +277,7 @@ def alias(name: str) -> str:
 def empty(copy: Path) -> None:
     """Shred all that Covey wrote to a copy of the vault."""
     temporary.clear(temporary.strays_under(copy))
-    _shred(*(copy / file for file in _files(copy)))
+    shred(*(copy / file for file in _files(copy)))
     remove(copy / ownership.OWNER, copy / ledger_mirror.LEAVES)
     for folder in *copy.glob("keys/*"), *copy.glob("notes/*"), copy / "keys", copy / "notes":
         with suppress(OSError):
@@ -307,15 +298,3 @@ def _read(path: Path) -> bytes | None:
 
 def _key_file(name: str) -> Path:
     return Path("keys", alias(name))
-
-
-def _note_file(kind: str, name: str) -> Path:
-    return Path("notes", kind, f"{sha256(name.encode())}.json")
-
-
-def _shred(*paths: Path) -> None:
-    for path in paths:
-        with suppress(OSError), path.open("r+b", buffering=0) as file:  # it goes in any case
-            file.write(bytes(path.stat().st_size))
-            os.fsync(file.fileno())
-    remove(*paths)

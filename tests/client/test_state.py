@@ -379,7 +379,7 @@ def test_a_server_that_was_restored_harms_no_sound_robot(embedded, robot):
     assert trains(robot)
     with embedded.fleet.transaction() as ledger:
         ledger.connection.execute(folders_table.update().values(backed_up))
-        folders.after_restore(embedded.fleet, ledger)
+        folders.forget_starts(embedded.fleet, ledger)
     assert trains(robot)
     embedded.sync([robot])
     assert (usable(robot), told(embedded)) == (2, set())

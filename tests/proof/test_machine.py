@@ -8,7 +8,7 @@ from covey.client.storage.episodes import StoredEpisode
 from covey.compliance.consent.uses import Uses
 from covey.compliance.requests import scope
 from covey.server.erasures import clock_jumps
-from covey.server.runs import restore
+from covey.server.runs import journal
 from covey.server.service import robot_consent
 from tests.proof.machine import ACTS, Machine
 from tests.proof.model import ALL, CLIPS, RECORD, TRAIN
@@ -96,7 +96,7 @@ SABOTAGE = {
         *(origins.Origins, "repeats", giving(False)),
         [("train",), ("import_again", 0, 1, 3), ("train",)],
     ),
-    "too little is shown": (restore, "remember", giving(None), [("train",), ("restore",)]),
+    "too little is shown": (journal, "record", giving(None), [("train",), ("restore",)]),
 }
 
 

@@ -58,7 +58,7 @@ def test_a_restore_brings_back_every_row_and_clip(world, stores, tmp_path):
     encrypted_objects.move_to_cold(world.fleet, cold)
     back_up(world.fleet, file := tmp_path / "backup")
     with world.fleet.transaction() as ledger:
-        folders.after_restore(world.fleet, ledger)  # a restore forgets when robots started
+        folders.forget_starts(world.fleet, ledger)  # a restore forgets when robots started
     names = sorted(set(schema().tables) - {"ledger_entries", "robots", "alerts"})
     before, data = rows(world.fleet, names), encrypted_objects.read(world.fleet, hot)
     assert restored(world, file, **stores()) == ()

@@ -2,7 +2,7 @@ from covey.client.directory import Pass
 from covey.client.uplink.remote import follow_authority
 from covey.core.protocol import tls
 from covey.server import membership
-from covey.server.releases import restore
+from covey.server.releases import journal
 from covey.server.signing import ceremony, upkeep
 from covey.server.signing.keys import Keyring
 
@@ -37,5 +37,5 @@ def test_a_backup_from_before_the_rotation_gets_the_new_authority_from_the_vault
     for path in (fleet.path / "keys").glob("authority-2.*"):
         path.unlink()
     with fleet.transaction() as ledger:
-        restore.after_restore(fleet, ledger)
+        journal.replay(fleet, ledger)
     assert fleet.authority.certificate == second

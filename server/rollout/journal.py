@@ -1,4 +1,4 @@
-"""What the vault knows of rollouts, which an older database must not undo."""
+"""What the journal knows of rollouts, which an older database must not undo."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from covey.core.errors import RefusedError
 from covey.core.text.names import among
 from covey.server.fleet import Fleet
 from covey.server.rollout import transitions
-from covey.server.rollout.transitions import MEMORY, Ending
+from covey.server.rollout.transitions import ENDINGS, Ending
 from covey.server.settings.rollout import Stage
 from covey.server.staging import record
 from covey.server.staging.record import Act
@@ -15,7 +15,7 @@ from covey.server.staging.record import Act
 
 def was_rolled_back(fleet: Fleet, policy_sha256: str, sites: Sequence[str]) -> bool:
     """At any of these sites, or anywhere if there are none."""
-    for ending in fleet.vault.remembered(MEMORY, Ending):
+    for ending in fleet.journal.entries(ENDINGS):
         affected = ending.sites or ending.rollout_sites
         overlap = not (sites and affected) or any(among(site, affected) for site in sites)
         if (ending.stage, ending.policy_sha256) == (Stage.ROLLED_BACK, policy_sha256) and overlap:
@@ -23,10 +23,10 @@ def was_rolled_back(fleet: Fleet, policy_sha256: str, sites: Sequence[str]) -> b
     return False
 
 
-def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
+def replay(fleet: Fleet, ledger: Ledger) -> list[str]:
     """Repeat the rollbacks that the database is too old to know, and pause what was on trial."""
     endings = sorted(
-        fleet.vault.remembered(MEMORY, Ending),
+        fleet.journal.entries(ENDINGS),
         key=lambda ending: (-ending.rollout, not ending.sites, ending.stage),
     )
     gaps = [gap for ending in endings if (gap := _repeat(fleet, ledger, ending))]
@@ -48,7 +48,7 @@ def _repeat(fleet: Fleet, ledger: Ledger, ending: Ending) -> str | None:
     if any((step.stage, step.sites) == (ending.stage, ending.sites) for step in steps):
         return None
     if ending.stage is Stage.PRODUCTION:
-        fleet.vault.forget(MEMORY, ending.model_dump_json())
+        fleet.journal.discard(ENDINGS, ending.model_dump_json())
         return f"{name} reached production after the backup; that promotion is lost"
     last = next((step for step in reversed(steps) if not step.sites), None)
     if last is None or last.stage in (Stage.ROLLED_BACK, Stage.SHADOWED):

@@ -1,17 +1,16 @@
-"""Keep the roster in the vault, so that a restore undoes no step of a robot's life."""
+"""Keep the roster in the journal, so that a restore undoes no step of a robot's life."""
 
 from datetime import datetime
 from typing import Literal
 
 from sqlalchemy import select
 
+from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.tables.ties import ties
 from covey.core.values import Value
 from covey.server.fleet import Fleet
 from covey.server.storage.tables.robots import invitations, robots
-
-_KIND = "robots"
 
 
 class _Tie(Value):
@@ -33,15 +32,19 @@ class _Member(Value):
     wipe: str | None = None
 
 
-def remember(ledger: Ledger, robot: str) -> None:
+_ROBOTS = EntryKind("robots", _Member)
+
+
+def record(ledger: Ledger, robot: str) -> None:
+    """Call it in each transaction that changes the robot's row or its ties."""
     if member := _stored(ledger, robot):
-        ledger.remember(_KIND, robot, member)
+        ledger.journal.record(_ROBOTS, robot, member)
 
 
-def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
+def replay(fleet: Fleet, ledger: Ledger) -> list[str]:
     """Unused tokens end, since one may have been used or replaced."""
     connection = ledger.connection
-    for member in fleet.vault.remembered(_KIND, _Member):
+    for member in fleet.journal.entries(_ROBOTS):
         if member == (stored := _stored(ledger, member.name)):
             continue
         row = member.model_dump(exclude={"format", "ties"})

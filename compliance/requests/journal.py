@@ -1,6 +1,6 @@
 """Finish what the officer did to a request or a hold, if a crash cut it short.
 
-Each act reaches the vault before its transaction commits, and a restore would carry it out. So it
+Each act is in the journal before its transaction commits, and a restore would carry it out. So it
 is carried out at once, where the officer can see it.
 """
 
@@ -17,8 +17,8 @@ def lost(fleet: FleetRecords, connection: Connection) -> list[Request | Hold]:
     """The sweep's own progress is left out, for the sweep makes it again."""
     steps = {request.id: len(request.events) for request in subject_requests.listed(connection)}
     known = {hold.id: hold for hold in records.listed_holds(connection, released=True)}
-    asked = fleet.vault.remembered(records.REQUESTS, Request)
-    held = fleet.vault.remembered(records.HOLDS, Hold)
+    asked = fleet.journal.entries(records.REQUESTS)
+    held = fleet.journal.entries(records.HOLDS)
     return [
         *(request for request in asked if len(request.events) > steps.get(request.id, -1)),
         *(hold for hold in held if hold != known.get(hold.id)),

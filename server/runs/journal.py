@@ -1,4 +1,4 @@
-"""Keep in the vault which sums each run has asked, so that a restore forgets none of them.
+"""Keep in the journal which sums each run has asked, so that a restore forgets none of them.
 
 Robots never refund. A run that asked its sums again would charge them twice, and a run that was
 lost altogether would be missing from every total.
@@ -10,6 +10,7 @@ from typing import Literal
 
 from sqlalchemy import Connection, func, select
 
+from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.ledger.log import Ledger
 from covey.core.protocol.consent import Purpose
 from covey.core.values import Value
@@ -22,10 +23,8 @@ from covey.server.storage.tables.runs import participants
 from covey.server.storage.tables.runs import runs as runs_table
 from covey.server.training.checkpoint import CohortState, RunCheckpoint
 
-_KIND = "runs"
 
-
-class _Asked(Value):
+class _AskedSums(Value):
     format: Literal[1] = 1
     id: int
     created: datetime
@@ -37,26 +36,29 @@ class _Asked(Value):
     robots: tuple[str, ...]
 
 
-def remember(
-    fleet: Fleet, ledger: Ledger, run: int, state: RunCheckpoint, robots: Sequence[str]
-) -> None:
+_RUNS = EntryKind("runs", _AskedSums)
+
+
+def record(ledger: Ledger, run: int, state: RunCheckpoint, robots: Sequence[str]) -> None:
     """Call it in the transaction that counts a sum, before any robot is asked."""
     columns = runs_table.c["id", "created", "kind", "purpose", "parent"]
     row = ledger.connection.execute(select(*columns).filter_by(id=run)).one()
-    note = _Asked(**row._asdict(), cohorts=state.cohorts, public=state.public, robots=tuple(robots))
-    fleet.vault.remember(_KIND, str(run), note)
+    entry = _AskedSums(
+        **row._asdict(), cohorts=state.cohorts, public=state.public, robots=tuple(robots)
+    )
+    ledger.journal.record(_RUNS, str(run), entry)
 
 
-def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
+def replay(fleet: Fleet, ledger: Ledger) -> list[str]:
     """Count the sums that were asked after the backup as spent. Gives the gaps, in words."""
     connection, gaps = ledger.connection, []
-    for note in sorted(fleet.vault.remembered(_KIND, _Asked), key=lambda note: note.id):
-        row = connection.execute(select(runs_table.c.checkpoint).filter_by(id=note.id)).first()
+    for entry in sorted(fleet.journal.entries(_RUNS), key=lambda entry: entry.id):
+        row = connection.execute(select(runs_table.c.checkpoint).filter_by(id=entry.id)).first()
         stored = RunCheckpoint.model_validate(row.checkpoint) if row and row.checkpoint else None
-        if stored and _sums(stored.cohorts) >= _sums(note.cohorts):
+        if stored and _sums(stored.cohorts) >= _sums(entry.cohorts):
             continue
         if row is None:
-            _add_lost_run(connection, note)
+            _add_lost_run(connection, entry)
             state, text = (
                 RunState.FAILED,
                 "it began after the backup, and only what it spent is known",
@@ -66,20 +68,20 @@ def after_restore(fleet: Fleet, ledger: Ledger) -> list[str]:
                 RunState.STOPPED,
                 "the sums that it asked after the backup are lost, and spent",
             )
-        caught_up = _caught_up(stored, note, is_lost=row is None)
+        caught_up = _caught_up(stored, entry, is_lost=row is None)
         runs.update(
             connection,
-            note.id,
+            entry.id,
             state=state,
             note=text,
             privacy=caught_up.spend and caught_up.spend.model_dump(),
             checkpoint=caught_up.model_dump(mode="json"),
         )
-        known = connection.scalars(select(participants.c.robot).filter_by(run=note.id)).all()
+        known = connection.scalars(select(participants.c.robot).filter_by(run=entry.id)).all()
         enrolled = {robot.name for robot in roster.enrolled(connection)}
-        for robot in sorted(enrolled.intersection(note.robots).difference(known)):
-            connection.execute(participants.insert(), {"run": note.id, "robot": robot})
-        gaps.append(f"run {note.id} is {state}: {text}")
+        for robot in sorted(enrolled.intersection(entry.robots).difference(known)):
+            connection.execute(participants.insert(), {"run": entry.id, "robot": robot})
+        gaps.append(f"run {entry.id} is {state}: {text}")
     return gaps
 
 
@@ -87,23 +89,23 @@ def _sums(cohorts: Sequence[CohortState]) -> int:
     return sum(cohort.asked for cohort in cohorts)
 
 
-def _caught_up(stored: RunCheckpoint | None, note: _Asked, *, is_lost: bool) -> RunCheckpoint:
+def _caught_up(stored: RunCheckpoint | None, entry: _AskedSums, *, is_lost: bool) -> RunCheckpoint:
     """The backup's checkpoint, with the later sums counted as asked and their rounds as lost."""
-    stored = stored or RunCheckpoint(cohorts=(), history=(), public=note.public)
+    stored = stored or RunCheckpoint(cohorts=(), history=(), public=entry.public)
     trained = {number: cohort.trained for number, cohort in enumerate(stored.cohorts)}
     cohorts = tuple(
         cohort.model_copy(
             update={"trained": trained.get(number, 0), "pending": None, "closed": is_lost}
         )
-        for number, cohort in enumerate(note.cohorts)
+        for number, cohort in enumerate(entry.cohorts)
     )
     return stored.model_copy(update={"cohorts": cohorts})
 
 
-def _add_lost_run(connection: Connection, note: _Asked) -> None:
+def _add_lost_run(connection: Connection, entry: _AskedSums) -> None:
     """It keeps its number. The release that it began from may be lost too."""
-    parent = select(func.max(releases.c.version)).where(releases.c.version <= note.parent)
-    row = note.model_dump(include={"id", "created", "kind", "purpose"})
+    parent = select(func.max(releases.c.version)).where(releases.c.version <= entry.parent)
+    row = entry.model_dump(include={"id", "created", "kind", "purpose"})
     blank = {
         "scheduled": False,
         "state": RunState.FAILED,
