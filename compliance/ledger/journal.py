@@ -14,7 +14,7 @@ replay first compares each entry with the database. `server.backup.recovery` has
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from covey.core.system.files import read_json, shred, write_atomically
 from covey.core.values import Value, sha256
@@ -54,5 +54,5 @@ class Journal:
         paths = sorted(self.vault.glob(f"notes/{kind.folder}/[!.]*"))
         return (read_json(kind.model, path) for path in paths)
 
-    def discard(self, kind: EntryKind[V], name: str) -> None:
+    def discard(self, kind: EntryKind[Any], name: str) -> None:
         shred(*(copy / kind.file(name) for copy in self.copies()))

@@ -44,7 +44,7 @@ from covey.server.storage import ledger_mirror, ownership
 from covey.server.storage.database import Database, first_leaf
 from covey.server.storage.ownership import RESTORING, UNPACKING
 from covey.server.storage.store import BucketStore, FolderStore
-from covey.server.storage.tables.clips import holdings
+from covey.server.storage.tables.clips import stored_objects
 from covey.server.storage.tables.runs import runs
 from covey.server.storage.turns import in_turns
 from covey.server.storage.vault import ErasedError, Vault, alias, empty, encrypt
@@ -172,7 +172,7 @@ def _snapshot(fleet: Fleet, progress: Progress) -> Iterator[tuple[Connection, di
 def _object_names(connection: Connection) -> set[str]:
     """What the tables say that the store holds."""
     trained = filter(None, connection.scalars(select(runs.c.policy_sha256)))
-    return {*connection.scalars(select(holdings.c.name)), *map(place_of, trained)}
+    return {*connection.scalars(select(stored_objects.c.name)), *map(place_of, trained)}
 
 
 def _objects(fleet: Fleet, names: set[str], progress: Progress) -> Iterator[tuple[str, bytes]]:
@@ -384,7 +384,7 @@ def _unpack(source: _Source, path: Path, places: Mapping[str, object]) -> None:
     with closing(tables), tables.writing() as connection:
         store = BucketStore(settings.store) if settings.store else FolderStore(path)
         dumps.load(connection, vault, source.members("tables/"))
-        names = connection.scalars(select(holdings.c.name)).all()
+        names = connection.scalars(select(stored_objects.c.name)).all()
         known = {_unnamed(place): place for name in names for place in (name, f"cold/{name}")}
         for key, data in source.members("objects/"):
             if key in known or key.startswith("policies/"):  # the rest has been erased

@@ -16,14 +16,14 @@ from covey.compliance.tables.sealed import plain_name, subject_key
 from covey.core.errors import StorageError
 from covey.core.system.progress import Progress
 from covey.server.storage.schema import schema
-from covey.server.storage.tables.clips import holdings, sources
+from covey.server.storage.tables.clips import sources, stored_objects
 from covey.server.storage.tables.public import public_episodes
 from covey.server.storage.vault import ErasedError, Vault, alias, encrypt
 
 _Row: TypeAlias = dict[str, Any]
 _ROWS = 5000  # in a part
 _BODY = "subject", "salt", "body"
-_OF_OBJECTS = holdings, sources, public_episodes
+_OF_OBJECTS = stored_objects, sources, public_episodes
 
 
 def key_names(connection: Connection) -> set[str]:
@@ -90,7 +90,7 @@ def load(connection: Connection, vault: Vault, parts: Iterable[tuple[str, bytes]
 def key_of(table: Table, row: _Row) -> str | None:
     """The key in the vault that erasing this row destroys."""
     if table in _OF_OBJECTS:
-        return str(row["name" if table is holdings else "holding"])
+        return str(row["name" if table is stored_objects else "holding"])
     if not table.info["erasure"].startswith("erased"):
         return None
     if row.get("subject"):

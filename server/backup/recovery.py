@@ -30,8 +30,7 @@ from covey.server.rollout import journal as rollout_journal
 from covey.server.runs import journal as run_journal
 from covey.server.storage import ledger_mirror
 from covey.server.storage.ownership import RESTORING
-from covey.server.storage.tables.clips import clips
-from covey.server.storage.tables.clips import holdings
+from covey.server.storage.tables.clips import clips, stored_objects
 from covey.server.storage.vault import ErasedError
 
 RESTORED = "fleet.restored"
@@ -86,7 +85,7 @@ def recover(fleet: Fleet) -> list[str]:
 def _require_store(fleet: Fleet) -> None:
     """Recovery destroys the keys of what it cannot find, and a wrong prefix looks empty."""
     with fleet.reading() as connection:
-        names = connection.scalars(select(holdings.c.name)).all()
+        names = connection.scalars(select(stored_objects.c.name)).all()
     keyed = fleet.vault.with_keys(names) if fleet.settings.store else []
     if keyed and not any(map(fleet.store.keys, ("policies", "cold", *encrypted_objects.KINDS))):
         raise InputError(
@@ -107,17 +106,10 @@ def _replay_ledger(fleet: Fleet, ledger: Ledger) -> list[str]:
 def _drop_incomplete_objects(fleet: Fleet, ledger: Ledger) -> list[str]:
     """A clip stays only if its row, its object and its key are all there."""
     connection = ledger.connection
-    names = set(connection.scalars(select(holdings.c.name)))
+    names = set(connection.scalars(select(stored_objects.c.name)))
     gone = {name for name in names if not _is_readable(fleet, name)}
-    rows = {
-        ClipId(*row)
-        for row in connection.execute(select(clips.c.robot, clips.c.sha256))
-    }
-    stored = {
-        ClipId(*name.split("/")[1:])
-        for name in names - gone
-        if name.startswith("clips/")
-    }
+    rows = {ClipId(*row) for row in connection.execute(select(clips.c.robot, clips.c.sha256))}
+    stored = {ClipId(*name.split("/")[1:]) for name in names - gone if name.startswith("clips/")}
     encrypted_objects.drop(
         fleet, connection, gone | encrypted_objects.made_from(connection, rows ^ stored)
     )

@@ -21,7 +21,7 @@ from covey.server.fleet import Fleet
 from covey.server.robots import roster
 from covey.server.robots.selection import EVERYONE, Selection
 from covey.server.storage.tables.clips import clips as clips_table
-from covey.server.storage.tables.clips import holdings
+from covey.server.storage.tables.clips import stored_objects
 from covey.server.storage.vault import ErasedError
 from covey.simulation.backends import parallel
 from covey.simulation.loading import load_robot
@@ -68,7 +68,7 @@ def unexamined_clips(fleet: Fleet) -> list[UsableClip]:
     """The usable clips that have no finding. It asks only the database, and reads no finding."""
     name = "findings/" + clips_table.c.robot + "/" + clips_table.c.sha256
     with fleet.reading() as connection:
-        return _usable(fleet, connection, EVERYONE, ~exists().where(holdings.c.name == name))
+        return _usable(fleet, connection, EVERYONE, ~exists().where(stored_objects.c.name == name))
 
 
 def _usable(

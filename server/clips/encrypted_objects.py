@@ -19,7 +19,7 @@ from covey.core.errors import StorageError
 from covey.server.fleet import Fleet
 from covey.server.storage.claims import claim
 from covey.server.storage.erasure_rules import PUBLIC
-from covey.server.storage.tables.clips import holdings, sources
+from covey.server.storage.tables.clips import sources, stored_objects
 from covey.server.storage.vault import ErasedError
 
 KINDS = "clips", "findings", "datasets", "dossiers", PUBLIC
@@ -80,8 +80,8 @@ def keep(fleet: Fleet, connection: Connection, new: Staged, clips: Collection[Cl
         if clip_name(clip) != name and not is_held(connection, clip_name(clip)):
             raise ErasedError("a clip was erased while it was in use; try again")
     fleet.vault.keep_key(name, new.key)
-    connection.execute(holdings.delete().filter_by(name=name))
-    connection.execute(holdings.insert(), {"name": name, "bytes": new.size, "cold": False})
+    connection.execute(stored_objects.delete().filter_by(name=name))
+    connection.execute(stored_objects.insert(), {"name": name, "bytes": new.size, "cold": False})
     if clips:
         rows = [{"holding": name, **clip._asdict()} for clip in set(clips)]
         connection.execute(sources.insert(), rows)
@@ -118,7 +118,7 @@ def read(fleet: Fleet, name: str) -> bytes:
 
 
 def is_held(connection: Connection, name: str) -> bool:
-    return connection.execute(select(holdings).filter_by(name=name)).first() is not None
+    return connection.execute(select(stored_objects).filter_by(name=name)).first() is not None
 
 
 def move_to_cold(fleet: Fleet, name: str) -> None:
@@ -126,7 +126,9 @@ def move_to_cold(fleet: Fleet, name: str) -> None:
     with claimed(fleet, [name]), suppress(FileNotFoundError):  # it is cold, or has been erased
         fleet.store.put(_COLD + name, fleet.store.get(name))
         with fleet.transaction() as ledger:
-            ledger.connection.execute(holdings.update().filter_by(name=name).values(cold=True))
+            ledger.connection.execute(
+                stored_objects.update().filter_by(name=name).values(cold=True)
+            )
         fleet.store.delete(name)
 
 
@@ -143,7 +145,7 @@ def drop(fleet: Fleet, connection: Connection, names: Collection[str]) -> None:
     """The keys go now, so the objects are unreadable even if the store fails after the commit."""
     fleet.vault.destroy(*names)
     for name in names:
-        connection.execute(holdings.delete().filter_by(name=name))
+        connection.execute(stored_objects.delete().filter_by(name=name))
     fleet.database.after_commit(partial(_delete_rowless, fleet, names))
 
 
@@ -160,7 +162,7 @@ def strays(fleet: Fleet, names: Collection[str]) -> list[str]:
 
 def sweep(fleet: Fleet, connection: Connection, lost: Collection[str]) -> int:
     """As the one writer: destroy each key that has no row, and the `strays` that were found."""
-    held = set(connection.scalars(select(holdings.c.name)))
+    held = set(connection.scalars(select(stored_objects.c.name)))
     fleet.database.after_commit(partial(_delete_rowless, fleet, lost))
     return len(lost) + sum(fleet.vault.destroy_others(kind, held) for kind in KINDS)
 
@@ -187,5 +189,7 @@ def _claim_rowless(fleet: Fleet, names: Collection[str]) -> Generator[list[str],
 
 
 def _rowless(connection: Connection, names: Sequence[str]) -> list[str]:
-    held = set(connection.scalars(select(holdings.c.name).where(holdings.c.name.in_(names))))
+    held = set(
+        connection.scalars(select(stored_objects.c.name).where(stored_objects.c.name.in_(names)))
+    )
     return [name for name in names if name not in held]

@@ -18,8 +18,7 @@ from covey.server.clips import encrypted_objects
 from covey.server.fleet import Fleet
 from covey.server.rights import stores
 from covey.server.storage import erasure_rules
-from covey.server.storage.tables.clips import clips
-from covey.server.storage.tables.clips import holdings as holdings_table
+from covey.server.storage.tables.clips import clips, stored_objects
 from covey.server.storage.tables.clips import sources as sources_table
 from covey.server.storage.tables.rollout import health
 
@@ -51,7 +50,7 @@ def survey(fleet: Fleet) -> StorageScan:
 
 
 def _held(connection: Connection) -> set[str]:
-    return set(connection.scalars(select(holdings_table.c.name)))
+    return set(connection.scalars(select(stored_objects.c.name)))
 
 
 def _other_keys(fleet: Fleet, held: set[str]) -> int:

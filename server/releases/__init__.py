@@ -26,7 +26,7 @@ from covey.server.releases.assignments import (
     withdraw,
 )
 from covey.server.robots.selection import EVERYONE, Selection
-from covey.server.signing import ceremony, drafts, journal, repository, upkeep
+from covey.server.signing import ceremony, drafts, repository, upkeep
 from covey.server.signing.catalogue import (
     listed,
     manifest_of,
@@ -34,6 +34,7 @@ from covey.server.signing.catalogue import (
     revoked,
 )
 from covey.server.signing.drafts import DraftStatus
+from covey.server.signing.journal import counters, record_counters
 from covey.server.signing.keys import Keyring
 from covey.server.staging import record
 from covey.server.staging.production import in_production
@@ -78,7 +79,7 @@ def create(
         )
         if objection and not override:
             raise RefusedError(f"this policy has not passed its gates: {objection}")
-        used = max(journal.counters(fleet).release, 0, *(manifest.version for manifest in earlier))
+        used = max(counters(fleet).release, 0, *(manifest.version for manifest in earlier))
         fields = {
             "version": used + 1,
             "parent": parent and parent.version,
@@ -97,7 +98,7 @@ def create(
         manifest, key = check(Manifest, fields, "the release"), os.urandom(32)
         sealed = bundle.seal(manifest, onnx, key)
         ceremony.require_free(connection)
-        journal.record_counters(fleet, release=manifest.version)
+        record_counters(fleet, release=manifest.version)
         write_atomically(key_file(fleet, manifest.version), key, private=True)
         write_atomically(repository.bundle_file(fleet, manifest.version), sealed)
         row = {
@@ -154,9 +155,9 @@ def revoke(
     """
     reasons = dict.fromkeys(versions, _reason(reason))
     with fleet.transaction() as ledger:
-        connection, counters = ledger.connection, journal.counters(fleet)
+        connection, recorded = ledger.connection, counters(fleet)
         for version in versions:
-            if not 0 < version <= counters.release:  # a restore may have lost its row
+            if not 0 < version <= recorded.release:  # a restore may have lost its row
                 manifest_of(connection, version)
         relatives = _relatives(connection, versions, keep_descendants=keep_descendants)
         reasons |= dict.fromkeys(relatives, _reason(reason))
@@ -167,7 +168,7 @@ def revoke(
                 "roll out another first, or give --stop-robots"
             )
         ledger.append("release.revoked", versions=sorted(reasons), reason=_reason(reason))
-        journal.record_counters(fleet, revoked=reasons | counters.revoked)
+        record_counters(fleet, revoked=reasons | recorded.revoked)
         draft = ceremony.pending(connection)
     if draft is None:
         return None

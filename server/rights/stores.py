@@ -26,11 +26,13 @@ from covey.server.storage.tables.robots import check_ins, invitations
 def every(fleet: Fleet) -> Iterator[ErasableStore]:
     """What is made from clips comes before the clips, by which it is found."""
     erase_objects = partial(_erase_objects, fleet)
-    for kind, name in erasure_rules.HOLDINGS.items():
+    for kind, name in erasure_rules.OBJECT_KINDS.items():
         if kind not in ("clips", erasure_rules.PUBLIC):
             yield ErasableStore(name, partial(_find_derived, kind), erase_objects)
     yield ErasableStore("clips", _find_clips, partial(_erase_clips, fleet))
-    yield ErasableStore(erasure_rules.HOLDINGS[erasure_rules.PUBLIC], _find_public, erase_objects)
+    yield ErasableStore(
+        erasure_rules.OBJECT_KINDS[erasure_rules.PUBLIC], _find_public, erase_objects
+    )
     yield ErasableStore("unfinished uploads", partial(_find_uploads, fleet), _erase_files)
     for table in erasure_rules.tables("subject", "day", "robot"):
         name = table.name.replace("_", " ")

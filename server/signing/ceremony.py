@@ -23,8 +23,8 @@ from covey.core.release_file import bundle
 from covey.core.system.files import check, parse, refuse_existing, write_atomically
 from covey.server.fleet import Fleet
 from covey.server.signing import drafts, keys, repository
-from covey.server.signing.journal import AUTHORITIES
 from covey.server.signing.drafts import TUF_ROLES, Draft, DraftStatus, Role, SignedRoles
+from covey.server.signing.journal import AUTHORITIES
 from covey.server.signing.keys import OFFLINE_KEYS, Keyring, Unlocked
 from covey.server.signing.repository import ASSIGNMENTS
 from covey.server.storage.authority import Authority

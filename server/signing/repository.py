@@ -21,8 +21,8 @@ from covey.core.protocol.gateway import CHUNK_BYTES
 from covey.core.release_file.bundle import ONLINE_LIFE, assignment_target
 from covey.core.system.files import write_atomically
 from covey.server.fleet import Fleet
-from covey.server.signing.journal import LATEST, PUBLISHED, Published
 from covey.server.signing.drafts import SignedRoles, short
+from covey.server.signing.journal import LATEST, PUBLISHED, Published
 from covey.server.signing.keys import public_half
 from covey.server.storage.tables.releases import signed_roles
 from covey.server.storage.tables.robots import robots

@@ -18,7 +18,7 @@ STRAYS, BACKUP_KEYS = "stray objects and keys", "keys of backups"
 UPKEEP = STRAYS, BACKUP_KEYS, "pages of the database"  # requests from Covey 0.1.0 have the last
 
 PUBLIC = "public-episodes"
-HOLDINGS = {
+OBJECT_KINDS = {
     "findings": "what was found in clips",
     "datasets": "parts of datasets",
     "dossiers": "dossiers",
@@ -27,7 +27,7 @@ HOLDINGS = {
 }
 
 FLEET_FILES = {
-    **dict.fromkeys((*HOLDINGS, "cold"), "erased: with the clips that they come from"),
+    **dict.fromkeys((*OBJECT_KINDS, "cold"), "erased: with the clips that they come from"),
     PUBLIC: "erased: each episode with any of its subjects",
     "uploads": "erased",
     "scratch": "erased: what names a subject lasts as long as its upload or download",

@@ -17,7 +17,7 @@ clips = Table(
     info={"erasure": "erased"},
 )
 
-holdings = Table(
+stored_objects = Table(
     "holdings",
     metadata,
     Column("name", String, primary_key=True),

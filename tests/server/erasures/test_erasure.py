@@ -74,7 +74,7 @@ def test_every_table_and_kind_of_holding_has_a_rule():
         "own",
         "day",
     }
-    assert set(erasure_rules.HOLDINGS) == set(encrypted_objects.KINDS)
+    assert set(erasure_rules.OBJECT_KINDS) == set(encrypted_objects.KINDS)
 
 
 @pytest.mark.parametrize("info", [{}, {"erasure": "erased"}, {"erasure": "kept"}])
