@@ -351,7 +351,7 @@ def test_a_restore_keeps_later_recipients_and_notices_or_says_so(embedded, tmp_p
         recipients.record(ledger, "Vendor", [clip])
         notices.add(ledger, "v2", "We learn from falls.")
     releases.create(world.fleet, toy_policy(1.0), None, override="a test")
-    for kind in () if has_notes else ("exports", notices.KIND):
+    for kind in () if has_notes else ("exports", notices.ADDED.folder):
         shutil.rmtree(mirror / "notes" / kind)
     for name in "again", "once-more":
         gaps = " ".join(restored(world, file, name))
