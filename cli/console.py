@@ -22,6 +22,9 @@ FleetFolder = Annotated[
 RobotFolder = Annotated[
     Path, typer.Option("--dir", envvar="COVEY_ROBOT", metavar="DIR", help="The robot directory.")
 ]
+By = Annotated[
+    str | None, typer.Option(metavar="NAME", help="You, for the ledger. By default your login.")
+]
 Seed = Annotated[
     int | None,
     typer.Option(min=0, max=2**32 - 1, help="Make the run repeatable, privacy noise included."),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from covey.cli.console import answer, table
 
 if TYPE_CHECKING:
-    from covey.server.api.training import RunReport
+    from covey.server.api.operations.training import RunReport
 
 
 def show(run: "RunReport") -> None:

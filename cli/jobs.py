@@ -3,55 +3,67 @@
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from covey.cli import findings
-from covey.cli.console import FleetFolder, Json, answer, show, tell
-from covey.cli.desk import ApiClient, Server
+from covey.cli.client import ApiClient
+from covey.cli.console import answer, show, tell
+from covey.cli.derived import fleet_command
 from covey.cli.forecast import show_forecast, tell_of
 from covey.cli.train import followed
 from covey.cli.validate import read_onnx
 from covey.core.errors import InputError, RefusedError
-
-if TYPE_CHECKING:
-    from covey.server.api.training import RunReport
-    from covey.server.jobs.launch import JobForecast
-
-Mode = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="Who adds the noise: distributed, local or central."),
-]
-Unit = Annotated[str | None, typer.Option(metavar="NAME", help="Protect each episode or robot.")]
-NoPrivacy = Annotated[
-    bool, typer.Option("--no-privacy", help="Add no noise, if the robots' floors allow that.")
-]
-CohortSize = Annotated[
-    int | None, typer.Option("--cohort", metavar="N", help="The fewest robots in one sum.")
-]
-Episodes = Annotated[int | None, typer.Option(metavar="N", help="The newest so many of a robot.")]
-Sites = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these.")]
-Hardware = Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Only these.")]
-Kinds = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME", help="Only demonstration, takeover or autonomous episodes."),
-]
-Succeeded = Annotated[
-    bool | None, typer.Option("--succeeded/--failed", help="Only episodes with this outcome.")
-]
-Doing = Annotated[
-    list[str] | None, typer.Option(metavar="TASK", help="Only episodes recorded with this task.")
-]
-BySite = Annotated[bool, typer.Option("--by-site", help="Also each site that fills a cohort.")]
-DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Show the robots, cost and precision, and ask nobody.")
-]
-NoWait = Annotated[bool, typer.Option("--no-wait", help="Queue it, for `covey train show`.")]
+from covey.core.values import Value
+from covey.server.api.operations import jobs
+from covey.server.api.operations.training import RunReport
+from covey.server.api.parameters import Option
+from covey.server.jobs.launch import JobForecast
 
 
+class JobOptions(Value):
+    """The options that the two commands share."""
+
+    mode: Annotated[
+        str | None, Option("Who adds the noise: distributed, local or central.", "NAME")
+    ] = None
+    unit: Annotated[str | None, Option("Protect each episode or robot.", "NAME")] = None
+    no_privacy: Annotated[bool, Option("Add no noise, if the robots' floors allow that.")] = False
+    by_site: Annotated[bool, Option("Also each site that fills a cohort.")] = False
+    kind: Annotated[
+        tuple[str, ...] | None,
+        Option("Only demonstration, takeover or autonomous episodes.", "NAME"),
+    ] = None
+    succeeded: Annotated[
+        bool | None, Option("Only episodes with this outcome.", flag="--succeeded/--failed")
+    ] = None
+    doing: Annotated[
+        tuple[str, ...] | None, Option("Only episodes recorded with this task.", "TASK")
+    ] = None
+    episodes: Annotated[int | None, Option("The newest so many of a robot.", "N")] = None
+    site: Annotated[tuple[str, ...] | None, Option("Only these.", "NAME")] = None
+    hardware: Annotated[tuple[str, ...] | None, Option("Only these.", "MODEL")] = None
+    cohort: Annotated[int | None, Option("The fewest robots in one sum.", "N")] = None
+    dry_run: Annotated[bool, Option("Show the robots, cost and precision, and ask nobody.")] = False
+    no_wait: Annotated[bool, Option("Queue it, for `covey train show`.")] = False
+
+    def run(self, epsilon: float) -> dict[str, Any]:
+        """The settings of the run."""
+        privacy = _given(epsilon=epsilon, mode=self.mode, unit=self.unit)
+        return _given(
+            privacy=False if self.no_privacy else privacy,
+            filter=_given(kinds=self.kind, succeeded=self.succeeded, tasks=self.doing),
+            select=_given(sites=self.site, hardware=self.hardware),
+            cohorts=_given(size=self.cohort),
+            episodes=self.episodes,
+            by_site=self.by_site,
+        )
+
+
+@fleet_command
 def evaluate(
-    context: typer.Context,
+    client: ApiClient,
     policies: Annotated[
         list[str],
         typer.Argument(
@@ -60,51 +72,24 @@ def evaluate(
         ),
     ],
     epsilon: Annotated[float, typer.Option(metavar="E")] = 3.0,
-    mode: Mode = None,
-    unit: Unit = None,
-    no_privacy: NoPrivacy = False,
     task: Annotated[
         str | None, typer.Option(metavar="NAME", help="Whose examples. [default: the last run's]")
     ] = None,
     by_joint: Annotated[bool, typer.Option("--by-joint", help="Also each joint's error.")] = False,
-    by_site: BySite = False,
-    kind: Kinds = None,
-    succeeded: Succeeded = None,
-    doing: Doing = None,
-    episodes: Episodes = None,
-    site: Sites = None,
-    hardware: Hardware = None,
-    cohort: CohortSize = None,
-    dry_run: DryRun = False,
-    no_wait: NoWait = False,
-    fleet: FleetFolder = Path(),
-    server: Server = None,
-    as_json: Json = False,
+    *,
+    options: JobOptions,
 ) -> None:
     """Compare policies on the robots' stored episodes, privately and in open loop."""
-    from covey.server.api import jobs
-
-    run = _given(
-        privacy=not no_privacy and _given(epsilon=epsilon, mode=mode, unit=unit),
-        filter=_given(kinds=kind, succeeded=succeeded, tasks=doing),
-        select=_given(sites=site, hardware=hardware),
-        cohorts=_given(size=cohort),
-        episodes=episodes,
-        task=task and {"name": task},
-        by_joint=by_joint,
-        by_site=by_site,
-    )
-    desk, asked = (
-        ApiClient(context, fleet, server),
-        {"policies": list(map(_source, policies)), "run": run},
-    )
-    found = desk(jobs.forecast_evaluation, **asked)
-    if _goes_ahead(desk, found, dry_run, no_wait, as_json):
-        _report(desk, desk(jobs.start_evaluation, **asked), found, no_wait, as_json)
+    run = options.run(epsilon) | _given(task=task and {"name": task}, by_joint=by_joint)
+    request = {"policies": list(map(_source, policies)), "run": run}
+    estimate = client(jobs.forecast_evaluation, **request)
+    if _goes_ahead(client, estimate, options):
+        _report(client, client(jobs.start_evaluation, **request), estimate, options.no_wait)
 
 
+@fleet_command
 def ask(
-    context: typer.Context,
+    client: ApiClient,
     statistic: Annotated[
         str, typer.Argument(metavar="STATISTIC", help="count, mean, histogram or your own job.")
     ],
@@ -124,82 +109,56 @@ def ask(
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="For your own job, as in TOML.")
     ] = None,
     epsilon: Annotated[float, typer.Option(metavar="E")] = 1.0,
-    mode: Mode = None,
-    unit: Unit = None,
-    no_privacy: NoPrivacy = False,
-    by_site: BySite = False,
-    kind: Kinds = None,
-    succeeded: Succeeded = None,
-    doing: Doing = None,
-    episodes: Episodes = None,
-    site: Sites = None,
-    hardware: Hardware = None,
-    cohort: CohortSize = None,
-    dry_run: DryRun = False,
-    no_wait: NoWait = False,
-    fleet: FleetFolder = Path(),
-    server: Server = None,
-    as_json: Json = False,
+    *,
+    options: JobOptions,
 ) -> None:
     """Give a private count, mean or histogram over the robots' stored episodes."""
-    from covey.server.api import jobs
-
     job = _options(option or ()) | _given(quantity=quantity, range=bounds, bins=bins)
     if statistic in ("count", "mean", "histogram"):
         job |= {"name": "statistic", "statistic": statistic}
     else:
         job["name"] = statistic
-    asked = _given(
-        job=job,
-        privacy=not no_privacy and _given(epsilon=epsilon, mode=mode, unit=unit),
-        filter=_given(kinds=kind, succeeded=succeeded, tasks=doing),
-        select=_given(sites=site, hardware=hardware),
-        cohorts=_given(size=cohort),
-        episodes=episodes,
-        by_site=by_site,
-    )
-    desk = ApiClient(context, fleet, server)
-    found = desk(jobs.forecast_job, **asked)
-    if _goes_ahead(desk, found, dry_run, no_wait, as_json):
-        _report(desk, desk(jobs.start_job, **asked), found, no_wait, as_json)
+    request = options.run(epsilon) | {"job": job}
+    estimate = client(jobs.forecast_job, **request)
+    if _goes_ahead(client, estimate, options):
+        _report(client, client(jobs.start_job, **request), estimate, options.no_wait)
 
 
-def _goes_ahead(
-    desk: ApiClient, found: "JobForecast", dry_run: bool, no_wait: bool, as_json: bool
-) -> bool:
-    tell_of(found)
-    if dry_run:
-        show_forecast(found, as_json)
+def _goes_ahead(client: ApiClient, estimate: JobForecast, options: JobOptions) -> bool:
+    tell_of(estimate)
+    if options.dry_run:
+        show_forecast(estimate, client.as_json)
         return False
-    found.require_enough()
-    if desk.fleet and not desk.fleet.is_served and not no_wait:
+    estimate.require_enough()
+    if client.fleet and not client.fleet.is_served and not options.no_wait:
         raise RefusedError(
             "`covey serve` is not running here, so no robot can answer; start it, or give --no-wait"
         )
-    if found.precision and not as_json:
-        cases = (f"±{row.error_share:.0%} if {row.episodes}" for row in found.precision)
+    if estimate.precision and not client.as_json:
+        cases = (f"±{row.error_share:.0%} if {row.episodes}" for row in estimate.precision)
         tell("note", f"expect each error to {', '.join(cases)} episodes have the budget for it")
     return True
 
 
-def _report(
-    desk: ApiClient, run: "RunReport", found: "JobForecast", no_wait: bool, as_json: bool
-) -> None:
+def _report(client: ApiClient, run: RunReport, estimate: JobForecast, no_wait: bool) -> None:
     if no_wait:
         text = f"Run {run.id} is {run.state}. See: covey train show {run.id}"
-        answer(as_json, run.model_dump(mode="json"), text)
+        answer(client.as_json, run.model_dump(mode="json"), text)
         return
-    run = followed(desk, run.id)
+    run = followed(client, run.id)
     if run.findings is None:
         raise RefusedError(f"run {run.id} is {run.state}" + f": {run.note}" * bool(run.note))
-    if as_json:
+    if client.as_json:
         facts = run.model_dump(mode="json", include={"id", "privacy", "robots"})
         print(json.dumps(run.findings.overall | {"sites": run.findings.sites} | facts))
     else:
         show([("Run", f"{run.id}, with {run.robots} robots"), ("Privacy", run.privacy or "none")])
         findings.show(run)
-    if run.robots < len(found.eligible):
-        tell("warning", f"only {run.robots} of the {len(found.eligible)} eligible robots took part")
+    if run.robots < len(estimate.eligible):
+        tell(
+            "warning",
+            f"only {run.robots} of the {len(estimate.eligible)} eligible robots took part",
+        )
     if run.settings["by_site"] and not run.findings.sites:
         tell(
             "warning", "no site had enough robots to fill a cohort, so none has figures of its own"

@@ -1,95 +1,135 @@
-"""The `covey` command. Commands import what they need when they run, so that help is quick."""
+"""The `covey` command. A command's module is loaded only when it is used, so help is quick."""
 
+import inspect
 import io
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated
+from functools import cache
+from pkgutil import resolve_name
+from typing import Annotated, Any
 
+import click
 import typer
+from typer.core import TyperGroup
 
-from covey.cli import (
-    alerts,
-    backup,
-    clips,
-    consent,
-    demo,
-    erasure,
-    events,
-    fleet,
-    jobs,
-    ledger,
-    logs,
-    policy,
-    privacy,
-    public,
-    redact,
-    refine,
-    release,
-    replay,
-    report,
-    robot,
-    rollout,
-    server,
-    sim,
-    simulate,
-    subject,
-    sweep,
-    train,
-    user,
-    validate,
-)
 from covey.cli.console import tell, with_ray_address
+from covey.cli.target import refuse_servers
 from covey.core.errors import InputError, RefusedError
+
+# For each name, what to load and its summary. That is a Typer, a function, or a module of
+# operations whose commands are all derived.
+SECTIONS = {
+    "Try it": {
+        "demo": ("cli.demo:demo", "Run the whole loop on a virtual fleet."),
+        "simulate": ("cli.simulate:simulate", "Train on a virtual fleet."),
+        "sweep": ("cli.sweep:sweep", "Compare settings over many simulated runs."),
+        "sim": ("cli.sim:app", "Work with a simulated robot."),
+    },
+    "Set up a fleet": {
+        "init": ("cli.server:init", "Create a fleet directory."),
+        "policy": ("cli.policy:app", "Bring your own policy."),
+        "serve": ("cli.server:serve", "Run the server."),
+        "fleet": ("cli.fleet:app", "Invite, list, move, isolate, revoke and retire robots."),
+        "user": ("cli.user:app", "Manage who may use the console and its API."),
+        "doctor": ("cli.server:doctor", "Check a fleet's or a robot's setup."),
+        "alerts": ("cli.alerts:alerts", "Show the alerts."),
+        "backup": ("cli.backup:backup", "Back a fleet up."),
+        "restore": ("cli.backup:restore", "Restore a backup, or rehearse that."),
+    },
+    "On the robot": {
+        "robot": ("cli.robot:app", "Enrol a robot, run its service, and see what it does."),
+        "models": ("cli.redact:models_app", "Get the models that redaction needs."),
+    },
+    "Logs and clips": {
+        "inspect": ("cli.logs:inspect", "Show what a log holds."),
+        "import": ("cli.logs:import_log", "Turn a log into a package."),
+        "events": ("cli.events:events", "Find falls, collisions and other events in a log."),
+        "redact": ("cli.redact:redact", "Mask video, pictures, speech or text."),
+        "clips": ("cli.clips:app", "Look at the clips that robots sent."),
+        "replay": ("cli.replay:replay", "Replay a clip in simulation, and fit its physics."),
+        "identify": ("cli.replay:identify", "Fit a model of the actuators to a log."),
+        "dataset": ("cli.clips:dataset_app", "Build and export datasets of clips."),
+        "public": ("cli.public:app", "Your own demonstrations, which need no privacy."),
+    },
+    "Train": {
+        "train": ("cli.train:app", "Train on the real fleet."),
+        "refine": ("cli.refine:refine", "Train in simulation, in the clips' conditions."),
+        "ask": ("cli.jobs:ask", "Give a private statistic of the robots' episodes."),
+    },
+    "Validate": {
+        "evaluate": ("cli.jobs:evaluate", "Compare policies on the robots' episodes, privately."),
+        "validate": ("cli.validate:validate", "Judge a policy by the gates."),
+        "dossier": ("cli.dossier:app", "Read the evidence of past validations."),
+    },
+    "Release": {
+        "release": ("cli.release:app", "Sign policies, and look after the keys."),
+        "rollout": ("cli.rollout:app", "Roll a release out in stages."),
+    },
+    "Privacy and compliance": {
+        "consent": ("cli.consent:app", "Record what data subjects agree to."),
+        "subject": ("cli.subject:app", "The people whose data the fleet holds."),
+        "erasure": ("cli.erasure:app", "Subjects' requests: erasure, access, restriction."),
+        "hold": ("server.api.operations.holds", "Legal holds: keep data, and use none of it."),
+        "ledger": ("cli.ledger:app", "Export and verify the ledger."),
+        "report": ("cli.report:app", "Write reports for authorities and auditors."),
+        "privacy": ("cli.privacy:app", "Check the privacy guarantee."),
+    },
+}
+_COMMANDS = {name: row for section in SECTIONS.values() for name, row in section.items()}
+
+
+@cache
+def _load(name: str) -> click.Command:
+    source, summary = _COMMANDS[name]
+    target, holder = resolve_name(f"covey.{source}"), typer.Typer(rich_markup_mode=None)
+    if inspect.ismodule(target):
+        from covey.cli.derived import add_commands
+
+        module, target = target, typer.Typer()
+        add_commands(target, name, module)
+    if isinstance(target, typer.Typer):
+        holder.add_typer(target, name=name, help=summary, no_args_is_help=True)
+    else:
+        holder.command(name)(target)
+    command = typer.main.get_group(holder).commands[name]
+    refuse_servers(command)
+    return command
+
+
+class _LazyCommands(Mapping[str, click.Command]):
+    def __getitem__(self, name: str) -> click.Command:
+        return _load(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
+
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+
+class _Root(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = _LazyCommands()  # type: ignore[assignment]
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for title, section in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), row[1]) for name, row in section.items()])
+
 
 typer.core.HAS_RICH = False  # or plain help has a backslash before each [default]
 app = typer.Typer(
+    cls=_Root,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(demo.demo)
-app.command()(simulate.simulate)
-app.command()(sweep.sweep)
-app.command()(validate.validate)
-app.command()(jobs.evaluate)
-app.command()(jobs.ask)
-app.command()(server.init)
-app.command()(server.serve)
-app.command()(server.doctor)
-app.command()(backup.backup)
-app.command()(backup.restore)
-app.command()(alerts.alerts)
-app.command()(logs.inspect)
-app.command("import")(logs.import_log)
-app.command()(events.events)
-app.command()(redact.redact)
-app.command()(replay.identify)
-app.command()(replay.replay)
-app.command()(refine.refine)
-app.add_typer(redact.models_app, name="models")
-app.add_typer(fleet.app, name="fleet")
-app.add_typer(user.app, name="user")
-app.add_typer(robot.app, name="robot")
-app.add_typer(train.app, name="train")
-app.add_typer(validate.dossier_app, name="dossier")
-app.add_typer(clips.app, name="clips")
-app.add_typer(clips.dataset_app, name="dataset")
-app.add_typer(public.app, name="public")
-app.add_typer(release.app, name="release")
-app.add_typer(rollout.app, name="rollout")
-app.add_typer(consent.app, name="consent")
-app.add_typer(erasure.app, name="erasure")
-app.add_typer(subject.app, name="subject")
-app.add_typer(subject.hold_app, name="hold")
-app.add_typer(policy.app, name="policy")
-app.add_typer(privacy.app, name="privacy")
-app.add_typer(ledger.app, name="ledger")
-app.add_typer(report.app, name="report")
-app.add_typer(sim.app, name="sim")
 
 
 def _print_version(asked: bool) -> None:

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from covey.cli import console
-from covey.cli.clips import Models, Since, Sites, Until, chosen
 from covey.cli.console import FleetFolder, Json, Ray, progress_bars
 from covey.cli.sim import BackendName, Device, IsaacPython, backend_of
 
@@ -17,10 +16,14 @@ def refine(
     start: Annotated[
         int | None, typer.Option("--from", metavar="RUN", help="Start from this run's candidate.")
     ] = None,
-    site: Sites = None,
-    hardware: Models = None,
-    since: Since = None,
-    until: Until = None,
+    site: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these.")] = None,
+    hardware: Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Only these.")] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="DATE", help="Only clips from this day on.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="DATE", help="Only clips up to this day.")
+    ] = None,
     iterations: Annotated[int | None, typer.Option(metavar="N", help="Of PPO.")] = None,
     teleoperator: Annotated[
         bool, typer.Option("--teleoperator", help="Take labels from the robot's simulated one.")
@@ -38,6 +41,8 @@ def refine(
     """Go on training the policy in production, in the conditions that clips reveal."""
     from covey.core.system.files import check, load_toml, make_folder, refuse_existing
     from covey.server import candidates, lineage, refinement, runs
+    from covey.server.api.operations.clips import Chosen
+    from covey.server.api.parameters import as_typed
     from covey.server.fleet import Fleet
     from covey.server.runs import accountant
     from covey.simulation.backends import parallel
@@ -48,7 +53,8 @@ def refine(
     given = {"iterations": iterations, "seed": seed}
     fields |= {name: value for name, value in given.items() if value is not None}
     settings, opened = check(Refining, fields, settings_file or "the options"), Fleet(fleet)
-    wanted = chosen(opened, site, hardware, None, since, until)
+    typed = {"site": site, "hardware": hardware, "since": since, "until": until}
+    wanted = check(Chosen, as_typed(Chosen, typed), "the options").checked(opened)
     simulator = backend_of(backend, python, device, opened.settings.simulator)
     if out:
         refuse_existing(out)

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from covey.cli import signing
-from covey.cli.console import FleetFolder, Json, answer, show, table, tell
-from covey.cli.desk import ApiClient, Server
+from covey.cli.console import FleetFolder, Json, answer, show, tell
+from covey.cli.derived import add_commands
 from covey.cli.signing import Keys, LeaveUnsigned, PassphraseFile, Root, keyring
+from covey.cli.target import local_only
+from covey.server.api.operations import releases as release_operations
 
 if TYPE_CHECKING:
     from covey.core.policy.spend import Composed
@@ -20,6 +22,7 @@ _MOST = 2**31 - 1
 
 
 @app.command()
+@local_only(signing.NEEDS_KEYS)
 def create(
     source: Annotated[str, typer.Argument(metavar="RUN|FILE.onnx")],
     override: Annotated[
@@ -55,39 +58,11 @@ def create(
     answer(as_json, manifest.model_dump(mode="json") | facts, f"{text}\nPrivacy: {composed}")
 
 
-@app.command("list")
-def list_releases(
-    context: typer.Context,
-    fleet: FleetFolder = Path(),
-    server: Server = None,
-    as_json: Json = False,
-) -> None:
-    """Show every release."""
-    from covey.server.api import evidence
-
-    found = ApiClient(context, fleet, server).every(evidence.list_releases).items[::-1]
-    if as_json:
-        print(json.dumps({"releases": [manifest.model_dump(mode="json") for manifest in found]}))
-        return
-    table(
-        ("RELEASE", "PARENT", "DAY", "STATE", "GATES", "FOR", "PRIVACY", "CLIPS"),
-        (
-            (
-                it.version,
-                it.parent,
-                it.day,
-                it.state,
-                it.standing,
-                it.selection,
-                it.composed_privacy.bound,
-                it.clips_use,
-            )
-            for it in found
-        ),
-    )
+add_commands(app, "release", release_operations)
 
 
 @app.command()
+@local_only(signing.NEEDS_KEYS)
 def revoke(
     versions: Annotated[list[int], typer.Argument(metavar="VERSION...", min=1, max=_MOST)],
     reason: Annotated[str, typer.Option(help="For the ledger. Name no person.")],

@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.clips import By, person
-from covey.cli.console import FleetFolder, Json, progress_bars, show, tell
+from covey.cli.console import By, FleetFolder, Json, progress_bars, show, tell
 from covey.cli.sim import BackendName, Device, IsaacPython, backend_of
 from covey.core.errors import InputError
 
@@ -46,6 +45,7 @@ def replay(
     if out:
         refuse_existing(out)
     if stored or (robot is None and (fleet / "fleet.toml").exists()):
+        from covey.server.api.caller import Caller
         from covey.server.clips import data_engine, replays
         from covey.server.fleet import Fleet
 
@@ -56,7 +56,9 @@ def replay(
     simulator = backend_of(backend, python, device, usual)
     candidate = validation.checked(kind, policy.read_bytes(), policy) if policy else None
     if stored:
-        clip = replays.view(server, name, by=person(by), reported=out is not None)
+        clip = replays.view(
+            server, name, by=Caller(server).person_or_login(by), reported=out is not None
+        )
     else:
         clip = inquest.read_clip(Path(name), kind)
     with progress_bars() as progress:

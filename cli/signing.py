@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from covey.cli.console import FleetFolder, Json, answer, show, tell
+from covey.cli.target import local_only
 
 if TYPE_CHECKING:
     from covey.server.signing.drafts import DraftStatus
     from covey.server.signing.keys import Keyring, Passphrase
 
+NEEDS_KEYS = "it needs the offline keys"
 Keys = Annotated[
     list[Path] | None,
     typer.Option(
@@ -158,6 +160,7 @@ def protect(
     answer(as_json, {"file": file}, f"{file} has its new passphrase. Older copies do not")
 
 
+@local_only(NEEDS_KEYS)
 def move_keys(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Outside the fleet directory.")],
     passphrase_file: PassphraseFile = None,
@@ -176,6 +179,7 @@ def move_keys(
     answer(as_json, {"moved": [str(path) for path in moved]}, text)
 
 
+@local_only(NEEDS_KEYS)
 def rotate(
     role: Literal["root", "release", "online", "authority"],
     trust: Annotated[
@@ -203,6 +207,7 @@ def rotate(
         _report(ceremony.rotate_authority(Fleet(fleet), ring), as_json)
 
 
+@local_only(NEEDS_KEYS)
 def renew(
     root: Annotated[bool, typer.Option("--root", help="The root, not the approvals.")] = False,
     keys: Keys = None,
@@ -219,6 +224,7 @@ def renew(
     _report(ceremony.renew(Fleet(fleet), root=root, ring=ring), as_json)
 
 
+@local_only(NEEDS_KEYS)
 def sign(
     file: Annotated[
         Path | None, typer.Argument(metavar="[FILE]", help="From `draft`. It needs no fleet.")
@@ -285,6 +291,7 @@ def discard(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     answer(as_json, {"discarded": changes}, "Dropped the change, but for any revocation in it")
 
 
+@local_only(NEEDS_KEYS)
 def delegate(
     revoke: Annotated[bool, typer.Option("--revoke", help="Delete the server's copy.")] = False,
     keys: Keys = None,

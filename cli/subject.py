@@ -1,20 +1,14 @@
-"""covey subject, and covey hold."""
+"""covey subject."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from covey.cli.console import FleetFolder, Json, answer, show, table
+from covey.cli.console import FleetFolder, Json, answer, show
 from covey.cli.erasure import Since, Subject, Until, opened, period_of
-from covey.core.text import dates
 
 app = typer.Typer(help="The people whose data the fleet holds.", no_args_is_help=True)
-hold_app = typer.Typer(help="Legal holds: keep data, and use none of it.", no_args_is_help=True)
-
-HoldName = Annotated[str, typer.Argument(metavar="HOLD")]
-Review = Annotated[str, typer.Option(metavar="DATE", help="When it must be looked at again.")]
 
 
 @app.command("show")
@@ -102,73 +96,3 @@ def separate(subject: Subject, fleet: FleetFolder = Path(), as_json: Json = Fals
 
     duplicates.separate(opened(fleet), subject)
     answer(as_json, {"subject": subject}, f"{subject} stays a subject of their own")
-
-
-@hold_app.command()
-def place(
-    ground: Annotated[str, typer.Option(help="The legal duty or claim. Certificates quote it.")],
-    owner: Annotated[str, typer.Option(help="Who answers for the hold.")],
-    review: Review,
-    subject: Annotated[str | None, typer.Option(help="Hold their data.")] = None,
-    site: Annotated[str | None, typer.Option(help="Hold that of its robots.")] = None,
-    robot: Annotated[
-        list[str] | None, typer.Option(help="Hold its data. Repeat it for several.")
-    ] = None,
-    since: Since = None,
-    until: Until = None,
-    fleet: FleetFolder = Path(),
-    as_json: Json = False,
-) -> None:
-    """Hold the data of a subject, a site or some robots, from all time or from a period."""
-    from covey.compliance.requests import holds
-
-    made = holds.place(
-        opened(fleet),
-        ground=ground,
-        owner=owner,
-        review=dates.read_day(review, "--review"),
-        subject=subject,
-        site=site,
-        robots=robot or (),
-        within=period_of(since, until),
-    )
-    answer(as_json, made.model_dump(mode="json"), f"Hold {made.id} covers {made.scope}")
-
-
-@hold_app.command("list")
-def list_holds(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
-    """Show every hold, those in force first."""
-    from covey.compliance.requests import records
-
-    with opened(fleet).reading() as connection:
-        found = records.listed_holds(connection, released=True)
-    if as_json:
-        print(json.dumps({"holds": [hold.model_dump(mode="json") for hold in found]}))
-    else:
-        rows = ((h.id, h.scope, h.ground, h.owner, h.review, h.released) for h in found)
-        table(("HOLD", "SCOPE", "GROUND", "OWNER", "REVIEW", "RELEASED"), rows)
-
-
-@hold_app.command()
-def renew(
-    name: HoldName, review: Review, fleet: FleetFolder = Path(), as_json: Json = False
-) -> None:
-    """Record that a hold was reviewed, and still stands."""
-    from covey.compliance.requests import holds
-
-    hold = holds.review(opened(fleet), name, dates.read_day(review, "--review"))
-    answer(as_json, hold.model_dump(mode="json"), f"Hold {name} is next reviewed on {hold.review}")
-
-
-@hold_app.command()
-def release(
-    name: HoldName,
-    reason: Annotated[str, typer.Option(help="Why it ends.")],
-    fleet: FleetFolder = Path(),
-    as_json: Json = False,
-) -> None:
-    """End a hold. Erasure and retention go on."""
-    from covey.compliance.requests import holds
-
-    hold = holds.release(opened(fleet), name, reason)
-    answer(as_json, hold.model_dump(mode="json"), f"Hold {name} is released")

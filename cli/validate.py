@@ -7,28 +7,24 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey.cli.clips import By, person
 from covey.cli.console import (
+    By,
     FleetFolder,
     Json,
-    answer,
     progress_bars,
     show,
     table,
-    tell,
     unused_folder,
 )
-from covey.cli.desk import ApiClient, Server
 from covey.cli.sim import BackendName, Device, IsaacPython, backend_of
+from covey.cli.target import local_only
 from covey.core.errors import InputError
 
 if TYPE_CHECKING:
-    from covey.server.api.evidence import Export
     from covey.simulation.evidence.verdicts import Validation
 
-dossier_app = typer.Typer(help="Read the evidence of past validations.", no_args_is_help=True)
 
-
+@local_only("it simulates on this machine, with the fleet's clips")
 def validate(
     policy: Annotated[
         Path, typer.Argument(metavar="POLICY", help="An ONNX file, or a run's number.")
@@ -109,7 +105,8 @@ def validate(
         return
 
     from covey.server import dossiers, runs
-    from covey.server.api import evidence as desk
+    from covey.server.api.caller import Caller
+    from covey.server.api.operations.evidence import OpenDossier, whole_dossier
     from covey.server.clips import data_engine
     from covey.server.dossiers import fleet_evidence
     from covey.server.fleet import Fleet
@@ -141,79 +138,8 @@ def validate(
         )
     written = None
     if out:
-        found = desk.whole_dossier(server, desk.OpenDossier(id=record.id, by=person(by)))
-        written = _write(out, found)
+        written = whole_dossier(Caller(server), OpenDossier(id=record.id, by=by)).write(out)
     _report(record.validation, written, record.id, policy, as_json)
-
-
-@dossier_app.command("list")
-def list_dossiers(
-    context: typer.Context,
-    before: Annotated[
-        int | None, typer.Option(min=1, max=2**31 - 1, metavar="ID", help="Show older ones.")
-    ] = None,
-    fleet: FleetFolder = Path(),
-    server: Server = None,
-    as_json: Json = False,
-) -> None:
-    """Show the last 50 validations."""
-    from covey.server.api import evidence
-
-    records = ApiClient(context, fleet, server)(evidence.list_dossiers, before=before).items
-    if as_json:
-        rows = [
-            {"id": record.id, "day": record.day} | _fields(record.validation) for record in records
-        ]
-        answer(as_json, {"validations": rows}, "")
-        return
-    pairs = [(record, record.validation) for record in records]
-    table(
-        ("ID", "DAY", "POLICY", "AGAINST", "RESULT"),
-        (
-            (
-                record.id,
-                record.day,
-                its.candidate_sha256[:12],
-                its.current_sha256[:12],
-                _result(its),
-            )
-            for record, its in pairs
-        ),
-    )
-
-
-@dossier_app.command()
-def export(
-    context: typer.Context,
-    number: Annotated[int, typer.Argument(min=1, max=2**31 - 2, metavar="ID")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
-    by: By = None,
-    fleet: FleetFolder = Path(),
-    server: Server = None,
-    as_json: Json = False,
-) -> None:
-    """Write out a validation's dossier: JSON, a page, and the scenario files."""
-    from covey.core.system.files import claim_folder
-    from covey.server.api import evidence
-    from covey.server.api.remote import ForbiddenError
-
-    desk, why = ApiClient(context, fleet, server), "a clip was erased or may no longer be used"
-    claim_folder(out, create=False)
-    try:
-        found = desk(evidence.whole_dossier, id=number, by=person(by) if desk.fleet else by)
-    except ForbiddenError:
-        found, why = desk(evidence.export_dossier, id=number), "the token may not view clips"
-    page = _write(out, found)
-    if not (whole := found.salt is not None):
-        tell("warning", f"{why}, so the part from clips is left out")
-    answer(as_json, {"dossier": page.absolute(), "whole": whole}, f"Wrote {page}")
-
-
-def _write(out: Path, found: "Export") -> Path:
-    from covey.simulation.evidence import folder
-
-    dossier = folder.parsed(found.validation, found.stored)
-    return folder.write(out, found.validation, dossier, stored=found.stored, salt=found.salt)
 
 
 def read_onnx(policy: Path) -> bytes:
@@ -230,7 +156,9 @@ def _report(
 ) -> None:
     if as_json:
         print(
-            json.dumps(_fields(verdict) | {"id": number, "dossier": page and str(page.absolute())})
+            json.dumps(
+                verdict_fields(verdict) | {"id": number, "dossier": page and str(page.absolute())}
+            )
         )
     else:
         table(
@@ -242,7 +170,7 @@ def _report(
         )
         print()
         rows = [
-            ("Result", _result(verdict)),
+            ("Result", verdict_in_words(verdict)),
             *[("Rests on", verdict.fleet)] * bool(verdict.fleet),
             ("Inference", f"{verdict.inference_ms:.3g} ms a step, on this machine"),
             ("Dossier", page or f"covey dossier export {number} --out DIR"),
@@ -252,12 +180,12 @@ def _report(
         raise typer.Exit(1)
 
 
-def _fields(verdict: "Validation") -> dict[str, object]:
+def verdict_fields(verdict: "Validation") -> dict[str, object]:
     success = verdict.success.model_dump() if verdict.basis == "simulation" else None
     summary = {"passed": verdict.passed, "success": success}
     return summary | verdict.model_dump(mode="json")
 
 
-def _result(verdict: "Validation") -> str:
+def verdict_in_words(verdict: "Validation") -> str:
     result = "passed" if verdict.passed else f"failed: {', '.join(verdict.failed)}"
     return result + " (no closed-loop test)" * (verdict.basis == "fleet")

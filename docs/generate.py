@@ -19,6 +19,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from covey.cli.main import app
+from covey.cli.target import SERVER_HELP
 from covey.client.settings import RobotSettings
 from covey.core.importing.mapping import Map
 from covey.core.protocol import declared
@@ -43,7 +44,8 @@ _BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "up to"}
 def pages() -> dict[str, str]:
     intro = (
         f"{_MADE} Commands on a fleet take `--fleet DIR`, those on a robot `--dir DIR`, and nearly "
-        "all `--json`. See [scripting](scripting.md)."
+        "all `--json`. Those on a fleet take `--server URL` instead, unless it is listed as "
+        "refused. See [scripting](scripting.md)."
     )
     commands = ["# Commands", "", intro, *_commands(typer.main.get_command(app), "covey")]
     settings = ["# Settings", "", f"{_MADE} An unknown key is an error."]
@@ -90,7 +92,9 @@ def _commands(command: Any, name: str) -> Iterator[str]:
     ]
     yield from ("", f"### `{' '.join([name, *arguments])}`", "", " ".join(command.help.split()))
     records = [
-        param.get_help_record(context) for param in command.params if not _COMMON & set(param.opts)
+        param.get_help_record(context)
+        for param in command.params
+        if not _COMMON & set(param.opts) and param.help != SERVER_HELP
     ]
     rows = [
         record

@@ -31,7 +31,7 @@ def place(
     """Hold a subject, a site or some robots. A subject's whole time also stops recording."""
     if (subject is not None) + (site is not None) + bool(robots) != 1:
         raise InputError(
-            "a hold needs one scope", give("give {}, {} or {}", "subject", "site", "robot")
+            "a hold needs one scope", give("give {}, {} or {}", "subject", "site", "robots")
         )
     if within.since and within.until:
         filing.require_ends(within, "a hold")

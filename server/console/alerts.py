@@ -5,7 +5,8 @@ from sqlalchemy import func, or_, select
 
 from covey.server.access.roles import Scope
 from covey.server.alerts.notifications import Alert
-from covey.server.console.routing import PAGE_SIZE, Page, Router, Windowed
+from covey.server.api.paging import PAGE_SIZE, Page
+from covey.server.console.routing import Router, Windowed
 from covey.server.console.visit import Visiting
 from covey.server.storage.tables.alerts import alerts
 
@@ -29,7 +30,7 @@ def list_alerts(visit: Visiting, window: Windowed) -> Page[Alert]:
     """Newest first. `robots:read` gives all, and `subjects:read` or `training:read` their own."""
     theirs = [start for scope, starts in _KINDS.items() if visit.may(scope) for start in starts]
     if not theirs:
-        visit.require(Scope.ROBOTS_READ)
+        visit.caller.require(Scope.ROBOTS_READ)
     matching = or_(*map(alerts.c.kind.startswith, theirs))
     matching &= (alerts.c.kind + " " + alerts.c.text).icontains(window.q.strip(), autoescape=True)
     query = select(*(alerts.c[name] for name in Alert.model_fields)).where(matching)

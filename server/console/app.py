@@ -17,7 +17,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from covey.core.errors import CoveyError, InputError, RefusedError, StorageError
 from covey.core.values import describe
 from covey.server.access.throttle import Throttle
+from covey.server.api.caller import ForbiddenError
+from covey.server.api.operation import API
+from covey.server.api.parameters import MAX_REQUEST_BYTES
 from covey.server.console import (
+    actions,
     alerts,
     learning,
     privacy,
@@ -27,7 +31,7 @@ from covey.server.console import (
     team,
     wording,
 )
-from covey.server.console.routing import API, identify
+from covey.server.console.routing import identify
 from covey.server.console.templating import link
 from covey.server.console.visit import FROM_SCRIPT, RequestContext
 from covey.server.fleet import Fleet
@@ -35,6 +39,7 @@ from covey.server.rights.background import ReportTasks
 
 AREAS = (
     sign_in.area,
+    *actions.routers(),
     *privacy.AREAS,
     *learning.AREAS,
     robots.area,
@@ -42,7 +47,6 @@ AREAS = (
     team.area,
     reference.area,
 )
-MAX_BODY_BYTES = 64 * 2**20
 _GUEST_BODY_BYTES = 2**16
 _HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -81,7 +85,7 @@ class _Envelope:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        limit = _GUEST_BODY_BYTES if scope["path"].startswith("/sign-in") else MAX_BODY_BYTES
+        limit = _GUEST_BODY_BYTES if scope["path"].startswith("/sign-in") else MAX_REQUEST_BYTES
         announced, received = Headers(scope=scope).get("content-length", ""), 0
 
         async def bounded() -> Message:
@@ -148,6 +152,8 @@ def _meaning(error: Exception) -> tuple[int, str]:
             return 400, describe(faults)
         case ValidationError():
             return 400, describe(error)
+        case ForbiddenError():
+            return 403, str(error)
         case StorageError():
             return 503, str(error)
         case InputError():

@@ -10,9 +10,10 @@ from covey.core.protocol import tls
 from covey.core.values import Label, Name, Value
 from covey.server import invitation_import, membership, overview
 from covey.server.access.roles import Scope
+from covey.server.api.paging import PAGE_SIZE, Page
 from covey.server.consent_import import FaultsError
 from covey.server.console.privacy.forms import saved
-from covey.server.console.routing import PAGE_SIZE, Page, Router, Windowed
+from covey.server.console.routing import Router, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting

@@ -5,25 +5,22 @@ A guard runs before the body is read.
 """
 
 import secrets
-from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from fastapi import Depends, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 
-from covey.core.values import Value
 from covey.server.access import credentials
 from covey.server.access.roles import Scope
+from covey.server.api.operation import API
+from covey.server.api.paging import PageParams
 from covey.server.console.visit import GUEST, SESSION, RequestContext, csrf_token
 from covey.server.fleet import Fleet
 
-API = "/api/v1"
-PAGE_SIZE = 50
 Needs: TypeAlias = Scope | Literal["a user", "nothing"]
 F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T")
 
 
 class Guarded(APIRoute):
@@ -35,7 +32,7 @@ class Guarded(APIRoute):
         async def guarded(request: Request) -> Response:
             visit = request.state.visit = await run_in_threadpool(identify, request)
             if isinstance(self.needs, Scope):
-                visit.require(self.needs)
+                visit.caller.require(self.needs)
             elif self.needs != "nothing":
                 _ = visit.user
             if request.method != "GET" and not self.path.startswith(API):
@@ -80,37 +77,12 @@ class Router:
         return add
 
 
-class Page(Value, Generic[T]):
-    """Fifty items of a list."""
-
-    items: tuple[T, ...]
-    page: int
-    total: int
+def _first_fifty(q: Annotated[str, Query(description="Search")] = "", page: int = 1) -> PageParams:
+    return PageParams(q=q, page=page)
 
 
-@dataclass(frozen=True)
-class PageParams:
-    """Which part of a list is wanted. `q` is matched anywhere in a name, in any letter case."""
-
-    q: Annotated[str, Query(max_length=200, pattern=r"^[^\x00]*$", description="Search")] = ""
-    page: Annotated[int, Query(ge=1, le=10**6)] = 1
-
-    @property
-    def offset(self) -> int:
-        return (self.page - 1) * PAGE_SIZE
-
-    def matches(self, *texts: object) -> bool:
-        return any(self.q.strip().casefold() in str(text).casefold() for text in texts)
-
-    def of(self, items: Sequence[T]) -> Page[T]:
-        """For a list that is short enough to be read whole."""
-        return self.holding(items[self.offset : self.offset + PAGE_SIZE], len(items))
-
-    def holding(self, items: Sequence[T], total: int) -> Page[T]:
-        return Page(items=tuple(items), page=self.page, total=total)
-
-
-Windowed = Annotated[PageParams, Depends()]
+Listed = Annotated[PageParams, Query()]
+Windowed = Annotated[PageParams, Depends(_first_fifty)]  # beside other parameters of the query
 
 
 def identify(request: Request) -> RequestContext:

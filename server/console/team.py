@@ -10,7 +10,8 @@ from covey.server.access import credentials, users
 from covey.server.access.credentials import Bearer
 from covey.server.access.roles import Role, Scope
 from covey.server.access.users import User
-from covey.server.console.routing import Page, Router, Windowed
+from covey.server.api.paging import Page
+from covey.server.console.routing import Router, Windowed
 from covey.server.console.sign_in import Field, begin_session, check_password
 from covey.server.console.visit import Visiting
 

@@ -16,6 +16,7 @@ from markupsafe import Markup
 
 from covey.server.access.credentials import Bearer
 from covey.server.access.roles import Scope
+from covey.server.api.caller import Caller
 from covey.server.console import navigation
 from covey.server.console.templating import TEMPLATES
 from covey.server.fleet import Fleet
@@ -36,12 +37,12 @@ class RequestContext:
             raise HTTPException(401, "sign in first")
         return self.bearer
 
-    def may(self, scope: str) -> bool:
-        return self.bearer is not None and Scope(scope) in self.bearer.scopes
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.fleet, self.user)
 
-    def require(self, scope: Scope) -> None:
-        if scope not in self.user.scopes:
-            raise HTTPException(403, f"this needs the permission {scope}; ask an operator")
+    def may(self, scope: str) -> bool:
+        return self.bearer is not None and self.caller.may(Scope(scope))
 
     def page(self, template: str, status: int = 200, /, **values: Any) -> Response:
         cookies = self.request.cookies

@@ -3,6 +3,7 @@
 import re
 from datetime import date
 from pathlib import Path
+from typing import NamedTuple
 
 from covey.compliance.ledger.log import Ledger
 from covey.core.data.clip import ClipHeader
@@ -59,9 +60,8 @@ class ClipFilter(Value):
         return tagged and self.since <= entry.day <= self.until
 
 
-class ClipPage(Value):
-    clips: tuple[RankedClip, ...]
-    total: int
+class Ranking(NamedTuple):
+    clips: list[RankedClip]
     unexamined: int
 
 
@@ -108,13 +108,11 @@ def ranked(fleet: Fleet, usable: list[UsableClip]) -> list[RankedClip]:
     return sorted(entries, key=lambda clip: -clip.score)
 
 
-def listed(fleet: Fleet, wanted: ClipFilter = ANY, offset: int = 0, limit: int = 50) -> ClipPage:
+def listed(fleet: Fleet, wanted: ClipFilter = ANY) -> Ranking:
     usable = data_engine.usable_clips(fleet, wanted.select)
     matching = list(filter(wanted.holds, ranked(fleet, usable)))
     unexamined = sum(clip.finding is None for clip in usable)
-    return ClipPage(
-        clips=matching[offset : offset + limit], total=len(matching), unexamined=unexamined
-    )
+    return Ranking(matching, unexamined)
 
 
 def show(fleet: Fleet, name: str, by: str) -> ClipView:

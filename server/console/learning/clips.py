@@ -3,35 +3,32 @@
 import re
 from typing import Annotated, get_args
 
-from fastapi import Form, Header, Query, Response
+from fastapi import Header, Query, Response
 
 from covey.server.access.roles import Scope
-from covey.server.api import clips
-from covey.server.api.clips import Build, Camera, ClipListing, ClipName, PartListing
+from covey.server.api.operations import clips
+from covey.server.api.operations.clips import Camera, ClipListing, Opening, PartListing
 from covey.server.clips.findings import Tag
-from covey.server.console.learning.api import Listed, area_of
-from covey.server.console.learning.launch import lines
 from covey.server.console.learning.plots import COLOURS, INK, Plot, Series, plot
-from covey.server.console.robots import Lines
+from covey.server.console.routing import Listed, Router
 from covey.server.console.sign_in import Field
-from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
 from covey.simulation.replay.traces import Trace
 
-area = area_of("Clips and datasets", clips)
+area = Router("Clips and datasets")
 _TAGS = get_args(Tag)
 
 
 @area.page("/clips", Scope.TRAINING_READ)
-def clips_page(visit: Visiting, asked: Annotated[ClipListing, Query()]) -> Response:
-    found = clips.list_clips(visit.fleet, asked)
-    return visit.page("learning/clips.html", clips=found, window=asked, tags=_TAGS)
+def clips_page(visit: Visiting, request: Annotated[ClipListing, Query()]) -> Response:
+    found = clips.list_clips(visit.caller, request)
+    return visit.page("learning/clips.html", clips=found, window=request, tags=_TAGS)
 
 
 @area.form("/clip", Scope.CLIPS_VIEW)
 def clip_page(visit: Visiting, name: Field) -> Response:
     """A form, so that no link and no prefetch can put a view in someone's name."""
-    clip = clips.open_clip(visit.fleet, ClipName(name=name))
+    clip = clips.open_clip(visit.caller, Opening(name=name))
     plots = [drawn for trace in clip.traces if (drawn := _plot(trace))]
     return visit.page("learning/clip.html", clip=clip, plots=plots)
 
@@ -39,11 +36,11 @@ def clip_page(visit: Visiting, name: Field) -> Response:
 @area.page("/clip/video", Scope.CLIPS_VIEW)
 def video_file(
     visit: Visiting,
-    asked: Annotated[Camera, Query()],
+    request: Annotated[Camera, Query()],
     wanted: Annotated[str, Header(alias="range")] = "",
 ) -> Response:
     """Browsers seek, and Safari plays, only where ranges are served."""
-    data, headers = clips.video(visit.fleet, asked).mp4, {"accept-ranges": "bytes"}
+    data, headers = clips.video(visit.caller, request).mp4, {"accept-ranges": "bytes"}
     if span := re.fullmatch(r"bytes=([0-9]{1,12})-([0-9]{0,12})", wanted):
         first, last = int(span[1]), min(int(span[2] or len(data)), len(data) - 1)
         if first <= last:
@@ -53,30 +50,15 @@ def video_file(
 
 
 @area.page("/datasets", Scope.TRAINING_READ)
-def datasets_page(visit: Visiting, asked: Listed) -> Response:
-    found = clips.list_datasets(visit.fleet, asked)
-    return visit.page("learning/datasets.html", datasets=found, window=asked, tags=_TAGS)
+def datasets_page(visit: Visiting, request: Listed) -> Response:
+    found = clips.list_datasets(visit.caller, request)
+    return visit.page("learning/datasets.html", datasets=found, window=request, tags=_TAGS)
 
 
 @area.page("/datasets/show", Scope.TRAINING_READ)
-def dataset_page(visit: Visiting, asked: Annotated[PartListing, Query()]) -> Response:
-    found = clips.show_dataset(visit.fleet, asked)
-    return visit.page("learning/dataset.html", parts=found, window=asked)
-
-
-@area.form("/datasets/build", Scope.TRAINING_WRITE)
-def build_form(
-    visit: Visiting,
-    name: Field,
-    tag: Annotated[tuple[str, ...], Form()] = (),
-    sites: Lines = "",
-    since: Field = "",
-    top: Field = "",
-) -> Response:
-    fields = {"name": name.strip(), "tag": tag, "site": lines(sites)}
-    asked = Build.model_validate(fields | {"since": since or None, "top": top or None})
-    built = clips.build_dataset(visit.fleet, asked)
-    return visit.done(link("/datasets/show", name=str(built)), f"{built} is ready.")
+def dataset_page(visit: Visiting, request: Annotated[PartListing, Query()]) -> Response:
+    found = clips.show_dataset(visit.caller, request)
+    return visit.page("learning/dataset.html", parts=found, window=request)
 
 
 def _plot(trace: Trace) -> Plot | None:

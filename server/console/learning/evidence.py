@@ -6,54 +6,52 @@ from fastapi import Form, Query, Response
 
 from covey.server import runs
 from covey.server.access.roles import Scope
-from covey.server.api import evidence
-from covey.server.api.call import One
-from covey.server.api.evidence import DossierListing, OpenDossier
-from covey.server.console.learning.api import Listed, area_of
+from covey.server.api.operations import evidence, releases
+from covey.server.api.operations.evidence import DossierId, DossierListing, OpenDossier
+from covey.server.console.routing import Listed, Router
 from covey.server.console.visit import Visiting, document
 from covey.server.signing import upkeep
 from covey.server.staging import record
 from covey.server.staging.record import ReleaseAudience, Step
 from covey.simulation.evidence import folder
 
-area = area_of("Dossiers and releases", evidence)
-Numbered = Annotated[One, Query()]
+area = Router("Dossiers and releases")
+Numbered = Annotated[DossierId, Query()]
 
 
 @area.page("/dossiers", Scope.TRAINING_READ)
-def dossiers_page(visit: Visiting, asked: Annotated[DossierListing, Query()]) -> Response:
-    found = evidence.list_dossiers(visit.fleet, asked)
-    return visit.page("learning/dossiers.html", records=found, window=asked)
+def dossiers_page(visit: Visiting, request: Annotated[DossierListing, Query()]) -> Response:
+    found = evidence.list_dossiers(visit.caller, request)
+    return visit.page("learning/dossiers.html", records=found, window=request)
 
 
 @area.page("/dossiers/show", Scope.TRAINING_READ)
-def dossier_page(visit: Visiting, asked: Numbered) -> Response:
-    return visit.page("learning/dossier.html", record=evidence.show_dossier(visit.fleet, asked))
+def dossier_page(visit: Visiting, request: Numbered) -> Response:
+    return visit.page("learning/dossier.html", record=evidence.show_dossier(visit.caller, request))
 
 
 @area.page("/dossiers/page", Scope.TRAINING_READ)
-def dossier_without_clips(visit: Visiting, asked: Numbered) -> Response:
-    verdict = evidence.show_dossier(visit.fleet, asked).validation
+def dossier_without_clips(visit: Visiting, request: Numbered) -> Response:
+    verdict = evidence.show_dossier(visit.caller, request).validation
     return document(folder.page(evidence.without_clips(visit.fleet, verdict).dossier))
 
 
 @area.form("/clip/dossier", Scope.CLIPS_VIEW)
 def dossier_with_clips(visit: Visiting, dossier: Annotated[int, Form()]) -> Response:
-    visit.require(Scope.TRAINING_READ)
-    found = evidence.whole_dossier(visit.fleet, OpenDossier(id=dossier))
+    found = evidence.whole_dossier(visit.caller, OpenDossier(id=dossier))
     return document(folder.page(folder.parsed(found.validation, found.stored)))
 
 
 @area.page("/releases", Scope.TRAINING_READ)
-def releases_page(visit: Visiting, asked: Listed) -> Response:
+def releases_page(visit: Visiting, request: Listed) -> Response:
     fleet = visit.fleet
     with fleet.reading() as connection:
         stages = {step.version: step.stage for step in reversed(record.latest(connection))}
         live = record.live(connection)
     return visit.page(
         "learning/releases.html",
-        releases=evidence.list_releases(fleet, asked),
-        window=asked,
+        releases=releases.list_releases(visit.caller, request),
+        window=request,
         stages=stages | dict.fromkeys(_replaced(live), "replaced"),
         partial={step.version for step, reach in live if reach.only or reach.barred},
         awaiting=runs.listed(fleet, runs.RunState.AWAITING),

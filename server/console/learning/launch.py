@@ -11,9 +11,11 @@ from covey.core.system import plugins
 from covey.core.system.files import MAX_TOML_BYTES
 from covey.core.values import Value, describe, sha256
 from covey.server.access.roles import Scope
-from covey.server.api import training
-from covey.server.api.training import Launch
-from covey.server.console.learning.api import admit
+from covey.server.api.caller import ForbiddenError
+from covey.server.api.operations import training
+from covey.server.api.operations.training import Launch
+from covey.server.api.parameters import lines
+from covey.server.console import wording
 from covey.server.console.routing import Router
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
@@ -70,21 +72,19 @@ def new_page(visit: Visiting, start: str = "") -> Response:
 @area.form("/runs/new", Scope.TRAINING_WRITE)
 def new_form(visit: Visiting, typed: Annotated[Typed, Form()]) -> Response:
     try:
-        admit(visit, asked := typed.launch())
-        if typed.shown == (digest := sha256(asked.to_json())):
-            run = training.start_run(visit.fleet, asked)
+        request = typed.launch()
+        if typed.shown == (digest := sha256(request.to_json())):
+            run = training.start_run(visit.caller, request)
             return visit.done(link("/runs/show", id=run.id), f"Run {run.id} was started.")
         return _page(
-            visit, typed, forecast=training.forecast_run(visit.fleet, asked), digest=digest
+            visit, typed, forecast=training.forecast_run(visit.caller, request), digest=digest
         )
     except ValidationError as error:
         return _page(visit, typed, error=describe(error))
+    except ForbiddenError:
+        raise
     except (InputError, RefusedError) as error:
-        return _page(visit, typed, error=str(error))
-
-
-def lines(text: str) -> tuple[str, ...]:
-    return tuple(filter(None, map(str.strip, text.splitlines())))
+        return _page(visit, typed, error=wording.for_page(error))
 
 
 def _page(visit: Visiting, typed: Typed, **found: object) -> Response:

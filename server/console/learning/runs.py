@@ -3,20 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
-from fastapi import Form, Query, Response
+from fastapi import Query, Response
 
 from covey.core.errors import InputError
 from covey.server.access.roles import Scope
-from covey.server.api import jobs, training
-from covey.server.api.call import One
-from covey.server.api.training import RunReport
-from covey.server.console.learning.api import Listed, area_of
+from covey.server.api.operations import training
+from covey.server.api.operations.training import RunId, RunReport
 from covey.server.console.learning.plots import COLOURS, Plot, Series, plot
-from covey.server.console.templating import link
+from covey.server.console.routing import Listed, Router
 from covey.server.console.visit import Visiting
 from covey.server.jobs import reading
 
-area = area_of("Runs", training, jobs)
+area = Router("Runs")
 _BY_ROUND = {
     "score": "Held-out loss, with its noise",
     "robots": "Robots in each sum",
@@ -25,14 +23,14 @@ _BY_ROUND = {
 
 
 @area.page("/runs", Scope.TRAINING_READ)
-def runs_page(visit: Visiting, asked: Listed) -> Response:
-    found = training.list_runs(visit.fleet, asked)
-    return visit.page("learning/runs.html", runs=found, window=asked)
+def runs_page(visit: Visiting, request: Listed) -> Response:
+    found = training.list_runs(visit.caller, request)
+    return visit.page("learning/runs.html", runs=found, window=request)
 
 
 @area.page("/runs/show", Scope.TRAINING_READ)
-def run_page(visit: Visiting, asked: Annotated[One, Query()]) -> Response:
-    run = training.show_run(visit.fleet, asked)
+def run_page(visit: Visiting, request: Annotated[RunId, Query()]) -> Response:
+    run = training.show_run(visit.caller, request)
     settings = dict(_flat(run.settings))
     found = reading.sections(run.kind, run.settings, run.findings) if run.findings else []
     plots = _by_round([run]) if run.makes_policy else []
@@ -43,7 +41,7 @@ def run_page(visit: Visiting, asked: Annotated[One, Query()]) -> Response:
 def compare_page(visit: Visiting, run: Annotated[tuple[int, ...], Query()] = ()) -> Response:
     if not 1 <= len(chosen := sorted(set(run))) <= len(COLOURS):
         raise InputError(f"tick 1 to {len(COLOURS)} runs in the list to compare them")
-    runs = [training.show_run(visit.fleet, One(id=run_id)) for run_id in chosen]
+    runs = [training.show_run(visit.caller, RunId(id=run_id)) for run_id in chosen]
     settings = [dict(_flat(run.settings)) for run in runs]
     rows = {name: [its.get(name) for its in settings] for setting in settings for name in setting}
     return visit.page(
@@ -52,20 +50,6 @@ def compare_page(visit: Visiting, run: Annotated[tuple[int, ...], Query()] = ())
         plots=[*filter(None, [_trade(runs)]), *_by_round(runs)],
         differences=[(name, values) for name, values in rows.items() if len(set(values)) > 1],
     )
-
-
-@area.form("/runs/stop", Scope.TRAINING_WRITE)
-def stop_form(visit: Visiting, run: Annotated[int, Form()]) -> Response:
-    return _turned(visit, training.stop_run(visit.fleet, One(id=run)), "It was told to stop.")
-
-
-@area.form("/runs/resume", Scope.TRAINING_WRITE)
-def resume_form(visit: Visiting, run: Annotated[int, Form()]) -> Response:
-    return _turned(visit, training.resume_run(visit.fleet, One(id=run)), "It was resumed.")
-
-
-def _turned(visit: Visiting, run: RunReport, notice: str) -> Response:
-    return visit.done(link("/runs/show", id=run.id), notice)
 
 
 def _by_round(runs: Sequence[RunReport]) -> list[Plot]:

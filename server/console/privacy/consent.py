@@ -19,9 +19,11 @@ from covey.core.text import dates
 from covey.core.values import Label, Value
 from covey.server import consent_import, subjects
 from covey.server.access.roles import Scope
+from covey.server.api.paging import Page
+from covey.server.api.parameters import Moment
 from covey.server.consent_import import ConsentImport, FaultsError, ImportOptions
-from covey.server.console.privacy.forms import Moment, saved, zones
-from covey.server.console.routing import Page, Router, Windowed
+from covey.server.console.privacy.forms import saved, zones
+from covey.server.console.routing import Router, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting, download

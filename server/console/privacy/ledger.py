@@ -11,8 +11,9 @@ from covey.compliance.reports import browsing, processing, request_log
 from covey.compliance.reports.browsing import ShownEntry
 from covey.core.values import Value
 from covey.server.access.roles import Scope
+from covey.server.api.paging import PAGE_SIZE, Page
 from covey.server.console.privacy.forms import saved
-from covey.server.console.routing import PAGE_SIZE, Page, Router, Windowed
+from covey.server.console.routing import Router, Windowed
 from covey.server.console.visit import Visiting, download
 from covey.server.rights.background import ReportTask, ReportTasks, Task
 

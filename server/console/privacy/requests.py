@@ -16,8 +16,10 @@ from covey.core.errors import InputError
 from covey.core.values import Label, Name, Value
 from covey.server import erasures
 from covey.server.access.roles import Scope
-from covey.server.console.privacy.forms import During, MaybeDay, Stretch, saved, zones
-from covey.server.console.routing import PAGE_SIZE, Page, Router, Windowed
+from covey.server.api.paging import PAGE_SIZE, Page
+from covey.server.api.parameters import Stretch
+from covey.server.console.privacy.forms import During, MaybeDay, saved, zones
+from covey.server.console.routing import Router, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting, download

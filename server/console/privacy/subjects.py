@@ -8,9 +8,11 @@ from covey.compliance.requests import filing, queue
 from covey.core.errors import InputError
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
+from covey.server.api.paging import PAGE_SIZE, Page
+from covey.server.api.parameters import Stretch, robot_names
 from covey.server.console.privacy import consent
-from covey.server.console.privacy.forms import During, Stretch, names, zones
-from covey.server.console.routing import PAGE_SIZE, Page, Router, Windowed
+from covey.server.console.privacy.forms import During, zones
+from covey.server.console.routing import Router, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
 from covey.server.console.visit import Visiting
@@ -77,5 +79,7 @@ def shift_page(visit: Visiting, subject: str = "") -> Response:
 
 @area.form("/subject/shift", Scope.SUBJECTS_WRITE)
 def shift_form(visit: Visiting, subject: Field, robots: Field, during: During) -> Response:
-    made = record_shift(visit, Shift(subject=subject.strip(), robots=names(robots), period=during))
+    made = record_shift(
+        visit, Shift(subject=subject.strip(), robots=robot_names(robots), period=during)
+    )
     return visit.done(link("/subject", name=made.subject), "The shift is recorded.")

@@ -13,10 +13,10 @@ from covey.core.protocol.consent import Purpose
 from covey.core.system.files import scratch_writes
 from covey.lab import in_process
 from covey.server import candidates, dossiers, runs
-from covey.server.api.evidence import Export
+from covey.server.api.operation import API
+from covey.server.api.operations.evidence import Export
 from covey.server.clips import data_engine
 from covey.server.console.learning.plots import Series, plot
-from covey.server.console.routing import API
 from covey.server.console.serving import serving
 from covey.server.settings.console import Console
 from covey.server.settings.rollout import Stage

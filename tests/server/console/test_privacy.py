@@ -13,7 +13,7 @@ from covey.core.protocol.consent import Purpose
 from covey.server import erasures, membership
 from covey.server.access import credentials
 from covey.server.access.roles import Scope
-from covey.server.console.routing import API
+from covey.server.api.operation import API
 from tests.server.console.support import HOSTILE, Site
 from tests.server.erasures.support import hold, send_spoken
 

@@ -17,7 +17,7 @@ from covey.lab import in_process
 from covey.server import candidates, dossiers, runs
 from covey.server.access import credentials
 from covey.server.access.roles import Role, Scope, scopes_of
-from covey.server.api import call
+from covey.server.api import paging
 from covey.server.api.remote import RemoteApi
 from covey.server.clips import data_engine
 from covey.server.clips.curation import datasets
@@ -79,7 +79,7 @@ def test_commands_say_the_same_through_a_server_as_beside_it(
     run.write_text("rounds = 2\nepisodes = 4\nprivacy = false")
     (secure := tmp_path / "secure.toml").write_text("rounds = 2")
     field.release()
-    monkeypatch.setattr(call, "LARGEST_PAGE", 2)
+    monkeypatch.setattr(paging, "LARGEST_PAGE", 2)
     with reach(fleet, *scopes_of([Role.ENGINEER]), Scope.SUBJECTS_READ):
         assert covey("train start", run)[1].startswith("Run 1 is queued")
         assert covey("train stop 1")[1] == "Run 1 is stopped\n"

@@ -5,7 +5,7 @@ from covey.core.protocol.gateway import CheckIn
 from covey.core.protocol.token import Token
 from covey.server import membership, overview
 from covey.server.alerts import notifications
-from covey.server.console.routing import API
+from covey.server.api.operation import API
 from tests.server.console.support import HOSTILE, Site
 
 

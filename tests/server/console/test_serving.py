@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import serialization as pem
 from covey.core.errors import InputError
 from covey.core.protocol import tls
 from covey.server import doctor
-from covey.server.console.routing import API
+from covey.server.api.operation import API
 from covey.server.settings.console import Console
 from tests.server.console.test_learning import listening
 from tests.support import World

@@ -13,7 +13,7 @@ from covey.core.protocol.consent import Purpose
 from covey.lab import in_process
 from covey.privacy.dp.accounting import epsilon_for
 from covey.server import forecast, runs
-from covey.server.api.training import RunReport
+from covey.server.api.operations.training import RunReport
 from covey.server.fleet import Fleet
 from covey.server.training.run_file import RunFile
 from tests.server.runs.test_runs import crash_once

@@ -22,8 +22,10 @@ from covey.privacy.dp.accounting import epsilon_for
 from covey.privacy.dp.composition import compose, of_manifest
 from covey.privacy.dp.plan import Plan
 from covey.server import erasures, forecast, releases, runs
-from covey.server.api import evidence, training
-from covey.server.api.call import Listing
+from covey.server.api.caller import Caller
+from covey.server.api.operations import releases as release_operations
+from covey.server.api.operations import training
+from covey.server.api.paging import PageParams
 from covey.server.jobs import launch
 from covey.server.rights import certificates, profile, signed
 from covey.server.runs import RunState, execution
@@ -143,7 +145,9 @@ def test_a_certificate_composes_runs_of_different_units(embedded):
 def released(world, run):
     policy = runs.candidate(world.fleet, run)
     manifest = releases.create(world.fleet, policy, None, override="a test")
-    return evidence.list_releases(world.fleet, Listing()).items[0], of_manifest(manifest)
+    return release_operations.list_releases(Caller(world.fleet), PageParams()).items[
+        0
+    ], of_manifest(manifest)
 
 
 def test_a_release_a_run_and_a_forecast_compose_their_ancestors(embedded):
@@ -152,7 +156,7 @@ def test_a_release_a_run_and_a_forecast_compose_their_ancestors(embedded):
     for _ in range(3):
         run = train(embedded, local(3), run.id)
     asked = training.Launch(run=run_file(local(3)), start=run.id)
-    foreseen = training.forecast_run(embedded.fleet, asked)
+    foreseen = training.forecast_run(Caller(embedded.fleet), asked)
     report = training.RunReport.of(embedded.fleet, run := train(embedded, local(3), run.id))
     listed, verified = released(embedded, run)
     assert foreseen.privacy.epsilon == report.privacy.epsilon == listed.privacy.epsilon == 3

@@ -1,17 +1,19 @@
 """Training runs."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
-from sqlalchemy import String, cast, func, select
+from sqlalchemy import String, cast, select
 
 from covey.core.policy.spend import Composed
 from covey.core.values import Label, Value
 from covey.server import forecast, retraining, runs
 from covey.server.access.roles import Scope
-from covey.server.api.call import Id, Listing, One, call
-from covey.server.console.routing import Page
+from covey.server.api.caller import Caller
+from covey.server.api.operation import Command, Form, operation
+from covey.server.api.paging import Page, PageParams
+from covey.server.api.parameters import Argument, Id, Requires
 from covey.server.fleet import Fleet
 from covey.server.forecast import Forecast
 from covey.server.lineage import Ancestry
@@ -57,10 +59,15 @@ class RunReport(Run):
         return "refined" if self.is_refinement else f"{self.rounds_done} of {self.rounds}"
 
 
+class RunId(Value):
+    id: Annotated[Id, Argument(metavar="RUN")]
+
+
 class Launch(Value):
     run: RunFile = Field(default_factory=RunFile)
     start: Id | None = None  # the run whose candidate it continues
-    without: Label | None = None  # a subject, whose data is to have no part in the policy
+    # A subject, whose data is to have no part in the policy. Naming one shows their robots.
+    without: Annotated[Label | None, Requires(Scope.SUBJECTS_READ)] = None
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
@@ -77,58 +84,77 @@ class CandidateFile(Value):
     onnx: bytes
 
 
-@call("GET", "/runs", Scope.TRAINING_READ)
-def list_runs(fleet: Fleet, asked: Listing) -> Page[RunReport]:
+_COLUMNS = {"RUN": "id", "STATE": "state", "ROUNDS": "progress", "FOR": "selection", "NOTE": "note"}
+_PAGE = "/runs/show?id={result.id}"
+
+
+@operation(
+    "GET",
+    "/runs",
+    Scope.TRAINING_READ,
+    command=Command(
+        "train list", help="Show every run.", list_name="runs", columns=_COLUMNS, reverse=True
+    ),
+)
+def list_runs(caller: Caller, request: PageParams) -> Page[RunReport]:
     """Newest first. `q` searches numbers, kinds, states and notes."""
     words = cast(table.c.id, String) + " " + table.c.kind + " " + table.c.state + " " + table.c.note
-    matching = words.icontains(asked.q.strip(), autoescape=True)
+    matching = words.icontains(request.q.strip(), autoescape=True)
     query = select(table).where(matching).order_by(table.c.id.desc())
-    with fleet.reading() as connection:
-        total = connection.scalars(select(func.count()).where(matching)).one()
-        rows = connection.execute(query.offset(asked.offset).limit(asked.size)).all()
-    found = [Run.model_validate(row._asdict()) for row in rows]
-    return asked.holding(RunReport.of_all(fleet, found), total)
+    with caller.fleet.reading() as connection:
+        page = request.of_query(connection, query, lambda row: Run.model_validate(row._asdict()))
+    return request.holding(RunReport.of_all(caller.fleet, page.items), page.total)
 
 
-@call("GET", "/runs/show", Scope.TRAINING_READ)
-def show_run(fleet: Fleet, asked: One) -> RunReport:
+@operation("GET", "/runs/show", Scope.TRAINING_READ)
+def show_run(caller: Caller, request: RunId) -> RunReport:
     """One run, round by round."""
-    return RunReport.of(fleet, runs.find(fleet, asked.id))
+    return RunReport.of(caller.fleet, runs.find(caller.fleet, request.id))
 
 
-@call("GET", "/runs/policy", Scope.TRAINING_READ)
-def candidate(fleet: Fleet, asked: One) -> CandidateFile:
+@operation("GET", "/runs/policy", Scope.TRAINING_READ)
+def candidate(caller: Caller, request: RunId) -> CandidateFile:
     """A run's policy, as ONNX in URL-safe base64."""
-    return CandidateFile(onnx=runs.candidate(fleet, runs.find(fleet, asked.id)))
+    return CandidateFile(onnx=runs.candidate(caller.fleet, runs.find(caller.fleet, request.id)))
 
 
-@call("POST", "/runs/forecast", Scope.TRAINING_WRITE)
-def forecast_run(fleet: Fleet, asked: Launch) -> RunEstimate:
+@operation("POST", "/runs/forecast", Scope.TRAINING_WRITE)
+def forecast_run(caller: Caller, request: Launch) -> RunEstimate:
     """The eligible robots, the privacy cost and the duration. It asks no robot."""
-    if asked.without:
-        plan = retraining.plan(fleet, asked.run, asked.without)
+    if request.without:
+        plan = retraining.plan(caller.fleet, request.run, request.without)
         return RunEstimate(**dict(plan.forecast), without=plan)
     origin = None
-    if asked.start:
-        origin = runs.starting_point(fleet, asked.start, asked.run.select).policy_sha256
-    return RunEstimate(**dict(forecast.forecast(fleet, asked.run, policy_sha256=origin)))
+    if request.start:
+        origin = runs.starting_point(caller.fleet, request.start, request.run.select).policy_sha256
+    return RunEstimate(**dict(forecast.forecast(caller.fleet, request.run, policy_sha256=origin)))
 
 
-@call("POST", "/runs/start", Scope.TRAINING_WRITE)
-def start_run(fleet: Fleet, asked: Launch) -> RunReport:
+@operation("POST", "/runs/start", Scope.TRAINING_WRITE)
+def start_run(caller: Caller, request: Launch) -> RunReport:
     """Queue a run. `run` has the fields of a run file."""
-    if asked.without:
-        return RunReport.of(fleet, retraining.start(fleet, asked.run, asked.without))
-    return RunReport.of(fleet, forecast.start(fleet, asked.run, start=asked.start))
+    if request.without:
+        return RunReport.of(
+            caller.fleet, retraining.start(caller.fleet, request.run, request.without)
+        )
+    return RunReport.of(
+        caller.fleet, forecast.start(caller.fleet, request.run, start=request.start)
+    )
 
 
-@call("POST", "/runs/stop", Scope.TRAINING_WRITE)
-def stop_run(fleet: Fleet, asked: One) -> RunReport:
+@operation(
+    "POST",
+    "/runs/stop",
+    Scope.TRAINING_WRITE,
+    command=Command("train stop", "Run {result.id} is {result.state}"),
+    form=Form(_PAGE, "It was told to stop"),
+)
+def stop_run(caller: Caller, request: RunId) -> RunReport:
     """Stop a run after its round, or set aside a policy that awaits a signature."""
-    return RunReport.of(fleet, runs.stop(fleet, asked.id))
+    return RunReport.of(caller.fleet, runs.stop(caller.fleet, request.id))
 
 
-@call("POST", "/runs/resume", Scope.TRAINING_WRITE)
-def resume_run(fleet: Fleet, asked: One) -> RunReport:
+@operation("POST", "/runs/resume", Scope.TRAINING_WRITE, form=Form(_PAGE, "It was resumed"))
+def resume_run(caller: Caller, request: RunId) -> RunReport:
     """Go on with a run that stopped or failed, from its last round."""
-    return RunReport.of(fleet, runs.resume(fleet, asked.id))
+    return RunReport.of(caller.fleet, runs.resume(caller.fleet, request.id))

@@ -1,0 +1,55 @@
+"""covey dossier."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from covey.cli.client import ApiClient
+from covey.cli.console import answer, table, tell
+from covey.cli.derived import add_commands, fleet_command, printer
+from covey.cli.validate import verdict_fields, verdict_in_words
+from covey.core.system.files import claim_folder
+from covey.server.api.caller import ForbiddenError
+from covey.server.api.operations import evidence
+from covey.server.api.paging import Page
+from covey.server.dossiers import DossierRecord
+
+app = typer.Typer()
+add_commands(app, "dossier", evidence)
+
+
+@app.command()
+@fleet_command
+def export(
+    client: ApiClient,
+    request: evidence.OpenDossier,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
+) -> None:
+    """Write out a validation's dossier: JSON, a page, and the scenario files."""
+    why = "a clip was erased or may no longer be used"
+    claim_folder(out, create=False)
+    try:
+        dossier = client.run(evidence.whole_dossier, request)
+    except ForbiddenError:
+        why = "the token may not view clips"
+        dossier = client(evidence.export_dossier, id=request.id)
+    page = dossier.write(out)
+    if not (whole := dossier.salt is not None):
+        tell("warning", f"{why}, so the part from clips is left out")
+    answer(client.as_json, {"dossier": page.absolute(), "whole": whole}, f"Wrote {page}")
+
+
+def _as_json(page: Page[DossierRecord]) -> dict[str, Any]:
+    rows = [{"id": row.id, "day": row.day} | verdict_fields(row.validation) for row in page.items]
+    return {"validations": rows, "total": page.total}
+
+
+@printer(evidence.list_dossiers, _as_json)
+def _print_dossiers(page: Page[DossierRecord]) -> None:
+    rows = []
+    for record in page.items:
+        verdict = record.validation
+        policies = verdict.candidate_sha256[:12], verdict.current_sha256[:12]
+        rows.append((record.id, record.day, *policies, verdict_in_words(verdict)))
+    table(("ID", "DAY", "POLICY", "AGAINST", "RESULT"), rows)

@@ -1,0 +1,129 @@
+"""The declaration of an operation: a function from a caller and one value to another value."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_type_hints
+
+from covey.core.values import Value
+from covey.server.access.roles import Scope
+from covey.server.api import operations
+from covey.server.api.caller import Caller
+from covey.server.api.parameters import Requires, Upload, parameters_of
+
+API = "/api/v1"
+RESULT_HEADER = "x-covey-result"  # the result as JSON, when the body is a file
+Method: TypeAlias = Literal["GET", "POST", "PUT", "DELETE"]
+Sentence: TypeAlias = str | Callable[[Any], str]
+"""A format with the fields `{request}` and `{result}`, or a function of the result."""
+Q = TypeVar("Q", bound=Value)
+R = TypeVar("R", bound=Value)
+
+
+@dataclass(frozen=True)
+class Command:
+    """An operation's command. Without `message` or `columns` it prints the result's fields."""
+
+    name: str  # as typed after `covey`
+    message: Sentence = ""
+    help: str = ""  # if not the function's docstring
+    refusal: Callable[[Any], str | None] | None = None  # a reason for exit status 1, after printing
+    takes_ray: bool = False  # a local --ray, which becomes `Caller.ray`
+    # The rest is for a list.
+    list_name: str = "items"  # its key in the JSON
+    columns: Mapping[str, str] = field(default_factory=dict)  # each heading's attribute
+    limit: int | None = None  # the default of --limit
+    reverse: bool = False  # print the last item first
+
+
+@dataclass(frozen=True)
+class Form:
+    """An operation's action in the console, at the operation's path.
+
+    It goes on to `page`, or shows `template` under the form, or downloads the operation's file.
+    """
+
+    page: str = ""  # a format, like a `Sentence`
+    notice: Sentence = ""  # to show on that page, if not the command's message
+    template: str = ""  # it is given `result`
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] = dict  # for fields that are no parameters
+
+
+@dataclass(frozen=True)
+class Operation(Generic[Q, R]):
+    """Call it to run it here. It checks the caller's scopes first."""
+
+    function: Callable[[Caller, Q], R]
+    takes: type[Q]
+    gives: type[R]
+    method: Method
+    path: str
+    scopes: tuple[Scope, ...]
+    command: Command | None
+    form: Form | None
+    slow: bool
+    gives_file: bool
+
+    def __call__(self, caller: Caller, request: Q) -> R:
+        for scope in self.scopes:
+            caller.require(scope)
+        for name, parameter in self.takes.model_fields.items():
+            for mark in parameter.metadata:
+                if isinstance(mark, Requires) and getattr(request, name):
+                    caller.require(mark.scope)
+        return self.function(caller, request)
+
+    @property
+    def has_body(self) -> bool:
+        return self.method in ("POST", "PUT")
+
+    @property
+    def takes_files(self) -> bool:
+        return any(parameter.kind is Upload for parameter in parameters_of(self.takes))
+
+
+def operation(
+    method: Method,
+    path: str,
+    *scopes: Scope,
+    command: Command | None = None,
+    form: Form | None = None,
+    slow: bool = False,
+    gives_file: bool = False,
+) -> Callable[[Callable[[Caller, Q], R]], Operation[Q, R]]:
+    """Declare a function of `caller` and `request` as an operation.
+
+    The caller needs all of `scopes`; with none, any user may call it. A `slow` operation has no
+    time limit over HTTP. One that `gives_file` writes it to `caller.output(name)`. The file is then
+    the reply, of any size, and the result travels in a header, so keep that to a few facts.
+    """
+
+    def declare(function: Callable[[Caller, Q], R]) -> Operation[Q, R]:
+        _, takes, gives = get_type_hints(function).values()
+        return Operation(
+            function, takes, gives, method, path, scopes, command, form, slow, gives_file
+        )
+
+    return declare
+
+
+def modules() -> list[ModuleType]:
+    """Every module of operations."""
+    listed = pkgutil.iter_modules(operations.__path__, f"{operations.__name__}.")
+    return [import_module(module.name) for module in listed]
+
+
+def operations_of(module: ModuleType) -> list[Operation[Any, Any]]:
+    return [
+        value
+        for value in vars(module).values()
+        if isinstance(value, Operation) and value.function.__module__ == module.__name__
+    ]
+
+
+def worded(sentence: Sentence, request: Value, result: Value) -> str:
+    if callable(sentence):
+        return sentence(result)
+    return sentence.format(request=request, result=result)

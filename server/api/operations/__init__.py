@@ -1,0 +1,1 @@
+"""Every operation, by area. The first sentence of a module names its area in the reference."""

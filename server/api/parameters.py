@@ -1,0 +1,177 @@
+"""An operation's parameters are the fields of a `Value`, annotated with what is defined here.
+
+A field may be text, a number, a flag, a choice, a `date`, a tuple of these, a `Stretch` (typed as
+`since` and `until`) or an `Upload`. With any other field, the command has to be written by hand.
+"""
+
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import date, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import NoneType, UnionType
+from typing import Annotated, Any, BinaryIO, Union, get_args, get_origin
+
+from pydantic import AfterValidator, AwareDatetime, Field, GetJsonSchemaHandler
+from pydantic.fields import FieldInfo
+from pydantic_core import CoreSchema, core_schema
+
+from covey.core.errors import CoveyError
+from covey.core.protocol.gateway import Period
+from covey.core.text import dates
+from covey.core.values import Value
+from covey.server.access.roles import Scope
+from covey.server.fleet import Fleet
+
+MAX_REQUEST_BYTES = 64 * 2**20  # over HTTP, with all its files
+
+
+@dataclass(frozen=True)
+class Option:
+    """A parameter's help, and how a command spells it if not as `--its-name`."""
+
+    help: str = ""
+    metavar: str | None = None
+    flag: str | None = None
+    default: object = ...  # a command's, where that is not the API's
+
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        return handler(schema) | ({"description": self.help} if self.help else {})
+
+
+class Argument(Option):
+    """A parameter that a command takes by position."""
+
+
+@dataclass(frozen=True)
+class Requires:
+    """A further scope, which the caller needs in order to give this parameter."""
+
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A file that the caller gives: a path to a command, or part of a multipart request."""
+
+    name: str
+    source: Path | BinaryIO
+
+    @contextmanager
+    def saved(self, fleet: Fleet) -> Iterator[Path]:
+        """As a path, for as long as it is read. Errors call it by the name that it came with."""
+        if isinstance(self.source, Path):
+            yield self.source
+            return
+        suffix = re.search(r"\.[A-Za-z0-9]{1,8}\Z", self.name)
+        with TemporaryDirectory(dir=fleet.scratch) as folder:
+            path = Path(folder, f"upload{suffix[0] if suffix else ''}")
+            with path.open("wb") as file:
+                shutil.copyfileobj(self.source, file)
+            try:
+                yield path
+            except CoveyError as error:
+                error.cause = error.cause.replace(str(path), self.name)
+                raise
+
+    @classmethod
+    def of(cls, given: Any) -> "Upload":
+        """From a path, or from a web framework's uploaded file. Never from text."""
+        if isinstance(given, cls):
+            return given
+        if isinstance(given, Path):
+            return cls(given.name, given)
+        if not hasattr(given, "filename"):
+            raise ValueError("send a file")
+        return cls((given.filename or "the file")[-100:], given.file)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(cls.of)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, *_: object) -> dict[str, Any]:
+        return {"type": "string", "format": "binary"}
+
+
+def _in_the_calendar(time: datetime) -> datetime:
+    """At its very ends, a change of zone overflows."""
+    if not 1970 <= time.year < 9999:
+        raise ValueError("give a year from 1970 to 9998, or leave an open end out")
+    return time
+
+
+def _ends_in_the_calendar(period: Period) -> Period:
+    for end in filter(None, (period.since, period.until)):
+        _in_the_calendar(end)
+    return period
+
+
+Id = Annotated[int, Field(ge=1, le=2**31 - 2)]
+Moment = Annotated[AwareDatetime, AfterValidator(_in_the_calendar)]
+Stretch = Annotated[Period, AfterValidator(_ends_in_the_calendar)]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A field, as a form or a command sees it."""
+
+    name: str
+    kind: Any  # of one value, without its constraints
+    many: bool
+    field: FieldInfo
+
+    @property
+    def option(self) -> Option:
+        return next((mark for mark in self.field.metadata if isinstance(mark, Option)), Option())
+
+
+def parameters_of(model: type[Value]) -> Iterator[Parameter]:
+    for name, field in model.model_fields.items():
+        kind, many = field.annotation, False
+        while (origin := get_origin(kind)) in (Annotated, Union, UnionType, tuple):
+            many = many or origin is tuple
+            kind = next(inner for inner in get_args(kind) if inner is not NoneType)
+        yield Parameter(name, kind, many, field)
+
+
+def as_typed(model: type[Value], typed: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a model, from what a person typed into a form or a command."""
+    fields: dict[str, Any] = {}
+    for parameter in parameters_of(model):
+        value = typed.get(parameter.name)
+        if parameter.kind is Period:
+            value = read_period(typed.get("since"), typed.get("until"), typed.get("zone"))
+        elif parameter.kind is date and value is not None:
+            value = dates.read_day(value, parameter.name)
+        elif parameter.many and isinstance(value, str):
+            value = lines(value)
+        if value is not None:
+            fields[parameter.name] = value
+    return fields
+
+
+def read_period(since: str | None, until: str | None, zone: str | None = None) -> Period:
+    """A day counts to its end. Without `zone` a day is in UTC, and a time must give its own."""
+
+    def read(text: str, field: str) -> dates.Moment:
+        return dates.read(text, local=dates.zone(zone)) if zone else dates.read_field(text, field)
+
+    return Period(
+        since=None if since is None else read(since, "since").start,
+        until=None if until is None else read(until, "until").last,
+    )
+
+
+def lines(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.splitlines())))
+
+
+def robot_names(text: str) -> tuple[str, ...]:
+    """They have no spaces or commas, so either may stand between them."""
+    return tuple(text.replace(",", " ").split())
