@@ -1,10 +1,12 @@
 """One clip's replay as a page, with plots."""
 
+from pathlib import Path
+
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from covey.core.data.clip import Clip
-from covey.lab.plotting import BLUE, GREY, ORANGE, new_axes, svg
+from covey.core.pages import templates
+from covey.core.pages.plotting import BLUE, GREY, ORANGE, new_axes, svg
 from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.inquest import Inquest
 from covey.simulation.replay.fitting import STRAYED, Replay
@@ -41,17 +43,15 @@ def page(robot: RobotKind, clip: Clip, inquest: Inquest, backend: Backend = MUJO
     axes.set(xlabel=label, ylabel="Error over the noise")
     axes.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
 
-    pages = Environment(
-        loader=PackageLoader("covey.lab", "."), autoescape=True, undefined=StrictUndefined
-    )
-    return pages.get_template("replay_report.html").render(
-        header=clip.header,
-        inquest=inquest,
-        window_s=round(replay.rows.shape[1] / robot.contract.control_hz, 3),
-        signals=signals,
-        drift=svg(axes),
-        terrain=None if fit.terrain == "flat" else _terrain(clip),
-    )
+    values = {
+        "header": clip.header,
+        "inquest": inquest,
+        "window_s": round(replay.rows.shape[1] / robot.contract.control_hz, 3),
+        "signals": signals,
+        "drift": svg(axes),
+        "terrain": None if fit.terrain == "flat" else _terrain(clip),
+    }
+    return templates.render(Path(__file__).with_suffix(".html"), values)
 
 
 def _terrain(clip: Clip) -> str:

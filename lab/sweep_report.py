@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from scipy.special import stdtrit
 
+from covey.core.pages.plotting import GREY, new_axes, svg
 from covey.core.policy.spend import Spend
 from covey.core.values import Value
-from covey.lab.plotting import GREY, new_axes, svg
 from covey.lab.simulate.problem import ActionErrors
 from covey.simulation.evidence.verdicts import Success
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from datetime import date
-from importlib.resources import files
+from pathlib import Path
 from typing import Literal
 
-from jinja2 import Environment, StrictUndefined
 from sqlalchemy import select
 
 from covey.compliance.consent import notices
@@ -13,6 +12,7 @@ from covey.compliance.reports.activities import Activity, activities
 from covey.compliance.reports.controller import DataController
 from covey.compliance.reports.deployment import Deployment, ReportSource
 from covey.compliance.tables.erasure import disclosures
+from covey.core.pages import templates
 from covey.core.protocol import declared
 from covey.core.values import Value
 
@@ -89,9 +89,7 @@ def record(fleet: ReportSource, *, personal: bool = True) -> ProcessingRecord:
 
 def html(made: ProcessingRecord) -> str:
     """One page, with no script and nothing to fetch."""
-    template = files(__package__).joinpath("processing.html").read_text("utf-8")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    return environment.from_string(template).render(record=made)
+    return templates.render(Path(__file__).with_suffix(".html"), {"record": made})
 
 
 def _public_datasets(episodes: Sequence[Sequence[str]]) -> str:

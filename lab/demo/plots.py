@@ -7,9 +7,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from scipy.stats import binomtest
 
 from covey.core.data.clip import Clip
+from covey.core.pages.plotting import BLUE, GREY, ORANGE, RED, new_axes, svg
 from covey.core.policy.spend import Spend
 from covey.lab.demo.outcome import DemoErrors, Traffic
-from covey.lab.plotting import BLUE, GREY, ORANGE, RED, new_axes, svg
 from covey.privacy.dp.accounting import epsilon_for
 from covey.privacy.jobs.comparison import ErrorComparison
 from covey.server.settings.rollout import Stage

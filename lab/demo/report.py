@@ -1,9 +1,9 @@
 """The demo's report: one HTML file that loads nothing."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-
+from covey.core.pages import templates
 from covey.lab.demo import plots
 from covey.lab.demo.filming import Footage
 from covey.lab.demo.outcome import DemoOutcome, ImitationOutcome
@@ -31,8 +31,8 @@ def render(
         clip = inventory.read(fleet.server, stored.robot, stored.sha256)
         replay = {"header": clip.header, "fit": fit, "site": fleet.sites[stored.robot]}
         figures["replay"] = plots.replay_against_log(fleet.kind, clip, fit)
-    return _template("report.html").render(
-        dict(outcome),
+    values = dict(
+        outcome,
         figures=figures,
         replay=replay,
         footage=footage,
@@ -40,16 +40,11 @@ def render(
         robots=len(fleet.robots),
         ledger_kinds=ledger_kinds,
     )
+    return templates.render(Path(__file__).with_name("report.html"), values)
 
 
 def render_imitation(outcome: ImitationOutcome) -> str:
     figure = plots.imitation_errors(outcome.error, outcome.evaluation)
-    return _template("imitation.html").render(dict(outcome), figure=figure)
-
-
-def _template(name: str) -> Template:
-    pages = Environment(
-        loader=PackageLoader("covey.lab.demo", "."), autoescape=True, undefined=StrictUndefined
+    return templates.render(
+        Path(__file__).with_name("imitation.html"), dict(outcome, figure=figure)
     )
-    pages.filters["share"] = "{:.1%}".format
-    return pages.get_template(name)

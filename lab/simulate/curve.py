@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from matplotlib.ticker import MaxNLocator
 
-from covey.lab.plotting import BLUE, new_axes, svg
+from covey.core.pages.plotting import BLUE, new_axes, svg
 from covey.server.training.checkpoint import SumRecord
 
 

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import Field
 
 from covey.core.errors import InputError, RefusedError
+from covey.core.pages import templates
 from covey.core.protocol.identity import sign, verify
 from covey.core.system.files import parse, refuse_existing, write_atomically
 from covey.core.values import Digest, Value
@@ -37,13 +37,9 @@ def as_json(fleet: Fleet, certificate: ErasureCertificate) -> SignedCertificate:
 
 def as_html(fleet: Fleet, certificate: ErasureCertificate) -> bytes:
     """Its last line signs all that comes before it, so no word of the page can be changed."""
-    pages = Environment(
-        loader=PackageLoader("covey.server.rights", "."), autoescape=True, undefined=StrictUndefined
-    )
     key = fleet.public_key("ledger").hex()
-    page = (
-        pages.get_template("certificate.html").render(dict(certificate), key=key).encode() + b"\n"
-    )
+    template = Path(__file__).with_name("certificate.html")
+    page = templates.render(template, dict(certificate, key=key)).encode() + b"\n"
     signature = sign(fleet.key("ledger"), _PURPOSE, page)
     return page + f"<!-- signed by {key}: {signature.hex()} -->\n".encode()
 

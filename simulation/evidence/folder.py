@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
+from covey.core.pages import templates
 from covey.core.system.files import claim_folder, parse, write_atomically
 from covey.simulation.evidence import drawing, gates, intervals
 from covey.simulation.evidence.dossier import Dossier
@@ -47,28 +46,21 @@ def write(
 
 
 def page(dossier: Dossier | FleetDossier) -> str:
-    pages = Environment(
-        loader=PackageLoader("covey.simulation.evidence", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters |= {"g": "{:.4g}".format, "points": gates.points}
+    values = dict(dossier, verdict=dossier.verdict())
     if isinstance(dossier, FleetDossier):
-        return pages.get_template("fleet.html").render(dict(dossier), verdict=dossier.verdict())
+        return templates.render(Path(__file__).with_name("fleet.html"), values)
     usual = [result for result in dossier.results if result.group in ("home", "site")]
     efforts = {}
     for field, label in _EFFORTS.items():
         dots = list(zip(*gates.pairs(usual, field), strict=True))
         if dots and (top := max(map(max, dots))) > 0:
             efforts[label] = top, dots[:: len(dots) // _MOST_DOTS + 1]
-    return pages.get_template("page.html").render(
-        dict(dossier),
-        verdict=dossier.verdict(),
+    values.update(
+        points=gates.points,
         interventions=[result.compared("intervened") for result in usual],
         efforts=efforts,
         change=gates.change,
         share=intervals.share,
         frame=(drawing.WIDTH, drawing.HEIGHT),
     )
+    return templates.render(Path(__file__).with_name("page.html"), values)

@@ -1,14 +1,12 @@
-"""The geometry of a plot. A macro draws it as SVG."""
+"""Line plots for the console's pages. The macro `plot` adds the title and the legend."""
 
-import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 # Okabe and Ito's, which stay apart for people who see fewer colours.
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
 INK = "#17232b"
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 404, 10, 180
 
 
 class Series(NamedTuple):
@@ -18,59 +16,39 @@ class Series(NamedTuple):
     piece: int | None = None  # the line breaks after each so many points
 
 
-class Drawn(NamedTuple):
-    name: str
-    colour: str
-    path: str
-    dots: list[tuple[float, float]]
-
-
-@dataclass(frozen=True)
-class Plot:
+class Plot(NamedTuple):
     title: str
-    across: str
-    series: list[Drawn]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+    x_label: str
+    series: list[Series]
+    svg: str
 
 
 def plot(
-    title: str, across: str, series: Sequence[Series], *, whole: bool = False, floor: bool = False
+    title: str, x_label: str, series: Sequence[Series], *, whole: bool = False, floor: bool = False
 ) -> Plot | None:
     """`whole` is for an x that counts, and `floor` starts y at 0. None if there is no point."""
-    if not (points := [point for line in series for point in line.points]):
+    if not (series := [line for line in series if line.points]):
         return None
-    xs = ticks([x for x, _ in points], least=whole)
-    ys = ticks([y for _, y in points] + [0] * floor, all(isinstance(y, int) for _, y in points))
+    from covey.core.pages.plotting import new_axes, svg  # it loads matplotlib
 
-    def place(x: float, y: float) -> tuple[float, float]:
-        return _along(x, xs, _LEFT, _RIGHT), _along(y, ys, _BOTTOM, _TOP)
-
-    drawn = []
+    axes = new_axes(5.6, 2.9)
     for line in series:
-        placed, piece = [place(*point) for point in line.points], line.piece or len(line.points)
-        path = "".join(f"{'L' if at % piece else 'M'}{x} {y}" for at, (x, y) in enumerate(placed))
-        if placed:
-            drawn.append(Drawn(line.name, line.colour, path, placed if piece == 1 else []))
-    return Plot(
-        title,
-        across,
-        drawn,
-        [(place(x, ys[0])[0], f"{x:.5g}") for x in xs],
-        [(place(xs[0], y)[1], f"{y:.5g}") for y in ys],
-    )
+        piece = line.piece or len(line.points)
+        for start in range(0, len(line.points), piece):
+            xs, ys = zip(*line.points[start : start + piece], strict=True)
+            axes.plot(xs, ys, "." if len(xs) == 1 else "-", color=line.colour)
+    if floor:
+        axes.axhline(0, color=INK, linewidth=0.5)
+    axes.locator_params("x", integer=whole, min_n_ticks=1 if whole else 2)
+    axes.set_xlabel(x_label)
+    axes.grid(axis="y", color="#dfe5e8")
+    return Plot(title, x_label, series, _without_css(svg(axes)))
 
 
-def ticks(values: Sequence[float], least: float = 0) -> list[float]:
-    """Round numbers that span the values, at least `least` apart."""
-    low, high = min(values), max(values)
-    if high - low <= (size := max(abs(low), abs(high))) * 1e-4 + 1e-12:
-        low, high = low - max(size, 1) / 10, high + max(size, 1) / 10
-    rough = max((high - low) / 5, least)
-    power = 10.0 ** math.floor(math.log10(rough))
-    step = next(multiple * power for multiple in (1, 2, 5, 10, 20) if multiple * power >= rough)
-    return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
+def _without_css(svg: str) -> str:
+    """The console's content security policy blocks inline CSS. SVG has attributes for it."""
 
+    def as_attributes(style: re.Match[str]) -> str:
+        return re.sub(r"([\w-]+): ([^;]+);?", r'\1="\2"', style[1])
 
-def _along(value: float, marks: Sequence[float], start: int, end: int) -> float:
-    return round(start + (end - start) * (value - marks[0]) / (marks[-1] - marks[0]), 1)
+    return re.sub(r'style="([^"]*)"', as_attributes, re.sub("<style.*?</style>", "", svg))

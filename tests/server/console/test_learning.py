@@ -1,11 +1,10 @@
 import json
 from dataclasses import replace
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from covey.client.settings.floor import Floor
 from covey.core.data.clip import Redaction, TranscriptLine
@@ -54,11 +53,14 @@ def filmed(tmp_path, clip):
     return replace(clip, header=clip.header.model_copy(update=said), videos={0: video})
 
 
-@given(st.lists(st.tuples(*[st.floats(-1e38, 1e38)] * 2), min_size=1, max_size=5), st.booleans())
-def test_every_point_of_a_plot_lies_within_its_frame(points, whole):
-    (drawn,) = plot("", "", [Series("", "", points, piece=1)], whole=whole, floor=whole).series
-    assert len(drawn.dots) == len(points)
-    assert all(52 <= x <= 404 and 10 <= y <= 180 for x, y in drawn.dots)
+@pytest.mark.parametrize("points", [[(1, 0)], [(0, -1e38), (1e38, 1e38)], [(1, 2), (2, 3), (3, 1)]])
+def test_a_plot_is_drawn_without_the_css_that_the_console_blocks(points):
+    series = [Series("Run 1", "#0072b2", points, piece=2), Series("Run 2", "#d55e00", [])]
+    drawn = plot("Loss", "Steps", series, whole=True, floor=True)
+    assert drawn.series == series[:1] and "style" not in drawn.svg
+    assert ElementTree.fromstring(drawn.svg).find(".//*[@stroke='#0072b2']") is not None
+    assert ">Steps</text>" in drawn.svg
+    assert plot("Loss", "Steps", series[1:]) is None
 
 
 def test_the_form_starts_only_the_run_whose_cost_it_showed(world, site):
