@@ -19,7 +19,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from covey.privacy.redaction.models import home
+from covey.privacy.redaction.models import models_folder
 from covey.privacy.redaction.vision.catalogue import LAYERS
 from covey.privacy.redaction.vision.media import Frame, count_frames, read_picture, write_video
 
@@ -35,7 +35,7 @@ def compare(*, quick: bool) -> dict[str, Any]:
     without = [
         f"--without={layer}"
         for layer, model in LAYERS.items()
-        if layer != "people" and not (home() / model.name / model.main).exists()
+        if layer != "people" and not (models_folder() / model.name / model.main).exists()
     ]
     with tempfile.TemporaryDirectory() as scratch:
         clip, ours, peer = (Path(scratch) / f"{name}.mp4" for name in ("clip", "ours", "peer"))

@@ -92,11 +92,6 @@ class Recorder:
         """How much was lost, by lane: `telemetry`, `sound`, `clouds` and `camera_N`."""
         return self._lanes.dropped()
 
-    @property
-    def writer_pid(self) -> int:
-        """For pinning the writer to other cores than the control loop's."""
-        return self._process.pid
-
     def log(self, time_s: float | None = None, **channels: ArrayLike) -> None:
         """One row of each channel, flattened. A channel keeps its width for the day."""
         try:

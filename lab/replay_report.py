@@ -43,7 +43,7 @@ def page(robot: RobotKind, clip: Clip, inquest: Inquest, backend: Backend = MUJO
     axes.set(xlabel=label, ylabel="Error over the noise")
     axes.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
 
-    values = {
+    fields = {
         "header": clip.header,
         "inquest": inquest,
         "window_s": round(replay.rows.shape[1] / robot.contract.control_hz, 3),
@@ -51,7 +51,7 @@ def page(robot: RobotKind, clip: Clip, inquest: Inquest, backend: Backend = MUJO
         "drift": svg(axes),
         "terrain": None if fit.terrain == "flat" else _terrain(clip),
     }
-    return templates.render(Path(__file__).with_suffix(".html"), values)
+    return templates.render(Path(__file__).with_suffix(".html"), fields)
 
 
 def _terrain(clip: Clip) -> str:

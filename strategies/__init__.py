@@ -1,3 +1,3 @@
-"""Turn the fleet's updates into a new global model."""
+"""Turn the fleet's updates into the next weights. Start with `base.Strategy`."""
 
 import covey.core  # noqa: F401  (switches telemetry off)

@@ -45,10 +45,10 @@ class PublicData:
     @classmethod
     def of(cls, task: Task, episodes: Sequence[Episode], examples: int) -> Self:
         """Take at most so many examples from each episode, as a robot would."""
-        found = [task.examples(episode).spread(examples) for episode in episodes]
+        selected = [task.examples(episode).spread(examples) for episode in episodes]
         return cls(
             observations=np.concatenate([task.observe(episode) for episode in episodes]),
-            examples=[part for part in found if len(part.inputs)],
+            examples=[part for part in selected if len(part.inputs)],
         )
 
 
@@ -137,11 +137,13 @@ def require_single_updates(name: str, plan: Plan) -> None:
     )
 
 
-def scheduled_step(strategy: Strategy, update: Array, state: dict[str, Array], now: Round) -> Array:
-    step = strategy.step(update, state, now)
+def scheduled_step(
+    strategy: Strategy, update: Array, state: dict[str, Array], round: Round
+) -> Array:
+    step = strategy.step(update, state, round)
     if not strategy.decay:
         return step
-    return step * ((1 + math.cos(math.pi * (now.number - 1) / now.planned)) / 2)
+    return step * ((1 + math.cos(math.pi * (round.number - 1) / round.planned)) / 2)
 
 
 def momentum(update: Array, state: dict[str, Array], kept: float) -> Array:

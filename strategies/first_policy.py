@@ -32,7 +32,7 @@ def fit_first_policy(contract: PolicyContract, episodes: Sequence[Episode]) -> P
     ]
     inputs = np.concatenate([part.inputs for part in examples], dtype=float)
     actions = np.concatenate([part.targets for part in examples], dtype=float)
-    architecture, usual = _architecture(contract, inputs, actions)
+    architecture, base_action = _architecture(contract, inputs, actions)
     weights = np.zeros(architecture.parameters, dtype=np.float32)
     (features, feature_bias), (head, head_bias) = architecture.split(weights)
     rng = np.random.default_rng(0)
@@ -41,16 +41,18 @@ def fit_first_policy(contract: PolicyContract, episodes: Sequence[Episode]) -> P
 
     def moments(part: Examples) -> Array:
         """[features + 1, features + 1 + outputs]: the features times themselves and the targets."""
-        seen = (part.inputs - np.array(architecture.input_offset)) * architecture.input_scale
-        hidden = np.column_stack([np.tanh(seen @ features.T + feature_bias), np.ones(len(seen))])
-        base = part.inputs[:, : architecture.outputs] if architecture.residual else usual
+        normalised = (part.inputs - np.array(architecture.input_offset)) * architecture.input_scale
+        hidden = np.column_stack(
+            [np.tanh(normalised @ features.T + feature_bias), np.ones(len(normalised))]
+        )
+        base = part.inputs[:, : architecture.outputs] if architecture.residual else base_action
         targets = (part.targets - base) / architecture.output_scale
         return np.asarray(hidden.T @ np.column_stack([hidden, targets]) / len(hidden))
 
     starts = range(min(len(examples), _FOLDS))
     folds = np.array([sum(map(moments, examples[start::_FOLDS])) for start in starts])
     solution = _ridge(folds, len(examples))
-    head[:], head_bias[:] = solution[:-1].T, solution[-1] + usual / architecture.output_scale
+    head[:], head_bias[:] = solution[:-1].T, solution[-1] + base_action / architecture.output_scale
     return Policy(contract, architecture, weights)
 
 
@@ -58,14 +60,16 @@ def _architecture(contract: PolicyContract, inputs: Array, actions: Array) -> tu
     """Also gives the action that the last layer starts from: zero if the state is added."""
     spread, outputs = inputs.std(axis=0), actions.shape[1]
     for term in contract.observation:
-        own = spread[contract.columns(term.name)]
-        np.maximum(own, _LEAST_SPREAD * _root_mean_square(own) or 1.0, out=own)
-    usual = actions.mean(axis=0)
-    size, residual = _root_mean_square(actions - usual), False
+        term_spread = spread[contract.columns(term.name)]
+        np.maximum(
+            term_spread, _LEAST_SPREAD * _root_mean_square(term_spread) or 1.0, out=term_spread
+        )
+    base_action = actions.mean(axis=0)
+    size, residual = _root_mean_square(actions - base_action), False
     if outputs <= inputs.shape[1]:
         change = _root_mean_square(actions - inputs[:, :outputs])
         if change < size:
-            size, residual, usual = change, True, np.zeros(outputs)
+            size, residual, base_action = change, True, np.zeros(outputs)
     architecture = MlpSpec(
         input_offset=tuple(inputs.mean(axis=0)),
         input_scale=tuple(1 / spread),
@@ -75,7 +79,7 @@ def _architecture(contract: PolicyContract, inputs: Array, actions: Array) -> tu
         residual=residual,
         activation="tanh",
     )
-    return architecture, usual
+    return architecture, base_action
 
 
 def _ridge(folds: Array, episodes: int) -> Array:
@@ -83,16 +87,16 @@ def _ridge(folds: Array, episodes: int) -> Array:
 
     A lone episode cannot show what generalises, so it gets a heavy one.
     """
-    width, whole = folds.shape[1], folds.sum(axis=0)
-    penalties = _PENALTIES * np.trace(whole[:, :width]) / width / episodes
+    width, total = folds.shape[1], folds.sum(axis=0)
+    penalties = _PENALTIES * np.trace(total[:, :width]) / width / episodes
     if len(folds) == 1:
-        return _solutions(whole, penalties[-3:])[0]
+        return _solutions(total, penalties[-3:])[0]
     losses = np.zeros(len(penalties))
     for fold in folds:
-        for index, solution in enumerate(_solutions(whole - fold, penalties)):
+        for index, solution in enumerate(_solutions(total - fold, penalties)):
             fitted = fold[:, :width] @ solution - 2 * fold[:, width:]
             losses[index] += np.sum(solution * fitted)
-    return _solutions(whole, penalties[[losses.argmin()]] * (1 + _CAUTION / episodes**2))[0]
+    return _solutions(total, penalties[[losses.argmin()]] * (1 + _CAUTION / episodes**2))[0]
 
 
 def _solutions(moments: Array, penalties: Array) -> list[Array]:

@@ -13,11 +13,11 @@ from covey.strategies.flower.adapter import FlowerStrategy
 
 def load_strategy(choice: Choice) -> Strategy:
     """Make an installed strategy from its options. Raises `InputError` if it cannot run."""
-    found = plugins.load("strategies", choice.name)
-    bases = found.__mro__ if isinstance(found, type) else ()
+    strategy_class = plugins.load("strategies", choice.name)
+    bases = strategy_class.__mro__ if isinstance(strategy_class, type) else ()
     if FlowerClass in bases:
         try:
-            return FlowerStrategy.of(found, choice.options)
+            return FlowerStrategy.of(strategy_class, choice.options)
         except ValidationError as error:
             raise InputError(f"{choice.name}: {describe(error)}") from None
         except InputError as error:

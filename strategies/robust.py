@@ -25,8 +25,8 @@ class _FlowerRule(FedAvg):
         # can run on each cohort's updates, which a buffer then averages.
         rule, zero = self._rule(), np.zeros_like(updates[0])
         rule.min_train_nodes = rule.min_available_nodes = 1
-        now = FlowerRound(rule, 1, {"update": zero.shape}, range(1, 1 + len(updates)))
-        combined = now.run(zero, np.stack(updates))
+        flower_round = FlowerRound(rule, 1, {"update": zero.shape}, range(1, 1 + len(updates)))
+        combined = flower_round.run(zero, np.stack(updates))
         assert combined is not None
         return combined
 

@@ -22,10 +22,10 @@ from covey.strategies.base import Guidance, PublicData, Round, Strategy
 from covey.strategies.preconditioner import widened
 
 _JITTER = 0.5  # of each input's spread, and more for under three episodes
-_EVENING = 0.2  # the power by which small errors are scaled up towards large ones, before clipping
+_EQUALISING = 0.2  # the power that scales small errors up towards large ones, before clipping
 _PRIOR = 4.0  # the widest prior, over the variance that the public episodes left in the policy
 _WIDTHS = np.logspace(-3, 0, 25)  # the shares of it that are tried
-_DOUBT = 1.0  # the narrowest prior is taken that fits within one standard error of the best
+_FIT_TOLERANCE = 1.0  # the narrowest prior is taken that fits within one standard error of the best
 
 
 class Subspace(Strategy):
@@ -54,7 +54,7 @@ class Subspace(Strategy):
         values, vectors = np.linalg.eigh(_error_moments(network, task, public))
         values, vectors = values[::-1], vectors[:, ::-1]
         sizes = values[: self.output_directions] / (values[0] or 1.0) + 0.01
-        stretch = sizes**-_EVENING
+        stretch = sizes**-_EQUALISING
         outputs = vectors[:, : len(sizes)] * stretch
         frozen = [
             (np.zeros((size + 1, 0), np.float32), np.zeros((width, 0), np.float32))
@@ -72,26 +72,27 @@ class Subspace(Strategy):
 
     def step(self, update: Array, state: dict[str, Array], round: Round) -> Array:
         """All is in the units of a gradient: `moved` is what the steps so far took off it."""
-        seen = {
+        moved = state.get("moved", np.zeros(len(update)))
+        observed = {
             "updates": update.astype(float),
             "filled": np.array(round.filled),
             "noise": np.square([round.noise, round.filled_noise]),
-            "asked_at": (moved := state.get("moved", np.zeros(len(update)))),
+            "asked_at": moved,
         }
-        for name, value in seen.items():
+        for name, value in observed.items():
             state[name] = state.get(name, 0.0) + value
-        updates, filled, _, asked_at = (state[name] / round.number for name in seen)
+        updates, filled, _, mean_moved = (state[name] / round.number for name in observed)
         noise, filled_noise = np.sqrt(state["noise"]) / round.number
 
         # Too high a count only makes the step smaller.
         filled = np.clip(filled + filled_noise, 1 / round.rows, 1.0)
-        measured = asked_at + updates / filled
+        measured = mean_moved + updates / filled
         spread = state["variance"] * round.clip_norm**2
         others = max(filled * round.rows - 1, 1e-3)  # one episode cannot show what episodes share
         error = (noise / filled) ** 2 + spread / others
         priors = _WIDTHS[:, None] * _PRIOR * spread / state["public"]
         misfit = (np.log(priors + error) + measured**2 / (priors + error)).sum(axis=1)
-        prior = priors[np.argmax(misfit <= misfit.min() + _DOUBT)]
+        prior = priors[np.argmax(misfit <= misfit.min() + _FIT_TOLERANCE)]
         state["moved"] = prior / (prior + error) * measured
         return np.asarray((state["moved"] - moved) / state["curvature"])
 
@@ -113,8 +114,9 @@ class Subspace(Strategy):
 
 def _features(network: Mlp, observations: Array) -> torch.Tensor:
     """What the last linear layer is given."""
-    seen = (torch.tensor(observations, dtype=torch.float32) - network.offset) * network.scale
-    features: torch.Tensor = network.layers[: -1 - network.architecture.squash](seen)
+    normalised = (torch.tensor(observations, dtype=torch.float32) - network.offset) * network.scale
+    last_linear = -2 if network.architecture.squash else -1
+    features: torch.Tensor = network.layers[:last_linear](normalised)
     return features
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from covey.compliance import exports
 from covey.compliance.ledger.verification import VerifiedLedger
 from covey.core.errors import InputError, RefusedError
+from covey.core.system.files import file_sha256
 from covey.core.system.progress import Progress, silent
 
 KIND = "report.audit"
@@ -33,7 +34,7 @@ def verify(
     for name, path in sorted(present.items()):
         if name not in digests:
             faults.append(f"{name} is no part of the pack")
-        elif not path.is_file() or _digest(path) != digests[name]:
+        elif not path.is_file() or file_sha256(path) != digests[name]:
             faults.append(f"{name} was altered")
     if faults:
         raise RefusedError(f"{folder}: {'; '.join(faults)}")
@@ -56,8 +57,3 @@ def _reports(folder: Path) -> dict[str, str]:
 def _lines(folder: Path) -> Iterator[dict[str, Any]]:
     with (folder / LEDGER).open(encoding="utf-8-sig") as file:
         yield from (json.loads(line) for line in file if line.strip())
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

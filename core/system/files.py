@@ -1,5 +1,6 @@
 """Files that survive a power cut, and errors that name the file."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -171,6 +172,11 @@ def make_private(folder: Path) -> None:
 def empty_folder(folder: Path) -> None:
     for child in folder.glob("*"):
         shutil.rmtree(child) if child.is_dir() else child.unlink()
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def parse(kind: type[M], text: str | bytes, source: object) -> M:

@@ -1,1 +1,1 @@
-"""Differential privacy."""
+"""Differential privacy: clipping, noise and accounting. Start with `plan`."""

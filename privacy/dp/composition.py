@@ -23,17 +23,17 @@ def cost(spend: Spend | None, unit: Unit = "episode") -> float:
         return math.inf
     if not spend.releases:
         return 0.0
-    own = affordable_cost(spend.epsilon, spend.delta * (1 - SPARE_DELTA))
-    return own if spend.unit == unit else _EPISODE_IN_A_ROBOT * own
+    run_cost = affordable_cost(spend.epsilon, spend.delta * (1 - SPARE_DELTA))
+    return run_cost if spend.unit == unit else _EPISODE_IN_A_ROBOT * run_cost
 
 
 def compose(spends: Iterable[Spend | None], *, refined_by_clips: bool = False) -> Composed:
     """The guarantee of these runs together. None stands for a run without privacy."""
-    every = list(spends)
-    private = [spend for spend in every if spend]
+    runs = list(spends)
+    private = [spend for spend in runs if spend]
     unbounded = Composed(
-        runs=len(every),
-        without_privacy=len(private) < len(every),
+        runs=len(runs),
+        without_privacy=len(private) < len(runs),
         refined_by_clips=refined_by_clips,
     )
     if unbounded.without_privacy or not private:
@@ -54,8 +54,7 @@ def of_manifest(manifest: Manifest) -> Composed:
 
     A manifest without its own `privacy` may be of a run without privacy, so it has no bound.
     """
-    spends = [manifest.privacy, *manifest.ancestors_privacy]
-    trained = manifest.privacy or manifest.ancestors_privacy
-    return compose(
-        spends if trained else (), refined_by_clips=manifest.refined_by_clips
-    ).model_copy(update={"runs": len(manifest.ancestors_privacy) + bool(manifest.privacy)})
+    runs = len(manifest.ancestors_privacy) + (1 if manifest.privacy else 0)
+    spends = [manifest.privacy, *manifest.ancestors_privacy] if runs else []
+    composed = compose(spends, refined_by_clips=manifest.refined_by_clips)
+    return composed.model_copy(update={"runs": runs})

@@ -16,7 +16,7 @@ from covey.privacy.dp.plan import Plan
 STATISTICS = 5
 # Shares of the squared length. The score's applies where one unit both trains and scores.
 _UNCLIPPED_SHARE, _ROWS_SHARE, _SCORE_SHARE = 0.1, 0.05, 0.2
-_LEGIBLE = 3.0  # standard deviations above zero, for the count of scored episodes
+_SIGNIFICANCE = 3.0  # standard deviations above zero, for the count of scored episodes
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,13 @@ class UpdateLayout:
 
     @property
     def _unclipped_weight(self) -> float:
-        return self.plan.row_length * math.sqrt(_UNCLIPPED_SHARE * bool(self.plan.clip_quantile))
+        return (
+            self.plan.row_length * math.sqrt(_UNCLIPPED_SHARE) if self.plan.clip_quantile else 0.0
+        )
 
     @property
     def _rows_weight(self) -> float:
-        return self.plan.row_length * math.sqrt(_ROWS_SHARE * self.plan.counts_rows)
+        return self.plan.row_length * math.sqrt(_ROWS_SHARE) if self.plan.counts_rows else 0.0
 
     @property
     def _score_weight(self) -> float:
@@ -72,7 +74,7 @@ class UpdateLayout:
     def fewest_scored(self) -> int:
         """The held-out episodes in a cohort below which noise drowns a round's score."""
         noise = self.plan.sum_noise(self.plan.cohort)
-        return math.ceil(_LEGIBLE * noise / self._score_weight)
+        return math.ceil(_SIGNIFICANCE * noise / self._score_weight)
 
     def update_unit(self, clip_norm: float) -> float:
         """The change in the weights that a 1 in a robot's vector stands for."""
@@ -99,7 +101,7 @@ class UpdateLayout:
         if plan.counts_rows:
             full = self._rows_weight * robots * plan.rows
             filled, filled_noise = rows / full, noise / full
-        if plan.held_out and scored > _LEGIBLE * noise:
+        if plan.held_out and scored > _SIGNIFICANCE * noise:
             score = HeldOutScore(
                 mean=losses / scored,
                 noise=noise * math.hypot(1, losses / scored) / scored,

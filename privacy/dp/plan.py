@@ -99,7 +99,7 @@ class Plan(Value):
         return self
 
     @model_validator(mode="after")
-    def _is_sound(self) -> Self:
+    def _clipping_covers_the_unit(self) -> Self:
         if self.guarantee is None or self.clip == "update":
             return self
         if self.guarantee.unit == "robot":
@@ -147,7 +147,7 @@ class Plan(Value):
     @property
     def sums_after_rounds(self) -> int:
         """One to score the last round's result, if episodes are held out, and the evaluations."""
-        return (self.held_out > 0) + self.evaluations
+        return self.evaluations + (1 if self.held_out else 0)
 
     @property
     def releases_a_round(self) -> int:
@@ -185,8 +185,7 @@ class Plan(Value):
     @property
     def row_length(self) -> float:
         """The length to which a row is clipped. One episode can turn a whole update around."""
-        turned = self.guarantee and self.guarantee.unit == "episode" and self.clip == "update"
-        return 0.5 if turned else 1.0
+        return 0.5 if self.unit == "episode" and self.clip == "update" else 1.0
 
     @property
     def rows(self) -> int:
@@ -225,16 +224,16 @@ class Plan(Value):
         if self.guarantee is None:
             return math.inf
         if unit == "robot":
-            moved = self.robot_bound
+            sensitivity = self.robot_bound
         else:
-            moved = 1.0 if self.clip == "episode" else 2 * self.row_length
-        return (moved / self.noise_multiplier) ** 2
+            sensitivity = 1.0 if self.clip == "episode" else 2 * self.row_length
+        return (sensitivity / self.noise_multiplier) ** 2
 
-    def spend(self, asked: int | None = None) -> Spend | None:
-        """What the first `asked` sums spend, or by default the whole plan."""
+    def spend(self, sums: int | None = None) -> Spend | None:
+        """What the first so many sums spend, or by default the whole plan."""
         if (guarantee := self.guarantee) is None:
             return None
-        releases = self.releases - (0 if asked is None else self.releases_from(asked))
+        releases = self.releases - (0 if sums is None else self.releases_from(sums))
         epsilon = guarantee.epsilon
         if releases < self.releases:
             part = epsilon_of(guarantee.cost * releases / self.releases, guarantee.delta)

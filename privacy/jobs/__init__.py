@@ -1,1 +1,1 @@
-"""Federated jobs: questions that robots answer only through a noised sum."""
+"""Federated jobs: questions that robots answer only through a noised sum. Start with `base`."""

@@ -58,7 +58,7 @@ class Job(Value, ABC):
         """On the server: the answer, as JSON. There is at least one sum."""
 
 
-def added(sums: Sequence[Sum]) -> Sum:
+def add_sums(sums: Sequence[Sum]) -> Sum:
     """Add up sums that answer the same query."""
     return Sum(
         query=sums[0].query,

@@ -80,7 +80,7 @@ def fewest_episodes(noise: float, repeats: int) -> int:
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measurement:
     """The estimates in a sum, without the policies' names."""
 
     episodes: Estimate
@@ -125,7 +125,9 @@ class Encoding:
         beyond_noise = total[-1] - _CAPPED_SIGNIFICANCE * noise - 1e-6
         return float(max(beyond_noise, 0) / max(total[-2:].sum(), total[-1], _COUNT))
 
-    def read(self, total: Array, noise: float, scales: Scales, repeats: int = 1) -> Measured | None:
+    def read(
+        self, total: Array, noise: float, scales: Scales, repeats: int = 1
+    ) -> Measurement | None:
         """`total` adds up `repeats` sums of the same episodes. None if noise drowns their count."""
         count, count_noise = float(total[-2:].sum()) / _COUNT, math.sqrt(2) * noise / _COUNT
         if count <= max(COUNT_SIGNIFICANCE * count_noise, 1.5 * repeats):
@@ -142,15 +144,15 @@ class Encoding:
 
         # Where noise drowns the squares, the typical sizes stand in for the episodes' spread.
         guessed = 0.7 * np.square(np.maximum(scales.sizes, np.abs(means - offsets)))
-        seen = np.square(caps) * squares / _SQUARES - np.square(caps * values / _VALUES)
-        trust = 1 / (1 + np.square(np.square(caps) * deviation / _SQUARES / guessed))
-        spreads = trust * np.maximum(seen, 0) + (1 - trust) * guessed
+        measured = np.square(caps) * squares / _SQUARES - np.square(caps * values / _VALUES)
+        weight = 1 / (1 + np.square(np.square(caps) * deviation / _SQUARES / guessed))
+        spreads = weight * np.maximum(measured, 0) + (1 - weight) * guessed
         sampling_variances = spreads / (episodes - 1)
 
         least = np.where(np.arange(len(caps)) < self.policies, 0.0, -math.inf)
         win_unit = math.sqrt(len(self.pairs)) / _WINS / 2
         capped = float(total[-1]) / _COUNT / count
-        return Measured(
+        return Measurement(
             episodes=Estimate.around(episodes, estimates.Z * count_noise / repeats, 0),
             capped=Estimate.around(capped, estimates.Z * deviation / _COUNT, 0, 1),
             means=[
@@ -172,7 +174,7 @@ class Encoding:
 
     def expected(
         self, episodes: int, noise: float, scales: Scales, repeats: int
-    ) -> Measured | None:
+    ) -> Measurement | None:
         """The intervals that such a sum would give, if each quantity had its typical size."""
         caps = self._caps(scales)
         values = (self.design @ scales.centres - self._offsets(scales)) / caps

@@ -25,12 +25,12 @@ from covey.core.system import plugins
 from covey.core.system.plugins import Choice
 from covey.core.task import Task
 from covey.core.values import Array, Digest, Value
-from covey.privacy.jobs.base import Job, Query, Sum, added
+from covey.privacy.jobs.base import Job, Query, Sum, add_sums
 from covey.privacy.jobs.comparison import (
     HEADROOM,
     Encoding,
     ErrorComparison,
-    Measured,
+    Measurement,
     PairedDifference,
     PolicyError,
 )
@@ -46,7 +46,7 @@ _JITTER = 0.5  # of each input's spread: the field is wider than a few public ep
 _BROKEN = 1e30  # the error of a policy whose actions are not numbers
 
 
-class Contender(Value):
+class EvaluatedPolicy(Value):
     """A policy to evaluate."""
 
     name: str = Field(max_length=200)
@@ -91,7 +91,7 @@ class Evaluation(Job):
 
     purpose: ClassVar[Purpose] = Purpose.TRAIN
 
-    policies: tuple[Contender, ...] = Field(min_length=1, max_length=MAX_POLICIES)
+    policies: tuple[EvaluatedPolicy, ...] = Field(min_length=1, max_length=MAX_POLICIES)
     contract: PolicyContract
     task: Choice
     scales: Scales | None = None
@@ -100,16 +100,19 @@ class Evaluation(Job):
 
     @property
     def sums(self) -> int:
-        return (self.scales is None) + self.measurements + self.by_joint
+        return self.measurements + (0 if self.scales else 1) + (1 if self.by_joint else 0)
 
     @cached_property
     def names(self) -> list[tuple[str, str | None]]:
         """What is compared: each policy with its hash, and last holding position if it applies."""
+        names: list[tuple[str, str | None]] = [
+            (policy.name, policy.sha256) for policy in self.policies
+        ]
         blank = np.zeros((1, self.contract.observation_size))
-        holds = self._task.inputs == (OBSERVATION,) and not self._task.discrete
-        holds = holds and holding(self.contract, blank) is not None
-        named: list[tuple[str, str | None]] = [(its.name, its.sha256) for its in self.policies]
-        return named + [(HOLDING, None)] * holds
+        is_control_task = self._task.inputs == (OBSERVATION,) and not self._task.discrete
+        if is_control_task and holding(self.contract, blank) is not None:
+            names.append((HOLDING, None))
+        return names
 
     @cached_property
     def encoding(self) -> Encoding:
@@ -123,12 +126,14 @@ class Evaluation(Job):
             return {"ask": "errors", "scales": first.model_dump(mode="json")} if first else None
         if sums[-1].query["ask"] == "joints":
             return None
-        pooled = added(latest)
+        pooled = add_sums(latest)
         scales = Scales.model_validate(pooled.query["scales"])
         capped = self.encoding.shown_capped(pooled.total, pooled.noise)
-        if len(sums) + self.by_joint < self.sums and (capped or pooled.noise):
-            raised = scales.times(1 if not capped else 3 if capped < 0.6 else 10)
-            return {"ask": "errors", "scales": raised.model_dump(mode="json")}
+        reserved = 1 if self.by_joint else 0
+        if len(sums) + reserved < self.sums and (capped or pooled.noise):
+            if capped:
+                scales = scales.times(3 if capped < 0.6 else 10)
+            return {"ask": "errors", "scales": scales.model_dump(mode="json")}
         return pooled.query | {"ask": "joints"} if self.by_joint else None
 
     def size(self, query: Query) -> int:
@@ -140,10 +145,9 @@ class Evaluation(Job):
 
     def contribution(self, episode: Episode, query: Query) -> Array | None:
         if query["ask"] == "joints":
-            found = self._outputs(episode)
-            if found is None:
+            if (compared := self._outputs(episode)) is None:
                 return None
-            outputs, targets = found
+            outputs, targets = compared
             errors = np.square(outputs - targets[:, : outputs.shape[2]]).mean(axis=1)
             return np.asarray(errors / self._joint_caps(query)[:, None]).ravel()
         if (errors := self.errors(episode)) is None:
@@ -156,9 +160,9 @@ class Evaluation(Job):
 
     def result(self, sums: Sequence[Sum]) -> ErrorComparison:
         measured = self._read(_latest_measurements(sums))
-        every = self._read([answer for answer in sums if answer.query["ask"] == "errors"])
-        if measured and every:  # no cap touches the count or the wins
-            measured = replace(measured, episodes=every.episodes, wins=every.wins)
+        all_sums = self._read([answer for answer in sums if answer.query["ask"] == "errors"])
+        if measured and all_sums:  # no cap touches the count or the wins
+            measured = replace(measured, episodes=all_sums.episodes, wins=all_sums.wins)
         joints = sums[-1] if sums[-1].query["ask"] == "joints" else None
         return self._named(measured, joints)
 
@@ -167,10 +171,10 @@ class Evaluation(Job):
 
         It is twice the task's loss over the number of outputs: by default, the mean squared error.
         """
-        if (found := self._outputs(episode)) is None:
+        if (compared := self._outputs(episode)) is None:
             return None
-        outputs, targets = torch.tensor(found[0]), torch.tensor(found[1])
-        losses = np.array([float(self._task.loss(its, targets).mean()) for its in outputs])
+        outputs, targets = map(torch.tensor, compared)
+        losses = np.array([float(self._task.loss(actions, targets).mean()) for actions in outputs])
         errors = 2 * losses / outputs.shape[2]
         return np.asarray(np.nan_to_num(errors, nan=_BROKEN).clip(-_BROKEN, _BROKEN))
 
@@ -192,9 +196,10 @@ class Evaluation(Job):
         if not usable:
             return self
         errors = [self.errors(episode) for episode in usable]
-        seen = np.concatenate([self._task.examples(its).spread(200).inputs for its in usable])
-        jitter = np.random.default_rng(0).standard_normal(seen.shape)
-        actions = self._actions(seen + _JITTER * seen.std(axis=0) * jitter)
+        examples = [self._task.examples(episode).spread(200) for episode in usable]
+        inputs = np.concatenate([part.inputs for part in examples])
+        jitter = np.random.default_rng(0).standard_normal(inputs.shape)
+        actions = self._actions(inputs + _JITTER * inputs.std(axis=0) * jitter)
         apart = [
             np.square(actions[one] - actions[other]).mean() for one, other in self.encoding.pairs
         ]
@@ -218,10 +223,10 @@ class Evaluation(Job):
             return None
         return self._actions(inputs), targets.astype(float)
 
-    def _read(self, measurements: Sequence[Sum]) -> Measured | None:
+    def _read(self, measurements: Sequence[Sum]) -> Measurement | None:
         if not measurements:
             return None
-        pooled = added(measurements)
+        pooled = add_sums(measurements)
         scales = Scales.model_validate(pooled.query["scales"])
         return self.encoding.read(pooled.total, pooled.noise, scales, len(measurements))
 
@@ -241,17 +246,17 @@ class Evaluation(Job):
         """No squares were summed, so a joint's spread is taken to be twice its mean."""
         caps, count = self._joint_caps(joints.query), episodes.value
         count_noise = (episodes.high - episodes.value) / 2 / count
-        found = []
+        by_policy = []
         for cap, totals in zip(caps, joints.total.reshape(len(caps), -1), strict=True):
             errors = {}
             for actuator, mean in zip(self.contract.actuators, cap * totals / count, strict=True):
                 noise = (cap * joints.noise / count) ** 2 + (mean * count_noise) ** 2
                 half = half_width(noise, (2 * mean) ** 2 / count, count)
                 errors[actuator.name] = Estimate.around(float(mean), half, 0)
-            found.append(errors)
-        return found
+            by_policy.append(errors)
+        return by_policy
 
-    def _named(self, measured: Measured | None, joints: Sum | None) -> ErrorComparison:
+    def _named(self, measured: Measurement | None, joints: Sum | None) -> ErrorComparison:
         if measured is None:
             return ErrorComparison(
                 policies=tuple(
@@ -259,13 +264,15 @@ class Evaluation(Job):
                 ),
                 problem="too few episodes took part to tell anything from the noise",
             )
-        count, bounded = len(self.names), measured.too_many_capped
-        by_joint = self._by_joint(joints, measured.episodes) if joints and not bounded else None
+        count, too_many_capped = len(self.names), measured.too_many_capped
+        by_joint = (
+            self._by_joint(joints, measured.episodes) if joints and not too_many_capped else None
+        )
         policies = [
             PolicyError(
                 name=name,
                 sha256=sha256,
-                error=None if bounded else mean,
+                error=None if too_many_capped else mean,
                 joints=by_joint[index] if by_joint else None,
             )
             for index, ((name, sha256), mean) in enumerate(
@@ -276,22 +283,23 @@ class Evaluation(Job):
             PairedDifference(
                 first=policies[first].name,
                 second=policies[second].name,
-                difference=None if bounded else difference,
+                difference=None if too_many_capped else difference,
                 wins=wins,
             )
             for (first, second), difference, wins in zip(
                 self.encoding.pairs, measured.means[count:], measured.wins, strict=True
             )
         ]
+        problem = (
+            f"{measured.capped.value:.0%} of the episodes were above the highest cap, "
+            "which would distort the means"
+        )
         return ErrorComparison(
             policies=tuple(policies),
             pairs=tuple(pairs),
             episodes=measured.episodes,
             capped=measured.capped,
-            problem=f"{measured.capped.value:.0%} of the episodes were above the highest cap, "
-            "which would distort the means"
-            if bounded
-            else None,
+            problem=problem if too_many_capped else None,
         )
 
 

@@ -20,9 +20,8 @@ _TINY = 1e-12
 
 class Scales(Value):
     centres: tuple[float, ...]  # of each policy's error
-    sizes: tuple[
-        PositiveFloat, ...
-    ]  # of its distance from that, and then of each pair's difference
+    # Of each error's distance from its centre, and then of each pair's difference.
+    sizes: tuple[PositiveFloat, ...]
 
     def times(self, factor: float) -> "Scales":
         return Scales(centres=self.centres, sizes=tuple(factor * size for size in self.sizes))
@@ -46,11 +45,11 @@ def from_public(errors: Array, apart: Sequence[float], holds: bool) -> Scales:
 def from_votes(votes: Array, noise: float, policies: int) -> Scales | None:
     """`votes` has a histogram for each error and each difference. None if noise drowns them."""
     histograms = votes.reshape(-1, len(EXPONENTS))
-    found = [typical(histogram, noise, EXPONENTS) for histogram in histograms]
-    if not (largest := max(filter(None, found[:policies]), default=None)):
+    typical_sizes = [typical(histogram, noise, EXPONENTS) for histogram in histograms]
+    if not (largest := max(filter(None, typical_sizes[:policies]), default=None)):
         return None
-    centres = [1.1 * (size or largest) for size in found[:policies]]
+    centres = [1.1 * (size or largest) for size in typical_sizes[:policies]]
     sizes = [0.9 * centre for centre in centres]
-    for pair, size in zip(combinations(centres, 2), found[policies:], strict=True):
+    for pair, size in zip(combinations(centres, 2), typical_sizes[policies:], strict=True):
         sizes.append(min(max(2 * size, 1e-6 * max(pair)), max(pair)) if size else max(pair) / 2)
     return Scales(centres=tuple(centres), sizes=tuple(sizes))

@@ -24,10 +24,10 @@ class Quantity:
 
     measure: Callable[[Episode, float], float | None]  # given the control rate
     natural_range: tuple[float, float] | None = None
-    whole: bool = False  # it is 0 or 1
+    is_binary: bool = False  # it is 0 or 1
 
 
-def _helped(episode: Episode) -> Array:
+def _takeover_steps(episode: Episode) -> Array:
     """The steps of a takeover. In a demonstration there is no policy to take over from."""
     if episode.kind != "takeover":
         return np.zeros(len(episode.channels[ACTION]), dtype=bool)
@@ -35,16 +35,16 @@ def _helped(episode: Episode) -> Array:
 
 
 def _takeovers(episode: Episode) -> float:
-    helped = _helped(episode)
-    return float((np.diff(helped, prepend=False) & helped).sum())
+    steps = _takeover_steps(episode)
+    return float((np.diff(steps, prepend=False) & steps).sum())
 
 
 QUANTITIES = {
     "duration_s": Quantity(lambda episode, rate: len(episode.channels[ACTION]) / rate),
     "energy_j": Quantity(lambda episode, _: episode.header.energy_j),
-    "success": Quantity(lambda episode, _: episode.header.succeeded, (0, 1), whole=True),
+    "success": Quantity(lambda episode, _: episode.header.succeeded, (0, 1), is_binary=True),
     "takeovers": Quantity(lambda episode, _: _takeovers(episode)),
-    "operator_share": Quantity(lambda episode, _: float(_helped(episode).mean()), (0, 1)),
+    "operator_share": Quantity(lambda episode, _: float(_takeover_steps(episode).mean()), (0, 1)),
 }
 _VALUE, _COUNT = math.sqrt(0.6), math.sqrt(0.4)  # the weights within a mean's vector
 
@@ -117,8 +117,8 @@ class Statistic(Job):
         if self.statistic == "count":
             return StatisticResult(count=count)
         bins = [
-            Bin(low=low, high=high, count=Estimate.around(found, Z * noise, 0))
-            for (low, high), found in zip(
+            Bin(low=low, high=high, count=Estimate.around(bin_count, Z * noise, 0))
+            for (low, high), bin_count in zip(
                 pairwise([None, *self._edges.tolist(), None]), total.tolist(), strict=True
             )
         ]
@@ -130,7 +130,7 @@ class Statistic(Job):
 
     @property
     def _edges(self) -> Array:
-        two_values = self.quantity and QUANTITIES[self.quantity].whole
+        two_values = self.quantity and QUANTITIES[self.quantity].is_binary
         low, high = self._range or (0, 1)
         return np.linspace(low, high, 3 if two_values else self.bins + 1)
 

@@ -1,4 +1,7 @@
-"""Take people out of pictures, speech and text. Whatever fails raises, and nothing leaves."""
+"""Take people out of pictures, speech and text. Whatever fails raises, and nothing leaves.
+
+Start with `files`, which chooses between `video`, `speech` and `text`.
+"""
 
 import os
 

@@ -66,9 +66,9 @@ def _transcribe(path: Path, out: Path, models: Path | None, strict: bool, thread
     samples = read_audio(path)
     transcriber, scrubber = Transcriber(models, threads=threads), Scrubber(models, strict=strict)
     # All at once, because a name or a number may span two segments.
-    said = "".join(f"{segment.text}\n" for segment in transcriber.transcribe(samples))
+    transcript = "".join(f"{segment.text}\n" for segment in transcriber.transcribe(samples))
     with staged(out) as partial:
-        partial.write_text(scrubber.scrub(said), "utf-8")
+        partial.write_text(scrubber.scrub(transcript), "utf-8")
     return Redacted(
         layers=("speech", *scrubber.layers), models=transcriber.models | scrubber.models
     )

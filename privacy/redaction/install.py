@@ -4,7 +4,7 @@ from pathlib import Path
 
 from covey.core.system.progress import Progress, silent
 from covey.privacy.redaction import speech, text
-from covey.privacy.redaction.models import Installed, MissingModelError, fetch, home
+from covey.privacy.redaction.models import Installed, MissingModelError, fetch, models_folder
 from covey.privacy.redaction.vision import catalogue
 
 REQUIRED = catalogue.PEOPLE, *speech.MODELS, *text.MODELS
@@ -23,7 +23,7 @@ def fetch_all(
         except MissingModelError as error:
             if model in REQUIRED:
                 raise
-            place = home(models) / model.name / model.main
+            place = models_folder(models) / model.name / model.main
             warnings.append(
                 f"{error}; video and pictures are not redacted until you save that file as "
                 f"{place}, or leave its layer out"

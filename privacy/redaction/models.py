@@ -1,6 +1,5 @@
-"""Where the redaction models lie. Only `fetch` uses the network."""
+"""Find and fetch the redaction models. Only `fetch` uses the network."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Mapping
@@ -10,7 +9,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.system.files import make_folder, move
+from covey.core.system.files import file_sha256, make_folder, move
 from covey.core.system.temporary import temporary_folder
 
 
@@ -35,24 +34,24 @@ class Installed:
     sha256: str  # of its main file
 
 
-def home(given: Path | None = None) -> Path:
-    return given or Path(os.environ.get("COVEY_MODELS") or user_cache_path("covey") / "models")
+def models_folder(models: Path | None = None) -> Path:
+    return models or Path(os.environ.get("COVEY_MODELS") or user_cache_path("covey") / "models")
 
 
-def locate(name: str, main: str, given: Path | None = None) -> Installed:
-    if not (path := home(given) / name / main).is_file():
+def locate(name: str, main: str, models: Path | None = None) -> Installed:
+    if not (path := models_folder(models) / name / main).is_file():
         raise MissingModelError(
             f"{path}: missing; run `covey models fetch`, save it there yourself, "
             "or name a folder with --models"
         )
-    return Installed(name, path.parent, _sha256(path))
+    return Installed(name, path.parent, file_sha256(path))
 
 
-def fetch(model: RedactionModel, given: Path | None = None) -> Installed:
+def fetch(model: RedactionModel, models: Path | None = None) -> Installed:
     """The folder appears whole or not at all."""
     from huggingface_hub import hf_hub_download
 
-    if not (folder := home(given) / model.name).joinpath(model.main).is_file():
+    if not (folder := models_folder(models) / model.name).joinpath(model.main).is_file():
         files = {}
         for name, expected in model.files.items():
             try:
@@ -62,17 +61,12 @@ def fetch(model: RedactionModel, given: Path | None = None) -> Installed:
                 raise MissingModelError(
                     f"{model.repository}: cannot get {name} ({cause})"
                 ) from None
-            if (found := _sha256(files[name])) != expected:
-                raise RefusedError(f"{files[name]}: its SHA-256 is {found}, not {expected}")
+            if (actual := file_sha256(files[name])) != expected:
+                raise RefusedError(f"{files[name]}: its SHA-256 is {actual}, not {expected}")
         make_folder(folder.parent)
         with temporary_folder(folder.parent) as scratch:
             (prepared := scratch / model.name).mkdir()
             model.prepare(files, prepared)
             shutil.rmtree(folder, ignore_errors=True)
             move(prepared, folder)
-    return locate(model.name, model.main, given)
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return locate(model.name, model.main, models)

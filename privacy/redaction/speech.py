@@ -53,13 +53,13 @@ class Transcriber:
     def __init__(self, models: Path | None = None, *, threads: int = 1) -> None:
         if threads < 1:
             raise InputError(f"threads must be 1 or more, not {threads}")
-        found = locate(WHISPER.name, WHISPER.main, models)
+        whisper = locate(WHISPER.name, WHISPER.main, models)
         locate(WHISPER.name, "tokenizer.json", models)  # without it, faster-whisper downloads one
         from faster_whisper import WhisperModel
 
         try:
             self._model = WhisperModel(
-                str(found.folder),
+                str(whisper.folder),
                 device="cpu",
                 compute_type="int8",
                 cpu_threads=threads,
@@ -67,9 +67,9 @@ class Transcriber:
             )
         except Exception as error:  # the errors of its native parts share no base class
             raise InputError(
-                f"{found.folder}: damaged ({error}); delete it and run `covey models fetch`"
+                f"{whisper.folder}: damaged ({error}); delete it and run `covey models fetch`"
             ) from None
-        self.models = {found.name: found.sha256}
+        self.models = {whisper.name: whisper.sha256}
 
     def transcribe(self, samples: Array) -> list[SpeechSegment]:
         """What is said in mono samples [time] at 16 kHz, between -1 and 1."""
@@ -92,9 +92,9 @@ class Transcriber:
             condition_on_previous_text=False,  # or one loop of repeated words spoils the rest
         )
         return [
-            SpeechSegment(min(float(heard.start), length_s), min(float(heard.end), length_s), text)
-            for heard in segments
-            if (text := " ".join(heard.text.split()))
+            SpeechSegment(min(float(part.start), length_s), min(float(part.end), length_s), text)
+            for part in segments
+            if (text := " ".join(part.text.split()))
         ]
 
 

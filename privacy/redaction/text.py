@@ -57,7 +57,7 @@ class Scrubber:
     ) -> None:
         if isinstance(vocabulary, str):
             raise InputError("the vocabulary must be a list of words, not one string")
-        self._own = {word.key for entry in vocabulary for word in split(entry)}
+        self._user_words = {word.key for entry in vocabulary for word in split(entry)}
         self._known = built_in().everything
         self._analyzer = None
         self.layers: tuple[str, ...] = ("vocabulary", "rules")
@@ -70,7 +70,7 @@ class Scrubber:
             listed = (common.folder / COMMON_WORDS.main).read_text("ascii", "replace")
             self._known |= set(listed.split())
             self.layers = "presidio", "names", "rare-words", "rules"
-            self.models = {found.name: found.sha256 for found in (names, common)}
+            self.models = {model.name: model.sha256 for model in (names, common)}
 
     def scrub(self, line: str) -> str:
         """Line breaks stay, so a transcript's segments can be scrubbed together, one a line."""
@@ -93,8 +93,10 @@ class Scrubber:
         spans: list[tuple[int, int]] = []
         for index in sorted(removed):
             word = words[index]
-            joins = index - 1 in removed and not _LINE_BREAK.search(word.gap)
-            spans.append((spans.pop()[0] if joins else word.start, word.end))
+            if index - 1 in removed and not _LINE_BREAK.search(word.gap):
+                spans[-1] = spans[-1][0], word.end
+            else:
+                spans.append((word.start, word.end))
         return spans
 
     def _removed(self, line: str, words: Sequence[Word]) -> set[int]:
@@ -103,13 +105,13 @@ class Scrubber:
         for run, harmless in digits.numbers(words):
             if harmless:
                 measures.update(run)
-            elif len(run) > 1 or words[run.start].key not in self._own:
+            elif len(run) > 1 or words[run.start].key not in self._user_words:
                 removed.update(run)
-        own = {index for index, word in enumerate(words) if word.key in self._own}
-        trusted = measures | own
+        user_words = {index for index, word in enumerate(words) if word.key in self._user_words}
+        trusted = measures | user_words
         removed |= set(self._suspects(line, words)) - trusted
         removed.update(rules.internet_addresses(words), rules.secrets(words))
-        removed |= set(rules.street_addresses(words, removed)) - own
+        removed |= set(rules.street_addresses(words, removed)) - user_words
         if self._analyzer:
             return removed | (set(rules.bridges(words, removed)) - trusted)
         removed |= set(rules.neighbours(words, removed)) - trusted

@@ -6,4 +6,5 @@ pairwise masks. For each robot the server may rebuild one of the two: the seed i
 vector is in the sum, and the key if not.
 
 Two exchanges deal the keys and shares for all the sums of a session. Each sum then takes two more.
+Start with `member`, the robot's side. `collector` is the server's.
 """

@@ -68,10 +68,10 @@ class Graph:
 
     @cached_property
     def _ring(self) -> tuple[str, ...]:
-        def lot(name: str) -> bytes:
+        def shuffled_place(name: str) -> bytes:
             return hashlib.sha256(self.binding + name.encode()).digest()
 
-        return tuple(sorted(self.members, key=lot))
+        return tuple(sorted(self.members, key=shuffled_place))
 
     @cached_property
     def _places(self) -> dict[str, int]:

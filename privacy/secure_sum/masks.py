@@ -36,10 +36,8 @@ def derive(secret: bytes, context: bytes) -> bytes:
 
 def apply_mask(words: Array, secret: bytes, context: bytes, *, add: bool) -> None:
     """Add or subtract a mask in place, modulo 2^32."""
-    stream, operation = (
-        Keystream(derive(secret, b"mask " + context)),
-        np.add if add else np.subtract,
-    )
+    stream = Keystream(derive(secret, b"mask " + context))
+    operation = np.add if add else np.subtract
     for start in range(0, len(words), _BLOCK_WORDS):
         block = words[start : start + _BLOCK_WORDS]
         operation(block, stream.words(len(block)), out=block)

@@ -34,10 +34,9 @@ def combine(holders: tuple[int, ...], shares: Array) -> bytes:
 def _weights_at_zero(holders: tuple[int, ...]) -> Array:
     """Lagrange's basis polynomials at zero."""
     points = np.array(holders, dtype=np.int64) + 1
-    above, below = np.ones((2, len(points)), dtype=np.int64)
+    numerators, denominators = np.ones((2, len(points)), dtype=np.int64)
     for other in points:
-        above = above * np.where(points == other, 1, other) % _PRIME
-        below = below * np.where(points == other, 1, other - points) % _PRIME
-    return np.asarray(
-        above * np.array([pow(number, -1, _PRIME) for number in below.tolist()]) % _PRIME
-    )
+        numerators = numerators * np.where(points == other, 1, other) % _PRIME
+        denominators = denominators * np.where(points == other, 1, other - points) % _PRIME
+    inverses = np.array([pow(number, -1, _PRIME) for number in denominators.tolist()])
+    return np.asarray(numerators * inverses % _PRIME)

@@ -1,1 +1,1 @@
-"""Users, what each may do, and how they prove who they are."""
+"""Users, what each may do, and how they prove who they are. Start with `roles`."""

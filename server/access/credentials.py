@@ -24,7 +24,7 @@ _ID_DIGITS = 12
 
 
 class Bearer(Value):
-    """Whoever shows a secret."""
+    """The user whom a session, link or token stands for."""
 
     name: str
     roles: tuple[Role, ...]
@@ -75,34 +75,34 @@ def sign_in_link(fleet: Fleet, name: str) -> str:
 
 
 def end(fleet: Fleet, secret: str) -> bool:
-    """Says whether it was this call that ended it."""
+    """End a session, link or token. Returns False if it had already ended."""
     with fleet.transaction() as ledger:
-        ended = credentials.delete().filter_by(sha256=_digest(secret))
-        return bool(ledger.connection.execute(ended).rowcount)
+        delete = credentials.delete().filter_by(sha256=_digest(secret))
+        return bool(ledger.connection.execute(delete).rowcount)
 
 
 def create_token(
     fleet: Fleet, name: str, label: str, scopes: Collection[str], days: float = 90
 ) -> str:
-    asked = check(
+    request = check(
         TokenRequest, {"label": label, "scopes": sorted(set(scopes)), "days": days}, "the token"
     )
     with fleet.transaction() as ledger:
         user = users.find(ledger.connection, name)
-        if beyond := sorted(set(asked.scopes) - scopes_of(user.roles)):
-            raise RefusedError(f"{user.name} has no role that gives {', '.join(beyond)}")
-        ledger.append("token.created", staff(user.name), scopes=asked.scopes)
-        life = timedelta(days=asked.days)
-        return _issue(ledger, "token", user.name, life, asked.label, asked.scopes)
+        if missing := sorted(set(request.scopes) - scopes_of(user.roles)):
+            raise RefusedError(f"{user.name} has no role that gives {', '.join(missing)}")
+        ledger.append("token.created", staff(user.name), scopes=request.scopes)
+        life = timedelta(days=request.days)
+        return _issue(ledger, "token", user.name, life, request.label, request.scopes)
 
 
 def tokens(connection: Connection, name: str) -> list[TokenInfo]:
-    theirs = select(credentials).filter_by(holder=users.find(connection, name).name, kind="token")
+    query = select(credentials).filter_by(holder=users.find(connection, name).name, kind="token")
     return [
         TokenInfo(
             id=row.sha256[:_ID_DIGITS], label=row.label, scopes=row.scopes, expires=row.expires
         )
-        for row in connection.execute(theirs.order_by(credentials.c.expires))
+        for row in connection.execute(query.order_by(credentials.c.expires))
     ]
 
 

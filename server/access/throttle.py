@@ -5,7 +5,7 @@ from collections import OrderedDict
 from datetime import datetime, timedelta
 
 WINDOW = timedelta(minutes=15)
-FOR_A_NAME, FOR_AN_ADDRESS = 5, 50
+MOST_PER_NAME, MOST_PER_ADDRESS = 5, 50
 _REMEMBERED = 100_000
 
 
@@ -16,14 +16,14 @@ class Throttle:
 
     def admit(self, name: str, address: str, now: datetime) -> timedelta | None:
         """Count a guess before it is checked, or say how long it must wait."""
-        limits = {_named(name): FOR_A_NAME, ("address", address): FOR_AN_ADDRESS}
+        limits = {_name_key(name): MOST_PER_NAME, ("address", address): MOST_PER_ADDRESS}
         with self._lock:
             recent = {
-                key: [tried_s for tried_s in self._tries.get(key, ()) if now - tried_s < WINDOW]
+                key: [time for time in self._tries.get(key, ()) if now - time < WINDOW]
                 for key in limits
             }
-            if full := [tries[0] for key, tries in recent.items() if len(tries) >= limits[key]]:
-                return max(full) + WINDOW - now
+            if oldest := [tries[0] for key, tries in recent.items() if len(tries) >= limits[key]]:
+                return max(oldest) + WINDOW - now
             for key, tries in recent.items():
                 self._tries[key] = [*tries, now]
                 self._tries.move_to_end(key)
@@ -32,11 +32,12 @@ class Throttle:
         return None
 
     def forgive(self, name: str, address: str) -> None:
-        """The guess was right."""
+        """Stop counting a guess that was right, and the earlier ones for that name."""
         with self._lock:
-            self._tries.pop(_named(name), None)
-            del self._tries.get(("address", address), [])[-1:]
+            self._tries.pop(_name_key(name), None)
+            if tries := self._tries.get(("address", address)):
+                tries.pop()
 
 
-def _named(name: str) -> tuple[str, str]:
+def _name_key(name: str) -> tuple[str, str]:
     return "name", name.strip().lower()[:200]

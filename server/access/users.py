@@ -86,15 +86,15 @@ def set_password(fleet: Fleet, name: str, password: str) -> None:
     with fleet.transaction() as ledger:
         account = _required(ledger.connection, name)
         _store(ledger, account.model_copy(update={"password": hashed}), "user.password_set")
-        theirs = credentials.delete().filter_by(holder=account.name)
-        ledger.connection.execute(theirs.where(credentials.c.kind != "token"))
+        delete = credentials.delete().filter_by(holder=account.name)
+        ledger.connection.execute(delete.where(credentials.c.kind != "token"))
 
 
 def by_password(fleet: Fleet, name: str, password: str) -> str | None:
     """It takes as long whether or not there is such a user."""
     with fleet.reading() as connection:
         account = _account(connection, name)
-    stored = (account and account.password) or _decoy()
+    stored = account.password if account and account.password else _decoy()
     try:
         with _hashing:
             Argon2id.verify_phc_encoded(password.encode(), stored)
@@ -128,8 +128,9 @@ def replay(fleet: Fleet, ledger: Ledger) -> list[str]:
 
 
 def _account(connection: Connection, name: str) -> _Account | None:
-    query = select(users).filter_by(name=name.strip().lower())
-    row = name.isprintable() and connection.execute(query).first()
+    if not name.isprintable():
+        return None
+    row = connection.execute(select(users).filter_by(name=name.strip().lower())).first()
     return _Account.model_validate(row._asdict()) if row else None
 
 
@@ -139,18 +140,17 @@ def _required(connection: Connection, name: str) -> _Account:
     return account
 
 
-def _store(ledger: Ledger, account: _Account, deed: str) -> None:
+def _store(ledger: Ledger, account: _Account, entry_kind: str) -> None:
     row = account.model_dump(exclude={"format"})
-    if not ledger.connection.execute(
-        users.update().filter_by(name=account.name).values(row)
-    ).rowcount:
+    update = users.update().filter_by(name=account.name).values(row)
+    if not ledger.connection.execute(update).rowcount:
         ledger.connection.execute(users.insert(), row)
-    ledger.append(deed, staff(account.name), roles=account.roles)
+    ledger.append(entry_kind, staff(account.name), roles=account.roles)
     ledger.journal.record(_ACCOUNTS, account.name, account)
 
 
 def _keep_an_operator(fleet: Fleet, connection: Connection, leaving: User) -> None:
-    """On the server's own command line anything goes, for it can add one again."""
+    """The server's own command line may remove the last one, since it can add another."""
     operators = [user.name for user in listed(connection) if Role.OPERATOR in user.roles]
     if fleet.actor and operators == [leaving.name]:
         raise RefusedError(f"{leaving.name} is the last operator; make someone else one first")

@@ -1,0 +1,1 @@
+"""Alerts for the people who run a fleet, stored and then posted. Start with `notifications`."""

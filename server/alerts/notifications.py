@@ -1,4 +1,4 @@
-"""Tell people what needs them. A message is stored with its cause, and delivered afterwards."""
+"""Alerts. Each is stored in the transaction that causes it, and delivered afterwards."""
 
 import base64
 import hmac
@@ -13,8 +13,8 @@ from covey.server.fleet import Fleet
 from covey.server.storage.tables.alerts import alerts
 
 _FIRST_WAIT, _LONGEST_WAIT = timedelta(seconds=30), timedelta(hours=1)
-_PATIENCE = timedelta(days=3)
-_AT_A_TIME = 20
+_RETRY_PERIOD = timedelta(days=3)
+_BATCH_SIZE = 20
 
 
 class Alert(Value):
@@ -43,7 +43,7 @@ def tell(
 
 
 def was_told(connection: Connection, kind: str, once: str) -> bool:
-    """For a chore that should not take the writers' lock for nothing."""
+    """Check for a message without taking the writers' lock."""
     return connection.scalar(select(alerts.c.id).filter_by(once=_key(kind, once))) is not None
 
 
@@ -57,13 +57,13 @@ def listed(connection: Connection, *, before: int | None = None, limit: int = 50
 
 
 def deliver(fleet: Fleet) -> None:
-    """At least once. A failure ends the turn, so that a dead webhook holds up no other chore."""
+    """Post each alert at least once. It stops at a failure, so as not to delay other tasks."""
     if (url := fleet.settings.webhook) is None:
         return
     now = fleet.clock.now()
-    due = select(alerts).where(alerts.c.due <= now, alerts.c.time >= now - _PATIENCE)
+    due = select(alerts).where(alerts.c.due <= now, alerts.c.time >= now - _RETRY_PERIOD)
     with fleet.reading() as connection:
-        rows = connection.execute(due.order_by(alerts.c.due, alerts.c.id).limit(_AT_A_TIME)).all()
+        rows = connection.execute(due.order_by(alerts.c.due, alerts.c.id).limit(_BATCH_SIZE)).all()
     for row in rows:
         fields = {
             "format": 1,
@@ -78,8 +78,8 @@ def deliver(fleet: Fleet) -> None:
         wait = min(_FIRST_WAIT * 2 ** min(row.attempts, 16), _LONGEST_WAIT)
         changes = {"due": now + wait} if problem else {"due": None, "delivered": now}
         with fleet.database.writing() as connection:
-            its = alerts.update().filter_by(id=row.id).values(changes)
-            connection.execute(its.values(attempts=row.attempts + 1, problem=problem))
+            update = alerts.update().filter_by(id=row.id).values(changes)
+            connection.execute(update.values(attempts=row.attempts + 1, problem=problem))
         if problem:
             return
 

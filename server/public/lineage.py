@@ -7,7 +7,6 @@ from typing import Literal, TypeAlias
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger.log import Ledger
-from covey.server import lineage
 from covey.server.public import catalogue
 from covey.server.storage.tables.public import policy_episodes, policy_subjects
 from covey.server.storage.vault import ErasedError
@@ -40,13 +39,6 @@ def credit(connection: Connection, episode_ids: Collection[str], subjects: Colle
     uses = select(*policy_episodes.c["policy_sha256", "role"]).distinct()
     for use in connection.execute(uses.where(policy_episodes.c.episode.in_(episode_ids))).all():
         _tie(connection, use._asdict(), set(subjects))
-
-
-def fitted_episodes(connection: Connection, policy_sha256: str) -> set[str]:
-    """The ids of the public episodes that a policy, or any of its ancestors, was fitted to."""
-    family = lineage.of(connection, policy_sha256).policies
-    fitted = select(policy_episodes.c.episode).filter_by(role="fitted")
-    return set(connection.scalars(fitted.where(policy_episodes.c.policy_sha256.in_(family))))
 
 
 def used_episodes(connection: Connection) -> set[str]:

@@ -10,7 +10,7 @@ from covey.core.model.onnx_file import from_onnx
 from covey.core.system.plugins import Choice
 from covey.core.values import sha256
 from covey.privacy.jobs.comparison import ErrorComparison
-from covey.privacy.jobs.evaluation import MAX_PARAMETERS, Contender, Evaluation
+from covey.privacy.jobs.evaluation import MAX_PARAMETERS, EvaluatedPolicy, Evaluation
 from covey.server import runs
 from covey.server.fleet import Fleet
 from covey.server.robots.selection import Selection
@@ -61,7 +61,9 @@ def evaluation(
     by_joint: bool = False,
 ) -> Evaluation:
     """The job that compares these named ONNX files in `sums` sums, and one more if by joint."""
-    contenders = [Contender.of(name, sha256(onnx), from_onnx(onnx)) for name, onnx in policies]
+    contenders = [
+        EvaluatedPolicy.of(name, sha256(onnx), from_onnx(onnx)) for name, onnx in policies
+    ]
     if (size := sum(policy.architecture.parameters for policy in contenders)) > MAX_PARAMETERS:
         raise InputError(
             f"the policies have {size:,} parameters in all, and an evaluation takes "

@@ -12,7 +12,7 @@ from covey.core.system.plugins import Choice
 from covey.core.system.progress import Progress, silent
 from covey.privacy.dp.messages import JobRequest
 from covey.privacy.dp.plan import SMALLEST_COHORT, Plan
-from covey.privacy.jobs.base import MAX_SIZE, Job, Query, Sum, added
+from covey.privacy.jobs.base import MAX_SIZE, Job, Query, Sum, add_sums
 from covey.server.training.checkpoint import Findings, JobSum
 from covey.server.training.cohort import Cohort, CohortTotal
 from covey.server.training.federated_run import (
@@ -47,7 +47,7 @@ class Queries:
                 lead(self)
             if not (answered := self._parts(self._index)):
                 break
-            sums.append(added([_as_sum(part) for part in answered]))
+            sums.append(add_sums([_as_sum(part) for part in answered]))
         return sums
 
     def findings(self, sums: Sequence[Sum]) -> Findings:

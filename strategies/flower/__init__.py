@@ -1,1 +1,1 @@
-"""Run a strategy that was written for Flower on what Covey's robots release."""
+"""Run a strategy written for Flower on what Covey's robots release. Start with `adapter`."""

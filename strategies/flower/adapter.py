@@ -1,7 +1,7 @@
 """A Flower strategy class, stock or a user's, as a Covey strategy.
 
 What a class needs is found by trying it on made-up weights when the run file is read. Every real
-round is checked in the same way, so a class that changes its habits stops the run.
+round is checked in the same way, so a class that changes its behaviour stops the run.
 """
 
 import logging
@@ -47,17 +47,21 @@ class FlowerStrategy(Strategy):
     def of(cls, kind: type[flower.Strategy], given: Mapping[str, Any]) -> Self:
         """Raises `InputError` or `ValidationError` for bad options, or a class that cannot run."""
         # As for Covey's own: adaptive servers take one gradient, and the others several steps.
-        usual = {} if issubclass(kind, FedOpt) else FedAvg().model_dump(include={*_COVEY_OPTIONS})
-        own = usual | {name: given[name] for name in _COVEY_OPTIONS if name in given}
-        shared = options.parameters(kind)
-        theirs = {name: given[name] for name in given if name not in own or name in shared}
+        defaults = (
+            {} if issubclass(kind, FedOpt) else FedAvg().model_dump(include={*_COVEY_OPTIONS})
+        )
+        covey_options = defaults | {name: given[name] for name in _COVEY_OPTIONS if name in given}
+        parameters = options.parameters(kind)
+        flower_options = {
+            name: given[name] for name in given if name not in covey_options or name in parameters
+        }
         try:
             trial.require_supported(kind)
-            arguments = options.checked(kind, theirs)
+            arguments = options.checked(kind, flower_options)
             needs = trial.find_needs(partial(_instance, kind, arguments))
         except RefusedError as error:
             raise InputError(str(error)) from None
-        return cls(kind=kind, arguments=arguments, needs=needs, **own)
+        return cls(kind=kind, arguments=arguments, needs=needs, **covey_options)
 
     @model_serializer
     def _as_in_a_run_file(self) -> dict[str, Any]:
@@ -93,7 +97,7 @@ class FlowerStrategy(Strategy):
         # A subclass often has a schedule, and does something new in its fifth or tenth round.
         make = partial(_instance, self.kind, self.arguments)
         try:
-            trial.rehearse(make, plan.rounds, single_updates=shows_single_updates(plan))
+            trial.dry_run(make, plan.rounds, single_updates=shows_single_updates(plan))
         except NeedsSingleUpdatesError:
             require_single_updates(name, plan)
         except RefusedError as error:
@@ -109,9 +113,11 @@ class FlowerStrategy(Strategy):
         try:
             with printing_to(sys.stderr):
                 attributes = self._resume(state)
-                now = FlowerRound(attributes.strategy, round.number, shapes_of(round.model), nodes)
-                weights = now.run(round.weights, update)
-            self.needs.require_same_proximal(now.proximal)
+                flower_round = FlowerRound(
+                    attributes.strategy, round.number, shapes_of(round.model), nodes
+                )
+                weights = flower_round.run(round.weights, update)
+            self.needs.require_same_proximal(flower_round.proximal)
             saved = attributes.save()
         except RefusedError as error:
             raise RefusedError(f"{self.kind.__name__}, round {round.number}: {error}") from error

@@ -31,7 +31,7 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # of a model's tensors, in th
 
 _PROXIMAL_KEY = "proximal-mu"
 _UNDERSTOOD_KEYS = {"server-round", _PROXIMAL_KEY}
-_PAUSE_S, _MOST_PAUSES = 0.5, 3  # between a strategy's looks at the nodes, when it waits for more
+_PAUSE_S, _MOST_PAUSES = 0.5, 3  # between a strategy's polls of the nodes, when it waits for more
 _STANDARD_OUTPUT = threading.RLock()
 
 
@@ -107,8 +107,8 @@ class FlowerRound:
         else:
             key = getattr(strategy, "arrayrecord_key", "arrays")
             replies = [
-                single_reply(node, key, self._record(own), Metrics(self._refuse, examples))
-                for node, own in zip(nodes, trained, strict=True)
+                single_reply(node, key, self._record(weights), Metrics(self._refuse, examples))
+                for node, weights in zip(nodes, trained, strict=True)
             ]
         if isinstance(strategy, FedAvg):
             if strategy.weighted_by_key != COUNT_KEY:
@@ -131,10 +131,10 @@ class FlowerRound:
             FedAvg.aggregate_evaluate,
         ):
             return
-        asked = strategy.configure_evaluate(
+        messages = strategy.configure_evaluate(
             self._number, self._record(weights), ConfigRecord(), _FixedGrid(self._nodes)
         )
-        if list(asked):
+        if list(messages):
             raise RefusedError(
                 "it has an evaluation of its own, but robots never send losses; "
                 "set fraction_evaluate = 0 to train without it"
@@ -210,11 +210,12 @@ class _FixedGrid(PollingGrid):
     """Lists the robots of a round that has already happened."""
 
     def __init__(self, nodes: Sequence[int]) -> None:  # the base class would enter another run
-        self._nodes, self._looked, self._pauses = nodes, time.monotonic(), 0
+        self._nodes, self._last_poll_s, self._pauses = nodes, time.monotonic(), 0
 
     def get_node_ids(self) -> list[int]:
-        self._pauses += time.monotonic() - self._looked > _PAUSE_S
-        self._looked = time.monotonic()
+        if time.monotonic() - self._last_poll_s > _PAUSE_S:
+            self._pauses += 1
+        self._last_poll_s = time.monotonic()
         if self._pauses >= _MOST_PAUSES:
             raise RefusedError(f"it waits for more than the {len(self._nodes)} robots of a round")
         return list(self._nodes)

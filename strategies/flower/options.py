@@ -62,7 +62,7 @@ def checked(kind: type[flower.Strategy], given: Mapping[str, Any]) -> dict[str, 
     named, types = parameters(kind), _types(kind)
     signature = inspect.signature(kind).parameters.values()
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature)
-    options = {name: found.default for name, found in named.items() if _is_plain(found.default)}
+    options = {name: option.default for name, option in named.items() if _is_plain(option.default)}
     faults = [
         f"{name}: Field required"
         for name, parameter in named.items()

@@ -40,18 +40,18 @@ class Needs:
     proximal: float  # the weight of the proximal term in each robot's loss
     fewest_robots: int
 
-    def require_same_proximal(self, asked: float) -> None:
-        if asked != self.proximal:
+    def require_same_proximal(self, proximal: float) -> None:
+        if proximal != self.proximal:
             raise RefusedError("it changes proximal-mu, which is fixed when a run begins")
 
 
 def find_needs(make: Callable[[], Attributes]) -> Needs:
     """Try new instances for a few rounds. Raises `RefusedError` as a run would."""
     try:
-        return rehearse(make, _FEW_ROUNDS, single_updates=False)[0]
+        return dry_run(make, _FEW_ROUNDS, single_updates=False)[0]
     except NeedsSingleUpdatesError:
         pass
-    again = partial(rehearse, make, _FEW_ROUNDS, single_updates=True)
+    again = partial(dry_run, make, _FEW_ROUNDS, single_updates=True)
     needs, weights = again()
     if not np.allclose(weights, again(examples=_MANY_EXAMPLES)[1], equal_nan=True):
         is_random = not np.allclose(weights, again()[1], equal_nan=True)
@@ -63,7 +63,7 @@ def find_needs(make: Callable[[], Attributes]) -> Needs:
     return needs
 
 
-def rehearse(
+def dry_run(
     make: Callable[[], Attributes], rounds: int, *, single_updates: bool, examples: int = 1
 ) -> tuple[Needs, Array]:
     """Run a new instance, and give its last weights. Raises `RefusedError` as a run would."""
@@ -79,14 +79,14 @@ def rehearse(
         nodes = range(1, 1 + max(_ROBOTS, fewest))
         for number in range(1, 1 + min(rounds, _MOST_ROUNDS)):
             updates = 0.01 * rng.standard_normal((len(nodes), len(weights)), np.float32)
-            now = FlowerRound(strategy, number, shapes_of(_MODEL), nodes)
-            result = now.run(weights, updates if single_updates else updates[0], examples)
+            flower_round = FlowerRound(strategy, number, shapes_of(_MODEL), nodes)
+            result = flower_round.run(weights, updates if single_updates else updates[0], examples)
             if result is not None:
                 weights = result.astype(np.float32)
             needs = needs or Needs(
-                single_updates=single_updates, proximal=now.proximal, fewest_robots=fewest
+                single_updates=single_updates, proximal=flower_round.proximal, fewest_robots=fewest
             )
-            needs.require_same_proximal(now.proximal)
+            needs.require_same_proximal(flower_round.proximal)
             attributes.save()
     assert needs
     return needs, weights

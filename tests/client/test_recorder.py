@@ -35,7 +35,7 @@ import itertools, sys, time
 import numpy as np
 from covey.client.recorder import Recorder
 recorder, start = Recorder(sys.argv[1]), float(sys.argv[2])
-print(recorder.writer_pid, flush=True)
+print(recorder._process.pid, flush=True)
 for tick in itertools.count():
     recorder.log(now := start + tick / 1000, tick=tick)
     if tick % 33 == 0:
@@ -196,17 +196,17 @@ def test_a_full_disk_and_a_stalled_writer_drop_and_count(directory):
 
     with Recorder(directory.path) as recorder:
         until(lambda: logged(directory), tick)
-        resource.prlimit(recorder.writer_pid, resource.RLIMIT_FSIZE, (1, unlimited[1]))
+        resource.prlimit(recorder._process.pid, resource.RLIMIT_FSIZE, (1, unlimited[1]))
         until(lambda: recorder.dropped, tick)
-        resource.prlimit(recorder.writer_pid, resource.RLIMIT_FSIZE, unlimited)
+        resource.prlimit(recorder._process.pid, resource.RLIMIT_FSIZE, unlimited)
         full = next(ticks)
         until(lambda: max(logged(directory)) > full, tick)
-        os.kill(recorder.writer_pid, signal.SIGSTOP)
+        os.kill(recorder._process.pid, signal.SIGSTOP)
         try:
             for frame in range(50):
                 recorder.picture(1, np.zeros((480, 640, 3), np.uint8), time_s=NOON + frame)
         finally:
-            os.kill(recorder.writer_pid, signal.SIGCONT)
+            os.kill(recorder._process.pid, signal.SIGCONT)
     package, dropped = Package(retention.days(directory)[0]), recorder.dropped
     assert len(logged(directory)) + dropped["telemetry"] >= next(ticks) - 1
     assert 0 < dropped["camera_1"] == 50 - sum(1 for _ in package.pictures(1)) < 20

@@ -64,8 +64,10 @@ def _harmless(words: Sequence[Word], run: range) -> range | None:
     if measure and measure["unit"]:
         return run if measure["unit"] in known.units else None
     if (spoken or measure) and after in known.units:
-        per_second = [(word.gap, word.key) for word in words[run.stop + 1 : run.stop + 2]]
-        return range(run.start, run.stop + 1 + (per_second == [("/", "s")]))
+        stop = run.stop + 1
+        if stop < len(words) and (words[stop].gap, words[stop].key) == ("/", "s"):
+            stop += 1
+        return range(run.start, stop)
     if not spoken and not _LABEL.fullmatch(written):
         return None
     if before[-1] in known.labels:

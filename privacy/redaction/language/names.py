@@ -45,8 +45,8 @@ class Analyzer:
     def find(self, line: str) -> Iterator[tuple[int, int]]:
         line = line.encode(errors="replace").decode()  # lone surrogates, at the same offsets
         for offset in range(0, max(len(line) - _OVERLAP, 1), _WINDOW - _OVERLAP):
-            for found in self._engine.analyze(line[offset : offset + _WINDOW], "en"):
-                yield offset + found.start, offset + found.end
+            for entity in self._engine.analyze(line[offset : offset + _WINDOW], "en"):
+                yield offset + entity.start, offset + entity.end
 
 
 class _Names(EntityRecognizer):
@@ -77,16 +77,16 @@ class _Names(EntityRecognizer):
     def analyze(
         self, text: str, entities: list[str], nlp_artifacts: Any = None
     ) -> list[RecognizerResult]:
-        first, results = self._tokenizer.encode(text), []
+        first, known, results = self._tokenizer.encode(text), built_in().everything, []
         for part in first, *first.overflowing:
             (chances,) = self._session.run(None, {"ids": np.array(part.ids, np.int64)})
             # The model was trained on the first piece of each word only.
             heads = [i for i, token in enumerate(part.tokens[:-1]) if i and token[:2] != "##"]
-            for label, entity, least in _ENTITIES:
+            for label, entity, (least, least_if_known) in _ENTITIES:
                 scores = chances[:, self._columns[label]].sum(axis=1).clip(max=1)
                 results += [
                     RecognizerResult(entity, *part.offsets[index], float(scores[index]))
                     for index in heads
-                    if scores[index] > least[part.tokens[index] in built_in().everything]
+                    if scores[index] > (least_if_known if part.tokens[index] in known else least)
                 ]
         return results

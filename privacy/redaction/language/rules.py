@@ -134,13 +134,13 @@ def street_addresses(words: Sequence[Word], removed: Collection[int]) -> Iterato
 
 def neighbours(words: Sequence[Word], removed: Collection[int]) -> Iterator[int]:
     """The nouns and adjectives on both sides of a removed word, which may be the rest of a name."""
-    known, found = built_in(), set(removed)
+    known, spread = built_in(), set(removed)
     for step in 1, -1:
         for index in range(len(words))[::step]:
             key = words[index].key
             plain = key in known.small or key in known.verbs
-            if index - step in found and words[max(index, index - step)].adjoins and not plain:
-                found.add(index)
+            if index - step in spread and words[max(index, index - step)].adjoins and not plain:
+                spread.add(index)
                 yield index
 
 

@@ -22,7 +22,7 @@ from covey.privacy.redaction.vision.motion import carry, origins, shrink, unseen
 
 HOLD_S = 1.5
 MIN_GAP_S, MAX_GAP_S = 0.4, 1.5
-SURVEY_GAP_S = 1.0
+ALL_TURNS_GAP_S = 1.0
 NEW_CELLS = 12  # so many make a key frame
 MARGIN_CELLS = 4
 MAX_HELD_BYTES = 2**31
@@ -33,7 +33,7 @@ Find: TypeAlias = Callable[[Array, Callable[[Array], bool]], Array]
 
 
 @dataclass
-class _Held:
+class _BufferedFrame:
     frame: Frame
     small: Array
     cover: Array
@@ -44,7 +44,7 @@ class _Held:
 @dataclass
 class _Trail:
     time_s: float
-    found: Array
+    detected: Array
     carried: Array
 
 
@@ -78,11 +78,11 @@ class _Window:
 
     def __init__(self, find: Find) -> None:
         self._find = find
-        self._held: deque[_Held] = deque()
+        self._held: deque[_BufferedFrame] = deque()
         self._trails: list[_Trail] = []
-        self._key: _Held | None = None
-        self._surveyed_s = -np.inf
-        self._doubt = True
+        self._key: _BufferedFrame | None = None
+        self._all_turns_s = -np.inf
+        self._has_unboxed = True
 
     def add(self, frame: Frame) -> None:
         if len(self._held) * frame.pixels.nbytes > MAX_HELD_BYTES:
@@ -92,67 +92,73 @@ class _Window:
             )
         small = shrink(frame.pixels)
         new = unseen(small, self._key.small) if self._key else np.ones(small.shape[:2], bool)
-        now = _Held(frame, small, np.zeros_like(new), new)
-        self._hold_forwards(now)
-        self._held.append(now)
+        current = _BufferedFrame(frame, small, np.zeros_like(new), new)
+        self._hold_forwards(current)
+        self._held.append(current)
         gap_s = frame.time_s - self._key.frame.time_s if self._key else np.inf
-        if gap_s >= MAX_GAP_S or (gap_s >= MIN_GAP_S and (new & ~now.cover).sum() >= NEW_CELLS):
-            self._search(now)
+        if gap_s >= MAX_GAP_S or (gap_s >= MIN_GAP_S and (new & ~current.cover).sum() >= NEW_CELLS):
+            self._search(current)
 
     def settled(self) -> Iterator[tuple[Frame, Array]]:
         oldest_s = self._held[-1].frame.time_s - HOLD_S
         while self._held[0] is not self._key and self._held[0].frame.time_s < oldest_s:
-            yield (done := self._held.popleft()).frame, done.cover
+            oldest = self._held.popleft()
+            yield oldest.frame, oldest.cover
 
     def rest(self) -> Iterator[tuple[Frame, Array]]:
         if self._held and self._held[-1] is not self._key:
             self._search(self._held[-1])
         return ((held.frame, held.cover) for held in self._held)
 
-    def _search(self, now: _Held) -> None:
-        boxes = self._find(now.frame.pixels, lambda boxes: self._in_doubt(now, boxes))
-        now.cover |= (found := paint(boxes, now.small.shape))
+    def _search(self, current: _BufferedFrame) -> None:
+        boxes = self._find(
+            current.frame.pixels, lambda boxes: self._needs_all_turns(current, boxes)
+        )
+        detected = paint(boxes, current.small.shape)
+        current.cover |= detected
         for held in list(self._held)[-2::-1]:
             if held is self._key:
                 break
             if (held.new & ~held.cover).any():
-                held.cover |= _boxed(held.new & unseen(held.small, now.small))
-        if found.any():
-            self._hold_backwards(found)
-            self._trails.append(_Trail(now.frame.time_s, found, found.astype(np.float32)))
-        self._key = now
+                held.cover |= _boxed(held.new & unseen(held.small, current.small))
+        if detected.any():
+            self._hold_backwards(detected)
+            self._trails.append(_Trail(current.frame.time_s, detected, detected.astype(np.float32)))
+        self._key = current
 
-    def _in_doubt(self, now: _Held, boxes: Array) -> bool:
-        """Something new has no box. The doubt stands until a survey is due."""
-        self._doubt |= bool((now.new & ~paint(boxes, now.new.shape)).sum() >= NEW_CELLS)
-        if not self._doubt or now.frame.time_s - self._surveyed_s < SURVEY_GAP_S:
+    def _needs_all_turns(self, current: _BufferedFrame, boxes: Array) -> bool:
+        """Whether something new had no box, and a search of all four turns is due."""
+        self._has_unboxed |= bool(
+            (current.new & ~paint(boxes, current.new.shape)).sum() >= NEW_CELLS
+        )
+        if not self._has_unboxed or current.frame.time_s - self._all_turns_s < ALL_TURNS_GAP_S:
             return False
-        self._doubt, self._surveyed_s = False, now.frame.time_s
+        self._has_unboxed, self._all_turns_s = False, current.frame.time_s
         return True
 
-    def _hold_forwards(self, now: _Held) -> None:
+    def _hold_forwards(self, current: _BufferedFrame) -> None:
         if not self._key:
             return
-        oldest_s = min(now.frame.time_s - HOLD_S, self._key.frame.time_s)
+        oldest_s = min(current.frame.time_s - HOLD_S, self._key.frame.time_s)
         self._trails = [trail for trail in self._trails if trail.time_s >= oldest_s]
         if self._trails:
-            places = origins(now.small, self._held[-1].small)
+            places = origins(current.small, self._held[-1].small)
             for trail in self._trails:
                 trail.carried = carry(trail.carried, places)
-                now.cover |= _reached(trail.found, trail.carried)
+                current.cover |= _reached(trail.detected, trail.carried)
 
-    def _hold_backwards(self, found: Array) -> None:
-        carried = found.astype(np.float32)
+    def _hold_backwards(self, detected: Array) -> None:
+        carried = detected.astype(np.float32)
         for later, earlier in pairwise(reversed(self._held)):
             if earlier.onward is None:
                 earlier.onward = origins(earlier.small, later.small)
             carried = carry(carried, earlier.onward)
-            earlier.cover |= _reached(found, carried)
+            earlier.cover |= _reached(detected, carried)
 
 
-def _reached(found: Array, carried: Array) -> Array:
+def _reached(detected: Array, carried: Array) -> Array:
     """Where it was and where it went, the latter with a margin, because flow lags at edges."""
-    reached: Array = found | (_widened((carried > 0.4) & ~found) > 0)
+    reached: Array = detected | (_widened((carried > 0.4) & ~detected) > 0)
     return reached
 
 

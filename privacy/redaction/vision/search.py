@@ -1,7 +1,7 @@
 """Run every layer on a picture, whichever way up it is.
 
-The person detector misses people who lie sideways or upside down in the picture. A survey tries
-all four quarter turns, and the turn with the surest box leads until the next survey.
+The person detector misses people who lie sideways or upside down in the picture. So all four
+quarter turns are tried now and then, and the turn with the surest box leads until the next time.
 """
 
 from collections.abc import Callable, Iterator
@@ -39,16 +39,18 @@ class Search:
     pixels: Pixels
     lead: int = 0  # quarter turns, anticlockwise
 
-    def __call__(self, picture: Array, doubt: Callable[[Array], bool]) -> Array:
-        """Boxes from every layer. It surveys if `doubt` says so of the leading turn's boxes."""
+    def __call__(self, picture: Array, needs_all_turns: Callable[[Array], bool]) -> Array:
+        """Boxes from every layer. `needs_all_turns` is given those of the leading turn."""
         if too_dark(picture):
             return np.array([[0.0, 0.0, 1.0, 1.0]])
         bright = brighten(picture)
-        found = self.people(turned := _turn(bright, self.lead), self.pixels.people)
-        boxes = _turn_back(self._all_layers(turned, found), self.lead)
-        return np.vstack([boxes, *self._survey(bright, found)]) if doubt(boxes) else boxes
+        objects = self.people(turned := _turn(bright, self.lead), self.pixels.people)
+        boxes = _turn_back(self._all_layers(turned, objects), self.lead)
+        if not needs_all_turns(boxes):
+            return boxes
+        return np.vstack([boxes, *self._other_turns(bright, objects)])
 
-    def _survey(self, picture: Array, leading: Objects) -> Iterator[Array]:
+    def _other_turns(self, picture: Array, leading: Objects) -> Iterator[Array]:
         others = {
             turn: self.people(_turn(picture, turn), self.pixels.people)
             for turn in range(4)
@@ -58,11 +60,11 @@ class Search:
         if _evidence(others[best]) > _evidence(leading) + 1:
             self.lead = best
             yield _turn_back(self._all_layers(_turn(picture, best), others[best]), best)
-        for turn, found in others.items():
-            yield _turn_back(found.boxes[found.bodies > OTHER_SCORE], turn)
+        for turn, objects in others.items():
+            yield _turn_back(objects.boxes[objects.bodies > OTHER_SCORE], turn)
 
-    def _all_layers(self, picture: Array, found: Objects) -> Array:
-        boxes = [found.boxes[(found.bodies > LEAD_SCORE) | (found.screens > SCREEN_SCORE)]]
+    def _all_layers(self, picture: Array, objects: Objects) -> Array:
+        boxes = [objects.boxes[(objects.bodies > LEAD_SCORE) | (objects.screens > SCREEN_SCORE)]]
         if self.faces:
             boxes.append(self.faces(picture, self.pixels.faces))
         if self.text:
@@ -70,9 +72,9 @@ class Search:
         return np.vstack(boxes)
 
 
-def _evidence(found: Objects) -> float:
+def _evidence(objects: Objects) -> float:
     """The surest box alone counts, because a turned person often gets several weaker ones."""
-    sure = found.bodies.max(initial=OTHER_SCORE)
+    sure = objects.bodies.max(initial=OTHER_SCORE)
     return float(-np.log(max(1 - sure, 1e-4)))
 
 

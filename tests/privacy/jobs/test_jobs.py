@@ -10,7 +10,7 @@ from covey.core.policy.contract import Actuator, PolicyContract, Term
 from covey.core.policy.spec import MlpSpec, Policy
 from covey.core.system.plugins import Choice
 from covey.privacy.jobs.comparison import Encoding
-from covey.privacy.jobs.evaluation import Contender, Evaluation
+from covey.privacy.jobs.evaluation import EvaluatedPolicy, Evaluation
 from covey.privacy.jobs.scales import Scales
 from covey.privacy.jobs.statistic import Statistic
 from tests.summing import answered, remembering
@@ -27,7 +27,7 @@ ARM = PolicyContract(
 def arm_policy(gain, digit):
     shape = MlpSpec.for_contract(ARM, ())
     weights = np.array([gain, 0, 0, gain, 0, 0], np.float32)
-    return Contender.of(f"gain {gain}", digit * 64, Policy(ARM, shape, weights))
+    return EvaluatedPolicy.of(f"gain {gain}", digit * 64, Policy(ARM, shape, weights))
 
 
 def arm_episode(rng, size=1.0):

@@ -10,7 +10,7 @@ import pytest
 
 from covey.core.errors import RefusedError
 from covey.privacy.redaction import install
-from covey.privacy.redaction.models import MissingModelError, RedactionModel, fetch, home
+from covey.privacy.redaction.models import MissingModelError, RedactionModel, fetch, models_folder
 
 WEIGHTS, REVISION = b"weights", "a" * 40
 SHA256 = hashlib.sha256(WEIGHTS).hexdigest()
@@ -100,4 +100,4 @@ def test_only_an_optional_model_may_be_out_of_reach(tmp_path, requests, monkeypa
 
 def test_a_named_folder_comes_before_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("COVEY_MODELS", str(tmp_path / "shared"))
-    assert (home(), home(tmp_path)) == (tmp_path / "shared", tmp_path)
+    assert (models_folder(), models_folder(tmp_path)) == (tmp_path / "shared", tmp_path)

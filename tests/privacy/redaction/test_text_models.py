@@ -86,7 +86,7 @@ def test_repetitive_text_does_not_blow_up(scrubber, piece):
 
 
 def test_the_scrubber_names_the_files_that_it_runs(scrubber):
-    folder = models.home()
+    folder = models.models_folder()
     assert scrubber.models == {
         model.name: sha256((folder / model.name / model.main).read_bytes()) for model in text.MODELS
     }
@@ -95,7 +95,7 @@ def test_the_scrubber_names_the_files_that_it_runs(scrubber):
 def test_a_damaged_model_is_named(tmp_path):
     for model in text.MODELS:
         skipped = shutil.ignore_patterns("*.onnx")
-        shutil.copytree(models.home() / model.name, tmp_path / model.name, ignore=skipped)
+        shutil.copytree(models.models_folder() / model.name, tmp_path / model.name, ignore=skipped)
     (tmp_path / text.NAMES.name / text.NAMES.main).write_bytes(b"cut short")
     with pytest.raises(InputError, match=r"bert-base-ner-uncased: damaged"):
         text.Scrubber(tmp_path)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from sqlalchemy import select
 
 from covey.client.control import Controller
 from covey.compliance.reports import processing
@@ -29,6 +30,7 @@ from covey.server.public import catalogue, datasets, lineage, ranges, refitting
 from covey.server.rights import certificates, exports, profile
 from covey.server.settings import FleetSettings
 from covey.server.storage import erasure_rules
+from covey.server.storage.tables.public import policy_episodes
 from covey.server.storage.vault import ErasedError
 from covey.server.training.run_file import RunFile
 from tests.server.erasures.support import hold, swept
@@ -105,7 +107,10 @@ def test_no_episode_is_held_twice_or_tests_a_policy_that_it_shaped(adas):
         datasets.add(adas.fleet, [BOS[0], ADAS[0]], test=True)
     assert held(adas.fleet) == []
     with adas.fleet.reading() as connection:
-        assert lineage.fitted_episodes(connection, sha256(adas.onnx)) == set(ids(ADAS))
+        uses = select(policy_episodes.c.episode).filter_by(
+            role="fitted", policy_sha256=sha256(adas.onnx)
+        )
+        assert set(connection.scalars(uses)) == set(ids(ADAS))
 
 
 @pytest.mark.parametrize(
