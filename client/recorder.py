@@ -319,7 +319,7 @@ def _write(path: Path, memory: int, reserve_mb: float) -> None:
         try:
             return Purpose.RECORD in directory.state.consent
         except (InputError, OSError) as error:
-            scribe.say("consent", f"not recording, for consent cannot be read: {error}")
+            scribe.warn("consent", f"not recording, for consent cannot be read: {error}")
             return False
 
     scribe.serve(consents, sys.stdin.fileno())

@@ -137,15 +137,10 @@ def unpack(
         file = pq.ParquetFile(pa.BufferReader(data))
         schema = file.schema_arrow
         header = parse(kind, (schema.metadata or {}).get(_HEADER_KEY, b"{}"), source)
-        if not all(
-            pa.types.is_fixed_size_list(column_type) and column_type.value_type == pa.float32()
-            for column_type in schema.types
-        ):
+        if not all(map(_is_vector, schema.types)):
             raise ValueError("a column is not a float32 vector")
-        if (
-            file.metadata.num_rows * sum(column_type.list_size for column_type in schema.types)
-            > max_values
-        ):
+        width = sum(column_type.list_size for column_type in schema.types)
+        if file.metadata.num_rows * width > max_values:
             raise ValueError(f"more than {max_values:,} values")
         table = file.read(use_threads=False)
         return header, {
@@ -157,3 +152,7 @@ def unpack(
         }
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{source}: not a Covey log ({error})") from None
+
+
+def _is_vector(column_type: pa.DataType) -> bool:
+    return bool(pa.types.is_fixed_size_list(column_type) and column_type.value_type == pa.float32())

@@ -136,10 +136,10 @@ def _convert(model: onnx.ModelProto, control_hz: float) -> tuple[Policy, float]:
     samples = (architecture.input_offset + spread * noise).astype(np.float32)
     (entry,), worst = session.get_inputs(), 0.0
     batch = [dimension if isinstance(dimension, int) else 1 for dimension in entry.shape]
-    for sample, ours in zip(samples, PolicyRuntime(to_onnx(policy))(samples), strict=True):
-        theirs = session.run(None, {entry.name: np.broadcast_to(sample, batch).copy()})[0]
-        same_size = theirs.shape[-1] == len(ours)
-        worst = np.maximum(worst, np.abs(theirs - ours).max() if same_size else np.inf)
+    for sample, imported in zip(samples, PolicyRuntime(to_onnx(policy))(samples), strict=True):
+        expected = session.run(None, {entry.name: np.broadcast_to(sample, batch).copy()})[0]
+        same_size = expected.shape[-1] == len(imported)
+        worst = np.maximum(worst, np.abs(expected - imported).max() if same_size else np.inf)
     if not worst <= TOLERANCE:
         raise RefusedError(f"the import differs from it by {worst:.2g}; nothing was written")
     return policy, worst

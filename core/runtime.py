@@ -66,23 +66,25 @@ class RealtimePolicy:
         cells[0], cells[2] = np.finfo(np.float32).min, np.finfo(np.float32).max
         if certified := manifest.certified:
             cells[0, :inputs], cells[2, :inputs] = certified.low, certified.high
-        self._seen, self._action = cells[1, :inputs], cells[1, inputs:]
+        self._observation, self._action = cells[1, :inputs], cells[1, inputs:]
         self._lesser, self._greater = cells[:2].reshape(-1), cells[1:].reshape(-1)
         self._within = np.ones(self._lesser.shape, bool)
         self._all_within = self._within.tobytes()
         self._above_least, self._below_most = slice(inputs, inputs + outputs), slice(-outputs, None)
         self._session = open_session(onnx)
         self._binding = binding = self._session.io_binding()
-        binding.bind_input(INPUT, "cpu", 0, np.float32, (1, inputs), self._seen.ctypes.data)
+        binding.bind_input(INPUT, "cpu", 0, np.float32, (1, inputs), self._observation.ctypes.data)
         binding.bind_output(OUTPUT, "cpu", 0, np.float32, (1, outputs), self._action.ctypes.data)
-        self._seen[:] = manifest.contract.observation_offset
+        self._observation[:] = manifest.contract.observation_offset
         self._session.run_with_iobinding(binding)  # the first run is slow
 
     def __call__(self, observation: ArrayLike) -> Array | None:
         """None if the action is not finite."""
-        if (given := np.asarray(observation)).shape != self._seen.shape:
-            raise InputError(f"an observation has shape {self._seen.shape}, not {given.shape}")
-        self._seen[:] = given
+        if (values := np.asarray(observation)).shape != self._observation.shape:
+            raise InputError(
+                f"an observation has shape {self._observation.shape}, not {values.shape}"
+            )
+        self._observation[:] = values
         self._session.run_with_iobinding(self._binding)
         np.less_equal(self._lesser, self._greater, self._within)
         within = self._within.tobytes()

@@ -1,1 +1,4 @@
-"""Episodes and the datasets that they are read from."""
+"""Episodes as data: made from logs, gathered in datasets, filtered, and cut into clips.
+
+Start with `episode_builder`, which turns a package into episodes.
+"""

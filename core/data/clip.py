@@ -160,17 +160,15 @@ def declared_telemetry(contract: PolicyContract) -> list[str]:
 def _members(data: bytes) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            listed = archive.infolist()
-            if stray := [
-                member.filename for member in listed if not _MEMBER.fullmatch(member.filename)
-            ]:
-                raise InputError(f"a clip has {stray[0][:80]!r}, which is not declared")
-            if any(member.compress_type for member in listed) or sum(
-                member.compress_size for member in listed
-            ) > len(data):
+            entries = archive.infolist()
+            for entry in entries:
+                if not _MEMBER.fullmatch(entry.filename):
+                    raise InputError(f"a clip has {entry.filename[:80]!r}, which is not declared")
+            stored_bytes = sum(entry.compress_size for entry in entries)
+            if any(entry.compress_type for entry in entries) or stored_bytes > len(data):
                 raise ValueError("it is compressed")
-            members = {member.filename: archive.read(member) for member in listed}
-        if "clip.parquet" not in members or len(members) != len(listed):
+            members = {entry.filename: archive.read(entry) for entry in entries}
+        if "clip.parquet" not in members or len(members) != len(entries):
             raise ValueError("it needs one manifest, and no name twice")
     except (zipfile.BadZipFile, ValueError, EOFError, RuntimeError, OverflowError) as error:
         raise InputError(f"not a Covey clip ({error})") from None

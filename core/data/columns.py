@@ -15,11 +15,11 @@ from pydantic import PositiveFloat
 from covey.core.errors import InputError
 from covey.core.policy.contract import Actuator, PolicyContract, Source, Term
 from covey.core.signals import JOINT_POSITION
+from covey.core.text.names import short_list
 from covey.core.values import Array, Value
 
 UNKNOWN_HARDWARE = "unknown"
 _RATE_TOLERANCE = 0.002  # 29.97 frames a second pass for 30
-_LISTED = 4
 
 
 class Columns(Value):
@@ -129,13 +129,13 @@ def _other_actions(names: Sequence[str], joints: Sequence[str]) -> str:
     if _are_unnamed(names):
         return (
             "its action's columns have no names, so their order cannot be checked; list them "
-            f"under features.action.names in meta/info.json (the policy's are {_some(joints)})"
+            f"under features.action.names in meta/info.json (the policy's are {short_list(joints)})"
         )
     unknown = [name for name in names if name not in joints] or names
     missing = [name for name in joints if name not in names] or joints
     return (
-        f"its action has the joints {_some(unknown)}, where the policy has {_some(missing)}; "
-        "if they are the same joints, correct their names in meta/info.json"
+        f"its action has the joints {short_list(unknown)}, where the policy has "
+        f"{short_list(missing)}; if they are the same joints, correct their names in meta/info.json"
     )
 
 
@@ -179,7 +179,7 @@ def _state_order(
 
 def _check_state_size(columns: Columns, contract: PolicyContract) -> None:
     if len(columns.state_names) != contract.observation_size:
-        terms = _some([term.name for term in contract.observation])
+        terms = short_list([term.name for term in contract.observation])
         raise InputError(
             f"its state has {len(columns.state_names)} values, but the policy sees "
             f"{contract.observation_size} ({terms}); observation.state must hold just those"
@@ -196,15 +196,15 @@ def _check_unmatched_state(
     remedy = "name them as the action's under features.observation.state.names in meta/info.json"
     if all(term.origin.channel == JOINT_POSITION for term in contract.observation):
         raise InputError(
-            f"the policy sees its joints' positions, but the state's columns are {_some(names)}; "
-            f"if they are those joints, {remedy}"
+            f"the policy sees its joints' positions, but the state's columns are "
+            f"{short_list(names)}; if they are those joints, {remedy}"
         )
     in_order = named_joints == [name for name in joints if name in named_joints]
     if list(columns.action_names) != list(joints) or not in_order:
         raise InputError(
             "its joints are in another order than the policy's, and the state's columns "
-            f"({_some(names)}) cannot be matched by name; put the columns in the policy's order, "
-            f"or, if they are the joints, {remedy}"
+            f"({short_list(names)}) cannot be matched by name; put the columns in the policy's "
+            f"order, or, if they are the joints, {remedy}"
         )
 
 
@@ -226,7 +226,3 @@ def _holds_targets(contract: PolicyContract, builds_terms: bool) -> bool:
 
 def _are_unnamed(names: Sequence[str]) -> bool:
     return list(names) == [str(position) for position in range(len(names))]
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_LISTED]) + (", ..." if len(names) > _LISTED else "")

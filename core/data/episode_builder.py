@@ -66,15 +66,15 @@ def episodes(
     Steps that lack a value are left out. Where the log has no `operator` and `proposed`, the
     policy is taken to have acted. A log that does not fit the contract is an InputError.
     """
-    observer = _Observer(package, contract, start_s)
+    builder = _EpisodeBuilder(package, contract, start_s)
     newest_s = max(channel.end_s for channel in package.channels.values())
-    for whole in _spans(package.markers()):
-        at_s = max(whole.start_s, start_s)
-        while (at_s := max(at_s, observer.next_s(at_s))) < whole.end_s:
-            span = _piece(whole, at_s, contract)
+    for outer in _spans(package.markers()):
+        at_s = max(outer.start_s, start_s)
+        while (at_s := max(at_s, builder.next_s(at_s))) < outer.end_s:
+            span = _piece(outer, at_s, contract)
             if package.is_open and not span.ended and span.end_s + _SETTLE_S > newest_s:
                 return
-            if span.start_s >= start_s and (episode := observer.episode(span)):
+            if span.start_s >= start_s and (episode := builder.episode(span)):
                 yield span.start_s, min(span.end_s, _end_of(span, newest_s)), episode
             at_s = span.end_s
 
@@ -131,7 +131,9 @@ def _spans(markers: Sequence[Marker]) -> Iterator[_Span]:
             )
         elif span.marked:
             # A last step may share its time with the end marker.
-            end_s = marker.time_s + (marker.time_s not in starts) * math.ulp(marker.time_s)
+            end_s = marker.time_s
+            if end_s not in starts:
+                end_s += math.ulp(end_s)
             policy = span.policy_sha256 or marker.policy_sha256
             yield replace(
                 span, end_s=end_s, ended=True, policy_sha256=policy, succeeded=marker.succeeded
@@ -140,15 +142,15 @@ def _spans(markers: Sequence[Marker]) -> Iterator[_Span]:
     yield span
 
 
-def _piece(whole: _Span, at_s: float, contract: PolicyContract) -> _Span:
+def _piece(outer: _Span, at_s: float, contract: PolicyContract) -> _Span:
     """The episode that holds this moment."""
-    steps = MAX_STEPS if whole.marked else min(contract.episode_steps or WINDOW_STEPS, MAX_STEPS)
-    origin_s, hz = whole.start_s if whole.marked else 0.0, contract.control_hz
+    steps = MAX_STEPS if outer.marked else min(contract.episode_steps or WINDOW_STEPS, MAX_STEPS)
+    origin_s, hz = outer.start_s if outer.marked else 0.0, contract.control_hz
     number = math.floor((at_s - origin_s) * hz / steps)
     edges = [origin_s + (number + offset) * steps / hz for offset in (-1, 0, 1, 2)]
     start_s, end_s = max(s for s in edges if s <= at_s), min(s for s in edges if s > at_s)
-    piece = replace(whole, start_s=max(start_s, whole.start_s), end_s=min(end_s, whole.end_s))
-    return piece if end_s >= whole.end_s else replace(piece, ended=False, succeeded=None)
+    piece = replace(outer, start_s=max(start_s, outer.start_s), end_s=min(end_s, outer.end_s))
+    return piece if end_s >= outer.end_s else replace(piece, ended=False, succeeded=None)
 
 
 class _Cursor:
@@ -156,43 +158,44 @@ class _Cursor:
 
     def __init__(self, package: Package, channel: str, start_s: float) -> None:
         self._blocks = package.blocks(channel, start_s)
-        self._held = Signal(np.zeros(0), np.zeros((0, package.channels[channel].width), np.float32))
+        self._buffered = Signal(
+            np.zeros(0), np.zeros((0, package.channels[channel].width), np.float32)
+        )
 
     def between(self, start_s: float, end_s: float) -> Signal:
         """`start_s` must never fall from one call to the next."""
-        held, times, values = self._held, list[Array](), list[Array]()
+        buffered, times, values = self._buffered, list[Array](), list[Array]()
         while True:
-            first = held.time_s.searchsorted(start_s)
-            if first < len(held.time_s) or not times:
-                times.append(held.time_s[first:])
-                values.append(held.values[first:])
-            if (len(times[-1]) and times[-1][-1] >= end_s) or not (
-                block := next(self._blocks, None)
-            ):
+            first = buffered.time_s.searchsorted(start_s)
+            if first < len(buffered.time_s) or not times:
+                times.append(buffered.time_s[first:])
+                values.append(buffered.values[first:])
+            has_reached_end = len(times[-1]) and times[-1][-1] >= end_s
+            if has_reached_end or not (block := next(self._blocks, None)):
                 break
-            held = block
+            buffered = block
         if len(times) > 1:
             times, values = [np.concatenate(times)], [np.concatenate(values)]
-        self._held = Signal(times[0], values[0])
+        self._buffered = Signal(times[0], values[0])
         last = times[0].searchsorted(end_s)
         return Signal(times[0][:last], values[0][:last])
 
     def next_s(self, start_s: float) -> float:
         self.between(start_s, start_s)
-        return float(self._held.time_s[0]) if len(self._held.time_s) else math.inf
+        return float(self._buffered.time_s[0]) if len(self._buffered.time_s) else math.inf
 
 
-class _Observer:
+class _EpisodeBuilder:
     def __init__(self, package: Package, contract: PolicyContract, start_s: float) -> None:
-        self._contract, have = contract, package.channels
-        self._recorded = OBSERVATION in have
+        self._contract, channels = contract, package.channels
+        self._recorded = OBSERVATION in channels
         self._terms = [term.origin for term in contract.observation]
         widths = {f"the term {term.name}": len(term.offset) for term in contract.observation}
         if self._recorded:
             self._terms = [Source(channel=OBSERVATION)]
             widths = {"the observation": contract.observation_size}
         self._action = contract.action_source or Source(channel=JOINT_TARGET, transform="action")
-        self._action = Source(channel=ACTION) if ACTION in have else self._action
+        self._action = Source(channel=ACTION) if ACTION in channels else self._action
         widths["the action"] = len(contract.actuators)
         sources = [*self._terms, self._action]
         columns = dataset_columns(package) if self._recorded else None
@@ -203,27 +206,27 @@ class _Observer:
             _check(package, contract, source, what, width)
         wanted = [channel.name for channel in contract.clip_channels]
         wanted += [OPERATOR, PROPOSED, *(limit.channel for limit in contract.fall_limits)]
-        self._extras = [name for name in dict.fromkeys(wanted) if name in have]
-        self._back_s = _JITTER_S + max(
+        self._extras = [name for name in dict.fromkeys(wanted) if name in channels]
+        self._history_s = _JITTER_S + max(
             _PLACE_AGE_S,
             *(source.max_age_s + source.steps_ago / contract.control_hz for source in sources),
         )
         names = {ORIENTATION, PLACE, *self._extras, *(source.channel for source in sources)}
-        from_s = start_s - self._back_s
-        self._cursors = {name: _Cursor(package, name, from_s) for name in names & have.keys()}
-        self._pace = _Cursor(
+        from_s = start_s - self._history_s
+        self._cursors = {name: _Cursor(package, name, from_s) for name in names & channels.keys()}
+        self._step_times = _Cursor(
             package, OBSERVATION if self._recorded else self._action.channel, from_s
         )
 
     def next_s(self, at_s: float) -> float:
         """No step lies between `at_s` and this."""
-        return self._pace.next_s(at_s if self._recorded else at_s - self._action.max_age_s) - (
-            0 if self._recorded else _JITTER_S
-        )
+        if self._recorded:
+            return self._step_times.next_s(at_s)
+        return self._step_times.next_s(at_s - self._action.max_age_s) - _JITTER_S
 
     def episode(self, span: _Span) -> Episode | None:
         log = {
-            name: cursor.between(span.start_s - self._back_s, span.end_s + _ANSWER_S)
+            name: cursor.between(span.start_s - self._history_s, span.end_s + _ANSWER_S)
             for name, cursor in self._cursors.items()
         }
         time_s = self._steps(span, log)
@@ -237,11 +240,11 @@ class _Observer:
         if self._match:
             origin = Origin(source=content_id(observation, action))
             observation, action = self._match.observations(observation), self._match.actions(action)
-        whole = np.isfinite(observation).all(axis=1) & np.isfinite(action).all(axis=1)
-        if not whole.any():
+        is_complete = np.isfinite(observation).all(axis=1) & np.isfinite(action).all(axis=1)
+        if not is_complete.any():
             return None
-        time_s, action = time_s[whole], action[whole]
-        channels = {OBSERVATION: observation[whole], ACTION: action}
+        time_s, action = time_s[is_complete], action[is_complete]
+        channels = {OBSERVATION: observation[is_complete], ACTION: action}
         channels |= {name: _around(log[name], time_s) for name in self._extras}
         for name in log.keys() & {OPERATOR, PROPOSED} if self._recorded else ():
             answers = _answers(log[name], log[OBSERVATION].time_s, time_s)
@@ -283,39 +286,40 @@ class _Observer:
         time_s = time_s - source.steps_ago / contract.control_hz
         values = _latest(log[source.channel], time_s, source.max_age_s)
         if source.transform == "body_frame":
-            return contract.read(
-                source, values, _latest(log[ORIENTATION], time_s, source.max_age_s)
-            )
+            orientation = _latest(log[ORIENTATION], time_s, source.max_age_s)
+            return contract.read(source, values, orientation)
         return contract.read(source, values)
 
 
 def _check(
     package: Package, contract: PolicyContract, source: Source, what: str, width: int
 ) -> None:
-    have, actuators = package.channels, len(contract.actuators)
-    for name in source.channel, *[ORIENTATION] * (source.transform == "body_frame"):
-        if name not in have:
+    channels, actuators = package.channels, len(contract.actuators)
+    needed = [source.channel, ORIENTATION] if source.transform == "body_frame" else [source.channel]
+    for name in needed:
+        if name not in channels:
+            present = ", ".join(channels) or "none"
             raise InputError(
-                f"{what} needs the channel {name}, but the log has {', '.join(have) or 'none'}; "
+                f"{what} needs the channel {name}, but the log has {present}; "
                 "map that channel, or name another source in the contract"
             )
-    found = have[source.channel].width
-    if source.columns is not None and max(source.columns, default=found) >= found:
+    logged = channels[source.channel].width
+    if source.columns is not None and max(source.columns, default=logged) >= logged:
         raise InputError(
-            f"{what} takes columns {list(source.columns)} of {source.channel}, which has {found}; "
+            f"{what} takes columns {list(source.columns)} of {source.channel}, which has {logged}; "
             "correct the contract or the map"
         )
-    found = len(source.columns or range(found))
+    logged = len(source.columns or range(logged))
     takes, gives = {
         None: (width, width),
         "gravity": (4, 3),
         "body_frame": (3, 3),
     }.get(source.transform, (actuators, actuators))
-    if source.transform == "body_frame" and have[ORIENTATION].width != 4:
+    if source.transform == "body_frame" and channels[ORIENTATION].width != 4:
         raise InputError(f"{what} needs {ORIENTATION} as a quaternion; correct the map")
-    if (found, width) != (takes, gives):
+    if (logged, width) != (takes, gives):
         raise InputError(
-            f"{what} has {width} values and {source.channel} gives {found}, where {gives} and "
+            f"{what} has {width} values and {source.channel} gives {logged}, where {gives} and "
             f"{takes} would fit; correct the contract or the map"
         )
 
@@ -324,9 +328,9 @@ def _latest(signal: Signal, time_s: Array, max_age_s: float) -> Array:
     """The last row at or before each time, or NaN."""
     values = np.full((len(time_s), signal.values.shape[1]), np.nan)
     if len(signal.time_s):
-        at = signal.time_s.searchsorted(time_s + _JITTER_S, side="right") - 1
-        fresh = (at >= 0) & (time_s - signal.time_s[at] <= max_age_s + _JITTER_S)
-        values[fresh] = signal.values[at[fresh]]
+        row = signal.time_s.searchsorted(time_s + _JITTER_S, side="right") - 1
+        fresh = (row >= 0) & (time_s - signal.time_s[row] <= max_age_s + _JITTER_S)
+        values[fresh] = signal.values[row[fresh]]
     return values
 
 
@@ -340,10 +344,12 @@ def _answers(signal: Signal, observed_s: Array, time_s: Array) -> Array:
         gaps_s = np.diff(observed_s, prepend=-math.inf, append=math.inf)
         steps_s = np.minimum(gaps_s[:-1], gaps_s[1:])
         opens_s = np.append(observed_s - np.minimum(steps_s, _ANSWER_S) / 4, math.inf)
-        own = observed_s.searchsorted(time_s)
-        at = signal.time_s.searchsorted(opens_s[own])
-        found = at < signal.time_s.searchsorted(np.minimum(opens_s[own + 1], time_s + _ANSWER_S))
-        values[found] = signal.values[at[found]]
+        step = observed_s.searchsorted(time_s)
+        row = signal.time_s.searchsorted(opens_s[step])
+        answered = row < signal.time_s.searchsorted(
+            np.minimum(opens_s[step + 1], time_s + _ANSWER_S)
+        )
+        values[answered] = signal.values[row[answered]]
     return values
 
 
@@ -352,9 +358,8 @@ def _around(signal: Signal, time_s: Array) -> Array:
     age_s = Source.model_fields["max_age_s"].default
     values = _latest(signal, time_s, age_s)
     if len(signal.time_s):
-        values[(time_s < signal.time_s[0]) & (time_s >= signal.time_s[0] - age_s)] = signal.values[
-            0
-        ]
+        first_s = signal.time_s[0]
+        values[(time_s < first_s) & (time_s >= first_s - age_s)] = signal.values[0]
     return values
 
 
@@ -365,6 +370,6 @@ def _place(signal: Signal | None, start_s: float) -> Place | None:
     valid = (np.abs(signal.values) <= (90, 180)).all(axis=1)
     if not valid.any():
         return None
-    at = min(signal.time_s[valid].searchsorted(start_s), valid.sum() - 1)
-    latitude, longitude = signal.values[valid][at].tolist()
+    row = min(signal.time_s[valid].searchsorted(start_s), valid.sum() - 1)
+    latitude, longitude = signal.values[valid][row].tolist()
     return Place(latitude_deg=latitude, longitude_deg=longitude)

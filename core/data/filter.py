@@ -34,8 +34,8 @@ class EpisodeFilter(Value):
 
     def __str__(self) -> str:
         outcome = {None: "", True: "successful ", False: "failed "}[self.succeeded]
-        kinds = " or ".join(self.kinds) + " " * bool(self.kinds)
-        tasks = f" of {'; '.join(self.tasks)}" * bool(self.tasks)
+        kinds = f"{' or '.join(self.kinds)} " if self.kinds else ""
+        tasks = f" of {'; '.join(self.tasks)}" if self.tasks else ""
         return f"{outcome}{kinds}episodes{tasks}" if outcome or kinds or tasks else "all episodes"
 
 

@@ -15,14 +15,15 @@ from rosbags.serde import SerdeError
 from covey.core.errors import InputError
 from covey.core.importing import standard, storage, vision
 from covey.core.importing.decoding import UndecodableError, decoder, pick
-from covey.core.importing.intake import Intake, listed
+from covey.core.importing.intake import Intake
 from covey.core.importing.mapping import ChannelRule, Map, channel_name
 from covey.core.importing.storage import Topic
 from covey.core.package.records import Cloud, Picture
 from covey.core.system.progress import Progress
+from covey.core.text.names import short_list
 from covey.core.values import Array
 
-_HELD_VALUES = 2**13  # for each channel
+_BUFFER_VALUES = 2**13  # for each channel
 _IMAGES = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"
 _MALFORMED = (
     AssertionError,
@@ -58,7 +59,9 @@ def read_bag(
             named = re.findall(r"([^\s/\\'\"]{1,255}\.(?:mcap|db3))\b", text.read(2**22))
         present = " ".join(file.name for file in files)
         if lost := sorted({name for name in named if name not in present}):
-            intake.warnings.append(f"metadata.yaml lists {listed(lost)}, which the folder lacks")
+            intake.warnings.append(
+                f"metadata.yaml lists {short_list(lost)}, which the folder lacks"
+            )
     return dict(sorted(bag.counts.items()))
 
 
@@ -67,7 +70,7 @@ class _Bag:
         self._path, self._map, self._intake = path, mapping, intake
         self.counts: Counter[str] = Counter()
         self._routes: dict[Topic, tuple[Callable[[bytes], Any], list[_Handler]] | None] = {}
-        self._held: dict[tuple[str, str], list[list[float]]] = defaultdict(list)
+        self._buffers: dict[tuple[str, str], list[list[float]]] = defaultdict(list)
         self._widths: dict[tuple[str, str], int] = {}  # both by channel and topic
         self._faults: Counter[tuple[str, str]] = Counter()
         self._unused: list[str] = []
@@ -80,11 +83,12 @@ class _Bag:
         if topic not in self._routes:
             self._routes[topic] = self._route(topic)
         if route := self._routes[topic]:
+            decode, handlers = route
             try:
-                message, time_s = route[0](data), time_ns / 10**9
+                message, time_s = decode(data), time_ns / 10**9
                 if self._map.time.stamp == "header":
                     time_s = _stamp_s(message)
-                for handle in route[1]:
+                for handle in handlers:
                     handle(topic.name, time_s, message)
             except UndecodableError as error:
                 self._faults[topic.name, str(error)] += 1
@@ -94,32 +98,31 @@ class _Bag:
     def finish(self) -> None:
         """Where several topics give one channel, the busiest gets its name."""
         warnings, spools = self._intake.warnings, self._intake.spools
-        for key in self._held:
+        for key in self._buffers:
             self._flush(*key)
-        rivals = defaultdict(list)
+        sources = defaultdict(list)
         for channel, topic in sorted(self._widths):
-            rivals[channel].append(topic)
-        for channel, topics in rivals.items():
+            sources[channel].append(topic)
+        for channel, topics in sources.items():
             rows = {topic: spools[f"{channel} {topic}"].rows for topic in topics}
             chosen = max(rows, key=rows.__getitem__)
             for topic in topics:
                 name = f"{channel}.{standard.own_name(topic)}" if topic != chosen else channel
                 spools[channel_name(name)] = spools.pop(f"{channel} {topic}")
             if len(topics) > 1:
-                warnings.append(
-                    f"{channel}: {listed(topics)} all give it; took {chosen}, but a map can choose"
-                )
+                choice = f"took {chosen}, but a map can choose"
+                warnings.append(f"{channel}: {short_list(topics)} all give it; {choice}")
         for (topic, fault), count in self._faults.items():
             warnings.append(f"{topic}: left out {count} of {self.counts[topic]} messages: {fault}")
         if self._unused:
-            warnings.append(f"not imported without a map: {listed(sorted(set(self._unused)))}")
+            warnings.append(f"not imported without a map: {short_list(sorted(set(self._unused)))}")
         wanted = [rule.topic for rule in self._map.channels.values()]
         if absent := {*wanted, *self._cameras, self._cloud_topic} - {None, *self.counts}:
             warnings.append(
-                f"the map names {listed(sorted(map(str, absent)))}, but the bag does not"
+                f"the map names {short_list(sorted(map(str, absent)))}, but the bag does not"
             )
         if len(self._cameras) > 1 and self._map.cameras is None:
-            warnings.append(f"numbered the cameras as they first came: {listed(self._cameras)}")
+            warnings.append(f"numbered the cameras as they first came: {short_list(self._cameras)}")
         if self._intake.records["clouds"] and not self._map.clouds:
             warnings.append(
                 f"{self._cloud_topic}: took its sensor as level and at the body's centre; "
@@ -136,7 +139,7 @@ class _Bag:
             def unmapped(name: str, time_s: float, message: Any) -> None:
                 for channel, row in read(message).items():
                     if channel not in self._map.channels:
-                        self._hold(channel, name, time_s, row)
+                        self._buffer_row(channel, name, time_s, row)
 
             handlers.append(unmapped)
         others: dict[str, _Handler] = {
@@ -150,7 +153,8 @@ class _Bag:
                 return None
             handlers.append(others[topic.kind])
         if not handlers:
-            self._unused += [topic.name] * (not topic.kind.startswith("rcl_interfaces/"))
+            if not topic.kind.startswith("rcl_interfaces/"):
+                self._unused.append(topic.name)
             return None
         try:
             return decoder(topic, self._map.definitions), handlers
@@ -169,29 +173,31 @@ class _Bag:
                     row = [value for field in rule.fields for value in pick(message, field)]
                 except UndecodableError as error:
                     raise InputError(f"{self._path}: {name}: {error}") from None
-                self._hold(channel, name, time_s, row)
+                self._buffer_row(channel, name, time_s, row)
             elif read is None:
                 raise InputError(f"{self._path}: {name} is a {topic.kind}; give {channel} fields")
             elif channel in (rows := read(message)) or len(rows) == 1:
-                self._hold(channel, name, time_s, rows.get(channel) or next(iter(rows.values())))
+                self._buffer_row(
+                    channel, name, time_s, rows.get(channel) or next(iter(rows.values()))
+                )
             elif rows:
-                raise UndecodableError(f"they give {listed(list(rows))}, and not {channel}")
+                raise UndecodableError(f"they give {short_list(list(rows))}, and not {channel}")
 
         return handle
 
-    def _hold(self, channel: str, topic: str, time_s: float, row: Sequence[float]) -> None:
+    def _buffer_row(self, channel: str, topic: str, time_s: float, row: Sequence[float]) -> None:
         if not row:
             raise UndecodableError(f"they hold no values for {channel}")
         if len(row) != (width := self._widths.setdefault((channel, topic), len(row))):
             raise UndecodableError(f"they do not hold {width} values, as the first did")
-        (held := self._held[channel, topic]).append([time_s, *row])
-        if len(held) * width >= _HELD_VALUES:
+        (buffer := self._buffers[channel, topic]).append([time_s, *row])
+        if len(buffer) * width >= _BUFFER_VALUES:
             self._flush(channel, topic)
 
     def _flush(self, channel: str, topic: str) -> None:
-        if held := self._held[channel, topic]:
-            rows = np.array(held, float)
-            held.clear()
+        if buffer := self._buffers[channel, topic]:
+            rows = np.array(buffer, float)
+            buffer.clear()
             values = rows[:, 1:]
             if rule := self._map.channels.get(channel):
                 values = rule.convert(values, self._map.missing)
@@ -218,7 +224,8 @@ class _Bag:
             self._points(topic, time_s, vision.depth_points(message, intrinsics))
         elif topic in self._cameras or self._map.cameras is None:
             picture = Picture(time_s, vision.pixels(message))
-            self._cameras += [topic] * (topic not in self._cameras)
+            if topic not in self._cameras:
+                self._cameras.append(topic)
             self._intake.picture(self._cameras.index(topic), picture)
 
     def _points(self, topic: str, time_s: float, points: Array) -> None:

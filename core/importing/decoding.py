@@ -17,9 +17,9 @@ from rosbags.typesys import (
 from rosbags.typesys.store import Typestore
 
 from covey.core.errors import InputError
-from covey.core.importing.intake import listed
 from covey.core.importing.mapping import FIELD_STEP
 from covey.core.importing.storage import Topic
+from covey.core.text.names import short_list
 
 
 class UndecodableError(Exception):
@@ -45,20 +45,20 @@ def decoder(topic: Topic, definitions: Path | None) -> Callable[[bytes], Any]:
 
 def pick(message: Any, field: str) -> list[float]:
     """The numbers under a path such as `motor_state[0:12].q`, in order."""
-    found = [message]
+    values = [message]
     for name, index, stop in _steps(field):
-        names = _fields(found[0]) if found else [name]
+        names = _fields(values[0]) if values else [name]
         if name not in names:
-            raise UndecodableError(f"no field {name!r} among {listed(names)}; correct the map")
-        found = [getattr(parent, name) for parent in found]
+            raise UndecodableError(f"no field {name!r} among {short_list(names)}; correct the map")
+        values = [getattr(parent, name) for parent in values]
         if index or stop:
-            if not all(isinstance(value, list | np.ndarray) for value in found):
+            if not all(isinstance(value, list | np.ndarray) for value in values):
                 raise UndecodableError(f"{name} is not a list; correct the map")
             end = int(index) + 1 if not stop else int(stop[1:]) if stop[1:] else None
-            found = [value[int(index or 0) : end] for value in found]
-        if found and isinstance(found[0], list):
-            found = [item for value in found for item in value]
-    return [number for value in found for number in _numbers(value, field)]
+            values = [value[int(index or 0) : end] for value in values]
+        if values and isinstance(values[0], list):
+            values = [item for value in values for item in value]
+    return [number for value in values for number in _numbers(value, field)]
 
 
 def _numbers(value: Any, field: str) -> list[float]:
@@ -68,11 +68,7 @@ def _numbers(value: Any, field: str) -> list[float]:
         return list(value.tolist())
     if isinstance(value, str):
         raise UndecodableError(f"{field} holds text; map only numbers")
-    parts = (
-        value
-        if isinstance(value, list)
-        else [getattr(value, field_name) for field_name in _fields(value)]
-    )
+    parts = value if isinstance(value, list) else [getattr(value, name) for name in _fields(value)]
     return [number for part in parts for number in _numbers(part, field)]
 
 

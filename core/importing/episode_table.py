@@ -10,6 +10,7 @@ from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError
 from covey.core.importing.text_columns import TextColumns, is_word
 from covey.core.text.delimited import MISSING
+from covey.core.text.names import duplicates
 
 MAX_BYTES = 2**28
 MAX_CLASSES = 1000
@@ -59,6 +60,8 @@ def read_table(path: Path, listed: Sequence[str] = ()) -> Dataset:
     if not is_whole.all():
         lacking = "a value or a listed class" if listed else "a value"
         warnings.append(f"left out {(~is_whole).sum()} rows that lack {lacking}")
+    for spellings in duplicates(classes):
+        warnings.append(f"took {' and '.join(spellings)} as different actions; are they one?")
     if not named_actions:
         warnings.append(
             f"took the last column, {names[actions[0]]}, as the action, and "

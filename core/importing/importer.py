@@ -13,7 +13,7 @@ from pydantic import Field
 from covey.core.episode import OBSERVATION
 from covey.core.errors import InputError
 from covey.core.importing import tables
-from covey.core.importing.intake import Intake, listed
+from covey.core.importing.intake import Intake
 from covey.core.importing.lerobot.reader import is_dataset
 from covey.core.importing.mapping import Map
 from covey.core.package.reader import Package, is_package
@@ -22,6 +22,7 @@ from covey.core.package.writer import PackageWriter
 from covey.core.system.files import claim_folder, make_folder, move, scratch_writes
 from covey.core.system.progress import Progress, silent
 from covey.core.system.temporary import temporary_folder
+from covey.core.text.names import short_list
 from covey.core.values import Value
 
 Format: TypeAlias = Literal["package", "lerobot", "mcap", "sqlite3", "parquet", "csv"]
@@ -93,14 +94,16 @@ def import_log(
     with temporary_folder(out.parent) as scratch:
         staged = scratch / "package"
         if kind == "package":
-            found = _describe(Package(shutil.copytree(path, staged)))
+            inspection = _describe(Package(shutil.copytree(path, staged)))
         else:
             with PackageWriter(staged) as writer:
-                found = _read(path, mapping, Intake(scratch, writer, pictures), progress)
-        if found.signals is not None:
-            found = found.model_copy(update={"channels": found.signals, "signals": None})
+                inspection = _read(path, mapping, Intake(scratch, writer, pictures), progress)
+        if inspection.signals is not None:
+            inspection = inspection.model_copy(
+                update={"channels": inspection.signals, "signals": None}
+            )
         move(staged, out)
-    return found
+    return inspection
 
 
 @contextmanager
@@ -115,8 +118,8 @@ def opened(
     with temporary_folder() as scratch:
         with scratch_writes():
             out = scratch / "package"
-            found = import_log(path, out, mapping, progress, pictures=pictures)
-        yield Package(out), list(found.warnings)
+            inspection = import_log(path, out, mapping, progress, pictures=pictures)
+        yield Package(out), list(inspection.warnings)
 
 
 def _read(path: Path, mapping: Map | None, intake: Intake, progress: Progress) -> Inspection:
@@ -184,7 +187,7 @@ def _require_format(path: Path) -> Format:
     if path.suffix == ".bag":
         raise InputError(f"{path}: a ROS 1 bag; convert it with rosbags-convert")
     if inside := [child.name for child in sorted(path.glob("[!.]*/")) if is_log(child)]:
-        raise InputError(f"{path}: it holds the logs {listed(inside)}; name one of them")
+        raise InputError(f"{path}: it holds the logs {short_list(inside)}; name one of them")
     raise InputError(
         f"{path}: not a log; name a Covey package, a ROS 2 bag (.mcap, .db3), a LeRobot dataset, "
         "or tables (.csv, .tsv, .txt, .parquet)"
@@ -193,7 +196,9 @@ def _require_format(path: Path) -> Format:
 
 def _bag_files(path: Path) -> list[Path]:
     """In the order of their numbers. A file beside its compressed copy counts once."""
-    found = [path] if path.is_file() else path.glob("*")
-    files = {child for child in found if _BAG_FILE.fullmatch(child.name) and child.is_file()}
+    children = [path] if path.is_file() else path.glob("*")
+    files = {child for child in children if _BAG_FILE.fullmatch(child.name) and child.is_file()}
     plain = (file for file in files if file.with_suffix("") not in files)
-    return sorted(plain, key=lambda child: re.sub(r"\d+", lambda it: it[0].zfill(20), child.name))
+    return sorted(
+        plain, key=lambda child: re.sub(r"\d+", lambda number: number[0].zfill(20), child.name)
+    )

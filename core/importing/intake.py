@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 
 from covey.core.errors import InputError
@@ -11,13 +10,14 @@ from covey.core.importing.spool import Spool
 from covey.core.package.records import Cloud, Command, Marker, Picture
 from covey.core.package.video import on_tick
 from covey.core.package.writer import PackageWriter
+from covey.core.text.names import short_list
 from covey.core.values import Array
 
 MAX_CHANNELS = 256
 
 
 class Intake:
-    """Without a writer it only counts."""
+    """Collects a log's signals and records for a package. Without a writer it only counts."""
 
     def __init__(self, scratch: Path, writer: PackageWriter | None, pictures: bool) -> None:
         self.scratch, self.wants_pictures = scratch, pictures
@@ -49,11 +49,13 @@ class Intake:
         if isinstance(record, Cloud) and not self._follows(kind, record.time_s, ()):
             return
         self.records[kind] += 1
-        if self._writer and isinstance(record, Marker):
+        if not self._writer:
+            return
+        if isinstance(record, Marker):
             self._writer.mark(record)
-        elif self._writer and isinstance(record, Command):
+        elif isinstance(record, Command):
             self._writer.command(record)
-        elif self._writer and isinstance(record, Cloud):
+        else:
             self._writer.cloud(record)
 
     def picture(self, camera: int, picture: Picture) -> None:
@@ -76,7 +78,7 @@ class Intake:
                 spool.require_distinct_times()
             for fault in spool.warnings():
                 faults.setdefault(fault, []).append(channel)
-        self.warnings += [f"{listed(channels)}: {fault}" for fault, channels in faults.items()]
+        self.warnings += [f"{short_list(channels)}: {fault}" for fault, channels in faults.items()]
         self.warnings += [
             f"{name}: left out {count} that are out of order or change size"
             for name, count in self._refused.items()
@@ -91,7 +93,3 @@ class Intake:
             return False
         self._latest[name] = time_s, shape
         return True
-
-
-def listed(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -57,7 +57,7 @@ class Spool:
             times, values = times[~repeated], values[~repeated]
             self._incomplete += int(np.isnan(values).any(axis=1).sum())
             self._huge += int((np.abs(values) >= _HUGE).any(axis=1).sum())
-            steps = np.diff(times, prepend=last_s)[int(last_s == -math.inf) :]
+            steps = np.diff(times) if last_s == -math.inf else np.diff(times, prepend=last_s)
             if len(steps):
                 gaps = steps[steps > max(_GAP_STEPS * np.median(steps), _GAP_S)]
                 self._gaps += len(gaps)
@@ -66,7 +66,7 @@ class Spool:
             yield Signal(times, values)
 
     def warnings(self) -> list[str]:
-        found = {
+        counts = {
             f"left out {self._untimed} rows without a time": self._untimed,
             f"time runs backwards {self._late} times, by up to {self._step_back_s:.3g} s; put the "
             "rows in order, which is wrong if the clock restarted": self._late,
@@ -76,7 +76,7 @@ class Spool:
             f"{self._huge} rows hold a value past {_HUGE:.0e}; if it is a sentinel, list it under "
             '"missing" in the map': self._huge,
         }
-        return [text for text, count in found.items() if count]
+        return [text for text, count in counts.items() if count]
 
     def require_distinct_times(self) -> None:
         if self.clashes > max(self.rows / 5, 1):
@@ -110,15 +110,15 @@ class Spool:
         pieces = pieces[np.argsort(pieces[:, 0], kind="stable")]
         rows, places = np.empty(0, self._row), np.empty(0, int)
         with self._file.open("rb") as file:
-            for at in range(0, len(pieces), _PIECES):
+            for first in range(0, len(pieces), _PIECES):
                 loaded, where = [rows], [places]
-                for start, count in pieces[at : at + _PIECES, 1:].astype(int).tolist():
+                for start, count in pieces[first : first + _PIECES, 1:].astype(int).tolist():
                     file.seek(start * self._row.itemsize)
                     loaded.append(np.frombuffer(file.read(count * self._row.itemsize), self._row))
                     where.append(np.arange(start, start + count))
                 rows, places = np.concatenate(loaded), np.concatenate(where)
                 order = np.lexsort((places, rows["time"]))
-                next_s = pieces[at + _PIECES, 0] if at + _PIECES < len(pieces) else math.inf
+                next_s = pieces[first + _PIECES, 0] if first + _PIECES < len(pieces) else math.inf
                 final = np.searchsorted(rows["time"][order], next_s)
                 if final:
                     yield rows[order[:final]]

@@ -41,15 +41,15 @@ _OUTCOMES |= {"failed": False, "failure": False, "false": False}
 def reader_for(topic: Topic, joints: Sequence[str]) -> Callable[[Any], Rows] | None:
     """A function from one of this topic's messages to a row for each of its channels."""
     commands = any(word in topic.name.lower() for word in ("cmd", "command", "target"))
-    if fields := _PLAIN.get(topic.kind):
-        name = own_name(topic.name)
-        return lambda it: {name: [value for field in fields.split() for value in pick(it, field)]}
-    twist = _command if commands else lambda it: {own_name(topic.name): _six(it.linear, it.angular)}
+    name = own_name(topic.name)
+    if fields := _PLAIN.get(topic.kind, "").split():
+        return lambda message: {name: [value for field in fields for value in pick(message, field)]}
+    twist = _command if commands else lambda message: {name: _six(message.linear, message.angular)}
     readers: dict[str, Callable[[Any], Rows]] = {
         "geometry_msgs/msg/Twist": twist,
-        "geometry_msgs/msg/TwistStamped": lambda it: twist(it.twist),
+        "geometry_msgs/msg/TwistStamped": lambda message: twist(message.twist),
         "geometry_msgs/msg/Wrench": _wrench,
-        "geometry_msgs/msg/WrenchStamped": lambda it: _wrench(it.wrench),
+        "geometry_msgs/msg/WrenchStamped": lambda message: _wrench(message.wrench),
         "nav_msgs/msg/Odometry": _odometry,
         "sensor_msgs/msg/Imu": _imu,
         "sensor_msgs/msg/JointState": _Joints(joints, commands),
@@ -97,14 +97,16 @@ class _Joints:
         if set(message.name).isdisjoint(self._order):
             raise UndecodableError('they name other joints; list all as "joints" in the map')
         named = {name: dict(zip(message.name, row, strict=False)) for name, row in rows.items()}
-        return {name: [row.get(at, math.nan) for at in self._order] for name, row in named.items()}
+        return {
+            name: [row.get(joint, math.nan) for joint in self._order] for name, row in named.items()
+        }
 
 
 def _imu(message: Any) -> Rows:
     """A covariance that starts with -1 marks a part that the sensor does not give."""
     rows: Rows = {}
-    if message.orientation_covariance[0] != -1 and any(turn := _wxyz(message.orientation)):
-        rows[signals.ORIENTATION] = turn
+    if message.orientation_covariance[0] != -1 and any(quaternion := _wxyz(message.orientation)):
+        rows[signals.ORIENTATION] = quaternion
     if message.angular_velocity_covariance[0] != -1:
         rows[signals.ANGULAR_VELOCITY] = _xyz(message.angular_velocity)
     if message.linear_acceleration_covariance[0] != -1:
@@ -115,12 +117,11 @@ def _imu(message: Any) -> Rows:
 def _odometry(message: Any) -> Rows:
     """ROS gives the velocity in the body's frame, and Covey keeps it in the world's."""
     pose, velocity = message.pose.pose, _xyz(message.twist.twist.linear)
+    (in_world,) = to_world(np.array([_wxyz(pose.orientation)]), np.array([velocity]))
     return {
         signals.ODOMETRY: _xyz(pose.position)[:2],
         HEIGHT: [pose.position.z],
-        signals.LINEAR_VELOCITY: to_world(
-            np.array([_wxyz(pose.orientation)]), np.array([velocity])
-        )[0].tolist(),
+        signals.LINEAR_VELOCITY: in_world.tolist(),
     }
 
 
@@ -144,5 +145,5 @@ def _xyz(vector: Any) -> list[float]:
     return [vector.x, vector.y, vector.z]
 
 
-def _wxyz(turn: Any) -> list[float]:
-    return [turn.w, turn.x, turn.y, turn.z]
+def _wxyz(quaternion: Any) -> list[float]:
+    return [quaternion.w, quaternion.x, quaternion.y, quaternion.z]

@@ -41,15 +41,15 @@ Message: TypeAlias = tuple[Topic, int, bytes]  # with the time of its receipt, i
 def messages(path: Path, scratch: Path, warnings: list[str]) -> Iterator[Message]:
     plain = _decompressed(path, scratch / "plain") if _starts(path, _ZSTD) else path
     if _starts(plain, _MCAP):
-        found = _mcap(plain, path.name, warnings)
+        stored = _mcap(plain, path.name, warnings)
     elif _starts(plain, _SQLITE):
-        found = _sqlite(plain, scratch / "journalled.db3", path.name, warnings)
+        stored = _sqlite(plain, scratch / "journalled.db3", path.name, warnings)
     elif plain.stat().st_size < len(_SQLITE):
         warnings.append(f"{path.name}: cut short before its first message")
         return
     else:
         raise InputError(f"{path}: neither MCAP nor sqlite3; copy it again")
-    for topic, time_ns, data in found:
+    for topic, time_ns, data in stored:
         if data.startswith(_ZSTD):  # rosbag2 can compress each message
             with suppress(zstandard.ZstdError):
                 data = _inflate(data, "zstd")

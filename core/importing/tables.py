@@ -10,12 +10,13 @@ import numpy as np
 
 from covey.core.errors import InputError
 from covey.core.importing import times
-from covey.core.importing.intake import Intake, listed
+from covey.core.importing.intake import Intake
 from covey.core.importing.mapping import MAX_WIDTH, ChannelRule, Map, Time, channel_name
 from covey.core.importing.parquet_columns import ParquetColumns
 from covey.core.importing.text_columns import TextColumns
 from covey.core.system.progress import Progress
 from covey.core.text import delimited
+from covey.core.text.names import short_list
 
 PARQUET = {".parquet", ".pq"}
 SUFFIXES = delimited.SUFFIXES | PARQUET
@@ -36,17 +37,17 @@ def read_tables(path: Path, mapping: Map, intake: Intake, progress: Progress) ->
         raise InputError(f"{path}: a table, but the map names only topics; give it columns")
     plan = _plan(path, rules, intake.warnings) if rules else {file: {} for file in files_of(path)}
     counted: Counter[str] = Counter()  # rows so far, where a rate stands in for times
-    for done, (file, its_rules) in enumerate(plan.items()):
+    for done, (file, file_rules) in enumerate(plan.items()):
         progress("Reading tables", done, len(plan))
         table: Columns = (
             ParquetColumns(file)
             if file.suffix.lower() in PARQUET
             else TextColumns(file, mapping.decimal, intake.warnings)
         )
-        clocks: dict[Time, dict[str, ChannelRule]] = defaultdict(dict)
-        for name, rule in (its_rules or _unmapped(table, mapping, intake, len(plan) > 1)).items():
-            clocks[rule.time or mapping.time][name] = rule
-        for time, chosen in clocks.items():
+        by_time: dict[Time, dict[str, ChannelRule]] = defaultdict(dict)
+        for name, rule in (file_rules or _unmapped(table, mapping, intake, len(plan) > 1)).items():
+            by_time[rule.time or mapping.time][name] = rule
+        for time, chosen in by_time.items():
             _read(table, time, chosen, mapping, intake, counted)
     progress("Reading tables", len(plan), len(plan))
 
@@ -63,15 +64,15 @@ def _plan(
     lacking = []
     for name, rule in rules.items():
         matches = [file for file in files if fnmatch(file.name.lower(), (rule.file or "*").lower())]
-        lacking += [name] * (not matches)
+        if not matches:
+            lacking.append(name)
         for file in sorted(matches, key=lambda file: (len(file.name), file.name)):
             plan[file][name] = rule
     if not plan:
-        raise InputError(
-            f"{path}: no file matches the map's {listed(sorted(patterns))}; name one run's folder"
-        )
+        wanted = short_list(sorted(patterns))
+        raise InputError(f"{path}: no file matches the map's {wanted}; name one run's folder")
     if lacking:
-        warnings.append(f"no file for {listed(lacking)}")
+        warnings.append(f"no file for {short_list(lacking)}")
     return plan
 
 
@@ -79,18 +80,18 @@ def _unmapped(
     table: Columns, mapping: Map, intake: Intake, among_others: bool
 ) -> dict[str, ChannelRule]:
     """A channel for each column. NAME_0, NAME_1 and so on make one, as do columns without names."""
-    clock = _time_column(table, mapping.time, intake.warnings)
+    time_column = _time_column(table, mapping.time, intake.warnings)
     groups: dict[str, list[int]] = defaultdict(list)
-    for at in table.numeric:
-        if at != clock and (name := table.names[at]):
+    for index in table.numeric:
+        if index != time_column and (name := table.names[index]):
             name = indexed[1] if (indexed := _INDEXED.fullmatch(name)) else name
             name = f"{table.path.stem}.{name}" if among_others else name
-            groups[channel_name(name if table.named else table.path.stem)].append(at)
+            groups[channel_name(name if table.named else table.path.stem)].append(index)
     if not groups:
         raise InputError(f"{table.path}: no column of numbers beside the time; is it a log?")
-    used = {clock, *table.numeric}
-    if words := [name for at, name in enumerate(table.names) if name and at not in used]:
-        intake.warnings.append(f"{table.path.name}: no numbers in column {listed(words)}")
+    used = {time_column, *table.numeric}
+    if words := [name for index, name in enumerate(table.names) if name and index not in used]:
+        intake.warnings.append(f"{table.path.name}: no numbers in column {short_list(words)}")
     return {name: ChannelRule(columns=tuple(columns)) for name, columns in groups.items()}
 
 
@@ -102,25 +103,25 @@ def _read(
     intake: Intake,
     counted: Counter[str],
 ) -> None:
-    clock = _time_column(table, time, intake.warnings)
+    time_column = _time_column(table, time, intake.warnings)
     columns = {
-        name: [at for column in rule.columns for at in _positions(table, column)]
+        name: [index for column in rule.columns for index in _positions(table, column)]
         for name, rule in rules.items()
     }
-    given = [str(column) for rule in rules.values() for column in rule.columns]
-    positional = mapping.channels and any(word[:1].isdigit() for word in given)
+    named = [str(column) for rule in rules.values() for column in rule.columns]
+    positional = mapping.channels and any(word[:1].isdigit() for word in named)
     if positional and table.names[0].lower() in ("", "unnamed: 0"):
         raise InputError(
             f"{table.path}: its first column has no name, like a row index, and would shift the "
             "map's positions; remove it or name it"
         )
-    wanted = [at for column in columns.values() for at in column] + (
-        [] if clock is None else [clock]
-    )
-    unit: str | None = "s" if clock in table.dated else time.unit
+    wanted = [index for positions in columns.values() for index in positions]
+    if time_column is not None:
+        wanted.append(time_column)
+    unit: str | None = "s" if time_column in table.dated else time.unit
     for lines, block in table.blocks(wanted):
-        if clock is not None:
-            unit = unit or times.unit_of(table.names[clock], block[:, -1], table.path)
+        if time_column is not None:
+            unit = unit or times.unit_of(table.names[time_column], block[:, -1], table.path)
             time_s = block[:, -1] / times.PER_SECOND[unit]
             if len(late := np.flatnonzero(np.abs(time_s) >= times.LAST_S)):
                 raise InputError(
@@ -143,37 +144,37 @@ def _time_column(table: Columns, time: Time, warnings: list[str]) -> int | None:
     if time.rate_hz:
         return None
     if time.column is not None:
-        found = _positions(table, time.column)
+        positions = _positions(table, time.column)
     elif table.named:
-        found = [at for at, name in enumerate(table.names) if times.is_time(name)]
-        found = found or sorted(table.dated)
+        positions = [index for index, name in enumerate(table.names) if times.is_time(name)]
+        positions = positions or sorted(table.dated)
     else:
         warnings.append(f"{table.path.name}: no header; took the first column as the time")
-        found = [0]
-    if len(found) != 1:
+        positions = [0]
+    if len(positions) != 1:
         raise InputError(
-            f"{table.path}: {len(found) or 'no'} time columns among {listed(table.names)}; "
+            f"{table.path}: {len(positions) or 'no'} time columns among {short_list(table.names)}; "
             "give time.column or time.rate_hz in a map"
         )
-    return found[0]
+    return positions[0]
 
 
 def _positions(table: Columns, column: int | str) -> list[int]:
     """A name stands for its column, or for NAME[0], NAME[1] and so on."""
     if isinstance(column, str) and table.named:
         keys, key = [name.casefold() for name in table.names], column.strip().casefold()
-        if (found := [at for at, name in enumerate(table.names) if name == column]) or (
-            found := [at for at, name in enumerate(keys) if name == key]
-        ):
-            if len(found) > 1:
-                raise InputError(f"{table.path}: {len(found)} columns are {column!r}; rename one")
-            return found
+        exact = [index for index, name in enumerate(table.names) if name == column]
+        matches = exact or [index for index, name in enumerate(keys) if name == key]
+        if len(matches) > 1:
+            raise InputError(f"{table.path}: {len(matches)} columns are {column!r}; rename one")
+        if matches:
+            return matches
         indexed = [_INDEXED.fullmatch(name) for name in keys]
-        if found := [at for at, match in enumerate(indexed) if match and match[1] == key]:
-            return found
+        if matches := [index for index, match in enumerate(indexed) if match and match[1] == key]:
+            return matches
     span = re.fullmatch(r"(\d{1,9})(?: *- *(\d{1,9}))?", str(column).strip())
     if not span:
-        remedy = f"it has {listed(table.names)}" if table.named else "it has no header"
+        remedy = f"it has {short_list(table.names)}" if table.named else "it has no header"
         raise InputError(f"{table.path}: no column {column!r}, for {remedy}; correct the map")
     first, last = int(span[1]), int(span[2] or span[1])
     if not first <= last < len(table.names) or last - first >= MAX_WIDTH:

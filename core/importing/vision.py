@@ -32,10 +32,10 @@ _COLOURS = {
 def pixels(message: Any) -> Array:
     """RGB, from an Image or a CompressedImage."""
     if hasattr(message, "format"):
-        found = cv2.imdecode(message.data, cv2.IMREAD_COLOR) if len(message.data) else None
-        if found is None:
+        bgr = cv2.imdecode(message.data, cv2.IMREAD_COLOR) if len(message.data) else None
+        if bgr is None:
             raise UndecodableError(f"no JPEG or PNG picture, with format {message.format!r}")
-        image: Array = found[:, :, ::-1]
+        image: Array = bgr[:, :, ::-1]
     elif message.encoding in _COLOURS:
         depth, conversion = _COLOURS[message.encoding]
         image = _grid(message, message.step, depth)

@@ -47,16 +47,16 @@ def finish(path: Path) -> bool:
         return True
     try:
         with locks.locked(path / journal.JOURNAL) as folder:  # one finisher at a time
-            if (held := locks.claim(path)) is None:
+            if (lock := locks.claim(path)) is None:
                 return False
             try:
                 last = max(journal.numbers(path), default=0)
             finally:
-                os.close(held)
+                os.close(lock)
             _move_in(path)
-            if (now := Snapshot(path, last)).segments:
+            if (snapshot := Snapshot(path, last)).segments:
                 try:
-                    manifest = _stage(now)
+                    manifest = _stage(snapshot)
                     if not os.path.samestat(os.fstat(folder), (path / journal.JOURNAL).stat()):
                         raise InputError(f"{path}: erased while it was being finished")
                     save_manifest(path / STAGED, manifest)
@@ -70,15 +70,15 @@ def finish(path: Path) -> bool:
     return True
 
 
-def _stage(now: Snapshot) -> PackageManifest:
-    staged, old = now.path / STAGED, now.manifest
+def _stage(snapshot: Snapshot) -> PackageManifest:
+    staged, old = snapshot.path / STAGED, snapshot.manifest
     sound, commands, sizes = old.sound, old.commands, dict(old.file_bytes)
-    changed = {file_of(stream) for segment in now.segments for stream in segment.spans}
+    changed = {file_of(stream) for segment in snapshot.segments for stream in segment.spans}
     files = defaultdict[str, list[str]](list)
-    for stream in now.spans:
+    for stream in snapshot.spans:
         files[file_of(stream)].append(stream)
     for stream in MARKERS, COMMANDS:  # these two always exist
-        if stream not in now.spans:
+        if stream not in snapshot.spans:
             changed.add(file_of(stream))
             files[file_of(stream)] = [stream]
     staged.mkdir(0o700)
@@ -86,28 +86,28 @@ def _stage(now: Snapshot) -> PackageManifest:
         target, stream = staged / name, files[name][0]
         target.parent.mkdir(0o700, exist_ok=True)
         if stream == MARKERS:
-            lists.write(target, now.markers())
+            lists.write(target, snapshot.markers())
         elif stream == COMMANDS:
-            commands = lists.write(target, now.commands(-inf, inf))
+            commands = lists.write(target, snapshot.commands(-inf, inf))
         elif stream == CLOUDS:
-            tables.write_clouds(target, now.clouds(-inf, inf))
+            tables.write_clouds(target, snapshot.clouds(-inf, inf))
         elif stream == SOUND:
-            earlier = now.file(SOUND) if sound else None
-            sound += audio.write(target, earlier, now.newly_heard(-inf, inf))
+            earlier = snapshot.file(SOUND) if sound else None
+            sound += audio.write(target, earlier, snapshot.journal_sound(-inf, inf))
         elif stream.startswith(CAMERA):
-            video.write(target, now.frames(stream, -inf, inf), now.spans[stream].start_s)
+            video.write(target, snapshot.frames(stream, -inf, inf), snapshot.spans[stream].start_s)
         else:
             names = [stream.removeprefix(CHANNEL) for stream in files[name]]
             tables.write_channels(
-                target, {channel: now.blocks(channel, -inf, inf) for channel in names}
+                target, {channel: snapshot.blocks(channel, -inf, inf) for channel in names}
             )
         _make_durable(target)
         sync_folder(target.parent)
         sizes[name] = target.stat().st_size
-    sync_folder(now.path)
-    through = now.segments[-1].number
+    sync_folder(snapshot.path)
+    through = snapshot.segments[-1].number
     return PackageManifest(
-        through=through, streams=now.spans, file_bytes=sizes, sound=sound, commands=commands
+        through=through, streams=snapshot.spans, file_bytes=sizes, sound=sound, commands=commands
     )
 
 

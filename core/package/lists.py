@@ -22,10 +22,10 @@ _STRETCH_LINES = 2**12
 
 
 def checked(kind: type[R], fields: object) -> R:
-    made: R = _ADAPTERS[kind].validate_python(fields)
-    if not math.isfinite(made.time_s):
-        raise ValueError(f"its time is {made.time_s}")
-    return made
+    entry: R = _ADAPTERS[kind].validate_python(fields)
+    if not math.isfinite(entry.time_s):
+        raise ValueError(f"its time is {entry.time_s}")
+    return entry
 
 
 def encode(entries: Iterable[Marker | Command]) -> bytes:

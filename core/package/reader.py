@@ -72,21 +72,19 @@ class Snapshot:
 
     def blocks(self, name: str, start_s: float, end_s: float) -> Iterator[Signal]:
         stream = CHANNEL + name
-        yield from self._filed(
+        yield from self._from_file(
             stream, start_s, end_s, lambda path: tables.read_channel(path, name, start_s, end_s)
         )
         for record in self._records(stream, start_s, end_s):
             rows, data = record.span.rows, bytearray(record.data)
-            times, values = (
-                np.frombuffer(data, "<f8", rows),
-                np.frombuffer(data, "<f4", -1, 8 * rows),
-            )
+            times = np.frombuffer(data, "<f8", rows)
+            values = np.frombuffer(data, "<f4", offset=8 * rows)
             first, last = times.searchsorted([start_s, end_s])
             if first < last:
                 yield Signal(times[first:last], values.reshape(rows, -1)[first:last])
 
     def markers(self) -> Iterator[Marker]:
-        yield from self._filed(
+        yield from self._from_file(
             MARKERS, -math.inf, math.inf, lambda path: iter(lists.read_markers(path))
         )
         for record in self._records(MARKERS, -math.inf, math.inf):
@@ -94,8 +92,9 @@ class Snapshot:
 
     def commands(self, start_s: float, end_s: float) -> Iterator[Command]:
         """At least those in the window."""
-        near = [at for at in self.manifest.commands if at.end_s >= start_s and at.start_s < end_s]
-        yield from self._filed(
+        parts = self.manifest.commands
+        near = [part for part in parts if part.end_s >= start_s and part.start_s < end_s]
+        yield from self._from_file(
             COMMANDS, start_s, end_s, lambda path: lists.read_commands(path, near)
         )
         for record in self._records(COMMANDS, start_s, end_s):
@@ -103,7 +102,7 @@ class Snapshot:
 
     def frames(self, stream: str, start_s: float, end_s: float) -> Iterator[video.EncodedFrame]:
         origin_s = self.spans[stream].start_s
-        yield from self._filed(
+        yield from self._from_file(
             stream, start_s, end_s, lambda path: video.read(path, origin_s, start_s, end_s)
         )
         for record in self._records(stream, start_s, end_s):
@@ -116,42 +115,42 @@ class Snapshot:
             yield from video.decode(frames, span.width, span.height, start_s)
 
     def clouds(self, start_s: float, end_s: float) -> Iterator[Cloud]:
-        yield from self._filed(
+        yield from self._from_file(
             CLOUDS, start_s, end_s, lambda path: tables.read_clouds(path, start_s, end_s)
         )
         for record in self._records(CLOUDS, start_s, end_s):
             points = np.frombuffer(bytearray(record.data), "<f4").reshape(-1, 3)
             yield Cloud(record.span.start_s, points)
 
-    def heard(self, start_s: float, end_s: float) -> Iterator[audio.Heard]:
-        def filed(path: Path) -> Iterator[audio.Heard]:
+    def sound(self, start_s: float, end_s: float) -> Iterator[audio.Heard]:
+        def from_file(path: Path) -> Iterator[audio.Heard]:
             for stretch in self.manifest.sound:
                 if stretch.end_s > start_s and stretch.start_s < end_s:
                     yield from audio.read(path, stretch, start_s, end_s)
 
-        yield from self._filed(SOUND, start_s, end_s, filed)
-        yield from self.newly_heard(start_s, end_s)
+        yield from self._from_file(SOUND, start_s, end_s, from_file)
+        yield from self.journal_sound(start_s, end_s)
 
-    def newly_heard(self, start_s: float, end_s: float) -> Iterator[audio.Heard]:
+    def journal_sound(self, start_s: float, end_s: float) -> Iterator[audio.Heard]:
         for record in self._records(SOUND, start_s, end_s):
             yield record.span.start_s, np.frombuffer(record.data, "<i2")
 
-    def _filed(
+    def _from_file(
         self, stream: str, start_s: float, end_s: float, read: Callable[[Path], Iterator[T]]
     ) -> Iterator[T]:
         if (span := self.manifest.streams.get(stream)) is None or not span.touches(start_s, end_s):
             return
         with self._reading(stream):
             try:
-                first = next(items := read(self._uncut(stream)), None)
+                first = next(items := read(self._whole_file(stream)), None)
             except FileNotFoundError:  # a finish has just moved it into place
-                first = next(items := read(self._uncut(stream)), None)
+                first = next(items := read(self._whole_file(stream)), None)
             self._check_current()  # so the file that is open is the one in this manifest
             if first is not None:
                 yield first
                 yield from items
 
-    def _uncut(self, stream: str) -> Path:
+    def _whole_file(self, stream: str) -> Path:
         """FFmpeg takes a file that was cut for a short one."""
         path, whole = self.file(stream), self.manifest.file_bytes.get(file_of(stream), 0)
         if path.suffix in (".mp4", ".opus") and (size := path.stat().st_size) < whole:
@@ -191,14 +190,11 @@ class Package:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._now = path, Snapshot(path)
-        spans = self._now.spans
-        self.is_open = bool(self._now.segments)
-        self.cameras = tuple(
-            sorted(
-                int(stream.removeprefix(CAMERA)) for stream in spans if stream.startswith(CAMERA)
-            )
-        )
+        self.path, self._snapshot = path, Snapshot(path)
+        spans = self._snapshot.spans
+        self.is_open = bool(self._snapshot.segments)
+        cameras = (stream.removeprefix(CAMERA) for stream in spans if stream.startswith(CAMERA))
+        self.cameras = tuple(sorted(map(int, cameras)))
         self._channels = {
             stream.removeprefix(CHANNEL): Extent(span.rows, span.width, span.start_s, span.end_s)
             for stream, span in sorted(spans.items())
@@ -214,27 +210,29 @@ class Package:
         """Damage that only reading finds is listed once it has been met."""
         torn = [
             f"{segment.path}: cut off; left out its last {segment.unread_bytes:,} bytes"
-            for segment in self._now.segments
+            for segment in self._snapshot.segments
             if segment.unread_bytes
         ]
-        return [*torn, *self._now.damage]
+        return [*torn, *self._snapshot.damage]
 
     def blocks(
         self, channel: str, start_s: float = -math.inf, end_s: float = math.inf
     ) -> Iterator[Signal]:
         if channel not in self._channels:
             raise InputError(f"{self.path}: no channel {channel}; it has {list(self._channels)}")
+        end_s = min(end_s, math.nextafter(self._channels[channel].end_s, math.inf))
         return self._resuming(
-            lambda now, from_s: now.blocks(channel, from_s, self._until(CHANNEL + channel, end_s)),
+            lambda snapshot, from_s: snapshot.blocks(channel, from_s, end_s),
             start_s,
             lambda block: block.time_s[-1],
         )
 
     def markers(self) -> list[Marker]:
-        return sorted(self._whole(lambda now: list(now.markers())), key=lambda entry: entry.time_s)
+        markers = self._retrying(lambda snapshot: list(snapshot.markers()))
+        return sorted(markers, key=lambda marker: marker.time_s)
 
     def commands(self, start_s: float = -math.inf, end_s: float = math.inf) -> list[Command]:
-        near = self._whole(lambda now: list(now.commands(start_s, end_s)))
+        near = self._retrying(lambda snapshot: list(snapshot.commands(start_s, end_s)))
         inside = (entry for entry in near if start_s <= entry.time_s < end_s)
         return sorted(inside, key=lambda entry: entry.time_s)
 
@@ -244,46 +242,45 @@ class Package:
         if camera not in self.cameras:
             raise InputError(f"{self.path}: no camera {camera}; it has {list(self.cameras)}")
         return self._resuming(
-            lambda now, from_s: now.pictures(camera, from_s, end_s),
+            lambda snapshot, from_s: snapshot.pictures(camera, from_s, end_s),
             start_s,
             lambda picture: picture.time_s,
         )
 
     def clouds(self, start_s: float = -math.inf, end_s: float = math.inf) -> Iterator[Cloud]:
         return self._resuming(
-            lambda now, from_s: now.clouds(from_s, end_s), start_s, lambda cloud: cloud.time_s
+            lambda snapshot, from_s: snapshot.clouds(from_s, end_s),
+            start_s,
+            lambda cloud: cloud.time_s,
         )
 
     def sound(self, start_s: float = -math.inf, end_s: float = math.inf) -> Array | None:
         """Float32 mono at 16 kHz from `start_s`, silent in gaps. None if nothing was heard."""
-        if (span := self._now.spans.get(SOUND)) is None or not span.touches(start_s, end_s):
+        if (span := self._snapshot.spans.get(SOUND)) is None or not span.touches(start_s, end_s):
             return None
         start_s = start_s if math.isfinite(start_s) else span.start_s
         end_s = end_s if math.isfinite(end_s) else span.end_s
         if end_s - start_s > MAX_SOUND_S:
             raise InputError(f"{self.path}: ask for at most {MAX_SOUND_S:,.0f} s of sound at once")
 
-        def gather(now: Snapshot) -> Array | None:
-            sound = np.zeros(max(round((end_s - start_s) * audio.RATE_HZ), 0), np.float32)
-            heard = False
-            for time_s, samples in now.heard(start_s, end_s):
-                at = round((time_s - start_s) * audio.RATE_HZ)
-                if (first := max(at, 0)) < (last := min(at + len(samples), len(sound))):
-                    sound[first:last], heard = samples[first - at : last - at] / 2**15, True
-            return sound if heard else None
+        def gather(snapshot: Snapshot) -> Array | None:
+            mixed = np.zeros(max(round((end_s - start_s) * audio.RATE_HZ), 0), np.float32)
+            has_sound = False
+            for time_s, samples in snapshot.sound(start_s, end_s):
+                offset = round((time_s - start_s) * audio.RATE_HZ)
+                if (first := max(offset, 0)) < (last := min(offset + len(samples), len(mixed))):
+                    mixed[first:last] = samples[first - offset : last - offset] / 2**15
+                    has_sound = True
+            return mixed if has_sound else None
 
-        return self._whole(gather)
+        return self._retrying(gather)
 
-    def _until(self, stream: str, end_s: float) -> float:
-        last_s = self._channels[stream.removeprefix(CHANNEL)].end_s
-        return min(end_s, math.nextafter(last_s, math.inf))
-
-    def _whole(self, read: Callable[[Snapshot], T]) -> T:
+    def _retrying(self, read: Callable[[Snapshot], T]) -> T:
         while True:
             try:
-                return read(self._now)
+                return read(self._snapshot)
             except _SupersededError:
-                self._now = Snapshot(self.path)
+                self._snapshot = Snapshot(self.path)
 
     def _resuming(
         self,
@@ -293,11 +290,11 @@ class Package:
     ) -> Iterator[T]:
         while True:
             try:
-                for item in read(self._now, start_s):
+                for item in read(self._snapshot, start_s):
                     start_s = math.nextafter(last_s(item), math.inf)
                     yield item
                 return
             except _SupersededError:
-                self._now = Snapshot(self.path)
+                self._snapshot = Snapshot(self.path)
             except KeyError:
                 raise InputError(f"{self.path}: erased while it was being read") from None

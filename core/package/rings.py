@@ -57,7 +57,7 @@ class RingMessage(NamedTuple):
 class Ring:
     def __init__(self, memory: memoryview) -> None:
         self._counts, self._memory = memory[:_PAGE].cast("Q"), memory[_PAGE:]
-        self._size, self._putting, self._seen = len(self._memory), threading.Lock(), 0
+        self._size, self._putting, self._last_put = len(self._memory), threading.Lock(), 0
         self.most_bytes = self._size // 4
 
     @property
@@ -74,21 +74,21 @@ class Ring:
         size = _HEAD.size + len(label) + (len(data) if isinstance(data, bytes) else data.nbytes)
         with self._putting:
             put = counts[_PUT]
-            at = put % self._size
-            skipped = self._size - at if at + size + _HEAD.size > self._size else 0
+            offset = put % self._size
+            skipped = self._size - offset if offset + size + _HEAD.size > self._size else 0
             if put + skipped + size - counts[_TAKEN] > self._size:
                 counts[_REFUSED] += 1
                 return False
             if skipped:
-                _HEAD.pack_into(memory, at, skipped, 0, 0, 0.0)
-                at = 0
-            _HEAD.pack_into(memory, at, size, kind, len(label), time_s)
-            data_at = at + _HEAD.size + len(label)
-            memory[at + _HEAD.size : data_at] = label
+                _HEAD.pack_into(memory, offset, skipped, 0, 0, 0.0)
+                offset = 0
+            _HEAD.pack_into(memory, offset, size, kind, len(label), time_s)
+            data_offset = offset + _HEAD.size + len(label)
+            memory[offset + _HEAD.size : data_offset] = label
             if isinstance(data, bytes):
-                memory[data_at : at + size] = data
+                memory[data_offset : offset + size] = data
             else:  # NumPy lets go of the GIL while it copies
-                np.copyto(np.ndarray(data.shape, data.dtype, memory, data_at), data)
+                np.copyto(np.ndarray(data.shape, data.dtype, memory, data_offset), data)
             counts[_PUT] = put + skipped + size
         return True
 
@@ -97,13 +97,15 @@ class Ring:
 
         Python has no memory barrier, so on ARM a count can be seen a moment before its message.
         """
-        counts, until, self._seen = self._counts, self._seen, self._counts[_PUT]
+        counts, until, self._last_put = self._counts, self._last_put, self._counts[_PUT]
         while most and (taken := counts[_TAKEN]) < until:
-            size, kind, length, time_s = _HEAD.unpack_from(self._memory, at := taken % self._size)
+            size, kind, length, time_s = _HEAD.unpack_from(
+                self._memory, offset := taken % self._size
+            )
             if kind:
-                data_at, most = at + _HEAD.size + length, most - 1
-                label = bytes(self._memory[at + _HEAD.size : data_at])
-                yield RingMessage(kind, time_s, label, self._memory[data_at : at + size])
+                data_offset, most = offset + _HEAD.size + length, most - 1
+                label = bytes(self._memory[offset + _HEAD.size : data_offset])
+                yield RingMessage(kind, time_s, label, self._memory[data_offset : offset + size])
             counts[_TAKEN] = taken + size
 
     def discard(self) -> None:
@@ -117,14 +119,13 @@ class Lanes:
     """Pages cost memory only once they are used, so an absent camera costs none."""
 
     def __init__(self, descriptor: int) -> None:
-        os.ftruncate(
-            descriptor,
-            size := _PAGE + sum(_PAGE + lane_bytes for lane_bytes in LANE_BYTES.values()),
-        )
-        memory, at = memoryview(mmap.mmap(descriptor, size)), _PAGE
+        size = _PAGE + sum(_PAGE + lane_bytes for lane_bytes in LANE_BYTES.values())
+        os.ftruncate(descriptor, size)
+        memory, offset = memoryview(mmap.mmap(descriptor, size)), _PAGE
         self.state, self.rings = memory[:8].cast("Q"), {}
         for name, lane_bytes in LANE_BYTES.items():
-            lane = memory[at : (at := at + _PAGE + lane_bytes)]
+            lane = memory[offset : offset + _PAGE + lane_bytes]
+            offset += len(lane)
             self.rings[name] = Ring(lane)
             if name == TELEMETRY and self.state[0] == WriterState.STARTING:
                 np.asarray(lane)[::_PAGE] = 0  # so that no call meets a page fault

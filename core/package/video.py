@@ -109,9 +109,9 @@ def read(path: Path, origin_s: float, start_s: float, end_s: float) -> Iterator[
 
 def _annex_b(sample: bytes) -> bytes:
     """In an MP4, each unit's length stands where its start code was."""
-    data, at = bytearray(sample), 0
-    while at < len(data):
-        size = int.from_bytes(data[at : at + 4])
-        data[at : at + 4] = _START_CODE
-        at += 4 + size
+    data, offset = bytearray(sample), 0
+    while offset < len(data):
+        size = int.from_bytes(data[offset : offset + 4])
+        data[offset : offset + 4] = _START_CODE
+        offset += 4 + size
     return bytes(data)

@@ -39,7 +39,7 @@ MAX_SIDE = 8192  # pixels
 MAX_POINTS = 2**22
 
 _BLOCK_BYTES = 2**20
-_HELD_BYTES = 2**22
+_BUFFER_BYTES = 2**22
 _NAME = TypeAdapter[str](Name)
 
 
@@ -55,7 +55,7 @@ class PackageWriter:
             raise InputError(f"{path}: already in use; name a package, or a new or empty folder")
         make_folder(path.parent)
         path.mkdir(0o700, exist_ok=True)
-        if (held := locks.claim(path, timeout_s=2)) is None:
+        if (lock := locks.claim(path, timeout_s=2)) is None:
             raise InputError(f"{path}: another recorder is writing it; stop that one first")
         try:
             if not is_package(path):
@@ -67,14 +67,14 @@ class PackageWriter:
             before = Snapshot(path)
             self._segment = Appender(path, before.last_number + 1)
         except BaseException:
-            os.close(held)
+            os.close(lock)
             raise
-        self._held: int | None = held
+        self._lock: int | None = lock
         self._last_s = {stream: span.end_s for stream, span in before.spans.items()}
         self._sizes = {stream: (span.width, span.height) for stream, span in before.spans.items()}
         self._signals = defaultdict[str, list[Signal]](list)
         self._entries = defaultdict[str, list[Marker | Command]](list)
-        self._held_bytes, self._flushed_s = 0, time.monotonic()
+        self._buffered_bytes, self._flushed_s = 0, time.monotonic()
         self._encoders: dict[str, video.Encoder] = {}
         self._microphone, self._appending = audio.Microphone(), threading.RLock()
 
@@ -117,13 +117,13 @@ class PackageWriter:
         self._advance(stream, times[0], times[-1])
         self._sizes[stream] = width, 0
         self._signals[stream].append(Signal(times, values))
-        self._hold(times.nbytes + values.nbytes + 300)
+        self._count_buffered(times.nbytes + values.nbytes + 300)
 
     def mark(self, marker: Marker) -> None:
-        self._list(MARKERS, Marker, marker)
+        self._add_entry(MARKERS, Marker, marker)
 
     def command(self, command: Command) -> None:
-        self._list(COMMANDS, Command, command)
+        self._add_entry(COMMANDS, Command, command)
 
     def picture(self, camera: int, picture: Picture) -> None:
         """Its time is kept to 0.1 ms. A camera's first picture sets its size in the package."""
@@ -162,10 +162,12 @@ class PackageWriter:
         if samples.size:
             mono = samples.reshape(len(samples), -1).mean(axis=1, dtype=np.float32)
             mono = np.nan_to_num(mono / 2**15 if samples.dtype == np.int16 else mono).clip(-1, 1)
-            for at in range(0, len(mono), step := 10 * round(rate_hz)):
-                block = mono[at : at + step]
-                self._keep(self._microphone.hear(time_s + at / rate_hz, block, round(rate_hz)))
-            self._hold(0)
+            for start in range(0, len(mono), step := 10 * round(rate_hz)):
+                block = mono[start : start + step]
+                self._append_sound(
+                    self._microphone.hear(time_s + start / rate_hz, block, round(rate_hz))
+                )
+            self._count_buffered(0)
 
     def cloud(self, cloud: Cloud) -> None:
         points = np.asarray(cloud.points, "<f4")
@@ -176,74 +178,74 @@ class PackageWriter:
         self._advance(CLOUDS, cloud.time_s, cloud.time_s)
         span = StreamSpan(rows=1, start_s=cloud.time_s, end_s=cloud.time_s)
         self._append(JournalRecord(CLOUDS, span, points.tobytes()))
-        self._hold(0)
+        self._count_buffered(0)
 
     def flush(self) -> None:
         """Put everything so far on the disk, where readers see it."""
-        self._write_held()
+        self._write_buffered()
         with self._appending:
             self._segment.sync()
         self._flushed_s = time.monotonic()
 
     def release(self) -> None:
         """End the session, and leave the package unfinished. This is quick."""
-        if self._held is not None:
+        if self._lock is not None:
             try:
-                self._keep(self._microphone.end())
+                self._append_sound(self._microphone.end())
                 self.flush()
             finally:
                 self.abandon()
 
     def abandon(self) -> None:
         """End the session without what has not been flushed."""
-        if (held := self._held) is not None:
-            self._held = None
+        if (lock := self._lock) is not None:
+            self._lock = None
             self._segment.close()
-            os.close(held)
+            os.close(lock)
 
     def close(self) -> None:
         """End the session, and write the named files."""
-        if self._held is not None:
+        if self._lock is not None:
             self.release()
             finish(self.path)
 
-    def _list(self, stream: str, kind: type[lists.R], entry: lists.R) -> None:
+    def _add_entry(self, stream: str, kind: type[lists.R], entry: lists.R) -> None:
         try:
             entry = lists.checked(kind, vars(entry))
         except ValueError as error:
             cause = describe(error) if isinstance(error, ValidationError) else error
             raise InputError(f"not a {kind.__name__.lower()}: {cause}") from None
         self._entries[stream].append(entry)
-        self._hold(len(entry.text) + 1000)
+        self._count_buffered(len(entry.text) + 1000)
 
     def _advance(self, stream: str, start_s: float, end_s: float) -> None:
         if not (last_s := self._last_s.get(stream, -math.inf)) < start_s < math.inf:
             raise InputError(f"{stream}: times must rise, but {start_s} follows {last_s}")
         self._last_s[stream] = float(end_s)
 
-    def _keep(self, heard: list[audio.Heard]) -> None:
+    def _append_sound(self, heard: list[audio.Heard]) -> None:
         for time_s, samples in heard:
             end_s = time_s + len(samples) / audio.RATE_HZ
             span = StreamSpan(rows=len(samples), start_s=time_s, end_s=end_s)
             self._append(JournalRecord(SOUND, span, samples.astype("<i2").tobytes()))
 
-    def _hold(self, size: int) -> None:
+    def _count_buffered(self, size: int) -> None:
         self._require_open()
-        self._held_bytes += size
+        self._buffered_bytes += size
         if time.monotonic() - self._flushed_s >= FLUSH_S:
             self.flush()
-        elif self._held_bytes >= _HELD_BYTES:
-            self._write_held()
+        elif self._buffered_bytes >= _BUFFER_BYTES:
+            self._write_buffered()
 
-    def _write_held(self) -> None:
-        self._held_bytes = 0
+    def _write_buffered(self) -> None:
+        self._buffered_bytes = 0
         while self._signals:
             stream, signals = self._signals.popitem()
             all_times = np.concatenate([signal.time_s for signal in signals])
             all_values = np.concatenate([signal.values for signal in signals])
             width = all_values.shape[1]
-            for at in range(0, len(all_times), step := _BLOCK_BYTES // (8 + 4 * width)):
-                times, values = all_times[at : at + step], all_values[at : at + step]
+            for start in range(0, len(all_times), step := _BLOCK_BYTES // (8 + 4 * width)):
+                times, values = all_times[start : start + step], all_values[start : start + step]
                 span = StreamSpan(rows=len(times), start_s=times[0], end_s=times[-1], width=width)
                 self._append(JournalRecord(stream, span, times.tobytes() + values.tobytes()))
         while self._entries:
@@ -263,7 +265,7 @@ class PackageWriter:
             self._segment.append(record)
 
     def _require_open(self) -> None:
-        if self._held is None:
+        if self._lock is None:
             raise InputError(f"{self.path}: this writer is closed; make another")
 
 

@@ -66,13 +66,13 @@ class WriterProcess:
         self._finishers: list[subprocess.Popen[bytes]] = []
         self._episode: Marker | None = None
         self._unsynced, self._marked = Counter[str](), Counter[str]()
-        self._said_s: dict[str, float] = {}
+        self._warned_s: dict[str, float] = {}
         self._failed, self._rest_until_s, self._flushed_s = False, 0.0, time.monotonic()
         self._opening, self._cameras = threading.Lock(), ThreadPoolExecutor(CAMERAS)
 
     def serve(self, consents: Callable[[], bool], orders: int) -> None:
         """Until `orders` can be read: an "f" asks for the named files."""
-        if (held := locks.claim(self._days, timeout_s=1.5)) is None:
+        if (lock := locks.claim(self._days, timeout_s=1.5)) is None:
             self._lanes.state[0] = WriterState.REFUSED
             return
         self._turn(consents())
@@ -83,7 +83,7 @@ class WriterProcess:
         self._flush()
         self._release(*self._writers)
         self._lanes.state[0] = WriterState.ENDED
-        os.close(held)
+        os.close(lock)
         if os.read(orders, 1) == b"f":
             for folder in filter(Path.is_dir, map(self._folder, self._unfinished)):
                 try:
@@ -134,36 +134,39 @@ class WriterProcess:
                 self._attempt(lane, 1, self._write, day, lane, message)
         channels = defaultdict[tuple[int, str], list[Signal]](list)
         for (day, label), batch in rows.items():
-            times, at = np.array([time_s for time_s, _ in batch]), 0
+            times, column = np.array([time_s for time_s, _ in batch]), 0
             values = np.frombuffer(b"".join(data for _, data in batch), np.float32)
             for name, width in json.loads(label).items():
-                columns = values.reshape(len(batch), -1)[:, at : (at := at + width)]
+                columns = values.reshape(len(batch), -1)[:, column : column + width]
+                column += width
                 channels[day, name].append(Signal(times, columns))
         for (day, name), signals in channels.items():
             count = sum(len(signal.time_s) for signal in signals)
             self._attempt(lane, count, self._add, day, name, signals)
 
-    def _attempt(self, lane: str, count: int, write: Callable[..., None], *what: object) -> None:
+    def _attempt(
+        self, lane: str, count: int, write: Callable[..., None], *arguments: object
+    ) -> None:
         if not self._failed and time.monotonic() >= self._rest_until_s:
             try:
-                write(*what)
+                write(*arguments)
                 self._unsynced[lane] += count
                 return
             except (InputError, av.FFmpegError) as error:
-                self.say(lane, f"dropped: {error}")
+                self.warn(lane, f"dropped: {error}")
             except OSError as error:
                 self._fail(error)
         self._lanes.rings[lane].count_lost(count)
 
     def _add(self, day: int, name: str, signals: list[Signal]) -> None:
-        writer, given = self._writer(day), np.concatenate([signal.time_s for signal in signals])
-        times, order = np.unique(given, return_index=True)
+        writer, all_times = self._writer(day), np.concatenate([signal.time_s for signal in signals])
+        times, order = np.unique(all_times, return_index=True)
         first = int(times.searchsorted(writer.last_s(name), "right"))
         values = np.concatenate([signal.values for signal in signals])
         writer.add(name, Signal(times[first:], values[order[first:]]))
-        if late := len(given) - len(times) + first:
+        if late := len(all_times) - len(times) + first:
             self._lanes.rings[TELEMETRY].count_lost(late)
-            self.say("order", f"dropped rows of {name} whose times repeat or go back")
+            self.warn("order", f"dropped rows of {name} whose times repeat or go back")
 
     def _write(self, day: int, lane: str, message: RingMessage) -> None:
         writer, time_s, fields = self._writer(day), message.time_s, json.loads(message.label)
@@ -199,7 +202,7 @@ class WriterProcess:
                     raise OSError(error) from None
                 self._unfinished.add(day)
                 if abs(day - time.time() // _DAY_S) > 1:
-                    self.say("date", f"writing {self._folder(day)}; do times count from 1970?")
+                    self.warn("date", f"writing {self._folder(day)}; do times count from 1970?")
             return self._writers[day]
 
     def _flush(self) -> None:
@@ -207,7 +210,7 @@ class WriterProcess:
         if dropped := Counter(self._lanes.dropped()):
             news = ", ".join(f"{lane} {count}" for lane, count in (dropped - self._marked).items())
             if news:
-                self.say("count", f"dropped so far: {dict(dropped)}")
+                self.warn("count", f"dropped so far: {dict(dropped)}")
             if news and self._writers and not self._failed:
                 day, self._marked = max(self._writers), dropped
                 marker = Marker(self._newest_s[day], DROPPED, news)
@@ -268,12 +271,12 @@ class WriterProcess:
 
     def _fail(self, error: OSError) -> None:
         self._failed = True
-        self.say("disk", f"cannot write to {self._days}: {error}")
+        self.warn("disk", f"cannot write to {self._days}: {error}")
 
-    def say(self, trouble: str, text: str) -> None:
+    def warn(self, trouble: str, text: str) -> None:
         """Log, unless this trouble was logged lately."""
-        if time.monotonic() - self._said_s.get(trouble, -math.inf) >= _REPEAT_S:
-            self._said_s[trouble] = time.monotonic()
+        if time.monotonic() - self._warned_s.get(trouble, -math.inf) >= _REPEAT_S:
+            self._warned_s[trouble] = time.monotonic()
             _log.warning(text)
 
     def _folder(self, day: int) -> Path:

@@ -38,8 +38,10 @@ class FleetTotals(Value):
         text, episodes = "no open-loop error", self.shadow_episodes
         if self.score_before is not None and self.score_after is not None:
             text = f"an open-loop error of {self.score_after:.3g}, from {self.score_before:.3g}"
-        shadow = f"{self.shadow_robots} robots" + f", {episodes} episodes" * bool(episodes)
-        return text + f", and shadow running ({shadow})" * bool(self.shadow_robots)
+        if not self.shadow_robots:
+            return text
+        count = f", {episodes} episodes" if episodes else ""
+        return f"{text}, and shadow running ({self.shadow_robots} robots{count})"
 
 
 class Evidence(Value):
@@ -84,12 +86,13 @@ class Manifest(Value):
             return "shadow only" if self.shadow_only else "overridden"
         if self.evidence is None:
             return "none ran"
-        return "passed" + ", no closed loop" * (self.evidence.basis == "fleet")
+        return "passed, no closed loop" if self.evidence.basis == "fleet" else "passed"
 
     @property
     def clips_use(self) -> str:
-        uses = ["refined"] * self.refined_by_clips + ["gated"] * self.gated_by_clips
-        return f"{' and '.join(uses)} it or an ancestor" if uses else "none"
+        is_used = {"refined": self.refined_by_clips, "gated": self.gated_by_clips}
+        uses = " and ".join(use for use in is_used if is_used[use])
+        return f"{uses} it or an ancestor" if uses else "none"
 
     @model_validator(mode="after")
     def _range_fits(self) -> Self:

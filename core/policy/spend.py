@@ -49,4 +49,6 @@ class Composed(Value):
         return text if self.runs == 1 else f"{text}, at most, over {self.runs} runs"
 
     def __str__(self) -> str:
-        return self.bound + "; refined on clips, which no epsilon covers" * self.refined_by_clips
+        if self.refined_by_clips:
+            return f"{self.bound}; refined on clips, which no epsilon covers"
+        return self.bound

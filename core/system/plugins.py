@@ -56,11 +56,11 @@ def load(group: str, name: str) -> Any:
 
 def configure(group: str, choice: Choice) -> Any:
     """The named plug-in class, made from the choice's options."""
-    found, base = load(group, choice.name), _BASE_CLASSES.get(group, "covey.core.values.Value")
-    if not (isinstance(found, type) and issubclass(found, resolve_name(base))):
+    plugin, base = load(group, choice.name), _BASE_CLASSES.get(group, "covey.core.values.Value")
+    if not (isinstance(plugin, type) and issubclass(plugin, resolve_name(base))):
         raise wrong_kind(group, choice.name, f"a subclass of {base}")
     try:
-        return cast(type[Value], found).model_validate(choice.options)
+        return cast(type[Value], plugin).model_validate(choice.options)
     except ValidationError as error:
         raise InputError(f"{choice.name}: {describe(error)}") from None
     except TypeError as error:  # an abstract method is missing
@@ -69,11 +69,11 @@ def configure(group: str, choice: Choice) -> Any:
 
 def call(group: str, name: str, options: Mapping[str, Any]) -> Any:
     """What the named function or class returns for these options."""
-    found = load(group, name)
-    if not callable(found):
+    plugin = load(group, name)
+    if not callable(plugin):
         raise wrong_kind(group, name, "a function or a class")
     try:
-        return found(**options)
+        return plugin(**options)
     except InputError:
         raise
     except Exception as error:  # it runs the user's code

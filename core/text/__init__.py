@@ -1,1 +1,4 @@
-"""Names, dates and sheets, as people write them."""
+"""Names, dates and tables, as people write them.
+
+Start with `sheets`, which reads a workbook, or a CSV file through `delimited`.
+"""

@@ -15,7 +15,7 @@ The database indexes names by `folded`, so a change to it needs a migration.
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 _FILLERS = re.compile("[\u034f\u115f\u1160\u180b-\u180d\ufe00-\ufe0f\U000e0100-\U000e01ef]")
@@ -58,6 +58,12 @@ def duplicates(names: Iterable[str]) -> list[list[str]]:
     for name in sorted(set(names)):
         spellings[folded(name)].append(name)
     return [group for group in spellings.values() if len(group) > 1]
+
+
+def short_list(names: Sequence[str], most: int = 8) -> str:
+    """The first few names and a count of the others, for a message."""
+    first = ", ".join(names[:most])
+    return f"{first} and {len(names) - most} more" if len(names) > most else first
 
 
 def shown(text: str) -> str:

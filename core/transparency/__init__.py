@@ -1,0 +1,1 @@
+"""The proofs that a ledger only grows. Start with `merkle`."""

@@ -1,0 +1,1 @@
+"""Read LeRobot datasets, as demonstrations or into a package. Start with `reader`."""

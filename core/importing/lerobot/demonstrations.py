@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from covey.core.data.columns import Columns, match
+from covey.core.data.columns import match
 from covey.core.data.dataset import Dataset
 from covey.core.episode import ACTION, OBSERVATION, Episode, Origin
 from covey.core.errors import InputError
@@ -21,14 +21,8 @@ def read_demonstrations(folder: Path, contract: PolicyContract | None = None) ->
     dataset = reader.read_dataset(folder)
     if contract is None:
         return dataset
-    columns = Columns(
-        hardware=dataset.hardware,
-        control_hz=dataset.control_hz,
-        state_names=tuple(dataset.state_names),
-        action_names=tuple(dataset.action_names),
-    )
     try:
-        matched = match(columns, contract)
+        matched = match(dataset.columns, contract)
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
 
@@ -63,10 +57,10 @@ def choose_episodes(dataset: Dataset, numbers: str) -> Dataset:
     """Keep the episodes that a list such as "0-6,9" names. InputError if one is not there."""
     chosen: set[int] = set()
     for part in numbers.split(","):
-        found = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", part)
-        if not found or int(found[1]) > int(found[2] or found[1]):
+        span = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", part)
+        if not span or int(span[1]) > int(span[2] or span[1]):
             raise InputError(f"episodes {numbers!r}: give numbers and rising ranges, as in 0-6,9")
-        for number in range(int(found[1]), int(found[2] or found[1]) + 1):
+        for number in range(int(span[1]), int(span[2] or span[1]) + 1):
             if number not in dataset.episodes:
                 raise InputError(
                     f"the dataset has no episode {number}; its {len(dataset.episodes):,} are "

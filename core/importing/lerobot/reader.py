@@ -179,12 +179,12 @@ def _read_json_lines(path: Path) -> list[Any]:
 def compare_with_info(folder: Path, info: Info, episodes: int, frames: int) -> list[str]:
     """A warning for each thing that `info.json` promises and the files lack."""
     warnings = []
-    for name, stated, found in (
+    for name, stated, counted in (
         ("episodes", info.total_episodes, episodes),
         ("frames", info.total_frames, frames),
     ):
-        if stated is not None and str(stated) not in (str(found), f"{found}.0"):
-            warnings.append(f"info.json gives {stated} {name}, but the data has {found}")
+        if stated is not None and str(stated) not in (str(counted), f"{counted}.0"):
+            warnings.append(f"info.json gives {stated} {name}, but the data has {counted}")
     for key, feature in info.features.items():
         if feature.dtype == "video" and (lack := _missing_videos(folder, info, key, episodes)):
             warnings.append(f"{key}: {lack}")
@@ -207,11 +207,11 @@ def _read_parts(folder: Path) -> dict[int, list[tuple[Array, Array, Array]]]:
         if not len(numbers):
             continue
         room -= states.size + actions.size
-        found = states.shape[1], actions.shape[1]
-        if found != (widths := widths or found):
+        file_widths = states.shape[1], actions.shape[1]
+        if file_widths != (widths := widths or file_widths):
             raise InputError(
-                f"{path}: states and actions have {found} values, but earlier files have {widths}; "
-                "remove the files of another robot"
+                f"{path}: states and actions have {file_widths} values, but earlier files have "
+                f"{widths}; remove the files of another robot"
             )
         by_episode = np.argsort(numbers, kind="stable")
         for rows in np.split(by_episode, np.flatnonzero(np.diff(numbers[by_episode])) + 1):
@@ -230,15 +230,9 @@ def read_file(path: Path, room: int = MAX_VALUES) -> list[Array]:
                 f"{', '.join(file.schema_arrow.names)}; rename or merge the columns"
             )
         groups = map(file.metadata.row_group, range(file.num_row_groups))
-        chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
-        if (
-            sum(
-                chunk.num_values
-                for chunk in chunks
-                if chunk.path_in_schema.startswith((STATE, ACTION))
-            )
-            > room
-        ):
+        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+        chunks = [chunk for chunk in chunks if chunk.path_in_schema.startswith((STATE, ACTION))]
+        if sum(chunk.num_values for chunk in chunks) > room:
             raise InputError(f"{path}: the dataset passes {MAX_VALUES:,} values; use a part of it")
         table = file.read(wanted)
     except (pa.ArrowException, OSError) as error:
@@ -287,7 +281,7 @@ def _names(names: Any, width: int) -> list[str]:
 
 
 def _missing_videos(folder: Path, info: Info, key: str, episodes: int) -> str | None:
-    found = sum(key in path.parts for path in folder.glob("videos/**/*.mp4"))
-    if "episode_index" in (info.video_path or "") and found < episodes:
-        return f"{episodes - found} of {episodes} videos are missing"
-    return None if found else "its videos are missing"
+    present = sum(key in path.parts for path in folder.glob("videos/**/*.mp4"))
+    if "episode_index" in (info.video_path or "") and present < episodes:
+        return f"{episodes - present} of {episodes} videos are missing"
+    return None if present else "its videos are missing"

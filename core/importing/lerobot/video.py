@@ -21,9 +21,8 @@ def with_camera(dataset: Dataset, folder: Path, camera: str, size: int) -> Datas
 
     Episodes whose video is missing or short are left out.
     """
-    places = {
-        at: place for at, place in video_places(folder, camera).items() if at in dataset.episodes
-    }
+    places = video_places(folder, camera)
+    places = {number: places[number] for number in places if number in dataset.episodes}
     frames = sum(len(dataset.episodes[number].channels[FRAME]) for number in places)
     if frames * 3 * size**2 > MAX_VALUES:
         raise InputError(
@@ -46,9 +45,10 @@ def with_camera(dataset: Dataset, folder: Path, camera: str, size: int) -> Datas
             episodes[number] = replace(episode, channels={**episode.channels, camera: channel})
     if not episodes:
         raise InputError(f"{folder}: no episode has a whole video for {camera}; fetch the videos")
-    lost = len(dataset.episodes) - len(episodes)
-    warnings = [f"left out {lost} episodes without a whole video for {camera}"] * (lost > 0)
-    return replace(dataset, episodes=episodes, warnings=dataset.warnings + warnings)
+    warnings = list(dataset.warnings)
+    if lost := len(dataset.episodes) - len(episodes):
+        warnings.append(f"left out {lost} episodes without a whole video for {camera}")
+    return replace(dataset, episodes=episodes, warnings=warnings)
 
 
 def video_places(folder: Path, camera: str) -> dict[int, tuple[Path, float]]:

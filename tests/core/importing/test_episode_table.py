@@ -63,3 +63,8 @@ def test_any_text_is_read_or_refused(tmp_path, text):
 
 def test_none_is_a_word_like_any_other_in_a_column_of_words(tmp_path):
     assert read(tmp_path, "a,b\n1,none\n2,left").classes == ["left", "none"]
+
+
+def test_an_action_in_two_spellings_gives_a_warning(tmp_path):
+    (warning,) = read(tmp_path, "a,action\n1,left\n2,LEFT\n3,right").warnings
+    assert "LEFT and left as different actions" in warning
