@@ -115,5 +115,5 @@ def _plan(fleet: Fleet, reading: InvitationRows, hours: float) -> list[tuple[Tok
             placement = placement.model_copy(update={"subjects": theirs})
             planned.append((membership.new_token(fleet, robot, hours), placement))
         except InputError as error:
-            reading.faults.append((entry.line, str(error).replace("--hardware", "its hardware")))
+            reading.faults.append((entry.line, error.cause))
     return planned

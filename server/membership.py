@@ -8,7 +8,7 @@ from pydantic import Field
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger.log import Ledger
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, give
 from covey.core.protocol.gateway import Enrolment
 from covey.core.protocol.identity import Identity, certify
 from covey.core.protocol.token import Token
@@ -250,7 +250,8 @@ def placement_of(
         raise InputError("name the person or household whose data the robot holds (--subject)")
     if hardware not in (*models, None) or (len(models) > 1 and not (hardware or known)):
         raise InputError(
-            f"--hardware must be one of the models in fleet.toml, which are: {', '.join(models)}"
+            f"its hardware must be one of the models in fleet.toml, which are: {', '.join(models)}",
+            give("give one as {}", "hardware"),
         )
     fields = {
         "site": site if site is not None else known.site if known else "default",

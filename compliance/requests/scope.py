@@ -12,7 +12,7 @@ from covey.compliance.requests.records import Hold
 from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.compliance.tables.erasure import shifts
 from covey.compliance.tables.ties import ties
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.protocol.gateway import ErasureOrder, Period, Restraint
 from covey.core.text.names import among
 
@@ -58,7 +58,9 @@ def of_subject(
 def of_site(connection: Connection, site: str, within: Period) -> list[RecordingSpan]:
     placements = connection.execute(select(ties).filter_by(kind="site").order_by(ties.c.id))
     if not (spans := [_span(tie, passing=True) for tie in placements if among(site, [tie.name])]):
-        raise InputError(f"no robot has worked at a site named {site!r}; see `covey fleet list`")
+        raise InputError(
+            f"no robot has worked at a site named {site!r}", see("fleet list", "check the spelling")
+        )
     return _within(spans, within)
 
 

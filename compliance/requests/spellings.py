@@ -14,7 +14,7 @@ from covey.compliance.tables.consent import consents, spellings
 from covey.compliance.tables.erasure import requests, shifts
 from covey.compliance.tables.ledger import entries
 from covey.compliance.tables.ties import ties
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.system.files import check
 from covey.core.text import names
 from covey.core.values import Label, Value
@@ -78,7 +78,7 @@ def find_robot(connection: Connection, name: str) -> str:
         query = select(ties.c.robot).where(func.lower(ties.c.robot) == folded)
         matches = sorted(connection.scalars(query.distinct()))
     if not matches:
-        raise InputError(f"no robot is named {name!r}; see `covey fleet list`")
+        raise InputError(f"no robot is named {name!r}", see("fleet list", "check the spelling"))
     return _choose(name, matches)
 
 
@@ -118,8 +118,10 @@ def require_known(connection: Connection, subject: str) -> None:
     """In this very spelling. A misspelt name must not pass for a withdrawal."""
     check_name(subject)
     if subject not in (matches := alike(connection, subject)):
-        remedy = f"it is spelt {matches[0]!r}" if matches else "see `covey fleet list`"
-        raise InputError(f"{subject!r} is not a subject of this fleet; {remedy}")
+        cause = f"{subject!r} is not a subject of this fleet"
+        if matches:
+            raise InputError(f"{cause}; it is spelt {matches[0]!r}")
+        raise InputError(cause, see("fleet list", "check the spelling"))
 
 
 def require_decided(connection: Connection, subject: str, preface: str = "") -> None:

@@ -109,7 +109,10 @@ def approve(
 ) -> Step:
     """Agree to the end of the stage on trial. It ends when the judge lacks nothing else."""
     if waive and not reason.strip():
-        raise InputError("a waiver needs a reason, for the ledger; give --reason")
+        raise InputError(
+            "a waiver needs a reason, for the ledger",
+            give("give {}", "reason", advice="write one above"),
+        )
     with fleet.transaction() as ledger:
         step = _on_trial(ledger.connection)
         approving = _act(fleet, step.stage, "approved", reason or "approved", by)

@@ -106,12 +106,6 @@ def _start_choices(typed: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _reasoned(typed: dict[str, Any]) -> dict[str, Any]:
-    if "waive" in typed and "reason" not in typed:
-        raise InputError("a waiver needs a reason, for the ledger")
-    return typed
-
-
 @operation("GET", "/rollout", Scope.TRAINING_READ, command=Command("rollout status"))
 def rollout_status(caller: Caller, request: Stages) -> RolloutStatus:
     """Show each stage and why it was entered, and what the one on trial still needs."""
@@ -163,7 +157,7 @@ def start_rollout(caller: Caller, request: StartRollout) -> Step:
     "/rollout/approve",
     Scope.ROLLOUT_WRITE,
     command=Command("rollout approve", _where_approved),
-    form=Form("/rollout", lambda step: f"Approved. {_where_approved(step)}", prepare=_reasoned),
+    form=Form("/rollout", lambda step: f"Approved. {_where_approved(step)}"),
 )
 def approve(caller: Caller, request: Approval) -> Approved:
     """Agree to the end of the stage on trial, without what is waived."""

@@ -123,7 +123,7 @@ def test_the_console_imports_a_doubtful_sheet_only_once_the_doubt_is_named(embed
     embedded.add_robot()
     sheet = {"file": ("mine.csv", "Berlin\nsubject,train,Postcode\nowner-0,yes,10115\n")}
     asked = {"url": f"{API}/consent/import", "files": sheet}
-    assert "to leave out: 'Postcode'" in officer.post(**asked, data={"dry_run": False}).text
+    assert "ignore the column 'Postcode'" in officer.post(**asked, data={"dry_run": False}).text
     named = {"dry_run": False, "ignore": "line 1\r\npostcode"}
     assert officer.post(**asked, data=named).json()["entered"] == 1
 
