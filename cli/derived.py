@@ -22,9 +22,9 @@ from covey.core.errors import CoveyError, RefusedError
 from covey.core.protocol.gateway import Period
 from covey.core.system.files import check
 from covey.core.values import Value
-from covey.server.api.operation import Command, Operation, Q, R, operations_of, worded
+from covey.server.api.operation import CliCommand, Operation, Q, R, operations_of, worded
 from covey.server.api.paging import Page, PageParams
-from covey.server.api.parameters import Argument, Parameter, Upload, as_typed, parameters_of
+from covey.server.api.parameters import Argument, RequestField, Upload, as_typed, parameters_of
 
 _TIME = "A day in UTC, or a time with its zone: 2027-01-31T14:00+01:00."
 _Since = Annotated[str | None, typer.Option(metavar="TIME", help=_TIME)]
@@ -118,7 +118,7 @@ def command_of(operation: Operation[Any, Any]) -> Callable[..., None]:
     return _command(run, declared, "run", command.help or operation.function.__doc__)
 
 
-def _json(command: Command, result: Value) -> dict[str, Any]:
+def _json(command: CliCommand, result: Value) -> dict[str, Any]:
     fields = result.model_dump(mode="json")
     if isinstance(result, Page):
         del fields["page"]
@@ -126,7 +126,7 @@ def _json(command: Command, result: Value) -> dict[str, Any]:
     return fields
 
 
-def _print(command: Command, request: Value, result: Value, out: Path | None) -> None:
+def _print(command: CliCommand, request: Value, result: Value, out: Path | None) -> None:
     if isinstance(result, Page):
         fields = type(result.items[0]).model_fields if result.items else ()
         columns = command.columns or {name.upper(): name for name in fields}
@@ -185,7 +185,7 @@ def _options(model: type[Value]) -> Iterator[inspect.Parameter]:
             yield _option(parameter)
 
 
-def _option(parameter: Parameter) -> inspect.Parameter:
+def _option(parameter: RequestField) -> inspect.Parameter:
     option, kind = parameter.option, parameter.kind
     is_choice = get_origin(kind) is Literal or (inspect.isclass(kind) and issubclass(kind, Enum))
     if kind is Upload:

@@ -8,7 +8,7 @@ To add one, write this in a module of `operations/`:
 
     @operation(
         "POST", "/holds/renew", Scope.SUBJECTS_WRITE,
-        command=Command("hold renew", "Hold {result.id} is next reviewed on {result.review}"),
+        command=CliCommand("hold renew", "Hold {result.id} is next reviewed on {result.review}"),
         form=Form("/holds"),
     )
     def renew_hold(caller: Caller, request: Renewal) -> Hold:

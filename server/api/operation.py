@@ -23,7 +23,7 @@ R = TypeVar("R", bound=Value)
 
 
 @dataclass(frozen=True)
-class Command:
+class CliCommand:
     """An operation's command. Without `message` or `columns` it prints the result's fields."""
 
     name: str  # as typed after `covey`
@@ -61,7 +61,7 @@ class Operation(Generic[Q, R]):
     method: Method
     path: str
     scopes: tuple[Scope, ...]
-    command: Command | None
+    command: CliCommand | None
     form: Form | None
     slow: bool
     gives_file: bool
@@ -88,7 +88,7 @@ def operation(
     method: Method,
     path: str,
     *scopes: Scope,
-    command: Command | None = None,
+    command: CliCommand | None = None,
     form: Form | None = None,
     slow: bool = False,
     gives_file: bool = False,

@@ -118,7 +118,7 @@ Stretch = Annotated[Period, AfterValidator(_ends_in_the_calendar)]
 
 
 @dataclass(frozen=True)
-class Parameter:
+class RequestField:
     """A field, as a form or a command sees it."""
 
     name: str
@@ -131,13 +131,13 @@ class Parameter:
         return next((mark for mark in self.field.metadata if isinstance(mark, Option)), Option())
 
 
-def parameters_of(model: type[Value]) -> Iterator[Parameter]:
+def parameters_of(model: type[Value]) -> Iterator[RequestField]:
     for name, field in model.model_fields.items():
         kind, many = field.annotation, False
         while (origin := get_origin(kind)) in (Annotated, Union, UnionType, tuple):
             many = many or origin is tuple
             kind = next(inner for inner in get_args(kind) if inner is not NoneType)
-        yield Parameter(name, kind, many, field)
+        yield RequestField(name, kind, many, field)
 
 
 def as_typed(model: type[Value], typed: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from covey.core.values import Label, Name, Value
 from covey.server import forecast
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
-from covey.server.api.operation import Command, Form, operation
+from covey.server.api.operation import CliCommand, Form, operation
 from covey.server.api.paging import Page, PageParams
 from covey.server.api.parameters import Argument, Option
 from covey.server.clips import data_engine, inventory, replays
@@ -108,7 +108,7 @@ class Parts(Page[Part]):
     "POST",
     "/clips/examine",
     Scope.TRAINING_WRITE,
-    command=Command(
+    command=CliCommand(
         "clips examine", "Clips examined: {result.examined}. See: covey clips list", takes_ray=True
     ),
     slow=True,
@@ -121,7 +121,10 @@ def examine_clips(caller: Caller, request: Examining) -> Examined:
 
 
 @operation(
-    "GET", "/clips", Scope.TRAINING_READ, command=Command("clips list", list_name="clips", limit=50)
+    "GET",
+    "/clips",
+    Scope.TRAINING_READ,
+    command=CliCommand("clips list", list_name="clips", limit=50),
 )
 def list_clips(caller: Caller, request: ClipListing) -> Clips:
     """Show the clips that may be used, highest rank first.
@@ -135,7 +138,7 @@ def list_clips(caller: Caller, request: ClipListing) -> Clips:
     return Clips(**dict(request.of(kept)), unexamined=unexamined)
 
 
-@operation("GET", "/clip", Scope.CLIPS_VIEW, command=Command("clips show"))
+@operation("GET", "/clip", Scope.CLIPS_VIEW, command=CliCommand("clips show"))
 def open_clip(caller: Caller, request: Opening) -> OpenedClip:
     """Show one clip. The ledger records that you did."""
     fleet = caller.fleet
@@ -156,7 +159,7 @@ def open_clip(caller: Caller, request: Opening) -> OpenedClip:
     "/clip/export",
     Scope.CLIPS_VIEW,
     Scope.TRAINING_WRITE,
-    command=Command("clips export", "for {request.recipient}"),
+    command=CliCommand("clips export", "for {request.recipient}"),
     gives_file=True,
 )
 def export_clip(caller: Caller, request: ClipExport) -> ExportedClip:
@@ -176,7 +179,10 @@ def video(caller: Caller, request: Camera) -> Video:
 
 
 @operation(
-    "GET", "/datasets", Scope.TRAINING_READ, command=Command("dataset list", list_name="datasets")
+    "GET",
+    "/datasets",
+    Scope.TRAINING_READ,
+    command=CliCommand("dataset list", list_name="datasets"),
 )
 def list_datasets(caller: Caller, request: PageParams) -> Page[Version]:
     """Show every version of every dataset."""
@@ -189,7 +195,7 @@ def list_datasets(caller: Caller, request: PageParams) -> Page[Version]:
     "GET",
     "/datasets/show",
     Scope.TRAINING_READ,
-    command=Command("dataset show", list_name="parts", limit=50),
+    command=CliCommand("dataset show", list_name="parts", limit=50),
 )
 def show_dataset(caller: Caller, request: PartListing) -> Parts:
     """Show a version, and the clip behind each part."""
@@ -202,7 +208,7 @@ def show_dataset(caller: Caller, request: PartListing) -> Parts:
     "POST",
     "/datasets/build",
     Scope.TRAINING_WRITE,
-    command=Command(
+    command=CliCommand(
         "dataset build", "{result}: {result.parts} clips, {result.steps} steps", takes_ray=True
     ),
     form=Form("/datasets/show?name={result}", "{result} is ready"),

@@ -10,7 +10,7 @@ from covey.core.values import Label, Value
 from covey.server import dossiers
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
-from covey.server.api.operation import Command, operation
+from covey.server.api.operation import CliCommand, operation
 from covey.server.api.paging import Page, PageParams
 from covey.server.api.parameters import Argument, Id, Option
 from covey.server.clips import data_engine
@@ -55,7 +55,7 @@ class Export(Value):
     "GET",
     "/dossiers",
     Scope.TRAINING_READ,
-    command=Command("dossier list", help="Show the last 50 validations.", limit=50),
+    command=CliCommand("dossier list", help="Show the last 50 validations.", limit=50),
 )
 def list_dossiers(caller: Caller, request: DossierListing) -> Page[DossierRecord]:
     """Validations, newest first. `q` searches the policies' hashes."""

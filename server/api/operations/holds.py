@@ -9,7 +9,7 @@ from covey.compliance.requests.subject_requests import Words
 from covey.core.values import Label, Name, Value
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
-from covey.server.api.operation import Command, Form, operation
+from covey.server.api.operation import CliCommand, Form, operation
 from covey.server.api.paging import Page, PageParams
 from covey.server.api.parameters import Argument, Option, Stretch, robot_names
 
@@ -49,7 +49,7 @@ def _covered(typed: dict[str, Any]) -> dict[str, Any]:
     "POST",
     "/holds",
     Scope.SUBJECTS_WRITE,
-    command=Command("hold place", "Hold {result.id} covers {result.scope}"),
+    command=CliCommand("hold place", "Hold {result.id} covers {result.scope}"),
     form=Form(
         "/holds",
         "The hold is in place. Robots learn of it at their next check-in",
@@ -70,7 +70,7 @@ _COLUMNS = {"HOLD": "id"} | {
     "GET",
     "/holds",
     Scope.SUBJECTS_READ,
-    command=Command("hold list", list_name="holds", columns=_COLUMNS),
+    command=CliCommand("hold list", list_name="holds", columns=_COLUMNS),
 )
 def list_holds(caller: Caller, request: PageParams) -> Page[Hold]:
     """Show every hold, those in force first. A search covers scopes, grounds, owners and ids."""
@@ -85,7 +85,7 @@ def list_holds(caller: Caller, request: PageParams) -> Page[Hold]:
     "POST",
     "/holds/renew",
     Scope.SUBJECTS_WRITE,
-    command=Command("hold renew", "Hold {result.id} is next reviewed on {result.review}"),
+    command=CliCommand("hold renew", "Hold {result.id} is next reviewed on {result.review}"),
     form=Form("/holds", "Its next review is on {result.review}"),
 )
 def renew_hold(caller: Caller, request: Renewal) -> Hold:
@@ -97,7 +97,7 @@ def renew_hold(caller: Caller, request: Renewal) -> Hold:
     "POST",
     "/holds/release",
     Scope.SUBJECTS_WRITE,
-    command=Command("hold release", "Hold {result.id} is released"),
+    command=CliCommand("hold release", "Hold {result.id} is released"),
     form=Form("/holds", "The hold is released. Erasure and expiry go on"),
 )
 def release_hold(caller: Caller, request: HoldRelease) -> Hold:

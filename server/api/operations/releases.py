@@ -6,7 +6,7 @@ from covey.core.policy.manifest import Manifest
 from covey.core.policy.spend import Composed
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
-from covey.server.api.operation import Command, operation
+from covey.server.api.operation import CliCommand, operation
 from covey.server.api.paging import Page, PageParams
 from covey.server.lineage import Ancestry
 from covey.server.robots.selection import Selection
@@ -36,7 +36,7 @@ _COLUMNS = {
     "GET",
     "/releases",
     Scope.TRAINING_READ,
-    command=Command(
+    command=CliCommand(
         "release list",
         help="Show every release.",
         list_name="releases",

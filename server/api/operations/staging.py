@@ -9,7 +9,7 @@ from covey.core.values import Label, Value
 from covey.server import rollout
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
-from covey.server.api.operation import Command, Form, operation
+from covey.server.api.operation import CliCommand, Form, operation
 from covey.server.api.paging import LARGEST_PAGE
 from covey.server.api.parameters import Argument, Id, Option
 from covey.server.rollout.planning import PowerAnalysis
@@ -106,7 +106,7 @@ def _start_choices(typed: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-@operation("GET", "/rollout", Scope.TRAINING_READ, command=Command("rollout status"))
+@operation("GET", "/rollout", Scope.TRAINING_READ, command=CliCommand("rollout status"))
 def rollout_status(caller: Caller, request: Stages) -> RolloutStatus:
     """Show each stage and why it was entered, and what the one on trial still needs."""
     return status(caller.fleet, limit=request.limit, before=request.before, brief=request.brief)
@@ -156,7 +156,7 @@ def start_rollout(caller: Caller, request: StartRollout) -> Step:
     "POST",
     "/rollout/approve",
     Scope.ROLLOUT_WRITE,
-    command=Command("rollout approve", _where_approved),
+    command=CliCommand("rollout approve", _where_approved),
     form=Form("/rollout", lambda step: f"Approved. {_where_approved(step)}"),
 )
 def approve(caller: Caller, request: Approval) -> Approved:
@@ -177,7 +177,7 @@ def approve(caller: Caller, request: Approval) -> Approved:
     "POST",
     "/rollout/pause",
     Scope.ROLLOUT_WRITE,
-    command=Command("rollout pause", _where_paused),
+    command=CliCommand("rollout pause", _where_paused),
     form=Form("/rollout"),
 )
 def pause(caller: Caller, request: RolloutAction) -> Step:
@@ -189,7 +189,7 @@ def pause(caller: Caller, request: RolloutAction) -> Step:
     "POST",
     "/rollout/resume",
     Scope.ROLLOUT_WRITE,
-    command=Command("rollout resume", where),
+    command=CliCommand("rollout resume", where),
     form=Form("/rollout", lambda step: f"Resumed. {where(step)}"),
 )
 def resume(caller: Caller, request: RolloutAction) -> Step:
@@ -201,7 +201,7 @@ def resume(caller: Caller, request: RolloutAction) -> Step:
     "POST",
     "/rollout/rollback",
     Scope.ROLLOUT_WRITE,
-    command=Command("rollout rollback", where),
+    command=CliCommand("rollout rollback", where),
     form=Form("/rollout"),
 )
 def roll_back(caller: Caller, request: Rollback) -> Step:

@@ -11,7 +11,7 @@ from covey.core.values import Label, Value
 from covey.server import forecast, retraining, runs
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
-from covey.server.api.operation import Command, Form, operation
+from covey.server.api.operation import CliCommand, Form, operation
 from covey.server.api.paging import Page, PageParams
 from covey.server.api.parameters import Argument, Id, Requires
 from covey.server.fleet import Fleet
@@ -92,7 +92,7 @@ _PAGE = "/runs/show?id={result.id}"
     "GET",
     "/runs",
     Scope.TRAINING_READ,
-    command=Command(
+    command=CliCommand(
         "train list", help="Show every run.", list_name="runs", columns=_COLUMNS, reverse=True
     ),
 )
@@ -146,7 +146,7 @@ def start_run(caller: Caller, request: Launch) -> RunReport:
     "POST",
     "/runs/stop",
     Scope.TRAINING_WRITE,
-    command=Command("train stop", "Run {result.id} is {result.state}"),
+    command=CliCommand("train stop", "Run {result.id} is {result.state}"),
     form=Form(_PAGE, "It was told to stop"),
 )
 def stop_run(caller: Caller, request: RunId) -> RunReport:

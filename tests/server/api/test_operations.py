@@ -16,7 +16,7 @@ from covey.core.errors import InputError, RefusedError, give
 from covey.core.values import Value
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
-from covey.server.api.operation import API, Command, Form, modules, operation, operations_of
+from covey.server.api.operation import API, CliCommand, Form, modules, operation, operations_of
 from covey.server.api.parameters import Argument, Option, Upload
 from covey.server.console import actions
 from covey.server.console import app as console
@@ -39,7 +39,7 @@ class Copied(Value):
     "POST",
     "/copy",
     Scope.TRAINING_READ,
-    command=Command("test copy", refusal=lambda copied: "long" if copied.size > 9 else None),
+    command=CliCommand("test copy", refusal=lambda copied: "long" if copied.size > 9 else None),
     form=Form(),
     gives_file=True,
 )
