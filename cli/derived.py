@@ -22,7 +22,8 @@ from covey.core.errors import CoveyError, RefusedError
 from covey.core.protocol.gateway import Period
 from covey.core.system.files import check
 from covey.core.values import Value
-from covey.server.api.operation import CliCommand, Operation, Q, R, operations_of, worded
+from covey.server.api.discovery import operations_of
+from covey.server.api.operation import CliCommand, Operation, Q, R, worded
 from covey.server.api.paging import Page, PageParams
 from covey.server.api.parameters import Argument, RequestField, Upload, as_typed, parameters_of
 

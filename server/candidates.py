@@ -63,7 +63,14 @@ def lacks_only_shadow(verdict: Validation) -> bool:
 def release(
     fleet: Fleet, number: int, *, override: str | None = None, keys: Keyring | None = None
 ) -> Manifest:
-    """Sign a run's policy, for the robots that it was trained for. Asking again changes nothing."""
+    """Sign the policy of run `number` as a release, for the robots that it was trained for.
+
+    `override` is a reason to sign one that has not passed its gates, and `keys` says where the
+    release keys are. Returns the release's manifest; asking again changes nothing. Raises
+    `InputError` if the run has no policy yet, and `RefusedError` if the gates forbid it.
+
+        rollout.start(fleet, candidates.release(fleet, run.id).version)
+    """
     run = runs.find(fleet, number)
     if run.state in runs.ACTIVE:
         raise InputError(f"run {number} is still {run.state}; see `covey train show {number}`")

@@ -3,16 +3,20 @@
 from dataclasses import replace
 
 import numpy as np
+from sqlalchemy import select
 
 from covey.core import onnx_import
 from covey.core.errors import InputError, RefusedError
-from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.model.onnx_file import from_onnx, to_onnx, with_action_range
 from covey.core.onnx_import import UNKNOWN_HARDWARE
 from covey.core.policy.contract import PolicyContract
 from covey.core.policy.spec import Policy
 from covey.core.runtime import PolicyRuntime
+from covey.core.values import sha256
 from covey.server.fleet import Fleet
-from covey.server.public import ranges
+from covey.server.public import datasets, ranges
+from covey.server.signing import catalogue
+from covey.server.storage.tables.runs import runs
 
 
 def for_fleet(fleet: Fleet, onnx: bytes, name: object) -> bytes:
@@ -23,7 +27,13 @@ def for_fleet(fleet: Fleet, onnx: bytes, name: object) -> bytes:
     the bytes that `adopt` makes. If the fleet has public episodes, it is given their action range,
     so call this outside any transaction. Errors begin with `name`.
     """
-    return ranges.limited_file(fleet, for_contract(fleet.contract, onnx, name))
+    onnx, episodes = for_contract(fleet.contract, onnx, name), datasets.usable(fleet).train
+    if not episodes or _is_known(fleet, sha256(onnx)):
+        return onnx
+    clamped = with_action_range(onnx, ranges.action_range(fleet.contract, episodes))
+    if clamped != onnx:  # a file that has a range keeps it
+        ranges.record_guidance(fleet, clamped, episodes)
+    return clamped
 
 
 def for_contract(contract: PolicyContract, onnx: bytes, name: object) -> bytes:
@@ -69,6 +79,13 @@ def under(policy: Policy, contract: PolicyContract) -> Policy:
     return replace(
         policy, contract=contract, architecture=architecture.model_copy(update=normaliser)
     )
+
+
+def _is_known(fleet: Fleet, policy_sha256: str) -> bool:
+    """Under a new hash, a release or a run's candidate would lose its lineage or its revocation."""
+    with fleet.reading() as connection:
+        run = connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))
+        return run is not None or catalogue.of_policy(connection, policy_sha256) is not None
 
 
 def _require_unclaimed(own: PolicyContract, wanted: PolicyContract) -> None:

@@ -1,15 +1,11 @@
 """The declaration of an operation: a function from a caller and one value to another value."""
 
-import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
-from types import ModuleType
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_type_hints
 
 from covey.core.values import Value
 from covey.server.access.roles import Scope
-from covey.server.api import operations
 from covey.server.api.caller import Caller
 from covey.server.api.parameters import Requires, Upload, parameters_of
 
@@ -107,20 +103,6 @@ def operation(
         )
 
     return declare
-
-
-def modules() -> list[ModuleType]:
-    """Every module of operations."""
-    listed = pkgutil.iter_modules(operations.__path__, f"{operations.__name__}.")
-    return [import_module(module.name) for module in listed]
-
-
-def operations_of(module: ModuleType) -> list[Operation[Any, Any]]:
-    return [
-        value
-        for value in vars(module).values()
-        if isinstance(value, Operation) and value.function.__module__ == module.__name__
-    ]
 
 
 def worded(sentence: Sentence, request: Value, result: Value) -> str:

@@ -16,16 +16,8 @@ from fastapi.responses import StreamingResponse
 
 from covey.core.errors import InputError
 from covey.core.values import Value
-from covey.server.api.operation import (
-    RESULT_HEADER,
-    Form,
-    Operation,
-    Q,
-    R,
-    modules,
-    operations_of,
-    worded,
-)
+from covey.server.api.discovery import modules, operations_of
+from covey.server.api.operation import RESULT_HEADER, Form, Operation, Q, R, worded
 from covey.server.api.parameters import as_typed
 from covey.server.console.routing import Needs, Router
 from covey.server.console.visit import RequestContext, Visiting, download

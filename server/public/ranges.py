@@ -9,19 +9,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from sqlalchemy import Connection, select
 
 from covey.core.episode import ACTION, OBSERVATION, Episode
-from covey.core.model.onnx_file import to_onnx, with_action_range
+from covey.core.model.onnx_file import to_onnx
 from covey.core.policy.contract import PolicyContract
 from covey.core.policy.manifest import Range
 from covey.core.policy.spec import Policy
-from covey.core.runtime import PolicyRuntime
 from covey.core.values import Array, sha256
 from covey.server.fleet import Fleet
 from covey.server.public import datasets, lineage
-from covey.server.signing import catalogue as release_catalogue
-from covey.server.storage.tables.runs import runs
 
 # One step outside may call a person, while an action at its limit costs little, so inputs get more.
 INPUT_MARGIN, ACTION_MARGIN = 1.0, 0.75
@@ -59,35 +55,11 @@ def limited(fleet: Fleet, policy: Policy) -> Policy:
     if not episodes:
         return policy
     policy = limited_to(policy, episodes)
-    _record(fleet, to_onnx(policy), episodes)
+    record_guidance(fleet, to_onnx(policy), episodes)
     return policy
 
 
-def limited_file(fleet: Fleet, onnx: bytes) -> bytes:
-    """The same for an ONNX file from outside, as it is about to be validated or released.
-
-    A file is left as it is if it has an action range, is not for this fleet's robots, or is already
-    a release or a run's candidate: under a new hash it would lose its lineage, or its revocation.
-    """
-    episodes = datasets.usable(fleet).train
-    if not episodes or PolicyRuntime(onnx).header.contract != fleet.contract:
-        return onnx
-    with fleet.reading() as connection:
-        if _is_known(connection, sha256(onnx)):
-            return onnx
-    clamped = with_action_range(onnx, action_range(fleet.contract, episodes))
-    if clamped != onnx:
-        _record(fleet, clamped, episodes)
-    return clamped
-
-
-def _is_known(connection: Connection, policy_sha256: str) -> bool:
-    released = {manifest.policy_sha256 for manifest in release_catalogue.listed(connection)}
-    run = connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))
-    return policy_sha256 in released or run is not None
-
-
-def _record(fleet: Fleet, onnx: bytes, episodes: Sequence[Episode]) -> None:
+def record_guidance(fleet: Fleet, onnx: bytes, episodes: Sequence[Episode]) -> None:
     with fleet.transaction() as ledger:
         lineage.record_use(ledger, sha256(onnx), [episode.id for episode in episodes], "guided")
 

@@ -15,7 +15,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.policy.manifest import Manifest
 from covey.core.release_file import VerifiedRelease, bundle
 from covey.core.runtime import PolicyRuntime
-from covey.core.system.files import check, refuse_existing, write_atomically
+from covey.core.system.files import check, refuse_existing, remove, write_atomically
 from covey.server import lineage
 from covey.server.fleet import Fleet
 from covey.server.public import datasets, ranges
@@ -26,7 +26,7 @@ from covey.server.releases.assignments import (
     withdraw,
 )
 from covey.server.robots.selection import EVERYONE, Selection
-from covey.server.signing import ceremony, drafts, repository, upkeep
+from covey.server.signing import ceremony, drafts, repository
 from covey.server.signing.catalogue import (
     listed,
     manifest_of,
@@ -35,7 +35,8 @@ from covey.server.signing.catalogue import (
 )
 from covey.server.signing.drafts import DraftStatus
 from covey.server.signing.journal import counters, record_counters
-from covey.server.signing.keys import Keyring
+from covey.server.signing.keys import DELEGATED, Keyring
+from covey.server.signing.keys import write as write_key
 from covey.server.staging import record
 from covey.server.staging.production import in_production
 from covey.server.storage.tables.releases import releases as releases_table
@@ -183,11 +184,18 @@ def revoke(
 
 
 def delegate(fleet: Fleet, *, revoke: bool = False, keys: Keyring | None = None) -> None:
-    upkeep.delegate(fleet, revoke=revoke, ring=keys)
+    """Give the server one release key, for its schedule and for renewals, or `revoke` that.
 
-
-def is_delegated(fleet: Fleet) -> bool:
-    return upkeep.status(fleet).delegated
+    `keys` says where the key is. Raises `InputError` if no release key of this fleet is there.
+    """
+    unlocked = [] if revoke else list(ceremony.unlock(fleet, keys, "release").values())
+    with fleet.transaction() as ledger:
+        ledger.append("release.key_delegated" if unlocked else "release.key_revoked")
+        record_counters(fleet, delegated=bool(unlocked))
+        if unlocked:
+            write_key(fleet.path / DELEGATED, unlocked[0], None)
+        else:
+            remove(fleet.path / DELEGATED)
 
 
 def _relatives(

@@ -152,8 +152,9 @@ def _joined(robot: Sequence[Any], its_ties: Sequence[Sequence[Any]]) -> Enrolled
     for _, kind, name, since, until in its_ties:
         if until is None:
             current[kind] = name
-            subjects += [name] * (kind == "subject")
         if kind == "subject":
+            if until is None:
+                subjects.append(name)
             changes += filter(None, (since, until))
     name, tls_key, expires, isolated, version, protocol, dismissal = robot
     return Enrolled(

@@ -144,7 +144,8 @@ def state_of(connection: Connection, run: int) -> RunState:
 
 def eligible(connection: Connection, now: datetime, run: Run) -> list[Enrolled]:
     robots = roster.consenting(connection, now, run.purpose, run.selection)
-    return [job for job in versions.can_run_jobs(robots) if job.name not in (run.left_out or ())]
+    left_out = run.left_out or ()
+    return [robot for robot in versions.can_run_jobs(robots) if robot.name not in left_out]
 
 
 def wants(connection: Connection, robot: Enrolled, granted: Collection[Purpose]) -> bool:

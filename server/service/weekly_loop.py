@@ -27,7 +27,7 @@ from covey.server.fleet import Fleet
 from covey.server.runs import Run, RunState
 from covey.server.settings import Schedule
 from covey.server.settings.rollout import Stage
-from covey.server.signing import catalogue
+from covey.server.signing import catalogue, upkeep
 from covey.server.staging import production, record
 
 _log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def _is_unfinished(fleet: Fleet, schedule: Schedule, run: Run) -> bool:
         return False
     if not signed and not (verdict and verdict.passed):
         return _shadow(fleet, schedule, run)
-    if not signed and releases.is_delegated(fleet):
+    if not signed and upkeep.status(fleet).delegated:
         signed = candidates.release(fleet, run.id)
     if signed:
         _roll_out(fleet, schedule, run, signed.version, RunState.FINISHED)
@@ -119,7 +119,7 @@ def _shadow(fleet: Fleet, schedule: Schedule, run: Run) -> bool:
         if stages.count(Stage.SHADOWED) >= _MOST_SHADOWS:
             _note(fleet, run, RunState.FINISHED, "failed its gates: too few robots shadowed it")
             return False
-    if version is None and releases.is_delegated(fleet):
+    if version is None and upkeep.status(fleet).delegated:
         onnx = runs.candidate(fleet, run)
         version = releases.create(
             fleet, onnx, None, selection=run.selection, shadow_only=True

@@ -103,9 +103,7 @@ def renew(fleet: Fleet, *, root: bool = False, ring: Keyring | None = None) -> D
     def edit(roots: Root, targets: Targets) -> None:
         (roots if root else targets).version += 1
 
-    with fleet.transaction() as ledger:
-        require_free(ledger.connection)
-        return _propose(fleet, ledger, edit, unlocked)
+    return _change(fleet, edit, unlocked)
 
 
 def rotate(
@@ -136,9 +134,7 @@ def rotate(
         root.version += 1
         targets.version += role != "root"
 
-    with fleet.transaction() as ledger:
-        require_free(ledger.connection)
-        return _propose(fleet, ledger, edit, unlocked)
+    return _change(fleet, edit, unlocked)
 
 
 def rotate_authority(fleet: Fleet, ring: Keyring | None = None) -> DraftStatus:
@@ -151,9 +147,7 @@ def rotate_authority(fleet: Fleet, ring: Keyring | None = None) -> DraftStatus:
         certificate = Authority(folder, authority.number).certificate
         root.unrecognized_fields[tls.ROOT_FIELD] = base64.b64encode(certificate).decode()
 
-    with fleet.transaction() as ledger:
-        require_free(ledger.connection)
-        return _propose(fleet, ledger, edit, unlocked)
+    return _change(fleet, edit, unlocked)
 
 
 def sign(fleet: Fleet, draft: Draft, ring: Keyring | None = None) -> DraftStatus:
@@ -213,6 +207,12 @@ def require_free(connection: Connection) -> None:
         )
 
 
+def _change(fleet: Fleet, edit: _Edit, unlocked: Unlocked) -> DraftStatus:
+    with fleet.transaction() as ledger:
+        require_free(ledger.connection)
+        return _propose(fleet, ledger, edit, unlocked)
+
+
 def _propose(fleet: Fleet, ledger: Ledger, edit: _Edit, unlocked: Unlocked) -> DraftStatus:
     old, waiting = repository.published(ledger.connection), pending(ledger.connection)
     start = waiting.new if waiting else old
@@ -233,8 +233,7 @@ def _propose(fleet: Fleet, ledger: Ledger, edit: _Edit, unlocked: Unlocked) -> D
 def _settle(fleet: Fleet, ledger: Ledger, draft: Draft) -> DraftStatus:
     connection, status, new = ledger.connection, drafts.standing(draft), draft.new
     connection.execute(drafts_table.delete())
-    changed = [new.root] * (new.root_json != draft.old.root_json)
-    signers = {key for changed_role in changed for key in changed_role.signatures}
+    signers = set(new.root.signatures if new.root_json != draft.old.root_json else ())
     if new.targets_json != draft.old.targets_json:
         signers |= new.targets.signatures.keys()
     kind = "release.change_drafted" if status.missing else "release.change_published"

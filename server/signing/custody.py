@@ -23,7 +23,8 @@ def inside(fleet: Fleet) -> list[Path]:
         path
         for path in _key_files(fleet.path)
         if _lies_in(fleet, path)
-        and keys.public_key(path).keyid in root + release * (path != fleet.path / DELEGATED)
+        and keys.public_key(path).keyid
+        in (root if path == fleet.path / DELEGATED else root + release)
     ]
 
 

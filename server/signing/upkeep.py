@@ -1,4 +1,4 @@
-"""Keep the repository usable: say how its keys stand, renew it in time, and delegate signing."""
+"""Keep the repository usable: say how its keys stand, and renew it in time."""
 
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -7,11 +7,10 @@ from covey.core import release_file
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol import tls
 from covey.core.system.checkup import Caution
-from covey.core.system.files import remove
 from covey.core.values import Digest, Value
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
-from covey.server.signing import ceremony, custody, drafts, journal, keys, repository
+from covey.server.signing import ceremony, custody, drafts, keys, repository
 from covey.server.signing.drafts import TUF_ROLES, DraftStatus, Role
 from covey.server.signing.keys import DELEGATED, Keyring
 
@@ -57,20 +56,8 @@ def status(fleet: Fleet) -> KeyStatus:
     )
 
 
-def delegate(fleet: Fleet, *, revoke: bool = False, ring: Keyring | None = None) -> None:
-    """Give the server one release key, for its schedule and for renewals, or take that back."""
-    held = [] if revoke else list(ceremony.unlock(fleet, ring, "release").values())
-    with fleet.transaction() as ledger:
-        ledger.append("release.key_delegated" if held else "release.key_revoked")
-        journal.record_counters(fleet, delegated=bool(held))
-        if held:
-            keys.write(fleet.path / DELEGATED, held[0], None)
-        else:
-            remove(fleet.path / DELEGATED)
-
-
 def renew_or_warn(fleet: Fleet) -> None:
-    """A chore. The server renews what a delegated key can sign alone, and asks for the rest."""
+    """The server renews what a delegated key can sign alone, and asks for the rest."""
     key_status, now = status(fleet), fleet.clock.now()
     release = next(role for role in key_status.roles if role.role == "release")
     if key_status.delegated and release.threshold == 1 and _urgency(release, now) is not None:
@@ -126,9 +113,10 @@ def _urgency(role: RoleKeys, now: datetime) -> int | None:
 
 def _expiry(role: RoleKeys, now: datetime) -> str:
     when = "since" if _urgency(role, now) == 0 else "after"
+    option = " --root" if role.role == "root" else ""
     return (
         f"robots install nothing, and take no rollback, {when} {role.expires:%F}, until the "
-        f"{role.role} keys sign again: run `covey release renew{' --root' * (role.role == 'root')}`"
+        f"{role.role} keys sign again: run `covey release renew{option}`"
     )
 
 

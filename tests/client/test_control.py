@@ -137,9 +137,11 @@ def test_the_service_judges_a_controller_that_only_writes_outcomes(embedded, rob
 
 def test_a_release_that_the_control_loop_cannot_load_is_given_up(embedded, robot, monkeypatch):
     install(embedded, robot)
-    load = control.Stepper
+    load = control.RealtimePolicy
     monkeypatch.setattr(
-        control, "Stepper", lambda given, onnx: load(given, onnx if given.version == 1 else b"")
+        control,
+        "RealtimePolicy",
+        lambda given, onnx: load(given, onnx if given.version == 1 else b""),
     )
     assert Controller(robot.directory.path).begin_episode().version == 1
     assert causes(robot) == [(2, "fault")]

@@ -18,6 +18,7 @@ from covey.client.directory import Pass, RobotDirectory
 from covey.client.robot import Robot
 from covey.client.settings.floor import Floor
 from covey.client.storage import origins, restrictions
+from covey.compliance.requests import subject_requests
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol import rpc, wire
 from covey.core.protocol.consent import Purpose
@@ -198,7 +199,7 @@ def assert_recovers(world, path, whole):
     world.sync()
     assert robot.episodes.logs() == []
     with world.fleet.reading() as connection:
-        assert erasures.requests.listed(connection)[0].robots[robot.name].state == "erased"
+        assert subject_requests.listed(connection)[0].robots[robot.name].state == "erased"
     return heard
 
 

@@ -16,7 +16,8 @@ from covey.core.errors import InputError, RefusedError, give
 from covey.core.values import Value
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
-from covey.server.api.operation import API, CliCommand, Form, modules, operation, operations_of
+from covey.server.api.discovery import modules, operations_of
+from covey.server.api.operation import API, CliCommand, Form, operation
 from covey.server.api.parameters import Argument, Option, Upload
 from covey.server.console import actions
 from covey.server.console import app as console
@@ -85,7 +86,7 @@ def test_every_operation_has_a_scope_a_route_and_the_command_that_it_names(embed
 
 def test_a_local_command_loads_no_web_framework():
     script = (
-        "import sys, covey.cli.train, covey.server.api.operation as api; api.modules(); "
+        "import sys, covey.cli.train, covey.server.api.discovery as api; api.modules(); "
         "print({'fastapi', 'covey.server.console'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

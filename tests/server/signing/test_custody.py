@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from covey.core.errors import InputError
+from covey.server import releases
 from covey.server.service import supervisor
 from covey.server.settings.console import Console
 from covey.server.signing import ceremony, custody, keys, upkeep
@@ -36,7 +37,7 @@ def test_the_keys_leave_under_a_passphrase_and_still_sign(embedded, tmp_path):
     fleet, safe = embedded.fleet, tmp_path / "stick" / "keys"
     custody.require_outside(fleet)  # a trial on loopback
     fleet.settings = fleet.settings.model_copy(update={"address": REAL})
-    upkeep.delegate(fleet)
+    releases.delegate(fleet)
     with pytest.raises(InputError, match="needs a passphrase"):
         custody.move(fleet, safe, lambda: None)
     with pytest.raises(InputError, match="lies in the fleet directory"):

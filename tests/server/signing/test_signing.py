@@ -385,7 +385,7 @@ def test_a_restore_undoes_no_rotation_or_revocation_and_robots_follow(embedded, 
         shutil.copytree(tmp_path / "backup" / name, fleet.path / name)
     gaps = " ".join(recovery.recover(fleet))
     assert "3 came later and are lost" in gaps and "later assignments are lost" in gaps
-    assert not releases.is_delegated(fleet)
+    assert not upkeep.status(fleet).delegated
     assert "revoke release 2" in upkeep.status(fleet).pending.changes
     embedded.sync()
     assert (holds(robot), holds(later)) == ((1, None), (1, None))
