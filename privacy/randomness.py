@@ -4,8 +4,8 @@ import math
 import os
 
 import numpy as np
+import scipy  # which loads its parts on first use
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from scipy.special import ndtri
 
 from covey.core.values import Array
 
@@ -30,4 +30,4 @@ class Keystream:
         """Standard normal values. Both tails are drawn from near 0, where floats are dense."""
         wide = self.words(2 * count).view("<u8")
         tail = ((wide >> np.uint64(1)).view(np.int64) + 0.5) * 2.0**-64
-        return np.asarray(ndtri(tail) * (1.0 - 2.0 * (wide & np.uint64(1))))
+        return np.asarray(scipy.special.ndtri(tail) * (1.0 - 2.0 * (wide & np.uint64(1))))

@@ -8,7 +8,7 @@ from covey.core.errors import InputError
 from covey.core.system import checkup
 from covey.core.system.address import is_loopback, split
 from covey.core.system.checkup import Caution, CheckResult
-from covey.server import forecast, releases, runs
+from covey.server import releases, runs
 from covey.server.backup import mirrors
 from covey.server.fleet import Fleet
 from covey.server.rights import duplicates
@@ -67,6 +67,8 @@ def examine(path: Path) -> list[CheckResult]:
     def schedule() -> str:
         if not settings.schedule:
             return "there is none"
+        from covey.server import forecast  # it loads torch, which takes seconds
+
         run = settings.schedule.run and forecast.read_run(path / settings.schedule.run)
         if run and (reason := forecast.forecast(fleet, run).too_small):
             raise Caution(f"it waits: {reason}")

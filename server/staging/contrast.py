@@ -11,8 +11,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import expit, logit, stdtrit
+import scipy  # which loads its parts on first use
 
 from covey.core.values import Array
 
@@ -39,7 +38,7 @@ class Contrast:
 
     def __init__(self, before: Rate, after: Rate, trying: Array) -> None:
         past, past_variance = _shrunk(before)
-        odds, seen = logit(past), after.good / after.episodes
+        odds, seen = scipy.special.logit(past), after.good / after.episodes
         control = ~trying & (before.episodes > 0)
         self.controls, self._past = int(control.sum()), odds
         if not self.controls:
@@ -49,7 +48,7 @@ class Contrast:
             total = after.episodes[control].sum()
             rate = (total * np.average(seen[control], weights=weights) + 0.5) / (total + 1)
             shift = _shift(odds[control], rate, weights)
-        expected = np.clip(expit(odds + shift), _RAREST, 1 - _RAREST)
+        expected = np.clip(scipy.special.expit(odds + shift), _RAREST, 1 - _RAREST)
         slope = expected * (1 - expected)
         inherited = past_variance * (slope / (past * (1 - past))) ** 2
         drift = _DAILY**2 * (1 / after.days + 1 / np.maximum(before.days, 1))
@@ -72,7 +71,7 @@ class Contrast:
         self._scatter = _dispersion(self._seen - fitted, self._variances(fitted))
 
     def quantile(self, level: float) -> float:
-        return -float(stdtrit(self._freedom, level))
+        return -float(scipy.special.stdtrit(self._freedom, level))
 
     def error(self, loss: float, longer: float = 1.0) -> float:
         """The estimate's standard error, if this is the true loss and the stage lasts `longer`."""
@@ -84,9 +83,9 @@ class Contrast:
 
         Robots that always succeed, or never do, and good days, show less than the fleet would lose.
         """
-        rate = float(expit(self._past).mean())
+        rate = float(scipy.special.expit(self._past).mean())
         effect = _shift(self._past, max(rate - margin, rate / 10))
-        return min(margin, self.expected - float(expit(self._odds + effect).mean()))
+        return min(margin, self.expected - float(scipy.special.expit(self._odds + effect).mean()))
 
     def rules_out(self, margin: float, loss: float | None = None) -> float:
         """By how many standard errors the loss lies under the fleet's margin."""
@@ -108,7 +107,7 @@ class Contrast:
     def _rates(self, loss: float) -> Array:
         least = 0.5 / (self._episodes.sum() + 1)
         rate = min(max(self.expected - loss, least), 1 - least)
-        return np.asarray(expit(self._odds + _shift(self._odds, rate)))
+        return np.asarray(scipy.special.expit(self._odds + _shift(self._odds, rate)))
 
     def _variances(self, rates: Array, longer: float = 1.0) -> Array:
         slope = rates * (1 - rates)
@@ -127,7 +126,7 @@ def ratio(before: Array, after: Array, trying: Array, level: float) -> tuple[flo
     squares = len(trial) * trial.var() + len(control) * control.var()
     error = math.sqrt(squares / freedom * (1 / len(trial) + 1 / len(control)))
     change = float(trial.mean() - control.mean())
-    return math.exp(change), math.exp(change + float(stdtrit(freedom, level)) * error)
+    return math.exp(change), math.exp(change + float(scipy.special.stdtrit(freedom, level)) * error)
 
 
 def _shrunk(rate: Rate) -> tuple[Array, Array]:
@@ -157,5 +156,10 @@ def _shift(odds: Array, rate: float, weights: Array | None = None) -> float:
     """What must be added to every logit to give this mean rate."""
     rate = min(max(rate, _RAREST), 1 - _RAREST)
     shares = np.full(len(odds), 1 / len(odds)) if weights is None else weights / weights.sum()
+    logit, expit = scipy.special.logit, scipy.special.expit
     least, most = logit(rate) - odds.max() - 1e-3, logit(rate) - odds.min() + 1e-3
-    return float(brentq(lambda shift: shares @ expit(odds + shift) - rate, least, most, xtol=1e-6))
+
+    def excess(shift: float) -> float:
+        return float(shares @ expit(odds + shift) - rate)
+
+    return float(scipy.optimize.brentq(excess, least, most, xtol=1e-6))

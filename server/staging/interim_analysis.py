@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
-from scipy.special import ndtr
+import scipy  # which loads its parts on first use
 
 from covey.core.protocol.health import Shadowing
 from covey.core.values import Array, Value
@@ -154,7 +154,7 @@ def chance(rules: Rules, stage: Stage, before: Tally, trying: Array, days: int) 
     room = _excess(success, stage_rules.margin, stage_rules.days, 0.0) * success.error(
         success.local(stage_rules.margin)
     )
-    return float(ndtr(room / success.error(0)))
+    return float(scipy.special.ndtr(room / success.error(0)))
 
 
 def analyse_shadow(rules: Rules, reports: Sequence[Shadowing]) -> InterimResult:
