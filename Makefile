@@ -1,50 +1,66 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
-SERVICES := .services/.installed
+# What is slow to build and the same for every checkout. It is safe to delete.
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/covey-development
+SERVICE_PACKAGES := postgresql seaweedfs libfaketime
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# pip would compile on one core, and the libraries' own tests too. A few files are not for this Python.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
+# The workers fill the cores already, and idle threads of numerical libraries spin.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder --durations 25
+SLOW := real_data or full_size or services or browser
 # The tests start a thousand processes, and each would compile Covey again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-more test-all lint format proto docs browser smoke
+.PHONY: install demo test test-more test-all lint format proto docs smoke
+.PHONY: browser services isaaclab models
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml examples/pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Covey needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' --editable examples
+	$(PIP) --editable '.[dev]' --editable examples
+	$(COMPILE)
 	touch $@
 
 demo: install
 	$(BIN)/covey demo
 
 test: install
-	$(PYTEST) -m 'not real_data and not full_size and not services and not browser'
+	$(PYTEST) --numprocesses 2 -m 'not ($(SLOW))'
 
-$(SERVICES):
+services:
 	@command -v micromamba >/dev/null || { echo "Install micromamba: these tests take PostgreSQL, SeaweedFS and libfaketime from conda-forge"; exit 1; }
-	micromamba create --quiet --yes --prefix $(CURDIR)/.services --override-channels --channel conda-forge postgresql seaweedfs libfaketime
-	touch $@
+	grep -qsx '$(SERVICE_PACKAGES)' $(CACHE)/services/packages.txt \
+	  || micromamba create --quiet --yes --prefix $(CACHE)/services --override-channels --channel conda-forge $(SERVICE_PACKAGES)
+	echo '$(SERVICE_PACKAGES)' >$(CACHE)/services/packages.txt
+
+isaaclab: install services
+	$(BIN)/covey sim setup isaaclab --dir $(CACHE)/isaaclab
+
+models: install
+	$(BIN)/covey models fetch
+	HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_UPDATE_CHECK=1 $(BIN)/hf download timm/resnet18.a1_in1k model.safetensors
 
 browser: install
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null \
 	  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null; } \
 	  || $(BIN)/playwright install chromium
 
-test-more: install browser $(SERVICES)
-	$(BIN)/pip install --quiet --constraint constraints.txt 'flwr[simulation]' imageio imageio-ffmpeg scikit-image
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps deface rapidocr  # or a second OpenCV comes too
-	$(BIN)/covey models fetch
-	HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_UPDATE_CHECK=1 $(BIN)/hf download timm/resnet18.a1_in1k model.safetensors
-	$(PYTEST) -m 'real_data or full_size or services or browser'
+# A third worker, since many of these tests wait for other processes.
+test-more: browser services isaaclab models
+	$(PIP) 'flwr[simulation]' imageio imageio-ffmpeg scikit-image
+	$(PIP) --no-deps deface rapidocr  # or a second OpenCV comes too
+	$(PYTEST) --numprocesses 3 -m '$(SLOW)'
 
 test-all: test test-more
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir $(CACHE)/mypy
 	$(BIN)/lint-imports
 
 format: install

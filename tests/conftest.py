@@ -20,12 +20,25 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-_LONGEST = "test_backends", "test_rounds", "test_video_real", "test_examples", "test_commands"
+_LONGEST = (
+    *("test_imitation", "test_rounds", "test_demo", "test_robot", "test_backends"),
+    *("test_your_robot", "test_examples", "test_manual", "test_video_real", "test_fleet_policy"),
+    *("test_machine", "test_training", "test_gateway", "test_datasets", "test_replay"),
+)
 
 
 def pytest_collection_modifyitems(items):
-    """Workers take whole files in this order, so none begins a long one as the other ends."""
-    items.sort(key=lambda item: item.path.stem not in _LONGEST)
+    """Workers take whole files in this order, so none begins a long one as the others end."""
+    ranks = {name: rank for rank, name in enumerate(_LONGEST)}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
+
+def pytest_generate_tests(metafunc):
+    if "stores" in metafunc.fixturenames:
+        kinds = ["embedded"]
+        if metafunc.definition.get_closest_marker("both_stores"):
+            kinds.append(pytest.param("external", marks=pytest.mark.services))
+        metafunc.parametrize("stores", kinds, indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -57,9 +70,7 @@ def real_services(tmp_path_factory):
         yield settings
 
 
-@pytest.fixture(
-    scope="session", params=["embedded", pytest.param("external", marks=pytest.mark.services)]
-)
+@pytest.fixture(scope="session")
 def stores(request):
     """Gives a new fleet's settings: none for SQLite and a folder, or PostgreSQL and S3."""
     return dict if request.param == "embedded" else request.getfixturevalue("real_services")

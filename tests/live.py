@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import signal
 import socket
 import struct
@@ -36,6 +37,7 @@ from tests.support import episode, owner, toy_policy
 
 COVEY = Path(sys.executable).with_name("covey")
 _CONSENTED = datetime.now(UTC) - timedelta(days=70)  # before the oldest log of any test
+_INHERITED = "PYTHONPATH", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENBLAS_CORETYPE"
 ALL_DAY = {"night": "00:00-24:00"}
 
 
@@ -71,6 +73,25 @@ def in_namespace(request):
     )
     assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout + done.stderr
     return False
+
+
+def run_page(name, folder, **variables):
+    """Run the `sh` blocks of a page of the manual, as they stand. Returns what they printed."""
+    page = (Path(__file__).parents[1] / "docs" / name).read_text()
+    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    script = f"trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{script}"
+    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    environment |= {"PATH": f"{COVEY.parent}:{os.environ['PATH']}", "HOME": str(folder)}
+    with (output := folder / "output.txt").open("w") as sink:
+        done = subprocess.run(
+            ["timeout", "1500", "bash", "-ec", script],
+            cwd=folder,
+            env=environment | variables,
+            stdout=sink,
+            stderr=sink,
+        )
+    assert done.returncode == 0, output.read_text()
+    return output.read_text()
 
 
 def raise_loopback():

@@ -13,11 +13,12 @@ import pytest
 
 from tests.live import eventually, free_ports
 
-PREFIX = Path(__file__).parents[1] / ".services"
+# The Makefile fills it.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "covey-development"
 
 
 def program(name):
-    if not (path := PREFIX / name).exists():
+    if not (path := CACHE / "services" / name).exists():
         pytest.skip(f"{path} is missing; run make test-all")
     return path
 

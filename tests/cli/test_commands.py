@@ -1,12 +1,9 @@
 import json
-import re
 import subprocess
 import sys
 
 import pytest
 
-from covey.client import door
-from covey.client.directory import RobotDirectory
 from covey.core.runtime import PolicyRuntime
 from tests.support import covey, write_dataset
 
@@ -49,53 +46,6 @@ def test_simulate_prints_one_object_and_writes_the_policy_that_it_scored(tmp_pat
     assert "warning: info.json gives 1 frames" in done.stderr
     policy = PolicyRuntime((tmp_path / "covey-simulation" / "policy.onnx").read_bytes())
     assert policy([[3, 3.5, 2.5]]).tolist() == [pytest.approx([2.6, 3.0, 2.2], abs=0.02)]
-
-
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    out = tmp_path_factory.mktemp("demo") / "a fleet"
-    done = covey("demo", "--quick", "--seed", 4, "--out", out, "--json")
-    assert done.returncode == 0, done.stderr
-    return out, json.loads(done.stdout)
-
-
-def test_the_demo_ships_a_better_policy_and_rolls_a_bad_one_back(demo):
-    out, result = demo
-    assert result["success"]["after"] > result["success"]["before"] + 0.05
-    assert result["release"] == {"version": 2, "stage": "production"}
-    assert result["rollout"][-1]["reason"].startswith("worse than before")
-    slots = [json.loads(path.read_text()) for path in out.glob("robots/*/policies/slots.json")]
-    assert [slot["active"]["version"] for slot in slots] == [2] * 15
-    assert slots[0]["active"]["privacy"] == result["privacy"]
-
-
-def test_in_the_demo_one_robot_sends_nothing_and_one_is_erased(demo):
-    out, result = demo
-    robots = sorted(out.glob("robots/*"))
-    kinds = [{entry["kind"] for entry in door.sent(RobotDirectory(robot))} for robot in robots]
-    assert [kind == {"CheckIn", "Download"} for kind in kinds] == [False] * 14 + [True]
-    (erased,) = [robot.name for robot in robots if not any(robot.glob("logs/*"))]
-    assert result["erasure"]["subject"] == erased.replace("robot", "owner")
-    assert result["erasure"]["status"] == "completed"
-    assert not any(out.glob(f"**/clips/{erased}/*"))
-
-
-def test_the_report_is_one_file_with_every_plot(demo):
-    page = (demo[0] / "report.html").read_text()
-    assert page.count("<svg") == 5
-    assert "This fleet is simulated" in page
-    assert not re.search(r"<script|<link|<img|(src|href)=\"[^#]", page)
-
-
-def test_the_demos_ledger_verifies_until_it_is_changed(demo, tmp_path):
-    out, result = demo
-    export = tmp_path / "ledger.jsonl"
-    assert covey("ledger", "export", "--fleet", out, "--out", export).returncode == 0
-    verified = json.loads(covey("ledger", "verify", export, "--fleet", out, "--json").stdout)
-    assert verified["entries"] == result["ledger"]["entries"] + 1  # the export itself
-    assert verified["kinds"]["training.joined"] == 14
-    export.write_text(export.read_text().replace("rolled back", "production"))
-    assert covey("ledger", "verify", export, "--fleet", out).returncode == 1
 
 
 def test_help_has_no_stray_backslash():

@@ -134,3 +134,4 @@ def test_the_benchmark_runs():
     command = [sys.executable, "-m", "benchmarks", "redaction", "--quick"]
     result = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
     assert result["ratio"] == pytest.approx(result["ours"] / result["peer"])
+    assert "people" in result["layers"]

@@ -50,23 +50,32 @@ def test_the_image_policy_learns_the_g1s_actions_from_its_video(data, tmp_path):
     assert error.federated < error.mean_action / 2
 
 
-@pytest.mark.full_size
-@pytest.mark.parametrize("name", ["aggregation", "secure-sum"])
-def test_a_benchmark_runs_both_sides(name):
+def benchmark(name):
     command = [sys.executable, "-m", "benchmarks", name, "--quick"]
-    figures = json.loads(subprocess.check_output(command, cwd=ROOT))
-    assert min(figures["ours"], figures["peer"], figures["ratio"]) > 0
-    for case in figures.get("cases", ()):
-        assert max(case["ours"]["max_error"], case["peer"]["max_error"]) < 1e-3
+    return json.loads(subprocess.check_output(command, cwd=ROOT))
 
 
 @pytest.mark.full_size
-def test_the_benchmarks_without_a_peer_run():
-    crowd, idle = (
-        json.loads(
-            subprocess.check_output([sys.executable, "-m", "benchmarks", name, "--quick"], cwd=ROOT)
-        )
-        for name in ("crowd", "idle")
-    )
-    assert (crowd["acknowledged"], crowd["in_ledger"], crowd["lost"]) == (24, 24, 0)
-    assert idle["waiting"]["mb"] > idle["idle"]["mb"] > 0
+def test_flowers_memory_grows_with_the_robots_and_coveys_does_not():
+    figures = benchmark("aggregation")
+    updates_mb = figures["robots"] * figures["parameters"] * 4 / 1e6
+    assert figures["peer"] > updates_mb
+    assert figures["ours_with_four_times_the_robots"] < figures["ours"] + updates_mb
+
+
+@pytest.mark.full_size
+def test_both_secure_sums_give_the_mean():
+    cases = benchmark("secure-sum")["cases"]
+    assert max(case[side]["max_error"] for case in cases for side in ("ours", "peer")) < 1e-3
+
+
+@pytest.mark.full_size
+def test_a_crowd_loses_no_clip_when_the_gateway_is_killed():
+    figures = benchmark("crowd")
+    assert (figures["acknowledged"], figures["in_ledger"], figures["lost"]) == (24, 24, 0)
+
+
+@pytest.mark.full_size
+def test_a_robot_takes_the_memory_for_training_only_while_it_trains():
+    figures = benchmark("idle")
+    assert figures["training_mb"] > figures["waiting"]["mb"] > figures["idle"]["mb"]

@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 import queue
 import re
 import threading
@@ -8,7 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import av
 import httpx
 import pytest
+from typer.testing import CliRunner
 
+from covey.cli.main import app
+from covey.client import door
+from covey.client.directory import RobotDirectory
 from covey.core.protocol.consent import Purpose
 from covey.lab.demo import serving as demo_serving
 from covey.lab.demo import story
@@ -19,34 +24,91 @@ from covey.server.fleet import Fleet
 from covey.server.staging import record
 from covey.server.training.run_file import RunFile
 from tests.live import eventually
+from tests.support import covey
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """One of the published runs."""
+    out = tmp_path_factory.mktemp("demo") / "a fleet"
+    done = covey("demo", "--seed", 7, "--out", out, "--json")
+    assert done.returncode == 0, done.stderr
+    return out, json.loads(done.stdout)
 
 
 @pytest.mark.full_size
-def test_a_candidate_that_fails_its_gates_ships_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(story, "QUICK", story.Size(robots=11, episodes=1, validation=1, daily=1))
-    outcome = story.demo(tmp_path, 0, quick=True)
-    assert (outcome.release.version, len(outcome.rollout)) == (None, 1)
-    assert len(list(tmp_path.glob("repository/*"))) == 1
-    assert "Nothing shipped" in outcome.report.read_text()
+def test_the_demo_ships_a_better_policy_and_rolls_a_bad_one_back(demo):
+    out, result = demo
+    assert result["success"]["after"] >= max(0.85, result["success"]["before"] + 0.12)
+    assert result["success"]["flat_after"] >= 0.98
+    assert result["allowance"] == {"cohort": 27, "dropouts": 9, "colluders": 2}
+    assert result["release"] == {"version": 2, "stage": "production"}
+    assert result["bad_release"] == {"version": 3, "stage": "rolled back"}
+    assert result["rollout"][-1]["reason"].startswith("worse than before")
+    slots = [json.loads(path.read_text()) for path in out.glob("robots/*/policies/slots.json")]
+    assert [slot["active"]["version"] for slot in slots] == [2] * 28
+    assert slots[0]["active"]["privacy"] == result["privacy"]
 
 
 @pytest.mark.full_size
-def test_the_full_demo_meets_its_targets(tmp_path):
-    outcome = story.demo(tmp_path, 7)  # one of the published runs
-    assert outcome.success.after >= max(0.85, outcome.success.before + 0.12)
-    assert outcome.success.flat_after >= 0.98
-    assert dict(outcome.allowance) == {"cohort": 27, "dropouts": 9, "colluders": 2}
-    assert (outcome.release.stage, outcome.bad_release.stage) == ("production", "rolled back")
+def test_in_the_demo_one_robot_sends_nothing_and_one_is_erased(demo):
+    out, result = demo
+    robots = sorted(out.glob("robots/*"))
+    kinds = [{entry["kind"] for entry in door.sent(RobotDirectory(robot))} for robot in robots]
+    assert [kind == {"CheckIn", "Download"} for kind in kinds] == [False] * 27 + [True]
+    (erased,) = [robot.name for robot in robots if not any(robot.glob("logs/*"))]
+    assert result["erasure"]["subject"] == erased.replace("robot", "owner")
+    assert result["erasure"]["status"] == "completed"
+    assert not any(out.glob(f"**/clips/{erased}/*"))
+
+
+@pytest.mark.full_size
+def test_the_report_is_one_file_with_every_plot(demo):
+    page = (demo[0] / "report.html").read_text()
+    assert page.count("<svg") == 5
+    assert "This fleet is simulated" in page
+    assert not re.search(r"<script|<link|<img|(src|href)=\"[^#]", page)
+
+
+@pytest.mark.full_size
+def test_the_demos_ledger_verifies_until_it_is_changed(demo, tmp_path):
+    out, result = demo
+    export = tmp_path / "ledger.jsonl"
+    assert covey("ledger", "export", "--fleet", out, "--out", export).returncode == 0
+    verified = json.loads(covey("ledger", "verify", export, "--fleet", out, "--json").stdout)
+    assert verified["entries"] == result["ledger"]["entries"] + 1  # the export itself
+    assert verified["kinds"]["training.joined"] == 27
+    export.write_text(export.read_text().replace("rolled back", "production"))
+    assert covey("ledger", "verify", export, "--fleet", out).returncode == 1
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory, data):
+    """A demo with footage, on too few episodes to learn from."""
+    out, footage = tmp_path_factory.mktemp("tiny"), next(data.glob("video/assist_iot/**/*.mp4"))
+    arguments = ["demo", "--quick", "--seed=0", f"--out={out}", f"--footage={footage}"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(story, "QUICK", story.Size(robots=11, episodes=1, validation=1, daily=1))
+        return out, CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 @pytest.mark.real_data
-def test_footage_goes_through_the_loop_and_shows_masked_in_the_report(tmp_path, monkeypatch, data):
-    monkeypatch.setattr(story, "QUICK", story.Size(robots=11, episodes=1, validation=1, daily=1))
-    footage = next((data / "video" / "assist_iot").rglob("*.mp4"))
-    report = story.demo(tmp_path, 0, quick=True, footage=footage).report.read_text()
+def test_a_candidate_that_fails_its_gates_ships_nothing(tiny):
+    out, done = tiny
+    assert (done.exit_code, "The candidate failed its gates" in done.stdout) == (1, True)
+    with Fleet(out).reading() as connection:
+        assert len(record.timeline(connection)) == 1
+    assert len(list(out.glob("repository/*"))) == 1
+    assert "Nothing shipped" in (out / "report.html").read_text()
+
+
+@pytest.mark.real_data
+def test_footage_goes_through_the_loop_and_shows_masked_in_the_report(tiny):
+    out, _ = tiny
+    report = (out / "report.html").read_text()
     shown = base64.b64decode(re.search(r'data:video/mp4;base64,([^"]+)', report)[1])
-    (stored,) = tmp_path.glob("clips/robot-with-camera/*")
-    assert inventory.read(Fleet(tmp_path), "robot-with-camera", stored.name).videos[0] == shown
+    (stored,) = out.glob("clips/robot-with-camera/*")
+    assert inventory.read(Fleet(out), "robot-with-camera", stored.name).videos[0] == shown
     assert "Layers that ran: people" in report
     with av.open(io.BytesIO(shown)) as video:
         assert [stream.type for stream in video.streams] == ["video"]

@@ -1,9 +1,6 @@
 """Demonstrations through the whole loop. No seed here was used for tuning."""
 
 import json
-import os
-import re
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +18,7 @@ from covey.server import dossiers, releases
 from covey.server.fleet import Fleet
 from covey.server.public import datasets
 from covey.server.runs.evaluations import evaluation
-from tests.live import COVEY, in_namespace, raise_loopback
+from tests.live import in_namespace, raise_loopback, run_page
 from tests.summing import answered, remembering
 from tests.support import covey, write_dataset
 
@@ -133,24 +130,7 @@ def test_the_tutorial_leads_to_a_release_on_real_processes(request, g1, tmp_path
     if not in_namespace(request):
         return
     raise_loopback()
-    page = (request.config.rootpath / "docs" / "tutorial.md").read_text()
-    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
-    environment = {"PATH": f"{COVEY.parent}:{os.environ['PATH']}", "HOME": str(tmp_path)}
-    with (output := tmp_path / "output.txt").open("w") as sink:
-        done = subprocess.run(
-            [
-                "timeout",
-                "900",
-                "bash",
-                "-ec",
-                f"trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{script}",
-            ],
-            cwd=tmp_path,
-            env=environment | {"DATA": str(g1)},
-            stdout=sink,
-            stderr=sink,
-        )
-    assert done.returncode == 0, output.read_text()
+    run_page("tutorial.md", tmp_path, DATA=str(g1))
 
     def shown(*command):
         return json.loads(covey(*command, "--fleet", tmp_path / "fleet", "--json").stdout)

@@ -141,6 +141,7 @@ def walkers(quadruped, tmp_path, stores, monkeypatch):
 
 
 @pytest.mark.full_size
+@pytest.mark.both_stores
 def test_after_an_erasure_no_key_that_remains_finds_a_marker_anywhere(
     walkers, quadruped, stores, tmp_path, caplog
 ):

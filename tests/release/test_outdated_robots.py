@@ -25,6 +25,7 @@ def eligible(world, run):
         return [robot.name for robot in runs.eligible(connection, world.clock.now(), run)]
 
 
+@pytest.mark.both_stores
 def test_it_is_left_out_of_a_run_until_it_is_upgraded(world):
     old, new, unseen = world.add_robots(3)
     world.gateway(old).check_in(OLD)

@@ -122,6 +122,7 @@ def test_a_fast_clock_does_not_pass_the_sellers_log_to_the_buyer(world):
     assert robot.episodes.logs() == []
 
 
+@pytest.mark.both_stores
 def test_erasing_an_owner_who_came_back_spares_the_one_between(world, sold):
     world.next_day()
     hand_over(world, sold, owner(sold))
@@ -133,6 +134,7 @@ def test_erasing_an_owner_who_came_back_spares_the_one_between(world, sold):
     assert [entry["time"][8:10] for entry in sent(sold) if entry["kind"] == "Clip"] == ["09"]
 
 
+@pytest.mark.both_stores
 def test_a_request_that_waits_for_a_robot_leaves_the_buyer_and_the_ledger_alone(world, sold):
     erasures.request(world.fleet, owner(sold))
     erasures.run(world.fleet)
@@ -154,6 +156,7 @@ def test_a_move_voids_a_token_that_would_undo_it(world):
         membership.redeem(world.fleet, peer, robot.directory.identity, robot.directory.tls_key)
 
 
+@pytest.mark.both_stores
 def test_a_canary_stays_one_when_it_is_let_back(world):
     robot, _ = world.add_robots(2)
     rollout.start(

@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import typer
@@ -108,7 +109,7 @@ def test_the_schedule_refines_a_runs_candidate_and_keeps_the_one_that_passes(
     (fleet.path / "run.toml").write_text('rounds = 1\nprivacy = {epsilon = 1, mode = "local"}')
     schedule = Schedule(run="run.toml", refine=True)
     fleet.settings = fleet.settings.model_copy(update={"schedule": schedule})
-    monkeypatch.setattr(refinement.refine, "__defaults__", (BRIEF,))
+    monkeypatch.setattr(refinement, "refine", partial(refinement.refine, settings=BRIEF))
 
     def turn():
         scheduler.follow_schedule(fleet)
@@ -150,7 +151,7 @@ def test_the_command_refines_the_policy_in_production(icy, tmp_path):
 def test_a_schedule_without_a_run_refines_the_policy_in_production_once_a_period(icy, monkeypatch):
     fleet = icy.server
     fleet.settings = fleet.settings.model_copy(update={"schedule": Schedule(refine=True)})
-    monkeypatch.setattr(refinement.refine, "__defaults__", (BRIEF,))
+    monkeypatch.setattr(refinement, "refine", partial(refinement.refine, settings=BRIEF))
     scheduler.follow_schedule(fleet)
     with fleet.transaction() as ledger:
         assert runs.update(ledger.connection, 1, RunState.VALIDATING, state=RunState.FINISHED)

@@ -93,6 +93,7 @@ def test_each_way_to_save_a_sheet_means_the_same(unchanged, content):
     assert entries(unchanged) == before
 
 
+@pytest.mark.both_stores
 def test_an_import_is_safe_to_run_twice_and_makes_no_past_lawful(world):
     world.add_robot()
     assert run(world, LONG, new_subjects=True).entered == 3

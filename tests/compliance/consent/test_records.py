@@ -46,6 +46,7 @@ def act(world, function, *arguments):
         return function(ledger, *arguments)
 
 
+@pytest.mark.both_stores
 def test_use_needs_consent_on_the_day_and_now(world):
     robot = world.add_robot(CLIPS)
     assert (uses(world), uses(world, TODAY - DAY)) == ((True, False), (False, True))
@@ -75,6 +76,7 @@ def test_a_teleoperators_withdrawal_stops_the_use_of_their_days_alone(embedded):
     assert (uses(embedded), uses(embedded, TODAY + DAY)) == ((False, False), (True, False))
 
 
+@pytest.mark.both_stores
 def test_a_restriction_forbids_use_and_keeps_data_until_each_reason_is_lifted(world):
     robot = world.add_robot(CLIPS, TRAIN)
     for reason in "hold:1", "request:2", "hold:1":
@@ -159,6 +161,7 @@ def test_a_restore_keeps_what_closed_and_reports_what_opened(embedded, tmp_path)
     world.fleet.verify_ledger()
 
 
+@pytest.mark.both_stores
 def test_a_crash_before_the_commit_completes_a_withdrawal_and_no_grant(world):
     world.add_robot(CLIPS)
 

@@ -30,6 +30,7 @@ def export(world, tmp_path):
     return path
 
 
+@pytest.mark.both_stores
 def test_an_export_verifies_alone_and_names_nobody(world, export):
     assert verify_export(export) == world.fleet.verify_ledger()
     assert verify_export(export).erased == 2
@@ -94,6 +95,7 @@ def test_a_body_that_was_changed_with_its_commitment_is_named(embedded, tmp_path
         verify_export(forged(export, [header, *lines]))
 
 
+@pytest.mark.both_stores
 def test_an_export_tells_lawful_erasure_from_a_body_that_went_missing(world, export):
     with world.fleet.transaction() as ledger:
         at = next(ledger.about("owner-1"))[0]
@@ -104,6 +106,7 @@ def test_an_export_tells_lawful_erasure_from_a_body_that_went_missing(world, exp
             check(export.with_name("later"))
 
 
+@pytest.mark.both_stores
 def test_a_proof_outlives_the_erasure_of_its_entry(world, tmp_path):
     world.add_robots(2)
     with world.fleet.transaction() as ledger:
@@ -172,6 +175,7 @@ def rewrite(world, size):
     (world.fleet.vault.path / "leaves.jsonl").unlink()
 
 
+@pytest.mark.both_stores
 def test_a_robots_checkpoint_shows_a_ledger_that_was_cut_or_rewritten(world, tmp_path):
     (robot,) = world.add_robots(1)
     kept, size = robot.directory.path / ledger_monitor.KEPT, world.fleet.verify_ledger().entries
@@ -200,6 +204,7 @@ def test_a_robots_checkpoint_shows_a_ledger_that_was_cut_or_rewritten(world, tmp
     assert (robot.directory.path / ledger_monitor.CONFLICT).exists()
 
 
+@pytest.mark.both_stores
 def test_writers_in_several_processes_never_fork_the_ledger(world):
     script = """
 import sys

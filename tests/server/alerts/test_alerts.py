@@ -99,6 +99,7 @@ def test_an_alert_falls_with_its_transaction(fleet, hook):
     assert hook.heard == []
 
 
+@pytest.mark.both_stores
 def test_without_a_webhook_alerts_are_listed_by_page(world, capsys):
     for text in "abc":
         tell(world.fleet, text)

@@ -49,6 +49,7 @@ def restored(world, file, name="again", **places):
     return gaps
 
 
+@pytest.mark.both_stores
 def test_a_restore_brings_back_every_row_and_clip(world, stores, tmp_path):
     robots = world.add_robots(2)
     for robot in robots:
@@ -306,6 +307,7 @@ def test_erasure_shreds_the_stray_keys_that_any_release_left(embedded, tmp_path)
     assert not list(tmp_path.rglob(".partial-*")) and witness.read_bytes() == bytes(32)
 
 
+@pytest.mark.both_stores
 def test_a_backup_fails_if_the_store_lacks_a_clip_until_the_loss_is_recorded(world, tmp_path):
     fleet, (robot,) = world.fleet, world.add_robots(1)
     lost, _ = send_clip(world, robot, 0), send_clip(world, robot, 1)
@@ -385,6 +387,7 @@ def test_a_withdrawal_gets_in_between_the_turns_of_a_first_backup(embedded, tmp_
     assert Purpose.CLIPS not in subjects.standing(world.fleet, owner(robot)).purposes
 
 
+@pytest.mark.both_stores
 def test_a_restore_that_broke_off_says_what_to_run_and_spares_the_users_files(
     embedded, stores, tmp_path, monkeypatch
 ):

@@ -154,6 +154,7 @@ def test_the_same_motion_in_other_bytes_is_a_duplicate(seed):
     assert ranking.duplicates([*map(examined, [clip, *others])]) == {2: 0, 3: 0, 4: 0, 5: 0}
 
 
+@pytest.mark.both_stores
 def test_erasing_a_clip_leaves_its_duplicate_as_the_original(world):
     first, second = world.add_robots(2)
     name = send(world, first, clip_of(0))
@@ -201,6 +202,7 @@ def test_ground_and_kinds_of_failure_stop_being_new():
     ]
 
 
+@pytest.mark.both_stores
 def test_a_dataset_has_a_new_version_only_when_its_content_changes(world, sent):
     send(world, world.robots[0], replace(clip_of(7), channels={}))
     first = datasets.build(world.fleet, "falls")
@@ -219,6 +221,7 @@ def test_a_dataset_has_a_new_version_only_when_its_content_changes(world, sent):
             datasets.show(world.fleet, name)
 
 
+@pytest.mark.both_stores
 def test_erasure_takes_a_persons_parts_and_the_version_says_so(world, sent, tmp_path):
     built = datasets.build(world.fleet, "falls")
     erasures.request(world.fleet, owner(world.robots[0]))
@@ -251,6 +254,7 @@ def test_a_clip_that_may_not_be_used_is_in_no_view_or_export(world, sent, tmp_pa
     assert (made.withheld, len(lerobot_reader.read_dataset(tmp_path / "out").episodes)) == (2, 1)
 
 
+@pytest.mark.both_stores
 def test_views_and_exports_enter_the_ledger_with_who_made_them(world, sent, tmp_path):
     data_engine.fit_new_clips(world.fleet)
     assert catalogue.show(world.fleet, sent[2][:8], "viewer").steps == 20

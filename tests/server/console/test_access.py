@@ -129,6 +129,7 @@ def test_wrong_passwords_are_limited_and_look_like_wrong_names(embedded):
     assert guest.get("/account").status_code == 303
 
 
+@pytest.mark.both_stores
 def test_a_link_works_once_and_a_new_password_ends_other_sessions(site):
     older, guest = site.user("officer"), site.guest()
     link = credentials.sign_in_link(site.fleet, "officer")
@@ -144,6 +145,7 @@ def test_a_link_works_once_and_a_new_password_ends_other_sessions(site):
     assert guest.get("/account").status_code == 303
 
 
+@pytest.mark.both_stores
 def test_a_token_follows_its_holders_roles_and_each_act_names_its_user(site):
     operator, both = site.user("operator"), site.user("operator", "officer")
     change = {"name": "operator+officer", "roles": ["officer"]}

@@ -91,6 +91,7 @@ def test_the_form_starts_only_the_run_whose_cost_it_showed(world, site):
     assert "/runs/forecast" in engineer.get("/api").text
 
 
+@pytest.mark.both_stores
 def test_each_view_of_a_clip_enters_the_ledger_and_ends_with_consent(world, site, tmp_path):
     (robot,), clip = world.add_robots(1), filmed(tmp_path, clip_of(0))
     name, viewer = {"name": send(world, robot, clip)}, site.user("clip-viewer")

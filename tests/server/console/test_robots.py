@@ -36,6 +36,7 @@ def test_an_outdated_robots_page_says_what_to_do(world, site):
     assert "utdated" not in operator.get("/robot", params={"name": new.name}).text
 
 
+@pytest.mark.both_stores
 def test_the_list_is_paged_searched_and_filtered(world, site):
     world.add_robot(site="100% Lab"), world.add_robot(site="100 Lab")
     for number in range(51):

@@ -115,6 +115,7 @@ def test_an_added_scenario_cannot_take_a_site_out_of_the_gates(walkers, quadrupe
         covey("validate", quadruped.policies / BASE_FILE, "--scenarios", easy)
 
 
+@pytest.mark.both_stores
 def test_the_newest_verdict_counts_for_the_robots_that_it_was_for(world):
     onnx, north = toy_policy(1), Selection(sites=("north",))
 

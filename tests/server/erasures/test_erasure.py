@@ -173,6 +173,7 @@ def test_a_restriction_keeps_data_past_its_time_until_it_is_lifted(home):
     assert not (clips_of(home, robot) or robot.episodes.logs() or rows(home, "health"))
 
 
+@pytest.mark.both_stores
 def test_all_that_was_made_from_a_clip_goes_with_it_and_so_do_the_keys_of_backups(world):
     (robot,), fleet = with_falls(world).robots, world.fleet
     theirs = min(clips_of(world, robot))
@@ -364,6 +365,7 @@ def test_a_robot_that_is_sold_before_it_answers_keeps_the_buyers_data(home):
     assert clips_of(home, robot, restricted=False) == {bought}
 
 
+@pytest.mark.both_stores
 def test_a_hold_keeps_its_time_everywhere_and_erasure_resumes_at_its_release(world):
     (robot,) = with_falls(world).robots
     fall_at(world, robot, 30)

@@ -230,6 +230,7 @@ def test_a_hold_on_any_subject_of_an_episode_delays_its_erasure(adas):
     assert held(adas.fleet) == []
 
 
+@pytest.mark.both_stores
 def test_a_backup_restores_them_but_not_those_erased_since(tmp_path, stores):
     with scratch_writes():
         world = AdasWorld(tmp_path / "fleet", **stores())

@@ -193,6 +193,7 @@ def test_a_run_that_stops_early_shows_what_it_spent(embedded):
     assert spend.epsilon == pytest.approx(epsilon_for(paid(robot), spend.delta), abs=0.002)
 
 
+@pytest.mark.both_stores
 def test_a_restore_forgets_no_sum_and_no_run(world, stores, tmp_path):
     (robot,) = working(world, 1)
     with cut_short(2):

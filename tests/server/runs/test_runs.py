@@ -231,6 +231,7 @@ def test_a_customer_gets_a_policy_of_their_own_and_keeps_it(world):
 
 
 @pytest.mark.parametrize("delegated", [False, True])
+@pytest.mark.both_stores
 def test_the_schedule_trains_and_then_waits_for_a_signature_or_signs(world, monkeypatch, delegated):
     robots, replayed = busy(world, 2), []
     for robot in robots:

@@ -65,6 +65,7 @@ def test_a_robot_enrols_installs_its_policy_and_sends_no_secret(live):
     assert {row.name: row.state for row in overview.listed(live.fleet)[0]}[robot.name] == "ready"
 
 
+@pytest.mark.both_stores
 def test_a_token_serves_one_robot_which_may_ask_twice(live, tmp_path):
     text = live.invite().text()
     first = enroll(text, tmp_path / "first")
@@ -187,6 +188,7 @@ def test_isolation_holds_at_once_on_an_open_connection_and_erasure_still_arrives
     )
 
 
+@pytest.mark.both_stores
 def test_a_clip_is_kept_once_for_each_robot_and_none_learns_of_anothers(live):
     first, second, clip = live.add_robot(), live.add_robot(), fall_clip(started=NOW)
     question = ClipChunk(sha256=sha256(clip), size=len(clip))
@@ -200,6 +202,7 @@ def test_a_clip_is_kept_once_for_each_robot_and_none_learns_of_anothers(live):
     assert inventory.read(live.fleet, first.name, sha256(clip)).to_bytes() == clip
 
 
+@pytest.mark.both_stores
 def test_an_upload_goes_on_where_a_cut_or_a_killed_gateway_left_it(live):
     cable = live.cable()
     robot, clip = live.add_robot(server=cable.address), fall_clip(1, NOW)
@@ -254,6 +257,7 @@ def test_the_rate_allows_a_burst_and_then_a_steady_pace():
     assert sum(allowance.admit(at / 1000) for at in range(1, 2006)) == 200
 
 
+@pytest.mark.both_stores
 def test_no_request_makes_the_server_fail(live):
     remote = live.remote(live.add_robot())
     texts = st.text(max_size=70) | st.sampled_from(

@@ -1,17 +1,15 @@
 """The commands of docs/fleet.md, in a network namespace that has only loopback."""
 
 import json
-import os
 import re
 import socket
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.live import COVEY, in_namespace, raise_loopback
+from tests.live import in_namespace, raise_loopback, run_page
 from tests.support import covey
 
 
@@ -43,23 +41,13 @@ def test_the_manual_leads_to_a_round_and_no_process_reaches_for_anything_else(re
     raise_loopback()
     before = unroutable(), datagrams()  # a name lookup is a datagram
 
-    page = (request.config.rootpath / "docs" / "fleet.md").read_text()
-    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-        environment = {"PATH": f"{COVEY.parent}:{os.environ['PATH']}", "HOME": str(tmp_path)}
-        environment |= dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy", "all_proxy"), url)
-        done = subprocess.run(
-            ["timeout", "600", "bash", "-ec", script],
-            cwd=tmp_path,
-            env=environment,
-            text=True,
-            capture_output=True,
-        )
+        proxies = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy", "all_proxy"), url)
+        printed = run_page("fleet.md", tmp_path, **proxies)
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
-    assert done.returncode == 0, done.stdout + done.stderr
     assert (unroutable(), datagrams()) == before
     assert [
         connection
@@ -75,4 +63,4 @@ def test_the_manual_leads_to_a_round_and_no_process_reaches_for_anything_else(re
     )
     assert 0 < run["privacy"]["epsilon"] <= 8  # its evaluation ends early if the noise drowns it
     assert run["validation"]["gates"]
-    assert done.stdout.count("Contribution  train") >= 2
+    assert printed.count("Contribution  train") >= 2

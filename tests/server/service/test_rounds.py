@@ -30,7 +30,8 @@ def live(tmp_path_factory):
         made.serve()
         made.cables = [made.cable() for _ in range(3)]
         for cable in made.cables:
-            made.run_robot(made.add_robot(episodes=4, floor=FLOOR, server=cable.address))
+            robot = made.add_robot(episodes=4, floor=FLOOR, server=cable.address)
+            made.run_robot(robot, OMP_NUM_THREADS="2")  # which its executor must not inherit
         yield made
 
 

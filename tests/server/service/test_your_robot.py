@@ -1,9 +1,6 @@
 """The commands of docs/your-robot.md, on a policy that was trained elsewhere."""
 
-import os
-import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +12,7 @@ from covey.core.runtime import PolicyRuntime, open_session
 from covey.server import releases, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import public_data
-from tests.live import COVEY, in_namespace, raise_loopback
+from tests.live import in_namespace, raise_loopback, run_page
 
 
 @pytest.mark.real_data
@@ -26,17 +23,7 @@ def test_an_outside_policy_goes_from_import_to_rollout(request, data, tmp_path):
     root = request.config.rootpath
     shutil.copytree(root / "examples" / "go1", tmp_path / "go1")
     original = shutil.copy(data / "onnx" / "mujoco_playground" / "go1_policy.onnx", tmp_path)
-    script = "".join(
-        re.findall(r"```sh\n(.*?)```", (root / "docs" / "your-robot.md").read_text(), re.DOTALL)
-    )
-    done = subprocess.run(
-        ["timeout", "1500", "bash", "-ec", "trap 'kill $(jobs -p) || true' EXIT\n" + script],
-        cwd=tmp_path,
-        env=os.environ | {"PATH": f"{COVEY.parent}:{os.environ['PATH']}", "HOME": str(tmp_path)},
-        text=True,
-        capture_output=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    run_page("your-robot.md", tmp_path)
 
     fleet = Fleet(tmp_path / "fleet")
     first, second = (releases.policy(fleet, version) for version in (1, 2))

@@ -163,6 +163,7 @@ def test_the_manifest_holds_verdicts_and_ancestry_and_names_no_scenario(embedded
     assert b"secret" not in repository.bundle_file(fleet, 2).read_bytes()
 
 
+@pytest.mark.both_stores
 def test_holders_sign_in_turn_and_nothing_is_assigned_before_the_last(world):
     robot, (first, second, third) = world.add_robot(), two_of_three(world)
     with pytest.raises(InputError, match="no release key of this fleet"):

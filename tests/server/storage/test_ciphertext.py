@@ -37,6 +37,7 @@ def with_the_vault(fleet):
     return Search(files(fleet.vault.path / "keys").values())
 
 
+@pytest.mark.both_stores
 def test_old_pages_and_logs_hold_ciphertext_whose_keys_erasure_destroys(world):
     fleet, robot = world.fleet, world.add_robot(*Purpose, site="c0ffee-site")
     subjects.grant(fleet, "owner-0", [Purpose.TRAIN], Terms(note="c0ffee-note"))

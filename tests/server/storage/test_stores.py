@@ -18,11 +18,13 @@ from covey.server.storage.schema import schema
 from tests.support import World, owner, sent
 
 
+@pytest.mark.both_stores
 def test_the_migrations_build_the_tables_that_the_code_uses(world):
     with world.fleet.transaction() as ledger:
         assert compare_metadata(MigrationContext.configure(ledger.connection), schema()) == []
 
 
+@pytest.mark.both_stores
 def test_a_database_from_a_newer_covey_is_left_alone(world):
     with world.fleet.transaction() as ledger:
         ledger.connection.exec_driver_sql("UPDATE alembic_version SET version_num = '999'")
@@ -49,6 +51,7 @@ def stored_clips(world):
     return [key for robot in world.robots for key in world.fleet.store.keys(f"clips/{robot.name}")]
 
 
+@pytest.mark.both_stores
 def test_erasure_takes_one_owners_clips_logs_and_counts_and_nobody_elses(world, busy):
     gone, kept = (clip.sha256 for clip in data_engine.usable_clips(world.fleet))
     erasures.request(world.fleet, owner(busy[0]))
@@ -105,6 +108,7 @@ def test_a_damaged_database_is_named(embedded):
         Fleet(world.fleet.path).verify_ledger()
 
 
+@pytest.mark.both_stores
 def test_writers_in_many_connections_never_fork_the_ledger(world):
     def write(_):
         with closing((fleet := Fleet(world.fleet.path)).database):

@@ -35,6 +35,7 @@ from covey.simulation.replay import fitting
 from covey.simulation.replay.counterfactual import counterfactual
 from covey.simulation.robot import BASE_FILE
 from covey.simulation.training import refinement
+from tests.services import CACHE
 from tests.simulation.clips import clips_in, operator_of
 
 services = pytest.mark.services
@@ -44,8 +45,7 @@ FOOT_M = 0.022
 
 @pytest.fixture(scope="module")
 def isaac():
-    folder = Path(__file__).parents[3] / ".services" / "isaaclab"
-    arguments = ["setup", "isaaclab", "--dir", str(folder), "--json"]
+    arguments = ["setup", "isaaclab", "--dir", str(CACHE / "isaaclab"), "--json"]
     made = json.loads(CliRunner().invoke(sim.app, arguments, catch_exceptions=False).stdout)
     assert made["version"].startswith("Isaac Lab 3.0.0 (Newton 1.6.1")
     with pytest.MonkeyPatch.context() as patch:
