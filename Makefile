@@ -68,9 +68,8 @@ format: install
 	$(BIN)/ruff format .
 
 proto: install
-	$(BIN)/python -m grpc_tools.protoc -I.typing --python_out=.typing --pyi_out=.typing covey/core/protocol/rpc/gateway.proto
-	$(BIN)/ruff check --quiet --fix core/protocol/rpc
-	$(BIN)/ruff format --quiet core/protocol/rpc
+	$(BIN)/python core/protocol/rpc/generate.py
+	$(BIN)/python -m grpc_tools.protoc -I.typing --python_out=.typing --grpc_python_out=.typing covey/core/protocol/rpc/gateway.proto
 
 docs: install
 	$(BIN)/python docs/generate.py

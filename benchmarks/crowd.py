@@ -23,7 +23,7 @@ from covey.client.settings import ClipSettings
 from covey.client.uplink.remote import GatewayClient
 from covey.core.events import Event
 from covey.core.protocol import tls
-from covey.core.protocol.gateway import CheckIn, ClipChunk
+from covey.core.protocol.gateway import CHECK_IN, UPLOAD_CLIP, CheckIn, ClipChunk
 from covey.core.protocol.identity import Identity
 from covey.core.protocol.token import Token
 from covey.core.values import sha256
@@ -60,7 +60,7 @@ def compare(*, quick: bool) -> dict[str, Any]:
         fleet, server = deployment.start().fleet, deployment.server
         tokens = everyone("invite", deployment.invite)
         remotes = everyone("enrol", lambda number: _enrol(Token.read(tokens[number])))
-        everyone("check_in", lambda number: remotes[number].check_in(CheckIn(ready=True)))
+        everyone("check_in", lambda number: remotes[number].call(CHECK_IN, CheckIn(ready=True)))
         memory = sum(process.memory_info().rss for process in (server, *server.children()))
         acknowledged = [pair for sent in everyone("upload", upload) for pair in sent]
         held = {(clip.robot, clip.sha256) for clip in data_engine.usable_clips(fleet)}
@@ -103,10 +103,10 @@ def _send(remote: GatewayClient, clip: bytes) -> None:
     question = ClipChunk(sha256=sha256(clip), size=len(clip))
     for _ in range(120):
         try:
-            held = remote.upload_clip(question)
+            held = remote.call(UPLOAD_CLIP, question).held
             while held < len(clip):
                 chunk = {"offset": held, "data": clip[held : held + len(clip) // 2 + 1]}
-                held = remote.upload_clip(question.model_copy(update=chunk))
+                held = remote.call(UPLOAD_CLIP, question.model_copy(update=chunk)).held
         except ConnectionError:
             time.sleep(1)
         else:

@@ -21,6 +21,7 @@ from covey.client.storage.episodes import EpisodeStore
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.gateway import (
     BUDGET_LOST,
+    COUNT_CHARGES,
     LEDGER_CONFLICT,
     PUT_BACK,
     Charges,
@@ -98,7 +99,7 @@ class Continuity:
         """Compare the count of charges with the server's, which takes the higher of the two."""
         record, count = self._read(), self._budget.account().charges
         mine = Charges(count=count, start=record.start, erasures=record.erasures)
-        if self._retire_if_behind(door.send_charges(gateway, mine).count, now):
+        if self._retire_if_behind(door.send(gateway, COUNT_CHARGES, mine).count, now):
             raise RefusedError("its budget file was put back from a copy; its episodes are retired")
 
     def _retire_if_behind(self, charges: int, now: datetime) -> bool:

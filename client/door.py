@@ -3,9 +3,8 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from flwr.app import RecordDict
 
@@ -17,26 +16,30 @@ from covey.core.protocol import wire
 from covey.core.protocol.consent import Purpose, require
 from covey.core.protocol.declared import MESSAGES, DeclaredMessage
 from covey.core.protocol.gateway import (
+    CHECK_IN,
     CHUNK_BYTES,
-    Charges,
+    DOWNLOAD,
+    RENEW,
+    UPLOAD_CLIP,
+    Call,
     CheckIn,
     ClipChunk,
-    Downloads,
-    ErasureReceipt,
+    Download,
+    DownloadRequest,
     Gateway,
+    Nothing,
     Orders,
+    ReplyT,
+    RequestT,
 )
-from covey.core.protocol.grants import Withdrawal
-from covey.core.protocol.health import HealthReport, Incident
 from covey.core.protocol.identity import Identity
 from covey.core.system.clock import Clock
 from covey.core.system.files import append_line
-from covey.core.values import Value, sha256
+from covey.core.values import WireMessage, sha256
 from covey.privacy.dp.messages import Declined
 
-_QUESTION_BYTES = 64  # a clip's hash
+_OFFER_BYTES = 64  # a clip's hash
 _ROUTINE_GAP = timedelta(hours=1)  # between two entries for the same routine message
-_V = TypeVar("_V", bound=Value)
 
 
 class Door:
@@ -46,19 +49,28 @@ class Door:
         self._directory, self._clock = directory, clock
         self._routine: dict[str, tuple[object, datetime]] = {}  # as each was last logged
 
-    def introduce(self) -> Identity:
-        return self._admit(self._directory.identity)
+    def send(self, gateway: Gateway, call: Call[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        """Make a call with the part of the request that may leave, and give the server's reply."""
+        return gateway.call(call, self._admit(call.logged_as or request.wire_name, request))
 
-    def renew(self, request: Callable[[], Pass]) -> Pass:
-        self._log("Renewal", 0)
-        return request()
+    def introduce(self) -> Identity:
+        return self._admit(Identity.wire_name, self._directory.identity)
+
+    def renew(self, gateway: Gateway) -> Pass:
+        certificate = self.send(gateway, RENEW, Nothing()).certificate
+        return Pass(authority=self._directory.fleet_pass.authority, certificate=certificate)
 
     def check_in(self, gateway: Gateway, state: CheckIn) -> Orders:
-        return gateway.check_in(self._admit(state))
+        return self.send(gateway, CHECK_IN, state)
 
-    def downloads(self, gateway: Downloads) -> Downloads:
-        """The gateway's files, with each request for one logged."""
-        return _LoggedDownloads(gateway, self._log)
+    def downloads(self, gateway: Gateway) -> Download:
+        """A function that fetches the gateway's files, and logs each path."""
+
+        def download(path: str, offset: int) -> bytes | None:
+            self._log("Download", len(path), {"path": path}, about=path)
+            return gateway.call(DOWNLOAD, DownloadRequest(path=path, offset=offset)).data
+
+        return download
 
     def relay(self, send: Callable[[str, bytes], bytes]) -> Callable[[str, bytes], bytes]:
         """The way to the server's jobs. The replies that it carries have passed `reply`."""
@@ -73,57 +85,46 @@ class Door:
         allowance: Callable[[int], int] = lambda size: min(size, CHUNK_BYTES),
     ) -> bool:
         """Go on from what the server has, while `allowance` grants bytes. True once stored."""
-        if not allowance(_QUESTION_BYTES):
+        if not allowance(_OFFER_BYTES):
             return False
         header = Clip.checked(data, contract).header
         for purpose in header.purposes:
             require(purpose, self._directory.state.consent)
-        clip, sent = ClipChunk(sha256=sha256(data), size=len(data)), 0
-        self._log("ClipOffer", _QUESTION_BYTES, about=clip.sha256)
-        offset = gateway.upload_clip(clip)
+        offer = ClipChunk(sha256=sha256(data), size=len(data))
+        self._log("ClipOffer", _OFFER_BYTES, about=offer.sha256)
+        offset, sent_bytes = gateway.call(UPLOAD_CLIP, offer).held, 0
         while offset < len(data):
-            if sent > 2 * len(data):
+            if sent_bytes > 2 * len(data):
                 raise RefusedError("the server does not keep what it is sent")
             if not (size := allowance(len(data) - offset)):
                 return False
-            if not offset:
+            if offset == 0:
                 self._log("Clip", len(data), header.model_dump(mode="json"))
-            chunk = {"offset": offset, "data": data[offset : offset + size]}
-            offset, sent = gateway.upload_clip(clip.model_copy(update=chunk)), sent + size
+            chunk = offer.model_copy(
+                update={"offset": offset, "data": data[offset : offset + size]}
+            )
+            offset = gateway.call(UPLOAD_CLIP, chunk).held
+            sent_bytes += size
         return True
 
-    def send_charges(self, gateway: Gateway, charges: Charges) -> Charges:
-        return gateway.count_charges(self._admit(charges))
-
-    def send_health(self, gateway: Gateway, report: HealthReport) -> None:
-        gateway.report_health(self._admit(report))
-
-    def send_incident(self, gateway: Gateway, incident: Incident) -> None:
-        gateway.report_incident(self._admit(incident))
-
-    def send_receipt(self, gateway: Gateway, receipt: ErasureReceipt) -> None:
-        gateway.acknowledge_erasure(self._admit(receipt, shown=False))
-
-    def send_withdrawal(self, gateway: Gateway, withdrawal: Withdrawal) -> None:
-        gateway.withdraw_consent(self._admit(withdrawal))
-
-    def reply(self, value: Value, purpose: Purpose = Purpose.TRAIN) -> RecordDict:
+    def reply(self, value: WireMessage, purpose: Purpose = Purpose.TRAIN) -> RecordDict:
         """The content of an answer to a message of a run, whose job has this purpose."""
-        content = wire.encode(value := self._narrowed(value))
-        shown = value.model_dump(mode="json") if isinstance(value, Declined) else None
-        self._log(type(value).__name__, wire.size(content), shown, job=purpose)
+        value = self._narrowed(value.wire_name, value)
+        content = wire.encode(value)
+        logged = value.model_dump(mode="json") if isinstance(value, Declined) else None
+        self._log(value.wire_name, wire.size(content), logged, job=purpose)
         return content
 
-    def _admit(self, value: _V, *, shown: bool = True) -> _V:
-        """Log a message, and give the part of it that may leave."""
-        value = self._narrowed(value)
-        content = value.model_dump(mode="json") if shown else None
-        self._log(type(value).__name__, len(value.to_json()), content)
-        return value
+    def _admit(self, kind: str, request: RequestT) -> RequestT:
+        """Log a request, and give the part of it that may leave."""
+        request = self._narrowed(kind, request)
+        content = request.model_dump(mode="json") if _declared(kind).log_content else None
+        self._log(kind, len(request.to_json()), content)
+        return request
 
-    def _narrowed(self, value: _V) -> _V:
+    def _narrowed(self, kind: str, value: RequestT) -> RequestT:
         """Empty the fields that are not declared, or that lack consent."""
-        message = _declared(type(value).__name__)
+        message = _declared(kind)
         is_conditional = any(item.needs for item in message.items)
         allowed = message.allowed_fields(self._directory.state.consent if is_conditional else ())
         if allowed >= type(value).model_fields.keys():
@@ -179,16 +180,6 @@ class Door:
         purpose = job or max(message.needs & consent or message.needs)
         require(purpose, consent)
         return purpose
-
-
-@dataclass(frozen=True)
-class _LoggedDownloads:
-    gateway: Downloads
-    log: Callable[..., None]
-
-    def download(self, path: str, offset: int = 0) -> bytes | None:
-        self.log("Download", len(path), {"path": path}, about=path)
-        return self.gateway.download(path, offset)
 
 
 def _declared(kind: str) -> DeclaredMessage:

@@ -28,7 +28,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.policy.contract import PolicyContract
 from covey.core.protocol import wire
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.gateway import CheckIn, Gateway, Orders
+from covey.core.protocol.gateway import ACKNOWLEDGE_ERASURE, CheckIn, Gateway, Orders
 from covey.core.system.clock import Clock
 from covey.core.system.files import claim_folder
 from covey.privacy.dp.messages import Declined, JobRequest, Learn, RollCall
@@ -128,7 +128,7 @@ class Robot:
             order = timekeeping.as_logged(sent, own_time, orders.time)
             receipt = erasing.carry_out(self.directory, order, step_s)
             self._continuity.note_erasure(receipt)
-            self.door.send_receipt(gateway, receipt)
+            self.door.send(gateway, ACKNOWLEDGE_ERASURE, receipt)
         if self._continuity.catch_up(orders, now):
             self.trainer.forget()
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -36,6 +36,20 @@ class Value(BaseModel):
 
     def to_json(self) -> bytes:
         return self.model_dump_json().encode()
+
+
+class WireMessage(Value):
+    """A value that travels between a robot and its server.
+
+    Each subclass states its `wire_name`. Robots in the field and their logs depend on that name,
+    so it never changes, whatever the class is called.
+    """
+
+    wire_name: ClassVar[str]
+
+    def __init_subclass__(cls, *, wire_name: str) -> None:
+        super().__init_subclass__()
+        cls.wire_name = wire_name
 
 
 def sha256(data: bytes) -> str:

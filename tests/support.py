@@ -22,9 +22,10 @@ from covey.core.events import Event
 from covey.core.model.onnx_file import to_onnx
 from covey.core.policy.contract import Actuator, Channel, Limit, PolicyContract, Term
 from covey.core.policy.spec import MlpSpec, Policy
+from covey.core.protocol import rpc
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.declared import MESSAGES
-from covey.core.protocol.gateway import ClipChunk
+from covey.core.protocol.gateway import DOWNLOAD, ClipChunk, DownloadRequest
 from covey.core.system.clock import SimulatedClock
 from covey.core.values import sha256
 from covey.lab.in_process import enrol
@@ -191,6 +192,15 @@ def owner(robot):
 def sent(robot):
     """Without check-ins, downloads and the other routine messages."""
     return [entry for entry in door.sent(robot.directory) if not MESSAGES[entry["kind"]].routine]
+
+
+def download(gateway, path):
+    return gateway.call(DOWNLOAD, DownloadRequest(path=path)).data
+
+
+def over_the_wire(value):
+    message = rpc.to_protobuf(value)
+    return rpc.from_protobuf(message.FromString(message.SerializeToString()), type(value))
 
 
 def whole_chunk(data):

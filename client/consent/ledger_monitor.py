@@ -9,7 +9,7 @@ from pathlib import Path
 
 from covey.client.directory import RobotDirectory
 from covey.core.errors import InputError, RefusedError
-from covey.core.protocol.gateway import Downloads
+from covey.core.protocol.gateway import Download
 from covey.core.system.files import parse, refuse_existing, write_atomically
 from covey.core.transparency import merkle
 from covey.core.transparency.signed_tree_head import Checkpoint, Growth, growth_path
@@ -23,7 +23,7 @@ PAUSED = (
 )
 
 
-def follow_ledger(directory: RobotDirectory, gateway: Downloads, now: datetime) -> None:
+def follow_ledger(directory: RobotDirectory, download: Download, now: datetime) -> None:
     if has_conflict(directory):
         raise RefusedError(PAUSED)
     if directory.state.witnessed == now.date():
@@ -31,7 +31,7 @@ def follow_ledger(directory: RobotDirectory, gateway: Downloads, now: datetime) 
     key, kept = directory.enrolment.ledger_key, directory.path / KEPT
     old = Checkpoint.verified(kept.read_text("utf-8"), key) if kept.exists() else None
     path = growth_path(old.size if old else 0)
-    growth = parse(Growth, gateway.download(path) or b"", path)
+    growth = parse(Growth, download(path, 0) or b"", path)
     new = Checkpoint.verified(growth.checkpoint, key)
     if old and not merkle.extends(new.size, new.root, old.size, old.root, growth.proof):
         directory.spares.write(directory.path / CONFLICT, growth.checkpoint.encode())

@@ -11,7 +11,7 @@ from covey.client.directory import RobotDirectory, RobotState
 from covey.client.door import Door
 from covey.client.uplink.outbox import Outbox
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.gateway import Gateway, Orders
+from covey.core.protocol.gateway import WITHDRAW_CONSENT, Gateway, Orders
 from covey.core.protocol.grants import Gap
 from covey.core.protocol.identity import sign
 
@@ -68,4 +68,4 @@ def report(directory: RobotDirectory, door: Door, gateway: Gateway) -> None:
         signature = sign(
             directory.signing_key, "withdrawal", withdrawal.statement(directory.settings.name)
         )
-        door.send_withdrawal(gateway, withdrawal.model_copy(update={"signature": signature}))
+        door.send(gateway, WITHDRAW_CONSENT, withdrawal.model_copy(update={"signature": signature}))

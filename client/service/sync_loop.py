@@ -154,7 +154,7 @@ class SyncLoop:
         with self._attempt("certificate"):
             is_due = tls.due_for_renewal(remote.fleet_pass.certificate, orders.time)
             if is_due and not orders.dismissal:
-                robot.directory.keep(robot.door.renew(remote.renew))
+                robot.directory.keep(robot.door.renew(remote))
                 self._remote = GatewayClient.of(robot.directory)
                 self._remote.ahead = remote.ahead
         with self._attempt("hardware"):

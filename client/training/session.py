@@ -15,7 +15,7 @@ from covey.client.storage.budget import Budget
 from covey.client.storage.episodes import EpisodeStore, StoredEpisode
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose, require
-from covey.core.values import Array, Value
+from covey.core.values import Array, WireMessage
 from covey.privacy.dp.messages import (
     Accepted,
     Contribution,
@@ -71,7 +71,7 @@ class TrainingSession:
         """Drop the session, and the examples that it holds in memory."""
         self._session = None
 
-    def answer(self, request: Request) -> Value:
+    def answer(self, request: Request) -> WireMessage:
         consent = self._directory.state.consent
         if isinstance(request, RollCall):
             require(request.purpose, consent)
@@ -91,7 +91,7 @@ class TrainingSession:
             return session.member.deal(request)
         return session.member.reveal(request, session.dealers)
 
-    def _join(self, invitation: Invitation) -> Value:
+    def _join(self, invitation: Invitation) -> WireMessage:
         from covey.client.training.local_update import (
             LocalUpdate,  # a robot that is not training loads no torch
         )
@@ -119,7 +119,7 @@ class TrainingSession:
         )
         return member.keys if member else Accepted()
 
-    def _contribute(self, session: _Session, request: JobRequest | Learn) -> Value:
+    def _contribute(self, session: _Session, request: JobRequest | Learn) -> WireMessage:
         if not session.last_index < request.index < session.plan.sums:
             raise RefusedError(f"sum {request.index} is closed")
         if session.dealers and request.dealers != session.dealers:

@@ -20,7 +20,7 @@ from covey.client.updates import slot_state
 from covey.client.updates.slots import Slots
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.manifest import Manifest
-from covey.core.protocol.gateway import CHUNK_BYTES, Downloads
+from covey.core.protocol.gateway import CHUNK_BYTES, Download
 from covey.core.release_file import bundle
 from covey.core.release_file.bundle import Assignment, SelfTestError
 from covey.core.system.files import make_folder, parse, write_atomically
@@ -32,13 +32,13 @@ _LONGEST_LIFE = bundle.ONLINE_LIFE + timedelta(days=1)
 
 
 class _Fetcher(FetcherInterface):
-    def __init__(self, gateway: Downloads) -> None:
-        self._gateway = gateway
+    def __init__(self, download: Download) -> None:
+        self._download = download
 
     def _fetch(self, url: str) -> Iterator[bytes]:
         """TUF stops reading at the length that it expects."""
         for offset in count(0, CHUNK_BYTES):
-            chunk = self._gateway.download(url.removeprefix(_BASE_URL), offset)
+            chunk = self._download(url.removeprefix(_BASE_URL), offset)
             if chunk is None:
                 raise DownloadHTTPError(f"{url} does not exist", 404)
             yield chunk
@@ -82,17 +82,17 @@ def is_due(slots: Slots, directions: int) -> bool:
 
 
 def update(
-    directory: RobotDirectory, gateway: Downloads, now: datetime, directions: int | None = None
+    directory: RobotDirectory, download: Download, now: datetime, directions: int | None = None
 ) -> None:
     """Whatever fails, the running policy stays, unless the release keys have revoked it."""
-    with _refreshed(directory, gateway, now) as (client, slots):
+    with _refreshed(directory, download, now) as (client, slots):
         _follow(directory, client, slots)
     slots.change(lambda index: index.but(directions=directions))
 
 
-def take_revocations(directory: RobotDirectory, gateway: Downloads, now: datetime) -> None:
+def take_revocations(directory: RobotDirectory, download: Download, now: datetime) -> None:
     """Drop the releases that the release keys have revoked, and install nothing."""
-    with _refreshed(directory, gateway, now) as (_, slots):
+    with _refreshed(directory, download, now) as (_, slots):
         slots.change(lambda index: index.but(directions=None))  # it follows them when it may
 
 
@@ -104,7 +104,7 @@ def drop_policies(slots: Slots) -> None:
 
 @contextmanager
 def _refreshed(
-    directory: RobotDirectory, gateway: Downloads, now: datetime
+    directory: RobotDirectory, download: Download, now: datetime
 ) -> Iterator[tuple[_Client, Slots]]:
     """Verify the newest metadata, and apply its revocations when the block ends or fails."""
     make_folder(directory.trusted)
@@ -114,7 +114,7 @@ def _refreshed(
             trusted,
             f"{_BASE_URL}metadata/",
             target_base_url=f"{_BASE_URL}targets/",
-            fetcher=_Fetcher(gateway),
+            fetcher=_Fetcher(download),
             bootstrap=directory.enrolment.release_root,
         )
         client.refresh_at(now)

@@ -1,0 +1,1 @@
+"""The way to the server: `remote` is the connection, and `outbox` holds what waits to be sent."""

@@ -25,7 +25,7 @@ from covey.core.data.clip import Clip
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.contract import PolicyContract
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.gateway import CHUNK_BYTES, Gateway
+from covey.core.protocol.gateway import CHUNK_BYTES, REPORT_HEALTH, REPORT_INCIDENT, Gateway
 from covey.core.protocol.health import HealthReport, Incident
 from covey.core.system.clock import Clock
 from covey.core.system.files import parse, read_json, remove, write_atomically
@@ -83,10 +83,10 @@ class Outbox:
 
     def keep_only(self, purposes: Collection[Purpose]) -> None:
         """With no purposes, whatever a power cut left half written goes too."""
-        files = self._items() if purposes else self._directory.outbox.glob("*")
-        remove(
-            *(file for file in files if not (purposes and _PURPOSES[file.suffix] <= {*purposes}))
-        )
+        if purposes:
+            remove(*(file for file in self._items() if not _PURPOSES[file.suffix] <= {*purposes}))
+        else:
+            remove(*self._directory.outbox.glob("*"))
 
     def backlog(self) -> Backlog:
         sizes = []
@@ -136,13 +136,14 @@ class Outbox:
         if not path.stem.endswith(sha256(data)):
             raise InputError("it was damaged on the disk")
         if path.suffix == ".incident":
-            self._door.send_incident(gateway, parse(Incident, data, path))
+            self._door.send(gateway, REPORT_INCIDENT, parse(Incident, data, path))
             return True
         if path.suffix != ".health":
             return self._door.send_clip(gateway, data, contract, allowance)
-        if sent := allowance(len(data)) == len(data):
-            self._door.send_health(gateway, parse(HealthReport, data, path))
-        return sent
+        if allowance(len(data)) < len(data):
+            return False
+        self._door.send(gateway, REPORT_HEALTH, parse(HealthReport, data, path))
+        return True
 
     def _draw(self, wanted: int) -> int:
         """How many bytes may leave now: a second's worth at most, after waiting for them."""

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any, Self
+from typing import Self
 
 import grpc
 from cryptography import x509
@@ -13,13 +13,21 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from covey.client.directory import Pass, RobotDirectory
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol import rpc, tls
-from covey.core.protocol.consent import Purpose
-from covey.core.protocol.gateway import Charges, CheckIn, ClipChunk, ErasureReceipt, Orders
-from covey.core.protocol.grants import Withdrawal
-from covey.core.protocol.health import HealthReport, Incident
+from covey.core.protocol.gateway import (
+    CHUNK_BYTES,
+    DOWNLOAD,
+    ENROL,
+    FLOWER,
+    Call,
+    EnrolReply,
+    EnrolRequest,
+    FlowerRequest,
+    Orders,
+    ReplyT,
+    RequestT,
+)
 from covey.core.protocol.identity import Identity
-from covey.core.protocol.rpc import gateway_pb2 as pb
-from covey.core.protocol.rpc import to_message, to_value
+from covey.core.protocol.rpc.gateway_pb2_grpc import GatewayStub
 
 _TIMEOUT_S = 30.0
 _SLOWEST_BYTES_S = 20_000
@@ -46,6 +54,8 @@ def follow_authority(directory: RobotDirectory) -> Pass:
 
 
 class GatewayClient:
+    """The `Gateway` of a real robot: gRPC, with mutual TLS."""
+
     def __init__(self, address: str, fleet_pass: Pass, secret: bytes) -> None:
         self._address, self.fleet_pass, self._key = address, fleet_pass, tls.private_key(secret)
         self._credentials = grpc.ssl_channel_credentials(
@@ -53,7 +63,7 @@ class GatewayClient:
             tls.private_pem(secret),
             tls.certificate_pem(fleet_pass.certificate),
         )
-        self._channel = self._dial()
+        self._connect()
         self.ahead = timedelta()  # this robot's clock, of the server's at the last check-in
 
     @classmethod
@@ -66,85 +76,59 @@ class GatewayClient:
     def close(self) -> None:
         self._channel.close()
 
-    def enrol(self, identity: Identity, secret: bytes) -> pb.EnrolReply:
+    def enrol(self, identity: Identity, secret: bytes) -> EnrolReply:
         draft = x509.CertificateSigningRequestBuilder(x509.Name([]))
         signed = draft.sign(tls.private_key(secret), SHA256()).public_bytes(Encoding.DER)
-        request = pb.EnrolRequest(
-            identity=to_message(identity, pb.Identity), signing_request=signed
-        )
-        reply: pb.EnrolReply = self.call("Enrol", request)
-        return reply
-
-    def renew(self) -> Pass:
-        renewed = self.call("Renew", pb.Nothing()).certificate
-        return Pass(authority=self.fleet_pass.authority, certificate=renewed)
-
-    def check_in(self, state: CheckIn) -> Orders:
-        reply = self.call("CheckIn", to_message(state, pb.CheckInRequest))
-        reply.consent[:] = [purpose for purpose in reply.consent if purpose in list(Purpose)]
-        orders = to_value(reply, Orders)
-        self.ahead = datetime.now(UTC) - orders.time
-        return orders
-
-    def download(self, path: str, offset: int = 0) -> bytes | None:
-        reply = self.call("Download", pb.DownloadRequest(path=path, offset=offset), 2**20)
-        return bytes(reply.data) if reply.HasField("data") else None
-
-    def upload_clip(self, chunk: ClipChunk) -> int:
-        return int(self.call("UploadClip", pb.ClipChunk(**dict(chunk))).held)
-
-    def count_charges(self, charges: Charges) -> Charges:
-        return to_value(self.call("CountCharges", to_message(charges, pb.Charges)), Charges)
-
-    def report_health(self, report: HealthReport) -> None:
-        self.call("ReportHealth", to_message(report, pb.HealthReport))
-
-    def report_incident(self, incident: Incident) -> None:
-        self.call("ReportIncident", to_message(incident, pb.Incident))
-
-    def withdraw_consent(self, withdrawal: Withdrawal) -> None:
-        self.call("WithdrawConsent", to_message(withdrawal, pb.Withdrawal))
-
-    def acknowledge_erasure(self, receipt: ErasureReceipt) -> None:
-        self.call("AcknowledgeErasure", to_message(receipt, pb.ErasureReceipt))
+        return self.call(ENROL, EnrolRequest(identity=identity, signing_request=signed))
 
     def relay(self, route: str, body: bytes) -> bytes:
         """Flower refuses a clock that is 5 s ahead, so the time that is signed is the server's."""
         time = (datetime.now(UTC) - self.ahead - timedelta(minutes=1)).isoformat()
         signature = self._key.sign(time.encode(), ECDSA(SHA256()))
-        request = pb.FlowerRequest(route=route, body=body, timestamp=time, signature=signature)
-        expected = rpc.MAX_MESSAGE_BYTES if route == "pull-object" else 0
-        return bytes(self.call("Flower", request, expected).body)
+        request = FlowerRequest(route=route, body=body, timestamp=time, signature=signature)
+        reply_bytes = rpc.MAX_MESSAGE_BYTES if route == "pull-object" else 0
+        return self.call(FLOWER, request, reply_bytes).body
 
-    def call(self, method: str, request: Any, reply_bytes: int = 0) -> Any:
-        data, channel = request.SerializeToString(), self._channel
+    def call(self, call: Call[RequestT, ReplyT], request: RequestT, reply_bytes: int = 0) -> ReplyT:
+        """The timeout leaves a slow network time for the request, and for `reply_bytes`."""
+        if call == DOWNLOAD:
+            reply_bytes = CHUNK_BYTES
+        message = rpc.to_protobuf(request)
+        timeout_s = _TIMEOUT_S + (message.ByteSize() + reply_bytes) / _SLOWEST_BYTES_S
         try:
-            send: Any = channel.unary_unary(f"/{rpc.SERVICE.full_name}/{method}")
-            reply = send(data, timeout=_TIMEOUT_S + (len(data) + reply_bytes) / _SLOWEST_BYTES_S)
+            answer = getattr(self._stub, call.name)(message, timeout=timeout_s)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:  # the path may have gone silent
-                self._channel = self._dial()
-            raise self._explained(error.code(), error.details() or "") from None
-        return rpc.message_types(method)[1].FromString(reply)
+                self._connect()
+            raise self._error_for(error) from None
+        reply = rpc.from_protobuf(answer, call.reply)
+        if isinstance(reply, Orders):
+            self.ahead = datetime.now(UTC) - reply.time
+        return reply
 
-    def _dial(self) -> grpc.Channel:
+    def _connect(self) -> None:
         name = "grpc.ssl_target_name_override", tls.server_name(self.fleet_pass.authority)
-        return grpc.secure_channel(f"dns:///{self._address}", self._credentials, [name, *_OPTIONS])
+        target = f"dns:///{self._address}"
+        self._channel = grpc.secure_channel(target, self._credentials, [name, *_OPTIONS])
+        self._stub = GatewayStub(self._channel)
 
-    def _explained(self, code: grpc.StatusCode, details: str) -> Exception:
+    def _error_for(self, error: grpc.RpcError) -> Exception:
+        code, details = error.code(), error.details() or ""
         if code == grpc.StatusCode.INVALID_ARGUMENT:
             return InputError(details)
         if code in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAUTHENTICATED):
             return RefusedError(details)
-        if "CERTIFICATE_VERIFY_FAILED" in details or "certificate signature failure" in details:
-            return ConnectionError(f"{self._address} is not this fleet's server")
-        cause = details.removeprefix("failed to connect to all addresses; last error: ")
-        cause = "connection refused" if "refused" in cause else cause
+        trailers = [trailer.key for trailer in error.trailing_metadata()]
+        if code != grpc.StatusCode.UNAVAILABLE or rpc.FROM_GATEWAY in trailers:
+            return ConnectionError(f"{self._address}: {details}")
         now, expiry = datetime.now(UTC), tls.expiry(self.fleet_pass.certificate)
-        if now > expiry and cause != "connection refused":
+        if now > expiry:
             return ConnectionError(
-                f"{self._address} hung up. The token or certificate expired at {expiry:%F %R} UTC, "
-                f"and this robot's clock says {now:%F %R}. If the clock is right, ask for a new "
-                "token (`covey fleet invite`, with --again for a robot that was enrolled)"
+                f"no connection to {self._address}. The token or certificate expired at "
+                f"{expiry:%F %R} UTC, and this robot's clock says {now:%F %R}. If the clock is "
+                "right, ask for a new token (`covey fleet invite`, with --again for a robot that "
+                "was enrolled)"
             )
-        return ConnectionError(f"{self._address}: {cause}")
+        return ConnectionError(
+            f"{self._address} cannot be reached, or is not this fleet's server ({details})"
+        )

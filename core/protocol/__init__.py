@@ -1,1 +1,4 @@
-"""What robots and their server say to each other."""
+"""What robots and their server say to each other.
+
+Start with `gateway`, which defines the calls, and `declared`, which lists what may leave a robot.
+"""

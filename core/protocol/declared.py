@@ -31,6 +31,7 @@ class DeclaredMessage:
     protection: str
     items: tuple[DeclaredField, ...]
     routine: bool = False  # an exact repeat is logged only once an hour
+    log_content: bool = True  # of a call; otherwise the log has only its kind and size
 
     def fields(self) -> set[str]:
         return {name for item in self.items for name in item.fields.split()}
@@ -50,6 +51,7 @@ _SECURE_SUM = "Made at random, without any log"
 _UPDATE = "sums computed from the robot's logs: model updates with losses and counts, or statistics"
 _CHARGES = "how many of a job's sums the robot has answered, with or without logs"
 
+# By wire name, or by the `logged_as` of a call. The robot's log stores the same names.
 MESSAGES: dict[str, DeclaredMessage] = {
     "Identity": DeclaredMessage(
         _NO_CONSENT,
@@ -64,6 +66,7 @@ MESSAGES: dict[str, DeclaredMessage] = {
         _NO_CONSENT,
         "None",
         (DeclaredField("", "that the robot renews its certificate"),),
+        log_content=False,
         routine=True,
     ),
     "CheckIn": DeclaredMessage(
@@ -120,6 +123,7 @@ MESSAGES: dict[str, DeclaredMessage] = {
             DeclaredField("episodes", "how many episodes an erasure removed"),
             DeclaredField("clips", "which of the robot's clips may overlap a visitor's erasure"),
         ),
+        log_content=False,
     ),
     "HealthReport": DeclaredMessage(
         _MONITORING,
@@ -197,7 +201,7 @@ MESSAGES: dict[str, DeclaredMessage] = {
         JOB_PURPOSES, "None", (DeclaredField("count start erasures", _CHARGES),), routine=True
     ),
     "Ready": DeclaredMessage(
-        JOB_PURPOSES, "None", (DeclaredField("", "the roll calls that the robot answered"),)
+        JOB_PURPOSES, "None", (DeclaredField("", "the readiness probes that the robot answered"),)
     ),
     "Accepted": DeclaredMessage(
         JOB_PURPOSES,
@@ -252,5 +256,8 @@ def items() -> Iterator[tuple[str, DeclaredField, frozenset[Purpose]]]:
 
 def leaving(purpose: Purpose | None) -> tuple[str, ...]:
     """What consent to a purpose lets leave a robot. With None, what leaves without consent."""
-    texts = (item.text for _, item, needs in items() if purpose in (needs or {None}))
+    if purpose is None:
+        texts = [item.text for _, item, needs in items() if not needs]
+    else:
+        texts = [item.text for _, item, needs in items() if purpose in needs]
     return tuple(dict.fromkeys(texts))

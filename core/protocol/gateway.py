@@ -1,23 +1,31 @@
-"""What a robot and its server say to each other, training aside."""
+"""What a robot and its server say to each other, training aside. gateway.proto is made from it.
 
+A field is annotated with its protobuf number, which never changes and is never used again. A field
+that may be None is `optional` there, and an integer is a `uint32` unless it names another type.
+
+To add a call, define its messages and its `Call` here, and run `make proto`. Then list its fields
+in `declared.py`, answer it in the server's `FleetGateway`, and send it with `Door.send`.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from functools import lru_cache
-from typing import Literal, Protocol, TypeAlias
+from typing import Annotated, Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from pydantic import AwareDatetime, Field, NonNegativeInt
+from pydantic import AwareDatetime, Field, NonNegativeInt, field_validator
 
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.grants import Gap, Grant, Withdrawal
 from covey.core.protocol.health import HealthReport, Incident
-from covey.core.protocol.identity import Certificate
-from covey.core.values import Bytes32, Digest, Label, Name, Value, sha256
+from covey.core.protocol.identity import Certificate, Identity
+from covey.core.values import Bytes32, Digest, Label, Name, Value, WireMessage, sha256
 
 CHUNK_BYTES = 2**20  # of a clip or a download, at most
 DATED_S = 1e9  # a smaller time is from the log's start, or from the robot's, and is no date
 UNKNOWN_DAY = date(1970, 1, 1)  # stands for the day of something that may be from any time
 PROTOCOL = 2  # of this robot software. The first release is 1, and sends no number
 _LAST_S = 2e11  # a later time is no date that Python can hold
-_MOST_CHARGES = 2**31 - 1
 BUDGET_LOST, LEDGER_CONFLICT = "budget.json", "ledger-conflict"  # faults that wait for a person
 PUT_BACK = "put-back"  # the fault of a directory that lacked charges or erasures
 COPIED_ADVICE = (
@@ -25,6 +33,8 @@ COPIED_ADVICE = (
     "`covey fleet invite ROBOT --again`, and delete the folder on the other"
 )
 
+_ChargeCount = Annotated[int, Field(ge=0, lt=2**31)]
+_Epsilon = Annotated[float, Field(ge=0, le=10**4)]
 NotReadyReason: TypeAlias = Literal[
     "no consent",
     "isolated",
@@ -53,47 +63,72 @@ class Enrolment(Value):
     release_root: bytes  # TUF root metadata
 
 
-class FolderReport(Value):
+class Nothing(WireMessage, wire_name="Nothing"):
+    pass
+
+
+class EnrolRequest(WireMessage, wire_name="EnrolRequest"):
+    identity: Annotated[Identity, 1]
+    signing_request: Annotated[bytes, 2]  # PKCS #10 in DER, for a P-256 key
+
+
+class EnrolReply(WireMessage, wire_name="EnrolReply"):
+    enrolment: Annotated[bytes, 1]  # the robot's enrolment.json
+    certificate: Annotated[bytes, 2]  # DER
+    hardware: Annotated[str, 3]
+
+
+class TlsCertificate(WireMessage, wire_name="TlsCertificate"):
+    certificate: Annotated[bytes, 1]  # DER
+
+
+class FolderReport(WireMessage, wire_name="FolderReport"):
     """What shows whether a robot's directory is damaged, or a copy. No log affects any of it."""
 
-    start: Name  # random, for this start of the service
-    follows: Name | None = None  # the last start that the directory knows the server to have heard
-    charges: int | None = Field(default=None, ge=0, le=_MOST_CHARGES)  # none if the budget is lost
-    erasures: tuple[str, ...] = ()  # that were carried out in it, named by `ErasureOrder.mark`
-    faults: tuple[Name, ...] = Field(default=(), max_length=32)  # the names of damaged files
+    start: Annotated[Name, 1]  # random, for this start of the service
+    follows: Annotated[Name | None, 2] = None  # the last start that the server confirmed
+    charges: Annotated[_ChargeCount | None, 3] = None  # none if the budget is lost
+    erasures: Annotated[tuple[str, ...], 4] = ()  # that were carried out in the directory
+    faults: Annotated[tuple[Name, ...], 5] = Field(default=(), max_length=32)  # damaged files
 
 
-class Charges(Value):
+class Charges(WireMessage, wire_name="Charges"):
     """How many answers a robot has charged. Each counts one, whatever episodes it had.
 
     The other fields show that the directory has not been put back since it checked in.
     """
 
-    count: int = Field(ge=0, le=_MOST_CHARGES)
-    start: Name | None = None  # of the robot's service
-    erasures: tuple[str, ...] = ()  # as in a `FolderReport`
+    count: Annotated[_ChargeCount, 1]
+    start: Annotated[Name | None, 2] = None  # of the robot's service
+    erasures: Annotated[tuple[str, ...], 3] = ()  # as in its check-in
 
 
-class CheckIn(Value):
-    """The reason and the budget are given only with consent to monitoring."""
+class CheckIn(WireMessage, wire_name="CheckInRequest"):
+    """A robot's state. The reason and the budget are given only with consent to monitoring."""
 
-    ready: bool = False
-    hindrance: NotReadyReason | None = None
-    budget_tenths: int | None = Field(default=None, ge=0, le=10)  # that are left
-    epsilon_left: float | None = Field(default=None, ge=0, le=10**4)  # to its least spent episode
-    protocol: int = Field(default=PROTOCOL, ge=1, le=2**16)
-    folder: FolderReport | None = None  # from the service; protocol 1 gives none
+    ready: Annotated[bool, 1] = False
+    hindrance: Annotated[NotReadyReason | None, 2] = None
+    budget_tenths: Annotated[int | None, 3] = Field(default=None, ge=0, le=10)  # that are left
+    epsilon_left: Annotated[_Epsilon | None, 50] = None  # to its least spent episode
+    protocol: Annotated[int, 4] = Field(default=PROTOCOL, ge=1, le=2**16)  # absent means 1
+    folder: Annotated[FolderReport | None, 70] = None  # from the service; protocol 1 gives none
+
+    @field_validator("protocol", mode="before")
+    @classmethod
+    def _absent_means_one(cls, protocol: int) -> int:
+        """Protobuf reads a number that was not sent as 0."""
+        return 1 if protocol == 0 else protocol
 
 
-class Period(Value):
+class Period(WireMessage, wire_name="Period"):
     """A stretch of time, with both its ends. An end that is left out is open.
 
     Every stored item has the period that it covers, and `overlaps` decides whether an erasure, a
     hold or a restriction reaches it. `Period()` is an unknown time, and overlaps every other.
     """
 
-    since: AwareDatetime | None = None
-    until: AwareDatetime | None = None
+    since: Annotated[AwareDatetime | None, 1] = None
+    until: Annotated[AwareDatetime | None, 2] = None
 
     @classmethod
     def of_seconds(cls, start_s: float, end_s: float) -> "Period":
@@ -124,10 +159,8 @@ class Period(Value):
 
     @property
     def whole_days(self) -> "Period":
-        since, until = (
-            end and datetime.combine(end.astimezone(UTC).date(), at, UTC)
-            for end, at in ((self.since, time.min), (self.until, time.max))
-        )
+        since = self.since and datetime.combine(self.since.astimezone(UTC).date(), time.min, UTC)
+        until = self.until and datetime.combine(self.until.astimezone(UTC).date(), time.max, UTC)
         return Period(since=since, until=until)
 
     def within(self, other: "Period") -> "Period":
@@ -140,19 +173,19 @@ class Period(Value):
 _of_day = lru_cache(maxsize=1024)(Period.of_day)  # it is asked for each of a fleet's clips
 
 
-class Restraint(Value):
+class Restraint(WireMessage, wire_name="Restraint"):
     """What was recorded in the period is neither used nor expired."""
 
-    period: Period
-    hold: bool = False  # a legal hold: it is not erased either
+    period: Annotated[Period, 1]
+    hold: Annotated[bool, 2] = False  # a legal hold: it is not erased either
 
 
-class ErasureOrder(Value):
-    id: Name
-    periods: tuple[Period, ...]  # in which the robot held the subject's data
-    visits: tuple[Period, ...] = ()  # of a teleoperator or a visitor: only that time goes
-    clips: tuple[Digest, ...] = ()  # that the server has from the days of the visits
-    ended: AwareDatetime | None = None  # of one that is ordered again, for a copy that lacks it
+class ErasureOrder(WireMessage, wire_name="ErasureOrder"):
+    id: Annotated[Name, 1]
+    periods: Annotated[tuple[Period, ...], 2]  # in which the robot held the subject's data
+    visits: Annotated[tuple[Period, ...], 3] = ()  # a teleoperator's or visitor's time only
+    clips: Annotated[tuple[Digest, ...], 4] = ()  # the server's, from the days of the visits
+    ended: Annotated[AwareDatetime | None, 70] = None  # if it is repeated for an old copy
 
     @staticmethod
     def mark(erasure: str, *, held: bool) -> str:
@@ -170,77 +203,128 @@ class ErasureOrder(Value):
         return self.model_copy(update={"periods": (), "visits": (*self.visits, *past)})
 
 
-class Orders(Value):
-    time: AwareDatetime  # the server's
-    check_in_s: float = Field(gt=0)
-    consent: frozenset[Purpose] = frozenset()
-    consent_since: AwareDatetime | None = None  # older logs are other subjects'
-    erasures: tuple[ErasureOrder, ...] = ()  # that the robot has yet to acknowledge
-    restraints: tuple[Restraint, ...] = ()
-    hardware: Label
-    release: int | None = None  # a hint: TUF decides
-    directions: int = 0  # it changes when TUF has something new for this robot
-    train: bool = False  # a run wants this robot
-    isolated: bool = False
-    dismissal: Literal["revoked", "retired"] | None = None  # it has left the fleet
-    grants: tuple[Grant, ...] = ()  # with their ends, and with those that a restriction pauses
-    restricted: bool = False  # it keeps all that it has, and uses none
-    withdrawal_heard: str | None = None  # the last that the server has had from this robot
-    gaps: tuple[Gap, ...] = ()  # in its present subjects' consent
-    start_heard: str | None = None  # the start in the check-in's report, once the server keeps it
-    charges: NonNegativeInt = 0  # the highest count that the server has had from this robot
-    copied: bool = False  # two machines use its key
+class Orders(WireMessage, wire_name="Orders"):
+    """The server's answer to a check-in: the consent that stands, and what the robot must do."""
+
+    time: Annotated[AwareDatetime, 1]  # the server's
+    check_in_s: Annotated[float, 2] = Field(gt=0)
+    consent: Annotated[frozenset[Purpose], 3] = frozenset()
+    consent_since: Annotated[AwareDatetime | None, 4] = None  # older logs are other subjects'
+    erasures: Annotated[tuple[ErasureOrder, ...], 5] = ()  # not acknowledged yet
+    restraints: Annotated[tuple[Restraint, ...], 30] = ()
+    hardware: Annotated[Label, 6]
+    release: Annotated[int | None, 7] = None  # a hint: TUF decides
+    directions: Annotated[int, 10, "uint64"] = 0  # it changes when TUF has news for this robot
+    train: Annotated[bool, 8] = False  # a run wants this robot
+    isolated: Annotated[bool, 9] = False
+    dismissal: Annotated[Literal["revoked", "retired"] | None, 60] = None  # revoked or retired
+    grants: Annotated[tuple[Grant, ...], 20] = ()  # with those that a restriction pauses
+    restricted: Annotated[bool, 21] = False  # it keeps all that it has, and uses none
+    withdrawal_heard: Annotated[str | None, 22] = None  # the id of this robot's last withdrawal
+    gaps: Annotated[tuple[Gap, ...], 23] = ()  # in its present subjects' consent
+    start_heard: Annotated[str | None, 70] = None  # the check-in's start, once it is stored
+    charges: Annotated[NonNegativeInt, 71] = 0  # the highest count that this robot has sent
+    copied: Annotated[bool, 72] = False  # two machines use its key
+
+    @field_validator("consent", mode="before")
+    @classmethod
+    def _known_purposes(cls, purposes: Iterable[str]) -> list[str]:
+        """A newer server may know more purposes."""
+        return [purpose for purpose in purposes if purpose in list(Purpose)]
 
 
-class ClipChunk(Value):
-    """Without data, it asks where to go on from."""
+class ClipChunk(WireMessage, wire_name="ClipChunk"):
+    """A part of a clip. Without data, it asks where to go on from."""
 
-    sha256: Digest  # of the whole clip
-    size: int = Field(ge=1)
-    offset: NonNegativeInt = 0
-    data: bytes = Field(default=b"", max_length=CHUNK_BYTES)
+    sha256: Annotated[Digest, 1]  # of the whole clip
+    size: Annotated[int, 2] = Field(ge=1)
+    offset: Annotated[NonNegativeInt, 3] = 0
+    data: Annotated[bytes, 4] = Field(default=b"", max_length=CHUNK_BYTES)  # 1 MiB at most
 
 
-class ErasureReceipt(Value):
-    erasure: Name
-    clips: tuple[Digest, ...] = ()  # of the order's, those not known to lie outside the visits
-    held: bool = False  # a legal hold covers some of the time
-    episodes: NonNegativeInt | None = None  # that it has removed in all; protocol 1 gives none
-    signature: bytes = b""  # the robot's, on the statement
+class UploadState(WireMessage, wire_name="UploadState"):
+    held: Annotated[int, 1]  # bytes; when it is the clip's size, the clip is stored
+
+
+class DownloadRequest(WireMessage, wire_name="DownloadRequest"):
+    path: Annotated[str, 1]  # in the TUF repository
+    offset: Annotated[int, 2] = 0
+
+
+class FileChunk(WireMessage, wire_name="FileChunk"):
+    data: Annotated[bytes | None, 1] = None  # absent if there is no such file; the last is short
+
+
+class FlowerRequest(WireMessage, wire_name="FlowerRequest"):
+    """One call of Flower's Fleet API, which the gateway passes to the SuperLink."""
+
+    route: Annotated[str, 1]
+    body: Annotated[bytes, 2]
+    timestamp: Annotated[str, 3]
+    signature: Annotated[bytes, 4]  # on the timestamp, by the certificate's key
+
+
+class FlowerReply(WireMessage, wire_name="FlowerReply"):
+    body: Annotated[bytes, 1]
+
+
+class ErasureReceipt(WireMessage, wire_name="ErasureReceipt"):
+    erasure: Annotated[Name, 1]
+    clips: Annotated[tuple[Digest, ...], 3] = ()  # those of the order that may lie in a visit
+    held: Annotated[bool, 4] = False  # a legal hold covers some of the time
+    episodes: Annotated[NonNegativeInt | None, 5] = None  # removed in all; not in protocol 1
+    signature: Annotated[bytes, 2] = b""  # the robot's, on the statement
 
     @property
     def statement(self) -> str:
-        named = sha256("".join(self.clips).encode())
-        count = "" if self.episodes is None else f" {self.episodes}"
-        return f"{self.erasure} {'held' if self.held else 'erased'} {named}{count}"
+        """What the robot signs."""
+        outcome = "held" if self.held else "erased"
+        text = f"{self.erasure} {outcome} {sha256(''.join(self.clips).encode())}"
+        return text if self.episodes is None else f"{text} {self.episodes}"
 
 
-class Downloads(Protocol):
-    """The files that a robot may fetch from its server."""
+Download: TypeAlias = Callable[[str, int], bytes | None]
+"""Gives a chunk of the file at a path, from an offset, if there is one. The last is short."""
 
-    def download(self, path: str, offset: int = 0) -> bytes | None:
-        """A chunk of a file of the release repository, if there is one. The last is short."""
+RequestT = TypeVar("RequestT", bound=WireMessage)
+ReplyT = TypeVar("ReplyT", bound=WireMessage)
 
 
-class Gateway(Downloads, Protocol):
-    """A connection on which the server knows which robot is speaking.
+@dataclass(frozen=True)
+class Call(Generic[RequestT, ReplyT]):
+    """One method of the gateway's service. `FleetGateway` answers it under its snake-case name."""
 
-    `InputError` means that the request will never do, `RefusedError` that a rule says no for now,
-    and `ConnectionError` that the server cannot be reached or cannot work.
-    """
+    name: str
+    request: type[RequestT]
+    reply: type[ReplyT]
+    logged_as: str | None = None  # its name in `declared.py` and the log, if not the request's
 
-    def check_in(self, state: CheckIn) -> Orders: ...
 
-    def upload_clip(self, chunk: ClipChunk) -> int:
-        """How many bytes of the clip the server holds. When that is all, the clip is stored."""
+# With a token's certificate. Every other call takes a robot's.
+ENROL = Call("Enrol", EnrolRequest, EnrolReply, logged_as="Identity")
+CHECK_IN = Call("CheckIn", CheckIn, Orders, logged_as="CheckIn")
+ACKNOWLEDGE_ERASURE = Call("AcknowledgeErasure", ErasureReceipt, Nothing)
+# A revoked robot may make none of the calls below.
+RENEW = Call("Renew", Nothing, TlsCertificate, logged_as="Renewal")
+WITHDRAW_CONSENT = Call("WithdrawConsent", Withdrawal, Nothing)
+# An isolated robot may make none of the calls below, except to download TUF metadata.
+REPORT_HEALTH = Call("ReportHealth", HealthReport, Nothing)
+REPORT_INCIDENT = Call("ReportIncident", Incident, Nothing)
+UPLOAD_CLIP = Call("UploadClip", ClipChunk, UploadState, logged_as="ClipOffer")
+DOWNLOAD = Call("Download", DownloadRequest, FileChunk, logged_as="Download")
+FLOWER = Call("Flower", FlowerRequest, FlowerReply, logged_as="Polling")
+# Before and after each answer that is charged. The reply has the highest count so far.
+COUNT_CHARGES = Call("CountCharges", Charges, Charges)
 
-    def count_charges(self, charges: Charges) -> Charges:
-        """The highest count that the server has had from this robot, with this one."""
+CALLS = {call.name: call for call in globals().values() if isinstance(call, Call)}
 
-    def report_health(self, report: HealthReport) -> None: ...
 
-    def report_incident(self, incident: Incident) -> None: ...
+class Gateway(Protocol):
+    """A connection on which the server knows which robot is speaking: gRPC, or in one process."""
 
-    def withdraw_consent(self, withdrawal: Withdrawal) -> None: ...
+    def call(self, call: Call[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        """Make a call, and give the server's reply.
 
-    def acknowledge_erasure(self, receipt: ErasureReceipt) -> None: ...
+        `InputError` means that the request will never do, `RefusedError` that a rule says no for
+        now, and `ConnectionError` that the server cannot be reached or cannot work.
+        """

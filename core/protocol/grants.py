@@ -1,40 +1,42 @@
 """What robot and server tell each other about consent, beyond its purposes."""
 
 from datetime import UTC, datetime
+from typing import Annotated
 
 from pydantic import AwareDatetime, Field
 
 from covey.core.protocol.consent import FIRST_PURPOSES, Purpose
-from covey.core.values import Name, Value
+from covey.core.values import Name, WireMessage
 
 
-class Grant(Value):
+class Grant(WireMessage, wire_name="Grant"):
     """Consent that stands, even while a restriction forbids its use."""
 
-    purpose: str  # a newer server may know more purposes
-    until: AwareDatetime | None = None
+    purpose: Annotated[str, 1]  # a newer server may know more purposes
+    until: Annotated[AwareDatetime | None, 2] = None
 
 
-class Gap(Value):
+class Gap(WireMessage, wire_name="Gap"):
     """A time without consent. What was recorded in it never serves that purpose."""
 
-    purpose: str
-    since: AwareDatetime | None = None
-    until: AwareDatetime | None = None  # the first moment with consent again
+    purpose: Annotated[str, 1]
+    since: Annotated[AwareDatetime | None, 2] = None
+    until: Annotated[AwareDatetime | None, 3] = None  # the first moment with consent again
 
     def overlaps(self, start: datetime | None, end: datetime | None) -> bool:
         """An end that is not known may be any."""
-        before = end and self.since and end < self.since
-        return not (before or (start and self.until and start >= self.until))
+        ends_before = end and self.since and end < self.since
+        starts_after = start and self.until and start >= self.until
+        return not (ends_before or starts_after)
 
 
-class Withdrawal(Value):
-    """One that was made on the robot."""
+class Withdrawal(WireMessage, wire_name="Withdrawal"):
+    """A withdrawal of consent that was made on the robot."""
 
-    id: Name
-    purposes: tuple[Purpose, ...] = Field(min_length=1, max_length=len(Purpose))
-    time: AwareDatetime | None = None  # none if the robot's clock was plainly wrong
-    signature: bytes = b""
+    id: Annotated[Name, 1]
+    purposes: Annotated[tuple[Purpose, ...], 2] = Field(min_length=1, max_length=len(Purpose))
+    time: Annotated[AwareDatetime | None, 3] = None  # none if the robot's clock was plainly wrong
+    signature: Annotated[bytes, 4] = b""
 
     @property
     def ended(self) -> tuple[Purpose, ...]:

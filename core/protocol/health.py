@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from covey.core.values import Digest, Name, Value
+from covey.core.values import Digest, Name, WireMessage
 
 REVERTED = "reverted"  # the kind of incident when a robot gave up a release by itself
 MOST_KINDS = 32
@@ -14,21 +14,21 @@ MOST_KINDS = 32
 Count = Annotated[int, Field(ge=0, le=10**9)]
 
 
-class Failure(Value):
-    kind: Name  # of event
-    episodes: int = Field(ge=1, le=10**9)
+class Failure(WireMessage, wire_name="Failure"):
+    kind: Annotated[Name, 1]  # of event
+    episodes: Annotated[int, 2] = Field(ge=1, le=10**9)
 
 
-class Shadowing(Value):
+class Shadowing(WireMessage, wire_name="Shadowing"):
     """What a second policy would have done with the same observations."""
 
-    policy_sha256: Digest
-    episodes: Count = 0
-    steps: Count = 0  # in which no operator acted
-    agreed: Count = 0  # of those, with the running policy
-    faults: Count = 0  # episodes in which it raised an error, or gave no number
-    closer: Count = 0  # episodes in which it was nearer than the running policy to the operator
-    further: Count = 0
+    policy_sha256: Annotated[Digest, 1]
+    episodes: Annotated[Count, 2] = 0
+    steps: Annotated[Count, 3] = 0  # in which no operator acted
+    agreed: Annotated[Count, 4] = 0  # of those, with the running policy
+    faults: Annotated[Count, 5] = 0  # episodes in which it raised an error, or gave no number
+    closer: Annotated[Count, 6] = 0  # episodes in which it was the nearer to the operator
+    further: Annotated[Count, 7] = 0
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:
@@ -58,18 +58,18 @@ class Shadowing(Value):
         )
 
 
-class HealthReport(Value):
+class HealthReport(WireMessage, wire_name="HealthReport"):
     """One day's sums under one policy. A success is an episode that needed no operator."""
 
-    day: date
-    policy_sha256: Digest
-    episodes: int = Field(ge=1, le=10**9)
-    successes: Count
-    falls: Count
-    interventions: Count = 0  # times that an operator took over
-    energy_j: float | None = Field(default=None, ge=0, le=1e12)  # the mean of an episode
-    failures: tuple[Failure, ...] = Field(default=(), max_length=MOST_KINDS)
-    shadow: Shadowing | None = None
+    day: Annotated[date, 1]
+    policy_sha256: Annotated[Digest, 2]
+    episodes: Annotated[int, 3] = Field(ge=1, le=10**9)
+    successes: Annotated[Count, 4]
+    falls: Annotated[Count, 5]
+    interventions: Annotated[Count, 6] = 0  # times that an operator took over
+    energy_j: Annotated[float | None, 7] = Field(default=None, ge=0, le=1e12)  # an episode's mean
+    failures: Annotated[tuple[Failure, ...], 8] = Field(default=(), max_length=MOST_KINDS)
+    shadow: Annotated[Shadowing | None, 9] = None
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:
@@ -83,9 +83,9 @@ class HealthReport(Value):
         return self
 
 
-class Incident(Value):
-    """A critical event, or a revert. It leaves at once."""
+class Incident(WireMessage, wire_name="Incident"):
+    """A critical event, or "reverted" for a release that the robot gave up. It leaves at once."""
 
-    day: date
-    policy_sha256: Digest
-    kind: Name
+    day: Annotated[date, 1]
+    policy_sha256: Annotated[Digest, 2]
+    kind: Annotated[Name, 3]

@@ -1,16 +1,18 @@
 """Who a robot is: its keys, and the fleet's word for them."""
 
+from typing import Annotated
+
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from covey.core.errors import RefusedError
-from covey.core.values import Bytes32, Name, Value
+from covey.core.values import Bytes32, Name, Value, WireMessage
 
 
-class Identity(Value):
-    robot: Name
-    signing_key: Bytes32  # Ed25519
-    wrapping_key: Bytes32  # X25519, for the keys of releases
+class Identity(WireMessage, wire_name="Identity"):
+    robot: Annotated[Name, 1]
+    signing_key: Annotated[Bytes32, 2]  # Ed25519
+    wrapping_key: Annotated[Bytes32, 3]  # X25519, for the keys of releases
 
 
 class Certificate(Value):

@@ -10,23 +10,21 @@ from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from pydantic import ValidationError
 
 from covey.core.errors import InputError
-from covey.core.values import Array, Value, describe
+from covey.core.values import Array, WireMessage, describe
 
-V = TypeVar("V", bound=Value)
+V = TypeVar("V", bound=WireMessage)
 
 FORMAT = 1
 MAX_JSON_BYTES = 64 * 2**20
 _DTYPES = {"<f4", "<u4", "|u1"}
 
 
-def encode(value: Value) -> RecordDict:
-    arrays = {
-        name: field_value for name, field_value in value if isinstance(field_value, np.ndarray)
-    }
+def encode(value: WireMessage) -> RecordDict:
+    arrays = {name: field for name, field in value if isinstance(field, np.ndarray)}
     header = ConfigRecord(
         {
             "format": FORMAT,
-            "kind": type(value).__name__,
+            "kind": value.wire_name,
             "fields": value.model_dump_json(exclude=set(arrays)),
         }
     )
@@ -45,7 +43,7 @@ def decode(content: RecordDict, expected: Iterable[type[V]]) -> V:
     if header.get("format") != FORMAT:
         raise InputError("a message of another format; upgrade Covey on both sides")
     kind = next(
-        (candidate for candidate in expected if candidate.__name__ == header.get("kind")), None
+        (candidate for candidate in expected if candidate.wire_name == header.get("kind")), None
     )
     text = header.get("fields")
     if kind is None or not isinstance(text, str) or len(text) > MAX_JSON_BYTES:
@@ -54,9 +52,9 @@ def decode(content: RecordDict, expected: Iterable[type[V]]) -> V:
         fields = json.loads(text) | {name: _array(array) for name, array in arrays.items()}
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise InputError(f"a malformed {kind.__name__}: {describe(error)}") from None
+        raise InputError(f"a malformed {kind.wire_name}: {describe(error)}") from None
     except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"a malformed {kind.__name__}: {error}") from None
+        raise InputError(f"a malformed {kind.wire_name}: {error}") from None
 
 
 def size(content: RecordDict) -> int:

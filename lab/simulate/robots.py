@@ -65,7 +65,7 @@ def enlist(recruits: Iterable[Recruit], folder: Path) -> ClientApp:
 
     def answer(context: Context, content: RecordDict) -> RecordDict:
         robot, fault = robots[context.node_id]
-        if fault == "leaves" and content["covey"]["kind"] == Learn.__name__:
+        if fault == "leaves" and content["covey"]["kind"] == Learn.wire_name:
             return wire.encode(Declined())
         reply = robot.answer(content)
         return _garbled(reply) if fault == "garbage" else reply

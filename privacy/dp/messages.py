@@ -9,23 +9,25 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 from covey.core.policy.spec import ModelSpec
 from covey.core.protocol.consent import Purpose
 from covey.core.system.plugins import Choice
-from covey.core.values import Array, Bytes32, Name, Value
+from covey.core.values import Array, Bytes32, Name, Value, WireMessage
 from covey.privacy.dp.plan import Plan
 
 _Rank = Annotated[int, Field(ge=0, le=2**16)]
 
 
-class RollCall(Value):
+class RollCall(WireMessage, wire_name="RollCall"):
     """Asks a robot to say when it is ready for a job with this purpose."""
 
     purpose: Purpose = Purpose.TRAIN
 
 
-class Ready(Value):
-    pass
+class Ready(WireMessage, wire_name="Ready"):
+    """The answer to a `RollCall`."""
 
 
-class Invitation(Value):
+class Invitation(WireMessage, wire_name="Invitation"):
+    """Asks a robot to join a session that follows this plan."""
+
     session: Bytes32  # random
     plan: Plan
     first: NonNegativeInt = 0  # the sums before it were asked in earlier sessions of the run
@@ -33,17 +35,17 @@ class Invitation(Value):
     ranks: tuple[tuple[_Rank, _Rank], ...] = ()  # of the preconditioner, for each layer
 
 
-class Accepted(Value):
+class Accepted(WireMessage, wire_name="Accepted"):
     """The answer to an invitation where there is no secure sum, and so no keys."""
 
 
-class Declined(Value):
+class Declined(WireMessage, wire_name="Declined"):
     """The reason is given only with the owner's consent to monitoring."""
 
     reason: Literal["below its floor", "budget lost", "refused", "failed"] | None = None
 
 
-class SumRequest(Value):
+class SumRequest(WireMessage, wire_name="SumRequest"):
     """Asks for one contribution. Each index is answered once."""
 
     session: Bytes32
@@ -51,7 +53,7 @@ class SumRequest(Value):
     dealers: tuple[Name, ...] = ()  # the robots in the secure sum
 
 
-class Learn(SumRequest):
+class Learn(SumRequest, wire_name="Learn"):
     """Asks for a round of training."""
 
     model: ModelSpec
@@ -67,7 +69,7 @@ class Learn(SumRequest):
         return self
 
 
-class JobRequest(SumRequest):
+class JobRequest(SumRequest, wire_name="JobRequest"):
     """Asks for the answer to one query of an installed job."""
 
     job: Choice
@@ -75,7 +77,7 @@ class JobRequest(SumRequest):
     held_out: bool = False  # it reads the held-out episodes, in place of the others
 
 
-class Contribution(Value):
+class Contribution(WireMessage, wire_name="Contribution"):
     """A robot's vector, where the server may see it."""
 
     values: Array  # float32 [size]
@@ -83,9 +85,7 @@ class Contribution(Value):
 
 def fingerprint(message: Value) -> bytes:
     """A hash of all that a message says."""
-    arrays = {
-        name: field_value for name, field_value in message if isinstance(field_value, np.ndarray)
-    }
+    arrays = {name: field for name, field in message if isinstance(field, np.ndarray)}
     digest = hashlib.sha256(message.model_dump_json(exclude=set(arrays)).encode())
     for array in arrays.values():
         digest.update(np.ascontiguousarray(array).data)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date, timedelta
 
+from pydantic.alias_generators import to_snake
 from sqlalchemy import Connection
 
 from covey.compliance.consent import decisions
@@ -14,16 +15,24 @@ from covey.core.data.clip import Clip
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.protocol.consent import JOB_PURPOSES, Purpose, require
 from covey.core.protocol.gateway import (
+    Call,
     Charges,
     CheckIn,
     ClipChunk,
+    DownloadRequest,
     ErasureOrder,
     ErasureReceipt,
+    FileChunk,
+    Nothing,
     Orders,
+    ReplyT,
+    RequestT,
+    TlsCertificate,
+    UploadState,
 )
 from covey.core.protocol.grants import Withdrawal
 from covey.core.protocol.health import HealthReport, Incident
-from covey.server import rollout, runs
+from covey.server import membership, rollout, runs
 from covey.server.clips import inventory
 from covey.server.clips.uploads import Uploads
 from covey.server.erasures import orders as erasure_orders
@@ -35,7 +44,7 @@ from covey.server.staging import reports
 
 
 class FleetGateway:
-    """For one robot, whose name the transport has already proved.
+    """Answers the calls of one robot, whose name the transport has already proved.
 
     A robot with protocol 1 cannot say which erasures it has carried out. So it gets them all again
     on each connection, and `erased` holds those that it has acknowledged on this one.
@@ -43,6 +52,14 @@ class FleetGateway:
 
     def __init__(self, fleet: Fleet, robot: str, erased: set[str] | None = None) -> None:
         self._fleet, self._robot, self._erased = fleet, robot, erased
+
+    def call(self, call: Call[RequestT, ReplyT], request: RequestT) -> ReplyT:
+        """Answer with the method that has the call's name: `check_in` for CheckIn."""
+        reply: ReplyT | None = getattr(self, to_snake(call.name))(request)
+        return call.reply() if reply is None else reply
+
+    def renew(self, request: Nothing) -> TlsCertificate:
+        return TlsCertificate(certificate=membership.renew(self._fleet, self._robot))
 
     def check_in(self, state: CheckIn) -> Orders:
         self._fleet.vault.require_owner()  # a replaced server's consent and holds are out of date
@@ -53,8 +70,8 @@ class FleetGateway:
         folder, start_heard = folders.hear(self._fleet, self._robot, state.folder)
         with self._fleet.reading() as connection:
             robot = replace(stored, protocol=state.protocol)
-            told = robot_consent.told(connection, self._fleet.clock.now(), robot)
-            granted = told.allowed
+            consent = robot_consent.for_orders(connection, self._fleet.clock.now(), robot)
+            granted = consent.allowed
             may_train = bool(JOB_PURPOSES & granted) and not robot.isolated
             may_train = may_train and not versions.is_outdated(robot) and not folder.copied
             done = state.folder.erasures if state.folder else ()
@@ -72,20 +89,20 @@ class FleetGateway:
                 directions=repository.serial_of(connection, self._robot),
                 train=may_train and runs.wants(connection, robot, granted),
                 isolated=_is_told_of_isolation(connection, robot),
-                grants=told.grants,
-                restricted=told.restricted,
-                withdrawal_heard=told.heard,
-                gaps=told.gaps,
+                grants=consent.grants,
+                restricted=consent.restricted,
+                withdrawal_heard=consent.withdrawal_heard,
+                gaps=consent.gaps,
                 start_heard=start_heard,
                 charges=folder.charges,
                 copied=folder.copied,
             )
-        shown = state if Purpose.MONITORING in granted else CheckIn()
+        reported = state if Purpose.MONITORING in granted else CheckIn()
         with suppress(StorageError):  # orders reach the robot even when the disk is full
             if stored.protocol != state.protocol:
                 versions.record(self._fleet, self._robot, state.protocol)
-            allowed = shown.model_copy(update={"ready": state.ready and may_train})
-            presence.record(self._fleet, self._robot, allowed)
+            reported = reported.model_copy(update={"ready": state.ready and may_train})
+            presence.record(self._fleet, self._robot, reported)
         return orders
 
     def _last_orders(
@@ -104,23 +121,26 @@ class FleetGateway:
             dismissal=robot.dismissal,
         )
 
-    def download(self, path: str, offset: int = 0) -> bytes | None:
+    def download(self, request: DownloadRequest) -> FileChunk:
+        path, offset = request.path, request.offset
         with self._fleet.reading() as connection:
             is_isolated = roster.find(connection, self._robot).state == "isolated"
             if not (is_isolated and path.startswith("metadata/")):  # which tells of revocations
                 self._require(connection)
             if since := re.fullmatch(r"ledger/([0-9]{1,18})", path):
-                return self._fleet.ledger(connection).growth(int(since[1])).to_json()[offset:]
-            return repository.download(self._fleet, connection, self._robot, path, offset)
+                data = self._fleet.ledger(connection).growth(int(since[1])).to_json()[offset:]
+                return FileChunk(data=data)
+            chunk = repository.download(self._fleet, connection, self._robot, path, offset)
+        return FileChunk(data=chunk)
 
-    def upload_clip(self, chunk: ClipChunk) -> int:
+    def upload_clip(self, chunk: ClipChunk) -> UploadState:
         fleet, uploads = self._fleet, Uploads(self._fleet.path, self._robot)
         with fleet.transaction() as ledger:  # so that no chunk slips in behind an erasure
             self._require(ledger.connection, Purpose.CLIPS)
             is_held = inventory.holds(ledger.connection, self._robot, chunk.sha256)
             data = None if is_held else uploads.add(chunk)
         if isinstance(data, int):
-            return data
+            return UploadState(held=data)
         if data is not None:
             try:
                 self._keep_clip(data)
@@ -129,7 +149,7 @@ class FleetGateway:
                     uploads.forget(chunk.sha256)
                 raise
         uploads.forget(chunk.sha256)
-        return chunk.size
+        return UploadState(held=chunk.size)
 
     def _keep_clip(self, data: bytes) -> None:
         """Consent is checked after the store has answered, since it may have ended meanwhile."""
@@ -165,7 +185,7 @@ class FleetGateway:
         was_in_service = wipe and withdrawal.time and withdrawal.time <= wipe.ordered
         if dismissal == "revoked" or (dismissal and not was_in_service):
             raise RefusedError(f"the fleet has {dismissal} this robot")
-        robot_consent.hear(self._fleet, self._robot, withdrawal)
+        robot_consent.record_withdrawal(self._fleet, self._robot, withdrawal)
 
     def acknowledge_erasure(self, receipt: ErasureReceipt) -> None:
         with self._fleet.transaction() as ledger:

@@ -6,25 +6,35 @@ import os
 import re
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import grpc
 import httpx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from prometheus_client import Counter, Histogram
 
 from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.protocol import rpc, tls
 from covey.core.protocol.flower import routes
-from covey.core.protocol.rpc import gateway_pb2 as pb
+from covey.core.protocol.gateway import (
+    CALLS,
+    ENROL,
+    FLOWER,
+    UPLOAD_CLIP,
+    Call,
+    FlowerReply,
+    FlowerRequest,
+)
+from covey.core.protocol.rpc.gateway_pb2_grpc import GatewayServicer, add_GatewayServicer_to_server
 from covey.core.system import processes, service_log
 from covey.server.fleet import Fleet
-from covey.server.service import calls, limits, monitor
+from covey.server.service import authentication, limits, monitor
+from covey.server.service.fleet_gateway import FleetGateway
 from covey.server.service.supervisor import SECRET_VARIABLE
 from covey.server.storage.authority import Authority, Peer
 
@@ -44,41 +54,39 @@ _peer = lru_cache(maxsize=2**14)(Peer.of)
 Code = grpc.StatusCode
 
 
-class _Gateway:
-    def __init__(self, fleet: Fleet, link_port: int, secret: str) -> None:
-        self._fleet, self._secret = fleet, secret
-        self._link = Loopback(link_port)
-        self._threads = ThreadPoolExecutor(8)
-        self._uploaders = ThreadPoolExecutor(8)  # apart, since the object store may stall them
-        self._allowances: dict[tuple[str, str], limits.RateLimiter] = {}
-        self._erased = lru_cache(maxsize=2**15)(lambda key, connection: set[str]())
+class _Guard(grpc.aio.ServerInterceptor):
+    """Limits and counts each call before it is parsed, and turns its error into a status code."""
 
-    def handler(self, method: str) -> Callable[[bytes, Any], Awaitable[bytes]]:
-        async def handle(data: bytes, context: Any) -> bytes:
+    def __init__(self) -> None:
+        self._limiters: dict[tuple[str, str], limits.RateLimiter] = {}
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        if (handler := await continuation(handler_call_details)) is None:
+            return None
+        method = handler_call_details.method.rpartition("/")[2]
+
+        async def guarded(data: bytes, context: Any) -> Any:
             _BYTES.labels(method).inc(len(data))
             with _SECONDS.labels(method).time():
-                peer = _peer(context.auth_context()["x509_pem_cert"][0])
-                erased = self._erased(peer.key, context.peer())
-                code, reply = await self._limited(method, peer, data, erased)
+                code, reply = await self._limited(method, handler, data, context)
             _CALLS.labels(method, code.name).inc()
-            if isinstance(reply, str):
-                await context.abort(code, reply[:1000])
-            return bytes(reply.SerializeToString())
+            if code != Code.OK:
+                await context.abort(code, reply[:1000], ((rpc.FROM_GATEWAY, "1"),))
+            return reply
 
-        return handle
+        return grpc.unary_unary_rpc_method_handler(guarded, None, handler.response_serializer)
 
     async def _limited(
-        self, method: str, peer: Peer, data: bytes, erased: set[str]
+        self, method: str, handler: Any, data: bytes, context: Any
     ) -> tuple[Code, Any]:
-        now_s = time.monotonic()
-        allowance = self._allowances.setdefault((peer.name, peer.key), limits.RateLimiter(now_s))
-        if not allowance.admit(now_s):
+        peer, now_s = _caller(context), time.monotonic()
+        limiter = self._limiters.setdefault((peer.name, peer.key), limits.RateLimiter(now_s))
+        if not limiter.admit(now_s):
             rate = f"{limits.CALLS_A_SECOND} calls a second, and {limits.IN_FLIGHT} at once"
             return Code.RESOURCE_EXHAUSTED, f"a robot may make {rate}"
-        allowance.in_flight += 1
+        limiter.in_flight += 1
         try:
-            request = rpc.message_types(method)[0].FromString(data)
-            return Code.OK, await self._answer(peer, request, erased)
+            return Code.OK, await handler.unary_unary(handler.request_deserializer(data), context)
         except (StorageError, OSError) as error:
             _log.error("a call failed", exc_info=error, extra=service_log.facts(method=method))
             if isinstance(error, ConnectionError):
@@ -86,33 +94,67 @@ class _Gateway:
             return Code.UNAVAILABLE, "the server cannot store anything now; is its disk full?"
         except (InputError, DecodeError) as error:
             return Code.INVALID_ARGUMENT, str(error)
+        except authentication.UnauthenticatedError as error:
+            return Code.UNAUTHENTICATED, str(error)
         except RefusedError as error:
-            known = not isinstance(error, calls.StrangerError)
-            return Code.PERMISSION_DENIED if known else Code.UNAUTHENTICATED, str(error)
+            return Code.PERMISSION_DENIED, str(error)
         except Exception:
             _log.exception("a call failed", extra=service_log.facts(method=method))
             return Code.INTERNAL, "the server failed"
         finally:
-            allowance.in_flight -= 1
+            limiter.in_flight -= 1
 
-    async def _answer(self, peer: Peer, request: Any, erased: set[str]) -> Any:
-        def work() -> Awaitable[Any]:
-            loop = asyncio.get_running_loop()
-            threads = self._uploaders if isinstance(request, pb.ClipChunk) else self._threads
-            return loop.run_in_executor(threads, calls.answer, self._fleet, peer, request, erased)
 
-        reply = await work()
-        if not isinstance(request, pb.FlowerRequest):
-            return reply
+def _caller(context: Any) -> Peer:
+    return _peer(context.auth_context()["x509_pem_cert"][0])
+
+
+class _Servicer(GatewayServicer):
+    """Hands each call to the caller's `FleetGateway` in a thread, and Flower's to the SuperLink."""
+
+    def __init__(self, fleet: Fleet, link_port: int, secret: str) -> None:
+        self._fleet, self._secret = fleet, secret
+        self._link = Loopback(link_port)
+        self._threads = ThreadPoolExecutor(8)
+        self._uploaders = ThreadPoolExecutor(8)  # apart, since the object store may stall them
+        self._erased = lru_cache(maxsize=2**15)(lambda key, connection: set[str]())
+        for call in CALLS.values():
+            setattr(self, call.name, self._relay if call == FLOWER else partial(self._answer, call))
+
+    async def _answer(self, call: Call[Any, Any], message: Message, context: Any) -> Message:
+        peer = _caller(context)
+        erased = self._erased(peer.key, context.peer())
+
+        def answer() -> Message:
+            authentication.require_unexpired(self._fleet, peer)
+            request = rpc.from_protobuf(message, call.request)
+            if call == ENROL:
+                return rpc.to_protobuf(authentication.enrol(self._fleet, peer, request))
+            authentication.require_enrolled(self._fleet, peer)
+            return rpc.to_protobuf(FleetGateway(self._fleet, peer.name, erased).call(call, request))
+
+        threads = self._uploaders if call == UPLOAD_CLIP else self._threads
+        return await asyncio.get_running_loop().run_in_executor(threads, answer)
+
+    async def _relay(self, message: Message, context: Any) -> Message:
+        peer, request = _caller(context), rpc.from_protobuf(message, FlowerRequest)
+
+        def require_access() -> None:
+            authentication.require_unexpired(self._fleet, peer)
+            authentication.require_enrolled(self._fleet, peer)
+            FleetGateway(self._fleet, peer.name).require_job_consent()
+
+        loop = asyncio.get_running_loop()
+        await loop.run_in_executor(self._threads, require_access)
         if request.route not in routes.ROUTES or not _TIME.fullmatch(request.timestamp):
             raise InputError("that is not a signed call to one of the fleet's routes")
         headers = routes.headers(peer.key, request.timestamp, request.signature[:128], self._secret)
         status, body = await self._link.post(routes.PREFIX + request.route, headers, request.body)
-        if request.route == routes.PULL:
-            await work()  # the robot may have been isolated or revoked while it waited
+        if request.route == routes.PULL:  # the robot may have been isolated while it waited
+            await loop.run_in_executor(self._threads, require_access)
         if status != 200:
             raise RefusedError(f"the SuperLink says: {body.decode(errors='replace')}")
-        return pb.FlowerReply(body=body)
+        return rpc.to_protobuf(FlowerReply(body=body))
 
 
 class Loopback:
@@ -154,7 +196,10 @@ def _credentials(folder: Path) -> grpc.ServerCredentials:
     return grpc.dynamic_ssl_server_credentials(changed(), changed, True)
 
 
-async def _serve(fleet: Fleet, link_port: int, secret: str, stop: Callable[[], object]) -> None:
+async def _serve(stop: Callable[[], object]) -> None:
+    fleet = Fleet(Path(sys.argv[1]))
+    link_port, secret = int(sys.argv[2]), os.environ[SECRET_VARIABLE]
+
     def coordinator_answers() -> bool:
         with suppress(httpx.TransportError):
             url, headers = f"http://127.0.0.1:{link_port}/health", {routes.SECRET_HEADER: secret}
@@ -163,14 +208,8 @@ async def _serve(fleet: Fleet, link_port: int, secret: str, stop: Callable[[], o
             ).is_success
         return False
 
-    gateway, server = _Gateway(fleet, link_port, secret), grpc.aio.server(options=_OPTIONS)
-    handlers: dict[str, Any] = {
-        name: grpc.unary_unary_rpc_method_handler(gateway.handler(name))
-        for name in rpc.SERVICE.methods_by_name
-    }
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(rpc.SERVICE.full_name, handlers)]
-    )
+    server = grpc.aio.server(interceptors=[_Guard()], options=_OPTIONS)
+    add_GatewayServicer_to_server(_Servicer(fleet, link_port, secret), server)
     server.add_secure_port(fleet.settings.listening, _credentials(fleet.path / "keys"))
     await server.start()
     monitor.start(fleet, coordinator_answers)
@@ -179,11 +218,4 @@ async def _serve(fleet: Fleet, link_port: int, secret: str, stop: Callable[[], o
 
 
 if __name__ == "__main__":
-    processes.run_part(
-        "gateway",
-        lambda stop: asyncio.run(
-            _serve(
-                Fleet(Path(sys.argv[1])), int(sys.argv[2]), os.environ[SECRET_VARIABLE], stop.wait
-            )
-        ),
-    )
+    processes.run_part("gateway", lambda stop: asyncio.run(_serve(stop.wait)))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-CALLS_A_SECOND, CALLS_AT_ONCE = 100, 500  # a round takes about 30, and a MiB of a file one
+CALLS_A_SECOND, BURST = 100, 500  # a round takes about 30, and a MiB of a file one
 IN_FLIGHT = 8
 
 
@@ -11,13 +11,13 @@ class RateLimiter:
     """A token bucket."""
 
     time_s: float
-    calls: float = CALLS_AT_ONCE
+    tokens: float = BURST
     in_flight: int = 0
 
     def admit(self, now_s: float) -> bool:
-        self.calls = min(self.calls + (now_s - self.time_s) * CALLS_A_SECOND, CALLS_AT_ONCE)
+        self.tokens = min(self.tokens + (now_s - self.time_s) * CALLS_A_SECOND, BURST)
         self.time_s = now_s
-        if self.calls < 1 or self.in_flight >= IN_FLIGHT:
+        if self.tokens < 1 or self.in_flight >= IN_FLIGHT:
             return False
-        self.calls -= 1
+        self.tokens -= 1
         return True

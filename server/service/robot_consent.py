@@ -27,37 +27,42 @@ _REACHING_BACK = Purpose.RECORD, Purpose.TRAIN, Purpose.STATISTICS
 
 
 @dataclass(frozen=True)
-class Told:
+class RobotConsent:
+    """The consent of all of a robot's subjects, taken together."""
+
     allowed: frozenset[Purpose]
     grants: tuple[Grant, ...]
     gaps: tuple[Gap, ...]
     restricted: bool
-    heard: str | None
+    withdrawal_heard: str | None
 
 
-def told(connection: Connection, now: datetime, robot: Enrolled) -> Told:
+def for_orders(connection: Connection, now: datetime, robot: Enrolled) -> RobotConsent:
     """The consent to put in a robot's orders, for the purposes that its software knows."""
     known = [purpose for purpose in Purpose if robot.protocol != 1 or purpose in FIRST_PURPOSES]
     histories = decisions.histories(connection, consents.c.subject.in_(robot.subjects))
-    each = [histories[name].grants(now) for name in robot.subjects]
-    agreed = [purpose for purpose in known if each and all(purpose in one for one in each)]
-    ends = {purpose: [end for one in each if (end := one[purpose].until)] for purpose in agreed}
+    by_subject = [histories[name].grants(now) for name in robot.subjects]
+    grants = []
+    for purpose in known:
+        if by_subject and all(purpose in granted for granted in by_subject):
+            ends = [granted[purpose].until for granted in by_subject]
+            grants.append(Grant(purpose=purpose, until=min(filter(None, ends), default=None)))
     is_restricted = any(histories[name].restrictions() for name in robot.subjects)
     heard = select(withdrawals_heard.c.withdrawal).filter_by(robot=robot.name)
-    return Told(
-        allowed=frozenset(() if is_restricted else agreed),
-        grants=tuple(Grant(purpose=name, until=min(at, default=None)) for name, at in ends.items()),
+    return RobotConsent(
+        allowed=frozenset(Purpose(grant.purpose) for grant in grants if not is_restricted),
+        grants=tuple(grants),
         gaps=(
             *(gap for name in robot.subjects for gap in _gaps(histories[name], now, known)),
             *_gaps_in_shifts(connection, now, robot.name, sorted(JOB_PURPOSES.intersection(known))),
         ),
         restricted=is_restricted,
-        heard=connection.scalar(heard),
+        withdrawal_heard=connection.scalar(heard),
     )
 
 
-def hear(fleet: Fleet, robot: str, withdrawal: Withdrawal) -> None:
-    """It is the word of those whose robot it was. One that is sent again is entered once.
+def record_withdrawal(fleet: Fleet, robot: str, withdrawal: Withdrawal) -> None:
+    """Enter a withdrawal for those whose robot it was. One that is sent again is entered once.
 
     It outranks every grant so far, for none was made in knowledge of it. So the robot's clock
     decides only from when it counts.
@@ -75,7 +80,7 @@ def hear(fleet: Fleet, robot: str, withdrawal: Withdrawal) -> None:
         if connection.execute(select(consents.c.id).filter_by(id=f"{stem}-0")).first():
             return
         since = min(withdrawal.time or now, now)
-        subjects = sorted({name for name, tie in ties_of(connection, robot) if _has(tie, since)})
+        subjects = sorted({name for name, tie in ties_of(connection, robot) if _covers(tie, since)})
         records = [
             ConsentRecord(
                 id=f"{stem}-{number}",
@@ -134,6 +139,6 @@ def _gaps_in_shifts(
     return gaps
 
 
-def _has(tie: Period, time: datetime) -> bool:
+def _covers(tie: Period, time: datetime) -> bool:
     """The moment of a handover is the new subjects'."""
     return tie.holds(time) and time != tie.until

@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol import wire
 from covey.core.system.clock import Clock
-from covey.core.values import Value
+from covey.core.values import WireMessage
 from covey.privacy.dp.messages import Declined
 
 T = TypeVar("T")
@@ -26,8 +26,8 @@ _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.05, 10.0
 class Broadcast:
     """It ends when all have answered, a while after `quorum` have or no longer can, or on time."""
 
-    requests: Mapping[str, Value]
-    reply: type[Value]
+    requests: Mapping[str, WireMessage]
+    reply: type[WireMessage]
     quorum: int
     accept: Callable[[str, Any], None] = lambda robot, reply: None  # raises to reject a reply
     awaits_absent: bool = False  # or ends at the quorum, if all the others are away

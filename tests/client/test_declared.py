@@ -8,35 +8,19 @@ import pytest
 from pydantic import BaseModel
 
 from covey.client import door
+from covey.client.directory import Pass
 from covey.compliance.reports import processing, receipts
 from covey.core.data.clip import Clip, ClipHeader, TranscriptLine
 from covey.core.errors import RefusedError
-from covey.core.protocol import declared, rpc, wire
+from covey.core.protocol import declared, wire
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.declared import MESSAGES
-from covey.core.protocol.gateway import Charges, CheckIn, ErasureReceipt
-from covey.core.protocol.grants import Withdrawal
-from covey.core.protocol.health import HealthReport, Incident
-from covey.core.protocol.identity import Identity
+from covey.core.protocol.gateway import CALLS
 from covey.privacy.dp.messages import Accepted, Contribution, Declined, Ready, RollCall
 from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
 from tests.support import clip_at, episode, owner
 
-VALUES = Identity, CheckIn, Charges, Withdrawal, ErasureReceipt, HealthReport, Incident
 REPLIES = Ready, Accepted, Declined, Keys, Boxes, Revealed, Masked, Contribution
-CALLS = {
-    "Enrol": "Identity",
-    "Renew": "Renewal",
-    "CheckIn": "CheckIn",
-    "AcknowledgeErasure": "ErasureReceipt",
-    "WithdrawConsent": "Withdrawal",
-    "ReportHealth": "HealthReport",
-    "ReportIncident": "Incident",
-    "UploadClip": "ClipOffer",
-    "Download": "Download",
-    "CountCharges": "Charges",
-    "Flower": "Polling",
-}
 
 
 def model_in(annotation):
@@ -51,27 +35,15 @@ def model_fields(model):
         yield from (f"{name}.{part}" for part in model_fields(inner)) if inner else [name]
 
 
-def proto_fields(message):
-    for field in message.fields:
-        inner = field.message_type
-        yield from (
-            (f"{field.name}.{part}" for part in proto_fields(inner)) if inner else [field.name]
-        )
-
-
 def fields_that_leave():
-    found = {kind.__name__: set(model_fields(kind)) for kind in (*VALUES, *REPLIES)}
+    found = {kind.wire_name: set(model_fields(kind)) for kind in REPLIES}
     body = {field.name for field in dataclasses.fields(Clip)} - {"header", "taken_s"}
     found["Clip"] = set(model_fields(ClipHeader)) | body
-    for method in rpc.SERVICE.methods:
-        assert method.name in CALLS, (
-            f"the gateway's call {method.name} is not declared: add a Message for it to MESSAGES "
-            "in core/protocol/declared.py, send it through client/door.py, and list it in CALLS"
-        )
-        names = {name.removeprefix("identity.") for name in proto_fields(method.input_type)}
-        if method.name == "UploadClip":
-            names -= {"offset", "data"}  # which carry the Clip
-        found.setdefault(CALLS[method.name], set()).update(names)
+    for call in CALLS.values():
+        kind = call.logged_as or call.request.wire_name
+        assert kind in MESSAGES, f"add {kind} to MESSAGES in core/protocol/declared.py"
+        found[kind] = {name.removeprefix("identity.") for name in model_fields(call.request)}
+    found["ClipOffer"] -= {"offset", "data"}  # which carry the Clip
     return found
 
 
@@ -79,8 +51,8 @@ def test_the_table_describes_every_field_that_can_leave_and_no_other():
     found = fields_that_leave()
     faults = [
         f"{name}.{field} is not declared, so it cannot leave. In core/protocol/declared.py, add "
-        f'Item("{field}", "what it tells, in plain words") to MESSAGES["{name}"], with the consent '
-        "that it needs, if any, as a third argument"
+        f'DeclaredField("{field}", "what it tells, in plain words") to MESSAGES["{name}"], with '
+        "the consent that it needs, if any, as a third argument"
         for name, fields in found.items()
         for field in sorted(fields - MESSAGES[name].fields())
     ]
@@ -96,11 +68,12 @@ def test_a_clip_with_speech_needs_every_purpose_that_the_table_gives_a_clip():
 
 
 def test_a_field_leaves_only_if_it_is_declared_and_has_its_consent(embedded):
-    class CheckIn(door.CheckIn):
+    class CheckIn(door.CheckIn, wire_name="CheckInRequest"):
         room: str = ""
 
     robot, heard = embedded.add_robot(), []
-    gateway, state = SimpleNamespace(check_in=heard.append), CheckIn(hindrance="busy", room="bath")
+    gateway = SimpleNamespace(call=lambda call, request: heard.append(request))
+    state = CheckIn(hindrance="busy", room="bath")
     robot.door.check_in(gateway, state)
     embedded.grant(robot, Purpose.MONITORING)
     embedded.sync()
@@ -126,12 +99,13 @@ def test_downloads_and_renewals_are_logged_and_a_repeat_only_once_an_hour(embedd
     gateway, fetched = type(embedded.gateway(embedded.add_robot())), []
     download = gateway.download
     monkeypatch.setattr(
-        gateway, "download", lambda self, *asked: fetched.append(asked[0]) or download(self, *asked)
+        gateway, "download", lambda self, file: fetched.append(file.path) or download(self, file)
     )
     robot = embedded.add_robot()
+    robot.directory.keep(Pass(authority=embedded.fleet.authority.certificate, certificate=b""))
     for hours in 0, 0, 2:
         embedded.clock.sleep(3600 * hours)
-        robot.door.renew(lambda: None)
+        robot.door.renew(embedded.gateway(robot))
     entries = list(door.sent(robot.directory))
     paths = {entry["content"]["path"] for entry in entries if entry["kind"] == "Download"}
     assert paths == set(fetched) >= {"metadata/timestamp.json"}

@@ -8,6 +8,7 @@ from covey.core.data.clip import Clip
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol import wire
 from covey.core.protocol.consent import Purpose
+from covey.core.protocol.gateway import Period
 from covey.lab.grid import in_process
 from covey.privacy.dp.messages import Declined, RollCall
 from covey.server.clips import data_engine, inventory
@@ -83,7 +84,7 @@ def test_an_undeclared_channel_or_kind_stops_at_the_door_and_at_the_server(world
     with pytest.raises(InputError, match="microphone"):
         door.send_clip(world.gateway(robot), leaky.to_bytes(), CONTRACT)
     with pytest.raises(RefusedError, match="not declared"):
-        door.reply(whole.header)
+        door.reply(Period.of_day(whole.header.started.date()))
     assert sent(robot) == []
     with pytest.raises(InputError, match="microphone"):
         world.gateway(robot).upload_clip(whole_chunk(leaky.to_bytes()))

@@ -20,11 +20,10 @@ from covey.client.settings.floor import Floor
 from covey.client.storage import origins, restrictions
 from covey.compliance.requests import subject_requests
 from covey.core.errors import InputError, RefusedError
-from covey.core.protocol import rpc, wire
+from covey.core.protocol import wire
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.gateway import CheckIn, Period, Restraint
+from covey.core.protocol.gateway import REPORT_INCIDENT, CheckIn, Period, Restraint
 from covey.core.protocol.health import Incident
-from covey.core.protocol.rpc import gateway_pb2
 from covey.core.system.checkup import Caution
 from covey.core.system.files import scratch_writes
 from covey.lab import in_process
@@ -47,7 +46,7 @@ from covey.server.service.fleet_gateway import FleetGateway
 from covey.server.storage.tables.robots import folders as folders_table
 from tests.compliance.ledger.test_ledger import rewrite
 from tests.server.erasures.support import carried_out, hours
-from tests.support import LINEAR, MORNING, TRUTH, World, episode, owner, sent
+from tests.support import LINEAR, MORNING, TRUTH, World, episode, over_the_wire, owner, sent
 
 ALL = set(Purpose)
 LOCAL = Floor(epsilon=1000)  # pays for many of the tests' sessions
@@ -457,7 +456,7 @@ def test_two_machines_with_one_key_are_stopped_until_one_has_new_keys(embedded, 
     assert (trains(robot), trains(twin), told(embedded)) == (False, False, {"robots.copied"})
     incident = Incident(day=MORNING.date(), policy_sha256="0" * 64, kind="fall")
     with pytest.raises(RefusedError, match="two machines"):
-        twin.door.send_incident(twin.server, incident)
+        twin.door.send(twin.server, REPORT_INCIDENT, incident)
     with pytest.raises(Caution, match=f"{robot.name} .* --again"):
         folders.examine(embedded.fleet)
     embedded.clock.sleep(60)
@@ -476,7 +475,7 @@ def test_two_machines_with_one_key_are_stopped_until_one_has_new_keys(embedded, 
 
 def test_the_reports_cross_the_wire(embedded, robot):
     state = CheckIn(folder=robot._continuity.report())
-    assert rpc.to_value(rpc.to_message(state, gateway_pb2.CheckInRequest), CheckIn) == state
+    assert over_the_wire(state) == state
 
 
 def test_a_rewritten_ledger_pauses_a_robot_until_a_person_clears_it(embedded, robot, tmp_path):

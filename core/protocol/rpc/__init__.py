@@ -1,47 +1,49 @@
-"""The gateway's protocol, and checked values to and from its messages."""
+"""The gateway's messages as protobuf. `generate.py` writes the other files in this package."""
 
 import os
 from typing import Any, TypeVar
 
-from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
+from pydantic_core import to_jsonable_python
 
 from covey.core.protocol.rpc import gateway_pb2
 from covey.core.system.files import check
-from covey.core.values import Value
+from covey.core.values import WireMessage
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its log lines name peers' addresses
 
-SERVICE = gateway_pb2.DESCRIPTOR.services_by_name["Gateway"]
 MAX_MESSAGE_BYTES = 6 * 2**20  # Flower cuts arrays into 5 MiB
+FROM_GATEWAY = "covey-gateway"  # a trailer that tells the gateway's errors from the network's
 
-M = TypeVar("M", bound=Message)
-V = TypeVar("V", bound=Value)
-
-
-def message_types(method: str) -> tuple[Any, Any]:
-    """Of the request and of the reply."""
-    described = SERVICE.methods_by_name[method]
-    names = described.input_type.name, described.output_type.name
-    return getattr(gateway_pb2, names[0]), getattr(gateway_pb2, names[1])
+_W = TypeVar("_W", bound=WireMessage)
 
 
-def to_message(value: Value, kind: type[M]) -> M:
-    return ParseDict(value.model_dump(mode="json", exclude_none=True), kind())
+def to_protobuf(value: WireMessage) -> Message:
+    fields = {name: _encoded(field) for name, field in value if field is not None}
+    message: Message = getattr(gateway_pb2, value.wire_name)(**fields)
+    return message
 
 
-def to_value(message: Message, kind: type[V]) -> V:
-    return check(kind, _fields(message), f"the {message.DESCRIPTOR.name}")
+def from_protobuf(message: Message, kind: type[_W]) -> _W:
+    """Raises `InputError` if a field breaks one of the limits of `kind`."""
+    return check(kind, _decoded(message), f"the {kind.wire_name}")
 
 
-def _fields(message: Any) -> dict[str, Any]:
+def _encoded(field: Any) -> Any:
+    if isinstance(field, WireMessage):
+        return to_protobuf(field)
+    if isinstance(field, tuple | frozenset):
+        return [_encoded(item) for item in field]
+    return field if isinstance(field, bytes) else to_jsonable_python(field)
+
+
+def _decoded(value: Any) -> Any:
+    if not isinstance(value, Message):
+        return value
     fields = {}
-    for field in message.DESCRIPTOR.fields:
-        if not field.has_presence or message.HasField(field.name):
-            value, read = getattr(message, field.name), _fields if field.message_type else _same
-            fields[field.name] = list(map(read, value)) if field.is_repeated else read(value)
+    for field in value.DESCRIPTOR.fields:
+        if field.is_repeated:
+            fields[field.name] = [_decoded(item) for item in getattr(value, field.name)]
+        elif not field.has_presence or value.HasField(field.name):
+            fields[field.name] = _decoded(getattr(value, field.name))
     return fields
-
-
-def _same(value: Any) -> Any:
-    return value

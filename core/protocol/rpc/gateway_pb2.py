@@ -4,82 +4,85 @@
 # source: covey/core/protocol/rpc/gateway.proto
 # Protobuf Python Version: 6.33.5
 """Generated protocol buffer code."""
-
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pool as _descriptor_pool
 from google.protobuf import runtime_version as _runtime_version
 from google.protobuf import symbol_database as _symbol_database
 from google.protobuf.internal import builder as _builder
-
 _runtime_version.ValidateProtobufRuntimeVersion(
-    _runtime_version.Domain.PUBLIC, 6, 33, 5, "", "covey/core/protocol/rpc/gateway.proto"
+    _runtime_version.Domain.PUBLIC,
+    6,
+    33,
+    5,
+    '',
+    'covey/core/protocol/rpc/gateway.proto'
 )
 # @@protoc_insertion_point(imports)
 
 _sym_db = _symbol_database.Default()
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(
-    b'\n%covey/core/protocol/rpc/gateway.proto\x12\x08\x63ovey.v1"\t\n\x07Nothing"D\n\x08Identity\x12\r\n\x05robot\x18\x01 \x01(\t\x12\x13\n\x0bsigning_key\x18\x02 \x01(\x0c\x12\x14\n\x0cwrapping_key\x18\x03 \x01(\x0c"M\n\x0c\x45nrolRequest\x12$\n\x08identity\x18\x01 \x01(\x0b\x32\x12.covey.v1.Identity\x12\x17\n\x0fsigning_request\x18\x02 \x01(\x0c"F\n\nEnrolReply\x12\x11\n\tenrolment\x18\x01 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0c\x12\x10\n\x08hardware\x18\x03 \x01(\t"%\n\x0eTlsCertificate\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c"\xfb\x01\n\x0e\x43heckInRequest\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x16\n\thindrance\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x1a\n\rbudget_tenths\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x15\n\x08protocol\x18\x04 \x01(\rH\x02\x88\x01\x01\x12\x19\n\x0c\x65psilon_left\x18\x32 \x01(\x01H\x03\x88\x01\x01\x12+\n\x06\x66older\x18\x46 \x01(\x0b\x32\x16.covey.v1.FolderReportH\x04\x88\x01\x01\x42\x0c\n\n_hindranceB\x10\n\x0e_budget_tenthsB\x0b\n\t_protocolB\x0f\n\r_epsilon_leftB\t\n\x07_folder"\x83\x01\n\x0c\x46olderReport\x12\r\n\x05start\x18\x01 \x01(\t\x12\x14\n\x07\x66ollows\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x07\x63harges\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x10\n\x08\x65rasures\x18\x04 \x03(\t\x12\x0e\n\x06\x66\x61ults\x18\x05 \x03(\tB\n\n\x08_followsB\n\n\x08_charges"H\n\x07\x43harges\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x12\n\x05start\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x10\n\x08\x65rasures\x18\x03 \x03(\tB\x08\n\x06_start"D\n\x06Period\x12\x12\n\x05since\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05until\x18\x02 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_sinceB\x08\n\x06_until"\x8c\x01\n\x0c\x45rasureOrder\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x07periods\x18\x02 \x03(\x0b\x32\x10.covey.v1.Period\x12 \n\x06visits\x18\x03 \x03(\x0b\x32\x10.covey.v1.Period\x12\r\n\x05\x63lips\x18\x04 \x03(\t\x12\x12\n\x05\x65nded\x18\x46 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_ended";\n\tRestraint\x12 \n\x06period\x18\x01 \x01(\x0b\x32\x10.covey.v1.Period\x12\x0c\n\x04hold\x18\x02 \x01(\x08"\x9c\x04\n\x06Orders\x12\x0c\n\x04time\x18\x01 \x01(\t\x12\x12\n\ncheck_in_s\x18\x02 \x01(\x01\x12\x0f\n\x07\x63onsent\x18\x03 \x03(\t\x12\x1a\n\rconsent_since\x18\x04 \x01(\tH\x00\x88\x01\x01\x12(\n\x08\x65rasures\x18\x05 \x03(\x0b\x32\x16.covey.v1.ErasureOrder\x12\'\n\nrestraints\x18\x1e \x03(\x0b\x32\x13.covey.v1.Restraint\x12\x10\n\x08hardware\x18\x06 \x01(\t\x12\x14\n\x07release\x18\x07 \x01(\rH\x01\x88\x01\x01\x12\r\n\x05train\x18\x08 \x01(\x08\x12\x10\n\x08isolated\x18\t \x01(\x08\x12\x16\n\tdismissal\x18< \x01(\tH\x02\x88\x01\x01\x12\x12\n\ndirections\x18\n \x01(\x04\x12\x1f\n\x06grants\x18\x14 \x03(\x0b\x32\x0f.covey.v1.Grant\x12\x12\n\nrestricted\x18\x15 \x01(\x08\x12\x1d\n\x10withdrawal_heard\x18\x16 \x01(\tH\x03\x88\x01\x01\x12\x1b\n\x04gaps\x18\x17 \x03(\x0b\x32\r.covey.v1.Gap\x12\x18\n\x0bstart_heard\x18\x46 \x01(\tH\x04\x88\x01\x01\x12\x0f\n\x07\x63harges\x18G \x01(\r\x12\x0e\n\x06\x63opied\x18H \x01(\x08\x42\x10\n\x0e_consent_sinceB\n\n\x08_releaseB\x0c\n\n_dismissalB\x13\n\x11_withdrawal_heardB\x0e\n\x0c_start_heard"u\n\x0e\x45rasureReceipt\x12\x0f\n\x07\x65rasure\x18\x01 \x01(\t\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x12\r\n\x05\x63lips\x18\x03 \x03(\t\x12\x0c\n\x04held\x18\x04 \x01(\x08\x12\x15\n\x08\x65pisodes\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x0b\n\t_episodes"6\n\x05Grant\x12\x0f\n\x07purpose\x18\x01 \x01(\t\x12\x12\n\x05until\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_until"R\n\x03Gap\x12\x0f\n\x07purpose\x18\x01 \x01(\t\x12\x12\n\x05since\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05until\x18\x03 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_sinceB\x08\n\x06_until"Y\n\nWithdrawal\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08purposes\x18\x02 \x03(\t\x12\x11\n\x04time\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x11\n\tsignature\x18\x04 \x01(\x0c\x42\x07\n\x05_time"\xfb\x01\n\x0cHealthReport\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x15\n\rpolicy_sha256\x18\x02 \x01(\t\x12\x10\n\x08\x65pisodes\x18\x03 \x01(\r\x12\x11\n\tsuccesses\x18\x04 \x01(\r\x12\r\n\x05\x66\x61lls\x18\x05 \x01(\r\x12\x15\n\rinterventions\x18\x06 \x01(\r\x12\x15\n\x08\x65nergy_j\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12#\n\x08\x66\x61ilures\x18\x08 \x03(\x0b\x32\x11.covey.v1.Failure\x12(\n\x06shadow\x18\t \x01(\x0b\x32\x13.covey.v1.ShadowingH\x01\x88\x01\x01\x42\x0b\n\t_energy_jB\t\n\x07_shadow")\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x10\n\x08\x65pisodes\x18\x02 \x01(\r"\x84\x01\n\tShadowing\x12\x15\n\rpolicy_sha256\x18\x01 \x01(\t\x12\x10\n\x08\x65pisodes\x18\x02 \x01(\r\x12\r\n\x05steps\x18\x03 \x01(\r\x12\x0e\n\x06\x61greed\x18\x04 \x01(\r\x12\x0e\n\x06\x66\x61ults\x18\x05 \x01(\r\x12\x0e\n\x06\x63loser\x18\x06 \x01(\r\x12\x0f\n\x07\x66urther\x18\x07 \x01(\r"<\n\x08Incident\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x15\n\rpolicy_sha256\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t"G\n\tClipChunk\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c"\x1b\n\x0bUploadState\x12\x0c\n\x04held\x18\x01 \x01(\r"/\n\x0f\x44ownloadRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r"\'\n\tFileChunk\x12\x11\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_data"R\n\rFlowerRequest\x12\r\n\x05route\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x11\n\ttimestamp\x18\x03 \x01(\t\x12\x11\n\tsignature\x18\x04 \x01(\x0c"\x1b\n\x0b\x46lowerReply\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x32\x86\x05\n\x07Gateway\x12\x35\n\x05\x45nrol\x12\x16.covey.v1.EnrolRequest\x1a\x14.covey.v1.EnrolReply\x12\x35\n\x07\x43heckIn\x12\x18.covey.v1.CheckInRequest\x1a\x10.covey.v1.Orders\x12\x41\n\x12\x41\x63knowledgeErasure\x12\x18.covey.v1.ErasureReceipt\x1a\x11.covey.v1.Nothing\x12\x34\n\x05Renew\x12\x11.covey.v1.Nothing\x1a\x18.covey.v1.TlsCertificate\x12:\n\x0fWithdrawConsent\x12\x14.covey.v1.Withdrawal\x1a\x11.covey.v1.Nothing\x12\x39\n\x0cReportHealth\x12\x16.covey.v1.HealthReport\x1a\x11.covey.v1.Nothing\x12\x37\n\x0eReportIncident\x12\x12.covey.v1.Incident\x1a\x11.covey.v1.Nothing\x12\x38\n\nUploadClip\x12\x13.covey.v1.ClipChunk\x1a\x15.covey.v1.UploadState\x12:\n\x08\x44ownload\x12\x19.covey.v1.DownloadRequest\x1a\x13.covey.v1.FileChunk\x12\x34\n\x0c\x43ountCharges\x12\x11.covey.v1.Charges\x1a\x11.covey.v1.Charges\x12\x38\n\x06\x46lower\x12\x17.covey.v1.FlowerRequest\x1a\x15.covey.v1.FlowerReplyb\x06proto3'
-)
+
+
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%covey/core/protocol/rpc/gateway.proto\x12\x08\x63ovey.v1\"M\n\x0c\x45nrolRequest\x12$\n\x08identity\x18\x01 \x01(\x0b\x32\x12.covey.v1.Identity\x12\x17\n\x0fsigning_request\x18\x02 \x01(\x0c\"D\n\x08Identity\x12\r\n\x05robot\x18\x01 \x01(\t\x12\x13\n\x0bsigning_key\x18\x02 \x01(\x0c\x12\x14\n\x0cwrapping_key\x18\x03 \x01(\x0c\"F\n\nEnrolReply\x12\x11\n\tenrolment\x18\x01 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0c\x12\x10\n\x08hardware\x18\x03 \x01(\t\"\xe9\x01\n\x0e\x43heckInRequest\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x16\n\thindrance\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x1a\n\rbudget_tenths\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x19\n\x0c\x65psilon_left\x18\x32 \x01(\x01H\x02\x88\x01\x01\x12\x10\n\x08protocol\x18\x04 \x01(\r\x12+\n\x06\x66older\x18\x46 \x01(\x0b\x32\x16.covey.v1.FolderReportH\x03\x88\x01\x01\x42\x0c\n\n_hindranceB\x10\n\x0e_budget_tenthsB\x0f\n\r_epsilon_leftB\t\n\x07_folder\"\x83\x01\n\x0c\x46olderReport\x12\r\n\x05start\x18\x01 \x01(\t\x12\x14\n\x07\x66ollows\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x07\x63harges\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x10\n\x08\x65rasures\x18\x04 \x03(\t\x12\x0e\n\x06\x66\x61ults\x18\x05 \x03(\tB\n\n\x08_followsB\n\n\x08_charges\"\x9c\x04\n\x06Orders\x12\x0c\n\x04time\x18\x01 \x01(\t\x12\x12\n\ncheck_in_s\x18\x02 \x01(\x01\x12\x0f\n\x07\x63onsent\x18\x03 \x03(\t\x12\x1a\n\rconsent_since\x18\x04 \x01(\tH\x00\x88\x01\x01\x12(\n\x08\x65rasures\x18\x05 \x03(\x0b\x32\x16.covey.v1.ErasureOrder\x12\'\n\nrestraints\x18\x1e \x03(\x0b\x32\x13.covey.v1.Restraint\x12\x10\n\x08hardware\x18\x06 \x01(\t\x12\x14\n\x07release\x18\x07 \x01(\rH\x01\x88\x01\x01\x12\x12\n\ndirections\x18\n \x01(\x04\x12\r\n\x05train\x18\x08 \x01(\x08\x12\x10\n\x08isolated\x18\t \x01(\x08\x12\x16\n\tdismissal\x18< \x01(\tH\x02\x88\x01\x01\x12\x1f\n\x06grants\x18\x14 \x03(\x0b\x32\x0f.covey.v1.Grant\x12\x12\n\nrestricted\x18\x15 \x01(\x08\x12\x1d\n\x10withdrawal_heard\x18\x16 \x01(\tH\x03\x88\x01\x01\x12\x1b\n\x04gaps\x18\x17 \x03(\x0b\x32\r.covey.v1.Gap\x12\x18\n\x0bstart_heard\x18\x46 \x01(\tH\x04\x88\x01\x01\x12\x0f\n\x07\x63harges\x18G \x01(\r\x12\x0e\n\x06\x63opied\x18H \x01(\x08\x42\x10\n\x0e_consent_sinceB\n\n\x08_releaseB\x0c\n\n_dismissalB\x13\n\x11_withdrawal_heardB\x0e\n\x0c_start_heard\"\x8c\x01\n\x0c\x45rasureOrder\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x07periods\x18\x02 \x03(\x0b\x32\x10.covey.v1.Period\x12 \n\x06visits\x18\x03 \x03(\x0b\x32\x10.covey.v1.Period\x12\r\n\x05\x63lips\x18\x04 \x03(\t\x12\x12\n\x05\x65nded\x18\x46 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_ended\"D\n\x06Period\x12\x12\n\x05since\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05until\x18\x02 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_sinceB\x08\n\x06_until\";\n\tRestraint\x12 \n\x06period\x18\x01 \x01(\x0b\x32\x10.covey.v1.Period\x12\x0c\n\x04hold\x18\x02 \x01(\x08\"6\n\x05Grant\x12\x0f\n\x07purpose\x18\x01 \x01(\t\x12\x12\n\x05until\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_until\"R\n\x03Gap\x12\x0f\n\x07purpose\x18\x01 \x01(\t\x12\x12\n\x05since\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05until\x18\x03 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_sinceB\x08\n\x06_until\"u\n\x0e\x45rasureReceipt\x12\x0f\n\x07\x65rasure\x18\x01 \x01(\t\x12\r\n\x05\x63lips\x18\x03 \x03(\t\x12\x0c\n\x04held\x18\x04 \x01(\x08\x12\x15\n\x08\x65pisodes\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x42\x0b\n\t_episodes\"\t\n\x07Nothing\"%\n\x0eTlsCertificate\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"Y\n\nWithdrawal\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08purposes\x18\x02 \x03(\t\x12\x11\n\x04time\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x11\n\tsignature\x18\x04 \x01(\x0c\x42\x07\n\x05_time\"\xfb\x01\n\x0cHealthReport\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x15\n\rpolicy_sha256\x18\x02 \x01(\t\x12\x10\n\x08\x65pisodes\x18\x03 \x01(\r\x12\x11\n\tsuccesses\x18\x04 \x01(\r\x12\r\n\x05\x66\x61lls\x18\x05 \x01(\r\x12\x15\n\rinterventions\x18\x06 \x01(\r\x12\x15\n\x08\x65nergy_j\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12#\n\x08\x66\x61ilures\x18\x08 \x03(\x0b\x32\x11.covey.v1.Failure\x12(\n\x06shadow\x18\t \x01(\x0b\x32\x13.covey.v1.ShadowingH\x01\x88\x01\x01\x42\x0b\n\t_energy_jB\t\n\x07_shadow\")\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x10\n\x08\x65pisodes\x18\x02 \x01(\r\"\x84\x01\n\tShadowing\x12\x15\n\rpolicy_sha256\x18\x01 \x01(\t\x12\x10\n\x08\x65pisodes\x18\x02 \x01(\r\x12\r\n\x05steps\x18\x03 \x01(\r\x12\x0e\n\x06\x61greed\x18\x04 \x01(\r\x12\x0e\n\x06\x66\x61ults\x18\x05 \x01(\r\x12\x0e\n\x06\x63loser\x18\x06 \x01(\r\x12\x0f\n\x07\x66urther\x18\x07 \x01(\r\"<\n\x08Incident\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x15\n\rpolicy_sha256\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\"G\n\tClipChunk\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x1b\n\x0bUploadState\x12\x0c\n\x04held\x18\x01 \x01(\r\"/\n\x0f\x44ownloadRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r\"\'\n\tFileChunk\x12\x11\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x42\x07\n\x05_data\"R\n\rFlowerRequest\x12\r\n\x05route\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x11\n\ttimestamp\x18\x03 \x01(\t\x12\x11\n\tsignature\x18\x04 \x01(\x0c\"\x1b\n\x0b\x46lowerReply\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\"H\n\x07\x43harges\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x12\n\x05start\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x10\n\x08\x65rasures\x18\x03 \x03(\tB\x08\n\x06_start2\x86\x05\n\x07Gateway\x12\x35\n\x05\x45nrol\x12\x16.covey.v1.EnrolRequest\x1a\x14.covey.v1.EnrolReply\x12\x35\n\x07\x43heckIn\x12\x18.covey.v1.CheckInRequest\x1a\x10.covey.v1.Orders\x12\x41\n\x12\x41\x63knowledgeErasure\x12\x18.covey.v1.ErasureReceipt\x1a\x11.covey.v1.Nothing\x12\x34\n\x05Renew\x12\x11.covey.v1.Nothing\x1a\x18.covey.v1.TlsCertificate\x12:\n\x0fWithdrawConsent\x12\x14.covey.v1.Withdrawal\x1a\x11.covey.v1.Nothing\x12\x39\n\x0cReportHealth\x12\x16.covey.v1.HealthReport\x1a\x11.covey.v1.Nothing\x12\x37\n\x0eReportIncident\x12\x12.covey.v1.Incident\x1a\x11.covey.v1.Nothing\x12\x38\n\nUploadClip\x12\x13.covey.v1.ClipChunk\x1a\x15.covey.v1.UploadState\x12:\n\x08\x44ownload\x12\x19.covey.v1.DownloadRequest\x1a\x13.covey.v1.FileChunk\x12\x38\n\x06\x46lower\x12\x17.covey.v1.FlowerRequest\x1a\x15.covey.v1.FlowerReply\x12\x34\n\x0c\x43ountCharges\x12\x11.covey.v1.Charges\x1a\x11.covey.v1.Chargesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
-_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, "covey.core.protocol.rpc.gateway_pb2", _globals)
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'covey.core.protocol.rpc.gateway_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-    DESCRIPTOR._loaded_options = None
-    _globals["_NOTHING"]._serialized_start = 51
-    _globals["_NOTHING"]._serialized_end = 60
-    _globals["_IDENTITY"]._serialized_start = 62
-    _globals["_IDENTITY"]._serialized_end = 130
-    _globals["_ENROLREQUEST"]._serialized_start = 132
-    _globals["_ENROLREQUEST"]._serialized_end = 209
-    _globals["_ENROLREPLY"]._serialized_start = 211
-    _globals["_ENROLREPLY"]._serialized_end = 281
-    _globals["_TLSCERTIFICATE"]._serialized_start = 283
-    _globals["_TLSCERTIFICATE"]._serialized_end = 320
-    _globals["_CHECKINREQUEST"]._serialized_start = 323
-    _globals["_CHECKINREQUEST"]._serialized_end = 574
-    _globals["_FOLDERREPORT"]._serialized_start = 577
-    _globals["_FOLDERREPORT"]._serialized_end = 708
-    _globals["_CHARGES"]._serialized_start = 710
-    _globals["_CHARGES"]._serialized_end = 782
-    _globals["_PERIOD"]._serialized_start = 784
-    _globals["_PERIOD"]._serialized_end = 852
-    _globals["_ERASUREORDER"]._serialized_start = 855
-    _globals["_ERASUREORDER"]._serialized_end = 995
-    _globals["_RESTRAINT"]._serialized_start = 997
-    _globals["_RESTRAINT"]._serialized_end = 1056
-    _globals["_ORDERS"]._serialized_start = 1059
-    _globals["_ORDERS"]._serialized_end = 1599
-    _globals["_ERASURERECEIPT"]._serialized_start = 1601
-    _globals["_ERASURERECEIPT"]._serialized_end = 1718
-    _globals["_GRANT"]._serialized_start = 1720
-    _globals["_GRANT"]._serialized_end = 1774
-    _globals["_GAP"]._serialized_start = 1776
-    _globals["_GAP"]._serialized_end = 1858
-    _globals["_WITHDRAWAL"]._serialized_start = 1860
-    _globals["_WITHDRAWAL"]._serialized_end = 1949
-    _globals["_HEALTHREPORT"]._serialized_start = 1952
-    _globals["_HEALTHREPORT"]._serialized_end = 2203
-    _globals["_FAILURE"]._serialized_start = 2205
-    _globals["_FAILURE"]._serialized_end = 2246
-    _globals["_SHADOWING"]._serialized_start = 2249
-    _globals["_SHADOWING"]._serialized_end = 2381
-    _globals["_INCIDENT"]._serialized_start = 2383
-    _globals["_INCIDENT"]._serialized_end = 2443
-    _globals["_CLIPCHUNK"]._serialized_start = 2445
-    _globals["_CLIPCHUNK"]._serialized_end = 2516
-    _globals["_UPLOADSTATE"]._serialized_start = 2518
-    _globals["_UPLOADSTATE"]._serialized_end = 2545
-    _globals["_DOWNLOADREQUEST"]._serialized_start = 2547
-    _globals["_DOWNLOADREQUEST"]._serialized_end = 2594
-    _globals["_FILECHUNK"]._serialized_start = 2596
-    _globals["_FILECHUNK"]._serialized_end = 2635
-    _globals["_FLOWERREQUEST"]._serialized_start = 2637
-    _globals["_FLOWERREQUEST"]._serialized_end = 2719
-    _globals["_FLOWERREPLY"]._serialized_start = 2721
-    _globals["_FLOWERREPLY"]._serialized_end = 2748
-    _globals["_GATEWAY"]._serialized_start = 2751
-    _globals["_GATEWAY"]._serialized_end = 3397
+  DESCRIPTOR._loaded_options = None
+  _globals['_ENROLREQUEST']._serialized_start=51
+  _globals['_ENROLREQUEST']._serialized_end=128
+  _globals['_IDENTITY']._serialized_start=130
+  _globals['_IDENTITY']._serialized_end=198
+  _globals['_ENROLREPLY']._serialized_start=200
+  _globals['_ENROLREPLY']._serialized_end=270
+  _globals['_CHECKINREQUEST']._serialized_start=273
+  _globals['_CHECKINREQUEST']._serialized_end=506
+  _globals['_FOLDERREPORT']._serialized_start=509
+  _globals['_FOLDERREPORT']._serialized_end=640
+  _globals['_ORDERS']._serialized_start=643
+  _globals['_ORDERS']._serialized_end=1183
+  _globals['_ERASUREORDER']._serialized_start=1186
+  _globals['_ERASUREORDER']._serialized_end=1326
+  _globals['_PERIOD']._serialized_start=1328
+  _globals['_PERIOD']._serialized_end=1396
+  _globals['_RESTRAINT']._serialized_start=1398
+  _globals['_RESTRAINT']._serialized_end=1457
+  _globals['_GRANT']._serialized_start=1459
+  _globals['_GRANT']._serialized_end=1513
+  _globals['_GAP']._serialized_start=1515
+  _globals['_GAP']._serialized_end=1597
+  _globals['_ERASURERECEIPT']._serialized_start=1599
+  _globals['_ERASURERECEIPT']._serialized_end=1716
+  _globals['_NOTHING']._serialized_start=1718
+  _globals['_NOTHING']._serialized_end=1727
+  _globals['_TLSCERTIFICATE']._serialized_start=1729
+  _globals['_TLSCERTIFICATE']._serialized_end=1766
+  _globals['_WITHDRAWAL']._serialized_start=1768
+  _globals['_WITHDRAWAL']._serialized_end=1857
+  _globals['_HEALTHREPORT']._serialized_start=1860
+  _globals['_HEALTHREPORT']._serialized_end=2111
+  _globals['_FAILURE']._serialized_start=2113
+  _globals['_FAILURE']._serialized_end=2154
+  _globals['_SHADOWING']._serialized_start=2157
+  _globals['_SHADOWING']._serialized_end=2289
+  _globals['_INCIDENT']._serialized_start=2291
+  _globals['_INCIDENT']._serialized_end=2351
+  _globals['_CLIPCHUNK']._serialized_start=2353
+  _globals['_CLIPCHUNK']._serialized_end=2424
+  _globals['_UPLOADSTATE']._serialized_start=2426
+  _globals['_UPLOADSTATE']._serialized_end=2453
+  _globals['_DOWNLOADREQUEST']._serialized_start=2455
+  _globals['_DOWNLOADREQUEST']._serialized_end=2502
+  _globals['_FILECHUNK']._serialized_start=2504
+  _globals['_FILECHUNK']._serialized_end=2543
+  _globals['_FLOWERREQUEST']._serialized_start=2545
+  _globals['_FLOWERREQUEST']._serialized_end=2627
+  _globals['_FLOWERREPLY']._serialized_start=2629
+  _globals['_FLOWERREPLY']._serialized_end=2656
+  _globals['_CHARGES']._serialized_start=2658
+  _globals['_CHARGES']._serialized_end=2730
+  _globals['_GATEWAY']._serialized_start=2733
+  _globals['_GATEWAY']._serialized_end=3379
 # @@protoc_insertion_point(module_scope)

@@ -11,11 +11,10 @@ from covey.client.logs.inbox import Inbox
 from covey.client.settings import Logs, RobotSettings
 from covey.client.storage import erased_counts, restrictions, retention
 from covey.core.protocol.gateway import ErasureOrder, ErasureReceipt, Orders, Period, Restraint
-from covey.core.protocol.rpc import gateway_pb2, to_message, to_value
 from covey.server import erasures
 from tests.client.logs.test_ingest import configured, digest, record
 from tests.server.erasures.support import carried_out, clips_of, hours
-from tests.support import MORNING
+from tests.support import MORNING, over_the_wire
 
 
 @pytest.fixture
@@ -109,5 +108,4 @@ def test_visits_holds_and_named_clips_cross_the_wire():
     orders = Orders(time=MORNING, check_in_s=1, hardware="toy", erasures=[order], restraints=held)
     receipt = ErasureReceipt(erasure="a", clips=order.clips, held=True, episodes=0, signature=b"x")
     for value in orders, receipt:
-        message = to_message(value, getattr(gateway_pb2, type(value).__name__))
-        assert to_value(message.FromString(message.SerializeToString()), type(value)) == value
+        assert over_the_wire(value) == value

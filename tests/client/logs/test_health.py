@@ -11,11 +11,9 @@ from covey.client.recorder import Recorder
 from covey.core.episode import PROPOSED
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.health import Failure, HealthReport, Incident, Shadowing
-from covey.core.protocol.rpc import gateway_pb2 as pb
-from covey.core.protocol.rpc import to_message, to_value
 from covey.core.runtime import PolicyRuntime
 from covey.core.signals import JOINT_TORQUE, JOINT_VELOCITY
-from tests.support import CONTRACT, MORNING, episode, toy_policy
+from tests.support import CONTRACT, MORNING, episode, over_the_wire, toy_policy
 
 HASH = "0" * 64
 
@@ -111,7 +109,7 @@ def test_reports_cross_the_wire_whole():
         "shadow": Shadowing(policy_sha256=HASH, episodes=3, steps=9, agreed=2),
     }
     for value in bare, bare.model_copy(update=more), Incident(**day, kind="reverted"):
-        assert to_value(to_message(value, getattr(pb, type(value).__name__)), type(value)) == value
+        assert over_the_wire(value) == value
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from securesystemslib.signer import CryptoSigner
 from covey.client.control import Controller
 from covey.client.updates.updater import update
 from covey.core.errors import RefusedError
-from covey.core.protocol.gateway import CHUNK_BYTES, CheckIn
+from covey.core.protocol.gateway import CHUNK_BYTES, CheckIn, FileChunk
 from covey.core.release_file import bundle
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import scratch_writes
@@ -20,7 +20,7 @@ from covey.server import releases
 from covey.server.robots.selection import Selection
 from covey.server.signing import ceremony, keys, repository
 from tests.releasing import assign, holds, install, sign
-from tests.support import CONTRACT, World, toy_policy
+from tests.support import CONTRACT, World, download, toy_policy
 
 DAY_S = 86_400
 
@@ -32,7 +32,11 @@ def robot(embedded):
 
 def serving(files, gateway):
     """The robot's gateway, with some files replaced."""
-    return SimpleNamespace(download=lambda path, offset: files.get(path) or gateway.download(path))
+
+    def call(call, request):
+        return FileChunk(data=files.get(request.path) or download(gateway, request.path))
+
+    return SimpleNamespace(call=call)
 
 
 def directed(world, robot, assignment, others=None):
@@ -128,7 +132,7 @@ def test_the_online_key_cannot_make_a_robot_download_without_end(embedded, robot
 
 def test_replayed_metadata_cannot_take_a_robot_back(embedded, robot):
     gateway = embedded.gateway(robot)
-    old = {"metadata/timestamp.json": gateway.download("metadata/timestamp.json")}
+    old = {"metadata/timestamp.json": download(gateway, "metadata/timestamp.json")}
     install(embedded, robot)
     refused(embedded, robot, "version", serving(old, gateway))
 
@@ -216,7 +220,7 @@ def test_months_offline_leave_no_expiry_deadlock(embedded, robot):
     """aktualizr #1185: expired metadata blocked updates until a reboot."""
     assign(embedded, robot)
     gateway = embedded.gateway(robot)
-    stale = {"metadata/timestamp.json": gateway.download("metadata/timestamp.json")}
+    stale = {"metadata/timestamp.json": download(gateway, "metadata/timestamp.json")}
     embedded.clock.sleep(62 * DAY_S)
     refused(embedded, robot, "timestamp.json is expired", serving(stale, gateway))
     embedded.sync()
@@ -344,10 +348,10 @@ def test_what_is_damaged_on_disk_does_not_run_and_is_fetched_again(embedded, rob
 
 def test_a_robot_downloads_nothing_but_releases_and_its_own_assignment(world):
     robot, other = world.add_robots(2)
-    timestamp = json.loads(world.gateway(other).download("metadata/timestamp.json"))["signed"]
-    listed = world.gateway(other).download(f"metadata/{timestamp['version']}.assignments.json")
+    timestamp = json.loads(download(world.gateway(other), "metadata/timestamp.json"))["signed"]
+    listed = download(world.gateway(other), f"metadata/{timestamp['version']}.assignments.json")
     ((_, target),) = json.loads(listed)["signed"]["targets"].items()
     theirs = f"targets/assignments/{target['hashes']['sha256']}.{other.name}.json"
-    assert world.gateway(other).download(theirs)
+    assert download(world.gateway(other), theirs)
     for path in theirs, "../keys/bundle-1.key", "metadata/../../fleet.toml":
-        assert world.gateway(robot).download(path) is None
+        assert download(world.gateway(robot), path) is None

@@ -119,9 +119,11 @@ def test_a_log_from_a_wrong_clock_or_a_damaged_item_holds_up_nothing(world):
 
 def test_the_server_starts_again_on_a_wrong_hash_and_keeps_few_unfinished_clips(world):
     gateway, clip = world.gateway(robot := world.add_robot(*Purpose)), fall_clip()
-    assert gateway.upload_clip(ClipChunk(sha256=sha256(clip), size=SIZE, data=clip[::-1])) == 0
+    assert gateway.upload_clip(ClipChunk(sha256=sha256(clip), size=SIZE, data=clip[::-1])).held == 0
     with pytest.raises(InputError, match="not a Covey clip"):
         gateway.upload_clip(whole_chunk(b"junk"))
     for number in range(9):
-        assert gateway.upload_clip(ClipChunk(sha256=f"{number:064x}", size=9, data=b"abc")) == 3
+        assert (
+            gateway.upload_clip(ClipChunk(sha256=f"{number:064x}", size=9, data=b"abc")).held == 3
+        )
     assert len(list((world.fleet.path / "uploads" / robot.name).iterdir())) == 4

@@ -5,11 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from covey.core.errors import RefusedError
-from covey.core.protocol.gateway import CheckIn
+from covey.core.protocol.gateway import CheckIn, FileChunk
 from covey.server import membership, releases, rollout
 from covey.server.signing import catalogue
 from tests.releasing import holds, install, sign, verdict
 from tests.server.rights.test_subject_rights import train
+from tests.support import download
 
 
 def revoked(world):
@@ -27,7 +28,7 @@ def test_an_isolated_robot_drops_a_revoked_release_and_gets_no_other(embedded):
     assert (holds(robot), robot.slots.index.revoked) == ((1, None), (2,))
     assert not gateway.check_in(CheckIn(protocol=1)).isolated  # or it would not look
     with pytest.raises(RefusedError, match="isolated"):
-        gateway.download(f"targets/releases/{'0' * 64}.1.bundle")
+        download(gateway, f"targets/releases/{'0' * 64}.1.bundle")
 
 
 def test_a_robot_with_a_wrong_clock_takes_revocations(embedded):
@@ -86,8 +87,8 @@ def test_a_withheld_revocation_is_fetched_within_the_hour(embedded):
 def test_frozen_metadata_is_noticed_when_it_expires(embedded):
     gateway = embedded.gateway(robot := embedded.add_robot())
     stale = gateway.check_in(CheckIn())
-    files = {"metadata/timestamp.json": gateway.download("metadata/timestamp.json")}
-    frozen = SimpleNamespace(download=lambda path, offset: files.get(path))
+    files = {"metadata/timestamp.json": download(gateway, "metadata/timestamp.json")}
+    frozen = SimpleNamespace(call=lambda call, request: FileChunk(data=files.get(request.path)))
     embedded.clock.sleep(15 * 86_400)
     with pytest.raises(RefusedError, match="being withheld"):
         robot.install(frozen, stale)

@@ -22,7 +22,7 @@ from covey.server.rights import certificates, signed
 from covey.server.service.fleet_gateway import FleetGateway
 from covey.server.storage.authority import Peer
 from tests.server.erasures.support import carried_out, clips_of, hold, hours, rows, swept
-from tests.support import back_up, fall_clip, owner, whole_chunk
+from tests.support import back_up, download, fall_clip, owner, whole_chunk
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_revoked_robot_can_only_erase_and_say_so(embedded, robot):
     withdrawal.withdraw(robot.directory, embedded.clock, list(Purpose))
     for call in (
         lambda: membership.renew(fleet, robot.name),
-        lambda: gateway.download("metadata/timestamp.json"),
+        lambda: download(gateway, "metadata/timestamp.json"),
         lambda: gateway.upload_clip(whole_chunk(fall_clip(1))),
         gateway.require_job_consent,
         lambda: local.report(robot.directory, robot.door, gateway),

@@ -9,7 +9,7 @@ import pytest
 from covey.client.enrolment import enroll
 from covey.client.uplink.remote import GatewayClient
 from covey.core.protocol import tls
-from covey.core.protocol.gateway import CheckIn
+from covey.core.protocol.gateway import CHECK_IN, CheckIn
 from covey.server import membership
 from covey.server.signing import ceremony
 from tests.live import Live, eventually
@@ -39,23 +39,23 @@ def test_robots_follow_a_rotation_without_enrolling_again(tmp_path):
         live.run_robot(online)
         assert not ceremony.rotate_authority(fleet).missing
         eventually(lambda: trusted(online) == 2)
-        assert live.remote(online).check_in(CheckIn()).release == 1
+        assert live.remote(online).call(CHECK_IN, CheckIn()).release == 1
 
         own = online.directory.fleet_pass, online.directory.tls_secret
         with (
             server_under(old) as address,
             closing(GatewayClient(address, *own)) as remote,
-            pytest.raises(ConnectionError, match="is not this fleet's server"),
+            pytest.raises(ConnectionError, match=r"is not this fleet's server.*handshake failed"),
         ):
-            remote.check_in(CheckIn())
+            remote.call(CHECK_IN, CheckIn())
 
         # Like a robot that cannot follow, it works and renews under the first authority.
         assert not ceremony.rotate_authority(fleet).missing
-        offline.directory.keep(live.remote(offline).renew())
-        orders = (remote := live.remote(offline)).check_in(CheckIn())
+        offline.directory.keep(offline.door.renew(live.remote(offline)))
+        orders = (remote := live.remote(offline)).call(CHECK_IN, CheckIn())
         assert trusted(offline) == 1
         offline.install(remote, orders)
-        assert live.remote(offline).check_in(CheckIn()).release == 1
+        assert live.remote(offline).call(CHECK_IN, CheckIn()).release == 1
         assert trusted(offline) == 3
 
         token = membership.invite(fleet, expired.name, again=True)

@@ -23,7 +23,14 @@ from covey.core.protocol import rpc, tls
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.flower import routes
 from covey.core.protocol.flower.node import SuperNode
-from covey.core.protocol.gateway import CheckIn, ClipChunk
+from covey.core.protocol.gateway import (
+    CALLS,
+    CHECK_IN,
+    REPORT_HEALTH,
+    UPLOAD_CLIP,
+    CheckIn,
+    ClipChunk,
+)
 from covey.core.protocol.health import HealthReport
 from covey.core.protocol.rpc import gateway_pb2 as pb
 from covey.core.system.clock import SimulatedClock
@@ -33,7 +40,7 @@ from covey.server.clips import inventory
 from covey.server.fleet import Fleet
 from covey.server.service import limits
 from tests.live import Live, eventually
-from tests.support import World, covey, fall_clip, owner, whole_chunk
+from tests.support import World, covey, download, fall_clip, owner, whole_chunk
 
 NOW = datetime.now(UTC)
 
@@ -61,7 +68,7 @@ def test_a_robot_enrols_installs_its_policy_and_sends_no_secret(live):
     assert (robot.slots.active.version, robot.directory.settings.hardware) == (1, "toy")
     on_server = b"".join(file.read_bytes() for file in live.fleet.path.rglob("*") if file.is_file())
     assert robot.directory.tls_secret not in on_server
-    assert live.remote(robot).check_in(CheckIn(ready=True)).consent == set(Purpose)
+    assert live.remote(robot).call(CHECK_IN, CheckIn(ready=True)).consent == set(Purpose)
     assert {row.name: row.state for row in overview.listed(live.fleet)[0]}[robot.name] == "ready"
 
 
@@ -89,7 +96,7 @@ def test_a_token_is_no_use_at_another_fleets_server(live, tmp_path):
     token = membership.invite(
         World(tmp_path / "other").fleet, "robot", subjects=["someone"], hardware="toy"
     )
-    with pytest.raises(ConnectionError, match="not this fleet's server"):
+    with pytest.raises(ConnectionError, match=r"not this fleet's server.*handshake failed"):
         enroll(replace(token, address=live.fleet.settings.address).text(), tmp_path / "robot")
 
 
@@ -97,7 +104,7 @@ def test_a_token_enrols_only_its_own_name_and_does_nothing_else(live):
     token, other = live.invite(), live.add_robot().directory
     remote = dial(live, token.certificate, token.secret)
     with pytest.raises(RefusedError, match="does not know"):
-        remote.check_in(CheckIn())
+        remote.call(CHECK_IN, CheckIn())
     with pytest.raises(RefusedError):
         remote.enrol(other.identity, other.tls_secret)
     with pytest.raises(RefusedError, match="another robot has that key"):
@@ -110,10 +117,10 @@ def test_strangers_are_refused(live, tmp_path):
     for claimed in "nobody", name:
         certificate = live.fleet.authority.for_client("robot", claimed, key, NOW, day)
         with pytest.raises(RefusedError, match="does not know"):
-            dial(live, certificate, secret).check_in(CheckIn())
+            dial(live, certificate, secret).call(CHECK_IN, CheckIn())
     foreign = World(tmp_path / "other").fleet.authority.for_client("robot", name, key, NOW, day)
     with pytest.raises(ConnectionError):
-        dial(live, foreign, secret).check_in(CheckIn())
+        dial(live, foreign, secret).call(CHECK_IN, CheckIn())
     trust = grpc.ssl_channel_credentials(tls.certificate_pem(live.fleet.authority.certificate))
     options = [("grpc.ssl_target_name_override", tls.SERVER_NAME), ("grpc.enable_http_proxy", 0)]
     with (
@@ -128,12 +135,12 @@ def test_a_certificate_ends_even_on_an_open_connection_and_a_new_token_mends_it(
     secret, life = robot.directory.tls_secret, timedelta(seconds=4)
     key, now = tls.private_key(secret).public_key(), datetime.now(UTC)
     brief = live.fleet.authority.for_client("robot", robot.name, key, now, life)
-    (remote := dial(live, brief, secret)).check_in(CheckIn())
+    (remote := dial(live, brief, secret)).call(CHECK_IN, CheckIn())
     eventually(lambda: datetime.now(UTC) > now + life + timedelta(seconds=1))
     with pytest.raises(RefusedError, match="expired"):
-        remote.check_in(CheckIn())
+        remote.call(CHECK_IN, CheckIn())
     with pytest.raises(ConnectionError, match="--again"):
-        dial(live, brief, secret).check_in(CheckIn())
+        dial(live, brief, secret).call(CHECK_IN, CheckIn())
     again = enroll(
         membership.invite(live.fleet, robot.name, again=True).text(), robot.directory.path
     )
@@ -147,10 +154,10 @@ def test_a_robot_that_lost_its_keys_gets_new_ones_and_no_new_budget(live):
     for name in "keys.json", "budget.json":
         (robot.directory.path / name).unlink()
     token = membership.invite(live.fleet, robot.name, again=True)
-    live.remote(enroll(token.text(), robot.directory.path)).check_in(CheckIn())
+    live.remote(enroll(token.text(), robot.directory.path)).call(CHECK_IN, CheckIn())
     assert not robot.directory.budget.exists()
     with pytest.raises(RefusedError, match="new keys"):
-        old.check_in(CheckIn())
+        old.call(CHECK_IN, CheckIn())
 
 
 @pytest.mark.parametrize("name", ["robot.toml", "keys.json", "pass.json", "enrolment.json"])
@@ -160,7 +167,7 @@ def test_enrolling_again_mends_a_file_that_has_no_spare(live, name):
         shutil.rmtree(path / "spare")
         damage(path / name)
         robot = enroll(membership.invite(live.fleet, path.name, again=True).text(), path)
-        assert live.remote(robot).check_in(CheckIn()).consent == robot.directory.state.consent
+        assert live.remote(robot).call(CHECK_IN, CheckIn()).consent == robot.directory.state.consent
         assert len(robot.trainer.unretired_logs()) == 2
 
 
@@ -172,9 +179,9 @@ def test_isolation_holds_at_once_on_an_open_connection_and_erasure_still_arrives
     assert covey("fleet", "isolate", robot.name, "--fleet", live.fleet.path).returncode == 0
     for call in (
         node.receive,
-        lambda: remote.upload_clip(whole_chunk(clip)),
-        lambda: remote.report_health(report),
-        lambda: remote.download(f"targets/releases/{'0' * 64}.1.bundle"),
+        lambda: remote.call(UPLOAD_CLIP, whole_chunk(clip)),
+        lambda: remote.call(REPORT_HEALTH, report),
+        lambda: download(remote, f"targets/releases/{'0' * 64}.1.bundle"),
     ):
         with pytest.raises(RefusedError, match="isolated"):
             call()
@@ -193,8 +200,10 @@ def test_a_clip_is_kept_once_for_each_robot_and_none_learns_of_anothers(live):
     first, second, clip = live.add_robot(), live.add_robot(), fall_clip(started=NOW)
     question = ClipChunk(sha256=sha256(clip), size=len(clip))
     before = live.fleet.verify_ledger().kinds.get("clip.received", 0)
-    assert [live.remote(first).upload_clip(whole_chunk(clip)) for _ in range(2)] == [len(clip)] * 2
-    assert [live.remote(sender).upload_clip(question) for sender in (first, second)] == [
+    assert [live.remote(first).call(UPLOAD_CLIP, whole_chunk(clip)).held for _ in range(2)] == [
+        len(clip)
+    ] * 2
+    assert [live.remote(sender).call(UPLOAD_CLIP, question).held for sender in (first, second)] == [
         len(clip),
         0,
     ]
@@ -221,20 +230,28 @@ def test_an_upload_goes_on_where_a_cut_or_a_killed_gateway_left_it(live):
     )
     assert holds(live, robot, clip)
     assert len(granted) > 12
-    assert (
-        sum(purpose for purpose in granted if purpose != 64) <= len(clip) + 200
-    )  # 64 is a question
+    assert sum(size for size in granted if size != 64) <= len(clip) + 200  # 64 is a question
     assert not any((live.fleet.path / "uploads" / robot.name).iterdir())
 
 
 def test_messages_past_the_limits_are_refused(live):
     remote, name = live.remote(live.add_robot()), "0" * 64
     with pytest.raises(ConnectionError, match="larger than max"):
-        remote.call("UploadClip", pb.ClipChunk(data=bytes(rpc.MAX_MESSAGE_BYTES + 1)))
+        remote.call(UPLOAD_CLIP, ClipChunk.model_construct(data=bytes(rpc.MAX_MESSAGE_BYTES + 1)))
     with pytest.raises(InputError, match="at most 1048576 bytes"):
-        remote.call("UploadClip", pb.ClipChunk(sha256=name, size=2**21, data=bytes(2**20 + 1)))
+        remote.call(
+            UPLOAD_CLIP, ClipChunk.model_construct(sha256=name, size=2**21, data=bytes(2**20 + 1))
+        )
     with pytest.raises(InputError, match="the limit is 16,777,216"):
-        remote.upload_clip(ClipChunk(sha256=name, size=2**24 + 1))
+        remote.call(UPLOAD_CLIP, ClipChunk(sha256=name, size=2**24 + 1))
+
+
+def test_bytes_that_are_no_message_and_unknown_calls_get_their_status_codes(live):
+    channel = live.remote(live.add_robot())._channel
+    for method, code in ("CheckIn", "INVALID_ARGUMENT"), ("Unknown", "UNIMPLEMENTED"):
+        with pytest.raises(grpc.RpcError) as raised:
+            channel.unary_unary(f"/covey.v1.Gateway/{method}")(b"\xff", timeout=20)
+        assert raised.value.code().name == code
 
 
 def test_a_robot_that_calls_too_much_is_refused_and_others_are_not(live):
@@ -242,13 +259,13 @@ def test_a_robot_that_calls_too_much_is_refused_and_others_are_not(live):
 
     def call(_):
         try:
-            greedy.check_in(CheckIn())
+            greedy.call(CHECK_IN, CheckIn())
         except ConnectionError as error:
             return str(error)
 
     with ThreadPoolExecutor(2 * limits.IN_FLIGHT) as pool:
         assert "8 at once" in " ".join(filter(None, pool.map(call, range(400))))
-    assert other.check_in(CheckIn()).hardware == "toy"
+    assert other.call(CHECK_IN, CheckIn()).hardware == "toy"
 
 
 def test_the_rate_allows_a_burst_and_then_a_steady_pace():
@@ -265,16 +282,16 @@ def test_no_request_makes_the_server_fail(live):
     )
     kinds = {8: st.booleans(), 9: texts, 12: st.binary(max_size=70), 13: st.integers(0, 2**32 - 1)}
 
-    @given(st.sampled_from(sorted(rpc.SERVICE.methods_by_name)), st.data())
-    def check(method, data):
-        kind = rpc.message_types(method)[0]
+    @given(st.sampled_from(list(CALLS.values())), st.data())
+    def check(call, data):
+        message = getattr(pb, call.request.wire_name)
         fields = {
             field.name: data.draw(kinds[field.type])
-            for field in kind.DESCRIPTOR.fields
+            for field in message.DESCRIPTOR.fields
             if field.type in kinds
         }
         with suppress(InputError, RefusedError):  # ConnectionError would be the server's failure
-            remote.call(method, kind(**fields))
+            remote.call(call, call.request.model_construct(**fields))
 
     for _ in range(3):
         check()
@@ -310,7 +327,7 @@ def test_a_node_cannot_connect_with_anothers_key(live):
 
 
 def test_metrics_count_and_neither_they_nor_the_log_name_anyone(live):
-    live.remote(live.add_robot()).check_in(CheckIn(ready=True))
+    live.remote(live.add_robot()).call(CHECK_IN, CheckIn(ready=True))
     metrics = httpx.get(f"http://{live.fleet.settings.monitor}/metrics", trust_env=False).text
     assert 'covey_calls_total{code="OK",method="CheckIn"}' in metrics
     assert 'covey_robots{state="ready"} 0.0' not in metrics
