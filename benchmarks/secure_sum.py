@@ -25,13 +25,13 @@ from covey.core.protocol import wire
 from covey.core.protocol.identity import Identity, certify
 from covey.core.values import Array
 from covey.lab.grid import node_id
-from covey.privacy.dp.messages import Invitation, SumRequest, fingerprint
+from covey.privacy.dp.messages import SessionInvitation, SumRequest, fingerprint
 from covey.privacy.dp.noise import grid_steps, noised, to_words
 from covey.privacy.dp.plan import Plan
 from covey.privacy.randomness import Keystream
 from covey.privacy.secure_sum.graph import shape_for
 from covey.privacy.secure_sum.member import Member
-from covey.privacy.secure_sum.messages import Roster, Unmask
+from covey.privacy.secure_sum.messages import SessionRoster, UnmaskRequest
 from covey.server.training.cohort import Cohort
 from covey.server.training.exchange import Steps
 from covey.server.training.run_file import RunFile
@@ -104,14 +104,14 @@ def covey(robots: int, size: int) -> dict[str, float]:
     def answer(context: Context, content: RecordDict) -> RecordDict:
         node, request = (
             context.node_id,
-            wire.decode(content, (Invitation, Roster, SumRequest, Unmask)),
+            wire.decode(content, (SessionInvitation, SessionRoster, SumRequest, UnmaskRequest)),
         )
-        if isinstance(request, Invitation):
+        if isinstance(request, SessionInvitation):
             members[node] = Member(shape, fingerprint(request), *enrolled[node], fleet_key)
             return wire.encode(members[node].keys)
-        if isinstance(request, Roster):
+        if isinstance(request, SessionRoster):
             return wire.encode(members[node].deal(request))
-        if isinstance(request, Unmask):
+        if isinstance(request, UnmaskRequest):
             return wire.encode(members[node].reveal(request, dealers))
         words = to_words(np.rint(vectors[node] * grid_steps(plan)))
         return wire.encode(members[node].mask(words, 0, dealers, fingerprint(request)))

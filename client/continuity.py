@@ -24,10 +24,10 @@ from covey.core.protocol.gateway import (
     COUNT_CHARGES,
     LEDGER_CONFLICT,
     PUT_BACK,
-    Charges,
+    ChargeCount,
+    DirectoryReport,
     ErasureOrder,
     ErasureReceipt,
-    FolderReport,
     Gateway,
     Orders,
 )
@@ -51,7 +51,7 @@ class Continuity:
         self._directory, self._budget = directory, budget
         self._start = secrets.token_hex(8)
 
-    def report(self) -> FolderReport:
+    def report(self) -> DirectoryReport:
         record, faults, charges = self._read(), self._directory.spares.noted(), None
         try:
             charges = self._budget.account().charges
@@ -59,7 +59,7 @@ class Continuity:
             faults.append(BUDGET_LOST)
         if ledger_monitor.has_conflict(self._directory):
             faults.append(LEDGER_CONFLICT)
-        return FolderReport(
+        return DirectoryReport(
             start=self._start,
             follows=record.start,
             charges=charges,
@@ -67,7 +67,7 @@ class Continuity:
             faults=tuple(faults),
         )
 
-    def take_answer(self, report: FolderReport, orders: Orders) -> None:
+    def take_answer(self, report: DirectoryReport, orders: Orders) -> None:
         """Note what the server has heard. A full disk only puts that off."""
         if orders.start_heard == report.start:
             with suppress(OSError):
@@ -98,7 +98,7 @@ class Continuity:
     def confirm_charges(self, door: Door, gateway: Gateway, now: datetime) -> None:
         """Compare the count of charges with the server's, which takes the higher of the two."""
         record, count = self._read(), self._budget.account().charges
-        mine = Charges(count=count, start=record.start, erasures=record.erasures)
+        mine = ChargeCount(count=count, start=record.start, erasures=record.erasures)
         if self._retire_if_behind(door.send(gateway, COUNT_CHARGES, mine).count, now):
             raise RefusedError("its budget file was put back from a copy; its episodes are retired")
 

@@ -25,7 +25,7 @@ from covey.client.storage.episodes import EpisodeStore
 from covey.client.updates.slot_state import Index
 from covey.client.updates.slots import Slots
 from covey.core.errors import InputError, RefusedError
-from covey.core.protocol.gateway import PUT_BACK, Enrolment, Period, Restraint
+from covey.core.protocol.gateway import PUT_BACK, Enrolment, Period, RestrictedPeriod
 from covey.core.system.files import remove
 from covey.core.transparency.signed_tree_head import Checkpoint
 from covey.core.values import Value
@@ -149,7 +149,7 @@ def _without_consent(directory: RobotDirectory, path: Path) -> None:
 
 def _hold_everything(directory: RobotDirectory, path: Path) -> None:
     """Until the next orders say what is held, nothing is used and nothing expires."""
-    restrictions.keep(directory, (Restraint(period=Period(), hold=True),), 1.0)
+    restrictions.keep(directory, (RestrictedPeriod(period=Period(), hold=True),), 1.0)
 
 
 def _always(directory: RobotDirectory) -> bool:

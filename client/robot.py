@@ -31,7 +31,7 @@ from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import ACKNOWLEDGE_ERASURE, CheckIn, Gateway, Orders
 from covey.core.system.clock import Clock
 from covey.core.system.files import claim_folder
-from covey.privacy.dp.messages import Declined, JobRequest, Learn, RollCall
+from covey.privacy.dp.messages import Declined, JobRequest, ReadinessProbe, TrainingRequest
 from covey.privacy.randomness import Keystream
 
 _log = logging.getLogger(__name__)
@@ -211,12 +211,14 @@ class Robot:
             if ledger_monitor.has_conflict(self.directory):
                 raise RefusedError(ledger_monitor.PAUSED)
             request = wire.decode(content, _REQUESTS)
-            if is_charged := isinstance(request, JobRequest | Learn):
+            if is_charged := isinstance(request, JobRequest | TrainingRequest):
                 self._confirm_charges()  # that the account is not an old one
             reply = self.trainer.answer(request)
             if is_charged:
                 self._confirm_charges()  # so that no answer leaves that the server has not counted
-            purpose = request.purpose if isinstance(request, RollCall) else self.trainer.purpose
+            purpose = (
+                request.purpose if isinstance(request, ReadinessProbe) else self.trainer.purpose
+            )
             return self.door.reply(reply, purpose)
         except (RefusedError, InputError) as error:
             _log.info("%s declines: %s", self.name, error)

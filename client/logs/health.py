@@ -14,7 +14,7 @@ from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode
 from covey.core.errors import InputError, RefusedError
 from covey.core.events import Event
 from covey.core.policy.contract import PolicyContract
-from covey.core.protocol.health import MOST_KINDS, Failure, HealthReport, Shadowing
+from covey.core.protocol.health import MOST_KINDS, FailureCount, HealthReport, ShadowReport
 from covey.core.runtime import PolicyRuntime
 from covey.core.signals import JOINT_TORQUE, JOINT_VELOCITY, Signal, Signals
 from covey.core.values import Array
@@ -35,7 +35,7 @@ class DaySums:
         self._contract, self._shadow, self._shadowed_steps = contract, shadow, 0
         self._counts, self._kinds = Counter[str](), Counter[str]()
         self._energies_j: list[float] = []
-        self._shadowed: list[Shadowing] = []
+        self._shadowed: list[ShadowReport] = []
 
     def add(self, episode: Episode, kinds: Iterable[str], energy_j: float | None) -> None:
         """A log that cannot show a fall or a takeover is left out: it must not pass for success."""
@@ -64,8 +64,8 @@ class DaySums:
             day=day,
             policy_sha256=policy_sha256,
             energy_j=float(f"{np.mean(self._energies_j):.3g}") if self._energies_j else None,
-            failures=tuple(Failure(kind=kind, episodes=count) for kind, count in kinds),
-            shadow=Shadowing.total(self._shadowed) if self._shadowed else None,
+            failures=tuple(FailureCount(kind=kind, episodes=count) for kind, count in kinds),
+            shadow=ShadowReport.total(self._shadowed) if self._shadowed else None,
             **self._counts,
         )
 
@@ -83,8 +83,8 @@ def shadow_of(slots: Slots) -> PolicyRuntime | None:
         return None
 
 
-def shadowing(shadow: PolicyRuntime, episode: Episode) -> Shadowing:
-    channels, one = episode.channels, Shadowing(policy_sha256=shadow.sha256, episodes=1)
+def shadowing(shadow: PolicyRuntime, episode: Episode) -> ShadowReport:
+    channels, one = episode.channels, ShadowReport(policy_sha256=shadow.sha256, episodes=1)
     done, helped = channels[ACTION], channels[OPERATOR][:, 0] != 0
     running = channels.get(PROPOSED, done)
     running = running if running.shape == done.shape else done

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from covey.client.directory import RobotDirectory
-from covey.core.protocol.gateway import Period, Restraint
+from covey.core.protocol.gateway import Period, RestrictedPeriod
 from covey.core.system.files import read_json
 from covey.core.values import Value
 
@@ -12,7 +12,7 @@ FILE = "restraints.json"
 
 class Restrictions(Value):
     format: Literal[1] = 1
-    every: tuple[Restraint, ...] = ()
+    every: tuple[RestrictedPeriod, ...] = ()
     step_s: float = 0.0  # of the control loop, which says how long an episode lasted
 
     @property
@@ -30,7 +30,7 @@ def read(directory: RobotDirectory) -> Restrictions:
     return read_json(Restrictions, path) if path.exists() else Restrictions()
 
 
-def keep(directory: RobotDirectory, every: tuple[Restraint, ...], step_s: float) -> bool:
+def keep(directory: RobotDirectory, every: tuple[RestrictedPeriod, ...], step_s: float) -> bool:
     """True if they have changed."""
     path = directory.path / FILE
     data = Restrictions(every=every, step_s=step_s).to_json() if every else b""

@@ -20,7 +20,7 @@ from covey.core.task import Examples, Task
 from covey.core.values import Array
 from covey.privacy.dp.clipping import clipped_sum
 from covey.privacy.dp.layout import STATISTICS, UpdateLayout
-from covey.privacy.dp.messages import Invitation, Learn
+from covey.privacy.dp.messages import SessionInvitation, TrainingRequest
 from covey.privacy.randomness import Keystream
 
 _BLOCK_VALUES = 2**22  # of gradients held at once
@@ -35,7 +35,7 @@ class _Encoded:
 class LocalUpdate:
     def __init__(
         self,
-        invitation: Invitation,
+        invitation: SessionInvitation,
         training: Sequence[Reader],
         held_out: Sequence[Reader],
         stream: Keystream,
@@ -48,7 +48,7 @@ class LocalUpdate:
         self._training, self._held_out = self._examples(training), self._examples(held_out)
         self._encoded: tuple[ModelSpec, list[_Encoded], list[_Encoded]] | None = None
 
-    def learn(self, query: Learn) -> Array:
+    def learn(self, query: TrainingRequest) -> Array:
         """The vector of `privacy.dp.layout`, with this robot's noise in it."""
         model = model_for(query.model)
         if self._encoded is None or self._encoded[0] != query.model:
@@ -68,7 +68,7 @@ class LocalUpdate:
         return self._clip_the_update(query, model, training, scores)
 
     def _clip_each_episode(
-        self, query: Learn, model: Model, episodes: list[_Encoded], scores: Array
+        self, query: TrainingRequest, model: Model, episodes: list[_Encoded], scores: Array
     ) -> Array:
         """DP-SGD. Each step is a release, and only released values move the weights."""
         local, layout, whitening = self._plan.local, self._layout, self._whitening(query.model)
@@ -94,7 +94,7 @@ class LocalUpdate:
         return moved
 
     def _clip_the_update(
-        self, query: Learn, model: Model, episodes: list[_Encoded], scores: Array
+        self, query: TrainingRequest, model: Model, episodes: list[_Encoded], scores: Array
     ) -> Array:
         local, whitening = self._plan.local, self._whitening(query.model)
         moved = np.zeros(whitening.size, dtype=np.float32)

@@ -19,11 +19,11 @@ from covey.core.values import Array, WireMessage
 from covey.privacy.dp.messages import (
     Accepted,
     Contribution,
-    Invitation,
     JobRequest,
-    Learn,
+    ReadinessProbe,
     Ready,
-    RollCall,
+    SessionInvitation,
+    TrainingRequest,
     fingerprint,
 )
 from covey.privacy.dp.noise import grid_steps, to_words
@@ -31,12 +31,19 @@ from covey.privacy.dp.plan import Plan
 from covey.privacy.randomness import Keystream
 from covey.privacy.secure_sum.graph import shape_for
 from covey.privacy.secure_sum.member import Member
-from covey.privacy.secure_sum.messages import Roster, Unmask
+from covey.privacy.secure_sum.messages import SessionRoster, UnmaskRequest
 
 if TYPE_CHECKING:
     from covey.client.training.local_update import LocalUpdate
 
-Request = RollCall | Invitation | Roster | JobRequest | Learn | Unmask
+Request = (
+    ReadinessProbe
+    | SessionInvitation
+    | SessionRoster
+    | JobRequest
+    | TrainingRequest
+    | UnmaskRequest
+)
 
 
 @dataclass
@@ -73,25 +80,25 @@ class TrainingSession:
 
     def answer(self, request: Request) -> WireMessage:
         consent = self._directory.state.consent
-        if isinstance(request, RollCall):
+        if isinstance(request, ReadinessProbe):
             require(request.purpose, consent)
             return Ready()
-        if isinstance(request, Invitation):
+        if isinstance(request, SessionInvitation):
             require(request.plan.purpose, consent)
             return self._join(request)
         require(self.purpose, consent)
         session = self._session
         if session is None or request.session != session.id:
             raise RefusedError("this robot is not in that session")
-        if isinstance(request, JobRequest | Learn):
+        if isinstance(request, JobRequest | TrainingRequest):
             return self._contribute(session, request)
         if session.member is None:
             raise RefusedError("this session has no secure sum")
-        if isinstance(request, Roster):
+        if isinstance(request, SessionRoster):
             return session.member.deal(request)
         return session.member.reveal(request, session.dealers)
 
-    def _join(self, invitation: Invitation) -> WireMessage:
+    def _join(self, invitation: SessionInvitation) -> WireMessage:
         from covey.client.training.local_update import (
             LocalUpdate,  # a robot that is not training loads no torch
         )
@@ -119,7 +126,7 @@ class TrainingSession:
         )
         return member.keys if member else Accepted()
 
-    def _contribute(self, session: _Session, request: JobRequest | Learn) -> WireMessage:
+    def _contribute(self, session: _Session, request: JobRequest | TrainingRequest) -> WireMessage:
         if not session.last_index < request.index < session.plan.sums:
             raise RefusedError(f"sum {request.index} is closed")
         if session.dealers and request.dealers != session.dealers:
@@ -131,7 +138,7 @@ class TrainingSession:
         words = to_words(np.rint(vector * grid_steps(session.plan)))
         return session.member.mask(words, request.index, request.dealers, fingerprint(request))
 
-    def _charged_vector(self, session: _Session, request: JobRequest | Learn) -> Array:
+    def _charged_vector(self, session: _Session, request: JobRequest | TrainingRequest) -> Array:
         from covey.client.training.contributor import contribute, job_of
 
         plan, names = session.plan, [log.id for log in (*session.training, *session.held_out)]

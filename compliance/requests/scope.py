@@ -13,7 +13,7 @@ from covey.compliance.requests.subject_requests import RecordingSpan, Request
 from covey.compliance.tables.erasure import shifts
 from covey.compliance.tables.ties import ties
 from covey.core.errors import InputError, see
-from covey.core.protocol.gateway import ErasureOrder, Period, Restraint
+from covey.core.protocol.gateway import ErasureOrder, Period, RestrictedPeriod
 from covey.core.text.names import among
 
 ALWAYS = Period()
@@ -86,13 +86,13 @@ def held(connection: Connection) -> RequestScope:
     return RequestScope(span for hold in holds for span in present(connection, hold))
 
 
-def restraints(connection: Connection, robot: str) -> tuple[Restraint, ...]:
+def restraints(connection: Connection, robot: str) -> tuple[RestrictedPeriod, ...]:
     """What the robot must keep and not use. An erasure under way needs none: it has its order."""
     active = subject_requests.listed(connection, robot=robot, active=True)
     waiting = [request for request in active if request.restricts and not request.erases]
     restricting: list[Request | Hold] = [*waiting, *records.listed_holds(connection)]
     return tuple(
-        Restraint(period=span.period, hold=isinstance(record, Hold))
+        RestrictedPeriod(period=span.period, hold=isinstance(record, Hold))
         for record in restricting
         if any(span.robot == robot for span in record.spans)
         for span in present(connection, record)

@@ -33,7 +33,7 @@ COPIED_ADVICE = (
     "`covey fleet invite ROBOT --again`, and delete the folder on the other"
 )
 
-_ChargeCount = Annotated[int, Field(ge=0, lt=2**31)]
+_Charges = Annotated[int, Field(ge=0, lt=2**31)]
 _Epsilon = Annotated[float, Field(ge=0, le=10**4)]
 NotReadyReason: TypeAlias = Literal[
     "no consent",
@@ -82,23 +82,23 @@ class TlsCertificate(WireMessage, wire_name="TlsCertificate"):
     certificate: Annotated[bytes, 1]  # DER
 
 
-class FolderReport(WireMessage, wire_name="FolderReport"):
+class DirectoryReport(WireMessage, wire_name="FolderReport"):
     """What shows whether a robot's directory is damaged, or a copy. No log affects any of it."""
 
     start: Annotated[Name, 1]  # random, for this start of the service
     follows: Annotated[Name | None, 2] = None  # the last start that the server confirmed
-    charges: Annotated[_ChargeCount | None, 3] = None  # none if the budget is lost
+    charges: Annotated[_Charges | None, 3] = None  # none if the budget is lost
     erasures: Annotated[tuple[str, ...], 4] = ()  # that were carried out in the directory
     faults: Annotated[tuple[Name, ...], 5] = Field(default=(), max_length=32)  # damaged files
 
 
-class Charges(WireMessage, wire_name="Charges"):
+class ChargeCount(WireMessage, wire_name="Charges"):
     """How many answers a robot has charged. Each counts one, whatever episodes it had.
 
     The other fields show that the directory has not been put back since it checked in.
     """
 
-    count: Annotated[_ChargeCount, 1]
+    count: Annotated[_Charges, 1]
     start: Annotated[Name | None, 2] = None  # of the robot's service
     erasures: Annotated[tuple[str, ...], 3] = ()  # as in its check-in
 
@@ -111,7 +111,7 @@ class CheckIn(WireMessage, wire_name="CheckInRequest"):
     budget_tenths: Annotated[int | None, 3] = Field(default=None, ge=0, le=10)  # that are left
     epsilon_left: Annotated[_Epsilon | None, 50] = None  # to its least spent episode
     protocol: Annotated[int, 4] = Field(default=PROTOCOL, ge=1, le=2**16)  # absent means 1
-    folder: Annotated[FolderReport | None, 70] = None  # from the service; protocol 1 gives none
+    folder: Annotated[DirectoryReport | None, 70] = None  # from the service; protocol 1 gives none
 
     @field_validator("protocol", mode="before")
     @classmethod
@@ -173,7 +173,7 @@ class Period(WireMessage, wire_name="Period"):
 _of_day = lru_cache(maxsize=1024)(Period.of_day)  # it is asked for each of a fleet's clips
 
 
-class Restraint(WireMessage, wire_name="Restraint"):
+class RestrictedPeriod(WireMessage, wire_name="Restraint"):
     """What was recorded in the period is neither used nor expired."""
 
     period: Annotated[Period, 1]
@@ -211,7 +211,7 @@ class Orders(WireMessage, wire_name="Orders"):
     consent: Annotated[frozenset[Purpose], 3] = frozenset()
     consent_since: Annotated[AwareDatetime | None, 4] = None  # older logs are other subjects'
     erasures: Annotated[tuple[ErasureOrder, ...], 5] = ()  # not acknowledged yet
-    restraints: Annotated[tuple[Restraint, ...], 30] = ()
+    restraints: Annotated[tuple[RestrictedPeriod, ...], 30] = ()
     hardware: Annotated[Label, 6]
     release: Annotated[int | None, 7] = None  # a hint: TUF decides
     directions: Annotated[int, 10, "uint64"] = 0  # it changes when TUF has news for this robot
@@ -314,7 +314,7 @@ UPLOAD_CLIP = Call("UploadClip", ClipChunk, UploadState, logged_as="ClipOffer")
 DOWNLOAD = Call("Download", DownloadRequest, FileChunk, logged_as="Download")
 FLOWER = Call("Flower", FlowerRequest, FlowerReply, logged_as="Polling")
 # Before and after each answer that is charged. The reply has the highest count so far.
-COUNT_CHARGES = Call("CountCharges", Charges, Charges)
+COUNT_CHARGES = Call("CountCharges", ChargeCount, ChargeCount)
 
 CALLS = {call.name: call for call in globals().values() if isinstance(call, Call)}
 

@@ -14,12 +14,12 @@ MOST_KINDS = 32
 Count = Annotated[int, Field(ge=0, le=10**9)]
 
 
-class Failure(WireMessage, wire_name="Failure"):
+class FailureCount(WireMessage, wire_name="Failure"):
     kind: Annotated[Name, 1]  # of event
     episodes: Annotated[int, 2] = Field(ge=1, le=10**9)
 
 
-class Shadowing(WireMessage, wire_name="Shadowing"):
+class ShadowReport(WireMessage, wire_name="Shadowing"):
     """What a second policy would have done with the same observations."""
 
     policy_sha256: Annotated[Digest, 1]
@@ -68,8 +68,8 @@ class HealthReport(WireMessage, wire_name="HealthReport"):
     falls: Annotated[Count, 5]
     interventions: Annotated[Count, 6] = 0  # times that an operator took over
     energy_j: Annotated[float | None, 7] = Field(default=None, ge=0, le=1e12)  # an episode's mean
-    failures: Annotated[tuple[Failure, ...], 8] = Field(default=(), max_length=MOST_KINDS)
-    shadow: Annotated[Shadowing | None, 9] = None
+    failures: Annotated[tuple[FailureCount, ...], 8] = Field(default=(), max_length=MOST_KINDS)
+    shadow: Annotated[ShadowReport | None, 9] = None
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:

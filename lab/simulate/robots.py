@@ -22,10 +22,10 @@ from covey.core.protocol.identity import certify
 from covey.core.system.clock import SystemClock
 from covey.core.values import Array
 from covey.lab import seeds
-from covey.privacy.dp.messages import Contribution, Declined, Learn
+from covey.privacy.dp.messages import Contribution, Declined, TrainingRequest
 from covey.privacy.dp.plan import Guarantee
 from covey.privacy.randomness import Keystream
-from covey.privacy.secure_sum.messages import Masked
+from covey.privacy.secure_sum.messages import MaskedVector
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ def enlist(recruits: Iterable[Recruit], folder: Path) -> ClientApp:
 
     def answer(context: Context, content: RecordDict) -> RecordDict:
         robot, fault = robots[context.node_id]
-        if fault == "leaves" and content["covey"]["kind"] == Learn.wire_name:
+        if fault == "leaves" and content["covey"]["kind"] == TrainingRequest.wire_name:
             return wire.encode(Declined())
         reply = robot.answer(content)
         return _garbled(reply) if fault == "garbage" else reply
@@ -103,7 +103,7 @@ def _create(recruit: Recruit, path: Path) -> Robot:
 def _garbled(content: RecordDict) -> RecordDict:
     """A vector with its bits scrambled, as by a bad memory chip."""
     try:
-        reply = wire.decode(content, (Masked, Contribution))
+        reply = wire.decode(content, (MaskedVector, Contribution))
     except InputError:
         return content
     ((field, values),) = reply

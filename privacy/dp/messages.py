@@ -15,17 +15,17 @@ from covey.privacy.dp.plan import Plan
 _Rank = Annotated[int, Field(ge=0, le=2**16)]
 
 
-class RollCall(WireMessage, wire_name="RollCall"):
+class ReadinessProbe(WireMessage, wire_name="RollCall"):
     """Asks a robot to say when it is ready for a job with this purpose."""
 
     purpose: Purpose = Purpose.TRAIN
 
 
 class Ready(WireMessage, wire_name="Ready"):
-    """The answer to a `RollCall`."""
+    """The answer to a `ReadinessProbe`."""
 
 
-class Invitation(WireMessage, wire_name="Invitation"):
+class SessionInvitation(WireMessage, wire_name="Invitation"):
     """Asks a robot to join a session that follows this plan."""
 
     session: Bytes32  # random
@@ -53,7 +53,7 @@ class SumRequest(WireMessage, wire_name="SumRequest"):
     dealers: tuple[Name, ...] = ()  # the robots in the secure sum
 
 
-class Learn(SumRequest, wire_name="Learn"):
+class TrainingRequest(SumRequest, wire_name="Learn"):
     """Asks for a round of training."""
 
     model: ModelSpec

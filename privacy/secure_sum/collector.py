@@ -15,12 +15,12 @@ from covey.privacy.secure_sum.masks import agree, apply_mask
 from covey.privacy.secure_sum.messages import (
     BOX_BYTES,
     SHARE_WORDS,
-    Boxes,
-    Keys,
-    Masked,
-    Revealed,
-    Roster,
-    Unmask,
+    EncryptedShares,
+    MaskedVector,
+    MemberKeys,
+    RevealedShares,
+    SessionRoster,
+    UnmaskRequest,
 )
 
 
@@ -28,7 +28,7 @@ class Collector:
     """A session, from checked keys on: it passes the boxes between the robots."""
 
     def __init__(
-        self, shape: SessionShape, session: bytes, binding: bytes, keys: Mapping[str, Keys]
+        self, shape: SessionShape, session: bytes, binding: bytes, keys: Mapping[str, MemberKeys]
     ) -> None:
         self.session, self.keys = session, keys
         self.graph = Graph(shape, tuple(sorted(keys)), binding)
@@ -38,11 +38,11 @@ class Collector:
     def dealers(self) -> tuple[str, ...]:
         return tuple(sorted(self.boxes))
 
-    def roster(self, robot: str) -> Roster:
+    def roster(self, robot: str) -> SessionRoster:
         holders = tuple(self.keys[name] for name in self.graph.holders(robot))
-        return Roster(session=self.session, members=self.graph.members, holders=holders)
+        return SessionRoster(session=self.session, members=self.graph.members, holders=holders)
 
-    def take_boxes(self, robot: str, reply: Boxes) -> None:
+    def take_boxes(self, robot: str, reply: EncryptedShares) -> None:
         expected = len(self.graph.holders(robot)), self.graph.shape.sums, BOX_BYTES
         _expect(reply.boxes, "|u1", expected)
         self.boxes[robot] = reply.boxes
@@ -61,27 +61,27 @@ class MaskedSum:
         self._included: set[str] = set()
         self._shares: dict[str, dict[int, Array]] = {name: {} for name in collector.boxes}
 
-    def take_masked(self, robot: str, reply: Masked) -> None:
+    def take_masked(self, robot: str, reply: MaskedVector) -> None:
         _expect(reply.words, "<u4", self._words.shape)
         if robot in self._included:
             raise RefusedError("a second vector from one robot")
         self._words += reply.words
         self._included.add(robot)
 
-    def unmask_request(self, robot: str) -> Unmask:
+    def unmask_request(self, robot: str) -> UnmaskRequest:
         collector = self._collector
         boxes = [
             collector.boxes[dealer][collector.graph.share_index(dealer, robot), self._index]
             for dealer in collector.dealing_holders(robot)
         ]
-        return Unmask(
+        return UnmaskRequest(
             session=collector.session,
             index=self._index,
             included=tuple(sorted(self._included)),
             boxes=np.stack(boxes),
         )
 
-    def take_shares(self, robot: str, reply: Revealed) -> None:
+    def take_shares(self, robot: str, reply: RevealedShares) -> None:
         dealers = self._collector.dealing_holders(robot)
         _expect(reply.shares, "<u4", (len(dealers), SHARE_WORDS))
         for dealer, share in zip(dealers, reply.shares, strict=True):

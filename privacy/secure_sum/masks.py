@@ -9,13 +9,13 @@ from covey.core.errors import RefusedError
 from covey.core.protocol.identity import verify
 from covey.core.values import Array
 from covey.privacy.randomness import Keystream
-from covey.privacy.secure_sum.messages import KEY_BYTES, Keys
+from covey.privacy.secure_sum.messages import KEY_BYTES, MemberKeys
 
 KEYS_SUBJECT = "secure-sum keys"
 _BLOCK_WORDS = 2**14  # a block of a mask stays in the processor's cache
 
 
-def check_keys(keys: Keys, fleet_key: bytes, binding: bytes, sums: int) -> None:
+def check_keys(keys: MemberKeys, fleet_key: bytes, binding: bytes, sums: int) -> None:
     """Keys count only if an enrolled robot signed them for this very session."""
     identity = keys.certificate.verified(fleet_key)
     verify(identity.signing_key, keys.signature, KEYS_SUBJECT, binding + keys.keys)

@@ -25,12 +25,12 @@ from covey.privacy.secure_sum.messages import (
     BOX_BYTES,
     KEY_BYTES,
     SHARE_WORDS,
-    Boxes,
-    Keys,
-    Masked,
-    Revealed,
-    Roster,
-    Unmask,
+    EncryptedShares,
+    MaskedVector,
+    MemberKeys,
+    RevealedShares,
+    SessionRoster,
+    UnmaskRequest,
 )
 
 
@@ -50,14 +50,14 @@ class Member:
         private = [self._box_key, *self._mask_keys]
         public = b"".join(key.public_key().public_bytes_raw() for key in private)
         signature = sign(signing_key, KEYS_SUBJECT, binding + public)
-        self.keys = Keys(certificate=certificate, keys=public, signature=signature)
+        self.keys = MemberKeys(certificate=certificate, keys=public, signature=signature)
 
         self._members: frozenset[str] = frozenset()
-        self._holders: dict[str, Keys] = {}
+        self._holders: dict[str, MemberKeys] = {}
         self._agreed: dict[str, bytes] = {}
         self._last_masked = self._last_revealed = -1
 
-    def deal(self, roster: Roster) -> Boxes:
+    def deal(self, roster: SessionRoster) -> EncryptedShares:
         shape, me, members = self._shape, self.keys.robot, frozenset(roster.members)
         if self._members:
             raise RefusedError("the shares are already dealt")
@@ -82,9 +82,11 @@ class Member:
             for index, share in enumerate(row.reshape(shape.sums, -1)):
                 sealed.append(cipher.encrypt(_nonce(index), share.tobytes(), None))
         boxes = np.frombuffer(b"".join(sealed), dtype=np.uint8)
-        return Boxes(boxes=boxes.reshape(len(holders), shape.sums, BOX_BYTES))
+        return EncryptedShares(boxes=boxes.reshape(len(holders), shape.sums, BOX_BYTES))
 
-    def mask(self, words: Array, index: int, dealers: Sequence[str], question: bytes) -> Masked:
+    def mask(
+        self, words: Array, index: int, dealers: Sequence[str], question: bytes
+    ) -> MaskedVector:
         """`question` is a hash of the request, with the model: unequal ones do not cancel."""
         me, peers = self.keys.robot, self._dealing_holders(dealers)
         if not max(self._last_masked, self._last_revealed) < index < self._shape.sums:
@@ -96,9 +98,9 @@ class Member:
             if peer != me:
                 secret = agree(self._mask_keys[index], self._holders[peer].mask_key(index))
                 apply_mask(masked, secret, context, add=me < peer)
-        return Masked(words=masked)
+        return MaskedVector(words=masked)
 
-    def reveal(self, request: Unmask, dealers: Sequence[str]) -> Revealed:
+    def reveal(self, request: UnmaskRequest, dealers: Sequence[str]) -> RevealedShares:
         included, peers = set(request.included), self._dealing_holders(dealers)
         if not self._last_revealed < request.index < self._shape.sums:
             raise RefusedError(f"sum {request.index} is closed")
@@ -116,7 +118,7 @@ class Member:
                 raise RefusedError(f"the box from {dealer} was altered") from None
             seed, key = np.frombuffer(both, dtype="<u4").reshape(2, SHARE_WORDS)
             shares.append(seed if dealer in included else key)
-        return Revealed(shares=np.stack(shares))
+        return RevealedShares(shares=np.stack(shares))
 
     def _dealing_holders(self, dealers: Sequence[str]) -> list[str]:
         dealing = set(dealers)

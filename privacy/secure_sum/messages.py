@@ -10,7 +10,7 @@ SHARE_WORDS = 16  # of one 32-byte secret
 BOX_BYTES = 2 * 4 * SHARE_WORDS + 16  # the shares of two secrets, and a tag
 
 
-class Keys(WireMessage, wire_name="Keys"):
+class MemberKeys(WireMessage, wire_name="Keys"):
     """A robot's public keys: one to receive shares by, then one for the masks of each sum."""
 
     certificate: Certificate
@@ -29,26 +29,26 @@ class Keys(WireMessage, wire_name="Keys"):
         return self.keys[(index + 1) * KEY_BYTES :][:KEY_BYTES]
 
 
-class Roster(WireMessage, wire_name="Roster"):
+class SessionRoster(WireMessage, wire_name="Roster"):
     session: Bytes32
     members: tuple[Name, ...]
-    holders: tuple[Keys, ...]  # of the robot that this is sent to
+    holders: tuple[MemberKeys, ...]  # of the robot that this is sent to
 
 
-class Boxes(WireMessage, wire_name="Boxes"):
+class EncryptedShares(WireMessage, wire_name="Boxes"):
     boxes: Array  # uint8 [holders, sums, BOX_BYTES], each encrypted for its holder
 
 
-class Masked(WireMessage, wire_name="Masked"):
+class MaskedVector(WireMessage, wire_name="Masked"):
     words: Array  # uint32 [size]
 
 
-class Unmask(WireMessage, wire_name="Unmask"):
+class UnmaskRequest(WireMessage, wire_name="Unmask"):
     session: Bytes32
     index: NonNegativeInt
     included: tuple[Name, ...]  # the robots whose vectors are in the sum
     boxes: Array  # uint8 [dealers, BOX_BYTES], from the holders that dealt
 
 
-class Revealed(WireMessage, wire_name="Revealed"):
+class RevealedShares(WireMessage, wire_name="Revealed"):
     shares: Array  # uint32 [dealers, SHARE_WORDS]: of an included one's seed, or another's key

@@ -25,9 +25,9 @@ from covey.core.protocol.gateway import (
     COPIED_ADVICE,
     LEDGER_CONFLICT,
     PUT_BACK,
-    Charges,
+    ChargeCount,
+    DirectoryReport,
     ErasureOrder,
-    FolderReport,
     Period,
 )
 from covey.core.system.checkup import Caution
@@ -75,7 +75,7 @@ class DirectoryState:
     faults: dict[str, str] = field(default_factory=dict)  # each with the last day that it was seen
 
 
-def judge(known: DirectoryState, report: FolderReport, today: date) -> DirectoryState:
+def judge(known: DirectoryState, report: DirectoryReport, today: date) -> DirectoryState:
     """What the server knows after a robot's report."""
     theirs, displaced, faults = {report.start, report.follows}, known.displaced, [*report.faults]
     is_copied = known.copied or not theirs.isdisjoint(displaced)
@@ -96,7 +96,7 @@ def judge(known: DirectoryState, report: FolderReport, today: date) -> Directory
 
 
 def hear(
-    fleet: Fleet, robot: str, report: FolderReport | None
+    fleet: Fleet, robot: str, report: DirectoryReport | None
 ) -> tuple[DirectoryState, str | None]:
     """Take a check-in's report. Gives what is known now, and the report's start once it is kept."""
     with fleet.reading() as connection:
@@ -117,7 +117,7 @@ def hear(
     return known, None
 
 
-def count_charges(fleet: Fleet, robot: str, charges: Charges) -> Charges:
+def count_charges(fleet: Fleet, robot: str, charges: ChargeCount) -> ChargeCount:
     """Keep a robot's count before its answer leaves, and give the highest count so far."""
     with fleet.reading() as connection:
         known = find(connection, robot)
@@ -129,7 +129,7 @@ def count_charges(fleet: Fleet, robot: str, charges: Charges) -> Charges:
         with fleet.database.writing() as connection:
             known = find(connection, robot)
             _write(connection, robot, replace(known, charges=max(known.charges, charges.count)))
-    return Charges(count=max(known.charges, charges.count))
+    return ChargeCount(count=max(known.charges, charges.count))
 
 
 def require_single(known: DirectoryState) -> None:

@@ -16,7 +16,7 @@ from covey.core.errors import InputError, RefusedError, StorageError
 from covey.core.protocol.consent import JOB_PURPOSES, Purpose, require
 from covey.core.protocol.gateway import (
     Call,
-    Charges,
+    ChargeCount,
     CheckIn,
     ClipChunk,
     DownloadRequest,
@@ -161,7 +161,7 @@ class FleetGateway:
                 self._require_on(ledger.connection, purpose, header.day, header.covers)
             inventory.store(fleet, ledger, robot, new, header)
 
-    def count_charges(self, charges: Charges) -> Charges:
+    def count_charges(self, charges: ChargeCount) -> ChargeCount:
         with self._fleet.reading() as connection:
             self._require(connection)
         return folders.count_charges(self._fleet, self._robot, charges)

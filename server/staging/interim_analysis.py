@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 import scipy  # which loads its parts on first use
 
-from covey.core.protocol.health import Shadowing
+from covey.core.protocol.health import ShadowReport
 from covey.core.values import Array, Value
 from covey.server.settings.rollout import Beta, Canary, Rules, Stage
 from covey.server.staging.contrast import Contrast, Rate, ratio
@@ -157,11 +157,11 @@ def chance(rules: Rules, stage: Stage, before: Tally, trying: Array, days: int) 
     return float(scipy.special.ndtr(room / success.error(0)))
 
 
-def analyse_shadow(rules: Rules, reports: Sequence[Shadowing]) -> InterimResult:
+def analyse_shadow(rules: Rules, reports: Sequence[ShadowReport]) -> InterimResult:
     """One sum for each robot. A shadow moves nothing, so it can show faults and not success."""
     if not reports:
         return InterimResult(summary="no robot has reported on the shadow")
-    whole = Shadowing.total(reports)
+    whole = ShadowReport.total(reports)
     concerns = []
     if whole.agreement is not None and whole.agreement < rules.shadow.agreement:
         concerns.append(f"it agrees in under {rules.shadow.agreement:.0%} of steps")

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, select
 from covey.compliance.consent.uses import Uses
 from covey.compliance.tables.sealed import Under
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.health import HealthReport, Incident, Shadowing
+from covey.core.protocol.health import HealthReport, Incident, ShadowReport
 from covey.core.values import Array
 from covey.server.fleet import Fleet
 from covey.server.robots import roster
@@ -33,7 +33,7 @@ class DailyReport(NamedTuple):
     interventions: int
     energy_j: Any  # a float, or None
     failures: dict[str, int]  # episodes, by kind
-    shadow: Any  # the fields of a `Shadowing`, or None
+    shadow: Any  # the fields of a `ShadowReport`, or None
 
 
 Reports = dict[str, list[DailyReport]]  # by robot, oldest first
@@ -162,22 +162,22 @@ def shadowed(reports: Reports, policy_sha256: str) -> Reports:
     return {robot: rows for robot, rows in by_robot.items() if rows}
 
 
-def shadow_sums(reports: Reports, policy_sha256: str) -> dict[str, Shadowing]:
+def shadow_sums(reports: Reports, policy_sha256: str) -> dict[str, ShadowReport]:
     return {
-        robot: Shadowing.total([Shadowing.model_validate(row.shadow) for row in rows])
+        robot: ShadowReport.total([ShadowReport.model_validate(row.shadow) for row in rows])
         for robot, rows in shadowed(reports, policy_sha256).items()
     }
 
 
 def shadow_of(
     fleet: Fleet, policy_sha256: str, *, beside: str | None = None
-) -> dict[str, Shadowing]:
+) -> dict[str, ShadowReport]:
     """Sum up what each monitored robot has reported of a policy that ran as its shadow.
 
     Returns the sums by robot, since the robot is the unit of a statistical test. With `beside`,
     only the days count on which the policy with that hash controlled the robot. For example:
 
-        Shadowing.total(list(shadow_of(fleet, manifest.policy_sha256).values()))
+        ShadowReport.total(list(shadow_of(fleet, manifest.policy_sha256).values()))
     """
     now = fleet.clock.now()
     with fleet.reading() as connection:

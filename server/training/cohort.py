@@ -11,14 +11,25 @@ import numpy as np
 from covey.core.errors import RefusedError
 from covey.core.model.whitening import Whitening
 from covey.core.values import Array
-from covey.privacy.dp.messages import Accepted, Contribution, Invitation, SumRequest, fingerprint
+from covey.privacy.dp.messages import (
+    Accepted,
+    Contribution,
+    SessionInvitation,
+    SumRequest,
+    fingerprint,
+)
 from covey.privacy.dp.noise import from_words, grid_steps, noised, plausible_length
 from covey.privacy.dp.plan import Plan
 from covey.privacy.randomness import Keystream
 from covey.privacy.secure_sum.collector import Collector, MaskedSum
 from covey.privacy.secure_sum.graph import shape_for
 from covey.privacy.secure_sum.masks import check_keys
-from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
+from covey.privacy.secure_sum.messages import (
+    EncryptedShares,
+    MaskedVector,
+    MemberKeys,
+    RevealedShares,
+)
 from covey.server.training.exchange import Broadcast, Steps, insist
 from covey.server.training.quorum import Attendance, Present
 
@@ -41,7 +52,7 @@ class Cohort:
     ) -> None:
         self.plan, self.robots, self.site, self._stream = plan, list(robots), site, central_noise
         self._robots = list(robots)  # of the session
-        self._invitation = Invitation(session=bytes(32), plan=plan)
+        self._invitation = SessionInvitation(session=bytes(32), plan=plan)
         if preconditioner:
             factors = {"preconditioner": preconditioner.flat(), "ranks": preconditioner.ranks}
             self._invitation = self._invitation.model_copy(update=factors)
@@ -82,17 +93,17 @@ class Cohort:
             return
         binding, keys = fingerprint(self._invitation), {}
 
-        def take_keys(robot: str, reply: Keys) -> None:
+        def take_keys(robot: str, reply: MemberKeys) -> None:
             check_keys(reply, fleet_key, binding, plan.sums)
             if reply.robot != robot:
                 raise RefusedError("the keys of another robot")
             keys[robot] = reply
 
-        yield from self._set_up(Broadcast(invitations, Keys, plan.survivors, take_keys))
+        yield from self._set_up(Broadcast(invitations, MemberKeys, plan.survivors, take_keys))
         collector = Collector(shape_for(plan), self._invitation.session, binding, keys)
         rosters = {robot: collector.roster(robot) for robot in keys}
         self._robots = yield from self._set_up(
-            Broadcast(rosters, Boxes, plan.survivors, collector.take_boxes)
+            Broadcast(rosters, EncryptedShares, plan.survivors, collector.take_boxes)
         )
         self._collector = collector
 
@@ -113,9 +124,11 @@ class Cohort:
 
     def _secure_sum(self, collector: Collector, query: SumRequest, size: int) -> Steps[CohortTotal]:
         plan, secure = self.plan, MaskedSum(collector, query.index, size, fingerprint(query))
-        included = yield from self._collect(query, Masked, secure.take_masked)
+        included = yield from self._collect(query, MaskedVector, secure.take_masked)
         requests = {robot: secure.unmask_request(robot) for robot in included}
-        yield from self._ask(Broadcast(requests, Revealed, plan.survivors, secure.take_shares))
+        yield from self._ask(
+            Broadcast(requests, RevealedShares, plan.survivors, secure.take_shares)
+        )
         vector, robots = from_words(secure.total(), plan), len(included)
         if not _length(vector) <= plausible_length(plan, robots, size, plan.sum_noise(robots)):
             self._bench_suspects(included)

@@ -15,7 +15,7 @@ from covey.core.protocol.consent import Purpose
 from covey.core.system.clock import Clock
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array
-from covey.privacy.dp.messages import Ready, RollCall, SumRequest
+from covey.privacy.dp.messages import ReadinessProbe, Ready, SumRequest
 from covey.privacy.dp.plan import SMALLEST_COHORT, Plan
 from covey.privacy.randomness import Keystream
 from covey.server.training.checkpoint import CohortState, JobSum, RunCheckpoint, SumRecord
@@ -188,7 +188,7 @@ class FederatedRun(ABC):
                 raise RefusedError(f"{allowed} robots may take part, and it takes {size or 1}")
             self._callbacks.waiting(_waiting_for(ready, self._quorum()))
             yield Pause()
-        calls = dict.fromkeys(self._pool.nodes(), RollCall(purpose=self.purpose))
+        calls = dict.fromkeys(self._pool.nodes(), ReadinessProbe(purpose=self.purpose))
         call = Broadcast(calls, Ready, self._quorum(), self._note_answer, awaits_absent=True)
         if size:
             expected = set(self._pool.seen_within(self._settings.cohorts.deadline_s))

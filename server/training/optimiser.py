@@ -12,7 +12,7 @@ from covey.core.model.whitening import Unchanged, Whitening
 from covey.core.policy.spec import ModelSpec
 from covey.core.values import Array
 from covey.privacy.dp.layout import STATISTICS, DecodedSum, HeldOutScore, UpdateLayout
-from covey.privacy.dp.messages import Learn
+from covey.privacy.dp.messages import TrainingRequest
 from covey.server.training.checkpoint import RunCheckpoint, SumRecord
 from covey.server.training.cohort import Cohort, CohortTotal
 from covey.server.training.federated_run import Asking
@@ -104,7 +104,7 @@ class Optimiser:
         train = self._rounds_left(cohort) > 0
         fields = {"model": self.model, "weights": self.weights, "train": train}
         return Asking(
-            kind=Learn,
+            kind=TrainingRequest,
             size=self._coordinates.size * train + STATISTICS,
             singles=self._strategy.single_updates,
             fields=fields | {"clip_norm": self._clip_norm, "score_cap": self._score_cap},

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from covey.core.policy.manifest import FleetTotals
 from covey.core.policy.spend import Spend
-from covey.core.protocol.health import Shadowing
+from covey.core.protocol.health import ShadowReport
 from covey.core.values import Digest, Value
 from covey.simulation.evidence import intervals, open_loop
 from covey.simulation.evidence.intervals import ALPHA
@@ -50,18 +50,18 @@ class Scores(Value):
 class Shadowed(Value):
     """Over all robots. The robot is the unit of each test."""
 
-    total: Shadowing
+    total: ShadowReport
     agreement: float | None  # the robots' mean; None unless two had steps without an operator
     least_agreement: float | None
     robots_closer: int  # on which it was nearer to the operator in most episodes with one
     robots_further: int
 
     @classmethod
-    def of(cls, robots: Sequence[Shadowing]) -> Self:
+    def of(cls, robots: Sequence[ShadowReport]) -> Self:
         shares = np.array([robot.agreement for robot in robots if robot.steps], dtype=float)
         agreement = intervals.mean(shares) if len(shares) > 1 else None
         return cls(
-            total=Shadowing.total(robots),
+            total=ShadowReport.total(robots),
             agreement=agreement and agreement.estimate,
             least_agreement=agreement and max(agreement.low, 0),
             robots_closer=sum(robot.closer > robot.further for robot in robots),
@@ -120,7 +120,7 @@ def judged(
     settings: ValidationSettings,
     task: str,
     errors: Sequence[OpenLoop],
-    robots: Sequence[Shadowing],
+    robots: Sequence[ShadowReport],
     inference: Gate,
 ) -> FleetDossier:
     """`robots` has one sum for each robot that shadowed the candidate.

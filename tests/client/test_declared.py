@@ -16,11 +16,25 @@ from covey.core.protocol import declared, wire
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.declared import MESSAGES
 from covey.core.protocol.gateway import CALLS
-from covey.privacy.dp.messages import Accepted, Contribution, Declined, Ready, RollCall
-from covey.privacy.secure_sum.messages import Boxes, Keys, Masked, Revealed
+from covey.privacy.dp.messages import Accepted, Contribution, Declined, ReadinessProbe, Ready
+from covey.privacy.secure_sum.messages import (
+    EncryptedShares,
+    MaskedVector,
+    MemberKeys,
+    RevealedShares,
+)
 from tests.support import clip_at, episode, owner
 
-REPLIES = Ready, Accepted, Declined, Keys, Boxes, Revealed, Masked, Contribution
+REPLIES = (
+    Ready,
+    Accepted,
+    Declined,
+    MemberKeys,
+    EncryptedShares,
+    RevealedShares,
+    MaskedVector,
+    Contribution,
+)
 
 
 def model_in(annotation):
@@ -85,7 +99,9 @@ def test_a_jobs_messages_need_the_purpose_of_that_job(embedded):
     robot = embedded.add_robot(Purpose.RECORD, Purpose.STATISTICS)
 
     def answer(purpose):
-        return type(wire.decode(robot.answer(wire.encode(RollCall(purpose=purpose))), REPLIES))
+        return type(
+            wire.decode(robot.answer(wire.encode(ReadinessProbe(purpose=purpose))), REPLIES)
+        )
 
     purposes = Purpose.STATISTICS, Purpose.TRAIN, Purpose.RECORD
     assert list(map(answer, purposes)) == [Ready, Declined, Declined]

@@ -33,7 +33,7 @@ from covey.core.importing.lerobot.demonstrations import read_demonstrations
 from covey.core.package.records import Marker
 from covey.core.package.writer import PackageWriter
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.gateway import ErasureOrder, Period, Restraint
+from covey.core.protocol.gateway import ErasureOrder, Period, RestrictedPeriod
 from covey.core.signals import ORIENTATION, Signal
 from tests.client.logs.test_ingest import ZERO, configured, digest
 from tests.server.erasures.support import hours, rows
@@ -157,7 +157,7 @@ def test_an_undated_episode_lies_in_every_hold_and_every_erasure(embedded, datas
     [robot] = embedded.add_robots(1)
     imported(embedded, robot, dataset)
     order = ErasureOrder(id="a", **scope)
-    restrictions.keep(robot.directory, (Restraint(period=hours(50, 51), hold=True),), 0.1)
+    restrictions.keep(robot.directory, (RestrictedPeriod(period=hours(50, 51), hold=True),), 0.1)
     assert erasing.carry_out(robot.directory, order, 0.1).held
     assert (len(robot.episodes.logs()), robot.episodes.usable_logs()) == (4, [])
     restrictions.keep(robot.directory, (), 0.1)

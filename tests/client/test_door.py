@@ -10,7 +10,7 @@ from covey.core.protocol import wire
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import Period
 from covey.lab.grid import in_process
-from covey.privacy.dp.messages import Declined, RollCall
+from covey.privacy.dp.messages import Declined, ReadinessProbe
 from covey.server.clips import data_engine, inventory
 from tests.support import CONTRACT, clip_at, episode, sent, whole_chunk
 
@@ -109,7 +109,7 @@ def test_a_damaged_log_does_not_stop_the_days_report(world):
 
 @pytest.mark.parametrize(("purposes", "reason"), [((), None), ((Purpose.MONITORING,), "refused")])
 def test_a_reason_for_declining_needs_consent_to_monitoring(world, purposes, reason):
-    reply = world.add_robot(*purposes).answer(wire.encode(RollCall()))
+    reply = world.add_robot(*purposes).answer(wire.encode(ReadinessProbe()))
     assert wire.decode(reply, [Declined]).reason == reason
 
 

@@ -22,7 +22,7 @@ from covey.compliance.requests import subject_requests
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol import wire
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.gateway import REPORT_INCIDENT, CheckIn, Period, Restraint
+from covey.core.protocol.gateway import REPORT_INCIDENT, CheckIn, Period, RestrictedPeriod
 from covey.core.protocol.health import Incident
 from covey.core.system.checkup import Caution
 from covey.core.system.files import scratch_writes
@@ -31,10 +31,10 @@ from covey.privacy.dp.messages import (
     Accepted,
     Contribution,
     Declined,
-    Invitation,
-    Learn,
+    ReadinessProbe,
     Ready,
-    RollCall,
+    SessionInvitation,
+    TrainingRequest,
 )
 from covey.privacy.dp.plan import Plan
 from covey.server import erasures, membership, subjects
@@ -101,9 +101,11 @@ def ask(robot, request):
 
 
 def trains(robot):
-    ask(robot, Invitation(session=(session := os.urandom(32)), plan=PLAN))
+    ask(robot, SessionInvitation(session=(session := os.urandom(32)), plan=PLAN))
     fields = {"model": LINEAR, "weights": 0 * TRUTH, "train": True, "clip_norm": 0.01}
-    return ask(robot, Learn(session=session, index=0, score_cap=1, **fields)) is Contribution
+    return (
+        ask(robot, TrainingRequest(session=session, index=0, score_cap=1, **fields)) is Contribution
+    )
 
 
 def usable(robot):
@@ -146,7 +148,9 @@ def used(tmp_path_factory):
         world.work(robot, 1, fall_at=30)
         world.sync()
         assert trains(robot)
-        restrictions.keep(robot.directory, (Restraint(period=hours(-9, -8), hold=True),), 0.1)
+        restrictions.keep(
+            robot.directory, (RestrictedPeriod(period=hours(-9, -8), hold=True),), 0.1
+        )
         robot.outbox.add(Incident(day=MORNING.date(), policy_sha256="0" * 64, kind="fall"))
         robot.slots.report(robot.slots.active.policy_sha256, "succeeded")
         withdrawal.withdraw(robot.directory, world.clock, [Purpose.TRANSCRIPTS])
@@ -495,7 +499,7 @@ def test_a_rewritten_ledger_pauses_a_robot_until_a_person_clears_it(embedded, ro
         damage(robot.directory.path / ledger_monitor.CONFLICT)
     assert ledger_monitor.PAUSED in status.status(robot.directory.path).problems
     robot.flush(robot.server, lambda: True)
-    assert (ask(robot, RollCall()), "Incident" in kinds(), "Withdrawal" in kinds()) == (
+    assert (ask(robot, ReadinessProbe()), "Incident" in kinds(), "Withdrawal" in kinds()) == (
         Declined,
         False,
         True,
@@ -505,7 +509,7 @@ def test_a_rewritten_ledger_pauses_a_robot_until_a_person_clears_it(embedded, ro
     ledger_monitor.clear_conflict(robot.directory, proof := tmp_path / "proof")
     embedded.sync()
     assert {path.name for path in proof.iterdir()} == {ledger_monitor.KEPT, ledger_monitor.CONFLICT}
-    assert (ask(robot, RollCall()), "Incident" in kinds()) == (Ready, True)
+    assert (ask(robot, ReadinessProbe()), "Incident" in kinds()) == (Ready, True)
 
 
 @pytest.mark.parametrize("existing", [False, True])

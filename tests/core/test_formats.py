@@ -13,7 +13,7 @@ from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.policy.spec import MlpSpec, Policy
 from covey.core.protocol import wire
 from covey.core.runtime import PolicyRuntime
-from covey.privacy.dp.messages import Contribution, Learn, Ready
+from covey.privacy.dp.messages import Contribution, Ready, TrainingRequest
 from tests.support import CONTRACT, LINEAR, TRUTH, episode
 
 
@@ -55,7 +55,7 @@ def test_a_damaged_log_is_read_or_refused_but_never_crashes(data):
 
 
 def learn():
-    return Learn(
+    return TrainingRequest(
         session=bytes(range(32)),
         index=3,
         model=LINEAR,
@@ -67,7 +67,9 @@ def learn():
 
 
 def test_a_message_reads_back_as_sent():
-    np.testing.assert_equal(dict(wire.decode(wire.encode(learn()), [Learn])), dict(learn()))
+    np.testing.assert_equal(
+        dict(wire.decode(wire.encode(learn()), [TrainingRequest])), dict(learn())
+    )
 
 
 @given(st.text() | st.sampled_from(["[]", "{}", "null", "[" * 5000, '{"index": NaN}']))
@@ -75,7 +77,7 @@ def test_a_message_with_other_fields_is_refused(fields):
     content = wire.encode(learn())
     content["covey"]["fields"] = fields
     with pytest.raises(InputError):
-        wire.decode(content, [Learn])
+        wire.decode(content, [TrainingRequest])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,13 @@ from covey.client.directory import RobotDirectory
 from covey.client.logs.inbox import Inbox
 from covey.client.settings import Logs, RobotSettings
 from covey.client.storage import erased_counts, restrictions, retention
-from covey.core.protocol.gateway import ErasureOrder, ErasureReceipt, Orders, Period, Restraint
+from covey.core.protocol.gateway import (
+    ErasureOrder,
+    ErasureReceipt,
+    Orders,
+    Period,
+    RestrictedPeriod,
+)
 from covey.server import erasures
 from tests.client.logs.test_ingest import configured, digest, record
 from tests.server.erasures.support import carried_out, clips_of, hours
@@ -45,7 +51,7 @@ def test_a_visit_takes_the_package_and_the_bags_that_it_may_lie_in(directory):
 
 @pytest.mark.parametrize("hold", [False, True])
 def test_only_a_hold_stops_an_erasure_and_the_receipt_says_so(directory, hold):
-    restrictions.keep(directory, (Restraint(period=hours(1, 2), hold=hold),), 1)
+    restrictions.keep(directory, (RestrictedPeriod(period=hours(1, 2), hold=hold),), 1)
     receipt = erasing.carry_out(directory, ErasureOrder(id="a", periods=[Period()]), 1)
     assert (left(directory), receipt.held) == (["07", "07.mcap", "08.mcap"] * hold, hold)
 
@@ -57,7 +63,7 @@ def test_a_copy_that_a_power_cut_left_is_erased(directory):
 
 
 def test_what_is_restricted_is_neither_digested_nor_expired(directory):
-    restrictions.keep(directory, (Restraint(period=hours(7, 9)),), 1)
+    restrictions.keep(directory, (RestrictedPeriod(period=hours(7, 9)),), 1)
     assert [package.name for package in retention.usable(directory)] == ["2030-01-08"]
     for days in 2, 100:
         Inbox(directory).take(now := MORNING + timedelta(days=days))
@@ -104,7 +110,7 @@ def test_a_damaged_count_stops_no_erasure(embedded):
 
 def test_visits_holds_and_named_clips_cross_the_wire():
     order = ErasureOrder(id="a", periods=[Period()], visits=[hours(1, 2)], clips=["0" * 64])
-    held = Restraint(period=Period(), hold=True), Restraint(period=hours(1, 2))
+    held = RestrictedPeriod(period=Period(), hold=True), RestrictedPeriod(period=hours(1, 2))
     orders = Orders(time=MORNING, check_in_s=1, hardware="toy", erasures=[order], restraints=held)
     receipt = ErasureReceipt(erasure="a", clips=order.clips, held=True, episodes=0, signature=b"x")
     for value in orders, receipt:

@@ -14,7 +14,7 @@ from covey.core.protocol.gateway import CheckIn
 from covey.core.protocol.grants import Withdrawal
 from covey.core.protocol.identity import sign
 from covey.lab import in_process
-from covey.privacy.dp.messages import RollCall
+from covey.privacy.dp.messages import ReadinessProbe
 from covey.server import membership, subjects
 from covey.server.runs import execution
 from tests.support import MORNING, sent, toy_run
@@ -51,7 +51,7 @@ def test_a_withdrawal_works_offline_and_survives_restarts_and_stale_orders(embed
     assert (robot.outbox.backlog().items, len(robot.episodes.logs())) == (0, 1)
     assert json.loads((robot.directory.path / "state.json").read_text())["consent"] == []
     with pytest.raises(RefusedError):
-        robot.trainer.answer(RollCall())
+        robot.trainer.answer(ReadinessProbe())
     assert on_server(world) == ALL
 
     world.clock.sleep(3600)

@@ -10,7 +10,7 @@ from covey.client.logs.ingest import Ingester
 from covey.client.recorder import Recorder
 from covey.core.episode import PROPOSED
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.health import Failure, HealthReport, Incident, Shadowing
+from covey.core.protocol.health import FailureCount, HealthReport, Incident, ShadowReport
 from covey.core.runtime import PolicyRuntime
 from covey.core.signals import JOINT_TORQUE, JOINT_VELOCITY
 from tests.support import CONTRACT, MORNING, episode, over_the_wire, toy_policy
@@ -105,8 +105,8 @@ def test_reports_cross_the_wire_whole():
     bare = HealthReport(**day, episodes=3, successes=1, falls=1)
     more = {
         "energy_j": 1.5,
-        "failures": (Failure(kind="fall", episodes=1),),
-        "shadow": Shadowing(policy_sha256=HASH, episodes=3, steps=9, agreed=2),
+        "failures": (FailureCount(kind="fall", episodes=1),),
+        "shadow": ShadowReport(policy_sha256=HASH, episodes=3, steps=9, agreed=2),
     }
     for value in bare, bare.model_copy(update=more), Incident(**day, kind="reverted"):
         assert over_the_wire(value) == value

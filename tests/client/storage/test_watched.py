@@ -12,7 +12,7 @@ from covey.client.logs.inbox import Inbox
 from covey.client.storage import restrictions, watched
 from covey.client.storage.budget import Account
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.gateway import UNKNOWN_DAY, ErasureOrder, Period, Restraint
+from covey.core.protocol.gateway import UNKNOWN_DAY, ErasureOrder, Period, RestrictedPeriod
 from covey.server import erasures
 from tests.client.logs.test_ingest import ZERO, configured, digest, digest_after_a_check_in
 from tests.client.test_demonstrations import toy_dataset
@@ -137,7 +137,7 @@ def test_a_hold_on_another_time_does_not_keep_new_logs_waiting(embedded):
     robot = watching(embedded)
     embedded.clock.sleep(200)
     hand_over(embedded, robot, "log.csv", ZERO)
-    restrictions.keep(robot.directory, (Restraint(period=hours(-2, -1), hold=True),), 0.1)
+    restrictions.keep(robot.directory, (RestrictedPeriod(period=hours(-2, -1), hold=True),), 0.1)
     digest(embedded, robot)
     assert len(robot.episodes.logs()) == 2
 

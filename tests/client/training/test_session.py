@@ -20,13 +20,13 @@ from covey.privacy.dp.messages import (
     Accepted,
     Contribution,
     Declined,
-    Invitation,
     JobRequest,
-    Learn,
+    SessionInvitation,
+    TrainingRequest,
 )
 from covey.privacy.dp.plan import Plan
 from covey.privacy.randomness import Keystream
-from covey.privacy.secure_sum.messages import Keys
+from covey.privacy.secure_sum.messages import MemberKeys
 from tests.support import LINEAR, TRUTH, demonstration, episode
 
 LOCAL = {"epsilon": 8, "mode": "local"}
@@ -34,16 +34,20 @@ LOCAL = {"epsilon": 8, "mode": "local"}
 
 def invitation(**changes):
     fields = {"task": {"name": "corrections"}, "guarantee": LOCAL, "cohort": 12, "episodes": 3}
-    return Invitation(session=os.urandom(32), plan=Plan(**(fields | {"rounds": 2} | changes)))
+    return SessionInvitation(
+        session=os.urandom(32), plan=Plan(**(fields | {"rounds": 2} | changes))
+    )
 
 
 def learn(invited, index=0, **changes):
     fields = {"model": LINEAR, "weights": 0 * TRUTH, "train": True, "clip_norm": 0.01}
-    return Learn(session=invited.session, index=index, score_cap=1, **(fields | changes))
+    return TrainingRequest(session=invited.session, index=index, score_cap=1, **(fields | changes))
 
 
 def ask(robot, request):
-    return wire.decode(robot.answer(wire.encode(request)), [Accepted, Keys, Contribution, Declined])
+    return wire.decode(
+        robot.answer(wire.encode(request)), [Accepted, MemberKeys, Contribution, Declined]
+    )
 
 
 def run_through(robot, invited):
@@ -119,7 +123,7 @@ def test_a_robot_that_lost_its_budget_does_not_train(robot, damage):
     ],
 )
 def test_a_plan_below_the_floor_is_declined(robot, plan):
-    assert isinstance(ask(robot, invitation(guarantee={"epsilon": 8})), Keys)
+    assert isinstance(ask(robot, invitation(guarantee={"epsilon": 8})), MemberKeys)
     assert ask(robot, invitation(**plan)) == Declined(reason="below its floor")
 
 
@@ -193,7 +197,7 @@ def test_one_unit_moves_a_release_by_at_most_one(form, quantile, factor, odd, qu
         )
 
     def release(episodes):
-        if isinstance(query, Learn):
+        if isinstance(query, TrainingRequest):
             return learner(invited, episodes[:3], episodes[3:]).learn(query)
         readers = [lambda one=one: one for one in (episodes[3:] if odd == 3 else episodes[:3])]
         return contribute(job_of(query, invited.plan), query, invited.plan, readers, Keystream())

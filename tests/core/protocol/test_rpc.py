@@ -35,20 +35,20 @@ TIMES = st.none() | st.just(MORNING)
 def test_the_messages_of_a_run_keep_their_wire_names():
     """tests/release/surface.txt holds those of the gateway."""
     names = {
-        session.RollCall: "RollCall",
+        session.ReadinessProbe: "RollCall",
         session.Ready: "Ready",
-        session.Invitation: "Invitation",
+        session.SessionInvitation: "Invitation",
         session.Accepted: "Accepted",
         session.Declined: "Declined",
-        session.Learn: "Learn",
+        session.TrainingRequest: "Learn",
         session.JobRequest: "JobRequest",
         session.Contribution: "Contribution",
-        secure_sum.Keys: "Keys",
-        secure_sum.Roster: "Roster",
-        secure_sum.Boxes: "Boxes",
-        secure_sum.Masked: "Masked",
-        secure_sum.Unmask: "Unmask",
-        secure_sum.Revealed: "Revealed",
+        secure_sum.MemberKeys: "Keys",
+        secure_sum.SessionRoster: "Roster",
+        secure_sum.EncryptedShares: "Boxes",
+        secure_sum.MaskedVector: "Masked",
+        secure_sum.UnmaskRequest: "Unmask",
+        secure_sum.RevealedShares: "Revealed",
     }
     assert {kind: kind.wire_name for kind in names} == names
 

@@ -15,7 +15,7 @@ from covey.privacy.secure_sum.collector import Collector, MaskedSum
 from covey.privacy.secure_sum.graph import shape_for
 from covey.privacy.secure_sum.masks import apply_mask
 from covey.privacy.secure_sum.member import Member
-from covey.privacy.secure_sum.messages import Revealed
+from covey.privacy.secure_sum.messages import RevealedShares
 
 FLEET, SESSION, BINDING, SIZE = Ed25519PrivateKey.generate(), bytes(32), b"plan", 50
 
@@ -174,7 +174,7 @@ def test_any_threshold_of_shares_gives_the_secret(secret, threshold):
 def test_one_robots_corrupt_shares_do_not_lose_the_sum():
     session = Session(6)
     total = session.collect(session.dealers)
-    total.take_shares("r0", Revealed(shares=np.full((6, 16), 12345, "<u4")))
+    total.take_shares("r0", RevealedShares(shares=np.full((6, 16), 12345, "<u4")))
     np.testing.assert_equal(
         session.unmask(total, session.dealers[1:]), session.true_sum(session.dealers)
     )

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from covey.cli.main import app
 from covey.core.episode import ACTION, OPERATOR, PROPOSED
 from covey.core.errors import InputError, RefusedError
-from covey.core.protocol.health import Shadowing
+from covey.core.protocol.health import ShadowReport
 from covey.core.system.files import scratch_writes, write_toml
 from covey.core.values import sha256
 from covey.lab import in_process
@@ -223,7 +223,7 @@ def errors(after=0.2, half=0.02, wins=0.8, hold=0.5, source="stored", **facts):
 
 def dossier(robots=5, sources=({},), task="corrections", rules=(), **counts):
     counts = {"episodes": 20, "steps": 1000, "agreed": 900, "closer": 3} | counts
-    sums = [Shadowing(policy_sha256=HASH, **counts)] * robots
+    sums = [ShadowReport(policy_sha256=HASH, **counts)] * robots
     quick = Gate(name="Inference time", passed=True, detail="")
     found = [errors(**source) for source in sources]
     return judged("1" * 64, HASH, ValidationSettings(**dict(rules)), task, found, sums, quick)

@@ -12,7 +12,7 @@ from covey.compliance.consent import decisions
 from covey.compliance.ledger.log import size
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.health import Failure, HealthReport, Incident
+from covey.core.protocol.health import FailureCount, HealthReport, Incident
 from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
 from covey.server import backup, candidates, erasures, membership, releases, rollout, subjects
@@ -236,7 +236,7 @@ def test_a_robot_that_never_returns_blocks_promotion_and_not_for_ever(field):
 def test_a_rare_failure_that_the_old_policy_never_had_needs_a_person(field):
     """Kayenta #426: sparse errors passed against a baseline with none."""
     canary, _ = field.start()
-    field.day(own={canary: {"failures": (Failure(kind="anomaly", episodes=1),)}})
+    field.day(own={canary: {"failures": (FailureCount(kind="anomaly", episodes=1),)}})
     assert field.needs == "a person's view, since a new kind of failure: anomaly"
     assert rollout.approve(field.fleet).stage is Stage.CANARY
     step = rollout.approve(field.fleet, "a loose cable", waive=["concerns"], by="the test")

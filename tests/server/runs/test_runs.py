@@ -15,7 +15,7 @@ from covey.core.protocol.gateway import CheckIn
 from covey.core.system.clock import SimulatedClock
 from covey.lab import in_process
 from covey.lab.grid import VirtualGrid
-from covey.privacy.dp.messages import Ready, RollCall
+from covey.privacy.dp.messages import ReadinessProbe, Ready
 from covey.server import candidates, dossiers, forecast, membership, releases, rollout, runs
 from covey.server.alerts import notifications
 from covey.server.clips import data_engine
@@ -142,7 +142,7 @@ def test_an_exchange_whose_quorum_has_left_does_not_wait_for_the_deadline(presen
         deadline_s=3600,
         present=lambda: present,
     )
-    dispatcher.run([iter([Broadcast(dict.fromkeys(nodes, RollCall()), Ready, 2)])])
+    dispatcher.run([iter([Broadcast(dict.fromkeys(nodes, ReadinessProbe()), Ready, 2)])])
     assert (clock.now() - MORNING).total_seconds() == pytest.approx(waited_s + 5, abs=5)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from benchmarks.rollout import FIRST_SEED
-from covey.core.protocol.health import Shadowing
+from covey.core.protocol.health import ShadowReport
 from covey.lab.rollouts import SITES, FleetModel, simulate
 from covey.server.settings.rollout import Rules, Stage
 from covey.server.staging.canary_selection import CanaryCandidate, pick
@@ -147,7 +147,7 @@ def test_the_outlook_tells_fleets_that_pass_from_those_that_do_not():
 
 
 def test_a_shadow_with_a_fault_is_worse_and_one_that_disagrees_may_be_a_concern():
-    one = Shadowing(policy_sha256="0" * 64, episodes=2, steps=10, agreed=4)
+    one = ShadowReport(policy_sha256="0" * 64, episodes=2, steps=10, agreed=4)
     strict = Rules.model_validate({"shadow": {"agreement": 0.5}})
     assert analyse_shadow(RULES, [one, one.model_copy(update={"faults": 1})]).worse
     assert [len(analyse_shadow(rules, [one]).concerns) for rules in (RULES, strict)] == [0, 1]
