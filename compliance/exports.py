@@ -40,7 +40,15 @@ def lines(entries: Iterable[LedgerEntry], note: str, key: bytes) -> Iterator[byt
 def verify_export(
     path: Path, key: str | None = None, checkpoint: Path | None = None, progress: Progress = silent
 ) -> VerifiedLedger:
-    """Without `key` or `checkpoint`, this shows only that the file agrees with its own key."""
+    """Check an exported ledger, or the proof of one entry, with no fleet and no network.
+
+    `key` is the ledger's public key in hex, and `checkpoint` a file kept from an earlier audit.
+    Without either, this shows only that the file agrees with its own key. Returns the counts of
+    what was verified. Raises `RefusedError`, naming the first entry at fault, if it was altered,
+    and `InputError` if it is no export.
+
+        verify_export(Path("ledger.jsonl"), key).entries
+    """
     if key is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", key):
         raise InputError(
             "the key must be the 64 hexadecimal digits that `covey ledger verify` shows"
@@ -70,10 +78,10 @@ def verify_export(
 
 def read_checkpoint(path: Path, key: bytes) -> Checkpoint:
     """From a checkpoint's own file, a robot's too, or from an earlier export or proof."""
-    found = [line.decode(errors="replace") for line in islice(_lines(path), 64)]
-    note = "\n".join([*found[:3], "", *found[3:], ""])
+    head = [line.decode(errors="replace") for line in islice(_lines(path), 64)]
+    note = "\n".join([*head[:3], "", *head[3:], ""])
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        note = str(json.loads(found[0])["checkpoint"])
+        note = str(json.loads(head[0])["checkpoint"])
     if "\N{EM DASH}" not in note:
         raise InputError(
             f"{path}: not a checkpoint in UTF-8",

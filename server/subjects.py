@@ -1,8 +1,10 @@
 """Record and read what data subjects consent to.
 
-subjects.grant(fleet, "ada", [Purpose.RECORD, Purpose.TRAIN])
-subjects.withdraw(fleet, "ada", [Purpose.TRAIN])
-subjects.standing(fleet, "ada").purposes  # (Purpose.RECORD,)
+For example:
+
+    subjects.grant(fleet, "ada", [Purpose.RECORD, Purpose.TRAIN])
+    subjects.withdraw(fleet, "ada", [Purpose.TRAIN])
+    subjects.standing(fleet, "ada").purposes  # (Purpose.RECORD,)
 """
 
 from collections.abc import Iterable, Sequence

@@ -86,20 +86,20 @@ class History:
         starts = [
             record.since for record in self.records if timedelta() < record.since - start < _DAY
         ]
-        return any(_standing([self.last(purpose, at)], at) for at in (start, *starts))
+        return any(_standing([self.last(purpose, moment)], moment) for moment in (start, *starts))
 
     def gaps(self, purpose: Purpose, now: datetime) -> list[Gap]:
         """The times without consent, from the first decision on."""
         own = [record for record in self.records if record.purpose == purpose]
         ends = {decision.until for decision in own if decision.until and decision.until <= now}
-        found, since = [], None
-        for at in sorted({decision.since for decision in own} | ends):
-            if not _standing([self.last(purpose, at)], at):
-                since = since or at
+        gaps, since = [], None
+        for moment in sorted({decision.since for decision in own} | ends):
+            if not _standing([self.last(purpose, moment)], moment):
+                since = since or moment
             elif since:
-                found.append(Gap(purpose=purpose, since=since, until=at))
+                gaps.append(Gap(purpose=purpose, since=since, until=moment))
                 since = None
-        return [*found, Gap(purpose=purpose, since=since)] if since else found
+        return [*gaps, Gap(purpose=purpose, since=since)] if since else gaps
 
     def restrictions(self, at: datetime | None = None) -> list[str]:
         acts = {

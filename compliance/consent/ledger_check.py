@@ -44,17 +44,17 @@ def _in_records(connection: Connection, journal: Journal) -> Iterator[str]:
             filed[row.entry].append((row.act, sha256(record.to_json())))
         except ValidationError:
             filed[row.entry].append((row.act, "unreadable"))
-    present = {digest for found in filed.values() for _, digest in found}
+    present = {digest for records in filed.values() for _, digest in records}
     vouched = cache(lambda: _in_whole_batches(journal, present))
-    lost = {at for body in _bodies(connection, LOST) for at in body["positions"]}
-    about = select(entries).where(entries.c.leaf.like('%"consent.%')).order_by(entries.c.position)
-    for entry in connection.execute(about):
-        kind, found = json.loads(entry.leaf)["kind"], filed.pop(entry.position, [])
-        digests = Counter(digest for _, digest in found)
-        if not found:
+    lost = {position for body in _bodies(connection, LOST) for position in body["positions"]}
+    query = select(entries).where(entries.c.leaf.like('%"consent.%')).order_by(entries.c.position)
+    for entry in connection.execute(query):
+        kind, records = json.loads(entry.leaf)["kind"], filed.pop(entry.position, [])
+        digests = Counter(digest for _, digest in records)
+        if not records:
             if entry.position not in lost:  # a restore brought back its leaf alone
                 yield f"the consent records of entry {entry.position} are missing"
-        elif any(kind != f"consent.{act}" for act, _ in found) or not (
+        elif any(kind != f"consent.{act}" for act, _ in records) or not (
             digests == Counter(json.loads(entry.body)["records"])
             if entry.body
             else digests.keys() <= vouched()
@@ -66,12 +66,12 @@ def _in_records(connection: Connection, journal: Journal) -> Iterator[str]:
 
 def _in_whole_batches(journal: Journal, present: set[str]) -> set[str]:
     """The digests of the journal's records. A batch was entered at once, so none may lack one."""
-    found: set[str] = set()
+    vouched: set[str] = set()
     for batch in chain(journal.entries(CLOSING), journal.entries(OPENING)):
         for _, alike in groupby(batch.records, lambda record: (record.subject, record.act)):
             if (digests := {sha256(record.to_json()) for record in alike}) <= present:
-                found |= digests
-    return found
+                vouched |= digests
+    return vouched
 
 
 def _in_notices(connection: Connection) -> Iterator[str]:
@@ -83,5 +83,5 @@ def _in_notices(connection: Connection) -> Iterator[str]:
 
 
 def _bodies(connection: Connection, kind: str) -> list[dict[str, Any]]:
-    found = connection.scalars(select(entries.c.body).where(entries.c.leaf.like(f'%"{kind}"%')))
-    return [json.loads(body) for body in found if body]
+    bodies = connection.scalars(select(entries.c.body).where(entries.c.leaf.like(f'%"{kind}"%')))
+    return [json.loads(body) for body in bodies if body]

@@ -78,9 +78,9 @@ class Ignored:
         self._used: set[str] = set()
 
     def has(self, *names: str) -> bool:
-        found = self._given.keys() & set(map(folded, names))
-        self._used |= found
-        return bool(found)
+        matches = self._given.keys() & set(map(folded, names))
+        self._used |= matches
+        return bool(matches)
 
     def unused(self) -> list[str]:
         return [name for key, name in self._given.items() if key not in self._used]
@@ -88,7 +88,7 @@ class Ignored:
 
 @dataclass(frozen=True)
 class Column:
-    at: int
+    index: int
     zone: tzinfo | None = None  # that its header names
     order: Order | None = None  # likewise
 
@@ -135,21 +135,21 @@ def read(sheet: Sheet, ignored: Ignored) -> SheetLayout:
     """Give each column its role, and list all that is not understood."""
     layout, line = SheetLayout(), sheet.header_line
     unknown, dropped = [], {}
-    for at, name in enumerate(sheet.header):
-        role, column = _role(name), _column(at, name)
-        if ignored.has(name, letters(at)):
+    for index, name in enumerate(sheet.header):
+        role, column = _role(name), _column(index, name)
+        if ignored.has(name, letters(index)):
             dropped[role] = name
         elif not (role and column):
-            unknown.append(at)
+            unknown.append(index)
         elif role == "note":
-            layout.notes.append(at)
+            layout.notes.append(index)
         elif (first := layout.columns.setdefault(role, column)) != column:
-            both = f"{sheet.header[first.at]!r} and {name!r} both give the {role}"
-            layout.faults.append((line, f"{both}; remove one, {or_ignore(letters(at))}"))
-    for at in unknown:
-        name, cells = sheet.header[at], [row[at] for _, row in sheet.rows if at < len(row)]
+            both = f"{sheet.header[first.index]!r} and {name!r} both give the {role}"
+            layout.faults.append((line, f"{both}; remove one, {or_ignore(letters(index))}"))
+    for index in unknown:
+        name, cells = sheet.header[index], [row[index] for _, row in sheet.rows if index < len(row)]
         if (any(cells) or (name and layout.lists_grants)) and not _counts_rows(cells):
-            layout.faults.append((line, _doubt_of_column(at, name, layout)))
+            layout.faults.append((line, _doubt_of_column(index, name, layout)))
     layout.faults += [
         (line, f"{dropped[role]!r} gives the {role}, and cannot be ignored")
         for role in ("subject", "purpose", "answer")
@@ -159,7 +159,7 @@ def read(sheet: Sheet, ignored: Ignored) -> SheetLayout:
     if layout.columns.keys() & set(Purpose) and (
         long := layout.columns.keys() & {"purpose", "answer"}
     ):
-        name = sheet.header[layout.columns[min(long)].at]
+        name = sheet.header[layout.columns[min(long)].index]
         both = f"it has {name!r} and a column for a purpose too"
         layout.faults.append((line, f"{both}; keep one of the forms"))
     layout.faults += _doubts_around(sheet, ignored)
@@ -191,9 +191,9 @@ def _doubts_around(sheet: Sheet, ignored: Ignored) -> Iterator[tuple[int, str]]:
         yield line, f"cells have comments; move them to a column, {or_ignore('cell comments')}"
 
 
-def _doubt_of_column(at: int, name: str, layout: SheetLayout) -> str:
+def _doubt_of_column(index: int, name: str, layout: SheetLayout) -> str:
     if not name:
-        return f"{letters(at)} has no name; name it, {or_ignore(letters(at))}"
+        return f"{letters(index)} has no name; name it, {or_ignore(letters(index))}"
     remedy = "rename it"
     if _role(name):
         remedy = "leave only its name, with any time zone written like (UTC+09:00)"
@@ -207,7 +207,7 @@ def _role(name: str) -> str | None:
     return _ROLES.get(key) or _ROLES.get(re.sub(r"^consent(to)?|consent$", "", key))
 
 
-def _column(at: int, name: str) -> Column | None:
+def _column(index: int, name: str) -> Column | None:
     """None if its header says more than a role, a time zone and the order of dates."""
     text, zones, order = folded(name), list[tzinfo](), None
     for sign, hours, minutes in _ZONE.findall(text):
@@ -226,7 +226,7 @@ def _column(at: int, name: str) -> Column | None:
             return None
     if len(zones) > 1 or re.search(r"[^\w .:?*#'-]", _BRACKETS.sub("", text)):
         return None
-    return Column(at, zones[0] if zones else None, order)
+    return Column(index, zones[0] if zones else None, order)
 
 
 @cache
@@ -240,9 +240,9 @@ def _counts_rows(cells: list[str]) -> bool:
     return len(cells) >= 3 and cells in counts
 
 
-def letters(at: int) -> str:
+def letters(index: int) -> str:
     """A column, as a spreadsheet names it."""
-    name, number = "", at + 1
+    name, number = "", index + 1
     while number:
         number, letter = divmod(number - 1, 26)
         name = chr(ord("A") + letter) + name

@@ -109,15 +109,15 @@ class _Style:
 def _read_row(row: "_Row", width: int, notice: str | None, reading: ConsentRows) -> None:
     if any(row.texts[width:]):
         row.faults.append("it has more cells than the header; put quotes around text")
-    found = list(row.answers(notice))
-    grants = any(answer.agrees for answer in found)
+    answers = list(row.answers(notice))
+    grants = any(answer.agrees for answer in answers)
     if grants and len(row.texts) < width and row.ends_with_dated_yes():
         row.faults.append("it has fewer cells than the header, so its date may be misplaced")
-    if grants or not found:
+    if grants or not answers:
         row.check_remarks()
-    if not (found or row.faults):
+    if not (answers or row.faults):
         reading.silent[row.line] = row.cells["subject"]
-    reading.answers += found
+    reading.answers += answers
     reading.faults += [(row.line, fault) for fault in dict.fromkeys(row.faults)]
 
 
@@ -133,28 +133,28 @@ class _Row:
         if not (subject := self.cells.get("subject", "")):
             self.faults.append("it names no subject")
         when, terms = self._moment("date"), self._terms(notice)
-        ended, layout = self._said("withdrawn"), self.style.layout
+        ended, layout = self._read_answer("withdrawn"), self.style.layout
         has_ended = bool(ended and ended[0])
         if is_long := "purpose" in layout.columns:
-            answer = (True, None) if layout.lists_grants else self._said("answer")
-            said = dict.fromkeys(self._purposes(needed=bool(answer) or has_ended), answer)
+            answer = (True, None) if layout.lists_grants else self._read_answer("answer")
+            by_purpose = dict.fromkeys(self._purposes(needed=bool(answer) or has_ended), answer)
         else:
-            said = {purpose: self._said(purpose) for purpose in Purpose}
-        if has_ended and not (is_long or any(said.values()) or self.faults):
+            by_purpose = {purpose: self._read_answer(purpose) for purpose in Purpose}
+        if has_ended and not (is_long or any(by_purpose.values()) or self.faults):
             self.faults.append("it is withdrawn, and names no purpose; write no under each")
         is_dated = layout.columns.keys() & {"date", "withdrawn"}
         if layout.lists_grants and is_dated and not (self._filled("date") or has_ended):
             self.faults.append("it has neither a date nor a withdrawal; add a column 'consent'")
-        for purpose, answer in said.items():
-            found = [(answer[0], answer[1] or when)] if answer else []
+        for purpose, answer in by_purpose.items():
+            acts = [(answer[0], answer[1] or when)] if answer else []
             if ended and has_ended and (answer or is_long):
-                found = [(agrees, moment) for agrees, moment in found if agrees and moment]
-                if any(moment and ended[1] and ended[1].last < moment.start for _, moment in found):
+                acts = [(agrees, moment) for agrees, moment in acts if agrees and moment]
+                if any(moment and ended[1] and ended[1].last < moment.start for _, moment in acts):
                     self.faults.append("it was withdrawn before it was given; use a row for each")
-                found.append((False, ended[1]))
+                acts.append((False, ended[1]))
             if is_long and self._purpose_words() == ["all"] and purpose not in FIRST_PURPOSES:
-                found = [(agrees, moment) for agrees, moment in found if not agrees]
-            for agrees, moment in found if subject else ():
+                acts = [(agrees, moment) for agrees, moment in acts if not agrees]
+            for agrees, moment in acts if subject else ():
                 yield ConsentAnswer(
                     line=self.line,
                     subject=subject,
@@ -175,13 +175,15 @@ class _Row:
 
     def ends_with_dated_yes(self) -> bool:
         return any(
-            column.at == len(self.texts) - 1 and role in self.cells and not _answer(self.texts[-1])
+            column.index == len(self.texts) - 1
+            and role in self.cells
+            and not _answer(self.texts[-1])
             for role, column in self.style.layout.columns.items()
             if role in (*Purpose, "answer")
         )
 
     def _notes(self) -> list[str]:
-        return [self.texts[at] for at in self.style.layout.notes if at < len(self.texts)]
+        return [self.texts[index] for index in self.style.layout.notes if index < len(self.texts)]
 
     def _purpose_words(self) -> list[str]:
         return re.findall(r"[^\s,;/|+&]+", folded(self.cells.get("purpose", "")))
@@ -196,7 +198,7 @@ class _Row:
             self.faults.append(f"{named!r} is not a purpose; use {', '.join(Purpose)}")
         return [Purpose(PURPOSES[word]) for word in words if word in PURPOSES]
 
-    def _said(self, role: str) -> tuple[bool, Moment | None] | None:
+    def _read_answer(self, role: str) -> tuple[bool, Moment | None] | None:
         """Yes, no, or the date of a yes."""
         if (cell := self._filled(role)) is None:
             return None
@@ -237,7 +239,7 @@ class _Row:
         how, until = self.cells.get("method", ""), self._moment("until")
         words = re.findall(r"\w+", folded(how).replace("e-mail", "email"))
         method = next((_METHODS[word] for word in words if word in _METHODS), Method.UNSTATED)
-        notes = [how] * (folded(how) != method) + self._notes()
+        notes = self._notes() if folded(how) == method else [how, *self._notes()]
         fields = {
             "method": method,
             "notice": self._filled("notice") or notice,
@@ -259,7 +261,11 @@ class _Row:
 
 def _cells(layout: SheetLayout, row: list[str]) -> dict[str, str]:
     columns = layout.columns.items()
-    return {role: row[column.at] for role, column in columns if any(row[column.at :][:1])}
+    return {
+        role: row[column.index]
+        for role, column in columns
+        if column.index < len(row) and row[column.index]
+    }
 
 
 def _answer(cell: str) -> str | None:
@@ -274,8 +280,8 @@ def _only_order(cells: set[str]) -> Order | None:
 def _is_cross_unclear(cells: set[str]) -> bool:
     """An x is a yes, unless another mark says yes and the x may be what says no."""
     others = {folded(cell) for cell in cells} - {"x"}
-    said = set(map(_answer, others))
-    return bool(others & _TICKS) or ("yes" in said and "no" not in said)
+    answers = set(map(_answer, others))
+    return bool(others & _TICKS) or ("yes" in answers and "no" not in answers)
 
 
 def _is_sum(cells: dict[str, str]) -> bool:

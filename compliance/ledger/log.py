@@ -8,7 +8,7 @@ Both are stored under their subject's key, so that no old copy of the row gives 
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, Literal
@@ -75,7 +75,7 @@ def size(connection: Connection) -> int:
 
 @dataclass
 class Ledger:
-    """Writes in its caller's transaction, so that a deed and its record stand or fall together."""
+    """Writes in its caller's transaction, so that a change and its entry stand or fall together."""
 
     connection: Connection
     origin: str
@@ -87,7 +87,8 @@ class Ledger:
     def append(self, kind: str, subject: str | None = None, /, **facts: object) -> int:
         """Facts about a person need their `subject`. All others are public. Gives the position."""
         now, salt, tree = self.clock.now(), os.urandom(32), self._tree()
-        facts |= {"subject": subject, "time": now.isoformat()} if subject else {}
+        if subject:
+            facts |= {"subject": subject, "time": now.isoformat()}
         body = json.dumps(facts, default=str)
         leaf = Leaf(
             position=tree.size,
@@ -105,16 +106,12 @@ class Ledger:
         """Append rows that were made elsewhere. Each has a `leaf`, and may have a body."""
         self._insert(self._tree(), rows)
 
-    def erase(self, subject: str, positions: Collection[int] | None = None) -> int:
-        """All of the subject's bodies, or those at `positions`."""
-        theirs = select(entries.c.position).filter_by(subject=subject).order_by(entries.c.position)
-        found = [
-            at for at in self.connection.scalars(theirs) if positions is None or at in positions
-        ]
-        for batch in _batches(found):
+    def erase(self, subject: str) -> None:
+        """Destroy the subject's bodies, and record which entries lost theirs."""
+        query = select(entries.c.position).filter_by(subject=subject).order_by(entries.c.position)
+        for batch in _batches(list(self.connection.scalars(query))):
             self._blank(batch)
             self.append(ERASED, positions=batch)
-        return len(found)
 
     def account_for_losses(self) -> int:
         """After a restore: record each body that is gone, and that no entry yet accounts for."""
@@ -128,21 +125,21 @@ class Ledger:
             for body in filter(None, self.connection.scalars(notes)):
                 accounted.update(json.loads(body)["positions"])
         gone = select(entries.c.position).filter_by(body=None).order_by(entries.c.position)
-        lost = [at for at in self.connection.scalars(gone) if at not in accounted]
+        lost = [position for position in self.connection.scalars(gone) if position not in accounted]
         for batch in _batches(lost):
             self.append(LOST, positions=batch)
         return len(lost)
 
     def about(self, subject: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
         """The position, kind and facts of each of their entries, oldest first."""
-        theirs = select(entries).filter_by(subject=subject).order_by(entries.c.position)
-        for row in self.connection.execute(theirs).all():
+        query = select(entries).filter_by(subject=subject).order_by(entries.c.position)
+        for row in self.connection.execute(query).all():
             if row.body:
                 yield row.position, row.kind, json.loads(row.body)
 
     def entries(self, start: int, stop: int) -> list[LedgerEntry]:
         query = select(entries).where(entries.c.position.between(start, stop - 1))
-        found = []
+        checked = []
         for row in self.connection.execute(query.order_by(entries.c.position)):
             try:
                 entry = LedgerEntry(
@@ -154,8 +151,8 @@ class Ledger:
                 raise RefusedError(
                     f"entry {row.position} is filed under another subject than its own"
                 )
-            found.append(entry)
-        return found
+            checked.append(entry)
+        return checked
 
     def stream(self) -> Iterator[LedgerEntry]:
         for start in range(0, size(self.connection), _BATCH):
@@ -185,8 +182,8 @@ class Ledger:
         return self.key.public_key().public_bytes_raw()
 
     def _blank(self, positions: list[int]) -> None:
-        theirs = entries.update().where(entries.c.position.in_(positions))
-        self.connection.execute(theirs.values(subject=None, salt=None, body=None))
+        update = entries.update().where(entries.c.position.in_(positions))
+        self.connection.execute(update.values(subject=None, salt=None, body=None))
 
     def _insert(self, tree: Tree, rows: Iterable[dict[str, Any]]) -> None:
         pending = []

@@ -60,10 +60,10 @@ def verify(
             progress("Verifying", tree.size, checkpoint.size)
     if (tree.size, tree.root) != (checkpoint.size, checkpoint.root):
         position = _first_unsigned(entries(), checkpoint, key)
-        fault = position, _what_befell(entries(), position, checkpoint.size)
-        bodies.first = bodies.first if bodies.first and bodies.first[0] < position else fault
+        if not bodies.first or bodies.first[0] >= position:
+            bodies.first = position, _describe_fault(entries(), position, checkpoint.size)
     elif not bodies.first and (missing := bodies.states.find(_Body.MISSING)) >= 0:
-        bodies.blame(missing, "has lost its body, and no erasure accounts for it")
+        bodies.add_fault(missing, "has lost its body, and no erasure accounts for it")
     if bodies.first:
         raise RefusedError("entry {} {}".format(*bodies.first))
     if earlier and earlier.size > tree.size:
@@ -97,20 +97,20 @@ class _Bodies:
         absent = entry.salt is None and entry.body is None
         self.states.append(_Body.MISSING if absent and not entry.withheld else _Body.HELD)
         if leaf is None:
-            self.blame(position, "was altered: it is malformed")
+            self.add_fault(position, "was altered: it is malformed")
             return
         self.kinds[leaf.kind] += 1
         if entry.withheld and not (absent and leaf.personal):
-            self.blame(position, "was altered: only a personal body may be withheld")
+            self.add_fault(position, "was altered: only a personal body may be withheld")
         elif not absent and (
             len(entry.salt or b"") != 32
             or commitment(entry.salt or b"", entry.body or "") != leaf.commitment
         ):
-            self.blame(position, "was altered: its body is not the one committed")
+            self.add_fault(position, "was altered: its body is not the one committed")
         elif leaf.kind in (ERASED, LOST) and entry.body:
             self._account(position, entry.body, _Body.ERASED if leaf.kind == ERASED else _Body.LOST)
 
-    def blame(self, position: int, fault: str) -> None:
+    def add_fault(self, position: int, fault: str) -> None:
         if self.first is None or position < self.first[0]:
             self.first = position, fault
 
@@ -118,10 +118,10 @@ class _Bodies:
         try:
             for position in json.loads(body)["positions"]:
                 if self.states[position] == _Body.HELD:
-                    self.blame(position, "is recorded as gone, but its body is still there")
+                    self.add_fault(position, "is recorded as gone, but its body is still there")
                 self.states[position] = fate
         except (ValueError, LookupError, TypeError, RecursionError):
-            self.blame(own, "was altered: it does not list earlier entries")
+            self.add_fault(own, "was altered: it does not list earlier entries")
 
 
 def _first_unsigned(entries: Iterable[LedgerEntry], checkpoint: Checkpoint, key: bytes) -> int:
@@ -147,7 +147,7 @@ def _first_unsigned(entries: Iterable[LedgerEntry], checkpoint: Checkpoint, key:
     return signed
 
 
-def _what_befell(entries: Iterable[LedgerEntry], position: int, size: int) -> str:
+def _describe_fault(entries: Iterable[LedgerEntry], position: int, size: int) -> str:
     if position >= size:
         return f"is not under the checkpoint, which covers {size} entries"
     claims = ((leaf := _leaf(entry)) and leaf.position for entry in islice(entries, position, None))

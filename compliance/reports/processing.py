@@ -87,9 +87,9 @@ def record(fleet: ReportSource, *, personal: bool = True) -> ProcessingRecord:
     )
 
 
-def html(made: ProcessingRecord) -> str:
+def html(record: ProcessingRecord) -> str:
     """One page, with no script and nothing to fetch."""
-    return templates.render(Path(__file__).with_suffix(".html"), {"record": made})
+    return templates.render(Path(__file__).with_suffix(".html"), {"record": record})
 
 
 def _public_datasets(episodes: Sequence[Sequence[str]]) -> str:

@@ -86,13 +86,15 @@ def receipt(fleet: ReportSource, subject: str) -> Receipt:
     grants = {
         decision.purpose: decision for decision in standing.history if decision.act == "granted"
     }
-    seen = {purpose: _seen(decision.notice, known_notices) for purpose, decision in grants.items()}
+    notice_by_purpose = {
+        purpose: _seen(decision.notice, known_notices) for purpose, decision in grants.items()
+    }
     contact = controller.contact or "the controller"
     processing = [
         Processing(
             **dict(activity),
             in_force=purpose in standing.purposes,
-            notice=seen[purpose],
+            notice=notice_by_purpose[purpose],
             storage_location=(
                 controller.storage_location if activity.leaves_the_robot else "the robot"
             ),

@@ -42,10 +42,8 @@ def notice(fleet: Fleet) -> None:
 
 def counted_time(connection: Connection, now: datetime) -> datetime:
     """The time that retention goes by."""
-    before, after = (
-        records.marked(connection, "jumped from"),
-        records.marked(connection, "jumped to"),
-    )
+    before = records.marked(connection, "jumped from")
+    after = records.marked(connection, "jumped to")
     if before and after and before <= now < after + _DOUBTED_FOR:
         return min(now, before + abs(now - after))
     return now

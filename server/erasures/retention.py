@@ -30,7 +30,9 @@ _AT_A_TIME = 100  # in one transaction, so that robots are not kept waiting
 _CLIPS = select(*clips_table.c["robot", "sha256", "day", "spoken", "restricted"])
 
 
-class _Judge:
+class _Rules:
+    """Gives the cause for which an item must go, or None if it stays."""
+
     def __init__(self, fleet: Fleet, connection: Connection) -> None:
         now = clock_jumps.counted_time(connection, fleet.clock.now())
         self._today, self._kept = now.date(), fleet.settings.retention
@@ -62,8 +64,8 @@ class _Judge:
         }
         if hours != row.ready_hours:
             changes["ready_hours"] = hours
-        told = row.hindrance or row.budget_tenths is not None
-        if told and goes(row.time.date(), [Purpose.MONITORING]):
+        has_status = row.hindrance or row.budget_tenths is not None
+        if has_status and goes(row.time.date(), [Purpose.MONITORING]):
             changes |= {"hindrance": None, "budget_tenths": None, "epsilon_left": None}
         return changes
 
@@ -90,36 +92,35 @@ def parts() -> list[Callable[[Fleet], None]]:
 
 def _clips(fleet: Fleet) -> None:
     with fleet.reading() as connection:
-        judge = _Judge(fleet, connection)
-        causes = [(row, judge.clip(row)) for row in connection.execute(_CLIPS).all()]
+        rules = _Rules(fleet, connection)
+        causes = [(row, rules.clip(row)) for row in connection.execute(_CLIPS).all()]
     due = [row for row, cause in causes if cause and cause != "transcript"]
     for start in range(0, len(due), _AT_A_TIME):
         _remove_clips(fleet, due[start : start + _AT_A_TIME])
     for row in (row for row, cause in causes if cause == "transcript"):
         try:
-            quiet = inventory.without_speech(fleet, ClipId(row.robot, row.sha256))
+            muted = inventory.without_speech(fleet, ClipId(row.robot, row.sha256))
         except ErasedError:
-            quiet = None
-        _remove_clips(fleet, [row], quiet)
+            muted = None
+        _remove_clips(fleet, [row], muted)
 
 
-def _remove_clips(fleet: Fleet, due: Sequence[Row[Any]], quiet: Clip | None = None) -> None:
-    """`quiet` is the one clip without its speech, which takes its place if only that must go."""
+def _remove_clips(fleet: Fleet, due: Sequence[Row[Any]], muted: Clip | None = None) -> None:
+    """`muted` takes the place of the one clip, if only its transcript must go."""
     with ExitStack() as stack:
-        new = quiet and stack.enter_context(inventory.staged(fleet, due[0].robot, quiet.to_bytes()))
+        new = muted and stack.enter_context(inventory.staged(fleet, due[0].robot, muted.to_bytes()))
         ledger = stack.enter_context(fleet.transaction())
-        judge, going = _Judge(fleet, ledger.connection), []
+        rules, going = _Rules(fleet, ledger.connection), []
         for listed in due:
-            again = _CLIPS.filter_by(robot=listed.robot, sha256=listed.sha256)
-            if not (
-                (row := ledger.connection.execute(again).first()) and (cause := judge.clip(row))
-            ):
+            query = _CLIPS.filter_by(robot=listed.robot, sha256=listed.sha256)
+            row = ledger.connection.execute(query).first()
+            if not (row and (cause := rules.clip(row))):
                 continue
             clip = ClipId(row.robot, row.sha256)
             if cause == "transcript" and fleet.vault.has_key(encrypted_objects.clip_name(clip)):
-                if not (quiet and new):
+                if not (muted and new):
                     continue  # it was due for another cause, and the next sweep sees to it
-                inventory.store(fleet, ledger, row.robot, new, quiet.header)
+                inventory.store(fleet, ledger, row.robot, new, muted.header)
             going.append(clip)
             roster.note(ledger, "clip.removed", row.robot, row.day, clip=row.sha256, cause=cause)
         inventory.drop(fleet, ledger.connection, going)
@@ -128,10 +129,10 @@ def _remove_clips(fleet: Fleet, due: Sequence[Row[Any]], quiet: Clip | None = No
 def _reports(fleet: Fleet, table: Table) -> None:
     query = select(table.c.robot, table.c.day).distinct()
     with fleet.reading() as connection:
-        due = list(filter(_Judge(fleet, connection).report, connection.execute(query).all()))
+        due = list(filter(_Rules(fleet, connection).report, connection.execute(query).all()))
     for start in range(0, len(due), _AT_A_TIME):
         with fleet.transaction() as ledger:
-            going = list(filter(_Judge(fleet, ledger.connection).report, due[start:][:_AT_A_TIME]))
+            going = list(filter(_Rules(fleet, ledger.connection).report, due[start:][:_AT_A_TIME]))
             for robot, day in going:
                 fleet.vault.destroy(*erasure_rules.day_keys(robot, [day]))
                 if table is health:
@@ -142,14 +143,14 @@ def _reports(fleet: Fleet, table: Table) -> None:
 
 def _check_ins(fleet: Fleet) -> None:
     with fleet.reading() as connection:
-        judge = _Judge(fleet, connection)
-        due = [robot for robot, row in presence.latest(connection).items() if judge.check_in(row)]
+        rules = _Rules(fleet, connection)
+        due = [robot for robot, row in presence.latest(connection).items() if rules.check_in(row)]
     for start in range(0, len(due), _AT_A_TIME):
         with fleet.database.writing() as connection:
-            judge, robots = _Judge(fleet, connection), due[start : start + _AT_A_TIME]
+            rules, robots = _Rules(fleet, connection), due[start : start + _AT_A_TIME]
             rows = connection.execute(select(check_ins).where(check_ins.c.robot.in_(robots)))
             for row in rows.all():
-                if changes := judge.check_in(row):
+                if changes := rules.check_in(row):
                     connection.execute(check_ins.update().filter_by(robot=row.robot), changes)
 
 

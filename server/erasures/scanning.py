@@ -57,31 +57,33 @@ def _other_keys(fleet: Fleet, held: set[str]) -> int:
     return sum(len(fleet.vault.others(kind, held)) for kind in encrypted_objects.KINDS)
 
 
-def scan(fleet: Fleet, connection: Connection, request: Request, seen: StorageScan) -> Scan:
+def scan(fleet: Fleet, connection: Connection, request: Request, listing: StorageScan) -> Scan:
     """Call it as the one writer, with a survey from just before."""
     target = ErasureTarget.of(fleet, connection, request)
-    found = Counter(stores.count(fleet, connection, target))
-    looked = {"stores": len(found)}
+    remaining = Counter(stores.count(fleet, connection, target))
+    examined = {"stores": len(remaining)}
     for table in sources_table, *erasure_rules.tables("clip"):
-        its = exists().where(clips.c.robot == table.c.robot, clips.c.sha256 == table.c.sha256)
-        orphans = select(func.count()).where(table.c.robot.in_(target.robots), ~its)
-        found[f"{table.name}, of clips that have gone"] = connection.scalar(orphans) or 0
+        has_clip = exists().where(clips.c.robot == table.c.robot, clips.c.sha256 == table.c.sha256)
+        orphans = select(func.count()).where(table.c.robot.in_(target.robots), ~has_clip)
+        remaining[f"{table.name}, of clips that have gone"] = connection.scalar(orphans) or 0
     if target.subject and not target.holds:
         keys = map(sealed.subject_key, target.spellings)
-        theirs = or_(*(sealed.is_under(connection, entries.c.body, key) for key in keys))
-        found["ledger bodies"] = connection.scalar(select(func.count()).where(theirs)) or 0
-        looked["ledger entries"] = connection.scalar(select(func.count(entries.c.body))) or 0
+        under_their_keys = or_(*(sealed.is_under(connection, entries.c.body, key) for key in keys))
+        remaining["ledger bodies"] = (
+            connection.scalar(select(func.count()).where(under_their_keys)) or 0
+        )
+        examined["ledger entries"] = connection.scalar(select(func.count(entries.c.body))) or 0
     if target.subject:
-        found[_TWICE] = len(spellings.undecided(connection, target.subject))
-    looked["objects"] = seen.objects
-    found["the object store"] = len(seen.strays)
-    if seen.keys:  # or they were only on their way in
-        found["the vault"] = _other_keys(fleet, _held(connection))
-    found["files that killed commands left"] = seen.files
-    found["the backups' keys"] = len(backup_keys(fleet, connection, target))
+        remaining[_TWICE] = len(spellings.undecided(connection, target.subject))
+    examined["objects"] = listing.objects
+    remaining["the object store"] = len(listing.strays)
+    if listing.keys:  # or they were only on their way in
+        remaining["the vault"] = _other_keys(fleet, _held(connection))
+    remaining["files that killed commands left"] = listing.files
+    remaining["the backups' keys"] = len(backup_keys(fleet, connection, target))
     known = {*erasure_rules.FLEET_FILES, str(fleet.settings.vault_mirror)}
     strangers = sum(child.name not in known for child in fleet.path.iterdir())
-    return Scan(time=fleet.clock.now(), looked=looked, found=+found, strangers=strangers)
+    return Scan(time=fleet.clock.now(), looked=examined, found=+remaining, strangers=strangers)
 
 
 def backup_keys(fleet: Fleet, connection: Connection, target: ErasureTarget) -> list[str]:
@@ -96,17 +98,15 @@ def backup_keys(fleet: Fleet, connection: Connection, target: ErasureTarget) -> 
     days = list(map(date.fromordinal, range(start, today.toordinal() + 2)))
     for robot in target.owned.periods:
         names += erasure_rules.day_keys(robot, [] if target.holds else [None])
-        theirs = (day for day in days if target.owned.touches(robot, day))
-        names += erasure_rules.day_keys(
-            robot, (day for day in theirs if not target.held.touches(robot, day))
-        )
+        owned_days = [day for day in days if target.owned.touches(robot, day)]
+        free_days = [day for day in owned_days if not target.held.touches(robot, day)]
+        names += erasure_rules.day_keys(robot, free_days)
         reported = set(connection.scalars(select(health.c.day).filter_by(robot=robot)))
-        gone = (day for day in days if day not in reported and target.owned.touches(robot, day))
-        names += [erasure_rules.report_key(robot, day) for day in gone]
+        names += [erasure_rules.report_key(robot, day) for day in owned_days if day not in reported]
     return fleet.vault.with_keys(names)
 
 
 def _has_rows(connection: Connection, subject: str) -> bool:
     """Their key must outlast their ledger bodies, or these would be lost with no record of it."""
-    theirs = select(entries.c.position).filter_by(subject=subject)
-    return connection.scalar(theirs.limit(1)) is not None
+    query = select(entries.c.position).filter_by(subject=subject)
+    return connection.scalar(query.limit(1)) is not None

@@ -57,7 +57,7 @@ class AffectedRelease(Value):
             ways.append("ranges or settings from their public episodes, which no epsilon covers")
         if self.gated_by_clips:
             ways.append("the fleet's clips helped to choose it")
-        return "; ".join(ways) + " (revoked)" * self.revoked
+        return "; ".join(ways) + (" (revoked)" if self.revoked else "")
 
 
 class AffectedModels(Value):
@@ -80,22 +80,24 @@ def of(
     episodes of `subject`. A visitor has none.
     """
     uses = uses_of(connection, subject)
-    joined, days, found = _joined(connection, spans, until), RequestScope(spans), []
+    joined, days, affected = _joined(connection, spans, until), RequestScope(spans), []
     ancestry = Ancestry(connection)
     for row in connection.execute(select(releases).order_by(releases.c.version)).all():
-        line = ancestry.of(row.manifest["policy_sha256"])
-        theirs = [
-            joined[ancestor.run] for ancestor in reversed(line.federated) if ancestor.run in joined
+        lineage = ancestry.of(row.manifest["policy_sha256"])
+        their_runs = [
+            joined[ancestor.run]
+            for ancestor in reversed(lineage.federated)
+            if ancestor.run in joined
         ]
-        by_clips = any(days.touches(clip.robot, clip.day) for clip in line.clips)
-        roles = _roles(uses, line)
-        if theirs or by_clips or roles:
-            found.append(
+        by_clips = any(days.touches(clip.robot, clip.day) for clip in lineage.clips)
+        roles = _roles(uses, lineage)
+        if their_runs or by_clips or roles:
+            affected.append(
                 AffectedRelease.model_validate(
-                    compose(run.privacy for run in theirs).model_dump(include=_BOUND)
+                    compose(run.privacy for run in their_runs).model_dump(include=_BOUND)
                     | {
                         "version": row.version,
-                        "runs": theirs,
+                        "runs": their_runs,
                         "by_clips": by_clips,
                         "by_public_episodes": roles,
                         "gated_by_clips": row.manifest["gated_by_clips"],
@@ -105,7 +107,7 @@ def of(
             )
     return AffectedModels(
         runs=tuple(joined.values()),
-        releases=tuple(found),
+        releases=tuple(affected),
         runs_by_public_episodes=_descending_runs(connection, ancestry, uses) if uses else (),
         unknown=losses.unknown(connection),
     )
@@ -116,8 +118,8 @@ def of_request(connection: Connection, request: Request, until: datetime) -> Aff
     return of(connection, scope.present(connection, request), until, subject)
 
 
-def _roles(uses: Mapping[str, set[Role]], line: Lineage) -> list[Role]:
-    return sorted({role for policy in line.policies for role in uses.get(policy, ())})
+def _roles(uses: Mapping[str, set[Role]], lineage: Lineage) -> list[Role]:
+    return sorted({role for policy in lineage.policies for role in uses.get(policy, ())})
 
 
 def _descending_runs(
@@ -126,12 +128,12 @@ def _descending_runs(
     """A run that has no candidate yet is judged by the policy that it started from."""
     columns = runs.c["id", "parent", "start", "policy_sha256"]
     training = select(*columns).where(runs.c.kind.in_(("federated", "refinement")))
-    found = []
+    descendants = []
     for row in connection.execute(training.order_by(runs.c.id)).all():
         policy = row.policy_sha256 or ancestry.starting_policy(row.start, row.parent)
         if _roles(uses, ancestry.of(policy)):
-            found.append(row.id)
-    return tuple(found)
+            descendants.append(row.id)
+    return tuple(descendants)
 
 
 def _joined(
@@ -141,8 +143,8 @@ def _joined(
     query = select(runs.c.id, runs.c.created, runs.c.privacy, participants.c.robot).join_from(
         runs, participants
     )
-    theirs = query.where(participants.c.robot.in_({span.robot for span in spans}))
-    rows = connection.execute(theirs.where(runs.c.created <= until).order_by(runs.c.id)).all()
+    of_robots = query.where(participants.c.robot.in_({span.robot for span in spans}))
+    rows = connection.execute(of_robots.where(runs.c.created <= until).order_by(runs.c.id)).all()
     ended = _endings(connection) if rows and any(span.period.since for span in spans) else {}
 
     def overlaps(span: RecordingSpan, created: datetime, end: date) -> bool:

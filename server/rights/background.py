@@ -31,7 +31,7 @@ class ReportTask(Value):
     by: str
     started: datetime
     against_checkpoint: bool
-    state: Literal["running", "done", "refused", "failed"] = "running"  # refused: it is unsound
+    state: Literal["running", "done", "refused", "failed"] = "running"  # refused: a check failed
     done: int = 0  # entries, in this pass
     total: int = 0
     verified: VerifiedLedger | None = None
@@ -108,25 +108,22 @@ def _carry_out(fleet: Fleet, task: Task, folder: Path, progress: Progress) -> Ve
 
 
 def _work(path: Path, folder: Path, job: ReportTask) -> None:
-    def tell(**changes: object) -> None:
+    def report(**changes: object) -> None:
         print(job.model_copy(update=changes).model_dump_json(), flush=True)
 
     def progress(_label: str, done: int, total: int) -> None:
-        tell(done=done, total=total)
+        report(done=done, total=total)
 
     try:
         verified = _carry_out(Fleet(path).acting(job.by), job.task, folder, progress)
-    except RefusedError as error:  # an export of an unsound ledger is still evidence
+    except RefusedError as error:  # the export of a damaged ledger is still evidence
         name = FILES.get(job.task)
-        tell(
-            state="refused",
-            error=str(error),
-            file=name if name and (folder / name).exists() else None,
-        )
+        file = name if name and (folder / name).exists() else None
+        report(state="refused", error=str(error), file=file)
     except (InputError, OSError) as error:
-        tell(state="failed", error=str(error))
+        report(state="failed", error=str(error))
     else:
-        tell(state="done", verified=verified, file=FILES.get(job.task))
+        report(state="done", verified=verified, file=FILES.get(job.task))
 
 
 if __name__ == "__main__":

@@ -71,7 +71,14 @@ class ErasureCertificate(Value):
 
 
 def issue(fleet: Fleet, name: str) -> ErasureCertificate:
-    """Of the request as it stands. If nothing has changed, that is the last one again."""
+    """Certify the erasure whose request has the id `name`, as it now stands.
+
+    The certificate is interim until the erasure is complete. If nothing has changed, the last one
+    is returned again. Raises `InputError` for an unknown request or one of another kind, and
+    `RefusedError` for one that was refused.
+
+        certificates.issue(fleet, request.id).erased
+    """
     with fleet.transaction() as ledger:
         connection = ledger.connection
         request = subject_requests.find(connection, name)
@@ -79,10 +86,8 @@ def issue(fleet: Fleet, name: str) -> ErasureCertificate:
             raise InputError(f"request {name} is for {request.kind}; only an erasure is certified")
         if request.status == "refused":
             raise RefusedError(f"request {name} was refused, and nothing was erased")
-        new, last = (
-            _describe(fleet, connection, request, ledger.checkpoint()),
-            latest(connection, name),
-        )
+        new = _describe(fleet, connection, request, ledger.checkpoint())
+        last = latest(connection, name)
         if last and last == new.model_copy(
             update={"format": last.format, "issued": last.issued, "checkpoint": last.checkpoint}
         ):
@@ -95,17 +100,19 @@ def issue(fleet: Fleet, name: str) -> ErasureCertificate:
 
 def issue_due(fleet: Fleet) -> None:
     """An interim one shortly before the due date, and a final one at the end."""
-    asked, issued, today = tables.requests, tables.certificates, fleet.clock.now().date()
-    final = select(issued).where(issued.c.request == asked.c.id, issued.c.final).exists()
-    wanted = []
+    requests, issued, today = tables.requests, tables.certificates, fleet.clock.now().date()
+    final = select(issued).where(issued.c.request == requests.c.id, issued.c.final).exists()
+    due = []
     with fleet.reading() as connection:
-        erasures = select(asked.c.record).where(asked.c.kind == "erasure", ~final)
+        erasures = select(requests.c.record).where(requests.c.kind == "erasure", ~final)
         for request in map(Request.model_validate_json, connection.scalars(erasures).all()):
-            if request.is_open and today >= request.due - _INTERIM:
+            if request.completed:
+                due.append(request.id)
+            elif request.is_open and today >= request.due - _INTERIM:
                 last = latest(connection, request.id)
-                wanted += [request.id] * (not last or last.issued.date() < request.due - _INTERIM)
-            wanted += [request.id] * bool(request.completed)
-    for name in wanted:
+                if not last or last.issued.date() < request.due - _INTERIM:
+                    due.append(request.id)
+    for name in due:
         issue(fleet, name)
 
 
@@ -149,7 +156,7 @@ def _describe(
         recipients=tuple(disclosures.recipients(connection, spans, request)),
         models=affected_models.of_request(connection, request, request.entered),
         scan=request.scan,
-        limits=_LIMITS + (_POSTGRESQL,) * bool(fleet.settings.database),
+        limits=(*_LIMITS, _POSTGRESQL) if fleet.settings.database else _LIMITS,
         issued=fleet.clock.now(),
         checkpoint=checkpoint,
     )
@@ -157,15 +164,15 @@ def _describe(
 
 def _kept(connection: Connection, request: Request) -> list[RetainedData]:
     """The kept tables that have rows with their name, or that of a robot of theirs."""
-    owned, found = {span.robot for span in request.spans if not span.passing}, []
+    owned, kept = {span.robot for span in request.spans if not span.passing}, []
     for table in sorted(erasure_rules.tables("kept"), key=str):
         if "subject" in table.c and (request.site is None or table is tables.requests):
-            theirs = table.c.subject == request.subject
+            condition = table.c.subject == request.subject
         elif "robot" in table.c and table is not tables.concerned:
-            theirs = table.c.robot.in_(owned)
+            condition = table.c.robot.in_(owned)
         else:
             continue
-        if rows := connection.scalar(select(func.count()).where(theirs)):
+        if rows := connection.scalar(select(func.count()).where(condition)):
             why = table.info["erasure"].removeprefix("kept: ")
-            found.append(RetainedData(table=table.name, rows=rows, why=why))
-    return found
+            kept.append(RetainedData(table=table.name, rows=rows, why=why))
+    return kept

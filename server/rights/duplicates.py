@@ -28,7 +28,7 @@ _REMEDIES = {
 }
 
 
-def found(connection: Connection) -> dict[str, list[list[str]]]:
+def duplicated_names(connection: Connection) -> dict[str, list[list[str]]]:
     """The spellings of each duplicated name, for those of subjects, robots and sites with any."""
     robots = roster.enrolled(connection)
     groups = {
@@ -42,7 +42,7 @@ def found(connection: Connection) -> dict[str, list[list[str]]]:
 def examine(fleet: Fleet) -> str:
     """Check the fleet's names for `covey doctor`."""
     with fleet.reading() as connection:
-        duplicated = found(connection)
+        duplicated = duplicated_names(connection)
     if not duplicated:
         return "no subject, robot or site is entered twice"
     faults = [
@@ -55,10 +55,9 @@ def examine(fleet: Fleet) -> str:
 def alert(fleet: Fleet) -> None:
     """Send one alert for each set of duplicates. It names nobody."""
     with fleet.reading() as connection:
-        duplicated = found(connection)
+        duplicated = duplicated_names(connection)
     if duplicated:
-        counts = {kind: len(groups) for kind, groups in duplicated.items()}
-        listed = ", ".join(f"{kind}: {count}" for kind, count in counts.items())
+        listed = ", ".join(f"{kind}: {len(groups)}" for kind, groups in duplicated.items())
         text = f"Some names are entered in several spellings ({listed}); see `covey doctor`."
         with fleet.database.writing() as connection:
             notifications.tell(fleet, connection, _ALERT, text, once=listed)
@@ -101,16 +100,14 @@ def merge(fleet: Fleet, subject: str, into: str) -> None:
 
 def _move_robots(ledger: Ledger, subject: str, into: str) -> None:
     connection = ledger.connection
-    theirs = ties.update().filter_by(kind="subject", name=subject).values(name=into)
-    for robot in set(connection.scalars(theirs.returning(ties.c.robot))):
+    rename = ties.update().filter_by(kind="subject", name=subject).values(name=into)
+    for robot in set(connection.scalars(rename.returning(ties.c.robot))):
         journal.record(ledger, robot)
     for row in connection.execute(select(invitations)).all():
         if row.placement and subject in row.placement["subjects"]:
-            placement = row.placement | {
-                "subjects": _with(row.placement["subjects"], subject, into)
-            }
-            its = invitations.update().filter_by(robot=row.robot)
-            connection.execute(its.values(placement=placement))
+            subjects = _renamed(row.placement["subjects"], subject, into)
+            update = invitations.update().filter_by(robot=row.robot)
+            connection.execute(update.values(placement=row.placement | {"subjects": subjects}))
 
 
 def _move_work(fleet: Fleet, ledger: Ledger, subject: str, into: str) -> None:
@@ -126,8 +123,8 @@ def _move_work(fleet: Fleet, ledger: Ledger, subject: str, into: str) -> None:
             records.record_shifts(ledger, into)
             fleet.journal.discard(records.SHIFTS, subject)
     for episode in public.of_subject(connection, subject):
-        its = public_episodes.update().filter_by(id=episode.id)
-        connection.execute(its.values(subjects=_with(episode.subjects, subject, into)))
+        update = public_episodes.update().filter_by(id=episode.id)
+        connection.execute(update.values(subjects=_renamed(episode.subjects, subject, into)))
 
 
 def _move_decisions(ledger: Ledger, subject: str, into: str) -> None:
@@ -168,5 +165,5 @@ def _move_requests(fleet: Fleet, ledger: Ledger, subject: str, into: str) -> Non
             holds.settle(fleet, ledger, widened, "merged")
 
 
-def _with(listed: tuple[str, ...], subject: str, into: str) -> list[str]:
+def _renamed(listed: tuple[str, ...], subject: str, into: str) -> list[str]:
     return list(dict.fromkeys(into if name == subject else name for name in listed))

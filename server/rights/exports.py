@@ -63,7 +63,7 @@ class Exported(Value):
     public_episodes: int
 
 
-class _Own:
+class _OwnDays:
     """Which days are the subject's alone."""
 
     def __init__(
@@ -98,7 +98,7 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
     with fleet.reading() as connection:
         request = _answerable(subject_requests.find(connection, name))
         spans = scope.present(connection, request)
-        own = _Own(connection, request.subject, spans)
+        own = _OwnDays(connection, request.subject, spans)
         query = select(clips_table).order_by("robot", "day", "sha256")
         rows = connection.execute(query.where(clips_table.c.robot.in_(own.days.periods))).all()
         rows = [row for row in rows if own.days.touches(row.robot, row.day)]
@@ -106,16 +106,16 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
         withheld = Counter(filter(None, objections))
         rows = [row for row, objection in zip(rows, objections, strict=True) if not objection]
         fields = _fields(fleet, connection, request, spans, own)
-        theirs = [] if request.site else public.of_subject(connection, request.subject)
-    episodes = [episode for episode in theirs if len(episode.subjects) == 1]
+        named_in = [] if request.site else public.of_subject(connection, request.subject)
+    episodes = [episode for episode in named_in if len(episode.subjects) == 1]
     listed: list[dict[str, Any]] = []
     fields |= {"clips": listed, "clips_withheld": withheld}
     make_folder(path.parent)
     with (
         temporary_folder(path.parent, linked_from=fleet.vault.path) as folder,
-        (made := folder / "export").open("wb") as file,
+        (staged := folder / "export").open("wb") as file,
     ):
-        made.chmod(0o600)
+        staged.chmod(0o600)
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
             for done, row in enumerate(rows, start=1):
                 clip = inventory.read(fleet, row.robot, row.sha256)
@@ -128,11 +128,11 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
             fields["public_episodes"] = [
                 _add_public(fleet, archive, episode) for episode in episodes
             ]
-            fields["public_episodes_shared_with_others"] = len(theirs) - len(episodes)
+            fields["public_episodes_shared_with_others"] = len(named_in) - len(episodes)
             archive.writestr("subject.json", json.dumps(fields, indent=2, default=_plain))
         sync_file(file)
         sent = [ClipId(row.robot, row.sha256) for row in rows]
-        _record(fleet, name, sent, episodes, made, path)
+        _record(fleet, name, sent, episodes, staged, path)
     return Exported(
         request=name, path=path, clips=len(rows), withheld=withheld, public_episodes=len(episodes)
     )
@@ -149,7 +149,7 @@ def _record(
     name: str,
     sent: Sequence[ClipId],
     episodes: Sequence[HeldEpisode],
-    made: Path,
+    staged: Path,
     path: Path,
 ) -> None:
     with fleet.transaction() as ledger:
@@ -173,7 +173,7 @@ def _record(
         ledger.append(f"{request.kind}.answered", request=name)
         records.save(ledger, request.but(completed=request.completed or fleet.clock.now()))
         refuse_existing(path)
-        move(made, path)
+        move(staged, path)
 
 
 def _answerable(request: Request) -> Request:
@@ -189,7 +189,7 @@ def _fields(
     connection: Connection,
     request: Request,
     spans: Sequence[RecordingSpan],
-    own: _Own,
+    own: _OwnDays,
 ) -> dict[str, Any]:
     subject, visitor = request.subject, request.site is not None
     fields: dict[str, Any] = {
@@ -205,39 +205,37 @@ def _fields(
         return fields
     filed = () if visitor else (*spellings.former(connection, subject), subject)
     about = [entry for name in filed for entry in fleet.ledger(connection).about(name)]
-    asked = subject_requests.listed(connection, subject=subject)
-    return (
-        fields
-        | _ABOUT
-        | {
-            "controller": fleet.settings.controller,
-            "retention": fleet.settings.retention,
-            "recipients": disclosures.recipients(connection, spans),
-            "models": affected_models.of_request(connection, request, fleet.clock.now()),
-            "requests": [
-                request.model_dump(include={"id", "kind", "received", "due"}) for request in asked
-            ],
-            "ledger": [{"kind": kind, **_without_staff(facts)} for _, kind, facts in about],
-        }
-    )
+    requests = subject_requests.listed(connection, subject=subject)
+    return {
+        **fields,
+        **_ABOUT,
+        "controller": fleet.settings.controller,
+        "retention": fleet.settings.retention,
+        "recipients": disclosures.recipients(connection, spans),
+        "models": affected_models.of_request(connection, request, fleet.clock.now()),
+        "requests": [
+            other.model_dump(include={"id", "kind", "received", "due"}) for other in requests
+        ],
+        "ledger": [{"kind": kind, **_without_staff(facts)} for _, kind, facts in about],
+    }
 
 
-def _rows(connection: Connection, subject: str, own: _Own) -> dict[str, list[dict[str, Any]]]:
-    found = {}
+def _rows(connection: Connection, subject: str, own: _OwnDays) -> dict[str, list[dict[str, Any]]]:
+    tables = {}
     for table in erasure_rules.tables("subject"):
         rows = connection.execute(select(table).filter_by(subject=subject))
-        found[table.name] = [_without_staff(row._asdict()) for row in rows]
+        tables[table.name] = [_without_staff(row._asdict()) for row in rows]
     for table in erasure_rules.tables("day"):
         every = connection.execute(select(table).where(table.c.robot.in_(own.days.periods))).all()
-        found[table.name] = [_flat(row._asdict()) for row in every if own.has(row.robot, row.day)]
-    seen = connection.execute(select(check_ins).where(check_ins.c.robot.in_(own.days.periods)))
-    found["hours_ready_utc"] = [
-        {"robot": row.robot, "day": day, "hours": [at for at in range(24) if bits >> at & 1]}
-        for row in seen.all()
+        tables[table.name] = [_flat(row._asdict()) for row in every if own.has(row.robot, row.day)]
+    latest = connection.execute(select(check_ins).where(check_ins.c.robot.in_(own.days.periods)))
+    tables["hours_ready_utc"] = [
+        {"robot": row.robot, "day": day, "hours": [hour for hour in range(24) if bits >> hour & 1]}
+        for row in latest.all()
         for day, bits in row.ready_hours.items()
         if own.has(row.robot, date.fromisoformat(day))
     ]
-    return found
+    return tables
 
 
 def _without_staff(facts: dict[str, Any]) -> dict[str, Any]:

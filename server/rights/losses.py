@@ -25,8 +25,10 @@ _LOST = "fleet.records_lost"
 def replay(fleet: Fleet, ledger: Ledger, later: range) -> list[str]:
     """Give the gaps in words. `later` are the entries that came after the database's last."""
     connection, positions = ledger.connection, defaultdict(set)
-    theirs = entries.c.position.between(later.start, later.stop - 1)
-    for position, kind in connection.execute(select(*entries.c["position", "kind"]).where(theirs)):
+    is_later = entries.c.position.between(later.start, later.stop - 1)
+    for position, kind in connection.execute(
+        select(*entries.c["position", "kind"]).where(is_later)
+    ):
         positions[kind].add(position)
     known = set(connection.scalars(select(releases.c.version)))
     versions = set(range(1, journal.counters(fleet).release + 1))

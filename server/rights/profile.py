@@ -49,8 +49,8 @@ def of(fleet: Fleet, subject: str, *, limit: int = 100, offset: int = 0) -> Prof
     now = fleet.clock.now()
     with fleet.reading() as connection:
         subject = spellings.of(connection, subject)
-        asked = subject_requests.listed(connection, subject=subject) if "\0" not in subject else []
-        if not asked:
+        requests = [] if "\0" in subject else subject_requests.listed(connection, subject=subject)
+        if not requests:
             filing.require_known(connection, subject)
         spans = scope.of_subject(connection, subject)
         counts = stores.count(fleet, connection, ErasureTarget.whole(subject, spans))
@@ -64,19 +64,21 @@ def of(fleet: Fleet, subject: str, *, limit: int = 100, offset: int = 0) -> Prof
             for _, kind, facts in fleet.ledger(connection).about(subject)
             if kind.endswith(("viewed", "exported"))
         ]
-        ever = spans + [span for request in asked for span in scope.present(connection, request)]
+        all_spans = spans + [
+            span for request in requests for span in scope.present(connection, request)
+        ]
         return Profile(
             subject=subject,
             consent=tuple(sorted(decisions.granted_by(connection, now, subject))),
             restricted=subject in decisions.restricted(connection)
-            or any(request.restricts for request in asked),
+            or any(request.restricts for request in requests),
             spans=tuple(spans),
             data={name: count for name, count in counts.items() if count},
             views=tuple(views[::-1][offset:][:limit]),
             views_in_all=len(views),
-            recipients=tuple(disclosures.recipients(connection, ever)),
-            models=affected_models.of(connection, ever, now, subject),
-            requests=tuple(asked),
+            recipients=tuple(disclosures.recipients(connection, all_spans)),
+            models=affected_models.of(connection, all_spans, now, subject),
+            requests=tuple(requests),
             holds=tuple(
                 hold
                 for hold in records.listed_holds(connection)

@@ -29,8 +29,8 @@ def listed(fleet: Fleet, search: str, offset: int, limit: int) -> tuple[list[Lis
         names = _names(connection, search)
         shown = names[offset : offset + limit]
         histories = decisions.histories(connection, consents.c.subject.in_(shown))
-        theirs = select(ties.c.name, ties.c.robot).filter_by(kind="subject", until=None)
-        robots = connection.execute(theirs.where(ties.c.name.in_(shown))).all()
+        current = select(ties.c.name, ties.c.robot).filter_by(kind="subject", until=None)
+        robots = connection.execute(current.where(ties.c.name.in_(shown))).all()
     return [
         Listed(
             name=name,
@@ -45,8 +45,8 @@ def listed(fleet: Fleet, search: str, offset: int, limit: int) -> tuple[list[Lis
 def sites(fleet: Fleet) -> list[str]:
     """Where a visitor may have met a robot."""
     with fleet.reading() as connection:
-        found = connection.scalars(select(ties.c.name).filter_by(kind="site").distinct()).all()
-    return sorted(found, key=_order)
+        names = connection.scalars(select(ties.c.name).filter_by(kind="site").distinct()).all()
+    return sorted(names, key=_order)
 
 
 def _names(connection: Connection, search: str) -> list[str]:
@@ -56,10 +56,10 @@ def _names(connection: Connection, search: str) -> list[str]:
     names = set(connection.scalars(union(tied, *others)).all())
     for placement in connection.scalars(select(invitations.c.placement).filter_by(used_by=None)):
         names.update(placement["subjects"] if placement else ())
-    found = {name for name in names if folded(search) in folded(name)}
-    found -= spellings.merges(connection).keys()
+    matches = {name for name in names if folded(search) in folded(name)}
+    matches -= spellings.merges(connection).keys()
     robot = roster.spelling(connection, search)
-    return sorted(found.union(connection.scalars(tied.filter_by(robot=robot))), key=_order)
+    return sorted(matches.union(connection.scalars(tied.filter_by(robot=robot))), key=_order)
 
 
 def _order(name: str) -> tuple[str, str]:

@@ -2,7 +2,6 @@ import base64
 import json
 import subprocess
 import sys
-from datetime import date
 from itertools import accumulate
 from subprocess import PIPE
 
@@ -13,7 +12,6 @@ from hypothesis import strategies as st
 from covey.client.consent import ledger_monitor
 from covey.compliance.exports import verify_export
 from covey.compliance.ledger.log import Leaf, commitment
-from covey.compliance.requests.subject_requests import due_date
 from covey.compliance.tables.consent import consents
 from covey.compliance.tables.ledger import entries
 from covey.core.errors import InputError, RefusedError
@@ -151,20 +149,6 @@ def test_bytes_that_sqlite_takes_for_a_body_are_found(embedded):
         ledger.connection.exec_driver_sql("UPDATE ledger_entries SET body = x'ff'")
     with pytest.raises(RefusedError, match="not text"):
         embedded.fleet.verify_ledger()
-
-
-@pytest.mark.parametrize(
-    ("received", "law", "due"),
-    [
-        ("2027-01-10", "gdpr", "2027-02-09"),
-        ("2027-01-31", "gdpr", "2027-02-28"),
-        ("2027-02-10", "gdpr", "2027-03-10"),
-        ("2027-02-10", "ccpa", "2027-03-12"),
-        ("2027-12-31", "gdpr", "2028-01-30"),
-    ],
-)
-def test_a_request_is_due_in_thirty_days_or_sooner_by_law(received, law, due):
-    assert due_date(date.fromisoformat(received), law).isoformat() == due
 
 
 def rewrite(world, size):

@@ -14,12 +14,12 @@ from covey.compliance.consent.decisions import Terms
 from covey.compliance.ledger.log import size
 from covey.compliance.reports import request_log
 from covey.compliance.requests import deadlines, filing, queue, subject_requests
-from covey.core.errors import RefusedError
+from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose
 from covey.server import erasures, subjects
 from covey.server.alerts import notifications
 from covey.server.erasures import watchdog
-from tests.server.erasures.support import carried_out, hours
+from tests.server.erasures.support import carried_out, hold, hours
 from tests.support import MORNING
 
 TRAIN, DAY_S = Purpose.TRAIN, 86_400
@@ -138,3 +138,25 @@ def test_a_terminal_is_asked_first_and_no_identity_check_is_made_up(
         entries = embedded.fleet.ledger(connection).entries(0, size(connection))
     assert any("identity_checked" in entry.leaf for entry in entries) == is_checked
     assert bool(subjects.standing(embedded.fleet, "owner-0").purposes) == (status != "pending")
+
+
+@pytest.mark.parametrize(
+    ("received", "law", "due"),
+    [
+        ("2027-01-10", "gdpr", "2027-02-09"),
+        ("2027-01-31", "gdpr", "2027-02-28"),
+        ("2027-02-10", "gdpr", "2027-03-10"),
+        ("2027-02-10", "ccpa", "2027-03-12"),
+        ("2027-12-31", "gdpr", "2028-01-30"),
+    ],
+)
+def test_a_request_is_due_in_thirty_days_or_sooner_by_law(received, law, due):
+    assert subject_requests.due_date(date.fromisoformat(received), law).isoformat() == due
+
+
+def test_a_hold_takes_a_robots_name_in_any_case_and_refuses_an_unknown_one(embedded):
+    embedded.add_robot()
+    assert [span.robot for span in hold(embedded, robots=["ROBOT-0"]).spans] == ["robot-0"]
+    for name in "robot-1", "robot-0\0":
+        with pytest.raises(InputError, match="no robot is named"):
+            hold(embedded, robots=[name])
