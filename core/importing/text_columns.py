@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import dropwhile, islice
 from pathlib import Path
 from statistics import mode
@@ -20,6 +21,7 @@ from covey.core.values import Array
 MAX_LINE_CHARACTERS = 2**20
 BLOCK_CELLS = 2**16
 _VALUE = re.compile(r"[-+\u2212]?(inf(inity)?|[.,]?\d+[.,]?(e[-+]?\d+)?|\d+[-.,:/ ']\d.*)", re.I)
+_STARTS_NUMBER = re.compile(r"\W?\.?\d")
 _DECIMAL_COMMA = re.compile(r"[-+\u2212]?\d*,\d+(e[-+]?\d+)?", re.I)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _SHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|#{3,}")
@@ -50,13 +52,29 @@ class TextColumns:
         self.named = self._header is not None
         self.names = self._header or list(map(str, range(mode(map(len, sample)))))
         self._decimal = decimal or self._decimal_mark(sample)
-        self.dated, self.numeric = set[int](), list[int]()
-        for column in range(len(self.names)):
-            cells = [row[column] for row in sample if column < len(row) and row[column]]
-            if any(map(times.from_iso, cells[:3])):
-                self.dated.add(column)
-            elif any(re.match(r"\W?\.?\d", cell) for cell in cells):
-                self.numeric.append(column)
+        self._first_cells = [
+            [row[column] for row in sample if column < len(row) and row[column]]
+            for column in range(len(self.names))
+        ]
+        self.dated = {
+            column
+            for column, cells in enumerate(self._first_cells)
+            if any(map(times.from_iso, cells[:3]))
+        }
+
+    @cached_property
+    def numeric(self) -> list[int]:
+        """The columns that hold numbers. One that begins late is judged by its first cell."""
+        cells, rows = dict(enumerate(self._first_cells)), self.rows()
+        empty = [column for column in cells if self.names[column] and not cells[column]]
+        while empty and (row := next(rows, (0, None))[1]):
+            cells |= {column: [row[column]] for column in empty if row[column]}
+            empty = [column for column in empty if not row[column]]
+        return [
+            column
+            for column in cells
+            if column not in self.dated and any(map(_STARTS_NUMBER.match, cells[column]))
+        ]
 
     def rows(self) -> Iterator[Row]:
         """The data, without comments and repeated headers. Each row has a cell for each name."""

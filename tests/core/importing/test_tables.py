@@ -147,6 +147,12 @@ def test_without_a_map_numbered_columns_make_one_channel(tmp_path):
     assert imported(path, {})[1:] == (VALUES[:2], "log.csv: no numbers in column mode")
 
 
+def test_a_column_that_begins_late_is_imported(tmp_path):
+    rows = "".join(f"{step / 10},1,,,\n" for step in range(300))
+    path = table(tmp_path, f"t,early,late,note,unused\n{rows}30,1,2.5,done,")
+    assert list(inspect(path).channels) == ["early", "late"]
+
+
 def test_parquet_with_lists_and_timestamps_reads_as_csv_does(tmp_path):
     columns = {"when": pa.array([0, 250, 500, None], pa.timestamp("ms")), "q": [*VALUES, None]}
     pq.write_table(pa.table(columns), path := tmp_path / "log.parquet")
