@@ -13,6 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from covey.core.data.columns import UNKNOWN_HARDWARE
 from covey.core.errors import InputError, RefusedError
 from covey.core.model.onnx_file import OPERATORS, to_onnx
 from covey.core.policy.contract import Actuator, PolicyContract, Term
@@ -21,7 +22,6 @@ from covey.core.runtime import METADATA_KEY, PolicyRuntime, open_session
 from covey.core.system.files import check, claim_folder, write_atomically
 from covey.core.values import Array, Value
 
-UNKNOWN_HARDWARE = "unknown"  # until the policy is adopted
 TOLERANCE = 1e-4
 MAX_BYTES = 2**28
 _SAMPLES = 256
@@ -95,11 +95,12 @@ def import_policy(path: Path, out: Path, control_hz: float = _USUAL_HZ) -> Impor
     write_atomically(out / "policy.onnx", to_onnx(policy))
     architecture = policy.architecture
     sizes = "-".join(map(str, (architecture.inputs, *architecture.hidden, architecture.outputs)))
+    squash = ", then tanh" if architecture.squash else ""
     return ImportedPolicy(
         inputs=architecture.inputs,
         outputs=architecture.outputs,
         max_error=worst,
-        architecture=f"{sizes}, {architecture.activation}" + ", then tanh" * architecture.squash,
+        architecture=f"{sizes}, {architecture.activation}{squash}",
         policy=out.absolute() / "policy.onnx",
     )
 
@@ -171,12 +172,12 @@ def _trace(model: onnx.ModelProto, session: Any) -> _Tensor:
     }
     values[entry.name] = _Tensor(np.ones(width), np.zeros(width))
     for node in graph.node:
-        given = {name: values[name] for name in node.input if name}
+        operands = {name: values[name] for name in node.input if name}
         try:
-            if all(isinstance(value, np.ndarray) for value in given.values()):
-                results = ReferenceEvaluator(node, opsets=opsets).run(None, given)
+            if all(isinstance(value, np.ndarray) for value in operands.values()):
+                results = ReferenceEvaluator(node, opsets=opsets).run(None, operands)
             else:
-                results = _apply(node, [given.get(name) for name in node.input])
+                results = _apply(node, [operands.get(name) for name in node.input])
         except (ValueError, TypeError, AttributeError, IndexError) as error:
             cause = error if isinstance(error, ValueError) else "it is used in another way"
             raise InputError(f"Covey cannot import this {node.op_type}: {cause}") from None

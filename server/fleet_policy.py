@@ -6,9 +6,9 @@ import numpy as np
 from sqlalchemy import select
 
 from covey.core import onnx_import
+from covey.core.data.columns import UNKNOWN_HARDWARE
 from covey.core.errors import InputError, RefusedError
 from covey.core.model.onnx_file import from_onnx, to_onnx, with_action_range
-from covey.core.onnx_import import UNKNOWN_HARDWARE
 from covey.core.policy.contract import PolicyContract
 from covey.core.policy.spec import Policy
 from covey.core.runtime import PolicyRuntime

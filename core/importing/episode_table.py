@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.core.data.columns import UNKNOWN_HARDWARE
 from covey.core.data.dataset import UNDATED, Dataset
 from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError
@@ -79,7 +80,7 @@ def read_table(path: Path, listed: Sequence[str] = ()) -> Dataset:
     header = UNDATED.model_copy(update={"demonstration": True})
     state, action = np.hsplit(values, [len(states)])
     return Dataset(
-        hardware="unknown",
+        hardware=UNKNOWN_HARDWARE,
         control_hz=1.0,
         state_names=[names[column] for column in states],
         action_names=[names[column] for column in actions],

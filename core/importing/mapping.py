@@ -35,7 +35,7 @@ UNITS = {
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
 Column = Annotated[StrictInt, Field(ge=0)] | str  # a position from 0, "1-12", or a name
-_OneOrMore = BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 
 class Time(Value):
@@ -98,12 +98,13 @@ class ChannelRule(Value):
     def outside(self, logged: Array, values: Array) -> tuple[int, str] | None:
         """The first row with a value outside the range, and what to do about it."""
         low, high = self.range or (-math.inf, math.inf)
-        for row, column in np.argwhere((values < low) | (values > high))[:1]:
-            return row, (
-                f"is {logged[row, column]:g}, outside its range of {low:g} to {high:g}; "
-                'list it under "missing" in the map, or check the unit'
-            )
-        return None
+        if not len(faults := np.argwhere((values < low) | (values > high))):
+            return None
+        row, column = faults[0]
+        return row, (
+            f"is {logged[row, column]:g}, outside its range of {low:g} to {high:g}; "
+            'list it under "missing" in the map, or check the unit'
+        )
 
 
 class Mount(Value):

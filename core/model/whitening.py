@@ -62,7 +62,8 @@ class Whitening:
         layers = self.architecture.split(change)
         for (weight, bias), (inputs, outputs) in zip(layers, self.factors, strict=True):
             shape = outputs.shape[1], inputs.shape[1]
-            part = step[start : (start := start + shape[0] * shape[1])]
+            part = step[start : start + shape[0] * shape[1]]
+            start += len(part)
             mapped = _product(outputs, part.astype(np.float32).reshape(shape), inputs.T)
             weight[:], bias[:] = mapped[:, :-1], mapped[:, -1]
         return change

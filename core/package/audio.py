@@ -25,33 +25,31 @@ class Microphone:
 
     def __init__(self) -> None:
         self._resampler = av.AudioResampler("s16", "mono", RATE_HZ)
-        self._start_s, self._rate_hz, self._taken, self._given = 0.0, 0, 0, 0
+        self._start_s, self._rate_hz, self._samples_in, self._samples_out = 0.0, 0, 0, 0
 
     def hear(self, time_s: float, samples: Array, rate_hz: int) -> list[Heard]:
         """`samples` are float32 [n]."""
         heard = []
-        if (
-            rate_hz != self._rate_hz
-            or abs(time_s - self._start_s - self._taken / rate_hz) > _JITTER_S
-        ):
+        drift_s = time_s - self._start_s - self._samples_in / rate_hz
+        if rate_hz != self._rate_hz or abs(drift_s) > _JITTER_S:
             heard = self.end()
             self._start_s, self._rate_hz = time_s, rate_hz
         frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
         frame.sample_rate = rate_hz
-        self._taken += len(samples)
+        self._samples_in += len(samples)
         return heard + self._timed(self._resampler.resample(frame))
 
     def end(self) -> list[Heard]:
-        heard = self._timed(self._resampler.resample(None)) if self._taken else []
+        heard = self._timed(self._resampler.resample(None)) if self._samples_in else []
         self._resampler = av.AudioResampler("s16", "mono", RATE_HZ)
-        self._rate_hz = self._taken = self._given = 0
+        self._rate_hz = self._samples_in = self._samples_out = 0
         return heard
 
     def _timed(self, frames: Iterable[av.AudioFrame]) -> list[Heard]:
         heard = []
         for frame in frames:
-            heard.append((self._start_s + self._given / RATE_HZ, frame.to_ndarray()[0]))
-            self._given += frame.samples
+            heard.append((self._start_s + self._samples_out / RATE_HZ, frame.to_ndarray()[0]))
+            self._samples_out += frame.samples
         return heard
 
 

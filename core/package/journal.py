@@ -135,11 +135,9 @@ class JournalSegment:
             if isinstance(index := self._index, int):
                 if (stored := _read(descriptor, index, size)) is None:
                     yield None
-                index = (
-                    np.frombuffer(stored.data, _INDEX)
-                    if stored
-                    else self._scan(descriptor, size)[1]
-                )
+                    index = self._scan(descriptor, size)[1]
+                else:
+                    index = np.frombuffer(stored.data, _INDEX)
             wanted = index["stream"] == list(self.spans).index(stream)
             wanted &= (index["end_s"] >= start_s) & (index["start_s"] < end_s)
             for offset in index["offset"][wanted].tolist():

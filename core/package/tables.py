@@ -45,20 +45,24 @@ def read_clouds(path: Path, start_s: float, end_s: float) -> Iterator[Cloud]:
 
 
 def _joined(channels: Mapping[str, Iterator[Signal]]) -> Iterator[dict[str, object]]:
-    held = {name: block for name, blocks in channels.items() if (block := next(blocks, None))}
-    while held:
-        horizon = min(signal.time_s[-1] for signal in held.values())
-        ends = {name: signal.time_s.searchsorted(horizon, "right") for name, signal in held.items()}
-        times = np.unique(np.concatenate([held[name].time_s[:end] for name, end in ends.items()]))
+    pending = {name: block for name, blocks in channels.items() if (block := next(blocks, None))}
+    while pending:
+        horizon = min(signal.time_s[-1] for signal in pending.values())
+        ends = {
+            name: signal.time_s.searchsorted(horizon, "right") for name, signal in pending.items()
+        }
+        times = np.unique(
+            np.concatenate([pending[name].time_s[:end] for name, end in ends.items()])
+        )
         columns = {name: pa.nulls(len(times), pa.list_(pa.float32())) for name in channels}
         for name, end in ends.items():
-            block, present = held.pop(name), np.zeros(len(times), bool)
+            block, present = pending.pop(name), np.zeros(len(times), bool)
             present[times.searchsorted(block.time_s[:end])] = True
             columns[name] = _lists(block.values[:end], present)
             if end < len(block.time_s):
-                held[name] = Signal(block.time_s[end:], block.values[end:])
+                pending[name] = Signal(block.time_s[end:], block.values[end:])
             elif following := next(channels[name], None):
-                held[name] = following
+                pending[name] = following
         yield {TIME: times, **columns}
 
 
@@ -72,14 +76,14 @@ def _write(path: Path, names: list[str], batches: Iterable[Mapping[str, object]]
     with pq.ParquetWriter(
         path, schema, use_dictionary=False, write_statistics=[TIME], write_page_checksum=True
     ) as writer:
-        held, size = [], 0
+        group, size = [], 0
         for batch in batches:
-            held.append(pa.table(batch, schema=schema))
-            if (size := size + held[-1].nbytes) >= _GROUP_BYTES or len(held) >= 2**12:
-                writer.write_table(pa.concat_tables(held))
-                held, size = [], 0
-        if held:
-            writer.write_table(pa.concat_tables(held))
+            group.append(pa.table(batch, schema=schema))
+            if (size := size + group[-1].nbytes) >= _GROUP_BYTES or len(group) >= 2**12:
+                writer.write_table(pa.concat_tables(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.concat_tables(group))
 
 
 def _groups(
@@ -88,8 +92,8 @@ def _groups(
     with pq.ParquetFile(path, page_checksum_verification=True) as file:
         metadata = file.metadata
         for group in range(metadata.num_row_groups):
-            known = metadata.row_group(group).column(0).statistics
-            if known and (known.max < start_s or known.min >= end_s):
+            times_range = metadata.row_group(group).column(0).statistics
+            if times_range and (times_range.max < start_s or times_range.min >= end_s):
                 continue
             # By number: pyarrow would take the dots in a name for nesting.
             columns = [0, file.schema_arrow.names.index(name)]

@@ -72,16 +72,16 @@ def strays(folder: Path, *, is_coveys: bool = False) -> list[Path]:
 
 def strays_under(root: Path) -> list[Path]:
     """Those at any depth of a folder that only Covey writes to, whichever release left them."""
-    found: list[Path] = []
+    paths: list[Path] = []
     for parent, folders, files in os.walk(root):
-        found += [Path(parent, name) for name in folders + files if name.startswith(PARTIAL)]
+        paths += [Path(parent, name) for name in folders + files if name.startswith(PARTIAL)]
         folders[:] = [name for name in folders if not name.startswith(PARTIAL)]
-    return list(filter(_is_abandoned, found))
+    return list(filter(_is_abandoned, paths))
 
 
-def clear(found: Iterable[Path]) -> None:
+def clear(paths: Iterable[Path]) -> None:
     """Delete strays. One that stays raises `OSError`."""
-    for path in found:
+    for path in paths:
         if not path.is_symlink():
             _delete(path)
             continue

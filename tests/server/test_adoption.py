@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tomli_w
 
+from covey.core.data.columns import UNKNOWN_HARDWARE
 from covey.core.errors import InputError, RefusedError
 from covey.core.model.onnx_file import from_onnx, to_onnx
-from covey.core.onnx_import import UNKNOWN_HARDWARE
 from covey.core.policy.contract import Actuator, PolicyContract, Term
 from covey.core.policy.spec import MlpSpec, Policy
 from covey.core.runtime import PolicyRuntime

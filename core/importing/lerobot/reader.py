@@ -39,7 +39,6 @@ class Info(BaseModel):
     total_episodes: Any = None
     total_frames: Any = None
     video_path: str | None = None
-    chunks_size: int = Field(default=1000, gt=0)
     features: dict[str, Feature] = {}
 
 
