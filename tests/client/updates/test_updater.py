@@ -54,7 +54,8 @@ def wrapped(world, robot, version):
 
 
 def fetch(world, robot, gateway=None, ahead=timedelta()):
-    update(robot.directory, gateway or world.gateway(robot), world.clock.now() + ahead)
+    files = robot.door.downloads(gateway or world.gateway(robot))
+    update(robot.directory, files, world.clock.now() + ahead)
 
 
 def refused(world, robot, message, gateway=None, ahead=timedelta()):
