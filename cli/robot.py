@@ -189,9 +189,8 @@ def clear_conflict(
 def sent(folder: RobotFolder = Path(), as_json: Json = False) -> None:
     """List all that has left the robot. Routine messages that repeat are listed once an hour."""
     from covey.client import door
-    from covey.client.directory import RobotDirectory
 
-    entries = list(door.sent(RobotDirectory(folder)))
+    entries = list(door.sent(folder))
     if as_json:
         print(json.dumps({"sent": entries, "bytes": sum(entry["bytes"] for entry in entries)}))
         return

@@ -62,10 +62,10 @@ class RobotState(Value):
         tuple[AwareDatetime, int], ...
     ] = ()  # each with the last log when it was heard
     witnessed: date | None = None  # when it last checked the ledger
-    searched: int = 0  # the last log that was searched for critical events
+    searched: int = 0  # only 0.1.0 sets it
     reviewed: int = 0  # the last log of the last day that was counted
     reverts: tuple[int, ...] = ()  # the releases whose revert it has dealt with
-    critical: tuple[date, int] | None = None  # how many clips of them the latest day has had
+    critical: tuple[date, int] | None = None  # only 0.1.0 sets it
 
     @property
     def consent_since(self) -> datetime | None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from covey.client import status
 from covey.client.consent import ledger_monitor
 from covey.client.robot import Robot
-from covey.client.service.conditions import Sensor, hindrances
-from covey.client.service.sync_loop import clock_fault
+from covey.client.service.conditions import Sensor, not_ready_reasons
+from covey.client.storage.timekeeping import clock_fault
 from covey.client.uplink.remote import GatewayClient
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol import tls
@@ -53,7 +53,7 @@ def examine(path: Path) -> list[CheckResult]:
         return f"{settings.server} answers, and the clocks agree"
 
     def conditions() -> str:
-        reasons = hindrances(Sensor(path, settings.conditions).sample(), settings.conditions)
+        reasons = not_ready_reasons(Sensor(path, settings.conditions).sample(), settings.conditions)
         if unknown := [reason.text for reason in reasons if reason.kind == "conditions unknown"]:
             raise Caution("; ".join(unknown))
         return "; ".join(reason.text for reason in reasons) or "they all hold now"

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 from flwr.app import RecordDict
@@ -188,8 +189,19 @@ def _declared(kind: str) -> DeclaredMessage:
     return MESSAGES[kind]
 
 
-def sent(directory: RobotDirectory) -> Iterator[dict[str, Any]]:
-    """Oldest first. A line that a power cut tore is of something that never left."""
+def sent(path: Path) -> Iterator[dict[str, Any]]:
+    """List all that has left the robot whose directory is `path`, as `covey robot sent` does.
+
+    The entries come oldest first. Each has `time`, `kind`, `purpose` (the consent under which it
+    left, or None), `bytes` and `content`. Raises `InputError` if `path` is no robot's directory.
+
+        total = sum(entry["bytes"] for entry in sent(Path("robot-1")))
+    """
+    return read_log(RobotDirectory(path))
+
+
+def read_log(directory: RobotDirectory) -> Iterator[dict[str, Any]]:
+    """A line that a power cut tore is of something that never left."""
     if directory.sent.exists():
         with directory.sent.open("rb") as file:
             for line in file:

@@ -1,9 +1,10 @@
 """Covey on one robot."""
 
 import logging
+import math
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from datetime import datetime
+from contextlib import AbstractContextManager, nullcontext, suppress
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Self, get_args
 
@@ -11,24 +12,26 @@ from flwr.app import RecordDict
 
 from covey.client.consent import erasing, ledger_monitor, permissions
 from covey.client.continuity import Continuity
-from covey.client.directory import RobotDirectory
+from covey.client.directory import RobotDirectory, RobotState
 from covey.client.door import Door
-from covey.client.logs import review
+from covey.client.logs import health
+from covey.client.problems import Problems
 from covey.client.repair import Mender
 from covey.client.settings import RobotSettings
 from covey.client.storage import restrictions, timekeeping
 from covey.client.storage.budget import BelowFloorError, Budget, BudgetLostError
 from covey.client.storage.episodes import EpisodeStore
-from covey.client.storage.timekeeping import CLOCK_TOLERANCE
+from covey.client.storage.timekeeping import CLOCK_TOLERANCE, clock_fault
 from covey.client.training.session import Request, TrainingSession
 from covey.client.updates import updater
 from covey.client.updates.slots import Slots
 from covey.client.uplink.outbox import Outbox
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.contract import PolicyContract
-from covey.core.protocol import wire
+from covey.core.protocol import tls, wire
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import ACKNOWLEDGE_ERASURE, CheckIn, Gateway, Orders
+from covey.core.protocol.health import REVERTED, Incident
 from covey.core.system.clock import Clock
 from covey.core.system.files import claim_folder
 from covey.privacy.dp.messages import Declined, JobRequest, ReadinessProbe, TrainingRequest
@@ -41,6 +44,8 @@ _REQUESTS = get_args(Request)
 
 
 class Robot:
+    """A robot's dealings with its server and its logs. The service says when each happens."""
+
     def __init__(self, path: Path, clock: Clock, noise: Keystream | None = None) -> None:
         """Only the lab gives `noise`, to make a simulation repeatable."""
         self.directory = RobotDirectory(path, clock=clock)
@@ -48,8 +53,10 @@ class Robot:
         self.episodes = EpisodeStore(self.directory)
         self.slots = Slots(self.directory.policies)
         self.trainer = TrainingSession(self.directory, noise or Keystream())
-        self.door, self._clock = Door(self.directory, clock), clock
+        self.door, self.clock = Door(self.directory, clock), clock
         self.outbox = Outbox(self.directory, self.door, clock)
+        self.problems = Problems()
+        self.clock_ahead = timedelta()  # of the server's, at the last check-in
         self.mender = Mender(self.directory)
         self.server: Gateway | None = None  # that counts its charges; a simulation has none
         self._continuity = Continuity(self.directory, self.trainer.budget)
@@ -64,27 +71,49 @@ class Robot:
         Budget(RobotDirectory.create(path, settings).budget, settings.floor).open_account()
         return cls(path, clock, noise)
 
-    def sync(self, gateway: Gateway, *, ready: bool = False) -> None:
-        """All that the service does between rounds, once, as if idle and unmetered."""
-        self.mender.mend()
-        state = CheckIn(hindrance="budget lost")
-        with suppress(BudgetLostError):
-            state = CheckIn(
-                ready=ready, budget_tenths=self.budget_tenths(), epsilon_left=self.epsilon_left()
-            )
-        orders = self.check_in(gateway, state)
-        self.obey(gateway, orders)
-        with suppress(RefusedError) if orders.dismissal else nullcontext():
-            permissions.report(self.directory, self.door, gateway)
-        try:
-            self.install(gateway, orders)
-        except RefusedError as error:
-            _log.warning("%s keeps its policy: %s", self.name, error)
-        self.slots.tend(idle=True)
-        if not orders.isolated:
-            ledger_monitor.follow_ledger(self.directory, self.door.downloads(gateway), orders.time)
-        self.review()
-        self.flush(gateway, lambda: True)
+    def sync(
+        self,
+        gateway: Gateway,
+        state: CheckIn,
+        *,
+        unmetered: Callable[[], bool] = lambda: True,
+        flush_s: float = math.inf,
+        obeying: Callable[[Orders], AbstractContextManager[object]] = nullcontext,
+    ) -> float | None:
+        """Check in with `state`, obey the orders, install releases and empty the outbox.
+
+        A step that fails is noted in `problems`. The orders are carried out inside `obeying`, and
+        the outbox gets `flush_s`. Returns the seconds to the next check-in, or None if this failed.
+        """
+        attempt, directory, orders = self.problems.attempt, self.directory, None
+        with attempt("check-in"):
+            orders = self.check_in(gateway, state)
+        if orders is None:
+            return None
+        self.clock_ahead = self.clock.now() - orders.time
+        with attempt("orders"), obeying(orders):
+            self.obey(gateway, orders)
+        with attempt("withdrawal"):
+            permissions.report(directory, self.door, gateway)
+        with attempt("certificate"):
+            is_due = tls.due_for_renewal(directory.fleet_pass.certificate, orders.time)
+            if is_due and not orders.dismissal:
+                directory.keep(self.door.renew(gateway))
+        with attempt("hardware"):
+            if orders.hardware != directory.settings.hardware:
+                raise InputError(f"the fleet lists it as {orders.hardware}; set that in robot.toml")
+        is_fit = not (
+            "orders" in self.problems.errors or orders.isolated or clock_fault(self.clock_ahead)
+        )
+        with attempt("release"):
+            self.install(gateway, orders, revocations_only=not is_fit)
+        if is_fit:
+            with attempt("ledger"):
+                ledger_monitor.follow_ledger(directory, self.door.downloads(gateway), orders.time)
+            with attempt("outbox"):
+                if self.flush(gateway, unmetered, flush_s):
+                    return 0.0
+        return orders.check_in_s
 
     def check_in(self, gateway: Gateway, state: CheckIn) -> Orders:
         """Check in as the robot's one service, with what shows a damaged or copied directory."""
@@ -96,23 +125,23 @@ class Robot:
     def obey(self, gateway: Gateway, orders: Orders) -> None:
         """Take the subjects' wishes. What frees the disk comes before what needs it."""
         state, since = self.directory.state, orders.consent_since
-        timekeeping.compare(self.directory, own_time := self._clock.now(), orders.time)
+        timekeeping.compare(self.directory, own_time := self.clock.now(), orders.time)
         changed_hands = since is not None and since != state.consent_since
         step_s = 1.0  # errs on the long side; a damaged policy must not stop an erasure
         with suppress(InputError, RefusedError, OSError):
             if self.contract:
                 step_s = 1 / self.contract.control_hz
-        restrained = restrictions.keep(self.directory, orders.restraints, step_s)
+        restrictions_changed = restrictions.keep(self.directory, orders.restraints, step_s)
         missed = permissions.missed(state, orders)
         consents = self.trainer.purpose in orders.consent - missed
-        if changed_hands or restrained or orders.erasures or not consents:
+        if changed_hands or restrictions_changed or orders.erasures or not consents:
             self.trainer.forget()
         periods = [(period, order.id) for order in orders.erasures for period in order.periods]
         present = [(period, erasure) for period, erasure in periods if period.until is None]
         self.outbox.keep_only(() if changed_hands or present else permissions.kept(orders) - missed)
         for period, erasure in present:
             erasing.erase(self.directory, period, erasure)
-        now = min(max(orders.time, self._clock.now()), orders.time + CLOCK_TOLERANCE)
+        now = min(max(orders.time, self.clock.now()), orders.time + CLOCK_TOLERANCE)
         changes: dict[str, object] = {"step_s": step_s}
         with self.episodes.locked() if changed_hands else nullcontext():
             if changed_hands:
@@ -123,9 +152,9 @@ class Robot:
                 )
             )
         if present and Purpose.RECORD in state.consent:
-            self._clock.sleep(_RECORDER_S)
-        for sent in orders.erasures:  # with what was recorded before consent ended
-            order = timekeeping.as_logged(sent, own_time, orders.time)
+            self.clock.sleep(_RECORDER_S)
+        for ordered in orders.erasures:  # with what was recorded before consent ended
+            order = timekeeping.as_logged(ordered, own_time, orders.time)
             receipt = erasing.carry_out(self.directory, order, step_s)
             self._continuity.note_erasure(receipt)
             self.door.send(gateway, ACKNOWLEDGE_ERASURE, receipt)
@@ -141,7 +170,7 @@ class Robot:
         if orders.dismissal:
             updater.drop_policies(self.slots)
             return
-        now, files = self._clock.now(), self.door.downloads(gateway)
+        now, files = self.clock.now(), self.door.downloads(gateway)
         last, directions = self._refreshed or (None, None)
         is_stale = last is None or abs(now - last) >= updater.REFRESH_EVERY
         if revocations_only or orders.isolated:
@@ -158,40 +187,32 @@ class Robot:
     def epsilon_left(self) -> float | None:
         return self.trainer.budget.epsilon_left([log.id for log in self.trainer.unretired_logs()])
 
-    def review(self) -> None:
-        """Each log is looked at once, so later consent does not reach back to it."""
-        if (contract := self.contract) is None or self.directory.state.restricted:
+    def may_use_logs(self, state: RobotState) -> bool:
+        """Not by a wrong clock, which could expire them all, nor under a restriction."""
+        return not (state.restricted or clock_fault(self.clock_ahead))
+
+    def queue_reports(self) -> None:
+        """Put into the outbox each release that it gave up, and the health of finished days.
+
+        Each log is counted once, so later consent does not reach back to it.
+        """
+        directory, state, today = self.directory, self.directory.state, self.clock.now().date()
+        if (contract := self.contract) is None or not self.may_use_logs(state):
             return
-        directory, logs = self.directory, self.episodes.usable_logs(Purpose.RECORD)
-        state, today = directory.state, self._clock.now().date()
-        for version, incident in review.reverts(self.slots, state.reverts, today).items():
-            self.outbox.add(incident)
-            directory.update_state(reverts=(*directory.state.reverts, version))
-        if new := [log for log in logs if log.number > state.searched]:
-            tally = state.critical
-            for log, clip in review.critical(new, contract, directory.settings):
-                its = clip.header
-                for incident in review.incident(its.kind, its.day, its.policy_sha256, self.slots):
-                    if log.serves(state, Purpose.MONITORING) and not log.header.demonstration:
-                        self.outbox.add(incident)
-                count = tally[1] if tally and tally[0] == clip.header.day else 0
-                if count < directory.settings.clips.a_day and log.serves(state, Purpose.CLIPS):
-                    self.outbox.add(clip, log.number)
-                    tally = clip.header.day, count + 1
-            directory.update_state(searched=new[-1].number, critical=tally)
+        for reversion in self.slots.reverted:
+            if reversion.version not in state.reverts:
+                policy = reversion.policy_sha256
+                self.outbox.add(Incident(day=today, policy_sha256=policy, kind=REVERTED))
+                directory.update_state(reverts=(*directory.state.reverts, reversion.version))
+        logs = self.episodes.usable_logs(Purpose.RECORD)
         uncounted = [log for log in logs if log.number > state.reviewed]
-        days = review.finished_days(
-            uncounted, contract, directory.settings, today, self.slots, state
-        )
-        for day in days:
-            for report in day.health:
-                self.outbox.add(report, day.last_log)
-            for clip in day.clips:
-                self.outbox.add(clip, day.last_log)
-            directory.update_state(reviewed=day.last_log)
+        for last, reports in health.finished_days(uncounted, contract, today, self.slots, state):
+            for report in reports:
+                self.outbox.add(report, last)
+            directory.update_state(reviewed=last)
 
     def flush(
-        self, gateway: Gateway, unmetered: Callable[[], bool], most_s: float = float("inf")
+        self, gateway: Gateway, unmetered: Callable[[], bool], most_s: float = math.inf
     ) -> bool:
         if (contract := self.contract) is None or ledger_monitor.has_conflict(self.directory):
             return False
@@ -237,6 +258,6 @@ class Robot:
             return None
         for _ in range(_CONFIRM_TRIES):
             with suppress(ConnectionError):
-                return self._continuity.confirm_charges(self.door, self.server, self._clock.now())
-            self._clock.sleep(1.0)
+                return self._continuity.confirm_charges(self.door, self.server, self.clock.now())
+            self.clock.sleep(1.0)
         raise RefusedError("the server cannot be reached to count the charge")

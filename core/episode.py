@@ -61,7 +61,7 @@ class EpisodeHeader(Value):
     demonstration: bool = False  # it was declared one, or came from a dataset of them
     task: Label | None = None
     succeeded: bool | None = None
-    packaged: bool = False  # it was cut from a package, which is searched for events instead
+    packaged: bool = False  # it was cut from a package
     failures: tuple[Name, ...] = ()  # the kinds of event that the package showed in it
     energy_j: float | None = None  # likewise
 

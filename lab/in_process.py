@@ -1,9 +1,16 @@
 """Join robots to a fleet directory in one process, with no network between them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from covey.client.directory import Pass
+from covey.client.logs.housekeeping import one_pass
+from covey.client.logs.ingest import Ingester
 from covey.client.robot import Robot
+from covey.client.storage.budget import BudgetLostError
 from covey.client.training.app import client_app
+from covey.core.errors import InputError, RefusedError
+from covey.core.protocol.gateway import CheckIn, Gateway
 from covey.core.system.progress import Progress, silent
 from covey.core.system.threads import one_thread
 from covey.lab.grid import VirtualGrid, always_connected, in_process, node_id
@@ -22,6 +29,43 @@ def enrol(fleet: Fleet, robot: Robot, placement: Placement) -> None:
     with fleet.transaction() as ledger:
         membership.enrol(fleet, ledger, directory.identity, directory.tls_key, placement)
     directory.pin(membership.enrolment_of(fleet, robot.name))
+    certificate = membership.renew(fleet, robot.name)
+    directory.keep(Pass(authority=fleet.authority.certificate, certificate=certificate))
+
+
+def sync(robot: Robot, gateway: Gateway, *, ready: bool = False) -> None:
+    """Do once what the robot's service does between rounds, as if it were idle and unmetered.
+
+    Raises a failure that the service would outlast by trying again. A step that is only refused,
+    such as a release that does not verify, stays in `robot.problems`.
+    """
+    robot.mender.mend()
+    _check_in(robot, gateway, ready)
+    robot.slots.tend(idle=True)
+    waiting = robot.outbox.backlog().items
+    process_logs(robot)
+    if robot.outbox.backlog().items > waiting:
+        _check_in(robot, gateway, ready)
+
+
+def process_logs(robot: Robot) -> None:
+    """Do once what the service does with new logs, which needs no server."""
+    if robot.contract and robot.may_use_logs(robot.directory.state):
+        ingester = Ingester(robot.directory, robot.outbox, robot.contract)
+        one_pass(robot.directory, ingester, robot.clock.now())
+        robot.queue_reports()
+
+
+def _check_in(robot: Robot, gateway: Gateway, ready: bool) -> None:
+    state = CheckIn(hindrance="budget lost")
+    with suppress(BudgetLostError):
+        tenths, epsilon = robot.budget_tenths(), robot.epsilon_left()
+        state = CheckIn(ready=ready, budget_tenths=tenths, epsilon_left=epsilon)
+    robot.problems.errors.clear()
+    robot.sync(gateway, state)
+    for task, error in robot.problems.errors.items():
+        if task in ("check-in", "orders") or not isinstance(error, InputError | RefusedError):
+            raise error
 
 
 def carry_out(

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from covey.client.directory import RobotDirectory
-from covey.client.storage.episodes import EpisodeStore
-from covey.client.updates.slots import Slots
+from covey.client.logs.ingest import Ingester
+from covey.client.robot import Robot
 from covey.core.episode import OPERATOR
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose, require
+from covey.core.system.clock import SystemClock
 from covey.core.system.progress import Progress, silent
-from covey.lab import field
+from covey.core.system.temporary import temporary_folder
+from covey.lab import field, recording
 from covey.simulation.loading import load_robot
 
 
@@ -24,14 +25,19 @@ def walk(
     exploration: float = 0.0,
 ) -> tuple[str, int]:
     """At a site drawn by lot. Gives its kind, and how many episodes needed no operator."""
-    directory, kind, rng = RobotDirectory(path), load_robot(robot), np.random.default_rng()
-    require(Purpose.RECORD, directory.state.consent)
-    policy = Slots(directory.policies).runtime()
+    client, kind, rng = Robot(path, SystemClock()), load_robot(robot), np.random.default_rng()
+    require(Purpose.RECORD, client.directory.state.consent)
+    policy = client.slots.runtime()
     if policy.header.contract != kind.contract:
         raise InputError(f"{path}: its policy is not for the simulated {robot}")
     site = field.draw_sites(kind, len(kind.sites), rng)[rng.integers(len(kind.sites))]
-    (day,) = field.walk(
-        kind, [site], [policy], episodes, datetime.now(UTC), rng, progress, exploration
-    )
-    EpisodeStore(directory).record(*day)
+    now, control_hz = datetime.now(UTC), kind.contract.control_hz
+    (day,) = field.walk(kind, [site], [policy], episodes, now, rng, progress, exploration)
+    # Simulated time runs ahead of the clock, and no two episodes may share their seconds.
+    ends = (log.lasted(1 / control_hz).until for log in client.episodes.logs())
+    start = max([now, *filter(None, ends)])
+    with temporary_folder() as folder:  # or the service would ingest it as well
+        recording.write_package(folder / "walk", day, control_hz, start)
+        ingester = Ingester(client.directory, client.outbox, kind.contract)
+        ingester.ingest(folder / "walk", start.date(), now, final=True)
     return site.kind, sum(not episode.channels[OPERATOR].any() for episode in day)

@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 
 from covey.client import door
 from covey.client import settings as robot_settings
-from covey.client.logs import review
 from covey.client.robot import Robot
 from covey.client.settings.floor import Floor
 from covey.compliance.consent import decisions
@@ -28,7 +27,7 @@ from covey.core.protocol.declared import MESSAGES
 from covey.core.protocol.gateway import DOWNLOAD, ClipChunk, DownloadRequest
 from covey.core.system.clock import SimulatedClock
 from covey.core.values import sha256
-from covey.lab.in_process import enrol
+from covey.lab import in_process, recording
 from covey.lab.simulate import hosts, settings, simulation
 from covey.lab.simulate.problem import Shards
 from covey.server.backup import backup
@@ -140,10 +139,12 @@ class World:
             clips=BRIEF.model_copy(update={"a_day": a_day}),
         )
         robot = Robot.create(self.fleet.path.parent / name, own, self.clock)
-        enrol(self.fleet, robot, Placement(site=site, hardware=hardware, subjects=(owner(robot),)))
+        in_process.enrol(
+            self.fleet, robot, Placement(site=site, hardware=hardware, subjects=(owner(robot),))
+        )
         self.robots.append(robot)
         self.grant(robot, *purposes)
-        robot.sync(self.gateway(robot))
+        in_process.sync(robot, self.gateway(robot))
         return robot
 
     def add_robots(self, count):
@@ -162,21 +163,24 @@ class World:
 
     def sync(self, robots=None):
         for robot in self.robots if robots is None else robots:
-            robot.sync(self.gateway(robot))
+            in_process.sync(robot, self.gateway(robot))
 
     def next_day(self, robots=None):
         self.clock.sleep(86_400)
         self.sync(robots)
 
     def work(self, robot, episodes=20, **happenings):
+        """Each takes 11 s with its pause. Critical events are in the outbox by the end."""
         now, policy = self.clock.now(), robot.slots.active.policy_sha256
-        happenings = {"takeover": None} | happenings
-        robot.episodes.record(
-            *(
-                episode([int(now.timestamp()), n], started=now, policy=policy, **happenings)
-                for n in range(episodes)
-            )
-        )
+        happenings = {"takeover": None, "policy": policy} | happenings
+        seeds = ([int(now.timestamp()), number] for number in range(episodes))
+        self.record(robot, *(episode(seed, **happenings) for seed in seeds))
+
+    def record(self, robot, *episodes):
+        now = self.clock.now()
+        end = recording.record(robot.directory, episodes, CONTRACT.control_hz, now)
+        self.clock.sleep((end - now).total_seconds())
+        in_process.process_logs(robot)
 
 
 def back_up(fleet, file):
@@ -191,7 +195,9 @@ def owner(robot):
 
 def sent(robot):
     """Without check-ins, downloads and the other routine messages."""
-    return [entry for entry in door.sent(robot.directory) if not MESSAGES[entry["kind"]].routine]
+    return [
+        entry for entry in door.sent(robot.directory.path) if not MESSAGES[entry["kind"]].routine
+    ]
 
 
 def download(gateway, path):
@@ -209,7 +215,7 @@ def whole_chunk(data):
 
 def clip_at(whole, time_s, contract=CONTRACT):
     event = Event(kind="fall", priority="critical", start_s=time_s, end_s=time_s, onset_s=time_s)
-    return review.clip_of(whole, event, contract, BRIEF)
+    return recording.clip_of(whole, event, contract, BRIEF)
 
 
 def fall_clip(seed=0, started=MORNING):

@@ -28,18 +28,15 @@ def day_of(time_s: float, came: date) -> date:
     return moment.date() if moment else came
 
 
-def window(
-    log: EventSource, event: Event, limits: ClipSettings, zero_s: float = 0.0
-) -> tuple[float, float]:
+def window(log: EventSource, event: Event, limits: ClipSettings) -> tuple[float, float]:
     """A log that ends with its event gives more of what led up to it.
 
     So does a day, for no clip crosses midnight: its two days would give away its exact time.
-    `zero_s` is where the log's clock starts, in seconds since 1970.
     """
     (first, last), length = span(log), limits.before_s + limits.after_s
     day_ends = math.inf
-    if (onset_s := zero_s + event.onset_s) > DATED_S:
-        day_begins = onset_s // _DAY_S * _DAY_S - zero_s
+    if event.onset_s > DATED_S:
+        day_begins = event.onset_s // _DAY_S * _DAY_S
         first, day_ends = max(first, day_begins), day_begins + _DAY_S
     step = (
         (extent.end_s - extent.start_s) / (extent.rows - 1)
@@ -62,16 +59,15 @@ def cut(
     limits: ClipSettings,
     *,
     came: date,
-    zero_s: float = 0.0,
     place: Place | None = None,
     policy_sha256: str | None = None,
     control: EventSource | None = None,
 ) -> Clip:
     """`control` has the channels for a replay, where the log itself does not.
 
-    `came` and `zero_s` are as for `day_of` and `window`.
+    `came` is as for `day_of`.
     """
-    start, end = window(log, event, limits, zero_s)
+    start, end = window(log, event, limits)
     moving = {ODOMETRY, *(channel.name for channel in contract.clip_channels if channel.odometry)}
 
     def from_zero(name: str, values: Array) -> Array:
@@ -90,13 +86,13 @@ def cut(
         also=event.also,
         event_s=min(round(event.onset_s - start, 3), end - start),
         event_row=int(np.abs(time_s - event.onset_s).argmin()) if channels else 0,
-        day=day_of(zero_s + event.onset_s, came),
-        dated=zero_s + event.onset_s > DATED_S,
+        day=day_of(event.onset_s, came),
+        dated=event.onset_s > DATED_S,
         region=region(place) if place else None,
         policy_sha256=policy_sha256,
     )
     channels = {name: from_zero(name, signal) for name, signal in channels.items()}
-    return Clip(header, channels, telemetry, taken_s=(zero_s + start, zero_s + end))
+    return Clip(header, channels, telemetry, taken_s=(start, end))
 
 
 def _control(

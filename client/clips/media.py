@@ -32,7 +32,7 @@ class Redactor:
         _ = self._limits.video == "masked" and self._masker
         _ = self._limits.speech and self._transcriber
 
-    def dress(
+    def attach_media(
         self,
         clip: Clip,
         package: Package,

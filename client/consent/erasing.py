@@ -104,7 +104,7 @@ def _erase_sent(directory: RobotDirectory, period: Period, *, passing: bool) -> 
     since = period.since and period.since.replace(microsecond=0)  # as the entries' times are
     period, lines = Period(since=since, until=period.until), []
     holds, spared = restrictions.read(directory).holds, False
-    for entry in door.sent(directory):
+    for entry in door.read_log(directory):
         time, content = datetime.fromisoformat(entry["time"]), entry["content"] or {}
         if content.get("lines"):
             day = date.fromisoformat(content["day"]) if content.get("dated") else UNKNOWN_DAY

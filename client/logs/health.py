@@ -3,17 +3,20 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
+from itertools import groupby
 
 import numpy as np
 
+from covey.client.directory import RobotState
+from covey.client.storage.episodes import StoredEpisode
 from covey.client.updates.slots import Slots
 from covey.core import signals
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode
 from covey.core.errors import InputError, RefusedError
-from covey.core.events import Event
 from covey.core.policy.contract import PolicyContract
+from covey.core.protocol.consent import Purpose
 from covey.core.protocol.health import MOST_KINDS, FailureCount, HealthReport, ShadowReport
 from covey.core.runtime import PolicyRuntime
 from covey.core.signals import JOINT_TORQUE, JOINT_VELOCITY, Signal, Signals
@@ -37,7 +40,7 @@ class DaySums:
         self._energies_j: list[float] = []
         self._shadowed: list[ShadowReport] = []
 
-    def add(self, episode: Episode, kinds: Iterable[str], energy_j: float | None) -> None:
+    def add(self, episode: Episode) -> None:
         """A log that cannot show a fall or a takeover is left out: it must not pass for success."""
         channels, contract = episode.channels, self._contract
         if not channels.keys() >= {OPERATOR, *(limit.channel for limit in contract.fall_limits)}:
@@ -49,9 +52,9 @@ class DaySums:
             falls=int(fell),
             interventions=int((np.diff(helped.astype(int), prepend=0) > 0).sum()),
         )
-        self._kinds.update(set(kinds))
-        if energy_j is not None:
-            self._energies_j.append(energy_j)
+        self._kinds.update(episode.header.failures)
+        if episode.header.energy_j is not None:
+            self._energies_j.append(episode.header.energy_j)
         if self._shadow and self._shadowed_steps < _SHADOW_STEPS:
             self._shadowed_steps += len(helped)
             self._shadowed.append(shadowing(self._shadow, episode))
@@ -70,8 +73,37 @@ class DaySums:
         )
 
 
-def failure_kinds(events: Sequence[Event]) -> set[str]:
-    return {kind for event in events for kind in (event.kind, *event.also)} - {"recovery"}
+def finished_days(
+    logs: Sequence[StoredEpisode],
+    contract: PolicyContract,
+    today: date,
+    slots: Slots,
+    state: RobotState,
+) -> Iterator[tuple[int, list[HealthReport]]]:
+    """The number of each day's last log, with the day's report on each policy.
+
+    A day that is still to come was dated by a wrong clock, and holds up no other.
+    """
+    for day, group in groupby(_readable(logs), key=lambda pair: pair[1].header.day):
+        if day == today:
+            return
+        shadow, sums = shadow_of(slots), dict[str, DaySums]()
+        for log, episode in group:
+            policy = None if episode.header.demonstration else episode.header.policy_sha256
+            if policy and log.serves(state, Purpose.MONITORING):
+                sums.setdefault(policy, DaySums(contract, shadow)).add(episode)
+        reports = [day_sums.report(day, policy) for policy, day_sums in sums.items()]
+        yield log.number, [report for report in reports if report]
+
+
+def _readable(logs: Sequence[StoredEpisode]) -> Iterator[tuple[StoredEpisode, Episode]]:
+    """An episode without a date belongs to no day, and must not part one day's logs in two."""
+    for log in logs:
+        try:
+            if log.header.is_dated:
+                yield log, log.read()
+        except InputError as error:
+            logging.getLogger(__name__).warning("skipped: %s", error)
 
 
 def shadow_of(slots: Slots) -> PolicyRuntime | None:

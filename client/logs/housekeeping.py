@@ -1,4 +1,4 @@
-"""One pass over a robot's logs: close, digest and expire its days, and import new bags."""
+"""One pass over a robot's logs: close, ingest and expire its days, and import new bags."""
 
 import logging
 import shutil
@@ -16,7 +16,7 @@ from covey.core.errors import InputError
 from covey.core.package.finishing import finish
 
 
-def one_pass(directory: RobotDirectory, digester: Ingester, now: datetime) -> bool:
+def one_pass(directory: RobotDirectory, ingester: Ingester, now: datetime) -> bool:
     """True if a bag is still being written."""
     today, inbox, keep_days = (
         now.astimezone(UTC).date(),
@@ -29,11 +29,11 @@ def one_pass(directory: RobotDirectory, digester: Ingester, now: datetime) -> bo
         with _noting_faults(path):
             day = date.fromisoformat(path.name)
             final = day != today and not read_notes(path).done and finish(path)
-            digester.digest(path, day, now, final=final)
+            ingester.ingest(path, day, now, final=final)
     waiting = inbox.take(now)
     for path, day in inbox.packages():
         with _noting_faults(path):
-            digester.digest(path, day, now, final=True)
+            ingester.ingest(path, day, now, final=True)
         notes = read_notes(path)
         if not (notes.held or notes.fault) or (counted - day).days >= keep_days:
             shutil.rmtree(path)

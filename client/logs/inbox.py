@@ -74,7 +74,7 @@ class Inbox:
                         known[name] = seen.model_copy(update={"noticed": now})
             elif abs(now.timestamp() - stamp[0] / 1e9) < self._settings.settle_s:
                 waiting = True
-            else:  # also under a restraint, for only reading it can show that it lies outside
+            else:  # also under a restriction, for only reading it can show that it lies outside
                 known[name] = self._import(bag, seen.model_copy(update={"stamp": stamp}), now)
                 self._write(known)
         self._write(known)

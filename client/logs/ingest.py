@@ -1,11 +1,13 @@
 """Turn a package into episodes to train on, and clips to send. It can stop at any moment.
 
-Consent covers only what happened after the robot heard of it. A clip that cannot be redacted is
-held back, and tried again while its package lasts.
+Critical events go as they are logged. A finished day adds its gravest other events, up to the day's
+number of clips. Consent covers only what happened after the robot heard of it. A clip that cannot
+be redacted is held back, and tried again while its package lasts.
 """
 
 import logging
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, date, datetime
@@ -18,8 +20,8 @@ from covey.client import events
 from covey.client.clips import extract
 from covey.client.clips.media import Redactor
 from covey.client.directory import RobotDirectory
-from covey.client.logs import review
-from covey.client.logs.health import EnergyMeter
+from covey.client.logs import health
+from covey.client.settings import ClipSettings
 from covey.client.storage.episodes import EpisodeStore, lies_in_gap
 from covey.client.storage.ingest_progress import HeldEvent, IngestProgress, read_notes, write_notes
 from covey.client.updates.slots import Slots
@@ -29,12 +31,13 @@ from covey.core.data import episode_builder
 from covey.core.data.clip import MAX_BYTES, Clip
 from covey.core.episode import ACTION, Episode, Origin, Place
 from covey.core.errors import InputError, RefusedError
-from covey.core.events import Event
+from covey.core.events import PRIORITIES, Event
 from covey.core.package.reader import Package
 from covey.core.package.records import EPISODE_START, Marker
 from covey.core.policy.contract import PolicyContract
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import DATED_S, Period
+from covey.core.protocol.health import Incident
 from covey.core.system.files import read_json, write_atomically
 from covey.core.values import Value
 
@@ -58,12 +61,14 @@ class _Tally(Value):
 
 
 class Ingester:
+    """The only way from a robot's logs to clips and incidents, for real and virtual robots."""
+
     def __init__(self, directory: RobotDirectory, outbox: Outbox, contract: PolicyContract) -> None:
         self._directory, self._outbox, self._contract = directory, outbox, contract
         self._limits, self._redactor = directory.settings.clips, Redactor(directory)
         self._tried: set[tuple[Path, float]] = set()
 
-    def digest(self, path: Path, day: date, now: datetime, *, final: bool) -> IngestProgress:
+    def ingest(self, path: Path, day: date, now: datetime, *, final: bool) -> IngestProgress:
         """`final` says that no more will be added to the package."""
         notes = read_notes(path)
         if notes.done and not notes.held:
@@ -92,48 +97,45 @@ class Ingester:
         final = now_s == math.inf
         if notes.chosen or not (final or end > notes.searched_s):
             return notes
-        found: list[Event] = []
+        detected: list[Event] = []
         if begin < math.inf:
             limits = events.for_contract(self._directory.settings.events, self._contract)
-            found = events.search(package, limits, begin)
-            found = [
+            detected = events.search(package, limits, begin)
+            detected = [
                 event
-                for event in found
+                for event in detected
                 if begin <= event.onset_s and (final or event.onset_s < end)
             ]
-        critical, slots = list(filter(review.is_critical, found)), Slots(self._directory.policies)
-        for critical_event in critical:
-            start = _episode_start(package, critical_event)
-            if critical_event.onset_s >= watched_s and not start.demonstration:
-                its_day = extract.day_of(critical_event.onset_s, day)
-                for incident in review.incident(
-                    critical_event.kind, its_day, start.policy_sha256, slots
-                ):
-                    self._outbox.add(incident)
+        critical, slots = list(filter(_is_critical, detected)), Slots(self._directory.policies)
+        for event in critical:
+            start = _episode_start(package, event)
+            # A log that names no policy is laid to the one that is installed.
+            policy = start.policy_sha256 or (slots.active and slots.active.policy_sha256)
+            if policy and event.onset_s >= watched_s and not start.demonstration:
+                event_day = extract.day_of(event.onset_s, day)
+                self._outbox.add(Incident(day=event_day, policy_sha256=policy, kind=event.kind))
         earlier = [event for event in notes.events if event.onset_s >= clips_s]
-        places = max(self._limits.a_day - sum(map(review.is_critical, earlier)), 0)
+        places = max(self._limits.a_day - sum(map(_is_critical, earlier)), 0)
         due = [event for event in critical if event.onset_s >= clips_s][:places]
-        every = sorted([*notes.events, *found], key=lambda event: event.rank)[:_MOST_EVENTS]
+        every = sorted([*notes.events, *detected], key=lambda event: event.rank)[:_MOST_EVENTS]
         if final:
-            due += review.others(
-                [event for event in every if event.onset_s >= clips_s], self._limits
-            )
+            due += _others([event for event in every if event.onset_s >= clips_s], self._limits)
         held = (*notes.held, *(HeldEvent(event=event) for event in due))
         changes = {"searched_s": end, "events": tuple(every), "held": held, "chosen": final}
         return notes.model_copy(update=changes)
 
     def _cut(
-        self, path: Path, package: Package, notes: IngestProgress, came: date
+        self, path: Path, package: Package, notes: IngestProgress, arrived: date
     ) -> IngestProgress:
         for held in notes.held:
-            day = extract.day_of(held.event.onset_s, came)
+            day = extract.day_of(held.event.onset_s, arrived)
             if (attempt := (path, held.event.onset_s)) in self._tried:
                 continue
             self._tried.add(attempt)
             rest = tuple(other for other in notes.held if other != held)
             try:
                 start_s = extract.window(package, held.event, self._limits)[0]
-                tally, critical = self._tally(), review.is_critical(held.event)
+                tally, critical = self._tally(), _is_critical(held.event)
                 sent = tally.days.get(day, (0, 0))
                 room = (sent[0] if critical else sum(sent)) < self._limits.a_day
                 if room and start_s + _SLACK_S >= self._from_s(Purpose.CLIPS, notes):
@@ -167,11 +169,13 @@ class Ingester:
             policy_sha256=None if start.demonstration else start.policy_sha256,
             control=None if ACTION in package.channels else self._derived(package, event),
         )
-        dressed = self._redactor.dress(clip, package, start_s, end_s, spoken=spoken)
-        if dressed.videos and len(dressed.to_bytes()) > MAX_BYTES:
+        redacted = self._redactor.attach_media(clip, package, start_s, end_s, spoken=spoken)
+        if redacted.videos and len(redacted.to_bytes()) > MAX_BYTES:
             _log.warning("a clip goes without its video, which is past the limit of size")
-            dressed = self._redactor.dress(clip, package, start_s, end_s, spoken=spoken, film=False)
-        return replace(Clip.checked(dressed.to_bytes(), self._contract), taken_s=clip.taken_s)
+            redacted = self._redactor.attach_media(
+                clip, package, start_s, end_s, spoken=spoken, film=False
+            )
+        return replace(Clip.checked(redacted.to_bytes(), self._contract), taken_s=clip.taken_s)
 
     def _derived(self, package: Package, event: Event) -> events.EventSource | None:
         """The episode around an event, for a log that recorded no actions itself."""
@@ -183,7 +187,7 @@ class Ingester:
 
     def _keep_episodes(self, package: Package, notes: IngestProgress) -> IngestProgress:
         store, earliest_s = EpisodeStore(self._directory), self._from_s(Purpose.RECORD, notes)
-        meter, last_s = EnergyMeter(package), events.span(package)[1]
+        meter, last_s = health.EnergyMeter(package), events.span(package)[1]
         if package.channels and last_s < DATED_S and notes.began_s is None:
             return notes.model_copy(update={"fault": _UNDATED})
         batch, fault, step_s = list[Episode](), None, 1 / self._contract.control_hz
@@ -192,9 +196,9 @@ class Ingester:
                 package, self._contract, notes.cut_s
             ):
                 if not notes.chosen and min(end_s, last_s) > notes.searched_s:
-                    break  # its events are still to be found
+                    break  # its events are still to be detected
                 if start_s >= earliest_s:
-                    episode = review.packaged(episode, start_s, end_s, notes.events, meter)
+                    episode = _with_findings(episode, start_s, end_s, notes.events, meter)
                     batch.append(_placed(episode, start_s, end_s, notes))
                 if sum(len(waiting.channels[ACTION]) for waiting in batch) >= _BATCH_STEPS:
                     store.take_in(batch, step_s)
@@ -218,6 +222,36 @@ class Ingester:
     def _tally(self) -> _Tally:
         path = self._directory.tally
         return read_json(_Tally, path) if path.exists() else _Tally()
+
+
+def _is_critical(event: Event) -> bool:
+    return event.priority == "critical"
+
+
+def _others(detected: Sequence[Event], limits: ClipSettings) -> list[Event]:
+    """Of a whole day's events, those that fill the places that the critical ones leave."""
+    least = PRIORITIES.index(limits.least_priority)
+    wanted = [event for event in detected if not _is_critical(event) and event.rank[0] <= least]
+    places = max(limits.a_day - sum(map(_is_critical, detected)), 0)
+    return sorted(wanted, key=lambda event: event.rank[0])[:places]
+
+
+def _with_findings(
+    episode: Episode,
+    start_s: float,
+    end_s: float,
+    detected: Sequence[Event],
+    meter: health.EnergyMeter,
+) -> Episode:
+    """An episode with what only its package shows, since it keeps few of the package's channels."""
+    overlapping = (event for event in detected if event.start_s <= end_s and event.end_s > start_s)
+    kinds = {kind for event in overlapping for kind in (event.kind, *event.also)} - {"recovery"}
+    changes = {
+        "packaged": True,
+        "failures": tuple(sorted(kinds)),
+        "energy_j": meter.energy_j(start_s, end_s),
+    }
+    return replace(episode, header=episode.header.model_copy(update=changes))
 
 
 def _placed(episode: Episode, start_s: float, end_s: float, notes: IngestProgress) -> Episode:

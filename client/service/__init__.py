@@ -2,7 +2,7 @@
 
 One samples the conditions, one looks for new logs and tends the policy slots, and one talks to the
 server. The main one only compares what they found with the rules, and starts or kills the executor
-and the digester.
+and the ingester.
 """
 
 import logging
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from covey.client import status
 from covey.client.robot import Robot
-from covey.client.service.conditions import Callback, Reason, Sample, Sensor, hindrances
+from covey.client.service.conditions import Callback, Reason, Sample, Sensor, not_ready_reasons
 from covey.client.service.sync_loop import SyncLoop
 from covey.client.settings import Readings
 from covey.client.storage import ingest_progress, watched
@@ -36,7 +36,7 @@ def run(path: Path, stop: threading.Event, conditions: Callback | None = None) -
     (robot := Robot(path, SystemClock())).mender.mend()
     service = _Service(robot, conditions, stop)
     with processes.sole_owner(path / status.FILE, "covey robot run") as file:
-        for work in service.sample, service.watch_logs, service.contact.keep_up:
+        for work in service.sample, service.watch_logs, service.sync_loop.keep_up:
             threading.Thread(target=work, daemon=True).start()
         shown = None
         try:
@@ -56,26 +56,26 @@ def run(path: Path, stop: threading.Event, conditions: Callback | None = None) -
         finally:
             stop.set()
             service.end_children()
-            service.contact.sign_off()
+            service.sync_loop.sign_off()
 
 
 class _Service:
     def __init__(self, robot: Robot, callback: Callback | None, stop: threading.Event) -> None:
         self._directory, self._slots, self._stop = robot.directory, robot.slots, stop
-        self._mender = robot.mender
+        self._robot = robot
         self._settings = settings = robot.directory.settings
         self._sensor = Sensor(robot.directory.path, settings.conditions, callback)
         self._sampled = Sample(Readings()), time.monotonic()
         self._executor = Child("training", robot.directory)
-        self._digester, self._lock = Child("ingestion", robot.directory), threading.Lock()
+        self._ingester, self._lock = Child("ingestion", robot.directory), threading.Lock()
         self._staged = False
         self._news: object = False
-        self._digested: object = False
-        self.contact = SyncLoop(robot, stop, self._is_unmetered, self.end_children)
+        self._ingested: object = False
+        self.sync_loop = SyncLoop(robot, stop, self._is_unmetered, self.end_children)
 
     def watch_logs(self) -> None:
         while True:
-            self._mender.mend()  # before a trial blames a damaged policy
+            self._robot.mender.mend()  # before a trial blames a damaged policy
             with suppress(OSError, InputError):
                 watched.claim(self._directory)  # before the robot's software fills it
             with suppress(OSError, InputError):
@@ -95,43 +95,45 @@ class _Service:
                 return
 
     def tick(self) -> status.Live:
-        sample, contact = self._latest(), self.contact
+        sample, sync_loop = self._latest(), self.sync_loop
         with self._lock:
-            reasons = contact.hindrances() + hindrances(sample, self._settings.conditions)
+            reasons = sync_loop.not_ready_reasons() + not_ready_reasons(
+                sample, self._settings.conditions
+            )
             if self._staged and (sample.faults or not sample.readings.idle):
                 reasons.insert(0, Reason("release awaits idle", "a release waits until it is idle"))
             if shutil.disk_usage(self._directory.path).free < LEAST_FREE_BYTES:
                 reasons.insert(0, Reason("disk full", "its disk is full"))
-            contact.report(reasons)
-            texts = [reason.text for reason in reasons] + contact.idleness()
+            sync_loop.report(reasons)
+            texts = [reason.text for reason in reasons] + sync_loop.idleness()
             if not texts and self._executor.has_failed:
                 texts = ["its executor died, and starts again soon"]
             if texts:
                 self._executor.end()
             else:
-                self._executor.start(contact.ahead_s)
-            self._tend_digester()
+                self._executor.start(self._robot.clock_ahead.total_seconds())
+            self._tend_ingester()
         return status.Live(
             training=not texts,
             reasons=tuple(texts),
-            problems=tuple(contact.problems.copy().values()),
+            problems=tuple(self._robot.problems.texts().values()),
             conditions=sample.readings,
-            checked_in=contact.orders and contact.orders.time.replace(microsecond=0),
+            checked_in=sync_loop.orders and sync_loop.orders.time.replace(microsecond=0),
         )
 
     def end_children(self) -> None:
         with self._lock:
             self._executor.end()
-            self._digester.end()
-            self._digested = False
+            self._ingester.end()
+            self._ingested = False
 
-    def _tend_digester(self) -> None:
-        if self._digester.has_failed or not self.contact.may_touch_logs:
-            self._digester.end()
-            self._digested = False
-        elif self._news and self._news != self._digested and not self._digester.is_alive():
-            self._digester.start()
-            self._digested = self._news
+    def _tend_ingester(self) -> None:
+        if self._ingester.has_failed or not self.sync_loop.may_touch_logs:
+            self._ingester.end()
+            self._ingested = False
+        elif self._news and self._news != self._ingested and not self._ingester.is_alive():
+            self._ingester.start()
+            self._ingested = self._news
 
     def _latest(self) -> Sample:
         sample, began_s = self._sampled

@@ -35,7 +35,7 @@ class Sample:
     faults: tuple[str, ...] = ()  # of the sources
 
 
-def hindrances(sample: Sample, limits: Conditions) -> list[Reason]:
+def not_ready_reasons(sample: Sample, limits: Conditions) -> list[Reason]:
     now, least, most = sample.readings, limits.least_battery_percent, limits.most_temperature_c
     found = [Reason("conditions unknown", fault) for fault in sample.faults]
     if unknown := [name for name, value in now if value is None]:

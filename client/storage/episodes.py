@@ -223,7 +223,7 @@ class EpisodeStore:
     @property
     def last_number(self) -> int:
         logs, state = self.logs(), self._directory.state
-        return max(logs[-1].number if logs else 0, state.searched, state.inherited)
+        return max(logs[-1].number if logs else 0, state.reviewed, state.inherited)
 
     def expire(self, keep_days: int) -> None:
         """Remove those that were stored that long ago, in time that the robot can be sure of."""

@@ -1,4 +1,4 @@
-"""How far a package has been digested. The notes lie in it, to expire and be erased with it."""
+"""How far a package has been ingested. The notes lie in it, to expire and be erased with it."""
 
 import time
 from collections.abc import Iterator

@@ -40,6 +40,16 @@ class _Record(Value):
     jumps: tuple[tuple[AwareDatetime, AwareDatetime], ...] = ()  # each from one reading to another
 
 
+def clock_fault(ahead: timedelta) -> str | None:
+    """What to tell the owner, if the clock is that far ahead of the server's."""
+    if abs(ahead) <= CLOCK_TOLERANCE:
+        return None
+    minutes = round(abs(ahead) / timedelta(minutes=1))
+    amount = f"{minutes // 1440} days" if minutes >= 2880 else f"{minutes} minutes"
+    side = "ahead of" if ahead > timedelta() else "behind"
+    return f"its clock is {amount} {side} the server's; set it, or start NTP"
+
+
 def counted_time(directory: RobotDirectory, now: datetime) -> datetime:
     """The time that expiry goes by: `now`, less the jumps of the last `keep_days`."""
     keep = timedelta(days=directory.settings.logs.keep_days)

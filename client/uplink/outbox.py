@@ -169,7 +169,7 @@ class Outbox:
         day = self._clock.now().astimezone().date()
         sizes = (
             entry["bytes"]
-            for entry in door.sent(self._directory)
+            for entry in door.read_log(self._directory)
             if entry["kind"] in ("Clip", "ClipOffer", "HealthReport")
             and datetime.fromisoformat(entry["time"]).astimezone().date() == day
         )

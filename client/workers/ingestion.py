@@ -1,4 +1,4 @@
-"""The process that imports, digests and expires logs. It lasts while there is news in them."""
+"""The process that imports, ingests and expires logs. It lasts while there is news in them."""
 
 import sys
 import time
@@ -10,7 +10,7 @@ from covey.core.system import processes, service_log
 _PASS_S, _LINGER_S = 2.0, 30.0
 
 
-def _digest(path: Path) -> None:
+def _ingest(path: Path) -> None:
     processes.give_way()  # before any library makes a thread
     processes.die_with_parent()
     from covey.client.logs.housekeeping import one_pass
@@ -19,17 +19,17 @@ def _digest(path: Path) -> None:
     from covey.client.storage.ingest_progress import news
     from covey.core.system.clock import SystemClock
 
-    service_log.start("digester", private=True)
+    service_log.start("ingester", private=True)
     robot, seen, changed_s = Robot(path, SystemClock()), None, time.monotonic()
     if robot.contract is None:
         return
-    digester = Ingester(robot.directory, robot.outbox, robot.contract)
+    ingester = Ingester(robot.directory, robot.outbox, robot.contract)
     while time.monotonic() - changed_s < _LINGER_S:
         latest = news(robot.directory)
-        if one_pass(robot.directory, digester, datetime.now(UTC)) or latest != seen:
+        if one_pass(robot.directory, ingester, datetime.now(UTC)) or latest != seen:
             seen, changed_s = latest, time.monotonic()
         time.sleep(_PASS_S)
 
 
 if __name__ == "__main__":
-    _digest(Path(sys.argv[1]))
+    _ingest(Path(sys.argv[1]))

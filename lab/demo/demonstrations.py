@@ -156,7 +156,7 @@ def _owner(robot: Robot) -> str:
 def _sync(server: Fleet, robots: list[Robot]) -> None:
     server.clock.sleep(1)
     for robot in robots:
-        robot.sync(FleetGateway(server, robot.name))
+        in_process.sync(robot, FleetGateway(server, robot.name))
 
 
 def _erase(server: Fleet, robot: Robot) -> outcome.DemoErasure:

@@ -2,15 +2,12 @@
 
 import base64
 from dataclasses import dataclass
-from datetime import timedelta
 from itertools import takewhile
 from pathlib import Path
 
 import av
 import numpy as np
 
-from covey.client.logs.housekeeping import one_pass
-from covey.client.logs.ingest import Ingester
 from covey.client.robot import Robot
 from covey.client.settings import ClipSettings, RobotSettings, Sending
 from covey.client.storage.ingest_progress import problems
@@ -58,7 +55,7 @@ def send(fleet: VirtualFleet, path: Path, progress: Progress) -> Footage:
         server, robot, Placement(site="footage", hardware=hardware, subjects=("owner-of-camera",))
     )
     subjects.grant(server, "owner-of-camera", [Purpose.RECORD, Purpose.CLIPS])
-    robot.sync(gateway := FleetGateway(server, _NAME))
+    in_process.sync(robot, gateway := FleetGateway(server, _NAME))
 
     progress("Recording and masking the footage", 0, 1)
     begin_s, zero_s = max(_duration_s(path) - LONGEST_S, 0) / 2, now.timestamp()
@@ -72,9 +69,8 @@ def send(fleet: VirtualFleet, path: Path, progress: Progress) -> Footage:
         half = np.where(time_s < LONGEST_S / 2, 0, np.pi / 4)
         tilted = np.column_stack([np.cos(half), np.sin(half), 0 * half, 0 * half])
         package.add(ORIENTATION, Signal(zero_s + time_s, tilted.astype(np.float32)))
-    digester = Ingester(robot.directory, robot.outbox, fleet.kind.contract)
-    one_pass(robot.directory, digester, now + timedelta(minutes=1))
-    robot.sync(gateway)
+    fleet.clock.sleep(60)
+    in_process.sync(robot, gateway)
     progress("Recording and masking the footage", 1, 1)
 
     for usable in data_engine.usable_clips(server):

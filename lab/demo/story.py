@@ -155,7 +155,7 @@ def _erase_an_owner(fleet: VirtualFleet) -> outcome.DemoErasure:
 def _count_bytes(fleet: VirtualFleet, unwilling: Robot) -> outcome.Traffic:
     def sent(robot: Robot) -> Counter[str]:
         counts = Counter[str]()
-        for entry in door.sent(robot.directory):
+        for entry in door.sent(robot.directory.path):
             if entry["purpose"]:
                 counts[entry["purpose"]] += entry["bytes"]
         return counts

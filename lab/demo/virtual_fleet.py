@@ -12,8 +12,7 @@ from covey.compliance.consent import decisions
 from covey.core.protocol.consent import Purpose
 from covey.core.system.clock import SimulatedClock
 from covey.core.system.progress import Progress, silent
-from covey.lab import field, seeds
-from covey.lab.in_process import enrol
+from covey.lab import field, in_process, recording, seeds
 from covey.server.founding import create_fleet
 from covey.server.robots.roster import Placement
 from covey.server.service.fleet_gateway import FleetGateway
@@ -29,7 +28,7 @@ _DAYS_BACK = 30  # so that the story ends before today
 # The sites are made to be hard, so falls are judged by their rate, and nobody is there to wait for.
 _ROLLOUT = Rules(routine_events=("fall",), beta=Beta(share=0.3, days=3), patience_days=0)
 _SENDING = settings.Sending(night="00:00-24:00")
-_CLIPPING = settings.ClipSettings(before_s=1, after_s=1, a_day=1, least_priority="high")
+_CLIPPING = settings.ClipSettings(before_s=2, after_s=0.5, a_day=1, least_priority="high")
 
 
 def _gates(episodes: int) -> ValidationSettings:
@@ -79,7 +78,7 @@ class VirtualFleet:
                 name=name, hardware=hardware, outbox=_SENDING, clips=_CLIPPING
             )
             robot = Robot.create(path / "robots" / name, own, self.clock, seeds.noise(seed, name))
-            enrol(
+            in_process.enrol(
                 self.server, robot, Placement(site=site.kind, hardware=hardware, subjects=(owner,))
             )
             self.robots.append(robot)
@@ -92,7 +91,7 @@ class VirtualFleet:
 
     def sync(self, *, ready: bool = False) -> None:
         for robot in self.robots:
-            robot.sync(FleetGateway(self.server, robot.name), ready=ready)
+            in_process.sync(robot, FleetGateway(self.server, robot.name), ready=ready)
 
     def work_a_day(
         self, robots: Sequence[Robot], episodes: int, progress: Progress = silent
@@ -102,6 +101,6 @@ class VirtualFleet:
         policies, now = [robot.slots.runtime() for robot in robots], self.clock.now()
         days = field.walk(self.kind, sites, policies, episodes, now, self._rng, progress)
         for robot, day in zip(robots, days, strict=True):
-            robot.episodes.record(*day)
+            recording.record(robot.directory, day, self.kind.contract.control_hz, now)
         self.clock.sleep(timedelta(days=1).total_seconds())
         self.sync()

@@ -8,7 +8,6 @@ import pytest
 from pydantic import BaseModel
 
 from covey.client import door
-from covey.client.directory import Pass
 from covey.compliance.reports import processing, receipts
 from covey.core.data.clip import Clip, ClipHeader, TranscriptLine
 from covey.core.errors import RefusedError
@@ -107,7 +106,9 @@ def test_a_jobs_messages_need_the_purpose_of_that_job(embedded):
     assert list(map(answer, purposes)) == [Ready, Declined, Declined]
     with pytest.raises(RefusedError, match="train"):
         robot.door.reply(Accepted(), Purpose.TRAIN)
-    logged = [entry["purpose"] for entry in door.sent(robot.directory) if entry["kind"] == "Ready"]
+    logged = [
+        entry["purpose"] for entry in door.sent(robot.directory.path) if entry["kind"] == "Ready"
+    ]
     assert logged == ["statistics"]
 
 
@@ -118,11 +119,10 @@ def test_downloads_and_renewals_are_logged_and_a_repeat_only_once_an_hour(embedd
         gateway, "download", lambda self, file: fetched.append(file.path) or download(self, file)
     )
     robot = embedded.add_robot()
-    robot.directory.keep(Pass(authority=embedded.fleet.authority.certificate, certificate=b""))
     for hours in 0, 0, 2:
         embedded.clock.sleep(3600 * hours)
         robot.door.renew(embedded.gateway(robot))
-    entries = list(door.sent(robot.directory))
+    entries = list(door.sent(robot.directory.path))
     paths = {entry["content"]["path"] for entry in entries if entry["kind"] == "Download"}
     assert paths == set(fetched) >= {"metadata/timestamp.json"}
     assert [entry["kind"] for entry in entries].count("Renewal") == 2

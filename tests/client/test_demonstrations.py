@@ -35,7 +35,7 @@ from covey.core.package.writer import PackageWriter
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import ErasureOrder, Period, RestrictedPeriod
 from covey.core.signals import ORIENTATION, Signal
-from tests.client.logs.test_ingest import ZERO, configured, digest
+from tests.client.logs.test_ingest import ZERO, configured, ingest
 from tests.server.erasures.support import hours, rows
 from tests.support import CONTRACT, MORNING, covey, episode, rolled, sent, write_dataset
 
@@ -198,7 +198,7 @@ def test_a_watched_dataset_is_checked_and_marked_as_an_import_is(embedded, datas
     robot = configured(embedded, logs={"watch": "bags"})
     toy_dataset(robot.directory.path / "bags" / "good")
     toy_dataset(robot.directory.path / "bags" / "other", joints=("hip", "knee"))
-    assert digest(embedded, robot) == []
+    assert ingest(embedded, robot) == []
     [problem] = problems(robot.directory)
     assert "joints hip, knee, where the policy has left, right" in problem
     kept = [log.read() for log in robot.episodes.usable_logs()]
@@ -213,7 +213,7 @@ def test_a_dataset_is_never_silently_lost_among_the_daily_packages(embedded, dat
     with pytest.raises(InputError, match="covey robot import"):
         check_destination(dataset, day)
     import_log(dataset, day)
-    digest(embedded, robot)
+    ingest(embedded, robot)
     [problem] = problems(robot.directory)
     assert "covey robot import" in problem
 
@@ -230,7 +230,7 @@ def test_a_person_driving_is_an_intervention_only_outside_demonstrations(embedde
         package.mark(Marker(ZERO + 20, "episode_end", succeeded=False))
         package.mark(Marker(ZERO + 20, "episode_start", policy_sha256=policy))
         package.mark(Marker(ZERO + 40, "episode_end", succeeded=True))
-    clips = digest(embedded, robot, 86_400)
+    clips = ingest(embedded, robot, 86_400)
     [report] = (SimpleNamespace(**row.figures) for row in rows(embedded, "health"))
     kinds, incidents = {clip.header.kind for clip in clips}, rows(embedded, "incidents")
     assert "fall" in kinds
@@ -268,7 +268,7 @@ def test_the_manuals_examples_give_episodes_of_each_kind(embedded, monkeypatch):
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(example.replace("/var/lib/covey", str(robot.directory.path)), names)
     monkeypatch.undo()
-    digest(embedded, robot, 86_400)
+    ingest(embedded, robot, 86_400)
     kept = [log.read() for log in robot.episodes.logs()]
     assert [(e.kind, e.header.task, e.header.policy_sha256) for e in kept] == [
         ("takeover", None, robot.slots.active.policy_sha256),

@@ -440,7 +440,6 @@ def test_an_erasure_that_may_have_been_done_spares_what_came_after(embedded, rob
 
 def test_a_copy_gets_the_withdrawal_that_it_lacks_before_it_sends(embedded, robot):
     embedded.work(robot, 1, fall_at=30)
-    robot.review()
     copy = copy_of(robot)
     embedded.clock.sleep(60)
     withdrawal.withdraw(robot.directory, embedded.clock, [Purpose.CLIPS])
@@ -491,7 +490,6 @@ def test_a_rewritten_ledger_pauses_a_robot_until_a_person_clears_it(embedded, ro
     embedded.next_day()
     rewrite(embedded, size)
     embedded.work(robot, 1, fall_at=30)
-    robot.review()
     withdrawal.withdraw(robot.directory, embedded.clock, [Purpose.TRANSCRIPTS])
     for damage in lambda path: None, *DAMAGES.values():
         with pytest.raises(RefusedError, match="clear-conflict"):

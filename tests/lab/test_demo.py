@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 
 from covey.cli.main import app
 from covey.client import door
-from covey.client.directory import RobotDirectory
 from covey.core.protocol.consent import Purpose
 from covey.lab.demo import serving as demo_serving
 from covey.lab.demo import story
@@ -54,7 +53,7 @@ def test_the_demo_ships_a_better_policy_and_rolls_a_bad_one_back(demo):
 def test_in_the_demo_one_robot_sends_nothing_and_one_is_erased(demo):
     out, result = demo
     robots = sorted(out.glob("robots/*"))
-    kinds = [{entry["kind"] for entry in door.sent(RobotDirectory(robot))} for robot in robots]
+    kinds = [{entry["kind"] for entry in door.sent(robot)} for robot in robots]
     assert [kind == {"CheckIn", "Download"} for kind in kinds] == [False] * 27 + [True]
     (erased,) = [robot.name for robot in robots if not any(robot.glob("logs/*"))]
     assert result["erasure"]["subject"] == erased.replace("robot", "owner")

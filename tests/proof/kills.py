@@ -30,6 +30,7 @@ from covey.core.data.clip import Clip, TranscriptLine
 from covey.core.protocol.consent import Purpose
 from covey.core.system.clock import SimulatedClock
 from covey.core.system.files import scratch_writes
+from covey.lab import in_process
 from covey.server import erasures, subjects
 from covey.server.backup import backup, consent_recovery, restore
 from covey.server.fleet import Fleet
@@ -88,7 +89,9 @@ class Trial:
 
     def answer(self):
         with self.fleet() as fleet:
-            Robot(self.root / "robot-0", self.clock).sync(FleetGateway(fleet, "robot-0"))
+            in_process.sync(
+                Robot(self.root / "robot-0", self.clock), FleetGateway(fleet, "robot-0")
+            )
 
     def erasure(self):
         with self.fleet() as fleet:

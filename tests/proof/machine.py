@@ -92,9 +92,11 @@ class Body:
     def store(self, work):
         """True if it added an episode, whose file is then dated by this machine's clock."""
         before = set(self.robot.episodes.logs())
-        work()
-        for log in (new := set(self.robot.episodes.logs()) - before):
-            os.utime(log.path, (self.now().timestamp(),) * 2)
+        try:
+            work()
+        finally:
+            for log in (new := set(self.robot.episodes.logs()) - before):
+                os.utime(log.path, (self.now().timestamp(),) * 2)
         return bool(new)
 
     def expire(self):
@@ -144,7 +146,7 @@ class Machine(RuleBasedStateMachine):
         return self.lives[who].owners[-2 if former else -1 :][0]
 
     def attempt(self, crash, work):
-        """False if it crashed. Then the server starts again, and does its first chores."""
+        """False if it crashed. Then the server starts again, and does its first scheduled task."""
         self.world.clock.sleep(10)
         try:
             with ExitStack() if crash is None else crashing(crash):
@@ -288,9 +290,7 @@ class Machine(RuleBasedStateMachine):
         policy = robot.slots.active and robot.slots.active.policy_sha256
         made = episode(recording.seed, fall_at=30, started=self.now, policy=policy)
         self.by_id[made.id] = recording
-        self.world.clock.sleep(5)
-        self.bodies[who].store(lambda: robot.episodes.record(made))
-        robot.review()
+        self.bodies[who].store(lambda: self.world.record(robot, made))
 
     @act(who=WHO, before_s=(2, 4))
     def record_across_midnight(self, who, before_s=2):
@@ -331,7 +331,7 @@ class Machine(RuleBasedStateMachine):
         if any(subject.unheard for subject in life.owners):
             crash = None  # or the model could not tell if it was heard
         before = body.episodes()
-        if self.attempt(crash, lambda: self.world.sync([robot])):
+        if self.attempt(crash, lambda: body.store(lambda: self.world.sync([robot]))):
             for subject in () if life.revoked else life.owners:
                 subject.is_heard(self.now)
             if not life.revoked:

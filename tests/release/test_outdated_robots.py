@@ -81,7 +81,7 @@ def test_withdrawing_all_that_the_first_release_knows_ends_statistics(embedded, 
 def test_the_protocol_number_needs_no_consent_and_is_logged(embedded):
     robot = embedded.add_robot()
     assert overview.find(embedded.fleet, robot.name).protocol == 2
-    check_ins = [entry for entry in door.sent(robot.directory) if entry["kind"] == "CheckIn"]
+    check_ins = [entry for entry in door.sent(robot.directory.path) if entry["kind"] == "CheckIn"]
     assert check_ins[-1]["content"]["protocol"] == 2
 
 

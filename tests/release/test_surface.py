@@ -10,6 +10,7 @@ from tests.release.surface import broken, surface
 RELEASED = Path(__file__).with_name("surface.txt").read_text().splitlines()
 # Deliberate breaks, as they are now. The changelog gives the step to take for each.
 CHANGED = {
+    "call client.door.sent": "path=1!",
     "call server.staging.reports.shadow_of": "fleet=1! policy_sha256=2! beside",
 }
 

@@ -18,7 +18,7 @@ from covey.core.protocol.gateway import (
     RestrictedPeriod,
 )
 from covey.server import erasures
-from tests.client.logs.test_ingest import configured, digest, record
+from tests.client.logs.test_ingest import configured, ingest, record
 from tests.server.erasures.support import carried_out, clips_of, hours
 from tests.support import MORNING, over_the_wire
 
@@ -62,7 +62,7 @@ def test_a_copy_that_a_power_cut_left_is_erased(directory):
     assert not torn.exists()
 
 
-def test_what_is_restricted_is_neither_digested_nor_expired(directory):
+def test_what_is_restricted_is_neither_ingested_nor_expired(directory):
     restrictions.keep(directory, (RestrictedPeriod(period=hours(7, 9)),), 1)
     assert [package.name for package in retention.usable(directory)] == ["2030-01-08"]
     for days in 2, 100:
@@ -74,7 +74,7 @@ def test_what_is_restricted_is_neither_digested_nor_expired(directory):
 @pytest.mark.parametrize(("seconds", "clips", "episodes"), [((21, 23), 0, 2), ((30, 31), 1, 2)])
 def test_a_visit_is_matched_to_what_was_cut_from_a_package(embedded, seconds, clips, episodes):
     record(robot := configured(embedded), fall_s=20)
-    assert (len(digest(embedded, robot)), len(robot.episodes.logs())) == (1, 3)
+    assert (len(ingest(embedded, robot)), len(robot.episodes.logs())) == (1, 3)
     visit = hours(*(second / 3600 for second in seconds))
     carried_out(embedded, erasures.request(embedded.fleet, "x", site="home", visit=visit))
     assert (len(clips_of(embedded, robot)), len(robot.episodes.logs())) == (clips, episodes)

@@ -27,7 +27,6 @@ def robot(embedded):
     """It has a clip in its outbox."""
     made = embedded.add_robot(*Purpose)
     embedded.work(made, 1, fall_at=30)
-    made.review()
     assert waiting_clips(made) == 1
     return made
 
@@ -44,6 +43,7 @@ def test_a_withdrawal_works_offline_and_survives_restarts_and_stale_orders(embed
     world, gateway = embedded, embedded.gateway(robot)
     stale = gateway.check_in(CheckIn())
     world.clock.sleep(60)
+    withdrawn = world.clock.now()
     withdrawal.withdraw(robot.directory, world.clock, ALL)
     robot = Robot(robot.directory.path, world.clock)
     robot.obey(gateway, stale)
@@ -56,15 +56,15 @@ def test_a_withdrawal_works_offline_and_survives_restarts_and_stale_orders(embed
 
     world.clock.sleep(3600)
     for _ in range(3):
-        robot.sync(gateway)
+        in_process.sync(robot, gateway)
     assert [line["kind"] for line in sent(robot)].count("Withdrawal") == 1
-    then = [on_server(world, at=MORNING + timedelta(seconds=s)) for s in (59, 60)]
+    then = [on_server(world, at=withdrawn + timedelta(seconds=s)) for s in (-1, 0)]
     assert (then, on_server(world)) == ([ALL, set()], set())
     robot.obey(gateway, stale)
     assert robot.directory.state.consent == set()
 
     world.grant(robot, RECORD)
-    robot.sync(gateway)
+    in_process.sync(robot, gateway)
     assert robot.directory.state.consent == {RECORD}
     assert len(subjects.standing(world.fleet, "owner-0").history) == 2 * len(Purpose) + 1
     world.fleet.verify_ledger()
@@ -114,9 +114,10 @@ def test_consent_runs_out_on_a_robot_that_is_offline(embedded, robot):
     terms = Terms(until=MORNING + timedelta(hours=1))
     subjects.grant(embedded.fleet, "owner-0", [RECORD, CLIPS], terms)
     robot.obey(gateway := embedded.gateway(robot), gateway.check_in(CheckIn()))
-    embedded.clock.sleep(3599)
+    embedded.clock.sleep((terms.until - embedded.clock.now()).total_seconds() - 12)
     embedded.work(robot, 1)
     embedded.clock.sleep(1)
+    assert embedded.clock.now() == terms.until
     embedded.work(robot, 1)
     assert len(robot.episodes.logs()) == 2
     local.lapse(robot.directory, robot.outbox)
@@ -172,14 +173,13 @@ def test_a_withdrawal_takes_a_robot_out_of_a_secure_sum_that_has_begun(
 
 @pytest.mark.parametrize(
     ("purpose", "trained", "clips", "counted"),
-    [(RECORD, 2, 1, 2), (TRAIN, 2, 3, 3), (CLIPS, 3, 1, 3), (Purpose.MONITORING, 3, 3, 2)],
+    [(RECORD, 2, 0, 2), (TRAIN, 2, 3, 3), (CLIPS, 3, 0, 3), (Purpose.MONITORING, 3, 3, 2)],
 )
 def test_a_robot_that_was_offline_learns_of_a_gap(embedded, purpose, trained, clips, counted):
-    """It falls before, in and after the gap. The first two clips wait in its outbox."""
+    """It falls before, in and after the gap. The gap empties the outbox of all three clips."""
     world, robot = embedded, embedded.add_robot(*Purpose, a_day=3)
     for decide in world.withdraw, world.grant:
         world.work(robot, 1, fall_at=30)
-        robot.review()
         world.clock.sleep(60)
         decide(robot, purpose)
     world.work(robot, 1, fall_at=30)

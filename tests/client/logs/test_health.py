@@ -6,20 +6,19 @@ from pydantic import ValidationError
 
 from covey.client import door
 from covey.client.logs import health
-from covey.client.logs.ingest import Ingester
 from covey.client.recorder import Recorder
 from covey.core.episode import PROPOSED
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.health import FailureCount, HealthReport, Incident, ShadowReport
 from covey.core.runtime import PolicyRuntime
 from covey.core.signals import JOINT_TORQUE, JOINT_VELOCITY
-from tests.support import CONTRACT, MORNING, episode, over_the_wire, toy_policy
+from tests.support import MORNING, episode, over_the_wire, toy_policy
 
 HASH = "0" * 64
 
 
 def told(robot, kind):
-    return [line["content"] for line in door.sent(robot.directory) if line["kind"] == kind]
+    return [line["content"] for line in door.sent(robot.directory.path) if line["kind"] == kind]
 
 
 def test_a_day_is_summed_up(embedded):
@@ -27,7 +26,8 @@ def test_a_day_is_summed_up(embedded):
     policy = robot.slots.active.policy_sha256
     smooth = episode(0, takeover=None, policy=policy)
     joints = {JOINT_TORQUE: np.full((50, 2), [2, -3]), JOINT_VELOCITY: np.full((50, 2), 2)}
-    robot.episodes.record(
+    embedded.record(
+        robot,
         replace(smooth, channels=smooth.channels | joints),
         episode(1, takeover=[3, 4, 30], policy=policy),
         episode(2, takeover=None, fall_at=20, policy=policy),
@@ -40,6 +40,15 @@ def test_a_day_is_summed_up(embedded):
     assert kinds.items() >= {"fall": 1, "intervention": 1, "task_failure": 1}.items()
 
 
+def test_an_episode_that_came_from_no_package_is_kept_and_counted(embedded):
+    """The first release's `covey sim walk` stored such episodes."""
+    robot = embedded.add_robot(*Purpose)
+    robot.episodes.record(episode(0, fall_at=20, policy=robot.slots.active.policy_sha256))
+    embedded.next_day()
+    (report,) = told(robot, "HealthReport")
+    assert (report["episodes"], report["falls"], len(robot.episodes.usable_logs())) == (1, 1, 1)
+
+
 def test_an_incident_waits_for_no_night_no_network_and_no_allowance(embedded):
     limits = {"night": "01:00-02:00", "daily_mb": 1e-6}
     robots = [
@@ -47,7 +56,6 @@ def test_an_incident_waits_for_no_night_no_network_and_no_allowance(embedded):
     ]
     for robot in robots:
         embedded.work(robot, 3, fall_at=20)
-        robot.review()
         robot.flush(embedded.gateway(robot), lambda: False)
     assert [[incident["kind"] for incident in told(robot, "Incident")] for robot in robots] == [
         ["fall"],
@@ -67,9 +75,6 @@ def test_a_package_gives_its_incident_at_once_and_its_episodes_energy_and_events
             )
         recorder.end_episode(True, time_s=zero_s + 5)
     embedded.clock.sleep(120)
-    (package,) = robot.directory.path.glob("days/*")
-    digester = Ingester(robot.directory, robot.outbox, CONTRACT)
-    digester.digest(package, MORNING.date(), embedded.clock.now(), final=False)
     embedded.sync()
     assert told(robot, "Incident") == [
         {"day": f"{MORNING.date()}", "policy_sha256": policy, "kind": "collision"}

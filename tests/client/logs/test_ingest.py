@@ -11,9 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.client.clips import media
-from covey.client.logs.housekeeping import one_pass
 from covey.client.logs.inbox import Inbox
-from covey.client.logs.ingest import Ingester
 from covey.client.robot import Robot
 from covey.client.storage.ingest_progress import problems
 from covey.core.data.clip import Clip
@@ -24,6 +22,7 @@ from covey.core.package.writer import PackageWriter
 from covey.core.protocol.consent import Purpose
 from covey.core.signals import ODOMETRY, ORIENTATION, PLACE, Signal
 from covey.core.system.files import write_toml
+from covey.lab import in_process
 from covey.privacy.redaction import speech
 from covey.server import erasures, membership, subjects
 from covey.server.clips import data_engine, inventory
@@ -66,9 +65,9 @@ def record(robot, fall_s=20.0, takeover_s=None, extra=lambda package: None):
         extra(package)
 
 
-def digest(world, robot, seconds=60):
+def ingest(world, robot, seconds=60):
     world.clock.sleep(seconds)
-    one_pass(robot.directory, Ingester(robot.directory, robot.outbox, CONTRACT), world.clock.now())
+    in_process.process_logs(robot)
     world.sync()
     return [
         inventory.read(world.fleet, robot.name, clip.sha256)
@@ -76,11 +75,11 @@ def digest(world, robot, seconds=60):
     ]
 
 
-def digest_after_a_check_in(world, robot, days):
+def ingest_after_a_check_in(world, robot, days):
     """So that the robot believes that the days have passed."""
     world.clock.sleep(days * 86_400)
     world.sync()
-    return digest(world, robot, 0)
+    return ingest(world, robot, 0)
 
 
 def test_a_fall_leaves_at_once_at_full_rate_and_says_neither_when_nor_where(embedded):
@@ -98,7 +97,7 @@ def test_a_fall_leaves_at_once_at_full_rate_and_says_neither_when_nor_where(embe
         package.sound(ZERO + 19, np.zeros(16_000, np.float32), 16_000)
 
     record(robot := configured(embedded), extra=extra)
-    (clip,) = digest(embedded, robot)
+    (clip,) = ingest(embedded, robot)
     header = clip.header
     assert (header.kind, header.event_s, header.event_row, header.region) == (
         "fall",
@@ -127,21 +126,15 @@ def test_a_fall_leaves_at_once_at_full_rate_and_says_neither_when_nor_where(embe
     for secret in "Brunhilde", "0199", "routine", "door_code", "48.8", "T08:":
         assert secret.encode() not in clip.to_bytes()
     assert [log.read().header.succeeded for log in robot.episodes.logs()] == [True, None, True]
-    assert len(digest(embedded, robot, 86_400)) == 1
+    assert len(ingest(embedded, robot, 86_400)) == 1
 
 
 def test_other_events_wait_for_the_days_end_and_routine_running_never_leaves(embedded):
     helped, routine = configured(embedded), configured(embedded)
     record(helped, None, takeover_s=5)
     record(routine, None)
-    assert digest(embedded, helped) + digest(embedded, routine) == []
-    assert [clip.header.kind for clip in digest(embedded, helped, 86_400)] == ["intervention"]
-    one_pass(
-        routine.directory,
-        Ingester(routine.directory, routine.outbox, CONTRACT),
-        embedded.clock.now(),
-    )
-    embedded.sync()
+    assert ingest(embedded, helped) + ingest(embedded, routine) == []
+    assert [clip.header.kind for clip in ingest(embedded, helped, 86_400)] == ["intervention"]
     assert [(line["kind"], line["content"]["successes"]) for line in sent(routine)] == [
         ("HealthReport", 2)
     ]
@@ -149,10 +142,10 @@ def test_other_events_wait_for_the_days_end_and_routine_running_never_leaves(emb
 
 def test_later_consent_does_not_reach_back_into_a_package(embedded):
     record(robot := configured(embedded, Purpose.RECORD))
-    embedded.clock.sleep(60)  # the digester is behind
+    embedded.clock.sleep(60)  # the ingester is behind
     embedded.grant(robot, *Purpose)
     embedded.sync()
-    assert digest(embedded, robot, 86_400) == []
+    assert ingest(embedded, robot, 86_400) == []
 
 
 def test_a_package_from_before_a_handover_gives_the_buyer_nothing(embedded):
@@ -161,7 +154,7 @@ def test_a_package_from_before_a_handover_gives_the_buyer_nothing(embedded):
     membership.move(embedded.fleet, robot.name, subjects=["buyer"])
     subjects.grant(embedded.fleet, "buyer", list(Purpose))
     embedded.sync()
-    assert (digest(embedded, robot), robot.episodes.logs()) == ([], [])
+    assert (ingest(embedded, robot), robot.episodes.logs()) == ([], [])
 
 
 def film(package):
@@ -173,7 +166,7 @@ def film(package):
 
 def test_a_clip_without_its_model_is_held_back_and_says_why(embedded):
     record(robot := configured(embedded, clips={"video": "masked", "models": "empty"}), extra=film)
-    assert digest(embedded, robot) == []
+    assert ingest(embedded, robot) == []
     (problem,) = problems(robot.directory)
     assert "1 clips are held back" in problem
     assert "covey models fetch" in problem
@@ -186,8 +179,8 @@ def test_a_clip_whose_stage_fails_never_leaves_until_the_stage_works(embedded, m
     )
     with monkeypatch.context() as patch:
         patch.setattr(media.text.Scrubber, "scrub", lambda *_: 1 / 0)
-        assert digest(embedded, robot) == []
-    assert (len(digest(embedded, robot)), list(problems(robot.directory))) == (1, [])
+        assert ingest(embedded, robot) == []
+    assert (len(ingest(embedded, robot)), list(problems(robot.directory))) == (1, [])
 
 
 @pytest.mark.real_data
@@ -204,7 +197,7 @@ def test_real_models_mask_and_transcribe_a_clip_and_its_manifest_names_them(
         embedded, *set(Purpose) - (set() if consents else {Purpose.TRANSCRIPTS}), clips=limits
     )
     record(robot, extra=extra)
-    (clip,) = digest(embedded, robot)
+    (clip,) = ingest(embedded, robot)
     with av.open(io.BytesIO(clip.videos[1])) as video:
         assert ([stream.type for stream in video.streams], len(list(video.decode()))) == (
             ["video"],
@@ -240,9 +233,9 @@ def test_a_log_in_the_watched_folder_is_imported_once_it_has_settled_and_erased_
     embedded, watching
 ):
     (watching.directory.path / "bags" / "bad.mcap").write_bytes(b"junk")
-    assert digest(embedded, watching) == []
+    assert ingest(embedded, watching) == []
     for _ in range(2):
-        assert [clip.header.kind for clip in digest(embedded, watching)] == ["fall"]
+        assert [clip.header.kind for clip in ingest(embedded, watching)] == ["fall"]
     (problem,) = Inbox(watching.directory).problems()
     assert problem.startswith("bad.mcap")
     record(watching)
@@ -256,7 +249,7 @@ def test_watched_logs_expire(embedded, watching):
     (watching.directory.path / "bags" / "bad.mcap").write_bytes(b"junk")
     (watching.directory.path / "imports" / ".partial-killed").mkdir(parents=True)
     for days, left in (1, ["bad", "walk"]), (29, ["bad", "walk"]), (1, []):
-        digest_after_a_check_in(embedded, watching, days)
+        ingest_after_a_check_in(embedded, watching, days)
         assert sorted(bag.stem for bag in watching.directory.path.glob("bags/*")) == left
     assert list(watching.directory.path.glob("imports/*")) == []
 
@@ -265,27 +258,27 @@ def test_a_log_that_grows_gives_no_second_clip_and_many_logs_share_a_days_number
     embedded, watching
 ):
     bags = watching.directory.path / "bags"
-    digest(embedded, watching, 200)
+    ingest(embedded, watching, 200)
     (bags / "walk.csv").write_text(BAG + f"{ZERO + 12.02},0.707,0.707,0,0\n")
     os.utime(bags / "walk.csv", (ZERO + 13,) * 2)
-    digest(embedded, watching)
+    ingest(embedded, watching)
     assert [line["kind"] for line in sent(watching)] == ["Incident", "Clip"]
     for number in range(12):
         (bag := bags / f"{number}.csv").write_text(
             BAG.replace("0.707,0.707", f"0.7,0.7{number:02d}")
         )
         os.utime(bag, (ZERO + 13,) * 2)
-    assert len(digest(embedded, watching)) == 10
+    assert len(ingest(embedded, watching)) == 10
 
 
 def test_faults_in_the_settings_or_the_notes_are_shown_and_stop_nothing_else(embedded, watching):
     (watching.directory.path / "map.toml").unlink()
     record(watching)
     (next(watching.directory.path.glob("days/*")) / "digest.json").write_text("torn")
-    assert digest(embedded, watching, 200) == []
+    assert ingest(embedded, watching, 200) == []
     assert "map.toml" in Inbox(watching.directory).problems()[0]
     assert "digest.json" in next(problems(watching.directory))
-    digest_after_a_check_in(embedded, watching, 40)
+    ingest_after_a_check_in(embedded, watching, 40)
     assert list(watching.directory.path.glob("days/*")) == []
 
 
@@ -299,25 +292,25 @@ def test_consent_to_transcripts_does_not_reach_back(embedded):
     embedded.clock.sleep(60)
     embedded.grant(robot, Purpose.TRANSCRIPTS)
     embedded.sync()
-    (clip,) = digest(embedded, robot)  # with no model, any attempt to listen would hold it back
+    (clip,) = ingest(embedded, robot)  # with no model, any attempt to listen would hold it back
     assert clip.header.lines == ()
 
 
 def test_a_log_that_came_without_consent_is_never_imported(embedded, watching):
     embedded.withdraw(watching, Purpose.RECORD)
     embedded.sync()
-    digest(embedded, watching, 200)
+    ingest(embedded, watching, 200)
     embedded.grant(watching, Purpose.RECORD)
     embedded.sync()
     os.utime(watching.directory.path / "bags" / "walk.csv", (embedded.clock.now().timestamp(),) * 2)
-    assert digest(embedded, watching, 200) == []
+    assert ingest(embedded, watching, 200) == []
     assert "before the present consent" in Inbox(watching.directory).problems()[0]
 
 
 def test_old_days_expire(embedded):
     record(robot := configured(embedded, logs={"keep_days": 2}), None)
     for days, left in (1, 1), (3, 0):
-        digest_after_a_check_in(embedded, robot, days)
+        ingest_after_a_check_in(embedded, robot, days)
         assert len(list(robot.directory.path.glob("days/*"))) == left
 
 

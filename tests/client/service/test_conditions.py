@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.client.service import READY
-from covey.client.service.conditions import Sample, Sensor, hindrances, worst
-from covey.client.service.sync_loop import clock_fault
+from covey.client.service.conditions import Sample, Sensor, not_ready_reasons, worst
 from covey.client.settings import Conditions, Readings
+from covey.client.storage.timekeeping import clock_fault
 from covey.core.errors import InputError
 
 GOOD = READY.model_dump()
@@ -17,7 +17,10 @@ GOOD = READY.model_dump()
 
 def kinds(folder, callback=None, **settings):
     limits = Conditions(**{"power_supply": ""} | settings)
-    return [reason.kind for reason in hindrances(Sensor(folder, limits, callback).sample(), limits)]
+    return [
+        reason.kind
+        for reason in not_ready_reasons(Sensor(folder, limits, callback).sample(), limits)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +146,7 @@ READINGS = st.builds(
 @given(st.lists(READINGS, min_size=1, max_size=4))
 def test_no_source_can_overrule_anothers_no(readings):
     def known(sample):
-        return {reason.kind for reason in hindrances(Sample(sample), Conditions())} - {
+        return {reason.kind for reason in not_ready_reasons(Sample(sample), Conditions())} - {
             "conditions unknown"
         }
 

@@ -11,7 +11,7 @@ from covey.client.settings import RobotSettings
 from covey.client.storage import timekeeping
 from covey.client.storage.timekeeping import Timekeeper, counted_time
 from covey.core.protocol.gateway import ErasureOrder
-from tests.client.logs.test_ingest import configured, digest, record
+from tests.client.logs.test_ingest import configured, ingest, record
 from tests.server.erasures.support import hours
 from tests.support import MORNING
 
@@ -68,7 +68,7 @@ def test_no_kind_of_log_expires_by_a_jump(embedded, monkeypatch):
     record(robot := configured(embedded, logs={"watch": "bags"}))
     (bag := robot.directory.path / "bags" / "bad.mcap").parent.mkdir()
     bag.write_bytes(b"junk")
-    digest(embedded, robot)
+    ingest(embedded, robot)
     for log in robot.episodes.logs():
         os.utime(log.path, (MORNING.timestamp(),) * 2)
     monkeypatch.setattr(time, "time", lambda: embedded.clock.now().timestamp())
@@ -76,7 +76,7 @@ def test_no_kind_of_log_expires_by_a_jump(embedded, monkeypatch):
     def kept_after(seconds):
         embedded.clock.sleep(seconds)
         robot.episodes.expire(30)
-        digest(embedded, robot, 0)  # which ends with a check-in
+        ingest(embedded, robot, 0)  # which ends with a check-in
         return [len([*robot.directory.path.glob(f"{name}/*")]) for name in ("logs", "days", "bags")]
 
     assert [kept_after(YEAR.total_seconds()), kept_after(0)] == [[3, 1, 1], [0, 0, 0]]

@@ -14,7 +14,7 @@ from covey.client.storage.budget import Account
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import UNKNOWN_DAY, ErasureOrder, Period, RestrictedPeriod
 from covey.server import erasures
-from tests.client.logs.test_ingest import ZERO, configured, digest, digest_after_a_check_in
+from tests.client.logs.test_ingest import ZERO, configured, ingest, ingest_after_a_check_in
 from tests.client.test_demonstrations import toy_dataset
 from tests.server.erasures.support import carried_out, clips_of, hours, rows
 from tests.support import MORNING
@@ -58,7 +58,7 @@ def test_a_visit_after_midnight_takes_the_clip_of_a_log_that_began_before(embedd
     robot = watching(embedded)
     embedded.clock.sleep(17 * 3600)
     hand_over(embedded, robot, "night.csv", MIDNIGHT_S - 20, seconds=110, fall_s=100)
-    [clip] = digest(embedded, robot)
+    [clip] = ingest(embedded, robot)
     [incident] = rows(embedded, "incidents")
     assert clip.header.covers == incident.day == MORNING.date() + timedelta(days=1)
     visit = hours(16 + 1 / 60, 16.5)
@@ -71,7 +71,7 @@ def test_a_visit_after_midnight_takes_the_clip_of_a_log_that_began_before(embedd
 def test_all_that_comes_of_a_log_without_dates_lies_in_every_visit(embedded):
     robot = watching(embedded)
     hand_over(embedded, robot, "boot.csv", 0, fall_s=40)
-    [clip] = digest(embedded, robot)
+    [clip] = ingest(embedded, robot)
     assert (clip.header.covers, len(robot.episodes.usable_logs())) == (UNKNOWN_DAY, 2)
     carried_out(embedded, erasures.request(embedded.fleet, "x", site="home", visit=hours(-99, -98)))
     assert not (clips_of(embedded, robot) or robot.episodes.logs())
@@ -86,13 +86,13 @@ def test_after_a_gap_of_consent_a_log_without_dates_waits_for_its_period(embedde
     embedded.clock.sleep(7200)
     embedded.sync()
     logs = [hand_over(embedded, robot, f"{seed}.csv", 0, seed=seed) for seed in range(2)]
-    digest(embedded, robot)
+    ingest(embedded, robot)
     assert robot.episodes.logs() == []
     assert "0.csv.period.toml" in Inbox(robot.directory).problems()[0]
     for log, period in zip(logs, (hours(1.5, 3), hours(2.5, 3)), strict=True):
         text = f"since = {period.since.isoformat()}\nuntil = {period.until.isoformat()}\n"
         watched.statement_of(log).write_text(text)
-    digest(embedded, robot)
+    ingest(embedded, robot)
     assert len(robot.episodes.logs()) == 4
     assert [log.lasted() for log in robot.episodes.usable_logs()] == [hours(2.5, 3)] * 2
     erase_visit(robot, hours(1.6, 1.7))
@@ -105,13 +105,13 @@ def test_the_same_seconds_get_no_second_budget(embedded, start_s, gone):
     robot = watching(embedded)
     embedded.clock.sleep(200)
     hand_over(embedded, robot, "first.csv", start_s)
-    digest(embedded, robot)
+    ingest(embedded, robot)
     charged = {log.id: 1.0 for log in robot.episodes.logs()}
     robot.directory.budget.write_bytes(Account(episodes=charged).to_json())
     robot.episodes.expire(-1 if gone else 30)
 
     def new_episodes():
-        digest(embedded, robot)
+        ingest(embedded, robot)
         return len({log.id for log in robot.episodes.logs()} - charged.keys())
 
     hand_over(embedded, robot, "rounded.csv", start_s, decimals=4)
@@ -129,7 +129,7 @@ def test_an_episode_that_lacks_steps_covers_all_its_time(embedded):
     lines = (log := hand_over(embedded, robot, "log.csv", ZERO, seconds=25)).read_text().split("\n")
     log.write_text("\n".join(lines[:20] + lines[200:]))
     os.utime(log, (ZERO + 200,) * 2)
-    digest(embedded, robot)
+    ingest(embedded, robot)
     assert erase_visit(robot, hours(22 / 3600, 23 / 3600)).episodes == 1
 
 
@@ -138,7 +138,7 @@ def test_a_hold_on_another_time_does_not_keep_new_logs_waiting(embedded):
     embedded.clock.sleep(200)
     hand_over(embedded, robot, "log.csv", ZERO)
     restrictions.keep(robot.directory, (RestrictedPeriod(period=hours(-2, -1), hold=True),), 0.1)
-    digest(embedded, robot)
+    ingest(embedded, robot)
     assert len(robot.episodes.logs()) == 2
 
 
@@ -159,13 +159,13 @@ def test_only_logs_are_deleted(embedded, tmp_path, cause):
     for name, text in (others | {"bag/bag_0.mcap": "junk", "bag/metadata.yaml": ""}).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
-    digest(embedded, robot)
+    ingest(embedded, robot)
     hand_over(embedded, robot, "unread.csv", ZERO + 50)
     if cause == "erasure":
         erasing.erase(robot.directory, Period(), "a")
     else:
         for days in 1, 31:
-            digest_after_a_check_in(embedded, robot, days)
+            ingest_after_a_check_in(embedded, robot, days)
     left = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
     assert left == {*others, watched.MARK}
 
@@ -182,7 +182,7 @@ def test_a_folder_that_was_in_use_is_watched_only_once_handed_over(embedded, tmp
         seen = {"noticed": MORNING.isoformat(), "began": MORNING.isoformat()}
         register = {"format": 1, "bags": {bag.name: seen}}
         (robot.directory.path / "inbox.json").write_text(json.dumps(register))
-    digest(embedded, robot)
+    ingest(embedded, robot)
     erasing.erase(robot.directory, Period(), "a")
     assert bag.exists() == (handed_over is None)
 

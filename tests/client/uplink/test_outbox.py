@@ -7,6 +7,7 @@ from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import ClipChunk
 from covey.core.values import sha256
+from covey.lab import in_process, recording
 from covey.server.clips import data_engine
 from tests.support import MORNING, episode, fall_clip, sent, whole_chunk
 
@@ -28,7 +29,7 @@ def kinds(robot):
 
 
 def flush(world, robot, unmetered=True):
-    robot.review()
+    in_process.process_logs(robot)
     robot.flush(world.gateway(robot), lambda: unmetered)
 
 
@@ -65,12 +66,12 @@ def test_the_daily_cap_and_the_rate_hold_and_a_clip_goes_on_the_next_day(world):
     upload = gateway.upload_clip
     gateway.upload_clip = lambda chunk: received.append(len(chunk.data)) or upload(chunk)
     for _ in range(2):
-        robot.sync(gateway)
+        in_process.sync(robot, gateway)
     assert 0.85 * cap < sum(received) <= cap
     assert (world.clock.now() - MORNING).total_seconds() >= sum(received) / 1000
     assert len(data_engine.usable_clips(world.fleet)) == 2
     world.clock.sleep(86_400)
-    robot.sync(gateway)
+    in_process.sync(robot, gateway)
     sizes = [entry["bytes"] for entry in sent(robot)]
     assert (len(data_engine.usable_clips(world.fleet)), len(sizes), sum(received)) == (
         4,
@@ -84,6 +85,7 @@ def test_over_the_quota_the_oldest_routine_items_go_first(world):
     for happening in {"fall_at": 30}, *[{"takeover": [5]}] * 4:
         world.work(robot, 1, **happening)
         world.clock.sleep(86_400)
+    in_process.process_logs(robot)
     world.sync()
     assert [clip.day.day for clip in data_engine.usable_clips(world.fleet)] == [7, 10, 11]
 
@@ -109,9 +111,8 @@ def test_an_item_stays_until_the_server_has_stored_it(world, monkeypatch):
 
 def test_a_log_from_a_wrong_clock_or_a_damaged_item_holds_up_nothing(world):
     robot = world.add_robot(Purpose.RECORD, Purpose.CLIPS, a_day=9)
-    robot.episodes.record(episode(0, fall_at=30, started=MORNING.replace(year=2099)))
+    recording.record(robot.directory, [episode(0, fall_at=30)], 10, MORNING.replace(year=2099))
     world.work(robot, 2, fall_at=30)
-    robot.review()
     sorted(robot.directory.outbox.iterdir())[1].write_bytes(b"rot")
     world.sync()
     assert (robot.outbox.backlog().items, len(data_engine.usable_clips(world.fleet))) == (0, 1)

@@ -305,7 +305,6 @@ def test_a_visits_clip_that_has_not_left_the_robot_never_does(embedded):
     for _ in range(2):
         embedded.work(robot, 1, fall_at=30)
         embedded.clock.sleep(7200)
-    robot.review()
     carried_out(embedded, erasures.request(embedded.fleet, "x", site="home", visit=hours(1, 3)))
     assert (len(clips_of(embedded, robot)), robot.outbox.backlog().items) == (1, 0)
 

@@ -123,7 +123,7 @@ def test_a_teleoperator_is_trained_on_only_with_their_consent(embedded):
     def work_for_an_hour():
         embedded.clock.sleep(1800)
         embedded.work(robot, 1)
-        embedded.clock.sleep(1800)
+        embedded.clock.sleep(1800 - 11)
 
     filing.tie(embedded.fleet, "driver", [robot.name], hours(1, 4))
     for _ in range(2):
@@ -195,7 +195,6 @@ def test_a_waiting_clip_of_a_held_time_is_sent_only_after_the_release(embedded):
     for _ in range(2):
         embedded.clock.sleep(3600)
         embedded.work(robot, 1, fall_at=30)
-        robot.review()
     held = hold(embedded, robots=[robot.name], within=hours(0.5, 1.5))
     embedded.sync()
     assert (len(clips_of(embedded, robot)), robot.outbox.backlog().items) == (1, 1)

@@ -16,6 +16,7 @@ from covey.core.protocol import tls
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import CheckIn, ErasureReceipt
 from covey.core.protocol.token import Token
+from covey.lab import in_process
 from covey.server import backup, erasures, invitation_import, membership, overview, subjects
 from covey.server.fleet import Fleet
 from covey.server.rights import certificates, signed
@@ -182,7 +183,7 @@ def test_a_wipe_whose_receipt_was_lost_spares_the_buyers_logs(embedded, robot, i
     membership.move(embedded.fleet, robot.name, subjects=["buyer"])
     subjects.grant(embedded.fleet, "buyer", list(Purpose))
     with pytest.raises(ConnectionError):
-        robot.sync(CutOff(embedded.fleet, robot.name))
+        in_process.sync(robot, CutOff(embedded.fleet, robot.name))
     embedded.clock.sleep(86_400)
     embedded.work(robot, 2)
     embedded.sync()

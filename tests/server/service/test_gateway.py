@@ -35,6 +35,7 @@ from covey.core.protocol.health import HealthReport
 from covey.core.protocol.rpc import gateway_pb2 as pb
 from covey.core.system.clock import SimulatedClock
 from covey.core.values import sha256
+from covey.lab import in_process
 from covey.server import erasures, membership, overview
 from covey.server.clips import inventory
 from covey.server.fleet import Fleet
@@ -186,7 +187,7 @@ def test_isolation_holds_at_once_on_an_open_connection_and_erasure_still_arrives
         with pytest.raises(RefusedError, match="isolated"):
             call()
     request = erasures.request(live.fleet, owner(robot))
-    robot.sync(remote)
+    in_process.sync(robot, remote)
     assert robot.episodes.logs() == []
     eventually(
         lambda: (

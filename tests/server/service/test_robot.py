@@ -16,6 +16,7 @@ from covey.client.recorder import Recorder
 from covey.client.status import status
 from covey.core.protocol import tls
 from covey.core.system.clock import SimulatedClock
+from covey.lab import recording
 from covey.server import erasures, membership, releases
 from covey.server.clips import data_engine
 from covey.server.clips import inventory as stored_clips
@@ -24,7 +25,7 @@ from covey.server.releases import assignments
 from covey.server.storage.tables.rollout import health as health_table
 from tests.live import ALL_DAY, Live, eventually, in_namespace, raise_loopback
 from tests.services import program
-from tests.support import covey, episode, owner, sent, toy_policy
+from tests.support import CONTRACT, covey, episode, owner, sent, toy_policy
 
 NOW = datetime.now(UTC)
 LOCAL = {"rounds": 2, "evaluations": 0, "privacy": {"epsilon": 2, "mode": "local"}}
@@ -37,10 +38,13 @@ def live(tmp_path):
 
 
 def fall(robot, *seeds, days_ago=0):
-    started, policy = NOW - timedelta(days=days_ago), robot.slots.active.policy_sha256
-    robot.episodes.record(
-        *(episode(seed, fall_at=30, started=started, policy=policy) for seed in seeds)
-    )
+    """In a package that has just ended, on a robot that has long had consent."""
+    granted = dict.fromkeys(robot.directory.state.granted, NOW - timedelta(weeks=10))
+    robot.directory.update_state(granted=granted)
+    start = datetime.now(UTC) - timedelta(days=days_ago, seconds=11 * len(seeds))
+    policy = robot.slots.active.policy_sha256
+    falls = [episode(seed, fall_at=30, policy=policy) for seed in seeds]
+    recording.record(robot.directory, falls, CONTRACT.control_hz, start)
 
 
 def clips(live):
@@ -65,7 +69,7 @@ def test_no_clip_is_lost_or_doubled_when_either_side_is_killed_in_an_upload(live
 @pytest.mark.full_size
 def test_a_robot_catches_up_after_weeks_offline(live):
     cable = live.cable()
-    robot = live.add_robot(server=cable.address)
+    robot = live.add_robot(server=cable.address, logs={"keep_days": 90})
     then = Fleet(live.fleet.path, SimulatedClock(NOW - timedelta(weeks=9)))
     old = Pass(authority=then.authority.certificate, certificate=membership.renew(then, robot.name))
     robot.directory.keep(old)
