@@ -29,7 +29,7 @@ from covey.core.package.manifest import (
 )
 from covey.core.package.reader import Snapshot, is_package
 from covey.core.system import locks
-from covey.core.system.files import move, remove, sync_folder
+from covey.core.system.files import move, remove, sync_file, sync_folder
 
 
 def save_manifest(folder: Path, manifest: PackageManifest) -> None:
@@ -129,4 +129,4 @@ def _move_in(path: Path) -> None:
 def _make_durable(path: Path) -> None:
     with path.open("rb") as file:
         os.fchmod(file.fileno(), 0o600)
-        os.fsync(file.fileno())
+        sync_file(file)

@@ -16,7 +16,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from covey.core.package.manifest import Stream, StreamSpan
-from covey.core.system.files import sync_folder
+from covey.core.system.files import sync_descriptor, sync_folder
 from covey.core.values import Array
 
 JOURNAL = "journal"
@@ -82,7 +82,7 @@ class Appender:
         self._contents.add(record, self._write(_encode(record)))
 
     def sync(self) -> None:
-        os.fsync(self._descriptor)
+        sync_descriptor(self._descriptor)
 
     def close(self) -> None:
         """Never fails: without its index a segment is only slower to open."""

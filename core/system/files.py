@@ -91,7 +91,7 @@ def move(source: Path, target: Path) -> None:
 
 def sync_file(file: BinaryIO) -> None:
     file.flush()
-    _sync(file.fileno())
+    sync_descriptor(file.fileno())
 
 
 def append_line(path: Path, line: bytes) -> None:
@@ -116,7 +116,7 @@ def make_folder(folder: Path) -> None:
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        _sync(descriptor)
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)
 
@@ -126,7 +126,7 @@ def sync_everything() -> None:
         os.sync()
 
 
-def _sync(descriptor: int) -> None:
+def sync_descriptor(descriptor: int) -> None:
     if _syncing.get():
         os.fsync(descriptor)
 
