@@ -1,54 +1,39 @@
 """Drive a fleet and the model through the same acts, and compare what the fleet uses and keeps."""
 
-import os
 import shutil
 import tempfile
-from collections import Counter
-from contextlib import ExitStack, suppress
-from datetime import UTC, datetime, timedelta
+from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
-from typing import ClassVar
 from unittest.mock import patch
 
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import rule
 
 from covey.client import withdrawal
-from covey.client.demonstrations import store_demonstrations
-from covey.client.robot import Robot
-from covey.client.settings.floor import Floor
-from covey.client.storage import episodes as stored_episodes
 from covey.client.storage.budget import Budget
-from covey.client.storage.timekeeping import Timekeeper
 from covey.client.training.local_update import LocalUpdate
-from covey.compliance.requests import filing, holds, records, subject_requests
-from covey.core.episode import ACTION, OBSERVATION, Episode
+from covey.compliance.requests import filing, holds
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.gateway import CheckIn, Period
-from covey.core.system.files import scratch_writes
+from covey.core.protocol.gateway import CheckIn
 from covey.lab import in_process
-from covey.privacy.dp.accounting import epsilon_for
 from covey.server import erasures, membership, subjects
-from covey.server.backup import backup, consent_recovery, restore
-from covey.server.clips import inventory
+from covey.server.backup import backup, restore
 from covey.server.clips.curation import datasets
 from covey.server.erasures import clock_jumps
 from covey.server.fleet import Fleet
-from covey.server.rights import profile
 from covey.server.robots.roster import Placement
 from covey.server.runs.execution import submit
 from covey.server.training.run_file import RunFile
-from tests.proof.crashes import Crash, crashing
-from tests.proof.model import ALL, CLIPS, RECORD, TRAIN, Hold, Life, Recording, Span, Subject
-from tests.proof.search import Search, files
+from tests.proof.harness import Body, period_of
+from tests.proof.invariants import Invariants
+from tests.proof.model import ALL, CLIPS, RECORD, TRAIN, Hold, Subject
 from tests.server.erasures.support import clips_of, hold, rows
-from tests.support import World, demonstration, episode, owner
+from tests.support import episode
 
 RUN = RunFile(rounds=1, episodes=8, evaluations=0, privacy={"epsilon": 0.1, "mode": "local"})
-FLOOR = Floor(epsilon=0.12)  # an episode can pay for one run, so any refund shows
 DAY_S = 86_400
 
 WHO = 0, 0, 0, 1
@@ -68,160 +53,15 @@ def act(**choices):
     return register
 
 
-def period_of(span):
-    return Period(since=span.since, until=span.until)
-
-
-class Body:
-    """A machine on which a robot's service has just started. Its clock can be set wrong."""
-
-    def __init__(self, path, true_clock):
-        self.true_clock, self.ahead, self.path = true_clock, timedelta(), path
-        self.robot = Robot(path, self)
-        self.timekeeper = Timekeeper(self.robot.directory)
-
-    def now(self):
-        return self.true_clock.now() + self.ahead
-
-    def sleep(self, seconds):
-        self.true_clock.sleep(seconds)
-
-    def episodes(self):
-        return {log.id for log in self.robot.episodes.logs()}
-
-    def store(self, work):
-        """True if it added an episode, whose file is then dated by this machine's clock."""
-        before = set(self.robot.episodes.logs())
-        try:
-            work()
-        finally:
-            for log in (new := set(self.robot.episodes.logs()) - before):
-                os.utime(log.path, (self.now().timestamp(),) * 2)
-        return bool(new)
-
-    def expire(self):
-        self.timekeeper.tick(self.now(), self.true_clock.now().timestamp())
-        with patch.object(stored_episodes, "time", SimpleNamespace(time=self.now().timestamp)):
-            self.robot.episodes.expire(self.robot.directory.settings.logs.keep_days)
-
-
-class Machine(RuleBasedStateMachine):
-    """Two robots at two sites. `who` is a robot's number, and `former` means its previous owner."""
-
-    seen: ClassVar = Counter()  # over all runs, so that a test can tell that its checks had work
+class Machine(Invariants):
+    """The acts. It begins with a recording on each robot, and a backup."""
 
     def __init__(self):
         super().__init__()
-        self.stack = ExitStack()
-        self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
-        self.stack.enter_context(scratch_writes())
-        self.world = World(self.root / "fleet", vault_mirror=self.root / "mirror")
-        self.bodies, self.lives, self.images, self.clones = [], [], {}, {}
-        self.by_action, self.by_id, self.sources, self.backups, self.arrived = {}, {}, {}, [], set()
         for who in 0, 1:
-            robot = self.world.add_robot(*Purpose, a_day=9, floor=FLOOR, site=f"site-{who}")
-            self.bodies.append(Body(robot.directory.path, self.world.clock))
-            self.lives.append(Life(owner(robot)))
-            self.subject(who).grant(ALL, self.now)
             self.record(who)
             self.sync(who)
         self.back_up()
-
-    def teardown(self):
-        self.fleet.database.close()
-        self.stack.close()
-
-    @property
-    def fleet(self):
-        return self.world.fleet
-
-    @property
-    def now(self):
-        return self.world.clock.now()
-
-    def robot(self, who):
-        return self.bodies[who].robot
-
-    def subject(self, who, former=False):
-        return self.lives[who].owners[-2 if former else -1 :][0]
-
-    def attempt(self, crash, work):
-        """False if it crashed. Then the server starts again, and does its first scheduled task."""
-        self.world.clock.sleep(10)
-        try:
-            with ExitStack() if crash is None else crashing(crash):
-                work()
-        except Crash:
-            self.seen["crashes"] += 1
-        else:
-            return True
-        self.fleet.database.close()
-        self.world.fleet = Fleet(self.fleet.path, self.world.clock)
-        consent_recovery.settle(self.fleet)
-        return False
-
-    def shown(self, subject):
-        """After a crash the officer looks. Whatever Covey shows then, it must keep to."""
-        return set(subjects.standing(self.fleet, subject.name).purposes)
-
-    def asked(self, **where):
-        with self.fleet.reading() as connection:
-            return subject_requests.listed(connection, **where)
-
-    def holds_shown(self):
-        with self.fleet.reading() as connection:
-            return {listed.id for listed in records.listed_holds(connection)}
-
-    def source(self, clip):
-        if clip not in self.sources:
-            last = inventory.read(self.fleet, *clip).channels[ACTION][-1]
-            self.sources[clip] = self.by_action[last.tobytes()]
-        return self.sources[clip]
-
-    def used(self, recording, purpose, *, by_robot=True):
-        (life,) = (life for life in self.lives if recording in life.recordings)
-        faults = life.objections(recording, purpose, by_robot=by_robot)
-        assert not faults, f"{purpose}, despite {faults}: {recording}"
-
-    def part_of_a_recording(self, who, back, part):
-        self.world.clock.sleep(10)
-        return Span.around(self.lives[who].recordings[-back:][0].started, *part)
-
-    def new_recording(self, who, started, form):
-        seed = len(self.by_action)
-        actions = episode(seed).channels[ACTION]
-        self.lives[who].recordings.append(
-            recording := Recording(seed, started, form, marker=actions[29:31].tobytes())
-        )
-        self.by_action |= {row.tobytes(): recording for row in actions}
-        return recording
-
-    def bring_in(self, who, recording, decimals=None):
-        """As `covey robot import` does, or for a log with dates as the watched folder does."""
-        body, robot = self.bodies[who], self.robot(who)
-        if recording.form in ("recorded", "dated"):
-            made = episode(recording.seed, fall_at=30, started=recording.started)
-            header = made.header.model_copy(update={"period": period_of(recording.span)})
-        else:
-            made = demonstration(recording.seed, started=datetime.fromtimestamp(0, UTC))
-            header = made.header
-        seen = made.channels[OBSERVATION]
-        made = Episode(
-            header, made.channels | {OBSERVATION: seen.round(decimals) if decimals else seen}
-        )
-        self.by_id[made.id] = recording
-
-        def work():
-            if not header.is_dated:
-                stated = period_of(recording.span) if recording.form == "stated" else None
-                with suppress(InputError):  # it needs a period, or has one that is not allowed
-                    store_demonstrations(robot.directory, [made], body, period=stated)
-            elif robot.directory.state.allowed_from_s(RECORD) <= recording.started.timestamp():
-                robot.episodes.take_in([made], 0.1)
-
-        if is_stored := body.store(work):
-            self.seen[f"{recording.form} imports"] += 1
-        return is_stored
 
     # Consent
 
@@ -590,88 +430,3 @@ class Machine(RuleBasedStateMachine):
             assert life.holds or statuses <= {"completed"}
         self.fleet.verify_ledger()
         self.search_for_markers()
-
-    # Checks that take too long for every step
-
-    def search_for_markers(self):
-        server = self.fleet.path, self.root / "mirror", self.root / "backups"
-        blobs = [data for folder in server for data in files(folder).values()]
-        search = Search(data for data in blobs if len(data) == 32)
-        for body, life in zip(self.bodies, self.lives, strict=True):
-            markers = {recording: [recording.marker] for recording in life.recordings}
-            for recording in search.found(markers, blobs):
-                assert "clips" not in recording.gone_from, f"the server has a marker: {recording}"
-                self.seen["markers on the server"] += 1
-            for recording in search.found(markers, files(body.path).values()):
-                is_gone = "robot" in recording.gone_from and (recording.wiped or recording.requests)
-                assert not is_gone, f"the robot has a marker: {recording}"
-                self.seen["markers on a robot"] += 1
-
-    def check_the_epsilon_shown(self):
-        for life in self.lives:
-            for subject in life.owners:
-                theirs = (one for one in life.recordings if subject.tenure.meets(one.span))
-                if paid := max((recording.paid for recording in theirs), default=0):
-                    total = profile.of(self.fleet, subject.name).models.composed_privacy
-                    shown = total.episode_epsilon
-                    assert shown and shown >= epsilon_for(paid, total.delta), "too little is shown"
-                    self.seen["totals"] += 1
-
-    # Checks after every step
-
-    def check(self):
-        self.the_server_shows_what_was_decided()
-        self.erased_data_stays_gone_and_held_data_stays()
-        self.reports_count_only_what_was_agreed()
-        self.no_episode_pays_more_than_its_floor()
-
-    @invariant()
-    def the_server_shows_what_was_decided(self):
-        reasons = {f"request:{request.id}" for request in self.asked() if request.is_open}
-        assert self.holds_shown() == {held.id for life in self.lives for held in life.holds}
-        for life in self.lives:
-            for subject in (*life.owners, *(one for one in life.operators if one.shifts)):
-                standing = subjects.standing(self.fleet, subject.name)
-                assert set(standing.purposes) == subject.on_server, subject.name
-                assert set(standing.restrictions) - reasons == {
-                    f"hold:{held.id}" for held in life.holds if held.subject is subject
-                }
-
-    @invariant()
-    def erased_data_stays_gone_and_held_data_stays(self):
-        for body, life in zip(self.bodies, self.lives, strict=True):
-            stored, episodes = clips_of(self.world, body.robot), body.episodes()
-            present = {
-                "clips": set(map(self.source, stored)),
-                "robot": {self.by_id[name] for name in episodes},
-            }
-            for recording in life.recordings:
-                for place in recording.gone_from & present.keys():
-                    assert recording not in present[place], f"erased data is back: {recording}"
-                    self.seen[f"erased from {place}"] += 1
-            for held in life.holds:
-                assert held.clips <= stored, "a held clip is gone"
-                assert held.episodes <= episodes, "a held episode is gone"
-                self.seen["held clips"] += len(held.clips)
-                self.seen["held episodes"] += len(held.episodes)
-
-    @invariant()
-    def reports_count_only_what_was_agreed(self):
-        for body, life in zip(self.bodies, self.lives, strict=True):
-            for row in rows(self.world, "health", robot=body.robot.name):
-                assert row.figures["episodes"] <= sum(
-                    recording.started.date() == row.day
-                    and {RECORD, Purpose.MONITORING} <= subject.agreed_during(recording.span)
-                    and "reports" not in recording.gone_from
-                    for recording in life.recordings
-                    for subject in life.owners
-                    if recording.form == "recorded" and subject.tenure.meets(recording.span)
-                ), f"the report of {row.day} counts too much"
-                self.seen["reports"] += 1
-
-    @invariant()
-    def no_episode_pays_more_than_its_floor(self):
-        for life in self.lives:
-            for recording in life.recordings:
-                is_within = recording.paid <= FLOOR.most * (1 + 1e-9)
-                assert is_within or recording.may_pay_again, f"past its floor: {recording}"
