@@ -54,8 +54,9 @@ def printer(
     """Print an operation's result for people with the decorated function.
 
     `as_json` gives what `--json` prints, where that is not the result. `notes` go to standard
-    error in either case.
+    error in either case. Both also work without a function to decorate.
     """
+    _PRINTERS[operation.function] = _Printer(None, as_json, notes)
 
     def register(function: Callable[[R], None]) -> Callable[[R], None]:
         _PRINTERS[operation.function] = _Printer(function, as_json, notes)
@@ -187,11 +188,12 @@ def _options(model: type[Value]) -> Iterator[inspect.Parameter]:
 
 
 def _option(parameter: RequestField) -> inspect.Parameter:
-    option, kind = parameter.option, parameter.kind
-    is_choice = get_origin(kind) is Literal or (inspect.isclass(kind) and issubclass(kind, Enum))
+    option, kind = parameter.option, parameter.option.choices or parameter.kind
+    is_enum = inspect.isclass(kind) and issubclass(kind, Enum)
+    is_choice = is_enum or (get_origin(kind) is Literal and not parameter.many)
     if kind is Upload:
         kind = Path
-    elif kind not in (int, float, bool) and (parameter.many or not is_choice):
+    elif kind not in (int, float, bool) and not is_choice:
         kind = str
     default = parameter.field.default if option.default is ... else option.default
     if parameter.field.is_required() and option.default is ...:
@@ -202,7 +204,9 @@ def _option(parameter: RequestField) -> inspect.Parameter:
         spelling = typer.Argument(metavar=option.metavar, help=option.help)
     else:
         flag = option.flag or f"--{parameter.name.replace('_', '-')}"
-        spelling = typer.Option(flag, metavar=option.metavar, help=option.help)
+        spelling = typer.Option(
+            flag, metavar=option.metavar, help=option.help, case_sensitive=False
+        )
     annotation = GenericAlias(list, kind) if parameter.many else kind
     return _named(parameter.name, Annotated[annotation, spelling], default)
 

@@ -198,7 +198,9 @@ def main() -> None:
         tell("refused", error)
         sys.exit(1)
     except InputError as error:
-        tell("error", error)
+        for fault in error.faults:
+            tell("error", fault)
+        tell("error", "nothing was imported; correct the lines above" if error.faults else error)
         sys.exit(2)
     except OSError as error:
         tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)

@@ -5,7 +5,7 @@ the console and the API each spell those names in their own way.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,6 +53,8 @@ class CoveyError(Exception):
 
 class InputError(CoveyError):
     """Bad usage or bad input. The message names the file, the cause and the remedy."""
+
+    faults: Sequence[str] = ()  # of a sheet that was not imported, one for each line at fault
 
 
 class RefusedError(CoveyError):

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_type_hints
 
+from pydantic import BaseModel
+
 from covey.core.values import Value
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
@@ -15,7 +17,7 @@ Method: TypeAlias = Literal["GET", "POST", "PUT", "DELETE"]
 Sentence: TypeAlias = str | Callable[[Any], str]
 """A format with the fields `{request}` and `{result}`, or a function of the result."""
 Q = TypeVar("Q", bound=Value)
-R = TypeVar("R", bound=Value)
+R = TypeVar("R", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def operation(
     return declare
 
 
-def worded(sentence: Sentence, request: Value, result: Value) -> str:
+def worded(sentence: Sentence, request: Value, result: BaseModel) -> str:
     if callable(sentence):
         return sentence(result)
     return sentence.format(request=request, result=result)

@@ -6,7 +6,7 @@ A field may be text, a number, a flag, a choice, a `date`, a tuple of these, a `
 
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -19,7 +19,7 @@ from pydantic import AfterValidator, AwareDatetime, Field, GetJsonSchemaHandler
 from pydantic.fields import FieldInfo
 from pydantic_core import CoreSchema, core_schema
 
-from covey.core.errors import CoveyError
+from covey.core.errors import CoveyError, InputError
 from covey.core.protocol.gateway import Period
 from covey.core.text import dates
 from covey.core.values import Value
@@ -37,6 +37,8 @@ class Option:
     metavar: str | None = None
     flag: str | None = None
     default: object = ...  # a command's, where that is not the API's
+    read: Callable[[str], object] | None = None  # from what is typed into a form or a command
+    choices: object = None  # a command's `Literal`, if `read` turns those into the field's
 
     def __get_pydantic_json_schema__(
         self, schema: CoreSchema, handler: GetJsonSchemaHandler
@@ -77,6 +79,8 @@ class Upload:
                 yield path
             except CoveyError as error:
                 error.cause = error.cause.replace(str(path), self.name)
+                if isinstance(error, InputError):
+                    error.faults = [fault.replace(str(path), self.name) for fault in error.faults]
                 raise
 
     @classmethod
@@ -147,6 +151,8 @@ def as_typed(model: type[Value], typed: Mapping[str, Any]) -> dict[str, Any]:
         value = typed.get(parameter.name)
         if parameter.kind is Period:
             value = read_period(typed.get("since"), typed.get("until"), typed.get("zone"))
+        elif parameter.option.read and isinstance(value, str):
+            value = parameter.option.read(value)
         elif parameter.kind is date and value is not None:
             value = dates.read_day(value, parameter.name)
         elif parameter.many and isinstance(value, str):

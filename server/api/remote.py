@@ -50,6 +50,7 @@ class RemoteApi:
                 return operation.gives.model_validate_json(body)
             fields = json.loads(body)
             cause, remedy = str(fields["error"]), None
+            faults = [str(fault) for fault in fields.get("faults", ())]
             if "remedy" in fields:
                 cause, remedy = str(fields["cause"]), _REMEDY.validate_python(fields["remedy"])
         except (ValueError, KeyError, TypeError):
@@ -59,7 +60,10 @@ class RemoteApi:
             ) from None
         if reply.status_code == 401:
             cause = f"{self._url} does not accept COVEY_TOKEN; make another on its Account page"
-        raise _ERRORS.get(reply.status_code, InputError)(cause, remedy)
+        error = _ERRORS.get(reply.status_code, InputError)(cause, remedy)
+        if isinstance(error, InputError):
+            error.faults = faults
+        raise error
 
     @contextmanager
     def _reply(self, operation: Operation[Q, R], request: Q) -> Iterator[httpx.Response]:

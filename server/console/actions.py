@@ -69,7 +69,12 @@ def _action(operation: Operation[Any, Any], form: Form) -> Any:
         request: Value = operation.takes(**as_typed(operation.takes, form.prepare(typed)))
         if operation.gives_file:
             return file_reply(visit, operation, request)
-        result = operation(visit.caller, request)
+        try:
+            result = operation(visit.caller, request)
+        except InputError as error:
+            if not error.faults:
+                raise
+            return visit.result("privacy/faults.html", faults=error.faults)
         if form.template:
             return visit.result(form.template, result=result)
         sentence = form.notice or (operation.command.message if operation.command else "")

@@ -112,10 +112,13 @@ def _protect(headers: MutableHeaders, path: str) -> None:
 
 def _explain(request: Request, error: Exception) -> Response:
     status, text = _meaning(error)
-    is_api, details = request.url.path.startswith(f"{API}/"), {}
+    is_api = request.url.path.startswith(f"{API}/")
+    details: dict[str, object] = {}
     if isinstance(error, CoveyError) and error.remedy:
         text = wording.for_api(error) if is_api else wording.for_page(error)
         details = {"cause": error.cause, "remedy": asdict(error.remedy)} if is_api else {}
+    if is_api and isinstance(error, InputError) and error.faults:
+        details["faults"] = list(error.faults)
     if is_api or FROM_SCRIPT in request.headers:
         if status == 401 and FROM_SCRIPT in request.headers:
             text = "your session has ended; sign in in another tab, then reload this page"

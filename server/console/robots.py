@@ -176,8 +176,7 @@ def import_form(visit: Visiting, asked: Uploaded) -> Response:
     try:
         return visit.result("invited_many.html", done=import_robots(visit, asked))
     except FaultsError as error:
-        faults = [fault.partition(" line ")[2] for fault in error.faults]
-        return visit.result("privacy/faults.html", faults=faults)
+        return visit.result("privacy/faults.html", faults=error.faults)
 
 
 @area.form("/robot/move", Scope.ROBOTS_WRITE)

@@ -185,8 +185,7 @@ def import_form(visit: Visiting, asked: Uploaded) -> Response:
     try:
         done = import_consent(visit, asked)
     except FaultsError as error:
-        faults = [fault.partition(" line ")[2] for fault in error.faults]
-        return visit.result("privacy/faults.html", faults=faults)
+        return visit.result("privacy/faults.html", faults=error.faults)
     effects = Counter(change.effect for change in done.changes)
     return visit.result("privacy/imported.html", done=done, effects=effects)
 
