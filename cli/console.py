@@ -92,10 +92,21 @@ def _printable(text: object) -> str:
 
 @contextmanager
 def progress_bars() -> Iterator["Progress"]:
-    """Draw a bar for each label on standard error. A log gets only their final state."""
+    """Draw a bar for each label on standard error. A log gets a line for each quarter instead."""
     from rich import progress
     from rich.console import Console
 
+    if not sys.stderr.isatty():  # rich would print nothing until the work ends
+        quarters: dict[str, int] = {}
+
+        def log(label: str, done: int, total: int) -> None:
+            quarter = 4 * done // max(total, 1)
+            if quarters.get(label) != quarter:
+                quarters[label] = quarter
+                tell(_printable(label), f"{done} of {total}")
+
+        yield log
+        return
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

@@ -63,7 +63,7 @@ def setup(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Install Isaac Lab for the CPU, in an environment of its own (2 GB)."""
+    """Install Isaac Lab for the CPU, in an environment of its own."""
     from covey.simulation.backends.choice import Backend
     from covey.simulation.backends.isaac import install
 
@@ -73,7 +73,7 @@ def setup(
         python = install.setup(folder or install.default_folder(), progress)
     version = Backend(name="isaaclab", python=python).version()
     usage = "--backend isaaclab" + (f" --python {python}" if folder else "")
-    text = f"{version} is ready. Use {usage}. Its first run compiles kernels for about two minutes"
+    text = f"{version} is ready. Use {usage}. Its first run compiles kernels, which takes minutes"
     answer(as_json, {"python": python, "version": version}, text)
 
 

@@ -21,5 +21,5 @@ def test_progress_goes_to_standard_error_and_only_once_there_is_some(capsys):
     assert capsys.readouterr() == ("", "")
     with console.progress_bars() as progress:
         progress("Reading [/log]", 3, 4)
-    printed = capsys.readouterr()
+        printed = capsys.readouterr()  # a log hears of it while the work goes on
     assert not printed.out and "Reading [/log]" in printed.err and "3 of 4" in printed.err
