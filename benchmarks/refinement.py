@@ -49,12 +49,12 @@ def measure(folder: Path, quick: bool) -> dict[str, Any]:
     fleet, episodes = Fleet(folder), 2 if quick else 60
     robot, usable = data_engine.simulated(fleet), data_engine.usable_clips(fleet)
     first_day = min(clip.day for clip in usable)
-    lessons = list(refinement.lessons(fleet, ClipFilter(until=first_day)).values())
+    from_clips = list(refinement.clip_scenarios(fleet, ClipFilter(until=first_day)).values())
     starts = {
         "base": releases.policy(fleet, 1),
         "federated": (folder / "candidate.onnx").read_bytes(),
     }
-    scenarios, rng = [robot.home, *robot.sites], np.random.default_rng(_STREAM)
+    scenarios, rng = robot.all_scenarios, np.random.default_rng(_STREAM)
     conditions = [scenario.draw(rng) for scenario in scenarios for _ in range(episodes)]
     arms, succeeded = {}, {}
     for name, (start, changes) in _ARMS.items():
@@ -64,7 +64,9 @@ def measure(folder: Path, quick: bool) -> dict[str, Any]:
             size = {"iterations": 2, "models": 4} if quick else {}
             settings = Refining.model_validate(changes | size)
             operator = teaching.operator(robot) if settings.teleoperator else None
-            onnx = to_onnx(refine(robot, from_onnx(onnx), lessons, settings, teleoperator=operator))
+            onnx = to_onnx(
+                refine(robot, from_onnx(onnx), from_clips, settings, teleoperator=operator)
+            )
         cpu_s, rng = time.process_time() - began_s, np.random.default_rng([_STREAM, 1])
         outcomes = run_episodes(robot, PolicyRuntime(onnx), conditions, rng)
         succeeded[name] = now = outcomes.succeeded.reshape(-1, episodes)
@@ -82,7 +84,7 @@ def measure(folder: Path, quick: bool) -> dict[str, Any]:
         }
     return {
         "episodes_a_scenario": episodes,
-        "clips": {"sent": sum(clip.day == first_day for clip in usable), "used": len(lessons)},
-        "corrected_steps": sum(len(lesson.corrections[0]) for lesson in lessons),
+        "clips": {"sent": sum(clip.day == first_day for clip in usable), "used": len(from_clips)},
+        "corrected_steps": sum(len(scenario.corrections[0]) for scenario in from_clips),
         "arms": arms,
     }

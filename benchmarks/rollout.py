@@ -2,10 +2,21 @@
 
 from typing import Any
 
-from covey.lab.rollouts import SITES, FleetModel, covey_judge, fixed_threshold, simulate
+from covey.lab.rollouts import SITES, FleetModel, covey_judge, simulate
+from covey.server.settings.rollout import Rules, Stage
+from covey.server.staging.interim_analysis import StageEvidence
+from covey.server.staging.judge import Verdict
 
 FIRST_SEED = 1_000_000  # the judge was developed on seeds under 10,000
 LOSSES = {"equal": 0.0, "10 points worse": 0.1, "30 points worse": 0.3}
+
+
+def fixed_threshold(rules: Rules, stage: Stage, evidence: StageEvidence, day: int) -> Verdict:
+    """After one day, promote if the stage's robots lost under half the margin from 85%."""
+    after, trying = evidence.after, evidence.trying
+    threshold = FleetModel.success - rules.judged(stage).margin / 2
+    passed = after.successes[trying].sum() >= threshold * after.episodes[trying].sum()
+    return Verdict.PROMOTE if passed else Verdict.ROLL_BACK
 
 
 def compare(*, quick: bool = False) -> dict[str, Any]:

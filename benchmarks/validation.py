@@ -80,7 +80,7 @@ def compare(*, quick: bool) -> dict[str, Any]:
 def _bare_s(robot: RobotKind, base: bytes, site: str, episodes: int) -> Array:
     """The seconds of one step."""
     rng = np.random.default_rng(0)
-    (scenario,) = (scenario for scenario in (robot.home, *robot.sites) if scenario.name == site)
+    (scenario,) = (scenario for scenario in robot.all_scenarios if scenario.name == site)
     conditions = [scenario.draw(rng) for _ in range(episodes)]
     ran = run_episodes(robot, PolicyRuntime(base), conditions, rng, record=True, film=True)
     assert ran.states is not None

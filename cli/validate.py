@@ -44,7 +44,7 @@ def validate(
         list[Path] | None, typer.Option(metavar="PATH", help="Add a scenario file, or a folder.")
     ] = None,
     episodes: Annotated[
-        int | None, typer.Option(min=1, max=10_000, help="At home and at each site.")
+        int | None, typer.Option(min=1, max=10_000, help="In each nominal or site scenario.")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Chooses the episodes.")] = 0,
     out: Annotated[

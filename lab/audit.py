@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import betaincinv, ndtri
+from scipy.special import ndtri
 
 from covey.core.data.dataset import UNDATED
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode
@@ -26,6 +26,7 @@ from covey.lab.simulate.problem import Shards
 from covey.lab.simulate.robots import Recruit
 from covey.privacy.dp.accounting import epsilon_for
 from covey.server.training.optimiser import InitialModel
+from covey.simulation.evidence import intervals
 
 CONFIDENCE = 0.999
 _INPUTS, _OUTPUTS = 96, 64
@@ -60,9 +61,7 @@ def audit(
     honest = 1 if mode == "local" else _HONEST
     others = ["colludes"] * 2 + ["leaves"] * 4 if mode == "distributed" else []
     present = np.random.default_rng(seed).random(_INPUTS * _OUTPUTS) < 0.5
-    canaries = [
-        _canary(*np.divmod(at, _INPUTS), is_present) for at, is_present in enumerate(present)
-    ]
+    canaries = [_canary(*divmod(weight, _INPUTS), coin) for weight, coin in enumerate(present)]
     fields = {
         "rounds": _ROUNDS,
         "episodes": len(canaries) // honest,
@@ -74,7 +73,7 @@ def audit(
     model = MlpSpec(
         input_offset=(0,) * _INPUTS, input_scale=(1,) * _INPUTS, hidden=(), outputs=_OUTPUTS
     )
-    shards = [canaries[at::honest] for at in range(honest)] + [[] for _ in others]
+    shards = [canaries[robot::honest] for robot in range(honest)] + [[] for _ in others]
 
     def host(recruits: Sequence[Recruit]) -> AbstractContextManager[Delivery]:
         faults = zip(recruits, [None] * honest + others, strict=True)
@@ -103,11 +102,7 @@ def lower_bound(present: Array, guessed: Array, delta: float) -> float:
     """The least epsilon of a Gaussian mechanism that would let so few guesses be wrong."""
     separation = 0.0
     for wrong in guessed[~present], ~guessed[present]:
-        errors, trials = int(wrong.sum()), len(wrong)
-        # Clopper and Pearson's upper bound on the rate of these errors.
-        rate = (
-            betaincinv(errors + 1, trials - errors, (1 + CONFIDENCE) / 2) if errors < trials else 1
-        )
+        rate = intervals.share(int(wrong.sum()), len(wrong), (1 - CONFIDENCE) / 2).high
         separation -= float(ndtri(rate))
     return epsilon_for(max(separation, 0.0) ** 2, delta)
 

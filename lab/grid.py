@@ -18,7 +18,7 @@ Arrival: TypeAlias = Callable[[int, datetime], datetime | None]
 """When the answer to a message sent to this node now comes back, if ever."""
 
 Delivery: TypeAlias = Callable[[Sequence[Message]], Iterable[Message]]
-"""Has robots answer messages."""
+"""Delivers messages to robots, and gives their replies."""
 
 
 def node_id(index: int) -> int:
@@ -60,12 +60,8 @@ class VirtualGrid(PollingGrid):
         arrival: Arrival = lambda node, now: now,
     ) -> None:
         super().__init__()
-        self._deliver, self._nodes, self._clock, self._arrival = (
-            deliver,
-            list(nodes),
-            clock,
-            arrival,
-        )
+        self._deliver, self._nodes = deliver, list(nodes)
+        self._clock, self._arrival = clock, arrival
         self._ids = map(str, itertools.count())
         self._pending: dict[str, tuple[datetime, Message]] = {}
         self._latest: dict[int, str] = {}

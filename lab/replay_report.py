@@ -9,7 +9,7 @@ from covey.core.pages import templates
 from covey.core.pages.plotting import BLUE, GREY, ORANGE, new_axes, svg
 from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.inquest import Inquest
-from covey.simulation.replay.fitting import STRAYED, Replay
+from covey.simulation.replay.fitting import LOST_TRACK, Replay
 from covey.simulation.robot import RobotKind
 
 _SIGNALS = 3
@@ -21,10 +21,10 @@ def page(robot: RobotKind, clip: Clip, inquest: Inquest, backend: Backend = MUJO
     seconds = (replay.rows - clip.header.event_row) / robot.contract.control_hz
     label = f"Seconds from the {clip.header.kind}"
     predicted = replay.predict({}), replay.predict(fit.conditions | fit.map_errors)
-    misses = np.nan_to_num(np.abs(predicted[0] - replay.logged).mean(axis=(0, 1)))
+    errors = np.nan_to_num(np.abs(predicted[0] - replay.logged).mean(axis=(0, 1)))
 
     signals = []
-    for column in np.argsort(-misses / robot.state_noise)[:_SIGNALS]:
+    for column in np.argsort(-errors / robot.state_noise)[:_SIGNALS]:
         axes = new_axes(8.4, 2.4)
         axes.plot(seconds.ravel(), replay.logged[..., column].ravel(), color="black", label="Log")
         for values, (colour, name) in zip(predicted, _LINES, strict=True):
@@ -35,11 +35,10 @@ def page(robot: RobotKind, clip: Clip, inquest: Inquest, backend: Backend = MUJO
         signals.append(svg(axes))
 
     axes = new_axes(8.4, 2.6)
-    for drift, (colour, name) in zip(
-        (inquest.drift_before, inquest.drift_after), _LINES, strict=True
-    ):
+    drifts = inquest.drift_before, inquest.drift_after
+    for drift, (colour, name) in zip(drifts, _LINES, strict=True):
         axes.semilogy(seconds.ravel(), drift.errors, color=colour, label=name)
-    axes.axhline(STRAYED, color=GREY, linestyle="--")
+    axes.axhline(LOST_TRACK, color=GREY, linestyle="--")
     axes.set(xlabel=label, ylabel="Error over the noise")
     axes.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
 
@@ -57,12 +56,8 @@ def page(robot: RobotKind, clip: Clip, inquest: Inquest, backend: Backend = MUJO
 def _terrain(clip: Clip) -> str:
     assert clip.terrain is not None and clip.header.terrain_cell_m
     axes, reach_m = new_axes(5.2, 4.2), len(clip.terrain) * clip.header.terrain_cell_m / 2
-    picture = axes.imshow(
-        clip.terrain.T,
-        origin="lower",
-        extent=(-reach_m, reach_m, -reach_m, reach_m),
-        cmap="cividis",
-    )
+    extent = -reach_m, reach_m, -reach_m, reach_m
+    picture = axes.imshow(clip.terrain.T, origin="lower", extent=extent, cmap="cividis")
     axes.figure.colorbar(picture, label="Height above the robot (m)")
     axes.set(xlabel="Ahead (m)", ylabel="To the left (m)")
     return svg(axes)

@@ -23,11 +23,9 @@ SITES = {
     12: (5, 4, 3),
 }
 WEEK = 7
-_USUAL = 0.85
 
-Judge: TypeAlias = Callable[
-    [Rules, Stage, StageEvidence, int], Verdict | None
-]  # none: it needs a person
+Judge: TypeAlias = Callable[[Rules, Stage, StageEvidence, int], Verdict | None]
+"""The verdict on a stage after so many days, or None if it needs a person."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +34,7 @@ class FleetModel:
 
     sites: tuple[int, ...] = SITES[100]
     episodes: int = 30  # a day
-    success: float = _USUAL
+    success: float = 0.85
     history_days: int = 14
     site: float = 0.5
     robot: float = 0.3
@@ -64,14 +62,6 @@ def covey_judge(rules: Rules, stage: Stage, evidence: StageEvidence, day: int) -
     return None if decision.needs_person else decision.verdict
 
 
-def fixed_threshold(rules: Rules, stage: Stage, evidence: StageEvidence, day: int) -> Verdict:
-    """After one day, promote if the stage's robots lost under half the margin from 85%."""
-    after, trying = evidence.after, evidence.trying
-    threshold = _USUAL - rules.judged(stage).margin / 2
-    passed = after.successes[trying].sum() >= threshold * after.episodes[trying].sum()
-    return Verdict.PROMOTE if passed else Verdict.ROLL_BACK
-
-
 def simulate(
     model: FleetModel,
     loss: float,
@@ -80,39 +70,34 @@ def simulate(
     rules: Rules = Rules(),  # noqa: B008
 ) -> Shares:
     """`loss` is by how much the new policy lowers the mean success of such fleets."""
-    ends = [_roll_out(_Fleet(model, loss, seed), f"{seed}", decide, rules) for seed in seeds]
-    verdicts = Counter(verdict for _, verdict, _ in ends)
+    results = [_roll_out(_Fleet(model, loss, seed), f"{seed}", decide, rules) for seed in seeds]
+    verdicts = Counter(verdict for _, verdict, _ in results)
+    within_a_week = sum(verdict is Verdict.PROMOTE and days <= WEEK for _, verdict, days in results)
     return Shares(
-        passed_canary=sum(stage is Stage.BETA for stage, _, _ in ends) / len(ends),
-        production=verdicts[Verdict.PROMOTE] / len(ends),
-        production_in_a_week=sum(end is Verdict.PROMOTE and days <= WEEK for _, end, days in ends)
-        / len(ends),
-        rolled_back=(verdicts[Verdict.ROLL_BACK] + verdicts[None]) / len(ends),
-        of_which_undecided=verdicts[None] / len(ends),
+        passed_canary=sum(stage is Stage.BETA for stage, _, _ in results) / len(results),
+        production=verdicts[Verdict.PROMOTE] / len(results),
+        production_in_a_week=within_a_week / len(results),
+        rolled_back=(verdicts[Verdict.ROLL_BACK] + verdicts[None]) / len(results),
+        of_which_undecided=verdicts[None] / len(results),
     )
 
 
 def _roll_out(
-    fleet: "_Fleet", lot: str, decide: Judge, rules: Rules
+    fleet: "_Fleet", salt: str, decide: Judge, rules: Rules
 ) -> tuple[Stage, Verdict | None, int]:
     """Its last stage, that stage's verdict, and the days that it took."""
     before, names, days = fleet.past, list[str](), 0
-    candidates = [
-        CanaryCandidate(str(at), str(site), rate)
-        for at, (site, rate) in enumerate(
-            zip(fleet.site.tolist(), (before.successes / before.episodes).tolist(), strict=True)
-        )
-    ]
+    rates = (before.successes / before.episodes).tolist()
+    candidates = [CanaryCandidate(str(i), str(fleet.site[i]), rate) for i, rate in enumerate(rates)]
     for stage in Stage.CANARY, Stage.BETA:
-        names = pick(rules, stage, candidates, len(candidates), lot, names)
+        names = pick(rules, stage, candidates, len(candidates), salt, names)
         trying = np.isin(np.arange(len(candidates)), list(map(int, names)))
         successes, day = np.zeros(len(candidates)), 0
         verdict: Verdict | None = Verdict.WAIT
         while verdict is Verdict.WAIT:
-            successes, day, days = successes + fleet.work(trying), day + 1, days + 1
-            verdict = decide(
-                rules, stage, StageEvidence(before, fleet.tally(successes, day), trying), day
-            )
+            successes, day, days = successes + fleet.run_day(trying), day + 1, days + 1
+            evidence = StageEvidence(before, fleet.tally(successes, day), trying)
+            verdict = decide(rules, stage, evidence, day)
         if verdict is not Verdict.PROMOTE:
             break
     return stage, verdict, days
@@ -127,23 +112,23 @@ class _Fleet:
         )
         old = _centre(model.success, spread)
         effect = _centre(model.success - loss, np.hypot(spread, model.policy_by_site)) - old
-        self._odds = old + self._by_site(model.site) + self._by_robot(model.robot)
+        self._logits = old + self._by_site(model.site) + self._by_robot(model.robot)
         self._effect = effect + self._by_site(model.policy_by_site)
         nobody = np.zeros(len(self.site), dtype=bool)
-        history = np.sum([self.work(nobody) for _ in range(model.history_days)], axis=0)
+        history = np.sum([self.run_day(nobody) for _ in range(model.history_days)], axis=0)
         self.past = self.tally(history, model.history_days)
-        self._odds += self._rng.normal(0, model.shift)
+        self._logits += self._rng.normal(0, model.shift)
 
-    def work(self, trying: Array) -> Array:
+    def run_day(self, trying: Array) -> Array:
         model = self._model
-        weather = self._by_site(model.site_day) + self._rng.normal(0, model.fleet_day)
-        odds = self._odds + weather + self._by_robot(model.robot_day) + trying * self._effect
+        shared = self._by_site(model.site_day) + self._rng.normal(0, model.fleet_day)
+        odds = self._logits + shared + self._by_robot(model.robot_day) + trying * self._effect
         return self._rng.binomial(model.episodes, expit(odds))
 
     def tally(self, successes: Array, days: int) -> Tally:
-        each = np.full(len(self.site), float(days))
-        episodes = each * self._model.episodes
-        return Tally(days=each, episodes=episodes, successes=successes, falls=0 * each)
+        per_robot = np.full(len(self.site), float(days))
+        episodes = per_robot * self._model.episodes
+        return Tally(days=per_robot, episodes=episodes, successes=successes, falls=0 * per_robot)
 
     def _by_site(self, spread: float) -> Array:
         return self._rng.normal(0, spread, len(self._model.sites))[self.site]
@@ -157,4 +142,4 @@ def _centre(success: float, spread: float) -> float:
     """The mean logit that gives this mean rate."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(40)
     weights = weights / weights.sum()
-    return float(brentq(lambda at: weights @ expit(at + spread * nodes) - success, -20, 20))
+    return float(brentq(lambda logit: weights @ expit(logit + spread * nodes) - success, -20, 20))

@@ -1,5 +1,6 @@
 """Compare strategies, epsilons and other settings over several seeds."""
 
+import math
 import shutil
 from itertools import product
 from pathlib import Path
@@ -80,17 +81,14 @@ def _plan(path: Path) -> list[tuple[dict[str, Any], SimulatedRun]]:
         base = settings.anchored(load_toml(source := path.parent / file.run), source.parent)
     else:
         base = settings.anchored(file.run, path.parent)
+    strategies = [Choice(name=item) if isinstance(item, str) else item for item in file.strategies]
     axes: list[list[Any]] = [
         list(dict.fromkeys(file.seeds)),
         list(file.variants.items()) or [("", {})],
-        [
-            Choice(name=strategy) if isinstance(strategy, str) else strategy
-            for strategy in file.strategies
-        ]
-        or [None],
+        list(strategies) or [None],
         list(dict.fromkeys(file.epsilons)) or [None],
     ]
-    if (count := len(axes[0]) * len(axes[1]) * len(axes[2]) * len(axes[3])) > MAX_RUNS:
+    if (count := math.prod(map(len, axes))) > MAX_RUNS:
         raise InputError(f"{path}: {count:,} runs; the limit is {MAX_RUNS:,}")
     planned = []
     for seed, (variant, changes), strategy, epsilon in product(*axes):
@@ -101,9 +99,7 @@ def _plan(path: Path) -> list[tuple[dict[str, Any], SimulatedRun]]:
             chosen["privacy"] = False if epsilon == "none" else {"epsilon": epsilon}
         varied = settings.merged(base, settings.anchored(changes, path.parent))
         run = settings.resolve(settings.merged(varied, chosen), f"{path} {variant}".strip())
-        options = (
-            f"{key}={value}" for key, value in (strategy.options if strategy else {}).items()
-        )
+        options = [f"{key}={value}" for key, value in strategy.options.items()] if strategy else []
         labels = {
             "variant": variant,
             "strategy": " ".join([run.strategy.name, *options]),

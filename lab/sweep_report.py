@@ -63,18 +63,17 @@ def summarise(runs: Sequence[SweepRun]) -> tuple[SweepSummary, ...]:
         scores += [(run.error.federated, run.error.trivial) for run in group if run.error]
         fields: dict[str, object] = {"variant": variant, "strategy": strategy, "epsilon": epsilon}
         fields |= {"seeds": (count := len(scores)), "failed": len(group) - count}
-        fields["warnings"] = "; ".join(
-            dict.fromkeys(note for run in group for note in run.warnings)
-        )
+        warnings = dict.fromkeys(warning for run in group for warning in run.warnings)
+        fields["warnings"] = "; ".join(warnings)
         if privacy := next((run.privacy for run in group if run.privacy), None):
             fields |= privacy.model_dump(include={"delta", "unit", "mode"})
         if scores:
             mean, baseline = np.mean(scores, axis=0)
             fields |= {"metric": metric, "mean": mean, "baseline": baseline}
         if count > 1:
-            reach = stdtrit(count - 1, 0.975) * np.std(scores, axis=0, ddof=1)[0] / count**0.5
+            margin = stdtrit(count - 1, 0.975) * np.std(scores, axis=0, ddof=1)[0] / count**0.5
             highest = 1.0 if metric == "success" else math.inf
-            fields |= {"low": max(mean - reach, 0.0), "high": min(mean + reach, highest)}
+            fields |= {"low": max(mean - margin, 0.0), "high": min(mean + margin, highest)}
         summaries.append(SweepSummary.model_validate(fields))
     return tuple(summaries)
 
@@ -100,16 +99,15 @@ def plot(summaries: Sequence[SweepSummary]) -> str:
         line.sort(key=lambda row: epsilons.index(row.epsilon))
         shift = 0.3 * (number - (len(labels) - 1) / 2) / len(labels)
         low, mean, high = np.array([(row.low, row.mean, row.high) for row in line], float).T
-        places = [epsilons.index(row.epsilon) + shift for row in line]
+        positions = [epsilons.index(row.epsilon) + shift for row in line]
         text = label.replace("$", r"\$")  # or it would be read as mathematics
-        axes.errorbar(places, mean, [mean - low, high - mean], marker="o", capsize=3, label=text)
+        axes.errorbar(positions, mean, [mean - low, high - mean], marker="o", capsize=3, label=text)
     if scored:
         baseline = sum(row.baseline or 0.0 for row in scored) / len(scored)
         axes.axhline(baseline, color=GREY, linestyle="--", label="without training")
         axes.set_ylabel(f"Mean {scored[0].metric}, with its 95% interval")
         axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-    axes.set_xticks(
-        range(len(epsilons)), [f"{epsilon:g}" if epsilon else "none" for epsilon in epsilons]
-    )
+    ticks = [f"{epsilon:g}" if epsilon else "none" for epsilon in epsilons]
+    axes.set_xticks(range(len(epsilons)), ticks)
     axes.set_xlabel("Epsilon")
     return svg(axes)

@@ -28,7 +28,7 @@ MOST_CLIPS = 1000
 DEFAULTS = Refining()
 
 
-class NoLessonsError(RefusedError):
+class NoUsableClipsError(RefusedError):
     """The clips reveal nothing to train on."""
 
 
@@ -63,13 +63,13 @@ def refine(
         raise InputError("this robot has no simulated teleoperator; leave out --teleoperator")
 
     data_engine.fit_new_clips(fleet, progress, map_)
-    taught = lessons(fleet, wanted.model_copy(update={"select": selection}))
-    if not taught:
-        raise NoLessonsError("no usable clip is matched by its replay", see("clips list"))
+    scenarios = clip_scenarios(fleet, wanted.model_copy(update={"select": selection}))
+    if not scenarios:
+        raise NoUsableClipsError("no usable clip is matched by its replay", see("clips list"))
     refined = refinement.refine(
         robot,
         policy,
-        list(taught.values()),
+        list(scenarios.values()),
         settings,
         teleoperator=teleoperator,
         backend=backend or fleet.settings.simulator,
@@ -86,19 +86,21 @@ def refine(
         "parent": parent,
         "start": start,
     }
-    number = _record(fleet, row, before, to_onnx(ranges.limited(fleet, refined)), list(taught))
-    data_engine.chill(fleet, [scenario.id for scenario in taught])
-    corrected = sum(len(scenario.corrections[0]) for scenario in taught.values())
-    return Refined(runs.find(fleet, number), len(taught), corrected)
+    number = _record(fleet, row, before, to_onnx(ranges.limited(fleet, refined)), list(scenarios))
+    data_engine.chill(fleet, [clip.id for clip in scenarios])
+    corrected = sum(len(scenario.corrections[0]) for scenario in scenarios.values())
+    return Refined(runs.find(fleet, number), len(scenarios), corrected)
 
 
-def lessons(fleet: Fleet, wanted: ClipFilter = ANY) -> dict[RankedClip, ClipScenario]:
+def clip_scenarios(fleet: Fleet, wanted: ClipFilter = ANY) -> dict[RankedClip, ClipScenario]:
     """Of the sound clips that rank highest. Each is weighted by its score."""
     robot, usable = data_engine.simulated(fleet), data_engine.usable_clips(fleet, wanted.select)
     fits = {clip.id: clip.fit for clip in usable if clip.fit}
     ranked = filter(wanted.holds, catalogue.ranked(fleet, usable))
     return {
-        clip: refinement.lesson(robot, inventory.read(fleet, *clip.id), fits[clip.id], clip.score)
+        clip: refinement.clip_scenario(
+            robot, inventory.read(fleet, *clip.id), fits[clip.id], clip.score
+        )
         for clip in [
             ranked_clip for ranked_clip in ranked if ranked_clip.is_sound and ranked_clip.id in fits
         ][:MOST_CLIPS]

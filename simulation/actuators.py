@@ -19,7 +19,7 @@ LONGEST_DELAY_S, EARLIEST_S = 0.2, -0.05  # a logger may stamp a command late
 _FEWEST_ROWS, _SEARCHED_VALUES, _MOST_DELAYS = 30, 60_000, 251
 _STALE_S = 0.25  # after which a command no longer counts
 _WELL_EXPLAINED = 0.7
-_NEEDED = JOINT_POSITION, JOINT_TORQUE, JOINT_TARGET
+_REQUIRED = JOINT_POSITION, JOINT_TORQUE, JOINT_TARGET
 
 
 class PdController(Value):
@@ -41,7 +41,7 @@ class Identification(Value):
     error: HeldOut
     explained: float  # the share of the held-out torque's variance
     delay_step_s: float  # the delay cannot be known more finely
-    kp_by_joint: tuple[float | None, ...]  # None for a joint that is never pulled
+    kp_by_joint: tuple[float | None, ...]  # None for a joint that never leaves its target
     undetermined: tuple[str, ...]
     rows: int
     warnings: tuple[str, ...] = ()
@@ -64,27 +64,30 @@ def identify_log(
     """Of any log that `covey import` reads. A long one is judged by its first MAX_ROWS rows."""
     from covey.core.importing import importer, mapping
 
-    chosen = mapping.read_map(map_file) if map_file else None
-    with importer.opened(path, chosen, progress, pictures=False) as (log, warnings):
-        if missing := [name for name in _NEEDED if name not in log.channels]:
+    column_map = mapping.read_map(map_file) if map_file else None
+    with importer.opened(path, column_map, progress, pictures=False) as (log, warnings):
+        if missing := [name for name in _REQUIRED if name not in log.channels]:
             raise InputError(f"{path}: has no {', '.join(missing)}; name the columns with --map")
         extent, end_s = log.channels[JOINT_TORQUE], np.inf
-        start_s = max(log.channels[name].start_s for name in _NEEDED) - _STALE_S
+        start_s = max(log.channels[name].start_s for name in _REQUIRED) - _STALE_S
         if extent.rows > MAX_ROWS:
             end_s = start_s + (extent.end_s - extent.start_s) * MAX_ROWS / extent.rows
             warnings = [*warnings, f"only the first {end_s - start_s:,.0f} s were used"]
-        read = {
+        logged = {
             name: signals.read(log, name, start_s, end_s)
-            for name in (*_NEEDED, JOINT_VELOCITY)
+            for name in (*_REQUIRED, JOINT_VELOCITY)
             if name in log.channels
         }
     try:
-        found = identify(
-            read[JOINT_POSITION], read[JOINT_TORQUE], read[JOINT_TARGET], read.get(JOINT_VELOCITY)
+        result = identify(
+            logged[JOINT_POSITION],
+            logged[JOINT_TORQUE],
+            logged[JOINT_TARGET],
+            logged.get(JOINT_VELOCITY),
         )
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return found.model_copy(update={"warnings": (*warnings, *found.warnings)})
+    return result.model_copy(update={"warnings": (*warnings, *result.warnings)})
 
 
 def identify(
@@ -99,23 +102,27 @@ def identify(
     step_s = _delay_step_s(rows.time_s, target.time_s)
     delays = step_s * np.arange(np.ceil(EARLIEST_S / step_s), LONGEST_DELAY_S // step_s + 1)
     delays = delays[np.argsort(np.abs(delays), kind="stable")]  # the shorter wins a tie
-    misses = np.array([_solve(*_terms(sample, target, delay))[1] for delay in delays])
-    delay_s = float(delays[misses.argmin()])
-    undetermined = ["delay_s"] if misses[np.isfinite(misses)].max() <= 1.1 * misses.min() else []
+    errors = np.array([_solve(*_terms(sample, target, delay))[1] for delay in delays])
+    delay_s = float(delays[errors.argmin()])
+    undetermined = ["delay_s"] if errors[np.isfinite(errors)].max() <= 1.1 * errors.min() else []
     delay_s = 0.0 if undetermined else delay_s
 
     def held_out_error(delay_s: float) -> float:
         gains, _ = _solve(*_terms(fitted, target, delay_s))
-        terms, wanted = _terms(held_out, target, delay_s)
-        return _rms(terms @ gains - wanted)
+        terms, torques = _terms(held_out, target, delay_s)
+        return _rms(terms @ gains - torques)
 
-    terms, wanted = _terms(fitted, target, delay_s)
-    gains, miss = _solve(terms, wanted)
+    terms, torques = _terms(fitted, target, delay_s)
+    gains, residual = _solve(terms, torques)
     effects = np.abs(gains) * np.sqrt(np.square(terms).sum(axis=0))
     undetermined += [
-        name for name, effect in zip(("kp", "kd"), effects, strict=True) if not effect > 3 * miss
+        name
+        for name, effect in zip(("kp", "kd"), effects, strict=True)
+        if not effect > 3 * residual
     ]
-    used = np.isfinite(_pull(held_out, target, delay_s) + held_out.velocity + held_out.torque)
+    used = np.isfinite(
+        _position_error(held_out, target, delay_s) + held_out.velocity + held_out.torque
+    )
     mean = np.nansum(fitted.torque, axis=0) / np.maximum(np.isfinite(fitted.torque).sum(axis=0), 1)
     before, after = _rms((held_out.torque - mean)[used]), held_out_error(delay_s)
     if not before > 0:
@@ -135,7 +142,7 @@ def identify(
         explained=explained,
         delay_step_s=round(step_s, 6),
         kp_by_joint=tuple(
-            _own_kp(*_terms(fitted, target, delay_s, [joint]))
+            _joint_kp(*_terms(fitted, target, delay_s, [joint]))
             for joint in range(rows.torque.shape[1])
         ),
         undetermined=tuple(undetermined),
@@ -146,10 +153,10 @@ def identify(
 
 def _aligned(position: Signal, torque: Signal, target: Signal, velocity: Signal | None) -> _Rows:
     """The rows of the torque at which a command was in force."""
-    given = [channel for channel in (position, torque, target, velocity) if channel]
-    if len(widths := {signal.values.shape[1] for signal in given}) > 1:
+    present = [channel for channel in (position, torque, target, velocity) if channel]
+    if len(widths := {signal.values.shape[1] for signal in present}) > 1:
         raise InputError(f"the joint channels have {sorted(widths)} columns; give each the same")
-    if min(len(signal.time_s) for signal in given) < 2:
+    if min(len(signal.time_s) for signal in present) < 2:
         raise InputError("the joint channels do not overlap in time; check their time columns")
 
     def at_torque(signal: Signal) -> Array:
@@ -162,7 +169,7 @@ def _aligned(position: Signal, torque: Signal, target: Signal, velocity: Signal 
     with np.errstate(all="ignore"):
         speed = at_torque(velocity) if velocity else np.gradient(angle, torque.time_s, axis=0)
     rows = _Rows(torque.time_s, angle, speed, torque.values.astype(float))
-    useful = np.isfinite(_pull(rows, target, 0.0) + speed + rows.torque).any(axis=1)
+    useful = np.isfinite(_position_error(rows, target, 0.0) + speed + rows.torque).any(axis=1)
     if useful.sum() < _FEWEST_ROWS:
         raise InputError(
             f"{useful.sum()} rows have a position, a torque and a target; it needs {_FEWEST_ROWS}"
@@ -179,7 +186,7 @@ def _delay_step_s(time_s: Array, commanded_s: Array) -> float:
     return max(row_s, finest_s) if abs(phases.mean()) > 0.99 else finest_s
 
 
-def _pull(rows: _Rows, target: Signal, delay_s: float) -> Array:
+def _position_error(rows: _Rows, target: Signal, delay_s: float) -> Array:
     sent_s = rows.time_s - delay_s + 1e-6
     latest = np.searchsorted(target.time_s, sent_s) - 1
     fresh = (latest >= 0) & (sent_s - target.time_s[latest] < _STALE_S)
@@ -190,27 +197,27 @@ def _terms(
     rows: _Rows, target: Signal, delay_s: float, joints: list[int] | slice = slice(None)
 ) -> tuple[Array, Array]:
     """[values, 2] and [values], where nothing is missing."""
-    parts = _pull(rows, target, delay_s), -rows.velocity, rows.torque
+    parts = _position_error(rows, target, delay_s), -rows.velocity, rows.torque
     table = np.column_stack([part[:, joints].ravel() for part in parts])
     table = table[np.isfinite(table).all(axis=1)]
     return table[:, :2], table[:, 2]
 
 
-def _solve(terms: Array, wanted: Array) -> tuple[Array, float]:
+def _solve(terms: Array, torques: Array) -> tuple[Array, float]:
     """Reweighted least squares, so that saturated motors and spikes do not decide the gains."""
-    if len(wanted) < 3:
+    if len(torques) < 3:
         return np.zeros(2), np.inf
-    weights = np.ones(len(wanted))
+    weights = np.ones(len(torques))
     for _ in range(6):
         weighted = terms.T * weights
-        gains = np.linalg.lstsq(weighted @ terms, weighted @ wanted)[0]
-        errors = np.abs(terms @ gains - wanted)
+        gains = np.linalg.lstsq(weighted @ terms, weighted @ torques)[0]
+        errors = np.abs(terms @ gains - torques)
         weights = 1 / (1 + np.square(errors / (3 * errors.mean() + 1e-12)))
     return gains, float(errors.mean())
 
 
-def _own_kp(terms: Array, wanted: Array) -> float | None:
-    return float(_solve(terms, wanted)[0][0]) if len(wanted) > 2 and terms[:, 0].any() else None
+def _joint_kp(terms: Array, torques: Array) -> float | None:
+    return float(_solve(terms, torques)[0][0]) if len(torques) > 2 and terms[:, 0].any() else None
 
 
 def _rms(values: Array) -> float:

@@ -18,9 +18,9 @@ _SETTLED_SPEED = 100.0  # in rad/s or m/s; past this, a robot that holds still h
 
 
 def check_robot(name: str) -> list[CheckResult]:
-    """A robot that cannot be loaded is an InputError."""
+    """Run each check on a robot. Raises InputError if it cannot be loaded."""
     robot = load_robot(name)
-    idle = _run(robot, _idle(robot), robot.home)
+    idle = _run(robot, _idle(robot), robot.nominal_scenario)
     return examine(
         model=lambda: _model(robot),
         targets=lambda: _targets(robot),
@@ -67,13 +67,13 @@ def _targets(robot: RobotKind) -> str:
 
 
 def _rest(robot: RobotKind) -> str:
-    world, everyone = robot.world(1, np.random.default_rng(0)), np.ones(1, dtype=bool)
+    world, all_slots = robot.world(1, np.random.default_rng(0)), np.ones(1, dtype=bool)
     world.place(np.arange(1), {})
     if world.fallen().any():
         raise InputError("it starts past a fall limit; correct the start pose or the limits")
     hz, steps = robot.contract.control_hz, robot.contract.episode_steps or 1
     for step in range(1, min(round(2 * hz), steps) + 1):
-        world.step(_idle(robot)(world.observe()), everyone)
+        world.step(_idle(robot)(world.observe()), all_slots)
         if not (np.abs(world.joints().velocity) < _SETTLED_SPEED).all():
             raise InputError(
                 f"the simulation blows up after {step / hz:.2g} s; "
@@ -97,17 +97,14 @@ def _success(idle: Outcomes) -> str:
 
 
 def _conditions(robot: RobotKind) -> str:
-    scenarios = robot.home, *robot.sites
-    ends = [{name: high for name, (_, high) in scenario.ranges.items()} for scenario in scenarios]
-    world = robot.world(len(ends), np.random.default_rng(0))
-    for slot, conditions in enumerate(ends):
-        world.place(np.array([slot]), conditions)
+    scenarios = robot.all_scenarios
+    world = robot.world(len(scenarios), np.random.default_rng(0))
+    for slot, scenario in enumerate(scenarios):
+        world.place(np.array([slot]), scenario.upper_bounds())
     for _ in range(round(robot.contract.control_hz)):
         world.step(_idle(robot)(world.observe()), ~world.fallen())
-    finite = [np.isfinite(state).all() for state in world.states()]
-    if broken := [
-        scenario.name for scenario, fine in zip(scenarios, finite, strict=True) if not fine
-    ]:
+    diverged = np.flatnonzero(~np.isfinite(world.states()).all(axis=1))
+    if broken := [scenarios[slot].name for slot in diverged]:
         raise InputError(f"the simulation diverges in {', '.join(broken)}; shorten timestep_s")
     return f"it runs in {', '.join(scenario.name for scenario in scenarios)}"
 
@@ -131,7 +128,7 @@ def _clips(robot: RobotKind, idle: Outcomes) -> str:
 def _teleoperator(robot: RobotKind) -> str:
     if (operator := teaching.operator(robot)) is None:
         raise Caution("there is none, so nothing corrects a policy; `covey sim teach` trains one")
-    return _at_home(robot, operator)
+    return _nominal_success(robot, operator)
 
 
 def _policy(robot: RobotKind) -> str:
@@ -140,12 +137,12 @@ def _policy(robot: RobotKind) -> str:
     policy = PolicyRuntime(teaching.base_policy(robot).read_bytes())
     if policy.header.contract != robot.contract:
         raise InputError(f"{BASE_FILE} has another contract; train it again with `covey sim teach`")
-    return _at_home(robot, policy)
+    return _nominal_success(robot, policy)
 
 
-def _at_home(robot: RobotKind, controller: Controller) -> str:
-    count = int(_run(robot, controller, robot.home).succeeded.sum())
-    text = f"it succeeds in {count} of {_EPISODES} episodes at home"
+def _nominal_success(robot: RobotKind, controller: Controller) -> str:
+    count = int(_run(robot, controller, robot.nominal_scenario).succeeded.sum())
+    text = f"it succeeds in {count} of {_EPISODES} episodes of the nominal scenario"
     if count < _EPISODES / 2:
         raise Caution(text)
     return text

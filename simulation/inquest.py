@@ -10,7 +10,7 @@ from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, Value
 from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.replay import fitting
-from covey.simulation.replay.counterfactual import Counterfactual, counterfactual, obstacle
+from covey.simulation.replay.counterfactual import Counterfactual, counterfactual, why_unanswerable
 from covey.simulation.replay.fitting import Fit
 from covey.simulation.robot import Controller, RobotKind
 
@@ -58,7 +58,7 @@ class Inquest(Value):
             "the end" if drift.strays_after_s is None else f"{drift.strays_after_s:.2f} s"
             for drift in (self.drift_before, self.drift_after)
         )
-        found = [
+        rows = [
             ("Replay", verdict if fit.matches else "does not match; the clip is not trained on"),
             ("Simulator", self.simulator),
             ("Terrain", "the clip's height map" if fit.terrain != "flat" else "taken to be flat"),
@@ -75,8 +75,8 @@ class Inquest(Value):
         if outcome:
             answer = "would have fallen" if outcome.would_fall else "would not have fallen"
             runs = f"{outcome.falls} of {outcome.runs} runs from {outcome.from_s:.1f} s fell"
-            found.append(("The policy", f"{answer}: {runs} within {outcome.seconds:.1f} s"))
-        return found
+            rows.append(("The policy", f"{answer}: {runs} within {outcome.seconds:.1f} s"))
+        return rows
 
 
 def read_clip(path: Path, robot: RobotKind) -> Clip:
@@ -116,7 +116,7 @@ def hold(
         warnings.append("the height map was not used: it is unusable, or this robot takes none")
     if policy is not None:
         outcome = counterfactual(robot, clip, fit, policy, seed=seed, backend=backend)
-    if policy is not None and (cause := obstacle(robot, clip, fit)):
+    if policy is not None and (cause := why_unanswerable(robot, clip, fit)):
         warnings.append(f"nothing can be said about the policy, since {cause}")
     progress("Replaying", 3, 3)
     return Inquest(
@@ -131,6 +131,6 @@ def hold(
 
 
 def _drift(errors: Array, control_hz: float) -> Drift:
-    strayed = np.flatnonzero(errors > fitting.STRAYED)
+    strayed = np.flatnonzero(errors > fitting.LOST_TRACK)
     after_s = (strayed[0] + 1) / control_hz if len(strayed) else None
     return Drift(errors=errors.tolist(), strays_after_s=after_s)

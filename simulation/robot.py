@@ -110,14 +110,18 @@ class RobotKind(ABC):
     contract: PolicyContract
     policies: Path  # may hold TEACHER_FILE and BASE_FILE
     scripted = False  # whether `prior` alone is the teleoperator, with no teacher
-    definition = b""  # what else decides a trial's result, beside the contract and the model
-    drift: float | None = None  # fedsgd's, where its default is more noise than the policy bears
-    home: Scenario  # what the base policy was trained for
-    sites: Sequence[Scenario]  # what it was not
+    definition = b""  # what else decides an episode's result, beside the contract and the model
+    drift: float | None = None  # replaces fedsgd's default, if that is too noisy for the policy
+    nominal_scenario: Scenario  # the conditions that the base policy was trained for
+    sites: Sequence[Scenario]  # conditions that it was not trained for
     parameters: Sequence[Parameter]  # that a search for failures may vary
     fitted: Sequence[Parameter]  # that can be fitted to a clip
     state_names: Sequence[str]  # of each value of the physics state after its time
     state_noise: Array  # the standard deviation with which each is logged
+
+    @property
+    def all_scenarios(self) -> tuple[Scenario, ...]:
+        return self.nominal_scenario, *self.sites
 
     @abstractmethod
     def model(self, conditions: Conditions) -> mujoco.MjModel:
@@ -139,8 +143,8 @@ class RobotKind(ABC):
         """MuJoCo's state for each row of a log: the inverse of `World.signals`."""
 
     @abstractmethod
-    def curriculum(self, place: float, difficulty: float, rng: np.random.Generator) -> Conditions:
-        """Training conditions. `place` in [0, 1) picks their kind; `difficulty` rises to 1."""
+    def curriculum(self, kind: float, difficulty: float, rng: np.random.Generator) -> Conditions:
+        """Training conditions. `kind` in [0, 1) picks the site; `difficulty` rises to 1."""
 
     @abstractmethod
     def prior(self, observation: Array) -> Array:

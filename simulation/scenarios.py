@@ -24,6 +24,7 @@ class Scenario(Value):
             name: low + (high - low) * (rng.permutation(count) + rng.random(count)) / count
             for name, (low, high) in self.ranges.items()
         }
-        return [
-            {name: float(column[at]) for name, column in columns.items()} for at in range(count)
-        ]
+        return [{name: float(column[i]) for name, column in columns.items()} for i in range(count)]
+
+    def upper_bounds(self) -> Conditions:
+        return {name: high for name, (_, high) in self.ranges.items()}

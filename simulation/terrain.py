@@ -4,7 +4,7 @@ A map is in the robot's frame, so the height field takes the pose that the robot
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import mujoco
 import numpy as np
@@ -19,37 +19,59 @@ MAX_SIDE = 512
 _FEWEST_CELLS = 16
 
 
+class HeightField(NamedTuple):
+    """The size of a MuJoCo height field."""
+
+    points: int = 101  # a side
+    half_width_m: float = 6.0  # to the centres of the outer cells
+    height_m: float = 1.0
+
+    def add_to(self, spec: mujoco.MjSpec, floor: mujoco.MjsGeom) -> None:
+        """Turn the geom `floor` into a level height field of this size, named "terrain"."""
+        size = [self.half_width_m, self.half_width_m, self.height_m, 0.5]
+        heights = np.zeros(self.points**2)
+        spec.add_hfield("terrain", size=size, nrow=self.points, ncol=self.points, userdata=heights)
+        floor.type, floor.hfieldname = mujoco.mjtGeom.mjGEOM_HFIELD, "terrain"
+
+
 @dataclass(frozen=True)
 class Ground:
     heights_m: Array  # [side, side] with no gaps; rows follow x
     cell_m: float
     roughness_m: float  # a robust standard deviation of the seen heights about their plane
     position_m: Array
-    turn: Rotation
+    rotation: Rotation
 
     @property
-    def half_width_m(self) -> float:
-        """To the centres of the outer cells."""
-        return (len(self.heights_m) - 1) * self.cell_m / 2
+    def height_field(self) -> HeightField:
+        points = len(self.heights_m)
+        return HeightField(points, (points - 1) * self.cell_m / 2, DEPTH_M)
 
     def roughness_like(self, most_m: float) -> dict[str, float]:
         """Between points that are uniform up to r, heights spread by r / sqrt(24)."""
         roughness_m = min(float(np.sqrt(24) * self.roughness_m), most_m)
         return {"roughness_m": roughness_m} if roughness_m > 0.01 else {}
 
-    def nudged(self, up_m: float, about_x_rad: float, about_y_rad: float) -> Self:
+    def shifted(self, up_m: float, about_x_rad: float, about_y_rad: float) -> Self:
         tilt = Rotation.from_rotvec([about_x_rad, about_y_rad, 0])
         position_m = self.position_m + np.array([0, 0, up_m])
-        return replace(self, position_m=position_m, turn=tilt * self.turn)
+        return replace(self, position_m=position_m, rotation=tilt * self.rotation)
 
-    def lay(self, model: mujoco.MjModel, geom: str) -> None:
-        """The geom's height field must have this map's cells and width, and a height of DEPTH_M."""
+    def write_to(self, model: mujoco.MjModel, geom: str) -> None:
+        """Write this map into a geom, whose size must be `height_field`."""
         floor = model.geom(geom)
         field = model.hfield(floor.dataid[0])
         lowest_m = self.heights_m.min()
         field.data[:] = (self.heights_m.T - lowest_m) / DEPTH_M
-        floor.pos[:] = self.position_m + self.turn.apply([0, 0, lowest_m])
-        floor.quat[:], floor.sameframe[:] = self.turn.as_quat(scalar_first=True), 0
+        floor.pos[:] = self.position_m + self.rotation.apply([0, 0, lowest_m])
+        floor.quat[:], floor.sameframe[:] = self.rotation.as_quat(scalar_first=True), 0
+
+
+def tilt_gravity(model: mujoco.MjModel, slope_deg: float, uphill_rad: float) -> None:
+    """Simulate a slope as a level floor under tilted gravity."""
+    slope = np.radians(slope_deg)
+    up = [np.sin(slope) * np.cos(uphill_rad), np.sin(slope) * np.sin(uphill_rad), np.cos(slope)]
+    model.opt.gravity[:] = -np.linalg.norm(model.opt.gravity) * np.array(up)
 
 
 def ground_of(clip: Clip, model: mujoco.MjModel, states: Array, control_hz: float) -> Ground | None:
@@ -72,13 +94,13 @@ def with_height_map(
     clip: Clip, model: mujoco.MjModel, state: Array, *, cell_m: float = 0.05, side: int = 120
 ) -> Clip:
     """Add what a perfect depth camera would see of the fixed world, from the clip's first state."""
-    data, (position_m, turn) = mujoco.MjData(model), _pose(model, state)
+    data, (position_m, rotation) = mujoco.MjData(model), _pose(model, state)
     mujoco.mj_kinematics(model, data)
     centres = (np.arange(side) - (side - 1) / 2) * cell_m
     above = np.stack(np.meshgrid(centres, centres, [DEPTH_M / 2], indexing="ij"), -1)
-    down, heights = turn.apply([0, 0, -1.0]), np.full(side * side, np.nan, np.float32)
+    down, heights = rotation.apply([0, 0, -1.0]), np.full(side * side, np.nan, np.float32)
     for geom in np.flatnonzero(model.geom_bodyid == 0).tolist():
-        for cell, start in enumerate(position_m + turn.apply(above.reshape(-1, 3))):
+        for cell, start in enumerate(position_m + rotation.apply(above.reshape(-1, 3))):
             if (distance_m := _ray(model, data, geom, start, down)) >= 0:
                 heights[cell] = np.fmax(heights[cell], DEPTH_M / 2 - distance_m)
     redaction = clip.header.redaction
@@ -89,14 +111,16 @@ def with_height_map(
     return replace(clip, header=header, terrain=heights.reshape(side, side))
 
 
-def _ray(model: mujoco.MjModel, data: mujoco.MjData, geom: int, start: Array, way: Array) -> float:
+def _ray(
+    model: mujoco.MjModel, data: mujoco.MjData, geom: int, start: Array, direction: Array
+) -> float:
     kind = model.geom_type[geom]
     if kind == mujoco.mjtGeom.mjGEOM_HFIELD:
-        return float(mujoco.mj_rayHfield(model, data, geom, start, way))
+        return float(mujoco.mj_rayHfield(model, data, geom, start, direction))
     if kind == mujoco.mjtGeom.mjGEOM_MESH:
-        return float(mujoco.mj_rayMesh(model, data, geom, start, way))
+        return float(mujoco.mj_rayMesh(model, data, geom, start, direction))
     shape = data.geom_xpos[geom], data.geom_xmat[geom], model.geom_size[geom]
-    return float(mujoco.mju_rayGeom(*shape, start, way, kind))
+    return float(mujoco.mju_rayGeom(*shape, start, direction, kind))
 
 
 def _pose(model: mujoco.MjModel, state: Array) -> tuple[Array, Rotation]:

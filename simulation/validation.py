@@ -15,10 +15,10 @@ from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.episodes import faults
 from covey.simulation.evidence import drawing, gates, search, suites
 from covey.simulation.evidence.dossier import Animation, Dossier, FromClips, Replayed
-from covey.simulation.evidence.runs import Ran, ScenarioResult, SuiteRunner, inference_ms
+from covey.simulation.evidence.runs import Measurement, ScenarioResult, SuiteRunner, inference_ms
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.evidence.suites import ScenarioFile, Suite
-from covey.simulation.evidence.verdicts import Certified, Validation
+from covey.simulation.evidence.verdicts import MAIN_GROUPS, Certified, Validation
 from covey.simulation.robot import RobotKind
 from covey.simulation.scenarios import Conditions
 
@@ -49,43 +49,38 @@ def validate(
 
     `scenarios` join the robot's own, and the generated edge cases.
     """
-    new, old = (
-        checked(robot, candidate, "the candidate"),
-        checked(robot, current, "the current policy"),
-    )
-    files = [
-        suites.sized(scenario_file, settings)
-        for scenario_file in (suites.built_in(robot, seed), *scenarios)
-    ]
-    every = suites.drawn(files)
-    _check_budgets(settings, every)
+    new = checked(robot, candidate, "the candidate")
+    old = checked(robot, current, "the current policy")
+    files = [suites.sized(file, settings) for file in (suites.built_in(robot, seed), *scenarios)]
+    all_suites = suites.drawn(files)
+    _check_budgets(settings, all_suites)
     if field:
-        every.append(suites.from_clips(field, seed, settings.episodes))
-    rig, map_, measured_ms = (
-        SuiteRunner(robot, backend),
-        _quickest(map_, backend),
-        inference_ms(new),
-    )
+        all_suites.append(suites.from_clips(field, seed, settings.episodes))
+    if map_ is parallel.here and backend.name == "mujoco":
+        map_ = parallel.interleaved
+    runner, measured_ms = SuiteRunner(robot, backend), inference_ms(new)
 
-    ran = rig.measure([(onnx, suite) for suite in every for onnx in (current, candidate)], map_)
+    work = [(onnx, suite) for suite in all_suites for onnx in (current, candidate)]
+    measurements = runner.measure(work, map_)
     results, extremes = [], []
-    for done, suite in enumerate(every, start=1):
-        before, after = next(ran), next(ran)
+    for done, suite in enumerate(all_suites, start=1):
+        before, after = next(measurements), next(measurements)
         results.append(_result(suite, before, after))
-        extremes += [after.extremes] * (suite.group in ("home", "site"))
-        progress("Validating", done, len(every))
+        if suite.group in MAIN_GROUPS:
+            extremes.append(after.extremes)
+        progress("Validating", done, len(all_suites))
     verdicts = gates.judge(results, settings)
     if robot.model({}).actuator_forcelimited.any():
         verdicts.append(gates.saturation(results, settings))
     limit_ms = settings.inference_ms or 500 / robot.contract.control_hz
     verdicts += [*gates.edges(results, settings), gates.inference(measured_ms, limit_ms)]
 
-    impersonal = [result for result in results if result.group != "field"]
+    without_clips = [result for result in results if result.group != "field"]
     progress("Searching for failures", 0, 2)
-    ranges = search.certify(rig, candidate, settings, seed, map_)
+    ranges = search.certify(runner, candidate, settings, seed, map_)
     progress("Searching for failures", 1, 2)
-    leads = search.leads(impersonal, ranges)
-    failures = search.shrink(rig, candidate, current, leads[: settings.failures], seed, map_)
+    failed = search.failed_scenarios(without_clips, ranges)
+    failures = search.shrink(runner, candidate, current, failed[: settings.failures], seed, map_)
     shrunk = {failure.source for failure in failures}
     progress("Searching for failures", 2, 2)
     from_clips = FromClips(result=results[-1] if field else None, replayed=tuple(replayed))
@@ -101,18 +96,18 @@ def validate(
         scenario_files=tuple(files),
         gates=tuple(verdicts),
         comparisons=tuple(result.compared() for result in results),
-        results=tuple(impersonal),
+        results=tuple(without_clips),
         certified=_certified(extremes),
         ranges=tuple(ranges),
         failures=tuple(failures),
-        not_shrunk=tuple(lead.source for lead in leads if lead.source not in shrunk),
+        not_shrunk=tuple(scenario.source for scenario in failed if scenario.source not in shrunk),
         animations=tuple(
             Animation(
-                failure=at,
-                before=_film(rig, old, failure.file),
-                after=_film(rig, new, failure.file),
+                failure=index,
+                before=_film(runner, old, failure.file),
+                after=_film(runner, new, failure.file),
             )
-            for at, failure in enumerate(failures[: settings.animations])
+            for index, failure in enumerate(failures[: settings.animations])
         ),
         from_clips=from_clips if field or replayed else None,
     )
@@ -120,7 +115,7 @@ def validate(
 
 
 class QuickCheck:
-    """A quick look: `episodes` at home, at each site and from the `field`, and no edge cases.
+    """A short validation: `episodes` in each of the robot's scenarios and the `field`'s conditions.
 
     The current policy runs them once, however many candidates are compared with it.
     """
@@ -133,17 +128,17 @@ class QuickCheck:
         seed: int,
         episodes: int,
     ) -> None:
-        self._rig, self._current = SuiteRunner(robot, MUJOCO), current
+        self._runner, self._current = SuiteRunner(robot, MUJOCO), current
         self._settings = ValidationSettings(episodes=episodes)
         file = suites.sized(suites.built_in(robot, seed, edges=False), self._settings)
         self._suites = suites.drawn([file])
         if field:
             self._suites.append(suites.from_clips(field, seed, episodes))
-        self._before: list[Ran] = []
+        self._before: list[Measurement] = []
 
     def validate(self, candidate: bytes, progress: Progress = silent) -> Validation:
-        new = checked(self._rig.robot, candidate, "the candidate")
-        old = checked(self._rig.robot, self._current, "the current policy")
+        new = checked(self._runner.robot, candidate, "the candidate")
+        old = checked(self._runner.robot, self._current, "the current policy")
         self._before = self._before or self._run(self._current, silent)
         results = list(map(_result, self._suites, self._before, self._run(candidate, progress)))
         return Validation(
@@ -153,18 +148,16 @@ class QuickCheck:
             gates=tuple(gates.judge(results, self._settings)),
         )
 
-    def _run(self, onnx: bytes, progress: Progress) -> list[Ran]:
-        done = []
-        for ran in self._rig.measure(
-            [(onnx, suite) for suite in self._suites], parallel.interleaved
-        ):
-            done.append(ran)
-            progress("Validating", len(done), len(self._suites))
-        return done
+    def _run(self, onnx: bytes, progress: Progress) -> list[Measurement]:
+        measurements, work = [], [(onnx, suite) for suite in self._suites]
+        for measurement in self._runner.measure(work, parallel.interleaved):
+            measurements.append(measurement)
+            progress("Validating", len(measurements), len(self._suites))
+        return measurements
 
 
 def checked(robot: RobotKind, onnx: bytes, name: object) -> PolicyRuntime:
-    """A policy that this robot can run, two episodes at a time."""
+    """Load a policy. Raises InputError unless this robot can run it, on a batch of two."""
     contract = robot.contract
     try:
         policy = PolicyRuntime(onnx)
@@ -179,20 +172,16 @@ def checked(robot: RobotKind, onnx: bytes, name: object) -> PolicyRuntime:
         shape: object = policy(np.tile(contract.observation_offset, (2, 1))).shape
     except Exception as error:  # onnxruntime's errors share no base class
         shape = error
-    if shape != (wanted := (2, len(contract.actuators))):
+    if shape != (expected := (2, len(contract.actuators))):
         raise InputError(
-            f"{name}: two observations should give actions of shape {wanted}, and give {shape}; "
+            f"{name}: two observations should give actions of shape {expected}, and give {shape}; "
             "convert it with `covey policy import`"
         )
     return policy
 
 
-def _quickest(map_: parallel.ParallelMap, backend: Backend) -> parallel.ParallelMap:
-    return parallel.interleaved if map_ is parallel.here and backend.name == "mujoco" else map_
-
-
-def _check_budgets(settings: ValidationSettings, every: Sequence[Suite]) -> None:
-    sites = [suite.name for suite in every if suite.group in ("home", "site")]
+def _check_budgets(settings: ValidationSettings, all_suites: Sequence[Suite]) -> None:
+    sites = [suite.name for suite in all_suites if suite.group in MAIN_GROUPS]
     if unknown := sorted(settings.interventions_per_100.keys() - set(sites)):
         raise InputError(
             f"validation.interventions_per_100: there is no scenario {unknown[0]!r}; "
@@ -200,7 +189,7 @@ def _check_budgets(settings: ValidationSettings, every: Sequence[Suite]) -> None
         )
 
 
-def _result(suite: Suite, before: Ran, after: Ran) -> ScenarioResult:
+def _result(suite: Suite, before: Measurement, after: Measurement) -> ScenarioResult:
     conditions = tuple(map(dict, suite.conditions))
     return ScenarioResult(
         name=suite.name,
@@ -218,19 +207,21 @@ def _certified(extremes: Sequence[Array]) -> Certified | None:
     return Certified(low=seen.min(axis=0).tolist(), high=seen.max(axis=0).tolist())
 
 
-def _film(rig: SuiteRunner, policy: PolicyRuntime, file: ScenarioFile) -> drawing.Film:
+def _film(runner: SuiteRunner, policy: PolicyRuntime, file: ScenarioFile) -> drawing.Film:
     (suite,) = suites.drawn([file])
-    states, model = rig.play(policy, suite, film=True).states, faults.physical(suite.conditions[0])
+    states, model = (
+        runner.play(policy, suite, film=True).states,
+        faults.physical(suite.conditions[0]),
+    )
     assert states is not None
-    return drawing.film(rig.robot.model(model), states[0], rig.robot.contract.control_hz)
+    return drawing.film(runner.robot.model(model), states[0], runner.robot.contract.control_hz)
 
 
 def _assets_sha256(robot: RobotKind) -> str:
-    """Of the contract, and of the compiled model at home and at the far end of each site."""
+    """Hash the contract, and the compiled model at the upper bounds of each scenario."""
     parts = [robot.contract.to_json(), robot.definition]
-    for scenario in robot.home, *robot.sites:
-        conditions = {name: high for name, (_, high) in scenario.ranges.items()}
-        model = robot.model(faults.physical(conditions))
+    for scenario in robot.all_scenarios:
+        model = robot.model(faults.physical(scenario.upper_bounds()))
         compiled = np.zeros(mujoco.mj_sizeModel(model), dtype=np.uint8)
         mujoco.mj_saveModel(model, None, compiled)
         parts.append(sha256(compiled.tobytes()).encode())

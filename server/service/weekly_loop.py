@@ -175,7 +175,7 @@ def _refine(fleet: Fleet, start: int | None) -> bool:
     """Says whether there is now a refinement on record. Without a usable clip there is none."""
     try:
         made = refinement.refine(fleet, start=start, scheduled=True, progress=_erasing(fleet))
-    except refinement.NoLessonsError:
+    except refinement.NoUsableClipsError:
         return False
     _log.info("the schedule refined a policy", extra=facts(run=made.run.id))
     return True

@@ -1,0 +1,1 @@
+"""The simulators that step the physics, and running them in parallel. Start at `choice`."""

@@ -44,8 +44,8 @@ def over(ray_address: str | None) -> Iterator[ParallelMap]:
 
         def on_ray(function: Callable[[T], R], items: Sequence[T], /) -> Iterator[R]:
             shared = ray.put(function)
-            for answer in [task.remote(shared, item) for item in items]:
-                yield _result(ray, answer)
+            for future in [task.remote(shared, item) for item in items]:
+                yield _result(ray, future)
 
         yield on_ray
 
@@ -54,9 +54,9 @@ def _apply(function: Callable[[T], R], item: T) -> R:
     return function(item)
 
 
-def _result(ray: Any, answer: object) -> Any:
+def _result(ray: Any, future: object) -> Any:
     try:
-        return ray.get(answer)
+        return ray.get(future)
     except ray.exceptions.RayError as error:
         if isinstance(cause := getattr(error, "cause", None), InputError):
             raise cause from None

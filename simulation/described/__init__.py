@@ -1,1 +1,1 @@
-"""A robot that a folder describes: one TOML file, and an MJCF or URDF."""
+"""A robot that a folder describes, with one TOML file and an MJCF or URDF. Start at `robot`."""

@@ -4,27 +4,20 @@ import math
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import mujoco
 import numpy as np
 
 from covey.core.errors import InputError
 from covey.simulation.described.description import Description
+from covey.simulation.terrain import HeightField
 
 FLOOR = "floor"
 MAX_MODEL_BYTES = 16 * 2**20
 _EVERY_GROUP = 2**31 - 1
 _COMMENT, _ROOT = re.compile(rb"<!--.*?-->", re.DOTALL), re.compile(rb"<(robot|mujoco)\b")
 _Joint, _Geom = mujoco.mjtJoint, mujoco.mjtGeom
-
-
-class Field(NamedTuple):
-    """The size of a height field."""
-
-    points: int = 101  # a side
-    half_width_m: float = 6.0
-    height_m: float = 1.0
 
 
 def read_model(folder: Path, description: Description) -> mujoco.MjSpec:
@@ -36,7 +29,7 @@ def read_model(folder: Path, description: Description) -> mujoco.MjSpec:
     try:
         spec = mujoco.MjSpec.from_file(str(path.absolute()))
     except ValueError as error:
-        raise _refused(description, error) from None
+        raise _unreadable(description, error) from None
     if (tag := _ROOT.search(_COMMENT.sub(b"", path.read_bytes()))) and tag[1] == b"robot":
         if description.base is None:
             raise InputError(
@@ -52,24 +45,26 @@ def read_model(folder: Path, description: Description) -> mujoco.MjSpec:
     return spec
 
 
-def assemble(spec: mujoco.MjSpec, description: Description, field: Field | None) -> mujoco.MjModel:
-    """It changes `spec`."""
+def assemble(
+    spec: mujoco.MjSpec, description: Description, field: HeightField | None
+) -> mujoco.MjModel:
+    """Add the motors and the floor to `spec`, and compile it."""
     for key in list(spec.keys):
         spec.delete(key)
-    given = _compile(spec, description)
-    if (given.jnt_type == _Joint.mjJNT_BALL).any():
+    original = _compile(spec, description)
+    if (original.jnt_type == _Joint.mjJNT_BALL).any():
         raise InputError(f"{description.model}: has a ball joint; use three hinges")
-    joints = [_joint(given, actuator.name) for actuator in description.contract.actuators]
+    joints = [_joint(original, actuator.name) for actuator in description.contract.actuators]
     if len(set(joints)) < len(joints):
         raise InputError("contract.actuators names one joint twice")
-    _fit_motors(spec, given, joints, description)
-    floats = base_of(given, joints[0]) is not None
+    _replace_motors(spec, original, joints, description)
+    floats = base_of(original, joints[0]) is not None
     if floats and description.base == "fixed":
         raise InputError(f'base is "fixed", and {description.model} has a free joint; remove one')
     if not floats and description.base == "floating":
         raise InputError(f'base is "floating"; give the robot a free joint in {description.model}')
     if floats:
-        _lay_floor(spec, field)
+        _add_floor(spec, field)
     period_s = 1 / description.contract.control_hz
     substeps = math.ceil(period_s / (description.timestep_s or spec.option.timestep) - 1e-6)
     spec.option.timestep = period_s / substeps
@@ -86,10 +81,10 @@ def _compile(spec: mujoco.MjSpec, description: Description) -> mujoco.MjModel:
     try:
         return spec.compile()
     except ValueError as error:
-        raise _refused(description, error) from None
+        raise _unreadable(description, error) from None
 
 
-def _refused(description: Description, error: ValueError) -> InputError:
+def _unreadable(description: Description, error: ValueError) -> InputError:
     cause = " ".join(str(error).split())[:400]
     return InputError(f"{description.model}: MuJoCo cannot read it ({cause}); correct the model")
 
@@ -100,10 +95,9 @@ def _find_meshes(spec: mujoco.MjSpec, folder: Path) -> None:
     for mesh in spec.meshes:
         parts = Path(mesh.file).parts
         for start in range(len(parts)):
-            if found := [
-                file for file in files if file.parts[start - len(parts) :] == parts[start:]
-            ]:
-                mesh.file = str(min(found))
+            ending = parts[start:]
+            if matches := [file for file in files if file.parts[-len(ending) :] == ending]:
+                mesh.file = str(min(matches))
                 break
     spec.compiler.meshdir, spec.strippath = "", False
 
@@ -115,24 +109,24 @@ def _joint(model: mujoco.MjModel, name: str) -> int:
     if joint < 0 <= motor and model.actuator_trntype[motor] == mujoco.mjtTrn.mjTRN_JOINT:
         joint = model.actuator_trnid[motor, 0]
     if joint < 0 or model.jnt_type[joint] == _Joint.mjJNT_FREE:
-        names = (model.joint(at).name for at in np.flatnonzero(model.jnt_type != _Joint.mjJNT_FREE))
+        names = (model.joint(i).name for i in np.flatnonzero(model.jnt_type != _Joint.mjJNT_FREE))
         raise InputError(
             f"contract.actuators: {name} is not among the model's joints: {', '.join(names)}"
         )
     return int(joint)
 
 
-def _fit_motors(
-    spec: mujoco.MjSpec, given: mujoco.MjModel, joints: list[int], description: Description
+def _replace_motors(
+    spec: mujoco.MjSpec, original: mujoco.MjModel, joints: list[int], description: Description
 ) -> None:
-    names = [given.joint(joint_name).name for joint_name in joints]
+    names = [original.joint(joint).name for joint in joints]
     for motor in description.motors:
         if not any(fnmatchcase(name, motor.joints) for name in names):
             raise InputError(f"motors: {motor.joints} matches none of {', '.join(names)}")
     for actuator in list(spec.actuators):
         spec.delete(actuator)
     for joint, name in zip(joints, names, strict=True):
-        values = _own_motor(given, joint)
+        values = _modelled_motor(original, joint)
         for motor in description.motors:
             if fnmatchcase(name, motor.joints):
                 values |= motor.model_dump(exclude_none=True)
@@ -150,39 +144,34 @@ def _fit_motors(
         added.ctrlrange, added.ctrllimited = values.get("range", [0, 0]), int("range" in values)
 
 
-def _own_motor(model: mujoco.MjModel, joint: int) -> dict[str, Any]:
+def _modelled_motor(model: mujoco.MjModel, joint: int) -> dict[str, Any]:
     """What the model says of a joint's motor, in the joint's units."""
     values: dict[str, Any] = {}
     limits = [model.jnt_actfrcrange[joint, 1]] if model.jnt_actfrclimited[joint] else []
     on_joints = model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT
-    for at in np.flatnonzero(on_joints & (model.actuator_trnid[:, 0] == joint))[:1]:
-        gear, gain = abs(model.actuator_gear[at, 0]), model.actuator_gainprm[at, 0]
-        bias, values["name"] = model.actuator_biasprm[at], model.actuator(at).name
-        if model.actuator_forcelimited[at]:
-            limits.append(gear * model.actuator_forcerange[at, 1])
-        if gain > 0 and bias[1] == -gain and model.actuator_biastype[at]:
+    for motor in np.flatnonzero(on_joints & (model.actuator_trnid[:, 0] == joint))[:1]:
+        gear, gain = abs(model.actuator_gear[motor, 0]), model.actuator_gainprm[motor, 0]
+        bias, values["name"] = model.actuator_biasprm[motor], model.actuator(motor).name
+        if model.actuator_forcelimited[motor]:
+            limits.append(gear * model.actuator_forcerange[motor, 1])
+        if gain > 0 and bias[1] == -gain and model.actuator_biastype[motor]:
             values |= {"stiffness": gain * gear**2, "damping": -bias[2] * gear**2}
-            if model.actuator_ctrllimited[at]:
-                values["range"] = sorted(model.actuator_ctrlrange[at] / model.actuator_gear[at, 0])
-        elif model.actuator_ctrllimited[at] and not model.actuator_biastype[at]:
-            limits.append(gear * gain * model.actuator_ctrlrange[at, 1])  # a torque motor
+            if model.actuator_ctrllimited[motor]:
+                values["range"] = sorted(
+                    model.actuator_ctrlrange[motor] / model.actuator_gear[motor, 0]
+                )
+        elif model.actuator_ctrllimited[motor] and not model.actuator_biastype[motor]:
+            limits.append(gear * gain * model.actuator_ctrlrange[motor, 1])  # a torque motor
     return values | ({"torque_limit": min(limits)} if limits else {})
 
 
-def _lay_floor(spec: mujoco.MjSpec, field: Field | None) -> None:
+def _add_floor(spec: mujoco.MjSpec, field: HeightField | None) -> None:
     planes = [geom for geom in spec.worldbody.geoms if geom.type == _Geom.mjGEOM_PLANE]
-    floor = (
-        planes[0] if planes else spec.worldbody.add_geom(type=_Geom.mjGEOM_PLANE, size=[0, 0, 1])
-    )
-    if not planes:
+    if planes:
+        floor = planes[0]
+    else:
+        floor = spec.worldbody.add_geom(type=_Geom.mjGEOM_PLANE, size=[0, 0, 1])
         floor.contype = floor.conaffinity = _EVERY_GROUP
     floor.name = floor.name or FLOOR
     if field:
-        spec.add_hfield(
-            name="terrain",
-            nrow=field.points,
-            ncol=field.points,
-            size=[field.half_width_m, field.half_width_m, field.height_m, 0.5],
-            userdata=np.zeros(field.points**2),
-        )
-        floor.type, floor.hfieldname = _Geom.mjGEOM_HFIELD, "terrain"
+        field.add_to(spec, floor)

@@ -65,8 +65,8 @@ class StateLayout:
     def names(self) -> list[str]:
         """Of each value after the time."""
         named = {
-            int(column): f"{name}[{at}]"
+            int(column): f"{name}[{index}]"
             for name, columns in self.columns.items()
-            for at, column in enumerate(columns)
+            for index, column in enumerate(columns)
         }
         return [named[column] for column in range(1, self.size)]

@@ -22,7 +22,7 @@ class ObservationManager:
             for term in terms
             if term.origin.steps_ago
         }
-        self._fresh = np.ones(slots, dtype=bool)
+        self._just_started = np.ones(slots, dtype=bool)
         self.action_scale = np.array([actuator.scale for actuator in contract.actuators])
         used = [source.channel for source in self._sources.values()]
         used += [
@@ -34,38 +34,40 @@ class ObservationManager:
     def observation(self, channels: Mapping[str, Array]) -> Array:
         parts = {name: self._read(source, channels) for name, source in self._sources.items()}
         for name, past in self._past.items():
-            parts[name] = np.where(self._fresh[:, None], parts[name], past[0])
+            parts[name] = np.where(self._just_started[:, None], parts[name], past[0])
         return np.concatenate(list(parts.values()), axis=1, dtype=np.float32)
 
     def advance(self, channels: Mapping[str, Array], action: Array) -> None:
         """`action` answers these channels, so a log would hold it in the same row."""
         row = {**channels, ACTION: action, JOINT_TARGET: self._contract.targets(action)}
         for name, past in self._past.items():
-            if self._fresh.any():
-                past[:, self._fresh] = self._read(self._sources[name], channels)[self._fresh]
+            if self._just_started.any():
+                past[:, self._just_started] = self._read(self._sources[name], channels)[
+                    self._just_started
+                ]
             past[:-1], past[-1] = past[1:], self._read(self._sources[name], row)
-        self._fresh[:] = False
+        self._just_started[:] = False
 
-    def forget(self, slots: Array) -> None:
-        self._fresh[slots] = True
+    def restart(self, slots: Array) -> None:
+        self._just_started[slots] = True
 
-    def remember(self, slots: Array, observation: Array) -> None:
+    def resume(self, slots: Array, observation: Array) -> None:
         for name, past in self._past.items():
             past[:, slots] = observation[self._contract.columns(name)]
-        self._fresh[slots] = False
+        self._just_started[slots] = False
 
-    def shown(self, observation: Array) -> dict[str, Array]:
+    def channels_in(self, observation: Array) -> dict[str, Array]:
         """The whole channels that one observation shows, and under ACTION the last action."""
-        found = {}
+        channels = {}
         for name, source in self._sources.items():
             values = observation[self._contract.columns(name)]
             if source.columns is not None:
                 continue
             if is_last_action(source):
-                found[ACTION] = values
+                channels[ACTION] = values
             elif not source.steps_ago and not source.transform:
-                found[source.channel] = values
-        return found
+                channels[source.channel] = values
+        return channels
 
     def _read(self, source: Source, channels: Mapping[str, Array]) -> Array:
         return self._contract.read(source, channels[source.channel], channels.get(ORIENTATION))

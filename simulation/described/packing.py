@@ -12,7 +12,7 @@ _SUFFIXES = ".xml", ".urdf", ".stl", ".obj", ".msh", ".png", ".skn"
 
 
 def files_of(robot: RobotKind) -> dict[str, bytes]:
-    """By their paths in the folder. An installed robot has none."""
+    """A described robot's files, by their paths in its folder. An installed robot has none."""
     if type(robot) is not DescribedRobot:
         return {}
     folder = robot.folder

@@ -15,13 +15,12 @@ from covey.core.values import Array
 from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.described import assembly, wiring
 from covey.simulation.described import conditions as standard
-from covey.simulation.described.assembly import Field
 from covey.simulation.described.description import FILE, Description
 from covey.simulation.described.layout import HEIGHT, StateLayout
 from covey.simulation.described.world import DescribedWorld
 from covey.simulation.robot import RobotKind, World
 from covey.simulation.scenarios import Conditions
-from covey.simulation.terrain import DEPTH_M, Ground
+from covey.simulation.terrain import Ground, HeightField
 
 _MOST_TEMPLATES = 64
 _FINEST_LOG = 1e-4  # replay measures errors in units of noise, which cannot be zero
@@ -37,7 +36,7 @@ class DescribedRobot(RobotKind):
             raise InputError(f"{folder}: not a robot's folder, for it has no {FILE}")
         self.description = read_toml(Description, folder / FILE)
         self.definition, self.drift = self.description.to_json(), self.description.drift
-        self._templates: dict[tuple[Field | None, int], mujoco.MjModel] = {}
+        self._templates: dict[tuple[HeightField | None, int], mujoco.MjModel] = {}
         try:
             self._read_body()
             self._read_conditions()
@@ -46,11 +45,11 @@ class DescribedRobot(RobotKind):
             raise InputError(f"{folder / FILE}: {error}") from None
 
     def __getstate__(self) -> dict[str, object]:
-        """A Ray worker may not have the folder, so it is given the models that a trial needs."""
-        for scenario in self.home, *self.sites:
-            self.template({name: high for name, (_, high) in scenario.ranges.items()})
+        """A Ray worker may not have the folder, so it is given the models for every scenario."""
+        for scenario in self.all_scenarios:
+            self.template(scenario.upper_bounds())
         if self.layout.base is not None:
-            self.template({}, Field())
+            self.template({}, HeightField())
         return self.__dict__
 
     def variant(self, given: Conditions) -> int:
@@ -60,9 +59,9 @@ class DescribedRobot(RobotKind):
     def shape(self, spec: mujoco.MjSpec, variant: int) -> None:
         """Give the model the structure of a variant, before it is compiled."""
 
-    def template(self, conditions: Conditions, field: Field | None = None) -> mujoco.MjModel:
+    def template(self, conditions: Conditions, field: HeightField | None = None) -> mujoco.MjModel:
         """The model that has the structure for these conditions, and none of their values."""
-        field = field or (Field() if conditions.get("roughness_m", 0) > 0 else None)
+        field = field or (HeightField() if conditions.get("roughness_m", 0) > 0 else None)
         variant = self.variant({**self.own_conditions, **conditions})
         if (template := self._templates.get((field, variant))) is None:
             spec = assembly.read_model(self.folder, self.description)
@@ -72,28 +71,25 @@ class DescribedRobot(RobotKind):
                 self._templates[field, variant] = template
         return template
 
-    def model(self, conditions: Conditions, field: Field | None = None) -> mujoco.MjModel:
+    def model(self, conditions: Conditions, field: HeightField | None = None) -> mujoco.MjModel:
         standard.require_known(conditions, self.nominal, self.contract.hardware)
-        given = {**self.nominal, **conditions}
-        model = copy.copy(self.template(given, field))
-        standard.apply(model, given, self._as_modelled, self._carrier)
+        values = {**self.nominal, **conditions}
+        model = copy.copy(self.template(values, field))
+        standard.apply(model, values, self._as_modelled, self._carrier)
         return model
 
     def model_on(self, conditions: Conditions, ground: Ground) -> mujoco.MjModel | None:
         if self.layout.base is None:
             return None
-        field = Field(len(ground.heights_m), ground.half_width_m, DEPTH_M)
-        model = self.model(conditions, field)
+        model = self.model(conditions, ground.height_field)
         terrain = model.geom_dataid == model.hfield("terrain").id
         (floor,) = np.flatnonzero(terrain & (model.geom_type == mujoco.mjtGeom.mjGEOM_HFIELD))
-        ground.lay(model, model.geom(floor).name)
+        ground.write_to(model, model.geom(floor).name)
         return model
 
     def conditions_like(self, ground: Ground) -> Conditions:
-        most_m = next(
-            (parameter.high for parameter in self.parameters if parameter.name == "roughness_m"), 0
-        )
-        return ground.roughness_like(most_m)
+        highest = {parameter.name: parameter.high for parameter in self.parameters}
+        return ground.roughness_like(highest.get("roughness_m", 0))
 
     def world(
         self,
@@ -114,15 +110,14 @@ class DescribedRobot(RobotKind):
                 state[:, columns] = channels[name]
         return state
 
-    def curriculum(self, place: float, difficulty: float, rng: np.random.Generator) -> Conditions:
-        scenarios = self.home, *self.sites
-        drawn = dict(scenarios[int(place * len(scenarios))].draw(rng))
+    def curriculum(self, kind: float, difficulty: float, rng: np.random.Generator) -> Conditions:
+        scenarios = self.all_scenarios
+        drawn = dict(scenarios[int(kind * len(scenarios))].draw(rng))
         for parameter in self.parameters:
             if parameter.name in drawn:
-                drawn[parameter.name] = parameter.nominal + difficulty * (
-                    drawn[parameter.name] - parameter.nominal
-                )
-        return {**self.home.draw(rng), **drawn}
+                departure = drawn[parameter.name] - parameter.nominal
+                drawn[parameter.name] = parameter.nominal + difficulty * departure
+        return {**self.nominal_scenario.draw(rng), **drawn}
 
     def prior(self, observation: Array) -> Array:
         return np.zeros((len(observation), len(self.contract.actuators)), dtype=np.float32)
@@ -144,9 +139,8 @@ class DescribedRobot(RobotKind):
             [max(self.noise[name.rpartition("[")[0]], _FINEST_LOG) for name in self.state_names]
         )
         offsets = [actuator.offset for actuator in self.contract.actuators]
-        self._pose = dict(
-            zip(layout.columns[signals.JOINT_POSITION].tolist(), offsets, strict=True)
-        )
+        columns = layout.columns[signals.JOINT_POSITION].tolist()
+        self._pose = dict(zip(columns, offsets, strict=True))
         for name, value in description.start.joints.items():
             joint = _named(model, mujoco.mjtObj.mjOBJ_JOINT, name, "start.joints")
             self._pose[1 + int(model.jnt_qposadr[joint])] = value
@@ -182,12 +176,12 @@ class DescribedRobot(RobotKind):
 
     def _read_conditions(self) -> None:
         description = self.description
-        found = standard.standard(self.template({}), self.layout.base, self.height_m)
-        self._as_modelled = {name: signal.nominal for name, signal in found.items()}
-        self.nominal, bounded = standard.resolve(description, found, self.own_conditions)
+        defaults = standard.standard(self.template({}), self.layout.base, self.height_m)
+        self._as_modelled = {name: parameter.nominal for name, parameter in defaults.items()}
+        self.nominal, bounded = standard.resolve(description, defaults, self.own_conditions)
         self.parameters = tuple(bounded.values())
         self.fitted = tuple(bounded[name] for name in dict.fromkeys(description.fitted))
-        self.home, *self.sites = standard.scenarios(description, self.nominal, bounded)
+        self.nominal_scenario, *self.sites = standard.scenarios(description, self.nominal, bounded)
 
     def _probe(self) -> dict[str, Array]:
         world = self.world_type(self, 1, np.random.default_rng(0), MUJOCO)
@@ -196,6 +190,6 @@ class DescribedRobot(RobotKind):
 
 
 def _named(model: mujoco.MjModel, kind: int, name: str, where: str) -> int:
-    if (found := int(mujoco.mj_name2id(model, kind, name))) < 0:
+    if (index := int(mujoco.mj_name2id(model, kind, name))) < 0:
         raise InputError(f"{where}: the model has nothing of that kind named {name}")
-    return found
+    return index

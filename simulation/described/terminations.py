@@ -19,27 +19,31 @@ class TerminationManager:
         self.rule, self._contract = rule, contract
         self.holds = np.zeros(slots, dtype=bool)
         self.closeness = np.ones(slots)  # of the last step alone: 1 at best, and 0 far outside
-        self._seen = np.zeros((slots, 1))
+        self._steps_counted = np.zeros((slots, 1))
         self._means = np.zeros((2, slots, 1))  # of the value, and of `near`
 
     def restart(self, slots: Array) -> None:
-        self.holds[slots], self._seen[slots], self._means[:, slots] = self.rule.over != "ever", 0, 0
+        self.holds[slots], self._steps_counted[slots], self._means[:, slots] = (
+            self.rule.over != "ever",
+            0,
+            0,
+        )
 
     def is_open(self, time_s: Array) -> Array:
         return np.asarray((time_s > self.rule.after_s) & (time_s <= (self.rule.until_s or np.inf)))
 
-    def note(self, channels: Mapping[str, Array], time_s: Array, active: Array) -> None:
-        rule, turned = self.rule, channels.get(ORIENTATION)
-        value = self._contract.read(rule, channels[rule.channel], turned)
+    def update(self, channels: Mapping[str, Array], time_s: Array, active: Array) -> None:
+        rule, orientation = self.rule, channels.get(ORIENTATION)
+        value = self._contract.read(rule, channels[rule.channel], orientation)
         value = value if rule.take is None else value[:, rule.take]
         pair = np.stack([value, np.zeros_like(value)])
         if rule.near:
-            pair[1] = self._contract.read(rule.near, channels[rule.near.channel], turned)
+            pair[1] = self._contract.read(rule.near, channels[rule.near.channel], orientation)
         is_open = self.is_open(time_s) & active
         holds, self.closeness = self._judge(pair)
-        self._seen += is_open[:, None]
+        self._steps_counted += is_open[:, None]
         if rule.over in ("mean", "recent"):
-            rate = 1 / np.maximum(self._seen, 1)
+            rate = 1 / np.maximum(self._steps_counted, 1)
             if rule.over == "recent":
                 rate = np.maximum(rate, min(1 / (_RECENT_S * self._contract.control_hz), 1))
             self._means = self._means + np.where(is_open[:, None], rate * (pair - self._means), 0)

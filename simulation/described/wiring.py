@@ -15,8 +15,9 @@ def usual_clip(description: Description, layout: StateLayout) -> tuple[Channel, 
     """The physics state. The observation too, unless it shows more than the robot's own motion."""
     own = {*layout.columns, *description.commands, *description.clocks}
     own |= {ACTION, JOINT_TARGET, JOINT_TORQUE, UPRIGHT, CLEARANCE}
-    harmless = all(term.origin.channel in own for term in description.contract.observation)
-    names = [*layout.columns, *[OBSERVATION] * harmless]
+    names = list(layout.columns)
+    if all(term.origin.channel in own for term in description.contract.observation):
+        names.append(OBSERVATION)
     return tuple(Channel(name=name, odometry=name == ODOMETRY) for name in names)
 
 
@@ -55,20 +56,20 @@ def _faults(
             )
         if source.transform == "body_frame" and ORIENTATION not in widths:
             return f"{what} is in the body's frame, and the base is fixed"
-        found = len(source.columns or range(have))
-        takes, gives = {None: (found, found), "gravity": (4, 3), "body_frame": (3, 3)}.get(
+        count = len(source.columns or range(have))
+        takes, gives = {None: (count, count), "gravity": (4, 3), "body_frame": (3, 3)}.get(
             source.transform, (actuators, actuators)
         )
-        if found != takes:
-            return f"{what}: {source.transform} takes {takes} values, and it is given {found}"
+        if count != takes:
+            return f"{what}: {source.transform} takes {takes} values, and it is given {count}"
         return gives
 
     for term in contract.observation:
         what, source = f"the term {term.name}", term.origin
-        if isinstance(found := width(what, source), str):
-            yield found
-        elif found != len(term.offset):
-            yield f"{what} has {len(term.offset)} values, and its source gives {found}"
+        if isinstance(count := width(what, source), str):
+            yield count
+        elif count != len(term.offset):
+            yield f"{what} has {len(term.offset)} values, and its source gives {count}"
         if source.channel in (ACTION, JOINT_TARGET) and not source.steps_ago:
             yield f"{what} would see the action that it is to choose; set steps_ago = 1"
     for rule in *description.success, *description.watch:

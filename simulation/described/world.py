@@ -55,27 +55,30 @@ class DescribedWorld(World):
             [TerminationManager(rule, self._contract, slots) for rule in rules]
             for rules in (description.success, description.watch)
         )
-        self._senses = ObservationManager(self._contract, slots)
+        self._observations = ObservationManager(self._contract, slots)
         self._true: dict[str, Array] = {}  # both are emptied when the state changes
         self._noisy: dict[str, Array] = {}
 
     def channels(self) -> dict[str, Array]:
         """Every channel's true value, as [slots, width]."""
-        found = {name: self._state[:, columns] for name, columns in self._columns.items()}
-        found[ACTION] = self._action.copy()
-        found[signals.JOINT_TARGET] = self._contract.targets(self._action)
-        found[signals.JOINT_TORQUE] = self.joints().torque
-        if HEIGHT in found:
-            found[UPRIGHT] = 1 - 2 * np.square(found[signals.ORIENTATION][:, 1:3]).sum(1)[:, None]
-            found[CLEARANCE] = found[HEIGHT] - self.given["roughness_m"][:, None] / 2
+        channels = {name: self._state[:, columns] for name, columns in self._columns.items()}
+        channels[ACTION] = self._action.copy()
+        channels[signals.JOINT_TARGET] = self._contract.targets(self._action)
+        channels[signals.JOINT_TORQUE] = self.joints().torque
+        if HEIGHT in channels:
+            channels[UPRIGHT] = (
+                1 - 2 * np.square(channels[signals.ORIENTATION][:, 1:3]).sum(1)[:, None]
+            )
+            channels[CLEARANCE] = channels[HEIGHT] - self.given["roughness_m"][:, None] / 2
         added = list(self._commands.items())
         for name, hz in self.robot.description.clocks.items():
             phase = 2 * np.pi * hz * self.time_s
             added.append((name, np.column_stack([np.sin(phase), np.cos(phase)])))
         for name, values in added:
-            if found.setdefault(name, values) is not values:
+            if name in channels:
                 raise InputError(f"{name} is already a channel; rename the command or the clock")
-        return {name: self._readings[:, at] for name, at in self._sensors.items()} | found
+            channels[name] = values
+        return {name: self._readings[:, span] for name, span in self._sensors.items()} | channels
 
     def sensed(self, name: str, values: Array) -> Array:
         """A channel as the robot's sensors give it. It must draw the same numbers in any state."""
@@ -98,17 +101,19 @@ class DescribedWorld(World):
     def restart(self, slots: Array) -> None:
         start, columns = self.robot.description.start, self._columns
         state, uniform = self._start[slots], self.rng.uniform
-        wobble = uniform(-start.spread, start.spread, self._action[slots].shape)
-        state[:, columns[signals.JOINT_POSITION]] += wobble * self._senses.action_scale
+        noise = uniform(-start.spread, start.spread, self._action[slots].shape)
+        state[:, columns[signals.JOINT_POSITION]] += noise * self._observations.action_scale
         if HEIGHT in columns:
             state[:, columns[HEIGHT]] += self.given["roughness_m"][slots, None]
         for name, scatter in start.scatter.items():
             reach = np.array([scatter.x_m, scatter.y_m, scatter.yaw_rad / 2])
             drawn = uniform(-reach, reach, (len(slots), 3))
             state[:, columns[f"{name}_position_m"][:2]] += drawn[:, :2]
-            turn = columns[f"{name}_{signals.ORIENTATION}"]
-            about_z = state[:, turn[::-1]] * [-1, -1, 1, 1]
-            state[:, turn] = np.cos(drawn[:, 2:]) * state[:, turn] + np.sin(drawn[:, 2:]) * about_z
+            quaternion = columns[f"{name}_{signals.ORIENTATION}"]
+            about_z = state[:, quaternion[::-1]] * [-1, -1, 1, 1]
+            state[:, quaternion] = (
+                np.cos(drawn[:, 2:]) * state[:, quaternion] + np.sin(drawn[:, 2:]) * about_z
+            )
         for name, ranges in self.robot.description.commands.items():
             low, high = np.array(ranges).T
             self._commands[name][slots] = uniform(low, high, (len(slots), len(ranges)))
@@ -117,18 +122,17 @@ class DescribedWorld(World):
 
     def resume(self, slots: Array, model: mujoco.MjModel, state: Array, observation: Array) -> None:
         self._use(slots, model, model)
-        shown = self._senses.shown(observation)
-        for name in self._commands.keys() & shown.keys():
-            self._commands[name][slots] = shown[name]
-        self._action[slots] = shown.get(ACTION, 0.0)
+        observed = self._observations.channels_in(observation)
+        for name in self._commands.keys() & observed.keys():
+            self._commands[name][slots] = observed[name]
+        self._action[slots] = observed.get(ACTION, 0.0)
         clocks = self.robot.description.clocks
-        if slowest := min(
-            sorted(clocks.keys() & shown.keys()), key=clocks.__getitem__, default=None
-        ):
-            turns = np.arctan2(*shown[slowest]) / (2 * np.pi) % 1
+        if observed_clocks := sorted(clocks.keys() & observed.keys()):
+            slowest = min(observed_clocks, key=lambda name: clocks[name])
+            turns = np.arctan2(*observed[slowest]) / (2 * np.pi) % 1
             self.steps[slots] = round(turns / clocks[slowest] * self._contract.control_hz)
         self._begin(slots, state)
-        self._senses.remember(slots, observation)
+        self._observations.resume(slots, observation)
 
     def states(self) -> Array:
         return np.array(self._state)
@@ -141,13 +145,13 @@ class DescribedWorld(World):
         return Joints(position, velocity, np.clip(pull, -limit, limit))
 
     def observe(self) -> Array:
-        return self._senses.observation(self._sensed())
+        return self._observations.observation(self._sensed_channels())
 
     def step(self, action: Array, active: Array) -> None:
         limit, hz = self._contract.action_limit or np.inf, self._contract.control_hz
         self._last_action = self._action
         self._action = np.clip(action, -limit, limit).astype(np.float64)
-        self._senses.advance(self._sensed(), self._action)
+        self._observations.advance(self._sensed_channels(), self._action)
         self._push(active)
         targets = self._contract.targets(self._action)[:, None]
         for structure in np.unique(self._structure[active]).tolist():
@@ -161,18 +165,17 @@ class DescribedWorld(World):
             self._state[slots], self._readings[slots] = states[:, 0], readings[:, 0]
         self.steps += 1
         self._true, self._noisy = {}, {}
-        for referee in *self._success, *self._watch:
-            referee.note(self._truth(), self.time_s, active)
+        for rule in *self._success, *self._watch:
+            rule.update(self._true_channels(), self.time_s, active)
 
     def fallen(self) -> Array:
         diverged = ~np.isfinite(self._state).all(axis=1)
-        return np.asarray(self._contract.fallen(self._truth()) | diverged)
+        return np.asarray(self._contract.fallen(self._true_channels()) | diverged)
 
     def signals(self) -> dict[str, Array]:
-        limits = {
-            limit.channel: self._truth()[limit.channel] for limit in self._contract.fall_limits
-        }
-        logged = self._sensed() | limits
+        true = self._true_channels()
+        limits = {limit.channel: true[limit.channel] for limit in self._contract.fall_limits}
+        logged = self._sensed_channels() | limits
         return {name: logged[name] for name in logged if name not in (ACTION, signals.JOINT_TARGET)}
 
     def on_task(self) -> Array:
@@ -191,7 +194,7 @@ class DescribedWorld(World):
         return np.asarray(0.05 * (total - 10 * self.fallen()))
 
     def privileged(self) -> Array:
-        contract, clean = self._contract, self._senses.observation(self._truth())
+        contract, clean = self._contract, self._observations.observation(self._true_channels())
         scaled = (clean - contract.observation_offset) * contract.observation_scale
         given = [
             3 * (self.given[parameter.name] - parameter.nominal) / (parameter.high - parameter.low)
@@ -202,13 +205,9 @@ class DescribedWorld(World):
 
     def _use(self, slots: Array, model: mujoco.MjModel, template: mujoco.MjModel) -> None:
         """Each structure costs a back end of its own, with threads or a worker process."""
-        alike = (
-            at
-            for at, world_model in enumerate(self._templates)
-            if _same_structure(world_model, template)
-        )
-        self._structure[slots] = found = next(alike, len(self._templates))
-        if found == len(self._templates):
+        alike = (i for i, known in enumerate(self._templates) if _same_structure(known, template))
+        self._structure[slots] = index = next(alike, len(self._templates))
+        if index == len(self._templates):
             self._templates.append(template)
         for slot in slots:
             self._models[slot] = model
@@ -218,9 +217,9 @@ class DescribedWorld(World):
 
     def _begin(self, slots: Array, state: Array) -> None:
         self._state[slots], self._true, self._noisy = state, {}, {}
-        self._senses.forget(slots)
-        for referee in *self._success, *self._watch:
-            referee.restart(slots)
+        self._observations.restart(slots)
+        for rule in *self._success, *self._watch:
+            rule.restart(slots)
         for slot in slots if self._sensors else ():
             data = mujoco.MjData(model := self._models[slot])
             data.qpos[:], data.qvel[:] = np.split(self._state[slot, 1:], [model.nq])
@@ -228,14 +227,14 @@ class DescribedWorld(World):
             mujoco.mj_forward(model, data)
             self._readings[slot] = data.sensordata
 
-    def _truth(self) -> dict[str, Array]:
+    def _true_channels(self) -> dict[str, Array]:
         self._true = self._true or self.channels()
         return self._true
 
-    def _sensed(self) -> dict[str, Array]:
-        true = self._truth()
+    def _sensed_channels(self) -> dict[str, Array]:
+        true = self._true_channels()
         self._noisy = self._noisy or {
-            name: self.sensed(name, true[name]) for name in self._senses.used
+            name: self.sensed(name, true[name]) for name in self._observations.used
         }
         return self._noisy
 

@@ -1,0 +1,1 @@
+"""Run a policy in closed loop, with faults and a measure of effort. Start at `closed_loop`."""

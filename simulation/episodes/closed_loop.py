@@ -11,7 +11,7 @@ from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED
 from covey.core.values import Array
 from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.episodes.effort import Effort, EffortMeter
-from covey.simulation.episodes.faults import Faulty
+from covey.simulation.episodes.faults import FaultInjector
 from covey.simulation.robot import Controller, RobotKind
 from covey.simulation.scenarios import Conditions
 
@@ -58,15 +58,17 @@ def run_episodes(
         raise ValueError("a simulated robot's contract must give episode_steps")
     with _BUILDING:
         world = robot.world(count, rng, backend=backend)
-        faulty = Faulty(world, robot.contract, rng)
-        for slots, drawn in zip(np.arange(count).reshape(-1, repeats), conditions, strict=True):
-            faulty.place(slots, drawn)
+        injector = FaultInjector(world, robot.contract, rng)
+        for slots, slot_conditions in zip(
+            np.arange(count).reshape(-1, repeats), conditions, strict=True
+        ):
+            injector.place(slots, slot_conditions)
         meter = EffortMeter(robot, count) if measure else None
 
     takeover_steps = round(TAKEOVER_S * robot.contract.control_hz)
     standing = np.ones(count, dtype=bool)
     struggled, corrected, not_finite = np.zeros((3, count), dtype=bool)
-    lengths, taken, takeover_left = np.zeros((3, count), dtype=int)
+    lengths, steps_taken, takeover_left = np.zeros((3, count), dtype=int)
     rows: dict[str, list[Array]] = defaultdict(list)
     states = []
     finished = np.zeros(count, dtype=bool)
@@ -77,7 +79,7 @@ def run_episodes(
             if not standing.any():
                 break
         lengths += standing  # a log ends with the row that shows the fall
-        observation = faulty.observe()
+        observation = injector.observe()
         if not np.isfinite(observation).all():
             not_finite |= standing & ~np.isfinite(observation).all(axis=1)
         standing &= ~(world.fallen() | not_finite)
@@ -103,8 +105,8 @@ def run_episodes(
             not_finite |= standing & ~np.isfinite(action).all(axis=1)
         if not standing.any():
             break
-        faulty.step(action, standing)
-        taken += standing
+        injector.step(action, standing)
+        steps_taken += standing
         if meter:
             meter.add(action, world.joints(), standing)
 
@@ -114,7 +116,7 @@ def run_episodes(
     return Outcomes(
         succeeded=standing & world.on_task(),
         fell=~standing,
-        steps=taken,
+        steps=steps_taken,
         struggled=struggled,
         not_finite=not_finite,
         logs=[

@@ -32,82 +32,88 @@ _NOMINAL = {fault.name: fault.nominal for fault in FAULTS}
 
 
 def physical(conditions: Conditions) -> Conditions:
-    """Those that the robot's own model and world take."""
+    """The conditions without the faults: those that the robot's own model and world take."""
     return {name: value for name, value in conditions.items() if name not in _NOMINAL}
 
 
-class Faulty:
-    """Stands in for four of a world's methods. Until a slot has a fault, it changes nothing."""
+class FaultInjector:
+    """Wraps four of a world's methods to add faults. Until a slot has one, it changes nothing."""
 
     def __init__(self, world: World, contract: PolicyContract, rng: np.random.Generator) -> None:
-        self._world, self._contract, self._parent = world, contract, rng
+        self._world, self._contract, self._parent_rng = world, contract, rng
         slots, actuators = len(world.steps), len(contract.actuators)
-        self._given = {name: np.full(slots, value) for name, value in _NOMINAL.items()}
+        self._faults = {name: np.full(slots, value) for name, value in _NOMINAL.items()}
         self._rng: np.random.Generator | None = None  # made for the first fault
         self._sensed: Array | None = None
-        self._fresh = np.ones(slots, dtype=bool)
-        self._held = np.zeros((slots, actuators))
+        self._just_started = np.ones(slots, dtype=bool)
+        self._stuck_actions = np.zeros((slots, actuators))
         self._sent = np.zeros((1, slots, actuators))  # newest first
         self._reading = np.zeros((slots, contract.observation_size), dtype=np.float32)
-        self._lost = np.zeros(slots, dtype=bool)
+        self._dropped_out = np.zeros(slots, dtype=bool)
         self._scale, self._readings = contract.observation_scale, 0
-        self._echoes = [
-            contract.columns(term.name) for term in contract.observation if _echoes(term, actuators)
+        self._action_columns = [
+            contract.columns(term.name)
+            for term in contract.observation
+            if _is_action_term(term, actuators)
         ]
 
     def place(self, slots: Array, conditions: Conditions) -> None:
         self._world.place(slots, physical(conditions))
         for name, nominal in _NOMINAL.items():
-            self._given[name][slots] = value = conditions.get(name, nominal)
+            self._faults[name][slots] = value = conditions.get(name, nominal)
             if value != nominal and self._rng is None:
-                (self._rng,) = self._parent.spawn(1)
+                (self._rng,) = self._parent_rng.spawn(1)
         depth = int(conditions.get("delay_s", 0) * self._contract.control_hz) + 2
         if (missing := depth - len(self._sent)) > 0:
             self._sent = np.pad(self._sent, [(0, missing), (0, 0), (0, 0)], mode="edge")
-        self._fresh[slots] = True
+        self._just_started[slots] = True
 
     def restart(self, slots: Array) -> None:
         self._world.restart(slots)
-        self._fresh[slots] = True
+        self._just_started[slots] = True
 
     def observe(self) -> Array:
-        seen, given, rng = self._world.observe(), self._given, self._rng
+        observed, faults, rng = self._world.observe(), self._faults, self._rng
         if rng is None:
-            return seen
-        seen, running = seen.copy(), ~self._fresh
-        if given["sensor_noise"].any() or given["sensor_dropout"].any():
+            return observed
+        observed, running = observed.copy(), ~self._just_started
+        if faults["sensor_noise"].any() or faults["sensor_dropout"].any():
             sensed = self._sensors()
-            noise = rng.standard_normal(seen.shape) * given["sensor_noise"][:, None]
-            seen += noise * sensed / self._scale
+            noise = rng.standard_normal(observed.shape) * faults["sensor_noise"][:, None]
+            observed += noise * sensed / self._scale
             if self._readings % max(round(DROPOUT_S * self._contract.control_hz), 1) == 0:
-                self._lost = rng.random(len(seen)) < given["sensor_dropout"]
-            seen = np.where((self._lost & running)[:, None] & sensed, self._reading, seen)
-            self._reading, self._readings = seen, self._readings + 1
-        for columns in self._echoes:  # a policy knows what it sent, and not what arrived
-            seen[running, columns] = self._sent[0, running]
-        return seen
+                self._dropped_out = rng.random(len(observed)) < faults["sensor_dropout"]
+            observed = np.where(
+                (self._dropped_out & running)[:, None] & sensed, self._reading, observed
+            )
+            self._reading, self._readings = observed, self._readings + 1
+        for columns in self._action_columns:  # a policy knows what it sent, and not what arrived
+            observed[running, columns] = self._sent[0, running]
+        return observed
 
     def step(self, action: Array, active: Array) -> None:
         self._world.step(action if self._rng is None else self._arriving(action), active)
-        self._fresh[:] = False
+        self._just_started[:] = False
 
     def _arriving(self, action: Array) -> Array:
-        contract, given, slots = self._contract, self._given, np.arange(len(action))
+        contract, faults, slots = self._contract, self._faults, np.arange(len(action))
         limit = contract.action_limit or np.inf
         present = contract.actions(self._world.joints().position)
-        self._held[self._fresh] = self._sent[:, self._fresh] = present[self._fresh]
+        self._stuck_actions[self._just_started] = self._sent[:, self._just_started] = present[
+            self._just_started
+        ]
         self._sent[1:] = self._sent[:-1]
         self._sent[0] = np.clip(action, -limit, limit)
 
-        part, whole = np.modf(given["delay_s"] * contract.control_hz)
+        fraction, whole = np.modf(faults["delay_s"] * contract.control_hz)
         newer, older = (self._sent[whole.astype(int) + back, slots] for back in (0, 1))
-        arriving: Array = newer + part[:, None] * (older - newer)
+        arriving: Array = newer + fraction[:, None] * (older - newer)
 
-        weak = slots, given["weak_joint"].astype(int) % action.shape[1]
-        arriving[weak] -= (1 - given["weak_joint_strength"]) * (arriving[weak] - present[weak])
-        jammed = np.flatnonzero(given["stuck_joint"] >= 0)
-        stuck = jammed, given["stuck_joint"][jammed].astype(int) % action.shape[1]
-        arriving[stuck] = self._held[stuck]
+        weak = slots, faults["weak_joint"].astype(int) % action.shape[1]
+        arriving[weak] -= (1 - faults["weak_joint_strength"]) * (arriving[weak] - present[weak])
+        jammed = np.flatnonzero(faults["stuck_joint"] >= 0)
+        stuck = jammed, faults["stuck_joint"][jammed].astype(int) % action.shape[1]
+        arriving[stuck] = self._stuck_actions[stuck]
         return arriving
 
     def _sensors(self) -> Array:
@@ -123,7 +129,7 @@ def is_last_action(source: Source) -> bool:
     return whole and (source.channel, source.transform) in forms
 
 
-def _echoes(term: Term, actuators: int) -> bool:
+def _is_action_term(term: Term, actuators: int) -> bool:
     """Whether the term is the policy's last action."""
     named = term.name == "last_action" and len(term.offset) == actuators
     return named if term.source is None else is_last_action(term.source)

@@ -1,1 +1,1 @@
-"""The parts of a validation: scenarios, gates, the search for failures, and the dossier."""
+"""The parts of a validation: scenarios, gates, the search for failures. Start at `dossier`."""

@@ -11,7 +11,7 @@ from covey.simulation.scenarios import Conditions
 
 _STREAM = 2**31 - 1  # apart from the episodes that the file itself gives
 _RETREAT = 0.75  # of the way from the nominal value to the scan's last success
-_LEAST_AT_HOME = 0.5
+_MIN_NOMINAL_SUCCESS = 0.5
 
 
 def baseline(
@@ -22,7 +22,7 @@ def baseline(
     Each parameter is scanned in `episodes` steps either way from its nominal value, up to the
     first failure.
     """
-    rng, home = np.random.default_rng([_STREAM, seed]), robot.home
+    rng, nominal = np.random.default_rng([_STREAM, seed]), robot.nominal_scenario
 
     def succeeded(conditions: list[Conditions]) -> list[bool]:
         return list(run_episodes(robot, policy, conditions, rng).succeeded.tolist())
@@ -31,28 +31,26 @@ def baseline(
         if end == parameter.nominal:
             return end
         grid = np.linspace(parameter.nominal, end, episodes + 1)
-        scan = succeeded([{**home.draw(rng), parameter.name: value} for value in grid[1:].tolist()])
+        values = grid[1:].tolist()
+        scan = succeeded([{**nominal.draw(rng), parameter.name: value} for value in values])
         last = grid[[*scan, False].index(False)]
         value = float(f"{parameter.nominal + _RETREAT * (last - parameter.nominal):.3g}")
         return min(max(value, parameter.low), parameter.high)
 
-    success = {home.name: float(np.mean(succeeded(home.spread(episodes, rng))))}
-    if success[home.name] < _LEAST_AT_HOME:
+    success = {nominal.name: float(np.mean(succeeded(nominal.spread(episodes, rng))))}
+    if (share := success[nominal.name]) < _MIN_NOMINAL_SUCCESS:
         raise RefusedError(
-            f"the policy succeeds in {success[home.name]:.0%} of {episodes} episodes at home, so "
+            f"the policy succeeds in {share:.0%} of {episodes} nominal episodes, so "
             "this simulator could not judge its successors. Compare the contract with the code "
             "that runs the policy: the order of terms and joints, offsets, scales, rate and gains"
         )
-    entries = [ScenarioEntry(name=home.name, group="home", ranges=home.ranges)]
+    entries = [ScenarioEntry(name=nominal.name, group="home", ranges=nominal.ranges)]
     for done, parameter in enumerate(robot.parameters, start=1):
         low, high = reach(parameter, parameter.low), reach(parameter, parameter.high)
         if low < high:
-            ranges = home.ranges | {parameter.name: (low, high)}
-            entries.append(
-                entry := ScenarioEntry(
-                    name=f"baseline: {parameter.name}", group="home", ranges=ranges
-                )
-            )
+            ranges = nominal.ranges | {parameter.name: (low, high)}
+            entry = ScenarioEntry(name=f"baseline: {parameter.name}", group="home", ranges=ranges)
+            entries.append(entry)
             success[entry.name] = float(np.mean(succeeded(entry.spread(episodes, rng))))
         progress("Finding where the policy works", done, len(robot.parameters))
     return ScenarioFile(seed=seed, scenario=tuple(entries)), success

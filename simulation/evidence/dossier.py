@@ -60,14 +60,9 @@ class Dossier(Value):
 
     def verdict(self, inference_ms: float | None = None) -> Validation:
         shared = {name: value for name, value in self if name in Validation.model_fields}
-        usual = [
-            comparison
-            for comparison in self.comparisons
-            if comparison.group in ("home", "site", "field")
-        ]
-        return Validation.model_validate(
-            shared | {"comparisons": usual, "inference_ms": inference_ms}
-        )
+        groups = "home", "site", "field"
+        shared["comparisons"] = [row for row in self.comparisons if row.group in groups]
+        return Validation.model_validate(shared | {"inference_ms": inference_ms})
 
 
 def commitment(salt: bytes, dossier_json: bytes) -> str:

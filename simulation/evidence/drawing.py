@@ -1,5 +1,6 @@
 """Draw an episode from the model's geoms, as outlines. It needs neither a GPU nor OpenGL."""
 
+import math
 from collections.abc import Sequence
 from itertools import product
 
@@ -37,7 +38,7 @@ class Film(Value):
 
 def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
     """From physics states [steps, state]. Down is where gravity points."""
-    stride = max(round(control_hz / FRAMES_A_SECOND), -(-len(states) // _MOST_FRAMES), 1)
+    stride = max(round(control_hz / FRAMES_A_SECOND), math.ceil(len(states) / _MOST_FRAMES), 1)
     frames = states[np.isfinite(states).all(axis=1)][::stride]
     data, rows = mujoco.MjData(model), []
     for state in frames:
@@ -47,18 +48,19 @@ def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
     centres, axes = (np.stack(column) for column in zip(*rows, strict=True))
 
     kinds = [_Geom(geom_type) for geom_type in model.geom_type]
-    solid = [at for at, kind in enumerate(kinds) if kind not in _GROUND and model.geom_rgba[at, 3]]
-    solid = sorted(solid, key=lambda at: -model.geom_rbound[at])[:_MOST_GEOMS]
+    solid = [i for i, kind in enumerate(kinds) if kind not in _GROUND and model.geom_rgba[i, 3]]
+    solid = sorted(solid, key=lambda i: -model.geom_rbound[i])[:_MOST_GEOMS]
+    seconds = len(frames) * stride / control_hz
     if not solid:  # a URDF may have nothing but inertias
-        return Film(
-            seconds=len(frames) * stride / control_hz, camera=("0 0",), ground="", shapes=()
-        )
-    moving = [at for at in solid if model.body_weldid[model.geom_bodyid[at]]] or solid
+        return Film(seconds=seconds, camera=("0 0",), ground="", shapes=())
+    moving = [i for i in solid if model.body_weldid[model.geom_bodyid[i]]] or solid
     root = 1 + int(model.body_subtreemass[1:].argmax())
-    roams = model.body_dofnum[root] == 6  # then the camera follows it, and else it sees everything
-    own = [at for at in moving if model.body_rootid[model.geom_bodyid[at]] == root] or moving
+    floating = (
+        model.body_dofnum[root] == 6
+    )  # then the camera follows it, and else it sees everything
+    own = [i for i in moving if model.body_rootid[model.geom_bodyid[i]] == root] or moving
     view = _view(model.opt.gravity)
-    if roams:
+    if floating:
         aims = centres[:, own].mean(axis=1)
         aims[:, 2] = aims[0, 2]
         reach = np.linalg.norm(centres[0, own] - aims[0], axis=1) + model.geom_rbound[own]
@@ -70,21 +72,21 @@ def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
     project = view[:, :2] * scale
 
     depth = (centres[0] @ view[:, 2]).tolist()
-    order = sorted(solid, key=lambda at: (at in moving, depth[at]))
+    order = sorted(solid, key=lambda i: (i in moving, depth[i]))
     shapes = []
-    for rank, at in enumerate(order):
-        points, width_m = _outline(model, at)
-        flat = (centres[:, at, None] + np.einsum("fij,pj->fpi", axes[:, at], points)) @ project
-        paths = [_closed(outline) for outline in (flat if at in moving else flat[:1])]
+    for rank, i in enumerate(order):
+        points, width_m = _outline(model, i)
+        flat = (centres[:, i, None] + np.einsum("fij,pj->fpi", axes[:, i], points)) @ project
+        paths = [_closed(outline) for outline in (flat if i in moving else flat[:1])]
         width, nearness = round(max(width_m * scale, 1), 1), round(rank / len(order), 2)
         shapes.append(
-            Outline(paths=tuple(paths), width=width, nearness=nearness, moves=at in moving)
+            Outline(paths=tuple(paths), width=width, nearness=nearness, moves=i in moving)
         )
 
-    grounds = [at for at, kind in enumerate(kinds) if kind in _GROUND]
-    lines = [line for at in grounds for line in _grid(model, at, centres[0, at], aims, radius_m)]
+    grounds = [i for i, kind in enumerate(kinds) if kind in _GROUND]
+    lines = [line for i in grounds for line in _grid(model, i, centres[0, i], aims, radius_m)]
     return Film(
-        seconds=len(frames) * stride / control_hz,
+        seconds=seconds,
         camera=tuple(f"{x:.0f} {y:.0f}" for x, y in [WIDTH / 2, HEIGHT / 2] - aims @ project),
         ground="".join(_path(line @ project) for line in lines),
         shapes=tuple(shapes),
@@ -122,7 +124,7 @@ def _grid(
     low, high = aims[:, :2].min(axis=0) - 2.5 * radius_m, aims[:, :2].max(axis=0) + 2.5 * radius_m
     if _Geom(model.geom_type[geom]) == _Geom.mjGEOM_PLANE:
         gap = max(radius_m / 2, (high - low).max() / _GRID_LINES)
-        xs, ys = (np.arange(low[at], high[at] + gap, gap) for at in (0, 1))
+        xs, ys = (np.arange(low[axis], high[axis] + gap, gap) for axis in (0, 1))
         mesh = np.dstack([*np.meshgrid(xs, ys), np.full((len(ys), len(xs)), origin[2])])
         return [*mesh[:, [0, -1]], *mesh[[0, -1]].swapaxes(0, 1)]
     field = model.hfield(int(model.geom_dataid[geom]))
@@ -131,8 +133,8 @@ def _grid(
     mesh = origin + np.dstack([*np.meshgrid(xs, ys), top * field.data])
     mesh = mesh[(low[1] <= mesh[:, 0, 1]) & (mesh[:, 0, 1] <= high[1])]
     mesh = mesh[:, (low[0] <= xs + origin[0]) & (xs + origin[0] <= high[0])]
-    every = max(mesh.shape[:2]) // (2 * _GRID_LINES) + 1
-    mesh = mesh[::every, ::every]
+    stride = max(mesh.shape[:2]) // (2 * _GRID_LINES) + 1
+    mesh = mesh[::stride, ::stride]
     return [*mesh, *mesh.swapaxes(0, 1)] if mesh.size else []
 
 

@@ -108,9 +108,9 @@ class FleetDossier(Value):
         if self.scores:
             return self.scores.before.mean, self.scores.after.mean
         for source in self.errors:
-            found = open_loop.contest(source, self.candidate_sha256, self.current_sha256)
-            if found and source.can_prove:
-                return found.before.value, found.after.value
+            paired = open_loop.paired_errors(source, self.candidate_sha256, self.current_sha256)
+            if paired and source.can_prove:
+                return paired.before.value, paired.after.value
         return None, None
 
 
@@ -164,14 +164,14 @@ def _enough(robots: int, shadow: Shadowed | None, settings: ValidationSettings) 
 
 
 def _agreement(shadow: Shadowed, settings: ValidationSettings) -> Gate:
-    least, wanted = shadow.least_agreement, settings.shadow_agreement
+    least, required = shadow.least_agreement, settings.shadow_agreement
     detail = "too few robots had steps without an operator"
     if least is not None:
         detail = (
             f"it agrees with the current policy in {shadow.agreement:.0%} of unaided steps "
-            f"(at least {least:.0%}), and must in {wanted:.0%}"
+            f"(at least {least:.0%}), and must in {required:.0%}"
         )
-    passed = least is not None and least >= wanted
+    passed = least is not None and least >= required
     return Gate(name="Agrees in ordinary work", passed=passed, detail=detail)
 
 
@@ -179,9 +179,9 @@ def _operator(shadow: Shadowed, settings: ValidationSettings) -> Gate:
     closer, further = shadow.robots_closer, shadow.robots_further
     detail = f"nearer than the current policy on {closer} robots, and further on {further}"
     if settings.must_improve:
-        passed = intervals.chance(closer, further) <= ALPHA
+        passed = intervals.sign_test(closer, further) <= ALPHA
     else:
-        passed = bool(shadow.total.closer) and intervals.chance(further, closer) > ALPHA
+        passed = bool(shadow.total.closer) and intervals.sign_test(further, closer) > ALPHA
     if not (passed or further):
         detail += "; it takes more robots with takeovers, whose logs hold the policy's proposals"
     return Gate(name="Nearer the operator", passed=passed, detail=detail)

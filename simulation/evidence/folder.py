@@ -7,7 +7,7 @@ from covey.core.system.files import claim_folder, parse, write_atomically
 from covey.simulation.evidence import drawing, gates, intervals
 from covey.simulation.evidence.dossier import Dossier
 from covey.simulation.evidence.fleet import FleetDossier
-from covey.simulation.evidence.verdicts import Validation
+from covey.simulation.evidence.verdicts import MAIN_GROUPS, Validation
 
 PAGE = "dossier.html"
 _EFFORTS = {"power_w": "Power (W)", "jerk": "Jerk of the targets", "torque_nm": "Torque (N m)"}
@@ -49,15 +49,15 @@ def page(dossier: Dossier | FleetDossier) -> str:
     values = dict(dossier, verdict=dossier.verdict())
     if isinstance(dossier, FleetDossier):
         return templates.render(Path(__file__).with_name("fleet.html"), values)
-    usual = [result for result in dossier.results if result.group in ("home", "site")]
+    main = [result for result in dossier.results if result.group in MAIN_GROUPS]
     efforts = {}
     for field, label in _EFFORTS.items():
-        dots = list(zip(*gates.pairs(usual, field), strict=True))
+        dots = list(zip(*gates.pairs(main, field), strict=True))
         if dots and (top := max(map(max, dots))) > 0:
             efforts[label] = top, dots[:: len(dots) // _MOST_DOTS + 1]
     values.update(
         points=gates.points,
-        interventions=[result.compared("intervened") for result in usual],
+        interventions=[result.compared("intervened") for result in main],
         efforts=efforts,
         change=gates.change,
         share=intervals.share,

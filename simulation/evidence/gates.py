@@ -11,39 +11,39 @@ import numpy as np
 
 from covey.core.values import Array
 from covey.simulation.evidence import intervals
-from covey.simulation.evidence.intervals import ALPHA, Interval, chance
+from covey.simulation.evidence.intervals import ALPHA, Interval, sign_test
 from covey.simulation.evidence.runs import ScenarioResult
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.evidence.verdicts import Gate, Group, SuccessComparison, pooled
+from covey.simulation.evidence.verdicts import MAIN_GROUPS, Gate, Group, SuccessComparison, pooled
 
 FEWEST_PAIRS = 10  # for an interval of effort
-_ROOM = 5  # with fewer failures to mend, no sign test reaches ALPHA
+_MIN_FAILURES = 5  # with fewer failures to mend, no sign test reaches ALPHA
 
 
 def judge(results: Sequence[ScenarioResult], settings: ValidationSettings) -> list[Gate]:
-    """On the scenarios at home, at the sites and from the field."""
+    """The gates on the nominal scenarios, the sites and the conditions fitted to clips."""
     tallies = [result.compared() for result in results]
-    usual = [result for result in results if result.group in ("home", "site")]
-    found = [_finite(results), _no_worse("No worse at home", tallies, "home", settings.home_margin)]
-    if _of(tallies, "site"):
-        found.append(_no_worse("No site worse", tallies, "site", settings.site_margin))
+    main = [result for result in results if result.group in MAIN_GROUPS]
+    gates = [_finite(results), _no_worse("No worse at home", tallies, "home", settings.home_margin)]
+    if _in_group(tallies, "site"):
+        gates.append(_no_worse("No site worse", tallies, "site", settings.site_margin))
     return [
-        *found,
-        *_progress(tallies, settings),
-        _risk(usual, settings),
-        _effort("Energy", usual, "power_w", settings.power_w, settings.power_ratio),
-        _effort("Smoothness", usual, "jerk", settings.jerk, settings.jerk_ratio),
-        _effort("Torque", usual, "torque_nm", settings.torque_nm, settings.torque_ratio),
+        *gates,
+        *_improvement(tallies, settings),
+        _risk(main, settings),
+        _effort("Energy", main, "power_w", settings.power_w, settings.power_ratio),
+        _effort("Smoothness", main, "jerk", settings.jerk, settings.jerk_ratio),
+        _effort("Torque", main, "torque_nm", settings.torque_nm, settings.torque_ratio),
     ]
 
 
 def edges(results: Sequence[ScenarioResult], settings: ValidationSettings) -> Iterator[Gate]:
     """Edge cases are many and short, so their margin is for all of them together."""
     tallies = [result.compared() for result in results]
-    whole, worse = pooled(tallies, "edge"), _shown_worse(_of(tallies, "edge"))
+    whole, worse = pooled(tallies, "edge"), _shown_worse(_in_group(tallies, "edge"))
     faults = worse or _not_ruled_out([whole], settings.edge_margin)
-    yield Gate(name="No worse in edge cases", passed=not faults, detail=faults or _tally(whole))
-    if required := _of(tallies, "required"):
+    yield Gate(name="No worse in edge cases", passed=not faults, detail=faults or _summary(whole))
+    if required := _in_group(tallies, "required"):
         failed = ", ".join(result.name for result in required if result.after < result.episodes)
         detail = f"an episode failed in: {failed}" if failed else "every episode succeeded"
         yield Gate(name="Required scenarios", passed=not failed, detail=detail)
@@ -51,9 +51,8 @@ def edges(results: Sequence[ScenarioResult], settings: ValidationSettings) -> It
 
 def saturation(results: Sequence[ScenarioResult], settings: ValidationSettings) -> Gate:
     name, margin = "Time at the torque limit", settings.saturation_margin
-    before, after = pairs(
-        [result for result in results if result.group in ("home", "site")], "saturation"
-    )
+    main = [result for result in results if result.group in MAIN_GROUPS]
+    before, after = pairs(main, "saturation")
     if len(after) < FEWEST_PAIRS:
         return _too_few(name, len(after))
     change = intervals.mean(after - before)
@@ -81,10 +80,10 @@ def points(interval: Interval) -> str:
 def pairs(results: Sequence[ScenarioResult], field: str) -> tuple[Array, Array]:
     """The current policy's effort and the candidate's, in the episodes where both succeeded."""
     rows = [
-        (getattr(result.before, field)[at], getattr(result.after, field)[at])
+        (getattr(result.before, field)[episode], getattr(result.after, field)[episode])
         for result in results
-        for at in range(len(result.conditions))
-        if result.before.succeeded[at] and result.after.succeeded[at]
+        for episode in range(len(result.conditions))
+        if result.before.succeeded[episode] and result.after.succeeded[episode]
     ]
     before, after = np.array(rows).reshape(-1, 2).T
     return before, after
@@ -98,31 +97,33 @@ def _finite(results: Sequence[ScenarioResult]) -> Gate:
 
 
 def _no_worse(name: str, tallies: Sequence[SuccessComparison], group: Group, margin: float) -> Gate:
-    own = _of(tallies, group) or [pooled(tallies, group)]
+    own = _in_group(tallies, group) or [pooled(tallies, group)]
     if faults := _shown_worse(own) or _not_ruled_out(own, margin):
         return Gate(name=name, passed=False, detail=faults)
     least = min(own, key=lambda result: change(result).low)
-    closest = "closest to the margin is " * (len(own) > 1)
-    return Gate(name=name, passed=True, detail=f"{closest}{least.name}: {_tally(least)}")
+    closest = "closest to the margin is " if len(own) > 1 else ""
+    return Gate(name=name, passed=True, detail=f"{closest}{least.name}: {_summary(least)}")
 
 
-def _progress(tallies: Sequence[SuccessComparison], settings: ValidationSettings) -> Iterator[Gate]:
+def _improvement(
+    tallies: Sequence[SuccessComparison], settings: ValidationSettings
+) -> Iterator[Gate]:
     field = pooled(tallies, "field")
-    if settings.must_improve and field.episodes - field.before >= _ROOM:
+    if settings.must_improve and field.episodes - field.before >= _MIN_FAILURES:
         yield _better("Better in conditions fitted to clips", field)
         return
     if field.episodes:
         name = "No worse in conditions fitted to clips"
         yield _no_worse(name, tallies, "field", settings.site_margin)
-    if settings.must_improve and _of(tallies, "site"):
+    if settings.must_improve and _in_group(tallies, "site"):
         yield _better("Better over all sites", pooled(tallies, "site"))
     elif settings.must_improve:
         yield _better("Better at home", pooled(tallies, "home"))
 
 
 def _better(name: str, tally: SuccessComparison) -> Gate:
-    p = chance(tally.won, tally.lost)
-    return Gate(name=name, passed=p < ALPHA, detail=f"{_tally(tally)}; sign test p = {p:.2g}")
+    p = sign_test(tally.won, tally.lost)
+    return Gate(name=name, passed=p < ALPHA, detail=f"{_summary(tally)}; sign test p = {p:.2g}")
 
 
 def _risk(results: Sequence[ScenarioResult], settings: ValidationSettings) -> Gate:
@@ -159,7 +160,8 @@ def _effort(
     (count, whole), bound = measured(results), limit or most
     if whole is None:
         return _too_few(name, count)
-    over = [result.name for result in results if (its := measured([result])[1]) and its.low > bound]
+    by_name = {result.name: measured([result])[1] for result in results}
+    over = [name for name, interval in by_name.items() if interval and interval.low > bound]
     detail = f"{whole.estimate:.3g} ({whole.low:.3g} to {whole.high:.3g})"
     detail = f"{field} is {detail}" if limit else f"{detail} times the current policy's"
     detail += f"; the limit is {bound:g}"
@@ -176,21 +178,23 @@ def _too_few(name: str, count: int) -> Gate:
 
 
 def _shown_worse(tallies: Sequence[SuccessComparison]) -> str:
-    worse = [tally for tally in tallies if chance(tally.lost, tally.won) < ALPHA / len(tallies)]
-    return "; ".join(f"shown to be worse in {result.name}: {_tally(result)}" for result in worse)
+    worse = [tally for tally in tallies if sign_test(tally.lost, tally.won) < ALPHA / len(tallies)]
+    return "; ".join(f"shown to be worse in {result.name}: {_summary(result)}" for result in worse)
 
 
 def _not_ruled_out(tallies: Sequence[SuccessComparison], margin: float) -> str:
     doubts = "; ".join(
-        f"{tally.name}: {_tally(tally)}" for tally in tallies if not change(tally).low > -margin
+        f"{tally.name}: {_summary(tally)}" for tally in tallies if not change(tally).low > -margin
     )
-    return doubts and f"too little evidence to rule out a loss of {100 * margin:g} points; {doubts}"
+    if not doubts:
+        return ""
+    return f"too little evidence to rule out a loss of {100 * margin:g} points; {doubts}"
 
 
-def _of(tallies: Sequence[SuccessComparison], group: Group) -> list[SuccessComparison]:
+def _in_group(tallies: Sequence[SuccessComparison], group: Group) -> list[SuccessComparison]:
     return [tally for tally in tallies if tally.group == group]
 
 
-def _tally(comparison: SuccessComparison) -> str:
+def _summary(comparison: SuccessComparison) -> str:
     successes = f"{comparison.before} to {comparison.after} of {comparison.episodes}"
     return f"{successes}, {points(change(comparison))}"

@@ -21,7 +21,9 @@ def paired_difference(won: int, lost: int, pairs: int) -> Interval:
     """Of two shares: the score interval of Tango (Statistics in Medicine 17, 1998)."""
     if not pairs:
         return Interval(0.0, -1.0, 1.0)
-    return Interval((won - lost) / pairs, _least(won, lost, pairs), -_least(lost, won, pairs))
+    return Interval(
+        (won - lost) / pairs, _lower_bound(won, lost, pairs), -_lower_bound(lost, won, pairs)
+    )
 
 
 def share(count: int, total: int, alpha: float = ALPHA) -> Interval:
@@ -44,12 +46,12 @@ def ratio(after: Array, before: Array) -> Interval:
     return Interval(*np.exp(mean(np.log((after + tiny) / (before + tiny)))).tolist())
 
 
-def chance(more: int, fewer: int) -> float:
-    """The sign test: that a fair coin would favour one side this much."""
+def sign_test(more: int, fewer: int) -> float:
+    """The one-sided p-value: the chance that a fair coin would favour one side this much."""
     return float(bdtr(fewer, more + fewer, 0.5))
 
 
-def _least(won: int, lost: int, pairs: int) -> float:
+def _lower_bound(won: int, lost: int, pairs: int) -> float:
     def excess(difference: float) -> float:
         linear = (2 * pairs - won + lost) * difference - won - lost
         spread = difference * (1 - difference)

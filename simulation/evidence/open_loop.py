@@ -54,11 +54,11 @@ class OpenLoop(Value):
 
 
 @dataclass(frozen=True)
-class Contest:
-    """The candidate against one rival, on one source."""
+class PairedErrors:
+    """The candidate against one other policy, on one source."""
 
     source: OpenLoop
-    before: Estimate  # the rival's error
+    before: Estimate  # the other policy's error
     after: Estimate
     change: Estimate
     wins: Estimate
@@ -75,28 +75,29 @@ class Contest:
         return text
 
 
-def contest(source: OpenLoop, candidate: str, rival: str | None) -> Contest | None:
+def paired_errors(source: OpenLoop, candidate: str, other: str | None) -> PairedErrors | None:
     """Policies are named by their hashes, and holding position by None. None without estimates."""
-    ours, theirs = source.comparison.of(candidate), source.comparison.of(rival)
+    ours, theirs = source.comparison.of(candidate), source.comparison.of(other)
     if not (ours and theirs and ours.error and theirs.error):
         return None
     pair = source.comparison.between(ours, theirs) or _tie(ours.name)
     if not (pair.difference and pair.wins):
         return None
-    return Contest(source, theirs.error, ours.error, pair.difference, pair.wins)
+    return PairedErrors(source, theirs.error, ours.error, pair.difference, pair.wins)
 
 
 def against_current(
     sources: Sequence[OpenLoop], candidate: str, current: str, settings: ValidationSettings
 ) -> list[Gate]:
-    judged = [(its, contest(its, candidate, current)) for its in sources if its.source in _GATES]
+    gated = [source for source in sources if source.source in _GATES]
+    judged = [(source, paired_errors(source, candidate, current)) for source in gated]
     if not judged:
         return [Gate(name=_GATES["stored"], passed=False, detail=_NO_EVIDENCE)]
-    proven = any(found and _proves(found, settings) for _, found in judged)
+    proven = any(pair and _proves(pair, settings) for _, pair in judged)
     gates = []
-    for source, found in judged:
-        worse = found is not None and _shows_worse(found, settings)
-        detail = str(found) if found else f"no error on {source.where}: {source.comparison.problem}"
+    for source, pair in judged:
+        worse = pair is not None and _shows_worse(pair, settings)
+        detail = str(pair) if pair else f"no error on {source.where}: {source.comparison.problem}"
         if not (proven or worse):
             detail += f"; {_remedy(source, settings)}"
         gates.append(Gate(name=_GATES[source.source], passed=proven and not worse, detail=detail))
@@ -108,28 +109,28 @@ def against_holding(sources: Sequence[OpenLoop], candidate: str) -> list[Gate]:
 
     On the first source that can prove it, its mean must be lower, or it must win most episodes.
     """
-    contests = [found for source in sources if (found := contest(source, candidate, None))]
-    worse = next((found for found in contests if found.change.low > 0), None)
-    contests = [found for found in contests if found.source.can_prove]
-    if not (worse or contests):
+    pairs = [pair for source in sources if (pair := paired_errors(source, candidate, None))]
+    worse = next((pair for pair in pairs if pair.change.low > 0), None)
+    pairs = [pair for pair in pairs if pair.source.can_prove]
+    if not (worse or pairs):
         return []
-    passed = not worse and (contests[0].change.value < 0 or contests[0].wins.low > 0.5)
-    return [Gate(name="Beats holding position", passed=passed, detail=str(worse or contests[0]))]
+    passed = not worse and (pairs[0].change.value < 0 or pairs[0].wins.low > 0.5)
+    return [Gate(name="Beats holding position", passed=passed, detail=str(worse or pairs[0]))]
 
 
-def _proves(found: Contest, settings: ValidationSettings) -> bool:
-    no_worse = found.change.high <= settings.score_margin * abs(found.before.value)
-    better = found.change.high < 0 or (found.change.value < 0 and found.wins.low > 0.5)
-    return found.source.can_prove and no_worse and (better or not settings.must_improve)
+def _proves(pair: PairedErrors, settings: ValidationSettings) -> bool:
+    no_worse = pair.change.high <= settings.score_margin * abs(pair.before.value)
+    better = pair.change.high < 0 or (pair.change.value < 0 and pair.wins.low > 0.5)
+    return pair.source.can_prove and no_worse and (better or not settings.must_improve)
 
 
-def _shows_worse(found: Contest, settings: ValidationSettings) -> bool:
+def _shows_worse(pair: PairedErrors, settings: ValidationSettings) -> bool:
     """A test set has no cap, so it alone shows rare large errors, which also widen its interval."""
-    margin = settings.score_margin * abs(found.before.value)
-    if found.source.source == "test" and found.change.value > margin:
+    margin = settings.score_margin * abs(pair.before.value)
+    if pair.source.source == "test" and pair.change.value > margin:
         return True
     allowed = 0.0 if settings.must_improve else margin
-    return found.change.low > allowed
+    return pair.change.low > allowed
 
 
 def _remedy(source: OpenLoop, settings: ValidationSettings) -> str:
@@ -138,8 +139,8 @@ def _remedy(source: OpenLoop, settings: ValidationSettings) -> str:
             f"without privacy at epsilon {LARGEST_EPSILON:g} or less, those episodes prove "
             "nothing. Set held_out in the run file, or add a public test set"
         )
-    wanted = "better" if settings.must_improve else "no worse"
-    return f"that does not show it to be {wanted}. More episodes would narrow the intervals"
+    goal = "better" if settings.must_improve else "no worse"
+    return f"that does not show it to be {goal}. More episodes would narrow the intervals"
 
 
 def _tie(name: str) -> PairedDifference:

@@ -56,7 +56,7 @@ class ScenarioResult(Value):
 
 
 @dataclass(frozen=True)
-class Ran:
+class Measurement:
     runs: Runs
     extremes: Array  # [some, observation]: the least and greatest seen in episodes that succeeded
 
@@ -73,21 +73,22 @@ class SuiteRunner:
             self.robot, policy, suite.conditions, rng, film=film, backend=self.backend
         )
 
-    def measure(self, work: Sequence[tuple[bytes, Suite]], map_: ParallelMap) -> Iterator[Ran]:
+    def measure(
+        self, work: Sequence[tuple[bytes, Suite]], map_: ParallelMap
+    ) -> Iterator[Measurement]:
         """A result for each ONNX file and suite."""
         batches = [[(onnx, part) for part in _batches(suite)] for onnx, suite in work]
         done = map_(self._measure, [part for parts in batches for part in parts])
         for parts in batches:
-            ran = list(islice(done, len(parts)))
+            measured = list(islice(done, len(parts)))
             fields = {
-                name: [value for batch in ran for value in getattr(batch.runs, name)]
+                name: [value for batch in measured for value in getattr(batch.runs, name)]
                 for name in Runs.model_fields
             }
-            yield Ran(
-                Runs.model_validate(fields), np.concatenate([batch.extremes for batch in ran])
-            )
+            extremes = np.concatenate([batch.extremes for batch in measured])
+            yield Measurement(Runs.model_validate(fields), extremes)
 
-    def _measure(self, batch: tuple[bytes, Suite]) -> Ran:
+    def _measure(self, batch: tuple[bytes, Suite]) -> Measurement:
         policy, suite = PolicyRuntime(batch[0]), batch[1]
         least = np.full((len(suite.conditions), self.robot.contract.observation_size), np.inf)
         most = -least
@@ -98,18 +99,20 @@ class SuiteRunner:
             return policy(observation)
 
         rng = np.random.default_rng(suite.stream)
-        got = run_episodes(
+        outcomes = run_episodes(
             self.robot, watched, suite.conditions, rng, measure=True, backend=self.backend
         )
-        fields = {name: values.round(6) for name, values in vars(got.effort).items()} | {
-            "succeeded": got.succeeded,
-            "fell": got.fell,
-            "steps": got.steps,
-            "intervened": got.struggled | ~got.succeeded,
-            "not_finite": got.not_finite,
+        fields = {name: values.round(6) for name, values in vars(outcomes.effort).items()} | {
+            "succeeded": outcomes.succeeded,
+            "fell": outcomes.fell,
+            "steps": outcomes.steps,
+            "intervened": outcomes.struggled | ~outcomes.succeeded,
+            "not_finite": outcomes.not_finite,
         }
         runs = Runs.model_validate({name: values.tolist() for name, values in fields.items()})
-        return Ran(runs, np.concatenate([least[got.succeeded], most[got.succeeded]]))
+        return Measurement(
+            runs, np.concatenate([least[outcomes.succeeded], most[outcomes.succeeded]])
+        )
 
 
 def inference_ms(policy: PolicyRuntime) -> float:
@@ -129,6 +132,6 @@ def inference_ms(policy: PolicyRuntime) -> float:
 def _batches(suite: Suite) -> list[Suite]:
     """A trailing zero changes no seed, so a suite of one batch draws as it does in `play`."""
     return [
-        replace(suite, conditions=suite.conditions[at : at + BATCH], stream=(*suite.stream, at))
-        for at in range(0, len(suite.conditions), BATCH)
+        replace(suite, conditions=suite.conditions[i : i + BATCH], stream=(*suite.stream, i))
+        for i in range(0, len(suite.conditions), BATCH)
     ]

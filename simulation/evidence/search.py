@@ -48,7 +48,7 @@ class FailureCase(Value):
 
 
 @dataclass(frozen=True)
-class Lead:
+class FailedScenario:
     """The conditions of a scenario's failed episodes, worst first."""
 
     source: str
@@ -56,18 +56,22 @@ class Lead:
 
 
 def certify(
-    rig: SuiteRunner, candidate: bytes, settings: ValidationSettings, seed: int, map_: ParallelMap
+    runner: SuiteRunner,
+    candidate: bytes,
+    settings: ValidationSettings,
+    seed: int,
+    map_: ParallelMap,
 ) -> list[CertifiedRange]:
     """Scan outwards from the nominal value to the first failure, then test that end afresh."""
-    count, parameters = settings.search_episodes, rig.robot.parameters
+    count, parameters = settings.search_episodes, runner.robot.parameters
     if not (count and parameters):
         return []
 
     def succeeded(stage: int, groups: Sequence[Sequence[Conditions]]) -> list[list[bool]]:
         flat = [drawn for group in groups for drawn in group]
         suite = Suite("search", "edge", flat, (STREAM + 2 + stage, seed, 1))
-        (ran,) = rig.measure([(candidate, suite)], map_)
-        results = iter(ran.runs.succeeded)
+        (measured,) = runner.measure([(candidate, suite)], map_)
+        results = iter(measured.runs.succeeded)
         return [list(islice(results, len(group))) for group in groups]
 
     def holds(results: Sequence[bool]) -> bool:
@@ -79,7 +83,7 @@ def certify(
     ]
     steps = max(count // 2, 6)
     grids = {
-        (parameter, end): [_toward(parameter, end, (at + 1) / steps) for at in range(steps)]
+        (parameter, end): [_toward(parameter, end, (i + 1) / steps) for i in range(steps)]
         for parameter, end in sides
         if end != parameter.nominal
     }
@@ -117,67 +121,67 @@ def certify(
     ]
 
 
-def leads(results: Sequence[ScenarioResult], ranges: Sequence[CertifiedRange]) -> list[Lead]:
+def failed_scenarios(
+    results: Sequence[ScenarioResult], ranges: Sequence[CertifiedRange]
+) -> list[FailedScenario]:
     """Scenarios in which the candidate lost episodes come first, and then early falls."""
     ranked = []
     for result in results:
         failed = sorted(
-            (not result.before.succeeded[at], result.after.steps[at], at)
-            for at, succeeded in enumerate(result.after.succeeded)
+            (not result.before.succeeded[i], result.after.steps[i], i)
+            for i, succeeded in enumerate(result.after.succeeded)
             if not succeeded
         )
         if failed:
-            ranked.append(
-                (failed[0], Lead(result.name, [result.conditions[at] for *_, at in failed]))
-            )
-    found = [lead for _, lead in sorted(ranked, key=lambda pair: pair[0])]
+            conditions = [result.conditions[i] for *_, i in failed]
+            ranked.append((failed[0], FailedScenario(result.name, conditions)))
+    scenarios = [scenario for _, scenario in sorted(ranked, key=lambda pair: pair[0])]
     for span in ranges:
         if values := [value for value, succeeded in span.scan if not succeeded]:
             values.sort(key=lambda value: -abs(value - span.nominal))
-            found.append(Lead(f"search: {span.name}", [{span.name: value} for value in values]))
-    return found
+            scenarios.append(
+                FailedScenario(f"search: {span.name}", [{span.name: value} for value in values])
+            )
+    return scenarios
 
 
 def shrink(
-    rig: SuiteRunner,
+    runner: SuiteRunner,
     candidate: bytes,
     current: bytes,
-    found: Sequence[Lead],
+    scenarios: Sequence[FailedScenario],
     seed: int,
     map_: ParallelMap,
 ) -> list[FailureCase]:
-    """A lead is left out if it fails under none of the seeds that are tried."""
-    return [
-        failure
-        for failure in map_(partial(_shrink, rig, candidate, current, seed), found)
-        if failure
-    ]
+    """Find the least conditions under which each scenario still fails, if it fails again at all."""
+    failures = map_(partial(_shrink, runner, candidate, current, seed), scenarios)
+    return [failure for failure in failures if failure]
 
 
 def _shrink(
-    rig: SuiteRunner, candidate: bytes, current: bytes, first: int, lead: Lead
+    runner: SuiteRunner, candidate: bytes, current: bytes, first_seed: int, scenario: FailedScenario
 ) -> FailureCase | None:
-    policy, parameters = PolicyRuntime(candidate), suites.known(rig.robot)
-    seen: dict[tuple[object, ...], Outcomes] = {}
+    policy, parameters = PolicyRuntime(candidate), suites.known(runner.robot)
+    cache: dict[tuple[object, ...], Outcomes] = {}
 
     def file_of(conditions: Conditions, seed: int) -> ScenarioFile:
         ranges = {name: (value, value) for name, value in conditions.items()}
-        name = f"failure in {lead.source}"[:200].rstrip()
+        name = f"failure in {scenario.source}"[:200].rstrip()
         entry = ScenarioEntry(name=name, group="required", episodes=1, ranges=ranges)
         return ScenarioFile(seed=seed % 2**32, scenario=(entry,))
 
     def outcome(conditions: Conditions, seed: int) -> Outcomes:
-        if (key := (seed, *conditions.items())) not in seen:
-            seen[key] = rig.play(policy, *suites.drawn([file_of(conditions, seed)]))
-        return seen[key]
+        if (key := (seed, *conditions.items())) not in cache:
+            cache[key] = runner.play(policy, *suites.drawn([file_of(conditions, seed)]))
+        return cache[key]
 
     def fails(conditions: Conditions, seed: int) -> bool:
         return not outcome(conditions, seed).succeeded[0]
 
-    tries = zip(cycle(lead.conditions), range(first, first + _SEEDS))
+    tries = zip(cycle(scenario.conditions), range(first_seed, first_seed + _SEEDS))
     if not (failing := next((attempt for attempt in tries if fails(*attempt)), None)):
         return None
-    found, seed = failing
+    original, seed = failing
 
     def needed(conditions: Conditions) -> Conditions:
         for name in conditions:
@@ -185,22 +189,22 @@ def _shrink(
                 return needed(fewer)
         return conditions
 
-    least = needed(found)
+    minimal = needed(original)
     # A joint's index is no quantity, so there is no nearer one to try.
-    for name in [name for name in least if name in parameters and not name.endswith("_joint")]:
+    for name in [name for name in minimal if name in parameters and not name.endswith("_joint")]:
         safe = parameters[name].nominal
         for _ in range(_HALVINGS):
-            if fails(nearer := {**least, name: _rounded((safe + least[name]) / 2)}, seed):
-                least = nearer
+            if fails(nearer := {**minimal, name: _rounded((safe + minimal[name]) / 2)}, seed):
+                minimal = nearer
             else:
                 safe = nearer[name]
-    file, after = file_of(least := needed(least), seed), outcome(least, seed)
-    before = rig.play(PolicyRuntime(current), *suites.drawn([file]))
+    file, after = file_of(minimal := needed(minimal), seed), outcome(minimal, seed)
+    before = runner.play(PolicyRuntime(current), *suites.drawn([file]))
     return FailureCase(
-        source=lead.source,
-        found=dict(found),
+        source=scenario.source,
+        found=dict(original),
         file=file,
-        fell_at_s=after.steps[0] / rig.robot.contract.control_hz if after.fell[0] else None,
+        fell_at_s=after.steps[0] / runner.robot.contract.control_hz if after.fell[0] else None,
         current_succeeds=bool(before.succeeded[0]),
     )
 

@@ -18,12 +18,12 @@ _Per100 = Annotated[float, Field(gt=0, le=100)]
 class ValidationSettings(Value):
     """A margin is the loss against the current policy that the evidence must rule out."""
 
-    episodes: int = Field(default=60, ge=1, le=MOST_EPISODES)  # at home and at each site
+    episodes: int = Field(default=60, ge=1, le=MOST_EPISODES)  # in each nominal or site scenario
     edge_episodes: int = Field(default=20, ge=1, le=MOST_EPISODES)  # in each edge case
     scenarios: tuple[Path, ...] = ()  # files or folders, from the fleet directory
 
     must_improve: bool = True  # false lets a policy pass that is only no worse
-    home_margin: _Margin = 0.08  # the loss of success to rule out, in each scenario at home
+    home_margin: _Margin = 0.08  # the loss of success to rule out, in each nominal scenario
     site_margin: _Margin = 0.15  # the same, at each site
     edge_margin: _Margin = 0.10  # the same, over all edge cases
     intervention_margin: _Per100 = 20.0  # more interventions in 100 tasks, in each scenario

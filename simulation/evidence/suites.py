@@ -14,7 +14,7 @@ from covey.core.system.files import read_toml
 from covey.core.values import Label, Value
 from covey.simulation.episodes import faults
 from covey.simulation.evidence.settings import MOST_EPISODES, ValidationSettings
-from covey.simulation.evidence.verdicts import Group
+from covey.simulation.evidence.verdicts import MAIN_GROUPS, Group
 from covey.simulation.robot import Parameter, RobotKind
 from covey.simulation.scenarios import Conditions, Scenario
 
@@ -83,7 +83,8 @@ class Suite:
 
 
 def built_in(robot: RobotKind, seed: int, *, edges: bool = True) -> ScenarioFile:
-    entries = [ScenarioEntry(name=robot.home.name, group="home", ranges=robot.home.ranges)]
+    nominal = robot.nominal_scenario
+    entries = [ScenarioEntry(name=nominal.name, group="home", ranges=nominal.ranges)]
     entries += [ScenarioEntry(name=site.name, ranges=site.ranges) for site in robot.sites]
     return ScenarioFile(seed=seed, scenario=(*entries, *(_edge_cases(robot) if edges else ())))
 
@@ -91,11 +92,11 @@ def built_in(robot: RobotKind, seed: int, *, edges: bool = True) -> ScenarioFile
 def read(robot: RobotKind, paths: Iterable[Path]) -> list[ScenarioFile]:
     """Files, and the .toml files in folders."""
     files, seen = [], dict[str, Path]()
-    for given in paths:
-        found = sorted(given.glob("[!.]*.[Tt][Oo][Mm][Ll]")) if given.is_dir() else [given]
-        if not found:
-            raise InputError(f"{given}: holds no .toml file; name a folder of scenario files")
-        for path in found:
+    for source in paths:
+        matches = sorted(source.glob("[!.]*.[Tt][Oo][Mm][Ll]")) if source.is_dir() else [source]
+        if not matches:
+            raise InputError(f"{source}: holds no .toml file; name a folder of scenario files")
+        for path in matches:
             files.append(file := read_toml(ScenarioFile, path))
             for entry in file.scenario:
                 if entry.name in seen:
@@ -124,8 +125,8 @@ def sized(file: ScenarioFile, settings: ValidationSettings) -> ScenarioFile:
     """With every count stated, so that the file alone fixes its episodes."""
 
     def counted(entry: ScenarioEntry) -> ScenarioEntry:
-        usual = settings.episodes if entry.group in ("home", "site") else settings.edge_episodes
-        return entry.model_copy(update={"episodes": entry.episodes or usual})
+        default = settings.episodes if entry.group in MAIN_GROUPS else settings.edge_episodes
+        return entry.model_copy(update={"episodes": entry.episodes or default})
 
     return file.model_copy(update={"scenario": tuple(map(counted, file.scenario))})
 
@@ -146,16 +147,14 @@ def from_clips(fitted: Sequence[Conditions], seed: int, episodes: int) -> Suite:
     """The fits take turns, for at least `episodes` and at most ten times as many."""
     count = min(max(EPISODES_A_CLIP * len(fitted), episodes), 10 * episodes)
     order = np.random.default_rng([STREAM + 1, seed]).permutation(len(fitted))
-    conditions = [fitted[at] for at in np.resize(order, count).tolist()]
+    conditions = [fitted[index] for index in np.resize(order, count).tolist()]
     return Suite("from clips", "field", conditions, (STREAM + 1, seed, 1))
 
 
 def known(robot: RobotKind) -> dict[str, Parameter]:
     """The conditions that have a nominal value and bounds."""
-    return {
-        parameter.name: parameter
-        for parameter in (*robot.fitted, *robot.parameters, *faults.FAULTS)
-    }
+    parameters = *robot.fitted, *robot.parameters, *faults.FAULTS
+    return {parameter.name: parameter for parameter in parameters}
 
 
 def _edge_cases(robot: RobotKind) -> list[ScenarioEntry]:
@@ -169,8 +168,9 @@ def _edge_cases(robot: RobotKind) -> list[ScenarioEntry]:
     }
     if push := known(robot).get("push_m_s"):
         cases["pushes"] = {"push_m_s": (0.15 * push.high, 0.4 * push.high)}
+    nominal = robot.nominal_scenario.ranges
     return [
-        ScenarioEntry(name=f"edge: {name}", group="edge", ranges=robot.home.ranges | ranges)
+        ScenarioEntry(name=f"edge: {name}", group="edge", ranges=nominal | ranges)
         for name, ranges in cases.items()
     ]
 
@@ -183,10 +183,9 @@ def _check(robot: RobotKind, entry: ScenarioEntry, where: str) -> None:
         if (bounds := parameters.get(name)) and not bounds.low <= low <= high <= bounds.high:
             raise InputError(f"{where}: keep {name} between {bounds.low:g} and {bounds.high:g}")
     for end in 0, 1:
+        conditions = {name: bounds[end] for name, bounds in entry.ranges.items()}
         try:
-            robot.model(
-                faults.physical({name: bounds[end] for name, bounds in entry.ranges.items()})
-            )
+            robot.model(faults.physical(conditions))
         except (ValueError, OverflowError, InputError) as error:
             names = {*parameters, *(name for site in robot.sites for name in site.ranges)}
             raise InputError(f"{where}: {error}; choose among {', '.join(sorted(names))}") from None

@@ -7,6 +7,7 @@ from covey.core.policy.manifest import FleetTotals
 from covey.core.values import Digest, Value
 
 Group: TypeAlias = Literal["home", "site", "field", "edge", "required"]
+MAIN_GROUPS = "home", "site"  # the robot's own scenarios; "home" is the nominal one
 
 
 class SuccessComparison(Value):
@@ -41,7 +42,7 @@ class Success(Value):
     def __str__(self) -> str:
         return (
             f"{self.before:.1%} -> {self.after:.1%} over {self.episodes} episodes at the sites; "
-            f"{self.flat_after:.1%} at home"
+            f"{self.flat_after:.1%} in the nominal scenario"
         )
 
 
@@ -62,12 +63,10 @@ class Validation(Value):
     basis: Literal["simulation", "fleet"] = "simulation"
     candidate_sha256: Digest
     current_sha256: Digest
-    scenarios_sha256: Digest | None = (
-        None  # without those from clips, which only `commitment` binds
-    )
+    scenarios_sha256: Digest | None = None  # without those from clips, which `commitment` binds
     assets_sha256: Digest | None = None
     simulator: str | None = None
-    comparisons: tuple[SuccessComparison, ...] = ()  # at home, at each site and from clips
+    comparisons: tuple[SuccessComparison, ...] = ()  # nominal, at each site and from clips
     gates: tuple[Gate, ...]
     fleet: FleetTotals | None = None  # with that basis
     certified: Certified | None = None  # None if no episode succeeded
@@ -84,11 +83,11 @@ class Validation(Value):
 
     @property
     def success(self) -> Success:
-        home, sites = pooled(self.comparisons, "home"), pooled(self.comparisons, "site")
+        nominal, sites = pooled(self.comparisons, "home"), pooled(self.comparisons, "site")
         return Success(
             before=sites.before / max(sites.episodes, 1),
             after=sites.after / max(sites.episodes, 1),
-            flat_after=home.after / max(home.episodes, 1),
+            flat_after=nominal.after / max(nominal.episodes, 1),
             episodes=sites.episodes,
         )
 
@@ -98,10 +97,9 @@ class Validation(Value):
 
 
 def pooled(comparisons: Sequence[SuccessComparison], group: Group) -> SuccessComparison:
+    members = [comparison for comparison in comparisons if comparison.group == group]
     sums = {
-        field: sum(
-            getattr(comparison, field) for comparison in comparisons if comparison.group == group
-        )
+        field: sum(getattr(comparison, field) for comparison in members)
         for field in ("episodes", "before", "won", "lost")
     }
     return SuccessComparison(name=group, group=group, **sums)

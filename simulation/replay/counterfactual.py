@@ -27,8 +27,8 @@ class Counterfactual(Value):
         return 2 * self.falls >= self.runs
 
 
-def obstacle(robot: RobotKind, clip: Clip, fit: Fit) -> str | None:
-    """Why the question has no answer."""
+def why_unanswerable(robot: RobotKind, clip: Clip, fit: Fit) -> str | None:
+    """The reason why no counterfactual can be run, or None if one can."""
     if not robot.contract.fall_limits:
         return "the contract has no fall_limits, so no policy can fall; use `covey validate`"
     if not fit.matches:
@@ -48,15 +48,15 @@ def counterfactual(
     seed: int = 0,
     backend: Backend = MUJOCO,
 ) -> Counterfactual | None:
-    """None if there is an `obstacle`."""
-    if obstacle(robot, clip, fit):
+    """Run `policy` from shortly before the clip's event. None if `why_unanswerable` says why."""
+    if why_unanswerable(robot, clip, fit):
         return None
     hz, rng, slots = robot.contract.control_hz, np.random.default_rng(seed), np.arange(runs)
     first = max(clip.header.event_row - round(LEAD_S * hz), 0)
     steps = clip.header.event_row + round(AFTER_S * hz) - first
     world = robot.world(runs, rng, backend=backend)
-    faulty = faults.Faulty(world, robot.contract, rng)
-    faulty.place(slots, fit.conditions)
+    injector = faults.FaultInjector(world, robot.contract, rng)
+    injector.place(slots, fit.conditions)
     replay = Replay(robot, clip)
     model = replay.model(fit.conditions | fit.map_errors)
     world.resume(slots, model, replay.states[first], clip.channels[OBSERVATION][first])
@@ -65,7 +65,7 @@ def counterfactual(
     for _ in range(steps):
         if not standing.any():
             break
-        faulty.step(policy(faulty.observe()), standing)
+        injector.step(policy(injector.observe()), standing)
         standing &= ~world.fallen() & np.isfinite(world.states()).all(axis=1)
     return Counterfactual(
         runs=runs,

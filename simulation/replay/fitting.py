@@ -24,7 +24,7 @@ from covey.simulation.scenarios import Conditions
 
 WINDOW_S = 0.1
 MATCHED = 2.5  # the sensors' noise alone leaves an error of about 1.7
-STRAYED = 8.0
+LOST_TRACK = 8.0  # an error at which the replay no longer follows the log
 DELAY = Parameter("delay_s", nominal=0.0, low=0.0, high=0.08)
 _FEWEST_WINDOWS, _ENOUGH_WINDOWS, _MOST_WINDOWS = 8, 10, 21
 _DIVERGED = 1e3
@@ -50,7 +50,7 @@ class Fit(Value):
     @property
     def matches(self) -> bool:
         """Whether these conditions account for the clip. If not, it is not to be trained on."""
-        return self.error_after < MATCHED and self.worst_window < STRAYED
+        return self.error_after < MATCHED and self.worst_window < LOST_TRACK
 
     @property
     def explains(self) -> bool:
@@ -80,52 +80,57 @@ class Replay:
         self._targets = contract.targets(np.clip(clip.channels[ACTION], -limit, limit))
 
     def model(self, conditions: Conditions) -> mujoco.MjModel:
-        given = dict(faults.physical(conditions))
-        errors = [given.pop(error.name, 0.0) for error in _MAP_ERRORS]
-        laid = self.ground and self._robot.model_on(given, self.ground.nudged(*errors))
-        return laid or self._robot.model(given)
+        physical = dict(faults.physical(conditions))
+        errors = [physical.pop(error.name, 0.0) for error in _MAP_ERRORS]
+        on_ground = self.ground and self._robot.model_on(physical, self.ground.shifted(*errors))
+        return on_ground or self._robot.model(physical)
 
     def predict(self, conditions: Conditions, windows: slice = slice(None)) -> Array:
         return np.asarray(self._play([conditions], self.rows[windows])[0])
 
     def errors(
-        self, tries: Sequence[Conditions], rows: Array, nudges: Array | None = None
+        self, tries: Sequence[Conditions], rows: Array, offsets: Array | None = None
     ) -> Array:
         """[tries, windows, the logged values of each step], in units of the sensors' noise."""
-        errors = (self._play(tries, rows, nudges) - self.states[rows, 1:]) / self._robot.state_noise
+        errors = (
+            self._play(tries, rows, offsets) - self.states[rows, 1:]
+        ) / self._robot.state_noise
         errors = np.nan_to_num(errors[..., self._known], nan=_DIVERGED).clip(-_DIVERGED, _DIVERGED)
         return np.asarray(errors.reshape(len(tries), len(rows), -1))
 
     def whitener(self, conditions: Conditions, rows: Array) -> Array:
         """Most of a window's error comes from the noise in its start. This discounts that part."""
-        nudges = np.diag(self._robot.state_noise)[self._known]
-        nudges = np.vstack([nudges, -nudges])
-        ahead, back = np.split(self.errors([conditions] * len(nudges), rows, nudges), 2)
+        offsets = np.diag(self._robot.state_noise)[self._known]
+        offsets = np.vstack([offsets, -offsets])
+        ahead, back = np.split(self.errors([conditions] * len(offsets), rows, offsets), 2)
         middle = self.errors([conditions], rows)
         effects = np.concatenate([ahead - middle, back - middle]).transpose(1, 2, 0) / np.sqrt(2)
-        ways, sizes, _ = np.linalg.svd(effects, full_matrices=False)
+        directions, sizes, _ = np.linalg.svd(effects, full_matrices=False)
         shrink = 1 - 1 / np.hypot(1, sizes)
-        return np.asarray(np.eye(ways.shape[1]) - (ways * shrink[:, None]) @ ways.swapaxes(1, 2))
+        return np.asarray(
+            np.eye(directions.shape[1]) - (directions * shrink[:, None]) @ directions.swapaxes(1, 2)
+        )
 
     def drift(self, tries: Sequence[Conditions]) -> Array:
         """[tries, steps]: the error at each step of one replay that never restarts."""
-        errors = self.errors(tries, self.rows.reshape(1, -1)).reshape(
-            len(tries), self.rows.size, -1
-        )
-        return np.asarray(np.abs(errors).mean(axis=-1))
+        errors = np.abs(self.errors(tries, self.rows.reshape(1, -1)))
+        return np.asarray(errors.reshape(len(tries), self.rows.size, -1).mean(axis=-1))
 
-    def _play(self, tries: Sequence[Conditions], rows: Array, nudges: Array | None = None) -> Array:
-        """`nudges` has a change to the starts for each try."""
+    def _play(
+        self, tries: Sequence[Conditions], rows: Array, offsets: Array | None = None
+    ) -> Array:
+        """`offsets` has a change to the starts for each try."""
         hz, models, targets = self._robot.contract.control_hz, [], []
-        built = {key: self.model(tried) for key, tried in {id(e): e for e in tries}.items()}
+        distinct = {id(conditions): conditions for conditions in tries}
+        built = {key: self.model(conditions) for key, conditions in distinct.items()}
         for conditions in tries:
             models += [built[id(conditions)]] * len(rows)
-            part, whole = np.modf(conditions.get(DELAY.name, 0.0) * hz)
+            fraction, whole = np.modf(conditions.get(DELAY.name, 0.0) * hz)
             newer, older = (self._targets[np.maximum(rows - int(whole) - n, 0)] for n in (1, 2))
-            targets.append(newer + part * (older - newer))
+            targets.append(newer + fraction * (older - newer))
         starts = np.tile(self.states[rows[:, 0] - 1], (len(tries), 1))
-        if nudges is not None:
-            starts[:, 1:] += np.repeat(nudges, len(rows), axis=0)
+        if offsets is not None:
+            starts[:, 1:] += np.repeat(offsets, len(rows), axis=0)
         states, _ = self._physics.run(models, starts, np.concatenate(targets), hz)
         return states[..., 1:].reshape(len(tries), *rows.shape, -1)
 
@@ -140,22 +145,24 @@ def fit(robot: RobotKind, clip: Clip, backend: Backend = MUJOCO) -> Fit:
     rows = replay.rows[1:]  # a delay would need actions from before the first window
     nearest = np.argsort(np.abs(rows[:, 0] - clip.header.event_row), kind="stable")
     rows = rows[np.sort(nearest[:_MOST_WINDOWS])]
-    held = np.arange(len(rows)) % 3 == 1  # every other one could keep time with a regular motion
+    held_out = (
+        np.arange(len(rows)) % 3 == 1
+    )  # every other one could keep time with a regular motion
     ground, nuisances = replay.ground, _MAP_ERRORS if replay.ground else ()
-    found, undetermined = estimation.estimate(
-        partial(replay.errors, rows=rows[~held]),
-        partial(replay.whitener, rows=rows[~held]),
+    fitted, undetermined = estimation.estimate(
+        partial(replay.errors, rows=rows[~held_out]),
+        partial(replay.whitener, rows=rows[~held_out]),
         parameters,
         nuisances,
     )
-    before, after = np.abs(replay.errors([{}, found], rows)).mean(axis=2)
-    map_errors = {nuisance.name: found.pop(nuisance.name) for nuisance in nuisances}
+    before, after = np.abs(replay.errors([{}, fitted], rows)).mean(axis=2)
+    map_errors = {nuisance.name: fitted.pop(nuisance.name) for nuisance in nuisances}
     return Fit(
-        conditions={**found, **(robot.conditions_like(ground) if ground else {})},
-        error_before=before[held].mean(),
-        error_after=after[held].mean(),
+        conditions={**fitted, **(robot.conditions_like(ground) if ground else {})},
+        error_before=before[held_out].mean(),
+        error_after=after[held_out].mean(),
         worst_window=after.max(),
-        undetermined=tuple(name for name in undetermined if name in found),
+        undetermined=tuple(name for name in undetermined if name in fitted),
         terrain="height map" if ground else "flat",
         map_errors=map_errors,
     )

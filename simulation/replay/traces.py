@@ -8,7 +8,7 @@ from covey.simulation.backends.choice import Backend
 from covey.simulation.replay.fitting import Fit, Replay
 from covey.simulation.robot import RobotKind
 
-_MOST = 4
+_MAX_TRACES = 4
 
 
 class Trace(Value):
@@ -26,7 +26,7 @@ def replayed(robot: RobotKind, clip: Clip, fit: Fit, backend: Backend) -> list[T
     """The values that nominal physics misses most."""
     replay = Replay(robot, clip, backend)
     nominal, fitted = replay.predict({}), replay.predict(fit.conditions | fit.map_errors)
-    misses = np.nan_to_num(np.abs(nominal - replay.logged).mean(axis=(0, 1))) / robot.state_noise
+    errors = np.nan_to_num(np.abs(nominal - replay.logged).mean(axis=(0, 1))) / robot.state_noise
     return [
         Trace(
             name=robot.state_names[column],
@@ -36,7 +36,7 @@ def replayed(robot: RobotKind, clip: Clip, fit: Fit, backend: Backend) -> list[T
             fitted=_values(fitted[..., column]),
             window=replay.rows.shape[1],
         )
-        for column in np.argsort(-misses)[:_MOST]
+        for column in np.argsort(-errors)[:_MAX_TRACES]
     ]
 
 

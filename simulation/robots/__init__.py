@@ -1,1 +1,1 @@
-"""Bundled robots. Covey finds them through the `covey.robots` entry point."""
+"""Bundled robots, found through the `covey.robots` entry point. Start at `arm.robot`."""

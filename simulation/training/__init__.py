@@ -1,0 +1,1 @@
+"""Train policies in simulation, by PPO and by imitation. Start at `refinement`."""

@@ -19,22 +19,24 @@ from covey.simulation.robot import Controller, RobotKind
 from covey.simulation.scenarios import Scenario
 
 
-def visit(
+def _collect(
     robot: RobotKind,
-    driver: Controller,
+    controller: Controller,
     scenario: Scenario,
     episodes: int,
     rng: np.random.Generator,
 ) -> Array:
     """The observations [steps, observation] that a controller meets in a scenario."""
     conditions = [scenario.draw(rng) for _ in range(episodes)]
-    logs = run_episodes(robot, driver, conditions, rng, record=True).logs
+    logs = run_episodes(robot, controller, conditions, rng, record=True).logs
     return np.concatenate([log[OBSERVATION] for log in logs])
 
 
 def public_observations(robot: RobotKind, onnx: bytes) -> Array:
-    """What a policy sees in the simulator, at home. No robot's data is in it."""
-    return visit(robot, PolicyRuntime(onnx), robot.home, 24, np.random.default_rng(0))
+    """What a policy sees in the nominal scenario. No robot's data is in it."""
+    return _collect(
+        robot, PolicyRuntime(onnx), robot.nominal_scenario, 24, np.random.default_rng(0)
+    )
 
 
 def imitate(
@@ -48,13 +50,13 @@ def imitate(
     steps: int = 2000,
     progress: Progress = silent,
 ) -> Policy:
-    """`passes` gives the control steps of each. The expert drives the first, the pupil the rest."""
+    """`passes` gives the control steps of each. The expert drives only the first."""
     network = Mlp(start.architecture, start.weights)
-    seen: list[Array] = []
+    batches: list[Array] = []
     for done, length in enumerate(passes, start=1):
         episodes = math.ceil(length / (robot.contract.episode_steps or length))
-        seen.append(visit(robot, network.act if seen else expert, scenario, episodes, rng))
-        observations = np.concatenate(seen)
+        batches.append(_collect(robot, network.act if batches else expert, scenario, episodes, rng))
+        observations = np.concatenate(batches)
         _fit(network, observations, expert(observations), rng, steps)
         progress("Training the base policy", done, len(passes))
     return replace(start, weights=network.weights())
@@ -63,9 +65,8 @@ def imitate(
 def _fit(
     network: Mlp, observations: Array, actions: Array, rng: np.random.Generator, steps: int
 ) -> None:
-    inputs, targets = (
-        torch.tensor(values, dtype=torch.float32) for values in (observations, actions)
-    )
+    inputs = torch.tensor(observations, dtype=torch.float32)
+    targets = torch.tensor(actions, dtype=torch.float32)
 
     def loss(rows: Tensor) -> Tensor:
         return (network.forward(inputs[rows]) - targets[rows]).square().mean()

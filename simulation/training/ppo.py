@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017). The critic sees privileged state.
 
-A `Curriculum` says what is practised: the robot's curriculum here, and its clips in `refinement`.
+A `Curriculum` chooses the training conditions: the robot's own here, and clips' in `refinement`.
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ from covey.core.policy.spec import Policy
 from covey.core.system.progress import Progress, silent
 from covey.core.system.threads import one_thread
 from covey.core.values import Array
-from covey.simulation.episodes.faults import Faulty
+from covey.simulation.episodes.faults import FaultInjector
 from covey.simulation.robot import RobotKind, World
 
 SLOTS_PER_MODEL = 4
@@ -36,9 +36,9 @@ class PpoConfig:
     step_size: float = 1e-3
     target_kl: float = 0.02
     entropy_bonus: float = 0.006
-    initial_spread: float = 0.35
+    initial_std: float = 0.35
     curriculum_iterations: int = 100
-    critic_first: int = 0  # iterations in which the actor stays as it is
+    critic_warmup: int = 0  # iterations in which the actor stays as it is
 
     @property
     def slots(self) -> int:
@@ -48,15 +48,15 @@ class PpoConfig:
 class Curriculum(ABC):
     def __init__(self, robot: RobotKind, world: World, rng: np.random.Generator) -> None:
         self.robot, self.world, self.rng = robot, world, rng
-        self.body = Faulty(world, robot.contract, rng)
+        self.injector = FaultInjector(world, robot.contract, rng)
         self.episode_steps = robot.contract.episode_steps or np.iinfo(int).max
 
     @abstractmethod
-    def place(self, slots: Array, place: float, iteration: int) -> None:
-        """Give the slots new conditions. `place` in [0, 1) is always the same for them."""
+    def place(self, slots: Array, kind: float, iteration: int) -> None:
+        """Give the slots new conditions. `kind` in [0, 1) is always the same for them."""
 
     @abstractmethod
-    def step(self, seen: Array, action: Array) -> Array:
+    def step(self, observation: Array, action: Array) -> Array:
         """Act in every slot, and give the rewards."""
 
     def begin(self) -> None:
@@ -68,26 +68,28 @@ class Curriculum(ABC):
         return self.world.steps >= self.episode_steps
 
     def restart(self, slots: Array) -> None:
-        self.body.restart(slots)
+        self.injector.restart(slots)
 
     def loss(self, actor: Mlp) -> Tensor | float:
         """Added to that of each minibatch."""
         return 0.0
 
 
-class _Curriculum(Curriculum):
+class _RobotCurriculum(Curriculum):
     """The actor learns a correction to the robot's scripted prior."""
 
     def __init__(self, robot: RobotKind, config: PpoConfig, rng: np.random.Generator) -> None:
         super().__init__(robot, robot.world(config.slots, rng, training=True), rng)
         self._iterations = config.curriculum_iterations
 
-    def place(self, slots: Array, place: float, iteration: int) -> None:
+    def place(self, slots: Array, kind: float, iteration: int) -> None:
         difficulty = min(1.0, 0.4 + 0.6 * iteration / self._iterations)
-        self.body.place(slots, self.robot.curriculum(place, difficulty, self.rng))
+        self.injector.place(slots, self.robot.curriculum(kind, difficulty, self.rng))
 
-    def step(self, seen: Array, action: Array) -> Array:
-        self.body.step(action + self.robot.prior(seen), np.ones(len(seen), dtype=bool))
+    def step(self, observation: Array, action: Array) -> Array:
+        self.injector.step(
+            action + self.robot.prior(observation), np.ones(len(observation), dtype=bool)
+        )
         return self.world.reward()
 
 
@@ -105,15 +107,20 @@ def train(
     robot: RobotKind, start: Policy, config: PpoConfig, seed: int, progress: Progress = silent
 ) -> Policy:
     """Continue from `start`. The result gives the mean action, less the prior."""
-    course = _Curriculum(robot, config, np.random.default_rng(seed))
-    return practise(course, start, config, seed, "Training the teleoperator", progress)
+    curriculum = _RobotCurriculum(robot, config, np.random.default_rng(seed))
+    return optimise(curriculum, start, config, seed, "Training the teleoperator", progress)
 
 
-def practise(
-    course: Curriculum, start: Policy, config: PpoConfig, seed: int, label: str, progress: Progress
+def optimise(
+    curriculum: Curriculum,
+    start: Policy,
+    config: PpoConfig,
+    seed: int,
+    label: str,
+    progress: Progress,
 ) -> Policy:
     with one_thread(), ThreadPoolExecutor(1) as pool:  # the actor and the critic take a core each
-        trainer = _Trainer(course, start, config, seed)
+        trainer = _Trainer(curriculum, start, config, seed)
         for iteration in range(1, config.iterations + 1):
             trainer.iterate(iteration, pool)
             progress(label, iteration, config.iterations)
@@ -121,69 +128,71 @@ def practise(
 
 
 class _Trainer:
-    def __init__(self, course: Curriculum, start: Policy, config: PpoConfig, seed: int) -> None:
-        self.course, self.world, self.config = course, course.world, config
+    def __init__(self, curriculum: Curriculum, start: Policy, config: PpoConfig, seed: int) -> None:
+        self.curriculum, self.world, self.config = curriculum, curriculum.world, config
         self.generator = torch.Generator().manual_seed(seed)
-        self.redraw_order = course.rng.permutation(config.models)
+        self.redraw_order = curriculum.rng.permutation(config.models)
         self._redraw(config.models, iteration=0)
-        course.begin()
+        curriculum.begin()
 
         self.actor = Mlp(start.architecture, start.weights)
         outputs = start.architecture.outputs
-        self.log_spread = nn.Parameter(torch.full((outputs,), np.log(config.initial_spread)))
+        self.log_std = nn.Parameter(torch.full((outputs,), np.log(config.initial_std)))
         self.critic = perceptron([(self.world.privileged().shape[1], 128), (128, 128), (128, 1)])
         linear = [layer for layer in self.critic if isinstance(layer, nn.Linear)]
         for layer, gain in zip(linear, (1.4, 1.4, 0.3), strict=True):
             nn.init.orthogonal_(layer.weight, gain, self.generator)
             nn.init.zeros_(layer.bias)
-        trained = [*self.actor.parameters(), self.log_spread]
+        trained = [*self.actor.parameters(), self.log_std]
         self.actor_adam = torch.optim.Adam(trained, config.step_size, fused=True)
         self.critic_adam = torch.optim.Adam(self.critic.parameters(), config.step_size, fused=True)
 
     def iterate(self, iteration: int, pool: ThreadPoolExecutor) -> None:
         config = self.config
-        settling = max(0.0, (iteration / config.iterations - 0.6) / 0.4)  # 0 to 1 near the end
+        annealing = max(0.0, (iteration / config.iterations - 0.6) / 0.4)  # 0 to 1 near the end
         self._redraw(_MODELS_REDRAWN, iteration)
         with torch.no_grad():
             batch = self._collect()
+        size = len(batch.action)
         epochs = [
-            torch.split(
-                torch.randperm(len(batch.action), generator=self.generator), config.minibatch
-            )
+            torch.split(torch.randperm(size, generator=self.generator), config.minibatch)
             for _ in range(config.epochs)
         ]
-        self.critic_adam.param_groups[0]["lr"] = config.step_size * (1 - 0.8 * settling)
+        self.critic_adam.param_groups[0]["lr"] = config.step_size * (1 - 0.8 * annealing)
         critic_done = pool.submit(self._fit_critic, batch, epochs)
-        if iteration <= config.critic_first:
+        if iteration <= config.critic_warmup:
             critic_done.result()
             return
-        kl = self._fit_actor(batch, epochs, config.entropy_bonus * (1 - 0.9 * settling))
+        kl = self._fit_actor(batch, epochs, config.entropy_bonus * (1 - 0.9 * annealing))
         critic_done.result()
 
-        excess = kl / (config.target_kl * (1 - 0.85 * settling))
-        factor = 1 / 1.2 if excess > 1.3 else 1.2 if excess < 1 / 1.3 else 1.0
+        excess = kl / (config.target_kl * (1 - 0.85 * annealing))
         group = self.actor_adam.param_groups[0]
-        group["lr"] = min(max(group["lr"] * factor, 2e-5), 3e-3)
+        if excess > 1.3:
+            group["lr"] *= 1 / 1.2
+        elif excess < 1 / 1.3:
+            group["lr"] *= 1.2
+        group["lr"] = min(max(group["lr"], 2e-5), 3e-3)
 
     def _redraw(self, count: int, iteration: int) -> None:
         for model in self.redraw_order[:count]:
-            place = (model + 0.5) / self.config.models
+            kind = (model + 0.5) / self.config.models
             slots = model * SLOTS_PER_MODEL + np.arange(SLOTS_PER_MODEL)
-            self.course.place(slots, place, iteration)
+            self.curriculum.place(slots, kind, iteration)
         self.redraw_order = np.roll(self.redraw_order, -count)
 
     def _collect(self) -> _Batch:
-        world, course, rows = self.world, self.course, []
+        world, curriculum, rows = self.world, self.curriculum, []
         for _ in range(self.config.horizon):
-            seen, privileged = course.body.observe(), world.privileged()
-            mean = self.actor(torch.from_numpy(seen))
-            action = torch.normal(mean, self.log_spread.exp(), generator=self.generator)
-            reward = course.step(seen, action.numpy())
+            observation, privileged = curriculum.injector.observe(), world.privileged()
+            mean = self.actor(torch.from_numpy(observation))
+            action = torch.normal(mean, self.log_std.exp(), generator=self.generator)
+            reward = curriculum.step(observation, action.numpy())
             fell = world.fallen()
-            timed_out = course.timed_out() & ~fell
-            row = seen, privileged, action, self._log_density(mean, action), reward
+            timed_out = curriculum.timed_out() & ~fell
+            row = observation, privileged, action, self._log_density(mean, action), reward
             rows.append([torch.as_tensor(values).float() for values in (*row, fell, timed_out)])
-            course.restart(np.flatnonzero(fell | timed_out))
+            curriculum.restart(np.flatnonzero(fell | timed_out))
         observations, states, actions, log_densities, rewards, falls, time_outs = (
             torch.stack(column) for column in zip(*rows, strict=True)
         )
@@ -200,8 +209,8 @@ class _Trainer:
         )
 
     def _log_density(self, mean: Tensor, action: Tensor) -> Tensor:
-        deviation = (action - mean) / self.log_spread.exp()
-        return -(deviation.square() / 2 + self.log_spread).sum(dim=1)
+        deviation = (action - mean) / self.log_std.exp()
+        return -(deviation.square() / 2 + self.log_std).sum(dim=1)
 
     def _fit_actor(self, batch: _Batch, epochs: list[tuple[Tensor, ...]], entropy: float) -> float:
         """Returns the last epoch's KL divergence from the policy that collected the batch."""
@@ -212,8 +221,8 @@ class _Trainer:
                 log_ratio = self._log_density(mean, batch.action[rows]) - batch.log_density[rows]
                 ratio = log_ratio.exp()
                 gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-                loss = -gain.mean() - entropy * self.log_spread.sum()
-                _descend(self.actor_adam, loss + self.course.loss(self.actor))
+                loss = -gain.mean() - entropy * self.log_std.sum()
+                _descend(self.actor_adam, loss + self.curriculum.loss(self.actor))
                 divergences.append((ratio - 1 - log_ratio).mean().item())
         return float(np.mean(divergences[-len(epochs[-1]) :]))
 
@@ -233,10 +242,10 @@ def advantages(
     """
     result, later = torch.zeros_like(rewards), torch.zeros_like(rewards[0])
     for step in reversed(range(len(rewards))):
-        goes_on = 1 - falls[step] - time_outs[step]
-        ahead = goes_on * values[step + 1] + time_outs[step] * values[step]
-        surprise = rewards[step] + config.discount * ahead - values[step]
-        later = result[step] = surprise + config.discount * config.trace_decay * goes_on * later
+        continues = 1 - falls[step] - time_outs[step]
+        ahead = continues * values[step + 1] + time_outs[step] * values[step]
+        td_error = rewards[step] + config.discount * ahead - values[step]
+        later = result[step] = td_error + config.discount * config.trace_decay * continues * later
     return result
 
 

@@ -1,4 +1,4 @@
-"""Go on training a policy in simulation, at home and in what clips reveal.
+"""Go on training a policy in the nominal scenario, and in the conditions fitted to clips.
 
 It never reads the robot's `sites` or `curriculum`, which are what validation tests.
 """
@@ -27,8 +27,8 @@ from covey.simulation.robot import Controller, RobotKind
 from covey.simulation.scenarios import Conditions
 from covey.simulation.training import ppo
 
-_MOMENTS_S = -0.8, 0.4  # around a clip's event
-_RESUMED_S = 1.5  # the length of an episode that begins at one of them
+_STARTS_S = -0.8, 0.4  # around a clip's event
+_RESUMED_S = 1.5  # the length of an episode that resumes from a logged state
 _JITTER = 3.0  # of a logged state, in units of its sensors' noise
 _LABELS_A_BATCH = 256
 _LABELS_KEPT = 2**15  # of the simulated teleoperator's
@@ -49,39 +49,38 @@ class Refining(Value):
 
 @dataclass(frozen=True)
 class ClipScenario:
-    """What one clip teaches. One without observations has neither moments nor corrections."""
+    """Training material from one clip. Without observations it has no starts or corrections."""
 
     conditions: Conditions  # those that it determines
     weight: float
-    moments: tuple[Array, Array]  # states and observations
+    starts: tuple[Array, Array]  # logged states and observations, to resume an episode from
     corrections: tuple[Array, Array]  # observations and the operator's actions
-    surveyed: mujoco.MjModel | None  # on the clip's height map, where its moments lie
+    on_map: mujoco.MjModel | None  # on the clip's height map, where its starts lie
 
 
-def lesson(robot: RobotKind, clip: Clip, fit: Fit, weight: float) -> ClipScenario:
+def clip_scenario(robot: RobotKind, clip: Clip, fit: Fit, weight: float) -> ClipScenario:
     channels, contract, replay = clip.channels, robot.contract, Replay(robot, clip)
-    seen = channels.get(OBSERVATION)
-    if seen is None or seen.shape[1] != contract.observation_size:
-        seen = np.zeros((0, contract.observation_size), dtype=np.float32)
-    after_event_s = (np.arange(len(seen)) - clip.header.event_row) / contract.control_hz
-    near = np.flatnonzero((after_event_s >= _MOMENTS_S[0]) & (after_event_s <= _MOMENTS_S[1]))
-    corrected = np.flatnonzero(channels[OPERATOR][: len(seen), 0])
+    observed = channels.get(OBSERVATION)
+    if observed is None or observed.shape[1] != contract.observation_size:
+        observed = np.zeros((0, contract.observation_size), dtype=np.float32)
+    after_event_s = (np.arange(len(observed)) - clip.header.event_row) / contract.control_hz
+    near = np.flatnonzero((after_event_s >= _STARTS_S[0]) & (after_event_s <= _STARTS_S[1]))
+    corrected = np.flatnonzero(channels[OPERATOR][: len(observed), 0])
+    determined = [name for name in fit.conditions if name not in fit.undetermined]
     return ClipScenario(
-        conditions={
-            name: value for name, value in fit.conditions.items() if name not in fit.undetermined
-        },
+        conditions={name: fit.conditions[name] for name in determined},
         weight=weight,
-        moments=(replay.states[near], seen[near]),
-        corrections=(seen[corrected], channels[ACTION][corrected]),
-        surveyed=replay.model(fit.conditions | fit.map_errors) if replay.ground else None,
+        starts=(replay.states[near], observed[near]),
+        corrections=(observed[corrected], channels[ACTION][corrected]),
+        on_map=replay.model(fit.conditions | fit.map_errors) if replay.ground else None,
     )
 
 
 def widened(
     robot: RobotKind, fitted: Conditions, share: float, rng: np.random.Generator
 ) -> Conditions:
-    """A draw from home, with each fitted value moved by up to `share` of itself."""
-    drawn = {**robot.home.draw(rng), **fitted}
+    """A draw from the nominal scenario, with each fitted value moved by up to `share` of it."""
+    drawn = {**robot.nominal_scenario.draw(rng), **fitted}
     for parameter in *robot.fitted, DELAY:
         if parameter.name in fitted:
             value = fitted[parameter.name] * rng.uniform(1 - share, 1 + share)
@@ -92,7 +91,7 @@ def widened(
 def refine(
     robot: RobotKind,
     start: Policy,
-    lessons: Sequence[ClipScenario],
+    scenarios: Sequence[ClipScenario],
     settings: Refining,
     *,
     teleoperator: Controller | None = None,
@@ -104,19 +103,19 @@ def refine(
         models=settings.models,
         minibatch=1024,
         step_size=3e-4,
-        initial_spread=0.2 * start.architecture.output_scale,
+        initial_std=0.2 * start.architecture.output_scale,
         entropy_bonus=0.002,
-        critic_first=settings.iterations // 12,
+        critic_warmup=settings.iterations // 12,
     )
-    course = Practice(robot, lessons, settings, teleoperator, backend)
-    refined = ppo.practise(course, start, config, settings.seed, "Refining", progress)
+    curriculum = ClipCurriculum(robot, scenarios, settings, teleoperator, backend)
+    refined = ppo.optimise(curriculum, start, config, settings.seed, "Refining", progress)
     if not np.isfinite(refined.weights).all():
         raise RefusedError("refinement diverged; try another seed, or lower weights for the labels")
     return refined
 
 
-class Practice(ppo.Curriculum):
-    """A lesson is drawn by its weight, and up to three times as often while the policy falls in it.
+class ClipCurriculum(ppo.Curriculum):
+    """Draws each clip by its weight, and up to three times as often while the policy falls in it.
 
     Beginning to struggle costs what recovering earns, so the bonus cannot be farmed.
     """
@@ -124,45 +123,45 @@ class Practice(ppo.Curriculum):
     def __init__(
         self,
         robot: RobotKind,
-        lessons: Sequence[ClipScenario],
+        scenarios: Sequence[ClipScenario],
         settings: Refining,
         teleoperator: Controller | None,
         backend: Backend,
     ) -> None:
         rng, slots = np.random.default_rng(settings.seed), settings.models * ppo.SLOTS_PER_MODEL
         super().__init__(robot, robot.world(slots, rng, training=True, backend=backend), rng)
-        self._lessons, self._settings, self._teleoperator = lessons, settings, teleoperator
-        self.lesson_of = np.full(slots, -1)  # at home
-        self._weights = np.array([scenario.weight for scenario in lessons])
-        self._falls = np.zeros(len(lessons))  # a running share of each one's episodes
+        self._scenarios, self._settings, self._teleoperator = scenarios, settings, teleoperator
+        self.scenario_of = np.full(slots, -1)  # -1 in the nominal scenario
+        self._weights = np.array([scenario.weight for scenario in scenarios])
+        self._fall_rates = np.zeros(len(scenarios))  # a running share of each one's episodes
         self._placed: dict[int, tuple[Conditions, mujoco.MjModel]] = {}  # by slot
         self._ends = np.full(slots, self.episode_steps)
         contract = robot.contract
-        nothing = np.zeros((0, contract.observation_size)), np.zeros((0, len(contract.actuators)))
-        self._corrections = _joined(nothing, *(scenario.corrections for scenario in lessons))
-        self._labels = _joined(nothing)
+        empty = np.zeros((0, contract.observation_size)), np.zeros((0, len(contract.actuators)))
+        self._corrections = _joined(empty, *(scenario.corrections for scenario in scenarios))
+        self._labels = _joined(empty)
 
-    def place(self, slots: Array, place: float, iteration: int) -> None:
+    def place(self, slots: Array, kind: float, iteration: int) -> None:
         settings, fitted = self._settings, {}
-        if self._lessons and place > max(settings.home_share, 1 / settings.models):
-            odds = self._weights * (1 + 2 * self._falls)
-            self.lesson_of[slots] = drawn = self.rng.choice(len(odds), p=odds / odds.sum())
-            fitted = dict(self._lessons[drawn].conditions)
+        if self._scenarios and kind > max(settings.home_share, 1 / settings.models):
+            odds = self._weights * (1 + 2 * self._fall_rates)
+            self.scenario_of[slots] = drawn = self.rng.choice(len(odds), p=odds / odds.sum())
+            fitted = dict(self._scenarios[drawn].conditions)
         conditions = widened(self.robot, fitted, settings.widening, self.rng)
-        self.body.place(slots, conditions)
+        self.injector.place(slots, conditions)
         model = self.robot.model(faults.physical(conditions))
         self._placed |= dict.fromkeys(slots.tolist(), (conditions, model))
         self._ends[slots] = self.episode_steps
 
-    def step(self, seen: Array, action: Array) -> Array:
-        struggled = self.world.struggling()
-        if self._teleoperator and struggled.any():
-            labelled = seen[struggled], self._teleoperator(seen[struggled])
+    def step(self, observed: Array, action: Array) -> Array:
+        was_struggling = self.world.struggling()
+        if self._teleoperator and was_struggling.any():
+            labelled = observed[was_struggling], self._teleoperator(observed[was_struggling])
             observations, actions = _joined(self._labels, labelled)
             self._labels = observations[-_LABELS_KEPT:], actions[-_LABELS_KEPT:]
-        self.body.step(action, np.ones(len(seen), dtype=bool))
-        struggles = self.world.struggling() | self.world.fallen()
-        bonus = self._settings.recovery_bonus * (struggled.astype(float) - struggles)
+        self.injector.step(action, np.ones(len(observed), dtype=bool))
+        struggling = self.world.struggling() | self.world.fallen()
+        bonus = self._settings.recovery_bonus * (was_struggling.astype(float) - struggling)
         return np.asarray(self.world.reward() + bonus)
 
     def timed_out(self) -> Array:
@@ -172,37 +171,35 @@ class Practice(ppo.Curriculum):
         fell, robot = self.world.fallen(), self.robot
         super().restart(slots)
         self._ends[slots] = self.episode_steps
-        for slot in slots[self.lesson_of[slots] >= 0]:
-            at = self.lesson_of[slot]
-            self._falls[at] += 0.05 * (fell[slot] - self._falls[at])
-            (states, seen), surveyed = self._lessons[at].moments, self._lessons[at].surveyed
+        for slot in slots[self.scenario_of[slots] >= 0]:
+            index = self.scenario_of[slot]
+            self._fall_rates[index] += 0.05 * (fell[slot] - self._fall_rates[index])
+            states, observed = self._scenarios[index].starts
+            on_map = self._scenarios[index].on_map
             conditions, model = self._placed[slot]
-            if surveyed:  # the last episode may have left the slot on the map
-                self.body.place(np.array([slot]), conditions)
+            if on_map:  # the last episode may have left the slot on the map
+                self.injector.place(np.array([slot]), conditions)
             if len(states) and self.rng.random() < self._settings.resumed_share:
                 row = self.rng.integers(len(states))
                 jitter = np.r_[0, self.rng.normal(0, _JITTER * robot.state_noise)]
-                self.world.resume(
-                    np.array([slot]), surveyed or model, states[row] + jitter, seen[row]
-                )
+                start = states[row] + jitter
+                self.world.resume(np.array([slot]), on_map or model, start, observed[row])
                 length = round(_RESUMED_S * robot.contract.control_hz)
                 self._ends[slot] = min(self.world.steps[slot] + length, self.episode_steps)
 
     def loss(self, actor: Mlp) -> Tensor | float:
         total: Tensor | float = 0.0
-        for weight, (seen, actions) in (
+        for weight, (observed, actions) in (
             (self._settings.corrections, self._corrections),
             (self._settings.teleoperator, self._labels),
         ):
-            if weight and len(seen):
-                rows = self.rng.integers(len(seen), size=_LABELS_A_BATCH)
-                miss = actor(torch.from_numpy(seen[rows])) - torch.from_numpy(actions[rows])
-                total = total + weight * (miss / actor.architecture.output_scale).square().mean()
+            if weight and len(observed):
+                rows = self.rng.integers(len(observed), size=_LABELS_A_BATCH)
+                error = actor(torch.from_numpy(observed[rows])) - torch.from_numpy(actions[rows])
+                total = total + weight * (error / actor.architecture.output_scale).square().mean()
         return total
 
 
 def _joined(*pairs: tuple[Array, Array]) -> tuple[Array, Array]:
-    seen, actions = (
-        np.concatenate(column, dtype=np.float32) for column in zip(*pairs, strict=True)
-    )
-    return seen, actions
+    observed, actions = zip(*pairs, strict=True)
+    return np.concatenate(observed, dtype=np.float32), np.concatenate(actions, dtype=np.float32)

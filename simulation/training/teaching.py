@@ -49,7 +49,7 @@ def base_policy(robot: RobotKind) -> Path:
 def teach(
     robot: RobotKind, out: Path, seed: int, config: ppo.PpoConfig, progress: Progress = silent
 ) -> None:
-    """Write the teacher, trained in all conditions, and a base that copies it at home only.
+    """Train the teacher in all conditions, and a base that imitates it in the nominal scenario.
 
     A robot with a scripted teleoperator needs no teacher.
     """
@@ -64,14 +64,14 @@ def teach(
         teacher = to_onnx(ppo.train(robot, untrained(128, 128), config, seed, progress))
         write_atomically(out / TEACHER_FILE, teacher)
         expert = teleoperator(robot, teacher)
-    base = imitate(robot, expert, untrained(64, 64), robot.home, rng, progress=progress)
+    base = imitate(robot, expert, untrained(64, 64), robot.nominal_scenario, rng, progress=progress)
     write_atomically(out / BASE_FILE, to_onnx(base))
 
 
 def examine(
     robot: RobotKind, folder: Path, progress: Progress = silent, episodes: int = 40
 ) -> dict[str, dict[str, float]]:
-    """The success of both policies, at home and at each site."""
+    """The success of both policies, in the nominal scenario and at each site."""
     controllers: dict[str, Controller] = {}
     if expert := operator(robot, folder):
         controllers["teleoperator"] = expert
@@ -79,7 +79,7 @@ def examine(
     scores: dict[str, dict[str, float]] = {}
     for name, controller in controllers.items():
         rng, scores[name] = np.random.default_rng(0), {}
-        for scenario in robot.home, *robot.sites:
+        for scenario in robot.all_scenarios:
             conditions = [scenario.draw(rng) for _ in range(episodes)]
             succeeded = run_episodes(robot, controller, conditions, rng).succeeded
             scores[name][scenario.name] = float(succeeded.mean())

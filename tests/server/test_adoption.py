@@ -90,7 +90,7 @@ def test_an_adopted_policy_is_release_one_and_guards_where_it_works(robot, tmp_p
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"gain": -0.1}, RefusedError, "succeeds in 0% of 4 episodes at home"),
+        ({"gain": -0.1}, RefusedError, "succeeds in 0% of 4 nominal episodes"),
         ({"inputs": 2}, InputError, "takes 2 values and gives 1, and the contract has 1 and 1"),
         ({"action_limit": 3.0}, InputError, "set the contract's action_limit to 3"),
         ({"hardware": "crane"}, InputError, "its contract is not that of turntable"),

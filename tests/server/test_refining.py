@@ -92,13 +92,15 @@ def test_a_withdrawal_during_refinement_leaves_no_candidate(icy):
 def test_a_clip_that_replay_cannot_match_is_flagged_and_teaches_nothing(icy):
     (robot,) = icy.robots
     data_engine.fit_new_clips(icy.server)
-    sound = refinement.lessons(icy.server).keys()
+    sound = refinement.clip_scenarios(icy.server).keys()
     assert {clip.ground for clip in sound} == {("low friction",)}
     icy.sites[robot.name] = replace(icy.sites[robot.name], conditions={"weak_leg_strength": 0.05})
     icy.work_a_day([robot], 1)
     assert data_engine.fit_new_clips(icy.server)
     assert {clip.flag for clip in catalogue.listed(icy.server).clips} == {None, "unmatched"}
-    assert {lesson.id for lesson in refinement.lessons(icy.server)} == {clip.id for clip in sound}
+    assert {clip.id for clip in refinement.clip_scenarios(icy.server)} == {
+        clip.id for clip in sound
+    }
 
 
 @pytest.mark.parametrize("passes", [True, pytest.param(False, marks=pytest.mark.full_size)])

@@ -133,19 +133,24 @@ def test_the_range_that_is_certified_ends_before_the_first_failure(tiny):
 
 
 def test_a_failure_shrinks_to_its_cause_and_its_file_repeats_it(skater, base, tmp_path):
-    rig, found = (
+    runner, found = (
         SuiteRunner(skater, MUJOCO),
         {"load_kg": 0.1, "push_m_s": 3.0, "sensor_noise": 0.01},
     )
-    (failure,) = search.shrink(rig, base, base, [search.Lead("mix", [found])], 0, parallel.here)
+    (failure,) = search.shrink(
+        runner, base, base, [search.FailedScenario("mix", [found])], 0, parallel.here
+    )
     (tmp_path / "least.toml").write_bytes(failure.file.to_toml())
     (suite,) = suites.drawn(suites.read(skater, [tmp_path]))
     ((name, push),) = suite.conditions[0].items()
     assert (name, push < 2) == ("push_m_s", True)
-    (ran,) = rig.measure([(base, suite)], parallel.here)
+    (ran,) = runner.measure([(base, suite)], parallel.here)
     assert ran.runs.succeeded == (False,)
     assert ran.runs.steps[0] == round(failure.fell_at_s * 50)
-    assert search.shrink(rig, base, base, [search.Lead("easy", [{}])], 0, parallel.here) == []
+    assert (
+        search.shrink(runner, base, base, [search.FailedScenario("easy", [{}])], 0, parallel.here)
+        == []
+    )
 
 
 def test_the_batches_of_a_long_suite_meet_different_episodes(skater, base, monkeypatch):

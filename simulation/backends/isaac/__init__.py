@@ -1,1 +1,1 @@
-"""The Isaac Lab back end: a worker process, in a Python environment of its own."""
+"""The Isaac Lab back end: a worker process in its own Python environment. Start at `physics`."""

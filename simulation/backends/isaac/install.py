@@ -42,9 +42,9 @@ def python(named: Path | None) -> Path:
                 "`covey sim setup isaaclab`, or name the Python of an install with --python"
             )
         return _python_in(default_folder())
-    if not (found := shutil.which(named.expanduser())):
+    if not (program := shutil.which(named.expanduser())):
         raise InputError(f"{named}: not a program; name the Python of an Isaac Lab install")
-    return Path(found).absolute()  # not resolved: a virtual environment's Python is a link
+    return Path(program).absolute()  # not resolved: a virtual environment's Python is a link
 
 
 def kernel_cache(python: Path) -> Path | None:
@@ -58,9 +58,9 @@ def setup(folder: Path, progress: Progress = silent) -> Path:
     ours = (folder / _LOCK).exists()
     if not ours and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: already in use; name a new or empty folder")
-    made, done = _python_in(folder), folder / _DONE
-    if made.exists() and done.is_file() and done.read_bytes() == _RECIPE:
-        return made
+    interpreter, done = _python_in(folder), folder / _DONE
+    if interpreter.exists() and done.is_file() and done.read_bytes() == _RECIPE:
+        return interpreter
     if not (conda := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)):
         raise InputError(
             "Isaac Lab's Python and PyTorch come from conda-forge; install micromamba, "
@@ -69,9 +69,9 @@ def setup(folder: Path, progress: Progress = silent) -> Path:
     make_folder(folder)
     with processes.sole_owner(folder / _LOCK, "covey sim setup"):
         done.unlink(missing_ok=True)
-        shutil.rmtree(prefix := made.parent.parent, ignore_errors=True)
+        shutil.rmtree(prefix := interpreter.parent.parent, ignore_errors=True)
         channel = "--override-channels", "--channel", "conda-forge"
-        pip = str(made), "-I", "-m", "pip", "install", "--disable-pip-version-check"
+        pip = str(interpreter), "-I", "-m", "pip", "install", "--disable-pip-version-check"
         commands = (
             (conda, "create", "--yes", "--prefix", str(prefix), *channel, *_CONDA),
             (*pip, *_PIP),
@@ -80,14 +80,14 @@ def setup(folder: Path, progress: Progress = silent) -> Path:
         with (log := folder / "setup.log").open("wb") as output:
             for number, command in enumerate(commands):
                 progress("Installing Isaac Lab", number, len(commands))
-                ran = subprocess.run(
+                process = subprocess.run(
                     command, stdin=subprocess.DEVNULL, stdout=output, stderr=output
                 )
-                if ran.returncode:
+                if process.returncode:
                     raise InputError(f"{log}: the install failed; read it, and run this again")
         write_atomically(done, _RECIPE)
         progress("Installing Isaac Lab", len(commands), len(commands))
-    return made
+    return interpreter
 
 
 def _python_in(folder: Path) -> Path:

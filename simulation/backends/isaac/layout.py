@@ -68,7 +68,7 @@ def structure(model: mujoco.MjModel) -> bytes:
 
 
 def layout(model: mujoco.MjModel) -> dict[str, Any]:
-    if faults := list(dict.fromkeys(_uncarried(model))):
+    if faults := list(dict.fromkeys(_unsupported(model))):
         raise InputError(
             f"the Isaac Lab back end cannot carry {', '.join(faults)}; "
             "change the model, or use the MuJoCo back end"
@@ -88,9 +88,9 @@ def layout(model: mujoco.MjModel) -> dict[str, Any]:
     return {
         "timestep_s": option.timestep,
         "solver": {
-            "integrator": _word(mujoco.mjtIntegrator, option.integrator),
-            "cone": _word(mujoco.mjtCone, option.cone),
-            "solver": _word(mujoco.mjtSolver, option.solver),
+            "integrator": _enum_name(mujoco.mjtIntegrator, option.integrator),
+            "cone": _enum_name(mujoco.mjtCone, option.cone),
+            "solver": _enum_name(mujoco.mjtSolver, option.solver),
             "iterations": option.iterations,
             "ls_iterations": option.ls_iterations,
             "impratio": option.impratio,
@@ -106,27 +106,30 @@ def layout(model: mujoco.MjModel) -> dict[str, Any]:
 
 
 def parameters(model: mujoco.MjModel) -> dict[str, Array]:
-    found = {name: getattr(model, name) for name in _PARAMETERS}
-    found |= {"gravity": model.opt.gravity, "meaninertia": np.array(model.stat.meaninertia)}
+    arrays = {name: getattr(model, name) for name in _PARAMETERS}
+    arrays |= {"gravity": model.opt.gravity, "meaninertia": np.array(model.stat.meaninertia)}
     for geom in np.flatnonzero(model.geom_type == _HFIELD):
         field = model.hfield(model.geom_dataid[geom])
-        mujoco.mju_quat2Mat(turn := np.zeros(9), model.geom_quat[geom])
+        mujoco.mju_quat2Mat(rotation := np.zeros(9), model.geom_quat[geom])
         shape = field.nrow[0], field.ncol[0]
-        found |= {
+        arrays |= {
             "terrain_heights": model.hfield_data[field.adr[0] :][: np.prod(shape)].reshape(shape),
             "terrain_extent": field.size,
             "terrain_xpos": model.geom_pos[geom],
-            "terrain_xmat": turn,
+            "terrain_xmat": rotation,
         }
         for name in "size", "rbound", "aabb", "pos", "quat":
-            found[f"terrain_{name}"] = getattr(model, f"geom_{name}")[geom]
-    return found
+            arrays[f"terrain_{name}"] = getattr(model, f"geom_{name}")[geom]
+    return arrays
 
 
-def _uncarried(model: mujoco.MjModel) -> Iterator[str]:
+def _unsupported(model: mujoco.MjModel) -> Iterator[str]:
     yield from (words for count, words in _COUNTS.items() if getattr(model, count, 0))
     yield from (f"the option {name}" for name in _UNSET if getattr(model.opt, name))
-    if (name := _word(mujoco.mjtIntegrator, model.opt.integrator)) not in ("euler", "implicitfast"):
+    if (name := _enum_name(mujoco.mjtIntegrator, model.opt.integrator)) not in (
+        "euler",
+        "implicitfast",
+    ):
         yield f"the integrator {name}"
     if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:
         yield "the solver PGS"
@@ -148,10 +151,8 @@ def _uncarried(model: mujoco.MjModel) -> Iterator[str]:
             name = model.actuator(motor).name or str(motor)
             yield f"the actuator {name} (each hinge or slide may have one position actuator)"
     for geom in sorted({geom for pair in _pairs(model) for geom in pair}):
-        kind, name = (
-            _word(mujoco.mjtGeom, model.geom_type[geom]),
-            model.geom(geom).name or str(geom),
-        )
+        kind = _enum_name(mujoco.mjtGeom, model.geom_type[geom])
+        name = model.geom(geom).name or str(geom)
         if kind not in _SHAPES:
             yield f"the {kind} geom {name}"
         if model.geom_margin[geom] or model.geom_gap[geom]:
@@ -161,7 +162,7 @@ def _uncarried(model: mujoco.MjModel) -> Iterator[str]:
         yield "height fields other than one in the world body"
 
 
-def _word(kind: Any, value: int) -> str:
+def _enum_name(kind: Any, value: int) -> str:
     return str(kind(value).name.partition("_")[2].lower())
 
 
@@ -178,36 +179,36 @@ def _pairs(model: mujoco.MjModel) -> list[tuple[int, int]]:
     for one, other in combinations(np.flatnonzero(kind | affinity).tolist(), 2):
         low, high = sorted(bodies[[one, other]].tolist())
         first, second = sorted((weld[low], weld[high]))
-        kin = first == second or (first and weld[model.body_parentid[second]] == first)
+        adjacent = first == second or (first and weld[model.body_parentid[second]] == first)
         masked = not (kind[one] & affinity[other] or kind[other] & affinity[one])
-        if not (kin or masked or (low << 16) + high in excluded):
+        if not (adjacent or masked or (low << 16) + high in excluded):
             pairs.append((one, other))
     return pairs
 
 
 def _collider(model: mujoco.MjModel, data: mujoco.MjData, geom: int, body: int) -> dict[str, Any]:
-    mujoco.mju_mat2Quat(turn := np.zeros(4), data.geom_xmat[geom])
-    kind = _word(mujoco.mjtGeom, model.geom_type[geom])
-    pose = _seen_from(data, body, data.geom_xpos[geom], turn)
-    found = {"id": geom, "kind": kind, "size": model.geom_size[geom].tolist(), "pose": pose}
+    mujoco.mju_mat2Quat(rotation := np.zeros(4), data.geom_xmat[geom])
+    kind = _enum_name(mujoco.mjtGeom, model.geom_type[geom])
+    pose = _seen_from(data, body, data.geom_xpos[geom], rotation)
+    collider = {"id": geom, "kind": kind, "size": model.geom_size[geom].tolist(), "pose": pose}
     if kind == "mesh":
         mesh = model.mesh(model.geom_dataid[geom])
-        found["vertices"] = model.mesh_vert[mesh.vertadr[0] :][: mesh.vertnum[0]].tolist()
-        found["faces"] = model.mesh_face[mesh.faceadr[0] :][: mesh.facenum[0]].tolist()
-    return found
+        collider["vertices"] = model.mesh_vert[mesh.vertadr[0] :][: mesh.vertnum[0]].tolist()
+        collider["faces"] = model.mesh_face[mesh.faceadr[0] :][: mesh.facenum[0]].tolist()
+    return collider
 
 
 def _link(model: mujoco.MjModel, data: mujoco.MjData, body: int) -> dict[str, Any]:
     """`position` and `velocity` are columns of the state."""
     parent, joint = _moving(model, model.body_parentid[body]), int(model.body_jntadr[body])
-    anchor, turn = data.xpos[body], data.xquat[body].copy()
+    anchor, rotation = data.xpos[body], data.xquat[body].copy()
     link: dict[str, Any] = {"joint": "fixed", "limited": False, "actuator": None, "dof": 0}
     if joint >= 0:
         anchor, motors = data.xanchor[joint], np.flatnonzero(model.actuator_trnid[:, 0] == joint)
         mujoco.mju_quatZ2Vec(z_to_axis := np.zeros(4), data.xaxis[joint])
-        mujoco.mju_mulQuat(turn, z_to_axis, np.array([1, 0, -1, 0]) / np.sqrt(2))  # x to z
+        mujoco.mju_mulQuat(rotation, z_to_axis, np.array([1, 0, -1, 0]) / np.sqrt(2))  # x to z
         link = {
-            "joint": _word(mujoco.mjtJoint, model.jnt_type[joint]),
+            "joint": _enum_name(mujoco.mjtJoint, model.jnt_type[joint]),
             "joint_id": joint,
             "limited": bool(model.jnt_limited[joint]),
             "actuator": int(motors[0]) if len(motors) else None,
@@ -219,13 +220,13 @@ def _link(model: mujoco.MjModel, data: mujoco.MjData, body: int) -> dict[str, An
         "id": body,
         "parent": parent,
         "pose": _seen_from(data, 0, data.xpos[body], data.xquat[body]),
-        "in_parent": _seen_from(data, parent, anchor, turn),
-        "in_child": _seen_from(data, body, anchor, turn),
+        "in_parent": _seen_from(data, parent, anchor, rotation),
+        "in_child": _seen_from(data, body, anchor, rotation),
     }
 
 
-def _seen_from(data: mujoco.MjData, body: int, place: Array, turn: Array) -> list[float]:
+def _seen_from(data: mujoco.MjData, body: int, position: Array, rotation: Array) -> list[float]:
     inverse, pose = np.zeros((2, 7))
     mujoco.mju_negPose(inverse[:3], inverse[3:], data.xpos[body], data.xquat[body])
-    mujoco.mju_mulPose(pose[:3], pose[3:], inverse[:3], inverse[3:], place, turn)
+    mujoco.mju_mulPose(pose[:3], pose[3:], inverse[:3], inverse[3:], position, rotation)
     return [float(coordinate) for coordinate in pose]

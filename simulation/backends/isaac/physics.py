@@ -4,6 +4,7 @@ A worker holds one scene, so each layout gets a worker. They are kept between ru
 seconds to start, and the one that has waited longest is rebuilt when there are too many.
 """
 
+import math
 import os
 import socket
 import subprocess
@@ -36,7 +37,7 @@ _lock = threading.Lock()
 
 class Worker:
     def __init__(self, python: Path, device: str) -> None:
-        self.home, self.structure, self.slots = (python, device), b"", 0
+        self.runtime, self.structure, self.slots = (python, device), b"", 0
         cleanup = ExitStack()
         scratch = cleanup.enter_context(temporary_folder())
         self._log = scratch / "log"
@@ -54,14 +55,14 @@ class Worker:
                 start_new_session=True,
             )
         self.close = weakref.finalize(self, _end, self.process, cleanup)
-        self.versions, _ = self.ask({"do": "greet"})
+        self.versions, _ = self.request({"do": "greet"})
 
-    def ask(
+    def request(
         self, request: Mapping[str, Any], arrays: wire.Arrays | None = None
     ) -> tuple[dict[str, Any], wire.Arrays]:
         try:
             wire.send(self._stream, request, arrays)
-            fields, answer = wire.receive(self._stream)
+            fields, reply = wire.receive(self._stream)
         except (EOFError, OSError, ValueError):
             last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
             fields = {"error": f"its process ended after: {last[-300:] or 'no output'}"}
@@ -70,13 +71,13 @@ class Worker:
             raise
         if "error" in fields:
             self.close()
-            python, device = self.home
+            python, device = self.runtime
             raise InputError(
                 f"{python}: Isaac Lab failed on {device} ({fields['error']}); "
                 f"it needs isaaclab {install.VERSION} with Newton, as `covey sim setup isaaclab` "
                 "installs it, and a device that it can use"
             )
-        return fields, answer
+        return fields, reply
 
 
 class IsaacPhysics:
@@ -84,27 +85,24 @@ class IsaacPhysics:
 
     def __init__(self, template: mujoco.MjModel, python: Path | None, device: str) -> None:
         self._layouts = {layout.structure(template): layout.layout(template)}
-        self._home, self._scratch = (install.python(python), device), mujoco.MjData(template)
+        self._runtime, self._scratch = (install.python(python), device), mujoco.MjData(template)
 
     def run(
         self, models: Sequence[mujoco.MjModel], state: Array, targets: Array, control_hz: float
     ) -> tuple[Array, Array]:
         count, steps = targets.shape[:2]
         before, after = np.full((2, count, steps, state.shape[1]), np.nan)
-        sound = np.isfinite(state).all(axis=1) & np.isfinite(targets).all(axis=(1, 2))
+        finite = np.isfinite(state).all(axis=1) & np.isfinite(targets).all(axis=(1, 2))
         digests = {key: layout.structure(model) for key, model in _distinct(models).items()}
         groups: dict[bytes, list[int]] = {}
-        for slot in np.flatnonzero(sound).tolist():
+        for slot in np.flatnonzero(finite).tolist():
             groups.setdefault(digests[id(models[slot])], []).append(slot)
         for structure, group in groups.items():
             for start in range(0, len(group), MAX_SLOTS):
                 slots = group[start : start + MAX_SLOTS]
+                alike = [models[slot] for slot in slots]
                 before[slots], after[slots] = self._run_alike(
-                    structure,
-                    [models[at] for at in slots],
-                    state[slots],
-                    targets[slots],
-                    control_hz,
+                    structure, alike, state[slots], targets[slots], control_hz
                 )
         after[..., 0] = state[:, :1] + np.arange(1, steps + 1) / control_hz
         diverged = ~(np.abs(after) < _DIVERGED).all(axis=(1, 2))
@@ -130,37 +128,39 @@ class IsaacPhysics:
         if structure not in self._layouts:
             self._layouts[structure] = layout.layout(models[0])
         distinct = _distinct(models)
-        found = [layout.parameters(model) for model in distinct.values()]
-        arrays = {name: np.stack([parameters[name] for parameters in found]) for name in found[0]}
-        number = {key: at for at, key in enumerate(distinct)}
+        per_model = [layout.parameters(model) for model in distinct.values()]
+        arrays = {
+            name: np.stack([parameters[name] for parameters in per_model]) for name in per_model[0]
+        }
+        number = {key: index for index, key in enumerate(distinct)}
         with _lock:
-            worker = _worker_for(self._home, structure)
-            slots = -(-len(models) // _SLOTS_AT_A_TIME) * _SLOTS_AT_A_TIME
+            worker = _worker_for(self._runtime, structure)
+            slots = math.ceil(len(models) / _SLOTS_AT_A_TIME) * _SLOTS_AT_A_TIME
             if worker.structure != structure or not slots <= worker.slots <= 2 * slots + 64:
-                worker.ask({"do": "build", "layout": self._layouts[structure], "slots": slots})
+                worker.request({"do": "build", "layout": self._layouts[structure], "slots": slots})
                 worker.structure, worker.slots = structure, slots
             rows = np.arange(worker.slots) % len(models)  # spare slots repeat the others
             arrays["model"] = np.array([number[id(model)] for model in models])[rows]
             arrays |= {"state": state[rows], "targets": targets[rows]}
             request = {"do": "run", "hold": substeps(models[0], control_hz)}
-            _, answer = worker.ask(request, arrays)
-        if answer["crowded"]:
+            _, reply = worker.request(request, arrays)
+        if reply["crowded"]:
             most = self._layouts[structure]["solver"]["nconmax"]
             raise InputError(
                 f"the Isaac Lab back end cannot carry more than {most} contacts in this model; "
                 "let fewer geoms collide, or use the MuJoCo back end"
             )
-        return answer["before"][: len(models)], answer["after"][: len(models)]
+        return reply["before"][: len(models)], reply["after"][: len(models)]
 
 
 def version(python: Path | None, device: str) -> str:
-    home = install.python(python), device
+    runtime = install.python(python), device
     with _lock:
-        known = _living(home)
-        found = (known[0] if known else _worker_for(home, b"")).versions
+        known = _running(runtime)
+        versions = (known[0] if known else _worker_for(runtime, b"")).versions
     return (
-        f"Isaac Lab {found['isaaclab']} (Newton {found['newton']}, "
-        f"MuJoCo-Warp {found['mujoco-warp']}, Warp {found['warp-lang']}) on {device}"
+        f"Isaac Lab {versions['isaaclab']} (Newton {versions['newton']}, "
+        f"MuJoCo-Warp {versions['mujoco-warp']}, Warp {versions['warp-lang']}) on {device}"
     )
 
 
@@ -168,27 +168,27 @@ def _distinct(models: Sequence[mujoco.MjModel]) -> dict[int, mujoco.MjModel]:
     return {id(model): model for model in models}
 
 
-def _living(home: tuple[Path, str]) -> list[Worker]:
+def _running(runtime: tuple[Path, str]) -> list[Worker]:
     _workers[:] = [worker for worker in _workers if worker.process.poll() is None]
-    return [worker for worker in _workers if worker.home == home]
+    return [worker for worker in _workers if worker.runtime == runtime]
 
 
-def _worker_for(home: tuple[Path, str], structure: bytes) -> Worker:
-    ours = _living(home)
-    ready = [index for wanted in (structure, b"") for index in ours if index.structure == wanted]
+def _worker_for(runtime: tuple[Path, str], structure: bytes) -> Worker:
+    ours = _running(runtime)
+    ready = [worker for key in (structure, b"") for worker in ours if worker.structure == key]
     if ready or len(ours) >= MAX_WORKERS:
         _workers.remove(worker := (ready or ours)[0])
     else:
-        worker = Worker(*home)
+        worker = Worker(*runtime)
     _workers.append(worker)
     return worker
 
 
 def _environment(python: Path, scratch: str) -> dict[str, str]:
-    given = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
     if kernels := install.kernel_cache(python):
-        given.setdefault("WARP_CACHE_PATH", str(kernels))
-    return given | {
+        variables.setdefault("WARP_CACHE_PATH", str(kernels))
+    return variables | {
         "PYTHONPATH": str(Path(__file__).parent),
         "ISAACSIM_ASSET_ROOT": scratch,  # or it is on NVIDIA's servers
         "NEWTON_ASSET_DIR": scratch,

@@ -1,1 +1,1 @@
-"""A SCARA arm that picks objects off a table, by a noisy depth camera in its hand."""
+"""A SCARA arm that picks up objects, guided by a depth camera in its hand. Start at `robot`."""

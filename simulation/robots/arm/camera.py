@@ -29,14 +29,17 @@ def hand(joints: Array) -> tuple[Array, Array]:
     return np.column_stack([reach, HEIGHT_M + joints[:, 2]]), angles[:, 1]
 
 
-def picture(joints: Array, position: Array, turn: Array, round_: Array, half_m: Array) -> Array:
-    """True depths [n, pixels] of the table, and of one solid at `position`, turned by `turn`."""
-    eye, heading = hand(joints)
+def picture(joints: Array, position: Array, rotation: Array, round_: Array, half_m: Array) -> Array:
+    """True depths [n, pixels] of the table, and of one solid at `position`, with `rotation`."""
+    origin, heading = hand(joints)
     cos, sin, zero = np.cos(heading), np.sin(heading), np.zeros_like(heading)
     axes = (cos, sin, zero), (-sin, cos, zero), (zero, zero, zero + 1)
-    frame = np.stack([to_body(turn, np.column_stack(axis)) for axis in axes], axis=1)
+    frame = np.stack([to_body(rotation, np.column_stack(axis)) for axis in axes], axis=1)
     # In these units the solid fills the cube from -1 to 1.
-    start, rays = (to_body(turn, eye - position) / half_m)[:, None], RAYS @ frame / half_m[:, None]
+    start, rays = (
+        (to_body(rotation, origin - position) / half_m)[:, None],
+        RAYS @ frame / half_m[:, None],
+    )
     with np.errstate(divide="ignore", invalid="ignore"):
         middle, half = -start / rays, 1 / np.abs(rays)
         enters, leaves = (middle - half).max(axis=2), (middle + half).min(axis=2)
@@ -46,4 +49,6 @@ def picture(joints: Array, position: Array, turn: Array, round_: Array, half_m: 
         inside = np.sqrt(nearest**2 - (start[..., 0] ** 2 + start[..., 1] ** 2 - 1) / square)
         enters = np.where(round_[:, None], np.maximum(enters, nearest - inside), enters)
         leaves = np.where(round_[:, None], np.minimum(leaves, nearest + inside), leaves)
-    return np.where((enters > 0) & (enters <= leaves), np.minimum(enters, eye[:, 2:]), eye[:, 2:])
+    return np.where(
+        (enters > 0) & (enters <= leaves), np.minimum(enters, origin[:, 2:]), origin[:, 2:]
+    )

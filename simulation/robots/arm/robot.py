@@ -29,15 +29,17 @@ _TOUCH_N = 1.0
 class ArmWorld(DescribedWorld):
     def channels(self) -> dict[str, Array]:
         """`slip_m` stands for a tactile sensor: how far the object has slid down the pads."""
-        found, which = super().channels(), self.given["object"].astype(int) % len(OBJECTS)
-        joints, position = found[JOINT_POSITION], found["object_position_m"]
-        turn, half_m = found["object_orientation"], _HALF_M[which]
+        channels, index = super().channels(), self.given["object"].astype(int) % len(OBJECTS)
+        joints, position = channels[JOINT_POSITION], channels["object_position_m"]
+        rotation, half_m = channels["object_orientation"], _HALF_M[index]
         aim_m = np.linalg.norm((camera.hand(joints)[0] - position)[:, :2], axis=1)
         lag_m = (joints[:, 2] - script.GRASP_M) - (position[:, 2] - half_m[:, 2])
-        held = (found[JOINT_TORQUE][:, 3:] < -_TOUCH_N).all(axis=1) & (self.time_s > script.LIFT_S)
+        held = (channels[JOINT_TORQUE][:, 3:] < -_TOUCH_N).all(axis=1) & (
+            self.time_s > script.LIFT_S
+        )
         held &= joints[:, 3:].sum(axis=1) > 0.02  # else the fingers have closed on nothing
-        return found | {
-            "depth_m": camera.picture(joints, position, turn, _ROUND[which], half_m),
+        return channels | {
+            "depth_m": camera.picture(joints, position, rotation, _ROUND[index], half_m),
             "aim_m": aim_m[:, None],
             "slip_m": (held * lag_m.clip(0, 0.012))[:, None],
         }
@@ -48,8 +50,8 @@ class ArmWorld(DescribedWorld):
             return super().sensed(name, values)
         noise = self.given["depth_noise_m"][:, None] * self.rng.standard_normal(values.shape)
         lost = self.rng.random(values.shape) < self.given["depth_dropout"][:, None]
-        read = values + noise - self.given["depth_bias_m"][:, None]
-        return np.where(lost, 0.0, np.maximum(read, 0.0))
+        measured = values + noise - self.given["depth_bias_m"][:, None]
+        return np.where(lost, 0.0, np.maximum(measured, 0.0))
 
 
 class Arm(DescribedRobot):

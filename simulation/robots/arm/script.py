@@ -15,17 +15,19 @@ _STEERING = 0.6  # the share of the seen error that each target makes up
 
 def pick(contract: PolicyContract, clock_hz: float, observation: Array) -> Array:
     """Steer over the object, lower, close and lift. Squeeze gently, and harder if it slips."""
-    seen = {term.name: observation[:, contract.columns(term.name)] for term in contract.observation}
-    joints = contract.targets(seen["joints"])
-    time_s = (np.arctan2(*seen["routine"].T) + 0.1) % (2 * np.pi) / (2 * np.pi * clock_hz) - 0.05
+    terms = {
+        term.name: observation[:, contract.columns(term.name)] for term in contract.observation
+    }
+    joints = contract.targets(terms["joints"])
+    time_s = (np.arctan2(*terms["routine"].T) + 0.1) % (2 * np.pi) / (2 * np.pi * clock_hz) - 0.05
 
-    error = _locate(seen["depth_m"])
+    error = _locate(terms["depth_m"])
     error *= np.interp(time_s, [1.2, 1.5], [_STEERING, 0])[:, None]
     bend = np.clip(joints[:, 1], 0.3, 2.8)
     shoulder = error[:, 0] / (camera.LINK_M * np.sin(bend))
     elbow = error[:, 1] / camera.LINK_M - shoulder * (1 + np.cos(bend))
     lift = _SAG_M + np.interp(time_s, [0.7, 1.25, LIFT_S, 2.5], [0, GRASP_M, GRASP_M, 0])
-    squeeze = np.interp(seen["slip_m"][:, 0], [0.004, 0.009], [0, 0.058])
+    squeeze = np.interp(terms["slip_m"][:, 0], [0.004, 0.009], [0, 0.058])
     finger = np.interp(time_s, [1.25, 1.55], [0.038, -0.012]) - squeeze
     targets = [joints[:, 0] + shoulder, joints[:, 1] + elbow, lift, finger, finger]
     limit = contract.action_limit or np.inf

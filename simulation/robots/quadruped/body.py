@@ -11,7 +11,7 @@ import numpy as np
 
 from covey.core.values import Array
 from covey.simulation.scenarios import Conditions
-from covey.simulation.terrain import DEPTH_M, Ground
+from covey.simulation.terrain import Ground, HeightField, tilt_gravity
 
 LEGS = {"FR": (1, -1), "FL": (1, 1), "RR": (-1, -1), "RL": (-1, 1)}  # signs of x and y
 TORQUE_LIMITS_NM = {"abduction": 23.7, "hip": 23.7, "knee": 35.5}
@@ -20,8 +20,7 @@ STANDING_HEIGHT_M = 0.29
 FOOT_RADIUS_M = 0.022
 STIFFNESS_NM_PER_RAD = 35.0
 GRAVITY_M_S2 = 9.81
-TERRAIN_POINTS = 101
-TERRAIN_HALF_WIDTH_M = 6.0
+TERRAIN = HeightField()
 TIMESTEP_S = 0.004
 
 NOMINAL = {
@@ -50,37 +49,33 @@ def build(
     """A clip's `ground` takes the place of the conditions' own terrain."""
     if unknown := conditions.keys() - NOMINAL.keys():
         raise ValueError(f"the quadruped has no condition named {sorted(unknown)}")
-    given = {**NOMINAL, **conditions}
+    values = {**NOMINAL, **conditions}
     if ground:
-        model = copy.copy(_template(len(ground.heights_m), ground.half_width_m, DEPTH_M))
-        ground.lay(model, "floor")
-    elif given["roughness_m"] > 0:
-        model = copy.copy(_template(TERRAIN_POINTS, TERRAIN_HALF_WIDTH_M))
-        heights = np.random.default_rng(int(given["terrain_seed"])).random(TERRAIN_POINTS**2)
-        model.hfield_data[:] = heights * given["roughness_m"]
+        model = copy.copy(_template(ground.height_field))
+        ground.write_to(model, "floor")
+    elif values["roughness_m"] > 0:
+        model = copy.copy(_template(TERRAIN))
+        heights = np.random.default_rng(int(values["terrain_seed"])).random(TERRAIN.points**2)
+        model.hfield_data[:] = heights * values["roughness_m"]
     else:
-        model = copy.copy(_template())
+        model = copy.copy(_template(None))
     model.opt.timestep = timestep_s
-    model.geom("floor").friction[0] = given["friction"]
-    model.dof_damping[6:] += given["damping"]
-    if given["load_kg"]:
-        _add_load(model, given["load_kg"], given["load_x_m"])
+    model.geom("floor").friction[0] = values["friction"]
+    model.dof_damping[6:] += values["damping"]
+    if values["load_kg"]:
+        _add_load(model, values["load_kg"], values["load_x_m"])
 
-    strength = joint_strength(given)
+    strength = joint_strength(values)
     model.actuator_gainprm[:, 0] *= strength
     model.actuator_biasprm[:, 1] *= strength
     model.actuator_forcerange[:] *= strength[:, None]
-
-    # A slope is a level floor under tilted gravity.
-    slope, uphill = np.radians(given["slope_deg"]), given["uphill_rad"]
-    up = [np.sin(slope) * np.cos(uphill), np.sin(slope) * np.sin(uphill), np.cos(slope)]
-    model.opt.gravity[:] = -GRAVITY_M_S2 * np.array(up)
+    tilt_gravity(model, values["slope_deg"], values["uphill_rad"])
     return model
 
 
-def joint_strength(given: Conditions) -> Array:
-    legs = np.full(len(LEGS), given["motor_strength"])
-    legs[int(given["weak_leg"]) % len(LEGS)] *= given["weak_leg_strength"]
+def joint_strength(values: Conditions) -> Array:
+    legs = np.full(len(LEGS), values["motor_strength"])
+    legs[int(values["weak_leg"]) % len(LEGS)] *= values["weak_leg_strength"]
     return np.repeat(legs, len(TORQUE_LIMITS_NM))
 
 
@@ -96,8 +91,8 @@ def _add_load(model: mujoco.MjModel, load_kg: float, load_x_m: float) -> None:
 
 
 @lru_cache(maxsize=8)
-def _template(points: int = 0, half_width_m: float = 0, depth_m: float = 1) -> mujoco.MjModel:
-    """On a plane, or on a height field with that many points a side."""
+def _template(field: HeightField | None) -> mujoco.MjModel:
+    """The nominal robot, on a height field or else on a plane."""
     spec = mujoco.MjSpec()
     spec.modelname = "quadruped"
     spec.compiler.degree = False
@@ -108,15 +103,8 @@ def _template(points: int = 0, half_width_m: float = 0, depth_m: float = 1) -> m
     spec.default.joint.armature = 0.01
 
     floor = spec.worldbody.add_geom(name="floor", conaffinity=1, priority=1)
-    if points:
-        spec.add_hfield(
-            name="terrain",
-            nrow=points,
-            ncol=points,
-            size=[half_width_m, half_width_m, depth_m, 0.5],
-            userdata=np.zeros(points**2),
-        )
-        floor.type, floor.hfieldname = _Geom.mjGEOM_HFIELD, "terrain"
+    if field:
+        field.add_to(spec, floor)
     else:
         floor.type, floor.size = _Geom.mjGEOM_PLANE, [0, 0, 1]
 

@@ -20,7 +20,7 @@ from covey.simulation.terrain import Ground
 class Quadruped(RobotKind):
     contract = CONTRACT
     policies = Path(__file__).parent / "policies"
-    home = FLAT
+    nominal_scenario = FLAT
     sites = SITES
     parameters = tuple(
         Parameter(name, body.NOMINAL[name], low, high)
@@ -71,8 +71,8 @@ class Quadruped(RobotKind):
         parts = [channels[name] for name, _, _ in STATE_CHANNELS]
         return np.column_stack([np.zeros(len(parts[0])), *parts])
 
-    def curriculum(self, place: float, difficulty: float, rng: np.random.Generator) -> Conditions:
-        return training_conditions(place, difficulty, rng)
+    def curriculum(self, kind: float, difficulty: float, rng: np.random.Generator) -> Conditions:
+        return training_conditions(kind, difficulty, rng)
 
     def prior(self, observation: Array) -> Array:
         return trot(observation)

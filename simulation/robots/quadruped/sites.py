@@ -31,7 +31,7 @@ _TRAINING_SHARES = {
 }
 
 
-def training_conditions(place: float, difficulty: float, rng: np.random.Generator) -> Conditions:
+def training_conditions(kind: float, difficulty: float, rng: np.random.Generator) -> Conditions:
     """At difficulty 1 these ranges contain those of `SITES`."""
 
     def scaled(low: float, high: float) -> float:
@@ -43,7 +43,7 @@ def training_conditions(place: float, difficulty: float, rng: np.random.Generato
         "push_m_s": scaled(0, 0.5),
     }
     edges = np.cumsum(list(_TRAINING_SHARES.values()))
-    match list(_TRAINING_SHARES)[int(np.searchsorted(edges, place))]:
+    match list(_TRAINING_SHARES)[int(np.searchsorted(edges, kind))]:
         case "ice":
             friction = rng.uniform(0.04, 0.18) + 0.3 * (1 - difficulty)
             conditions.update(friction=friction, push_m_s=scaled(0, 0.3))

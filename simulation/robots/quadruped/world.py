@@ -24,12 +24,8 @@ from covey.simulation.scenarios import Conditions
 
 # Columns of the physics state.
 _XY, _Z, _QUATERNION, _JOINTS = slice(1, 3), 3, slice(4, 8), slice(8, 20)
-_LINEAR, _PLANAR, _ANGULAR, _JOINT_RATES = (
-    slice(20, 23),
-    slice(20, 22),
-    slice(23, 26),
-    slice(26, 38),
-)
+_LINEAR, _PLANAR = slice(20, 23), slice(20, 22)
+_ANGULAR, _JOINT_RATES = slice(23, 26), slice(26, 38)
 
 _STEP_S = 1 / CONTRACT.control_hz
 _OFFSET, _SCALE = CONTRACT.observation_offset, CONTRACT.observation_scale
@@ -52,11 +48,12 @@ class QuadrupedWorld(World):
         self._backend = backend
         self._physics: dict[bool, Physics] = {}  # for rough ground and for flat, once it is needed
         self._models: list[mujoco.MjModel] = [None] * slots
-        self._given = {name: np.zeros(slots) for name in body.NOMINAL}
+        self._conditions = {name: np.zeros(slots) for name in body.NOMINAL}
         self._rough = np.zeros(slots, dtype=bool)
         self._strength = np.ones((slots, 12))
         self._gravity = np.zeros((slots, 3))
-        self._terrain = np.zeros((slots * training, *[body.TERRAIN_POINTS] * 2), dtype=np.float32)
+        points = body.TERRAIN.points  # only the reward and the critic need the heights
+        self._terrain = np.zeros((slots if training else 0, points, points), dtype=np.float32)
 
         self.steps = np.zeros(slots, dtype=int)
         self._state = np.zeros((slots, 1 + len(STATE_NOISE)))
@@ -70,13 +67,13 @@ class QuadrupedWorld(World):
 
     def place(self, slots: Array, conditions: Conditions) -> None:
         model = body.build(conditions, self._timestep_s)
-        given = {**body.NOMINAL, **conditions}
+        values = {**body.NOMINAL, **conditions}
         for slot in slots:
             self._models[slot] = model
-        for name, value in given.items():
-            self._given[name][slots] = value
+        for name, value in values.items():
+            self._conditions[name][slots] = value
         self._rough[slots] = model.nhfield > 0
-        self._strength[slots] = body.joint_strength(given)
+        self._strength[slots] = body.joint_strength(values)
         self._gravity[slots] = model.opt.gravity / body.GRAVITY_M_S2
         if self._training and model.nhfield:
             self._terrain[slots] = model.hfield_data.reshape(self._terrain.shape[1:])
@@ -85,7 +82,7 @@ class QuadrupedWorld(World):
     def restart(self, slots: Array) -> None:
         count, uniform = len(slots), self._rng.uniform
         state = np.zeros((count, self._state.shape[1]))
-        state[:, _Z] = body.STANDING_HEIGHT_M + self._given["roughness_m"][slots]
+        state[:, _Z] = body.STANDING_HEIGHT_M + self._conditions["roughness_m"][slots]
         state[:, _QUATERNION] = [1, 0, 0, 0]
         if self._training:
             state[:, _XY] = uniform([-2, -1], [0, 1], (count, 2))
@@ -97,14 +94,8 @@ class QuadrupedWorld(World):
             self._command[slots] = uniform([0.5, -0.2, -0.4], [1.0, 0.2, 0.4], (count, 3))
             self._next_push[slots] = 50
         self._state[slots], self._rotation[slots], self._feet[slots] = state, np.eye(3), np.nan
-        for array in (
-            self.steps,
-            self._action,
-            self._contact,
-            self._velocity_sum,
-            self._recent_error,
-        ):
-            array[slots] = 0
+        self.steps[slots] = self._action[slots] = self._contact[slots] = 0
+        self._velocity_sum[slots] = self._recent_error[slots] = 0
 
     def resume(self, slots: Array, model: mujoco.MjModel, state: Array, observation: Array) -> None:
         if model.opt.timestep != self._timestep_s:
@@ -128,7 +119,7 @@ class QuadrupedWorld(World):
     def joints(self) -> Joints:
         position = self._state[:, _JOINTS].copy()
         pull = body.STIFFNESS_NM_PER_RAD * (self._targets() - position)
-        torque = self._strength * _within(pull, _TORQUE_LIMITS_NM)
+        torque = self._strength * _clipped(pull, _TORQUE_LIMITS_NM)
         return Joints(position, self._state[:, _JOINT_RATES].copy(), torque)
 
     def observe(self) -> Array:
@@ -140,7 +131,7 @@ class QuadrupedWorld(World):
         if self._training:
             self._prior = trot(self._observation())
         self._last_action = self._action
-        self._action = _within(action, ACTION_LIMIT).astype(np.float64)
+        self._action = _clipped(action, ACTION_LIMIT).astype(np.float64)
         self._last_feet = self._feet.copy()
         self._push()
         targets = self._targets()[:, None]
@@ -174,9 +165,9 @@ class QuadrupedWorld(World):
 
     def on_task(self) -> Array:
         mean = self._velocity_sum / np.maximum(self.steps - _SETTLING_STEPS, 1)[:, None]
-        wanted = self._command[:, :2]
-        miss = np.linalg.norm(mean - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-        return np.asarray(miss < _VELOCITY_TOLERANCE)
+        command = self._command[:, :2]
+        error = np.linalg.norm(mean - command, axis=1) / np.linalg.norm(command, axis=1)
+        return np.asarray(error < _VELOCITY_TOLERANCE)
 
     def struggling(self) -> Array:
         tilted = self._rotation[:, 2, 2] < _UPRIGHT
@@ -188,7 +179,7 @@ class QuadrupedWorld(World):
             return np.asarray(np.square(values).sum(axis=-1))
 
         velocity, spin = self._in_body_frame(self._state[:, _LINEAR]), self._state[:, _ANGULAR]
-        miss = squared(velocity[:, :2] - self._command[:, :2])
+        error = squared(velocity[:, :2] - self._command[:, :2])
         swing = np.outer(np.sin(self._phase()), TROT_SIGNS)
         out_of_step = np.where(self._contact, swing > 0.3, swing < -0.3)
         too_low = np.maximum(0.08 * swing - self._foot_heights_m(), 0) * (swing > 0)
@@ -197,8 +188,8 @@ class QuadrupedWorld(World):
         stretch = self._targets() - joints
         total = (
             0.5
-            + np.exp(-miss / 0.25)
-            + 0.5 * np.exp(-miss / 0.04)
+            + np.exp(-error / 0.25)
+            + 0.5 * np.exp(-error / 0.04)
             + 0.6 * np.exp(-np.square(spin[:, 2] - self._command[:, 2]) / 0.25)
             - 5 * squared(self._rotation[:, 2, :2])
             - 40 * np.square(self._clearance_m() - body.STANDING_HEIGHT_M)
@@ -215,22 +206,22 @@ class QuadrupedWorld(World):
         return np.asarray(0.05 * (np.maximum(np.nan_to_num(total), 0) - 10 * self.fallen()))
 
     def privileged(self) -> Array:
-        given = self._given
+        values = self._conditions
         return np.column_stack(
             [
                 (self._observation() - _OFFSET) * _SCALE,
-                np.log(given["friction"] / 0.5),
-                given["damping"],
-                15 * given["roughness_m"],
-                given["load_kg"] / 4,
-                15 * given["load_x_m"],
+                np.log(values["friction"] / 0.5),
+                values["damping"],
+                15 * values["roughness_m"],
+                values["load_kg"] / 4,
+                15 * values["load_x_m"],
                 3 * (1 - self._strength[:, ::3]),
                 6 * self._rotation[:, 2, :2],
                 25 * (self._clearance_m() - 0.28),
                 self._contact,
                 20 * self._foot_heights_m(),
-                given["push_m_s"],
-                given["push_m_s"] * np.exp(np.minimum(self.steps - self._next_push, 0) / 20),
+                values["push_m_s"],
+                values["push_m_s"] * np.exp(np.minimum(self.steps - self._next_push, 0) / 20),
             ]
         ).astype(np.float32)
 
@@ -255,14 +246,14 @@ class QuadrupedWorld(World):
         if not len(due := (self.steps >= self._next_push).nonzero()[0]):
             return
         heading = self._rng.uniform(0, 2 * np.pi, len(due))
-        kick = self._given["push_m_s"][due] * np.array([np.cos(heading), np.sin(heading)])
+        kick = self._conditions["push_m_s"][due] * np.array([np.cos(heading), np.sin(heading)])
         self._state[due, _PLANAR] += kick.T
         gap = self._rng.integers(50, 90, len(due)) if self._training else 70
         self._next_push[due] = self.steps[due] + gap
 
     def _physics_for(self, rough: bool) -> Physics:
         if rough not in self._physics:
-            template = body.build({"roughness_m": 0.1 * rough}, self._timestep_s)
+            template = body.build({"roughness_m": 0.1 if rough else 0.0}, self._timestep_s)
             self._physics[rough] = self._backend.physics(template)
         return self._physics[rough]
 
@@ -276,7 +267,7 @@ class QuadrupedWorld(World):
         return np.asarray(np.einsum("nji,nj->ni", self._rotation, vectors))
 
     def _clearance_m(self) -> Array:
-        return self._state[:, _Z] - self._given["roughness_m"] / 2
+        return self._state[:, _Z] - self._conditions["roughness_m"] / 2
 
     def _posture(self) -> dict[str, Array]:
         return {"upright": self._rotation[:, 2, 2:], "clearance_m": self._clearance_m()[:, None]}
@@ -284,9 +275,9 @@ class QuadrupedWorld(World):
     def _foot_heights_m(self) -> Array:
         """Each sole above the ground under it, which is interpolated between terrain points."""
         heights = self._feet[..., 2] - body.FOOT_RADIUS_M
-        rough = np.flatnonzero(self._given["roughness_m"] > 0)
-        cells = body.TERRAIN_POINTS - 1
-        across = np.nan_to_num(self._feet[rough, :, :2]) / (2 * body.TERRAIN_HALF_WIDTH_M) + 0.5
+        rough = np.flatnonzero(self._conditions["roughness_m"] > 0)
+        cells = body.TERRAIN.points - 1
+        across = np.nan_to_num(self._feet[rough, :, :2]) / (2 * body.TERRAIN.half_width_m) + 0.5
         fraction, whole = np.modf(np.clip(across * cells, 0, cells - 0.01))
         column, row = np.moveaxis(whole.astype(int), -1, 0)
         for right, up in np.ndindex(2, 2):
@@ -295,7 +286,7 @@ class QuadrupedWorld(World):
         return np.asarray(np.nan_to_num(heights))
 
 
-def _within(values: Array, limit: Array | float) -> Array:
+def _clipped(values: Array, limit: Array | float) -> Array:
     """As `np.clip`, in a third of its time."""
     return np.asarray(np.minimum(np.maximum(values, -limit), limit))
 

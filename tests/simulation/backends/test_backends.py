@@ -201,11 +201,11 @@ def test_validation_runs_in_isaac_lab_and_names_it(quadruped, isaac):
 @services
 def test_refinement_takes_steps_in_isaac_lab(quadruped, isaac, monkeypatch):
     (clip,) = clips_in(quadruped, [{"friction": 0.06}], 12, seconds=1)
-    lessons = [refinement.lesson(quadruped, clip, fitting.fit(quadruped, clip), 1.0)]
+    scenarios = [refinement.clip_scenario(quadruped, clip, fitting.fit(quadruped, clip), 1.0)]
     start = from_onnx((quadruped.policies / BASE_FILE).read_bytes())
     monkeypatch.delattr("covey.simulation.backends.physics.MujocoPhysics.run")
     settings = refinement.Refining(iterations=2, models=4)
-    refined = refinement.refine(quadruped, start, lessons, settings, backend=isaac)
+    refined = refinement.refine(quadruped, start, scenarios, settings, backend=isaac)
     assert 0 < np.abs(refined.weights - start.weights).max() < 0.1
 
 

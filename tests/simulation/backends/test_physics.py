@@ -21,7 +21,7 @@ def operator(quadruped):
     return teaching.teleoperator(quadruped, (quadruped.policies / TEACHER_FILE).read_bytes())
 
 
-def test_the_teleoperator_copes_everywhere_and_the_base_only_at_home(quadruped):
+def test_the_teleoperator_copes_everywhere_and_the_base_only_in_the_nominal_scenario(quadruped):
     scores = teaching.examine(quadruped, quadruped.policies, episodes=8)
     assert np.mean(list(scores["teleoperator"].values())) > 0.95
     assert scores["base"]["flat"] == 1

@@ -5,7 +5,7 @@ import pytest
 from covey.core.episode import ACTION, OBSERVATION
 from covey.core.runtime import PolicyRuntime
 from covey.simulation.episodes.closed_loop import run_episodes
-from covey.simulation.episodes.faults import Faulty
+from covey.simulation.episodes.faults import FaultInjector
 from covey.simulation.robot import BASE_FILE
 
 ONE, ACTIVE = np.arange(1), np.ones(1, dtype=bool)
@@ -20,7 +20,7 @@ def drive(robot, conditions, steps=8):
     """Send 0.1, 0.2 and so on. Gives what the policy saw, what arrived, and the joints' places."""
     rng = np.random.default_rng(0)
     world, seen, arrived, places = robot.world(1, rng), [], [], []
-    step, faulty = world.step, Faulty(world, robot.contract, rng)
+    step, faulty = world.step, FaultInjector(world, robot.contract, rng)
     world.step = lambda action, active: (arrived.append(action[0]), step(action, active))
     faulty.place(ONE, conditions)
     for at in range(steps):

@@ -17,7 +17,7 @@ from covey.simulation.episodes.closed_loop import run_episodes
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.loading import load_robot
 from covey.simulation.replay import fitting
-from covey.simulation.replay.counterfactual import counterfactual, obstacle
+from covey.simulation.replay.counterfactual import counterfactual, why_unanswerable
 from covey.simulation.robots.arm import camera
 from covey.simulation.robots.arm.robot import OBJECTS
 from covey.simulation.training import refinement, teaching
@@ -103,15 +103,15 @@ def test_replay_weighs_the_object_in_a_clip(heavy):
 
 def test_a_robot_that_cannot_fall_is_not_said_to_stay_up(arm, base, heavy):
     assert counterfactual(arm, *heavy, PolicyRuntime(base)) is None
-    assert "no fall_limits" in obstacle(arm, *heavy)
+    assert "no fall_limits" in why_unanswerable(arm, *heavy)
 
 
 def test_refining_it_takes_one_back_end_for_each_object(arm, heavy, monkeypatch):
     start, made, physics = read_policy(teaching.base_policy(arm)), [], Backend.physics
-    lessons = [refinement.lesson(arm, *heavy, 1.0)]
+    scenarios = [refinement.clip_scenario(arm, *heavy, 1.0)]
     monkeypatch.setattr(Backend, "physics", lambda *given: made.append(1) or physics(*given))
     settings = refinement.Refining(iterations=3, models=4, resumed_share=1)
-    assert (refinement.refine(arm, start, lessons, settings).weights != start.weights).any()
+    assert (refinement.refine(arm, start, scenarios, settings).weights != start.weights).any()
     assert 0 < len(made) <= len(OBJECTS)
 
 

@@ -12,7 +12,7 @@ from covey.simulation.backends.choice import MUJOCO
 from covey.simulation.episodes.closed_loop import run_episodes
 from covey.simulation.replay import fitting
 from covey.simulation.training import refinement, teaching
-from covey.simulation.training.refinement import Practice, Refining
+from covey.simulation.training.refinement import ClipCurriculum, Refining
 from tests.support import clip_at, episode
 
 
@@ -33,26 +33,26 @@ def icy(quadruped, base):
 
 
 @pytest.fixture(scope="module")
-def lesson(quadruped, icy):
-    return refinement.lesson(quadruped, *icy, 1.0)
+def scenario(quadruped, icy):
+    return refinement.clip_scenario(quadruped, *icy, 1.0)
 
 
-def practice(robot, lessons, **settings):
-    course = Practice(
+def placed_curriculum(robot, scenarios, **settings):
+    curriculum = ClipCurriculum(
         robot,
-        lessons,
+        scenarios,
         Refining(models=10, **settings),
         None,
         MUJOCO,
     )
     for model in range(10):
-        course.place(4 * model + np.arange(4), (model + 0.5) / 10, 0)
-    return course
+        curriculum.place(4 * model + np.arange(4), (model + 0.5) / 10, 0)
+    return curriculum
 
 
-def test_a_lesson_has_only_the_operators_steps_and_determined_conditions(quadruped, icy):
+def test_a_clip_scenario_has_only_the_operators_steps_and_determined_conditions(quadruped, icy):
     clip, fit = icy
-    found = refinement.lesson(
+    found = refinement.clip_scenario(
         quadruped, clip, fit.model_copy(update={"undetermined": ("damping",)}), 1
     )
     theirs = clip.channels[OPERATOR][:, 0] > 0
@@ -61,8 +61,8 @@ def test_a_lesson_has_only_the_operators_steps_and_determined_conditions(quadrup
     assert "damping" not in found.conditions
     assert found.conditions["friction"] < 0.15
     blind = replace(clip, channels={k: v for k, v in clip.channels.items() if k != OBSERVATION})
-    found = refinement.lesson(quadruped, blind, fit, 1)
-    assert len(found.corrections[0]) == len(found.moments[0]) == 0
+    found = refinement.clip_scenario(quadruped, blind, fit, 1)
+    assert len(found.corrections[0]) == len(found.starts[0]) == 0
 
 
 def test_widening_surrounds_a_fit_and_keeps_within_the_bounds(quadruped):
@@ -76,57 +76,61 @@ def test_widening_surrounds_a_fit_and_keeps_within_the_bounds(quadruped):
     assert 0.6 <= friction.min() < friction.max() <= 1
 
 
-def test_home_stays_in_the_mix_and_weighty_lessons_are_oversampled(quadruped, lesson):
-    course = practice(quadruped, [replace(lesson, weight=1e-6), lesson], home_share=0.3)
-    assert course.lesson_of.tolist() == [-1] * 12 + [1] * 28
+def test_the_nominal_scenario_stays_and_weighty_clips_are_oversampled(quadruped, scenario):
+    curriculum = placed_curriculum(
+        quadruped, [replace(scenario, weight=1e-6), scenario], home_share=0.3
+    )
+    assert curriculum.scenario_of.tolist() == [-1] * 12 + [1] * 28
 
 
-def test_episodes_resume_from_the_clips_moments_and_end_sooner(quadruped, lesson):
-    course = practice(quadruped, [lesson], resumed_share=1)
-    course.restart(np.arange(40))
-    moving = np.abs(course.world.joints().velocity).max(axis=1) > 0
-    course.world.steps += 100
-    assert moving.tolist() == course.timed_out().tolist() == (course.lesson_of >= 0).tolist()
+def test_episodes_resume_from_the_clips_states_and_end_sooner(quadruped, scenario):
+    curriculum = placed_curriculum(quadruped, [scenario], resumed_share=1)
+    curriculum.restart(np.arange(40))
+    moving = np.abs(curriculum.world.joints().velocity).max(axis=1) > 0
+    curriculum.world.steps += 100
+    assert (
+        moving.tolist() == curriculum.timed_out().tolist() == (curriculum.scenario_of >= 0).tolist()
+    )
 
 
-def test_recovering_earns_what_beginning_to_struggle_costs(quadruped, lesson, monkeypatch):
-    course = practice(quadruped, [lesson], recovery_bonus=2)
+def test_recovering_earns_what_beginning_to_struggle_costs(quadruped, scenario, monkeypatch):
+    curriculum = placed_curriculum(quadruped, [scenario], recovery_bonus=2)
     struggling = iter(
         np.tile(pattern, 10) for pattern in ([True, True, False, False], [True, False] * 2)
     )
-    monkeypatch.setattr(course.world, "struggling", lambda: next(struggling))
-    rewards = course.step(course.world.observe(), np.zeros((40, 12)))
-    assert (rewards - course.world.reward())[:4] == pytest.approx([0, 2, -2, 0])
+    monkeypatch.setattr(curriculum.world, "struggling", lambda: next(struggling))
+    rewards = curriculum.step(curriculum.world.observe(), np.zeros((40, 12)))
+    assert (rewards - curriculum.world.reward())[:4] == pytest.approx([0, 2, -2, 0])
 
 
 def test_refinement_follows_the_labels_repeats_itself_and_never_reads_the_sites(
-    quadruped, base, lesson
+    quadruped, base, scenario
 ):
     robot = copy.copy(quadruped)
     robot.sites = robot.curriculum = None
 
     def refined(teleoperator=None, **changes):
         settings = Refining(**{"iterations": 4, "models": 3, "corrections": 0} | changes)
-        return refinement.refine(robot, base, [lesson], settings, teleoperator=teleoperator)
+        return refinement.refine(robot, base, [scenario], settings, teleoperator=teleoperator)
 
     def miss(policy, actions):
         with torch.no_grad():
-            found = Mlp(policy.architecture, policy.weights).act(lesson.corrections[0])
+            found = Mlp(policy.architecture, policy.weights).act(scenario.corrections[0])
         return np.square(found - actions).mean()
 
-    plain, actions = refined(), lesson.corrections[1]
+    plain, actions = refined(), scenario.corrections[1]
     np.testing.assert_array_equal(refined().weights, plain.weights)
     assert miss(refined(corrections=10), actions) < 0.9 * miss(plain, actions)
     settings = Refining(iterations=4, models=3, corrections=0, teleoperator=10)
     told = refinement.refine(
-        robot, base, [lesson], settings, teleoperator=lambda seen: np.ones((len(seen), 12))
+        robot, base, [scenario], settings, teleoperator=lambda seen: np.ones((len(seen), 12))
     )
     assert miss(told, 1) < miss(plain, 1)
 
 
 @pytest.mark.full_size
-def test_one_clip_from_ice_teaches_the_base_policy_to_walk_there(quadruped, base, lesson):
-    refined = refinement.refine(quadruped, base, [lesson], Refining())
+def test_one_clip_from_ice_teaches_the_base_policy_to_walk_there(quadruped, base, scenario):
+    refined = refinement.refine(quadruped, base, [scenario], Refining())
 
     def successes(policy, friction):
         act, rng = Mlp(policy.architecture, policy.weights).act, np.random.default_rng(1)

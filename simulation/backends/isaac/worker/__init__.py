@@ -1,1 +1,1 @@
-"""The worker. It runs as `python -m worker` in Isaac Lab's Python, and imports no Covey code."""
+"""The worker, which runs in Isaac Lab's Python and imports no Covey code. Start at `__main__`."""

@@ -21,7 +21,7 @@ def main(descriptor: int, device: str, scratch: Path) -> None:
     threading.Thread(target=_end_with_parent, args=[scratch], daemon=True).start()
     stream = socket.socket(fileno=descriptor).makefile("rwb")
     sys.addaudithook(_refuse_network)
-    rig = None
+    scene = None
     while True:
         try:
             request, arrays = wire.receive(stream)
@@ -32,14 +32,16 @@ def main(descriptor: int, device: str, scratch: Path) -> None:
             if request["do"] == "greet":
                 wire.send(stream, {name: version(name) for name in _PACKAGES})
             elif request["do"] == "build":
-                from .rig import Rig
+                from .scene import Scene
 
-                rig = Rig(request["layout"], request["slots"], device, scratch)
+                scene = Scene(request["layout"], request["slots"], device, scratch)
                 wire.send(stream, {})
             else:
-                assert rig is not None
-                rig.tune(arrays)
-                wire.send(stream, {}, rig.run(arrays["state"], arrays["targets"], request["hold"]))
+                assert scene is not None
+                scene.tune(arrays)
+                wire.send(
+                    stream, {}, scene.run(arrays["state"], arrays["targets"], request["hold"])
+                )
         except Exception as error:
             traceback.print_exc()
             wire.send(stream, {"error": f"{type(error).__name__}: {error}"})

@@ -24,38 +24,34 @@ class Tuner:
         body = _numbered("b", solver.model.body_label, solver.mjc_body_to_newton)
         geom = _numbered("g", solver.model.shape_label, solver.mjc_geom_to_newton_shape)
         terrain = [geom["id"] for geom in layout["ground"] if geom["kind"] == "hfield"]
-        geom |= {geom_entry: geom.pop(-1) for geom_entry in terrain}
-        moving = [body_entry for tree in layout["trees"] for body_entry in tree]
-        hinged = [body_entry for body_entry in moving if body_entry["joint"] in ("hinge", "slide")]
-        joint = {
-            body_entry["id"]: plain.body_jntadr[body[body_entry["id"]]] for body_entry in hinged
-        }
+        geom |= {geom_id: geom.pop(-1) for geom_id in terrain}
+        moving = [link for tree in layout["trees"] for link in tree]
+        hinged = [link for link in moving if link["joint"] in ("hinge", "slide")]
+        joint = {link["id"]: plain.body_jntadr[body[link["id"]]] for link in hinged}
         # Newton marks the actuators that follow a velocity with negative numbers.
         marks = solver.mjc_actuator_to_newton_idx.numpy() if plain.nu else ()
-        motor = {plain.actuator_trnid[at, 0]: at for at, mark in enumerate(marks) if mark >= 0}
-        places = {
-            "body": {body_entry["id"]: body[body_entry["id"]] for body_entry in moving},
+        motor = {plain.actuator_trnid[i, 0]: i for i, mark in enumerate(marks) if mark >= 0}
+        indices_by_kind = {
+            "body": {link["id"]: body[link["id"]] for link in moving},
             "geom": geom,
-            "jnt": {body_entry["joint_id"]: joint[body_entry["id"]] for body_entry in hinged},
-            "qpos": {
-                body_entry["position"] - 1: plain.jnt_qposadr[joint[body_entry["id"]]]
-                for body_entry in hinged
-            },
+            "jnt": {link["joint_id"]: joint[link["id"]] for link in hinged},
+            "qpos": {link["position"] - 1: plain.jnt_qposadr[joint[link["id"]]] for link in hinged},
             "dof": {
-                body_entry["dof"] + axis: plain.body_dofadr[body[body_entry["id"]]] + axis
-                for body_entry in moving
-                for axis in range(plain.body_dofnum[body[body_entry["id"]]])
+                link["dof"] + axis: plain.body_dofadr[body[link["id"]]] + axis
+                for link in moving
+                for axis in range(plain.body_dofnum[body[link["id"]]])
             },
             "actuator": {
-                body_entry["actuator"]: motor[joint[body_entry["id"]]]
-                for body_entry in hinged
-                if body_entry["actuator"] is not None
+                link["actuator"]: motor[joint[link["id"]]]
+                for link in hinged
+                if link["actuator"] is not None
             },
         }
-        self._places = {
-            kind: (list(indices), list(indices.values())) for kind, indices in places.items()
+        self._indices = {
+            kind: (list(indices), list(indices.values()))
+            for kind, indices in indices_by_kind.items()
         }
-        self._terrain = [geom[geom_entry] for geom_entry in terrain]
+        self._terrain = [geom[geom_id] for geom_id in terrain]
         self._model.actuator_gainprm.zero_()
         self._model.actuator_biasprm.zero_()
         for name, values in layout["shared"].items():
@@ -66,7 +62,7 @@ class Tuner:
         """Each array has one row for each distinct model, and `model` says which a slot has."""
         which, model = parameters["model"], self._model
         for name, values in parameters.items():
-            if _kind(name) in self._places:
+            if _kind(name) in self._indices:
                 self._write(name, values[which], each_slot=True)
         _replace(model.opt, "gravity", parameters["gravity"][which])
         _replace(model.stat, "meaninertia", parameters["meaninertia"][which])
@@ -79,7 +75,7 @@ class Tuner:
         return bool(data.nacon.numpy()[0] > data.naconmax or data.nefc.numpy().max() > data.njmax)
 
     def _write(self, name: str, values: NDArray[Any], *, each_slot: bool) -> None:
-        theirs, ours = self._places[_kind(name)]
+        theirs, ours = self._indices[_kind(name)]
         if not theirs:
             return
         if each_slot:
@@ -110,13 +106,13 @@ class Tuner:
             values = parameters[f"terrain_{name}"][which]
             self._set(self._data, f"geom_{name}", self._terrain, values)
 
-    def _keep_pairs(self, wanted: set[frozenset[int]]) -> None:
+    def _keep_pairs(self, colliding: set[frozenset[int]]) -> None:
         """USD has no place for MuJoCo's collision masks."""
         model = self._model
         pairs, ids = model.nxn_geom_pair_filtered.numpy(), model.nxn_pairid_filtered.numpy()
-        kept = [at for at, pair in enumerate(pairs) if frozenset(pair) in wanted]
-        if len(kept) != len(wanted):
-            raise ValueError(f"it tests {len(kept)} of the {len(wanted)} pairs that can collide")
+        kept = [i for i, pair in enumerate(pairs) if frozenset(pair) in colliding]
+        if len(kept) != len(colliding):
+            raise ValueError(f"it tests {len(kept)} of the {len(colliding)} pairs that can collide")
         if len(kept) < len(pairs):
             _replace(model, "nxn_geom_pair_filtered", pairs[kept])
             _replace(model, "nxn_pairid_filtered", ids[kept])
@@ -129,12 +125,12 @@ def _kind(name: str) -> str:
 
 def _numbered(letter: str, labels: list[str], table: Any) -> dict[int, int]:
     """The solver's index for each of our numbers. A height field loses its prim's name."""
-    found = {}
+    indices = {}
     for ours, newtons in enumerate(table.numpy()[0]):
         if newtons >= 0:
             match = re.search(rf"/{letter}(\d+)$", labels[newtons])
-            found[int(match[1]) if match else -1] = ours
-    return found
+            indices[int(match[1]) if match else -1] = ours
+    return indices
 
 
 def _replace(owner: Any, name: str, values: NDArray[Any]) -> None:

@@ -23,7 +23,7 @@ from .wire import Arrays
 _XYZW, _WXYZ = [0, 1, 2, 4, 5, 6, 3], [0, 1, 2, 6, 3, 4, 5]
 
 
-class Rig:
+class Scene:
     def __init__(self, layout: Part, slots: int, device: str, scratch: Path) -> None:
         sim_utils.SimulationContext.clear_instance()
         self._device, self._timestep_s = device, layout["timestep_s"]
@@ -51,18 +51,18 @@ class Rig:
         self._write(state)
         before, after = np.zeros((2, len(state), targets.shape[1], state.shape[1]))
         crowded = False
-        for at in range(targets.shape[1]):
+        for tick in range(targets.shape[1]):
             for asset, _, joints in self._trees:
                 if joints:
                     columns = [joint["actuator"] or 0 for joint in joints]
-                    wanted = self._tensor(targets[:, at, columns])
-                    asset.actuators.target_command.set_position_index(value=wanted)
+                    positions = self._tensor(targets[:, tick, columns])
+                    asset.actuators.target_command.set_position_index(value=positions)
             for step in range(hold):
                 if step == hold - 1:
-                    self._read(before[:, at])
+                    self._read(before[:, tick])
                 self._step()
                 crowded |= self._tuner.is_crowded()
-            self._read(after[:, at])
+            self._read(after[:, tick])
         return {"before": before, "after": after, "crowded": np.array(crowded)}
 
     def _step(self) -> None:
@@ -75,10 +75,10 @@ class Rig:
         for asset, root, joints in self._trees:
             if root["joint"] == "free":
                 pose = state[:, root["position"] :][:, _XYZW]
-                turn = Rotation.from_quat(pose[:, 3:])
-                pose[:, 3:] = turn.as_quat()
+                rotation = Rotation.from_quat(pose[:, 3:])
+                pose[:, 3:] = rotation.as_quat()
                 velocity = state[:, root["velocity"] :][:, :6].copy()
-                velocity[:, 3:] = turn.apply(velocity[:, 3:])
+                velocity[:, 3:] = rotation.apply(velocity[:, 3:])
                 asset.write_root_link_pose_to_sim_index(root_pose=self._tensor(pose))
                 asset.write_root_link_velocity_to_sim_index(root_velocity=self._tensor(velocity))
             if joints:
@@ -93,9 +93,9 @@ class Rig:
             data = asset.data
             if root["joint"] == "free":
                 pose, velocity = _array(data.root_link_pose_w), _array(data.root_link_vel_w)
-                if (sound := np.isfinite(pose).all(axis=1) & pose[:, 3:].any(axis=1)).any():
-                    turn = Rotation.from_quat(pose[sound, 3:])
-                    velocity[sound, 3:] = turn.apply(velocity[sound, 3:], inverse=True)
+                if (valid := np.isfinite(pose).all(axis=1) & pose[:, 3:].any(axis=1)).any():
+                    rotation = Rotation.from_quat(pose[valid, 3:])
+                    velocity[valid, 3:] = rotation.apply(velocity[valid, 3:], inverse=True)
                 state[:, root["position"] :][:, :7] = pose[:, _WXYZ]
                 state[:, root["velocity"] :][:, :6] = velocity
             if joints:
