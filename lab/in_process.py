@@ -23,6 +23,8 @@ from covey.server.service.fleet_gateway import FleetGateway
 from covey.server.training.federated_run import ClientPool
 from covey.server.training.rounds import Training
 
+_MAY_BE_REFUSED = "withdrawal", "certificate", "hardware", "release"
+
 
 def enrol(fleet: Fleet, robot: Robot, placement: Placement) -> None:
     directory = robot.directory
@@ -64,7 +66,7 @@ def _check_in(robot: Robot, gateway: Gateway, ready: bool) -> None:
     robot.problems.errors.clear()
     robot.sync(gateway, state)
     for task, error in robot.problems.errors.items():
-        if task in ("check-in", "orders") or not isinstance(error, InputError | RefusedError):
+        if task not in _MAY_BE_REFUSED or not isinstance(error, InputError | RefusedError):
             raise error
 
 

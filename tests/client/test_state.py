@@ -14,7 +14,7 @@ import pytest
 
 from covey.client import status, withdrawal
 from covey.client.consent import erasing, ledger_monitor
-from covey.client.directory import Pass, RobotDirectory
+from covey.client.directory import RobotDirectory
 from covey.client.robot import Robot
 from covey.client.settings.floor import Floor
 from covey.client.storage import origins, restrictions
@@ -71,8 +71,6 @@ def robot(embedded):
 
 def equipped(world):
     made = world.add_robot(*Purpose, floor=LOCAL)
-    certificate = membership.renew(world.fleet, made.name)
-    made.directory.keep(Pass(authority=world.fleet.authority.certificate, certificate=certificate))
     made.server = world.gateway(made)
     world.work(made, 2)
     return made
@@ -317,7 +315,7 @@ def test_all_the_seconds_of_an_erased_episode_stay_spent(embedded, robot, monkey
 
     embedded.sync()
     assert trains(robot)
-    began, write = robot.episodes.logs()[0].header.started, robot.directory.spares.write
+    began, write = robot.episodes.logs()[-1].header.started, robot.directory.spares.write
     monkeypatch.setattr(robot.directory.spares, "write", write_once_there_is_room)
     robot.episodes.erase(Period(), "erasure")
     cut_anew, later = (  # 50 steps take 5 s
@@ -429,12 +427,13 @@ def test_an_erasure_that_may_have_been_done_spares_what_came_after(embedded, rob
     embedded.grant(robot, *Purpose)
     embedded.next_day()
     shutil.copytree(logs, robot.directory.logs, dirs_exist_ok=True)
+    began = embedded.clock.now()
     embedded.work(robot, 1)
     robot.directory.spares.remove(robot.directory.path / "continuity.json")
     connection, state = FleetGateway(embedded.fleet, robot.name, set()), CheckIn(protocol=protocol)
     check_in = connection.check_in if protocol == 1 else lambda its: robot.check_in(connection, its)
     robot.obey(connection, check_in(state))
-    assert [log.header.started for log in robot.episodes.logs()] == [embedded.clock.now()]
+    assert [log.header.started for log in robot.episodes.logs()] == [began]
     assert check_in(state).erasures == ()
 
 
