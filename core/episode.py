@@ -76,6 +76,15 @@ class EpisodeHeader(Value):
 
 @dataclass(frozen=True)
 class Episode:
+    """One attempt at a task, as a `Task` or a `Job` is given it.
+
+    `header` says when it began, which policy ran and how it ended. `channels` holds the logged
+    values by name, with one row for each control step.
+
+        def corrections(episode: Episode):
+            return episode.channels[ACTION][episode.channels[OPERATOR][:, 0] > 0]
+    """
+
     header: EpisodeHeader
     channels: Mapping[str, Array]  # each float32 [steps, width]
 

@@ -52,13 +52,23 @@ class CoveyError(Exception):
 
 
 class InputError(CoveyError):
-    """Bad usage or bad input. The message names the file, the cause and the remedy."""
+    """Bad usage or bad input, for which a command exits with status 2.
+
+    `str(error)` names the file, the cause and the remedy. `cause` and `remedy` hold the parts.
+
+        raise InputError("map.toml: it names no time column; set time.column")
+    """
 
     faults: Sequence[str] = ()  # of a sheet that was not imported, one for each line at fault
 
 
 class RefusedError(CoveyError):
-    """A rule, a gate or a verification said no."""
+    """A rule, a gate or a verification said no, for which a command exits with status 1.
+
+    It has a `cause` and perhaps a `remedy`, as `InputError` does.
+
+        raise RefusedError("this policy has not passed its gates")
+    """
 
 
 class StorageError(InputError):

@@ -41,16 +41,31 @@ class Stretch:
 
 
 class Detector(Value, ABC):
-    """Its fields are its options. Install one under the entry point `covey.detectors`."""
+    """Finds events in a log. Subclass it, and install it under the entry point `covey.detectors`.
+
+    Its fields are its options in the settings.
+
+        class Hot(Detector):
+            def detect(self, stretch):
+                if motor := stretch.signals.get("motor_c"):
+                    yield from where(motor.time_s, motor.values[:, 0] > 80, "overheating", "high")
+    """
 
     @abstractmethod
-    def detect(self, stretch: Stretch) -> Iterable[Event]: ...
+    def detect(self, stretch: Stretch) -> Iterable[Event]:
+        """Give the events in about a minute of a log. Stretches overlap, so keep no state."""
 
 
 def where(
     time_s: Array, flags: Array, kind: str, priority: Priority, detail: str = "", least_s: float = 0
 ) -> Iterator[Event]:
-    """An event for each run of true flags that lasts `least_s`."""
+    """Turn each run of true `flags` that lasts at least `least_s` into an event, for a `Detector`.
+
+    `time_s` and `flags` have one value for each row. Every event gets the same `kind`, `priority`
+    and `detail`.
+
+        where(motor.time_s, motor.values[:, 0] > 80, "overheating", "high", least_s=2)
+    """
     edges = np.flatnonzero(np.diff(flags.astype(np.int8), prepend=0, append=0)).reshape(-1, 2)
     starts, ends = time_s[edges[:, 0]], time_s[edges[:, 1] - 1]
     for start, end in np.column_stack([starts, ends])[ends - starts >= least_s].tolist():

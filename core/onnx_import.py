@@ -86,7 +86,14 @@ class _Sigmoid:
 
 
 def import_policy(path: Path, out: Path, control_hz: float = _USUAL_HZ) -> ImportedPolicy:
-    """Write `out`/policy.onnx, if it matches the original within `TOLERANCE`."""
+    """Convert a perceptron that another tool exported to ONNX into a policy that Covey can train.
+
+    Writes policy.onnx into `out`, a new or empty folder, and returns its sizes and its largest
+    difference from the original. `control_hz` is the rate at which it runs. Raises `InputError` for
+    a graph that is no perceptron, and `RefusedError` if the difference exceeds `TOLERANCE`.
+
+        import_policy(Path("exported.onnx"), Path("imported"), control_hz=50).max_error
+    """
     claim_folder(out, create=False)
     try:
         policy, worst = _convert(_load(path), control_hz)

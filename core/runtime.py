@@ -35,6 +35,14 @@ def open_session(onnx: bytes) -> onnxruntime.InferenceSession:
 
 
 class PolicyRuntime:
+    """Runs a policy's ONNX file on batches of observations, without torch.
+
+    `header.contract` describes its inputs and outputs, and `sha256` is the file's hash. Raises
+    `InputError` if `onnx` is not a valid ONNX file, or has no policy contract.
+
+        actions = PolicyRuntime(Path("policy.onnx").read_bytes())(observations)
+    """
+
     def __init__(self, onnx: bytes) -> None:
         self._session = open_session(onnx)
         metadata = self._session.get_modelmeta().custom_metadata_map

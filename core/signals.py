@@ -10,16 +10,16 @@ import numpy as np
 from covey.core.values import Array
 
 ORIENTATION = "orientation"  # a quaternion, w first
-ANGULAR_VELOCITY = "angular_velocity_rad_s"
+ANGULAR_VELOCITY = "angular_velocity_rad_s"  # of the base, as an IMU reads it
 ACCELERATION = "acceleration_m_s2"  # as an IMU reads it, with gravity
-JOINT_POSITION = "joint_position_rad"
-JOINT_VELOCITY = "joint_velocity_rad_s"
-JOINT_TORQUE = "joint_torque_nm"
-JOINT_TARGET = "joint_target_rad"
+JOINT_POSITION = "joint_position_rad"  # measured, one value for each joint
+JOINT_VELOCITY = "joint_velocity_rad_s"  # measured, in the same order
+JOINT_TORQUE = "joint_torque_nm"  # that each motor gives
+JOINT_TARGET = "joint_target_rad"  # the position that each joint was commanded to take
 CONTACT_FORCE = "contact_force_n"  # one value for each foot or pad
 WRENCH = "wrench"  # force in newtons, then torque in newton metres
-ODOMETRY = "odometry_m"
-LINEAR_VELOCITY = "linear_velocity_m_s"
+ODOMETRY = "odometry_m"  # the base's x and y
+LINEAR_VELOCITY = "linear_velocity_m_s"  # of the base, in the world's frame
 VELOCITY_COMMAND = "velocity_command"  # forward, sideways and turning
 PLACE = "place_deg"  # latitude and longitude
 

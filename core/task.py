@@ -15,7 +15,12 @@ from covey.core.values import Array, Value
 
 @dataclass(frozen=True)
 class Examples:
-    """What one episode teaches. There may be no examples at all."""
+    """The training examples that a `Task` takes from one episode.
+
+    `inputs` and `targets` have one row for each example. There may be none.
+
+        Examples(episode.channels["observation"], episode.channels[ACTION])
+    """
 
     inputs: Array  # [examples, ...]
     targets: Array  # [examples, ...]
@@ -28,7 +33,15 @@ class Examples:
 
 
 class Task(Value, ABC):
-    """A task's fields are its options in a run file. It sees one episode at a time."""
+    """Says what a robot learns from an episode, and by which loss.
+
+    Subclass it, and install it under the entry point `covey.tasks`. Its fields are its options in a
+    run file. It sees one episode at a time, and must keep no state between them.
+
+        class Copy(Task):
+            def examples(self, episode):
+                return Examples(self.observe(episode), episode.channels[ACTION])
+    """
 
     inputs: tuple[str, ...] = Field(default=(OBSERVATION,), min_length=1)  # channels, side by side
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-Array: TypeAlias = NDArray[Any]
+Array: TypeAlias = NDArray[Any]  # a NumPy array of any shape and type
 
 _NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 _LABEL = r"^[^\p{Cc}\s]([^\p{Cc}]*[^\p{Cc}\s])?$"

@@ -72,7 +72,13 @@ def recorded_files(path: Path) -> list[Path] | None:
 
 
 def inspect(path: Path, mapping: Map | None = None, progress: Progress = silent) -> Inspection:
-    """Read all but the pictures and clouds, and keep nothing."""
+    """Describe a log without importing it: a package, a ROS 2 bag, a LeRobot dataset or tables.
+
+    `mapping` says which columns or topics are which channels. Returns the format, the rows of each
+    channel, and warnings. Pictures and clouds are not read. Raises `InputError` if it is no log.
+
+        inspect(Path("walk.mcap")).channels
+    """
     with temporary_folder() as scratch:
         return _read(path, mapping, Intake(scratch, None, pictures=False), progress)
 
@@ -85,7 +91,13 @@ def import_log(
     *,
     pictures: bool = True,
 ) -> Inspection:
-    """`out` appears whole or not at all. Without `pictures`, it has no clouds either."""
+    """Convert a log that `inspect` reads into a Covey package, and describe what it holds.
+
+    `out` is a new or empty folder, which is filled completely or not at all. Without `pictures`,
+    point clouds are left out too. Raises `InputError` for a log that cannot be read.
+
+        import_log(Path("walk.mcap"), Path("walk"), pictures=False).warnings
+    """
     kind = _require_format(path)
     claim_folder(out, create=False)
     if path.resolve() in out.resolve().parents and kind == "package":

@@ -184,9 +184,12 @@ class Snapshot:
 
 
 class Package:
-    """What the package held when this was made; make another to see what has come since.
+    """Reads a recorded package, whether it is finished, being recorded or cut off.
 
-    Windows hold `start_s <= time < end_s`.
+    It shows what the package held when it was opened; open it again to see more. A window holds the
+    times `start_s <= time < end_s`. Raises `InputError` if `path` is not a package.
+
+        markers = Package(Path("walk")).markers()
     """
 
     def __init__(self, path: Path) -> None:
@@ -203,6 +206,7 @@ class Package:
 
     @property
     def channels(self) -> Mapping[str, Extent]:
+        """The rows, width and time span of each channel, by its name."""
         return self._channels
 
     @property
@@ -228,10 +232,12 @@ class Package:
         )
 
     def markers(self) -> list[Marker]:
+        """The starts and ends of episodes, and the notes, in order of time."""
         markers = self._retrying(lambda snapshot: list(snapshot.markers()))
         return sorted(markers, key=lambda marker: marker.time_s)
 
     def commands(self, start_s: float = -math.inf, end_s: float = math.inf) -> list[Command]:
+        """The commands in a window, in order of time."""
         near = self._retrying(lambda snapshot: list(snapshot.commands(start_s, end_s)))
         inside = (entry for entry in near if start_s <= entry.time_s < end_s)
         return sorted(inside, key=lambda entry: entry.time_s)
@@ -248,6 +254,7 @@ class Package:
         )
 
     def clouds(self, start_s: float = -math.inf, end_s: float = math.inf) -> Iterator[Cloud]:
+        """The point clouds in a window, read one at a time."""
         return self._resuming(
             lambda snapshot, from_s: snapshot.clouds(from_s, end_s),
             start_s,

@@ -44,9 +44,14 @@ _NAME = TypeAdapter[str](Name)
 
 
 class PackageWriter:
-    """Starts a package, or adds a session to one. Each stream's times must rise.
+    """Writes a new package, or adds to one. Use it to convert logs; a robot uses `Recorder`.
 
-    Each camera may have a thread of its own, beside one for everything else.
+    Times must rise within each channel and camera. Each camera may have its own thread, beside one
+    for everything else. Raises `InputError` if `path` holds something else or is being written, and
+    for values of the wrong shape or out of order.
+
+        with PackageWriter(Path("walk")) as writer:
+            writer.add("joint_position_rad", Signal(time_s, positions))
     """
 
     def __init__(self, path: Path) -> None:
@@ -97,6 +102,7 @@ class PackageWriter:
         return self._last_s.get(CHANNEL + channel, -math.inf)
 
     def add(self, channel: str, signal: Signal) -> None:
+        """Append rows to a channel: times [rows], and values [rows, width] of its usual width."""
         stream, times = CHANNEL + channel, np.array(signal.time_s, "<f8")
         values = np.array(signal.values, "<f4", order="C")
         if stream not in self._sizes:
@@ -123,10 +129,11 @@ class PackageWriter:
         self._add_entry(MARKERS, Marker, marker)
 
     def command(self, command: Command) -> None:
+        """Append a command from a teleoperator, the autonomy stack or the policy."""
         self._add_entry(COMMANDS, Command, command)
 
     def picture(self, camera: int, picture: Picture) -> None:
-        """Its time is kept to 0.1 ms. A camera's first picture sets its size in the package."""
+        """Append an RGB frame, timed to 0.1 ms. A camera's first frame sets the size of all."""
         stream, pixels = f"{CAMERA}{camera}", picture.pixels
         if not str(camera).isdecimal() or not 0 <= camera < 100:
             raise InputError(f"cameras are numbered from 0 to 99, not {camera!r}")

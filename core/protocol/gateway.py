@@ -125,6 +125,8 @@ class Period(WireMessage, wire_name="Period"):
 
     Every stored item has the period that it covers, and `overlaps` decides whether an erasure, a
     hold or a restriction reaches it. `Period()` is an unknown time, and overlaps every other.
+
+        Period(since=datetime(2030, 3, 1, tzinfo=UTC), until=datetime(2030, 3, 8, tzinfo=UTC))
     """
 
     since: Annotated[AwareDatetime | None, 1] = None

@@ -53,7 +53,15 @@ def pack(roots: Sequence[str], targets: str, sealed: bytes, key: bytes = b"") ->
 
 
 def verify(path: Path, root: str | None = None) -> VerifiedRelease:
-    """An approval that has expired still shows who signed what, so the caller is given the date."""
+    """Check the signatures of a file from `covey release export`, with no fleet and no network.
+
+    `root` is the fleet's root as `covey release keys` prints it. Without it, this shows only that
+    the file agrees with its own keys. Returns the manifest and the signers. An expired approval
+    still verifies, so check `expires`. Raises `RefusedError` if the file was altered, is revoked or
+    is another fleet's, and `InputError` if it is no release.
+
+        verify(Path("3.release"), root).manifest.version
+    """
     with path.open("rb") as file:
         if (first := file.read(len(_FIRST_LINE))) != _FIRST_LINE:
             newer = re.match(rb"covey release [0-9]", first)
