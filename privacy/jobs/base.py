@@ -17,7 +17,13 @@ Query: TypeAlias = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sum:
-    """The robots' answer to one query."""
+    """The robots' answer to one query, as a `Job` is given it.
+
+    `total` is in the units of the clipped contributions, so undo any scaling that the job applied.
+
+        def result(self, sums: Sequence[Sum]):
+            return {"episodes": sums[0].total[0], "noise": sums[0].noise}
+    """
 
     query: Query
     total: Array  # [size]: the sum of the episodes' contributions, plus noise
@@ -31,6 +37,11 @@ class Job(Value, ABC):
     Its fields are its options. Covey clips each contribution to length 1, adds the noise, charges
     the budget and sums securely, so a job cannot weaken the guarantee by what it returns. It must
     keep no state between calls: the server resumes a run from the sums alone.
+
+        class CountEpisodes(Job):
+            def size(self, query): return 1
+            def contribution(self, episode, query): return np.ones(1)
+            def result(self, sums): return {"episodes": sums[0].total[0]}
     """
 
     purpose: ClassVar[Purpose] = Purpose.STATISTICS

@@ -30,9 +30,14 @@ def redact(
     threads: int = 1,
     progress: Progress = silent,
 ) -> Redacted:
-    """Mask a video or a picture. Audio becomes text, as does a video's when `out` ends in .txt.
+    """Mask a video or a picture, or turn speech into scrubbed text if `out` ends in .txt.
 
-    Every layer must run, except those in `without`. Naming one in `require` too is an error.
+    `models` is the folder of `covey models fetch`. Every masking layer must run, except those in
+    `without`; naming one in `require` too is an error. `strict` keeps only known words of a
+    transcript. Returns the layers that ran. Raises `InputError` if a model is missing, `out`
+    exists, or an option does not fit the kind of file.
+
+        redact(Path("walk.mp4"), Path("masked.mp4"), without=["text"]).layers
     """
     refuse_existing(out)
     kind, suffix = media.kind(path), out.suffix.lower()

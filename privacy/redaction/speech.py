@@ -50,6 +50,13 @@ class SpeechSegment:
 
 
 class Transcriber:
+    """Turns English speech into text on this machine. Give the text to a `Scrubber` next.
+
+    Raises `InputError` unless the folder `models`, or the default one, holds the speech model.
+
+        segments = Transcriber().transcribe(read_audio(Path("clip.opus")))
+    """
+
     def __init__(self, models: Path | None = None, *, threads: int = 1) -> None:
         if threads < 1:
             raise InputError(f"threads must be 1 or more, not {threads}")
@@ -99,7 +106,12 @@ class Transcriber:
 
 
 def read_audio(path: Path) -> Array:
-    """A file's first audio track, as mono samples [time] at 16 kHz."""
+    """Read a file's first audio track as mono samples [time] at 16 kHz, for a `Transcriber`.
+
+    Raises `InputError` if it has none, cannot be decoded, or is longer than an hour.
+
+        samples = read_audio(Path("clip.opus"))
+    """
     import av
 
     resampler = av.AudioResampler("fltp", rate=RATE_HZ)

@@ -47,9 +47,13 @@ MODELS = NAMES, COMMON_WORDS
 
 
 class Scrubber:
-    """Strict mode keeps only the built-in vocabulary and the user's, and needs no model.
+    """Removes names, addresses, numbers and other personal details from English text.
 
-    The user's words are never taken for names. They still go as part of an address or a secret.
+    `strict` keeps only the built-in words and `vocabulary`, and needs no model. Otherwise it raises
+    `InputError` unless the folder `models`, or the default one, holds them. A word of `vocabulary`
+    is never taken for a name, but is still removed as part of an address or a secret.
+
+        Scrubber(strict=True, vocabulary=["gizmo"]).scrub("take the gizmo to Ngozi")
     """
 
     def __init__(
@@ -73,7 +77,7 @@ class Scrubber:
             self.models = {model.name: model.sha256 for model in (names, common)}
 
     def scrub(self, line: str) -> str:
-        """Line breaks stay, so a transcript's segments can be scrubbed together, one a line."""
+        """Replace each personal detail with "[removed]". Line breaks stay where they are."""
         parts: list[str] = []
         last = 0
         for start, end in self.spans(line):

@@ -112,7 +112,13 @@ def check_output(path: Path, out: Path) -> bool:
 
 
 def redact_file(path: Path, out: Path, masker: Masker, progress: Progress = silent) -> MaskedVideo:
-    """Mask a video into a new MP4 file, or a picture into a new picture."""
+    """Mask a video into a new MP4 file, or a picture into a new picture.
+
+    One `masker` can serve many files, so its models load once. Returns the number of frames and the
+    share that was masked. Raises `InputError` for audio, or if the suffix of `out` does not fit.
+
+        redact_file(Path("walk.mp4"), Path("masked.mp4"), Masker()).masked_share
+    """
     if check_output(path, out):
         return masker.mask_picture(path, out)
     return masker.mask(media.read_video(path), out, progress, total=media.count_frames(path))
