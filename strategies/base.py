@@ -21,7 +21,13 @@ from covey.strategies.preconditioner import preconditioner
 
 @dataclass(frozen=True, kw_only=True)
 class Round:
-    """Public facts about the update that a strategy is given."""
+    """Public facts about the update that `Strategy.step` is given.
+
+    Use them for a schedule, or to take smaller steps when the update is mostly noise.
+
+        def step(self, update, state, round: Round):
+            return update * (1 - round.number / (round.planned + 1))
+    """
 
     number: int  # from 1
     planned: int
@@ -61,9 +67,15 @@ class Guidance:
 
 
 class Strategy(Value, ABC):
-    """A strategy sees only what was released, so nothing that it does costs privacy.
+    """Turns the robots' mean update into a change of the policy's weights.
 
+    Subclass it, and install it under the entry point `covey.strategies`. Its fields are its options
+    in a run file. It sees only what the robots released, so nothing that it does costs privacy.
     With a preconditioner, updates and steps are in its coordinates, unless `real_weights` is set.
+
+        class Half(Strategy):
+            def step(self, update, state, round):
+                return 0.5 * update
     """
 
     local_steps: int = Field(default=1, ge=1, le=1000)
