@@ -61,7 +61,14 @@ class _Rows:
 def identify_log(
     path: Path, map_file: Path | None = None, progress: Progress = silent
 ) -> Identification:
-    """Of any log that `covey import` reads. A long one is judged by its first MAX_ROWS rows."""
+    """Fit the joints' position controller (`kp`, `kd` and `delay_s`) to a log.
+
+    The log is any that `covey import` reads, with `map_file` to name its columns. Only its first
+    `MAX_ROWS` rows are used. Returns the parameters, the held-out errors, and those that the log
+    cannot determine. Raises `InputError` if it lacks the joints' positions, torques or targets.
+
+        identify_log(Path("walk.csv"), Path("map.toml")).parameters.kp
+    """
     from covey.core.importing import importer, mapping
 
     column_map = mapping.read_map(map_file) if map_file else None

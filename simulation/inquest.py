@@ -80,6 +80,12 @@ class Inquest(Value):
 
 
 def read_clip(path: Path, robot: RobotKind) -> Clip:
+    """Read a clip's file, to give to `hold`.
+
+    Raises `InputError` if it is damaged, or is not a clip of this kind of robot.
+
+        clip = read_clip(Path("fall.clip"), load_robot("quadruped"))
+    """
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     try:
@@ -100,6 +106,13 @@ def hold(
     backend: Backend = MUJOCO,
     progress: Progress = silent,
 ) -> Inquest:
+    """Replay a clip in simulation, and fit the physical conditions that reproduce it.
+
+    With a `policy`, it also tries whether that one would have fallen there; `seed` draws its sensor
+    noise. Raises `InputError` if the clip is too short or lacks a channel that replay needs.
+
+        hold(robot, read_clip(Path("fall.clip"), robot)).fit.conditions
+    """
     progress("Replaying", 0, 3)
     if not (fit := fitting.fit(robot, clip, backend)).conditions:
         raise InputError(

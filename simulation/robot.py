@@ -107,6 +107,13 @@ class Parameter:
 
 
 class RobotKind(ABC):
+    """What the simulator needs to know about a kind of robot. Most robots use `DescribedRobot`.
+
+    Install a subclass under the entry point `covey.robots`. `load_robot` then finds it by name.
+
+        robot: RobotKind = load_robot("quadruped")
+    """
+
     contract: PolicyContract
     policies: Path  # may hold TEACHER_FILE and BASE_FILE
     scripted = False  # whether `prior` alone is the teleoperator, with no teacher

@@ -93,7 +93,13 @@ def ground_of(clip: Clip, model: mujoco.MjModel, states: Array, control_hz: floa
 def with_height_map(
     clip: Clip, model: mujoco.MjModel, state: Array, *, cell_m: float = 0.05, side: int = 120
 ) -> Clip:
-    """Add what a perfect depth camera would see of the fixed world, from the clip's first state."""
+    """Return a simulated clip with the height map that a perfect depth camera would have seen.
+
+    `state` is MuJoCo's state at the clip's first row. The map has `side` by `side` cells of
+    `cell_m`, centred on the robot, and shows only the parts of `model` that cannot move.
+
+        clip = with_height_map(clip, robot.model({"roughness_m": 0.1}), states[0])
+    """
     data, (position_m, rotation) = mujoco.MjData(model), _pose(model, state)
     mujoco.mj_kinematics(model, data)
     centres = (np.arange(side) - (side - 1) / 2) * cell_m

@@ -45,9 +45,14 @@ def validate(
     map_: parallel.ParallelMap = parallel.here,
     progress: Progress = silent,
 ) -> ValidationResult:
-    """Every gate, the search for failures, and the dossier. `field` is what was fitted to clips.
+    """Compare two policies' ONNX files in simulation, on the same episodes, with no fleet.
 
-    `scenarios` join the robot's own, and the generated edge cases.
+    `scenarios` join the robot's own and the generated edge cases. `field` holds conditions that
+    were fitted to clips, and `replayed` their counterfactuals, which the dossier only lists. `map_`
+    spreads the work over processes. Returns the verdict and the dossier; a failed gate is no error.
+    Raises `InputError` for a policy that this robot cannot run.
+
+        validate(load_robot("quadruped"), candidate, current).validation.passed
     """
     new = checked(robot, candidate, "the candidate")
     old = checked(robot, current, "the current policy")

@@ -27,6 +27,14 @@ _FINEST_LOG = 1e-4  # replay measures errors in units of noise, which cannot be 
 
 
 class DescribedRobot(RobotKind):
+    """A simulated robot from a folder that holds description.toml and an MJCF or URDF.
+
+    A subclass adds what the description cannot say, as the bundled arm does. Raises `InputError`,
+    naming the key at fault, if the folder does not describe a robot that can be simulated.
+
+        robot = DescribedRobot(Path("examples/go1"))
+    """
+
     world_type: ClassVar[type[DescribedWorld]] = DescribedWorld
     own_conditions: ClassVar[Mapping[str, float]] = {}  # a subclass's, with their nominal values
 

@@ -25,7 +25,15 @@ _STRUCTURE = "nbuffer", "body_pos", "geom_type", "geom_size", "hfield_size", "me
 
 
 class DescribedWorld(World):
-    """A subclass may add to `channels`, and replace `sensed`, `struggling` or `reward`."""
+    """Simulates many copies of a `DescribedRobot` side by side, one in each slot.
+
+    A subclass may add to `channels`, or replace `sensed`, `struggling` or `reward`; name it as the
+    robot's `world_type`. `given` holds each slot's conditions, and `rng` is for its random draws.
+
+        class Lazy(DescribedWorld):
+            def reward(self):
+                return super().reward() - 0.001 * np.abs(self.joints().torque).sum(axis=1)
+    """
 
     def __init__(
         self, robot: "DescribedRobot", slots: int, rng: np.random.Generator, backend: Backend
@@ -88,6 +96,7 @@ class DescribedWorld(World):
 
     @property
     def time_s(self) -> Array:
+        """The time since each slot's episode began."""
         return self.steps / self._contract.control_hz
 
     def place(self, slots: Array, conditions: Conditions) -> None:
