@@ -57,6 +57,13 @@ def audit(
     mode: Mode = "distributed",
     progress: Progress = silent,
 ) -> Audit:
+    """Attack a real training run with canary episodes, to check the `epsilon` that it claims.
+
+    Returns the lower bound on epsilon that the attack proves in this privacy `mode`. `passed` says
+    that it is within the claim. A `seed` makes the canaries and the noise repeatable.
+
+        audit(seed=1, epsilon=4.0).passed
+    """
     # Local noise must protect a robot's own message, so there the robot is alone.
     honest = 1 if mode == "local" else _HONEST
     others = ["colludes"] * 2 + ["leaves"] * 4 if mode == "distributed" else []

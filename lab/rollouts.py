@@ -69,7 +69,13 @@ def simulate(
     decide: Judge = covey_judge,
     rules: Rules = Rules(),  # noqa: B008
 ) -> Shares:
-    """`loss` is by how much the new policy lowers the mean success of such fleets."""
+    """Estimate how often a rollout would promote or roll back a policy, on a statistical fleet.
+
+    `loss` is the drop in mean success that the policy causes, as a share. One rollout runs for each
+    of the `seeds`, judged by `decide` under `rules`. Returns the share that ended in each way.
+
+        simulate(FleetModel(sites=(12, 9, 7)), 0.1, range(100)).production
+    """
     results = [_roll_out(_Fleet(model, loss, seed), f"{seed}", decide, rules) for seed in seeds]
     verdicts = Counter(verdict for _, verdict, _ in results)
     within_a_week = sum(verdict is Verdict.PROMOTE and days <= WEEK for _, verdict, days in results)

@@ -44,7 +44,14 @@ class Sweep(Value):
 def sweep(
     path: Path, out: Path, *, progress: Progress = silent, host: Host = this_process
 ) -> Sweep:
-    """Runs that `out` already holds, with the very same settings, are not run again."""
+    """Simulate each combination of strategy, epsilon, variant and seed in the sweep file `path`.
+
+    Writes the runs, table.csv and plot.svg into `out`, and returns each run and their summary. Runs
+    that `out` already holds are not repeated, and a refused run is listed with its `failure`.
+    Raises `InputError`, before anything runs, if a combination is not a valid run.
+
+        sweep(Path("sweep.toml"), Path("sweep")).table
+    """
     planned = _plan(path)
     if not (out / _MARK).exists():
         claim_folder(out)

@@ -43,7 +43,14 @@ def demo(
     footage: Path | None = None,
     progress: Progress = silent,
 ) -> outcome.DemoOutcome:
-    """Leave a fleet directory in `out`, with the robots' directories and a report in it."""
+    """Run the whole loop on virtual quadrupeds, from consent to rollout and erasure.
+
+    `out`, a new or empty folder, is left as a fleet directory with a report in it. A `seed` also
+    fixes the privacy noise, which is then no longer private. `quick` uses a smaller fleet, and
+    `footage` is a video for a robot to mask and send. Returns what `covey demo --json` prints.
+
+        demo(Path("demo"), quick=True).report
+    """
     return tell(out, seed, quick=quick, footage=footage, progress=progress)[0]
 
 

@@ -81,7 +81,13 @@ class SimulatedRun(RunFile):
 
 
 def read_run(path: Path | None, changes: Mapping[str, Any] = {}) -> SimulatedRun:
-    """The file, with `changes` laid over it. Its paths are relative to its own folder."""
+    """Read a run file for `simulate`, or take the defaults if `path` is None.
+
+    `changes` holds tables that override the file's. Paths in the file are relative to its folder.
+    Raises `InputError` for an unknown key or a bad value.
+
+        run = read_run(Path("run.toml"), {"simulation": {"robots": 20}})
+    """
     given = anchored(load_toml(path), path.parent) if path else {}
     return resolve(merged(given, changes), path or "the options")
 

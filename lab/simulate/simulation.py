@@ -62,7 +62,14 @@ def simulate(
     host: Host = this_process,
     problem: Problem | None = None,
 ) -> SimulationResult:
-    """Write policy.onnx, result.json, and run.toml with every default filled in."""
+    """Train on a virtual fleet in one call, and score the policy on held-out episodes.
+
+    Writes policy.onnx, result.json, and run.toml with every default filled in, into the new or
+    empty folder `out`. `host` says where the robots run, and `problem` reuses data between runs.
+    Raises `InputError` for data that cannot be read, and `RefusedError` if training diverges.
+
+        simulate(read_run(None, {"simulation": {"robots": 20}}), Path("result")).privacy
+    """
     claim_folder(out, create=False)
     if problem is None and (better := (problem := pose(run, progress)).better_run(run)):
         run, problem = better, pose(better, progress)
