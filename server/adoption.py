@@ -56,12 +56,15 @@ def adopt(
     passphrase: str | None = None,
     progress: Progress = silent,
 ) -> Adoption:
-    """Make a fleet whose first release is the policy in `file`.
+    """Make a fleet directory at `path`, whose first release is the policy in the ONNX `file`.
 
-    `episodes` is for each scenario, now and in the fleet's validations. `dataset` is the LeRobot
-    folder that the policy was fitted to, `dataset_episodes` a list such as "0-4,9", and `subjects`
-    the people who demonstrated. The fleet holds those episodes as a public dataset. They give the
-    contract too, if nothing else does.
+    Its contract comes from the robot `simulated_as`, the file `contract`, or else the dataset.
+    `episodes` is for each scenario, now and in later validations. `dataset` is the LeRobot folder
+    that the policy was fitted to, which the fleet then holds as public; `dataset_episodes` is a
+    list such as "0-4,9", and `subjects` are the people who demonstrated. The rest is as for `init`.
+    Raises `InputError` if the policy does not fit, and `RefusedError` if it fails in simulation.
+
+        fleet = adopt(Path("policy.onnx"), Path("my-fleet"), simulated_as="robots/go1").fleet
     """
     if not dataset and (subjects or dataset_episodes is not None):
         raise InputError("--subject and --dataset-episodes go with --dataset")

@@ -19,6 +19,12 @@ from covey.server.staging import production
 
 
 def examine(path: Path) -> list[CheckResult]:
+    """Check a fleet's keys, ledger, storage, server and deadlines, as `covey doctor` does.
+
+    Returns each check as "ok", "warning" or "failed". Raises `InputError` if `path` is no fleet.
+
+        [check.detail for check in examine(Path("my-fleet")) if check.verdict != "ok"]
+    """
     fleet = Fleet(path)
     settings = fleet.settings
 

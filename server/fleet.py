@@ -68,6 +68,15 @@ class _StoredContract(Value):
 
 
 class Fleet:
+    """An open fleet directory. Every function that acts on a fleet takes one first.
+
+    It may be used while `covey serve` runs. `clock` replaces the system's, and `recovering` is for
+    a restore. Raises `InputError` if `path` is no fleet directory, and `RefusedError` if its
+    database is older than its vault or a restore has not finished.
+
+        fleet = Fleet(Path("my-fleet"))
+    """
+
     def __init__(
         self,
         path: Path,
@@ -150,6 +159,7 @@ class Fleet:
 
     @cached_property
     def contract(self) -> PolicyContract:
+        """The inputs, outputs and control rate that every policy of this fleet has."""
         return read_json(_StoredContract, self.path / "contract.json").contract
 
     @property
@@ -199,6 +209,7 @@ class Fleet:
         return acting
 
     def reading(self) -> AbstractContextManager[Connection]:
+        """Open a database connection for queries, in a `with` block."""
         return self.database.reading()
 
     def ledger(self, connection: Connection) -> Ledger:
@@ -227,6 +238,11 @@ class Fleet:
     def verify_ledger(
         self, checkpoint: Path | None = None, progress: Progress = silent
     ) -> VerifiedLedger:
+        """Check the ledger's signatures and hashes, and that the consent records agree with it.
+
+        `checkpoint` is a file from an earlier audit, which the ledger must extend. Returns the
+        counts of what was verified. Raises `RefusedError` if anything was altered.
+        """
         key = self.public_key("ledger")
         earlier = exports.read_checkpoint(checkpoint, key) if checkpoint else None
         with self.database.snapshot() as connection:
@@ -239,7 +255,10 @@ class Fleet:
         return verified
 
     def export_ledger(self, path: Path, progress: Progress = silent) -> VerifiedLedger:
-        """A ledger that does not verify is still written, as evidence."""
+        """Write the ledger to a new JSON Lines file for an auditor, and return its verified counts.
+
+        Raises `RefusedError` if it does not verify. The file is still written, as evidence.
+        """
         refuse_existing(path)
         with self.transaction() as ledger:
             ledger.append("ledger.exported")

@@ -59,6 +59,12 @@ class Forecast(Value):
 
 
 def read_run(path: Path | None, sites: Sequence[str] = (), hardware: Sequence[str] = ()) -> RunFile:
+    """Read a training run's file, or take the defaults if `path` is None.
+
+    `sites` and `hardware` replace those that the file selects. Raises `InputError` for a bad key.
+
+        run = read_run(Path("run.toml"), sites=["depot"])
+    """
     fields = load_toml(path) if path else {}
     chosen = {key: names for key, names in (("sites", sites), ("hardware", hardware)) if names}
     if chosen and isinstance(fields.setdefault("select", {}), dict):
@@ -77,7 +83,13 @@ def require_stated(path: Path) -> None:
 
 
 def start(fleet: Fleet, run: RunFile, *, scheduled: bool = False, start: int | None = None) -> Run:
-    """From the policy in production, or from the candidate of the run `start`."""
+    """Queue a training run for the server to carry out, and return its record.
+
+    It starts from the policy in production, or from the candidate of the run numbered `start`.
+    `scheduled` marks one that the schedule began. Raises `RefusedError` if the fleet is too small.
+
+        run = runs.follow(fleet, start(fleet, read_run(Path("run.toml"))).id)
+    """
     forecast(fleet, run).require_enough()
     return submit(fleet, run, scheduled=scheduled, start=start)
 
@@ -85,9 +97,12 @@ def start(fleet: Fleet, run: RunFile, *, scheduled: bool = False, start: int | N
 def forecast(
     fleet: Fleet, run: RunFile, without: Collection[str] = (), *, policy_sha256: str | None = None
 ) -> Forecast:
-    """Say whom a training run would ask, what it would spend, and what it could learn.
+    """Say which robots a training run would ask, what it would spend, and what it could learn.
 
-    `policy_sha256` is the policy that it would start from, by default the one in production.
+    `without` names robots to leave out. `policy_sha256` is the policy that it would start from, by
+    default the one in production. Raises `InputError` for an unknown site or hardware model.
+
+        forecast(fleet, read_run(Path("run.toml"))).privacy
     """
     check_selection(fleet, run.select)
     run = defaults.for_fleet(fleet, run)

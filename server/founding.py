@@ -44,12 +44,15 @@ def init(
     dataset: NewDataset | None = None,
     progress: Progress = silent,
 ) -> Fleet:
-    """Make a fleet directory, and put its first policy in production.
+    """Make a fleet directory in a new or empty folder, and put its first policy in production.
 
-    With a `dataset` from `public.datasets.prepare`, the fleet holds those episodes, and its policy
-    counts as fitted to them. With no `policy`, one is fitted to the dataset. With neither, the
-    fleet starts from its simulated robot's policy; by default the quadruped's.
-    `adoption.adopt` prepares a policy, with `files` for the directory. A described robot is copied.
+    Robots will dial `address`. `database` and `store` are URLs of PostgreSQL and S3, in place of
+    local files, and `passphrase` encrypts the signing keys. The fleet holds a `dataset` from
+    `public.datasets.prepare`, and its policy counts as fitted to that. With no `policy`, one is
+    fitted to the dataset; with neither, it is that of the robot `simulated_as`, by default the
+    quadruped. `files` are written into the directory. Raises `InputError` if these do not agree.
+
+        fleet = init(Path("my-fleet"), address="fleet.example.com:8470")
     """
     claim_folder(path, create=False)
     if dataset:

@@ -40,7 +40,13 @@ def invite(
     hours: float = 24.0,
     again: bool = False,
 ) -> Token:
-    """It replaces any earlier token. `again` is for a robot whose certificate or keys are lost."""
+    """Make the token with which a robot enrols. It lasts `hours`, and replaces any earlier one.
+
+    `subjects` are the people whose data the robot will hold. `again` is for an enrolled robot that
+    has lost its keys. Raises `InputError` without a subject, or for hardware that fleet.toml lacks.
+
+        token = invite(fleet, "dog-1", site="depot", subjects=["ada"]).text
+    """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
         token = new_token(fleet, robot, hours)
@@ -58,7 +64,12 @@ def new_token(fleet: Fleet, robot: str, hours: float) -> Token:
 
 
 def uninvite(fleet: Fleet, robot: str) -> None:
-    """Withdraw a token that has not been used, also one that would give a robot new keys."""
+    """Withdraw a token that has not been used, also one that would give a robot new keys.
+
+    Raises `InputError` if the robot has none.
+
+        uninvite(fleet, "dog-1")
+    """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
         state = invitations.state_of(ledger.connection, fleet.clock.now(), robot)
@@ -155,10 +166,13 @@ def move(
     subjects: Sequence[str] = (),
     keep_data: bool = False,
 ) -> Placement:
-    """Change a robot's site, model or subjects from now on.
+    """Change a robot's site, hardware or subjects from now on, and return all three.
 
     If a subject leaves it, that is a handover: the robot is ordered to erase all that it holds,
     unless `keep_data` is set. What is kept, there or on the server, stays its earlier subjects'.
+    Raises `InputError` for an unknown robot or hardware.
+
+        move(fleet, "dog-1", site="harbour", subjects=["grace"])
     """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
@@ -178,7 +192,13 @@ def move(
 
 
 def isolate(fleet: Fleet, robot: str, *, lift: bool = False) -> None:
-    """The gateway looks this up on every call, so it holds for open connections too."""
+    """Refuse a robot's training, uploads and new releases at once, or with `lift` allow them again.
+
+    It still checks in, and takes erasure orders and revocations. Raises `InputError` for an unknown
+    robot.
+
+        isolate(fleet, "dog-1")
+    """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
         if _step(ledger, robot, "readmit" if lift else "isolate"):
@@ -192,8 +212,10 @@ def isolate(fleet: Fleet, robot: str, *, lift: bool = False) -> None:
 def revoke(fleet: Fleet, robot: str) -> None:
     """Stop trusting a robot that is stolen or lost, at once.
 
-    From now on it can only fetch an order to erase everything, and acknowledge it. A robot that
-    has not enrolled yet loses its invitation.
+    From now on it can only fetch an order to erase everything, and acknowledge it. A robot that has
+    not enrolled yet loses its invitation. Raises `InputError` for an unknown robot.
+
+        revoke(fleet, "dog-1")
     """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
@@ -203,7 +225,12 @@ def revoke(fleet: Fleet, robot: str) -> None:
 
 
 def retire(fleet: Fleet, robot: str) -> None:
-    """Take a robot out of service, and order it to erase everything."""
+    """Take a robot out of service, and order it to erase everything.
+
+    Raises `InputError` for an unknown robot.
+
+        retire(fleet, "dog-1")
+    """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
         if _step(ledger, robot, "retire"):

@@ -60,9 +60,12 @@ def listed(
     offset: int = 0,
     limit: int | None = None,
 ) -> tuple[list[Overview], int]:
-    """Those whose name, site or model holds `search`, and how many of them there are in all.
+    """List a page of the enrolled and invited robots by name, and count all that match.
 
-    Invitations that ended unused are listed only when their `state` is asked for.
+    `search` is part of a name, a site or a hardware model. Invitations that ended unused are listed
+    only when their `state` is asked for.
+
+        robots, total = listed(fleet, "depot", limit=50)
     """
     every = _states(fleet)
     query = select(every).where(every.c.state == state if state else every.c.state.not_in(_LAPSED))

@@ -50,9 +50,14 @@ def refine(
     map_: parallel.ParallelMap = parallel.here,
     progress: Progress = silent,
 ) -> Refined:
-    """From the policy in production, or from the candidate of the run `start`.
+    """Train a policy further in simulation, in the conditions fitted to the fleet's clips.
 
-    Nothing is recorded until it has finished. A running server validates a `scheduled` one.
+    It starts from the policy in production, or from the candidate of the run numbered `start`.
+    `wanted` selects the clips, and `map_` spreads their fitting over processes. Returns the run,
+    which is recorded only once it has finished; the server validates a `scheduled` one. Raises
+    `InputError` if the fleet has no simulator, and `RefusedError` if replay reproduces no clip.
+
+        refine(fleet, Refining(iterations=100)).run.id
     """
     robot, selection = data_engine.simulated(fleet), _selection(fleet, start, wanted.select)
     earlier = None if start is None else runs.starting_point(fleet, start, selection)

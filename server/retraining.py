@@ -49,7 +49,14 @@ class Retraining(Value):
 
 
 def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
-    """It changes nothing."""
+    """Say how the fleet would train again without a subject's data. It changes nothing.
+
+    Returns the policy to start from, the robots to leave out, the releases to revoke, and a
+    forecast. Raises `InputError` for an unknown subject, and `RefusedError` if no policy is free of
+    them.
+
+        plan(fleet, read_run(None), "ada").to_revoke
+    """
     now, current = fleet.clock.now(), production.production_version(fleet, run.select)
     with fleet.reading() as connection:
         spellings.require_decided(connection, subject := spellings.find(connection, subject))
@@ -78,7 +85,12 @@ def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
 
 
 def start(fleet: Fleet, run: RunFile, subject: str) -> Run:
-    """Its candidate need only be no worse than the policy in production."""
+    """Queue the run that `plan` describes. Its candidate need only be no worse than production's.
+
+    Returns its record. Raises as `plan` does, and `RefusedError` if too few robots are left.
+
+        start(fleet, read_run(None), "ada").id
+    """
     found = plan(fleet, run, subject)
     found.forecast.require_enough()
     return submit(fleet, run, start=found.run, release=found.release, left_out=found.left_out)

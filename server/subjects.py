@@ -28,9 +28,11 @@ def grant(
 ) -> ConsentStanding:
     """Record a subject's consent to `purposes`, and return their standing.
 
-    `terms` say how it was given, until when, and under which notice (by default the newest).
-    Raises `InputError` for an unknown subject or notice, or an end that has passed, and
-    `RefusedError` while the subject's erasure is open.
+    `terms` say how it was given, until when, and under which notice (by default the newest). Raises
+    `InputError` for an unknown subject or notice, or an end that has passed, and `RefusedError`
+    while the subject's erasure is open.
+
+        grant(fleet, "ada", [Purpose.RECORD, Purpose.TRAIN])
     """
     with fleet.transaction() as ledger:
         subject = spellings.find(ledger.connection, subject)
@@ -55,6 +57,8 @@ def withdraw(
 
     `terms` say how they withdrew. Raises `InputError` for an unknown subject, and also, after
     entering the withdrawal, if the fleet holds the name in a second spelling.
+
+        withdraw(fleet, "ada", [Purpose.TRAIN])
     """
     with fleet.transaction() as ledger:
         subject = spellings.find(ledger.connection, subject)
@@ -68,6 +72,8 @@ def standing(fleet: Fleet, subject: str, at: datetime | None = None) -> ConsentS
     """Return what a subject consents to at the time `at`, or now, and all their decisions.
 
     Raises `InputError` for an unknown subject.
+
+        Purpose.TRAIN in standing(fleet, "ada").purposes
     """
     with fleet.reading() as connection:
         return standing_of(connection, spellings.find(connection, subject), fleet.clock.now(), at)

@@ -102,10 +102,12 @@ class _Source(NamedTuple):
 def backup(
     fleet: Fleet, out: Path, progress: Progress = silent, *, vault_mirror: Path | None = None
 ) -> Backup:
-    """Write the fleet into one encrypted file, while others go on writing.
+    """Write the fleet into the new, encrypted file `out`, while others go on writing.
 
-    The vault needs a mirror outside the fleet directory; `vault_mirror` first sets one up. Raises
-    `InputError` without one, or if the store lacks an object that the fleet holds.
+    The vault needs a mirror outside the fleet directory; `vault_mirror` first sets one up. Returns
+    the backup's manifest. Raises `InputError` without a mirror, or if the store lacks an object.
+
+        backup(fleet, Path("monday.zip"), vault_mirror=Path("/mnt/other/vault"))
     """
     refuse_existing(out)
     if vault_mirror:
@@ -221,9 +223,13 @@ def restore(
 ) -> Restored:
     """Restore a backup into the new fleet directory `path`, or only rehearse that.
 
-    To `take_over` is to make `vault` the new fleet's mirror, after which the old fleet refuses to
-    work. If that is cut short, the same call finishes it. Without `take_over` it restores into a
-    temporary folder, which it deletes, and leaves `path` alone.
+    `vault` is the fleet's vault or its mirror. `take_over` makes it the new fleet's mirror, after
+    which the old fleet refuses to work; if that is cut short, the same call finishes it. Without
+    `take_over` it restores into a temporary folder, and leaves `path` alone. Returns the backup's
+    time and the `gaps` in it. Raises `InputError` if the file is damaged or `vault` does not fit
+    it.
+
+        restore(Path("monday.zip"), Path("restored"), Path("/mnt/other/vault"), take_over=True)
     """
     if not ledger_mirror.count(vault):
         raise InputError(f"{vault}: not a vault; name the fleet's vault folder, or its mirror")

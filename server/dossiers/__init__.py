@@ -67,11 +67,15 @@ def validate(
     map_: parallel.ParallelMap = parallel.here,
     progress: Progress = silent,
 ) -> DossierRecord:
-    """Judge a candidate against the policy in production, and keep the verdict.
+    """Judge a candidate against the policy in production, and keep and return the verdict.
 
     `candidate` is an ONNX file with the fleet's contract, or a perceptron trained elsewhere, which
-    is given that contract first. With no simulator, open-loop errors and shadow running stand in
-    for one.
+    is given that contract first. `selection` names the robots that it is for, `scenarios` more
+    scenario files, and `episodes` how many to run in each. Without `must_improve`, being no worse
+    is enough. With no simulator, open-loop errors and shadow running stand in for one. A failed
+    gate is no error. Raises `InputError` for a policy that does not fit the fleet.
+
+        validate(fleet, Path("candidate.onnx").read_bytes()).validation.passed
     """
     candidate = for_fleet(fleet, candidate, "the candidate")
     settings = fleet.settings.validation

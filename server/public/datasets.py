@@ -83,11 +83,14 @@ def prepare(
     subjects: Sequence[str] = (),
     test: bool = False,
 ) -> NewDataset:
-    """Read and check demonstrations for `store`, or for a new fleet.
+    """Read and check demonstrations, and return them for `init` to found a fleet on.
 
     `source` is a LeRobot folder, which gives the contract if there is none, or episodes in memory.
     `episodes` picks some of a folder's, by their numbers or by a list such as "0-4,9". `subjects`
-    are the people whose demonstrations they are. A `test` set is kept out of all fitting.
+    are the people whose demonstrations they are. A `test` set is kept out of all fitting. Raises
+    `InputError` if there are no episodes, or they do not fit the contract.
+
+        init(Path("my-fleet"), dataset=prepare(Path("demos"), episodes="0-4", subjects=["ada"]))
     """
     check(_Names, {"name": name, "subject": subjects}, "the options")
     if isinstance(source, Path):
@@ -143,7 +146,12 @@ def add(
     subjects: Sequence[str] = (),
     test: bool = False,
 ) -> PublicDataset:
-    """Hold a LeRobot folder, or episodes in memory, as a public dataset. See `prepare`."""
+    """Store demonstrations in a fleet as a public dataset, and describe it. See `prepare`.
+
+    Also raises `InputError` if the name is taken, or the fleet already holds one of the episodes.
+
+        add(fleet, Path("demos"), name="held-out", episodes="5-9", subjects=["ada"], test=True)
+    """
     new = prepare(
         source, fleet.contract, name=name, episodes=episodes, subjects=subjects, test=test
     )
@@ -197,6 +205,11 @@ def _enter(
 
 
 def listed(fleet: Fleet, connection: Connection) -> list[PublicDataset]:
+    """Describe each public dataset. Its `obstacle` says why it may not be used now, if it may not.
+
+    with fleet.reading() as connection:
+        names = [dataset.name for dataset in listed(fleet, connection)]
+    """
     permissions = Permissions(connection, fleet.clock.now())
     return [
         PublicDataset(
@@ -228,7 +241,12 @@ def usable(fleet: Fleet) -> PublicEpisodes:
 
 
 def remove(fleet: Fleet, name: str) -> int:
-    """Destroy a dataset, in backups too, and give its number of episodes. Its lineage stays."""
+    """Destroy a dataset, in backups too, and return its number of episodes. Its lineage stays.
+
+    Raises `InputError` for an unknown name, and `RefusedError` while a request or a hold keeps it.
+
+        remove(fleet, "held-out")
+    """
     with fleet.transaction() as ledger:
         episodes = _by_dataset(catalogue.held(ledger.connection)).get(name)
         if not episodes:

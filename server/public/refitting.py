@@ -18,7 +18,13 @@ class Refitted(Value):
 
 
 def refit(fleet: Fleet, out: Path) -> Refitted:
-    """Write a candidate that descends from no earlier policy, to validate and release as a file."""
+    """Fit a fresh policy to the public episodes, and write it into the new ONNX file `out`.
+
+    It descends from no earlier policy; validate and release it as a file. Raises `InputError` if no
+    public episode may be fitted to.
+
+        refit(fleet, Path("fresh.onnx")).policy_sha256
+    """
     refuse_existing(out)
     episodes = datasets.usable(fleet).train
     if not episodes:

@@ -124,7 +124,13 @@ def policy(fleet: Fleet, version: int) -> bytes:
 
 
 def export(fleet: Fleet, version: int, out: Path, *, with_key: bool = False) -> VerifiedRelease:
-    """Without its key, the policy in the file stays encrypted."""
+    """Write a signed release into the new file `out`, and return what verifying that file shows.
+
+    The policy in it stays encrypted unless `with_key` is set. Raises `InputError` if `out` exists
+    or there is no such release, and `RefusedError` if it is revoked or awaits signatures.
+
+        export(fleet, 3, Path("3.release")).root
+    """
     refuse_existing(out)
     with fleet.transaction() as ledger:
         connection = ledger.connection
@@ -147,12 +153,14 @@ def revoke(
     stop_robots: bool = False,
     keep_descendants: bool = False,
 ) -> DraftStatus | None:
-    """The server takes robots off them at once. Robots bar them when the release keys have signed.
+    """Revoke releases for good, with a `reason` for the ledger.
 
-    Every release of the same files goes too, and so does each that descends from them, unless
-    `keep_descendants` is set. A descendant that is in production is revoked only if it is named.
+    The server takes robots off them at once, and robots bar them once `keys` have signed. Every
+    release of the same files goes too, and so do descendants, unless `keep_descendants` is set.
+    Returns the change if it still awaits signatures. Raises `RefusedError` if a descendant that
+    reached production is not named, or if robots would have no policy and `stop_robots` is not set.
 
-    Gives the change that still awaits signatures, if `keys` were not enough or could not be opened.
+        revoke(fleet, [3], "it trips on stairs", keys=Keyring(Path("/media/keys")))
     """
     reasons = dict.fromkeys(versions, _reason(reason))
     with fleet.transaction() as ledger:
@@ -187,6 +195,8 @@ def delegate(fleet: Fleet, *, revoke: bool = False, keys: Keyring | None = None)
     """Give the server one release key, for its schedule and for renewals, or `revoke` that.
 
     `keys` says where the key is. Raises `InputError` if no release key of this fleet is there.
+
+        delegate(fleet, keys=Keyring(Path("/media/keys")))
     """
     unlocked = [] if revoke else list(ceremony.unlock(fleet, keys, "release").values())
     with fleet.transaction() as ledger:

@@ -47,10 +47,14 @@ def start(
     again: str | None = None,
     by: str | None = None,
 ) -> Step:
-    """The first release has nothing to be compared with, and goes straight to production.
+    """Begin rolling out a signed release, everywhere or at some `sites`, and return the first step.
 
-    `approval` is a reason to waive the proof at the stages that `outlook` warns of. Without it they
-    will wait for a person. `again` is a reason to try a policy that was rolled back.
+    It begins with canaries, or with `shadow` as a shadow that only proposes; `shadow_only` ends it
+    there. A fleet's first release goes straight to production. `approval` is a reason to waive the
+    proof at stages with too few reports, which otherwise wait for a person. `by` names who asks.
+    Raises `RefusedError` for a policy that was rolled back, unless `again` gives a reason to retry.
+
+        start(fleet, 3, sites=["depot"], shadow=True).stage
     """
     with fleet.transaction() as ledger:
         connection, now = ledger.connection, fleet.clock.now()
@@ -107,7 +111,14 @@ def advance(fleet: Fleet) -> Step:
 def approve(
     fleet: Fleet, reason: str = "", *, waive: Collection[Waiver] = (), by: str | None = None
 ) -> Step:
-    """Agree to the end of the stage on trial. It ends when the judge lacks nothing else."""
+    """Approve the end of the stage on trial, and return the step at which the rollout then stands.
+
+    The stage ends once nothing else is lacking. `waive` excuses it from "evidence", "missing"
+    robots or "concerns". Raises `InputError` for a waiver with no `reason`, and `RefusedError` if
+    no release is on trial.
+
+        approve(fleet, "the fleet is too small for proof", waive=[Waiver.EVIDENCE], by="ada")
+    """
     if waive and not reason.strip():
         raise InputError(
             "a waiver needs a reason, for the ledger",
@@ -124,11 +135,22 @@ def approve(
 
 
 def pause(fleet: Fleet, reason: str = "", *, by: str | None = None) -> Step:
-    """Hold the stage where it is. Its robots keep the release, and harm still rolls it back."""
+    """Hold the stage on trial where it is. Its robots keep the release, and harm rolls it back.
+
+    Returns the current step. Raises `RefusedError` if none is on trial, or it is paused already.
+
+        pause(fleet, "a storm is coming", by="ada")
+    """
     return _switch(fleet, "paused", reason, by)
 
 
 def resume(fleet: Fleet, reason: str = "", *, by: str | None = None) -> Step:
+    """Let a paused rollout go on.
+
+    Returns the current step. Raises `RefusedError` if none is on trial, or it is not paused.
+
+        resume(fleet, "the storm has passed", by="ada")
+    """
     return _switch(fleet, "resumed", reason, by)
 
 
@@ -140,7 +162,13 @@ def roll_back(
     sites: Sequence[str] = (),
     by: str | None = None,
 ) -> Step:
-    """Without a version: the release on trial, or else the one that has just reached production."""
+    """Take robots off a release, everywhere or at some `sites`, and return the step that did it.
+
+    Without a `version` it is the release on trial, or else the one that has just reached
+    production. Raises `RefusedError` if that release is neither on trial nor in production there.
+
+        roll_back(fleet, 3, "it trips on stairs", sites=["depot"])
+    """
     reason = f"by hand: {_text(reason)}" if reason.strip() else "by hand"
     with fleet.transaction() as ledger:
         connection = ledger.connection

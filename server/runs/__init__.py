@@ -119,6 +119,12 @@ def queue(
 
 
 def listed(fleet: Fleet, *states: RunState) -> list[Run]:
+    """List the fleet's runs, oldest first.
+
+    With `states`, only the runs that are in one of them.
+
+        listed(fleet, RunState.QUEUED, RunState.RUNNING)
+    """
     query = select(runs).where(runs.c.state.in_(states or list(RunState))).order_by(runs.c.id)
     with fleet.reading() as connection:
         return [Run.model_validate(row._asdict()) for row in connection.execute(query)]
@@ -131,6 +137,12 @@ def states(fleet: Fleet, *among: RunState) -> dict[int, RunState]:
 
 
 def find(fleet: Fleet, run: int) -> Run:
+    """Return the record of the run with this number.
+
+    Raises `InputError` if there is none.
+
+        find(fleet, 3).state
+    """
     with fleet.reading() as connection:
         row = 0 < run < 2**31 and connection.execute(select(runs).filter_by(id=run)).first()
     if not row:
@@ -158,7 +170,12 @@ def wants(connection: Connection, robot: Enrolled, granted: Collection[Purpose])
 
 
 def stop(fleet: Fleet, run: int) -> Run:
-    """A round that is under way has a few seconds to end. An unsigned candidate is set aside."""
+    """Stop a run, and return its record. Raises `InputError` if it is in no state to be stopped.
+
+    A round that is under way has a few seconds to end. An unsigned candidate is set aside.
+
+        stop(fleet, 3)
+    """
     changes = {
         RunState.QUEUED: RunState.STOPPED,
         RunState.RUNNING: RunState.STOPPING,
@@ -168,7 +185,12 @@ def stop(fleet: Fleet, run: int) -> Run:
 
 
 def resume(fleet: Fleet, run: int) -> Run:
-    """One that has its policy is only left to be validated."""
+    """Queue a stopped or failed run again, or only its validation if it has its policy.
+
+    Returns its record. Raises `InputError` if it is in no state to be resumed.
+
+        resume(fleet, 3)
+    """
     ahead = RunState.VALIDATING if find(fleet, run).policy_sha256 else RunState.QUEUED
     changes = {RunState.STOPPING: RunState.RUNNING} | dict.fromkeys(
         (RunState.STOPPED, RunState.FAILED), ahead
@@ -210,7 +232,13 @@ def follow(
     progress: Progress = silent,
     say: Callable[[str], None] = lambda _: None,
 ) -> Run:
-    """Wait until the server has done with a run. `say` hears why it waits."""
+    """Wait until the server has finished with run `number`, and return its record.
+
+    `say` is called with each new reason why the run waits. This needs `covey serve` to be running,
+    or it waits for ever. Raises `InputError` if there is no such run.
+
+        follow(fleet, 3, say=print).validation
+    """
     note = ""
     while (run := find(fleet, number)).state in ACTIVE:
         if run.note not in (note, ""):

@@ -27,7 +27,14 @@ _log = logging.getLogger(__name__)
 def serve(
     path: Path, stop: threading.Event, ready: Callable[[Fleet], None] = lambda _: None
 ) -> None:
-    """Until `stop` is set. `ready` is called once every part answers."""
+    """Run the server of the fleet directory `path` until `stop` is set, as `covey serve` does.
+
+    It starts the gateway, the coordinator and the console as processes, and restarts any that die.
+    `ready` is called once all answer. Raises `InputError` if an address is taken or the fleet is
+    already being served.
+
+        serve(Path("my-fleet"), threading.Event(), ready=lambda fleet: print("up"))
+    """
     fleet = Fleet(path)
     _ = fleet.authority, fleet.contract, fleet.store.keys("policies")
     custody.require_outside(fleet)

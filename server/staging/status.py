@@ -71,10 +71,11 @@ def status(
 ) -> RolloutStatus:
     """Say which release is on trial, which are in production, and how each is doing.
 
-    It changes nothing. It lists `limit` steps; `before` is a step's id, for an earlier page.
+    It changes nothing. It lists `limit` steps; `before` is a step's id, for an earlier page. A
+    `brief` one does not go through the reports of each robot in production, nor ask whether each
+    robot of the control group still consents.
 
-    A `brief` one does not go through the reports of each robot in production, nor ask whether
-    each control still consents.
+        status(fleet, brief=True).trial
     """
     with fleet.reading() as connection:
         steps = [step for step in record.timeline(connection) if before is None or step.id < before]
