@@ -22,11 +22,27 @@ _log = logging.getLogger(__name__)
 
 
 class NoActionError(RefusedError):
-    """Stop the robot, or hand it to a person."""
+    """The `Controller` has no safe action to give. Stop the robot, or hand it to a person.
+
+    No policy can run, no episode has begun, or the observation or the action is not finite.
+
+        try:
+            robot.apply(policy(observation))
+        except NoActionError:
+            robot.stop()
+    """
 
 
 class Controller:
-    """For one thread. The policy changes in `begin_episode`, and nowhere else."""
+    """Runs the installed policy in your control loop, and takes up new releases between episodes.
+
+    Use it from one thread. The policy changes in `begin_episode`, and nowhere else. Raises
+    `InputError` if the directory is no robot's, and `NoActionError` when there is no finite action.
+
+        policy = Controller("/var/lib/covey")
+        policy.begin_episode()
+        action = policy(observation)
+    """
 
     def __init__(self, robot_directory: Path | str) -> None:
         if not (path := Path(robot_directory)).joinpath("robot.toml").is_file():
@@ -37,7 +53,7 @@ class Controller:
         self._in_episode = False
 
     def begin_episode(self) -> Manifest:
-        """Take up whatever release is active now. Raises `NoActionError` if none can run."""
+        """Load the active release and return its manifest. Raises `NoActionError` if none runs."""
         self._in_episode = False
         running, self._policy = self._policy, None
         try:
@@ -82,10 +98,12 @@ class Controller:
         return self._policy is not None and self._policy.outside
 
     def outside_terms(self) -> list[str]:
+        """The names of the last observation's terms that left the certified range."""
         return self._policy.outside_terms() if self._policy else []
 
     @property
     def shadow(self) -> Manifest | None:
+        """The manifest of the release that runs as a shadow in this episode, if there is one."""
         return self._shadow.manifest if self._shadow else None
 
     def shadow_action(self, observation: ArrayLike) -> Array | None:
@@ -93,7 +111,7 @@ class Controller:
         return self._shadow(observation) if self._shadow else None
 
     def end_episode(self, outcome: Literal["succeeded", "failed", "fell", "faulted"]) -> None:
-        """Count a takeover as `failed`. This is what a new policy's trial is judged on."""
+        """Report the outcome, by which a new release is judged. Count a takeover as "failed"."""
         if outcome not in ("succeeded", "failed", "fell", "faulted"):
             raise InputError(f"{outcome!r}: an episode has succeeded, failed, fell or faulted")
         if self._policy and self._in_episode:

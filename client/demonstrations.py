@@ -44,12 +44,14 @@ def import_demonstrations(
     clock: Clock | None = None,
     progress: Progress = silent,
 ) -> ImportedDemonstrations:
-    """Copy a LeRobot dataset's episodes onto a robot. Its service may be running.
+    """Copy a LeRobot dataset's episodes onto a robot, and count them. Its service may be running.
 
     `episodes` chooses some by number, as in "0-6,9". `period` is when they were recorded. An
     episode is known by its source and content, so a second import neither doubles it nor renews its
-    privacy budget. Raises InputError if the dataset does not fit the installed policy's contract or
-    needs a period, and RefusedError without consent to `record`.
+    privacy budget. Raises `InputError` if the dataset does not fit the installed policy's contract
+    or needs a period, and `RefusedError` without consent to `record`.
+
+        import_demonstrations(Path("demos"), Path("/var/lib/covey"), episodes="0-6,9").added
     """
     clock = clock or SystemClock()
     directory = RobotDirectory(robot_directory, clock=clock)

@@ -19,6 +19,12 @@ from covey.core.system.clock import SystemClock
 
 
 def examine(path: Path) -> list[CheckResult]:
+    """Check a robot's files, keys, server, conditions and policy, as `covey doctor` does.
+
+    Returns each check as "ok", "warning" or "failed". Raises `InputError` if `path` is no robot's.
+
+        [check.detail for check in examine(Path("/var/lib/covey")) if check.verdict != "ok"]
+    """
     robot = Robot(path, SystemClock())
     directory, settings = robot.directory, robot.directory.settings
 

@@ -27,7 +27,14 @@ _PREPARED = {"robot.toml", FILE, "map.toml", "lost+found"}
 
 
 def enroll(text: str, path: Path) -> Robot:
-    """It can be tried again. In the robot's old folder it gets new keys, and its budget stays."""
+    """Join a fleet with the token `text`, and set up the robot's directory at `path`.
+
+    Returns the robot. It can be tried again, and in a robot's old directory it makes new keys and
+    keeps the privacy budget. Raises `InputError` for a bad token or a folder in use, and
+    `RefusedError` if the token was used, was withdrawn or has expired.
+
+        enroll(token, Path("/var/lib/covey")).name
+    """
     token = Token.read(text)
     _prepare(path, token)
     directory, stamp = RobotDirectory(path), sha256(token.certificate)

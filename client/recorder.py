@@ -40,10 +40,14 @@ _LABEL = TypeAdapter[str](Label)
 
 
 class Recorder:
-    """Writes the robot's daily packages while its owner consents to `record`.
+    """Records what a robot sees and does, from your control loop, while there is consent.
 
     Any thread may call. A time is in seconds since 1970, and is now if left out. Arguments of the
-    wrong shape raise `InputError`, with or without consent; nothing else raises or waits.
+    wrong shape raise `InputError`, with or without consent to `record`. No other call raises or
+    waits, except to open and to close it. Only one recorder can be open in a robot's directory.
+
+        with Recorder("/var/lib/covey") as recorder:
+            robot.apply(recorder.step(observation, policy(observation), robot.operator_action()))
     """
 
     def __init__(self, robot_directory: str | os.PathLike[str], *, reserve_mb: float = 256) -> None:
@@ -93,7 +97,7 @@ class Recorder:
         return self._lanes.dropped()
 
     def log(self, time_s: float | None = None, **channels: ArrayLike) -> None:
-        """One row of each channel, flattened. A channel keeps its width for the day."""
+        """Record one row of each channel, flattened. A channel keeps its width for the day."""
         try:
             rows = [np.asarray(channel, np.float32).tobytes() for channel in channels.values()]
         except (TypeError, ValueError) as error:
@@ -157,15 +161,18 @@ class Recorder:
         )
 
     def end_episode(self, succeeded: bool | None, *, time_s: float | None = None) -> None:
+        """End the episode, and say whether it succeeded, or None if that is unknown."""
         outcome = None if succeeded is None else bool(succeeded)
         self._mark(time_s, kind=EPISODE_END, succeeded=outcome)
 
     def note(self, text: str, *, kind: str = NOTE, time_s: float | None = None) -> None:
+        """Mark a moment in the log with some text."""
         self._mark(time_s, kind=_text(kind), text=_text(text))
 
     def command(
         self, source: Source, text: str = "", values: ArrayLike = (), *, time_s: float | None = None
     ) -> None:
+        """Record a command from "teleoperation", "autonomy" or "policy", as text or numbers."""
         if source not in get_args(Source):
             raise InputError(f"a command comes from one of {get_args(Source)}, not {source!r}")
         if (numbers := _array("a command's values", values, np.float64)).size > MAX_ROW_VALUES:
@@ -174,7 +181,7 @@ class Recorder:
         self._put(TELEMETRY, Kind.COMMAND, time_s, label, numbers.tobytes())
 
     def picture(self, camera: int, pixels: Array, *, time_s: float | None = None) -> None:
-        """RGB as uint8 [height, width, 3]. It is copied, so call from the camera's thread."""
+        """Record an RGB frame, as uint8 [height, width, 3]. Call it from the camera's thread."""
         if (lane := f"camera_{camera}") not in self._rings:
             raise InputError(f"cameras are numbered from 0 to {CAMERAS - 1}, not {camera!r}")
         pixels = _array(lane, pixels)
@@ -183,7 +190,10 @@ class Recorder:
         self._put_array(lane, Kind.PICTURE, time_s, pixels)
 
     def sound(self, samples: Array, rate_hz: int, *, time_s: float | None = None) -> None:
-        """Int16, or floats from -1 to 1, [n] or [n, microphones]. They end now, or start then."""
+        """Record audio [n] or [n, microphones], as int16 or as floats from -1 to 1.
+
+        The samples start at `time_s`, or else end now.
+        """
         samples = _array("sound", samples)
         if samples.ndim not in (1, 2) or (samples.dtype != np.int16 and samples.dtype.kind != "f"):
             raise InputError(
@@ -195,7 +205,7 @@ class Recorder:
         self._put_array(SOUND, Kind.SOUND, start_s, samples, rate_hz=int(rate_hz))
 
     def points(self, points_m: ArrayLike, *, time_s: float | None = None) -> None:
-        """[n, 3], in the body's frame, with z up."""
+        """Record a point cloud [n, 3], in the body's frame, with z up."""
         points = _array("points", points_m, np.float32)
         if points.ndim != 2 or points.shape[1] != 3:
             raise InputError(f"give points as [n, 3], not {list(points.shape)}")
@@ -209,7 +219,7 @@ class Recorder:
         *,
         time_s: float | None = None,
     ) -> None:
-        """Kept as points. `depth_m` is [height, width], with 0 or NaN where it is unknown.
+        """Record a depth picture [height, width] as points. 0 or NaN marks an unknown depth.
 
         `intrinsics` is (fx, fy, cx, cy) or the 3x3 matrix. `camera_to_body` is 4x4, from a frame
         with x right, y down and z ahead.

@@ -59,6 +59,12 @@ def publish(file: IO[bytes], live: Live) -> None:
 
 
 def status(path: Path) -> RobotStatus:
+    """Say what a robot is doing, why it is not training, and what needs attention.
+
+    It needs neither the server nor the service. Raises `InputError` if `path` is no robot's.
+
+        status(Path("/var/lib/covey")).reasons
+    """
     robot = Robot(path, SystemClock())
     robot.mender.mend()
     directory, active, running = robot.directory, None, processes.is_owned(path / FILE)

@@ -171,7 +171,13 @@ def _joined(events: Sequence[Event], within_s: float) -> list[Event]:
 def find(
     path: Path, map_file: Path | None = None, progress: Progress = silent
 ) -> tuple[list[Event], list[str]]:
-    """The events of any log, timed from its start, and the warnings of reading it."""
+    """Find falls, collisions, takeovers and other events in any log that `covey import` reads.
+
+    `map_file` names its columns and sets thresholds. Returns the events, timed from the log's
+    start, and the warnings of reading it. Raises `InputError` if the log or the map cannot be read.
+
+        events, warnings = find(Path("walk.mcap"))
+    """
     from covey.core.importing import importer, mapping
 
     chosen = mapping.read_map(map_file) if map_file else None

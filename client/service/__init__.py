@@ -32,7 +32,13 @@ READY = Readings(charging=True, idle=True, unmetered=True, battery_percent=100, 
 
 
 def run(path: Path, stop: threading.Event, conditions: Callback | None = None) -> None:
-    """Until `stop` is set. `conditions` takes the place of the callback in robot.toml."""
+    """Run the robot's service in the directory `path` until `stop` is set: `covey robot run`.
+
+    `conditions` is a function that says whether the robot is idle, charging and so on. It replaces
+    the callback in robot.toml. Raises `InputError` if `path` is no robot's, or is already served.
+
+        run(Path("/var/lib/covey"), threading.Event(), lambda: {"idle": robot.is_docked()})
+    """
     (robot := Robot(path, SystemClock())).mender.mend()
     service = _Service(robot, conditions, stop)
     with processes.sole_owner(path / status.FILE, "covey robot run") as file:
