@@ -1,11 +1,15 @@
 """Run operations for a command: on a fleet directory, or through a server's API."""
 
+import json
 import os
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from covey.cli.console import progress_bars
+import click
+
+from covey.cli.console import answer, progress_bars
 from covey.core.errors import InputError
 from covey.core.system.files import atomic_file, check, refuse_existing
 from covey.server.api import paging
@@ -55,6 +59,21 @@ class ApiClient:
         refuse_existing(out)
         with atomic_file(out, private=True) as file:
             return remote.run(operation, request, file)
+
+    def write_or_print(self, operation: Operation[Q, R], request: Q, out: Path | None) -> R:
+        """Write an operation's file, or print it. `--json` prints it with the `format` json."""
+        if out:
+            result = self.run(operation, request, out)
+            if not self.as_json:
+                answer(False, None, f"Wrote {out}")
+                return result
+        if self.as_json:
+            request = request.model_copy(update={"format": "json"})
+        with TemporaryDirectory(dir=self.fleet.scratch if self.fleet else None) as folder:
+            result = self.run(operation, request, path := Path(folder, "file"))
+            data = path.read_bytes()
+        click.echo(f"{json.dumps(json.loads(data))}\n" if self.as_json else data, nl=False)
+        return result
 
     def pages(
         self, operation: Operation[L, P], request: L, offset: int = 0, limit: int | None = None

@@ -41,6 +41,7 @@ class _Printer:
     for_people: Callable[[Any], None] | None = None
     as_json: Callable[[Any], dict[str, Any]] | None = None
     notes: Callable[[Any], Iterable[str]] = lambda _: ()
+    warnings: Callable[[Any], Iterable[str]] = lambda _: ()
 
 
 _PRINTERS: dict[object, _Printer] = {}
@@ -50,16 +51,17 @@ def printer(
     operation: Operation[Q, R],
     as_json: Callable[[R], dict[str, Any]] | None = None,
     notes: Callable[[R], Iterable[str]] = lambda _: (),
+    warnings: Callable[[R], Iterable[str]] = lambda _: (),
 ) -> Callable[[Callable[[R], None]], Callable[[R], None]]:
     """Print an operation's result for people with the decorated function.
 
-    `as_json` gives what `--json` prints, where that is not the result. `notes` go to standard
-    error in either case. Both also work without a function to decorate.
+    `as_json` gives what `--json` prints, where that is not the result. `notes` and `warnings` go
+    to standard error in either case. These also work without a function to decorate.
     """
-    _PRINTERS[operation.function] = _Printer(None, as_json, notes)
+    _PRINTERS[operation.function] = _Printer(None, as_json, notes, warnings)
 
     def register(function: Callable[[R], None]) -> Callable[[R], None]:
-        _PRINTERS[operation.function] = _Printer(function, as_json, notes)
+        _PRINTERS[operation.function] = _Printer(function, as_json, notes, warnings)
         return function
 
     return register
@@ -86,7 +88,7 @@ def add_commands(app: typer.Typer, group: str, *modules: ModuleType) -> None:
 def command_of(operation: Operation[Any, Any]) -> Callable[..., None]:
     command = operation.command
     assert command, "the operation names no command"
-    is_list = issubclass(operation.gives, Page)
+    is_list = issubclass(operation.gives, Page) and issubclass(operation.takes, PageParams)
 
     def run(client: ApiClient, request: Any, **options: Any) -> None:
         if is_list:
@@ -98,6 +100,8 @@ def command_of(operation: Operation[Any, Any]) -> Callable[..., None]:
         printing = _PRINTERS.get(operation.function, _Printer())
         for note in printing.notes(result):
             tell("note", note)
+        for warning in printing.warnings(result):
+            tell("warning", warning)
         if client.as_json:
             fields = printing.as_json(result) if printing.as_json else _json(command, result)
             answer(True, fields | {"out": options["out"]} if "out" in options else fields, "")
@@ -188,7 +192,9 @@ def _options(model: type[Value]) -> Iterator[inspect.Parameter]:
 
 
 def _option(parameter: RequestField) -> inspect.Parameter:
-    option, kind = parameter.option, parameter.option.choices or parameter.kind
+    option, kind = parameter.option, parameter.kind
+    if option.choices:
+        kind = Literal[option.choices]
     is_enum = inspect.isclass(kind) and issubclass(kind, Enum)
     is_choice = is_enum or (get_origin(kind) is Literal and not parameter.many)
     if kind is Upload:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from covey.cli.console import FleetFolder, Json, answer, progress_bars, table, tell
-from covey.cli.erasure import opened
+from covey.server.fleet import Fleet
 
 app = typer.Typer(
     help="Your own demonstrations, which the server may read without privacy.", no_args_is_help=True
@@ -42,7 +42,7 @@ def add(
     """Add a dataset's episodes to the fleet, checked against its contract."""
     from covey.server.public import datasets
 
-    server = opened(fleet)
+    server = Fleet(fleet)
     new = datasets.prepare(
         dataset, server.contract, name=name, episodes=episodes, subjects=subject or (), test=test
     )
@@ -63,7 +63,7 @@ def list_datasets(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """List the public datasets, whose they are, and whether they may be used."""
     from covey.server.public import datasets
 
-    server = opened(fleet)
+    server = Fleet(fleet)
     with server.reading() as connection:
         found = datasets.listed(server, connection)
     if as_json:
@@ -95,7 +95,7 @@ def remove(
     """Destroy a public dataset, in backups too. Policies keep what they learned from it."""
     from covey.server.public import datasets
 
-    count = datasets.remove(opened(fleet), name)
+    count = datasets.remove(Fleet(fleet), name)
     answer(as_json, {"name": name, "episodes": count}, f"Removed {name}. Episodes: {count:,}.")
 
 
@@ -108,7 +108,7 @@ def refit(
     """Fit a new policy to the public episodes in use. It descends from no earlier policy."""
     from covey.server.public import refitting
 
-    fitted = refitting.refit(opened(fleet), out)
+    fitted = refitting.refit(Fleet(fleet), out)
     answer(
         as_json,
         fitted.model_dump(mode="json"),

@@ -108,10 +108,10 @@ def import_dataset(
     as_json: Json = False,
 ) -> None:
     """Put a dataset's episodes on the robot as demonstrations, checked against its policy."""
-    from covey.cli.erasure import period_of
     from covey.client.demonstrations import import_demonstrations
+    from covey.core.data.periods import read_period
 
-    period = None if since is None and until is None else period_of(since, until)
+    period = None if since is None and until is None else read_period(since, until)
     with progress_bars() as progress:
         imported = import_demonstrations(
             dataset, folder, episodes=episodes, period=period, progress=progress

@@ -34,10 +34,6 @@ Root = Annotated[
     str | None,
     typer.Option(metavar="FINGERPRINT", help="From `covey release keys`. [default: the fleet's]"),
 ]
-LedgerKey = Annotated[
-    str | None,
-    typer.Option(metavar="HEX", help="The key that must have signed it. [default: the fleet's]"),
-]
 NO_PASSPHRASE = "no passphrase, so whoever can read the file can sign; see `covey release protect`"
 
 
@@ -63,24 +59,6 @@ def new_passphrase(file: Path | None, *, environment: bool = True) -> str | None
     if (typed := _ask("New passphrase (empty for none): ")) and typed != _ask("Again: "):
         raise InputError("the two passphrases differ; nothing was changed")
     return typed or None
-
-
-def trusted_ledger_key(fleet: Path, key: str | None, checkpoint: Path | None) -> str | None:
-    """The key to check a file against. None only where an earlier checkpoint pins the signer."""
-    from covey.core.errors import InputError
-
-    if key is not None:
-        return key
-    if (fleet / "fleet.toml").exists():
-        from covey.server.fleet import Fleet
-
-        return Fleet(fleet).public_key("ledger").hex()
-    if checkpoint is None:
-        raise InputError(
-            "anyone can sign a ledger, so say whose this must be: give the fleet's public key with "
-            "--key, its directory with --fleet, or a checkpoint that you kept with --checkpoint"
-        )
-    return None
 
 
 def trusted_root(fleet: Path, root: str | None) -> str:

@@ -1,98 +1,70 @@
 """covey subject."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from covey.cli.console import FleetFolder, Json, answer, show
-from covey.cli.erasure import Since, Subject, Until, opened, period_of
+from covey.cli.client import ApiClient
+from covey.cli.console import answer, show
+from covey.cli.derived import add_commands, fleet_command
+from covey.compliance.requests.holds import in_words
+from covey.server.api.operations import subjects
+from covey.server.api.operations.consent import NamedSubject
+from covey.server.api.paging import LARGEST_PAGE
 
-app = typer.Typer(help="The people whose data the fleet holds.", no_args_is_help=True)
+app = typer.Typer()
 
 
 @app.command("show")
+@fleet_command
 def show_subject(
-    subject: Subject,
-    views: Annotated[int, typer.Option(min=0, help="How many views to list.")] = 20,
-    fleet: FleetFolder = Path(),
-    as_json: Json = False,
+    client: ApiClient,
+    request: NamedSubject,
+    views: Annotated[int, typer.Option(min=0, help="How many views to list, up to 10,000.")] = 20,
 ) -> None:
     """Show their consent, robots and data, who saw it, and the releases that it reached."""
-    from covey.compliance.requests import holds
-    from covey.server.rights import profile
-
-    found = profile.of(opened(fleet), subject, limit=views)
-    if as_json:
-        print(found.model_dump_json())
+    size = min(max(views, 1), LARGEST_PAGE)
+    profile = client(subjects.show_subject, name=request.subject, size=size)
+    profile, models = profile.model_copy(update={"views": profile.views[:views]}), profile.models
+    if client.as_json:
+        print(profile.model_dump_json())
         return
-    consent = "paused: restricted" if found.restricted else ", ".join(found.consent) or "none"
+    consent = "paused: restricted" if profile.restricted else ", ".join(profile.consent) or "none"
     sections = {
-        "Subject": [found.subject],
+        "Subject": [profile.subject],
         "Consent": [consent],
         "Robots": [
-            f"{span.robot}, {'as teleoperator ' * span.passing}{holds.in_words(span.period)}"
-            for span in found.spans
+            f"{span.robot}, {'as teleoperator ' if span.passing else ''}{in_words(span.period)}"
+            for span in profile.spans
         ],
-        "Data held": [f"{name}: {count}" for name, count in found.data.items()],
-        f"Views ({found.views_in_all})": [
-            f"{view.time:%F %R} {view.deed}: {view.by or 'no name given'}" for view in found.views
+        "Data held": [f"{name}: {count}" for name, count in profile.data.items()],
+        f"Views ({profile.views_in_all})": [
+            f"{view.time:%F %R} {view.deed}: {view.by or 'no name given'}" for view in profile.views
         ],
-        "Recipients": [
-            f"{recipient.name}: {recipient.clips} clips" for recipient in found.recipients
-        ],
-        "Runs": [f"{run.run}: {run.privacy or 'no privacy'}" for run in found.models.runs],
-        "All runs together": [str(found.models.composed_privacy)] * bool(found.models.runs),
-        "Runs by public episodes": [str(run) for run in found.models.runs_by_public_episodes],
-        "Releases": [f"{release.version}: {release}" for release in found.models.releases]
-        + list(found.models.unknown),
-        "Requests": [
-            f"{request.id}: {request.kind}, {request.status}" for request in found.requests
-        ],
-        "Holds": [f"{hold.id}: {hold.ground}" for hold in found.holds],
+        "Recipients": [f"{party.name}: {party.clips} clips" for party in profile.recipients],
+        "Runs": [f"{run.run}: {run.privacy or 'no privacy'}" for run in models.runs],
+        "All runs together": [str(models.composed_privacy)] if models.runs else [],
+        "Runs by public episodes": [str(run) for run in models.runs_by_public_episodes],
+        "Releases": [f"{release.version}: {release}" for release in models.releases]
+        + list(models.unknown),
+        "Requests": [f"{filed.id}: {filed.kind}, {filed.status}" for filed in profile.requests],
+        "Holds": [f"{hold.id}: {hold.ground}" for hold in profile.holds],
     }
     show(
-        (label * (not at), line)
+        ("" if index else label, line)
         for label, lines in sections.items()
-        for at, line in enumerate(lines or ["none"])
+        for index, line in enumerate(lines or ["none"])
     )
 
 
 @app.command()
-def tie(
-    subject: Subject,
-    robot: Annotated[list[str], typer.Option(metavar="NAME", help="Repeat it for several.")],
-    since: Since = None,
-    until: Until = None,
-    fleet: FleetFolder = Path(),
-    as_json: Json = False,
-) -> None:
+@fleet_command
+def tie(client: ApiClient, shift: subjects.Shift) -> None:
     """Record a teleoperator's shift, so that a request of theirs can find it."""
-    from covey.compliance.requests import filing, holds
-
-    filing.tie(opened(fleet), subject, robot, period := period_of(since, until))
-    fields = {"subject": subject, "robots": robot, **period.model_dump(mode="json")}
-    answer(as_json, fields, f"{subject} is tied to {', '.join(robot)} {holds.in_words(period)}")
-
-
-@app.command()
-def merge(
-    subject: Subject,
-    into: Annotated[str, typer.Option(metavar="SUBJECT", help="The spelling that stays.")],
-    fleet: FleetFolder = Path(),
-    as_json: Json = False,
-) -> None:
-    """Make one subject of a person who was entered in two spellings. It cannot be undone."""
-    from covey.server.rights import duplicates
-
-    duplicates.merge(opened(fleet), subject, into)
-    answer(as_json, {"subject": into, "merged": subject}, f"{subject} is merged into {into}")
+    client.run(subjects.record_shift, shift)
+    fields = shift.model_dump(exclude={"period"}) | shift.period.model_dump(mode="json")
+    text = f"{shift.subject} is tied to {', '.join(shift.robots)} {in_words(shift.period)}"
+    answer(client.as_json, fields, text)
 
 
-@app.command()
-def separate(subject: Subject, fleet: FleetFolder = Path(), as_json: Json = False) -> None:
-    """Record that a subject is another person than those whose names look the same."""
-    from covey.server.rights import duplicates
-
-    duplicates.separate(opened(fleet), subject)
-    answer(as_json, {"subject": subject}, f"{subject} stays a subject of their own")
+add_commands(app, "subject", subjects)

@@ -197,7 +197,7 @@ def _checked(
             faults += sheet_layout.doubt_of_text(line, [text])
         reading.warnings.append(f"line {line} gives no answer, and was left out")
     if faults:
-        options_that_help = "dates", "timezone", "ignore", "new_subjects"
+        options_that_help = "order", "timezone", "ignore", "new_subjects"
         raise FaultsError(path, faults, give("see also {}, {}, {} and {}", *options_that_help))
     return sorted(answers, key=sheet_planning.entry_order)
 

@@ -76,10 +76,8 @@ def queued(request: Request, today: date) -> Queued:
     )
 
 
-def listed(
-    fleet: FleetRecords, search: str, *, closed: bool, offset: int, limit: int
-) -> tuple[list[Queued], int]:
-    """The fewest days left first, and how many there are. Closed ones come newest first."""
+def listed(fleet: FleetRecords, search: str, *, closed: bool) -> list[Queued]:
+    """The fewest days left first. Closed ones come newest first."""
     with fleet.reading() as connection:
         matches = [
             request
@@ -92,7 +90,7 @@ def listed(
     else:
         matches.sort(key=lambda request: (bool(request.answered), request.due, request.id))
     today = fleet.clock.now().date()
-    return [queued(request, today) for request in matches[offset : offset + limit]], len(matches)
+    return [queued(request, today) for request in matches]
 
 
 def summary(fleet: FleetRecords) -> QueueSummary:

@@ -14,14 +14,16 @@ from covey.compliance.tables.consent import consents, spellings
 from covey.compliance.tables.erasure import requests, shifts
 from covey.compliance.tables.ledger import entries
 from covey.compliance.tables.ties import ties
-from covey.core.errors import InputError, see
+from covey.core.errors import InputError, Remedy, see
 from covey.core.system.files import check
 from covey.core.text import names
 from covey.core.values import Label, Value
 
-REMEDY = (
-    "if they are one person, run `covey subject merge NAME --into NAME`, "
-    "and if not, `covey subject separate NAME`"
+REMEDY = Remedy(
+    "command",
+    "if they are one person, run {}, and if not, {}",
+    ("subject merge NAME --into NAME", "subject separate NAME"),
+    advice="have the spellings merged if they are one person, or else recorded as separate",
 )
 
 
@@ -128,7 +130,7 @@ def require_decided(connection: Connection, subject: str, preface: str = "") -> 
     """What is done for one spelling must not quietly pass over the same person's other one."""
     if others := undecided(connection, subject):
         listed = " and ".join(map(repr, others))
-        raise InputError(f"{preface}{subject!r} is also entered as {listed}; {REMEDY}")
+        raise InputError(f"{preface}{subject!r} is also entered as {listed}", REMEDY)
 
 
 def _choose(name: str, matches: list[str]) -> str:

@@ -43,6 +43,12 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
         file.write(data)
 
 
+def write_new(path: Path, data: bytes, *, private: bool = False) -> None:
+    """Write a file that a user named, unless it exists."""
+    refuse_existing(path)
+    write_atomically(path, data, private=private)
+
+
 @contextmanager
 def atomic_file(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """Leave either the old file or the whole new one, on disk."""

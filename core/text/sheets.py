@@ -121,7 +121,7 @@ def _text_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) ->
 def _text(path: Path, data: bytes, encoding: str | None, notes: list[str]) -> str:
     codec = encoding or delimited.detect_encoding(data)
     if codec == "cp1252" and not encoding:
-        notes.append("it is not UTF-8, and was read as cp1252; --encoding names another")
+        notes.append("it is not UTF-8, and was read as cp1252; name its encoding if that is wrong")
     try:
         if codec and "\0" not in (text := data.decode(codec)):
             return text.removeprefix("\ufeff")
@@ -129,7 +129,9 @@ def _text(path: Path, data: bytes, encoding: str | None, notes: list[str]) -> st
         pass
     except LookupError:
         raise InputError(f"{codec!r} is not an encoding; write one such as cp1250") from None
-    raise InputError(f"{path}: not CSV or xlsx; save it as CSV UTF-8, or give --encoding")
+    raise InputError(
+        f"{path}: not CSV or xlsx", give("save it as CSV UTF-8, or give {}", "encoding")
+    )
 
 
 def _worksheets(path: Path, data: bytes, name: str | None) -> dict[str, _Table]:

@@ -3,12 +3,17 @@
 import getpass
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from covey.core.errors import InputError, give
+from covey.core.system.files import write_new
 from covey.core.system.progress import Progress, silent
 from covey.server.access.credentials import Bearer
 from covey.server.access.roles import Scope
 from covey.server.fleet import Fleet
+
+if TYPE_CHECKING:
+    from covey.server.rights.background import ReportTasks
 
 
 class ForbiddenError(InputError):
@@ -24,6 +29,7 @@ class Caller:
     progress: Progress = silent
     ray: str | None = None  # the address that a local command was given
     out: Path | None = None  # a local command's --out, or the console's temporary folder
+    report_tasks: "ReportTasks | None" = None  # which the console runs in the background
 
     def may(self, scope: Scope) -> bool:
         return self.bearer is None or scope in self.bearer.scopes
@@ -52,3 +58,7 @@ class Caller:
         """Where to write the one file that the operation gives. A download gets this `name`."""
         assert self.out, "declare the operation with gives_file=True"
         return self.out / Path(name).name if self.bearer else self.out
+
+    def write(self, name: str, data: bytes) -> None:
+        """Give these bytes as that file."""
+        write_new(self.output(name), data, private=True)

@@ -19,6 +19,7 @@ from pydantic import AfterValidator, AwareDatetime, Field, GetJsonSchemaHandler
 from pydantic.fields import FieldInfo
 from pydantic_core import CoreSchema, core_schema
 
+from covey.core.data.periods import read_period
 from covey.core.errors import CoveyError, InputError
 from covey.core.protocol.gateway import Period
 from covey.core.text import dates
@@ -38,7 +39,7 @@ class Option:
     flag: str | None = None
     default: object = ...  # a command's, where that is not the API's
     read: Callable[[str], object] | None = None  # from what is typed into a form or a command
-    choices: object = None  # a command's `Literal`, if `read` turns those into the field's
+    choices: tuple[str, ...] = ()  # a command's, if `read` turns those into the field's
 
     def __get_pydantic_json_schema__(
         self, schema: CoreSchema, handler: GetJsonSchemaHandler
@@ -160,18 +161,6 @@ def as_typed(model: type[Value], typed: Mapping[str, Any]) -> dict[str, Any]:
         if value is not None:
             fields[parameter.name] = value
     return fields
-
-
-def read_period(since: str | None, until: str | None, zone: str | None = None) -> Period:
-    """A day counts to its end. Without `zone` a day is in UTC, and a time must give its own."""
-
-    def read(text: str, field: str) -> dates.Moment:
-        return dates.read(text, local=dates.zone(zone)) if zone else dates.read_field(text, field)
-
-    return Period(
-        since=None if since is None else read(since, "since").start,
-        until=None if until is None else read(until, "until").last,
-    )
 
 
 def lines(text: str) -> tuple[str, ...]:

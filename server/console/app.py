@@ -40,7 +40,7 @@ from covey.server.rights.background import ReportTasks
 AREAS = (
     sign_in.area,
     *actions.routers(),
-    *privacy.AREAS,
+    privacy.router,
     *learning.AREAS,
     robots.area,
     alerts.area,
@@ -70,7 +70,7 @@ def console(fleet: Fleet) -> FastAPI:
         app.add_exception_handler(kind, _explain)
     app.add_exception_handler(Exception, _explain)
     app.state.fleet, app.state.throttle = fleet, Throttle()
-    app.state.ledger_jobs = ReportTasks()
+    app.state.report_tasks = ReportTasks()
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app.add_middleware(_Envelope)
     return app

@@ -11,8 +11,8 @@ from covey.core.values import Label, Name, Value
 from covey.server import invitation_import, membership, overview
 from covey.server.access.roles import Scope
 from covey.server.api.paging import PAGE_SIZE, Page
+from covey.server.api.parameters import Upload
 from covey.server.consent_import import FaultsError
-from covey.server.console.privacy.forms import saved
 from covey.server.console.routing import Router, Windowed
 from covey.server.console.sign_in import Field
 from covey.server.console.templating import link
@@ -92,7 +92,7 @@ def invite(visit: Visiting, asked: InviteRequest) -> IssuedToken:
 @area.api("POST", "/robots/import", Scope.ROBOTS_WRITE)
 def import_robots(visit: Visiting, asked: Uploaded) -> invitation_import.Invitations:
     """Invite the robots of a CSV or xlsx file, all or none."""
-    with saved(visit.fleet, asked.file) as path:
+    with Upload.of(asked.file).saved(visit.fleet) as path:
         return invitation_import.invite(
             visit.fleet,
             path,

@@ -39,7 +39,7 @@ class RequestContext:
 
     @property
     def caller(self) -> Caller:
-        return Caller(self.fleet, self.user)
+        return Caller(self.fleet, self.user, report_tasks=self.request.app.state.report_tasks)
 
     def may(self, scope: str) -> bool:
         return self.bearer is not None and self.caller.may(Scope(scope))

@@ -22,7 +22,7 @@ from covey.server.storage.tables.robots import invitations
 
 _ALERT = "names.duplicated"
 _REMEDIES = {
-    "subjects": spellings.REMEDY,
+    "subjects": str(spellings.REMEDY),
     "robots": "each answers to its exact name alone; enrol one of them anew under another name",
     "sites": "they count as one site; give them one spelling with `covey fleet move --site`",
 }

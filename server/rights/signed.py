@@ -10,7 +10,7 @@ from pydantic import Field
 from covey.core.errors import InputError, RefusedError
 from covey.core.pages import templates
 from covey.core.protocol.identity import sign, verify
-from covey.core.system.files import parse, refuse_existing, write_atomically
+from covey.core.system.files import parse
 from covey.core.values import Digest, Value
 from covey.server.fleet import Fleet
 from covey.server.rights.certificates import ErasureCertificate
@@ -44,13 +44,11 @@ def as_html(fleet: Fleet, certificate: ErasureCertificate) -> bytes:
     return page + f"<!-- signed by {key}: {signature.hex()} -->\n".encode()
 
 
-def write(fleet: Fleet, certificate: ErasureCertificate, path: Path) -> None:
-    refuse_existing(path)
-    if path.suffix.lower() in (".html", ".htm"):
-        data = as_html(fleet, certificate)
-    else:
-        data = as_json(fleet, certificate).model_dump_json(indent=2).encode() + b"\n"
-    write_atomically(path, data, private=True)
+def as_file(fleet: Fleet, certificate: ErasureCertificate, format: str) -> bytes:
+    """`format` is html or json."""
+    if format == "html":
+        return as_html(fleet, certificate)
+    return as_json(fleet, certificate).model_dump_json(indent=2).encode() + b"\n"
 
 
 def verify_file(path: Path, key: str) -> None:

@@ -8,7 +8,7 @@ from datetime import date, timedelta
 import pytest
 import typer
 
-from covey.cli import erasure as command
+from covey.cli.main import app
 from covey.compliance.consent import decisions
 from covey.compliance.consent.decisions import Terms
 from covey.compliance.ledger.log import size
@@ -114,12 +114,12 @@ def test_a_reply_in_format_1_is_final_from_the_day_of_completion(day, answered):
 @pytest.mark.parametrize(
     ("typed", "options", "status", "is_checked"),
     [
-        (None, {}, "pending", False),
-        (None, {"identity": "passport"}, "pending", True),
-        ("", {"yes": True}, "pending", False),
-        ("passport\ny\n", {}, "pending", True),
-        ("\ny\n", {}, "unverified", False),
-        ("passport\n\n", {}, None, False),
+        (None, [], "pending", False),
+        (None, ["--identity-checked", "passport"], "pending", True),
+        ("", ["--yes"], "pending", False),
+        ("passport\ny\n", [], "pending", True),
+        ("\ny\n", [], "unverified", False),
+        ("passport\n\n", [], None, False),
     ],
 )
 def test_a_terminal_is_asked_first_and_no_identity_check_is_made_up(
@@ -128,9 +128,9 @@ def test_a_terminal_is_asked_first_and_no_identity_check_is_made_up(
     embedded.add_robot(TRAIN)
     monkeypatch.setattr("sys.stdin", keyboard := io.StringIO(typed or ""))
     monkeypatch.setattr(keyboard, "isatty", lambda: typed is not None)
-    monkeypatch.setattr(command, "opened", lambda _: embedded.fleet)
+    monkeypatch.setattr("covey.cli.client.Fleet", lambda _: embedded.fleet)
     with nullcontext() if status else pytest.raises(typer.Abort):
-        command.request("owner-0", as_json=True, **options)
+        app(["erasure", "request", "owner-0", "--json", *options], standalone_mode=False)
     printed, shown = capsys.readouterr()
     assert ("the logs of robot-0" in shown) == bool(typed)
     assert status is None or json.loads(printed)["status"] == status

@@ -124,8 +124,38 @@ def test_the_console_imports_a_doubtful_sheet_only_once_the_doubt_is_named(embed
     sheet = {"file": ("mine.csv", "Berlin\nsubject,train,Postcode\nowner-0,yes,10115\n")}
     asked = {"url": f"{API}/consent/import", "files": sheet}
     assert "ignore the column 'Postcode'" in officer.post(**asked, data={"dry_run": False}).text
-    named = {"dry_run": False, "ignore": "line 1\r\npostcode"}
+    named = {"dry_run": False, "ignore": ["line 1", "postcode"]}
     assert officer.post(**asked, data=named).json()["entered"] == 1
+
+
+def test_each_form_does_its_work_and_leads_to_a_page(embedded, officer):
+    embedded.add_robot()
+
+    def submit(path, files=None, **fields):
+        reply = officer.submit(path, files, **fields).json()
+        assert "error" not in reply, reply
+        return reply.get("html") or officer.get(reply["go"]).text
+
+    def sheet(row):
+        return {"file": ("mine.csv", f"subject,record\n{row},yes\n")}
+
+    assert "a\nb" in submit("/consent/notices", version="1", language="en", text="a\r\nb")
+    grant = {"subject": "owner-0", "purposes": ["train", "clips"], "until": "2030-12-31"}
+    assert "until 2031-01-01 00:00 UTC, under notice 1" in submit("/consent/grant", **grant)
+    assert "agreed to clips, train" in submit("/consent", subject="owner-0", at="2030-06-01")
+    assert "Line 2: " in submit("/consent/import", sheet("stranger"), dry_run=True)
+    assert "1 of 1 decisions: 1 in force" in submit("/consent/import", sheet("owner-0"), dry_run=0)
+    times = {"since": "2030-01-06T08:00", "until": "2030-01-06T09:00", "zone": "Europe/Berlin"}
+    assert "07:00 UTC" in submit("/subject/shift", subject=HOSTILE, robots="robot-0,", **times)
+    assert "check their identity" in submit("/requests", subject="owner-0", kind="erasure")
+    (request,) = get(officer, "/requests")["items"]
+    step = {"id": request["id"], "step": "extended", "note": "busy"}
+    assert "Recorded: extended. It is now due" in submit("/requests/step", **step)
+    certificate = officer.submit("/requests/certificate", id=request["id"], format="html").content
+    assert "unchanged" in submit("/requests/certificate/check", {"file": ("a.html", certificate)})
+    assert "No closed requests" in officer.get("/requests?state=closed").text
+    assert "Search earlier" not in officer.get("/ledger/entries?before=3").text
+    assert "extended" in officer.get("/reports/requests?format=csv&months=1").text
 
 
 def test_errors_name_the_uploaded_file_and_no_command(embedded, officer):
@@ -141,8 +171,10 @@ def test_errors_name_the_uploaded_file_and_no_command(embedded, officer):
         "a start and a later end": officer.post(f"{API}/requests", json=asked | {"site": "home"}),
         "one scope": officer.post(f"{API}/holds", json=placed),
         "no hold": officer.post(f"{API}/holds/release", json={"id": "0", "reason": "none"}),
-        "one purpose": officer.submit("/consent", subject="owner-0", act="withdraw", method="web"),
-        "time zone": officer.submit("/subject/shift", subject="a", robots="b", since="2030-01-01"),
+        "one purpose": officer.submit("/consent/withdraw", subject="owner-0", method="web"),
+        "time zone": officer.submit(
+            "/subject/shift", subject="a", robots="b", since="2030-01-01", zone=""
+        ),
     }
     for words, reply in replies.items():
         error = reply.json()["error"]

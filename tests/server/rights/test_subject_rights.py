@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from mcap.reader import make_reader
 from typer.testing import CliRunner
 
-from covey.cli import erasure as erasure_cli
 from covey.cli.main import app
 from covey.compliance.consent import decisions
 from covey.compliance.requests import filing
+from covey.core.data.periods import read_period
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.spend import Spend
 from covey.core.protocol.consent import Purpose
@@ -108,7 +108,8 @@ def test_a_certificate_verifies_with_the_public_key_and_no_altered_one_does(
 ):
     fleet, path = embedded.fleet, tmp_path / f"certificate.{suffix}"
     embedded.add_robot(*Purpose)
-    signed.write(fleet, certificates.issue(fleet, erasures.request(fleet, "owner-0").id), path)
+    issued = certificates.issue(fleet, erasures.request(fleet, "owner-0").id)
+    path.write_bytes(signed.as_file(fleet, issued, suffix))
     key, data = fleet.public_key("ledger").hex(), path.read_bytes()
     path.write_bytes(b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"))
     signed.verify_file(path, key)
@@ -179,9 +180,9 @@ def test_a_teleoperator_is_given_their_shifts_and_no_households_clips(embedded, 
 @given(st.text() | st.datetimes().map(lambda time: f"{time.isoformat()}-23:00"))
 def test_any_text_for_a_time_is_read_or_named(text):
     try:
-        assert erasure_cli.period_of(text, None).since.tzinfo
+        assert read_period(text, None).since.tzinfo
     except InputError as error:
-        assert "--since" in str(error)
+        assert "since: " in str(error)
 
 
 def test_the_officers_commands(embedded, tmp_path, monkeypatch):

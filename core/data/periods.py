@@ -1,0 +1,16 @@
+"""Read a period from the two ends that a person typed."""
+
+from covey.core.protocol.gateway import Period
+from covey.core.text import dates
+
+
+def read_period(since: str | None, until: str | None, zone: str | None = None) -> Period:
+    """A day counts to its end. Without `zone` a day is in UTC, and a time must give its own."""
+
+    def read(text: str, field: str) -> dates.Moment:
+        return dates.read(text, local=dates.zone(zone)) if zone else dates.read_field(text, field)
+
+    return Period(
+        since=None if since is None else read(since, "since").start,
+        until=None if until is None else read(until, "until").last,
+    )
