@@ -86,12 +86,8 @@ def identify_log(
             if name in log.channels
         }
     try:
-        result = identify(
-            logged[JOINT_POSITION],
-            logged[JOINT_TORQUE],
-            logged[JOINT_TARGET],
-            logged.get(JOINT_VELOCITY),
-        )
+        position, torque, target = (logged[name] for name in _REQUIRED)
+        result = identify(position, torque, target, logged.get(JOINT_VELOCITY))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return result.model_copy(update={"warnings": (*warnings, *result.warnings)})
@@ -122,14 +118,9 @@ def identify(
     terms, torques = _terms(fitted, target, delay_s)
     gains, residual = _solve(terms, torques)
     effects = np.abs(gains) * np.sqrt(np.square(terms).sum(axis=0))
-    undetermined += [
-        name
-        for name, effect in zip(("kp", "kd"), effects, strict=True)
-        if not effect > 3 * residual
-    ]
-    used = np.isfinite(
-        _position_error(held_out, target, delay_s) + held_out.velocity + held_out.torque
-    )
+    undetermined += [name for i, name in enumerate(("kp", "kd")) if not effects[i] > 3 * residual]
+    position_error = _position_error(held_out, target, delay_s)
+    used = np.isfinite(position_error + held_out.velocity + held_out.torque)
     mean = np.nansum(fitted.torque, axis=0) / np.maximum(np.isfinite(fitted.torque).sum(axis=0), 1)
     before, after = _rms((held_out.torque - mean)[used]), held_out_error(delay_s)
     if not before > 0:

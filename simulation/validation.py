@@ -214,12 +214,10 @@ def _certified(extremes: Sequence[Array]) -> Certified | None:
 
 def _film(runner: SuiteRunner, policy: PolicyRuntime, file: ScenarioFile) -> drawing.Film:
     (suite,) = suites.drawn([file])
-    states, model = (
-        runner.play(policy, suite, film=True).states,
-        faults.physical(suite.conditions[0]),
-    )
+    states = runner.play(policy, suite, film=True).states
+    model = runner.robot.model(faults.physical(suite.conditions[0]))
     assert states is not None
-    return drawing.film(runner.robot.model(model), states[0], runner.robot.contract.control_hz)
+    return drawing.film(model, states[0], runner.robot.contract.control_hz)
 
 
 def _assets_sha256(robot: RobotKind) -> str:

@@ -157,9 +157,8 @@ def _modelled_motor(model: mujoco.MjModel, joint: int) -> dict[str, Any]:
         if gain > 0 and bias[1] == -gain and model.actuator_biastype[motor]:
             values |= {"stiffness": gain * gear**2, "damping": -bias[2] * gear**2}
             if model.actuator_ctrllimited[motor]:
-                values["range"] = sorted(
-                    model.actuator_ctrlrange[motor] / model.actuator_gear[motor, 0]
-                )
+                bounds = model.actuator_ctrlrange[motor] / model.actuator_gear[motor, 0]
+                values["range"] = sorted(bounds)
         elif model.actuator_ctrllimited[motor] and not model.actuator_biastype[motor]:
             limits.append(gear * gain * model.actuator_ctrlrange[motor, 1])  # a torque motor
     return values | ({"torque_limit": min(limits)} if limits else {})

@@ -62,8 +62,8 @@ def scenarios(
     description: Description, nominal: Conditions, bounded: Mapping[str, Parameter]
 ) -> list[Scenario]:
     """The nominal scenario, which the description calls `home`, and then the sites."""
-    home = _default_nominal(bounded) if description.home is None else description.home
-    by_name = {"home": home} | (description.sites or _default_sites(bounded))
+    first = _default_nominal(bounded) if description.home is None else description.home
+    by_name = {"home": first} | (description.sites or _default_sites(bounded))
     for name, ranges in by_name.items():
         require_known(ranges, nominal, name)
         for key, (low, high) in ranges.items():

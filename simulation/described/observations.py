@@ -41,10 +41,8 @@ class ObservationManager:
         """`action` answers these channels, so a log would hold it in the same row."""
         row = {**channels, ACTION: action, JOINT_TARGET: self._contract.targets(action)}
         for name, past in self._past.items():
-            if self._just_started.any():
-                past[:, self._just_started] = self._read(self._sources[name], channels)[
-                    self._just_started
-                ]
+            if (started := self._just_started).any():
+                past[:, started] = self._read(self._sources[name], channels)[started]
             past[:-1], past[-1] = past[1:], self._read(self._sources[name], row)
         self._just_started[:] = False
 

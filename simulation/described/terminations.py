@@ -23,11 +23,8 @@ class TerminationManager:
         self._means = np.zeros((2, slots, 1))  # of the value, and of `near`
 
     def restart(self, slots: Array) -> None:
-        self.holds[slots], self._steps_counted[slots], self._means[:, slots] = (
-            self.rule.over != "ever",
-            0,
-            0,
-        )
+        self.holds[slots] = self.rule.over != "ever"
+        self._steps_counted[slots] = self._means[:, slots] = 0
 
     def is_open(self, time_s: Array) -> Array:
         return np.asarray((time_s > self.rule.after_s) & (time_s <= (self.rule.until_s or np.inf)))

@@ -74,9 +74,8 @@ class DescribedWorld(World):
         channels[signals.JOINT_TARGET] = self._contract.targets(self._action)
         channels[signals.JOINT_TORQUE] = self.joints().torque
         if HEIGHT in channels:
-            channels[UPRIGHT] = (
-                1 - 2 * np.square(channels[signals.ORIENTATION][:, 1:3]).sum(1)[:, None]
-            )
+            tilt = np.square(channels[signals.ORIENTATION][:, 1:3]).sum(axis=1)
+            channels[UPRIGHT] = 1 - 2 * tilt[:, None]
             channels[CLEARANCE] = channels[HEIGHT] - self.given["roughness_m"][:, None] / 2
         added = list(self._commands.items())
         for name, hz in self.robot.description.clocks.items():
@@ -119,10 +118,9 @@ class DescribedWorld(World):
             drawn = uniform(-reach, reach, (len(slots), 3))
             state[:, columns[f"{name}_position_m"][:2]] += drawn[:, :2]
             quaternion = columns[f"{name}_{signals.ORIENTATION}"]
-            about_z = state[:, quaternion[::-1]] * [-1, -1, 1, 1]
-            state[:, quaternion] = (
-                np.cos(drawn[:, 2:]) * state[:, quaternion] + np.sin(drawn[:, 2:]) * about_z
-            )
+            about_z, half_yaw = state[:, quaternion[::-1]] * [-1, -1, 1, 1], drawn[:, 2:]
+            rotated = np.cos(half_yaw) * state[:, quaternion] + np.sin(half_yaw) * about_z
+            state[:, quaternion] = rotated
         for name, ranges in self.robot.description.commands.items():
             low, high = np.array(ranges).T
             self._commands[name][slots] = uniform(low, high, (len(slots), len(ranges)))

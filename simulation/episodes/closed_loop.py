@@ -59,10 +59,8 @@ def run_episodes(
     with _BUILDING:
         world = robot.world(count, rng, backend=backend)
         injector = FaultInjector(world, robot.contract, rng)
-        for slots, slot_conditions in zip(
-            np.arange(count).reshape(-1, repeats), conditions, strict=True
-        ):
-            injector.place(slots, slot_conditions)
+        for index, slots in enumerate(np.arange(count).reshape(-1, repeats)):
+            injector.place(slots, conditions[index])
         meter = EffortMeter(robot, count) if measure else None
 
     takeover_steps = round(TAKEOVER_S * robot.contract.control_hz)

@@ -83,9 +83,8 @@ class FaultInjector:
             observed += noise * sensed / self._scale
             if self._readings % max(round(DROPOUT_S * self._contract.control_hz), 1) == 0:
                 self._dropped_out = rng.random(len(observed)) < faults["sensor_dropout"]
-            observed = np.where(
-                (self._dropped_out & running)[:, None] & sensed, self._reading, observed
-            )
+            stale = (self._dropped_out & running)[:, None] & sensed
+            observed = np.where(stale, self._reading, observed)
             self._reading, self._readings = observed, self._readings + 1
         for columns in self._action_columns:  # a policy knows what it sent, and not what arrived
             observed[running, columns] = self._sent[0, running]
@@ -99,9 +98,8 @@ class FaultInjector:
         contract, faults, slots = self._contract, self._faults, np.arange(len(action))
         limit = contract.action_limit or np.inf
         present = contract.actions(self._world.joints().position)
-        self._stuck_actions[self._just_started] = self._sent[:, self._just_started] = present[
-            self._just_started
-        ]
+        started = self._just_started
+        self._stuck_actions[started] = self._sent[:, started] = present[started]
         self._sent[1:] = self._sent[:-1]
         self._sent[0] = np.clip(action, -limit, limit)
 

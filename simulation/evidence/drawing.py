@@ -55,9 +55,7 @@ def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
         return Film(seconds=seconds, camera=("0 0",), ground="", shapes=())
     moving = [i for i in solid if model.body_weldid[model.geom_bodyid[i]]] or solid
     root = 1 + int(model.body_subtreemass[1:].argmax())
-    floating = (
-        model.body_dofnum[root] == 6
-    )  # then the camera follows it, and else it sees everything
+    floating = model.body_dofnum[root] == 6  # then the camera follows it
     own = [i for i in moving if model.body_rootid[model.geom_bodyid[i]] == root] or moving
     view = _view(model.opt.gravity)
     if floating:

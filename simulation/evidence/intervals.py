@@ -21,9 +21,8 @@ def paired_difference(won: int, lost: int, pairs: int) -> Interval:
     """Of two shares: the score interval of Tango (Statistics in Medicine 17, 1998)."""
     if not pairs:
         return Interval(0.0, -1.0, 1.0)
-    return Interval(
-        (won - lost) / pairs, _lower_bound(won, lost, pairs), -_lower_bound(lost, won, pairs)
-    )
+    low, high = _lower_bound(won, lost, pairs), -_lower_bound(lost, won, pairs)
+    return Interval((won - lost) / pairs, low, high)
 
 
 def share(count: int, total: int, alpha: float = ALPHA) -> Interval:

@@ -110,9 +110,8 @@ class SuiteRunner:
             "not_finite": outcomes.not_finite,
         }
         runs = Runs.model_validate({name: values.tolist() for name, values in fields.items()})
-        return Measurement(
-            runs, np.concatenate([least[outcomes.succeeded], most[outcomes.succeeded]])
-        )
+        extremes = np.concatenate([least[outcomes.succeeded], most[outcomes.succeeded]])
+        return Measurement(runs, extremes)
 
 
 def inference_ms(policy: PolicyRuntime) -> float:

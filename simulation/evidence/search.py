@@ -139,9 +139,8 @@ def failed_scenarios(
     for span in ranges:
         if values := [value for value, succeeded in span.scan if not succeeded]:
             values.sort(key=lambda value: -abs(value - span.nominal))
-            scenarios.append(
-                FailedScenario(f"search: {span.name}", [{span.name: value} for value in values])
-            )
+            conditions = [{span.name: value} for value in values]
+            scenarios.append(FailedScenario(f"search: {span.name}", conditions))
     return scenarios
 
 

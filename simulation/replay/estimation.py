@@ -58,9 +58,8 @@ def estimate(
 
     best, std_errors = _descend(whitened, _search_axes(whitened, rough, searched), free, _STEPS)
     if (undetermined := _undetermined(whitened, best, origin, std_errors)).any():
-        best, _ = _descend(
-            whitened, np.where(undetermined, origin, best), ~undetermined, _ROUGH_STEPS
-        )
+        start = np.where(undetermined, origin, best)
+        best, _ = _descend(whitened, start, ~undetermined, _ROUGH_STEPS)
     return values(best), [names[axis] for axis in np.flatnonzero(undetermined)]
 
 

@@ -92,9 +92,8 @@ class Replay:
         self, tries: Sequence[Conditions], rows: Array, offsets: Array | None = None
     ) -> Array:
         """[tries, windows, the logged values of each step], in units of the sensors' noise."""
-        errors = (
-            self._play(tries, rows, offsets) - self.states[rows, 1:]
-        ) / self._robot.state_noise
+        errors = self._play(tries, rows, offsets) - self.states[rows, 1:]
+        errors = errors / self._robot.state_noise
         errors = np.nan_to_num(errors[..., self._known], nan=_DIVERGED).clip(-_DIVERGED, _DIVERGED)
         return np.asarray(errors.reshape(len(tries), len(rows), -1))
 
@@ -106,10 +105,8 @@ class Replay:
         middle = self.errors([conditions], rows)
         effects = np.concatenate([ahead - middle, back - middle]).transpose(1, 2, 0) / np.sqrt(2)
         directions, sizes, _ = np.linalg.svd(effects, full_matrices=False)
-        shrink = 1 - 1 / np.hypot(1, sizes)
-        return np.asarray(
-            np.eye(directions.shape[1]) - (directions * shrink[:, None]) @ directions.swapaxes(1, 2)
-        )
+        shrunk = directions * (1 - 1 / np.hypot(1, sizes))[:, None]
+        return np.asarray(np.eye(directions.shape[1]) - shrunk @ directions.swapaxes(1, 2))
 
     def drift(self, tries: Sequence[Conditions]) -> Array:
         """[tries, steps]: the error at each step of one replay that never restarts."""
@@ -145,9 +142,7 @@ def fit(robot: RobotKind, clip: Clip, backend: Backend = MUJOCO) -> Fit:
     rows = replay.rows[1:]  # a delay would need actions from before the first window
     nearest = np.argsort(np.abs(rows[:, 0] - clip.header.event_row), kind="stable")
     rows = rows[np.sort(nearest[:_MOST_WINDOWS])]
-    held_out = (
-        np.arange(len(rows)) % 3 == 1
-    )  # every other one could keep time with a regular motion
+    held_out = np.arange(len(rows)) % 3 == 1  # every other could keep time with a regular motion
     ground, nuisances = replay.ground, _MAP_ERRORS if replay.ground else ()
     fitted, undetermined = estimation.estimate(
         partial(replay.errors, rows=rows[~held_out]),

@@ -34,9 +34,8 @@ def _collect(
 
 def public_observations(robot: RobotKind, onnx: bytes) -> Array:
     """What a policy sees in the nominal scenario. No robot's data is in it."""
-    return _collect(
-        robot, PolicyRuntime(onnx), robot.nominal_scenario, 24, np.random.default_rng(0)
-    )
+    rng = np.random.default_rng(0)
+    return _collect(robot, PolicyRuntime(onnx), robot.nominal_scenario, 24, rng)
 
 
 def imitate(

@@ -87,9 +87,8 @@ class _RobotCurriculum(Curriculum):
         self.injector.place(slots, self.robot.curriculum(kind, difficulty, self.rng))
 
     def step(self, observation: Array, action: Array) -> Array:
-        self.injector.step(
-            action + self.robot.prior(observation), np.ones(len(observation), dtype=bool)
-        )
+        all_slots = np.ones(len(observation), dtype=bool)
+        self.injector.step(action + self.robot.prior(observation), all_slots)
         return self.world.reward()
 
 

@@ -126,10 +126,8 @@ def parameters(model: mujoco.MjModel) -> dict[str, Array]:
 def _unsupported(model: mujoco.MjModel) -> Iterator[str]:
     yield from (words for count, words in _COUNTS.items() if getattr(model, count, 0))
     yield from (f"the option {name}" for name in _UNSET if getattr(model.opt, name))
-    if (name := _enum_name(mujoco.mjtIntegrator, model.opt.integrator)) not in (
-        "euler",
-        "implicitfast",
-    ):
+    name = _enum_name(mujoco.mjtIntegrator, model.opt.integrator)
+    if name not in ("euler", "implicitfast"):
         yield f"the integrator {name}"
     if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:
         yield "the solver PGS"

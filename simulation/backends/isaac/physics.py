@@ -129,9 +129,7 @@ class IsaacPhysics:
             self._layouts[structure] = layout.layout(models[0])
         distinct = _distinct(models)
         per_model = [layout.parameters(model) for model in distinct.values()]
-        arrays = {
-            name: np.stack([parameters[name] for parameters in per_model]) for name in per_model[0]
-        }
+        arrays = {name: np.stack([row[name] for row in per_model]) for name in per_model[0]}
         number = {key: index for index, key in enumerate(distinct)}
         with _lock:
             worker = _worker_for(self._runtime, structure)

@@ -36,10 +36,8 @@ def picture(joints: Array, position: Array, rotation: Array, round_: Array, half
     axes = (cos, sin, zero), (-sin, cos, zero), (zero, zero, zero + 1)
     frame = np.stack([to_body(rotation, np.column_stack(axis)) for axis in axes], axis=1)
     # In these units the solid fills the cube from -1 to 1.
-    start, rays = (
-        (to_body(rotation, origin - position) / half_m)[:, None],
-        RAYS @ frame / half_m[:, None],
-    )
+    start = (to_body(rotation, origin - position) / half_m)[:, None]
+    rays = RAYS @ frame / half_m[:, None]
     with np.errstate(divide="ignore", invalid="ignore"):
         middle, half = -start / rays, 1 / np.abs(rays)
         enters, leaves = (middle - half).max(axis=2), (middle + half).min(axis=2)
@@ -49,6 +47,5 @@ def picture(joints: Array, position: Array, rotation: Array, round_: Array, half
         inside = np.sqrt(nearest**2 - (start[..., 0] ** 2 + start[..., 1] ** 2 - 1) / square)
         enters = np.where(round_[:, None], np.maximum(enters, nearest - inside), enters)
         leaves = np.where(round_[:, None], np.minimum(leaves, nearest + inside), leaves)
-    return np.where(
-        (enters > 0) & (enters <= leaves), np.minimum(enters, origin[:, 2:]), origin[:, 2:]
-    )
+    hits, table = (enters > 0) & (enters <= leaves), origin[:, 2:]
+    return np.where(hits, np.minimum(enters, table), table)

@@ -34,9 +34,8 @@ class ArmWorld(DescribedWorld):
         rotation, half_m = channels["object_orientation"], _HALF_M[index]
         aim_m = np.linalg.norm((camera.hand(joints)[0] - position)[:, :2], axis=1)
         lag_m = (joints[:, 2] - script.GRASP_M) - (position[:, 2] - half_m[:, 2])
-        held = (channels[JOINT_TORQUE][:, 3:] < -_TOUCH_N).all(axis=1) & (
-            self.time_s > script.LIFT_S
-        )
+        held = (channels[JOINT_TORQUE][:, 3:] < -_TOUCH_N).all(axis=1)
+        held &= self.time_s > script.LIFT_S
         held &= joints[:, 3:].sum(axis=1) > 0.02  # else the fingers have closed on nothing
         return channels | {
             "depth_m": camera.picture(joints, position, rotation, _ROUND[index], half_m),

@@ -15,9 +15,8 @@ _STEERING = 0.6  # the share of the seen error that each target makes up
 
 def pick(contract: PolicyContract, clock_hz: float, observation: Array) -> Array:
     """Steer over the object, lower, close and lift. Squeeze gently, and harder if it slips."""
-    terms = {
-        term.name: observation[:, contract.columns(term.name)] for term in contract.observation
-    }
+    columns = {term.name: contract.columns(term.name) for term in contract.observation}
+    terms = {name: observation[:, span] for name, span in columns.items()}
     joints = contract.targets(terms["joints"])
     time_s = (np.arctan2(*terms["routine"].T) + 0.1) % (2 * np.pi) / (2 * np.pi * clock_hz) - 0.05
 

@@ -39,9 +39,8 @@ def main(descriptor: int, device: str, scratch: Path) -> None:
             else:
                 assert scene is not None
                 scene.tune(arrays)
-                wire.send(
-                    stream, {}, scene.run(arrays["state"], arrays["targets"], request["hold"])
-                )
+                states = scene.run(arrays["state"], arrays["targets"], request["hold"])
+                wire.send(stream, {}, states)
         except Exception as error:
             traceback.print_exc()
             wire.send(stream, {"error": f"{type(error).__name__}: {error}"})
