@@ -1,40 +1,39 @@
 """covey alerts."""
 
-import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from covey.cli.console import FleetFolder, Json, answer, table
+from covey.cli.client import ApiClient
+from covey.cli.console import answer, table
+from covey.cli.derived import fleet_command
+from covey.core.errors import InputError
+from covey.server.alerts import notifications
+from covey.server.api.operations.alerts import AlertListing, list_alerts
 
 
+@fleet_command
 def alerts(
+    client: ApiClient,
+    request: AlertListing,
     limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many.")] = 50,
-    before: Annotated[
-        int | None, typer.Option(min=1, max=2**31 - 1, metavar="ID", help="Only older ones.")
-    ] = None,
     secret: Annotated[
         bool, typer.Option("--secret", help="Print the webhook's signing secret instead.")
     ] = False,
-    fleet: FleetFolder = Path(),
-    as_json: Json = False,
 ) -> None:
     """Show what the fleet has had to say, newest first, and whether the webhook took it."""
-    from covey.server.alerts import notifications as queue
-    from covey.server.fleet import Fleet
-
-    opened = Fleet(fleet)
     if secret:
-        answer(as_json, {"secret": queue.secret(opened)}, queue.secret(opened))
+        if client.fleet is None:
+            raise InputError("no token may read the webhook's secret; give --fleet DIR")
+        text = notifications.secret(client.fleet)
+        answer(client.as_json, {"secret": text}, text)
         return
-    with opened.reading() as connection:
-        found = queue.listed(connection, before=before, limit=limit)
-    if as_json:
-        print(json.dumps({"alerts": [alert.model_dump(mode="json") for alert in found]}))
+    page = client.pages(list_alerts, request, limit=limit)
+    if client.as_json:
+        answer(True, {"alerts": page.model_dump(mode="json")["items"]}, "")
         return
     rows = []
-    for alert in found:
+    for alert in page.items:
         state = "delivered" if alert.delivered else alert.problem or "not sent"
         rows.append((alert.id, f"{alert.time:%F %R}", alert.kind, state, alert.text))
     table(("ID", "TIME (UTC)", "KIND", "WEBHOOK", "TEXT"), rows)

@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from covey.cli.console import FleetFolder, Json, answer, progress_bars, show
+from covey.cli.target import local_only
 
 
+@local_only("no token may copy the whole fleet")
 def backup(
     out: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A new file.")],
     vault_mirror: Annotated[
@@ -28,6 +30,7 @@ def backup(
     answer(as_json, fields, f"Wrote {out}, with {made.entries} ledger entries")
 
 
+@local_only("it needs the vault, and rebuilds the fleet directory")
 def restore(
     file: Annotated[
         Path | None,

@@ -137,12 +137,16 @@ def _print(command: CliCommand, request: Value, result: Value, out: Path | None)
         fields = type(result.items[0]).model_fields if result.items else ()
         columns = command.columns or {name.upper(): name for name in fields}
         cells = [attrgetter(name) for name in columns.values()]
-        table(list(columns), ([cell(item) for cell in cells] for item in result.items))
+        table(list(columns), ([_joined(cell(item)) for cell in cells] for item in result.items))
     elif out or command.message:
         parts = f"Wrote {out}" if out else "", worded(command.message, request, result)
         answer(False, None, ", ".join(filter(None, parts)))
     else:
         show((name.replace("_", " ").capitalize(), value) for name, value in result)
+
+
+def _joined(value: object) -> object:
+    return ", ".join(map(str, value)) if isinstance(value, tuple) else value
 
 
 def _command(

@@ -13,8 +13,8 @@ from covey.cli.console import answer, show, tell
 from covey.cli.derived import fleet_command
 from covey.cli.forecast import show_forecast, tell_of
 from covey.cli.train import followed
-from covey.cli.validate import read_onnx
 from covey.core.errors import InputError, RefusedError
+from covey.core.release_file.bundle import read_policy
 from covey.core.values import Value
 from covey.server.api.operations import jobs
 from covey.server.api.operations.training import RunReport
@@ -170,7 +170,7 @@ def _report(client: ApiClient, run: RunReport, estimate: JobForecast, no_wait: b
 def _source(policy: str) -> dict[str, object]:
     if found := re.fullmatch(r"(?:(run|release):)?([0-9]{1,9})", policy):
         return {found[1] or "run": int(found[2])}
-    return {} if policy == "production" else {"name": policy, "onnx": read_onnx(Path(policy))}
+    return {} if policy == "production" else {"name": policy, "onnx": read_policy(Path(policy))}
 
 
 def _options(pairs: "list[str] | tuple[()]") -> dict[str, Any]:

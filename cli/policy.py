@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from covey.cli import public, server
+from covey.cli import server
 from covey.cli.console import Json, progress_bars, show, table, tell
 from covey.cli.signing import PassphraseFile, new_passphrase
+from covey.cli.target import local_only
 
-app = typer.Typer(help="Bring your own policy.", no_args_is_help=True)
+app = typer.Typer()
 
 
 @app.command("import")
@@ -33,6 +34,7 @@ def import_(
 
 
 @app.command()
+@local_only("it makes a new fleet directory")
 def adopt(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="From `covey policy import`.")],
     fleet: Annotated[
@@ -50,8 +52,8 @@ def adopt(
             metavar="DIR", help="The LeRobot dataset that it was fitted to. It is copied."
         ),
     ] = None,
-    dataset_episodes: public.Episodes = None,
-    subject: public.Subjects = None,
+    dataset_episodes: server.Episodes = None,
+    subject: server.Subjects = None,
     episodes: Annotated[
         int | None,
         typer.Option(min=1, max=10_000, help="In each scenario, now and later. [default: 60]"),

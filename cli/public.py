@@ -1,29 +1,27 @@
 """covey public."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from covey.cli.client import ApiClient
 from covey.cli.console import FleetFolder, Json, answer, progress_bars, table, tell
+from covey.cli.derived import add_commands, fleet_command, printer
+from covey.cli.server import Episodes, Subjects
+from covey.cli.target import local_only
+from covey.core.values import Value
+from covey.server.api.operations import public
+from covey.server.api.paging import Page
 from covey.server.fleet import Fleet
+from covey.server.public import datasets
 
-app = typer.Typer(
-    help="Your own demonstrations, which the server may read without privacy.", no_args_is_help=True
-)
-
-Episodes = Annotated[
-    str | None,
-    typer.Option(metavar="NUMBERS", help="Such as 0-4,9, by episode_index. All, if left out."),
-]
-Subjects = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME", help="Who demonstrated, for erasure. Repeat it for several."),
-]
+app = typer.Typer()
+add_commands(app, "public", public)
 
 
 @app.command()
+@local_only("it reads a folder of any size")
 def add(
     dataset: Annotated[
         Path, typer.Argument(metavar="DATASET", help="A LeRobot v2 or v3 dataset. It is copied.")
@@ -40,8 +38,6 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Add a dataset's episodes to the fleet, checked against its contract."""
-    from covey.server.public import datasets
-
     server = Fleet(fleet)
     new = datasets.prepare(
         dataset, server.contract, name=name, episodes=episodes, subjects=subject or (), test=test
@@ -58,17 +54,8 @@ def add(
     )
 
 
-@app.command("list")
-def list_datasets(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
-    """List the public datasets, whose they are, and whether they may be used."""
-    from covey.server.public import datasets
-
-    server = Fleet(fleet)
-    with server.reading() as connection:
-        found = datasets.listed(server, connection)
-    if as_json:
-        print(json.dumps({"datasets": [dataset.model_dump(mode="json") for dataset in found]}))
-        return
+@printer(public.list_public)
+def _print_datasets(page: Page[datasets.PublicDataset]) -> None:
     table(
         ("NAME", "USE", "EPISODES", "STEPS", "ADDED", "SUBJECTS", "STATE"),
         (
@@ -81,36 +68,18 @@ def list_datasets(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
                 ", ".join(dataset.subjects) or None,
                 f"not used: {dataset.obstacle}" if dataset.obstacle else "in use",
             )
-            for dataset in found
+            for dataset in page.items
         ),
     )
 
 
 @app.command()
-def remove(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="From `covey public list`.")],
-    fleet: FleetFolder = Path(),
-    as_json: Json = False,
-) -> None:
-    """Destroy a public dataset, in backups too. Policies keep what they learned from it."""
-    from covey.server.public import datasets
-
-    count = datasets.remove(Fleet(fleet), name)
-    answer(as_json, {"name": name, "episodes": count}, f"Removed {name}. Episodes: {count:,}.")
-
-
-@app.command()
+@fleet_command
 def refit(
+    client: ApiClient,
     out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="It must not exist.")],
-    fleet: FleetFolder = Path(),
-    as_json: Json = False,
 ) -> None:
     """Fit a new policy to the public episodes in use. It descends from no earlier policy."""
-    from covey.server.public import refitting
-
-    fitted = refitting.refit(Fleet(fleet), out)
-    answer(
-        as_json,
-        fitted.model_dump(mode="json"),
-        f"Wrote {out}. Episodes: {fitted.episodes:,}. Next, run `covey validate {out}`.",
-    )
+    fitted = client.run(public.refit, Value(), out)
+    text = f"Wrote {out}. Episodes: {fitted.episodes:,}. Next, run `covey validate {out}`."
+    answer(client.as_json, {"file": out} | dict(fitted), text)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from covey.cli import public
 from covey.cli.console import FleetFolder, Json, answer, progress_bars, show, table, tell
 from covey.cli.signing import NO_PASSPHRASE, PassphraseFile, new_passphrase
+from covey.cli.target import local_only
 
 if TYPE_CHECKING:
     from covey.server.fleet import Fleet
@@ -21,6 +21,14 @@ Hardware = Annotated[
 ]
 Database = Annotated[str | None, typer.Option(metavar="URL", help="On PostgreSQL.")]
 Store = Annotated[str | None, typer.Option(metavar="URL", help="On S3.")]
+Episodes = Annotated[
+    str | None,
+    typer.Option(metavar="NUMBERS", help="Such as 0-4,9, by episode_index. All, if left out."),
+]
+Subjects = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Who demonstrated, for erasure. Repeat it for several."),
+]
 ADDRESS = "127.0.0.1:8470"
 
 
@@ -37,8 +45,8 @@ def init(
         Path | None,
         typer.Option(metavar="DIR", help="Fit the first policy to this LeRobot dataset instead."),
     ] = None,
-    episodes: public.Episodes = None,
-    subject: public.Subjects = None,
+    episodes: Episodes = None,
+    subject: Subjects = None,
     hardware: Hardware = None,
     database: Database = None,
     store: Store = None,
@@ -97,6 +105,7 @@ def report_founded(fleet: "Fleet", passphrase: str | None, as_json: bool, **more
     )
 
 
+@local_only("it is the server")
 def serve(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """Run the server until Ctrl-C. The log goes to standard error, as JSON lines."""
     from covey.core.system import processes, service_log
@@ -118,6 +127,7 @@ def serve(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     supervisor.serve(fleet, stop, ready)
 
 
+@local_only("it checks this machine's files")
 def doctor(
     folder: Annotated[
         Path | None, typer.Argument(metavar="[DIR]", help="A fleet's or a robot's directory.")

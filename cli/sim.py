@@ -3,53 +3,19 @@
 import json
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from covey.cli.console import Json, RobotFolder, answer, progress_bars, show, table
 from covey.core.errors import InputError
 
-if TYPE_CHECKING:
-    from covey.simulation.backends.choice import Backend
-
-app = typer.Typer(help="Work with a simulated robot.", no_args_is_help=True)
+app = typer.Typer()
 
 
 class Simulator(StrEnum):
     MUJOCO = "mujoco"
     ISAACLAB = "isaaclab"
-
-
-BackendName = Annotated[
-    Simulator | None,
-    typer.Option("--backend", help="The simulator. [default: the fleet's, or mujoco]"),
-]
-IsaacPython = Annotated[
-    Path | None, typer.Option("--python", metavar="FILE", help="The Python of Isaac Lab.")
-]
-Device = Annotated[
-    str | None,
-    typer.Option("--device", metavar="DEVICE", help="Isaac Lab's: cpu, or cuda:N (untested)."),
-]
-
-
-def backend_of(
-    name: Simulator | None,
-    python: Path | None,
-    device: str | None,
-    default: "Backend | None" = None,
-) -> "Backend":
-    """The options, over a fleet's setting."""
-    from covey.core.system.files import check
-    from covey.simulation.backends.choice import MUJOCO, Backend
-
-    given = {"name": name and name.value, "python": python, "device": device}
-    given = {key: value for key, value in given.items() if value is not None}
-    backend = check(Backend, (default or MUJOCO).model_dump() | given, "--device")
-    if backend.name == "mujoco" and (python or device not in (None, "cpu")):
-        raise InputError("--python and --device are Isaac Lab's; add --backend isaaclab")
-    return backend
 
 
 @app.command()

@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 from covey.core.data.columns import UNKNOWN_HARDWARE
 from covey.core.errors import InputError, RefusedError
-from covey.core.model.onnx_file import OPERATORS, to_onnx
+from covey.core.model.onnx_file import OPERATORS, from_onnx, to_onnx
 from covey.core.policy.contract import Actuator, PolicyContract, Term
 from covey.core.policy.spec import Activation, MlpSpec, Policy
 from covey.core.runtime import METADATA_KEY, PolicyRuntime, open_session
@@ -131,6 +131,64 @@ def is_placeholder(contract: PolicyContract) -> bool:
     """Whether an import made up this contract, knowing only the network."""
     terms = [term.name for term in contract.observation]
     return contract.hardware == UNKNOWN_HARDWARE and terms == [_ONLY_TERM]
+
+
+def for_contract(contract: PolicyContract, data: bytes, name: object) -> bytes:
+    """Give a user's ONNX file a robot's contract, importing it first. Errors begin with `name`."""
+    try:
+        imported = import_if_raw(data)
+        own = PolicyRuntime(imported).header.contract
+        if own == contract:
+            return imported
+        _require_unclaimed(own, contract)
+        return to_onnx(under(from_onnx(imported), contract))
+    except (InputError, RefusedError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def under(policy: Policy, contract: PolicyContract) -> Policy:
+    """An imported policy, with the terms' offsets and scales put before its own normaliser."""
+    old, architecture = policy.contract, policy.architecture
+    if old == contract:
+        return policy
+    _require_unclaimed(old, contract)
+    sizes = contract.observation_size, len(contract.actuators)
+    if (architecture.inputs, architecture.outputs) != sizes:
+        raise InputError(
+            f"it takes {architecture.inputs} values and gives {architecture.outputs}, and the "
+            f"contract has {sizes[0]} and {sizes[1]}; use a policy for this robot, or correct the "
+            "contract's terms or actuators"
+        )
+    if (old.action_limit or np.inf) < (contract.action_limit or np.inf):
+        raise InputError(
+            f"it clips its actions; set the contract's action_limit to {old.action_limit}, "
+            "or export it without the clip"
+        )
+    if is_placeholder(contract):  # its offsets are another policy's normaliser
+        return replace(policy, contract=contract)
+    scale = contract.observation_scale
+    normaliser = {
+        "input_offset": tuple(
+            (contract.observation_offset + architecture.input_offset / scale).tolist()
+        ),
+        "input_scale": tuple((scale * architecture.input_scale).tolist()),
+    }
+    return replace(
+        policy, contract=contract, architecture=architecture.model_copy(update=normaliser)
+    )
+
+
+def _require_unclaimed(own: PolicyContract, wanted: PolicyContract) -> None:
+    """Refuse to replace a contract that describes a robot."""
+    # Two datasets that name no robot both give "unknown", and may still differ in their joints.
+    if is_placeholder(own) or own.hardware == UNKNOWN_HARDWARE != wanted.hardware:
+        return
+    fields = PolicyContract.model_fields
+    differences = ", ".join(key for key in fields if getattr(own, key) != getattr(wanted, key))
+    raise InputError(
+        f"its contract is not that of {wanted.hardware} (they differ in {differences}); "
+        "use a policy for this robot, or import the original file again"
+    )
 
 
 def _convert(model: onnx.ModelProto, control_hz: float) -> tuple[Policy, float]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from covey.core.errors import InputError, RefusedError
 from covey.core.model.onnx_file import read_policy, to_onnx
-from covey.core.onnx_import import is_placeholder
+from covey.core.onnx_import import is_placeholder, under
 from covey.core.policy.contract import PolicyContract
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import claim_folder, read_toml
@@ -16,7 +16,6 @@ from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server import founding
 from covey.server.fleet import Fleet
-from covey.server.fleet_policy import under
 from covey.server.public import datasets, ranges
 from covey.server.runs import public_data
 from covey.server.settings import ADDRESS

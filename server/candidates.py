@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.policy.manifest import Manifest
-from covey.core.release_file.bundle import MAX_POLICY_BYTES
+from covey.core.release_file.bundle import read_policy
 from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server import dossiers, releases, runs
@@ -73,7 +73,7 @@ def release(
     """
     run = runs.find(fleet, number)
     if run.state in runs.ACTIVE:
-        raise InputError(f"run {number} is still {run.state}; see `covey train show {number}`")
+        raise InputError(f"run {number} is still {run.state}", see(f"train show {number}"))
     policy = runs.candidate(fleet, run)
     with fleet.reading() as connection:
         manifest = production.reusable(connection, sha256(policy), run.selection)
@@ -105,10 +105,7 @@ def release_run_or_file(
         run = runs.find(fleet, int(source))
         onnx, selection = runs.candidate(fleet, run), run.selection
     else:
-        with Path(source).open("rb") as file:
-            onnx, selection = file.read(MAX_POLICY_BYTES + 1), EVERYONE
-    if len(onnx) > MAX_POLICY_BYTES:
-        raise InputError(f"{source}: larger than {MAX_POLICY_BYTES:,} bytes")
+        onnx, selection = read_policy(Path(source)), EVERYONE
     onnx = for_fleet(fleet, onnx, source)
     digest = sha256(onnx)
     with fleet.reading() as connection:

@@ -274,7 +274,9 @@ def placement_of(
     """Check where a robot is to work. What is left out stays as it is for a `known` robot."""
     models = fleet.settings.hardware
     if not (subjects or known):
-        raise InputError("name the person or household whose data the robot holds (--subject)")
+        raise InputError(
+            "name the person or household whose data the robot holds", give("give {}", "subjects")
+        )
     if hardware not in (*models, None) or (len(models) > 1 and not (hardware or known)):
         raise InputError(
             f"its hardware must be one of the models in fleet.toml, which are: {', '.join(models)}",

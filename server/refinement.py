@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from covey.core.errors import InputError, RefusedError, see
+from covey.core.errors import InputError, RefusedError, give, see
 from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
@@ -65,7 +65,9 @@ def refine(
     before = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, parent)
     policy, teleoperator = from_onnx(before), None
     if settings.teleoperator and not (teleoperator := teaching.operator(robot)):
-        raise InputError("this robot has no simulated teleoperator; leave out --teleoperator")
+        raise InputError(
+            "this robot has no simulated teleoperator", give("leave out {}", "teleoperator")
+        )
 
     data_engine.fit_new_clips(fleet, progress, map_)
     scenarios = clip_scenarios(fleet, wanted.model_copy(update={"select": selection}))

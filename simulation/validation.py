@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mujoco
 import numpy as np
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, sha256
@@ -179,8 +179,8 @@ def checked(robot: RobotKind, onnx: bytes, name: object) -> PolicyRuntime:
         shape = error
     if shape != (expected := (2, len(contract.actuators))):
         raise InputError(
-            f"{name}: two observations should give actions of shape {expected}, and give {shape}; "
-            "convert it with `covey policy import`"
+            f"{name}: two observations should give actions of shape {expected}, and give {shape}",
+            see("policy import"),
         )
     return policy
 

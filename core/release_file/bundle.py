@@ -5,6 +5,7 @@ A bundle is its manifest in the clear, then the ONNX file and its test vectors u
 
 import os
 from datetime import timedelta
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -143,3 +144,11 @@ def unwrap(assignment: Assignment, private_key: X25519PrivateKey) -> bytes:
 
 def _context(robot: str, version: int) -> bytes:
     return f"covey/1 release {version} for {robot}".encode()
+
+
+def read_policy(path: Path) -> bytes:
+    """Read a user's ONNX file, unless it is too large to be released."""
+    with path.open("rb") as file:
+        if len(onnx := file.read(MAX_POLICY_BYTES + 1)) > MAX_POLICY_BYTES:
+            raise InputError(f"{path}: larger than {MAX_POLICY_BYTES:,} bytes; is it a policy?")
+    return onnx

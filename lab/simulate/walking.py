@@ -7,6 +7,7 @@ import numpy as np
 
 from covey.core.errors import InputError
 from covey.core.model.onnx_file import read_policy, to_onnx
+from covey.core.onnx_import import under
 from covey.core.policy.spec import ModelSpec
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.progress import Progress
@@ -16,7 +17,6 @@ from covey.lab import field
 from covey.lab.simulate import habits
 from covey.lab.simulate.problem import Problem, try_task
 from covey.lab.simulate.settings import SimulatedRun
-from covey.server.fleet_policy import under
 from covey.server.training.optimiser import InitialModel
 from covey.simulation.evidence.verdicts import Success
 from covey.simulation.loading import load_robot

@@ -47,11 +47,9 @@ def was_told(connection: Connection, kind: str, once: str) -> bool:
     return connection.scalar(select(alerts.c.id).filter_by(once=_key(kind, once))) is not None
 
 
-def listed(connection: Connection, *, before: int | None = None, limit: int = 50) -> list[Alert]:
-    """Newest first. For the next page, give the last id as `before`."""
+def listed(connection: Connection, *, limit: int = 50) -> list[Alert]:
+    """Newest first."""
     query = select(*(alerts.c[name] for name in Alert.model_fields))
-    if before is not None:
-        query = query.where(alerts.c.id < before)
     rows = connection.execute(query.order_by(alerts.c.id.desc()).limit(limit))
     return [Alert.model_validate(row._asdict()) for row in rows]
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_type_hints
 
 from pydantic import BaseModel
 
+from covey.core.errors import InputError, give
 from covey.core.values import Value
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
@@ -38,7 +40,7 @@ class CliCommand:
 
 @dataclass(frozen=True)
 class Form:
-    """An operation's action in the console, at the operation's path.
+    """An operation's action in the console.
 
     It goes on to `page`, or shows `template` under the form, or downloads the operation's file.
     """
@@ -47,6 +49,7 @@ class Form:
     notice: Sentence = ""  # to show on that page, if not the command's message
     template: str = ""  # it is given `result`
     prepare: Callable[[dict[str, Any]], dict[str, Any]] = dict  # for fields that are no parameters
+    path: str = ""  # if not the operation's
 
 
 @dataclass(frozen=True)
@@ -63,19 +66,25 @@ class Operation(Generic[Q, R]):
     form: Form | None
     slow: bool
     gives_file: bool
+    in_query: bool
 
     def __call__(self, caller: Caller, request: Q) -> R:
         for scope in self.scopes:
             caller.require(scope)
-        for name, parameter in self.takes.model_fields.items():
-            for mark in parameter.metadata:
-                if isinstance(mark, Requires) and getattr(request, name):
+        for parameter in parameters_of(self.takes):
+            if not getattr(request, parameter.name):
+                continue
+            if parameter.kind is Path and caller.bearer:
+                remedy = give("leave out {}, or run this beside the fleet", parameter.name)
+                raise InputError("a server reads no path that a caller names", remedy)
+            for mark in parameter.field.metadata:
+                if isinstance(mark, Requires):
                     caller.require(mark.scope)
         return self.function(caller, request)
 
     @property
     def has_body(self) -> bool:
-        return self.method in ("POST", "PUT")
+        return self.method in ("POST", "PUT") and not self.in_query
 
     @property
     def takes_files(self) -> bool:
@@ -90,18 +99,20 @@ def operation(
     form: Form | None = None,
     slow: bool = False,
     gives_file: bool = False,
+    in_query: bool = False,
 ) -> Callable[[Callable[[Caller, Q], R]], Operation[Q, R]]:
     """Declare a function of `caller` and `request` as an operation.
 
     The caller needs all of `scopes`; with none, any user may call it. A `slow` operation has no
     time limit over HTTP. One that `gives_file` writes it to `caller.output(name)`. The file is then
     the reply, of any size, and the result travels in a header, so keep that to a few facts.
+    `in_query` puts a POST's parameters in the address, as those of a GET or a DELETE are.
     """
 
     def declare(function: Callable[[Caller, Q], R]) -> Operation[Q, R]:
         _, takes, gives = get_type_hints(function).values()
         return Operation(
-            function, takes, gives, method, path, scopes, command, form, slow, gives_file
+            function, takes, gives, method, path, scopes, command, form, slow, gives_file, in_query
         )
 
     return declare

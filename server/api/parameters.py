@@ -17,6 +17,7 @@ from typing import Annotated, Any, BinaryIO, Union, get_args, get_origin
 
 from pydantic import AfterValidator, AwareDatetime, Field, GetJsonSchemaHandler
 from pydantic.fields import FieldInfo
+from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import CoreSchema, core_schema
 
 from covey.core.data.periods import read_period
@@ -118,6 +119,7 @@ def _ends_in_the_calendar(period: Period) -> Period:
 
 
 Id = Annotated[int, Field(ge=1, le=2**31 - 2)]
+LocalPath = Annotated[Path, SkipJsonSchema()]  # only a command beside the fleet may give one
 Moment = Annotated[AwareDatetime, AfterValidator(_in_the_calendar)]
 Stretch = Annotated[Period, AfterValidator(_ends_in_the_calendar)]
 

@@ -30,7 +30,8 @@ def routers() -> Iterator[Router]:
             needs: Needs = operation.scopes[0] if operation.scopes else "a user"
             router.api(operation.method, operation.path, needs)(_route(operation))
             if operation.form:
-                router.form(operation.path, needs)(_action(operation, operation.form))
+                path = operation.form.path or operation.path
+                router.form(path, needs)(_action(operation, operation.form))
         yield router
 
 

@@ -21,14 +21,13 @@ from covey.server.api.caller import ForbiddenError
 from covey.server.api.operation import API
 from covey.server.api.parameters import MAX_REQUEST_BYTES
 from covey.server.console import (
+    account,
     actions,
-    alerts,
     learning,
+    operating,
     privacy,
     reference,
-    robots,
     sign_in,
-    team,
     wording,
 )
 from covey.server.console.routing import identify
@@ -38,13 +37,12 @@ from covey.server.fleet import Fleet
 from covey.server.rights.background import ReportTasks
 
 AREAS = (
-    sign_in.area,
+    sign_in.router,
     *actions.routers(),
     privacy.router,
     *learning.AREAS,
-    robots.area,
-    alerts.area,
-    team.area,
+    operating.router,
+    account.router,
     reference.area,
 )
 _GUEST_BODY_BYTES = 2**16

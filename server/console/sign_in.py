@@ -14,91 +14,93 @@ from covey.server.console.routing import Router
 from covey.server.console.visit import SESSION, RequestContext, Visiting
 from covey.server.settings.console import Provider
 
-area = Router("Signing in")
+router = Router("Signing in")
 Field = Annotated[str, Form(max_length=2048)]
 _FLOW = "covey_oidc"
 _SPENT = "this link has been used or has expired; ask an operator for a new one"
 
 
-@area.page("/", "a user")
-def home(visit: Visiting) -> Response:
-    menu = navigation.menu(visit.user.scopes)
-    return visit.done(menu[0].path if menu else "/account")
+@router.page("/", "a user")
+def first_page(context: Visiting) -> Response:
+    menu = navigation.menu(context.user.scopes)
+    return context.done(menu[0].path if menu else "/account")
 
 
-@area.page("/sign-in", "nothing")
-def sign_in_page(visit: Visiting, next: str = "/") -> Response:
-    return visit.done(_local(next)) if visit.bearer else visit.page("sign_in.html", next=next)
+@router.page("/sign-in", "nothing")
+def sign_in_page(context: Visiting, next: str = "/") -> Response:
+    return context.done(_local(next)) if context.bearer else context.page("sign_in.html", next=next)
 
 
-@area.form("/sign-in", "nothing")
-def sign_in(visit: Visiting, name: Field, password: Field, next: Field = "/") -> Response:
-    return begin_session(visit, check_password(visit, name, password), "password", _local(next))
+@router.form("/sign-in", "nothing")
+def sign_in(context: Visiting, name: Field, password: Field, next: Field = "/") -> Response:
+    return begin_session(context, check_password(context, name, password), "password", _local(next))
 
 
-@area.page("/sign-in/link", "nothing")
-def link_page(visit: Visiting, secret: str = "") -> Response:
+@router.page("/sign-in/link", "nothing")
+def link_page(context: Visiting, secret: str = "") -> Response:
     """Opening it spends nothing, since a chat or mail program may look at a link first."""
-    if (found := credentials.bearer(visit.fleet, "link", secret)) is None:
+    if (holder := credentials.bearer(context.fleet, "link", secret)) is None:
         raise RefusedError(_SPENT)
-    return visit.page("sign_in_link.html", name=found.name, secret=secret)
+    return context.page("sign_in_link.html", name=holder.name, secret=secret)
 
 
-@area.form("/sign-in/link", "nothing")
-def use_link(visit: Visiting, secret: Field) -> Response:
-    found = credentials.bearer(visit.fleet, "link", secret)
-    if found is None or not credentials.end(visit.fleet, secret):
+@router.form("/sign-in/link", "nothing")
+def use_link(context: Visiting, secret: Field) -> Response:
+    holder = credentials.bearer(context.fleet, "link", secret)
+    if holder is None or not credentials.end(context.fleet, secret):
         raise RefusedError(_SPENT)
     notice = "The link works only once. To sign in again, choose a password under Account."
-    menu = navigation.menu(found.scopes)
-    return begin_session(visit, found.name, "link", menu[0].path if menu else "/account", notice)
+    menu = navigation.menu(holder.scopes)
+    return begin_session(context, holder.name, "link", menu[0].path if menu else "/account", notice)
 
 
-@area.page("/sign-in/oidc", "nothing")
-def to_provider(visit: Visiting) -> Response:
-    url, verifier = oidc.begin(*_provider(visit))
-    visit.set_cookie(response := visit.done(url), _FLOW, verifier, max_age_s=600)
+@router.page("/sign-in/oidc", "nothing")
+def to_provider(context: Visiting) -> Response:
+    url, verifier = oidc.begin(*_provider(context))
+    context.set_cookie(response := context.done(url), _FLOW, verifier, max_age_s=600)
     return response
 
 
-@area.page("/sign-in/oidc/callback", "nothing")
-def from_provider(visit: Visiting, state: str = "", code: str = "") -> Response:
-    verifier = visit.request.cookies.get(_FLOW, "")
-    name = users.by_identity(visit.fleet, *oidc.finish(*_provider(visit), verifier, state, code))
-    (response := begin_session(visit, name, "oidc", "/")).delete_cookie(_FLOW)
+@router.page("/sign-in/oidc/callback", "nothing")
+def from_provider(context: Visiting, state: str = "", code: str = "") -> Response:
+    verifier = context.request.cookies.get(_FLOW, "")
+    name = users.by_identity(
+        context.fleet, *oidc.finish(*_provider(context), verifier, state, code)
+    )
+    (response := begin_session(context, name, "oidc", "/")).delete_cookie(_FLOW)
     return response
 
 
-@area.form("/sign-out", "a user")
-def sign_out(visit: Visiting) -> Response:
-    credentials.end(visit.fleet, visit.request.cookies[SESSION])
-    (response := visit.done("/sign-in", "You have signed out.")).delete_cookie(SESSION)
+@router.form("/sign-out", "a user")
+def sign_out(context: Visiting) -> Response:
+    credentials.end(context.fleet, context.request.cookies[SESSION])
+    (response := context.done("/sign-in", "You have signed out.")).delete_cookie(SESSION)
     return response
 
 
-def check_password(visit: RequestContext, name: str, password: str) -> str:
-    throttle: Throttle = visit.request.app.state.throttle
-    address = visit.request.client.host if visit.request.client else ""
-    if wait := throttle.admit(name, address, visit.fleet.clock.now()):
+def check_password(context: RequestContext, name: str, password: str) -> str:
+    throttle: Throttle = context.request.app.state.throttle
+    address = context.request.client.host if context.request.client else ""
+    if wait := throttle.admit(name, address, context.fleet.clock.now()):
         wait_s = math.ceil(wait.total_seconds())
         text = f"too many wrong passwords; try again in {math.ceil(wait_s / 60)} minutes"
         raise HTTPException(429, text, {"retry-after": str(wait_s)})
-    if (found := users.by_password(visit.fleet, name, password)) is None:
+    if (holder := users.by_password(context.fleet, name, password)) is None:
         raise HTTPException(403, "that name and password do not match")
     throttle.forgive(name, address)
-    return found
+    return holder
 
 
 def begin_session(
-    visit: RequestContext, name: str, method: str, path: str, notice: str = ""
+    context: RequestContext, name: str, method: str, path: str, notice: str = ""
 ) -> Response:
-    response = visit.done(path, notice)
-    visit.set_cookie(response, SESSION, credentials.open_session(visit.fleet, name, method))
+    response = context.done(path, notice)
+    context.set_cookie(response, SESSION, credentials.open_session(context.fleet, name, method))
     return response
 
 
-def _provider(visit: RequestContext) -> tuple[Provider, str]:
-    if (settings := visit.fleet.settings.console).oidc is None:
+def _provider(context: RequestContext) -> tuple[Provider, str]:
+    if (settings := context.fleet.settings.console).oidc is None:
         raise HTTPException(404, "this fleet has no [console.oidc] table in fleet.toml")
     return settings.oidc, f"{settings.origin}/sign-in/oidc/callback"
 

@@ -18,7 +18,7 @@ from sqlalchemy import Connection
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import spellings
 from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader, pack, unpack
-from covey.core.errors import InputError, RefusedError, see
+from covey.core.errors import InputError, RefusedError, Remedy, see
 from covey.core.importing.lerobot.demonstrations import choose_episodes, read_demonstrations
 from covey.core.policy.contract import PolicyContract
 from covey.core.system.files import check
@@ -253,8 +253,8 @@ def remove(fleet: Fleet, name: str) -> int:
             raise InputError(f"there is no public dataset {name!r}", see("public list"))
         if Permissions(ledger.connection, fleet.clock.now()).must_stay(episodes[0]):
             raise RefusedError(
-                f"{name} must be kept while a request or a legal hold restricts its subject; "
-                "see `covey erasure list` and `covey hold list`"
+                f"{name} must be kept while a request or a legal hold restricts its subject",
+                Remedy("command", "see {} and {}", ("erasure list", "hold list")),
             )
         _drop(fleet, ledger, episodes, "removed")
     return len(episodes)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, see
 from covey.core.model.onnx_file import to_onnx
 from covey.core.system.files import refuse_existing, write_atomically
 from covey.core.values import Value, sha256
@@ -12,7 +12,6 @@ from covey.strategies.first_policy import fit_first_policy
 
 
 class Refitted(Value):
-    file: Path
     policy_sha256: str
     episodes: int
 
@@ -29,12 +28,11 @@ def refit(fleet: Fleet, out: Path) -> Refitted:
     episodes = datasets.usable(fleet).train
     if not episodes:
         raise InputError(
-            "the fleet has no public episodes that may be fitted to; see `covey public list`, "
-            "and add some with `covey public add`"
+            "the fleet has no public episodes that may be fitted to", see("public add")
         )
     policy = fit_first_policy(fleet.contract, episodes)
     onnx = to_onnx(ranges.limited_to(policy, episodes))
     with fleet.transaction() as ledger:
         lineage.record_use(ledger, sha256(onnx), [episode.id for episode in episodes], "fitted")
     write_atomically(out, onnx)
-    return Refitted(file=out, policy_sha256=sha256(onnx), episodes=len(episodes))
+    return Refitted(policy_sha256=sha256(onnx), episodes=len(episodes))

@@ -191,6 +191,11 @@ def revoke(
         return drafts.standing(ceremony.pending(connection) or draft)
 
 
+def revoked_versions(fleet: Fleet) -> set[int]:
+    with fleet.reading() as connection:
+        return set(revoked(connection))
+
+
 def delegate(fleet: Fleet, *, revoke: bool = False, keys: Keyring | None = None) -> None:
     """Give the server one release key, for its schedule and for renewals, or `revoke` that.
 

@@ -9,7 +9,7 @@
 
 from typing import Literal, TypeAlias
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, give
 
 Dismissal: TypeAlias = Literal["revoked", "retired"]
 Lapse: TypeAlias = Literal["invitation withdrawn", "invitation expired"]
@@ -45,21 +45,24 @@ _NEXT: dict[State, dict[Step, State]] = {
         "retire": "retired",
     },
 }
-_BRING_BACK = "if you have it back, give it new keys with `covey fleet invite {robot} --again`"
+_NEW_KEYS = give(
+    "invite it with {} to give it new keys", "again", advice="its page can invite it again"
+)
 _OBJECTIONS: dict[State, str] = {
     "unknown": "no robot is named {robot!r}; check the spelling",
     "invited": "{robot} has not enrolled yet; invite it anew, or withdraw its invitation",
     "invitation withdrawn": "{robot} never enrolled, and its invitation was withdrawn",
     "invitation expired": "{robot} never enrolled, and its invitation has expired",
-    "enrolled": "{robot} is already enrolled; add --again to give it new keys",
-    "isolated": "{robot} is already enrolled; add --again to give it new keys",
-    "revoked": "{robot} is revoked; " + _BRING_BACK,
-    "retired": "{robot} is retired; " + _BRING_BACK,
+    "enrolled": "{robot} is already enrolled",
+    "isolated": "{robot} is already enrolled",
+    "revoked": "{robot} is revoked",
+    "retired": "{robot} is retired",
 }
 
 
 def after(robot: str, state: State, step: Step) -> State:
     """Give the state that a step leads to, or raise `InputError` if the state forbids it."""
     if step not in _NEXT[state]:
-        raise InputError(_OBJECTIONS[state].format(robot=robot))
+        remedy = _NEW_KEYS if "invite again" in _NEXT[state] else None
+        raise InputError(_OBJECTIONS[state].format(robot=robot), remedy)
     return _NEXT[state][step]

@@ -163,10 +163,19 @@ def submit(fleet: Fleet, copy: Draft) -> DraftStatus:
 
 def export_draft(fleet: Fleet, out: Path) -> DraftStatus:
     refuse_existing(out)
-    with fleet.reading() as connection:
-        draft = required(connection)
+    draft = read_pending(fleet)
     write_atomically(out, draft.to_json())
     return drafts.standing(draft)
+
+
+def read_pending(fleet: Fleet) -> Draft:
+    with fleet.reading() as connection:
+        return required(connection)
+
+
+def discard_pending(fleet: Fleet) -> DraftStatus:
+    with fleet.transaction() as ledger:
+        return discard(fleet, ledger)
 
 
 def discard(fleet: Fleet, ledger: Ledger) -> DraftStatus:

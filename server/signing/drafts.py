@@ -10,7 +10,7 @@ from securesystemslib.signer import CryptoSigner
 from tuf.api.exceptions import RepositoryError
 from tuf.api.metadata import Metadata, Root, Targets, VerificationResult
 
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, see
 from covey.core.protocol import tls
 from covey.core.release_file import fingerprint, require_pinned
 from covey.core.release_file.bundle import REVOKED
@@ -116,7 +116,7 @@ def merge(draft: Draft, copy: Draft) -> Draft:
     root, targets = draft.new.root, draft.new.targets
     theirs = copy.new.root, copy.new.targets
     if (root.signed, targets.signed) != tuple(metadata.signed for metadata in theirs):
-        raise RefusedError("it is not the change that waits now; fetch that with `release draft`")
+        raise RefusedError("it is not the change that waits now", see("release draft"))
     for mine, need in zip(_needs(draft, root, targets), _needs(draft, *theirs), strict=True):
         mine.metadata.signatures |= {
             key: need.metadata.signatures[key] for key in need.result.signed

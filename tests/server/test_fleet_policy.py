@@ -10,13 +10,13 @@ import yaml
 from onnx import TensorProto, helper, numpy_helper
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.onnx_import import import_policy
+from covey.core.onnx_import import for_contract, import_policy
 from covey.core.policy.contract import Actuator, Term
 from covey.core.runtime import PolicyRuntime, open_session
 from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
 from covey.server import adoption, candidates, dossiers, releases
-from covey.server.fleet_policy import for_contract, for_fleet
+from covey.server.fleet_policy import for_fleet
 from tests.server.test_adoption import robot  # noqa: F401  (a fixture)
 from tests.support import CONTRACT, covey, toy_policy
 

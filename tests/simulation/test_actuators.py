@@ -6,7 +6,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from covey.cli import replay as commands
+from covey.cli import identify as commands
 from covey.core.errors import InputError
 from covey.core.signals import Signal
 from covey.simulation.actuators import identify, identify_log

@@ -6,8 +6,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from pydantic import ValidationError
+from typer.testing import CliRunner
 
-from covey.cli.alerts import alerts as alerts_command
+from covey.cli.main import app
 from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
 from covey.server.settings import FleetSettings
@@ -100,12 +101,13 @@ def test_an_alert_falls_with_its_transaction(fleet, hook):
 
 
 @pytest.mark.both_stores
-def test_without_a_webhook_alerts_are_listed_by_page(world, capsys):
+def test_without_a_webhook_alerts_are_listed_by_page(world):
     for text in "abc":
         tell(world.fleet, text)
     notifications.deliver(world.fleet)
-    alerts_command(limit=2, before=newest(world.fleet).id, fleet=world.fleet.path, as_json=True)
-    assert [alert["text"] for alert in json.loads(capsys.readouterr().out)["alerts"]] == ["b", "a"]
+    line = f"alerts --limit 2 --before {newest(world.fleet).id} --fleet {world.fleet.path} --json"
+    printed = CliRunner().invoke(app, line).stdout
+    assert [alert["text"] for alert in json.loads(printed)["alerts"]] == ["b", "a"]
 
 
 @pytest.mark.parametrize(

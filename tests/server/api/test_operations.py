@@ -74,9 +74,10 @@ def test_every_operation_has_a_scope_a_route_and_the_command_that_it_names(embed
     listed = [declared for module in modules() for declared in operations_of(module)]
     assert len({(declared.method, declared.path) for declared in listed}) == len(listed) > 30
     for declared in listed:
-        assert declared.scopes and declared.function.__doc__, declared.path
+        assert declared.scopes or declared.path in ("/me", "/alerts")
+        assert declared.function.__doc__, declared.path
         assert (declared.method, API + declared.path) in routes
-        assert not declared.form or ("POST", declared.path) in routes
+        assert not declared.form or ("POST", declared.form.path or declared.path) in routes
         if declared.command:
             flags = options(commands[declared.command.name])
             assert {"--fleet", "--json"} <= flags.keys() and flags["--server"].help == SERVER_HELP

@@ -28,7 +28,7 @@ OWNERS = {
     Role.OPERATOR: {"robots", "robot", "users", "user"},
     Role.CLIP_VIEWER: {"clip"},
 }
-OWNERS[Role.ENGINEER] |= {"evaluations", "jobs"}
+OWNERS[Role.ENGINEER] |= {"evaluations", "jobs", "public"}
 for holder in Role.OFFICER, Role.ENGINEER, Role.OPERATOR:
     OWNERS[holder].add("alerts")
 

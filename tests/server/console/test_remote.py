@@ -52,7 +52,7 @@ def covey(monkeypatch, capsys):
 def reach(monkeypatch):
     @contextmanager
     def reach(fleet, *scopes, **console):
-        user = user_with(fleet, "engineer", "clip-viewer", "officer")
+        user = user_with(fleet, *Role)
         scopes = scopes or (Scope.TRAINING_READ, Scope.TRAINING_WRITE, Scope.ROLLOUT_WRITE)
         monkeypatch.setenv("COVEY_TOKEN", credentials.create_token(fleet, user, "test", scopes))
         monkeypatch.setattr("covey.server.fleet.SystemClock", lambda: fleet.clock)

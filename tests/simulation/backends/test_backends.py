@@ -24,6 +24,7 @@ from typer.testing import CliRunner
 from covey.cli import sim
 from covey.core.errors import InputError
 from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.server.api.operations.simulation import SimulatorChoice
 from covey.simulation import validation
 from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.backends.isaac import install, layout
@@ -312,12 +313,12 @@ def test_setup_touches_no_folder_in_use_and_leaves_a_failed_install_unusable(tmp
 
 def test_options_go_over_a_fleets_simulator():
     fleets = Backend(name="isaaclab", python="mine", device="cuda:1")
-    assert sim.backend_of(None, None, "cpu", fleets) == Backend(name="isaaclab", python="mine")
-    assert sim.backend_of(sim.Simulator.MUJOCO, None, None, fleets).name == "mujoco"
+    assert SimulatorChoice(device="cpu").over(fleets) == Backend(name="isaaclab", python="mine")
+    assert SimulatorChoice(backend="mujoco").over(fleets).name == "mujoco"
     with pytest.raises(InputError, match="add --backend isaaclab"):
-        sim.backend_of(None, None, "cuda:0")
+        SimulatorChoice(device="cuda:0").over()
     with pytest.raises(InputError, match="use cpu, cuda or cuda:N"):
-        sim.backend_of(None, None, "gpu", fleets)
+        SimulatorChoice(device="gpu").over(fleets)
 
 
 def test_models_share_a_layout_unless_their_structure_differs(quadruped):
