@@ -7,7 +7,7 @@ import typer
 
 from covey.cli.console import Json, Seed, progress_bars, show
 
-app = typer.Typer(help="Check the privacy guarantee.", no_args_is_help=True)
+app = typer.Typer()
 
 
 class Mode(StrEnum):

@@ -11,7 +11,7 @@ from covey.cli.console import Json, answer, progress_bars, table, tell
 
 MAX_LINE_BYTES = 2**20
 
-models_app = typer.Typer(help="Get the models that redaction needs.", no_args_is_help=True)
+models_app = typer.Typer()
 
 Models = Annotated[
     Path | None,

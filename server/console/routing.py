@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from fastapi import Depends, HTTPException, Query, Request, Response
+from fastapi import HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 
@@ -77,12 +77,7 @@ class Router:
         return add
 
 
-def _first_fifty(q: Annotated[str, Query(description="Search")] = "", page: int = 1) -> PageParams:
-    return PageParams(q=q, page=page)
-
-
 Listed = Annotated[PageParams, Query()]
-Windowed = Annotated[PageParams, Depends(_first_fifty)]  # beside other parameters of the query
 
 
 def identify(request: Request) -> RequestContext:
