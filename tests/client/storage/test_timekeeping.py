@@ -11,6 +11,7 @@ from covey.client.settings import RobotSettings
 from covey.client.storage import timekeeping
 from covey.client.storage.timekeeping import Timekeeper, counted_time
 from covey.core.protocol.gateway import ErasureOrder
+from covey.lab import in_process
 from tests.client.logs.test_ingest import configured, ingest, record
 from tests.server.erasures.support import hours
 from tests.support import MORNING
@@ -76,10 +77,12 @@ def test_no_kind_of_log_expires_by_a_jump(embedded, monkeypatch):
     def kept_after(seconds):
         embedded.clock.sleep(seconds)
         robot.episodes.expire(30)
-        ingest(embedded, robot, 0)  # which ends with a check-in
+        in_process.process_logs(robot)
         return [len([*robot.directory.path.glob(f"{name}/*")]) for name in ("logs", "days", "bags")]
 
-    assert [kept_after(YEAR.total_seconds()), kept_after(0)] == [[3, 1, 1], [0, 0, 0]]
+    assert kept_after(YEAR.total_seconds()) == [3, 1, 1]
+    embedded.sync()  # which confirms the time
+    assert kept_after(0) == [0, 0, 0]
 
 
 def test_a_visit_is_also_erased_where_a_wrong_clock_put_it():
