@@ -57,7 +57,7 @@ class Shares(Value):
 
 def covey_judge(rules: Rules, stage: Stage, evidence: StageEvidence, day: int) -> Verdict | None:
     finding = analyse_stage(rules, stage, evidence, day)
-    now = Situation(stage=stage, elapsed=timedelta(days=day), finding=finding, looks=day)
+    now = Situation(stage=stage, elapsed=timedelta(days=day), finding=finding, analyses=day)
     decision = judge(rules, now)
     return None if decision.needs_person else decision.verdict
 

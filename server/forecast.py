@@ -140,7 +140,7 @@ def foresee(
     willing = [job.name for job in versions.can_run_jobs(consenting)]
     check_selection(fleet, run.select)
     eligible = [robot for robot in willing if robot not in without]
-    chosen = [robot for robot in everyone if run.select.holds(robot.site, robot.hardware)]
+    chosen = [robot for robot in everyone if robot.is_in(run.select)]
     isolated = sum(robot.isolated for robot in chosen)
     left_out = {
         "not selected": len(everyone) - len(chosen),

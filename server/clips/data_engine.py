@@ -84,7 +84,7 @@ def _usable(
     sites = {
         robot.name: robot.site
         for robot in roster.among(connection, {row.robot for row in rows})
-        if selection.holds(robot.site, robot.hardware) and not robot.isolated
+        if robot.is_in(selection) and not robot.isolated
     }
     return [
         UsableClip(row.robot, row.sha256, row.day, sites[row.robot], fleet)

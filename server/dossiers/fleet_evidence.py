@@ -46,9 +46,7 @@ def gather(
         robots = [
             sums[robot.name]
             for robot in roster.enrolled(connection)
-            if robot.name in sums
-            and selection.holds(robot.site, robot.hardware)
-            and not robot.isolated
+            if robot.name in sums and robot.is_in(selection) and not robot.isolated
         ]
     sources, task = [], defaults.last_task(fleet)
     if stored := evaluations.deciding(fleet, policy.sha256, current, selection):

@@ -229,7 +229,7 @@ def _relatives(
         if release.version not in twins
         and files.intersection(lineage.of(connection, release.policy_sha256).policies)
     }
-    if serving := sorted(descendants & dict(record.productions(connection)).keys()):
+    if serving := sorted(descendants & record.live_versions(connection)):
         raise RefusedError(
             "nothing was revoked, because these releases descend from it and have reached "
             f"production: {', '.join(map(str, serving))}; name them too, or give --keep-descendants"

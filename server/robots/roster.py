@@ -51,6 +51,9 @@ class Enrolled:
     def state(self) -> State:
         return self.dismissal or ("isolated" if self.isolated else "enrolled")
 
+    def is_in(self, selection: Selection) -> bool:
+        return selection.includes(self.site, self.hardware)
+
 
 def enrolled(connection: Connection, name: str | None = None) -> list[Enrolled]:
     fields = robots_table.c[
@@ -106,10 +109,8 @@ def consenting(
     connection: Connection, now: datetime, purpose: Purpose, selection: Selection = EVERYONE
 ) -> list[Enrolled]:
     """The robots that are not isolated, and whose subjects all consent."""
-    chosen = [
-        robot for robot in enrolled(connection) if selection.holds(robot.site, robot.hardware)
-    ]
-    return willing(connection, now, purpose, chosen)
+    selected = [robot for robot in enrolled(connection) if robot.is_in(selection)]
+    return willing(connection, now, purpose, selected)
 
 
 def willing(

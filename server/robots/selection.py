@@ -15,7 +15,7 @@ class Selection(Value):
         """A site's is narrower than a hardware model's, which is narrower than the fleet's."""
         return not self.sites, not self.hardware
 
-    def holds(self, site: str, hardware: str) -> bool:
+    def includes(self, site: str, hardware: str) -> bool:
         return among(site, self.sites or (site,)) and among(hardware, self.hardware or (hardware,))
 
     def covers(self, other: "Selection") -> bool:

@@ -27,7 +27,7 @@ _NEXT = {Stage.SHADOW: Stage.CANARY, Stage.CANARY: Stage.BETA, Stage.BETA: Stage
 _LONGEST_TEXT = 500
 
 
-def outlook(fleet: Fleet, version: int, *, sites: Sequence[str] = ()) -> list[PowerAnalysis]:
+def power_analyses(fleet: Fleet, version: int, *, sites: Sequence[str] = ()) -> list[PowerAnalysis]:
     """What canary and beta could show, before they start. Empty if it would have neither."""
     with fleet.reading() as connection:
         rollout = planning.proposed(fleet, connection, version, sites, shadow_only=False)
@@ -59,14 +59,15 @@ def start(
     with fleet.transaction() as ledger:
         connection, now = ledger.connection, fleet.clock.now()
         rollout = planning.proposed(fleet, connection, version, sites, shadow_only=shadow_only)
-        manifest, weak = catalogue.manifest_of(connection, version), list[PowerAnalysis]()
+        manifest = catalogue.manifest_of(connection, version)
+        underpowered: list[PowerAnalysis] = []
         reason = "forced past its gates" if manifest.overridden else "passed its gates"
         if manifest.evidence and manifest.evidence.basis == "fleet":
             reason += ", with no closed-loop test"
         stage = Stage.SHADOW if shadow or rollout.rules.shadow.always else Stage.CANARY
         if rollout.shadow_only:
             stage, reason = Stage.SHADOW, "it only proposes"
-            planning.pool(connection, rollout, now).first(stage)
+            planning.pool(connection, rollout, now).require_enough(stage)
         elif manifest.parent is None:
             stage, reason = Stage.PRODUCTION, "the fleet's first policy"
         else:
@@ -78,24 +79,24 @@ def start(
                     give("to try it, give {} REASON", "again", advice="to try it, say why above"),
                 )
             pool = planning.pool(connection, rollout, now)
-            weak = [analysis for analysis in pool.power_analyses() if analysis.warning]
-            pool.first(stage)
-            if weak:
-                reason += f"; too few reports for proof in {' and '.join(e.stage for e in weak)}"
-                reason += "" if approval is None else f", so that is waived: {_text(approval)}"
+            underpowered = [analysis for analysis in pool.power_analyses() if analysis.warning]
+            pool.require_enough(stage)
+            if underpowered:
+                stages = " and ".join(analysis.stage for analysis in underpowered)
+                reason += f"; too few reports for proof in {stages}"
+                if approval is not None:
+                    reason += f", so that is waived: {_text(approval)}"
         row = dict(rollout) | {"rules": rollout.rules.model_dump(mode="json")}
         connection.execute(rollouts.insert(), row)
-        order = ManualStep(by=by and _text(by), words=reason)
-        step = transitions.enter(fleet, ledger, rollout, stage, reason, order=order)
-        for weak_stage in weak:
+        manual = ManualStep(by=by and _text(by), words=reason)
+        step = transitions.enter(fleet, ledger, rollout, stage, reason, manual=manual)
+        for analysis in underpowered:
             if approval is None:
-                notifications.tell(
-                    fleet, connection, "rollout.weak", f"Release {version}: {weak_stage.warning}"
-                )
+                text = f"Release {version}: {analysis.warning}"
+                notifications.tell(fleet, connection, "rollout.weak", text)
             else:
-                approving = _act(fleet, weak_stage.stage, "approved", approval, by)
-                changes = {"waived": (Waiver.EVIDENCE,), "in_advance": True}
-                transitions.act(ledger, rollout, approving.model_copy(update=changes))
+                waived = (Waiver.EVIDENCE,)
+                _add_act(ledger, step, "approved", approval, by, waived, ahead_of=analysis.stage)
         return step
 
 
@@ -126,11 +127,8 @@ def approve(
         )
     with fleet.transaction() as ledger:
         step = _on_trial(ledger.connection)
-        approving = _act(fleet, step.stage, "approved", reason or "approved", by)
-        waived = {"waived": tuple(sorted(set(map(Waiver, waive))))}
-        transitions.act(
-            ledger, record.rollout_of(ledger.connection, step), approving.model_copy(update=waived)
-        )
+        waived = tuple(sorted(set(map(Waiver, waive))))
+        _add_act(ledger, step, "approved", reason or "approved", by, waived)
         return _decide(fleet, ledger, step)
 
 
@@ -141,7 +139,7 @@ def pause(fleet: Fleet, reason: str = "", *, by: str | None = None) -> Step:
 
         pause(fleet, "a storm is coming", by="ada")
     """
-    return _switch(fleet, "paused", reason, by)
+    return _pause_or_resume(fleet, "paused", reason, by)
 
 
 def resume(fleet: Fleet, reason: str = "", *, by: str | None = None) -> Step:
@@ -151,7 +149,7 @@ def resume(fleet: Fleet, reason: str = "", *, by: str | None = None) -> Step:
 
         resume(fleet, "the storm has passed", by="ada")
     """
-    return _switch(fleet, "resumed", reason, by)
+    return _pause_or_resume(fleet, "resumed", reason, by)
 
 
 def roll_back(
@@ -172,17 +170,14 @@ def roll_back(
     reason = f"by hand: {_text(reason)}" if reason.strip() else "by hand"
     with fleet.transaction() as ledger:
         connection = ledger.connection
-        latest = record.latest(connection)
-        if version is None and (last := current(connection) or latest[0]).stage not in (
-            Stage.ROLLED_BACK,
-            Stage.SHADOWED,
-        ):
-            version = last.version
         if version is None:
-            raise InputError("the last rollout has been ended; name the release to roll back")
+            last = current(connection) or record.latest(connection)[0]
+            if last.ended:
+                raise InputError("the last rollout has been ended; name the release to roll back")
+            version = last.version
         sites = planning.checked_sites(connection, version, sites)
-        order = ManualStep(by=by and _text(by), words=reason)
-        steps = monitoring.undo(fleet, ledger, version, reason, sites, order)
+        manual = ManualStep(by=by and _text(by), words=reason)
+        steps = monitoring.roll_back_release(fleet, ledger, version, reason, sites, manual)
         if not steps:
             where = " at those sites" if sites else ""
             raise RefusedError(f"release {version} is neither on trial nor in production{where}")
@@ -190,9 +185,9 @@ def roll_back(
 
 
 def take_incident(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) -> None:
-    """It is acted on in the transaction that stores it."""
+    """Store a robot's safety event, and act on it in the same transaction."""
     reports.store_incident(ledger.connection, robot, incident, fleet.clock.now())
-    monitoring.tell_of(fleet, ledger, robot, incident)
+    monitoring.alert_of_incident(fleet, ledger, robot, incident)
     step = current(ledger.connection)
     if step and StageSnapshot(ledger.connection, step, fleet.clock.now()).incident():
         _decide(fleet, ledger, step)
@@ -201,38 +196,36 @@ def take_incident(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) 
 def _decide(fleet: Fleet, ledger: Ledger, step: Step) -> Step:
     connection = ledger.connection
     if why := monitoring.why_obsolete(connection, step):
-        return transitions.take_back(fleet, ledger, step, why)
-    trial, taken = (
-        StageSnapshot(connection, step, fleet.clock.now()),
-        record.analyses(connection, step),
-    )
-    while not (taken and taken[-1].finding.worse) and (analysis := trial.due_analysis(taken)):
+        return transitions.roll_back(fleet, ledger, step, why)
+    trial = StageSnapshot(connection, step, fleet.clock.now())
+    analyses = record.analyses(connection, step)
+    while not (analyses and analyses[-1].finding.worse):
+        if (analysis := trial.due_analysis(analyses)) is None:
+            break
         record.add_analysis(connection, step, analysis)
-        taken.append(analysis)
-    rollout, situation = trial.rollout, trial.situation(taken)
-    decision = judge(rollout.rules, situation)
+        analyses.append(analysis)
+    rollout = trial.rollout
+    decision = judge(rollout.rules, trial.situation(analyses))
     if decision.verdict is Verdict.ROLL_BACK:
-        return transitions.take_back(fleet, ledger, step, decision.reason)
+        return transitions.roll_back(fleet, ledger, step, decision.reason)
     if decision.verdict is Verdict.PROMOTE:
         stage = Stage.SHADOWED if rollout.shadow_only else _NEXT[step.stage]
         return transitions.enter(fleet, ledger, rollout, stage, decision.reason)
     transitions.reconcile(fleet, ledger, step, trial.robots)
     if decision.needs_person:
         text = f"Release {step.version} waits in {step.stage} for {'; '.join(decision.needs)}"
-        notifications.tell(
-            fleet, connection, "rollout.waiting", text, once=f"{step.id} {step.time}"
-        )
+        once = f"{step.id} {step.time}"
+        notifications.tell(fleet, connection, "rollout.waiting", text, once=once)
     return step
 
 
-def _switch(fleet: Fleet, kind: record.RolloutAction, reason: str, by: str | None) -> Step:
+def _pause_or_resume(fleet: Fleet, kind: record.RolloutAction, reason: str, by: str | None) -> Step:
     with fleet.transaction() as ledger:
         step = _on_trial(ledger.connection)
         if record.is_paused(record.acts(ledger.connection, step.rollout)) == (kind == "paused"):
             state = "paused" if kind == "paused" else "not paused"
             raise RefusedError(f"release {step.version} is {state}")
-        rollout = record.rollout_of(ledger.connection, step)
-        transitions.act(ledger, rollout, _act(fleet, step.stage, kind, reason or kind, by))
+        _add_act(ledger, step, kind, reason or kind, by)
         return _decide(fleet, ledger, step)
 
 
@@ -242,16 +235,30 @@ def _on_trial(connection: Connection) -> Step:
     return step
 
 
-def _act(
-    fleet: Fleet, stage: Stage, kind: record.RolloutAction, reason: str, by: str | None
-) -> Act:
-    return Act(
-        stage=stage, kind=kind, time=fleet.clock.now(), by=by and _text(by), reason=_text(reason)
+def _add_act(
+    ledger: Ledger,
+    step: Step,
+    kind: record.RolloutAction,
+    reason: str,
+    by: str | None,
+    waived: tuple[Waiver, ...] = (),
+    ahead_of: Stage | None = None,
+) -> None:
+    act = Act(
+        stage=ahead_of or step.stage,
+        kind=kind,
+        time=ledger.clock.now(),
+        by=by and _text(by),
+        reason=_text(reason),
+        waived=waived,
+        in_advance=ahead_of is not None,
     )
+    transitions.add_act(ledger, step, act)
 
 
 def _text(text: str) -> str:
-    if not (line := " ".join(text.split())) or len(line) > _LONGEST_TEXT or not line.isprintable():
+    line = " ".join(text.split())
+    if not line or len(line) > _LONGEST_TEXT or not line.isprintable():
         raise InputError(
             f"give a reason or a name as plain text, of 1 to {_LONGEST_TEXT} characters"
         )

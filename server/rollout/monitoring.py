@@ -1,4 +1,4 @@
-"""Watch the releases that are in production, and take them back.
+"""Watch the releases that are in production, and roll back those that do harm.
 
 There are no controls any more, so only a loss that the fleet's own drift cannot explain counts.
 """
@@ -15,7 +15,6 @@ from covey.server.alerts import notifications
 from covey.server.fleet import Fleet
 from covey.server.robots import roster
 from covey.server.rollout import transitions
-from covey.server.settings.rollout import Stage
 from covey.server.signing import catalogue
 from covey.server.staging import record, reports
 from covey.server.staging.evidence import DAY, past_days, policies
@@ -23,48 +22,49 @@ from covey.server.staging.interim_analysis import StageEvidence, analyse_product
 from covey.server.staging.production import served
 from covey.server.staging.record import InterimAnalysis, Step
 
-_FOR_REPORTS = timedelta(hours=6)  # after a day has ended
+_WAIT_FOR_REPORTS = timedelta(hours=6)  # after a day has ended
 _RECENT = 3 * DAY
 
 
 def watch(fleet: Fleet, ledger: Ledger) -> None:
     """Once a day. A new release is compared with its parent, and an older one with its own past."""
     connection, now = ledger.connection, fleet.clock.now()
-    day, live = (now - _FOR_REPORTS).date() - DAY, record.live(connection)
-    for step in _in_use(connection, live):
-        number, taken = (day - step.time.date()).days + 1, record.analyses(connection, step, 1)
-        if number <= (taken[-1].number if taken else 0):
+    day = (now - _WAIT_FOR_REPORTS).date() - DAY
+    live, rules = record.live(connection), fleet.settings.rollout
+    in_use = {record.serving(live, robot) for robot in roster.enrolled(connection)}
+    for step, _ in live:
+        number = (day - step.time.date()).days + 1
+        last = record.analyses(connection, step, 1)
+        if step not in in_use or number <= (last[0].number if last else 0):
             continue
-        rollout, (old, new) = (
-            record.rollout_of(connection, step),
-            policies(connection, step.version),
-        )
-        rules, first = fleet.settings.rollout, max(day - _RECENT + DAY, step.time.date())
-        fresh = old != new and number <= rules.production.days
+        old, new = policies(connection, step.version)
+        is_new = old != new and number <= rules.production.days
+        first = max(day - _RECENT + DAY, step.time.date())
         past = first - rules.history_days * DAY, first - DAY
-        if fresh:
-            past = past_days(connection, rollout, now)
+        if is_new:
+            past = past_days(connection, record.rollout_of(connection, step), now)
         monitored = reports.monitored(connection, now)
         names = [robot.name for robot in served(connection, live, step) if robot.name in monitored]
         evidence = StageEvidence(
-            before=reports.summed(connection, now, names, past, old if fresh else new),
+            before=reports.summed(connection, now, names, past, old if is_new else new),
             after=reports.summed(connection, now, names, (first, day), new),
             trying=np.ones(len(names), dtype=bool),
         )
         finding = analyse_production(rules, evidence)
-        record.add_analysis(
-            connection, step, InterimAnalysis(number=number, time=now, finding=finding)
-        )
-        if finding.worse and fresh and not transitions.why_irreplaceable(ledger, step):
-            undo(fleet, ledger, step.version, f"worse in production: {finding.summary}")
+        analysis = InterimAnalysis(number=number, time=now, finding=finding)
+        record.add_analysis(connection, step, analysis)
+        if finding.worse and is_new and not transitions.why_irreplaceable(connection, step):
+            roll_back_release(
+                fleet, ledger, step.version, f"worse in production: {finding.summary}"
+            )
             return
-        if finding.concerns and not (taken and taken[-1].finding.concerns):
+        if finding.concerns and not (last and last[0].finding.concerns):
             text = f"Release {step.version} does worse in production than its robots did before"
             notifications.tell(fleet, connection, "production.worse", text)
 
 
-def tell_of(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) -> None:
-    """One robot's event does not take a release from the whole fleet, but people hear of it."""
+def alert_of_incident(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) -> None:
+    """One robot's event sends an alert, but does not take a release from the whole fleet."""
     connection, kind = ledger.connection, incident.kind
     step = record.serving(record.live(connection), roster.find(connection, robot))
     routine = kind in fleet.settings.rollout.routine_events and kind != REVERTED
@@ -74,39 +74,32 @@ def tell_of(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) -> Non
         notifications.tell(fleet, connection, "production.incident", text, once=once)
 
 
-def undo(
+def roll_back_release(
     fleet: Fleet,
     ledger: Ledger,
     version: int,
     reason: str,
     sites: Sequence[str] = (),
-    order: transitions.ManualStep | None = None,
+    manual: transitions.ManualStep | None = None,
 ) -> list[Step]:
     """Roll back each rollout of the release, and a trial that builds on it."""
-    connection, done = ledger.connection, []
-    reaches = record.audiences(connection)
+    connection, audiences = ledger.connection, record.audiences(ledger.connection)
+    rollbacks = []
     for step in record.latest(connection):
-        reach = reaches[step.rollout]
-        its_sites = [site for site in sites if reach.has(site)]
-        ended = step.stage in (Stage.ROLLED_BACK, Stage.SHADOWED)
-        if step.version == version and not ended and (its_sites or not sites):
-            done.append(
-                transitions.take_back(fleet, ledger, step, reason, sites=its_sites, order=order)
+        at_sites = [site for site in sites if audiences[step.rollout].has_site(site)]
+        if step.version == version and not step.ended and (at_sites or not sites):
+            rollbacks.append(
+                transitions.roll_back(fleet, ledger, step, reason, sites=at_sites, manual=manual)
             )
     if (trial := record.current(connection)) and (why := why_obsolete(connection, trial)):
-        transitions.take_back(fleet, ledger, trial, why)
-    return done
+        transitions.roll_back(fleet, ledger, trial, why)
+    return rollbacks
 
 
 def why_obsolete(connection: Connection, step: Step) -> str | None:
     if step.version in catalogue.revoked(connection):
         return "it was revoked"
     parent = catalogue.manifest_of(connection, step.version).parent
-    if parent not in dict(record.productions(connection)):
+    if parent not in record.live_versions(connection):
         return f"release {parent}, which it was compared with, has left production"
     return None
-
-
-def _in_use(connection: Connection, live: list[tuple[Step, record.ReleaseAudience]]) -> list[Step]:
-    used = {record.serving(live, robot) for robot in roster.enrolled(connection)}
-    return [step for step, _ in live if step in used]

@@ -8,7 +8,6 @@ import numpy as np
 from sqlalchemy import Connection, func, select
 
 from covey.core.errors import InputError, RefusedError
-from covey.core.protocol.health import REVERTED
 from covey.core.text.names import alike, among
 from covey.core.values import Value
 from covey.server.fleet import Fleet
@@ -16,20 +15,19 @@ from covey.server.robots import roster
 from covey.server.robots.selection import Selection
 from covey.server.settings.rollout import Rules, Stage
 from covey.server.signing import catalogue
-from covey.server.signing.catalogue import require_approved
 from covey.server.staging import production, record, reports
 from covey.server.staging.canary_selection import CanaryCandidate, pick
 from covey.server.staging.evidence import past_days, policies
 from covey.server.staging.interim_analysis import LEAST_CONTROLS, Tally, chance
 from covey.server.staging.record import Rollout
-from covey.server.storage.tables.rollout import incidents, rollouts
+from covey.server.storage.tables.rollout import rollouts
 
 _LIKELY = 0.5
 _SHARES = 0.15, 0.2, 0.3, 0.4, 0.5  # that are tried, for a remedy
 
 
 class PowerAnalysis(Value):
-    """For a policy that is just as good as the old one, if robots work as they have."""
+    """How likely a stage is to pass an equally good policy, if robots work as they have."""
 
     stage: Stage
     robots: int
@@ -40,7 +38,7 @@ class PowerAnalysis(Value):
 
 
 @dataclass(frozen=True)
-class Pool:
+class CandidatePool:
     """The monitored robots that run the release's parent."""
 
     rollout: Rollout
@@ -50,11 +48,11 @@ class Pool:
     past: Tally
 
     def pick(self, stage: Stage, already: list[str]) -> list[str]:
-        lot = f"{self.policy_sha256} {self.rollout.id}"
-        return pick(self.rollout.rules, stage, self.candidates, self.audience, lot, already)
+        seed = f"{self.policy_sha256} {self.rollout.id}"
+        return pick(self.rollout.rules, stage, self.candidates, self.audience, seed, already)
 
-    def first(self, stage: Stage) -> list[str]:
-        """Refuses a stage that has too few robots."""
+    def require_enough(self, stage: Stage) -> list[str]:
+        """Give the robots of a rollout's first stage, or refuse if they are too few."""
         robots, least = self.pick(stage, []), self.rollout.rules.of(stage).robots
         if len(robots) < least:
             raise RefusedError(
@@ -65,15 +63,13 @@ class Pool:
         return robots
 
     def power_analyses(self) -> list[PowerAnalysis]:
-        canaries = self.first(Stage.CANARY)
+        canaries = self.require_enough(Stage.CANARY)
         return [self._power(Stage.CANARY, canaries), self._power(Stage.BETA, canaries)]
 
     def _power(self, stage: Stage, canaries: list[str]) -> PowerAnalysis:
         stage_rules, robots = self.rollout.rules.judged(stage), self.pick(stage, canaries)
         chances = [self._chance(stage, robots, days) for days in range(1, stage_rules.days + 1)]
-        days = next(
-            (day for day, stage_chance in enumerate(chances, 1) if stage_chance >= _LIKELY), None
-        )
+        days = next((day for day, value in enumerate(chances, 1) if value >= _LIKELY), None)
         warning = None
         if days is None:
             warning = (
@@ -97,9 +93,7 @@ class Pool:
         if known < (least := stage_rules.robots + LEAST_CONTROLS):
             return f"it takes {least} robots that have reported lately, and {known} have"
         for share in _SHARES:
-            wider = rules.model_copy(
-                update={stage.value: stage_rules.model_copy(update={"share": share})}
-            )
+            wider = _with_share(rules, stage, share)
             robots = pick(wider, stage, self.candidates, self.audience, "", canaries)
             if self._chance(stage, robots, stage_rules.days) >= _LIKELY:
                 return f"share = {share} in [rollout.{stage}] of fleet.toml would do"
@@ -113,11 +107,10 @@ class Pool:
 def proposed(
     fleet: Fleet, connection: Connection, version: int, sites: Sequence[str], *, shadow_only: bool
 ) -> Rollout:
-    manifest, sites = (
-        catalogue.manifest_of(connection, version),
-        checked_sites(connection, version, sites),
-    )
-    require_approved(connection, version)
+    """Check that the release may be rolled out now, and give the rollout, which is not stored."""
+    manifest = catalogue.manifest_of(connection, version)
+    sites = checked_sites(connection, version, sites)
+    catalogue.require_approved(connection, version)
     if step := record.current(connection):
         raise RefusedError(f"release {step.version} is still in {step.stage}")
     selection = catalogue.selection_of(connection, version)
@@ -130,18 +123,9 @@ def proposed(
             f"release {version} was not validated against the one in production; "
             "validate its policy again, and sign it as a new release"
         )
-    _check_listed_sites(connection, rules := fleet.settings.rollout)
-    if manifest.shadow_only and not fleet.settings.simulated_as:
-        # Its dossier rests on these robots, and some of them will have no takeover.
-        audience = [
-            robot
-            for robot in production.audience(connection, version)
-            if among(robot.site, sites or (robot.site,))
-        ]
-        wanted = 2 * fleet.settings.validation.shadow_robots / max(len(audience), 1)
-        wider = rules.shadow.model_copy(update={"share": max(rules.shadow.share, min(wanted, 1.0))})
-        rules = rules.model_copy(update={"shadow": wider})
-    return Rollout(
+    rules = fleet.settings.rollout
+    _check_listed_sites(connection, rules)
+    rollout = Rollout(
         id=(connection.scalar(select(func.max(rollouts.c.id))) or 0) + 1,
         version=version,
         began=fleet.clock.now(),
@@ -149,6 +133,18 @@ def proposed(
         shadow_only=shadow_only or manifest.shadow_only,
         rules=rules,
     )
+    if not manifest.shadow_only or fleet.settings.simulated_as:
+        return rollout
+    # Its dossier rests on these robots, and some of them will have no takeover.
+    audience = production.rollout_audience(connection, rollout)
+    wanted = 2 * fleet.settings.validation.shadow_robots / max(len(audience), 1)
+    share = max(rules.shadow.share, min(wanted, 1.0))
+    return rollout.model_copy(update={"rules": _with_share(rules, Stage.SHADOW, share)})
+
+
+def _with_share(rules: Rules, stage: Stage, share: float) -> Rules:
+    stage_rules = rules.of(stage).model_copy(update={"share": share})
+    return rules.model_copy(update={stage.value: stage_rules})
 
 
 def _check_listed_sites(connection: Connection, rules: Rules) -> None:
@@ -164,9 +160,8 @@ def _check_listed_sites(connection: Connection, rules: Rules) -> None:
 
 def checked_sites(connection: Connection, version: int, sites: Sequence[str]) -> tuple[str, ...]:
     catalogue.manifest_of(connection, version)
-    known_sites = (
-        sorted({robot.site for robot in production.audience(connection, version)}) if sites else []
-    )
+    audience = production.audience(connection, version) if sites else []
+    known_sites = sorted({robot.site for robot in audience})
     for site in sites:
         if not among(site, known_sites):
             some = ", ".join(known_sites[:20]) or "none"
@@ -174,19 +169,11 @@ def checked_sites(connection: Connection, version: int, sites: Sequence[str]) ->
     return tuple(sorted({alike(site, known_sites)[0] for site in sites}))
 
 
-def pool(connection: Connection, rollout: Rollout, now: datetime) -> Pool:
-    version, (old, new) = rollout.version, policies(connection, rollout.version)
-    reach = record.audiences(connection).get(rollout.id) or record.ReleaseAudience(
-        only=rollout.sites
-    )
-    audience = [
-        robot
-        for robot in production.audience(connection, version)
-        if reach.holds(robot.site, robot.hardware)
-    ]
-    live, parent = record.live(connection), catalogue.manifest_of(connection, version).parent
-    reverted = select(incidents.c.robot).filter_by(policy_sha256=new, kind=REVERTED)
-    able = reports.monitored(connection, now) - set(connection.scalars(reverted))
+def pool(connection: Connection, rollout: Rollout, now: datetime) -> CandidatePool:
+    old, new = policies(connection, rollout.version)
+    parent = catalogue.manifest_of(connection, rollout.version).parent
+    audience, live = production.rollout_audience(connection, rollout), record.live(connection)
+    able = reports.monitored(connection, now) - reports.reverted(connection, new)
     robots = [
         robot
         for robot in audience
@@ -198,4 +185,4 @@ def pool(connection: Connection, rollout: Rollout, now: datetime) -> Pool:
         CanaryCandidate(robot.name, robot.site, successes / episodes if episodes else None)
         for robot, successes, episodes in zip(robots, past.successes, past.episodes, strict=True)
     ]
-    return Pool(rollout, new, len(audience), candidates, past)
+    return CandidatePool(rollout, new, len(audience), candidates, past)

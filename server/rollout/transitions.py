@@ -1,4 +1,4 @@
-"""Carry out a decision: store the step, assign the robots, and tell the ledger and the people."""
+"""Carry out a decision: store the step, assign the robots, record it, and send an alert."""
 
 from collections.abc import Collection, Sequence
 from datetime import datetime
@@ -19,7 +19,7 @@ from covey.server.rollout import planning
 from covey.server.settings.rollout import TRIALS, Stage
 from covey.server.signing import catalogue
 from covey.server.staging import production, record
-from covey.server.staging.record import Act, ReleaseAudience, Rollout, Step
+from covey.server.staging.record import Act, Rollout, Step
 from covey.server.storage.tables import rollout as tables
 
 
@@ -30,7 +30,7 @@ class ManualStep(Value):
     words: str
 
 
-class Ending(Value):
+class RolloutOutcome(Value):
     """A promotion to production or a rollback, as the journal keeps it for a restore."""
 
     format: Literal[1] = 1
@@ -43,7 +43,7 @@ class Ending(Value):
     rollout_sites: tuple[str, ...]
 
 
-ENDINGS = EntryKind("rollouts", Ending)
+OUTCOMES = EntryKind("rollouts", RolloutOutcome)
 
 
 def enter(
@@ -53,109 +53,100 @@ def enter(
     stage: Stage,
     reason: str,
     *,
-    order: ManualStep | None = None,
+    manual: ManualStep | None = None,
 ) -> Step:
-    """Any stage but a rollback."""
+    """Move a rollout into any stage but a rollback, and assign the stage's robots."""
     connection, now, version = ledger.connection, fleet.clock.now(), rollout.version
     before = record.current(connection)
     earlier = record.members(connection, before, trying=True) if before else []
     if stage in TRIALS:
         pool = planning.pool(connection, rollout, now)
         robots = pool.pick(stage, earlier if stage is Stage.BETA else [])
-        step = _add(fleet, ledger, rollout, stage, len(robots), reason, order=order)
-        names = (
-            robots if stage is Stage.SHADOW else [candidate.name for candidate in pool.candidates]
-        )
+        step = _add_step(fleet, ledger, rollout, stage, len(robots), reason, manual=manual)
+        names = robots if stage is Stage.SHADOW else [robot.name for robot in pool.candidates]
         row, chosen = {"step": step.id, "day": now.date()}, set(robots)
         if rows := [row | {"robot": name, "trying": name in chosen} for name in names]:
             connection.execute(tables.members.insert(), rows)
         for name in robots:
             roster.note(ledger, "rollout.trial", name, version=version, stage=stage)
     else:
-        reach = record.audiences(connection)[rollout.id]
-        audience = production.audience(connection, version) if stage is Stage.PRODUCTION else []
-        robots = [robot.name for robot in audience if reach.holds(robot.site, robot.hardware)]
-        step = _add(fleet, ledger, rollout, stage, len(robots), reason, order=order)
+        robots = []
+        if stage is Stage.PRODUCTION:
+            robots = [robot.name for robot in production.rollout_audience(connection, rollout)]
+        step = _add_step(fleet, ledger, rollout, stage, len(robots), reason, manual=manual)
     if stage is not Stage.SHADOWED:
         assignments.assign(fleet, ledger, robots, version, shadow=stage is Stage.SHADOW)
-    _release(fleet, ledger, set(earlier) - set(robots))
+    _assign_production(fleet, ledger, set(earlier) - set(robots))
     return step
 
 
-def take_back(
+def roll_back(
     fleet: Fleet,
     ledger: Ledger,
     step: Step,
     reason: str,
     *,
     sites: Sequence[str] = (),
-    order: ManualStep | None = None,
+    manual: ManualStep | None = None,
 ) -> Step:
     """Each robot gets a newer assignment, of the release that is then in production for it."""
     connection, rollout = ledger.connection, record.rollout_of(ledger.connection, step)
-    if step.stage is Stage.PRODUCTION and (why := why_irreplaceable(ledger, step)):
+    if step.stage is Stage.PRODUCTION and (why := why_irreplaceable(connection, step)):
         raise RefusedError(why)
     live = record.live(connection)
     affected = [
         robot.name
         for robot in roster.enrolled(connection)
         if among(robot.site, sites or (robot.site,))
-        and (record.serving(live, robot) == step or _is_lent(connection, live, robot, step))
+        and (record.serving(live, robot) == step or _is_trying(connection, live, robot, step))
     ]
-    back = _add(
-        fleet, ledger, rollout, Stage.ROLLED_BACK, len(affected), reason, tuple(sites), order
+    rollback = _add_step(
+        fleet, ledger, rollout, Stage.ROLLED_BACK, len(affected), reason, tuple(sites), manual
     )
-    _release(fleet, ledger, affected)
-    return back
+    _assign_production(fleet, ledger, affected)
+    return rollback
 
 
-def why_irreplaceable(ledger: Ledger, step: Step) -> str | None:
-    live = record.live(ledger.connection)
-    selection = catalogue.selection_of(ledger.connection, step.version)
-    if any(
-        live_step.version != step.version and reach.covers(selection) for live_step, reach in live
-    ):
+def why_irreplaceable(connection: Connection, step: Step) -> str | None:
+    live = record.live(connection)
+    others = [audience for other, audience in live if other.version != step.version]
+    selection = catalogue.selection_of(connection, step.version)
+    if any(audience.covers(selection) for audience in others):
         return None
     return f"no other release could take the place of release {step.version}; roll out a new one"
 
 
 def reconcile(fleet: Fleet, ledger: Ledger, step: Step, robots: Collection[str]) -> None:
-    """Just these have the release on trial: nobody tries one unwatched."""
-    connection = ledger.connection
-    live, others = record.live(connection), roster.enrolled(connection)
-    others = [robot for robot in others if robot.name not in robots]
-    _release(
-        fleet, ledger, [robot.name for robot in others if _is_lent(connection, live, robot, step)]
-    )
+    """Give the release on trial to these robots and no others, so that none tries it unwatched."""
+    connection, live = ledger.connection, record.live(ledger.connection)
+    others = [robot for robot in roster.enrolled(connection) if robot.name not in robots]
+    leaving = [robot.name for robot in others if _is_trying(connection, live, robot, step)]
+    _assign_production(fleet, ledger, leaving)
     assignments.assign(fleet, ledger, robots, step.version, shadow=step.stage is Stage.SHADOW)
 
 
-def act(ledger: Ledger, rollout: Rollout, action: Act) -> None:
-    row = dict(action) | {"rollout": rollout.id}
-    ledger.connection.execute(tables.acts.insert(), row)
-    facts = action.model_dump(mode="json", exclude={"kind", "time"})
-    ledger.append(f"rollout.{action.kind}", version=rollout.version, **facts)
+def add_act(ledger: Ledger, step: Step, act: Act) -> None:
+    ledger.connection.execute(tables.acts.insert(), dict(act) | {"rollout": step.rollout})
+    facts = act.model_dump(mode="json", exclude={"kind", "time"})
+    ledger.append(f"rollout.{act.kind}", version=step.version, **facts)
 
 
-def _is_lent(
-    connection: Connection,
-    live: list[tuple[Step, ReleaseAudience]],
-    robot: roster.Enrolled,
-    step: Step,
+def _is_trying(
+    connection: Connection, live: record.LiveRollouts, robot: roster.Enrolled, step: Step
 ) -> bool:
-    """Whether it has the release on trial. An earlier rollout may have given it that for good."""
+    """False if an earlier rollout gave the robot that release for good."""
     if step.stage is Stage.SHADOW:
         return assignments.assigned(connection, robot.name)[1] == step.version
     own = record.serving(live, robot)
     return not step.settled and robot.version == step.version != (own and own.version)
 
 
-def _release(fleet: Fleet, ledger: Ledger, robots: Collection[str]) -> None:
+def _assign_production(fleet: Fleet, ledger: Ledger, robots: Collection[str]) -> None:
     for name in sorted(robots):
         assignments.assign_production(fleet, ledger, name)
 
 
-def _add(
+def _add_step(
     fleet: Fleet,
     ledger: Ledger,
     rollout: Rollout,
@@ -163,23 +154,23 @@ def _add(
     robots: int,
     reason: str,
     sites: tuple[str, ...] = (),
-    order: ManualStep | None = None,
+    manual: ManualStep | None = None,
 ) -> Step:
     connection, version = ledger.connection, rollout.version
     row = {"rollout": rollout.id, "version": version, "stage": stage, "time": fleet.clock.now()}
     row |= {"robots": robots, "reason": reason, "sites": sites}
     number = connection.scalar(tables.stages.insert().values(row).returning(tables.stages.c.id))
-    gist = reason.partition(":")[0]  # the figures after it come from a few people's homes
-    facts = {"reason": gist, "sites": len(sites), **dict(order or ())}
+    headline = reason.partition(":")[0]  # the figures after it come from a few people's homes
+    facts = {"reason": headline, "sites": len(sites), **dict(manual or ())}
     ledger.append("rollout.stage", version=version, stage=stage, robots=robots, **facts)
     manifest = catalogue.manifest_of(connection, version)
     if manifest.parent is not None:
         where = f" at {len(sites)} of its sites" if sites else ""
         state = f"in {stage}" if stage in (*TRIALS, Stage.PRODUCTION) else stage
-        text = f"Release {version} is {state}{where}, on {robots} robots: {gist}"
+        text = f"Release {version} is {state}{where}, on {robots} robots: {headline}"
         notifications.tell(fleet, connection, f"rollout.{stage.name.lower()}", text)
         if stage in (Stage.PRODUCTION, Stage.ROLLED_BACK):
-            ending = Ending(
+            outcome = RolloutOutcome(
                 rollout=rollout.id,
                 began=rollout.began,
                 version=version,
@@ -188,5 +179,5 @@ def _add(
                 sites=sites,
                 rollout_sites=rollout.sites,
             )
-            ledger.journal.record(ENDINGS, ending.model_dump_json(), ending)
+            ledger.journal.record(OUTCOMES, outcome.model_dump_json(), outcome)
     return Step.model_validate(row | {"id": number})

@@ -163,7 +163,7 @@ def eligible(connection: Connection, now: datetime, run: Run) -> list[Enrolled]:
 def wants(connection: Connection, robot: Enrolled, granted: Collection[Purpose]) -> bool:
     active = runs.c.state.in_((RunState.RUNNING, RunState.STOPPING)) & runs.c.purpose.in_(granted)
     return any(
-        Selection.model_validate(row.selection).holds(robot.site, robot.hardware)
+        robot.is_in(Selection.model_validate(row.selection))
         and robot.name not in (row.left_out or ())
         for row in connection.execute(select(runs.c.selection, runs.c.left_out).where(active))
     )

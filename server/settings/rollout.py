@@ -26,7 +26,7 @@ class StageRules(Value):
     robots: int = Field(default=2, ge=1, le=10**6)  # the fewest robots in the stage
     share: float = Field(default=0.1, ge=0, le=1)  # of the release's robots, if that is more
     hours: float = Field(default=24.0, ge=0, le=24 * 60)  # the least that it lasts
-    days: int = Field(default=3, ge=1, le=60)  # in which it can pass, with one look each
+    days: int = Field(default=3, ge=1, le=60)  # in which it can pass, with one analysis each
     approval: bool = False  # a person must agree before it ends
 
     def size(self, audience: int) -> int:
@@ -41,7 +41,7 @@ class Canary(StageRules):
 
 class Beta(StageRules):
     share: float = Field(default=0.1, ge=0, le=0.5)  # of the release's robots, if that is more
-    days: int = Field(default=7, ge=1, le=60)  # in which it can pass, with one look each
+    days: int = Field(default=7, ge=1, le=60)  # in which it can pass, with one analysis each
     margin: float = Field(default=0.10, gt=0, lt=1)  # the loss of success that it must rule out
 
 

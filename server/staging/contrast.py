@@ -3,8 +3,8 @@
 Under the old policy a robot would now succeed at its own past odds, times a factor that the
 controls show. The loss is that rate less the observed one, averaged over the stage's robots. It is
 tested by a quasi-likelihood score test, whose variance has four parts: chance in the episodes, the
-robots' drift as seen among the controls, the policy's suiting one robot better than another, and
-the error in the pasts and in the factor.
+robots' drift as seen among the controls, differences between robots in the policy's effect, and
+the error in the past rates and in the factor.
 """
 
 import math
@@ -18,10 +18,10 @@ from covey.core.values import Array
 # Standard deviations on the logit, for what the reports at hand are too few to show.
 _DAILY = 0.2  # of one robot from day to day
 _FLEET = 0.5  # of the whole fleet, when there are no controls
-_SUITING, _SUITING_SHARE = 0.2, 1 / 3  # of the effect: at least this, or this much of the pasts'
+_EFFECT, _EFFECT_SHARE = 0.2, 1 / 3  # of the effect: this, or this share of the past rates'
 _PRIOR_ROBOTS = 4  # that those assumptions weigh as much as
 _MOST_PRIOR_EPISODES = 50.0
-_RAREST = 1e-6
+_SMALLEST_RATE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -34,41 +34,46 @@ class Rate:
 
 
 class Contrast:
-    """Every robot has episodes `after`, and at least one is `trying`. A past may be empty."""
+    """Compares the robots that are `trying` a policy with their own past and with the controls.
+
+    Every robot has episodes `after`, and at least one is `trying`. It may have none `before`.
+    """
 
     def __init__(self, before: Rate, after: Rate, trying: Array) -> None:
         past, past_variance = _shrunk(before)
-        odds, seen = scipy.special.logit(past), after.good / after.episodes
+        odds, observed = scipy.special.logit(past), after.good / after.episodes
         control = ~trying & (before.episodes > 0)
-        self.controls, self._past = int(control.sum()), odds
+        self.controls = int(control.sum())
+        self._past = odds
         if not self.controls:
             control = ~trying
         shift, weights = 0.0, 1 / (1 / after.episodes[control] + 0.02)  # a busy robot is still one
         if control.any():
             total = after.episodes[control].sum()
-            rate = (total * np.average(seen[control], weights=weights) + 0.5) / (total + 1)
+            rate = (total * np.average(observed[control], weights=weights) + 0.5) / (total + 1)
             shift = _shift(odds[control], rate, weights)
-        expected = np.clip(scipy.special.expit(odds + shift), _RAREST, 1 - _RAREST)
+        expected = np.clip(scipy.special.expit(odds + shift), _SMALLEST_RATE, 1 - _SMALLEST_RATE)
         slope = expected * (1 - expected)
         inherited = past_variance * (slope / (past * (1 - past))) ** 2
         drift = _DAILY**2 * (1 / after.days + 1 / np.maximum(before.days, 1))
         variance = slope / after.episodes + slope**2 * drift + inherited
-        self._dispersion = _dispersion((seen - expected)[control], variance[control])
+        self._dispersion = _dispersion((observed - expected)[control], variance[control])
         shift_variance = _FLEET**2
         if control.any():
             shift_variance = self._dispersion * (weights**2 @ variance[control])
             shift_variance /= (weights @ slope[control]) ** 2
 
-        self._odds, self._seen = (odds + shift)[trying], seen[trying]
+        self._odds, self._observed = (odds + shift)[trying], observed[trying]
         self._episodes, self._drift = after.episodes[trying], drift[trying]
         self._inherited, self._expected = inherited[trying], expected[trying]
         self._common = float(slope[trying].mean() ** 2 * shift_variance)
-        self._suiting = max(_SUITING, _SUITING_SHARE * float(odds.std())) ** 2
-        self._freedom = _PRIOR_ROBOTS + len(self._seen) - 1 + max(int(control.sum()) - 1, 0)
-        self.expected, self.observed = float(self._expected.mean()), float(self._seen.mean())
+        self._effect = max(_EFFECT, _EFFECT_SHARE * float(odds.std())) ** 2
+        self._freedom = _PRIOR_ROBOTS + len(self._observed) - 1 + max(int(control.sum()) - 1, 0)
+        self.expected, self.observed = float(self._expected.mean()), float(self._observed.mean())
         self.loss = self.expected - self.observed
-        fitted, self._scatter = self._rates(self.loss), 1.0
-        self._scatter = _dispersion(self._seen - fitted, self._variances(fitted))
+        fitted = self._rates(self.loss)
+        self._scatter = 1.0  # until the next line has measured it
+        self._scatter = _dispersion(self._observed - fitted, self._variances(fitted))
 
     def quantile(self, level: float) -> float:
         return -float(scipy.special.stdtrit(self._freedom, level))
@@ -78,7 +83,7 @@ class Contrast:
         variances = self._variances(self._rates(loss), longer)
         return math.sqrt(variances.mean() / len(variances) + self._common / longer)
 
-    def local(self, margin: float) -> float:
+    def local_margin(self, margin: float) -> float:
         """What these robots would lose today under a policy that costs the fleet `margin`.
 
         Robots that always succeed, or never do, and good days, show less than the fleet would lose.
@@ -89,7 +94,7 @@ class Contrast:
 
     def rules_out(self, margin: float, loss: float | None = None) -> float:
         """By how many standard errors the loss lies under the fleet's margin."""
-        local = self.local(margin)
+        local = self.local_margin(margin)
         return (local - (self.loss if loss is None else loss)) / self.error(local)
 
     def exceeds(self, margin: float) -> float:
@@ -101,7 +106,7 @@ class Contrast:
         rates = np.clip(self._expected - margin, 0.05, 0.95)
         slope = rates * (1 - rates)
         variance = slope / self._episodes + slope**2 * self._drift + self._inherited
-        losses = self._expected - self._seen
+        losses = self._expected - self._observed
         return np.asarray((losses - margin) / np.sqrt(self._dispersion * variance + self._common))
 
     def _rates(self, loss: float) -> Array:
@@ -112,7 +117,7 @@ class Contrast:
     def _variances(self, rates: Array, longer: float = 1.0) -> Array:
         slope = rates * (1 - rates)
         own = (slope / self._episodes + slope**2 * self._drift) / longer + self._inherited
-        return np.asarray(self._scatter * (self._dispersion * own + slope**2 * self._suiting))
+        return np.asarray(self._scatter * (self._dispersion * own + slope**2 * self._effect))
 
 
 def ratio(before: Array, after: Array, trying: Array, level: float) -> tuple[float, float] | None:
@@ -140,7 +145,7 @@ def _shrunk(rate: Rate) -> tuple[Array, Array]:
         between = rates.var(ddof=1) if len(rates) > 1 else 0.0
         strength = min(max(mean * (1 - mean) / (between + 1e-12) - 1, 1.0), _MOST_PRIOR_EPISODES)
     past = (rate.good + strength * mean) / (rate.episodes + strength)
-    past = np.clip(past, _RAREST, 1 - _RAREST)
+    past = np.clip(past, _SMALLEST_RATE, 1 - _SMALLEST_RATE)
     return past, past * (1 - past) / (rate.episodes + strength + 1)
 
 
@@ -154,7 +159,7 @@ def _dispersion(residuals: Array, variances: Array) -> float:
 
 def _shift(odds: Array, rate: float, weights: Array | None = None) -> float:
     """What must be added to every logit to give this mean rate."""
-    rate = min(max(rate, _RAREST), 1 - _RAREST)
+    rate = min(max(rate, _SMALLEST_RATE), 1 - _SMALLEST_RATE)
     shares = np.full(len(odds), 1 / len(odds)) if weights is None else weights / weights.sum()
     logit, expit = scipy.special.logit, scipy.special.expit
     least, most = logit(rate) - odds.max() - 1e-3, logit(rate) - odds.min() + 1e-3

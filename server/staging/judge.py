@@ -33,7 +33,7 @@ class Situation:
     stage: Stage
     elapsed: timedelta
     finding: InterimResult | None  # of the latest analysis
-    looks: int
+    analyses: int  # so far
     missing: int = 0  # of the stage's robots: silent, erased, isolated, or without consent
     incident: str | None = None
     paused: bool = False
@@ -49,49 +49,54 @@ class StageDecision(Value):
     needs_person: bool = False  # waiting will not do
 
 
-def judge(rules: Rules, now: Situation) -> StageDecision:
-    """Silence is never success."""
-    stage_rules, finding = rules.of(now.stage), now.finding
-    if now.incident:
-        return StageDecision(verdict=Verdict.ROLL_BACK, reason=f"a safety event: {now.incident}")
-    if finding and finding.worse:
+def judge(rules: Rules, situation: Situation) -> StageDecision:
+    """Decide whether to promote, wait or roll back. Silence is never success."""
+    stage_rules, finding = rules.of(situation.stage), situation.finding
+    if situation.incident:
         return StageDecision(
-            verdict=Verdict.ROLL_BACK, reason=f"worse than before: {finding.summary}"
+            verdict=Verdict.ROLL_BACK, reason=f"a safety event: {situation.incident}"
         )
-    seen = finding.summary if finding else "no day has been reported yet"
-    lacking = _lacking(rules, now)
+    if finding and finding.worse:
+        reason = f"worse than before: {finding.summary}"
+        return StageDecision(verdict=Verdict.ROLL_BACK, reason=reason)
+    summary = finding.summary if finding else "no day has been reported yet"
+    lacking = _lacking(rules, situation)
     needs = [*lacking]
-    if unapproved := stage_rules.approval and not now.approved:
+    unapproved = stage_rules.approval and not situation.approved
+    if unapproved:
         needs.append("an approval")
-    if (hours := stage_rules.hours - now.elapsed / timedelta(hours=1)) > 0:
+    if (hours := stage_rules.hours - situation.elapsed / timedelta(hours=1)) > 0:
         needs.append(f"{hours:.1f} more hours")
-    if now.paused:
+    if situation.paused:
         needs.append("to be resumed")
     if not needs:
-        proved = finding and finding.no_worse and not (now.missing or finding.concerns)
-        reason = f"{'no worse' if proved else 'approved'} in {now.stage}: {seen}"
+        proved = finding and finding.no_worse and not (situation.missing or finding.concerns)
+        reason = f"{'no worse' if proved else 'approved'} in {situation.stage}: {summary}"
         return StageDecision(verdict=Verdict.PROMOTE, reason=reason)
-    last = max(
-        timedelta(days=stage_rules.days + 1), timedelta(hours=stage_rules.hours), now.resumed
+    deadline = max(
+        timedelta(days=stage_rules.days + 1), timedelta(hours=stage_rules.hours), situation.resumed
     )
-    if not now.paused and now.elapsed > last + timedelta(days=rules.patience_days):
+    if not situation.paused and situation.elapsed > deadline + timedelta(days=rules.patience_days):
         reason = f"undecided for too long, for it lacked {'; '.join(needs)}"
         return StageDecision(verdict=Verdict.ROLL_BACK, reason=reason)
-    stuck = now.looks >= stage_rules.days if lacking else unapproved
-    return StageDecision(verdict=Verdict.WAIT, reason=seen, needs=tuple(needs), needs_person=stuck)
+    stuck = situation.analyses >= stage_rules.days if lacking else unapproved
+    return StageDecision(
+        verdict=Verdict.WAIT, reason=summary, needs=tuple(needs), needs_person=stuck
+    )
 
 
-def _lacking(rules: Rules, now: Situation) -> list[str]:
-    finding, lacking = now.finding, []
-    if now.missing and Waiver.MISSING not in now.waived:
-        lacking.append(f"reports from {now.missing} of its robots")
+def _lacking(rules: Rules, situation: Situation) -> list[str]:
+    finding, lacking = situation.finding, []
+    if situation.missing and Waiver.MISSING not in situation.waived:
+        lacking.append(f"reports from {situation.missing} of its robots")
     if not (finding and finding.robots):
         return [*lacking, "a day's work under the new policy"]
-    if not finding.no_worse and Waiver.EVIDENCE not in now.waived:
-        proof = f"proof that it loses under {100 * rules.judged(now.stage).margin:.0f} points"
+    if not finding.no_worse and Waiver.EVIDENCE not in situation.waived:
+        proof = f"proof that it loses under {100 * rules.judged(situation.stage).margin:.0f} points"
         days = finding.days_needed
-        when = f"about {days} more day{'s' * (days > 1)}" if days else "unlikely within its days"
+        unit = "day" if days == 1 else "days"
+        when = f"about {days} more {unit}" if days else "unlikely within its days"
         lacking.append(f"{proof} ({when})")
-    if Waiver.CONCERNS not in now.waived:
+    if Waiver.CONCERNS not in situation.waived:
         lacking += [f"a person's view, since {concern}" for concern in finding.concerns]
     return lacking

@@ -15,13 +15,13 @@ from covey.server.staging.record import Step
 def reusable(
     connection: Connection, sha256: str, selection: Selection, *, shadow_only: bool = False
 ) -> Manifest | None:
-    """One for these robots, that they run or that can still be rolled out to them."""
-    running, barred = in_production(connection, selection), revoked(connection)
+    """Find a release of this policy that these robots run, or that can be rolled out to them."""
+    running, revoked_versions = in_production(connection, selection), revoked(connection)
     matching = [
         manifest
         for manifest in listed(connection)
         if manifest.policy_sha256 == sha256
-        and manifest.version not in barred
+        and manifest.version not in revoked_versions
         and manifest.shadow_only <= shadow_only
         and selection_of(connection, manifest.version) == selection
         and (running and running.version) in (manifest.version, manifest.parent)
@@ -35,9 +35,9 @@ def reusable(
 
 def in_production(connection: Connection, selection: Selection = EVERYONE) -> Manifest | None:
     """The newest release of the narrowest selection that covers them."""
-    for version, served_robots in record.productions(connection):
+    for step, served_robots in record.live(connection):
         if served_robots.covers(selection):
-            return manifest_of(connection, version)
+            return manifest_of(connection, step.version)
     return None
 
 
@@ -51,20 +51,25 @@ def production_version(fleet: Fleet, selection: Selection = EVERYONE) -> int:
 def audience(
     connection: Connection, version: int, among: list[Enrolled] | None = None
 ) -> list[Enrolled]:
-    """It leaves out the robots that have the policy of a narrower selection."""
-    selection, productions = selection_of(connection, version), record.productions(connection)
-    own = [served for _, served in productions if served.breadth < selection.breadth]
+    """The robots that a release is for, less those that have a narrower selection's policy."""
+    selection = selection_of(connection, version)
+    narrower = [other for _, other in record.live(connection) if other.breadth < selection.breadth]
     return [
         robot
         for robot in (enrolled(connection) if among is None else among)
-        if selection.holds(robot.site, robot.hardware)
-        and not any(selection.holds(robot.site, robot.hardware) for selection in own)
-        and not robot.isolated
+        if robot.is_in(selection) and not any(map(robot.is_in, narrower)) and not robot.isolated
     ]
 
 
-def served(
-    connection: Connection, live: list[tuple[Step, record.ReleaseAudience]], step: Step
+def rollout_audience(
+    connection: Connection, rollout: record.Rollout, among: list[Enrolled] | None = None
 ) -> list[Enrolled]:
+    """The release's audience at the sites of this rollout, which need not be stored yet."""
+    stored = record.audiences(connection).get(rollout.id)
+    sites = stored or record.ReleaseAudience(only=rollout.sites)
+    return [robot for robot in audience(connection, rollout.version, among) if robot.is_in(sites)]
+
+
+def served(connection: Connection, live: record.LiveRollouts, step: Step) -> list[Enrolled]:
     """The robots that have this rollout's release when they are trying none."""
     return [robot for robot in enrolled(connection) if record.serving(live, robot) == step]

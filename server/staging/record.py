@@ -13,6 +13,7 @@ from covey.core.values import Value
 from covey.server.robots.roster import Enrolled
 from covey.server.robots.selection import Selection
 from covey.server.settings.rollout import TRIALS, Rules, Stage
+from covey.server.signing import catalogue
 from covey.server.staging.interim_analysis import InterimResult
 from covey.server.staging.judge import Waiver
 from covey.server.storage.tables import rollout as tables
@@ -33,6 +34,8 @@ class Rollout(Value):
 
 
 class Step(Value):
+    """A rollout's entry into a stage."""
+
     id: int
     rollout: int
     version: int
@@ -46,6 +49,11 @@ class Step(Value):
     def settled(self) -> bool:
         return self.stage not in TRIALS
 
+    @property
+    def ended(self) -> bool:
+        """Whether the rollout is over, and gives its release to no robot."""
+        return self.stage in (Stage.ROLLED_BACK, Stage.SHADOWED)
+
 
 class InterimAnalysis(Value):
     number: int
@@ -54,6 +62,8 @@ class InterimAnalysis(Value):
 
 
 class Act(Value):
+    """A person's approval, pause or resumption of a rollout."""
+
     stage: Stage
     kind: RolloutAction
     time: datetime
@@ -69,18 +79,21 @@ class ReleaseAudience(Selection):
     only: tuple[str, ...] = ()
     barred: frozenset[str] = frozenset()
 
-    def holds(self, site: str, hardware: str) -> bool:
-        return super().holds(site, hardware) and self.has(site)
+    def includes(self, site: str, hardware: str) -> bool:
+        return super().includes(site, hardware) and self.has_site(site)
 
     def covers(self, other: Selection) -> bool:
         """A release that some sites have lost is still the one to build on, except at those."""
         if not other.sites:
             return super().covers(other) and not self.only
         within = not self.only or all(among(site, self.only) for site in other.sites)
-        return super().covers(other) and within and any(map(self.has, other.sites))
+        return super().covers(other) and within and any(map(self.has_site, other.sites))
 
-    def has(self, site: str) -> bool:
+    def has_site(self, site: str) -> bool:
         return among(site, self.only or (site,)) and not among(site, self.barred)
+
+
+LiveRollouts: TypeAlias = list[tuple[Step, ReleaseAudience]]
 
 
 def timeline(connection: Connection, rollout: int | None = None) -> list[Step]:
@@ -117,29 +130,24 @@ def audiences(connection: Connection) -> dict[int, ReleaseAudience]:
     }
 
 
-def live(connection: Connection) -> list[tuple[Step, ReleaseAudience]]:
+def live(connection: Connection) -> LiveRollouts:
     """The rollouts in production: narrowest first, and then newest."""
-    barred = set(
-        connection.scalars(select(releases.c.version).where(releases.c.revoked.is_not(None)))
-    )
-    reach = audiences(connection)
+    revoked, by_rollout = catalogue.revoked(connection), audiences(connection)
     rollouts = [
-        (step, reach[step.rollout])
+        (step, by_rollout[step.rollout])
         for step in latest(connection)
-        if step.stage is Stage.PRODUCTION and step.version not in barred
+        if step.stage is Stage.PRODUCTION and step.version not in revoked
     ]
     return sorted(rollouts, key=lambda pair: pair[1].breadth)
 
 
-def productions(connection: Connection) -> list[tuple[int, Selection]]:
-    return [(step.version, reach) for step, reach in live(connection)]
+def live_versions(connection: Connection) -> set[int]:
+    return {step.version for step, _ in live(connection)}
 
 
-def serving(live_rollouts: list[tuple[Step, ReleaseAudience]], robot: Enrolled) -> Step | None:
-    """Of the `live` rollouts, the one whose release this robot has when it is trying none."""
-    return next(
-        (step for step, reach in live_rollouts if reach.holds(robot.site, robot.hardware)), None
-    )
+def serving(rollouts: LiveRollouts, robot: Enrolled) -> Step | None:
+    """The rollout whose release this robot has when it is trying none."""
+    return next((step for step, audience in rollouts if robot.is_in(audience)), None)
 
 
 def members(connection: Connection, step: Step, *, trying: bool) -> list[str]:
@@ -155,7 +163,7 @@ def is_trying(connection: Connection, now: datetime, robot: Enrolled) -> bool:
         step is not None
         and step.version == robot.version
         and robot.name in members(connection, step, trying=True)
-        and audiences(connection)[step.rollout].holds(robot.site, robot.hardware)
+        and robot.is_in(audiences(connection)[step.rollout])
         and Purpose.MONITORING in decisions.granted_by(connection, now, *robot.subjects)
     )
 
@@ -179,5 +187,5 @@ def acts(connection: Connection, rollout: int) -> list[Act]:
     return [Act.model_validate(row._asdict()) for row in rows]
 
 
-def is_paused(its_acts: list[Act]) -> bool:
-    return [act.kind for act in its_acts if act.kind != "approved"][-1:] == ["paused"]
+def is_paused(rollout_acts: list[Act]) -> bool:
+    return [act.kind for act in rollout_acts if act.kind != "approved"][-1:] == ["paused"]

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, select
 from covey.compliance.consent.uses import Uses
 from covey.compliance.tables.sealed import Under
 from covey.core.protocol.consent import Purpose
-from covey.core.protocol.health import HealthReport, Incident, ShadowReport
+from covey.core.protocol.health import REVERTED, HealthReport, Incident, ShadowReport
 from covey.core.values import Array
 from covey.server.fleet import Fleet
 from covey.server.robots import roster
@@ -50,10 +50,8 @@ def store(connection: Connection, robot: str, report: HealthReport) -> None:
     earlier = connection.scalar(select(health.c.figures).filter_by(**key))
     if earlier and report.episodes < earlier["episodes"]:
         return
-    figures = {
-        name: getattr(report, name) for name in DailyReport._fields if name not in key
-    } | nested
-    sealed = Under(erasure_rules.report_key(robot, report.day), figures)
+    figures = {name: getattr(report, name) for name in DailyReport._fields if name not in key}
+    sealed = Under(erasure_rules.report_key(robot, report.day), figures | nested)
     connection.execute(health.delete().filter_by(**key))
     connection.execute(health.insert(), key | {"figures": sealed})
 
@@ -72,6 +70,12 @@ def monitored(connection: Connection, now: datetime) -> set[str]:
 def waiting_for_idle(connection: Connection) -> set[str]:
     """Robots whose last check-in said that they hold a release, and are not known to be idle."""
     query = select(check_ins.c.robot).filter_by(hindrance="release awaits idle")
+    return set(connection.scalars(query))
+
+
+def reverted(connection: Connection, policy_sha256: str) -> set[str]:
+    """The robots that went back from this policy to their old one by themselves."""
+    query = select(incidents.c.robot).filter_by(policy_sha256=policy_sha256, kind=REVERTED)
     return set(connection.scalars(query))
 
 
@@ -97,7 +101,8 @@ def between(
         query = query.filter_by(policy_sha256=policy_sha256)
     if len(robots) <= roster.MANY:
         query = query.where(health.c.robot.in_(robots))
-    by_robot, robots = defaultdict(list), set(robots)
+    by_robot = defaultdict(list)
+    robots = set(robots)
     for robot, day, policy, figures in connection.execute(query):
         if robot in robots and figures:  # its key goes a moment before the row does
             by_robot[robot].append(DailyReport(robot, day, policy, **figures))
@@ -115,26 +120,26 @@ def usable(connection: Connection, now: datetime, reports: Reports) -> Reports:
 
 
 def tally(reports: Reports, robots: Sequence[str]) -> Tally:
-    own = [reports.get(robot, []) for robot in robots]
+    by_robot = [reports.get(robot, []) for robot in robots]
 
     def total(column: str) -> Array:
-        return np.array([sum(getattr(row, column) for row in rows) for rows in own], dtype=float)
+        return np.array(
+            [sum(getattr(row, column) for row in rows) for rows in by_robot], dtype=float
+        )
 
-    kinds = [sum((Counter(row.failures) for row in rows), Counter[str]()) for rows in own]
-    metered = [[row for row in rows if row.energy_j] for rows in own]
+    def mean_energy_j(rows: list[DailyReport]) -> float:
+        energy_j: float = sum(row.energy_j * row.episodes for row in rows if row.energy_j)
+        return energy_j / max(sum(row.episodes for row in rows if row.energy_j), 1)
+
+    kinds = [sum((Counter(row.failures) for row in rows), Counter[str]()) for rows in by_robot]
+
     return Tally(
-        days=np.array([len(rows) for rows in own], dtype=float),
+        days=np.array([len(rows) for rows in by_robot], dtype=float),
         episodes=total("episodes"),
         successes=total("successes"),
         falls=total("falls"),
         interventions=total("interventions"),
-        energy_j=np.array(
-            [
-                sum(row.energy_j * row.episodes for row in rows)
-                / max(sum(row.episodes for row in rows), 1)
-                for rows in metered
-            ]
-        ),
+        energy_j=np.array([mean_energy_j(rows) for rows in by_robot]),
         failures={
             kind: np.array([failures[kind] for failures in kinds], dtype=float)
             for kind in {kind for failures in kinds for kind in failures}

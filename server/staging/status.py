@@ -1,12 +1,13 @@
-"""Where rollouts stand and why, and how well validation foretold them."""
+"""Where rollouts stand and why, and how well validation predicted them."""
 
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from pydantic import Field
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
-from covey.core.protocol.health import REVERTED
 from covey.core.values import Value
 from covey.server.fleet import Fleet
 from covey.server.settings.rollout import Stage
@@ -18,7 +19,6 @@ from covey.server.staging.judge import StageDecision, judge
 from covey.server.staging.production import served
 from covey.server.staging.record import Act, InterimAnalysis, Step
 from covey.server.storage.tables.robots import robots
-from covey.server.storage.tables.rollout import incidents
 
 
 class OnTrial(Value):
@@ -80,12 +80,10 @@ def status(
     with fleet.reading() as connection:
         steps = [step for step in record.timeline(connection) if before is None or step.id < before]
         step = record.current(connection)
+        trial = step and _on_trial(StageSnapshot(connection, step, fleet.clock.now()), brief=brief)
         return RolloutStatus(
-            trial=step
-            and _on_trial(StageSnapshot(connection, step, fleet.clock.now()), brief=brief),
-            production=tuple(
-                _briefly(connection) if brief else _in_production(fleet, connection, limit)
-            ),
+            trial=trial,
+            production=tuple(_in_production(fleet, connection, limit, brief=brief)),
             predictions=predictions(connection),
             stages=tuple(steps[-limit:]),
         )
@@ -97,11 +95,8 @@ def predictions(connection: Connection) -> Predictions:
         if step.stage not in (Stage.CANARY, Stage.BETA):
             continue
         evidence = catalogue.manifest_of(connection, step.version).evidence
-        sites = (
-            next((total for total in evidence.totals if total.group == "site"), None)
-            if evidence
-            else None
-        )
+        totals = evidence.totals if evidence else ()
+        sites = next((total for total in totals if total.group == "site"), None)
         for analysis in record.analyses(connection, step, 1):
             success, error = analysis.finding.success, analysis.finding.error
             if sites and sites.episodes and success and error is not None:
@@ -112,9 +107,7 @@ def predictions(connection: Connection) -> Predictions:
                     observed=success.observed - success.expected,
                     error=error,
                 )
-    pairs = np.array(
-        [(prediction.predicted, prediction.observed) for prediction in by_version.values()]
-    ).reshape(-1, 2)
+    pairs = np.array([(row.predicted, row.observed) for row in by_version.values()]).reshape(-1, 2)
     varied = len(pairs) >= 3 and np.ptp(pairs, axis=0).min() > 0
     return Predictions(
         releases=tuple(by_version.values()),
@@ -127,8 +120,8 @@ def _on_trial(trial: StageSnapshot, *, brief: bool) -> OnTrial:
     controls = (
         record.members(trial.connection, trial.step, trying=False) if brief else trial.controls
     )
-    taken = record.analyses(trial.connection, trial.step)
-    situation = trial.situation(taken)
+    analyses = record.analyses(trial.connection, trial.step)
+    situation = trial.situation(analyses)
     return OnTrial(
         step=trial.step,
         decision=judge(trial.rollout.rules, situation),
@@ -137,52 +130,44 @@ def _on_trial(trial: StageSnapshot, *, brief: bool) -> OnTrial:
         controls=len(controls),
         missing=trial.missing(),
         erased=trial.erased,
-        looks=tuple(taken),
+        looks=tuple(analyses),
         acts=tuple(record.acts(trial.connection, trial.step.rollout)),
     )
 
 
-def _briefly(connection: Connection) -> Iterator[InProduction]:
-    live, running = record.live(connection), select(robots.c.version, func.count())
-    counts = {version: count for version, count in connection.execute(running.group_by("version"))}  # noqa: C416
+def _in_production(
+    fleet: Fleet, connection: Connection, limit: int, *, brief: bool
+) -> Iterator[InProduction]:
+    """The first is always listed, and the others while a robot has them."""
+    live, now = record.live(connection), fleet.clock.now()
+    counts = Counter(connection.scalars(select(robots.c.version)))
+    monitored = set() if brief else reports.monitored(connection, now)
     for step, _ in live:
-        if (assigned := counts.pop(step.version, 0)) or step == live[0][0]:
-            yield InProduction(
-                step=step, assigned=assigned, finding=_last_finding(connection, step)
-            )
+        names = set() if brief else {robot.name for robot in served(connection, live, step)}
+        assigned = counts.pop(step.version, 0) if brief else len(names)
+        if assigned or step == live[0][0]:
+            last = record.analyses(connection, step, 1)
+            finding = last[0].finding if last else None
+            uptake = {} if brief else _uptake(fleet, connection, step, names & monitored, limit)
+            yield InProduction(step=step, assigned=assigned, finding=finding, **uptake)
 
 
-def _last_finding(connection: Connection, step: Step) -> InterimResult | None:
-    return next((analysis.finding for analysis in record.analyses(connection, step, 1)), None)
-
-
-def _in_production(fleet: Fleet, connection: Connection, limit: int) -> list[InProduction]:
-    live, summaries = record.live(connection), []
+def _uptake(
+    fleet: Fleet, connection: Connection, step: Step, monitored: set[str], limit: int
+) -> dict[str, Any]:
+    """The fields of `InProduction` that say which monitored robots really run the release."""
     now, waiting = fleet.clock.now(), reports.waiting_for_idle(connection)
-    monitored = reports.monitored(connection, now)
-    for step, _ in live:
-        names = {robot.name for robot in served(connection, live, step)}
-        if not names and step != live[0][0]:
-            continue
-        policy = catalogue.manifest_of(connection, step.version).policy_sha256
-        watched, today = names & monitored, now.date()
-        reverts = select(incidents.c.robot).filter_by(policy_sha256=policy, kind=REVERTED)
-        reverted = watched.intersection(connection.scalars(reverts))
-        since = today - fleet.settings.rollout.history_days * DAY
-        heard = reports.usable(connection, now, reports.between(connection, watched, since, today))
-        behind = dict.fromkeys(reverted, "gave it up")
-        for name in watched - reverted:
-            if why := reports.why_not_updated(heard.get(name, ()), policy):
-                behind[name] = reports.AWAITS_IDLE if name in waiting else why
-        summaries.append(
-            InProduction(
-                step=step,
-                assigned=len(names),
-                monitored=len(watched),
-                updated=len(watched) - len(behind),
-                reverted=len(reverted),
-                behind=dict(sorted(behind.items())[:limit]),
-                finding=_last_finding(connection, step),
-            )
-        )
-    return summaries
+    policy = catalogue.manifest_of(connection, step.version).policy_sha256
+    reverted = monitored & reports.reverted(connection, policy)
+    days = now.date() - fleet.settings.rollout.history_days * DAY, now.date()
+    recent = reports.usable(connection, now, reports.between(connection, monitored, *days))
+    behind = dict.fromkeys(reverted, "gave it up")
+    for name in monitored - reverted:
+        if why := reports.why_not_updated(recent.get(name, ()), policy):
+            behind[name] = reports.AWAITS_IDLE if name in waiting else why
+    return {
+        "monitored": len(monitored),
+        "updated": len(monitored) - len(behind),
+        "reverted": len(reverted),
+        "behind": dict(sorted(behind.items())[:limit]),
+    }

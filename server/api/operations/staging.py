@@ -116,7 +116,7 @@ def rollout_status(caller: Caller, request: Stages) -> RolloutStatus:
 def outlook(caller: Caller, request: Proposal) -> RolloutOutlook:
     """What canary and beta could show, before they start."""
     return RolloutOutlook(
-        outlook=rollout.outlook(caller.fleet, request.version, sites=request.sites)
+        outlook=rollout.power_analyses(caller.fleet, request.version, sites=request.sites)
     )
 
 

@@ -26,8 +26,8 @@ def rollout_page(visit: Visiting, request: Annotated[Stages, Query()]) -> Respon
         many = sum(overview.counts(visit.fleet).values()) > roster.MANY
         request = request.model_copy(update={"brief": many})
     status = staging.rollout_status(visit.caller, request)
-    looks = plot("Success, in percent", "Days of reports", _looks(status), whole=True)
-    return visit.page("learning/rollout.html", status=status, request=request, looks=looks)
+    success = plot("Success, in percent", "Days of reports", _success_by_day(status), whole=True)
+    return visit.page("learning/rollout.html", status=status, request=request, success=success)
 
 
 @area.page("/rollout/start", Scope.ROLLOUT_WRITE)
@@ -41,12 +41,13 @@ def start_page(visit: Visiting, version: int, sites: str = "") -> Response:
     return visit.page("learning/start.html", request=request, outlook=outlook, error=error)
 
 
-def _looks(status: RolloutStatus) -> list[Series]:
-    looks = status.trial.looks if status.trial else ()
-    seen = [(look.number, change) for look in looks if (change := look.finding.success)]
+def _success_by_day(status: RolloutStatus) -> list[Series]:
+    expected, observed = [], []
+    for analysis in status.trial.looks if status.trial else ():
+        if success := analysis.finding.success:
+            expected.append((analysis.number, 100 * success.expected))
+            observed.append((analysis.number, 100 * success.observed))
     return [
-        Series(
-            "Expected of the old policy", COLOURS[1], [(n, 100 * it.expected) for n, it in seen]
-        ),
-        Series("The new policy", COLOURS[0], [(n, 100 * it.observed) for n, it in seen]),
+        Series("Expected of the old policy", COLOURS[1], expected),
+        Series("The new policy", COLOURS[0], observed),
     ]

@@ -61,7 +61,7 @@ def test_every_way_in_finds_the_name_that_the_fleet_has(embedded):
     assert hold(embedded, subject="Owner-0").subject == "owner-0"
     assert erasures.request(fleet, "x", site="Home", visit=hours(-2, -1)).robots
     assert erasures.request(fleet, "Owner-0").subject == "owner-0"
-    assert Selection(sites=("Home",)).holds("home", "toy")
+    assert Selection(sites=("Home",)).includes("home", "toy")
     assert "no subject" in duplicates.examine(fleet)
 
 

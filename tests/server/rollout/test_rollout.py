@@ -473,7 +473,7 @@ def test_a_policy_is_signed_anew_once_production_has_left_its_parent(field, tmp_
     rollout.roll_back(field.fleet)
     releases.revoke(field.fleet, [4], "a test")
     with pytest.raises(RefusedError, match="revoked"):
-        rollout.outlook(field.fleet, 4)
+        rollout.power_analyses(field.fleet, 4)
 
 
 def test_a_robot_that_is_never_idle_is_told_from_a_silent_one(field):

@@ -48,7 +48,7 @@ def evidence(tried, controls=(0.85,) * 30, past=0.85, episodes=30, was=None, **n
 
 def verdict(seen, stage=Stage.CANARY, **changes):
     finding = analyse_stage(RULES, stage, seen, 1)
-    now = Situation(stage=stage, elapsed=timedelta(days=1), finding=finding, looks=1)
+    now = Situation(stage=stage, elapsed=timedelta(days=1), finding=finding, analyses=1)
     return judge(RULES, replace(now, **changes)).verdict
 
 
@@ -137,7 +137,7 @@ def test_the_days_that_are_still_needed_are_enough():
     ]
 
 
-def test_the_outlook_tells_fleets_that_pass_from_those_that_do_not():
+def test_the_power_analysis_tells_fleets_that_pass_from_those_that_do_not():
     rng = np.random.default_rng(0)
     for robots, beta in (12, 2), (100, 10):
         past = tally(np.clip(rng.normal(0.85, 0.07, robots), 0, 1), 420, 14)
