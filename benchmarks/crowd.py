@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from benchmarks.deployment import CONTRACT, Deployment, episode
+from benchmarks.sample_clips import clip_of
 from covey.client.directory import Pass
 from covey.client.settings import ClipSettings
 from covey.client.uplink.remote import GatewayClient
@@ -26,7 +27,6 @@ from covey.core.protocol.gateway import CHECK_IN, UPLOAD_CLIP, CheckIn, ClipChun
 from covey.core.protocol.identity import Identity
 from covey.core.protocol.token import Token
 from covey.core.values import sha256
-from covey.lab import recording
 from covey.server.clips import data_engine, inventory
 
 T = TypeVar("T")
@@ -95,7 +95,7 @@ def _enrol(token: Token) -> GatewayClient:
 
 def _clip(seed: int) -> bytes:
     fall = Event(kind="fall", priority="critical", start_s=1, end_s=1, onset_s=1)
-    return recording.clip_of(episode(seed, 100), fall, CONTRACT, ClipSettings()).to_bytes()
+    return clip_of(episode(seed, 100), fall, CONTRACT, ClipSettings()).to_bytes()
 
 
 def _send(remote: GatewayClient, clip: bytes) -> None:

@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from benchmarks.sample_clips import clip_of
 from covey.client.settings import ClipSettings
 from covey.core.episode import ACTION, Episode, EpisodeHeader
 from covey.core.events import Event
 from covey.core.runtime import PolicyRuntime
-from covey.lab.recording import clip_of
 from covey.simulation.episodes.closed_loop import run_episodes
 from covey.simulation.loading import load_robot
 from covey.simulation.replay import fitting

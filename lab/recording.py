@@ -7,17 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from covey.client.clips import extract
 from covey.client.directory import RobotDirectory
-from covey.client.events import EpisodeLog
-from covey.client.settings import ClipSettings
 from covey.client.storage.retention import DAYS
-from covey.core.data.clip import Clip
 from covey.core.episode import ACTION, Episode
-from covey.core.events import Event
 from covey.core.package.records import EPISODE_END, EPISODE_START, Marker
 from covey.core.package.writer import PackageWriter
-from covey.core.policy.contract import PolicyContract
 from covey.core.protocol.consent import Purpose
 from covey.core.signals import PLACE, Signal
 
@@ -56,17 +50,3 @@ def write_package(
             start += timedelta(seconds=steps / control_hz + PAUSE_S)
         package.release()
     return start
-
-
-def clip_of(episode: Episode, event: Event, contract: PolicyContract, limits: ClipSettings) -> Clip:
-    """Sample data for the server: the clip of an event that is timed from the episode's start."""
-    header, zero_s = episode.header, episode.header.started.timestamp()
-    return extract.cut(
-        EpisodeLog(episode, contract.control_hz, zero_s),
-        event.model_copy(update={"onset_s": zero_s + event.onset_s}),
-        contract,
-        limits,
-        came=header.day,
-        place=header.place,
-        policy_sha256=header.policy_sha256,
-    )

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.sample_clips import clip_of
 from covey.client import door
 from covey.client import settings as robot_settings
 from covey.client.robot import Robot
@@ -215,7 +216,7 @@ def whole_chunk(data):
 
 def clip_at(whole, time_s, contract=CONTRACT):
     event = Event(kind="fall", priority="critical", start_s=time_s, end_s=time_s, onset_s=time_s)
-    return recording.clip_of(whole, event, contract, BRIEF)
+    return clip_of(whole, event, contract, BRIEF)
 
 
 def fall_clip(seed=0, started=MORNING):

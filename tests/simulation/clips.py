@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from benchmarks.sample_clips import clip_of
 from covey.client.settings import ClipSettings
 from covey.core.episode import ACTION, Episode
 from covey.core.events import Event
 from covey.core.runtime import PolicyRuntime
-from covey.lab.recording import clip_of
 from covey.simulation import terrain
 from covey.simulation.episodes import faults
 from covey.simulation.episodes.closed_loop import run_episodes
