@@ -30,8 +30,8 @@ from covey.core.system.files import scratch_writes
 from covey.server import erasures, membership, releases, rollout
 from covey.server.access import credentials, users
 from covey.server.access.roles import Role
+from covey.server.console.context import SESSION
 from covey.server.console.serving import serving
-from covey.server.console.visit import SESSION
 from covey.server.fleet import Fleet
 from covey.server.founding import init
 from covey.server.robots.roster import Placement

@@ -15,67 +15,89 @@ import click
 import typer
 from typer.core import TyperGroup
 
-from covey.cli.console import tell, with_ray_address
-from covey.cli.target import refuse_servers
+from covey.cli.shared.options import with_ray_address
+from covey.cli.shared.output import tell
+from covey.cli.shared.target import refuse_servers
 from covey.core.errors import InputError, RefusedError
 
 # For each name, what to load and its summary. That is a Typer, a function, or a module of
 # operations whose commands are all derived.
 SECTIONS = {
     "Try it": {
-        "demo": ("cli.demo:demo", "Run the whole loop on a virtual fleet."),
-        "simulate": ("cli.simulate:simulate", "Train on a virtual fleet."),
-        "sweep": ("cli.sweep:sweep", "Compare settings over many simulated runs."),
-        "sim": ("cli.sim:app", "Work with a simulated robot."),
+        "demo": ("cli.try_it.demo:demo", "Run the whole loop on a virtual fleet."),
+        "simulate": ("cli.try_it.simulate:simulate", "Train on a virtual fleet."),
+        "sweep": ("cli.try_it.sweep:sweep", "Compare settings over many simulated runs."),
+        "sim": ("cli.try_it.sim:app", "Work with a simulated robot."),
     },
     "Set up a fleet": {
-        "init": ("cli.server:init", "Create a fleet directory."),
-        "policy": ("cli.policy:app", "Bring your own policy."),
-        "serve": ("cli.server:serve", "Run the server."),
-        "fleet": ("cli.fleet:app", "Invite, list, move, isolate, revoke and retire robots."),
+        "init": ("cli.setup.server:init", "Create a fleet directory."),
+        "policy": ("cli.setup.policy:app", "Bring your own policy."),
+        "serve": ("cli.setup.server:serve", "Run the server."),
+        "fleet": ("cli.setup.fleet:app", "Invite, list, move, isolate, revoke and retire robots."),
         "user": ("server.api.operations.users", "Manage who may use the console and its API."),
-        "doctor": ("cli.server:doctor", "Check a fleet's or a robot's setup."),
-        "alerts": ("cli.alerts:alerts", "Show the alerts."),
-        "backup": ("cli.backup:backup", "Back a fleet up."),
-        "restore": ("cli.backup:restore", "Restore a backup, or rehearse that."),
+        "doctor": ("cli.setup.server:doctor", "Check a fleet's or a robot's setup."),
+        "alerts": ("cli.setup.alerts:alerts", "Show the alerts."),
+        "backup": ("cli.setup.backup:backup", "Back a fleet up."),
+        "restore": ("cli.setup.backup:restore", "Restore a backup, or rehearse that."),
     },
     "On the robot": {
-        "robot": ("cli.robot:app", "Enrol a robot, run its service, and see what it does."),
-        "models": ("cli.redact:models_app", "Get the models that redaction needs."),
+        "robot": (
+            "cli.on_robot.robot:app",
+            "Enrol a robot, run its service, and see what it does.",
+        ),
+        "models": ("cli.logs_and_clips.redact:models_app", "Get the models that redaction needs."),
     },
     "Logs and clips": {
-        "inspect": ("cli.logs:inspect", "Show what a log holds."),
-        "import": ("cli.logs:import_log", "Turn a log into a package."),
-        "events": ("cli.events:events", "Find falls, collisions and other events in a log."),
-        "redact": ("cli.redact:redact", "Mask video, pictures, speech or text."),
-        "clips": ("cli.clips:app", "Look at the clips that robots sent."),
-        "replay": ("cli.replay:replay", "Replay a clip in simulation, and fit its physics."),
-        "identify": ("cli.identify:identify", "Fit a model of the actuators to a log."),
-        "dataset": ("cli.clips:dataset_app", "Build and export datasets of clips."),
-        "public": ("cli.public:app", "Your own demonstrations, which need no privacy."),
+        "inspect": ("cli.logs_and_clips.logs:inspect", "Show what a log holds."),
+        "import": ("cli.logs_and_clips.logs:import_log", "Turn a log into a package."),
+        "events": (
+            "cli.logs_and_clips.events:events",
+            "Find falls, collisions and other events in a log.",
+        ),
+        "redact": ("cli.logs_and_clips.redact:redact", "Mask video, pictures, speech or text."),
+        "clips": ("cli.logs_and_clips.clips:app", "Look at the clips that robots sent."),
+        "replay": (
+            "cli.logs_and_clips.replay:replay",
+            "Replay a clip in simulation, and fit its physics.",
+        ),
+        "identify": (
+            "cli.logs_and_clips.identify:identify",
+            "Fit a model of the actuators to a log.",
+        ),
+        "dataset": ("cli.logs_and_clips.clips:dataset_app", "Build and export datasets of clips."),
+        "public": (
+            "cli.logs_and_clips.public:app",
+            "Your own demonstrations, which need no privacy.",
+        ),
     },
     "Train": {
-        "train": ("cli.train:app", "Train on the real fleet."),
-        "refine": ("cli.refine:refine", "Train in simulation, in the clips' conditions."),
-        "ask": ("cli.jobs:ask", "Give a private statistic of the robots' episodes."),
+        "train": ("cli.training.train:app", "Train on the real fleet."),
+        "refine": ("cli.training.refine:refine", "Train in simulation, in the clips' conditions."),
+        "ask": ("cli.training.jobs:ask", "Give a private statistic of the robots' episodes."),
     },
     "Validate": {
-        "evaluate": ("cli.jobs:evaluate", "Compare policies on the robots' episodes, privately."),
-        "validate": ("cli.validate:validate", "Judge a policy by the gates."),
-        "dossier": ("cli.dossier:app", "Read the evidence of past validations."),
+        "evaluate": (
+            "cli.training.jobs:evaluate",
+            "Compare policies on the robots' episodes, privately.",
+        ),
+        "validate": ("cli.validation.validate:validate", "Judge a policy by the gates."),
+        "dossier": ("cli.validation.dossier:app", "Read the evidence of past validations."),
     },
     "Release": {
-        "release": ("cli.release:app", "Sign policies, and look after the keys."),
-        "rollout": ("cli.rollout:app", "Roll a release out in stages."),
+        "release": ("cli.releases.release:app", "Sign policies, and look after the keys."),
+        "rollout": ("cli.releases.rollout:app", "Roll a release out in stages."),
     },
     "Privacy and compliance": {
-        "consent": ("cli.consent:app", "Record what data subjects agree to."),
-        "subject": ("cli.subject:app", "The people whose data the fleet holds."),
-        "erasure": ("cli.erasure:app", "Subjects' requests: erasure, access, restriction."),
+        "consent": ("cli.compliance.consent:app", "Record what data subjects agree to."),
+        "subject": ("cli.compliance.subject:app", "The people whose data the fleet holds."),
+        "erasure": (
+            "cli.compliance.erasure:app",
+            "Subjects' requests: erasure, access, restriction.",
+        ),
         "hold": ("server.api.operations.holds", "Legal holds: keep data, and use none of it."),
-        "ledger": ("cli.ledger:app", "Export and verify the ledger."),
-        "report": ("cli.report:app", "Write reports for authorities and auditors."),
-        "privacy": ("cli.privacy:app", "Check the privacy guarantee."),
+        "ledger": ("cli.compliance.ledger:app", "Export and verify the ledger."),
+        "report": ("cli.compliance.report:app", "Write reports for authorities and auditors."),
+        "privacy": ("cli.compliance.privacy:app", "Check the privacy guarantee."),
     },
 }
 _COMMANDS = {name: row for section in SECTIONS.values() for name, row in section.items()}
@@ -86,7 +108,7 @@ def _load(name: str) -> click.Command:
     source, summary = _COMMANDS[name]
     target, holder = resolve_name(f"covey.{source}"), typer.Typer(rich_markup_mode=None)
     if inspect.ismodule(target):
-        from covey.cli.derived import add_commands
+        from covey.cli.shared.derived import add_commands
 
         module, target = target, typer.Typer()
         add_commands(target, name, module)

@@ -19,7 +19,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from covey.cli.main import app
-from covey.cli.target import SERVER_HELP
+from covey.cli.shared.target import SERVER_HELP
 from covey.client.settings import RobotSettings
 from covey.core.importing.mapping import Map
 from covey.core.protocol import declared

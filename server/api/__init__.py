@@ -16,8 +16,8 @@ To add one, write this in a module of `operations/`:
 
 That gives `POST /api/v1/holds/renew`, an action for a template's `ui.form("/holds/renew")`, and
 `covey hold renew HOLD --review DATE` with `--fleet`, `--server` and `--json`. A page calls it as
-`renew_hold(visit.caller, request)`. Start reading in `operation.py`, then `parameters.py`.
+`renew_hold(context.caller, request)`. Start reading in `operation.py`, then `parameters.py`.
 
-`console/actions.py` derives the routes and forms, and `cli/derived.py` the commands. A new group of
-commands also needs a row in `cli/main.py`. Nothing here imports the console or FastAPI.
+`console/actions.py` derives the routes and forms, and `cli/shared/derived.py` the commands. A new
+group of commands also needs a row in `cli/main.py`. Nothing here imports the console or FastAPI.
 '''

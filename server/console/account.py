@@ -6,16 +6,16 @@ from fastapi import Form, Response
 
 from covey.core.errors import InputError
 from covey.server.access import credentials, users
+from covey.server.console.context import Context
 from covey.server.console.routing import Router
 from covey.server.console.sign_in import Field, begin_session, check_password
-from covey.server.console.visit import Visiting
 
 router = Router("Account")
 Choices = Annotated[list[str], Form(default_factory=list)]
 
 
 @router.page("/account", "a user")
-def account_page(context: Visiting) -> Response:
+def account_page(context: Context) -> Response:
     with context.fleet.reading() as connection:
         return context.page(
             "account.html", tokens=credentials.tokens(connection, context.user.name)
@@ -23,7 +23,7 @@ def account_page(context: Visiting) -> Response:
 
 
 @router.form("/account/password", "a user")
-def password_form(context: Visiting, new: Field, again: Field, old: Field = "") -> Response:
+def password_form(context: Context, new: Field, again: Field, old: Field = "") -> Response:
     """A session that began with a link may set one afresh."""
     name = context.user.name
     if new != again:
@@ -37,13 +37,13 @@ def password_form(context: Visiting, new: Field, again: Field, old: Field = "") 
 
 @router.form("/account/tokens", "a user")
 def token_form(
-    context: Visiting, label: Field, scopes: Choices, days: Annotated[float, Form()] = 90
+    context: Context, label: Field, scopes: Choices, days: Annotated[float, Form()] = 90
 ) -> Response:
     token = credentials.create_token(context.fleet, context.user.name, label.strip(), scopes, days)
     return context.result("token_made.html", token=token)
 
 
 @router.form("/account/tokens/revoke", "a user")
-def revoke_form(context: Visiting, token: Field) -> Response:
+def revoke_form(context: Context, token: Field) -> Response:
     credentials.revoke_token(context.fleet, context.user.name, token)
     return context.done("/account", "The token is revoked.")

@@ -19,8 +19,8 @@ from covey.core.values import Value
 from covey.server.api.discovery import modules, operations_of
 from covey.server.api.operation import RESULT_HEADER, Form, Operation, Q, R, worded
 from covey.server.api.parameters import as_typed
+from covey.server.console.context import Context, RequestContext, download
 from covey.server.console.routing import Needs, Router
-from covey.server.console.visit import RequestContext, Visiting, download
 
 
 def routers() -> Iterator[Router]:
@@ -35,10 +35,10 @@ def routers() -> Iterator[Router]:
         yield router
 
 
-def file_reply(visit: RequestContext, operation: Operation[Q, R], request: Q) -> Response:
+def file_reply(context: RequestContext, operation: Operation[Q, R], request: Q) -> Response:
     """Run an operation that gives a file. The file is deleted as soon as it is open."""
-    with TemporaryDirectory(dir=visit.fleet.scratch) as folder:
-        result = operation(replace(visit.caller, out=Path(folder)), request)
+    with TemporaryDirectory(dir=context.fleet.scratch) as folder:
+        result = operation(replace(context.caller, out=Path(folder)), request)
         (path,) = Path(folder).iterdir()
         kind = mimetypes.guess_type(path)[0] or "application/octet-stream"
         headers = dict(download(b"", path.name, kind).headers)
@@ -48,10 +48,10 @@ def file_reply(visit: RequestContext, operation: Operation[Q, R], request: Q) ->
 
 
 def _route(operation: Operation[Any, Any]) -> Any:
-    def route(visit: Visiting, request: Any) -> Any:
+    def route(context: Context, request: Any) -> Any:
         if operation.gives_file:
-            return file_reply(visit, operation, request)
-        return operation(visit.caller, request)
+            return file_reply(context, operation, request)
+        return operation(context.caller, request)
 
     if not operation.takes.model_fields:
         source = Depends(lambda: operation.takes())
@@ -66,22 +66,22 @@ def _route(operation: Operation[Any, Any]) -> Any:
 
 
 def _action(operation: Operation[Any, Any], form: Form) -> Any:
-    def action(visit: Visiting, typed: Annotated[dict[str, Any], Depends(_typed)]) -> Response:
+    def action(context: Context, typed: Annotated[dict[str, Any], Depends(_typed)]) -> Response:
         request: Value = operation.takes(**as_typed(operation.takes, form.prepare(typed)))
         if operation.gives_file:
-            return file_reply(visit, operation, request)
+            return file_reply(context, operation, request)
         try:
-            result = operation(visit.caller, request)
+            result = operation(context.caller, request)
         except InputError as error:
             if not error.faults:
                 raise
-            return visit.result("privacy/faults.html", faults=error.faults)
+            return context.result("privacy/faults.html", faults=error.faults)
         if form.template:
-            return visit.result(form.template, result=result)
+            return context.result(form.template, result=result)
         sentence = form.notice or (operation.command.message if operation.command else "")
         page = _Quoting().format(form.page, request=request, result=result)
         notice = worded(sentence, request, result)
-        return visit.done(page, notice and f"{notice.removesuffix('.')}.")
+        return context.done(page, notice and f"{notice.removesuffix('.')}.")
 
     return action
 

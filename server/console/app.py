@@ -1,4 +1,4 @@
-"""Put the console together: its areas, its errors, and the headers of every answer."""
+"""Put the console together: its routers, its errors, and the headers of every answer."""
 
 import logging
 from dataclasses import asdict
@@ -23,27 +23,31 @@ from covey.server.api.parameters import MAX_REQUEST_BYTES
 from covey.server.console import (
     account,
     actions,
-    learning,
     operating,
     privacy,
     reference,
     sign_in,
     wording,
 )
+from covey.server.console.context import FROM_SCRIPT, RequestContext
+from covey.server.console.learning import clips, evidence, launch, rollout, runs
 from covey.server.console.routing import identify
 from covey.server.console.templating import link
-from covey.server.console.visit import FROM_SCRIPT, RequestContext
 from covey.server.fleet import Fleet
 from covey.server.rights.background import ReportTasks
 
-AREAS = (
+ROUTERS = (
     sign_in.router,
     *actions.routers(),
     privacy.router,
-    *learning.AREAS,
+    runs.router,
+    launch.router,
+    clips.router,
+    evidence.router,
+    rollout.router,
     operating.router,
     account.router,
-    reference.area,
+    reference.router,
 )
 _GUEST_BODY_BYTES = 2**16
 _HEADERS = {
@@ -62,7 +66,7 @@ def console(fleet: Fleet) -> FastAPI:
         title="Covey",
         version=version("covey"),
         openapi_url=None,
-        routes=[route for area in AREAS for route in area.routes],
+        routes=[route for router in ROUTERS for route in router.routes],
     )
     for kind in HTTPException, RequestValidationError, ValidationError, InputError, RefusedError:
         app.add_exception_handler(kind, _explain)
@@ -126,17 +130,17 @@ def _explain(request: Request, error: Exception) -> Response:
     elif status == 401:
         asked = request.url.path + "?" * bool(request.url.query) + request.url.query
         back = asked if request.method == "GET" and asked != "/" else None
-        response = _visitor(request, status).done(link("/sign-in", next=back))
+        response = _context_of(request, status).done(link("/sign-in", next=back))
     else:
-        response = _visitor(request, status).page("error.html", status, code=status, text=text)
+        response = _context_of(request, status).page("error.html", status, code=status, text=text)
     response.headers.update(getattr(error, "headers", None) or {})
     _protect(response.headers, "")
     return response
 
 
-def _visitor(request: Request, status: int) -> RequestContext:
-    if visit := getattr(request.state, "visit", None):
-        return visit  # type: ignore[no-any-return]
+def _context_of(request: Request, status: int) -> RequestContext:
+    if context := getattr(request.state, "context", None):
+        return context  # type: ignore[no-any-return]
     return (
         identify(request)
         if status < 500

@@ -15,22 +15,22 @@ from covey.server.access.roles import Scope
 from covey.server.api.operations import consent, holds, ledger, requests, subjects
 from covey.server.api.paging import LARGEST_PAGE, PageParams
 from covey.server.console.actions import file_reply
-from covey.server.console.routing import Listed, Router
-from covey.server.console.visit import Visiting, download
+from covey.server.console.context import Context, download
+from covey.server.console.routing import Paging, Router
 from covey.server.rights import register
 
 router = Router("Privacy")
 
 
 @router.page("/requests", Scope.SUBJECTS_READ)
-def queue_page(context: Visiting, paging: Annotated[requests.QueueQuery, Query()]) -> Response:
+def queue_page(context: Context, paging: Annotated[requests.QueueQuery, Query()]) -> Response:
     page = requests.list_requests(context.caller, paging)
     summary = requests.summarise_requests(context.caller, Value())
     return context.page("privacy/queue.html", requests=page, summary=summary, paging=paging)
 
 
 @router.page("/requests/new", Scope.SUBJECTS_WRITE)
-def filing_page(context: Visiting, subject: str = "", visitor: bool = False) -> Response:
+def filing_page(context: Context, subject: str = "", visitor: bool = False) -> Response:
     sites = register.sites(context.fleet) if visitor else []
     return context.page(
         "privacy/filing.html", subject=subject, visitor=visitor, sites=sites, zones=_zones()
@@ -38,20 +38,20 @@ def filing_page(context: Visiting, subject: str = "", visitor: bool = False) -> 
 
 
 @router.page("/requests/show", Scope.SUBJECTS_READ)
-def request_page(context: Visiting, request: Annotated[requests.RequestId, Query()]) -> Response:
+def request_page(context: Context, request: Annotated[requests.RequestId, Query()]) -> Response:
     case = requests.show_request(context.caller, request)
     summary = requests.summarise_requests(context.caller, Value())
     return context.page("privacy/request.html", case=case, summary=summary)
 
 
 @router.page("/subjects", Scope.SUBJECTS_READ)
-def subjects_page(context: Visiting, paging: Listed) -> Response:
+def subjects_page(context: Context, paging: Paging) -> Response:
     page = subjects.list_subjects(context.caller, paging)
     return context.page("privacy/subjects.html", subjects=page, paging=paging)
 
 
 @router.page("/subject", Scope.SUBJECTS_READ)
-def subject_page(context: Visiting, paging: Annotated[subjects.ProfileQuery, Query()]) -> Response:
+def subject_page(context: Context, paging: Annotated[subjects.ProfileQuery, Query()]) -> Response:
     profile, standing = subjects.show_subject(context.caller, paging), None
     with suppress(InputError):  # a visitor is known only by their request
         standing = consent.show_consent(context.caller, consent.ConsentQuery(subject=paging.name))
@@ -67,79 +67,79 @@ def subject_page(context: Visiting, paging: Annotated[subjects.ProfileQuery, Que
 
 
 @router.page("/subject/shift", Scope.SUBJECTS_WRITE)
-def shift_page(context: Visiting, subject: str = "") -> Response:
+def shift_page(context: Context, subject: str = "") -> Response:
     return context.page("privacy/shift.html", subject=subject, zones=_zones())
 
 
 @router.page("/consent/receipt", Scope.SUBJECTS_READ)
-def receipt_file(context: Visiting, request: Annotated[consent.NamedSubject, Query()]) -> Response:
+def receipt_file(context: Context, request: Annotated[consent.NamedSubject, Query()]) -> Response:
     text = consent.show_receipt(context.caller, request).model_dump_json(indent=2)
     return download(f"{text}\n".encode(), "consent-receipt.json", "application/json")
 
 
 @router.page("/consent/notices", Scope.SUBJECTS_READ)
-def notices_page(context: Visiting, paging: Listed) -> Response:
+def notices_page(context: Context, paging: Paging) -> Response:
     page = consent.list_notices(context.caller, paging)
     return context.page("privacy/notices.html", notices=page, paging=paging)
 
 
 @router.page("/consent/import", Scope.SUBJECTS_WRITE)
-def import_page(context: Visiting) -> Response:
+def import_page(context: Context) -> Response:
     return context.page("privacy/import.html", notices=_notice_versions(context), zones=_zones())
 
 
 @router.page("/holds", Scope.SUBJECTS_READ)
-def holds_page(context: Visiting, paging: Listed) -> Response:
+def holds_page(context: Context, paging: Paging) -> Response:
     page = holds.list_holds(context.caller, paging)
     return context.page("privacy/holds.html", holds=page, paging=paging)
 
 
 @router.page("/holds/new", Scope.SUBJECTS_WRITE)
-def placing_page(context: Visiting, subject: str = "") -> Response:
+def placing_page(context: Context, subject: str = "") -> Response:
     return context.page("privacy/placing.html", subject=subject, zones=_zones())
 
 
 @router.page("/ledger", Scope.LEDGER_READ)
-def ledger_page(context: Visiting) -> Response:
+def ledger_page(context: Context) -> Response:
     jobs = {job.task: job for job in ledger.list_ledger_jobs(context.caller, Value()).root}
     key = context.fleet.public_key("ledger").hex()
     return context.page("privacy/ledger.html", jobs=jobs, key=key)
 
 
 @router.page("/ledger/entries", Scope.LEDGER_READ)
-def entries_page(context: Visiting, paging: Annotated[ledger.EntriesQuery, Query()]) -> Response:
+def entries_page(context: Context, paging: Annotated[ledger.EntriesQuery, Query()]) -> Response:
     page = ledger.list_entries(context.caller, paging)
     return context.page("privacy/entries.html", entries=page, paging=paging)
 
 
 @router.page("/ledger/checkpoint", Scope.LEDGER_READ)
-def checkpoint_file(context: Visiting) -> Response:
+def checkpoint_file(context: Context) -> Response:
     text = ledger.show_checkpoint(context.caller, Value()).checkpoint
     return download(text.encode(), f"checkpoint-{context.fleet.clock.now():%F}.txt", "text/plain")
 
 
 @router.page("/ledger/proof", Scope.LEDGER_READ)
-def proof_file(context: Visiting, request: Annotated[ledger.ProofQuery, Query()]) -> Response:
+def proof_file(context: Context, request: Annotated[ledger.ProofQuery, Query()]) -> Response:
     proof = ledger.prove_entry(context.caller, request).to_json()
     return download(proof + b"\n", f"proof-{request.position}.json", "application/json")
 
 
 @router.page("/ledger/file", Scope.LEDGER_READ)
-def ledger_file(context: Visiting, request: Annotated[ledger.NamedTask, Query()]) -> Response:
+def ledger_file(context: Context, request: Annotated[ledger.NamedTask, Query()]) -> Response:
     return file_reply(context, ledger.download_ledger_file, request)
 
 
 @router.page("/reports/requests", Scope.SUBJECTS_READ)
-def log_file(context: Visiting, request: Annotated[ledger.RequestLogQuery, Query()]) -> Response:
+def log_file(context: Context, request: Annotated[ledger.RequestLogQuery, Query()]) -> Response:
     return file_reply(context, ledger.report_requests, request)
 
 
 @router.page("/reports/processing", Scope.SUBJECTS_READ)
-def record_file(context: Visiting, request: Annotated[ledger.ProcessingQuery, Query()]) -> Response:
+def record_file(context: Context, request: Annotated[ledger.ProcessingQuery, Query()]) -> Response:
     return file_reply(context, ledger.report_processing, request)
 
 
-def _notice_versions(context: Visiting) -> list[str]:
+def _notice_versions(context: Context) -> list[str]:
     page = consent.list_notices(context.caller, PageParams(size=LARGEST_PAGE))
     return [notice.version for notice in page.items]
 

@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
+from covey.server.console.context import Context, RequestContext
 from covey.server.console.routing import Router
-from covey.server.console.visit import RequestContext, Visiting
 
-area = Router("Reference")
+router = Router("Reference")
 _ERROR = {
     "description": "400 bad input, 401 no token, 403 not in its scopes, 409 refused by a rule",
     "content": {
@@ -20,23 +20,23 @@ _ERROR = {
 }
 
 
-@area.page("/api/openapi.json", "nothing")
-def openapi(visit: Visiting) -> Response:
-    return JSONResponse(_document(visit))
+@router.page("/api/openapi.json", "nothing")
+def openapi(context: Context) -> Response:
+    return JSONResponse(_document(context))
 
 
-@area.page("/api", "a user")
-def reference_page(visit: Visiting) -> Response:
-    document, groups = _document(visit), defaultdict(list)
+@router.page("/api", "a user")
+def reference_page(context: Context) -> Response:
+    document, groups = _document(context), defaultdict(list)
     for path, methods in document["paths"].items():
         for method, operation in methods.items():
             groups[operation["tags"][0]].append((method.upper(), path, operation))
-    return visit.page("reference.html", groups=groups, schemas=document["components"]["schemas"])
+    return context.page("reference.html", groups=groups, schemas=document["components"]["schemas"])
 
 
-def _document(visit: RequestContext) -> dict[str, Any]:
+def _document(context: RequestContext) -> dict[str, Any]:
     """FastAPI's own, with errors as Covey gives them."""
-    document: dict[str, Any] = visit.request.app.openapi()
+    document: dict[str, Any] = context.request.app.openapi()
     document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     for name in "HTTPValidationError", "ValidationError":
         document["components"]["schemas"].pop(name, None)

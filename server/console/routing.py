@@ -16,7 +16,7 @@ from covey.server.access import credentials
 from covey.server.access.roles import Scope
 from covey.server.api.operation import API
 from covey.server.api.paging import PageParams
-from covey.server.console.visit import GUEST, SESSION, RequestContext, csrf_token
+from covey.server.console.context import GUEST, SESSION, RequestContext, csrf_token
 from covey.server.fleet import Fleet
 
 Needs: TypeAlias = Scope | Literal["a user", "nothing"]
@@ -30,13 +30,13 @@ class Guarded(APIRoute):
         handle = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
-            visit = request.state.visit = await run_in_threadpool(identify, request)
+            context = request.state.context = await run_in_threadpool(identify, request)
             if isinstance(self.needs, Scope):
-                visit.caller.require(self.needs)
+                context.caller.require(self.needs)
             elif self.needs != "nothing":
-                _ = visit.user
+                _ = context.user
             if request.method != "GET" and not self.path.startswith(API):
-                await _require_own_form(visit)
+                await _require_own_form(context)
             elif self.needs is Scope.CLIPS_VIEW and not _is_from_here(request, "none"):
                 raise HTTPException(403, "a link on another site cannot open a clip in your name")
             return await handle(request)
@@ -77,7 +77,7 @@ class Router:
         return add
 
 
-Listed = Annotated[PageParams, Query()]
+Paging = Annotated[PageParams, Query()]
 
 
 def identify(request: Request) -> RequestContext:
@@ -96,9 +96,9 @@ def identify(request: Request) -> RequestContext:
     )
 
 
-async def _require_own_form(visit: RequestContext) -> None:
-    request = visit.request
-    cookie = request.cookies.get(SESSION if visit.bearer else GUEST)
+async def _require_own_form(context: RequestContext) -> None:
+    request = context.request
+    cookie = request.cookies.get(SESSION if context.bearer else GUEST)
     given = str((await request.form(max_files=4)).get("csrf", "")).encode(errors="replace")
     is_signed = cookie and secrets.compare_digest(given, csrf_token(cookie).encode())
     if not (is_signed and _is_from_here(request)):

@@ -10,8 +10,8 @@ from covey.core.errors import RefusedError
 from covey.server.access import credentials, oidc, users
 from covey.server.access.throttle import Throttle
 from covey.server.console import navigation
+from covey.server.console.context import SESSION, Context, RequestContext
 from covey.server.console.routing import Router
-from covey.server.console.visit import SESSION, RequestContext, Visiting
 from covey.server.settings.console import Provider
 
 router = Router("Signing in")
@@ -21,23 +21,23 @@ _SPENT = "this link has been used or has expired; ask an operator for a new one"
 
 
 @router.page("/", "a user")
-def first_page(context: Visiting) -> Response:
+def first_page(context: Context) -> Response:
     menu = navigation.menu(context.user.scopes)
     return context.done(menu[0].path if menu else "/account")
 
 
 @router.page("/sign-in", "nothing")
-def sign_in_page(context: Visiting, next: str = "/") -> Response:
+def sign_in_page(context: Context, next: str = "/") -> Response:
     return context.done(_local(next)) if context.bearer else context.page("sign_in.html", next=next)
 
 
 @router.form("/sign-in", "nothing")
-def sign_in(context: Visiting, name: Field, password: Field, next: Field = "/") -> Response:
+def sign_in(context: Context, name: Field, password: Field, next: Field = "/") -> Response:
     return begin_session(context, check_password(context, name, password), "password", _local(next))
 
 
 @router.page("/sign-in/link", "nothing")
-def link_page(context: Visiting, secret: str = "") -> Response:
+def link_page(context: Context, secret: str = "") -> Response:
     """Opening it spends nothing, since a chat or mail program may look at a link first."""
     if (holder := credentials.bearer(context.fleet, "link", secret)) is None:
         raise RefusedError(_SPENT)
@@ -45,7 +45,7 @@ def link_page(context: Visiting, secret: str = "") -> Response:
 
 
 @router.form("/sign-in/link", "nothing")
-def use_link(context: Visiting, secret: Field) -> Response:
+def use_link(context: Context, secret: Field) -> Response:
     holder = credentials.bearer(context.fleet, "link", secret)
     if holder is None or not credentials.end(context.fleet, secret):
         raise RefusedError(_SPENT)
@@ -55,14 +55,14 @@ def use_link(context: Visiting, secret: Field) -> Response:
 
 
 @router.page("/sign-in/oidc", "nothing")
-def to_provider(context: Visiting) -> Response:
+def to_provider(context: Context) -> Response:
     url, verifier = oidc.begin(*_provider(context))
     context.set_cookie(response := context.done(url), _FLOW, verifier, max_age_s=600)
     return response
 
 
 @router.page("/sign-in/oidc/callback", "nothing")
-def from_provider(context: Visiting, state: str = "", code: str = "") -> Response:
+def from_provider(context: Context, state: str = "", code: str = "") -> Response:
     verifier = context.request.cookies.get(_FLOW, "")
     name = users.by_identity(
         context.fleet, *oidc.finish(*_provider(context), verifier, state, code)
@@ -72,7 +72,7 @@ def from_provider(context: Visiting, state: str = "", code: str = "") -> Respons
 
 
 @router.form("/sign-out", "a user")
-def sign_out(context: Visiting) -> Response:
+def sign_out(context: Context) -> Response:
     credentials.end(context.fleet, context.request.cookies[SESSION])
     (response := context.done("/sign-in", "You have signed out.")).delete_cookie(SESSION)
     return response

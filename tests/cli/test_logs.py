@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from covey.cli import logs
+from covey.cli.logs_and_clips import logs
 from covey.core.package.reader import Package
 from tests.support import covey
 

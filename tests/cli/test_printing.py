@@ -1,4 +1,4 @@
-from covey.cli import console
+from covey.cli.shared import output
 
 
 def test_a_table_prints_each_value_whole_and_as_text(capsys, monkeypatch):
@@ -6,7 +6,7 @@ def test_a_table_prints_each_value_whole_and_as_text(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "dumb")
     note = "a long note " * 40 + "ends"
-    console.table(("NAME", "NOTE"), [("[red]:dog:\x1b", note), ("山田", None), ("", 3)])
+    output.table(("NAME", "NOTE"), [("[red]:dog:\x1b", note), ("山田", None), ("", 3)])
     assert capsys.readouterr().out.splitlines() == [
         "NAME         NOTE",
         f"[red]:dog:   {note}",
@@ -16,10 +16,10 @@ def test_a_table_prints_each_value_whole_and_as_text(capsys, monkeypatch):
 
 
 def test_progress_goes_to_standard_error_and_only_once_there_is_some(capsys):
-    with console.progress_bars():
+    with output.progress_bars():
         pass
     assert capsys.readouterr() == ("", "")
-    with console.progress_bars() as progress:
+    with output.progress_bars() as progress:
         progress("Reading [/log]", 3, 4)
         printed = capsys.readouterr()  # a log hears of it while the work goes on
     assert not printed.out and "Reading [/log]" in printed.err and "3 of 4" in printed.err

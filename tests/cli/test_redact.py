@@ -10,7 +10,7 @@ import typer
 from PIL import Image
 from typer.testing import CliRunner
 
-from covey.cli.redact import redact
+from covey.cli.logs_and_clips.redact import redact
 from covey.core.errors import InputError
 from covey.privacy.redaction.speech import read_audio
 from covey.privacy.redaction.vision.media import Frame, count_frames, write_picture

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from covey.cli.console import with_ray_address
+from covey.cli.shared.options import with_ray_address
 from covey.core.errors import InputError
 from covey.simulation.backends import ray_setup
 from tests.support import covey, write_dataset

@@ -7,7 +7,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from covey.cli import refine as command
+from covey.cli.training import refine as command
 from covey.core.errors import InputError, RefusedError
 from covey.core.model.onnx_file import from_onnx
 from covey.core.protocol.consent import Purpose

@@ -1,5 +1,1 @@
-"""The ML engineer's pages."""
-
-from covey.server.console.learning import clips, evidence, launch, rollout, runs
-
-AREAS = runs.area, launch.area, clips.area, evidence.area, rollout.area
+"""The ML engineer's pages: runs, clips, dossiers, releases and rollouts. Start in `runs.py`."""

@@ -9,38 +9,38 @@ from covey.server.access.roles import Scope
 from covey.server.api.operations import clips
 from covey.server.api.operations.clips import Camera, ClipListing, Opening, PartListing
 from covey.server.clips.findings import Tag
+from covey.server.console.context import Context
 from covey.server.console.learning.plots import COLOURS, INK, Plot, Series, plot
-from covey.server.console.routing import Listed, Router
+from covey.server.console.routing import Paging, Router
 from covey.server.console.sign_in import Field
-from covey.server.console.visit import Visiting
 from covey.simulation.replay.traces import Trace
 
-area = Router("Clips and datasets")
+router = Router("Clips and datasets")
 _TAGS = get_args(Tag)
 
 
-@area.page("/clips", Scope.TRAINING_READ)
-def clips_page(visit: Visiting, request: Annotated[ClipListing, Query()]) -> Response:
-    found = clips.list_clips(visit.caller, request)
-    return visit.page("learning/clips.html", clips=found, window=request, tags=_TAGS)
+@router.page("/clips", Scope.TRAINING_READ)
+def clips_page(context: Context, request: Annotated[ClipListing, Query()]) -> Response:
+    found = clips.list_clips(context.caller, request)
+    return context.page("learning/clips.html", clips=found, paging=request, tags=_TAGS)
 
 
-@area.form("/clip", Scope.CLIPS_VIEW)
-def clip_page(visit: Visiting, name: Field) -> Response:
+@router.form("/clip", Scope.CLIPS_VIEW)
+def clip_page(context: Context, name: Field) -> Response:
     """A form, so that no link and no prefetch can put a view in someone's name."""
-    clip = clips.open_clip(visit.caller, Opening(name=name))
+    clip = clips.open_clip(context.caller, Opening(name=name))
     plots = [drawn for trace in clip.traces if (drawn := _plot(trace))]
-    return visit.page("learning/clip.html", clip=clip, plots=plots)
+    return context.page("learning/clip.html", clip=clip, plots=plots)
 
 
-@area.page("/clip/video", Scope.CLIPS_VIEW)
+@router.page("/clip/video", Scope.CLIPS_VIEW)
 def video_file(
-    visit: Visiting,
+    context: Context,
     request: Annotated[Camera, Query()],
     wanted: Annotated[str, Header(alias="range")] = "",
 ) -> Response:
     """Browsers seek, and Safari plays, only where ranges are served."""
-    data, headers = clips.video(visit.caller, request).mp4, {"accept-ranges": "bytes"}
+    data, headers = clips.video(context.caller, request).mp4, {"accept-ranges": "bytes"}
     if span := re.fullmatch(r"bytes=([0-9]{1,12})-([0-9]{0,12})", wanted):
         first, last = int(span[1]), min(int(span[2] or len(data)), len(data) - 1)
         if first <= last:
@@ -49,16 +49,16 @@ def video_file(
     return Response(data, 200, headers, "video/mp4")
 
 
-@area.page("/datasets", Scope.TRAINING_READ)
-def datasets_page(visit: Visiting, request: Listed) -> Response:
-    found = clips.list_datasets(visit.caller, request)
-    return visit.page("learning/datasets.html", datasets=found, window=request, tags=_TAGS)
+@router.page("/datasets", Scope.TRAINING_READ)
+def datasets_page(context: Context, request: Paging) -> Response:
+    found = clips.list_datasets(context.caller, request)
+    return context.page("learning/datasets.html", datasets=found, paging=request, tags=_TAGS)
 
 
-@area.page("/datasets/show", Scope.TRAINING_READ)
-def dataset_page(visit: Visiting, request: Annotated[PartListing, Query()]) -> Response:
-    found = clips.show_dataset(visit.caller, request)
-    return visit.page("learning/dataset.html", parts=found, window=request)
+@router.page("/datasets/show", Scope.TRAINING_READ)
+def dataset_page(context: Context, request: Annotated[PartListing, Query()]) -> Response:
+    found = clips.show_dataset(context.caller, request)
+    return context.page("learning/dataset.html", parts=found, paging=request)
 
 
 def _plot(trace: Trace) -> Plot | None:

@@ -16,13 +16,13 @@ from covey.server.api.operations import training
 from covey.server.api.operations.training import Launch
 from covey.server.api.parameters import lines
 from covey.server.console import wording
+from covey.server.console.context import Context
 from covey.server.console.routing import Router
 from covey.server.console.templating import link
-from covey.server.console.visit import Visiting
 from covey.server.runs import defaults
 from covey.server.training.run_file import RunFile
 
-area = Router("Runs")
+router = Router("Runs")
 
 
 class Typed(Value):
@@ -64,38 +64,38 @@ class Typed(Value):
         return Launch(run=run, **_filled(start=self.start, without=self.without.strip()))
 
 
-@area.page("/runs/new", Scope.TRAINING_WRITE)
-def new_page(visit: Visiting, start: str = "") -> Response:
-    return _page(visit, Typed(start=start))
+@router.page("/runs/new", Scope.TRAINING_WRITE)
+def new_page(context: Context, start: str = "") -> Response:
+    return _page(context, Typed(start=start))
 
 
-@area.form("/runs/new", Scope.TRAINING_WRITE)
-def new_form(visit: Visiting, typed: Annotated[Typed, Form()]) -> Response:
+@router.form("/runs/new", Scope.TRAINING_WRITE)
+def new_form(context: Context, typed: Annotated[Typed, Form()]) -> Response:
     try:
         request = typed.launch()
         if typed.shown == (digest := sha256(request.to_json())):
-            run = training.start_run(visit.caller, request)
-            return visit.done(link("/runs/show", id=run.id), f"Run {run.id} was started.")
+            run = training.start_run(context.caller, request)
+            return context.done(link("/runs/show", id=run.id), f"Run {run.id} was started.")
         return _page(
-            visit, typed, forecast=training.forecast_run(visit.caller, request), digest=digest
+            context, typed, forecast=training.forecast_run(context.caller, request), digest=digest
         )
     except ValidationError as error:
-        return _page(visit, typed, error=describe(error))
+        return _page(context, typed, error=describe(error))
     except ForbiddenError:
         raise
     except (InputError, RefusedError) as error:
-        return _page(visit, typed, error=wording.for_page(error))
+        return _page(context, typed, error=wording.for_page(error))
 
 
-def _page(visit: Visiting, typed: Typed, **found: object) -> Response:
+def _page(context: Context, typed: Typed, **found: object) -> Response:
     values = {
         "typed": typed,
-        "usual": defaults.for_fleet(visit.fleet, RunFile()),
+        "usual": defaults.for_fleet(context.fleet, RunFile()),
         "tasks": plugins.installed("tasks"),
         "strategies": plugins.installed("strategies"),
         "forecast": None,
     }
-    return visit.page("learning/new_run.html", 400 if "error" in found else 200, **values | found)
+    return context.page("learning/new_run.html", 400 if "error" in found else 200, **values | found)
 
 
 def _filled(**fields: Any) -> dict[str, Any]:

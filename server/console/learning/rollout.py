@@ -11,34 +11,34 @@ from covey.server.api.operations import staging
 from covey.server.api.operations.staging import Proposal, Stages
 from covey.server.api.parameters import lines
 from covey.server.console import wording
+from covey.server.console.context import Context
 from covey.server.console.learning.plots import COLOURS, Series, plot
 from covey.server.console.routing import Router
-from covey.server.console.visit import Visiting
 from covey.server.robots import roster
 from covey.server.staging.status import RolloutStatus
 
-area = Router("Rollouts")
+router = Router("Rollouts")
 
 
-@area.page("/rollout", Scope.TRAINING_READ)
-def rollout_page(visit: Visiting, request: Annotated[Stages, Query()]) -> Response:
-    if "brief" not in visit.request.query_params:
-        many = sum(overview.counts(visit.fleet).values()) > roster.MANY
+@router.page("/rollout", Scope.TRAINING_READ)
+def rollout_page(context: Context, request: Annotated[Stages, Query()]) -> Response:
+    if "brief" not in context.request.query_params:
+        many = sum(overview.counts(context.fleet).values()) > roster.MANY
         request = request.model_copy(update={"brief": many})
-    status = staging.rollout_status(visit.caller, request)
+    status = staging.rollout_status(context.caller, request)
     success = plot("Success, in percent", "Days of reports", _success_by_day(status), whole=True)
-    return visit.page("learning/rollout.html", status=status, request=request, success=success)
+    return context.page("learning/rollout.html", status=status, request=request, success=success)
 
 
-@area.page("/rollout/start", Scope.ROLLOUT_WRITE)
-def start_page(visit: Visiting, version: int, sites: str = "") -> Response:
+@router.page("/rollout/start", Scope.ROLLOUT_WRITE)
+def start_page(context: Context, version: int, sites: str = "") -> Response:
     """A fleet that is too small for a canary may still try the release in shadow."""
     request, outlook, error = Proposal(version=version, sites=lines(sites)), None, None
     try:
-        outlook = staging.outlook(visit.caller, request)
+        outlook = staging.outlook(context.caller, request)
     except (InputError, RefusedError) as refusal:
         error = wording.for_page(refusal)
-    return visit.page("learning/start.html", request=request, outlook=outlook, error=error)
+    return context.page("learning/start.html", request=request, outlook=outlook, error=error)
 
 
 def _success_by_day(status: RolloutStatus) -> list[Series]:

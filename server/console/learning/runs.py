@@ -9,12 +9,12 @@ from covey.core.errors import InputError
 from covey.server.access.roles import Scope
 from covey.server.api.operations import training
 from covey.server.api.operations.training import RunId, RunReport
+from covey.server.console.context import Context
 from covey.server.console.learning.plots import COLOURS, Plot, Series, plot
-from covey.server.console.routing import Listed, Router
-from covey.server.console.visit import Visiting
+from covey.server.console.routing import Paging, Router
 from covey.server.jobs import reading
 
-area = Router("Runs")
+router = Router("Runs")
 _BY_ROUND = {
     "score": "Held-out loss, with its noise",
     "robots": "Robots in each sum",
@@ -22,29 +22,29 @@ _BY_ROUND = {
 }
 
 
-@area.page("/runs", Scope.TRAINING_READ)
-def runs_page(visit: Visiting, request: Listed) -> Response:
-    found = training.list_runs(visit.caller, request)
-    return visit.page("learning/runs.html", runs=found, window=request)
+@router.page("/runs", Scope.TRAINING_READ)
+def runs_page(context: Context, request: Paging) -> Response:
+    found = training.list_runs(context.caller, request)
+    return context.page("learning/runs.html", runs=found, paging=request)
 
 
-@area.page("/runs/show", Scope.TRAINING_READ)
-def run_page(visit: Visiting, request: Annotated[RunId, Query()]) -> Response:
-    run = training.show_run(visit.caller, request)
+@router.page("/runs/show", Scope.TRAINING_READ)
+def run_page(context: Context, request: Annotated[RunId, Query()]) -> Response:
+    run = training.show_run(context.caller, request)
     settings = dict(_flat(run.settings))
     found = reading.sections(run.kind, run.settings, run.findings) if run.findings else []
     plots = _by_round([run]) if run.makes_policy else []
-    return visit.page("learning/run.html", run=run, plots=plots, settings=settings, found=found)
+    return context.page("learning/run.html", run=run, plots=plots, settings=settings, found=found)
 
 
-@area.page("/runs/compare", Scope.TRAINING_READ)
-def compare_page(visit: Visiting, run: Annotated[tuple[int, ...], Query()] = ()) -> Response:
+@router.page("/runs/compare", Scope.TRAINING_READ)
+def compare_page(context: Context, run: Annotated[tuple[int, ...], Query()] = ()) -> Response:
     if not 1 <= len(chosen := sorted(set(run))) <= len(COLOURS):
         raise InputError(f"tick 1 to {len(COLOURS)} runs in the list to compare them")
-    runs = [training.show_run(visit.caller, RunId(id=run_id)) for run_id in chosen]
+    runs = [training.show_run(context.caller, RunId(id=run_id)) for run_id in chosen]
     settings = [dict(_flat(run.settings)) for run in runs]
     rows = {name: [its.get(name) for its in settings] for setting in settings for name in setting}
-    return visit.page(
+    return context.page(
         "learning/compare.html",
         runs=runs,
         plots=[*filter(None, [_trade(runs)]), *_by_round(runs)],

@@ -128,7 +128,7 @@ def test_a_terminal_is_asked_first_and_no_identity_check_is_made_up(
     embedded.add_robot(TRAIN)
     monkeypatch.setattr("sys.stdin", keyboard := io.StringIO(typed or ""))
     monkeypatch.setattr(keyboard, "isatty", lambda: typed is not None)
-    monkeypatch.setattr("covey.cli.client.Fleet", lambda _: embedded.fleet)
+    monkeypatch.setattr("covey.cli.shared.client.Fleet", lambda _: embedded.fleet)
     with nullcontext() if status else pytest.raises(typer.Abort):
         app(["erasure", "request", "owner-0", "--json", *options], standalone_mode=False)
     printed, shown = capsys.readouterr()

@@ -9,9 +9,9 @@ import click
 import typer
 from typer.testing import CliRunner
 
-from covey.cli.derived import add_commands
 from covey.cli.main import app
-from covey.cli.target import SERVER_HELP
+from covey.cli.shared.derived import add_commands
+from covey.cli.shared.target import SERVER_HELP
 from covey.core.errors import InputError, RefusedError, give
 from covey.core.values import Value
 from covey.server.access.roles import Scope
@@ -87,7 +87,7 @@ def test_every_operation_has_a_scope_a_route_and_the_command_that_it_names(embed
 
 def test_a_local_command_loads_no_web_framework():
     script = (
-        "import sys, covey.cli.train, covey.server.api.discovery as api; api.modules(); "
+        "import sys, covey.cli.training.train, covey.server.api.discovery as api; api.modules(); "
         "print({'fastapi', 'covey.server.console'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
@@ -133,7 +133,7 @@ def test_holds_work_through_a_server_and_their_remedies_survive_it(embedded, cov
 def test_files_go_in_and_out_of_every_front_end(embedded, reach, monkeypatch, tmp_path):
     fleet, module = embedded.fleet, sys.modules[__name__]
     monkeypatch.setattr(actions, "modules", lambda: [module])
-    monkeypatch.setattr(console, "AREAS", (*console.AREAS, *actions.routers()))
+    monkeypatch.setattr(console, "ROUTERS", (*console.ROUTERS, *actions.routers()))
     add_commands(commands := typer.Typer(), "test", module)
     (source := tmp_path / "in.txt").write_text("a")
 

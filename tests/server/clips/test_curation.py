@@ -12,7 +12,7 @@ from mcap.reader import make_reader
 from sqlalchemy import select
 from typer.testing import CliRunner
 
-from covey.cli import clips as commands
+from covey.cli.logs_and_clips import clips as commands
 from covey.compliance.tables.erasure import disclosures
 from covey.core import signals
 from covey.core.data.clip import Clip

@@ -7,7 +7,7 @@ from fastapi.testclient import TestClient
 from covey.server.access import credentials, users
 from covey.server.access.roles import Role, scopes_of
 from covey.server.console.app import console
-from covey.server.console.visit import SESSION
+from covey.server.console.context import SESSION
 
 HOSTILE = "<script>alert(1)</script>\"'&/../%2F {{7*7}}"
 

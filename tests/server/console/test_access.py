@@ -11,8 +11,8 @@ from covey.server.access import credentials, users
 from covey.server.access.roles import Role, Scope
 from covey.server.alerts import notifications
 from covey.server.api.operation import API
+from covey.server.console.context import SESSION
 from covey.server.console.routing import Guarded
-from covey.server.console.visit import SESSION
 from covey.server.fleet import Fleet, staff
 from covey.server.settings.console import Console, Provider
 from tests.server.console.support import HOSTILE, Site

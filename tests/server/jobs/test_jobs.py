@@ -5,8 +5,8 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from covey.cli import jobs as commands
 from covey.cli.main import app
+from covey.cli.training import jobs as commands
 from covey.client.settings.floor import Floor
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from typer.testing import CliRunner
 
-from covey.cli import rollout as commands
+from covey.cli.releases import rollout as commands
 from covey.client.robot import Robot
 from covey.compliance.consent import decisions
 from covey.compliance.ledger.log import size

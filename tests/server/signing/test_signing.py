@@ -91,7 +91,7 @@ def test_a_key_under_a_passphrase_signs_only_with_it(embedded, covey, tmp_path, 
 
 
 def test_a_prompt_asks_for_the_passphrase_of_only_the_key_that_is_needed(tmp_path, monkeypatch):
-    from covey.cli import signing
+    from covey.cli.shared import signing
 
     asked, folder = [], tmp_path / "keys"
     keyid = keys.public_half(keys.generate(folder / "mine", SECRET)).keyid

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from typer.testing import CliRunner
 
-from covey.cli import sim
+from covey.cli.try_it import sim
 from covey.core.errors import InputError
 from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.server.api.operations.simulation import SimulatorChoice

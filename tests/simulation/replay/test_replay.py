@@ -6,7 +6,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from covey.cli import replay as commands
+from covey.cli.logs_and_clips import replay as commands
 from covey.core.data.clip import Clip
 from covey.core.episode import ACTION, OBSERVATION
 from covey.core.errors import InputError

@@ -1,0 +1,1 @@
+"""The privacy officer's commands: consent, requests and the ledger. Start in `consent.py`."""

@@ -1,0 +1,1 @@
+"""The commands that make a fleet, serve it and look after it. Start in `server.py`."""

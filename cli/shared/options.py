@@ -1,0 +1,51 @@
+"""The options that several commands have."""
+
+from itertools import count
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
+FleetFolder = Annotated[
+    Path, typer.Option("--fleet", envvar="COVEY_FLEET", metavar="DIR", help="The fleet directory.")
+]
+RobotFolder = Annotated[
+    Path, typer.Option("--dir", envvar="COVEY_ROBOT", metavar="DIR", help="The robot directory.")
+]
+By = Annotated[
+    str | None, typer.Option(metavar="NAME", help="You, for the ledger. By default your login.")
+]
+Seed = Annotated[
+    int | None,
+    typer.Option(min=0, max=2**32 - 1, help="Make the run repeatable, privacy noise included."),
+]
+Episodes = Annotated[
+    str | None,
+    typer.Option(metavar="NUMBERS", help="Such as 0-4,9, by episode_index. All, if left out."),
+]
+Subjects = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Who demonstrated, for erasure. Repeat it for several."),
+]
+Ray = Annotated[
+    str | None,
+    typer.Option(metavar="[ADDRESS]", help="Run the robots on Ray: a new local one, or HOST:PORT."),
+]
+
+
+def with_ray_address(arguments: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out, so a bare --ray is given one."""
+    pairs = zip(arguments, [*arguments[1:], "-"], strict=False)
+    return [
+        "--ray=local"
+        if word == "--ray" and (then.startswith("-") or then.endswith((".toml", ".onnx")))
+        else word
+        for word, then in pairs
+    ]
+
+
+def unused_folder(name: str) -> Path:
+    """`name`, or `name-2` and so on, so that a second run loses nothing."""
+    paths = (Path(name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(path for path in paths if not path.exists())

@@ -1,0 +1,134 @@
+"""covey demo."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey.cli.shared.options import Json, Seed, unused_folder
+from covey.cli.shared.output import progress_bars, show, tell
+from covey.core.errors import InputError
+
+
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder. [default: covey-demo]")
+    ] = None,
+    seed: Seed = None,
+    dataset: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Learn from this LeRobot dataset, with no simulator."),
+    ] = None,
+    public: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Of its episodes need no privacy. [default: 5]"),
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Half the fleet. Its candidate often fails.")
+    ] = False,
+    footage: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="A video to mask and send. Run `covey models fetch` first."
+        ),
+    ] = None,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Then serve the console on this fleet, until Ctrl-C.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Run the whole loop on a virtual fleet, and write a report."""
+    from covey.core.system.files import claim_folder
+
+    if dataset and (quick or footage or serve):
+        raise InputError("--quick, --footage and --serve are for simulated robots, not --dataset")
+    if public and not dataset:
+        raise InputError("--public goes with --dataset")
+    out = out or unused_folder("covey-demo")
+    if dataset:
+        raise typer.Exit(0 if _imitate(dataset, out, public, seed, as_json) else 1)
+    claim_folder(out)
+    with progress_bars() as progress:
+        progress("Starting", 0, 1)
+        from covey.lab.demo import story
+
+        progress("Starting", 1, 1)
+        result, fleet = story.tell(out, seed, quick=quick, footage=footage, progress=progress)
+    allowed, erasure, traffic = result.allowance, result.erasure, result.bytes
+    good, bad = result.release, result.bad_release
+    sent = sum(traffic.sent.values())
+    why = {step.version: f" ({step.reason})" for step in result.rollout}
+    failed = "; ".join(gate.name for gate in result.gates if not gate.passed)
+    if as_json:
+        print(result.model_dump_json(), flush=True)
+    else:
+        show(
+            {
+                "Success": result.success,
+                "Privacy": result.privacy,
+                "Allowance": f"{allowed.dropouts} of {allowed.cohort} robots may drop out, "
+                f"and {allowed.colluders} collude",
+                "Data": f"{traffic.kept / 1e6:.0f} MB kept, {sent / 1e6:.0f} MB sent; "
+                f"{traffic.sent_without_consent} bytes of data from the robot without consent",
+                "Clips": f"{result.clips} replayed, {result.clips_explained} added to validation",
+                "Release": f"{good.version}: {good.stage}{why[good.version]}"
+                if good.version
+                else f"none. The candidate failed its gates ({failed}), so nothing was shipped",
+                "Bad release": f"{bad.version}: {bad.stage}{why[bad.version]}"
+                if bad.version
+                else bad.stage,
+                "Erasure": f"{erasure.subject}: {erasure.status} "
+                f"(clips: {erasure.clips}, logs: {erasure.logs})",
+                "Ledger": f"{result.ledger.entries} entries, verified",
+                "Report": result.report,
+            }.items()
+        )
+    if serve:
+        from covey.core.system import processes
+        from covey.lab.demo import serving
+
+        def ready(link: str) -> None:
+            stream = sys.stderr if as_json else sys.stdout
+            print(f"\nSign in to the console (Ctrl-C ends it): {link}", file=stream, flush=True)
+
+        serving.serve(fleet, processes.until_signalled(), ready)
+    raise typer.Exit(0 if good.stage == "production" else 1)
+
+
+def _imitate(dataset: Path, out: Path, public: int | None, seed: int | None, as_json: bool) -> bool:
+    """Says whether a release reached the canaries."""
+    with progress_bars() as progress:
+        progress("Starting", 0, 1)
+        from covey.lab.demo import demonstrations
+
+        progress("Starting", 1, 1)
+        public = public or demonstrations.PUBLIC
+        result = demonstrations.demo(dataset, out, public=public, seed=seed, progress=progress)
+    for warning in result.warnings:
+        tell("warning", warning)
+    if as_json:
+        print(result.model_dump_json())
+        return bool(result.canaries)
+    error, counts, erasure = result.error, result.episodes, result.erasure
+    errors = f"{error.before:.3g} -> {error.after:.3g} on {counts.test} test episodes, in open loop"
+    if error.hold_position is not None:
+        errors += f"; holding position has {error.hold_position:.3g}"
+    failed = [gate for gate in result.gates if not gate.passed]
+    release = "none, since the candidate failed its gates"
+    if result.release.version:
+        release = f"{result.release.version}: signed, and installed on {', '.join(result.canaries)}"
+    show(
+        [
+            ("Episodes", f"{counts.public} public, and {counts.private} on {result.robots} robots"),
+            ("Error", errors),
+            ("Privacy", f"{result.privacy}, for training, evaluation and gates together"),
+            ("Gates", f"{len(result.gates) - len(failed)} of {len(result.gates)} passed"),
+            *((f"  {gate.name}", gate.detail) for gate in failed),
+            ("Release", release),
+            ("Erasure", f"{erasure.subject}: {erasure.status} (episodes: {erasure.logs})"),
+            ("Ledger", f"{result.ledger.entries} entries, verified"),
+            ("Report", result.report),
+        ]
+    )
+    return bool(result.canaries)

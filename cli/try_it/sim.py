@@ -1,0 +1,116 @@
+"""covey sim."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey.cli.shared.options import Json, RobotFolder
+from covey.cli.shared.output import answer, progress_bars, show, table
+from covey.core.errors import InputError
+
+app = typer.Typer()
+
+
+class Simulator(StrEnum):
+    MUJOCO = "mujoco"
+    ISAACLAB = "isaaclab"
+
+
+@app.command()
+def setup(
+    simulator: Annotated[Simulator, typer.Argument(metavar="isaaclab")],
+    folder: Annotated[
+        Path | None,
+        typer.Option(
+            "--dir", metavar="DIR", help="[default: COVEY_ISAACLAB, or ~/.cache/covey/isaaclab]"
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Install Isaac Lab for the CPU, in an environment of its own."""
+    from covey.simulation.backends.choice import Backend
+    from covey.simulation.backends.isaac import install
+
+    if simulator is Simulator.MUJOCO:
+        raise InputError("MuJoCo comes with Covey; only isaaclab needs setting up")
+    with progress_bars() as progress:
+        python = install.setup(folder or install.default_folder(), progress)
+    version = Backend(name="isaaclab", python=python).version()
+    usage = "--backend isaaclab" + (f" --python {python}" if folder else "")
+    text = f"{version} is ready. Use {usage}. Its first run compiles kernels, which takes minutes"
+    answer(as_json, {"python": python, "version": version}, text)
+
+
+@app.command()
+def check(
+    robot: Annotated[str, typer.Argument(metavar="ROBOT", help="A folder, or an installed name.")],
+    as_json: Json = False,
+) -> None:
+    """Try a simulated robot, and say what is wrong with it."""
+    from covey.simulation.checkup import check_robot
+
+    findings = check_robot(robot)
+    healthy = all(finding.verdict != "failed" for finding in findings)
+    if as_json:
+        print(
+            json.dumps(
+                {"healthy": healthy, "checks": [finding.model_dump() for finding in findings]}
+            )
+        )
+    else:
+        table(
+            ("CHECK", "RESULT", ""),
+            ((finding.name, finding.verdict, finding.detail) for finding in findings),
+        )
+    if not healthy:
+        raise typer.Exit(1)
+
+
+@app.command()
+def teach(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
+    robot: Annotated[str, typer.Option(metavar="NAME", help="Or a folder.")] = "quadruped",
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 1,
+    iterations: Annotated[int, typer.Option(min=1, help="Of PPO.")] = 450,
+    as_json: Json = False,
+) -> None:
+    """Train a robot's stand-in teleoperator and its base policy from scratch."""
+    from covey.core.system.files import claim_folder
+    from covey.simulation.loading import load_robot
+    from covey.simulation.training import teaching
+    from covey.simulation.training.ppo import PpoConfig
+
+    kind = load_robot(robot)
+    claim_folder(out)
+    with progress_bars() as progress:
+        teaching.teach(kind, out, seed, PpoConfig(iterations=iterations), progress)
+        scores = teaching.examine(kind, out, progress)
+    if as_json:
+        print(json.dumps({"success": scores}))
+    else:
+        show(
+            (name, ", ".join(f"{site} {share:.0%}" for site, share in by_site.items()))
+            for name, by_site in scores.items()
+        )
+
+
+@app.command()
+def walk(
+    folder: RobotFolder = Path(),
+    episodes: Annotated[int, typer.Option(min=1, max=1000)] = 16,
+    robot: Annotated[str, typer.Option(metavar="NAME", help="Or a folder.")] = "quadruped",
+    exploration: Annotated[
+        float, typer.Option(min=0, max=10, help="Noise on the actions, for the task awr.")
+    ] = 0.0,
+    as_json: Json = False,
+) -> None:
+    """Record simulated episodes in a robot directory, to try a fleet without hardware."""
+    from covey.lab import synthetic_episodes
+
+    with progress_bars() as progress:
+        site, unaided = synthetic_episodes.walk(folder, episodes, robot, progress, exploration)
+    text = f"Recorded {episodes} episodes at the site {site}; {unaided} needed no operator"
+    answer(as_json, {"episodes": episodes, "site": site, "unaided": unaided}, text)

@@ -1,0 +1,79 @@
+"""covey simulate."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from covey.cli.shared.options import Json, Ray, Seed, unused_folder
+from covey.cli.shared.output import progress_bars, show, tell
+
+
+def simulate(
+    run_file: Annotated[Path | None, typer.Argument(metavar="[RUN.toml]")] = None,
+    dataset: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="LeRobot, a CSV, or a log. Else robots are simulated."),
+    ] = None,
+    robot: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Installed, or a folder. [default: quadruped]"),
+    ] = None,
+    robots: Annotated[
+        int | None, typer.Option(metavar="N", help="How many share the data.")
+    ] = None,
+    public: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="So many of the dataset's episodes need no privacy."),
+    ] = None,
+    strategy: Annotated[str | None, typer.Option(metavar="NAME")] = None,
+    epsilon: Annotated[float | None, typer.Option(metavar="E", help="[default: 8]")] = None,
+    no_privacy: Annotated[bool, typer.Option("--no-privacy", help="Add no noise.")] = False,
+    seed: Seed = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder. [default: covey-simulation]")
+    ] = None,
+    ray: Ray = None,
+    as_json: Json = False,
+) -> None:
+    """Train on virtual robots, and score the policy. Options override the run file."""
+    if no_privacy and epsilon is not None:
+        raise typer.BadParameter("give --epsilon or --no-privacy, not both")
+    from covey.lab.simulate import hosts, settings, simulation
+
+    table: dict[str, object] = {
+        "dataset": dataset and dataset.absolute(),
+        "robots": robots,
+        "public": public,
+        "seed": seed,
+    }
+    table["robot"] = robot and (str(Path(robot).absolute()) if "/" in robot else robot)
+    changes: dict[str, Any] = {
+        "simulation": {key: value for key, value in table.items() if value is not None}
+    }
+    if strategy is not None:
+        changes["strategy"] = {"name": strategy}
+    if no_privacy or epsilon is not None:
+        changes["privacy"] = not no_privacy and {"epsilon": epsilon}
+    run = settings.read_run(run_file, changes)
+    with progress_bars() as progress, hosts.chosen(ray) as host:
+        out = out or unused_folder("covey-simulation")
+        result = simulation.simulate(run, out, progress=progress, host=host)
+    for warning in result.warnings:
+        tell("warning", warning)
+    if as_json:
+        print(result.model_dump_json())
+        return
+    rows: dict[str, object] = {
+        "Episodes": f"{result.episodes.train} to train, {result.episodes.test} to test",
+        "Privacy": f"{result.privacy or 'none'}"
+        + ", from the seed, so not secret" * result.seeded_noise,
+        "Training": f"{result.steps} steps, in {result.fleet_hours:.2g} hours of the fleet's time",
+    }
+    if result.success:
+        rows["Success"] = result.success
+    if result.error:
+        errors = result.error.model_dump(exclude={"discrete"}, exclude_none=True)
+        rows["Error"] = "share of wrong actions" if result.error.discrete else "mean squared"
+        rows |= {f"  {name.replace('_', ' ')}": f"{value:.3g}" for name, value in errors.items()}
+    show([*rows.items(), ("Policy", result.policy)])

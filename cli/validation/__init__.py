@@ -1,0 +1,1 @@
+"""The commands that judge a policy, and show the evidence. Start in `validate.py`."""
