@@ -7,8 +7,9 @@ SERVICE_PACKAGES := postgresql seaweedfs libfaketime
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # pip would compile on one core, and the libraries' own tests too. A few files are not for this Python.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
-# The workers fill the cores already, and idle threads of numerical libraries spin.
-PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder --durations 25
+# Three workers fill two cores, since many tests wait. Idle threads of numerical libraries would spin.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 \
+  --dist loadfile --no-loadscope-reorder --durations 25
 SLOW := real_data or full_size or services or browser
 # The tests start a thousand processes, and each would compile Covey again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,7 +30,7 @@ demo: install
 	$(BIN)/covey demo
 
 test: install
-	$(PYTEST) --numprocesses 2 -m 'not ($(SLOW))'
+	$(PYTEST) -m 'not ($(SLOW))'
 
 services:
 	@command -v micromamba >/dev/null || { echo "Install micromamba: these tests take PostgreSQL, SeaweedFS and libfaketime from conda-forge"; exit 1; }
@@ -49,11 +50,10 @@ browser: install
 	  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null; } \
 	  || $(BIN)/playwright install chromium
 
-# A third worker, since many of these tests wait for other processes.
 test-more: browser services isaaclab models
 	$(PIP) 'flwr[simulation]' imageio imageio-ffmpeg scikit-image
 	$(PIP) --no-deps deface rapidocr  # or a second OpenCV comes too
-	$(PYTEST) --numprocesses 3 -m '$(SLOW)'
+	$(PYTEST) -m '$(SLOW)'
 
 test-all: test test-more
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from covey.core.runtime import PolicyRuntime
+from tests.commands import covey_here
 from tests.support import covey, write_dataset
 
 
@@ -27,11 +28,16 @@ def test_help_loads_nothing_heavy():
 )
 def test_bad_input_gets_one_message_and_status_2(tmp_path, arguments, message):
     (tmp_path / "mine").touch()
-    done = covey(*arguments.split(), "--json", cwd=tmp_path)
+    done = covey_here(*arguments.split(), "--json", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
-    assert "Traceback" not in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_installed_command_ends_in_the_same_way(tmp_path):
+    done = covey("ledger", "verify", cwd=tmp_path)
+    assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (2, "", False)
+    assert "not a fleet directory" in done.stderr
 
 
 @pytest.mark.full_size

@@ -18,9 +18,10 @@ from covey.server import dossiers, releases
 from covey.server.fleet import Fleet
 from covey.server.public import datasets
 from covey.server.runs.evaluations import evaluation
+from tests.commands import covey_here
 from tests.live import in_namespace, raise_loopback, run_page
 from tests.summing import answered, remembering
-from tests.support import covey, write_dataset
+from tests.support import write_dataset
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +134,7 @@ def test_the_tutorial_leads_to_a_release_on_real_processes(request, g1, tmp_path
     run_page("tutorial.md", tmp_path, DATA=str(g1))
 
     def shown(*command):
-        return json.loads(covey(*command, "--fleet", tmp_path / "fleet", "--json").stdout)
+        return json.loads(covey_here(*command, "--fleet", tmp_path / "fleet", "--json").stdout)
 
     run = shown("train", "show", 1)
     assert (run["privacy"]["mode"], run["note"]) == ("distributed", "signed as release 2")

@@ -17,8 +17,9 @@ from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
 from covey.server import adoption, candidates, dossiers, releases
 from covey.server.fleet_policy import for_fleet
+from tests.commands import covey_here
 from tests.server.test_adoption import robot  # noqa: F401  (a fixture)
-from tests.support import CONTRACT, covey, toy_policy
+from tests.support import CONTRACT, toy_policy
 
 SCALED = CONTRACT.model_copy(
     update={"observation": (Term(name="state", offset=(1, 2, 3), scale=0.5),)}
@@ -176,7 +177,7 @@ def describe_g1(source, folder):
 @pytest.mark.real_data
 def test_the_commands_take_unitrees_export_and_a_retrained_one(data, tmp_path):
     def run(*command, status):
-        result = covey(*command, "--fleet", tmp_path / "fleet", "--json")
+        result = covey_here(*command, "--fleet", tmp_path / "fleet", "--json")
         assert result.returncode == status, result.stderr
         return json.loads(result.stdout) if result.stdout else " ".join(result.stderr.split())
 

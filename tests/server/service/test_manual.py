@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.commands import covey_here
 from tests.live import in_namespace, raise_loopback, run_page
-from tests.support import covey
 
 
 def unroutable():
@@ -55,7 +55,7 @@ def test_the_manual_leads_to_a_round_and_no_process_reaches_for_anything_else(re
         if connection.status == psutil.CONN_LISTEN
     ] == []
 
-    run = json.loads(covey("train", "show", 1, "--fleet", tmp_path / "fleet", "--json").stdout)
+    run = json.loads(covey_here("train", "show", 1, "--fleet", tmp_path / "fleet", "--json").stdout)
     assert (run["rounds_done"], run["robots"], run["privacy"]["releases"]) == (
         3,
         3,

@@ -136,22 +136,20 @@ def faked(offset):
 
 
 @pytest.mark.services
-@pytest.mark.parametrize(
-    ("offset", "words"),
-    [
-        ("+400d", "400 days ahead of"),
-        ("-15000d", "15000 days behind"),
-        ("+20m", "20 minutes ahead of"),
-    ],
-)
-def test_a_wrong_clock_is_named_and_erasure_still_arrives(live, offset, words):
-    robot = live.add_robot(episodes=2)
-    live.run_robot(robot, **faked(offset))
-    live.says(robot, f"its clock is {words} the server's")
-    assert len(robot.episodes.logs()) == 2
-    erasures.request(live.fleet, owner(robot))
-    eventually(lambda: erasures.run(live.fleet)[0].completed)
-    assert robot.episodes.logs() == []
+def test_a_wrong_clock_is_named_and_erasure_still_arrives(live):
+    faults = {
+        "+400d": "400 days ahead of",
+        "-15000d": "15000 days behind",
+        "+20m": "20 minutes ahead of",
+    }
+    for offset in faults:
+        live.run_robot(live.add_robot(episodes=2), **faked(offset))
+    for robot, words in zip(live.robots, faults.values(), strict=True):
+        live.says(robot, f"its clock is {words} the server's")
+        assert len(robot.episodes.logs()) == 2
+        erasures.request(live.fleet, owner(robot))
+    eventually(lambda: all(request.completed for request in erasures.run(live.fleet)))
+    assert [robot.episodes.logs() for robot in live.robots] == [[], [], []]
 
 
 @pytest.mark.services

@@ -12,6 +12,7 @@ from covey.core.model.onnx_file import from_onnx
 from covey.privacy.dp.accounting import epsilon_for
 from covey.server import membership, runs
 from covey.server.runs import RunState
+from tests.commands import covey_here
 from tests.live import Live, eventually, is_gone
 from tests.support import TRUTH, covey, sent
 
@@ -154,5 +155,5 @@ def test_a_run_and_a_question_outlive_a_kill_on_postgresql_and_s3(tmp_path, real
         run = live.finished(number)
         assert (run.checkpoint.rounds, run.findings is not None) == (12, True), run.note
         options = "--mode", "local", "--epsilon", 100, "--fleet", live.fleet.path, "--json"
-        count = json.loads(covey("ask", "count", *options).stdout)["count"]
+        count = json.loads(covey_here("ask", "count", *options).stdout)["count"]
         assert count["value"] == pytest.approx(4, abs=0.6)
