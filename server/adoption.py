@@ -90,11 +90,11 @@ def adopt(
         onnx = to_onnx(policy)
         if robot:
             validation = _settings(episodes or validation.episodes)
-            found, success = baseline(
+            scenarios, success = baseline(
                 robot, PolicyRuntime(onnx), validation.episodes, seed, progress
             )
             public = public_observations(robot, onnx)
-            files[SCENARIOS / "baseline.toml"] = found.to_toml()
+            files[SCENARIOS / "baseline.toml"] = scenarios.to_toml()
             files[public_data.FILE] = public_data.to_bytes(public)
     except (InputError, RefusedError) as error:
         raise type(error)(f"{file}: {error}") from None
@@ -112,8 +112,8 @@ def adopt(
         dataset=demonstrations,
         progress=progress,
     )
-    held, warnings = (demonstrations.ids, demonstrations.warnings) if demonstrations else ([], ())
-    return Adoption(fleet, sha256(onnx), success, len(public), len(held), warnings)
+    ids, warnings = (demonstrations.ids, demonstrations.warnings) if demonstrations else ([], ())
+    return Adoption(fleet, sha256(onnx), success, len(public), len(ids), warnings)
 
 
 def _settings(episodes: int) -> ValidationSettings:

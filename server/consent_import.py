@@ -31,7 +31,7 @@ from covey.server.fleet import Fleet
 from covey.server.storage.claims import claim
 from covey.server.subjects import make_keys
 
-_AT_A_TIME = 250  # answers in one transaction
+_BATCH_SIZE = 250  # answers in one transaction
 
 
 class _Import(Value):
@@ -90,7 +90,7 @@ def import_sheet(
     reading = _read(path, options, name or path.name)
     answers = _checked(fleet, path, reading, options)
     planner = ImportPlanner(answers, reading.warnings)
-    batches = [answers[i : i + _AT_A_TIME] for i in range(0, len(answers), _AT_A_TIME)]
+    batches = [answers[i : i + _BATCH_SIZE] for i in range(0, len(answers), _BATCH_SIZE)]
     if dry_run:
         for batch in batches:
             with fleet.reading() as connection:
@@ -116,24 +116,21 @@ def import_sheet(
 def report_unfinished(fleet: Fleet) -> None:
     """Send an alert for each import that was cut short."""
     try:
-        notes = list(fleet.journal.entries(_IMPORTS))
+        imports = list(fleet.journal.entries(_IMPORTS))
     except FileNotFoundError:  # one has just finished
         return
-    for note in notes:
-        with claim(fleet.path, [f"{_IMPORTS.folder}/{note.sha256}"], wait=False) as has_stopped:
-            if not (has_stopped and fleet.journal.find(_IMPORTS, note.sha256)):
+    for started in imports:
+        with claim(fleet.path, [f"{_IMPORTS.folder}/{started.sha256}"], wait=False) as has_stopped:
+            if not (has_stopped and fleet.journal.find(_IMPORTS, started.sha256)):
                 continue
             text = (
-                f"The import of a consent sheet that began at {note.began:%F %R} UTC was cut "
+                f"The import of a consent sheet that began at {started.began:%F %R} UTC was cut "
                 "short, so only some of its decisions may be entered. Import the same file again."
             )
-            with fleet.transaction() as ledger:
-                once = f"{note.sha256} {note.began}"
-                notifications.tell(
-                    fleet, ledger.connection, "consent.import_unfinished", text, once=once
-                )
+            once = f"{started.sha256} {started.began}"
+            notifications.tell_once(fleet, "consent.import_unfinished", text, once)
             with fleet.transaction():
-                fleet.journal.discard(_IMPORTS, note.sha256)
+                fleet.journal.discard(_IMPORTS, started.sha256)
 
 
 @contextmanager

@@ -34,7 +34,8 @@ def examine(path: Path) -> list[CheckResult]:
         return upkeep.check(fleet)
 
     def store() -> str:
-        fleet.store.put(key := "policies/.doctor", data := os.urandom(16))
+        key, data = "policies/.doctor", os.urandom(16)
+        fleet.store.put(key, data)
         same = fleet.store.get(key) == data
         fleet.store.delete(key)
         if not same:
@@ -49,7 +50,8 @@ def examine(path: Path) -> list[CheckResult]:
         return f"it is mirrored in {fleet.vault.mirror}"
 
     def release() -> str:
-        releases.policy(fleet, version := production.production_version(fleet))
+        version = production.production_version(fleet)
+        releases.policy(fleet, version)
         return f"release {version} is in production, and whole"
 
     def address() -> str:
@@ -66,7 +68,7 @@ def examine(path: Path) -> list[CheckResult]:
                     raise InputError(f"it could not listen on {listener}: {problem}")
             raise Caution("`covey serve` is not running")
         health = monitor.ask(settings.monitor) or {"gateway": False}
-        if down := [name for name, well in health.items() if not well]:
+        if down := [name for name, is_up in health.items() if not is_up]:
             raise InputError(f"it is running, but not well: {', '.join(down)}")
         return "every part answers"
 

@@ -77,13 +77,7 @@ class Fleet:
         fleet = Fleet(Path("my-fleet"))
     """
 
-    def __init__(
-        self,
-        path: Path,
-        clock: Clock | None = None,
-        *,
-        recovering: bool = False,
-    ) -> None:
+    def __init__(self, path: Path, clock: Clock | None = None, *, recovering: bool = False) -> None:
         self.path, self.clock = path, clock or SystemClock()
         if (path / UNPACKING).exists():
             raise InputError(f"{path}: {_UNFINISHED}")
@@ -132,8 +126,9 @@ class Fleet:
 
     @property
     def scratch(self) -> Path:
-        """For the console's passing files. It empties this as it starts and as it stops."""
-        (folder := self.path / "scratch").mkdir(0o700, exist_ok=True)
+        """For the console's temporary files. It empties this as it starts and as it stops."""
+        folder = self.path / "scratch"
+        folder.mkdir(0o700, exist_ok=True)
         return folder
 
     @cached_property
@@ -191,11 +186,11 @@ class Fleet:
         with self.database.writing() as connection:
             self._require_current(connection)
             first = size(connection) if self.actor else 0
-            yield (ledger := self.ledger(connection))
+            ledger = self.ledger(connection)
+            yield ledger
             if self.actor and ledger.has_grown:
-                ledger.append(
-                    "user.acted", staff(self.actor), entries=[first, size(connection) - 1]
-                )
+                span = [first, size(connection) - 1]
+                ledger.append("user.acted", staff(self.actor), entries=span)
             self.vault.require_owner()  # or a restore took over, and may have missed this
         if ledger.has_grown:
             for folder in self.vault.copies:
@@ -205,7 +200,8 @@ class Fleet:
     def acting(self, user: str) -> Self:
         """The same fleet, whose transactions record that they were this user's."""
         _ = self.store, self.contract  # so that the copies share them
-        (acting := copy.copy(self)).actor = user
+        acting = copy.copy(self)
+        acting.actor = user
         return acting
 
     def reading(self) -> AbstractContextManager[Connection]:

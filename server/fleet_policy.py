@@ -1,14 +1,13 @@
 """Give a policy that was trained elsewhere the contract of the fleet that is to run it."""
 
-from sqlalchemy import select
-
 from covey.core.model.onnx_file import with_action_range
 from covey.core.onnx_import import for_contract
 from covey.core.values import sha256
+from covey.server import lineage
 from covey.server.fleet import Fleet
 from covey.server.public import datasets, ranges
+from covey.server.public.lineage import record_use
 from covey.server.signing import catalogue
-from covey.server.storage.tables.runs import runs
 
 
 def for_fleet(fleet: Fleet, onnx: bytes, name: object) -> bytes:
@@ -24,12 +23,13 @@ def for_fleet(fleet: Fleet, onnx: bytes, name: object) -> bytes:
         return onnx
     clamped = with_action_range(onnx, ranges.action_range(fleet.contract, episodes))
     if clamped != onnx:  # a file that has a range keeps it
-        ranges.record_guidance(fleet, clamped, episodes)
+        with fleet.transaction() as ledger:
+            record_use(ledger, sha256(clamped), [episode.id for episode in episodes], "guided")
     return clamped
 
 
 def _is_known(fleet: Fleet, policy_sha256: str) -> bool:
     """Under a new hash, a release or a run's candidate would lose its lineage or its revocation."""
     with fleet.reading() as connection:
-        run = connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))
+        run = lineage.run_of(connection, policy_sha256)
         return run is not None or catalogue.of_policy(connection, policy_sha256) is not None

@@ -8,7 +8,6 @@ from statistics import fmean, median
 
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.spend import Composed, Spend
-from covey.core.protocol.consent import Purpose
 from covey.core.system.files import check, load_toml
 from covey.core.text.names import among
 from covey.core.values import Value
@@ -21,7 +20,7 @@ from covey.server.robots import presence, roster, versions
 from covey.server.robots.selection import Selection
 from covey.server.runs import Run, accountant, defaults
 from covey.server.runs.execution import submit
-from covey.server.staging import production
+from covey.server.staging import production, reports
 from covey.server.training import outlook
 from covey.server.training.federated_run import quorum
 from covey.server.training.outlook import TrainingOutlook
@@ -46,16 +45,17 @@ class Forecast(Value):
     too_small: str | None
     warnings: tuple[str, ...]
     episodes: str  # which of a robot's take part
-    budget_left: float | None  # the mean share, among the eligible robots that tell it
+    budget_left: float | None  # the mean share, among the eligible robots that report it
     budgets_known: int
     task: str | None = None
     training: TrainingOutlook | None = None
 
     def require_enough(self) -> None:
         if self.too_small:
-            reasons = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
-            also = f". It leaves out {reasons}" * bool(reasons)
-            raise RefusedError(f"the fleet is too small: {self.too_small}{also}")
+            text = f"the fleet is too small: {self.too_small}"
+            if reasons := [f"{count} {reason}" for reason, count in self.left_out.items()]:
+                text += f". It leaves out {', '.join(reasons)}"
+            raise RefusedError(text)
 
 
 def read_run(path: Path | None, sites: Sequence[str] = (), hardware: Sequence[str] = ()) -> RunFile:
@@ -106,60 +106,65 @@ def forecast(
     """
     check_selection(fleet, run.select)
     run = defaults.for_fleet(fleet, run)
-    found, plan = foresee(fleet, run, run.plan, without)
+    estimate, plan = forecast_cohort(fleet, run, run.plan, without)
+    too_small, warnings = estimate.too_small, list(estimate.warnings)
     try:
         run.configured_strategy.check_cohort(run.strategy.name, plan.cohort)
     except RefusedError as error:
-        found = found.model_copy(update={"too_small": found.too_small or str(error)})
+        too_small = too_small or str(error)
     if run.weeks > 4:
-        kept = f"weeks = {run.weeks} needs robots whose logs.keep_days is {7 * run.weeks} or more"
-        found = found.model_copy(update={"warnings": (*found.warnings, kept)})
-    drowned = outlook.warnings(plan, len(found.eligible)) if found.too_small is None else ()
+        days = 7 * run.weeks
+        warnings.append(f"weeks = {run.weeks} needs robots whose logs.keep_days is {days} or more")
+    if too_small is None:
+        warnings += outlook.warnings(plan, len(estimate.eligible))
     with fleet.reading() as connection:
         current = production.in_production(connection, run.select)
         origin = policy_sha256 or (current.policy_sha256 if current else "")
-        composed = accountant.of_policy(Ancestry(connection), origin, found.privacy)
+        composed = accountant.of_policy(Ancestry(connection), origin, estimate.privacy)
     changes = {
+        "too_small": too_small,
+        "warnings": tuple(warnings),
         "task": run.task.name,
         "training": outlook.outlook(run, plan),
         "composed_privacy": composed,
     }
-    return found.model_copy(update=changes | {"warnings": (*found.warnings, *drowned)})
+    return estimate.model_copy(update=changes)
 
 
-def foresee(
+def forecast_cohort(
     fleet: Fleet, run: RunSettings, plan_for: Callable[[int], Plan], without: Collection[str] = ()
 ) -> tuple[Forecast, Plan]:
     """The part of a forecast that every kind of run has, and the plan of a likely cohort."""
-    now, purpose = fleet.clock.now(), plan_for(run.cohorts.size or SMALLEST_COHORT).purpose
+    now = fleet.clock.now()
+    purpose = plan_for(run.cohorts.size or SMALLEST_COHORT).purpose
     with fleet.reading() as connection:
         everyone = [robot for robot in roster.enrolled(connection) if not robot.dismissal]
-        seen = presence.latest(connection)
+        check_ins = presence.latest(connection)
         consenting = roster.consenting(connection, now, purpose, run.select)
-        watched = {robot.name for robot in roster.consenting(connection, now, Purpose.MONITORING)}
-    willing = [job.name for job in versions.can_run_jobs(consenting)]
+        monitored = reports.monitored(connection, now)
+    up_to_date = [job.name for job in versions.can_run_jobs(consenting)]
     check_selection(fleet, run.select)
-    eligible = [robot for robot in willing if robot not in without]
-    chosen = [robot for robot in everyone if robot.is_in(run.select)]
-    isolated = sum(robot.isolated for robot in chosen)
+    eligible = [robot for robot in up_to_date if robot not in without]
+    selected = [robot for robot in everyone if robot.is_in(run.select)]
+    isolated = sum(robot.isolated for robot in selected)
     left_out = {
-        "not selected": len(everyone) - len(chosen),
+        "not selected": len(everyone) - len(selected),
         "isolated": isolated,
-        f"without consent to {purpose}": len(chosen) - isolated - len(consenting),
-        versions.LEFT_OUT: len(consenting) - len(willing),
-        "with the subject's data": len(willing) - len(eligible),
+        f"without consent to {purpose}": len(selected) - isolated - len(consenting),
+        versions.LEFT_OUT: len(consenting) - len(up_to_date),
+        "with the subject's data": len(up_to_date) - len(eligible),
     }
-    rows = [seen[name] for name in eligible if name in seen]
+    rows = [check_ins[name] for name in eligible if name in check_ins]
     usual = [presence.usual_hours(row.ready_hours) for row in rows]
     by_hour = [sum(hour in hours for hours in usual) for hour in range(24)]
     plan, to_begin = plan_for(run.cohorts.size or len(eligible) or 1), quorum(run, len(eligible))
-    round_s, hour = _measured_round_s(fleet), fleet.clock.now().hour
+    round_s = _measured_round_s(fleet)
     work_s = (round_s or _ASSUMED_ROUND_S) * (plan.sums - run.retries)
-    from_now = by_hour[hour:] + by_hour[:hour]
-    told = [seen[name].budget_tenths for name in eligible if name in watched and name in seen]
-    tenths = [share for share in told if share is not None]
+    from_now = by_hour[now.hour :] + by_hour[: now.hour]
+    tenths = [row.budget_tenths for row in rows if row.robot in monitored]
+    tenths = [share for share in tenths if share is not None]
     solvency = accountant.solvency(fleet, plan, eligible)
-    found = Forecast(
+    estimate = Forecast(
         eligible=tuple(eligible),
         left_out={reason: count for reason, count in left_out.items() if count},
         ready_now=sum(row.ready and presence.is_online(fleet, row.time) for row in rows),
@@ -177,7 +182,7 @@ def foresee(
         budget_left=fmean(tenths) / 10 if tenths else None,
         budgets_known=len(tenths),
     )
-    return found, plan
+    return estimate, plan
 
 
 def check_selection(fleet: Fleet, selection: Selection) -> None:

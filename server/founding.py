@@ -77,7 +77,8 @@ def init(
         "validation": validation or ValidationSettings(),
     }
     settings = check(FleetSettings, fields, "the options")
-    monitor, console = (f"127.0.0.1:{(split(address)[1] + at) % 65_535 + 1}" for at in (0, 1))
+    port = split(address)[1]
+    monitor, console = (f"127.0.0.1:{(port + offset) % 65_535 + 1}" for offset in (0, 1))
     settings = settings.model_copy(update={"monitor": monitor, "console": Console(listen=console)})
     fleet = create_fleet(path, settings, onnx, SystemClock(), passphrase, dataset, progress)
     for name, data in files.items():

@@ -35,7 +35,8 @@ class Invitations(Value):
     warnings: tuple[str, ...]
 
     def tokens_csv(self) -> str:
-        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
         writer.writerow(("robot", "token", "expires"))
         writer.writerows((row.robot, row.token, row.expires.isoformat()) for row in self.robots)
         return text.getvalue()
@@ -66,7 +67,7 @@ def invite(
         raise InputError(f"{path}: it names no robot; add a row for each under the header")
     if len(reading.entries) > MAX_ROBOTS:
         raise InputError(f"{path}: more than {MAX_ROBOTS:,} robots; split it")
-    membership.new_token(fleet, "any", hours)  # so that bad hours are not blamed on every row
+    invitations.new_token(fleet, "any", hours)  # so that bad hours are not blamed on every row
     planned = _plan(fleet, reading, hours)
     if reading.faults:
         raise FaultsError(path, reading.faults)
@@ -91,7 +92,8 @@ def invite(
 
 def _plan(fleet: Fleet, reading: InvitationRows, hours: float) -> list[tuple[Token, Placement]]:
     """Adds to the reading's faults. Of a new name, the first spelling stands."""
-    planned, sites, subjects = [], dict[str, str](), dict[str, str]()
+    planned = []
+    sites, subjects = dict[str, str](), dict[str, str]()  # by the folded name
     models = {folded(model): model for model in fleet.settings.hardware}
     for entry in reading.entries:
         try:
@@ -103,7 +105,7 @@ def _plan(fleet: Fleet, reading: InvitationRows, hours: float) -> list[tuple[Tok
                 robot = roster.spelling(connection, entry.robot)
                 state = membership.state_of(connection, fleet.clock.now(), robot)
                 placement = roster.spelt(connection, placement)
-                theirs = tuple(
+                names = tuple(
                     name
                     if spellings.alike(connection, name)
                     else subjects.setdefault(folded(name), name)
@@ -112,8 +114,8 @@ def _plan(fleet: Fleet, reading: InvitationRows, hours: float) -> list[tuple[Tok
             if state in ("enrolled", "isolated"):
                 raise InputError(f"{robot} is already enrolled; remove its row")
             lifecycle.after(robot, state, "invite")
-            placement = placement.model_copy(update={"subjects": theirs})
-            planned.append((membership.new_token(fleet, robot, hours), placement))
+            placement = placement.model_copy(update={"subjects": names})
+            planned.append((invitations.new_token(fleet, robot, hours), placement))
         except InputError as error:
             reading.faults.append((entry.line, error.cause))
     return planned

@@ -43,9 +43,10 @@ class Ancestry:
         self._connection = connection
         columns = runs.c["id", "kind", "parent", "start", "privacy", "policy_sha256"]
         self._runs = connection.execute(select(*columns).order_by("id")).all()
-        manifests = {row.version: row.manifest for row in connection.execute(_MANIFESTS)}
+        query = select(releases.c.version, releases.c.manifest).order_by(releases.c.version)
+        manifests = {row.version: row.manifest for row in connection.execute(query)}
         self._of_run = {run.id: run.policy_sha256 for run in self._runs}
-        self._of_release = {version: its["policy_sha256"] for version, its in manifests.items()}
+        self._of_release = {key: manifest["policy_sha256"] for key, manifest in manifests.items()}
         accounted_for = {*self._of_run.values(), *fitted_policies(connection)}
         self._parents = {
             manifest["policy_sha256"]: [self._of_release[manifest["parent"]]]
@@ -66,7 +67,7 @@ class Ancestry:
             parents = set(self._parents.get(policy, ()))
             policies += [parent for parent in parents if parent not in policies]
         days = select(refinements.c.robot, refinements.c.day).distinct().order_by("robot", "day")
-        found = self._connection.execute(days.where(refinements.c.policy_sha256.in_(policies)))
+        rows = self._connection.execute(days.where(refinements.c.policy_sha256.in_(policies)))
         return Lineage(
             policies=tuple(policies),
             federated=tuple(
@@ -74,7 +75,7 @@ class Ancestry:
                 for run in reversed(self._runs)
                 if run.kind == "federated" and run.policy_sha256 in policies
             ),
-            clips=tuple(ClipSource(robot=robot, day=day) for robot, day in found),
+            clips=tuple(ClipSource(robot=robot, day=day) for robot, day in rows),
         )
 
 
@@ -89,4 +90,6 @@ def fitted_policies(connection: Connection) -> set[str]:
     return set(connection.scalars(fitted))
 
 
-_MANIFESTS = select(releases.c.version, releases.c.manifest).order_by(releases.c.version)
+def run_of(connection: Connection, policy_sha256: str) -> int | None:
+    """The number of a run that made this policy."""
+    return connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
-from pydantic import Field
 from sqlalchemy import Connection, select
 
 from covey.compliance.ledger.log import Ledger
@@ -13,7 +12,6 @@ from covey.core.protocol.gateway import Enrolment
 from covey.core.protocol.identity import Identity, certify
 from covey.core.protocol.token import Token
 from covey.core.system.files import check
-from covey.core.values import Name, Value
 from covey.server.fleet import Fleet
 from covey.server.releases import assignments
 from covey.server.robots import invitations, journal, lifecycle, roster, wipes
@@ -23,11 +21,6 @@ from covey.server.signing import repository
 from covey.server.storage.authority import Peer
 from covey.server.storage.tables.robots import invitations as invitations_table
 from covey.server.storage.tables.robots import robots
-
-
-class _Invitation(Value):
-    robot: Name
-    hours: float = Field(gt=0, le=24 * 90)
 
 
 def invite(
@@ -49,18 +42,12 @@ def invite(
     """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
-        token = new_token(fleet, robot, hours)
-        _step(ledger, robot, "invite again" if again else "invite")
+        token = invitations.new_token(fleet, robot, hours)
+        _check_step(ledger, robot, "invite again" if again else "invite")
         known = roster.find(ledger.connection, robot) if again else None
         placement = placement_of(fleet, known, site, hardware, subjects)
         invitations.keep(ledger, token, roster.spelt(ledger.connection, placement))
     return token
-
-
-def new_token(fleet: Fleet, robot: str, hours: float) -> Token:
-    """Check a robot's name and a token's life, and make a token that is not yet stored."""
-    check(_Invitation, {"robot": robot, "hours": hours}, "the invitation")
-    return invitations.new_token(fleet, robot, timedelta(hours=hours))
 
 
 def uninvite(fleet: Fleet, robot: str) -> None:
@@ -82,24 +69,24 @@ def uninvite(fleet: Fleet, robot: str) -> None:
 
 def state_of(connection: Connection, now: datetime, robot: str) -> State:
     """Say where a robot is in its life."""
-    if robot.isprintable() and (found := roster.enrolled(connection, robot)):
-        return found[0].state
+    if robot.isprintable() and (enrolled := roster.enrolled(connection, robot)):
+        return enrolled[0].state
     return invitations.state_of(connection, now, robot)
 
 
 def redeem(fleet: Fleet, peer: Peer, identity: Identity, tls_key: str) -> tuple[Enrolment, bytes]:
     """The robot that used a token may ask again, in case the answer was lost."""
     with fleet.transaction() as ledger:
-        theirs = select(invitations_table).filter_by(robot=peer.name, key=peer.key, lapse=None)
-        found = ledger.connection.execute(theirs).first()
-        if peer.role != "invited" or found is None or identity.robot != peer.name:
+        query = select(invitations_table).filter_by(robot=peer.name, key=peer.key, lapse=None)
+        invitation = ledger.connection.execute(query).first()
+        if peer.role != "invited" or invitation is None or identity.robot != peer.name:
             raise RefusedError("the token was replaced or withdrawn; ask for a new one")
-        if found.used_by not in (None, tls_key):
+        if invitation.used_by not in (None, tls_key):
             raise RefusedError("the token has been used; ask for a new one")
-        if found.expires <= fleet.clock.now():
+        if invitation.expires <= fleet.clock.now():
             raise RefusedError("the token has expired; ask for a new one")
-        if found.used_by is None:
-            enrol(fleet, ledger, identity, tls_key, Placement.model_validate(found.placement))
+        if invitation.used_by is None:
+            enrol(fleet, ledger, identity, tls_key, Placement.model_validate(invitation.placement))
             used = invitations_table.update().filter_by(robot=peer.name)
             ledger.connection.execute(used.values(used_by=tls_key, placement=None))
     return enrolment_of(fleet, peer.name), renew(fleet, peer.name)
@@ -125,7 +112,7 @@ def enrol(
     if not connection.execute(robots.update().filter_by(name=name).values(row)).rowcount:
         connection.execute(robots.insert(), row | {"name": name, "assignments": 0})
     roster.place(ledger, name, placement)
-    if known and _changes_hands(known, roster.spelt(connection, placement)):
+    if known and _is_handover(known, roster.spelt(connection, placement)):
         _hand_over(ledger, name, keep_data=False)
     journal.record(ledger, name)
     roster.note(ledger, "robot.enrolled", name, site=placement.site, hardware=placement.hardware)
@@ -176,14 +163,14 @@ def move(
     """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
-        _step(ledger, robot, "move")
+        _check_step(ledger, robot, "move")
         known = roster.find(ledger.connection, robot)
         placement = placement_of(fleet, known, site, hardware, subjects)
         placement = roster.spelt(ledger.connection, placement)
         roster.place(ledger, robot, placement)
         invitations.withdraw(ledger, robot)  # it would undo this
         roster.note(ledger, "robot.moved", robot, site=placement.site, hardware=placement.hardware)
-        if _changes_hands(known, placement):
+        if _is_handover(known, placement):
             _hand_over(ledger, robot, keep_data=keep_data)
         journal.record(ledger, robot)
         if (placement.site, placement.hardware) != (known.site, known.hardware):
@@ -201,7 +188,7 @@ def isolate(fleet: Fleet, robot: str, *, lift: bool = False) -> None:
     """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
-        if _step(ledger, robot, "readmit" if lift else "isolate"):
+        if _check_step(ledger, robot, "readmit" if lift else "isolate"):
             changed = robots.update().filter_by(name=robot).values(isolated=not lift)
             ledger.connection.execute(changed)
             journal.record(ledger, robot)
@@ -219,7 +206,7 @@ def revoke(fleet: Fleet, robot: str) -> None:
     """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
-        if _step(ledger, robot, "revoke") == "revoked":
+        if _check_step(ledger, robot, "revoke") == "revoked":
             _dismiss(ledger, robot, "revoked")
         invitations.withdraw(ledger, robot)
 
@@ -233,12 +220,12 @@ def retire(fleet: Fleet, robot: str) -> None:
     """
     with fleet.transaction() as ledger:
         robot = roster.spelling(ledger.connection, robot)
-        if _step(ledger, robot, "retire"):
+        if _check_step(ledger, robot, "retire"):
             _dismiss(ledger, robot, "retired")
         invitations.withdraw(ledger, robot)
 
 
-def _step(ledger: Ledger, robot: str, step: Step) -> State | None:
+def _check_step(ledger: Ledger, robot: str, step: Step) -> State | None:
     """Check that the robot's state allows the step. Gives the new state, if it is another."""
     before = state_of(ledger.connection, ledger.clock.now(), robot)
     after = lifecycle.after(robot, before, step)
@@ -253,7 +240,7 @@ def _dismiss(ledger: Ledger, robot: str, dismissal: Dismissal) -> None:
     roster.note(ledger, f"robot.{dismissal}", robot, wipe=wipe.id)
 
 
-def _changes_hands(known: Enrolled, placement: Placement) -> bool:
+def _is_handover(known: Enrolled, placement: Placement) -> bool:
     return not set(known.subjects) <= set(placement.subjects)
 
 
@@ -282,8 +269,9 @@ def placement_of(
             f"its hardware must be one of the models in fleet.toml, which are: {', '.join(models)}",
             give("give one as {}", "hardware"),
         )
+    usual_site = known.site if known else "default"
     fields = {
-        "site": site if site is not None else known.site if known else "default",
+        "site": usual_site if site is None else site,
         "hardware": hardware or (known.hardware if known else models[0]),
         "subjects": subjects or (known and known.subjects),
     }

@@ -12,6 +12,7 @@ from covey.core.protocol.consent import Purpose
 from covey.core.text.names import folded
 from covey.server.fleet import Fleet
 from covey.server.robots import invitations, presence, roster, versions, wipes
+from covey.server.robots.lifecycle import Lapse
 from covey.server.robots.roster import Placement
 from covey.server.robots.wipes import Wipe
 from covey.server.storage.tables.robots import check_ins, robots
@@ -29,7 +30,7 @@ State: TypeAlias = Literal[
     "invitation withdrawn",
     "invitation expired",
 ]
-_LAPSED = "invitation withdrawn", "invitation expired"
+_LAPSED = get_args(Lapse)
 
 
 class Overview(Placement):
@@ -47,10 +48,10 @@ class Overview(Placement):
 
 
 def counts(fleet: Fleet) -> dict[State, int]:
-    every = _states(fleet)
+    states = _states(fleet)
     with fleet.reading() as connection:
-        found = connection.execute(select(every.c.state, func.count()).group_by(every.c.state))
-        return dict.fromkeys(get_args(State), 0) | {state: count for state, count in found}  # noqa: C416
+        rows = connection.execute(select(states.c.state, func.count()).group_by(states.c.state))
+        return dict.fromkeys(get_args(State), 0) | {state: count for state, count in rows}  # noqa: C416
 
 
 def listed(
@@ -67,25 +68,28 @@ def listed(
 
         robots, total = listed(fleet, "depot", limit=50)
     """
-    every = _states(fleet)
-    query = select(every).where(every.c.state == state if state else every.c.state.not_in(_LAPSED))
+    states = _states(fleet)
+    query = select(states).where(
+        states.c.state == state if state else states.c.state.not_in(_LAPSED)
+    )
     with fleet.reading() as connection:
         if search:
-            now = ties.c.kind.in_(("site", "hardware")), ties.c.until.is_(None)
-            places = connection.scalars(select(ties.c.name).where(*now).distinct())
-            found = [place for place in places if folded(search) in folded(place)]
-            placed = select(ties.c.robot).where(*now, ties.c.name.in_(found))
+            current = ties.c.kind.in_(("site", "hardware")), ties.c.until.is_(None)
+            places = connection.scalars(select(ties.c.name).where(*current).distinct())
+            matching = [place for place in places if folded(search) in folded(place)]
+            placed = select(ties.c.robot).where(*current, ties.c.name.in_(matching))
             query = query.where(
-                or_(every.c.name.icontains(search, autoescape=True), every.c.name.in_(placed))
+                or_(states.c.name.icontains(search, autoescape=True), states.c.name.in_(placed))
             )
         total = connection.scalars(select(func.count()).select_from(query.subquery())).one()
-        rows = connection.execute(query.order_by(every.c.name).offset(offset).limit(limit)).all()
+        rows = connection.execute(query.order_by(states.c.name).offset(offset).limit(limit)).all()
         return [_described(fleet, connection, *row) for row in rows], total
 
 
 def find(fleet: Fleet, name: str) -> Overview:
     with fleet.reading() as connection:
-        query = select(_states(fleet)).filter_by(name=(name := roster.spelling(connection, name)))
+        name = roster.spelling(connection, name)
+        query = select(_states(fleet)).filter_by(name=name)
         if not (row := name.isprintable() and connection.execute(query).first()):
             raise InputError(f"no robot is named {name!r}; see the list of robots")
         return _described(fleet, connection, *row)
@@ -93,14 +97,12 @@ def find(fleet: Fleet, name: str) -> Overview:
 
 def _states(fleet: Fleet) -> Subquery:
     now = fleet.clock.now()
+    is_silent = or_(check_ins.c.time.is_(None), check_ins.c.time <= presence.online_since(fleet))
     state = case(
         (robots.c.dismissal.is_not(None), robots.c.dismissal),
         (robots.c.isolated, "isolated"),
         (robots.c.expires <= now, "expired"),
-        (
-            or_(check_ins.c.time.is_(None), check_ins.c.time <= presence.online_since(fleet)),
-            "offline",
-        ),
+        (is_silent, "offline"),
         (check_ins.c.ready, "ready"),
         else_="online",
     )

@@ -21,7 +21,8 @@ def keep(fleet: Fleet, policy: bytes) -> None:
 
 def read(fleet: Fleet, policy_sha256: str) -> bytes:
     """Raises `FileNotFoundError` if there is none."""
-    policy = fleet.store.get(place := place_of(policy_sha256))
+    place = place_of(policy_sha256)
+    policy = fleet.store.get(place)
     if sha256(policy) != policy_sha256:  # Covey 0.1.0 stored it in the clear
         with suppress(ErasedError, StorageError):
             policy = fleet.vault.unseal(KEY, policy)
@@ -37,7 +38,8 @@ def seal_plain(fleet: Fleet) -> None:
             return
     for place in fleet.store.keys("policies"):
         with suppress(FileNotFoundError):
-            if place == place_of(sha256(policy := fleet.store.get(place))):
+            policy = fleet.store.get(place)
+            if place == place_of(sha256(policy)):
                 keep(fleet, policy)
     with fleet.database.writing() as connection:
         records.mark(connection, "policies sealed", fleet.clock.now())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from covey.core.errors import InputError, RefusedError, give, see
 from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.policy.spec import Policy
 from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server import forecast, lineage, releases, runs
@@ -13,11 +14,11 @@ from covey.server.clips import data_engine, inventory, recipients
 from covey.server.clips.curation import catalogue
 from covey.server.clips.curation.catalogue import ANY, ClipFilter, RankedClip
 from covey.server.fleet import Fleet
-from covey.server.public import ranges
+from covey.server.public import datasets, ranges
+from covey.server.public.lineage import record_use
 from covey.server.robots import roster
 from covey.server.robots.selection import EVERYONE, Selection
 from covey.server.runs import Run, RunState
-from covey.server.staging import production
 from covey.server.storage.tables.runs import runs as runs_table
 from covey.simulation.backends import parallel
 from covey.simulation.backends.choice import Backend
@@ -60,8 +61,8 @@ def refine(
         refine(fleet, Refining(iterations=100)).run.id
     """
     robot, selection = data_engine.simulated(fleet), _selection(fleet, start, wanted.select)
-    earlier = None if start is None else runs.starting_point(fleet, start, selection)
-    parent = earlier.parent if earlier else production.production_version(fleet, selection)
+    parent = runs.parent_release(fleet, start, selection)
+    earlier = start and runs.find(fleet, start)
     before = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, parent)
     policy, teleoperator = from_onnx(before), None
     if settings.teleoperator and not (teleoperator := teaching.operator(robot)):
@@ -93,39 +94,39 @@ def refine(
         "parent": parent,
         "start": start,
     }
-    number = _record(fleet, row, before, to_onnx(ranges.limited(fleet, refined)), list(scenarios))
-    data_engine.chill(fleet, [clip.id for clip in scenarios])
+    number = _record(fleet, row, before, refined, list(scenarios))
+    inventory.move_to_cold(fleet, [clip.id for clip in scenarios])
     corrected = sum(len(scenario.corrections[0]) for scenario in scenarios.values())
     return Refined(runs.find(fleet, number), len(scenarios), corrected)
 
 
 def clip_scenarios(fleet: Fleet, wanted: ClipFilter = ANY) -> dict[RankedClip, ClipScenario]:
-    """Of the sound clips that rank highest. Each is weighted by its score."""
+    """A scenario for each of the trainable clips that rank highest, weighted by its score."""
     robot, usable = data_engine.simulated(fleet), data_engine.usable_clips(fleet, wanted.select)
     fits = {clip.id: clip.fit for clip in usable if clip.fit}
-    ranked = filter(wanted.holds, catalogue.ranked(fleet, usable))
-    return {
-        clip: refinement.clip_scenario(
-            robot, inventory.read(fleet, *clip.id), fits[clip.id], clip.score
-        )
-        for clip in [
-            ranked_clip for ranked_clip in ranked if ranked_clip.is_sound and ranked_clip.id in fits
-        ][:MOST_CLIPS]
-    }
+    ranked = catalogue.trainable(fleet, usable, wanted)
+    scenarios = {}
+    for clip in [clip for clip in ranked if clip.id in fits][:MOST_CLIPS]:
+        recording = inventory.read(fleet, *clip.id)
+        scenarios[clip] = refinement.clip_scenario(robot, recording, fits[clip.id], clip.score)
+    return scenarios
 
 
-def _selection(fleet: Fleet, start: int | None, asked: Selection) -> Selection:
+def _selection(fleet: Fleet, start: int | None, given: Selection) -> Selection:
     """Unless it is narrowed, it is for the robots of the run that it continues."""
-    forecast.check_selection(fleet, asked)
-    return runs.find(fleet, start).selection if start is not None and asked == EVERYONE else asked
+    forecast.check_selection(fleet, given)
+    return runs.find(fleet, start).selection if start is not None and given == EVERYONE else given
 
 
 def _record(
-    fleet: Fleet, row: dict[str, object], before: bytes, after: bytes, used: Sequence[RankedClip]
+    fleet: Fleet, row: dict[str, object], before: bytes, policy: Policy, used: Sequence[RankedClip]
 ) -> int:
+    public = datasets.usable(fleet).train
+    after = to_onnx(ranges.limited_to(policy, public))
     name, ids = sha256(after), [clip.id for clip in used]
     with fleet.transaction() as ledger:  # a policy that may not be kept is not written either
         data_engine.require_usable(fleet, ledger, ids)
+        record_use(ledger, name, [episode.id for episode in public], "guided")
     policy_store.keep(fleet, after)
     with fleet.transaction() as ledger:
         data_engine.require_usable(fleet, ledger, ids)

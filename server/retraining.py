@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from datetime import datetime
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from covey.compliance.requests import scope, spellings
 from covey.compliance.requests.scope import RequestScope
@@ -20,7 +20,6 @@ from covey.server.runs import Run
 from covey.server.runs.execution import submit
 from covey.server.signing import catalogue
 from covey.server.staging import production
-from covey.server.storage.tables.runs import runs as runs_table
 from covey.server.training.run_file import RunFile
 
 
@@ -30,17 +29,15 @@ class Retraining(Value):
     left_out: tuple[str, ...]  # robots whose logs may hold the subject's data
     to_revoke: tuple[int, ...]  # releases that their data reached, and that are not revoked
     clips: int  # of other people, that may still be used
-    budget_left: float | None  # the mean share, among the remaining robots that tell it
+    budget_left: float | None  # the mean share, among the remaining robots that report it
     budgets_known: int
     forecast: Forecast
 
     def __str__(self) -> str:
         origin = f"release {self.release}" if self.release else f"the candidate of run {self.run}"
-        budget = "none tells its budget"
-        if self.budget_left is not None:
-            budget = (
-                f"{self.budgets_known} tell their budgets, of which {self.budget_left:.0%} is left"
-            )
+        budget = "none reports its budget"
+        if (left := self.budget_left) is not None:
+            budget = f"{self.budgets_known} report their budgets, of which {left:.0%} is left"
         remain = f"{len(self.forecast.eligible)} robots and {self.clips} clips remain"
         text = f"It goes back to {origin}. {remain}; {budget}. What was spent stays spent."
         if versions := " ".join(map(str, self.to_revoke)):
@@ -59,28 +56,29 @@ def plan(fleet: Fleet, run: RunFile, subject: str) -> Retraining:
     """
     now, current = fleet.clock.now(), production.production_version(fleet, run.select)
     with fleet.reading() as connection:
-        spellings.require_decided(connection, subject := spellings.find(connection, subject))
+        subject = spellings.find(connection, subject)
+        spellings.require_decided(connection, subject)
         _require_public_unused(connection, subject, now)
         spans = scope.of_subject(connection, subject)
-        reached, days = affected_models.of(connection, spans, now, subject), RequestScope(spans)
+        affected, days = affected_models.of(connection, spans, now, subject), RequestScope(spans)
         newest = catalogue.manifest_of(connection, current).policy_sha256
-        joined = {run.run for run in reached.runs}
-        policy = _last_clean(connection, newest, joined, days, uses_of(connection, subject))
+        joined = {run.run for run in affected.runs}
+        policy = _last_unaffected(connection, newest, joined, days, uses_of(connection, subject))
         signed = catalogue.of_policy(connection, policy)
-        made = connection.scalar(select(runs_table.c.id).filter_by(policy_sha256=policy).limit(1))
+        made_by = lineage.run_of(connection, policy)
     # A robot that has changed hands no longer trains on its earlier subjects' logs.
     left_out = sorted({span.robot for span in spans if span.passing or not span.period.until})
-    ahead = forecast.forecast(fleet, run, left_out, policy_sha256=policy)
+    estimate = forecast.forecast(fleet, run, left_out, policy_sha256=policy)
     usable = data_engine.usable_clips(fleet, run.select)
     return Retraining(
         release=signed.version if signed else None,
-        run=None if signed else made,
+        run=None if signed else made_by,
         left_out=tuple(left_out),
-        to_revoke=tuple(release.version for release in reached.releases if not release.revoked),
+        to_revoke=tuple(release.version for release in affected.releases if not release.revoked),
         clips=sum(not days.touches(clip.robot, clip.day) for clip in usable),
-        budget_left=ahead.budget_left,
-        budgets_known=ahead.budgets_known,
-        forecast=ahead,
+        budget_left=estimate.budget_left,
+        budgets_known=estimate.budgets_known,
+        forecast=estimate,
     )
 
 
@@ -91,35 +89,38 @@ def start(fleet: Fleet, run: RunFile, subject: str) -> Run:
 
         start(fleet, read_run(None), "ada").id
     """
-    found = plan(fleet, run, subject)
-    found.forecast.require_enough()
-    return submit(fleet, run, start=found.run, release=found.release, left_out=found.left_out)
+    retraining = plan(fleet, run, subject)
+    retraining.forecast.require_enough()
+    return submit(
+        fleet, run, start=retraining.run, release=retraining.release, left_out=retraining.left_out
+    )
 
 
 def _require_public_unused(connection: Connection, subject: str, now: datetime) -> None:
     """Every run is guided by all the public episodes that may be used."""
-    permissions = public.Permissions(connection, now)
-    for episode in public.of_subject(connection, subject):
-        if not (episode.test or permissions.obstacle(episode.subjects)):
+    for episode in public.usable(connection, now):
+        if subject in episode.subjects and not episode.test:
             raise RefusedError(
                 f"their public dataset {episode.dataset} would guide the run; first enter their "
                 f"erasure, or run `covey public remove {episode.dataset}`"
             )
 
 
-def _last_clean(
+def _last_unaffected(
     connection: Connection,
     newest: str,
     joined: set[int],
     days: RequestScope,
-    shaped: Collection[str],
+    influenced: Collection[str],
 ) -> str:
-    """`shaped` are the policies that their public episodes fitted or guided."""
+    """`influenced` are the policies that their public episodes fitted or guided."""
     for policy in lineage.of(connection, newest).policies:
-        line = lineage.of(connection, policy)
-        trained = any(ancestor.run in joined for ancestor in line.federated)
-        refined = any(days.touches(clip.robot, clip.day) for clip in line.clips)
-        if not (trained or refined or any(ancestor in shaped for ancestor in line.policies)):
+        ancestry = lineage.of(connection, policy)
+        trained = any(ancestor.run in joined for ancestor in ancestry.federated)
+        refined = any(days.touches(clip.robot, clip.day) for clip in ancestry.clips)
+        if not (
+            trained or refined or any(ancestor in influenced for ancestor in ancestry.policies)
+        ):
             return policy
     raise RefusedError(
         "the policy in production and all its ancestors owe something to their data. Fit a new one "

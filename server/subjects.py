@@ -19,8 +19,9 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose
 from covey.core.system.files import scratch_writes, sync_everything
 from covey.server.fleet import Fleet
+from covey.server.storage.turns import in_turns
 
-_MANY_KEYS, _KEYS_A_TURN = 50, 200
+_MANY_KEYS = 50
 
 
 def grant(
@@ -81,10 +82,8 @@ def standing(fleet: Fleet, subject: str, at: datetime | None = None) -> ConsentS
 
 def make_keys(fleet: Fleet, names: Iterable[str]) -> None:
     """Call it before entering many new subjects, so that no transaction syncs all their keys."""
-    if len(keys := sorted(map(subject_key, set(names)))) < _MANY_KEYS:
-        return
-    for start in range(0, len(keys), _KEYS_A_TURN):
-        with fleet.transaction(), scratch_writes():
-            for key in keys[start : start + _KEYS_A_TURN]:
-                fleet.vault.make_key(key)
-    sync_everything()
+    keys = sorted(map(subject_key, set(names)))
+    if len(keys) >= _MANY_KEYS:
+        with scratch_writes():
+            in_turns(fleet.transaction, keys, fleet.vault.make_key)
+        sync_everything()

@@ -42,8 +42,16 @@ def tell(
     return True
 
 
+def tell_once(fleet: Fleet, kind: str, text: str, once: str) -> None:
+    """Queue a message outside a transaction. It takes the writers' lock only for a new one."""
+    with fleet.reading() as connection:
+        if was_told(connection, kind, once):
+            return
+    with fleet.transaction() as ledger:
+        tell(fleet, ledger.connection, kind, text, once=once)
+
+
 def was_told(connection: Connection, kind: str, once: str) -> bool:
-    """Check for a message without taking the writers' lock."""
     return connection.scalar(select(alerts.c.id).filter_by(once=_key(kind, once))) is not None
 
 

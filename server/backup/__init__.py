@@ -7,7 +7,6 @@ and clips are encrypted once more, under the keys that erasure destroys.
 import os
 import shutil
 import zipfile
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -59,7 +58,6 @@ _FILES = (
     "simulated/**/*",
     "public-observations.parquet",
 )
-_OBJECTS = "policies", "cold", *encrypted_objects.KINDS
 
 
 class Backup(Value):
@@ -84,11 +82,10 @@ class _Source(NamedTuple):
 
     def members(self, kind: str = "") -> Iterator[tuple[str, bytes]]:
         """Those whose names begin with `kind`, each without it."""
-        for number, name in enumerate(self.manifest.members):
+        names = self.manifest.members
+        for number, name in enumerate(names):
             if name.startswith(kind):
-                self.progress(
-                    "Restoring" if kind else "Checking", number + 1, len(self.manifest.members)
-                )
+                self.progress("Restoring" if kind else "Checking", number + 1, len(names))
                 try:
                     opened = self.vault.unseal(_KEY, self.archive.read(str(number)))
                 except StorageError:
@@ -132,7 +129,7 @@ def backup(
                 add(f"tables/{table}", data)
             names = _object_names(connection)
         for place, data in _objects(fleet, names, progress):
-            add(f"objects/{_unnamed(place)}", data)
+            add(f"objects/{_anonymous(place)}", data)
         manifest = Backup(
             time=fleet.clock.now(),
             schema_revision=str(revision),
@@ -180,20 +177,20 @@ def _object_names(connection: Connection) -> set[str]:
 def _objects(fleet: Fleet, names: set[str], progress: Progress) -> Iterator[tuple[str, bytes]]:
     """A store answers for a wrong prefix as for an empty one, so its list is not trusted."""
     listed = (key for key in fleet.store.keys("policies") if "/." not in key)
-    every, missing = sorted({*names, *listed}), set()
-    for done, name in enumerate(every, start=1):
+    wanted, missing = sorted({*names, *listed}), set()
+    for done, name in enumerate(wanted, start=1):
         for place in name, f"cold/{name}":
             with suppress(FileNotFoundError):
                 yield place, fleet.store.get(place)
                 break
         else:
             missing.add(name)
-        progress("Copying clips and policies", done, len(every))
+        progress("Copying clips and policies", done, len(wanted))
     if missing:
         with fleet.reading() as connection:
             missing &= _object_names(connection)
     policies = {name for name in names if name.startswith("policies/")}
-    lost = {name for name in missing - policies if _is_keyed(fleet, name)}
+    lost = {name for name in missing - policies if _has_key(fleet, name)}
     if lost or (policies and missing >= names):  # one old candidate must not stop every backup
         raise StorageError(
             f"{fleet.settings.store or fleet.path}: it lacks {len(lost or missing):,} of the "
@@ -202,7 +199,7 @@ def _objects(fleet: Fleet, names: set[str], progress: Progress) -> Iterator[tupl
         )
 
 
-def _is_keyed(fleet: Fleet, name: str) -> bool:
+def _has_key(fleet: Fleet, name: str) -> bool:
     """Erasure destroys an object's key first, so one without a key is not missed."""
     try:
         return bool(fleet.vault.key(name))
@@ -240,9 +237,8 @@ def restore(
         )
     try:
         with zipfile.ZipFile(file) as archive:
-            source = _Source(
-                archive, _manifest(archive, Vault(vault), file), Vault(vault), progress
-            )
+            manifest = _manifest(archive, Vault(vault), file)
+            source = _Source(archive, manifest, Vault(vault), progress)
             if source.manifest.entries > ledger_mirror.count(vault):
                 raise InputError(f"{vault}: older than the backup; name the vault as it last was")
             if take_over:
@@ -267,14 +263,12 @@ def _take_over(
     if mirror.is_relative_to(path.resolve()):
         raise InputError(f"{path}: already in use, for it holds the vault; name a new folder")
     origin = sha256(source.manifest.to_json() + f"{database} {store}".encode())
-    with _alone_in(path):
+    with _locked(path):
         if not _is_unpacked(source, path, origin, database):
             _require_free(source, path, database, store)
             write_atomically(path / UNPACKING, b"")
             _clear(source, path)
-            ownership.take(
-                path, mirror, origin
-            )  # before the vault is copied, so that none is missed
+            ownership.take(path, mirror, origin)  # before the copy, so that no change is missed
             _unpack(source, path, {"database": database, "store": store, "vault_mirror": mirror})
         if (path / UNPACKING).exists():
             recovery.begin(path)
@@ -283,7 +277,7 @@ def _take_over(
 
 
 @contextmanager
-def _alone_in(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[None]:
     if not path.is_dir():
         claim_folder(path)
     if (descriptor := locks.claim(path)) is None:
@@ -330,7 +324,8 @@ def _require_free(source: _Source, path: Path, database: str | None, store: str 
         raise InputError("the database holds a fleet; name an empty one")
     if store and not _may_use(BucketStore(store), source):
         raise InputError(f"{store}: it holds another fleet's objects; name an empty prefix")
-    deque(source.members(), maxlen=0)
+    for _ in source.members():  # which checks each
+        pass
 
 
 def _holds_a_fleet(database: str | None, source: _Source) -> bool:
@@ -345,7 +340,8 @@ def _may_use(bucket: BucketStore, source: _Source) -> bool:
     places = [key for kind in ("cold", *encrypted_objects.KINDS) for key in bucket.keys(kind)]
     members = set(source.manifest.members)
     return not places or any(
-        f"objects/{_unnamed(place)}" in members or source.vault.has_key(place.removeprefix("cold/"))
+        f"objects/{_anonymous(place)}" in members
+        or source.vault.has_key(place.removeprefix("cold/"))
         for place in places
     )
 
@@ -355,7 +351,7 @@ def _clear(source: _Source, path: Path) -> None:
     empty(path / "vault")
     files = (Path(name).parts for name in source.manifest.members)
     written = {parts[1] for parts in files if parts[0] == "files"}
-    for name in {*written, *_OBJECTS, "vault", "fleet.db", "fleet.db-journal"}:
+    for name in {*written, *recovery.OBJECT_FOLDERS, "vault", "fleet.db", "fleet.db-journal"}:
         if (path / name).is_dir():
             shutil.rmtree(path / name)
         else:
@@ -391,13 +387,13 @@ def _unpack(source: _Source, path: Path, places: Mapping[str, object]) -> None:
         store = BucketStore(settings.store) if settings.store else FolderStore(path)
         dumps.load(connection, vault, source.members("tables/"))
         names = connection.scalars(select(stored_objects.c.name)).all()
-        known = {_unnamed(place): place for name in names for place in (name, f"cold/{name}")}
+        known = {_anonymous(place): place for name in names for place in (name, f"cold/{name}")}
         for key, data in source.members("objects/"):
             if key in known or key.startswith("policies/"):  # the rest has been erased
                 store.put(known.get(key, key), data)
 
 
-def _unnamed(place: str) -> str:
+def _anonymous(place: str) -> str:
     """An object's name gives a robot and a clip's hash, which only its sealed row may keep."""
     name = place.removeprefix("cold/")
     return place if place.startswith("policies/") else place.removesuffix(name) + alias(name)

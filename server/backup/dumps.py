@@ -15,6 +15,8 @@ from covey.compliance.tables.ledger import entries
 from covey.compliance.tables.sealed import plain_name, subject_key
 from covey.core.errors import StorageError
 from covey.core.system.progress import Progress
+from covey.server.storage.database import advance_sequence
+from covey.server.storage.erasure_rules import day_keys
 from covey.server.storage.schema import schema
 from covey.server.storage.tables.clips import sources, stored_objects
 from covey.server.storage.tables.public import public_episodes
@@ -54,7 +56,8 @@ def dump(
             by_key: dict[str | None, list[_Row]] = defaultdict(list)
             for row in map(dict, part):
                 named = row | {"subject": plain_name(connection, row.get("subject"))}
-                by_key[key := key_of(rules[table.name], named)].append(row)
+                key = key_of(rules[table.name], named)
+                by_key[key].append(row)
                 if key and table.name == entries.name:  # the leaf outlives the body
                     by_key[None].append(row | dict.fromkeys(_BODY))
             plain = by_key.pop(None, [])
@@ -64,7 +67,8 @@ def dump(
                     secret = keys.get(name) or vault.key(name)
                     sealed[alias(name)] = encrypt(secret, _json(by_key[name]), alias(name))
             yield table.name, zlib.compress(_json({"rows": plain, "sealed": sealed}), 1)
-            progress(f"Reading {table.name}", done := done + len(part), total)
+            done += len(part)
+            progress(f"Reading {table.name}", done, total)
 
 
 def load(connection: Connection, vault: Vault, parts: Iterable[tuple[str, bytes]]) -> None:
@@ -80,11 +84,8 @@ def load(connection: Connection, vault: Vault, parts: Iterable[tuple[str, bytes]
             rows = {row["position"]: row for row in rows}.values()
         if typed := _with_parents(connection, table, [_typed(table, row) for row in rows]):
             connection.execute(table.insert(), typed)
-    if connection.dialect.name == "postgresql":
-        for table in tables.values():
-            if (column := table.autoincrement_column) is not None:
-                sequence = func.pg_get_serial_sequence(table.name, column.name)
-                connection.execute(select(func.setval(sequence, func.max(column))))
+    for table in tables.values():
+        advance_sequence(connection, table)
 
 
 def key_of(table: Table, row: _Row) -> str | None:
@@ -95,7 +96,7 @@ def key_of(table: Table, row: _Row) -> str | None:
         return None
     if row.get("subject"):
         return subject_key(row["subject"])
-    return f"days/{row['robot']}/{row.get('day') or 'any'}" if row.get("robot") else None
+    return day_keys(row["robot"], [row.get("day")])[0] if row.get("robot") else None
 
 
 def _with_parents(connection: Connection, table: Table, rows: list[_Row]) -> list[_Row]:

@@ -29,14 +29,15 @@ def require_outside(fleet: Fleet, mirror: Path | None) -> None:
 
 def set_up(fleet: Fleet, folder: Path) -> None:
     """Name a folder as vault_mirror in fleet.toml. The next `Vault.mend` fills it."""
-    require_outside(fleet, folder := folder.expanduser().resolve())
+    folder, file = folder.expanduser().resolve(), fleet.path / "fleet.toml"
+    require_outside(fleet, folder)
     if fleet.vault.mirror and fleet.vault.mirror.resolve() == folder:
         return
     with fleet.transaction():
         if fleet.vault.mirror in fleet.vault.copies:
             fleet.vault.open_mirror()  # so that it is known, and emptied once the new one is whole
         Vault(fleet.vault.path, folder).open_mirror()
-        write_atomically(file := fleet.path / "fleet.toml", _with_mirror(file, folder).encode())
+        write_atomically(file, _with_mirror(file, folder).encode())
         fleet.settings = fleet.settings.model_copy(update={"vault_mirror": folder})
         fleet.vault.mirror = folder
 
@@ -45,8 +46,9 @@ def _with_mirror(file: Path, folder: Path) -> str:
     """The file's text with one line changed, so that its comments stay."""
     setting = {"vault_mirror": str(folder)}
     rest = re.sub(r"(?m)^[ \t]*vault_mirror[ \t]*=.*\n?", "", file.read_text("utf-8-sig"))
+    text = tomli_w.dumps(setting) + rest
     try:
-        tomllib.loads(text := tomli_w.dumps(setting) + rest)
+        tomllib.loads(text)
     except tomllib.TOMLDecodeError:  # the setting was spelled some other way
         return tomli_w.dumps(load_toml(file) | setting)
     return text

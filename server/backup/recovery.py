@@ -34,6 +34,7 @@ from covey.server.storage.tables.clips import clips, stored_objects
 from covey.server.storage.vault import ErasedError
 
 RESTORED = "fleet.restored"
+OBJECT_FOLDERS = "policies", "cold", *encrypted_objects.KINDS
 
 
 class _Progress(Value):
@@ -53,7 +54,8 @@ def recover(fleet: Fleet) -> list[str]:
     """Replay what the vault has and the database lacks, and give the gaps in words."""
     if fleet.is_served:
         raise InputError(f"{fleet.path}: it is being served; stop `covey serve` first")
-    fleet.recovering, marker = True, fleet.path / RESTORING
+    fleet.recovering = True
+    marker = fleet.path / RESTORING
     with fleet.reading() as connection:
         count = size(connection)
         shared = min(count, ledger_mirror.count(fleet.vault.path))
@@ -87,7 +89,7 @@ def _require_store(fleet: Fleet) -> None:
     with fleet.reading() as connection:
         names = connection.scalars(select(stored_objects.c.name)).all()
     keyed = fleet.vault.with_keys(names) if fleet.settings.store else []
-    if keyed and not any(map(fleet.store.keys, ("policies", "cold", *encrypted_objects.KINDS))):
+    if keyed and not any(map(fleet.store.keys, OBJECT_FOLDERS)):
         raise InputError(
             f"{fleet.settings.store}: it is empty, but the fleet holds {len(keyed):,} objects; "
             "correct `store` in fleet.toml, or restore from a backup"

@@ -78,9 +78,9 @@ def _usable(
     *conditions: ColumnElement[bool],
     **only: str,
 ) -> list[UsableClip]:
-    uses, table = Uses(connection, fleet.clock.now()), clips_table
-    query = select(table).filter_by(restricted=False, **only).order_by("robot", "day", "sha256")
-    rows = connection.execute(query.where(*conditions)).all()
+    uses = Uses(connection, fleet.clock.now())
+    query = select(clips_table).filter_by(restricted=False, **only).where(*conditions)
+    rows = connection.execute(query.order_by("robot", "day", "sha256")).all()
     sites = {
         robot.name: robot.site
         for robot in roster.among(connection, {row.robot for row in rows})
@@ -114,7 +114,8 @@ def fit_new_clips(
     robot = simulated(fleet) if fleet.settings.simulated_as else None
     work = partial(examine, fleet.contract, robot, fleet.settings.simulator)
     clips = usable_clips(fleet) if among is None else among
-    new, done = [clip for clip in clips if again or not _is_done(clip, robot)], 0
+    new = [clip for clip in clips if again or not _is_done(clip, robot)]
+    done = 0
     for start in range(0, len(new), _AT_ONCE):
         with fleet.reading() as connection:
             batch = [
@@ -130,14 +131,9 @@ def fit_new_clips(
                     encrypted_objects.keep(fleet, ledger.connection, staged, [examined.id])
                     kind = "clip.replayed" if finding.fit else "clip.examined"
                     roster.note(ledger, kind, examined.robot, examined.day, clip=examined.sha256)
-            progress("Replaying clips", done := done + 1, len(new))
+            done += 1
+            progress("Replaying clips", done, len(new))
     return done
-
-
-def chill(fleet: Fleet, clips: Collection[ClipId]) -> None:
-    """Move clips that have been used to the store's cold prefix."""
-    for clip in clips:
-        encrypted_objects.move_to_cold(fleet, encrypted_objects.clip_name(clip))
 
 
 def simulated(fleet: Fleet) -> RobotKind:

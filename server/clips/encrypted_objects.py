@@ -20,6 +20,7 @@ from covey.server.fleet import Fleet
 from covey.server.storage.claims import claim
 from covey.server.storage.erasure_rules import PUBLIC
 from covey.server.storage.tables.clips import sources, stored_objects
+from covey.server.storage.turns import in_turns
 from covey.server.storage.vault import ErasedError
 
 KINDS = "clips", "findings", "datasets", "dossiers", PUBLIC
@@ -91,10 +92,7 @@ def keep(fleet: Fleet, connection: Connection, new: Staged, clips: Collection[Cl
 def keys_ahead(fleet: Fleet, many: Sequence[Staged]) -> Iterator[None]:
     """Sync keys in short turns, so that one short transaction can keep all of their objects."""
     try:
-        for start in range(0, len(many), _KEYS_AT_ONCE):
-            with fleet.transaction():
-                for new in many[start : start + _KEYS_AT_ONCE]:
-                    fleet.vault.keep_key(new.name, new.key)
+        in_turns(fleet.transaction, many, lambda new: fleet.vault.keep_key(new.name, new.key))
         yield
     except BaseException:
         for start in range(0, len(many), _KEYS_AT_ONCE):
@@ -125,10 +123,9 @@ def move_to_cold(fleet: Fleet, name: str) -> None:
     """Move it under the store's cold prefix, where it can still be read."""
     with claimed(fleet, [name]), suppress(FileNotFoundError):  # it is cold, or has been erased
         fleet.store.put(_COLD + name, fleet.store.get(name))
+        update = stored_objects.update().filter_by(name=name).values(cold=True)
         with fleet.transaction() as ledger:
-            ledger.connection.execute(
-                stored_objects.update().filter_by(name=name).values(cold=True)
-            )
+            ledger.connection.execute(update)
         fleet.store.delete(name)
 
 
@@ -189,7 +186,6 @@ def _claim_rowless(fleet: Fleet, names: Collection[str]) -> Generator[list[str],
 
 
 def _rowless(connection: Connection, names: Sequence[str]) -> list[str]:
-    held = set(
-        connection.scalars(select(stored_objects.c.name).where(stored_objects.c.name.in_(names)))
-    )
+    query = select(stored_objects.c.name).where(stored_objects.c.name.in_(names))
+    held = set(connection.scalars(query))
     return [name for name in names if name not in held]

@@ -63,14 +63,10 @@ def examine(
         features["replay_error"] = float(np.log1p(fit.error_after))
         for parameter in robot.fitted:
             known = fit.matches and parameter.name not in fit.undetermined
-            value = (
-                fit.conditions.get(parameter.name, parameter.nominal)
-                if known
-                else parameter.nominal
-            )
-            features[parameter.name] = departure = (value - parameter.nominal) / (
-                parameter.high - parameter.low
-            )
+            nominal = parameter.nominal
+            value = fit.conditions.get(parameter.name, nominal) if known else nominal
+            departure = (value - nominal) / (parameter.high - parameter.low)
+            features[parameter.name] = departure
             if abs(departure) > _DEPARTURE and fit.explains:
                 ground.append(f"{'high' if departure > 0 else 'low'} {parameter.name}")
     return ClipAnalysis(
@@ -128,8 +124,8 @@ def _fault(clip: Clip, contract: PolicyContract, robot: RobotKind | None) -> Fla
     if any(clip.channels[name].shape[1] != widths[name] for name in widths.keys() & clip.channels):
         return "unreadable"
     # A replay reads no observation and clips each action, and yet both become labels.
-    seen = clip.channels.get(OBSERVATION, contract.observation_offset).astype(float)
-    scaled = (seen - contract.observation_offset) * contract.observation_scale
+    observed = clip.channels.get(OBSERVATION, contract.observation_offset).astype(float)
+    scaled = (observed - contract.observation_offset) * contract.observation_scale
     if max(np.abs(scaled).max(), np.abs(clip.channels[ACTION]).max()) > _ABSURD:
         return "absurd"
     try:

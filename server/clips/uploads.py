@@ -51,10 +51,5 @@ def parts(fleet: Path, robot: str) -> list[Path]:
 
 
 def expire(fleet: Path) -> None:
-    remove(
-        *(
-            upload
-            for upload in fleet.glob("uploads/*/*")
-            if time.time() - upload.stat().st_mtime > _KEPT_S
-        )
-    )
+    oldest_s = time.time() - _KEPT_S
+    remove(*(part for part in fleet.glob("uploads/*/*") if part.stat().st_mtime < oldest_s))

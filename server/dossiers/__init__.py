@@ -46,7 +46,7 @@ class DossierRecord(Value):
     validation: Validation
 
 
-class Opened(Value):
+class OpenedDossier(Value):
     """`salt` is None if the part from clips has gone, and then nothing matches the commitment."""
 
     dossier: Dossier | FleetDossier
@@ -147,26 +147,26 @@ def keep(
     used: Collection[ClipId] = (),
     selection: Selection = EVERYONE,
 ) -> DossierRecord:
-    """Store the policy by its hash, so that `latest` and `policy` find it for a release."""
+    """Store a verdict, its dossier, and the policy. `used` are the clips that took part."""
     objects: dict[str, tuple[bytes, Collection[ClipId]]] = {}
     if dossier:
         salt, whole = secrets.token_hex(_SALT_DIGITS // 2).encode(), dossier.to_json()
         verdict = verdict.model_copy(update={"commitment": commitment(salt, whole)})
-        objects[holding_name(verdict)] = salt + whole, used
+        objects[object_name(verdict)] = salt + whole, used
         if used and isinstance(dossier, Dossier):
-            objects[holding_name(verdict, whole=False)] = dossier.without_clips().to_json(), ()
+            objects[object_name(verdict, whole=False)] = dossier.without_clips().to_json(), ()
     policy_store.keep(fleet, candidate)
     with ExitStack() as stack:
         staged = [
-            (stack.enter_context(encrypted_objects.staged(fleet, name, data)), made_from)
-            for name, (data, made_from) in objects.items()
+            (stack.enter_context(encrypted_objects.staged(fleet, name, data)), clips)
+            for name, (data, clips) in objects.items()
         ]
         ledger = stack.enter_context(fleet.transaction())
         connection, day = ledger.connection, fleet.clock.now().date()
         if used:
             data_engine.require_usable(fleet, ledger, used)
-        for new, made_from in staged:
-            encrypted_objects.keep(fleet, connection, new, made_from)
+        for new, clips in staged:
+            encrypted_objects.keep(fleet, connection, new, clips)
         facts = {"policy_sha256": verdict.candidate_sha256}
         row = facts | {
             "day": day,
@@ -177,15 +177,15 @@ def keep(
         gates = {gate.name: gate.passed for gate in verdict.gates}
         ledger.append("policy.validated", **facts, gates=gates, commitment=verdict.commitment)
         for clip in sorted(used):
-            its_day = connection.scalar(select(clips_table.c.day).filter_by(**clip._asdict()))
-            roster.note(ledger, "clip.used", clip.robot, its_day, clip=clip.sha256, dossier=number)
+            clip_day = connection.scalar(select(clips_table.c.day).filter_by(**clip._asdict()))
+            roster.note(ledger, "clip.used", clip.robot, clip_day, clip=clip.sha256, dossier=number)
     return DossierRecord(id=number, day=day, validation=verdict)
 
 
 def latest(
     connection: Connection, policy_sha256: str, selection: Selection = EVERYONE
 ) -> Validation | None:
-    """The newest verdict on a policy, passed or not, that heard the clips of all these robots."""
+    """The newest verdict on a policy, passed or not, that drew on the clips of all these robots."""
     query = select(validations).filter_by(policy_sha256=policy_sha256)
     for row in connection.execute(query.order_by(validations.c.id.desc())).all():
         if Selection.model_validate(row.selection).covers(selection):
@@ -193,41 +193,28 @@ def latest(
     return None
 
 
-def policy(fleet: Fleet, sha256: str) -> bytes:
-    return policy_store.read(fleet, sha256)
-
-
-def listed(
-    connection: Connection, *, before: int | None = None, limit: int = 50
-) -> list[DossierRecord]:
-    """Newest first. For the next page, give the last one's id as `before`."""
-    query = select(validations).order_by(validations.c.id.desc()).limit(limit)
-    rows = connection.execute(query if before is None else query.where(validations.c.id < before))
-    return [DossierRecord(id=row.id, day=row.day, validation=row.validation) for row in rows]
-
-
 def find(connection: Connection, number: int) -> DossierRecord:
-    found = listed(connection, before=number + 1, limit=1)
-    if not found or found[0].id != number:
+    row = connection.execute(select(validations).filter_by(id=number)).first()
+    if row is None:
         raise InputError(f"there is no validation {number}", see("dossier list"))
-    return found[0]
+    return DossierRecord(id=row.id, day=row.day, validation=row.validation)
 
 
-def read(fleet: Fleet, verdict: Validation) -> Opened:
+def read(fleet: Fleet, verdict: Validation) -> OpenedDossier:
     """It is whole only while every clip in it may still be used."""
     if verdict.commitment is None:
         raise InputError("this verdict was kept without a dossier")
     with fleet.reading() as connection:
-        held = encrypted_objects.is_held(connection, holding_name(verdict))
-        rows = connection.execute(select(sources).filter_by(holding=holding_name(verdict)))
+        held = encrypted_objects.is_held(connection, object_name(verdict))
+        rows = connection.execute(select(sources).filter_by(holding=object_name(verdict)))
         used = {(row.robot, row.sha256) for row in rows}
     if held and used <= {(clip.robot, clip.sha256) for clip in data_engine.usable_clips(fleet)}:
-        data = encrypted_objects.read(fleet, holding_name(verdict))
+        data = encrypted_objects.read(fleet, object_name(verdict))
         salt, stored = data[:_SALT_DIGITS], data[_SALT_DIGITS:]
     else:
-        salt, stored = None, encrypted_objects.read(fleet, holding_name(verdict, whole=False))
-    return Opened(dossier=folder.parsed(verdict, stored), stored=stored, salt=salt)
+        salt, stored = None, encrypted_objects.read(fleet, object_name(verdict, whole=False))
+    return OpenedDossier(dossier=folder.parsed(verdict, stored), stored=stored, salt=salt)
 
 
-def holding_name(verdict: Validation, *, whole: bool = True) -> str:
+def object_name(verdict: Validation, *, whole: bool = True) -> str:
     return f"dossiers/{verdict.commitment}{'' if whole else '-without-clips'}"

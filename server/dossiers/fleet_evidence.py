@@ -43,14 +43,12 @@ def gather(
     current = sha256(in_production)
     sums = reports.shadow_of(fleet, policy.sha256, beside=current)
     with fleet.reading() as connection:
-        robots = [
-            sums[robot.name]
-            for robot in roster.enrolled(connection)
-            if robot.name in sums and robot.is_in(selection) and not robot.isolated
-        ]
+        selected = [robot for robot in roster.enrolled(connection) if robot.is_in(selection)]
+    robots = [sums[robot.name] for robot in selected if robot.name in sums and not robot.isolated]
     sources, task = [], defaults.last_task(fleet)
     if stored := evaluations.deciding(fleet, policy.sha256, current, selection):
-        task, (trained_on, overfitted) = stored.task, _fit_to(fleet, stored, policy.sha256, current)
+        task = stored.task
+        trained_on, overfitted = _overlap(fleet, stored, policy.sha256, current)
         sources.append(
             OpenLoop(
                 source="stored",
@@ -69,7 +67,7 @@ def gather(
     return dossier.verdict(measured_ms), dossier
 
 
-def _fit_to(
+def _overlap(
     fleet: Fleet, stored: StoredEvaluation, candidate: str, current: str
 ) -> tuple[bool, bool]:
     """Whether it may have trained on the evaluation's episodes, and with too little privacy."""
@@ -78,7 +76,7 @@ def _fit_to(
     since = [spent for spent in ours if spent not in theirs and spent.run <= stored.run.id]
     if stored.run.settings.get("held_out"):
         since = [spent for spent in since if spent.run != stored.run.id]
-    loose = any(not its.privacy or its.privacy.epsilon > LARGEST_EPSILON for its in since)
+    loose = any(not run.privacy or run.privacy.epsilon > LARGEST_EPSILON for run in since)
     return bool(since), loose
 
 
@@ -87,7 +85,7 @@ def _on_public_episodes(
 ) -> Iterator[OpenLoop]:
     public, policies = datasets.usable(fleet), [("candidate", candidate), ("current", current)]
     kinds = [PolicyRuntime(onnx).header.architecture for _, onnx in policies]
-    if not (public.train or public.test) or not all(isinstance(its, MlpSpec) for its in kinds):
+    if not (public.train or public.test) or not all(isinstance(kind, MlpSpec) for kind in kinds):
         return
     job = evaluations.evaluation(fleet, policies, task)
     if public.test:

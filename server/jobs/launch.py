@@ -1,7 +1,6 @@
 """Forecast and start the runs that make no policy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from covey.core.errors import InputError
@@ -52,25 +51,19 @@ class JobForecast(Forecast):
     precision: tuple[Precision, ...] = ()
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    settings: EvaluationRun
-    policies: list[tuple[str, bytes]]
-    job: Evaluation
-
-
 def forecast_evaluation(
     fleet: Fleet, policies: Sequence[PolicySource], run: EvaluationRun
 ) -> JobForecast:
     """Say what an evaluation would spend, and how precise it would be. It asks no robot."""
-    return _with_precision(fleet, _prepare(fleet, policies, run))
+    run, job, _ = _prepare(fleet, policies, run)
+    return _forecast_precision(fleet, run, job)
 
 
-def _with_precision(fleet: Fleet, prepared: _Prepared) -> JobForecast:
-    run, job = prepared.settings, prepared.job
-    estimate, plan = _foresee(fleet, run, job)
+def _forecast_precision(fleet: Fleet, run: EvaluationRun, job: Evaluation) -> JobForecast:
+    estimate, plan = _forecast(fleet, run, job)
     noise = plan.job_noise(plan.cohort)
-    fewest, most = fewest_episodes(noise, job.measurements), len(estimate.eligible) * run.episodes
+    fewest = fewest_episodes(noise, job.measurements)
+    most = len(estimate.eligible) * run.episodes
     scales = job.scales or Scales(
         centres=(1.0,) * len(job.names), sizes=(1.0,) * len(job.encoding.design)
     )
@@ -96,22 +89,22 @@ def _with_precision(fleet: Fleet, prepared: _Prepared) -> JobForecast:
 
 def start_evaluation(fleet: Fleet, policies: Sequence[PolicySource], run: EvaluationRun) -> Run:
     """Queue an evaluation. A lone policy is compared with the one in production."""
-    prepared = _prepare(fleet, policies, run)
-    _with_precision(fleet, prepared).require_enough()
-    for _, onnx in prepared.policies:
+    run, job, files = _prepare(fleet, policies, run)
+    _forecast_precision(fleet, run, job).require_enough()
+    for onnx in files:
         policy_store.keep(fleet, onnx)
-    return _queue(fleet, prepared.settings, "evaluation", prepared.job)
+    return _queue(fleet, run, "evaluation", job)
 
 
 def forecast_job(fleet: Fleet, run: JobRun) -> JobForecast:
     """Say whom a job would ask, and what it would spend. It asks no robot."""
-    return _foresee(fleet, *_configured(fleet, run))[0]
+    return _forecast(fleet, *_configured(fleet, run))[0]
 
 
 def start_job(fleet: Fleet, run: JobRun) -> Run:
     """Queue an installed job."""
     run, job = _configured(fleet, run)
-    _foresee(fleet, run, job)[0].require_enough()
+    _forecast(fleet, run, job)[0].require_enough()
     return _queue(fleet, run, "job", job)
 
 
@@ -121,21 +114,25 @@ def _configured(fleet: Fleet, run: JobRun) -> tuple[JobRun, Job]:
     if choice.name in ("evaluation", "survey"):
         raise InputError(f"the job {choice.name} is part of `covey evaluate` or of training")
     if "control_hz" in getattr(plugins.load("jobs", choice.name), "model_fields", ()):
-        choice = Choice.model_validate(
-            choice.model_dump() | {"control_hz": fleet.contract.control_hz}
-        )
+        fields = choice.model_dump() | {"control_hz": fleet.contract.control_hz}
+        choice = Choice.model_validate(fields)
     job: Job = plugins.configure("jobs", choice)
     if next_query(choice.name, job, []) is None:
         raise InputError(f"{choice.name} has no first query")
     return defaults.without_needless_selection(fleet, run.model_copy(update={"job": choice})), job
 
 
-def _prepare(fleet: Fleet, sources: Sequence[PolicySource], run: EvaluationRun) -> _Prepared:
+def _prepare(
+    fleet: Fleet, sources: Sequence[PolicySource], run: EvaluationRun
+) -> tuple[EvaluationRun, Evaluation, list[bytes]]:
+    """Give the run with its defaults filled in, its job, and the policies' files."""
     if not 1 <= len(sources) <= MAX_POLICIES:
         raise InputError(f"an evaluation takes from 1 to {MAX_POLICIES} policies")
     run = defaults.without_needless_selection(fleet, run)
     by_hash: dict[str, tuple[str, bytes]] = {}
-    for source in [*sources, *[PolicySource()] * (len(sources) == 1)]:
+    if len(sources) == 1:
+        sources = [*sources, PolicySource()]
+    for source in sources:
         name, onnx = _read(fleet, source, run)
         if any(name == taken for taken, _ in by_hash.values()):
             name = f"{name[:180]} ({sha256(onnx)[:8]})"
@@ -151,7 +148,7 @@ def _prepare(fleet: Fleet, sources: Sequence[PolicySource], run: EvaluationRun) 
         "task": task,
         "filter": defaults.usual_filter(run.filter, task),
     }
-    return _Prepared(run.model_copy(update=changes), policies, job)
+    return run.model_copy(update=changes), job, [onnx for _, onnx in policies]
 
 
 def _read(fleet: Fleet, source: PolicySource, run: EvaluationRun) -> tuple[str, bytes]:
@@ -160,16 +157,14 @@ def _read(fleet: Fleet, source: PolicySource, run: EvaluationRun) -> tuple[str, 
         return name, for_fleet(fleet, source.onnx, name)
     if source.run is not None:
         return f"run {source.run}", runs.candidate(fleet, runs.find(fleet, source.run))
-    version = (
-        production.production_version(fleet, run.select)
-        if source.release is None
-        else source.release
-    )
+    version = source.release
+    if version is None:
+        version = production.production_version(fleet, run.select)
     return f"release {version}", releases.policy(fleet, version)
 
 
-def _foresee(fleet: Fleet, run: EvaluationRun | JobRun, job: Job) -> tuple[JobForecast, Plan]:
-    estimate, plan = forecast.foresee(fleet, run, partial(job_plan, run, job))
+def _forecast(fleet: Fleet, run: EvaluationRun | JobRun, job: Job) -> tuple[JobForecast, Plan]:
+    estimate, plan = forecast.forecast_cohort(fleet, run, partial(job_plan, run, job))
     return JobForecast(**dict(estimate), count_noise=Z * plan.job_noise(plan.cohort)), plan
 
 

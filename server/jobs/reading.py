@@ -23,21 +23,18 @@ class Section:
 
 def sections(kind: str, settings: Mapping[str, Any], findings: Findings) -> list[Section]:
     """`kind` and `settings` are the run's."""
-    result_sections: list[Section] = []
+    tables: list[Section] = []
+    job = settings.get("job", {})
     for site, result in [(None, findings.overall), *sorted(findings.sites.items())]:
         where = f" at {site}" if site else ""
         if kind != "job":
-            result_sections += _comparison(ErrorComparison.model_validate(result), where)
-        elif settings["job"]["name"] == "statistic":
-            result_sections.append(
-                _answer(StatisticResult.model_validate(result), settings["job"], where)
-            )
+            tables += _comparison(ErrorComparison.model_validate(result), where)
+        elif job["name"] == "statistic":
+            tables.append(_statistic(StatisticResult.model_validate(result), job, where))
         else:
             rows = [[name, json.dumps(value)] for name, value in result.items()]
-            result_sections.append(
-                Section(f"{settings['job']['name']}{where}", "", ["Field", "Value"], rows)
-            )
-    return result_sections
+            tables.append(Section(f"{job['name']}{where}", "", ["Field", "Value"], rows))
+    return tables
 
 
 def _comparison(comparison: ErrorComparison, where: str) -> Iterator[Section]:
@@ -64,7 +61,7 @@ def _comparison(comparison: ErrorComparison, where: str) -> Iterator[Section]:
         yield Section(f"Errors by joint{where}", "", header, rows)
 
 
-def _answer(result: StatisticResult, job: Mapping[str, Any], where: str) -> Section:
+def _statistic(result: StatisticResult, job: Mapping[str, Any], where: str) -> Section:
     title = f"{job['statistic'].capitalize()} of {job.get('quantity') or 'episodes'}{where}"
     note = "With 95% intervals. Only episodes with consent and enough budget left take part."
     if result.problem:
@@ -78,10 +75,8 @@ def _answer(result: StatisticResult, job: Mapping[str, Any], where: str) -> Sect
         return Section(title, note, ["Range", "Episodes", "Share"], rows)
     rows = [["Episodes", f"{result.count:.0f}"]]
     if job["statistic"] == "mean":
-        rows += [
-            ["Mean", _shown(result.mean)],
-            ["Outside the range", _shown(result.outside, ".0%")],
-        ]
+        rows.append(["Mean", _shown(result.mean)])
+        rows.append(["Outside the range", _shown(result.outside, ".0%")])
     return Section(title, note, ["Figure", "Value"], rows)
 
 

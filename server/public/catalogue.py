@@ -19,7 +19,7 @@ from covey.core.values import Value
 from covey.server.storage.tables.public import public_episodes
 
 
-class HeldEpisode(Value):
+class StoredEpisode(Value):
     id: str
     holding: str
     dataset: str
@@ -34,7 +34,8 @@ class Permissions:
     """Says whether subjects' public episodes may be used. Make a new one in each transaction."""
 
     def __init__(self, connection: Connection, now: datetime) -> None:
-        self._history, self._now = cache(partial(decisions.history, connection)), now
+        self._history = cache(partial(decisions.history, connection))
+        self._now = now
         self._on_hold = subjects_on_hold(connection)
 
     def obstacle(self, subjects: Iterable[str]) -> str | None:
@@ -46,12 +47,12 @@ class Permissions:
                 return f"{subject}'s consent to '{Purpose.TRAIN}' has ended"
         return None
 
-    def must_go(self, episode: HeldEpisode) -> bool:
+    def must_be_deleted(self, episode: StoredEpisode) -> bool:
         """It has lost a subject's consent, and no restriction says to keep it."""
         withdrawn = any(map(self._has_withdrawn, episode.subjects))
-        return withdrawn and not self.must_stay(episode)
+        return withdrawn and not self.must_be_kept(episode)
 
-    def must_stay(self, episode: HeldEpisode) -> bool:
+    def must_be_kept(self, episode: StoredEpisode) -> bool:
         return any(map(self._is_restricted, episode.subjects))
 
     def _is_restricted(self, subject: str) -> bool:
@@ -63,15 +64,21 @@ class Permissions:
         return was_asked and Purpose.TRAIN not in history.grants(self._now)
 
 
-def held(connection: Connection) -> list[HeldEpisode]:
+def listed(connection: Connection) -> list[StoredEpisode]:
     """Every public episode, usable or not, by dataset and number."""
     rows = connection.execute(select(public_episodes))
-    episodes = [HeldEpisode.model_validate(row._asdict()) for row in rows]
+    episodes = [StoredEpisode.model_validate(row._asdict()) for row in rows]
     return sorted(episodes, key=lambda episode: (episode.dataset, episode.number))
 
 
-def of_subject(connection: Connection, subject: str | None) -> list[HeldEpisode]:
-    return [episode for episode in held(connection) if subject in episode.subjects]
+def usable(connection: Connection, now: datetime) -> list[StoredEpisode]:
+    """Those that may be used now, by dataset and number."""
+    permissions = Permissions(connection, now)
+    return [episode for episode in listed(connection) if not permissions.obstacle(episode.subjects)]
+
+
+def of_subject(connection: Connection, subject: str | None) -> list[StoredEpisode]:
+    return [episode for episode in listed(connection) if subject in episode.subjects]
 
 
 def subjects_on_hold(connection: Connection) -> set[str]:

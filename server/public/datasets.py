@@ -23,11 +23,12 @@ from covey.core.importing.lerobot.demonstrations import choose_episodes, read_de
 from covey.core.policy.contract import PolicyContract
 from covey.core.system.files import check
 from covey.core.system.progress import Progress, silent
+from covey.core.text.names import short_list
 from covey.core.values import Label, Name, Value
 from covey.server.clips import encrypted_objects
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue, lineage
-from covey.server.public.catalogue import HeldEpisode, Permissions
+from covey.server.public.catalogue import Permissions, StoredEpisode
 from covey.server.storage import erasure_rules
 from covey.server.storage.tables.public import public_episodes
 from covey.server.storage.vault import ErasedError
@@ -98,11 +99,8 @@ def prepare(
         if episodes is not None:
             numbers = episodes if isinstance(episodes, str) else ",".join(map(str, episodes))
             dataset = choose_episodes(dataset, numbers)
-        contract, all_episodes, warnings = (
-            dataset.contract,
-            dataset.episodes,
-            list(dataset.warnings),
-        )
+        contract, all_episodes = dataset.contract, dataset.episodes
+        warnings = list(dataset.warnings)
         label = str(source.absolute())
     elif contract is None or episodes is not None:
         raise InputError("episodes in memory need a contract, and cannot be picked by number")
@@ -164,41 +162,40 @@ def store(fleet: Fleet, new: NewDataset, progress: Progress = silent) -> PublicD
         raise InputError(f"{new.source}: it was read for another contract than the fleet's")
     with fleet.reading() as connection:
         new = replace(new, subjects=tuple(sorted(spellings.of_all(connection, new.subjects))))
-        _admit(fleet, connection, new)
+        _check_admissible(fleet, connection, new)
     names = [f"{erasure_rules.PUBLIC}/{episode.id}" for episode in new.episodes.values()]
     with encrypted_objects.claimed(fleet, names):
         staged = []
-        for holding, episode in zip(names, new.episodes.values(), strict=True):
-            staged.append(
-                encrypted_objects.stage(fleet, holding, pack(episode.header, episode.channels))
-            )
+        for name, episode in zip(names, new.episodes.values(), strict=True):
+            data = pack(episode.header, episode.channels)
+            staged.append(encrypted_objects.stage(fleet, name, data))
             progress("Storing episodes", len(staged), len(names))
         with encrypted_objects.keys_ahead(fleet, staged), fleet.transaction() as ledger:
-            return _enter(fleet, ledger, new, staged)
+            return _insert(fleet, ledger, new, staged)
 
 
-def _admit(fleet: Fleet, connection: Connection, new: NewDataset) -> str:
+def _check_admissible(fleet: Fleet, connection: Connection, new: NewDataset) -> str:
     """Refuse a dataset that may not be held now, or give the name that it gets."""
     if obstacle := Permissions(connection, fleet.clock.now()).obstacle(new.subjects):
         raise RefusedError(f"{obstacle}", see("consent show"))
-    held = catalogue.held(connection)
-    _check_unseen(connection, new, held)
+    held = catalogue.listed(connection)
+    _check_new(connection, new, held)
     _check_size(new, held)
     return _free_name(new, {episode.dataset for episode in held})
 
 
-def _enter(
+def _insert(
     fleet: Fleet, ledger: Ledger, new: NewDataset, staged: Sequence[encrypted_objects.Staged]
 ) -> PublicDataset:
     connection, today = ledger.connection, fleet.clock.now().date()
-    name = _admit(fleet, connection, new)
+    name = _check_admissible(fleet, connection, new)
     shared = {"dataset": name, "test": new.test, "added": today, "subjects": new.subjects}
-    for holding, (number, episode) in zip(staged, new.episodes.items(), strict=True):
-        encrypted_objects.keep(fleet, connection, holding, ())
+    for stored, (number, episode) in zip(staged, new.episodes.items(), strict=True):
+        encrypted_objects.keep(fleet, connection, stored, ())
         steps = len(episode.channels[ACTION])
-        row = {"id": episode.id, "holding": holding.name, "number": number, "steps": steps}
+        row = {"id": episode.id, "holding": stored.name, "number": number, "steps": steps}
         connection.execute(public_episodes.insert(), row | shared)
-    lineage.credit(connection, new.ids, new.subjects)
+    lineage.attribute_to(connection, new.ids, new.subjects)
     (added,) = (summary for summary in listed(fleet, connection) if summary.name == name)
     _record(ledger, "public.added", added.subjects, name, added.episodes, test=added.test)
     return added
@@ -221,16 +218,14 @@ def listed(fleet: Fleet, connection: Connection) -> list[PublicDataset]:
             subjects=episodes[0].subjects,
             obstacle=permissions.obstacle(episodes[0].subjects),
         )
-        for name, episodes in _by_dataset(catalogue.held(connection)).items()
+        for name, episodes in _by_dataset(catalogue.listed(connection)).items()
     ]
 
 
 def usable(fleet: Fleet) -> PublicEpisodes:
     """The episodes that may be used now, by dataset and number. Both lists may be empty."""
     with fleet.reading() as connection:
-        permissions = Permissions(connection, fleet.clock.now())
-        held = catalogue.held(connection)
-        allowed = [episode for episode in held if not permissions.obstacle(episode.subjects)]
+        allowed = catalogue.usable(connection, fleet.clock.now())
     split = PublicEpisodes(train=[], test=[])
     for entry in allowed:
         with suppress(ErasedError):  # it went after the rows were read
@@ -248,10 +243,10 @@ def remove(fleet: Fleet, name: str) -> int:
         remove(fleet, "held-out")
     """
     with fleet.transaction() as ledger:
-        episodes = _by_dataset(catalogue.held(ledger.connection)).get(name)
+        episodes = _by_dataset(catalogue.listed(ledger.connection)).get(name)
         if not episodes:
             raise InputError(f"there is no public dataset {name!r}", see("public list"))
-        if Permissions(ledger.connection, fleet.clock.now()).must_stay(episodes[0]):
+        if Permissions(ledger.connection, fleet.clock.now()).must_be_kept(episodes[0]):
             raise RefusedError(
                 f"{name} must be kept while a request or a legal hold restricts its subject",
                 Remedy("command", "see {} and {}", ("erasure list", "hold list")),
@@ -270,12 +265,12 @@ def remove_withdrawn(fleet: Fleet) -> None:
             _drop(fleet, ledger, episodes, "consent")
 
 
-def _withdrawn(fleet: Fleet, connection: Connection) -> list[HeldEpisode]:
+def _withdrawn(fleet: Fleet, connection: Connection) -> list[StoredEpisode]:
     permissions = Permissions(connection, fleet.clock.now())
-    return list(filter(permissions.must_go, catalogue.held(connection)))
+    return list(filter(permissions.must_be_deleted, catalogue.listed(connection)))
 
 
-def _drop(fleet: Fleet, ledger: Ledger, episodes: Sequence[HeldEpisode], cause: str) -> None:
+def _drop(fleet: Fleet, ledger: Ledger, episodes: Sequence[StoredEpisode], cause: str) -> None:
     encrypted_objects.drop(fleet, ledger.connection, [episode.holding for episode in episodes])
     first = episodes[0]
     _record(ledger, "public.removed", first.subjects, first.dataset, len(episodes), cause=cause)
@@ -291,7 +286,7 @@ def _record(
         ledger.append(kind, subject, dataset=name, episodes=episodes, **facts)
 
 
-def _by_dataset(episodes: Sequence[HeldEpisode]) -> dict[str, list[HeldEpisode]]:
+def _by_dataset(episodes: Sequence[StoredEpisode]) -> dict[str, list[StoredEpisode]]:
     grouped = defaultdict(list)
     for episode in episodes:
         grouped[episode.dataset].append(episode)
@@ -308,7 +303,7 @@ def _check_episode(episode: Episode, contract: PolicyContract, label: str) -> No
             raise InputError(f"{label}: its {name} is not all finite; leave it out with --episodes")
 
 
-def _check_unseen(connection: Connection, new: NewDataset, held: Sequence[HeldEpisode]) -> None:
+def _check_new(connection: Connection, new: NewDataset, held: Sequence[StoredEpisode]) -> None:
     numbers = {episode.id: number for number, episode in new.episodes.items()}
     if copies := [episode for episode in held if episode.id in numbers]:
         raise InputError(
@@ -323,7 +318,7 @@ def _check_unseen(connection: Connection, new: NewDataset, held: Sequence[HeldEp
         )
 
 
-def _check_size(new: NewDataset, held: Sequence[HeldEpisode]) -> None:
+def _check_size(new: NewDataset, held: Sequence[StoredEpisode]) -> None:
     steps = [len(episode.channels[ACTION]) for episode in new.episodes.values()]
     steps += [episode.steps for episode in held]
     values = sum(steps) * (new.contract.observation_size + len(new.contract.actuators))
@@ -346,5 +341,4 @@ def _free_name(new: NewDataset, taken: Collection[str]) -> str:
 
 
 def _some(numbers: Collection[int]) -> str:
-    shown = ", ".join(map(str, sorted(numbers)[:5]))
-    return shown if len(numbers) <= 5 else f"{shown} and {len(numbers) - 5:,} more"
+    return short_list([str(number) for number in sorted(numbers)], 5)

@@ -26,19 +26,21 @@ def record_use(ledger: Ledger, policy_sha256: str, episode_ids: Iterable[str], r
     new_ids = set(episode_ids) - set(recorded)
     if not new_ids:
         return
-    episodes = [episode for episode in catalogue.held(connection) if episode.id in new_ids]
+    episodes = [episode for episode in catalogue.listed(connection) if episode.id in new_ids]
     if len(episodes) < len(new_ids):
         raise ErasedError("a public episode was erased or removed while it was in use; try again")
     connection.execute(policy_episodes.insert(), [use | {"episode": name} for name in new_ids])
-    _tie(connection, use, {subject for episode in episodes for subject in episode.subjects})
+    _add_subjects(
+        connection, use, {subject for episode in episodes for subject in episode.subjects}
+    )
     ledger.append("public.used", **use, episodes=len(new_ids))
 
 
-def credit(connection: Connection, episode_ids: Collection[str], subjects: Collection[str]) -> None:
-    """Tie subjects to the policies that these episodes went into before they were named."""
+def attribute_to(connection: Connection, episode_ids: list[str], subjects: Collection[str]) -> None:
+    """Link subjects to the policies that these episodes went into before they were named."""
     uses = select(*policy_episodes.c["policy_sha256", "role"]).distinct()
     for use in connection.execute(uses.where(policy_episodes.c.episode.in_(episode_ids))).all():
-        _tie(connection, use._asdict(), set(subjects))
+        _add_subjects(connection, use._asdict(), set(subjects))
 
 
 def used_episodes(connection: Connection) -> set[str]:
@@ -55,7 +57,7 @@ def uses_of(connection: Connection, subject: str | None) -> dict[str, set[Role]]
     return dict(uses)
 
 
-def _tie(connection: Connection, use: dict[str, str], subjects: set[str]) -> None:
+def _add_subjects(connection: Connection, use: dict[str, str], subjects: set[str]) -> None:
     tied = connection.scalars(select(policy_subjects.c.subject).filter_by(**use))
     if new := subjects.difference(tied):
         connection.execute(policy_subjects.insert(), [use | {"subject": name} for name in new])

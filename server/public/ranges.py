@@ -11,13 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from covey.core.episode import ACTION, OBSERVATION, Episode
-from covey.core.model.onnx_file import to_onnx
 from covey.core.policy.contract import PolicyContract
 from covey.core.policy.manifest import Range
 from covey.core.policy.spec import Policy
-from covey.core.values import Array, sha256
-from covey.server.fleet import Fleet
-from covey.server.public import datasets, lineage
+from covey.core.values import Array
 
 # One step outside may call a person, while an action at its limit costs little, so inputs get more.
 INPUT_MARGIN, ACTION_MARGIN = 1.0, 0.75
@@ -42,26 +39,10 @@ def action_range(contract: PolicyContract, episodes: Sequence[Episode]) -> Range
 
 
 def limited_to(policy: Policy, episodes: Sequence[Episode]) -> Policy:
-    """The policy with the action range of these episodes. The caller records their use."""
-    return replace(policy, action_range=action_range(policy.contract, episodes))
-
-
-def limited(fleet: Fleet, policy: Policy) -> Policy:
-    """Give a policy the action range of the public episodes, and record that they guided it.
-
-    With no usable episodes it is left as it is. Call it outside any transaction.
-    """
-    episodes = datasets.usable(fleet).train
+    """The policy with the action range of these episodes, if any. The caller records their use."""
     if not episodes:
         return policy
-    policy = limited_to(policy, episodes)
-    record_guidance(fleet, to_onnx(policy), episodes)
-    return policy
-
-
-def record_guidance(fleet: Fleet, onnx: bytes, episodes: Sequence[Episode]) -> None:
-    with fleet.transaction() as ledger:
-        lineage.record_use(ledger, sha256(onnx), [episode.id for episode in episodes], "guided")
+    return replace(policy, action_range=action_range(policy.contract, episodes))
 
 
 def _extremes(episodes: Sequence[Episode], channel: str) -> tuple[Array, Array]:

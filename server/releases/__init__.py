@@ -21,18 +21,10 @@ from covey.server.fleet import Fleet
 from covey.server.public import datasets, ranges
 from covey.server.public.lineage import record_use
 from covey.server.releases import manifests
-from covey.server.releases.assignments import (
-    key_file,
-    withdraw,
-)
+from covey.server.releases.assignments import key_file, withdraw
 from covey.server.robots.selection import EVERYONE, Selection
 from covey.server.signing import ceremony, drafts, repository
-from covey.server.signing.catalogue import (
-    listed,
-    manifest_of,
-    require_approved,
-    revoked,
-)
+from covey.server.signing.catalogue import listed, manifest_of, require_approved, revoked
 from covey.server.signing.drafts import DraftStatus
 from covey.server.signing.journal import counters, record_counters
 from covey.server.signing.keys import DELEGATED, Keyring
@@ -68,16 +60,16 @@ def create(
         raise RefusedError("the policy's contract is not the fleet's")
     if validation and validation.candidate_sha256 != runtime.sha256:
         validation = None
-    override, unlocked = override and _reason(override), ceremony.unlock(fleet, keys, "release")
+    override = override and _reason(override)
+    unlocked = ceremony.unlock(fleet, keys, "release")
     public = [] if validation and validation.certified else datasets.usable(fleet).train
     with fleet.transaction() as ledger:
         connection = ledger.connection
         parent, earlier = in_production(connection, selection), listed(connection)
         ancestor = _revoked_ancestor(connection, runtime.sha256)
         objection = _objection(validation, parent) if earlier and not shadow_only else None
-        objection = (
-            f"it descends from release {ancestor}, which was revoked" if ancestor else objection
-        )
+        if ancestor:
+            objection = f"it descends from release {ancestor}, which was revoked"
         if objection and not override:
             raise RefusedError(f"this policy has not passed its gates: {objection}")
         used = max(counters(fleet).release, 0, *(manifest.version for manifest in earlier))
@@ -98,7 +90,7 @@ def create(
             record_use(ledger, runtime.sha256, [episode.id for episode in public], "guided")
         manifest, key = check(Manifest, fields, "the release"), os.urandom(32)
         sealed = bundle.seal(manifest, onnx, key)
-        ceremony.require_free(connection)
+        ceremony.require_no_other_draft(connection)
         record_counters(fleet, release=manifest.version)
         write_atomically(key_file(fleet, manifest.version), key, private=True)
         write_atomically(repository.bundle_file(fleet, manifest.version), sealed)
@@ -162,21 +154,21 @@ def revoke(
 
         revoke(fleet, [3], "it trips on stairs", keys=Keyring(Path("/media/keys")))
     """
-    reasons = dict.fromkeys(versions, _reason(reason))
+    reason = _reason(reason)
     with fleet.transaction() as ledger:
         connection, recorded = ledger.connection, counters(fleet)
         for version in versions:
             if not 0 < version <= recorded.release:  # a restore may have lost its row
                 manifest_of(connection, version)
         relatives = _relatives(connection, versions, keep_descendants=keep_descendants)
-        reasons |= dict.fromkeys(relatives, _reason(reason))
+        reasons = dict.fromkeys([*versions, *relatives], reason)
         withdraw(fleet, ledger, reasons)
         if not (stop_robots or in_production(connection)):
             raise RefusedError(
                 "no release would be left in production, and robots would have no policy; "
                 "roll out another first, or give --stop-robots"
             )
-        ledger.append("release.revoked", versions=sorted(reasons), reason=_reason(reason))
+        ledger.append("release.revoked", versions=sorted(reasons), reason=reason)
         record_counters(fleet, revoked=reasons | recorded.revoked)
         draft = ceremony.pending(connection)
     if draft is None:
@@ -217,16 +209,16 @@ def _relatives(
     connection: Connection, versions: Collection[int], *, keep_descendants: bool
 ) -> set[int]:
     """The releases that must go with these, and are not revoked yet."""
-    every_release, barred = listed(connection), revoked(connection)
+    every_release, already = listed(connection), revoked(connection)
     files = {release.policy_sha256 for release in every_release if release.version in versions}
-    standing = [release for release in every_release if release.version not in barred]
-    twins = {release.version for release in standing if release.policy_sha256 in files}
+    unrevoked = [release for release in every_release if release.version not in already]
+    same_file = {release.version for release in unrevoked if release.policy_sha256 in files}
     if keep_descendants:
-        return twins
+        return same_file
     descendants = {
         release.version
-        for release in standing
-        if release.version not in twins
+        for release in unrevoked
+        if release.version not in same_file
         and files.intersection(lineage.of(connection, release.policy_sha256).policies)
     }
     if serving := sorted(descendants & record.live_versions(connection)):
@@ -234,15 +226,15 @@ def _relatives(
             "nothing was revoked, because these releases descend from it and have reached "
             f"production: {', '.join(map(str, serving))}; name them too, or give --keep-descendants"
         )
-    return twins | descendants
+    return same_file | descendants
 
 
 def _revoked_ancestor(connection: Connection, policy_sha256: str) -> int | None:
     """A policy's nearest released ancestor, if that was revoked. Refuses a revoked file."""
-    every_release, barred = listed(connection), revoked(connection)
+    every_release, reasons = listed(connection), revoked(connection)
     for policy in lineage.of(connection, policy_sha256).policies:
         versions = {release.version for release in every_release if release.policy_sha256 == policy}
-        version = min(versions & barred.keys(), default=None)
+        version = min(versions & reasons.keys(), default=None)
         if version and policy == policy_sha256:
             raise RefusedError(f"this file was revoked for good, as release {version}")
         if versions:
@@ -254,8 +246,7 @@ def _objection(validation: Validation | None, parent: Manifest | None) -> str | 
     if validation is None:
         return "this very file has not been validated; run `covey validate`, or give --override"
     if not validation.passed:
-        failed = ", ".join(gate.name for gate in validation.gates if not gate.passed)
-        return f"it failed {failed or 'to meet any'}"
+        return f"it failed {', '.join(validation.failed) or 'to meet any'}"
     if parent is None or validation.current_sha256 != parent.policy_sha256:
         return "it was not compared with the one in production; validate it again"
     return None

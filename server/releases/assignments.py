@@ -29,10 +29,11 @@ def assign(
     if not shadow and manifest_of(connection, version).shadow_only:
         raise RefusedError(f"release {version} was signed for shadow running only")
     for name in robots:
-        own, beside = assigned(connection, name)
-        if (wanted := (own, version) if shadow else (version, None)) != (own, beside):
+        own, shadowed = assigned(connection, name)
+        wanted = (own, version) if shadow else (version, None)
+        if wanted != (own, shadowed):
             changes[name] = wanted
-    _direct(fleet, connection, changes)
+    _store(fleet, connection, changes)
 
 
 def assign_production(fleet: Fleet, ledger: Ledger, name: str) -> None:
@@ -41,8 +42,8 @@ def assign_production(fleet: Fleet, ledger: Ledger, name: str) -> None:
     trying = record.is_trying(ledger.connection, fleet.clock.now(), robot)
     if trying and robot.version and robot in audience(ledger.connection, robot.version):
         return
-    its_own = Selection(sites=(robot.site,), hardware=(robot.hardware,))
-    if not robot.isolated and (current := in_production(ledger.connection, its_own)):
+    place = Selection(sites=(robot.site,), hardware=(robot.hardware,))
+    if not robot.isolated and (current := in_production(ledger.connection, place)):
         assign(fleet, ledger, [name], current.version)
 
 
@@ -57,10 +58,10 @@ def assigned(connection: Connection, robot: str) -> tuple[int | None, int | None
 def reissue(fleet: Fleet, ledger: Ledger, robots: Collection[str]) -> None:
     """Give each its assignment again, under a new serial number."""
     connection = ledger.connection
-    now = {name: assigned(connection, name) for name in robots}
-    _direct(fleet, connection, now)
+    current = {name: assigned(connection, name) for name in robots}
+    _store(fleet, connection, current)
     for name in robots:
-        if now[name][0] is None:
+        if current[name][0] is None:
             assign_production(fleet, ledger, name)
 
 
@@ -70,15 +71,15 @@ def withdraw(fleet: Fleet, ledger: Ledger, reasons: Mapping[int, str]) -> None:
     for version, reason in reasons.items():
         unrevoked = releases_table.update().filter_by(version=version, revoked=None)
         connection.execute(unrevoked.values(revoked=reason))
-    ceremony.bar(fleet, ledger, reasons.keys())
-    now = {robot.name: assigned(connection, robot.name) for robot in enrolled(connection)}
-    left = {
+    ceremony.draft_revocation(fleet, ledger, reasons.keys())
+    current = {robot.name: assigned(connection, robot.name) for robot in enrolled(connection)}
+    changes = {
         name: (None if own in reasons else own, None)
-        for name, (own, beside) in now.items()
-        if own in reasons or beside in reasons
+        for name, (own, shadow) in current.items()
+        if own in reasons or shadow in reasons
     }
-    _direct(fleet, connection, left)
-    for name, (own, _) in left.items():
+    _store(fleet, connection, changes)
+    for name, (own, _) in changes.items():
         if own is None:
             assign_production(fleet, ledger, name)
 
@@ -96,7 +97,7 @@ def key_file(fleet: Fleet, version: int) -> Path:
     return fleet.path / "keys" / f"bundle-{version}.key"
 
 
-def _direct(
+def _store(
     fleet: Fleet, connection: Connection, wanted: Mapping[str, tuple[int | None, int | None]]
 ) -> None:
     """Serial numbers are the fleet's, and are in the journal, so a robot's never goes back."""
@@ -105,13 +106,11 @@ def _direct(
     serial = max(journal.counters(fleet).assignment, last_serial(connection)) + 1
     journal.record_counters(fleet, assignment=serial)
     for name, (version, shadow) in wanted.items():
-        wrapping_key = certificate_of(connection, name).identity.wrapping_key
-        own, beside = (
-            bundle.assign(name, wrapping_key, wanted, key_file(fleet, wanted).read_bytes())
-            if wanted
-            else None
-            for wanted in (version, shadow)
+        key = certificate_of(connection, name).identity.wrapping_key
+        own, shadowed = (
+            bundle.assign(name, key, n, key_file(fleet, n).read_bytes()) if n else None
+            for n in (version, shadow)
         )
-        stored = own and own.model_copy(update={"shadow": beside}).to_json()
+        stored = own and own.model_copy(update={"shadow": shadowed}).to_json()
         changes = {"version": version, "assignment": stored, "assignments": serial}
         connection.execute(robots_table.update().filter_by(name=name).values(changes))

@@ -1,10 +1,9 @@
 """Gather what a release's manifest says."""
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from covey.core.policy.manifest import Evidence, Manifest, Range, Total
 from covey.server import lineage
-from covey.server.storage.tables.runs import runs
 from covey.simulation.evidence.verdicts import Validation, pooled
 
 
@@ -12,14 +11,14 @@ def ancestry(
     connection: Connection, policy_sha256: str, parent: Manifest | None
 ) -> dict[str, object]:
     """A file from outside is taken to descend from the release that it replaces."""
-    run_id = connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))
+    run_id = lineage.run_of(connection, policy_sha256)
     if parent and not run_id and policy_sha256 not in lineage.fitted_policies(connection):
         policy_sha256 = parent.policy_sha256
     ancestors = lineage.of(connection, policy_sha256)
     spent = [ancestor.privacy for ancestor in ancestors.federated]
-    own = (
-        spent.pop(0) if run_id and spent and spent[0] else None
-    )  # one without privacy stays listed
+    own = None
+    if run_id and spent and spent[0]:  # a run without privacy stays among the ancestors
+        own = spent.pop(0)
     return {
         "privacy": own,
         "ancestors_privacy": spent,
@@ -37,12 +36,7 @@ def findings(validation: Validation | None, parent: Manifest | None) -> dict[str
     evidence = Evidence(
         basis=validation.basis,
         gates={gate.name: gate.passed for gate in validation.gates},
-        totals=tuple(
-            Total(
-                group=total.group, episodes=total.episodes, before=total.before, after=total.after
-            )
-            for total in totals
-        ),
+        totals=tuple(Total.model_validate(total, from_attributes=True) for total in totals),
         commitment=validation.commitment,
         fleet=validation.fleet,
     )

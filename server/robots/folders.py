@@ -77,25 +77,25 @@ class DirectoryState:
 
 def judge(known: DirectoryState, report: DirectoryReport, today: date) -> DirectoryState:
     """What the server knows after a robot's report."""
-    theirs, displaced, faults = {report.start, report.follows}, known.displaced, [*report.faults]
-    is_copied = known.copied or not theirs.isdisjoint(displaced)
-    if report.follows and known.start and known.start not in theirs and not is_copied:
+    starts, displaced, faults = {report.start, report.follows}, known.displaced, [*report.faults]
+    is_copied = known.copied or not starts.isdisjoint(displaced)
+    if report.follows and known.start and known.start not in starts and not is_copied:
         displaced = [*displaced, known.start][-_DISPLACED_KEPT:]
     if is_copied:
         faults.append(_COPIED)
-    seen = {name: day for name, day in known.faults.items() if name not in faults}
-    seen |= dict.fromkeys(faults, str(today))
+    last_days = {name: day for name, day in known.faults.items() if name not in faults}
+    last_days |= dict.fromkeys(faults, str(today))
     return replace(
         known,
         charges=max(known.charges, report.charges or 0),
         start=known.start if is_copied else report.start,
         displaced=displaced,
         copied=is_copied,
-        faults=dict(list(seen.items())[-_FAULTS_KEPT:]),
+        faults=dict(list(last_days.items())[-_FAULTS_KEPT:]),
     )
 
 
-def hear(
+def record_report(
     fleet: Fleet, robot: str, report: DirectoryReport | None
 ) -> tuple[DirectoryState, str | None]:
     """Take a check-in's report. Gives what is known now, and the report's start once it is kept."""
@@ -112,7 +112,8 @@ def hear(
             latest = find(ledger.connection, robot)
             if latest.start != known.start:  # a later start got in while this one waited
                 return latest, None
-            _save(fleet, ledger, robot, latest, after := judge(latest, report, today))
+            after = judge(latest, report, today)
+            _save(fleet, ledger, robot, latest, after)
         return after, report.start
     return known, None
 
@@ -121,8 +122,8 @@ def count_charges(fleet: Fleet, robot: str, charges: ChargeCount) -> ChargeCount
     """Keep a robot's count before its answer leaves, and give the highest count so far."""
     with fleet.reading() as connection:
         known = find(connection, robot)
-        lacks = lacking(connection, robot, charges.erasures, fleet.clock.now())
-    require_single(known)
+        lacks = missing_erasures(connection, robot, charges.erasures, fleet.clock.now())
+    require_not_copied(known)
     if lacks or known.start not in (None, charges.start):
         raise RefusedError("this directory is out of date, and must check in first")
     if charges.count > known.charges:
@@ -132,16 +133,16 @@ def count_charges(fleet: Fleet, robot: str, charges: ChargeCount) -> ChargeCount
     return ChargeCount(count=max(known.charges, charges.count))
 
 
-def require_single(known: DirectoryState) -> None:
+def require_not_copied(known: DirectoryState) -> None:
     if known.copied:
         raise RefusedError(f"two machines use this robot's key; {COPIED_ADVICE}")
 
 
-def lacking(
+def missing_erasures(
     connection: Connection, robot: str, done: Collection[str], now: datetime
 ) -> tuple[ErasureOrder, ...]:
     """The erasures that the robot has acknowledged, less those whose marks are in `done`."""
-    found = []
+    orders = []
     for request in subject_requests.listed(connection, robot=robot):
         answer = request.robots.get(robot)
         if answer is None or answer.state not in ("erased", "held"):
@@ -151,11 +152,11 @@ def lacking(
             _lacks(done, name, held=answer.state == "held") for name in (request.id, signed_for)
         ):
             order = scope.erasure_order(connection, request, robot)
-            found.append(order.model_copy(update={"ended": request.completed or now}))
-    return (*lacking_wipe(connection, robot, done), *found)
+            orders.append(order.model_copy(update={"ended": request.completed or now}))
+    return (*missing_wipe(connection, robot, done), *orders)
 
 
-def lacking_wipe(
+def missing_wipe(
     connection: Connection, robot: str, done: Collection[str]
 ) -> tuple[ErasureOrder, ...]:
     """The robot's confirmed wipe, unless its mark is in `done`."""
@@ -193,14 +194,15 @@ def examine(fleet: Fleet) -> str:
     )
     with fleet.reading() as connection:
         rows = connection.execute(select(folders).where(current).order_by(folders.c.robot)).all()
-    found = [
+    problems = [
         f"{row.robot} {_alert(fault)[1]} (seen on {day})"
         for row in rows
         for fault, day in row.faults.items()
         if day >= oldest or fault == _COPIED
     ]
-    if found:
-        raise Caution(". ".join(found[:20]) + (f". {len(found) - 20} more" if found[20:] else ""))
+    if problems:
+        more = [f"{len(problems) - 20} more"] if len(problems) > 20 else []
+        raise Caution(". ".join(problems[:20] + more))
     return "none has reported damage or a copy in the last week"
 
 
@@ -217,8 +219,8 @@ def _save(
     for fault, day in after.faults.items() - before.faults.items():
         kind, text = _alert(fault)
         once = f"{fault} {day}" if fault in _ALERTS else day  # however many robots and files
-        told = f"A robot {text}. `covey doctor` names the robots."
-        notifications.tell(fleet, ledger.connection, kind, told, once=once)
+        message = f"A robot {text}. `covey doctor` names the robots."
+        notifications.tell(fleet, ledger.connection, kind, message, once=once)
 
 
 def _write(connection: Connection, robot: str, folder: DirectoryState) -> None:

@@ -3,11 +3,14 @@
 from datetime import datetime, timedelta
 from typing import Any
 
+from pydantic import Field
 from sqlalchemy import ColumnElement, Connection, Row, case, select
 
 from covey.compliance.ledger.log import Ledger
 from covey.core.protocol import tls
 from covey.core.protocol.token import Token
+from covey.core.system.files import check
+from covey.core.values import Name, Value
 from covey.server.fleet import Fleet
 from covey.server.robots.lifecycle import Lapse, State
 from covey.server.robots.roster import Placement
@@ -20,9 +23,16 @@ _KINDS: dict[Lapse, str] = {
 }
 
 
-def new_token(fleet: Fleet, robot: str, life: timedelta) -> Token:
-    """Make a token. It is worth nothing until `keep` has stored it."""
-    key = tls.private_key(secret := tls.new_secret()).public_key()
+class _Request(Value):
+    robot: Name
+    hours: float = Field(gt=0, le=24 * 90)
+
+
+def new_token(fleet: Fleet, robot: str, hours: float) -> Token:
+    """Make a token that lasts `hours`. It is worth nothing until `keep` has stored it."""
+    check(_Request, {"robot": robot, "hours": hours}, "the invitation")
+    secret, life = tls.new_secret(), timedelta(hours=hours)
+    key = tls.private_key(secret).public_key()
     return Token(
         address=fleet.settings.address,
         authority=fleet.authority.certificate,

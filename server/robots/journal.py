@@ -66,9 +66,7 @@ def replay(fleet: Fleet, ledger: Ledger) -> list[str]:
 def _stored(ledger: Ledger, robot: str) -> _Member | None:
     if (row := ledger.connection.execute(select(robots).filter_by(name=robot)).first()) is None:
         return None
-    theirs = ledger.connection.execute(select(ties).filter_by(robot=robot).order_by(ties.c.id))
+    rows = ledger.connection.execute(select(ties).filter_by(robot=robot).order_by(ties.c.id))
     fields = {name: getattr(row, name) for name in _Member.model_fields if name in robots.c}
-    return _Member(
-        **fields,
-        ties=tuple(_Tie.model_validate(tie, from_attributes=True) for tie in theirs),
-    )
+    robot_ties = tuple(_Tie.model_validate(tie, from_attributes=True) for tie in rows)
+    return _Member(**fields, ties=robot_ties)

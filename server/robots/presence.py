@@ -10,23 +10,23 @@ from covey.core.protocol.gateway import CheckIn
 from covey.server.fleet import Fleet
 from covey.server.storage.tables.robots import check_ins
 
-KEPT_DAYS = 14  # then the sweep removes what a check-in told
-_STALE = timedelta(minutes=1)  # the same news is not written more often
+KEPT_DAYS = 14  # then the sweep removes what a check-in reported
+_STALE = timedelta(minutes=1)  # the same state is not written more often
 
 
 def record(fleet: Fleet, robot: str, state: CheckIn) -> None:
     now = fleet.clock.now().astimezone(UTC)
-    news = state.model_dump(exclude={"protocol", "folder"})  # which are kept elsewhere
+    fields = state.model_dump(exclude={"protocol", "folder"})  # which are kept elsewhere
     with fleet.reading() as connection:
         last = connection.execute(select(check_ins).filter_by(robot=robot)).first()
-    same = last and all(getattr(last, name) == value for name, value in news.items())
+    same = last and all(getattr(last, name) == value for name, value in fields.items())
     if last and same and abs(now - last.time) < _STALE:
         return
     hours = dict(last.ready_hours if last else {})
     if state.ready:
         hours[str(now.date())] = hours.get(str(now.date()), 0) | 1 << now.hour
     with fleet.transaction() as ledger:
-        row = news | {"robot": robot, "time": now, "ready_hours": hours}
+        row = fields | {"robot": robot, "time": now, "ready_hours": hours}
         ledger.connection.execute(check_ins.delete().filter_by(robot=robot))
         ledger.connection.execute(check_ins.insert(), row)
 

@@ -60,11 +60,11 @@ def enrolled(connection: Connection, name: str | None = None) -> list[Enrolled]:
         "name", "tls_key", "expires", "isolated", "version", "protocol", "dismissal"
     ]
     robots = select(*fields).order_by(robots_table.c.name)
-    found = select(*ties.c["robot", "kind", "name", "since", "until"]).order_by(ties.c.id)
+    all_ties = select(*ties.c["robot", "kind", "name", "since", "until"]).order_by(ties.c.id)
     if name is not None:
-        robots, found = robots.filter_by(name=name), found.filter_by(robot=name)
+        robots, all_ties = robots.filter_by(name=name), all_ties.filter_by(robot=name)
     by_robot = defaultdict(list)
-    for tie in connection.execute(found).all():
+    for tie in connection.execute(all_ties).all():
         by_robot[tie[0]].append(tie)
     return [_joined(row, by_robot[row[0]]) for row in connection.execute(robots).all()]
 
@@ -76,9 +76,9 @@ def among(connection: Connection, names: Collection[str]) -> list[Enrolled]:
 
 
 def find(connection: Connection, name: str) -> Enrolled:
-    if not name.isprintable() or not (found := enrolled(connection, name)):
+    if not name.isprintable() or not (robots := enrolled(connection, name)):
         raise InputError(f"no robot is named {name!r}", see("fleet list", "check the spelling"))
-    return found[0]
+    return robots[0]
 
 
 def spelling(connection: Connection, name: str) -> str:
@@ -90,18 +90,18 @@ def spelling(connection: Connection, name: str) -> str:
         return name
     columns = robots_table.c.name, invitations.c.robot  # they are in ASCII, which SQL can fold
     query = union(*(select(column).where(func.lower(column) == wanted) for column in columns))
-    found = sorted(connection.scalars(query))
-    if len(found) > 1 and name not in found:
-        raise InputError(f"{name!r} may be any of {found}; give the name as it is spelt there")
-    return found[0] if len(found) == 1 else name
+    known = sorted(connection.scalars(query))
+    if len(known) > 1 and name not in known:
+        raise InputError(f"{name!r} may be any of {known}; give the name as it is spelt there")
+    return known[0] if len(known) == 1 else name
 
 
 def spelt(connection: Connection, placement: Placement) -> Placement:
     """The placement, with the fleet's spelling of its site and of each subject."""
     sites = select(ties.c.name).where(sealed.alike(connection, ties.c.name, placement.site))
-    found = names.alike(placement.site, connection.scalars(sites.filter_by(kind="site").distinct()))
+    known = names.alike(placement.site, connection.scalars(sites.filter_by(kind="site").distinct()))
     subjects = spellings.of_all(connection, placement.subjects)
-    site = found[0] if found and placement.site not in found else placement.site
+    site = known[0] if known and placement.site not in known else placement.site
     return placement.model_copy(update={"site": site, "subjects": tuple(subjects)})
 
 
@@ -117,9 +117,9 @@ def willing(
     connection: Connection, now: datetime, purpose: Purpose, robots: Sequence[Enrolled]
 ) -> list[Enrolled]:
     """Those of them that are not isolated, and whose subjects all consent."""
-    theirs = {subject for robot in robots for subject in robot.subjects}
+    wanted = {subject for robot in robots for subject in robot.subjects}
     subjects = decisions.consenting(
-        connection, now, purpose, theirs if len(theirs) <= MANY else None
+        connection, now, purpose, wanted if len(wanted) <= MANY else None
     )
     return [robot for robot in robots if subjects.issuperset(robot.subjects) and not robot.isolated]
 
@@ -147,10 +147,10 @@ def note(ledger: Ledger, kind: str, robot: str, day: date | None = None, **facts
         ledger.append(kind, subject, robot=robot, **facts)
 
 
-def _joined(robot: Sequence[Any], its_ties: Sequence[Sequence[Any]]) -> Enrolled:
+def _joined(robot: Sequence[Any], robot_ties: Sequence[Sequence[Any]]) -> Enrolled:
     """Rows are unpacked, which is several times as quick as reading their fields by name."""
     current, subjects, changes = {}, [], list[datetime]()
-    for _, kind, name, since, until in its_ties:
+    for _, kind, name, since, until in robot_ties:
         if until is None:
             current[kind] = name
         if kind == "subject":

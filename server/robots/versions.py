@@ -17,7 +17,6 @@ ADVICE = (
     "evaluation and statistics. It still takes releases, withdraws and erases. "
     "Upgrade Covey on the robot, and restart `covey robot run`."
 )
-_ALERT = "robots.outdated"
 
 
 def can_run_jobs(robots: Iterable[Enrolled]) -> list[Enrolled]:
@@ -46,13 +45,8 @@ def examine(fleet: Fleet) -> str:
 
 def alert_if_outdated(fleet: Fleet) -> None:
     """Send one alert for the whole fleet, when it first has an outdated robot."""
-    once = str(JOB_PROTOCOL)
-    with fleet.reading() as connection:
-        if notifications.was_told(connection, _ALERT, once):
-            return
     if warning := _warning(fleet):
-        with fleet.transaction() as ledger:
-            notifications.tell(fleet, ledger.connection, _ALERT, warning, once=once)
+        notifications.tell_once(fleet, "robots.outdated", warning, str(JOB_PROTOCOL))
 
 
 def _warning(fleet: Fleet) -> str | None:

@@ -22,6 +22,7 @@ from covey.server.fleet import Fleet
 from covey.server.robots import roster, versions
 from covey.server.robots.roster import Enrolled
 from covey.server.robots.selection import Selection
+from covey.server.staging import production
 from covey.server.storage.tables.runs import runs
 from covey.server.training.checkpoint import Findings, RunCheckpoint
 from covey.simulation.evidence.verdicts import Validation
@@ -181,7 +182,7 @@ def stop(fleet: Fleet, run: int) -> Run:
         RunState.RUNNING: RunState.STOPPING,
         RunState.AWAITING: RunState.FINISHED,
     }
-    return _turn(fleet, run, changes, "stopped")
+    return _change_state(fleet, run, changes, "stopped")
 
 
 def resume(fleet: Fleet, run: int) -> Run:
@@ -191,11 +192,10 @@ def resume(fleet: Fleet, run: int) -> Run:
 
         resume(fleet, 3)
     """
-    ahead = RunState.VALIDATING if find(fleet, run).policy_sha256 else RunState.QUEUED
-    changes = {RunState.STOPPING: RunState.RUNNING} | dict.fromkeys(
-        (RunState.STOPPED, RunState.FAILED), ahead
-    )
-    return _turn(fleet, run, changes, "resumed")
+    next_state = RunState.VALIDATING if find(fleet, run).policy_sha256 else RunState.QUEUED
+    changes = dict.fromkeys((RunState.STOPPED, RunState.FAILED), next_state)
+    changes[RunState.STOPPING] = RunState.RUNNING
+    return _change_state(fleet, run, changes, "resumed")
 
 
 def update(connection: Connection, run: int, /, *only: RunState, **changes: object) -> bool:
@@ -221,6 +221,13 @@ def starting_point(fleet: Fleet, start: int, selection: Selection) -> Run:
     return run
 
 
+def parent_release(fleet: Fleet, start: int | None, selection: Selection) -> int:
+    """The release that a new run descends from: that of run `start`, or the one in production."""
+    if start is None:
+        return production.production_version(fleet, selection)
+    return starting_point(fleet, start, selection).parent
+
+
 def export(fleet: Fleet, run: Run, path: Path) -> None:
     refuse_existing(path)
     write_atomically(path, candidate(fleet, run))
@@ -242,14 +249,15 @@ def follow(
     note = ""
     while (run := find(fleet, number)).state in ACTIVE:
         if run.note not in (note, ""):
-            say(note := run.note)
+            note = run.note
+            say(note)
         if run.checkpoint and run.makes_policy:
             progress("Training", run.checkpoint.rounds, run.settings["rounds"])
         fleet.clock.sleep(0.5)
     return run
 
 
-def _turn(fleet: Fleet, run: int, changes: dict[RunState, RunState], action: str) -> Run:
+def _change_state(fleet: Fleet, run: int, changes: dict[RunState, RunState], action: str) -> Run:
     find(fleet, run)
     with fleet.transaction() as ledger:
         if (state := state_of(ledger.connection, run)) not in changes:

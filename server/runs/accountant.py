@@ -19,9 +19,10 @@ from covey.privacy.dp.plan import LARGEST_EPSILON, USUAL_DELTA, Guarantee, Plan,
 from covey.server import runs
 from covey.server.fleet import Fleet
 from covey.server.lineage import Ancestry
-from covey.server.robots import presence, roster
+from covey.server.robots import presence
 from covey.server.robots.selection import Selection
 from covey.server.runs import Run
+from covey.server.staging import reports
 from covey.server.storage.tables.runs import participants
 from covey.server.training.turnout import Solvency
 
@@ -30,9 +31,9 @@ _ROUNDING = 1 + 1e-6
 
 def of_policy(ancestry: Ancestry, policy_sha256: str, *further: Spend | None) -> Composed:
     """Compose all the runs that a policy descends from, and any `further` ones that build on it."""
-    line = ancestry.of(policy_sha256)
-    spends = [*further, *(spent.privacy for spent in line.federated)]
-    return compose(spends, refined_by_clips=line.refined_by_clips)
+    lineage = ancestry.of(policy_sha256)
+    spends = [*further, *(spent.privacy for spent in lineage.federated)]
+    return compose(spends, refined_by_clips=lineage.refined_by_clips)
 
 
 def of_run(ancestry: Ancestry, run: Run) -> Composed:
@@ -65,48 +66,45 @@ def epsilon_left(fleet: Fleet, selection: Selection) -> float | None:
 def solvency(
     fleet: Fleet, plan: Plan, robots: Collection[str], *, apart_from: int | None = None
 ) -> Solvency:
-    """Judge a plan by what monitored robots tell, and by the runs other than `apart_from`."""
+    """Judge a plan by what monitored robots report, and by the runs other than `apart_from`."""
     if (spend := plan.spend()) is None or not robots:
         return Solvency()
     needed, wanted = cost(spend), set(robots)
     robots_by_run: dict[int, set[str]] = defaultdict(set)
     with fleet.reading() as connection:
-        seen = presence.latest(connection)
-        watched = roster.consenting(connection, fleet.clock.now(), Purpose.MONITORING)
+        check_ins = presence.latest(connection)
+        monitored = reports.monitored(connection, fleet.clock.now())
         for number, robot in connection.execute(select(participants.c.run, participants.c.robot)):
             if robot in wanted and number != apart_from:
                 robots_by_run[number].add(robot)
-    check_in_rows = {
-        name: seen[name]
-        for name in wanted & seen.keys() & {robot.name for robot in watched}
-        if seen[name].epsilon_left is not None and plan.purpose is Purpose.TRAIN
+    reported = {
+        name: check_ins[name]
+        for name in wanted & check_ins.keys() & monitored
+        if check_ins[name].epsilon_left is not None and plan.purpose is Purpose.TRAIN
     }
-    most = max((row.epsilon_left for row in check_in_rows.values()), default=0.0)
-    if len(check_in_rows) == len(wanted) and _cost_of(most) * _ROUNDING < needed:
+    most = max((row.epsilon_left for row in reported.values()), default=0.0)
+    if len(reported) == len(wanted) and _cost_of(most) * _ROUNDING < needed:
         lower = ", or ask for a smaller epsilon" if most else ""
         return Solvency(
             refusal=f"none of its episodes can pay for epsilon {spend.epsilon:g}. At their last "
             f"check-in, its robots had none with more than {most:g} left. Wait until they have "
             f"recorded new episodes{lower}"
         )
-    earlier = [
-        (run, robots_by_run[run.id])
-        for run in reversed(runs.listed(fleet))
-        if run.id in robots_by_run
-    ]
-    if 2 * _count_solvent(check_in_rows, earlier, needed) >= len(wanted):
+    newest_first = reversed(runs.listed(fleet))
+    earlier = [(run, robots_by_run[run.id]) for run in newest_first if run.id in robots_by_run]
+    if 2 * _count_solvent(reported, earlier, needed) >= len(wanted):
         return Solvency()
     return Solvency(doubt=_doubt(earlier, needed))
 
 
 def _count_solvent(
-    check_in_rows: Mapping[str, Row[Any]], earlier: Sequence[tuple[Run, set[str]]], needed: float
+    reported: Mapping[str, Row[Any]], earlier: Sequence[tuple[Run, set[str]]], needed: float
 ) -> int:
-    """How many robots have told of an episode that can pay, even after the runs since then."""
-    left = {robot: _cost_of(row.epsilon_left) for robot, row in check_in_rows.items()}
+    """How many robots have reported an episode that can pay, even after the runs since then."""
+    left = {robot: _cost_of(row.epsilon_left) for robot, row in reported.items()}
     for run, robots in earlier:
-        for robot in robots & check_in_rows.keys():
-            if _last_sum(run) >= check_in_rows[robot].time:
+        for robot in robots & reported.keys():
+            if _last_sum(run) >= reported[robot].time:
                 left[robot] -= cost(run.privacy)
     return sum(needed <= amount * _ROUNDING for amount in left.values())
 
@@ -134,7 +132,7 @@ def _most_cost(run: Run) -> float:
 
 
 def _last_sum(run: Run) -> datetime:
-    records = [*run.checkpoint.history] if run.checkpoint else []
+    records = run.checkpoint.history if run.checkpoint else ()
     return max((record.time for record in records), default=run.created)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, select
+from sqlalchemy import select
 
 from covey.core.data.filter import EpisodeFilter
 from covey.core.system import plugins
@@ -15,7 +15,7 @@ from covey.server.fleet import Fleet
 from covey.server.public import catalogue
 from covey.server.robots.selection import Selection
 from covey.server.runs import accountant
-from covey.server.storage.tables.runs import runs as runs_table
+from covey.server.storage.tables.runs import runs
 from covey.server.training.run_file import RunFile
 from covey.server.training.settings import RunSettings
 
@@ -31,16 +31,18 @@ def for_fleet(fleet: Fleet, run: RunFile) -> RunFile:
     no simulator ends each run with an evaluation, on which its gates rest.
     """
     given: dict[str, Any] = {name: getattr(run, name) for name in run.model_fields_set}
-    simulated, defaults = fleet.settings.simulated_as, dict[str, Any]()
+    defaults: dict[str, Any] = {}
+    simulated = fleet.settings.simulated_as
     if not simulated:
         defaults["task"] = usual_task(fleet)
-        if _has_public_episodes(fleet) and given.get("task", defaults["task"]).name == "cloning":
+        if defaults["task"].name == given.get("task", defaults["task"]).name == "cloning":
             defaults["strategy"] = Choice(name="subspace")
         if given.get("strategy", defaults.get("strategy", run.strategy)).name == "subspace":
             defaults["rounds"] = _SUBSPACE_ROUNDS
     if "privacy" not in given and (left := accountant.epsilon_left(fleet, run.select)):
         defaults["privacy"] = Guarantee(epsilon=left)
-    run = with_usual_kinds(check(RunFile, defaults | given, "the run"))
+    run = check(RunFile, defaults | given, "the run")
+    run = run.model_copy(update={"filter": usual_filter(run.filter, run.task)})
     if simulated:
         run = run.with_drift(data_engine.simulated(fleet).drift)
     if run.evaluations is None:
@@ -53,19 +55,20 @@ def for_fleet(fleet: Fleet, run: RunFile) -> RunFile:
 
 def usual_task(fleet: Fleet) -> Choice:
     """Cloning where the fleet has public demonstrations and no simulator, and else corrections."""
-    demonstrated = not fleet.settings.simulated_as and _has_public_episodes(fleet)
-    return Choice(name="cloning" if demonstrated else "corrections")
+    if not fleet.settings.simulated_as:
+        with fleet.reading() as connection:
+            if any(not episode.test for episode in catalogue.usable(connection, fleet.clock.now())):
+                return Choice(name="cloning")
+    return Choice(name="corrections")
 
 
 def last_task(fleet: Fleet) -> Choice:
     """The task of the newest run that trained a policy, or the usual one if there has been none."""
+    trained = select(runs.c.settings).where(runs.c.policy_sha256.is_not(None))
+    newest = trained.filter_by(kind="federated").order_by(runs.c.id.desc()).limit(1)
     with fleet.reading() as connection:
-        settings = _newest_training(connection)
+        settings = connection.scalar(newest)
     return Choice.model_validate(settings["task"]) if settings else usual_task(fleet)
-
-
-def with_usual_kinds(run: RunFile) -> RunFile:
-    return run.model_copy(update={"filter": usual_filter(run.filter, run.task)})
 
 
 def usual_filter(given: EpisodeFilter, task: Choice) -> EpisodeFilter:
@@ -78,19 +81,3 @@ def without_needless_selection(fleet: Fleet, run: _Settings) -> _Settings:
     if set(run.select.hardware) >= set(fleet.settings.hardware):
         return run.model_copy(update={"select": Selection(sites=run.select.sites)})
     return run
-
-
-def _has_public_episodes(fleet: Fleet) -> bool:
-    with fleet.reading() as connection:
-        permissions = catalogue.Permissions(connection, fleet.clock.now())
-        held = catalogue.held(connection)
-        return any(not (entry.test or permissions.obstacle(entry.subjects)) for entry in held)
-
-
-def _newest_training(connection: Connection) -> dict[str, Any] | None:
-    query = select(runs_table.c.settings).filter_by(kind="federated")
-    query = query.where(runs_table.c.policy_sha256.is_not(None))
-    settings: dict[str, Any] | None = connection.scalar(
-        query.order_by(runs_table.c.id.desc()).limit(1)
-    )
-    return settings

@@ -61,17 +61,14 @@ def evaluation(
     by_joint: bool = False,
 ) -> Evaluation:
     """The job that compares these named ONNX files in `sums` sums, and one more if by joint."""
-    contenders = [
-        EvaluatedPolicy.of(name, sha256(onnx), from_onnx(onnx)) for name, onnx in policies
-    ]
-    if (size := sum(policy.architecture.parameters for policy in contenders)) > MAX_PARAMETERS:
+    compared = [EvaluatedPolicy.of(name, sha256(onnx), from_onnx(onnx)) for name, onnx in policies]
+    if (size := sum(policy.architecture.parameters for policy in compared)) > MAX_PARAMETERS:
         raise InputError(
             f"the policies have {size:,} parameters in all, and an evaluation takes "
             f"{MAX_PARAMETERS:,}; compare fewer at once"
         )
-    job = Evaluation(
-        policies=tuple(contenders), contract=fleet.contract, task=task, by_joint=by_joint
-    ).scaled_by(public)
+    job = Evaluation(policies=compared, contract=fleet.contract, task=task, by_joint=by_joint)
+    job = job.scaled_by(public)
     return job.model_copy(update={"measurements": max(sums - (job.scales is None), 1)})
 
 
@@ -83,20 +80,15 @@ def deciding(
     It is one that shows the candidate to be worse, if there is any, so that a later one cannot
     undo that. Otherwise it is the representative one with the most episodes.
     """
-    candidates = [
-        StoredEvaluation(run, ErrorComparison.model_validate(run.findings.overall))
-        for run in reversed(runs.listed(fleet))
-        if run.findings and run.kind != "job" and _same(run.selection, selection)
-    ]
-    candidates = [
-        stored
-        for stored in candidates
-        if stored.comparison.of(candidate) and stored.comparison.of(current)
-    ]
-    worse = next((stored for stored in candidates if stored.shows_worse(candidate, current)), None)
-    usable = [stored for stored in candidates if stored.is_representative]
-    return worse or max(usable, key=lambda stored: stored.episodes, default=None)
-
-
-def _same(first: Selection, second: Selection) -> bool:
-    return first.covers(second) and second.covers(first)
+    representative = []
+    for run in reversed(runs.listed(fleet)):
+        same_robots = run.selection.covers(selection) and selection.covers(run.selection)
+        if not (run.findings and run.kind != "job" and same_robots):
+            continue
+        stored = StoredEvaluation(run, ErrorComparison.model_validate(run.findings.overall))
+        if stored.shows_worse(candidate, current):
+            return stored
+        has_both = stored.comparison.of(candidate) and stored.comparison.of(current)
+        if has_both and stored.is_representative:
+            representative.append(stored)
+    return max(representative, key=lambda stored: stored.episodes, default=None)

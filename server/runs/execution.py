@@ -118,10 +118,7 @@ def submit(
 ) -> Run:
     """Queue a training run from run `start`'s candidate, from a release, or from production."""
     run = defaults.for_fleet(fleet, run)
-    earlier = None if start is None else runs.starting_point(fleet, start, run.select)
-    parent = (
-        earlier.parent if earlier else release or production.production_version(fleet, run.select)
-    )
+    parent = release or runs.parent_release(fleet, start, run.select)
     settings: dict[str, Any] = run.spelled_out().model_dump(mode="json", exclude={"simulation"})
     return runs.queue(
         fleet, settings, run.select, parent, scheduled=scheduled, start=start, left_out=left_out
@@ -133,17 +130,14 @@ def train(
 ) -> tuple[bytes, Training]:
     """Carry out a training run, and give its candidate."""
     fleet, run = callbacks.fleet, runs.find(callbacks.fleet, callbacks.run)
-    settings, public = (
-        check(RunFile, run.settings, f"run {run.id}"),
-        _public_episodes(callbacks, run),
-    )
+    settings = check(RunFile, run.settings, f"run {run.id}")
+    public = _public_episodes(callbacks, run)
     earlier = run.start and runs.find(fleet, run.start)
     before = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, run.parent)
     policy = from_onnx(before)
 
     def candidate_with(weights: Array) -> bytes:
-        trained = replace(policy, weights=weights)
-        return to_onnx(ranges.limited_to(trained, public) if public else trained)
+        return to_onnx(ranges.limited_to(replace(policy, weights=weights), public))
 
     def evaluation(weights: Array) -> Job:
         """Against the policy that it would replace, which need not be the one that it began as."""

@@ -18,6 +18,7 @@ from covey.server import runs
 from covey.server.fleet import Fleet
 from covey.server.robots import roster
 from covey.server.runs import Kind, RunState
+from covey.server.storage.database import advance_sequence
 from covey.server.storage.tables.releases import releases
 from covey.server.storage.tables.runs import participants
 from covey.server.storage.tables.runs import runs as runs_table
@@ -59,15 +60,11 @@ def replay(fleet: Fleet, ledger: Ledger) -> list[str]:
             continue
         if row is None:
             _add_lost_run(connection, entry)
-            state, text = (
-                RunState.FAILED,
-                "it began after the backup, and only what it spent is known",
-            )
+            state = RunState.FAILED
+            text = "it began after the backup, and only what it spent is known"
         else:
-            state, text = (
-                RunState.STOPPED,
-                "the sums that it asked after the backup are lost, and spent",
-            )
+            state = RunState.STOPPED
+            text = "the sums that it asked after the backup are lost, and spent"
         caught_up = _caught_up(stored, entry, is_lost=row is None)
         runs.update(
             connection,
@@ -106,14 +103,7 @@ def _add_lost_run(connection: Connection, entry: _AskedSums) -> None:
     """It keeps its number. The release that it began from may be lost too."""
     parent = select(func.max(releases.c.version)).where(releases.c.version <= entry.parent)
     row = entry.model_dump(include={"id", "created", "kind", "purpose"})
-    blank = {
-        "scheduled": False,
-        "state": RunState.FAILED,
-        "note": "",
-        "selection": {},
-        "settings": {},
-    }
-    connection.execute(runs_table.insert(), row | blank | {"parent": connection.scalar(parent)})
-    if connection.dialect.name == "postgresql":
-        sequence = func.pg_get_serial_sequence("runs", "id")
-        connection.execute(select(func.setval(sequence, func.max(runs_table.c.id))))
+    row |= {"scheduled": False, "state": RunState.FAILED, "note": ""}
+    row |= {"selection": {}, "settings": {}, "parent": connection.scalar(parent)}
+    connection.execute(runs_table.insert(), row)
+    advance_sequence(connection, runs_table)

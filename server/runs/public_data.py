@@ -34,8 +34,8 @@ def for_training(
     if episodes:
         with suppress(KeyError):  # they lack a channel that the task needs
             return PublicData.of(run.configured_task, episodes, run.examples)
-    seen = observations(fleet, policy)
-    return None if seen is None else PublicData(observations=seen)
+    rows = observations(fleet, policy)
+    return None if rows is None else PublicData(observations=rows)
 
 
 def observations(fleet: Fleet, policy: bytes) -> Array | None:
@@ -44,8 +44,7 @@ def observations(fleet: Fleet, policy: bytes) -> Array | None:
         simulated = fleet.settings.simulated_as
         return public_observations(load_robot(simulated), policy) if simulated else None
     rows = unpack(_Header, path.read_bytes(), path)[1].get(OBSERVATION, np.zeros((0, 0)))
-    if not (
-        len(rows) and rows.shape[1] == fleet.contract.observation_size and np.isfinite(rows).all()
-    ):
+    has_right_shape = len(rows) and rows.shape[1] == fleet.contract.observation_size
+    if not (has_right_shape and np.isfinite(rows).all()):
         raise InputError(f"{path}: does not hold this fleet's observations; delete it")
     return rows

@@ -67,7 +67,7 @@ class FleetGateway:
             stored = roster.find(connection, self._robot)
             if stored.dismissal:
                 return self._last_orders(connection, stored, state)
-        folder, start_heard = folders.hear(self._fleet, self._robot, state.folder)
+        folder, start_heard = folders.record_report(self._fleet, self._robot, state.folder)
         with self._fleet.reading() as connection:
             robot = replace(stored, protocol=state.protocol)
             consent = robot_consent.for_orders(connection, self._fleet.clock.now(), robot)
@@ -137,7 +137,7 @@ class FleetGateway:
         fleet, uploads = self._fleet, Uploads(self._fleet.path, self._robot)
         with fleet.transaction() as ledger:  # so that no chunk slips in behind an erasure
             self._require(ledger.connection, Purpose.CLIPS)
-            is_held = inventory.holds(ledger.connection, self._robot, chunk.sha256)
+            is_held = inventory.is_stored(ledger.connection, self._robot, chunk.sha256)
             data = None if is_held else uploads.add(chunk)
         if isinstance(data, int):
             return UploadState(held=data)
@@ -197,7 +197,7 @@ class FleetGateway:
         """Let a robot reach Flower. Each run asks only those that consent to its own purpose."""
         with self._fleet.reading() as connection:
             self._require(connection)
-            folders.require_single(folders.find(connection, self._robot))
+            folders.require_not_copied(folders.find(connection, self._robot))
             people = roster.find(connection, self._robot).subjects
             granted = decisions.granted_by(connection, self._fleet.clock.now(), *people)
         if Purpose.STATISTICS not in granted:
@@ -211,8 +211,8 @@ class FleetGateway:
             return ()
         done = state.folder.erasures if state.folder else self._erased or ()
         if dismissed:
-            return folders.lacking_wipe(connection, self._robot, done)
-        lacking = folders.lacking(connection, self._robot, done, self._fleet.clock.now())
+            return folders.missing_wipe(connection, self._robot, done)
+        lacking = folders.missing_erasures(connection, self._robot, done, self._fleet.clock.now())
         return lacking if state.folder else tuple(order.up_to_its_end() for order in lacking)
 
     def _require(self, connection: Connection, purpose: Purpose | None = None) -> None:
@@ -221,7 +221,7 @@ class FleetGateway:
         if robot.isolated:
             raise RefusedError(f"the fleet has {robot.state} this robot")
         if purpose:
-            folders.require_single(folders.find(connection, self._robot))
+            folders.require_not_copied(folders.find(connection, self._robot))
             require(
                 purpose, decisions.granted_by(connection, self._fleet.clock.now(), *robot.subjects)
             )

@@ -1,6 +1,6 @@
 """Which releases there are, and whether each is signed, drafted or revoked."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from sqlalchemy import Connection, select
 
@@ -9,21 +9,21 @@ from covey.core.policy.manifest import Manifest
 from covey.core.release_file import bundle
 from covey.server.robots.selection import Selection
 from covey.server.signing import repository
-from covey.server.storage.tables.releases import releases as releases_table
+from covey.server.storage.tables.releases import releases
+
+State: TypeAlias = Literal["signed", "drafted", "revoked"]
 
 
 def manifest_of(connection: Connection, version: int) -> Manifest:
-    stored = connection.scalar(select(releases_table.c.manifest).filter_by(version=version))
+    stored = connection.scalar(select(releases.c.manifest).filter_by(version=version))
     if stored is None:
         raise InputError(f"there is no release {version}", see("release list"))
     return Manifest.model_validate(stored)
 
 
 def listed(connection: Connection) -> list[Manifest]:
-    documents = connection.scalars(
-        select(releases_table.c.manifest).order_by(releases_table.c.version)
-    )
-    return [Manifest.model_validate(document) for document in documents]
+    query = select(releases.c.manifest).order_by(releases.c.version)
+    return [Manifest.model_validate(document) for document in connection.scalars(query)]
 
 
 def of_policy(connection: Connection, sha256: str | None) -> Manifest | None:
@@ -42,25 +42,23 @@ def usable(connection: Connection, sha256: str | None) -> Manifest | None:
 
 
 def selection_of(connection: Connection, version: int) -> Selection:
-    query = select(releases_table.c.selection).filter_by(version=version)
+    query = select(releases.c.selection).filter_by(version=version)
     return Selection.model_validate(connection.scalar(query))
 
 
 def revoked(connection: Connection) -> dict[int, str]:
     """With the reason for each."""
-    columns = releases_table.c
-    rows = connection.execute(select(columns.version, columns.revoked))
+    rows = connection.execute(select(releases.c.version, releases.c.revoked))
     return {version: reason for version, reason in rows if reason is not None}
 
 
-def states(connection: Connection) -> dict[int, Literal["signed", "drafted", "revoked"]]:
-    approved, barred = repository.published(connection).targets.signed.targets, revoked(connection)
-    return {
-        version: "revoked"
-        if version in barred
-        else ("signed" if bundle.bundle_target(version) in approved else "drafted")
-        for version in connection.scalars(select(releases_table.c.version))
+def states(connection: Connection) -> dict[int, State]:
+    approved = repository.published(connection).targets.signed.targets
+    by_version: dict[int, State] = {
+        version: "signed" if bundle.bundle_target(version) in approved else "drafted"
+        for version in connection.scalars(select(releases.c.version))
     }
+    return by_version | dict.fromkeys(revoked(connection), "revoked")
 
 
 def require_approved(connection: Connection, version: int) -> None:

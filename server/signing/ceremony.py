@@ -79,10 +79,14 @@ def approve(
     target = TargetFile.from_data(bundle.bundle_target(manifest.version), sealed, ["sha256"])
     shown = {"hardware", "policy_sha256", "overridden", "shadow_only"}  # to signers and robots
     target.unrecognized_fields["custom"] = manifest.model_dump(mode="json", include=shown)
-    return _propose(fleet, ledger, lambda _, t: t.targets.update({target.path: target}), unlocked)
+
+    def edit(_: Root, targets: Targets) -> None:
+        targets.targets[target.path] = target
+
+    return _propose(fleet, ledger, edit, unlocked)
 
 
-def bar(fleet: Fleet, ledger: Ledger, versions: Collection[int]) -> None:
+def draft_revocation(fleet: Fleet, ledger: Ledger, versions: Collection[int]) -> None:
     """Draft their revocation, unless it is signed or drafted already."""
     waiting = pending(ledger.connection)
     known = (waiting.new if waiting else repository.published(ledger.connection)).revoked
@@ -132,7 +136,8 @@ def rotate(
         else:
             _trust(root, TUF_ROLES[role], listed.values(), threshold or 1)
         root.version += 1
-        targets.version += role != "root"
+        if role != "root":
+            targets.version += 1
 
     return _change(fleet, edit, unlocked)
 
@@ -158,7 +163,7 @@ def sign(fleet: Fleet, draft: Draft, ring: Keyring | None = None) -> DraftStatus
 
 def submit(fleet: Fleet, copy: Draft) -> DraftStatus:
     with fleet.transaction() as ledger:
-        return _settle(fleet, ledger, drafts.merge(required(ledger.connection), copy))
+        return _publish_or_keep(fleet, ledger, drafts.merge(required(ledger.connection), copy))
 
 
 def export_draft(fleet: Fleet, out: Path) -> DraftStatus:
@@ -187,8 +192,9 @@ def discard(fleet: Fleet, ledger: Ledger) -> DraftStatus:
     dropped = [version for version in versions if bundle.bundle_target(version) in drafted]
     connection.execute(releases_table.delete().where(releases_table.c.version.in_(dropped)))
     connection.execute(drafts_table.delete())
-    ledger.append("release.draft_discarded", changes=(status := drafts.standing(draft)).changes)
-    bar(fleet, ledger, draft.new.revoked)
+    status = drafts.standing(draft)
+    ledger.append("release.draft_discarded", changes=status.changes)
+    draft_revocation(fleet, ledger, draft.new.revoked)
     return status
 
 
@@ -199,7 +205,7 @@ def required(connection: Connection) -> Draft:
 
 
 def only_revokes(draft: Draft) -> bool:
-    """Or renews the approvals."""
+    """Whether the draft does nothing but revoke releases, or renew the approvals."""
     old, new = draft.old.targets.signed, draft.new.targets.signed
     return (
         draft.new.root_json == draft.old.root_json
@@ -208,7 +214,7 @@ def only_revokes(draft: Draft) -> bool:
     )
 
 
-def require_free(connection: Connection) -> None:
+def require_no_other_draft(connection: Connection) -> None:
     if (draft := pending(connection)) and not only_revokes(draft):
         raise RefusedError(
             "another change awaits signatures; finish it with `covey release sign`, "
@@ -218,7 +224,7 @@ def require_free(connection: Connection) -> None:
 
 def _change(fleet: Fleet, edit: _Edit, unlocked: Unlocked) -> DraftStatus:
     with fleet.transaction() as ledger:
-        require_free(ledger.connection)
+        require_no_other_draft(ledger.connection)
         return _propose(fleet, ledger, edit, unlocked)
 
 
@@ -236,10 +242,12 @@ def _propose(fleet: Fleet, ledger: Ledger, edit: _Edit, unlocked: Unlocked) -> D
             role.signed.expires = fleet.clock.now() + life
             role.signatures.clear()
     fields = {"fleet": fleet.settings.name, "old": old, "new": SignedRoles.of(root, targets)}
-    return _settle(fleet, ledger, drafts.sign(check(Draft, fields, "the repository"), unlocked))
+    return _publish_or_keep(
+        fleet, ledger, drafts.sign(check(Draft, fields, "the repository"), unlocked)
+    )
 
 
-def _settle(fleet: Fleet, ledger: Ledger, draft: Draft) -> DraftStatus:
+def _publish_or_keep(fleet: Fleet, ledger: Ledger, draft: Draft) -> DraftStatus:
     connection, status, new = ledger.connection, drafts.standing(draft), draft.new
     connection.execute(drafts_table.delete())
     signers = set(new.root.signatures if new.root_json != draft.old.root_json else ())
@@ -255,7 +263,8 @@ def _settle(fleet: Fleet, ledger: Ledger, draft: Draft) -> DraftStatus:
 
 
 def _new_online_key(fleet: Fleet, root: Root, targets: Targets) -> None:
-    repository.keep_online_key(fleet, secret := Ed25519PrivateKey.generate())
+    secret = Ed25519PrivateKey.generate()
+    repository.keep_online_key(fleet, secret)
     key = keys.public_half(secret)
     for name in "snapshot", "timestamp":
         _trust(root, name, [key], 1)

@@ -15,17 +15,16 @@ COMMAND = "`covey release move-keys DIR`"
 
 
 def inside(fleet: Fleet) -> list[Path]:
-    """The files of trusted keys in the fleet directory and its folders, bar a delegated key."""
+    """The files of trusted keys in the fleet directory and its folders, except a delegated key."""
     with fleet.reading() as connection:
         roles = repository.published(connection).root.signed.roles
     root, release = roles["root"].keyids, roles["targets"].keyids
-    return [
-        path
-        for path in _key_files(fleet.path)
-        if _lies_in(fleet, path)
-        and keys.public_key(path).keyid
-        in (root if path == fleet.path / DELEGATED else root + release)
-    ]
+
+    def is_trusted(path: Path) -> bool:
+        keyid = keys.public_key(path).keyid
+        return keyid in root or (keyid in release and path != fleet.path / DELEGATED)
+
+    return [path for path in _key_files(fleet.path) if _lies_in(fleet, path) and is_trusted(path)]
 
 
 def require_outside(fleet: Fleet) -> None:
@@ -43,17 +42,19 @@ def move(fleet: Fleet, folder: Path, new_passphrase: Callable[[], str | None]) -
     A key keeps its passphrase, and `new_passphrase` is called if one has none. No key is deleted
     before every copy is on disk.
     """
-    if _lies_in(fleet, folder := folder.expanduser()):
+    folder = folder.expanduser()
+    if _lies_in(fleet, folder):
         raise InputError(f"{folder}: it lies in the fleet directory; name a folder outside it")
     offline = Keyring(fleet.path / OFFLINE_KEYS).private_files()
     sources = sorted({*inside(fleet), *(path for path in offline if _lies_in(fleet, path))})
     if not sources:
         raise InputError(f"{fleet.path}: it holds no root or release key, so none is left to move")
-    bare = [path for path in sources if not keys.is_protected(path)]
-    if not (passphrase := new_passphrase() if bare else None) and bare:
+    unprotected = [path for path in sources if not keys.is_protected(path)]
+    passphrase = new_passphrase() if unprotected else None
+    if unprotected and not passphrase:
         raise InputError(
-            f"{bare[0]}: it needs a passphrase; give one at the prompt, with --passphrase-file, "
-            f"or in {VARIABLE}"
+            f"{unprotected[0]}: it needs a passphrase; give one at the prompt, "
+            f"with --passphrase-file, or in {VARIABLE}"
         )
     make_folder(folder)
     for source in sources:

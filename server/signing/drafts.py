@@ -16,7 +16,7 @@ from covey.core.release_file import fingerprint, require_pinned
 from covey.core.release_file.bundle import REVOKED
 from covey.core.system.files import parse, write_atomically
 from covey.core.values import Value, sha256
-from covey.server.signing.keys import Keyring, Unlocked, is_named_truly
+from covey.server.signing.keys import Keyring, Unlocked, has_correct_id
 
 Role: TypeAlias = Literal["root", "release", "online"]
 TUF_ROLES: dict[Role, str] = {"root": "root", "release": "targets", "online": "timestamp"}
@@ -65,8 +65,9 @@ class Draft(Value):
             root, targets = self.old.root, self.old.targets
             root.signed.verify_delegate("targets", targets.signed_bytes, targets.signatures)
             delegations = self.new.targets.signed.delegations
-            keys = self.new.root.signed.keys, delegations.keys if delegations else {}
-            if not all(is_named_truly(key) for signing_key in keys for key in signing_key.values()):
+            keys = [*self.new.root.signed.keys.values()]
+            keys += delegations.keys.values() if delegations else ()
+            if not all(map(has_correct_id, keys)):
                 raise ValueError("it lists a key under another key's id")
             standing(self)
         except (RepositoryError, AttributeError, TypeError) as error:
@@ -142,8 +143,9 @@ def require_root(draft: Draft, pin: str) -> None:
 
 def sign_file(path: Path, draft: Draft, keys: Keyring) -> DraftStatus:
     """`draft` is what was read from the file, and shown to the signer."""
-    write_atomically(path, (draft := sign(draft, unlock_for(draft, keys))).to_json())
-    return standing(draft)
+    signed = sign(draft, unlock_for(draft, keys))
+    write_atomically(path, signed.to_json())
+    return standing(signed)
 
 
 def short(keyid: str) -> str:
@@ -168,14 +170,14 @@ def _needs(draft: Draft, root: Metadata[Root], targets: Metadata[Targets]) -> It
 
 
 def _changes(draft: Draft) -> Iterator[str]:
-    was, root = draft.old.root.signed, draft.new.root.signed
+    old_root, root = draft.old.root.signed, draft.new.root.signed
     for name, role in root.roles.items():
-        if role != was.roles[name]:
+        if role != old_root.roles[name]:
             yield f"trust {role.threshold} of {_listed(role.keyids)} for {_PURPOSES[name]}"
     if (named := tls.authority_in(draft.new.root_json)) != tls.authority_in(draft.old.root_json):
         which = f"{tls.authority_number(named)} ({short(sha256(named))})" if named else "1"
         yield f"trust certificate authority {which} for connections"
-    if root.expires != was.expires:
+    if root.expires != old_root.expires:
         yield f"keep the root until {root.expires:%F}"
     before, targets = draft.old.targets.signed, draft.new.targets.signed
     for path, target in targets.targets.items():
@@ -183,12 +185,10 @@ def _changes(draft: Draft) -> Iterator[str]:
             facts = "; ".join(f"{key} {value}" for key, value in (target.custom or {}).items())
             yield f"approve {path}: {facts}"
     yield from (f"withdraw {path}" for path in before.targets if path not in targets.targets)
-    yield from (
-        f"revoke release {version}" for version in sorted(draft.new.revoked - draft.old.revoked)
-    )
-    yield from (
-        f"restore release {version}" for version in sorted(draft.old.revoked - draft.new.revoked)
-    )
+    for version in sorted(draft.new.revoked - draft.old.revoked):
+        yield f"revoke release {version}"
+    for version in sorted(draft.old.revoked - draft.new.revoked):
+        yield f"restore release {version}"
     if targets.delegations != before.delegations and (delegations := targets.delegations):
         for entry in (delegations.roles or {}).values():
             yield f"trust {_listed(entry.keyids)} for {', '.join(entry.paths or ['every file'])}"

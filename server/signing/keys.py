@@ -65,7 +65,7 @@ class Keyring:
     def unlock(self, wanted: Collection[str]) -> Unlocked:
         """It may prompt, so call it outside a transaction."""
         files = self.files()
-        return {file: private_key(files[file], self.passphrase) for file in files if file in wanted}
+        return {key: private_key(files[key], self.passphrase) for key in files if key in wanted}
 
     def private_files(self) -> Iterator[Path]:
         for place in self.places:
@@ -77,9 +77,10 @@ class Keyring:
 
 def generate(path: Path, passphrase: str | None) -> Ed25519PrivateKey:
     """Its public half goes beside it, as FILE.pub."""
-    for file in path, (public := path.with_name(f"{path.name}.pub")):
-        refuse_existing(file)
-    write(path, key := Ed25519PrivateKey.generate(), passphrase)
+    public, key = path.with_name(f"{path.name}.pub"), Ed25519PrivateKey.generate()
+    refuse_existing(path)
+    refuse_existing(public)
+    write(path, key, passphrase)
     line = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
     write_atomically(public, line + b"\n")
     return key
@@ -111,7 +112,7 @@ def public_key(path: Path) -> Key:
     return SSlibKey.from_crypto(Ed25519PublicKey.from_public_bytes(match[1]))
 
 
-def is_named_truly(key: Key) -> bool:
+def has_correct_id(key: Key) -> bool:
     """TUF takes a key's id on trust, and a signer is shown nothing else."""
     public = Ed25519PublicKey.from_public_bytes(bytes.fromhex(key.keyval.get("public", "")))
     return SSlibKey.from_crypto(public) == key

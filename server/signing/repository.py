@@ -100,7 +100,8 @@ def download(
             return file.read(CHUNK_BYTES)
     if match := _SIGNED.fullmatch(path):
         query = select(signed_roles.c.json).filter_by(role=match[2], version=int(match[1]))
-        data = None if (text := connection.scalar(query)) is None else text.encode()
+        text = connection.scalar(query)
+        data = text.encode() if text else None
     else:
         own = connection.scalar(select(robots.c.assignment).filter_by(name=robot))
         files = {assignment_target(robot): own} if own else {}
@@ -125,7 +126,8 @@ def online_roles(
     root = Metadata[Root].from_bytes(pinned_root(connection)).signed
     signer, served = CryptoSigner(online_key(fleet, root)), {}
     for name, role in roles.items():
-        (metadata := Metadata(role)).sign(signer)
+        metadata = Metadata(role)
+        metadata.sign(signer)
         served[f"metadata/{name}.json"] = metadata.to_bytes()
     return served | {
         f"targets/{target.get_prefixed_paths()[0]}": files[path] for path, target in targets.items()

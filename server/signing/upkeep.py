@@ -1,4 +1,4 @@
-"""Keep the repository usable: say how its keys stand, and renew it in time."""
+"""Keep the repository usable: report on its keys, and renew it in time."""
 
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -60,28 +60,16 @@ def renew_or_warn(fleet: Fleet) -> None:
     """The server renews what a delegated key can sign alone, and asks for the rest."""
     key_status, now = status(fleet), fleet.clock.now()
     release = next(role for role in key_status.roles if role.role == "release")
-    if key_status.delegated and release.threshold == 1 and _urgency(release, now) is not None:
+    if key_status.delegated and release.threshold == 1 and _due_days(release, now) is not None:
         with suppress(RefusedError):  # another change waits
             ceremony.renew(fleet, ring=Keyring(fleet.path / DELEGATED))
             key_status = status(fleet)
-    notices = [
-        ("release.expiring", _expiry(role, now), f"{role.role} {role.expires} {days}")
-        for role in key_status.roles
-        if (days := _urgency(role, now)) is not None
-    ]
-    if key_status.pending:
-        notices.append(
-            ("release.unsigned", _waiting(key_status.pending), str(key_status.pending.changes))
-        )
-    with fleet.reading() as connection:
-        notices = [
-            notice
-            for notice in notices
-            if not notifications.was_told(connection, notice[0], notice[2])
-        ]
-    for kind, text, once in notices:
-        with fleet.transaction() as ledger:
-            notifications.tell(fleet, ledger.connection, kind, text, once=once)
+    for role in key_status.roles:
+        if (days := _due_days(role, now)) is not None:
+            once = f"{role.role} {role.expires} {days}"
+            notifications.tell_once(fleet, "release.expiring", _expiry(role, now), once)
+    if pending := key_status.pending:
+        notifications.tell_once(fleet, "release.unsigned", _waiting(pending), str(pending.changes))
 
 
 def check(fleet: Fleet) -> str:
@@ -89,8 +77,9 @@ def check(fleet: Fleet) -> str:
     key_status, now = status(fleet), fleet.clock.now()
     with fleet.reading() as connection:
         repository.online_key(fleet, repository.published(connection).root.signed)
-    cautions = [_expiry(role, now) for role in key_status.roles if _urgency(role, now) is not None]
-    if any(_urgency(role, now) == 0 for role in key_status.roles):
+    expiring = [role for role in key_status.roles if _due_days(role, now) is not None]
+    cautions = [_expiry(role, now) for role in expiring]
+    if any(_due_days(role, now) == 0 for role in expiring):
         raise InputError("; ".join(cautions))
     if key_status.pending:
         cautions.append(_waiting(key_status.pending))
@@ -105,14 +94,14 @@ def check(fleet: Fleet) -> str:
     return f"the release key is {held}, and its approvals last until {until:%F}"
 
 
-def _urgency(role: RoleKeys, now: datetime) -> int | None:
-    """The last warning that is due."""
+def _due_days(role: RoleKeys, now: datetime) -> int | None:
+    """Of `WARNINGS_DAYS`, the last that is due."""
     due = (days for days in WARNINGS_DAYS if role.expires and role.expires - timedelta(days) <= now)
     return min(due, default=None)
 
 
 def _expiry(role: RoleKeys, now: datetime) -> str:
-    when = "since" if _urgency(role, now) == 0 else "after"
+    when = "since" if _due_days(role, now) == 0 else "after"
     option = " --root" if role.role == "root" else ""
     return (
         f"robots install nothing, and take no rollback, {when} {role.expires:%F}, until the "

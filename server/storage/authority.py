@@ -91,18 +91,21 @@ class Authority:
         """Add the folder's next authority, or its first."""
         first = cls(folder).certificate if _files(folder, 1)[1].exists() else None
         number = cls.numbers(folder)[-1] + 1 if first else 1
-        key, name = tls.private_key(secret := tls.new_secret()), tls.authority_name(number, first)
-        draft = _draft(name, name, key.public_key(), *_ALWAYS)
+        secret = tls.new_secret()
+        key, name = tls.private_key(secret), tls.authority_name(number, first)
+        serial = x509.random_serial_number()
+        draft = x509.CertificateBuilder(name, name, key.public_key(), serial, *_ALWAYS)
         certificate = draft.add_extension(x509.BasicConstraints(True, 0), True).sign(key, SHA256())
         pem = certificate.public_bytes(Encoding.PEM).decode()
-        (files := AuthorityFiles(number=number, secret=secret, certificate=pem)).write(folder)
+        files = AuthorityFiles(number=number, secret=secret, certificate=pem)
+        files.write(folder)
         return files
 
     def for_server(self) -> tuple[bytes, bytes]:
         """A new key, which is never stored, and its certificate. Both are PEM."""
         secret = tls.new_secret()
         key = tls.private_key(secret).public_key()
-        draft = _draft(self._name, _subject("server", "covey"), key, *_ALWAYS)
+        draft = self._draft("server", "covey", key, *_ALWAYS)
         names = x509.SubjectAlternativeName([x509.DNSName(tls.server_name(self.certificate))])
         der = self._sign(draft.add_extension(names, False), ExtendedKeyUsageOID.SERVER_AUTH)
         return tls.private_pem(secret), tls.certificate_pem(der)
@@ -112,8 +115,17 @@ class Authority:
     ) -> bytes:
         """DER."""
         start = now - min(life / 100, timedelta(hours=1))  # the server's clock may be set back
-        draft = _draft(self._name, _subject(role, name), key, start, now + life)
+        draft = self._draft(role, name, key, start, now + life)
         return self._sign(draft, ExtendedKeyUsageOID.CLIENT_AUTH)
+
+    def _draft(
+        self, role: str, name: str, key: CertificatePublicKeyTypes, start: datetime, end: datetime
+    ) -> x509.CertificateBuilder:
+        # A common name could pass for a host's, so the name goes elsewhere.
+        fields = (NameOID.TITLE, role), (NameOID.USER_ID, name)
+        subject = x509.Name([x509.NameAttribute(*pair) for pair in fields])
+        serial = x509.random_serial_number()
+        return x509.CertificateBuilder(self._name, subject, key, serial, start, end)
 
     def _sign(self, draft: x509.CertificateBuilder, use: x509.ObjectIdentifier) -> bytes:
         draft = draft.add_extension(x509.ExtendedKeyUsage([use]), True)
@@ -123,19 +135,3 @@ class Authority:
 def _files(folder: Path, number: int) -> tuple[Path, Path]:
     stem = "authority" if number == 1 else f"authority-{number}"
     return folder / f"{stem}.key", folder / f"{stem}.crt"
-
-
-def _subject(role: str, name: str) -> x509.Name:
-    # A common name could pass for a host's, so the name goes elsewhere.
-    fields = (NameOID.TITLE, role), (NameOID.USER_ID, name)
-    return x509.Name([x509.NameAttribute(*pair) for pair in fields])
-
-
-def _draft(
-    issuer: x509.Name,
-    subject: x509.Name,
-    key: CertificatePublicKeyTypes,
-    start: datetime,
-    end: datetime,
-) -> x509.CertificateBuilder:
-    return x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number(), start, end)

@@ -39,7 +39,8 @@ def claim(fleet: Path, names: Collection[str], *, wait: bool = True) -> Iterator
     with _guard:
         if path not in _files:
             _files[path] = _LockFile(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
-        (file := _files[path]).users += 1
+        file = _files[path]
+        file.users += 1
     try:
         for name in sorted(set(names)):  # in one order, so that two callers cannot deadlock
             offset = int(sha256(name.encode())[:15], 16)

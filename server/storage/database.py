@@ -12,7 +12,18 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, select
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    Table,
+    create_engine,
+    event,
+    func,
+    inspect,
+    make_url,
+    select,
+)
 from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 
 from covey.compliance.tables import sealed
@@ -95,7 +106,8 @@ class Database:
             with self.reading() as connection:
                 source: sqlite3.Connection = connection.connection.driver_connection  # type: ignore[assignment]
                 source.backup(copy)
-            sealed.attach(engine := create_engine("sqlite://", creator=lambda: copy), self._cipher)
+            engine = create_engine("sqlite://", creator=lambda: copy)
+            sealed.attach(engine, self._cipher)
             with engine.connect() as connection:
                 yield connection
 
@@ -146,6 +158,14 @@ class Database:
             cause = " ".join(str(error.orig).split())
             remedy = "; restore it from a backup" if type(error) is DatabaseError else ""
             raise StorageError(f"{self.name}: {cause}{remedy}") from None
+
+
+def advance_sequence(connection: Connection, table: Table) -> None:
+    """Call it after inserting rows with their own ids, which PostgreSQL would give out again."""
+    column = table.autoincrement_column
+    if connection.dialect.name == "postgresql" and column is not None:
+        sequence = func.pg_get_serial_sequence(table.name, column.name)
+        connection.execute(select(func.setval(sequence, func.max(column))))
 
 
 def first_leaf(connection: Connection) -> str | None:

@@ -60,15 +60,16 @@ FLEET_FILES = {
 
 def rule_for(table: Table) -> Rule:
     """Raises `LookupError` for a table that erasure could not deal with."""
-    said, columns = table.info.get("erasure", ""), set(table.columns.keys())
-    if said.startswith("kept: "):
+    declared, columns = table.info.get("erasure", ""), set(table.columns.keys())
+    if declared.startswith("kept: "):
         return "kept"
-    if said.startswith("erased"):
+    if declared.startswith("erased"):
         if table.name in OWN_ERASERS:
             return "own"
         if "subject" in columns:
             return "subject"
-        if any(key.ondelete == "CASCADE" and _goes(key.column.table) for key in table.foreign_keys):
+        parents = (key.column.table for key in table.foreign_keys if key.ondelete == "CASCADE")
+        if any(parent.info.get("erasure", "").startswith("erased") for parent in parents):
             return "parent"
         if "robot" in columns:
             return "clip" if "sha256" in columns else "day" if "day" in columns else "robot"
@@ -89,7 +90,3 @@ def report_key(robot: str, day: date) -> str:
 def day_keys(robot: str, days: Iterable[date | None]) -> list[str]:
     """Backups seal a robot's rows under these keys of the vault."""
     return [f"days/{robot}/{day or 'any'}" for day in days]
-
-
-def _goes(table: Table) -> bool:
-    return bool(table.info.get("erasure", "").startswith("erased"))

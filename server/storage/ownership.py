@@ -52,7 +52,7 @@ def owner_directory(mirror: Path) -> Path | None:
     return owner.fleet if owner and claim and claim.token == owner.token else None
 
 
-def rival(fleet: Path, mirror: Path) -> Path | None:
+def other_owner(fleet: Path, mirror: Path) -> Path | None:
     """The other fleet directory that owns the mirror. A directory that was moved is no other."""
     if (owner := owner_of(mirror)) is None:
         return None
@@ -65,7 +65,7 @@ def rival(fleet: Path, mirror: Path) -> Path | None:
 
 
 def keep(fleet: Path, mirror: Path) -> None:
-    """Record that the fleet owns a mirror which has no rival."""
+    """Record that the fleet owns a mirror which has no other owner."""
     claim = claim_of(fleet) or Claim(token=secrets.token_hex(16))
     _record(fleet, mirror, claim)
 

@@ -65,7 +65,7 @@ class Vault:
     def require_owner(self) -> None:
         """Refuse a fleet that a restore has replaced, or a copy: what it entered would be lost."""
         for copy in self.path, self.mirror if self._has_mirrored() else None:
-            if copy and (other := self._rival(copy)):
+            if copy and (other := self._other_owner(copy)):
                 raise RefusedError(
                     f"{self.path.parent}: {copy} belongs to the fleet in {other}, which took over "
                     "from this one, or of which this is a copy; use that fleet, and delete this one"
@@ -97,7 +97,7 @@ class Vault:
         lasts = {
             next(ledger_mirror.read(copy, shared - 1)) for copy in (self.path, mirror) if shared
         }
-        if self._rival(mirror) or len(lasts) > 1:
+        if self._other_owner(mirror) or len(lasts) > 1:
             raise StorageError(
                 f"{mirror}: it mirrors another fleet; set vault_mirror to a new folder"
             )
@@ -140,24 +140,24 @@ class Vault:
             return self.key(name)
         except ErasedError:
             self._require_whole()  # or the new key might replace the only copy of a lost one
-            self._write(_key_file(name), key := os.urandom(_KEY_BYTES))
+            key = os.urandom(_KEY_BYTES)
+            self._write_key(name, key)
             return key
 
     def seal_ahead(self, name: str, data: bytes) -> tuple[bytes, bytes]:
         """Encrypt outside a transaction. Gives the key too; a new one is only in memory."""
         try:
-            key = self._key(alias(name), name)
+            key = self.key(name)
         except ErasedError:
             key = os.urandom(_KEY_BYTES)
-        nonce = os.urandom(_NONCE_BYTES)
-        return nonce + AESGCM(key).encrypt(nonce, data, name.encode()), key
+        return encrypt(key, data, name), key
 
     def keep_key(self, name: str, key: bytes) -> None:
         """Store the key that `seal_ahead` gave."""
         with suppress(ErasedError):
-            if self._key(alias(name), name) == key:
+            if self.key(name) == key:
                 return
-        self._write(_key_file(name), key)
+        self._write_key(name, key)
 
     def unseal(self, name: str, sealed: bytes, *, is_alias: bool = False) -> bytes:
         """What was sealed with its alias for a label opens by the alias alone."""
@@ -190,7 +190,8 @@ class Vault:
         ]
 
     def destroy_others(self, kind: str, kept: set[str]) -> int:
-        shred(*(others := self.others(kind, kept)))
+        others = self.others(kind, kept)
+        shred(*others)
         return len(others)
 
     def _copy_to(self, mirror: Path, file: Path) -> None:
@@ -204,27 +205,25 @@ class Vault:
         """Erasure no longer reaches a folder that vault_mirror has stopped naming."""
         fleet = self.path.parent
         claim = ownership.claim_of(fleet)
-        unexpanded = [
-            file.parent for file in fleet.glob(f"~/**/{ledger_mirror.LEAVES}")
-        ]  # by 0.1.0
+        # Covey 0.1.0 did not expand a "~" in vault_mirror.
+        unexpanded = [file.parent for file in fleet.glob(f"~/**/{ledger_mirror.LEAVES}")]
         for former in *(claim.mirrors if claim else ()), *unexpanded:
-            if not os.access(former / ledger_mirror.LEAVES, os.R_OK) or not ledger_mirror.count(
-                former
-            ):
+            is_readable = os.access(former / ledger_mirror.LEAVES, os.R_OK)
+            if not (is_readable and ledger_mirror.count(former)):
                 continue
             if former.samefile(mirror) or former.samefile(self.path):
                 continue
             is_ours = next(ledger_mirror.read(former, 0)) == next(ledger_mirror.read(self.path, 0))
-            if is_ours and not self._rival(former):
+            if is_ours and not self._other_owner(former):
                 empty(former)
                 self.journal.discard(_MIRRORS, str(former))
             ownership.release(fleet, former)
 
     def _is_usable(self, mirror: Path) -> bool:
-        return os.access(mirror / ledger_mirror.LEAVES, os.F_OK) and not self._rival(mirror)
+        return os.access(mirror / ledger_mirror.LEAVES, os.F_OK) and not self._other_owner(mirror)
 
-    def _rival(self, copy: Path) -> Path | None:
-        return ownership.rival(self.path.parent, copy)
+    def _other_owner(self, copy: Path) -> Path | None:
+        return ownership.other_owner(self.path.parent, copy)
 
     def _has_mirrored(self) -> bool:
         return bool(self.mirror and self.journal.find(_MIRRORS, str(self.mirror)))
@@ -259,9 +258,9 @@ class Vault:
             raise ErasedError(f"{name} has been erased")
         return key
 
-    def _write(self, file: Path, data: bytes) -> None:
+    def _write_key(self, name: str, key: bytes) -> None:
         for copy in self.copies:
-            write_atomically(copy / file, data, private=True)
+            write_atomically(copy / _key_file(name), key, private=True)
 
 
 def encrypt(key: bytes, data: bytes, label: str) -> bytes:

@@ -15,7 +15,7 @@ from covey.server.api.paging import Page, PageParams
 from covey.server.api.parameters import Argument, Id, Option
 from covey.server.clips import data_engine
 from covey.server.clips.encrypted_objects import ClipId
-from covey.server.dossiers import DossierRecord, Opened
+from covey.server.dossiers import DossierRecord, OpenedDossier
 from covey.server.fleet import Fleet
 from covey.server.robots import roster
 from covey.server.storage.tables.clips import clips, sources
@@ -97,7 +97,7 @@ def whole_dossier(caller: Caller, request: OpenDossier) -> Export:
     query = (
         select(clips.c.robot, clips.c.sha256, clips.c.day)
         .join(sources, (sources.c.robot == clips.c.robot) & (sources.c.sha256 == clips.c.sha256))
-        .where(sources.c.holding == dossiers.holding_name(verdict))
+        .where(sources.c.holding == dossiers.object_name(verdict))
     )
     with caller.fleet.transaction() as ledger:
         if with_clips:
@@ -113,9 +113,9 @@ def whole_dossier(caller: Caller, request: OpenDossier) -> Export:
     return Export(validation=verdict, stored=opened.stored, salt=opened.salt)
 
 
-def without_clips(fleet: Fleet, verdict: Validation) -> Opened:
+def without_clips(fleet: Fleet, verdict: Validation) -> OpenedDossier:
     opened = dossiers.read(fleet, verdict)
     if opened.dossier.from_clips is None:
         return opened
     rest = opened.dossier.without_clips()
-    return Opened(dossier=rest, stored=rest.to_json(), salt=None)
+    return OpenedDossier(dossier=rest, stored=rest.to_json(), salt=None)

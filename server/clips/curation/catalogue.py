@@ -1,6 +1,7 @@
 """The clips in order of rank, and the views and exports of one."""
 
 import re
+from dataclasses import asdict
 from datetime import date
 from pathlib import Path
 from typing import NamedTuple
@@ -44,8 +45,8 @@ class RankedClip(Value):
         return ClipId(self.robot, self.sha256)
 
     @property
-    def is_sound(self) -> bool:
-        """Whether it may be trained on."""
+    def is_trainable(self) -> bool:
+
         return not (self.flag or self.duplicate_of)
 
 
@@ -55,7 +56,7 @@ class ClipFilter(Value):
     since: date = date.min
     until: date = date.max
 
-    def holds(self, entry: RankedClip) -> bool:
+    def matches(self, entry: RankedClip) -> bool:
         tagged = not self.tags or not set(self.tags).isdisjoint(entry.tags)
         return tagged and self.since <= entry.day <= self.until
 
@@ -83,41 +84,36 @@ ANY = ClipFilter()
 
 def ranked(fleet: Fleet, usable: list[UsableClip]) -> list[RankedClip]:
     """Those that have been examined, highest first."""
-    examined = sorted((clip for clip in usable if clip.finding), key=lambda clip: clip.day)
-    seen = [ranking.Seen(clip.site, clip.day, clip.finding) for clip in examined if clip.finding]
-    ranks = ranking.rank(seen, fleet.clock.now().date())
-    entries = [
-        RankedClip(
-            robot=clip.robot,
-            sha256=clip.sha256,
-            site=clip.site,
-            day=clip.day,
-            kind=clip_seen.finding.kind,
-            tags=rank.tags,
-            ground=clip_seen.finding.ground,
-            flag=clip_seen.finding.flag,
-            duplicate_of=None if rank.duplicate_of is None else examined[rank.duplicate_of].sha256,
-            score=rank.score,
-            severity=rank.severity,
-            novelty=rank.novelty,
-            spread=rank.spread,
-            is_new=rank.is_new,
-        )
-        for clip, clip_seen, rank in zip(examined, seen, ranks, strict=True)
-    ]
+    oldest_first = sorted(usable, key=lambda clip: clip.day)
+    examined = [(clip, clip.finding) for clip in oldest_first if clip.finding]
+    clips = [ranking.ExaminedClip(clip.site, clip.day, finding) for clip, finding in examined]
+    ranks = ranking.rank(clips, fleet.clock.now().date())
+    entries = []
+    for (clip, finding), rank in zip(examined, ranks, strict=True):
+        fields = asdict(rank) | finding.model_dump(include={"kind", "ground", "flag"})
+        fields |= {"robot": clip.robot, "sha256": clip.sha256, "site": clip.site, "day": clip.day}
+        if rank.duplicate_of is not None:
+            fields["duplicate_of"] = examined[rank.duplicate_of][0].sha256
+        entries.append(RankedClip(**fields, score=rank.score))
     return sorted(entries, key=lambda clip: -clip.score)
+
+
+def trainable(fleet: Fleet, usable: list[UsableClip], wanted: ClipFilter) -> list[RankedClip]:
+    """Those that pass the filter and may be trained on, highest first."""
+    return [clip for clip in ranked(fleet, usable) if clip.is_trainable and wanted.matches(clip)]
 
 
 def listed(fleet: Fleet, wanted: ClipFilter = ANY) -> Ranking:
     usable = data_engine.usable_clips(fleet, wanted.select)
-    matching = list(filter(wanted.holds, ranked(fleet, usable)))
+    matching = list(filter(wanted.matches, ranked(fleet, usable)))
     unexamined = sum(clip.finding is None for clip in usable)
     return Ranking(matching, unexamined)
 
 
 def show(fleet: Fleet, name: str, by: str) -> ClipView:
     """`name` is the start of a clip's hash, with or without `ROBOT/` before it."""
-    chosen = find(usable := data_engine.usable_clips(fleet), name)
+    usable = data_engine.usable_clips(fleet)
+    chosen = find(usable, name)
     if chosen.finding is None:
         raise InputError(f"clip {name} has not been examined; run `covey clips examine`")
     entry = next(clip for clip in ranked(fleet, usable) if clip.id == chosen.id)
@@ -164,7 +160,8 @@ def who(by: str) -> str:
 
 def find(usable: list[UsableClip], name: str) -> UsableClip:
     robot, _, start = name.strip().rpartition("/")
-    if not re.fullmatch(f"[0-9a-f]{{{SHORTEST_NAME},64}}", start := start.lower()):
+    start = start.lower()
+    if not re.fullmatch(f"[0-9a-f]{{{SHORTEST_NAME},64}}", start):
         raise InputError(
             f"{name!r} is not a clip; give {SHORTEST_NAME} or more digits from `covey clips list`"
         )

@@ -73,14 +73,13 @@ def build(
     progress: Progress = silent,
     map_: parallel.ParallelMap = parallel.here,
 ) -> Version:
-    """From the `top` sound clips. If the newest version has just these, there is no new one."""
+    """From the `top` trainable clips. If the newest version has just these, it is kept."""
     check(_Named, {"name": name}, "the dataset")
     data_engine.fit_new_clips(fleet, progress, map_)
-    ranked_clips = catalogue.ranked(fleet, data_engine.usable_clips(fleet, wanted.select))
-    if not (
-        chosen := [clip for clip in ranked_clips if clip.is_sound and wanted.holds(clip)][:top]
-    ):
-        raise RefusedError("no sound clip fits, so there is no dataset", see("clips list"))
+    usable = data_engine.usable_clips(fleet, wanted.select)
+    chosen = catalogue.trainable(fleet, usable, wanted)[:top]
+    if not chosen:
+        raise RefusedError("no trainable clip matches, so there is no dataset", see("clips list"))
     rows = []
     for done, entry in enumerate(chosen, start=1):
         rows.append(_keep_part(fleet, entry))
@@ -100,7 +99,7 @@ def build(
                 used = {"clip": clip.sha256, "dataset": f"{name}@{facts['version']}"}
                 roster.note(ledger, "clip.used", clip.robot, clip.day, **used)
         built = _find(connection, name)[1]
-    data_engine.chill(fleet, [clip.id for clip in chosen])
+    inventory.move_to_cold(fleet, [clip.id for clip in chosen])
     return built
 
 
@@ -149,8 +148,9 @@ def export(
 
     def read() -> Iterator[tuple[bytes, PartHeader, dict[str, Array]]]:
         for done, part in enumerate(manifest.parts, start=1):
-            data = encrypted_objects.read(fleet, held := f"datasets/{part.sha256}")
-            yield data, *unpack(PartHeader, data, held)
+            stored = f"datasets/{part.sha256}"
+            data = encrypted_objects.read(fleet, stored)
+            yield data, *unpack(PartHeader, data, stored)
             progress("Exporting", done, len(manifest.parts))
 
     with staged(out) as place:
@@ -177,8 +177,9 @@ def _keep_part(fleet: Fleet, entry: RankedClip) -> dict[str, object]:
         policy_sha256=clip.header.policy_sha256,
     )
     data = pack(header, dict(sorted(clip.channels.items())))
+    name = f"datasets/{sha256(data)}"
     with fleet.reading() as connection:
-        is_held = encrypted_objects.is_held(connection, name := f"datasets/{sha256(data)}")
+        is_held = encrypted_objects.is_held(connection, name)
     if not is_held:
         with encrypted_objects.staged(fleet, name, data) as new, fleet.transaction() as ledger:
             if not encrypted_objects.is_held(ledger.connection, name):
@@ -188,22 +189,14 @@ def _keep_part(fleet: Fleet, entry: RankedClip) -> dict[str, object]:
 
 
 def _versions(connection: Connection, name: str | None = None) -> dict[int, Version]:
-    held = func.count(parts.c.holding).label("held")
+    count = func.count(parts.c.holding)
+    lost = (datasets.c.built_with - count).label("lost")
     steps = func.coalesce(func.sum(parts.c.steps), 0).label("steps")
-    query = select(datasets, held, steps).outerjoin(parts).group_by(datasets.c.id)
+    query = select(datasets, count.label("parts"), lost, steps).outerjoin(parts)
     query = query if name is None else query.where(datasets.c.name == name)
-    return {
-        row.id: Version(
-            name=row.name,
-            version=row.version,
-            created=row.created,
-            digest=row.digest,
-            parts=row.held,
-            lost=row.built_with - row.held,
-            steps=row.steps,
-        )
-        for row in connection.execute(query.order_by(datasets.c.name, datasets.c.version))
-    }
+    query = query.group_by(datasets.c.id).order_by(datasets.c.name, datasets.c.version)
+    rows = connection.execute(query)
+    return {row.id: Version.model_validate(row, from_attributes=True) for row in rows}
 
 
 def _find(connection: Connection, text: str) -> tuple[int, Version]:

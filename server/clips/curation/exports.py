@@ -18,10 +18,7 @@ from covey.core.importing.lerobot.reader import STATE
 from covey.core.importing.standard import OURS
 from covey.core.package.records import EPISODE_END, EPISODE_START
 from covey.core.policy.contract import PolicyContract
-from covey.core.system.files import (
-    sync_file,
-    write_atomically,
-)
+from covey.core.system.files import sync_file, write_atomically
 from covey.core.values import Array, Value, sha256
 
 Format: TypeAlias = Literal["parquet", "lerobot", "mcap"]
@@ -180,7 +177,8 @@ def _frames(
     columns = {STATE: np.hstack(list(state.values()))} if state else {}
     columns |= {ACTION: channels[ACTION], **others}
     columns |= {"timestamp": (rows / contract.control_hz).astype(np.float32), "frame_index": rows}
-    columns |= {"episode_index": 0 * rows + episode, "index": first + rows, "task_index": 0 * rows}
+    columns |= {"episode_index": np.full_like(rows, episode), "index": first + rows}
+    columns["task_index"] = np.zeros_like(rows)
     names = [
         f"{name}[{column}]" for name, values in state.items() for column in range(values.shape[1])
     ]
@@ -210,5 +208,6 @@ def _pooled(episodes: list[dict[str, Array]]) -> dict[str, list[float]]:
 
 
 def _write_table(path: Path, table: pa.Table) -> None:
-    pq.write_table(table, sink := pa.BufferOutputStream())
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink)
     write_atomically(path, bytes(sink.getvalue()))

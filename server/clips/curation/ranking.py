@@ -24,7 +24,7 @@ _NEIGHBOURS = 3
 
 
 @dataclass(frozen=True)
-class Seen:
+class ExaminedClip:
     site: str
     day: date
     finding: ClipAnalysis
@@ -44,10 +44,10 @@ class Rank:
         return 0.5 * self.severity + 0.25 * (self.novelty + self.spread) + 0.5 * self.is_new
 
 
-def rank(clips: Sequence[Seen], today: date) -> list[Rank]:
+def rank(clips: Sequence[ExaminedClip], today: date) -> list[Rank]:
     """One for each clip. Give the oldest first."""
-    twins = duplicates([clip.finding for clip in clips])
-    originals = {index: clip for index, clip in enumerate(clips) if index not in twins}
+    first_of = duplicates([clip.finding for clip in clips])
+    originals = {index: clip for index, clip in enumerate(clips) if index not in first_of}
     novelty = _novelty([original.finding for original in originals.values()]).tolist()
     by_kind, by_ground = defaultdict(list), defaultdict(list)
     for original in originals.values():
@@ -56,40 +56,34 @@ def rank(clips: Sequence[Seen], today: date) -> list[Rank]:
     sites = {kind: len({clip.site for clip in group}) for kind, group in by_kind.items()}
     all_sites = len({original.site for original in originals.values()})
 
-    ranks = {index: Rank(clips[index].finding.tags, first) for index, first in twins.items()}
-    for (index, first_clip), distance in zip(originals.items(), novelty, strict=True):
-        first_finding, kind = first_clip.finding, _kind(first_clip.finding)
-        novel = (
-            first_finding.ground and first_clip.day < by_ground[first_finding.ground][0] + NEW_FOR
-        )
+    ranks = {index: Rank(clips[index].finding.tags, first) for index, first in first_of.items()}
+    for (index, clip), distance in zip(originals.items(), novelty, strict=True):
+        finding, kind = clip.finding, _kind(clip.finding)
+        novel = finding.ground and clip.day < by_ground[finding.ground][0] + NEW_FOR
+        floors = [_AT_LEAST.get(tag, 0) for tag in finding.tags]
         ranks[index] = Rank(
-            tags=(*first_finding.tags, "novel-terrain") if novel else first_finding.tags,
-            severity=max(
-                [
-                    _SEVERITY[first_finding.priority],
-                    *(_AT_LEAST.get(t, 0) for t in first_finding.tags),
-                ]
-            ),
+            tags=(*finding.tags, "novel-terrain") if novel else finding.tags,
+            severity=max([_SEVERITY[finding.priority], *floors]),
             novelty=distance,
             spread=sites[kind] / all_sites,
-            is_new=bool(first_finding.tags) and today < by_kind[kind][0].day + NEW_FOR,
+            is_new=bool(finding.tags) and today < by_kind[kind][0].day + NEW_FOR,
         )
     return [ranks[index] for index in range(len(clips))]
 
 
 def duplicates(findings: Sequence[ClipAnalysis]) -> dict[int, int]:
-    """For each duplicate, the first of its motion. A sound clip goes before a flagged one."""
+    """For each duplicate, the first of its motion. Flagged clips count as coming last."""
     order = sorted(range(len(findings)), key=lambda index: findings[index].flag is not None)
     owners = [index for index in order for _ in findings[index].fingerprints]
     if not owners:
         return {}
     prints = [fingerprint for index in order for fingerprint in findings[index].fingerprints]
-    twins: dict[int, int] = {}
+    first_of: dict[int, int] = {}
     near = KDTree(prints).query_ball_point(prints, SAME_MOTION, p=np.inf)
     for index, rows in zip(owners, near, strict=True):
         if (first := owners[np.min(rows)]) != index:
-            twins.setdefault(index, twins.get(first, first))
-    return twins
+            first_of.setdefault(index, first_of.get(first, first))
+    return first_of
 
 
 def _kind(finding: ClipAnalysis) -> tuple[str, tuple[str, ...], bool]:

@@ -166,7 +166,7 @@ def test_erasing_a_clip_leaves_its_duplicate_as_the_original(world):
     erasures.request(world.fleet, owner(first))
     erasures.run(world.fleet)
     (left,) = catalogue.listed(world.fleet).clips
-    assert (left.robot, left.is_sound) == (second.name, True)
+    assert (left.robot, left.is_trainable) == (second.name, True)
     assert world.fleet.store.keys("findings") == [f"findings/{second.name}/{name}"]
     assert data_engine.fit_new_clips(world.fleet) == 0
 
@@ -174,7 +174,7 @@ def test_erasing_a_clip_leaves_its_duplicate_as_the_original(world):
 def seen(site="a", days_ago=30, **changes):
     fields = {"kind": "fall", "priority": "high", "flag": None, "tags": ("struggled",)}
     finding = ClipAnalysis(**fields | {"features": {"x": 0}} | changes)
-    return ranking.Seen(site, TODAY - timedelta(days_ago), finding)
+    return ranking.ExaminedClip(site, TODAY - timedelta(days_ago), finding)
 
 
 @pytest.mark.parametrize(

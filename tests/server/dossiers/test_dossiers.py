@@ -11,7 +11,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import sha256
-from covey.server import dossiers, erasures
+from covey.server import dossiers, erasures, policies
 from covey.server.clips import encrypted_objects
 from covey.server.robots.selection import Selection
 from covey.simulation.episodes.closed_loop import run_episodes
@@ -124,17 +124,14 @@ def test_the_newest_verdict_counts_for_the_robots_that_it_was_for(world):
         hashes = {"candidate_sha256": sha256(onnx), "current_sha256": sha256(toy_policy())}
         return dossiers.keep(world.fleet, onnx, Validation(gates=gates, **hashes), **options).id
 
-    first, second, third = keep(True), keep(False), keep(True, selection=north)
+    ids = keep(True), keep(False), keep(True, selection=north)
     with world.fleet.reading() as connection:
         assert not dossiers.latest(connection, sha256(onnx)).passed
         assert dossiers.latest(connection, sha256(onnx), north).passed
         assert dossiers.latest(connection, sha256(b"another")) is None
-        assert [dossier.id for dossier in dossiers.listed(connection, before=third)] == [
-            second,
-            first,
-        ]
+        assert [dossiers.find(connection, n).validation.passed for n in ids] == [True, False, True]
         with pytest.raises(InputError, match="no validation 9"):
             dossiers.find(connection, 9)
-    assert dossiers.policy(world.fleet, sha256(onnx)) == onnx
+    assert policies.read(world.fleet, sha256(onnx)) == onnx
     with pytest.raises(InputError, match="no simulator"):
         dossiers.validate(world.fleet, onnx, episodes=5)

@@ -68,7 +68,7 @@ def in_use(fleet):
 
 def held(fleet):
     with fleet.reading() as connection:
-        return catalogue.held(connection)
+        return catalogue.listed(connection)
 
 
 def reached(fleet, subject):

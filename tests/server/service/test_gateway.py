@@ -54,7 +54,7 @@ def live(tmp_path_factory, stores):
 
 def holds(live, robot, data):
     with live.fleet.reading() as connection:
-        return inventory.holds(connection, robot.name, sha256(data))
+        return inventory.is_stored(connection, robot.name, sha256(data))
 
 
 def dial(live, certificate, secret):

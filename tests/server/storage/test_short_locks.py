@@ -17,7 +17,7 @@ from covey.core.errors import RefusedError, StorageError
 from covey.core.protocol.consent import Purpose
 from covey.core.system.files import scratch_writes
 from covey.server import erasures, subjects
-from covey.server.clips import data_engine, encrypted_objects
+from covey.server.clips import data_engine, encrypted_objects, inventory
 from covey.server.public import datasets
 from covey.server.storage.claims import claim
 from covey.server.storage.database import Database
@@ -62,7 +62,7 @@ def test_the_store_is_never_called_inside_a_transaction(embedded, monkeypatch):
     robot = embedded.add_robot(*Purpose)
     clip = send_spoken(embedded, robot)
     assert data_engine.fit_new_clips(fleet) == 1
-    data_engine.chill(fleet, [clip])
+    inventory.move_to_cold(fleet, [clip])
     datasets.add(fleet, [episode([1])], name="shown", subjects=["owner-0"])
     embedded.withdraw(robot, Purpose.TRANSCRIPTS, Purpose.TRAIN)
     erasures.run(fleet)
