@@ -10,7 +10,7 @@ from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server import dossiers, releases, runs
 from covey.server.fleet import Fleet
-from covey.server.fleet_policy import for_fleet
+from covey.server.releases.preparation import for_fleet
 from covey.server.robots.selection import EVERYONE
 from covey.server.runs import RunState
 from covey.server.signing.keys import Keyring

@@ -128,7 +128,7 @@ def report_unfinished(fleet: Fleet) -> None:
                 "short, so only some of its decisions may be entered. Import the same file again."
             )
             once = f"{started.sha256} {started.began}"
-            notifications.tell_once(fleet, "consent.import_unfinished", text, once)
+            notifications.queue_once(fleet, "consent.import_unfinished", text, once)
             with fleet.transaction():
                 fleet.journal.discard(_IMPORTS, started.sha256)
 

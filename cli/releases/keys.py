@@ -146,7 +146,7 @@ def sign(
     draft = drafts.read(file) if file else ceremony.read_pending(Fleet(fleet))
     drafts.require_root(draft, signing.trusted_root(fleet, root))
     if sys.stdin.isatty() and not yes:
-        for change in drafts.standing(draft).changes:
+        for change in drafts.status_of(draft).changes:
             tell(f"fleet {draft.fleet}", change)
         typer.confirm("Sign this?", abort=True, err=True)
     if file:

@@ -27,14 +27,14 @@ class Alert(Value):
     problem: str | None  # of the last attempt
 
 
-def tell(
+def queue(
     fleet: Fleet, connection: Connection, kind: str, text: str, *, once: str | None = None
 ) -> bool:
     """Queue a message in the caller's writing transaction. It must name no person and no robot.
 
     Of the messages of one kind with the same `once`, only the first is queued. True if this was.
     """
-    if once is not None and was_told(connection, kind, once):
+    if once is not None and was_queued(connection, kind, once):
         return False
     now, key = fleet.clock.now(), None if once is None else _key(kind, once)
     row = {"time": now, "kind": kind, "text": text, "once": key, "due": now, "attempts": 0}
@@ -42,16 +42,16 @@ def tell(
     return True
 
 
-def tell_once(fleet: Fleet, kind: str, text: str, once: str) -> None:
+def queue_once(fleet: Fleet, kind: str, text: str, once: str) -> None:
     """Queue a message outside a transaction. It takes the writers' lock only for a new one."""
     with fleet.reading() as connection:
-        if was_told(connection, kind, once):
+        if was_queued(connection, kind, once):
             return
     with fleet.transaction() as ledger:
-        tell(fleet, ledger.connection, kind, text, once=once)
+        queue(fleet, ledger.connection, kind, text, once=once)
 
 
-def was_told(connection: Connection, kind: str, once: str) -> bool:
+def was_queued(connection: Connection, kind: str, once: str) -> bool:
     return connection.scalar(select(alerts.c.id).filter_by(once=_key(kind, once))) is not None
 
 

@@ -21,7 +21,7 @@ from covey.server.clips import data_engine, encrypted_objects, inventory
 from covey.server.clips.encrypted_objects import ClipId
 from covey.server.dossiers import fleet_evidence
 from covey.server.fleet import Fleet
-from covey.server.fleet_policy import for_fleet
+from covey.server.releases.preparation import for_fleet
 from covey.server.robots import roster
 from covey.server.robots.selection import EVERYONE, Selection
 from covey.server.staging import production

@@ -36,7 +36,7 @@ def notice(fleet: Fleet) -> None:
                 f"The server's clock jumped ahead by {jump / timedelta(hours=1):,.0f} hours. "
                 "Retention leaves that time out for seven days; if the clock is wrong, set it."
             )
-            notifications.tell(fleet, connection, "clock.jumped", text)
+            notifications.queue(fleet, connection, "clock.jumped", text)
     _seen["boot_time_s"] = boot_s
 
 

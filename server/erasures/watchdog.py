@@ -13,10 +13,10 @@ _CHECK_EVERY_S = 60
 def warn_of_deadlines(fleet: Fleet) -> None:
     with fleet.reading() as connection:
         concerns = list(deadlines.concerns(connection, fleet.clock.now().date()))
-        new = [alert for alert in concerns if not notifications.was_told(connection, *alert[:2])]
+        new = [alert for alert in concerns if not notifications.was_queued(connection, *alert[:2])]
     for kind, once, text in new:
         with fleet.database.writing() as connection:
-            notifications.tell(fleet, connection, kind, text, once=once)
+            notifications.queue(fleet, connection, kind, text, once=once)
 
 
 class SweepWatchdog:
@@ -34,7 +34,7 @@ class SweepWatchdog:
             text = f"No sweep has finished since {last:%F %R} UTC, so erasure may be late."
             once = f"{last} {now:%F}"
             with fleet.database.writing() as connection:
-                notifications.tell(fleet, connection, "sweep.stopped", text, once=once)
+                notifications.queue(fleet, connection, "sweep.stopped", text, once=once)
             warn_of_deadlines(fleet)
             notifications.deliver(fleet)
 

@@ -16,9 +16,9 @@ from covey.privacy.jobs.scales import Scales
 from covey.server import forecast, releases, runs
 from covey.server import policies as policy_store
 from covey.server.fleet import Fleet
-from covey.server.fleet_policy import for_fleet
 from covey.server.forecast import Forecast
 from covey.server.public import datasets
+from covey.server.releases.preparation import for_fleet
 from covey.server.runs import Run, defaults, evaluations
 from covey.server.runs.job_settings import EvaluationRun, JobRun, NamedPolicy
 from covey.server.staging import production

@@ -180,7 +180,7 @@ def revoke(
         except InputError as error:
             _log.warning("the revocation is not signed: %s", error)
     with fleet.reading() as connection:
-        return drafts.standing(ceremony.pending(connection) or draft)
+        return drafts.status_of(ceremony.pending(connection) or draft)
 
 
 def revoked_versions(fleet: Fleet) -> set[int]:

@@ -60,7 +60,7 @@ def alert(fleet: Fleet) -> None:
         listed = ", ".join(f"{kind}: {len(groups)}" for kind, groups in duplicated.items())
         text = f"Some names are entered in several spellings ({listed}); see `covey doctor`."
         with fleet.database.writing() as connection:
-            notifications.tell(fleet, connection, _ALERT, text, once=listed)
+            notifications.queue(fleet, connection, _ALERT, text, once=listed)
 
 
 def separate(fleet: Fleet, subject: str) -> None:

@@ -220,7 +220,7 @@ def _save(
         kind, text = _alert(fault)
         once = f"{fault} {day}" if fault in _ALERTS else day  # however many robots and files
         message = f"A robot {text}. `covey doctor` names the robots."
-        notifications.tell(fleet, ledger.connection, kind, message, once=once)
+        notifications.queue(fleet, ledger.connection, kind, message, once=once)
 
 
 def _write(connection: Connection, robot: str, folder: DirectoryState) -> None:

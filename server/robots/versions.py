@@ -46,7 +46,7 @@ def examine(fleet: Fleet) -> str:
 def alert_if_outdated(fleet: Fleet) -> None:
     """Send one alert for the whole fleet, when it first has an outdated robot."""
     if warning := _warning(fleet):
-        notifications.tell_once(fleet, "robots.outdated", warning, str(JOB_PROTOCOL))
+        notifications.queue_once(fleet, "robots.outdated", warning, str(JOB_PROTOCOL))
 
 
 def _warning(fleet: Fleet) -> str | None:

@@ -93,7 +93,7 @@ def start(
         for analysis in underpowered:
             if approval is None:
                 text = f"Release {version}: {analysis.warning}"
-                notifications.tell(fleet, connection, "rollout.weak", text)
+                notifications.queue(fleet, connection, "rollout.weak", text)
             else:
                 waived = (Waiver.EVIDENCE,)
                 _add_act(ledger, step, "approved", approval, by, waived, ahead_of=analysis.stage)
@@ -215,7 +215,7 @@ def _decide(fleet: Fleet, ledger: Ledger, step: Step) -> Step:
     if decision.needs_person:
         text = f"Release {step.version} waits in {step.stage} for {'; '.join(decision.needs)}"
         once = f"{step.id} {step.time}"
-        notifications.tell(fleet, connection, "rollout.waiting", text, once=once)
+        notifications.queue(fleet, connection, "rollout.waiting", text, once=once)
     return step
 
 

@@ -60,7 +60,7 @@ def watch(fleet: Fleet, ledger: Ledger) -> None:
             return
         if finding.concerns and not (last and last[0].finding.concerns):
             text = f"Release {step.version} does worse in production than its robots did before"
-            notifications.tell(fleet, connection, "production.worse", text)
+            notifications.queue(fleet, connection, "production.worse", text)
 
 
 def alert_of_incident(fleet: Fleet, ledger: Ledger, robot: str, incident: Incident) -> None:
@@ -71,7 +71,7 @@ def alert_of_incident(fleet: Fleet, ledger: Ledger, robot: str, incident: Incide
     if step and not routine and policies(connection, step.version)[1] == incident.policy_sha256:
         text = f"Release {step.version} had a safety event in production: {kind}"
         once = f"{step.version} {kind} {fleet.clock.now().date()}"
-        notifications.tell(fleet, connection, "production.incident", text, once=once)
+        notifications.queue(fleet, connection, "production.incident", text, once=once)
 
 
 def roll_back_release(

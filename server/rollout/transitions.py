@@ -168,7 +168,7 @@ def _add_step(
         where = f" at {len(sites)} of its sites" if sites else ""
         state = f"in {stage}" if stage in (*TRIALS, Stage.PRODUCTION) else stage
         text = f"Release {version} is {state}{where}, on {robots} robots: {headline}"
-        notifications.tell(fleet, connection, f"rollout.{stage.name.lower()}", text)
+        notifications.queue(fleet, connection, f"rollout.{stage.name.lower()}", text)
         if stage in (Stage.PRODUCTION, Stage.ROLLED_BACK):
             outcome = RolloutOutcome(
                 rollout=rollout.id,

@@ -48,7 +48,7 @@ def follow(fleet: Fleet) -> None:
             _note(fleet, last, RunState.FINISHED, f"set aside: run {refined.id} refined it")
         if any(_is_unfinished(fleet, schedule, run) for run in (refined, last) if run):
             return
-        _tell_of_failure(fleet, refined or last)
+        _alert_of_failure(fleet, refined or last)
         if fleet.clock.now() < last.created + timedelta(hours=schedule.every_hours):
             return
     if schedule.run is None:
@@ -143,21 +143,13 @@ def _roll_out(fleet: Fleet, schedule: Schedule, run: Run, version: int, state: R
 
 def _wait(fleet: Fleet, schedule: Schedule, what: str, text: str) -> None:
     period = int(fleet.clock.now().timestamp() // (3600 * max(schedule.every_hours, 24)))
-    _tell(fleet, "schedule.waiting", text, f"{what} {period}")
+    notifications.queue_once(fleet, "schedule.waiting", text, f"{what} {period}")
 
 
-def _tell_of_failure(fleet: Fleet, run: Run) -> None:
+def _alert_of_failure(fleet: Fleet, run: Run) -> None:
     if run.state is RunState.FAILED or run.note.startswith("failed its gates"):
         text = f"Scheduled run {run.id} gave no release; see `covey train show {run.id}`"
-        _tell(fleet, "schedule.failed", text, str(run.id))
-
-
-def _tell(fleet: Fleet, kind: str, text: str, once: str) -> None:
-    with fleet.reading() as connection:
-        if notifications.was_told(connection, kind, once):
-            return
-    with fleet.transaction() as ledger:
-        notifications.tell(fleet, ledger.connection, kind, text, once=once)
+        notifications.queue_once(fleet, "schedule.failed", text, str(run.id))
 
 
 def _may_refine(fleet: Fleet, run: Run) -> bool:

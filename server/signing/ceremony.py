@@ -170,7 +170,7 @@ def export_draft(fleet: Fleet, out: Path) -> DraftStatus:
     refuse_existing(out)
     draft = read_pending(fleet)
     write_atomically(out, draft.to_json())
-    return drafts.standing(draft)
+    return drafts.status_of(draft)
 
 
 def read_pending(fleet: Fleet) -> Draft:
@@ -192,7 +192,7 @@ def discard(fleet: Fleet, ledger: Ledger) -> DraftStatus:
     dropped = [version for version in versions if bundle.bundle_target(version) in drafted]
     connection.execute(releases_table.delete().where(releases_table.c.version.in_(dropped)))
     connection.execute(drafts_table.delete())
-    status = drafts.standing(draft)
+    status = drafts.status_of(draft)
     ledger.append("release.draft_discarded", changes=status.changes)
     draft_revocation(fleet, ledger, draft.new.revoked)
     return status
@@ -248,7 +248,7 @@ def _propose(fleet: Fleet, ledger: Ledger, edit: _Edit, unlocked: Unlocked) -> D
 
 
 def _publish_or_keep(fleet: Fleet, ledger: Ledger, draft: Draft) -> DraftStatus:
-    connection, status, new = ledger.connection, drafts.standing(draft), draft.new
+    connection, status, new = ledger.connection, drafts.status_of(draft), draft.new
     connection.execute(drafts_table.delete())
     signers = set(new.root.signatures if new.root_json != draft.old.root_json else ())
     if new.targets_json != draft.old.targets_json:

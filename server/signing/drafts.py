@@ -69,7 +69,7 @@ class Draft(Value):
             keys += delegations.keys.values() if delegations else ()
             if not all(map(has_correct_id, keys)):
                 raise ValueError("it lists a key under another key's id")
-            standing(self)
+            status_of(self)
         except (RepositoryError, AttributeError, TypeError) as error:
             raise ValueError(f"its metadata does not verify ({error})") from None
         return self
@@ -89,7 +89,7 @@ class _Need:
     result: VerificationResult
 
 
-def standing(draft: Draft) -> DraftStatus:
+def status_of(draft: Draft) -> DraftStatus:
     missing = (
         f"{need.result.missing} more of the {need.name} keys {_listed(need.result.unsigned)}"
         for need in _needs(draft, draft.new.root, draft.new.targets)
@@ -127,7 +127,7 @@ def merge(draft: Draft, copy: Draft) -> Draft:
 
 def unlock_for(draft: Draft, keys: Keyring) -> Unlocked:
     if not (unlocked := keys.unlock(awaited(draft))):
-        missing = "; ".join(standing(draft).missing) or "no more signatures"
+        missing = "; ".join(status_of(draft).missing) or "no more signatures"
         raise InputError(f"the change needs {missing}, and no such key is here; see --keys")
     return unlocked
 
@@ -145,7 +145,7 @@ def sign_file(path: Path, draft: Draft, keys: Keyring) -> DraftStatus:
     """`draft` is what was read from the file, and shown to the signer."""
     signed = sign(draft, unlock_for(draft, keys))
     write_atomically(path, signed.to_json())
-    return standing(signed)
+    return status_of(signed)
 
 
 def short(keyid: str) -> str:

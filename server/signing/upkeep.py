@@ -52,7 +52,7 @@ def status(fleet: Fleet) -> KeyStatus:
         roles=roles,
         authority=tls.authority_number(named) if named else 1,
         delegated=not held.keys().isdisjoint(root.roles["targets"].keyids),
-        pending=draft and drafts.standing(draft),
+        pending=draft and drafts.status_of(draft),
     )
 
 
@@ -67,9 +67,9 @@ def renew_or_warn(fleet: Fleet) -> None:
     for role in key_status.roles:
         if (days := _due_days(role, now)) is not None:
             once = f"{role.role} {role.expires} {days}"
-            notifications.tell_once(fleet, "release.expiring", _expiry(role, now), once)
+            notifications.queue_once(fleet, "release.expiring", _expiry(role, now), once)
     if pending := key_status.pending:
-        notifications.tell_once(fleet, "release.unsigned", _waiting(pending), str(pending.changes))
+        notifications.queue_once(fleet, "release.unsigned", _waiting(pending), str(pending.changes))
 
 
 def check(fleet: Fleet) -> str:

@@ -12,7 +12,7 @@ from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
 from covey.server import releases
 from covey.server.fleet import Fleet
-from covey.server.fleet_policy import for_fleet
+from covey.server.releases.preparation import for_fleet
 from covey.server.rights import profile
 from covey.server.staging import production
 from tests.server.test_fleet_policy import export

@@ -16,7 +16,7 @@ from covey.core.runtime import PolicyRuntime, open_session
 from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
 from covey.server import adoption, candidates, dossiers, releases
-from covey.server.fleet_policy import for_fleet
+from covey.server.releases.preparation import for_fleet
 from tests.commands import covey_here
 from tests.server.test_adoption import robot  # noqa: F401  (a fixture)
 from tests.support import CONTRACT, toy_policy

@@ -13,7 +13,7 @@ from covey.server.api.caller import Caller
 from covey.server.api.operation import CliCommand, Form, operation
 from covey.server.api.paging import Page, PageParams
 from covey.server.api.parameters import Argument, Option
-from covey.server.clips import data_engine, inventory, replays
+from covey.server.clips import data_engine, inventory
 from covey.server.clips.curation import catalogue, datasets
 from covey.server.clips.curation.catalogue import ClipFilter, ClipView, RankedClip
 from covey.server.clips.curation.datasets import Part, Version
@@ -172,7 +172,7 @@ def export_clip(caller: Caller, request: ClipExport) -> ExportedClip:
 @operation("GET", "/clip/video", Scope.CLIPS_VIEW)
 def video(caller: Caller, request: Camera) -> Video:
     """One camera's masked video, as MP4 in URL-safe base64. The view enters the ledger."""
-    videos = replays.view(caller.fleet, request.name, by=caller.fleet.actor or "").videos
+    videos = catalogue.view(caller.fleet, request.name, by=caller.fleet.actor or "").videos
     if request.camera not in videos:
         raise InputError(f"clip {request.name} has no video from camera {request.camera}")
     return Video(mp4=videos[request.camera])

@@ -16,10 +16,11 @@ from covey.server.api.operation import operation
 from covey.server.api.operations.clips import By, Chosen, ClipName
 from covey.server.api.operations.training import RunReport
 from covey.server.api.parameters import Id, LocalPath, Option, Requires
-from covey.server.clips import data_engine, replays
+from covey.server.clips import data_engine
+from covey.server.clips.curation import catalogue
 from covey.server.dossiers import DossierRecord, fleet_evidence
-from covey.server.fleet_policy import for_fleet
 from covey.server.lineage import Lineage
+from covey.server.releases.preparation import for_fleet
 from covey.server.robots.selection import EVERYONE
 from covey.simulation import inquest, replay_report, validation
 from covey.simulation.backends import parallel
@@ -172,7 +173,7 @@ def replay_clip(caller: Caller, request: ReplayRequest) -> ReplayResult:
     robot, backend = data_engine.simulated(fleet), request.over(fleet.settings.simulator)
     policy = validation.checked(robot, file.onnx, file.name) if file else None
     by = caller.person_or_login(request.by)
-    clip = replays.view(fleet, request.name, by=by, reported=request.report)
+    clip = catalogue.view(fleet, request.name, by=by, reported=request.report)
     return replayed(robot, clip, policy, request.seed, backend, request.report, caller.progress)
 
 

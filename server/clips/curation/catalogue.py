@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from covey.compliance.ledger.log import Ledger
-from covey.core.data.clip import ClipHeader
+from covey.core.data.clip import Clip, ClipHeader
 from covey.core.errors import InputError, see
 from covey.core.system.files import check, refuse_existing, write_atomically
 from covey.core.values import Label, Value
@@ -117,10 +117,7 @@ def show(fleet: Fleet, name: str, by: str) -> ClipView:
     if chosen.finding is None:
         raise InputError(f"clip {name} has not been examined; run `covey clips examine`")
     entry = next(clip for clip in ranked(fleet, usable) if clip.id == chosen.id)
-    clip = inventory.read(fleet, *chosen.id)
-    with fleet.transaction() as ledger:
-        data_engine.require_usable(fleet, ledger, [chosen.id])
-        roster.note(ledger, "clip.viewed", chosen.robot, chosen.day, clip=chosen.sha256, by=who(by))
+    clip = _read_for(fleet, chosen, by)
     return ClipView(
         entry=entry,
         header=clip.header,
@@ -129,6 +126,22 @@ def show(fleet: Fleet, name: str, by: str) -> ClipView:
         cameras=sorted(clip.videos),
         fit=chosen.fit,
     )
+
+
+def view(fleet: Fleet, name: str, *, by: str, reported: bool = False) -> Clip:
+    """Open a clip for a person who replays it. `reported` says that plots of it go into a file."""
+    chosen = find(data_engine.usable_clips(fleet), name)
+    return _read_for(fleet, chosen, by, **{"as": "report" if reported else "replay"})
+
+
+def _read_for(fleet: Fleet, chosen: UsableClip, by: str, **facts: str) -> Clip:
+    """Read a clip, and record in the ledger who viewed it."""
+    facts = {"clip": chosen.sha256, "by": who(by), **facts}
+    clip = inventory.read(fleet, *chosen.id)
+    with fleet.transaction() as ledger:
+        data_engine.require_usable(fleet, ledger, [chosen.id])
+        roster.note(ledger, "clip.viewed", chosen.robot, chosen.day, **facts)
+    return clip
 
 
 def export(fleet: Fleet, name: str, out: Path, recipient: str, by: str) -> ClipId:

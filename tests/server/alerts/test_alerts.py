@@ -48,7 +48,7 @@ def fleet(tmp_path, hook):
 
 def tell(fleet, text="Release 2 is back", **options):
     with fleet.transaction() as ledger:
-        return notifications.tell(fleet, ledger.connection, "test", text, **options)
+        return notifications.queue(fleet, ledger.connection, "test", text, **options)
 
 
 def newest(fleet):
@@ -94,7 +94,7 @@ def test_a_rejected_alert_holds_up_no_other_and_is_given_up(fleet, hook):
 
 def test_an_alert_falls_with_its_transaction(fleet, hook):
     with pytest.raises(KeyError), fleet.transaction() as ledger:
-        notifications.tell(fleet, ledger.connection, "test", "never")
+        notifications.queue(fleet, ledger.connection, "test", "never")
         raise KeyError
     notifications.deliver(fleet)
     assert hook.heard == []

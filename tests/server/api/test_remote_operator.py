@@ -7,7 +7,7 @@ from covey.core.protocol.consent import Purpose
 from covey.core.protocol.token import Token
 from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
-from covey.server import dossiers, refinement, runs
+from covey.server import refinement, runs
 from covey.server.access import credentials, users
 from covey.server.access.roles import Role, Scope, scopes_of
 from covey.server.alerts import notifications
@@ -17,6 +17,7 @@ from covey.server.public import datasets
 from covey.server.robots.selection import EVERYONE
 from covey.server.signing import ceremony
 from covey.server.signing.keys import OFFLINE_KEYS, Keyring
+from covey.server.storage.tables.validations import validations
 from covey.simulation.robot import BASE_FILE
 from tests import support
 from tests.server.console.test_remote import covey, reach  # noqa: F401
@@ -38,7 +39,7 @@ def test_an_operator_looks_after_robots_users_and_alerts(embedded, covey, reach,
     (sheet := tmp_path / "robots.csv").write_text("robot,subject,hardware\ndog,ann,toy\n")
     (faulty := tmp_path / "faulty.csv").write_text("robot,subject,hardware\ndog,,toy\n")
     with fleet.transaction() as ledger:
-        notifications.tell(fleet, ledger.connection, "drill", "the disk is nearly full")
+        notifications.queue(fleet, ledger.connection, "drill", "the disk is nearly full")
 
     def result(line):
         return json.loads(covey(f"{line} --json")[1])
@@ -112,7 +113,7 @@ def test_an_engineer_uses_public_datasets_without_seeing_whose_they_are(
             assert f"leave out {option}" in covey("validate", policy, option, tmp_path)[2]
         assert "subjects:write" in covey("public remove demos")[2]
     with fleet.reading() as connection:
-        assert len(dossiers.listed(connection)) == 1
+        assert connection.execute(validations.select()).one().id == 1
     with reach(fleet, *Scope):
         same_both_ways(covey, fleet, {"public list": 0, "validate 9": 2, "refine": 2})
         assert covey("public remove demos")[1] == "Removed demos. Episodes: 2.\n"

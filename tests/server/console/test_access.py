@@ -262,7 +262,7 @@ def test_each_role_sees_the_alerts_about_its_own_work(embedded):
     kinds = ["request.overdue", "sweep.stopped", "rollout.weak", "robots.outdated", "new"]
     with site.fleet.transaction() as ledger:
         for kind in reversed(kinds):
-            notifications.tell(site.fleet, ledger.connection, kind, "words")
+            notifications.queue(site.fleet, ledger.connection, kind, "words")
     for role, theirs in ("officer", kinds[:2]), ("engineer", kinds[2:4]), ("operator", kinds):
         visitor = site.user(role)
         page = visitor.get(f"{API}/alerts", params={"q": "words"}).json()

@@ -87,7 +87,7 @@ def test_an_operator_sees_invites_and_isolates_robots(served, browse):
     assert not served.gateway(hot).check_in(CheckIn()).isolated
 
     with served.fleet.transaction() as ledger:
-        notifications.tell(served.fleet, ledger.connection, "drill", "the disk is nearly full")
+        notifications.queue(served.fleet, ledger.connection, "drill", "the disk is nearly full")
     tab.follow("Alerts")
     tab.sees("the disk is nearly full")
     tab.look("alerts")

@@ -11,7 +11,8 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose
 from covey.core.runtime import PolicyRuntime
 from covey.core.values import sha256
-from covey.server import dossiers, erasures, policies
+from covey.server import dossiers, erasures
+from covey.server import policies as policy_store
 from covey.server.clips import encrypted_objects
 from covey.server.robots.selection import Selection
 from covey.simulation.episodes.closed_loop import run_episodes
@@ -132,6 +133,6 @@ def test_the_newest_verdict_counts_for_the_robots_that_it_was_for(world):
         assert [dossiers.find(connection, n).validation.passed for n in ids] == [True, False, True]
         with pytest.raises(InputError, match="no validation 9"):
             dossiers.find(connection, 9)
-    assert policies.read(world.fleet, sha256(onnx)) == onnx
+    assert policy_store.read(world.fleet, sha256(onnx)) == onnx
     with pytest.raises(InputError, match="no simulator"):
         dossiers.validate(world.fleet, onnx, episodes=5)

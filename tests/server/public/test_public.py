@@ -24,9 +24,9 @@ from covey.core.values import sha256
 from covey.server import backup, erasures, releases, retraining, rollout, subjects
 from covey.server.clips import encrypted_objects
 from covey.server.fleet import Fleet
-from covey.server.fleet_policy import for_fleet
 from covey.server.founding import create_fleet
 from covey.server.public import catalogue, datasets, lineage, ranges, refitting
+from covey.server.releases.preparation import for_fleet
 from covey.server.rights import certificates, exports, profile
 from covey.server.settings import FleetSettings
 from covey.server.storage import erasure_rules
