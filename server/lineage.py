@@ -92,4 +92,5 @@ def fitted_policies(connection: Connection) -> set[str]:
 
 def run_of(connection: Connection, policy_sha256: str) -> int | None:
     """The number of a run that made this policy."""
-    return connection.scalar(select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1))
+    query = select(runs.c.id).filter_by(policy_sha256=policy_sha256).limit(1)
+    return connection.scalars(query).first()

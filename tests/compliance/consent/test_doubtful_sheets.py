@@ -204,7 +204,7 @@ def test_an_import_that_is_cut_short_grants_no_more_than_the_whole_and_is_told(
             return [alert.kind for alert in notifications.listed(connection)]
 
     embedded.add_robot()
-    monkeypatch.setattr(consent_import, "_AT_A_TIME", 1)
+    monkeypatch.setattr(consent_import, "_BATCH_SIZE", 1)
     (path := embedded.fleet.path.parent / "sheet.csv").write_text(
         f"{HEADER[:-1]},until\nowner-0,clips,yes,2029-01-01,\nowner-0,train,yes,2029-01-01,\n"
         "owner-0,clips,yes,2029-02-01,2029-03-01\nowner-0,train,no,2029-02-01,\n"
@@ -220,7 +220,7 @@ def test_an_import_that_is_cut_short_grants_no_more_than_the_whole_and_is_told(
 
 def test_a_withdrawal_gets_in_during_an_import_and_stands(embedded, monkeypatch):
     embedded.add_robot()
-    monkeypatch.setattr(consent_import, "_AT_A_TIME", 1)
+    monkeypatch.setattr(consent_import, "_BATCH_SIZE", 1)
     (path := embedded.fleet.path.parent / "sheet.csv").write_text(
         "subject,record,train,clips\nowner-0,no,yes,yes\n"
     )
