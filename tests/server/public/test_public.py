@@ -190,7 +190,7 @@ def test_retraining_never_goes_back_to_a_first_policy_that_was_fitted_to_them(ad
         retraining.plan(fleet, RUN, "ada")
 
     fitted = refitting.refit(fleet, tmp_path / "clean.onnx")
-    clean = release(fleet, fitted.file.read_bytes())
+    clean = release(fleet, (tmp_path / "clean.onnx").read_bytes())
     assert (fitted.episodes, clean.policy_sha256) == (2, fitted.policy_sha256)
     assert (list(reached(fleet, "ada")), list(reached(fleet, "bo"))) == ([1], [2])
     for _ in range(4):
