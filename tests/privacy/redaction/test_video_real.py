@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
-import av
 import cv2
 import numpy as np
 import onnx
@@ -79,25 +78,15 @@ def distinct(frames):
             yield frame
 
 
-def beginning(path, frames, out):
-    """The first frames of a video, as they were encoded."""
-    with av.open(path) as whole, av.open(out, "w") as part:
-        stream = part.add_stream_from_template(whole.streams.video[0])
-        for packet in islice(whole.demux(video=0), frames):
-            packet.stream = stream
-            part.mux(packet)
-    return out
-
-
 @pytest.mark.parametrize(
     ("name", "count", "floor", "visible"),
-    [(QUEUE, 460, np.s_[260:], 0.55), (WALK, 102, np.s_[560:630, 560:800], 0.2)],
+    [(QUEUE, 1394, np.s_[260:], 0.55), (WALK, 102, np.s_[560:630, 560:800], 0.2)],
     ids=["queue", "walk"],
 )
 def test_no_face_is_left_and_the_floor_shows(
     data, tmp_path, masker, judge, name, count, floor, visible
 ):
-    source, out = beginning(data / "video" / name, count, tmp_path / "in.mp4"), tmp_path / "out.mp4"
+    source, out = data / "video" / name, tmp_path / "out.mp4"
     samples = islice(media.read_video(source), 0, None, 5)
     assert any((judge(frame.pixels)[:, 4] > 0.6).any() for frame in samples)
     done = redact_file(source, out, masker)
