@@ -21,9 +21,9 @@ from covey.server.robots.selection import Selection
 from covey.server.runs import Run, accountant, defaults
 from covey.server.runs.execution import submit
 from covey.server.staging import production, reports
-from covey.server.training import outlook
+from covey.server.training import power
 from covey.server.training.federated_run import quorum
-from covey.server.training.outlook import TrainingOutlook
+from covey.server.training.power import TrainingPower
 from covey.server.training.run_file import RunFile
 from covey.server.training.settings import RunSettings
 
@@ -48,7 +48,7 @@ class Forecast(Value):
     budget_left: float | None  # the mean share, among the eligible robots that report it
     budgets_known: int
     task: str | None = None
-    training: TrainingOutlook | None = None
+    training: TrainingPower | None = None
 
     def require_enough(self) -> None:
         if self.too_small:
@@ -116,7 +116,7 @@ def forecast(
         days = 7 * run.weeks
         warnings.append(f"weeks = {run.weeks} needs robots whose logs.keep_days is {days} or more")
     if too_small is None:
-        warnings += outlook.warnings(plan, len(estimate.eligible))
+        warnings += power.warnings(plan, len(estimate.eligible))
     with fleet.reading() as connection:
         current = production.in_production(connection, run.select)
         origin = policy_sha256 or (current.policy_sha256 if current else "")
@@ -125,7 +125,7 @@ def forecast(
         "too_small": too_small,
         "warnings": tuple(warnings),
         "task": run.task.name,
-        "training": outlook.outlook(run, plan),
+        "training": power.analyse(run, plan),
         "composed_privacy": composed,
     }
     return estimate.model_copy(update=changes)

@@ -10,7 +10,7 @@ from covey.cli.shared.output import show, table, tell
 if TYPE_CHECKING:
     from covey.server.forecast import Forecast
     from covey.server.jobs.launch import JobForecast
-    from covey.server.training.outlook import TrainingOutlook
+    from covey.server.training.power import TrainingPower
 
 
 def tell_of(found: "Forecast") -> None:
@@ -93,7 +93,7 @@ def _rows(found: "Forecast") -> list[tuple[str, object]]:
     ]
 
 
-def _show_weeks(plan: "TrainingOutlook") -> None:
+def _show_weeks(plan: "TrainingPower") -> None:
     if plan.weekly:
         print("\nWhat a gain takes, if `weeks` in the run file splits each episode's epsilon")
         table(

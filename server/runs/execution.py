@@ -177,7 +177,7 @@ def answer(
     settings: EvaluationRun | JobRun
     if run.kind == "evaluation":
         settings = check(EvaluationRun, run.settings, f"run {run.id}")
-        stored = [(its.name, policy_store.read(fleet, its.sha256)) for its in settings.policies]
+        stored = [(row.name, policy_store.read(fleet, row.sha256)) for row in settings.policies]
         task, public = settings.task or defaults.usual_task(fleet), _public_episodes(callbacks, run)
         name = "evaluation"
         job: Job = evaluations.evaluation(fleet, stored, task, public, by_joint=settings.by_joint)

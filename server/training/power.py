@@ -21,7 +21,7 @@ class Weekly(Value):
     new_episodes: int  # a week, over the whole fleet, that keep so many in use
 
 
-class TrainingOutlook(Value):
+class TrainingPower(Value):
     strategy: str
     rounds: int
     evaluations: int  # sums at its end, on which the gates rest
@@ -30,7 +30,7 @@ class TrainingOutlook(Value):
     weekly: tuple[Weekly, ...]
 
 
-def outlook(run: RunFile, plan: Plan) -> TrainingOutlook:
+def analyse(run: RunFile, plan: Plan) -> TrainingPower:
     weekly = []
     if run.privacy and plan.clip == "episode":
         for weeks in sorted({*_WEEKS, run.weeks}):
@@ -40,7 +40,7 @@ def outlook(run: RunFile, plan: Plan) -> TrainingOutlook:
             weekly.append(
                 Weekly(weeks=weeks, epsilon=guarantee.epsilon, episodes=needed, new_episodes=new)
             )
-    return TrainingOutlook(
+    return TrainingPower(
         strategy=run.strategy.name,
         rounds=run.rounds,
         evaluations=plan.evaluations,
@@ -62,11 +62,10 @@ def warnings(plan: Plan, robots: int) -> Iterator[str]:
         )
     judged = robots * (plan.held_out or plan.episodes)
     if judged < (needed := _for_a_verdict(plan) or 0):
+        advice = ". Hold out more, or none" if plan.held_out else ""
         yield (
             f"the noise would drown its evaluation, and it would fail its gates; that takes "
-            f"{needed} episodes, and there can be {judged}"
-            + ". Hold out more, or none"
-            * bool(plan.held_out)
+            f"{needed} episodes, and there can be {judged}{advice}"
         )
 
 
