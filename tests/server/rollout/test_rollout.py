@@ -503,9 +503,9 @@ def test_a_small_fleet_is_told_before_the_start_and_may_approve(field, monkeypat
     )
     assert [entry["stage"] for entry in field.in_ledger("rollout.approved")] == ["canary", "beta"]
     assert "still needs reports from 2 of its robots" in covey("approve").stdout
-    assert "'evidence', 'missing' or 'concerns'" in str(
-        covey("approve", "--waive", "time").exception
-    )
+    refused = covey("approve", "--waive", "time")
+    assert refused.exit_code == 2
+    assert all(waiver in refused.stderr for waiver in ("evidence", "missing", "concerns"))
     assert "Missing" in covey("status").stdout
     assert [covey(verb).exit_code for verb in ("pause", "pause", "resume")] == [0, 1, 0]
     assert [field.day().reason[:8] for _ in range(2)] == ["approved"] * 2
