@@ -19,7 +19,7 @@ from covey.core.values import Value
 from covey.server.storage.tables.public import public_episodes
 
 
-class StoredEpisode(Value):
+class EpisodeEntry(Value):
     id: str
     holding: str
     dataset: str
@@ -47,12 +47,12 @@ class Permissions:
                 return f"{subject}'s consent to '{Purpose.TRAIN}' has ended"
         return None
 
-    def must_be_deleted(self, episode: StoredEpisode) -> bool:
+    def must_be_deleted(self, episode: EpisodeEntry) -> bool:
         """It has lost a subject's consent, and no restriction says to keep it."""
         withdrawn = any(map(self._has_withdrawn, episode.subjects))
         return withdrawn and not self.must_be_kept(episode)
 
-    def must_be_kept(self, episode: StoredEpisode) -> bool:
+    def must_be_kept(self, episode: EpisodeEntry) -> bool:
         return any(map(self._is_restricted, episode.subjects))
 
     def _is_restricted(self, subject: str) -> bool:
@@ -64,20 +64,20 @@ class Permissions:
         return was_asked and Purpose.TRAIN not in history.grants(self._now)
 
 
-def listed(connection: Connection) -> list[StoredEpisode]:
+def listed(connection: Connection) -> list[EpisodeEntry]:
     """Every public episode, usable or not, by dataset and number."""
     rows = connection.execute(select(public_episodes))
-    episodes = [StoredEpisode.model_validate(row._asdict()) for row in rows]
+    episodes = [EpisodeEntry.model_validate(row._asdict()) for row in rows]
     return sorted(episodes, key=lambda episode: (episode.dataset, episode.number))
 
 
-def usable(connection: Connection, now: datetime) -> list[StoredEpisode]:
+def usable(connection: Connection, now: datetime) -> list[EpisodeEntry]:
     """Those that may be used now, by dataset and number."""
     permissions = Permissions(connection, now)
     return [episode for episode in listed(connection) if not permissions.obstacle(episode.subjects)]
 
 
-def of_subject(connection: Connection, subject: str | None) -> list[StoredEpisode]:
+def of_subject(connection: Connection, subject: str | None) -> list[EpisodeEntry]:
     return [episode for episode in listed(connection) if subject in episode.subjects]
 
 

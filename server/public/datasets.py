@@ -28,7 +28,7 @@ from covey.core.values import Label, Name, Value
 from covey.server.clips import encrypted_objects
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue, lineage
-from covey.server.public.catalogue import Permissions, StoredEpisode
+from covey.server.public.catalogue import EpisodeEntry, Permissions
 from covey.server.storage import erasure_rules
 from covey.server.storage.tables.public import public_episodes
 from covey.server.storage.vault import ErasedError
@@ -265,12 +265,12 @@ def remove_withdrawn(fleet: Fleet) -> None:
             _drop(fleet, ledger, episodes, "consent")
 
 
-def _withdrawn(fleet: Fleet, connection: Connection) -> list[StoredEpisode]:
+def _withdrawn(fleet: Fleet, connection: Connection) -> list[EpisodeEntry]:
     permissions = Permissions(connection, fleet.clock.now())
     return list(filter(permissions.must_be_deleted, catalogue.listed(connection)))
 
 
-def _drop(fleet: Fleet, ledger: Ledger, episodes: Sequence[StoredEpisode], cause: str) -> None:
+def _drop(fleet: Fleet, ledger: Ledger, episodes: Sequence[EpisodeEntry], cause: str) -> None:
     encrypted_objects.drop(fleet, ledger.connection, [episode.holding for episode in episodes])
     first = episodes[0]
     _record(ledger, "public.removed", first.subjects, first.dataset, len(episodes), cause=cause)
@@ -286,7 +286,7 @@ def _record(
         ledger.append(kind, subject, dataset=name, episodes=episodes, **facts)
 
 
-def _by_dataset(episodes: Sequence[StoredEpisode]) -> dict[str, list[StoredEpisode]]:
+def _by_dataset(episodes: Sequence[EpisodeEntry]) -> dict[str, list[EpisodeEntry]]:
     grouped = defaultdict(list)
     for episode in episodes:
         grouped[episode.dataset].append(episode)
@@ -303,7 +303,7 @@ def _check_episode(episode: Episode, contract: PolicyContract, label: str) -> No
             raise InputError(f"{label}: its {name} is not all finite; leave it out with --episodes")
 
 
-def _check_new(connection: Connection, new: NewDataset, held: Sequence[StoredEpisode]) -> None:
+def _check_new(connection: Connection, new: NewDataset, held: Sequence[EpisodeEntry]) -> None:
     numbers = {episode.id: number for number, episode in new.episodes.items()}
     if copies := [episode for episode in held if episode.id in numbers]:
         raise InputError(
@@ -318,7 +318,7 @@ def _check_new(connection: Connection, new: NewDataset, held: Sequence[StoredEpi
         )
 
 
-def _check_size(new: NewDataset, held: Sequence[StoredEpisode]) -> None:
+def _check_size(new: NewDataset, held: Sequence[EpisodeEntry]) -> None:
     steps = [len(episode.channels[ACTION]) for episode in new.episodes.values()]
     steps += [episode.steps for episode in held]
     values = sum(steps) * (new.contract.observation_size + len(new.contract.actuators))

@@ -34,7 +34,7 @@ from covey.server.clips import encrypted_objects, inventory, recipients
 from covey.server.clips.encrypted_objects import ClipId
 from covey.server.fleet import Fleet
 from covey.server.public import catalogue as public
-from covey.server.public.catalogue import StoredEpisode
+from covey.server.public.catalogue import EpisodeEntry
 from covey.server.rights import affected_models
 from covey.server.storage import erasure_rules
 from covey.server.storage.tables.clips import clips as clips_table
@@ -138,7 +138,7 @@ def export(fleet: Fleet, name: str, path: Path, progress: Progress = silent) -> 
     )
 
 
-def _add_public(fleet: Fleet, archive: zipfile.ZipFile, episode: StoredEpisode) -> dict[str, Any]:
+def _add_public(fleet: Fleet, archive: zipfile.ZipFile, episode: EpisodeEntry) -> dict[str, Any]:
     member = f"public/{episode.dataset}/episode-{episode.number}.parquet"
     archive.writestr(member, encrypted_objects.read(fleet, episode.holding))
     return {"file": member, **episode.model_dump(include={"dataset", "steps", "test", "added"})}
@@ -148,7 +148,7 @@ def _record(
     fleet: Fleet,
     name: str,
     sent: Sequence[ClipId],
-    episodes: Sequence[StoredEpisode],
+    episodes: Sequence[EpisodeEntry],
     staged: Path,
     path: Path,
 ) -> None:
