@@ -1,6 +1,7 @@
 """List the fields of the JSON that a robot downloads, each with the values that it may take.
 
-A robot refuses a field or a value that it does not know. To record a release, unpack it and:
+A robot refuses a field or a value that it does not know. Class names are not sent, so a renamed
+class may be renamed in the list too. To record a release, unpack it and:
 
     PYTHONPATH=RELEASE/.typing python tests/release/robot_reads.py > tests/release/robot_reads.txt
 """
