@@ -15,7 +15,7 @@ from covey.client.storage.episodes import EpisodeStore, StoredEpisode, import_pe
 from covey.client.storage.retention import DAYS
 from covey.client.updates.slots import Slots
 from covey.core.episode import Episode
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, prefixed
 from covey.core.importing.lerobot.demonstrations import choose_episodes, read_demonstrations
 from covey.core.importing.lerobot.reader import FRAME, is_dataset
 from covey.core.protocol.consent import Purpose
@@ -61,10 +61,8 @@ def import_demonstrations(
         raise RefusedError(
             "the robot has no release to check the dataset against; see `covey robot status`"
         )
-    try:
+    with prefixed(dataset):
         import_period(directory.state, period, _now(directory, clock), _HOW)
-    except InputError as error:
-        raise InputError(f"{dataset}: {error}") from None
     found = read_demonstrations(dataset, slots.runtime().header.contract)
     if episodes is not None:
         found = choose_episodes(found, episodes)

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from covey.compliance.ledger.log import Inclusion, Leaf, LedgerEntry
 from covey.compliance.ledger.verification import UNREADABLE, VerifiedLedger, verify
-from covey.core.errors import InputError, RefusedError, Remedy
+from covey.core.errors import InputError, RefusedError, Remedy, prefixed
 from covey.core.system.files import parse
 from covey.core.system.progress import Progress, silent
 from covey.core.transparency import merkle
@@ -87,10 +87,8 @@ def read_checkpoint(path: Path, key: bytes) -> Checkpoint:
             f"{path}: not a checkpoint in UTF-8",
             Remedy("command", "give one from {}", ("ledger checkpoint",), "download one here"),
         )
-    try:
+    with prefixed(path):
         return Checkpoint.verified(note, key)
-    except RefusedError as error:
-        raise RefusedError(f"{path}: {error}") from None
 
 
 def _verify_proof(proof: Inclusion, key: bytes) -> VerifiedLedger:

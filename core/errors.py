@@ -5,7 +5,8 @@ the console and the API each spell those names in their own way.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -73,3 +74,13 @@ class RefusedError(CoveyError):
 
 class StorageError(InputError):
     """The database or the object store failed. The same request may succeed later."""
+
+
+@contextmanager
+def prefixed(source: object) -> Iterator[None]:
+    """Begin the cause of any error in the block with the file or field that it is about."""
+    try:
+        yield
+    except CoveyError as error:
+        error.cause = f"{source}: {error.cause}"
+        raise

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from covey.core.data.columns import UNKNOWN_HARDWARE
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, RefusedError, prefixed
 from covey.core.model.onnx_file import OPERATORS, from_onnx, to_onnx
 from covey.core.policy.contract import Actuator, PolicyContract, Term
 from covey.core.policy.spec import Activation, MlpSpec, Policy
@@ -95,10 +95,8 @@ def import_policy(path: Path, out: Path, control_hz: float = _USUAL_HZ) -> Impor
         import_policy(Path("exported.onnx"), Path("imported"), control_hz=50).max_error
     """
     claim_folder(out, create=False)
-    try:
+    with prefixed(path):
         policy, worst = _convert(_load(path), control_hz)
-    except (InputError, RefusedError) as error:
-        raise type(error)(f"{path}: {error}") from None
     write_atomically(out / "policy.onnx", to_onnx(policy))
     architecture = policy.architecture
     sizes = "-".join(map(str, (architecture.inputs, *architecture.hidden, architecture.outputs)))
@@ -135,15 +133,13 @@ def is_placeholder(contract: PolicyContract) -> bool:
 
 def for_contract(contract: PolicyContract, data: bytes, name: object) -> bytes:
     """Give a user's ONNX file a robot's contract, importing it first. Errors begin with `name`."""
-    try:
+    with prefixed(name):
         imported = import_if_raw(data)
         own = PolicyRuntime(imported).header.contract
         if own == contract:
             return imported
         _require_unclaimed(own, contract)
         return to_onnx(under(from_onnx(imported), contract))
-    except (InputError, RefusedError) as error:
-        raise type(error)(f"{name}: {error}") from None
 
 
 def under(policy: Policy, contract: PolicyContract) -> Policy:

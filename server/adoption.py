@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError, prefixed
 from covey.core.model.onnx_file import read_policy, to_onnx
 from covey.core.onnx_import import is_placeholder, under
 from covey.core.policy.contract import PolicyContract
@@ -83,7 +83,7 @@ def adopt(
         wanted = demonstrations.contract
     files, success, public = {}, dict[str, float](), np.zeros(0)
     validation = ValidationSettings()
-    try:
+    with prefixed(file):
         policy = under(policy, wanted or policy.contract)
         if demonstrations:  # the baseline must be that of the policy as it will run
             policy = ranges.limited_to(policy, list(demonstrations.episodes.values()))
@@ -96,8 +96,6 @@ def adopt(
             public = public_observations(robot, onnx)
             files[SCENARIOS / "baseline.toml"] = scenarios.to_toml()
             files[public_data.FILE] = public_data.to_bytes(public)
-    except (InputError, RefusedError) as error:
-        raise type(error)(f"{file}: {error}") from None
     fleet = founding.init(
         path,
         address=address,

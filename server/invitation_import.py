@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from covey.compliance.requests import spellings
-from covey.core.errors import InputError
+from covey.core.errors import InputError, prefixed
 from covey.core.protocol import tls
 from covey.core.protocol.token import Token
 from covey.core.text import sheets
@@ -59,10 +59,8 @@ def invite(
     table = sheets.read(
         path, invitation_sheet.is_header, invitation_sheet.HEADER, sheet=sheet, encoding=encoding
     )
-    try:
+    with prefixed(path):
         reading = invitation_sheet.read(table, ignore)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
     if not (reading.entries or reading.faults):
         raise InputError(f"{path}: it names no robot; add a row for each under the header")
     if len(reading.entries) > MAX_ROBOTS:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from covey.core import signals
-from covey.core.errors import InputError
+from covey.core.errors import InputError, prefixed
 from covey.core.signals import JOINT_POSITION, JOINT_TARGET, JOINT_TORQUE, JOINT_VELOCITY, Signal
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, Value
@@ -85,11 +85,9 @@ def identify_log(
             for name in (*_REQUIRED, JOINT_VELOCITY)
             if name in log.channels
         }
-    try:
+    with prefixed(path):
         position, torque, target = (logged[name] for name in _REQUIRED)
         result = identify(position, torque, target, logged.get(JOINT_VELOCITY))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
     return result.model_copy(update={"warnings": (*warnings, *result.warnings)})
 
 

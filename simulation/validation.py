@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mujoco
 import numpy as np
 
-from covey.core.errors import InputError, see
+from covey.core.errors import InputError, prefixed, see
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, sha256
@@ -164,10 +164,8 @@ class QuickCheck:
 def checked(robot: RobotKind, onnx: bytes, name: object) -> PolicyRuntime:
     """Load a policy. Raises InputError unless this robot can run it, on a batch of two."""
     contract = robot.contract
-    try:
+    with prefixed(name):
         policy = PolicyRuntime(onnx)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
     if policy.header.contract != contract:
         raise InputError(
             f"{name}: its contract is not that of {contract.hardware}; "

@@ -12,7 +12,7 @@ from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.ledger.log import Ledger, size
 from covey.compliance.tables.consent import notices
 from covey.core.errors import InputError
-from covey.core.system.files import check
+from covey.core.system.files import check, read_limited
 from covey.core.values import Digest, Label, Value, sha256
 
 MAX_BYTES = 2**20
@@ -38,12 +38,8 @@ ADDED = EntryKind("notices", AddedNotice)
 
 
 def read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes; is it the right file?")
     try:
-        return data.decode()
+        return read_limited(path, MAX_BYTES).decode()
     except UnicodeDecodeError:
         raise InputError(f"{path}: not text in UTF-8; save the notice as that") from None
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, prefixed
 from covey.core.policy.manifest import Range
 from covey.core.policy.spec import Activation, MlpSpec, Policy
 from covey.core.runtime import INPUT, METADATA_KEY, OUTPUT, PolicyHeader, PolicyRuntime
@@ -108,10 +108,8 @@ def from_onnx(data: bytes) -> Policy:
 
 
 def read_policy(path: Path) -> Policy:
-    try:
+    with prefixed(path):
         return from_onnx(path.read_bytes())
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def _clamp(graph: onnx.GraphProto, action_range: Range) -> None:

@@ -19,7 +19,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.policy.manifest import Manifest
 from covey.core.release_file import framing
 from covey.core.runtime import PolicyRuntime
-from covey.core.system.files import parse
+from covey.core.system.files import parse, read_limited
 from covey.core.values import Array, Name, Value, sha256
 
 MAX_POLICY_BYTES = 2**28
@@ -148,7 +148,4 @@ def _context(robot: str, version: int) -> bytes:
 
 def read_policy(path: Path) -> bytes:
     """Read a user's ONNX file, unless it is too large to be released."""
-    with path.open("rb") as file:
-        if len(onnx := file.read(MAX_POLICY_BYTES + 1)) > MAX_POLICY_BYTES:
-            raise InputError(f"{path}: larger than {MAX_POLICY_BYTES:,} bytes; is it a policy?")
-    return onnx
+    return read_limited(path, MAX_POLICY_BYTES, "is it a policy?")

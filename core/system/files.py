@@ -203,11 +203,17 @@ def check(kind: type[M], fields: object, source: object) -> M:
         raise _unreadable(error, source) from None
 
 
-def load_toml(path: Path) -> dict[str, Any]:
+def read_limited(path: Path, most_bytes: int, remedy: str = "is it the right file?") -> bytes:
+    """Read a user's file. Raises `InputError` if it is too large, without reading the rest."""
     with path.open("rb") as file:
-        data = file.read(MAX_TOML_BYTES + 1)
-    if len(data) > MAX_TOML_BYTES:
-        raise InputError(f"{path}: larger than {MAX_TOML_BYTES:,} bytes; is it the right file?")
+        data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise InputError(f"{path}: larger than {most_bytes:,} bytes; {remedy}")
+    return data
+
+
+def load_toml(path: Path) -> dict[str, Any]:
+    data = read_limited(path, MAX_TOML_BYTES)
     try:
         return dict(expand_home(tomllib.loads(data.decode("utf-8-sig"))))
     except (ValueError, RecursionError) as error:

@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Literal, TypeAlias
 from zoneinfo import ZoneInfo
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, prefixed
 
 if TYPE_CHECKING:
     from dateparser.date import DateDataParser
@@ -80,10 +80,8 @@ def read(
 
 def read_field(text: str, field: str) -> Moment:
     """Read a day in UTC, or a time with its zone. An error names the option or field."""
-    try:
+    with prefixed(field):
         return read(text, local=None)
-    except InputError as error:
-        raise InputError(f"{field}: {error}") from None
 
 
 def read_day(text: str, field: str) -> date:

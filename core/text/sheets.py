@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.core.errors import InputError, give
+from covey.core.system.files import read_limited
 from covey.core.text import delimited
 from covey.core.text.delimited import Row
 
@@ -59,10 +60,7 @@ def read(
     encoding: str | None = None,
 ) -> Sheet:
     """Titles may stand above the header. `wanted` says what a header has."""
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes; split it")
+    data = read_limited(path, MAX_BYTES, "split it")
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path}: an old or locked workbook; save it as xlsx with no password")
     notes: list[str] = []

@@ -7,7 +7,7 @@ import numpy as np
 from covey.core.data import episode_builder
 from covey.core.data.dataset import MAX_VALUES, Dataset
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode
-from covey.core.errors import InputError
+from covey.core.errors import InputError, prefixed
 from covey.core.importing.importer import is_log, is_recording, opened
 from covey.core.importing.mapping import read_map
 from covey.core.model.onnx_file import read_policy
@@ -35,7 +35,7 @@ def read_logs(settings: Simulation) -> Dataset:
             warnings += [f"{log.name}: {warning}" for warning in noted]
             contract = contract or _fitted(package, log)
             assumed = {OPERATOR, PROPOSED} - package.channels.keys()
-            try:
+            with prefixed(log):
                 for _, _, episode in episode_builder.episodes(package, contract):
                     kept = {
                         key: rows for key, rows in episode.channels.items() if key not in assumed
@@ -44,8 +44,6 @@ def read_logs(settings: Simulation) -> Dataset:
                     episodes.setdefault(episode.id, Episode(episode.header, kept))
                     if (room := room - sum(column.size for column in kept.values())) < 0:
                         raise InputError(f"the dataset passes {MAX_VALUES:,} values; use a part")
-            except InputError as error:
-                raise InputError(f"{log}: {error}") from None
     if not (episodes and contract):
         raise InputError(f"{settings.dataset}: no step has a whole observation and action")
     return Dataset(

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, prefixed
 from covey.core.model.onnx_file import read_policy, to_onnx
 from covey.core.onnx_import import under
 from covey.core.policy.spec import ModelSpec
@@ -32,10 +32,8 @@ class Walking(Problem):
         self._robot, self._progress = load_robot(settings.robot), progress
         file = settings.policy or teaching.base_policy(self._robot)
         self._policy = read_policy(file)
-        try:
+        with prefixed(file):
             self._policy = under(self._policy, self._robot.contract)
-        except InputError as error:
-            raise InputError(f"{file}: {error}") from None
         self._base = to_onnx(self._policy)
         self.start = InitialModel(
             model=self._policy.architecture,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, prefixed
 from covey.core.policy.spec import MlpSpec
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.plugins import Choice
@@ -25,10 +25,8 @@ from covey.simulation.evidence.verdicts import Validation
 
 
 def checked(fleet: Fleet, onnx: bytes, name: object) -> PolicyRuntime:
-    try:
+    with prefixed(name):
         policy = PolicyRuntime(onnx)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
     if policy.header.contract != fleet.contract:
         raise InputError(f"{name}: its contract is not the fleet's")
     return policy

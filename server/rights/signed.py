@@ -10,7 +10,7 @@ from pydantic import Field
 from covey.core.errors import InputError, RefusedError
 from covey.core.pages import templates
 from covey.core.protocol.identity import sign, verify
-from covey.core.system.files import parse
+from covey.core.system.files import parse, read_limited
 from covey.core.values import Digest, Value
 from covey.server.fleet import Fleet
 from covey.server.rights.certificates import ErasureCertificate
@@ -55,10 +55,7 @@ def verify_file(path: Path, key: str) -> None:
     """`key` is the ledger's public key in hex, from a source that you trust."""
     if not re.fullmatch("[0-9a-f]{64}", key := key.strip().lower()):
         raise InputError("--key takes 64 hex digits; `covey ledger verify` prints the fleet's")
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes; is it the right file?")
+    data = read_limited(path, MAX_BYTES)
     data = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")  # as mail may leave it
     if last := _LAST_LINE.search(data):
         content, signer, signature = data[: last.start()], last[1].decode(), last[2].decode()

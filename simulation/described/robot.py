@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 
 from covey.core import signals
-from covey.core.errors import InputError
+from covey.core.errors import InputError, prefixed
 from covey.core.system.files import read_toml
 from covey.core.values import Array
 from covey.simulation.backends.choice import MUJOCO, Backend
@@ -45,12 +45,10 @@ class DescribedRobot(RobotKind):
         self.description = read_toml(Description, folder / FILE)
         self.definition, self.drift = self.description.to_json(), self.description.drift
         self._templates: dict[tuple[HeightField | None, int], mujoco.MjModel] = {}
-        try:
+        with prefixed(folder / FILE):
             self._read_body()
             self._read_conditions()
             wiring.check(self.contract, self.description, self._probe())
-        except InputError as error:
-            raise InputError(f"{folder / FILE}: {error}") from None
 
     def __getstate__(self) -> dict[str, object]:
         """A Ray worker may not have the folder, so it is given the models for every scenario."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from covey.core.data.columns import match
 from covey.core.data.dataset import Dataset
 from covey.core.episode import ACTION, OBSERVATION, Episode, Origin
-from covey.core.errors import InputError
+from covey.core.errors import InputError, prefixed
 from covey.core.importing.lerobot import reader
 from covey.core.policy.contract import PolicyContract
 
@@ -21,10 +21,8 @@ def read_demonstrations(folder: Path, contract: PolicyContract | None = None) ->
     dataset = reader.read_dataset(folder)
     if contract is None:
         return dataset
-    try:
+    with prefixed(folder):
         matched = match(dataset.columns, contract)
-    except InputError as error:
-        raise InputError(f"{folder}: {error}") from None
 
     episodes = {}
     for number, episode in dataset.episodes.items():

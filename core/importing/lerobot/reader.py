@@ -18,6 +18,7 @@ from covey.core.data.columns import UNKNOWN_HARDWARE, Columns
 from covey.core.data.dataset import MAX_VALUES, UNDATED, Dataset
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, Episode, task_label
 from covey.core.errors import InputError
+from covey.core.system.files import read_limited
 from covey.core.values import Array, describe
 
 STATE = "observation.state"
@@ -61,10 +62,8 @@ def read_info(folder: Path) -> Info:
         raise InputError(
             f"{folder}: not a LeRobot dataset, for {cause}; name the one that holds meta and data"
         )
-    if path.stat().st_size > MAX_INFO_BYTES:
-        raise InputError(f"{path}: larger than {MAX_INFO_BYTES:,} bytes")
     try:
-        info = Info.model_validate(json.loads(path.read_bytes()))
+        info = Info.model_validate(json.loads(read_limited(path, MAX_INFO_BYTES)))
     except ValidationError as error:
         raise InputError(f"{path}: {describe(error)}; correct the file") from None
     except (ValueError, RecursionError) as error:
@@ -150,10 +149,9 @@ def _read_tasks(folder: Path) -> dict[float, str | None]:
     path = table if table.is_file() else lines
     if not path.is_file():
         return {}
-    if path.stat().st_size > MAX_INFO_BYTES:
-        raise InputError(f"{path}: larger than {MAX_INFO_BYTES:,} bytes")
+    data = read_limited(path, MAX_INFO_BYTES)
     try:
-        rows = pq.ParquetFile(path).read().to_pylist() if path == table else _read_json_lines(path)
+        rows = pq.ParquetFile(path).read().to_pylist() if path == table else _json_lines(path, data)
         texts = {float(row[TASK]): row.get("task", row.get("__index_level_0__")) for row in rows}
     except (pa.ArrowException, ValueError, KeyError, TypeError, OverflowError) as error:
         raise InputError(
@@ -162,9 +160,9 @@ def _read_tasks(folder: Path) -> dict[float, str | None]:
     return {index: task_label(text) for index, text in texts.items() if isinstance(text, str)}
 
 
-def _read_json_lines(path: Path) -> list[Any]:
+def _json_lines(path: Path, data: bytes) -> list[Any]:
     rows = []
-    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+    for number, line in enumerate(data.splitlines(), start=1):
         try:
             if line.strip():
                 rows.append(json.loads(line))
