@@ -68,7 +68,7 @@ format: install
 	$(BIN)/ruff format .
 
 proto: install
-	$(BIN)/python core/protocol/rpc/generate.py
+	$(BIN)/python tools/generate_proto.py
 	$(BIN)/python -m grpc_tools.protoc -I.typing --python_out=.typing --grpc_python_out=.typing covey/core/protocol/rpc/gateway.proto
 
 docs: install

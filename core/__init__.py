@@ -1,4 +1,4 @@
-"""What robot and server must agree on.
+"""What robot and server must agree on. Start with `episode` and `policy`, and then `protocol`.
 
 Every other folder imports this one first, because Flower and onnxruntime read their telemetry
 switches when they are imported.

@@ -163,10 +163,9 @@ def under(policy: Policy, contract: PolicyContract) -> Policy:
     if is_placeholder(contract):  # its offsets are another policy's normaliser
         return replace(policy, contract=contract)
     scale = contract.observation_scale
+    offset = contract.observation_offset + architecture.input_offset / scale
     normaliser = {
-        "input_offset": tuple(
-            (contract.observation_offset + architecture.input_offset / scale).tolist()
-        ),
+        "input_offset": tuple(offset.tolist()),
         "input_scale": tuple((scale * architecture.input_scale).tolist()),
     }
     return replace(

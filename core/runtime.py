@@ -24,12 +24,16 @@ class PolicyHeader(Value):
     architecture: ModelSpec
 
 
-def open_session(onnx: bytes) -> onnxruntime.InferenceSession:
+def session_options(threads: int = 1) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4  # errors are raised, not printed
+    return options
+
+
+def open_session(onnx: bytes) -> onnxruntime.InferenceSession:
     try:
-        return onnxruntime.InferenceSession(onnx, options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(onnx, session_options(), ["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors share no base class
         raise InputError(f"the policy is not a valid ONNX file: {error}") from None
 

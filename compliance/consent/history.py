@@ -55,20 +55,20 @@ class History:
         for records in self.records, self._by_purpose[record.purpose]:
             insort(records, record, key=_rank)
 
-    def last(self, purpose: Purpose, at: datetime | None = None) -> ConsentRecord | None:
-        """The decision that counts: of all, or of those in force by `at`."""
+    def last(self, purpose: Purpose, when: datetime | None = None) -> ConsentRecord | None:
+        """The decision that counts: of all, or of those in force by `when`."""
         for record in reversed(self._by_purpose[purpose]):
-            if at is None or record.since <= at:
+            if when is None or record.since <= when:
                 return record
         return None
 
-    def unbroken_since(self, purpose: Purpose, at: datetime) -> datetime | None:
-        """When the consent that stands at `at` began. A grant that confirms it changes nothing."""
+    def unbroken_since(self, purpose: Purpose, when: datetime) -> datetime | None:
+        """The start of the consent that stands then. A grant that confirms it changes nothing."""
         own, began = self._by_purpose[purpose], None
-        for since in sorted({record.since for record in own if record.since <= at}, reverse=True):
+        for since in sorted({record.since for record in own if record.since <= when}, reverse=True):
             last = self.last(purpose, since)
             ends = last.until if last and last.until else _NEVER
-            if not last or last.act != "granted" or (ends < began if began else ends <= at):
+            if not last or last.act != "granted" or (ends < began if began else ends <= when):
                 break
             began = since
         return began
@@ -77,8 +77,8 @@ class History:
         """Every record counts, so that a clock that is set back undoes no withdrawal."""
         return _standing(map(self.last, Purpose), now)
 
-    def grants_at(self, at: datetime) -> dict[Purpose, ConsentRecord]:
-        return _standing((self.last(purpose, at) for purpose in Purpose), at)
+    def grants_at(self, when: datetime) -> dict[Purpose, ConsentRecord]:
+        return _standing((self.last(purpose, when) for purpose in Purpose), when)
 
     def agreed_on(self, day: date, purpose: Purpose) -> bool:
         """At any time of that day in UTC. The robot knows the hour, and the server only the day."""
@@ -86,26 +86,26 @@ class History:
         starts = [
             record.since for record in self.records if timedelta() < record.since - start < _DAY
         ]
-        return any(_standing([self.last(purpose, moment)], moment) for moment in (start, *starts))
+        return any(_standing([self.last(purpose, when)], when) for when in (start, *starts))
 
     def gaps(self, purpose: Purpose, now: datetime) -> list[Gap]:
         """The times without consent, from the first decision on."""
-        own = [record for record in self.records if record.purpose == purpose]
+        own = self._by_purpose[purpose]
         ends = {decision.until for decision in own if decision.until and decision.until <= now}
         gaps, since = [], None
-        for moment in sorted({decision.since for decision in own} | ends):
-            if not _standing([self.last(purpose, moment)], moment):
-                since = since or moment
+        for when in sorted({decision.since for decision in own} | ends):
+            if not _standing([self.last(purpose, when)], when):
+                since = since or when
             elif since:
-                gaps.append(Gap(purpose=purpose, since=since, until=moment))
+                gaps.append(Gap(purpose=purpose, since=since, until=when))
                 since = None
         return [*gaps, Gap(purpose=purpose, since=since)] if since else gaps
 
-    def restrictions(self, at: datetime | None = None) -> list[str]:
+    def restrictions(self, when: datetime | None = None) -> list[str]:
         acts = {
             record.reason: record.act
             for record in self.records
-            if record.reason and (at is None or record.since <= at)
+            if record.reason and (when is None or record.since <= when)
         }
         return sorted(reason for reason, act in acts.items() if act == "restricted")
 
@@ -130,10 +130,10 @@ def _rank(record: ConsentRecord) -> tuple[datetime, bool]:
 
 
 def _standing(
-    records: Iterable[ConsentRecord | None], at: datetime
+    records: Iterable[ConsentRecord | None], when: datetime
 ) -> dict[Purpose, ConsentRecord]:
     return {
         record.purpose: record
         for record in records
-        if record and record.purpose and record.act == "granted" and at < (record.until or _NEVER)
+        if record and record.purpose and record.act == "granted" and when < (record.until or _NEVER)
     }

@@ -1,7 +1,7 @@
 """Turn the rows of a consent sheet into answers. No I/O.
 
 A long sheet has a column that names the purpose. A wide one has a column for each purpose.
-A row that could be read in two ways is a fault, and so is all that `consent_layout` does not know.
+A row that could be read in two ways is a fault, and so is all that `sheet_layout` does not know.
 """
 
 import re

@@ -52,14 +52,10 @@ def find(
                 where = position == int(search)
             else:
                 earlier = max(end - SEARCHED, 0)
-                public = entries.c.leaf.contains('"personal":false')
-                where = position.between(earlier, end - 1) & (
-                    entries.c.leaf.icontains(search, autoescape=True)
-                    | (
-                        public
-                        & type_coerce(entries.c.body, Text).icontains(search, autoescape=True)
-                    )
-                )
+                is_public = entries.c.leaf.contains('"personal":false')
+                in_leaf = entries.c.leaf.icontains(search, autoescape=True)
+                in_body = type_coerce(entries.c.body, Text).icontains(search, autoescape=True)
+                where = position.between(earlier, end - 1) & (in_leaf | (is_public & in_body))
             total = connection.scalars(select(func.count()).where(where)).one()
         query = (
             select(*entries.c["position", "leaf", "body"]).where(where).order_by(position.desc())

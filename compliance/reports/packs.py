@@ -1,6 +1,5 @@
 """Check an audit pack alone. Its ledger holds the hashes of its reports."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from covey.compliance.ledger.verification import VerifiedLedger
 from covey.core.errors import InputError, RefusedError
 from covey.core.system.files import file_sha256
 from covey.core.system.progress import Progress, silent
+from covey.core.values import sha256
 
 KIND = "report.audit"
 LEDGER, KEY, CHECKPOINT = "ledger.jsonl", "key.txt", "checkpoint.txt"
@@ -26,9 +26,7 @@ def verify(
     if KIND not in verified.kinds or not (reports := _reports(folder)):
         raise RefusedError(f"{folder / LEDGER}: it records no audit pack")
     expected_texts = {KEY: f"{verified.key}\n", CHECKPOINT: checkpoint_of(folder)}
-    digests = reports | {
-        name: hashlib.sha256(text.encode()).hexdigest() for name, text in expected_texts.items()
-    }
+    digests = reports | {name: sha256(text.encode()) for name, text in expected_texts.items()}
     present = {file.name: file for file in folder.glob("[!.]*") if file.name != LEDGER}
     faults = [f"{name} is missing" for name in digests if name not in present]
     for name, path in sorted(present.items()):

@@ -52,7 +52,7 @@ def lines(
     recent = [
         _line(request, today)
         for request in requests
-        if request.is_open or not request.answered or _last_day(request) >= first
+        if request.is_queued or _last_day(request) >= first
     ]
     hidden = {} if personal else dict.fromkeys(_PERSONAL)
     recent.sort(key=lambda row: (row.received, row.id))
@@ -86,13 +86,9 @@ def _line(request: Request, today: date) -> RequestLogRow:
 
     reply, refusal = request.last("replied"), request.last("refused")
     return RequestLogRow(
-        id=request.id,
-        subject=request.subject,
-        kind=request.kind,
-        law=request.law,
-        channel=request.channel,
-        received=request.received,
-        due=request.due,
+        **request.model_dump(
+            include={"id", "subject", "kind", "law", "channel", "received", "due"}
+        ),
         legal_date=request.legal_deadline,
         acknowledged=day("acknowledged"),
         identity_checked=day("identity checked"),

@@ -1,8 +1,8 @@
 """What an erasure takes, and what it needs from each place that stores subjects' data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from sqlalchemy import Connection
 
@@ -67,33 +67,30 @@ class ErasureTarget:
         )
 
 
-@dataclass
-class SubjectData:
-    """What one store has of a target."""
-
-    going: list[Any] = field(default_factory=list)  # one for each row, object or file
-    held: int = 0
-
-    def add(self, item: object, *, held: bool, count: int = 1) -> None:
-        if held:
-            self.held += count
-        else:
-            self.going += [item] * count
+Items: TypeAlias = Iterable[tuple[Any, bool]]
+"""Each row, object or file that a store has of a target, with whether a hold keeps it."""
 
 
 class ErasableStore(NamedTuple):
     """A place that stores subjects' data. `erase` takes items that `find` gave."""
 
     name: str
-    find: Callable[[Connection, ErasureTarget], SubjectData]
+    find: Callable[[Connection, ErasureTarget], Items]
     erase: Callable[[Ledger, ErasureTarget, Sequence[Any]], None]
+
+    def contents(self, connection: Connection, target: ErasureTarget) -> tuple[list[Any], int]:
+        """The target's items that must go, and the number of those that a hold keeps."""
+        items = list(self.find(connection, target))
+        going = [item for item, is_held in items if not is_held]
+        return going, len(items) - len(going)
 
     def empty(
         self, ledger: Ledger, target: ErasureTarget, limit: int | None = None
     ) -> StoreProgress:
         """What counts as erased is what was there before, and is not there afterwards."""
-        before = after = self.find(ledger.connection, target)
-        if before.going:
-            self.erase(ledger, target, before.going[:limit])
-            after = self.find(ledger.connection, target)
-        return StoreProgress(erased=max(len(before.going) - len(after.going), 0), held=after.held)
+        going, held = self.contents(ledger.connection, target)
+        if not going:
+            return StoreProgress(held=held)
+        self.erase(ledger, target, going[:limit])
+        left, held = self.contents(ledger.connection, target)
+        return StoreProgress(erased=max(len(going) - len(left), 0), held=held)

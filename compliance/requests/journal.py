@@ -17,11 +17,11 @@ def lost(fleet: FleetRecords, connection: Connection) -> list[Request | Hold]:
     """The sweep's own progress is left out, for the sweep makes it again."""
     steps = {request.id: len(request.events) for request in subject_requests.listed(connection)}
     known = {hold.id: hold for hold in records.listed_holds(connection, released=True)}
-    asked = fleet.journal.entries(records.REQUESTS)
-    held = fleet.journal.entries(records.HOLDS)
+    requests = fleet.journal.entries(records.REQUESTS)
+    recorded_holds = fleet.journal.entries(records.HOLDS)
     return [
-        *(request for request in asked if len(request.events) > steps.get(request.id, -1)),
-        *(hold for hold in held if hold != known.get(hold.id)),
+        *(request for request in requests if len(request.events) > steps.get(request.id, -1)),
+        *(hold for hold in recorded_holds if hold != known.get(hold.id)),
     ]
 
 

@@ -82,7 +82,7 @@ def listed(fleet: FleetRecords, search: str, *, closed: bool) -> list[Queued]:
         matches = [
             request
             for request in subject_requests.listed(connection)
-            if _is_queued(request) != closed
+            if request.is_queued != closed
             and folded(search) in folded(f"{request.subject} {request.id} {request.kind}")
         ]
     if closed:
@@ -96,7 +96,7 @@ def listed(fleet: FleetRecords, search: str, *, closed: bool) -> list[Queued]:
 def summary(fleet: FleetRecords) -> QueueSummary:
     now, swept = fleet.clock.now(), deadlines.last_sweep(fleet)
     with fleet.reading() as connection:
-        waiting = list(filter(_is_queued, subject_requests.listed(connection)))
+        waiting = [request for request in subject_requests.listed(connection) if request.is_queued]
         holds = records.listed_holds(connection)
     left = [(request.due - now.date()).days for request in waiting if not request.answered]
     return QueueSummary(
@@ -123,8 +123,3 @@ def case(fleet: FleetRecords, name: str) -> Case:
         recipients=tuple(recipients),
         steps=tuple(event.step for event in events if not filing.objection(request, event)),
     )
-
-
-def _is_queued(request: Request) -> bool:
-    """Until the work is done and the subject has had an answer."""
-    return request.is_open or not request.answered

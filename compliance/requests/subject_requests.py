@@ -135,14 +135,12 @@ class Request(Value):
     @property
     def answered(self) -> date | None:
         """The day of the refusal or the final reply. Until then, the deadline runs."""
-        return min(
-            (
-                event.day
-                for event in self.events
-                if event.step == "refused" or (event.step == "replied" and self._is_final(event))
-            ),
-            default=None,
-        )
+        return min((event.day for event in self.events if self._is_answer(event)), default=None)
+
+    @property
+    def is_queued(self) -> bool:
+        """Until the work is done and the subject has had an answer."""
+        return self.is_open or not self.answered
 
     @property
     def legal_deadline(self) -> date:
@@ -156,8 +154,10 @@ class Request(Value):
         """Whether a reply on that day could give the outcome. A hold is an outcome."""
         return self.completed.date() <= day if self.completed else self.status == "held"
 
-    def _is_final(self, reply: RequestEvent) -> bool:
-        return self.was_done_by(reply.day) if reply.final is None else reply.final
+    def _is_answer(self, event: RequestEvent) -> bool:
+        if event.step != "replied":
+            return event.step == "refused"
+        return self.was_done_by(event.day) if event.final is None else event.final
 
     @property
     def has_failing_store(self) -> bool:

@@ -1,4 +1,4 @@
-"""What all tables share. Each says in its `info` what erasure does to it."""
+"""The tables of compliance, each with what erasure does to it. Start with `sealed`, the types."""
 
 from datetime import UTC, datetime
 

@@ -97,13 +97,6 @@ class Cipher:
         nonce = os.urandom(_NONCE_BYTES)
         return self.heading(key) + _encoded(nonce + AESGCM(secret).encrypt(nonce, data, None))
 
-    def open_if_whole(self, sealed: str) -> bytes | None:
-        """For the ledger, whose verification names the entry that has lost its body."""
-        try:
-            return self.open(sealed)
-        except _DamagedError:
-            return None
-
     def open(self, sealed: str) -> bytes | None:
         """None if its key was destroyed, even if a later key has the same name."""
         key = self.open_name(sealed.rpartition(":")[0])
@@ -224,14 +217,26 @@ class SealedName(_Opaque[str]):
         return _CIPHERS[dialect].open_name(str(value)) if _is_sealed(value) else value
 
 
-class SealedText(_Opaque[str]):
-    impl = Text
-    cache_ok = True
+class _Payload(_Opaque[T]):
+    """Text or bytes. A `public` column seals only what is wrapped in `Under`."""
 
     def __init__(self, *, public: bool = False) -> None:
-        """A `public` column seals only what is wrapped in `Under`."""
         super().__init__()
         self.public = public
+
+    def _open(self, sealed: str, dialect: Dialect) -> bytes | None:
+        """The public one is the ledger's, whose verification names an entry that lost its body."""
+        try:
+            return _CIPHERS[dialect].open(sealed)
+        except _DamagedError:
+            if self.public:
+                return None
+            raise
+
+
+class SealedText(_Payload[str]):
+    impl = Text
+    cache_ok = True
 
     def process_bind_param(self, value: str | Under[str] | None, dialect: Dialect) -> str | None:
         if isinstance(value, Under):
@@ -241,19 +246,13 @@ class SealedText(_Opaque[str]):
     def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
         if not _is_sealed(value):
             return value
-        cipher = _CIPHERS[dialect]
-        data = cipher.open_if_whole(str(value)) if self.public else cipher.open(str(value))
+        data = self._open(str(value), dialect)
         return None if data is None else data.decode(errors="surrogatepass")
 
 
-class SealedBytes(_Opaque[bytes]):
+class SealedBytes(_Payload[bytes]):
     impl = LargeBinary
     cache_ok = True
-
-    def __init__(self, *, public: bool = False) -> None:
-        """A `public` column seals only what is wrapped in `Under`."""
-        super().__init__()
-        self.public = public
 
     def process_bind_param(
         self, value: bytes | Under[bytes] | None, dialect: Dialect
@@ -264,8 +263,7 @@ class SealedBytes(_Opaque[bytes]):
 
     def process_result_value(self, value: bytes | None, dialect: Dialect) -> bytes | None:
         if isinstance(value, bytes) and value.startswith(_MARK.encode()):
-            cipher, text = _CIPHERS[dialect], value.decode("latin-1")
-            return cipher.open_if_whole(text) if self.public else cipher.open(text)
+            return self._open(value.decode("latin-1"), dialect)
         return value
 
 

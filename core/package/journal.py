@@ -88,10 +88,8 @@ class Appender:
         """Never fails: without its index a segment is only slower to open."""
         with suppress(OSError):
             if self.size:
-                index = _encode(JournalRecord("", _NOTHING, self._contents.index().tobytes()))
-                summary = _encode(
-                    JournalRecord("", _NOTHING, _SPANS.dump_json(self._contents.spans))
-                )
+                parts = self._contents.index().tobytes(), _SPANS.dump_json(self._contents.spans)
+                index, summary = (_encode(JournalRecord("", _NOTHING, part)) for part in parts)
                 self.sync()  # the index must not reach the disk before what it lists
                 tail = _TAIL.pack(self.size, self.size + len(index), _CLOSED)
                 self._write(index + summary + tail)

@@ -58,8 +58,8 @@ def write(path: Path, entries: Iterator[Marker | Command]) -> tuple[FileRange, .
     return tuple(stretches)
 
 
-def read_markers(path: Path) -> list[Marker]:
-    return _decode(Marker, path.read_bytes())
+def read_markers(path: Path) -> Iterator[Marker]:
+    return iter(_decode(Marker, path.read_bytes()))
 
 
 def read_commands(path: Path, stretches: Iterable[FileRange]) -> Iterator[Command]:

@@ -84,9 +84,7 @@ class Snapshot:
                 yield Signal(times[first:last], values.reshape(rows, -1)[first:last])
 
     def markers(self) -> Iterator[Marker]:
-        yield from self._from_file(
-            MARKERS, -math.inf, math.inf, lambda path: iter(lists.read_markers(path))
-        )
+        yield from self._from_file(MARKERS, -math.inf, math.inf, lists.read_markers)
         for record in self._records(MARKERS, -math.inf, math.inf):
             yield from lists.decode(Marker, record.data)
 

@@ -126,16 +126,12 @@ class PolicyContract(Value):
 
     def targets(self, action: Array) -> Array:
         """Joint targets for actions of shape [..., actuators]."""
-        offset, scale = np.array(
-            [(actuator.offset, actuator.scale) for actuator in self.actuators]
-        ).T
+        offset, scale = self._offsets_and_scales()
         return np.asarray(offset + scale * action)
 
     def actions(self, targets: Array) -> Array:
         """The inverse of `targets`."""
-        offset, scale = np.array(
-            [(actuator.offset, actuator.scale) for actuator in self.actuators]
-        ).T
+        offset, scale = self._offsets_and_scales()
         return np.asarray((targets - offset) / scale)
 
     def read(self, source: Source, values: Array, orientation: Array | None = None) -> Array:
@@ -159,3 +155,6 @@ class PolicyContract(Value):
         for limit in self.fall_limits:
             standing &= channels[limit.channel][:, 0] > limit.floor
         return ~standing
+
+    def _offsets_and_scales(self) -> Array:
+        return np.array([(actuator.offset, actuator.scale) for actuator in self.actuators]).T

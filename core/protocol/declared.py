@@ -23,15 +23,19 @@ class DeclaredField:
     needs: frozenset[Purpose] = _NO_CONSENT  # one of these, besides what the message needs
 
 
-@dataclass(frozen=True)
 class DeclaredMessage:
     """A kind of message. Where it needs `train` or `statistics`, its job's purpose says which."""
 
-    needs: frozenset[Purpose]  # one of these
-    protection: str
-    items: tuple[DeclaredField, ...]
-    routine: bool = False  # an exact repeat is logged only once an hour
-    log_content: bool = True  # of a call; otherwise the log has only its kind and size
+    def __init__(
+        self,
+        needs: frozenset[Purpose],  # one of these
+        protection: str,
+        *items: DeclaredField,
+        routine: bool = False,  # an exact repeat is logged only once an hour
+        log_content: bool = True,  # of a call; otherwise the log has only its kind and size
+    ) -> None:
+        self.needs, self.protection, self.items = needs, protection, items
+        self.routine, self.log_content = routine, log_content
 
     def fields(self) -> set[str]:
         return {name for item in self.items for name in item.fields.split()}
@@ -56,193 +60,165 @@ MESSAGES: dict[str, DeclaredMessage] = {
     "Identity": DeclaredMessage(
         _NO_CONSENT,
         "None",
-        (
-            DeclaredField(
-                "robot signing_key wrapping_key signing_request", "the robot's name and public keys"
-            ),
+        DeclaredField(
+            "robot signing_key wrapping_key signing_request", "the robot's name and public keys"
         ),
     ),
     "Renewal": DeclaredMessage(
         _NO_CONSENT,
         "None",
-        (DeclaredField("", "that the robot renews its certificate"),),
+        DeclaredField("", "that the robot renews its certificate"),
         log_content=False,
         routine=True,
     ),
     "CheckIn": DeclaredMessage(
         _NO_CONSENT,
         _EXACT,
-        (
-            DeclaredField("", "that the robot is online, and its network address"),
-            DeclaredField("protocol", "the protocol number of the robot's software"),
-            DeclaredField(
-                "ready", "whether the robot is ready for a job, which shows when it charges"
-            ),
-            DeclaredField(
-                "folder.start folder.follows", "when the robot's service has started again"
-            ),
-            DeclaredField("folder.charges", _CHARGES),
-            DeclaredField("folder.erasures", "which erasures the robot has carried out"),
-            DeclaredField(
-                "folder.faults",
-                "which of Covey's own files were damaged or put back from a copy, and whether the "
-                "ledger was rewritten",
-            ),
-            DeclaredField("hindrance", "why the robot is not ready", _MONITORING),
-            DeclaredField(
-                "budget_tenths", "the tenths of its privacy budget that are left", _MONITORING
-            ),
-            DeclaredField(
-                "epsilon_left", "the most epsilon that an episode can still pay", _MONITORING
-            ),
+        DeclaredField("", "that the robot is online, and its network address"),
+        DeclaredField("protocol", "the protocol number of the robot's software"),
+        DeclaredField("ready", "whether the robot is ready for a job, which shows when it charges"),
+        DeclaredField("folder.start folder.follows", "when the robot's service has started again"),
+        DeclaredField("folder.charges", _CHARGES),
+        DeclaredField("folder.erasures", "which erasures the robot has carried out"),
+        DeclaredField(
+            "folder.faults",
+            "which of Covey's own files were damaged or put back from a copy, and whether the "
+            "ledger was rewritten",
+        ),
+        DeclaredField("hindrance", "why the robot is not ready", _MONITORING),
+        DeclaredField(
+            "budget_tenths", "the tenths of its privacy budget that are left", _MONITORING
+        ),
+        DeclaredField(
+            "epsilon_left", "the most epsilon that an episode can still pay", _MONITORING
         ),
         routine=True,
     ),
     "Download": DeclaredMessage(
         _NO_CONSENT,
         "None",
-        (DeclaredField("path offset", "which releases and ledger proofs the robot fetches"),),
+        DeclaredField("path offset", "which releases and ledger proofs the robot fetches"),
         routine=True,
     ),
     "Withdrawal": DeclaredMessage(
         _NO_CONSENT,
         "None",
-        (
-            DeclaredField(
-                "id purposes time signature", "which consent was withdrawn on the robot, and when"
-            ),
+        DeclaredField(
+            "id purposes time signature", "which consent was withdrawn on the robot, and when"
         ),
     ),
     "ErasureReceipt": DeclaredMessage(
         _NO_CONSENT,
         _EXACT,
-        (
-            DeclaredField(
-                "erasure signature held", "that the robot has erased its logs, or holds them"
-            ),
-            DeclaredField("episodes", "how many episodes an erasure removed"),
-            DeclaredField("clips", "which of the robot's clips may overlap a visitor's erasure"),
+        DeclaredField(
+            "erasure signature held", "that the robot has erased its logs, or holds them"
         ),
+        DeclaredField("episodes", "how many episodes an erasure removed"),
+        DeclaredField("clips", "which of the robot's clips may overlap a visitor's erasure"),
         log_content=False,
     ),
     "HealthReport": DeclaredMessage(
         _MONITORING,
         _EXACT,
-        (
-            DeclaredField(
-                "day policy_sha256 episodes successes falls",
-                "daily counts of episodes, successes and falls under each policy",
-            ),
-            DeclaredField("interventions", "daily counts of an operator's interventions"),
-            DeclaredField(
-                "failures.kind failures.episodes", "daily counts of each kind of failure"
-            ),
-            DeclaredField("energy_j", "the mean energy of a day's episodes"),
-            DeclaredField(
-                "shadow.policy_sha256 shadow.episodes shadow.steps shadow.agreed shadow.faults "
-                "shadow.closer shadow.further",
-                "daily shadow statistics: how often a second policy agreed with the running one, "
-                "failed, or was nearer to the operator",
-            ),
+        DeclaredField(
+            "day policy_sha256 episodes successes falls",
+            "daily counts of episodes, successes and falls under each policy",
+        ),
+        DeclaredField("interventions", "daily counts of an operator's interventions"),
+        DeclaredField("failures.kind failures.episodes", "daily counts of each kind of failure"),
+        DeclaredField("energy_j", "the mean energy of a day's episodes"),
+        DeclaredField(
+            "shadow.policy_sha256 shadow.episodes shadow.steps shadow.agreed shadow.faults "
+            "shadow.closer shadow.further",
+            "daily shadow statistics: how often a second policy agreed with the running one, "
+            "failed, or was nearer to the operator",
         ),
     ),
     "Incident": DeclaredMessage(
         _MONITORING,
         _EXACT,
-        (
-            DeclaredField(
-                "day policy_sha256 kind",
-                "safety incidents and reverted releases, sent as they happen",
-            ),
+        DeclaredField(
+            "day policy_sha256 kind",
+            "safety incidents and reverted releases, sent as they happen",
         ),
     ),
     "ClipOffer": DeclaredMessage(
-        _CLIPS, "None", (DeclaredField("sha256 size", "the hash and size of a clip"),), routine=True
+        _CLIPS, "None", DeclaredField("sha256 size", "the hash and size of a clip"), routine=True
     ),
     "Clip": DeclaredMessage(
         _CLIPS,
         "Redacted, and outside the epsilon",
-        (
-            DeclaredField(
-                "format kind priority also event_s event_row policy_sha256",
-                "the kind of event that a clip shows, and the policy that was running",
-            ),
-            DeclaredField("day dated", "the day"),
-            DeclaredField("region", "a coarse place"),
-            DeclaredField(
-                "channels telemetry",
-                "motion and sensor readings, the policy's actions and an operator's commands",
-            ),
-            DeclaredField("videos video_start_s", "redacted video"),
-            DeclaredField(
-                "terrain terrain_cell_m terrain_s", "terrain maps of the ground near the robot"
-            ),
-            DeclaredField(
-                "lines.time_s lines.source lines.text",
-                "the redacted text of commands and markers",
-            ),
-            DeclaredField("lines.text", "redacted transcripts of speech", _TRANSCRIPTS),
-            DeclaredField(
-                "redaction.video redaction.layers redaction.models", "how a clip was redacted"
-            ),
+        DeclaredField(
+            "format kind priority also event_s event_row policy_sha256",
+            "the kind of event that a clip shows, and the policy that was running",
+        ),
+        DeclaredField("day dated", "the day"),
+        DeclaredField("region", "a coarse place"),
+        DeclaredField(
+            "channels telemetry",
+            "motion and sensor readings, the policy's actions and an operator's commands",
+        ),
+        DeclaredField("videos video_start_s", "redacted video"),
+        DeclaredField(
+            "terrain terrain_cell_m terrain_s", "terrain maps of the ground near the robot"
+        ),
+        DeclaredField(
+            "lines.time_s lines.source lines.text",
+            "the redacted text of commands and markers",
+        ),
+        DeclaredField("lines.text", "redacted transcripts of speech", _TRANSCRIPTS),
+        DeclaredField(
+            "redaction.video redaction.layers redaction.models", "how a clip was redacted"
         ),
     ),
     "Polling": DeclaredMessage(
         JOB_PURPOSES,
         "None",
-        (
-            DeclaredField(
-                "route body timestamp signature", "when the robot is waiting for a job's messages"
-            ),
+        DeclaredField(
+            "route body timestamp signature", "when the robot is waiting for a job's messages"
         ),
         routine=True,
     ),
     "Charges": DeclaredMessage(
-        JOB_PURPOSES, "None", (DeclaredField("count start erasures", _CHARGES),), routine=True
+        JOB_PURPOSES, "None", DeclaredField("count start erasures", _CHARGES), routine=True
     ),
     "Ready": DeclaredMessage(
-        JOB_PURPOSES, "None", (DeclaredField("", "the readiness probes that the robot answered"),)
+        JOB_PURPOSES, "None", DeclaredField("", "the readiness probes that the robot answered")
     ),
     "Accepted": DeclaredMessage(
-        JOB_PURPOSES,
-        "None",
-        (DeclaredField("", "the runs and rounds that the robot took part in"),),
+        JOB_PURPOSES, "None", DeclaredField("", "the runs and rounds that the robot took part in")
     ),
     "Declined": DeclaredMessage(
         _NO_CONSENT,
         _EXACT,
-        (
-            DeclaredField("", "that the robot declines a job"),
-            DeclaredField("reason", "why the robot declines a job", _MONITORING),
-        ),
+        DeclaredField("", "that the robot declines a job"),
+        DeclaredField("reason", "why the robot declines a job", _MONITORING),
     ),
     "Keys": DeclaredMessage(
         JOB_PURPOSES,
         _SECURE_SUM,
-        (
-            DeclaredField(
-                "certificate.identity.robot certificate.identity.signing_key "
-                "certificate.identity.wrapping_key certificate.signature keys signature",
-                "the robot's name and keys for a secure sum, which its cohort also gets",
-            ),
+        DeclaredField(
+            "certificate.identity.robot certificate.identity.signing_key "
+            "certificate.identity.wrapping_key certificate.signature keys signature",
+            "the robot's name and keys for a secure sum, which its cohort also gets",
         ),
     ),
     "Boxes": DeclaredMessage(
         JOB_PURPOSES,
         _SECURE_SUM,
-        (DeclaredField("boxes", "encrypted shares of a secure sum's masks"),),
+        DeclaredField("boxes", "encrypted shares of a secure sum's masks"),
     ),
     "Revealed": DeclaredMessage(
-        JOB_PURPOSES, _SECURE_SUM, (DeclaredField("shares", "the shares that unmask a secure sum"),)
+        JOB_PURPOSES, _SECURE_SUM, DeclaredField("shares", "the shares that unmask a secure sum")
     ),
     "Masked": DeclaredMessage(
-        JOB_PURPOSES, "Differential privacy, under a secure sum", (DeclaredField("words", _UPDATE),)
+        JOB_PURPOSES, "Differential privacy, under a secure sum", DeclaredField("words", _UPDATE)
     ),
     "Contribution": DeclaredMessage(
         JOB_PURPOSES,
         "Differential privacy in `local` mode. The server sees it without noise in `central` "
         "mode, and in a run without privacy",
-        (DeclaredField("values", _UPDATE),),
+        DeclaredField("values", _UPDATE),
     ),
 }
 

@@ -2,9 +2,6 @@
 
 A field is annotated with its protobuf number, which never changes and is never used again. A field
 that may be None is `optional` there, and an integer is a `uint32` unless it names another type.
-
-To add a call, define its messages and its `Call` here, and run `make proto`. Then list its fields
-in `declared.py`, answer it in the server's `FleetGateway`, and send it with `Door.send`.
 """
 
 from collections.abc import Callable, Iterable

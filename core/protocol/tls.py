@@ -82,5 +82,5 @@ def authority_in(root_json: str | bytes) -> bytes | None:
 
 
 def _name_part(der: bytes, part: x509.ObjectIdentifier) -> str | None:
-    found = x509.load_der_x509_certificate(der).subject.get_attributes_for_oid(part)
-    return str(found[0].value) if found else None
+    attributes = x509.load_der_x509_certificate(der).subject.get_attributes_for_oid(part)
+    return str(attributes[0].value) if attributes else None

@@ -46,12 +46,12 @@ class Token:
             raise InputError("that is not a token of this Covey; get one with `covey fleet invite`")
         try:
             data = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "===")
-            body, parts, at = data[:-4], [], _LENGTHS.size
+            body, parts, offset = data[:-4], [], _LENGTHS.size
             if zlib.crc32(body).to_bytes(4) != data[-4:]:
                 raise ValueError
             for length in *_LENGTHS.unpack_from(body), _SECRET_BYTES:
-                parts.append(body[at : at + length])
-                at += length
+                parts.append(body[offset : offset + length])
+                offset += length
             address, authority, certificate, secret = parts
             split(address.decode())
             tls.expiry(authority), tls.expiry(certificate), tls.private_key(secret)

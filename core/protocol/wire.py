@@ -42,10 +42,8 @@ def decode(content: RecordDict, expected: Iterable[type[V]]) -> V:
         raise InputError("not a Covey message")
     if header.get("format") != FORMAT:
         raise InputError("a message of another format; upgrade Covey on both sides")
-    kind = next(
-        (candidate for candidate in expected if candidate.wire_name == header.get("kind")), None
-    )
-    text = header.get("fields")
+    name, text = header.get("kind"), header.get("fields")
+    kind = next((candidate for candidate in expected if candidate.wire_name == name), None)
     if kind is None or not isinstance(text, str) or len(text) > MAX_JSON_BYTES:
         raise InputError("a message of an unexpected kind or size")
     try:

@@ -1,4 +1,4 @@
-"""An exported release, and how to check it with no server.
+"""An exported release, and how to check it with no server. Start with `verify`.
 
 The file is a first line, four frames and the SHA-256 of all that. The frames are every root's
 metadata as a JSON list of strings, the targets metadata, the bundle, and its key or nothing.

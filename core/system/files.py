@@ -1,6 +1,7 @@
 """Files that survive a power cut, and errors that name the file."""
 
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -16,7 +17,7 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 
 from covey.core.errors import InputError
-from covey.core.system.temporary import clear_strays, temporary_file, temporary_folder
+from covey.core.system.temporary import clear_strays, shred_file, temporary_file, temporary_folder
 from covey.core.values import describe
 
 M = TypeVar("M", bound=BaseModel)
@@ -148,10 +149,8 @@ def remove(*paths: Path) -> None:
 def shred(*paths: Path) -> None:
     """Overwrite the files with zeros, and then remove them."""
     for path in paths:
-        with suppress(OSError), path.open("r+b", buffering=0) as file:  # it goes in any case
-            file.write(bytes(path.stat().st_size))
-            os.fsync(file.fileno())
-    remove(*paths)
+        shred_file(path, most_bytes=math.inf)
+    remove(*paths)  # for its sync of the folders
 
 
 def refuse_existing(out: Path) -> None:

@@ -50,7 +50,7 @@ def temporary_file(parent: Path) -> Iterator[tuple[Path, int]]:
         try:
             yield path, descriptor
         finally:
-            shred_small(path)
+            shred_file(path)
 
 
 def system_folder() -> Path:
@@ -98,10 +98,10 @@ def clear_strays(folder: Path) -> None:
             clear([path])
 
 
-def shred_small(path: Path) -> None:
-    """Delete a file, and first overwrite it if it is small enough to be a key."""
-    with suppress(OSError), path.open("r+b", buffering=0) as file:
-        if (size := os.fstat(file.fileno()).st_size) <= _SHREDDED_BYTES:
+def shred_file(path: Path, most_bytes: float = _SHREDDED_BYTES) -> None:
+    """Delete a file, and first overwrite it with zeros unless it is larger than `most_bytes`."""
+    with suppress(OSError), path.open("r+b", buffering=0) as file:  # it goes in any case
+        if (size := os.fstat(file.fileno()).st_size) <= most_bytes:
             file.write(bytes(size))
             os.fsync(file.fileno())
     path.unlink(missing_ok=True)
@@ -148,8 +148,7 @@ def _is_abandoned(path: Path) -> bool:
     try:
         if not locks.try_lock(descriptor, shared=True):
             return False
-        status = os.fstat(descriptor)
-        if not (path.is_symlink() or _has_contents(path, status)):
+        if not (path.is_symlink() or _has_contents(path, descriptor)):
             _delete(path)
             return False
     except OSError:
@@ -159,13 +158,13 @@ def _is_abandoned(path: Path) -> bool:
     return os.path.lexists(path)
 
 
-def _has_contents(path: Path, status: os.stat_result) -> bool:
-    return any(path.iterdir()) if path.is_dir() else status.st_size > 0
+def _has_contents(path: Path, descriptor: int) -> bool:
+    return any(path.iterdir()) if path.is_dir() else os.fstat(descriptor).st_size > 0
 
 
 def _delete(path: Path) -> None:
     if not path.is_dir():
-        shred_small(path)
+        shred_file(path)
         return
     shutil.rmtree(path, ignore_errors=True)  # another command may be clearing it too
     if path.exists():

@@ -1,13 +1,13 @@
 """A Merkle tree's head (RFC 6962), signed as a C2SP checkpoint."""
 
 import base64
-import binascii
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from covey.core.errors import RefusedError
 from covey.core.values import Bytes32, Value
@@ -26,9 +26,6 @@ class Checkpoint:
         """What is signed."""
         return f"{self.origin}\n{self.size}\n{base64.b64encode(self.root).decode()}\n".encode()
 
-    def signed(self, key: Ed25519PrivateKey) -> str:
-        return self.note(key.public_key().public_bytes_raw(), key.sign(self.text))
-
     def note(self, public_key: bytes, signature: bytes) -> str:
         blob = base64.b64encode(_key_id(self.origin, public_key) + signature).decode()
         return f"{self.text.decode()}\n{_DASH} {self.origin} {blob}\n"
@@ -37,18 +34,15 @@ class Checkpoint:
     def verified(cls, note: str, public_key: bytes) -> Self:
         """Signatures by other keys, such as a witness's, are ignored."""
         text, _, signatures = note.partition("\n\n")
-        try:
+        with suppress(InvalidSignature, ValueError):
             origin, size, root = text.split("\n")
+            key_id = _key_id(origin, public_key)
             for line in signatures.splitlines():
                 blob = base64.b64decode(line.rpartition(" ")[2], validate=True)
-                if line.startswith(f"{_DASH} {origin} ") and blob[:4] == _key_id(
-                    origin, public_key
-                ):
+                if line.startswith(f"{_DASH} {origin} ") and blob[:4] == key_id:
                     key = Ed25519PublicKey.from_public_bytes(public_key)
                     key.verify(blob[4:], f"{text}\n".encode())
                     return cls(origin, int(size), base64.b64decode(root, validate=True))
-        except (InvalidSignature, binascii.Error, ValueError):
-            pass
         raise RefusedError("the checkpoint is not signed by the ledger's key")
 
 

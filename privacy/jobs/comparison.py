@@ -80,7 +80,7 @@ def fewest_episodes(noise: float, repeats: int) -> int:
 
 
 @dataclass(frozen=True)
-class Measurement:
+class SumEstimates:
     """The estimates in a sum, without the policies' names."""
 
     episodes: Estimate
@@ -127,7 +127,7 @@ class Encoding:
 
     def read(
         self, total: Array, noise: float, scales: Scales, repeats: int = 1
-    ) -> Measurement | None:
+    ) -> SumEstimates | None:
         """`total` adds up `repeats` sums of the same episodes. None if noise drowns their count."""
         count, count_noise = float(total[-2:].sum()) / _COUNT, math.sqrt(2) * noise / _COUNT
         if count <= max(COUNT_SIGNIFICANCE * count_noise, 1.5 * repeats):
@@ -152,7 +152,7 @@ class Encoding:
         least = np.where(np.arange(len(caps)) < self.policies, 0.0, -math.inf)
         win_unit = math.sqrt(len(self.pairs)) / _WINS / 2
         capped = float(total[-1]) / _COUNT / count
-        return Measurement(
+        return SumEstimates(
             episodes=Estimate.around(episodes, estimates.Z * count_noise / repeats, 0),
             capped=Estimate.around(capped, estimates.Z * deviation / _COUNT, 0, 1),
             means=[
@@ -174,7 +174,7 @@ class Encoding:
 
     def expected(
         self, episodes: int, noise: float, scales: Scales, repeats: int
-    ) -> Measurement | None:
+    ) -> SumEstimates | None:
         """The intervals that such a sum would give, if each quantity had its typical size."""
         caps = self._caps(scales)
         values = (self.design @ scales.centres - self._offsets(scales)) / caps

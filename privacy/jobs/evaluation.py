@@ -30,9 +30,9 @@ from covey.privacy.jobs.comparison import (
     HEADROOM,
     Encoding,
     ErrorComparison,
-    Measurement,
     PairedDifference,
     PolicyError,
+    SumEstimates,
 )
 from covey.privacy.jobs.estimates import Estimate, half_width
 from covey.privacy.jobs.magnitudes import vote
@@ -223,7 +223,7 @@ class Evaluation(Job):
             return None
         return self._actions(inputs), targets.astype(float)
 
-    def _read(self, measurements: Sequence[Sum]) -> Measurement | None:
+    def _read(self, measurements: Sequence[Sum]) -> SumEstimates | None:
         if not measurements:
             return None
         pooled = add_sums(measurements)
@@ -256,7 +256,7 @@ class Evaluation(Job):
             by_policy.append(errors)
         return by_policy
 
-    def _named(self, measured: Measurement | None, joints: Sum | None) -> ErrorComparison:
+    def _named(self, measured: SumEstimates | None, joints: Sum | None) -> ErrorComparison:
         if measured is None:
             return ErrorComparison(
                 policies=tuple(
@@ -265,29 +265,23 @@ class Evaluation(Job):
                 problem="too few episodes took part to tell anything from the noise",
             )
         count, too_many_capped = len(self.names), measured.too_many_capped
-        by_joint = (
-            self._by_joint(joints, measured.episodes) if joints and not too_many_capped else None
-        )
+        means = [None if too_many_capped else mean for mean in measured.means]
+        by_joint: Sequence[dict[str, Estimate] | None] = [None] * count
+        if joints and not too_many_capped:
+            by_joint = self._by_joint(joints, measured.episodes)
         policies = [
-            PolicyError(
-                name=name,
-                sha256=sha256,
-                error=None if too_many_capped else mean,
-                joints=by_joint[index] if by_joint else None,
-            )
-            for index, ((name, sha256), mean) in enumerate(
-                zip(self.names, measured.means, strict=False)
-            )
+            PolicyError(name=name, sha256=sha256, error=means[index], joints=by_joint[index])
+            for index, (name, sha256) in enumerate(self.names)
         ]
         pairs = [
             PairedDifference(
                 first=policies[first].name,
                 second=policies[second].name,
-                difference=None if too_many_capped else difference,
+                difference=difference,
                 wins=wins,
             )
             for (first, second), difference, wins in zip(
-                self.encoding.pairs, measured.means[count:], measured.wins, strict=True
+                self.encoding.pairs, means[count:], measured.wins, strict=True
             )
         ]
         problem = (

@@ -38,9 +38,8 @@ def erase(fleet: Fleet, name: str) -> None:
             history = decisions.history(ledger.connection, request.subject)
             if granted := history.grants(fleet.clock.now()):  # 0.1.0 took grants meanwhile
                 decisions.withdraw(ledger, request.subject, *granted)
-            decisions.lift(
-                ledger, request.subject, filing.reason(request)
-            )  # its entry is erased too
+            # Before the stores erase, so that its ledger entry goes too.
+            decisions.lift(ledger, request.subject, filing.reason(request))
     steps = {store.name: partial(_erase_store, fleet, name, store) for store in stores.every(fleet)}
     steps[erasure_rules.STRAYS] = partial(_erase_strays, fleet, name)
     steps[erasure_rules.BACKUP_KEYS] = partial(_erase_backups, fleet, name)

@@ -92,19 +92,16 @@ def of(
         by_clips = any(days.touches(clip.robot, clip.day) for clip in lineage.clips)
         roles = _roles(uses, lineage)
         if their_runs or by_clips or roles:
-            affected.append(
-                AffectedRelease.model_validate(
-                    compose(run.privacy for run in their_runs).model_dump(include=_BOUND)
-                    | {
-                        "version": row.version,
-                        "runs": their_runs,
-                        "by_clips": by_clips,
-                        "by_public_episodes": roles,
-                        "gated_by_clips": row.manifest["gated_by_clips"],
-                        "revoked": row.revoked is not None,
-                    }
-                )
+            release = AffectedRelease(
+                version=row.version,
+                runs=tuple(their_runs),
+                by_clips=by_clips,
+                by_public_episodes=tuple(roles),
+                gated_by_clips=row.manifest["gated_by_clips"],
+                revoked=row.revoked is not None,
+                **compose(run.privacy for run in their_runs).model_dump(include=_BOUND),
             )
+            affected.append(release)
     return AffectedModels(
         runs=tuple(joined.values()),
         releases=tuple(affected),

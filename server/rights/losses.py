@@ -30,11 +30,10 @@ def replay(fleet: Fleet, ledger: Ledger, later: range) -> list[str]:
         select(*entries.c["position", "kind"]).where(is_later)
     ):
         positions[kind].add(position)
-    known = set(connection.scalars(select(releases.c.version)))
-    versions = set(range(1, journal.counters(fleet).release + 1))
+    newest = max(connection.scalars(select(releases.c.version)), default=0)
     lost = {
         "exports": bool(positions[recipients.EXPORTED] - recipients.replay(ledger)),
-        "releases": sorted(version for version in versions if version > max(known, default=0)),
+        "releases": list(range(newest + 1, journal.counters(fleet).release + 1)),
     }
     if any(lost.values()):
         ledger.append(_LOST, **lost)

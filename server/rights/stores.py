@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, Row, Table, func, select
 
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import records
-from covey.compliance.requests.erasable import ErasableStore, ErasureTarget, SubjectData
+from covey.compliance.requests.erasable import ErasableStore, ErasureTarget, Items
 from covey.compliance.tables.erasure import shifts
 from covey.compliance.tables.ledger import entries
 from covey.core.system.files import remove
@@ -33,7 +32,9 @@ def every(fleet: Fleet) -> Iterator[ErasableStore]:
     yield ErasableStore(
         erasure_rules.OBJECT_KINDS[erasure_rules.PUBLIC], _find_public, erase_objects
     )
-    yield ErasableStore("unfinished uploads", partial(_find_uploads, fleet), _erase_files)
+    yield ErasableStore(
+        "unfinished uploads", partial(_find_uploads, fleet), lambda _, __, going: remove(*going)
+    )
     for table in erasure_rules.tables("subject", "day", "robot"):
         name = table.name.replace("_", " ")
         yield ErasableStore(name, partial(_find_rows, table), partial(_erase_rows, table, fleet))
@@ -44,68 +45,51 @@ def every(fleet: Fleet) -> Iterator[ErasableStore]:
 
 def count(fleet: Fleet, connection: Connection, target: ErasureTarget) -> dict[str, int]:
     """How many of the target's items each store would erase."""
-    return {store.name: len(store.find(connection, target).going) for store in every(fleet)}
+    return {store.name: len(store.contents(connection, target)[0]) for store in every(fleet)}
 
 
-def _their_clips(connection: Connection, target: ErasureTarget) -> dict[ClipId, bool]:
-    """Each with whether a hold keeps it."""
-    clips, columns = {}, select(clips_table.c.sha256, clips_table.c.covers)
+def _find_clips(connection: Connection, target: ErasureTarget) -> Items:
+    columns = select(clips_table.c.sha256, clips_table.c.covers)
     for robot in target.robots:
         for name, day in connection.execute(columns.filter_by(robot=robot)):
             whole_day = target.owned.touches(robot, day) or target.lost.touches(robot, day)
             if whole_day or (robot, name) in target.named:
-                clips[ClipId(robot, name)] = target.held.touches(robot, day)
-    return clips
-
-
-def _find_clips(connection: Connection, target: ErasureTarget) -> SubjectData:
-    data = SubjectData()
-    for clip, held in _their_clips(connection, target).items():
-        data.add(clip, held=held)
-    return data
+                yield ClipId(robot, name), target.held.touches(robot, day)
 
 
 def _erase_clips(fleet: Fleet, ledger: Ledger, _: ErasureTarget, going: Sequence[ClipId]) -> None:
     inventory.drop(fleet, ledger.connection, going)
 
 
-def _find_derived(kind: str, connection: Connection, target: ErasureTarget) -> SubjectData:
+def _find_derived(kind: str, connection: Connection, target: ErasureTarget) -> Items:
     """An object goes with any of its clips, and is held if a hold keeps all of theirs in it."""
-    data, clips = SubjectData(), _their_clips(connection, target)
+    clips = dict(_find_clips(connection, target))
     free = [clip for clip, held in clips.items() if not held]
     going = encrypted_objects.made_from(connection, free)
     kept = encrypted_objects.made_from(connection, clips.keys() - free)
     for name in sorted(going | kept):
         if name.startswith(f"{kind}/"):
-            data.add(name, held=name not in going)
-    return data
+            yield name, name not in going
 
 
-def _find_public(connection: Connection, target: ErasureTarget) -> SubjectData:
-    data, on_hold = SubjectData(), public.subjects_on_hold(connection)
+def _find_public(connection: Connection, target: ErasureTarget) -> Items:
+    on_hold = public.subjects_on_hold(connection)
     for episode in public.of_subject(connection, target.subject):
-        data.add(episode.holding, held=not on_hold.isdisjoint(episode.subjects))
-    return data
+        yield episode.holding, not on_hold.isdisjoint(episode.subjects)
 
 
 def _erase_objects(fleet: Fleet, ledger: Ledger, _: ErasureTarget, going: Sequence[str]) -> None:
     encrypted_objects.drop(fleet, ledger.connection, going)
 
 
-def _find_uploads(fleet: Fleet, _: Connection, target: ErasureTarget) -> SubjectData:
+def _find_uploads(fleet: Fleet, _: Connection, target: ErasureTarget) -> Items:
     """A part has no date. If it is someone else's, the robot sends it again."""
-    return SubjectData(
-        [part for robot in target.robots for part in uploads.parts(fleet.path, robot)]
-    )
+    return [(part, False) for robot in target.robots for part in uploads.parts(fleet.path, robot)]
 
 
-def _erase_files(_: Ledger, _target: ErasureTarget, going: Sequence[Path]) -> None:
-    remove(*going)
-
-
-def _find_rows(table: Table, connection: Connection, target: ErasureTarget) -> SubjectData:
+def _find_rows(table: Table, connection: Connection, target: ErasureTarget) -> Items:
     """Each row is named by the columns that its rule goes by."""
-    rule, data = erasure_rules.rule_for(table), SubjectData()
+    rule = erasure_rules.rule_for(table)
     keys = {"subject": ["subject"], "day": ["robot", "day"], "robot": ["robot"]}[rule]
     columns = [table.c[key] for key in keys]
     owners = filter(None, [target.subject]) if rule == "subject" else target.owned.periods
@@ -113,8 +97,7 @@ def _find_rows(table: Table, connection: Connection, target: ErasureTarget) -> S
     for *key, rows in connection.execute(query):
         if rule != "day" or target.owned.touches(*key):
             held = target.held.touches(*key) if rule == "day" else bool(target.holds)
-            data.add(tuple(zip(keys, key, strict=True)), held=held, count=rows)
-    return data
+            yield from [(tuple(zip(keys, key, strict=True)), held)] * rows
 
 
 def _erase_rows(
@@ -126,17 +109,15 @@ def _erase_rows(
         ledger.connection.execute(table.delete().filter_by(**dict(key)))
 
 
-def _find_check_ins(connection: Connection, target: ErasureTarget) -> SubjectData:
+def _find_check_ins(connection: Connection, target: ErasureTarget) -> Items:
     """The hours of their days. That the robot is online is no one's in particular."""
-    data = SubjectData()
     for row in _check_ins(connection, target):
         for day in map(date.fromisoformat, row.ready_hours):
             if target.owned.touches(row.robot, day):
-                data.add((row.robot, str(day)), held=target.held.touches(row.robot, day))
+                yield (row.robot, str(day)), target.held.touches(row.robot, day)
         has_status = row.hindrance or row.budget_tenths is not None
         if has_status and target.owned.touches(row.robot, row.time.date()):
-            data.add((row.robot, "latest"), held=False)
-    return data
+            yield (row.robot, "latest"), False
 
 
 def _erase_check_ins(ledger: Ledger, target: ErasureTarget, going: Sequence[Any]) -> None:
@@ -152,9 +133,9 @@ def _check_ins(connection: Connection, target: ErasureTarget) -> Sequence[Row[An
     return connection.execute(query).all()
 
 
-def _find_invitations(connection: Connection, target: ErasureTarget) -> SubjectData:
+def _find_invitations(connection: Connection, target: ErasureTarget) -> Items:
     rows = connection.execute(select(invitations).filter_by(used_by=None))
-    return SubjectData([row.robot for row in rows if target.subject in row.placement["subjects"]])
+    return [(row.robot, False) for row in rows if target.subject in row.placement["subjects"]]
 
 
 def _erase_invitations(
@@ -164,11 +145,10 @@ def _erase_invitations(
     ledger.connection.execute(invitations.delete().where(invitations.c.robot.in_(going)))
 
 
-def _find_bodies(connection: Connection, target: ErasureTarget) -> SubjectData:
+def _find_bodies(connection: Connection, target: ErasureTarget) -> Items:
     """Under a hold they all stay, since they say what happened to the held data."""
     query = select(entries.c.position).where(entries.c.subject.in_(target.spellings))
-    positions = list(connection.scalars(query))
-    return SubjectData(held=len(positions)) if target.holds else SubjectData(positions)
+    return [(position, bool(target.holds)) for position in connection.scalars(query)]
 
 
 def _erase_bodies(ledger: Ledger, target: ErasureTarget, _going: Sequence[int]) -> None:

@@ -49,7 +49,7 @@ _CLOCKS_S = 3600.0  # added to a message's life, so that a robot's clock cannot 
 class _Node:
     id: int
     connection: int = 0
-    asked: Message | None = None  # without its content
+    request: Message | None = None  # without its content
     mail: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -100,7 +100,7 @@ class SuperLink(PollingGrid):
     def forget(self, nodes: Iterable[int]) -> None:
         with self._lock:
             for node in nodes:
-                self._drop_question(self._by_id[node])
+                self._drop_request(self._by_id[node])
 
     def get_node_ids(self) -> list[int]:
         return list(self._state.get_nodes(self.run.run_id))
@@ -109,14 +109,14 @@ class SuperLink(PollingGrid):
         names = []
         with self._lock, no_object_id_recompute():
             for message in messages:
-                self._drop_question(node := self._by_id[message.metadata.dst_node_id])
+                self._drop_request(node := self._by_id[message.metadata.dst_node_id])
                 message.metadata.ttl += _CLOCKS_S
                 grid.name(message, name := message.object_id)
                 objects = get_all_nested_objects(message)
                 for missing in self._objects.preregister(self.run.run_id, get_object_tree(message)):
                     self._objects.put(missing, objects[missing].deflate())
-                node.asked, self._by_message[name] = remove_content_from_message(message), node
-                self._state.store_message_ins(node.asked)
+                node.request, self._by_message[name] = remove_content_from_message(message), node
+                self._state.store_message_ins(node.request)
                 if self._loop:
                     self._loop.call_soon_threadsafe(node.mail.set)
                 names.append(name)
@@ -127,14 +127,14 @@ class SuperLink(PollingGrid):
         for name in message_ids:
             with self._lock:
                 node = self._by_message.get(name)
-                if not (node and (asked := node.asked) and (whole := self._whole_reply(node))):
+                if not (node and (request := node.request) and (whole := self._whole_reply(node))):
                     continue
-                self._drop_question(node)
+                self._drop_request(node)
             try:
                 reply: Any = inflate_object_from_contents(*whole)
-                reply = Message(reply.content, reply_to=asked)
+                reply = Message(reply.content, reply_to=request)
             except Exception:  # an error, or anything at all that a robot made up
-                reply = Message(Error(0), reply_to=asked)
+                reply = Message(Error(0), reply_to=request)
             yield reply
 
     def send_and_receive(
@@ -192,48 +192,46 @@ class SuperLink(PollingGrid):
             (message,), (tree,) = request.messages_list, request.message_object_trees
         except (DecodeError, ValueError):
             raise RefusedError("a push holds one reply") from None
-        says = message.metadata
-        if (says.src_node_id, says.dst_node_id) != (node.id, SERVER_NODE):
+        metadata = message.metadata
+        if (metadata.src_node_id, metadata.dst_node_id) != (node.id, SERVER_NODE):
             raise RefusedError("a robot speaks only for itself, and only to the server")
-        if self._by_message.get(says.reply_to_message_id) is not node:
+        if self._by_message.get(metadata.reply_to_message_id) is not node:
             raise RefusedError("no such message waits for this robot's reply")
-        if (
-            tree.object_id != says.message_id
-            or len(list(iterate_object_tree(tree))) > routes.MAX_OBJECTS
-        ):
+        objects = list(iterate_object_tree(tree))
+        if tree.object_id != metadata.message_id or len(objects) > routes.MAX_OBJECTS:
             raise RefusedError(f"a reply is one tree of {routes.MAX_OBJECTS} objects at most")
 
     def _offer_again(self, node: _Node) -> bool:
         """A node that pulls is working on nothing, so what it has not answered never reached it."""
         with self._lock:
-            if node.asked is None or self._whole_reply(node):
+            if node.request is None or self._whole_reply(node):
                 return False
-            self._drop_reply(node.asked.metadata.message_id)
-            node.asked.metadata.delivered_at = ""
+            self._drop_reply(node.request.metadata.message_id)
+            node.request.metadata.delivered_at = ""
             return True
 
     def _whole_reply(self, node: _Node) -> tuple[str, dict[str, bytes]] | None:
         with self._state.lock:
             replies = self._state.message_ins_id_to_message_res_id
-            name = node.asked and replies.get(node.asked.metadata.message_id)
+            name = node.request and replies.get(node.request.metadata.message_id)
             if not name or name not in self._objects:
                 return None
             tree = iterate_object_tree(self._objects.get_object_tree(name))
             contents = {node.object_id: self._objects.get(node.object_id) for node in tree}
         return (name, contents) if all(contents.values()) else None
 
-    def _drop_reply(self, asked: str) -> None:
+    def _drop_reply(self, request_id: str) -> None:
         with self._state.lock:
-            if name := self._state.message_ins_id_to_message_res_id.pop(asked, None):
+            if name := self._state.message_ins_id_to_message_res_id.pop(request_id, None):
                 self._state.message_res_store.pop(name, None)
                 self._objects.delete(name)
 
-    def _drop_question(self, node: _Node) -> None:
-        if node.asked:
-            self._drop_reply(name := node.asked.metadata.message_id)
+    def _drop_request(self, node: _Node) -> None:
+        if node.request:
+            self._drop_reply(name := node.request.metadata.message_id)
             self._state.delete_messages({name})
             self._objects.delete(name)
-            node.asked = None
+            node.request = None
             del self._by_message[name]
 
     def _node(self, key: str) -> _Node:

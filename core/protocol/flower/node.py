@@ -68,16 +68,11 @@ class SuperNode:
         mail = self._call(routes.PULL, request, fleet_pb2.PullMessagesResponse)
         if not mail.messages_list:
             return None
-        tree, run, contents = (
-            mail.message_object_trees[0],
-            mail.messages_list[0].metadata.run_id,
-            {},
-        )
-        if (
-            len(names := {node.object_id for node in iterate_object_tree(tree)})
-            > routes.MAX_OBJECTS
-        ):
+        tree, run = mail.message_object_trees[0], mail.messages_list[0].metadata.run_id
+        names = {node.object_id for node in iterate_object_tree(tree)}
+        if len(names) > routes.MAX_OBJECTS:
             raise InputError(f"a message has more than {routes.MAX_OBJECTS} objects")
+        contents = {}
         for name in names:
             pull = message_pb2.PullObjectRequest(node=self._node, run_id=run, object_id=name)
             pulled = self._call(routes.PULL_OBJECT, pull, message_pb2.PullObjectResponse)

@@ -1,4 +1,4 @@
-"""The gateway's messages as protobuf. `generate.py` writes the other files in this package."""
+"""The gateway's messages as protobuf. Start here: `make proto` writes the package's other files."""
 
 import os
 from typing import Any, TypeVar

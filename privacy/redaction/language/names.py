@@ -13,6 +13,7 @@ from presidio_analyzer.nlp_engine import NoOpNlpEngine
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from covey.core.errors import InputError
+from covey.core.runtime import session_options
 from covey.privacy.redaction.language.vocabulary import built_in
 
 # Presidio's patterns take quadratic time, and one that times out is skipped. So text goes in parts.
@@ -51,9 +52,6 @@ class Analyzer:
 
 class _Names(EntityRecognizer):
     def __init__(self, folder: Path) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.log_severity_level = 4  # errors are raised, not printed
         try:
             config = json.loads((folder / "config.json").read_bytes())
             self._columns = {
@@ -63,7 +61,7 @@ class _Names(EntityRecognizer):
             self._tokenizer = BertWordPieceTokenizer(str(folder / "vocab.txt"), lowercase=True)
             self._tokenizer.enable_truncation(config["max_position_embeddings"], stride=32)
             self._session = onnxruntime.InferenceSession(
-                folder / "model.onnx", options, ["CPUExecutionProvider"]
+                folder / "model.onnx", session_options(), ["CPUExecutionProvider"]
             )
         except Exception as error:  # the errors of the native parts share no base class
             raise InputError(

@@ -13,6 +13,7 @@ import numpy as np
 import onnxruntime
 
 from covey.core.errors import InputError
+from covey.core.runtime import session_options
 from covey.core.values import Array
 
 STRIDE = 32
@@ -78,9 +79,7 @@ class Text:
 
 class _Network:
     def __init__(self, path: Path, threads: int, *, ranks: list[int]) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 4  # errors are raised, not printed
+        options = session_options(threads)
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._path, self._ranks = path, ranks
         try:

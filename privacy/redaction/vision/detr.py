@@ -33,23 +33,23 @@ class Detr(nn.Module):
         mean, deviation = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, DEVIATION))
         grid = self.backbone((picture - mean) / deviation)
         place = positions(grid[0, 0])
-        seen = grid.flatten(2)[0].T
+        encoded = grid.flatten(2)[0].T
         for layer in range(LAYERS):
             name = f"model.encoder.layers.{layer}."
-            seen = self.attend(name + "self_attn", seen, place, seen, place)
-            seen = self.feed_forward(name, seen)
+            encoded = self.attend(name + "self_attn", encoded, place, encoded, place)
+            encoded = self.feed_forward(name, encoded)
         query = self.weights["model.query_position_embeddings.weight"]
-        found = torch.zeros_like(query)
+        decoded = torch.zeros_like(query)
         for layer in range(LAYERS):
             name = f"model.decoder.layers.{layer}."
-            found = self.attend(name + "self_attn", found, query, found, query)
-            found = self.attend(name + "encoder_attn", found, query, seen, place)
-            found = self.feed_forward(name, found)
-        box = found = self.normalise("model.decoder.layernorm", found)
+            decoded = self.attend(name + "self_attn", decoded, query, decoded, query)
+            decoded = self.attend(name + "encoder_attn", decoded, query, encoded, place)
+            decoded = self.feed_forward(name, decoded)
+        box = decoded = self.normalise("model.decoder.layernorm", decoded)
         for layer in range(2):
             box = self.linear(f"bbox_predictor.layers.{layer}", box).relu()
         box = self.linear("bbox_predictor.layers.2", box).sigmoid()
-        return self.linear("class_labels_classifier", found).softmax(-1), box
+        return self.linear("class_labels_classifier", decoded).softmax(-1), box
 
     def backbone(self, x: Tensor) -> Tensor:
         x = functional.max_pool2d(self.convolve("conv1", "bn1", x, 2).relu(), 3, 2, 1)

@@ -22,11 +22,12 @@ from covey.core.protocol.gateway import (
     Orders,
     Period,
 )
-from covey.core.protocol.rpc import gateway_pb2, generate
+from covey.core.protocol.rpc import gateway_pb2
 from covey.privacy.dp import messages as session
 from covey.privacy.secure_sum import messages as secure_sum
 from covey.server.service.fleet_gateway import FleetGateway
 from tests.support import MORNING, over_the_wire
+from tools.generate_proto import proto_text
 
 FOLDER = Path("covey/core/protocol/rpc")
 TIMES = st.none() | st.just(MORNING)
@@ -68,7 +69,7 @@ def test_the_calls_keep_the_names_that_robots_have_logged():
 
 def test_the_generated_files_are_current(request, tmp_path):
     root = request.config.rootpath / ".typing"
-    assert (root / FOLDER / "gateway.proto").read_text() == generate.proto_text(), "run make proto"
+    assert (root / FOLDER / "gateway.proto").read_text() == proto_text(), "run make proto"
     outputs = f"--python_out={tmp_path}", f"--grpc_python_out={tmp_path}"
     protoc = sys.executable, "-m", "grpc_tools.protoc", "-I.", *outputs, FOLDER / "gateway.proto"
     subprocess.run(protoc, check=True, cwd=root)

@@ -1,6 +1,6 @@
 """Writes gateway.proto from the calls in `core.protocol.gateway`, with their comments.
 
-`make proto` runs it as a script, so that it works without the compiled files, and then runs protoc.
+`make proto` runs it, and then protoc.
 """
 
 import inspect
@@ -102,4 +102,4 @@ def _type_name(kind: type) -> str:
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("gateway.proto").write_text(proto_text())
+    (Path(gateway.__file__).parent / "rpc" / "gateway.proto").write_text(proto_text())
