@@ -8,10 +8,12 @@ import pytest
 from covey.core.system import files, temporary
 
 COMMAND = """
-import sys, time
+import sys, time, typer
 from pathlib import Path
 from covey.cli import main
 from covey.core.system.temporary import temporary_folder
+
+main.app = typer.Typer()
 
 @main.app.command()
 def wait(parent: Path, linked_from: Path):
@@ -28,7 +30,7 @@ main.main()
 def waiting_command(tmp_path):
     for name in "out", "vault":
         (tmp_path / name).mkdir()
-    line = [sys.executable, "-c", COMMAND, "wait", tmp_path / "out", tmp_path / "vault"]
+    line = [sys.executable, "-c", COMMAND, tmp_path / "out", tmp_path / "vault"]
     with subprocess.Popen(line, stdout=subprocess.PIPE) as command:
         try:
             command.stdout.readline()
