@@ -1,0 +1,1 @@
+"""Cut and redact the clip around an event. Start with `extract`."""

@@ -1,0 +1,1 @@
+"""The episodes and privacy budget that a robot keeps, and for how long. Start with `episodes`."""

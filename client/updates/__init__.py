@@ -1,0 +1,1 @@
+"""Fetch, verify, install and revert releases. Start with `updater`."""
