@@ -1,6 +1,5 @@
 """The `covey` command. A command's module is loaded only when it is used, so help is quick."""
 
-import inspect
 import io
 import os
 import signal
@@ -16,88 +15,76 @@ import typer
 from typer.core import TyperGroup
 
 from covey.cli.shared.options import with_ray_address
-from covey.cli.shared.output import tell
+from covey.cli.shared.output import notify
 from covey.cli.shared.target import refuse_servers
 from covey.core.errors import InputError, RefusedError
 
-# For each name, what to load and its summary. That is a Typer, a function, or a module of
-# operations whose commands are all derived.
+# For each name, what to load and its summary. That is a Typer or a function in this package, or the
+# name of a module of operations whose commands are all derived.
 SECTIONS = {
     "Try it": {
-        "demo": ("cli.try_it.demo:demo", "Run the whole loop on a virtual fleet."),
-        "simulate": ("cli.try_it.simulate:simulate", "Train on a virtual fleet."),
-        "sweep": ("cli.try_it.sweep:sweep", "Compare settings over many simulated runs."),
-        "sim": ("cli.try_it.sim:app", "Work with a simulated robot."),
+        "demo": ("try_it.demo:demo", "Run the whole loop on a virtual fleet."),
+        "simulate": ("try_it.simulate:simulate", "Train on a virtual fleet."),
+        "sweep": ("try_it.sweep:sweep", "Compare settings over many simulated runs."),
+        "sim": ("try_it.sim:app", "Work with a simulated robot."),
     },
     "Set up a fleet": {
-        "init": ("cli.setup.server:init", "Create a fleet directory."),
-        "policy": ("cli.setup.policy:app", "Bring your own policy."),
-        "serve": ("cli.setup.server:serve", "Run the server."),
-        "fleet": ("cli.setup.fleet:app", "Invite, list, move, isolate, revoke and retire robots."),
-        "user": ("server.api.operations.users", "Manage who may use the console and its API."),
-        "doctor": ("cli.setup.server:doctor", "Check a fleet's or a robot's setup."),
-        "alerts": ("cli.setup.alerts:alerts", "Show the alerts."),
-        "backup": ("cli.setup.backup:backup", "Back a fleet up."),
-        "restore": ("cli.setup.backup:restore", "Restore a backup, or rehearse that."),
+        "init": ("setup.server:init", "Create a fleet directory."),
+        "policy": ("setup.policy:app", "Bring your own policy."),
+        "serve": ("setup.server:serve", "Run the server."),
+        "fleet": ("setup.fleet:app", "Invite, list, move, isolate, revoke and retire robots."),
+        "user": ("users", "Manage who may use the console and its API."),
+        "doctor": ("setup.server:doctor", "Check a fleet's or a robot's setup."),
+        "alerts": ("setup.alerts:alerts", "Show the alerts."),
+        "backup": ("setup.backup:back_up", "Back a fleet up."),
+        "restore": ("setup.backup:restore", "Restore a backup, or rehearse that."),
     },
     "On the robot": {
-        "robot": (
-            "cli.on_robot.robot:app",
-            "Enrol a robot, run its service, and see what it does.",
-        ),
-        "models": ("cli.logs_and_clips.redact:models_app", "Get the models that redaction needs."),
+        "robot": ("on_robot.robot:app", "Enrol a robot, run its service, and see what it does."),
+        "models": ("logs_and_clips.redact:models_app", "Get the models that redaction needs."),
     },
     "Logs and clips": {
-        "inspect": ("cli.logs_and_clips.logs:inspect", "Show what a log holds."),
-        "import": ("cli.logs_and_clips.logs:import_log", "Turn a log into a package."),
+        "inspect": ("logs_and_clips.logs:inspect", "Show what a log holds."),
+        "import": ("logs_and_clips.logs:import_log", "Turn a log into a package."),
         "events": (
-            "cli.logs_and_clips.events:events",
+            "logs_and_clips.logs:events",
             "Find falls, collisions and other events in a log.",
         ),
-        "redact": ("cli.logs_and_clips.redact:redact", "Mask video, pictures, speech or text."),
-        "clips": ("cli.logs_and_clips.clips:app", "Look at the clips that robots sent."),
+        "redact": ("logs_and_clips.redact:redact", "Mask video, pictures, speech or text."),
+        "clips": ("logs_and_clips.clips:app", "Look at the clips that robots sent."),
         "replay": (
-            "cli.logs_and_clips.replay:replay",
+            "logs_and_clips.replay:replay",
             "Replay a clip in simulation, and fit its physics.",
         ),
-        "identify": (
-            "cli.logs_and_clips.identify:identify",
-            "Fit a model of the actuators to a log.",
-        ),
-        "dataset": ("cli.logs_and_clips.clips:dataset_app", "Build and export datasets of clips."),
-        "public": (
-            "cli.logs_and_clips.public:app",
-            "Your own demonstrations, which need no privacy.",
-        ),
+        "identify": ("logs_and_clips.logs:identify", "Fit a model of the actuators to a log."),
+        "dataset": ("logs_and_clips.clips:dataset_app", "Build and export datasets of clips."),
+        "public": ("logs_and_clips.public:app", "Your own demonstrations, which need no privacy."),
     },
     "Train": {
-        "train": ("cli.training.train:app", "Train on the real fleet."),
-        "refine": ("cli.training.refine:refine", "Train in simulation, in the clips' conditions."),
-        "ask": ("cli.training.jobs:ask", "Give a private statistic of the robots' episodes."),
+        "train": ("training.train:app", "Train on the real fleet."),
+        "refine": ("training.refine:refine", "Train in simulation, in the clips' conditions."),
+        "ask": ("training.jobs:ask", "Give a private statistic of the robots' episodes."),
     },
     "Validate": {
         "evaluate": (
-            "cli.training.jobs:evaluate",
+            "training.jobs:evaluate",
             "Compare policies on the robots' episodes, privately.",
         ),
-        "validate": ("cli.validation.validate:validate", "Judge a policy by the gates."),
-        "dossier": ("cli.validation.dossier:app", "Read the evidence of past validations."),
+        "validate": ("validation.validate:validate", "Judge a policy by the gates."),
+        "dossier": ("validation.dossier:app", "Read the evidence of past validations."),
     },
     "Release": {
-        "release": ("cli.releases.release:app", "Sign policies, and look after the keys."),
-        "rollout": ("cli.releases.rollout:app", "Roll a release out in stages."),
+        "release": ("releases.release:app", "Sign policies, and look after the keys."),
+        "rollout": ("releases.rollout:app", "Roll a release out in stages."),
     },
     "Privacy and compliance": {
-        "consent": ("cli.compliance.consent:app", "Record what data subjects agree to."),
-        "subject": ("cli.compliance.subject:app", "The people whose data the fleet holds."),
-        "erasure": (
-            "cli.compliance.erasure:app",
-            "Subjects' requests: erasure, access, restriction.",
-        ),
-        "hold": ("server.api.operations.holds", "Legal holds: keep data, and use none of it."),
-        "ledger": ("cli.compliance.ledger:app", "Export and verify the ledger."),
-        "report": ("cli.compliance.report:app", "Write reports for authorities and auditors."),
-        "privacy": ("cli.compliance.privacy:app", "Check the privacy guarantee."),
+        "consent": ("compliance.consent:app", "Record what data subjects agree to."),
+        "subject": ("compliance.subject:app", "The people whose data the fleet holds."),
+        "erasure": ("compliance.erasure:app", "Subjects' requests: erasure, access, restriction."),
+        "hold": ("holds", "Legal holds: keep data, and use none of it."),
+        "ledger": ("compliance.ledger:app", "Export and verify the ledger."),
+        "report": ("compliance.report:app", "Write reports for authorities and auditors."),
+        "privacy": ("compliance.privacy:app", "Check the privacy guarantee."),
     },
 }
 _COMMANDS = {name: row for section in SECTIONS.values() for name, row in section.items()}
@@ -106,12 +93,14 @@ _COMMANDS = {name: row for section in SECTIONS.values() for name, row in section
 @cache
 def _load(name: str) -> click.Command:
     source, summary = _COMMANDS[name]
-    target, holder = resolve_name(f"covey.{source}"), typer.Typer(rich_markup_mode=None)
-    if inspect.ismodule(target):
+    holder = typer.Typer(rich_markup_mode=None)
+    if ":" in source:
+        target = resolve_name(f"covey.cli.{source}")
+    else:
         from covey.cli.shared.derived import add_commands
 
-        module, target = target, typer.Typer()
-        add_commands(target, name, module)
+        target = typer.Typer()
+        add_commands(target, name, resolve_name(f"covey.server.api.operations.{source}"))
     if isinstance(target, typer.Typer):
         holder.add_typer(target, name=name, help=summary, no_args_is_help=True)
     else:
@@ -154,8 +143,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(wanted: bool) -> None:
+    if wanted:
         from importlib.metadata import version
 
         print(version("covey"))
@@ -217,13 +206,13 @@ def main() -> None:
         with _interrupted_by_signals():
             app(with_ray_address(_with_home_expanded(sys.argv[1:])))
     except RefusedError as error:
-        tell("refused", error)
+        notify("refused", error)
         sys.exit(1)
     except InputError as error:
         for fault in error.faults:
-            tell("error", fault)
-        tell("error", "nothing was imported; correct the lines above" if error.faults else error)
+            notify("error", fault)
+        notify("error", "nothing was imported; correct the lines above" if error.faults else error)
         sys.exit(2)
     except OSError as error:
-        tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+        notify("error", f"{error.filename}: {error.strerror}" if error.filename else error)
         sys.exit(2)

@@ -13,7 +13,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Remedy:
-    """What to do about an error. Make one with `give` or `see`."""
+    """What to do about an error. Make one with `give`, `see` or `use`."""
 
     kind: Literal["parameter", "command"]
     text: str  # with {} for each name
@@ -39,6 +39,11 @@ def give(text: str, *parameters: str, advice: str = "") -> Remedy:
 def see(command: str, advice: str = "") -> Remedy:
     """The remedy of running a command, as in `see("fleet list")`."""
     return Remedy("command", "see {}", (command,), advice)
+
+
+def use(text: str, *commands: str, advice: str) -> Remedy:
+    """The remedy of running commands, with {} in `text` for each."""
+    return Remedy("command", text, commands, advice)
 
 
 class CoveyError(Exception):

@@ -66,3 +66,8 @@ def describe(error: ValidationError | Sequence[Mapping[str, Any]]) -> str:
             cause = _PATTERNS.get(fault["ctx"]["pattern"], cause)
         faults.append(f"{field}: {cause}" if field else cause)
     return "; ".join(faults)
+
+
+def without_none(**fields: Any) -> dict[str, Any]:
+    """The fields that were given, so that the others keep their defaults."""
+    return {name: value for name, value in fields.items() if value is not None}

@@ -211,7 +211,7 @@ def _too_small(run: RunSettings, plan: Plan, eligible: int) -> str | None:
     if not size and plan.secure and eligible < SMALLEST_COHORT:
         remedy = 'Set mode = "local" under [privacy]; or lower their floors, and set cohorts.size'
         if not plan.rounds:
-            remedy = "Give --mode local; or lower their floors, and give --cohort"
+            remedy = "Choose the mode local; or lower their floors, and give a cohort size"
         return (
             f"{eligible} robots may {may}, and by default each declines a secure sum of fewer than "
             f"{SMALLEST_COHORT}. {remedy}"

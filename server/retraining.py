@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from covey.compliance.requests import scope, spellings
 from covey.compliance.requests.scope import RequestScope
-from covey.core.errors import RefusedError
+from covey.core.errors import RefusedError, use
 from covey.core.values import Value
 from covey.server import forecast, lineage
 from covey.server.clips import data_engine
@@ -101,8 +101,12 @@ def _require_public_unused(connection: Connection, subject: str, now: datetime) 
     for episode in public.usable(connection, now):
         if subject in episode.subjects and not episode.test:
             raise RefusedError(
-                f"their public dataset {episode.dataset} would guide the run; first enter their "
-                f"erasure, or run `covey public remove {episode.dataset}`"
+                f"their public dataset {episode.dataset} would guide the run",
+                use(
+                    "first enter their erasure, or run {}",
+                    f"public remove {episode.dataset}",
+                    advice="first enter their erasure, or have the dataset removed",
+                ),
             )
 
 
@@ -123,7 +127,10 @@ def _last_unaffected(
         ):
             return policy
     raise RefusedError(
-        "the policy in production and all its ancestors owe something to their data. Fit a new one "
-        "to the public episodes that remain, with `covey public refit --out FILE.onnx`; validate "
-        "it, release it and roll it out; then train again"
+        "the policy in production and all its ancestors owe something to their data",
+        use(
+            "fit a new one to the remaining public episodes with {}, ship it, and train again",
+            "public refit --out FILE.onnx",
+            advice="have a new one fitted to the remaining public episodes and shipped first",
+        ),
     )

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, use
 from covey.core.model.mlp import Mlp
 from covey.core.model.whitening import Whitening
 from covey.core.policy.spec import MlpSpec, ModelSpec
@@ -46,7 +46,12 @@ class Subspace(Strategy):
         if not (public and public.examples and isinstance(model, MlpSpec)):
             raise InputError(
                 "the strategy subspace needs a perceptron, and public episodes in which the task "
-                "finds examples; add some with `covey public add`, or choose another strategy"
+                "finds examples",
+                use(
+                    "add some with {}, or choose another strategy",
+                    "public add",
+                    advice="have some added, or choose another strategy",
+                ),
             )
         network = Mlp(model, weights)
         jitter = _JITTER * max(1, 3 / len(public.examples))

@@ -9,7 +9,7 @@ import typer
 
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import add_commands, fleet_command, printer
-from covey.cli.shared.output import answer, show, table, tell
+from covey.cli.shared.output import Rows, emit, print_json, print_line, show, table, warn
 from covey.compliance.consent import notices
 from covey.compliance.consent.standing import ConsentStanding
 from covey.core.errors import InputError, see
@@ -37,8 +37,7 @@ def receipt(
     text = receipt.model_dump_json(indent=2)
     if out:
         write_new(out, f"{text}\n".encode(), private=True)
-    for missing in receipt.incomplete:
-        tell("warning", f"the receipt lacks {missing}")
+    warn(*(f"the receipt lacks {missing}" for missing in receipt.incomplete))
     print(f"Wrote {out}" if out and not client.as_json else json.dumps(json.loads(text), indent=2))
 
 
@@ -55,7 +54,7 @@ def add_notice(
         consent.add_notice, version=version, text=notices.read_text(file), language=language
     )
     fields = added.model_dump(mode="json", exclude={"text"})
-    answer(client.as_json, fields, f"Notice {version} has the SHA-256 {added.sha256}")
+    emit(client.as_json, fields, f"Notice {version} has the SHA-256 {added.sha256}")
 
 
 @notice_app.command("show")
@@ -70,7 +69,7 @@ def show_notice(
     if version is not None and not chosen:
         raise InputError(f"there is no notice {version!r}", see("consent notice show"))
     if client.as_json:
-        print(json.dumps({"notices": [notice.model_dump(mode="json") for notice in chosen]}))
+        print_json({"notices": chosen})
     elif version is None:
         rows = [
             (notice.version, notice.language, _time(notice.added), notice.sha256)
@@ -79,14 +78,14 @@ def show_notice(
         table(("VERSION", "LANGUAGE", "ADDED", "SHA-256"), rows)
     else:
         for line in chosen[0].text.splitlines():
-            answer(False, None, line)
+            print_line(line)
 
 
 @printer(consent.grant_consent)
 @printer(consent.withdraw_consent)
 def _print_standing(standing: ConsentStanding) -> None:
     agreed = ", ".join(standing.purposes) or "nothing"
-    rows = [(standing.subject, f"agrees to: {agreed} (at {_time(standing.at)} UTC)")]
+    rows: Rows = [(standing.subject, f"agrees to: {agreed} (at {_time(standing.at)} UTC)")]
     if standing.restrictions:
         rows.append(("", f"restricted, so nothing is used: {', '.join(standing.restrictions)}"))
     show(rows)

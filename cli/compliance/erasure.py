@@ -9,7 +9,7 @@ import typer
 from covey.cli.compliance.ledger import LedgerKey, known_key
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import add_commands, fleet_command, printer
-from covey.cli.shared.output import answer, show, tell
+from covey.cli.shared.output import Rows, emit, json_fields, notify, show
 from covey.compliance.requests.holds import in_words
 from covey.compliance.requests.subject_requests import Request
 from covey.core.errors import InputError
@@ -38,7 +38,7 @@ def file_request(
 ) -> None:
     """Enter a request. An erasure ends all consent, and cannot be undone."""
     if request.kind == "erasure" and not (unverified or yes) and sys.stdin.isatty():
-        _show_what_goes(client, request)
+        _preview_erasure(client, request)
         if identity is None:
             question = "How did you check who is asking? (Leave it empty if you have not)"
             identity = typer.prompt(question, "", show_default=False, err=True).strip() or None
@@ -46,12 +46,14 @@ def file_request(
         question = "Only restrict this until you have?" if unverified else "Erase this for good?"
         typer.confirm(question, abort=True, err=True)
     fields = dict(request, verified=not unverified, identity=identity)
-    filed = client.run(requests.file_request, check(requests.Filing, fields, "the options")).record
+    filed = client.run(
+        requests.file_request, check(requests.RequestFiling, fields, "the options")
+    ).record
     robots = ", ".join(dict.fromkeys(span.robot for span in filed.spans)) or "no robot"
     text = f"Request {filed.id} is due on {filed.due}. It covers {robots}"
     if unverified:
         text += f". It waits for `covey erasure note {filed.id} identity-checked HOW`"
-    answer(client.as_json, _fields(filed), text)
+    emit(client.as_json, _fields(filed), text)
 
 
 add_commands(app, "erasure", requests)
@@ -68,8 +70,8 @@ def certificate(
 ) -> None:
     """Give the signed certificate. It is interim until the request is complete."""
     is_page = out and out.suffix.lower() in (".html", ".htm")
-    certifying = requests.Certifying(id=request.id, format="html" if is_page else "json")
-    issued = client.write_or_print(requests.issue_certificate, certifying, out)
+    query = requests.CertificateQuery(id=request.id, format="html" if is_page else "json")
+    issued = client.write_or_print(requests.issue_certificate, query, out)
     if out and not client.as_json:
         print(f"The certificate is {'final' if issued.final else 'interim'}")
 
@@ -85,38 +87,22 @@ def verify(
     if (key := known_key(client, key)) is None:
         raise InputError("give the fleet's public key with --key, or its directory with --fleet")
     signed.verify_file(file, key)
-    answer(client.as_json, {"verified": True, "key": key}, f"{file} is as {key} signed it")
+    emit(client.as_json, {"verified": True, "key": key}, f"{file} is as {key} signed it")
 
 
-@app.command()
-@fleet_command
-def export(
-    client: ApiClient,
-    request: RequestId,
-    out: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A ZIP file.")],
-) -> None:
-    """Answer a request for access or portability, in JSON and MCAP."""
-    exported = client.run(requests.export_data, request, out)
-    left = "".join(f"; {count} left out, for {why}" for why, count in exported.withheld.items())
-    episodes = f"{count} public episodes and " if (count := exported.public_episodes) else ""
-    fields = exported.model_dump(mode="json") | {"path": out}
-    answer(client.as_json, fields, f"{out}: {episodes}{exported.clips} clips{left}")
-
-
-def _show_what_goes(client: ApiClient, request: NewRequest) -> None:
+def _preview_erasure(client: ApiClient, request: NewRequest) -> None:
     preview = client.run(requests.preview_erasure, request)
     role = f"a visitor at {request.site}" if request.site else "whose consent ends"
-    tell("subject", f"{preview.subject}, {role}")
+    notify("subject", f"{preview.subject}, {role}")
     for span in preview.spans:
-        tell("to erase", f"the logs of {span.robot}, {in_words(span.period)}")
+        notify("to erase", f"the logs of {span.robot}, {in_words(span.period)}")
     for store, count in preview.stores.items():
         if count:
-            tell("to erase", f"{store} on the server: up to {count:,}")
+            notify("to erase", f"{store} on the server: up to {count:,}")
 
 
 def _fields(request: Request) -> dict[str, Any]:
-    derived = {"status": request.status, "answered": request.answered}
-    return request.model_dump(mode="json") | derived
+    return json_fields(request, status=request.status, answered=request.answered)
 
 
 def _case_fields(case: DetailedCase) -> dict[str, Any]:
@@ -136,7 +122,7 @@ printer(requests.close_as_lost, lambda case: _fields(case.record))
 @printer(requests.show_request, _case_fields)
 def _print_case(case: DetailedCase) -> None:
     request, models = case.record, case.models
-    rows: list[tuple[str, object]] = [
+    rows: Rows = [
         ("Request", f"{case.id}: {case.kind} under the {request.law.upper()}"),
         ("Subject", case.subject + (f", a visitor at {case.site}" if case.site else "")),
         ("Received", f"{case.received}" + (f", by {request.channel}" if request.channel else "")),

@@ -1,6 +1,5 @@
 """covey ledger."""
 
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -8,14 +7,14 @@ import typer
 
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import fleet_command
-from covey.cli.shared.output import answer, progress_bars, show
+from covey.cli.shared.options import OutFile
+from covey.cli.shared.output import emit, progress_bars
 from covey.compliance.exports import verify_export
 from covey.compliance.ledger.verification import VerifiedLedger
 from covey.core.errors import InputError, RefusedError
-from covey.core.system.files import refuse_existing, write_new
-from covey.core.system.progress import Progress
+from covey.core.system.files import write_new
+from covey.core.values import Value
 from covey.server.api.operations import ledger
-from covey.server.rights.background import Task
 
 app = typer.Typer()
 LedgerKey = Annotated[
@@ -26,21 +25,16 @@ EarlierCheckpoint = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="An earlier checkpoint or export that it must extend."),
 ]
-_Out = Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A new file.")]
-_POLL_S = 0.5
 
 
 @app.command()
 @fleet_command
-def export(client: ApiClient, out: _Out) -> None:
+def export(client: ApiClient, out: OutFile) -> None:
     """Write the ledger for an auditor, without its personal details."""
-    refuse_existing(out)
-    with progress_bars() as progress:
-        if client.fleet:
-            verified = client.fleet.export_ledger(out, progress)
-        else:
-            verified = run_on_server(client, "export", progress, out=out)
-    _print(verified, client.as_json)
+    exported = client.run(ledger.export_ledger, Value(), out)
+    if not exported.verified:
+        raise RefusedError(exported.fault)
+    _print(exported.verified, client.as_json)
 
 
 @app.command()
@@ -56,70 +50,41 @@ def verify(
     """Check every entry against the signed checkpoint."""
     if key and not file:
         raise typer.BadParameter("it applies to an export; name a FILE", param_hint="--key")
-    with progress_bars() as progress:
-        if file:
-            file.stat()  # a missing file is the first thing to say
-            signer = trusted_key(client, key, checkpoint)
+    if file:
+        file.stat()  # a missing file is the first thing to say
+        signer = trusted_key(client, key, checkpoint)
+        with progress_bars() as progress:
             verified = verify_export(file, signer, checkpoint, progress)
-        elif client.fleet:
-            verified = client.fleet.verify_ledger(checkpoint, progress)
-        else:
-            verified = run_on_server(client, "verify", progress, checkpoint)
+    else:
+        verified = client(ledger.verify_ledger, checkpoint=checkpoint)
     _print(verified, client.as_json)
 
 
 @app.command("checkpoint")
 @fleet_command
-def write_checkpoint(client: ApiClient, out: _Out) -> None:
+def write_checkpoint(client: ApiClient, out: OutFile) -> None:
     """Write the signed head of the ledger, to be kept away from the server."""
     head = client(ledger.show_checkpoint)
     write_new(out, head.checkpoint.encode())
-    answer(client.as_json, dict(head), f"Wrote {out}, signed by {head.key}")
+    emit(client.as_json, head, f"Wrote {out}, signed by {head.key}")
 
 
 @app.command()
 @fleet_command
-def prove(client: ApiClient, request: ledger.ProofQuery, out: _Out) -> None:
+def prove(client: ApiClient, request: ledger.ProofQuery, out: OutFile) -> None:
     """Write the proof that one entry is in the ledger, without the others."""
     proof = client.run(ledger.prove_entry, request)
     write_new(out, proof.to_json() + b"\n")
-    answer(client.as_json, proof.model_dump(mode="json"), f"Wrote {out}")
-
-
-def run_on_server(
-    client: ApiClient,
-    task: Task,
-    progress: Progress,
-    checkpoint: Path | None = None,
-    out: Path | None = None,
-) -> VerifiedLedger:
-    """Start a task in the console's background, wait for it, and download its file to `out`."""
-    job = client(ledger.start_ledger_job, task=task, checkpoint=checkpoint)
-    while job.state == "running":
-        time.sleep(_POLL_S)
-        jobs = {
-            (other.task, other.started): other for other in client(ledger.list_ledger_jobs).root
-        }
-        if (task, job.started) not in jobs:
-            raise InputError("the server was restarted, or the task was begun anew; try again")
-        if (job := jobs[task, job.started]).total:
-            progress("Entries", job.done, job.total)
-    if out and job.file:
-        client.run(ledger.download_ledger_file, ledger.NamedTask(task=task), out)
-    if not job.verified:
-        raise (RefusedError if job.state == "refused" else InputError)(job.error or "")
-    return job.verified
+    emit(client.as_json, proof, f"Wrote {out}")
 
 
 def known_key(client: ApiClient, key: str | None) -> str | None:
     """The key that was given, or else the fleet's, if there is a fleet."""
     if key is not None:
         return key
-    if client.server:
-        return client(ledger.show_checkpoint).key
-    if (client.folder / "fleet.toml").exists() and client.fleet:
-        return client.fleet.public_key("ledger").hex()
-    return None
+    if fleet := client.fleet_if_any:
+        return fleet.public_key("ledger").hex()
+    return client(ledger.show_checkpoint).key if client.server else None
 
 
 def trusted_key(client: ApiClient, key: str | None, checkpoint: Path | None) -> str | None:
@@ -133,10 +98,8 @@ def trusted_key(client: ApiClient, key: str | None, checkpoint: Path | None) -> 
 
 
 def _print(verified: VerifiedLedger, as_json: bool) -> None:
-    if as_json:
-        print(verified.model_dump_json())
-        return
     entries = f"{verified.entries} verified, {verified.erased} of them erased"
     entries += f", {verified.lost} without a body since a restore" if verified.lost else ""
     kinds = [(f"  {kind}", count) for kind, count in verified.kinds.items()]
-    show([("Entries", entries), *kinds, ("Root", verified.root), ("Signed by", verified.key)])
+    last = ("Root", verified.root), ("Signed by", verified.key)
+    emit(as_json, verified, [("Entries", entries), *kinds, *last])

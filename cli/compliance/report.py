@@ -10,15 +10,15 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.compliance.ledger import EarlierCheckpoint, LedgerKey, run_on_server, trusted_key
+from covey.cli.compliance.ledger import EarlierCheckpoint, LedgerKey, trusted_key
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import fleet_command
 from covey.cli.shared.options import unused_folder
-from covey.cli.shared.output import answer, progress_bars, tell
+from covey.cli.shared.output import emit, json_fields, progress_bars, warn
 from covey.compliance.ledger.verification import VerifiedLedger
-from covey.compliance.reports import audit, packs
+from covey.compliance.reports import packs
 from covey.core.system.files import atomic_file, claim_folder
-from covey.core.system.progress import Progress
+from covey.core.values import Value
 from covey.server.api.operations import ledger
 
 app = typer.Typer()
@@ -58,11 +58,13 @@ def write_pack(
 ) -> None:
     """Write a pack that an auditor can verify offline. It names no data subject."""
     folder = out or unused_folder("covey-audit")
-    with progress_bars() as progress:
-        if client.fleet:
-            verified = audit.write(client.fleet, folder, progress)
-        else:
-            verified = _download_pack(client, folder, progress)
+    claim_folder(folder, create=False)
+    with TemporaryDirectory() as scratch:
+        verified = client.run(ledger.make_audit_pack, Value(), path := Path(scratch, "pack.zip"))
+        with zipfile.ZipFile(path) as archive:
+            for member in zipfile.Path(archive, "audit-pack/").iterdir():
+                with member.open("rb") as source, atomic_file(folder / member.name) as file:
+                    shutil.copyfileobj(source, file)
     _warn_of(json.loads((folder / "processing.json").read_bytes())["incomplete"])
     _print(verified, f"Wrote {folder}", folder, client.as_json)
 
@@ -82,22 +84,11 @@ def verify(
     _print(verified, f"{folder} is whole", folder, client.as_json)
 
 
-def _download_pack(client: ApiClient, folder: Path, progress: Progress) -> VerifiedLedger:
-    claim_folder(folder, create=False)
-    with TemporaryDirectory() as scratch:
-        verified = run_on_server(client, "audit", progress, out=(path := Path(scratch, "pack.zip")))
-        with zipfile.ZipFile(path) as archive:
-            for member in zipfile.Path(archive, "audit-pack/").iterdir():
-                with member.open("rb") as source, atomic_file(folder / member.name) as file:
-                    shutil.copyfileobj(source, file)
-    return verified
-
-
 def _warn_of(missing: Sequence[str]) -> None:
     if missing:
-        tell("warning", f"the record is incomplete; set {', '.join(missing)} in fleet.toml")
+        warn(f"the record is incomplete; set {', '.join(missing)} in fleet.toml")
 
 
 def _print(verified: VerifiedLedger, lead: str, folder: Path, as_json: bool) -> None:
     text = f"{lead}: {verified.entries} entries, signed by {verified.key}"
-    answer(as_json, verified.model_dump(mode="json") | {"pack": folder}, text)
+    emit(as_json, json_fields(verified, pack=folder), text)

@@ -6,7 +6,7 @@ import typer
 
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import add_commands, fleet_command
-from covey.cli.shared.output import answer, show
+from covey.cli.shared.output import Rows, emit
 from covey.compliance.requests.holds import in_words
 from covey.server.api.operations import subjects
 from covey.server.api.operations.consent import NamedSubject
@@ -26,9 +26,6 @@ def show_subject(
     size = min(max(views, 1), LARGEST_PAGE)
     profile = client(subjects.show_subject, name=request.subject, size=size)
     profile, models = profile.model_copy(update={"views": profile.views[:views]}), profile.models
-    if client.as_json:
-        print(profile.model_dump_json())
-        return
     consent = "paused: restricted" if profile.restricted else ", ".join(profile.consent) or "none"
     sections = {
         "Subject": [profile.subject],
@@ -50,11 +47,11 @@ def show_subject(
         "Requests": [f"{filed.id}: {filed.kind}, {filed.status}" for filed in profile.requests],
         "Holds": [f"{hold.id}: {hold.ground}" for hold in profile.holds],
     }
-    show(
-        ("" if index else label, line)
-        for label, lines in sections.items()
-        for index, line in enumerate(lines or ["none"])
-    )
+    rows: Rows = []
+    for label, lines in sections.items():
+        first, *rest = lines or ["none"]
+        rows += [(label, first), *(("", line) for line in rest)]
+    emit(client.as_json, profile, rows)
 
 
 @app.command()
@@ -64,7 +61,7 @@ def tie(client: ApiClient, shift: subjects.Shift) -> None:
     client.run(subjects.record_shift, shift)
     fields = shift.model_dump(exclude={"period"}) | shift.period.model_dump(mode="json")
     text = f"{shift.subject} is tied to {', '.join(shift.robots)} {in_words(shift.period)}"
-    answer(client.as_json, fields, text)
+    emit(client.as_json, fields, text)
 
 
 add_commands(app, "subject", subjects)

@@ -6,14 +6,13 @@ from typing import Annotated, Literal
 
 import typer
 
-from covey.cli.shared import output
 from covey.cli.shared.derived import add_commands, printer
-from covey.cli.shared.options import By, FleetFolder, Json
-from covey.cli.shared.output import answer, progress_bars, table, tell
+from covey.cli.shared.options import ByOption, FleetFolder, Json
+from covey.cli.shared.output import Rows, emit, json_fields, progress_bars, show, table, warn
 from covey.cli.shared.target import local_only
 from covey.server.api.caller import Caller
 from covey.server.api.operations import clips
-from covey.server.api.operations.clips import Clips, OpenedClip, Parts
+from covey.server.api.operations.clips import ClipPage, OpenedClip, PartPage
 from covey.server.api.paging import Page
 from covey.server.clips.curation import datasets
 from covey.server.clips.curation.catalogue import RankedClip
@@ -37,7 +36,7 @@ def export_dataset(
     kind: Annotated[
         Literal["lerobot", "mcap", "parquet"], typer.Option("--format", help="mcap is one file.")
     ] = "lerobot",
-    by: By = None,
+    by: ByOption = None,
     fleet: FleetFolder = Path(),
     as_json: Json = False,
 ) -> None:
@@ -49,75 +48,59 @@ def export_dataset(
             caller.fleet, name, out, kind, recipient=recipient, by=by, progress=progress
         )
     if manifest.withheld or manifest.dataset.lost:
-        tell("warning", f"{manifest.dataset}: {_size(manifest.dataset, manifest.withheld)}")
-    fields = manifest.model_dump(mode="json") | {"out": out}
-    answer(as_json, fields, f"Wrote {out}, for {recipient}. Clips: {len(manifest.parts)}")
+        warn(f"{manifest.dataset}: {_size(manifest.dataset, manifest.withheld)}")
+    fields = json_fields(manifest, out=out)
+    emit(as_json, fields, f"Wrote {out}, for {recipient}. Clips: {len(manifest.parts)}")
 
 
-def _unexamined(page: Clips) -> Iterator[str]:
+def _unexamined(page: ClipPage) -> Iterator[str]:
     if page.unexamined:
         yield f"clips not yet examined: {page.unexamined}; run `covey clips examine`"
 
 
-@printer(clips.list_clips, notes=_unexamined)
-def _print_clips(page: Clips) -> None:
-    rows = (
-        (
-            clip.sha256[:12],
-            clip.robot,
-            clip.site,
-            clip.day,
-            clip.kind,
-            f"{clip.score:.2f}",
-            _remarks(clip),
-        )
-        for clip in page.items
-    )
-    table(("CLIP", "ROBOT", "SITE", "DAY", "EVENT", "SCORE", "FOUND"), rows)
+@printer(clips.list_clips, warnings=_unexamined)
+def _print_clips(page: ClipPage) -> None:
+    rows = []
+    for clip in page.items:
+        origin = clip.sha256[:12], clip.robot, clip.site, clip.day
+        rows.append((*origin, clip.kind, f"{clip.score:.2f}", _remarks(clip)))
+    table(("CLIP", "ROBOT", "SITE", "DAY", "EVENT", "SCORE", "FINDINGS"), rows)
 
 
 @printer(clips.open_clip)
 def _print_clip(view: OpenedClip) -> None:
     clip = view.entry
     parts = f"severity {clip.severity:.2f}, novelty {clip.novelty:.2f}, spread {clip.spread:.2f}"
-    rows: list[tuple[str, object]] = [
+    rows: Rows = [
         ("Clip", clip.sha256),
         ("From", f"{clip.robot} at {clip.site}, on {clip.day}"),
         ("Event", f"{clip.kind} ({view.header.priority}) at {view.header.event_s:g} s"),
-        ("Found", _remarks(clip) or "nothing"),
+        ("Findings", _remarks(clip) or "nothing"),
         ("Score", f"{clip.score:.2f}: {parts}"),
-        ("Holds", f"{view.steps} steps, {len(view.cameras)} videos; {', '.join(view.channels)}"),
+        ("Contents", f"{view.steps} steps, {len(view.cameras)} videos; {', '.join(view.channels)}"),
     ]
     if fit := view.fit:
         rows.append(("Replay error", f"{fit.error_before:.1f}, and {fit.error_after:.1f} fitted"))
-        rows += [
-            (f"  {name}", f"{value:.3g}" + " (undetermined)" * (name in fit.undetermined))
-            for name, value in fit.conditions.items()
-        ]
+        for name, value in fit.conditions.items():
+            remark = " (undetermined)" if name in fit.undetermined else ""
+            rows.append((f"  {name}", f"{value:.3g}{remark}"))
     rows += [(f"{line.time_s:.1f} s", f"{line.source}: {line.text}") for line in view.header.lines]
-    output.show(rows)
+    show(rows)
 
 
 @printer(clips.list_datasets)
 def _print_datasets(page: Page[Version]) -> None:
-    rows = (
-        (
-            dataset,
-            f"{dataset.created:%F}",
-            dataset.parts,
-            dataset.lost,
-            dataset.steps,
-            dataset.digest[:12],
-        )
-        for dataset in page.items
-    )
+    rows = []
+    for version in page.items:
+        counts = version.parts, version.lost, version.steps
+        rows.append((version, f"{version.created:%F}", *counts, version.digest[:12]))
     table(("DATASET", "BUILT", "CLIPS", "LOST", "STEPS", "DIGEST"), rows)
 
 
 @printer(clips.show_dataset)
-def _print_parts(page: Parts) -> None:
+def _print_parts(page: PartPage) -> None:
     version = page.dataset
-    output.show([(str(version), _size(version, page.withheld)), ("Digest", version.digest)])
+    show([(str(version), _size(version, page.withheld)), ("Digest", version.digest)])
     print()
     rows = (
         (part.sha256[:12], part.clip[:12], part.robot, part.day, part.steps) for part in page.items
@@ -126,7 +109,9 @@ def _print_parts(page: Parts) -> None:
 
 
 def _remarks(entry: RankedClip) -> str:
-    remarks = [*entry.tags, *entry.ground, *["new kind"] * entry.is_new]
+    remarks = [*entry.tags, *entry.ground]
+    if entry.is_new:
+        remarks.append("new kind")
     if entry.duplicate_of:
         remarks.append(f"DUPLICATE of {entry.duplicate_of[:12]}")
     return ", ".join([*remarks, entry.flag.upper()] if entry.flag else remarks)

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from covey.cli.shared.options import Json
-from covey.cli.shared.output import answer, progress_bars, table, tell
+from covey.cli.shared.output import emit, print_json, progress_bars, table, warn
+from covey.core.errors import InputError
 
 MAX_LINE_BYTES = 2**20
 
@@ -59,7 +60,7 @@ def redact(
     from covey.privacy.redaction.files import redact
 
     with progress_bars() as progress:
-        done = redact(
+        result = redact(
             file,
             out,
             models=models,
@@ -69,11 +70,13 @@ def redact(
             threads=threads,
             progress=progress,
         )
-    layers = ", ".join(done.layers)
-    if done.missing:
-        tell("warning", f"{' and '.join(done.missing)} may be visible, since only {layers} ran")
-    masked = f"{done.masked_share:.0%} of {done.frames} frame(s) masked; " if done.frames else ""
-    answer(as_json, done.model_dump(), f"{out}: {masked}layers: {layers}")
+    layers = ", ".join(result.layers)
+    if result.missing:
+        warn(f"{' and '.join(result.missing)} may be visible, since only {layers} ran")
+    masked = (
+        f"{result.masked_share:.0%} of {result.frames} frame(s) masked; " if result.frames else ""
+    )
+    emit(as_json, result, f"{out}: {masked}layers: {layers}")
 
 
 @models_app.command()
@@ -83,18 +86,16 @@ def fetch(models: Models = None, as_json: Json = False) -> None:
 
     with progress_bars() as progress:
         installed, warnings = fetch_all(models, progress)
-    for warning in warnings:
-        tell("warning", warning)
+    warn(*warnings)
     if as_json:
         sums = {model.name: model.sha256 for model in installed}
-        answer(True, {"models": sums, "warnings": warnings}, "")
+        print_json({"models": sums, "warnings": warnings})
     else:
         rows = [(model.name, model.sha256[:16], model.folder) for model in installed]
         table(("Model", "SHA-256", "Folder"), rows)
 
 
 def _scrub_lines(models: Path | None, strict: bool) -> None:
-    from covey.core.errors import InputError
     from covey.privacy.redaction.text import Scrubber
 
     scrubber = Scrubber(models, strict=strict)

@@ -8,7 +8,7 @@ import typer
 
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import fleet_command
-from covey.cli.shared.output import answer, progress_bars, show, tell
+from covey.cli.shared.output import Rows, emit, progress_bars, warn
 from covey.core.errors import InputError
 from covey.core.release_file.bundle import read_policy
 from covey.core.system.files import refuse_existing, write_atomically
@@ -49,8 +49,8 @@ def replay(
     if is_stored:
         result = client(replay_clip, **dict(options), name=name, policy=file, report=bool(out))
     else:
-        if robot is None and (client.folder / "fleet.toml").exists() and client.fleet:
-            kind, usual = data_engine.simulated(client.fleet), client.fleet.settings.simulator
+        if robot is None and (fleet := client.fleet_if_any):
+            kind, usual = data_engine.simulated(fleet), fleet.settings.simulator
         else:
             kind, usual = load_robot(robot or "quadruped"), MUJOCO
         candidate = validation.checked(kind, file.onnx, file.name) if file else None
@@ -59,14 +59,11 @@ def replay(
             result = replayed(kind, clip, candidate, options.seed, backend, bool(out), progress)
     if out and result.report:
         write_atomically(out, result.report.encode(), private=True)
-    for warning in result.inquest.warnings:
-        tell("warning", warning)
-    if client.as_json:
-        answer(True, result.inquest.summary() | {"report": out}, "")
-        return
+    warn(*result.inquest.warnings)
+    rows: Rows = [*result.inquest.sentences()]
     fit = result.inquest.fit
-    fitted = [
-        (key, "cannot be determined" if key in fit.undetermined else f"{value:.3f}")
-        for key, value in fit.conditions.items()
-    ]
-    show([*result.inquest.sentences(), *fitted, *([("Report", out)] if out else [])])
+    for key, value in fit.conditions.items():
+        rows.append((key, "cannot be determined" if key in fit.undetermined else f"{value:.3f}"))
+    if out:
+        rows.append(("Report", out))
+    emit(client.as_json, result.inquest.summary() | {"report": out}, rows)

@@ -1,19 +1,16 @@
 """covey robot."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from covey.cli.shared.options import Json, RobotFolder
-from covey.cli.shared.output import answer, progress_bars, show, table, tell
+from covey.cli.shared.options import Dataset, Episodes, Json, RobotFolder
+from covey.cli.shared.output import Rows, emit, print_json, progress_bars, table, warn
 from covey.core.protocol.consent import Purpose
 
-app = typer.Typer(
-    help="Enrol a robot, run its service, and see what it does.", no_args_is_help=True
-)
+app = typer.Typer()
 
 
 @app.command()
@@ -30,11 +27,8 @@ def enroll(
     robot = enrolment.enroll(sys.stdin.read(2**16) if token == "-" else token, folder)
     server, active = robot.directory.settings.server, robot.slots.active
     fields = {"robot": robot.name, "server": server, "release": active and active.version}
-    answer(
-        as_json,
-        fields,
-        f"{robot.name} is enrolled at {server}. Next: covey robot run --dir {folder}",
-    )
+    text = f"{robot.name} is enrolled at {server}. Next: covey robot run --dir {folder}"
+    emit(as_json, fields, text)
 
 
 @app.command()
@@ -61,42 +55,28 @@ def status(folder: RobotFolder = Path(), as_json: Json = False) -> None:
     from covey.client.status import status
 
     now = status(folder)
-    if as_json:
-        print(now.model_dump_json())
-        return
     waiting = "{items} items, {bytes:,} bytes; {sent_today:,} bytes sent today".format(**now.outbox)
-    spent = (
-        "lost" if now.epsilon_spent is None else f"epsilon {now.epsilon_spent:.3g} spent at most"
-    )
-    show(
-        [
-            ("Robot", f"{now.name}, at {now.server}"),
-            ("Training", "yes" if now.training else "no"),
-            *(("  because", reason) for reason in now.reasons),
-            *(("Problem", problem) for problem in now.problems if problem not in now.reasons),
-            ("Checked in", f"{now.checked_in:%F %T} UTC" if now.checked_in else "not yet"),
-            ("Consent", ", ".join(now.consent) or "none"),
-            ("Release", now.release or "none"),
-            (
-                "Episodes",
-                f"{now.episodes}, of which {now.episodes_unspent} have their whole budget",
-            ),
-            ("Budget", spent),
-            ("Outbox", waiting),
-        ]
-    )
+    spent = now.epsilon_spent
+    rows: Rows = [
+        ("Robot", f"{now.name}, at {now.server}"),
+        ("Training", "yes" if now.training else "no"),
+        *(("  because", reason) for reason in now.reasons),
+        *(("Problem", problem) for problem in now.problems if problem not in now.reasons),
+        ("Checked in", f"{now.checked_in:%F %T} UTC" if now.checked_in else "not yet"),
+        ("Consent", ", ".join(now.consent) or "none"),
+        ("Release", now.release or "none"),
+        ("Episodes", f"{now.episodes}, of which {now.episodes_unspent} have their whole budget"),
+        ("Budget", "lost" if spent is None else f"epsilon {spent:.3g} spent at most"),
+        ("Outbox", waiting),
+    ]
+    emit(as_json, now, rows)
 
 
 @app.command("import")
 def import_dataset(
-    dataset: Annotated[
-        Path, typer.Argument(metavar="DATASET", help="A LeRobot v2 or v3 dataset. It is only read.")
-    ],
+    dataset: Dataset,
     folder: RobotFolder = Path(),
-    episodes: Annotated[
-        str | None,
-        typer.Option(metavar="NUMBERS", help="Such as 0-6,9, by episode_index. All, if left out."),
-    ] = None,
+    episodes: Episodes = None,
     since: Annotated[
         str | None,
         typer.Option(
@@ -117,11 +97,10 @@ def import_dataset(
         imported = import_demonstrations(
             dataset, folder, episodes=episodes, period=period, progress=progress
         )
-    for warning in imported.warnings:
-        tell("warning", warning)
-    answer(
+    warn(*imported.warnings)
+    emit(
         as_json,
-        imported.model_dump(),
+        imported,
         f"Demonstrations added: {imported.added:,}. Already there: {imported.already_there:,}. "
         f"The robot keeps each for {imported.keep_days} days from when it was added.",
     )
@@ -145,11 +124,10 @@ def withdraw(
     withdrawal.withdraw(directory, SystemClock(), ended)
     delivered, left = withdrawal.deliver(directory), sorted(directory.state.consent)
     server = "The server has it" if delivered else "`covey robot run` tells the server when it can"
-    answer(
-        as_json,
-        {"withdrawn": ended, "consent": left, "delivered": delivered},
-        f"Withdrawn: {', '.join(ended)}. Still allowed: {', '.join(left) or 'nothing'}. {server}.",
+    text = (
+        f"Withdrawn: {', '.join(ended)}. Still allowed: {', '.join(left) or 'nothing'}. {server}."
     )
+    emit(as_json, {"withdrawn": ended, "consent": left, "delivered": delivered}, text)
 
 
 @app.command("new-budget")
@@ -161,11 +139,8 @@ def new_budget(folder: RobotFolder = Path(), as_json: Json = False) -> None:
     robot = Robot(folder, clock := SystemClock())
     names = [log.id for log in robot.episodes.logs()]
     robot.trainer.budget.replace_lost(names, clock.now())
-    answer(
-        as_json,
-        {"retired": len(names)},
-        f"Episodes retired: {len(names):,}. Those that are recorded from now on have a budget.",
-    )
+    text = f"Episodes retired: {len(names):,}. Those that are recorded from now on have a budget."
+    emit(as_json, {"retired": len(names)}, text)
 
 
 @app.command("clear-conflict")
@@ -179,11 +154,8 @@ def clear_conflict(
     from covey.client.directory import RobotDirectory
 
     ledger_monitor.clear_conflict(RobotDirectory(folder), out)
-    answer(
-        as_json,
-        {"proof": str(out)},
-        f"Give {out} to the privacy officer. The robot now follows the ledger as it is.",
-    )
+    text = f"Give {out} to the privacy officer. The robot now follows the ledger as it is."
+    emit(as_json, {"proof": str(out)}, text)
 
 
 @app.command()
@@ -193,18 +165,13 @@ def sent(folder: RobotFolder = Path(), as_json: Json = False) -> None:
 
     entries = list(door.sent(folder))
     if as_json:
-        print(json.dumps({"sent": entries, "bytes": sum(entry["bytes"] for entry in entries)}))
+        print_json({"sent": entries, "bytes": sum(entry["bytes"] for entry in entries)})
         return
-    table(
-        ("TIME", "KIND", "CONSENT", "BYTES", "CONTENT"),
-        (
-            (
-                *(entry[key] for key in ("time", "kind", "purpose", "bytes")),
-                _brief(entry["content"]),
-            )
-            for entry in entries
-        ),
-    )
+    rows = [
+        (entry["time"], entry["kind"], entry["purpose"], entry["bytes"], _brief(entry["content"]))
+        for entry in entries
+    ]
+    table(("TIME", "KIND", "CONSENT", "BYTES", "CONTENT"), rows)
 
 
 def _brief(content: dict[str, object] | None) -> str:

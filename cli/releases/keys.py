@@ -9,8 +9,8 @@ import typer
 from covey.cli.shared import signing
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import fleet_command, printer
-from covey.cli.shared.options import FleetFolder, Json
-from covey.cli.shared.output import answer, show, tell
+from covey.cli.shared.options import FleetFolder, Json, OutFile
+from covey.cli.shared.output import Rows, emit, notify, show, warn
 from covey.cli.shared.signing import (
     Keys,
     PassphraseFile,
@@ -24,7 +24,7 @@ from covey.core.errors import InputError
 from covey.core.system.files import refuse_existing
 from covey.core.values import Value
 from covey.server import releases
-from covey.server.api.operations.releases import SignedDraft, export_draft, show_keys, submit_draft
+from covey.server.api.operations.releases import export_draft, show_keys, submit_draft
 from covey.server.fleet import Fleet
 from covey.server.signing import ceremony, custody, drafts
 from covey.server.signing import keys as key_files
@@ -36,7 +36,7 @@ app = typer.Typer()
 
 @printer(show_keys)
 def _print_keys(status: KeyStatus) -> None:
-    rows: list[tuple[str, object]] = [("Fingerprint", status.root)]
+    rows: Rows = [("Fingerprint", status.root)]
     for role in status.roles:
         listed, until = ", ".join(map(drafts.short, role.keys)), role.expires
         text = f"{role.threshold} of {listed}" + (f"; signed until {until:%F}" if until else "")
@@ -57,9 +57,9 @@ def keygen(
     passphrase = new_passphrase(passphrase_file)
     keyid = key_files.public_half(key_files.generate(file, passphrase)).keyid
     if not passphrase:
-        tell("warning", f"{file} has {signing.NO_PASSPHRASE}")
+        warn(f"{file} has {signing.NO_PASSPHRASE}")
     fields = {"key": keyid, "public": f"{file}.pub", "passphrase": bool(passphrase)}
-    answer(as_json, fields, f"Made key {drafts.short(keyid)}. Its public half is {file}.pub")
+    emit(as_json, fields, f"Made key {drafts.short(keyid)}. Its public half is {file}.pub")
 
 
 @app.command()
@@ -76,7 +76,7 @@ def protect(
     if not (new := new_passphrase(new_passphrase_file, environment=False)):
         raise InputError("give the new passphrase at the prompt, or with --new-passphrase-file")
     key_files.protect(file, signing.passphrase_of(passphrase_file), new)
-    answer(as_json, {"file": file}, f"{file} has its new passphrase. Older copies do not")
+    emit(as_json, {"file": file}, f"{file} has its new passphrase. Older copies do not")
 
 
 @app.command()
@@ -93,7 +93,7 @@ def move_keys(
         f"Moved {len(moved)} key(s) to {moved[0].parent}. Keep them away from the server, with a "
         "second copy, for no backup has them. Name them with --keys when you sign"
     )
-    answer(as_json, {"moved": [str(path) for path in moved]}, text)
+    emit(as_json, {"moved": [str(path) for path in moved]}, text)
 
 
 @app.command()
@@ -109,13 +109,12 @@ def rotate(
 ) -> None:
     """Replace a role's keys. The root keys sign this, and so do the keys that take over."""
     if role != "authority":
-        _report(
-            ceremony.rotate(signer.fleet, role, trust or (), threshold, signer.keys), signer.as_json
-        )
+        status = ceremony.rotate(signer.fleet, role, trust or (), threshold, signer.keys)
     elif trust or threshold is not None:
         raise InputError("the server makes the authority's key; leave out --trust and --threshold")
     else:
-        _report(ceremony.rotate_authority(signer.fleet, signer.keys), signer.as_json)
+        status = ceremony.rotate_authority(signer.fleet, signer.keys)
+    _report(status, signer.as_json)
 
 
 @app.command()
@@ -147,7 +146,7 @@ def sign(
     drafts.require_root(draft, signing.trusted_root(fleet, root))
     if sys.stdin.isatty() and not yes:
         for change in drafts.status_of(draft).changes:
-            tell(f"fleet {draft.fleet}", change)
+            notify(f"fleet {draft.fleet}", change)
         typer.confirm("Sign this?", abort=True, err=True)
     if file:
         _report(drafts.sign_file(file, draft, ring), as_json, f"covey release submit {file}")
@@ -157,18 +156,12 @@ def sign(
 
 @app.command("draft")
 @fleet_command
-def write_draft(
-    client: ApiClient, out: Annotated[Path, typer.Option(metavar="FILE", help="A new file.")]
-) -> None:
+def write_draft(client: ApiClient, out: OutFile) -> None:
     """Write the change that waits to a file, to be signed on another machine."""
     _report(client.run(export_draft, Value(), out), client.as_json, f"covey release sign {out}")
 
 
-@app.command()
-@fleet_command
-def submit(client: ApiClient, request: SignedDraft) -> None:
-    """Take the signatures from a file that was signed on another machine."""
-    _report(client.run(submit_draft, request), client.as_json)
+printer(submit_draft)(lambda status: _report(status, as_json=False))
 
 
 @app.command()
@@ -176,7 +169,7 @@ def submit(client: ApiClient, request: SignedDraft) -> None:
 def discard(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
     """Drop the change that waits. Revocations stay."""
     changes = ceremony.discard_pending(Fleet(fleet)).changes
-    answer(as_json, {"discarded": changes}, "Dropped the change, but for any revocation in it")
+    emit(as_json, {"discarded": changes}, "Dropped the change, but for any revocation in it")
 
 
 @app.command()
@@ -190,20 +183,16 @@ def delegate(
 ) -> None:
     """Give the server a release key, so that it signs what passes the gates, and renews."""
     releases.delegate(Fleet(fleet), revoke=revoke, keys=keyring(fleet, keys, passphrase_file))
-    text = (
-        "The server no longer holds a release key" if revoke else "The server holds a release key"
-    )
-    answer(as_json, {"delegated": not revoke}, text)
+    holds = "no longer holds" if revoke else "holds"
+    emit(as_json, {"delegated": not revoke}, f"The server {holds} a release key")
 
 
-def _rows(status: DraftStatus) -> list[tuple[str, object]]:
-    rows: list[tuple[str, object]] = [("Change", change) for change in status.changes]
+def _rows(status: DraftStatus) -> Rows:
+    rows: Rows = [("Change", change) for change in status.changes]
     return rows + [("Needs", missing) for missing in status.missing]
 
 
-def _report(status: DraftStatus, as_json: bool, then: str | None = None) -> None:
-    if as_json:
-        print(status.model_dump_json())
-        return
-    then = then or ("covey release sign" if status.missing else None)
-    show([*_rows(status), ("Next", then) if then else ("Done", "robots follow at check-in")])
+def _report(status: DraftStatus, as_json: bool, next_command: str | None = None) -> None:
+    next_command = next_command or ("covey release sign" if status.missing else None)
+    last = ("Next", next_command) if next_command else ("Done", "robots follow at check-in")
+    emit(as_json, status, [*_rows(status), last])

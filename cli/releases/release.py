@@ -7,10 +7,9 @@ from typing import Annotated
 import typer
 
 from covey.cli.releases import keys
-from covey.cli.shared.client import ApiClient
-from covey.cli.shared.derived import add_commands, fleet_command
+from covey.cli.shared.derived import add_commands
 from covey.cli.shared.options import FleetFolder, Json
-from covey.cli.shared.output import answer, show, tell
+from covey.cli.shared.output import Rows, emit, json_fields, warn
 from covey.cli.shared.signing import Root, Signer, signing_command, trusted_root
 from covey.cli.shared.target import local_only
 from covey.core import release_file
@@ -50,8 +49,8 @@ def create(
     text = f"Signed release {version}. Next: covey rollout start {version}"
     if not signed and (waiting := upkeep.status(signer.fleet).pending):
         text = f"Drafted release {version}. {_next_step(waiting)}"
-    fields = release.model_dump(mode="json") | {"signed": signed}
-    answer(signer.as_json, fields, f"{text}\nPrivacy: {release.composed_privacy}")
+    fields = json_fields(release, signed=signed)
+    emit(signer.as_json, fields, f"{text}\nPrivacy: {release.composed_privacy}")
 
 
 @app.command()
@@ -83,21 +82,9 @@ def revoke(
     if waiting:
         text = f"No longer assigned, but robots keep them as a fallback: {named}. "
         text += _next_step(waiting)
-    answer(signer.as_json, {"revoked": revoked, "signed": not waiting}, text)
-    raise typer.Exit(bool(waiting) and not signer.draft)
-
-
-@app.command()
-@fleet_command
-def export(
-    client: ApiClient,
-    request: operations.ReleaseExport,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A new file.")],
-) -> None:
-    """Write a release, with the signatures that approve it, to one file."""
-    exported = client.run(operations.export_release, request, out)
-    text = f"Wrote {out}. Check it with: covey release verify {out} --root {exported.root}"
-    answer(client.as_json, {"file": out} | dict(exported), text)
+    emit(signer.as_json, {"revoked": revoked, "signed": not waiting}, text)
+    if waiting and not signer.draft:
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -111,19 +98,16 @@ def verify(
     """Check an exported release, with no server. The status is 1 if it does not verify."""
     verified = release_file.verify(file, trusted_root(fleet, root))
     if verified.expires < datetime.now(UTC):
-        tell("warning", f"its approval ended on {verified.expires:%F}; export it again")
+        warn(f"its approval ended on {verified.expires:%F}; export it again")
     composed = of_manifest(verified.manifest)
-    if as_json:
-        answer(True, verified.model_dump(mode="json") | {"composed_privacy": dict(composed)}, "")
-    else:
-        show(_described(verified, composed))
+    emit(as_json, json_fields(verified, composed_privacy=composed), _described(verified, composed))
 
 
 def _next_step(waiting: DraftStatus) -> str:
     return f"It needs {' and '.join(waiting.missing)}. Next: covey release sign"
 
 
-def _described(verified: VerifiedRelease, composed: Composed) -> list[tuple[str, object]]:
+def _described(verified: VerifiedRelease, composed: Composed) -> Rows:
     manifest, evidence = verified.manifest, verified.manifest.evidence
     earlier = [str(spend or "no privacy") for spend in manifest.ancestors_privacy]
     gates = "none ran"
@@ -146,7 +130,7 @@ def _described(verified: VerifiedRelease, composed: Composed) -> list[tuple[str,
         ("Its ancestors'", "; ".join(earlier) or "none had federated training"),
         ("All together", composed),
         ("Clips", manifest.clips_use),
-        ("Signed by", f"{', '.join(keyid[:16] for keyid in verified.signed_by)}"),
+        ("Signed by", ", ".join(keyid[:16] for keyid in verified.signed_by)),
         ("Root", verified.root),
         ("Not shown", "whether it was revoked after it was exported"),
     ]

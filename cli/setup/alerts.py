@@ -6,7 +6,7 @@ import typer
 
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import fleet_command
-from covey.cli.shared.output import answer, table
+from covey.cli.shared.output import emit, print_json, table
 from covey.core.errors import InputError
 from covey.server.alerts import notifications
 from covey.server.api.operations.alerts import AlertListing, list_alerts
@@ -21,16 +21,16 @@ def alerts(
         bool, typer.Option("--secret", help="Print the webhook's signing secret instead.")
     ] = False,
 ) -> None:
-    """Show what the fleet has had to say, newest first, and whether the webhook took it."""
+    """Show the alerts, newest first, and whether each was delivered to the webhook."""
     if secret:
         if client.fleet is None:
             raise InputError("no token may read the webhook's secret; give --fleet DIR")
         text = notifications.secret(client.fleet)
-        answer(client.as_json, {"secret": text}, text)
+        emit(client.as_json, {"secret": text}, text)
         return
     page = client.pages(list_alerts, request, limit=limit)
     if client.as_json:
-        answer(True, {"alerts": page.model_dump(mode="json")["items"]}, "")
+        print_json({"alerts": page.items})
         return
     rows = []
     for alert in page.items:

@@ -5,14 +5,17 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.shared.options import FleetFolder, Json
-from covey.cli.shared.output import answer, progress_bars, show
+from covey.cli.shared.options import FleetFolder, Json, OutFile
+from covey.cli.shared.output import Rows, emit, progress_bars
 from covey.cli.shared.target import local_only
+from covey.server import backup
+from covey.server.backup import recovery
+from covey.server.fleet import Fleet
 
 
 @local_only("no token may copy the whole fleet")
-def backup(
-    out: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A new file.")],
+def back_up(
+    out: OutFile,
     vault_mirror: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="A new folder on another disk; it is needed only once."),
@@ -21,14 +24,10 @@ def backup(
     as_json: Json = False,
 ) -> None:
     """Write the fleet into one encrypted file, which only its vault opens."""
-    from covey.server import backup
-    from covey.server.fleet import Fleet
-
-    opened = Fleet(fleet)
     with progress_bars() as progress:
-        made = backup.backup(opened, out, progress, vault_mirror=vault_mirror)
-    fields = {"file": out, "time": made.time, "entries": made.entries}
-    answer(as_json, fields, f"Wrote {out}, with {made.entries} ledger entries")
+        written = backup.backup(Fleet(fleet), out, progress, vault_mirror=vault_mirror)
+    fields = {"file": out, "time": written.time, "entries": written.entries}
+    emit(as_json, fields, f"Wrote {out}, with {written.entries} ledger entries")
 
 
 @local_only("it needs the vault, and rebuilds the fleet directory")
@@ -54,13 +53,9 @@ def restore(
 
     Erased data and withdrawn consent stay gone.
     """
-    from covey.server import backup
-    from covey.server.backup import recovery
-    from covey.server.fleet import Fleet
-
     if file and vault:
         with progress_bars() as progress:
-            done = backup.restore(
+            restored = backup.restore(
                 file,
                 fleet,
                 vault,
@@ -73,14 +68,11 @@ def restore(
         raise typer.BadParameter("a restore from a backup needs both FILE and --vault")
     else:
         gaps = recovery.recover(Fleet(fleet, recovering=True))
-        done = backup.Restored(taken=None, gaps=tuple(gaps))
-    if as_json:
-        print(done.model_dump_json())
-        return
-    rows = [("Restored", str(fleet)) if done.kept else ("Rehearsed", f"{file} restores")]
-    rows += [("Gap", gap) for gap in done.gaps]
+        restored = backup.Restored(taken=None, gaps=tuple(gaps))
+    rows: Rows = [("Restored", str(fleet)) if restored.kept else ("Rehearsed", f"{file} restores")]
+    rows += [("Gap", gap) for gap in restored.gaps]
     if take_over:
         rows.append(("Mirror", f"{vault}; delete every other copy of the vault, and the old fleet"))
     elif file:
         rows.append(("Kept", "nothing; to restore for good, add --take-over and --fleet DIR"))
-    show(rows)
+    emit(as_json, restored, rows)

@@ -6,7 +6,7 @@ import typer
 
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import add_commands, fleet_command, printer
-from covey.cli.shared.output import answer, table, tell
+from covey.cli.shared.output import emit, print_json, table, warn
 from covey.core.errors import InputError
 from covey.server.api.operations import robots
 from covey.server.api.paging import Page
@@ -20,31 +20,27 @@ add_commands(app, "fleet", robots)
 @fleet_command
 def import_sheet(client: ApiClient, request: robots.InvitationSheet) -> None:
     """Invite the robots of a CSV or xlsx file, all or none, and print their tokens as CSV."""
-    invited = client.run(robots.import_robots, request)
-    for warning in invited.warnings:
-        tell("warning", warning)
+    sheet = client.run(robots.import_robots, request)
+    warn(*sheet.warnings)
     if client.as_json:
-        print(invited.model_dump_json())
+        print_json(sheet)
     elif request.dry_run:
-        table(
-            ("ROBOT", "SITE", "HARDWARE", "SUBJECTS"),
-            (
-                (row.robot, row.site, row.hardware, "; ".join(row.subjects))
-                for row in invited.robots
-            ),
-        )
+        rows = [
+            (row.robot, row.site, row.hardware, "; ".join(row.subjects)) for row in sheet.robots
+        ]
+        table(("ROBOT", "SITE", "HARDWARE", "SUBJECTS"), rows)
     else:
-        print(invited.tokens_csv(), end="")
+        print(sheet.tokens_csv(), end="")
 
 
 @app.command()
 @fleet_command
-def move(client: ApiClient, request: robots.Move) -> None:
+def move(client: ApiClient, request: robots.MoveRequest) -> None:
     """Change a robot's site, model or subjects. If a subject leaves it, the robot is wiped."""
     if not (request.subjects or request.site or request.hardware):
         raise InputError("give --subject, --site or --hardware")
     robot = client.run(robots.move, request)
-    answer(client.as_json, _as_json(robot), robots.placement_in_words(robot))
+    emit(client.as_json, _as_json(robot), robots.placement_in_words(robot))
 
 
 @app.command()
@@ -57,7 +53,7 @@ def isolate(
     """Cut a robot off from training, upload and releases. Erasures and revocations reach it."""
     robot = client(robots.isolate, robot=request.robot, isolated=not lift)
     fields = {"robot": robot.name, "isolated": not lift}
-    answer(client.as_json, fields, robots.isolation_in_words(robot))
+    emit(client.as_json, fields, robots.isolation_in_words(robot))
 
 
 def _as_json(robot: Overview) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from covey.cli.setup import server
-from covey.cli.shared.options import Episodes, Json, Subjects
-from covey.cli.shared.output import progress_bars, show, table, tell
+from covey.cli.shared.options import Episodes, Json, OutFolder, Subjects
+from covey.cli.shared.output import emit, progress_bars, table, warn
 from covey.cli.shared.signing import PassphraseFile, new_passphrase
 from covey.cli.shared.target import local_only
+from covey.core.onnx_import import import_policy
 
 app = typer.Typer()
 
@@ -17,21 +18,15 @@ app = typer.Typer()
 @app.command("import")
 def import_(
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
+    out: OutFolder,
     hz: Annotated[float, typer.Option(help="The policy's control rate.")] = 50.0,
     as_json: Json = False,
 ) -> None:
     """Make a perceptron in ONNX trainable, with its normaliser."""
-    from covey.core.onnx_import import import_policy
-
     imported = import_policy(file, out, hz)
-    if as_json:
-        print(imported.model_dump_json())
-        return
     error = f"{imported.max_error:.1e}, against onnxruntime on the original"
-    show(
-        [("Network", imported.architecture), ("Largest error", error), ("Policy", imported.policy)]
-    )
+    rows = {"Network": imported.architecture, "Largest error": error, "Policy": imported.policy}
+    emit(as_json, imported, rows)
 
 
 @app.command()
@@ -89,12 +84,12 @@ def adopt(
             passphrase=passphrase,
             progress=progress,
         )
-    for warning in adopted.warnings:
-        tell("warning", warning)
+    warn(*adopted.warnings)
     if not (simulated_as or dataset):
-        tell("warning", "with no simulator there are no scenarios and no public observations")
+        warn("with no simulator there are no scenarios and no public observations")
     if simulated_as and not as_json:
-        table(("SCENARIO", "SUCCESS"), ((n, f"{s:.0%}") for n, s in adopted.baseline.items()))
+        rows = [(scenario, f"{share:.0%}") for scenario, share in adopted.baseline.items()]
+        table(("SCENARIO", "SUCCESS"), rows)
         print()
     server.report_founded(
         adopted.fleet,

@@ -1,6 +1,5 @@
 """covey init, covey serve and covey doctor."""
 
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from covey.cli.shared.options import Episodes, FleetFolder, Json, Subjects
-from covey.cli.shared.output import answer, progress_bars, show, table, tell
+from covey.cli.shared.output import emit, progress_bars, report_checks, warn
 from covey.cli.shared.signing import NO_PASSPHRASE, PassphraseFile, new_passphrase
 from covey.cli.shared.target import local_only
+from covey.core.errors import InputError
 
 if TYPE_CHECKING:
     from covey.server.fleet import Fleet
@@ -47,7 +47,6 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Make a fleet from a simulated robot or a dataset. For your own policy, see `policy adopt`."""
-    from covey.core.errors import InputError
     from covey.server import founding
     from covey.server.public import datasets
 
@@ -59,8 +58,8 @@ def init(
     if not dataset and (subject or episodes is not None):
         raise InputError("--episodes and --subject go with --dataset")
     new = datasets.prepare(dataset, episodes=episodes, subjects=subject or ()) if dataset else None
-    for warning in new.warnings if new else ():
-        tell("warning", warning)
+    if new:
+        warn(*new.warnings)
     passphrase = new_passphrase(passphrase_file)
     with progress_bars() as progress:
         fleet = founding.init(
@@ -80,22 +79,18 @@ def init(
 def report_founded(fleet: "Fleet", passphrase: str | None, as_json: bool, **more: object) -> None:
     from covey.server.signing.keys import OFFLINE_KEYS
 
-    folder = fleet.path
+    keys = fleet.path / OFFLINE_KEYS
     if not passphrase:
-        tell("warning", f"each key in {folder / OFFLINE_KEYS} has {NO_PASSPHRASE}")
-    if as_json:
-        print(json.dumps(_addresses(fleet) | {"offline_keys": str(folder / OFFLINE_KEYS)} | more))
-        return
-    moving = f"covey release move-keys SAFE --fleet {folder}"
-    show(
-        [
-            ("Fleet", folder),
-            ("Robots dial", fleet.settings.address),
-            ("Offline keys", f"{folder / OFFLINE_KEYS} signs releases; move it off this machine"),
-            *([] if fleet.settings.is_trial else [("First", moving)]),
-            ("Next", f"covey serve --fleet {folder}"),
-        ]
-    )
+        warn(f"each key in {keys} has {NO_PASSPHRASE}")
+    rows = {
+        "Fleet": fleet.path,
+        "Robots dial": fleet.settings.address,
+        "Offline keys": f"{keys} signs releases; move it off this machine",
+    }
+    if not fleet.settings.is_trial:
+        rows["First"] = f"covey release move-keys SAFE --fleet {fleet.path}"
+    rows["Next"] = f"covey serve --fleet {fleet.path}"
+    emit(as_json, _addresses(fleet) | {"offline_keys": keys} | more, rows)
 
 
 @local_only("it is the server")
@@ -113,7 +108,7 @@ def serve(fleet: FleetFolder = Path(), as_json: Json = False) -> None:
         )
         if settings.console.enabled:
             text += f"; console at {settings.console.origin}"
-        answer(as_json, _addresses(fleet), text)
+        emit(as_json, _addresses(fleet), text)
         sys.stdout.flush()
 
     service_log.start("supervisor")
@@ -132,8 +127,6 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check a server's or a robot's set-up. The status is 1 if a check fails."""
-    from covey.core.errors import InputError
-
     path = folder or robot or fleet or Path()
     if (path / "robot.toml").exists():
         from covey.client.doctor import examine
@@ -141,25 +134,12 @@ def doctor(
         from covey.server.doctor import examine
     else:
         raise InputError(f"{path}: it has no fleet.toml and no robot.toml; name a folder that does")
-    findings = examine(path)
-    passed = all(finding.verdict != "failed" for finding in findings)
-    if as_json:
-        print(
-            json.dumps({"passed": passed, "checks": [finding.model_dump() for finding in findings]})
-        )
-    else:
-        table(
-            ("CHECK", "VERDICT", "DETAIL"),
-            ((finding.name, finding.verdict, finding.detail) for finding in findings),
-        )
-    raise typer.Exit(not passed)
+    report_checks(as_json, examine(path), "passed")
 
 
-def _addresses(fleet: "Fleet") -> dict[str, str]:
+def _addresses(fleet: "Fleet") -> dict[str, object]:
     settings = fleet.settings
-    console = {"console": settings.console.origin} if settings.console.enabled else {}
-    return {
-        "fleet": str(fleet.path),
-        "address": settings.address,
-        "monitor": settings.monitor,
-    } | console
+    fields = {"fleet": fleet.path, "address": settings.address, "monitor": settings.monitor}
+    if settings.console.enabled:
+        fields["console"] = settings.console.origin
+    return fields

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import click
 
-from covey.cli.shared.output import answer, progress_bars
+from covey.cli.shared.output import print_line, progress_bars
 from covey.core.errors import InputError
 from covey.core.system.files import atomic_file, check, refuse_existing
+from covey.core.values import without_none
 from covey.server.api import paging
 from covey.server.api.caller import Caller
 from covey.server.api.operation import Operation, Q, R
@@ -32,10 +33,14 @@ class ApiClient:
     def fleet(self) -> Fleet | None:
         return None if self.server else Fleet(self.folder)
 
+    @property
+    def fleet_if_any(self) -> Fleet | None:
+        """For a command that also works with no fleet."""
+        return self.fleet if (self.folder / "fleet.toml").exists() else None
+
     def __call__(self, operation: Operation[Q, R], /, **fields: object) -> R:
         """Run an operation with these parameters. One that is None is not given."""
-        given = {name: value for name, value in fields.items() if value is not None}
-        return self.run(operation, check(operation.takes, given, "the options"))
+        return self.run(operation, check(operation.takes, without_none(**fields), "the options"))
 
     def run(
         self,
@@ -65,7 +70,7 @@ class ApiClient:
         if out:
             result = self.run(operation, request, out)
             if not self.as_json:
-                answer(False, None, f"Wrote {out}")
+                print_line(f"Wrote {out}")
                 return result
         if self.as_json:
             request = request.model_copy(update={"format": "json"})

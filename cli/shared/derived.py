@@ -16,8 +16,8 @@ from typing import Annotated, Any, Literal, get_origin
 import typer
 
 from covey.cli.shared.client import ApiClient
-from covey.cli.shared.options import FleetFolder, Json, Ray
-from covey.cli.shared.output import answer, show, table, tell
+from covey.cli.shared.options import FleetFolder, Json, OutFile, Ray
+from covey.cli.shared.output import notify, print_json, print_line, show, table, warn
 from covey.cli.shared.target import Server, chosen_server
 from covey.core.errors import CoveyError, RefusedError
 from covey.core.protocol.gateway import Period
@@ -26,23 +26,25 @@ from covey.core.values import Value
 from covey.server.api.discovery import operations_of
 from covey.server.api.operation import CliCommand, Operation, Q, R, worded
 from covey.server.api.paging import Page, PageParams
-from covey.server.api.parameters import Argument, RequestField, Upload, as_typed, parameters_of
+from covey.server.api.parameters import Argument, RequestField, Upload, parameters_of, read_fields
 
 _TIME = "A day in UTC, or a time with its zone: 2027-01-31T14:00+01:00."
 _Since = Annotated[str | None, typer.Option(metavar="TIME", help=_TIME)]
 _Until = Annotated[str | None, typer.Option(metavar="TIME", help="A day counts to its end.")]
 _Offset = Annotated[int, typer.Option(min=0, metavar="N", help="Skip this many.")]
 _Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Show this many.")]
-_Out = Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A new file.")]
 _REQUIRED = inspect.Parameter.empty
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Printer:
-    for_people: Callable[[Any], None] | None = None
     as_json: Callable[[Any], dict[str, Any]] | None = None
-    notes: Callable[[Any], Iterable[str]] = lambda _: ()
-    warnings: Callable[[Any], Iterable[str]] = lambda _: ()
+    warnings: Callable[[Any], Iterable[str]] | None = None
+    for_people: Callable[[Any], None] | None = None
+
+    def __call__(self, function: Callable[[R], None]) -> Callable[[R], None]:
+        self.for_people = function
+        return function
 
 
 _PRINTERS: dict[object, _Printer] = {}
@@ -51,21 +53,15 @@ _PRINTERS: dict[object, _Printer] = {}
 def printer(
     operation: Operation[Q, R],
     as_json: Callable[[R], dict[str, Any]] | None = None,
-    notes: Callable[[R], Iterable[str]] = lambda _: (),
-    warnings: Callable[[R], Iterable[str]] = lambda _: (),
+    warnings: Callable[[R], Iterable[str]] | None = None,
 ) -> Callable[[Callable[[R], None]], Callable[[R], None]]:
     """Print an operation's result for people with the decorated function.
 
-    `as_json` gives what `--json` prints, where that is not the result. `notes` and `warnings` go
-    to standard error in either case. These also work without a function to decorate.
+    `as_json` gives what `--json` prints, where that is not the result. `warnings` go to standard
+    error in either case. These also work without a function to decorate.
     """
-    _PRINTERS[operation.function] = _Printer(None, as_json, notes, warnings)
-
-    def register(function: Callable[[R], None]) -> Callable[[R], None]:
-        _PRINTERS[operation.function] = _Printer(function, as_json, notes, warnings)
-        return function
-
-    return register
+    _PRINTERS[operation.function] = _Printer(as_json, warnings)
+    return _PRINTERS[operation.function]
 
 
 def fleet_command(function: Callable[..., None]) -> Callable[..., None]:
@@ -77,18 +73,16 @@ def fleet_command(function: Callable[..., None]) -> Callable[..., None]:
     return _command(function, declared, function.__name__, function.__doc__)
 
 
-def add_commands(app: typer.Typer, group: str, *modules: ModuleType) -> None:
-    """Add each command that an operation of these modules names in a group, such as `hold`."""
-    for module in modules:
-        for operation in operations_of(module):
-            words = operation.command.name if operation.command else ""
-            if words.rpartition(" ")[0] == group:
-                app.command(words.rpartition(" ")[2])(command_of(operation))
+def add_commands(app: typer.Typer, group: str, module: ModuleType) -> None:
+    """Add each command that an operation of this module names in a group, such as `hold`."""
+    for operation in operations_of(module):
+        if operation.command:
+            parent, _, name = operation.command.name.rpartition(" ")
+            if parent == group:
+                app.command(name)(_command_of(operation, operation.command))
 
 
-def command_of(operation: Operation[Any, Any]) -> Callable[..., None]:
-    command = operation.command
-    assert command, "the operation names no command"
+def _command_of(operation: Operation[Any, Any], command: CliCommand) -> Callable[..., None]:
     is_list = issubclass(operation.gives, Page) and issubclass(operation.takes, PageParams)
 
     def run(client: ApiClient, request: Any, **options: Any) -> None:
@@ -98,20 +92,18 @@ def command_of(operation: Operation[Any, Any]) -> Callable[..., None]:
                 result = result.model_copy(update={"items": result.items[::-1]})
         else:
             result = client.run(operation, request, **options)
-        printing = _PRINTERS.get(operation.function, _Printer())
-        for note in printing.notes(result):
-            tell("note", note)
-        for warning in printing.warnings(result):
-            tell("warning", warning)
+        custom = _PRINTERS.get(operation.function, _Printer())
+        if custom.warnings:
+            warn(*custom.warnings(result))
         if client.as_json:
-            fields = printing.as_json(result) if printing.as_json else _json(command, result)
-            answer(True, fields | {"out": options["out"]} if "out" in options else fields, "")
-        elif printing.for_people:
-            printing.for_people(result)
+            fields = custom.as_json(result) if custom.as_json else _json(command, result)
+            print_json(fields | {command.out_name: options["out"]} if "out" in options else fields)
+        elif custom.for_people:
+            custom.for_people(result)
         else:
             _print(command, request, result, options.get("out"))
         if is_list and not client.as_json and len(result.items) < result.total:
-            tell("note", f"{len(result.items)} of {result.total}; see --offset and --limit")
+            notify("note", f"{len(result.items)} of {result.total}; see --offset and --limit")
         if command.refusal and (reason := command.refusal(result)):
             raise RefusedError(reason)
 
@@ -119,7 +111,7 @@ def command_of(operation: Operation[Any, Any]) -> Callable[..., None]:
     if is_list:
         declared += [_named("offset", _Offset, 0), _named("limit", _Limit, command.limit)]
     if operation.gives_file:
-        declared.append(_named("out", _Out))
+        declared.append(_named("out", OutFile))
     if command.takes_ray:
         declared.append(_named("ray", Ray, None))
     return _command(run, declared, "run", command.help or operation.function.__doc__)
@@ -140,10 +132,10 @@ def _print(command: CliCommand, request: Value, result: Value, out: Path | None)
         cells = [attrgetter(name) for name in columns.values()]
         table(list(columns), ([_joined(cell(item)) for cell in cells] for item in result.items))
     elif out or command.message:
-        parts = f"Wrote {out}" if out else "", worded(command.message, request, result)
-        answer(False, None, ", ".join(filter(None, parts)))
+        parts = f"Wrote {out}" if out else "", worded(command.message, request, result, out)
+        print_line(". ".join(filter(None, parts)))
     else:
-        show((name.replace("_", " ").capitalize(), value) for name, value in result)
+        show({name.replace("_", " ").capitalize(): value for name, value in result})
 
 
 def _joined(value: object) -> object:
@@ -168,11 +160,11 @@ def _command(
         _named("as_json", Json, False),
     ]
 
-    def command(context: typer.Context, **typed: Any) -> None:
-        client = ApiClient(typed["fleet"], chosen_server(context), typed["as_json"])
-        values = {parameter.name: typed.get(parameter.name) for parameter in declared}
+    def command(context: typer.Context, **given: Any) -> None:
+        client = ApiClient(given["fleet"], chosen_server(context), given["as_json"])
+        values = {parameter.name: given.get(parameter.name) for parameter in declared}
         for key, model in models.items():
-            values[key] = check(model, as_typed(model, typed), "the options")
+            values[key] = check(model, read_fields(model, given), "the options")
         try:
             function(client, **values)
         except CoveyError as error:

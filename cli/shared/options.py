@@ -13,9 +13,11 @@ FleetFolder = Annotated[
 RobotFolder = Annotated[
     Path, typer.Option("--dir", envvar="COVEY_ROBOT", metavar="DIR", help="The robot directory.")
 ]
-By = Annotated[
+ByOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="You, for the ledger. By default your login.")
 ]
+OutFile = Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="A new file.")]
+OutFolder = Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")]
 Seed = Annotated[
     int | None,
     typer.Option(min=0, max=2**32 - 1, help="Make the run repeatable, privacy noise included."),
@@ -28,9 +30,12 @@ Subjects = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME", help="Who demonstrated, for erasure. Repeat it for several."),
 ]
+Dataset = Annotated[
+    Path, typer.Argument(metavar="DATASET", help="A LeRobot v2 or v3 dataset. It is copied.")
+]
 Ray = Annotated[
     str | None,
-    typer.Option(metavar="[ADDRESS]", help="Run the robots on Ray: a new local one, or HOST:PORT."),
+    typer.Option(metavar="[ADDRESS]", help="Run on Ray: a new local one, or HOST:PORT."),
 ]
 
 
@@ -39,9 +44,9 @@ def with_ray_address(arguments: list[str]) -> list[str]:
     pairs = zip(arguments, [*arguments[1:], "-"], strict=False)
     return [
         "--ray=local"
-        if word == "--ray" and (then.startswith("-") or then.endswith((".toml", ".onnx")))
+        if word == "--ray" and (following.startswith("-") or following.endswith((".toml", ".onnx")))
         else word
-        for word, then in pairs
+        for word, following in pairs
     ]
 
 

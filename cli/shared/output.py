@@ -2,19 +2,52 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import typer
 
 from covey.core.text.names import shown
 
 if TYPE_CHECKING:
+    from covey.core.system.checkup import CheckResult
     from covey.core.system.progress import Progress
 
+Rows = list[tuple[str, object]]
 
-def show(rows: Iterable[tuple[str, object]]) -> None:
+
+def emit(as_json: bool, result: object, text: str | Rows | Mapping[str, object]) -> None:
+    """Print a command's result as JSON, or else the line or the rows that say it to people."""
+    if as_json:
+        print_json(result)
+    elif isinstance(text, str):
+        print_line(text)
+    else:
+        show(text)
+
+
+def print_json(result: object) -> None:
+    print(json.dumps(result, default=_jsonable), flush=True)
+
+
+def json_fields(result: Any, **more: object) -> dict[str, Any]:
+    """A model's fields as JSON has them, and some more."""
+    return dict(json.loads(result.model_dump_json()), **more)
+
+
+def _jsonable(value: object) -> object:
+    return json_fields(value) if hasattr(value, "model_dump_json") else str(value)
+
+
+def print_line(text: object) -> None:
+    print(_printable(text))
+
+
+def show(rows: Rows | Mapping[str, object]) -> None:
     """Print labels and their values in two columns."""
-    _print_columns((label, str(value)) for label, value in rows)
+    pairs = rows.items() if isinstance(rows, Mapping) else rows
+    _print_columns((label, str(value)) for label, value in pairs)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -35,12 +68,26 @@ def _print_columns(rows: Iterable[Sequence[object]]) -> None:
         print("".join(segment.text for segment in line).rstrip())
 
 
-def answer(as_json: bool, fields: object, text: str) -> None:
-    print(json.dumps(fields, default=str) if as_json else _printable(text))
+def report_checks(as_json: bool, checks: Sequence["CheckResult"], json_key: str) -> None:
+    """Print checks, and exit with status 1 if one failed. `json_key` says in JSON if none did."""
+    passed = all(check.verdict != "failed" for check in checks)
+    if as_json:
+        print_json({json_key: passed, "checks": checks})
+    else:
+        rows = [(check.name, check.verdict, check.detail) for check in checks]
+        table(("CHECK", "VERDICT", "DETAIL"), rows)
+    if not passed:
+        raise typer.Exit(1)
 
 
-def tell(kind: str, message: object) -> None:
+def notify(kind: str, message: object) -> None:
+    """Print a message, such as a note or an error, to standard error."""
     print(f"{kind}: {_printable(message)}", file=sys.stderr)
+
+
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        notify("warning", warning)
 
 
 def _printable(text: object) -> str:
@@ -61,7 +108,7 @@ def progress_bars() -> Iterator["Progress"]:
             quarter = 4 * done // max(total, 1)
             if quarters.get(label) != quarter:
                 quarters[label] = quarter
-                tell(_printable(label), f"{done} of {total}")
+                notify(_printable(label), f"{done} of {total}")
 
         yield log
         return

@@ -12,6 +12,7 @@ import typer
 
 from covey.cli.shared.options import FleetFolder, Json
 from covey.cli.shared.target import local_only
+from covey.core.errors import InputError
 
 if TYPE_CHECKING:
     from covey.server.fleet import Fleet
@@ -86,21 +87,18 @@ def keyring(
 
 def new_passphrase(file: Path | None, *, environment: bool = True) -> str | None:
     """It asks only on a terminal."""
-    from covey.core.errors import InputError
     from covey.server.signing.keys import from_environment, read_passphrase
 
     given = read_passphrase(file) if file else from_environment() if environment else None
     if given or not sys.stdin.isatty():
         return given
-    if (typed := _ask("New passphrase (empty for none): ")) and typed != _ask("Again: "):
+    if (entered := _ask("New passphrase (empty for none): ")) and entered != _ask("Again: "):
         raise InputError("the two passphrases differ; nothing was changed")
-    return typed or None
+    return entered or None
 
 
 def trusted_root(fleet: Path, root: str | None) -> str:
     """The fingerprint of the root that a file must rest on."""
-    from covey.core.errors import InputError
-
     if root is not None:
         return root
     if not (fleet / "fleet.toml").exists():

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import click
 import typer
 
-from covey.cli.shared.output import tell
+from covey.cli.shared.output import notify
 from covey.core.errors import InputError
 
 SERVER_HELP = "Use this console, with COVEY_TOKEN, and COVEY_CA for a private authority."
@@ -55,7 +55,7 @@ def refuse_servers(command: click.Command) -> None:
             is_fleet = Path(given["fleet"] or "", "fleet.toml").exists()
             if is_fleet or _rank(context, "server") == _RANKS["COMMANDLINE"]:
                 raise InputError(f"{cause}; give --fleet DIR, and no --server")
-            tell("note", f"COVEY_SERVER is ignored: {cause}")  # there is no fleet here to mistake
+            notify("note", f"COVEY_SERVER is ignored: {cause}")  # there is no fleet here to mistake
         run(**given)
 
     text = f"Refused, since {reason}."

@@ -1,7 +1,7 @@
 """covey evaluate and covey ask."""
 
-import json
 import re
+import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,13 +9,12 @@ import typer
 
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import fleet_command
-from covey.cli.shared.output import answer, show, tell
-from covey.cli.training import findings
-from covey.cli.training.forecast import show_forecast, tell_of
-from covey.cli.training.train import followed
+from covey.cli.shared.output import notify, print_json, show, warn
+from covey.cli.training.forecast import show_forecast, warn_of
+from covey.cli.training.train import followed, report_queued, show_findings, state_in_words
 from covey.core.errors import InputError, RefusedError
 from covey.core.release_file.bundle import read_policy
-from covey.core.values import Value
+from covey.core.values import Value, without_none
 from covey.server.api.operations import jobs
 from covey.server.api.operations.training import RunReport
 from covey.server.api.parameters import Option
@@ -50,12 +49,12 @@ class JobOptions(Value):
 
     def run(self, epsilon: float) -> dict[str, Any]:
         """The settings of the run."""
-        privacy = _given(epsilon=epsilon, mode=self.mode, unit=self.unit)
-        return _given(
+        privacy = without_none(epsilon=epsilon, mode=self.mode, unit=self.unit)
+        return without_none(
             privacy=False if self.no_privacy else privacy,
-            filter=_given(kinds=self.kind, succeeded=self.succeeded, tasks=self.doing),
-            select=_given(sites=self.site, hardware=self.hardware),
-            cohorts=_given(size=self.cohort),
+            filter=without_none(kinds=self.kind, succeeded=self.succeeded, tasks=self.doing),
+            select=without_none(sites=self.site, hardware=self.hardware),
+            cohorts=without_none(size=self.cohort),
             episodes=self.episodes,
             by_site=self.by_site,
         )
@@ -68,7 +67,8 @@ def evaluate(
         list[str],
         typer.Argument(
             metavar="POLICY...",
-            help="ONNX files, runs' numbers, release:VERSION, or production. One alone meets that.",
+            help="ONNX files, runs' numbers, release:VERSION, or production. "
+            "One alone is compared with production.",
         ),
     ],
     epsilon: Annotated[float, typer.Option(metavar="E")] = 3.0,
@@ -80,7 +80,7 @@ def evaluate(
     options: JobOptions,
 ) -> None:
     """Compare policies on the robots' stored episodes, privately and in open loop."""
-    run = options.run(epsilon) | _given(task=task and {"name": task}, by_joint=by_joint)
+    run = options.run(epsilon) | without_none(task=task and {"name": task}, by_joint=by_joint)
     request = {"policies": list(map(_source, policies)), "run": run}
     estimate = client(jobs.forecast_evaluation, **request)
     if _goes_ahead(client, estimate, options):
@@ -113,7 +113,7 @@ def ask(
     options: JobOptions,
 ) -> None:
     """Give a private count, mean or histogram over the robots' stored episodes."""
-    job = _options(option or ()) | _given(quantity=quantity, range=bounds, bins=bins)
+    job = _options(option or []) | without_none(quantity=quantity, range=bounds, bins=bins)
     if statistic in ("count", "mean", "histogram"):
         job |= {"name": "statistic", "statistic": statistic}
     else:
@@ -125,7 +125,7 @@ def ask(
 
 
 def _goes_ahead(client: ApiClient, estimate: JobForecast, options: JobOptions) -> bool:
-    tell_of(estimate)
+    warn_of(estimate)
     if options.dry_run:
         show_forecast(estimate, client.as_json)
         return False
@@ -136,51 +136,39 @@ def _goes_ahead(client: ApiClient, estimate: JobForecast, options: JobOptions) -
         )
     if estimate.precision and not client.as_json:
         cases = (f"±{row.error_share:.0%} if {row.episodes}" for row in estimate.precision)
-        tell("note", f"expect each error to {', '.join(cases)} episodes have the budget for it")
+        notify("note", f"expect each error to {', '.join(cases)} episodes have the budget for it")
     return True
 
 
 def _report(client: ApiClient, run: RunReport, estimate: JobForecast, no_wait: bool) -> None:
     if no_wait:
-        text = f"Run {run.id} is {run.state}. See: covey train show {run.id}"
-        answer(client.as_json, run.model_dump(mode="json"), text)
+        report_queued(run, client.as_json)
         return
     run = followed(client, run.id)
     if run.findings is None:
-        raise RefusedError(f"run {run.id} is {run.state}" + f": {run.note}" * bool(run.note))
+        raise RefusedError(f"run {run.id} is {state_in_words(run)}")
     if client.as_json:
         facts = run.model_dump(mode="json", include={"id", "privacy", "robots"})
-        print(json.dumps(run.findings.overall | {"sites": run.findings.sites} | facts))
+        print_json(run.findings.overall | {"sites": run.findings.sites} | facts)
     else:
         show([("Run", f"{run.id}, with {run.robots} robots"), ("Privacy", run.privacy or "none")])
-        findings.show(run)
+        show_findings(run)
     if run.robots < len(estimate.eligible):
-        tell(
-            "warning",
-            f"only {run.robots} of the {len(estimate.eligible)} eligible robots took part",
-        )
+        warn(f"only {run.robots} of the {len(estimate.eligible)} eligible robots took part")
     if run.settings["by_site"] and not run.findings.sites:
-        tell(
-            "warning", "no site had enough robots to fill a cohort, so none has figures of its own"
-        )
+        warn("no site had enough robots to fill a cohort, so none has figures of its own")
     if run.findings.overall.get("problem"):
         raise typer.Exit(1)
 
 
 def _source(policy: str) -> dict[str, object]:
-    if found := re.fullmatch(r"(?:(run|release):)?([0-9]{1,9})", policy):
-        return {found[1] or "run": int(found[2])}
+    if match := re.fullmatch(r"(?:(run|release):)?([0-9]{1,9})", policy):
+        return {match[1] or "run": int(match[2])}
     return {} if policy == "production" else {"name": policy, "onnx": read_policy(Path(policy))}
 
 
-def _options(pairs: "list[str] | tuple[()]") -> dict[str, Any]:
-    import tomllib
-
+def _options(pairs: list[str]) -> dict[str, Any]:
     try:
         return tomllib.loads("\n".join(pairs))
     except (ValueError, RecursionError) as error:
         raise InputError(f"--option takes KEY=VALUE, with text in quotes: {error}") from None
-
-
-def _given(**fields: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}

@@ -8,17 +8,18 @@ import typer
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import fleet_command
 from covey.cli.shared.options import Ray
-from covey.cli.shared.output import show
+from covey.cli.shared.output import Rows, emit
 from covey.core.system.files import check, load_toml, make_folder, refuse_existing, write_atomically
+from covey.core.values import without_none
 from covey.server.api.operations import simulation, training
-from covey.server.api.operations.clips import Chosen
+from covey.server.api.operations.clips import ClipSelection
 from covey.simulation.training.refinement import Refining
 
 
 @fleet_command
 def refine(
     client: ApiClient,
-    clips: Chosen,
+    clips: ClipSelection,
     simulator: simulation.SimulatorChoice,
     settings_file: Annotated[Path | None, typer.Argument(metavar="[SETTINGS.toml]")] = None,
     start: Annotated[
@@ -36,8 +37,7 @@ def refine(
     """Go on training the policy in production, in the conditions that clips reveal."""
     fields = {"teleoperator": 1.0} if teleoperator else {}
     fields |= load_toml(settings_file) if settings_file else {}
-    given = {"iterations": iterations, "seed": seed}
-    fields |= {name: value for name, value in given.items() if value is not None}
+    fields |= without_none(iterations=iterations, seed=seed)
     settings = check(Refining, fields, settings_file or "the options")
     parameters = dict(clips, **dict(simulator), settings=settings, start=start, gates=validate)
     request = check(simulation.RefinementRequest, parameters, "the options")
@@ -47,18 +47,15 @@ def refine(
     run = client.run(simulation.refine_policy, request, ray=ray)
     if out:
         write_atomically(out, client(training.candidate, id=run.id).onnx)
-    if client.as_json:
-        print(run.model_dump_json())
-    else:
-        _print_run(run, settings)
+    emit(client.as_json, run, _rows(run, settings))
     raise typer.Exit(1 if run.validation and not run.validation.passed else 0)
 
 
-def _print_run(run: simulation.RefinementReport, settings: Refining) -> None:
+def _rows(run: simulation.RefinementReport, settings: Refining) -> Rows:
     labels = f"{run.corrected_steps} operators' steps" if settings.corrections else "no clip's"
     if settings.teleoperator:
         labels += ", and the simulated teleoperator"
-    rows: list[tuple[str, object]] = [
+    rows: Rows = [
         (f"Run {run.id}", f"{run.state}: {run.note}"),
         ("For", f"{run.selection}, from {run.origin}"),
         ("Clips", f"{run.clips}, which no epsilon covers"),
@@ -69,4 +66,4 @@ def _print_run(run: simulation.RefinementReport, settings: Refining) -> None:
     rows.append(("With ancestors", run.composed_privacy))
     if run.validation:
         rows.append(("Success", run.validation.success))
-    show(rows)
+    return rows

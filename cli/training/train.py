@@ -1,22 +1,31 @@
 """covey train."""
 
-import json
 import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from covey.cli.shared import output
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import add_commands, fleet_command
-from covey.cli.shared.output import answer, progress_bars, table, tell
-from covey.cli.training import findings
-from covey.cli.training.forecast import show_forecast, tell_of
+from covey.cli.shared.output import (
+    Rows,
+    emit,
+    json_fields,
+    notify,
+    print_json,
+    print_line,
+    progress_bars,
+    show,
+    table,
+    warn,
+)
+from covey.cli.training.forecast import show_forecast, warn_of
 from covey.core.system.files import refuse_existing, write_atomically
 from covey.server import forecast
 from covey.server.api.operations import training
 from covey.server.api.operations.training import RunReport
+from covey.server.jobs.reading import sections
 
 app = typer.Typer()
 
@@ -53,23 +62,22 @@ def start(
         forecast.require_stated(run_file)
     run = forecast.read_run(run_file, site or (), hardware or ())
     launch = {"run": run, "start": earlier, "without": without}
-    tell_of(estimate := client(training.forecast_run, **launch))
+    warn_of(estimate := client(training.forecast_run, **launch))
     if estimate.without and client.as_json:
-        tell("note", estimate.without)
+        notify("note", estimate.without)
     elif estimate.without:
         print(estimate.without)
     if dry_run:
         show_forecast(estimate, client.as_json)
     else:
         if "privacy" not in run.model_fields_set and not estimate.too_small:
-            tell("note", f"no run file sets [privacy], so the run may spend {estimate.privacy}")
-        more = estimate.model_dump(mode="json", include={"without"})
-        _launched(client, client(training.start_run, **launch), wait, **more)
+            notify("note", f"no run file sets [privacy], so the run may spend {estimate.privacy}")
+        _launched(client, client(training.start_run, **launch), wait, without=estimate.without)
 
 
-@app.command()
+@app.command("show")
 @fleet_command
-def show(
+def show_run(
     client: ApiClient,
     run: Number,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write its policy here.")] = None,
@@ -98,7 +106,7 @@ def export(
 ) -> None:
     """Write a run's policy as ONNX. The file is neither signed nor encrypted."""
     _write_policy(client, run, out)
-    answer(client.as_json, {"run": run, "out": out}, f"The policy of run {run} is in {out}")
+    emit(client.as_json, {"run": run, "out": out}, f"The policy of run {run} is in {out}")
 
 
 add_commands(app, "train", training)
@@ -111,12 +119,16 @@ def _write_policy(client: ApiClient, run: int, out: Path) -> None:
 
 def _launched(client: ApiClient, run: RunReport, wait: bool, **more: object) -> None:
     if client.fleet and not client.fleet.is_served:
-        tell("warning", "`covey serve` is not running here, and the run waits for it")
+        warn("`covey serve` is not running here, and the run waits for it")
     if wait:
         _show_run(run := followed(client, run.id), client.as_json, **more)
         raise typer.Exit((run.policy_sha256 if run.makes_policy else run.findings) is None)
+    report_queued(run, client.as_json, **more)
+
+
+def report_queued(run: RunReport, as_json: bool, **more: object) -> None:
     text = f"Run {run.id} is {run.state}. See: covey train show {run.id}"
-    answer(client.as_json, run.model_dump(mode="json") | more, text)
+    emit(as_json, json_fields(run, **more), text)
 
 
 def followed(client: ApiClient, number: int) -> RunReport:
@@ -124,7 +136,7 @@ def followed(client: ApiClient, number: int) -> RunReport:
     with progress_bars() as progress:
         while (run := client(training.show_run, id=number)).is_active:
             if run.note not in (note, ""):
-                tell("note", note := run.note)
+                notify("note", note := run.note)
             if run.sums and run.makes_policy:
                 progress("Training", run.rounds_done, run.rounds)
             elif run.sums:
@@ -135,37 +147,38 @@ def followed(client: ApiClient, number: int) -> RunReport:
 
 def _show_run(run: RunReport, as_json: bool, **more: object) -> None:
     if as_json:
-        print(json.dumps(run.model_dump(mode="json") | more))
+        print_json(run.model_dump(mode="json") | more)
         return
-    rows: list[tuple[str, object]] = [
-        (f"Run {run.id}", run.state + f": {run.note}" * bool(run.note)),
-        ("For", f"{run.selection}" + f", from {run.origin}" * run.makes_policy),
-        (
-            "Rounds",
-            run.progress + f", with {run.robots} robot{'s' * (run.robots != 1)}" * bool(run.sums),
-        ),
+    robots = "1 robot" if run.robots == 1 else f"{run.robots} robots"
+    rows: Rows = [
+        (f"Run {run.id}", state_in_words(run)),
+        ("For", f"{run.selection}, from {run.origin}" if run.makes_policy else run.selection),
+        ("Rounds", f"{run.progress}, with {robots}" if run.sums else run.progress),
         ("Privacy", run.privacy or ("none" if run.sums else "none spent yet")),
     ]
     if run.makes_policy:
         rows.append(("With ancestors", run.composed_privacy))
     if run.validation and run.validation.basis == "simulation":
         rows.append(("Success", run.validation.success))
-    output.show(rows)
-    findings.show(run)
-    if run.sums:
+    show(rows)
+    show_findings(run)
+    sums = []
+    for record in run.sums:
+        loss = record.score and f"{record.score:.3g} ± {2 * (record.score_noise or 0):.2g}"
+        capped = None if record.capped is None else f"{record.capped:.0%}"
+        which = f"{record.time:%F %T}", record.job, record.cohort
+        sums.append((*which, record.robots, loss, capped, record.failure))
+    if sums:
         print()
-        table(
-            ("TIME (UTC)", "JOB", "COHORT", "ROBOTS", "HELD-OUT LOSS", "CAPPED", "FAILURE"),
-            (
-                (
-                    f"{record.time:%F %T}",
-                    record.job,
-                    record.cohort,
-                    record.robots,
-                    record.score and f"{record.score:.3g} ± {2 * (record.score_noise or 0):.2g}",
-                    None if record.capped is None else f"{record.capped:.0%}",
-                    record.failure,
-                )
-                for record in run.sums
-            ),
-        )
+        table(("TIME (UTC)", "JOB", "COHORT", "ROBOTS", "HELD-OUT LOSS", "CAPPED", "FAILURE"), sums)
+
+
+def state_in_words(run: RunReport) -> str:
+    return f"{run.state}: {run.note}" if run.note else run.state
+
+
+def show_findings(run: RunReport) -> None:
+    for section in sections(run.kind, run.settings, run.findings) if run.findings else ():
+        print()
+        print_line(f"{section.title}. {section.note}".strip())
+        table([name.upper() for name in section.header], section.rows)

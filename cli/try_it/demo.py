@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from covey.cli.shared.options import Json, Seed, unused_folder
-from covey.cli.shared.output import progress_bars, show, tell
+from covey.cli.shared.output import Rows, emit, progress_bars, warn
 from covey.core.errors import InputError
+from covey.core.system.files import claim_folder
 
 
 def demo(
@@ -39,8 +40,6 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Run the whole loop on a virtual fleet, and write a report."""
-    from covey.core.system.files import claim_folder
-
     if dataset and (quick or footage or serve):
         raise InputError("--quick, --footage and --serve are for simulated robots, not --dataset")
     if public and not dataset:
@@ -58,32 +57,27 @@ def demo(
     allowed, erasure, traffic = result.allowance, result.erasure, result.bytes
     good, bad = result.release, result.bad_release
     sent = sum(traffic.sent.values())
-    why = {step.version: f" ({step.reason})" for step in result.rollout}
+    reasons = {step.version: step.reason for step in result.rollout}
     failed = "; ".join(gate.name for gate in result.gates if not gate.passed)
-    if as_json:
-        print(result.model_dump_json(), flush=True)
-    else:
-        show(
-            {
-                "Success": result.success,
-                "Privacy": result.privacy,
-                "Allowance": f"{allowed.dropouts} of {allowed.cohort} robots may drop out, "
-                f"and {allowed.colluders} collude",
-                "Data": f"{traffic.kept / 1e6:.0f} MB kept, {sent / 1e6:.0f} MB sent; "
-                f"{traffic.sent_without_consent} bytes of data from the robot without consent",
-                "Clips": f"{result.clips} replayed, {result.clips_explained} added to validation",
-                "Release": f"{good.version}: {good.stage}{why[good.version]}"
-                if good.version
-                else f"none. The candidate failed its gates ({failed}), so nothing was shipped",
-                "Bad release": f"{bad.version}: {bad.stage}{why[bad.version]}"
-                if bad.version
-                else bad.stage,
-                "Erasure": f"{erasure.subject}: {erasure.status} "
-                f"(clips: {erasure.clips}, logs: {erasure.logs})",
-                "Ledger": f"{result.ledger.entries} entries, verified",
-                "Report": result.report,
-            }.items()
-        )
+    rows = {
+        "Success": result.success,
+        "Privacy": result.privacy,
+        "Allowance": f"{allowed.dropouts} of {allowed.cohort} robots may drop out, "
+        f"and {allowed.colluders} collude",
+        "Data": f"{traffic.kept / 1e6:.0f} MB kept, {sent / 1e6:.0f} MB sent; "
+        f"{traffic.sent_without_consent} bytes of data from the robot without consent",
+        "Clips": f"{result.clips} replayed, {result.clips_explained} added to validation",
+        "Release": f"none. The candidate failed its gates ({failed}), so nothing was shipped",
+        "Bad release": bad.stage,
+        "Erasure": f"{erasure.subject}: {erasure.status} "
+        f"(clips: {erasure.clips}, logs: {erasure.logs})",
+        "Ledger": f"{result.ledger.entries} entries, verified",
+        "Report": result.report,
+    }
+    for label, release in ("Release", good), ("Bad release", bad):
+        if release.version:
+            rows[label] = f"{release.version}: {release.stage} ({reasons[release.version]})"
+    emit(as_json, result, rows)
     if serve:
         from covey.core.system import processes
         from covey.lab.demo import serving
@@ -105,11 +99,7 @@ def _imitate(dataset: Path, out: Path, public: int | None, seed: int | None, as_
         progress("Starting", 1, 1)
         public = public or demonstrations.PUBLIC
         result = demonstrations.demo(dataset, out, public=public, seed=seed, progress=progress)
-    for warning in result.warnings:
-        tell("warning", warning)
-    if as_json:
-        print(result.model_dump_json())
-        return bool(result.canaries)
+    warn(*result.warnings)
     error, counts, erasure = result.error, result.episodes, result.erasure
     errors = f"{error.before:.3g} -> {error.after:.3g} on {counts.test} test episodes, in open loop"
     if error.hold_position is not None:
@@ -118,17 +108,16 @@ def _imitate(dataset: Path, out: Path, public: int | None, seed: int | None, as_
     release = "none, since the candidate failed its gates"
     if result.release.version:
         release = f"{result.release.version}: signed, and installed on {', '.join(result.canaries)}"
-    show(
-        [
-            ("Episodes", f"{counts.public} public, and {counts.private} on {result.robots} robots"),
-            ("Error", errors),
-            ("Privacy", f"{result.privacy}, for training, evaluation and gates together"),
-            ("Gates", f"{len(result.gates) - len(failed)} of {len(result.gates)} passed"),
-            *((f"  {gate.name}", gate.detail) for gate in failed),
-            ("Release", release),
-            ("Erasure", f"{erasure.subject}: {erasure.status} (episodes: {erasure.logs})"),
-            ("Ledger", f"{result.ledger.entries} entries, verified"),
-            ("Report", result.report),
-        ]
-    )
+    rows: Rows = [
+        ("Episodes", f"{counts.public} public, and {counts.private} on {result.robots} robots"),
+        ("Error", errors),
+        ("Privacy", f"{result.privacy}, for training, evaluation and gates together"),
+        ("Gates", f"{len(result.gates) - len(failed)} of {len(result.gates)} passed"),
+        *((f"  {gate.name}", gate.detail) for gate in failed),
+        ("Release", release),
+        ("Erasure", f"{erasure.subject}: {erasure.status} (episodes: {erasure.logs})"),
+        ("Ledger", f"{result.ledger.entries} entries, verified"),
+        ("Report", result.report),
+    ]
+    emit(as_json, result, rows)
     return bool(result.canaries)

@@ -1,27 +1,21 @@
 """covey sim."""
 
-import json
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from covey.cli.shared.options import Json, RobotFolder
-from covey.cli.shared.output import answer, progress_bars, show, table
+from covey.cli.shared.options import Json, OutFolder, RobotFolder
+from covey.cli.shared.output import emit, progress_bars, report_checks
 from covey.core.errors import InputError
+from covey.core.system.files import claim_folder
 
 app = typer.Typer()
 
 
-class Simulator(StrEnum):
-    MUJOCO = "mujoco"
-    ISAACLAB = "isaaclab"
-
-
 @app.command()
 def setup(
-    simulator: Annotated[Simulator, typer.Argument(metavar="isaaclab")],
+    simulator: Annotated[Literal["mujoco", "isaaclab"], typer.Argument(metavar="isaaclab")],
     folder: Annotated[
         Path | None,
         typer.Option(
@@ -34,14 +28,14 @@ def setup(
     from covey.simulation.backends.choice import Backend
     from covey.simulation.backends.isaac import install
 
-    if simulator is Simulator.MUJOCO:
+    if simulator == "mujoco":
         raise InputError("MuJoCo comes with Covey; only isaaclab needs setting up")
     with progress_bars() as progress:
         python = install.setup(folder or install.default_folder(), progress)
     version = Backend(name="isaaclab", python=python).version()
     usage = "--backend isaaclab" + (f" --python {python}" if folder else "")
     text = f"{version} is ready. Use {usage}. Its first run compiles kernels, which takes minutes"
-    answer(as_json, {"python": python, "version": version}, text)
+    emit(as_json, {"python": python, "version": version}, text)
 
 
 @app.command()
@@ -52,33 +46,18 @@ def check(
     """Try a simulated robot, and say what is wrong with it."""
     from covey.simulation.checkup import check_robot
 
-    findings = check_robot(robot)
-    healthy = all(finding.verdict != "failed" for finding in findings)
-    if as_json:
-        print(
-            json.dumps(
-                {"healthy": healthy, "checks": [finding.model_dump() for finding in findings]}
-            )
-        )
-    else:
-        table(
-            ("CHECK", "RESULT", ""),
-            ((finding.name, finding.verdict, finding.detail) for finding in findings),
-        )
-    if not healthy:
-        raise typer.Exit(1)
+    report_checks(as_json, check_robot(robot), "healthy")
 
 
 @app.command()
 def teach(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
+    out: OutFolder,
     robot: Annotated[str, typer.Option(metavar="NAME", help="Or a folder.")] = "quadruped",
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 1,
     iterations: Annotated[int, typer.Option(min=1, help="Of PPO.")] = 450,
     as_json: Json = False,
 ) -> None:
     """Train a robot's stand-in teleoperator and its base policy from scratch."""
-    from covey.core.system.files import claim_folder
     from covey.simulation.loading import load_robot
     from covey.simulation.training import teaching
     from covey.simulation.training.ppo import PpoConfig
@@ -88,13 +67,11 @@ def teach(
     with progress_bars() as progress:
         teaching.teach(kind, out, seed, PpoConfig(iterations=iterations), progress)
         scores = teaching.examine(kind, out, progress)
-    if as_json:
-        print(json.dumps({"success": scores}))
-    else:
-        show(
-            (name, ", ".join(f"{site} {share:.0%}" for site, share in by_site.items()))
-            for name, by_site in scores.items()
-        )
+    rows = {
+        name: ", ".join(f"{site} {share:.0%}" for site, share in by_site.items())
+        for name, by_site in scores.items()
+    }
+    emit(as_json, {"success": scores}, rows)
 
 
 @app.command()
@@ -113,4 +90,4 @@ def walk(
     with progress_bars() as progress:
         site, unaided = synthetic_episodes.walk(folder, episodes, robot, progress, exploration)
     text = f"Recorded {episodes} episodes at the site {site}; {unaided} needed no operator"
-    answer(as_json, {"episodes": episodes, "site": site, "unaided": unaided}, text)
+    emit(as_json, {"episodes": episodes, "site": site, "unaided": unaided}, text)

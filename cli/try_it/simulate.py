@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from covey.cli.shared.options import Json, Ray, Seed, unused_folder
-from covey.cli.shared.output import progress_bars, show, tell
+from covey.cli.shared.output import emit, progress_bars, warn
+from covey.core.values import without_none
 
 
 def simulate(
@@ -41,33 +42,24 @@ def simulate(
         raise typer.BadParameter("give --epsilon or --no-privacy, not both")
     from covey.lab.simulate import hosts, settings, simulation
 
-    table: dict[str, object] = {
-        "dataset": dataset and dataset.absolute(),
-        "robots": robots,
-        "public": public,
-        "seed": seed,
-    }
-    table["robot"] = robot and (str(Path(robot).absolute()) if "/" in robot else robot)
-    changes: dict[str, Any] = {
-        "simulation": {key: value for key, value in table.items() if value is not None}
-    }
+    if robot and "/" in robot:
+        robot = str(Path(robot).absolute())
+    dataset = dataset and dataset.absolute()
+    table = without_none(dataset=dataset, robot=robot, robots=robots, public=public, seed=seed)
+    changes: dict[str, Any] = {"simulation": table}
     if strategy is not None:
         changes["strategy"] = {"name": strategy}
     if no_privacy or epsilon is not None:
-        changes["privacy"] = not no_privacy and {"epsilon": epsilon}
+        changes["privacy"] = False if no_privacy else {"epsilon": epsilon}
     run = settings.read_run(run_file, changes)
     with progress_bars() as progress, hosts.chosen(ray) as host:
         out = out or unused_folder("covey-simulation")
         result = simulation.simulate(run, out, progress=progress, host=host)
-    for warning in result.warnings:
-        tell("warning", warning)
-    if as_json:
-        print(result.model_dump_json())
-        return
+    warn(*result.warnings)
+    seeded = ", from the seed, so not secret" if result.seeded_noise else ""
     rows: dict[str, object] = {
         "Episodes": f"{result.episodes.train} to train, {result.episodes.test} to test",
-        "Privacy": f"{result.privacy or 'none'}"
-        + ", from the seed, so not secret" * result.seeded_noise,
+        "Privacy": f"{result.privacy or 'none'}{seeded}",
         "Training": f"{result.steps} steps, in {result.fleet_hours:.2g} hours of the fleet's time",
     }
     if result.success:
@@ -76,4 +68,4 @@ def simulate(
         errors = result.error.model_dump(exclude={"discrete"}, exclude_none=True)
         rows["Error"] = "share of wrong actions" if result.error.discrete else "mean squared"
         rows |= {f"  {name.replace('_', ' ')}": f"{value:.3g}" for name, value in errors.items()}
-    show([*rows.items(), ("Policy", result.policy)])
+    emit(as_json, result, rows | {"Policy": result.policy})

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from covey.cli.shared.options import Json, Ray
-from covey.cli.shared.output import progress_bars, show, tell
+from covey.cli.shared.output import Rows, emit, progress_bars, warn
 
 
 def sweep(
@@ -26,12 +26,8 @@ def sweep(
         out = out or Path(f"{sweep_file.stem}-results")
         result = lab.sweep(sweep_file, out, progress=progress, host=host)
     notes = (note for run in result.runs for note in (*run.warnings, run.failure) if note)
-    for note in dict.fromkeys(notes):
-        tell("warning", note)
-    if as_json:
-        print(result.model_dump_json())
-        return
-    rows: list[tuple[str, object]] = []
+    warn(*dict.fromkeys(notes))
+    rows: Rows = []
     for row in result.summary:
         privacy = f"epsilon {row.epsilon:g}" if row.epsilon else "no privacy"
         interval = f" ({row.low:.3g} to {row.high:.3g})" if row.low is not None else ""
@@ -40,4 +36,4 @@ def sweep(
         )
         failed = f" {row.failed} failed" if row.failed else ""
         rows.append((f"{row.label}, {privacy}", (score + failed).strip()))
-    show([*rows, ("Table", result.table), ("Plot", result.plot)])
+    emit(as_json, result, [*rows, ("Table", result.table), ("Plot", result.plot)])

@@ -1,13 +1,14 @@
 """covey dossier."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import add_commands, fleet_command, printer
-from covey.cli.shared.output import answer, table, tell
+from covey.cli.shared.options import OutFolder
+from covey.cli.shared.output import emit, table, warn
 from covey.core.system.files import claim_folder
 from covey.server.api.caller import ForbiddenError
 from covey.server.api.operations import evidence
@@ -23,25 +24,27 @@ add_commands(app, "dossier", evidence)
 @fleet_command
 def export(
     client: ApiClient,
-    request: evidence.OpenDossier,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
+    request: evidence.DossierOpenRequest,
+    out: OutFolder,
 ) -> None:
     """Write out a validation's dossier: JSON, a page, and the scenario files."""
     claim_folder(out, create=False)
     page, whole = write_dossier(client, request, out)
-    answer(client.as_json, {"dossier": page.absolute(), "whole": whole}, f"Wrote {page}")
+    emit(client.as_json, {"dossier": page.absolute(), "whole": whole}, f"Wrote {page}")
 
 
-def write_dossier(client: ApiClient, request: evidence.OpenDossier, out: Path) -> tuple[Path, bool]:
+def write_dossier(
+    client: ApiClient, request: evidence.DossierOpenRequest, out: Path
+) -> tuple[Path, bool]:
     """Write as much of it as the caller may see. Gives its page, and whether it is whole."""
-    why = "a clip was erased or may no longer be used"
+    reason = "a clip was erased or may no longer be used"
     try:
         dossier = client.run(evidence.whole_dossier, request)
     except ForbiddenError:
-        why = "the token may not view clips"
+        reason = "the token may not view clips"
         dossier = client(evidence.export_dossier, id=request.id)
     if dossier.salt is None:
-        tell("warning", f"{why}, so the part from clips is left out")
+        warn(f"{reason}, so the part from clips is left out")
     return dossier.write(out), dossier.salt is not None
 
 

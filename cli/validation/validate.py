@@ -8,13 +8,13 @@ import typer
 
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import fleet_command
-from covey.cli.shared.options import By, unused_folder
-from covey.cli.shared.output import answer, progress_bars, show, table
+from covey.cli.shared.options import ByOption, Ray, unused_folder
+from covey.cli.shared.output import print_json, progress_bars, show, table
 from covey.cli.validation.dossier import verdict_fields, verdict_in_words, write_dossier
 from covey.core.errors import InputError
 from covey.core.release_file.bundle import read_policy
 from covey.core.system.files import check, claim_folder
-from covey.server.api.operations.evidence import OpenDossier
+from covey.server.api.operations.evidence import DossierOpenRequest
 from covey.server.api.operations.simulation import (
     ValidationOptions,
     ValidationRequest,
@@ -47,11 +47,8 @@ def validate(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the dossier into a new folder.")
     ] = None,
-    ray: Annotated[
-        str | None,
-        typer.Option(metavar="[ADDRESS]", help="Run on Ray: a new local one, or HOST:PORT."),
-    ] = None,
-    by: By = None,
+    ray: Ray = None,
+    by: ByOption = None,
 ) -> None:
     """Compare a policy with the current one, in simulation if it can, and judge it by the gates."""
     if robot is None and (against or settings):
@@ -82,7 +79,9 @@ def validate(
         source = {"file": {"name": str(policy), "onnx": read_policy(policy)}}
     request = check(ValidationRequest, dict(options) | source, "the options")
     record = client.run(validate_policy, request, ray=ray)
-    written = write_dossier(client, OpenDossier(id=record.id, by=by), out)[0] if out else None
+    written = (
+        write_dossier(client, DossierOpenRequest(id=record.id, by=by), out)[0] if out else None
+    )
     _report(record.validation, written, record.id, policy, client.as_json)
 
 
@@ -90,16 +89,13 @@ def _report(
     verdict: Validation, page: Path | None, number: int | None, policy: Path, as_json: bool
 ) -> None:
     if as_json:
-        fields = verdict_fields(verdict) | {"id": number, "dossier": page and page.absolute()}
-        answer(True, fields, "")
+        print_json(verdict_fields(verdict) | {"id": number, "dossier": page and page.absolute()})
     else:
-        table(
-            ("GATE", "RESULT", "EVIDENCE"),
-            (
-                (gate.name, "passed" if gate.passed else "FAILED", gate.detail)
-                for gate in verdict.gates
-            ),
-        )
+        gates = [
+            (gate.name, "passed" if gate.passed else "FAILED", gate.detail)
+            for gate in verdict.gates
+        ]
+        table(("GATE", "RESULT", "EVIDENCE"), gates)
         print()
         rows = {
             "Result": verdict_in_words(verdict),
@@ -108,6 +104,6 @@ def _report(
             "Dossier": page or f"covey dossier export {number} --out DIR",
             "Next": f"covey release create {policy}" if number and verdict.passed else None,
         }
-        show((label, value) for label, value in rows.items() if value)
+        show({label: value for label, value in rows.items() if value})
     if not verdict.passed:
         raise typer.Exit(1)

@@ -79,15 +79,15 @@ class Statistic(Job):
             raise ValueError(f"a {self.statistic} needs a quantity: one of {known}")
         if self.quantity is not None and self.statistic == "count":
             raise ValueError(
-                "a count is of episodes, and takes no quantity; choose which with --kind, "
-                "--succeeded or --failed, or ask for a mean"
+                "a count is of episodes, and takes no quantity; choose them by kind or outcome, "
+                "or ask for a mean"
             )
         if self.quantity is not None and self.quantity not in QUANTITIES:
             raise ValueError(f"{self.quantity!r} is not a declared quantity; they are: {known}")
         if self.range and not 0 < self.range[1] - self.range[0] < math.inf:
             raise ValueError("the range must go from a lower to a higher number")
         if self.statistic != "count" and self._range is None:
-            raise ValueError(f"give the range that {self.quantity} lies in, as --range LOW HIGH")
+            raise ValueError(f"give the range that {self.quantity} lies in, from low to high")
         return self
 
     def size(self, query: Query) -> int:
@@ -152,7 +152,7 @@ class Statistic(Job):
         if total[2] > 3 * noise + 1e-6 and outside.value > 0.01:
             problem = (
                 f"{outside.value:.0%} of the episodes lie outside the range, so their mean would "
-                "be wrong; ask again with a wider --range, or for a histogram"
+                "be wrong; ask again with a wider range, or for a histogram"
             )
             return StatisticResult(count=counted, outside=outside, problem=problem)
         return StatisticResult(count=counted, mean=mean, outside=outside)

@@ -96,7 +96,12 @@ def create_token(
         return _issue(ledger, "token", user.name, life, request.label, request.scopes)
 
 
-def tokens(connection: Connection, name: str) -> list[TokenInfo]:
+def tokens(fleet: Fleet, name: str) -> list[TokenInfo]:
+    with fleet.reading() as connection:
+        return _tokens(connection, name)
+
+
+def _tokens(connection: Connection, name: str) -> list[TokenInfo]:
     query = select(credentials).filter_by(holder=users.find(connection, name).name, kind="token")
     return [
         TokenInfo(
@@ -108,7 +113,7 @@ def tokens(connection: Connection, name: str) -> list[TokenInfo]:
 
 def revoke_token(fleet: Fleet, name: str, token_id: str) -> None:
     with fleet.transaction() as ledger:
-        if token_id not in {token.id for token in tokens(ledger.connection, name)}:
+        if token_id not in {token.id for token in _tokens(ledger.connection, name)}:
             raise InputError(f"{name} has no token {token_id!r}")
         ledger.connection.execute(
             credentials.delete().where(credentials.c.sha256.startswith(token_id))

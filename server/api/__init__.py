@@ -2,7 +2,7 @@
 
 To add one, write this in a module of `operations/`:
 
-    class Renewal(Value):
+    class HoldRenewal(Value):
         id: Annotated[Name, Argument(metavar="HOLD")]
         review: Annotated[date, Option("When it must be looked at again.")]
 
@@ -11,7 +11,7 @@ To add one, write this in a module of `operations/`:
         command=CliCommand("hold renew", "Hold {result.id} is next reviewed on {result.review}"),
         form=Form("/holds"),
     )
-    def renew_hold(caller: Caller, request: Renewal) -> Hold:
+    def renew_hold(caller: Caller, request: HoldRenewal) -> Hold:
         """Record that a hold was reviewed, and still stands."""
 
 That gives `POST /api/v1/holds/renew`, an action for a template's `ui.form("/holds/renew")`, and

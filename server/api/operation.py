@@ -17,7 +17,7 @@ API = "/api/v1"
 RESULT_HEADER = "x-covey-result"  # the result as JSON, when the body is a file
 Method: TypeAlias = Literal["GET", "POST", "PUT", "DELETE"]
 Sentence: TypeAlias = str | Callable[[Any], str]
-"""A format with the fields `{request}` and `{result}`, or a function of the result."""
+"""A format with the fields `{request}`, `{result}` and `{out}`, or a function of the result."""
 Q = TypeVar("Q", bound=Value)
 R = TypeVar("R", bound=BaseModel)
 
@@ -31,6 +31,7 @@ class CliCommand:
     help: str = ""  # if not the function's docstring
     refusal: Callable[[Any], str | None] | None = None  # a reason for exit status 1, after printing
     takes_ray: bool = False  # a local --ray, which becomes `Caller.ray`
+    out_name: str = "out"  # the key of --out in the JSON, if the operation gives a file
     # The rest is for a list.
     list_name: str = "items"  # its key in the JSON
     columns: Mapping[str, str] = field(default_factory=dict)  # each heading's attribute
@@ -118,7 +119,7 @@ def operation(
     return declare
 
 
-def worded(sentence: Sentence, request: Value, result: BaseModel) -> str:
+def worded(sentence: Sentence, request: Value, result: BaseModel, out: Path | None = None) -> str:
     if callable(sentence):
         return sentence(result)
-    return sentence.format(request=request, result=result)
+    return sentence.format(request=request, result=result, out=out)

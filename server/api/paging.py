@@ -47,7 +47,7 @@ class PageParams(Value):
 
     def of(self, items: Sequence[T]) -> Page[T]:
         """The wanted part of a list that is short enough to be read whole."""
-        return self.holding(items[self.offset : self.offset + self.size], len(items))
+        return self.with_items(items[self.offset : self.offset + self.size], len(items))
 
     def of_query(
         self, connection: Connection, query: Select[Any], item: Callable[[Row[Any]], T]
@@ -55,8 +55,8 @@ class PageParams(Value):
         """The wanted rows of an ordered query, each made into an `item`."""
         count = select(func.count()).select_from(query.order_by(None).subquery())
         rows = connection.execute(query.offset(self.offset).limit(self.size)).all()
-        return self.holding([item(row) for row in rows], connection.scalars(count).one())
+        return self.with_items([item(row) for row in rows], connection.scalars(count).one())
 
-    def holding(self, items: Sequence[T], total: int) -> Page[T]:
+    def with_items(self, items: Sequence[T], total: int) -> Page[T]:
         """The page of `items` that were read with `offset` and `size`."""
         return Page(items=tuple(items), page=self.page, total=total)

@@ -1,7 +1,7 @@
 """An operation's parameters are the fields of a `Value`, annotated with what is defined here.
 
-A field may be text, a number, a flag, a choice, a `date`, a tuple of these, a `Stretch` (typed as
-`since` and `until`) or an `Upload`. With any other field, the command has to be written by hand.
+A field may be text, a number, a flag, a choice, a `date`, a tuple of these, a `TimePeriod` (entered
+as `since` and `until`) or an `Upload`. With any other field, the command has to be written by hand.
 """
 
 import re
@@ -118,10 +118,12 @@ def _ends_in_the_calendar(period: Period) -> Period:
     return period
 
 
+BY = Option("You, for the ledger. By default your login.", "NAME")
+By = Annotated[str | None, BY]
 Id = Annotated[int, Field(ge=1, le=2**31 - 2)]
 LocalPath = Annotated[Path, SkipJsonSchema()]  # only a command beside the fleet may give one
-Moment = Annotated[AwareDatetime, AfterValidator(_in_the_calendar)]
-Stretch = Annotated[Period, AfterValidator(_ends_in_the_calendar)]
+Timestamp = Annotated[AwareDatetime, AfterValidator(_in_the_calendar)]
+TimePeriod = Annotated[Period, AfterValidator(_ends_in_the_calendar)]
 
 
 @dataclass(frozen=True)
@@ -147,13 +149,13 @@ def parameters_of(model: type[Value]) -> Iterator[RequestField]:
         yield RequestField(name, kind, many, field)
 
 
-def as_typed(model: type[Value], typed: Mapping[str, Any]) -> dict[str, Any]:
+def read_fields(model: type[Value], entered: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a model, from what a person typed into a form or a command."""
     fields: dict[str, Any] = {}
     for parameter in parameters_of(model):
-        value = typed.get(parameter.name)
+        value = entered.get(parameter.name)
         if parameter.kind is Period:
-            value = read_period(typed.get("since"), typed.get("until"), typed.get("zone"))
+            value = read_period(entered.get("since"), entered.get("until"), entered.get("zone"))
         elif parameter.option.read and isinstance(value, str):
             value = parameter.option.read(value)
         elif parameter.kind is date and value is not None:

@@ -10,16 +10,13 @@ from covey.server.console.context import Context
 from covey.server.console.routing import Router
 from covey.server.console.sign_in import Field, begin_session, check_password
 
-router = Router("Account")
+router = Router()
 Choices = Annotated[list[str], Form(default_factory=list)]
 
 
 @router.page("/account", "a user")
 def account_page(context: Context) -> Response:
-    with context.fleet.reading() as connection:
-        return context.page(
-            "account.html", tokens=credentials.tokens(connection, context.user.name)
-        )
+    return context.page("account.html", tokens=credentials.tokens(context.fleet, context.user.name))
 
 
 @router.form("/account/password", "a user")
@@ -46,4 +43,4 @@ def token_form(
 @router.form("/account/tokens/revoke", "a user")
 def revoke_form(context: Context, token: Field) -> Response:
     credentials.revoke_token(context.fleet, context.user.name, token)
-    return context.done("/account", "The token is revoked.")
+    return context.redirect("/account", "The token is revoked.")

@@ -1,4 +1,4 @@
-"""Derive each operation's route in the API, and its form's action."""
+"""Derive each operation's route in the API and its form's action, and pages that only show one."""
 
 import json
 import mimetypes
@@ -18,24 +18,45 @@ from covey.core.errors import InputError
 from covey.core.values import Value
 from covey.server.api.discovery import modules, operations_of
 from covey.server.api.operation import RESULT_HEADER, Form, Operation, Q, R, worded
-from covey.server.api.parameters import as_typed
+from covey.server.api.parameters import read_fields
 from covey.server.console.context import Context, RequestContext, download
 from covey.server.console.routing import Needs, Router
 
 
 def routers() -> Iterator[Router]:
     for module in modules():
-        router = Router((module.__doc__ or "").partition(".")[0])
+        router, tag = Router(), (module.__doc__ or "").partition(".")[0]
         for operation in operations_of(module):
-            needs: Needs = operation.scopes[0] if operation.scopes else "a user"
-            router.api(operation.method, operation.path, needs)(_route(operation))
+            needs = _needs(operation)
+            router.api(operation.method, operation.path, needs, tag)(_route(operation))
             if operation.form:
                 path = operation.form.path or operation.path
                 router.form(path, needs)(_action(operation, operation.form))
         yield router
 
 
-def file_reply(context: RequestContext, operation: Operation[Q, R], request: Q) -> Response:
+def add_page(
+    router: Router, operation: Operation[Q, R], template: str, name: str, path: str = ""
+) -> None:
+    """Show an operation's result. The template has it as `name`, and the request as `paging`."""
+
+    def page(context: Context, request: Any) -> Response:
+        return context.page(template, paging=request, **{name: operation(context.caller, request)})
+
+    page.__annotations__["request"] = Annotated[operation.takes, fastapi.Query()]
+    router.page(path or operation.path, _needs(operation))(page)
+
+
+def add_download(router: Router, operation: Operation[Q, R]) -> None:
+    """Let a link fetch the file that an operation gives."""
+    router.page(operation.path, _needs(operation))(_route(operation))
+
+
+def _needs(operation: Operation[Q, R]) -> Needs:
+    return operation.scopes[0] if operation.scopes else "a user"
+
+
+def _file_reply(context: RequestContext, operation: Operation[Q, R], request: Q) -> Response:
     """Run an operation that gives a file. The file is deleted as soon as it is open."""
     with TemporaryDirectory(dir=context.fleet.scratch) as folder:
         result = operation(replace(context.caller, out=Path(folder)), request)
@@ -50,7 +71,7 @@ def file_reply(context: RequestContext, operation: Operation[Q, R], request: Q) 
 def _route(operation: Operation[Any, Any]) -> Any:
     def route(context: Context, request: Any) -> Any:
         if operation.gives_file:
-            return file_reply(context, operation, request)
+            return _file_reply(context, operation, request)
         return operation(context.caller, request)
 
     if not operation.takes.model_fields:
@@ -66,10 +87,10 @@ def _route(operation: Operation[Any, Any]) -> Any:
 
 
 def _action(operation: Operation[Any, Any], form: Form) -> Any:
-    def action(context: Context, typed: Annotated[dict[str, Any], Depends(_typed)]) -> Response:
-        request: Value = operation.takes(**as_typed(operation.takes, form.prepare(typed)))
+    def action(context: Context, entered: Annotated[dict[str, Any], Depends(_entered)]) -> Response:
+        request: Value = operation.takes(**read_fields(operation.takes, form.prepare(entered)))
         if operation.gives_file:
-            return file_reply(context, operation, request)
+            return _file_reply(context, operation, request)
         try:
             result = operation(context.caller, request)
         except InputError as error:
@@ -81,24 +102,28 @@ def _action(operation: Operation[Any, Any], form: Form) -> Any:
         sentence = form.notice or (operation.command.message if operation.command else "")
         page = _Quoting().format(form.page, request=request, result=result)
         notice = worded(sentence, request, result)
-        return context.done(page, notice and f"{notice.removesuffix('.')}.")
+        return context.redirect(page, notice and f"{notice.removesuffix('.')}.")
 
     return action
 
 
-async def _typed(request: Request) -> dict[str, Any]:
+async def _entered(request: Request) -> dict[str, Any]:
     """A form's fields that are not blank. One that is repeated has a line for each value."""
-    typed: dict[str, Any] = {}
+    entered: dict[str, Any] = {}
     for name, value in (await request.form()).multi_items():
         if not isinstance(value, str):
             if value.filename:
-                typed[name] = value
+                entered[name] = value
         elif value.strip():
             text = value if "\n" in value else value.strip()
-            typed[name] = f"{typed[name]}\n{text}" if name in typed else text
-    if "zone" in await request.form() and typed.keys() & {"since", "until"} and "zone" not in typed:
+            entered[name] = f"{entered[name]}\n{text}" if name in entered else text
+    if (
+        "zone" in await request.form()
+        and entered.keys() & {"since", "until"}
+        and "zone" not in entered
+    ):
         raise InputError("choose the time zone of those times")
-    return typed
+    return entered
 
 
 class _Quoting(Formatter):

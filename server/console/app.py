@@ -69,16 +69,16 @@ def console(fleet: Fleet) -> FastAPI:
         routes=[route for router in ROUTERS for route in router.routes],
     )
     for kind in HTTPException, RequestValidationError, ValidationError, InputError, RefusedError:
-        app.add_exception_handler(kind, _explain)
-    app.add_exception_handler(Exception, _explain)
+        app.add_exception_handler(kind, _error_reply)
+    app.add_exception_handler(Exception, _error_reply)
     app.state.fleet, app.state.throttle = fleet, Throttle()
     app.state.report_tasks = ReportTasks()
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
-    app.add_middleware(_Envelope)
+    app.add_middleware(_LimitsAndHeaders)
     return app
 
 
-class _Envelope:
+class _LimitsAndHeaders:
     """Bounds what comes in, and adds the headers to what goes out."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -112,8 +112,8 @@ def _protect(headers: MutableHeaders, path: str) -> None:
     headers["cache-control"] = "no-cache" if path.startswith("/static/") else "no-store"
 
 
-def _explain(request: Request, error: Exception) -> Response:
-    status, text = _meaning(error)
+def _error_reply(request: Request, error: Exception) -> Response:
+    status, text = _status_and_text(error)
     is_api = request.url.path.startswith(f"{API}/")
     details: dict[str, object] = {}
     if isinstance(error, CoveyError) and error.remedy:
@@ -128,9 +128,10 @@ def _explain(request: Request, error: Exception) -> Response:
             text = "give a valid token, as `Authorization: Bearer TOKEN`"
         response: Response = JSONResponse({"error": text} | details, status)
     elif status == 401:
-        asked = request.url.path + "?" * bool(request.url.query) + request.url.query
-        back = asked if request.method == "GET" and asked != "/" else None
-        response = _context_of(request, status).done(link("/sign-in", next=back))
+        query = request.url.query
+        address = f"{request.url.path}?{query}" if query else request.url.path
+        back = address if request.method == "GET" and address != "/" else None
+        response = _context_of(request, status).redirect(link("/sign-in", next=back))
     else:
         response = _context_of(request, status).page("error.html", status, code=status, text=text)
     response.headers.update(getattr(error, "headers", None) or {})
@@ -141,14 +142,12 @@ def _explain(request: Request, error: Exception) -> Response:
 def _context_of(request: Request, status: int) -> RequestContext:
     if context := getattr(request.state, "context", None):
         return context  # type: ignore[no-any-return]
-    return (
-        identify(request)
-        if status < 500
-        else RequestContext(request, request.app.state.fleet, None)
-    )
+    if status >= 500:  # the database may be what failed
+        return RequestContext(request, request.app.state.fleet, None)
+    return identify(request)
 
 
-def _meaning(error: Exception) -> tuple[int, str]:
+def _status_and_text(error: Exception) -> tuple[int, str]:
     match error:
         case HTTPException():
             return error.status_code, error.detail

@@ -67,7 +67,7 @@ class RequestContext:
             return JSONResponse({"html": html})
         return self.page("result.html", result=Markup(html))
 
-    def done(self, path: str, notice: str = "") -> Response:
+    def redirect(self, path: str, notice: str = "") -> Response:
         """Go to a page, and say there what the form did."""
         response: Response = RedirectResponse(path, 303)
         if FROM_SCRIPT in self.request.headers:

@@ -1,4 +1,4 @@
-"""The console's menu. A user's home is the first page in it that they may see."""
+"""The console's menu. A user starts on the first page in it that they may see."""
 
 from typing import NamedTuple
 

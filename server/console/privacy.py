@@ -14,12 +14,19 @@ from covey.core.values import Value
 from covey.server.access.roles import Scope
 from covey.server.api.operations import consent, holds, ledger, requests, subjects
 from covey.server.api.paging import LARGEST_PAGE, PageParams
-from covey.server.console.actions import file_reply
+from covey.server.console.actions import add_download, add_page
 from covey.server.console.context import Context, download
-from covey.server.console.routing import Paging, Router
+from covey.server.console.routing import Router
 from covey.server.rights import register
 
-router = Router("Privacy")
+router = Router()
+add_page(router, subjects.list_subjects, "privacy/subjects.html", "subjects")
+add_page(router, consent.list_notices, "privacy/notices.html", "notices")
+add_page(router, holds.list_holds, "privacy/holds.html", "holds")
+add_page(router, ledger.list_entries, "privacy/entries.html", "entries", "/ledger/entries")
+add_download(router, ledger.download_ledger_file)
+add_download(router, ledger.report_requests)
+add_download(router, ledger.report_processing)
 
 
 @router.page("/requests", Scope.SUBJECTS_READ)
@@ -30,10 +37,10 @@ def queue_page(context: Context, paging: Annotated[requests.QueueQuery, Query()]
 
 
 @router.page("/requests/new", Scope.SUBJECTS_WRITE)
-def filing_page(context: Context, subject: str = "", visitor: bool = False) -> Response:
+def new_request_page(context: Context, subject: str = "", visitor: bool = False) -> Response:
     sites = register.sites(context.fleet) if visitor else []
     return context.page(
-        "privacy/filing.html", subject=subject, visitor=visitor, sites=sites, zones=_zones()
+        "privacy/new_request.html", subject=subject, visitor=visitor, sites=sites, zones=_zones()
     )
 
 
@@ -42,12 +49,6 @@ def request_page(context: Context, request: Annotated[requests.RequestId, Query(
     case = requests.show_request(context.caller, request)
     summary = requests.summarise_requests(context.caller, Value())
     return context.page("privacy/request.html", case=case, summary=summary)
-
-
-@router.page("/subjects", Scope.SUBJECTS_READ)
-def subjects_page(context: Context, paging: Paging) -> Response:
-    page = subjects.list_subjects(context.caller, paging)
-    return context.page("privacy/subjects.html", subjects=page, paging=paging)
 
 
 @router.page("/subject", Scope.SUBJECTS_READ)
@@ -77,26 +78,14 @@ def receipt_file(context: Context, request: Annotated[consent.NamedSubject, Quer
     return download(f"{text}\n".encode(), "consent-receipt.json", "application/json")
 
 
-@router.page("/consent/notices", Scope.SUBJECTS_READ)
-def notices_page(context: Context, paging: Paging) -> Response:
-    page = consent.list_notices(context.caller, paging)
-    return context.page("privacy/notices.html", notices=page, paging=paging)
-
-
 @router.page("/consent/import", Scope.SUBJECTS_WRITE)
 def import_page(context: Context) -> Response:
     return context.page("privacy/import.html", notices=_notice_versions(context), zones=_zones())
 
 
-@router.page("/holds", Scope.SUBJECTS_READ)
-def holds_page(context: Context, paging: Paging) -> Response:
-    page = holds.list_holds(context.caller, paging)
-    return context.page("privacy/holds.html", holds=page, paging=paging)
-
-
 @router.page("/holds/new", Scope.SUBJECTS_WRITE)
-def placing_page(context: Context, subject: str = "") -> Response:
-    return context.page("privacy/placing.html", subject=subject, zones=_zones())
+def new_hold_page(context: Context, subject: str = "") -> Response:
+    return context.page("privacy/new_hold.html", subject=subject, zones=_zones())
 
 
 @router.page("/ledger", Scope.LEDGER_READ)
@@ -104,12 +93,6 @@ def ledger_page(context: Context) -> Response:
     jobs = {job.task: job for job in ledger.list_ledger_jobs(context.caller, Value()).root}
     key = context.fleet.public_key("ledger").hex()
     return context.page("privacy/ledger.html", jobs=jobs, key=key)
-
-
-@router.page("/ledger/entries", Scope.LEDGER_READ)
-def entries_page(context: Context, paging: Annotated[ledger.EntriesQuery, Query()]) -> Response:
-    page = ledger.list_entries(context.caller, paging)
-    return context.page("privacy/entries.html", entries=page, paging=paging)
 
 
 @router.page("/ledger/checkpoint", Scope.LEDGER_READ)
@@ -122,21 +105,6 @@ def checkpoint_file(context: Context) -> Response:
 def proof_file(context: Context, request: Annotated[ledger.ProofQuery, Query()]) -> Response:
     proof = ledger.prove_entry(context.caller, request).to_json()
     return download(proof + b"\n", f"proof-{request.position}.json", "application/json")
-
-
-@router.page("/ledger/file", Scope.LEDGER_READ)
-def ledger_file(context: Context, request: Annotated[ledger.NamedTask, Query()]) -> Response:
-    return file_reply(context, ledger.download_ledger_file, request)
-
-
-@router.page("/reports/requests", Scope.SUBJECTS_READ)
-def log_file(context: Context, request: Annotated[ledger.RequestLogQuery, Query()]) -> Response:
-    return file_reply(context, ledger.report_requests, request)
-
-
-@router.page("/reports/processing", Scope.SUBJECTS_READ)
-def record_file(context: Context, request: Annotated[ledger.ProcessingQuery, Query()]) -> Response:
-    return file_reply(context, ledger.report_processing, request)
 
 
 def _notice_versions(context: Context) -> list[str]:

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from covey.server.console.context import Context, RequestContext
 from covey.server.console.routing import Router
 
-router = Router("Reference")
+router = Router()
 _ERROR = {
     "description": "400 bad input, 401 no token, 403 not in its scopes, 409 refused by a rule",
     "content": {

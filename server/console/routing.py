@@ -14,7 +14,7 @@ from fastapi.routing import APIRoute
 
 from covey.server.access import credentials
 from covey.server.access.roles import Scope
-from covey.server.api.operation import API
+from covey.server.api.operation import API, Method
 from covey.server.api.paging import PageParams
 from covey.server.console.context import GUEST, SESSION, RequestContext, csrf_token
 from covey.server.fleet import Fleet
@@ -47,19 +47,12 @@ class Guarded(APIRoute):
 class Router:
     """The routes of one part of the console."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self) -> None:
         self.routes: list[Guarded] = []
 
-    def api(
-        self, method: Literal["GET", "POST", "PUT", "DELETE"], path: str, needs: Needs
-    ) -> Callable[[F], F]:
-        security: list[dict[str, list[str]]] = [
-            {"token": [needs] if isinstance(needs, Scope) else []}
-        ]
-        return self._route(
-            method, API + path, needs, tags=[self.name], openapi_extra={"security": security}
-        )
+    def api(self, method: Method, path: str, needs: Needs, tag: str) -> Callable[[F], F]:
+        extra = {"security": [{"token": [needs] if isinstance(needs, Scope) else []}]}
+        return self._route(method, API + path, needs, tags=[tag], openapi_extra=extra)
 
     def page(self, path: str, needs: Needs) -> Callable[[F], F]:
         return self._route("GET", path, needs, include_in_schema=False)
@@ -82,18 +75,14 @@ Paging = Annotated[PageParams, Query()]
 
 def identify(request: Request) -> RequestContext:
     fleet: Fleet = request.app.state.fleet
+    bearer = None
     if request.url.path.startswith(f"{API}/"):
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-        found = scheme.lower() == "bearer" and credentials.bearer(fleet, "token", secret.strip())
-    else:
-        found = SESSION in request.cookies and credentials.bearer(
-            fleet, "session", request.cookies[SESSION]
-        )
-    return (
-        RequestContext(request, fleet.acting(found.name), found)
-        if found
-        else RequestContext(request, fleet, None)
-    )
+        if scheme.lower() == "bearer":
+            bearer = credentials.bearer(fleet, "token", secret.strip())
+    elif SESSION in request.cookies:
+        bearer = credentials.bearer(fleet, "session", request.cookies[SESSION])
+    return RequestContext(request, fleet.acting(bearer.name) if bearer else fleet, bearer)
 
 
 async def _require_own_form(context: RequestContext) -> None:

@@ -14,7 +14,7 @@ from covey.server.console.context import SESSION, Context, RequestContext
 from covey.server.console.routing import Router
 from covey.server.settings.console import Provider
 
-router = Router("Signing in")
+router = Router()
 Field = Annotated[str, Form(max_length=2048)]
 _FLOW = "covey_oidc"
 _SPENT = "this link has been used or has expired; ask an operator for a new one"
@@ -23,12 +23,16 @@ _SPENT = "this link has been used or has expired; ask an operator for a new one"
 @router.page("/", "a user")
 def first_page(context: Context) -> Response:
     menu = navigation.menu(context.user.scopes)
-    return context.done(menu[0].path if menu else "/account")
+    return context.redirect(menu[0].path if menu else "/account")
 
 
 @router.page("/sign-in", "nothing")
 def sign_in_page(context: Context, next: str = "/") -> Response:
-    return context.done(_local(next)) if context.bearer else context.page("sign_in.html", next=next)
+    return (
+        context.redirect(_local(next))
+        if context.bearer
+        else context.page("sign_in.html", next=next)
+    )
 
 
 @router.form("/sign-in", "nothing")
@@ -57,7 +61,7 @@ def use_link(context: Context, secret: Field) -> Response:
 @router.page("/sign-in/oidc", "nothing")
 def to_provider(context: Context) -> Response:
     url, verifier = oidc.begin(*_provider(context))
-    context.set_cookie(response := context.done(url), _FLOW, verifier, max_age_s=600)
+    context.set_cookie(response := context.redirect(url), _FLOW, verifier, max_age_s=600)
     return response
 
 
@@ -74,7 +78,7 @@ def from_provider(context: Context, state: str = "", code: str = "") -> Response
 @router.form("/sign-out", "a user")
 def sign_out(context: Context) -> Response:
     credentials.end(context.fleet, context.request.cookies[SESSION])
-    (response := context.done("/sign-in", "You have signed out.")).delete_cookie(SESSION)
+    (response := context.redirect("/sign-in", "You have signed out.")).delete_cookie(SESSION)
     return response
 
 
@@ -94,7 +98,7 @@ def check_password(context: RequestContext, name: str, password: str) -> str:
 def begin_session(
     context: RequestContext, name: str, method: str, path: str, notice: str = ""
 ) -> Response:
-    response = context.done(path, notice)
+    response = context.redirect(path, notice)
     context.set_cookie(response, SESSION, credentials.open_session(context.fleet, name, method))
     return response
 

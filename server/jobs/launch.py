@@ -112,7 +112,7 @@ def _configured(fleet: Fleet, run: JobRun) -> tuple[JobRun, Job]:
     """A job that has a field `control_hz` is given the fleet's."""
     choice = run.job
     if choice.name in ("evaluation", "survey"):
-        raise InputError(f"the job {choice.name} is part of `covey evaluate` or of training")
+        raise InputError(f"the job {choice.name} is part of an evaluation or of training")
     if "control_hz" in getattr(plugins.load("jobs", choice.name), "model_fields", ()):
         fields = choice.model_dump() | {"control_hz": fleet.contract.control_hz}
         choice = Choice.model_validate(fields)

@@ -101,9 +101,14 @@ def _carry_out(fleet: Fleet, task: Task, folder: Path, progress: Progress) -> Ve
         return fleet.verify_ledger(earlier if earlier.exists() else None, progress)
     if task == "export":
         return fleet.export_ledger(folder / FILES[task], progress)
-    with TemporaryDirectory(dir=folder) as scratch:
+    return write_audit_zip(fleet, folder / FILES[task], progress)
+
+
+def write_audit_zip(fleet: Fleet, out: Path, progress: Progress) -> VerifiedLedger:
+    """Write the audit pack as one file, whose name must end in `.zip`."""
+    with TemporaryDirectory(dir=out.parent) as scratch:
         verified = audit.write(fleet, Path(scratch, "audit-pack"), progress)
-        shutil.make_archive(str((folder / FILES[task]).with_suffix("")), "zip", scratch)
+        shutil.make_archive(str(out.with_suffix("")), "zip", scratch)
     return verified
 
 

@@ -171,3 +171,25 @@ def _uptake(
         "reverted": len(reverted),
         "behind": dict(sorted(behind.items())[:limit]),
     }
+
+
+def current_stages(fleet: Fleet) -> tuple[dict[int, str], set[int]]:
+    """Each release's last stage, and the releases that are in production at only some sites.
+
+    The stage is "replaced" once a later release has all the robots that it had.
+    """
+    with fleet.reading() as connection:
+        stages: dict[int, str] = {
+            step.version: step.stage for step in reversed(record.latest(connection))
+        }
+        live = record.live(connection)
+    everywhere = [
+        (step, audience) for step, audience in live if not (audience.only or audience.barred)
+    ]
+    in_use = {
+        step.version
+        for step, audience in live
+        if not any(later.id > step.id and same == audience for later, same in everywhere)
+    }
+    stages |= {step.version: "replaced" for step, _ in live if step.version not in in_use}
+    return stages, {step.version for step, audience in live if audience.only or audience.barred}

@@ -6,7 +6,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from covey.cli.logs_and_clips import identify as commands
+from covey.cli.logs_and_clips import logs as commands
 from covey.core.errors import InputError
 from covey.core.signals import Signal
 from covey.simulation.actuators import identify, identify_log

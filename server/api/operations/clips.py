@@ -12,7 +12,7 @@ from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
 from covey.server.api.operation import CliCommand, Form, operation
 from covey.server.api.paging import Page, PageParams
-from covey.server.api.parameters import Argument, Option
+from covey.server.api.parameters import Argument, By, Option
 from covey.server.clips import data_engine, inventory
 from covey.server.clips.curation import catalogue, datasets
 from covey.server.clips.curation.catalogue import ClipFilter, ClipView, RankedClip
@@ -24,10 +24,8 @@ from covey.simulation.backends import parallel
 from covey.simulation.replay import traces
 from covey.simulation.replay.traces import Trace
 
-By = Annotated[str | None, Option("You, for the ledger. By default your login.", "NAME")]
 
-
-class Chosen(Value):
+class ClipSelection(Value):
     site: Annotated[tuple[Label, ...], Option("Only these.", "NAME")] = ()
     hardware: Annotated[tuple[Label, ...], Option("Only these.", "MODEL")] = ()
     tag: Annotated[tuple[Tag, ...], Option(f"Any of {', '.join(get_args(Tag))}.", "TAG")] = ()
@@ -41,11 +39,11 @@ class Chosen(Value):
         return ClipFilter(select=select, tags=self.tag, since=since, until=until)
 
 
-class ClipListing(Chosen, PageParams):
+class ClipListing(ClipSelection, PageParams):
     pass
 
 
-class Clips(Page[RankedClip]):
+class ClipPage(Page[RankedClip]):
     unexamined: int
 
 
@@ -53,7 +51,7 @@ class ClipName(Value):
     name: Annotated[str, Field(max_length=200), Argument("The start of its hash.", "CLIP")]
 
 
-class Opening(ClipName):
+class ClipQuery(ClipName):
     by: By = None
     traces: Annotated[bool, Option("Also replay it, and give its traces.", default=False)] = True
 
@@ -70,15 +68,15 @@ class ExportedClip(Value):
     sha256: str
 
 
-class Examining(Value):
+class ExamineRequest(Value):
     again: Annotated[bool, Option("Those already done, too.")] = False
 
 
-class Examined(Value):
+class ExaminedCount(Value):
     examined: int
 
 
-class Camera(ClipName):
+class VideoQuery(ClipName):
     camera: int
 
 
@@ -90,7 +88,7 @@ class OpenedClip(ClipView):
     traces: tuple[Trace, ...]
 
 
-class Build(Chosen):
+class BuildRequest(ClipSelection):
     name: Annotated[Name, Argument(metavar="NAME")]
     top: Annotated[int | None, Field(ge=1), Option("Only the best.", "N")] = None
 
@@ -99,7 +97,7 @@ class PartListing(PageParams):
     name: Annotated[str, Field(max_length=200), Argument(metavar="NAME[@VERSION]")]
 
 
-class Parts(Page[Part]):
+class PartPage(Page[Part]):
     dataset: Version
     withheld: int  # held, but not to be used now
 
@@ -113,11 +111,11 @@ class Parts(Page[Part]):
     ),
     slow=True,
 )
-def examine_clips(caller: Caller, request: Examining) -> Examined:
+def examine_clips(caller: Caller, request: ExamineRequest) -> ExaminedCount:
     """Check, tag and replay the new clips."""
     with parallel.over(caller.ray) as map_:
         count = data_engine.fit_new_clips(caller.fleet, caller.progress, map_, again=request.again)
-    return Examined(examined=count)
+    return ExaminedCount(examined=count)
 
 
 @operation(
@@ -126,7 +124,7 @@ def examine_clips(caller: Caller, request: Examining) -> Examined:
     Scope.TRAINING_READ,
     command=CliCommand("clips list", list_name="clips", limit=50),
 )
-def list_clips(caller: Caller, request: ClipListing) -> Clips:
+def list_clips(caller: Caller, request: ClipListing) -> ClipPage:
     """Show the clips that may be used, highest rank first.
 
     A search covers hashes, robots, sites and events.
@@ -135,11 +133,11 @@ def list_clips(caller: Caller, request: ClipListing) -> Clips:
     kept = [
         clip for clip in clips if request.matches(clip.sha256, clip.robot, clip.site, clip.kind)
     ]
-    return Clips(**dict(request.of(kept)), unexamined=unexamined)
+    return ClipPage(**dict(request.of(kept)), unexamined=unexamined)
 
 
 @operation("GET", "/clip", Scope.CLIPS_VIEW, command=CliCommand("clips show"))
-def open_clip(caller: Caller, request: Opening) -> OpenedClip:
+def open_clip(caller: Caller, request: ClipQuery) -> OpenedClip:
     """Show one clip. The ledger records that you did."""
     fleet = caller.fleet
     view = catalogue.show(fleet, request.name, caller.person_or_login(request.by))
@@ -159,7 +157,7 @@ def open_clip(caller: Caller, request: Opening) -> OpenedClip:
     "/clip/export",
     Scope.CLIPS_VIEW,
     Scope.TRAINING_WRITE,
-    command=CliCommand("clips export", "for {request.recipient}"),
+    command=CliCommand("clips export", "It is for {request.recipient}"),
     gives_file=True,
 )
 def export_clip(caller: Caller, request: ClipExport) -> ExportedClip:
@@ -170,7 +168,7 @@ def export_clip(caller: Caller, request: ClipExport) -> ExportedClip:
 
 
 @operation("GET", "/clip/video", Scope.CLIPS_VIEW)
-def video(caller: Caller, request: Camera) -> Video:
+def video(caller: Caller, request: VideoQuery) -> Video:
     """One camera's masked video, as MP4 in URL-safe base64. The view enters the ledger."""
     videos = catalogue.view(caller.fleet, request.name, by=caller.fleet.actor or "").videos
     if request.camera not in videos:
@@ -197,11 +195,11 @@ def list_datasets(caller: Caller, request: PageParams) -> Page[Version]:
     Scope.TRAINING_READ,
     command=CliCommand("dataset show", list_name="parts", limit=50),
 )
-def show_dataset(caller: Caller, request: PartListing) -> Parts:
+def show_dataset(caller: Caller, request: PartListing) -> PartPage:
     """Show a version, and the clip behind each part."""
-    found = datasets.show(caller.fleet, request.name, limit=None)
-    page = request.of([part for part in found.parts if request.matches(part.clip, part.robot)])
-    return Parts(**dict(page), dataset=found.dataset, withheld=found.withheld)
+    contents = datasets.show(caller.fleet, request.name, limit=None)
+    page = request.of([part for part in contents.parts if request.matches(part.clip, part.robot)])
+    return PartPage(**dict(page), dataset=contents.dataset, withheld=contents.withheld)
 
 
 @operation(
@@ -214,8 +212,8 @@ def show_dataset(caller: Caller, request: PartListing) -> Parts:
     form=Form("/datasets/show?name={result}", "{result} is ready"),
     slow=True,
 )
-def build_dataset(caller: Caller, request: Build) -> Version:
-    """Examine the new clips, and make a dataset's next version from the sound ones."""
+def build_dataset(caller: Caller, request: BuildRequest) -> Version:
+    """Examine the new clips, and make a dataset's next version from those without faults."""
     wanted = request.checked(caller.fleet)
     with parallel.over(caller.ray) as map_:
         return datasets.build(

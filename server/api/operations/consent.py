@@ -19,7 +19,7 @@ from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
 from covey.server.api.operation import CliCommand, Form, operation
 from covey.server.api.paging import Page, PageParams
-from covey.server.api.parameters import Argument, Moment, Option, Upload
+from covey.server.api.parameters import Argument, Option, Timestamp, Upload
 from covey.server.consent_import import ConsentImport, ImportOptions
 
 SUBJECT_PAGE = "/subject?name={result.subject}"
@@ -31,7 +31,7 @@ class NamedSubject(Value):
 
 class ConsentQuery(NamedSubject):
     at: Annotated[
-        Moment | None,
+        Timestamp | None,
         Option("In UTC. A day counts to its end.", "TIME", read=lambda text: dates.read(text).last),
     ] = None
 
@@ -46,7 +46,7 @@ class WithdrawalRequest(NamedSubject):
 class GrantRequest(WithdrawalRequest):
     notice: Annotated[Label | None, Option("That they saw, if not the newest.", "VERSION")] = None
     until: Annotated[
-        Moment | None,
+        Timestamp | None,
         Option("Its end, or its last day, in UTC.", "TIME", read=lambda text: dates.read(text).end),
     ] = None
 
@@ -76,7 +76,7 @@ class SheetUpload(Value):
     "/consent",
     Scope.SUBJECTS_READ,
     command=CliCommand("consent show"),
-    form=Form(template="privacy/valid.html"),
+    form=Form(template="privacy/consent_at.html"),
 )
 def show_consent(caller: Caller, request: ConsentQuery) -> ConsentStanding:
     """Show what a subject agrees to, now or at another time, and all their decisions."""
@@ -84,7 +84,7 @@ def show_consent(caller: Caller, request: ConsentQuery) -> ConsentStanding:
 
 
 def _decision_form(notice: str) -> Form:
-    return Form(SUBJECT_PAGE, notice, prepare=lambda typed: {"purposes": ()} | typed)
+    return Form(SUBJECT_PAGE, notice, prepare=lambda entered: {"purposes": ()} | entered)
 
 
 def _terms(caller: Caller, request: WithdrawalRequest) -> Terms:
@@ -133,9 +133,9 @@ def list_notices(caller: Caller, request: PageParams) -> Page[Notice]:
     return request.of([notice for notice in listed if request.matches(notice.version, notice.text)])
 
 
-def _with_plain_line_ends(typed: dict[str, Any]) -> dict[str, Any]:
+def _with_plain_line_ends(entered: dict[str, Any]) -> dict[str, Any]:
     """Browsers send each as CR LF."""
-    return typed | {"text": typed.get("text", "").replace("\r\n", "\n")}
+    return entered | {"text": entered.get("text", "").replace("\r\n", "\n")}
 
 
 @operation(

@@ -12,7 +12,7 @@ from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
 from covey.server.api.operation import CliCommand, operation
 from covey.server.api.paging import Page, PageParams
-from covey.server.api.parameters import Argument, Id, Option
+from covey.server.api.parameters import BY, Argument, Id, Option
 from covey.server.clips import data_engine
 from covey.server.clips.encrypted_objects import ClipId
 from covey.server.dossiers import DossierRecord, OpenedDossier
@@ -32,13 +32,11 @@ class DossierId(Value):
     id: Annotated[Id, Argument(metavar="ID")]
 
 
-class OpenDossier(DossierId):
-    by: Annotated[Label | None, Option("You, for the ledger. By default your login.", "NAME")] = (
-        None
-    )
+class DossierOpenRequest(DossierId):
+    by: Annotated[Label | None, BY] = None
 
 
-class Export(Value):
+class DossierExport(Value):
     """With `salt`, `stored` is the JSON that the validation's commitment binds."""
 
     validation: Validation
@@ -79,17 +77,17 @@ def show_dossier(caller: Caller, request: DossierId) -> DossierRecord:
 
 
 @operation("GET", "/dossiers/export", Scope.TRAINING_READ)
-def export_dossier(caller: Caller, request: DossierId) -> Export:
+def export_dossier(caller: Caller, request: DossierId) -> DossierExport:
     """A dossier without its part from clips. The export enters the ledger."""
     verdict = show_dossier(caller, request).validation
     opened = without_clips(caller.fleet, verdict)
     with caller.fleet.transaction() as ledger:
         ledger.append("dossier.exported", commitment=verdict.commitment, with_clips=False)
-    return Export(validation=verdict, stored=opened.stored, salt=opened.salt)
+    return DossierExport(validation=verdict, stored=opened.stored, salt=opened.salt)
 
 
 @operation("GET", "/clip/dossier", Scope.CLIPS_VIEW, Scope.TRAINING_READ)
-def whole_dossier(caller: Caller, request: OpenDossier) -> Export:
+def whole_dossier(caller: Caller, request: DossierOpenRequest) -> DossierExport:
     """A dossier with its part from clips. It needs training:read too, and enters the ledger."""
     verdict = show_dossier(caller, request).validation
     opened, by = dossiers.read(caller.fleet, verdict), caller.person_or_login(request.by)
@@ -110,7 +108,7 @@ def whole_dossier(caller: Caller, request: OpenDossier) -> Export:
                 facts = {"clip": row.sha256, "by": by, "as": "dossier"}
                 roster.note(ledger, "clip.viewed", row.robot, row.day, **facts)
         ledger.append("dossier.exported", commitment=verdict.commitment, with_clips=with_clips)
-    return Export(validation=verdict, stored=opened.stored, salt=opened.salt)
+    return DossierExport(validation=verdict, stored=opened.stored, salt=opened.salt)
 
 
 def without_clips(fleet: Fleet, verdict: Validation) -> OpenedDossier:

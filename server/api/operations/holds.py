@@ -11,13 +11,13 @@ from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
 from covey.server.api.operation import CliCommand, Form, operation
 from covey.server.api.paging import Page, PageParams
-from covey.server.api.parameters import Argument, Option, Stretch, robot_names
+from covey.server.api.parameters import Argument, Option, TimePeriod, robot_names
 
 HoldId = Annotated[Name, Argument(metavar="HOLD")]
 Review = Annotated[date, Option("When it must be looked at again.", "DATE")]
 
 
-class Placing(Value):
+class NewHold(Value):
     ground: Annotated[Words, Option("The legal duty or claim. Certificates quote it.")]
     owner: Annotated[Label, Option("Who answers for the hold.")]
     review: Review
@@ -26,10 +26,10 @@ class Placing(Value):
     robots: Annotated[
         tuple[Name, ...], Option("Hold its data. Repeat it for several.", flag="--robot")
     ] = ()
-    within: Stretch = scope.ALWAYS
+    within: TimePeriod = scope.ALWAYS
 
 
-class Renewal(Value):
+class HoldRenewal(Value):
     id: HoldId
     review: Review
 
@@ -39,10 +39,10 @@ class HoldRelease(Value):
     reason: Annotated[Words, Option("Why it ends.")]
 
 
-def _covered(typed: dict[str, Any]) -> dict[str, Any]:
+def _covered(entered: dict[str, Any]) -> dict[str, Any]:
     """The form has one field for the name, and one that says what it names."""
-    kind, name = typed.get("on", ""), typed.get("name")
-    return typed | {kind: robot_names(name) if name and kind == "robots" else name}
+    kind, name = entered.get("on", ""), entered.get("name")
+    return entered | {kind: robot_names(name) if name and kind == "robots" else name}
 
 
 @operation(
@@ -56,7 +56,7 @@ def _covered(typed: dict[str, Any]) -> dict[str, Any]:
         prepare=_covered,
     ),
 )
-def place_hold(caller: Caller, request: Placing) -> Hold:
+def place_hold(caller: Caller, request: NewHold) -> Hold:
     """Hold the data of a subject, a site or some robots, from all time or from a period."""
     return holds.place(caller.fleet, **dict(request))
 
@@ -88,7 +88,7 @@ def list_holds(caller: Caller, request: PageParams) -> Page[Hold]:
     command=CliCommand("hold renew", "Hold {result.id} is next reviewed on {result.review}"),
     form=Form("/holds", "Its next review is on {result.review}"),
 )
-def renew_hold(caller: Caller, request: Renewal) -> Hold:
+def renew_hold(caller: Caller, request: HoldRenewal) -> Hold:
     """Record that a hold was reviewed, and still stands."""
     return holds.review(caller.fleet, request.id, request.review)
 

@@ -12,19 +12,19 @@ from covey.server.jobs.launch import JobForecast, PolicySource
 from covey.server.runs.job_settings import EvaluationRun, JobRun
 
 
-class Evaluate(Value):
+class EvaluationRequest(Value):
     policies: tuple[PolicySource, ...]
     run: EvaluationRun = Field(default_factory=EvaluationRun)
 
 
 @operation("POST", "/evaluations/forecast", Scope.TRAINING_WRITE)
-def forecast_evaluation(caller: Caller, request: Evaluate) -> JobForecast:
+def forecast_evaluation(caller: Caller, request: EvaluationRequest) -> JobForecast:
     """The eligible robots, the privacy cost and the precision. It asks no robot."""
     return launch.forecast_evaluation(caller.fleet, request.policies, request.run)
 
 
 @operation("POST", "/evaluations/start", Scope.TRAINING_WRITE)
-def start_evaluation(caller: Caller, request: Evaluate) -> RunReport:
+def start_evaluation(caller: Caller, request: EvaluationRequest) -> RunReport:
     """Queue a comparison of policies on the robots' stored episodes."""
     return RunReport.of(
         caller.fleet, launch.start_evaluation(caller.fleet, request.policies, request.run)

@@ -6,15 +6,17 @@ from typing import Annotated, Literal
 from pydantic import Field, RootModel
 
 from covey.compliance.ledger.log import Inclusion
+from covey.compliance.ledger.verification import VerifiedLedger
 from covey.compliance.reports import browsing, processing, request_log
 from covey.compliance.reports.browsing import ShownEntry
+from covey.core.errors import RefusedError
 from covey.core.values import Value
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
 from covey.server.api.operation import Form, operation
 from covey.server.api.paging import Page, PageParams
 from covey.server.api.parameters import Argument, Option, Upload
-from covey.server.rights.background import ReportTask, ReportTasks, Task
+from covey.server.rights.background import ReportTask, ReportTasks, Task, write_audit_zip
 
 _Position = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -31,8 +33,17 @@ class NamedTask(Value):
     task: Task
 
 
-class TaskRequest(NamedTask):
+class VerifyRequest(Value):
     checkpoint: Annotated[Upload | None, Option("An earlier one, to verify against.")] = None
+
+
+class TaskRequest(VerifyRequest, NamedTask):
+    pass
+
+
+class LedgerExport(Value):
+    verified: VerifiedLedger | None = None
+    fault: str = ""  # why it does not verify
 
 
 class RequestLogQuery(Value):
@@ -44,12 +55,12 @@ class ProcessingQuery(Value):
     format: Literal["json", "html"] = "json"
 
 
-class Entries(Page[ShownEntry]):
+class EntryPage(Page[ShownEntry]):
     size: int  # of the whole ledger
     earlier: int | None  # give it as `before`, to search on
 
 
-class Head(Value):
+class CheckpointAndKey(Value):
     checkpoint: str
     key: str
 
@@ -63,7 +74,7 @@ class MissingSettings(Value):
 
 
 @operation("GET", "/ledger", Scope.LEDGER_READ)
-def list_entries(caller: Caller, request: EntriesQuery) -> Entries:
+def list_entries(caller: Caller, request: EntriesQuery) -> EntryPage:
     """Newest first. `q` is a subject, a position or words. Personal bodies need `subjects:read`."""
     entries = browsing.find(
         caller.fleet,
@@ -73,15 +84,15 @@ def list_entries(caller: Caller, request: EntriesQuery) -> Entries:
         offset=request.offset,
         limit=request.size,
     )
-    return Entries(**dict(entries), page=request.page)
+    return EntryPage(**dict(entries), page=request.page)
 
 
 @operation("GET", "/ledger/checkpoint", Scope.LEDGER_READ)
-def show_checkpoint(caller: Caller, _request: Value) -> Head:
+def show_checkpoint(caller: Caller, _request: Value) -> CheckpointAndKey:
     """Give the signed head of the ledger, to be kept away from the server."""
     with caller.fleet.reading() as connection:
         ledger = caller.fleet.ledger(connection)
-        return Head(checkpoint=ledger.checkpoint(), key=ledger.public_key.hex())
+        return CheckpointAndKey(checkpoint=ledger.checkpoint(), key=ledger.public_key.hex())
 
 
 @operation("GET", "/ledger/proof", Scope.LEDGER_READ)
@@ -89,6 +100,35 @@ def prove_entry(caller: Caller, request: ProofQuery) -> Inclusion:
     """Give the proof that one entry is in the ledger, without the others."""
     with caller.fleet.reading() as connection:
         return caller.fleet.ledger(connection).inclusion(request.position)
+
+
+@operation("POST", "/ledger/verify", Scope.SUBJECTS_WRITE, slow=True)
+def verify_ledger(caller: Caller, request: VerifyRequest) -> VerifiedLedger:
+    """Check every entry against the signed checkpoint."""
+    with request.checkpoint.saved(caller.fleet) if request.checkpoint else nullcontext() as path:
+        return caller.fleet.verify_ledger(path, caller.progress)
+
+
+@operation(
+    "POST", "/ledger/export", Scope.SUBJECTS_WRITE, Scope.LEDGER_READ, slow=True, gives_file=True
+)
+def export_ledger(caller: Caller, _request: Value) -> LedgerExport:
+    """Give the ledger for an auditor. One that does not verify is still given, as evidence."""
+    out = caller.output("ledger.jsonl")
+    try:
+        return LedgerExport(verified=caller.fleet.export_ledger(out, caller.progress))
+    except RefusedError as error:
+        if not out.exists():
+            raise
+        return LedgerExport(fault=str(error))
+
+
+@operation(
+    "POST", "/reports/audit", Scope.SUBJECTS_WRITE, Scope.LEDGER_READ, slow=True, gives_file=True
+)
+def make_audit_pack(caller: Caller, _request: Value) -> VerifiedLedger:
+    """Give a ZIP file that an auditor can verify offline. It names no data subject."""
+    return write_audit_zip(caller.fleet, caller.output("audit-pack.zip"), caller.progress)
 
 
 def _tasks(caller: Caller) -> ReportTasks:

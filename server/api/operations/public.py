@@ -53,7 +53,18 @@ def remove_public(caller: Caller, request: PublicDatasetName) -> RemovedDataset:
     return RemovedDataset(name=request.name, episodes=datasets.remove(caller.fleet, request.name))
 
 
-@operation("POST", "/public/refit", Scope.TRAINING_WRITE, slow=True, gives_file=True)
+@operation(
+    "POST",
+    "/public/refit",
+    Scope.TRAINING_WRITE,
+    command=CliCommand(
+        "public refit",
+        "Episodes: {result.episodes:,}. Next, run `covey validate {out}`.",
+        out_name="file",
+    ),
+    slow=True,
+    gives_file=True,
+)
 def refit(caller: Caller, request: Value) -> Refitted:
     """Fit a new policy to the public episodes in use. It descends from no earlier policy."""
     return refitting.refit(caller.fleet, caller.output("policy.onnx"))

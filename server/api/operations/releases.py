@@ -108,9 +108,19 @@ def _described(
     )
 
 
-@operation("GET", "/releases/export", Scope.TRAINING_READ, gives_file=True)
+@operation(
+    "GET",
+    "/releases/export",
+    Scope.TRAINING_READ,
+    command=CliCommand(
+        "release export",
+        "Check it with: covey release verify {out} --root {result.root}",
+        out_name="file",
+    ),
+    gives_file=True,
+)
 def export_release(caller: Caller, request: ReleaseExport) -> ExportedRelease:
-    """A release and its signatures, as one file. `with_key` takes training:write too."""
+    """Write a release and its signatures to one file. With its key, it takes training:write too."""
     out = caller.output(f"{request.version}.release")
     verified = releases.export(caller.fleet, request.version, out, with_key=request.with_key)
     return ExportedRelease(version=request.version, root=verified.root)
@@ -128,8 +138,8 @@ def export_draft(caller: Caller, request: Value) -> DraftStatus:
     return ceremony.export_draft(caller.fleet, caller.output("change.json"))
 
 
-@operation("POST", "/releases/submit", Scope.ROLLOUT_WRITE)
+@operation("POST", "/releases/submit", Scope.ROLLOUT_WRITE, command=CliCommand("release submit"))
 def submit_draft(caller: Caller, request: SignedDraft) -> DraftStatus:
-    """Take the offline keys' signatures from such a file. Nothing else in it has any effect."""
+    """Take the signatures from a draft that was signed elsewhere. The rest of it has no effect."""
     with request.file.saved(caller.fleet) as path:
         return ceremony.submit(caller.fleet, drafts.read(path))

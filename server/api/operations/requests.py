@@ -22,7 +22,7 @@ from covey.server.api.caller import Caller
 from covey.server.api.operation import CliCommand, Form, operation
 from covey.server.api.operations.consent import NamedSubject
 from covey.server.api.paging import Page, PageParams
-from covey.server.api.parameters import Argument, Option, Stretch, Upload
+from covey.server.api.parameters import Argument, Option, TimePeriod, Upload
 from covey.server.erasures import orders
 from covey.server.rights import affected_models, certificates, exports, signed, stores
 from covey.server.rights.affected_models import AffectedModels
@@ -42,10 +42,10 @@ class NewRequest(NamedSubject):
     law: Annotated[Law, Option("It sets the due date.")] = "gdpr"
     channel: Annotated[Label | None, Option("How it came, such as email.")] = None
     site: Annotated[Label | None, Option("For a visitor: where they were.")] = None
-    visit: Stretch = scope.ALWAYS
+    visit: TimePeriod = scope.ALWAYS
 
 
-class Filing(NewRequest):
+class RequestFiling(NewRequest):
     verified: Annotated[bool, Option("You know who asks. An erasure then begins at once.")]
     identity: Annotated[Words | None, Option("How you checked. Null records no check.")] = None
 
@@ -54,18 +54,18 @@ class RequestId(Value):
     id: Annotated[Name, Argument(metavar="REQUEST")]
 
 
-class Noting(RequestId):
+class NewStep(RequestId):
     step: Annotated[Step, Argument(choices=_STEPS, read=lambda text: text.replace("-", " "))]
     note: Annotated[Words, Argument("How, why or who. It outlives an erasure.", "WORDS")]
     day: Annotated[date | None, Option("If not today.", "DATE", "--on")] = None
 
 
-class Loss(RequestId):
+class LostRobot(RequestId):
     robot: Annotated[Name, Argument(metavar="ROBOT")]
     reason: Annotated[Words, Option("It goes on the certificate.")]
 
 
-class Certifying(RequestId):
+class CertificateQuery(RequestId):
     format: Literal["html", "json"] = "json"
 
 
@@ -87,7 +87,7 @@ class IssuedCertificate(Value):
     final: bool
 
 
-class Genuine(Value):
+class CertificateSigner(Value):
     key: str  # that signed it
 
 
@@ -153,10 +153,10 @@ def preview_erasure(caller: Caller, request: NewRequest) -> ErasurePreview:
     form=Form(
         _CASE_PAGE,
         "The request is filed, and due on {result.due}",
-        prepare=lambda typed: {"verified": False} | typed,
+        prepare=lambda entered: {"verified": False} | entered,
     ),
 )
-def file_request(caller: Caller, request: Filing) -> Case:
+def file_request(caller: Caller, request: RequestFiling) -> Case:
     """Enter a request. A verified erasure ends all consent, and cannot be undone."""
     fields = dict(request)
     if request.verified and "identity" not in request.model_fields_set:
@@ -179,7 +179,7 @@ def _recorded(case: Case) -> str:
     ),
     form=Form(_CASE_PAGE, _recorded),
 )
-def record_step(caller: Caller, request: Noting) -> Case:
+def record_step(caller: Caller, request: NewStep) -> Case:
     """Record a step, and act on it: an identity check, an extension, a refusal or a reply."""
     filing.note(caller.fleet, request.id, request.step, request.note, request.day)
     return queue.case(caller.fleet, request.id)
@@ -192,7 +192,7 @@ def record_step(caller: Caller, request: Noting) -> Case:
     command=CliCommand("erasure lost", "Request {result.id} no longer waits for {request.robot}"),
     form=Form(_CASE_PAGE),
 )
-def close_as_lost(caller: Caller, request: Loss) -> Case:
+def close_as_lost(caller: Caller, request: LostRobot) -> Case:
     """Stop waiting for a robot. If it comes back, it still erases."""
     orders.close_as_lost(caller.fleet, request.id, request.robot, request.reason)
     return queue.case(caller.fleet, request.id)
@@ -216,11 +216,11 @@ def _failure(page: Page[Request]) -> str | None:
 def run_sweep(caller: Caller, _request: Value) -> Page[Request]:
     """Erase now, and apply retention. A running server does so by itself."""
     records = erasures.run(caller.fleet)
-    return PageParams().holding(records, len(records))
+    return PageParams().with_items(records, len(records))
 
 
 @operation("POST", "/requests/certificate", Scope.SUBJECTS_WRITE, form=Form(), gives_file=True)
-def issue_certificate(caller: Caller, request: Certifying) -> IssuedCertificate:
+def issue_certificate(caller: Caller, request: CertificateQuery) -> IssuedCertificate:
     """Give an erasure's signed certificate. It is interim until the request is complete."""
     issued = certificates.issue(caller.fleet, request.id)
     name = f"{'' if issued.completed else 'interim-'}certificate-{request.id}.{request.format}"
@@ -232,20 +232,35 @@ def issue_certificate(caller: Caller, request: Certifying) -> IssuedCertificate:
     "POST",
     "/requests/certificate/check",
     Scope.SUBJECTS_WRITE,
-    form=Form(template="privacy/genuine.html"),
+    form=Form(template="privacy/certificate_checked.html"),
 )
-def check_certificate(caller: Caller, request: CertificateUpload) -> Genuine:
+def check_certificate(caller: Caller, request: CertificateUpload) -> CertificateSigner:
     """Check that this fleet signed a certificate, and that it is unchanged."""
     with request.file.saved(caller.fleet) as path:
         signed.verify_file(path, key := caller.fleet.public_key("ledger").hex())
-    return Genuine(key=key)
+    return CertificateSigner(key=key)
+
+
+def _contents(exported: Exported) -> str:
+    episodes = f"{count} public episodes and " if (count := exported.public_episodes) else ""
+    left_out = (f"; {count} left out, for {reason}" for reason, count in exported.withheld.items())
+    return f"It has {episodes}{exported.clips} clips{''.join(left_out)}"
 
 
 @operation(
-    "POST", "/requests/export", Scope.SUBJECTS_WRITE, form=Form(), slow=True, gives_file=True
+    "POST",
+    "/requests/export",
+    Scope.SUBJECTS_WRITE,
+    command=CliCommand("erasure export", _contents, out_name="path"),
+    form=Form(),
+    slow=True,
+    gives_file=True,
 )
 def export_data(caller: Caller, request: RequestId) -> Exported:
-    """Complete a request for access or portability, with a ZIP file. The server keeps no copy."""
+    """Complete a request for access or portability, with a ZIP file of JSON and MCAP.
+
+    The server keeps no copy.
+    """
     name = f"data-{request.id}.zip"
     exported = exports.export(caller.fleet, request.id, caller.output(name), caller.progress)
     return exported.model_copy(update={"path": Path(name)})

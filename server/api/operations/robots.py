@@ -29,7 +29,7 @@ class RobotName(Value):
     robot: Annotated[Name, Argument(metavar="ROBOT")]
 
 
-class Placed(RobotName):
+class RobotPlacement(RobotName):
     """What is left out stays as it is."""
 
     subjects: Annotated[
@@ -39,11 +39,11 @@ class Placed(RobotName):
     hardware: Annotated[Label | None, Option(metavar="MODEL")] = None
 
 
-class Move(Placed):
+class MoveRequest(RobotPlacement):
     keep_data: Annotated[bool, Option("Leave the earlier subjects' data on the robot.")] = False
 
 
-class InviteRequest(Placed):
+class InviteRequest(RobotPlacement):
     hours: Annotated[float, Option("Until the token expires.")] = 24
     again: Annotated[bool, Option("For a robot that has expired or lost its keys.")] = False
 
@@ -95,7 +95,7 @@ def list_robots(caller: Caller, request: RobotListing) -> Page[Overview]:
     A search covers names, sites and models.
     """
     search, state = request.q.strip(), request.state
-    return request.holding(
+    return request.with_items(
         *overview.listed(caller.fleet, search, state, request.offset, request.size)
     )
 
@@ -140,7 +140,7 @@ def uninvite(caller: Caller, request: RobotName) -> Overview:
 
 
 @operation("POST", "/robot/move", Scope.ROBOTS_WRITE, form=Form(_PAGE, placement_in_words))
-def move(caller: Caller, request: Move) -> Overview:
+def move(caller: Caller, request: MoveRequest) -> Overview:
     """Change a robot's site, model or subjects. If a subject leaves it, the robot is wiped."""
     membership.move(caller.fleet, **dict(request))
     return overview.find(caller.fleet, request.robot)

@@ -8,14 +8,14 @@ from covey.core.data.clip import Clip
 from covey.core.errors import InputError, give
 from covey.core.system.files import check
 from covey.core.system.progress import Progress
-from covey.core.values import Value
+from covey.core.values import Value, without_none
 from covey.server import candidates, dossiers, lineage, refinement, runs
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
 from covey.server.api.operation import operation
-from covey.server.api.operations.clips import By, Chosen, ClipName
+from covey.server.api.operations.clips import ClipName, ClipSelection
 from covey.server.api.operations.training import RunReport
-from covey.server.api.parameters import Id, LocalPath, Option, Requires
+from covey.server.api.parameters import By, Id, LocalPath, Option, Requires
 from covey.server.clips import data_engine
 from covey.server.clips.curation import catalogue
 from covey.server.dossiers import DossierRecord, fleet_evidence
@@ -44,8 +44,7 @@ class SimulatorChoice(Value):
 
     def over(self, usual: Backend = MUJOCO) -> Backend:
         """What is given here, and otherwise the `usual` setting."""
-        given = {"name": self.backend, "python": self.python, "device": self.device}
-        given = {key: value for key, value in given.items() if value is not None}
+        given = without_none(name=self.backend, python=self.python, device=self.device)
         backend = check(Backend, usual.model_dump() | given, "the simulator")
         if backend.name == "mujoco" and (self.python or self.device not in (None, "cpu")):
             raise InputError(
@@ -80,7 +79,7 @@ class ValidationRequest(ValidationOptions):
         return self
 
 
-class RefinementRequest(SimulatorChoice, Chosen):
+class RefinementRequest(SimulatorChoice, ClipSelection):
     settings: Refining = Refining()
     start: Id | None = None  # the run whose candidate it continues
     gates: bool = True  # whether to validate the result

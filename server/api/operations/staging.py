@@ -19,10 +19,10 @@ from covey.server.staging.record import Step
 from covey.server.staging.status import RolloutStatus, status
 
 Sites = Annotated[tuple[Label, ...], Option("Only there. Repeat it for more.", "SITE", "--site")]
-By = Annotated[str | None, Option("Who decided, for the ledger.", "NAME")]
+DecidedBy = Annotated[str | None, Option("Who decided, for the ledger.", "NAME")]
 
 
-class Stages(Value):
+class StageListing(Value):
     limit: Annotated[
         int, Field(ge=1, le=LARGEST_PAGE), Option("How many stages to list.", default=20)
     ] = 50
@@ -30,12 +30,12 @@ class Stages(Value):
     brief: Annotated[bool, Option("Do not count updated robots, which is slow for many.")] = False
 
 
-class Proposal(Value):
+class RolloutProposal(Value):
     version: Annotated[Id, Argument()]
     sites: Sites = ()
 
 
-class RolloutOutlook(Value):
+class RolloutPower(Value):
     outlook: tuple[PowerAnalysis, ...]
 
     @property
@@ -43,7 +43,7 @@ class RolloutOutlook(Value):
         return [stage.warning for stage in self.outlook if stage.warning]
 
 
-class StartRollout(Proposal):
+class StartRollout(RolloutProposal):
     shadow: Annotated[bool, Option("Let it only propose at first.")] = False
     shadow_only: Annotated[bool, Option("And end there.")] = False
     approve: Annotated[
@@ -51,12 +51,12 @@ class StartRollout(Proposal):
     ] = None
     anyway: Annotated[bool, Option("Start without that, and decide when it is needed.")] = False
     again: Annotated[str | None, Option("Try a policy that was rolled back.", "REASON")] = None
-    by: By = None
+    by: DecidedBy = None
 
 
 class RolloutAction(Value):
     reason: Annotated[str, Option("For the ledger, where it is public.", "TEXT")] = ""
-    by: By = None
+    by: DecidedBy = None
 
 
 class Approval(RolloutAction):
@@ -71,51 +71,52 @@ class Approved(Step):
 
 
 class Rollback(RolloutAction):
-    version: Annotated[Id | None, Argument("By default, the latest rollout's.")] = None
+    version: Annotated[Id | None, Argument("DecidedBy default, the latest rollout's.")] = None
     sites: Sites = ()
 
 
-def where(step: Step) -> str:
+def step_in_words(step: Step) -> str:
     ended = step.settled and step.stage != "production"
-    state = stage(step) if ended else f"in {stage(step)}"
+    state = stage_in_words(step) if ended else f"in {stage_in_words(step)}"
     return f"Release {step.version} is {state}, on {step.robots} robots"
 
 
-def stage(step: Step) -> str:
+def stage_in_words(step: Step) -> str:
     return f"{step.stage} at {', '.join(step.sites)}" if step.sites else step.stage
 
 
-def _where_approved(step: Approved) -> str:
-    return f"{where(step)}. It still needs {'; '.join(step.needs)}" if step.needs else where(step)
+def _approval_in_words(step: Approved) -> str:
+    text = step_in_words(step)
+    return f"{text}. It still needs {'; '.join(step.needs)}" if step.needs else text
 
 
-def _where_paused(step: Step) -> str:
-    return where(step) if step.settled else f"{where(step)}, and paused"
+def _pause_in_words(step: Step) -> str:
+    return step_in_words(step) if step.settled else f"{step_in_words(step)}, and paused"
 
 
-def _start_choices(typed: dict[str, Any]) -> dict[str, Any]:
+def _start_choices(entered: dict[str, Any]) -> dict[str, Any]:
     """The form has a menu for the first stage, and one for a fleet that cannot give proof."""
-    first, weak = typed.get("first"), typed.get("weak")
-    if weak == "approve" and "reason" not in typed:
+    first, weak = entered.get("first"), entered.get("weak")
+    if weak == "approve" and "reason" not in entered:
         raise InputError("say why the proof is waived, for the ledger")
-    return typed | {
+    return entered | {
         "shadow": first == "shadow",
         "shadow_only": first == "shadow-only",
         "anyway": weak == "anyway",
-        "approve": typed["reason"] if weak == "approve" else None,
+        "approve": entered["reason"] if weak == "approve" else None,
     }
 
 
 @operation("GET", "/rollout", Scope.TRAINING_READ, command=CliCommand("rollout status"))
-def rollout_status(caller: Caller, request: Stages) -> RolloutStatus:
+def rollout_status(caller: Caller, request: StageListing) -> RolloutStatus:
     """Show each stage and why it was entered, and what the one on trial still needs."""
     return status(caller.fleet, limit=request.limit, before=request.before, brief=request.brief)
 
 
 @operation("GET", "/rollout/outlook", Scope.TRAINING_READ)
-def outlook(caller: Caller, request: Proposal) -> RolloutOutlook:
+def analyse_power(caller: Caller, request: RolloutProposal) -> RolloutPower:
     """What canary and beta could show, before they start."""
-    return RolloutOutlook(
+    return RolloutPower(
         outlook=rollout.power_analyses(caller.fleet, request.version, sites=request.sites)
     )
 
@@ -124,12 +125,12 @@ def outlook(caller: Caller, request: Proposal) -> RolloutOutlook:
     "POST",
     "/rollout/start",
     Scope.ROLLOUT_WRITE,
-    form=Form("/rollout", where, prepare=_start_choices),
+    form=Form("/rollout", step_in_words, prepare=_start_choices),
 )
 def start_rollout(caller: Caller, request: StartRollout) -> Step:
-    """Give a release to its first robots. If the outlook warns, give `approve` or `anyway`."""
+    """Give a release to its first robots. If proof is unlikely, give `approve` or `anyway`."""
     decided = request.shadow_only or request.anyway or request.approve is not None
-    if not decided and outlook(caller, request).warnings:
+    if not decided and analyse_power(caller, request).warnings:
         raise RefusedError(
             "this fleet cannot give enough evidence",
             give(
@@ -156,8 +157,8 @@ def start_rollout(caller: Caller, request: StartRollout) -> Step:
     "POST",
     "/rollout/approve",
     Scope.ROLLOUT_WRITE,
-    command=CliCommand("rollout approve", _where_approved),
-    form=Form("/rollout", lambda step: f"Approved. {_where_approved(step)}"),
+    command=CliCommand("rollout approve", _approval_in_words),
+    form=Form("/rollout", lambda step: f"Approved. {_approval_in_words(step)}"),
 )
 def approve(caller: Caller, request: Approval) -> Approved:
     """Agree to the end of the stage on trial, without what is waived."""
@@ -177,7 +178,7 @@ def approve(caller: Caller, request: Approval) -> Approved:
     "POST",
     "/rollout/pause",
     Scope.ROLLOUT_WRITE,
-    command=CliCommand("rollout pause", _where_paused),
+    command=CliCommand("rollout pause", _pause_in_words),
     form=Form("/rollout"),
 )
 def pause(caller: Caller, request: RolloutAction) -> Step:
@@ -189,8 +190,8 @@ def pause(caller: Caller, request: RolloutAction) -> Step:
     "POST",
     "/rollout/resume",
     Scope.ROLLOUT_WRITE,
-    command=CliCommand("rollout resume", where),
-    form=Form("/rollout", lambda step: f"Resumed. {where(step)}"),
+    command=CliCommand("rollout resume", step_in_words),
+    form=Form("/rollout", lambda step: f"Resumed. {step_in_words(step)}"),
 )
 def resume(caller: Caller, request: RolloutAction) -> Step:
     """Let a paused rollout go on."""
@@ -201,7 +202,7 @@ def resume(caller: Caller, request: RolloutAction) -> Step:
     "POST",
     "/rollout/rollback",
     Scope.ROLLOUT_WRITE,
-    command=CliCommand("rollout rollback", where),
+    command=CliCommand("rollout rollback", step_in_words),
     form=Form("/rollout"),
 )
 def roll_back(caller: Caller, request: Rollback) -> Step:

@@ -10,7 +10,7 @@ from covey.server.api.caller import Caller
 from covey.server.api.operation import CliCommand, Form, operation
 from covey.server.api.operations.consent import SUBJECT_PAGE, NamedSubject
 from covey.server.api.paging import PAGE_SIZE, Page, PageParams
-from covey.server.api.parameters import Option, Stretch, robot_names
+from covey.server.api.parameters import Option, TimePeriod, robot_names
 from covey.server.rights import duplicates, profile, register
 from covey.server.rights.profile import Profile
 from covey.server.rights.register import Listed
@@ -24,7 +24,7 @@ class Shift(NamedSubject):
     robots: Annotated[
         tuple[Name, ...], Option("One or several.", "NAME", "--robot", read=robot_names)
     ]
-    period: Stretch
+    period: TimePeriod
 
 
 class MergeRequest(NamedSubject):
@@ -39,7 +39,7 @@ class MergedSubject(NamedSubject):
 def list_subjects(caller: Caller, request: PageParams) -> Page[Listed]:
     """Show each subject's consent and robots. `q` is part of a name, or a robot's whole name."""
     search = request.q.strip()
-    return request.holding(*register.listed(caller.fleet, search, request.offset, request.size))
+    return request.with_items(*register.listed(caller.fleet, search, request.offset, request.size))
 
 
 @operation("GET", "/subject", Scope.SUBJECTS_READ)

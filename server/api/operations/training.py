@@ -55,7 +55,7 @@ class RunReport(Run):
     @property
     def progress(self) -> str:
         if not self.makes_policy:
-            return f"{len(self.sums)} sum{'s' * (len(self.sums) != 1)}"
+            return "1 sum" if len(self.sums) == 1 else f"{len(self.sums)} sums"
         return "refined" if self.is_refinement else f"{self.rounds_done} of {self.rounds}"
 
 
@@ -63,7 +63,7 @@ class RunId(Value):
     id: Annotated[Id, Argument(metavar="RUN")]
 
 
-class Launch(Value):
+class RunRequest(Value):
     run: RunFile = Field(default_factory=RunFile)
     start: Id | None = None  # the run whose candidate it continues
     # A subject, whose data is to have no part in the policy. Naming one shows their robots.
@@ -103,7 +103,7 @@ def list_runs(caller: Caller, request: PageParams) -> Page[RunReport]:
     query = select(table).where(matching).order_by(table.c.id.desc())
     with caller.fleet.reading() as connection:
         page = request.of_query(connection, query, lambda row: Run.model_validate(row._asdict()))
-    return request.holding(RunReport.of_all(caller.fleet, page.items), page.total)
+    return request.with_items(RunReport.of_all(caller.fleet, page.items), page.total)
 
 
 @operation("GET", "/runs/show", Scope.TRAINING_READ)
@@ -119,7 +119,7 @@ def candidate(caller: Caller, request: RunId) -> CandidateFile:
 
 
 @operation("POST", "/runs/forecast", Scope.TRAINING_WRITE)
-def forecast_run(caller: Caller, request: Launch) -> RunEstimate:
+def forecast_run(caller: Caller, request: RunRequest) -> RunEstimate:
     """The eligible robots, the privacy cost and the duration. It asks no robot."""
     if request.without:
         plan = retraining.plan(caller.fleet, request.run, request.without)
@@ -131,15 +131,13 @@ def forecast_run(caller: Caller, request: Launch) -> RunEstimate:
 
 
 @operation("POST", "/runs/start", Scope.TRAINING_WRITE)
-def start_run(caller: Caller, request: Launch) -> RunReport:
+def start_run(caller: Caller, request: RunRequest) -> RunReport:
     """Queue a run. `run` has the fields of a run file."""
     if request.without:
-        return RunReport.of(
-            caller.fleet, retraining.start(caller.fleet, request.run, request.without)
-        )
-    return RunReport.of(
-        caller.fleet, forecast.start(caller.fleet, request.run, start=request.start)
-    )
+        run = retraining.start(caller.fleet, request.run, request.without)
+    else:
+        run = forecast.start(caller.fleet, request.run, start=request.start)
+    return RunReport.of(caller.fleet, run)
 
 
 @operation(

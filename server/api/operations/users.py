@@ -49,10 +49,10 @@ class UserToken(Value):
     token: str
 
 
-def _with_roles(typed: dict[str, Any]) -> dict[str, Any]:
-    if "roles" not in typed:
+def _with_roles(entered: dict[str, Any]) -> dict[str, Any]:
+    if "roles" not in entered:
         raise InputError(f"choose at least one role: {', '.join(Role)}")
-    return typed
+    return entered
 
 
 @operation("GET", "/me")

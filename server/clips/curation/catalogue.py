@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from covey.compliance.ledger.log import Ledger
 from covey.core.data.clip import Clip, ClipHeader
-from covey.core.errors import InputError, see
+from covey.core.errors import InputError, see, use
 from covey.core.system.files import check, refuse_existing, write_atomically
 from covey.core.values import Label, Value
 from covey.server.clips import data_engine, encrypted_objects, inventory, recipients
@@ -115,7 +115,10 @@ def show(fleet: Fleet, name: str, by: str) -> ClipView:
     usable = data_engine.usable_clips(fleet)
     chosen = find(usable, name)
     if chosen.finding is None:
-        raise InputError(f"clip {name} has not been examined; run `covey clips examine`")
+        raise InputError(
+            f"clip {name} has not been examined",
+            use("run {}", "clips examine", advice="the server does so soon"),
+        )
     entry = next(clip for clip in ranked(fleet, usable) if clip.id == chosen.id)
     clip = _read_for(fleet, chosen, by)
     return ClipView(
@@ -176,7 +179,8 @@ def find(usable: list[UsableClip], name: str) -> UsableClip:
     start = start.lower()
     if not re.fullmatch(f"[0-9a-f]{{{SHORTEST_NAME},64}}", start):
         raise InputError(
-            f"{name!r} is not a clip; give {SHORTEST_NAME} or more digits from `covey clips list`"
+            f"{name!r} is not a clip; give {SHORTEST_NAME} or more digits of its hash",
+            see("clips list"),
         )
     matching = [
         clip for clip in usable if clip.sha256.startswith(start) and robot in ("", clip.robot)

@@ -7,41 +7,43 @@ from fastapi import Header, Query, Response
 
 from covey.server.access.roles import Scope
 from covey.server.api.operations import clips
-from covey.server.api.operations.clips import Camera, ClipListing, Opening, PartListing
+from covey.server.api.operations.clips import ClipListing, ClipQuery, VideoQuery
 from covey.server.clips.findings import Tag
+from covey.server.console.actions import add_page
 from covey.server.console.context import Context
 from covey.server.console.learning.plots import COLOURS, INK, Plot, Series, plot
 from covey.server.console.routing import Paging, Router
 from covey.server.console.sign_in import Field
 from covey.simulation.replay.traces import Trace
 
-router = Router("Clips and datasets")
+router = Router()
+add_page(router, clips.show_dataset, "learning/dataset.html", "parts")
 _TAGS = get_args(Tag)
 
 
 @router.page("/clips", Scope.TRAINING_READ)
 def clips_page(context: Context, request: Annotated[ClipListing, Query()]) -> Response:
-    found = clips.list_clips(context.caller, request)
-    return context.page("learning/clips.html", clips=found, paging=request, tags=_TAGS)
+    page = clips.list_clips(context.caller, request)
+    return context.page("learning/clips.html", clips=page, paging=request, tags=_TAGS)
 
 
 @router.form("/clip", Scope.CLIPS_VIEW)
 def clip_page(context: Context, name: Field) -> Response:
     """A form, so that no link and no prefetch can put a view in someone's name."""
-    clip = clips.open_clip(context.caller, Opening(name=name))
-    plots = [drawn for trace in clip.traces if (drawn := _plot(trace))]
+    clip = clips.open_clip(context.caller, ClipQuery(name=name))
+    plots = [figure for trace in clip.traces if (figure := _plot(trace))]
     return context.page("learning/clip.html", clip=clip, plots=plots)
 
 
 @router.page("/clip/video", Scope.CLIPS_VIEW)
 def video_file(
     context: Context,
-    request: Annotated[Camera, Query()],
-    wanted: Annotated[str, Header(alias="range")] = "",
+    request: Annotated[VideoQuery, Query()],
+    byte_range: Annotated[str, Header(alias="range")] = "",
 ) -> Response:
     """Browsers seek, and Safari plays, only where ranges are served."""
     data, headers = clips.video(context.caller, request).mp4, {"accept-ranges": "bytes"}
-    if span := re.fullmatch(r"bytes=([0-9]{1,12})-([0-9]{0,12})", wanted):
+    if span := re.fullmatch(r"bytes=([0-9]{1,12})-([0-9]{0,12})", byte_range):
         first, last = int(span[1]), min(int(span[2] or len(data)), len(data) - 1)
         if first <= last:
             headers["content-range"] = f"bytes {first}-{last}/{len(data)}"
@@ -51,14 +53,8 @@ def video_file(
 
 @router.page("/datasets", Scope.TRAINING_READ)
 def datasets_page(context: Context, request: Paging) -> Response:
-    found = clips.list_datasets(context.caller, request)
-    return context.page("learning/datasets.html", datasets=found, paging=request, tags=_TAGS)
-
-
-@router.page("/datasets/show", Scope.TRAINING_READ)
-def dataset_page(context: Context, request: Annotated[PartListing, Query()]) -> Response:
-    found = clips.show_dataset(context.caller, request)
-    return context.page("learning/dataset.html", parts=found, paging=request)
+    page = clips.list_datasets(context.caller, request)
+    return context.page("learning/datasets.html", datasets=page, paging=request, tags=_TAGS)
 
 
 def _plot(trace: Trace) -> Plot | None:

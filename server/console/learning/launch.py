@@ -13,7 +13,7 @@ from covey.core.values import Value, describe, sha256
 from covey.server.access.roles import Scope
 from covey.server.api.caller import ForbiddenError
 from covey.server.api.operations import training
-from covey.server.api.operations.training import Launch
+from covey.server.api.operations.training import RunRequest
 from covey.server.api.parameters import lines
 from covey.server.console import wording
 from covey.server.console.context import Context
@@ -22,11 +22,11 @@ from covey.server.console.templating import link
 from covey.server.runs import defaults
 from covey.server.training.run_file import RunFile
 
-router = Router("Runs")
+router = Router()
 
 
-class Typed(Value):
-    """As typed. What is filled in replaces the same setting in the run file."""
+class RunForm(Value):
+    """What is filled in replaces the same setting in the run file."""
 
     csrf: str = ""
     rounds: str = ""
@@ -44,7 +44,7 @@ class Typed(Value):
     text: str = Field(default="", max_length=MAX_TOML_BYTES)
     shown: str = ""  # the hash of the launch whose cost was shown
 
-    def launch(self) -> Launch:
+    def launch(self) -> RunRequest:
         try:
             fields = tomllib.loads(self.text.removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
@@ -61,41 +61,42 @@ class Typed(Value):
                 table = fields.get(key, RunFile.model_fields[key].default.model_dump())
                 fields[key] = (table if isinstance(table, dict) else {}) | given
         run = RunFile.model_validate(fields | {"simulation": None})
-        return Launch(run=run, **_filled(start=self.start, without=self.without.strip()))
+        return RunRequest(run=run, **_filled(start=self.start, without=self.without.strip()))
 
 
 @router.page("/runs/new", Scope.TRAINING_WRITE)
 def new_page(context: Context, start: str = "") -> Response:
-    return _page(context, Typed(start=start))
+    return _page(context, RunForm(start=start))
 
 
 @router.form("/runs/new", Scope.TRAINING_WRITE)
-def new_form(context: Context, typed: Annotated[Typed, Form()]) -> Response:
+def new_form(context: Context, form: Annotated[RunForm, Form()]) -> Response:
     try:
-        request = typed.launch()
-        if typed.shown == (digest := sha256(request.to_json())):
+        request = form.launch()
+        if form.shown == (digest := sha256(request.to_json())):
             run = training.start_run(context.caller, request)
-            return context.done(link("/runs/show", id=run.id), f"Run {run.id} was started.")
+            return context.redirect(link("/runs/show", id=run.id), f"Run {run.id} was started.")
         return _page(
-            context, typed, forecast=training.forecast_run(context.caller, request), digest=digest
+            context, form, forecast=training.forecast_run(context.caller, request), digest=digest
         )
     except ValidationError as error:
-        return _page(context, typed, error=describe(error))
+        return _page(context, form, error=describe(error))
     except ForbiddenError:
         raise
     except (InputError, RefusedError) as error:
-        return _page(context, typed, error=wording.for_page(error))
+        return _page(context, form, error=wording.for_page(error))
 
 
-def _page(context: Context, typed: Typed, **found: object) -> Response:
-    values = {
-        "typed": typed,
-        "usual": defaults.for_fleet(context.fleet, RunFile()),
-        "tasks": plugins.installed("tasks"),
-        "strategies": plugins.installed("strategies"),
-        "forecast": None,
-    }
-    return context.page("learning/new_run.html", 400 if "error" in found else 200, **values | found)
+def _page(context: Context, form: RunForm, **outcome: object) -> Response:
+    return context.page(
+        "learning/new_run.html",
+        400 if "error" in outcome else 200,
+        form=form,
+        usual=defaults.for_fleet(context.fleet, RunFile()),
+        tasks=plugins.installed("tasks"),
+        strategies=plugins.installed("strategies"),
+        **{"forecast": None} | outcome,
+    )
 
 
 def _filled(**fields: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from covey.core.errors import InputError, RefusedError
 from covey.server import overview
 from covey.server.access.roles import Scope
 from covey.server.api.operations import staging
-from covey.server.api.operations.staging import Proposal, Stages
+from covey.server.api.operations.staging import RolloutProposal, StageListing
 from covey.server.api.parameters import lines
 from covey.server.console import wording
 from covey.server.console.context import Context
@@ -17,11 +17,11 @@ from covey.server.console.routing import Router
 from covey.server.robots import roster
 from covey.server.staging.status import RolloutStatus
 
-router = Router("Rollouts")
+router = Router()
 
 
 @router.page("/rollout", Scope.TRAINING_READ)
-def rollout_page(context: Context, request: Annotated[Stages, Query()]) -> Response:
+def rollout_page(context: Context, request: Annotated[StageListing, Query()]) -> Response:
     if "brief" not in context.request.query_params:
         many = sum(overview.counts(context.fleet).values()) > roster.MANY
         request = request.model_copy(update={"brief": many})
@@ -33,9 +33,9 @@ def rollout_page(context: Context, request: Annotated[Stages, Query()]) -> Respo
 @router.page("/rollout/start", Scope.ROLLOUT_WRITE)
 def start_page(context: Context, version: int, sites: str = "") -> Response:
     """A fleet that is too small for a canary may still try the release in shadow."""
-    request, outlook, error = Proposal(version=version, sites=lines(sites)), None, None
+    request, outlook, error = RolloutProposal(version=version, sites=lines(sites)), None, None
     try:
-        outlook = staging.outlook(context.caller, request)
+        outlook = staging.analyse_power(context.caller, request)
     except (InputError, RefusedError) as refusal:
         error = wording.for_page(refusal)
     return context.page("learning/start.html", request=request, outlook=outlook, error=error)

@@ -1,6 +1,7 @@
 """Watch and compare runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Annotated, Any
 
 from fastapi import Query, Response
@@ -9,32 +10,30 @@ from covey.core.errors import InputError
 from covey.server.access.roles import Scope
 from covey.server.api.operations import training
 from covey.server.api.operations.training import RunId, RunReport
+from covey.server.console.actions import add_page
 from covey.server.console.context import Context
 from covey.server.console.learning.plots import COLOURS, Plot, Series, plot
-from covey.server.console.routing import Paging, Router
+from covey.server.console.routing import Router
 from covey.server.jobs import reading
 
-router = Router("Runs")
+router = Router()
+add_page(router, training.list_runs, "learning/runs.html", "runs")
 _BY_ROUND = {
-    "score": "Held-out loss, with its noise",
+    "score": "Held-out loss, with validation noise",
     "robots": "Robots in each sum",
     "clip_norm": "Clipping norm",
 }
-
-
-@router.page("/runs", Scope.TRAINING_READ)
-def runs_page(context: Context, request: Paging) -> Response:
-    found = training.list_runs(context.caller, request)
-    return context.page("learning/runs.html", runs=found, paging=request)
 
 
 @router.page("/runs/show", Scope.TRAINING_READ)
 def run_page(context: Context, request: Annotated[RunId, Query()]) -> Response:
     run = training.show_run(context.caller, request)
     settings = dict(_flat(run.settings))
-    found = reading.sections(run.kind, run.settings, run.findings) if run.findings else []
+    sections = reading.sections(run.kind, run.settings, run.findings) if run.findings else []
     plots = _by_round([run]) if run.makes_policy else []
-    return context.page("learning/run.html", run=run, plots=plots, settings=settings, found=found)
+    return context.page(
+        "learning/run.html", run=run, plots=plots, settings=settings, sections=sections
+    )
 
 
 @router.page("/runs/compare", Scope.TRAINING_READ)
@@ -43,24 +42,24 @@ def compare_page(context: Context, run: Annotated[tuple[int, ...], Query()] = ()
         raise InputError(f"tick 1 to {len(COLOURS)} runs in the list to compare them")
     runs = [training.show_run(context.caller, RunId(id=run_id)) for run_id in chosen]
     settings = [dict(_flat(run.settings)) for run in runs]
-    rows = {name: [its.get(name) for its in settings] for setting in settings for name in setting}
+    rows = {name: [table.get(name) for table in settings] for name in chain(*settings)}
     return context.page(
         "learning/compare.html",
         runs=runs,
-        plots=[*filter(None, [_trade(runs)]), *_by_round(runs)],
+        plots=[*filter(None, [_success_by_epsilon(runs)]), *_by_round(runs)],
         differences=[(name, values) for name, values in rows.items() if len(set(values)) > 1],
     )
 
 
 def _by_round(runs: Sequence[RunReport]) -> list[Plot]:
-    found = []
+    plots = []
     for field, title in _BY_ROUND.items():
         series = [
             Series(f"Run {run.id}", colour, _points(run, field))
             for run, colour in zip(runs, COLOURS, strict=False)
         ]
-        found.append(plot(title, "Steps taken", series, whole=True, floor=field != "score"))
-    return [run for run in found if run]
+        plots.append(plot(title, "Steps taken", series, whole=True, floor=field != "score"))
+    return list(filter(None, plots))
 
 
 def _points(run: RunReport, field: str) -> list[tuple[float, float]]:
@@ -68,11 +67,11 @@ def _points(run: RunReport, field: str) -> list[tuple[float, float]]:
     return [(steps, value) for steps, value in values if value is not None]
 
 
-def _trade(runs: Sequence[RunReport]) -> Plot | None:
+def _success_by_epsilon(runs: Sequence[RunReport]) -> Plot | None:
     series = [
-        Series(f"Run {run.id}", colour, [(run.privacy.epsilon, 100 * its.success.after)])
+        Series(f"Run {run.id}", colour, [(run.privacy.epsilon, 100 * validation.success.after)])
         for run, colour in zip(runs, COLOURS, strict=False)
-        if run.privacy and (its := run.validation) and its.success.episodes
+        if run.privacy and (validation := run.validation) and validation.success.episodes
     ]
     return plot("Success at the sites, in percent", "Epsilon", series, floor=True)
 

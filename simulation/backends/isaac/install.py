@@ -11,7 +11,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from covey.core.errors import InputError
+from covey.core.errors import InputError, use
 from covey.core.system import processes
 from covey.core.system.files import make_folder, write_atomically
 from covey.core.system.progress import Progress, silent
@@ -38,8 +38,12 @@ def python(named: Path | None) -> Path:
     if named is None:
         if not (default_folder() / _DONE).is_file():
             raise InputError(
-                f"{default_folder()}: Isaac Lab is not installed there; run "
-                "`covey sim setup isaaclab`, or name the Python of an install with --python"
+                f"{default_folder()}: Isaac Lab is not installed there",
+                use(
+                    "run {}, or name the Python of an install with --python",
+                    "sim setup isaaclab",
+                    advice="ask an operator to install it",
+                ),
             )
         return _python_in(default_folder())
     if not (program := shutil.which(named.expanduser())):

@@ -130,7 +130,7 @@ def test_a_statistic_is_exact_without_noise_and_covered_with_it():
 
 def test_a_mean_is_never_the_end_of_its_range():
     found = answered(statistic("mean", range=(0, 2)), LENGTHS, 1.0, np.random.default_rng(5))
-    assert (found.mean, "wider --range" in found.problem) == (None, True)
+    assert (found.mean, "wider range" in found.problem) == (None, True)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from covey.core.system.files import scratch_writes
 from covey.lab import in_process
 from covey.server import candidates, dossiers, runs
 from covey.server.api.operation import API
-from covey.server.api.operations.evidence import Export
+from covey.server.api.operations.evidence import DossierExport
 from covey.server.clips import data_engine
 from covey.server.console.learning.plots import Series, plot
 from covey.server.console.serving import serving
@@ -231,5 +231,5 @@ def test_an_engineer_opens_clips_builds_a_dataset_and_reads_a_dossier(
     assert site.user("clip-viewer").get(f"{API}/clip/dossier", params=number).status_code == 403
     assert site.user("clip-viewer").submit("/clip/dossier", dossier=record.id).status_code == 403
     reply = site.user("engineer").get(f"{API}/dossiers/export", params=number)
-    rest = Export.model_validate_json(reply.content)
+    rest = DossierExport.model_validate_json(reply.content)
     assert json.loads(rest.stored)["from_clips"] is rest.salt is None

@@ -155,7 +155,7 @@ def test_a_release_a_run_and_a_forecast_compose_their_ancestors(embedded):
     run = train(embedded, local(3))
     for _ in range(3):
         run = train(embedded, local(3), run.id)
-    asked = training.Launch(run=run_file(local(3)), start=run.id)
+    asked = training.RunRequest(run=run_file(local(3)), start=run.id)
     foreseen = training.forecast_run(Caller(embedded.fleet), asked)
     report = training.RunReport.of(embedded.fleet, run := train(embedded, local(3), run.id))
     listed, verified = released(embedded, run)
