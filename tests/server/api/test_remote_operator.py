@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+from covey.core.model.onnx_file import from_onnx
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.token import Token
 from covey.core.system.files import scratch_writes
@@ -125,7 +126,7 @@ def test_a_refined_policy_comes_back(embedded, covey, reach, tmp_path, monkeypat
         row = {"created": fleet.clock.now(), "kind": "refinement", "scheduled": False, "parent": 1}
         row |= {"state": runs.RunState.STOPPED, "note": "", "selection": EVERYONE.model_dump()}
         row["settings"] = settings.model_dump()
-        number = refinement._record(fleet, row, toy_policy(), toy_policy(3), [])
+        number = refinement._record(fleet, row, toy_policy(), from_onnx(toy_policy(3)), [])
         return refinement.Refined(runs.find(fleet, number), 0, 0)
 
     monkeypatch.setattr(refinement, "refine", refine)
