@@ -17,7 +17,7 @@ def clip_of(episode: Episode, event: Event, contract: PolicyContract, limits: Cl
         event.model_copy(update={"onset_s": zero_s + event.onset_s}),
         contract,
         limits,
-        came=header.day,
+        arrived=header.day,
         place=header.place,
         policy_sha256=header.policy_sha256,
     )

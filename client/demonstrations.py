@@ -63,17 +63,17 @@ def import_demonstrations(
         )
     with prefixed(dataset):
         import_period(directory.state, period, _now(directory, clock), _HOW)
-    found = read_demonstrations(dataset, slots.runtime().header.contract)
+    imported = read_demonstrations(dataset, slots.runtime().header.contract)
     if episodes is not None:
-        found = choose_episodes(found, episodes)
+        imported = choose_episodes(imported, episodes)
 
-    chosen = list(found.episodes.values())
+    chosen = list(imported.episodes.values())
     ids = {episode.id for episode in chosen}
     added = store_demonstrations(directory, chosen, clock, progress, period=period)
     state = directory.state
     _require_consent(state)  # it may have ended while the dataset was read
 
-    warnings = list(found.warnings)
+    warnings = list(imported.warnings)
     if repeats := len(chosen) - len(ids):
         warnings.append(f"left out {repeats} episodes that repeat another")
     stored = ids & {log.id for log in store.logs()}

@@ -42,7 +42,7 @@ ENROL_AGAIN = (
     "get a token with `covey fleet invite ROBOT --again`, and run `covey robot enroll` in this "
     "folder, which keeps its episodes and its budget"
 )
-_MEND = "`covey robot status` mends it, and so does the service"
+_REPAIR = "`covey robot status` repairs it, and so does the service"
 _WITHDRAWAL = re.compile(r"withdrawal_[0-9]+_([0-9a-f]+)_([a-z+]+)_(-?[0-9]+)?")
 _EPOCH, _TICK = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
 _V = TypeVar("_V", bound=Value)
@@ -58,9 +58,8 @@ class RobotState(Value):
     restricted: bool = False
     withdrawals: tuple[Withdrawal, ...] = ()  # made on this robot
     heard: int = 0  # how many of them the server has confirmed
-    handovers: tuple[
-        tuple[AwareDatetime, int], ...
-    ] = ()  # each with the last log when it was heard
+    # When the subjects changed, each time with the last log when the robot heard of it.
+    handovers: tuple[tuple[AwareDatetime, int], ...] = ()
     witnessed: date | None = None  # when it last checked the ledger
     searched: int = 0  # only 0.1.0 sets it
     reviewed: int = 0  # the last log of the last day that was counted
@@ -123,6 +122,8 @@ class RobotKeys(Value):
 
 
 class RobotDirectory:
+    """Reads and writes the settings, keys and consent state in a robot's directory."""
+
     def __init__(self, path: Path, keys: str = KEYS, clock: Clock | None = None) -> None:
         self.spares = Spares(path)
         self.path, self._clock = path, clock or SystemClock()
@@ -144,8 +145,9 @@ class RobotDirectory:
         make_private(path)
         Spares(path).write(path / "state.json", RobotState().to_json())
         write_toml(path / "robot.toml", settings)
-        (made := cls(path)).make_keys()
-        return made
+        directory = cls(path)
+        directory.make_keys()
+        return directory
 
     def spare_settings(self) -> None:
         """Keep a spare of robot.toml, unless it is cut short. InputError if it is not valid."""
@@ -207,7 +209,7 @@ class RobotDirectory:
     @property
     def state(self) -> RobotState:
         withdrawals = self._withdrawals()  # first, since one goes once it is in the file
-        return self._now(_read(RobotState, self._state, _MEND), withdrawals)
+        return self._current(_read(RobotState, self._state, _REPAIR), withdrawals)
 
     def update_state(self, **changes: object) -> None:
         self.change_state(lambda state: changes)
@@ -215,8 +217,8 @@ class RobotDirectory:
     def change_state(self, changes: Callable[[RobotState], Mapping[str, object]]) -> None:
         """Under a lock, so that the service cannot write over a withdrawal."""
         with self.locked():
-            withdrawals, stored = self._withdrawals(), _read(RobotState, self._state, _MEND)
-            state = self._now(stored, withdrawals)
+            withdrawals, stored = self._withdrawals(), _read(RobotState, self._state, _REPAIR)
+            state = self._current(stored, withdrawals)
             if (changed := RobotState.model_validate({**dict(state), **changes(state)})) != stored:
                 try:
                     self.spares.write(self._state, changed.to_json())
@@ -239,9 +241,7 @@ class RobotDirectory:
             path = self.path / f"withdrawal_{number + 1:06d}_{withdrawal.id}_{purposes}_{time}"
             try:
                 path.touch()
-            except (
-                OSError
-            ):  # there may be no inode left either, so a file that can be spared serves
+            except OSError:  # there may be no inode left either, so rename an expendable file
                 spare = self.spares.of(self.path / "enrolment.json")
                 candidates = spare, *spare.parent.glob("*"), self.budget.with_suffix(".lock")
                 if (given := next((file for file in candidates if file.exists()), None)) is None:
@@ -254,18 +254,18 @@ class RobotDirectory:
         return locks.locked(self.path)
 
     def _withdrawals(self) -> dict[Path, Withdrawal]:
-        found = (_WITHDRAWAL.fullmatch(name) for name in sorted(os.listdir(self.path)))  # noqa: PTH208
+        matches = (_WITHDRAWAL.fullmatch(name) for name in sorted(os.listdir(self.path)))  # noqa: PTH208
         return {
             self.path / match[0]: Withdrawal(
                 id=match[1],
                 purposes=tuple(map(Purpose, match[2].split("+"))),
                 time=_EPOCH + int(match[3]) * _TICK if match[3] else None,
             )
-            for match in found
+            for match in matches
             if match
         }
 
-    def _now(self, state: RobotState, withdrawals: Mapping[Path, Withdrawal]) -> RobotState:
+    def _current(self, state: RobotState, withdrawals: Mapping[Path, Withdrawal]) -> RobotState:
         for withdrawal in withdrawals.values():
             state = state.after(withdrawal)
         return state.at(self._clock.now())

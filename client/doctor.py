@@ -28,12 +28,12 @@ def examine(path: Path) -> list[CheckResult]:
     robot = Robot(path, SystemClock())
     directory, settings = robot.directory, robot.directory.settings
 
-    robot.mender.mend()
+    robot.repairer.repair()
 
     def files() -> str:
         if ledger_monitor.has_conflict(directory):
             raise RefusedError(ledger_monitor.PAUSED)
-        if notices := list(robot.mender.notices()):
+        if notices := list(robot.repairer.notices()):
             raise Caution(f"{'; '.join(notices)}; check the disk")
         return "they are whole"
 
@@ -65,7 +65,7 @@ def examine(path: Path) -> list[CheckResult]:
         return "; ".join(reason.text for reason in reasons) or "they all hold now"
 
     def budget() -> str:
-        return f"{len(robot.trainer.budget.account().episodes)} episodes have been charged"
+        return f"{len(robot.session.budget.account().episodes)} episodes have been charged"
 
     def policy() -> str:
         robot.slots.runtime()

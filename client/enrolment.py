@@ -6,7 +6,7 @@ from pathlib import Path
 from covey.client import status
 from covey.client.directory import KEYS, Pass, RobotDirectory
 from covey.client.door import Door
-from covey.client.repair import Mender
+from covey.client.repair import DirectoryRepairer
 from covey.client.robot import Robot
 from covey.client.settings import FILE, RobotSettings
 from covey.client.spares import Spares, content
@@ -22,7 +22,7 @@ from covey.core.system.files import move, parse, remove, write_toml
 from covey.core.values import sha256
 
 _NEXT_KEYS = "keys.next.json"  # until the server has accepted them
-_MADE = KEYS, "state.json", "budget.json", "pass.json", "enrolment.json"
+_OWN_FILES = KEYS, "state.json", "budget.json", "pass.json", "enrolment.json"
 _PREPARED = {"robot.toml", FILE, "map.toml", "lost+found"}
 
 
@@ -51,13 +51,15 @@ def enroll(text: str, path: Path) -> Robot:
     _change(directory, hardware=reply.hardware, server=token.address)
     directory.pin(parse(Enrolment, reply.enrolment, "the server's answer"))
     directory.keep(Pass(authority=token.authority, certificate=reply.certificate))
-    (robot := Robot(path, SystemClock())).mender.mend()
+    robot = Robot(path, SystemClock())
+    robot.repairer.repair()
     # Where this fails, the service tries again and says why.
     with (
         closing(GatewayClient.of(robot.directory)) as remote,
         suppress(ConnectionError, RefusedError),
     ):
-        robot.obey(remote, orders := robot.check_in(remote, CheckIn()))
+        orders = robot.check_in(remote, CheckIn())
+        robot.obey(remote, orders)
         robot.install(remote, orders)
     return robot
 
@@ -66,18 +68,16 @@ def _prepare(path: Path, token: Token) -> None:
     if processes.is_owned(path / status.FILE):
         raise InputError(f"{path}: stop `covey robot run` first")
     if {file.name for file in path.glob("*")} <= _PREPARED:
-        known = (path / "robot.toml").exists()
-        new = (
-            RobotDirectory(path).settings
-            if known
-            else RobotSettings(name=token.robot, hardware="unknown")
-        )
+        new = RobotSettings(name=token.robot, hardware="unknown")
+        if (path / "robot.toml").exists():
+            new = RobotDirectory(path).settings
         Budget(RobotDirectory.create(path, new).budget, new.floor).open_account()
-    elif sum((path / name).exists() for name in _MADE) >= 3:  # fewer may be a stranger's files
+    elif sum((path / name).exists() for name in _OWN_FILES) >= 3:  # fewer may be a stranger's files
         _replace_lost_settings(path, token)
     elif not (path / "robot.toml").exists():
         raise InputError(f"{path}: already in use; name a new or empty folder with --dir")
-    Mender(directory := RobotDirectory(path)).mend()
+    directory = RobotDirectory(path)
+    DirectoryRepairer(directory).repair()
     fleet = invited = tls.fleet_of(token.authority)
     with suppress(InputError):  # enrolling again is the remedy for a damaged pass
         fleet = tls.fleet_of(directory.fleet_pass.authority)

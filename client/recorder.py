@@ -315,24 +315,20 @@ def _write(path: Path, memory: int, reserve_mb: float) -> None:
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends when the control process does
-    from covey.core.package.writer_process import (
-        WriterProcess,  # the control process needs no codecs
-    )
+    from covey.core.package.writer_process import WriterProcess  # only this process needs codecs
 
     service_log.start("recorder", private=True)
-    directory, scribe = (
-        RobotDirectory(path),
-        WriterProcess(path / DAYS, Lanes(memory), reserve_mb * 1e6),
-    )
+    directory = RobotDirectory(path)
+    writer = WriterProcess(path / DAYS, Lanes(memory), reserve_mb * 1e6)
 
     def consents() -> bool:
         try:
             return Purpose.RECORD in directory.state.consent
         except (InputError, OSError) as error:
-            scribe.warn("consent", f"not recording, for consent cannot be read: {error}")
+            writer.warn("consent", f"not recording, for consent cannot be read: {error}")
             return False
 
-    scribe.serve(consents, sys.stdin.fileno())
+    writer.serve(consents, sys.stdin.fileno())
 
 
 if __name__ == "__main__":

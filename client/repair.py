@@ -1,4 +1,4 @@
-"""Find the files of a robot's directory that are empty, cut short or missing, and mend them.
+"""Find the files of a robot's directory that are empty, cut short or missing, and repair them.
 
 One rule serves every file in `_FILES`. A whole file gets a spare, if it is one that has spares. A
 damaged one is replaced by its spare, or else by the safe content that the table gives. Where there
@@ -33,14 +33,14 @@ from covey.core.values import Value
 _log = logging.getLogger(__name__)
 
 
-class Mender:
-    """Mends one robot's directory. A call costs little while no file has changed."""
+class DirectoryRepairer:
+    """Repairs one robot's directory. A call costs little while no file has changed."""
 
     def __init__(self, directory: RobotDirectory) -> None:
         self._directory = directory
         self._examined: dict[Path, object] = {}  # each file as it was when it was last dealt with
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Safe in any process at any time. What a full disk prevents is tried again next time."""
         root = self._directory.path
         settings = root / "robot.toml"
@@ -53,28 +53,27 @@ class Mender:
             for path in sorted(root.glob(name)) if "*" in name else [root / name]:
                 stamp = _stamp(path), _stamp(self._directory.spares.of(path))
                 if self._examined.get(path) != stamp:
-                    with suppress(OSError), self._turn(path):
-                        self._mend(path, file)
+                    with suppress(OSError), self._lock_for(path):
+                        self._repair(path, file)
                         self._examined[path] = stamp
         with suppress(OSError, InputError):
-            self._mend_policies()
+            self._repair_policies()
 
     def notices(self) -> Iterator[str]:
         """What was damaged, of which the server has not heard yet."""
         for name in self._directory.spares.noted():
-            yield (
-                "it was put back from a copy"
-                if name == PUT_BACK
-                else f"{name} was damaged or missing"
-            )
+            if name == PUT_BACK:
+                yield "it was put back from a copy"
+            else:
+                yield f"{name} was damaged or missing"
 
-    def _turn(self, path: Path) -> AbstractContextManager[int]:
+    def _lock_for(self, path: Path) -> AbstractContextManager[int]:
         """The lock under which the file is written."""
         if path.parent == self._directory.policies and path.parent.exists():
             return Slots(path.parent).locked()
         return self._directory.locked()
 
-    def _mend_policies(self) -> None:
+    def _repair_policies(self) -> None:
         """A policy that is not the one that was signed loses its slot, and is fetched again."""
         slots = Slots(self._directory.policies)
         stamps = {version: _stamp(slots.file(version)) for version in slots.index.held}
@@ -85,11 +84,11 @@ class Mender:
                 slots.change(slots.undamaged)
             self._examined[self._directory.policies] = stamps
 
-    def _mend(self, path: Path, file: "_File") -> None:
+    def _repair(self, path: Path, file: "_File") -> None:
         spares, data = self._directory.spares, content(path)
-        spare = content(spares.of(path)) if file.spared else None
+        spare = content(spares.of(path)) if file.has_spare else None
         if data is not None and file.is_whole(self._directory, data):
-            if file.spared:
+            if file.has_spare:
                 spares.refresh(path, data)
             return
         if data is None and spare is None and not file.expected(self._directory):
@@ -107,7 +106,7 @@ class Mender:
 @dataclass(frozen=True)
 class _File:
     is_whole: Callable[[RobotDirectory, bytes], bool]
-    spared: bool = False
+    has_spare: bool = False
     replace: Callable[[RobotDirectory, Path], None] | None = None  # where there is no whole spare
     expected: Callable[[RobotDirectory], bool] = lambda directory: False  # to exist
 
@@ -137,7 +136,7 @@ def _is_checkpoint(directory: RobotDirectory, data: bytes) -> bool:
     return True
 
 
-def _start_afresh(directory: RobotDirectory, path: Path) -> None:
+def _delete(directory: RobotDirectory, path: Path) -> None:
     remove(path)
 
 
@@ -156,30 +155,27 @@ def _always(directory: RobotDirectory) -> bool:
     return True
 
 
+_DISPOSABLE = (
+    "meter.json",
+    "tally.json",
+    "inbox.json",
+    erased_counts.FILE,
+    timekeeping.FILE,
+    "trusted/*.json",
+)
 _FILES = {
-    KEYS: _File(_json(RobotKeys), spared=True, expected=_always),
-    "pass.json": _File(_json(Pass), spared=True),
-    "enrolment.json": _File(_json(Enrolment), spared=True),
+    KEYS: _File(_json(RobotKeys), has_spare=True, expected=_always),
+    "pass.json": _File(_json(Pass), has_spare=True),
+    "enrolment.json": _File(_json(Enrolment), has_spare=True),
     "state.json": _File(_json(RobotState), True, _without_consent, _always),
     restrictions.FILE: _File(_json(restrictions.Restrictions), True, _hold_everything),
-    continuity.FILE: _File(_json(continuity.ContinuityRecord), True, _start_afresh),
-    "policies/slots.json": _File(_json(Index), spared=True),  # or the next update writes it
-    origins.FILE: _File(_json(), spared=True),  # or all time up to the damage counts as spent
-    ledger_monitor.KEPT: _File(_is_checkpoint, True, _start_afresh),
-    ledger_monitor.CONFLICT: _File(
-        _is_checkpoint, spared=True
-    ),  # it pauses the robot even when damaged
-    **dict.fromkeys(
-        (
-            "meter.json",
-            "tally.json",
-            "inbox.json",
-            erased_counts.FILE,
-            timekeeping.FILE,
-            "trusted/*.json",
-        ),
-        _File(_json(), replace=_start_afresh),
-    ),
+    continuity.FILE: _File(_json(continuity.ContinuityRecord), True, _delete),
+    "policies/slots.json": _File(_json(Index), has_spare=True),  # or the next update writes it
+    origins.FILE: _File(_json(), has_spare=True),  # or all earlier time counts as spent
+    ledger_monitor.KEPT: _File(_is_checkpoint, True, _delete),
+    # It pauses the robot even when damaged.
+    ledger_monitor.CONFLICT: _File(_is_checkpoint, has_spare=True),
+    **dict.fromkeys(_DISPOSABLE, _File(_json(), replace=_delete)),
 }
 
 

@@ -1,4 +1,4 @@
-"""Covey on one robot."""
+"""The steps that every robot takes, real or virtual: check in, obey, install, report, train."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from covey.client.directory import RobotDirectory, RobotState
 from covey.client.door import Door
 from covey.client.logs import health
 from covey.client.problems import Problems
-from covey.client.repair import Mender
+from covey.client.repair import DirectoryRepairer
 from covey.client.settings import RobotSettings
 from covey.client.storage import restrictions, timekeeping
 from covey.client.storage.budget import BelowFloorError, Budget, BudgetLostError
@@ -44,7 +44,7 @@ _REQUESTS = get_args(Request)
 
 
 class Robot:
-    """A robot's dealings with its server and its logs. The service says when each happens."""
+    """Syncs a robot with its server, and answers a run's messages. The service decides when."""
 
     def __init__(self, path: Path, clock: Clock, noise: Keystream | None = None) -> None:
         """Only the lab gives `noise`, to make a simulation repeatable."""
@@ -52,14 +52,14 @@ class Robot:
         self.name = self.directory.settings.name
         self.episodes = EpisodeStore(self.directory)
         self.slots = Slots(self.directory.policies)
-        self.trainer = TrainingSession(self.directory, noise or Keystream())
+        self.session = TrainingSession(self.directory, noise or Keystream())
         self.door, self.clock = Door(self.directory, clock), clock
         self.outbox = Outbox(self.directory, self.door, clock)
         self.problems = Problems()
         self.clock_ahead = timedelta()  # of the server's, at the last check-in
-        self.mender = Mender(self.directory)
+        self.repairer = DirectoryRepairer(self.directory)
         self.server: Gateway | None = None  # that counts its charges; a simulation has none
-        self._continuity = Continuity(self.directory, self.trainer.budget)
+        self._continuity = Continuity(self.directory, self.session.budget)
         self._contract: tuple[int, PolicyContract] | None = None
         self._refreshed: tuple[datetime, int] | None = None  # when, and for which directions
 
@@ -123,32 +123,36 @@ class Robot:
         return orders.model_copy(update={"erasures": self._continuity.owed(orders)})
 
     def obey(self, gateway: Gateway, orders: Orders) -> None:
-        """Take the subjects' wishes. What frees the disk comes before what needs it."""
+        """Apply the consent, restrictions and erasures in the orders.
+
+        What frees the disk comes before what needs it.
+        """
         state, since = self.directory.state, orders.consent_since
-        timekeeping.compare(self.directory, own_time := self.clock.now(), orders.time)
-        changed_hands = since is not None and since != state.consent_since
+        own_time = self.clock.now()
+        timekeeping.compare(self.directory, own_time, orders.time)
+        handover = since is not None and since != state.consent_since
         step_s = 1.0  # errs on the long side; a damaged policy must not stop an erasure
         with suppress(InputError, RefusedError, OSError):
             if self.contract:
                 step_s = 1 / self.contract.control_hz
         restrictions_changed = restrictions.keep(self.directory, orders.restraints, step_s)
         missed = permissions.missed(state, orders)
-        consents = self.trainer.purpose in orders.consent - missed
-        if changed_hands or restrictions_changed or orders.erasures or not consents:
-            self.trainer.forget()
+        consents = self.session.purpose in orders.consent - missed
+        if handover or restrictions_changed or orders.erasures or not consents:
+            self.session.forget()
         periods = [(period, order.id) for order in orders.erasures for period in order.periods]
         present = [(period, erasure) for period, erasure in periods if period.until is None]
-        self.outbox.keep_only(() if changed_hands or present else permissions.kept(orders) - missed)
+        self.outbox.keep_only(() if handover or present else permissions.kept(orders) - missed)
         for period, erasure in present:
             erasing.erase(self.directory, period, erasure)
         now = min(max(orders.time, self.clock.now()), orders.time + CLOCK_TOLERANCE)
         changes: dict[str, object] = {"step_s": step_s}
-        with self.episodes.locked() if changed_hands else nullcontext():
-            if changed_hands:
+        with self.episodes.locked() if handover else nullcontext():
+            if handover:
                 changes["handovers"] = (*state.handovers, (since, self.episodes.last_number))
             self.directory.change_state(
                 lambda latest: (
-                    changes | permissions.following(latest, orders, now, anew=changed_hands)
+                    changes | permissions.following(latest, orders, now, new_subjects=handover)
                 )
             )
         if present and Purpose.RECORD in state.consent:
@@ -159,7 +163,7 @@ class Robot:
             self._continuity.note_erasure(receipt)
             self.door.send(gateway, ACKNOWLEDGE_ERASURE, receipt)
         if self._continuity.catch_up(orders, now):
-            self.trainer.forget()
+            self.session.forget()
 
     def install(self, gateway: Gateway, orders: Orders, *, revocations_only: bool = False) -> None:
         """A newer release is only staged: `slots.tend` lets it take over.
@@ -182,10 +186,10 @@ class Robot:
             self._refreshed = now, orders.directions
 
     def budget_tenths(self) -> int | None:
-        return self.trainer.budget.tenths_left([log.id for log in self.episodes.usable_logs()])
+        return self.session.budget.tenths_left([log.id for log in self.episodes.usable_logs()])
 
     def epsilon_left(self) -> float | None:
-        return self.trainer.budget.epsilon_left([log.id for log in self.trainer.unretired_logs()])
+        return self.session.budget.epsilon_left([log.id for log in self.session.unretired_logs()])
 
     def may_use_logs(self, state: RobotState) -> bool:
         """Not by a wrong clock, which could expire them all, nor under a restriction."""
@@ -234,11 +238,11 @@ class Robot:
             request = wire.decode(content, _REQUESTS)
             if is_charged := isinstance(request, JobRequest | TrainingRequest):
                 self._confirm_charges()  # that the account is not an old one
-            reply = self.trainer.answer(request)
+            reply = self.session.answer(request)
             if is_charged:
                 self._confirm_charges()  # so that no answer leaves that the server has not counted
             purpose = (
-                request.purpose if isinstance(request, ReadinessProbe) else self.trainer.purpose
+                request.purpose if isinstance(request, ReadinessProbe) else self.session.purpose
             )
             return self.door.reply(reply, purpose)
         except (RefusedError, InputError) as error:

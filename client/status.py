@@ -66,14 +66,14 @@ def status(path: Path) -> RobotStatus:
         status(Path("/var/lib/covey")).reasons
     """
     robot = Robot(path, SystemClock())
-    robot.mender.mend()
+    robot.repairer.repair()
     directory, active, running = robot.directory, None, processes.is_owned(path / FILE)
     with suppress(InputError):  # the slots' notices say so
         active = robot.slots.active
     live = _read(path / FILE) if running else Live(reasons=("`covey robot run` is not running",))
-    found = (*_standing(robot), *robot.mender.notices(), *robot.slots.notices())
+    notices = (*_lasting_problems(robot), *robot.repairer.notices(), *robot.slots.notices())
     return RobotStatus(
-        **dict(live) | {"problems": (*live.problems, *found, *_in_logs(directory))},
+        **dict(live) | {"problems": (*live.problems, *notices, *_in_logs(directory))},
         name=robot.name,
         server=directory.settings.server,
         running=running,
@@ -87,12 +87,12 @@ def status(path: Path) -> RobotStatus:
     )
 
 
-def _standing(robot: Robot) -> Iterator[str]:
+def _lasting_problems(robot: Robot) -> Iterator[str]:
     """What keeps the robot from training, whether or not its service runs."""
     if ledger_monitor.has_conflict(robot.directory):
         yield ledger_monitor.PAUSED
     try:
-        if retired := robot.trainer.budget.account().retired:
+        if retired := robot.session.budget.account().retired:
             yield (
                 f"it lost some charges to its budget, so episodes up to {retired:%F %R} UTC, "
                 "and those without a date, are retired"
@@ -112,14 +112,14 @@ def _in_logs(directory: RobotDirectory) -> Iterator[str]:
 
 def _unspent(robot: Robot) -> int:
     with suppress(BudgetLostError):
-        charged = robot.trainer.budget.account().episodes
-        return sum(log.id not in charged for log in robot.trainer.unretired_logs())
+        charged = robot.session.budget.account().episodes
+        return sum(log.id not in charged for log in robot.session.unretired_logs())
     return 0
 
 
 def _spent(robot: Robot) -> float | None:
     try:
-        return epsilon_for(robot.trainer.budget.most_spent(), robot.directory.settings.floor.delta)
+        return epsilon_for(robot.session.budget.most_spent(), robot.directory.settings.floor.delta)
     except BudgetLostError:
         return None
 

@@ -9,7 +9,7 @@ from datetime import datetime
 from covey.client.consent.permissions import lapse, report
 from covey.client.directory import RobotDirectory
 from covey.client.door import Door
-from covey.client.repair import Mender
+from covey.client.repair import DirectoryRepairer
 from covey.client.uplink.outbox import Outbox
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose
@@ -18,9 +18,9 @@ from covey.core.system.clock import Clock, SystemClock
 
 
 def withdraw(directory: RobotDirectory, clock: Clock, purposes: Collection[Purpose]) -> None:
-    """It needs neither the server, nor the service, nor room on the disk."""
+    """End consent at once. It needs neither the server, nor the service, nor room on the disk."""
     now, outbox = clock.now(), Outbox(directory, Door(directory, clock), clock)
-    Mender(directory).mend()
+    DirectoryRepairer(directory).repair()
     granted: dict[Purpose, datetime] = {}
     with suppress(InputError):  # a full disk may have kept it from being mended
         granted = directory.state.granted
@@ -54,6 +54,7 @@ def deliver(directory: RobotDirectory, patience_s: float = 5.0) -> bool:
             report(directory, Door(directory, SystemClock()), remote)
             done.set()
 
-    (thread := threading.Thread(target=attempt, daemon=True)).start()
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
     thread.join(patience_s)
     return done.is_set()

@@ -23,7 +23,7 @@ from covey.lab.grid import Delivery
 from covey.lab.simulate import settings, simulation
 from covey.lab.simulate.hosts import this_process
 from covey.lab.simulate.problem import Shards
-from covey.lab.simulate.robots import Recruit
+from covey.lab.simulate.robots import VirtualRobotSpec
 from covey.privacy.dp.accounting import epsilon_for
 from covey.server.training.optimiser import InitialModel
 from covey.simulation.evidence import intervals
@@ -82,9 +82,9 @@ def audit(
     )
     shards = [canaries[robot::honest] for robot in range(honest)] + [[] for _ in others]
 
-    def host(recruits: Sequence[Recruit]) -> AbstractContextManager[Delivery]:
-        faults = zip(recruits, [None] * honest + others, strict=True)
-        return this_process([replace(recruit, fault=fault) for recruit, fault in faults])
+    def host(specs: Sequence[VirtualRobotSpec]) -> AbstractContextManager[Delivery]:
+        faults = zip(specs, [None] * honest + others, strict=True)
+        return this_process([replace(spec, fault=fault) for spec, fault in faults])
 
     start = InitialModel(model=model, weights=np.zeros(model.parameters))
     training = simulation.train(run, Shards(shards, start), host, progress)

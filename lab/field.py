@@ -31,8 +31,8 @@ def draw_sites(robot: RobotKind, count: int, rng: np.random.Generator) -> list[S
     """The kinds of site in turn. Those of one kind spread over its ranges."""
     kinds = len(robot.sites)
     drawn = [
-        scenario.spread(len(range(at, count, kinds)), rng)
-        for at, scenario in enumerate(robot.sites)
+        scenario.spread(len(range(first, count, kinds)), rng)
+        for first, scenario in enumerate(robot.sites)
     ]
     return [
         Site(

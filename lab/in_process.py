@@ -7,12 +7,14 @@ from covey.client.directory import Pass
 from covey.client.logs.housekeeping import one_pass
 from covey.client.logs.ingest import Ingester
 from covey.client.robot import Robot
+from covey.client.settings import RobotSettings
 from covey.client.storage.budget import BudgetLostError
 from covey.client.training.app import client_app
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.gateway import CheckIn, Gateway
 from covey.core.system.progress import Progress, silent
 from covey.core.system.threads import one_thread
+from covey.lab import seeds
 from covey.lab.grid import VirtualGrid, always_connected, in_process, node_id
 from covey.server import membership, runs
 from covey.server.fleet import Fleet
@@ -35,13 +37,23 @@ def enrol(fleet: Fleet, robot: Robot, placement: Placement) -> None:
     directory.keep(Pass(authority=fleet.authority.certificate, certificate=certificate))
 
 
+def add_robot(
+    fleet: Fleet, settings: RobotSettings, site: str, owner: str, seed: int | None = None
+) -> Robot:
+    """Make a robot inside the fleet's directory, and enrol it. `seed` fixes its privacy noise."""
+    path, noise = fleet.path / "robots" / settings.name, seeds.noise(seed, settings.name)
+    robot = Robot.create(path, settings, fleet.clock, noise)
+    enrol(fleet, robot, Placement(site=site, hardware=settings.hardware, subjects=(owner,)))
+    return robot
+
+
 def sync(robot: Robot, gateway: Gateway, *, ready: bool = False) -> None:
     """Do once what the robot's service does between rounds, as if it were idle and unmetered.
 
     Raises a failure that the service would outlast by trying again. A step that is only refused,
     such as a release that does not verify, stays in `robot.problems`.
     """
-    robot.mender.mend()
+    robot.repairer.repair()
     _check_in(robot, gateway, ready)
     robot.slots.tend(idle=True)
     waiting = robot.outbox.backlog().items

@@ -1,7 +1,6 @@
 """A virtual robot's recorder: it writes whole episodes as the package that a real one would."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -44,8 +43,8 @@ def write_package(
             if place := header.place:
                 fix = np.array([[place.latitude_deg, place.longitude_deg]])
                 package.add(PLACE, Signal(time_s[:1], fix))
-            begins = Marker(float(time_s[0]), EPISODE_START, policy_sha256=header.policy_sha256)
-            package.mark(replace(begins, demonstration=header.demonstration, task=header.task))
+            labels = header.model_dump(include={"policy_sha256", "demonstration", "task"})
+            package.mark(Marker(float(time_s[0]), EPISODE_START, **labels))
             package.mark(Marker(float(time_s[-1]), EPISODE_END, succeeded=header.succeeded))
             start += timedelta(seconds=steps / control_hz + PAUSE_S)
         package.release()

@@ -65,7 +65,7 @@ def sweep(
             if not (folder / "result.json").exists():
                 shutil.rmtree(folder, ignore_errors=True)  # of a run that was interrupted
                 key = run.model_dump_json(include={"simulation", "task", "episodes", "held_out"})
-                problems = {key: problems.get(key) or simulation.pose(run)}
+                problems = {key: problems.get(key) or simulation.load_problem(run)}
                 simulation.simulate(run, folder, host=host, problem=problems[key])
             result = read_json(SimulationResult, folder / "result.json")
         except RefusedError as error:
@@ -85,7 +85,8 @@ def _plan(path: Path) -> list[tuple[dict[str, Any], SimulatedRun]]:
     """Every run is checked before the first starts. Runs that share their data come together."""
     file = check(SweepFile, load_toml(path), path)
     if isinstance(file.run, Path):
-        base = settings.anchored(load_toml(source := path.parent / file.run), source.parent)
+        source = path.parent / file.run
+        base = settings.anchored(load_toml(source), source.parent)
     else:
         base = settings.anchored(file.run, path.parent)
     strategies = [Choice(name=item) if isinstance(item, str) else item for item in file.strategies]

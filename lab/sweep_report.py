@@ -62,7 +62,8 @@ def summarise(runs: Sequence[SweepRun]) -> tuple[SweepSummary, ...]:
         metric = "success" if scores else "error"
         scores += [(run.error.federated, run.error.trivial) for run in group if run.error]
         fields: dict[str, object] = {"variant": variant, "strategy": strategy, "epsilon": epsilon}
-        fields |= {"seeds": (count := len(scores)), "failed": len(group) - count}
+        count = len(scores)
+        fields |= {"seeds": count, "failed": len(group) - count}
         warnings = dict.fromkeys(warning for run in group for warning in run.warnings)
         fields["warnings"] = "; ".join(warnings)
         if privacy := next((run.privacy for run in group if run.privacy), None):
@@ -80,7 +81,8 @@ def summarise(runs: Sequence[SweepRun]) -> tuple[SweepSummary, ...]:
 
 def table(summaries: Sequence[SweepSummary]) -> str:
     """CSV. A name that a spreadsheet would run as a formula gets an apostrophe."""
-    writer = csv.writer(sink := io.StringIO())
+    sink = io.StringIO()
+    writer = csv.writer(sink)
     writer.writerow(SweepSummary.model_fields)
     for summary in summaries:
         writer.writerow(

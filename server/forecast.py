@@ -163,7 +163,7 @@ def forecast_cohort(
     from_now = by_hour[now.hour :] + by_hour[: now.hour]
     tenths = [row.budget_tenths for row in rows if row.robot in monitored]
     tenths = [share for share in tenths if share is not None]
-    solvency = accountant.solvency(fleet, plan, eligible)
+    affordability = accountant.affordability(fleet, plan, eligible)
     estimate = Forecast(
         eligible=tuple(eligible),
         left_out={reason: count for reason, count in left_out.items() if count},
@@ -176,8 +176,8 @@ def forecast_cohort(
         round_s=round_s or _ASSUMED_ROUND_S,
         round_measured=bool(round_s),
         expected_hours=expected_hours(from_now, to_begin, plan.survivors, work_s / 3600),
-        too_small=_too_small(run, plan, len(eligible)) or solvency.refusal,
-        warnings=(*_warnings(plan), *filter(None, [solvency.doubt])),
+        too_small=_too_small(run, plan, len(eligible)) or affordability.refusal,
+        warnings=(*_warnings(plan), *filter(None, [affordability.doubt])),
         episodes=f"{run.filter}, the newest {run.episodes:,} of each robot",
         budget_left=fmean(tenths) / 10 if tenths else None,
         budgets_known=len(tenths),

@@ -138,7 +138,7 @@ def new_budget(folder: RobotFolder = Path(), as_json: Json = False) -> None:
 
     robot = Robot(folder, clock := SystemClock())
     names = [log.id for log in robot.episodes.logs()]
-    robot.trainer.budget.replace_lost(names, clock.now())
+    robot.session.budget.replace_lost(names, clock.now())
     text = f"Episodes retired: {len(names):,}. Those that are recorded from now on have a budget."
     emit(as_json, {"retired": len(names)}, text)
 

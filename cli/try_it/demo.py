@@ -53,7 +53,7 @@ def demo(
         from covey.lab.demo import story
 
         progress("Starting", 1, 1)
-        result, fleet = story.tell(out, seed, quick=quick, footage=footage, progress=progress)
+        result, fleet = story.run_demo(out, seed, quick=quick, footage=footage, progress=progress)
     allowed, erasure, traffic = result.allowance, result.erasure, result.bytes
     good, bad = result.release, result.bad_release
     sent = sum(traffic.sent.values())

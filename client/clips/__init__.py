@@ -1,1 +1,1 @@
-"""Cut and redact the clip around an event. Start with `extract`."""
+"""Short, redacted recordings of events. Start at `extract`; `media` adds video and text."""

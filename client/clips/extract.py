@@ -22,33 +22,29 @@ _SLACK_S = 1e-4  # for times that differ by rounding
 _DAY_S = 86_400
 
 
-def day_of(time_s: float, came: date) -> date:
-    """The day of a moment in a log. If the log has no dates, it is the day on which that `came`."""
+def day_of(time_s: float, arrived: date) -> date:
+    """The day of a moment in a log. For a log without dates, it is the day that it `arrived`."""
     moment = Period.of_seconds(time_s, time_s).since
-    return moment.date() if moment else came
+    return moment.date() if moment else arrived
 
 
 def window(log: EventSource, event: Event, limits: ClipSettings) -> tuple[float, float]:
-    """A log that ends with its event gives more of what led up to it.
+    """The start and end of an event's clip. Near the end of a log or a day, it starts earlier.
 
-    So does a day, for no clip crosses midnight: its two days would give away its exact time.
+    No clip crosses midnight: its two days would give away its exact time.
     """
-    (first, last), length = span(log), limits.before_s + limits.after_s
+    first, last = span(log)
+    length = limits.before_s + limits.after_s
     day_ends = math.inf
     if event.onset_s > DATED_S:
         day_begins = event.onset_s // _DAY_S * _DAY_S
         first, day_ends = max(first, day_begins), day_begins + _DAY_S
-    step = (
-        (extent.end_s - extent.start_s) / (extent.rows - 1)
-        if (extent := log.channels.get(ACTION)) and extent.rows > 1
-        else 0
-    )
-    start = max(
-        min(event.onset_s - limits.before_s, min(last + min(step, 0.1), day_ends) - length),
-        first,
-        event.onset_s - length,
-    )
-    start = min(start, event.onset_s)
+    step = 0.0
+    if (extent := log.channels.get(ACTION)) and extent.rows > 1:
+        step = (extent.end_s - extent.start_s) / (extent.rows - 1)
+    latest_end = min(last + min(step, 0.1), day_ends)
+    start = min(event.onset_s - limits.before_s, latest_end - length)
+    start = min(max(start, first, event.onset_s - length), event.onset_s)
     return start - _SLACK_S, max(min(start + length, day_ends) - _SLACK_S, event.onset_s)
 
 
@@ -58,14 +54,14 @@ def cut(
     contract: PolicyContract,
     limits: ClipSettings,
     *,
-    came: date,
+    arrived: date,
     place: Place | None = None,
     policy_sha256: str | None = None,
     control: EventSource | None = None,
 ) -> Clip:
-    """`control` has the channels for a replay, where the log itself does not.
+    """Cut an event's clip from a log, without media.
 
-    `came` is as for `day_of`.
+    `control` has the channels for a replay, where the log does not. `arrived` is as for `day_of`.
     """
     start, end = window(log, event, limits)
     moving = {ODOMETRY, *(channel.name for channel in contract.clip_channels if channel.odometry)}
@@ -77,16 +73,16 @@ def cut(
     time_s, channels = _control(control or log, contract, start, end)
     telemetry = {}
     for name in log.channels.keys() & declared_telemetry(contract):
-        found = signals.read(log, name, start, end)
-        if len(found.time_s) and not (name in channels and len(found.time_s) == len(time_s)):
-            telemetry[name] = Signal(found.time_s - start, from_zero(name, found.values))
+        recorded = signals.read(log, name, start, end)
+        if len(recorded.time_s) and not (name in channels and len(recorded.time_s) == len(time_s)):
+            telemetry[name] = Signal(recorded.time_s - start, from_zero(name, recorded.values))
     header = ClipHeader(
         kind=event.kind,
         priority=event.priority,
         also=event.also,
         event_s=min(round(event.onset_s - start, 3), end - start),
         event_row=int(np.abs(time_s - event.onset_s).argmin()) if channels else 0,
-        day=day_of(event.onset_s, came),
+        day=day_of(event.onset_s, arrived),
         dated=event.onset_s > DATED_S,
         region=region(place) if place else None,
         policy_sha256=policy_sha256,
@@ -102,15 +98,13 @@ def _control(
     names = declared_channels(contract)
     if not log.channels.keys() >= set(names):
         return np.zeros(0), {}
-    time_s = signals.read(log, ACTION, start, end).time_s[
-        : math.floor((end - start + _SLACK_S) * contract.control_hz)
-    ]
+    most_steps = math.floor((end - start + _SLACK_S) * contract.control_hz)
+    time_s = signals.read(log, ACTION, start, end).time_s[:most_steps]
     channels = {}
     for name in names:
-        found = signals.read(log, name, start - 1, end)
-        if not (len(time_s) and len(found.time_s) and np.isfinite(found.values).all()):
+        recorded = signals.read(log, name, start - 1, end)
+        if not (len(time_s) and len(recorded.time_s) and np.isfinite(recorded.values).all()):
             return np.zeros(0), {}
-        channels[name] = found.values[
-            np.maximum(np.searchsorted(found.time_s, time_s + _SLACK_S) - 1, 0)
-        ]
+        latest = np.maximum(np.searchsorted(recorded.time_s, time_s + _SLACK_S) - 1, 0)
+        channels[name] = recorded.values[latest]
     return time_s, channels

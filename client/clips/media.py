@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from covey.client.directory import RobotDirectory
@@ -19,7 +20,7 @@ _CELL_M = 0.05
 
 
 class Redactor:
-    """It loads a model when a clip first needs it."""
+    """Adds redacted media to clips. It loads each model when a clip first needs it."""
 
     def __init__(self, directory: RobotDirectory) -> None:
         self._directory, self._limits = directory, directory.settings.clips
@@ -27,10 +28,12 @@ class Redactor:
         self._models = directory.path / self._limits.models if self._limits.models else None
 
     def load(self) -> None:
-        """All that the settings call for."""
+        """Load every model that the settings call for."""
         _ = self._scrubber
-        _ = self._limits.video == "masked" and self._masker
-        _ = self._limits.speech and self._transcriber
+        if self._limits.video == "masked":
+            _ = self._masker
+        if self._limits.speech:
+            _ = self._transcriber
 
     def attach_media(
         self,
@@ -42,25 +45,26 @@ class Redactor:
         spoken: bool,
         film: bool = True,
     ) -> Clip:
-        """`spoken` says that consent to transcripts covers it."""
+        """Add video, terrain and text. `spoken` says that consent to transcripts covers it."""
         level, used, heights = self._limits.video, list[Any](), None
         filmed = list(self._videos(package, start_s, end_s)) if film and level == "masked" else []
         videos = {camera: data for camera, _, data in filmed}
-        used += [self._masker] if videos else []
+        if videos:
+            used.append(self._masker)
         mapped: dict[str, float] = {}
         if level != "none" and (cloud := next(iter(package.clouds(start_s, end_s)), None)):
             heights = terrain.height_map(cloud.points, cell_m=_CELL_M)
             mapped = {"terrain_cell_m": _CELL_M, "terrain_s": round(cloud.time_s - start_s, 3)}
 
-        said = list(_written(package, start_s, end_s))
+        texts = list(_written(package, start_s, end_s))
         if spoken and self._limits.speech and (sound := package.sound(start_s, end_s)) is not None:
             used.append(self._transcriber)
             # As one line, so that a number or a name that spans two segments is seen whole.
             if segments := self._transcriber.transcribe(sound):
-                said.append(
-                    (segments[0].start_s, "speech", " ".join(segment.text for segment in segments))
-                )
-        used += [self._scrubber] if said else []
+                transcript = " ".join(segment.text for segment in segments)
+                texts.append((segments[0].start_s, "speech", transcript))
+        if texts:
+            used.append(self._scrubber)
         lines = [
             TranscriptLine.model_validate(
                 {
@@ -69,19 +73,19 @@ class Redactor:
                     "text": self._scrubber.scrub(" ".join(words.split()))[:MAX_LINE],
                 }
             )
-            for time_s, source, words in sorted(said)[:MAX_LINES]
+            for time_s, source, words in sorted(texts)[:MAX_LINES]
         ]
         redaction = Redaction(
             video="masked" if videos else "none" if heights is None else "terrain",
             layers=tuple(
-                chain.from_iterable(getattr(redactor, "layers", ("speech",)) for redactor in used)
+                layer for model in used for layer in getattr(model, "layers", ("speech",))
             ),
             models={name: digest for redactor in used for name, digest in redactor.models.items()},
         )
         changes = {
             "lines": tuple(lines),
             "redaction": redaction,
-            "video_start_s": {camera: at for camera, at, _ in filmed},
+            "video_start_s": {camera: first_s for camera, first_s, _ in filmed},
         }
         header = clip.header.model_copy(update=changes | mapped)
         return replace(clip, header=header, terrain=heights, videos=videos)
@@ -121,9 +125,7 @@ class Redactor:
 def _written(package: Package, start_s: float, end_s: float) -> Iterator[tuple[float, str, str]]:
     """A command's numbers stay behind: they may be a place."""
     commands = (command for command in package.commands(start_s, end_s) if command.text)
-    for (source, words), same in groupby(
-        commands, key=lambda command: (command.source, command.text)
-    ):
+    for (source, words), same in groupby(commands, key=attrgetter("source", "text")):
         yield next(same).time_s - start_s, source, words
     for marker in package.markers():
         if marker.text and start_s <= marker.time_s < end_s:

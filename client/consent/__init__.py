@@ -1,1 +1,1 @@
-"""Consent, erasure and the check of the ledger, on the robot. Start with `permissions`."""
+"""Consent, erasure and the check of the ledger, on the robot. Start at `permissions`."""

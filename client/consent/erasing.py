@@ -50,8 +50,8 @@ FILES = {
 def erase(directory: RobotDirectory, period: Period, erasure: str) -> bool:
     """True if a hold spared something. The budget stays, or it could be spent again."""
     spared = _erase_recordings(directory, period) | EpisodeStore(directory).erase(period, erasure)
-    spared |= _erase_sent(directory, period, passing=False)
-    _erase_cuts(directory, period)
+    spared |= _erase_sent(directory, period, is_visit=False)
+    _erase_clip_index(directory, period)
     remove(directory.tally)
     _clear_strays(directory)
     Slots(directory.policies).forget_outcomes()
@@ -69,9 +69,9 @@ def carry_out(directory: RobotDirectory, order: ErasureOrder, step_s: float) -> 
         spared += [
             _erase_recordings(directory, visit),
             EpisodeStore(directory).erase_visit(visit, step_s, order.id),
-            _erase_sent(directory, visit, passing=True),
+            _erase_sent(directory, visit, is_visit=True),
         ]
-        _erase_cuts(directory, visit)
+        _erase_clip_index(directory, visit)
         _clear_strays(directory)
     named = tuple(filter(is_theirs, order.clips))
     episodes = erased_counts.episodes(directory, order.id)
@@ -93,13 +93,13 @@ def _clear_strays(directory: RobotDirectory) -> None:
     temporary.clear_strays(temporary.system_folder())
 
 
-def _erase_cuts(directory: RobotDirectory, period: Period) -> None:
+def _erase_clip_index(directory: RobotDirectory, period: Period) -> None:
     notes = clip_index.files(directory)
     remove(*(note for note in notes if clip_index.taken(directory, note.name).overlaps(period)))
     remove(*directory.path.glob(f"{clip_index.FOLDER}/.*"))
 
 
-def _erase_sent(directory: RobotDirectory, period: Period, *, passing: bool) -> bool:
+def _erase_sent(directory: RobotDirectory, period: Period, *, is_visit: bool) -> bool:
     """A visit leaves the owner's record of what was sent, less the words in those days' clips."""
     since = period.since and period.since.replace(microsecond=0)  # as the entries' times are
     period, lines = Period(since=since, until=period.until), []
@@ -109,7 +109,7 @@ def _erase_sent(directory: RobotDirectory, period: Period, *, passing: bool) -> 
         if content.get("lines"):
             day = date.fromisoformat(content["day"]) if content.get("dated") else UNKNOWN_DAY
             content["lines"] = [] if period.touches(day) else content["lines"]
-        if not passing and period.holds(time):
+        if not is_visit and period.holds(time):
             if not holds.cover(Period(since=time, until=time)):
                 continue
             spared = True

@@ -16,12 +16,14 @@ from covey.core.protocol.grants import Gap
 from covey.core.protocol.identity import sign
 
 
-def following(state: RobotState, orders: Orders, now: datetime, *, anew: bool) -> dict[str, object]:
-    """The changes that orders make to the state. `anew` is for a robot that has changed hands."""
+def following(
+    state: RobotState, orders: Orders, now: datetime, *, new_subjects: bool
+) -> dict[str, object]:
+    """The changes that orders make to the state. `new_subjects` is true after a handover."""
     ids = [withdrawal.id for withdrawal in state.withdrawals]
     heard = ids.index(orders.withdrawal_heard) + 1 if orders.withdrawal_heard in ids else 0
     barred = {purpose for withdrawal in state.withdrawals[heard:] for purpose in withdrawal.ended}
-    standing, earlier = kept(orders) - barred, {} if anew else state.granted
+    standing, earlier = kept(orders) - barred, {} if new_subjects else state.granted
     broken = missed(state, orders)
     ends = {grant.purpose: grant.until for grant in orders.grants}
     return {
@@ -37,7 +39,7 @@ def following(state: RobotState, orders: Orders, now: datetime, *, anew: bool) -
 
 
 def missed(state: RobotState, orders: Orders) -> frozenset[Purpose]:
-    """The purposes that it went on with, in a gap that it had not heard of. All need `record`."""
+    """The purposes that the robot kept using in a gap unknown to it. All depend on `record`."""
 
     def is_known(gap: Gap) -> bool:
         """One that it knew may have grown, if a restore lost the grant that ended it."""
@@ -45,8 +47,8 @@ def missed(state: RobotState, orders: Orders) -> frozenset[Purpose]:
 
     known = {(gap.purpose, gap.since, gap.until) for gap in state.gaps}
     new = {gap.purpose for gap in orders.gaps if not is_known(gap)}
-    found = frozenset(grant for grant in state.granted if grant in new)
-    return frozenset(Purpose) if Purpose.RECORD in found else found
+    lapsed = frozenset(grant for grant in state.granted if grant in new)
+    return frozenset(Purpose) if Purpose.RECORD in lapsed else lapsed
 
 
 def kept(orders: Orders) -> frozenset[Purpose]:

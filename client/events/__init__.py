@@ -1,7 +1,7 @@
 """Search a log for events, a stretch at a time, and merge those that overlap."""
 
-import bisect
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -61,9 +61,8 @@ class EpisodeLog:
 
 def span(log: EventSource) -> tuple[float, float]:
     extents = log.channels.values()
-    return min((extent.start_s for extent in extents), default=0.0), max(
-        (extent.end_s for extent in extents), default=0.0
-    )
+    first = min((extent.start_s for extent in extents), default=0.0)
+    return first, max((extent.end_s for extent in extents), default=0.0)
 
 
 def for_contract(limits: Thresholds, contract: PolicyContract) -> Thresholds:
@@ -74,56 +73,45 @@ def for_contract(limits: Thresholds, contract: PolicyContract) -> Thresholds:
 def search(
     log: EventSource, limits: Thresholds, start_s: float = -math.inf, progress: Progress = silent
 ) -> list[Event]:
-    """Those that end at `start_s` or later, in order.
+    """Find the events that end at `start_s` or later, in order.
 
     From the start of a demonstration to the next episode's, a person who drives is no
     intervention, and a task that fails is no event.
     """
-    added: list[Detector] = [
-        plugins.configure("detectors", detector) for detector in limits.detectors
-    ]
+    added: list[Detector] = [plugins.configure("detectors", choice) for choice in limits.detectors]
     names = [name for name, extent in log.channels.items() if extent.width <= _WIDEST]
-    markers = _without_demonstrations_outcomes(
-        sorted(log.markers(), key=lambda marker: marker.time_s)
-    )
+    markers = _without_demonstrations_outcomes(log.markers())
     starts = [marker for marker in markers if marker.kind == EPISODE_START]
     first, last = span(log)
     times = [marker.time_s for marker in markers]
-    at, last, found = (
-        max(min([first, *times[:1]]), start_s),
-        max([last, *times[-1:]]),
-        list[Event](),
-    )
-    while at <= last:
-        end = at + STRETCH_S
-        read = {name: signals.read(log, name, at - LEAD_S, end) for name in names}
+    begin = max(min([first, *times[:1]]), start_s)
+    last = max([last, *times[-1:]])
+    events: list[Event] = []
+    while begin <= last:
+        end = begin + STRETCH_S
+        read = {name: signals.read(log, name, begin - LEAD_S, end) for name in names}
         if OPERATOR in read:
             read[OPERATOR] = _takeovers(read[OPERATOR], starts)
-        near = markers[
-            bisect.bisect_left(times, at - _MARKERS_BACK_S) : bisect.bisect_left(times, end)
-        ]
-        stretch = Stretch(
-            {name: signal for name, signal in read.items() if len(signal.time_s)}, near
-        )
+        oldest, newest = (bisect_left(times, time_s) for time_s in (begin - _MARKERS_BACK_S, end))
+        present = {name: signal for name, signal in read.items() if len(signal.time_s)}
+        stretch = Stretch(present, markers[oldest:newest])
         new = [
             *detectors.detect(stretch, limits),
-            *(event for added_event in added for event in added_event.detect(stretch)),
+            *(event for detector in added for event in detector.detect(stretch)),
         ]
-        found += _by_kind([detected for detected in new if detected.end_s >= at], limits.merge_s)
+        events += _by_kind([event for event in new if event.end_s >= begin], limits.merge_s)
         progress("Searching", round(min(end, last) - first), round(last - first))
         if not stretch.signals:  # the robot was off, or its clock jumped by years
             blocks = (next(iter(log.blocks(name, end)), None) for name in names)
-            later = [block.time_s[0] for block in blocks if block] + times[
-                bisect.bisect_left(times, end) :
-            ][:1]
+            later = [block.time_s[0] for block in blocks if block] + times[newest : newest + 1]
             end = min(later, default=math.inf)
-        at = end
-    return merge(found, limits.merge_s)
+        begin = end
+    return merge(events, limits.merge_s)
 
 
-def _without_demonstrations_outcomes(markers: Sequence[Marker]) -> list[Marker]:
+def _without_demonstrations_outcomes(markers: Iterable[Marker]) -> list[Marker]:
     kept, demonstrating = [], False
-    for marker in markers:
+    for marker in sorted(markers, key=lambda marker: marker.time_s):
         if marker.kind == EPISODE_START:
             demonstrating = marker.demonstration
         kept.append(replace(marker, succeeded=None) if demonstrating else marker)
@@ -183,11 +171,11 @@ def find(
     chosen = mapping.read_map(map_file) if map_file else None
     limits = check(Thresholds, chosen.events if chosen else {}, f"{map_file} [events]")
     with importer.opened(path, chosen, progress, pictures=False) as (package, warnings):
-        zero, found = span(package)[0], search(package, limits, progress=progress)
+        zero, events = span(package)[0], search(package, limits, progress=progress)
         if not detectors.reads_any(package.channels, limits):
             warnings = [*warnings, "no channel is one that a detector reads; name them with --map"]
     times = "start_s", "end_s", "onset_s"
     return [
         event.model_copy(update={name: round(getattr(event, name) - zero, 4) for name in times})
-        for event in found
+        for event in events
     ], list(warnings)

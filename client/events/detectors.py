@@ -44,17 +44,17 @@ def _posture(stretch: Stretch, limits: Thresholds) -> Iterator[Event]:
     for name, floor in limits.floors.items():
         if signal := stretch.signals.get(name):
             yield from where(signal.time_s, signal.values[:, 0] <= floor, "fall", "critical", name)
-    if (found := _tilt_deg(stretch)) is None:
+    if (measured := _tilt_deg(stretch)) is None:
         return
-    time_s, tilt = found
+    time_s, tilt = measured
     falls = list(where(time_s, tilt > limits.fall_deg, "fall", "critical", "tilt"))
     yield from falls
     leaning = (tilt > limits.near_fall_deg) & (tilt <= limits.fall_deg)
     yield from where(time_s, leaning, "near_fall", "normal", "tilt")
     upright = list(where(time_s, tilt <= limits.near_fall_deg, "recovery", "low", "", _UPRIGHT_S))
     for fall in falls:
-        if up := next((signal for signal in upright if signal.start_s > fall.end_s), None):
-            yield _at(up.start_s + _UPRIGHT_S, "recovery", "low", "it got up")
+        if up := next((event for event in upright if event.start_s > fall.end_s), None):
+            yield _instant(up.start_s + _UPRIGHT_S, "recovery", "low", "it got up")
 
 
 def _tilt_deg(stretch: Stretch) -> tuple[Array, Array] | None:
@@ -99,9 +99,9 @@ def _outcomes(stretch: Stretch, limits: Thresholds) -> Iterator[Event]:
     failed = False
     for marker in stretch.markers:
         if marker.succeeded is False:
-            yield _at(marker.time_s, "task_failure", "normal")
+            yield _instant(marker.time_s, "task_failure", "normal")
         elif marker.succeeded and failed:
-            yield _at(marker.time_s, "recovery", "low", "the next task succeeded")
+            yield _instant(marker.time_s, "recovery", "low", "the next task succeeded")
         failed = failed if marker.succeeded is None else not marker.succeeded
 
 
@@ -122,7 +122,7 @@ def _anomalies(stretch: Stretch, limits: Thresholds) -> Iterator[Event]:
         for fault, flags, least_s in faults:
             yield from where(time_s, flags, "anomaly", "low", f"{name} {fault}", least_s)
         for start, end in _gaps(stretch, signal, limits):
-            gap = _at(start, "anomaly", "low", f"{name} missing")
+            gap = _instant(start, "anomaly", "low", f"{name} missing")
             yield gap.model_copy(update={"end_s": end})
 
 
@@ -133,12 +133,12 @@ def _gaps(stretch: Stretch, signal: Signal, limits: Thresholds) -> Iterator[tupl
     clocks = [signal.time_s for signal in stretch.signals.values()]
     times = np.r_[signal.time_s, max(clock[-1] for clock in clocks)]
     steps, longest = np.diff(times), max(limits.gap_s, 10 * _period_s(signal))
-    for at in np.flatnonzero(steps > longest).tolist():
-        start, end = times[at : at + 2].tolist()
+    for row in np.flatnonzero(steps > longest).tolist():
+        start, end = times[row : row + 2].tolist()
         others = any(
             ((clock > start + longest) & (clock < end - longest)).any() for clock in clocks
         )
-        if others or (end - start <= _PAUSE_S and at < len(steps) - 1):
+        if others or (end - start <= _PAUSE_S and row < len(steps) - 1):
             yield start, end
 
 
@@ -150,7 +150,7 @@ def _rows(signal: Signal, seconds: float) -> int:
     return max(round(seconds / _period_s(signal)) + 1, 2)
 
 
-def _at(time_s: float, kind: str, priority: Priority, detail: str = "") -> Event:
+def _instant(time_s: float, kind: str, priority: Priority, detail: str = "") -> Event:
     return Event(
         kind=kind, priority=priority, start_s=time_s, end_s=time_s, onset_s=time_s, detail=detail
     )

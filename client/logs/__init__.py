@@ -1,1 +1,1 @@
-"""The logs on a robot: where they come from, and for how long they are kept."""
+"""Turn a robot's logs into episodes, clips and reports. Start at `housekeeping`."""

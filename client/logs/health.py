@@ -32,7 +32,7 @@ _MOST_ENERGY_J = 1e12
 
 
 class DaySums:
-    """Under one policy."""
+    """Adds up the episodes that one policy ran in one day."""
 
     def __init__(self, contract: PolicyContract, shadow: PolicyRuntime | None) -> None:
         self._contract, self._shadow, self._shadowed_steps = contract, shadow, 0
@@ -116,31 +116,32 @@ def shadow_of(slots: Slots) -> PolicyRuntime | None:
 
 
 def shadowing(shadow: PolicyRuntime, episode: Episode) -> ShadowReport:
-    channels, one = episode.channels, ShadowReport(policy_sha256=shadow.sha256, episodes=1)
-    done, helped = channels[ACTION], channels[OPERATOR][:, 0] != 0
-    running = channels.get(PROPOSED, done)
-    running = running if running.shape == done.shape else done
-    whole = np.isfinite(np.hstack([channels[OBSERVATION], done, running])).all(axis=1)
-    seen, done, running, helped = (
-        values[whole] for values in (channels[OBSERVATION], done, running, helped)
+    channels, report = episode.channels, ShadowReport(policy_sha256=shadow.sha256, episodes=1)
+    applied, helped = channels[ACTION], channels[OPERATOR][:, 0] != 0
+    running = channels.get(PROPOSED, applied)
+    running = running if running.shape == applied.shape else applied
+    whole = np.isfinite(np.hstack([channels[OBSERVATION], applied, running])).all(axis=1)
+    observed, applied, running, helped = (
+        values[whole] for values in (channels[OBSERVATION], applied, running, helped)
     )
-    if not len(seen):
-        return one
+    if not len(observed):
+        return report
     try:
-        wanted = np.vstack([shadow(seen[at : at + _BATCH]) for at in range(0, len(seen), _BATCH)])
+        batches = np.split(observed, range(_BATCH, len(observed), _BATCH))
+        wanted = np.vstack([shadow(batch) for batch in batches])
     except Exception:  # onnxruntime's errors share no base class
-        wanted = np.full(done.shape, np.nan)
-    if wanted.shape != done.shape or not np.isfinite(wanted).all():
-        return one.model_copy(update={"faults": 1})
+        wanted = np.full(applied.shape, np.nan)
+    if wanted.shape != applied.shape or not np.isfinite(wanted).all():
+        return report.model_copy(update={"faults": 1})
     spread = math.sqrt(running.var(axis=0).sum())
     near = np.linalg.norm(wanted - running, axis=1) <= _AGREEMENT * spread + 1e-6
     counts = {"steps": int((~helped).sum()), "agreed": int(near[~helped].sum())}
-    if helped.any() and (running[helped] != done[helped]).any():  # else no proposal was logged
+    if helped.any() and (running[helped] != applied[helped]).any():  # else no proposal was logged
         new, old = (
-            np.square(actions - done, dtype=float)[helped].sum() for actions in (wanted, running)
+            np.square(actions - applied, dtype=float)[helped].sum() for actions in (wanted, running)
         )
         counts |= {"closer": int(new < old), "further": int(new > old)}
-    return one.model_copy(update=counts)
+    return report.model_copy(update=counts)
 
 
 class EnergyMeter:
@@ -161,18 +162,17 @@ class EnergyMeter:
         return total_j if 0 < total_j <= _MOST_ENERGY_J else None
 
     def _read(self, start_s: float, end_s: float) -> Signal:
-        have = self._log.channels
-        if POWER in have:
+        channels = self._log.channels
+        if POWER in channels:
             power = signals.read(self._log, POWER, start_s, end_s)
             return Signal(power.time_s, _total(power.values))
-        if JOINT_TORQUE in have and JOINT_VELOCITY in have:
-            torque, speed = (
-                signals.read(self._log, name, start_s, end_s)
-                for name in (JOINT_TORQUE, JOINT_VELOCITY)
-            )
+        if JOINT_TORQUE in channels and JOINT_VELOCITY in channels:
+            torque = signals.read(self._log, JOINT_TORQUE, start_s, end_s)
+            speed = signals.read(self._log, JOINT_VELOCITY, start_s, end_s)
             if len(speed.time_s) and speed.values.shape[1] == torque.values.shape[1]:
-                at = np.maximum(speed.time_s.searchsorted(torque.time_s, side="right") - 1, 0)
-                return Signal(torque.time_s, _total(torque.values.astype(float) * speed.values[at]))
+                rows = np.maximum(speed.time_s.searchsorted(torque.time_s, side="right") - 1, 0)
+                power_w = torque.values.astype(float) * speed.values[rows]
+                return Signal(torque.time_s, _total(power_w))
         return Signal(np.zeros(0), np.zeros(0))
 
 

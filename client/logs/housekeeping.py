@@ -17,12 +17,9 @@ from covey.core.package.finishing import finish
 
 
 def one_pass(directory: RobotDirectory, ingester: Ingester, now: datetime) -> bool:
-    """True if a bag is still being written."""
-    today, inbox, keep_days = (
-        now.astimezone(UTC).date(),
-        Inbox(directory),
-        directory.settings.logs.keep_days,
-    )
+    """Process all the logs once. True if a bag is still being written."""
+    today, inbox = now.astimezone(UTC).date(), Inbox(directory)
+    keep_days = directory.settings.logs.keep_days
     counted = timekeeping.counted_time(directory, now).astimezone(UTC).date()
     retention.expire(directory, counted, keep_days)
     for path in reversed(retention.usable(directory)):  # today's events are the urgent ones

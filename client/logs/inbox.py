@@ -105,7 +105,8 @@ class Inbox:
                     shutil.rmtree(package)
                     sync_folder(self._imports)
         for bag in self._bags():
-            covered = _period(bag, seen := known.get(_name(bag)))
+            seen = known.get(_name(bag))
+            covered = _period(bag, seen)
             if period.overlaps(covered) and (files := self._files(bag, seen)):
                 if holds.cover(covered):
                     spared = True
@@ -124,7 +125,8 @@ class Inbox:
         if seen.began.timestamp() < allowed_s:
             return seen.model_copy(update=refusal)
         try:
-            importer.import_log(bag, partial, chosen := self._map())
+            chosen = self._map()
+            importer.import_log(bag, partial, chosen)
             first_s, last_s = events.span(Package(partial))
             notes = IngestProgress()
             if first_s <= DATED_S:
@@ -146,9 +148,8 @@ class Inbox:
         if seen.read_s is not None:  # it has grown
             notes = notes.model_copy(update=dict.fromkeys(("searched_s", "cut_s"), seen.read_s))
         write_notes(partial, notes)
-        final = (
-            self._imports / f"{began.date()}-{sha256(f'{_name(bag)} {seen.stamp}'.encode())[:12]}"
-        )
+        digest = sha256(f"{_name(bag)} {seen.stamp}".encode())
+        final = self._imports / f"{began.date()}-{digest[:12]}"
         shutil.rmtree(final, ignore_errors=True)
         move(partial, final)
         return seen.model_copy(update={"read_s": last_s, "fault": None})
@@ -167,8 +168,8 @@ class Inbox:
         return watched.files_of(bag, chosen, was_read=was_read and has_map)
 
     def _imported(self) -> list[tuple[Path, date]]:
-        found = sorted(self._imports.glob("[0-9]*"))
-        return [(bag, date.fromisoformat(bag.name[:10])) for bag in found]
+        packages = sorted(self._imports.glob("[0-9]*"))
+        return [(package, date.fromisoformat(package.name[:10])) for package in packages]
 
     def _drop_partial(self) -> None:
         """What an import that was killed left behind."""

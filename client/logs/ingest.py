@@ -69,29 +69,26 @@ class Ingester:
         self._tried: set[tuple[Path, float]] = set()
 
     def ingest(self, path: Path, day: date, now: datetime, *, final: bool) -> IngestProgress:
-        """`final` says that no more will be added to the package."""
+        """Take the new events, clips and episodes of a package. `final` says it is complete."""
         notes = read_notes(path)
         if notes.done and not notes.held:
             return notes
         package = Package(path)
         if not notes.done:
-            notes = write_notes(
-                path, self._search(package, notes, day, math.inf if final else now.timestamp())
-            )
+            now_s = math.inf if final else now.timestamp()
+            notes = write_notes(path, self._search(package, notes, day, now_s))
         notes = self._cut(path, package, notes, day)
         if not notes.done:
-            notes = write_notes(
-                path, self._keep_episodes(package, notes).model_copy(update={"done": final})
-            )
+            notes = self._keep_episodes(package, notes).model_copy(update={"done": final})
+            write_notes(path, notes)
         return notes
 
     def _search(
         self, package: Package, notes: IngestProgress, day: date, now_s: float
     ) -> IngestProgress:
         """An event waits until its clip's last moment is on disk."""
-        clips_s, watched_s = (
-            self._from_s(purpose, notes) for purpose in (Purpose.CLIPS, Purpose.MONITORING)
-        )
+        clips_s = self._from_s(Purpose.CLIPS, notes)
+        watched_s = self._from_s(Purpose.MONITORING, notes)
         last, begin = events.span(package)[1], max(notes.searched_s, min(clips_s, watched_s))
         end = min(max(last, now_s - _UNFLUSHED_S) - self._limits.after_s, last + 1e-3)
         final = now_s == math.inf
@@ -100,10 +97,9 @@ class Ingester:
         detected: list[Event] = []
         if begin < math.inf:
             limits = events.for_contract(self._directory.settings.events, self._contract)
-            detected = events.search(package, limits, begin)
             detected = [
                 event
-                for event in detected
+                for event in events.search(package, limits, begin)
                 if begin <= event.onset_s and (final or event.onset_s < end)
             ]
         critical, slots = list(filter(_is_critical, detected)), Slots(self._directory.policies)
@@ -164,7 +160,7 @@ class Ingester:
             event,
             self._contract,
             self._limits,
-            came=day,
+            arrived=day,
             place=_place(package, event.onset_s),
             policy_sha256=None if start.demonstration else start.policy_sha256,
             control=None if ACTION in package.channels else self._derived(package, event),
@@ -276,9 +272,8 @@ def _episode_start(package: Package, event: Event) -> Marker:
 
 def _place(package: Package, time_s: float) -> Place | None:
     if signals.PLACE in package.channels:
-        for latitude, longitude, *_ in (
-            signals.read(package, signals.PLACE, time_s - 600, time_s + 1).values[::-1].tolist()
-        ):
+        positions = signals.read(package, signals.PLACE, time_s - 600, time_s + 1).values
+        for latitude, longitude, *_ in positions[::-1].tolist():
             if abs(latitude) <= 90 and abs(longitude) <= 180:
                 return Place(latitude_deg=latitude, longitude_deg=longitude)
     return None

@@ -1,8 +1,8 @@
 """`covey robot run`. It has threads, so that nothing slow can delay a stop.
 
 One samples the conditions, one looks for new logs and tends the policy slots, and one talks to the
-server. The main one only compares what they found with the rules, and starts or kills the executor
-and the ingester.
+server. The main one only compares their readings with the rules, and starts or kills the training
+and ingestion processes. Start at `run`.
 """
 
 import logging
@@ -39,10 +39,11 @@ def run(path: Path, stop: threading.Event, conditions: Callback | None = None) -
 
         run(Path("/var/lib/covey"), threading.Event(), lambda: {"idle": robot.is_docked()})
     """
-    (robot := Robot(path, SystemClock())).mender.mend()
+    robot = Robot(path, SystemClock())
+    robot.repairer.repair()
     service = _Service(robot, conditions, stop)
     with processes.sole_owner(path / status.FILE, "covey robot run") as file:
-        for work in service.sample, service.watch_logs, service.sync_loop.keep_up:
+        for work in service.sample, service.watch_logs, service.sync_loop.run:
             threading.Thread(target=work, daemon=True).start()
         shown = None
         try:
@@ -51,11 +52,8 @@ def run(path: Path, stop: threading.Event, conditions: Callback | None = None) -
                     with suppress(OSError):
                         status.publish(file, live)
                     if not shown or live.reasons != shown.reasons:
-                        _log.info(
-                            "training"
-                            if live.training
-                            else f"not training: {'; '.join(live.reasons)}"
-                        )
+                        reasons = "; ".join(live.reasons)
+                        _log.info("training" if live.training else f"not training: {reasons}")
                     shown = live
                 if stop.wait(_TICK_S if live.training else _SAMPLE_S):
                     break
@@ -69,11 +67,10 @@ class _Service:
     def __init__(self, robot: Robot, callback: Callback | None, stop: threading.Event) -> None:
         self._directory, self._slots, self._stop = robot.directory, robot.slots, stop
         self._robot = robot
-        self._settings = settings = robot.directory.settings
-        self._sensor = Sensor(robot.directory.path, settings.conditions, callback)
+        self._sensor = Sensor(robot.directory.path, robot.directory.settings.conditions, callback)
         self._sampled = Sample(Readings()), time.monotonic()
-        self._executor = Child("training", robot.directory)
-        self._ingester, self._lock = Child("ingestion", robot.directory), threading.Lock()
+        self._training = Child("training", robot.directory)
+        self._ingestion, self._lock = Child("ingestion", robot.directory), threading.Lock()
         self._staged = False
         self._news: object = False
         self._ingested: object = False
@@ -81,7 +78,7 @@ class _Service:
 
     def watch_logs(self) -> None:
         while True:
-            self._robot.mender.mend()  # before a trial blames a damaged policy
+            self._robot.repairer.repair()  # before a trial blames a damaged policy
             with suppress(OSError, InputError):
                 watched.claim(self._directory)  # before the robot's software fills it
             with suppress(OSError, InputError):
@@ -103,22 +100,21 @@ class _Service:
     def tick(self) -> status.Live:
         sample, sync_loop = self._latest(), self.sync_loop
         with self._lock:
-            reasons = sync_loop.not_ready_reasons() + not_ready_reasons(
-                sample, self._settings.conditions
-            )
+            reasons = sync_loop.not_ready_reasons()
+            reasons += not_ready_reasons(sample, self._directory.settings.conditions)
             if self._staged and (sample.faults or not sample.readings.idle):
                 reasons.insert(0, Reason("release awaits idle", "a release waits until it is idle"))
             if shutil.disk_usage(self._directory.path).free < LEAST_FREE_BYTES:
                 reasons.insert(0, Reason("disk full", "its disk is full"))
             sync_loop.report(reasons)
             texts = [reason.text for reason in reasons] + sync_loop.idleness()
-            if not texts and self._executor.has_failed:
-                texts = ["its executor died, and starts again soon"]
+            if not texts and self._training.has_failed:
+                texts = ["its training process died, and starts again soon"]
             if texts:
-                self._executor.end()
+                self._training.end()
             else:
-                self._executor.start(self._robot.clock_ahead.total_seconds())
-            self._tend_ingester()
+                self._training.start(self._robot.clock_ahead.total_seconds())
+            self._supervise_ingestion()
         return status.Live(
             training=not texts,
             reasons=tuple(texts),
@@ -129,16 +125,16 @@ class _Service:
 
     def end_children(self) -> None:
         with self._lock:
-            self._executor.end()
-            self._ingester.end()
+            self._training.end()
+            self._ingestion.end()
             self._ingested = False
 
-    def _tend_ingester(self) -> None:
-        if self._ingester.has_failed or not self.sync_loop.may_touch_logs:
-            self._ingester.end()
+    def _supervise_ingestion(self) -> None:
+        if self._ingestion.has_failed or not self.sync_loop.may_touch_logs:
+            self._ingestion.end()
             self._ingested = False
-        elif self._news and self._news != self._ingested and not self._ingester.is_alive():
-            self._ingester.start()
+        elif self._news and self._news != self._ingested and not self._ingestion.is_alive():
+            self._ingestion.start()
             self._ingested = self._news
 
     def _latest(self) -> Sample:

@@ -37,21 +37,21 @@ class Sample:
 
 def not_ready_reasons(sample: Sample, limits: Conditions) -> list[Reason]:
     now, least, most = sample.readings, limits.least_battery_percent, limits.most_temperature_c
-    found = [Reason("conditions unknown", fault) for fault in sample.faults]
+    reasons = [Reason("conditions unknown", fault) for fault in sample.faults]
     if unknown := [name for name, value in now if value is None]:
         text = f"nothing reports {', '.join(unknown)}; see [conditions] in robot.toml"
-        found.append(Reason("conditions unknown", text))
+        reasons.append(Reason("conditions unknown", text))
     if now.charging is False:
-        found.append(Reason("not charging", "it is not charging"))
+        reasons.append(Reason("not charging", "it is not charging"))
     if now.idle is False:
-        found.append(Reason("busy", "it is not idle"))
+        reasons.append(Reason("busy", "it is not idle"))
     if now.battery_percent is not None and now.battery_percent < least:
-        found.append(Reason("battery low", f"its battery is below {least:g}%"))
+        reasons.append(Reason("battery low", f"its battery is below {least:g}%"))
     if now.temperature_c is not None and now.temperature_c > most:
-        found.append(Reason("too hot", f"it is above {most:g} degrees Celsius"))
+        reasons.append(Reason("too hot", f"it is above {most:g} degrees Celsius"))
     if now.unmetered is False:
-        found.append(Reason("metered network", "its network is metered"))
-    return found
+        reasons.append(Reason("metered network", "its network is metered"))
+    return reasons
 
 
 def worst(readings: Sequence[Readings]) -> Readings:

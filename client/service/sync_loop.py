@@ -60,9 +60,8 @@ class SyncLoop:
             if orders.copied:
                 reasons.append(Reason("copied", f"two machines use its key; {COPIED_ADVICE}"))
             if orders.isolated:
-                reasons.append(
-                    Reason("isolated", f"the fleet has {orders.dismissal or 'isolated'} it")
-                )
+                state = orders.dismissal or "isolated"
+                reasons.append(Reason("isolated", f"the fleet has {state} it"))
             if not JOB_PURPOSES & orders.consent & self._consent.consent:
                 reasons.append(Reason("no consent", "it has no consent to train"))
             if fault := clock_fault(self._robot.clock_ahead):
@@ -92,12 +91,12 @@ class SyncLoop:
             self._state = state
             self._wake.set()
 
-    def keep_up(self) -> None:
+    def run(self) -> None:
         due_s, timekeeper = 0.0, Timekeeper(self._robot.directory)
         while not self._stop.is_set():
             queued = False
             with self._attempt("files"):
-                self._robot.mender.mend()
+                self._robot.repairer.repair()
             with self._attempt("consent"):
                 self._watch_consent()
             with self._attempt("review"):
@@ -105,21 +104,23 @@ class SyncLoop:
                 queued = self._review()
             if queued or self._wake.is_set() or time.monotonic() >= due_s:
                 self._wake.clear()
-                wait_s, self._tried = self._sync(), True
+                wait_s = self._sync()
+                self._tried = True
                 due_s = time.monotonic() + wait_s * random.uniform(0.8, 1.0)  # not all at once
             self._wake.wait(min(max(due_s - time.monotonic(), 0), 1.0))
 
     def sign_off(self) -> None:
-        """So that no round counts on this robot."""
+        """Tell the server that it is stopping, so that no round counts on this robot."""
 
-        def tell() -> None:
+        def report_not_ready() -> None:
             with suppress(OSError, RefusedError, InputError):
                 self._robot.door.check_in(self._remote, CheckIn())
 
         if self._state.ready:
             self._state = CheckIn()
-            (telling := threading.Thread(target=tell, daemon=True)).start()
-            telling.join(1.0)
+            thread = threading.Thread(target=report_not_ready, daemon=True)
+            thread.start()
+            thread.join(1.0)
 
     def _sync(self) -> float:
         """Says how long to wait before the next."""
@@ -180,5 +181,6 @@ class SyncLoop:
             return False
         robot.queue_reports()
         robot.episodes.expire(directory.settings.logs.keep_days)
-        before, self._backlog, self._reviewed = self._backlog, robot.outbox.backlog().items, seen
+        self._reviewed = seen
+        before, self._backlog = self._backlog, robot.outbox.backlog().items
         return self._backlog > before

@@ -1,4 +1,4 @@
-"""robot.toml."""
+"""The settings in robot.toml. Start at `RobotSettings`; `floor` holds the privacy limits."""
 
 import re
 from datetime import datetime
@@ -18,7 +18,7 @@ _WINDOW = re.compile(r"([0-9]{1,2}):([0-5][0-9]) *- *([0-9]{1,2}):([0-5][0-9])")
 
 
 class Readings(Value):
-    """What is left out is unknown."""
+    """The state of the robot that decides whether it may train. What is left out is unknown."""
 
     charging: StrictBool | None = None
     idle: StrictBool | None = None
@@ -40,7 +40,7 @@ class Conditions(Value):
 
 def _minutes(window: str) -> tuple[int, int]:
     if match := _WINDOW.fullmatch(window.strip()):
-        start, end = (60 * int(match[at]) + int(match[at + 1]) for at in (1, 3))
+        start, end = (60 * int(match[group]) + int(match[group + 1]) for group in (1, 3))
         if start != end and max(start, end) <= 24 * 60:
             return start, end
     raise ValueError('write two times, such as "22:00-06:00", or "00:00-24:00" for all day')
@@ -63,7 +63,7 @@ class Sending(Value):
 
 
 class Thresholds(Value):
-    """For one model of robot."""
+    """The limits at which the detectors report an event, for one model of robot."""
 
     fall_deg: float = Field(default=60.0, gt=0, le=180)  # of tilt
     near_fall_deg: float = Field(default=30.0, gt=0, le=180)

@@ -1,1 +1,1 @@
-"""The episodes and privacy budget that a robot keeps, and for how long. Start with `episodes`."""
+"""What a robot keeps on disk, and for how long. Start at `episodes` and `budget`."""

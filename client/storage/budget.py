@@ -96,9 +96,7 @@ class Budget:
         spent = [account.episodes.get(episode, 0.0) for episode in episodes]
         if not (spent := [account.robot] if floor.unit == "robot" else spent):
             return None
-        return round(
-            10 * fmean(max(1 - epsilon / floor.most, 0) if epsilon else 1 for epsilon in spent)
-        )
+        return round(10 * fmean(max(1 - cost / floor.most, 0) if cost else 1 for cost in spent))
 
     def epsilon_left(self, episodes: Sequence[str]) -> float | None:
         """The most that any of these episodes can still pay, rounded up to a tenth."""
@@ -109,18 +107,14 @@ class Budget:
         return math.ceil(10 * epsilon_of(left) - 1e-6) / 10
 
     def affordable(self, plan: Plan, episodes: Sequence[str], first: int = 0) -> list[str]:
-        """Those that can pay for every sum from `first` on. The others are retired."""
+        """The episodes that can pay for every sum from `first` on. The others are retired."""
         floor, account, releases = self._floor, self.account(), plan.releases_from(first)
         if objection := floor.objection(plan):
             raise BelowFloorError(objection)
         self._require_robot_level(plan, account, releases)
         if floor.unit == "episode":
             spent = account.episodes
-            return [
-                episode
-                for episode in episodes
-                if floor.affords(plan, spent.get(episode, 0), releases)
-            ]
+            return [name for name in episodes if floor.affords(plan, spent.get(name, 0), releases)]
         if account.retired or not floor.affords(plan, account.robot, releases):
             raise BelowFloorError("the budget is spent")
         return list(episodes)
@@ -135,16 +129,13 @@ class Budget:
                 raise BelowFloorError("the budget is spent")
             self._require_robot_level(plan, account, releases)
             robot, episode = (releases * plan.release_cost(unit) for unit in ("robot", "episode"))
+            costs = {name: min(cost + episode, _UNPROTECTED) for name, cost in spent.items()}
             charged = Account(
                 charges=account.charges + 1,
                 retired=account.retired,
                 robot=min(account.robot + robot, _UNPROTECTED),
                 robot_level=account.robot_level + (robot if plan.unit == "robot" else 0.0),
-                episodes=account.episodes
-                | {
-                    episode_id: min(cost + episode, _UNPROTECTED)
-                    for episode_id, cost in spent.items()
-                },
+                episodes=account.episodes | costs,
             )
             write_atomically(self._path, charged.to_json())
 

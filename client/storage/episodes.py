@@ -101,7 +101,7 @@ def lies_in_gap(period: Period, state: RobotState, purpose: Purpose) -> bool:
 
 
 def import_period(
-    state: RobotState, stated: Period | None, came: datetime, how: str
+    state: RobotState, stated: Period | None, arrived: datetime, how: str
 ) -> Period | None:
     """Check what an importer states of a log without dates. `how` says how to state a period.
 
@@ -115,7 +115,7 @@ def import_period(
             )
         return None
     since, until = stated.since, stated.until
-    if not (since and until and since.timestamp() > DATED_S and since <= min(until, came)):
+    if not (since and until and since.timestamp() > DATED_S and since <= min(until, arrived)):
         raise InputError(
             f"the period of its recording needs a start in the past and a later end; state it {how}"
         )
@@ -125,16 +125,16 @@ def import_period(
             "robot's subjects changed, and their consent does not cover the time before; "
             f"if it was recorded later, state that {how}"
         )
-    return Period(since=since, until=min(until, came))
+    return Period(since=since, until=min(until, arrived))
 
 
 class EpisodeStore:
     def __init__(self, directory: RobotDirectory) -> None:
         self._directory = directory
 
-    def record(self, *episodes: Episode, progress: Progress = silent) -> int:
+    def record(self, *episodes: Episode) -> int:
         """Keep new episodes, if the owner allows it, and say how many were not kept already."""
-        return self._keep(episodes, list, progress)
+        return self._keep(episodes, list)
 
     def take_in(
         self, episodes: Sequence[Episode], step_s: float = 0.0, progress: Progress = silent
@@ -149,7 +149,7 @@ class EpisodeStore:
         self,
         episodes: Sequence[Episode],
         choose: Callable[[list[Episode]], list[Episode]],
-        progress: Progress,
+        progress: Progress = silent,
     ) -> int:
         if not episodes or Purpose.RECORD not in self._directory.state.consent:
             return 0
@@ -189,8 +189,9 @@ class EpisodeStore:
         """Remove logs, and remember which seconds have been charged. Call it under the lock."""
         if logs:
             charged, step_s = self._charged(), self._directory.state.step_s
-            found = (log.origin(step_s) for log in logs if charged is None or log.id in charged)
-            origins.remember(self._directory, paid := list(filter(None, found)))
+            charged_logs = (log for log in logs if charged is None or log.id in charged)
+            paid = list(filter(None, (log.origin(step_s) for log in charged_logs)))
+            origins.remember(self._directory, paid)
             remove(*(log.path for log in logs))
             origins.remember(self._directory, paid)  # a full disk may have had no room before
 
@@ -241,13 +242,9 @@ class EpisodeStore:
         They are counted under the name of the `erasure`.
         """
         handovers = self._directory.state.handovers  # numbers tell, even if the clock was wrong
-        after = max(
-            (last for at, last in handovers if period.since and at <= period.since), default=0
-        )
-        upto = min(
-            (last for at, last in handovers if period.until and at >= period.until),
-            default=math.inf,
-        )
+        earlier = [last for when, last in handovers if period.since and when <= period.since]
+        later = [last for when, last in handovers if period.until and when >= period.until]
+        after, upto = max(earlier, default=0), min(later, default=math.inf)
         return self._erase(
             erasure, lambda log: after < log.number <= upto or period.overlaps(log.lasted())
         )

@@ -91,7 +91,8 @@ def remember(directory: RobotDirectory, going: Iterable[Origin]) -> None:
     for origin in dict.fromkeys([*before, *going]):
         if origin.source == _CALENDAR:
             start_s, end_s = _span(origin)
-            first_s, last_s = days.get(day := start_s // _DAY_S, (start_s, end_s))
+            day = start_s // _DAY_S
+            first_s, last_s = days.get(day, (start_s, end_s))
             days[day] = min(first_s, start_s), max(last_s, end_s)
         else:
             others.append(origin)
@@ -111,6 +112,6 @@ def _is_alike(sketch: tuple[float, ...], other: tuple[float, ...]) -> bool:
     """Each half of a sketch is the values' spread, and then the means of a few steps."""
     half = _SKETCHED_STEPS + 1
     return len(sketch) == len(other) and all(
-        abs(value - other[at]) <= _ALIKE * sketch[at // half * half] + 1e-6
-        for at, value in enumerate(sketch)
+        abs(value - other[index]) <= _ALIKE * sketch[index // half * half] + 1e-6
+        for index, value in enumerate(sketch)
     )

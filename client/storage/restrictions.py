@@ -17,12 +17,11 @@ class Restrictions(Value):
 
     @property
     def holds(self) -> "Restrictions":
-        return self.model_copy(
-            update={"every": tuple(restriction for restriction in self.every if restriction.hold)}
-        )
+        holds = tuple(restriction for restriction in self.every if restriction.hold)
+        return self.model_copy(update={"every": holds})
 
     def cover(self, period: Period) -> bool:
-        return any(restraint.period.overlaps(period) for restraint in self.every)
+        return any(restriction.period.overlaps(period) for restriction in self.every)
 
 
 def read(directory: RobotDirectory) -> Restrictions:

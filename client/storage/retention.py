@@ -67,7 +67,7 @@ def erase(directory: RobotDirectory, period: Period) -> bool:
     """Remove the whole of each day that the period touches. True if a hold spared one."""
     holds = restrictions.read(directory).holds
     covered = {day: period_of(day) for day in days(directory)}
-    theirs = [day for day, its_period in covered.items() if period.overlaps(its_period)]
+    theirs = [day for day, span in covered.items() if period.overlaps(span)]
     going = [day for day in theirs if not holds.cover(covered[day])]
     _remove(directory, going)
     return going != theirs

@@ -1,1 +1,1 @@
-"""The robot's part in training and in other federated jobs. Start with `session`."""
+"""The robot's side of training and other federated jobs. Start at `session`."""

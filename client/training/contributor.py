@@ -42,12 +42,13 @@ def contribute(
     job: Job, request: JobRequest, plan: Plan, readers: Sequence[Reader], stream: Keystream
 ) -> Array:
     """The sum of the episodes' clipped vectors, with this robot's noise in it."""
-    total = np.zeros(size := job.size(request.query))
+    size = job.size(request.query)
+    total = np.zeros(size)
 
     def clipped(episode: Episode) -> Array | None:
-        if (found := job.contribution(episode, request.query)) is None:
+        if (vector := job.contribution(episode, request.query)) is None:
             return None
-        row = np.asarray(found, dtype=float).reshape(size)
+        row = np.asarray(vector, dtype=float).reshape(size)
         return row if np.square(row).sum() <= 1 else clipped_sum(row[None], 1.0)[0]
 
     with np.errstate(all="ignore"):
@@ -58,7 +59,11 @@ def contribute(
 
 def counted(plan: Plan, readers: Sequence[Reader]) -> Iterator[Episode]:
     """Read the episodes whose content passes the plan's filter."""
-    return isolated(lambda read: found if plan.filter.counts(found := read()) else None, readers)
+    return isolated(lambda read: _if_counted(plan, read()), readers)
+
+
+def _if_counted(plan: Plan, episode: Episode) -> Episode | None:
+    return episode if plan.filter.counts(episode) else None
 
 
 def with_noise(vector: Array, plan: Plan, stream: Keystream) -> Array:

@@ -52,9 +52,7 @@ class LocalUpdate:
         """The vector of `privacy.dp.layout`, with this robot's noise in it."""
         model = model_for(query.model)
         if self._encoded is None or self._encoded[0] != query.model:
-            training, held_out = (
-                _encode(model, chosen) for chosen in (self._training, self._held_out)
-            )
+            training, held_out = _encode(model, self._training), _encode(model, self._held_out)
             self._encoded = query.model, training, held_out
         _, training, held_out = self._encoded
         model.load(query.weights)
@@ -127,11 +125,11 @@ class LocalUpdate:
         return Whitening.from_flat(spec, self._invitation.ranks, self._invitation.preconditioner)
 
     def _examples(self, readers: Sequence[Reader]) -> list[Examples]:
-        found = isolated(
+        by_episode = isolated(
             lambda episode: self._task.examples(episode).spread(self._plan.examples),
             counted(self._plan, readers),
         )
-        return [examples for examples in found if len(examples.inputs)]
+        return [examples for examples in by_episode if len(examples.inputs)]
 
 
 def _encode(model: Model, episodes: Iterable[Examples]) -> list[_Encoded]:

@@ -5,6 +5,7 @@
 - It answers each sum once, and writes the charge to disk before it computes the answer.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ import numpy as np
 from covey.client.directory import RobotDirectory
 from covey.client.storage.budget import Budget
 from covey.client.storage.episodes import EpisodeStore, StoredEpisode
+from covey.core.episode import Episode
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose, require
 from covey.core.values import Array, WireMessage
@@ -52,7 +54,7 @@ class _Session:
     plan: Plan
     training: list[StoredEpisode]
     held_out: list[StoredEpisode]
-    learner: "LocalUpdate | None"
+    update: "LocalUpdate | None"
     member: Member | None
     last_index: int
     dealers: tuple[str, ...] = ()
@@ -99,9 +101,7 @@ class TrainingSession:
         return session.member.reveal(request, session.dealers)
 
     def _join(self, invitation: SessionInvitation) -> WireMessage:
-        from covey.client.training.local_update import (
-            LocalUpdate,  # a robot that is not training loads no torch
-        )
+        from covey.client.training.local_update import LocalUpdate  # it loads torch
 
         directory, plan = self._directory, invitation.plan
         usable = self.unretired_logs(plan.purpose)
@@ -109,10 +109,9 @@ class TrainingSession:
         affordable = self.budget.affordable(plan, list(logs), invitation.first)
         chosen = [logs[name] for name in affordable[-(plan.episodes + plan.held_out) :]]
         split = plan.training_share(len(chosen))
-        training, held_out, learner, member = chosen[:split], chosen[split:], None, None
+        training, held_out, update, member = chosen[:split], chosen[split:], None, None
         if plan.rounds:
-            readers = ([log.read for log in part] for part in (training, held_out))
-            learner = LocalUpdate(invitation, next(readers), next(readers), self._stream)
+            update = LocalUpdate(invitation, _readers(training), _readers(held_out), self._stream)
         if plan.secure:
             member = Member(
                 shape_for(plan),
@@ -122,7 +121,7 @@ class TrainingSession:
                 directory.enrolment.fleet_key,
             )
         self._session = _Session(
-            invitation.session, plan, training, held_out, learner, member, invitation.first - 1
+            invitation.session, plan, training, held_out, update, member, invitation.first - 1
         )
         return member.keys if member else Accepted()
 
@@ -143,16 +142,14 @@ class TrainingSession:
 
         plan, names = session.plan, [log.id for log in (*session.training, *session.held_out)]
         if isinstance(request, JobRequest):
-            job, logs = (
-                job_of(request, plan),
-                session.held_out if request.held_out else session.training,
-            )
+            job = job_of(request, plan)
+            logs = session.held_out if request.held_out else session.training
             self.budget.charge(plan, names, 1)
-            return contribute(job, request, plan, [log.read for log in logs], self._stream)
-        if session.learner is None:
+            return contribute(job, request, plan, _readers(logs), self._stream)
+        if session.update is None:
             raise RefusedError("this session has no training")
         self.budget.charge(plan, names, plan.releases_a_round if request.train else 1)
-        return session.learner.learn(request)
+        return session.update.learn(request)
 
 
 def _may_pick(plan: Plan, log: StoredEpisode) -> bool:
@@ -162,3 +159,7 @@ def _may_pick(plan: Plan, log: StoredEpisode) -> bool:
         return plan.filter.may_pick(log.header)
     except (InputError, FileNotFoundError):
         return False
+
+
+def _readers(logs: list[StoredEpisode]) -> list[Callable[[], Episode]]:
+    return [log.read for log in logs]

@@ -1,1 +1,1 @@
-"""Fetch, verify, install and revert releases. Start with `updater`."""
+"""Install signed releases, and revert bad ones. Start at the rules in `slot_state`."""

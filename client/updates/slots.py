@@ -82,7 +82,7 @@ class Slots:
             self._spares.write(self._index, after.to_json())
             remove(*map(self.file, before.held.keys() - after.held.keys()))
         for reversion in after.reverted[len(before.reverted) :]:
-            _log.warning("%s", _told(reversion))
+            _log.warning("%s", _describe(reversion))
         return after
 
     def tend(self, *, idle: bool) -> None:
@@ -136,12 +136,12 @@ class Slots:
         except InputError:
             return [f"{self._index} is damaged; the service fetches its policy again"]
         running = index.active.version if index.active else 0
-        found = [_told(reversion) for reversion in index.reverted if reversion.version > running]
+        texts = [_describe(revert) for revert in index.reverted if revert.version > running]
         if index.staged:
-            found.append(f"release {index.staged.version} waits until the robot is idle")
+            texts.append(f"release {index.staged.version} waits until the robot is idle")
         if index.revoked and not running:
-            found.append("it has no policy that is not revoked")
-        return found
+            texts.append("it has no policy that is not revoked")
+        return texts
 
     def locked(self) -> AbstractContextManager[int]:
         """Keep other threads and processes from changing the slots. It cannot be nested."""
@@ -154,15 +154,15 @@ class Slots:
 
     def _outcomes_of(self, manifest: Manifest, *, close: bool = False) -> list[Outcome]:
         known: dict[str, Outcome] = {outcome: outcome for outcome in get_args(Outcome)}
-        found: list[Outcome] = []
+        outcomes: list[Outcome] = []
         began = False
         text = self._outcomes.read_text("latin-1") if self._outcomes_bytes else ""
         for digest, _, word in (line.strip().partition(" ") for line in text.splitlines()):
             if digest == manifest.policy_sha256 and (word in known or word == "began"):
                 if began or word in known:
-                    found.append(known.get(word, "unfinished"))
+                    outcomes.append(known.get(word, "unfinished"))
                 began = word == "began"
-        return [*found, "unfinished"] if close and began else found
+        return [*outcomes, "unfinished"] if close and began else outcomes
 
     def _keep_outcomes_of(self, manifest: Manifest) -> None:
         kept = probation.finished(self._outcomes_of(manifest))[-probation.HISTORY :]
@@ -173,5 +173,5 @@ class Slots:
         return self._folder / f"{version}.onnx"
 
 
-def _told(reversion: Reversion) -> str:
+def _describe(reversion: Reversion) -> str:
     return f"it gave up release {reversion.version}, because {_CAUSES[reversion.cause]}"

@@ -143,13 +143,13 @@ def _follow(directory: RobotDirectory, client: _Client, slots: Slots) -> None:
     wanted = _obtain(directory, client, slots, given)
     if wanted and wanted.shadow_only:
         raise RefusedError(f"release {wanted.version} was signed for shadow running only")
-    slots.change(
-        lambda index: (
-            slot_state.assign(index, wanted)
-            if wanted and not index.gave_up(given.version)  # the controller may have, meanwhile
-            else slot_state.decline(index, given.version)
-        )
-    )
+
+    def take_assignment(index: slot_state.Index) -> slot_state.Index:
+        if wanted and not index.gave_up(given.version):  # the controller may have, meanwhile
+            return slot_state.assign(index, wanted)
+        return slot_state.decline(index, given.version)
+
+    slots.change(take_assignment)
     shadow = given.shadow and _obtain(directory, client, slots, given.shadow)
     slots.change(lambda index: index.but(shadow=shadow))
 
@@ -168,7 +168,8 @@ def _obtain(
     if index.gave_up(version) or version in index.held:
         return index.held.get(version)
     key = bundle.unwrap(given, directory.wrapping_key)
-    manifest = bundle.manifest_in(data := client.read(target, bundle.MAX_BUNDLE_BYTES))
+    data = client.read(target, bundle.MAX_BUNDLE_BYTES)
+    manifest = bundle.manifest_in(data)
     if index.active and manifest.contract != index.active.contract:
         raise RefusedError(f"release {version} has another contract than the running policy")
     try:

@@ -148,9 +148,8 @@ class Outbox:
     def _draw(self, wanted: int) -> int:
         """How many bytes may leave now: a second's worth at most, after waiting for them."""
         meter, rate = self._today(), self._limits.rate_kb_s * 1e3
-        size = int(
-            max(min(wanted, CHUNK_BYTES, rate, self._limits.daily_mb * 1e6 - meter.bytes), 0)
-        )
+        left_today = self._limits.daily_mb * 1e6 - meter.bytes
+        size = int(max(min(wanted, CHUNK_BYTES, rate, left_today), 0))
         if size:
             write_atomically(self._meter, _Meter(day=meter.day, bytes=meter.bytes + size).to_json())
             self._clock.sleep(size / rate)

@@ -49,7 +49,8 @@ def follow_authority(directory: RobotDirectory) -> Pass:
     with suppress(OSError, ValueError, LookupError, TypeError):
         named = tls.authority_in((directory.trusted / "root.json").read_bytes())
         if named and tls.authority_number(named) > tls.authority_number(fleet_pass.authority):
-            directory.keep(fleet_pass := Pass(authority=named, certificate=fleet_pass.certificate))
+            fleet_pass = Pass(authority=named, certificate=fleet_pass.certificate)
+            directory.keep(fleet_pass)
     return fleet_pass
 
 

@@ -1,1 +1,1 @@
-"""The processes that the robot's service starts, to ingest and to train. Start with `child`."""
+"""The service's child processes, `training` and `ingestion`. Start at `child`."""

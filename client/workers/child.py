@@ -19,7 +19,7 @@ class Child:
 
     @property
     def has_failed(self) -> bool:
-        """Lately."""
+        """Whether it died by itself, too recently to be started again."""
         return not self.is_alive() and time.monotonic() < self._not_before_s
 
     def is_alive(self) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from covey.core.system import processes, service_log
 
 
-def _execute(path: Path, ahead_s: float) -> None:
+def _train(path: Path, ahead_s: float) -> None:
     processes.give_way()  # before any library makes a thread
     processes.die_with_parent()
 
@@ -31,4 +31,4 @@ def _execute(path: Path, ahead_s: float) -> None:
 
 
 if __name__ == "__main__":
-    _execute(Path(sys.argv[1]), float(sys.argv[2]))
+    _train(Path(sys.argv[1]), float(sys.argv[2]))

@@ -1,1 +1,1 @@
-"""The whole loop, on a simulated fleet and a simulated clock."""
+"""The whole loop on a simulated fleet. Start at `story`; `demonstrations` uses a dataset."""

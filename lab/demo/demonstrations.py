@@ -4,15 +4,16 @@ Its robots have no bodies. They hold their share of the episodes, train, and ins
 they run no policy, so the rollout stays with the canaries and waits for their reports.
 """
 
+import math
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
 
-from covey.client import settings
 from covey.client.demonstrations import store_demonstrations
 from covey.client.robot import Robot
+from covey.client.settings import RobotSettings
 from covey.compliance.consent import decisions
 from covey.core.data.episode_builder import holding
 from covey.core.episode import ACTION, OBSERVATION, Episode
@@ -25,7 +26,7 @@ from covey.core.system.clock import SimulatedClock
 from covey.core.system.files import claim_folder, write_atomically
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array
-from covey.lab import in_process, seeds
+from covey.lab import in_process
 from covey.lab.demo import outcome
 from covey.lab.demo.report import render_imitation
 from covey.privacy.dp.plan import SMALLEST_COHORT
@@ -34,7 +35,6 @@ from covey.server import candidates, erasures, rollout, runs
 from covey.server.fleet import Fleet
 from covey.server.founding import create_fleet
 from covey.server.public import datasets, ranges
-from covey.server.robots.roster import Placement
 from covey.server.runs import execution
 from covey.server.service.fleet_gateway import FleetGateway
 from covey.server.settings import FleetSettings
@@ -57,7 +57,7 @@ class Split:
 def split(episodes: list[Episode], public: int, seed: int) -> Split:
     """Shuffle whole episodes, each of them once, into a fifth to test, the public, and the rest."""
     distinct = list({episode.id: episode for episode in episodes}.values())
-    shuffled = [distinct[at] for at in np.random.default_rng(seed).permutation(len(distinct))]
+    shuffled = [distinct[index] for index in np.random.default_rng(seed).permutation(len(distinct))]
     tested = max(round(_TEST_SHARE * len(shuffled)), 1)
     if not 0 < public < len(shuffled) - tested:
         raise InputError(
@@ -86,15 +86,16 @@ def demo(
     own = datasets.prepare(parts.public, data.contract, name="own", subjects=["demonstrator"])
     first = ranges.limited_to(fit_first_policy(data.contract, parts.public), parts.public)
     fleet = FleetSettings(name="demo", hardware=(data.contract.hardware,))
-    server = create_fleet(out, fleet, before := to_onnx(first), clock, dataset=own)
+    before = to_onnx(first)
+    server = create_fleet(out, fleet, before, clock, dataset=own)
     robots = []
     for number in range(SMALLEST_COHORT):
-        robots.append(_robot(server, clock, number + 1, seed))
+        robots.append(_robot(server, number + 1, seed))
         store_demonstrations(robots[-1].directory, parts.private[number::SMALLEST_COHORT], clock)
         progress("Enrolling robots", len(robots), SMALLEST_COHORT)
     _sync(server, robots)
 
-    most = -(-len(parts.private) // len(robots))
+    most = math.ceil(len(parts.private) / len(robots))
     run = execution.submit(server, RunFile(episodes=most))
     run = in_process.carry_out(server, robots, run, progress)
     assert run.validation
@@ -105,8 +106,9 @@ def demo(
         version = candidates.release(server, run.id).version
         release = outcome.DemoRelease(version=version, stage=rollout.start(server, version).stage)
         _sync(server, robots)
+        installed = {robot.name: robot.slots.active for robot in robots}
         canaries = [
-            its.name for its in robots if its.slots.active and its.slots.active.version == version
+            name for name, active in installed.items() if active and active.version == version
         ]
 
     erasure = _erase(server, next(robot for robot in robots if robot.name not in canaries))
@@ -136,13 +138,9 @@ def demo(
     return result
 
 
-def _robot(server: Fleet, clock: SimulatedClock, number: int, seed: int | None) -> Robot:
-    name, hardware = f"robot-{number:02d}", server.contract.hardware
-    own = settings.RobotSettings(name=name, hardware=hardware)
-    robot = Robot.create(server.path / "robots" / name, own, clock, seeds.noise(seed, name))
-    in_process.enrol(
-        server, robot, Placement(site="demo", hardware=hardware, subjects=(_owner(robot),))
-    )
+def _robot(server: Fleet, number: int, seed: int | None) -> Robot:
+    own = RobotSettings(name=f"robot-{number:02d}", hardware=server.contract.hardware)
+    robot = in_process.add_robot(server, own, "demo", f"owner-{number:02d}", seed)
     with server.transaction() as ledger:
         decisions.grant(ledger, _owner(robot), *_PURPOSES)
     _sync(server, [robot])

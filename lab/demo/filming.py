@@ -2,13 +2,11 @@
 
 import base64
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 
 import av
 import numpy as np
 
-from covey.client.robot import Robot
 from covey.client.settings import ClipSettings, RobotSettings, Sending
 from covey.client.storage.ingest_progress import problems
 from covey.core.data.clip import LONGEST_S, ClipHeader
@@ -24,7 +22,6 @@ from covey.privacy.redaction.video import Masker
 from covey.privacy.redaction.vision.media import kind, read_video
 from covey.server import subjects
 from covey.server.clips import data_engine, inventory
-from covey.server.robots.roster import Placement
 from covey.server.service.fleet_gateway import FleetGateway
 
 _NAME = "robot-with-camera"
@@ -38,31 +35,29 @@ class Footage:
 
 
 def check(path: Path) -> None:
-    """Before the demo's long work."""
+    """Refuse bad footage or a missing model, before the demo's long work."""
     Masker(require=_CLIPPING.require)
     if kind(path) != "video":
         raise InputError(f"{path}: not a video")
 
 
 def send(fleet: VirtualFleet, path: Path, progress: Progress) -> Footage:
-    """The middle ten seconds. The fall is staged, and the rest is what any robot does."""
+    """Send the video's middle ten seconds as a clip. Only the fall in it is staged."""
     server, hardware, now = fleet.server, fleet.kind.contract.hardware, fleet.clock.now()
     settings = RobotSettings(
         name=_NAME, hardware=hardware, clips=_CLIPPING, outbox=Sending(rate_kb_s=1e6)
     )
-    robot = Robot.create(server.path / "robots" / _NAME, settings, fleet.clock)
-    in_process.enrol(
-        server, robot, Placement(site="footage", hardware=hardware, subjects=("owner-of-camera",))
-    )
+    robot = in_process.add_robot(server, settings, "footage", "owner-of-camera")
     subjects.grant(server, "owner-of-camera", [Purpose.RECORD, Purpose.CLIPS])
-    in_process.sync(robot, gateway := FleetGateway(server, _NAME))
+    gateway = FleetGateway(server, _NAME)
+    in_process.sync(robot, gateway)
 
     progress("Recording and masking the footage", 0, 1)
     begin_s, zero_s = max(_duration_s(path) - LONGEST_S, 0) / 2, now.timestamp()
     with PackageWriter(robot.directory.path / "days" / str(now.date())) as package:
-        for frame in takewhile(
-            lambda picture: picture.time_s < begin_s + LONGEST_S, read_video(path)
-        ):
+        for frame in read_video(path):
+            if frame.time_s >= begin_s + LONGEST_S:
+                break
             if frame.time_s >= begin_s:
                 package.picture(0, Picture(zero_s + frame.time_s - begin_s, frame.pixels))
         time_s = np.arange(0, LONGEST_S, 0.01)

@@ -32,7 +32,6 @@ from covey.server.staging import record
 
 USER = "demo"
 _TICK_S, _TICKS_A_SYNC = 1.0, 8
-_DAILY_EPISODES = 12
 _log = logging.getLogger(__name__)
 
 
@@ -52,7 +51,8 @@ def serve(fleet: VirtualFleet, stop: threading.Event, ready: Callable[[str], Non
 
         def tick(*_: object) -> None:
             nonlocal before_s
-            fleet.clock.sleep((now_s := time.monotonic()) - before_s)
+            now_s = time.monotonic()
+            fleet.clock.sleep(now_s - before_s)
             before_s = now_s
             if stop.is_set():
                 raise HaltError
@@ -72,7 +72,7 @@ def _pass_time(fleet: VirtualFleet, tick: Progress) -> None:
     with fleet.server.reading() as connection:
         on_trial = record.current(connection)
     if on_trial:
-        fleet.work_a_day(fleet.robots, _DAILY_EPISODES, tick)
+        fleet.work_a_day(progress=tick)
     for task in scheduler.ALL:
         try:
             task(fleet.server)
@@ -93,7 +93,7 @@ def _carry_out(fleet: VirtualFleet, run: Run, tick: Progress) -> None:
     if run.state is RunState.QUEUED and run.makes_policy and run.checkpoint is None:
         with server.transaction() as ledger:
             runs.update(ledger.connection, run.id, note="the robots are gathering new episodes")
-        fleet.work_a_day(fleet.robots, run.settings["episodes"] + run.settings["held_out"], tick)
+        fleet.work_a_day(run.settings["episodes"] + run.settings["held_out"], tick)
         fleet.sync(ready=True)
     if runs.find(server, run.id).state not in runs.ACTIVE:  # it was stopped meanwhile
         return

@@ -26,13 +26,12 @@ class Size:
     robots: int
     episodes: int  # that each robot trains on
     validation: int  # episodes at each site
-    daily: int  # episodes in a day of a rollout
 
 
 DEFAULT_WORLD = 8
 _SMALL = "the demo's fleet is small, and has one day of history"
-FULL = Size(robots=28, episodes=64, validation=60, daily=12)
-QUICK = Size(robots=15, episodes=40, validation=16, daily=12)
+FULL = Size(robots=28, episodes=64, validation=60)
+QUICK = Size(robots=15, episodes=40, validation=16)
 
 
 def demo(
@@ -51,22 +50,24 @@ def demo(
 
         demo(Path("demo"), quick=True).report
     """
-    return tell(out, seed, quick=quick, footage=footage, progress=progress)[0]
+    return run_demo(out, seed, quick=quick, footage=footage, progress=progress)[0]
 
 
-def tell(
+def run_demo(
     out: Path, seed: int | None, *, quick: bool, footage: Path | None, progress: Progress
 ) -> tuple[outcome.DemoOutcome, VirtualFleet]:
+    """As `demo`, and also give the fleet, which can go on working."""
     if footage:
         filming.check(footage)
     size = QUICK if quick else FULL
     world = DEFAULT_WORLD if seed is None else seed
     fleet = VirtualFleet(out, size.robots, world, seed, size.validation)
-    server, (*willing, unwilling) = fleet.server, fleet.robots
+    server = fleet.server
+    *willing, unwilling = fleet.robots
     for robot in willing:
         fleet.grant(robot, Purpose.TRAIN, Purpose.CLIPS, Purpose.MONITORING)
     fleet.sync()
-    fleet.work_a_day(fleet.robots, size.episodes, progress)
+    fleet.work_a_day(size.episodes, progress)
 
     data_engine.fit_new_clips(server, progress)
     fits = [clip.fit for clip in data_engine.usable_clips(server)]
@@ -80,11 +81,11 @@ def tell(
     bad_release = outcome.DemoRelease(version=None, stage="not tried")
     if validation.passed:
         version = candidates.release(server, run.id).version
-        release = _roll_out(fleet, version, size, "Rolling out", progress)
-        fleet.work_a_day(fleet.robots, size.daily)  # a past to judge the next release by
+        release = _roll_out(fleet, version, "Rolling out", progress)
+        fleet.work_a_day()  # a past to judge the next release by
         reason = "a drill: the actions are reversed, and four times as large"
         version = releases.create(server, _sabotaged(candidate), None, override=reason).version
-        bad_release = _roll_out(fleet, version, size, "Forcing a bad release", progress)
+        bad_release = _roll_out(fleet, version, "Forcing a bad release", progress)
 
     filmed = filming.send(fleet, footage, progress) if footage else None
     traffic = _count_bytes(fleet, unwilling)
@@ -120,13 +121,13 @@ def tell(
 
 
 def _roll_out(
-    fleet: VirtualFleet, version: int, size: Size, label: str, progress: Progress
+    fleet: VirtualFleet, version: int, label: str, progress: Progress
 ) -> outcome.DemoRelease:
     step, days = rollout.start(fleet.server, version, approval=_SMALL), 0
     fleet.sync()
     while not step.settled:
         progress(label, days, days + 1)
-        fleet.work_a_day(fleet.robots, size.daily)  # the others are its controls
+        fleet.work_a_day()  # the others are its controls
         step, days = rollout.advance(fleet.server), days + 1
         fleet.sync()
     progress(label, days, days)
@@ -146,7 +147,7 @@ def _erase_an_owner(fleet: VirtualFleet) -> outcome.DemoErasure:
         return Counter(path.parent.name for path in fleet.server.path.glob("clips/*/*"))
 
     before = clips_by_robot()
-    robot = max(fleet.robots, key=lambda site: before[site.name])
+    robot = max(fleet.robots, key=lambda robot: before[robot.name])
     logs = len(robot.episodes.logs())
     erasures.request(fleet.server, fleet.owners[robot.name])
     fleet.sync()

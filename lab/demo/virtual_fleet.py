@@ -1,6 +1,5 @@
 """A real fleet directory and real robot directories, joined in one process."""
 
-from collections.abc import Sequence
 from datetime import UTC, datetime, time, timedelta
 from pathlib import Path
 
@@ -12,9 +11,8 @@ from covey.compliance.consent import decisions
 from covey.core.protocol.consent import Purpose
 from covey.core.system.clock import SimulatedClock
 from covey.core.system.progress import Progress, silent
-from covey.lab import field, in_process, recording, seeds
+from covey.lab import field, in_process, recording
 from covey.server.founding import create_fleet
-from covey.server.robots.roster import Placement
 from covey.server.service.fleet_gateway import FleetGateway
 from covey.server.settings import FleetSettings, Retention
 from covey.server.settings.rollout import Beta, Rules
@@ -23,6 +21,7 @@ from covey.simulation.loading import load_robot
 from covey.simulation.robot import BASE_FILE
 
 _KIND = "quadruped"
+_DAILY_EPISODES = 12  # of each robot, during a rollout
 _MORNING = time(8, tzinfo=UTC)
 _DAYS_BACK = 30  # so that the story ends before today
 # The sites are made to be hard, so falls are judged by their rate, and nobody is there to wait for.
@@ -47,6 +46,8 @@ def _gates(episodes: int) -> ValidationSettings:
 
 
 class VirtualFleet:
+    """The demo's server and its simulated quadrupeds, on one simulated clock."""
+
     def __init__(
         self, path: Path, robots: int, world: int, seed: int | None, episodes: int
     ) -> None:
@@ -77,10 +78,7 @@ class VirtualFleet:
             own = settings.RobotSettings(
                 name=name, hardware=hardware, outbox=_SENDING, clips=_CLIPPING
             )
-            robot = Robot.create(path / "robots" / name, own, self.clock, seeds.noise(seed, name))
-            in_process.enrol(
-                self.server, robot, Placement(site=site.kind, hardware=hardware, subjects=(owner,))
-            )
+            robot = in_process.add_robot(self.server, own, site.kind, owner, seed)
             self.robots.append(robot)
             self.owners[name], self.sites[name] = owner, site
             self.grant(robot, Purpose.RECORD)
@@ -93,14 +91,12 @@ class VirtualFleet:
         for robot in self.robots:
             in_process.sync(robot, FleetGateway(self.server, robot.name), ready=ready)
 
-    def work_a_day(
-        self, robots: Sequence[Robot], episodes: int, progress: Progress = silent
-    ) -> None:
-        """They walk under their installed policies, and the whole fleet syncs the next morning."""
-        sites = [self.sites[robot.name] for robot in robots]
-        policies, now = [robot.slots.runtime() for robot in robots], self.clock.now()
+    def work_a_day(self, episodes: int = _DAILY_EPISODES, progress: Progress = silent) -> None:
+        """The robots walk under their installed policies, and sync the next morning."""
+        sites = [self.sites[robot.name] for robot in self.robots]
+        policies, now = [robot.slots.runtime() for robot in self.robots], self.clock.now()
         days = field.walk(self.kind, sites, policies, episodes, now, self._rng, progress)
-        for robot, day in zip(robots, days, strict=True):
+        for robot, day in zip(self.robots, days, strict=True):
             recording.record(robot.directory, day, self.kind.contract.control_hz, now)
         self.clock.sleep(timedelta(days=1).total_seconds())
         self.sync()

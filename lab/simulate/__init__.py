@@ -1,1 +1,1 @@
-"""Try a run file on virtual robots, through the same two Flower apps as a real fleet."""
+"""Try a run file on virtual robots, with a real fleet's Flower apps. Start at `simulation`."""

@@ -1,7 +1,8 @@
 """Where virtual robots live: in this process, or on Ray."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any, TypeAlias
 
@@ -12,17 +13,17 @@ from covey.core.system.files import scratch_writes
 from covey.core.system.temporary import temporary_folder
 from covey.core.system.threads import one_thread
 from covey.lab.grid import Delivery, in_process
-from covey.lab.simulate.robots import Recruit, enlist
+from covey.lab.simulate.robots import VirtualRobotSpec, create_robots
 from covey.simulation.backends import ray_setup
 
-Host: TypeAlias = Callable[[Sequence[Recruit]], AbstractContextManager[Delivery]]
+Host: TypeAlias = Callable[[Sequence[VirtualRobotSpec]], AbstractContextManager[Delivery]]
 """Keeps virtual robots alive for one run."""
 
 
 @contextmanager
-def this_process(recruits: Sequence[Recruit]) -> Iterator[Delivery]:
+def this_process(specs: Sequence[VirtualRobotSpec]) -> Iterator[Delivery]:
     with temporary_folder() as folder, scratch_writes(), one_thread():
-        yield in_process(enlist(recruits, folder))
+        yield in_process(create_robots(specs, folder))
 
 
 @contextmanager
@@ -39,55 +40,47 @@ def chosen(ray_address: str | None) -> Iterator[Host]:
         if not cores:
             raise InputError(f"the Ray cluster at {ray_address} has no free CPU")
         workers = [worker.remote() for _ in range(cores)]
-        yield lambda recruits: _on_ray(ray, workers, recruits)
+        yield lambda specs: _on_ray(ray, workers, specs)
 
 
 class _Worker:
     """A share of the fleet. Each robot's files stay on the node that holds it."""
 
     def __init__(self) -> None:
-        self._hosting: AbstractContextManager[Delivery] | None = None
+        self._hosting = ExitStack()
 
-    def enlist(self, recruits: Sequence[Recruit]) -> None:
-        self._hosting = this_process(recruits)
-        self._deliver = self._hosting.__enter__()
+    def create_robots(self, specs: Sequence[VirtualRobotSpec]) -> None:
+        self._deliver = self._hosting.enter_context(this_process(specs))
 
     def answer(self, messages: Sequence[Message]) -> list[Message]:
         with scratch_writes():
             return list(self._deliver(messages))
 
-    def dismiss(self) -> None:
-        if self._hosting:
-            self._hosting.__exit__(None, None, None)
+    def close(self) -> None:
+        self._hosting.close()
 
 
 @contextmanager
-def _on_ray(ray: Any, workers: list[Any], recruits: Sequence[Recruit]) -> Iterator[Delivery]:
+def _on_ray(ray: Any, workers: list[Any], specs: Sequence[VirtualRobotSpec]) -> Iterator[Delivery]:
     count = len(workers)
-    worker_of = {recruit.node: at % count for at, recruit in enumerate(recruits)}
+    worker_of = {spec.node: i % count for i, spec in enumerate(specs)}
 
     def deliver(messages: Sequence[Message]) -> list[Message]:
-        """In the order pending, so that a seed gives the same result as in one process."""
+        """Replies keep their order, so that a seed gives the same result as in one process."""
         places = [worker_of[message.metadata.dst_node_id] for message in messages]
-        pending = {
-            worker: workers[worker].answer.remote(
-                [
-                    message
-                    for message, place in zip(messages, places, strict=True)
-                    if place == worker
-                ]
-            )
-            for worker in set(places)
-        }
+        batches = defaultdict(list)
+        for message, place in zip(messages, places, strict=True):
+            batches[place].append(message)
+        pending = {place: workers[place].answer.remote(batch) for place, batch in batches.items()}
         replies = {worker: iter(ray.get(answer)) for worker, answer in pending.items()}
         return [next(replies[place]) for place in places]
 
     try:
-        ray.get([worker.enlist.remote(recruits[at::count]) for at, worker in enumerate(workers)])
+        ray.get([workers[i].create_robots.remote(specs[i::count]) for i in range(count)])
         try:
             yield deliver
         finally:
-            ray.get([worker.dismiss.remote() for worker in workers])
+            ray.get([worker.close.remote() for worker in workers])
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]
         raise InputError(

@@ -46,15 +46,17 @@ def read_logs(settings: Simulation) -> Dataset:
                         raise InputError(f"the dataset passes {MAX_VALUES:,} values; use a part")
     if not (episodes and contract):
         raise InputError(f"{settings.dataset}: no step has a whole observation and action")
+    if repeats:
+        warnings.append(f"left out {repeats} episodes that repeat another")
     return Dataset(
         hardware=contract.hardware,
         control_hz=contract.control_hz,
         state_names=[
-            f"{term.name}[{at}]" for term in contract.observation for at in range(len(term.offset))
+            f"{term.name}[{i}]" for term in contract.observation for i in range(len(term.offset))
         ],
         action_names=[actuator.name for actuator in contract.actuators],
         episodes=dict(enumerate(episodes.values())),
-        warnings=warnings + [f"left out {repeats} episodes that repeat another"] * (repeats > 0),
+        warnings=warnings,
         given_contract=contract,
     )
 
@@ -77,5 +79,5 @@ def _fitted(package: Package, log: Path) -> PolicyContract:
         hardware="unknown",
         control_hz=float(f"{1 / np.median(steps_s):.3g}") if len(steps_s) else 1.0,
         observation=(Term(name="state", offset=(0.0,) * channels[OBSERVATION].width),),
-        actuators=tuple(Actuator(name=str(at)) for at in range(channels[ACTION].width)),
+        actuators=tuple(Actuator(name=str(i)) for i in range(channels[ACTION].width)),
     )

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
 from pydantic import Field
 
 from covey.core.episode import Episode
@@ -10,7 +11,7 @@ from covey.core.errors import InputError
 from covey.core.policy.spec import ModelSpec
 from covey.core.task import Task
 from covey.core.values import Array, Value
-from covey.lab.simulate.settings import SimulatedRun
+from covey.lab.simulate.settings import SimulatedRun, Simulation
 from covey.server.training.normaliser import NewModelSpec
 from covey.server.training.optimiser import InitialModel
 from covey.simulation.evidence.verdicts import Success
@@ -44,12 +45,12 @@ class Problem(Shards, ABC):
     test_episodes: int
     warnings: list[str]
 
-    @abstractmethod
     def complete(self, run: SimulatedRun) -> SimulatedRun:
         """Fill in the settings that follow from the data."""
+        return run
 
     def better_run(self, run: SimulatedRun) -> SimulatedRun | None:
-        """Other settings, where the defaults do not suit the data. The problem is posed again."""
+        """Other settings, where the defaults do not suit the data. The problem is loaded again."""
         return None
 
     @abstractmethod
@@ -71,3 +72,11 @@ def try_task(name: str, task: Task, episode: Episode) -> Array:
             f"the task {name} needs the channel {error}, and the episodes have "
             f"{', '.join(episode.channels)}; choose another task or other inputs"
         ) from None
+
+
+def shares(total: int, settings: Simulation, rng: np.random.Generator) -> list[int]:
+    """How many of `total` episodes each robot holds."""
+    weights = np.exp(settings.unequal * rng.standard_normal(settings.robots))
+    ends = np.rint(np.cumsum(weights) / weights.sum() * total).astype(int)
+    counts: list[int] = np.diff(ends, prepend=0).tolist()
+    return counts

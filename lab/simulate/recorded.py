@@ -21,8 +21,7 @@ from covey.core.system.progress import Progress
 from covey.core.system.threads import one_thread
 from covey.core.task import Task
 from covey.core.values import Array
-from covey.lab.simulate import habits
-from covey.lab.simulate.problem import ActionErrors, Problem, try_task
+from covey.lab.simulate.problem import ActionErrors, Problem, shares, try_task
 from covey.lab.simulate.settings import SimulatedRun, guided, with_steps_for
 from covey.lab.simulate.sources import read_episodes
 from covey.server.training.normaliser import NewModelSpec
@@ -47,7 +46,7 @@ class Recorded(Problem):
         self._task: Task = plugins.configure("tasks", self._choice)
         every = min(settings.test_every, len(episodes))
         self._test = episodes[every - 1 :: every]
-        self._train = [episode for at, episode in enumerate(episodes, start=1) if at % every]
+        self._train = [episode for index, episode in enumerate(episodes, start=1) if index % every]
         self.test_episodes = len(self._test)
 
         rng = np.random.default_rng(self._seed)
@@ -56,10 +55,10 @@ class Recorded(Problem):
                 f"{settings.dataset}: {len(self._train)} episodes train, so fewer than "
                 f"{settings.public} can be public"
             )
-        ends = np.cumsum(habits.shares(len(self._train) - settings.public, settings, rng))
+        ends = np.cumsum(shares(len(self._train) - settings.public, settings, rng))
         public, private = np.split(rng.permutation(len(self._train)), [settings.public])
-        self._public, hands = [self._train[at] for at in public], np.split(private, ends[:-1])
-        self.shards = [[self._train[at] for at in hand] for hand in hands]
+        self._public, parts = [self._train[index] for index in public], np.split(private, ends[:-1])
+        self.shards = [[self._train[index] for index in part] for part in parts]
         self._fitted = bool(self._public) and settings.policy is None
         self.start = self._start(run)
 
@@ -110,10 +109,8 @@ class Recorded(Problem):
             return InitialModel(model=model, weights=weights)
         public = PublicData.of(task, self._public, run.examples) if self._public else None
         if self._fitted:
-            if task.discrete or (inputs, outputs) != (
-                self._contract.observation_size,
-                actions.shape[1],
-            ):
+            needed = self._contract.observation_size, actions.shape[1]
+            if task.discrete or (inputs, outputs) != needed:
                 raise InputError(
                     "a first policy maps one state to one action; with another task, give "
                     "simulation.policy, or make no episodes public"
@@ -130,10 +127,8 @@ class Recorded(Problem):
                 holds=self._holds(),
             )
         policy = read_policy(settings.policy)
-        if (sizes := (policy.architecture.inputs, policy.architecture.outputs)) != (
-            inputs,
-            outputs,
-        ):
+        sizes = policy.architecture.inputs, policy.architecture.outputs
+        if sizes != (inputs, outputs):
             raise InputError(
                 f"{settings.policy}: its inputs and outputs number {sizes}, "
                 f"but the dataset and task need {inputs, outputs}"
@@ -152,13 +147,13 @@ class Recorded(Problem):
 
         def error(guess: Array) -> float:
             with np.errstate(all="ignore"):
-                found = float(np.mean(guess != actions if discrete else np.square(guess - actions)))
-            if not np.isfinite(found):
+                value = float(np.mean(guess != actions if discrete else np.square(guess - actions)))
+            if not np.isfinite(value):
                 raise RefusedError(
                     "a policy's actions overflow; "
                     "check the learning rates, and the data for huge values"
                 )
-            return found
+            return value
 
         def policy_error(file: bytes) -> float:
             run = PolicyRuntime(file)
@@ -191,10 +186,8 @@ class Recorded(Problem):
             return to_onnx(fit_first_policy(self._contract, self._train))
         self._progress("Training the centralised baseline", 0, 1)
         examples = [self._task.examples(episode) for episode in self._train]
-        inputs, targets = (
-            np.concatenate([getattr(example, part) for example in examples])
-            for part in ("inputs", "targets")
-        )
+        inputs = np.concatenate([example.inputs for example in examples])
+        targets = np.concatenate([example.targets for example in examples])
         rng, start = np.random.default_rng(self._seed), self.start
         if isinstance(start, NewModelSpec):
             architecture = _exactly_normalised(start, inputs, targets)
@@ -212,18 +205,18 @@ class Recorded(Problem):
         return self.export(start.model, model.weights())
 
 
-def _exactly_normalised(blank: NewModelSpec, inputs: Array, targets: Array) -> MlpSpec:
+def _exactly_normalised(spec: NewModelSpec, inputs: Array, targets: Array) -> MlpSpec:
     spread, sizes = inputs.std(axis=0, dtype=np.float64), {False: 1.0}
-    if blank.regression:
+    if spec.regression:
         sizes = {False: _root_mean_square(targets)}
-        if blank.outputs == targets.shape[1] <= blank.inputs:
-            sizes[True] = _root_mean_square(targets.astype(float) - inputs[:, : blank.outputs])
+        if spec.outputs == targets.shape[1] <= spec.inputs:
+            sizes[True] = _root_mean_square(targets.astype(float) - inputs[:, : spec.outputs])
     residual = min(sizes, key=sizes.__getitem__)
     return MlpSpec(
         input_offset=tuple(inputs.mean(axis=0, dtype=np.float64)),
         input_scale=tuple(1 / np.maximum(spread, 0.05 * spread.mean() or 1.0)),
-        hidden=blank.hidden,
-        outputs=blank.outputs,
+        hidden=spec.hidden,
+        outputs=spec.outputs,
         output_scale=sizes[residual] or 1.0,
         residual=residual,
     )

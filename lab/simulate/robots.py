@@ -1,7 +1,7 @@
 """Virtual robots: the real client in a scratch folder, and some of them faulty."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +29,7 @@ from covey.privacy.secure_sum.messages import MaskedVector
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recruit:
+class VirtualRobotSpec:
     """All that it takes to make one virtual robot, in this process or another."""
 
     name: str
@@ -57,11 +57,8 @@ def floor_at(guarantee: Guarantee | None) -> Floor:
     )
 
 
-def enlist(recruits: Iterable[Recruit], folder: Path) -> ClientApp:
-    robots = {
-        recruit.node: (_create(recruit, folder / recruit.name), recruit.fault)
-        for recruit in recruits
-    }
+def create_robots(specs: Iterable[VirtualRobotSpec], folder: Path) -> ClientApp:
+    robots = {spec.node: (_create(spec, folder / spec.name), spec.fault) for spec in specs}
 
     def answer(context: Context, content: RecordDict) -> RecordDict:
         robot, fault = robots[context.node_id]
@@ -73,27 +70,21 @@ def enlist(recruits: Iterable[Recruit], folder: Path) -> ClientApp:
     return client_app(answer)
 
 
-def _create(recruit: Recruit, path: Path) -> Robot:
-    settings = RobotSettings(name=recruit.name, hardware="virtual", floor=recruit.floor)
-    noise = (
-        _KnownNoise() if recruit.fault == "colludes" else seeds.noise(recruit.seed, recruit.name)
-    )
+def _create(spec: VirtualRobotSpec, path: Path) -> Robot:
+    settings = RobotSettings(name=spec.name, hardware="virtual", floor=spec.floor)
+    noise = _KnownNoise() if spec.fault == "colludes" else seeds.noise(spec.seed, spec.name)
     robot = Robot.create(path, settings, SystemClock(), noise)
-    key = Ed25519PrivateKey.from_private_bytes(recruit.fleet_secret)
-    certificate, public = (
-        certify(robot.directory.identity, key),
-        key.public_key().public_bytes_raw(),
-    )
+    key = Ed25519PrivateKey.from_private_bytes(spec.fleet_secret)
+    certificate = certify(robot.directory.identity, key)
+    public = key.public_key().public_bytes_raw()
     robot.directory.pin(
         Enrolment(certificate=certificate, fleet_key=public, ledger_key=public, release_root=b"")
     )
     robot.directory.update_state(consent={Purpose.RECORD, Purpose.TRAIN, Purpose.MONITORING})
-    episodes = recruit.episodes
-    if factor := {"nan": np.nan, "reversed": -1.0}.get(recruit.fault or ""):
+    episodes = spec.episodes
+    if factor := {"nan": np.nan, "reversed": -1.0}.get(spec.fault or ""):
         episodes = [
-            replace(
-                episode, channels={**episode.channels, ACTION: factor * episode.channels[ACTION]}
-            )
+            Episode(episode.header, {**episode.channels, ACTION: factor * episode.channels[ACTION]})
             for episode in episodes
         ]
     robot.episodes.record(*episodes)

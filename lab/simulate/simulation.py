@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -16,20 +16,20 @@ from covey.core.system.files import claim_folder, write_atomically, write_toml
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
 from covey.lab import seeds
-from covey.lab.grid import VirtualGrid, always_connected, node_id
-from covey.lab.simulate import habits
+from covey.lab.grid import Arrival, VirtualGrid, always_connected, node_id
 from covey.lab.simulate.hosts import Host, this_process
 from covey.lab.simulate.problem import ActionErrors, Problem, Shards
 from covey.lab.simulate.recorded import Recorded
-from covey.lab.simulate.robots import Recruit, floor_at
-from covey.lab.simulate.settings import SimulatedRun
+from covey.lab.simulate.robots import VirtualRobotSpec, floor_at
+from covey.lab.simulate.settings import SimulatedRun, Simulation
 from covey.lab.simulate.walking import Walking
-from covey.server.training.app import server_app
 from covey.server.training.checkpoint import SumRecord
+from covey.server.training.federated_run import server_app
 from covey.server.training.rounds import Training
 from covey.simulation.evidence.verdicts import Success
 
 _MIDNIGHT = datetime(2000, 1, 1, tzinfo=UTC)
+_DAY_S = 86_400
 
 
 class EpisodeSplit(Value):
@@ -50,7 +50,7 @@ class SimulationResult(Value):
     policy: Path
 
 
-def pose(run: SimulatedRun, progress: Progress = silent) -> Problem:
+def load_problem(run: SimulatedRun, progress: Progress = silent) -> Problem:
     return Recorded(run, progress) if run.simulation.dataset else Walking(run, progress)
 
 
@@ -71,20 +71,21 @@ def simulate(
         simulate(read_run(None, {"simulation": {"robots": 20}}), Path("result")).privacy
     """
     claim_folder(out, create=False)
-    if problem is None and (better := (problem := pose(run, progress)).better_run(run)):
-        run, problem = better, pose(better, progress)
-        problem.warnings.append(
-            f"there are few episodes, so {run.simulation.public} of them gave a first policy, "
-            "which the robots improved by the strategy subspace"
-        )
-    assert problem
+    if problem is None:
+        problem = load_problem(run, progress)
+        if better := problem.better_run(run):
+            run, problem = better, load_problem(better, progress)
+            problem.warnings.append(
+                f"there are few episodes, so {run.simulation.public} of them gave a first policy, "
+                "which the robots improved by the strategy subspace"
+            )
     run = problem.complete(run)
     training = train(run, problem, host, progress)
     onnx = problem.export(training.model, training.weights)
     warnings = list(problem.warnings)
     score = problem.score(onnx, warnings)
     joined = set(training.participants)
-    shards = [shard for at, shard in enumerate(problem.shards) if _name(at) in joined]
+    shards = [shard for index, shard in enumerate(problem.shards) if _name(index) in joined]
     used = sum(training.plan.training_share(len(shard)) for shard in shards)
     result = SimulationResult(
         privacy=training.spend,
@@ -110,8 +111,8 @@ def simulate(
 
 def train(run: SimulatedRun, problem: Shards, host: Host, progress: Progress = silent) -> Training:
     settings, secret, clock = run.simulation, os.urandom(32), SimulatedClock(_MIDNIGHT)
-    recruits = [
-        Recruit(
+    specs = [
+        VirtualRobotSpec(
             name=_name(index),
             node=node_id(index),
             episodes=shard,
@@ -122,12 +123,12 @@ def train(run: SimulatedRun, problem: Shards, host: Host, progress: Progress = s
         )
         for index, shard in enumerate(problem.shards)
     ]
-    nodes = {recruit.name: recruit.node for recruit in recruits}
+    nodes = {spec.name: spec.node for spec in specs}
     fleet_key = Ed25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()
     pool = always_connected(lambda: nodes, fleet_key, clock, seeds.noise(settings.seed, "server"))
     training = Training(run, problem.start, pool, progress)
-    arrival = habits.arrivals(settings, np.random.default_rng([settings.seed or 0, 1]))
-    with host(recruits) as deliver:
+    arrival = _arrivals(settings, np.random.default_rng([settings.seed or 0, 1]))
+    with host(specs) as deliver:
         VirtualGrid(deliver, nodes.values(), clock, arrival).serve(server_app(training))
     return training
 
@@ -156,3 +157,20 @@ def _warnings(run: SimulatedRun, training: Training, episodes: int) -> Iterator[
                 f"too little data for epsilon {plan.guarantee.epsilon:g}: the noise drowns "
                 f"{units} {kind}, and it would take about {needed}. Do not rely on this policy"
             )
+
+
+def _arrivals(settings: Simulation, rng: np.random.Generator) -> Arrival:
+    """When virtual robots answer, given their charging hours, slowness and drop-outs."""
+    nodes = [node_id(index) for index in range(settings.robots)]
+    slow = set(rng.permutation(nodes)[: round(settings.stragglers * len(nodes))].tolist())
+    shift_s = {node: i % settings.shifts * _DAY_S / settings.shifts for i, node in enumerate(nodes)}
+
+    def arrival(node: int, now: datetime) -> datetime | None:
+        if rng.random() < settings.dropouts:
+            return None
+        into_shift_s = (now.timestamp() - shift_s[node]) % _DAY_S
+        wait_s = 0.0 if into_shift_s < 3600 * settings.charging_hours else _DAY_S - into_shift_s
+        delay_s = rng.exponential(settings.straggler_s) if node in slow else 0.0
+        return now + timedelta(seconds=wait_s + settings.answer_s + delay_s)
+
+    return arrival

@@ -38,10 +38,8 @@ def read_episodes(run: SimulatedRun) -> tuple[Dataset, list[Episode]]:
             'names that are taken from the data. List the public ones as classes = ["...", "..."] '
             "under [simulation] in a run file, or give --no-privacy"
         )
-    episodes, warnings = (
-        list(dataset.episodes.values()),
-        dataset.warnings + dataset.constant_columns(),
-    )
+    episodes = list(dataset.episodes.values())
+    warnings = dataset.warnings + dataset.constant_columns()
     if steps:
         episodes = cut(episodes, steps)
         warnings.append(

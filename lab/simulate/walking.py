@@ -14,8 +14,7 @@ from covey.core.system.progress import Progress
 from covey.core.task import AdvantageWeighted, Corrections
 from covey.core.values import Array
 from covey.lab import field
-from covey.lab.simulate import habits
-from covey.lab.simulate.problem import Problem, try_task
+from covey.lab.simulate.problem import Problem, shares, try_task
 from covey.lab.simulate.settings import SimulatedRun
 from covey.server.training.optimiser import InitialModel
 from covey.simulation.evidence.verdicts import Success
@@ -53,11 +52,8 @@ class Walking(Problem):
         walked = list(
             field.walk(self._robot, sites, policies, most, now, rng, progress, settings.exploration)
         )
-        counts = habits.shares(most * len(sites), settings, rng)
+        counts = shares(most * len(sites), settings, rng)
         self.shards = [logs[:count] for logs, count in zip(walked, counts, strict=True)]
-
-    def complete(self, run: SimulatedRun) -> SimulatedRun:
-        return run
 
     def export(self, model: ModelSpec, weights: Array) -> bytes:
         return to_onnx(replace(self._policy, weights=weights))
@@ -69,11 +65,8 @@ class Walking(Problem):
         return validation.success
 
     def _check_task(self, run: SimulatedRun) -> None:
-        task, architecture, rng = (
-            run.configured_task,
-            self._policy.architecture,
-            np.random.default_rng(0),
-        )
+        task, architecture = run.configured_task, self._policy.architecture
+        rng = np.random.default_rng(0)
         site, now = field.draw_sites(self._robot, 1, rng), datetime.now(UTC)
         ((episode,),) = field.walk(self._robot, site, [PolicyRuntime(self._base)], 1, now, rng)
         sizes = try_task(run.task.name, task, episode).shape[1], task.outputs(architecture.outputs)

@@ -24,7 +24,7 @@ from covey.server.robots.selection import Selection
 from covey.server.runs import Run
 from covey.server.staging import reports
 from covey.server.storage.tables.runs import participants
-from covey.server.training.turnout import Solvency
+from covey.server.training.turnout import Affordability
 
 _ROUNDING = 1 + 1e-6
 
@@ -63,12 +63,12 @@ def epsilon_left(fleet: Fleet, selection: Selection) -> float | None:
     return math.floor(100 * epsilon_of(_cost_of(LARGEST_EPSILON) - spent)) / 100 or None
 
 
-def solvency(
+def affordability(
     fleet: Fleet, plan: Plan, robots: Collection[str], *, apart_from: int | None = None
-) -> Solvency:
+) -> Affordability:
     """Judge a plan by what monitored robots report, and by the runs other than `apart_from`."""
     if (spend := plan.spend()) is None or not robots:
-        return Solvency()
+        return Affordability()
     needed, wanted = cost(spend), set(robots)
     robots_by_run: dict[int, set[str]] = defaultdict(set)
     with fleet.reading() as connection:
@@ -85,19 +85,19 @@ def solvency(
     most = max((row.epsilon_left for row in reported.values()), default=0.0)
     if len(reported) == len(wanted) and _cost_of(most) * _ROUNDING < needed:
         lower = ", or ask for a smaller epsilon" if most else ""
-        return Solvency(
+        return Affordability(
             refusal=f"none of its episodes can pay for epsilon {spend.epsilon:g}. At their last "
             f"check-in, its robots had none with more than {most:g} left. Wait until they have "
             f"recorded new episodes{lower}"
         )
     newest_first = reversed(runs.listed(fleet))
     earlier = [(run, robots_by_run[run.id]) for run in newest_first if run.id in robots_by_run]
-    if 2 * _count_solvent(reported, earlier, needed) >= len(wanted):
-        return Solvency()
-    return Solvency(doubt=_doubt(earlier, needed))
+    if 2 * _count_able_to_pay(reported, earlier, needed) >= len(wanted):
+        return Affordability()
+    return Affordability(doubt=_doubt(earlier, needed))
 
 
-def _count_solvent(
+def _count_able_to_pay(
     reported: Mapping[str, Row[Any]], earlier: Sequence[tuple[Run, set[str]]], needed: float
 ) -> int:
     """How many robots have reported an episode that can pay, even after the runs since then."""

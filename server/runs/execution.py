@@ -27,9 +27,8 @@ from covey.server.staging import production
 from covey.server.storage.tables.runs import participants as participants_table
 from covey.server.storage.tables.runs import run_arrays as run_arrays_table
 from covey.server.training import checkpoint
-from covey.server.training.app import server_app
 from covey.server.training.checkpoint import Findings, RunCheckpoint
-from covey.server.training.federated_run import ClientPool, FederatedRun, RunCallbacks
+from covey.server.training.federated_run import ClientPool, FederatedRun, RunCallbacks, server_app
 from covey.server.training.optimiser import InitialModel
 from covey.server.training.queries import SingleJob
 from covey.server.training.rounds import Training
@@ -154,10 +153,10 @@ def train(
     start = InitialModel(model=policy.architecture, weights=policy.weights, public=guide)
     robots = list(pool.nodes())
     plan = settings.plan(settings.cohorts.size or len(robots) or 1)
-    solvency = accountant.solvency(fleet, plan, robots, apart_from=run.id)
-    if solvency.refusal and not run.checkpoint:
-        raise RefusedError(solvency.refusal)
-    training = Training(settings, start, pool, progress, callbacks, evaluation, solvency)
+    affordability = accountant.affordability(fleet, plan, robots, apart_from=run.id)
+    if affordability.refusal and not run.checkpoint:
+        raise RefusedError(affordability.refusal)
+    training = Training(settings, start, pool, progress, callbacks, evaluation, affordability)
     _serve(callbacks, run, training, serve)
 
     candidate = candidate_with(training.weights)

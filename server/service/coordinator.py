@@ -1,4 +1,4 @@
-"""The process that trains: the SuperLink on loopback, a thread for each run, and the chores."""
+"""The process that trains: the SuperLink on loopback, a thread for each run, and the scheduler."""
 
 import logging
 import os
@@ -26,7 +26,8 @@ _TICK_S = 0.5
 _RETRY_S = 5.0  # for a run whose thread ended without a word, as on a full disk
 
 
-def _coordinate(fleet: Fleet, listener: socket.socket, stop: threading.Event) -> None:
+def _coordinate(stop: threading.Event) -> None:
+    fleet, listener = Fleet(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2]))
     torch.set_num_threads(1)
     link = SuperLink(os.environ[SECRET_VARIABLE])
     service_log.start("coordinator")  # Flower has added a handler of its own by now
@@ -40,7 +41,7 @@ def _coordinate(fleet: Fleet, listener: socket.socket, stop: threading.Event) ->
     )
     serving = threading.Thread(target=uvicorn.Server(config).run, args=([listener],), daemon=True)
     serving.start()
-    threading.Thread(target=_do_chores, args=(fleet, stop), daemon=True).start()
+    threading.Thread(target=_run_scheduler, args=(fleet, stop), daemon=True).start()
     runners: dict[int, Runner] = {}
     while not stop.wait(_TICK_S):
         if not (serving.is_alive() and link.keep_alive()):
@@ -62,16 +63,16 @@ def _start_runs(
     """A robot holds one session, so a run waits for those that have any of its robots."""
     active = runs.states(fleet, *runs.ACTIVE)
     for number, runner in list(runners.items()):
-        if not runner.is_alive() and (
-            number not in active or runner.ended_s + _RETRY_S * runner.broke < time.monotonic()
-        ):
+        if runner.is_alive():
+            continue
+        retry_s = runner.ended_s + (_RETRY_S if runner.could_not_store else 0)
+        if number not in active or retry_s < time.monotonic():
             del runners[number]
     if not active.keys() - runners.keys():
         return
     taken: dict[str, int] = {}
-    for run in sorted(
-        runs.listed(fleet, *runs.ACTIVE), key=lambda run: run.state is RunState.QUEUED
-    ):
+    listed = runs.listed(fleet, *runs.ACTIVE)
+    for run in sorted(listed, key=lambda run: run.state is RunState.QUEUED):
         with fleet.reading() as connection:
             robots = [robot.name for robot in runs.eligible(connection, fleet.clock.now(), run)]
         ahead = next((taken[robot] for robot in robots if robot in taken), None)
@@ -79,15 +80,13 @@ def _start_runs(
             note = f"waiting for run {ahead}, which has some of its robots" if ahead else ""
             if run.id in runners or (ahead and note == run.note):
                 continue
+            state = RunState.QUEUED if ahead else RunState.RUNNING
             with fleet.transaction() as ledger:
-                state = RunState.QUEUED if ahead else RunState.RUNNING
-                if (
-                    not runs.update(
-                        ledger.connection, run.id, RunState.QUEUED, state=state, note=note
-                    )
-                    or ahead
-                ):
-                    continue
+                was_queued = runs.update(
+                    ledger.connection, run.id, RunState.QUEUED, state=state, note=note
+                )
+            if ahead or not was_queued:
+                continue
         if run.state is not RunState.VALIDATING:
             taken |= dict.fromkeys(robots, run.id)
         if run.id not in runners:
@@ -95,19 +94,14 @@ def _start_runs(
             runners[run.id].start()
 
 
-def _do_chores(fleet: Fleet, stop: threading.Event) -> None:
+def _run_scheduler(fleet: Fleet, stop: threading.Event) -> None:
     while not stop.wait(min(fleet.settings.check_in_s, 60)):
-        for chore in scheduler.ALL:
+        for task in scheduler.ALL:
             try:
-                chore(fleet)
-            except Exception:  # one chore that fails must not stop erasure
-                _log.exception("a chore failed", extra=service_log.facts(chore=chore.__name__))
+                task(fleet)
+            except Exception:  # one task that fails must not stop erasure
+                _log.exception("a task failed", extra=service_log.facts(chore=task.__name__))
 
 
 if __name__ == "__main__":
-    processes.run_part(
-        "coordinator",
-        lambda stop: _coordinate(
-            Fleet(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])), stop
-        ),
-    )
+    processes.run_part("coordinator", _coordinate)

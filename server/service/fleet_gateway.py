@@ -222,9 +222,8 @@ class FleetGateway:
             raise RefusedError(f"the fleet has {robot.state} this robot")
         if purpose:
             folders.require_not_copied(folders.find(connection, self._robot))
-            require(
-                purpose, decisions.granted_by(connection, self._fleet.clock.now(), *robot.subjects)
-            )
+            granted = decisions.granted_by(connection, self._fleet.clock.now(), *robot.subjects)
+            require(purpose, granted)
 
     def _require_on(
         self, connection: Connection, purpose: Purpose, day: date, covers: date | None = None

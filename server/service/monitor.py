@@ -103,9 +103,8 @@ def _listens(address: str) -> bool:
 def _stores(fleet: Fleet) -> dict[str, bool]:
     checks = {"database": False, "disk": shutil.disk_usage(fleet.path).free >= LEAST_FREE_BYTES}
     with suppress(StorageError), fleet.reading() as connection:
-        checks["database"] = (
-            connection.execute(select(releases_table.c.version)).first() is not None
-        )
+        release = connection.execute(select(releases_table.c.version)).first()
+        checks["database"] = release is not None
     checks["store"] = False
     with suppress(StorageError, OSError):
         fleet.store.keys("policies")

@@ -25,38 +25,38 @@ _log = logging.getLogger(__name__)
 class Runner(threading.Thread):
     def __init__(self, fleet: Fleet, link: SuperLink, run: int, closing: threading.Event) -> None:
         super().__init__(daemon=True)
-        self._watch = _Watch(fleet, link, run, closing)
-        self.ended_s, self.broke = 0.0, False
+        self._live = _LiveCallbacks(fleet, link, run, closing)
+        self.ended_s, self.could_not_store = 0.0, False
 
     @property
     def is_summing(self) -> bool:
-        return self._watch.is_summing
+        return self._live.is_summing
 
     def run(self) -> None:
-        watch, about = self._watch, facts(run=self._watch.run)
+        live, about = self._live, facts(run=self._live.run)
         _log.info("a run is under way", extra=about)
         try:
             pool = ClientPool(
-                nodes=watch.nodes,
-                present=watch.present,
-                seen_within=watch.seen_within,
-                fleet_key=watch.fleet.public_key("enrolment"),
-                clock=watch,
+                nodes=live.nodes,
+                present=live.present,
+                seen_within=live.seen_within,
+                fleet_key=live.fleet.public_key("enrolment"),
+                clock=live,
             )
             with suppress(HaltError):
-                carry_out(watch, pool, watch.link.serve)
+                carry_out(live, pool, live.link.serve)
                 _log.info("a run has ended", extra=about)
         except (StorageError, OSError):  # the run stays active, and is taken up again
-            self.broke = True
+            self.could_not_store = True
             _log.exception("a run cannot store its work", extra=about)
         except Exception:
             _log.exception("a run failed", extra=about)
         finally:
-            watch.link.forget(watch.asked)
-            self.ended_s, watch.is_summing = time.monotonic(), False
+            live.link.forget(live.used_nodes)
+            self.ended_s, live.is_summing = time.monotonic(), False
 
 
-class _Watch(execution.CheckpointCallback, SystemClock):
+class _LiveCallbacks(execution.CheckpointCallback, SystemClock):
     """The run's callbacks and clock. It wakes when a robot answers, and halts a stopped run."""
 
     def __init__(self, fleet: Fleet, link: SuperLink, run: int, closing: threading.Event) -> None:
@@ -67,13 +67,13 @@ class _Watch(execution.CheckpointCallback, SystemClock):
         self._ready: set[str] = set()
         self._read_s, self._news = -_FRESH_S, 0
         self._stopped_s: float | None = None
-        self.asked: set[int] = set()
+        self.used_nodes: set[int] = set()
         self.is_summing = False
 
     def nodes(self) -> dict[str, int]:
         self._refresh()
         nodes = {robot: self.link.node_id(key) for robot, key in self._keys.items()}
-        self.asked.update(nodes.values())
+        self.used_nodes.update(nodes.values())
         return nodes
 
     def present(self) -> dict[str, int]:
@@ -118,13 +118,10 @@ class _Watch(execution.CheckpointCallback, SystemClock):
         with self.fleet.reading() as connection:
             robots = runs.eligible(connection, self.fleet.clock.now(), self._record)
             self._ready = {name for name, row in presence.latest(connection).items() if row.ready}
-            is_stopped = (
-                self._closing.is_set() or runs.state_of(connection, self.run) is RunState.STOPPING
-            )
+            state = runs.state_of(connection, self.run)
+        is_stopped = self._closing.is_set() or state is RunState.STOPPING
         self._keys = {robot.name: robot.tls_key for robot in robots}
-        for robot in self._keys.keys() - self._ready:  # it has killed its executor
+        for robot in self._keys.keys() - self._ready:  # it has killed its training process
             self.link.hang_up(self._keys[robot])
-        self._read_s, self._stopped_s = (
-            time.monotonic(),
-            (self._stopped_s or now_s) if is_stopped else None,
-        )
+        self._read_s = time.monotonic()
+        self._stopped_s = (self._stopped_s or now_s) if is_stopped else None

@@ -1,4 +1,4 @@
-"""What the server does unasked. Each chore looks at what is stored, so none minds a restart."""
+"""The server's periodic tasks. Each works from what is stored, so a restart loses nothing."""
 
 import time
 from contextlib import suppress
@@ -20,7 +20,7 @@ def expire_uploads(fleet: Fleet) -> None:
 
 
 def examine_clips(fleet: Fleet) -> None:
-    """For a few seconds at a time, so that the other chores have their turn."""
+    """For a few seconds at a time, so that the other tasks have their turn."""
     if not (unexamined := data_engine.unexamined_clips(fleet)):
         return
     ends_s = time.monotonic() + _EXAMINING_S

@@ -106,7 +106,7 @@ def _shadow(fleet: Fleet, schedule: Schedule, run: Run) -> bool:
     with fleet.reading() as connection:
         listed, barred = catalogue.listed(connection), catalogue.revoked(connection)
         steps = record.timeline(connection)
-    own = [its.version for its in listed if its.policy_sha256 == run.policy_sha256]
+    own = [manifest.version for manifest in listed if manifest.policy_sha256 == run.policy_sha256]
     version = max((number for number in own if number not in barred), default=None)
     stages = [step.stage for step in steps if step.version == version]
     if Stage.ROLLED_BACK in stages or (own and version is None):
@@ -166,15 +166,15 @@ def _may_refine(fleet: Fleet, run: Run) -> bool:
 def _refine(fleet: Fleet, start: int | None) -> bool:
     """Says whether there is now a refinement on record. Without a usable clip there is none."""
     try:
-        made = refinement.refine(fleet, start=start, scheduled=True, progress=_erasing(fleet))
+        result = refinement.refine(fleet, start=start, scheduled=True, progress=_erasing(fleet))
     except refinement.NoUsableClipsError:
         return False
-    _log.info("the schedule refined a policy", extra=facts(run=made.run.id))
+    _log.info("the schedule refined a policy", extra=facts(run=result.run.id))
     return True
 
 
 def _erasing(fleet: Fleet) -> Progress:
-    """Chores share a thread, and erasure must not wait for long work."""
+    """Scheduled tasks share a thread, and erasure must not wait for long work."""
 
     def sweep(label: str, done: int, total: int) -> None:
         with suppress(StorageError):  # the sweep's own turn reports it

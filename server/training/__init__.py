@@ -1,1 +1,1 @@
-"""Train a policy on the fleet: the run file, the rounds, and the Flower ServerApp."""
+"""The server's side of training and other federated jobs. Start at `federated_run`."""

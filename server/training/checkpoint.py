@@ -86,7 +86,8 @@ class RunCheckpoint(Value):
 
 
 def pack(arrays: Mapping[str, Array]) -> bytes:
-    np.savez(sink := io.BytesIO(), allow_pickle=False, **arrays)
+    sink = io.BytesIO()
+    np.savez(sink, allow_pickle=False, **arrays)
     return sink.getvalue()
 
 

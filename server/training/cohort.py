@@ -30,7 +30,7 @@ from covey.privacy.secure_sum.messages import (
     MemberKeys,
     RevealedShares,
 )
-from covey.server.training.exchange import Broadcast, Steps, insist
+from covey.server.training.exchange import Broadcast, Steps, ask_with_retries
 from covey.server.training.quorum import Attendance, Present
 
 
@@ -58,7 +58,7 @@ class Cohort:
             self._invitation = self._invitation.model_copy(update=factors)
         self._collector: Collector | None = None
         self._suspects: list[str] = []
-        self._benched: list[str] = []
+        self._excluded: list[str] = []
         self.attendance = Attendance()
         self.closed = False
         self.asked = self.trained = 0
@@ -72,7 +72,7 @@ class Cohort:
     @property
     def members(self) -> list[str]:
         """The robots that its next sum asks."""
-        return [robot for robot in self._robots if robot not in self._benched]
+        return [robot for robot in self._robots if robot not in self._excluded]
 
     def open(self, fleet_key: bytes, present: Present) -> Steps[None]:
         """Begin a session for the sums that are left, with these robots."""
@@ -131,7 +131,7 @@ class Cohort:
         )
         vector, robots = from_words(secure.total(), plan), len(included)
         if not _length(vector) <= plausible_length(plan, robots, size, plan.sum_noise(robots)):
-            self._bench_suspects(included)
+            self._exclude_suspects(included)
             raise RefusedError("the sum is longer than honest robots can make it")
         return CohortTotal(vector, included, [])
 
@@ -163,18 +163,18 @@ class Cohort:
             self.heard.update(exchange.accepted)
 
     def _set_up(self, exchange: Broadcast) -> Steps[list[str]]:
-        yield from insist(exchange)
+        yield from ask_with_retries(exchange)
         try:
             return self._answered(exchange)
         except RefusedError as error:
             raise RefusedError(f"the cohort did not form: {error}") from None
 
-    def _bench_suspects(self, included: list[str]) -> None:
+    def _exclude_suspects(self, included: list[str]) -> None:
         """A mask hides who sent garbage, so robots are left out in turn, as if they dropped out."""
         self._suspects = [suspect for suspect in self._suspects or included if suspect in included]
         allowance = len(self._robots) - self.plan.survivors
-        self._benched = self._suspects[: math.ceil(2 * allowance / 3)]
-        if not self._benched:  # more than one is at fault, so spend no more of their privacy
+        self._excluded = self._suspects[: math.ceil(2 * allowance / 3)]
+        if not self._excluded:  # more than one is at fault, so spend no more of their privacy
             self.closed = True
 
     def _ask(self, exchange: Broadcast) -> Steps[list[str]]:

@@ -56,7 +56,7 @@ class Pause:
 Steps: TypeAlias = Generator[Broadcast | Pause, None, T]
 
 
-def insist(exchange: Broadcast) -> Steps[None]:
+def ask_with_retries(exchange: Broadcast) -> Steps[None]:
     """Ask the silent robots twice more, where missing one message would cost them the run."""
     yield exchange
     for _ in range(2):
@@ -82,16 +82,16 @@ class MessageDispatcher:
         wait_s = _FIRST_WAIT_S
         while calls:
             ended = False
-            for protocol in [
-                recipient for recipient, call in calls.items() if not call or call.poll()
-            ]:
+            ready = [protocol for protocol, call in calls.items() if not call or call.poll()]
+            for protocol in ready:
                 del calls[protocol]
                 following = next(protocol, None)
+                if isinstance(following, Pause):
+                    calls[protocol] = None
+                    continue
                 if following:
-                    calls[protocol] = (
-                        None if isinstance(following, Pause) else _Call(self, following)
-                    )
-                ended = ended or not isinstance(following, Pause)
+                    calls[protocol] = _Call(self, following)
+                ended = True
             if ended:
                 wait_s = _FIRST_WAIT_S
             else:
@@ -102,8 +102,8 @@ class MessageDispatcher:
 class _Call:
     def __init__(self, dispatcher: MessageDispatcher, exchange: Broadcast) -> None:
         self._dispatcher, self._exchange = dispatcher, exchange
-        self._hoped = dispatcher.clock.now().timestamp()
-        self._ends = self._hoped + dispatcher.deadline_s
+        self._quorum_possible_s = dispatcher.clock.now().timestamp()
+        self._ends = self._quorum_possible_s + dispatcher.deadline_s
         nodes = dispatcher.nodes()
         contents: dict[int, RecordDict] = {}
         messages = {}
@@ -132,13 +132,13 @@ class _Call:
                     self._take(robot, reply)
         now = dispatcher.clock.now().timestamp()
         present = None if exchange.awaits_absent else dispatcher.present()
-        hopeful = sum(present is None or node in present for node in self._waiting.values())
+        reachable = sum(present is None or node in present for node in self._waiting.values())
         silent = self._waiting.values()
         if len(exchange.accepted) >= exchange.quorum and exchange.has_enough(silent):
-            self._ends = min(self._ends, now + dispatcher.patience_s * bool(hopeful))
-        if present is None or len(exchange.accepted) + hopeful >= exchange.quorum:
-            self._hoped = now  # a cut connection may come back within the patience
-        if self._waiting and now < min(self._ends, self._hoped + dispatcher.patience_s):
+            self._ends = min(self._ends, now + dispatcher.patience_s if reachable else now)
+        if present is None or len(exchange.accepted) + reachable >= exchange.quorum:
+            self._quorum_possible_s = now  # a cut connection may come back in time
+        if self._waiting and now < min(self._ends, self._quorum_possible_s + dispatcher.patience_s):
             return False
         exchange.faults.update(dict.fromkeys(self._waiting.values(), _SILENT))
         return True

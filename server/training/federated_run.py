@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from flwr.serverapp import Grid
+from flwr.serverapp import Grid, ServerApp
 
 from covey.core.errors import InputError, RefusedError
 from covey.core.model.whitening import Whitening
@@ -20,7 +20,13 @@ from covey.privacy.dp.plan import SMALLEST_COHORT, Plan
 from covey.privacy.randomness import Keystream
 from covey.server.training.checkpoint import CohortState, JobSum, RunCheckpoint, SumRecord
 from covey.server.training.cohort import Cohort, CohortTotal
-from covey.server.training.exchange import Broadcast, MessageDispatcher, Pause, Steps, insist
+from covey.server.training.exchange import (
+    Broadcast,
+    MessageDispatcher,
+    Pause,
+    Steps,
+    ask_with_retries,
+)
 from covey.server.training.quorum import Present, cohorts_by_shift, may_add_a_cohort, next_step
 from covey.server.training.settings import RunSettings
 
@@ -38,7 +44,7 @@ class ClientPool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Asking:
+class SumQuery:
     """One sum that a job wants from one cohort."""
 
     kind: type[SumRequest]
@@ -56,10 +62,10 @@ class ActiveJob(Protocol):
     def sums_wanted(self, number: int, cohort: Cohort) -> int:
         """How many more sums it wants from this cohort, without waiting for the others."""
 
-    def ask(self, number: int, cohort: Cohort) -> Asking: ...
+    def ask(self, number: int, cohort: Cohort) -> SumQuery: ...
 
     def take(
-        self, number: int, cohort: Cohort, asked: Asking, total: CohortTotal
+        self, number: int, cohort: Cohort, query: SumQuery, total: CohortTotal
     ) -> dict[str, Any]:
         """Use a sum, and give what the history should say of it."""
 
@@ -96,7 +102,7 @@ class FederatedRun(ABC):
         self.history: list[SumRecord] = []
         self.job_sums: list[JobSum] = []
         self.asked_robots: set[str] = set()  # each may have been charged, though it was not heard
-        self._answered_s: dict[str, float] = {}  # when each robot answered the roll call
+        self._answered_s: dict[str, float] = {}  # when each robot answered the readiness probe
 
     @property
     def plan(self) -> Plan:
@@ -145,7 +151,8 @@ class FederatedRun(ABC):
             cohort = self._add_cohort(state.plan, state.robots, state.site)
             cohort.asked, cohort.trained, cohort.closed = state.asked, state.trained, state.closed
             cohort.heard.update(state.heard)
-            self.history += [state.pending] if state.pending else []
+            if state.pending:
+                self.history.append(state.pending)
 
     def run(self, grid: Grid) -> None:
         timing = self._settings.cohorts
@@ -159,15 +166,18 @@ class FederatedRun(ABC):
         )
         if not self.cohorts:
             dispatcher.run([self._gather()])
-        numbers = range(len(self.cohorts))
-        self._carry_out(lambda job: dispatcher.run([self._lead(job, number) for number in numbers]))
+
+        def run_job(job: ActiveJob) -> None:
+            dispatcher.run(self._ask_cohort(job, number) for number in range(len(self.cohorts)))
+
+        self._carry_out(run_job)
 
     @abstractmethod
     def _plan_for(self, robots: int) -> Plan: ...
 
     @abstractmethod
-    def _carry_out(self, lead: Callable[[ActiveJob], None]) -> None:
-        """Run the jobs in order. `lead` returns when no cohort has more to give a job."""
+    def _carry_out(self, run_job: Callable[[ActiveJob], None]) -> None:
+        """Run the jobs in order. `run_job` returns when no cohort has more to give a job."""
 
     def _preconditioner(self) -> Whitening | None:
         return None
@@ -192,20 +202,20 @@ class FederatedRun(ABC):
         call = Broadcast(calls, Ready, self._quorum(), self._note_answer, awaits_absent=True)
         if size:
             expected = set(self._pool.seen_within(self._settings.cohorts.deadline_s))
-            call.has_enough = lambda silent: (
-                not may_add_a_cohort(
-                    self._answered_s,
-                    len(expected.intersection(silent)),
-                    self._now_s(),
-                    size,
-                    buffer,
-                )
-            )
-        yield from [call] if size else insist(call)
+
+            def has_enough(silent: Collection[str]) -> bool:
+                awaited = len(expected.intersection(silent))
+                return not may_add_a_cohort(self._answered_s, awaited, self._now_s(), size, buffer)
+
+            call.has_enough = has_enough
+            yield call
+        else:
+            yield from ask_with_retries(call)
         call.require(size or 1)
         if len(groups := self._groups(call.accepted)) < buffer:
             raise InputError(f"a buffer of {buffer} needs as many cohorts")
-        for plan, robots, site in [(self._plan_for(len(its)), its, site) for its, site in groups]:
+        plans = [self._plan_for(len(robots)) for robots, _ in groups]
+        for plan, (robots, site) in zip(plans, groups, strict=True):
             self._add_cohort(plan, robots, site)
 
     def _note_answer(self, robot: str, reply: Ready) -> None:
@@ -252,7 +262,7 @@ class FederatedRun(ABC):
             self._callbacks.waiting(_waiting_for(len(step.robots), plan.survivors))
             yield Pause()
 
-    def _lead(self, job: ActiveJob, number: int) -> Steps[None]:
+    def _ask_cohort(self, job: ActiveJob, number: int) -> Steps[None]:
         cohort = self.cohorts[number]
         while job.sums_wanted(number, cohort):
             facts: dict[str, Any] = {"cohort": number, "job": job.name, "steps": self.steps}
@@ -263,20 +273,20 @@ class FederatedRun(ABC):
                     raise  # the run can be resumed
                 self._record(job, facts | {"failure": str(error)})
                 return
-            asked = job.ask(number, cohort)
-            facts |= asked.facts
+            query = job.ask(number, cohort)
+            facts |= query.facts
             lost = self._sum_record(facts | {"failure": "it was cut short"})
             self._pending[number] = cohort.asked + 1, lost
             self.asked_robots |= self._pool.nodes().keys() & cohort.members
             self._callbacks.asking(self)
             try:
                 total = yield from cohort.sum(
-                    asked.kind, asked.size, singles=asked.singles, **asked.fields
+                    query.kind, query.size, singles=query.singles, **query.fields
                 )
             except RefusedError as error:
                 self._record(job, facts | {"failure": str(error)})
             else:
-                outcome = job.take(number, cohort, asked, total)
+                outcome = job.take(number, cohort, query, total)
                 self._record(job, facts | outcome | {"robots": len(total.robots)})
 
     def _record(self, job: ActiveJob, facts: dict[str, Any]) -> None:
@@ -304,3 +314,10 @@ def quorum(run: RunSettings, allowed: int) -> int:
 
 def _waiting_for(ready: int, needed: int) -> str:
     return f"waiting for robots: {ready} ready, and it takes {needed}"
+
+
+def server_app(run: FederatedRun) -> ServerApp:
+    """The Flower app that carries out a run."""
+    app = ServerApp()
+    app.main()(lambda grid, context: run.run(grid))
+    return app

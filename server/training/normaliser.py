@@ -28,18 +28,18 @@ class NewModelSpec:
                 f"{size:,} parameters; the limit is {MAX_PARAMETERS:,}. Narrow `hidden`"
             )
 
-    def sized(self, found: Normaliser) -> MlpSpec:
+    def sized(self, survey: Normaliser) -> MlpSpec:
         """If noise drowned the size of the change from holding position, it keeps to holding."""
-        size, change = found.target_size or 1.0, found.residual_size
+        size, change = survey.target_size or 1.0, survey.residual_size
         if self.holds and change is None:
             change = _NEGLIGIBLE * size
         residual = False
         if change and self.regression and self.outputs <= self.inputs:
-            residual = change < size or (self.holds and found.target_size is None)
+            residual = change < size or (self.holds and survey.target_size is None)
             size = change if residual else size
         return MlpSpec(
-            input_offset=found.centre,
-            input_scale=tuple(1 / spread for spread in found.spread),
+            input_offset=survey.centre,
+            input_scale=tuple(1 / spread for spread in survey.spread),
             hidden=self.hidden,
             outputs=self.outputs,
             output_scale=size if self.regression else 1.0,

@@ -15,7 +15,7 @@ from covey.privacy.dp.layout import STATISTICS, DecodedSum, HeldOutScore, Update
 from covey.privacy.dp.messages import TrainingRequest
 from covey.server.training.checkpoint import RunCheckpoint, SumRecord
 from covey.server.training.cohort import Cohort, CohortTotal
-from covey.server.training.federated_run import Asking
+from covey.server.training.federated_run import SumQuery
 from covey.server.training.run_file import RunFile
 from covey.strategies.base import PublicData, Round, scheduled_step
 from covey.strategies.buffer import Buffer
@@ -100,24 +100,24 @@ class Optimiser:
         scores = cohort.plan.held_out and not scored and cohort.sums_left > cohort.plan.evaluations
         return self._rounds_left(cohort) + bool(scores)
 
-    def ask(self, number: int, cohort: Cohort) -> Asking:
+    def ask(self, number: int, cohort: Cohort) -> SumQuery:
         train = self._rounds_left(cohort) > 0
         fields = {"model": self.model, "weights": self.weights, "train": train}
-        return Asking(
+        return SumQuery(
             kind=TrainingRequest,
-            size=self._coordinates.size * train + STATISTICS,
+            size=(self._coordinates.size if train else 0) + STATISTICS,
             singles=self._strategy.single_updates,
             fields=fields | {"clip_norm": self._clip_norm, "score_cap": self._score_cap},
             facts={"steps": self.steps, "clip_norm": self._clip_norm},
         )
 
     def take(
-        self, number: int, cohort: Cohort, asked: Asking, total: CohortTotal
+        self, number: int, cohort: Cohort, query: SumQuery, total: CohortTotal
     ) -> dict[str, Any]:
-        layout, clip_norm = UpdateLayout(cohort.plan), asked.fields["clip_norm"]
+        layout, clip_norm = UpdateLayout(cohort.plan), query.fields["clip_norm"]
         reading = layout.read(total.vector, len(total.robots), clip_norm)
-        facts = self._scored(reading.score, asked.fields["score_cap"]) if reading.score else {}
-        if asked.fields["train"]:
+        facts = self._scored(reading.score, query.fields["score_cap"]) if reading.score else {}
+        if query.fields["train"]:
             cohort.trained += 1
             rows = len(total.robots) * cohort.plan.rows
             if cohort.plan.counts_rows:
@@ -128,9 +128,9 @@ class Optimiser:
                 "filled": reading.filled,
                 "filled_noise": reading.filled_noise,
             }
-            staleness = self.steps - asked.facts["steps"]
+            staleness = self.steps - query.facts["steps"]
             self._learn(reading, total, layout.update_unit(clip_norm), staleness)
-        return facts | {"only_scored": not asked.fields["train"]}
+        return facts | {"only_scored": not query.fields["train"]}
 
     def finish(self) -> None:
         """Take a last step with a buffer that never filled."""

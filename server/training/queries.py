@@ -17,10 +17,10 @@ from covey.server.training.checkpoint import Findings, JobSum
 from covey.server.training.cohort import Cohort, CohortTotal
 from covey.server.training.federated_run import (
     ActiveJob,
-    Asking,
     ClientPool,
     FederatedRun,
     RunCallbacks,
+    SumQuery,
 )
 from covey.server.training.settings import RunSettings
 
@@ -33,7 +33,7 @@ class Queries:
         self._choice = Choice(name=name, **job.model_dump(mode="json"))
         self._index, self._query = 0, Query()
 
-    def carry_out(self, lead: Callable[[ActiveJob], None]) -> list[Sum]:
+    def carry_out(self, run_job: Callable[[ActiveJob], None]) -> list[Sum]:
         """Gives the pooled sums, which are fewer than planned if the job ended early or failed."""
         sums: list[Sum] = []
         for index in range(self._job.sums):
@@ -44,7 +44,7 @@ class Queries:
                 break
             if not self._parts(self._index + 1):  # a late answer would change what came after it
                 self._query = query
-                lead(self)
+                run_job(self)
             if not (answered := self._parts(self._index)):
                 break
             sums.append(add_sums([_as_sum(part) for part in answered]))
@@ -53,12 +53,9 @@ class Queries:
     def findings(self, sums: Sequence[Sum]) -> Findings:
         """The job's result, and that of each site whose cohort answered every query."""
         sites = {}
+        parts = [part for part in self._run.job_sums if part.job == self.name]
         for number, cohort in enumerate(self._run.cohorts):
-            own = [
-                part
-                for part in self._run.job_sums
-                if (part.job, part.cohort) == (self.name, number)
-            ]
+            own = [part for part in parts if part.cohort == number]
             if cohort.site is not None and len(own) == len(sums):
                 sites[cohort.site] = _as_json(self._job.result(list(map(_as_sum, own))))
         return Findings(overall=_as_json(self._job.result(sums)), sites=sites)
@@ -67,12 +64,12 @@ class Queries:
         answered = any(part.cohort == number for part in self._parts(self._index))
         return int(cohort.sums_left > 0 and not answered)
 
-    def ask(self, number: int, cohort: Cohort) -> Asking:
+    def ask(self, number: int, cohort: Cohort) -> SumQuery:
         fields = {"job": self._choice, "query": self._query, "held_out": self._held_out}
-        return Asking(kind=JobRequest, size=self._job.size(self._query), fields=fields)
+        return SumQuery(kind=JobRequest, size=self._job.size(self._query), fields=fields)
 
     def take(
-        self, number: int, cohort: Cohort, asked: Asking, total: CohortTotal
+        self, number: int, cohort: Cohort, query: SumQuery, total: CohortTotal
     ) -> dict[str, Any]:
         weight, robots = cohort.plan.episode_weight(self._held_out), len(total.robots)
         part = JobSum(
@@ -122,15 +119,15 @@ class SingleJob(FederatedRun):
         at_site = defaultdict[str | None, list[str]](list)
         for robot in robots:
             at_site[self._sites.get(robot)].append(robot)
-        groups = [(its, site) for site, its in at_site.items() if site and len(its) >= size]
+        groups = [(group, site) for site, group in at_site.items() if site and len(group) >= size]
         if not groups:
             return super()._groups(robots)
-        placed = {robot for its, _ in groups for robot in its}
+        placed = {robot for group, _ in groups for robot in group}
         others = [robot for robot in robots if robot not in placed]
         return [*groups, (others, None)] if len(others) >= size else list(groups)
 
-    def _carry_out(self, lead: Callable[[ActiveJob], None]) -> None:
-        if not (sums := self._queries.carry_out(lead)):
+    def _carry_out(self, run_job: Callable[[ActiveJob], None]) -> None:
+        if not (sums := self._queries.carry_out(run_job)):
             raise RefusedError(f"no sum was completed: {self._first_failure()}")
         self.findings = self._queries.findings(sums)
 

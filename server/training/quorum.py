@@ -14,7 +14,7 @@ Present: TypeAlias = Mapping[str, int]
 """The robots that are ready now, each with the number of its connection."""
 
 _NEWCOMERS = 0.1  # the share for which it is worth opening a session again
-_SHIFT_GAP_S = 1800.0  # between two answers to the roll call, past which they are of two shifts
+_SHIFT_GAP_S = 1800.0  # answers to the readiness probe that are further apart are of two shifts
 
 
 @dataclass
@@ -47,7 +47,7 @@ def next_step(past: Attendance, allowed: Collection[str], present: Present, quor
 
 
 def cohorts_by_shift(answered_s: Mapping[str, float], size: int, fewest: int) -> list[list[str]]:
-    """Divide robots into cohorts of at least `size`, by when each answered the roll call.
+    """Divide robots into cohorts of at least `size`, by when each answered the readiness probe.
 
     No cohort spans two shifts, for its robots would never be ready together. A shift that is too
     small is left out. Only where that gives fewer than `fewest` cohorts are shifts ignored.
@@ -59,7 +59,7 @@ def cohorts_by_shift(answered_s: Mapping[str, float], size: int, fewest: int) ->
 def may_add_a_cohort(
     answered_s: Mapping[str, float], silent: int, now_s: float, size: int, fewest: int
 ) -> bool:
-    """Whether it is worth waiting for the robots that have yet to answer the roll call."""
+    """Whether it is worth waiting for the robots that have yet to answer the readiness probe."""
     shifts = _shifts(answered_s)
     if sum(len(shift) // size for shift in shifts) < fewest:
         return True

@@ -18,7 +18,7 @@ from covey.server.training.normaliser import NewModelSpec
 from covey.server.training.optimiser import InitialModel, Optimiser
 from covey.server.training.queries import Queries
 from covey.server.training.run_file import RunFile
-from covey.server.training.turnout import Solvency, require_episodes
+from covey.server.training.turnout import Affordability, require_episodes
 
 _EVALUATION = "evaluation"
 
@@ -27,7 +27,7 @@ class Training(FederatedRun):
     """After `run`, `model` and `weights` are the result, and `findings` says how good it is.
 
     `evaluation` is given the trained weights, and makes the job that judges them. With
-    `solvency`, as on a real fleet, the run counts its episodes and fails if it learned only noise.
+    `affordability`, as on a real fleet, it counts its episodes and fails if it learned only noise.
     """
 
     def __init__(
@@ -38,11 +38,11 @@ class Training(FederatedRun):
         progress: Progress = silent,
         callbacks: RunCallbacks | None = None,
         evaluation: Callable[[Array], Job] | None = None,
-        solvency: Solvency | None = None,
+        affordability: Affordability | None = None,
     ) -> None:
         super().__init__(run, pool, progress, callbacks)
         self.settings, self._start, self._evaluation = run, start, evaluation
-        self._solvency = solvency
+        self._affordability = affordability
         self._optimiser: Optimiser | None = None
         self.findings: Findings | None = None
         if isinstance(start, InitialModel):
@@ -77,7 +77,7 @@ class Training(FederatedRun):
     def _plan_for(self, robots: int) -> Plan:
         run = self.settings
         surveys = self._survey(self._start).sums if isinstance(self._start, NewModelSpec) else 0
-        evaluated, counted = self._evaluation is not None, self._solvency is not None
+        evaluated, counted = self._evaluation is not None, self._affordability is not None
         plan = run.plan(robots, surveys, evaluated=evaluated, counted=counted)
         run.configured_strategy.check_cohort(run.strategy.name, robots)
         return plan
@@ -85,36 +85,36 @@ class Training(FederatedRun):
     def _preconditioner(self) -> Whitening | None:
         return self._optimiser.whitening if self._optimiser else None
 
-    def _carry_out(self, lead: Callable[[ActiveJob], None]) -> None:
+    def _carry_out(self, run_job: Callable[[ActiveJob], None]) -> None:
         if isinstance(self._start, NewModelSpec):
-            start = self._surveyed(self._start, lead)
+            start = self._surveyed(self._start, run_job)
             self._optimiser = Optimiser(self.settings, start, self.cohorts, self.history)
         assert self._optimiser
         if not any(record.job == _EVALUATION for record in self.history):
-            lead(self._optimiser)
+            run_job(self._optimiser)
         self._optimiser.finish()
         if not self.steps:
             raise RefusedError(f"no round was completed: {self._first_failure()}")
-        if self._solvency:
-            require_episodes(self.plan, self.history, self._solvency)
+        if self._affordability:
+            require_episodes(self.plan, self.history, self._affordability)
         if self._evaluation and self.plan.evaluations:
             job = self._evaluation(self.weights)
             queries = Queries(self, _EVALUATION, job, held_out=self.plan.held_out > 0)
-            if sums := queries.carry_out(lead):
+            if sums := queries.carry_out(run_job):
                 self.findings = queries.findings(sums)
 
-    def _survey(self, blank: NewModelSpec) -> Survey:
+    def _survey(self, spec: NewModelSpec) -> Survey:
         run = self.settings
         return Survey(
-            task=run.task, inputs=blank.inputs, examples=run.examples, episodes=run.episodes
+            task=run.task, inputs=spec.inputs, examples=run.examples, episodes=run.episodes
         )
 
-    def _surveyed(self, blank: NewModelSpec, lead: Callable[[ActiveJob], None]) -> InitialModel:
+    def _surveyed(self, spec: NewModelSpec, run_job: Callable[[ActiveJob], None]) -> InitialModel:
         """Each survey that fails takes the place of a round."""
-        survey = self._survey(blank)
-        sums = Queries(self, "survey", survey).carry_out(lead)
+        survey = self._survey(spec)
+        sums = Queries(self, "survey", survey).carry_out(run_job)
         if len(sums) < survey.sums:
             raise RefusedError(f"the surveys could not be completed: {self._first_failure()}")
-        architecture = blank.sized(survey.result(sums))
-        weights = architecture.initial_weights(np.random.default_rng(blank.seed))
+        architecture = spec.sized(survey.result(sums))
+        weights = architecture.initial_weights(np.random.default_rng(spec.seed))
         return InitialModel(model=architecture, weights=weights)

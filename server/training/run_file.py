@@ -17,7 +17,7 @@ from covey.strategies.loading import load_strategy
 
 
 class GradientClipping(Value):
-    per: Literal["episode", "update"] | None = None  # by default, the finest that is sound
+    per: Literal["episode", "update"] | None = None  # by default, the finest that is private
     norm: float | None = Field(default=None, ge=1e-9, le=1e9)  # else from public episodes, or 1
     quantile: float | None = Field(default=None, gt=0, lt=1)  # for the norm to follow
     rate: float = Field(default=0.2, gt=0, le=5)  # at which it follows
@@ -36,7 +36,7 @@ class RunFile(RunSettings):
     simulation: Any = None  # a real fleet ignores it
 
     @model_validator(mode="after")
-    def _is_sound(self) -> Self:
+    def _is_valid(self) -> Self:
         try:
             _ = self.configured_task
             plan = self.plan(self.cohorts.size or 10)
@@ -79,7 +79,7 @@ class RunFile(RunSettings):
 
     @property
     def clip(self) -> Literal["episode", "update"]:
-        """What is clipped: by default, the finest that is sound."""
+        """What is clipped: by default, the finest that keeps the guarantee."""
         privacy = self.privacy
         noised = self.configured_strategy.local.steps == 1 or (privacy and privacy.mode == "local")
         finest = noised and not (privacy and privacy.unit == "robot")
@@ -96,7 +96,7 @@ class RunFile(RunSettings):
             examples=self.examples,
             rounds=self.rounds + self.retries,
             surveys=surveys,
-            evaluations=(self.evaluations or 0) * evaluated,
+            evaluations=(self.evaluations or 0) if evaluated else 0,
             local=self.configured_strategy.local,
             clip=self.clip,
             clip_quantile=self.clipping.quantile,

@@ -18,14 +18,14 @@ _SHARP, _FEW_EPISODES = 5.0, 2
 
 
 @dataclass(frozen=True)
-class Solvency:
+class Affordability:
     """Whether robots' episodes can pay for a plan, as far as the server knows beforehand."""
 
     refusal: str | None = None  # if every robot has told that none can
     doubt: str | None = None  # if earlier runs may have left them too little
 
 
-def require_episodes(plan: Plan, history: Sequence[SumRecord], solvency: Solvency) -> None:
+def require_episodes(plan: Plan, history: Sequence[SumRecord], expected: Affordability) -> None:
     """Raise `RefusedError` if the counts show no episodes, and that is more than chance.
 
     In a very small fleet the noise hides any count. Such a run fails only if there was already a
@@ -37,7 +37,7 @@ def require_episodes(plan: Plan, history: Sequence[SumRecord], solvency: Solvenc
     rows = sum(record.rows or 0.0 for record in counted)
     noise = math.hypot(*(record.rows_noise or 0.0 for record in counted))
     few = min(_FEW_EPISODES, plan.rows) * sum(record.robots for record in counted)
-    reason = solvency.refusal or solvency.doubt
+    reason = expected.refusal or expected.doubt
     if rows > _SHOWN * noise or not (reason or few >= _SHARP * noise):
         return
     what = "episodes" if plan.clip == "episode" else "robots"

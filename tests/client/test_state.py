@@ -107,8 +107,8 @@ def trains(robot):
 
 
 def usable(robot):
-    names = [log.id for log in robot.trainer.unretired_logs()]
-    return len(robot.trainer.budget.affordable(PLAN, names))
+    names = [log.id for log in robot.session.unretired_logs()]
+    return len(robot.session.budget.affordable(PLAN, names))
 
 
 def told(world):
@@ -155,7 +155,7 @@ def used(tmp_path_factory):
         for name, field in ("tally.json", "days"), ("inbox.json", "bags"):
             (robot.directory.path / name).write_text(json.dumps({"format": 1, field: {}}))
         origins.remember(robot.directory, [origins.dated(hours(-5, -4))])
-        robot.mender.mend()
+        robot.repairer.repair()
     world.fleet.database.close()
     return world
 
@@ -189,7 +189,7 @@ def assert_recovers(world, path, whole):
         assert "covey robot new-budget" in shown.problems[0]
         assert not trains(robot)
     else:
-        assert robot.trainer.budget.account() == whole.trainer.budget.account()
+        assert robot.session.budget.account() == whole.session.budget.account()
     world.sync()
     granted = set(subjects.standing(world.fleet, owner(robot)).purposes)
     assert robot.directory.state.consent == granted == ALL - {Purpose.TRANSCRIPTS}
@@ -249,7 +249,7 @@ def test_settings_that_were_cut_between_two_lines_come_back_and_an_edit_stays(ro
     whole = path.read_text()
     path.write_text(whole[: whole.index("[floor]")])
     assert RobotDirectory(path.parent).settings.floor == LOCAL
-    robot.mender.mend()
+    robot.repairer.repair()
     path.write_text(edited := whole[: whole.rindex("quota_mb")])
     RobotDirectory(path.parent)
     assert path.read_text() == edited
@@ -257,14 +257,14 @@ def test_settings_that_were_cut_between_two_lines_come_back_and_an_edit_stays(ro
 
 def test_lost_restraints_hold_everything_until_the_next_orders(embedded, robot):
     (robot.directory.path / restrictions.FILE).write_bytes(b"")
-    robot.mender.mend()
+    robot.repairer.repair()
     assert robot.episodes.usable_logs() == []
     embedded.sync()
     assert len(robot.episodes.usable_logs()) == 2
 
 
 def test_a_new_budget_pays_only_for_later_episodes(embedded, robot):
-    budget, names = robot.trainer.budget, [log.id for log in robot.episodes.logs()]
+    budget, names = robot.session.budget, [log.id for log in robot.episodes.logs()]
     with pytest.raises(InputError, match="never renewed"):
         budget.replace_lost(names, embedded.clock.now())
     robot.directory.budget.unlink()
@@ -371,7 +371,7 @@ def test_the_count_of_charges_does_not_depend_on_episodes(embedded, robot):
     empty = embedded.add_robot(*Purpose, floor=LOCAL)
     assert trains(robot)
     assert trains(empty)
-    assert {its.trainer.budget.account().charges for its in (robot, empty)} == {1}
+    assert {its.session.budget.account().charges for its in (robot, empty)} == {1}
 
 
 def test_a_server_that_was_restored_harms_no_sound_robot(embedded, robot):

@@ -87,7 +87,7 @@ def tiny(tmp_path_factory, data):
     out, footage = tmp_path_factory.mktemp("tiny"), next(data.glob("video/assist_iot/**/*.mp4"))
     arguments = ["demo", "--quick", "--seed=0", f"--out={out}", f"--footage={footage}"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(story, "QUICK", story.Size(robots=11, episodes=1, validation=1, daily=1))
+        patch.setattr(story, "QUICK", story.Size(robots=11, episodes=1, validation=1))
         return out, CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 

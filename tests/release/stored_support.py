@@ -43,7 +43,7 @@ def describe_robot(robot):
     controller = Controller(robot.directory.path)
     return {
         "episodes": {log.id: digests(log.read().channels) for log in robot.episodes.logs()},
-        "spent": robot.trainer.budget.account().episodes,
+        "spent": robot.session.budget.account().episodes,
         "release": controller.begin_episode().version,
         "action": controller(np.ones(3, np.float32)).tolist(),
     }

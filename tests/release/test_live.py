@@ -143,7 +143,7 @@ def test_a_robot_of_the_release_does_all_but_train(request, tmp_path):
         eventually(lambda: alerts_of(fleet, "robots.damaged"))
         with fleet.reading() as connection:
             counted = folders.find(connection, path.name).charges
-        assert counted == live.robots[1].trainer.budget.account().charges > 0
+        assert counted == live.robots[1].session.budget.account().charges > 0
         assert old.sent() == {"Identity", "CheckIn", "Incident", "Clip"}
 
         # It withdraws all that it knows of, which ends statistics too.

@@ -236,7 +236,7 @@ def test_a_stopped_run_resumes_and_spends_no_more_than_it_planned(stored):
     assert run["policy_sha256"] not in (None, *stored.expected["policies"])
     for robot in stored.robots[:-1]:  # the last one's owner was erased
         before = stored.expected["robots"][robot.name]["spent"]
-        after = robot.trainer.budget.account().episodes
+        after = robot.session.budget.account().episodes
         assert all(after[episode] >= cost for episode, cost in before.items())
         assert sum(after.values()) > sum(before.values())
         assert max(after.values()) <= max(before.values()) * (1 + 1e-6)  # all of epsilon 8
@@ -255,7 +255,7 @@ def test_upgraded_robots_train_in_a_new_run_but_not_on_spent_episodes(stored):
     assert (shown["rounds_done"], shown["robots"]) == (2, 10)
     robot = stored.robots[0]
     before = stored.expected["robots"][robot.name]["spent"]
-    after = robot.trainer.budget.account().episodes
+    after = robot.session.budget.account().episodes
     assert {episode: after[episode] for episode in before} == before
     assert {log.id for log in robot.episodes.logs()[-2:]} <= after.keys() - before.keys()
 

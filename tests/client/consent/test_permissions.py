@@ -51,7 +51,7 @@ def test_a_withdrawal_works_offline_and_survives_restarts_and_stale_orders(embed
     assert (robot.outbox.backlog().items, len(robot.episodes.logs())) == (0, 1)
     assert json.loads((robot.directory.path / "state.json").read_text())["consent"] == []
     with pytest.raises(RefusedError):
-        robot.trainer.answer(ReadinessProbe())
+        robot.session.answer(ReadinessProbe())
     assert on_server(world) == ALL
 
     world.clock.sleep(3600)

@@ -57,7 +57,7 @@ def run_through(robot, invited):
 
 
 def spent(robot):
-    costs = robot.trainer.budget.account().episodes
+    costs = robot.session.budget.account().episodes
     return [round(epsilon_for(costs.get(log.id, 0), 1e-5), 2) for log in robot.episodes.logs()]
 
 
@@ -88,7 +88,7 @@ def test_importing_a_log_again_does_not_renew_its_budget(robot):
     robot.episodes.erase(Period(), "a")
     robot.episodes.record(episode(0), episode(0))
     assert spent(robot) == [8]
-    assert robot.trainer.budget.affordable(invitation().plan, [episode(0).id]) == []
+    assert robot.session.budget.affordable(invitation().plan, [episode(0).id]) == []
 
 
 def test_the_charge_is_on_disk_even_if_the_robot_dies_before_it_answers(robot, monkeypatch):

@@ -14,7 +14,7 @@ def test_budget_and_reason_show_only_while_there_is_consent_to_monitoring(world,
     for robot in watched, private:
         world.work(robot, 4)
         spent = {log.id: robot.directory.settings.floor.most for log in robot.episodes.logs()[:3]}
-        account = robot.trainer.budget.account().model_copy(update={"episodes": spent})
+        account = robot.session.budget.account().model_copy(update={"episodes": spent})
         robot.directory.budget.write_bytes(account.to_json())
         state = CheckIn(hindrance="too hot", budget_tenths=robot.budget_tenths())
         world.gateway(robot).check_in(state)

@@ -72,7 +72,7 @@ def test_a_question_is_charged_and_training_then_spends_what_is_left(embedded, c
     assert abs(found["count"]["value"] - 40) < 15
     run = forecast.start(embedded.fleet, RunFile(rounds=1, evaluations=0))
     assert 7 < in_process.train(embedded.fleet, robots, run)[1].spend.epsilon < 8
-    costs = robots[0].trainer.budget.account().episodes.values()
+    costs = robots[0].session.budget.account().episodes.values()
     assert [epsilon_for(cost, 1e-5) for cost in costs] == pytest.approx([8] * 4, abs=0.02)
 
 

@@ -199,7 +199,7 @@ def test_a_robot_that_returns_does_not_lack_the_erasures_that_its_wipe_answered(
     assert swept(embedded, request).robots[robot.name].state == "erased"
     redeem(embedded, membership.invite(embedded.fleet, robot.name, again=True), robot)
     assert robot.check_in(embedded.gateway(robot), CheckIn()).erasures == ()
-    assert list(robot.mender.notices()) == []
+    assert list(robot.repairer.notices()) == []
 
 
 def test_a_restore_undoes_no_step(embedded, robot, tmp_path):

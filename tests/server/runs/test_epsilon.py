@@ -32,7 +32,7 @@ from covey.server.runs import RunState, execution
 from covey.server.runs.job_settings import JobRun
 from covey.server.training.checkpoint import SumRecord
 from covey.server.training.run_file import RunFile
-from covey.server.training.turnout import Solvency, require_episodes
+from covey.server.training.turnout import Affordability, require_episodes
 from tests.server.backup.test_backup import restored
 from tests.support import MORNING, World, back_up, owner
 
@@ -75,7 +75,7 @@ def cut_short(sums):
 
 
 def paid(robot):
-    return max(robot.trainer.budget.account().episodes.values(), default=0)
+    return max(robot.session.budget.account().episodes.values(), default=0)
 
 
 def shown(world, robot):
@@ -110,7 +110,7 @@ def test_the_server_never_shows_less_than_a_robots_own_account(steps):
                     world.work(robot, 1, takeover=slice(None))
                 with cut_short(step["cut_at"]), suppress(RefusedError):
                     carry_out(world, step)
-                total, account = shown(world, robot), robot.trainer.budget.account()
+                total, account = shown(world, robot), robot.session.budget.account()
                 assert total.episode_epsilon >= epsilon_for(paid(robot), total.delta) > 0
                 if total.unit == "robot":
                     assert total.epsilon >= epsilon_for(account.robot, total.delta)
@@ -235,7 +235,7 @@ def test_without_monitoring_the_sums_show_that_no_episode_paid(embedded, monkeyp
     robots = working(embedded, 2, 20, (Purpose.RECORD, Purpose.TRAIN))
     for robot in robots:
         monkeypatch.setattr(
-            robot.trainer._stream, "normal", np.random.default_rng(0).standard_normal
+            robot.session._stream, "normal", np.random.default_rng(0).standard_normal
         )
     train(embedded, local(8), episodes=20)
     embedded.sync()
@@ -258,7 +258,7 @@ def test_a_first_run_fails_only_if_a_sharp_count_shows_no_episodes(robots, rows,
     )
     record = SumRecord(time=MORNING, cohort=0, steps=0, robots=robots, rows=rows, rows_noise=4)
     with pytest.raises(RefusedError, match="finds examples") if fails else nullcontext():
-        require_episodes(plan, [record], Solvency())
+        require_episodes(plan, [record], Affordability())
 
 
 def test_an_empty_run_file_starts_nothing_and_no_file_keeps_the_default(embedded, tmp_path):

@@ -94,7 +94,7 @@ def test_a_round_that_is_cut_short_stays_spent_and_the_budget_still_lasts(
     assert [record.robots for record in training.history] == [10, 0, 10, 10] + [10] * (held_out + 1)
     assert training.steps == 3
     whole = training.plan.releases * training.plan.release_cost("episode")
-    costs = list(robots[0].trainer.budget.account().episodes.values())
+    costs = list(robots[0].session.budget.account().episodes.values())
     assert costs == pytest.approx([whole] * (3 + held_out))
 
 

@@ -169,7 +169,7 @@ def test_enrolling_again_mends_a_file_that_has_no_spare(live, name):
         damage(path / name)
         robot = enroll(membership.invite(live.fleet, path.name, again=True).text(), path)
         assert live.remote(robot).call(CHECK_IN, CheckIn()).consent == robot.directory.state.consent
-        assert len(robot.trainer.unretired_logs()) == 2
+        assert len(robot.session.unretired_logs()) == 2
 
 
 def test_isolation_holds_at_once_on_an_open_connection_and_erasure_still_arrives(live):

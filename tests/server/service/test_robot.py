@@ -205,7 +205,7 @@ def test_full_disks_lose_nothing(request, tmp_path):
         assert (run.state, run.checkpoint.rounds) == ("finished", 60), run.note
         vectors = sum(line["kind"] == "Contribution" for line in sent(robot))
         cost = run.checkpoint.cohorts[0].plan.release_cost("episode")
-        assert max(robot.trainer.budget.account().episodes.values()) >= vectors * cost * (1 - 1e-9)
+        assert max(robot.session.budget.account().episodes.values()) >= vectors * cost * (1 - 1e-9)
 
         with full(tmp_path / "robot"):
             done = covey("robot", "withdraw", "--dir", robot.directory.path, "--json")

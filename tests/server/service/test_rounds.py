@@ -37,7 +37,7 @@ def live(tmp_path_factory):
 
 
 def spent(robot):
-    return max(robot.trainer.budget.account().episodes.values(), default=0)
+    return max(robot.session.budget.account().episodes.values(), default=0)
 
 
 def check_the_books(live, run, before):

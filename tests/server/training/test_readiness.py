@@ -10,8 +10,7 @@ from covey.core.protocol import wire
 from covey.core.system.clock import SimulatedClock
 from covey.lab.grid import VirtualGrid, node_id
 from covey.privacy.dp.messages import Ready
-from covey.server.training.app import server_app
-from covey.server.training.federated_run import ClientPool, FederatedRun
+from covey.server.training.federated_run import ClientPool, FederatedRun, server_app
 from covey.server.training.settings import RunSettings
 from tests.support import MORNING
 
