@@ -17,8 +17,11 @@ Order: TypeAlias = Literal["dmy", "mdy", "ymd"]
 
 _ISO = re.compile(r"\d{4}-?\d\d-?\d\d([T ]\d\d:?\d\d(:?\d\d([.,]\d+)?)?(Z|[-+][\d:]+)?)?")
 _NUMERIC = re.compile(r"\b\d\d?([-/. ]) ?\d\d?\1 ?(\d{4}|\d\d?)(?![\d:])")
+_YEAR_FIRST = re.compile(r"\b\d{4}([-/. ]) ?\d\d?\1")
+_CLOCK = re.compile(r"(?<![\d:+-])(\d\d?):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?![\d:])( ?[ap])?")
 _EAST_ASIAN = re.compile(r"(\d{4}) ?[年년] ?(\d+) ?[月월] ?(\d+) ?[日일]")
 _OFFSET_IN_HOURS = re.compile(r":[\d.]+ ?[-+]\d\d$")
+_MONTH = re.compile("|".join(calendar.month_abbr[1:]), re.IGNORECASE)
 # dateparser passes over words such as "about" and marks such as "?", and takes CST for one zone
 _WORDS = {
     name.lower()[:length]
@@ -113,7 +116,6 @@ def _readings(text: str, order: Order | None = None) -> dict[Order, tuple[dateti
     return {tried: reading for tried in orders if (reading := _parse(text, tried))}
 
 
-@lru_cache(maxsize=2**12)
 def _parse(text: str, order: Order) -> tuple[datetime, bool] | None:
     text = _EAST_ASIAN.sub(r"\1-\2-\3", text)
     if re.fullmatch(r"[2-7]\d{4}([.,]\d+)?", text):  # a spreadsheet's count of days
@@ -126,9 +128,33 @@ def _parse(text: str, order: Order) -> tuple[datetime, bool] | None:
     try:
         if iso := _ISO.fullmatch(text):
             return datetime.fromisoformat(text), iso[1] is not None
-        parsed = _parser(order).get_date_data(_OFFSET_IN_HOURS.sub(r"\g<0>:00", text))
+        if not any(pattern.search(text) for pattern in (_NUMERIC, _YEAR_FIRST, _MONTH)):
+            return None  # dateparser would guess the order of 01/02-2030
+        text, later = _at_one_oclock(text.lower())
+        reading = _parse_cached(_OFFSET_IN_HOURS.sub(r"\g<0>:00", text), order)
+        return reading and (reading[0] + later, reading[1])
     except (ValueError, ArithmeticError):
         return None
+
+
+def _at_one_oclock(text: str) -> tuple[str, timedelta]:
+    """The text with its time of day set to 1:00, and how much later the true time is.
+
+    dateparser takes milliseconds. This way it reads each day of a sheet once, and not each row.
+    """
+    if not (clock := _CLOCK.search(text)):
+        return text, timedelta()
+    hours, minutes, seconds, am_or_pm = clock.groups("")
+    if int(hours) > (12 if am_or_pm else 23):
+        raise ValueError
+    hour = int(hours) % 12 if am_or_pm else int(hours)
+    later = timedelta(hours=hour - 1, minutes=int(minutes), seconds=float(seconds or 0))
+    return f"{text[: clock.start()]}01:00:00{am_or_pm}{text[clock.end() :]}", later
+
+
+@lru_cache(maxsize=2**15)
+def _parse_cached(text: str, order: Order) -> tuple[datetime, bool] | None:
+    parsed = _parser(order).get_date_data(text)
     return (parsed.date_obj, parsed.period == "time") if parsed.date_obj else None
 
 
@@ -143,7 +169,7 @@ def _parser(order: Order) -> "DateDataParser":
         "PARSERS": ["absolute-time"],
         "RETURN_TIME_AS_PERIOD": True,
         "TIMEZONE": "UTC",  # in which a time that names a zone is given; others stay naive
-        "RELATIVE_BASE": datetime(2000, 1, 1),  # noqa: DTZ001
+        "RELATIVE_BASE": datetime(1999, 12, 31, 23, 59, 59),  # noqa: DTZ001
         "PREFER_DATES_FROM": "future",  # so the year 75 is 2075
     }
     return DateDataParser(languages=["en"], settings=settings)

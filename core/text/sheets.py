@@ -6,7 +6,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from datetime import datetime, time
 from pathlib import Path
@@ -23,7 +23,6 @@ MAX_ROWS = 50_000
 _MAX_CELLS = 5_000_000  # with the empty ones
 _LAST_ROW = 2**20  # of a worksheet
 _HEADER_WITHIN = 100  # rows
-_CELL = re.compile(rf'[^{delimited.SEPARATORS}"\n]+')  # whichever the separator is
 _MERGED = re.compile(rb'mergeCell ref="[A-Z]+(\d+):[A-Z]+(\d+)"')
 
 
@@ -112,8 +111,13 @@ def _top(table: _Table) -> list[list[str]]:
 def _text_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> list[Row]:
     lines = io.StringIO(text, newline=None).readlines()
     top = lines[:_HEADER_WITHIN]
-    header = next((line for line in top if is_header(_CELL.findall(line))), "".join(top))
-    return list(delimited.rows(path, lines, delimited.detect_separator(lines, typical=header)))
+    for separator in delimited.SEPARATORS:  # the header decides, for a cell may hold any of them
+        with suppress(InputError):  # under a wrong separator the quotes need not pair up
+            if any(is_header(row) for _, row in delimited.rows(path, top, separator)):
+                break
+    else:
+        separator = delimited.detect_separator(lines, typical="".join(top))
+    return list(delimited.rows(path, lines, separator))
 
 
 def _text(path: Path, data: bytes, encoding: str | None, notes: list[str]) -> str:

@@ -1,5 +1,5 @@
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -67,8 +67,27 @@ def test_an_order_is_never_guessed(text, order):
         dates.read(text, order)
 
 
+@pytest.mark.parametrize(
+    "text", ["01/02-2030", "1 / 2 / 2030", "1/2, 2030", "1st 2nd 2030", "4 March 2030 13:00 AM"]
+)
+def test_an_odd_spelling_is_not_read_in_an_order_of_the_parsers_choosing(text):
+    with pytest.raises(InputError, match="not a whole date"):
+        dates.read(text, "mdy")
+
+
+@pytest.mark.parametrize(
+    "spelling", ["%d.%m.%Y %H:%M:%S", "%m/%d/%Y %I:%M:%S %p", "%d %b %Y %H:%M:%S.%f GMT"]
+)
+def test_the_slow_parser_reads_a_day_once_however_many_times_it_has(spelling):
+    before = dates._parse_cached.cache_info().misses
+    for seconds in range(0, 86_400, 211):
+        time = datetime(2029, 7, 25, tzinfo=UTC) + timedelta(seconds=seconds)
+        assert dates.read(time.strftime(spelling)).start == time
+    assert dates._parse_cached.cache_info().misses - before <= 4
+
+
 def test_a_year_of_two_digits_is_in_this_century():
-    assert dates.read("31/12/99").start.year == 2099
+    assert [dates.read(text).start.year for text in ("1/1/00", "31/12/99")] == [2000, 2099]
 
 
 def test_a_field_needs_the_zone_of_a_time_and_a_day_has_no_time():

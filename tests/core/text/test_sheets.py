@@ -21,3 +21,14 @@ def test_another_separator_inside_the_cells_does_not_split_them(tmp_path, separa
     purposes = inner.join(["record", "train", "clips"])
     text = f"Register\nsubject{separator}purpose\n" + f"ann{separator}{purposes}\n" * 20
     assert rows(tmp_path, text) == [["ann", purposes]] * 20
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "row"),
+    [
+        ("subject", "Ann Lee", ["Ann Lee"]),
+        ("subject;note, if any", "Lee, Ann;yes, by post", ["Lee, Ann", "yes, by post"]),
+    ],
+)
+def test_the_header_decides_the_separator(tmp_path, header, line, row):
+    assert rows(tmp_path, f"{header}\n" + f"{line}\n" * 5) == [row] * 5
