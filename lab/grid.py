@@ -46,6 +46,7 @@ def always_connected(
         fleet_key=fleet_key,
         clock=clock,
         central_noise=central_noise,
+        silence_lasts=True,
     )
 
 

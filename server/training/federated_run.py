@@ -41,6 +41,7 @@ class ClientPool:
     present: Callable[[], Present]
     seen_within: Callable[[float], Collection[str]]  # who checked in within these seconds
     central_noise: Keystream | None = None  # only the lab gives it
+    silence_lasts: bool = False  # a virtual robot's does, so a run must not wait for it for ever
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,9 +257,9 @@ class FederatedRun(ABC):
                 try:
                     return (yield from cohort.open(self._pool.fleet_key, invited))
                 except RefusedError:
-                    is_same = (nodes, present) == (self._pool.nodes(), self._pool.present())
-                    if is_same and attendance.declined.isdisjoint(invited):
-                        raise  # they are connected but silent, and have been asked three times
+                    is_silence = attendance.declined.isdisjoint(invited)
+                    if self._pool.silence_lasts and is_silence and nodes == self._pool.nodes():
+                        raise
             self._callbacks.waiting(_waiting_for(len(step.robots), plan.survivors))
             yield Pause()
 

@@ -1,4 +1,5 @@
 import tracemalloc
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -11,6 +12,7 @@ from covey.core.protocol import wire
 from covey.core.protocol.consent import Purpose
 from covey.core.system import plugins
 from covey.lab import in_process
+from covey.lab.grid import always_connected
 from covey.privacy.dp.messages import Contribution
 from covey.server.runs import execution
 from covey.server.training.normaliser import NewModelSpec
@@ -238,6 +240,22 @@ def test_a_third_may_drop_out_at_any_stage_and_more_may_not(stage):
     ending = "no round was completed" if stage in ("Learn", "Unmask") else "the cohort did not form"
     with pytest.raises(RefusedError, match=rf"{ending}: .*3 of 6 .* it takes 4"):
         train(run, dropping(3))
+
+
+def test_real_robots_that_stay_silent_for_a_while_are_invited_until_they_answer(monkeypatch):
+    def networked(*arguments):
+        return replace(always_connected(*arguments), silence_lasts=False)
+
+    def busy_at_first(request, reply):
+        if kind(request) == "Invitation" and len(ignored) < 6 * 7:
+            ignored.append(request)
+            return []
+        return [reply]
+
+    ignored = []
+    monkeypatch.setattr("covey.lab.simulate.simulation.always_connected", networked)
+    run = toy_run(privacy={"epsilon": 1000}, strategy={"name": "fedsgd", "learning_rate": 0.4})
+    assert miss(train(run, busy_at_first)) < 0.3
 
 
 def garbled(faulty, tamper=None):
