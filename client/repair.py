@@ -141,9 +141,9 @@ def _delete(directory: RobotDirectory, path: Path) -> None:
 
 
 def _without_consent(directory: RobotDirectory, path: Path) -> None:
-    """The next orders bring consent. No log is reviewed again, or its clips would go twice."""
+    """The next orders bring consent. No log is counted again, or its day would be sent twice."""
     last = max((log.number for log in EpisodeStore(directory).logs()), default=0)
-    directory.spares.write(path, RobotState(searched=last, reviewed=last).to_json())
+    directory.spares.write(path, RobotState(reviewed=last).to_json())
 
 
 def _hold_everything(directory: RobotDirectory, path: Path) -> None:

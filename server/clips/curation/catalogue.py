@@ -46,7 +46,7 @@ class RankedClip(Value):
 
     @property
     def is_trainable(self) -> bool:
-
+        """Whether it is neither flagged nor a duplicate."""
         return not (self.flag or self.duplicate_of)
 
 
