@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 from covey.core.data.columns import UNKNOWN_HARDWARE
 from covey.core.errors import InputError, RefusedError, prefixed
-from covey.core.model.onnx_file import OPERATORS, from_onnx, to_onnx
+from covey.core.model.onnx_file import OPERATORS, from_onnx, require_one_file, to_onnx
 from covey.core.policy.contract import Actuator, PolicyContract, Term
 from covey.core.policy.spec import Activation, MlpSpec, Policy
 from covey.core.runtime import METADATA_KEY, PolicyRuntime, open_session
@@ -116,12 +116,9 @@ def import_if_raw(data: bytes) -> bytes:
         model = onnx.load_model_from_string(data)
     except Exception as error:  # protobuf's and onnx's errors share no base class
         raise InputError(f"not a valid ONNX file ({error}); export it again") from None
+    require_one_file(model.graph)
     if any(entry.key == METADATA_KEY for entry in model.metadata_props):
         return data
-    if any(tensor.data_location == tensor.EXTERNAL for tensor in model.graph.initializer):
-        raise InputError(
-            "its weights are in a second file; join the two with `covey policy import`"
-        )
     return to_onnx(_convert(model, _USUAL_HZ)[0])
 
 

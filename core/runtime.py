@@ -1,5 +1,6 @@
 """Run a policy's ONNX file. The control loop imports this, so it needs neither torch nor Flower."""
 
+import os
 from typing import Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from covey.core.values import Array, Value, sha256
 INPUT = "observation"
 OUTPUT = "action"
 METADATA_KEY = "covey"
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class PolicyHeader(Value):
@@ -32,8 +34,11 @@ def session_options(threads: int = 1) -> onnxruntime.SessionOptions:
 
 
 def open_session(onnx: bytes) -> onnxruntime.InferenceSession:
+    """A policy is one file. Weights that it names elsewhere could be any file of this machine."""
+    options = session_options()
+    options.add_session_config_entry(_WEIGHTS_FOLDER, os.devnull)
     try:
-        return onnxruntime.InferenceSession(onnx, session_options(), ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(onnx, options, ["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors share no base class
         raise InputError(f"the policy is not a valid ONNX file: {error}") from None
 

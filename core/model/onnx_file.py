@@ -100,11 +100,24 @@ def from_onnx(data: bytes) -> Policy:
     if not isinstance(header.architecture, MlpSpec):
         raise InputError("a policy from a factory cannot be read back; name the factory instead")
     graph = onnx.load_model_from_string(data).graph
+    require_one_file(graph)
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     weights, action_range = _weights(header.architecture, constants), None
     if _LOW in constants:
         action_range = Range(low=constants[_LOW].tolist(), high=constants[_HIGH].tolist())
     return Policy(header.contract, header.architecture, weights, action_range)
+
+
+def require_one_file(graph: onnx.GraphProto) -> None:
+    """Refuse weights that are kept elsewhere, which onnx would read from the working directory."""
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for attribute in attributes:
+        require_one_file(attribute.g)
+    tensors = *graph.initializer, *(attribute.t for attribute in attributes)
+    if any(tensor.data_location == tensor.EXTERNAL for tensor in tensors):
+        raise InputError(
+            "its weights are in a second file; join the two with `covey policy import`"
+        )
 
 
 def read_policy(path: Path) -> Policy:

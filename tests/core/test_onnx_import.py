@@ -1,6 +1,7 @@
 from contextlib import suppress
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +11,7 @@ from torch import nn
 from covey.core.errors import InputError, RefusedError
 from covey.core.model.mlp import Mlp
 from covey.core.model.onnx_file import read_policy
-from covey.core.onnx_import import import_policy
+from covey.core.onnx_import import import_if_raw, import_policy
 from covey.core.runtime import open_session
 from tests.support import TRUTH, toy_policy
 
@@ -113,3 +114,12 @@ def test_mujoco_playgrounds_policies_train_as_they_run(data, tmp_path, name, siz
     np.testing.assert_allclose(
         Mlp(policy.architecture, policy.weights).act(seen), theirs, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("read", [open_session, import_if_raw])
+def test_a_policy_cannot_name_a_file_in_the_working_directory(read, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = onnx.load_model_from_string(toy_policy())
+    onnx.save(model, "policy.onnx", save_as_external_data=True, location="key", size_threshold=0)
+    with pytest.raises(InputError, match=r"second file|External data path"):
+        read((tmp_path / "policy.onnx").read_bytes())
