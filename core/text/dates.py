@@ -74,6 +74,8 @@ def read(
     if not readings or readings[0][0].year not in _YEARS:
         raise InputError(f"{quoted} is not a whole date; write YYYY-MM-DD")
     start, has_time = readings[0]
+    if start.tzinfo and not has_time:  # the end of 25/03/2030-10:00 may be an hour or a zone
+        raise InputError(f"{quoted} has a zone and no time; write YYYY-MM-DD, or YYYY-MM-DD HH:MM")
     if has_time and not (start.tzinfo or local):
         raise InputError(f"{quoted} has no time zone; add Z, or one such as +01:00")
     start = start.replace(tzinfo=start.tzinfo or local or UTC)

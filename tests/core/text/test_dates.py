@@ -86,6 +86,12 @@ def test_the_slow_parser_reads_a_day_once_however_many_times_it_has(spelling):
     assert dates._parse_cached.cache_info().misses - before <= 4
 
 
+@pytest.mark.parametrize("text", ["25/03/2029-10:00", "2029-03-25 +01:00"])
+def test_what_follows_a_day_does_not_move_it_into_another_zone(text):
+    with pytest.raises(InputError, match="has a zone and no time"):
+        dates.read_day(text, "--received")
+
+
 def test_a_year_of_two_digits_is_in_this_century():
     assert [dates.read(text).start.year for text in ("1/1/00", "31/12/99")] == [2000, 2099]
 
