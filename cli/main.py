@@ -211,7 +211,8 @@ def main() -> None:
     except InputError as error:
         for fault in error.faults:
             notify("error", fault)
-        notify("error", "nothing was imported; correct the lines above" if error.faults else error)
+        summary = InputError("nothing was imported; correct the lines above", error.remedy)
+        notify("error", summary if error.faults else error)
         sys.exit(2)
     except OSError as error:
         notify("error", f"{error.filename}: {error.strerror}" if error.filename else error)

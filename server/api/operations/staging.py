@@ -71,7 +71,7 @@ class Approved(Step):
 
 
 class Rollback(RolloutAction):
-    version: Annotated[Id | None, Argument("DecidedBy default, the latest rollout's.")] = None
+    version: Annotated[Id | None, Argument("By default, the latest rollout's.")] = None
     sites: Sites = ()
 
 

@@ -58,6 +58,7 @@ def test_consent_and_requests_are_the_same_through_a_server(embedded, covey, run
     for line, text in {
         "consent import sheet.csv": "error: sheet.csv line 2: ",
         "consent import sheet.csv --dry-run --dates mdy --ignore age": "warning: there is no",
+        "consent import sheet.csv --dry-run": "lines above; see also --dates, --timezone",
         "consent notice show v1": "We train.",
         "consent show owner-0 --at 2030-01-01": "agrees to: nothing",
         "erasure list": "completed",
