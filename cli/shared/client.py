@@ -4,7 +4,6 @@ import json
 import os
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import click
@@ -12,6 +11,7 @@ import click
 from covey.cli.shared.output import print_line, progress_bars
 from covey.core.errors import InputError
 from covey.core.system.files import atomic_file, check, refuse_existing
+from covey.core.system.temporary import temporary_folder
 from covey.core.values import without_none
 from covey.server.api import paging
 from covey.server.api.caller import Caller
@@ -74,8 +74,8 @@ class ApiClient:
                 return result
         if self.as_json:
             request = request.model_copy(update={"format": "json"})
-        with TemporaryDirectory(dir=self.fleet.scratch if self.fleet else None) as folder:
-            result = self.run(operation, request, path := Path(folder, "file"))
+        with temporary_folder(self.folder if self.fleet else None) as folder:
+            result = self.run(operation, request, path := folder / "file")
             data = path.read_bytes()
         click.echo(f"{json.dumps(json.loads(data))}\n" if self.as_json else data, nl=False)
         return result
