@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from covey.compliance.ledger.log import Inclusion, Leaf, LedgerEntry
 from covey.compliance.ledger.verification import UNREADABLE, VerifiedLedger, verify
 from covey.core.errors import InputError, RefusedError, Remedy, prefixed
-from covey.core.system.files import parse
+from covey.core.system.files import InputFile, parse
 from covey.core.system.progress import Progress, silent
 from covey.core.transparency import merkle
 from covey.core.transparency.signed_tree_head import Checkpoint
@@ -76,7 +76,7 @@ def verify_export(
     return verify(entries, header.checkpoint, signer, earlier, progress)
 
 
-def read_checkpoint(path: Path, key: bytes) -> Checkpoint:
+def read_checkpoint(path: InputFile, key: bytes) -> Checkpoint:
     """From a checkpoint's own file, a robot's too, or from an earlier export or proof."""
     head = [line.decode(errors="replace") for line in islice(_lines(path), 64)]
     note = "\n".join([*head[:3], "", *head[3:], ""])
@@ -101,7 +101,7 @@ def _verify_proof(proof: Inclusion, key: bytes) -> VerifiedLedger:
     )
 
 
-def _lines(path: Path) -> Iterator[bytes]:
+def _lines(path: InputFile) -> Iterator[bytes]:
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
             if len(line) > MAX_LINE_BYTES:

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Literal
 
 from pydantic import AwareDatetime, ValidationError
@@ -22,6 +21,7 @@ from covey.compliance.consent.sheet_rows import ConsentAnswer, ConsentRows
 from covey.compliance.ledger.journal import EntryKind
 from covey.compliance.requests import spellings, subject_requests
 from covey.core.errors import InputError, Remedy, give
+from covey.core.system.files import InputFile, read_limited
 from covey.core.system.progress import Progress, silent
 from covey.core.text import dates, sheets
 from covey.core.text.names import folded
@@ -64,7 +64,7 @@ class FaultsError(InputError):
     """All that is wrong with a sheet, each with its line."""
 
     def __init__(
-        self, path: Path, faults: list[tuple[int, str]], remedy: Remedy | None = None
+        self, path: InputFile, faults: list[tuple[int, str]], remedy: Remedy | None = None
     ) -> None:
         self.faults = [f"{path} line {line}: {text}" for line, text in sorted(set(faults))]
         super().__init__("; ".join([*self.faults, "nothing was imported"]), remedy)
@@ -72,22 +72,21 @@ class FaultsError(InputError):
 
 def import_sheet(
     fleet: Fleet,
-    path: Path,
+    path: InputFile,
     options: ImportOptions = ImportOptions(),  # noqa: B008
     *,
     dry_run: bool = False,
-    name: str | None = None,
     progress: Progress = silent,
 ) -> ConsentImport:
     """Check a whole CSV or Excel sheet of consent decisions, and then enter them.
 
-    `options` say how to read it, and `name` is the file's own if `path` is a copy. Returns each
-    decision with its effect, and the warnings; `dry_run` returns them and enters nothing. Raises
-    `InputError`, with every fault and its line, before anything is entered.
+    `options` say how to read it. Returns each decision with its effect, and the warnings; `dry_run`
+    returns them and enters nothing. Raises `InputError`, with every fault and its line, before
+    anything is entered.
 
         import_sheet(fleet, Path("consent.csv"), dry_run=True).changes
     """
-    reading = _read(path, options, name or path.name)
+    reading = _read(path, options)
     answers = _checked(fleet, path, reading, options)
     planner = ImportPlanner(answers, reading.warnings)
     batches = [answers[i : i + _BATCH_SIZE] for i in range(0, len(answers), _BATCH_SIZE)]
@@ -97,7 +96,7 @@ def import_sheet(
                 planner.decide(connection, fleet.clock.now(), batch, _erasing(connection))
     else:
         make_keys(fleet, (answer.subject for answer in answers))
-        with _importing(fleet, sha256(path.read_bytes())):
+        with _importing(fleet, sha256(read_limited(path, sheets.MAX_BYTES))):
             for batch in batches:
                 with fleet.transaction() as ledger:
                     erasing = _erasing(ledger.connection)
@@ -149,8 +148,8 @@ def _erasing(connection: Connection) -> set[str]:
     return {request.subject for request in active if request.is_own_erasure}
 
 
-def _read(path: Path, options: ImportOptions, name: str) -> ConsentRows:
-    local, ignored = dates.zone(options.timezone), Ignored(options.ignore)
+def _read(path: InputFile, options: ImportOptions) -> ConsentRows:
+    name, local, ignored = path.name, dates.zone(options.timezone), Ignored(options.ignore)
     sheet = sheets.read(
         path,
         sheet_layout.is_header,
@@ -172,7 +171,7 @@ def _read(path: Path, options: ImportOptions, name: str) -> ConsentRows:
 
 
 def _checked(
-    fleet: Fleet, path: Path, reading: ConsentRows, options: ImportOptions
+    fleet: Fleet, path: InputFile, reading: ConsentRows, options: ImportOptions
 ) -> list[ConsentAnswer]:
     """The answers, in the order in which to enter them. Raises `FaultsError`."""
     faults, now = list(reading.faults), fleet.clock.now()

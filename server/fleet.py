@@ -26,6 +26,7 @@ from covey.core.protocol import tls
 from covey.core.system import processes
 from covey.core.system.clock import Clock, SystemClock
 from covey.core.system.files import (
+    InputFile,
     atomic_file,
     claim_folder,
     empty_folder,
@@ -232,7 +233,7 @@ class Fleet:
         return list(connection.scalars(select(public_episodes.c.subjects)))
 
     def verify_ledger(
-        self, checkpoint: Path | None = None, progress: Progress = silent
+        self, checkpoint: InputFile | None = None, progress: Progress = silent
     ) -> VerifiedLedger:
         """Check the ledger's signatures and hashes, and that the consent records agree with it.
 

@@ -4,12 +4,12 @@ import csv
 import io
 from collections.abc import Collection
 from datetime import datetime
-from pathlib import Path
 
 from covey.compliance.requests import spellings
 from covey.core.errors import InputError, prefixed
 from covey.core.protocol import tls
 from covey.core.protocol.token import Token
+from covey.core.system.files import InputFile
 from covey.core.text import sheets
 from covey.core.text.names import folded
 from covey.core.values import Value
@@ -44,7 +44,7 @@ class Invitations(Value):
 
 def invite(
     fleet: Fleet,
-    path: Path,
+    path: InputFile,
     *,
     hours: float = 24.0,
     ignore: Collection[str] = (),

@@ -7,11 +7,11 @@ import re
 import shutil
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, Literal, Protocol, TypeVar
 
 import tomli_w
 from pydantic import BaseModel, ValidationError
@@ -26,6 +26,15 @@ MAX_TOML_BYTES = 2**20
 _FROM_HOME = re.compile(r"~[\w.-]*/")
 
 _syncing = ContextVar("syncing", default=True)
+
+
+class InputFile(Protocol):
+    """A file that a user gives: a `Path`, or an upload. Errors call it by its `str`."""
+
+    @property
+    def name(self) -> str: ...
+
+    def open(self, mode: Literal["rb"], /) -> AbstractContextManager[BinaryIO]: ...
 
 
 @contextmanager
@@ -202,7 +211,7 @@ def check(kind: type[M], fields: object, source: object) -> M:
         raise _unreadable(error, source) from None
 
 
-def read_limited(path: Path, most_bytes: int, remedy: str = "is it the right file?") -> bytes:
+def read_limited(path: InputFile, most_bytes: int, remedy: str = "is it the right file?") -> bytes:
     """Read a user's file. Raises `InputError` if it is too large, without reading the rest."""
     with path.open("rb") as file:
         data = file.read(most_bytes + 1)

@@ -3,7 +3,6 @@
 import csv
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from pathlib import Path
 from typing import TypeAlias
 
 from covey.core.errors import InputError
@@ -42,7 +41,7 @@ def detect_separator(lines: list[str], typical: str) -> str:
     return dialect.delimiter if dialect and dialect.delimiter else candidates[0]
 
 
-def rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
+def rows(path: object, lines: Iterable[str], separator: str) -> Iterator[Row]:
     """The rows that are not empty, with no spaces around their cells. `path` is for errors."""
     if separator == " ":
         lines = map(str.strip, lines)

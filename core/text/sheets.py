@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from datetime import datetime, time
-from pathlib import Path
 from typing import Any
 
 from covey.core.errors import InputError, give
-from covey.core.system.files import read_limited
+from covey.core.system.files import InputFile, read_limited
 from covey.core.text import delimited
 from covey.core.text.delimited import Row
 
@@ -51,7 +50,7 @@ class _Table:
 
 
 def read(
-    path: Path,
+    path: InputFile,
     is_header: Callable[[list[str]], bool],
     wanted: str,
     *,
@@ -108,7 +107,7 @@ def _top(table: _Table) -> list[list[str]]:
     return [row for _, row in table.rows[:_HEADER_WITHIN]]
 
 
-def _text_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> list[Row]:
+def _text_rows(path: InputFile, text: str, is_header: Callable[[list[str]], bool]) -> list[Row]:
     lines = io.StringIO(text, newline=None).readlines()
     top = lines[:_HEADER_WITHIN]
     for separator in delimited.SEPARATORS:  # the header decides, for a cell may hold any of them
@@ -120,7 +119,7 @@ def _text_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) ->
     return list(delimited.rows(path, lines, separator))
 
 
-def _text(path: Path, data: bytes, encoding: str | None, notes: list[str]) -> str:
+def _text(path: InputFile, data: bytes, encoding: str | None, notes: list[str]) -> str:
     codec = encoding or delimited.detect_encoding(data)
     if codec == "cp1252" and not encoding:
         notes.append("it is not UTF-8, and was read as cp1252; name its encoding if that is wrong")
@@ -136,7 +135,7 @@ def _text(path: Path, data: bytes, encoding: str | None, notes: list[str]) -> st
     )
 
 
-def _worksheets(path: Path, data: bytes, name: str | None) -> dict[str, _Table]:
+def _worksheets(path: InputFile, data: bytes, name: str | None) -> dict[str, _Table]:
     from openpyxl import load_workbook
 
     try:
@@ -169,7 +168,7 @@ def _worksheets(path: Path, data: bytes, name: str | None) -> dict[str, _Table]:
 
 
 def _table(
-    path: Path, archive: zipfile.ZipFile, values: Any, formulas: Any, chosen: str | None
+    path: InputFile, archive: zipfile.ZipFile, values: Any, formulas: Any, chosen: str | None
 ) -> _Table:
     """A read-only worksheet has no merged cells or comments, so they are looked up in its XML."""
     part, marks = values._worksheet_path, dict[int, str]()
@@ -191,7 +190,7 @@ def _table(
     )
 
 
-def _rows(path: Path, values: Any, formulas: Any, marks: dict[int, str]) -> Iterator[Row]:
+def _rows(path: InputFile, values: Any, formulas: Any, marks: dict[int, str]) -> Iterator[Row]:
     values.reset_dimensions()  # some programs state too few rows
     formulas.reset_dimensions()
     cells = 0

@@ -4,16 +4,13 @@ A field may be text, a number, a flag, a choice, a `date`, a tuple of these, a `
 as `since` and `until`) or an `Upload`. With any other field, the command has to be written by hand.
 """
 
-import re
-import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import date, datetime
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import NoneType, UnionType
-from typing import Annotated, Any, BinaryIO, Union, get_args, get_origin
+from typing import Annotated, Any, BinaryIO, Literal, Union, get_args, get_origin
 
 from pydantic import AfterValidator, AwareDatetime, Field, GetJsonSchemaHandler
 from pydantic.fields import FieldInfo
@@ -21,12 +18,10 @@ from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import CoreSchema, core_schema
 
 from covey.core.data.periods import read_period
-from covey.core.errors import CoveyError, InputError
 from covey.core.protocol.gateway import Period
 from covey.core.text import dates
 from covey.core.values import Value
 from covey.server.access.roles import Scope
-from covey.server.fleet import Fleet
 
 MAX_REQUEST_BYTES = 64 * 2**20  # over HTTP, with all its files
 
@@ -66,24 +61,15 @@ class Upload:
     name: str
     source: Path | BinaryIO
 
-    @contextmanager
-    def saved(self, fleet: Fleet) -> Iterator[Path]:
-        """As a path, for as long as it is read. Errors call it by the name that it came with."""
+    def __str__(self) -> str:
+        return str(self.source) if isinstance(self.source, Path) else self.name
+
+    def open(self, mode: Literal["rb"], /) -> AbstractContextManager[BinaryIO]:
+        """Read it from its start."""
         if isinstance(self.source, Path):
-            yield self.source
-            return
-        suffix = re.search(r"\.[A-Za-z0-9]{1,8}\Z", self.name)
-        with TemporaryDirectory(dir=fleet.scratch) as folder:
-            path = Path(folder, f"upload{suffix[0] if suffix else ''}")
-            with path.open("wb") as file:
-                shutil.copyfileobj(self.source, file)
-            try:
-                yield path
-            except CoveyError as error:
-                error.cause = error.cause.replace(str(path), self.name)
-                if isinstance(error, InputError):
-                    error.faults = [fault.replace(str(path), self.name) for fault in error.faults]
-                raise
+            return self.source.open(mode)
+        self.source.seek(0)
+        return nullcontext(self.source)  # the web framework closes it
 
     @classmethod
     def of(cls, given: Any) -> "Upload":

@@ -17,6 +17,7 @@ from covey.compliance import exports
 from covey.compliance.ledger.verification import VerifiedLedger
 from covey.compliance.reports import audit
 from covey.core.errors import InputError, RefusedError
+from covey.core.system.files import InputFile
 from covey.core.system.progress import Progress
 from covey.core.values import Value
 from covey.server.fleet import Fleet
@@ -58,7 +59,7 @@ class ReportTasks:
         return Path(folder.name, job.file)
 
     def start(
-        self, fleet: Fleet, task: Task, by: str, checkpoint: Path | None = None
+        self, fleet: Fleet, task: Task, by: str, checkpoint: InputFile | None = None
     ) -> ReportTask:
         if checkpoint and task != "verify":
             raise InputError("an earlier checkpoint serves only to verify the ledger")
@@ -74,7 +75,8 @@ class ReportTasks:
                 earlier[1].cleanup()
             folder = TemporaryDirectory(dir=fleet.scratch)
             if checkpoint:
-                shutil.copyfile(checkpoint, Path(folder.name, _EARLIER))
+                with checkpoint.open("rb") as given, Path(folder.name, _EARLIER).open("wb") as copy:
+                    shutil.copyfileobj(given, copy)
             self._last[task] = job, folder
         threading.Thread(target=self._follow, args=(fleet.path, job, folder), daemon=True).start()
         return job

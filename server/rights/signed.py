@@ -10,7 +10,7 @@ from pydantic import Field
 from covey.core.errors import InputError, RefusedError
 from covey.core.pages import templates
 from covey.core.protocol.identity import sign, verify
-from covey.core.system.files import parse, read_limited
+from covey.core.system.files import InputFile, parse, read_limited
 from covey.core.values import Digest, Value
 from covey.server.fleet import Fleet
 from covey.server.rights.certificates import ErasureCertificate
@@ -51,7 +51,7 @@ def as_file(fleet: Fleet, certificate: ErasureCertificate, format: str) -> bytes
     return as_json(fleet, certificate).model_dump_json(indent=2).encode() + b"\n"
 
 
-def verify_file(path: Path, key: str) -> None:
+def verify_file(path: InputFile, key: str) -> None:
     """`key` is the ledger's public key in hex, from a source that you trust."""
     if not re.fullmatch("[0-9a-f]{64}", key := key.strip().lower()):
         raise InputError("--key takes 64 hex digits; `covey ledger verify` prints the fleet's")

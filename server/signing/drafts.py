@@ -14,7 +14,7 @@ from covey.core.errors import InputError, RefusedError, see
 from covey.core.protocol import tls
 from covey.core.release_file import fingerprint, require_pinned
 from covey.core.release_file.bundle import REVOKED
-from covey.core.system.files import parse, write_atomically
+from covey.core.system.files import InputFile, parse, write_atomically
 from covey.core.values import Value, sha256
 from covey.server.signing.keys import Keyring, Unlocked, has_correct_id
 
@@ -132,7 +132,7 @@ def unlock_for(draft: Draft, keys: Keyring) -> Unlocked:
     return unlocked
 
 
-def read(path: Path) -> Draft:
+def read(path: InputFile) -> Draft:
     with path.open("rb") as file:
         return parse(Draft, file.read(MAX_BYTES), path)
 

@@ -160,15 +160,7 @@ def add_notice(caller: Caller, request: NoticeText) -> Notice:
 )
 def import_consent(caller: Caller, request: SheetUpload) -> ConsentImport:
     """Enter the decisions of a spreadsheet, if all of it is understood. It is safe to run twice."""
-    options, name = ImportOptions.model_validate(request, from_attributes=True), request.file.name
-    with request.file.saved(caller.fleet) as path:
-        imported = consent_import.import_sheet(
-            caller.fleet,
-            path,
-            options,
-            dry_run=request.dry_run,
-            name=name,
-            progress=caller.progress,
-        )
-    warnings = tuple(warning.replace(str(path), name) for warning in imported.warnings)
-    return imported.model_copy(update={"warnings": warnings})
+    options = ImportOptions.model_validate(request, from_attributes=True)
+    return consent_import.import_sheet(
+        caller.fleet, request.file, options, dry_run=request.dry_run, progress=caller.progress
+    )

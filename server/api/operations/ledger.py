@@ -1,6 +1,5 @@
 """Ledger and reports. Browse and verify the ledger, and take reports for authorities."""
 
-from contextlib import nullcontext
 from typing import Annotated, Literal
 
 from pydantic import Field, RootModel
@@ -105,8 +104,7 @@ def prove_entry(caller: Caller, request: ProofQuery) -> Inclusion:
 @operation("POST", "/ledger/verify", Scope.SUBJECTS_WRITE, slow=True)
 def verify_ledger(caller: Caller, request: VerifyRequest) -> VerifiedLedger:
     """Check every entry against the signed checkpoint."""
-    with request.checkpoint.saved(caller.fleet) if request.checkpoint else nullcontext() as path:
-        return caller.fleet.verify_ledger(path, caller.progress)
+    return caller.fleet.verify_ledger(request.checkpoint, caller.progress)
 
 
 @operation(
@@ -145,8 +143,8 @@ def list_ledger_jobs(caller: Caller, _request: Value) -> LedgerTasks:
 @operation("POST", "/ledger/jobs", Scope.SUBJECTS_WRITE, form=Form("/ledger"))
 def start_ledger_job(caller: Caller, request: TaskRequest) -> ReportTask:
     """Begin to verify the ledger, to export it or to make an audit pack."""
-    with request.checkpoint.saved(caller.fleet) if request.checkpoint else nullcontext() as path:
-        return _tasks(caller).start(caller.fleet, request.task, caller.person_or_login(None), path)
+    by = caller.person_or_login(None)
+    return _tasks(caller).start(caller.fleet, request.task, by, request.checkpoint)
 
 
 @operation("GET", "/ledger/file", Scope.LEDGER_READ, gives_file=True)

@@ -141,5 +141,4 @@ def export_draft(caller: Caller, request: Value) -> DraftStatus:
 @operation("POST", "/releases/submit", Scope.ROLLOUT_WRITE, command=CliCommand("release submit"))
 def submit_draft(caller: Caller, request: SignedDraft) -> DraftStatus:
     """Take the signatures from a draft that was signed elsewhere. The rest of it has no effect."""
-    with request.file.saved(caller.fleet) as path:
-        return ceremony.submit(caller.fleet, drafts.read(path))
+    return ceremony.submit(caller.fleet, drafts.read(request.file))

@@ -236,8 +236,7 @@ def issue_certificate(caller: Caller, request: CertificateQuery) -> IssuedCertif
 )
 def check_certificate(caller: Caller, request: CertificateUpload) -> CertificateSigner:
     """Check that this fleet signed a certificate, and that it is unchanged."""
-    with request.file.saved(caller.fleet) as path:
-        signed.verify_file(path, key := caller.fleet.public_key("ledger").hex())
+    signed.verify_file(request.file, key := caller.fleet.public_key("ledger").hex())
     return CertificateSigner(key=key)
 
 

@@ -122,8 +122,8 @@ def invite(caller: Caller, request: InviteRequest) -> IssuedToken:
 @operation("POST", "/robots/import", Scope.ROBOTS_WRITE, form=Form(template="invited_many.html"))
 def import_robots(caller: Caller, request: InvitationSheet) -> Invitations:
     """Invite the robots of a CSV or xlsx file, all or none."""
-    with request.file.saved(caller.fleet) as path:
-        return invitation_import.invite(caller.fleet, path, **request.model_dump(exclude={"file"}))
+    options = request.model_dump(exclude={"file"})
+    return invitation_import.invite(caller.fleet, request.file, **options)
 
 
 @operation(

@@ -47,8 +47,8 @@ class Copied(Value):
 def copy(caller: Caller, request: Copying) -> Copied:
     if not request.words:
         raise InputError("nothing to add", give("give {}", "words", advice="type a word"))
-    with request.file.saved(caller.fleet) as path:
-        text = " ".join([path.read_text(), *request.words])
+    with request.file.open("rb") as file:
+        text = " ".join([file.read().decode(), *request.words])
     return Copied(size=caller.output("copy.txt").write_text(text))
 
 
