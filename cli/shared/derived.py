@@ -163,14 +163,14 @@ def _command(
     def command(context: typer.Context, **given: Any) -> None:
         client = ApiClient(given["fleet"], chosen_server(context), given["as_json"])
         values = {parameter.name: given.get(parameter.name) for parameter in declared}
+        flags = {param.name: param.opts[0] for param in context.command.params}
         for key, model in models.items():
-            values[key] = check(model, read_fields(model, given), "the options")
+            values[key] = check(model, read_fields(model, given, flags.__getitem__), "the options")
         try:
             function(client, **values)
         except CoveyError as error:
             if error.remedy and error.remedy.kind == "parameter":
-                flags = {param.name: param.opts[0].lstrip("-") for param in context.command.params}
-                names = tuple(flags.get(name, name) for name in error.remedy.names)
+                names = tuple(flags.get(name, name).lstrip("-") for name in error.remedy.names)
                 error.remedy = replace(error.remedy, names=names)
             raise
 

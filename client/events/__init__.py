@@ -1,4 +1,7 @@
-"""Search a log for events, a stretch at a time, and merge those that overlap."""
+"""Search a log for events, a stretch at a time, and merge those that overlap.
+
+Start at `find`. `detectors` has the built-in kinds of event.
+"""
 
 import math
 from bisect import bisect_left

@@ -1,1 +1,1 @@
-"""The way to the server: `remote` is the connection, and `outbox` holds what waits to be sent."""
+"""The way to the server. Start at `remote`, the connection. `outbox` holds what waits to go."""

@@ -1,6 +1,6 @@
 '''Each operation on a fleet, declared once. Its route, form and command are derived from that.
 
-To add one, write this in a module of `operations/`:
+To add one, write it in the module of `operations/` that has its group's other commands:
 
     class HoldRenewal(Value):
         id: Annotated[Name, Argument(metavar="HOLD")]

@@ -135,8 +135,10 @@ def parameters_of(model: type[Value]) -> Iterator[RequestField]:
         yield RequestField(name, kind, many, field)
 
 
-def read_fields(model: type[Value], entered: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a model, from what a person typed into a form or a command."""
+def read_fields(
+    model: type[Value], entered: Mapping[str, Any], spell: Callable[[str], str] = str
+) -> dict[str, Any]:
+    """The fields of a model, from what a person typed. `spell` names a field as they know it."""
     fields: dict[str, Any] = {}
     for parameter in parameters_of(model):
         value = entered.get(parameter.name)
@@ -145,7 +147,7 @@ def read_fields(model: type[Value], entered: Mapping[str, Any]) -> dict[str, Any
         elif parameter.option.read and isinstance(value, str):
             value = parameter.option.read(value)
         elif parameter.kind is date and value is not None:
-            value = dates.read_day(value, parameter.name)
+            value = dates.read_day(value, spell(parameter.name))
         elif parameter.many and isinstance(value, str):
             value = lines(value)
         if value is not None:

@@ -1,4 +1,4 @@
-"""Back up a fleet into one ZIP file, and restore it.
+"""Back up a fleet into one ZIP file, and restore it. Start with `backup` and `restore`.
 
 Every member is encrypted under a key in the vault, which is no part of the backup. Personal rows
 and clips are encrypted once more, under the keys that erasure destroys.

@@ -1,7 +1,7 @@
 """Validate a policy against the one in production, and keep the verdict and its dossier.
 
 The verdict is kept for good. The dossier and its salt go with any clip that took part, and a copy
-without the part from clips remains.
+without the part from clips remains. Start with `validate`.
 """
 
 import secrets

@@ -9,7 +9,7 @@
 
 from typing import Literal, TypeAlias
 
-from covey.core.errors import InputError, give
+from covey.core.errors import InputError, give, see
 
 Dismissal: TypeAlias = Literal["revoked", "retired"]
 Lapse: TypeAlias = Literal["invitation withdrawn", "invitation expired"]
@@ -49,7 +49,7 @@ _NEW_KEYS = give(
     "invite it with {} to give it new keys", "again", advice="its page can invite it again"
 )
 _OBJECTIONS: dict[State, str] = {
-    "unknown": "no robot is named {robot!r}; check the spelling",
+    "unknown": "no robot is named {robot!r}",
     "invited": "{robot} has not enrolled yet; invite it anew, or withdraw its invitation",
     "invitation withdrawn": "{robot} never enrolled, and its invitation was withdrawn",
     "invitation expired": "{robot} never enrolled, and its invitation has expired",
@@ -64,5 +64,7 @@ def after(robot: str, state: State, step: Step) -> State:
     """Give the state that a step leads to, or raise `InputError` if the state forbids it."""
     if step not in _NEXT[state]:
         remedy = _NEW_KEYS if "invite again" in _NEXT[state] else None
+        if state == "unknown":
+            remedy = see("fleet list", "check the spelling")
         raise InputError(_OBJECTIONS[state].format(robot=robot), remedy)
     return _NEXT[state][step]

@@ -100,7 +100,7 @@ def _run_scheduler(fleet: Fleet, stop: threading.Event) -> None:
             try:
                 task(fleet)
             except Exception:  # one task that fails must not stop erasure
-                _log.exception("a task failed", extra=service_log.facts(chore=task.__name__))
+                _log.exception("a task failed", extra=service_log.facts(task=task.__name__))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""fleet.toml."""
+"""The settings in fleet.toml. Start with `FleetSettings`."""
 
 from pathlib import Path
 from typing import Literal, Self

@@ -1,1 +1,4 @@
-"""Every operation, by area. The first sentence of a module names its area in the reference."""
+"""Every operation, by area. Start with `holds`, a short module with commands and forms.
+
+The first sentence of a module names its area in the reference.
+"""

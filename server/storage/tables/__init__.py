@@ -1,1 +1,4 @@
-"""The fleet's tables. A change here needs a migration, and each says what erasure does to it."""
+"""The fleet's tables, each with what erasure does to it. Start with `robots`.
+
+A change here needs a migration.
+"""

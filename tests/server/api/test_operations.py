@@ -118,6 +118,7 @@ def test_holds_work_through_a_server_and_their_remedies_survive_it(embedded, cov
             place: "give --subject, --site or --robot\n",
             f"{place} --robot robot-0 --since 2030-01-01T12:00": "time zone",
             "hold release 0 --reason over": "see `covey hold list`",
+            "erasure note 0 replied post --on soon": "error: --on: 'soon'",
             "hold list --search CLAIM": hold["id"],
         }.items():
             assert covey(line) == covey(line, "--fleet", embedded.fleet.path)

@@ -279,8 +279,8 @@ def test_the_server_examines_new_clips_unasked(embedded):
     embedded.work(robot, 1, fall_at=30)
     embedded.sync()
     assert [clip.finding for clip in data_engine.usable_clips(embedded.fleet)] == [None]
-    for chore in scheduler.ALL:
-        chore(embedded.fleet)
+    for task in scheduler.ALL:
+        task(embedded.fleet)
     assert "failure" in data_engine.usable_clips(embedded.fleet)[0].finding.tags
 
 
