@@ -262,7 +262,8 @@ def placement_of(
     models = fleet.settings.hardware
     if not (subjects or known):
         raise InputError(
-            "name the person or household whose data the robot holds", give("give {}", "subjects")
+            "name the person or household whose data the robot holds",
+            give("give {}", "subjects", advice="enter at least one subject"),
         )
     if hardware not in (*models, None) or (len(models) > 1 and not (hardware or known)):
         raise InputError(

@@ -131,7 +131,7 @@ def _text(path: InputFile, data: bytes, encoding: str | None, notes: list[str]) 
     except LookupError:
         raise InputError(f"{codec!r} is not an encoding; write one such as cp1250") from None
     raise InputError(
-        f"{path}: not CSV or xlsx", give("save it as CSV UTF-8, or give {}", "encoding")
+        f"{path}: not CSV or xlsx", give("save it as CSV UTF-8, or name its {}", "encoding")
     )
 
 

@@ -143,7 +143,8 @@ def read_fields(
     for parameter in parameters_of(model):
         value = entered.get(parameter.name)
         if parameter.kind is Period:
-            value = read_period(entered.get("since"), entered.get("until"), entered.get("zone"))
+            since, until = entered.get("since"), entered.get("until")
+            value = read_period(since, until, entered.get("zone"), spell)
         elif parameter.option.read and isinstance(value, str):
             value = parameter.option.read(value)
         elif parameter.kind is date and value is not None:

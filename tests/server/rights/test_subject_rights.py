@@ -182,7 +182,7 @@ def test_any_text_for_a_time_is_read_or_named(text):
     try:
         assert read_period(text, None).since.tzinfo
     except InputError as error:
-        assert "since: " in str(error)
+        assert "--since: " in str(error)
 
 
 def test_the_officers_commands(embedded, tmp_path, monkeypatch):
