@@ -64,7 +64,9 @@ def peer(log: Path) -> dict[str, float]:
             states: list[tuple[int, Any]] = [
                 (time_ns, reader.deserialize(data, _KIND)) for _, time_ns, data in reader.messages()
             ]
-        rows = np.array([[at, *it.position, *it.velocity, *it.effort] for at, it in states])
+        rows = np.array(
+            [[at, *state.position, *state.velocity, *state.effort] for at, state in states]
+        )
     rows = rows[rows[:, 0].argsort()]
     columns = {str(at): column.astype("f4" if at else "f8") for at, column in enumerate(rows.T)}
     pq.write_table(pa.table(columns), log.with_suffix(".parquet"))

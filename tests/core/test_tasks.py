@@ -42,7 +42,8 @@ def test_awr_moves_away_from_what_led_to_takeovers_without_the_operators_actions
 
 
 def test_awr_learns_nothing_from_an_episode_without_trouble():
-    calm = replace(each := exploring(0), channels=each.channels | {OPERATOR: np.zeros((50, 1))})
+    explored = exploring(0)
+    calm = replace(explored, channels=explored.channels | {OPERATOR: np.zeros((50, 1))})
     assert len(AdvantageWeighted().examples(calm).inputs) == 0
 
 
