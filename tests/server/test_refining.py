@@ -36,7 +36,7 @@ def icy(tmp_path):
         fleet = VirtualFleet(tmp_path / "fleet", 1, world=0, seed=0, episodes=1)
         fleet.grant(fleet.robots[0], Purpose.TRAIN, Purpose.CLIPS)
         fleet.sync()
-        fleet.work_a_day(fleet.robots, 3)
+        fleet.work_a_day(3)
         yield fleet
     fleet.server.database.close()
 
@@ -92,14 +92,14 @@ def test_a_withdrawal_during_refinement_leaves_no_candidate(icy):
 def test_a_clip_that_replay_cannot_match_is_flagged_and_teaches_nothing(icy):
     (robot,) = icy.robots
     data_engine.fit_new_clips(icy.server)
-    sound = refinement.clip_scenarios(icy.server).keys()
-    assert {clip.ground for clip in sound} == {("low friction",)}
+    reproduced = refinement.clip_scenarios(icy.server).keys()
+    assert {clip.ground for clip in reproduced} == {("low friction",)}
     icy.sites[robot.name] = replace(icy.sites[robot.name], conditions={"weak_leg_strength": 0.05})
-    icy.work_a_day([robot], 1)
+    icy.work_a_day(1)
     assert data_engine.fit_new_clips(icy.server)
     assert {clip.flag for clip in catalogue.listed(icy.server).clips} == {None, "unmatched"}
     assert {clip.id for clip in refinement.clip_scenarios(icy.server)} == {
-        clip.id for clip in sound
+        clip.id for clip in reproduced
     }
 
 
