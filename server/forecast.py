@@ -9,7 +9,6 @@ from statistics import fmean, median
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.spend import Composed, Spend
 from covey.core.system.files import check, load_toml
-from covey.core.text.names import among
 from covey.core.values import Value
 from covey.privacy.dp.composition import compose, cost
 from covey.privacy.dp.plan import LARGEST_EPSILON, SMALLEST_COHORT, Guarantee, Plan
@@ -17,7 +16,6 @@ from covey.server import runs
 from covey.server.fleet import Fleet
 from covey.server.lineage import Ancestry
 from covey.server.robots import presence, roster, versions
-from covey.server.robots.selection import Selection
 from covey.server.runs import Run, accountant, defaults
 from covey.server.runs.execution import submit
 from covey.server.staging import production, reports
@@ -104,7 +102,7 @@ def forecast(
 
         forecast(fleet, read_run(Path("run.toml"))).privacy
     """
-    check_selection(fleet, run.select)
+    roster.check_selection(fleet, run.select)
     run = defaults.for_fleet(fleet, run)
     estimate, plan = forecast_cohort(fleet, run, run.plan, without)
     too_small, warnings = estimate.too_small, list(estimate.warnings)
@@ -143,7 +141,7 @@ def forecast_cohort(
         consenting = roster.consenting(connection, now, purpose, run.select)
         monitored = reports.monitored(connection, now)
     up_to_date = [job.name for job in versions.can_run_jobs(consenting)]
-    check_selection(fleet, run.select)
+    roster.check_selection(fleet, run.select)
     eligible = [robot for robot in up_to_date if robot not in without]
     selected = [robot for robot in everyone if robot.is_in(run.select)]
     isolated = sum(robot.isolated for robot in selected)
@@ -183,14 +181,6 @@ def forecast_cohort(
         budgets_known=len(tenths),
     )
     return estimate, plan
-
-
-def check_selection(fleet: Fleet, selection: Selection) -> None:
-    """A misspelt name must not pass for a part of the fleet with no robots."""
-    with fleet.reading() as connection:
-        sites = {robot.site for robot in roster.enrolled(connection)}
-    _check_names("site", [site for site in selection.sites if not among(site, sites)], sites)
-    _check_names("hardware model", selection.hardware, set(fleet.settings.hardware))
 
 
 def expected_hours(ready: Sequence[int], to_begin: int, quorum: int, work: float) -> float | None:
@@ -238,10 +228,3 @@ def _measured_round_s(fleet: Fleet) -> float | None:
         if gaps := [(later - first).total_seconds() for first, later in pairwise(times)]:
             return median(gaps)
     return None
-
-
-def _check_names(kind: str, given: Sequence[str], known: set[str]) -> None:
-    if unknown := sorted(set(given) - known):
-        raise InputError(
-            f"the fleet has no {kind} {unknown[0]!r}; it has: {', '.join(sorted(known)) or 'none'}"
-        )

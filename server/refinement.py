@@ -8,7 +8,7 @@ from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.policy.spec import Policy
 from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
-from covey.server import forecast, lineage, releases, runs
+from covey.server import lineage, releases, runs
 from covey.server import policies as policy_store
 from covey.server.clips import data_engine, inventory, recipients
 from covey.server.clips.curation import catalogue
@@ -114,7 +114,7 @@ def clip_scenarios(fleet: Fleet, wanted: ClipFilter = ANY) -> dict[RankedClip, C
 
 def _selection(fleet: Fleet, start: int | None, given: Selection) -> Selection:
     """Unless it is narrowed, it is for the robots of the run that it continues."""
-    forecast.check_selection(fleet, given)
+    roster.check_selection(fleet, given)
     return runs.find(fleet, start).selection if start is not None and given == EVERYONE else given
 
 

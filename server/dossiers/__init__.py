@@ -19,7 +19,6 @@ from covey.server import policies as policy_store
 from covey.server import releases
 from covey.server.clips import data_engine, encrypted_objects, inventory
 from covey.server.clips.encrypted_objects import ClipId
-from covey.server.dossiers import fleet_evidence
 from covey.server.fleet import Fleet
 from covey.server.releases.preparation import for_fleet
 from covey.server.robots import roster
@@ -87,6 +86,8 @@ def validate(
                 "this fleet has no simulator, so it takes no scenarios, episodes or back end; "
                 "leave them out, or set simulated_as in fleet.toml"
             )
+        from covey.server.dossiers import fleet_evidence  # which loads torch
+
         verdict, dossier = fleet_evidence.gather(fleet, candidate, selection, settings)
         return keep(fleet, candidate, verdict, dossier, selection=selection)
     robot = data_engine.simulated(fleet)

@@ -8,7 +8,6 @@ from covey.core.system.files import refuse_existing, write_atomically
 from covey.core.values import Value, sha256
 from covey.server.fleet import Fleet
 from covey.server.public import datasets, lineage, ranges
-from covey.strategies.first_policy import fit_first_policy
 
 
 class Refitted(Value):
@@ -24,6 +23,8 @@ def refit(fleet: Fleet, out: Path) -> Refitted:
 
         refit(fleet, Path("fresh.onnx")).policy_sha256
     """
+    from covey.strategies.first_policy import fit_first_policy  # which loads torch
+
     refuse_existing(out)
     episodes = datasets.usable(fleet).train
     if not episodes:

@@ -19,6 +19,7 @@ from covey.core.errors import InputError, see
 from covey.core.protocol.consent import Purpose
 from covey.core.text import names
 from covey.core.values import Label, Value
+from covey.server.fleet import Fleet
 from covey.server.robots.lifecycle import Dismissal, State
 from covey.server.robots.selection import EVERYONE, Selection
 from covey.server.storage.tables.robots import invitations
@@ -171,3 +172,18 @@ def _joined(robot: Sequence[Any], robot_ties: Sequence[Sequence[Any]]) -> Enroll
         protocol=protocol,
         dismissal=dismissal,
     )
+
+
+def check_selection(fleet: Fleet, selection: Selection) -> None:
+    """A misspelt name must not pass for a part of the fleet with no robots."""
+    with fleet.reading() as connection:
+        sites = {robot.site for robot in enrolled(connection)}
+    _check_names("site", [site for site in selection.sites if not names.among(site, sites)], sites)
+    _check_names("hardware model", selection.hardware, set(fleet.settings.hardware))
+
+
+def _check_names(kind: str, given: Sequence[str], known: set[str]) -> None:
+    if unknown := sorted(set(given) - known):
+        raise InputError(
+            f"the fleet has no {kind} {unknown[0]!r}; it has: {', '.join(sorted(known)) or 'none'}"
+        )

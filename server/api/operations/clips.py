@@ -7,7 +7,6 @@ from pydantic import Field
 
 from covey.core.errors import InputError
 from covey.core.values import Label, Name, Value
-from covey.server import forecast
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
 from covey.server.api.operation import CliCommand, Form, operation
@@ -19,6 +18,7 @@ from covey.server.clips.curation.catalogue import ClipFilter, ClipView, RankedCl
 from covey.server.clips.curation.datasets import Part, Version
 from covey.server.clips.findings import Tag
 from covey.server.fleet import Fleet
+from covey.server.robots import roster
 from covey.server.robots.selection import EVERYONE, Selection
 from covey.simulation.backends import parallel
 from covey.simulation.replay import traces
@@ -34,7 +34,7 @@ class ClipSelection(Value):
 
     def checked(self, fleet: Fleet) -> ClipFilter:
         if (select := Selection(sites=self.site, hardware=self.hardware)) != EVERYONE:
-            forecast.check_selection(fleet, select)
+            roster.check_selection(fleet, select)
         since, until = self.since or date.min, self.until or date.max
         return ClipFilter(select=select, tags=self.tag, since=since, until=until)
 
