@@ -8,7 +8,8 @@ PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # pip would compile on one core, and the libraries' own tests too. A few files are not for this Python.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 # Three workers fill two cores, since many tests wait. Idle threads of numerical libraries would spin.
-PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 \
+# Robots train at the lowest priority, and would starve beside tests at the usual one.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 nice -n 18 $(BIN)/pytest --numprocesses 3 \
   --dist loadfile --no-loadscope-reorder --durations 25
 SLOW := real_data or full_size or services or browser
 # The tests start a thousand processes, and each would compile Covey again.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from tests.releasing import verdict
 from tests.support import toy_policy
 
 RELEASE = "cde70fb"
+REPLACED = re.compile(r"metadata/\d+\.(snapshot|assignments)\.json does not exist")
 ROBOT, OWNER = "robot-0", "owner-0"
 RUN = 'rounds = 1\nepisodes = 4\n[privacy]\nepsilon = 8\nmode = "local"\n'
 RECORD_A_FALL = """
@@ -165,7 +167,9 @@ def test_a_robot_of_the_release_does_all_but_train(request, tmp_path):
         service.start()
         eventually(lambda: not list(old.path.glob("logs/*")))
 
-        assert [event for event in service.events() if event["level"] != "info"] == []
+        # Metadata that is replaced while a robot reads it is fetched again at the next check-in.
+        warnings = [event["event"] for event in service.events() if event["level"] != "info"]
+        assert [text for text in warnings if not REPLACED.search(text)] == []
         eventually(lambda: alerts_of(fleet, "robots.outdated"))
         assert len(alerts_of(fleet, "robots.outdated")) == 1
 

@@ -111,8 +111,8 @@ class SuperNode:
                     return
 
     def _beat(self) -> None:
-        while True:
-            time.sleep(HEARTBEAT_MIN_INTERVAL / 2)
+        timer = threading.Event()  # unlike time.sleep, it works under a faked clock
+        while not timer.wait(HEARTBEAT_MIN_INTERVAL / 2):
             request = heartbeat_pb2.SendNodeHeartbeatRequest(
                 node=self._node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL
             )

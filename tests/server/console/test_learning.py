@@ -126,10 +126,12 @@ def test_an_engineer_trains_compares_and_rolls_out(field, browse):
         tab = browse(fleet, "engineer")
         tab.sees("No runs yet")
         robots = busy(world, 2, site=HOSTILE, floor=Floor(modes=("none",)))
+        for robot in robots:
+            world.work(robot, 4, takeover=slice(None))  # so that enough are held out to show a gain
         for number in 1, 2:
             tab.page.goto("/runs/new")
             tab.fill("Rounds", 2 + number)
-            tab.fill("Run file", "privacy = false\nepisodes = 3\nheld_out = 1")
+            tab.fill("Run file", "privacy = false\nepisodes = 3\nheld_out = 5")
             tab.fill("Only these sites", HOSTILE)
             tab.press("Show cost and robots")
             tab.sees("robot-8, robot-9")
