@@ -10,7 +10,8 @@ from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
-from benchmarks.harness import apart, grid_of, names
+from benchmarks.harness import grid_of, names
+from benchmarks.processes import apart
 from covey.client.training.app import client_app
 from covey.core.policy.spec import MlpSpec
 from covey.core.protocol import wire

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import apart
+from benchmarks.processes import apart
 from covey.compliance.exports import verify_export
 from covey.compliance.ledger.log import Leaf, commitment, size
 from covey.server.fleet import Fleet

@@ -16,6 +16,7 @@ from rosbags.highlevel import AnyReader
 from rosbags.rosbag2 import StoragePlugin, Writer
 from rosbags.typesys import Stores, get_typestore
 
+from benchmarks.processes import apart
 from covey.core.importing.importer import import_log
 
 JOINTS = 12
@@ -26,8 +27,6 @@ _DISTINCT = 1000
 
 
 def compare(*, quick: bool) -> dict[str, Any]:
-    from benchmarks.harness import apart  # late, so that a measuring process does not load torch
-
     rows, runs = 200 if quick else ROWS, {}
     for name, write in ("csv", _write_csv), ("mcap", _write_mcap):
         with TemporaryDirectory() as folder:

@@ -17,7 +17,7 @@ import numpy as np
 import tomli_w
 
 from benchmarks.deployment import MODEL, Deployment, free_ports, started, wait_for
-from benchmarks.harness import apart
+from benchmarks.processes import apart
 from covey.server import forecast, runs
 from covey.server.training.run_file import RunFile
 

@@ -19,7 +19,8 @@ from flwr.server import LegacyContext
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 
-from benchmarks.harness import apart, grid_of, names, run_protocol
+from benchmarks.harness import grid_of, names, run_protocol
+from benchmarks.processes import apart
 from covey.client.training.app import client_app
 from covey.core.protocol import wire
 from covey.core.protocol.identity import Identity, certify

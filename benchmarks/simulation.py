@@ -16,7 +16,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-from benchmarks.harness import apart
+from benchmarks.processes import apart
 from covey.core.data.dataset import UNDATED
 from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.model.mlp import perceptron
