@@ -20,8 +20,9 @@ from covey.client.directory import RobotDirectory
 from covey.client.settings import RobotSettings
 from covey.client.updates import slot_state
 from covey.client.updates.slots import Slots
+from covey.core.inference.session import open_session
 from covey.core.policy.manifest import Manifest, Range
-from covey.core.runtime import INPUT, OUTPUT, PolicyRuntime, open_session
+from covey.core.runtime import INPUT, OUTPUT, PolicyRuntime
 from covey.core.values import Array
 from covey.simulation.loading import load_robot
 from covey.simulation.robot import BASE_FILE

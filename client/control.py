@@ -77,6 +77,8 @@ class Controller:
         shadow, self._shadow = self._shadow, None
         with suppress(RefusedError, InputError, OSError):
             self._shadow = self._loaded(index.shadow, shadow) if index.shadow else None
+        for policy in filter(None, (self._policy, self._shadow)):
+            policy.reset()
         self._in_episode = True
         return self._policy.manifest
 

@@ -15,10 +15,11 @@ from onnx.reference import ReferenceEvaluator
 
 from covey.core.data.columns import UNKNOWN_HARDWARE
 from covey.core.errors import InputError, RefusedError, prefixed
+from covey.core.inference.session import open_session
 from covey.core.model.onnx_file import OPERATORS, from_onnx, require_one_file, to_onnx
 from covey.core.policy.contract import Actuator, PolicyContract, Term
 from covey.core.policy.spec import Activation, MlpSpec, Policy
-from covey.core.runtime import METADATA_KEY, PolicyRuntime, open_session
+from covey.core.runtime import METADATA_KEY, PolicyRuntime
 from covey.core.system.files import check, claim_folder, write_atomically
 from covey.core.values import Array, Value
 

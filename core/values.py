@@ -71,3 +71,8 @@ def describe(error: ValidationError | Sequence[Mapping[str, Any]]) -> str:
 def without_none(**fields: Any) -> dict[str, Any]:
     """The fields that were given, so that the others keep their defaults."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def optional(default: Any, **rules: Any) -> Any:
+    """A field that is not written while it has its default, so that files keep their bytes."""
+    return Field(default=default, exclude_if=lambda value: value == default, **rules)

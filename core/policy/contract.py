@@ -1,15 +1,46 @@
-"""The policy contract: what a policy sees and does, and what ends an episode."""
+"""The policy contract: what a policy sees and does, and what ends an episode.
+
+A fleet has one contract, whichever policy it runs. How one policy's graph takes these values is
+its `signature`.
+"""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from covey.core.policy.rotations import to_body
-from covey.core.values import Array, Name, Value
+from covey.core.values import Array, Name, Value, optional
 
+MAX_STEPS_AGO = 1000
+MAX_OBSERVATION = 1_000_000  # values, with every term's history
 _LONGEST_TERM = 100_000
+_GAINS = "stiffness", "damping"
+
+
+def _both_ways(bounds: Any) -> Any:
+    return (-bounds, bounds) if type(bounds) in (int, float) else bounds
+
+
+def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] >= bounds[1]:
+        raise ValueError("give a number above zero, or the lower bound and then the upper")
+    return bounds
+
+
+ClipBounds: TypeAlias = Annotated[
+    tuple[float, float], BeforeValidator(_both_ways), AfterValidator(_rising)
+]
 
 
 class Source(Value):
@@ -23,25 +54,24 @@ class Source(Value):
     channel: Name
     columns: tuple[NonNegativeInt, ...] | None = None
     transform: Literal["gravity", "body_frame", "joint_offset", "action"] | None = None
-    steps_ago: int = Field(default=0, ge=0, le=1000)
+    steps_ago: int = Field(default=0, ge=0, le=MAX_STEPS_AGO)
     max_age_s: float = Field(default=0.25, gt=0, le=3600)  # an older row counts as missing
 
 
-def _unset(value: object) -> bool:
-    """Such a field is not written, so that a policy file without it keeps its bytes."""
-    return value is None
-
-
 class Term(Value):
-    """A run of observation values. A network sees `(value - offset) * scale`.
+    """A run of observation values. A network sees `clip(value - offset) * scale`.
 
-    A file may give `size`, with one offset for all the values or none, in place of a list.
+    With a `history`, the observation holds that many frames of the term, oldest first. `offset` and
+    a list of scales are those of one frame. A file may give a frame's `size`, with one offset for
+    all the values or none, in place of a list.
     """
 
     name: str
     offset: tuple[float, ...] = Field(min_length=1)
-    scale: PositiveFloat = 1.0
-    source: Source | None = Field(default=None, exclude_if=_unset)  # else the channel of its name
+    scale: float | tuple[float, ...] = 1.0
+    source: Source | None = optional(None)  # else the channel of its name
+    clip: ClipBounds | None = optional(None)
+    history: int = optional(1, ge=1, le=MAX_STEPS_AGO)
 
     @model_validator(mode="before")
     @classmethod
@@ -58,17 +88,79 @@ class Term(Value):
             raise ValueError(f"size is {size}, and offset has {len(offset)} values")
         return rest
 
+    @model_validator(mode="after")
+    def _scales_and_history_fit(self) -> Self:
+        if isinstance(self.scale, tuple) and len(self.scale) != self.size:
+            raise ValueError(f"size is {self.size}, and scale has {len(self.scale)} values")
+        if not np.all(self.scale):
+            raise ValueError("a scale cannot be zero")
+        if self.origin.steps_ago + self.history - 1 > MAX_STEPS_AGO:
+            raise ValueError(f"steps_ago and history may reach back {MAX_STEPS_AGO:,} steps in all")
+        return self
+
+    @property
+    def size(self) -> int:
+        """The number of values in one frame."""
+        return len(self.offset)
+
+    @property
+    def width(self) -> int:
+        """The number of values in all its frames."""
+        return self.size * self.history
+
     @property
     def origin(self) -> Source:
+        """The source of the newest frame."""
         return self.source or Source.model_construct(channel=self.name)
+
+    @property
+    def frames(self) -> list[Source]:
+        """The source of each frame, oldest first."""
+        newest = self.origin
+        ages = reversed(range(newest.steps_ago, newest.steps_ago + self.history))
+        return [newest.model_copy(update={"steps_ago": age}) for age in ages]
+
+
+class Camera(Value):
+    """A picture that a policy may see, beside the observation: RGB, as uint8 [height, width, 3]."""
+
+    name: Name
+    height: int = Field(ge=1, le=4096)
+    width: int = Field(ge=1, le=4096)
+
+    @property
+    def size(self) -> int:
+        return 3 * self.height * self.width
+
+    def pictures(self, rows: Array) -> Array:
+        """Pictures [steps, height, width, 3] from an episode's channel, which holds each of them
+        flattened from [3, height, width], from 0 to 1.
+        """
+        planes = np.rint(rows * np.float32(255)).astype(np.uint8)
+        return planes.reshape(-1, 3, self.height, self.width).transpose(0, 2, 3, 1)
 
 
 class Actuator(Value):
-    """One action value. The joint's target is `offset + scale * action`."""
+    """One action value. The joint's target is `offset + scale * action`, kept within `clip`.
+
+    `control` says whether that target is a position, a velocity or a torque. The gains are those
+    of the joint's servo, in N m/rad and N m s/rad.
+    """
 
     name: str
     offset: float = 0.0
     scale: float = 1.0
+    clip: ClipBounds | None = optional(None)
+    control: Literal["position", "velocity", "torque"] = optional("position")
+    stiffness: NonNegativeFloat | None = optional(None)
+    damping: NonNegativeFloat | None = optional(None)
+
+
+class DiscreteAction(Value):
+    """One of the actions that a policy chooses between, with a value for each actuator."""
+
+    name: str
+    action: tuple[float, ...]
 
 
 class Channel(Value):
@@ -94,40 +186,69 @@ class PolicyContract(Value):
     episode_steps: PositiveInt | None = None
     fall_limits: tuple[Limit, ...] = ()
     clip_channels: tuple[Channel, ...] = ()
-    action_source: Source | None = Field(default=None, exclude_if=_unset)  # else the joint targets
+    action_source: Source | None = optional(None)  # else the joint targets
+    cameras: tuple[Camera, ...] = optional((), max_length=16)
+    choices: tuple[DiscreteAction, ...] = optional((), max_length=10_000)
 
     @model_validator(mode="after")
-    def _names_are_distinct(self) -> Self:
-        names = [term.name for term in self.observation]
+    def _parts_agree(self) -> Self:
+        names = [term.name for term in self.observation] + [camera.name for camera in self.cameras]
         if len(set(names)) < len(names):
-            raise ValueError(f"observation terms need distinct names, not {names}")
+            raise ValueError(f"observation terms and cameras need distinct names, not {names}")
+        if self.observation_size > MAX_OBSERVATION:
+            raise ValueError(f"an observation may have {MAX_OBSERVATION:,} values")
+        if len(self.choices) == 1:
+            raise ValueError("a discrete policy needs two choices or more")
+        for choice in self.choices:
+            if len(choice.action) != len(self.actuators):
+                raise ValueError(f"the choice {choice.name} needs a value for each actuator")
         return self
 
     @property
     def observation_size(self) -> int:
-        return sum(len(term.offset) for term in self.observation)
+        return sum(term.width for term in self.observation)
 
     @property
     def observation_offset(self) -> Array:
-        return np.concatenate([term.offset for term in self.observation])
+        return np.concatenate([term.offset * term.history for term in self.observation])
 
     @property
     def observation_scale(self) -> Array:
-        return np.concatenate([[term.scale] * len(term.offset) for term in self.observation])
+        return np.concatenate([np.resize(term.scale, term.width) for term in self.observation])
+
+    @property
+    def observation_clip(self) -> Array:
+        """The bounds [2, observation] on `value - offset`. They are infinite where none is set."""
+        bounds = [term.clip or (-np.inf, np.inf) for term in self.observation]
+        return np.repeat(bounds, [term.width for term in self.observation], axis=0).T
 
     def columns(self, name: str) -> slice:
-        """Where a term lies in the observation."""
+        """Where a term lies in the observation, with all its frames."""
         start = 0
         for term in self.observation:
             if term.name == name:
-                return slice(start, start + len(term.offset))
-            start += len(term.offset)
+                return slice(start, start + term.width)
+            start += term.width
         raise KeyError(name)
+
+    def differences(self, other: "PolicyContract") -> list[str]:
+        """The fields in which two contracts disagree. A gain counts only where both state it."""
+        ours, theirs = self.model_dump(), other.model_dump()
+        for pair in zip(ours["actuators"], theirs["actuators"], strict=False):
+            for gain in _GAINS:
+                if any(gain not in actuator for actuator in pair):
+                    for actuator in pair:
+                        actuator.pop(gain, None)
+        return [key for key in PolicyContract.model_fields if ours.get(key) != theirs.get(key)]
 
     def targets(self, action: Array) -> Array:
         """Joint targets for actions of shape [..., actuators]."""
         offset, scale = self._offsets_and_scales()
-        return np.asarray(offset + scale * action)
+        targets = np.asarray(offset + scale * action)
+        if any(actuator.clip for actuator in self.actuators):
+            bounds = [actuator.clip or (-np.inf, np.inf) for actuator in self.actuators]
+            return np.asarray(np.clip(targets, *np.transpose(bounds)))
+        return targets
 
     def actions(self, targets: Array) -> Array:
         """The inverse of `targets`."""
@@ -144,7 +265,7 @@ class PolicyContract(Value):
                 assert orientation is not None
                 return to_body(orientation, values)
             case "joint_offset":
-                return np.asarray(values - self.targets(np.zeros(values.shape[1])))
+                return np.asarray(values - self._offsets_and_scales()[0])
             case "action":
                 return self.actions(values)
         return values

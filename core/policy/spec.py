@@ -1,16 +1,18 @@
-"""A policy as plain data: a contract, the shape of a multilayer perceptron, and its weights."""
+"""A policy as plain data, for training: a contract, what is fixed of its network, and weights."""
 
 from dataclasses import dataclass
 from itertools import pairwise
+from math import prod
 from typing import Literal, Self, TypeAlias
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from covey.core.errors import RefusedError
 from covey.core.policy.contract import PolicyContract
 from covey.core.policy.manifest import Range
 from covey.core.system.plugins import Choice
-from covey.core.values import Array, Digest, Value
+from covey.core.values import Array, Digest, Value, sha256
 
 MAX_PARAMETERS = 20_000_000
 Activation: TypeAlias = Literal["silu", "elu", "relu", "tanh", "selu", "leaky_relu"]
@@ -90,7 +92,42 @@ class FactorySpec(Value):
     frozen_sha256: Digest
 
 
-ModelSpec: TypeAlias = MlpSpec | FactorySpec
+class TrainedTensor(Value):
+    """A part of the flat weights of a graph."""
+
+    name: str
+    shape: tuple[PositiveInt, ...]
+
+
+class GraphSpec(Value):
+    """A user's ONNX graph, and which of its weights train. The rest is frozen.
+
+    The file is large, so it is never part of the JSON. Whoever reads that adds it by `with_file`.
+    """
+
+    policy_sha256: Digest  # of the file that training starts from
+    tensors: tuple[TrainedTensor, ...] = Field(min_length=1)  # in the order of the flat weights
+    rank: PositiveInt | None = None  # of low-rank adapters, whose factors the tensors then are
+    file: bytes = Field(default=b"", exclude=True, repr=False)
+
+    @property
+    def parameters(self) -> int:
+        return sum(prod(tensor.shape) for tensor in self.tensors)
+
+    def with_file(self, file: bytes) -> Self:
+        if sha256(file) != self.policy_sha256:
+            raise RefusedError("this is not the policy that the run starts from")
+        return self.model_copy(update={"file": file})
+
+
+class Trainable(Value):
+    """Which weights of a graph train. Normalisers never do."""
+
+    weights: tuple[str, ...] = Field(default=("*",), min_length=1)  # patterns, as in a shell
+    rank: int | None = Field(default=None, ge=1, le=256)  # train low-rank adapters of them
+
+
+ModelSpec: TypeAlias = MlpSpec | FactorySpec | GraphSpec
 
 
 @dataclass(frozen=True)

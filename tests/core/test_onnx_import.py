@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from covey.core.errors import InputError, RefusedError
+from covey.core.inference.session import open_session
 from covey.core.model.mlp import Mlp
 from covey.core.model.onnx_file import read_policy
 from covey.core.onnx_import import import_if_raw, import_policy
-from covey.core.runtime import open_session
 from tests.support import TRUTH, toy_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore")

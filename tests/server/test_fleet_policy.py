@@ -10,9 +10,10 @@ import yaml
 from onnx import TensorProto, helper, numpy_helper
 
 from covey.core.errors import InputError, RefusedError
+from covey.core.inference.session import open_session
 from covey.core.onnx_import import for_contract, import_policy
 from covey.core.policy.contract import Actuator, Term
-from covey.core.runtime import PolicyRuntime, open_session
+from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
 from covey.server import adoption, candidates, dossiers, releases

@@ -13,7 +13,7 @@ from presidio_analyzer.nlp_engine import NoOpNlpEngine
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from covey.core.errors import InputError
-from covey.core.runtime import session_options
+from covey.core.inference.session import session_options
 from covey.privacy.redaction.language.vocabulary import built_in
 
 # Presidio's patterns take quadratic time, and one that times out is skipped. So text goes in parts.

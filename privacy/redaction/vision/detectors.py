@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime
 
 from covey.core.errors import InputError
-from covey.core.runtime import session_options
+from covey.core.inference.session import session_options
 from covey.core.values import Array
 
 STRIDE = 32

@@ -8,7 +8,8 @@ import pytest
 
 from covey.client.directory import RobotDirectory
 from covey.client.updates.slots import Slots
-from covey.core.runtime import PolicyRuntime, open_session
+from covey.core.inference.session import open_session
+from covey.core.runtime import PolicyRuntime
 from covey.server import releases, runs
 from covey.server.fleet import Fleet
 from covey.server.runs import public_data

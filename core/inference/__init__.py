@@ -1,0 +1,1 @@
+"""Run a policy's graph step by step, with onnxruntime and without torch. Start with `actor`."""
