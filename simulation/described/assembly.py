@@ -125,13 +125,22 @@ def _replace_motors(
             raise InputError(f"motors: {motor.joints} matches none of {', '.join(names)}")
     for actuator in list(spec.actuators):
         spec.delete(actuator)
-    for joint, name in zip(joints, names, strict=True):
-        values = _modelled_motor(original, joint)
+    for joint, name, stated in zip(joints, names, description.contract.actuators, strict=True):
+        modelled, given = _modelled_motor(original, joint), {}
         for motor in description.motors:
             if fnmatchcase(name, motor.joints):
-                values |= motor.model_dump(exclude_none=True)
+                given |= motor.model_dump(exclude_none=True)
+        for gain, value in stated.model_dump(include={"stiffness", "damping"}).items():
+            if given.setdefault(gain, value) != value:
+                raise InputError(f"{name}: the contract and [[motors]] differ in its {gain}")
+        values = modelled | given
         if "stiffness" not in values:
             raise InputError(f"{name} has no position actuator; give its stiffness in [[motors]]")
+        if (
+            "stiffness" not in modelled
+            and spec.option.integrator == mujoco.mjtIntegrator.mjINT_EULER
+        ):
+            spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # or damping chatters
         limit, element = values.get("torque_limit"), spec.joint(name)
         element.armature = values.get("armature", element.armature)
         element.actfrclimited = mujoco.mjtLimited.mjLIMITED_FALSE  # the actuator has the limit
