@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from covey.core.errors import InputError, prefixed
+from covey.core.exports.signatures import is_placeholder
 from covey.core.model.onnx_file import read_policy, to_onnx
-from covey.core.onnx_import import is_placeholder, under
+from covey.core.onnx_import import under
 from covey.core.policy.contract import PolicyContract
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import claim_folder, read_toml

@@ -24,8 +24,7 @@ def import_(
 ) -> None:
     """Make a perceptron in ONNX trainable, with its normaliser."""
     imported = import_policy(file, out, hz)
-    error = f"{imported.max_error:.1e}, against onnxruntime on the original"
-    rows = {"Network": imported.architecture, "Largest error": error, "Policy": imported.policy}
+    rows = {"Action": imported.signature.action, "Policy": imported.policy}
     emit(as_json, imported, rows)
 
 

@@ -12,7 +12,7 @@ from covey.core.policy.contract import PolicyContract
 from covey.core.policy.signature import EPISODE_STEP, GraphInput, Signature, readable
 from covey.core.values import Array
 
-_TYPES = {
+TENSOR_TYPES = {
     "tensor(float)": np.float32,
     "tensor(float16)": np.float16,
     "tensor(double)": np.float64,
@@ -37,7 +37,7 @@ class Network:
     ) -> Self:
         """Raises `InputError` if the graph, the signature and the contract do not fit together."""
         signature.require_fit(contract)
-        types = {tensor.name: _TYPES.get(tensor.type) for tensor in session.get_inputs()}
+        types = {tensor.name: TENSOR_TYPES.get(tensor.type) for tensor in session.get_inputs()}
         shapes = {tensor.name: tensor.shape for tensor in signature.inputs}
         shapes |= {state.input: state.shape for state in signature.state}
         if unusable := [name for name in shapes if not types.get(name)]:
@@ -49,7 +49,7 @@ class Network:
         except Exception as error:  # onnxruntime's errors share no base class
             raise InputError(f"the policy does not run: {error}") from None
         for name, output in outputs.items():
-            if not isinstance(output, np.ndarray) or output.dtype not in _TYPES.values():
+            if not isinstance(output, np.ndarray) or output.dtype not in TENSOR_TYPES.values():
                 raise InputError(f"the policy's output {name} is not a tensor of numbers")
         for state in signature.state:
             if outputs[state.output].size != feed[state.input].size:

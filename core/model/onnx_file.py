@@ -81,7 +81,9 @@ def to_onnx(policy: Policy) -> bytes:
 
 
 def with_header(model: onnx.ModelProto, header: PolicyHeader) -> bytes:
-    helper.set_model_props(model, {METADATA_KEY: header.model_dump_json()})
+    """The model's file with this header. Its other metadata stays."""
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    helper.set_model_props(model, metadata | {METADATA_KEY: header.model_dump_json()})
     return bytes(model.SerializeToString())
 
 

@@ -1,0 +1,1 @@
+"""Read a policy that another tool exported, and work out how to run it. Start with `signatures`."""
