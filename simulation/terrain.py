@@ -107,7 +107,7 @@ def with_height_map(
     down, heights = rotation.apply([0, 0, -1.0]), np.full(side * side, np.nan, np.float32)
     for geom in np.flatnonzero(model.geom_bodyid == 0).tolist():
         for cell, start in enumerate(position_m + rotation.apply(above.reshape(-1, 3))):
-            if (distance_m := _ray(model, data, geom, start, down)) >= 0:
+            if (distance_m := ray_distance(model, data, geom, start, down)) >= 0:
                 heights[cell] = np.fmax(heights[cell], DEPTH_M / 2 - distance_m)
     redaction = clip.header.redaction
     if redaction.video == "none":
@@ -117,9 +117,10 @@ def with_height_map(
     return replace(clip, header=header, terrain=heights.reshape(side, side))
 
 
-def _ray(
+def ray_distance(
     model: mujoco.MjModel, data: mujoco.MjData, geom: int, start: Array, direction: Array
 ) -> float:
+    """How far a ray goes to a geom. Negative if it misses."""
     kind = model.geom_type[geom]
     if kind == mujoco.mjtGeom.mjGEOM_HFIELD:
         return float(mujoco.mj_rayHfield(model, data, geom, start, direction))

@@ -1,12 +1,13 @@
 """covey sim."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from covey.cli.shared.options import Json, OutFolder, RobotFolder
-from covey.cli.shared.output import emit, progress_bars, report_checks
+from covey.cli.shared.output import emit, print_json, print_line, progress_bars, report_checks
 from covey.core.errors import InputError
 from covey.core.system.files import claim_folder
 
@@ -36,6 +37,47 @@ def setup(
     usage = "--backend isaaclab" + (f" --python {python}" if folder else "")
     text = f"{version} is ready. Use {usage}. Its first run compiles kernels, which takes minutes"
     emit(as_json, {"python": python, "version": version}, text)
+
+
+@app.command()
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    model: Annotated[Path, typer.Option(metavar="FILE", help="The robot's MJCF or URDF.")],
+    configuration: Annotated[
+        Path,
+        typer.Option(
+            "--from",
+            metavar="CONFIG",
+            help="The deployment YAML of unitree_rl_lab or unitree_rl_gym, or mjlab's ONNX.",
+        ),
+    ],
+    control_hz: Annotated[
+        float | None,
+        typer.Option(min=1, max=10_000, help="For mjlab, which does not say. [default: 50]"),
+    ] = None,
+    joints: Annotated[
+        str,
+        typer.Option(
+            metavar="A,B,...", help="The model's joints, in the order that CONFIG counts."
+        ),
+    ] = "",
+    as_json: Json = False,
+) -> None:
+    """Describe a simulated robot, from its model and its policy's configuration."""
+    from covey.simulation.deployments.new_robot import new_robot
+
+    order = joints.replace(",", " ").split()
+    robot = new_robot(folder, model, configuration, control_hz=control_hz, joints=order)
+    if as_json:
+        print_json({"folder": folder, **asdict(robot)})
+        return
+    print_line(
+        f"Wrote {folder}: {robot.actuators} actuators and {robot.observation} observation values, "
+        f"at {robot.control_hz:g} Hz. It assumes:"
+    )
+    for assumption in robot.assumed:
+        print_line(f"- {assumption}")
+    print_line(f"Try it with `covey sim play POLICY --robot {folder}`")
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """description.toml: all that the simulator needs to know about a robot, beside its model."""
 
 import math
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import (
     AfterValidator,
@@ -9,14 +9,17 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
 from covey.core.policy.contract import PolicyContract, Source
-from covey.core.values import Name, Value
+from covey.core.values import Name, Value, optional
 
 FILE = "description.toml"
 MAX_EPISODE_STEPS = 100_000
+MAX_SCAN_POINTS = 10_000
 
 
 def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -37,6 +40,65 @@ class Motor(Value):
     damping: NonNegativeFloat | None = None
     torque_limit: PositiveFloat | None = None
     armature: NonNegativeFloat | None = None
+
+
+class HeldJoint(Value):
+    """A joint that the policy does not move, and that a servo holds at `offset`."""
+
+    name: str
+    offset: float = 0.0
+    stiffness: PositiveFloat
+    damping: NonNegativeFloat = 0.0
+
+
+class Command(Value):
+    """Values drawn at random for the policy to follow. A file may give `ranges` alone."""
+
+    ranges: tuple[Range, ...] = Field(min_length=1)
+    every_s: PositiveFloat | None = None  # else an episode has one draw
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_ranges(cls, fields: Any) -> Any:
+        return {"ranges": fields} if isinstance(fields, list | tuple) else fields
+
+    @model_serializer(mode="wrap")
+    def _shortest(self, serialise: SerializerFunctionWrapHandler) -> Any:
+        return serialise(self) if self.every_s else serialise(self)["ranges"]
+
+
+class Clock(Value):
+    """The sines of some phases and then their cosines. A file may give `hz` alone."""
+
+    hz: PositiveFloat
+    phases_rad: tuple[float, ...] = optional((0.0,), min_length=1)  # at an episode's start
+    first: Literal["sine", "cosine"] = optional("sine")
+    zero_without: Name | None = optional(None)  # a command
+    zero_below: PositiveFloat = optional(0.1)  # the norm under which that command counts as zero
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_hz(cls, fields: Any) -> Any:
+        return fields if isinstance(fields, dict | Clock) else {"hz": fields}
+
+    @model_serializer(mode="wrap")
+    def _shortest(self, serialise: SerializerFunctionWrapHandler) -> Any:
+        fields = serialise(self)
+        return fields if len(fields) > 1 else self.hz
+
+
+class HeightScan(Value):
+    """A body's height above each point of a level grid that turns with its heading."""
+
+    body: str | None = None  # else the base
+    size_m: tuple[NonNegativeFloat, NonNegativeFloat] = (1.6, 1.0)  # forwards and sideways
+    resolution_m: float = Field(default=0.1, ge=0.001)
+
+    @model_validator(mode="after")
+    def _is_not_huge(self) -> Self:
+        if math.prod(side / self.resolution_m + 1 for side in self.size_m) > MAX_SCAN_POINTS:
+            raise ValueError(f"a scan may have {MAX_SCAN_POINTS:,} points; raise resolution_m")
+        return self
 
 
 class Scatter(Value):
@@ -80,6 +142,11 @@ class TerminationRule(Source):
             raise ValueError("until_s must be later than after_s")
         return self
 
+    @property
+    def reads(self) -> list[str]:
+        """The names of its channels."""
+        return [self.channel, self.near.channel] if self.near else [self.channel]
+
 
 class Bounds(Value):
     """Of a condition. A standard one has defaults that follow from the model."""
@@ -97,10 +164,10 @@ class Description(Value):
     contract: PolicyContract
     motors: tuple[Motor, ...] = ()
     start: InitialPose = InitialPose()
-    commands: dict[Name, Annotated[tuple[Range, ...], Field(min_length=1)]] = Field(
-        default_factory=dict
-    )
-    clocks: dict[Name, PositiveFloat] = Field(default_factory=dict)  # in Hz; a sine and a cosine
+    held: tuple[HeldJoint, ...] = optional(())
+    commands: dict[Name, Command] = Field(default_factory=dict)
+    clocks: dict[Name, Clock] = Field(default_factory=dict)
+    height_scans: dict[Name, HeightScan] = optional({})
     noise: dict[Name, NonNegativeFloat] = Field(default_factory=dict)  # standard deviations
     success: tuple[TerminationRule, ...] = Field(min_length=1)  # all hold at the end, with no fall
     watch: tuple[TerminationRule, ...] = ()  # an operator takes over while one is broken
@@ -117,8 +184,9 @@ class Description(Value):
             raise ValueError(f"contract.episode_steps must be given, up to {MAX_EPISODE_STEPS:,}")
         if not 1 <= hz <= 10_000:
             raise ValueError("contract.control_hz must lie between 1 and 10,000")
-        if any(actuator.scale == 0 for actuator in self.contract.actuators):
-            raise ValueError("an actuator's scale cannot be zero")
+        for actuator in self.contract.actuators:
+            if actuator.scale == 0:
+                raise ValueError(f"contract.actuators.{actuator.name}: a scale cannot be zero")
         rules = *self.success, *self.watch
         if any(rule.after_s >= steps / hz for rule in rules):
             raise ValueError(
@@ -128,4 +196,20 @@ class Description(Value):
             raise ValueError(f"a rule must last a control step, {1 / hz:g} s; raise its until_s")
         if "home" in (self.sites or ()):
             raise ValueError("sites: the name home is taken")
+        return self
+
+    @model_validator(mode="after")
+    def _commands_fit(self) -> Self:
+        period_s = 1 / self.contract.control_hz
+        for name, clock in self.clocks.items():
+            if clock.zero_without and clock.zero_without not in self.commands:
+                raise ValueError(f"clocks.{name}: {clock.zero_without} is not among the commands")
+        for name, command in self.commands.items():
+            waits_s = [rule.after_s for rule in (*self.success, *self.watch) if name in rule.reads]
+            least_s = max(waits_s, default=0) + 2 * period_s
+            if command.every_s and command.every_s < least_s - 1e-9:
+                raise ValueError(
+                    f"commands.{name}: every_s must be {least_s:g} or more, "
+                    "to last two control steps beyond the after_s of any rule on it"
+                )
         return self

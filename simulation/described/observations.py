@@ -12,15 +12,16 @@ from covey.simulation.episodes.faults import is_last_action
 
 
 class ObservationManager:
-    """Before an episode's start, a term with `steps_ago` repeats its first value."""
+    """A frame from before an episode's start repeats the first value of its channel."""
 
     def __init__(self, contract: PolicyContract, slots: int) -> None:
         self._contract, terms = contract, contract.observation
         self._sources = {term.name: term.origin for term in terms}
-        self._past = {  # oldest first
-            term.name: np.zeros((term.origin.steps_ago, slots, len(term.offset)))
+        self._terms = {term.name: term for term in terms}
+        self._past = {  # [steps, slots, size], oldest first, up to the last step
+            term.name: np.zeros((depth, slots, term.size))
             for term in terms
-            if term.origin.steps_ago
+            if (depth := term.frames[0].steps_ago)
         }
         self._just_started = np.ones(slots, dtype=bool)
         self.action_scale = np.array([actuator.scale for actuator in contract.actuators])
@@ -34,7 +35,9 @@ class ObservationManager:
     def observation(self, channels: Mapping[str, Array]) -> Array:
         parts = {name: self._read(source, channels) for name, source in self._sources.items()}
         for name, past in self._past.items():
-            parts[name] = np.where(self._just_started[:, None], parts[name], past[0])
+            history, present = self._terms[name].history, parts[name]
+            earlier = np.where(self._just_started[:, None], present, past[:history])
+            parts[name] = np.hstack([*earlier, present][:history])
         return np.concatenate(list(parts.values()), axis=1, dtype=np.float32)
 
     def advance(self, channels: Mapping[str, Array], action: Array) -> None:
@@ -51,14 +54,15 @@ class ObservationManager:
 
     def resume(self, slots: Array, observation: Array) -> None:
         for name, past in self._past.items():
-            past[:, slots] = observation[self._contract.columns(name)]
+            frames = self._frames(name, observation)  # the newest stands in for any that it hides
+            past[:, slots] = frames[np.minimum(np.arange(len(past)), len(frames) - 1), None]
         self._just_started[slots] = False
 
     def channels_in(self, observation: Array) -> dict[str, Array]:
         """The whole channels that one observation shows, and under ACTION the last action."""
         channels = {}
         for name, source in self._sources.items():
-            values = observation[self._contract.columns(name)]
+            values = self._frames(name, observation)[-1]
             if source.columns is not None:
                 continue
             if is_last_action(source):
@@ -66,6 +70,9 @@ class ObservationManager:
             elif not source.steps_ago and not source.transform:
                 channels[source.channel] = values
         return channels
+
+    def _frames(self, name: str, observation: Array) -> Array:
+        return observation[self._contract.columns(name)].reshape(self._terms[name].history, -1)
 
     def _read(self, source: Source, channels: Mapping[str, Array]) -> Array:
         return self._contract.read(source, channels[source.channel], channels.get(ORIENTATION))

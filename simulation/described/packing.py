@@ -8,7 +8,7 @@ from covey.simulation.described.robot import DescribedRobot
 from covey.simulation.robot import RobotKind
 
 MAX_BYTES = 256 * 2**20
-_SUFFIXES = ".xml", ".urdf", ".stl", ".obj", ".msh", ".png", ".skn"
+SUFFIXES = ".xml", ".urdf", ".stl", ".obj", ".msh", ".png", ".skn"
 
 
 def files_of(robot: RobotKind) -> dict[str, bytes]:
@@ -17,7 +17,7 @@ def files_of(robot: RobotKind) -> dict[str, bytes]:
         return {}
     folder = robot.folder
     paths = {folder / FILE, folder / robot.description.model, *robot.policies.glob("*.onnx")}
-    paths |= {file for file in folder.rglob("*") if file.suffix.lower() in _SUFFIXES}
+    paths |= {file for file in folder.rglob("*") if file.suffix.lower() in SUFFIXES}
     paths = {path for path in paths if path.is_file()}
     if (size := sum(path.stat().st_size for path in paths)) > MAX_BYTES:
         raise InputError(f"{folder}: its models have {size:,} bytes; the limit is {MAX_BYTES:,}")

@@ -13,7 +13,7 @@ from covey.core.errors import InputError, prefixed
 from covey.core.system.files import read_toml
 from covey.core.values import Array
 from covey.simulation.backends.choice import MUJOCO, Backend
-from covey.simulation.described import assembly, wiring
+from covey.simulation.described import assembly, height_scan, wiring
 from covey.simulation.described import conditions as standard
 from covey.simulation.described.description import FILE, Description
 from covey.simulation.described.layout import HEIGHT, StateLayout
@@ -47,6 +47,7 @@ class DescribedRobot(RobotKind):
         self._templates: dict[tuple[HeightField | None, int], mujoco.MjModel] = {}
         with prefixed(folder / FILE):
             self._read_body()
+            self._read_scans()
             self._read_conditions()
             wiring.check(self.contract, self.description, self._probe())
 
@@ -72,6 +73,7 @@ class DescribedRobot(RobotKind):
         if (template := self._templates.get((field, variant))) is None:
             spec = assembly.read_model(self.folder, self.description)
             self.shape(spec, variant)
+            _hold_joints(spec, self.description)
             template = assembly.assemble(spec, self.description, field)
             if len(self._templates) < _MOST_TEMPLATES:
                 self._templates[field, variant] = template
@@ -147,7 +149,8 @@ class DescribedRobot(RobotKind):
         offsets = [actuator.offset for actuator in self.contract.actuators]
         columns = layout.columns[signals.JOINT_POSITION].tolist()
         self._pose = dict(zip(columns, offsets, strict=True))
-        for name, value in description.start.joints.items():
+        held = {joint.name: joint.offset for joint in description.held}
+        for name, value in (held | description.start.joints).items():
             joint = _named(model, mujoco.mjtObj.mjOBJ_JOINT, name, "start.joints")
             self._pose[1 + int(model.jnt_qposadr[joint])] = value
         if unknown := description.start.scatter.keys() - set(layout.loose):
@@ -180,6 +183,16 @@ class DescribedRobot(RobotKind):
         ]
         return round(lifted_m - float(min(gaps)), 4)
 
+    def _read_scans(self) -> None:
+        self.scan_grids: dict[str, tuple[int, Array]] = {}  # each one's body and points
+        for name, scan in self.description.height_scans.items():
+            body, where = self.layout.base, f"height_scans.{name}"
+            if scan.body:
+                body = _named(self.template({}), mujoco.mjtObj.mjOBJ_BODY, scan.body, where)
+            if body is None:
+                raise InputError(f"{where}: the base is fixed; name the body that carries the scan")
+            self.scan_grids[name] = body, height_scan.grid(scan)
+
     def _read_conditions(self) -> None:
         description = self.description
         defaults = standard.standard(self.template({}), self.layout.base, self.height_m)
@@ -193,6 +206,18 @@ class DescribedRobot(RobotKind):
         world = self.world_type(self, 1, np.random.default_rng(0), MUJOCO)
         world.place(np.arange(1), {})
         return world.channels()
+
+
+def _hold_joints(spec: mujoco.MjSpec, description: Description) -> None:
+    """A servo with a fixed target is a spring and a damper."""
+    driven = [actuator.name for actuator in description.contract.actuators]
+    for held in description.held:
+        if (joint := spec.joint(held.name)) is None or held.name in driven:
+            raise InputError(f"held: {held.name} must be a joint that is not in contract.actuators")
+        in_degrees = spec.compiler.degree and joint.type == mujoco.mjtJoint.mjJNT_HINGE
+        joint.springref = np.degrees(held.offset) if in_degrees else held.offset
+        joint.stiffness[0] = held.stiffness
+        joint.damping[0] += held.damping
 
 
 def _named(model: mujoco.MjModel, kind: int, name: str, where: str) -> int:

@@ -7,36 +7,52 @@ import numpy as np
 from covey.core.policy.contract import PolicyContract
 from covey.core.signals import ORIENTATION
 from covey.core.values import Array
+from covey.simulation.described.commands import CommandSchedule
 from covey.simulation.described.description import TerminationRule
 
 _RECENT_S = 0.25
 
 
 class TerminationManager:
-    """A rule holds before its window opens, unless it must `ever` hold. NaN breaks it."""
+    """A rule holds before its window opens, unless it must `ever` hold. NaN breaks it.
 
-    def __init__(self, rule: TerminationRule, contract: PolicyContract, slots: int) -> None:
+    A rule that reads a command starts afresh, with its window, each time that the command changes.
+    """
+
+    def __init__(
+        self,
+        rule: TerminationRule,
+        contract: PolicyContract,
+        slots: int,
+        commands: Mapping[str, CommandSchedule],
+    ) -> None:
         self.rule, self._contract = rule, contract
-        self.holds = np.zeros(slots, dtype=bool)
+        self._commands = [commands[name] for name in rule.reads if name in commands]
+        self.holds = np.zeros(slots, dtype=bool)  # under the present command
+        self.held_before = np.ones(slots, dtype=bool)  # under each earlier one
         self.closeness = np.ones(slots)  # of the last step alone: 1 at best, and 0 far outside
         self._steps_counted = np.zeros((slots, 1))
         self._means = np.zeros((2, slots, 1))  # of the value, and of `near`
 
     def restart(self, slots: Array) -> None:
-        self.holds[slots] = self.rule.over != "ever"
-        self._steps_counted[slots] = self._means[:, slots] = 0
+        self.held_before[slots] = True
+        self._forget(slots)
 
-    def is_open(self, time_s: Array) -> Array:
+    def is_open(self, steps: Array) -> Array:
+        time_s = self._age(steps) / self._contract.control_hz
         return np.asarray((time_s > self.rule.after_s) & (time_s <= (self.rule.until_s or np.inf)))
 
-    def update(self, channels: Mapping[str, Array], time_s: Array, active: Array) -> None:
+    def update(self, channels: Mapping[str, Array], steps: Array, active: Array) -> None:
+        if self._commands and (changed := active & (self._age(steps) == 0)).any():
+            self.held_before[changed] &= self.holds[changed]
+            self._forget(changed)
         rule, orientation = self.rule, channels.get(ORIENTATION)
         value = self._contract.read(rule, channels[rule.channel], orientation)
         value = value if rule.take is None else value[:, rule.take]
         pair = np.stack([value, np.zeros_like(value)])
         if rule.near:
             pair[1] = self._contract.read(rule.near, channels[rule.near.channel], orientation)
-        is_open = self.is_open(time_s) & active
+        is_open = self.is_open(steps) & active
         holds, self.closeness = self._judge(pair)
         self._steps_counted += is_open[:, None]
         if rule.over in ("mean", "recent"):
@@ -48,6 +64,13 @@ class TerminationManager:
         elif rule.over != "now":
             holds = self.holds & holds if rule.over == "always" else self.holds | holds
         self.holds = np.where(is_open, holds, self.holds)
+
+    def _age(self, steps: Array) -> Array:
+        return np.asarray(np.min([steps, *(command.age(steps) for command in self._commands)], 0))
+
+    def _forget(self, slots: Array) -> None:
+        self.holds[slots] = self.rule.over != "ever"
+        self._steps_counted[slots] = self._means[:, slots] = 0
 
     def _judge(self, pair: Array) -> tuple[Array, Array]:
         rule, (value, near) = self.rule, pair

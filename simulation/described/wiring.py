@@ -33,11 +33,11 @@ def check(
         *description.noise,
     ]
     for rule in *description.success, *description.watch:
-        named += [rule.channel, (rule.near or rule).channel]
+        named += rule.reads
     if unknown := [name for name in dict.fromkeys(named) if name not in widths]:
         raise InputError(
             f"the simulator gives no channel {', '.join(unknown)}; it gives {', '.join(widths)}. "
-            "Add a command, a clock or an MJCF sensor of that name, or name another source"
+            "Add a command, clock, height scan or MJCF sensor of that name, or name another source"
         )
     if any(channel.name in (ACTION, JOINT_TARGET) for channel in contract.clip_channels):
         raise InputError(f"a clip always has the action; take it and {JOINT_TARGET} off the list")
@@ -68,8 +68,8 @@ def _faults(
         what, source = f"the term {term.name}", term.origin
         if isinstance(count := width(what, source), str):
             yield count
-        elif count != len(term.offset):
-            yield f"{what} has {len(term.offset)} values, and its source gives {count}"
+        elif count != term.size:
+            yield f"{what} has {term.size} values, and its source gives {count}"
         if source.channel in (ACTION, JOINT_TARGET) and not source.steps_ago:
             yield f"{what} would see the action that it is to choose; set steps_ago = 1"
     for rule in *description.success, *description.watch:

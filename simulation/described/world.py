@@ -10,6 +10,8 @@ from covey.core.episode import ACTION
 from covey.core.errors import InputError
 from covey.core.values import Array
 from covey.simulation.backends.choice import Backend
+from covey.simulation.described import height_scan
+from covey.simulation.described.commands import CommandSchedule, clock_time_s, clock_values
 from covey.simulation.described.layout import CLEARANCE, HEIGHT, UPRIGHT
 from covey.simulation.described.observations import ObservationManager
 from covey.simulation.described.terminations import TerminationManager
@@ -46,12 +48,14 @@ class DescribedWorld(World):
         self._models: list[mujoco.MjModel] = [None] * slots
         self._templates: list[mujoco.MjModel] = []
         self._physics: dict[int, Physics] = {}
+        self._scratch: dict[int, mujoco.MjData] = {}  # for each structure
         self._structure = np.zeros(slots, dtype=int)  # which template
         self._start, self._state = np.tile(robot.start_state(model), (2, slots, 1))
         self._motors = np.zeros((3, slots, model.nu))  # stiffness, damping and limit
         self._action, self._last_action = np.zeros((2, slots, model.nu))
         self._commands = {
-            name: np.zeros((slots, len(ranges))) for name, ranges in description.commands.items()
+            name: CommandSchedule(command, self._contract, slots)
+            for name, command in description.commands.items()
         }
         self._readings = np.zeros((slots, model.nsensordata))
         self._sensors = {
@@ -60,7 +64,7 @@ class DescribedWorld(World):
             if sensor.name
         }
         self._success, self._watch = (
-            [TerminationManager(rule, self._contract, slots) for rule in rules]
+            [TerminationManager(rule, self._contract, slots, self._commands) for rule in rules]
             for rules in (description.success, description.watch)
         )
         self._observations = ObservationManager(self._contract, slots)
@@ -77,13 +81,13 @@ class DescribedWorld(World):
             tilt = np.square(channels[signals.ORIENTATION][:, 1:3]).sum(axis=1)
             channels[UPRIGHT] = 1 - 2 * tilt[:, None]
             channels[CLEARANCE] = channels[HEIGHT] - self.given["roughness_m"][:, None] / 2
-        added = list(self._commands.items())
-        for name, hz in self.robot.description.clocks.items():
-            phase = 2 * np.pi * hz * self.time_s
-            added.append((name, np.column_stack([np.sin(phase), np.cos(phase)])))
+        commands = {name: command.values(self.steps) for name, command in self._commands.items()}
+        added = [*commands.items(), *self._height_scans().items()]
+        for name, clock in self.robot.description.clocks.items():
+            added.append((name, clock_values(clock, self.time_s, commands)))
         for name, values in added:
             if name in channels:
-                raise InputError(f"{name} is already a channel; rename the command or the clock")
+                raise InputError(f"{name} is already a channel; rename the command, clock or scan")
             channels[name] = values
         return {name: self._readings[:, span] for name, span in self._sensors.items()} | channels
 
@@ -121,9 +125,8 @@ class DescribedWorld(World):
             about_z, half_yaw = state[:, quaternion[::-1]] * [-1, -1, 1, 1], drawn[:, 2:]
             rotated = np.cos(half_yaw) * state[:, quaternion] + np.sin(half_yaw) * about_z
             state[:, quaternion] = rotated
-        for name, ranges in self.robot.description.commands.items():
-            low, high = np.array(ranges).T
-            self._commands[name][slots] = uniform(low, high, (len(slots), len(ranges)))
+        for command in self._commands.values():
+            command.draw(slots, self.rng)
         self.steps[slots] = self._action[slots] = 0
         self._begin(slots, state)
 
@@ -131,13 +134,13 @@ class DescribedWorld(World):
         self._use(slots, model, model)
         observed = self._observations.channels_in(observation)
         for name in self._commands.keys() & observed.keys():
-            self._commands[name][slots] = observed[name]
+            self._commands[name].hold(slots, observed[name])
         self._action[slots] = observed.get(ACTION, 0.0)
         clocks = self.robot.description.clocks
         if observed_clocks := sorted(clocks.keys() & observed.keys()):
-            slowest = min(observed_clocks, key=lambda name: clocks[name])
-            turns = np.arctan2(*observed[slowest]) / (2 * np.pi) % 1
-            self.steps[slots] = round(turns / clocks[slowest] * self._contract.control_hz)
+            slowest = min(observed_clocks, key=lambda name: clocks[name].hz)
+            time_s = clock_time_s(clocks[slowest], observed[slowest])
+            self.steps[slots] = round(time_s * self._contract.control_hz)
         self._begin(slots, state)
         self._observations.resume(slots, observation)
 
@@ -173,7 +176,7 @@ class DescribedWorld(World):
         self.steps += 1
         self._true, self._noisy = {}, {}
         for rule in *self._success, *self._watch:
-            rule.update(self._true_channels(), self.time_s, active)
+            rule.update(self._true_channels(), self.steps, active)
 
     def fallen(self) -> Array:
         diverged = ~np.isfinite(self._state).all(axis=1)
@@ -186,10 +189,10 @@ class DescribedWorld(World):
         return {name: logged[name] for name in logged if name not in (ACTION, signals.JOINT_TARGET)}
 
     def on_task(self) -> Array:
-        return np.asarray(np.all([rule.holds for rule in self._success], axis=0))
+        return np.asarray(np.all([rule.holds & rule.held_before for rule in self._success], axis=0))
 
     def struggling(self) -> Array:
-        broken = [~rule.holds & rule.is_open(self.time_s) for rule in self._watch]
+        broken = [~rule.holds & rule.is_open(self.steps) for rule in self._watch]
         return np.asarray(np.any([np.zeros_like(self.steps), *broken], axis=0))
 
     def reward(self) -> Array:
@@ -233,6 +236,21 @@ class DescribedWorld(World):
             data.ctrl[:] = self._contract.targets(self._action[slot])
             mujoco.mj_forward(model, data)
             self._readings[slot] = data.sensordata
+
+    def _height_scans(self) -> dict[str, Array]:
+        grids = self.robot.scan_grids
+        scans = {name: np.zeros((len(self.steps), len(grids[name][1]))) for name in grids}
+        for slot, model in enumerate(self._models if grids else ()):
+            if model is None:  # not placed yet
+                continue
+            if (structure := int(self._structure[slot])) not in self._scratch:
+                self._scratch[structure] = mujoco.MjData(model)
+            data = self._scratch[structure]
+            data.qpos[:] = self._state[slot, 1 : 1 + model.nq]
+            mujoco.mj_kinematics(model, data)
+            for name, (body, points) in grids.items():
+                scans[name][slot] = height_scan.heights(model, data, body, points)
+        return scans
 
     def _true_channels(self) -> dict[str, Array]:
         self._true = self._true or self.channels()

@@ -51,11 +51,13 @@ class FaultInjector:
         self._reading = np.zeros((slots, contract.observation_size), dtype=np.float32)
         self._dropped_out = np.zeros(slots, dtype=bool)
         self._scale, self._readings = contract.observation_scale, 0
-        self._action_columns = [
-            contract.columns(term.name)
+        self._action_terms = [  # their columns, and how many steps ago each frame was sent
+            (contract.columns(term.name), ages)
             for term in contract.observation
-            if _is_action_term(term, actuators)
+            if (ages := _action_ages(term, actuators))
         ]
+        depth = max((ages[0] for _, ages in self._action_terms), default=1)
+        self._chosen = np.zeros((depth, slots, actuators))  # as `_sent`, but zero before the start
 
     def place(self, slots: Array, conditions: Conditions) -> None:
         self._world.place(slots, physical(conditions))
@@ -86,8 +88,8 @@ class FaultInjector:
             stale = (self._dropped_out & running)[:, None] & sensed
             observed = np.where(stale, self._reading, observed)
             self._reading, self._readings = observed, self._readings + 1
-        for columns in self._action_columns:  # a policy knows what it sent, and not what arrived
-            observed[running, columns] = self._sent[0, running]
+        for columns, ages in self._action_terms:  # a policy knows what it sent, not what arrived
+            observed[running, columns] = np.hstack([self._chosen[age - 1, running] for age in ages])
         return observed
 
     def step(self, action: Array, active: Array) -> None:
@@ -101,7 +103,9 @@ class FaultInjector:
         started = self._just_started
         self._stuck_actions[started] = self._sent[:, started] = present[started]
         self._sent[1:] = self._sent[:-1]
-        self._sent[0] = np.clip(action, -limit, limit)
+        self._chosen[:, started] = 0
+        self._chosen[1:] = self._chosen[:-1]
+        self._sent[0] = self._chosen[0] = np.clip(action, -limit, limit)
 
         fraction, whole = np.modf(faults["delay_s"] * contract.control_hz)
         newer, older = (self._sent[whole.astype(int) + back, slots] for back in (0, 1))
@@ -122,12 +126,16 @@ class FaultInjector:
 
 
 def is_last_action(source: Source) -> bool:
+    return source.steps_ago == 1 and _is_action(source)
+
+
+def _is_action(source: Source) -> bool:
     forms = (ACTION, None), (JOINT_TARGET, "action")
-    whole = source.steps_ago == 1 and source.columns is None
-    return whole and (source.channel, source.transform) in forms
+    return source.columns is None and (source.channel, source.transform) in forms
 
 
-def _is_action_term(term: Term, actuators: int) -> bool:
-    """Whether the term is the policy's last action."""
-    named = term.name == "last_action" and len(term.offset) == actuators
-    return named if term.source is None else is_last_action(term.source)
+def _action_ages(term: Term, actuators: int) -> list[int]:
+    """How many steps ago the policy chose each of a term's frames, if they are its actions."""
+    if term.source is None and term.name == "last_action" and term.size == actuators:
+        return [frame.steps_ago + 1 for frame in term.frames]
+    return [frame.steps_ago for frame in term.frames if _is_action(frame)]

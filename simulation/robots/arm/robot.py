@@ -75,4 +75,4 @@ class Arm(DescribedRobot):
         spec.body("object").pos[2] = solid.half_m[2]
 
     def prior(self, observation: Array) -> Array:
-        return script.pick(self.contract, self.description.clocks["routine"], observation)
+        return script.pick(self.contract, self.description.clocks["routine"].hz, observation)

@@ -334,10 +334,10 @@ def test_the_check_says_what_is_wrong(crane, path, value, finding, verdict, mess
 )
 def test_a_rule_judges_its_window_as_its_word_says(go1, values, over):
     rule = TerminationRule(channel="x", at_least=0.555, over=over, after_s=2.5)
-    manager = TerminationManager(rule, go1.contract, 1)
+    manager = TerminationManager(rule, go1.contract, 1, {})
     manager.restart(np.arange(1))
     for time_s, value in enumerate(values):
-        manager.update({"x": np.array([[value]])}, np.array([time_s]), np.ones(1, bool))
+        manager.update({"x": np.array([[value]])}, np.array([50 * time_s]), np.ones(1, bool))
     window = np.array(values[3:])
     expected = {"now": window[-1], "mean": window.mean(), "always": window.min()}
     assert manager.holds[0] == (expected.get(over, np.nan_to_num(window).max()) >= 0.555)
