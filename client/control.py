@@ -1,12 +1,11 @@
 """The control loop's policy. It follows the slots, and imports neither torch nor Flower."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from covey.client.updates import slot_state
@@ -14,6 +13,7 @@ from covey.client.updates.probation import Outcome
 from covey.client.updates.slot_state import Index
 from covey.client.updates.slots import Slots
 from covey.core.errors import InputError, RefusedError
+from covey.core.inference.network import GraphRunError
 from covey.core.policy.manifest import Manifest
 from covey.core.runtime import RealtimePolicy
 from covey.core.values import Array
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 class NoActionError(RefusedError):
     """The `Controller` has no safe action to give. Stop the robot, or hand it to a person.
 
-    No policy can run, no episode has begun, or the observation or the action is not finite.
+    No policy can run, no episode has begun, the observation is not finite, or the policy failed.
 
         try:
             robot.apply(policy(observation))
@@ -53,7 +53,10 @@ class Controller:
         self._in_episode = False
 
     def begin_episode(self) -> Manifest:
-        """Load the active release and return its manifest. Raises `NoActionError` if none runs."""
+        """Load the active release, clear its recurrent state and chunk, and return its manifest.
+
+        The manifest's contract has the joints' gains. Raises `NoActionError` if no policy runs.
+        """
         self._in_episode = False
         running, self._policy = self._policy, None
         try:
@@ -82,15 +85,28 @@ class Controller:
         self._in_episode = True
         return self._policy.manifest
 
-    def __call__(self, observation: ArrayLike) -> Array:
-        """The action [outputs] for one observation [inputs]. It is never NaN or infinite."""
+    def __call__(
+        self,
+        observation: ArrayLike,
+        pictures: Mapping[str, ArrayLike] | None = None,
+        *,
+        taken_over: bool = False,
+    ) -> Array:
+        """The action [actuators] for one raw observation [inputs]. It is never NaN or infinite.
+
+        Call it at every step, also while an operator has `taken_over`. `pictures` holds uint8
+        [height, width, 3] in RGB for each of the contract's cameras. Recurrent state lasts for the
+        episode. A chunk is dropped when a takeover ends, and at an observation that is not finite.
+        """
         policy = self._policy
         if policy is None or not self._in_episode:
             raise NoActionError("there is no episode; call begin_episode first")
-        if (action := policy(observation)) is None:
-            if np.isfinite(observation).all():
-                self.end_episode("faulted")
-                raise NoActionError(f"release {policy.manifest.version} gave no finite action")
+        try:
+            action = policy.act(observation, pictures, taken_over)
+        except GraphRunError as error:
+            self.end_episode("faulted")
+            raise NoActionError(str(error)) from None
+        if action is None:
             raise NoActionError("the observation is not finite")
         return action
 
@@ -108,9 +124,26 @@ class Controller:
         """The manifest of the release that runs as a shadow in this episode, if there is one."""
         return self._shadow.manifest if self._shadow else None
 
-    def shadow_action(self, observation: ArrayLike) -> Array | None:
-        """What the shadow would do. None if there is none, or if its action is not finite."""
-        return self._shadow(observation) if self._shadow else None
+    def shadow_action(
+        self,
+        observation: ArrayLike,
+        pictures: Mapping[str, ArrayLike] | None = None,
+        *,
+        taken_over: bool = False,
+    ) -> Array | None:
+        """What the shadow would do. It has a state of its own, so call it at every step or at none.
+
+        None if there is no shadow, if it fails, or if it reads a camera that `pictures` lacks.
+        """
+        if (shadow := self._shadow) is None:
+            return None
+        if any(pictures is None or name not in pictures for name in shadow.cameras):
+            shadow.skip()
+            return None
+        try:
+            return shadow.act(observation, pictures, taken_over)
+        except GraphRunError:
+            return None
 
     def end_episode(self, outcome: Literal["succeeded", "failed", "fell", "faulted"]) -> None:
         """Report the outcome, by which a new release is judged. Count a takeover as "failed"."""

@@ -57,13 +57,13 @@ def import_demonstrations(
     directory = RobotDirectory(robot_directory, clock=clock)
     _require_consent(directory.state)
     slots, store = Slots(directory.policies), EpisodeStore(directory)
-    if slots.active is None:
+    if (active := slots.active) is None:
         raise RefusedError(
             "the robot has no release to check the dataset against; see `covey robot status`"
         )
     with prefixed(dataset):
         import_period(directory.state, period, _now(directory, clock), _HOW)
-    imported = read_demonstrations(dataset, slots.runtime().header.contract)
+    imported = read_demonstrations(dataset, active.contract)
     if episodes is not None:
         imported = choose_episodes(imported, episodes)
 

@@ -60,7 +60,6 @@ class Robot:
         self.repairer = DirectoryRepairer(self.directory)
         self.server: Gateway | None = None  # that counts its charges; a simulation has none
         self._continuity = Continuity(self.directory, self.session.budget)
-        self._contract: tuple[int, PolicyContract] | None = None
         self._refreshed: tuple[datetime, int] | None = None  # when, and for which directions
 
     @classmethod
@@ -224,11 +223,8 @@ class Robot:
 
     @property
     def contract(self) -> PolicyContract | None:
-        if (active := self.slots.active) is None:
-            return None
-        if not self._contract or self._contract[0] != active.version:
-            self._contract = active.version, self.slots.runtime().header.contract
-        return self._contract[1]
+        active = self.slots.active
+        return active.contract if active else None
 
     def answer(self, content: RecordDict) -> RecordDict:
         """Answer a message of a run. What went wrong stays in the robot's own log."""

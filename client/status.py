@@ -42,6 +42,7 @@ class RobotStatus(Live):
     running: bool
     consent: tuple[Purpose, ...]
     release: int | None
+    servos: str | None  # how that release's contract says to drive the joints
     episodes: int
     episodes_unspent: int  # that may be trained on, and that no run has charged
     epsilon_spent: float | None  # by the unit that has spent most
@@ -79,6 +80,7 @@ def status(path: Path) -> RobotStatus:
         running=running,
         consent=tuple(sorted(directory.state.consent)),
         release=active and active.version,
+        servos=active.servos if active else None,
         episodes=len(robot.episodes.logs()),
         episodes_unspent=_unspent(robot),
         epsilon_spent=_spent(robot),

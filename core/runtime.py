@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from covey.core.errors import InputError
 from covey.core.inference.actor import NO_PICTURES, Actor, chunk_length
-from covey.core.inference.network import BoundNetwork, Network
+from covey.core.inference.network import BoundNetwork, GraphRunError, Network
 from covey.core.inference.session import open_session
 from covey.core.policy.contract import Camera, PolicyContract
 from covey.core.policy.manifest import Manifest
@@ -21,6 +21,8 @@ from covey.core.values import Array, Value, optional, sha256
 INPUT = "observation"
 OUTPUT = "action"
 METADATA_KEY = "covey"
+_OPERATOR = "operator"  # as in `episode`, which the control loop does not import
+_BATCH = 1024
 
 
 class PolicyHeader(Value):
@@ -74,24 +76,39 @@ class PolicyRuntime:
 
     def actor(self, robots: int = 1) -> Actor:
         """The policy at the start of an episode, for this many robots side by side."""
-        return Actor(self._network, robots)
+        is_limited = isinstance(self.header.architecture, MlpSpec)  # by its own graph
+        limit = None if is_limited else self.header.contract.action_limit
+        return Actor(self._network, robots, limit)
 
     def play(self, channels: Mapping[str, Array]) -> Array:
-        """The actions [steps, actuators] that it would give through one recorded episode."""
+        """The actions [steps, actuators] that `Controller` would give through a recorded episode.
+
+        They are NaN where the observation is not finite. Raises `InputError` if the episode lacks
+        one of the policy's cameras.
+        """
         observations = channels[WHOLE_OBSERVATION]
-        if not len(observations):
-            return np.zeros((0, len(self.header.contract.actuators)), np.float32)
-        if not (self.has_memory or self.cameras or self.chunk > 1):
-            return self.actor(len(observations)).act(observations)
         if missing := [camera.name for camera in self.cameras if camera.name not in channels]:
             raise InputError(f"the episode has no pictures from the camera {missing[0]}")
-        actor, actions = self.actor(), []
-        films = [(camera, channels[camera.name]) for camera in self.cameras]
+        usable = np.asarray(np.isfinite(observations).all(axis=1))
+        actuators = len(self.header.contract.actuators)
+        actions = np.full((len(observations), actuators), np.nan, np.float32)
+        if self.signature.batched and not (self.has_memory or self.cameras or self.chunk > 1):
+            for start in range(0, len(steps := np.flatnonzero(usable)), _BATCH):
+                rows = steps[start : start + _BATCH]
+                actions[rows] = self.actor(len(rows)).act(observations[rows])
+            return actions
+        taken_over = channels[_OPERATOR][:, 0] != 0 if _OPERATOR in channels else None
+        actor, films = self.actor(), [(camera, channels[camera.name]) for camera in self.cameras]
         for step in range(len(observations)):
-            row = slice(step, step + 1)
-            pictures = {camera.name: camera.pictures(rows[row]) for camera, rows in films}
-            actions.append(actor.act(observations[row], pictures))
-        return np.concatenate(actions)
+            if step and taken_over is not None and taken_over[step - 1] and not taken_over[step]:
+                actor.drop_chunks()
+            if usable[step]:
+                row = slice(step, step + 1)
+                pictures = {camera.name: camera.pictures(film[row]) for camera, film in films}
+                actions[row] = actor.act(observations[row], pictures)
+            else:
+                actor.skip()
+        return actions
 
     def __call__(self, observation: Array) -> Array:
         """The graph's outputs [batch, outputs] for unrelated raw observations [batch, inputs].
@@ -105,7 +122,7 @@ class PolicyRuntime:
         if self.has_memory or self.cameras:
             raise InputError("this policy has memory or cameras; run it with `actor`")
         network = BoundNetwork(self._network, len(observation))
-        network.run(observation, NO_PICTURES, np.zeros(len(observation)))
+        network.run(observation, NO_PICTURES)
         outputs, contract = network.output.astype(np.float32), self.header.contract
         if (limit := contract.action_limit) and not contract.choices:
             outputs.clip(-limit, limit, out=outputs, where=np.isfinite(outputs))
@@ -142,37 +159,55 @@ class RealtimePolicy:
         self._within = np.ones(self._lesser.shape, bool)
         self._all_within = self._within.tobytes()
         runtime = PolicyRuntime(onnx)
-        self._actor = runtime.actor()
+        self._actor, self.cameras = runtime.actor(), [camera.name for camera in runtime.cameras]
         self._observation[:] = manifest.contract.observation_offset
         black = {
             camera.name: np.zeros((1, camera.height, camera.width, 3), np.uint8)
             for camera in runtime.cameras
         }
         self._actor.act(self._batch, black)  # the first run is slow
+        self._taken_over = False
         self.reset()
 
     def reset(self) -> None:
         """Begin an episode."""
         self._actor.reset()
 
-    def __call__(
-        self, observation: ArrayLike, pictures: Mapping[str, ArrayLike] | None = None
+    def skip(self) -> None:
+        """Let a step pass without running."""
+        self._actor.skip()
+
+    def act(
+        self, observation: ArrayLike, pictures: Mapping[str, ArrayLike] | None, taken_over: bool
     ) -> Array | None:
-        """None if the observation or the action is not finite. The first leaves the state as is."""
+        """None if the observation is not finite.
+
+        Raises `GraphRunError` if the graph fails or its action is not finite, and `InputError` for
+        arguments of the wrong shape.
+        """
         if (values := np.asarray(observation)).shape != self._observation.shape:
             raise InputError(
                 f"an observation has shape {self._observation.shape}, not {values.shape}"
             )
-        self._observation[:] = values
+        if self._taken_over and not taken_over:
+            self._actor.drop_chunks()
+        self._taken_over = taken_over
+        self._observation[...] = values
         np.less_equal(self._lesser, self._greater, self._within)
         self.outside = self._within.tobytes() != self._all_within
-        if self.outside and not np.isfinite(self._observation).all():
+        if self.outside and 0 in np.isfinite(self._observation).tobytes():
+            self.skip()
             return None
-        batches = NO_PICTURES
-        if pictures:
-            batches = {name: np.asarray(picture)[None] for name, picture in pictures.items()}
+        batches = NO_PICTURES if pictures is None else self._batches(pictures)
         action: Array = self._actor.act(self._batch, batches)[0]
-        return None if 0 in np.isfinite(action).tobytes() else action
+        if 0 in np.isfinite(action).tobytes():
+            raise GraphRunError(f"release {self.manifest.version} gave no finite action")
+        return action
+
+    def _batches(self, pictures: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        if not isinstance(pictures, Mapping):
+            raise InputError('give pictures by their cameras\' names, as in {"top": rgb}')
+        return {name: np.asarray(pictures[name])[None] for name in self.cameras if name in pictures}
 
     def outside_terms(self) -> list[str]:
         contract, within = self.manifest.contract, self._within.reshape(2, -1)

@@ -64,7 +64,7 @@ def status(folder: RobotFolder = Path(), as_json: Json = False) -> None:
         *(("Problem", problem) for problem in now.problems if problem not in now.reasons),
         ("Checked in", f"{now.checked_in:%F %T} UTC" if now.checked_in else "not yet"),
         ("Consent", ", ".join(now.consent) or "none"),
-        ("Release", now.release or "none"),
+        ("Release", f"{now.release}, for {now.servos}" if now.release else "none"),
         ("Episodes", f"{now.episodes}, of which {now.episodes_unspent} have their whole budget"),
         ("Budget", "lost" if spent is None else f"epsilon {spent:.3g} spent at most"),
         ("Outbox", waiting),

@@ -124,6 +124,7 @@ def _described(verified: VerifiedRelease, composed: Composed) -> Rows:
         ("Release", f"{manifest.version}, of {manifest.day}, for {', '.join(manifest.hardware)}"),
         ("Parent", manifest.parent or "none"),
         ("Policy", f"{manifest.policy_sha256} {tested}"),
+        ("Joints", manifest.servos),
         ("Gates", gates),
         ("Rests on", evidence.rests_on if evidence else "no validation"),
         ("Privacy", manifest.privacy or "no private training made it"),

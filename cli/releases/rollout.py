@@ -90,6 +90,7 @@ def _rows(status: RolloutStatus) -> Rows:
         )
         rows += [("Production", text + (f"; {live.finding.summary}" if live.finding else ""))]
         rows += [("Not updated", f"{name}: {why}") for name, why in live.behind.items()]
+    rows += [("Passed over", f"{name}, by {why}") for name, why in status.passed_over.items()]
     for release in status.predictions.releases:
         text = (
             f"release {release.version}: validation said {100 * release.predicted:+.0f} points, "

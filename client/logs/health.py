@@ -25,7 +25,7 @@ from covey.core.values import Array
 POWER = "power_w"  # as the robot measures it. Without it, the joints' work stands in
 _AGREEMENT = 0.25  # of the spread of the running policy's actions in the episode
 _SHADOW_STEPS = 50_000  # a day, which bounds the cost
-_BATCH = 256
+_SHADOW_STEPS_WITH_CAMERAS = 5_000
 _STRETCH_S = 120.0
 _LONGEST_STEP_S = 1.0
 _MOST_ENERGY_J = 1e12
@@ -55,9 +55,16 @@ class DaySums:
         self._kinds.update(episode.header.failures)
         if episode.header.energy_j is not None:
             self._energies_j.append(episode.header.energy_j)
-        if self._shadow and self._shadowed_steps < _SHADOW_STEPS:
-            self._shadowed_steps += len(helped)
-            self._shadowed.append(shadowing(self._shadow, episode))
+        if self._shadow:
+            self._run_shadow(self._shadow, episode)
+
+    def _run_shadow(self, shadow: PolicyRuntime, episode: Episode) -> None:
+        """An episode without the shadow's pictures is no evidence, for it or against it."""
+        has_pictures = all(camera.name in episode.channels for camera in shadow.cameras)
+        most_steps = _SHADOW_STEPS_WITH_CAMERAS if shadow.cameras else _SHADOW_STEPS
+        if has_pictures and self._shadowed_steps < most_steps:
+            self._shadowed_steps += len(episode.channels[OPERATOR])
+            self._shadowed.append(shadowing(shadow, episode))
 
     def report(self, day: date, policy_sha256: str) -> HealthReport | None:
         if not self._counts:
@@ -116,20 +123,18 @@ def shadow_of(slots: Slots) -> PolicyRuntime | None:
 
 
 def shadowing(shadow: PolicyRuntime, episode: Episode) -> ShadowReport:
+    """Play the shadow through the episode from its start, as its state and chunks need."""
     channels, report = episode.channels, ShadowReport(policy_sha256=shadow.sha256, episodes=1)
     applied, helped = channels[ACTION], channels[OPERATOR][:, 0] != 0
     running = channels.get(PROPOSED, applied)
     running = running if running.shape == applied.shape else applied
     whole = np.isfinite(np.hstack([channels[OBSERVATION], applied, running])).all(axis=1)
-    observed, applied, running, helped = (
-        values[whole] for values in (channels[OBSERVATION], applied, running, helped)
-    )
-    if not len(observed):
+    applied, running, helped = (values[whole] for values in (applied, running, helped))
+    if not whole.any():
         return report
     try:
-        batches = np.split(observed, range(_BATCH, len(observed), _BATCH))
-        wanted = np.vstack([shadow(batch) for batch in batches])
-    except Exception:  # onnxruntime's errors share no base class
+        wanted = shadow.play(channels)[whole]
+    except InputError:
         wanted = np.full(applied.shape, np.nan)
     if wanted.shape != applied.shape or not np.isfinite(wanted).all():
         return report.model_copy(update={"faults": 1})

@@ -8,7 +8,7 @@ from math import comb
 from typing import Literal, TypeAlias
 
 Outcome: TypeAlias = Literal["succeeded", "failed", "fell", "faulted", "unfinished"]
-Cause: TypeAlias = Literal["fault", "crashes", "falls", "failures"]
+Cause: TypeAlias = Literal["fault", "crashes", "falls", "failures", "contract"]
 
 EPISODES = 20  # that a trial lasts
 HISTORY = 100  # episodes of the earlier policy that it is compared with

@@ -27,6 +27,7 @@ _CAUSES: dict[Cause, str] = {
     "crashes": "its episodes never ended",
     "falls": "it fell too often",
     "failures": "it failed too often",
+    "contract": "its contract or its gains are not those that the robot runs",
 }
 
 

@@ -170,8 +170,13 @@ def _obtain(
     key = bundle.unwrap(given, directory.wrapping_key)
     data = client.read(target, bundle.MAX_BUNDLE_BYTES)
     manifest = bundle.manifest_in(data)
-    if index.active and manifest.contract != index.active.contract:
-        raise RefusedError(f"release {version} has another contract than the running policy")
+    if index.active and (fields := manifest.contract.differences(index.active.contract)):
+        slots.change(lambda now: slot_state.give_up(now, manifest, "contract"))
+        parts = [f"{name} or their gains" if name == "actuators" else name for name in fields]
+        raise RefusedError(
+            f"release {version} has another contract than the running policy; they differ in "
+            f"{', '.join(parts)}"
+        )
     try:
         slots.store(manifest, bundle.self_tested(data, key))
     except SelfTestError:

@@ -11,6 +11,7 @@ import numpy as np
 
 from covey.core.errors import InputError
 from covey.core.inference.network import BoundNetwork, Network
+from covey.core.policy.signature import EPISODE_STEP
 from covey.core.values import Array
 
 MAX_CHUNK = 1000
@@ -53,54 +54,75 @@ class Actor:
         actor.reset(np.flatnonzero(finished))
     """
 
-    def __init__(self, network: Network, robots: int) -> None:
+    def __init__(self, network: Network, robots: int, limit: float | None) -> None:
         contract, signature = network.contract, network.signature
-        self._network, self._chunk = BoundNetwork(network, robots), chunk_length(network)
-        self._execute = signature.steps_between_runs or self._chunk
-        self._limit, self._shape = contract.action_limit, (robots, contract.observation_size)
+        self._network, chunk = BoundNetwork(network, robots), chunk_length(network)
+        self.steps_between_runs = signature.steps_between_runs or chunk
+        self._shape, actuators = (robots, contract.observation_size), len(contract.actuators)
+        self._limit = np.full((robots, actuators), limit, np.float32) if limit else None
         self._cameras = [camera for camera in contract.cameras if camera.name in signature.reads]
         self._choices = np.array([choice.action for choice in contract.choices], np.float32)
-        self._steps = np.zeros(robots, dtype=int)
-        self._chunks = np.zeros((robots, self._chunk, len(contract.actuators)), np.float32)
+        self._counts_steps = EPISODE_STEP in signature.reads
+        self._first_action = self._network.output[:, :actuators]
+        self._chunks = np.zeros((robots, chunk, actuators), np.float32)
+        self._positions = np.zeros(robots, dtype=int)  # in each robot's chunk
         self._ensemble = None
         if signature.ensemble is not None:
             self._ensemble = _Ensemble(signature.ensemble, self._chunks.shape)
 
+    @property
+    def output(self) -> Array:
+        """The graph's last output [robots, values]. The next run overwrites it."""
+        return self._network.output
+
     def reset(self, robots: Array | slice = slice(None)) -> None:
         """Begin an episode for these robots, given as numbers or a mask. By default, for all."""
-        self._steps[robots] = 0
         self._network.reset(robots)
+        self.drop_chunks(robots)
+
+    def drop_chunks(self, robots: Array | slice = slice(None)) -> None:
+        """Forget the actions that were planned ahead, as after a takeover. The state stays."""
+        self._positions[robots] = 0
         if self._ensemble:
             self._ensemble.reset(robots)
+
+    def skip(self) -> None:
+        """Let a step pass that has no usable observation. The state stays, and chunks go."""
+        self._network.steps += 1
+        self.drop_chunks()
 
     def act(self, observation: Array, pictures: Mapping[str, Array] = NO_PICTURES) -> Array:
         """The next actions [robots, actuators], for raw observations [robots, observation].
 
         `pictures` holds uint8 [robots, height, width, 3] for each camera that the policy reads.
         """
-        self._require_shapes(observation, pictures)
-        if self._execute > 1:
+        if observation.shape != self._shape:
+            raise InputError(f"the observations have shape {observation.shape}, not {self._shape}")
+        if self._cameras:
+            self._require_pictures(pictures)
+        if self.steps_between_runs > 1:
             action = self._from_chunks(observation, pictures)
         else:
-            self._network.run(observation, pictures, self._steps)
-            action = self._first_action(self._network.output)
-        self._steps += 1
-        if self._limit:
-            action.clip(-self._limit, self._limit, out=action, where=np.isfinite(action))
+            self._network.run(observation, pictures)
+            if len(self._choices):
+                action = self._chosen(self.output)
+            elif self._ensemble:
+                action = self._ensemble.add(self.output.reshape(self._chunks.shape))
+            else:
+                action = self._first_action.astype(np.float32)
+        if self._counts_steps:
+            self._network.steps += 1
+        # The test costs a third of the clipping, which must leave an infinite action infinite.
+        if (limit := self._limit) is not None and 1 in (np.abs(action) > limit).tobytes():
+            action.clip(-limit, limit, out=action, where=np.isfinite(action))
         return action
 
-    def _first_action(self, output: Array) -> Array:
-        if len(self._choices):
-            return self._chosen(output)
-        if self._ensemble:
-            return self._ensemble.add(output.reshape(self._chunks.shape))
-        return output[:, : self._chunks.shape[2]].astype(np.float32)
-
     def _from_chunks(self, observation: Array, pictures: Mapping[str, Array]) -> Array:
-        positions = self._steps % self._execute
+        positions = self._positions
         if len(due := np.flatnonzero(positions == 0)):
-            self._network.run(observation, pictures, self._steps, due)
-            self._chunks[due] = self._network.output.reshape(self._chunks.shape)[due]
+            self._network.run(observation, pictures, due)
+            self._chunks[due] = self.output.reshape(self._chunks.shape)[due]
+        self._positions = (positions + 1) % self.steps_between_runs
         return np.asarray(self._chunks[np.arange(len(positions)), positions])
 
     def _chosen(self, output: Array) -> Array:
@@ -112,11 +134,9 @@ class Actor:
             index, valid = output.argmax(axis=1), np.isfinite(output.max(axis=1))
         return np.where(valid[:, None], self._choices[index * valid], np.float32(np.nan))
 
-    def _require_shapes(self, observation: Array, pictures: Mapping[str, Array]) -> None:
-        if observation.shape != self._shape:
-            raise InputError(f"the observations have shape {observation.shape}, not {self._shape}")
+    def _require_pictures(self, pictures: Mapping[str, Array]) -> None:
         for camera in self._cameras:
-            shape = len(observation), camera.height, camera.width, 3
+            shape = self._shape[0], camera.height, camera.width, 3
             if (given := pictures.get(camera.name)) is None:
                 raise InputError(f"the policy needs a picture from the camera {camera.name}")
             if given.shape != shape or given.dtype != np.uint8:

@@ -9,7 +9,13 @@ import onnxruntime
 
 from covey.core.errors import InputError
 from covey.core.policy.contract import PolicyContract
-from covey.core.policy.signature import EPISODE_STEP, GraphInput, Signature, readable
+from covey.core.policy.signature import (
+    EPISODE_STEP,
+    WHOLE_OBSERVATION,
+    GraphInput,
+    Signature,
+    readable,
+)
 from covey.core.values import Array
 
 TENSOR_TYPES = {
@@ -20,6 +26,10 @@ TENSOR_TYPES = {
     "tensor(int32)": np.int32,
     "tensor(int64)": np.int64,
 }
+
+
+class GraphRunError(InputError):
+    """The graph failed on inputs of the right shapes. That is the policy's fault."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,7 @@ class Network:
         try:
             outputs = dict(zip(names, session.run(names, feed), strict=True))
         except Exception as error:  # onnxruntime's errors share no base class
-            raise InputError(f"the policy does not run: {error}") from None
+            raise GraphRunError(f"the policy does not run: {error}") from None
         for name, output in outputs.items():
             if not isinstance(output, np.ndarray) or output.dtype not in TENSOR_TYPES.values():
                 raise InputError(f"the policy's output {name} is not a tensor of numbers")
@@ -75,32 +85,33 @@ class BoundNetwork:
         groups = [slice(None)] if self._batched else [slice(i, i + 1) for i in range(robots)]
         self._bindings = [self._bound(network, group) for group in groups]
         self._scaling = _Scaling(contract) if signature.scaled else None
-        self._terms: list[tuple[Array, slice]] = []
+        self._copies: list[tuple[Array, Array]] = []  # into an input, from the observation or steps
         self._cameras: list[tuple[Array, str, GraphInput]] = []
-        self._steps: list[Array] = []
+        self._observation = np.zeros((robots, contract.observation_size), np.float32)
         for tensor in signature.inputs:
-            self._connect(tensor, contract)
+            if tensor.reads == (WHOLE_OBSERVATION,) and buffers[tensor.name].dtype == np.float32:
+                self._observation = buffers[tensor.name]  # which spares a copy
+        self.steps = np.zeros((robots, 1), int)  # since each episode began; the caller counts them
+        for tensor in signature.inputs:
+            if buffers[tensor.name] is not self._observation:
+                self._connect(tensor, contract)
 
     def reset(self, robots: Array | slice) -> None:
+        self.steps[robots] = 0
         for state, _ in self._state:
             state[robots] = 0
 
     def run(
-        self,
-        observation: Array,
-        pictures: Mapping[str, Array],
-        steps: Array,
-        robots: Array | None = None,
+        self, observation: Array, pictures: Mapping[str, Array], robots: Array | None = None
     ) -> None:
         """Fill `output` for these robots, or for all. The arguments have a row for every robot."""
+        self._observation[...] = observation
         if self._scaling:
-            observation = self._scaling(observation)
-        for cells, columns in self._terms:
-            cells[:] = observation[:, columns]
+            self._scaling.apply(self._observation)
+        for cells, source in self._copies:
+            cells[...] = source
         for cells, camera, tensor in self._cameras:
-            cells[:] = _pixels(pictures[camera], tensor)
-        for cells in self._steps:
-            cells[:, 0] = steps
+            cells[...] = _pixels(pictures[camera], tensor)
         bindings = self._bindings
         if robots is not None and not self._batched:
             bindings = [bindings[robot] for robot in robots]
@@ -108,8 +119,8 @@ class BoundNetwork:
             for binding in bindings:
                 self._session.run_with_iobinding(binding)
         except Exception as error:  # onnxruntime's errors share no base class
-            raise InputError(f"the policy does not run: {error}") from None
-        rows = slice(None) if robots is None else robots
+            raise GraphRunError(f"the policy does not run: {error}") from None
+        rows = ... if robots is None else robots
         for state, following in self._state:
             state[rows] = following[rows]
 
@@ -131,28 +142,28 @@ class BoundNetwork:
             if any(name == camera.name for camera in contract.cameras):
                 self._cameras.append((cells, name, tensor))
             elif any(name == term.name for term in contract.observation):
-                self._terms.append((cells, contract.columns(name)))
+                self._copies.append((cells, self._observation[:, contract.columns(name)]))
             elif name == EPISODE_STEP:
-                self._steps.append(cells)
+                self._copies.append((cells, self.steps))
             else:
-                self._terms.append((cells, slice(None)))
+                self._copies.append((cells, self._observation))
 
 
 class _Scaling:
     """What a controller does to an observation before its network sees it."""
 
     def __init__(self, contract: PolicyContract) -> None:
-        self._offset = contract.observation_offset.astype(np.float32)
-        self._scale = contract.observation_scale.astype(np.float32)
-        self._low, self._high = contract.observation_clip.astype(np.float32)
+        self._offset = contract.observation_offset.astype(np.float32)[None]
+        self._scale = contract.observation_scale.astype(np.float32)[None]
+        self._low, self._high = contract.observation_clip.astype(np.float32)[:, None]
         self._clips = any(term.clip for term in contract.observation)
 
-    def __call__(self, observation: Array) -> Array:
-        values: Array = observation - self._offset
+    def apply(self, values: Array) -> None:
+        values -= self._offset
         if self._clips:
-            values.clip(self._low, self._high, out=values)
+            np.maximum(values, self._low, out=values)
+            np.minimum(values, self._high, out=values)
         values *= self._scale
-        return values
 
 
 def _pixels(pictures: Array, tensor: GraphInput) -> Array:

@@ -94,6 +94,18 @@ class Manifest(Value):
         uses = " and ".join(use for use in is_used if is_used[use])
         return f"{uses} it or an ancestor" if uses else "none"
 
+    @property
+    def servos(self) -> str:
+        """How the controller must drive the joints, in brief."""
+        actuators = self.contract.actuators
+        modes = " and ".join(dict.fromkeys(actuator.control for actuator in actuators))
+        gains = []
+        for gain in "stiffness", "damping":
+            if values := sorted({getattr(actuator, gain) for actuator in actuators} - {None}):
+                up_to = f" to {values[-1]:g}" if len(values) > 1 else ""
+                gains.append(f"{gain} {values[0]:g}{up_to}")
+        return f"{modes} control, with {' and '.join(gains) or 'no stated gains'}"
+
     @model_validator(mode="after")
     def _range_fits(self) -> Self:
         size = self.contract.observation_size

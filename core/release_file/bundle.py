@@ -8,19 +8,17 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import PositiveInt
 
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import RefusedError
 from covey.core.policy.manifest import Manifest
-from covey.core.release_file import framing
-from covey.core.runtime import PolicyRuntime
+from covey.core.release_file import framing, self_test
 from covey.core.system.files import parse, read_limited
-from covey.core.values import Array, Name, Value, sha256
+from covey.core.values import Name, Value, sha256
 
 MAX_POLICY_BYTES = 2**28
 MAX_BUNDLE_BYTES = MAX_POLICY_BYTES + 2**26
@@ -30,8 +28,6 @@ REVOKED = "covey-revoked"  # the field of TUF's targets that lists revoked relea
 
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 _NONCE_BYTES = 12
-_VECTORS = 8
-_TOLERANCE = 1e-3  # of the largest action: processors round differently
 
 
 class SelfTestError(RefusedError):
@@ -58,16 +54,13 @@ def assignment_target(robot: str) -> str:
 
 def seal(manifest: Manifest, onnx: bytes, key: bytes) -> bytes:
     """Encrypt a policy with its test vectors, which are drawn at random and come from no log."""
-    seen = _test_observations(manifest)
-    if not np.isfinite(actions := _actions(PolicyRuntime(onnx), seen)).all():
-        raise RefusedError("the policy gives actions that are not numbers")
     header, nonce = manifest.to_json(), os.urandom(_NONCE_BYTES)
-    secret = framing.join(onnx, seen.tobytes(), actions.astype("<f4").tobytes())
+    secret = framing.join(onnx, *self_test.vectors(manifest, onnx))
     return framing.join(header, nonce, AESGCM(key).encrypt(nonce, secret, header))
 
 
 def manifest_in(bundle: bytes) -> Manifest:
-    return parse(Manifest, framing.split(bundle, 3)[0], "the bundle's manifest")
+    return parse(Manifest, bytes(framing.views(bundle, 3)[0]), "the bundle's manifest")
 
 
 def unseal(bundle: bytes, key: bytes) -> bytes:
@@ -78,47 +71,13 @@ def unseal(bundle: bytes, key: bytes) -> bytes:
 def self_tested(bundle: bytes, key: bytes) -> bytes:
     """The ONNX file, if it has the manifest's contract and gives the signed actions here."""
     manifest, (onnx, inputs, outputs) = manifest_in(bundle), _decrypted(bundle, key)
-    failed = f"release {manifest.version} fails its self-test"
-    seen, signed = (
-        np.frombuffer(values, "<f4").reshape(_VECTORS, -1) for values in (inputs, outputs)
-    )
-    try:
-        actions = _actions(runtime := PolicyRuntime(onnx), seen)
-    except InputError as error:
-        raise SelfTestError(f"{failed}: {error}") from None
-    if runtime.header.contract != manifest.contract:
-        raise SelfTestError(f"{failed}: its contract is not the one that was signed")
-    if not actions.shape == signed.shape == (_VECTORS, len(manifest.contract.actuators)):
-        raise SelfTestError(f"{failed}: it gives {actions.shape[1]} values for each action")
-    if not (miss := np.abs(actions - signed).max()) <= _TOLERANCE * max(np.abs(signed).max(), 1e-3):
-        raise SelfTestError(f"{failed}: an action is {miss:.3g} from the signed one")
+    if fault := self_test.fault(manifest, onnx, inputs, outputs):
+        raise SelfTestError(f"release {manifest.version} fails its self-test: {fault}")
     return onnx
 
 
-def _test_observations(manifest: Manifest) -> Array:
-    """Far from the certified range a policy may give only its actions' limits, whatever its
-    weights. So half lie in the middle of that range, and the rest around the contract's offsets.
-    """
-    contract, rng = manifest.contract, np.random.default_rng(0)
-    spread = rng.standard_normal((_VECTORS, contract.observation_size))
-    seen = contract.observation_offset + spread / contract.observation_scale
-    if manifest.certified:
-        low, high = np.array(manifest.certified.low), np.array(manifest.certified.high)
-        shares = rng.uniform(0.25, 0.75, (_VECTORS // 2, contract.observation_size))
-        seen[: len(shares)] = low + shares * (high - low)
-    return np.asarray(seen, "<f4")
-
-
-def _actions(runtime: PolicyRuntime, seen: Array) -> Array:
-    """One at a time, as in the control loop."""
-    try:
-        return np.concatenate([runtime(row[None]) for row in seen]).reshape(len(seen), -1)
-    except Exception as error:  # onnxruntime's errors share no base class
-        raise InputError(f"the policy does not run: {error}") from None
-
-
 def _decrypted(bundle: bytes, key: bytes) -> list[bytes]:
-    manifest, (header, nonce, sealed) = manifest_in(bundle), framing.split(bundle, 3)
+    manifest, (header, nonce, sealed) = manifest_in(bundle), framing.views(bundle, 3)
     try:
         parts = framing.split(AESGCM(key).decrypt(nonce, sealed, header), 3)
     except (InvalidTag, ValueError):

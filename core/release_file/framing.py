@@ -12,11 +12,16 @@ def join(*frames: bytes) -> bytes:
 
 
 def split(data: bytes, count: int) -> list[bytes]:
+    return [bytes(frame) for frame in views(data, count)]
+
+
+def views(data: bytes, count: int) -> list[memoryview]:
+    """The frames, without a copy."""
     frames, end = [], 0
     for _ in range(count):
         start = end + _LENGTH_BYTES
         end = start + int.from_bytes(data[end:start])
-        frames.append(data[start:end])
+        frames.append(memoryview(data)[start:end])
     if end != len(data):
         raise RefusedError("its parts do not add up to its length")
     return frames

@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 from covey.core import release_file
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.manifest import Manifest
-from covey.core.release_file import VerifiedRelease, bundle
+from covey.core.release_file import VerifiedRelease, bundle, compatibility
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import check, refuse_existing, remove, write_atomically
 from covey.server import lineage
@@ -98,6 +98,7 @@ def create(
             "version": manifest.version,
             "manifest": manifest.model_dump(mode="json"),
             "selection": selection.model_dump(),
+            "protocol": compatibility.protocol_needed(runtime, manifest.contract),
             "validation": validation and validation.model_dump(mode="json"),
         }
         connection.execute(releases_table.insert(), row)

@@ -13,7 +13,7 @@ from covey.server.fleet import Fleet
 from covey.server.robots.roster import enrolled, find
 from covey.server.robots.selection import Selection
 from covey.server.signing import ceremony, journal
-from covey.server.signing.catalogue import manifest_of, require_approved
+from covey.server.signing.catalogue import manifest_of, protocols, require_approved
 from covey.server.staging import record
 from covey.server.staging.production import audience, in_production
 from covey.server.storage.tables.releases import releases as releases_table
@@ -23,15 +23,20 @@ from covey.server.storage.tables.robots import robots as robots_table
 def assign(
     fleet: Fleet, ledger: Ledger, robots: Collection[str], version: int, *, shadow: bool = False
 ) -> None:
-    """As a shadow it only proposes, beside each robot's own policy, until the next assignment."""
+    """As a shadow it only proposes, beside each robot's own policy, until the next assignment.
+
+    A robot whose software is too old for the release is passed over.
+    """
     connection, changes = ledger.connection, {}
     require_approved(connection, version)
     if not shadow and manifest_of(connection, version).shadow_only:
         raise RefusedError(f"release {version} was signed for shadow running only")
+    is_too_old = robots_table.c.protocol < protocols(connection)[version]
+    too_old = set(connection.scalars(select(robots_table.c.name).where(is_too_old)))
     for name in robots:
         own, shadowed = assigned(connection, name)
         wanted = (own, version) if shadow else (version, None)
-        if wanted != (own, shadowed):
+        if wanted != (own, shadowed) and name not in too_old:
             changes[name] = wanted
     _store(fleet, connection, changes)
 
@@ -43,8 +48,28 @@ def assign_production(fleet: Fleet, ledger: Ledger, name: str) -> None:
     if trying and robot.version and robot in audience(ledger.connection, robot.version):
         return
     place = Selection(sites=(robot.site,), hardware=(robot.hardware,))
-    if not robot.isolated and (current := in_production(ledger.connection, place)):
+    if not robot.isolated and (current := in_production(ledger.connection, place, robot.protocol)):
         assign(fleet, ledger, [name], current.version)
+
+
+def record_protocol(fleet: Fleet, name: str, protocol: int) -> None:
+    """Keep the protocol number that a robot gave as it checked in, and assign what it can run.
+
+    An upgraded robot gets the release that it was too old for. One that turns out to be old loses
+    an assignment that it would download and refuse at every check-in.
+    """
+    with fleet.transaction() as ledger:
+        connection = ledger.connection
+        before, needed = find(connection, name), protocols(connection)
+        connection.execute(robots_table.update().filter_by(name=name).values(protocol=protocol))
+        if all(before.speaks(least) == (protocol >= least) for least in needed.values()):
+            return
+        own, shadow = (
+            version if version and needed[version] <= protocol else None
+            for version in assigned(connection, name)
+        )
+        _store(fleet, connection, {name: (own, shadow)})
+        assign_production(fleet, ledger, name)
 
 
 def assigned(connection: Connection, robot: str) -> tuple[int | None, int | None]:

@@ -55,6 +55,10 @@ class Enrolled:
     def is_in(self, selection: Selection) -> bool:
         return selection.includes(self.site, self.hardware)
 
+    def speaks(self, protocol: int) -> bool:
+        """Whether its software is that new. One that never checked in is not presumed old."""
+        return self.protocol is None or self.protocol >= protocol
+
 
 def enrolled(connection: Connection, name: str | None = None) -> list[Enrolled]:
     fields = robots_table.c[

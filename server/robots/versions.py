@@ -12,9 +12,11 @@ from covey.server.storage.tables.robots import robots as robots_table
 
 JOB_PROTOCOL = 2  # the oldest that can take part in a job
 LEFT_OUT = "with an outdated Covey (upgrade it on the robot)"  # a forecast's reason
+TOO_OLD = "its Covey is too old for the release; upgrade it, and restart `covey robot run`"
 ADVICE = (
     "An outdated robot runs an older Covey than the server, and is left out of training, "
-    "evaluation and statistics. It still takes releases, withdraws and erases. "
+    "evaluation and statistics. It withdraws, erases and takes releases of plain perceptrons, and "
+    "keeps its policy when any other is rolled out. "
     "Upgrade Covey on the robot, and restart `covey robot run`."
 )
 
@@ -26,14 +28,7 @@ def can_run_jobs(robots: Iterable[Enrolled]) -> list[Enrolled]:
 
 def is_outdated(robot: Enrolled) -> bool:
     """Say whether a robot is too old for jobs. One that never checked in is not presumed old."""
-    return robot.protocol is not None and robot.protocol < JOB_PROTOCOL
-
-
-def record(fleet: Fleet, robot: str, protocol: int) -> None:
-    """Keep the protocol number that a robot gave as it checked in."""
-    with fleet.transaction() as ledger:
-        change = robots_table.update().filter_by(name=robot).values(protocol=protocol)
-        ledger.connection.execute(change)
+    return not robot.speaks(JOB_PROTOCOL)
 
 
 def examine(fleet: Fleet) -> str:

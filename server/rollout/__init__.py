@@ -17,7 +17,7 @@ from covey.server.rollout.planning import PowerAnalysis
 from covey.server.rollout.transitions import ManualStep
 from covey.server.settings.rollout import Stage
 from covey.server.signing import catalogue
-from covey.server.staging import record, reports
+from covey.server.staging import production, record, reports
 from covey.server.staging.evidence import StageSnapshot
 from covey.server.staging.judge import Verdict, Waiver, judge
 from covey.server.staging.record import Act, Step, current, timeline
@@ -90,6 +90,13 @@ def start(
         connection.execute(rollouts.insert(), row)
         manual = ManualStep(by=by and _text(by), words=reason)
         step = transitions.enter(fleet, ledger, rollout, stage, reason, manual=manual)
+        if outdated := production.outdated(connection, rollout):
+            text = (
+                f"Release {version} passes over {len(outdated)} of its robots, whose Covey is too "
+                "old for it. They keep their policy; `covey rollout status` names them. Upgrade "
+                "Covey on each, and restart `covey robot run`"
+            )
+            notifications.queue(fleet, connection, "rollout.outdated", text)
         for analysis in underpowered:
             if approval is None:
                 text = f"Release {version}: {analysis.warning}"

@@ -8,6 +8,7 @@ import numpy as np
 from sqlalchemy import Connection, func, select
 
 from covey.core.errors import InputError, RefusedError
+from covey.core.release_file.compatibility import FIRST_PROTOCOL
 from covey.core.text.names import alike, among
 from covey.core.values import Value
 from covey.server.fleet import Fleet
@@ -46,6 +47,7 @@ class CandidatePool:
     audience: int
     candidates: list[CanaryCandidate]
     past: Tally
+    outdated: int  # robots that it would be for, if their software could run it
 
     def pick(self, stage: Stage, already: list[str]) -> list[str]:
         seed = f"{self.policy_sha256} {self.rollout.id}"
@@ -55,10 +57,12 @@ class CandidatePool:
         """Give the robots of a rollout's first stage, or refuse if they are too few."""
         robots, least = self.pick(stage, []), self.rollout.rules.of(stage).robots
         if len(robots) < least:
+            upgrade = f"upgrade Covey on the {self.outdated} that are too old for it, "
             raise RefusedError(
                 f"the {stage} stage needs {least} robots with consent to monitoring, and can have "
                 f"{len(robots)} of the {self.audience} that release {self.rollout.version} is for; "
-                f"record more consent, or change [rollout.{stage}] in fleet.toml"
+                f"{upgrade if self.outdated else ''}record more consent, "
+                f"or change [rollout.{stage}] in fleet.toml"
             )
         return robots
 
@@ -174,10 +178,14 @@ def pool(connection: Connection, rollout: Rollout, now: datetime) -> CandidatePo
     parent = catalogue.manifest_of(connection, rollout.version).parent
     audience, live = production.rollout_audience(connection, rollout), record.live(connection)
     able = reports.monitored(connection, now) - reports.reverted(connection, new)
+    protocol = catalogue.protocols(connection)[rollout.version]
     robots = [
         robot
         for robot in audience
-        if robot.name in able and (own := record.serving(live, robot)) and own.version == parent
+        if robot.name in able
+        and (robot.protocol or FIRST_PROTOCOL) >= protocol  # before a check-in, it may be old
+        and (own := record.serving(live, robot))
+        and own.version == parent
     ]
     names = [robot.name for robot in robots]
     past = reports.summed(connection, now, names, past_days(connection, rollout, now), old)
@@ -185,4 +193,5 @@ def pool(connection: Connection, rollout: Rollout, now: datetime) -> CandidatePo
         CanaryCandidate(robot.name, robot.site, successes / episodes if episodes else None)
         for robot, successes, episodes in zip(robots, past.successes, past.episodes, strict=True)
     ]
-    return CandidatePool(rollout, new, len(audience), candidates, past)
+    outdated = production.outdated(connection, rollout)
+    return CandidatePool(rollout, new, len(audience), candidates, past, len(outdated))

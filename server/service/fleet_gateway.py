@@ -37,6 +37,7 @@ from covey.server.clips import inventory
 from covey.server.clips.uploads import Uploads
 from covey.server.erasures import orders as erasure_orders
 from covey.server.fleet import Fleet
+from covey.server.releases import assignments
 from covey.server.robots import folders, presence, roster, versions, wipes
 from covey.server.service import robot_consent
 from covey.server.signing import catalogue, repository
@@ -68,6 +69,11 @@ class FleetGateway:
             if stored.dismissal:
                 return self._last_orders(connection, stored, state)
         folder, start_heard = folders.record_report(self._fleet, self._robot, state.folder)
+        if stored.protocol != state.protocol:  # before the orders, for it may change the release
+            with suppress(StorageError):
+                assignments.record_protocol(self._fleet, self._robot, state.protocol)
+            with self._fleet.reading() as connection:
+                stored = roster.find(connection, self._robot)
         with self._fleet.reading() as connection:
             robot = replace(stored, protocol=state.protocol)
             consent = robot_consent.for_orders(connection, self._fleet.clock.now(), robot)
@@ -99,8 +105,6 @@ class FleetGateway:
             )
         reported = state if Purpose.MONITORING in granted else CheckIn()
         with suppress(StorageError):  # orders reach the robot even when the disk is full
-            if stored.protocol != state.protocol:
-                versions.record(self._fleet, self._robot, state.protocol)
             reported = reported.model_copy(update={"ready": state.ready and may_train})
             presence.record(self._fleet, self._robot, reported)
         return orders

@@ -46,6 +46,12 @@ def selection_of(connection: Connection, version: int) -> Selection:
     return Selection.model_validate(connection.scalar(query))
 
 
+def protocols(connection: Connection) -> dict[int, int]:
+    """For each release, the oldest protocol whose robots can run it."""
+    rows = connection.execute(select(releases.c.version, releases.c.protocol))
+    return {row.version: row.protocol for row in rows}
+
+
 def revoked(connection: Connection) -> dict[int, str]:
     """With the reason for each."""
     rows = connection.execute(select(releases.c.version, releases.c.revoked))

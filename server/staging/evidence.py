@@ -9,7 +9,7 @@ from sqlalchemy import Connection, select
 
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.health import REVERTED
-from covey.server.robots import roster
+from covey.server.robots import roster, versions
 from covey.server.settings.rollout import Stage
 from covey.server.signing import catalogue
 from covey.server.staging import production, record, reports
@@ -182,6 +182,8 @@ class StageSnapshot:
                 reasons[robot.name] = "isolated"
             elif robot.name not in monitored:
                 reasons[robot.name] = "no consent to monitoring"
+            elif not robot.speaks(catalogue.protocols(self.connection)[self.step.version]):
+                reasons[robot.name] = versions.TOO_OLD
             elif robot.name not in wanted:
                 reasons[robot.name] = "the release is no longer for it"
         return reasons

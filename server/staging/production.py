@@ -4,10 +4,11 @@ from sqlalchemy import Connection
 
 from covey.core.errors import RefusedError
 from covey.core.policy.manifest import Manifest
+from covey.core.release_file.compatibility import FIRST_PROTOCOL
 from covey.server.fleet import Fleet
 from covey.server.robots.roster import Enrolled, enrolled
 from covey.server.robots.selection import EVERYONE, Selection
-from covey.server.signing.catalogue import listed, manifest_of, revoked, selection_of
+from covey.server.signing.catalogue import listed, manifest_of, protocols, revoked, selection_of
 from covey.server.staging import record
 from covey.server.staging.record import Step
 
@@ -33,10 +34,13 @@ def reusable(
     )
 
 
-def in_production(connection: Connection, selection: Selection = EVERYONE) -> Manifest | None:
-    """The newest release of the narrowest selection that covers them."""
+def in_production(
+    connection: Connection, selection: Selection = EVERYONE, protocol: int | None = None
+) -> Manifest | None:
+    """The newest release of the narrowest selection that covers them, and that `protocol` runs."""
     for step, served_robots in record.live(connection):
-        if served_robots.covers(selection):
+        can_run = protocol is None or protocol >= served_robots.protocol
+        if served_robots.covers(selection) and can_run:
             return manifest_of(connection, step.version)
     return None
 
@@ -49,25 +53,47 @@ def production_version(fleet: Fleet, selection: Selection = EVERYONE) -> int:
 
 
 def audience(
-    connection: Connection, version: int, among: list[Enrolled] | None = None
+    connection: Connection,
+    version: int,
+    among: list[Enrolled] | None = None,
+    *,
+    outdated: bool = False,
 ) -> list[Enrolled]:
-    """The robots that a release is for, less those that have a narrower selection's policy."""
-    selection = selection_of(connection, version)
+    """The robots that a release is for, less those that have a narrower selection's policy.
+
+    They are those whose software can run it, or with `outdated` the others.
+    """
+    selection, protocol = selection_of(connection, version), protocols(connection)[version]
     narrower = [other for _, other in record.live(connection) if other.breadth < selection.breadth]
     return [
         robot
         for robot in (enrolled(connection) if among is None else among)
-        if robot.is_in(selection) and not any(map(robot.is_in, narrower)) and not robot.isolated
+        if robot.is_in(selection)
+        and not any(other.serves(robot) for other in narrower)
+        and not robot.isolated
+        and robot.speaks(protocol) != outdated
     ]
 
 
 def rollout_audience(
-    connection: Connection, rollout: record.Rollout, among: list[Enrolled] | None = None
+    connection: Connection,
+    rollout: record.Rollout,
+    among: list[Enrolled] | None = None,
+    *,
+    outdated: bool = False,
 ) -> list[Enrolled]:
     """The release's audience at the sites of this rollout, which need not be stored yet."""
     stored = record.audiences(connection).get(rollout.id)
     sites = stored or record.ReleaseAudience(only=rollout.sites)
-    return [robot for robot in audience(connection, rollout.version, among) if robot.is_in(sites)]
+    robots = audience(connection, rollout.version, among, outdated=outdated)
+    return [robot for robot in robots if robot.is_in(sites)]
+
+
+def outdated(connection: Connection, rollout: record.Rollout) -> list[str]:
+    """The robots that a rollout passes over, because their software is too old for its release."""
+    if protocols(connection)[rollout.version] == FIRST_PROTOCOL:
+        return []
+    return [robot.name for robot in rollout_audience(connection, rollout, outdated=True)]
 
 
 def served(connection: Connection, live: record.LiveRollouts, step: Step) -> list[Enrolled]:

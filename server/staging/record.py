@@ -78,6 +78,10 @@ class ReleaseAudience(Selection):
 
     only: tuple[str, ...] = ()
     barred: frozenset[str] = frozenset()
+    protocol: int = 1  # the oldest whose robots can run the release
+
+    def serves(self, robot: Enrolled) -> bool:
+        return robot.is_in(self) and robot.speaks(self.protocol)
 
     def includes(self, site: str, hardware: str) -> bool:
         return super().includes(site, hardware) and self.has_site(site)
@@ -123,9 +127,13 @@ def audiences(connection: Connection) -> dict[int, ReleaseAudience]:
     barred, stages = defaultdict(set), tables.stages
     for row in connection.execute(select(stages).filter_by(stage=Stage.ROLLED_BACK)):
         barred[row.rollout].update(row.sites)
-    query = select(tables.rollouts.c.id, tables.rollouts.c.sites, releases.c.selection)
+    query = select(
+        tables.rollouts.c.id, tables.rollouts.c.sites, *releases.c["selection", "protocol"]
+    )
     return {
-        row.id: ReleaseAudience(**row.selection, only=row.sites, barred=frozenset(barred[row.id]))
+        row.id: ReleaseAudience(
+            **row.selection, only=row.sites, barred=frozenset(barred[row.id]), protocol=row.protocol
+        )
         for row in connection.execute(query.join(releases))
     }
 
@@ -147,7 +155,7 @@ def live_versions(connection: Connection) -> set[int]:
 
 def serving(rollouts: LiveRollouts, robot: Enrolled) -> Step | None:
     """The rollout whose release this robot has when it is trying none."""
-    return next((step for step, audience in rollouts if robot.is_in(audience)), None)
+    return next((step for step, audience in rollouts if audience.serves(robot)), None)
 
 
 def members(connection: Connection, step: Step, *, trying: bool) -> list[str]:

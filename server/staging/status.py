@@ -10,13 +10,14 @@ from sqlalchemy import Connection, select
 
 from covey.core.values import Value
 from covey.server.fleet import Fleet
+from covey.server.robots import roster, versions
 from covey.server.settings.rollout import Stage
 from covey.server.signing import catalogue
 from covey.server.staging import record, reports
 from covey.server.staging.evidence import DAY, StageSnapshot
 from covey.server.staging.interim_analysis import InterimResult
 from covey.server.staging.judge import StageDecision, judge
-from covey.server.staging.production import served
+from covey.server.staging.production import outdated, served
 from covey.server.staging.record import Act, InterimAnalysis, Step
 from covey.server.storage.tables.robots import robots
 
@@ -64,6 +65,7 @@ class RolloutStatus(Value):
     production: tuple[InProduction, ...]
     predictions: Predictions
     stages: tuple[Step, ...]  # the latest, oldest first
+    passed_over: dict[str, str] = Field(default_factory=dict)  # why, for the first `limit` by name
 
 
 def status(
@@ -86,7 +88,21 @@ def status(
             production=tuple(_in_production(fleet, connection, limit, brief=brief)),
             predictions=predictions(connection),
             stages=tuple(steps[-limit:]),
+            passed_over={} if brief else dict(sorted(_passed_over(connection).items())[:limit]),
         )
+
+
+def _passed_over(connection: Connection) -> dict[str, str]:
+    """The robots whose software is too old for the release that they would otherwise run."""
+    live, reasons = record.live(connection), {}
+    for robot in roster.enrolled(connection):
+        newest = next((step for step, audience in live if robot.is_in(audience)), None)
+        if newest and newest != record.serving(live, robot) and not robot.isolated:
+            reasons[robot.name] = f"release {newest.version}: {versions.TOO_OLD}"
+    if trial := record.current(connection):
+        names = outdated(connection, record.rollout_of(connection, trial))
+        reasons |= dict.fromkeys(names, f"release {trial.version}: {versions.TOO_OLD}")
+    return reasons
 
 
 def predictions(connection: Connection) -> Predictions:

@@ -4,8 +4,11 @@ import subprocess
 import sys
 import threading
 import time
-from datetime import date
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -13,6 +16,7 @@ import pytest
 from rosbags.rosbag2 import Writer
 from rosbags.typesys import Stores, get_typestore
 
+from covey.client.control import Controller, NoActionError
 from covey.client.directory import RobotDirectory
 from covey.client.settings import RobotSettings
 from covey.client.updates import slot_state
@@ -20,10 +24,11 @@ from covey.client.updates.slots import Slots
 from covey.core.importing.importer import import_log
 from covey.core.package.reader import Package
 from covey.core.package.records import Marker
-from covey.core.policy.manifest import Manifest, Range
+from covey.core.policy.manifest import Range
 from covey.core.protocol.consent import Purpose
 from covey.core.values import sha256
-from tests.support import CONTRACT, toy_policy
+from tests.policy_kinds import KINDS, failing_policy, put_in_slot, steps_for
+from tests.support import toy_policy
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ros2"
 
@@ -43,17 +48,8 @@ def directory(tmp_path):
 
 
 def install(directory, version):
-    manifest = Manifest(
-        version=version,
-        parent=None,
-        day=date(2030, 1, 7),
-        hardware=("toy",),
-        policy_sha256=sha256(onnx := toy_policy(version)),
-        certified=Range(low=(-1, -1, -1), high=(1, 1, version)),
-        contract=CONTRACT,
-    )
-    (slots := Slots(directory.policies)).store(manifest, onnx)
-    slots.change(lambda index: slot_state.switch(slot_state.assign(index, manifest)))
+    certified = Range(low=(-1, -1, -1), high=(1, 1, version))
+    put_in_slot(directory, toy_policy(version), version, certified=certified)
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLE.glob("*.py")), ids=lambda path: path.name)
@@ -76,6 +72,77 @@ def test_the_slot_reader_follows_updates_and_rollbacks(directory):
         assert running.is_outside([0, 0, 1.5]) == (version == 1)
     Slots(directory.policies).change(lambda index: slot_state.revoke(index, [1]))
     assert policy_slot.active(directory.path, running) is None
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_slot_reader_gives_the_controllers_actions(directory, kind):
+    manifest = put_in_slot(directory, KINDS[kind]())
+    theirs, ours = policy_slot.active(directory.path), Controller(directory.path)
+    for _ in range(2):
+        ours.begin_episode()
+        theirs.reset()
+        for observation, pictures, taken_over in steps_for(manifest.contract):
+            action = theirs(observation, pictures, taken_over)
+            if action is None:
+                with pytest.raises(NoActionError, match="observation is not finite"):
+                    ours(observation, pictures, taken_over=taken_over)
+            else:
+                expected = ours(observation, pictures, taken_over=taken_over)
+                np.testing.assert_allclose(action, expected, atol=1e-6)
+
+
+def test_the_slot_reader_tells_a_policys_fault_from_its_callers(directory):
+    put_in_slot(directory, failing_policy())
+    policy = policy_slot.active(directory.path)
+    with pytest.raises(policy_slot.PolicyFaultError, match="does not run"):
+        policy([99, 0, 0])
+    with pytest.raises(ValueError, match="shape"):
+        policy([0, 0])
+
+
+class FakeNode:
+    """What the node uses of rclpy. `hear` delivers a message, and `sent` keeps those published."""
+
+    def __init__(self, name):
+        self.hear, self.sent = {}, defaultdict(list)
+
+    def create_publisher(self, kind, topic, quality):
+        return SimpleNamespace(publish=lambda message: self.sent[topic].append(message.data))
+
+    def create_subscription(self, kind, topic, callback, quality):
+        self.hear[topic] = callback
+
+    def get_logger(self):
+        return Mock()
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "pictures"])
+def test_the_node_publishes_the_controllers_actions(directory, kind, monkeypatch):
+    messages = dict.fromkeys(("Bool", "Float32MultiArray", "String", "Image"), SimpleNamespace)
+    ros = Mock(Node=FakeNode, **messages)
+    for name in "rclpy", "rclpy.node", "rclpy.qos", "sensor_msgs.msg", "std_msgs.msg":
+        monkeypatch.setitem(sys.modules, name, ros)
+    monkeypatch.setitem(sys.modules, "policy_slot", policy_slot)
+    manifest = put_in_slot(directory, KINDS[kind]())
+    node, ours, expected = (
+        load("policy_node").PolicyNode(directory.path),
+        Controller(directory.path),
+        [],
+    )
+    for _ in range(2):
+        ours.begin_episode()
+        for observation, pictures, _ in steps_for(manifest.contract):
+            for name, picture in pictures.items():
+                height, width, _ = picture.shape
+                image = SimpleNamespace(height=height, width=width, step=3 * width, encoding="bgr8")
+                image.data = picture[..., ::-1].ravel()
+                node.hear[f"/covey/camera/{name}"](image)
+            node.hear["/covey/observation"](SimpleNamespace(data=observation.tolist()))
+            with suppress(NoActionError):
+                expected.append(ours(observation, pictures))
+        node.hear["/covey/episode_end"](SimpleNamespace(data="succeeded"))
+    np.testing.assert_allclose(node.sent["/covey/action"], expected, atol=1e-6)
+    assert sum(node.sent["/covey/outside"]) == 2
 
 
 def test_its_reports_make_the_service_revert_a_bad_trial(directory):

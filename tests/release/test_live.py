@@ -21,9 +21,10 @@ from covey.server.alerts import notifications
 from covey.server.releases import assignments
 from covey.server.robots import folders, versions
 from covey.server.signing import ceremony
+from tests.graphs import lstm_policy
 from tests.live import COVEY, Live, Service, eventually
 from tests.releasing import verdict
-from tests.support import toy_policy
+from tests.support import CONTRACT, toy_policy
 
 RELEASE = "cde70fb"
 REPLACED = re.compile(r"metadata/\d+\.(snapshot|assignments)\.json does not exist")
@@ -137,6 +138,12 @@ def test_a_robot_of_the_release_does_all_but_train(request, tmp_path):
         source, version, action = old.python(ACT)
         assert Path(source).is_relative_to(old.code)
         assert (version, action) == (2, pytest.approx([0.05, -0.1]))
+
+        # A recurrent policy passes it over. It would warn if it had tried to fetch that.
+        version = releases.create(fleet, lstm_policy(CONTRACT), None, override="test").version
+        with fleet.transaction() as ledger:
+            assignments.assign(fleet, ledger, [ROBOT], version)
+        assert overview.find(fleet, ROBOT).release == 2
 
         run = live.finished(1).summary()
         assert (run["rounds_done"], run["robots"]) == (1, 1)

@@ -1,23 +1,82 @@
 """What the server does for a robot that speaks protocol 1. test_live.py runs a real one."""
 
+import json
+from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from jsonschema import Draft202012Validator
+from sqlalchemy import select
 
 from covey.client import door, withdrawal
+from covey.core.errors import RefusedError
+from covey.core.policy.contract import PolicyContract
 from covey.core.protocol.consent import FIRST_PURPOSES, Purpose
 from covey.core.protocol.gateway import CheckIn
-from covey.server import doctor, forecast, overview, runs, subjects
+from covey.core.release_file import bundle, framing
+from covey.core.release_file.compatibility import protocol_needed
+from covey.core.runtime import PolicyRuntime
+from covey.server import doctor, forecast, membership, overview, releases, rollout, runs, subjects
 from covey.server.alerts import notifications
+from covey.server.releases import assignments
 from covey.server.robots import versions
+from covey.server.rollout import transitions
 from covey.server.service import scheduler
+from covey.server.settings.rollout import Stage
+from covey.server.signing import repository
+from covey.server.staging import record
+from covey.server.staging.status import status
 from covey.server.storage.tables.robots import robots as robots_table
 from covey.server.training.run_file import RunFile
+from tests.graphs import lstm_policy
 from tests.release.robot_reads import robot_reads
-from tests.support import covey, owner
+from tests.releasing import assign, verdict
+from tests.support import CONTRACT, covey, owner, toy_policy
 
 OLD = CheckIn(ready=True, protocol=1)
 RUN = RunFile.model_validate({"episodes": 4, "privacy": {"epsilon": 8, "mode": "local"}})
+CERTIFIED = {"low": (-4,) * 3, "high": (4,) * 3}
+HEADER_FIELDS = {"PolicyHeader.format", "PolicyHeader.architecture", "PolicyHeader.signature"}
+
+
+def term(**fields):
+    return {"observation": [{"name": "state", "size": 3} | fields]}
+
+
+def actuator(**fields):
+    return {"actuators": [{"name": "left"} | fields, {"name": "right"}]}
+
+
+NEWER = {  # each field that has been added or widened, with a contract that uses it
+    "Actuator.clip": actuator(clip=1),
+    "Actuator.control": actuator(control="torque"),
+    "Actuator.damping": actuator(damping=0),
+    "Actuator.stiffness": actuator(stiffness=40),
+    "PolicyContract.cameras": {"cameras": [{"name": "top", "height": 2, "width": 2}]},
+    "PolicyContract.choices": {"choices": [{"name": x, "action": (0, 1)} for x in "ab"]},
+    "Term.clip": term(clip=1),
+    "Term.history": term(size=1, history=3),
+    "Term.scale as a list": term(scale=(1, 2, 3)),
+    "Term.scale below zero": term(scale=-1),
+}
+
+
+def first_fields():
+    lines = Path(__file__).with_name("robot_reads.txt").read_text().splitlines()
+    return dict(line.split(" ", 1) for line in lines)
+
+
+def is_known(value):
+    """Whether the first release's classes would take the value's JSON."""
+    classes = defaultdict(lambda: {"properties": {}, "additionalProperties": False})
+    for field, rules in first_fields().items():
+        name, _, key = field.partition(".")
+        in_base64 = rules.replace('Length": 32', 'Length": 44')  # the list counts a key's bytes
+        classes[name]["properties"][key] = json.loads(in_base64)
+    schema = {"$defs": dict(classes), "$ref": f"#/$defs/{type(value).__name__}"}
+    return Draft202012Validator(schema).is_valid(json.loads(value.to_json()))
 
 
 def eligible(world, run):
@@ -58,10 +117,107 @@ def test_its_orders_name_no_purpose_that_it_does_not_know(embedded):
     assert "statistics" in {gap.purpose for gap in orders.gaps}
 
 
-def test_its_downloads_have_no_field_or_value_that_it_does_not_know():
-    """It would refuse the whole release. New facts belong in the dossier, or in the ONNX graph."""
-    known = Path(__file__).with_name("robot_reads.txt").read_text().splitlines()
-    assert sorted(robot_reads()) == known
+def test_every_field_that_it_does_not_know_is_tried_below():
+    """It would refuse the whole release. New facts belong in the dossier, or in the ONNX graph.
+
+    A class that it does not know is reached only through a field that it does not know.
+    """
+    then, now = first_fields(), dict(line.split(" ", 1) for line in robot_reads())
+    classes = {field.partition(".")[0] for field in then}
+    changed = {field for field in then.keys() | now.keys() if then.get(field) != now.get(field)}
+    changed = {field for field in changed if field.partition(".")[0] in classes}
+    assert changed == {field.partition(" ")[0] for field in NEWER} | HEADER_FIELDS
+
+
+def test_all_that_it_is_given_has_only_fields_and_values_that_it_knows(embedded):
+    [robot] = embedded.add_robots(1)
+    embedded.gateway(robot).check_in(OLD)
+    onnx = toy_policy(1)
+    manifest = releases.create(embedded.fleet, onnx, verdict(onnx, certified=CERTIFIED))
+    assign(embedded, robot, manifest.version, shadow=True)
+    with embedded.fleet.reading() as connection:
+        stored = connection.scalar(select(robots_table.c.assignment))
+    assignment = bundle.Assignment.model_validate_json(stored)
+    assert assignment.shadow.version == manifest.version
+    for value in manifest, PolicyRuntime(onnx).header, assignment, robot.directory.enrolment:
+        assert is_known(value)
+    sealed = repository.bundle_file(embedded.fleet, manifest.version).read_bytes()
+    header, nonce, secret = framing.split(sealed, 3)
+    key = assignments.key_file(embedded.fleet, manifest.version).read_bytes()
+    _, seen, actions = framing.split(AESGCM(key).decrypt(nonce, secret, header), 3)
+    expected = PolicyRuntime(onnx)(np.frombuffer(seen, "<f4").reshape(8, 3))
+    np.testing.assert_allclose(np.frombuffer(actions, "<f4").reshape(8, 2), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("field", NEWER)
+def test_a_contract_with_a_newer_field_needs_a_newer_robot(field):
+    contract = PolicyContract.model_validate(CONTRACT.model_dump() | NEWER[field])
+    assert is_known(CONTRACT) and not is_known(contract)
+    plain, newer = (PolicyRuntime(toy_policy(1, given)) for given in (CONTRACT, contract))
+    assert protocol_needed(plain, CONTRACT) == 1
+    assert protocol_needed(plain, contract) == protocol_needed(newer, CONTRACT) == 2
+
+
+def test_a_users_own_graph_needs_a_newer_robot():
+    runtime = PolicyRuntime(lstm_policy(CONTRACT))
+    assert not is_known(runtime.header) and protocol_needed(runtime, CONTRACT) == 2
+
+
+def assigned_to(world, robot):
+    with world.fleet.reading() as connection:
+        return assignments.assigned(connection, robot.name)
+
+
+def promote(world):
+    """Take the release on trial to production, whatever its evidence."""
+    with world.fleet.transaction() as ledger:
+        trial = record.rollout_of(ledger.connection, record.current(ledger.connection))
+        transitions.enter(world.fleet, ledger, trial, Stage.PRODUCTION, "a test")
+
+
+@pytest.mark.both_stores
+def test_a_rollout_that_it_cannot_run_passes_it_over_until_it_is_upgraded(world):
+    fleet, robots = world.fleet, world.add_robots(7)
+    old, new = robots[:4], robots[4:]
+    for robot in old:
+        world.gateway(robot).check_in(OLD)
+    releases.create(fleet, lstm_policy(CONTRACT), None, override="test")
+    rollout.start(fleet, 2)
+    trial = status(fleet).trial
+    assert trial.robots and set(trial.robots) <= {robot.name for robot in new}
+    assert len(trial.robots) + trial.controls == len(new)
+    assert list(status(fleet).passed_over) == [robot.name for robot in old]
+    with fleet.reading() as connection:
+        [alert] = [x for x in notifications.listed(connection) if x.kind == "rollout.outdated"]
+    assert "passes over 4 of its robots" in alert.text
+
+    promote(world)
+    assert [assigned_to(world, robot)[0] for robot in robots] == [1] * 4 + [2] * 3
+    assert [(live.step.version, live.assigned) for live in status(fleet).production] == [
+        (2, 3),
+        (1, 4),
+    ]
+    text = " ".join(covey("rollout", "status", "--fleet", fleet.path).stdout.split())
+    assert f"robot-0, by release 2: {versions.TOO_OLD}" in text
+    assign(world, old[0], 2)
+    membership.move(fleet, old[0].name, site="elsewhere")
+    assert world.gateway(old[0]).check_in(OLD).release == 1
+
+    world.sync(old[:1])  # with today's software
+    assert old[0].slots.active.version == 2 and old[0].name not in status(fleet).passed_over
+    orders = world.gateway(new[0]).check_in(OLD)  # as one that enrolled with the old software
+    assert orders.release == 1 and assigned_to(world, new[0]) == (1, None)
+
+    releases.revoke(fleet, [1], "a test", keep_descendants=True)
+    assert assigned_to(world, old[1]) == (None, None)
+
+
+def test_too_few_upgraded_robots_for_a_stage_is_refused_with_the_remedy(embedded):
+    for robot in embedded.add_robots(3):
+        embedded.gateway(robot).check_in(OLD)
+    releases.create(embedded.fleet, lstm_policy(CONTRACT), None, override="test")
+    with pytest.raises(RefusedError, match="upgrade Covey on the 3 that are too old"):
+        rollout.start(embedded.fleet, 2)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ releases = Table(
     Column("selection", JSON, nullable=False),
     Column("validation", JSON(none_as_null=True)),
     Column("revoked", Text),  # the reason
+    Column("protocol", Integer, nullable=False, server_default="1"),  # the oldest that can run it
     info=_KEPT,
 )
 

@@ -12,7 +12,8 @@ from covey.core.protocol.consent import Purpose
 from covey.core.protocol.health import FailureCount, HealthReport, Incident, ShadowReport
 from covey.core.runtime import PolicyRuntime
 from covey.core.signals import JOINT_TORQUE, JOINT_VELOCITY
-from tests.support import MORNING, episode, over_the_wire, toy_policy
+from tests.policy_kinds import KINDS
+from tests.support import CONTRACT, MORNING, episode, over_the_wire, toy_policy
 
 HASH = "0" * 64
 
@@ -103,6 +104,25 @@ def test_a_shadow_is_compared_with_the_running_policy_and_with_the_operator(scal
     found = health.shadowing(shadow, replace(log, channels=channels))
     assert dict(found).items() >= counts.items()
     assert found.faults + found.closer + found.further == 1
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "chunks", "ensemble"])
+def test_a_shadow_keeps_its_state_and_its_chunk_through_an_episode(kind):
+    shadow, log = PolicyRuntime(KINDS[kind]()), episode(0, takeover=None)
+    actor = shadow.actor()
+    actions = np.concatenate([actor.act(row[None]) for row in log.channels["observation"]])
+    report = health.shadowing(shadow, replace(log, channels=log.channels | {"action": actions}))
+    assert (report.steps, report.agreed, report.faults) == (50, 50, 0)
+
+
+def test_an_episode_without_the_shadows_pictures_is_no_evidence():
+    sums = health.DaySums(CONTRACT, PolicyRuntime(KINDS["pictures"]()))
+    sums.add(log := episode(0, takeover=None))
+    assert sums.report(MORNING.date(), HASH).shadow is None
+    black = dict.fromkeys(("top", "wrist"), np.zeros((50, 72), np.float32))
+    sums.add(replace(log, channels=log.channels | black))
+    report = sums.report(MORNING.date(), HASH)
+    assert (report.episodes, report.shadow.episodes, report.shadow.steps) == (2, 1, 50)
 
 
 def test_reports_cross_the_wire_whole():

@@ -12,6 +12,7 @@ from securesystemslib.signer import CryptoSigner
 from covey.client.control import Controller
 from covey.client.updates.updater import update
 from covey.core.errors import RefusedError
+from covey.core.inference.actor import Actor
 from covey.core.protocol.gateway import CHUNK_BYTES, CheckIn, FileChunk
 from covey.core.release_file import bundle
 from covey.core.runtime import PolicyRuntime
@@ -180,8 +181,8 @@ def test_approvals_signed_by_the_online_key_alone_are_refused(embedded, robot):
 
 def test_a_release_that_acts_otherwise_here_fails_its_self_test_once(embedded, robot, monkeypatch):
     assign(embedded, robot)
-    run = PolicyRuntime.__call__
-    monkeypatch.setattr(PolicyRuntime, "__call__", lambda *given: 1.01 * run(*given))
+    act = Actor.act
+    monkeypatch.setattr(Actor, "act", lambda *given: 1.01 * act(*given))
     refused(embedded, robot, "fails its self-test: an action is")
     fetch(embedded, robot)
     assert [(assignment.version, assignment.cause) for assignment in robot.slots.reverted] == [
@@ -200,7 +201,24 @@ def test_a_release_with_a_contract_that_the_controller_does_not_speak_is_refused
     embedded.fleet.contract = faster = CONTRACT.model_copy(update={"control_hz": 50})
     signed = releases.create(embedded.fleet, toy_policy(1, faster), None, override="test")
     assign(embedded, robot, signed.version)
-    refused(embedded, robot, "another contract")
+    refused(embedded, robot, "another contract .* differ in control_hz")
+    fetch(embedded, robot)  # it does not download the bundle again
+    assert "its contract or its gains" in robot.slots.notices()[0]
+
+
+def test_a_release_with_other_gains_than_the_running_one_is_refused(embedded, robot):
+    def sign_with(stiffness):
+        actuators = [
+            joint.model_copy(update={"stiffness": stiffness}) for joint in CONTRACT.actuators
+        ]
+        embedded.fleet.contract = CONTRACT.model_copy(update={"actuators": tuple(actuators)})
+        onnx = toy_policy(1, embedded.fleet.contract)
+        return releases.create(embedded.fleet, onnx, None, override="test").version
+
+    install(embedded, robot, sign_with(40.0))  # the first policy states none
+    assert robot.slots.active.servos == "position control, with stiffness 40"
+    assign(embedded, robot, sign_with(50.0))
+    refused(embedded, robot, "differ in actuators or their gains")
 
 
 def test_a_policy_whose_actions_are_not_numbers_is_not_signed(embedded):

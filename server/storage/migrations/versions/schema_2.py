@@ -135,6 +135,7 @@ def _robot_folders() -> None:
 
 
 def _robot_protocol() -> None:
+    op.add_column("releases", Column("protocol", Integer, nullable=False, server_default="1"))
     op.add_column("robots", Column("protocol", Integer))
     # Whatever checked in with the first release of the server ran the first release itself.
     op.execute("UPDATE robots SET protocol = 1 WHERE name IN (SELECT robot FROM check_ins)")
