@@ -11,7 +11,7 @@ from typing import Literal, Self
 
 from covey.client.updates.probation import Cause
 from covey.core.policy.manifest import Manifest
-from covey.core.values import Digest, Value
+from covey.core.values import Digest, Value, optional
 
 
 class Reversion(Value):
@@ -23,7 +23,7 @@ class Reversion(Value):
 
 
 class Index(Value):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1  # 2 while the active release is among the `lookalikes`
     on_trial: bool = False
     reverted: tuple[Reversion, ...] = ()
     revoked: tuple[int, ...] = ()
@@ -32,6 +32,7 @@ class Index(Value):
     previous: Manifest | None = None
     staged: Manifest | None = None
     shadow: Manifest | None = None
+    lookalikes: tuple[int, ...] = optional(())  # that an older controller would run, but wrongly
 
     @property
     def held(self) -> dict[int, Manifest]:
@@ -46,6 +47,12 @@ class Index(Value):
 
     def but(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
+
+
+def with_format(index: Index) -> Index:
+    """A controller that knows only format 1 keeps the policy that it has when it meets another."""
+    is_lookalike = index.active is not None and index.active.version in index.lookalikes
+    return index.but(format=2 if is_lookalike else 1)
 
 
 def assign(index: Index, wanted: Manifest) -> Index:

@@ -77,7 +77,7 @@ class Slots:
         if rule(index := self.index) == index:
             return index
         with self.locked():
-            after = rule(before := self.index)
+            after = slot_state.with_format(rule(before := self.index))
             if after.on_trial and after.previous and after.active != before.active:
                 self._keep_outcomes_of(after.previous)
             self._spares.write(self._index, after.to_json())

@@ -21,8 +21,9 @@ from covey.client.updates.slots import Slots
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.manifest import Manifest
 from covey.core.protocol.gateway import CHUNK_BYTES, Download
-from covey.core.release_file import bundle
+from covey.core.release_file import bundle, compatibility
 from covey.core.release_file.bundle import Assignment, SelfTestError
+from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import make_folder, parse, write_atomically
 from covey.core.system.temporary import temporary_folder
 
@@ -178,9 +179,12 @@ def _obtain(
             f"{', '.join(parts)}"
         )
     try:
-        slots.store(manifest, bundle.self_tested(data, key))
+        onnx = bundle.self_tested(data, key)
     except SelfTestError:
         if index.active:  # or it would be fetched at every check-in
             slots.change(lambda now: slot_state.give_up(now, manifest, "fault"))
         raise
+    if compatibility.is_lookalike(PolicyRuntime(onnx)):
+        slots.change(lambda now: now.but(lookalikes=(*now.lookalikes, version)))
+    slots.store(manifest, onnx)
     return manifest

@@ -30,6 +30,12 @@ def vectors(manifest: Manifest, onnx: bytes) -> tuple[bytes, bytes]:
 
     runtime, seen = PolicyRuntime(onnx), _observations(manifest)
     signature = runtime.signature
+    if runtime.header.format == 1 and len(manifest.contract.actuators) == 1 and runtime.chunk > 1:
+        raise InputError(
+            f"the policy gives {runtime.chunk} values for one actuator, and does not say whether "
+            "they are a chunk or the scores of choices; give the contract its choices, or release "
+            "your own export"
+        )
     outputs = [signature.action, *(state.output for state in signature.state)]
     if names := operators.random_operators(onnx, outputs):
         raise _random(", ".join(names))

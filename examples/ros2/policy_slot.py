@@ -177,7 +177,7 @@ def active(robot_directory: str | Path, running: Policy | None = None) -> Policy
     index = Path(robot_directory) / "policies" / "slots.json"
     try:
         slots = json.loads(index.read_bytes()) if index.exists() else None
-        if slots is not None and slots["format"] != 1:
+        if slots is not None and slots["format"] not in (1, 2):
             raise SlotError(f"{index}: format {slots['format']} needs a newer policy_slot.py")
         if slots is None or (manifest := slots["active"]) is None:
             return None

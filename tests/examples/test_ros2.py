@@ -159,7 +159,7 @@ def test_its_reports_make_the_service_revert_a_bad_trial(directory):
     ("name", "data", "cause"),
     [
         ("1.onnx", toy_policy(9), "not the policy that was signed"),
-        ("slots.json", b'{"format": 2}', "newer"),
+        ("slots.json", b'{"format": 3}', "newer"),
         ("slots.json", b"{", "cannot be read"),
     ],
     ids=["changed", "newer", "torn"],

@@ -7,12 +7,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from securesystemslib.signer import CryptoSigner
 
 from covey.client.control import Controller
 from covey.client.updates.updater import update
 from covey.core.errors import RefusedError
 from covey.core.inference.actor import Actor
+from covey.core.policy.signature import GraphInput, Signature
 from covey.core.protocol.gateway import CHUNK_BYTES, CheckIn, FileChunk
 from covey.core.release_file import bundle
 from covey.core.runtime import PolicyRuntime
@@ -20,6 +22,8 @@ from covey.core.system.files import scratch_writes
 from covey.server import releases
 from covey.server.robots.selection import Selection
 from covey.server.signing import ceremony, keys, repository
+from tests.graphs import exported, lstm_policy, with_signature
+from tests.policy_kinds import Function, chunk_of_four
 from tests.releasing import assign, holds, install, sign
 from tests.support import CONTRACT, World, download, toy_policy
 
@@ -219,6 +223,16 @@ def test_a_release_with_other_gains_than_the_running_one_is_refused(embedded, ro
     assert robot.slots.active.servos == "position control, with stiffness 40"
     assign(embedded, robot, sign_with(50.0))
     refused(embedded, robot, "differ in actuators or their gains")
+
+
+def test_an_older_controller_is_kept_from_a_file_that_it_would_run_wrongly(embedded, robot):
+    file = exported(Function(chunk_of_four), {"observation": torch.zeros(1, 3)}, ["action"])
+    signature = Signature(inputs=[GraphInput(name="observation", shape=(1, 3))], action="action")
+    lookalike = with_signature(file, CONTRACT, signature)
+    for onnx, written in (lookalike, 2), (lstm_policy(CONTRACT), 1):
+        version = releases.create(embedded.fleet, onnx, None, override="test").version
+        install(embedded, robot, version)
+        assert (robot.slots.active.version, robot.slots.index.format) == (version, written)
 
 
 def test_a_policy_whose_actions_are_not_numbers_is_not_signed(embedded):
