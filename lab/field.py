@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -13,6 +12,7 @@ from covey.core.runtime import PolicyRuntime
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array
 from covey.simulation.episodes.closed_loop import run_episodes
+from covey.simulation.episodes.driver import Driver
 from covey.simulation.robot import RobotKind
 from covey.simulation.scenarios import Conditions
 from covey.simulation.training import teaching
@@ -61,7 +61,7 @@ def walk(
         group, runtimes = sites[start : start + at_once], policies[start : start + at_once]
         outcomes = run_episodes(
             robot,
-            partial(_act, runtimes),
+            _BySite(runtimes),
             [site.conditions for site in group],
             rng,
             repeats=episodes,
@@ -84,6 +84,24 @@ def walk(
         progress("Running episodes", start + len(group), len(sites))
 
 
-def _act(policies: Sequence[PolicyRuntime], observations: Array) -> Array:
-    shares = np.split(observations, len(policies))
-    return np.concatenate([run(seen) for run, seen in zip(policies, shares, strict=True)])
+@dataclass(frozen=True)
+class _BySite:
+    """A policy for each site. The sites have equal shares of the slots, in order."""
+
+    policies: Sequence[PolicyRuntime]
+
+    def actor(self, robots: int) -> "_SiteActors":
+        return _SiteActors(self.policies, robots // len(self.policies))
+
+
+class _SiteActors:
+    def __init__(self, policies: Sequence[PolicyRuntime], share: int) -> None:
+        self._drivers, self._share = [Driver(policy, share) for policy in policies], share
+
+    def reset(self, robots: Array) -> None:
+        for site, driver in enumerate(self._drivers):
+            driver.reset(robots[robots // self._share == site] % self._share)
+
+    def act(self, observation: Array) -> Array:
+        shares = zip(self._drivers, np.split(observation, len(self._drivers)), strict=True)
+        return np.concatenate([driver.act(seen) for driver, seen in shares])

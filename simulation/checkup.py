@@ -9,7 +9,7 @@ from covey.core.system.checkup import Caution, CheckResult, examine
 from covey.core.values import Array
 from covey.simulation.episodes.closed_loop import Outcomes, run_episodes
 from covey.simulation.loading import load_robot
-from covey.simulation.robot import BASE_FILE, Controller, RobotKind
+from covey.simulation.robot import BASE_FILE, Controller, RobotKind, Script
 from covey.simulation.scenarios import Scenario
 from covey.simulation.training import teaching
 
@@ -33,7 +33,7 @@ def check_robot(name: str) -> list[CheckResult]:
     )
 
 
-def _idle(robot: RobotKind) -> Controller:
+def _idle(robot: RobotKind) -> Script:
     def act(observation: Array) -> Array:
         return np.zeros((len(observation), len(robot.contract.actuators)), dtype=np.float32)
 

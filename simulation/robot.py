@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import mujoco
 import numpy as np
@@ -15,11 +15,29 @@ from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.scenarios import Conditions, Scenario
 from covey.simulation.terrain import Ground
 
-Controller: TypeAlias = Callable[[Array], Array]
-"""Actions [n, actuators] for observations [n, observation]."""
-
 TEACHER_FILE = "teacher.onnx"
 BASE_FILE = "base.onnx"
+
+Script: TypeAlias = Callable[[Array], Array]
+"""Actions [n, actuators] for unrelated observations [n, observation]. It remembers nothing."""
+
+
+class Acting(Protocol):
+    """What the simulator uses of an `Actor`."""
+
+    def reset(self, robots: Array) -> None: ...
+
+    def act(self, observation: Array) -> Array: ...
+
+
+@runtime_checkable
+class MakesActors(Protocol):
+    """A `PolicyRuntime`, or anything else that may remember. All its state is in its actors."""
+
+    def actor(self, robots: int) -> Acting: ...
+
+
+Controller: TypeAlias = MakesActors | Script
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import mujoco
 import numpy as np
 
-from covey.core.errors import InputError, prefixed, see
+from covey.core.errors import InputError, prefixed
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, sha256
 from covey.simulation.backends import parallel
 from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.episodes import faults
+from covey.simulation.episodes.driver import Driver
 from covey.simulation.evidence import drawing, gates, search, suites
 from covey.simulation.evidence.dossier import Animation, Dossier, FromClips, Replayed
 from covey.simulation.evidence.runs import Measurement, ScenarioResult, SuiteRunner, inference_ms
@@ -166,20 +167,13 @@ def checked(robot: RobotKind, onnx: bytes, name: object) -> PolicyRuntime:
     contract = robot.contract
     with prefixed(name):
         policy = PolicyRuntime(onnx)
-    if policy.header.contract != contract:
+    if differences := policy.header.contract.differences(contract):
         raise InputError(
-            f"{name}: its contract is not that of {contract.hardware}; "
-            "use a policy that was trained or imported for this robot"
+            f"{name}: its contract is not that of {contract.hardware} (they differ in "
+            f"{', '.join(differences)}); use a policy that was made for this robot"
         )
-    try:
-        shape: object = policy(np.tile(contract.observation_offset, (2, 1))).shape
-    except Exception as error:  # onnxruntime's errors share no base class
-        shape = error
-    if shape != (expected := (2, len(contract.actuators))):
-        raise InputError(
-            f"{name}: two observations should give actions of shape {expected}, and give {shape}",
-            see("policy import"),
-        )
+    with prefixed(name):
+        Driver(policy, 2).act(np.tile(contract.observation_offset, (2, 1)))
     return policy
 
 

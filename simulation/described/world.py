@@ -205,7 +205,8 @@ class DescribedWorld(World):
 
     def privileged(self) -> Array:
         contract, clean = self._contract, self._observations.observation(self._true_channels())
-        scaled = (clean - contract.observation_offset) * contract.observation_scale
+        centred = np.clip(clean - contract.observation_offset, *contract.observation_clip)
+        scaled = centred * contract.observation_scale
         given = [
             3 * (self.given[parameter.name] - parameter.nominal) / (parameter.high - parameter.low)
             for parameter in self.robot.parameters

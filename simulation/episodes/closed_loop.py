@@ -10,6 +10,7 @@ import numpy as np
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED
 from covey.core.values import Array
 from covey.simulation.backends.choice import MUJOCO, Backend
+from covey.simulation.episodes.driver import Driver
 from covey.simulation.episodes.effort import Effort, EffortMeter
 from covey.simulation.episodes.faults import FaultInjector
 from covey.simulation.robot import Controller, RobotKind
@@ -21,7 +22,7 @@ _BUILDING = threading.Lock()  # a robot need not be able to make models on two t
 
 @dataclass(frozen=True)
 class Outcomes:
-    """One value or one log for each episode. The last three must be asked for."""
+    """One value or one log for each episode. The last four must be asked for."""
 
     succeeded: Array
     fell: Array
@@ -30,6 +31,7 @@ class Outcomes:
     not_finite: Array  # an action or the physics gave NaN or infinity; it counts as a fall too
     logs: list[dict[str, Array]]
     effort: Effort | None
+    extremes: Array | None  # [2, episodes, observation]: the least and the greatest seen
     states: Array | None  # [episodes, steps, state]
 
 
@@ -49,13 +51,17 @@ def run_episodes(
 ) -> Outcomes:
     """Run `repeats` episodes in a row under each of the conditions, all side by side.
 
-    The operator takes over for `TAKEOVER_S` at a time, for as long as the robot struggles.
-    `exploration` is the standard deviation of noise on the policy's actions. `record` keeps
-    logs, `measure` the effort and `film` the true states. Conditions may include `faults.FAULTS`.
+    `policy` is a `PolicyRuntime` or a script, and starts each episode with no memory. The operator
+    watches every step, and takes over for `TAKEOVER_S` at a time while the robot struggles.
+    `exploration` is the standard deviation of noise on the policy's actions. `record` keeps logs,
+    `measure` the effort and extremes, and `film` the true states. Conditions may include
+    `faults.FAULTS`. Raises `InputError` for a policy that reads a camera.
     """
     steps, count = robot.contract.episode_steps, len(conditions) * repeats
     if steps is None:
         raise ValueError("a simulated robot's contract must give episode_steps")
+    driver = Driver(policy, count)
+    watcher = None if operator is None else Driver(operator, count)
     with _BUILDING:
         world = robot.world(count, rng, backend=backend)
         injector = FaultInjector(world, robot.contract, rng)
@@ -69,6 +75,8 @@ def run_episodes(
     lengths, steps_taken, takeover_left = np.zeros((3, count), dtype=int)
     rows: dict[str, list[Array]] = defaultdict(list)
     states = []
+    least = np.full((count, robot.contract.observation_size), np.inf)
+    most = -least
     finished = np.zeros(count, dtype=bool)
     for step in range(steps + 1):
         if step == steps:  # only those that fell on their last step have one more row
@@ -81,18 +89,22 @@ def run_episodes(
         if not np.isfinite(observation).all():
             not_finite |= standing & ~np.isfinite(observation).all(axis=1)
         standing &= ~(world.fallen() | not_finite)
-        action = proposed = policy(observation)
+        if measure:
+            np.minimum(least, observation, out=least)
+            np.maximum(most, observation, out=most)
+        action = proposed = driver.act(observation)
         if exploration:
             action = proposed + rng.normal(0, exploration, proposed.shape)
-        if meter or operator is not None:
+        if meter or watcher:
             struggling = world.struggling()
             struggled |= standing & struggling
-        if operator is not None:
+        if watcher:
             takeover_left = np.maximum(takeover_left - 1, 0)
             takeover_left[(takeover_left == 0) & struggling] = takeover_steps
-            if (corrected := standing & (takeover_left > 0)).any():
+            corrected = standing & (takeover_left > 0)
+            if (corrections := watcher.watch(observation, corrected)) is not None:
                 action = action.copy()
-                action[corrected] = operator(observation[corrected])
+                action[corrected] = corrections
         if record:
             row = {OBSERVATION: observation, ACTION: action, PROPOSED: proposed}
             for name, values in (row | {OPERATOR: corrected[:, None]} | world.signals()).items():
@@ -122,5 +134,6 @@ def run_episodes(
             for slot in range(count if record else 0)
         ],
         effort=meter.read() if meter else None,
+        extremes=np.stack([least, most]) if measure else None,
         states=np.stack(states, axis=1) if film else None,
     )

@@ -25,7 +25,7 @@ class EffortMeter:
         model, contract = robot.model({}), robot.contract
         limits = np.abs(model.actuator_forcerange * model.actuator_gear[:, :1]).max(axis=1)
         self._limits_nm = SATURATED * np.where(model.actuator_forcelimited, limits, np.inf)
-        self._scale = np.array([actuator.scale for actuator in contract.actuators])
+        self._targets = contract.targets
         self._action_limit = contract.action_limit or np.inf
         self._rows: list[tuple[Array, Array, Array, Array]] = []
         self._slots = slots
@@ -38,7 +38,7 @@ class EffortMeter:
             return Effort(*np.zeros((4, self._slots)))
         action, torque, velocity, active = map(np.stack, zip(*self._rows, strict=True))
         active &= np.isfinite(torque * velocity * action).all(axis=2)
-        targets = self._scale * action.clip(-self._action_limit, self._action_limit)
+        targets = self._targets(action.clip(-self._action_limit, self._action_limit))
         saturated = (np.abs(torque) >= self._limits_nm).any(axis=2, keepdims=True)
         return Effort(
             power_w=_mean(np.abs(torque * velocity), active).sum(axis=1),

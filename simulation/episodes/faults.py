@@ -8,6 +8,7 @@
 
 The whole part of a joint's condition is its index among the contract's actuators. The sensors are
 the observation values that the world gives with noise, or all of them if it gives none.
+A fault touches only the newest frame of a term with a history, and that frame then ages as it is.
 """
 
 import numpy as np
@@ -58,6 +59,10 @@ class FaultInjector:
         ]
         depth = max((ages[0] for _, ages in self._action_terms), default=1)
         self._chosen = np.zeros((depth, slots, actuators))  # as `_sent`, but zero before the start
+        self._histories = [
+            _frames(contract, term) for term in contract.observation if term.history > 1
+        ]
+        self._observed = self._previous = self._reading  # at this step, and at the one before
 
     def place(self, slots: Array, conditions: Conditions) -> None:
         self._world.place(slots, physical(conditions))
@@ -75,13 +80,22 @@ class FaultInjector:
         self._just_started[slots] = True
 
     def observe(self) -> Array:
-        observed, faults, rng = self._world.observe(), self._faults, self._rng
-        if rng is None:
-            return observed
-        observed, running = observed.copy(), ~self._just_started
+        self._observed = self._world.observe()
+        if self._rng is not None:
+            self._observed = self._faulty(self._observed.copy(), self._rng)
+        return self._observed
+
+    def step(self, action: Array, active: Array) -> None:
+        self._world.step(action if self._rng is None else self._arriving(action), active)
+        self._just_started[:], self._previous = False, self._observed
+
+    def _faulty(self, observed: Array, rng: np.random.Generator) -> Array:
+        faults, running = self._faults, ~self._just_started
         if faults["sensor_noise"].any() or faults["sensor_dropout"].any():
             sensed = self._sensors()
             noise = rng.standard_normal(observed.shape) * faults["sensor_noise"][:, None]
+            for frames in self._histories:  # an episode's first reading fills them all
+                noise[:, frames] = noise[:, frames[-1:]]
             observed += noise * sensed / self._scale
             if self._readings % max(round(DROPOUT_S * self._contract.control_hz), 1) == 0:
                 self._dropped_out = rng.random(len(observed)) < faults["sensor_dropout"]
@@ -90,16 +104,15 @@ class FaultInjector:
             self._reading, self._readings = observed, self._readings + 1
         for columns, ages in self._action_terms:  # a policy knows what it sent, not what arrived
             observed[running, columns] = np.hstack([self._chosen[age - 1, running] for age in ages])
+        for frames in self._histories:
+            older, newer = np.ix_(running, frames[:-1].ravel()), np.ix_(running, frames[1:].ravel())
+            observed[older] = self._previous[newer]
         return observed
-
-    def step(self, action: Array, active: Array) -> None:
-        self._world.step(action if self._rng is None else self._arriving(action), active)
-        self._just_started[:] = False
 
     def _arriving(self, action: Array) -> Array:
         contract, faults, slots = self._contract, self._faults, np.arange(len(action))
         limit = contract.action_limit or np.inf
-        present = contract.actions(self._world.joints().position)
+        present = contract.actions(self._idle_targets())
         started = self._just_started
         self._stuck_actions[started] = self._sent[:, started] = present[started]
         self._sent[1:] = self._sent[:-1]
@@ -117,6 +130,13 @@ class FaultInjector:
         stuck = jammed, faults["stuck_joint"][jammed].astype(int) % action.shape[1]
         arriving[stuck] = self._stuck_actions[stuck]
         return arriving
+
+    def _idle_targets(self) -> Array:
+        """The targets at which the motors would add nothing."""
+        joints = self._world.joints()
+        control = np.array([actuator.control for actuator in self._contract.actuators])
+        kinds = [control == "position", control == "velocity"]
+        return np.select(kinds, [joints.position, joints.velocity], default=0.0)
 
     def _sensors(self) -> Array:
         if self._sensed is None:
@@ -139,3 +159,9 @@ def _action_ages(term: Term, actuators: int) -> list[int]:
     if term.source is None and term.name == "last_action" and term.size == actuators:
         return [frame.steps_ago + 1 for frame in term.frames]
     return [frame.steps_ago for frame in term.frames if _is_action(frame)]
+
+
+def _frames(contract: PolicyContract, term: Term) -> Array:
+    """The term's columns [frames, size] in the observation, oldest first."""
+    columns = contract.columns(term.name)
+    return np.arange(columns.start, columns.stop).reshape(-1, term.size)

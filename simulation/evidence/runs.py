@@ -90,17 +90,9 @@ class SuiteRunner:
 
     def _measure(self, batch: tuple[bytes, Suite]) -> Measurement:
         policy, suite = PolicyRuntime(batch[0]), batch[1]
-        least = np.full((len(suite.conditions), self.robot.contract.observation_size), np.inf)
-        most = -least
-
-        def watched(observation: Array) -> Array:
-            np.minimum(least, observation, out=least)
-            np.maximum(most, observation, out=most)
-            return policy(observation)
-
         rng = np.random.default_rng(suite.stream)
         outcomes = run_episodes(
-            self.robot, watched, suite.conditions, rng, measure=True, backend=self.backend
+            self.robot, policy, suite.conditions, rng, measure=True, backend=self.backend
         )
         fields = {name: values.round(6) for name, values in vars(outcomes.effort).items()} | {
             "succeeded": outcomes.succeeded,
@@ -110,20 +102,27 @@ class SuiteRunner:
             "not_finite": outcomes.not_finite,
         }
         runs = Runs.model_validate({name: values.tolist() for name, values in fields.items()})
-        extremes = np.concatenate([least[outcomes.succeeded], most[outcomes.succeeded]])
-        return Measurement(runs, extremes)
+        assert outcomes.extremes is not None
+        return Measurement(runs, np.concatenate(outcomes.extremes[:, outcomes.succeeded]))
 
 
 def inference_ms(policy: PolicyRuntime) -> float:
     """An upper bound on the 95th percentile of one step's time, on one core of this machine.
 
-    It counts the thread's own time, so that a busy machine does not fail a policy.
+    It counts the thread's own time, so that a busy machine does not fail a policy. Of a
+    policy with chunks it times only steps that run the network, since they must fit a step too.
     """
-    contract, times_s = policy.header.contract, []
-    noise = np.random.default_rng(0).standard_normal((_TIMED, 1, contract.observation_size))
+    contract, actor, times_s = policy.header.contract, policy.actor(), []
+    rng = np.random.default_rng(0)
+    noise = rng.standard_normal((_TIMED, 1, contract.observation_size))
+    pictures = {
+        camera.name: rng.integers(256, size=(1, camera.height, camera.width, 3), dtype=np.uint8)
+        for camera in policy.cameras
+    }
     for observation in contract.observation_offset + noise / contract.observation_scale:
+        actor.reset()
         started = time.thread_time()
-        policy(observation)
+        actor.act(observation, pictures)
         times_s.append(time.thread_time() - started)
     return 1000 * sorted(times_s)[_RANK - 1]
 

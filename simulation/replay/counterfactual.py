@@ -7,6 +7,7 @@ from covey.core.episode import OBSERVATION
 from covey.core.values import Value
 from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.episodes import faults
+from covey.simulation.episodes.driver import Driver
 from covey.simulation.replay.fitting import Fit, Replay
 from covey.simulation.robot import Controller, RobotKind
 
@@ -48,7 +49,12 @@ def counterfactual(
     seed: int = 0,
     backend: Backend = MUJOCO,
 ) -> Counterfactual | None:
-    """Run `policy` from shortly before the clip's event. None if `why_unanswerable` says why."""
+    """Run `policy` from shortly before the clip's event. None if `why_unanswerable` says why.
+
+    A policy with memory first sees the clip's observations up to there. What came before the clip
+    is lost to it.
+    """
+    driver = Driver(policy, runs)
     if why_unanswerable(robot, clip, fit):
         return None
     hz, rng, slots = robot.contract.control_hz, np.random.default_rng(seed), np.arange(runs)
@@ -60,12 +66,13 @@ def counterfactual(
     replay = Replay(robot, clip)
     model = replay.model(fit.conditions | fit.map_errors)
     world.resume(slots, model, replay.states[first], clip.channels[OBSERVATION][first])
+    driver.warm_up(clip.channels[OBSERVATION][:first])
 
     standing = ~world.fallen()
     for _ in range(steps):
         if not standing.any():
             break
-        injector.step(policy(injector.observe()), standing)
+        injector.step(driver.act(injector.observe()), standing)
         standing &= ~world.fallen() & np.isfinite(world.states()).all(axis=1)
     return Counterfactual(
         runs=runs,

@@ -15,7 +15,8 @@ from covey.core.runtime import PolicyRuntime
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array
 from covey.simulation.episodes.closed_loop import run_episodes
-from covey.simulation.robot import Controller, RobotKind
+from covey.simulation.episodes.driver import Driver
+from covey.simulation.robot import Controller, MakesActors, RobotKind
 from covey.simulation.scenarios import Scenario
 
 
@@ -25,17 +26,17 @@ def _collect(
     scenario: Scenario,
     episodes: int,
     rng: np.random.Generator,
-) -> Array:
-    """The observations [steps, observation] that a controller meets in a scenario."""
+) -> list[Array]:
+    """The observations [steps, observation] of each episode that a controller runs."""
     conditions = [scenario.draw(rng) for _ in range(episodes)]
     logs = run_episodes(robot, controller, conditions, rng, record=True).logs
-    return np.concatenate([log[OBSERVATION] for log in logs])
+    return [log[OBSERVATION] for log in logs]
 
 
 def public_observations(robot: RobotKind, onnx: bytes) -> Array:
     """What a policy sees in the nominal scenario. No robot's data is in it."""
     rng = np.random.default_rng(0)
-    return _collect(robot, PolicyRuntime(onnx), robot.nominal_scenario, 24, rng)
+    return np.concatenate(_collect(robot, PolicyRuntime(onnx), robot.nominal_scenario, 24, rng))
 
 
 def imitate(
@@ -51,14 +52,24 @@ def imitate(
 ) -> Policy:
     """`passes` gives the control steps of each. The expert drives only the first."""
     network = Mlp(start.architecture, start.weights)
-    batches: list[Array] = []
+    seen: list[Array] = []
     for done, length in enumerate(passes, start=1):
         episodes = math.ceil(length / (robot.contract.episode_steps or length))
-        batches.append(_collect(robot, network.act if batches else expert, scenario, episodes, rng))
-        observations = np.concatenate(batches)
-        _fit(network, observations, expert(observations), rng, steps)
+        seen += _collect(robot, network.act if seen else expert, scenario, episodes, rng)
+        _fit(network, np.concatenate(seen), _labels(expert, seen), rng, steps)
         progress("Training the base policy", done, len(passes))
     return replace(start, weights=network.weights())
+
+
+def _labels(expert: Controller, episodes: Sequence[Array]) -> Array:
+    """What the expert would do at each step of the episodes, one after another."""
+    if not isinstance(expert, MakesActors):
+        return expert(np.concatenate(episodes))
+    actions = []
+    for episode in episodes:
+        driver = Driver(expert, 1)
+        actions += [driver.act(observation[None]) for observation in episode]
+    return np.concatenate(actions)
 
 
 def _fit(

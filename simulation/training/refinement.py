@@ -22,6 +22,7 @@ from covey.core.system.progress import Progress, silent
 from covey.core.values import Array, Value
 from covey.simulation.backends.choice import MUJOCO, Backend
 from covey.simulation.episodes import faults
+from covey.simulation.episodes.driver import Driver
 from covey.simulation.replay.fitting import DELAY, Fit, Replay
 from covey.simulation.robot import Controller, RobotKind
 from covey.simulation.scenarios import Conditions
@@ -130,7 +131,8 @@ class ClipCurriculum(ppo.Curriculum):
     ) -> None:
         rng, slots = np.random.default_rng(settings.seed), settings.models * ppo.SLOTS_PER_MODEL
         super().__init__(robot, robot.world(slots, rng, training=True, backend=backend), rng)
-        self._scenarios, self._settings, self._teleoperator = scenarios, settings, teleoperator
+        self._scenarios, self._settings = scenarios, settings
+        self._teleoperator = None if teleoperator is None else Driver(teleoperator, slots)
         self.scenario_of = np.full(slots, -1)  # -1 in the nominal scenario
         self._weights = np.array([scenario.weight for scenario in scenarios])
         self._fall_rates = np.zeros(len(scenarios))  # a running share of each one's episodes
@@ -155,9 +157,9 @@ class ClipCurriculum(ppo.Curriculum):
 
     def step(self, observed: Array, action: Array) -> Array:
         was_struggling = self.world.struggling()
-        if self._teleoperator and was_struggling.any():
-            labelled = observed[was_struggling], self._teleoperator(observed[was_struggling])
-            observations, actions = _joined(self._labels, labelled)
+        labels = self._teleoperator.watch(observed, was_struggling) if self._teleoperator else None
+        if labels is not None:
+            observations, actions = _joined(self._labels, (observed[was_struggling], labels))
             self._labels = observations[-_LABELS_KEPT:], actions[-_LABELS_KEPT:]
         self.injector.step(action, np.ones(len(observed), dtype=bool))
         struggling = self.world.struggling() | self.world.fallen()

@@ -1,10 +1,12 @@
 """Make a simulated robot's two policies from scratch: its teleoperator and its base policy."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from covey.core.errors import InputError
+from covey.core.inference.actor import Actor
 from covey.core.model.onnx_file import to_onnx
 from covey.core.policy.spec import MlpSpec, Policy
 from covey.core.runtime import PolicyRuntime
@@ -12,6 +14,7 @@ from covey.core.system.files import write_atomically
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array
 from covey.simulation.episodes.closed_loop import run_episodes
+from covey.simulation.episodes.driver import require_no_cameras
 from covey.simulation.robot import BASE_FILE, TEACHER_FILE, Controller, RobotKind
 from covey.simulation.training import ppo
 from covey.simulation.training.imitation import imitate
@@ -19,13 +22,39 @@ from covey.simulation.training.imitation import imitate
 
 def teleoperator(robot: RobotKind, teacher_onnx: bytes) -> Controller:
     """The stand-in for a person: the robot's scripted prior, corrected by the teacher."""
-    correction, limit = PolicyRuntime(teacher_onnx), robot.contract.action_limit or np.inf
+    teacher = PolicyRuntime(teacher_onnx)
+    require_no_cameras(teacher)
+    if teacher.has_memory or teacher.chunk > 1 or robot.contract.choices:
+        return _Teleoperator(robot, teacher)
+    return lambda observation: _corrected(robot, observation, teacher(observation))
 
-    def act(observation: Array) -> Array:
-        action = robot.prior(observation) + correction(observation)
-        return np.asarray(np.clip(action, -limit, limit), dtype=np.float32)
 
-    return act
+@dataclass(frozen=True)
+class _Teleoperator:
+    """One whose teacher has to see every step."""
+
+    robot: RobotKind
+    teacher: PolicyRuntime
+
+    def actor(self, robots: int) -> "_TeleoperatorActor":
+        return _TeleoperatorActor(self.robot, self.teacher.actor(robots))
+
+
+@dataclass(frozen=True)
+class _TeleoperatorActor:
+    robot: RobotKind
+    teacher: Actor
+
+    def reset(self, robots: Array) -> None:
+        self.teacher.reset(robots)
+
+    def act(self, observation: Array) -> Array:
+        return _corrected(self.robot, observation, self.teacher.act(observation))
+
+
+def _corrected(robot: RobotKind, observation: Array, correction: Array) -> Array:
+    limit = robot.contract.action_limit or np.inf
+    return np.asarray(np.clip(robot.prior(observation) + correction, -limit, limit), np.float32)
 
 
 def operator(robot: RobotKind, folder: Path | None = None) -> Controller | None:
