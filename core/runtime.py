@@ -70,6 +70,11 @@ class PolicyRuntime:
         return chunk_length(self._network)
 
     @property
+    def sample_output(self) -> Array:
+        """One robot's action tensor, in the graph's own shape and type."""
+        return self._network.tensors[self.signature.action]
+
+    @property
     def has_memory(self) -> bool:
         """Whether the graph's output depends on the episode so far."""
         return bool(self.signature.state) or EPISODE_STEP in self.signature.reads

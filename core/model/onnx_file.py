@@ -1,7 +1,7 @@
 """A policy as one ONNX file, with its contract in the file's metadata.
 
-The graph is written node by node: torch's exporter takes seconds and embeds source paths, so the
-same weights would have different hashes on different machines.
+A perceptron's graph is written node by node: torch's exporter takes seconds and embeds source
+paths, so the same weights would have different hashes on different machines.
 """
 
 from pathlib import Path
@@ -12,8 +12,12 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from covey.core.errors import InputError, prefixed
+from covey.core.model.graph import clamp
+from covey.core.model.graph.choice import graph_spec
+from covey.core.model.graph.structure import PolicyFile
+from covey.core.model.graph.writing import with_weights
 from covey.core.policy.manifest import Range
-from covey.core.policy.spec import Activation, MlpSpec, Policy
+from covey.core.policy.spec import Activation, GraphSpec, MlpSpec, Policy, Trainable
 from covey.core.runtime import INPUT, METADATA_KEY, OUTPUT, PolicyHeader, PolicyRuntime
 from covey.core.values import Array
 
@@ -26,11 +30,26 @@ OPERATORS: dict[Activation, str] = {
 }
 OPSET = 17
 _IR_VERSION = 8
-_LOW, _HIGH = "action_range_low", "action_range_high"
+EVERY_WEIGHT = Trainable()
 
 
 def to_onnx(policy: Policy) -> bytes:
-    architecture = policy.architecture
+    """A policy's file. A user's graph gets its weights back, and stays as it was otherwise."""
+    if isinstance(policy.architecture, GraphSpec):
+        return _graph_file(policy, policy.architecture)
+    return _perceptron_file(policy, policy.architecture)
+
+
+def _graph_file(policy: Policy, spec: GraphSpec) -> bytes:
+    data = with_weights(spec, policy.weights)
+    if (file := PolicyFile.parse(data)).contract != policy.contract:
+        data = with_header(file.model, file.header.model_copy(update={"contract": policy.contract}))
+    if policy.action_range == action_range_of(data):
+        return data
+    return with_action_range(data, policy.action_range)
+
+
+def _perceptron_file(policy: Policy, architecture: MlpSpec) -> bytes:
     nodes: list[onnx.NodeProto] = []
     constants: list[TensorProto] = []
 
@@ -76,7 +95,8 @@ def to_onnx(policy: Policy) -> bytes:
         opset_imports=[helper.make_opsetid("", OPSET)],
     )
     if policy.action_range:
-        _clamp(model.graph, policy.action_range)
+        sample = np.zeros(architecture.outputs, np.float32)
+        clamp.add_clamp(model.graph, OUTPUT, policy.action_range, sample)
     return with_header(model, PolicyHeader(contract=policy.contract, architecture=architecture))
 
 
@@ -87,26 +107,46 @@ def with_header(model: onnx.ModelProto, header: PolicyHeader) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def with_action_range(data: bytes, action_range: Range) -> bytes:
-    """Make any policy's ONNX file clamp its actions. One that does already is left as it is."""
-    model = onnx.load_model_from_string(data)
-    if any(tensor.name == _LOW for tensor in model.graph.initializer):
+def with_action_range(data: bytes, action_range: Range | None) -> bytes:
+    """Make any policy's ONNX file clamp its actions to this range, in place of any that it had.
+
+    The tensors keep their names. A policy that chooses between discrete actions is left as it is.
+    """
+    runtime, model = PolicyRuntime(data), onnx.load_model_from_string(data)
+    contract, action = runtime.header.contract, runtime.signature.action
+    if contract.choices:
         return data
-    _clamp(model.graph, action_range)
+    require_one_file(model.graph)
+    before = clamp.stored_range(model.graph, len(contract.actuators))
+    clamp.remove_clamp(model.graph, action)
+    if action_range:
+        if len(action_range.low) != len(contract.actuators):
+            raise InputError("the action range needs one value for each actuator")
+        clamp.add_clamp(model.graph, action, action_range, runtime.sample_output)
+    if clamp.stored_range(model.graph, len(contract.actuators)) == before:
+        return data
     return bytes(model.SerializeToString())
 
 
-def from_onnx(data: bytes) -> Policy:
-    """Read back a file that `to_onnx` wrote."""
-    header = PolicyRuntime(data).header
-    if not isinstance(header.architecture, MlpSpec):
-        raise InputError("a policy from a factory cannot be read back; name the factory instead")
+def action_range_of(data: bytes) -> Range | None:
+    """The range to which `with_action_range` made a policy's file clamp its actions."""
+    file = PolicyFile.parse(data)
+    require_one_file(file.model.graph)
+    return clamp.stored_range(file.model.graph, len(file.contract.actuators))
+
+
+def from_onnx(data: bytes, trainable: Trainable = EVERY_WEIGHT) -> Policy:
+    """A policy's file as something to train, with the weights that `trainable` chooses.
+
+    Raises `InputError`, with the reason, if the graph cannot train. Such a policy can still be
+    released, so use `PolicyRuntime` where only the contract is needed.
+    """
+    header, action_range = PolicyRuntime(data).header, action_range_of(data)
+    if not isinstance(header.architecture, MlpSpec) or trainable != EVERY_WEIGHT:
+        return Policy(header.contract, *graph_spec(data, trainable), action_range)
     graph = onnx.load_model_from_string(data).graph
-    require_one_file(graph)
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    weights, action_range = _weights(header.architecture, constants), None
-    if _LOW in constants:
-        action_range = Range(low=constants[_LOW].tolist(), high=constants[_HIGH].tolist())
+    weights = _weights(header.architecture, constants)
     return Policy(header.contract, header.architecture, weights, action_range)
 
 
@@ -122,27 +162,9 @@ def require_one_file(graph: onnx.GraphProto) -> None:
         )
 
 
-def read_policy(path: Path) -> Policy:
+def read_policy(path: Path, trainable: Trainable = EVERY_WEIGHT) -> Policy:
     with prefixed(path):
-        return from_onnx(path.read_bytes())
-
-
-def _clamp(graph: onnx.GraphProto, action_range: Range) -> None:
-    """Add `x - x` to the clamped action, so that a NaN or an infinity still gives a NaN."""
-    raw = "action_unclamped"
-    for node in graph.node:
-        node.input[:] = [raw if name == OUTPUT else name for name in node.input]
-        node.output[:] = [raw if name == OUTPUT else name for name in node.output]
-    for name, bounds in (_LOW, action_range.low), (_HIGH, action_range.high):
-        graph.initializer.append(numpy_helper.from_array(np.asarray(bounds, np.float32), name))
-    graph.node.extend(
-        [
-            helper.make_node("Max", [raw, _LOW], ["action_raised"]),
-            helper.make_node("Min", ["action_raised", _HIGH], ["action_clamped"]),
-            helper.make_node("Sub", [raw, raw], ["action_zero_or_nan"]),
-            helper.make_node("Add", ["action_clamped", "action_zero_or_nan"], [OUTPUT]),
-        ]
-    )
+        return from_onnx(path.read_bytes(), trainable)
 
 
 def _weights(architecture: MlpSpec, constants: dict[str, Array]) -> Array:

@@ -13,10 +13,11 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from covey.core.errors import InputError
+from covey.core.model.graph.module import GraphModule
 from covey.core.model.mlp import Mlp
 from covey.core.model.onnx_file import OPSET, with_header
 from covey.core.policy.contract import PolicyContract
-from covey.core.policy.spec import MAX_PARAMETERS, FactorySpec, MlpSpec, ModelSpec
+from covey.core.policy.spec import MAX_PARAMETERS, FactorySpec, GraphSpec, MlpSpec, ModelSpec
 from covey.core.runtime import INPUT, OUTPUT, PolicyHeader
 from covey.core.system import plugins
 from covey.core.system.plugins import Choice
@@ -29,7 +30,8 @@ _ENCODING_BATCH = 32
 class Model:
     """The module always runs in evaluation mode, so that no buffer learns past the noise.
 
-    The frozen layers at the front of an `nn.Sequential` run once for each example, not each round.
+    The frozen layers at the front of a graph or an `nn.Sequential` run once for each example, and
+    not in each round. They are `front`, and `rest` takes what they give.
     """
 
     def __init__(self, module: nn.Module, loss_scale: float = 1.0) -> None:
@@ -39,9 +41,7 @@ class Model:
         flat = nn.utils.parameters_to_vector(self.trained).detach()
         nn.utils.vector_to_parameters(flat, self.trained)  # they are now views of it
         self._flat: Array = flat.numpy()
-        layers = list(module) if type(module) is nn.Sequential else [module]
-        frozen = list(takewhile(lambda layer: not _trained(layer), layers))
-        self._front, self._rest = nn.Sequential(*frozen), layers[len(frozen) :]
+        self.front, self.rest = _halves(module)
 
     def weights(self) -> Array:
         return self._flat.copy()
@@ -52,12 +52,11 @@ class Model:
     def encode(self, inputs: Array) -> Tensor:
         with torch.no_grad():
             batches = torch.split(torch.tensor(inputs, dtype=torch.float32), _ENCODING_BATCH)
-            return torch.cat([self._front(batch) for batch in batches])
+            return torch.cat([self.front(batch) for batch in batches])
 
     def __call__(self, encoded: Tensor) -> Tensor:
-        for layer in self._rest:
-            encoded = layer(encoded)
-        return encoded
+        outputs: Tensor = self.rest(encoded.clone())  # a module may change its input in place
+        return outputs
 
     def gradient(self, loss: Tensor) -> Array:
         parts = torch.autograd.grad(loss, self.trained, materialize_grads=True)
@@ -110,12 +109,28 @@ def export(spec: FactorySpec, weights: Array, contract: PolicyContract, sample: 
 
 def model_for(spec: ModelSpec) -> Model:
     """A model that the whole process shares: load weights into it before each use."""
-    return _model_for(spec.to_json())
+    return _model_for(spec.to_json(), spec.require_file() if isinstance(spec, GraphSpec) else b"")
+
+
+def network_of(spec: ModelSpec, weights: Array) -> nn.Module:
+    """A new module with these weights, which nothing else shares.
+
+    It maps flat inputs [batch, inputs] to flat outputs [batch, outputs], before the action limit.
+    """
+    model = _new_model(spec)
+    model.load(weights)
+    return model.module
 
 
 @lru_cache(maxsize=2)
-def _model_for(text: bytes) -> Model:
+def _model_for(text: bytes, file: bytes) -> Model:
     spec = _SPEC.validate_json(text)
+    return _new_model(spec.with_file(file) if isinstance(spec, GraphSpec) else spec)
+
+
+def _new_model(spec: ModelSpec) -> Model:
+    if isinstance(spec, GraphSpec):
+        return Model(GraphModule(spec))
     if isinstance(spec, MlpSpec):
         # The loss is in units of the output scale, so that step sizes suit any robot's units.
         return Model(Mlp(spec, np.zeros(spec.parameters)), spec.output_scale**-2)
@@ -139,6 +154,15 @@ def _build(choice: Choice) -> Model:
     ):
         raise InputError(f"{choice.name}: the parameters that train must be float32, on the CPU")
     return Model(module)
+
+
+def _halves(module: nn.Module) -> tuple[nn.Sequential, nn.Module]:
+    if isinstance(module, GraphModule):
+        return module.halves()
+    if type(module) is not nn.Sequential:
+        return nn.Sequential(), module
+    frozen = list(takewhile(lambda layer: not _trained(layer), module))
+    return nn.Sequential(*frozen), nn.Sequential(*list(module)[len(frozen) :])
 
 
 def _trained(module: nn.Module) -> list[nn.Parameter]:

@@ -8,7 +8,7 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from covey.core.errors import RefusedError
+from covey.core.errors import InputError, RefusedError
 from covey.core.policy.contract import PolicyContract
 from covey.core.policy.manifest import Range
 from covey.core.system.plugins import Choice
@@ -107,12 +107,33 @@ class GraphSpec(Value):
 
     policy_sha256: Digest  # of the file that training starts from
     tensors: tuple[TrainedTensor, ...] = Field(min_length=1)  # in the order of the flat weights
-    rank: PositiveInt | None = None  # of low-rank adapters, whose factors the tensors then are
+    rank: PositiveInt | None = None  # of low-rank adapters, whose trained factors they then are
     file: bytes = Field(default=b"", exclude=True, repr=False)
+
+    @model_validator(mode="after")
+    def _is_within_limits(self) -> Self:
+        if len({tensor.name for tensor in self.tensors}) < len(self.tensors):
+            raise ValueError("a tensor is listed twice")
+        if self.parameters > MAX_PARAMETERS:
+            raise ValueError(f"{self.parameters:,} parameters; the limit is {MAX_PARAMETERS:,}")
+        return self
 
     @property
     def parameters(self) -> int:
         return sum(prod(tensor.shape) for tensor in self.tensors)
+
+    def by_name(self, flat: Array) -> dict[str, Array]:
+        """Views of [..., parameters] as each tensor [..., *shape], by name."""
+        if flat.shape[-1] != self.parameters:
+            raise InputError(f"{flat.shape[-1]:,} weights for {self.parameters:,} parameters")
+        ends = np.cumsum([prod(tensor.shape) for tensor in self.tensors])
+        parts = zip(self.tensors, np.split(flat, ends[:-1], axis=-1), strict=True)
+        return {tensor.name: part.reshape(flat.shape[:-1] + tensor.shape) for tensor, part in parts}
+
+    def require_file(self) -> bytes:
+        if not self.file:
+            raise InputError(f"training needs the file of the policy {self.policy_sha256[:12]}")
+        return self.file
 
     def with_file(self, file: bytes) -> Self:
         if sha256(file) != self.policy_sha256:
@@ -133,6 +154,6 @@ ModelSpec: TypeAlias = MlpSpec | FactorySpec | GraphSpec
 @dataclass(frozen=True)
 class Policy:
     contract: PolicyContract
-    architecture: MlpSpec
+    architecture: MlpSpec | GraphSpec
     weights: Array  # float32 [parameters]
     action_range: Range | None = None  # that its ONNX file clamps each action to

@@ -1,6 +1,6 @@
 """Give a policy that was trained elsewhere the contract of the fleet that is to run it."""
 
-from covey.core.model.onnx_file import with_action_range
+from covey.core.model.onnx_file import action_range_of, with_action_range
 from covey.core.onnx_import import for_contract
 from covey.core.values import sha256
 from covey.server import lineage
@@ -15,14 +15,14 @@ def for_fleet(fleet: Fleet, onnx: bytes, name: object) -> bytes:
 
     It may be a raw export of a perceptron, the output of `covey policy import`, or a file that
     already has the fleet's contract. A raw export and its import give the same bytes, and they are
-    the bytes that `adopt` makes. If the fleet has public episodes, it is given their action range,
-    so call this outside any transaction. Errors begin with `name`.
+    the bytes that `adopt` makes. If the fleet has public episodes, it is given their action range
+    unless it has one, so call this outside any transaction. Errors begin with `name`.
     """
     onnx, episodes = for_contract(fleet.contract, onnx, name), datasets.usable(fleet).train
-    if not episodes or _is_known(fleet, sha256(onnx)):
+    if not episodes or _is_known(fleet, sha256(onnx)) or action_range_of(onnx):
         return onnx
     clamped = with_action_range(onnx, ranges.action_range(fleet.contract, episodes))
-    if clamped != onnx:  # a file that has a range keeps it
+    if clamped != onnx:
         with fleet.transaction() as ledger:
             record_use(ledger, sha256(clamped), [episode.id for episode in episodes], "guided")
     return clamped
