@@ -30,7 +30,7 @@ SECTIONS = {
     },
     "Set up a fleet": {
         "init": ("setup.server:init", "Create a fleet directory."),
-        "policy": ("setup.policy:app", "Bring your own policy."),
+        "policy": ("setup.policy:app", "Bring your own policy, and take one back."),
         "serve": ("setup.server:serve", "Run the server."),
         "fleet": ("setup.fleet:app", "Invite, list, move, isolate, revoke and retire robots."),
         "user": ("users", "Manage who may use the console and its API."),

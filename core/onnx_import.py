@@ -13,8 +13,9 @@ import onnx
 
 from covey.core.data.columns import UNKNOWN_HARDWARE
 from covey.core.errors import InputError, prefixed
-from covey.core.exports.formats import load_joined, parse_model
+from covey.core.exports.files import load_joined, parse_model
 from covey.core.exports.graph import ExportedGraph
+from covey.core.exports.mjlab import require_same_robot
 from covey.core.exports.options import SignatureOptions
 from covey.core.exports.signatures import infer_signature, is_placeholder, placeholder_contract
 from covey.core.model.onnx_file import from_onnx, to_onnx, with_header
@@ -26,14 +27,20 @@ from covey.core.system.files import check, claim_folder, parse, read_toml, write
 from covey.core.values import Value, without_none
 
 _USUAL_HZ = 50.0
+_CHUNK_OPTIONS = {"execute", "ensemble"}
 _OPTIONS_KEY = "covey_options"  # in an import whose contract is made up
 
 
 class ImportedPolicy(Value):
-    inputs: int
-    outputs: int
-    max_error: float | None  # of the training interpreter, against onnxruntime
+    inputs: int  # values in the observation
+    outputs: int  # actuators, or choices
+    discrete: bool
+    chunk: int
+    cameras: tuple[str, ...]
     signature: Signature
+    trainable: dict[str, tuple[int, ...]]  # the shape of each tensor that can train
+    cannot_train: str | None  # the reason
+    max_error: float | None  # of the interpreter that trains it, against onnxruntime
     policy: Path
 
 
@@ -65,12 +72,21 @@ def import_policy(
     with prefixed(path):
         data = _imported(load_joined(path), options, control_hz, wanted)
         runtime = PolicyRuntime(data)
+    try:
+        trainable, cannot_train, error = _trainable_tensors(data), None, 0.0
+    except InputError as refusal:
+        trainable, cannot_train, error = {}, str(refusal), None
     write_atomically(out / "policy.onnx", data)
     own = runtime.header.contract
     return ImportedPolicy(
         inputs=own.observation_size,
         outputs=len(own.choices) or len(own.actuators),
-        max_error=None,
+        discrete=bool(own.choices),
+        chunk=runtime.chunk,
+        cameras=[camera.name for camera in runtime.cameras],
+        trainable=trainable,
+        cannot_train=cannot_train,
+        max_error=error,
         signature=runtime.signature,
         policy=out.absolute() / "policy.onnx",
     )
@@ -92,7 +108,18 @@ def for_contract(contract: PolicyContract, data: bytes, name: object) -> bytes:
             _require_unclaimed(header.contract, contract)
             if isinstance(header.architecture, MlpSpec):
                 return to_onnx(under(from_onnx(data), contract))
+            _require_same_actions(header.contract, contract)
         return _tried(with_header(model, header.model_copy(update={"contract": contract})))
+
+
+def stated_contract(data: bytes, name: object) -> PolicyContract | None:
+    """The contract in a policy's file, unless it has none or an import made that up."""
+    with prefixed(name):
+        model = parse_model(data)
+        header = _header(model)
+        if header is None or _stored_options(model) is not None or is_placeholder(header.contract):
+            return None
+        return header.contract
 
 
 def own_contract(data: bytes, name: object) -> PolicyContract:
@@ -146,9 +173,10 @@ def _imported(
         data = _with_chunk_options(model, header, options)
         return for_contract(contract, data, "with that contract") if contract else data
     if stored:
-        options = stored.model_copy(
-            update={key: getattr(options, key) for key in options.model_fields_set}
-        )
+        given = options.model_fields_set
+        if given & _CHUNK_OPTIONS:  # each replaces the other
+            given = given | _CHUNK_OPTIONS
+        options = stored.model_copy(update={key: getattr(options, key) for key in given})
     if contract:
         return _with_inferred(model, contract, options)
     graph = ExportedGraph(model)
@@ -159,15 +187,23 @@ def _imported(
     return _tried(with_header(model, PolicyHeader(format=2, contract=made_up, signature=signature)))
 
 
+def _trainable_tensors(data: bytes) -> dict[str, tuple[int, ...]]:
+    architecture = from_onnx(data).architecture
+    shapes = {}
+    for index, (inputs, outputs) in enumerate(architecture.layer_sizes):
+        shapes |= {f"weight_{index}": (outputs, inputs), f"bias_{index}": (outputs,)}
+    return shapes
+
+
 def _with_chunk_options(
     model: onnx.ModelProto, header: PolicyHeader, options: SignatureOptions
 ) -> bytes:
     """A file that has a signature keeps it, but for how its chunks are executed."""
     if not options.model_fields_set:
         return _tried(model.SerializeToString())
-    if header.signature is None or options.model_fields_set - {"execute", "ensemble"}:
+    if header.signature is None or options.model_fields_set - _CHUNK_OPTIONS:
         raise InputError("it already says how it runs; give these options with the original export")
-    fields = header.signature.model_dump() | options.model_dump(include={"execute", "ensemble"})
+    fields = header.signature.model_dump() | options.model_dump(include=_CHUNK_OPTIONS)
     signature = check(Signature, fields, "its signature")
     return _tried(with_header(model, header.model_copy(update={"signature": signature})))
 
@@ -175,6 +211,7 @@ def _with_chunk_options(
 def _with_inferred(
     model: onnx.ModelProto, contract: PolicyContract, options: SignatureOptions
 ) -> bytes:
+    require_same_robot(_metadata(model), contract)
     _remove_metadata(model)
     signature = infer_signature(ExportedGraph(model), contract, options)
     return _tried(
@@ -185,7 +222,7 @@ def _with_inferred(
 def _tried(data: bytes) -> bytes:
     """Refuse a file whose graph, signature and contract do not fit together."""
     runtime = PolicyRuntime(data)
-    if runtime.header.signature and runtime.chunk == 1 and runtime.signature.ensemble is not None:
+    if runtime.chunk == 1 and runtime.signature.ensemble is not None:
         raise InputError("it gives one action at a time, so there are no chunks to ensemble")
     return data
 
@@ -221,3 +258,13 @@ def _require_unclaimed(own: PolicyContract, wanted: PolicyContract) -> None:
         f"{', '.join(own.differences(wanted))}); use a policy for this robot, or give the original "
         "export"
     )
+
+
+def _require_same_actions(own: PolicyContract, wanted: PolicyContract) -> None:
+    """Or one action might pass for a chunk of shorter ones."""
+    sizes = [len(contract.choices) or len(contract.actuators) for contract in (own, wanted)]
+    if sizes[0] != sizes[1]:
+        raise InputError(
+            f"it gives {sizes[0]} values for an action, and the contract has {sizes[1]}; "
+            "use a policy for this robot"
+        )

@@ -28,7 +28,7 @@ def walk(
     client, kind, rng = Robot(path, SystemClock()), load_robot(robot), np.random.default_rng()
     require(Purpose.RECORD, client.directory.state.consent)
     policy = client.slots.runtime()
-    if policy.header.contract != kind.contract:
+    if policy.header.contract.differences(kind.contract):
         raise InputError(f"{path}: its policy is not for the simulated {robot}")
     site = field.draw_sites(kind, len(kind.sites), rng)[rng.integers(len(kind.sites))]
     now, control_hz = datetime.now(UTC), kind.contract.control_hz

@@ -7,20 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from covey.core.errors import InputError, prefixed
-from covey.core.exports.signatures import is_placeholder
-from covey.core.model.onnx_file import read_policy, to_onnx
-from covey.core.onnx_import import under
+from covey.core.onnx_import import stated_contract
 from covey.core.policy.contract import PolicyContract
+from covey.core.release_file.bundle import read_policy
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import claim_folder, read_toml
 from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server import founding
 from covey.server.fleet import Fleet
-from covey.server.public import datasets, ranges
+from covey.server.public import datasets
 from covey.server.runs import public_data
 from covey.server.settings import ADDRESS
-from covey.simulation.evidence.baseline import baseline
+from covey.simulation.evidence.baseline import baseline, passable_settings
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.loading import load_robot
 from covey.simulation.training.imitation import public_observations
@@ -35,7 +34,7 @@ class Adoption:
     baseline: dict[str, float]  # the policy's success in each scenario; empty with no simulator
     public_observations: int
     public_episodes: int = 0
-    warnings: tuple[str, ...] = ()  # about the dataset
+    warnings: tuple[str, ...] = ()  # about the dataset, the baseline and the number of episodes
 
 
 def adopt(
@@ -58,8 +57,9 @@ def adopt(
 ) -> Adoption:
     """Make a fleet directory at `path`, whose first release is the policy in the ONNX `file`.
 
-    Its contract comes from the robot `simulated_as`, the file `contract`, or else the dataset.
-    `episodes` is for each scenario, now and in later validations. `dataset` is the LeRobot folder
+    The file may be as another tool exported it. Its contract comes from the robot `simulated_as`,
+    the file `contract`, or else the dataset. `episodes` is for each scenario, now and in later
+    validations, which however get no fewer than the gates need. `dataset` is the LeRobot folder
     that the policy was fitted to, which the fleet then holds as public; `dataset_episodes` is a
     list such as "0-4,9", and `subjects` are the people who demonstrated. The rest is as for `init`.
     Raises `InputError` if the policy does not fit, and `RefusedError` if it fails in simulation.
@@ -73,34 +73,42 @@ def adopt(
     if episodes and not simulated_as:
         raise InputError("--episodes goes with --simulated-as")
     claim_folder(path, create=False)
-    policy, robot = read_policy(file), load_robot(simulated_as) if simulated_as else None
+    robot = load_robot(simulated_as) if simulated_as else None
     wanted = read_toml(PolicyContract, contract) if contract else robot and robot.contract
-    demonstrations = None
+    demonstrations, warnings = None, list[str]()
     if dataset:
-        known = wanted or (None if is_placeholder(policy.contract) else policy.contract)
+        known = wanted or stated_contract(read_policy(file), file)
         demonstrations = datasets.prepare(
             dataset, known, episodes=dataset_episodes, subjects=subjects
         )
         wanted = demonstrations.contract
+        warnings += demonstrations.warnings
+    onnx = founding.first_release(file, wanted, demonstrations)
     files, success, public = {}, dict[str, float](), np.zeros(0)
     validation = ValidationSettings()
-    with prefixed(file):
-        policy = under(policy, wanted or policy.contract)
-        if demonstrations:  # the baseline must be that of the policy as it will run
-            policy = ranges.limited_to(policy, list(demonstrations.episodes.values()))
-        onnx = to_onnx(policy)
-        if robot:
-            validation = _settings(episodes or validation.episodes)
-            scenarios, success = baseline(
-                robot, PolicyRuntime(onnx), validation.episodes, seed, progress
-            )
+    if robot:
+        episodes = episodes or validation.episodes
+        validation = passable_settings(episodes).model_copy(update={"scenarios": (SCENARIOS,)})
+        with prefixed(file):
+            measured = baseline(robot, PolicyRuntime(onnx), episodes, seed, progress)
             public = public_observations(robot, onnx)
-            files[SCENARIOS / "baseline.toml"] = scenarios.to_toml()
-            files[public_data.FILE] = public_data.to_bytes(public)
+        success = measured.success
+        files[SCENARIOS / "baseline.toml"] = measured.scenarios.to_toml()
+        files[public_data.FILE] = public_data.to_bytes(public)
+        if measured.left_out:
+            warnings.append(
+                f"the policy failed at the smallest change of {', '.join(measured.left_out)}, so "
+                f"the baseline has no scenario for that; you can add one in {path / SCENARIOS}"
+            )
+        if validation.episodes > episodes:
+            warnings.append(
+                f"with {episodes} episodes the gates could never pass, so validations will run "
+                f"{validation.episodes} in each scenario; see validation.episodes in fleet.toml"
+            )
     fleet = founding.init(
         path,
         address=address,
-        policy=policy,
+        policy=onnx,
         simulated_as=simulated_as,
         hardware=hardware,
         database=database,
@@ -111,15 +119,5 @@ def adopt(
         dataset=demonstrations,
         progress=progress,
     )
-    ids, warnings = (demonstrations.ids, demonstrations.warnings) if demonstrations else ([], ())
-    return Adoption(fleet, sha256(onnx), success, len(public), len(ids), warnings)
-
-
-def _settings(episodes: int) -> ValidationSettings:
-    usual = ValidationSettings()
-    return ValidationSettings(
-        episodes=episodes,
-        edge_episodes=min(episodes, usual.edge_episodes),
-        search_episodes=min(episodes, usual.search_episodes),
-        scenarios=(SCENARIOS,),
-    )
+    ids = demonstrations.ids if demonstrations else []
+    return Adoption(fleet, sha256(onnx), success, len(public), len(ids), tuple(warnings))

@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from covey.core.errors import InputError
-from covey.core.model.onnx_file import read_policy, to_onnx
+from covey.core.model.onnx_file import to_onnx, with_action_range
+from covey.core.onnx_import import for_contract, own_contract
+from covey.core.policy.contract import PolicyContract
 from covey.core.policy.spec import Policy
+from covey.core.release_file.bundle import read_policy
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.address import split
 from covey.core.system.clock import Clock, SystemClock
@@ -33,7 +36,7 @@ def init(
     path: Path,
     *,
     address: str = ADDRESS,
-    policy: Policy | None = None,
+    policy: Path | bytes | Policy | None = None,
     simulated_as: str | None = None,
     hardware: Sequence[str] = (),
     database: str | None = None,
@@ -47,30 +50,40 @@ def init(
     """Make a fleet directory in a new or empty folder, and put its first policy in production.
 
     Robots will dial `address`. `database` and `store` are URLs of PostgreSQL and S3, in place of
-    local files, and `passphrase` encrypts the signing keys. The fleet holds a `dataset` from
-    `public.datasets.prepare`, and its policy counts as fitted to that. With no `policy`, one is
-    fitted to the dataset; with neither, it is that of the robot `simulated_as`, by default the
-    quadruped. `files` are written into the directory. Raises `InputError` if these do not agree.
+    local files, and `passphrase` encrypts the signing keys. `policy` is an ONNX file, as exported
+    or with a contract. The fleet holds a `dataset` from `public.datasets.prepare`, and its policy
+    counts as fitted to that. With no `policy`, one is fitted to the dataset; with neither, it is
+    that of the robot `simulated_as`, by default the quadruped. `files` are written into the
+    directory. Raises `InputError` if these do not agree.
 
         fleet = init(Path("my-fleet"), address="fleet.example.com:8470")
     """
     claim_folder(path, create=False)
-    if dataset:
-        policy = _policy_for(dataset, policy)
-    elif policy is None:
+    if policy is None and dataset is None:
         simulated_as = simulated_as or "quadruped"
-        policy = read_policy(base_policy(load_robot(simulated_as)))
-    if simulated_as:
-        if (robot := load_robot(simulated_as)).contract != policy.contract:
-            raise InputError(f"the policy's contract is not that of the simulated {simulated_as}")
-        if copied := files_of(robot):
-            files = {**files, **{Path(SIMULATED, name): data for name, data in copied.items()}}
-            simulated_as = f"./{SIMULATED}"
-    onnx = to_onnx(policy)
+    robot = load_robot(simulated_as) if simulated_as else None
+    if dataset and dataset.test:
+        raise InputError("a first policy cannot rest on a test set; add that afterwards")
+    if dataset and robot and (fields_differing := dataset.contract.differences(robot.contract)):
+        raise InputError(
+            f"{dataset.source}: it was read for another contract than that of the simulated "
+            f"{simulated_as} (they differ in {', '.join(fields_differing)})"
+        )
+    if policy is None and dataset:
+        from covey.strategies.first_policy import fit_first_policy
+
+        policy = fit_first_policy(dataset.contract, list(dataset.episodes.values()))
+    elif policy is None:
+        assert robot
+        policy = base_policy(robot)
+    onnx = first_release(policy, robot.contract if robot else None, dataset)
+    if robot and (copied := files_of(robot)):
+        files = {**files, **{Path(SIMULATED, name): data for name, data in copied.items()}}
+        simulated_as = f"./{SIMULATED}"
     fields = {
         "name": re.sub(r"[^A-Za-z0-9]+", "-", path.absolute().name).strip("-")[:64] or "fleet",
         "simulated_as": simulated_as,
-        "hardware": hardware or [policy.contract.hardware],
+        "hardware": hardware or [PolicyRuntime(onnx).header.contract.hardware],
         "address": address,
         "database": database,
         "store": store,
@@ -110,14 +123,19 @@ def create_fleet(
     return fleet
 
 
-def _policy_for(dataset: NewDataset, policy: Policy | None) -> Policy:
-    if dataset.test:
-        raise InputError("a first policy cannot rest on a test set; add that afterwards")
-    if policy and policy.contract != dataset.contract:
-        raise InputError(f"{dataset.source}: it was read for another contract than the policy's")
-    episodes = list(dataset.episodes.values())
-    if policy is None:
-        from covey.strategies.first_policy import fit_first_policy
+def first_release(
+    policy: Path | bytes | Policy, contract: PolicyContract | None, dataset: NewDataset | None
+) -> bytes:
+    """The file that a new fleet will run, with the action range of the dataset.
 
-        policy = fit_first_policy(dataset.contract, episodes)
-    return ranges.limited_to(policy, episodes)
+    Without a `contract` it gets the dataset's, or else keeps its own.
+    """
+    name: object = "the policy"
+    if isinstance(policy, Path):
+        name, policy = policy, read_policy(policy)
+    onnx = to_onnx(policy) if isinstance(policy, Policy) else policy
+    contract = contract or (dataset.contract if dataset else own_contract(onnx, name))
+    onnx = for_contract(contract, onnx, name)
+    if dataset is None:
+        return onnx
+    return with_action_range(onnx, ranges.action_range(contract, list(dataset.episodes.values())))

@@ -135,7 +135,7 @@ def _policy(robot: RobotKind) -> str:
     if not (robot.policies / BASE_FILE).is_file():
         return "none comes with it; bring yours with `covey policy adopt`"
     policy = PolicyRuntime(teaching.base_policy(robot).read_bytes())
-    if policy.header.contract != robot.contract:
+    if policy.header.contract.differences(robot.contract):
         raise InputError(f"{BASE_FILE} has another contract; train it again with `covey sim teach`")
     return _nominal_success(robot, policy)
 

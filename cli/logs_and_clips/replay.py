@@ -14,7 +14,7 @@ from covey.core.release_file.bundle import read_policy
 from covey.core.system.files import refuse_existing, write_atomically
 from covey.server.api.operations.simulation import PolicyFile, ReplayOptions, replay_clip, replayed
 from covey.server.clips import data_engine
-from covey.simulation import inquest, validation
+from covey.simulation import inquest
 from covey.simulation.backends.choice import MUJOCO
 from covey.simulation.loading import load_robot
 
@@ -53,7 +53,7 @@ def replay(
             kind, usual = data_engine.simulated(fleet), fleet.settings.simulator
         else:
             kind, usual = load_robot(robot or "quadruped"), MUJOCO
-        candidate = validation.checked(kind, file.onnx, file.name) if file else None
+        candidate = file.for_robot(kind) if file else None
         backend, clip = options.over(usual), inquest.read_clip(Path(name), kind)
         with progress_bars() as progress:
             result = replayed(kind, clip, candidate, options.seed, backend, bool(out), progress)

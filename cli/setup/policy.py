@@ -1,16 +1,19 @@
 """covey policy."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from covey.cli.setup import server
+from covey.cli.shared.derived import add_commands, printer
 from covey.cli.shared.options import Episodes, Json, OutFolder, Subjects
 from covey.cli.shared.output import emit, progress_bars, table, warn
 from covey.cli.shared.signing import PassphraseFile, new_passphrase
 from covey.cli.shared.target import local_only
-from covey.core.onnx_import import import_policy
+from covey.core.onnx_import import ImportedPolicy, import_policy
+from covey.server.api.operations import policies
 
 app = typer.Typer()
 
@@ -20,18 +23,67 @@ def import_(
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx")],
     out: OutFolder,
     hz: Annotated[float, typer.Option(help="The policy's control rate.")] = 50.0,
+    contract: Annotated[
+        Path | None, typer.Option(metavar="FILE.toml", help="Give it this contract now.")
+    ] = None,
+    signature: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.toml", help="Says what the graph's names and shapes do not."),
+    ] = None,
+    execute: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Steps of each chunk to execute. [default: all]"),
+    ] = None,
+    ensemble: Annotated[
+        float | None,
+        typer.Option(metavar="C", help="Average overlapping chunks. ACT's coefficient is 0.01."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Make a perceptron in ONNX trainable, with its normaliser."""
-    imported = import_policy(file, out, hz)
-    rows = {"Action": imported.signature.action, "Policy": imported.policy}
-    emit(as_json, imported, rows)
+    """Show how an ONNX export will run and what of it can train, and write it as one file."""
+    imported = import_policy(
+        file, out, hz, contract=contract, signature=signature, execute=execute, ensemble=ensemble
+    )
+    emit(
+        as_json,
+        imported,
+        [*_how_it_runs(imported), *_what_trains(imported), ("Policy", imported.policy)],
+    )
+
+
+def _how_it_runs(imported: ImportedPolicy) -> Iterator[tuple[str, str]]:
+    signature = imported.signature
+    for tensor in signature.inputs:
+        reads = ", ".join(tensor.reads)
+        if set(tensor.reads) & set(imported.cameras):
+            reads = f"the camera {reads}, as {tensor.layout} from 0 to {tensor.white:g}"
+        yield "Input", f"{tensor.name} {list(tensor.shape)} reads {reads}"
+    for state in signature.state:
+        yield "State", f"{state.input} {list(state.shape)} comes from {state.output}"
+    action = f"{imported.outputs} values"
+    if imported.discrete:
+        action = f"one of {imported.outputs} choices"
+    elif signature.ensemble is not None:
+        action = f"a chunk of {imported.chunk} by {action}, ensembled with {signature.ensemble:g}"
+    elif imported.chunk > 1:
+        executed = signature.execute or "all"
+        action = f"a chunk of {imported.chunk} by {action}, of which {executed} are executed"
+    yield "Action", f"{signature.action} gives {action}"
+
+
+def _what_trains(imported: ImportedPolicy) -> Iterator[tuple[str, str]]:
+    if imported.cannot_train:
+        yield "Trains", f"nothing, though it can be validated and released: {imported.cannot_train}"
+        return
+    for name, shape in imported.trainable.items():
+        yield "Trains", f"{name} {list(shape)}"
+    yield "Largest error", f"{imported.max_error:.1e}, between training and onnxruntime"
 
 
 @app.command()
 @local_only("it makes a new fleet directory")
 def adopt(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="From `covey policy import`.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="An ONNX file, as exported.")],
     fleet: Annotated[
         Path, typer.Option(metavar="DIR", envvar="COVEY_FLEET", help="A new or empty folder.")
     ] = Path(),
@@ -51,7 +103,7 @@ def adopt(
     subject: Subjects = None,
     episodes: Annotated[
         int | None,
-        typer.Option(min=1, max=10_000, help="In each scenario, now and later. [default: 60]"),
+        typer.Option(min=1, max=10_000, help="In each scenario; later at least 32. [default: 60]"),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the scenarios.")] = 0,
     address: server.Address = server.ADDRESS,
@@ -99,3 +151,12 @@ def adopt(
         public_observations=adopted.public_observations,
         public_episodes=adopted.public_episodes,
     )
+
+
+def _unproven(exported: policies.ExportedPolicy) -> Iterator[str]:
+    if exported.standing in ("shadow only", "overridden"):
+        yield f"release {exported.version} did not pass its gates ({exported.standing})"
+
+
+printer(policies.export_policy, warnings=_unproven)
+add_commands(app, "policy", policies)

@@ -75,7 +75,7 @@ class ExportedGraph:
         """Inputs for a trial, the same on every machine."""
         if sum(map(prod, shapes.values())) > MAX_TENSOR_VALUES:
             raise InputError(f"its inputs have more than {MAX_TENSOR_VALUES:,} values")
-        rng, feed = np.random.default_rng(seed), {}
+        rng, feed = np.random.default_rng(seed), dict[str, Array]()
         for name, shape in shapes.items():
             greatest = 255 if self.types[name] is np.uint8 else 1
             feed[name] = np.asarray(greatest * rng.random(shape)).astype(self.types[name])

@@ -90,6 +90,7 @@ def choose_action(
         lambda name: not _STATISTICS & set(words(name)),
         lambda name: _is_action(name) or bool(_MEANS & set(words(name))),
         lambda name: name not in sampled,
+        lambda name: "deterministic" in words(name),
         lambda name: contract is not None and _fits(outputs[name], contract),
         lambda name: " ".join(words(name)) in _ACTIONS,
         _is_action,
@@ -196,4 +197,4 @@ def _is_from_stable_baselines(outputs: Outputs) -> bool:
 def _fits(output: Array, contract: PolicyContract) -> bool:
     if contract.choices:
         return _is_index(output) or output.size == len(contract.choices)
-    return (output.shape or (1,))[-1] == len(contract.actuators)
+    return bool(np.atleast_1d(output).shape[-1] == len(contract.actuators))

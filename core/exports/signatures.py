@@ -41,12 +41,13 @@ def infer_signature(
     roles = _roles(graph, options, contract)
     tensors = inputs.infer_inputs(graph, roles.inputs, options, contract)
     outputs.require_action_fits(roles.action, roles.trial_action, options, contract)
+    # A placeholder that Covey 0.1.0 made has the first policy's normaliser as its offsets.
+    holds_normaliser = is_placeholder(contract) and bool(contract.observation_offset.any())
     fields = {
         "inputs": tensors,
         "state": roles.state,
         "action": roles.action,
-        # A placeholder's offsets may be the normaliser of the fleet's first policy.
-        "scaled": not is_placeholder(contract) if options.scaled is None else options.scaled,
+        "scaled": not holds_normaliser if options.scaled is None else options.scaled,
         "batched": not roles.state and _batch_equals_rows(graph, tensors, roles.action),
         "execute": options.execute,
         "ensemble": options.ensemble,

@@ -14,7 +14,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import PositiveInt
 
-from covey.core.errors import RefusedError
+from covey.core.errors import RefusedError, prefixed
+from covey.core.policy.formats import refuse_other_paths
 from covey.core.policy.manifest import Manifest
 from covey.core.release_file import framing, self_test
 from covey.core.system.files import parse, read_limited
@@ -106,5 +107,7 @@ def _context(robot: str, version: int) -> bytes:
 
 
 def read_policy(path: Path) -> bytes:
-    """Read a user's ONNX file, unless it is too large to be released."""
+    """Read a user's ONNX file, unless it is too large to be released or in another format."""
+    with prefixed(path):
+        refuse_other_paths(path)
     return read_limited(path, MAX_POLICY_BYTES, "is it a policy?")

@@ -68,7 +68,7 @@ def validate(
 ) -> DossierRecord:
     """Judge a candidate against the policy in production, and keep and return the verdict.
 
-    `candidate` is an ONNX file with the fleet's contract, or a perceptron trained elsewhere, which
+    `candidate` is an ONNX file with the fleet's contract, or any export from elsewhere, which
     is given that contract first. `selection` names the robots that it is for, `scenarios` more
     scenario files, and `episodes` how many to run in each. Without `must_improve`, being no worse
     is enough. With no simulator, open-loop errors and shadow running stand in for one. A failed

@@ -27,7 +27,7 @@ from covey.simulation.evidence.verdicts import Validation
 def checked(fleet: Fleet, onnx: bytes, name: object) -> PolicyRuntime:
     with prefixed(name):
         policy = PolicyRuntime(onnx)
-    if policy.header.contract != fleet.contract:
+    if policy.header.contract.differences(fleet.contract):
         raise InputError(f"{name}: its contract is not the fleet's")
     return policy
 

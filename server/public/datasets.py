@@ -158,7 +158,7 @@ def add(
 
 def store(fleet: Fleet, new: NewDataset, progress: Progress = silent) -> PublicDataset:
     """Encrypt and hold all of a prepared dataset, or none of it."""
-    if new.contract != fleet.contract:
+    if new.contract.differences(fleet.contract):
         raise InputError(f"{new.source}: it was read for another contract than the fleet's")
     with fleet.reading() as connection:
         new = replace(new, subjects=tuple(sorted(spellings.of_all(connection, new.subjects))))

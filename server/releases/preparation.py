@@ -13,7 +13,7 @@ from covey.server.signing import catalogue
 def for_fleet(fleet: Fleet, onnx: bytes, name: object) -> bytes:
     """Turn a user's ONNX file into the file that the fleet validates, signs and runs.
 
-    It may be a raw export of a perceptron, the output of `covey policy import`, or a file that
+    It may be any export as it is, the output of `covey policy import`, or a file that
     already has the fleet's contract. A raw export and its import give the same bytes, and they are
     the bytes that `adopt` makes. If the fleet has public episodes, it is given their action range
     unless it has one, so call this outside any transaction. Errors begin with `name`.

@@ -1,6 +1,5 @@
 from contextlib import suppress
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -8,118 +7,128 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import InputError
 from covey.core.inference.session import open_session
-from covey.core.model.mlp import Mlp
-from covey.core.model.onnx_file import read_policy
-from covey.core.onnx_import import import_if_raw, import_policy
-from tests.support import TRUTH, toy_policy
+from covey.core.onnx_import import for_contract, import_policy
+from covey.core.runtime import PolicyRuntime
+from tests.graphs import Recurrent, exported, lstm_export, lstm_policy, plain_contract
+from tests.support import CONTRACT, toy_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-class Actor(nn.Module):
-    """A normaliser and a perceptron, in the manner of rsl_rl."""
-
-    def __init__(self, *between, after=lambda x: x, bias=True):
-        super().__init__()
-        torch.manual_seed(0)
-        self.register_buffer("mean", torch.randn(1, 5))
-        self.register_buffer("spread", torch.rand(1, 5))
-        layers = [part for layer in between for part in (layer, nn.Linear(8, 8, bias))]
-        self.actor, self.after = nn.Sequential(nn.Linear(5, 8), *layers), after
-
-    def forward(self, seen):
-        return self.after(self.actor((seen - self.mean) / (self.spread + 0.01)))
-
-
-def exported(module, folder, **options):
-    torch.onnx.export(
-        module.eval(), (torch.zeros(1, 5),), folder / "in.onnx", dynamo=False, **options
-    )
+def saved(folder, data):
+    (folder / "in.onnx").write_bytes(data)
     return folder / "in.onnx"
 
 
-@pytest.mark.parametrize(
-    ("module", "options"),
-    [
-        (Actor(nn.ELU(), nn.ELU()), {"opset_version": 11}),
-        (Actor(nn.ELU(), nn.ELU()), {"opset_version": 18, "do_constant_folding": False}),
-        (Actor(nn.ReLU(), bias=False), {}),
-        (Actor(nn.Tanh(), after=lambda x: 0.25 * x.tanh()), {}),
-        (Actor(nn.SiLU(), after=lambda x: x.split(4, dim=-1)[0].tanh()), {}),
-        (Actor(nn.SELU(), after=lambda x: x[:, :3] * torch.tensor([1.0, 2, 3]) - 1), {}),
-        (Actor(nn.LeakyReLU(), after=lambda x: x.clamp(-0.5, 0.5)), {}),
-        (Actor(), {}),
-    ],
-)
-def test_the_trainable_policy_computes_what_the_original_does(tmp_path, module, options):
-    imported = import_policy(exported(module, tmp_path, **options), tmp_path / "out")
-    policy, seen = read_policy(imported.policy), torch.randn(50, 5)
-    limit = policy.contract.action_limit or np.inf
-    ours = Mlp(policy.architecture, policy.weights).act(seen.numpy()).clip(-limit, limit)
-    np.testing.assert_allclose(ours, module(seen).detach(), atol=1e-4)
-    np.testing.assert_allclose(policy.architecture.input_offset, module.mean[0], 1e-5)
+def chunked():
+    planner = nn.Sequential(nn.Linear(3, 8), nn.Unflatten(1, (4, 2)))
+    return exported(planner, {"obs": torch.zeros(1, 3)}, ["plan"])
 
 
-@pytest.mark.parametrize(
-    ("module", "message"),
-    [
-        (Actor(nn.LayerNorm(8)), "cannot import LayerNormalization"),
-        (Actor(nn.Sigmoid()), "cannot import this Gemm"),
-        (Actor(nn.ELU(0.5)), "this Elu: its alpha"),
-        (Actor(nn.ELU(), nn.ReLU()), "mixes the activations elu, relu"),
-        (Actor(after=lambda x: x + x.relu()), "this Add: it joins two branches"),
-        (Actor(after=lambda x: x.clamp(0, 1)), "this Clip"),
-        (Actor(after=torch.relu), "only by Tanh"),
-    ],
-)
-def test_what_cannot_be_taken_is_named(tmp_path, module, message):
-    with pytest.raises(InputError, match=f"in.onnx: .*{message}"):
-        import_policy(exported(module, tmp_path), tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+def test_an_import_adds_metadata_and_changes_nothing_else(tmp_path):
+    original = onnx.load_model_from_string(lstm_export(Recurrent(3, 2)))
+    original.metadata_props.add(key="run_path", value="lab/42")
+    file = saved(tmp_path, original.SerializeToString())
+    imported = import_policy(file, tmp_path / "out")
+    assert (imported.inputs, imported.outputs) == (3, 2)
+
+    bound = for_contract(CONTRACT, imported.policy.read_bytes(), "the import")
+    assert bound == for_contract(CONTRACT, file.read_bytes(), "the export")
+    assert bound == for_contract(CONTRACT, bound, "the release")
+    model = onnx.load_model_from_string(bound)
+    assert model.graph == original.graph
+    assert [entry.key for entry in model.metadata_props] == ["run_path", "covey"]
 
 
-def test_an_import_that_differs_from_the_original_is_not_written(tmp_path):
-    rounded = Actor(after=lambda x: x.long().float())
-    with pytest.raises(RefusedError, match="differs"):
-        import_policy(exported(rounded, tmp_path), tmp_path / "out")
-    assert not (tmp_path / "out").exists()
-
-
-@given(st.data())
-def test_a_damaged_file_is_imported_or_refused_but_never_crashes(tmp_path_factory, data):
-    damaged, folder = bytearray(toy_policy(1)), tmp_path_factory.mktemp("damaged")
-    damaged[data.draw(st.integers(0, 520))] ^= data.draw(st.integers(1, 255))
-    (folder / "in.onnx").write_bytes(damaged)
-    with suppress(InputError, RefusedError):
-        assert import_policy(folder / "in.onnx", folder / "out").outputs == 2
-
-
-def test_a_covey_policy_imports_unchanged(tmp_path):
-    (tmp_path / "in.onnx").write_bytes(toy_policy(1))
-    imported = import_policy(tmp_path / "in.onnx", tmp_path / "out")
-    np.testing.assert_equal(read_policy(imported.policy).weights, TRUTH)
-
-
-@pytest.mark.real_data
-@pytest.mark.parametrize(("name", "sizes"), [("go1", (48, 12)), ("g1", (103, 29))])
-def test_mujoco_playgrounds_policies_train_as_they_run(data, tmp_path, name, sizes):
-    original = data / "onnx" / "mujoco_playground" / f"{name}_policy.onnx"
-    imported = import_policy(original, tmp_path)
-    assert (imported.inputs, imported.outputs) == sizes
-    policy, session = read_policy(imported.policy), open_session(original.read_bytes())
-    seen = np.random.default_rng(1).normal(0, 0.3, (20, sizes[0])).astype(np.float32)
-    theirs = np.vstack([session.run(None, {"obs": row[None]})[0] for row in seen])
-    np.testing.assert_allclose(
-        Mlp(policy.architecture, policy.weights).act(seen), theirs, atol=1e-4
+def test_options_last_until_a_fleet_takes_the_import(tmp_path):
+    (options := tmp_path / "signature.toml").write_text('inputs.obs.reads = ["b", "a"]')
+    file = saved(tmp_path, chunked())
+    imported = import_policy(file, tmp_path / "out", signature=options, execute=3)
+    assert (imported.outputs, imported.chunk) == (2, 4)
+    contract = plain_contract(
+        3, 2, observation=[{"name": "a", "size": 1}, {"name": "b", "size": 2}]
     )
+    bound = for_contract(contract, imported.policy.read_bytes(), "the import")
+    signature = PolicyRuntime(bound).signature
+    assert (signature.inputs[0].reads, signature.execute) == (("b", "a"), 3)
+
+    for number, source in enumerate([saved(tmp_path, bound), imported.policy]):
+        again = import_policy(source, tmp_path / str(number), ensemble=0.01).policy.read_bytes()
+        changed = PolicyRuntime(for_contract(contract, again, "the import")).signature
+        assert changed == signature.model_copy(update={"execute": None, "ensemble": 0.01})
 
 
-@pytest.mark.parametrize("read", [open_session, import_if_raw])
+@pytest.mark.parametrize(
+    ("export", "options", "cause"),
+    [
+        (chunked, {"execute": 5}, "gives 4 actions at a time"),
+        (chunked, {"execute": 2, "ensemble": 0.01}, "leave out execute"),
+        (lambda: lstm_export(Recurrent(3, 2)), {"ensemble": 0.01}, "no chunks to ensemble"),
+        (toy_policy, {"execute": 1}, "already says how it runs"),
+    ],
+)
+def test_options_that_do_not_fit_write_nothing(tmp_path, export, options, cause):
+    with pytest.raises(InputError, match=f"in.onnx: .*{cause}"):
+        import_policy(saved(tmp_path, export()), tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_file_with_a_contract_imports_unchanged(tmp_path):
+    for number, policy in enumerate([toy_policy(1), lstm_policy(CONTRACT)]):
+        imported = import_policy(saved(tmp_path, policy), tmp_path / str(number))
+        assert imported.policy.read_bytes() == policy
+
+
+def test_gains_that_only_one_side_states_are_no_difference():
+    def with_stiffness(stiffness):
+        actuators = [{"name": name, "stiffness": stiffness} for name in "ab"]
+        return plain_contract(3, 2, actuators=actuators)
+
+    for make in lstm_policy, lambda contract: toy_policy(contract=contract):
+        for own, wanted in (None, 20), (20, None):
+            bound = for_contract(with_stiffness(wanted), make(with_stiffness(own)), "mine")
+            assert bound == make(with_stiffness(wanted))
+        with pytest.raises(InputError, match="they differ in actuators"):
+            for_contract(with_stiffness(20), make(with_stiffness(30)), "mine")
+
+
+def test_weights_are_joined_only_from_beside_the_file(tmp_path):
+    whole = lstm_export(Recurrent(3, 2))
+    (file := tmp_path / "run" / "policy.onnx").parent.mkdir()
+    saving = {"save_as_external_data": True, "location": "weights", "size_threshold": 64}
+    onnx.save(onnx.load_model_from_string(whole), file, **saving)
+    joined = import_policy(file, tmp_path / "out").policy.read_bytes()
+    assert for_contract(CONTRACT, joined, "joined") == for_contract(CONTRACT, whole, "whole")
+
+    (file.parent / "weights").rename(tmp_path / "weights")
+    (file.parent / "link").symlink_to(tmp_path / "weights")
+    model = onnx.load(file, load_external_data=False)
+    for location in "weights", "link", "../weights", str(tmp_path / "weights"):
+        for tensor in model.graph.initializer:
+            if tensor.external_data:
+                tensor.external_data[0].value = location
+        file.write_bytes(model.SerializeToString())
+        with pytest.raises(InputError, match="put that file beside it"):
+            import_policy(file, tmp_path / "refused")
+
+
+@pytest.mark.parametrize("read", [open_session, lambda data: for_contract(CONTRACT, data, "mine")])
 def test_a_policy_cannot_name_a_file_in_the_working_directory(read, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = onnx.load_model_from_string(toy_policy())
     onnx.save(model, "policy.onnx", save_as_external_data=True, location="key", size_threshold=0)
     with pytest.raises(InputError, match=r"second file|External data path"):
         read((tmp_path / "policy.onnx").read_bytes())
+
+
+@given(st.data())
+def test_a_damaged_file_is_imported_or_refused_but_never_crashes(tmp_path_factory, data):
+    model = onnx.load_model_from_string(toy_policy(1))
+    if data.draw(st.booleans()):
+        del model.metadata_props[:]
+    damaged, folder = bytearray(model.SerializeToString()), tmp_path_factory.mktemp("damaged")
+    damaged[data.draw(st.integers(0, min(520, len(damaged) - 1)))] ^= data.draw(st.integers(1, 255))
+    with suppress(InputError):
+        assert import_policy(saved(folder, damaged), folder / "out").policy.is_file()

@@ -80,7 +80,7 @@ def test_an_adopted_policy_is_release_one_and_guards_where_it_works(robot, tmp_p
     short = to_onnx(replace(policy, weights=0.9 * policy.weights))
     verdict = dossiers.validate(fleet, short).validation
     lost = {comparison.name: comparison.lost for comparison in verdict.comparisons}
-    assert lost["baseline: damping"] == 8 and "No worse at home" in verdict.failed
+    assert lost["baseline: damping"] == 32 and "No worse at home" in verdict.failed
 
     (fleet.path / public_data.FILE).write_bytes(public_data.to_bytes(np.zeros((5, 3))))
     with pytest.raises(InputError, match="does not hold this fleet's observations"):
@@ -109,3 +109,20 @@ def test_a_robot_with_no_simulator_needs_only_a_contract(tmp_path):
     adopted = adoption.adopt(imported(tmp_path / "policy.onnx"), tmp_path / "f", contract=contract)
     assert adopted.fleet.contract.control_hz == 10 and adopted.fleet.settings.simulated_as is None
     assert not adopted.baseline and public_data.observations(adopted.fleet, b"") is None
+
+
+def test_a_few_episodes_still_leave_gates_that_can_pass(robot, tmp_path):
+    file = imported(tmp_path / "policy.onnx")
+    adopted = adoption.adopt(file, tmp_path / "fleet", simulated_as=str(robot), episodes=2)
+    assert "validations will run 32 in each scenario" in adopted.warnings[-1]
+    assert "baseline: damping" in adopted.baseline  # it fails at both of the first scan's steps
+    unchanged = dossiers.validate(adopted.fleet, file.read_bytes(), must_improve=False).validation
+    assert unchanged.failed == []
+
+
+def test_a_condition_that_the_baseline_leaves_out_is_named(robot, tmp_path):
+    (robot / "description.toml").write_text(DESCRIPTION.replace("[0, 20]", "[0, 20000]"))
+    file = imported(tmp_path / "policy.onnx")
+    adopted = adoption.adopt(file, tmp_path / "fleet", simulated_as=str(robot), episodes=4)
+    assert "baseline: damping" not in adopted.baseline
+    assert "smallest change of damping" in adopted.warnings[0]

@@ -88,7 +88,7 @@ def test_releasing_a_file_finds_the_verdict_on_it(robot, tmp_path):  # noqa: F81
     with pytest.raises(RefusedError, match="has not been validated"):
         candidates.release_run_or_file(fleet, str(second))
 
-    verdict = dossiers.validate(fleet, second.read_bytes()).validation
+    verdict = dossiers.validate(fleet, second.read_bytes(), episodes=2).validation
     assert verdict.success.flat_after == 1
     for file in second, import_policy(second, tmp_path / "again").policy:
         with pytest.raises(RefusedError, match=f"it failed {verdict.failed[0]}"):
@@ -110,7 +110,7 @@ def test_a_file_that_does_not_fit_is_refused_with_the_cause(tmp_path):
         (
             CONTRACT,
             wide.read_bytes(),
-            "it takes 4 values and gives 2, and the contract has 3 and 2",
+            "its input obs takes 4 values, and the contract's observation has 3",
         ),
         (CONTRACT, toy_policy(contract=SCALED), r"not that of toy \(they differ in observation\)"),
         (unnamed, toy_policy(contract=swapped), "they differ in actuators"),
@@ -184,11 +184,10 @@ def test_the_commands_take_unitrees_export_and_a_retrained_one(data, tmp_path):
 
     first = data / "unitree" / "g1_mlp" / "policy.onnx"
     g1 = describe_g1(first.parent, tmp_path / "g1")
-    imported = import_policy(first, tmp_path / "imported").policy
-    adopted = adoption.adopt(imported, tmp_path / "fleet", simulated_as=str(g1), episodes=2)
+    adopted = adoption.adopt(first, tmp_path / "fleet", simulated_as=str(g1), episodes=2)
 
     # Two episodes prove nothing, so the gates say no, with 1. A file that is refused gives 2.
-    verdict = run("validate", first, status=1)
+    verdict = run("validate", first, "--episodes", 2, status=1)
     assert verdict["candidate_sha256"] == verdict["current_sha256"] == adopted.policy_sha256
     assert run("release", "create", first, status=0)["version"] == 1
 
@@ -198,7 +197,7 @@ def test_the_commands_take_unitrees_export_and_a_retrained_one(data, tmp_path):
         changed = weights * rng.uniform(0.99, 1.01, weights.shape).astype(np.float32)
         tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
     onnx.save(model, second := tmp_path / "retrained.onnx")
-    verdict = run("validate", second, status=1)
+    verdict = run("validate", second, "--episodes", 2, status=1)
     assert verdict["success"]["flat_after"] == 1
     assert run("release", "create", second, "--override", "a test", status=0)["version"] == 2
     released = PolicyRuntime(releases.policy(adopted.fleet, 2))
@@ -209,4 +208,4 @@ def test_the_commands_take_unitrees_export_and_a_retrained_one(data, tmp_path):
 
     other = data / "onnx" / "mujoco_playground" / "g1_policy.onnx"
     for command in ["validate"], ["release", "create"]:
-        assert "103 values and gives 29" in str(run(*command, other, status=2))
+        assert "takes 103 values" in str(run(*command, other, status=2))

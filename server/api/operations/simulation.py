@@ -6,16 +6,19 @@ from pydantic import Field, model_validator
 
 from covey.core.data.clip import Clip
 from covey.core.errors import InputError, give
-from covey.core.system.files import check
+from covey.core.onnx_import import for_contract
+from covey.core.release_file.bundle import MAX_POLICY_BYTES
+from covey.core.runtime import PolicyRuntime
+from covey.core.system.files import check, read_limited
 from covey.core.system.progress import Progress
 from covey.core.values import Value, without_none
 from covey.server import candidates, dossiers, lineage, refinement, runs
 from covey.server.access.roles import Scope
 from covey.server.api.caller import Caller
-from covey.server.api.operation import operation
+from covey.server.api.operation import Form, operation
 from covey.server.api.operations.clips import ClipName, ClipSelection
 from covey.server.api.operations.training import RunReport
-from covey.server.api.parameters import By, Id, LocalPath, Option, Requires
+from covey.server.api.parameters import By, Id, LocalPath, Option, Requires, Upload
 from covey.server.clips import data_engine
 from covey.server.clips.curation import catalogue
 from covey.server.dossiers import DossierRecord, fleet_evidence
@@ -57,6 +60,10 @@ class PolicyFile(Value):
     name: str = Field(default="the policy", max_length=4096)  # for messages
     onnx: bytes  # in URL-safe base64
 
+    def for_robot(self, robot: RobotKind) -> PolicyRuntime:
+        onnx = for_contract(robot.contract, self.onnx, self.name)
+        return validation.checked(robot, onnx, self.name)
+
 
 class ValidationOptions(SimulatorChoice):
     scenarios: Annotated[
@@ -77,6 +84,10 @@ class ValidationRequest(ValidationOptions):
         if (self.run is None) == (self.file is None):
             raise ValueError("give either a run or a file")
         return self
+
+
+class PolicyUpload(Value):
+    file: Upload
 
 
 class RefinementRequest(SimulatorChoice, ClipSelection):
@@ -138,6 +149,19 @@ def validate_policy(caller: Caller, request: ValidationRequest) -> DossierRecord
         )
 
 
+@operation(
+    "POST",
+    "/dossiers/upload",
+    Scope.TRAINING_WRITE,
+    form=Form("/dossiers/show?id={result.id}", "Validated {request.file}"),
+    slow=True,
+)
+def validate_upload(caller: Caller, request: PolicyUpload) -> DossierRecord:
+    """Judge an uploaded ONNX file by the gates, with the fleet's settings, and keep the verdict."""
+    file = PolicyFile(name=request.file.name, onnx=read_limited(request.file, MAX_POLICY_BYTES))
+    return validate_policy(caller, ValidationRequest(file=file))
+
+
 @operation("POST", "/runs/refine", Scope.TRAINING_WRITE, slow=True)
 def refine_policy(caller: Caller, request: RefinementRequest) -> RefinementReport:
     """Go on training the policy in production, in the conditions that clips reveal."""
@@ -170,7 +194,7 @@ def replay_clip(caller: Caller, request: ReplayRequest) -> ReplayResult:
     """Replay a clip, and fit its physics. To try a policy in it takes training:write too."""
     fleet, file = caller.fleet, request.policy
     robot, backend = data_engine.simulated(fleet), request.over(fleet.settings.simulator)
-    policy = validation.checked(robot, file.onnx, file.name) if file else None
+    policy = file.for_robot(robot) if file else None
     by = caller.person_or_login(request.by)
     clip = catalogue.view(fleet, request.name, by=by, reported=request.report)
     return replayed(robot, clip, policy, request.seed, backend, request.report, caller.progress)
