@@ -74,7 +74,9 @@ def adopt(
         raise InputError("--episodes goes with --simulated-as")
     claim_folder(path, create=False)
     robot = load_robot(simulated_as) if simulated_as else None
-    wanted = read_toml(PolicyContract, contract) if contract else robot and robot.contract
+    wanted = robot.contract if robot else None
+    if contract:
+        wanted = read_toml(PolicyContract, contract)
     demonstrations, warnings = None, list[str]()
     if dataset:
         known = wanted or stated_contract(read_policy(file), file)
