@@ -18,6 +18,7 @@ from covey.core.exports.graph import ExportedGraph
 from covey.core.exports.mjlab import require_same_robot
 from covey.core.exports.options import SignatureOptions
 from covey.core.exports.signatures import infer_signature, is_placeholder, placeholder_contract
+from covey.core.model.graph.choice import trainable_weights
 from covey.core.model.onnx_file import from_onnx, to_onnx, with_header
 from covey.core.policy.contract import PolicyContract
 from covey.core.policy.signature import Signature
@@ -72,10 +73,7 @@ def import_policy(
     with prefixed(path):
         data = _imported(load_joined(path), options, control_hz, wanted)
         runtime = PolicyRuntime(data)
-    try:
-        trainable, cannot_train, error = _trainable_tensors(data), None, 0.0
-    except InputError as refusal:
-        trainable, cannot_train, error = {}, str(refusal), None
+    trainable, cannot_train, error = _training(data)
     write_atomically(out / "policy.onnx", data)
     own = runtime.header.contract
     return ImportedPolicy(
@@ -187,12 +185,18 @@ def _imported(
     return _tried(with_header(model, PolicyHeader(format=2, contract=made_up, signature=signature)))
 
 
-def _trainable_tensors(data: bytes) -> dict[str, tuple[int, ...]]:
-    architecture = from_onnx(data).architecture
-    shapes = {}
-    for index, (inputs, outputs) in enumerate(architecture.layer_sizes):
-        shapes |= {f"weight_{index}": (outputs, inputs), f"bias_{index}": (outputs,)}
-    return shapes
+def _training(data: bytes) -> tuple[dict[str, tuple[int, ...]], str | None, float | None]:
+    """The tensors that can train, the reason if none can, and the interpreter's largest error."""
+    try:
+        shapes = {weight.name: weight.shape for weight in trainable_weights(data)}
+        from covey.core.model.graph.parity import max_error  # which loads torch
+
+        error = max_error(data)
+    except InputError as refusal:
+        return {}, str(refusal), None
+    if not np.isfinite(error):
+        return {}, "its actions for random observations are not finite", None
+    return shapes, None, error
 
 
 def _with_chunk_options(

@@ -73,7 +73,7 @@ def _how_it_runs(imported: ImportedPolicy) -> Iterator[tuple[str, str]]:
 
 def _what_trains(imported: ImportedPolicy) -> Iterator[tuple[str, str]]:
     if imported.cannot_train:
-        yield "Trains", f"nothing, though it can be validated and released: {imported.cannot_train}"
+        yield "Trains", f"nothing: {imported.cannot_train}"
         return
     for name, shape in imported.trainable.items():
         yield "Trains", f"{name} {list(shape)}"

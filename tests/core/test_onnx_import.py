@@ -1,3 +1,4 @@
+import json
 from contextlib import suppress
 
 import onnx
@@ -11,6 +12,7 @@ from covey.core.errors import InputError
 from covey.core.inference.session import open_session
 from covey.core.onnx_import import for_contract, import_policy
 from covey.core.runtime import PolicyRuntime
+from tests.commands import covey_here
 from tests.graphs import Recurrent, exported, lstm_export, lstm_policy, plain_contract
 from tests.support import CONTRACT, toy_policy
 
@@ -132,3 +134,36 @@ def test_a_damaged_file_is_imported_or_refused_but_never_crashes(tmp_path_factor
     damaged[data.draw(st.integers(0, min(520, len(damaged) - 1)))] ^= data.draw(st.integers(1, 255))
     with suppress(InputError):
         assert import_policy(saved(folder, damaged), folder / "out").policy.is_file()
+
+
+class Determinant(nn.Linear):
+    def forward(self, obs):
+        return torch.linalg.det(super().forward(obs).reshape(1, 2, 2, 2))
+
+
+def test_the_command_says_what_trains_or_why_nothing_does(tmp_path):
+    file = saved(tmp_path, lstm_export(Recurrent(3, 2)))
+    printed = covey_here("policy", "import", file, "--out", tmp_path / "lstm").stdout
+    assert "h_in [1, 1, 8] comes from h_out" in printed and "actor.2.weight [2, 8]" in printed
+    assert import_policy(file, tmp_path / "again").max_error < 1e-5
+
+    file = saved(tmp_path, exported(Determinant(3, 8), {"obs": torch.zeros(1, 3)}, ["actions"]))
+    result = covey_here("policy", "import", file, "--out", tmp_path / "out", "--json")
+    fields = json.loads(result.stdout)
+    assert (fields["inputs"], fields["outputs"], fields["max_error"]) == (3, 2, None)
+    assert "Det" in fields["cannot_train"]
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("onnx/mujoco_playground/go1_policy.onnx", (48, 12)),
+        ("onnx/mujoco_playground/g1_policy.onnx", (103, 29)),
+        ("unitree/g1_mlp/policy.onnx", (480, 29)),
+        ("unitree/g1_lstm/policy.onnx", (47, 12)),
+    ],
+)
+def test_published_policies_train_as_they_run(data, tmp_path, name, sizes):
+    imported = import_policy(data / name, tmp_path)
+    assert (imported.inputs, imported.outputs) == sizes and imported.max_error < 1e-4

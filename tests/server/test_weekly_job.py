@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -10,6 +11,7 @@ import tomli_w
 import torch
 from torch import nn
 
+from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.policy.contract import PolicyContract
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import scratch_writes
@@ -18,7 +20,7 @@ from covey.server import adoption, candidates, dossiers, founding, releases
 from covey.server.access.roles import Scope
 from covey.server.clips import data_engine
 from covey.server.fleet import Fleet
-from tests.graphs import Recurrent, exported, lstm_export
+from tests.graphs import Recurrent, exported, lstm_export, plain_contract
 from tests.server.console.support import Site
 from tests.server.console.test_remote import covey, reach  # noqa: F401
 from tests.server.test_adoption import DESCRIPTION, imported, robot  # noqa: F401
@@ -57,11 +59,11 @@ def quick_writes():
         yield
 
 
-def test_an_lstm_follows_a_perceptron_and_comes_back_as_it_was_exported(
+def test_an_lstm_follows_a_perceptron_and_is_exported_until_it_is_revoked(
     world, covey, reach, tmp_path
 ):
-    fleet, module = world.fleet, Recurrent(3, 2)
-    file, out = saved(tmp_path / "lstm.onnx", lstm_export(module)), tmp_path / "back.onnx"
+    fleet = world.fleet
+    file, out = saved(tmp_path / "lstm.onnx", lstm_export(Recurrent(3, 2))), tmp_path / "back.onnx"
     with reach(fleet):
         status, output, _ = covey("validate --json", file)
         assert status == 1  # nothing has shadowed it
@@ -71,15 +73,6 @@ def test_an_lstm_follows_a_perceptron_and_comes_back_as_it_was_exported(
         assert status == 0 and "did not pass its gates" in errors
         assert covey("policy export 2 --out", out)[0] == covey("policy export 9 --out x")[0] == 2
     assert sha256(out.read_bytes()) == manifest.policy_sha256
-
-    session, state = onnxruntime.InferenceSession(out), torch.zeros(2, 1, 1, 8)
-    feed = {"h_in": state[0].numpy(), "c_in": state[1].numpy()}
-    for seen in torch.randn(5, 1, 3):
-        expected, *state = module(seen, *state)
-        actions, feed["h_in"], feed["c_in"] = session.run(
-            ["actions", "h_out", "c_out"], feed | {"obs": seen.numpy()}
-        )
-        np.testing.assert_allclose(actions, expected.detach(), atol=1e-5)
 
     with reach(fleet, Scope.TRAINING_READ):
         assert "training:write" in covey("policy export 1 --out", tmp_path / "first.onnx")[2]
@@ -160,3 +153,31 @@ def test_init_takes_an_export_with_or_without_a_robot(robot, tmp_path):
     fleet = founding.init(tmp_path / "fleet", policy=file, simulated_as=str(robot))
     action = PolicyRuntime(releases.policy(fleet, 1)).actor().act(np.array([[0.85]]))
     assert action.item() == pytest.approx(0.85)
+
+
+def test_trained_weights_come_back_in_the_users_own_graph_and_scaling(tmp_path, covey):
+    terms = [{"name": "joints", "offset": [1, 2, 3], "scale": [2, 0.5, -1], "clip": 1.5}]
+    contract = contract_file(tmp_path / "contract.toml", plain_contract(3, 2, observation=terms))
+    module = Recurrent(3, 2)
+    file = saved(tmp_path / "lstm.onnx", lstm_export(module))
+    fleet = adoption.adopt(file, tmp_path / "fleet", contract=contract).fleet
+    policy = from_onnx(releases.policy(fleet, 1))
+    trained = to_onnx(replace(policy, weights=1.5 * policy.weights))
+    releases.create(fleet, trained, None, override="a test")
+    assert covey("policy export 2 --out", tmp_path / "out.onnx", "--fleet", fleet.path)[0] == 0
+
+    for parameter in module.parameters():
+        parameter.data *= 1.5
+    session, state = onnxruntime.InferenceSession(tmp_path / "out.onnx"), torch.zeros(2, 1, 1, 8)
+    feed, actor = (
+        {"h_in": state[0].numpy(), "c_in": state[1].numpy()},
+        PolicyRuntime(trained).actor(),
+    )
+    for raw in np.random.default_rng(0).normal(2, 1, (10, 1, 3)):
+        scaled = np.float32(np.clip(raw - [1, 2, 3], -1.5, 1.5) * [2, 0.5, -1])
+        expected, *state = module(torch.from_numpy(scaled), *state)
+        actions, feed["h_in"], feed["c_in"] = session.run(
+            ["actions", "h_out", "c_out"], feed | {"obs": scaled}
+        )
+        np.testing.assert_allclose(actions, expected.detach(), atol=1e-5)
+        np.testing.assert_allclose(actions, actor.act(raw), atol=1e-5)
