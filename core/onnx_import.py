@@ -105,7 +105,7 @@ def for_contract(contract: PolicyContract, data: bytes, name: object) -> bytes:
         if header.contract.differences(contract):
             _require_unclaimed(header.contract, contract)
             if isinstance(header.architecture, MlpSpec):
-                return to_onnx(under(from_onnx(data), contract))
+                return to_onnx(_with_scales_folded(from_onnx(data), contract))
             _require_same_actions(header.contract, contract)
         return _tried(with_header(model, header.model_copy(update={"contract": contract})))
 
@@ -129,12 +129,15 @@ def own_contract(data: bytes, name: object) -> PolicyContract:
         return placeholder_contract(ExportedGraph(model), SignatureOptions(), _USUAL_HZ)[0]
 
 
-def under(policy: Policy, contract: PolicyContract) -> Policy:
-    """An imported policy, with the terms' offsets and scales put before its own normaliser."""
+def _with_scales_folded(policy: Policy, contract: PolicyContract) -> Policy:
+    """A perceptron that Covey 0.1.0 imported takes raw values, so its normaliser has to scale."""
     old, architecture = policy.contract, policy.architecture
-    if not old.differences(contract):
-        return replace(policy, contract=contract)
-    _require_unclaimed(old, contract)
+    assert isinstance(architecture, MlpSpec)
+    if contract.choices or any(term.clip for term in contract.observation):
+        raise InputError(
+            "it was rebuilt as a perceptron, which cannot clip a term or make a choice as the "
+            "contract does; give the original export"
+        )
     sizes = contract.observation_size, len(contract.actuators)
     if (architecture.inputs, architecture.outputs) != sizes:
         raise InputError(

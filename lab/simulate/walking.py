@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 import numpy as np
 
 from covey.core.errors import InputError, prefixed
-from covey.core.model.onnx_file import read_policy, to_onnx
-from covey.core.onnx_import import under
+from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.onnx_import import for_contract
 from covey.core.policy.spec import ModelSpec
+from covey.core.release_file.bundle import read_policy
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.progress import Progress
 from covey.core.task import AdvantageWeighted, Corrections
@@ -30,9 +31,9 @@ class Walking(Problem):
         settings = run.simulation
         self._robot, self._progress = load_robot(settings.robot), progress
         file = settings.policy or teaching.base_policy(self._robot)
-        self._policy = read_policy(file)
+        onnx = for_contract(self._robot.contract, read_policy(file), file)
         with prefixed(file):
-            self._policy = under(self._policy, self._robot.contract)
+            self._policy = from_onnx(onnx)
         self._base = to_onnx(self._policy)
         self.start = InitialModel(
             model=self._policy.architecture,

@@ -134,6 +134,8 @@ def test_a_fleet_without_gains_matches_its_robot_and_keeps_its_contract(robot, t
     ).fleet.path
     settings = path / "fleet.toml"
     settings.write_text(f'simulated_as = "{robot}"\n{settings.read_text()}')
+    pinned = DESCRIPTION.replace('"turn" }', '"turn", stiffness = 20, damping = 3 }')
+    (robot / "description.toml").write_text(pinned)
     fleet = Fleet(path)
     assert data_engine.simulated(fleet).contract.actuators[0].stiffness == 20
     file = saved(tmp_path / "b.onnx", turner(lambda goal: goal))
