@@ -5,7 +5,7 @@ has to if consent has ever had a gap. Without one they may be from any time. The
 moment of the import.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from covey.core.episode import Episode
 from covey.core.errors import InputError, RefusedError, prefixed
 from covey.core.importing.lerobot.demonstrations import choose_episodes, read_demonstrations
 from covey.core.importing.lerobot.reader import FRAME, is_dataset
+from covey.core.pictures import as_pictures, compressed
+from covey.core.policy.contract import Camera
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import Period
 from covey.core.system.clock import Clock, SystemClock
@@ -111,9 +113,18 @@ def store_demonstrations(
     """Keep a dataset's episodes on a robot, and say how many were new to it."""
     received = _now(directory, clock)
     period = import_period(directory.state, period, received, _HOW)
-    _drop_outdated_copies(directory, {episode.id for episode in episodes}, period)
-    stored = [_as_stored(episode, received, period) for episode in episodes]
-    return EpisodeStore(directory).take_in(stored, progress=progress)
+    _drop_outdated_copies(directory, {episode.id: episode for episode in episodes}, period)
+    store = EpisodeStore(directory)
+    if not any(map(_cameras, episodes)):
+        stored = [_as_stored(episode, received, period) for episode in episodes]
+        return store.take_in(stored, progress=progress)
+    # Decoding video is slow, so it is not done under the store's lock, which an erasure needs.
+    known, added = {log.id for log in store.logs()}, 0
+    for done, episode in enumerate(episodes, start=1):
+        if episode.id not in known:
+            added += store.take_in([_as_stored(episode, received, period)])
+        progress("Storing episodes", done, len(episodes))
+    return added
 
 
 def check_destination(log: Path, out: Path) -> list[str]:
@@ -146,31 +157,40 @@ def _now(directory: RobotDirectory, clock: Clock) -> datetime:
 
 
 def _as_stored(episode: Episode, received: datetime, period: Period | None) -> Episode:
-    channels = {name: rows for name, rows in episode.channels.items() if name != FRAME}
+    channels = {name: compressed(rows) for name, rows in episode.channels.items() if name != FRAME}
     header = episode.header
     if not header.is_dated:
         header = header.model_copy(update={"received": received, "period": period})
     return Episode(header, channels)
 
 
-def _drop_outdated_copies(directory: RobotDirectory, ids: set[str], period: Period | None) -> None:
+def _cameras(episode: Episode) -> set[Camera]:
+    channels = map(as_pictures, episode.channels.values())
+    return {pictures.camera for pictures in channels if pictures is not None}
+
+
+def _drop_outdated_copies(
+    directory: RobotDirectory, new: Mapping[str, Episode], period: Period | None
+) -> None:
     """Make way for new copies of undated episodes. Their budgets stay as they are.
 
     A copy goes if it is damaged, came under an earlier owner, is not marked as a demonstration, or
-    lacks the period that is now stated.
+    lacks the period that is now stated, or the pictures that now come with it.
     """
 
     def is_outdated(log: StoredEpisode) -> bool:
         try:
-            header = log.read().header
+            copy = log.read()
         except (InputError, FileNotFoundError):
             return True
+        header, lacks_pictures = copy.header, _cameras(new[log.id]) - _cameras(copy)
         is_restated = period is not None and header.period != period
         is_inherited = log.number <= state.inherited
-        return not header.is_dated and (is_restated or is_inherited or not header.demonstration)
+        lacks_something = is_restated or bool(lacks_pictures) or not header.demonstration
+        return not header.is_dated and (lacks_something or is_inherited)
 
     store, state = EpisodeStore(directory), directory.state
     with store.locked():
         kept = restrictions.read(directory)
-        copies = (log for log in store.logs() if log.id in ids and not log.is_under(kept))
+        copies = (log for log in store.logs() if log.id in new and not log.is_under(kept))
         store.discard(list(filter(is_outdated, copies)))

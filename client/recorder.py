@@ -181,7 +181,10 @@ class Recorder:
         self._put(TELEMETRY, Kind.COMMAND, time_s, label, numbers.tobytes())
 
     def picture(self, camera: int, pixels: Array, *, time_s: float | None = None) -> None:
-        """Record an RGB frame, as uint8 [height, width, 3]. Call it from the camera's thread."""
+        """Record an RGB frame, as uint8 [height, width, 3]. Call it from the camera's thread.
+
+        A policy's cameras are numbered from 0, in the order of its contract.
+        """
         if (lane := f"camera_{camera}") not in self._rings:
             raise InputError(f"cameras are numbered from 0 to {CAMERAS - 1}, not {camera!r}")
         pixels = _array(lane, pixels)

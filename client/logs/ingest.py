@@ -29,6 +29,7 @@ from covey.client.uplink.outbox import Outbox
 from covey.core import signals
 from covey.core.data import episode_builder
 from covey.core.data.clip import MAX_BYTES, Clip
+from covey.core.data.recorded_pictures import MAX_AGE_S
 from covey.core.episode import ACTION, Episode, Origin, Place
 from covey.core.errors import InputError, RefusedError
 from covey.core.events import PRIORITIES, Event
@@ -176,7 +177,9 @@ class Ingester:
     def _derived(self, package: Package, event: Event) -> events.EventSource | None:
         """The episode around an event, for a log that recorded no actions itself."""
         with suppress(InputError):
-            for start_s, end_s, episode in episode_builder.episodes(package, self._contract):
+            for start_s, end_s, episode in episode_builder.episodes(
+                package, self._contract, pictures=False
+            ):
                 if start_s <= event.onset_s <= end_s:
                     return events.EpisodeLog(episode, self._contract.control_hz, start_s)
         return None
@@ -196,7 +199,9 @@ class Ingester:
                 if start_s >= earliest_s:
                     episode = _with_findings(episode, start_s, end_s, notes.events, meter)
                     batch.append(_placed(episode, start_s, end_s, notes))
-                if sum(len(waiting.channels[ACTION]) for waiting in batch) >= _BATCH_STEPS:
+                    fault = _lack_of_pictures(episode, self._contract) or fault
+                steps = sum(len(waiting.channels[ACTION]) for waiting in batch)
+                if steps >= _BATCH_STEPS or self._contract.cameras:  # pictures are large
                     store.take_in(batch, step_s)
                     batch = []
                 notes = notes.model_copy(update={"cut_s": end_s})
@@ -230,6 +235,16 @@ def _others(detected: Sequence[Event], limits: ClipSettings) -> list[Event]:
     wanted = [event for event in detected if not _is_critical(event) and event.rank[0] <= least]
     places = max(limits.a_day - sum(map(_is_critical, detected)), 0)
     return sorted(wanted, key=lambda event: event.rank[0])[:places]
+
+
+def _lack_of_pictures(episode: Episode, contract: PolicyContract) -> str | None:
+    for number, camera in enumerate(contract.cameras):
+        if camera.name not in episode.channels:
+            return (
+                f"an episode lacks pictures from {camera.name}, so a policy that needs them cannot "
+                f"train on it; record them as camera {number}, at least every {MAX_AGE_S:g} s"
+            )
+    return None
 
 
 def _with_findings(

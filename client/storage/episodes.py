@@ -15,7 +15,15 @@ from covey.client.storage import erased_counts, origins, restrictions, timekeepi
 from covey.client.storage.budget import Budget, BudgetLostError
 from covey.client.storage.origins import Origins
 from covey.client.storage.restrictions import Restrictions
-from covey.core.episode import ACTION, Episode, EpisodeHeader, Origin, pack, read_header, unpack
+from covey.core.episode import (
+    ACTION,
+    Episode,
+    EpisodeHeader,
+    Origin,
+    pack,
+    read_episode,
+    read_header,
+)
 from covey.core.errors import InputError
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.gateway import DATED_S, Period
@@ -31,7 +39,7 @@ class StoredEpisode:
     path: Path
 
     def read(self) -> Episode:
-        return Episode(*unpack(EpisodeHeader, self.path.read_bytes(), self.path))
+        return read_episode(self.path)
 
     @property
     def header(self) -> EpisodeHeader:

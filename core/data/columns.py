@@ -16,7 +16,7 @@ from covey.core.errors import InputError
 from covey.core.policy.contract import Actuator, PolicyContract, Source, Term
 from covey.core.signals import JOINT_POSITION
 from covey.core.text.names import short_list
-from covey.core.values import Array, Value
+from covey.core.values import Array, Value, optional
 
 UNKNOWN_HARDWARE = "unknown"
 _RATE_TOLERANCE = 0.002  # 29.97 frames a second pass for 30
@@ -29,6 +29,7 @@ class Columns(Value):
     control_hz: PositiveFloat
     state_names: tuple[str, ...]
     action_names: tuple[str, ...]
+    cameras: tuple[str, ...] = optional(())  # in a package of it, by their numbers
 
     @property
     def contract(self) -> PolicyContract:
@@ -95,6 +96,18 @@ def match(columns: Columns, contract: PolicyContract) -> Match:
         warnings.append("the state's columns are in another order, and were matched by name")
     holds_targets = _holds_targets(contract, builds_terms)
     return Match(contract, state_order, action_order, builds_terms, holds_targets, warnings)
+
+
+def camera_named(name: str, cameras: Sequence[str]) -> str:
+    """Which of a dataset's cameras has this name. `top` also names `observation.images.top`."""
+    if name in cameras:
+        return name
+    if len(alike := [key for key in cameras if key.endswith(f".{name}")]) == 1:
+        return alike[0]
+    raise InputError(
+        f"the policy sees through the camera {name}, and the dataset has "
+        f"{short_list(cameras) if cameras else 'no camera'}; use a dataset with that camera"
+    )
 
 
 def _check_robot(columns: Columns, contract: PolicyContract) -> None:

@@ -8,10 +8,11 @@ import numpy as np
 
 from covey.core.data.columns import Columns
 from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader
-from covey.core.policy.contract import PolicyContract
+from covey.core.pictures import rows_of
+from covey.core.policy.contract import Camera, PolicyContract
 from covey.core.text.names import short_list
 
-MAX_VALUES = 2**29  # 2 GiB, which are held in memory
+MAX_VALUES = 2**29  # 2 GiB of states and actions, which are held in memory. Pictures are not
 UNDATED = EpisodeHeader(started=datetime.fromtimestamp(0, UTC))
 
 
@@ -25,6 +26,7 @@ class Dataset:
     warnings: list[str]
     classes: list[str] = field(default_factory=list)  # where an action is one of these words
     given_contract: PolicyContract | None = None  # where one built the episodes from logs
+    cameras: tuple[Camera, ...] = ()  # that the episodes have a channel for
 
     @property
     def columns(self) -> Columns:
@@ -39,7 +41,9 @@ class Dataset:
 
     @property
     def contract(self) -> PolicyContract:
-        return self.given_contract or self.columns.contract
+        if self.given_contract:
+            return self.given_contract
+        return self.columns.contract.model_copy(update={"cameras": self.cameras})
 
     def constant_columns(self) -> list[str]:
         """A warning for the state and for the action, if any of their columns never changes."""
@@ -58,6 +62,7 @@ def cut(episodes: Sequence[Episode], steps: int) -> list[Episode]:
     pieces = []
     for episode in episodes:
         for start in range(0, len(episode.channels[ACTION]), steps):
-            channels = {name: rows[start:][:steps] for name, rows in episode.channels.items()}
+            piece = slice(start, start + steps)
+            channels = {name: rows_of(rows, piece) for name, rows in episode.channels.items()}
             pieces.append(Episode(episode.header, channels))
     return pieces

@@ -16,7 +16,8 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from covey.core.data.columns import Columns, match
+from covey.core.data.columns import Columns, camera_named, match
+from covey.core.data.recorded_pictures import pictures_at
 from covey.core.episode import (
     ACTION,
     OBSERVATION,
@@ -59,14 +60,17 @@ class _Span:
 
 
 def episodes(
-    package: Package, contract: PolicyContract, start_s: float = -math.inf
+    package: Package, contract: PolicyContract, start_s: float = -math.inf, *, pictures: bool = True
 ) -> Iterator[tuple[float, float, Episode]]:
     """Each finished episode that starts at or after `start_s`, with its start and end.
 
     Steps that lack a value are left out. Where the log has no `operator` and `proposed`, the
     policy is taken to have acted. A log that does not fit the contract is an InputError.
+
+    With `pictures`, an episode has a channel for each of the contract's cameras that recorded all
+    through it. They are numbered as the contract lists them, except in a dataset, which names them.
     """
-    builder = _EpisodeBuilder(package, contract, start_s)
+    builder = _EpisodeBuilder(package, contract, start_s, pictures)
     newest_s = max(channel.end_s for channel in package.channels.values())
     for outer in _spans(package.markers()):
         at_s = max(outer.start_s, start_s)
@@ -186,7 +190,9 @@ class _Cursor:
 
 
 class _EpisodeBuilder:
-    def __init__(self, package: Package, contract: PolicyContract, start_s: float) -> None:
+    def __init__(
+        self, package: Package, contract: PolicyContract, start_s: float, pictures: bool
+    ) -> None:
         self._contract, channels = contract, package.channels
         self._recorded = OBSERVATION in channels
         self._terms = [term.origin for term in contract.observation]
@@ -200,7 +206,15 @@ class _EpisodeBuilder:
         sources = [*self._terms, self._action]
         columns = dataset_columns(package) if self._recorded else None
         self._match = match(columns, contract) if columns else None
+        self._package, self._cameras = (
+            package,
+            list(enumerate(contract.cameras if pictures else ())),
+        )
         if columns:
+            self._cameras = [
+                (columns.cameras.index(camera_named(camera.name, columns.cameras)), camera)
+                for _, camera in self._cameras
+            ]
             widths = {"the state": len(columns.state_names), "the action": len(contract.actuators)}
         for source, (what, width) in zip(sources, widths.items(), strict=True):
             _check(package, contract, source, what, width)
@@ -267,7 +281,12 @@ class _EpisodeBuilder:
             task=span.task,
             succeeded=span.succeeded,
         )
-        return Episode(header, {name: rows.astype(np.float32) for name, rows in channels.items()})
+        channels = {name: rows.astype(np.float32) for name, rows in channels.items()}
+        for number, camera in self._cameras:
+            pictures = pictures_at(self._package, number, camera, span.start_s, time_s)
+            if pictures is not None:
+                channels[camera.name] = pictures
+        return Episode(header, channels)
 
     def _steps(self, span: _Span, log: dict[str, Signal]) -> Array:
         """A step at which no source has a new row would only repeat the one before."""

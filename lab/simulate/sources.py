@@ -8,6 +8,7 @@ from covey.core.episode import Episode
 from covey.core.errors import InputError
 from covey.core.importing import episode_table
 from covey.core.importing.lerobot import reader
+from covey.core.policy.contract import Camera
 from covey.core.text import delimited
 from covey.lab.simulate.logs import holds_recordings, read_logs
 from covey.lab.simulate.settings import SimulatedRun
@@ -24,12 +25,14 @@ def read_episodes(run: SimulatedRun) -> tuple[Dataset, list[Episode]]:
         dataset = episode_table.read_table(file, settings.classes)
         steps = steps or (_TABLE_EPISODE_STEPS if len(dataset.episodes) == 1 else None)
     else:
-        dataset, features = reader.read_dataset(path), reader.read_info(path).features
-        for name in run.configured_task.inputs:
-            if name in features and features[name].dtype == "video":
-                from covey.core.importing.lerobot.video import with_camera  # it loads FFmpeg
+        dataset, size = reader.read_dataset(path), settings.image_size
+        names = [
+            name for name in run.configured_task.inputs if name in reader.read_info(path).cameras
+        ]
+        if cameras := [Camera(name=name, height=size, width=size) for name in names]:
+            from covey.core.importing.lerobot.cameras import with_cameras  # it loads FFmpeg
 
-                dataset = with_camera(dataset, path, name, settings.image_size)
+            dataset = with_cameras(dataset, path, cameras)
     if settings.classes and not dataset.classes:
         raise InputError(f"{path}: simulation.classes is only for a table's actions; remove it")
     if dataset.classes and run.privacy and not settings.classes:

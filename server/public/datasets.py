@@ -17,7 +17,7 @@ from sqlalchemy import Connection
 
 from covey.compliance.ledger.log import Ledger
 from covey.compliance.requests import spellings
-from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader, pack, unpack
+from covey.core.episode import ACTION, OBSERVATION, Episode, pack, unpack_episode
 from covey.core.errors import InputError, RefusedError, Remedy, see
 from covey.core.importing.lerobot.demonstrations import choose_episodes, read_demonstrations
 from covey.core.policy.contract import PolicyContract
@@ -35,6 +35,7 @@ from covey.server.storage.vault import ErasedError
 
 MAX_EPISODES = 2_000  # in all of a fleet's datasets
 MAX_VALUES = 2**27  # of observations and actions: 512 MiB, which every use holds in memory
+MAX_PIXELS = 2**32  # about 2 GiB as JPEG, which is how every use holds them
 
 
 @dataclass(frozen=True)
@@ -230,7 +231,7 @@ def usable(fleet: Fleet) -> PublicEpisodes:
     for entry in allowed:
         with suppress(ErasedError):  # it went after the rows were read
             data = encrypted_objects.read(fleet, entry.holding)
-            episode = Episode(*unpack(EpisodeHeader, data, f"public dataset {entry.dataset}"))
+            episode = unpack_episode(data, f"public dataset {entry.dataset}")
             (split.test if entry.test else split.train).append(episode)
     return split
 
@@ -301,6 +302,13 @@ def _check_episode(episode: Episode, contract: PolicyContract, label: str) -> No
             raise InputError(f"{label}: its {name} needs {width} values at each step")
         if not np.isfinite(values).all():
             raise InputError(f"{label}: its {name} is not all finite; leave it out with --episodes")
+    for camera in contract.cameras:
+        values = episode.channels.get(camera.name)
+        if values is None or values.shape != (steps, camera.size):
+            raise InputError(
+                f"{label}: it needs a picture from {camera.name} at each step, as "
+                f"[3, {camera.height}, {camera.width}] flattened"
+            )
 
 
 def _check_new(connection: Connection, new: NewDataset, held: Sequence[EpisodeEntry]) -> None:
@@ -322,6 +330,12 @@ def _check_size(new: NewDataset, held: Sequence[EpisodeEntry]) -> None:
     steps = [len(episode.channels[ACTION]) for episode in new.episodes.values()]
     steps += [episode.steps for episode in held]
     values = sum(steps) * (new.contract.observation_size + len(new.contract.actuators))
+    pixels = sum(steps) * sum(camera.size for camera in new.contract.cameras) // 3
+    if pixels > MAX_PIXELS:
+        raise InputError(
+            f"{new.source}: the fleet would hold pictures of {pixels:,} pixels in all, and the "
+            f"limit is {MAX_PIXELS:,}; pick fewer with --episodes"
+        )
     if len(steps) > MAX_EPISODES or values > MAX_VALUES:
         raise InputError(
             f"{new.source}: the fleet would hold {len(steps):,} public episodes with {values:,} "

@@ -16,13 +16,18 @@ def read_demonstrations(folder: Path, contract: PolicyContract | None = None) ->
     """Read a LeRobot v2 or v3 dataset, with every episode marked as a demonstration.
 
     With a contract, the robot's type, the rate and the joints' names are checked against it, and
-    the episodes hold its observations and actions, in its order. InputError says what does not fit.
+    the episodes hold its observations and actions, in its order, and its cameras' pictures.
+    InputError says what does not fit.
     """
     dataset = reader.read_dataset(folder)
     if contract is None:
         return dataset
     with prefixed(folder):
         matched = match(dataset.columns, contract)
+    if contract.cameras:
+        from covey.core.importing.lerobot.cameras import with_cameras  # it loads FFmpeg
+
+        dataset = with_cameras(dataset, folder, contract.cameras)
 
     episodes = {}
     for number, episode in dataset.episodes.items():

@@ -42,6 +42,11 @@ class Info(BaseModel):
     video_path: str | None = None
     features: dict[str, Feature] = {}
 
+    @property
+    def cameras(self) -> tuple[str, ...]:
+        features = self.features.items()
+        return tuple(key for key, feature in features if feature.dtype in ("video", "image"))
+
 
 @dataclass(frozen=True)
 class Labels:
@@ -113,6 +118,7 @@ def columns_of(info: Info, state_width: int, action_width: int) -> Columns:
         control_hz=info.fps,
         state_names=tuple(_names(info.features.get(STATE, Feature()).names, state_width)),
         action_names=tuple(_names(info.features.get(ACTION, Feature()).names, action_width)),
+        cameras=info.cameras,
     )
 
 

@@ -8,6 +8,7 @@ from covey.core.episode import ACTION, OBSERVATION
 from covey.core.errors import InputError
 from covey.core.importing.intake import Intake
 from covey.core.importing.lerobot import reader
+from covey.core.importing.lerobot.cameras import every_image
 from covey.core.importing.lerobot.video import decode, video_places
 from covey.core.package.records import COLUMNS, EPISODE_END, EPISODE_START, Marker, Picture
 from covey.core.system.progress import Progress
@@ -48,8 +49,11 @@ def read_lerobot(folder: Path, intake: Intake, progress: Progress) -> tuple[int,
             intake.add(ACTION, time_s, actions, path)
     progress("Reading episodes", len(files), len(files))
 
-    cameras = [key for key, feature in info.features.items() if feature.dtype == "video"]
-    for camera, key in enumerate(cameras if intake.wants_pictures else []):
+    for camera, key in enumerate(info.cameras if intake.wants_pictures else []):
+        if info.features[key].dtype == "image":
+            for number, frame, pixels in every_image(folder, key):
+                intake.picture(camera, Picture((zeros[number] + frame) / info.fps, pixels))
+            continue
         places = sorted(place for place in video_places(folder, key).items() if place[0] in spans)
         for done, (number, (path, start_s)) in enumerate(places, start=1):
             first, last = spans[number]

@@ -3,8 +3,9 @@ import pytest
 
 from covey.core.data.episode_builder import episodes
 from covey.core.importing.importer import inspect, opened
+from covey.core.importing.lerobot.cameras import with_cameras
 from covey.core.importing.lerobot.reader import read_dataset
-from covey.core.importing.lerobot.video import with_camera
+from covey.core.policy.contract import Camera
 from tests.support import write_dataset
 
 
@@ -28,7 +29,7 @@ def test_public_datasets_have_their_counts(data, name, counts):
 @pytest.mark.real_data
 def test_the_g1s_one_video_lies_over_its_episode(data):
     folder, camera = data / "lerobot/g1_inspire_v21", "observation.images.cam_high"
-    dataset = with_camera(read_dataset(folder), folder, camera, 8)
+    dataset = with_cameras(read_dataset(folder), folder, [Camera(name=camera, height=8, width=8)])
     with opened(folder) as (package, _):
         start_s, end_s, _ = list(episodes(package, dataset.contract))[29]
         pictures = package.pictures(0, start_s - 0.01, end_s)

@@ -5,11 +5,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from covey.core.errors import InputError
+from covey.core.importing.lerobot.cameras import with_cameras
 from covey.core.importing.lerobot.reader import read_dataset
-from covey.core.importing.lerobot.video import with_camera
+from covey.core.policy.contract import Camera
 from tests.support import write_dataset
 
 CAMERA = "observation.images.top"
+FEATURES = {CAMERA: {"dtype": "video"}}
 
 
 def write_video(path, frames):
@@ -24,13 +26,13 @@ def write_video(path, frames):
 
 
 def shown(folder):
-    dataset = with_camera(read_dataset(folder), folder, CAMERA, 8)
+    dataset = with_cameras(read_dataset(folder), folder, [Camera(name=CAMERA, height=8, width=8)])
     reds = {at: made.channels[CAMERA][:, :64].mean(axis=1) for at, made in dataset.episodes.items()}
     return {at: 255 * red / 4 for at, red in reds.items()}, dataset.warnings
 
 
 def test_each_v3_episode_gets_its_own_stretch_of_the_joined_video(tmp_path):
-    write_dataset(tmp_path, episodes=2, version="v3.0")
+    write_dataset(tmp_path, episodes=2, version="v3.0", features=FEATURES)
     write_video(tmp_path / f"videos/{CAMERA}/chunk-000/file-000.mp4", range(60))
     places = {"chunk_index": [0, 0], "file_index": [0, 0], "from_timestamp": [0.0, 1.0]}
     table = {"episode_index": [0, 1]} | {f"videos/{CAMERA}/{key}": at for key, at in places.items()}
@@ -41,15 +43,15 @@ def test_each_v3_episode_gets_its_own_stretch_of_the_joined_video(tmp_path):
 
 
 def test_v2_episodes_with_a_missing_short_or_broken_video_are_left_out(tmp_path):
-    folder = write_dataset(tmp_path, episodes=4) / "videos/chunk-000" / CAMERA
+    folder = write_dataset(tmp_path, episodes=4, features=FEATURES) / "videos/chunk-000" / CAMERA
     with pytest.raises(InputError, match="fetch the videos"):
         shown(tmp_path)
     write_video(folder / "episode_000001.mp4", range(30))
     write_video(folder / "episode_000002.mp4", range(20))
     (folder / "episode_000003.mp4").write_text("not a video")
     numbers, warnings = shown(tmp_path)
-    assert (list(numbers), warnings) == (
+    assert (list(numbers), warnings[-1]) == (
         [1],
-        [f"left out 3 episodes without a whole video for {CAMERA}"],
+        f"left out 3 episodes without a whole video for {CAMERA}",
     )
     np.testing.assert_allclose(numbers[1], range(30), atol=0.9)
