@@ -92,6 +92,44 @@ def check(
 
 
 @app.command()
+def play(
+    policy: Annotated[Path, typer.Argument(metavar="POLICY", help="An ONNX file, as exported.")],
+    robot: Annotated[str, typer.Option(metavar="NAME", help="Or a folder.")] = "quadruped",
+    episodes: Annotated[int, typer.Option(min=1, max=10_000)] = 20,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default the nominal scenario.")
+    ] = None,
+    video: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A new .mp4 or .gif, of the first episode."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a policy on a simulated robot, and say how it did."""
+    from covey.simulation.loading import load_robot
+    from covey.simulation.play import play
+
+    kind = load_robot(robot)
+    with progress_bars() as progress:
+        result = play(
+            policy,
+            kind,
+            episodes=episodes,
+            seed=seed,
+            site=site,
+            video_file=video,
+            progress=progress,
+        )
+    rows = {"Success": f"{result.success:.0%} of {episodes} episodes", "Falls": str(result.falls)}
+    if result.distance_m is not None:
+        rows["Distance"] = f"{result.distance_m:.2f} m an episode"
+    if video:
+        rows["Video"] = str(video)
+    emit(as_json, asdict(result), rows)
+
+
+@app.command()
 def teach(
     out: OutFolder,
     robot: Annotated[str, typer.Option(metavar="NAME", help="Or a folder.")] = "quadruped",

@@ -58,10 +58,17 @@ class Match:
     warnings: list[str]
 
     def observations(self, states: Array) -> Array:
+        """For the rows of one episode. A term's history begins as copies of the first row."""
         states = states[:, self.state_order]
         if self.builds_terms:
-            terms = self.contract.observation
-            states = np.hstack([self.contract.read(term.origin, states) for term in terms])
+            rows = np.arange(len(states))
+            states = np.hstack(
+                [
+                    self.contract.read(frame, states[np.maximum(rows - frame.steps_ago, 0)])
+                    for term in self.contract.observation
+                    for frame in term.frames
+                ]
+            )
         return np.ascontiguousarray(states, dtype=np.float32)
 
     def actions(self, actions: Array) -> Array:
@@ -175,7 +182,7 @@ def _state_order(
     if all(term.origin.channel == JOINT_POSITION for term in terms):
         for term in terms:
             taken = term.origin.columns or range(len(joints))
-            if len(taken) != len(term.offset) or max(taken) >= len(joints):
+            if len(taken) != term.size or max(taken) >= len(joints):
                 raise InputError(
                     f"its state has {len(joints)} joints, which do not give the policy's "
                     f"{term.name}; use a dataset of that robot"

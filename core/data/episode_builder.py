@@ -6,6 +6,9 @@ The rule is public, and looks at times alone:
 - Steps lie at multiples of the control period, unless the log recorded its observations.
 - A lone step just before a start marker belongs to no episode.
 
+In a marked episode, a term's `history` reaches back no further than the start, as in the simulator:
+earlier frames repeat the first step's, and earlier actions are zero.
+
 An episode is a demonstration only if its start marker says so. Each of its steps is an operator's.
 """
 
@@ -33,7 +36,7 @@ from covey.core.episode import (
 from covey.core.errors import InputError
 from covey.core.package.reader import Package
 from covey.core.package.records import COLUMNS, EPISODE_END, EPISODE_START, Marker
-from covey.core.policy.contract import PolicyContract, Source
+from covey.core.policy.contract import PolicyContract, Source, Term
 from covey.core.protocol.gateway import Period
 from covey.core.signals import JOINT_POSITION, JOINT_TARGET, ORIENTATION, PLACE, Signal
 from covey.core.system.files import parse
@@ -52,6 +55,7 @@ class _Span:
     start_s: float
     end_s: float
     marked: bool = False
+    continued: bool = False  # it is a later piece of a long one
     ended: bool = False  # by a marker
     policy_sha256: str | None = None
     succeeded: bool | None = None
@@ -94,21 +98,18 @@ def dataset_columns(package: Package) -> Columns | None:
 def holding(contract: PolicyContract, observation: Array) -> Array | None:
     """The action that would keep each joint where it is, if the observation shows that."""
     for term in contract.observation:
-        source, values = term.source, observation[:, contract.columns(term.name)]
-        if (
-            source
-            and source.channel == JOINT_POSITION
-            and len(term.offset) == len(contract.actuators)
-        ):
+        source = term.source
+        values = observation[:, contract.columns(term.name)][:, -term.size :]  # the newest frame
+        if source and source.channel == JOINT_POSITION and term.size == len(contract.actuators):
             if source.columns and not source.transform:
                 values = values[:, np.argsort(source.columns)]
             if source.transform == "joint_offset":
-                values = values + contract.targets(np.zeros(len(term.offset)))
+                values = values + contract.targets(np.zeros(term.size))
             return values if source.transform == "action" else contract.actions(values)
     # A dataset's state is in the action's units, and in its order unless a source says otherwise.
     first, *others = contract.observation
     if (first.name, first.source, others) == ("state", None, []):
-        return observation if len(first.offset) == len(contract.actuators) else None
+        return observation[:, -first.size :] if first.size == len(contract.actuators) else None
     return None
 
 
@@ -154,6 +155,7 @@ def _piece(outer: _Span, at_s: float, contract: PolicyContract) -> _Span:
     edges = [origin_s + (number + offset) * steps / hz for offset in (-1, 0, 1, 2)]
     start_s, end_s = max(s for s in edges if s <= at_s), min(s for s in edges if s > at_s)
     piece = replace(outer, start_s=max(start_s, outer.start_s), end_s=min(end_s, outer.end_s))
+    piece = replace(piece, continued=start_s > outer.start_s)
     return piece if end_s >= outer.end_s else replace(piece, ended=False, succeeded=None)
 
 
@@ -196,7 +198,7 @@ class _EpisodeBuilder:
         self._contract, channels = contract, package.channels
         self._recorded = OBSERVATION in channels
         self._terms = [term.origin for term in contract.observation]
-        widths = {f"the term {term.name}": len(term.offset) for term in contract.observation}
+        widths = {f"the term {term.name}": term.size for term in contract.observation}
         if self._recorded:
             self._terms = [Source(channel=OBSERVATION)]
             widths = {"the observation": contract.observation_size}
@@ -221,9 +223,10 @@ class _EpisodeBuilder:
         wanted = [channel.name for channel in contract.clip_channels]
         wanted += [OPERATOR, PROPOSED, *(limit.channel for limit in contract.fall_limits)]
         self._extras = [name for name in dict.fromkeys(wanted) if name in channels]
+        oldest = [*sources, *(term.frames[0] for term in contract.observation)]
         self._history_s = _JITTER_S + max(
             _PLACE_AGE_S,
-            *(source.max_age_s + source.steps_ago / contract.control_hz for source in sources),
+            *(source.max_age_s + source.steps_ago / contract.control_hz for source in oldest),
         )
         names = {ORIENTATION, PLACE, *self._extras, *(source.channel for source in sources)}
         from_s = start_s - self._history_s
@@ -246,7 +249,7 @@ class _EpisodeBuilder:
         time_s = self._steps(span, log)
         if len(time_s) == 1 and span.ended and not span.marked:
             return None  # the observation that prompted a start marker
-        observation = np.hstack([self._values(term, log, time_s) for term in self._terms])
+        observation = self._observations(span, log, time_s)
         action = self._values(self._action, log, time_s)
         if self._recorded and self._action.channel == ACTION:
             action = _answers(log[ACTION], log[OBSERVATION].time_s, time_s)
@@ -299,6 +302,29 @@ class _EpisodeBuilder:
         )
         steps = np.unique(np.ceil((rows - _JITTER_S) * hz)) / hz
         return np.asarray(steps[(steps >= span.start_s) & (steps < span.end_s)])
+
+    def _observations(self, span: _Span, log: dict[str, Signal], time_s: Array) -> Array:
+        if self._recorded:
+            return self._values(self._terms[0], log, time_s)
+        from_start = span.marked and not span.continued
+        terms = self._contract.observation
+        return np.hstack([self._frames(term, log, time_s, from_start) for term in terms])
+
+    def _frames(self, term: Term, log: dict[str, Signal], time_s: Array, from_start: bool) -> Array:
+        contract, source = self._contract, term.origin
+        frames = [self._values(frame, log, time_s) for frame in term.frames]
+        if from_start and term.history > 1 and len(time_s):
+            no_action = np.zeros((1, len(contract.actuators)))
+            at_rest = {ACTION: no_action, JOINT_TARGET: contract.targets(no_action)}
+            rest = at_rest.get(source.channel)
+            if rest is not None and rest.shape[1] == log[source.channel].values.shape[1]:
+                first = contract.read(source, rest)
+            else:
+                first = self._values(source.model_copy(update={"steps_ago": 0}), log, time_s[:1])
+            steps = np.rint((time_s - time_s[0]) * contract.control_hz)
+            for frame, values in zip(term.frames, frames, strict=True):
+                values[steps < frame.steps_ago] = first
+        return np.hstack(frames)
 
     def _values(self, source: Source, log: dict[str, Signal], time_s: Array) -> Array:
         contract = self._contract

@@ -208,7 +208,7 @@ def check(kind: type[M], fields: object, source: object) -> M:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise _unreadable(error, source) from None
+        raise _unreadable(error, source, fields) from None
 
 
 def read_limited(path: InputFile, most_bytes: int, remedy: str = "is it the right file?") -> bytes:
@@ -247,10 +247,30 @@ def write_toml(path: Path, value: BaseModel) -> None:
     write_atomically(path, tomli_w.dumps(value.model_dump(mode="json", exclude_none=True)).encode())
 
 
-def _unreadable(error: ValidationError, source: object) -> InputError:
+def _unreadable(error: ValidationError, source: object, fields: object = None) -> InputError:
     for fault in error.errors():
         if fault["loc"] == ("format",):
             return InputError(
                 f"{source}: this Covey does not know format {fault['input']!r}; upgrade Covey"
             )
-    return InputError(f"{source}: {describe(error)}")
+    faults, places = [], [fault["loc"] for fault in error.errors()]
+    for fault in error.errors():
+        place = fault["loc"]
+        has_faulty_entry = any(other[: len(place)] == place != other for other in places)
+        if not (fault["type"] == "too_short" and has_faulty_entry):  # only those left it short
+            faults.append({**fault, "loc": _by_name(place, fields)})
+    return InputError(f"{source}: {describe(faults)}")
+
+
+def _by_name(place: tuple[int | str, ...], fields: object) -> list[int | str]:
+    """The path to a field, with the name of each entry of a list that has one, for its position."""
+    path = []
+    for step in place:
+        if isinstance(fields, list) and isinstance(step, int) and step < len(fields):
+            fields = fields[step]
+            name = fields.get("name") if isinstance(fields, dict) else None
+            path.append(name[:64] if isinstance(name, str) and name else step)
+        else:
+            fields = fields.get(step) if isinstance(fields, dict) else None
+            path.append(step)
+    return path

@@ -52,7 +52,7 @@ def read_logs(settings: Simulation) -> Dataset:
         hardware=contract.hardware,
         control_hz=contract.control_hz,
         state_names=[
-            f"{term.name}[{i}]" for term in contract.observation for i in range(len(term.offset))
+            f"{term.name}[{i}]" for term in contract.observation for i in range(term.width)
         ],
         action_names=[actuator.name for actuator in contract.actuators],
         episodes=dict(enumerate(episodes.values())),

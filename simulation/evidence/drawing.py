@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import product
 
 import mujoco
 import numpy as np
+from scipy.ndimage import gaussian_filter1d
 from scipy.spatial import ConvexHull
+from scipy.spatial.transform import Rotation
 
 from covey.core.values import Array, Value
 
@@ -14,6 +17,9 @@ WIDTH, HEIGHT = 400, 260
 FRAMES_A_SECOND = 25
 _MOST_FRAMES, _MOST_GEOMS = 150, 80
 _GRID_LINES = 40
+_STEADY_FRAMES = 4  # over which the camera smooths the base's sway
+_BOX_SHARE = 0.8  # a link's mass lies at its ends, so a solid box of its inertia is too long
+_DIRECTIONS = np.array([way for way in product((-1, 0, 1), repeat=3) if any(way)])
 _AZIMUTH, _ELEVATION = np.radians([25, 16])
 _CORNERS = np.array(list(product((-1, 1), repeat=3)))
 _Geom = mujoco.mjtGeom
@@ -36,59 +42,142 @@ class Film(Value):
     shapes: tuple[Outline, ...]  # from back to front
 
 
-def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
+@dataclass(frozen=True)
+class Shape:
+    """The convex hull of some points, drawn round with a pen."""
+
+    points: Array  # [frames, points, 3], in the world
+    width_m: float
+    moves: bool
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What there is to draw in each frame of an episode, and where the camera looks."""
+
+    frame_s: float
+    shapes: list[Shape]
+    aims: Array  # [frames, 3]
+    radius_m: float  # about the aim, within which the robot lies
+    view: Array  # its columns point right, down and at the viewer
+    grounds: dict[int, Array]  # the origin of each plane and height field, by its geom
+
+
+def scene(model: mujoco.MjModel, states: Array, control_hz: float, most_frames: int) -> Scene:
     """From physics states [steps, state]. Down is where gravity points."""
-    stride = max(round(control_hz / FRAMES_A_SECOND), math.ceil(len(states) / _MOST_FRAMES), 1)
+    stride = max(round(control_hz / FRAMES_A_SECOND), math.ceil(len(states) / most_frames), 1)
     frames = states[np.isfinite(states).all(axis=1)][::stride]
     data, rows = mujoco.MjData(model), []
     for state in frames:
         data.qpos[:] = state[1 : 1 + model.nq]
         mujoco.mj_kinematics(model, data)
-        rows.append((data.geom_xpos.copy(), data.geom_xmat.reshape(-1, 3, 3).copy()))
-    centres, axes = (np.stack(column) for column in zip(*rows, strict=True))
+        rows.append((data.xpos.copy(), data.xmat.reshape(-1, 3, 3).copy()))
+    origins, axes = (np.stack(column) for column in zip(*rows, strict=True))
 
-    kinds = [_Geom(geom_type) for geom_type in model.geom_type]
-    solid = [i for i, kind in enumerate(kinds) if kind not in _GROUND and model.geom_rgba[i, 3]]
-    solid = sorted(solid, key=lambda i: -model.geom_rbound[i])[:_MOST_GEOMS]
-    seconds = len(frames) * stride / control_hz
-    if not solid:  # a URDF may have nothing but inertias
-        return Film(seconds=seconds, camera=("0 0",), ground="", shapes=())
-    moving = [i for i in solid if model.body_weldid[model.geom_bodyid[i]]] or solid
+    is_ground = np.isin(model.geom_type, [int(kind) for kind in _GROUND])
+    visible = np.flatnonzero(~is_ground & (model.geom_rgba[:, 3] > 0)).tolist()
+    visible = sorted(visible, key=lambda geom: -model.geom_rbound[geom])[:_MOST_GEOMS]
+    parts = [(model.geom_bodyid[geom], *_geom_outline(model, geom)) for geom in visible]
+    parts += _stand_ins(model, visible)
+    shapes = [
+        Shape(
+            points=origins[:, body, None] + np.einsum("fij,pj->fpi", axes[:, body], points),
+            width_m=width_m,
+            moves=bool(model.body_weldid[body]),
+        )
+        for body, points, width_m in parts
+    ]
+
     root = 1 + int(model.body_subtreemass[1:].argmax())
     floating = model.body_dofnum[root] == 6  # then the camera follows it
-    own = [i for i in moving if model.body_rootid[model.geom_bodyid[i]] == root] or moving
-    view = _view(model.opt.gravity)
+    framed = [
+        shape
+        for shape, (body, _, _) in zip(shapes, parts, strict=True)
+        if shape.moves and (model.body_rootid[body] == root or not floating)
+    ]
+    points = np.concatenate([origins[:, [root]], *(shape.points for shape in framed)], axis=1)
     if floating:
-        aims = centres[:, own].mean(axis=1)
-        aims[:, 2] = aims[0, 2]
-        reach = np.linalg.norm(centres[0, own] - aims[0], axis=1) + model.geom_rbound[own]
+        aims = gaussian_filter1d(origins[:, root], _STEADY_FRAMES, axis=0, mode="nearest")
+        aims[:, 2] = (points[0, :, 2].min() + points[0, :, 2].max()) / 2
+        points = points[:1]
     else:
-        aims = np.tile(centres[:, moving].mean(axis=(0, 1)), (len(frames), 1))
-        reach = np.linalg.norm(centres[:, moving] - aims[0], axis=2) + model.geom_rbound[moving]
-    radius_m = float(reach.max())
-    scale = 0.42 * HEIGHT / radius_m
-    project = view[:, :2] * scale
+        aims = np.tile((points.min(axis=(0, 1)) + points.max(axis=(0, 1))) / 2, (len(frames), 1))
+    pen_m = max((shape.width_m for shape in framed), default=0.0)
+    radius_m = max(float(np.linalg.norm(points - aims[0], axis=2).max()) + pen_m / 2, 0.01)
+    grounds = {int(geom): data.geom_xpos[geom].copy() for geom in np.flatnonzero(is_ground)}
+    return Scene(stride / control_hz, shapes, aims, radius_m, _view(model.opt.gravity), grounds)
 
-    depth = (centres[0] @ view[:, 2]).tolist()
-    order = sorted(solid, key=lambda i: (i in moving, depth[i]))
-    shapes = []
-    for rank, i in enumerate(order):
-        points, width_m = _outline(model, i)
-        flat = (centres[:, i, None] + np.einsum("fij,pj->fpi", axes[:, i], points)) @ project
-        paths = [_closed(outline) for outline in (flat if i in moving else flat[:1])]
-        width, nearness = round(max(width_m * scale, 1), 1), round(rank / len(order), 2)
-        shapes.append(
-            Outline(paths=tuple(paths), width=width, nearness=nearness, moves=i in moving)
+
+def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
+    """An animation for a page, from physics states [steps, state]."""
+    drawn = scene(model, states, control_hz, _MOST_FRAMES)
+    scale = 0.42 * HEIGHT / drawn.radius_m
+    project, nearer = drawn.view[:, :2] * scale, drawn.view[:, 2]
+    order = sorted(drawn.shapes, key=lambda shape: (shape.moves, (shape.points[0] @ nearer).mean()))
+    outlines = [
+        Outline(
+            paths=tuple(
+                map(_closed, (shape.points if shape.moves else shape.points[:1]) @ project)
+            ),
+            width=round(max(shape.width_m * scale, 1), 1),
+            nearness=round(rank / len(order), 2),
+            moves=shape.moves,
         )
-
-    grounds = [i for i, kind in enumerate(kinds) if kind in _GROUND]
-    lines = [line for i in grounds for line in _grid(model, i, centres[0, i], aims, radius_m)]
+        for rank, shape in enumerate(order)
+    ]
+    lines = [
+        line
+        for geom, origin in drawn.grounds.items()
+        for line in _grid(model, geom, origin, drawn.aims, drawn.radius_m)
+    ]
+    shifts = [WIDTH / 2, HEIGHT / 2] - drawn.aims @ project
     return Film(
-        seconds=seconds,
-        camera=tuple(f"{x:.0f} {y:.0f}" for x, y in [WIDTH / 2, HEIGHT / 2] - aims @ project),
+        seconds=len(drawn.aims) * drawn.frame_s,
+        camera=tuple(f"{x:.0f} {y:.0f}" for x, y in shifts),
         ground="".join(_path(line @ project) for line in lines),
-        shapes=tuple(shapes),
+        shapes=tuple(outlines),
     )
+
+
+def field_points(model: mujoco.MjModel, geom: int, origin: Array, low: Array, high: Array) -> Array:
+    """The points [rows, columns, 3] of a level height field that lie between two corners."""
+    field = model.hfield(int(model.geom_dataid[geom]))
+    (half_x, half_y, top, _), (rows, columns) = field.size, field.data.shape
+    xs, ys = np.linspace(-half_x, half_x, columns), np.linspace(-half_y, half_y, rows)
+    mesh = origin + np.dstack([*np.meshgrid(xs, ys), top * field.data])
+    mesh = mesh[(low[1] <= mesh[:, 0, 1]) & (mesh[:, 0, 1] <= high[1])]
+    mesh = mesh[:, (low[0] <= xs + origin[0]) & (xs + origin[0] <= high[0])]
+    stride = max(mesh.shape[:2]) // (2 * _GRID_LINES) + 1
+    return np.asarray(mesh[::stride, ::stride])
+
+
+def _stand_ins(model: mujoco.MjModel, visible: list[int]) -> list[tuple[int, Array, float]]:
+    """For each moving body with little to show, as in a model without its meshes: a box that has
+    its inertia, and a link to each of its children.
+    """
+    parts: list[tuple[int, Array, float]] = []
+    for body in np.flatnonzero(model.body_weldid).tolist():
+        inertia, mass_kg = model.body_inertia[body], max(model.body_mass[body], 1e-9)
+        half_m = np.sqrt(np.maximum(1.5 * (inertia.sum() - 2 * inertia) / mass_kg, 0))
+        own = [model.geom_rbound[geom] for geom in visible if model.geom_bodyid[geom] == body]
+        if own and max(own) >= np.linalg.norm(half_m) / 2:
+            continue
+        box = _rotation(model.body_iquat[body]).apply(_BOX_SHARE * half_m * _CORNERS)
+        parts.append((body, model.body_ipos[body] + box, 0.0))
+        for child in np.flatnonzero(model.body_parentid == body):
+            link = np.array([np.zeros(3), model.body_pos[child]])
+            parts.append((body, link, float(min(half_m.min(), np.linalg.norm(link) / 3))))
+    return parts
+
+
+def _geom_outline(model: mujoco.MjModel, geom: int) -> tuple[Array, float]:
+    """As `_outline`, in the frame of the geom's body."""
+    points, width_m = _outline(model, geom)
+    return model.geom_pos[geom] + _rotation(model.geom_quat[geom]).apply(points), width_m
+
+
+def _rotation(quaternion: Array) -> Rotation:
+    return Rotation.from_quat(quaternion, scalar_first=True)
 
 
 def _view(gravity: Array) -> Array:
@@ -111,7 +200,11 @@ def _outline(model: mujoco.MjModel, geom: int) -> tuple[Array, float]:
         turns = np.linspace(0, 2 * np.pi, 10, endpoint=False)
         rim = radius * np.column_stack([np.cos(turns), np.sin(turns)])
         return np.array([(*point, z) for point in rim for z in (-half, half)]), 0
-    centre, size = model.geom_aabb[geom].reshape(2, 3)  # a mesh is drawn as its box
+    if kind == _Geom.mjGEOM_MESH:  # its outermost vertices
+        mesh = model.geom_dataid[geom]
+        vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
+        return vertices[np.unique((vertices @ _DIRECTIONS.T).argmax(axis=0))].astype(float), 0
+    centre, size = model.geom_aabb[geom].reshape(2, 3)
     return centre + size * _CORNERS, 0
 
 
@@ -125,14 +218,7 @@ def _grid(
         xs, ys = (np.arange(low[axis], high[axis] + gap, gap) for axis in (0, 1))
         mesh = np.dstack([*np.meshgrid(xs, ys), np.full((len(ys), len(xs)), origin[2])])
         return [*mesh[:, [0, -1]], *mesh[[0, -1]].swapaxes(0, 1)]
-    field = model.hfield(int(model.geom_dataid[geom]))
-    (half_x, half_y, top, _), (rows, columns) = field.size, field.data.shape
-    xs, ys = np.linspace(-half_x, half_x, columns), np.linspace(-half_y, half_y, rows)
-    mesh = origin + np.dstack([*np.meshgrid(xs, ys), top * field.data])
-    mesh = mesh[(low[1] <= mesh[:, 0, 1]) & (mesh[:, 0, 1] <= high[1])]
-    mesh = mesh[:, (low[0] <= xs + origin[0]) & (xs + origin[0] <= high[0])]
-    stride = max(mesh.shape[:2]) // (2 * _GRID_LINES) + 1
-    mesh = mesh[::stride, ::stride]
+    mesh = field_points(model, geom, origin, low, high)
     return [*mesh, *mesh.swapaxes(0, 1)] if mesh.size else []
 
 

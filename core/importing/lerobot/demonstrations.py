@@ -42,7 +42,8 @@ def read_demonstrations(folder: Path, contract: PolicyContract | None = None) ->
         state_names = [
             state_names[column]
             for term in contract.observation
-            for column in term.origin.columns or range(len(state_names))
+            for frame in term.frames
+            for column in frame.columns or range(len(state_names))
         ]
     return replace(
         dataset,
