@@ -57,7 +57,7 @@ def test_a_walking_robot_covers_ground_and_may_be_a_gif(quadruped, tmp_path):
 def test_bad_options_are_refused_before_anything_runs(standing, tmp_path):
     with pytest.raises(InputError, match="no site moon; name one of home, slippery"):
         play(*standing, episodes=1, site="moon")
-    with pytest.raises(InputError, match="must end in .mp4 or .gif"):
+    with pytest.raises(InputError, match=r"must end in \.mp4 or \.gif"):
         play(*standing, episodes=1, video_file=tmp_path / "a.avi")
     with pytest.raises(InputError, match=r"wide.onnx: .*30"):
         play(walker.write_idle_policy(tmp_path / "wide.onnx", 30), standing[1], episodes=1)
