@@ -22,10 +22,12 @@ from covey.cli.main import app
 from covey.cli.shared.target import SERVER_HELP
 from covey.client.settings import RobotSettings
 from covey.core.importing.mapping import Map
+from covey.core.policy.contract import PolicyContract
 from covey.core.protocol import declared
 from covey.lab.simulate.settings import Simulation
 from covey.server.settings import FleetSettings
 from covey.server.training.run_file import RunFile
+from covey.simulation.described.description import Description
 
 _MADE = "Generated from the code by `make docs`."
 _COMMON = {"--fleet", "--dir", "--json", "--help"}
@@ -35,6 +37,15 @@ _FILES: dict[str, tuple[type[BaseModel], str]] = {
     "A run file": (RunFile, "See [training](training.md)."),
     "A run file's [simulation] table": (Simulation, "See [training](training.md)."),
     "map.toml": (Map, "See [importing](importing.md)."),
+    "description.toml": (
+        Description,
+        "See [your robot](your-robot.md). A command may be just its `ranges`, and a clock its `hz`.",
+    ),
+    "A contract": (
+        PolicyContract,
+        "The `[contract]` of a description, or a file of its own. A term may give its `size` in "
+        "place of a list of offsets. See [your robot](your-robot.md#the-contract).",
+    ),
 }
 _LEAVES = "| Message | What it tells | Consent | Protection |\n|---|---|---|---|\n"
 _WORDS = {bool: "true or false", int: "whole number", float: "number", str: "text", Path: "path"}
@@ -124,7 +135,8 @@ def _keys(model: type[BaseModel], prefix: str) -> Iterator[str]:
             yield f"| `{key}` | {_cell(_takes(field))} | {_default(field)} | {_cell(remark)} |"
     for key, inner, remark in tables:
         yield f"| **`[{key}]`** | | | {_cell(remark)} |"
-        yield from _keys(inner, f"{key}.")
+        if inner is not PolicyContract:  # it has a section of its own
+            yield from _keys(inner, f"{key}.")
 
 
 def _model_in(kind: Any) -> type[BaseModel] | None:

@@ -24,7 +24,11 @@ def test_an_outside_policy_goes_from_import_to_rollout(request, data, tmp_path):
     root = request.config.rootpath
     shutil.copytree(root / "examples" / "go1", tmp_path / "go1")
     original = shutil.copy(data / "onnx" / "mujoco_playground" / "go1_policy.onnx", tmp_path)
-    run_page("your-robot.md", tmp_path)
+    g1 = {"g1_12dof_no_meshes.xml": "g1_12dof.xml", "g1.yaml": "", "policy.onnx": "g1_policy.onnx"}
+    for name, copy in g1.items():
+        shutil.copy(data / "unitree" / "g1_lstm" / name, tmp_path / copy)
+    assert "100% of 20 episodes" in run_page("your-robot.md", tmp_path)
+    assert (tmp_path / "g1.mp4").is_file()
 
     fleet = Fleet(tmp_path / "fleet")
     first, second = (releases.policy(fleet, version) for version in (1, 2))
