@@ -25,9 +25,11 @@ def copy_model(model: Path, folder: Path) -> str:
             f"{model}: with its meshes it has {size:,} bytes; use {MAX_BYTES:,} or less"
         )
     root = Path(os.path.commonpath([file.parent for file in files]))
-    for file in files:
-        write_atomically(folder / file.relative_to(root), file.read_bytes())
-    return model.relative_to(root).as_posix()
+    copies = {file: file.relative_to(root) for file in files}
+    copies[model] = copies[model].with_suffix(".urdf" if is_urdf else ".xml")  # all MuJoCo opens
+    for file, copy in copies.items():
+        write_atomically(folder / copy, file.read_bytes())
+    return copies[model].as_posix()
 
 
 def _elements(path: Path) -> list[tuple[str, dict[str, str]]]:

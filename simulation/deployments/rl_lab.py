@@ -159,6 +159,8 @@ def _read_observations(
             if key not in _Layout.model_fields:
                 term = check(_Term, fields, f"observations.{key}")
                 name = f"{group}_{key}" if len(groups) > 1 else key
+                if term.history_length is None:
+                    deployment.assumed.append(f"{name} has one frame: it has no history_length.")
                 settings = _settings(name, _KINDS.get(key, key), term, layout, joints)
                 _add_channel(config, deployment, settings, term.params or _Params())
                 add_term(deployment, model, settings)
