@@ -40,10 +40,12 @@ def write_episode(
     if out.suffix.lower() == ".mp4":
         write_video(frames, out)
         return
-    first, *others = (Image.fromarray(frame.pixels).quantize(64) for frame in frames)
+    pictures = (Image.fromarray(frame.pixels) for frame in frames)
+    palette = next(pictures).quantize(128)  # one for all is far quicker, and does not flicker
+    others = (picture.quantize(palette=palette, dither=Image.Dither.NONE) for picture in pictures)
     with staged(out) as partial:
         duration_ms = 1000 * drawn.frame_s
-        first.save(
+        palette.save(
             partial, "GIF", save_all=True, append_images=others, duration=duration_ms, loop=0
         )
 
