@@ -218,7 +218,7 @@ def _with_chunk_options(
 def _with_inferred(
     model: onnx.ModelProto, contract: PolicyContract, options: SignatureOptions
 ) -> bytes:
-    require_same_robot(_metadata(model), contract)
+    require_same_robot(_metadata(model), contract, options.joints)
     _remove_metadata(model)
     signature = infer_signature(ExportedGraph(model), contract, options)
     return _tried(

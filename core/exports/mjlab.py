@@ -5,18 +5,30 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from covey.core.errors import InputError
+from covey.core.exports.options import settle_with
 from covey.core.policy.contract import PolicyContract
 
 _ROUNDING = 5.1e-4  # mjlab writes three decimals
 _MOST_SHOWN = 4
 
 
-def require_same_robot(metadata: Mapping[str, str], contract: PolicyContract) -> None:
-    """Raise `InputError` if it states other joints, gains, defaults or scales than the contract."""
+def require_same_robot(
+    metadata: Mapping[str, str], contract: PolicyContract, joints: Sequence[str] = ()
+) -> None:
+    """Raise `InputError` if it states other joints, gains, defaults or scales than the contract.
+
+    `joints` are the contract's names for the metadata's joints, where those differ.
+    """
     has_joint_names = not all(actuator.name.isdigit() for actuator in contract.actuators)
     if "joint_names" not in metadata or not has_joint_names:
         return
-    differences = [*_of_joints(metadata, contract), *_of_terms(metadata, contract)]
+    joints = joints or [name.strip() for name in metadata["joint_names"].split(",")]
+    if missing := [actuator.name for actuator in contract.actuators if actuator.name not in joints]:
+        raise InputError(
+            f"it has no joint {missing[0]}, only {', '.join(joints)}",
+            settle_with("use a policy for this robot, or if only the names differ, set joints"),
+        )
+    differences = [*_of_joints(metadata, joints, contract), *_of_terms(metadata, contract)]
     if differences:
         shown = "; ".join(differences[:_MOST_SHOWN])
         if len(differences) > _MOST_SHOWN:
@@ -27,13 +39,11 @@ def require_same_robot(metadata: Mapping[str, str], contract: PolicyContract) ->
         )
 
 
-def _of_joints(metadata: Mapping[str, str], contract: PolicyContract) -> Iterator[str]:
+def _of_joints(
+    metadata: Mapping[str, str], joints: Sequence[str], contract: PolicyContract
+) -> Iterator[str]:
     """Names and defaults are of every joint. Gains and scales leave out the passive ones."""
-    joints = metadata["joint_names"].split(",")
     names = [actuator.name for actuator in contract.actuators]
-    if missing := [name for name in names if name not in joints]:
-        yield f"it has no joint {missing[0]}"
-        return
     actuated = [joint for joint in joints if joint in names]
     if actuated != names:
         yield f"its joints are in the order {', '.join(actuated)}"

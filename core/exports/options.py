@@ -24,6 +24,7 @@ class SignatureOptions(Value):
     execute: PositiveInt | None = None
     ensemble: float | None = Field(default=None, ge=-1, le=1)
     scaled: bool | None = None
+    joints: tuple[str, ...] = ()  # the contract's names for the joints in mjlab's metadata
     state: dict[str, str] = Field(default_factory=dict)  # the output that feeds each input
     inputs: dict[str, InputOptions] = Field(default_factory=dict)
 

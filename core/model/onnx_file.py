@@ -16,6 +16,7 @@ from covey.core.model.graph import clamp
 from covey.core.model.graph.choice import graph_spec
 from covey.core.model.graph.structure import PolicyFile
 from covey.core.model.graph.writing import with_weights
+from covey.core.policy.formats import refuse_other_paths
 from covey.core.policy.manifest import Range
 from covey.core.policy.spec import Activation, GraphSpec, MlpSpec, Policy, Trainable
 from covey.core.runtime import INPUT, METADATA_KEY, OUTPUT, PolicyHeader, PolicyRuntime
@@ -164,6 +165,7 @@ def require_one_file(graph: onnx.GraphProto) -> None:
 
 def read_policy(path: Path, trainable: Trainable = EVERY_WEIGHT) -> Policy:
     with prefixed(path):
+        refuse_other_paths(path)
         return from_onnx(path.read_bytes(), trainable)
 
 

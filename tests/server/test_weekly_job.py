@@ -1,6 +1,7 @@
 """Exports as they are, through the commands, a server and the console."""
 
 import json
+import shutil
 import tomllib
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from covey.core.model.onnx_file import from_onnx, to_onnx
-from covey.core.policy.contract import PolicyContract
+from covey.core.policy.contract import Actuator, PolicyContract
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import scratch_writes
 from covey.core.values import sha256
@@ -20,6 +21,7 @@ from covey.server import adoption, candidates, dossiers, founding, releases
 from covey.server.access.roles import Scope
 from covey.server.clips import data_engine
 from covey.server.fleet import Fleet
+from covey.simulation.loading import load_robot
 from tests.graphs import Recurrent, exported, lstm_export, plain_contract
 from tests.server.console.support import Site
 from tests.server.console.test_remote import covey, reach  # noqa: F401
@@ -125,18 +127,17 @@ def test_any_kind_of_export_founds_a_fleet_and_is_validated(robot, tmp_path, kin
 
 
 def test_a_fleet_without_gains_matches_its_robot_and_keeps_its_contract(robot, tmp_path):
-    contract = contract_file(
-        tmp_path / "contract.toml",
-        PolicyContract.model_validate(tomllib.loads(DESCRIPTION)["contract"]),
-    )
-    path = adoption.adopt(
-        imported(tmp_path / "a.onnx"), tmp_path / "f", contract=contract
-    ).fleet.path
-    settings = path / "fleet.toml"
-    settings.write_text(f'simulated_as = "{robot}"\n{settings.read_text()}')
-    pinned = DESCRIPTION.replace('"turn" }', '"turn", stiffness = 20, damping = 3 }')
-    (robot / "description.toml").write_text(pinned)
-    fleet = Fleet(path)
+    described = load_robot(str(robot)).contract
+    without_gains = described.model_copy(update={"actuators": (Actuator(name="turn"),)})
+    contract = contract_file(tmp_path / "contract.toml", without_gains)
+    adoption.adopt(imported(tmp_path / "a.onnx"), tmp_path / "fleet", contract=contract)
+    pinned = tmp_path / "pinned"
+    shutil.copytree(robot, pinned)
+    gains = '"turn", stiffness = 20, damping = 3 }'
+    (pinned / "description.toml").write_text(DESCRIPTION.replace('"turn" }', gains))
+    settings = tmp_path / "fleet" / "fleet.toml"
+    settings.write_text(f'simulated_as = "{pinned}"\n{settings.read_text()}')
+    fleet = Fleet(settings.parent)
     assert data_engine.simulated(fleet).contract.actuators[0].stiffness == 20
     file = saved(tmp_path / "b.onnx", turner(lambda goal: goal))
     assert (

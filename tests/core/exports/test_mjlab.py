@@ -48,3 +48,10 @@ def test_an_export_for_other_values_is_refused_with_the_difference(changes, diff
     require_same_robot(METADATA, CONTRACT)
     with pytest.raises(InputError, match=difference):
         require_same_robot(METADATA | changes, CONTRACT)
+
+
+def test_joints_may_be_given_the_contracts_names():
+    renamed, joints = METADATA | {"joint_names": "a,b,c"}, ["hip", "passive", "knee"]
+    require_same_robot(renamed, CONTRACT, joints)
+    with pytest.raises(InputError, match="stiffness of hip"):
+        require_same_robot(renamed | {"joint_stiffness": "1,99"}, CONTRACT, joints)
