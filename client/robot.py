@@ -22,6 +22,7 @@ from covey.client.storage import restrictions, timekeeping
 from covey.client.storage.budget import BelowFloorError, Budget, BudgetLostError
 from covey.client.storage.episodes import EpisodeStore
 from covey.client.storage.timekeeping import CLOCK_TOLERANCE, clock_fault
+from covey.client.training.offered import PolicyUnavailableError
 from covey.client.training.session import Request, TrainingSession
 from covey.client.updates import updater
 from covey.client.updates.slots import Slots
@@ -248,6 +249,8 @@ class Robot:
                 declined = Declined(reason="below its floor")
             elif isinstance(error, BudgetLostError):
                 declined = Declined(reason="budget lost")
+            elif isinstance(error, PolicyUnavailableError):
+                declined = Declined(reason=error.reason)
         except Exception:
             _log.exception("%s failed to train", self.name)
             declined = Declined(reason="failed")

@@ -16,7 +16,7 @@ from covey.server import runs
 from covey.server.fleet import Fleet
 from covey.server.lineage import Ancestry
 from covey.server.robots import presence, roster, versions
-from covey.server.runs import Run, accountant, defaults
+from covey.server.runs import Run, accountant, defaults, starting
 from covey.server.runs.execution import submit
 from covey.server.staging import production, reports
 from covey.server.training import power
@@ -46,6 +46,7 @@ class Forecast(Value):
     budget_left: float | None  # the mean share, among the eligible robots that report it
     budgets_known: int
     task: str | None = None
+    trains: str | None = None  # which weights, and how many
     training: TrainingPower | None = None
 
     def require_enough(self) -> None:
@@ -88,7 +89,8 @@ def start(fleet: Fleet, run: RunFile, *, scheduled: bool = False, start: int | N
 
         run = runs.follow(fleet, start(fleet, read_run(Path("run.toml"))).id)
     """
-    forecast(fleet, run).require_enough()
+    origin = runs.starting_point(fleet, start, run.select).policy_sha256 if start else None
+    forecast(fleet, run, policy_sha256=origin).require_enough()
     return submit(fleet, run, scheduled=scheduled, start=start)
 
 
@@ -98,7 +100,8 @@ def forecast(
     """Say which robots a training run would ask, what it would spend, and what it could learn.
 
     `without` names robots to leave out. `policy_sha256` is the policy that it would start from, by
-    default the one in production. Raises `InputError` for an unknown site or hardware model.
+    default the one in production. Raises `InputError` for an unknown site or hardware model, and if
+    the run cannot train that policy.
 
         forecast(fleet, read_run(Path("run.toml"))).privacy
     """
@@ -119,7 +122,12 @@ def forecast(
         current = production.in_production(connection, run.select)
         origin = policy_sha256 or (current.policy_sha256 if current else "")
         composed = accountant.of_policy(Ancestry(connection), origin, estimate.privacy)
+    trains = None
+    if origin:
+        _, policy = starting.prepared(run, starting.file_with_hash(fleet, origin))
+        trains = starting.describe_weights(run, policy.architecture)
     changes = {
+        "trains": trains,
         "too_small": too_small,
         "warnings": tuple(warnings),
         "task": run.task.name,

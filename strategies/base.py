@@ -47,6 +47,7 @@ class PublicData:
 
     observations: Array  # [steps, inputs], from a simulator or from public episodes
     examples: Sequence[Examples] = ()  # the task's, from each public episode
+    episodes: Sequence[Episode] = ()  # those in which the task finds examples
 
     @classmethod
     def of(cls, task: Task, episodes: Sequence[Episode], examples: int) -> Self:
@@ -55,6 +56,11 @@ class PublicData:
         return cls(
             observations=np.concatenate([task.observe(episode) for episode in episodes]),
             examples=[part for part in selected if len(part.inputs)],
+            episodes=[
+                episode
+                for episode, part in zip(episodes, selected, strict=True)
+                if len(part.inputs)
+            ],
         )
 
 

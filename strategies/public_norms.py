@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
-from covey.core.model.trainable import model_for
+from covey.core.episode import Episode
+from covey.core.learning.objective import Objective
 from covey.core.model.whitening import Unchanged, Whitening
-from covey.core.policy.spec import ModelSpec
-from covey.core.task import Examples, Task
 from covey.core.values import Array
 
 _WIDER = 1.2  # the policy may have been fitted to those episodes, and others' gradients are longer
@@ -16,23 +14,23 @@ _MOST_EPISODES = 200
 
 
 def public_norms(
-    spec: ModelSpec,
+    objective: Objective,
     weights: Array,
-    task: Task,
-    examples: Sequence[Examples],
+    episodes: Sequence[Episode],
     whitening: Whitening | Unchanged,
 ) -> tuple[float | None, float | None]:
     """A clipping norm and a typical loss: a little over the medians. None for one that is zero."""
-    model, lengths, losses = model_for(spec), [], []
-    model.load(weights)
-    for episode in examples[:: len(examples) // _MOST_EPISODES + 1]:
-        targets = torch.tensor(episode.targets, dtype=torch.float32)
-        loss = task.loss(model(model.encode(episode.inputs)), targets).mean() * model.loss_scale
-        lengths.append(float(np.linalg.norm(whitening.to_coordinates(model.gradient(loss)))))
-        losses.append(loss.item())
+    lengths, losses = [], []
+    objective.model.load(weights)
+    for encoded in filter(
+        None, map(objective.encode, episodes[:: len(episodes) // _MOST_EPISODES + 1])
+    ):
+        gradient = whitening.to_coordinates(objective.gradient(encoded))
+        lengths.append(float(np.linalg.norm(gradient)))
+        losses.append(objective.score(encoded))
     return _usable(lengths), _usable(losses)
 
 
 def _usable(values: Sequence[float]) -> float | None:
-    size = _WIDER * float(np.median(values))
+    size = _WIDER * float(np.median(values)) if values else 0.0
     return size if 1e-9 < size < 1e9 else None

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from covey.core.system import plugins
 from covey.core.system.files import scratch_writes
 from covey.simulation.loading import load_robot
 from tests import services
@@ -81,6 +82,35 @@ def world(tmp_path, stores):
     with scratch_writes():
         yield (made := World(tmp_path / "fleet", **stores()))
     made.fleet.database.close()
+
+
+@pytest.fixture
+def add_plugin(monkeypatch):
+    """Make a class or function seem installed under an entry point."""
+
+    def add(group, name, plugin):
+        load, installed = plugins.load, plugins.installed
+        monkeypatch.setattr(
+            plugins, "load", lambda *key: plugin if key == (group, name) else load(*key)
+        )
+        monkeypatch.setattr(
+            plugins, "installed", lambda kind: installed(kind) + ([name] if kind == group else [])
+        )
+
+    return add
+
+
+@pytest.fixture
+def install(add_plugin):
+    """Install a factory, and give its spec and first weights."""
+
+    def install(name, factory, **options):
+        from covey.core.model.factory import from_factory
+
+        add_plugin("policies", name, factory)
+        return from_factory(plugins.Choice(name=name), **options)
+
+    return install
 
 
 @pytest.fixture

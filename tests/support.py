@@ -124,10 +124,10 @@ def miss(training):
 class World:
     """A fleet with release 1 in production."""
 
-    def __init__(self, path, **settings):
+    def __init__(self, path, policy=None, **settings):
         self.clock, self.robots = SimulatedClock(MORNING), []
         settings = FleetSettings(name="test", hardware=("toy", "toy-2"), **settings)
-        self.fleet = create_fleet(path, settings, toy_policy(), self.clock)
+        self.fleet = create_fleet(path, settings, policy or toy_policy(), self.clock)
 
     def add_robot(self, *purposes, floor=None, hardware="toy", site="home", a_day=1, **sending):
         name = f"robot-{len(self.robots)}"

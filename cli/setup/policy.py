@@ -8,11 +8,14 @@ import typer
 
 from covey.cli.setup import server
 from covey.cli.shared.derived import add_commands, printer
-from covey.cli.shared.options import Episodes, Json, OutFolder, Subjects
+from covey.cli.shared.options import Episodes, Json, OutFile, OutFolder, Subjects, plugin_options
 from covey.cli.shared.output import emit, progress_bars, table, warn
 from covey.cli.shared.signing import PassphraseFile, new_passphrase
 from covey.cli.shared.target import local_only
 from covey.core.onnx_import import ImportedPolicy, import_policy
+from covey.core.policy.contract import PolicyContract
+from covey.core.system.files import check, read_toml
+from covey.core.system.plugins import Choice
 from covey.server.api.operations import policies
 
 app = typer.Typer()
@@ -78,6 +81,39 @@ def _what_trains(imported: ImportedPolicy) -> Iterator[tuple[str, str]]:
     for name, shape in imported.trainable.items():
         yield "Trains", f"{name} {list(shape)}"
     yield "Largest error", f"{imported.max_error:.1e}, between training and onnxruntime"
+
+
+@app.command()
+def build(
+    factory: Annotated[str, typer.Argument(metavar="NAME", help="Its entry point's name.")],
+    contract: Annotated[Path, typer.Option(metavar="FILE.toml", help="The robot's contract.")],
+    out: OutFile,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the factory, as in TOML.")
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME", help="observation or a camera. By default all."),
+    ] = None,
+    weights: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", exists=True, dir_okay=False, help="A safetensors state dict."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the first ONNX file of an installed torch module."""
+    from covey.core.learning.first_file import build_policy  # it loads torch
+
+    choice = check(Choice, plugin_options(option or []) | {"name": factory}, "the factory")
+    robot = read_toml(PolicyContract, contract)
+    built = build_policy(choice, robot, out, inputs=inputs or (), weights=weights)
+    rows = {
+        "Takes": ", ".join(built.inputs),
+        "Actions at a time": built.chunk,
+        "Weights that train": f"{built.trained_parameters:,}",
+        "Policy": built.policy,
+    }
+    emit(as_json, built, rows)
 
 
 @app.command()

@@ -1,10 +1,13 @@
 """The options that several commands have."""
 
+import tomllib
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from covey.core.errors import InputError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 FleetFolder = Annotated[
@@ -54,3 +57,11 @@ def unused_folder(name: str) -> Path:
     """`name`, or `name-2` and so on, so that a second run loses nothing."""
     paths = (Path(name if number == 1 else f"{name}-{number}") for number in count(1))
     return next(path for path in paths if not path.exists())
+
+
+def plugin_options(pairs: list[str]) -> dict[str, Any]:
+    """The values of `--option KEY=VALUE`, which are written as in TOML."""
+    try:
+        return tomllib.loads("\n".join(pairs))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--option takes KEY=VALUE, with text in quotes: {error}") from None

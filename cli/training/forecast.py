@@ -63,6 +63,8 @@ def _rows(forecast: Forecast) -> Rows:
     if forecast.budget_left is not None:
         budget = f"{forecast.budget_left:.0%} of the episodes', on {forecast.budgets_known} robots"
     rows: Rows = [("Task", forecast.task)] if forecast.task else []
+    if forecast.trains:
+        rows.append(("Trains", forecast.trains))
     if plan := forecast.training:
         rows.append(("Strategy", f"{plan.strategy}, for {plan.rounds} rounds"))
         if plan.evaluations:

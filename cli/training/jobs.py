@@ -1,7 +1,6 @@
 """covey evaluate and covey ask."""
 
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +8,11 @@ import typer
 
 from covey.cli.shared.client import ApiClient
 from covey.cli.shared.derived import fleet_command
+from covey.cli.shared.options import plugin_options
 from covey.cli.shared.output import notify, print_json, show, warn
 from covey.cli.training.forecast import show_forecast, warn_of
 from covey.cli.training.train import followed, report_queued, show_findings, state_in_words
-from covey.core.errors import InputError, RefusedError
+from covey.core.errors import RefusedError
 from covey.core.release_file.bundle import read_policy
 from covey.core.values import Value, without_none
 from covey.server.api.operations import jobs
@@ -113,7 +113,7 @@ def ask(
     options: JobOptions,
 ) -> None:
     """Give a private count, mean or histogram over the robots' stored episodes."""
-    job = _options(option or []) | without_none(quantity=quantity, range=bounds, bins=bins)
+    job = plugin_options(option or []) | without_none(quantity=quantity, range=bounds, bins=bins)
     if statistic in ("count", "mean", "histogram"):
         job |= {"name": "statistic", "statistic": statistic}
     else:
@@ -165,10 +165,3 @@ def _source(policy: str) -> dict[str, object]:
     if match := re.fullmatch(r"(?:(run|release):)?([0-9]{1,9})", policy):
         return {match[1] or "run": int(match[2])}
     return {} if policy == "production" else {"name": policy, "onnx": read_policy(Path(policy))}
-
-
-def _options(pairs: list[str]) -> dict[str, Any]:
-    try:
-        return tomllib.loads("\n".join(pairs))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"--option takes KEY=VALUE, with text in quotes: {error}") from None

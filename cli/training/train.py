@@ -156,6 +156,7 @@ def _show_run(run: RunReport, as_json: bool, **more: object) -> None:
         ("Rounds", f"{run.progress}, with {robots}" if run.sums else run.progress),
         ("Privacy", run.privacy or ("none" if run.sums else "none spent yet")),
     ]
+    rows += [("Left out", f"{count} {reason}") for reason, count in run.declined.items()]
     if run.makes_policy:
         rows.append(("With ancestors", run.composed_privacy))
     if run.validation and run.validation.basis == "simulation":

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from covey.core.policy.spend import Mode, Unit
-from covey.core.values import Value
+from covey.core.values import Value, optional
 from covey.privacy.dp.accounting import affordable_cost
 from covey.privacy.dp.plan import LARGEST_EPSILON, SMALLEST_COHORT, SPARE_DELTA, Plan
 
@@ -22,6 +22,7 @@ class Floor(Value):
     modes: tuple[Mode | Literal["none"], ...] = ("distributed", "local")
     smallest_cohort: int = Field(default=SMALLEST_COHORT, ge=1)  # under a secure sum
     colluders: int = Field(default=2, ge=0)  # that the noise must allow for
+    signed_policies_only: bool = optional(False)  # it trains and scores only releases that it holds
 
     def objection(self, plan: Plan) -> str | None:
         """Why even a robot that has spent nothing would decline the plan."""

@@ -2,6 +2,7 @@
 
 - It joins only with consent to the plan's purpose, and only a plan at or above its floor.
 - It selects episodes by age, budget and public facts, never by content.
+- It builds the policies of a sum before it is charged for that sum.
 - It answers each sum once, and writes the charge to disk before it computes the answer.
 """
 
@@ -14,6 +15,7 @@ import numpy as np
 from covey.client.directory import RobotDirectory
 from covey.client.storage.budget import Budget
 from covey.client.storage.episodes import EpisodeStore, StoredEpisode
+from covey.client.training.offered import OfferedPolicies
 from covey.core.episode import Episode
 from covey.core.errors import InputError, RefusedError
 from covey.core.protocol.consent import Purpose, require
@@ -22,6 +24,8 @@ from covey.privacy.dp.messages import (
     Accepted,
     Contribution,
     JobRequest,
+    PolicyFile,
+    PolicyOffer,
     ReadinessProbe,
     Ready,
     SessionInvitation,
@@ -42,6 +46,8 @@ Request = (
     ReadinessProbe
     | SessionInvitation
     | SessionRoster
+    | PolicyOffer
+    | PolicyFile
     | JobRequest
     | TrainingRequest
     | UnmaskRequest
@@ -57,6 +63,7 @@ class _Session:
     update: "LocalUpdate | None"
     member: Member | None
     last_index: int
+    policies: OfferedPolicies
     dealers: tuple[str, ...] = ()
 
 
@@ -94,6 +101,10 @@ class TrainingSession:
             raise RefusedError("this robot is not in that session")
         if isinstance(request, JobRequest | TrainingRequest):
             return self._contribute(session, request)
+        if isinstance(request, PolicyOffer):
+            return session.policies.take_offer(request)
+        if isinstance(request, PolicyFile):
+            return session.policies.take_file(request)
         if session.member is None:
             raise RefusedError("this session has no secure sum")
         if isinstance(request, SessionRoster):
@@ -120,8 +131,9 @@ class TrainingSession:
                 directory.signing_key,
                 directory.enrolment.fleet_key,
             )
+        last_index, policies = invitation.first - 1, OfferedPolicies(directory)
         self._session = _Session(
-            invitation.session, plan, training, held_out, update, member, invitation.first - 1
+            invitation.session, plan, training, held_out, update, member, last_index, policies
         )
         return member.keys if member else Accepted()
 
@@ -142,12 +154,13 @@ class TrainingSession:
 
         plan, names = session.plan, [log.id for log in (*session.training, *session.held_out)]
         if isinstance(request, JobRequest):
-            job = job_of(request, plan)
+            job = job_of(request, plan).with_policy_files(session.policies.file)
             logs = session.held_out if request.held_out else session.training
             self.budget.charge(plan, names, 1)
             return contribute(job, request, plan, _readers(logs), self._stream)
         if session.update is None:
             raise RefusedError("this session has no training")
+        request = request.model_copy(update={"model": session.policies.built(request.model)})
         self.budget.charge(plan, names, plan.releases_a_round if request.train else 1)
         return session.update.learn(request)
 

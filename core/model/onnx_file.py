@@ -18,7 +18,7 @@ from covey.core.model.graph.structure import PolicyFile
 from covey.core.model.graph.writing import with_weights
 from covey.core.policy.formats import refuse_other_paths
 from covey.core.policy.manifest import Range
-from covey.core.policy.spec import Activation, GraphSpec, MlpSpec, Policy, Trainable
+from covey.core.policy.spec import Activation, FactorySpec, GraphSpec, MlpSpec, Policy, Trainable
 from covey.core.runtime import INPUT, METADATA_KEY, OUTPUT, PolicyHeader, PolicyRuntime
 from covey.core.values import Array
 
@@ -38,7 +38,22 @@ def to_onnx(policy: Policy) -> bytes:
     """A policy's file. A user's graph gets its weights back, and stays as it was otherwise."""
     if isinstance(policy.architecture, GraphSpec):
         return _graph_file(policy, policy.architecture)
+    if isinstance(policy.architecture, FactorySpec):
+        return _factory_file(policy, policy.architecture)
     return _perceptron_file(policy, policy.architecture)
+
+
+def _factory_file(policy: Policy, spec: FactorySpec) -> bytes:
+    """A module that takes only the observation needs no signature, so every robot can run it."""
+    from covey.core.model import factory  # it loads torch
+
+    signature = policy.signature or factory.signature_of(spec, policy.contract)
+    header = PolicyHeader(contract=policy.contract, architecture=spec)
+    if policy.signature or spec.inputs != (INPUT,):
+        header = header.model_copy(update={"format": 2, "signature": signature})
+    model = factory.traced(spec, policy.weights, signature.inputs[0].shape[-1], OPSET)
+    data = with_header(model, header)
+    return with_action_range(data, policy.action_range) if policy.action_range else data
 
 
 def _graph_file(policy: Policy, spec: GraphSpec) -> bytes:
@@ -143,6 +158,16 @@ def from_onnx(data: bytes, trainable: Trainable = EVERY_WEIGHT) -> Policy:
     released, so use `PolicyRuntime` where only the contract is needed.
     """
     header, action_range = PolicyRuntime(data).header, action_range_of(data)
+    if isinstance(spec := header.architecture, FactorySpec):
+        from covey.core.model import factory  # it loads torch
+
+        if trainable != EVERY_WEIGHT:
+            raise InputError(
+                f"{spec.factory.name} is an installed module, which trains the parameters that "
+                "require gradients; leave out `trainable`"
+            )
+        weights = factory.weights_in(spec, onnx.load_model_from_string(data).graph)
+        return Policy(header.contract, spec, weights, action_range, header.signature)
     if not isinstance(header.architecture, MlpSpec) or trainable != EVERY_WEIGHT:
         return Policy(header.contract, *graph_spec(data, trainable), action_range)
     graph = onnx.load_model_from_string(data).graph

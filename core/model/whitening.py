@@ -74,12 +74,13 @@ class Unchanged:
     """The weights' own coordinates, for a run with no preconditioner."""
 
     size: int
+    scales: Array | None = None  # [size]: the unit of each weight, or else one
 
     def to_coordinates(self, gradients: Array) -> Array:
-        return gradients
+        return gradients if self.scales is None else gradients * self.scales
 
     def to_weights(self, step: Array) -> Array:
-        return step
+        return step if self.scales is None else (step * self.scales).astype(np.float32)
 
 
 def _product(left: Array, middle: Array, right: Array) -> Array:

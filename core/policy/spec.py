@@ -11,10 +11,12 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from covey.core.errors import InputError, RefusedError
 from covey.core.policy.contract import PolicyContract
 from covey.core.policy.manifest import Range
+from covey.core.policy.signature import Signature
 from covey.core.system.plugins import Choice
-from covey.core.values import Array, Digest, Value, sha256
+from covey.core.values import Array, Digest, Value, optional, sha256
 
 MAX_PARAMETERS = 20_000_000
+USUAL_WINDOW, MAX_WINDOW = 32, 1000  # steps through which a recurrent policy's gradient flows
 Activation: TypeAlias = Literal["silu", "elu", "relu", "tanh", "selu", "leaky_relu"]
 
 
@@ -90,6 +92,7 @@ class FactorySpec(Value):
     factory: Choice
     parameters: int = Field(ge=1, le=MAX_PARAMETERS)  # that train
     frozen_sha256: Digest
+    inputs: tuple[str, ...] = optional(("observation",), min_length=1)  # channels, side by side
 
 
 class TrainedTensor(Value):
@@ -154,6 +157,7 @@ ModelSpec: TypeAlias = MlpSpec | FactorySpec | GraphSpec
 @dataclass(frozen=True)
 class Policy:
     contract: PolicyContract
-    architecture: MlpSpec | GraphSpec
+    architecture: ModelSpec
     weights: Array  # float32 [parameters]
     action_range: Range | None = None  # that its ONNX file clamps each action to
+    signature: Signature | None = None  # of a factory's file, if it had one

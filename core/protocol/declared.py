@@ -188,6 +188,9 @@ MESSAGES: dict[str, DeclaredMessage] = {
     "Accepted": DeclaredMessage(
         JOB_PURPOSES, "None", DeclaredField("", "the runs and rounds that the robot took part in")
     ),
+    "MissingFiles": DeclaredMessage(
+        JOB_PURPOSES, _EXACT, DeclaredField("files", "which of a job's policies the robot lacks")
+    ),
     "Declined": DeclaredMessage(
         _NO_CONSENT,
         _EXACT,

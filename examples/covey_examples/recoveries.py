@@ -25,7 +25,7 @@ class Recoveries(Task):
         rows = np.arange(len(helped))
         last_alone = np.maximum.accumulate(np.where(helped, -1, rows))
         early = helped & (rows - last_alone <= self.steps)
-        return Examples(self.observe(episode)[early], episode.channels[ACTION][early])
+        return self.examples_at(episode, rows[early], episode.channels[ACTION][early])
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return huber_loss(outputs, targets, reduction="none", delta=self.outlier).sum(dim=1)

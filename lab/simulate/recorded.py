@@ -11,8 +11,9 @@ from covey.core.data.episode_builder import holding
 from covey.core.episode import ACTION, OBSERVATION, Episode
 from covey.core.errors import InputError, RefusedError
 from covey.core.importing.lerobot.reader import is_dataset
+from covey.core.model.factory import from_factory
 from covey.core.model.onnx_file import read_policy, to_onnx
-from covey.core.model.trainable import export, from_factory, model_for
+from covey.core.model.trainable import model_for
 from covey.core.policy.spec import MlpSpec, ModelSpec, Policy
 from covey.core.runtime import PolicyRuntime
 from covey.core.system import plugins
@@ -100,7 +101,7 @@ class Recorded(Problem):
             )
         inputs = try_task(run.task.name, task, self._train[0]).shape[1]
         if settings.factory:
-            model, weights = from_factory(settings.factory)
+            model, weights = from_factory(settings.factory, task.inputs)
             tried = PolicyRuntime(self.export(model, weights))(task.observe(self._train[0])[:1])
             if tried.shape != (1, outputs):
                 raise InputError(
@@ -137,9 +138,7 @@ class Recorded(Problem):
         return InitialModel(model=policy.architecture, weights=policy.weights, public=public)
 
     def export(self, model: ModelSpec, weights: Array) -> bytes:
-        if isinstance(model, MlpSpec):
-            return to_onnx(Policy(self._contract, model, weights))
-        return export(model, weights, self._contract, self._task.observe(self._train[0])[:2])
+        return to_onnx(Policy(self._contract, model, weights))
 
     def score(self, onnx: bytes, warnings: list[str]) -> ActionErrors:
         states, actions = (_rows(self._test, name) for name in (OBSERVATION, ACTION))

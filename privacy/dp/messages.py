@@ -1,7 +1,7 @@
 """The messages of a session, in which robots answer a run's sums. The secure sum adds its own."""
 
 import hashlib
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
@@ -9,10 +9,22 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 from covey.core.policy.spec import ModelSpec
 from covey.core.protocol.consent import Purpose
 from covey.core.system.plugins import Choice
-from covey.core.values import Array, Bytes32, Name, Value, WireMessage
+from covey.core.values import Array, Bytes32, Digest, Name, Value, WireMessage
 from covey.privacy.dp.plan import Plan
 
+MAX_FILE_BYTES = 2**28  # of one policy that a robot is sent
+MAX_OFFERED_BYTES = 2**29  # of all that it is sent for one job
+MAX_OFFERED_FILES = 8
 _Rank = Annotated[int, Field(ge=0, le=2**16)]
+DeclineReason: TypeAlias = Literal[
+    "below its floor",
+    "budget lost",
+    "the policy's package is not installed",
+    "it cannot build the policy",
+    "it takes only signed policies",
+    "refused",
+    "failed",
+]
 
 
 class ReadinessProbe(WireMessage, wire_name="RollCall"):
@@ -42,7 +54,31 @@ class Accepted(WireMessage, wire_name="Accepted"):
 class Declined(WireMessage, wire_name="Declined"):
     """The reason is given only with the owner's consent to monitoring."""
 
-    reason: Literal["below its floor", "budget lost", "refused", "failed"] | None = None
+    reason: DeclineReason | None = None
+
+
+class PolicyOffer(WireMessage, wire_name="PolicyOffer"):
+    """Names what the next sums will run: a model to train, and ONNX files by their hashes.
+
+    It costs no privacy, so a robot that cannot build them declines before it is charged.
+    """
+
+    session: Bytes32
+    model: ModelSpec | None = None
+    files: tuple[Digest, ...] = Field(default=(), max_length=MAX_OFFERED_FILES)
+
+
+class PolicyFile(WireMessage, wire_name="PolicyFile"):
+    """One of the offered files, for a robot that lacks it."""
+
+    session: Bytes32
+    data: Array  # uint8 [bytes]
+
+
+class MissingFiles(WireMessage, wire_name="MissingFiles"):
+    """The answer to an offer, and to each file. With none missing, the robot has built them all."""
+
+    files: tuple[Digest, ...] = Field(default=(), max_length=MAX_OFFERED_FILES)
 
 
 class SumRequest(WireMessage, wire_name="SumRequest"):

@@ -10,10 +10,11 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from covey.core.data.filter import EVERY_EPISODE, EpisodeFilter
+from covey.core.policy.spec import MAX_WINDOW, USUAL_WINDOW
 from covey.core.policy.spend import Mode, Spend, Unit
 from covey.core.protocol.consent import JOB_PURPOSES, Purpose
 from covey.core.system.plugins import Choice
-from covey.core.values import Value
+from covey.core.values import Value, optional
 from covey.privacy.dp.accounting import affordable_cost, epsilon_for, rounded_up
 
 # This share of delta is set aside for what the Gaussian formula leaves out: rounding, the
@@ -80,6 +81,7 @@ class Plan(Value):
     episodes: int = Field(ge=1, le=MAX_EPISODES)  # that a robot trains on, at most
     held_out: int = Field(default=0, ge=0, le=MAX_EPISODES)  # that it scores on, at most
     examples: int = Field(default=64, ge=1, le=100_000)  # from one episode, at most
+    window: int = optional(USUAL_WINDOW, ge=1, le=MAX_WINDOW)  # steps, for a recurrent policy
     rounds: int = Field(ge=0, le=MAX_ROUNDS)  # of training
     surveys: int = Field(default=0, ge=0, le=MAX_ROUNDS)  # sums of a job, before any rounds
     evaluations: int = Field(default=0, ge=0, le=MAX_ROUNDS)  # sums of a job, after the rounds

@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from covey.core.episode import Episode
 from covey.core.protocol.consent import Purpose
@@ -55,6 +55,14 @@ class Job(Value, ABC):
     def next_query(self, sums: Sequence[Sum]) -> Query | None:
         """On the server: what to ask after these sums, or None to end early."""
         return {}
+
+    def policy_files(self) -> dict[str, bytes]:
+        """On the server: the ONNX files that it runs, by hash. Robots get those that they lack."""
+        return {}
+
+    def with_policy_files(self, file: Callable[[str], bytes]) -> Self:
+        """On a robot: the job with those files in it. `file` gives one by its hash."""
+        return self
 
     @abstractmethod
     def size(self, query: Query) -> int:

@@ -1,30 +1,31 @@
 """Compare policies on the robots' stored episodes, in open loop.
 
-A policy travels as a perceptron's shape and weights, so a robot runs no file that is not signed.
+Each policy runs as it would on the robot: with its state, its chunks and its pictures.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import ClassVar, Self
 
 import numpy as np
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from covey.core.data.episode_builder import holding
-from covey.core.episode import OBSERVATION, Episode
-from covey.core.model.mlp import Mlp
+from covey.core.episode import ACTION, OBSERVATION, Episode
+from covey.core.errors import InputError
+from covey.core.learning.fitting import trial_episode
 from covey.core.policy.contract import PolicyContract
-from covey.core.policy.manifest import Range
-from covey.core.policy.spec import MlpSpec, Policy
 from covey.core.protocol.consent import Purpose
+from covey.core.runtime import PolicyRuntime
 from covey.core.system import plugins
 from covey.core.system.plugins import Choice
-from covey.core.task import Task
-from covey.core.values import Array, Digest, Value
+from covey.core.task import Examples, Task
+from covey.core.values import Array, Digest, Value, sha256
+from covey.privacy.dp.messages import MAX_OFFERED_FILES
 from covey.privacy.jobs.base import Job, Query, Sum, add_sums
 from covey.privacy.jobs.comparison import (
     HEADROOM,
@@ -39,47 +40,46 @@ from covey.privacy.jobs.magnitudes import vote
 from covey.privacy.jobs.scales import EXPONENTS, Scales, from_public, from_votes
 
 HOLDING = "holding position"
-MAX_POLICIES = 8
-MAX_PARAMETERS = 10_000_000  # of all the policies together, which travel in one message
+MAX_POLICIES = MAX_OFFERED_FILES
 _MOST_STEPS = 10_000  # of one episode, evenly spaced
 _JITTER = 0.5  # of each input's spread: the field is wider than a few public episodes
 _BROKEN = 1e30  # the error of a policy whose actions are not numbers
 
 
 class EvaluatedPolicy(Value):
-    """A policy to evaluate."""
+    """A policy to evaluate. Its file is not in the job's JSON, since most robots hold it."""
 
     name: str = Field(max_length=200)
     sha256: Digest
-    architecture: MlpSpec
-    weights: bytes  # little-endian float32
-    action_range: Range | None = None
+    file: bytes = Field(default=b"", exclude=True, repr=False)
 
     @classmethod
-    def of(cls, name: str, sha256: str, policy: Policy) -> Self:
-        return cls(
-            name=name,
-            sha256=sha256,
-            architecture=policy.architecture,
-            weights=policy.weights.astype("<f4").tobytes(),
-            action_range=policy.action_range,
-        )
+    def of(cls, name: str, file: bytes) -> Self:
+        return cls(name=name, sha256=sha256(file), file=file)
 
-    @model_validator(mode="after")
-    def _weights_fit(self) -> Self:
-        if len(self.weights) != 4 * self.architecture.parameters:
-            raise ValueError("the weights do not fit the policy")
-        return self
+    @property
+    def needs_episode(self) -> bool:
+        """Whether its action depends on more than the step's own observation."""
+        runtime = self._runtime
+        return runtime.has_memory or bool(runtime.cameras) or runtime.chunk > 1
 
-    def act(self, observations: Array, limit: float | None) -> Array:
-        """The actions that its ONNX file gives."""
-        actions = np.clip(self._network.act(observations), -(limit or np.inf), limit or np.inf)
-        bounds = self.action_range
-        return np.asarray(np.clip(actions, bounds.low, bounds.high) if bounds else actions)
+    def act(self, episode: Episode, examples: Examples) -> Array:
+        """Its actions [examples, actuators] at the examples of this episode."""
+        if not self.needs_episode:
+            return self._runtime.play({OBSERVATION: examples.inputs})
+        if examples.steps is None:
+            raise InputError("the task does not say which step each example is from")
+        observations = episode.channels[OBSERVATION][: examples.steps.max() + 1].copy()
+        observations[examples.steps] = examples.inputs
+        actions = self._runtime.play({**episode.channels, OBSERVATION: observations})
+        return np.asarray(actions[examples.steps])
+
+    def can_act_in(self, episode: Episode) -> bool:
+        return all(camera.name in episode.channels for camera in self._runtime.cameras)
 
     @cached_property
-    def _network(self) -> Mlp:
-        return Mlp(self.architecture, np.frombuffer(self.weights, "<f4").copy())
+    def _runtime(self) -> PolicyRuntime:
+        return PolicyRuntime(self.file)
 
 
 class Evaluation(Job):
@@ -109,14 +109,36 @@ class Evaluation(Job):
             (policy.name, policy.sha256) for policy in self.policies
         ]
         blank = np.zeros((1, self.contract.observation_size))
-        is_control_task = self._task.inputs == (OBSERVATION,) and not self._task.discrete
-        if is_control_task and holding(self.contract, blank) is not None:
+        is_continuous = not (self._task.discrete or self.contract.choices)
+        if is_continuous and holding(self.contract, blank) is not None:
             names.append((HOLDING, None))
         return names
 
     @cached_property
     def encoding(self) -> Encoding:
         return Encoding(len(self.names))
+
+    def policy_files(self) -> dict[str, bytes]:
+        return {policy.sha256: policy.file for policy in self.policies}
+
+    def with_policy_files(self, file: Callable[[str], bytes]) -> Self:
+        policies = [
+            EvaluatedPolicy.of(policy.name, file(policy.sha256)) for policy in self.policies
+        ]
+        return self.model_copy(update={"policies": tuple(policies)})
+
+    def require_fit(self) -> None:
+        """Raise `InputError` if the task's examples cannot judge these policies."""
+        needs_steps = not self._teaches_one_action or any(
+            policy.needs_episode for policy in self.policies
+        )
+        episode = trial_episode(self._task, self.contract) if needs_steps else None
+        if episode and self._task.examples(episode).steps is None:
+            raise InputError(
+                f"to judge a policy with memory, chunks, choices or cameras, the task "
+                f"{self.task.name} must say which step each example is from: return "
+                "Examples(inputs, targets, steps)"
+            )
 
     def next_query(self, sums: Sequence[Sum]) -> Query | None:
         if self.scales is None and not sums:
@@ -170,11 +192,13 @@ class Evaluation(Job):
         """Each policy's error on one episode, or None if the task finds no example in it.
 
         It is twice the task's loss over the number of outputs: by default, the mean squared error.
+        Under a task that teaches chunks or choices, it is that error of the executed action.
         """
         if (compared := self._outputs(episode)) is None:
             return None
         outputs, targets = map(torch.tensor, compared)
-        losses = np.array([float(self._task.loss(actions, targets).mean()) for actions in outputs])
+        loss = self._task.loss if self._teaches_one_action else partial(Task.loss, self._task)
+        losses = np.array([float(loss(actions, targets).mean()) for actions in outputs])
         errors = 2 * losses / outputs.shape[2]
         return np.asarray(np.nan_to_num(errors, nan=_BROKEN).clip(-_BROKEN, _BROKEN))
 
@@ -192,14 +216,18 @@ class Evaluation(Job):
     def scaled_by(self, episodes: Sequence[Episode]) -> Self:
         """The same evaluation with its caps from public episodes, if they have any examples."""
         episodes = episodes[:: len(episodes) // 200 + 1]
-        usable = [episode for episode in episodes if self.errors(episode) is not None]
+        measured = [(episode, self.errors(episode)) for episode in episodes]
+        usable = [episode for episode, errors in measured if errors is not None]
         if not usable:
             return self
-        errors = [self.errors(episode) for episode in usable]
+        errors = [errors for _, errors in measured if errors is not None]
         examples = [self._task.examples(episode).spread(200) for episode in usable]
-        inputs = np.concatenate([part.inputs for part in examples])
-        jitter = np.random.default_rng(0).standard_normal(inputs.shape)
-        actions = self._actions(inputs + _JITTER * inputs.std(axis=0) * jitter)
+        jitter = _JITTER * np.concatenate([part.inputs for part in examples]).std(axis=0)
+        rng, parts = np.random.default_rng(0), []
+        for episode, part in zip(usable, examples, strict=True):
+            moved = part.inputs + jitter * rng.standard_normal(part.inputs.shape)
+            parts.append(self._actions(episode, replace(part, inputs=moved)))
+        actions = np.concatenate(parts, axis=1)
         apart = [
             np.square(actions[one] - actions[other]).mean() for one, other in self.encoding.pairs
         ]
@@ -210,7 +238,12 @@ class Evaluation(Job):
     @cached_property
     def _task(self) -> Task:
         task: Task = plugins.configure("tasks", self.task)
-        return task
+        return task.model_copy(update={"inputs": (OBSERVATION,)})  # a policy takes its own pictures
+
+    @cached_property
+    def _teaches_one_action(self) -> bool:
+        actuators = len(self.contract.actuators)
+        return not self._task.discrete and self._task.outputs(actuators) == actuators
 
     def _outputs(self, episode: Episode) -> tuple[Array, Array] | None:
         """The actions [policies, examples, outputs], and the targets [examples, ...]."""
@@ -218,10 +251,14 @@ class Evaluation(Job):
             examples = self._task.examples(episode).spread(_MOST_STEPS)
         except KeyError:  # the episode lacks a channel that the task needs
             return None
+        if not all(policy.can_act_in(episode) for policy in self.policies):
+            return None
         inputs, targets = examples.inputs, examples.targets
+        if not self._teaches_one_action:
+            targets = episode.channels[ACTION][examples.steps]
         if not (len(inputs) and np.isfinite(inputs).all() and np.isfinite(targets).all()):
             return None
-        return self._actions(inputs), targets.astype(float)
+        return self._actions(episode, examples), targets.astype(float)
 
     def _read(self, measurements: Sequence[Sum]) -> SumEstimates | None:
         if not measurements:
@@ -230,8 +267,11 @@ class Evaluation(Job):
         scales = Scales.model_validate(pooled.query["scales"])
         return self.encoding.read(pooled.total, pooled.noise, scales, len(measurements))
 
-    def _actions(self, inputs: Array) -> Array:
-        actions = [policy.act(inputs, self.contract.action_limit) for policy in self.policies]
+    def _actions(self, episode: Episode, examples: Examples) -> Array:
+        actions, inputs = (
+            [policy.act(episode, examples) for policy in self.policies],
+            examples.inputs,
+        )
         if len(self.names) > len(actions) and (held := holding(self.contract, inputs)) is not None:
             actions.append(held)
         return np.array(actions, dtype=float)
@@ -270,8 +310,8 @@ class Evaluation(Job):
         if joints and not too_many_capped:
             by_joint = self._by_joint(joints, measured.episodes)
         policies = [
-            PolicyError(name=name, sha256=sha256, error=means[index], joints=by_joint[index])
-            for index, (name, sha256) in enumerate(self.names)
+            PolicyError(name=name, sha256=digest, error=means[index], joints=by_joint[index])
+            for index, (name, digest) in enumerate(self.names)
         ]
         pairs = [
             PairedDifference(

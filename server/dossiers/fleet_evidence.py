@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from covey.core.errors import InputError, prefixed
-from covey.core.policy.spec import MlpSpec
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.plugins import Choice
 from covey.core.values import sha256
@@ -82,8 +81,7 @@ def _on_public_episodes(
     fleet: Fleet, candidate: bytes, current: bytes, task: Choice
 ) -> Iterator[OpenLoop]:
     public, policies = datasets.usable(fleet), [("candidate", candidate), ("current", current)]
-    kinds = [PolicyRuntime(onnx).header.architecture for _, onnx in policies]
-    if not (public.train or public.test) or not all(isinstance(kind, MlpSpec) for kind in kinds):
+    if not (public.train or public.test):
         return
     job = evaluations.evaluation(fleet, policies, task)
     if public.test:

@@ -3,6 +3,7 @@
 Start with `Run`. `execution` carries a run out, and `accountant` adds up the privacy it spent.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from enum import StrEnum
@@ -81,6 +82,7 @@ class Run(Value):
             "rounds": self.settings.get("rounds", 0),
             "rounds_done": self.checkpoint.rounds if self.checkpoint else 0,
             "robots": len({robot for cohort in cohorts for robot in cohort.heard}),
+            "declined": Counter(why for cohort in cohorts for why in cohort.refusals.values()),
             "planned_sums": sum(cohort.plan.sums for cohort in cohorts),
             "sums": self.checkpoint.model_dump(mode="json")["history"] if self.checkpoint else [],
         }

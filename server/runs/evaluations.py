@@ -5,16 +5,14 @@ from dataclasses import dataclass
 
 from covey.core.data.filter import EVERY_EPISODE, EpisodeFilter
 from covey.core.episode import Episode
-from covey.core.errors import InputError
-from covey.core.model.onnx_file import from_onnx
 from covey.core.system.plugins import Choice
-from covey.core.values import sha256
 from covey.privacy.jobs.comparison import ErrorComparison
-from covey.privacy.jobs.evaluation import MAX_PARAMETERS, EvaluatedPolicy, Evaluation
+from covey.privacy.jobs.evaluation import EvaluatedPolicy, Evaluation
 from covey.server import runs
 from covey.server.fleet import Fleet
 from covey.server.robots.selection import Selection
 from covey.server.runs import Run, defaults
+from covey.server.training.offers import require_sendable
 from covey.server.training.settings import RunSettings
 
 _USUAL_EPISODES = RunSettings().episodes
@@ -61,13 +59,10 @@ def evaluation(
     by_joint: bool = False,
 ) -> Evaluation:
     """The job that compares these named ONNX files in `sums` sums, and one more if by joint."""
-    compared = [EvaluatedPolicy.of(name, sha256(onnx), from_onnx(onnx)) for name, onnx in policies]
-    if (size := sum(policy.architecture.parameters for policy in compared)) > MAX_PARAMETERS:
-        raise InputError(
-            f"the policies have {size:,} parameters in all, and an evaluation takes "
-            f"{MAX_PARAMETERS:,}; compare fewer at once"
-        )
+    compared = [EvaluatedPolicy.of(name, onnx) for name, onnx in policies]
     job = Evaluation(policies=compared, contract=fleet.contract, task=task, by_joint=by_joint)
+    require_sendable(job.policy_files().values())
+    job.require_fit()
     job = job.scaled_by(public)
     return job.model_copy(update={"measurements": max(sums - (job.scales is None), 1)})
 

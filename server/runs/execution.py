@@ -10,7 +10,7 @@ from sqlalchemy import select
 from covey.compliance.ledger.log import Ledger
 from covey.core.episode import Episode
 from covey.core.errors import RefusedError
-from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.model.onnx_file import to_onnx
 from covey.core.system import plugins
 from covey.core.system.files import check
 from covey.core.system.progress import Progress, silent
@@ -21,7 +21,16 @@ from covey.server import releases, runs
 from covey.server.fleet import Fleet
 from covey.server.public import datasets, lineage, ranges
 from covey.server.robots import roster
-from covey.server.runs import Run, RunState, accountant, defaults, evaluations, journal, public_data
+from covey.server.runs import (
+    Run,
+    RunState,
+    accountant,
+    defaults,
+    evaluations,
+    journal,
+    public_data,
+    starting,
+)
 from covey.server.runs.job_settings import EvaluationRun, JobRun
 from covey.server.staging import production
 from covey.server.storage.tables.runs import participants as participants_table
@@ -118,6 +127,7 @@ def submit(
     """Queue a training run from run `start`'s candidate, from a release, or from production."""
     run = defaults.for_fleet(fleet, run)
     parent = release or runs.parent_release(fleet, start, run.select)
+    run, _ = starting.prepared(run, starting.policy_file(fleet, start, parent))
     settings: dict[str, Any] = run.spelled_out().model_dump(mode="json", exclude={"simulation"})
     return runs.queue(
         fleet, settings, run.select, parent, scheduled=scheduled, start=start, left_out=left_out
@@ -131,9 +141,8 @@ def train(
     fleet, run = callbacks.fleet, runs.find(callbacks.fleet, callbacks.run)
     settings = check(RunFile, run.settings, f"run {run.id}")
     public = _public_episodes(callbacks, run)
-    earlier = run.start and runs.find(fleet, run.start)
-    before = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, run.parent)
-    policy = from_onnx(before)
+    before = starting.policy_file(fleet, run.start, run.parent)
+    settings, policy = starting.prepared(settings, before)
 
     def candidate_with(weights: Array) -> bytes:
         return to_onnx(ranges.limited_to(replace(policy, weights=weights), public))

@@ -44,9 +44,8 @@ def record(ledger: Ledger, run: int, state: RunCheckpoint, robots: Sequence[str]
     """Call it in the transaction that counts a sum, before any robot is asked."""
     columns = runs_table.c["id", "created", "kind", "purpose", "parent"]
     row = ledger.connection.execute(select(*columns).filter_by(id=run)).one()
-    entry = _AskedSums(
-        **row._asdict(), cohorts=state.cohorts, public=state.public, robots=tuple(robots)
-    )
+    cohorts = [cohort.model_copy(update={"refusals": {}}) for cohort in state.cohorts]
+    entry = _AskedSums(**row._asdict(), cohorts=cohorts, public=state.public, robots=tuple(robots))
     ledger.journal.record(_RUNS, str(run), entry)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from covey.core.policy.spend import Spend
-from covey.core.values import Array, Value
+from covey.core.values import Array, Value, optional
 from covey.privacy.dp.plan import Plan
 
 
@@ -57,6 +57,7 @@ class CohortState(Value):
     closed: bool = False  # it is asked no more sums
     trained: int
     heard: tuple[str, ...]
+    refusals: dict[str, str] = optional({})  # why each of some robots declined the job's policies
     pending: SumRecord | None  # what to record, if the sum that is under way never ends
 
 

@@ -31,6 +31,7 @@ from covey.privacy.secure_sum.messages import (
     RevealedShares,
 )
 from covey.server.training.exchange import Broadcast, Steps, ask_with_retries
+from covey.server.training.offers import NeededPolicies, offer
 from covey.server.training.quorum import Attendance, Present
 
 
@@ -59,11 +60,14 @@ class Cohort:
         self._collector: Collector | None = None
         self._suspects: list[str] = []
         self._excluded: list[str] = []
+        self._needed: NeededPolicies | None = None  # by the job that is under way
+        self._supplied: set[str] = set()  # the robots of the session that have built them
         self.attendance = Attendance()
         self.closed = False
         self.asked = self.trained = 0
         self.heard: set[str] = set()  # robots that have sent a vector
         self.objections: set[str] = set()
+        self.refusals: dict[str, str] = {}  # why each of some robots declined a job's policies
 
     @property
     def sums_left(self) -> int:
@@ -72,11 +76,16 @@ class Cohort:
     @property
     def members(self) -> list[str]:
         """The robots that its next sum asks."""
-        return [robot for robot in self._robots if robot not in self._excluded]
+        able = self._supplied if self._needed else set(self._robots)
+        return [robot for robot in self._robots if robot in able and robot not in self._excluded]
+
+    @property
+    def in_session(self) -> list[str]:
+        return list(self._robots)
 
     def open(self, fleet_key: bytes, present: Present) -> Steps[None]:
         """Begin a session for the sums that are left, with these robots."""
-        self._robots = list(present)
+        self._robots, self._supplied = list(present), set()
         self.attendance.invited.update(present)
         self.attendance.declined.difference_update(present)
         self.attendance.members = ()
@@ -85,6 +94,23 @@ class Cohort:
         )
         yield from self._open(fleet_key)
         self.attendance.members = set(self._robots)
+
+    def supply(self, needed: NeededPolicies | None, present: Sequence[str]) -> Steps[bool]:
+        """Have the session's robots build a job's policies. True if enough of these have."""
+        if needed is not self._needed:
+            self._needed, self._supplied = needed, set()
+        if needed is None:
+            return True
+        lacking = [robot for robot in present if robot not in self._supplied]
+        quorum = self.plan.survivors - (len(present) - len(lacking))
+        if lacking:
+            ready, refusals = yield from offer(needed, self._invitation.session, lacking, quorum)
+            self._supplied |= ready
+            self.attendance.declined.update(refusals)
+            self.objections.update(refusals.values())
+            earlier = {robot: why for robot, why in self.refusals.items() if robot not in ready}
+            self.refusals = earlier | refusals
+        return len(self._supplied.intersection(present)) >= self.plan.survivors
 
     def _open(self, fleet_key: bytes) -> Steps[None]:
         plan, invitations = self.plan, dict.fromkeys(self._robots, self._invitation)

@@ -27,8 +27,11 @@ from covey.server.training.exchange import (
     Steps,
     ask_with_retries,
 )
+from covey.server.training.offers import NeededPolicies
 from covey.server.training.quorum import Present, cohorts_by_shift, may_add_a_cohort, next_step
 from covey.server.training.settings import RunSettings
+
+_MOST_OFFERS = 10  # of a job's policies, to virtual robots
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +62,7 @@ class ActiveJob(Protocol):
     """The server's half of a job that is under way. Cohorts are known by their numbers."""
 
     name: str
+    policies: NeededPolicies | None  # that a robot must build before it is asked
 
     def sums_wanted(self, number: int, cohort: Cohort) -> int:
         """How many more sums it wants from this cohort, without waiting for the others."""
@@ -134,6 +138,7 @@ class FederatedRun(ABC):
                 closed=cohort.closed,
                 trained=cohort.trained,
                 heard=tuple(sorted(cohort.heard)),
+                refusals=cohort.refusals,
                 pending=self._pending[number][1] if number in self._pending else None,
             )
             for number, cohort in enumerate(self.cohorts)
@@ -152,6 +157,7 @@ class FederatedRun(ABC):
             cohort = self._add_cohort(state.plan, state.robots, state.site)
             cohort.asked, cohort.trained, cohort.closed = state.asked, state.trained, state.closed
             cohort.heard.update(state.heard)
+            cohort.refusals = dict(state.refusals)
             if state.pending:
                 self.history.append(state.pending)
 
@@ -233,9 +239,12 @@ class FederatedRun(ABC):
         self.cohorts.append(Cohort(plan, robots, noise, self._preconditioner(), site))
         return self.cohorts[-1]
 
-    def _await_quorum(self, cohort: Cohort) -> Steps[None]:
-        """Wait until a quorum of the cohort is in one session. A lone cohort takes any robot."""
-        plan, attendance = cohort.plan, cohort.attendance
+    def _await_quorum(self, cohort: Cohort, policies: NeededPolicies | None) -> Steps[None]:
+        """Wait until a quorum of the cohort is in one session, and has built the job's policies.
+
+        A lone cohort takes any robot.
+        """
+        plan, attendance, offers = cohort.plan, cohort.attendance, 0
         while True:
             nodes, present = self._pool.nodes(), self._pool.present()
             allowed = [robot for robot in cohort.robots if robot in nodes]
@@ -249,13 +258,19 @@ class FederatedRun(ABC):
                     f"(the others: {causes})"
                 )
             if step.action == "sum":
-                return
+                if (yield from cohort.supply(policies, step.robots)):
+                    return
+                offers += 1
+                if self._pool.silence_lasts and offers > _MOST_OFFERS:
+                    raise RefusedError("too few robots answered when they were sent the policy")
             if step.action == "open":
                 # Those that find no place are not newcomers at the next round.
                 attendance.invited.update({robot: present[robot] for robot in step.robots})
                 invited = {robot: present[robot] for robot in step.robots[: plan.cohort]}
                 try:
-                    return (yield from cohort.open(self._pool.fleet_key, invited))
+                    yield from cohort.open(self._pool.fleet_key, invited)
+                    if (yield from cohort.supply(policies, cohort.in_session)):
+                        return
                 except RefusedError:
                     is_silence = attendance.declined.isdisjoint(invited)
                     if self._pool.silence_lasts and is_silence and nodes == self._pool.nodes():
@@ -268,7 +283,7 @@ class FederatedRun(ABC):
         while job.sums_wanted(number, cohort):
             facts: dict[str, Any] = {"cohort": number, "job": job.name, "steps": self.steps}
             try:
-                yield from self._await_quorum(cohort)
+                yield from self._await_quorum(cohort, job.policies)
             except RefusedError as error:
                 if len(self.cohorts) == 1:
                     raise  # the run can be resumed

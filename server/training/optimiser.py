@@ -8,20 +8,24 @@ from typing import Any
 import numpy as np
 
 from covey.core.errors import RefusedError
+from covey.core.learning.objective import Objective
+from covey.core.model.trainable import plain_coordinates
 from covey.core.model.whitening import Unchanged, Whitening
-from covey.core.policy.spec import ModelSpec
+from covey.core.policy.spec import GraphSpec, ModelSpec
 from covey.core.values import Array
 from covey.privacy.dp.layout import STATISTICS, DecodedSum, HeldOutScore, UpdateLayout
 from covey.privacy.dp.messages import TrainingRequest
 from covey.server.training.checkpoint import RunCheckpoint, SumRecord
 from covey.server.training.cohort import Cohort, CohortTotal
 from covey.server.training.federated_run import SumQuery
+from covey.server.training.offers import NeededPolicies
 from covey.server.training.run_file import RunFile
 from covey.strategies.base import PublicData, Round, scheduled_step
 from covey.strategies.buffer import Buffer
 from covey.strategies.public_norms import public_norms
 
 _CLIP_NORM, _SCORE_CAP = 1.0, 2.0  # where neither the run file nor public episodes give one
+_GRAPH_CLIP_NORM = 0.1  # with no preconditioner: that of an error of a tenth of the outputs' size
 _CAP_FACTOR = 4.0  # by which the score's cap moves
 _MOST_CAPPED = 0.1  # with a larger share of episodes shown to be at the cap, there is no score
 
@@ -49,23 +53,26 @@ class Optimiser:
         self._run, self._cohorts, self._history = run, cohorts, history
         self._strategy, task = run.configured_strategy, run.configured_task
         self.model, self.weights = start.model, start.weights.astype(np.float32)
+        self.policies = NeededPolicies.to_train(self.model)
         guidance = self._strategy.guidance(self.model, self.weights, task, start.public)
         self.whitening: Whitening | None = guidance.whitening if guidance else None
-        self._coordinates = self.whitening or Unchanged(self.model.parameters)
+        self._coordinates = self.whitening or plain_coordinates(self.model)
         self._state: dict[str, Array] = dict(guidance.state) if guidance else {}
         self._buffer = Buffer(run.cohorts.buffer)
         self._latest: dict[str, Any] = {}  # what a `Round` says of the newest sum
         self.steps = 0
 
         gradient = loss = None
-        if start.public and start.public.examples:
-            examples = start.public.examples
+        if start.public and start.public.episodes:
+            objective = Objective(self.model, task, run.examples, run.window, seed=lambda: 0)
             gradient, loss = public_norms(
-                self.model, self.weights, task, examples, self._coordinates
+                objective, self.weights, start.public.episodes, self._coordinates
             )
         if gradient and run.clip == "update":
             gradient *= self._strategy.local.learning_rate * self._strategy.local.steps
-        self._clip_norm = run.clipping.norm or gradient or _CLIP_NORM
+        in_own_units = isinstance(self.model, GraphSpec) and not self.whitening
+        usual_norm = _GRAPH_CLIP_NORM if in_own_units else _CLIP_NORM
+        self._clip_norm = run.clipping.norm or gradient or usual_norm
         self._score_cap = run.score_cap or (loss and 2 * _CAP_FACTOR * loss) or _SCORE_CAP
 
     def state(self) -> dict[str, Any]:

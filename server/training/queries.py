@@ -22,6 +22,7 @@ from covey.server.training.federated_run import (
     RunCallbacks,
     SumQuery,
 )
+from covey.server.training.offers import NeededPolicies
 from covey.server.training.settings import RunSettings
 
 
@@ -31,6 +32,7 @@ class Queries:
     def __init__(self, run: FederatedRun, name: str, job: Job, *, held_out: bool = False) -> None:
         self.name, self._run, self._job, self._held_out = name, run, job, held_out
         self._choice = Choice(name=name, **job.model_dump(mode="json"))
+        self.policies = NeededPolicies(files=files) if (files := job.policy_files()) else None
         self._index, self._query = 0, Query()
 
     def carry_out(self, run_job: Callable[[ActiveJob], None]) -> list[Sum]:

@@ -6,10 +6,11 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from covey.core.errors import InputError
+from covey.core.policy.spec import MAX_WINDOW, USUAL_WINDOW, Trainable
 from covey.core.system import plugins
 from covey.core.system.plugins import Choice
 from covey.core.task import Task
-from covey.core.values import Value
+from covey.core.values import Value, optional
 from covey.privacy.dp.plan import MAX_EPISODES, MAX_ROUNDS, Guarantee, Plan
 from covey.server.training.settings import RunSettings
 from covey.strategies.base import Strategy
@@ -29,6 +30,8 @@ class RunFile(RunSettings):
     evaluations: int | None = Field(default=None, ge=0, le=100)  # sums that judge the result
     held_out: int = Field(default=0, ge=0, le=MAX_EPISODES)
     examples: int = Field(default=64, ge=1, le=100_000)
+    window: int = optional(USUAL_WINDOW, ge=1, le=MAX_WINDOW)  # steps, for a recurrent policy
+    trainable: Trainable = optional(Trainable())  # the weights of a user's graph
     score_cap: PositiveFloat | None = None  # at first; else from public episodes, or 2
     task: Choice = Choice(name="corrections")
     strategy: Choice = Choice(name="fedsgd")
@@ -62,6 +65,10 @@ class RunFile(RunSettings):
         strategy = {"drift": drift} | self.strategy.model_dump()
         return self.model_validate(fields | {"strategy": strategy})
 
+    def with_task(self, task: Choice) -> Self:
+        fields = {name: getattr(self, name) for name in self.model_fields_set}
+        return self.model_validate(fields | {"task": task})
+
     def spelled_out(self) -> Self:
         """With every option of the task and the strategy, defaults included."""
         plug_ins = {"task": self.configured_task, "strategy": self.configured_strategy}
@@ -94,6 +101,7 @@ class RunFile(RunSettings):
             task=self.task,
             held_out=self.held_out,
             examples=self.examples,
+            window=self.window,
             rounds=self.rounds + self.retries,
             surveys=surveys,
             evaluations=(self.evaluations or 0) if evaluated else 0,

@@ -7,10 +7,10 @@ from torch import nn
 
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED
 from covey.core.errors import InputError
-from covey.core.model import trainable
+from covey.core.model import factory, trainable
+from covey.core.model.onnx_file import to_onnx
+from covey.core.policy.spec import Policy
 from covey.core.runtime import PolicyRuntime
-from covey.core.system import plugins
-from covey.core.system.plugins import Choice
 from covey.core.task import AdvantageWeighted, Cloning
 from covey.server.training.optimiser import InitialModel
 from tests.support import CONTRACT, episode, toy_problem, toy_run, train
@@ -52,26 +52,14 @@ def with_batch_norm():
     return nn.Sequential(encoder, nn.BatchNorm1d(16), nn.Linear(16, 2))
 
 
-@pytest.fixture
-def install(monkeypatch):
-    def install(name, factory):
-        load = plugins.load
-        monkeypatch.setattr(
-            plugins, "load", lambda group, at: factory if at == name else load(group, at)
-        )
-        return trainable.from_factory(Choice(name=name))
-
-    return install
-
-
 def test_a_module_trains_with_its_frozen_parts_and_buffers_untouched(install):
     spec, weights = install("normed", with_batch_norm)
     assert spec.parameters == 2 * 16 + 17 * 2
     problem = toy_problem(run := toy_run(privacy=False, rounds=40))
     problem.start = InitialModel(model=spec, weights=weights)
     trained, test = train(run, problem=problem).weights, episode(99).channels
-    assert trainable.model_for(spec).frozen_sha256() == spec.frozen_sha256
-    policy = PolicyRuntime(trainable.export(spec, trained, CONTRACT, test[OBSERVATION][:2]))
+    assert factory.frozen_sha256(trainable.model_for(spec).module) == spec.frozen_sha256
+    policy = PolicyRuntime(to_onnx(Policy(CONTRACT, spec, trained)))
     np.testing.assert_allclose(policy(test[OBSERVATION]), test[ACTION], atol=0.1)
 
 

@@ -15,7 +15,7 @@ from flwr.serverapp import strategy as flower
 from covey.client.settings.floor import Floor
 from covey.core.episode import ACTION, OBSERVATION
 from covey.core.errors import InputError, RefusedError
-from covey.core.model import trainable
+from covey.core.model import factory
 from covey.core.model.onnx_file import from_onnx
 from covey.core.protocol.flower.grid import PollingGrid
 from covey.core.system import plugins
@@ -470,7 +470,7 @@ LOADERS = {
     "strategies": load_strategy,
     "tasks": lambda choice: plugins.configure("tasks", choice),
     "detectors": lambda choice: plugins.configure("detectors", choice),
-    "policies": trainable.from_factory,
+    "policies": factory.from_factory,
     "robots": lambda choice: load_robot(choice.name),
 }
 

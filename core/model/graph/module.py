@@ -44,6 +44,7 @@ class GraphModule(nn.Module):
         self._adapters = graph.adapters(spec)
         self._names = [tensor.name for tensor in spec.tensors]
         start = {name: torch.from_numpy(graph.values(name)) for name in self._names}
+        self.weight_sizes = [float(part.double().square().mean().sqrt()) for part in start.values()]
         self._frozen = {
             name: (start[name], torch.from_numpy(adapter.projection(spec.policy_sha256)))
             for name, adapter in self._adapters.items()

@@ -31,6 +31,7 @@ class RunReport(Run):
     rounds: int
     rounds_done: int
     robots: int
+    declined: dict[str, int]  # how many robots would not run its policy, by their reason
     planned_sums: int  # over all its cohorts, once they have formed
     sums: tuple[SumRecord, ...]
     composed_privacy: Composed  # with the runs that its policy descends from

@@ -37,6 +37,8 @@ class RunForm(Value):
     unit: str = ""
     task: str = ""
     strategy: str = ""
+    weights: str = ""
+    rank: str = ""
     sites: str = ""
     hardware: tuple[str, ...] = ()
     start: str = ""
@@ -54,6 +56,7 @@ class RunForm(Value):
             "privacy": _filled(epsilon=self.epsilon, mode=self.mode, unit=self.unit),
             "task": _filled(name=self.task),
             "strategy": _filled(name=self.strategy),
+            "trainable": _filled(weights=lines(self.weights), rank=self.rank),
             "select": _filled(sites=lines(self.sites), hardware=self.hardware),
         }
         for key, given in tables.items():

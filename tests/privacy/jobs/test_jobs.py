@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.core.episode import ACTION, OBSERVATION, Episode
+from covey.core.model.onnx_file import to_onnx
 from covey.core.policy.contract import Actuator, PolicyContract, Term
 from covey.core.policy.spec import MlpSpec, Policy
 from covey.core.system.plugins import Choice
@@ -24,10 +25,10 @@ ARM = PolicyContract(
 )
 
 
-def arm_policy(gain, digit):
+def arm_policy(gain):
     shape = MlpSpec.for_contract(ARM, ())
     weights = np.array([gain, 0, 0, gain, 0, 0], np.float32)
-    return EvaluatedPolicy.of(f"gain {gain}", digit * 64, Policy(ARM, shape, weights))
+    return EvaluatedPolicy.of(f"gain {gain}", to_onnx(Policy(ARM, shape, weights)))
 
 
 def arm_episode(rng, size=1.0):
@@ -37,7 +38,7 @@ def arm_episode(rng, size=1.0):
 
 
 def evaluation(*gains, **options):
-    policies = [arm_policy(gain, str(digit)) for digit, gain in enumerate(gains)]
+    policies = list(map(arm_policy, gains))
     return Evaluation(policies=policies, contract=ARM, task=Choice(name="cloning"), **options)
 
 

@@ -1,0 +1,1 @@
+"""Put a task and a model together: one episode's loss and gradient. Start with `objective`."""
