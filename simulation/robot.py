@@ -76,7 +76,7 @@ class World(ABC):
 
     @abstractmethod
     def states(self) -> Array:
-        """MuJoCo's true state of each slot: time, positions, velocities."""
+        """MuJoCo's true state of each slot: time, positions, velocities, actuators' states."""
 
     @abstractmethod
     def joints(self) -> Joints: ...
@@ -174,6 +174,30 @@ class RobotKind(ABC):
     @abstractmethod
     def prior(self, observation: Array) -> Array:
         """A scripted action, which the teacher learns to correct."""
+
+    @property
+    def bounds(self) -> Sequence[Parameter]:
+        """What a scenario may ask of each condition. It may reach further than `parameters`."""
+        return *self.fitted, *self.parameters
+
+    def controls(self, targets: Array) -> Array:
+        """The controls [..., nu] that give the model these targets [..., actuators]."""
+        return targets
+
+    def torque_range(self) -> Array:
+        """[2, actuators]: the least and the most that each motor gives, in nominal conditions."""
+        model = self.model({})
+        ranges = np.sort(model.actuator_forcerange * model.actuator_gear[:, :1], axis=1)
+        return np.where(model.actuator_forcelimited[:, None], ranges, [-np.inf, np.inf]).T
+
+    def complete_states(self, logged: Array, targets: Array) -> Array:
+        """Fill in what `physics_state` left NaN, in a log's states and given its targets."""
+        model = self.model({})
+        rest = np.concatenate([[0], model.qpos0, np.zeros(logged.shape[1] - 1 - model.nq)])
+        states = np.where(np.isnan(logged), rest, logged)
+        for state in states:
+            mujoco.mj_normalizeQuat(model, state[1 : 1 + model.nq])
+        return states
 
     def model_on(self, conditions: Conditions, ground: Ground) -> mujoco.MjModel | None:
         """The robot on a clip's terrain, or None if its floor is always the same."""

@@ -71,7 +71,11 @@ def tilt_gravity(model: mujoco.MjModel, slope_deg: float, uphill_rad: float) -> 
     """Simulate a slope as a level floor under tilted gravity."""
     slope = np.radians(slope_deg)
     up = [np.sin(slope) * np.cos(uphill_rad), np.sin(slope) * np.sin(uphill_rad), np.cos(slope)]
-    model.opt.gravity[:] = -np.linalg.norm(model.opt.gravity) * np.array(up)
+    sideways = model.opt.gravity * [1, 1, 0]  # a model may have tilted it already
+    if sideways.any():
+        level = np.array([-np.sin(uphill_rad), np.cos(uphill_rad), 0])
+        sideways = Rotation.from_rotvec(slope * level).apply(sideways)
+    model.opt.gravity[:] = model.opt.gravity[2] * np.array(up) + sideways
 
 
 def ground_of(clip: Clip, model: mujoco.MjModel, states: Array, control_hz: float) -> Ground | None:

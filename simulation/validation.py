@@ -76,7 +76,7 @@ def validate(
             extremes.append(after.extremes)
         progress("Validating", done, len(all_suites))
     verdicts = gates.judge(results, settings)
-    if robot.model({}).actuator_forcelimited.any():
+    if np.isfinite(robot.torque_range()).any():
         verdicts.append(gates.saturation(results, settings))
     limit_ms = settings.inference_ms or 500 / robot.contract.control_hz
     verdicts += [*gates.edges(results, settings), gates.inference(measured_ms, limit_ms)]

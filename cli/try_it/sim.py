@@ -83,12 +83,16 @@ def new(
 @app.command()
 def check(
     robot: Annotated[str, typer.Argument(metavar="ROBOT", help="A folder, or an installed name.")],
+    policy: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="An ONNX policy to try, in place of the robot's own."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Try a simulated robot, and say what is wrong with it."""
     from covey.simulation.checkup import check_robot
 
-    report_checks(as_json, check_robot(robot), "healthy")
+    report_checks(as_json, check_robot(robot, policy), "healthy")
 
 
 @app.command()

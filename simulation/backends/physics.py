@@ -11,6 +11,9 @@ from mujoco.rollout import Rollout
 
 from covey.core.values import Array
 
+FULL_STATE = mujoco.mjtState.mjSTATE_FULLPHYSICS
+_AMPLE_ITERATIONS = 20  # of Newton's method, and of its line search
+
 # MuJoCo's own handler would write MUJOCO_LOG.TXT into the user's folder.
 mujoco.set_mju_user_warning(logging.getLogger(__name__).debug)
 
@@ -25,17 +28,34 @@ def substeps(model: mujoco.MjModel, control_hz: float) -> int:
     return max(round(1 / (control_hz * float(model.opt.timestep))), 1)
 
 
+def needs_warm_start(model: mujoco.MjModel) -> bool:
+    """Whether the solver may stop short, so that the motion depends on the guess it starts from."""
+    option = model.opt
+    if option.disableflags & mujoco.mjtDisableBit.mjDSBL_WARMSTART:
+        return False
+    hurried = min(option.iterations, option.ls_iterations) < _AMPLE_ITERATIONS
+    return bool(
+        hurried or option.solver != mujoco.mjtSolver.mjSOL_NEWTON or option.tolerance > 1e-8
+    )
+
+
 class Physics(Protocol):
     """Steps models that differ in their parameters, but not in their structure.
 
-    A state is MuJoCo's full physics state: time, positions, velocities.
+    A state is MuJoCo's full physics state: time, positions, velocities, and actuators' states.
     """
 
     def run(
-        self, models: Sequence[mujoco.MjModel], state: Array, targets: Array, control_hz: float
+        self,
+        models: Sequence[mujoco.MjModel],
+        state: Array,
+        controls: Array,
+        control_hz: float,
+        warm_start: Array | None = None,
     ) -> tuple[Array, Array]:
-        """Play targets [n, steps, actuators] from states [n, state].
+        """Play MuJoCo's controls [n, steps, nu] from states [n, state].
 
+        `warm_start` [n, nv] is the solver's first guess, and is overwritten with its next.
         Returns the state and the sensors after each control step. A rollout that diverges is NaN.
         """
 
@@ -49,23 +69,42 @@ class MujocoPhysics:
         self._timestep_s = template.opt.timestep
 
     def run(
-        self, models: Sequence[mujoco.MjModel], state: Array, targets: Array, control_hz: float
+        self,
+        models: Sequence[mujoco.MjModel],
+        state: Array,
+        controls: Array,
+        control_hz: float,
+        warm_start: Array | None = None,
     ) -> tuple[Array, Array]:
         hold = substeps(models[0], control_hz)
-        controls = np.repeat(np.asarray(targets, dtype=np.float64), hold, axis=1)
+        state = np.ascontiguousarray(state, dtype=np.float64)
+        controls = np.repeat(np.asarray(controls, dtype=np.float64), hold, axis=1)
         count, steps = controls.shape[:2]
         states = np.empty((count, steps, state.shape[1]))
         sensors = np.empty((count, steps, self._sensors))
-        self._pool.rollout(
-            list(models),
-            self._scratch,
-            np.ascontiguousarray(state, dtype=np.float64),
-            controls,
-            skip_checks=True,
-            nstep=steps,
-            state=states,
-            sensordata=sensors,
-        )
+        if warm_start is None:
+            self._pool.rollout(
+                list(models),
+                self._scratch,
+                state,
+                controls,
+                skip_checks=True,
+                nstep=steps,
+                state=states,
+                sensordata=sensors,
+            )
+        else:  # a rollout does not give its last guess back
+            data = self._scratch[0]
+            for slot, model in enumerate(models):
+                mujoco.mj_resetData(model, data)
+                mujoco.mj_setState(model, data, state[slot], FULL_STATE)
+                data.qacc_warmstart = warm_start[slot]
+                for step in range(steps):
+                    data.ctrl = controls[slot, step]
+                    mujoco.mj_step(model, data)
+                    mujoco.mj_getState(model, data, states[slot, step], FULL_STATE)
+                    sensors[slot, step] = data.sensordata
+                warm_start[slot] = data.qacc_warmstart
         # MuJoCo resets a model that diverges, which would look like a robot standing up again.
         elapsed_s = states[:, -1, 0] - state[:, 0]
         diverged = ~(np.abs(elapsed_s - steps * self._timestep_s) < self._timestep_s / 2)

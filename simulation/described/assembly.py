@@ -1,23 +1,30 @@
-"""From an MJCF or URDF to a model with a floor, and position motors in the contract's order."""
+"""From an MJCF or URDF to the model that is simulated, with as few changes as will serve."""
 
 import math
 import re
-from fnmatch import fnmatchcase
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 import mujoco
-import numpy as np
 
 from covey.core.errors import InputError
 from covey.simulation.described.description import Description
+from covey.simulation.described.floor import provide_floor
+from covey.simulation.described.motors import fitting
 from covey.simulation.terrain import HeightField
 
-FLOOR = "floor"
 MAX_MODEL_BYTES = 16 * 2**20
-_EVERY_GROUP = 2**31 - 1
+_SHORTEST_STEP_S = 1e-6
 _COMMENT, _ROOT = re.compile(rb"<!--.*?-->", re.DOTALL), re.compile(rb"<(robot|mujoco)\b")
-_Joint, _Geom = mujoco.mjtJoint, mujoco.mjtGeom
+_Joint = mujoco.mjtJoint
+
+
+@dataclass(frozen=True)
+class Assembly:
+    model: mujoco.MjModel
+    drivers: tuple[int, ...]  # the model's actuator for each of the contract's
+    changes: tuple[str, ...]  # what differs from the model's file, in words
 
 
 def read_model(folder: Path, description: Description) -> mujoco.MjSpec:
@@ -38,6 +45,8 @@ def read_model(folder: Path, description: Description) -> mujoco.MjSpec:
         spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
         spec.compiler.fusestatic = False  # so that each link can be named
         _find_meshes(spec, folder)
+        if description.base == "fixed":
+            _exclude_fixed_parents(spec)
     if (root := spec.worldbody.first_body()) is None:
         raise InputError(f"{description.model}: has no body")
     if description.base == "floating" and not any(j.type == _Joint.mjJNT_FREE for j in spec.joints):
@@ -45,30 +54,38 @@ def read_model(folder: Path, description: Description) -> mujoco.MjSpec:
     return spec
 
 
-def assemble(
-    spec: mujoco.MjSpec, description: Description, field: HeightField | None
-) -> mujoco.MjModel:
-    """Add the motors and the floor to `spec`, and compile it."""
-    for key in list(spec.keys):
+def assemble(spec: mujoco.MjSpec, description: Description, field: HeightField | None) -> Assembly:
+    """Give `spec` the motors and the floor that it lacks, and compile it."""
+    for key in list(spec.keys):  # they move nothing, and no longer fit if a joint or motor is added
         spec.delete(key)
-    original = _compile(spec, description)
-    if (original.jnt_type == _Joint.mjJNT_BALL).any():
+    model = _compile(spec, description)
+    if (model.jnt_type == _Joint.mjJNT_BALL).any():
         raise InputError(f"{description.model}: has a ball joint; use three hinges")
-    joints = [_joint(original, actuator.name) for actuator in description.contract.actuators]
-    if len(set(joints)) < len(joints):
-        raise InputError("contract.actuators names one joint twice")
-    _replace_motors(spec, original, joints, description)
-    floats = base_of(original, joints[0]) is not None
-    if floats and description.base == "fixed":
+    if model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP:
+        raise InputError(
+            f"{description.model}: a state cannot say which bodies sleep; "
+            'remove <flag sleep="enable"/>'
+        )
+    requests = fitting.requests_of(model, description)
+    base = base_of(model, next(iter(requests[0].axis.joints(model))))
+    if base is not None and description.base == "fixed":
         raise InputError(f'base is "fixed", and {description.model} has a free joint; remove one')
-    if not floats and description.base == "floating":
+    if base is None and description.base == "floating":
         raise InputError(f'base is "floating"; give the robot a free joint in {description.model}')
-    if floats:
-        _add_floor(spec, field)
-    period_s = 1 / description.contract.control_hz
-    substeps = math.ceil(period_s / (description.timestep_s or spec.option.timestep) - 1e-6)
-    spec.option.timestep = period_s / substeps
-    return _compile(spec, description)
+
+    changes, period_s = [], 1 / description.contract.control_hz
+    if not (asked_s := description.timestep_s or spec.option.timestep) >= _SHORTEST_STEP_S:
+        raise InputError(f"{description.model}: its timestep is too short; set timestep_s")
+    spec.option.timestep = period_s / max(math.ceil(period_s / asked_s - 1e-6), 1)
+    if not math.isclose(spec.option.timestep, asked_s, rel_tol=1e-5):
+        changes.append(f"the step of {1000 * asked_s:g} ms is shortened to divide the period")
+    fitting.set_armatures(spec, requests)
+    model = _compile(spec, description)
+    motors = fitting.fit_motors(spec, model, requests)
+    if base is not None and provide_floor(spec, model, int(model.jnt_bodyid[base]), field):
+        changes.append("a floor is added")
+    drivers = motors.drivers[: len(description.contract.actuators)]
+    return Assembly(_compile(spec, description), drivers, (*motors.changes, *changes))
 
 
 def base_of(model: mujoco.MjModel, joint: int) -> int | None:
@@ -102,84 +119,20 @@ def _find_meshes(spec: mujoco.MjSpec, folder: Path) -> None:
     spec.compiler.meshdir, spec.strippath = "", False
 
 
-def _joint(model: mujoco.MjModel, name: str) -> int:
-    """By its own name, or that of its actuator."""
-    joint = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_JOINT, name)
-    motor = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_ACTUATOR, name)
-    if joint < 0 <= motor and model.actuator_trntype[motor] == mujoco.mjtTrn.mjTRN_JOINT:
-        joint = model.actuator_trnid[motor, 0]
-    if joint < 0 or model.jnt_type[joint] == _Joint.mjJNT_FREE:
-        names = (model.joint(i).name for i in np.flatnonzero(model.jnt_type != _Joint.mjJNT_FREE))
-        raise InputError(
-            f"contract.actuators: {name} is not among the model's joints: {', '.join(names)}"
-        )
-    return int(joint)
+def _exclude_fixed_parents(spec: mujoco.MjSpec) -> None:
+    """MuJoCo lets no link collide with its parent, unless that is fixed to the world.
 
+    A URDF's base is a link like any other, and its hull often overlaps the first that moves.
+    """
 
-def _replace_motors(
-    spec: mujoco.MjSpec, original: mujoco.MjModel, joints: list[int], description: Description
-) -> None:
-    names = [original.joint(joint).name for joint in joints]
-    for motor in description.motors:
-        if not any(fnmatchcase(name, motor.joints) for name in names):
-            raise InputError(f"motors: {motor.joints} matches none of {', '.join(names)}")
-    for actuator in list(spec.actuators):
-        spec.delete(actuator)
-    for joint, name, stated in zip(joints, names, description.contract.actuators, strict=True):
-        modelled, given = _modelled_motor(original, joint), {}
-        for motor in description.motors:
-            if fnmatchcase(name, motor.joints):
-                given |= motor.model_dump(exclude_none=True)
-        for gain, value in stated.model_dump(include={"stiffness", "damping"}).items():
-            if given.setdefault(gain, value) != value:
-                raise InputError(f"{name}: the contract and [[motors]] differ in its {gain}")
-        values = modelled | given
-        if "stiffness" not in values:
-            raise InputError(f"{name} has no position actuator; give its stiffness in [[motors]]")
-        if (
-            "stiffness" not in modelled
-            and spec.option.integrator == mujoco.mjtIntegrator.mjINT_EULER
-        ):
-            spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # or damping chatters
-        limit, element = values.get("torque_limit"), spec.joint(name)
-        element.armature = values.get("armature", element.armature)
-        element.actfrclimited = mujoco.mjtLimited.mjLIMITED_FALSE  # the actuator has the limit
-        added = spec.add_actuator(
-            name=values.get("name", ""), target=name, trntype=mujoco.mjtTrn.mjTRN_JOINT
-        )
-        added.set_to_position(kp=values["stiffness"], kv=values.get("damping", 0.0))
-        added.gear[0], added.dyntype = 1.0, mujoco.mjtDyn.mjDYN_NONE
-        added.forcerange, added.forcelimited = [-(limit or 0), limit or 0], int(bool(limit))
-        added.ctrlrange, added.ctrllimited = values.get("range", [0, 0]), int("range" in values)
+    def rigid_part(body: mujoco.MjsBody) -> list[mujoco.MjsBody]:
+        children = [child for child in body.bodies if not child.joints]
+        return [body, *(part for child in children for part in rigid_part(child))]
 
-
-def _modelled_motor(model: mujoco.MjModel, joint: int) -> dict[str, Any]:
-    """What the model says of a joint's motor, in the joint's units."""
-    values: dict[str, Any] = {}
-    limits = [model.jnt_actfrcrange[joint, 1]] if model.jnt_actfrclimited[joint] else []
-    on_joints = model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT
-    for motor in np.flatnonzero(on_joints & (model.actuator_trnid[:, 0] == joint))[:1]:
-        gear, gain = abs(model.actuator_gear[motor, 0]), model.actuator_gainprm[motor, 0]
-        bias, values["name"] = model.actuator_biasprm[motor], model.actuator(motor).name
-        if model.actuator_forcelimited[motor]:
-            limits.append(gear * model.actuator_forcerange[motor, 1])
-        if gain > 0 and bias[1] == -gain and model.actuator_biastype[motor]:
-            values |= {"stiffness": gain * gear**2, "damping": -bias[2] * gear**2}
-            if model.actuator_ctrllimited[motor]:
-                bounds = model.actuator_ctrlrange[motor] / model.actuator_gear[motor, 0]
-                values["range"] = sorted(bounds)
-        elif model.actuator_ctrllimited[motor] and not model.actuator_biastype[motor]:
-            limits.append(gear * gain * model.actuator_ctrlrange[motor, 1])  # a torque motor
-    return values | ({"torque_limit": min(limits)} if limits else {})
-
-
-def _add_floor(spec: mujoco.MjSpec, field: HeightField | None) -> None:
-    planes = [geom for geom in spec.worldbody.geoms if geom.type == _Geom.mjGEOM_PLANE]
-    if planes:
-        floor = planes[0]
-    else:
-        floor = spec.worldbody.add_geom(type=_Geom.mjGEOM_PLANE, size=[0, 0, 1])
-        floor.contype = floor.conaffinity = _EVERY_GROUP
-    floor.name = floor.name or FLOOR
-    if field:
-        field.add_to(spec, floor)
+    fixed = rigid_part(spec.worldbody)
+    first_links = [child for body in fixed for child in body.bodies if child.joints]
+    for link in first_links:
+        if link.joints[0].type != _Joint.mjJNT_FREE:
+            for body, part in product(fixed, rigid_part(link)):
+                if body.geoms and part.geoms:
+                    spec.add_exclude(bodyname1=body.name, bodyname2=part.name)

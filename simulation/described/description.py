@@ -36,7 +36,7 @@ class Motor(Value):
     """Replaces what the model says of the joints that match. A later entry wins."""
 
     joints: str = "*"  # a pattern, as in a shell
-    stiffness: PositiveFloat | None = None  # N m/rad, or N/m for a slide
+    stiffness: NonNegativeFloat | None = None  # N m/rad, or N/m for a slide
     damping: NonNegativeFloat | None = None
     torque_limit: PositiveFloat | None = None
     armature: NonNegativeFloat | None = None

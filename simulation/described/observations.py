@@ -24,7 +24,6 @@ class ObservationManager:
             if (depth := term.frames[0].steps_ago)
         }
         self._just_started = np.ones(slots, dtype=bool)
-        self.action_scale = np.array([actuator.scale for actuator in contract.actuators])
         used = [source.channel for source in self._sources.values()]
         used += [
             ORIENTATION for source in self._sources.values() if source.transform == "body_frame"

@@ -10,6 +10,7 @@ from covey.core.episode import ACTION
 from covey.core.errors import InputError
 from covey.core.values import Array
 from covey.simulation.backends.choice import Backend
+from covey.simulation.backends.physics import FULL_STATE, needs_warm_start
 from covey.simulation.described import height_scan
 from covey.simulation.described.commands import CommandSchedule, clock_time_s, clock_values
 from covey.simulation.described.layout import CLEARANCE, HEIGHT, UPRIGHT
@@ -51,8 +52,12 @@ class DescribedWorld(World):
         self._scratch: dict[int, mujoco.MjData] = {}  # for each structure
         self._structure = np.zeros(slots, dtype=int)  # which template
         self._start, self._state = np.tile(robot.start_state(model), (2, slots, 1))
-        self._motors = np.zeros((3, slots, model.nu))  # stiffness, damping and limit
-        self._action, self._last_action = np.zeros((2, slots, model.nu))
+        self._action, self._last_action, self._torque = np.zeros(
+            (3, slots, len(self._contract.actuators))
+        )
+        if robot.drives.has_formula:  # else MuJoCo works out `_torque`, slot by slot
+            self._coefficients = np.repeat(robot.drives.coefficients(model)[:, None], slots, axis=1)
+        self._warm_start = np.zeros((slots, model.nv)) if needs_warm_start(model) else None
         self._commands = {
             name: CommandSchedule(command, self._contract, slots)
             for name, command in description.commands.items()
@@ -76,11 +81,14 @@ class DescribedWorld(World):
         channels = {name: self._state[:, columns] for name, columns in self._columns.items()}
         channels[ACTION] = self._action.copy()
         channels[signals.JOINT_TARGET] = self._contract.targets(self._action)
-        channels[signals.JOINT_TORQUE] = self.joints().torque
+        joints = self.joints()
+        channels[signals.JOINT_POSITION] = joints.position
+        channels[signals.JOINT_VELOCITY] = joints.velocity
+        channels[signals.JOINT_TORQUE] = joints.torque
         if HEIGHT in channels:
             tilt = np.square(channels[signals.ORIENTATION][:, 1:3]).sum(axis=1)
             channels[UPRIGHT] = 1 - 2 * tilt[:, None]
-            channels[CLEARANCE] = channels[HEIGHT] - self.given["roughness_m"][:, None] / 2
+            channels[CLEARANCE] = channels[HEIGHT] - self.robot.ground_m - self._roughness_m() / 2
         commands = {name: command.values(self.steps) for name, command in self._commands.items()}
         added = [*commands.items(), *self._height_scans().items()]
         for name, clock in self.robot.description.clocks.items():
@@ -114,9 +122,10 @@ class DescribedWorld(World):
         start, columns = self.robot.description.start, self._columns
         state, uniform = self._start[slots], self.rng.uniform
         noise = uniform(-start.spread, start.spread, self._action[slots].shape)
-        state[:, columns[signals.JOINT_POSITION]] += noise * self._observations.action_scale
+        state[:, columns[signals.JOINT_POSITION]] += noise * self.robot.start_pose.per_spread
+        self.robot.start_pose.settle(state)
         if HEIGHT in columns:
-            state[:, columns[HEIGHT]] += self.given["roughness_m"][slots, None]
+            state[:, columns[HEIGHT]] += self._roughness_m()[slots]
         for name, scatter in start.scatter.items():
             reach = np.array([scatter.x_m, scatter.y_m, scatter.yaw_rad / 2])
             drawn = uniform(-reach, reach, (len(slots), 3))
@@ -148,11 +157,13 @@ class DescribedWorld(World):
         return np.array(self._state)
 
     def joints(self) -> Joints:
-        position = self._state[:, self._columns[signals.JOINT_POSITION]]
-        velocity = self._state[:, self._columns[signals.JOINT_VELOCITY]]
-        stiffness, damping, limit = self._motors
-        pull = stiffness * (self._contract.targets(self._action) - position) - damping * velocity
-        return Joints(position, velocity, np.clip(pull, -limit, limit))
+        drives = self.robot.drives
+        position, velocity = drives.motion(self._state)
+        if not drives.has_formula:
+            return Joints(position, velocity, self._torque.copy())
+        targets = self._contract.targets(self._action)
+        torque = drives.formula(self._coefficients, targets, position, velocity)
+        return Joints(position, velocity, torque)
 
     def observe(self) -> Array:
         return self._observations.observation(self._sensed_channels())
@@ -163,16 +174,21 @@ class DescribedWorld(World):
         self._action = np.clip(action, -limit, limit).astype(np.float64)
         self._observations.advance(self._sensed_channels(), self._action)
         self._push(active)
-        targets = self._contract.targets(self._action)[:, None]
+        controls = self.robot.controls(self._contract.targets(self._action))[:, None]
         for structure in np.unique(self._structure[active]).tolist():
             if structure not in self._physics:
                 self._physics[structure] = self._backend.physics(self._templates[structure])
             slots = np.flatnonzero(active & (self._structure == structure))
             models = [self._models[slot] for slot in slots.tolist()]
+            guess = None if self._warm_start is None else self._warm_start[slots]
             states, readings = self._physics[structure].run(
-                models, self._state[slots], targets[slots], hz
+                models, self._state[slots], controls[slots], hz, guess
             )
             self._state[slots], self._readings[slots] = states[:, 0], readings[:, 0]
+            if self._warm_start is not None:
+                self._warm_start[slots] = guess
+            if not self.robot.drives.has_formula:
+                self._evaluate(slots, read_sensors=False)
         self.steps += 1
         self._true, self._noisy = {}, {}
         for rule in *self._success, *self._watch:
@@ -222,21 +238,42 @@ class DescribedWorld(World):
             self._templates.append(template)
         for slot in slots:
             self._models[slot] = model
-        limit = np.where(model.actuator_forcelimited, model.actuator_forcerange[:, 1], np.inf)
-        motors = model.actuator_gainprm[:, 0], -model.actuator_biasprm[:, 2], limit
-        self._motors[:, slots] = np.array(motors)[:, None]
+        if self.robot.drives.has_formula:
+            self._coefficients[:, slots] = self.robot.drives.coefficients(model)[:, None]
 
     def _begin(self, slots: Array, state: Array) -> None:
         self._state[slots], self._true, self._noisy = state, {}, {}
         self._observations.restart(slots)
         for rule in *self._success, *self._watch:
             rule.restart(slots)
-        for slot in slots if self._sensors else ():
-            data = mujoco.MjData(model := self._models[slot])
-            data.qpos[:], data.qvel[:] = np.split(self._state[slot, 1:], [model.nq])
-            data.ctrl[:] = self._contract.targets(self._action[slot])
-            mujoco.mj_forward(model, data)
-            self._readings[slot] = data.sensordata
+        if self._warm_start is not None:
+            self._warm_start[slots] = 0
+        if self._sensors or not self.robot.drives.has_formula:
+            self._evaluate(slots, read_sensors=True)
+
+    def _evaluate(self, slots: Array, *, read_sensors: bool) -> None:
+        """Ask MuJoCo for the torques in the present state. A step gives the sensors by itself."""
+        controls = self.robot.controls(self._contract.targets(self._action[slots]))
+        self._torque[slots] = np.nan
+        for slot, control in zip(slots, controls, strict=True):
+            if np.isfinite(self._state[slot]).all():
+                model, data = self._models[slot], self._scratch_for(slot)
+                mujoco.mj_resetData(model, data)
+                mujoco.mj_setState(model, data, self._state[slot], FULL_STATE)
+                data.ctrl[:] = control
+                mujoco.mj_forward(model, data)
+                self._torque[slot] = self.robot.drives.torques(model, data)
+                if read_sensors:
+                    self._readings[slot] = data.sensordata
+
+    def _scratch_for(self, slot: int) -> mujoco.MjData:
+        if (structure := int(self._structure[slot])) not in self._scratch:
+            self._scratch[structure] = mujoco.MjData(self._models[slot])
+        return self._scratch[structure]
+
+    def _roughness_m(self) -> Array:
+        """[slots, 1]. A model's own ground has none."""
+        return self.given.get("roughness_m", np.zeros(len(self.steps)))[:, None]
 
     def _height_scans(self) -> dict[str, Array]:
         grids = self.robot.scan_grids
@@ -244,9 +281,7 @@ class DescribedWorld(World):
         for slot, model in enumerate(self._models if grids else ()):
             if model is None:  # not placed yet
                 continue
-            if (structure := int(self._structure[slot])) not in self._scratch:
-                self._scratch[structure] = mujoco.MjData(model)
-            data = self._scratch[structure]
+            data = self._scratch_for(slot)
             data.qpos[:] = self._state[slot, 1 : 1 + model.nq]
             mujoco.mj_kinematics(model, data)
             for name, (body, points) in grids.items():

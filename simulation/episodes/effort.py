@@ -22,9 +22,9 @@ class Effort:
 
 class EffortMeter:
     def __init__(self, robot: RobotKind, slots: int) -> None:
-        model, contract = robot.model({}), robot.contract
-        limits = np.abs(model.actuator_forcerange * model.actuator_gear[:, :1]).max(axis=1)
-        self._limits_nm = SATURATED * np.where(model.actuator_forcelimited, limits, np.inf)
+        contract, limits = robot.contract, robot.torque_range()
+        # A motor that pulls only one way is not at its limit when it rests.
+        self._limits_nm = np.where(limits == 0, [[-np.inf], [np.inf]], SATURATED * limits)
         self._targets = contract.targets
         self._action_limit = contract.action_limit or np.inf
         self._rows: list[tuple[Array, Array, Array, Array]] = []
@@ -33,13 +33,18 @@ class EffortMeter:
     def add(self, action: Array, joints: Joints, active: Array) -> None:
         self._rows.append((action, joints.torque, joints.velocity, active.copy()))
 
+    def saturated(self, torque: Array) -> Array:
+        """Which of these torques [..., actuators] are at a limit."""
+        least, most = self._limits_nm
+        return np.asarray((torque <= least) | (torque >= most))
+
     def read(self) -> Effort:
         if not self._rows:
             return Effort(*np.zeros((4, self._slots)))
         action, torque, velocity, active = map(np.stack, zip(*self._rows, strict=True))
         active &= np.isfinite(torque * velocity * action).all(axis=2)
         targets = self._targets(action.clip(-self._action_limit, self._action_limit))
-        saturated = (np.abs(torque) >= self._limits_nm).any(axis=2, keepdims=True)
+        saturated = np.asarray(self.saturated(torque).any(axis=2, keepdims=True))
         return Effort(
             power_w=_mean(np.abs(torque * velocity), active).sum(axis=1),
             jerk=np.sqrt(_mean(np.diff(targets, 2, axis=0) ** 2, active[2:]).mean(axis=1)),

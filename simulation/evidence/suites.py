@@ -176,7 +176,7 @@ def _edge_cases(robot: RobotKind) -> list[ScenarioEntry]:
 
 
 def _check(robot: RobotKind, entry: ScenarioEntry, where: str) -> None:
-    parameters = known(robot)
+    parameters = known(robot) | {parameter.name: parameter for parameter in robot.bounds}
     for name, (low, high) in entry.ranges.items():
         if low > high:
             raise InputError(f"{where}: {name} runs from {low:g} down to {high:g}; swap them")

@@ -64,10 +64,9 @@ class Replay:
     def __init__(self, robot: RobotKind, clip: Clip, backend: Backend = MUJOCO) -> None:
         self._robot, contract, flat = robot, robot.contract, robot.model({})
         logged = robot.physics_state(clip.channels)
-        rest = np.concatenate([[0], flat.qpos0, np.zeros(len(logged.T) - 1 - flat.nq)])
-        self.states = np.where(np.isnan(logged), rest, logged)
-        for state in self.states:
-            mujoco.mj_normalizeQuat(flat, state[1 : 1 + flat.nq])
+        limit = contract.action_limit or np.inf
+        self._targets = contract.targets(np.clip(clip.channels[ACTION], -limit, limit))
+        self.states = robot.complete_states(logged, self._targets)
         self._known = ~np.isnan(logged[:, 1:]).any(axis=0)
 
         ground = terrain.ground_of(clip, flat, self.states, contract.control_hz)
@@ -76,8 +75,6 @@ class Replay:
         steps = max(min(round(WINDOW_S * contract.control_hz), len(logged) // _ENOUGH_WINDOWS), 1)
         self.rows = np.arange((len(logged) - 1) // steps * steps).reshape(-1, steps) + 1
         self.logged = logged[self.rows, 1:]  # [windows, steps, state]
-        limit = contract.action_limit or np.inf
-        self._targets = contract.targets(np.clip(clip.channels[ACTION], -limit, limit))
 
     def model(self, conditions: Conditions) -> mujoco.MjModel:
         physical = dict(faults.physical(conditions))
@@ -128,7 +125,8 @@ class Replay:
         starts = np.tile(self.states[rows[:, 0] - 1], (len(tries), 1))
         if offsets is not None:
             starts[:, 1:] += np.repeat(offsets, len(rows), axis=0)
-        states, _ = self._physics.run(models, starts, np.concatenate(targets), hz)
+        controls = self._robot.controls(np.concatenate(targets))
+        states, _ = self._physics.run(models, starts, controls, hz)
         return states[..., 1:].reshape(len(tries), *rows.shape, -1)
 
 

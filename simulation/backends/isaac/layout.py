@@ -147,7 +147,7 @@ def _unsupported(model: mujoco.MjModel) -> Iterator[str]:
             or joint in joints[:motor]
         ):
             name = model.actuator(motor).name or str(motor)
-            yield f"the actuator {name} (each hinge or slide may have one position actuator)"
+            yield f"the actuator {name} (each hinge or slide may have one linear actuator)"
     for geom in sorted({geom for pair in _pairs(model) for geom in pair}):
         kind = _enum_name(mujoco.mjtGeom, model.geom_type[geom])
         name = model.geom(geom).name or str(geom)

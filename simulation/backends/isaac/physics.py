@@ -88,11 +88,17 @@ class IsaacPhysics:
         self._runtime, self._scratch = (install.python(python), device), mujoco.MjData(template)
 
     def run(
-        self, models: Sequence[mujoco.MjModel], state: Array, targets: Array, control_hz: float
+        self,
+        models: Sequence[mujoco.MjModel],
+        state: Array,
+        controls: Array,
+        control_hz: float,
+        warm_start: Array | None = None,
     ) -> tuple[Array, Array]:
-        count, steps = targets.shape[:2]
+        """The worker's solver makes its own first guess, so `warm_start` is left as it is."""
+        count, steps = controls.shape[:2]
         before, after = np.full((2, count, steps, state.shape[1]), np.nan)
-        finite = np.isfinite(state).all(axis=1) & np.isfinite(targets).all(axis=(1, 2))
+        finite = np.isfinite(state).all(axis=1) & np.isfinite(controls).all(axis=(1, 2))
         digests = {key: layout.structure(model) for key, model in _distinct(models).items()}
         groups: dict[bytes, list[int]] = {}
         for slot in np.flatnonzero(finite).tolist():
@@ -102,7 +108,7 @@ class IsaacPhysics:
                 slots = group[start : start + MAX_SLOTS]
                 alike = [models[slot] for slot in slots]
                 before[slots], after[slots] = self._run_alike(
-                    structure, alike, state[slots], targets[slots], control_hz
+                    structure, alike, state[slots], controls[slots], control_hz
                 )
         after[..., 0] = state[:, :1] + np.arange(1, steps + 1) / control_hz
         diverged = ~(np.abs(after) < _DIVERGED).all(axis=(1, 2))
@@ -112,7 +118,7 @@ class IsaacPhysics:
         for slot in np.flatnonzero(~diverged).tolist() if sensors.size else ():
             for step in range(steps):  # MuJoCo reads its sensors as a step begins
                 data.qpos[:], data.qvel[:] = np.split(before[slot, step, 1:], [len(data.qpos)])
-                data.ctrl[:] = targets[slot, step]
+                data.ctrl[:] = controls[slot, step]
                 mujoco.mj_forward(models[slot], data)
                 sensors[slot, step] = data.sensordata
         return after, sensors
@@ -122,7 +128,7 @@ class IsaacPhysics:
         structure: bytes,
         models: Sequence[mujoco.MjModel],
         state: Array,
-        targets: Array,
+        controls: Array,
         control_hz: float,
     ) -> tuple[Array, Array]:
         if structure not in self._layouts:
@@ -139,7 +145,7 @@ class IsaacPhysics:
                 worker.structure, worker.slots = structure, slots
             rows = np.arange(worker.slots) % len(models)  # spare slots repeat the others
             arrays["model"] = np.array([number[id(model)] for model in models])[rows]
-            arrays |= {"state": state[rows], "targets": targets[rows]}
+            arrays |= {"state": state[rows], "targets": controls[rows]}
             request = {"do": "run", "hold": substeps(models[0], control_hz)}
             _, reply = worker.request(request, arrays)
         if reply["crowded"]:

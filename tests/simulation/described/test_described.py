@@ -107,11 +107,10 @@ def run(robot, policy, conditions=({},), seed=0):
 
 
 def test_motors_follow_the_contracts_order_with_the_models_own_gains_and_limits(crane):
-    model = load_robot(crane).model({})
-    assert [model.joint(joint).name for joint in model.actuator_trnid[:, 0]] == ["turn", "luff"]
-    assert model.actuator_gainprm[:, 0].tolist() == [20, 60]
-    assert model.actuator_biasprm[:, 2].tolist() == [-2, -3]
-    assert model.actuator_forcerange[:, 1].tolist() == [7, 10]
+    robot = load_robot(crane)
+    gains = [(motor.stiffness, motor.damping) for motor in robot.contract.actuators]
+    assert gains == [(20, 2), (60, 3)]
+    assert robot.torque_range().T.tolist() == [[-7, 7], [-10, 10]]
 
 
 def test_success_is_what_the_description_says(crane):
