@@ -139,7 +139,8 @@ def contacts(robot: RobotKind) -> str:
         text = f"{' and '.join(names)} overlap by {-1000 * contact.dist:.1f} mm at the start"
         if on_base or -contact.dist > _OVERLAPPING_M:
             raise InputError(f"{text}; {remedy}")
-        cautions.append(f"{text}; {remedy}")
+        if not is_fixed:  # soft ground gives that much
+            cautions.append(f"{text}; {remedy}")
     if cautions:
         raise Caution(cautions[0])
     return "nothing overlaps at the start"
