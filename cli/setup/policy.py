@@ -54,6 +54,41 @@ def import_(
     )
 
 
+@app.command("from-lerobot")
+def from_lerobot(
+    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="Its folder.")],
+    python: Annotated[
+        Path, typer.Option(metavar="PATH", help="Of an environment with lerobot and onnx.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="A new file.")],
+    dataset: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Gives the robot's type, its joints' names and the rate."),
+    ] = None,
+    hz: Annotated[
+        float | None, typer.Option(help="The control rate, if there is no dataset.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Export a LeRobot ACT checkpoint to one ONNX file, and check it against lerobot."""
+    from covey.core.importing.lerobot.act import export_checkpoint
+
+    exported = export_checkpoint(checkpoint, out, python, dataset=dataset, control_hz=hz)
+    warn(*exported.warnings)
+    contract, signature = exported.contract, exported.signature
+    use = f"of which {signature.execute} are executed"
+    if signature.ensemble is not None:
+        use = f"ensembled with {signature.ensemble:g}"
+    rows = [
+        ("Robot", f"{contract.hardware}, at {contract.control_hz:g} Hz"),
+        *(("Input", f"{tensor.name} {list(tensor.shape[1:])}") for tensor in signature.inputs),
+        ("Action", f"a chunk of {exported.chunk} by {len(contract.actuators)} values, {use}"),
+        ("Largest error", f"{exported.max_error:.1e}, between lerobot and this file"),
+        ("Policy", str(exported.policy)),
+    ]
+    emit(as_json, exported, rows)
+
+
 def _how_it_runs(imported: ImportedPolicy) -> Iterator[tuple[str, str]]:
     signature = imported.signature
     for tensor in signature.inputs:

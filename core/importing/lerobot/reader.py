@@ -31,6 +31,7 @@ MAX_INFO_BYTES = 16 * 2**20
 class Feature(BaseModel):
     dtype: str = ""
     names: Any = None
+    shape: Any = None
 
 
 class Info(BaseModel):
