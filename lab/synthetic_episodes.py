@@ -23,8 +23,8 @@ def walk(
     robot: str = "quadruped",
     progress: Progress = silent,
     exploration: float = 0.0,
-) -> tuple[str, int]:
-    """At a site drawn by lot. Gives its kind, and how many episodes needed no operator."""
+) -> tuple[str, int, int]:
+    """At a random site. Gives its kind, and how many episodes succeeded and needed no operator."""
     client, kind, rng = Robot(path, SystemClock()), load_robot(robot), np.random.default_rng()
     require(Purpose.RECORD, client.directory.state.consent)
     policy = client.slots.runtime()
@@ -40,4 +40,5 @@ def walk(
         recording.write_package(folder / "walk", day, control_hz, start)
         ingester = Ingester(client.directory, client.outbox, kind.contract)
         ingester.ingest(folder / "walk", start.date(), now, final=True)
-    return site.kind, sum(not episode.channels[OPERATOR].any() for episode in day)
+    succeeded = sum(bool(episode.header.succeeded) for episode in day)
+    return site.kind, succeeded, sum(not episode.channels[OPERATOR].any() for episode in day)

@@ -172,6 +172,15 @@ def walk(
     from covey.lab import synthetic_episodes
 
     with progress_bars() as progress:
-        site, unaided = synthetic_episodes.walk(folder, episodes, robot, progress, exploration)
-    text = f"Recorded {episodes} episodes at the site {site}; {unaided} needed no operator"
-    emit(as_json, {"episodes": episodes, "site": site, "unaided": unaided}, text)
+        site, succeeded, unaided = synthetic_episodes.walk(
+            folder, episodes, robot, progress, exploration
+        )
+    text = (
+        f"Recorded {episodes} episodes at the site {site}; "
+        f"{succeeded} succeeded, and {unaided} needed no operator"
+    )
+    emit(
+        as_json,
+        {"episodes": episodes, "site": site, "succeeded": succeeded, "unaided": unaided},
+        text,
+    )

@@ -104,6 +104,11 @@ def _source(
             f"{settings.name} is a grid of 1.6 by 1 m under the base, with a point every 0.1 m."
         )
         size = len(grid(HeightScan(**deployment.height_scans[settings.name])))
+        if isinstance(settings.scale, Sequence) and len(settings.scale) != size:
+            raise InputError(
+                f"{settings.name} has {len(settings.scale)} values, and the usual grid has {size}; "
+                "remove the term, and then add it to description.toml with your grid's size"
+            )
         return size, {"channel": settings.name}, [settings.offset] * size
     if kind in model.sensors:
         deployment.assumed.append(f"{settings.name} reads the model's sensor {kind}.")

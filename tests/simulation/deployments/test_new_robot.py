@@ -204,6 +204,7 @@ def test_a_urdfs_meshes_are_found_in_its_package(make, tmp_path):
         (changed(RL_LAB, {"observations.lidar": {"params": {}}}), "term lidar is not among"),
         (changed(RL_LAB, {"observations.last_action.scale": [1]}), "last_action: scale has 1"),
         (changed(RL_LAB, {"observations.gait_phase": {"params": {}}}), "has no period"),
+        (changed(RL_LAB, {"observations.height_scan": {"scale": [1] * 9}}), "usual grid has 187"),
         (changed(RL_LAB, {"actions.Gripper": {}}), "action term Gripper"),
         (MJLAB | {"joint_names": "a,b,c,e"}, "the model has no e"),
         (MJLAB | {"observation_terms_history_length": "0,0,0,0,0,0"}, "make 204 .* takes 212"),
