@@ -14,7 +14,7 @@ from covey.core.signals import VELOCITY_COMMAND
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array
 from covey.simulation.episodes.closed_loop import Outcomes, run_episodes
-from covey.simulation.evidence import video
+from covey.simulation.evidence import drawing, video
 from covey.simulation.robot import RobotKind
 from covey.simulation.scenarios import Conditions, Scenario
 
@@ -76,8 +76,8 @@ def _scenario(robot: RobotKind, site: str | None) -> Scenario:
 
 def _distances_m(model: mujoco.MjModel, states: Array, control_hz: float) -> list[float]:
     """Measured between points a second apart, so that swaying on the spot adds little."""
-    base = model.body_rootid[model.jnt_bodyid[model.actuator_trnid[0, 0]]]
-    if model.body_dofnum[base] != 6:
+    base, floats = drawing.main_body(model)
+    if not floats:
         return []
     column, last = 1 + model.jnt_qposadr[model.body_jntadr[base]], states.shape[1] - 1
     places = states[:, [*range(0, last, round(control_hz)), last], column : column + 2]

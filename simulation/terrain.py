@@ -78,6 +78,12 @@ def tilt_gravity(model: mujoco.MjModel, slope_deg: float, uphill_rad: float) -> 
     model.opt.gravity[:] = model.opt.gravity[2] * np.array(up) + sideways
 
 
+def up_in(model: mujoco.MjModel) -> Array:
+    """The unit vector against gravity, or along z if there is none."""
+    gravity = model.opt.gravity
+    return np.asarray(-gravity / np.linalg.norm(gravity) if gravity.any() else [0.0, 0.0, 1.0])
+
+
 def ground_of(clip: Clip, model: mujoco.MjModel, states: Array, control_hz: float) -> Ground | None:
     """None if the clip has no map to use. An unseen cell takes the height of the nearest seen."""
     heights, cell_m = clip.terrain, clip.header.terrain_cell_m

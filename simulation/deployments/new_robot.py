@@ -62,7 +62,9 @@ def new_robot(
             _check_pose(compiled, deployment, configuration)
             fields = _fields(name, compiled, deployment)
             _write(partial, fields, [])
-            fields = _sized(fields, DescribedRobot(partial), deployment)
+            robot = DescribedRobot(partial)
+            fields = _with_fall_limits(fields, robot, deployment)
+            deployment.assumed += _of_the_model(robot)
             heading = f"Made from {configuration.name}, of {deployment.project}. It assumes:"
             _write(partial, fields, [heading, *(f"- {text}" for text in deployment.assumed)])
             contract = DescribedRobot(partial).contract
@@ -170,21 +172,21 @@ def _success(deployment: Deployment) -> list[Table]:
     ]
 
 
-def _sized(fields: Table, robot: DescribedRobot, deployment: Deployment) -> Table:
-    """Add what follows from the robot's height and mass."""
-    height_m, mass_kg = robot.height_m, robot.template({}).body_subtreemass[robot.layout.base]
+def _with_fall_limits(fields: Table, robot: DescribedRobot, deployment: Deployment) -> Table:
+    """They follow from the height at which the robot stands."""
+    standing_m = robot.height_m - robot.ground_m
     limits: list[Table] = [{"channel": UPRIGHT, "floor": 0.5}]
-    limits.append({"channel": CLEARANCE, "floor": round(height_m / 2, 2)})
+    limits.append({"channel": CLEARANCE, "floor": round(standing_m / 2, 2)})
     deployment.assumed.append(
-        f"It starts in its default pose, {height_m:.2f} m high, and falls at half that "
-        "or 60 degrees. The sites are guesses."
+        f"It starts in its default pose, {standing_m:.2f} m high, and has fallen at half that "
+        "or at 60 degrees."
     )
-    friction = robot.nominal["friction"]
-    sites = {
-        "slippery": {"friction": [round(max(share * friction, 0.03), 2) for share in (0.3, 0.5)]},
-        "loaded": {"load_kg": [round(float(share * mass_kg), 2) for share in (0.05, 0.15)]},
-        "weak": {"motor_strength": [0.8, 0.9]},
-        "pushed": {"push_m_s": [0.2, 0.4]},
-    }
-    contract = fields["contract"] | {"fall_limits": limits}
-    return fields | {"sites": sites, "contract": contract}
+    return fields | {"contract": fields["contract"] | {"fall_limits": limits}}
+
+
+def _of_the_model(robot: DescribedRobot) -> list[str]:
+    """What the simulator assumes where the model is silent."""
+    assumed = [f"In the model: {'; '.join(robot.changes)}."] if robot.changes else []
+    if unlimited := int(np.isinf(robot.drives.torque_range(robot.template({}))[1]).sum()):
+        assumed.append(f"{unlimited} motors have no torque limit; give torque_limit under motors.")
+    return assumed

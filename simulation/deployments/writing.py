@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from covey.simulation.deployments.deployment import Table
 
 _WIDTH = 118
-_TABLES = "commands", "clocks", "height_scans", "sites", "contract"
+_TABLES = "commands", "clocks", "height_scans", "contract"
 
 
 def to_toml(fields: Table, comments: Sequence[str]) -> str:

@@ -6,7 +6,7 @@ from scipy.spatial.transform import Rotation
 
 from covey.core.values import Array
 from covey.simulation.described.description import HeightScan
-from covey.simulation.terrain import ray_distance
+from covey.simulation.terrain import ray_distance, up_in
 
 MISSED_M = 5.0  # what a point with no ground under it reads, as in mjlab
 _ABOVE_M = 2.0  # rays start this far above the body, to find ground that is higher than it
@@ -27,8 +27,7 @@ def heights(model: mujoco.MjModel, data: mujoco.MjData, body: int, points: Array
     """
     if not np.isfinite(data.xpos[body]).all() or not np.isfinite(data.xmat[body]).all():
         return np.full(len(points), np.nan)
-    gravity = model.opt.gravity
-    up = -gravity / np.linalg.norm(gravity) if gravity.any() else np.array([0.0, 0, 1])
+    up = up_in(model)
     level = Rotation.align_vectors(up, [0, 0, 1])[0].as_matrix()
     facing = level.T @ data.xmat[body].reshape(3, 3)[:, 0]
     yaw = np.arctan2(facing[1], facing[0])

@@ -6,6 +6,7 @@ import numpy as np
 
 from covey.core.episode import ACTION, OBSERVATION
 from covey.core.policy.contract import PolicyContract, Source
+from covey.core.policy.rotations import to_body
 from covey.core.signals import JOINT_TARGET, ORIENTATION
 from covey.core.values import Array
 from covey.simulation.episodes.faults import is_last_action
@@ -24,6 +25,7 @@ class ObservationManager:
             if (depth := term.frames[0].steps_ago)
         }
         self._just_started = np.ones(slots, dtype=bool)
+        self.down = np.tile([0.0, 0.0, -1.0], (slots, 1))  # where gravity points in each slot
         used = [source.channel for source in self._sources.values()]
         used += [
             ORIENTATION for source in self._sources.values() if source.transform == "body_frame"
@@ -74,4 +76,7 @@ class ObservationManager:
         return observation[self._contract.columns(name)].reshape(self._terms[name].history, -1)
 
     def _read(self, source: Source, channels: Mapping[str, Array]) -> Array:
-        return self._contract.read(source, channels[source.channel], channels.get(ORIENTATION))
+        values = channels[source.channel]
+        if source.transform == "gravity":  # a slope is a level floor under tilted gravity
+            return to_body(values[:, source.columns or slice(None)], self.down)
+        return self._contract.read(source, values, channels.get(ORIENTATION))

@@ -18,6 +18,7 @@ from covey.simulation.described.observations import ObservationManager
 from covey.simulation.described.terminations import TerminationManager
 from covey.simulation.robot import Joints, World
 from covey.simulation.scenarios import Conditions
+from covey.simulation.terrain import up_in
 
 if TYPE_CHECKING:
     from covey.simulation.backends.physics import Physics
@@ -238,6 +239,7 @@ class DescribedWorld(World):
             self._templates.append(template)
         for slot in slots:
             self._models[slot] = model
+        self._observations.down[slots] = -up_in(model)
         if self.robot.drives.has_formula:
             self._coefficients[:, slots] = self.robot.drives.coefficients(model)[:, None]
 

@@ -12,6 +12,7 @@ from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
 
 from covey.core.values import Array, Value
+from covey.simulation.terrain import up_in
 
 WIDTH, HEIGHT = 400, 260
 FRAMES_A_SECOND = 25
@@ -88,8 +89,7 @@ def scene(model: mujoco.MjModel, states: Array, control_hz: float, most_frames: 
         for body, points, width_m in parts
     ]
 
-    root = 1 + int(model.body_subtreemass[1:].argmax())
-    floating = model.body_dofnum[root] == 6  # then the camera follows it
+    root, floating = main_body(model)  # the camera follows one that floats
     framed = [
         shape
         for shape, (body, _, _) in zip(shapes, parts, strict=True)
@@ -105,7 +105,13 @@ def scene(model: mujoco.MjModel, states: Array, control_hz: float, most_frames: 
     pen_m = max((shape.width_m for shape in framed), default=0.0)
     radius_m = max(float(np.linalg.norm(points - aims[0], axis=2).max()) + pen_m / 2, 0.01)
     grounds = {int(geom): data.geom_xpos[geom].copy() for geom in np.flatnonzero(is_ground)}
-    return Scene(stride / control_hz, shapes, aims, radius_m, _view(model.opt.gravity), grounds)
+    return Scene(stride / control_hz, shapes, aims, radius_m, _view(up_in(model)), grounds)
+
+
+def main_body(model: mujoco.MjModel) -> tuple[int, bool]:
+    """The root of the heaviest tree of bodies, and whether it has a free joint."""
+    root = 1 + int(model.body_subtreemass[1:].argmax())
+    return root, bool(model.body_dofnum[root] == 6)
 
 
 def film(model: mujoco.MjModel, states: Array, control_hz: float) -> Film:
@@ -180,9 +186,8 @@ def _rotation(quaternion: Array) -> Rotation:
     return Rotation.from_quat(quaternion, scalar_first=True)
 
 
-def _view(gravity: Array) -> Array:
+def _view(up: Array) -> Array:
     """Its columns point right, down and at the viewer."""
-    up = -gravity / np.linalg.norm(gravity) if gravity.any() else np.array([0.0, 0, 1])
     right = np.cross(up, [np.sin(_AZIMUTH), -np.cos(_AZIMUTH), 0])
     right /= np.linalg.norm(right)
     near = np.cos(_ELEVATION) * np.cross(right, up) + np.sin(_ELEVATION) * up

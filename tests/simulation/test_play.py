@@ -35,6 +35,12 @@ def test_standing_still_is_no_success_and_no_fall(standing):
     assert result.distance_m < 0.05
 
 
+def test_an_export_from_mjlab_plays_on_the_robot_that_it_describes(standing, tmp_path):
+    policy = walker.write_idle_policy(tmp_path / "policy.onnx", 212, walker.MJLAB)
+    new_robot(tmp_path / "robot", standing[1].folder / "walker.xml", policy)
+    assert play(policy, load_robot(tmp_path / "robot"), episodes=1).falls == 0
+
+
 def test_a_video_shows_the_robot_for_the_whole_episode(standing, tmp_path):
     play(*standing, episodes=1, site="loaded", video_file=tmp_path / "a.mp4")
     with av.open(tmp_path / "a.mp4") as container:

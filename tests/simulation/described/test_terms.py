@@ -191,6 +191,12 @@ def test_a_scan_shows_a_slope_rising_uphill(describe):
     assert heights == pytest.approx(1 / np.cos(slope) - POINTS[:, 0] * np.tan(slope))
 
 
+def test_a_robot_on_a_slope_feels_where_gravity_points(describe):
+    term = {"name": "down", "size": 3, "source": {"channel": "orientation", "transform": "gravity"}}
+    world = placed(describe(**{"contract.observation": [term]}), {"slope_deg": 30})
+    assert world.observe()[0] == pytest.approx([-0.5, 0, -np.sqrt(0.75)], abs=0.03)
+
+
 def test_a_scan_of_rough_ground_is_what_mujocos_rays_find(describe):
     robot, rough = describe(**SCAN), {"roughness_m": 0.1, "terrain_seed": 3}
     data = mujoco.MjData(model := robot.model(rough))
