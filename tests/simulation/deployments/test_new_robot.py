@@ -141,7 +141,8 @@ def test_unitree_rl_labs_other_terms_clips_and_actions(make):
         "height_scan": {"params": {}, "clip": [-1, 1], "scale": [1.0] * 187},
     }
     actions = {"JointPositionAction": legs, "JointVelocityAction": wheels}
-    robot, _ = make(RL_LAB | {"actions": actions, "observations": observations})
+    changes = {"actions": actions, "observations": observations, "stiffness": [20, 0, 40, 0]}
+    robot, _ = make(RL_LAB | changes)
     actuators, (gyro, joints, _, scan) = robot.contract.actuators, robot.contract.observation
     assert [motor.control for motor in actuators] == ["position"] * 2 + ["velocity"] * 2
     assert [motor.clip for motor in actuators] == [(-1, 1), (-0.5, 2), None, None]

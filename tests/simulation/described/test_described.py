@@ -199,6 +199,9 @@ def test_each_standard_condition_changes_the_motion_and_none_the_draws(go1):
         log = run(go1, wiggle, [{parameter.name: (parameter.nominal + 4 * harsh) / 5}]).logs[0]
         rows = min(len(log[ACTION]), 70)
         moved = np.abs(log[OBSERVATION][:rows, :21] - still[OBSERVATION][:rows, :21])
+        if parameter.name == "slope_deg":  # which the robot feels before it has moved
+            assert moved[0, go1.contract.columns("gravity")].max() > 0.02
+            moved[:, go1.contract.columns("gravity")] = 0
         assert moved[0].max() == 0 and moved.max() > 0.02, parameter.name
 
 
