@@ -159,7 +159,7 @@ class Interpreter:
     def _bound(self, node: NodeProto, values: Mapping[str, Tensor]) -> Call:
         function, options = OPERATORS[node.op_type], {}
         for name, value in attributes(node).items():
-            if name not in LIMITED.get(node.op_type, {}):
+            if LIMITED.get(node.op_type, {}).get(name) != (value,):
                 is_tensor = isinstance(value, TensorProto)
                 options[keyword(name)] = from_array(to_array(value)) if is_tensor else value
         context = {"opset": self._opset, "outputs": len(node.output)}

@@ -38,6 +38,7 @@ Role: TypeAlias = Literal["weight", "bias", "scale", "embedding"]
 _Stage: TypeAlias = Literal["product", "moment", "spread", "normalised", "scaled"]
 _ARITHMETIC = REDUCTIONS | {"Add", "Div", "Mul", "Neg", "Pow", "Sqrt", "Sub", "Exp", "Softplus"}
 _LEARNED_NAME = re.compile("embed|token|quer", re.IGNORECASE)
+_NORMALISER_NAME = re.compile(r"(^|[./_])(mean|std|offset|default|pose)(_[a-z_]+)?$", re.IGNORECASE)
 _MASK_VALUE = 1e3  # an attention mask holds greater ones
 
 
@@ -97,10 +98,12 @@ class _Search:
                 continue
             uses = list(self._uses_by(node))
             yield from uses
-            if stage := self._stage_after(node, uses):
-                self._stages[node.output[0]] = stage
             if node.op_type in LAYERS or uses or self._after_layer.intersection(values_read(node)):
                 self._after_layer.update(filter(None, node.output))
+            output = node.output[0]
+            is_activation = output in self._graph.varying or output in self._after_layer
+            if is_activation and (stage := self._stage_after(node, uses)):
+                self._stages[output] = stage
 
     def _uses_by(self, node: NodeProto) -> Iterator[Use]:
         operator = node.op_type
@@ -177,7 +180,10 @@ class _Search:
         uses = []
         for use in self._traced(node, position, role, follows=origin):
             shape = self._graph.stored[use.tensor].dims
-            if shape and prod(shape) == max(shape) and (stage == "product" or prod(shape) > 1):
+            is_vector = (
+                shape and prod(shape) == max(shape) and (stage == "product" or max(shape) > 1)
+            )
+            if is_vector and not _is_named_as_normaliser(use.tensor):
                 uses.append(use)
         return uses
 
@@ -270,6 +276,11 @@ class _Search:
 
     def _values(self, use: Use) -> Array:
         return self._graph.array(use.tensor).astype(np.float32, copy=False)
+
+
+def _is_named_as_normaliser(tensor: str) -> bool:
+    """After a last layer without a bias, only its name tells an offset from a bias."""
+    return bool(_NORMALISER_NAME.search(tensor)) and not tensor.endswith(("bias", "weight"))
 
 
 def _is_mask(values: Array) -> bool:

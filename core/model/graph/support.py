@@ -49,15 +49,32 @@ SETTINGS: dict[str, tuple[int, ...]] = {
     "Resize": (1, 2, 3),
     "Slice": (1, 2, 3, 4),
 }
-# Attributes of which only these values are implemented. Operators get all the others as arguments.
+# Attributes of which only these values are implemented. One with a single value is no argument.
 LIMITED: dict[str, dict[str, tuple[Any, ...]]] = {
     **{operator: {"layout": (0,)} for operator in RECURRENT},
     "Attention": {"left_window_size": (-1,), "right_window_size": (-1,)},
     "BatchNormalization": {"training_mode": (0,)},
     "MaxPool": {"storage_order": (0,)},
-    "Resize": {"antialias": (0,), "keep_aspect_ratio_policy": ("stretch",)},
+    "Pad": {"mode": ("constant", "edge", "reflect", "wrap")},
+    "Resize": {
+        "antialias": (0,),
+        "keep_aspect_ratio_policy": ("stretch",),
+        "coordinate_transformation_mode": (
+            *("align_corners", "asymmetric", "half_pixel", "half_pixel_symmetric"),
+            *("pytorch_half_pixel", "tf_half_pixel_for_nn"),
+        ),
+    },
+    **{
+        operator: {"reduction": ("none", "add", "mul", "max", "min")}
+        for operator in ("ScatterElements", "ScatterND")
+    },
 }
-_MOST_OUTPUTS = {"BatchNormalization": 1, "MaxPool": 1}
+# The activations that a recurrent layer may name, and the arguments that each takes from its lists.
+ACTIVATIONS = {
+    **dict.fromkeys(["Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"], ()),
+    **dict.fromkeys(["Elu", "LeakyRelu", "ThresholdedRelu"], ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+}
 
 
 def obstacles(graph: Graph) -> list[str]:
@@ -84,8 +101,15 @@ def _faults(node: NodeProto, graph: Graph) -> Iterator[str]:
             name, [value]
         ):
             yield f"{operator} with {name} = {value}"
-    if operator in _MOST_OUTPUTS and any(node.output[_MOST_OUTPUTS[operator] :]):
+    for name in attributes(node).get("activations", ()):
+        if name.lower() not in map(str.lower, ACTIVATIONS):
+            yield f"{operator} with the activation {name}"
+    if operator in ("BatchNormalization", "MaxPool") and any(node.output[1:]):
         yield f"{operator} with more than one output"
+    if operator == "Attention" and any(node.input[6:]):
+        yield "Attention with nonpad_kv_seqlen"
+    if operator == "Resize" and graph.opset < 11:
+        yield "Resize before opset 11"
     fixed = SETTINGS.get(operator, ()) + ((1, 2, 3, 7) if operator in RECURRENT else ())
     for position, name in enumerate(node.input):
         if position in fixed and name in graph.varying:

@@ -21,7 +21,6 @@ def _attention(
     mask: Tensor | None = None,
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
-    key_lengths: Tensor | None = None,
     *,
     is_causal: int = 0,
     kv_num_heads: int = 0,
@@ -32,8 +31,6 @@ def _attention(
     softmax_precision: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The softmax is in float32, whatever `softmax_precision` asks for."""
-    if key_lengths is not None:
-        raise ValueError("nonpad_kv_seqlen is not implemented")
     is_flat, past = query.ndim == 3, 0
     query = _heads(query, q_num_heads)
     key, value = _heads(key, kv_num_heads), _heads(value, kv_num_heads)

@@ -11,16 +11,11 @@ from torch.nn.functional import linear
 
 from covey.core.model.graph.operators import elementwise
 from covey.core.model.graph.operators.tensors import Operators
+from covey.core.model.graph.support import ACTIVATIONS
 
 _State: TypeAlias = Sequence[Tensor]
 _Activation: TypeAlias = Callable[[Tensor], Tensor]
 _USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
-# The activations that a layer may name, and the arguments that each takes from its lists.
-_ARGUMENTS = {
-    **dict.fromkeys(["Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"], ()),
-    **dict.fromkeys(["Elu", "LeakyRelu", "ThresholdedRelu"], ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
-}
 
 
 @dataclass(frozen=True)
@@ -100,12 +95,11 @@ def _rnn(cell: _Cell, x: Tensor, state: _State) -> _State:
 
 
 def _activations(names: list[str], alphas: list[float], betas: list[float]) -> list[_Activation]:
-    known = {name.lower(): name for name in _ARGUMENTS}
+    known = {name.lower(): name for name in ACTIVATIONS}
     values, functions = {"alpha": list(alphas), "beta": list(betas)}, []
     for given in names:
-        if not (name := known.get(given.lower())):
-            raise ValueError(f"the activation {given} is not implemented")
-        options = {key: values[key].pop(0) for key in _ARGUMENTS[name] if values[key]}
+        name = known[given.lower()]
+        options = {key: values[key].pop(0) for key in ACTIVATIONS[name] if values[key]}
         functions.append(partial(elementwise.OPERATORS[name], **options))
     return list(functions)
 

@@ -14,7 +14,6 @@ def _resize(
     scales: list[float] | None = None,
     sizes: list[int] | None = None,
     *,
-    opset: int,
     axes: list[int] | None = None,
     coordinate_transformation_mode: str = "half_pixel",
     cubic_coeff_a: float = -0.75,
@@ -24,8 +23,6 @@ def _resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
     """`roi` and `extrapolation_value` apply only to tf_crop_and_resize, which is refused."""
-    if opset < 11:
-        raise ValueError("it is of an opset before 11")
     for index, axis in enumerate(axes or range(x.ndim)):
         old = x.shape[axis]
         scale = sizes[index] / old if sizes else (scales or [])[index]

@@ -94,17 +94,17 @@ def _pad(
         if not before and not after:
             continue
         x = x.movedim(axis, -1)
-        x = x[..., max(-before, 0) : x.shape[-1] + min(after, 0)]
-        before, after, size = max(before, 0), max(after, 0), x.shape[-1]
+        size = x.shape[-1]
         bounded([*x.shape[:-1], before + size + after])
         positions = torch.arange(-before, size + after)
         if mode == "constant":
-            x = functional.pad(x, (before, after))
-            if value is not None:
-                fill = torch.as_tensor(value, dtype=x.dtype).reshape(())
-                x = torch.where((positions < 0) | (positions >= size), fill, x)
-        else:
-            x = x.index_select(-1, _within(positions, size, mode))
+            fill = torch.as_tensor(0 if value is None else value, dtype=x.dtype).reshape(1)
+            x = torch.cat([x, fill.expand(*x.shape[:-1], 1)], -1)
+            positions = torch.where((positions < 0) | (positions >= size), size, positions)
+        else:  # negative pads cut first
+            first, end = max(-before, 0), size + min(after, 0)
+            positions = first + _within(positions - first, end - first, mode)
+        x = x.index_select(-1, positions)
         x = x.movedim(-1, axis)
     return x
 
