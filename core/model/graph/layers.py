@@ -37,6 +37,8 @@ Role: TypeAlias = Literal["weight", "bias", "scale", "embedding"]
 # What a value is, on its way through a layer that the exporter spelled out.
 _Stage: TypeAlias = Literal["product", "moment", "spread", "normalised", "scaled"]
 _ARITHMETIC = REDUCTIONS | {"Add", "Div", "Mul", "Neg", "Pow", "Sqrt", "Sub", "Exp", "Softplus"}
+# What a spelled-out normalisation does to its mean or its spread, such as adding an epsilon.
+_ADJUSTMENTS = {"Add", "Clip", "Div", "Max", "Mul", "Reciprocal", "Relu", "Sub", "Where"}
 _LEARNED_NAME = re.compile("embed|token|quer", re.IGNORECASE)
 _NORMALISER_NAME = re.compile(r"(^|[./_])(mean|std|offset|default|pose)(_[a-z_]+)?$", re.IGNORECASE)
 _MASK_VALUE = 1e3  # an attention mask holds greater ones
@@ -100,10 +102,8 @@ class _Search:
             yield from uses
             if node.op_type in LAYERS or uses or self._after_layer.intersection(values_read(node)):
                 self._after_layer.update(filter(None, node.output))
-            output = node.output[0]
-            is_activation = output in self._graph.varying or output in self._after_layer
-            if is_activation and (stage := self._stage_after(node, uses)):
-                self._stages[output] = stage
+            if self._is_activation(node.output[0]) and (stage := self._stage_after(node, uses)):
+                self._stages[node.output[0]] = stage
 
     def _uses_by(self, node: NodeProto) -> Iterator[Use]:
         operator = node.op_type
@@ -179,11 +179,12 @@ class _Search:
             return []
         uses = []
         for use in self._traced(node, position, role, follows=origin):
-            shape = self._graph.stored[use.tensor].dims
-            is_vector = (
-                shape and prod(shape) == max(shape) and (stage == "product" or max(shape) > 1)
-            )
-            if is_vector and not _is_named_as_normaliser(use.tensor):
+            values = self._values(use)
+            if values.size == max(values.shape):
+                fits = stage == "product" or values.size > 1
+            else:  # such as a bias for each head of attention
+                fits = is_hidden and not _is_fixed(values)
+            if fits and (is_hidden or not _is_named_as_normaliser(use)):
                 uses.append(use)
         return uses
 
@@ -208,8 +209,10 @@ class _Search:
         stages = {stage for stage, _ in before}
         if operator in LAYERS - RECURRENT:
             return ("product", node) if roles == {"weight"} else None
-        if operator in NORMALISATIONS - {"BatchNormalization"}:
-            return None if uses else ("normalised", node)
+        if operator in NORMALISATIONS:
+            # tf2onnx writes a layer norm as a batch norm whose statistics it computes.
+            has_stored_statistics = node.input[3:] and not self._is_activation(node.input[3])
+            return None if uses or has_stored_statistics else ("normalised", node)
         if operator in RESHAPES | {"Transpose", "Expand"}:
             return self._stages.get(node.input[0])
         if operator == "ReduceL2" or (operator in ("Sqrt", "Pow") and "moment" in stages):
@@ -218,9 +221,10 @@ class _Search:
             return "moment", node
         if operator == "Mul" and ("scale" in roles or "scaled" in stages):
             return "scaled", node
-        computed = [name for name in node.input if name and not self._is_number(name)]
-        if operator in ("Add", "Clip", "Div", "Max", "Mul", "Reciprocal") and len(computed) == 1:
-            return before[0] if stages & {"moment", "spread"} else None  # epsilon, or 1 / x
+        computed = [name for name in node.input if self._is_activation(name)]
+        has_only_statistics = len(before) == len(computed) or operator == "Where"
+        if operator in _ADJUSTMENTS and has_only_statistics and stages in ({"moment"}, {"spread"}):
+            return before[0]
         if operator in ("Div", "Mul") and "spread" in stages:
             return "normalised", node
         return None
@@ -265,22 +269,25 @@ class _Search:
                     "export the policy with floating-point weights"
                 )
             return False
-        if all(node.op_type in MOVES for node, _ in use.path[1:]):
-            return prod(tensor.dims) > 0
-        return not _is_mask(self._values(use))
+        between = {node.op_type for node, _ in use.path[1:]}
+        if not between <= MOVES:
+            return not _is_mask(self._values(use))
+        if "Expand" in between:
+            return prod(tensor.dims) > 1
+        return len(tensor.dims) > 0 and prod(tensor.dims) > 0
 
-    def _is_number(self, name: str) -> bool:
-        while (node := self._graph.producers.get(name)) and node.op_type in RESHAPES:
-            name = node.input[0]
-        return name in self._graph.stored and prod(self._graph.stored[name].dims) == 1
+    def _is_activation(self, name: str) -> bool:
+        return name in self._graph.varying or name in self._after_layer
 
     def _values(self, use: Use) -> Array:
         return self._graph.array(use.tensor).astype(np.float32, copy=False)
 
 
-def _is_named_as_normaliser(tensor: str) -> bool:
+def _is_named_as_normaliser(use: Use) -> bool:
     """After a last layer without a bias, only its name tells an offset from a bias."""
-    return bool(_NORMALISER_NAME.search(tensor)) and not tensor.endswith(("bias", "weight"))
+    reader, _ = use.path[-1]
+    name = reader.output[0] if reader.op_type == "Identity" else use.tensor
+    return bool(_NORMALISER_NAME.search(name)) and not name.endswith(("bias", "weight"))
 
 
 def _is_mask(values: Array) -> bool:

@@ -1,10 +1,16 @@
 """Small torch modules of the kinds that people export. All map [batch, 12] to [batch, 4]."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
+from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.model.trainable import network_of
 from covey.core.policy.signature import GraphInput, RecurrentState, Signature
+from covey.core.runtime import PolicyRuntime
 from tests.graphs import exported, plain_contract, with_signature
 
 INPUTS, OUTPUTS = 12, 4
@@ -88,7 +94,7 @@ def transformer():
     def run(m, x):
         tokens = m.embed(x.reshape(-1, 4, 3)) + m.positions
         tokens = torch.cat([m.first.expand(x.shape[0], -1, -1), tokens], 1) + m.waves
-        return m.head(m.encoder(tokens, mask=m.mask)[:, 0])
+        return m.head(m.encoder(tokens, mask=m.mask, is_causal=False)[:, 0])
 
     angles = torch.arange(5.0)[:, None] * torch.tensor([1, 0.1, 0.01, 0.001])
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
@@ -109,7 +115,8 @@ def einsum_attention():
     def run(m, x):
         q, k, v = m.qkv(x.reshape(-1, 3, 4)).chunk(3, -1)
         shares = (torch.einsum("bid,bjd->bij", q, k) * 0.5).softmax(-1)
-        mixed = functional.scaled_dot_product_attention(q, k, shares @ v, is_causal=True)
+        heads = (part[:, None] for part in (q, k, shares @ v))
+        mixed = functional.scaled_dot_product_attention(*heads, is_causal=True)[:, 0]
         return torch.einsum("bid,od->bo", mixed, m.head)
 
     return Layers(run, qkv=nn.Linear(4, 18), head=nn.Parameter(torch.randn(4, 6)))
@@ -241,3 +248,33 @@ def unrolled(module, inputs, shapes):
         output, *state = module(row[None], *state)
         outputs.append(output[0])
     return torch.stack(outputs)
+
+
+def flat_gradient(loss, module):
+    parts = torch.autograd.grad(loss, list(module.parameters()))
+    return torch.cat([part.flatten() for part in parts]).numpy()
+
+
+def assert_trains_like(original, data, state=()):
+    """One step of descent in the graph, written back, must give what that step gives in torch."""
+    inputs, targets = torch.randn(6, 12), torch.randn(6, 4)
+    policy = from_onnx(data)
+    assert policy.architecture.parameters == sum(p.numel() for p in original.parameters())
+    assert to_onnx(policy) == data
+    module = network_of(policy.architecture, policy.weights)
+    outputs = module.sequence(inputs[:, None], module.initial_state(1))[0][:, 0]
+    step = 0.1 * flat_gradient((outputs - targets).square().mean(), module)
+    written = to_onnx(replace(policy, weights=policy.weights - step))
+
+    def run():
+        return unrolled(original, inputs, state) if state else original(inputs)
+
+    torch.testing.assert_close(outputs, run(), atol=2e-5, rtol=1e-4)
+    (run() - targets).square().mean().backward()
+    with torch.no_grad():
+        for parameter in original.parameters():
+            parameter -= 0.1 * parameter.grad
+    actions = PolicyRuntime(written).play({"observation": inputs.numpy()})
+    np.testing.assert_allclose(actions, run().detach(), atol=1e-4, rtol=1e-4)
+    assert np.abs(actions - outputs.detach().numpy()).max() > 1e-2
+    np.testing.assert_array_equal(from_onnx(written).weights, policy.weights - step)

@@ -79,6 +79,47 @@ def test_an_offset_after_a_layer_without_a_bias_stays_frozen():
     assert from_onnx(data).architecture.parameters == 48
 
 
+@pytest.mark.parametrize(
+    "layer_norm",
+    [
+        [
+            node("Expand", ["one", "rows"], ["ones"]),
+            node("Reshape", ["mean", "rows"], ["means"]),
+            node("Reshape", ["variance", "rows"], ["variances"]),
+            node(
+                "BatchNormalization", ["column", "ones", "ones", "means", "variances"], ["normal"]
+            ),
+            node("Mul", ["normal", "gamma"], ["scaled"]),
+            node("Add", ["scaled", "beta"], ["y"]),
+        ],
+        [
+            node("Add", ["variance", "one"], ["padded"]),
+            node("Sqrt", ["padded"], ["spread"]),
+            node("Reciprocal", ["spread"], ["inverse"]),
+            node("Mul", ["inverse", "gamma"], ["factor"]),
+            node("Mul", ["column", "factor"], ["scaled"]),
+            node("Mul", ["mean", "factor"], ["moved"]),
+            node("Sub", ["beta", "moved"], ["shift"]),
+            node("Add", ["scaled", "shift"], ["y"]),
+        ],
+    ],
+)
+def test_layer_norms_train_in_the_forms_that_tf2onnx_writes(layer_norm):
+    nodes = [
+        node("MatMul", ["obs", "w0"], ["x"]),
+        node("Unsqueeze", ["x", "rows"], ["column"]),
+        node("ReduceMean", ["x"], ["mean"]),
+        node("Sub", ["x", "mean"], ["centred"]),
+        node("ReduceSumSquare", ["centred"], ["variance"]),
+        *layer_norm,
+        node("MatMul", ["y", "w1"], ["actions"]),
+    ]
+    weights = {"w0": (12, 8), "gamma": (8,), "beta": (8,), "w1": (8, 4)}
+    data = handmade(nodes, one=np.float32(1), rows=[1], **weights)
+    assert names(data) == list(weights)
+    assert max_error(data) < 1e-5
+
+
 def test_a_mask_on_pruned_weights_stays_frozen():
     nodes = [node("Mul", ["w", "mask"], ["pruned"]), node("Gemm", ["obs", "pruned"], ["actions"])]
     assert names(handmade(nodes, w=(12, 4), mask=np.eye(12, 4, dtype="f"))) == ["w"]

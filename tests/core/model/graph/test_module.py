@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import onnx
 import pytest
@@ -11,46 +9,15 @@ from covey.core.errors import InputError
 from covey.core.model.graph import module as graph_module
 from covey.core.model.graph.module import GraphModule
 from covey.core.model.graph.parity import max_error
-from covey.core.model.onnx_file import from_onnx, to_onnx
-from covey.core.model.trainable import Model, model_for, network_of
+from covey.core.model.onnx_file import from_onnx
+from covey.core.model.trainable import Model, model_for
 from covey.core.policy.signature import GraphInput, Signature
 from covey.core.policy.spec import Trainable
-from covey.core.runtime import PolicyRuntime
 from tests.core.model.graph import networks
-from tests.core.model.graph.networks import Layers, policy_of, unrolled
+from tests.core.model.graph.networks import Layers, assert_trains_like, flat_gradient, policy_of
 from tests.graphs import exported, plain_contract, with_signature
 
 RECURRENT = networks.FUSED | networks.STEPWISE
-
-
-def flat_gradient(loss, module):
-    parts = torch.autograd.grad(loss, list(module.parameters()))
-    return torch.cat([part.flatten() for part in parts]).numpy()
-
-
-def assert_trains_like(original, data, state=()):
-    """One step of descent in the graph, written back, must give what that step gives in torch."""
-    inputs, targets = torch.randn(6, 12), torch.randn(6, 4)
-    policy = from_onnx(data)
-    assert policy.architecture.parameters == sum(p.numel() for p in original.parameters())
-    assert to_onnx(policy) == data
-    module = network_of(policy.architecture, policy.weights)
-    outputs = module.sequence(inputs[:, None], module.initial_state(1))[0][:, 0]
-    step = 0.1 * flat_gradient((outputs - targets).square().mean(), module)
-    written = to_onnx(replace(policy, weights=policy.weights - step))
-
-    def run():
-        return unrolled(original, inputs, state) if state else original(inputs)
-
-    torch.testing.assert_close(outputs, run(), atol=2e-5, rtol=1e-4)
-    (run() - targets).square().mean().backward()
-    with torch.no_grad():
-        for parameter in original.parameters():
-            parameter -= 0.1 * parameter.grad
-    actions = PolicyRuntime(written).play({"observation": inputs.numpy()})
-    np.testing.assert_allclose(actions, run().detach(), atol=1e-4, rtol=1e-4)
-    assert np.abs(actions - outputs.detach().numpy()).max() > 1e-2
-    np.testing.assert_array_equal(from_onnx(written).weights, policy.weights - step)
 
 
 @pytest.mark.parametrize("folded", [True, False])

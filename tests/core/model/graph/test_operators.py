@@ -169,6 +169,10 @@ def test_attributes_that_became_inputs_mean_the_same(opset):
     assert_as_onnxruntime("LogSoftmax", [x], opset=opset)
 
 
+def test_a_cast_takes_its_type_from_another_tensor():
+    assert_as_onnxruntime("CastLike", [np.float32([-1.7, 2.9]), np.int32([0])])
+
+
 def test_every_attribute_of_every_version_is_implemented_or_refused():
     assert set(OPERATORS) | {"If"} == support.SUPPORTED
     cell_options = {"LSTM": {"input_forget"}, "GRU": {"linear_before_reset"}}
@@ -223,6 +227,8 @@ def test_onnxs_own_cases_pass_or_are_refused():
         graph, (inputs, expected) = case.model.graph, case.data_sets[0]
         if not all(isinstance(x, np.ndarray | np.generic) for x in (*inputs, *expected)):
             continue
+        if graph.node[0].op_type in ("And", "Not", "Or", "Xor"):  # unchanged since opset 7
+            case.model.opset_import[0].version = support.OLDEST_OPSET
         feeds = {tensor.name: x for tensor, x in zip(graph.input, inputs, strict=True)}
         try:
             outputs = interpreted(case.model, feeds)
@@ -237,6 +243,6 @@ def test_onnxs_own_cases_pass_or_are_refused():
             close = partial(np.allclose, rtol=10 * tolerance, atol=tolerance, equal_nan=True)
             if ours.shape != theirs.shape or not close(ours.astype(float), theirs.astype(float)):
                 wrong.append(case.name)
-        passed.append(graph.node[0].op_type)
+        passed += [node.op_type for node in graph.node]
     assert not wrong
     assert set(passed) >= set(OPERATORS)
