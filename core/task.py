@@ -13,6 +13,8 @@ from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode,
 from covey.core.model.inputs import InputRows
 from covey.core.values import Array, Value, optional
 
+_LEROBOT_STATE = "observation.state"
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -81,7 +83,7 @@ class Task(Value, ABC):
     def _not_the_answer(cls, inputs: tuple[str, ...]) -> tuple[str, ...]:
         if ACTION in inputs:
             raise ValueError("the action is what the policy gives, and cannot be an input")
-        return inputs
+        return tuple(OBSERVATION if name == _LEROBOT_STATE else name for name in inputs)
 
     @abstractmethod
     def examples(self, episode: Episode) -> Examples:

@@ -22,6 +22,7 @@ from covey.lab.simulate.simulation import SimulationResult
 from covey.lab.sweep_report import SweepRun, SweepSummary
 
 MAX_RUNS = 10_000
+_OF_THE_PROBLEM = {"simulation", "task", "episodes", "held_out", "trainable", "window"}
 _MARK = ".covey-sweep"
 
 
@@ -64,7 +65,7 @@ def sweep(
         try:
             if not (folder / "result.json").exists():
                 shutil.rmtree(folder, ignore_errors=True)  # of a run that was interrupted
-                key = run.model_dump_json(include={"simulation", "task", "episodes", "held_out"})
+                key = run.model_dump_json(include=_OF_THE_PROBLEM)
                 problems = {key: problems.get(key) or simulation.load_problem(run)}
                 simulation.simulate(run, folder, host=host, problem=problems[key])
             result = read_json(SimulationResult, folder / "result.json")

@@ -79,7 +79,7 @@ def from_lerobot(
     use = f"of which {signature.execute} are executed"
     if signature.ensemble is not None:
         use = f"ensembled with {signature.ensemble:g}"
-    rows = [
+    rows: list[tuple[str, object]] = [
         ("Robot", f"{contract.hardware}, at {contract.control_hz:g} Hz"),
         *(("Input", f"{tensor.name} {list(tensor.shape[1:])}") for tensor in signature.inputs),
         ("Action", f"a chunk of {exported.chunk} by {len(contract.actuators)} values, {use}"),

@@ -20,6 +20,9 @@ def simulate(
         str | None,
         typer.Option(metavar="NAME", help="Installed, or a folder. [default: quadruped]"),
     ] = None,
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An ONNX file to go on training.")
+    ] = None,
     robots: Annotated[
         int | None, typer.Option(metavar="N", help="How many share the data.")
     ] = None,
@@ -30,6 +33,9 @@ def simulate(
     strategy: Annotated[str | None, typer.Option(metavar="NAME")] = None,
     epsilon: Annotated[float | None, typer.Option(metavar="E", help="[default: 8]")] = None,
     no_privacy: Annotated[bool, typer.Option("--no-privacy", help="Add no noise.")] = False,
+    no_centralised: Annotated[
+        bool, typer.Option("--no-centralised", help="Skip a dataset's centralised baseline.")
+    ] = False,
     seed: Seed = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new folder. [default: covey-simulation]")
@@ -46,6 +52,9 @@ def simulate(
         robot = str(Path(robot).absolute())
     dataset = dataset and dataset.absolute()
     table = without_none(dataset=dataset, robot=robot, robots=robots, public=public, seed=seed)
+    table |= without_none(policy=policy and policy.absolute())
+    if no_centralised:
+        table["centralised"] = False
     changes: dict[str, Any] = {"simulation": table}
     if strategy is not None:
         changes["strategy"] = {"name": strategy}

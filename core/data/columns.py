@@ -109,7 +109,8 @@ def camera_named(name: str, cameras: Sequence[str]) -> str:
     """Which of a dataset's cameras has this name. `top` also names `observation.images.top`."""
     if name in cameras:
         return name
-    if len(alike := [key for key in cameras if key.endswith(f".{name}")]) == 1:
+    ending = f".{name}".replace("_", ".")
+    if len(alike := [key for key in cameras if f".{key}".replace("_", ".").endswith(ending)]) == 1:
         return alike[0]
     raise InputError(
         f"the policy sees through the camera {name}, and the dataset has "

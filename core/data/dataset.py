@@ -30,13 +30,11 @@ class Dataset:
 
     @property
     def columns(self) -> Columns:
-        """Each class of an action in words has a column of its own."""
-        names = [f"{self.action_names[0]}={label}" for label in self.classes] or self.action_names
         return Columns(
             hardware=self.hardware,
             control_hz=self.control_hz,
             state_names=tuple(self.state_names),
-            action_names=tuple(names),
+            action_names=tuple(self.action_names),
         )
 
     @property

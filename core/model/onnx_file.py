@@ -93,7 +93,7 @@ def _perceptron_file(policy: Policy, architecture: MlpSpec) -> bytes:
     if architecture.residual:
         held = constant("held_columns", np.arange(architecture.outputs), np.int64)
         value = apply("Add", value, apply("Gather", INPUT, held, axis=1))
-    if (limit := policy.contract.action_limit) is not None:
+    if (limit := policy.contract.action_limit) is not None and not policy.contract.choices:
         apply("Clip", value, constant("lowest", -limit), constant("highest", limit))
     nodes[-1].output[0] = OUTPUT
 
@@ -113,7 +113,10 @@ def _perceptron_file(policy: Policy, architecture: MlpSpec) -> bytes:
     if policy.action_range:
         sample = np.zeros(architecture.outputs, np.float32)
         clamp.add_clamp(model.graph, OUTPUT, policy.action_range, sample)
-    return with_header(model, PolicyHeader(contract=policy.contract, architecture=architecture))
+    header = PolicyHeader(contract=policy.contract, architecture=architecture)
+    if policy.signature:
+        header = header.model_copy(update={"format": 2, "signature": policy.signature})
+    return with_header(model, header)
 
 
 def with_header(model: onnx.ModelProto, header: PolicyHeader) -> bytes:
@@ -173,7 +176,7 @@ def from_onnx(data: bytes, trainable: Trainable = EVERY_WEIGHT) -> Policy:
     graph = onnx.load_model_from_string(data).graph
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     weights = _weights(header.architecture, constants)
-    return Policy(header.contract, header.architecture, weights, action_range)
+    return Policy(header.contract, header.architecture, weights, action_range, header.signature)
 
 
 def require_one_file(graph: onnx.GraphProto) -> None:

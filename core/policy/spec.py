@@ -160,4 +160,4 @@ class Policy:
     architecture: ModelSpec
     weights: Array  # float32 [parameters]
     action_range: Range | None = None  # that its ONNX file clamps each action to
-    signature: Signature | None = None  # of a factory's file, if it had one
+    signature: Signature | None = None  # of a perceptron's or a factory's file, if it has one

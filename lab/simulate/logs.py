@@ -6,14 +6,14 @@ import numpy as np
 
 from covey.core.data import episode_builder
 from covey.core.data.dataset import MAX_VALUES, Dataset
-from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode
+from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode, pack, read_episode
 from covey.core.errors import InputError, prefixed
 from covey.core.importing.importer import is_log, is_recording, opened
 from covey.core.importing.mapping import read_map
-from covey.core.model.onnx_file import read_policy
 from covey.core.package.reader import Package
 from covey.core.policy.contract import Actuator, PolicyContract, Term
 from covey.core.system.files import read_toml
+from covey.core.system.temporary import temporary_folder
 from covey.lab.simulate.settings import Simulation
 
 
@@ -21,29 +21,41 @@ def holds_recordings(path: Path) -> bool:
     return any(map(is_recording, _logs(path)))
 
 
-def read_logs(settings: Simulation) -> Dataset:
+def read_logs(settings: Simulation, of_policy: PolicyContract | None) -> Dataset:
     """The contract is the run's, else its policy's, else made to fit recorded observations."""
     assert settings.dataset is not None
     mapping = read_map(settings.map) if settings.map else None
-    contract = read_toml(PolicyContract, settings.contract) if settings.contract else None
-    if settings.policy and not contract:
-        contract = read_policy(settings.policy).contract
+    contract = read_toml(PolicyContract, settings.contract) if settings.contract else of_policy
+    cameras = {camera.name for camera in contract.cameras} if contract else set()
     episodes: dict[str, Episode] = {}
     warnings, room, repeats = [], MAX_VALUES, 0
+    unseen = 0
     for log in _logs(settings.dataset):
-        with opened(log, mapping, pictures=False) as (package, noted):
+        with opened(log, mapping, pictures=bool(cameras)) as (package, noted):
             warnings += [f"{log.name}: {warning}" for warning in noted]
             contract = contract or _fitted(package, log)
             assumed = {OPERATOR, PROPOSED} - package.channels.keys()
             with prefixed(log):
                 for _, _, episode in episode_builder.episodes(package, contract):
+                    if not cameras <= episode.channels.keys():
+                        unseen += 1
+                        continue
                     kept = {
                         key: rows for key, rows in episode.channels.items() if key not in assumed
                     }
                     repeats += episode.id in episodes
-                    episodes.setdefault(episode.id, Episode(episode.header, kept))
-                    if (room := room - sum(column.size for column in kept.values())) < 0:
+                    episodes.setdefault(
+                        episode.id, _on_disk(Episode(episode.header, kept), cameras)
+                    )
+                    if (room := room - sum(kept[name].size for name in kept.keys() - cameras)) < 0:
                         raise InputError(f"the dataset passes {MAX_VALUES:,} values; use a part")
+    if unseen and not episodes:
+        raise InputError(
+            f"{settings.dataset}: no episode has pictures from {', '.join(sorted(cameras))} all "
+            "through it; a log numbers its cameras from 0, in the order of the contract"
+        )
+    if unseen:
+        warnings.append(f"left out {unseen} episodes that lack pictures")
     if not (episodes and contract):
         raise InputError(f"{settings.dataset}: no step has a whole observation and action")
     if repeats:
@@ -59,6 +71,15 @@ def read_logs(settings: Simulation) -> Dataset:
         warnings=warnings,
         given_contract=contract,
     )
+
+
+def _on_disk(episode: Episode, cameras: set[str]) -> Episode:
+    """Its pictures are mapped from a file, which outlasts its name for as long as they are used."""
+    if not cameras:
+        return episode
+    with temporary_folder() as folder:
+        (path := folder / "episode.parquet").write_bytes(pack(episode.header, episode.channels))
+        return read_episode(path)
 
 
 def _logs(path: Path) -> list[Path]:

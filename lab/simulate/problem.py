@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import Field
 
+from covey.core.data.dataset import cut
 from covey.core.episode import Episode
 from covey.core.errors import InputError
 from covey.core.policy.spec import ModelSpec
@@ -16,6 +17,8 @@ from covey.server.training.normaliser import NewModelSpec
 from covey.server.training.optimiser import InitialModel
 from covey.simulation.evidence.verdicts import Success
 
+_TRIED_STEPS = 32  # a whole episode of pictures may not fit in memory
+
 
 class ActionErrors(Value):
     """On held-out episodes: mean squared action error, or for discrete actions the share wrong."""
@@ -23,7 +26,9 @@ class ActionErrors(Value):
     discrete: bool = Field(default=False, exclude_if=lambda discrete: not discrete)
     start: float | None = Field(default=None, exclude_if=lambda error: error is None)  # if given
     federated: float
-    centralised: float  # the same policy, trained without privacy on all the data in one place
+    centralised: (
+        float | None
+    )  # the same policy, trained without privacy in one place; if not skipped
     mean_action: float  # or the commonest
     hold_position: float | None  # the action is the state; none where they differ in kind
 
@@ -62,11 +67,11 @@ class Problem(Shards, ABC):
         """Score that file, and add to the warnings."""
 
 
-def try_task(name: str, task: Task, episode: Episode) -> Array:
-    """The policy's inputs. A robot would hide a task's failure, and learn nothing."""
+def try_task(name: str, task: Task, episode: Episode) -> int:
+    """The number of the policy's inputs. A robot would hide a task's failure, and learn nothing."""
     try:
         task.examples(episode)
-        return task.observe(episode)
+        return int(task.observe(cut([episode], _TRIED_STEPS)[0]).shape[1])
     except KeyError as error:
         raise InputError(
             f"the task {name} needs the channel {error}, and the episodes have "

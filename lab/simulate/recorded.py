@@ -1,48 +1,61 @@
 """Learn from a recorded dataset, and test on episodes that are held out whole."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from covey.core.data.dataset import cut
 from covey.core.data.episode_builder import holding
-from covey.core.episode import ACTION, OBSERVATION, Episode
-from covey.core.errors import InputError, RefusedError
+from covey.core.episode import ACTION, OBSERVATION
+from covey.core.errors import InputError, prefixed
 from covey.core.importing.lerobot.reader import is_dataset
-from covey.core.model.factory import from_factory
-from covey.core.model.onnx_file import read_policy, to_onnx
-from covey.core.model.trainable import model_for
-from covey.core.policy.spec import MlpSpec, ModelSpec, Policy
-from covey.core.runtime import PolicyRuntime
+from covey.core.learning.fitting import fitted_task, require_trainable
+from covey.core.model.factory import from_factory, traced
+from covey.core.model.onnx_file import OPSET, from_onnx, to_onnx, with_header
+from covey.core.onnx_import import for_contract
+from covey.core.policy.signature import GraphInput, Signature, readable
+from covey.core.policy.spec import FactorySpec, MlpSpec, ModelSpec, Policy, Trainable
+from covey.core.runtime import INPUT, OUTPUT, PolicyHeader, PolicyRuntime
 from covey.core.system import plugins
 from covey.core.system.files import check
 from covey.core.system.progress import Progress
-from covey.core.system.threads import one_thread
-from covey.core.task import Task
+from covey.core.task import Imitation, Task
 from covey.core.values import Array
+from covey.lab.simulate.centralised import train_centralised
 from covey.lab.simulate.problem import ActionErrors, Problem, shares, try_task
+from covey.lab.simulate.scoring import HeldOutEpisodes, joined
 from covey.lab.simulate.settings import SimulatedRun, guided, with_steps_for
-from covey.lab.simulate.sources import read_episodes
+from covey.lab.simulate.sources import GivenPolicy, read_episodes
 from covey.server.training.normaliser import NewModelSpec
 from covey.server.training.optimiser import InitialModel
-from covey.simulation.training.imitation import minimise
 from covey.strategies.base import PublicData
 from covey.strategies.first_policy import fit_first_policy
 
-_CENTRALISED_STEPS = 4000
 _FEW_EPISODES = 70
 _EASY = 0.25  # of the error of holding position
 
 
 class Recorded(Problem):
     def __init__(self, run: SimulatedRun, progress: Progress) -> None:
-        dataset, episodes = read_episodes(run)
-        settings, self._progress = run.simulation, progress
+        settings, self._progress, self._run = run.simulation, progress, run
+        if run.trainable != Trainable() and not settings.policy:
+            raise InputError(
+                "trainable chooses weights of simulation.policy; give one, or remove it"
+            )
+        given = GivenPolicy.read(settings.policy) if settings.policy else None
+        dataset, episodes = read_episodes(run, given)
         self._contract, self.warnings = dataset.contract, dataset.warnings
         self._seed, self._choice = settings.seed or 0, run.task
-        if dataset.classes and run.task.name == "cloning":
+        self._policy: Policy | None = None
+        if given and not given.is_plain_perceptron:
+            onnx = for_contract(self._contract, given.data, settings.policy)
+            with prefixed(settings.policy):
+                self._choice = fitted_task(run.task, PolicyRuntime(onnx))
+                self._policy = policy = from_onnx(onnx, run.trainable)
+                require_trainable(
+                    self._choice, policy.contract, policy.architecture, policy.weights
+                )
+        elif dataset.classes and run.task.name == "cloning":
             self._choice = run.task.model_copy(update={"classes": len(dataset.classes)})
         self._task: Task = plugins.configure("tasks", self._choice)
         every = min(settings.test_every, len(episodes))
@@ -61,7 +74,11 @@ class Recorded(Problem):
         self._public, parts = [self._train[index] for index in public], np.split(private, ends[:-1])
         self.shards = [[self._train[index] for index in part] for part in parts]
         self._fitted = bool(self._public) and settings.policy is None
-        self.start = self._start(run)
+        self._inputs = try_task(run.task.name, self._task, self._train[0])
+        self._can_play = True
+        self._baseline: float | None = None
+        self._signature: Signature | None = None
+        self.start = self._continued(self._policy) if self._policy else self._start(given)
 
     def complete(self, run: SimulatedRun) -> SimulatedRun:
         given = run.model_dump(exclude_unset=True)
@@ -79,11 +96,36 @@ class Recorded(Problem):
         few = 1 < count < _FEW_EPISODES and self._holds()
         if not (few and path and is_dataset(path) and (better := guided(run, count // 2))):
             return None
-        states, actions = (_rows(self._train[1::2], name) for name in (OBSERVATION, ACTION))
+        states, actions = (joined(self._train[1::2], name) for name in (OBSERVATION, ACTION))
         policy = PolicyRuntime(to_onnx(fit_first_policy(self._contract, self._train[::2])))
         held = states[:, : actions.shape[1]]
         easy = np.square(policy(states) - actions).sum() < _EASY * np.square(held - actions).sum()
         return None if easy else better
+
+    def export(self, model: ModelSpec, weights: Array) -> bytes:
+        if self._policy:
+            return to_onnx(replace(self._policy, weights=weights))
+        if isinstance(model, FactorySpec) and not self._can_play:
+            header = PolicyHeader(contract=self._contract, architecture=model)
+            return with_header(traced(model, weights, self._inputs, OPSET), header)
+        return to_onnx(Policy(self._contract, model, weights, signature=self._signature))
+
+    def score(self, onnx: bytes, warnings: list[str]) -> ActionErrors:
+        test = HeldOutEpisodes(self._test, self._contract, self._task, self._can_play)
+        start = self.start if isinstance(self.start, InitialModel) else None
+        errors = ActionErrors(
+            start=start and test.of_policy(self.export(start.model, start.weights)),
+            discrete=self._task.discrete,
+            federated=test.of_policy(onnx),
+            centralised=self._centralised(test) if self._run.simulation.centralised else None,
+            mean_action=test.of_usual_action(joined(self._train, ACTION)),
+            hold_position=test.of_holding_position(),
+        )
+        if (test.actions == test.actions[0]).all():
+            warnings.append("the held-out actions never change, so the errors say nothing")
+        elif errors.federated >= errors.trivial:
+            warnings.append("the policy is no better than a baseline that learns nothing")
+        return errors
 
     def _holds(self) -> bool:
         """Whether the task's first inputs are the action that holds position."""
@@ -92,138 +134,100 @@ class Recorded(Problem):
         same = held is not None and np.array_equal(held, states[:, : held.shape[1]])
         return same and self._task.inputs[0] == OBSERVATION and not self._task.discrete
 
-    def _start(self, run: SimulatedRun) -> InitialModel | NewModelSpec:
-        settings, task, actions = run.simulation, self._task, _rows(self._train, ACTION)
-        outputs = task.outputs(actions.shape[1])
-        if task.discrete and (actions.shape[1] > 1 or not np.isin(actions, range(outputs)).all()):
+    def _continued(self, policy: Policy) -> InitialModel:
+        public = None
+        if self._public:
+            public = PublicData.of(self._task, self._public, self._run.examples)
+        return InitialModel(model=policy.architecture, weights=policy.weights, public=public)
+
+    def _start(self, given: GivenPolicy | None) -> InitialModel | NewModelSpec:
+        """A perceptron or a module, whose inputs and outputs are those that the task says."""
+        settings, task, actions = self._run.simulation, self._task, joined(self._train, ACTION)
+        sizes = self._inputs, (outputs := task.outputs(actions.shape[1]))
+        is_numbered = actions.shape[1] == 1 and np.isin(actions, range(outputs)).all()
+        if task.discrete and not (is_numbered or getattr(task, "choices", ())):
             raise InputError(
                 f"{settings.dataset}: a discrete action is one whole number from 0 to {outputs - 1}"
             )
-        inputs = try_task(run.task.name, task, self._train[0]).shape[1]
+        is_plain = not task.discrete and sizes == (
+            self._contract.observation_size,
+            actions.shape[1],
+        )
+        if given:
+            return self._given_perceptron(given, sizes, is_plain)
+        self._describe(outputs)
         if settings.factory:
             model, weights = from_factory(settings.factory, task.inputs)
-            tried = PolicyRuntime(self.export(model, weights))(task.observe(self._train[0])[:1])
-            if tried.shape != (1, outputs):
-                raise InputError(
-                    f"{settings.factory.name} gives {tried.shape[1:]}; the task needs {outputs}"
-                )
+            tried = PolicyRuntime(self.export(model, weights))
+            if self._can_play:
+                shape = (tried.sample_output.size,)
+            else:
+                shape = tried(task.observe(cut(self._train[:1], 1)[0])).shape[1:]
+            if shape != (outputs,):
+                raise InputError(f"{settings.factory.name} gives {shape}; the task needs {outputs}")
             return InitialModel(model=model, weights=weights)
-        public = PublicData.of(task, self._public, run.examples) if self._public else None
         if self._fitted:
-            needed = self._contract.observation_size, actions.shape[1]
-            if task.discrete or (inputs, outputs) != needed:
+            if not is_plain:
                 raise InputError(
                     "a first policy maps one state to one action; with another task, give "
                     "simulation.policy, or make no episodes public"
                 )
-            first = fit_first_policy(self._contract, self._public)
-            return InitialModel(model=first.architecture, weights=first.weights, public=public)
-        if settings.policy is None:
-            return NewModelSpec(
-                inputs=inputs,
-                outputs=outputs,
-                hidden=settings.hidden,
-                regression=not task.discrete,
-                seed=self._seed,
-                holds=self._holds(),
-            )
-        policy = read_policy(settings.policy)
-        sizes = policy.architecture.inputs, policy.architecture.outputs
-        if sizes != (inputs, outputs):
-            raise InputError(
-                f"{settings.policy}: its inputs and outputs number {sizes}, "
-                f"but the dataset and task need {inputs, outputs}"
-            )
-        self._contract = policy.contract  # with its limit on actions
-        return InitialModel(model=policy.architecture, weights=policy.weights, public=public)
-
-    def export(self, model: ModelSpec, weights: Array) -> bytes:
-        return to_onnx(Policy(self._contract, model, weights))
-
-    def score(self, onnx: bytes, warnings: list[str]) -> ActionErrors:
-        states, actions = (_rows(self._test, name) for name in (OBSERVATION, ACTION))
-        taught, discrete = _rows(self._train, ACTION), self._task.discrete
-
-        def error(guess: Array) -> float:
-            with np.errstate(all="ignore"):
-                value = float(np.mean(guess != actions if discrete else np.square(guess - actions)))
-            if not np.isfinite(value):
-                raise RefusedError(
-                    "a policy's actions overflow; "
-                    "check the learning rates, and the data for huge values"
-                )
-            return value
-
-        def policy_error(file: bytes) -> float:
-            run = PolicyRuntime(file)
-            outputs = np.concatenate([run(self._task.observe(episode)) for episode in self._test])
-            return error(
-                outputs.argmax(axis=1)[:, None] if discrete else outputs[:, : actions.shape[1]]
-            )
-
-        usual = np.bincount(taught[:, 0].astype(int)).argmax() if discrete else taught.mean(axis=0)
-        held = holding(self._contract, states)
-        held = states if held is None and states.shape == actions.shape else held
-        start = self.start if isinstance(self.start, InitialModel) else None
-        errors = ActionErrors(
-            start=start and policy_error(self.export(start.model, start.weights)),
-            discrete=discrete,
-            federated=policy_error(onnx),
-            centralised=policy_error(self._centralised),
-            mean_action=error(np.asarray(usual)),
-            hold_position=None if held is None or discrete else error(held),
+            return self._continued(fit_first_policy(self._contract, self._public))
+        return NewModelSpec(
+            inputs=self._inputs,
+            outputs=outputs,
+            hidden=settings.hidden,
+            regression=not task.discrete,
+            seed=self._seed,
+            holds=self._holds(),
         )
-        if (actions == actions[0]).all():
-            warnings.append("the held-out actions never change, so the errors say nothing")
-        elif errors.federated >= errors.trivial:
-            warnings.append("the policy is no better than a baseline that learns nothing")
-        return errors
 
-    @cached_property
-    def _centralised(self) -> bytes:
-        if self._fitted:
-            return to_onnx(fit_first_policy(self._contract, self._train))
-        self._progress("Training the centralised baseline", 0, 1)
-        examples = [self._task.examples(episode) for episode in self._train]
-        inputs = np.concatenate([example.inputs for example in examples])
-        targets = np.concatenate([example.targets for example in examples])
-        rng, start = np.random.default_rng(self._seed), self.start
-        if isinstance(start, NewModelSpec):
-            architecture = _exactly_normalised(start, inputs, targets)
-            start = InitialModel(model=architecture, weights=architecture.initial_weights(rng))
-        model = model_for(start.model)
-        model.load(start.weights)
-        encoded, wanted = model.encode(inputs), torch.tensor(targets, dtype=torch.float32)
+    def _given_perceptron(
+        self, given: GivenPolicy, needed: tuple[int, int], is_plain: bool
+    ) -> InitialModel:
+        with prefixed(self._run.simulation.policy):
+            if given.sizes != needed:
+                raise InputError(
+                    f"its inputs and outputs number {given.sizes}, but the dataset and task need "
+                    f"{needed}"
+                )
+            policy = from_onnx(given.data, self._run.trainable)
+        limited = self._contract.model_copy(update={"action_limit": policy.contract.action_limit})
+        self._contract = policy.contract if is_plain else limited
+        self._describe(needed[1])
+        if not isinstance(policy.architecture, MlpSpec):  # some of its weights were chosen
+            self._policy = policy
+        return self._continued(policy)
 
-        def loss(rows: Tensor) -> Tensor:
-            return self._task.loss(model(encoded[rows]), wanted[rows]).mean() * model.loss_scale
+    def _describe(self, outputs: int) -> None:
+        """Give the policy the signature by which a robot runs it, if a robot can."""
+        task, contract, sizes = self._task, self._contract, readable(self._contract)
+        chunk = task.chunk if isinstance(task, Imitation) else 1
+        self._can_play = (
+            type(task).observe is Task.observe
+            and set(task.inputs) <= {OBSERVATION, *(camera.name for camera in contract.cameras)}
+            and self._inputs == sum(sizes[name] for name in task.inputs)
+            and outputs == (len(contract.choices) or chunk * len(contract.actuators))
+            and task.discrete == bool(contract.choices)
+        )
+        if not self._can_play:
+            self.warnings.append(
+                "no robot can run this policy, for the task's inputs or outputs are not the "
+                "contract's observation, cameras and actions"
+            )
+        elif chunk > 1 or task.discrete or task.inputs != (OBSERVATION,):
+            inputs = (GraphInput(name=INPUT, shape=(1, self._inputs), reads=task.inputs),)
+            self._signature = Signature(inputs=inputs, action=OUTPUT, scaled=False, batched=True)
 
-        with one_thread():
-            minimise(loss, model.trained, len(inputs), rng, _CENTRALISED_STEPS)
-        self._progress("Training the centralised baseline", 1, 1)
-        return self.export(start.model, model.weights())
-
-
-def _exactly_normalised(spec: NewModelSpec, inputs: Array, targets: Array) -> MlpSpec:
-    spread, sizes = inputs.std(axis=0, dtype=np.float64), {False: 1.0}
-    if spec.regression:
-        sizes = {False: _root_mean_square(targets)}
-        if spec.outputs == targets.shape[1] <= spec.inputs:
-            sizes[True] = _root_mean_square(targets.astype(float) - inputs[:, : spec.outputs])
-    residual = min(sizes, key=sizes.__getitem__)
-    return MlpSpec(
-        input_offset=tuple(inputs.mean(axis=0, dtype=np.float64)),
-        input_scale=tuple(1 / np.maximum(spread, 0.05 * spread.mean() or 1.0)),
-        hidden=spec.hidden,
-        outputs=spec.outputs,
-        output_scale=sizes[residual] or 1.0,
-        residual=residual,
-    )
-
-
-def _root_mean_square(values: Array) -> float:
-    return float(np.sqrt(np.square(values, dtype=np.float64).mean()))
-
-
-def _rows(episodes: Sequence[Episode], channel: str) -> Array:
-    return np.concatenate([episode.channels[channel] for episode in episodes], dtype=np.float64)
+    def _centralised(self, test: HeldOutEpisodes) -> float:
+        """A sweep's runs share it."""
+        if self._baseline is None:
+            if self._fitted:
+                onnx = to_onnx(fit_first_policy(self._contract, self._train))
+            else:
+                trained = train_centralised(
+                    self.start, self._task, self._train, self._run, self._progress
+                )
+                onnx = self.export(trained.model, trained.weights)
+            self._baseline = test.of_policy(onnx)
+        return self._baseline

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -19,6 +19,7 @@ _OF_A_DATASET = (
     "test_every",
     "episode_steps",
     "image_size",
+    "centralised",
     "classes",
     "hidden",
     "factory",
@@ -26,6 +27,7 @@ _OF_A_DATASET = (
     "contract",
 )
 _OF_A_ROBOT = "robot", "test_episodes", "exploration"
+_Pixels: TypeAlias = Annotated[int, Field(ge=8, le=2048)]
 
 
 class Simulation(Value):
@@ -38,7 +40,8 @@ class Simulation(Value):
     test_every: int = Field(default=5, ge=2)  # of a dataset's episodes
     public: NonNegativeInt = 0  # of its training episodes need no privacy, and give a first policy
     episode_steps: int | None = Field(default=None, ge=1)  # cuts a dataset's episodes to this
-    image_size: int = Field(default=96, ge=8, le=512)  # to which video is scaled, in pixels
+    image_size: _Pixels | tuple[_Pixels, _Pixels] = 96  # a square's side, or [height, width]
+    centralised: bool = True  # also train the policy in one place, as a baseline
     classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)  # a table's action words
     robot: str = "quadruped"  # an installed name or a folder, where there is no dataset
     test_episodes: int = Field(default=40, ge=1, le=10_000)  # at each of its sites

@@ -10,9 +10,10 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from covey.client.settings.floor import Floor
+from covey.core.errors import RefusedError
 from covey.core.policy.spend import Spend
 from covey.core.system.clock import SimulatedClock
-from covey.core.system.files import claim_folder, write_atomically, write_toml
+from covey.core.system.files import claim_folder, remove, write_atomically, write_toml
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
 from covey.lab import seeds
@@ -83,7 +84,12 @@ def simulate(
     training = train(run, problem, host, progress)
     onnx = problem.export(training.model, training.weights)
     warnings = list(problem.warnings)
-    score = problem.score(onnx, warnings)
+    write_atomically(policy := out.absolute() / "policy.onnx", onnx)  # scoring can take long
+    try:
+        score = problem.score(onnx, warnings)
+    except RefusedError:  # it has diverged
+        remove(policy)
+        raise
     joined = set(training.participants)
     shards = [shard for index, shard in enumerate(problem.shards) if _name(index) in joined]
     used = sum(training.plan.training_share(len(shard)) for shard in shards)
@@ -97,9 +103,8 @@ def simulate(
         fleet_hours=(training.history[-1].time - _MIDNIGHT).total_seconds() / 3600,
         sums=tuple(training.history),
         warnings=(*warnings, *_warnings(run, training, used)),
-        policy=out.absolute() / "policy.onnx",
+        policy=policy,
     )
-    write_atomically(result.policy, onnx)
     if any(record.score is not None for record in training.history):
         from covey.lab.simulate import curve  # it loads matplotlib
 

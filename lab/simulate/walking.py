@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from covey.core.errors import InputError, prefixed
+from covey.core.learning.fitting import fitted_task, require_trainable
 from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.onnx_import import for_contract
 from covey.core.policy.spec import ModelSpec
@@ -33,7 +34,10 @@ class Walking(Problem):
         file = settings.policy or teaching.base_policy(self._robot)
         onnx = for_contract(self._robot.contract, read_policy(file), file)
         with prefixed(file):
-            self._policy = from_onnx(onnx)
+            self._policy = policy = from_onnx(onnx, run.trainable)
+            self._task = fitted_task(run.task, PolicyRuntime(onnx))
+            require_trainable(self._task, policy.contract, policy.architecture, policy.weights)
+        run = self.complete(run)
         self._base = to_onnx(self._policy)
         self.start = InitialModel(
             model=self._policy.architecture,
@@ -56,6 +60,9 @@ class Walking(Problem):
         counts = shares(most * len(sites), settings, rng)
         self.shards = [logs[:count] for logs, count in zip(walked, counts, strict=True)]
 
+    def complete(self, run: SimulatedRun) -> SimulatedRun:
+        return run.with_task(self._task)
+
     def export(self, model: ModelSpec, weights: Array) -> bytes:
         return to_onnx(replace(self._policy, weights=weights))
 
@@ -66,12 +73,10 @@ class Walking(Problem):
         return validation.success
 
     def _check_task(self, run: SimulatedRun) -> None:
-        task, architecture = run.configured_task, self._policy.architecture
-        rng = np.random.default_rng(0)
+        task, rng = run.configured_task, np.random.default_rng(0)
         site, now = field.draw_sites(self._robot, 1, rng), datetime.now(UTC)
         ((episode,),) = field.walk(self._robot, site, [PolicyRuntime(self._base)], 1, now, rng)
-        sizes = try_task(run.task.name, task, episode).shape[1], task.outputs(architecture.outputs)
-        if task.discrete or sizes != (architecture.inputs, architecture.outputs):
+        if try_task(run.task.name, task, episode) != self._robot.contract.observation_size:
             raise InputError(
                 f"the task's inputs or outputs are not those of {run.simulation.robot}"
             )

@@ -5,4 +5,4 @@ import pytest
 def brief_baseline(request, monkeypatch):
     """Only the tests on real data judge the centralised baseline, which takes seconds to train."""
     if not request.node.get_closest_marker("real_data"):
-        monkeypatch.setattr("covey.lab.simulate.recorded._CENTRALISED_STEPS", 200)
+        monkeypatch.setattr("covey.lab.simulate.centralised.STEPS", 200)

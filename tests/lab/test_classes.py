@@ -3,6 +3,7 @@
 import pytest
 
 from covey.core.errors import InputError
+from covey.core.runtime import PolicyRuntime
 from covey.lab.simulate.settings import resolve
 from covey.lab.simulate.simulation import simulate
 from covey.lab.simulate.sources import read_episodes
@@ -29,8 +30,10 @@ def test_with_privacy_words_from_the_data_stop_the_run(run_on):
         read_episodes(run_on(classes=["up", "down"]))
 
 
-def test_no_file_of_a_private_run_has_a_word_that_is_not_listed(run_on, tmp_path, monkeypatch):
-    monkeypatch.setattr("covey.lab.simulate.recorded._CENTRALISED_STEPS", 1)
-    result = simulate(run_on(classes=["right", "left", "stop"]), out := tmp_path / "out")
-    assert b"action=stop" in result.policy.read_bytes()
+def test_no_file_of_a_private_run_has_a_word_that_is_not_listed(run_on, tmp_path):
+    result = simulate(
+        run_on(classes=["right", "left", "stop"], centralised=False), out := tmp_path / "out"
+    )
+    choices = PolicyRuntime(result.policy.read_bytes()).header.contract.choices
+    assert [choice.name for choice in choices] == ["right", "left", "stop"]
     assert not any(b"visit_owner_1" in path.read_bytes() for path in out.iterdir())

@@ -1,15 +1,16 @@
 """Read a LeRobot dataset as demonstrations for one policy."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from covey.core.data.columns import match
+from covey.core.data.columns import camera_named, match
 from covey.core.data.dataset import Dataset
 from covey.core.episode import ACTION, OBSERVATION, Episode, Origin
 from covey.core.errors import InputError, prefixed
 from covey.core.importing.lerobot import reader
-from covey.core.policy.contract import PolicyContract
+from covey.core.policy.contract import Camera, PolicyContract
 
 
 def read_demonstrations(folder: Path, contract: PolicyContract | None = None) -> Dataset:
@@ -55,6 +56,18 @@ def read_demonstrations(folder: Path, contract: PolicyContract | None = None) ->
         warnings=dataset.warnings + matched.warnings,
         given_contract=contract,
     )
+
+
+def cameras_for(taken: Sequence[Camera], recorded: Sequence[str]) -> list[Camera]:
+    """The dataset's cameras for an export's picture inputs, at the sizes of those inputs.
+
+    They are paired by name, unless there is only one of each. InputError if that fails.
+    """
+    if len(taken) == len(recorded) == 1:
+        return [taken[0].model_copy(update={"name": recorded[0]})]
+    return [
+        camera.model_copy(update={"name": camera_named(camera.name, recorded)}) for camera in taken
+    ]
 
 
 def choose_episodes(dataset: Dataset, numbers: str) -> Dataset:
