@@ -1,14 +1,17 @@
 """Found a fleet on a policy that its robots already run."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from covey.core.errors import InputError, prefixed
-from covey.core.onnx_import import stated_contract
-from covey.core.policy.contract import PolicyContract
+from covey.core.importing.lerobot.demonstrations import cameras_for
+from covey.core.importing.lerobot.reader import read_dataset, read_info
+from covey.core.onnx_import import own_contract, stated_contract
+from covey.core.policy.contract import Camera, PolicyContract
 from covey.core.release_file.bundle import read_policy
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import claim_folder, read_toml
@@ -79,7 +82,7 @@ def adopt(
         wanted = read_toml(PolicyContract, contract)
     demonstrations, warnings = None, list[str]()
     if dataset:
-        known = wanted or stated_contract(read_policy(file), file)
+        known = wanted or _contract_for(file, dataset)
         demonstrations = datasets.prepare(
             dataset, known, episodes=dataset_episodes, subjects=subjects
         )
@@ -123,3 +126,17 @@ def adopt(
     )
     ids = demonstrations.ids if demonstrations else []
     return Adoption(fleet, sha256(onnx), success, len(public), len(ids), tuple(warnings))
+
+
+def _contract_for(file: Path, dataset: Path) -> PolicyContract | None:
+    """The policy's own, or the dataset's with the cameras that an export takes. Else None."""
+    policy, taken = read_policy(file), list[Camera]()
+    if stated := stated_contract(policy, file):
+        return stated
+    with suppress(InputError):  # the dataset's contract may settle what the graph leaves open
+        taken += own_contract(policy, file).cameras
+    if not taken:
+        return None
+    contract, recorded = read_dataset(dataset).contract, read_info(dataset).cameras
+    with prefixed(dataset):
+        return contract.model_copy(update={"cameras": tuple(cameras_for(taken, recorded))})

@@ -126,7 +126,7 @@ class World:
 
     def __init__(self, path, policy=None, **settings):
         self.clock, self.robots = SimulatedClock(MORNING), []
-        settings = FleetSettings(name="test", hardware=("toy", "toy-2"), **settings)
+        settings = FleetSettings(**{"name": "test", "hardware": ("toy", "toy-2")} | settings)
         self.fleet = create_fleet(path, settings, policy or toy_policy(), self.clock)
 
     def add_robot(self, *purposes, floor=None, hardware="toy", site="home", a_day=1, **sending):

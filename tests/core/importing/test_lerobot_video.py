@@ -1,28 +1,21 @@
-import av
+import pickle
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from covey.core.data.dataset import cut
+from covey.core.episode import EpisodeHeader, pack, unpack, unpack_episode
 from covey.core.errors import InputError
+from covey.core.importing.lerobot import video
 from covey.core.importing.lerobot.cameras import with_cameras
 from covey.core.importing.lerobot.reader import read_dataset
 from covey.core.policy.contract import Camera
 from tests.support import write_dataset
+from tests.videos import CAMERA, filmed, numbers_shown, write_video
 
-CAMERA = "observation.images.top"
 FEATURES = {CAMERA: {"dtype": "video"}}
-
-
-def write_video(path, frames):
-    """Each picture's grey level is four times its number."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", 30, {"qp": "0", "g": "12"}, width=32, height=32)
-        for number in frames:
-            pixels = np.full((32, 32, 3), 4 * number, np.uint8)
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
-        container.mux(stream.encode())
 
 
 def shown(folder):
@@ -55,3 +48,54 @@ def test_v2_episodes_with_a_missing_short_or_broken_video_are_left_out(tmp_path)
         f"left out 3 episodes without a whole video for {CAMERA}",
     )
     np.testing.assert_allclose(numbers[1], range(30), atol=0.9)
+
+
+def episode_of(folder, dtype="video", name="top"):
+    filmed(write_dataset(folder, episodes=2, frames=60), dtype)
+    camera = Camera(name=name, height=6, width=10)
+    dataset = with_cameras(read_dataset(folder), folder, [camera])
+    assert dataset.contract.cameras == (camera,)
+    return dataset.episodes[1]
+
+
+@pytest.mark.parametrize("dtype", ["video", "image"])
+def test_a_cameras_channel_reads_as_an_array_does_also_once_stored_or_sent(tmp_path, dtype):
+    episode = episode_of(tmp_path, dtype)
+    stored = unpack_episode(pack(episode.header, episode.channels), "log")
+    for version in episode, stored, pickle.loads(pickle.dumps(episode)):
+        channel = version.channels["top"]
+        assert (len(channel), channel.shape, version.id) == (60, (60, 180), episode.id)
+        scattered = channel[[58, 3, 58, 40]]
+        whole = np.asarray(channel)
+        assert whole.dtype == np.float32
+        np.testing.assert_allclose(numbers_shown(whole), range(60), atol=0.9)
+        np.testing.assert_array_equal(scattered, whole[[58, 3, 58, 40]])
+        for rows in -1, slice(50, 5, -7), slice(0), np.arange(60) % 9 == 0, (4, slice(3)), (..., 2):
+            np.testing.assert_array_equal(channel[rows], whole[rows], strict=True)
+        np.testing.assert_array_equal(2 * channel - channel.mean(), 2 * whole - whole.mean())
+        np.testing.assert_array_equal(cut([version], 25)[1].channels["top"], whole[25:50])
+
+
+def test_only_what_is_read_is_decoded_and_the_cache_keeps_its_bound(tmp_path, monkeypatch):
+    scaled, decoded = video.scaled, []
+    monkeypatch.setattr(video, "scaled", lambda *given: decoded.append(1) or scaled(*given))
+    monkeypatch.setattr(video, "CACHE_BYTES", 10 * 180)
+    channel = cut([episode_of(tmp_path)], 60)[0].channels["top"]
+    assert not decoded
+    assert len(channel[[5, 50]]) == len(channel[[5, 50]]) == len(decoded) == 2
+    assert len(channel[10:30]) + len(channel[[5, 50]]) + 2 == len(decoded)
+
+
+def test_a_camera_that_the_dataset_lacks_or_a_video_that_goes_is_named(tmp_path):
+    with pytest.raises(InputError, match=f"camera wrist, and the dataset has {CAMERA}"):
+        episode_of(tmp_path / "other", name="wrist")
+    channel = episode_of(tmp_path / "data").channels["top"]
+    next(tmp_path.glob("data/videos/**/*01.mp4")).write_bytes(b"")
+    with pytest.raises(InputError, match=r"episode_000001\.mp4: the picture at 0\.10 s"):
+        channel[3]
+
+
+def test_only_an_episode_may_hold_pictures_so_no_clip_can_carry_them_as_a_channel(tmp_path):
+    episode = episode_of(tmp_path)
+    with pytest.raises(InputError, match="not a float32 vector"):
+        unpack(EpisodeHeader, pack(episode.header, episode.channels), "a clip")
