@@ -69,6 +69,7 @@ def test_an_lstm_follows_a_perceptron_and_is_exported_until_it_is_revoked(
     with reach(fleet):
         status, output, _ = covey("validate --json", file)
         assert status == 1  # nothing has shadowed it
+        assert covey("evaluate --dry-run", file)[0] != 2
         manifest = candidates.release_run_or_file(fleet, str(file), override="a test")
         assert manifest.policy_sha256 == json.loads(output)["candidate_sha256"]
         status, _, errors = covey("policy export 2 --out", out)

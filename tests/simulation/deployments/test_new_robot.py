@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from covey.core.errors import InputError
+from covey.core.onnx_import import for_contract
 from covey.core.system.files import scratch_writes
 from covey.simulation.deployments.new_robot import new_robot
 from covey.simulation.described.description import FILE
@@ -156,6 +157,7 @@ def test_mjlabs_lists_within_lists_and_its_missing_period(make, tmp_path):
     _, sensor, joints, _, _, scan = robot.contract.observation
     assert (sensor.scale, sensor.clip, joints.history) == ((1, 2, 3), (-5, 9), 3)
     assert (scan.scale, set(scan.offset)) == (0.2, {0}) and "50 Hz" in assumed
+    assert for_contract(robot.contract, (tmp_path / "policy.onnx").read_bytes(), "its own export")
     shutil.rmtree(tmp_path / "robot")
     robot, assumed = make(MJLAB, control_hz=25)
     assert robot.contract.control_hz == 25 and "Hz" not in assumed

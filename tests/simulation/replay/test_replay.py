@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -132,7 +133,10 @@ def test_the_command_reports_on_a_file(quadruped, fall, tmp_path):
     states = quadruped.physics_state(fall.channels)
     mapped = terrain.with_height_map(fall, quadruped.model({}), states[0], cell_m=0.5, side=10)
     (path := tmp_path / "fall.clip").write_bytes(mapped.to_bytes())
-    policy, out = quadruped.policies / BASE_FILE, tmp_path / "report.html"
+    policy, out = tmp_path / "export.onnx", tmp_path / "report.html"
+    export = onnx.load(quadruped.policies / BASE_FILE)
+    del export.metadata_props[:]  # as another tool would write it
+    onnx.save(export, policy)
     found = json.loads(run(path, "--policy", policy, "--out", out, "--json"))
     assert found["parameters"]["friction"] == pytest.approx(0.05, abs=0.05)
     assert found["error"]["after"] < found["error"]["before"]
