@@ -12,6 +12,7 @@ from mujoco.rollout import Rollout
 from covey.core.values import Array
 
 FULL_STATE = mujoco.mjtState.mjSTATE_FULLPHYSICS
+_WORTH_THREADS = 32  # physics steps in all; fewer take less time than waking a thread
 _AMPLE_ITERATIONS = 20  # of Newton's method, and of its line search
 
 # MuJoCo's own handler would write MUJOCO_LOG.TXT into the user's folder.
@@ -63,7 +64,7 @@ class Physics(Protocol):
 class MujocoPhysics:
     def __init__(self, template: mujoco.MjModel) -> None:
         threads = min(core_count(), 16)
-        self._pool = Rollout(nthread=threads)
+        self._pool, self._this_thread = Rollout(nthread=threads), Rollout(nthread=0)
         self._scratch = [mujoco.MjData(template) for _ in range(threads)]
         self._sensors = template.nsensordata
         self._timestep_s = template.opt.timestep
@@ -83,9 +84,10 @@ class MujocoPhysics:
         states = np.empty((count, steps, state.shape[1]))
         sensors = np.empty((count, steps, self._sensors))
         if warm_start is None:
-            self._pool.rollout(
+            is_brief = count == 1 or count * steps < _WORTH_THREADS
+            (self._this_thread if is_brief else self._pool).rollout(
                 list(models),
-                self._scratch,
+                self._scratch[:1] if is_brief else self._scratch,
                 state,
                 controls,
                 skip_checks=True,

@@ -88,6 +88,16 @@ def assemble(spec: mujoco.MjSpec, description: Description, field: HeightField |
     return Assembly(_compile(spec, description), drivers, (*motors.changes, *changes))
 
 
+def drop_textures(spec: mujoco.MjSpec) -> None:
+    """Each episode has its own copy of the model, and textures can be most of its bytes."""
+    for material in spec.materials:
+        material.textures = [""] * len(material.textures)
+    for light in spec.lights:
+        light.texture = ""
+    for texture in list(spec.textures):
+        spec.delete(texture)
+
+
 def base_of(model: mujoco.MjModel, joint: int) -> int | None:
     """The free joint under which this joint hangs."""
     first = int(model.body_jntadr[model.body_rootid[model.jnt_bodyid[joint]]])

@@ -23,8 +23,16 @@ _WALK_M_S, _WIDEST_M = 1.5, 30.0
 _SLOWING_PER_S = 20.0  # with no stiffness to go by, the most damping is this times the inertia
 _LEAST_STEADINESS = 0.3  # of a robot that stands on a point or a line
 _HARSH_WHEN_LOW = "friction", "motor_strength"
-# The power of the steadiness by which each range shrinks.
-_SENSITIVITY = {"slope_deg": 1.0, "push_m_s": 1.0, "load_kg": 1.0, "roughness_m": 2.0}
+# The power of the steadiness by which each range shrinks. With these, two published policies for
+# Unitree's G1 begin to fail within each default site.
+_SENSITIVITY = {
+    "friction": 0.15,
+    "load_kg": 0.3,
+    "motor_strength": 0.3,
+    "slope_deg": 1.0,
+    "push_m_s": 0.65,
+    "roughness_m": 1.65,
+}
 _SCALED_GAINS = [int(mujoco.mjtGain.mjGAIN_FIXED), int(mujoco.mjtGain.mjGAIN_AFFINE)]
 
 
@@ -68,8 +76,12 @@ def within_reach(
     for name in narrowed.keys() & _SENSITIVITY.keys():
         bounds, stated = narrowed[name], description.conditions.get(name)
         if stated is None or stated.range is None:
-            reach = (bounds.high - bounds.nominal) * steadiness ** _SENSITIVITY[name]
-            narrowed[name] = replace(bounds, high=bounds.nominal + _rounded(reach))
+            share = steadiness ** _SENSITIVITY[name]
+            end = _rounded(bounds.nominal + share * (_harsh_end(bounds) - bounds.nominal))
+            if bounds.low < end < bounds.nominal:
+                narrowed[name] = replace(bounds, low=end)
+            elif bounds.nominal < end < bounds.high:
+                narrowed[name] = replace(bounds, high=end)
     return narrowed
 
 
@@ -124,6 +136,10 @@ def require_known(names: Mapping[str, object], nominal: Conditions, where: str) 
         )
 
 
+def _harsh_end(bounds: Parameter) -> float:
+    return bounds.low if bounds.name in _HARSH_WHEN_LOW else bounds.high
+
+
 def _default_nominal(parameters: Mapping[str, Parameter]) -> Ranges:
     friction = parameters["friction"]
     return {"friction": (max(round(0.8 * friction.nominal, 6), friction.low), friction.nominal)}
@@ -134,8 +150,8 @@ def _default_sites(parameters: Mapping[str, Parameter]) -> dict[str, Ranges]:
 
     def part(name: str, near: float, far: float) -> Ranges:
         bounds = parameters[name]
-        harsh = bounds.low if name in _HARSH_WHEN_LOW else bounds.high
-        low, high = sorted(bounds.nominal + (harsh - bounds.nominal) * np.array([near, far]))
+        reach = _harsh_end(bounds) - bounds.nominal
+        low, high = sorted(bounds.nominal + reach * np.array([near, far]))
         return {name: (max(_rounded(low), bounds.low), min(_rounded(high), bounds.high))}
 
     sites = {

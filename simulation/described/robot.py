@@ -79,6 +79,8 @@ class DescribedRobot(RobotKind):
         if (template := self._templates.get((field, variant))) is None:
             spec = assembly.read_model(self.folder, self.description)
             self.shape(spec, variant)
+            if type(self) is DescribedRobot:  # a subclass may render its cameras
+                assembly.drop_textures(spec)
             template = assembly.assemble(spec, self.description, field)
             if len(self._templates) < _MOST_TEMPLATES:
                 self._templates[field, variant] = template

@@ -30,7 +30,7 @@ class TerminationManager:
         self._commands = [commands[name] for name in rule.reads if name in commands]
         self.holds = np.zeros(slots, dtype=bool)  # under the present command
         self.held_before = np.ones(slots, dtype=bool)  # under each earlier one
-        self.closeness = np.ones(slots)  # of the last step alone: 1 at best, and 0 far outside
+        self._latest = np.zeros((2, slots, 1))  # the value, and `near`
         self._steps_counted = np.zeros((slots, 1))
         self._means = np.zeros((2, slots, 1))  # of the value, and of `near`
 
@@ -53,17 +53,28 @@ class TerminationManager:
         if rule.near:
             pair[1] = self._contract.read(rule.near, channels[rule.near.channel], orientation)
         is_open = self.is_open(steps) & active
-        holds, self.closeness = self._judge(pair)
+        self._latest = pair
         self._steps_counted += is_open[:, None]
         if rule.over in ("mean", "recent"):
             rate = 1 / np.maximum(self._steps_counted, 1)
             if rule.over == "recent":
                 rate = np.maximum(rate, min(1 / (_RECENT_S * self._contract.control_hz), 1))
             self._means = self._means + np.where(is_open[:, None], rate * (pair - self._means), 0)
-            holds, _ = self._judge(self._means)
-        elif rule.over != "now":
+            pair = self._means
+        measure, low, high = self._measure(pair)
+        holds = (measure >= low) & (measure <= high)
+        if rule.over in ("always", "ever"):
             holds = self.holds & holds if rule.over == "always" else self.holds | holds
         self.holds = np.where(is_open, holds, self.holds)
+
+    @property
+    def closeness(self) -> Array:
+        """Of the last step alone: 1 at best, and 0 far outside the bounds."""
+        rule, (measure, low, high) = self.rule, self._measure(self._latest)
+        is_bounded_below = self._is_signed(self._latest) or rule.at_least is not None
+        best = np.clip(measure, low, high) if is_bounded_below else 0.0
+        scale = np.abs(low if rule.at_most is None else high)
+        return np.nan_to_num(1 / (1 + np.square((measure - best) / np.maximum(scale, 0.01))))
 
     def _age(self, steps: Array) -> Array:
         return np.asarray(np.min([steps, *(command.age(steps) for command in self._commands)], 0))
@@ -72,14 +83,13 @@ class TerminationManager:
         self.holds[slots] = self.rule.over != "ever"
         self._steps_counted[slots] = self._means[:, slots] = 0
 
-    def _judge(self, pair: Array) -> tuple[Array, Array]:
+    def _is_signed(self, pair: Array) -> bool:
+        return self.rule.near is None and pair.shape[2] == 1
+
+    def _measure(self, pair: Array) -> tuple[Array, float, Array]:
+        """What the rule bounds, and its two bounds."""
         rule, (value, near) = self.rule, pair
-        signed = rule.near is None and value.shape[1] == 1
-        measure = value[:, 0] if signed else np.linalg.norm(value - near, axis=1)
+        measure = value[:, 0] if self._is_signed(pair) else np.linalg.norm(value - near, axis=1)
         low = -np.inf if rule.at_least is None else rule.at_least
         high = np.inf if rule.at_most is None else rule.at_most
-        high = high + rule.plus_share * np.linalg.norm(near, axis=1)
-        best = np.clip(measure, low, high) if signed or rule.at_least is not None else 0.0
-        scale = np.abs(low if rule.at_most is None else high)
-        closeness = 1 / (1 + np.square((measure - best) / np.maximum(scale, 0.01)))
-        return (measure >= low) & (measure <= high), np.nan_to_num(closeness)
+        return measure, low, high + rule.plus_share * np.linalg.norm(near, axis=1)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 
 import mujoco
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import tomli_w
 
 from covey.core.errors import InputError
+from covey.simulation.backends.isaac.layout import layout as isaac_layout
 from covey.simulation.described.description import FILE
 from covey.simulation.loading import load_robot
 
@@ -61,6 +63,7 @@ GROUNDS = [
 ]
 LINK = '<geom type="capsule" size=".02" fromto="0 0 0 .15 0 0" friction=".3"/>'
 MODEL = f"""<mujoco><compiler angle="radian"/><include file="included.xml"/>
+<size memory="256K"/>
 <default><joint axis="0 1 0" range="-1 1" armature=".01" damping=".02"/></default>
 <asset><hfield name="dunes" nrow="2" ncol="3" size="2 2 .1 .1" elevation="0 1 0 1 .5 0"/></asset>
 <worldbody>{{ground}}<body name="handle" mocap="true" pos=".3 0 .2"/>
@@ -221,6 +224,32 @@ def test_a_stiff_servo_made_of_a_torque_motor_does_not_chatter(tmp_path):
         world.step(np.array([[target]]), ALL)
     assert abs(world.joints().velocity[0, 0]) < 0.2 and abs(world.joints().torque[0, 0]) < 0.2
     assert "implicitfast" in robot.changes[-1]
+
+
+def test_default_sites_follow_the_stance_and_a_stored_scenario_may_go_further(tmp_path):
+    folder = write(tmp_path, [{"name": "gripper"}], floating=True, actuators=GRIPPER)
+    steady, model = load_robot(folder), folder / "arm.xml"
+    model.write_text(model.read_text().replace('size=".2 .15 .03"', 'size=".2 .01 .2"'))
+    narrow = load_robot(folder)
+    pushes = [
+        next(site.ranges["push_m_s"] for site in robot.sites if site.name == "pushed")
+        for robot in (steady, narrow)
+    ]
+    assert pushes[0] == (0.9, 1.5) and pushes[1][1] < 0.9
+    assert {bounds.name: bounds.high for bounds in narrow.bounds}["push_m_s"] == 3
+
+
+def test_isaac_lab_is_told_which_control_drives_each_joint(tmp_path):
+    motors = [{"name": "wrist", "control": "torque"}, {"name": "shoulder", "control": "velocity"}]
+    actuators = '<velocity joint="shoulder" kv="2" gear="3"/><motor joint="wrist" gear="-4"/>'
+    robot = load_robot(write(tmp_path, motors, actuators=actuators))
+    with pytest.raises(InputError, match="cannot carry tendons"):
+        isaac_layout(robot.model({}))
+    model = tmp_path / "arm.xml"
+    model.write_text(re.sub("<tendon>.*</tendon>", "", model.read_text(), flags=re.DOTALL))
+    robot = load_robot(tmp_path)
+    (links,), controls = isaac_layout(robot.model({}))["trees"], robot.controls(np.array([2, 5]))
+    assert [controls[links[joint]["actuator"]] for joint in (0, 2)] == [15, -0.5]
 
 
 def test_a_gentle_servo_keeps_the_models_integrator(tmp_path):
