@@ -1,5 +1,6 @@
 """Tell which project wrote a policy's configuration, and read it."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def read_configuration(path: Path, model: ModelJoints, control_hz: float | None)
             deployment = rl_gym.read(fields, model)
         else:
             raise InputError(f"it has neither joint_ids_map nor kps; give {_FORMATS}")
-        if control_hz and abs(control_hz / deployment.control_hz - 1) > 1e-6:
+        if control_hz and not math.isclose(control_hz, deployment.control_hz, rel_tol=1e-6):
             raise InputError(
                 f"it runs at {deployment.control_hz:g} Hz", give("leave out {}", "control_hz")
             )

@@ -59,6 +59,11 @@ def new_robot(
             deployment = read_configuration(
                 configuration, ModelJoints.of(compiled, joints), control_hz
             )
+            if not 1 <= deployment.control_hz <= 10_000:
+                raise InputError(
+                    f"{configuration}: it would run at {deployment.control_hz:g} Hz; "
+                    "give a control period from 0.0001 to 1, in seconds"
+                )
             _check_pose(compiled, deployment, configuration)
             fields = _fields(name, compiled, deployment)
             _write(partial, fields, [])

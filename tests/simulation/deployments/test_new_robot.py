@@ -203,6 +203,7 @@ def test_a_urdfs_meshes_are_found_in_its_package(make, tmp_path):
         (changed(RL_GYM, {"simulation_dt": ...}), "no control period"),
         (RL_LAB | {"joint_ids_map": [0, 1, 4]}, "has motor 4"),
         (RL_LAB | {"joint_ids_map": [0, 1, 1, 2]}, "names a motor twice"),
+        (RL_LAB | {"step_dt": 20}, "would run at 0.05 Hz"),
         (RL_LAB | {"stiffness": [1, 2]}, "stiffness has 2 values"),
         (changed(RL_LAB, {"observations.lidar": {"params": {}}}), "term lidar is not among"),
         (changed(RL_LAB, {"observations.last_action.scale": [1]}), "last_action: scale has 1"),
