@@ -26,6 +26,7 @@ OBSERVATION = "observation"
 ACTION = "action"  # what the robot did
 PROPOSED = "proposed"  # what the policy wanted
 OPERATOR = "operator"  # 1 where the action was an operator's
+AFTER_GAP = "after_gap"  # 1 where steps before this one were left out. Most episodes lack it
 
 EpisodeKind = Literal["demonstration", "takeover", "autonomous"]
 

@@ -104,12 +104,14 @@ class PolicyRuntime:
             return actions
         taken_over = channels[_OPERATOR][:, 0] != 0 if _OPERATOR in channels else None
         actor, films = self.actor(), [(camera, channels[camera.name]) for camera in self.cameras]
+        pictures = NO_PICTURES
         for step in range(len(observations)):
             if step and taken_over is not None and taken_over[step - 1] and not taken_over[step]:
                 actor.drop_chunks()
             if usable[step]:
                 row = slice(step, step + 1)
-                pictures = {camera.name: camera.pictures(film[row]) for camera, film in films}
+                if actor.is_due:  # decoding a picture is slow
+                    pictures = {camera.name: camera.pictures(film[row]) for camera, film in films}
                 actions[row] = actor.act(observations[row], pictures)
             else:
                 actor.skip()

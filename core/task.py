@@ -9,7 +9,15 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode, EpisodeKind
+from covey.core.episode import (
+    ACTION,
+    AFTER_GAP,
+    OBSERVATION,
+    OPERATOR,
+    PROPOSED,
+    Episode,
+    EpisodeKind,
+)
 from covey.core.model.inputs import InputRows
 from covey.core.values import Array, Value, optional
 
@@ -148,7 +156,7 @@ class Imitation(Task):
         return self
 
     def imitate(self, episode: Episode, shown: Array) -> Examples:
-        """The examples of the steps where `shown` is true. A chunk is masked past their end."""
+        """The examples of the steps where `shown` is true. A chunk ends with them, or at a gap."""
         actions, steps = episode.channels[ACTION], np.flatnonzero(shown)
         if self.choices:
             choices = np.array(self.choices)
@@ -160,6 +168,8 @@ class Imitation(Task):
         if self.chunk == 1:
             return self.examples_at(episode, steps, actions[steps])
         is_last = ~np.append(shown[1:], False)
+        if AFTER_GAP in episode.channels:
+            is_last[:-1] |= episode.channels[AFTER_GAP][1:, 0] > 0
         ends = np.flatnonzero(is_last)
         last, ahead = ends[ends.searchsorted(steps), None], steps[:, None] + np.arange(self.chunk)
         mask = np.repeat(ahead <= last, actions.shape[1], axis=1)

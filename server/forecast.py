@@ -106,7 +106,13 @@ def forecast(
         forecast(fleet, read_run(Path("run.toml"))).privacy
     """
     roster.check_selection(fleet, run.select)
-    run = defaults.for_fleet(fleet, run)
+    with fleet.reading() as connection:
+        current = production.in_production(connection, run.select)
+    if origin := policy_sha256 or (current.policy_sha256 if current else ""):
+        run, policy = starting.prepared(fleet, run, starting.file_with_hash(fleet, origin))
+        trains = starting.describe_weights(run, policy.architecture)
+    else:
+        run, trains = defaults.for_fleet(fleet, run), None
     estimate, plan = forecast_cohort(fleet, run, run.plan, without)
     too_small, warnings = estimate.too_small, list(estimate.warnings)
     try:
@@ -119,13 +125,7 @@ def forecast(
     if too_small is None:
         warnings += power.warnings(plan, len(estimate.eligible))
     with fleet.reading() as connection:
-        current = production.in_production(connection, run.select)
-        origin = policy_sha256 or (current.policy_sha256 if current else "")
         composed = accountant.of_policy(Ancestry(connection), origin, estimate.privacy)
-    trains = None
-    if origin:
-        _, policy = starting.prepared(run, starting.file_with_hash(fleet, origin))
-        trains = starting.describe_weights(run, policy.architecture)
     changes = {
         "trains": trains,
         "too_small": too_small,

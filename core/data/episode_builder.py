@@ -23,6 +23,7 @@ from covey.core.data.columns import Columns, camera_named, match
 from covey.core.data.recorded_pictures import pictures_at
 from covey.core.episode import (
     ACTION,
+    AFTER_GAP,
     OBSERVATION,
     OPERATOR,
     PROPOSED,
@@ -68,7 +69,8 @@ def episodes(
 ) -> Iterator[tuple[float, float, Episode]]:
     """Each finished episode that starts at or after `start_s`, with its start and end.
 
-    Steps that lack a value are left out. Where the log has no `operator` and `proposed`, the
+    Steps that lack a value are left out, and `AFTER_GAP` marks where.
+    Where the log has no `operator` and `proposed`, the
     policy is taken to have acted. A log that does not fit the contract is an InputError.
 
     With `pictures`, an episode has a channel for each of the contract's cameras that recorded all
@@ -262,6 +264,8 @@ class _EpisodeBuilder:
             return None
         time_s, action = time_s[is_complete], action[is_complete]
         channels = {OBSERVATION: observation[is_complete], ACTION: action}
+        if (skipped := np.diff(np.flatnonzero(is_complete)) > 1).any():
+            channels[AFTER_GAP] = np.append(False, skipped)[:, None]
         channels |= {name: _around(log[name], time_s) for name in self._extras}
         for name in log.keys() & {OPERATOR, PROPOSED} if self._recorded else ():
             answers = _answers(log[name], log[OBSERVATION].time_s, time_s)

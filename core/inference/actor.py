@@ -91,6 +91,11 @@ class Actor:
         self._network.steps += 1
         self.drop_chunks()
 
+    @property
+    def is_due(self) -> bool:
+        """Whether the next `act` runs the graph. If not, it looks at no picture."""
+        return self.steps_between_runs == 1 or not self._positions.all()
+
     def act(self, observation: Array, pictures: Mapping[str, Array] = NO_PICTURES) -> Array:
         """The next actions [robots, actuators], for raw observations [robots, observation].
 

@@ -44,7 +44,7 @@ def to_onnx(policy: Policy) -> bytes:
 
 
 def _factory_file(policy: Policy, spec: FactorySpec) -> bytes:
-    """A module that takes only the observation needs no signature, so every robot can run it."""
+    """A module that takes only the observation needs no signature."""
     from covey.core.model import factory  # it loads torch
 
     signature = policy.signature or factory.signature_of(spec, policy.contract)

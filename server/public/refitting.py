@@ -16,16 +16,21 @@ class Refitted(Value):
 
 
 def refit(fleet: Fleet, out: Path) -> Refitted:
-    """Fit a fresh policy to the public episodes, and write it into the new ONNX file `out`.
+    """Fit a fresh perceptron to the public episodes, and write it into the new ONNX file `out`.
 
     It descends from no earlier policy; validate and release it as a file. Raises `InputError` if no
-    public episode may be fitted to.
+    public episode may be fitted to, or the fleet's contract has cameras or choices.
 
         refit(fleet, Path("fresh.onnx")).policy_sha256
     """
     from covey.strategies.first_policy import fit_first_policy  # which loads torch
 
     refuse_existing(out)
+    if fleet.contract.cameras or fleet.contract.choices:
+        raise InputError(
+            "a fresh fit is a perceptron, which can neither see this fleet's cameras nor make its "
+            "choices; train a policy without that data yourself, and validate its ONNX file"
+        )
     episodes = datasets.usable(fleet).train
     if not episodes:
         raise InputError(

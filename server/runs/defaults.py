@@ -24,18 +24,19 @@ _EVALUATION_SHARE, _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 0.22, 3, 25
 _Settings = TypeVar("_Settings", bound=RunSettings)
 
 
-def for_fleet(fleet: Fleet, run: RunFile) -> RunFile:
+def for_fleet(fleet: Fleet, run: RunFile, *, allows_subspace: bool = True) -> RunFile:
     """The run as this fleet carries it out. What the run file says is kept.
 
-    A fleet with public episodes and no simulator clones its demonstrations in a subspace. One with
-    no simulator ends each run with an evaluation, on which its gates rest.
+    A fleet with public episodes and no simulator clones its demonstrations in a subspace, if the
+    policy allows that. One with no simulator ends each run with an evaluation, for its gates.
     """
     given: dict[str, Any] = {name: getattr(run, name) for name in run.model_fields_set}
     defaults: dict[str, Any] = {}
     simulated = fleet.settings.simulated_as
     if not simulated:
         defaults["task"] = usual_task(fleet)
-        if defaults["task"].name == given.get("task", defaults["task"]).name == "cloning":
+        clones = defaults["task"].name == given.get("task", defaults["task"]).name == "cloning"
+        if clones and allows_subspace:
             defaults["strategy"] = Choice(name="subspace")
         if given.get("strategy", defaults.get("strategy", run.strategy)).name == "subspace":
             defaults["rounds"] = _SUBSPACE_ROUNDS

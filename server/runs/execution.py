@@ -10,7 +10,7 @@ from sqlalchemy import select
 from covey.compliance.ledger.log import Ledger
 from covey.core.episode import Episode
 from covey.core.errors import RefusedError
-from covey.core.model.onnx_file import to_onnx
+from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.system import plugins
 from covey.core.system.files import check
 from covey.core.system.progress import Progress, silent
@@ -125,9 +125,8 @@ def submit(
     left_out: Sequence[str] | None = None,
 ) -> Run:
     """Queue a training run from run `start`'s candidate, from a release, or from production."""
-    run = defaults.for_fleet(fleet, run)
     parent = release or runs.parent_release(fleet, start, run.select)
-    run, _ = starting.prepared(run, starting.policy_file(fleet, start, parent))
+    run, _ = starting.prepared(fleet, run, starting.policy_file(fleet, start, parent))
     settings: dict[str, Any] = run.spelled_out().model_dump(mode="json", exclude={"simulation"})
     return runs.queue(
         fleet, settings, run.select, parent, scheduled=scheduled, start=start, left_out=left_out
@@ -142,7 +141,7 @@ def train(
     settings = check(RunFile, run.settings, f"run {run.id}")
     public = _public_episodes(callbacks, run)
     before = starting.policy_file(fleet, run.start, run.parent)
-    settings, policy = starting.prepared(settings, before)
+    policy = from_onnx(before, settings.trainable)
 
     def candidate_with(weights: Array) -> bytes:
         return to_onnx(ranges.limited_to(replace(policy, weights=weights), public))

@@ -15,7 +15,14 @@ from covey.core.protocol import declared, wire
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.declared import MESSAGES
 from covey.core.protocol.gateway import CALLS
-from covey.privacy.dp.messages import Accepted, Contribution, Declined, ReadinessProbe, Ready
+from covey.privacy.dp.messages import (
+    Accepted,
+    Contribution,
+    Declined,
+    MissingFiles,
+    ReadinessProbe,
+    Ready,
+)
 from covey.privacy.secure_sum.messages import (
     EncryptedShares,
     MaskedVector,
@@ -28,6 +35,7 @@ REPLIES = (
     Ready,
     Accepted,
     Declined,
+    MissingFiles,
     MemberKeys,
     EncryptedShares,
     RevealedShares,

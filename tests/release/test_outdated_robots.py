@@ -39,6 +39,7 @@ OLD = CheckIn(ready=True, protocol=1)
 RUN = RunFile.model_validate({"episodes": 4, "privacy": {"epsilon": 8, "mode": "local"}})
 CERTIFIED = {"low": (-4,) * 3, "high": (4,) * 3}
 HEADER_FIELDS = {"PolicyHeader.format", "PolicyHeader.architecture", "PolicyHeader.signature"}
+HEADER_FIELDS |= {"FactorySpec.inputs"}  # written only beside a signature
 
 
 def term(**fields):

@@ -67,6 +67,7 @@ class GraphModule(nn.Module):
                 raise InputError(f"the policy's {part.output} does not fit its {part.input}")
         self.inputs, self.outputs = self._feeder.width, prod(shapes[self._action])
         self.steps_between_runs = _steps_between_runs(graph.file, self.outputs)
+        self.has_state = bool(self._state)
         self.has_memory = bool(self._state or self._feeder.step_masks)
         self._rows_at_once = max(1, VALUES_AT_ONCE // max(1, self._interpreter.size))
         self._given = [tensor.name for tensor in graph.file.signature.inputs]

@@ -7,6 +7,7 @@ from covey_examples.latent_actions import LatentActions, LatentCloning
 from torch import nn
 
 from covey.client.training import local_update
+from covey.core.data.episode_builder import episodes
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR
 from covey.core.learning import objective as objective_module
 from covey.core.learning.objective import Objective
@@ -15,6 +16,8 @@ from covey.core.model.onnx_file import from_onnx
 from covey.core.runtime import PolicyRuntime
 from covey.core.task import Cloning, Corrections
 from tests.client.training.test_session import invitation, learn, learner
+from tests.core.data.test_episode_builder import CONTRACT as ONE_JOINT
+from tests.core.data.test_episode_builder import write
 from tests.graphs import lstm_policy
 from tests.support import CONTRACT, LINEAR, TRUTH, episode
 
@@ -54,8 +57,7 @@ def test_one_episode_moves_a_recurrent_policys_sum_by_at_most_the_clipping_norm(
     first, odd, last = (episode(number, steps=24) for number in range(3))
     odd = replace(odd, channels=odd.channels | {OBSERVATION: factor * odd.channels[OBSERVATION]})
     together, without, alone = (
-        learner(invited, episodes).learn(query)
-        for episodes in ([first, odd, last], [first, last], [odd])
+        learner(invited, held).learn(query) for held in ([first, odd, last], [first, last], [odd])
     )
     assert np.linalg.norm(together - without) <= 1 + 1e-6 < np.linalg.norm(without) * 2
     np.testing.assert_allclose(together - without, alone, atol=1e-6)
@@ -71,6 +73,13 @@ def test_a_chunk_has_no_loss_past_the_end_of_its_takeover():
     objective = objective_of(chunked, np.zeros(chunked.parameters), Corrections(chunk=2))
     squares = np.square(recorded.channels[ACTION][[1, 2, 2, 5]]).sum()
     assert objective.score(objective.encode(recorded)) == pytest.approx(squares / 2 / 2 / 3)
+
+
+def test_a_chunk_ends_where_the_log_lacks_steps(tmp_path):
+    time_s, values = np.arange(5) / 10, np.array([1, 2, np.nan, 4, 5])
+    package = write(tmp_path, dict.fromkeys((OBSERVATION, ACTION), (time_s, values)))
+    [(_, _, built)] = episodes(package, ONE_JOINT)
+    assert Cloning(chunk=2).examples(built).mask[:, 1].tolist() == [True, False, True, False]
 
 
 def test_the_class_of_a_step_is_its_nearest_choice():

@@ -130,11 +130,11 @@ def test_a_run_that_cannot_train_is_refused_at_once(tmp_path, add_plugin, policy
     assert runs.listed(fleet) == []
 
 
-def test_the_task_takes_its_chunk_and_classes_from_the_policy():
+def test_the_task_takes_its_chunk_and_classes_from_the_policy(embedded):
     choices = [DiscreteAction(name=str(side), action=(side, 0)) for side in (-1, 0, 1)]
     choosing = graph(nn.Linear(3, 3), CONTRACT.model_copy(update={"choices": tuple(choices)}))
     chunked, chosen = (
-        starting.prepared(RunFile(), file)[0].configured_task
+        starting.prepared(embedded.fleet, RunFile(), file)[0].configured_task
         for file in (graph(nn.Linear(3, 6)), choosing)
     )
     assert (chunked.chunk, chosen.classes, chosen.choices[0]) == (3, 3, (-1, 0))
@@ -176,7 +176,7 @@ def test_a_module_trains_on_a_fleet_and_a_robot_without_it_is_not_charged(
     assert runs.find(world.fleet, 2).privacy is None
 
 
-def test_a_modules_file_has_its_cameras_and_gives_back_weights_that_were_folded(install):
+def test_a_modules_file_has_its_cameras_and_gives_back_weights_that_were_folded(install, embedded):
     def seeing():
         layers = nn.Conv2d(3, 2, 2), nn.BatchNorm2d(2), nn.Flatten()
         return nn.Sequential(nn.Unflatten(1, (3, 2, 2)), *layers)
@@ -185,7 +185,9 @@ def test_a_modules_file_has_its_cameras_and_gives_back_weights_that_were_folded(
     spec, weights = install("seeing", seeing, inputs=["front"])
     file = to_onnx(Policy(contract, spec, weights + 1))
     np.testing.assert_equal(from_onnx(file).weights, weights + 1)
-    assert starting.prepared(RunFile(), file)[0].configured_task.inputs == ("front",)
+    assert starting.prepared(embedded.fleet, RunFile(), file)[0].configured_task.inputs == (
+        "front",
+    )
     channels = {OBSERVATION: np.zeros((2, 3)), "front": np.eye(2, 12, dtype=np.float32)}
     first, second = PolicyRuntime(file).play(channels)
     assert (first != second).all()
