@@ -11,7 +11,7 @@ from ruamel.yaml.error import YAMLError
 from covey.core.errors import InputError, give, prefixed
 from covey.core.system.files import read_limited
 from covey.simulation.deployments import mjlab, rl_gym, rl_lab
-from covey.simulation.deployments.deployment import Deployment
+from covey.simulation.deployments.deployment import DeploymentConfig
 from covey.simulation.deployments.joints import ModelJoints
 
 _MAX_YAML_BYTES = 2**20
@@ -34,7 +34,9 @@ _Constructor.add_constructor(
 _Constructor.add_constructor("tag:yaml.org,2002:python/tuple", _Constructor.construct_yaml_seq)
 
 
-def read_configuration(path: Path, model: ModelJoints, control_hz: float | None) -> Deployment:
+def read_configuration(
+    path: Path, model: ModelJoints, control_hz: float | None
+) -> DeploymentConfig:
     """Raises `InputError`, naming the key at fault, for what it cannot turn into a description."""
     if path.suffix.lower() == ".onnx":
         with prefixed(path):

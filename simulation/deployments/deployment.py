@@ -26,7 +26,7 @@ class Settings(BaseModel):
 
 
 @dataclass
-class Deployment:
+class DeploymentConfig:
     """Filled in by a reader. `assumed` says in a sentence each thing that its file did not."""
 
     project: str

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from covey.core import signals
 from covey.core.errors import InputError
 from covey.core.system.files import read_limited
-from covey.simulation.deployments.deployment import Deployment, one_each
+from covey.simulation.deployments.deployment import DeploymentConfig, one_each
 from covey.simulation.deployments.joints import ModelJoints
 from covey.simulation.deployments.terms import TermSettings, add_term
 
@@ -32,9 +32,9 @@ _KINDS = {
 _SENSORS = {"base_lin_vel": "imu_lin_vel", "base_ang_vel": "imu_ang_vel"}
 
 
-def read(path: Path, model: ModelJoints, control_hz: float | None) -> Deployment:
+def read(path: Path, model: ModelJoints, control_hz: float | None) -> DeploymentConfig:
     metadata, inputs = _open(path)
-    deployment = Deployment("mjlab", control_hz or CONTROL_HZ)
+    deployment = DeploymentConfig("mjlab", control_hz or CONTROL_HZ)
     if control_hz is None:
         deployment.assumed.append(
             f"The policy runs at {CONTROL_HZ:g} Hz, as in mjlab's own tasks; see --control-hz."
@@ -90,7 +90,7 @@ def _open(path: Path) -> tuple[dict[str, str], list[int]]:
 
 
 def _terms(
-    metadata: dict[str, str], model: ModelJoints, deployment: Deployment
+    metadata: dict[str, str], model: ModelJoints, deployment: DeploymentConfig
 ) -> list[TermSettings]:
     names = _names(metadata["observation_names"])
     defaults = {"scale": "1", "clip": "-inf;inf", "history_length": "0"}
@@ -120,7 +120,9 @@ def _terms(
     return terms
 
 
-def _add_channel(metadata: dict[str, str], deployment: Deployment, name: str, kind: str) -> None:
+def _add_channel(
+    metadata: dict[str, str], deployment: DeploymentConfig, name: str, kind: str
+) -> None:
     """Add the command or the clock that a term reads."""
     if kind == "velocity_commands":
         commands = _names(metadata.get("command_names", "twist"))

@@ -13,7 +13,7 @@ from covey.core.errors import InputError
 from covey.core.system.files import claim_folder, write_atomically
 from covey.core.system.temporary import temporary_folder
 from covey.simulation.deployments.configuration import read_configuration
-from covey.simulation.deployments.deployment import Deployment, Table
+from covey.simulation.deployments.deployment import DeploymentConfig, Table
 from covey.simulation.deployments.joints import REORDER, ModelJoints
 from covey.simulation.deployments.model_files import copy_model
 from covey.simulation.deployments.writing import to_toml
@@ -97,7 +97,7 @@ def _write(folder: Path, fields: Table, comments: Sequence[str]) -> None:
     write_atomically(folder / FILE, to_toml(fields, comments).encode(errors="replace"))
 
 
-def _check_pose(model: mujoco.MjModel, deployment: Deployment, configuration: Path) -> None:
+def _check_pose(model: mujoco.MjModel, deployment: DeploymentConfig, configuration: Path) -> None:
     """A default angle that a joint cannot reach shows that the joints are in another order."""
     for name, position in deployment.default_pose.items():
         (low, high), limited = model.joint(name).range, model.joint(name).limited[0]
@@ -109,7 +109,7 @@ def _check_pose(model: mujoco.MjModel, deployment: Deployment, configuration: Pa
             )
 
 
-def _fields(name: str, model: mujoco.MjModel, deployment: Deployment) -> Table:
+def _fields(name: str, model: mujoco.MjModel, deployment: DeploymentConfig) -> Table:
     """All of the description that does not depend on the robot's size."""
     motors, placed = [], {*deployment.joints, *(joint["name"] for joint in deployment.held)}
     if not any(model.joint(joint).armature[0] for joint in deployment.joints):
@@ -154,7 +154,7 @@ def _model_name(model: mujoco.MjModel) -> str:
     return "" if name == "MuJoCo Model" else name.removesuffix(" scene")
 
 
-def _success(deployment: Deployment) -> list[Table]:
+def _success(deployment: DeploymentConfig) -> list[Table]:
     if not deployment.command:
         deployment.assumed.append("Success is staying upright: the policy reads no command.")
         return [{"channel": UPRIGHT, "at_least": 0.9, "over": "always"}]
@@ -177,7 +177,7 @@ def _success(deployment: Deployment) -> list[Table]:
     ]
 
 
-def _with_fall_limits(fields: Table, robot: DescribedRobot, deployment: Deployment) -> Table:
+def _with_fall_limits(fields: Table, robot: DescribedRobot, deployment: DeploymentConfig) -> Table:
     """They follow from the height at which the robot stands."""
     standing_m = robot.height_m - robot.ground_m
     limits: list[Table] = [{"channel": UPRIGHT, "floor": 0.5}]

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from covey.core.errors import InputError
 from covey.core.system.files import check
-from covey.simulation.deployments.deployment import Deployment, Settings, Table, one_each
+from covey.simulation.deployments.deployment import DeploymentConfig, Settings, Table, one_each
 from covey.simulation.deployments.joints import REORDER, ModelJoints
 from covey.simulation.deployments.terms import TermSettings, add_term
 
@@ -42,9 +42,9 @@ class _File(Settings):
     imu_type: str | None = None
 
 
-def read(fields: Table, model: ModelJoints) -> Deployment:
+def read(fields: Table, model: ModelJoints) -> DeploymentConfig:
     config = check(_File, fields, "as unitree_rl_gym's configuration")
-    deployment = Deployment("unitree_rl_gym", 1 / _period_s(config), config.simulation_dt)
+    deployment = DeploymentConfig("unitree_rl_gym", 1 / _period_s(config), config.simulation_dt)
     count = config.num_actions
     columns = {
         "offset": one_each(config.default_angles, count, "default_angles", "actions"),
@@ -77,7 +77,7 @@ def _period_s(config: _File) -> float:
     )
 
 
-def _joints(config: _File, model: ModelJoints, deployment: Deployment) -> list[str]:
+def _joints(config: _File, model: ModelJoints, deployment: DeploymentConfig) -> list[str]:
     """The joints that the policy moves. Those that the controller holds go in `deployment`."""
     count, motors = config.num_actions, config.leg_joint2motor_idx or config.joint2motor_idx
     if motors is None:
@@ -105,7 +105,7 @@ def _joints(config: _File, model: ModelJoints, deployment: Deployment) -> list[s
     return joints[:count]
 
 
-def _terms(config: _File, deployment: Deployment) -> list[TermSettings]:
+def _terms(config: _File, deployment: DeploymentConfig) -> list[TermSettings]:
     scales: dict[str, float | tuple[float, ...]] = {
         "base_ang_vel": config.ang_vel_scale,
         "projected_gravity": 1.0,

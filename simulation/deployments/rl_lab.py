@@ -10,7 +10,7 @@ from pydantic import AllowInfNan, Field, NonNegativeFloat, NonNegativeInt, Posit
 
 from covey.core.errors import InputError
 from covey.core.system.files import check
-from covey.simulation.deployments.deployment import Deployment, Settings, Table, one_each
+from covey.simulation.deployments.deployment import DeploymentConfig, Settings, Table, one_each
 from covey.simulation.deployments.joints import ModelJoints
 from covey.simulation.deployments.terms import TermSettings, add_term, finite_clip, frame_by_frame
 from covey.simulation.described.description import Range
@@ -82,9 +82,9 @@ class _File(Settings):
     observations: dict[str, Any] = Field(min_length=1)
 
 
-def read(fields: Table, model: ModelJoints) -> Deployment:
+def read(fields: Table, model: ModelJoints) -> DeploymentConfig:
     config = check(_File, fields, "as unitree_rl_lab's deploy.yaml")
-    deployment = Deployment("unitree_rl_lab", 1 / config.step_dt)
+    deployment = DeploymentConfig("unitree_rl_lab", 1 / config.step_dt)
     joints, assumed = model.in_sdk_order(config.joint_ids_map, "joint_ids_map")
     deployment.assumed.append(assumed)
     pose = one_each(config.default_joint_pos, len(joints), "default_joint_pos", "joints")
@@ -147,7 +147,7 @@ def _selected(selection: _Selection, joints: list[str], name: str) -> list[str]:
 
 
 def _read_observations(
-    config: _File, deployment: Deployment, model: ModelJoints, joints: list[str]
+    config: _File, deployment: DeploymentConfig, model: ModelJoints, joints: list[str]
 ) -> None:
     groups = _groups(config.observations)
     if len(groups) > 1:
@@ -206,7 +206,7 @@ def _settings(
 
 
 def _add_channel(
-    config: _File, deployment: Deployment, settings: TermSettings, params: _Params
+    config: _File, deployment: DeploymentConfig, settings: TermSettings, params: _Params
 ) -> None:
     """Add the command or the clock that a term reads."""
     if settings.kind == "velocity_commands" and not deployment.command:

@@ -8,7 +8,7 @@ from covey.core import signals
 from covey.core.episode import ACTION
 from covey.core.errors import InputError
 from covey.core.policy.contract import MAX_STEPS_AGO
-from covey.simulation.deployments.deployment import Deployment, Table, one_each
+from covey.simulation.deployments.deployment import DeploymentConfig, Table, one_each
 from covey.simulation.deployments.joints import ModelJoints
 from covey.simulation.described.description import HeightScan
 from covey.simulation.described.height_scan import grid
@@ -36,7 +36,7 @@ class TermSettings:
     joints: Sequence[str] | None = None  # else those that the policy moves
 
 
-def add_term(deployment: Deployment, model: ModelJoints, settings: TermSettings) -> None:
+def add_term(deployment: DeploymentConfig, model: ModelJoints, settings: TermSettings) -> None:
     """Append a term to the observation. The actuators and the default pose must be there."""
     size, source, offsets = _source(deployment, model, settings)
     if not 1 <= settings.history <= MAX_STEPS_AGO:
@@ -82,7 +82,7 @@ def frame_by_frame(terms: Sequence[Table]) -> list[Table]:
 
 
 def _source(
-    deployment: Deployment, model: ModelJoints, settings: TermSettings
+    deployment: DeploymentConfig, model: ModelJoints, settings: TermSettings
 ) -> tuple[int, Table, list[float]]:
     """The term's size, its source, and the offset of each value."""
     kind, actuators = settings.kind, deployment.actuators
@@ -119,7 +119,9 @@ def _source(
     )
 
 
-def _joint_source(deployment: Deployment, settings: TermSettings) -> tuple[int, Table, list[float]]:
+def _joint_source(
+    deployment: DeploymentConfig, settings: TermSettings
+) -> tuple[int, Table, list[float]]:
     moved = deployment.joints
     joints = list(settings.joints or moved)
     if others := [joint for joint in joints if joint not in moved]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from covey.core.policy.contract import PolicyContract
 from covey.core.values import Array
-from covey.simulation.described.description import Clock, Command
+from covey.simulation.described.description import ClockChannel, CommandChannel
 
 
 class CommandSchedule:
@@ -14,7 +14,7 @@ class CommandSchedule:
     lasts to the episode's end, and so is never shorter than the others.
     """
 
-    def __init__(self, command: Command, contract: PolicyContract, slots: int) -> None:
+    def __init__(self, command: CommandChannel, contract: PolicyContract, slots: int) -> None:
         self._ranges, steps = np.array(command.ranges), contract.episode_steps or 1
         self._period = steps
         if command.every_s:
@@ -40,7 +40,7 @@ class CommandSchedule:
         return np.asarray(np.minimum(steps // self._period, self._values.shape[1] - 1))
 
 
-def clock_values(clock: Clock, time_s: Array, commands: dict[str, Array]) -> Array:
+def clock_values(clock: ClockChannel, time_s: Array, commands: dict[str, Array]) -> Array:
     """[slots, 2 * phases]. The phase goes on while the clock reads zero."""
     phases = (2 * np.pi * clock.hz * time_s)[:, None] + clock.phases_rad
     halves = [np.sin(phases), np.cos(phases)]
@@ -50,7 +50,7 @@ def clock_values(clock: Clock, time_s: Array, commands: dict[str, Array]) -> Arr
     return values
 
 
-def clock_time_s(clock: Clock, values: Array) -> float:
+def clock_time_s(clock: ClockChannel, values: Array) -> float:
     """The earliest time at which a clock gives these values."""
     halves = values.reshape(2, -1)[:, 0]
     phase = np.arctan2(*(halves if clock.first == "sine" else halves[::-1]))

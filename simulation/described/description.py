@@ -51,7 +51,7 @@ class HeldJoint(Value):
     damping: NonNegativeFloat = 0.0
 
 
-class Command(Value):
+class CommandChannel(Value):
     """Values drawn at random for the policy to follow. A file may give `ranges` alone."""
 
     ranges: tuple[Range, ...] = Field(min_length=1)
@@ -67,7 +67,7 @@ class Command(Value):
         return serialise(self) if self.every_s else serialise(self)["ranges"]
 
 
-class Clock(Value):
+class ClockChannel(Value):
     """The sines of some phases and then their cosines. A file may give `hz` alone."""
 
     hz: PositiveFloat
@@ -79,7 +79,7 @@ class Clock(Value):
     @model_validator(mode="before")
     @classmethod
     def _from_hz(cls, fields: Any) -> Any:
-        return fields if isinstance(fields, dict | Clock) else {"hz": fields}
+        return fields if isinstance(fields, dict | ClockChannel) else {"hz": fields}
 
     @model_serializer(mode="wrap")
     def _shortest(self, serialise: SerializerFunctionWrapHandler) -> Any:
@@ -165,8 +165,8 @@ class Description(Value):
     motors: tuple[Motor, ...] = ()
     start: InitialPose = InitialPose()
     held: tuple[HeldJoint, ...] = optional(())
-    commands: dict[Name, Command] = Field(default_factory=dict)
-    clocks: dict[Name, Clock] = Field(default_factory=dict)
+    commands: dict[Name, CommandChannel] = Field(default_factory=dict)
+    clocks: dict[Name, ClockChannel] = Field(default_factory=dict)
     height_scans: dict[Name, HeightScan] = optional({})
     noise: dict[Name, NonNegativeFloat] = Field(default_factory=dict)  # standard deviations
     success: tuple[TerminationRule, ...] = Field(min_length=1)  # all hold at the end, with no fall

@@ -53,7 +53,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Scene:
+class EpisodeScene:
     """What there is to draw in each frame of an episode, and where the camera looks."""
 
     frame_s: float
@@ -64,7 +64,9 @@ class Scene:
     grounds: dict[int, Array]  # the origin of each plane and height field, by its geom
 
 
-def scene(model: mujoco.MjModel, states: Array, control_hz: float, most_frames: int) -> Scene:
+def scene(
+    model: mujoco.MjModel, states: Array, control_hz: float, most_frames: int
+) -> EpisodeScene:
     """From physics states [steps, state]. Down is where gravity points."""
     stride = max(round(control_hz / FRAMES_A_SECOND), math.ceil(len(states) / most_frames), 1)
     frames = states[np.isfinite(states).all(axis=1)][::stride]
@@ -105,7 +107,7 @@ def scene(model: mujoco.MjModel, states: Array, control_hz: float, most_frames: 
     pen_m = max((shape.width_m for shape in framed), default=0.0)
     radius_m = max(float(np.linalg.norm(points - aims[0], axis=2).max()) + pen_m / 2, 0.01)
     grounds = {int(geom): data.geom_xpos[geom].copy() for geom in np.flatnonzero(is_ground)}
-    return Scene(stride / control_hz, shapes, aims, radius_m, _view(up_in(model)), grounds)
+    return EpisodeScene(stride / control_hz, shapes, aims, radius_m, _view(up_in(model)), grounds)
 
 
 def main_body(model: mujoco.MjModel) -> tuple[int, bool]:

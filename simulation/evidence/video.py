@@ -12,7 +12,7 @@ from covey.core.errors import InputError
 from covey.core.system.files import refuse_existing, staged
 from covey.core.values import Array
 from covey.privacy.redaction.vision.media import Frame, write_video
-from covey.simulation.evidence.drawing import Scene, field_points, scene
+from covey.simulation.evidence.drawing import EpisodeScene, field_points, scene
 
 WIDTH, HEIGHT = 640, 400
 _MOST_FRAMES = 1500
@@ -51,7 +51,7 @@ def write_episode(
 
 
 def _frames(
-    model: mujoco.MjModel, drawn: Scene, control_hz: float, captions: Sequence[str]
+    model: mujoco.MjModel, drawn: EpisodeScene, control_hz: float, captions: Sequence[str]
 ) -> Iterator[Frame]:
     count = len(drawn.aims)
     for frame in range(count):
@@ -67,7 +67,7 @@ def _frames(
 class _Painter:
     """Paints one frame in perspective, from back to front."""
 
-    def __init__(self, drawn: Scene, frame: int) -> None:
+    def __init__(self, drawn: EpisodeScene, frame: int) -> None:
         self._scene, self._frame, self._aim = drawn, frame, drawn.aims[frame]
         self._scale = 0.36 * HEIGHT / drawn.radius_m  # pixels to a metre, at the aim
         self._pixels = np.full((HEIGHT, WIDTH, 3), _SKY, np.uint8)
