@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from covey.core.errors import InputError, prefixed
 from covey.core.importing.lerobot.demonstrations import cameras_for
 from covey.core.importing.lerobot.reader import read_dataset, read_info
@@ -16,7 +14,7 @@ from covey.core.release_file.bundle import read_policy
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.files import claim_folder, read_toml
 from covey.core.system.progress import Progress, silent
-from covey.core.values import sha256
+from covey.core.values import Array, sha256
 from covey.server import founding
 from covey.server.fleet import Fleet
 from covey.server.public import datasets
@@ -89,7 +87,7 @@ def adopt(
         wanted = demonstrations.contract
         warnings += demonstrations.warnings
     onnx = founding.first_release(file, wanted, demonstrations)
-    files, success, public = {}, dict[str, float](), np.zeros(0)
+    files, success, public = {}, dict[str, float](), list[Array]()
     validation = ValidationSettings()
     if robot:
         episodes = episodes or validation.episodes
@@ -125,7 +123,7 @@ def adopt(
         progress=progress,
     )
     ids = demonstrations.ids if demonstrations else []
-    return Adoption(fleet, sha256(onnx), success, len(public), len(ids), tuple(warnings))
+    return Adoption(fleet, sha256(onnx), success, sum(map(len, public)), len(ids), tuple(warnings))
 
 
 def _contract_for(file: Path, dataset: Path) -> PolicyContract | None:

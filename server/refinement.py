@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from covey.core.errors import InputError, RefusedError, give, see
 from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.policy.spec import Policy
+from covey.core.runtime import PolicyRuntime
 from covey.core.system.progress import Progress, silent
 from covey.core.values import sha256
 from covey.server import lineage, releases, runs
@@ -23,6 +24,7 @@ from covey.server.storage.tables.runs import runs as runs_table
 from covey.simulation.backends import parallel
 from covey.simulation.backends.choice import Backend
 from covey.simulation.training import refinement, teaching
+from covey.simulation.training.learner import require_refinable
 from covey.simulation.training.refinement import ClipScenario, Refining
 
 MOST_CLIPS = 1000
@@ -56,7 +58,8 @@ def refine(
     It starts from the policy in production, or from the candidate of the run numbered `start`.
     `wanted` selects the clips, and `map_` spreads their fitting over processes. Returns the run,
     which is recorded only once it has finished; the server validates a `scheduled` one. Raises
-    `InputError` if the fleet has no simulator, and `RefusedError` if replay reproduces no clip.
+    `InputError` if the fleet has no simulator or the policy cannot be refined, and `RefusedError`
+    if replay reproduces no clip.
 
         refine(fleet, Refining(iterations=100)).run.id
     """
@@ -64,7 +67,8 @@ def refine(
     parent = runs.parent_release(fleet, start, selection)
     earlier = start and runs.find(fleet, start)
     before = runs.candidate(fleet, earlier) if earlier else releases.policy(fleet, parent)
-    policy, teleoperator = from_onnx(before), None
+    require_refinable(PolicyRuntime(before))
+    policy, teleoperator = from_onnx(before, settings.trainable), None
     if settings.teleoperator and not (teleoperator := teaching.operator(robot)):
         raise InputError(
             "this robot has no simulated teleoperator", give("leave out {}", "teleoperator")

@@ -11,12 +11,17 @@ from pydantic import Field, PositiveFloat
 
 from covey.core.episode import Episode
 from covey.core.errors import InputError, RefusedError
+from covey.core.model.blocks import layered_module
+from covey.core.model.inputs import InputRows
 from covey.core.model.whitening import Whitening
-from covey.core.policy.spec import MlpSpec, ModelSpec
-from covey.core.task import Examples, Task
+from covey.core.policy.spec import FactorySpec, ModelSpec
+from covey.core.task import Task
 from covey.core.values import Array, Value
 from covey.privacy.dp.plan import LocalWork, Plan
 from covey.strategies.preconditioner import preconditioner
+
+_WIDE_INPUT = 4096  # values. A wider one holds pictures, of which only some are decoded
+_MOST_VALUES, _PIECES, _LONGEST_PIECE = 2**25, 24, 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,22 +51,30 @@ class PublicData:
     """What a run may use at no cost in privacy."""
 
     observations: Array  # [steps, inputs], from a simulator or from public episodes
-    examples: Sequence[Examples] = ()  # the task's, from each public episode
+    lengths: Sequence[int] = ()  # of the unbroken episodes in those; with none, it is all one
     episodes: Sequence[Episode] = ()  # those in which the task finds examples
+    examples: int = 64  # the most that a robot takes from one episode
+
+    @classmethod
+    def of_observations(cls, episodes: Sequence[Array]) -> Self:
+        return cls(observations=np.concatenate(episodes), lengths=tuple(map(len, episodes)))
 
     @classmethod
     def of(cls, task: Task, episodes: Sequence[Episode], examples: int) -> Self:
         """Take at most so many examples from each episode, as a robot would."""
-        selected = [task.examples(episode).spread(examples) for episode in episodes]
+        seen = _observations(task, episodes)
         return cls(
-            observations=np.concatenate([task.observe(episode) for episode in episodes]),
-            examples=[part for part in selected if len(part.inputs)],
-            episodes=[
-                episode
-                for episode, part in zip(episodes, selected, strict=True)
-                if len(part.inputs)
-            ],
+            observations=np.concatenate(seen),
+            lengths=tuple(map(len, seen)),
+            episodes=[episode for episode in episodes if len(task.examples(episode).inputs)],
+            examples=examples,
         )
+
+    def can_guide(self, model: ModelSpec) -> bool:
+        """Whether the model's layers are known, and these are its inputs, pictures included."""
+        if isinstance(model, FactorySpec):
+            return False
+        return bool(layered_module(model).inputs == self.observations.shape[1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,10 +136,11 @@ class Strategy(Value, ABC):
     def guidance(
         self, model: ModelSpec, weights: Array, task: Task, public: PublicData | None
     ) -> Guidance | None:
-        """The coordinates to train in. By default, a perceptron's are whitened by K-FAC."""
-        if not (self.precondition and public and isinstance(model, MlpSpec)):
+        """The coordinates to train in. By default they are whitened by K-FAC."""
+        if not (self.precondition and public and public.can_guide(model)):
             return None
-        return Guidance(whitening=preconditioner(model, weights, public.observations))
+        whitening = preconditioner(model, weights, public.observations, public.lengths)
+        return Guidance(whitening=whitening)
 
     def combine(self, updates: Sequence[Array]) -> Array:
         """One update from each robot's."""
@@ -135,6 +149,20 @@ class Strategy(Value, ABC):
     @abstractmethod
     def step(self, update: Array, state: dict[str, Array], round: Round) -> Array:
         """The change to the weights, given the robots' mean change. `state` starts empty."""
+
+
+def _observations(task: Task, episodes: Sequence[Episode]) -> list[Array]:
+    """The policy's inputs in each episode, or with pictures in evenly spaced pieces of them."""
+    width = sum(episodes[0].channels[name].shape[1] for name in task.inputs)
+    if width <= _WIDE_INPUT:
+        return [task.observe(episode) for episode in episodes]
+    rows = max(_MOST_VALUES // width, 1)
+    length, pieces = min(max(rows // _PIECES, 1), _LONGEST_PIECE), []
+    for episode in episodes:
+        channels = [episode.channels[name] for name in task.inputs]
+        steps = np.arange(len(channels[0]))
+        pieces += [InputRows(channels, steps[first : first + length]) for first in steps[::length]]
+    return [piece[:] for piece in pieces[:: math.ceil(len(pieces) / (rows // length)) or 1]]
 
 
 def shows_single_updates(plan: Plan) -> bool:

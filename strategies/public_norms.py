@@ -8,6 +8,7 @@ from covey.core.episode import Episode
 from covey.core.learning.objective import Objective
 from covey.core.model.whitening import Unchanged, Whitening
 from covey.core.values import Array
+from covey.strategies.probing import affordable_episodes
 
 _WIDER = 1.2  # the policy may have been fitted to those episodes, and others' gradients are longer
 _MOST_EPISODES = 200
@@ -22,6 +23,7 @@ def public_norms(
     """A clipping norm and a typical loss: a little over the medians. None for one that is zero."""
     lengths, losses = [], []
     objective.model.load(weights)
+    episodes = affordable_episodes(objective.model.module, episodes)
     for encoded in filter(
         None, map(objective.encode, episodes[:: len(episodes) // _MOST_EPISODES + 1])
     ):

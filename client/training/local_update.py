@@ -12,9 +12,8 @@ import numpy as np
 from covey.client.training.contributor import Reader, counted, isolated, with_noise
 from covey.core.errors import RefusedError
 from covey.core.learning.objective import EncodedEpisode, Objective
-from covey.core.model.trainable import plain_coordinates
-from covey.core.model.whitening import Unchanged, Whitening
-from covey.core.policy.spec import MlpSpec, ModelSpec
+from covey.core.model.whitening import Unchanged, Whitening, plain_coordinates
+from covey.core.policy.spec import ModelSpec
 from covey.core.system import plugins
 from covey.core.task import Task
 from covey.core.values import Array
@@ -139,9 +138,8 @@ class LocalUpdate:
     def _whitening(self, spec: ModelSpec) -> Whitening | Unchanged:
         if not self._invitation.ranks:
             return plain_coordinates(spec)
-        if not isinstance(spec, MlpSpec):
-            raise RefusedError("only a perceptron can be preconditioned")
-        return Whitening.from_flat(spec, self._invitation.ranks, self._invitation.preconditioner)
+        ranks, flat = self._invitation.ranks, self._invitation.preconditioner
+        return Whitening.from_flat(spec, ranks, flat, self._invitation.compact)
 
 
 def _seed(stream: Keystream) -> int:

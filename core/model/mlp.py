@@ -1,9 +1,14 @@
 """A policy as a torch module, for training."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from covey.core.model.graph.dense_layers import DenseLayer
 from covey.core.policy.spec import Activation, MlpSpec
 from covey.core.values import Array
 
@@ -32,6 +37,15 @@ class Mlp(nn.Module):
     def __init__(self, architecture: MlpSpec, weights: Array) -> None:
         super().__init__()
         self.architecture = architecture
+        self.inputs, self.output_scale, self.chunk = (
+            architecture.inputs,
+            architecture.output_scale,
+            1,
+        )
+        self.dense_layers = [
+            DenseLayer(2 * index, 2 * index + 1, *sizes, inputs_first=False, product="")
+            for index, sizes in enumerate(architecture.layer_sizes)
+        ]
         self.offset = torch.tensor(architecture.input_offset)
         self.scale = torch.tensor(architecture.input_scale)
         self.layers = perceptron(architecture.layer_sizes, architecture.activation)
@@ -45,6 +59,21 @@ class Mlp(nn.Module):
         if self.architecture.residual:
             return action + observation[..., : self.architecture.outputs]
         return action
+
+    @contextmanager
+    def recording(self) -> Iterator[list[list[tuple[Tensor, Tensor]]]]:
+        """Record each dense layer's inputs and outputs, as `GraphModule.recording` does."""
+
+        def record(
+            pairs: list[tuple[Tensor, Tensor]], _: nn.Module, given: tuple[Tensor], output: Tensor
+        ) -> None:
+            pairs.append((given[0], output))
+
+        records: list[list[tuple[Tensor, Tensor]]] = [[] for _ in self.dense_layers]
+        with ExitStack() as hooks:
+            for layer, pairs in zip(list(self.layers)[::2], records, strict=True):
+                hooks.enter_context(layer.register_forward_hook(partial(record, pairs)))
+            yield records
 
     def weights(self) -> Array:
         return nn.utils.parameters_to_vector(self.parameters()).detach().numpy()

@@ -13,7 +13,6 @@ from covey.core.model.factory import build_module
 from covey.core.model.graph.module import GraphModule
 from covey.core.model.graph.structure import PolicyFile
 from covey.core.model.mlp import Mlp
-from covey.core.model.whitening import Unchanged
 from covey.core.policy.spec import GraphSpec, MlpSpec, ModelSpec
 from covey.core.values import Array
 
@@ -61,12 +60,6 @@ class Model:
 def model_for(spec: ModelSpec) -> Model:
     """A model that the whole process shares: load weights into it before each use."""
     return _model_for(spec.to_json(), spec.require_file() if isinstance(spec, GraphSpec) else b"")
-
-
-def plain_coordinates(spec: ModelSpec) -> Unchanged:
-    """Those of a run with no preconditioner. A graph's tensors each move in their own unit."""
-    scales = model_for(spec).weight_scales if isinstance(spec, GraphSpec) else None
-    return Unchanged(spec.parameters, scales)
 
 
 def network_of(spec: ModelSpec, weights: Array) -> nn.Module:

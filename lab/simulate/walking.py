@@ -42,7 +42,7 @@ class Walking(Problem):
         self.start = InitialModel(
             model=self._policy.architecture,
             weights=self._policy.weights,
-            public=PublicData(observations=public_observations(self._robot, self._base)),
+            public=PublicData.of_observations(public_observations(self._robot, self._base)),
         )
         self.test_episodes = settings.test_episodes * (len(self._robot.sites) + 1)
         seed = settings.seed or 0

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 from covey.core.policy.spec import ModelSpec
 from covey.core.protocol.consent import Purpose
 from covey.core.system.plugins import Choice
-from covey.core.values import Array, Bytes32, Digest, Name, Value, WireMessage
+from covey.core.values import Array, Bytes32, Digest, Name, Value, WireMessage, optional
 from covey.privacy.dp.plan import Plan
 
 MAX_FILE_BYTES = 2**28  # of one policy that a robot is sent
@@ -44,7 +44,8 @@ class SessionInvitation(WireMessage, wire_name="Invitation"):
     plan: Plan
     first: NonNegativeInt = 0  # the sums before it were asked in earlier sessions of the run
     preconditioner: Array = Field(default_factory=lambda: np.zeros(0, dtype=np.float32))
-    ranks: tuple[tuple[_Rank, _Rank], ...] = ()  # of the preconditioner, for each layer
+    ranks: tuple[tuple[_Rank, _Rank], ...] = ()  # of the preconditioner, for each block
+    compact: tuple[NonNegativeInt, ...] = optional(())  # the positions of its compact factors
 
 
 class Accepted(WireMessage, wire_name="Accepted"):

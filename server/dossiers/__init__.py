@@ -13,6 +13,7 @@ from pathlib import Path
 from sqlalchemy import Connection, select
 
 from covey.core.errors import InputError, see
+from covey.core.runtime import PolicyRuntime
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Value
 from covey.server import policies as policy_store
@@ -80,11 +81,11 @@ def validate(
     settings = fleet.settings.validation
     if not must_improve:
         settings = settings.model_copy(update={"must_improve": False})
-    if fleet.settings.simulated_as is None:
+    if cause := why_not_simulated(fleet, candidate, selection):
         if scenarios or episodes or backend:
+            remedy = "" if fleet.settings.simulated_as else ", or set simulated_as in fleet.toml"
             raise InputError(
-                "this fleet has no simulator, so it takes no scenarios, episodes or back end; "
-                "leave them out, or set simulated_as in fleet.toml"
+                f"{cause}, so it takes no scenarios, episodes or back end; leave them out{remedy}"
             )
         from covey.server.dossiers import fleet_evidence  # which loads torch
 
@@ -138,6 +139,17 @@ def validate(
     return keep(
         fleet, candidate, evidence.validation, evidence.dossier, {*field, *replayed}, selection
     )
+
+
+def why_not_simulated(fleet: Fleet, candidate: bytes, selection: Selection) -> str | None:
+    """Why the fleet's own evidence has to judge a candidate, or None if a simulator can."""
+    if fleet.settings.simulated_as is None:
+        return "this fleet has no simulator"
+    if fleet.contract.cameras:
+        current = releases.policy(fleet, production.production_version(fleet, selection))
+        if PolicyRuntime(candidate).cameras or PolicyRuntime(current).cameras:
+            return "this validation needs pictures, which the simulator does not render"
+    return None
 
 
 def keep(

@@ -137,7 +137,7 @@ def proposed(
         shadow_only=shadow_only or manifest.shadow_only,
         rules=rules,
     )
-    if not manifest.shadow_only or fleet.settings.simulated_as:
+    if not manifest.shadow_only or (fleet.settings.simulated_as and not fleet.contract.cameras):
         return rollout
     # Its dossier rests on these robots, and some of them will have no takeover.
     audience = production.rollout_audience(connection, rollout)

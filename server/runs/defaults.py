@@ -47,7 +47,8 @@ def for_fleet(fleet: Fleet, run: RunFile, *, allows_subspace: bool = True) -> Ru
     if simulated:
         run = run.with_drift(data_engine.simulated(fleet).drift)
     if run.evaluations is None:
-        releases = 0 if simulated else run.plan(run.cohorts.size or 10).releases
+        is_simulated = simulated and not fleet.contract.cameras  # a simulator renders none
+        releases = 0 if is_simulated else run.plan(run.cohorts.size or 10).releases
         wanted = round(releases * _EVALUATION_SHARE / (1 - _EVALUATION_SHARE))
         count = releases and min(max(wanted, _FEWEST_EVALUATIONS), _MOST_EVALUATIONS)
         run = run.model_copy(update={"evaluations": count})

@@ -169,6 +169,9 @@ def _refine(fleet: Fleet, start: int | None) -> bool:
         result = refinement.refine(fleet, start=start, scheduled=True, progress=_erasing(fleet))
     except refinement.NoUsableClipsError:
         return False
+    except InputError:
+        _log.warning("the schedule cannot refine this policy; `covey refine` says why")
+        return False
     _log.info("the schedule refined a policy", extra=facts(run=result.run.id))
     return True
 

@@ -55,7 +55,11 @@ class Cohort:
         self._robots = list(robots)  # of the session
         self._invitation = SessionInvitation(session=bytes(32), plan=plan)
         if preconditioner:
-            factors = {"preconditioner": preconditioner.flat(), "ranks": preconditioner.ranks}
+            factors = {
+                "preconditioner": preconditioner.flat(),
+                "ranks": preconditioner.ranks,
+                "compact": preconditioner.compact,
+            }
             self._invitation = self._invitation.model_copy(update=factors)
         self._collector: Collector | None = None
         self._suspects: list[str] = []

@@ -9,8 +9,7 @@ import numpy as np
 
 from covey.core.errors import RefusedError
 from covey.core.learning.objective import Objective
-from covey.core.model.trainable import plain_coordinates
-from covey.core.model.whitening import Unchanged, Whitening
+from covey.core.model.whitening import Unchanged, Whitening, plain_coordinates
 from covey.core.policy.spec import GraphSpec, ModelSpec
 from covey.core.values import Array
 from covey.privacy.dp.layout import STATISTICS, DecodedSum, HeldOutScore, UpdateLayout

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from covey.core.episode import OBSERVATION
 from covey.core.model.mlp import Mlp
-from covey.core.policy.spec import Policy
+from covey.core.policy.spec import MlpSpec, Policy
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.progress import Progress, silent
 from covey.core.values import Array
@@ -33,10 +33,10 @@ def _collect(
     return [log[OBSERVATION] for log in logs]
 
 
-def public_observations(robot: RobotKind, onnx: bytes) -> Array:
-    """What a policy sees in the nominal scenario. No robot's data is in it."""
+def public_observations(robot: RobotKind, onnx: bytes) -> list[Array]:
+    """What a policy sees in each of some nominal episodes. No robot's data is in it."""
     rng = np.random.default_rng(0)
-    return np.concatenate(_collect(robot, PolicyRuntime(onnx), robot.nominal_scenario, 24, rng))
+    return _collect(robot, PolicyRuntime(onnx), robot.nominal_scenario, 24, rng)
 
 
 def imitate(
@@ -50,7 +50,11 @@ def imitate(
     steps: int = 2000,
     progress: Progress = silent,
 ) -> Policy:
-    """`passes` gives the control steps of each. The expert drives only the first."""
+    """Train one of Covey's own perceptrons.
+
+    `passes` gives the control steps of each. The expert drives only the first.
+    """
+    assert isinstance(start.architecture, MlpSpec)
     network = Mlp(start.architecture, start.weights)
     seen: list[Array] = []
     for done, length in enumerate(passes, start=1):

@@ -1,8 +1,10 @@
 """Proximal policy optimisation (Schulman et al. 2017). The critic sees privileged state.
 
 A `Curriculum` chooses the training conditions: the robot's own here, and clips' in `refinement`.
+A recurrent policy's minibatches are whole slots, unrolled from the states that the rollout stored.
 """
 
+import math
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,13 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from covey.core.model.mlp import Mlp, perceptron
+from covey.core.model.graph.module import State
+from covey.core.model.mlp import perceptron
 from covey.core.policy.spec import Policy
 from covey.core.system.progress import Progress, silent
 from covey.core.system.threads import one_thread
 from covey.core.values import Array
 from covey.simulation.episodes.faults import FaultInjector
 from covey.simulation.robot import RobotKind, World
+from covey.simulation.training.learner import Learner
 
 SLOTS_PER_MODEL = 4
 _MODELS_REDRAWN = 4  # in each iteration
@@ -36,7 +40,7 @@ class PpoConfig:
     step_size: float = 1e-3
     target_kl: float = 0.02
     entropy_bonus: float = 0.006
-    initial_std: float = 0.35
+    initial_std: float | Array = 0.35  # of the exploration, for all actuators or for each
     curriculum_iterations: int = 100
     critic_warmup: int = 0  # iterations in which the actor stays as it is
 
@@ -50,6 +54,7 @@ class Curriculum(ABC):
         self.robot, self.world, self.rng = robot, world, rng
         self.injector = FaultInjector(world, robot.contract, rng)
         self.episode_steps = robot.contract.episode_steps or np.iinfo(int).max
+        self.state: State = ()  # the policy's in each slot, before the present step
 
     @abstractmethod
     def place(self, slots: Array, kind: float, iteration: int) -> None:
@@ -69,8 +74,17 @@ class Curriculum(ABC):
 
     def restart(self, slots: Array) -> None:
         self.injector.restart(slots)
+        self.forget(slots)
 
-    def loss(self, actor: Mlp) -> Tensor | float:
+    def forget(self, slots: Array) -> None:
+        """Clear all that is remembered of these slots' episodes."""
+        for part in self.state:
+            part[slots] = 0
+
+    def follow(self, actor: Learner, iteration: int) -> None:  # noqa: B027
+        """Called before each rollout, with the policy as it now is."""
+
+    def loss(self, actor: Learner) -> Tensor | float:
         """Added to that of each minibatch."""
         return 0.0
 
@@ -100,6 +114,8 @@ class _Batch:
     log_density: Tensor
     advantage: Tensor
     value_target: Tensor
+    states: State  # each [steps, slots, ...]
+    starts: Tensor  # [steps, slots]: an episode ended at the step before
 
 
 def train(
@@ -129,20 +145,21 @@ def optimise(
 class _Trainer:
     def __init__(self, curriculum: Curriculum, start: Policy, config: PpoConfig, seed: int) -> None:
         self.curriculum, self.world, self.config = curriculum, curriculum.world, config
+        self.actor = Learner(start)
+        curriculum.state = self.actor.initial_state(config.slots)
         self.generator = torch.Generator().manual_seed(seed)
         self.redraw_order = curriculum.rng.permutation(config.models)
         self._redraw(config.models, iteration=0)
         curriculum.begin()
 
-        self.actor = Mlp(start.architecture, start.weights)
-        outputs = start.architecture.outputs
-        self.log_std = nn.Parameter(torch.full((outputs,), np.log(config.initial_std)))
+        log_std = np.full(len(start.contract.actuators), np.log(config.initial_std))
+        self.log_std = nn.Parameter(torch.tensor(log_std, dtype=torch.float32))
         self.critic = perceptron([(self.world.privileged().shape[1], 128), (128, 128), (128, 1)])
         linear = [layer for layer in self.critic if isinstance(layer, nn.Linear)]
         for layer, gain in zip(linear, (1.4, 1.4, 0.3), strict=True):
             nn.init.orthogonal_(layer.weight, gain, self.generator)
             nn.init.zeros_(layer.bias)
-        trained = [*self.actor.parameters(), self.log_std]
+        trained = [*self.actor.trained, self.log_std]
         self.actor_adam = torch.optim.Adam(trained, config.step_size, fused=True)
         self.critic_adam = torch.optim.Adam(self.critic.parameters(), config.step_size, fused=True)
 
@@ -151,12 +168,9 @@ class _Trainer:
         annealing = max(0.0, (iteration / config.iterations - 0.6) / 0.4)  # 0 to 1 near the end
         self._redraw(_MODELS_REDRAWN, iteration)
         with torch.no_grad():
+            self.curriculum.follow(self.actor, iteration)
             batch = self._collect()
-        size = len(batch.action)
-        epochs = [
-            torch.split(torch.randperm(size, generator=self.generator), config.minibatch)
-            for _ in range(config.epochs)
-        ]
+        epochs = [self._minibatches(batch) for _ in range(config.epochs)]
         self.critic_adam.param_groups[0]["lr"] = config.step_size * (1 - 0.8 * annealing)
         critic_done = pool.submit(self._fit_critic, batch, epochs)
         if iteration <= config.critic_warmup:
@@ -178,16 +192,19 @@ class _Trainer:
             kind = (model + 0.5) / self.config.models
             slots = model * SLOTS_PER_MODEL + np.arange(SLOTS_PER_MODEL)
             self.curriculum.place(slots, kind, iteration)
+            self.curriculum.forget(slots)
         self.redraw_order = np.roll(self.redraw_order, -count)
 
     def _collect(self) -> _Batch:
         world, curriculum, rows = self.world, self.curriculum, []
+        remembered = []
         for _ in range(self.config.horizon):
             observation, privileged = curriculum.injector.observe(), world.privileged()
-            mean = self.actor(torch.from_numpy(observation))
+            remembered.append(curriculum.state)
+            mean, state = self.actor.step(torch.from_numpy(observation), curriculum.state)
             action = torch.normal(mean, self.log_std.exp(), generator=self.generator)
             reward = curriculum.step(observation, action.numpy())
-            fell = world.fallen()
+            fell, curriculum.state = world.fallen(), state
             timed_out = curriculum.timed_out() & ~fell
             row = observation, privileged, action, self._log_density(mean, action), reward
             rows.append([torch.as_tensor(values).float() for values in (*row, fell, timed_out)])
@@ -205,7 +222,32 @@ class _Trainer:
             log_density=log_densities.flatten(),
             advantage=((advantage - advantage.mean()) / advantage.std()).flatten(),
             value_target=(advantage + values[:-1]).flatten(),
+            states=tuple(torch.stack(parts) for parts in zip(*remembered, strict=True)),
+            starts=(falls + time_outs).roll(1, dims=0) > 0,
         )
+
+    def _minibatches(self, batch: _Batch) -> tuple[Tensor, ...]:
+        """The rows of each. With memory, they are all the steps of some slots, step by step."""
+        config = self.config
+        if not batch.states:
+            order = torch.randperm(len(batch.action), generator=self.generator)
+            return torch.split(order, config.minibatch)
+        order = torch.randperm(config.slots, generator=self.generator)
+        count = math.ceil(len(batch.action) / max(config.minibatch, config.horizon))
+        firsts = config.slots * torch.arange(config.horizon)[:, None]
+        return tuple((firsts + slots).flatten() for slots in order.tensor_split(count))
+
+    def _log_ratio(self, batch: _Batch, rows: Tensor) -> Tensor:
+        """Of each action's probability now, to that when it was taken."""
+        if batch.states:
+            by_step = rows.reshape(self.config.horizon, -1)
+            slots = by_step[0]
+            states = tuple(part[:, slots] for part in batch.states)
+            means = self.actor.unroll(batch.observation[by_step], states, batch.starts[:, slots])
+            mean = means.flatten(0, 1)
+        else:
+            mean, _ = self.actor.step(batch.observation[rows], ())
+        return self._log_density(mean, batch.action[rows]) - batch.log_density[rows]
 
     def _log_density(self, mean: Tensor, action: Tensor) -> Tensor:
         deviation = (action - mean) / self.log_std.exp()
@@ -216,8 +258,7 @@ class _Trainer:
         clip, divergences = self.config.ratio_clip, []
         for epoch in epochs:
             for rows in epoch:
-                mean, advantage = self.actor(batch.observation[rows]), batch.advantage[rows]
-                log_ratio = self._log_density(mean, batch.action[rows]) - batch.log_density[rows]
+                log_ratio, advantage = self._log_ratio(batch, rows), batch.advantage[rows]
                 ratio = log_ratio.exp()
                 gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
                 loss = -gain.mean() - entropy * self.log_std.sum()

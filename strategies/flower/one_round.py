@@ -21,8 +21,10 @@ from flwr.app.message import arrayrecord
 from flwr.serverapp.strategy import Bulyan, FedAvg, Strategy
 
 from covey.core.errors import RefusedError
+from covey.core.model.graph.module import GraphModule
+from covey.core.model.mlp import Mlp
 from covey.core.model.trainable import model_for
-from covey.core.policy.spec import MlpSpec, ModelSpec
+from covey.core.policy.spec import GraphSpec, ModelSpec
 from covey.core.protocol.flower.grid import PollingGrid, ensure_run
 from covey.core.values import Array
 from covey.strategies.flower.replies import COUNT_KEY, Metrics, SealedReply, single_reply
@@ -163,13 +165,22 @@ class FlowerRound:
 
 def shapes_of(model: ModelSpec) -> Shapes:
     """The names and shapes under which a strategy sees the model's weights."""
-    if not isinstance(model, MlpSpec):
-        parameters = model_for(model).module.named_parameters()
-        return {name: tuple(tensor.shape) for name, tensor in parameters if tensor.requires_grad}
-    shapes: dict[str, tuple[int, ...]] = {}
-    for index, (inputs, outputs) in enumerate(model.layer_sizes):
-        shapes |= {f"weight_{index}": (outputs, inputs), f"bias_{index}": (outputs,)}
-    return shapes
+    module = model_for(model).module
+    shapes = {
+        name: tuple(tensor.shape)
+        for name, tensor in module.named_parameters()
+        if tensor.requires_grad
+    }
+    names = [tensor.name for tensor in model.tensors] if isinstance(model, GraphSpec) else [*shapes]
+    if isinstance(module, Mlp | GraphModule):
+        by_layer: dict[int, str] = {}
+        for index, layer in enumerate(module.dense_layers):
+            by_layer[layer.weight] = f"weight_{index}"
+            if layer.bias is not None:
+                by_layer[layer.bias] = f"bias_{index}"
+        if len(by_layer) == len(names):  # a perceptron, whoever made it
+            names = [by_layer[position] for position in range(len(names))]
+    return dict(zip(names, shapes.values(), strict=True))
 
 
 def fewest_robots(strategy: Strategy) -> int:

@@ -70,7 +70,7 @@ def test_an_adopted_policy_is_release_one_and_guards_where_it_works(robot, tmp_p
     first = releases.policy(fleet, 1)
     assert PolicyRuntime(first)(np.array([[0.8], [1.0]]))[:, 0] == pytest.approx([0.8, 1.0])
     assert fleet.settings.hardware == ("turntable",)
-    seen = public_data.observations(fleet, b"the file is used, not a policy")
+    seen = np.concatenate(public_data.observations(fleet, b"the file is used, not a policy"))
     assert 0.8 <= seen.min() < seen.max() <= 1
 
     baseline = tomllib.loads((fleet.path / "scenarios" / "baseline.toml").read_text())
@@ -82,7 +82,7 @@ def test_an_adopted_policy_is_release_one_and_guards_where_it_works(robot, tmp_p
     lost = {comparison.name: comparison.lost for comparison in verdict.comparisons}
     assert lost["baseline: damping"] == 32 and "No worse at home" in verdict.failed
 
-    (fleet.path / public_data.FILE).write_bytes(public_data.to_bytes(np.zeros((5, 3))))
+    (fleet.path / public_data.FILE).write_bytes(public_data.to_bytes([np.zeros((5, 3))]))
     with pytest.raises(InputError, match="does not hold this fleet's observations"):
         public_data.observations(fleet, first)
 
@@ -108,7 +108,7 @@ def test_a_robot_with_no_simulator_needs_only_a_contract(tmp_path):
     contract.write_text(tomli_w.dumps(tomllib.loads(DESCRIPTION)["contract"]))
     adopted = adoption.adopt(imported(tmp_path / "policy.onnx"), tmp_path / "f", contract=contract)
     assert adopted.fleet.contract.control_hz == 10 and adopted.fleet.settings.simulated_as is None
-    assert not adopted.baseline and public_data.observations(adopted.fleet, b"") is None
+    assert not adopted.baseline and public_data.observations(adopted.fleet, b"") == []
 
 
 def test_a_few_episodes_still_leave_gates_that_can_pass(robot, tmp_path):

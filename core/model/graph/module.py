@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from math import prod
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -15,10 +16,10 @@ from covey.core.model.graph.dense_layers import dense_layers
 from covey.core.model.graph.feeding import Feeder
 from covey.core.model.graph.interpreter import Call, Interpreter
 from covey.core.model.graph.program import Program, downstream
-from covey.core.model.graph.structure import PolicyFile
+from covey.core.model.graph.structure import MOVES
 from covey.core.model.graph.support import LAYERS
 from covey.core.model.graph.unrolling import Fused, Records, Stepwise
-from covey.core.policy.spec import GraphSpec
+from covey.core.policy.spec import GraphSpec, MlpSpec
 from covey.core.values import Array
 
 State: TypeAlias = tuple[Tensor, ...]
@@ -66,10 +67,13 @@ class GraphModule(nn.Module):
             if prod(shapes[part.output]) != prod(part.shape):
                 raise InputError(f"the policy's {part.output} does not fit its {part.input}")
         self.inputs, self.outputs = self._feeder.width, prod(shapes[self._action])
-        self.steps_between_runs = _steps_between_runs(graph.file, self.outputs)
         self.has_state = bool(self._state)
+        contract, self.output_scale = graph.file.contract, _output_scale(graph)
+        self.chunk = 1 if contract.choices else max(1, self.outputs // len(contract.actuators))
+        self.steps_between_runs = graph.file.signature.steps_between_runs or self.chunk
+        self.values_per_row = max(1, self._interpreter.size)
         self.has_memory = bool(self._state or self._feeder.step_masks)
-        self._rows_at_once = max(1, VALUES_AT_ONCE // max(1, self._interpreter.size))
+        self._rows_at_once = max(1, VALUES_AT_ONCE // self.values_per_row)
         self._given = [tensor.name for tensor in graph.file.signature.inputs]
         self._front = self._frozen_front(graph.graph.outputs)
         if self._front:
@@ -237,6 +241,13 @@ class _Half(nn.Module):
         return self._method(self.whole, inputs)
 
 
-def _steps_between_runs(file: PolicyFile, outputs: int) -> int:
-    chunk = 1 if file.contract.choices else max(1, outputs // len(file.contract.actuators))
-    return file.signature.steps_between_runs or chunk
+def _output_scale(graph: TrainableGraph) -> float:
+    """The unit of its actions: that of Covey's header, or a frozen factor after its last layer."""
+    if isinstance(architecture := graph.file.header.architecture, MlpSpec):
+        return architecture.output_scale
+    name, frozen = graph.graph.outputs[0], graph.graph.stored.keys() - graph.weights.keys()
+    while (node := graph.graph.producers.get(name)) and node.op_type in MOVES | {"Add", "Mul"}:
+        if node.op_type == "Mul" and (factors := frozen.intersection(node.input)):
+            return float(np.sqrt(np.square(graph.values(min(factors))).mean())) or 1.0
+        name = next((given for given in node.input if given in graph.graph.varying), "")
+    return 1.0

@@ -126,10 +126,11 @@ def validate_policy(caller: Caller, request: ValidationRequest) -> DossierRecord
     else:
         run = runs.find(fleet, request.run or 0)
         name, candidate = f"run {run.id}", runs.candidate(fleet, run)
-    if fleet.settings.simulated_as:
+    selection = run.selection if run else EVERYONE
+    if not (cause := dossiers.why_not_simulated(fleet, candidate, selection)):
         validation.checked(data_engine.simulated(fleet), candidate, name)
     elif caller.ray is not None:
-        raise InputError("this fleet has no simulator to run on Ray", give("leave out {}", "ray"))
+        raise InputError(f"{cause}, so nothing can run on Ray", give("leave out {}", "ray"))
     else:
         fleet_evidence.checked(fleet, candidate, name)
     is_chosen = request.backend or request.python or request.device
@@ -139,7 +140,7 @@ def validate_policy(caller: Caller, request: ValidationRequest) -> DossierRecord
             fleet,
             candidate,
             request.seed,
-            selection=run.selection if run else EVERYONE,
+            selection=selection,
             scenarios=request.scenarios,
             episodes=request.episodes,
             must_improve=not run or run.left_out is None,

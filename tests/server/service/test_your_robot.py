@@ -32,7 +32,7 @@ def test_an_outside_policy_goes_from_import_to_rollout(request, data, tmp_path):
 
     fleet = Fleet(tmp_path / "fleet")
     first, second = (releases.policy(fleet, version) for version in (1, 2))
-    seen = public_data.observations(fleet, first)[::200]
+    seen = np.concatenate(public_data.observations(fleet, first))[::200]
     theirs = open_session(Path(original).read_bytes())
     expected = [theirs.run(None, {theirs.get_inputs()[0].name: row[None]})[0][0] for row in seen]
     assert PolicyRuntime(first)(seen) == pytest.approx(np.array(expected), abs=1e-5)
