@@ -15,6 +15,7 @@ from covey.client.updates.slots import Slots
 from covey.core import signals
 from covey.core.episode import ACTION, OBSERVATION, OPERATOR, PROPOSED, Episode
 from covey.core.errors import InputError, RefusedError
+from covey.core.inference.network import GraphRunError
 from covey.core.policy.contract import PolicyContract
 from covey.core.protocol.consent import Purpose
 from covey.core.protocol.health import MOST_KINDS, FailureCount, HealthReport, ShadowReport
@@ -134,8 +135,11 @@ def shadowing(shadow: PolicyRuntime, episode: Episode) -> ShadowReport:
         return report
     try:
         wanted = shadow.play(channels)[whole]
-    except InputError:
+    except GraphRunError:
         wanted = np.full(applied.shape, np.nan)
+    except InputError as error:  # the episode's fault, such as pictures that do not decode
+        logging.getLogger(__name__).warning("the shadow is not run: %s", error)
+        return report
     if wanted.shape != applied.shape or not np.isfinite(wanted).all():
         return report.model_copy(update={"faults": 1})
     spread = math.sqrt(running.var(axis=0).sum())

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -162,6 +163,13 @@ def test_a_contract_with_a_newer_field_needs_a_newer_robot(field):
 def test_a_users_own_graph_needs_a_newer_robot():
     runtime = PolicyRuntime(lstm_policy(CONTRACT))
     assert not is_known(runtime.header) and protocol_needed(runtime, CONTRACT) == 2
+
+
+@pytest.mark.parametrize("name", ["factory.onnx", "chunked.onnx"])
+def test_so_does_a_module_or_a_perceptron_with_chunks(name):
+    with ZipFile(Path(__file__).with_name("policies.zip")) as archive:
+        runtime = PolicyRuntime(archive.read(name))
+    assert protocol_needed(runtime, runtime.header.contract) == 2
 
 
 def assigned_to(world, robot):

@@ -120,6 +120,9 @@ def test_an_episode_without_the_shadows_pictures_is_no_evidence():
     sums.add(log := episode(0, takeover=None))
     assert sums.report(MORNING.date(), HASH).shadow is None
     black = dict.fromkeys(("top", "wrist"), np.zeros((50, 72), np.float32))
+    one_camera = replace(log, channels=log.channels | {"top": black["top"]})
+    blind = health.shadowing(PolicyRuntime(KINDS["pictures"]()), one_camera)
+    assert (blind.steps, blind.agreed, blind.faults) == (0, 0, 0)
     sums.add(replace(log, channels=log.channels | black))
     report = sums.report(MORNING.date(), HASH)
     assert (report.episodes, report.shadow.episodes, report.shadow.steps) == (2, 1, 50)
