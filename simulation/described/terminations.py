@@ -74,7 +74,8 @@ class TerminationManager:
         is_bounded_below = self._is_signed(self._latest) or rule.at_least is not None
         best = np.clip(measure, low, high) if is_bounded_below else 0.0
         scale = np.abs(low if rule.at_most is None else high)
-        return np.nan_to_num(1 / (1 + np.square((measure - best) / np.maximum(scale, 0.01))))
+        closeness = 1 / (1 + np.square((measure - best) / np.maximum(scale, 0.01)))
+        return np.asarray(np.nan_to_num(closeness))
 
     def _age(self, steps: Array) -> Array:
         return np.asarray(np.min([steps, *(command.age(steps) for command in self._commands)], 0))

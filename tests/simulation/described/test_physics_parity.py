@@ -252,6 +252,25 @@ def test_isaac_lab_is_told_which_control_drives_each_joint(tmp_path):
     assert [controls[links[joint]["actuator"]] for joint in (0, 2)] == [15, -0.5]
 
 
+@pytest.mark.parametrize(("control", "torque"), [("torque", 0.3), ("velocity", 0.2 * 0.3)])
+def test_an_actuator_of_a_disabled_group_is_not_driven_or_counted(tmp_path, control, torque):
+    actuators = (
+        '<position joint="wrist" kp="50"/><motor joint="wrist" group="0"/>'
+        '<cylinder joint="wrist" group="1" area="2" timeconst=".004"/>'
+    )
+    if control == "velocity":
+        actuators = actuators.partition("<cylinder")[0]
+    motor = {"name": "wrist", "control": control, "damping": 0.2 * (control == "velocity")}
+    option = '<option actuatorgroupdisable="0"/>'
+    robot = load_robot(write(tmp_path, [motor], option=option, actuators=actuators))
+    world = placed(robot)
+    for _ in range(3):
+        world.step(np.array([[0.3]]), ALL)
+    joints, (pinned,) = world.joints(), robot.contract.actuators
+    assert pinned.stiffness == 0
+    assert joints.torque + pinned.damping * joints.velocity == pytest.approx(torque, abs=1e-4)
+
+
 def test_a_gentle_servo_keeps_the_models_integrator(tmp_path):
     robot = load_robot(write(tmp_path, [{"name": "wrist", "stiffness": 5, "damping": 0.2}]))
     assert robot.model({}).opt.integrator == mujoco.mjtIntegrator.mjINT_EULER
