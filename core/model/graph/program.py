@@ -2,6 +2,7 @@
 
 The graph itself only ever sees one row, through `torch.vmap`. So it takes batches even if its batch
 size is fixed, and no row can affect another, whatever the graph does along its first axis.
+`vmap` costs as much as a small layer, so it is left out where broadcasting does the same.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from covey.core.model.graph.interpreter import Call, Interpreter
+from covey.core.model.graph.operators import elementwise
 from covey.core.model.graph.structure import RECURRENT
 
 INITIAL_STATE = slice(5, 7)  # of a recurrent node's inputs
@@ -32,13 +34,13 @@ class Program:
         carried: Collection[Call] = (),
         watched: Collection[Call] = (),
     ) -> None:
-        self.wanted, self._varying = list(dict.fromkeys(wanted)), interpreter.varying
+        self.wanted = list(dict.fromkeys(wanted))
         self._carried, self._watched = set(carried), set(watched)
         self.calls = needed_calls(interpreter.calls, given, self.wanted)
         self._stages: list[_Stage] = []
         later = set(self.wanted)
         for _, group in groupby(reversed(self.calls), self._alone):
-            self._stages.insert(0, stage := _Stage(list(group)[::-1], later, self._varying))
+            self._stages.insert(0, stage := _Stage(list(group)[::-1], later, interpreter))
             later = later | set(stage.inputs)
         self.inputs = [name for name in given if name in later]
 
@@ -88,8 +90,9 @@ def downstream(calls: Sequence[Call], names: Iterable[str]) -> set[str]:
 class _Stage:
     """Calls that run under one `vmap`."""
 
-    def __init__(self, calls: list[Call], later: set[str], varying: set[str]) -> None:
-        self.calls = calls
+    def __init__(self, calls: list[Call], later: set[str], interpreter: Interpreter) -> None:
+        self.calls, varying = calls, interpreter.varying
+        self._broadcasts = all(_broadcasts(call, interpreter) for call in calls)
         computed = dict.fromkeys(name for call in calls for name in call.outputs if name)
         last_reader = {name: call for call in calls for name in call.inputs if name}
         outside = [name for name in last_reader if name not in computed]
@@ -111,8 +114,21 @@ class _Stage:
                     del values[name]
             return tuple(values[name] for name in self._outputs)
 
-        outputs = torch.vmap(one_row)(*(given[name] for name in self.inputs))
+        all_rows = one_row if self._broadcasts else torch.vmap(one_row)
+        outputs = all_rows(*(given[name] for name in self.inputs))
         return dict(zip(self._outputs, outputs, strict=True))
+
+
+def _broadcasts(call: Call, interpreter: Interpreter) -> bool:
+    """Whether a call treats each row alone, if its varying inputs get a further first axis."""
+    shapes = interpreter.shapes
+    varying = [name for name in call.inputs if name in interpreter.varying]
+    if call.operator in ("Gemm", "MatMul"):
+        is_layer = varying == [call.inputs[0]] and len(shapes[call.inputs[1]]) == 2
+        return is_layer and not call.function.keywords.get("trans_a")
+    rank = len(shapes.get(call.outputs[0], ()))
+    is_elementwise = call.operator in elementwise.OPERATORS or call.operator in ("Cast", "Identity")
+    return is_elementwise and rank > 0 and all(len(shapes[name]) == rank for name in varying)
 
 
 def _with_rows(

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from covey.core.model.graph.operators.tensors import Operators, bounded
 
@@ -16,10 +17,11 @@ def _gemm(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Tensor:
-    product = (a.T if trans_a else a) @ (b.T if trans_b else b)
-    if alpha != 1:
-        product = alpha * product
-    return product if c is None else torch.add(product, c, alpha=beta)
+    a, b = a.T if trans_a else a, b if trans_b else b.T
+    if alpha == beta == 1 and (c is None or c.shape == b.shape[:1]):
+        return functional.linear(a, b, c)
+    product = alpha * functional.linear(a, b)
+    return product if c is None else product + beta * c
 
 
 def _einsum(*operands: Tensor, equation: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and activations."""
+"""Arithmetic, comparisons and activations. `program` relies on each of them broadcasting."""
 
 from collections.abc import Callable
 from functools import reduce

@@ -19,7 +19,7 @@ from covey.core.model.graph.structure import RECURRENT, Graph
 
 
 def interpreted(model, feeds):
-    """The outputs for two equal rows. Shapes, modes and recurrent weights become constants."""
+    """The second of two rows. Shapes, modes and recurrent weights become constants."""
     fixed = set()
     for node in model.graph.node:
         weights = (1, 2, 3, 7) if node.op_type in RECURRENT else ()
@@ -35,7 +35,10 @@ def interpreted(model, feeds):
     if faults := support.obstacles(graph):
         raise InputError(", ".join(faults))
     interpreter = Interpreter(graph, samples, {})
-    rows = {name: torch.stack([x, x]) for name, x in samples.items()}
+    rows = {
+        name: torch.stack([torch.zeros_like(x) if x.is_floating_point() else x, x])
+        for name, x in samples.items()
+    }
     outputs = Program(interpreter, rows, graph.outputs)(rows, interpreter.constants, 2)
     return [outputs[name][1].numpy() for name in graph.outputs]
 
