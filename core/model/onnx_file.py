@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from covey.core.errors import InputError, prefixed
 from covey.core.model.graph import clamp
 from covey.core.model.graph.choice import graph_spec
-from covey.core.model.graph.structure import PolicyFile
+from covey.core.model.graph.structure import ParsedPolicy
 from covey.core.model.graph.writing import with_weights
 from covey.core.policy.formats import refuse_other_paths
 from covey.core.policy.manifest import Range
@@ -58,7 +58,7 @@ def _factory_file(policy: Policy, spec: FactorySpec) -> bytes:
 
 def _graph_file(policy: Policy, spec: GraphSpec) -> bytes:
     data = with_weights(spec, policy.weights)
-    if (file := PolicyFile.parse(data)).contract != policy.contract:
+    if (file := ParsedPolicy.parse(data)).contract != policy.contract:
         data = with_header(file.model, file.header.model_copy(update={"contract": policy.contract}))
     if policy.action_range == action_range_of(data):
         return data
@@ -149,7 +149,7 @@ def with_action_range(data: bytes, action_range: Range | None) -> bytes:
 
 def action_range_of(data: bytes) -> Range | None:
     """The range to which `with_action_range` made a policy's file clamp its actions."""
-    file = PolicyFile.parse(data)
+    file = ParsedPolicy.parse(data)
     require_one_file(file.model.graph)
     return clamp.stored_range(file.model.graph, len(file.contract.actuators))
 

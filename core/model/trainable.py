@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from covey.core.model import units
 from covey.core.model.factory import build_module
 from covey.core.model.graph.module import GraphModule
-from covey.core.model.graph.structure import PolicyFile
+from covey.core.model.graph.structure import ParsedPolicy
 from covey.core.model.mlp import Mlp
 from covey.core.policy.spec import GraphSpec, MlpSpec, ModelSpec
 from covey.core.values import Array
@@ -80,7 +80,7 @@ def _model_for(text: bytes, file: bytes) -> Model:
     model = Model(module := GraphModule(spec.with_file(file)))
     model.weight_scales = units.weight_scales(module)
     model.loss_scale = units.loss_scale(
-        module, PolicyFile.parse(file).contract, model.weight_scales
+        module, ParsedPolicy.parse(file).contract, model.weight_scales
     )
     return model
 

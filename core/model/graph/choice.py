@@ -12,7 +12,7 @@ from covey.core.errors import InputError
 from covey.core.model.graph.adapters import Adapter
 from covey.core.model.graph.layers import Role, Use
 from covey.core.model.graph.sharing import untied
-from covey.core.model.graph.structure import RECURRENT, PolicyFile
+from covey.core.model.graph.structure import RECURRENT, ParsedPolicy
 from covey.core.model.graph.support import obstacles
 from covey.core.policy.spec import MAX_PARAMETERS, GraphSpec, Trainable, TrainedTensor
 from covey.core.values import Array, sha256
@@ -63,7 +63,7 @@ class TrainableGraph:
     """A policy's graph and its weights. Raises `InputError` if it cannot train."""
 
     def __init__(self, data: bytes) -> None:
-        self.file = PolicyFile.parse(data)
+        self.file = ParsedPolicy.parse(data)
         if faults := obstacles(self.file.graph()):
             raise InputError(
                 f"this policy can be released but not trained, because of {', '.join(faults)}; "

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from covey.core.errors import InputError
 from covey.core.model.graph.operators.tensors import torch_type
-from covey.core.model.graph.structure import PolicyFile
+from covey.core.model.graph.structure import ParsedPolicy
 from covey.core.policy.signature import EPISODE_STEP, WHOLE_OBSERVATION, GraphInput, readable
 
 
 class Feeder:
     """A row holds the raw observation, and then the channel of each camera that the graph reads."""
 
-    def __init__(self, file: PolicyFile) -> None:
+    def __init__(self, file: ParsedPolicy) -> None:
         contract, signature = file.contract, file.signature
         self._inputs, self._scaled = signature.inputs, signature.scaled
         self._cameras = {c.name: c for c in contract.cameras if c.name in signature.reads}

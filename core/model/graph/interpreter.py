@@ -23,7 +23,7 @@ from covey.core.model.graph.operators.table import OPERATORS
 from covey.core.model.graph.operators.tensors import bounded, from_array
 from covey.core.model.graph.structure import (
     RESHAPES,
-    Graph,
+    PrunedGraph,
     attributes,
     describe,
     ordered,
@@ -38,7 +38,7 @@ _ONNX_ERRORS = onnx.shape_inference.InferenceError, onnx.checker.ValidationError
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class NodeCall:
     """One node. An input that it lacks, or that `settings` gives, has an empty name."""
 
     operator: str
@@ -71,11 +71,11 @@ class Interpreter:
     """
 
     def __init__(
-        self, graph: Graph, samples: Mapping[str, Tensor], weights: Mapping[str, Tensor]
+        self, graph: PrunedGraph, samples: Mapping[str, Tensor], weights: Mapping[str, Tensor]
     ) -> None:
         self.constants: dict[str, Tensor] = {}
-        self.weight_calls: list[Call] = []  # those that read weights and constants only
-        self.calls: list[Call] = []  # those that depend on the inputs
+        self.weight_calls: list[NodeCall] = []  # those that read weights and constants only
+        self.calls: list[NodeCall] = []  # those that depend on the inputs
         self.size = 0  # the number of values that they compute
         self._opset, self._total = graph.opset, 0
         self.varying, self.trained = set(samples), set(weights)
@@ -156,7 +156,7 @@ class Interpreter:
             raise InputError(f"{describe(node)} takes a shape or a mode that is not constant")
         return convert(values[name].numpy())
 
-    def _bound(self, node: NodeProto, values: Mapping[str, Tensor]) -> Call:
+    def _bound(self, node: NodeProto, values: Mapping[str, Tensor]) -> NodeCall:
         function, options = OPERATORS[node.op_type], {}
         for name, value in attributes(node).items():
             if LIMITED.get(node.op_type, {}).get(name) != (value,):
@@ -172,7 +172,7 @@ class Interpreter:
             options["dtype"] = values[inputs.pop()].dtype
         while inputs and not inputs[-1] and settings[len(inputs) - 1] is None:
             inputs.pop()
-        return Call(
+        return NodeCall(
             node.op_type,
             describe(node),
             partial(function, **options),
@@ -181,7 +181,7 @@ class Interpreter:
             tuple(settings[: len(inputs)]),
         )
 
-    def _require_room(self, node: NodeProto, call: Call, values: Mapping[str, Tensor]) -> None:
+    def _require_room(self, node: NodeProto, call: NodeCall, values: Mapping[str, Tensor]) -> None:
         try:
             sizes = [bounded(shape) for shape in self._output_shapes(node, call, values)]
         except (*_ONNX_ERRORS, *_TORCH_ERRORS, InputError) as error:
@@ -195,7 +195,7 @@ class Interpreter:
             )
 
     def _output_shapes(
-        self, node: NodeProto, call: Call, values: Mapping[str, Tensor]
+        self, node: NodeProto, call: NodeCall, values: Mapping[str, Tensor]
     ) -> Iterator[list[int]]:
         """What onnx infers, since torch would only tell by allocating."""
         schema = onnx.defs.get_schema(node.op_type, self._opset)

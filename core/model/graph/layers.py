@@ -19,7 +19,7 @@ from covey.core.model.graph.structure import (
     MOVES,
     RECURRENT,
     RESHAPES,
-    Graph,
+    PrunedGraph,
     attributes,
     describe,
     values_read,
@@ -64,7 +64,7 @@ class Use:
         return self.inputs_first != bool(turns % 2)
 
 
-def weight_uses(graph: Graph) -> list[Use]:
+def weight_uses(graph: PrunedGraph) -> list[Use]:
     """Every use of a weight from which a gradient can reach the graph's outputs, in order."""
     return list(_Search(graph).uses())
 
@@ -79,7 +79,7 @@ def is_uniform(values: Array) -> bool:
 
 
 class _Search:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: PrunedGraph) -> None:
         self._graph = graph
         self._initializers = {tensor.name for tensor in graph.model.graph.initializer}
         self._stages: dict[str, tuple[_Stage, NodeProto]] = {}

@@ -14,7 +14,7 @@ from covey.core.errors import InputError
 from covey.core.model.graph.choice import TrainableGraph
 from covey.core.model.graph.dense_layers import dense_layers
 from covey.core.model.graph.feeding import Feeder
-from covey.core.model.graph.interpreter import Call, Interpreter
+from covey.core.model.graph.interpreter import Interpreter, NodeCall
 from covey.core.model.graph.program import Program, downstream
 from covey.core.model.graph.structure import MOVES
 from covey.core.model.graph.support import LAYERS
@@ -224,7 +224,7 @@ class GraphModule(nn.Module):
         has_layer = any(call.operator in LAYERS for call in front.calls)
         return front if has_layer and width <= max(2 * self.inputs, _SMALL_ENCODING) else None
 
-    def _unrolled(self, watched: Collection[Call] = ()) -> Program | Fused | Stepwise:
+    def _unrolled(self, watched: Collection[NodeCall] = ()) -> Program | Fused | Stepwise:
         if not self._state:
             return Program(self._interpreter, self._given, [self._action], watched=watched)
         parts = self._interpreter, self._given, self._action, self._state, watched

@@ -8,7 +8,7 @@ from covey.core.inference.network import BoundNetwork, Network
 from covey.core.inference.session import open_session
 from covey.core.model.graph.choice import TrainableGraph
 from covey.core.model.graph.module import GraphModule
-from covey.core.model.graph.structure import PolicyFile
+from covey.core.model.graph.structure import ParsedPolicy
 from covey.core.policy.spec import GraphSpec, TrainedTensor
 from covey.core.values import Array, sha256
 
@@ -24,10 +24,10 @@ def max_error(data: bytes, seed: int = 0) -> float:
     last = list(graph.weights.values())[-1]  # one is enough, and is within any limit on parameters
     tensors = (TrainedTensor(name=last.name, shape=last.shape),)
     spec = GraphSpec.model_construct(policy_sha256=sha256(data), tensors=tensors, file=data)
-    return _difference(GraphModule(spec), PolicyFile.parse(data), np.random.default_rng(seed))
+    return _difference(GraphModule(spec), ParsedPolicy.parse(data), np.random.default_rng(seed))
 
 
-def _difference(module: GraphModule, file: PolicyFile, rng: np.random.Generator) -> float:
+def _difference(module: GraphModule, file: ParsedPolicy, rng: np.random.Generator) -> float:
     contract = file.contract
     cameras = [camera for camera in contract.cameras if camera.name in file.signature.reads]
     steps = _STEPS_WITH_PICTURES if cameras else _STEPS
@@ -44,7 +44,7 @@ def _difference(module: GraphModule, file: PolicyFile, rng: np.random.Generator)
     return float(np.abs(outputs[:, 0].numpy() - expected).max())
 
 
-def _by_onnxruntime(file: PolicyFile, observations: Array, films: dict[str, Array]) -> Array:
+def _by_onnxruntime(file: ParsedPolicy, observations: Array, films: dict[str, Array]) -> Array:
     """The values [steps, outputs] of the tensor that training sees."""
     name, outputs = file.graph().outputs[0], file.model.graph.output
     if all(output.name != name for output in outputs):

@@ -11,7 +11,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from covey.core.model.graph.interpreter import Call, Interpreter
+from covey.core.model.graph.interpreter import Interpreter, NodeCall
 from covey.core.model.graph.operators import elementwise
 from covey.core.model.graph.structure import RECURRENT
 
@@ -31,8 +31,8 @@ class Program:
         interpreter: Interpreter,
         given: Collection[str],
         wanted: Iterable[str],
-        carried: Collection[Call] = (),
-        watched: Collection[Call] = (),
+        carried: Collection[NodeCall] = (),
+        watched: Collection[NodeCall] = (),
     ) -> None:
         self.wanted = list(dict.fromkeys(wanted))
         self._carried, self._watched = set(carried), set(watched)
@@ -50,7 +50,7 @@ class Program:
         shared: Mapping[str, Tensor],
         rows: int,
         steps: int = 1,
-        records: Mapping[Call, list[tuple[Tensor, Tensor]]] | None = None,
+        records: Mapping[NodeCall, list[tuple[Tensor, Tensor]]] | None = None,
     ) -> dict[str, Tensor]:
         values = dict(given)
         for stage in self._stages:
@@ -63,13 +63,13 @@ class Program:
                 records[call].append((values[call.inputs[0]], values[call.outputs[0]]))
         return {name: _with_rows(name, values, shared, rows) for name in self.wanted}
 
-    def _alone(self, call: Call) -> Call | None:
+    def _alone(self, call: NodeCall) -> NodeCall | None:
         return call if call.operator in RECURRENT or call in self._watched else None
 
 
 def needed_calls(
-    calls: Sequence[Call], given: Collection[str], wanted: Iterable[str]
-) -> list[Call]:
+    calls: Sequence[NodeCall], given: Collection[str], wanted: Iterable[str]
+) -> list[NodeCall]:
     missing, needed = set(wanted).difference(given), []
     for call in reversed(calls):
         if missing.intersection(call.outputs):
@@ -78,7 +78,7 @@ def needed_calls(
     return needed[::-1]
 
 
-def downstream(calls: Sequence[Call], names: Iterable[str]) -> set[str]:
+def downstream(calls: Sequence[NodeCall], names: Iterable[str]) -> set[str]:
     """These names, and those of all the values that depend on them."""
     reached = set(names)
     for call in calls:
@@ -90,7 +90,7 @@ def downstream(calls: Sequence[Call], names: Iterable[str]) -> set[str]:
 class _Stage:
     """Calls that run under one `vmap`."""
 
-    def __init__(self, calls: list[Call], later: set[str], interpreter: Interpreter) -> None:
+    def __init__(self, calls: list[NodeCall], later: set[str], interpreter: Interpreter) -> None:
         self.calls, varying = calls, interpreter.varying
         self._broadcasts = all(_broadcasts(call, interpreter) for call in calls)
         computed = dict.fromkeys(name for call in calls for name in call.outputs if name)
@@ -99,7 +99,7 @@ class _Stage:
         self.inputs = [name for name in outside if name in varying]
         self._shared = [name for name in outside if name not in varying]
         self._outputs = [name for name in computed if name in later]
-        self._spent: dict[Call, list[str]] = {call: [] for call in calls}
+        self._spent: dict[NodeCall, list[str]] = {call: [] for call in calls}
         for name, call in last_reader.items():
             if name not in later:
                 self._spent[call].append(name)
@@ -119,7 +119,7 @@ class _Stage:
         return dict(zip(self._outputs, outputs, strict=True))
 
 
-def _broadcasts(call: Call, interpreter: Interpreter) -> bool:
+def _broadcasts(call: NodeCall, interpreter: Interpreter) -> bool:
     """Whether a call treats each row alone, if its varying inputs get a further first axis."""
     shapes = interpreter.shapes
     varying = [name for name in call.inputs if name in interpreter.varying]
@@ -138,7 +138,11 @@ def _with_rows(
 
 
 def _recur(
-    call: Call, values: Mapping[str, Tensor], shared: Mapping[str, Tensor], rows: int, steps: int
+    call: NodeCall,
+    values: Mapping[str, Tensor],
+    shared: Mapping[str, Tensor],
+    rows: int,
+    steps: int,
 ) -> dict[str, Tensor]:
     """torch's fused kernels do not work under `vmap`, so the robots join the node's own batch."""
     robots = rows // steps

@@ -14,12 +14,12 @@ from onnx import NodeProto, TensorProto
 
 from covey.core.errors import InputError
 from covey.core.model.graph.layers import Use, is_uniform, weight_uses
-from covey.core.model.graph.structure import Graph, PolicyFile, values_read
+from covey.core.model.graph.structure import ParsedPolicy, PrunedGraph, values_read
 
 MAX_COPIED_BYTES = 2**30
 
 
-def untied(file: PolicyFile) -> tuple[Graph, list[Use]]:
+def untied(file: ParsedPolicy) -> tuple[PrunedGraph, list[Use]]:
     """Edit `file.model` so that training one weight changes nothing else. It computes the same."""
     graph = file.graph()
     uses, editor = weight_uses(graph), _Editor(file.model.graph)
@@ -62,7 +62,7 @@ class _Editor:
         return copy, copy.output[list(node.output).index(output)]
 
 
-def _store_aliases(graph: Graph, uses: list[Use], editor: _Editor) -> bool:
+def _store_aliases(graph: PrunedGraph, uses: list[Use], editor: _Editor) -> bool:
     """torch's tracing exporter keeps the name of a merged weight, as an Identity of the other."""
     weights, readers = {use.tensor for use in uses}, _readers(graph)
     aliases = [
@@ -78,7 +78,7 @@ def _store_aliases(graph: Graph, uses: list[Use], editor: _Editor) -> bool:
     return bool(aliases)
 
 
-def _copy_shared(graph: Graph, uses: list[Use], editor: _Editor) -> bool:
+def _copy_shared(graph: PrunedGraph, uses: list[Use], editor: _Editor) -> bool:
     readers, on_path = _readers(graph), {id(node) for node in graph.nodes}
     trained = {(id(node), position) for use in uses for node, position in use.path}
     uniform = {name: is_uniform(graph.array(name)) for name in {use.tensor for use in uses}}
@@ -119,7 +119,7 @@ def _copy_shared(graph: Graph, uses: list[Use], editor: _Editor) -> bool:
     return edited
 
 
-def _readers(graph: Graph) -> dict[str, list[tuple[NodeProto, int]]]:
+def _readers(graph: PrunedGraph) -> dict[str, list[tuple[NodeProto, int]]]:
     """The nodes that read each value, with those that only feed unused outputs."""
     readers = defaultdict(list)
     for node in graph.model.graph.node:

@@ -35,7 +35,7 @@ _LITERALS = {
 }
 
 
-class Graph:
+class PrunedGraph:
     """The part of a model that computes `outputs` from `inputs`. It reads no other file."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Graph:
 
 
 @dataclass(frozen=True)
-class PolicyFile:
+class ParsedPolicy:
     """A parsed policy. Editing `model` does not change the bytes that it came from."""
 
     model: onnx.ModelProto
@@ -94,11 +94,13 @@ class PolicyFile:
         inputs = (GraphInput(name=INPUT, shape=(1, width)),)
         return Signature(inputs=inputs, action=OUTPUT, scaled=False, batched=True)
 
-    def graph(self) -> Graph:
+    def graph(self) -> PrunedGraph:
         """What trains. Its outputs are the action, or the scores for it, and then the state."""
         state = self.signature.state
         inputs = [tensor.name for tensor in self.signature.inputs] + [part.input for part in state]
-        return Graph(self.model, inputs, [self._trained_output(), *(part.output for part in state)])
+        return PrunedGraph(
+            self.model, inputs, [self._trained_output(), *(part.output for part in state)]
+        )
 
     def _trained_output(self) -> str:
         producers = {name: node for node in self.model.graph.node for name in node.output}

@@ -10,7 +10,7 @@ from covey.core.model.graph.structure import (
     MOVES,
     RECURRENT,
     STANDARD_DOMAINS,
-    Graph,
+    PrunedGraph,
     attributes,
     branches,
 )
@@ -77,7 +77,7 @@ ACTIVATIONS = {
 }
 
 
-def obstacles(graph: Graph) -> list[str]:
+def obstacles(graph: PrunedGraph) -> list[str]:
     """All that keeps the interpreter from running a graph, each as a noun phrase."""
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= graph.opset <= newest:
@@ -85,7 +85,7 @@ def obstacles(graph: Graph) -> list[str]:
     return sorted({fault for node in graph.nodes for fault in _faults(node, graph)})
 
 
-def _faults(node: NodeProto, graph: Graph) -> Iterator[str]:
+def _faults(node: NodeProto, graph: PrunedGraph) -> Iterator[str]:
     operator = node.op_type
     if node.domain not in STANDARD_DOMAINS:
         yield f"the operator {node.domain}.{operator}"

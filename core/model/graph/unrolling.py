@@ -7,13 +7,13 @@ from typing import Self, TypeAlias
 import torch
 from torch import Tensor
 
-from covey.core.model.graph.interpreter import Call, Interpreter
+from covey.core.model.graph.interpreter import Interpreter, NodeCall
 from covey.core.model.graph.program import INITIAL_STATE, Program, downstream, needed_calls
 from covey.core.model.graph.structure import MOVES, RECURRENT
 from covey.core.policy.signature import RecurrentState
 
 Values: TypeAlias = Mapping[str, Tensor]
-Records: TypeAlias = Mapping[Call, list[tuple[Tensor, Tensor]]] | None
+Records: TypeAlias = Mapping[NodeCall, list[tuple[Tensor, Tensor]]] | None
 _EXACT_IN_FLOAT32 = 2**24
 
 
@@ -26,7 +26,7 @@ class Stepwise:
         given: Collection[str],
         action: str,
         state: Sequence[RecurrentState],
-        watched: Collection[Call] = (),
+        watched: Collection[NodeCall] = (),
     ) -> None:
         self._action, self._state = action, state
         inputs, outputs = [part.input for part in state], [part.output for part in state]
@@ -70,8 +70,8 @@ class Fused:
         given: Collection[str],
         action: str,
         state: Sequence[RecurrentState],
-        carried: Sequence[Call],
-        watched: Collection[Call],
+        carried: Sequence[NodeCall],
+        watched: Collection[NodeCall],
     ) -> None:
         self._action, self._state = action, state
         initial = [name for call in carried for name in call.inputs[INITIAL_STATE]]
@@ -88,7 +88,7 @@ class Fused:
         given: Collection[str],
         action: str,
         state: Sequence[RecurrentState],
-        watched: Collection[Call] = (),
+        watched: Collection[NodeCall] = (),
     ) -> Self | None:
         calls, inputs = interpreter.calls, [part.input for part in state]
         moved = _moved(interpreter, inputs)
@@ -121,7 +121,9 @@ class Fused:
         following = _following(self._state, state, self._pack(last, shared, robots))
         return values[self._action], following
 
-    def _returns_state_to_its_node(self, interpreter: Interpreter, carried: Sequence[Call]) -> bool:
+    def _returns_state_to_its_node(
+        self, interpreter: Interpreter, carried: Sequence[NodeCall]
+    ) -> bool:
         """Number the state's values, and let each node pass its own on unchanged."""
         shapes = {part.input: (1, *part.shape) for part in self._state}
         sizes = [prod(shape) for shape in shapes.values()]
@@ -153,7 +155,7 @@ def _moved(interpreter: Interpreter, names: Collection[str]) -> set[str]:
     return moved
 
 
-def _runs_forward_from(call: Call, state: set[str]) -> bool:
+def _runs_forward_from(call: NodeCall, state: set[str]) -> bool:
     initial = call.inputs[INITIAL_STATE]
     is_whole = len(initial) == (2 if call.operator == "LSTM" else 1) and state.issuperset(initial)
     return is_whole and call.function.keywords.get("direction", "forward") == "forward"

@@ -15,7 +15,7 @@ from covey.core.model.graph.interpreter import Interpreter, keyword
 from covey.core.model.graph.operators.table import OPERATORS
 from covey.core.model.graph.operators.tensors import from_array
 from covey.core.model.graph.program import Program
-from covey.core.model.graph.structure import RECURRENT, Graph
+from covey.core.model.graph.structure import RECURRENT, PrunedGraph
 
 
 def interpreted(model, feeds):
@@ -31,7 +31,7 @@ def interpreted(model, feeds):
     stored = [numpy_helper.from_array(np.asarray(feeds[name]), name) for name in fixed & set(feeds)]
     model.graph.initializer.extend(stored)
     samples = {name: from_array(np.asarray(x)) for name, x in feeds.items() if name not in fixed}
-    graph = Graph(model, samples, [output.name for output in model.graph.output])
+    graph = PrunedGraph(model, samples, [output.name for output in model.graph.output])
     if faults := support.obstacles(graph):
         raise InputError(", ".join(faults))
     interpreter = Interpreter(graph, samples, {})
