@@ -23,6 +23,7 @@ from covey.lab import in_process
 from covey.privacy.dp.messages import PolicyFile, PolicyOffer
 from covey.privacy.jobs.evaluation import EvaluatedPolicy, Evaluation
 from covey.server import forecast, runs
+from covey.server.console.learning.launch import RunForm
 from covey.server.runs import execution, starting
 from covey.server.training.optimiser import InitialModel, Optimiser
 from covey.server.training.run_file import RunFile
@@ -253,3 +254,9 @@ def test_default_settings_improve_a_pretrained_graph_in_any_units(input_unit, ou
     before, after = network(0), trained_on(network(0), taught, episodes=16)
     print(error_of(after, taught) / error_of(before, taught))
     assert error_of(after, taught) < 0.7 * error_of(before, taught)
+
+
+def test_the_console_form_and_the_forecast_show_which_weights_train(tmp_path):
+    run = RunForm(weights="actor.2.*\n", rank="1").launch().run
+    estimate = forecast.forecast(World(tmp_path / "fleet", LSTM).fleet, run)
+    assert estimate.trains == "2 weights, in actor.2.*, as adapters of rank 1"
