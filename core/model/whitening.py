@@ -5,7 +5,7 @@ be fewer coordinates than weights. Training then keeps to a subspace, and takes 
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -32,11 +32,17 @@ class MatrixFactor:
     def flat(self) -> Array:
         return self.matrix.ravel()
 
-    def to_coordinates(self, values: Tensor) -> Tensor:
-        return values @ torch.from_numpy(self.matrix)
+    @property
+    def transposed(self) -> Self:
+        return replace(self, matrix=self.matrix.T)
 
-    def to_weights(self, values: Tensor) -> Tensor:
-        return values @ torch.from_numpy(self.matrix).T
+    def times(self, values: Tensor) -> Tensor:
+        """The product `factor @ values`."""
+        return torch.from_numpy(self.matrix) @ values
+
+    def after(self, values: Tensor) -> Tensor:
+        """The product `values @ factor`."""
+        return values @ torch.from_numpy(self.matrix)
 
 
 @dataclass(frozen=True)
@@ -53,12 +59,16 @@ class CompactFactor:
     def flat(self) -> Array:
         return np.append(self.matrix, np.float32(self.scale))
 
-    def to_coordinates(self, values: Tensor) -> Tensor:
+    @property
+    def transposed(self) -> Self:
+        return self
+
+    def times(self, values: Tensor) -> Tensor:
+        return self.after(values.mT).mT
+
+    def after(self, values: Tensor) -> Tensor:
         matrix = torch.from_numpy(self.matrix)
         return self.scale * (values - values @ matrix @ matrix.T)
-
-    def to_weights(self, values: Tensor) -> Tensor:
-        return self.to_coordinates(values)
 
 
 Factor: TypeAlias = MatrixFactor | CompactFactor
@@ -127,7 +137,7 @@ class Whitening:
         parts = []
         for block, (inputs, outputs) in zip(self.blocks, self.factors, strict=True):
             matrices = torch.from_numpy(block.read(gradients))
-            mapped = inputs.to_coordinates(outputs.to_coordinates(matrices.mT).mT)
+            mapped = inputs.after(outputs.transposed.times(matrices))
             parts.append(mapped.mul_(self.gain).flatten(-2).numpy())
         return np.concatenate(parts, axis=-1)
 
@@ -140,7 +150,7 @@ class Whitening:
             part = step[start : start + shape[0] * shape[1]]
             start += len(part)
             matrix = torch.from_numpy(part.astype(np.float32).reshape(shape))
-            block.write(change, inputs.to_weights(outputs.to_weights(matrix.T).T).numpy())
+            block.write(change, inputs.transposed.after(outputs.times(matrix)).numpy())
         return change
 
 

@@ -7,11 +7,13 @@ import pytest
 import tomli_w
 
 from covey.core.data.columns import UNKNOWN_HARDWARE
+from covey.core.episode import OBSERVATION, pack
 from covey.core.errors import InputError, RefusedError
 from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.policy.contract import Actuator, PolicyContract, Term
 from covey.core.policy.spec import MlpSpec, Policy
 from covey.core.runtime import PolicyRuntime
+from covey.core.values import Value
 from covey.server import adoption, dossiers, releases
 from covey.server.fleet import Fleet
 from covey.server.runs import public_data
@@ -52,6 +54,10 @@ def imported(path, gain=0.1, inputs=1, **changes):
     return path
 
 
+class FirstHeader(Value):
+    format: int = 1
+
+
 @pytest.fixture
 def robot(tmp_path):
     (folder := tmp_path / "turntable").mkdir()
@@ -82,6 +88,9 @@ def test_an_adopted_policy_is_release_one_and_guards_where_it_works(robot, tmp_p
     lost = {comparison.name: comparison.lost for comparison in verdict.comparisons}
     assert lost["baseline: damping"] == 32 and "No worse at home" in verdict.failed
 
+    assert [len(episode) for episode in public_data.observations(fleet, first)] == [8] * 24
+    (fleet.path / public_data.FILE).write_bytes(pack(FirstHeader(), {OBSERVATION: seen}))
+    np.testing.assert_array_equal(public_data.observations(fleet, first), [seen])
     (fleet.path / public_data.FILE).write_bytes(public_data.to_bytes([np.zeros((5, 3))]))
     with pytest.raises(InputError, match="does not hold this fleet's observations"):
         public_data.observations(fleet, first)

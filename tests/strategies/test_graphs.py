@@ -17,6 +17,7 @@ from covey.core.policy.signature import GraphInput, Signature
 from covey.core.policy.spec import MlpSpec, Trainable
 from covey.core.runtime import PolicyRuntime
 from covey.core.task import Cloning
+from covey.strategies import base
 from covey.strategies.base import PublicData, Round
 from covey.strategies.fedsgd import FedSgd
 from covey.strategies.flower.one_round import shapes_of
@@ -149,3 +150,23 @@ def test_a_wide_layer_gets_a_small_factor_that_still_evens_out_its_inputs():
     assert squares == pytest.approx(1 / 1.3, rel=0.15)
     with pytest.raises(InputError, match="does not fit"):
         Whitening.from_flat(policy.architecture, whitening.ranks, whitening.flat())
+
+
+def test_a_policy_with_a_camera_is_guided_by_some_public_pictures(monkeypatch):
+    monkeypatch.setattr(base, "_MOST_VALUES", 48 * 4806)
+    contract = plain_contract(6, 2, cameras=[{"name": "wrist", "height": 40, "width": 40}])
+    module = nn.Sequential(nn.Conv2d(3, 2, 10, 10), nn.ELU(), nn.Flatten(), nn.Linear(32, 2))
+    picture = GraphInput(name="picture", shape=(1, 3, 40, 40), reads=("wrist",))
+    file = exported(module, {"picture": torch.zeros(picture.shape)}, ["out"])
+    policy = from_onnx(with_signature(file, contract, Signature(inputs=[picture], action="out")))
+    task, rng = Cloning(inputs=(OBSERVATION, "wrist")), np.random.default_rng(0)
+    episodes = [
+        Episode(episode.header, {**episode.channels, "wrist": rng.random((30, 4800), np.float32)})
+        for episode in episodes_of(perceptron())
+    ]
+    public = PublicData.of(task, episodes, 8)
+    assert 24 <= len(public.observations) == sum(public.lengths) <= 48
+    guidance = FedSgd().guidance(policy.architecture, policy.weights, task, public)
+    assert guidance.whitening.size == policy.architecture.parameters
+    blind = PublicData(observations=public.observations[:, :6])
+    assert FedSgd().guidance(policy.architecture, policy.weights, task, blind) is None
