@@ -25,6 +25,7 @@ _LONGEST = (
     *("test_imitation", "test_rounds", "test_demo", "test_robot", "test_backends"),
     *("test_your_robot", "test_examples", "test_manual", "test_video_real", "test_fleet_policy"),
     *("test_machine", "test_training", "test_gateway", "test_datasets", "test_replay"),
+    "test_act",
 )
 
 

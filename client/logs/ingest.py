@@ -51,6 +51,7 @@ _UNDATED = (
     "it gives no episodes, for it has no dates to check against consent; "
     "use `covey robot import` for a LeRobot dataset, or logs.watch for any other log"
 )
+_NO_PICTURES = "an episode lacks pictures"
 _log = logging.getLogger(__name__)
 
 
@@ -189,7 +190,8 @@ class Ingester:
         meter, last_s = health.EnergyMeter(package), events.span(package)[1]
         if package.channels and last_s < DATED_S and notes.began_s is None:
             return notes.model_copy(update={"fault": _UNDATED})
-        batch, fault, step_s = list[Episode](), None, 1 / self._contract.control_hz
+        batch, step_s = list[Episode](), 1 / self._contract.control_hz
+        fault = notes.fault if (notes.fault or "").startswith(_NO_PICTURES) else None
         try:
             for start_s, end_s, episode in episode_builder.episodes(
                 package, self._contract, notes.cut_s
@@ -241,7 +243,7 @@ def _lack_of_pictures(episode: Episode, contract: PolicyContract) -> str | None:
     for number, camera in enumerate(contract.cameras):
         if camera.name not in episode.channels:
             return (
-                f"an episode lacks pictures from {camera.name}, so a policy that needs them cannot "
+                f"{_NO_PICTURES} from {camera.name}, so a policy that needs them cannot "
                 f"train on it; record them as camera {number}, at least every {MAX_AGE_S:g} s"
             )
     return None

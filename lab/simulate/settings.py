@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from covey.core.importing.episode_table import MAX_CLASSES
 from covey.core.system.files import check, load_toml
 from covey.core.system.plugins import Choice
-from covey.core.values import Value
+from covey.core.values import Value, optional
 from covey.privacy.dp.plan import MAX_COHORT
 from covey.server.training.run_file import RunFile
 from covey.simulation.loading import load_robot
@@ -41,7 +41,7 @@ class Simulation(Value):
     public: NonNegativeInt = 0  # of its training episodes need no privacy, and give a first policy
     episode_steps: int | None = Field(default=None, ge=1)  # cuts a dataset's episodes to this
     image_size: _Pixels | tuple[_Pixels, _Pixels] = 96  # a square's side, or [height, width]
-    centralised: bool = True  # also train the policy in one place, as a baseline
+    centralised: bool = optional(True)  # also train the policy in one place, as a baseline
     classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)  # a table's action words
     robot: str = "quadruped"  # an installed name or a folder, where there is no dataset
     test_episodes: int = Field(default=40, ge=1, le=10_000)  # at each of its sites

@@ -1,6 +1,7 @@
 """Simulations of policies with memory, chunks, choices or cameras, and the release of each."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -115,3 +116,21 @@ def test_what_cannot_work_is_refused_before_training(dataset, tmp_path):
         run_on(write_dataset(tmp_path / "blind"), tmp_path / "out", seeing_export())
     with pytest.raises(InputError, match=r"export\.onnx"):
         run_on(dataset, tmp_path / "out", lstm_export(Recurrent(4, 3)))
+
+
+@pytest.mark.full_size
+def test_a_recurrent_export_trains_on_a_simulated_robot(quadruped, tmp_path):
+    sizes = quadruped.contract.observation_size, len(quadruped.contract.actuators)
+    (file := tmp_path / "export.onnx").write_bytes(lstm_export(Recurrent(*sizes)))
+    changes = {
+        "rounds": 2,
+        "episodes": 1,
+        "privacy": False,
+        "trainable": {"weights": ["actor.2.*"]},
+        "simulation": {"policy": file, "robots": 2, "test_episodes": 1, "seed": 0},
+    }
+    result = simulate(read_run(None, changes), tmp_path / "out")
+    before, after = (onnx.load(path).graph.initializer for path in (file, result.policy))
+    changed = [old.name for old, new in zip(before, after, strict=True) if old != new]
+    assert (changed, result.steps) == (["actor.2.weight", "actor.2.bias"], 2)
+    assert result.success is not None

@@ -86,7 +86,8 @@ def main(checkpoint: Path, folder: Path) -> None:
         row = step % _OBSERVATIONS
         action = policy.select_action(before(tensors(seen, slice(row, row + 1))))
         actions.append(after(action)[0].numpy())
-    np.savez(folder / "trial.npz", **(seen | {ACTION: np.stack(actions)}))
+    trial: dict[str, Any] = seen | {ACTION: np.stack(actions)}
+    np.savez(folder / "trial.npz", **trial)
     with torch.no_grad():
         torch.onnx.export(
             Pipeline(policy, before, after, list(seen)).eval(),
