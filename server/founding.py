@@ -27,6 +27,7 @@ from covey.server.signing.keys import Keyring
 from covey.simulation.described.packing import files_of
 from covey.simulation.evidence.settings import ValidationSettings
 from covey.simulation.loading import load_robot
+from covey.simulation.robot import RobotKind
 from covey.simulation.training.teaching import base_policy
 
 SIMULATED = "simulated"
@@ -77,9 +78,9 @@ def init(
         assert robot
         policy = base_policy(robot)
     onnx = first_release(policy, robot.contract if robot else None, dataset)
-    if robot and (copied := files_of(robot)):
-        files = {**files, **{Path(SIMULATED, name): data for name, data in copied.items()}}
-        simulated_as = f"./{SIMULATED}"
+    if simulated_as and robot:
+        simulated_as, copied = simulator_files(simulated_as, robot)
+        files = {**files, **copied}
     fields = {
         "name": re.sub(r"[^A-Za-z0-9]+", "-", path.absolute().name).strip("-")[:64] or "fleet",
         "simulated_as": simulated_as,
@@ -97,6 +98,12 @@ def init(
     for name, data in files.items():
         write_atomically(path / name, data)
     return fleet
+
+
+def simulator_files(name: str, robot: RobotKind) -> tuple[str, dict[Path, bytes]]:
+    """What a fleet calls its simulated robot, and the copy of its folder that the fleet keeps."""
+    files = {Path(SIMULATED, file): data for file, data in files_of(robot).items()}
+    return f"./{SIMULATED}" if files else name, files
 
 
 def create_fleet(

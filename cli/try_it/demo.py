@@ -17,6 +17,14 @@ def demo(
         Path | None, typer.Option(metavar="DIR", help="A new folder. [default: covey-demo]")
     ] = None,
     seed: Seed = None,
+    robot: Annotated[
+        str | None,
+        typer.Option("--robot", metavar="ROBOT", help="A robot's folder, or an installed robot."),
+    ] = None,
+    policy: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Its policy, as exported. [default: the robot's own]"),
+    ] = None,
     dataset: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Learn from this LeRobot dataset, with no simulator."),
@@ -40,20 +48,27 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Run the whole loop on a virtual fleet, and write a report."""
-    if dataset and (quick or footage or serve):
-        raise InputError("--quick, --footage and --serve are for simulated robots, not --dataset")
+    if dataset and (robot or policy or quick or footage or serve):
+        raise InputError(
+            "--robot, --policy, --quick, --footage and --serve are for simulated robots, "
+            "not --dataset"
+        )
     if public and not dataset:
         raise InputError("--public goes with --dataset")
     out = out or unused_folder("covey-demo")
     if dataset:
         raise typer.Exit(0 if _imitate(dataset, out, public, seed, as_json) else 1)
-    claim_folder(out)
+    claim_folder(out, create=False)
     with progress_bars() as progress:
         progress("Starting", 0, 1)
         from covey.lab.demo import story
+        from covey.lab.demo.starting_point import StartingPoint
 
+        start = StartingPoint.of(robot, policy)
         progress("Starting", 1, 1)
-        result, fleet = story.run_demo(out, seed, quick=quick, footage=footage, progress=progress)
+        result, fleet = story.run_demo(
+            out, seed, start, quick=quick, footage=footage, progress=progress
+        )
     allowed, erasure, traffic = result.allowance, result.erasure, result.bytes
     good, bad = result.release, result.bad_release
     sent = sum(traffic.sent.values())
@@ -67,7 +82,7 @@ def demo(
         "Data": f"{traffic.kept / 1e6:.0f} MB kept, {sent / 1e6:.0f} MB sent; "
         f"{traffic.sent_without_consent} bytes of data from the robot without consent",
         "Clips": f"{result.clips} replayed, {result.clips_explained} added to validation",
-        "Release": f"none. The candidate failed its gates ({failed}), so nothing was shipped",
+        "Release": "",
         "Bad release": bad.stage,
         "Erasure": f"{erasure.subject}: {erasure.status} "
         f"(clips: {erasure.clips}, logs: {erasure.logs})",
@@ -77,6 +92,14 @@ def demo(
     for label, release in ("Release", good), ("Bad release", bad):
         if release.version:
             rows[label] = f"{release.version}: {release.stage} ({reasons[release.version]})"
+    if not result.passed:
+        kept = f"1, your policy, runs on {result.installed} of {result.robots} robots"
+        rows["Release"] = (
+            f"{kept if good.version else 'none'}. The candidate failed its gates ({failed}), "
+            "so it was not shipped"
+        )
+    if not start.is_bundled:
+        del rows["Bad release"]
     emit(as_json, result, rows)
     if serve:
         from covey.core.system import processes

@@ -18,7 +18,7 @@ class NoiseAllowance(Value):
 
 
 class DemoRelease(Value):
-    version: int | None  # none if the candidate failed its gates
+    version: int | None  # none if the candidate failed its gates, and the first policy was bundled
     stage: str
 
 
@@ -46,7 +46,11 @@ class DemoOutcome(Value):
     allowance: NoiseAllowance
     clips: int
     clips_explained: int
+    task: str
+    passed: bool  # the candidate passed its gates
     release: DemoRelease
+    robots: int
+    installed: int  # the robots that have verified that release, and run it
     bad_release: DemoRelease
     erasure: DemoErasure
     ledger: LedgerHead

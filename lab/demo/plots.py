@@ -23,7 +23,7 @@ _SENT = {"train": "Masked training vectors", "clips": "Event clips", "monitoring
 
 def success_by_site(sites: Sequence[SuccessComparison]) -> str:
     axes, places = new_axes(8.4, 3.1), np.arange(len(sites))
-    sides = (-0.2, "before", GREY, "Base policy"), (0.2, "after", BLUE, "After private training")
+    sides = (-0.2, "before", GREY, "First policy"), (0.2, "after", BLUE, "After private training")
     for shift, field, colour, label in sides:
         tests = [binomtest(getattr(site, field), site.episodes) for site in sites]
         shares = np.array([test.statistic for test in tests])

@@ -22,7 +22,7 @@ def render(
         "success": plots.success_by_site(outcome.sites),
         "epsilon": plots.epsilon_spent(outcome.privacy) if outcome.privacy else "",
         "bytes": plots.kept_and_sent(outcome.bytes),
-        "rollout": plots.rollout_timeline(outcome.rollout) if outcome.release.version else "",
+        "rollout": plots.rollout_timeline(outcome.rollout) if outcome.passed else "",
     }
     fitted = [(clip, clip.fit) for clip in data_engine.usable_clips(fleet.server) if clip.fit]
     replay = None
@@ -37,7 +37,7 @@ def render(
         replay=replay,
         footage=footage,
         parameters=fleet.kind.fitted,
-        robots=len(fleet.robots),
+        start=fleet.start,
         ledger_kinds=ledger_kinds,
     )
     return templates.render(Path(__file__).with_name("report.html"), values)

@@ -93,7 +93,7 @@ def _carry_out(fleet: VirtualFleet, run: Run, tick: Progress) -> None:
     if run.state is RunState.QUEUED and run.makes_policy and run.checkpoint is None:
         with server.transaction() as ledger:
             runs.update(ledger.connection, run.id, note="the robots are gathering new episodes")
-        fleet.work_a_day(run.settings["episodes"] + run.settings["held_out"], tick)
+        fleet.gather(run.settings["episodes"] + run.settings["held_out"], tick)
         fleet.sync(ready=True)
     if runs.find(server, run.id).state not in runs.ACTIVE:  # it was stopped meanwhile
         return

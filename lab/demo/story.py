@@ -7,16 +7,19 @@ from pathlib import Path
 from covey.client import door
 from covey.client.robot import Robot
 from covey.core.model.onnx_file import from_onnx, to_onnx
+from covey.core.policy.spec import MlpSpec
 from covey.core.protocol.consent import Purpose
 from covey.core.system.files import write_atomically
 from covey.core.system.progress import Progress, silent
 from covey.lab import in_process
 from covey.lab.demo import filming, outcome
 from covey.lab.demo.report import render
+from covey.lab.demo.starting_point import StartingPoint
 from covey.lab.demo.virtual_fleet import VirtualFleet
 from covey.server import candidates, erasures, releases, rollout, runs
 from covey.server.clips import data_engine
 from covey.server.runs import execution
+from covey.server.settings.rollout import Stage
 from covey.server.staging import record
 from covey.server.training.run_file import RunFile
 
@@ -32,6 +35,9 @@ DEFAULT_WORLD = 8
 _SMALL = "the demo's fleet is small, and has one day of history"
 FULL = Size(robots=28, episodes=64, validation=60)
 QUICK = Size(robots=15, episodes=40, validation=16)
+# A stranger's robot may be ten times as slow to simulate as the bundled one.
+OWN_FULL = Size(robots=15, episodes=16, validation=60)
+OWN_QUICK = Size(robots=11, episodes=4, validation=8)
 
 
 def demo(
@@ -40,38 +46,50 @@ def demo(
     *,
     quick: bool = False,
     footage: Path | None = None,
+    robot: str | None = None,
+    policy: Path | None = None,
     progress: Progress = silent,
 ) -> outcome.DemoOutcome:
-    """Run the whole loop on virtual quadrupeds, from consent to rollout and erasure.
+    """Run the whole loop on virtual robots, from consent to rollout and erasure.
 
     `out`, a new or empty folder, is left as a fleet directory with a report in it. A `seed` also
     fixes the privacy noise, which is then no longer private. `quick` uses a smaller fleet, and
-    `footage` is a video for a robot to mask and send. Returns what `covey demo --json` prints.
+    `footage` is a video for a robot to mask and send. `robot`, a folder or an installed name, and
+    the ONNX file `policy` replace the bundled quadruped and its policy. Returns what
+    `covey demo --json` prints.
 
         demo(Path("demo"), quick=True).report
     """
-    return run_demo(out, seed, quick=quick, footage=footage, progress=progress)[0]
+    start = StartingPoint.of(robot, policy)
+    return run_demo(out, seed, start, quick=quick, footage=footage, progress=progress)[0]
 
 
 def run_demo(
-    out: Path, seed: int | None, *, quick: bool, footage: Path | None, progress: Progress
+    out: Path,
+    seed: int | None,
+    start: StartingPoint,
+    *,
+    quick: bool,
+    footage: Path | None,
+    progress: Progress,
 ) -> tuple[outcome.DemoOutcome, VirtualFleet]:
     """As `demo`, and also give the fleet, which can go on working."""
     if footage:
         filming.check(footage)
-    size = QUICK if quick else FULL
+    full, small = (FULL, QUICK) if start.is_bundled else (OWN_FULL, OWN_QUICK)
+    size = small if quick else full
     world = DEFAULT_WORLD if seed is None else seed
-    fleet = VirtualFleet(out, size.robots, world, seed, size.validation)
+    fleet = VirtualFleet(out, size.robots, world, seed, size.validation, start)
     server = fleet.server
     *willing, unwilling = fleet.robots
     for robot in willing:
         fleet.grant(robot, Purpose.TRAIN, Purpose.CLIPS, Purpose.MONITORING)
     fleet.sync()
-    fleet.work_a_day(size.episodes, progress)
+    fleet.gather(size.episodes, progress)
 
     data_engine.fit_new_clips(server, progress)
     fits = [clip.fit for clip in data_engine.usable_clips(server)]
-    run = execution.submit(server, RunFile(episodes=size.episodes))
+    run = execution.submit(server, RunFile(episodes=size.episodes, task=start.task))
     run = in_process.carry_out(server, fleet.robots, run, progress, validation_seed=world)
     assert run.checkpoint and run.validation
     candidate, validation = runs.candidate(server, run), run.validation
@@ -82,11 +100,16 @@ def run_demo(
     if validation.passed:
         version = candidates.release(server, run.id).version
         release = _roll_out(fleet, version, "Rolling out", progress)
+    elif not start.is_bundled:  # the user's own policy is a release, and the robots have it
+        release = outcome.DemoRelease(version=1, stage=Stage.PRODUCTION)
+    if validation.passed and start.is_bundled:
         fleet.work_a_day()  # a past to judge the next release by
         reason = "a drill: the actions are reversed, and four times as large"
         version = releases.create(server, _sabotaged(candidate), None, override=reason).version
         bad_release = _roll_out(fleet, version, "Forcing a bad release", progress)
 
+    running = [robot.slots.index.active for robot in fleet.robots]
+    installed = sum(manifest.version == release.version for manifest in running if manifest)
     filmed = filming.send(fleet, footage, progress) if footage else None
     traffic = _count_bytes(fleet, unwilling)
     erasure = _erase_an_owner(fleet)
@@ -104,7 +127,11 @@ def run_demo(
         ),
         clips=len(fits),
         clips_explained=sum(bool(fit and fit.explains) for fit in fits),
+        passed=validation.passed,
         release=release,
+        installed=installed,
+        robots=len(fleet.robots),
+        task=start.task.name,
         bad_release=bad_release,
         erasure=erasure,
         ledger=outcome.LedgerHead(entries=verified.entries, root=verified.root),
@@ -136,6 +163,7 @@ def _roll_out(
 
 def _sabotaged(onnx: bytes) -> bytes:
     policy = from_onnx(onnx)
+    assert isinstance(policy.architecture, MlpSpec)
     weights = policy.weights.copy()
     for part in policy.architecture.split(weights)[-1]:
         part *= -4

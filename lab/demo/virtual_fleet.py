@@ -10,17 +10,16 @@ from covey.client.robot import Robot
 from covey.compliance.consent import decisions
 from covey.core.protocol.consent import Purpose
 from covey.core.system.clock import SimulatedClock
+from covey.core.system.files import write_atomically
 from covey.core.system.progress import Progress, silent
 from covey.lab import field, in_process, recording
-from covey.server.founding import create_fleet
+from covey.lab.demo.starting_point import StartingPoint
+from covey.server.founding import create_fleet, simulator_files
 from covey.server.service.fleet_gateway import FleetGateway
 from covey.server.settings import FleetSettings, Retention
 from covey.server.settings.rollout import Beta, Rules
 from covey.simulation.evidence.settings import ValidationSettings
-from covey.simulation.loading import load_robot
-from covey.simulation.robot import BASE_FILE
 
-_KIND = "quadruped"
 _DAILY_EPISODES = 12  # of each robot, during a rollout
 _MORNING = time(8, tzinfo=UTC)
 _DAYS_BACK = 30  # so that the story ends before today
@@ -46,29 +45,39 @@ def _gates(episodes: int) -> ValidationSettings:
 
 
 class VirtualFleet:
-    """The demo's server and its simulated quadrupeds, on one simulated clock."""
+    """The demo's server and its simulated robots, on one simulated clock."""
 
     def __init__(
-        self, path: Path, robots: int, world: int, seed: int | None, episodes: int
+        self,
+        path: Path,
+        robots: int,
+        world: int,
+        seed: int | None,
+        episodes: int,
+        start: StartingPoint | None = None,
     ) -> None:
-        """The base policy is in production, and the owners have so far allowed only recording.
+        """The first policy is in production, and the owners have so far allowed only recording.
 
         `world` seeds the sites and episodes, and `seed` the privacy noise. Validation takes
         `episodes` at each site.
         """
         first_day = datetime.now(UTC).date() - timedelta(days=_DAYS_BACK)
         self.clock = SimulatedClock(datetime.combine(first_day, _MORNING))
-        self.kind, self._rng = load_robot(_KIND), np.random.default_rng(world)
-        hardware, base = self.kind.contract.hardware, self.kind.policies / BASE_FILE
+        self.start = start = start or StartingPoint.of()
+        self.kind, self._rng = start.robot, np.random.default_rng(world)
+        hardware = self.kind.contract.hardware
+        simulated_as, files = simulator_files(start.name, self.kind)
         fleet = FleetSettings(
             name="demo",
-            simulated_as=_KIND,
+            simulated_as=simulated_as,
             hardware=(hardware,),
             validation=_gates(episodes),
             retention=Retention(clips_days=90),  # its days began a month ago
             rollout=_ROLLOUT,
         )
-        self.server = create_fleet(path, fleet, base.read_bytes(), self.clock)
+        self.server = create_fleet(path, fleet, start.onnx, self.clock)
+        for file, data in files.items():
+            write_atomically(path / file, data)
 
         self.robots: list[Robot] = []
         self.owners: dict[str, str] = {}
@@ -91,11 +100,19 @@ class VirtualFleet:
         for robot in self.robots:
             in_process.sync(robot, FleetGateway(self.server, robot.name), ready=ready)
 
-    def work_a_day(self, episodes: int = _DAILY_EPISODES, progress: Progress = silent) -> None:
+    def gather(self, episodes: int, progress: Progress = silent) -> None:
+        """Work a day whose episodes the robots can learn from."""
+        self.work_a_day(episodes, progress, self.start.exploration)
+
+    def work_a_day(
+        self, episodes: int = _DAILY_EPISODES, progress: Progress = silent, exploration: float = 0.0
+    ) -> None:
         """The robots walk under their installed policies, and sync the next morning."""
         sites = [self.sites[robot.name] for robot in self.robots]
         policies, now = [robot.slots.runtime() for robot in self.robots], self.clock.now()
-        days = field.walk(self.kind, sites, policies, episodes, now, self._rng, progress)
+        days = field.walk(
+            self.kind, sites, policies, episodes, now, self._rng, progress, exploration
+        )
         for robot, day in zip(self.robots, days, strict=True):
             recording.record(robot.directory, day, self.kind.contract.control_hz, now)
         self.clock.sleep(timedelta(days=1).total_seconds())
