@@ -39,7 +39,7 @@ _FILES: dict[str, tuple[type[BaseModel], str]] = {
     "map.toml": (Map, "See [importing](importing.md)."),
     "description.toml": (
         Description,
-        "See [your robot](your-robot.md). A command may be just its `ranges`, and a clock its `hz`.",
+        "See [your robot](your-robot.md). A command may be its `ranges`, and a clock its `hz`.",
     ),
     "A contract": (
         PolicyContract,

@@ -19,7 +19,7 @@ from covey.privacy.dp.messages import (
     MAX_OFFERED_BYTES,
     DeclineReason,
     MissingFiles,
-    PolicyFile,
+    OfferedPolicyFile,
     PolicyOffer,
 )
 
@@ -47,7 +47,7 @@ class OfferedPolicies:
         self._model, self._files, self._graph = offer.model, files, None
         return self._missing()
 
-    def take_file(self, message: PolicyFile) -> MissingFiles:
+    def take_file(self, message: OfferedPolicyFile) -> MissingFiles:
         size, held = message.data.nbytes, sum(len(file) for file in self._files.values() if file)
         if size > MAX_FILE_BYTES or held + size > MAX_OFFERED_BYTES:
             raise RefusedError(f"a policy of {size:,} bytes is more than a robot takes")

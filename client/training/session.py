@@ -24,7 +24,7 @@ from covey.privacy.dp.messages import (
     Accepted,
     Contribution,
     JobRequest,
-    PolicyFile,
+    OfferedPolicyFile,
     PolicyOffer,
     ReadinessProbe,
     Ready,
@@ -47,7 +47,7 @@ Request = (
     | SessionInvitation
     | SessionRoster
     | PolicyOffer
-    | PolicyFile
+    | OfferedPolicyFile
     | JobRequest
     | TrainingRequest
     | UnmaskRequest
@@ -103,7 +103,7 @@ class TrainingSession:
             return self._contribute(session, request)
         if isinstance(request, PolicyOffer):
             return session.policies.take_offer(request)
-        if isinstance(request, PolicyFile):
+        if isinstance(request, OfferedPolicyFile):
             return session.policies.take_file(request)
         if session.member is None:
             raise RefusedError("this session has no secure sum")

@@ -69,7 +69,7 @@ class PolicyOffer(WireMessage, wire_name="PolicyOffer"):
     files: tuple[Digest, ...] = Field(default=(), max_length=MAX_OFFERED_FILES)
 
 
-class PolicyFile(WireMessage, wire_name="PolicyFile"):
+class OfferedPolicyFile(WireMessage, wire_name="OfferedPolicyFile"):
     """One of the offered files, for a robot that lacks it."""
 
     session: Bytes32

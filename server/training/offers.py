@@ -12,7 +12,7 @@ from covey.privacy.dp.messages import (
     MAX_FILE_BYTES,
     MAX_OFFERED_BYTES,
     MissingFiles,
-    PolicyFile,
+    OfferedPolicyFile,
     PolicyOffer,
 )
 from covey.server.training.exchange import Broadcast, Steps, ask_with_retries
@@ -70,7 +70,7 @@ def offer(
     drop_unanswered(exchange)
     for digest, file in needed.files.items():
         if lacking := [robot for robot, files in missing.items() if digest in files]:
-            message = PolicyFile(session=session, data=np.frombuffer(file, np.uint8))
+            message = OfferedPolicyFile(session=session, data=np.frombuffer(file, np.uint8))
             wanted = quorum - (len(missing) - len(lacking))
             exchange = Broadcast(dict.fromkeys(lacking, message), MissingFiles, wanted, take)
             yield exchange

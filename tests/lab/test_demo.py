@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import av
 import httpx
+import onnx
 import pytest
 from typer.testing import CliRunner
 
@@ -112,6 +113,50 @@ def test_footage_goes_through_the_loop_and_shows_masked_in_the_report(tiny):
     with av.open(io.BytesIO(shown)) as video:
         assert [stream.type for stream in video.streams] == ["video"]
         assert sum(1 for _ in video.decode()) > 50
+
+
+@pytest.fixture(scope="module")
+def g1(tmp_path_factory, data):
+    """Unitree's files, and the robot that `sim new` makes of them."""
+    files, robot = data / "unitree/g1_lstm", tmp_path_factory.mktemp("g1") / "robot"
+    model, config = files / "g1_12dof_no_meshes.xml", files / "g1.yaml"
+    assert covey("sim", "new", robot, "--model", model, "--from", config).returncode == 0
+    return files, robot
+
+
+@pytest.mark.real_data
+def test_the_demo_takes_unitrees_lstm_through_the_loop(g1, tmp_path):
+    files, robot = g1
+    options = "--robot", robot, "--policy", files / "policy.onnx", "--out", tmp_path
+    done = covey("demo", *options, "--quick", "--seed", 0, "--json")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["task"], result["privacy"]["epsilon"]) == ("awr", 8)
+    assert result["success"]["before"] > 0.5
+    assert not result["passed"]
+    assert result["release"] == {"version": 1, "stage": "production"}
+    assert result["installed"] == result["robots"] == 11
+    assert result["erasure"]["status"] == "completed"
+    assert "Candidate refused" in (tmp_path / "report.html").read_text()
+    installed = tmp_path / "robots/robot-01/policies/1.onnx"
+    theirs, running, trained = (
+        onnx.load(file).graph
+        for file in (files / "policy.onnx", installed, tmp_path / "candidate.onnx")
+    )
+    assert running == theirs
+    assert (trained.node, trained.input) == (theirs.node, theirs.input)
+    assert trained.initializer != theirs.initializer
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize(
+    ("file", "cause"), [("motion.pt", "TorchScript"), ("../g1_mlp/policy.onnx", "480")]
+)
+def test_the_demo_refuses_a_policy_that_it_cannot_use_and_leaves_nothing(g1, tmp_path, file, cause):
+    files, robot = g1
+    done = covey("demo", "--robot", robot, "--policy", files / file, "--out", tmp_path / "demo")
+    assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
+    assert not (tmp_path / "demo").exists()
 
 
 @pytest.mark.full_size

@@ -20,7 +20,7 @@ from covey.core.system import plugins
 from covey.core.task import Examples, Task
 from covey.core.values import sha256
 from covey.lab import in_process
-from covey.privacy.dp.messages import PolicyFile, PolicyOffer
+from covey.privacy.dp.messages import OfferedPolicyFile, PolicyOffer
 from covey.privacy.jobs.evaluation import EvaluatedPolicy, Evaluation
 from covey.server import forecast, runs
 from covey.server.console.learning.launch import RunForm
@@ -92,7 +92,9 @@ def test_a_robot_takes_only_an_offered_file_and_may_refuse_all_but_its_releases(
     policies = OfferedPolicies(world.add_robot(*Purpose).directory)
     assert policies.take_offer(offer).files == offer.files
     with pytest.raises(RefusedError, match="not a policy that was offered"):
-        policies.take_file(PolicyFile(session=bytes(32), data=np.frombuffer(LSTM[:-1], np.uint8)))
+        policies.take_file(
+            OfferedPolicyFile(session=bytes(32), data=np.frombuffer(LSTM[:-1], np.uint8))
+        )
     strict = world.add_robot(*Purpose, floor=Floor(signed_policies_only=True))
     with pytest.raises(RefusedError, match="only signed policies"):
         OfferedPolicies(strict.directory).take_offer(offer)
