@@ -14,7 +14,7 @@ import onnx
 from covey.core.data.columns import UNKNOWN_HARDWARE
 from covey.core.errors import InputError, prefixed
 from covey.core.exports.files import load_joined, parse_model
-from covey.core.exports.graph import ExportedGraph
+from covey.core.exports.graph import ExportedGraph, single_step_layer
 from covey.core.exports.mjlab import require_same_robot
 from covey.core.exports.options import SignatureOptions
 from covey.core.exports.signatures import infer_signature, is_placeholder, placeholder_contract
@@ -43,6 +43,7 @@ class ImportedPolicy(Value):
     cannot_train: str | None  # the reason
     max_error: float | None  # of the interpreter that trains it, against onnxruntime
     policy: Path
+    warnings: tuple[str, ...]
 
 
 def import_policy(
@@ -87,6 +88,7 @@ def import_policy(
         max_error=error,
         signature=runtime.signature,
         policy=out.absolute() / "policy.onnx",
+        warnings=export_warnings(data),
     )
 
 
@@ -108,6 +110,20 @@ def for_contract(contract: PolicyContract, data: bytes, name: object) -> bytes:
                 return to_onnx(_with_scales_folded(from_onnx(data), contract))
             _require_same_actions(header.contract, contract)
         return _tried(with_header(model, header.model_copy(update={"contract": contract})))
+
+
+def export_warnings(data: bytes) -> tuple[str, ...]:
+    """Signs that a policy from `for_contract` was exported wrongly, though it runs."""
+    model = parse_model(data)
+    header = _header(model)
+    if header and header.signature and header.signature.state:
+        return ()
+    if not (layer := single_step_layer(model)):
+        return ()
+    return (
+        f"its {layer} forgets everything at each step, since the graph has no state among its "
+        'inputs and outputs; export it again as in "Exporting from torch" in docs/policies.md',
+    )
 
 
 def stated_contract(data: bytes, name: object) -> PolicyContract | None:

@@ -100,8 +100,16 @@ class _SiteActors:
 
     def reset(self, robots: Array) -> None:
         for site, driver in enumerate(self._drivers):
-            driver.reset(robots[robots // self._share == site] % self._share)
+            driver.reset(self._at(site, robots))
+
+    def drop_chunks(self, robots: Array) -> None:
+        for site, driver in enumerate(self._drivers):
+            driver.hand_back(self._at(site, robots))
 
     def act(self, observation: Array) -> Array:
         shares = zip(self._drivers, np.split(observation, len(self._drivers)), strict=True)
         return np.concatenate([driver.act(seen) for driver, seen in shares])
+
+    def _at(self, site: int, robots: Array) -> Array:
+        """Those of the robots that are at this site, numbered within it."""
+        return np.asarray(robots[robots // self._share == site] % self._share)

@@ -8,7 +8,7 @@ from pathlib import Path
 from covey.core.errors import InputError, prefixed
 from covey.core.importing.lerobot.demonstrations import cameras_for
 from covey.core.importing.lerobot.reader import read_dataset, read_info
-from covey.core.onnx_import import own_contract, stated_contract
+from covey.core.onnx_import import export_warnings, own_contract, stated_contract
 from covey.core.policy.contract import Camera, PolicyContract
 from covey.core.release_file.bundle import read_policy
 from covey.core.runtime import PolicyRuntime
@@ -87,6 +87,7 @@ def adopt(
         wanted = demonstrations.contract
         warnings += demonstrations.warnings
     onnx = founding.first_release(file, wanted, demonstrations)
+    warnings += export_warnings(onnx)
     files, success, public = {}, dict[str, float](), list[Array]()
     validation = ValidationSettings()
     if robot:

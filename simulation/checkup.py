@@ -6,7 +6,7 @@ import numpy as np
 
 from covey.core.episode import OBSERVATION
 from covey.core.errors import InputError
-from covey.core.onnx_import import for_contract
+from covey.core.onnx_import import export_warnings, for_contract
 from covey.core.release_file.bundle import read_policy
 from covey.core.runtime import PolicyRuntime
 from covey.core.system.checkup import Caution, CheckResult, examine
@@ -141,7 +141,10 @@ def _base_policy(robot: RobotKind) -> str:
 
 
 def _own_policy(robot: RobotKind, onnx: bytes, path: Path) -> str:
-    outcomes = _run(robot, PolicyRuntime(for_contract(robot.contract, onnx, path)))
+    onnx = for_contract(robot.contract, onnx, path)
+    outcomes = _run(robot, PolicyRuntime(onnx))
+    if outcomes.succeeded.sum() < _EPISODES / 2 and (warnings := export_warnings(onnx)):
+        raise InputError("; ".join([_successes(outcomes), *warnings]))
     _check_motors_under(robot, outcomes)
     try:
         return _nominal_success(outcomes)

@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from covey.core.errors import InputError
-from covey.core.onnx_import import for_contract
+from covey.core.onnx_import import export_warnings, for_contract
 from covey.core.release_file.bundle import read_policy
 from covey.core.runtime import PolicyRuntime
 from covey.core.signals import VELOCITY_COMMAND
@@ -29,6 +29,7 @@ class PlayResult:
     falls: int
     distance_m: float | None  # the mean length of the base's path; None if the base is fixed
     video: Path | None
+    warnings: tuple[str, ...]
 
 
 def play(
@@ -49,7 +50,9 @@ def play(
     scenario, rng = _scenario(robot, site), np.random.default_rng(seed)
     if video_file:
         video.check_destination(video_file)
-    runtime = PolicyRuntime(for_contract(robot.contract, read_policy(policy), policy))
+    name = f"{policy} on {robot.contract.hardware}"
+    onnx = for_contract(robot.contract, read_policy(policy), name)
+    runtime = PolicyRuntime(onnx)
     conditions, model = scenario.spread(episodes, rng), robot.model({})
     successes, falls, distances_m = 0, 0, list[float]()
     for first in range(0, episodes, _SIDE_BY_SIDE):
@@ -64,7 +67,8 @@ def play(
             _film_first(video_file, robot, batch[0], outcomes)
     progress("Playing", episodes, episodes)
     distance_m = round(float(np.mean(distances_m)), 3) if distances_m else None
-    return PlayResult(scenario.name, episodes, successes / episodes, falls, distance_m, video_file)
+    success, warnings = successes / episodes, export_warnings(onnx)
+    return PlayResult(scenario.name, episodes, success, falls, distance_m, video_file, warnings)
 
 
 def _scenario(robot: RobotKind, site: str | None) -> Scenario:

@@ -47,6 +47,7 @@ def import_(
     imported = import_policy(
         file, out, hz, contract=contract, signature=signature, execute=execute, ensemble=ensemble
     )
+    warn(*imported.warnings)
     emit(
         as_json,
         imported,

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from covey.cli.shared.options import Json, OutFolder, RobotFolder
-from covey.cli.shared.output import emit, print_json, print_line, progress_bars, report_checks
+from covey.cli.shared.output import emit, print_json, print_line, progress_bars, report_checks, warn
 from covey.core.errors import InputError
 from covey.core.system.files import claim_folder
 
@@ -125,7 +125,9 @@ def play(
             video_file=video,
             progress=progress,
         )
-    rows = {"Success": f"{result.success:.0%} of {episodes} episodes", "Falls": str(result.falls)}
+    warn(*result.warnings)
+    played = "1 episode" if episodes == 1 else f"{episodes} episodes"
+    rows = {"Success": f"{result.success:.0%} of {played}", "Falls": str(result.falls)}
     if result.distance_m is not None:
         rows["Distance"] = f"{result.distance_m:.2f} m an episode"
     if video:

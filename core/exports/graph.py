@@ -98,3 +98,19 @@ def words(name: str) -> tuple[str, ...]:
     """A tensor's name in lower-case words, less the `.1` or `:0` that an exporter adds."""
     name = re.sub(r"(?<=\D)[.:]\d+$", "", name)
     return tuple(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name))
+
+
+def single_step_layer(model: onnx.ModelProto) -> str | None:
+    """The operator of a recurrent layer that is given a sequence of one step, if there is one."""
+    layers = [node for node in model.graph.node if node.op_type in ("LSTM", "GRU", "RNN")]
+    if not layers:
+        return None
+    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    shapes = {
+        tensor.name: [size.dim_value for size in tensor.type.tensor_type.shape.dim]
+        for tensor in (*graph.input, *graph.value_info)
+    }
+    for layer in layers:  # onnxruntime takes only [steps, batch, inputs]
+        if shapes.get(layer.input[0], [])[:1] == [1]:
+            return str(layer.op_type)
+    return None

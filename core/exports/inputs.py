@@ -242,6 +242,7 @@ def _require_frames_in_order(tensor: GraphInput, contract: PolicyContract) -> No
     if len(terms) > 1 or axes != (terms[0].history, terms[0].size):
         raise InputError(
             f"its input {tensor.name} has shape {list(tensor.shape)}, and the contract keeps each "
-            "term's frames together",
+            "term's frames together; for whole frames in a row, list each term once for each "
+            "steps_ago in the contract",
             settle_with(f'if that is the order it takes, set inputs."{tensor.name}".reads'),
         )

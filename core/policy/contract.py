@@ -190,6 +190,16 @@ class PolicyContract(Value):
     cameras: tuple[Camera, ...] = optional((), max_length=16)
     choices: tuple[DiscreteAction, ...] = optional((), max_length=10_000)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_no_description(cls, fields: object) -> object:
+        if isinstance(fields, dict) and {"model", "contract"} <= fields.keys():
+            raise ValueError(
+                "this describes a simulated robot; give its folder to a command that takes a "
+                "robot, or copy the keys under [contract] to a file of their own"
+            )
+        return fields
+
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         names = [term.name for term in self.observation] + [camera.name for camera in self.cameras]

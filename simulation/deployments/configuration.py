@@ -6,7 +6,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import YAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from covey.core.errors import InputError, give, prefixed
 from covey.core.system.files import read_limited
@@ -63,7 +63,8 @@ def _load_yaml(data: bytes) -> dict[str, Any]:
     try:
         fields = parser.load(data)
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        cause = " ".join(str(error).partition("To suppress")[0].split())[:300]
-        cause = cause.replace('in "<byte string>", ', "at ")
+        cause = " ".join(str(error).split())[:300].replace('in "<byte string>", ', "at ")
+        if isinstance(error, MarkedYAMLError) and error.problem_mark:
+            cause = f"line {error.problem_mark.line + 1}: {error.problem}"[:300]
         raise InputError(f"not plain YAML ({cause}); correct it, or give {_FORMATS}") from None
     return fields if isinstance(fields, dict) else {}

@@ -1,6 +1,6 @@
 """What a policy's configuration says about its robot, in the terms of a description."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
@@ -44,6 +44,13 @@ class DeploymentConfig:
     @property
     def joints(self) -> list[str]:
         return [actuator["name"] for actuator in self.actuators]
+
+    def note_unread(self, fields: Table, known: Collection[str]) -> None:
+        """A key that someone added may be one that their controller acts on."""
+        if unread := [str(key) for key in fields if key not in known]:
+            self.assumed.append(
+                f"These keys change nothing, for Covey does not read them: {', '.join(unread)}."
+            )
 
     def assume_command(self) -> None:
         self.command = USUAL_COMMAND

@@ -90,7 +90,10 @@ def _compile(folder: Path, name: str) -> mujoco.MjModel:
         return assembly.read_model(folder, so_far).compile()
     except ValueError as error:
         cause = " ".join(str(error).split())[:400]
-        raise InputError(f"{name}: MuJoCo cannot read it ({cause}); correct the model") from None
+        remedy = "correct the model"
+        if "Error opening file" in cause:
+            remedy = "give the model where it lies in its package, with its meshes"
+        raise InputError(f"{name}: MuJoCo cannot read it ({cause}); {remedy}") from None
 
 
 def _write(folder: Path, fields: Table, comments: Sequence[str]) -> None:

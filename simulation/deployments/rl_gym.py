@@ -13,6 +13,10 @@ from covey.simulation.deployments.terms import TermSettings, add_term
 
 _GAIT_PERIOD_S = 0.8
 _LIN_VEL_SCALE = 2.0  # legged_gym's
+_NOT_ABOUT_THE_POLICY = (
+    *("policy_path", "xml_path", "simulation_duration", "cmd_init"),
+    *("msg_type", "lowcmd_topic", "lowstate_topic"),
+)
 
 
 class _File(Settings):
@@ -64,6 +68,7 @@ def read(fields: Table, model: ModelJoints) -> DeploymentConfig:
         deployment.assume_command()
     if config.imu_type == "torso":
         deployment.assumed.append("Your controller turns the torso's IMU into the base's frame.")
+    deployment.note_unread(fields, [*_File.model_fields, *_NOT_ABOUT_THE_POLICY])
     return deployment
 
 
@@ -124,10 +129,16 @@ def _terms(config: _File, deployment: DeploymentConfig) -> list[TermSettings]:
         scales = {"base_lin_vel": config.lin_vel_scale or _LIN_VEL_SCALE} | scales
         order = f"linear velocity times {scales['base_lin_vel']:g}, {order}"
     elif config.num_obs != plain:
+        remedy = f"set it to {plain}, and then add your other terms to description.toml"
+        for frame in plain, plain + 2, plain + 3:
+            if config.num_obs % frame == 0:
+                remedy = (
+                    f"if that is {config.num_obs // frame} frames, set it to {frame}, and then "
+                    "give the terms in description.toml their history or steps_ago"
+                )
         raise InputError(
             f"num_obs is {config.num_obs}, but {config.num_actions} joints give {plain}, "
-            f"{plain + 2} with a gait clock, or {plain + 3} with the linear velocity; "
-            f"set it to {plain}, and then add your other terms to description.toml"
+            f"{plain + 2} with a gait clock, or {plain + 3} with the linear velocity; {remedy}"
         )
     deployment.assumed.append(f"The policy sees {order}.")
     return [TermSettings(name=name, kind=name, scale=scale) for name, scale in scales.items()]

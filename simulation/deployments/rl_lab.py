@@ -33,7 +33,7 @@ class _Selection(Settings):
 class _Action(_Selection):
     scale: list[float] | float | None = None
     offset: list[float] | float | None = None
-    clip: list[_Clip] | None = None
+    clip: list[_Clip] | _Clip | None = None  # for each joint, or for all
 
 
 class _Params(Settings):
@@ -41,6 +41,7 @@ class _Params(Settings):
     offset: float = _ISAAC_SCAN_OFFSET_M
     asset_cfg: _Selection = _Selection()
     action_name: str | None = None
+    command_name: str = "base_velocity"
 
 
 class _Term(Settings):
@@ -67,17 +68,13 @@ class _Velocity(Settings):
     ranges: _Ranges
 
 
-class _Commands(Settings):
-    base_velocity: _Velocity | None = None
-
-
 class _File(Settings):
     joint_ids_map: list[NonNegativeInt] = Field(min_length=1)
     step_dt: PositiveFloat
     stiffness: list[NonNegativeFloat]
     damping: list[NonNegativeFloat]
     default_joint_pos: list[float]
-    commands: _Commands | None = None
+    commands: dict[str, Any] | None = None
     actions: dict[str, _Action] = Field(min_length=1)
     observations: dict[str, Any] = Field(min_length=1)
 
@@ -97,7 +94,13 @@ def read(fields: Table, model: ModelJoints) -> DeploymentConfig:
     for joint, position in deployment.default_pose.items():
         if joint not in deployment.joints and gains[joint]["stiffness"]:
             deployment.held.append({"name": joint, "offset": position} | gains[joint])
+    targets = config.actions.get("JointPositionAction")
+    if targets and targets.offset is None and any(pose):
+        deployment.assumed.append(
+            "Targets count from 0, not from the default pose: no offset is given."
+        )
     _read_observations(config, deployment, model, joints)
+    deployment.note_unread(fields, _File.model_fields)
     return deployment
 
 
@@ -125,7 +128,10 @@ def _actuators(name: str, action: _Action, joints: list[str]) -> list[Table]:
     scale = 1.0 if action.scale is None else action.scale
     scales = one_each(scale, len(moved), f"{name}: scale", "joints")
     offsets = one_each(action.offset or 0.0, len(moved), f"{name}: offset", "joints")
-    clips = one_each(action.clip or [None] * len(moved), len(moved), f"{name}: clip", "joints")
+    listed = action.clip if isinstance(action.clip, list) else None
+    clips = one_each(
+        listed or [action.clip or None] * len(moved), len(moved), f"{name}: clip", "joints"
+    )
     actuators = []
     for joint, scale, offset, bounds in zip(moved, scales, offsets, clips, strict=True):
         actuator: Table = {"name": joint, "offset": offset, "scale": scale}
@@ -156,7 +162,7 @@ def _read_observations(
     for group, entries in groups.items():
         layout = check(_Layout, entries, "observations")
         for key, fields in entries.items():
-            if key not in _Layout.model_fields:
+            if key not in _Layout.model_fields and fields is not None:  # null turns a term off
                 term = check(_Term, fields, f"observations.{key}")
                 name = f"{group}_{key}" if len(groups) > 1 else key
                 if term.history_length is None:
@@ -210,8 +216,8 @@ def _add_channel(
 ) -> None:
     """Add the command or the clock that a term reads."""
     if settings.kind == "velocity_commands" and not deployment.command:
-        if config.commands and config.commands.base_velocity:
-            ranges = config.commands.base_velocity.ranges
+        if command := (config.commands or {}).get(params.command_name):
+            ranges = check(_Velocity, command, f"commands.{params.command_name}").ranges
             deployment.command = ranges.lin_vel_x, ranges.lin_vel_y, ranges.ang_vel_z
         else:
             deployment.assume_command()

@@ -43,7 +43,10 @@ class DescribedRobot(RobotKind):
     def __init__(self, folder: Path) -> None:
         self.folder, self.policies = folder.absolute(), folder.absolute() / "policies"
         if not (folder / FILE).is_file():
-            raise InputError(f"{folder}: not a robot's folder, for it has no {FILE}")
+            raise InputError(
+                f"{folder}: not a robot's folder, for it has no {FILE}; "
+                "give the folder that holds one, or make one with `covey sim new`"
+            )
         self.description = read_toml(Description, folder / FILE)
         self.definition, self.drift = self.description.to_json(), self.description.drift
         self._templates: dict[tuple[HeightField | None, int], assembly.Assembly] = {}

@@ -92,19 +92,20 @@ def run_episodes(
         if measure:
             np.minimum(least, observation, out=least)
             np.maximum(most, observation, out=most)
-        action = proposed = driver.act(observation)
-        if exploration:
-            action = proposed + rng.normal(0, exploration, proposed.shape)
         if meter or watcher:
             struggling = world.struggling()
             struggled |= standing & struggling
         if watcher:
             takeover_left = np.maximum(takeover_left - 1, 0)
             takeover_left[(takeover_left == 0) & struggling] = takeover_steps
+            driver.hand_back(np.flatnonzero(corrected & (takeover_left == 0)))
             corrected = standing & (takeover_left > 0)
-            if (corrections := watcher.watch(observation, corrected)) is not None:
-                action = action.copy()
-                action[corrected] = corrections
+        action = proposed = driver.act(observation)
+        if exploration:
+            action = proposed + rng.normal(0, exploration, proposed.shape)
+        if watcher and (corrections := watcher.watch(observation, corrected)) is not None:
+            action = action.copy()
+            action[corrected] = corrections
         if record:
             row = {OBSERVATION: observation, ACTION: action, PROPOSED: proposed}
             for name, values in (row | {OPERATOR: corrected[:, None]} | world.signals()).items():

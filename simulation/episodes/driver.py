@@ -41,6 +41,11 @@ class Driver:
             for observation in observations:
                 self._actor.act(np.tile(observation, (self._slots, 1)))
 
+    def hand_back(self, slots: Array) -> None:
+        """A takeover has ended in these slots, so plan afresh, as a robot's `Controller` does."""
+        if not self._script and len(slots):
+            self._actor.drop_chunks(slots)
+
     def reset(self, slots: Array) -> None:
         """Begin an episode in these slots."""
         if not self._script:

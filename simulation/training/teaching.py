@@ -48,6 +48,9 @@ class _TeleoperatorActor:
     def reset(self, robots: Array) -> None:
         self.teacher.reset(robots)
 
+    def drop_chunks(self, robots: Array) -> None:
+        self.teacher.drop_chunks(robots)
+
     def act(self, observation: Array) -> Array:
         return _corrected(self.robot, observation, self.teacher.act(observation))
 

@@ -4,16 +4,18 @@ import av
 import numpy as np
 import pytest
 import tomli_w
+import torch
 from PIL import Image
 
 from covey.core.errors import InputError
-from covey.core.onnx_import import for_contract
+from covey.core.onnx_import import for_contract, import_policy
 from covey.core.runtime import PolicyRuntime
 from covey.simulation.deployments.new_robot import new_robot
 from covey.simulation.described.description import FILE
 from covey.simulation.episodes.closed_loop import run_episodes
 from covey.simulation.loading import load_robot
 from covey.simulation.play import play
+from tests import graphs
 from tests.simulation import walker
 
 UNITREE = {"g1_lstm": "g1.yaml", "g1_mlp": "deploy.yaml"}
@@ -65,8 +67,27 @@ def test_bad_options_are_refused_before_anything_runs(standing, tmp_path):
         play(*standing, episodes=1, site="moon")
     with pytest.raises(InputError, match=r"must end in \.mp4 or \.gif"):
         play(*standing, episodes=1, video_file=tmp_path / "a.avi")
-    with pytest.raises(InputError, match=r"wide.onnx: .*30"):
+    with pytest.raises(InputError, match=r"wide.onnx on \w+: .*30"):
         play(walker.write_idle_policy(tmp_path / "wide.onnx", 30), standing[1], episodes=1)
+
+
+class WithoutState(graphs.Recurrent):
+    def forward(self, obs):
+        return self.actor(self.rnn(obs.reshape(-1, 1, self.rnn.input_size))[0][-1])
+
+
+def test_an_lstm_that_was_exported_without_its_state_is_pointed_out(standing, tmp_path):
+    sample = {"obs": torch.zeros(1, 28)}
+    files = {
+        "forgetful": graphs.exported(WithoutState(28, 4), sample, ["actions"]),
+        "over_frames": graphs.exported(WithoutState(14, 4), sample, ["actions"]),
+        "with_state": graphs.lstm_export(graphs.Recurrent(28, 4)),
+    }
+    for name, data in files.items():
+        (file := tmp_path / f"{name}.onnx").write_bytes(data)
+        warnings = play(file, standing[1], episodes=1).warnings
+        assert ("its LSTM forgets" in "".join(warnings)) == (name == "forgetful")
+        assert import_policy(file, tmp_path / name).warnings == warnings
 
 
 def unitree(data, name, folder):

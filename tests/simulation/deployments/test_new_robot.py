@@ -152,6 +152,25 @@ def test_unitree_rl_labs_other_terms_clips_and_actions(make):
     assert set(scan.offset) == {0.5} and robot.description.start.joints["d"] == 0.2
 
 
+@pytest.mark.parametrize("fields", [RL_GYM | {"policy_path": "motion.pt"}, RL_LAB])
+def test_a_key_that_someone_added_is_not_ignored_in_silence(make, fields):
+    assert "does not read them: clip_actions." in make(fields | {"clip_actions": 1})[1]
+
+
+def test_a_deploy_yaml_that_was_edited_by_hand(make):
+    changes = {
+        "commands": {"twist": RL_LAB["commands"]["base_velocity"]},
+        "observations.velocity_commands.params": {"command_name": "twist"},
+        "observations.height_scan": None,
+        "actions.JointPositionAction.clip": [-1, 2],
+        "actions.JointPositionAction.offset": ...,
+    }
+    robot, assumed = make(changed(RL_LAB, changes))
+    assert robot.description.commands["velocity_command"].ranges[0] == (0.5, 1)
+    assert {motor.clip for motor in robot.contract.actuators} == {(-1, 2)}
+    assert robot.contract.observation_size == 28 and "Targets count from 0" in assumed
+
+
 def test_mjlabs_lists_within_lists_and_its_missing_period(make, tmp_path):
     robot, assumed = make(MJLAB)
     _, sensor, joints, _, _, scan = robot.contract.observation
@@ -196,6 +215,7 @@ def test_a_urdfs_meshes_are_found_in_its_package(make, tmp_path):
     ("fields", "message"),
     [
         (RL_GYM | {"num_obs": 50}, "num_obs is 50, but 4 joints give 21"),
+        (RL_GYM | {"num_obs": 115}, "5 frames, set it to 23"),
         (RL_GYM | {"kps": [1, 2, 3]}, "kps has 3 values for 4 actions"),
         (RL_GYM | {"kds": [1, 2, 3, float("nan")]}, "kds"),
         (RL_GYM | {"default_angles": [0, 0, 0, 2]}, "d would rest at 2.*--joints"),
@@ -215,7 +235,7 @@ def test_a_urdfs_meshes_are_found_in_its_package(make, tmp_path):
         (MJLAB | {"joint_damping": "1,2,x,4"}, "joint_damping is not a list of numbers"),
         (MJLAB | {"anchor_body_name": "trunk"}, "tracks a reference motion"),
         ("kps: !!python/object/apply:os.getcwd []", "not plain YAML"),
-        ("kps: [1]\nkps: [2]", "duplicate key"),
+        ("kps: [1]\nkps: [2]", "line 2: found duplicate key"),
         ("- a list", "neither joint_ids_map nor kps"),
     ],
 )

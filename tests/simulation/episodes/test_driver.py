@@ -59,6 +59,16 @@ def test_a_teleoperator_with_memory_has_seen_the_steps_before_it_takes_over(tmp_
         assert log[ACTION][helped] == pytest.approx(log[OBSERVATION].cumsum(axis=0)[helped])
 
 
+def test_a_new_chunk_begins_when_a_takeover_ends(tmp_path):
+    robot = turntable(tmp_path)
+    robot.contract = robot.contract.model_copy(update={"episode_steps": 15})
+    chunk = 1 + torch.arange(15.0).reshape(1, 15, 1) / 100
+    policy = PolicyRuntime(policy_of(robot, lambda goal: goal[:, None] * 0 + chunk))
+    for log in logs_of(robot, policy, operator=np.zeros_like):
+        handed_back = np.flatnonzero(np.diff(log[OPERATOR][:, 0]) < 0)[0] + 1
+        assert log[ACTION][handed_back, 0] == 1 < log[PROPOSED][handed_back - 1, 0]
+
+
 def test_warming_up_gives_every_slot_the_earlier_steps(tmp_path):
     driver = Driver(PolicyRuntime(summing(turntable(tmp_path))), 2)
     driver.warm_up(np.array([[1], [2]], np.float32))
