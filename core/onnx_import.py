@@ -6,12 +6,13 @@ import become the same bytes.
 """
 
 from dataclasses import replace
+from math import isclose
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from covey.core.data.columns import UNKNOWN_HARDWARE
+from covey.core.data.columns import RATE_TOLERANCE, UNKNOWN_HARDWARE
 from covey.core.errors import InputError, prefixed
 from covey.core.exports.files import load_joined, parse_model
 from covey.core.exports.graph import ExportedGraph, single_step_layer
@@ -109,6 +110,8 @@ def for_contract(contract: PolicyContract, data: bytes, name: object) -> bytes:
             if isinstance(header.architecture, MlpSpec):
                 return to_onnx(_with_scales_folded(from_onnx(data), contract))
             _require_same_actions(header.contract, contract)
+            if header.signature and not is_placeholder(header.contract):
+                _require_same_rate_and_joints(header.contract, contract)
         return _tried(with_header(model, header.model_copy(update={"contract": contract})))
 
 
@@ -290,4 +293,19 @@ def _require_same_actions(own: PolicyContract, wanted: PolicyContract) -> None:
         raise InputError(
             f"it gives {sizes[0]} values for an action, and the contract has {sizes[1]}; "
             "use a policy for this robot"
+        )
+
+
+def _require_same_rate_and_joints(own: PolicyContract, wanted: PolicyContract) -> None:
+    """A contract that names no robot may still state these."""
+    if not isclose(own.control_hz, wanted.control_hz, rel_tol=RATE_TOLERANCE):
+        raise InputError(
+            f"it runs at {own.control_hz:g} Hz, and the contract at {wanted.control_hz:g} Hz; "
+            "use a policy for this robot"
+        )
+    ours, theirs = ([actuator.name for actuator in side.actuators] for side in (own, wanted))
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        raise InputError(
+            f"its joints are in the order {', '.join(ours)}, and the contract has another; "
+            "train it with the contract's order"
         )

@@ -19,7 +19,7 @@ from covey.core.text.names import short_list
 from covey.core.values import Array, Value, optional
 
 UNKNOWN_HARDWARE = "unknown"
-_RATE_TOLERANCE = 0.002  # 29.97 frames a second pass for 30
+RATE_TOLERANCE = 0.002  # 29.97 frames a second pass for 30
 
 
 class Columns(Value):
@@ -125,7 +125,7 @@ def _check_robot(columns: Columns, contract: PolicyContract) -> None:
             f"its robot_type is {columns.hardware!r}, but the policy is for {contract.hardware!r}; "
             "use a dataset of that robot, or correct robot_type in meta/info.json"
         )
-    if not math.isclose(columns.control_hz, contract.control_hz, rel_tol=_RATE_TOLERANCE):
+    if not math.isclose(columns.control_hz, contract.control_hz, rel_tol=RATE_TOLERANCE):
         raise InputError(
             f"it has {columns.control_hz:g} frames a second, but the policy runs at "
             f"{contract.control_hz:g}; record or resample the dataset at that rate"

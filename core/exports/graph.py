@@ -60,16 +60,16 @@ class ExportedGraph:
                     reached.update(node.output)
         return reached
 
-    def scalar(self, name: str) -> float | None:
-        """The value of a constant that is one number."""
+    def per_colour(self, name: str) -> Array | None:
+        """The values of a constant that is one number, or one for each colour."""
         graph = self.model.graph
         tensors = [tensor for tensor in graph.initializer if tensor.name == name]
         for node in graph.node:
             if node.op_type == "Constant" and name in node.output:
                 tensors += [field.t for field in node.attribute if field.name == "value"]
-        if not tensors or prod(tensors[0].dims) != 1:
+        if not tensors or prod(tensors[0].dims) not in (1, 3):
             return None
-        return float(numpy_helper.to_array(tensors[0]).item())
+        return numpy_helper.to_array(tensors[0]).astype(float).ravel()
 
     def sample(self, shapes: Shapes, seed: int) -> dict[str, Array]:
         """Inputs for a trial, the same on every machine."""

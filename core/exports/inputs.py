@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, islice
-from math import isclose, prod
+from math import prod
 from typing import Literal
 
 import numpy as np
@@ -17,6 +17,8 @@ Reads = dict[str, tuple[str, ...]]  # for each input
 _PREFIXES = "observation", "observations", "obs", "images", "image", "camera"
 _STEP_NAMES = ("time", "step"), ("episode", "step")
 _MOST_UNNAMED = 8
+_RESAMPLING = frozenset({"Resize", "Pad", "AveragePool", "MaxPool"})
+_LARGE_CONSTANT = 32  # ImageNet's deviations are about 58 of 255
 
 
 def is_step(name: str) -> bool:
@@ -86,7 +88,7 @@ def infer_inputs(
             reads[name] = stated
         elif len(shapes) == 1 and prod(shape) == contract.observation_size and not layouts(shape):
             reads[name] = _whole_observation(contract)
-        elif part:
+        elif part and (isinstance(part, Camera) or part.width == prod(shape) or not layouts(shape)):
             reads[name] = _whole_observation(contract) if _is_all(part, contract) else (part.name,)
         elif is_step(name) and prod(shape) == 1:
             reads[name] = (EPISODE_STEP,)
@@ -221,13 +223,18 @@ def _layout(tensor: GraphInput, camera: Camera) -> str:
 
 
 def _white(graph: ExportedGraph, name: str) -> float:
-    """255 for whole numbers, and for a graph that begins by dividing by 255, as SB3's does."""
+    """255 for whole numbers, and for a graph whose first arithmetic is at that scale.
+
+    SB3 divides by 255. Others subtract 127.5, or ImageNet's means times 255.
+    """
     if np.issubdtype(graph.types[name], np.integer):
         return 255.0
-    for node in graph.readers(graph.reached_from([name], REARRANGING)):
-        if factor := {"Div": 255.0, "Mul": 1 / 255}.get(node.op_type):
-            constants = (graph.scalar(operand) or 0.0 for operand in node.input)
-            if any(isclose(constant, factor, rel_tol=1e-3) for constant in constants):
+    for node in graph.readers(graph.reached_from([name], REARRANGING | _RESAMPLING)):
+        for constant in map(graph.per_colour, node.input):
+            if constant is None or not constant.all():
+                continue
+            sizes = np.abs(1 / constant if node.op_type == "Mul" else constant)
+            if node.op_type in ("Add", "Sub", "Mul", "Div") and sizes.min() > _LARGE_CONSTANT:
                 return 255.0
     return 1.0
 

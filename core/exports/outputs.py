@@ -8,9 +8,9 @@ import numpy as np
 
 from covey.core.errors import InputError
 from covey.core.exports.graph import REARRANGING, ExportedGraph, Shapes, words
-from covey.core.exports.inputs import is_observation, is_step, named_part
+from covey.core.exports.inputs import is_observation, is_step, layouts, named_part
 from covey.core.exports.options import SignatureOptions, settle_with
-from covey.core.policy.contract import PolicyContract
+from covey.core.policy.contract import PolicyContract, Term
 from covey.core.policy.signature import readable
 from covey.core.values import Array
 
@@ -65,6 +65,11 @@ def pair_state(
     add_pairs(by_name)
     add_pairs(lambda name, output: output in _carried_to(graph, name))
     add_pairs(by_shape)
+    if contract:
+        others = [shape for name, shape in shapes.items() if name not in pairs]
+        fed = sum(prod(shape) for shape in others if not layouts(shape))
+        if fed < contract.observation_size:
+            _require_no_terms(pairs, shapes, options, contract)
     return pairs
 
 
@@ -144,6 +149,23 @@ def require_action_fits(
         f"{cause}. If they are a mean and a deviation, export only the mean",
         settle_with(f"if they are a chunk, set chunk = {width // actuators}"),
     )
+
+
+def _require_no_terms(
+    pairs: Mapping[str, str], shapes: Shapes, options: SignatureOptions, contract: PolicyContract
+) -> None:
+    """Beside a term `state`, the output `next_state` may be a prediction and not a memory."""
+    for name, output in pairs.items():
+        term = named_part(name, contract)
+        if (
+            name not in options.state
+            and isinstance(term, Term)
+            and term.width == prod(shapes[name])
+        ):
+            raise InputError(
+                f"its input {name} may read the term {term.name}, or be state from {output}",
+                settle_with(f'set inputs."{name}".reads, or state."{name}",'),
+            )
 
 
 def _stem(name: str) -> tuple[str, ...]:

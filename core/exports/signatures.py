@@ -12,7 +12,7 @@ from covey.core.errors import InputError, give
 from covey.core.exports import inputs, outputs
 from covey.core.exports.graph import REARRANGING, ExportedGraph, Shapes
 from covey.core.exports.options import SignatureOptions
-from covey.core.policy.contract import PolicyContract
+from covey.core.policy.contract import RESERVED_NAMES, PolicyContract
 from covey.core.policy.signature import (
     EPISODE_STEP,
     WHOLE_OBSERVATION,
@@ -69,6 +69,8 @@ def placeholder_contract(
         elif layouts:
             height, width = inputs.picture_size(shape, stated.layout or layouts[0])
             reads[name] = re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip("_.-")[:64]
+            if reads[name] in RESERVED_NAMES:
+                reads[name] = "camera"
             cameras.append({"name": reads[name], "height": height, "width": width})
         else:
             reads[name], terms[name] = name, prod(shape)

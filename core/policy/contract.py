@@ -26,6 +26,8 @@ MAX_STEPS_AGO = 1000
 MAX_OBSERVATION = 1_000_000  # values, with every term's history
 _LONGEST_TERM = 100_000
 _GAINS = "stiffness", "damping"
+# An episode's or a signature's names for other things, which no camera may have.
+RESERVED_NAMES = "observation", "action", "proposed", "operator", "after_gap", "episode_step"
 
 
 def _both_ways(bounds: Any) -> Any:
@@ -205,6 +207,11 @@ class PolicyContract(Value):
         names = [term.name for term in self.observation] + [camera.name for camera in self.cameras]
         if len(set(names)) < len(names):
             raise ValueError(f"observation terms and cameras need distinct names, not {names}")
+        logged = [channel.name for channel in self.clip_channels]
+        logged += [limit.channel for limit in self.fall_limits]
+        for camera in self.cameras:  # or its pictures would take that channel's place in an episode
+            if camera.name in (*RESERVED_NAMES, *logged):
+                raise ValueError(f"{camera.name} names a channel, so give the camera another name")
         if self.observation_size > MAX_OBSERVATION:
             raise ValueError(f"an observation may have {MAX_OBSERVATION:,} values")
         if len(self.choices) == 1:

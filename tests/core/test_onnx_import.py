@@ -167,3 +167,15 @@ def test_the_command_says_what_trains_or_why_nothing_does(tmp_path):
 def test_published_policies_train_as_they_run(data, tmp_path, name, sizes):
     imported = import_policy(data / name, tmp_path)
     assert (imported.inputs, imported.outputs) == sizes and imported.max_error < 1e-4
+
+
+def test_a_policy_that_names_no_robot_keeps_its_rate_and_the_order_of_its_joints():
+    onnx_file = lstm_policy(plain_contract(3, 2, hardware="unknown"))
+    assert for_contract(plain_contract(3, 2), onnx_file, "mine") == lstm_policy(
+        plain_contract(3, 2)
+    )
+    with pytest.raises(InputError, match="at 50 Hz, and the contract at 30 Hz"):
+        for_contract(plain_contract(3, 2, control_hz=30), onnx_file, "mine")
+    swapped = plain_contract(3, 2, actuators=[{"name": "joint_1"}, {"name": "joint_0"}])
+    with pytest.raises(InputError, match="in the order joint_0, joint_1"):
+        for_contract(swapped, onnx_file, "mine")

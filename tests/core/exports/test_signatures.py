@@ -196,3 +196,42 @@ def test_an_index_needs_choices():
     with pytest.raises(InputError, match="the contract has no choices"):
         inferred(graph, plain_contract(12, 1))
     assert len(placeholder_contract(graph, SignatureOptions(), 50)[0].choices) == 12
+
+
+def test_an_input_that_may_be_a_term_or_state_is_a_doubt():
+    graph = graph_with({"state": [1, 6], "rest": [1, 6]}, {"action": [1, 2], "next_state": [1, 6]})
+    with pytest.raises(InputError, match="may read the term state"):
+        inferred(graph)
+    assert not inferred(graph, inputs={"state": {"reads": ["state"]}}).state
+    graph = graph_with({"state": [1, 6], "obs": [1, 12]}, {"action": [1, 2], "next_state": [1, 6]})
+    assert inferred(graph).state[0].output == "next_state"
+
+
+@pytest.mark.parametrize(
+    ("operator", "constant", "white"),
+    [
+        ("Sub", "float {127.5}", 255),
+        ("Sub", "float[3,1,1] {123.7, 116.3, 103.5}", 255),
+        ("Mul", "float {0.0078}", 255),
+        ("Sub", "float[3,1,1] {0.485, 0.456, 0.406}", 1),
+        ("Mul", "float {255}", 1),
+    ],
+)
+def test_a_pictures_range_follows_from_the_first_arithmetic_on_it(operator, constant, white):
+    graph = written(f"""(float[1,3,4,5] top) => (float[1,1] y) {{
+        constant = Constant <value = {constant}> ()
+        pooled = AveragePool <kernel_shape = [2, 2]> (top)
+        centred = {operator}(pooled, constant)
+        flat = Flatten(centred)
+        y = ReduceMean <axes = [1]> (flat) }}""")
+    assert inferred(graph, plain_contract(1, 1, cameras=CAMERAS)).inputs[0].white == white
+
+
+def test_a_camera_cannot_take_the_place_of_another_channel():
+    for name, clipped in ("observation", []), ("action", []), ("top", [{"name": "top"}]):
+        with pytest.raises(ValueError, match="give the camera another name"):
+            plain_contract(1, 1, cameras=[CAMERAS[0] | {"name": name}], clip_channels=clipped)
+    graph = graph_with({"observation": [1, 3, 4, 5]}, {"y": [1, 2]})
+    contract, options = placeholder_contract(graph, SignatureOptions(), 50)
+    assert infer_signature(graph, contract, options).reads == ["camera"]
+    assert inferred(graph, contract).reads == ["camera"]
