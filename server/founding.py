@@ -6,7 +6,7 @@ from pathlib import Path
 
 from covey.core.errors import InputError
 from covey.core.model.onnx_file import to_onnx, with_action_range
-from covey.core.onnx_import import for_contract, own_contract
+from covey.core.onnx_import import for_contract, own_contract, stated_contract
 from covey.core.policy.contract import PolicyContract
 from covey.core.policy.spec import Policy
 from covey.core.release_file.bundle import read_policy
@@ -70,6 +70,7 @@ def init(
             f"{dataset.source}: it was read for another contract than that of the simulated "
             f"{simulated_as} (they differ in {', '.join(fields_differing)})"
         )
+    contract = robot.contract if robot else None
     if policy is None and dataset:
         from covey.strategies.first_policy import fit_first_policy
 
@@ -77,7 +78,10 @@ def init(
     elif policy is None:
         assert robot
         policy = base_policy(robot)
-    onnx = first_release(policy, robot.contract if robot else None, dataset)
+        stated = stated_contract(read_policy(policy), policy)
+        if stated and not stated.differences(robot.contract):
+            contract = stated  # adding gains to it would shut out robots with Covey 0.1.0
+    onnx = first_release(policy, contract, dataset)
     if simulated_as and robot:
         simulated_as, copied = simulator_files(simulated_as, robot)
         files = {**files, **copied}

@@ -55,6 +55,11 @@ def with_format(index: Index) -> Index:
     return index.but(format=2 if is_lookalike else 1)
 
 
+def with_held_lookalikes(index: Index) -> Index:
+    """Forget the others, for Covey 0.1.0's `Controller` cannot read an index that lists any."""
+    return index.but(lookalikes=tuple(sorted(index.held.keys() & index.lookalikes)))
+
+
 def assign(index: Index, wanted: Manifest) -> Index:
     active, previous = index.active, index.previous
     if active and wanted.version > active.version:

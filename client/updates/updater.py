@@ -152,7 +152,7 @@ def _follow(directory: RobotDirectory, client: _Client, slots: Slots) -> None:
 
     slots.change(take_assignment)
     shadow = given.shadow and _obtain(directory, client, slots, given.shadow)
-    slots.change(lambda index: index.but(shadow=shadow))
+    slots.change(lambda index: slot_state.with_held_lookalikes(index.but(shadow=shadow)))
 
 
 def _obtain(

@@ -37,7 +37,8 @@ def is_lookalike(runtime: PolicyRuntime) -> bool:
     contract, reads_all = runtime.header.contract, signature.reads == [WHOLE_OBSERVATION]
     is_shifted = contract.observation_offset.any() or (contract.observation_scale != 1).any()
     is_scaled = signature.scaled and (is_shifted or any(term.clip for term in contract.observation))
-    return bool(is_scaled or contract.choices or runtime.chunk > 1 or not reads_all)
+    needs_limit = runtime.header.signature and contract.action_limit  # a perceptron clips itself
+    return bool(is_scaled or needs_limit or contract.choices or runtime.chunk > 1 or not reads_all)
 
 
 def _has_only_first_fields(contract: PolicyContract) -> bool:

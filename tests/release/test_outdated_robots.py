@@ -19,7 +19,17 @@ from covey.core.protocol.gateway import CheckIn
 from covey.core.release_file import bundle, framing
 from covey.core.release_file.compatibility import protocol_needed
 from covey.core.runtime import PolicyRuntime
-from covey.server import doctor, forecast, membership, overview, releases, rollout, runs, subjects
+from covey.server import (
+    doctor,
+    forecast,
+    founding,
+    membership,
+    overview,
+    releases,
+    rollout,
+    runs,
+    subjects,
+)
 from covey.server.alerts import notifications
 from covey.server.releases import assignments
 from covey.server.robots import versions
@@ -158,6 +168,13 @@ def test_a_contract_with_a_newer_field_needs_a_newer_robot(field):
     plain, newer = (PolicyRuntime(toy_policy(1, given)) for given in (CONTRACT, contract))
     assert protocol_needed(plain, CONTRACT) == 1
     assert protocol_needed(plain, contract) == protocol_needed(newer, CONTRACT) == 2
+
+
+@pytest.mark.parametrize("robot", ["quadruped", "arm"])
+def test_it_can_run_the_first_release_of_a_new_fleet(robot, tmp_path):
+    fleet = founding.init(tmp_path / "fleet", simulated_as=robot)
+    runtime = PolicyRuntime(releases.policy(fleet, 1))
+    assert is_known(runtime.header) and protocol_needed(runtime, fleet.contract) == 1
 
 
 def test_a_users_own_graph_needs_a_newer_robot():

@@ -233,6 +233,8 @@ def test_an_older_controller_is_kept_from_a_file_that_it_would_run_wrongly(embed
         version = releases.create(embedded.fleet, onnx, None, override="test").version
         install(embedded, robot, version)
         assert (robot.slots.active.version, robot.slots.index.format) == (version, written)
+    install(embedded, robot, 1)
+    assert b"lookalikes" not in robot.slots.index.to_json()
 
 
 def test_a_policy_whose_actions_are_not_numbers_is_not_signed(embedded):
