@@ -290,7 +290,7 @@ class _EpisodeBuilder:
         )
         channels = {name: rows.astype(np.float32) for name, rows in channels.items()}
         for number, camera in self._cameras:
-            pictures = pictures_at(self._package, number, camera, span.start_s, time_s)
+            pictures = pictures_at(self._package, number, camera, started_s, time_s)
             if pictures is not None:
                 channels[camera.name] = pictures
         return Episode(header, channels)
