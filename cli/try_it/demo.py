@@ -94,10 +94,10 @@ def demo(
             rows[label] = f"{release.version}: {release.stage} ({reasons[release.version]})"
     if not result.passed:
         kept = f"1, your policy, runs on {result.installed} of {result.robots} robots"
-        rows["Release"] = (
-            f"{kept if good.version else 'none'}. The candidate failed its gates ({failed}), "
-            "so it was not shipped"
-        )
+        cause = f"The candidate failed its gates ({failed}), so it was not shipped"
+        if result.no_candidate:
+            cause = f"The run failed, so it was compared with itself: {result.no_candidate}"
+        rows["Release"] = f"{kept if good.version else 'none'}. {cause}"
     if not start.is_bundled:
         del rows["Bad release"]
     emit(as_json, result, rows)

@@ -48,6 +48,7 @@ class DemoOutcome(Value):
     clips_explained: int
     task: str
     passed: bool  # the candidate passed its gates
+    no_candidate: str | None  # why training gave none. The gates then judge the first policy
     release: DemoRelease
     robots: int
     installed: int  # the robots that have verified that release, and run it

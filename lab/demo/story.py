@@ -6,6 +6,7 @@ from pathlib import Path
 
 from covey.client import door
 from covey.client.robot import Robot
+from covey.core.errors import RefusedError
 from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.policy.spec import MlpSpec
 from covey.core.protocol.consent import Purpose
@@ -16,7 +17,7 @@ from covey.lab.demo import filming, outcome
 from covey.lab.demo.report import render
 from covey.lab.demo.starting_point import StartingPoint
 from covey.lab.demo.virtual_fleet import VirtualFleet
-from covey.server import candidates, erasures, releases, rollout, runs
+from covey.server import candidates, dossiers, erasures, releases, rollout, runs
 from covey.server.clips import data_engine
 from covey.server.runs import execution
 from covey.server.settings.rollout import Stage
@@ -37,7 +38,7 @@ FULL = Size(robots=28, episodes=64, validation=60)
 QUICK = Size(robots=15, episodes=40, validation=16)
 # A stranger's robot may be ten times as slow to simulate as the bundled one.
 OWN_FULL = Size(robots=15, episodes=16, validation=60)
-OWN_QUICK = Size(robots=11, episodes=4, validation=8)
+OWN_QUICK = Size(robots=11, episodes=16, validation=8)
 
 
 def demo(
@@ -89,20 +90,24 @@ def run_demo(
 
     data_engine.fit_new_clips(server, progress)
     fits = [clip.fit for clip in data_engine.usable_clips(server)]
-    run = execution.submit(server, RunFile(episodes=size.episodes, task=start.task))
-    run = in_process.carry_out(server, fleet.robots, run, progress, validation_seed=world)
-    assert run.checkpoint and run.validation
-    candidate, validation = runs.candidate(server, run), run.validation
-    write_atomically(out / "candidate.onnx", candidate)
+    run = _train(fleet, size.episodes, world, progress)
+    assert run.checkpoint
+    if run.validation:
+        candidate, validation = runs.candidate(server, run), run.validation
+        write_atomically(out / "candidate.onnx", candidate)
+    else:  # the first policy is judged against itself, to show how it does at each site
+        candidate = start.onnx
+        validation = dossiers.validate(server, candidate, world, progress=progress).validation
+    passed = bool(run.validation) and validation.passed
 
     release = outcome.DemoRelease(version=None, stage="failed its gates")
     bad_release = outcome.DemoRelease(version=None, stage="not tried")
-    if validation.passed:
+    if passed:
         version = candidates.release(server, run.id).version
         release = _roll_out(fleet, version, "Rolling out", progress)
     elif not start.is_bundled:  # the user's own policy is a release, and the robots have it
         release = outcome.DemoRelease(version=1, stage=Stage.PRODUCTION)
-    if validation.passed and start.is_bundled:
+    if passed and start.is_bundled:
         fleet.work_a_day()  # a past to judge the next release by
         reason = "a drill: the actions are reversed, and four times as large"
         version = releases.create(server, _sabotaged(candidate), None, override=reason).version
@@ -127,7 +132,8 @@ def run_demo(
         ),
         clips=len(fits),
         clips_explained=sum(bool(fit and fit.explains) for fit in fits),
-        passed=validation.passed,
+        passed=passed,
+        no_candidate=None if run.validation else run.note,
         release=release,
         installed=installed,
         robots=len(fleet.robots),
@@ -145,6 +151,19 @@ def run_demo(
     )
     write_atomically(result.report, render(result, fleet, verified.kinds, filmed).encode())
     return result, fleet
+
+
+def _train(fleet: VirtualFleet, episodes: int, world: int, progress: Progress) -> runs.Run:
+    """A user's policy may struggle so rarely that the run has nothing to learn from, and fails."""
+    server = fleet.server
+    run = execution.submit(server, RunFile(episodes=episodes, task=fleet.start.task))
+    try:
+        return in_process.carry_out(server, fleet.robots, run, progress, validation_seed=world)
+    except RefusedError:
+        run = runs.find(server, run.id)
+        if fleet.start.is_bundled or not run.privacy or run.policy_sha256:
+            raise
+        return run
 
 
 def _roll_out(

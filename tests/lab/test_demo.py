@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from covey.cli.main import app
 from covey.client import door
+from covey.core.errors import RefusedError
 from covey.core.protocol.consent import Purpose
 from covey.lab.demo import serving as demo_serving
 from covey.lab.demo import story
@@ -22,6 +23,7 @@ from covey.server import forecast, rollout, runs
 from covey.server.clips import inventory
 from covey.server.fleet import Fleet
 from covey.server.staging import record
+from covey.server.training import rounds
 from covey.server.training.run_file import RunFile
 from tests.live import eventually
 from tests.support import covey
@@ -146,6 +148,22 @@ def test_the_demo_takes_unitrees_lstm_through_the_loop(g1, tmp_path):
     assert running == theirs
     assert (trained.node, trained.input) == (theirs.node, theirs.input)
     assert trained.initializer != theirs.initializer
+
+
+@pytest.mark.real_data
+def test_the_demo_goes_on_when_training_gives_no_candidate(g1, tmp_path, monkeypatch):
+    def too_few(*_):
+        raise RefusedError("it learned only noise")
+
+    files, robot = g1
+    monkeypatch.setattr(story, "OWN_QUICK", story.Size(robots=11, episodes=1, validation=1))
+    monkeypatch.setattr(rounds, "require_episodes", too_few)
+    result = story.demo(tmp_path, 0, quick=True, robot=str(robot), policy=files / "policy.onnx")
+    assert (result.passed, result.no_candidate) == (False, "it learned only noise")
+    assert result.success.before == result.success.after
+    assert (result.installed, result.erasure.status) == (11, "completed")
+    assert not (tmp_path / "candidate.onnx").exists()
+    assert "No candidate" in result.report.read_text()
 
 
 @pytest.mark.real_data

@@ -41,7 +41,7 @@ def test_the_messages_of_a_run_keep_their_wire_names():
         session.SessionInvitation: "Invitation",
         session.Accepted: "Accepted",
         session.PolicyOffer: "PolicyOffer",
-        session.OfferedPolicyFile: "PolicyFile",
+        session.OfferedPolicyFile: "OfferedPolicyFile",
         session.MissingFiles: "MissingFiles",
         session.Declined: "Declined",
         session.TrainingRequest: "Learn",
