@@ -164,7 +164,7 @@ class Objective:
                 "the policy has memory, so the task must say which step each example is from: "
                 "return Examples(inputs, targets, steps)"
             )
-        stride = module.steps_between_runs if module.has_state else 1
+        stride = module.stride
         runs, skipped = np.divmod(np.asarray(examples.steps, dtype=np.int64), stride)
         windows = choose_windows(runs[skipped == 0], self._window, self._examples)
         inside = np.zeros(len(runs), dtype=bool)

@@ -67,10 +67,10 @@ class GraphModule(nn.Module):
             if prod(shapes[part.output]) != prod(part.shape):
                 raise InputError(f"the policy's {part.output} does not fit its {part.input}")
         self.inputs, self.outputs = self._feeder.width, prod(shapes[self._action])
-        self.has_state = bool(self._state)
         contract, self.output_scale = graph.file.contract, _output_scale(graph)
         self.chunk = 1 if contract.choices else max(1, self.outputs // len(contract.actuators))
-        self.steps_between_runs = graph.file.signature.steps_between_runs or self.chunk
+        # The episode's steps between two of a sequence. State changes only when the graph runs.
+        self.stride = (graph.file.signature.steps_between_runs or self.chunk) if self._state else 1
         self.values_per_row = max(1, self._interpreter.size)
         self.has_memory = bool(self._state or self._feeder.step_masks)
         self._rows_at_once = max(1, VALUES_AT_ONCE // self.values_per_row)
@@ -170,12 +170,12 @@ class GraphModule(nn.Module):
         given, shared = self._decoded(encoded.flatten(0, 1)), self._shared()
         counter: State = ()
         if self._feeder.step_masks:
-            numbers = (state[-1] + torch.arange(steps)[:, None]).flatten()
+            numbers = (state[-1] + self.stride * torch.arange(steps)[:, None]).flatten()
             for name, mask in self._feeder.step_masks.items():
                 if name in given:
                     placed = numbers.reshape(-1, *[1] * mask.ndim) * mask
                     given[name] = given[name] + placed.type_as(given[name])
-            counter = (state[-1] + steps,)
+            counter = (state[-1] + self.stride * steps,)
         if isinstance(self._rest, Program):
             action = self._rest(given, shared, steps * batch, records=self._records)[self._action]
             return action.reshape(steps, batch, -1).float(), counter

@@ -40,11 +40,13 @@ def _difference(module: GraphModule, file: ParsedPolicy, rng: np.random.Generato
     films = {
         camera.name: camera.pictures(rows) for camera, rows in zip(cameras, channels, strict=True)
     }
-    expected = _by_onnxruntime(file, observations.astype(np.float32), films)
+    expected = _by_onnxruntime(file, observations.astype(np.float32), films, module.stride)
     return float(np.abs(outputs[:, 0].numpy() - expected).max())
 
 
-def _by_onnxruntime(file: ParsedPolicy, observations: Array, films: dict[str, Array]) -> Array:
+def _by_onnxruntime(
+    file: ParsedPolicy, observations: Array, films: dict[str, Array], stride: int
+) -> Array:
     """The values [steps, outputs] of the tensor that training sees."""
     name, outputs = file.graph().outputs[0], file.model.graph.output
     if all(output.name != name for output in outputs):
@@ -55,6 +57,6 @@ def _by_onnxruntime(file: ParsedPolicy, observations: Array, films: dict[str, Ar
     for step, observation in enumerate(observations):
         pictures = {camera: film[step : step + 1] for camera, film in films.items()}
         network.run(observation[None], pictures)
-        network.steps[...] += 1
+        network.steps[...] += stride
         rows.append(network.output[0].astype(np.float32))
     return np.stack(rows)

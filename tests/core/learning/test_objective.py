@@ -12,13 +12,15 @@ from covey.core.episode import ACTION, OBSERVATION, OPERATOR
 from covey.core.learning import objective as objective_module
 from covey.core.learning.objective import Objective
 from covey.core.learning.windows import choose_windows
+from covey.core.model.graph.parity import max_error
 from covey.core.model.onnx_file import from_onnx
+from covey.core.policy.signature import Signature
 from covey.core.runtime import PolicyRuntime
 from covey.core.task import Cloning, Corrections
 from tests.client.training.test_session import invitation, learn, learner
 from tests.core.data.test_episode_builder import CONTRACT as ONE_JOINT
 from tests.core.data.test_episode_builder import write
-from tests.graphs import lstm_policy
+from tests.graphs import exported, lstm_policy, with_signature
 from tests.support import CONTRACT, LINEAR, TRUTH, episode
 
 LSTM = lstm_policy(CONTRACT)
@@ -46,6 +48,35 @@ def test_a_window_has_the_state_that_the_robot_would_have_had():
     expected = np.square(errors).sum(axis=1).mean() / 2 * objective.model.loss_scale
     assert (len(steps), steps.min() >= 20) == (8, True)
     assert objective.score(encoded) == pytest.approx(expected, rel=1e-4)
+
+
+class Clocked(nn.Module):
+    """It has a state, reads the step, and gives chunks of three."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.Linear(8, 4), nn.Linear(4, 6)
+
+    def forward(self, obs, step, h_in):
+        hidden = self.cell(torch.cat([obs, step / 10, h_in], 1)).tanh()
+        return self.head(hidden), hidden
+
+
+def test_a_policy_with_state_and_chunks_trains_on_the_step_that_a_robot_gives_it():
+    samples = {"obs": torch.zeros(1, 3), "step": torch.zeros(1, 1), "h_in": torch.zeros(1, 4)}
+    inputs = [
+        {"name": "obs", "shape": (1, 3)},
+        {"name": "step", "shape": (1, 1), "reads": ["episode_step"]},
+    ]
+    state = [{"input": "h_in", "output": "h_out", "shape": (1, 4)}]
+    signature = Signature(inputs=inputs, state=state, action="chunk")
+    file = with_signature(exported(Clocked(), samples, ["chunk", "h_out"]), CONTRACT, signature)
+    policy, recorded = from_onnx(file), episode(0, steps=30, takeover=slice(0, 0))
+    objective = objective_of(policy.architecture, policy.weights, Cloning(chunk=3), window=4)
+    errors = PolicyRuntime(file).play(recorded.channels) - recorded.channels[ACTION]
+    expected = np.square(errors).sum(axis=1).mean() / 2 * objective.model.loss_scale
+    assert objective.score(objective.encode(recorded)) == pytest.approx(expected, rel=1e-4)
+    assert max_error(file) < 1e-5
 
 
 @pytest.mark.parametrize("factor", [-1, 1e3, 1e30, np.nan])

@@ -135,7 +135,7 @@ def test_terms_pictures_and_the_step_reach_the_graph_as_on_a_robot(options, weig
     second, state = module.sequence(inputs[2:], state)
     expected, _ = whole.sequence(inputs, whole.initial_state(2))
     torch.testing.assert_close(torch.cat([first, second]), expected)
-    assert (module.outputs, module.steps_between_runs, state[-1].tolist()) == (8, 2, [5, 5])
+    assert (module.outputs, module.stride, state[-1].tolist()) == (8, 1, [5, 5])
     with pytest.raises(InputError, match="has memory"):
         module(inputs[0])
 
