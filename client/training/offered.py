@@ -2,6 +2,8 @@
 
 - A file comes from the robot's own slots if one of them holds it, and else from the server.
 - It takes only a file whose hash was offered, once, and within the limits on size.
+- It takes no graph that draws random numbers. onnxruntime keeps their stream from one episode to
+  the next, so one episode could change what all the later ones contribute.
 - A file that it was sent stays in memory, ends with the session, and never drives the robot.
 """
 
@@ -44,6 +46,8 @@ class OfferedPolicies:
         files = {digest: self._files.get(digest) or self._held(digest) for digest in offer.files}
         if self._signed_only and not all(files.values()):
             raise PolicyUnavailableError("it takes only signed policies", "see [floor]")
+        for file in filter(None, files.values()):
+            _require_usable(file)
         self._model, self._files, self._graph = offer.model, files, None
         return self._missing()
 
@@ -54,6 +58,7 @@ class OfferedPolicies:
         data = message.data.tobytes()
         if (digest := sha256(data)) not in self._files or self._files[digest]:
             raise RefusedError("this is not a policy that was offered, and that the robot lacks")
+        _require_usable(data)
         self._files[digest] = data
         return self._missing()
 
@@ -81,11 +86,6 @@ class OfferedPolicies:
     def _missing(self) -> MissingFiles:
         if missing := [digest for digest, file in self._files.items() if not file]:
             return MissingFiles(files=missing)
-        try:
-            for digest in self._files:
-                PolicyRuntime(self.file(digest)).actor()
-        except InputError as error:
-            raise PolicyUnavailableError("it cannot build the policy", error) from None
         if self._model:
             self.built(self._model)
         return MissingFiles()
@@ -96,3 +96,15 @@ class OfferedPolicies:
                 if manifest.policy_sha256 == digest:
                     return self._slots.onnx(manifest)
         return None
+
+
+def _require_usable(file: bytes) -> None:
+    from covey.core.release_file.operators import random_operators  # it loads onnx
+
+    try:
+        runtime = PolicyRuntime(file)
+        runtime.actor()
+    except InputError as error:
+        raise PolicyUnavailableError("it cannot build the policy", error) from None
+    if names := random_operators(file, runtime.signature):
+        raise PolicyUnavailableError("it cannot build the policy", f"it has {', '.join(names)}")

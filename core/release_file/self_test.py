@@ -36,15 +36,14 @@ def vectors(manifest: Manifest, onnx: bytes) -> tuple[bytes, bytes]:
             "they are a chunk or the scores of choices; give the contract its choices, or release "
             "your own export"
         )
-    outputs = [signature.action, *(state.output for state in signature.state)]
-    if names := operators.random_operators(onnx, outputs):
+    if names := operators.random_operators(onnx, signature):
         raise _random(", ".join(names))
     actions, results = _episode(runtime, seen)
     if not np.isfinite(actions).all():
         raise RefusedError("the policy gives actions that are not numbers")
     _, again = _episode(runtime, seen[:1])
     if not np.array_equal(again, results[: len(again)]):
-        raise _random("perhaps a Dropout in training mode")
+        raise _random("two runs of it differ")
     return seen.tobytes(), results.astype("<f4").tobytes()
 
 

@@ -20,6 +20,7 @@ from covey.core.errors import InputError
 from covey.core.learning.fitting import trial_episode
 from covey.core.policy.contract import PolicyContract
 from covey.core.protocol.consent import Purpose
+from covey.core.release_file.operators import random_operators
 from covey.core.runtime import PolicyRuntime
 from covey.core.system import plugins
 from covey.core.system.plugins import Choice
@@ -62,6 +63,14 @@ class EvaluatedPolicy(Value):
         """Whether its action depends on more than the step's own observation."""
         runtime = self._runtime
         return runtime.has_memory or bool(runtime.cameras) or runtime.chunk > 1
+
+    def require_repeatable(self) -> None:
+        """Raise `InputError` if it acts at random, since robots decline such a graph."""
+        if names := random_operators(self.file, self._runtime.signature):
+            raise InputError(
+                f"{self.name} acts at random ({', '.join(names)}), so robots will not run it; "
+                "export its mean or likeliest action, in evaluation mode"
+            )
 
     def act(self, episode: Episode, examples: Examples) -> Array:
         """Its actions [examples, actuators] at the examples of this episode."""
@@ -129,6 +138,8 @@ class Evaluation(Job):
 
     def require_fit(self) -> None:
         """Raise `InputError` if the task's examples cannot judge these policies."""
+        for policy in self.policies:
+            policy.require_repeatable()
         needs_steps = not self._teaches_one_action or any(
             policy.needs_episode for policy in self.policies
         )

@@ -1,6 +1,7 @@
 """Users' graphs and installed modules, trained and evaluated on a fleet."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -100,6 +101,28 @@ def test_a_robot_takes_only_an_offered_file_and_may_refuse_all_but_its_releases(
         OfferedPolicies(strict.directory).take_offer(offer)
     release = offer.model_copy(update={"files": (strict.slots.active.policy_sha256,)})
     assert OfferedPolicies(strict.directory).take_offer(release).files == ()
+
+
+class Sampling(nn.Linear):
+    def forward(self, observation):
+        return super().forward(observation) + torch.randn_like(observation[:, :2])
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_robot_runs_no_graph_whose_random_numbers_would_link_its_episodes(world, step):
+    model = onnx.load_model_from_string(graph(Sampling(3, 2)))
+    nodes = list(model.graph.node)[::step]  # onnxruntime takes them in any order
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    file, policies = model.SerializeToString(), OfferedPolicies(world.add_robot(*Purpose).directory)
+    policies.take_offer(PolicyOffer(session=bytes(32), files=[sha256(file), sha256(LSTM)]))
+    with pytest.raises(RefusedError, match="it has RandomNormalLike"):
+        policies.take_file(PolicyFile(session=bytes(32), data=np.frombuffer(file, np.uint8)))
+    with pytest.raises(RefusedError, match="was not given"):
+        policies.file(sha256(file))
+    compared = [EvaluatedPolicy.of("mine", file)]
+    with pytest.raises(InputError, match="mine acts at random"):
+        Evaluation(policies=compared, contract=CONTRACT, task={"name": "cloning"}).require_fit()
 
 
 class Stepless(Task):
