@@ -14,11 +14,11 @@ from covey.core.errors import InputError, RefusedError
 from covey.core.model.blocks import layered_module
 from covey.core.model.inputs import InputRows
 from covey.core.model.whitening import Whitening
-from covey.core.policy.spec import FactorySpec, ModelSpec
+from covey.core.policy.spec import FactorySpec, GraphSpec, ModelSpec
 from covey.core.task import Task
 from covey.core.values import Array, Value
 from covey.privacy.dp.plan import LocalWork, Plan
-from covey.strategies.preconditioner import preconditioner
+from covey.strategies.preconditioner import drift_share, preconditioner
 
 _WIDE_INPUT = 4096  # values. A wider one holds pictures, of which only some are decoded
 _MOST_VALUES, _PIECES, _LONGEST_PIECE = 2**25, 24, 64
@@ -44,6 +44,7 @@ class Round:
     rows: int = 1  # the episodes, or robots, that the update would average if no robot had too few
     filled: float = 1.0  # with `counts_rows`: the share of those that had examples, with noise
     filled_noise: float = 0.0  # the standard deviation of that noise
+    drift_share: float = 1.0  # of the usual noise, that a preconditioned graph's actions can bear
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +84,7 @@ class Guidance:
 
     whitening: Whitening
     state: dict[str, Array] = field(default_factory=dict)
+    drift_share: float = 1.0  # as in `Round`
 
 
 class Strategy(Value, ABC):
@@ -140,7 +142,10 @@ class Strategy(Value, ABC):
         if not (self.precondition and public and public.can_guide(model)):
             return None
         whitening = preconditioner(model, weights, public.observations, public.lengths)
-        return Guidance(whitening=whitening)
+        if not isinstance(model, GraphSpec):
+            return Guidance(whitening=whitening)
+        share = drift_share(model, weights, whitening, public.observations, public.lengths)
+        return Guidance(whitening=whitening, drift_share=share)
 
     def combine(self, updates: Sequence[Array]) -> Array:
         """One update from each robot's."""

@@ -21,10 +21,11 @@ from covey.core.model.whitening import (
     Whitening,
     plain_coordinates,
 )
-from covey.core.policy.spec import MlpSpec, ModelSpec
+from covey.core.policy.spec import GraphSpec, MlpSpec, ModelSpec
 from covey.core.values import Array
-from covey.strategies.probing import Probe, probes
+from covey.strategies.probing import Probe, probes, sampled_outputs
 
+USUAL_DRIFT = 0.0035  # the deviation that a whole run's noise leaves in each coordinate
 _JITTER = 0.7  # standard deviations, on half the samples: the field is wider than the public data
 _DAMPING = 0.3  # of the mean eigenvalue
 _GRADIENTS = 32  # that are sampled of a tensor which is no dense layer
@@ -34,6 +35,8 @@ _LEAST_CURVATURE = 1e-3  # of the median block's. Below it, a block would get hu
 _SAMPLED_SHARE = 0.5  # factors from gradients miss some curvature, so they take shorter steps
 _LONGEST_STEP = 50  # of such a tensor, for a coordinate of one, over its weights' usual size
 _MOST_BLOCKS = 8  # each one alone could undo an error, so more of them take shorter steps
+_MOST_CHANGE = 0.05  # about what the bundled robots' policies get at their own drifts
+_ROUNDING, _MOST_TRIALS = 1e-7, 16
 
 
 def preconditioner(
@@ -72,6 +75,38 @@ def preconditioner(
         for (inputs, outputs), share in zip(moments, shares, strict=True)
     ]
     return Whitening.of(spec, factors)
+
+
+def drift_share(
+    spec: GraphSpec, weights: Array, whitening: Whitening, public: Array, lengths: Sequence[int]
+) -> float:
+    """The share of `USUAL_DRIFT` at which noise moves the outputs by at most 5% of their spread.
+
+    The noise is really added, since in a wide network its effect is far more than linear. Outputs
+    that do not vary have nothing to lose, and get all of it.
+    """
+    model, module = model_for(spec), layered_module(spec)
+    assert isinstance(module, GraphModule)
+    jitter, rng = _JITTER * public.std(axis=0), np.random.default_rng(0)
+
+    def outputs_with(values: Array) -> Array:
+        model.load(values)
+        return sampled_outputs(module, public, lengths, jitter)
+
+    before, share = outputs_with(weights), 1.0
+    is_finite = np.isfinite(before).all(axis=0)  # the score of a masked choice is not
+    before = before[:, is_finite]
+    allowed = _MOST_CHANGE * np.linalg.norm(before - before.mean(axis=0))
+    if allowed <= _ROUNDING * np.linalg.norm(before):
+        return share
+    for _ in range(_MOST_TRIALS):
+        noise = whitening.to_weights(share * USUAL_DRIFT * rng.standard_normal(whitening.size))
+        change = np.linalg.norm(outputs_with(weights + noise)[:, is_finite] - before)
+        if change <= allowed:
+            break
+        share *= float(np.clip(np.nan_to_num(allowed / change), 0.25, 0.9))
+    model.load(weights)
+    return share
 
 
 class _Moments:

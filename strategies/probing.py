@@ -62,17 +62,43 @@ def probes(
 
     `lengths` are those of the unbroken episodes in `observations`. With none, it is all one.
     """
-    rng, count = np.random.default_rng(0), _affordable_samples(module)
+    rng = np.random.default_rng(0)
+    for batch in _batches(module, observations, lengths, jitter, fewest_batches, rng):
+        yield _probe(module, batch, rng)
+
+
+def sampled_outputs(
+    module: GraphModule, observations: Array, lengths: Sequence[int], jitter: Array
+) -> Array:
+    """The outputs [samples, outputs] for the samples of `probes`, which are always the same."""
+    outputs = []
+    with torch.no_grad():
+        for batch in _batches(module, observations, lengths, jitter, 1, np.random.default_rng(0)):
+            steps = batch.transpose(0, 1) if module.has_memory else batch[None]
+            sequence, _ = module.sequence(steps, module.initial_state(len(batch)))
+            outputs.append(sequence[-_WINDOW:].flatten(0, 1))
+    return torch.cat(outputs).double().numpy()
+
+
+def _batches(
+    module: Mlp | GraphModule,
+    observations: Array,
+    lengths: Sequence[int],
+    jitter: Array,
+    fewest_batches: int,
+    rng: np.random.Generator,
+) -> Iterator[Tensor]:
+    count = _affordable_samples(module)
     if isinstance(module, GraphModule):
         fewest_batches = max(fewest_batches, count * module.values_per_row // _VALUES_AT_ONCE)
     if isinstance(module, GraphModule) and module.has_memory:
-        rows = _windows(lengths or [len(observations)], module.steps_between_runs, count, rng)
+        rows = _windows(lengths or [len(observations)], module.stride, count, rng)
     else:
         rows = rng.integers(len(observations), size=count)
     samples = observations[rows]
     samples[::2] += jitter * rng.standard_normal(samples[::2].shape)
     for batch in np.array_split(samples, min(fewest_batches, len(samples))):
-        yield _probe(module, torch.tensor(batch, dtype=torch.float32), rng)
+        yield torch.tensor(batch, dtype=torch.float32)
 
 
 def layer_rows(tensors: Sequence[Tensor]) -> Tensor:

@@ -57,6 +57,7 @@ class Optimiser:
         self.whitening: Whitening | None = guidance.whitening if guidance else None
         self._coordinates = self.whitening or plain_coordinates(self.model)
         self._state: dict[str, Array] = dict(guidance.state) if guidance else {}
+        self._drift_share = guidance.drift_share if guidance else 1.0
         self._buffer = Buffer(run.cohorts.buffer)
         self._latest: dict[str, Any] = {}  # what a `Round` says of the newest sum
         self.steps = 0
@@ -178,6 +179,7 @@ class Optimiser:
             clip_norm=self._clip_norm,
             weights=self.weights,
             model=self.model,
+            drift_share=self._drift_share,
             **self._latest,
         )
         coordinates = self._coordinates

@@ -1,5 +1,6 @@
 """The preconditioner and the strategies, on a user's own graph."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import nn
 from covey.core.episode import ACTION, OBSERVATION, Episode, EpisodeHeader
 from covey.core.errors import InputError
 from covey.core.learning.objective import Objective
-from covey.core.model.onnx_file import from_onnx
+from covey.core.model.onnx_file import from_onnx, to_onnx
 from covey.core.model.trainable import model_for
 from covey.core.model.whitening import Whitening
 from covey.core.policy.signature import GraphInput, Signature
@@ -130,6 +131,26 @@ def test_one_step_size_suits_every_kind_of_tensor(make, trainable):
 )
 def test_subspace_trains_the_last_dense_layer_in_any_units(make):
     assert loss_left(make(), Subspace(), 4) < 0.25
+
+
+def test_a_default_runs_noise_barely_moves_the_actions_of_a_wide_graph():
+    hidden = nn.Linear(6, 200), nn.ELU(), nn.Linear(200, 200), nn.ELU()
+    file = file_of(*hidden, nn.Linear(200, 2), Scaled(0.2), nn.Tanh())
+    policy, seen = from_onnx(file), [episode.channels[OBSERVATION] for episode in episodes_of(file)]
+    public, rounds = PublicData.of_observations(seen), 20
+    before = PolicyRuntime(file)(public.observations)
+
+    def change(share):
+        rng, state, weights = np.random.default_rng(1), {}, policy.weights
+        for number in range(1, rounds + 1):
+            facts = Round(number=number, planned=rounds, noise=0.01, clip_norm=1, drift_share=share)
+            step = FedSgd().step(rng.normal(0, 0.01, len(weights)), state, facts)
+            weights = weights + guidance.whitening.to_weights(step)
+        after = PolicyRuntime(to_onnx(replace(policy, weights=weights)))(public.observations)
+        return np.linalg.norm(after - before) / np.linalg.norm(before - before.mean(axis=0))
+
+    guidance = FedSgd().guidance(policy.architecture, policy.weights, Cloning(), public)
+    assert 0.01 < change(guidance.drift_share) < 0.08 < change(1.0)
 
 
 def test_subspace_needs_a_dense_layer_that_trains():
