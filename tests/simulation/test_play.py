@@ -53,6 +53,7 @@ def test_a_video_shows_the_robot_for_the_whole_episode(standing, tmp_path):
     assert (rows.mean(), columns.mean()) == pytest.approx((200, 320), abs=40)
 
 
+@pytest.mark.full_size
 def test_a_walking_robot_covers_ground_and_may_be_a_gif(quadruped, tmp_path):
     result = play(
         quadruped.policies / "base.onnx", quadruped, episodes=2, video_file=tmp_path / "a.gif"

@@ -52,6 +52,7 @@ def verdict(seen, stage=Stage.CANARY, **changes):
     return judge(RULES, replace(now, **changes)).verdict
 
 
+@pytest.mark.full_size
 def test_the_four_limits_hold_over_1000_rollouts_each():
     seeds = range(FIRST_SEED, FIRST_SEED + 1000)
     equal, worse, far_worse = (simulate(FleetModel(), loss, seeds) for loss in (0, 0.1, 0.3))

@@ -51,6 +51,7 @@ def mean_reward(robot, file):
     return np.mean(rewards)
 
 
+@pytest.mark.full_size
 def test_recurrent_ppo_raises_the_reward_and_writes_the_users_own_file(robot, tmp_path):
     text = (tmp_path / "description.toml").read_text()
     (tmp_path / "description.toml").write_text(text.replace("at_most = 0.2", "at_most = 2"))
