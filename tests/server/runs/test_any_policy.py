@@ -117,7 +117,7 @@ def test_a_robot_runs_no_graph_whose_random_numbers_would_link_its_episodes(worl
     file, policies = model.SerializeToString(), OfferedPolicies(world.add_robot(*Purpose).directory)
     policies.take_offer(PolicyOffer(session=bytes(32), files=[sha256(file), sha256(LSTM)]))
     with pytest.raises(RefusedError, match="it has RandomNormalLike"):
-        policies.take_file(PolicyFile(session=bytes(32), data=np.frombuffer(file, np.uint8)))
+        policies.take_file(OfferedPolicyFile(session=bytes(32), data=np.frombuffer(file, np.uint8)))
     with pytest.raises(RefusedError, match="was not given"):
         policies.file(sha256(file))
     compared = [EvaluatedPolicy.of("mine", file)]
