@@ -198,7 +198,8 @@ def test_the_commands_take_unitrees_export_and_a_retrained_one(data, tmp_path):
         tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
     onnx.save(model, second := tmp_path / "retrained.onnx")
     verdict = run("validate", second, "--episodes", 2, status=1)
-    assert verdict["success"]["flat_after"] == 1
+    nominal = next(scenario for scenario in verdict["comparisons"] if scenario["name"] == "home")
+    assert (nominal["episodes"], nominal["before"], nominal["lost"]) == (2, 2, 0)
     assert run("release", "create", second, "--override", "a test", status=0)["version"] == 2
     released = PolicyRuntime(releases.policy(adopted.fleet, 2))
     assert released.sha256 == verdict["candidate_sha256"] != adopted.policy_sha256
