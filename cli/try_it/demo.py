@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +10,9 @@ from covey.cli.shared.options import Json, Seed, unused_folder
 from covey.cli.shared.output import Rows, emit, progress_bars, warn
 from covey.core.errors import InputError
 from covey.core.system.files import claim_folder
+
+if TYPE_CHECKING:
+    from covey.lab.demo.outcome import DemoOutcome, DemoRelease
 
 
 def demo(
@@ -70,10 +73,7 @@ def demo(
             out, seed, start, quick=quick, footage=footage, progress=progress
         )
     allowed, erasure, traffic = result.allowance, result.erasure, result.bytes
-    good, bad = result.release, result.bad_release
     sent = sum(traffic.sent.values())
-    reasons = {step.version: step.reason for step in result.rollout}
-    failed = "; ".join(gate.name for gate in result.gates if not gate.passed)
     rows = {
         "Success": result.success,
         "Privacy": result.privacy,
@@ -82,24 +82,12 @@ def demo(
         "Data": f"{traffic.kept / 1e6:.0f} MB kept, {sent / 1e6:.0f} MB sent; "
         f"{traffic.sent_without_consent} bytes of data from the robot without consent",
         "Clips": f"{result.clips} replayed, {result.clips_explained} added to validation",
-        "Release": "",
-        "Bad release": bad.stage,
+        **_release_rows(result, drilled=start.is_bundled),
         "Erasure": f"{erasure.subject}: {erasure.status} "
         f"(clips: {erasure.clips}, logs: {erasure.logs})",
         "Ledger": f"{result.ledger.entries} entries, verified",
         "Report": result.report,
     }
-    for label, release in ("Release", good), ("Bad release", bad):
-        if release.version:
-            rows[label] = f"{release.version}: {release.stage} ({reasons[release.version]})"
-    if not result.passed:
-        kept = f"1, your policy, runs on {result.installed} of {result.robots} robots"
-        cause = f"The candidate failed its gates ({failed}), so it was not shipped"
-        if result.no_candidate:
-            cause = f"The run failed, so it was compared with itself: {result.no_candidate}"
-        rows["Release"] = f"{kept if good.version else 'none'}. {cause}"
-    if not start.is_bundled:
-        del rows["Bad release"]
     emit(as_json, result, rows)
     if serve:
         from covey.core.system import processes
@@ -110,7 +98,33 @@ def demo(
             print(f"\nSign in to the console (Ctrl-C ends it): {link}", file=stream, flush=True)
 
         serving.serve(fleet, processes.until_signalled(), ready)
-    raise typer.Exit(0 if good.stage == "production" else 1)
+    raise typer.Exit(0 if result.release.stage == "production" else 1)
+
+
+def _release_rows(result: "DemoOutcome", *, drilled: bool) -> dict[str, str]:
+    """Only the bundled robot's demo is `drilled`: it forces a bad release after a good one."""
+    reasons = {step.version: step.reason for step in result.rollout}
+
+    def progress_of(release: "DemoRelease") -> str:
+        if not release.version:
+            return release.stage
+        return f"{release.version}: {release.stage} ({reasons[release.version]})"
+
+    rows = {"Release": progress_of(result.release) if result.passed else _not_shipped(result)}
+    if drilled:
+        rows["Bad release"] = progress_of(result.bad_release)
+    return rows
+
+
+def _not_shipped(result: "DemoOutcome") -> str:
+    """What the robots run instead of a candidate, and why."""
+    kept = "none"
+    if result.release.version:
+        kept = f"1, your policy, runs on {result.installed} of {result.robots} robots"
+    if result.no_candidate:
+        return f"{kept}. The run failed, so it was compared with itself: {result.no_candidate}"
+    failed = "; ".join(gate.name for gate in result.gates if not gate.passed)
+    return f"{kept}. The candidate failed its gates ({failed}), so it was not shipped"
 
 
 def _imitate(dataset: Path, out: Path, public: int | None, seed: int | None, as_json: bool) -> bool:

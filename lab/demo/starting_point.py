@@ -12,6 +12,7 @@ from covey.core.runtime import PolicyRuntime
 from covey.core.system.plugins import Choice
 from covey.server.founding import first_release
 from covey.simulation.episodes.closed_loop import run_episodes
+from covey.simulation.evidence.baseline import MIN_NOMINAL_SUCCESS
 from covey.simulation.loading import load_robot
 from covey.simulation.robot import RobotKind
 from covey.simulation.training import teaching
@@ -64,7 +65,7 @@ class StartingPoint:
         rng = np.random.default_rng(0)
         conditions = self.robot.nominal_scenario.spread(_TRIAL_EPISODES, rng)
         outcomes = run_episodes(self.robot, PolicyRuntime(self.onnx), conditions, rng)
-        if (successes := int(outcomes.succeeded.sum())) < _TRIAL_EPISODES / 2:
+        if (successes := int(outcomes.succeeded.sum())) < MIN_NOMINAL_SUCCESS * _TRIAL_EPISODES:
             raise RefusedError(
                 f"it succeeds in {successes} of {_TRIAL_EPISODES} episodes of the nominal "
                 f"scenario; watch it with `covey sim play POLICY --robot {self.name} --video FILE`"

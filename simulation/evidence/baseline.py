@@ -16,7 +16,7 @@ from covey.simulation.scenarios import Conditions
 
 _STREAM = 2**31 - 1  # apart from the episodes that the file itself gives
 _RETREAT = 0.75  # of the way from the nominal value to the scan's last success
-_MIN_NOMINAL_SUCCESS = 0.5
+MIN_NOMINAL_SUCCESS = 0.5
 _FINEST_STEP = 1 / 200  # of the way from the nominal value to a bound
 _EDGE_CASES = 5  # that every robot has, and that one gate judges together
 
@@ -55,7 +55,7 @@ def baseline(
         return min(max(value, parameter.low), parameter.high)
 
     success = {nominal.name: float(np.mean(succeeded(nominal.spread(episodes, rng))))}
-    if (share := success[nominal.name]) < _MIN_NOMINAL_SUCCESS:
+    if (share := success[nominal.name]) < MIN_NOMINAL_SUCCESS:
         raise RefusedError(
             f"the policy succeeds in {share:.0%} of {episodes} nominal episodes, so "
             "this simulator could not judge its successors. Compare the contract with the code "
